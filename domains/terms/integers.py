@@ -1,0 +1,126 @@
+"""Integer operations beyond the ring: division, extremes, machine widths and bits."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from formalera.domains.terms import polynomials
+from formalera.domains.terms.core import Sort, Term, const, lift, node, ordered, rebuilds
+
+
+def _is_positive_constant(term: Term) -> bool:
+    return term.op == "const" and term.data > 0
+
+
+def _whole_part(n: Term, d: int) -> tuple[Term, Term]:
+    """(q, r) with n = d * q + r, where d divides no coefficient of r and 0 <= its constant < d."""
+    q, r = polynomials.divide(n, const(d))
+    carry = polynomials.constant_part(r) // d
+    return q + carry, r - carry * d
+
+
+def floordiv(n: Term, d: Term) -> Term:
+    """Python's `n // d`. It is some unspecified integer where d is 0."""
+    if not _is_positive_constant(d):
+        if n.op == d.op == "const" and d.data:
+            return const(n.data // d.data)
+        return node("floordiv", Sort.INT, (n, d))
+    q, r = _whole_part(n, d.data)
+    if r.op == "const":
+        return q
+    if r.op == "floordiv" and _is_positive_constant(r.args[1]):
+        return q + floordiv(r.args[0], r.args[1] * d)
+    return q + node("floordiv", Sort.INT, (r, d))
+
+
+def mod(n: Term, d: Term) -> Term:
+    """Python's `n % d`, which is n - d * (n // d)."""
+    if _is_positive_constant(d):
+        n = _whole_part(n, d.data)[1]
+    if n.op == d.op == "const" and d.data:
+        return const(n.data % d.data)
+    return node("mod", Sort.INT, (n, d))
+
+
+def ceildiv(n: Term, d: Term) -> Term:
+    """The ceiling of n / d, for d > 0."""
+    return floordiv(n + d - 1, d)
+
+
+def truncdiv(n: Term, d: Term) -> Term:
+    """C's `n / d`, which rounds toward zero."""
+    if d is const(1):
+        return n
+    if n.op == d.op == "const" and n.data >= 0 and d.data > 0:
+        return floordiv(n, d)
+    return node("truncdiv", Sort.INT, (n, d))
+
+
+def truncmod(n: Term, d: Term) -> Term:
+    """C's `n % d`, which has the sign of n."""
+    if d is const(1) or (n.op == d.op == "const" and n.data >= 0 and d.data > 0):
+        return mod(n, d)
+    return node("truncmod", Sort.INT, (n, d))
+
+
+def _extreme(op: str, a: Term, b: Term) -> Term:
+    gap = a - b
+    if gap.op == "const":
+        return a if (gap.data >= 0) == (op == "max") else b
+    return node(op, Sort.INT, ordered((a, b)))
+
+
+def minimum(a: Term | int, b: Term | int) -> Term:
+    return _extreme("min", lift(a), lift(b))
+
+
+def maximum(a: Term | int, b: Term | int) -> Term:
+    return _extreme("max", lift(a), lift(b))
+
+
+def wrap(value: Term, limits: tuple[int, int]) -> Term:
+    """What a machine integer with these limits holds in place of `value`."""
+    least, greatest = limits
+    if value.op == "const":
+        return const((value.data - least) % (greatest - least + 1) + least)
+    return node("wrap", Sort.INT, (value,), limits)
+
+
+def within(value: Term, least: Term | int, greatest: Term | int) -> Term:
+    """`value`, with the knowledge that least <= value <= greatest."""
+    return node("within", Sort.INT, (value, lift(least), lift(greatest)))
+
+
+BITWISE: dict[str, Callable[[int, int], int]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+}
+
+
+def bitwise(name: str, a: Term, b: Term) -> Term:
+    """A bitwise operation on two's complement integers of unlimited width."""
+    if a.op == b.op == "const":
+        return const(BITWISE[name](a.data, b.data))
+    for value, mask in ((a, b), (b, a)):
+        if name == "and" and mask.op == "const":
+            if mask.data >= 0 and (mask.data + 1).bit_count() == 1:
+                return mod(value, mask + 1)
+            if mask.data < 0 and mask.data.bit_count() == 1:
+                return floordiv(value, -mask) * -mask
+    return node("bitwise", Sort.INT, ordered((a, b)), name)
+
+
+_BINARY = {
+    "floordiv": floordiv,
+    "mod": mod,
+    "truncdiv": truncdiv,
+    "truncmod": truncmod,
+    "min": minimum,
+    "max": maximum,
+}
+rebuilds(*_BINARY)(lambda old, a, b: _BINARY[old.op](a, b))
+rebuilds("wrap")(lambda old, value: wrap(value, old.data))
+rebuilds("bitwise")(lambda old, a, b: bitwise(old.data, a, b))
+rebuilds("within")(lambda old, value, *ends: value if value.op == "const" else within(value, *ends))

@@ -1,0 +1,176 @@
+"""Terms over the extended reals, kept as written.
+
+Nothing here cancels or distributes, since `x / x` and `0 * x` may be undefined: `normal.definedness`
+reads that off first. An integer term is a real term too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from formalera.domains.dtypes import F32, DType
+from formalera.domains.primitives import Location
+from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered, rebuilds
+from formalera.domains.terms.logic import FALSE, select
+from formalera.domains.terms.polynomials import ONE, ZERO
+
+INFINITY = node("infinity", Sort.REAL, data=1)
+MINUS_INFINITY = node("infinity", Sort.REAL, data=-1)
+NAN = node("nan", Sort.REAL)
+PI = node("pi", Sort.REAL)
+
+
+def literal(written: float, dtype: DType = F32) -> Term:
+    """A float as an operation in `dtype` sees it. `normal.literals` reads the inexact ones."""
+    held = float(dtype.round(written))
+    if not math.isfinite(held):
+        return NAN if math.isnan(held) else INFINITY if held > 0 else MINUS_INFINITY
+    # A short binary fraction means itself. A long one may be a rounded constant.
+    numerator = Fraction(held).numerator
+    if held == 0 or (held == written and (held.is_integer() or abs(numerator) < 1 << 12)):
+        return const(Fraction(held))
+    return node("literal", Sort.REAL, data=(written, dtype))
+
+
+def read(tensor: str, indices: Sequence[Term], sort: Sort = Sort.REAL) -> Term:
+    """An element of an input. It is finite."""
+    return node("read", sort, tuple(indices), tensor)
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """Why a value is not known. Equal causes at equal indices stand for equal values."""
+
+    kind: str  # One of the three below.
+    reason: str
+    location: Location | None = None
+    serial: tuple[int, ...] = ()
+
+
+UNINITIALISED = "uninitialised"  # Memory that nothing wrote.
+UNDEFINED = "undefined"  # A masked-off lane with no `other`.
+UNMODELLED = "unmodelled"  # A proper value that the engine cannot describe.
+
+
+def unknown(cause: Cause, sort: Sort, indices: Sequence[Term], tainted: Term = FALSE) -> Term:
+    """Some value for each of `indices`. Where `tainted`, it may come from an undefined one."""
+    return node("unknown", sort, (tainted, *indices), cause)
+
+
+def add(a: Term, b: Term) -> Term:
+    if a is ZERO or b is ZERO:
+        return b if a is ZERO else a
+    return node("add", Sort.REAL, ordered((a, b)))
+
+
+def multiply(a: Term, b: Term) -> Term:
+    if a is ONE or b is ONE:
+        return b if a is ONE else a
+    return node("multiply", Sort.REAL, ordered((a, b)))
+
+
+def negative(a: Term) -> Term:
+    if a.op == "infinity":
+        return MINUS_INFINITY if a is INFINITY else INFINITY
+    if a.op == "negative":
+        return a.args[0]
+    return -a if a.op == "const" else node("negative", Sort.REAL, (a,))
+
+
+def subtract(a: Term, b: Term) -> Term:
+    return add(a, negative(b))
+
+
+def power(base: Term, exponent: Number) -> Term:
+    """Undefined for a root of a negative base, and for a negative power of 0."""
+    return base if exponent == 1 else node("power", Sort.REAL, (base,), Fraction(exponent))
+
+
+def divide(a: Term, b: Term) -> Term:
+    if b.op == "const" and b.data:
+        return multiply(a, const(1 / Fraction(b.data)))
+    return multiply(a, power(b, -1))
+
+
+def exp(a: Term) -> Term:
+    return node("exp", Sort.REAL, (a,))
+
+
+def log(a: Term) -> Term:
+    return node("log", Sort.REAL, (a,))
+
+
+def maximum(a: Term, b: Term) -> Term:
+    return a if a is b else node("greatest", Sort.REAL, ordered((a, b)))
+
+
+def minimum(a: Term, b: Term) -> Term:
+    return negative(maximum(negative(a), negative(b)))
+
+
+def absolute(a: Term) -> Term:
+    return maximum(a, negative(a))
+
+
+def rounded(a: Term, dtype: DType) -> Term:
+    """A narrowing cast. It is the identity over the reals, but no longer exact in a comparison."""
+    return a if a in (ZERO, ONE) or a.op == "infinity" else node("rounded", Sort.REAL, (a,), dtype)
+
+
+def truncate(a: Term) -> Term:
+    """The integer part of a real."""
+    return const(math.trunc(a.data)) if a.op == "const" else node("truncate", Sort.INT, (a,))
+
+
+def _named(name: str) -> Callable[[Term], Term]:
+    return lambda a: node("function", Sort.REAL, (a,), name)
+
+
+LN2 = log(const(2))
+FUNCTIONS: dict[str, Callable[[Term], Term]] = {
+    "exp": exp,
+    "exp2": lambda a: exp(multiply(a, LN2)),
+    "expm1": lambda a: subtract(exp(a), ONE),
+    "log": log,
+    "log2": lambda a: divide(log(a), LN2),
+    "log1p": lambda a: log(add(ONE, a)),
+    "sqrt": lambda a: power(a, Fraction(1, 2)),
+    "rsqrt": lambda a: power(a, Fraction(-1, 2)),
+    "tanh": lambda a: subtract(ONE, divide(const(2), add(exp(multiply(const(2), a)), ONE))),
+    "ceil": lambda a: negative(_named("floor")(negative(a))),
+    **{name: _named(name) for name in ("erf", "sin", "cos", "floor", "rint")},
+}
+
+
+def compare(relation: str, a: Term, b: Term, *, on_machine: bool = False) -> Term:
+    """a < b, a <= b or a == b; false if either is NaN.
+
+    A comparison `on_machine` sees operands that floats have rounded, so real algebra must not decide it.
+    """
+    return node("compare", Sort.BOOL, (a, b), (relation, on_machine))
+
+
+def total(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
+    """The sum of `body` over the finitely many integer points that satisfy `where`."""
+    return bind("sum", sort, variables, where, body) if variables else select(where, body, ZERO)
+
+
+def most(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
+    """The maximum of `body` over the points that satisfy `where`; -inf if there are none."""
+    return bind("most", sort, variables, where, body)
+
+
+@rebuilds("sum", "most")
+def _rebuild_reduction(old: Term, where: Term, body: Term) -> Term:
+    if old.op == "sum" and (where is FALSE or body is ZERO):
+        return ZERO
+    return node(old.op, old.sort, (where, body), old.data)
+
+
+rebuilds("add")(lambda old, a, b: add(a, b))
+rebuilds("multiply")(lambda old, a, b: multiply(a, b))
+rebuilds("negative")(lambda old, a: negative(a))
+rebuilds("greatest")(lambda old, *parts: node("greatest", Sort.REAL, ordered(set(parts))))

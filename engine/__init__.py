@@ -1,0 +1,1 @@
+"""From a Plan and a Spec to a verdict. Imports neither torch nor triton."""

@@ -1,0 +1,142 @@
+"""A Plan: everything that a host function does on the device, as plain data.
+
+Sizes, offsets and scalar arguments are terms over the signature's sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from formalera.domains.dtypes import DType
+from formalera.domains.primitives import Location
+from formalera.domains.terms import FALSE, Term
+from formalera.engine.signature import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Element `indices` is element `offset + sum(index * stride)` of the buffer, and has its dtype."""
+
+    buffer: str
+    offset: Term
+    sizes: tuple[Term, ...]
+    strides: tuple[Term, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Builtin:
+    """A function, class or enum member that is known by name.
+
+    The prefix says whose it is: `tl.load` (also for `tl.math` and `tl.core`), `libdevice.rsqrt`,
+    `cuda.gdc_wait` (`tl.extra.cuda`), `triton.cdiv`, `python.min`, `math.sqrt`, `tl.PropagateNan.ALL`.
+    """
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A @triton.jit or constexpr function."""
+
+    key: str  # Into Plan.kernels.
+
+
+@dataclass(frozen=True, slots=True)
+class Foreign:
+    """A Python object that a Plan cannot hold. Using it is not modelled."""
+
+    description: str
+
+
+# A Term is an integer, a condition or, for a float that the host computed from sizes, a real.
+Constant = bool | int | float | str | Term | DType | Builtin | Function | Foreign | None
+Argument = Constant | View | tuple["Argument", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    constexpr: bool = False
+    dtype: DType | None = None  # A scalar type that an annotation fixes.
+    specialised: bool = True  # Whether the value 1 becomes a constexpr.
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    name: str
+    source: str  # Dedented, from `def` on.
+    file: str
+    line: int  # Of `def`.
+    parameters: tuple[Parameter, ...]
+    # Each global that the source names, by the longest dotted path that goes through modules and
+    # enums alone: "tl.math.exp", "tl.float32", "helper", "range". `tl.constexpr` wrappers are removed.
+    globals: Mapping[str, Argument]
+    compile_time: bool = False  # A constexpr function: plain Python, run by the compiler.
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """One way that a launch may go: an autotune config, with the heuristics applied."""
+
+    label: str  # The config, such as "BLOCK=64, num_warps=4". Empty without autotuning.
+    grid: tuple[Term, Term, Term]
+    arguments: tuple[Argument, ...]  # One for each of the kernel's parameters.
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """With more than one variant, the tuner may first run each of them many times."""
+
+    kernel: str  # Into Plan.kernels.
+    variants: tuple[Variant, ...]
+    location: Location
+    zeroed: frozenset[str] = frozenset()  # Buffers that the tuner zeroes, only when it tunes.
+    restored: frozenset[str] = frozenset()  # Buffers that it puts back after each trial.
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """A torch operation: target[indices] = formula. It reads all its sources before it writes.
+
+    The formula reads source k as `reals.read(str(k), ...)`, with the sort of that source's dtype.
+    """
+
+    name: str  # Such as "aten.copy_".
+    target: View
+    sources: tuple[View, ...]
+    indices: tuple[Term, ...]  # A variable for each dimension of the target.
+    formula: Term | None  # None if the operation is not modelled.
+    location: Location
+    arithmetic: bool = False  # Anything but a copy, a cast or a fill.
+
+
+@dataclass(frozen=True, slots=True)
+class Halt:
+    """Why a trace has no outputs. A broken contract was seen at the Plan's example sizes."""
+
+    kind: Literal["contract", "unsupported"]
+    message: str
+    location: Location | None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    region: Term  # The sizes for which the host function does exactly this. Within the domain.
+    example: Mapping[str, int]  # The sizes that it was traced at.
+    # What the host allocated, uninitialised: contiguous, dimensions in memory order. Each input is
+    # a buffer too, under its name in the signature.
+    buffers: tuple[Tensor, ...] = ()
+    kernels: Mapping[str, Kernel] = field(default_factory=dict)
+    steps: tuple[Launch | Compute, ...] = ()
+    outputs: tuple[View, ...] = ()  # The tensors returned, flattened.
+    halt: Halt | None = None
+    triton: tuple[int, int] = (3, 9)  # The release whose rules apply.
+    assumptions: tuple[str, ...] = ()  # Such as what device queries answered.
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    plans: tuple[Plan, ...]
+    uncovered: Term = FALSE  # The part of the domain that no Plan is known to hold for.

@@ -1,0 +1,27 @@
+"""A Spec: what a function must compute, over the reals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from formalera.domains.dtypes import DType
+from formalera.domains.terms import Term
+from formalera.engine.signature import Signature
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """name[indices] = formula."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[Term, ...]
+    indices: tuple[Term, ...]  # A variable for each dimension. None is named like a size.
+    formula: Term  # Built by `terms.reals` from the indices, the sizes and reads of the inputs.
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    id: str
+    signature: Signature
+    outputs: tuple[Output, ...]

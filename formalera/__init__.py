@@ -1,0 +1,1 @@
+"""Formalera: a verifier for Triton kernels."""
