@@ -1,0 +1,134 @@
+"""Python expressions over sizes, read into terms. Nothing is evaluated."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import warnings
+from collections.abc import Callable
+from itertools import pairwise
+
+from formalera._errors import UsageError
+from formalera.domains.terms import ONE, Term, all_of, any_of, const, equal, var
+from formalera.domains.terms.polynomials import monomials, multiply_out
+
+# Terms are expanded polynomials, so a slip such as 2**2**40 would otherwise exhaust memory.
+_LARGEST_EXPONENT = 128
+_LARGEST_DEGREE = 8
+_LARGEST_NUMBER = 2**128
+
+_RING: dict[type[ast.operator], Callable[[Term, Term], Term]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+}
+_DIVISIONS: dict[type[ast.operator], Callable[[Term, Term], Term]] = {
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_RELATIONS: dict[type[ast.cmpop], Callable[[Term, Term], Term]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: equal,
+    ast.NotEq: lambda a, b: ~equal(a, b),
+}
+_MISTAKEN = {ast.BitXor: "write a power with **", ast.Div: "divide with //"}
+
+
+def parse_expression(text: str) -> ast.expr:
+    if not text.strip():
+        raise UsageError("an expression is missing")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else error
+        raise UsageError(f"cannot read {text.strip()!r}: {cause}") from None
+    except MemoryError:
+        raise UsageError("the expression is nested too deeply") from None
+
+
+def _size_name(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=ast.Name(id=tensor), attr="stride"):
+            return f"{tensor}.stride"
+    return None
+
+
+def names_in(node: ast.AST) -> list[str]:
+    """The sizes that an expression names, from left to right."""
+    name = _size_name(node)
+    return [name] if name else [inner for child in ast.iter_child_nodes(node) for inner in names_in(child)]
+
+
+def least_value(term: Term) -> int | None:
+    """A lower bound that follows at a glance from every size being at least 1."""
+    parts = monomials(term)
+    if term.ops <= {"const", "var", "poly", "product"} and all(c > 0 for m, c in parts.items() if m is not ONE):
+        return int(sum(parts.values()))
+    return None
+
+
+def integer(node: ast.expr) -> Term:
+    term = _integer(node)
+    if any(abs(c) > _LARGEST_NUMBER for c in monomials(term).values()):
+        raise UsageError("a number is too large")
+    return term
+
+
+def _integer(node: ast.expr) -> Term:
+    if name := _size_name(node):
+        if not name.isascii():
+            raise UsageError(f"the name of a size is ASCII, which {name!r} is not")
+        return var(name)
+    match node:
+        case ast.Constant(value=value) if type(value) is int:
+            return const(value)
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            return -integer(operand) if isinstance(sign, ast.USub) else integer(operand)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _RING:
+            return _RING[type(op)](integer(left), integer(right))
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _DIVISIONS:
+            divisor = integer(right)
+            if (least_value(divisor) or 0) < 1:
+                raise UsageError(f"the divisor {ast.unparse(right)} must be positive at every size")
+            return _DIVISIONS[type(op)](integer(left), divisor)
+        case ast.BinOp(left=left, op=ast.Pow(), right=right):
+            base, exponent = integer(left), integer(right)
+            limit = _LARGEST_DEGREE if base.free else _LARGEST_EXPONENT
+            if exponent.op != "const" or not 0 <= exponent.data <= limit:
+                raise UsageError(f"the exponent {ast.unparse(right)} must be a number from 0 to {limit}")
+            return multiply_out([base] * exponent.data)
+        case ast.BinOp(op=op) if type(op) in _MISTAKEN:
+            raise UsageError(f"{ast.unparse(node)} is not integer arithmetic: {_MISTAKEN[type(op)]}")
+    raise UsageError(f"{ast.unparse(node)} is not an integer, a size, or +, -, *, //, % or ** of them")
+
+
+def condition(node: ast.expr) -> Term:
+    match node:
+        case ast.BoolOp(op=op, values=values):
+            return (all_of if isinstance(op, ast.And) else any_of)([condition(value) for value in values])
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return ~condition(operand)
+        case ast.Compare(left=left, ops=ops, comparators=rest):
+            pairs = pairwise([left, *rest])
+            return all_of([_relation(a, op, b) for op, (a, b) in zip(ops, pairs, strict=True)])
+        case ast.Tuple():
+            raise UsageError("join conditions with `and`, and write numbers without commas")
+    raise UsageError(f"{ast.unparse(node)} is not a condition, such as T <= 4096")
+
+
+def _relation(left: ast.expr, op: ast.cmpop, right: ast.expr) -> Term:
+    if type(op) in _RELATIONS:
+        return _RELATIONS[type(op)](integer(left), integer(right))
+    if not isinstance(op, ast.In | ast.NotIn):
+        raise UsageError("compare sizes with ==, not `is`")
+    if not isinstance(right, ast.Set | ast.Tuple | ast.List):
+        raise UsageError("`in` takes a set of values, such as {64, 128}")
+    member = any_of([equal(integer(left), integer(value)) for value in right.elts])
+    return member if isinstance(op, ast.In) else ~member

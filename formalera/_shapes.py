@@ -1,0 +1,220 @@
+"""The language of `--arg` and `--where`."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+
+from formalera._arithmetic import condition, integer, least_value, names_in, parse_expression
+from formalera._errors import UsageError, suggestion
+from formalera.domains.dtypes import DTYPES, DType
+from formalera.domains.terms import TRUE, Term, all_of, const, equal, var
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.engine.signature import Contents, Layout, Signature, Tensor, Value
+
+_LARGEST_STRIDE = 2**31 - 1
+_NOTHING = Signature((), (), TRUE)
+_LAYOUTS: dict[str, Layout] = {"contiguous": "contiguous", "strided": "strided", "transposed": "transposed"}
+_OTHER_SPELLINGS = {"bfloat": "bf", "float": "f", "fp": "f", "uint": "u", "int": "i", "half": "f16", "long": "i64"}
+
+_TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
+_SUFFIX = re.compile(
+    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>.*?))?\s*(?P<distinct>\bdistinct)?", re.DOTALL
+)
+
+
+def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signature = _NOTHING) -> Signature:
+    """The parameters of `base`, then those of `args` in the order given, over the sizes that `where` leaves."""
+    parameters = {parameter.name: parameter for parameter in base.parameters}
+    mentions: dict[str, list[str]] = {}
+    for text in args:
+        with _blaming("--arg", text):
+            parameter, mentions[text] = _parameter(text)
+            if parameter.name in parameters:
+                supplied = any(parameter.name == other.name for other in base.parameters)
+                raise UsageError(f"{parameter.name} is {'supplied by the spec' if supplied else 'given twice'}")
+            parameters[parameter.name] = parameter
+    added = list(parameters.values())[len(base.parameters) :]
+    tensors = [parameter for parameter in added if isinstance(parameter, Tensor)]
+
+    conditions = {}
+    for text in where:
+        with _blaming("--where", text):
+            if re.search(r"(?<![<>=!])=(?!=)", text):
+                raise UsageError("compare with ==, <= or >=")
+            node = parse_expression(text)
+            conditions[text], mentions[text] = condition(node), names_in(node)
+
+    # A bare name that nothing else mentions is far more often a slip (`causal=true`) than a size.
+    known = {size.data for size in base.sizes} | {name for text in where for name in mentions[text]}
+    known.update(name for text, p in zip(args, added, strict=True) if isinstance(p, Tensor) for name in mentions[text])
+    for text in args:
+        for name in mentions[text]:
+            with _blaming("--arg", text):
+                _check_size(name, known)
+
+    names = [size.data for size in base.sizes] + [name for text in args for name in mentions[text]]
+    names += [tensor.pitch.data for tensor in tensors if tensor.layout == "strided"]
+    names = sorted(dict.fromkeys(names), key=lambda name: name.endswith(".stride"))
+    for text in where:
+        for name in mentions[text]:
+            with _blaming("--where", text):
+                _check_declared(name, names)
+
+    sizes = tuple(map(var, names))
+    implied = [part for tensor in tensors for part in _implied(tensor)]
+    domain = all_of([base.domain, *(size >= 1 for size in sizes), *implied, *conditions.values()])
+    return replace(base, parameters=tuple(parameters.values()), sizes=sizes, domain=domain)
+
+
+@contextmanager
+def _blaming(option: str, text: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{option} {text!r}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{option} {text!r}: the expression is nested too deeply") from None
+
+
+def _check_size(name: str, known: set[str]) -> None:
+    if "." in name:
+        raise UsageError(f"{name} may appear in --where only")
+    if name in DTYPES:
+        raise UsageError(f"a tensor needs its dimensions, as in {name}[T,64]; {name}[] has none")
+    if name not in known:
+        hint = suggestion(name, [*sorted(known), "True", "False", "None"])
+        raise UsageError(f"{name} is neither a Python literal nor a size of a tensor{hint or '; quote a string'}")
+
+
+def _check_declared(name: str, names: list[str]) -> None:
+    if name in names:
+        return
+    if name.endswith(".stride"):
+        raise UsageError(f"unknown size {name}: only a tensor declared :strided has one")
+    raise UsageError(
+        f"unknown size {name}; " + (f"the sizes are {', '.join(names)}" if names else "there are no sizes")
+    )
+
+
+def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:
+    """The parameter, and the sizes that it names."""
+    name, equals, rest = (part.strip() for part in text.partition("="))
+    if not (equals and name.isidentifier() and rest):
+        raise UsageError("expected NAME=DTYPE[DIMENSIONS] or NAME=LITERAL, as in x=bf16[T,5120] or eps=1e-6")
+    if match := _TENSOR.fullmatch(rest):
+        return _tensor(name, match)
+    node = parse_expression(rest)
+    if names := names_in(node):
+        return Value(name, integer(node)), names
+    try:
+        return Value(name, ast.literal_eval(node)), []
+    except (ValueError, TypeError, OverflowError):
+        return Value(name, integer(node).data), []
+
+
+def _tensor(name: str, match: re.Match[str]) -> tuple[Tensor, list[str]]:
+    dtype = _dtype(match["dtype"])
+    if not match["closed"]:
+        raise UsageError("the ] after the dimensions is missing")
+    dims = [
+        parse_expression(dim) for dim in match["dims"].strip().removesuffix(",").split(",") if match["dims"].strip()
+    ]
+    sizes = tuple(map(_dimension, dims))
+
+    suffix = _SUFFIX.fullmatch(match["suffix"].strip())
+    if suffix is None:
+        raise UsageError(
+            f"cannot read {match['suffix'].strip()!r}: after the dimensions come :strided or :transposed, "
+            "then `in LOW..HIGH` or `offsets LOW..HIGH`, then `distinct`"
+        )
+    layout = _LAYOUTS.get("contiguous" if suffix["layout"] is None else suffix["layout"])
+    if layout is None:
+        raise UsageError(f"unknown layout {suffix['layout']!r}; the layouts are {', '.join(_LAYOUTS)}")
+    if layout != "contiguous" and len(sizes) < 2:
+        raise UsageError(f"a {layout} tensor needs at least two dimensions")
+
+    ends = _ends(suffix["range"]) if suffix["promise"] else []
+    offsets, distinct = suffix["promise"] == "offsets", bool(suffix["distinct"])
+    if (offsets or distinct) and not dtype.is_integer:
+        raise UsageError(f"`{'offsets' if offsets else 'distinct'}` needs an integer dtype")
+    if offsets and len(sizes) != 1:
+        raise UsageError("`offsets` needs a tensor of one dimension")
+    contents = Contents(*_range(ends, dtype), offsets, distinct) if ends or distinct else None
+    return Tensor(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
+
+
+def _dtype(name: str) -> DType:
+    if name in DTYPES:
+        return DTYPES[name]
+    ours = re.sub("|".join(_OTHER_SPELLINGS), lambda m: _OTHER_SPELLINGS[m[0]], name.rpartition(".")[2].lower())
+    hint = f"did you mean {ours!r}?" if ours in DTYPES else f"the dtypes are {', '.join(DTYPES)}"
+    raise UsageError(f"unknown dtype {name!r}; {hint}")
+
+
+def _dimension(node: ast.expr) -> Term:
+    size = integer(node)
+    if (least_value(size) or 0) < 1:
+        raise UsageError(
+            f"the dimension {ast.unparse(node)} must be a positive integer, a size, or a sum or product of them"
+        )
+    return size
+
+
+def _ends(text: str) -> list[ast.expr]:
+    ends = text.split("..")
+    if len(ends) != 2 or "..." in text or not all(end.strip() for end in ends):
+        raise UsageError(f"a range is LOW..HIGH, as in 0..V-1, not {text.strip()!r}")
+    return [parse_expression(end) for end in ends]
+
+
+def _range(ends: list[ast.expr], dtype: DType) -> tuple[Term, Term]:
+    if not ends:
+        return const(dtype.limits[0]), const(dtype.limits[1])
+    least, greatest = map(_real if dtype.is_float else integer, ends)
+    low, high = (-dtype.largest, dtype.largest) if dtype.is_float else dtype.limits
+    for end, node in zip((least, greatest), ends, strict=True):
+        if end.op == "const" and not low <= end.data <= high:
+            raise UsageError(f"{dtype} cannot hold {ast.unparse(node)}")
+    if (gap := greatest - least).op == "const" and gap.data < 0:
+        raise UsageError("the range is empty")
+    return least, greatest
+
+
+def _real(node: ast.expr) -> Term:
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_real(operand)
+        case ast.Constant(value=float(value)) if math.isfinite(value):
+            return const(Fraction(repr(value)))
+        case ast.Constant(value=float()):
+            raise UsageError("the ends of a range are finite")
+    if names_in(node):
+        raise UsageError(f"the range of a float tensor has numbers for ends, not {ast.unparse(node)}")
+    return integer(node)
+
+
+def _implied(tensor: Tensor) -> Iterator[Term]:
+    """Leaves out the sizes at which no such tensor exists: a claim about them would be vacuous."""
+    if tensor.layout == "strided":
+        yield (tensor.pitch >= tensor.sizes[-1]) & (tensor.pitch <= _LARGEST_STRIDE)
+    contents = tensor.contents
+    if contents is None or tensor.dtype.is_float:
+        return
+    span, count = contents.greatest - contents.least, multiply_out(tensor.sizes)
+    yield _nonnegative(span + 1 - count if contents.distinct else span)
+    if contents.offsets:
+        low, high = tensor.dtype.limits
+        yield _nonnegative(count - 2) | equal(span, 0)
+        yield _nonnegative(contents.least - low) & (contents.greatest <= high)
+
+
+def _nonnegative(term: Term) -> Term:
+    """term >= 0, unless that goes without saying."""
+    least = least_value(term)
+    return TRUE if least is not None and least >= 0 else term >= 0
