@@ -1,0 +1,123 @@
+"""Arrays in index notation: `y[t, i] = ...` defines one, and `x[t, j]` reads one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from formalera.domains.dtypes import DType
+from formalera.domains.terms import Sort, logic, reals, substitute, within_box
+from formalera.specs.expressions import (
+    ATOM,
+    Expr,
+    Index,
+    Operand,
+    Read,
+    Size,
+    SpecError,
+    dimension,
+    distinct_indices,
+    distinct_symbols,
+    integer,
+    number,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Equation:
+    indices: tuple[Index, ...]
+    value: Expr
+
+
+class Array:
+    """A named quantity. Its one equation gives it a shape, and comes before any read of it."""
+
+    def __init__(self, name: str) -> None:
+        if not name.isidentifier():
+            raise SpecError(f"{name!r} is not a name")
+        self.name = name
+        self.shape: tuple[Expr, ...] = ()
+        self.equation: Equation | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __setitem__(self, key: Index | tuple[Index, ...], operand: Operand) -> None:
+        indices, value = distinct_indices(key), number(operand)
+        left = self.written(indices)
+        if self.equation is not None:
+            raise SpecError(f"{self} is defined twice")
+        if any(read.array is self for read in value.reads):
+            raise SpecError(f"{left} is defined by itself")
+        symbols = distinct_symbols(symbol for part in (*indices, value) for symbol in part.symbols)
+        for symbol in symbols:
+            if isinstance(symbol, Index) and not any(symbol is i for i in indices):
+                raise SpecError(
+                    f"the index {symbol} is free in `{left} = {value}`: reduce over it, or add it to {left}"
+                )
+        self._take_shape(indices)
+        self.equation = Equation(indices, value)
+
+    def __getitem__(self, key: Expr | int | tuple[Expr | int, ...]) -> Expr:
+        at = tuple(map(integer, key if isinstance(key, tuple) else (key,)))
+        text, terms = self.written(at), [i.term for i in at]
+        if self.equation is None and not isinstance(self, Tensor):
+            raise SpecError(f"`{text}` is read before {self} is defined")
+        self._check_rank(at)
+        if self.equation is not None:
+            own = [i.term for i in self.equation.indices]
+            term = substitute(self.equation.value.term, dict(zip(own, terms, strict=True)))
+        else:
+            term = reals.read(self.name, terms, self._sort)
+        # An index that runs over exactly its dimension needs no proof.
+        outside = logic.any_of(
+            ~within_box([i.term], [n.term])
+            for i, n in zip(at, self.shape, strict=True)
+            if not (isinstance(i, Index) and i.extent.term is n.term)
+        )
+        symbols = distinct_symbols(symbol for part in (*at, *self.shape) for symbol in part.symbols)
+        return Expr(term, text, ATOM, symbols, (*(read for i in at for read in i.reads), Read(self, text, outside)))
+
+    def written(self, at: tuple[Expr, ...]) -> str:
+        return f"{self}[{', '.join(map(str, at))}]" if at else self.name
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return tuple(s for n in self.shape for s in n.symbols if isinstance(s, Size))
+
+    @property
+    def _sort(self) -> Sort:
+        return Sort.REAL
+
+    def _check_rank(self, at: tuple[Expr, ...]) -> None:
+        if len(at) != len(self.shape):
+            raise SpecError(
+                f"`{self.written(at)}` has rank {len(at)}, but {self.written(self.shape)} has rank {len(self.shape)}"
+            )
+
+    def _take_shape(self, indices: tuple[Index, ...]) -> None:
+        self.shape = tuple(i.extent for i in indices)
+
+
+class Tensor(Array):
+    """A contiguous array in memory: an output if it has an equation, else an input."""
+
+    def __init__(self, name: str, dtype: DType, *shape: Expr | int) -> None:
+        super().__init__(name)
+        if not (dtype.is_float or dtype.is_integer):
+            raise SpecError(f"{name} is {dtype}, but a tensor of a spec holds numbers")
+        self.dtype = dtype
+        self.shape = tuple(map(dimension, shape))
+
+    @property
+    def declaration(self) -> str:
+        return f"{self}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def _sort(self) -> Sort:
+        return Sort.REAL if self.dtype.is_float else Sort.INT
+
+    def _take_shape(self, indices: tuple[Index, ...]) -> None:
+        self._check_rank(indices)
+        for i, n in zip(indices, self.shape, strict=True):
+            if i.extent.term is not n.term:
+                raise SpecError(f"{i} runs to {i.extent}, but that dimension of {self.declaration} is {n}")

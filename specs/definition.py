@@ -1,0 +1,100 @@
+"""A function's whole definition: checked, turned into a Spec, and printed as maths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from formalera.domains.terms import FALSE, Term, all_of
+from formalera.domains.terms.core import subterms
+from formalera.engine import signature
+from formalera.engine.spec import Output, Spec
+from formalera.specs.arrays import Array, Equation, Tensor
+from formalera.specs.expressions import Expr, Index, Size, SpecError, condition, distinct_symbols
+
+
+class Definition:
+    """The parameters in the order of the call, the tensors returned, and any further limits on the sizes."""
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, given: Sequence[Expr] = ()) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.given = tuple(map(condition, given))
+        self.sizes = distinct_symbols(size for tensor in self.inputs for size in tensor.sizes)
+        self.domain = all_of([*(size.bounds for size in self.sizes), *(limit.term for limit in self.given)])
+        self.equations: dict[Array, Equation] = {}  # Each comes after those that it reads.
+        if not self.outputs:
+            raise SpecError("a definition needs an output")
+        for tensor in self.inputs:
+            if tensor.equation is not None:
+                raise SpecError(f"the input {tensor} has an equation")
+        for tensor in self.outputs:
+            self._collect(tensor)
+        self._check_names()
+        self._check_ranges()
+
+    def spec(self, spec_id: str) -> Spec:
+        parameters = tuple(signature.Tensor(t.name, t.dtype, _terms(t.shape)) for t in self.inputs)
+        outputs = tuple(
+            Output(t.name, t.dtype, _terms(t.shape), _terms(self.equations[t].indices), self.equations[t].value.term)
+            for t in self.outputs
+        )
+        return Spec(spec_id, signature.Signature(parameters, _terms(self.sizes), self.domain), outputs)
+
+    def describe(self) -> str:
+        rows = {
+            "inputs": [tensor.declaration for tensor in self.inputs],
+            "outputs": [tensor.declaration for tensor in self.outputs],
+            "sizes": [*(str(size.bounds) for size in self.sizes), *map(str, self.given)],
+        }
+        header = [f"{label:9}{', '.join(parts)}" for label, parts in rows.items() if parts]
+        lines = [f"{array.written(e.indices)} = {e.value}" for array, e in self.equations.items()]
+        return "\n".join([*header, "", *lines])
+
+    def _collect(self, array: Array) -> None:
+        if array in self.equations:
+            return
+        if array.equation is None:
+            raise SpecError(f"{array} is not an input and has no equation")
+        for read in array.equation.value.reads:
+            if read.array not in self.inputs:
+                if read.array.name in _tensors_read(array.equation.value.term):
+                    raise SpecError(f"`{read.text}` is read, but {read.array} is neither an input nor defined before")
+                self._collect(read.array)
+        self.equations[array] = array.equation
+
+    def _check_names(self) -> None:
+        names = [named.name for named in (*self.inputs, *self.equations)]
+        for name in names:
+            if names.count(name) > 1:
+                raise SpecError(f"two arrays are named {name}")
+        for limit in self.given:
+            if limit.reads or any(isinstance(symbol, Index) for symbol in limit.symbols):
+                raise SpecError(f"the limit `{limit}` depends on more than the sizes")
+        for part in (*self.given, *(p for e in self.equations.values() for p in (*e.indices, e.value))):
+            for symbol in distinct_symbols((*self.sizes, *part.symbols))[len(self.sizes) :]:
+                if isinstance(symbol, Size):
+                    raise SpecError(f"the size {symbol} is in the shape of no input")
+
+    def _check_ranges(self) -> None:
+        doubts = [
+            (read, all_of([self.domain, read.outside, *(i.bounds for i in equation.indices)]))
+            for equation in self.equations.values()
+            for read in equation.value.reads
+            if read.outside is not FALSE
+        ]
+        if not doubts and not self.given:
+            return
+        from formalera.domains.polyhedra import Facts  # Most definitions load without isl.
+
+        if Facts.of(self.domain).is_empty():
+            raise SpecError(f"no sizes satisfy {self.domain}")
+        for read, outside in doubts:
+            if not Facts.of(outside).is_empty():
+                raise SpecError(f"`{read.text}` may lie outside {read.array.written(read.array.shape)}")
+
+
+def _terms(expressions: Sequence[Expr]) -> tuple[Term, ...]:
+    return tuple(expression.term for expression in expressions)
+
+
+def _tensors_read(term: Term) -> set[str]:
+    return {read.data for read in subterms(term, "read")}

@@ -1,0 +1,57 @@
+"""The spec language: index notation over the reals. docs/specs.md is its reference."""
+
+from formalera.domains.dtypes import BF16, F16, F32, I32, I64
+from formalera.specs.arrays import Array, Tensor
+from formalera.specs.definition import Definition
+from formalera.specs.expressions import Expr, Index, Operand, Size, SpecError, equal
+from formalera.specs.functions import (
+    PI,
+    cos,
+    erf,
+    exp,
+    greatest,
+    log,
+    maximum,
+    mean,
+    minimum,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    total,
+    where,
+)
+
+__all__ = [
+    "BF16",
+    "F16",
+    "F32",
+    "I32",
+    "I64",
+    "PI",
+    "Array",
+    "Definition",
+    "Expr",
+    "Index",
+    "Operand",
+    "Size",
+    "SpecError",
+    "Tensor",
+    "cos",
+    "equal",
+    "erf",
+    "exp",
+    "greatest",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "tanh",
+    "total",
+    "where",
+]
