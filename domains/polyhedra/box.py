@@ -1,0 +1,89 @@
+"""An interval for each monomial. Most queries end here, before isl sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from math import inf
+
+from formalera.domains.interval import EVERYTHING, Interval, exactly
+from formalera.domains.terms import ONE, Term
+from formalera.domains.terms.polynomials import factors, monomials
+
+_BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
+    "floordiv": Interval.floordiv,
+    "mod": Interval.mod,
+    "truncdiv": Interval.truncdiv,
+    "truncmod": Interval.truncmod,
+    "min": Interval.minimum,
+    "max": Interval.maximum,
+}
+
+
+class Box:
+    def __init__(self, known: Mapping[Term, Interval]) -> None:
+        self._known = dict(known)
+
+    def bounds(self, term: Term) -> Interval:
+        computed = self._compute(term)
+        both = computed & self._known.get(term, EVERYTHING)
+        return computed if both.is_empty else both  # Contradictory facts are for isl to notice.
+
+    def _compute(self, term: Term) -> Interval:
+        match term.op:
+            case "const":
+                return exactly(term.data)
+            case "poly":
+                total = exactly(0)
+                for monomial, c in zip(term.args, term.data, strict=True):
+                    total += self.bounds(monomial) * exactly(c)
+                return total
+            case "product":
+                total = exactly(1)
+                for atom, exponent in factors(term).items():
+                    for _ in range(int(exponent)):
+                        total *= self.bounds(atom)
+                return total
+            case "select":
+                return self.bounds(term.args[1]) | self.bounds(term.args[2])
+            case "wrap":
+                return self.bounds(term.args[0]).wrapped(term.data)
+            case "within":
+                declared = Interval(self.bounds(term.args[1]).lo, self.bounds(term.args[2]).hi)
+                return EVERYTHING if declared.is_empty else declared
+            case op if op in _BINARY:
+                return _BINARY[op](*map(self.bounds, term.args))
+        return EVERYTHING
+
+    def decide(self, condition: Term) -> bool | None:
+        match condition.op:
+            case "true" | "false":
+                return condition.op == "true"
+            case "nonnegative":
+                span = self.bounds(condition.args[0])
+                return True if span.lo >= 0 else False if span.hi < 0 else None
+            case "zero":
+                span = self.bounds(condition.args[0])
+                return True if span == exactly(0) else None if span.lo <= 0 <= span.hi else False
+            case "not":
+                inner = self.decide(condition.args[0])
+                return None if inner is None else not inner
+        return None
+
+    def narrowed(self, conditions: Iterable[Term]) -> Box:
+        """Two rounds of constraint propagation: enough for `0 <= pid < T` in either order."""
+        nonnegative = [c.args[0] for c in conditions if c.op in ("nonnegative", "zero")]
+        nonnegative += [-c.args[0] for c in conditions if c.op == "zero"]
+        box = Box(self._known)
+        nonnegative.sort(key=lambda term: len(term.free))
+        for term in nonnegative + [term for term in nonnegative if len(term.free) > 1]:
+            box._propagate(term)
+        return box
+
+    def _propagate(self, nonnegative: Term) -> None:
+        parts = {m: int(c) for m, c in monomials(nonnegative).items()}
+        greatest = {m: (self.bounds(m) * exactly(c)).hi for m, c in parts.items()}
+        for monomial, c in parts.items():
+            slack = sum(hi for m, hi in greatest.items() if m is not monomial)  # c * monomial >= -slack
+            if monomial is not ONE and slack != inf:
+                implied = Interval(-(slack // c), inf) if c > 0 else Interval(-inf, slack // -c)
+                self._known[monomial] = self._known.get(monomial, EVERYTHING) & implied

@@ -1,0 +1,97 @@
+"""What is known of the integer variables at some point of a proof."""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+from math import inf
+
+from formalera.domains.interval import EVERYTHING, NOTHING, Interval
+from formalera.domains.polyhedra import scaling
+from formalera.domains.polyhedra.box import Box
+from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes, probe
+from formalera.domains.polyhedra.simplify import simplify
+from formalera.domains.terms import FALSE, Term, all_of
+from formalera.domains.terms.logic import conjuncts
+
+
+class Facts:
+    """An immutable conjunction. Every answer errs one way: "proved" is true, and the rest says nothing."""
+
+    def __init__(self, parent: Facts | None, added: Term) -> None:
+        self._parent, self._added = parent, added
+        self.conditions: frozenset[Term] = frozenset(conjuncts(added)).union(parent.conditions if parent else ())
+        self.free: frozenset[Term] = added.free | parent.free if parent else added.free
+
+    @staticmethod
+    def of(condition: Term) -> Facts:
+        return _extend(None, condition)
+
+    def assume(self, condition: Term) -> Facts:
+        new = [part for part in conjuncts(condition) if part not in self.conditions]
+        return _extend(self, all_of(new)) if new else self
+
+    @property
+    def condition(self) -> Term:
+        return all_of(self.conditions)
+
+    @cached_property
+    def box(self) -> Box:
+        return (self._parent.box if self._parent else Box({})).narrowed(conjuncts(self._added))
+
+    @cached_property
+    def relaxation(self) -> Relaxation:
+        return (self._parent.relaxation if self._parent else UNIVERSE).restricted(self._added)
+
+    def is_empty(self) -> bool:
+        return self.proves(FALSE)
+
+    def proves(self, condition: Term) -> bool:
+        return all(_proves(self, part) for part in conjuncts(condition))
+
+    def decide(self, condition: Term) -> bool | None:
+        quick = self.box.decide(condition)
+        if quick is not None:
+            return quick
+        return True if self.proves(condition) else False if self.proves(~condition) else None
+
+    def simplify(self, term: Term) -> Term:
+        """A term that equals `term` wherever these facts hold."""
+        return simplify(self, term)
+
+    def gist(self, condition: Term) -> Term:
+        """`condition` without the parts that these facts and its other parts imply."""
+        # The longest go first, so that of two equivalent parts the plainer one stays.
+        parts = sorted(conjuncts(self.simplify(condition)), key=lambda part: (-len(part.ops), -len(part.free)))
+        kept = [part for part in parts if not self.proves(part)]
+        for part in list(kept):
+            others = all_of(other for other in kept if other is not part)
+            if part.free <= others.free | self.free and self.assume(others).proves(part):
+                kept.remove(part)
+        return all_of(kept)
+
+    def bounds(self, term: Term) -> Interval:
+        """The range of an integer term: exact where the facts are linear."""
+        quick = self.box.bounds(term)
+        if quick.lo == quick.hi:
+            return quick
+        variable, definition = probe(term)
+        relaxation = scaling.tightened(self.relaxation.restricted(definition))
+        hull = NOTHING
+        for piece in relaxation.pieces:
+            least, greatest = extremes(piece, variable)
+            hull |= Interval(-inf if least is None else least, inf if greatest is None else greatest)
+            if hull == EVERYTHING:
+                break
+        return hull & quick
+
+
+@lru_cache(maxsize=1 << 11)
+def _extend(parent: Facts | None, added: Term) -> Facts:
+    return Facts(parent, added)
+
+
+@lru_cache(maxsize=1 << 14)
+def _proves(facts: Facts, condition: Term) -> bool:
+    if condition in facts.conditions or facts.box.decide(condition):
+        return True
+    return scaling.refutes(facts.relaxation.restricted(~condition))

@@ -1,0 +1,103 @@
+"""Points of a condition, and its shadow on some of its variables. Both feed reports, never proofs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import inf
+
+import islpy as isl
+
+from formalera.domains.polyhedra.facts import Facts
+from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
+from formalera.domains.terms import FALSE, Term, all_of, any_of, const, equal
+from formalera.domains.terms.core import ordered, replace, subterms
+from formalera.domains.terms.polynomials import add_up
+
+_FAILURES = 40  # Dead ends that one search may meet.
+
+
+def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
+    """The variables in order, then the others, then loaded integers whose address is by now known."""
+    for variable in (*variables, *ordered(condition.free)):
+        if variable in condition.free:
+            return variable
+    return next((atom for atom in subterms(condition, "within") if not atom.free), None)
+
+
+def _bisect(facts: Facts, choice: Term, least: int, greatest: int) -> int:
+    """The first bound that cannot be refuted. Scaling lemmas sharpen as the range shrinks."""
+    while least < greatest:
+        middle = min((least + greatest) // 2, 2 * abs(least) + 1)
+        least, greatest = (middle + 1, greatest) if facts.proves(choice > middle) else (least, middle)
+    return least
+
+
+class _Search:
+    def __init__(self, variables: Sequence[Term]) -> None:
+        self.variables, self.failures = variables, 0
+
+    def complete(self, condition: Term) -> dict[Term, int] | None:
+        if condition is FALSE:
+            return None
+        facts = Facts.of(condition)
+        choice = _next_choice(condition, self.variables)
+        if choice is None:
+            return None if facts.is_empty() else {}
+        span = facts.bounds(choice)
+        attempts = 0
+        while not span.is_empty and self.failures < _FAILURES:
+            value = int(min(0, span.hi) if span.lo == -inf else span.lo)
+            if attempts == 1 and span.hi != inf:
+                value = _bisect(facts, choice, value, int(span.hi))
+            rest = self.complete(replace(condition, {choice: const(value)}))
+            if rest is not None:
+                return {choice: value, **rest}
+            self.failures += 1
+            attempts += 1
+            # After a run of dead ends, take longer strides: a larger witness is better than none.
+            facts = facts.assume(choice >= value + 2 ** max(0, attempts - 8))
+            span = facts.bounds(choice)
+        return None
+
+
+def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int] | None:
+    """The lexicographically least values that satisfy `condition`; None if none was found.
+
+    The point also has the other variables, and a value for each loaded integer that matters.
+    Conditions on floats are taken to be satisfiable.
+    """
+    point = _Search(variables).complete(condition)
+    return None if point is None else dict.fromkeys(variables, 0) | point
+
+
+def _affine(aff: isl.Aff | isl.Constraint, terms: Mapping[str, Term]) -> Term:
+    """The numerator of an isl expression, as a term."""
+    scale = aff.get_denominator_val() if isinstance(aff, isl.Aff) else isl.Val(1)
+    parts = [const((aff.get_constant_val() * scale).to_python())]
+    for kind in (PARAM, isl.dim_type.div):
+        for position in range(aff.get_local_space().dim(kind)):
+            c = (aff.get_coefficient_val(kind, position) * scale).to_python()
+            if c and kind == PARAM:
+                parts.append(terms[aff.get_local_space().get_dim_name(kind, position)] * c)
+            elif c:
+                ratio = aff.get_div(position)
+                parts.append(_affine(ratio, terms) // ratio.get_denominator_val().to_python() * c)
+    return add_up(parts)
+
+
+def project(condition: Term, variables: Sequence[Term]) -> Term | None:
+    """Exactly the values of `variables` at which `condition` has a point; None if isl cannot tell."""
+    relaxation = Facts.of(condition).relaxation
+    terms = {name(d): d for d in relaxation.dimensions if d.op in ("var", "product") and d.free <= set(variables)}
+    hidden = [d for d in relaxation.dimensions if name(d) not in terms]
+    if not relaxation.complete or not all(map(is_exact, hidden)):
+        return None
+    pieces: list[Term] = []
+
+    def read_back() -> bool:
+        for piece in eliminate(relaxation, hidden).compute_divs().coalesce().get_basic_sets():
+            forms = [(_affine(c, terms), c.is_equality()) for c in piece.get_constraints()]
+            pieces.append(all_of(equal(form, 0) if is_zero else form >= 0 for form, is_zero in forms))
+        return True
+
+    return any_of(pieces) if within_budget(read_back) else None

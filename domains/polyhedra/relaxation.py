@@ -1,0 +1,246 @@
+"""Conditions as isl sets.
+
+Every monomial and every condition that isl cannot read becomes a dimension of its own, tied to its
+arguments by a definition. The set holds every true point and perhaps more, so emptiness is a proof.
+All dimensions are isl parameters, which isl aligns by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+
+import islpy as isl
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
+from formalera.domains.terms.core import Number, bound_variables, node
+from formalera.domains.terms.integers import floordiv, mod
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import factors, from_factors, monomials
+
+PARAM = isl.dim_type.param
+IslError = isl.Error
+_MAX_PIECES = 96  # Past this, a disjunction is left out, which only loses precision.
+_MAX_OPERATIONS = 200_000  # For one isl query.
+_CONTEXT = isl.DEFAULT_CONTEXT
+
+
+def name(dimension: Term) -> str:
+    """Unique while the term lives. Whatever holds a set also holds the terms of its dimensions."""
+    return f"t{id(dimension)}"
+
+
+def linear_text(coefficients: Mapping[Term, Number]) -> str:
+    return " + ".join(f"{c}" if m is ONE else f"{c}*{name(m)}" for m, c in coefficients.items() if c) or "0"
+
+
+def parse(text: str, dimensions: Iterable[Term]) -> isl.BasicSet:
+    return isl.BasicSet(f"[{', '.join(map(name, dimensions))}] -> {{ : {text} }}")
+
+
+def within_budget(query: Callable[[], bool]) -> bool:
+    """The answer of an isl query, or False if it runs away."""
+    check_deadline()
+    _CONTEXT.reset_operations()
+    _CONTEXT.set_max_operations(_MAX_OPERATIONS)
+    try:
+        return query()
+    except IslError:
+        return False
+    finally:
+        _CONTEXT.set_max_operations(0)
+
+
+@dataclass(frozen=True, slots=True)
+class Relaxation:
+    """A union of convex pieces, none known to be empty."""
+
+    pieces: tuple[isl.BasicSet, ...]
+    dimensions: tuple[Term, ...] = ()
+    complete: bool = True  # Whether no constraint was left out.
+
+    def restricted(self, condition: Term) -> Relaxation:
+        """The part where `condition` holds, with the definitions of the dimensions that it adds."""
+        dimensions, parts = dict.fromkeys(self.dimensions), list(conjuncts(condition))
+        constraints = []
+        for part in parts:  # Grows as it is read.
+            constraints.append(_encode(part))
+            pending = list(constraints[-1].dimensions)
+            for dimension in pending:
+                if dimension not in dimensions:
+                    dimensions[dimension] = None
+                    parts.extend(conjuncts(_definition(dimension)))
+                    pending.extend(cofactors(dimension))
+        return _intersect(Relaxation(self.pieces, tuple(dimensions), self.complete), constraints)
+
+
+UNIVERSE = Relaxation((parse("", ()),))
+
+
+def _intersect(start: Relaxation, constraints: Iterable[Relaxation]) -> Relaxation:
+    def prune(pieces: Iterable[isl.BasicSet]) -> list[isl.BasicSet]:
+        return [piece for piece in pieces if not within_budget(piece.is_empty)]
+
+    pieces, complete, pruned = list(start.pieces), start.complete, True
+    for constraint in sorted(constraints, key=lambda c: len(c.pieces)):
+        branches = len(constraint.pieces) > 1
+        if branches and not pruned:
+            pieces, pruned = prune(pieces), True
+        if len(pieces) * len(constraint.pieces) > _MAX_PIECES:
+            complete = False
+            continue
+        pieces = [a.intersect(b) for a in pieces for b in constraint.pieces]
+        complete &= constraint.complete
+        pieces, pruned = (prune(pieces), True) if branches else (pieces, False)
+    return Relaxation(tuple(pieces if pruned else prune(pieces)), start.dimensions, complete)
+
+
+def _constraint(coefficients: Mapping[Term, Number], *relations: str) -> Relaxation:
+    dimensions = tuple(m for m in coefficients if m is not ONE)
+    text = linear_text(coefficients)
+    return Relaxation(tuple(parse(f"{text} {relation}", dimensions) for relation in relations), dimensions)
+
+
+@lru_cache(maxsize=1 << 13)
+def _encode(condition: Term) -> Relaxation:
+    """The condition alone, without definitions."""
+    inner = condition.args[0] if condition.args else condition
+    match condition.op:
+        case "true" | "false":
+            return UNIVERSE if condition is TRUE else Relaxation(())
+        case "nonnegative":
+            return _constraint(monomials(inner), ">= 0")
+        case "zero":
+            return _constraint(monomials(inner), "= 0")
+        case "not" if inner.op == "zero":
+            return _constraint(monomials(inner.args[0]), "> 0", "< 0")
+        case "remainder":  # Spelt out here, since polynomial arithmetic would cancel it to 0 = 0.
+            n, d = inner.args
+            return _constraint({**monomials(d * node("floordiv", Sort.INT, (n, d)) - n), inner: 1}, "= 0")
+        case "and" | "or":
+            parts = [_encode(part) for part in condition.args]
+            dimensions = tuple({d: None for part in parts for d in part.dimensions})
+            if condition.op == "and":
+                return _intersect(Relaxation(UNIVERSE.pieces, dimensions), parts)
+            pieces = tuple(piece for part in parts for piece in part.pieces)
+            return Relaxation(pieces, dimensions, all(part.complete for part in parts))
+        case "exists":  # It stands under no negation, so a witness may be named.
+            return _encode(_instance(condition)[1])
+        case "not" if inner.op == "exists":
+            return _no_instance(inner)
+        case "not":
+            return _constraint({inner: 1}, "<= 0")
+    return _constraint({condition: 1}, ">= 1")
+
+
+def _instance(exists: Term) -> tuple[frozenset[Term], Term]:
+    witnesses = {v: node("var", Sort.INT, data=f"?{id(exists)}{v.data}") for v in bound_variables(exists)}
+    # The name is safe only while `exists` lives, so the instance holds on to it.
+    holder = node("holder", Sort.BOOL, (exists,))
+    return frozenset(witnesses.values()), substitute(exists.args[0], witnesses) & holder
+
+
+def _no_instance(exists: Term) -> Relaxation:
+    witnesses, body = _instance(exists)
+    holder = node("holder", Sort.BOOL, (exists,))
+    inside = UNIVERSE.restricted(all_of(part for part in conjuncts(body) if part is not holder))
+    hidden = [d for d in inside.dimensions if d.free & witnesses]
+    absent = _constraint({holder: 1}, "<= 0")
+    shadow = eliminate(inside, hidden) if inside.complete and all(map(is_exact, hidden)) else None
+    outside: list[isl.BasicSet] = []
+
+    def complement() -> bool:
+        assert shadow is not None
+        outside.extend(shadow.complement().get_basic_sets())
+        return True
+
+    if shadow is not None and within_budget(complement):
+        rest = Relaxation(tuple(outside), tuple(d for d in inside.dimensions if d not in hidden))
+    else:  # What holds at no point does not hold at the origin.
+        origin = _encode(~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO)))
+        rest = Relaxation(origin.pieces, origin.dimensions, complete=False)
+    return _intersect(Relaxation(absent.pieces, (holder, *rest.dimensions)), [rest])
+
+
+def eliminate(relaxation: Relaxation, hidden: Iterable[Term]) -> isl.Set:
+    """The exact projection of the integer points along the `hidden` dimensions."""
+    nothing = isl.Set("{ : false }")
+    result = reduce(isl.Set.union, map(isl.Set.from_basic_set, relaxation.pieces), nothing)
+    for dimension in hidden:
+        position = result.find_dim_by_name(PARAM, name(dimension))
+        if position >= 0:
+            result = result.project_out(PARAM, position, 1)
+    return result
+
+
+def is_exact(dimension: Term) -> bool:
+    """Whether its definition admits only its true value, given the values of its arguments."""
+    if dimension.op in ("floordiv", "mod", "truncdiv", "truncmod"):
+        divisor = dimension.args[1]
+        return divisor.op == "const" and divisor.data > 0
+    return dimension.op in ("var", "min", "max", "select")
+
+
+def cofactors(dimension: Term) -> list[Term]:
+    """For a product, each atom and what is left without it."""
+    if dimension.op != "product":
+        return []
+    exponents = factors(dimension)
+    return [part for atom, e in exponents.items() for part in (atom, from_factors({**exponents, atom: e - 1}))]
+
+
+@lru_cache(maxsize=1 << 12)
+def _definition(atom: Term) -> Term:
+    """What is true of `atom` whatever its arguments are."""
+    match atom.op, atom.args:
+        case "floordiv", (n, d):
+            return (d <= 0) | ((d * atom <= n) & (n < d * atom + d))
+        case "mod", _:
+            return node("remainder", Sort.BOOL, (atom,))
+        case "truncdiv", (n, d):
+            return (d <= 0) | ((n >= 0) & equal(atom, floordiv(n, d))) | ((n < 0) & equal(atom, -floordiv(-n, d)))
+        case "truncmod", (n, d):
+            return (d <= 0) | ((n >= 0) & equal(atom, mod(n, d))) | ((n < 0) & equal(atom, -mod(-n, d)))
+        case "min", (a, b):
+            return (equal(atom, a) & (a <= b)) | (equal(atom, b) & (b < a))
+        case "max", (a, b):
+            return (equal(atom, a) & (a >= b)) | (equal(atom, b) & (b > a))
+        case "select", (condition, a, b):
+            return (condition & equal(atom, a)) | (~condition & equal(atom, b))
+        case "within", (_, least, greatest):
+            return (least <= atom) & (atom <= greatest)
+        case "wrap", (value,):
+            least, greatest = atom.data
+            return equal(atom, mod(value - least, const(greatest - least + 1)) + least)
+        case "bitwise", (a, b):
+            greatest = (atom <= a) & (atom <= b) if atom.data == "and" else atom <= a + b
+            return (a < 0) | (b < 0) | ((atom >= 0) & greatest)
+    return TRUE
+
+
+def probe(term: Term) -> tuple[Term, Term]:
+    """A variable, and the condition that makes it equal to `term`."""
+    variable = var("?value")
+    return variable, equal(variable, term)
+
+
+def extremes(piece: isl.BasicSet, dimension: Term) -> tuple[int | None, int | None]:
+    """The least and greatest value of a dimension on a piece; None where unbounded or too costly."""
+    ends: list[int | None] = [None, None]
+
+    def optimise() -> bool:
+        objective = _objective(name(dimension))
+        whole = isl.Set.from_basic_set(piece)
+        for side, value in enumerate((whole.min_val(objective), whole.max_val(objective))):
+            ends[side] = value.to_python() if value.is_int() else None
+        return True
+
+    within_budget(optimise)
+    return ends[0], ends[1]
+
+
+@lru_cache(maxsize=1 << 10)
+def _objective(dimension: str) -> isl.Aff:
+    return isl.Aff(f"[{dimension}] -> {{ [({dimension})] }}")

@@ -1,0 +1,129 @@
+"""Rewrites of integer terms whose side conditions the facts prove.
+
+Splitting an address into a tensor's coordinates is no more than `//` and `%` by its sizes, followed
+by these rules: (row * N + col) // N is row once 0 <= col < N is proved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from formalera.domains.terms import FALSE, TRUE, Term, all_of, select
+from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
+from formalera.domains.terms.integers import floordiv, mod
+from formalera.domains.terms.logic import exists, truth
+from formalera.domains.terms.polynomials import divide
+
+if TYPE_CHECKING:
+    from formalera.domains.polyhedra.facts import Facts
+
+Rule = Callable[["Facts", Term], Term]
+
+
+def _constant_quotient(facts: Facts, n: Term, d: Term) -> int | None:
+    """n // d for d > 0, if it is the same small number everywhere."""
+    quick = facts.box.bounds(n).floordiv(facts.box.bounds(d))
+    if quick.lo == quick.hi:
+        return int(quick.lo)
+    if facts.proves(n >= 0):
+        return 0 if facts.proves(n < d) else 1 if facts.proves(n >= d) and facts.proves(n < 2 * d) else None
+    return -1 if facts.proves(n < 0) and facts.proves(n >= -d) else None
+
+
+def take_digit(facts: Facts, term: Term) -> Term:
+    """(q * d + r) // d is q + r // d, and (q * d + r) % d is r % d, when d > 0."""
+    n, d = term.args
+    if not facts.proves(d > 0):
+        return term
+    q, r = divide(n, d)
+    carry = _constant_quotient(facts, r, d)
+    if term.op == "floordiv":
+        return q + (floordiv(r, d) if carry is None else carry)
+    return mod(r, d) if carry is None else r - carry * d
+
+
+def truncation_is_floor(facts: Facts, term: Term) -> Term:
+    """C's division is Python's when n >= 0 and d > 0."""
+    n, d = term.args
+    if facts.proves(d > 0) and facts.proves(n >= 0):
+        return facts.simplify(floordiv(n, d) if term.op == "truncdiv" else mod(n, d))
+    return term
+
+
+def no_overflow(facts: Facts, term: Term) -> Term:
+    """A value that fits its machine type does not wrap."""
+    (value,), (least, greatest) = term.args, term.data
+    return value if facts.proves(value >= least) and facts.proves(value <= greatest) else term
+
+
+def known_extreme(facts: Facts, term: Term) -> Term:
+    """min(a, b) is a when a <= b."""
+    for a, b in (term.args, term.args[::-1]):
+        if facts.proves(a <= b):
+            return a if term.op == "min" else b
+    return term
+
+
+def known_by_intervals(facts: Facts, term: Term) -> Term:
+    outcome = facts.box.decide(term)
+    return term if outcome is None else truth(outcome)
+
+
+RULES: dict[str, Rule] = {
+    "floordiv": take_digit,
+    "mod": take_digit,
+    "truncdiv": truncation_is_floor,
+    "truncmod": truncation_is_floor,
+    "wrap": no_overflow,
+    "min": known_extreme,
+    "max": known_extreme,
+    "nonnegative": known_by_intervals,
+    "zero": known_by_intervals,
+}
+_REWRITTEN = frozenset(RULES)
+_COSTLY = _REWRITTEN - {"nonnegative", "zero"}  # Their definitions make isl sets larger.
+
+
+def _conjunction(facts: Facts, term: Term) -> Term:
+    """Each part matters only where the plainer parts before it hold."""
+    parts = sorted(term.args, key=lambda part: len(part.ops & _COSTLY))
+    done: list[Term] = []
+    for part in parts:
+        done.append((facts.assume(all_of(done)) if part.ops & _COSTLY else facts).simplify(part))
+    return all_of(done)
+
+
+def _choice(facts: Facts, term: Term) -> Term:
+    condition, then, otherwise = term.args
+    condition = facts.simplify(condition)
+    outcome = facts.decide(condition)
+    if outcome is not None:
+        return facts.simplify(then if outcome else otherwise)
+    return select(condition, facts.assume(condition).simplify(then), facts.assume(~condition).simplify(otherwise))
+
+
+def _reduction(facts: Facts, term: Term) -> Term:
+    variables, where, body = unbind(term, facts.free)
+    where = facts.simplify(where)
+    if term.op == "exists":
+        result = exists(variables, where)
+        return {True: TRUE, False: FALSE, None: result}[facts.decide(result)]
+    return rebind(term, variables, where, facts.assume(where).simplify(body))
+
+
+@lru_cache(maxsize=1 << 15)
+def simplify(facts: Facts, term: Term) -> Term:
+    if _REWRITTEN.isdisjoint(term.ops):
+        return term
+    if term.op in BINDERS:
+        return _reduction(facts, term)
+    if term.op == "select":
+        return _choice(facts, term)
+    if term.op == "and":
+        return _conjunction(facts, term)
+    rebuilt = rebuild(term, [simplify(facts, arg) for arg in term.args])
+    if rebuilt.op != term.op:  # The constructor made something else of it, which may simplify further.
+        return simplify(facts, rebuilt) if term.op in RULES else rebuilt
+    return RULES[term.op](facts, rebuilt) if term.op in RULES else rebuilt

@@ -1,0 +1,138 @@
+"""Inverts an index map: given `index(variables) == target`, which variables does the target determine?
+
+This one change of variables finds the writer of an address, shows that programs do not overlap, and
+re-indexes a tiled sum. Each step below is a consequence of the facts and the equations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+
+from formalera.domains.polyhedra.facts import Facts
+from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, const, equal, substitute
+from formalera.domains.terms.core import node, replace
+from formalera.domains.terms.polynomials import add_up, divide, factors, from_factors, monomials
+
+_Equation = tuple[Term, Term]  # (over the variables, over the targets)
+
+
+@dataclass(frozen=True, slots=True)
+class Solution:
+    """The solutions are in bijection with the points `leftover` that satisfy `where`."""
+
+    values: Mapping[Term, Term]  # Of the determined variables, and of other atoms made from variables.
+    leftover: tuple[Term, ...]
+    where: Term
+
+    def apply(self, term: Term) -> Term:
+        """`term` at a solution, in terms of the targets and the leftover variables."""
+        return replace(term, self.values)
+
+
+class _Elimination:
+    def __init__(self, facts: Facts, variables: Sequence[Term]) -> None:
+        self.facts = facts
+        self.variables = variables
+        self.unknown = frozenset(variables)
+        self.values: dict[Term, Term] = {}
+
+    def resolved(self, term: Term) -> Term:
+        return replace(term, self.values)
+
+    def is_known(self, term: Term) -> bool:
+        return self.unknown.isdisjoint(self.resolved(term).free)
+
+    def linear_form(self, term: Term) -> tuple[dict[Term, Term], Term] | None:
+        """The coefficient of each unknown atom, and the known rest; None if unknowns multiply."""
+        coefficients: dict[Term, Term] = {}
+        rest = ZERO
+        for monomial, c in monomials(term).items():
+            exponents = factors(monomial)
+            unknown = [atom for atom in exponents if not self.is_known(atom)]
+            if not unknown:
+                rest += monomial * c
+            elif len(unknown) == 1 and exponents.pop(unknown[0]) == 1:
+                coefficients[unknown[0]] = coefficients.get(unknown[0], ZERO) + from_factors(exponents) * c
+            else:
+                return None
+        return coefficients, rest
+
+    def step(self, equation: _Equation) -> list[_Equation] | None:
+        """Simpler equations that follow from this one, or None if it is stuck for now."""
+        left, right = equation
+        if left.op == "digits":  # n % d is known, and waits for n // d.
+            n, d = left.args[0].args
+            ready = self.is_known(d) and self.is_known(n // d)
+            return [(n, self.resolved(d) * self.resolved(n // d) + right)] if ready else None
+        form = self.linear_form(left)
+        if form is None:
+            return None
+        coefficients, rest = form
+        right -= self.resolved(rest)
+        if not coefficients:
+            return []
+        if len(coefficients) == 1:
+            ((atom, c),) = coefficients.items()
+            if c in (ONE, const(-1)):
+                return self.learn(atom, right * c)
+        return self.split(coefficients, right)
+
+    def learn(self, atom: Term, value: Term) -> list[_Equation]:
+        self.values[atom] = value
+        return [(node("digits", Sort.INT, (atom,)), value)] if atom.op == "mod" else []
+
+    def split(self, coefficients: Mapping[Term, Term], right: Term) -> list[_Equation] | None:
+        """radix * high + low, with low confined to `radix` consecutive values, has unique digits."""
+        for c in dict.fromkeys(coefficients.values()):
+            radix = -c if all(k < 0 for k in monomials(c).values()) else c
+            if radix is ONE or not self.facts.proves(radix > 0):
+                continue
+            shares = {atom: divide(k, radix) for atom, k in coefficients.items()}
+            high = add_up(atom * q for atom, (q, r) in shares.items() if r is ZERO)
+            low = add_up(atom * coefficients[atom] for atom, (_, r) in shares.items() if r is not ZERO)
+            if self.facts.proves((low >= 0) & (low < radix)):
+                least = 0
+            else:
+                bound = self.facts.bounds(low).lo
+                if bound in (-inf, inf, 0) or not self.facts.proves(low < radix + int(bound)):
+                    continue
+                least = int(bound)
+            base = self.resolved(radix)
+            return [(high, (right - least) // base), (low, (right - least) % base + least)]
+        return None
+
+    def pivot(self, equation: _Equation) -> bool:
+        """The last resort: gives up on the other variables of an equation, so as to solve for one."""
+        form = None if equation[0].op == "digits" else self.linear_form(equation[0])
+        coefficients = form[0] if form else {}
+        for variable in reversed(self.variables):
+            others = frozenset().union(*(self.resolved(a).free for a in coefficients if a is not variable))
+            if coefficients.get(variable) in (ONE, const(-1)) and variable not in others:
+                self.unknown -= others
+                return True
+        return False
+
+    def run(self, equations: list[_Equation]) -> None:
+        while equations:
+            for position, equation in enumerate(equations):
+                simpler = self.step(equation)
+                if simpler is not None:
+                    equations[position : position + 1] = simpler
+                    break
+            else:
+                if not any(map(self.pivot, equations)):
+                    return
+
+
+def solve(
+    facts: Facts, variables: Sequence[Term], where: Term, indices: Sequence[Term], targets: Sequence[Term]
+) -> Solution:
+    """Solves `indices == targets` for the `variables` that satisfy `where`. No target may contain them."""
+    elimination = _Elimination(facts.assume(where), variables)
+    elimination.run(list(zip(indices, targets, strict=True)))
+    determined = {v: elimination.values[v] for v in variables if v in elimination.values}
+    equations = (equal(index, target) for index, target in zip(indices, targets, strict=True))
+    remaining = substitute(where & all_of(equations), determined)
+    return Solution(elimination.values, tuple(v for v in variables if v not in determined), remaining)

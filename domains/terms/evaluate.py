@@ -1,0 +1,174 @@
+"""The value of a term at concrete points, in numpy. Floats follow IEEE 754, in float64 or wider."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.terms.core import Sort, Term, bound_variables
+from formalera.domains.terms.integers import BITWISE
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import monomials
+
+Reader = Callable[[str, Sequence[Any]], Any]
+_MAX_POINTS = 1 << 25
+
+
+class NotEvaluable(Exception):
+    """The term has an unknown value in it, or a reduction that is unbounded or too large."""
+
+
+def _floordiv(n: Any, d: Any) -> Any:
+    return n // (d + (d == 0))
+
+
+def _truncdiv(n: Any, d: Any) -> Any:
+    return _floordiv(abs(n), abs(d)) * (1 - 2 * ((n < 0) != (d < 0)))
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "rint": np.rint,
+}
+_RELATIONS = {"<": np.less, "<=": np.less_equal, "==": np.equal}
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "true": lambda: True,
+    "false": lambda: False,
+    "nan": lambda: math.nan,
+    "pi": lambda: math.pi,
+    "floordiv": _floordiv,
+    "mod": lambda n, d: n - d * _floordiv(n, d),
+    "truncdiv": _truncdiv,
+    "truncmod": lambda n, d: n - d * _truncdiv(n, d),
+    "min": np.minimum,
+    "max": np.maximum,
+    "within": lambda value, least, greatest: value,
+    "nonnegative": lambda a: a >= 0,
+    "zero": lambda a: a == 0,
+    "not": np.logical_not,
+    "and": lambda *parts: reduce(np.logical_and, parts),
+    "or": lambda *parts: reduce(np.logical_or, parts),
+    "select": np.where,
+    "group": lambda a: a,
+    "rounded": lambda a: a,
+    "truncate": lambda a: np.trunc(a).astype(np.int64),
+}
+_REAL: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "negative": np.negative,
+    "exp": np.exp,
+    "log": np.log,
+    "greatest": lambda *parts: reduce(np.maximum, parts),
+}
+_REDUCTIONS: dict[str, tuple[Callable[..., Any], Any]] = {
+    "sum": (np.sum, 0),
+    "most": (np.max, -np.inf),
+    "exists": (np.any, False),
+}
+
+
+class _Evaluation:
+    def __init__(self, values: Mapping[Term, Any], read: Reader | None, real: type[np.floating[Any]]) -> None:
+        self.values, self.read, self.real = values, read, real
+        self.done: dict[Term, Any] = dict(values)
+
+    def __call__(self, term: Term) -> Any:
+        if term not in self.done:
+            self.done[term] = self.reduction(term) if term.op in _REDUCTIONS else self.compute(term)
+        return self.done[term]
+
+    def number(self, value: Any) -> Any:
+        return value if isinstance(value, int) else self.real(value.numerator) / self.real(value.denominator)
+
+    def compute(self, term: Term) -> Any:
+        op, data = term.op, term.data
+        args = [self(arg) for arg in term.args] if op != "unknown" else []
+        if op in _PLAIN:
+            return _PLAIN[op](*args)
+        if op in _REAL:
+            return _REAL[op](*(np.asarray(arg, self.real) for arg in args))
+        match op:
+            case "const":
+                return self.number(data)
+            case "poly":
+                return sum(self.number(c) * arg for arg, c in zip(args, data, strict=True))
+            case "product" | "power":
+                exponents = data if op == "product" else (data,)
+                bases = args if term.sort is Sort.INT else [np.asarray(arg, self.real) for arg in args]
+                return math.prod(base ** self.number(e) for base, e in zip(bases, exponents, strict=True))
+            case "wrap":
+                least, greatest = data
+                wide = greatest - least >= 1 << 63 and not isinstance(args[0], int)  # numpy has wrapped it.
+                return args[0] if wide else (args[0] - least) % (greatest - least + 1) + least
+            case "bitwise":
+                return BITWISE[data](*args)
+            case "literal":
+                return self.real(data[0])
+            case "infinity":
+                return data * math.inf
+            case "function":
+                return FUNCTIONS[data](np.asarray(args[0], self.real))
+            case "compare":
+                return _RELATIONS[data[0]](*args)
+            case "read" if self.read:
+                found = self.read(data, [np.asarray(arg) for arg in args])
+                return np.asarray(found, self.real) if term.sort is Sort.REAL else found
+        raise NotEvaluable(f"no value for {term}")
+
+    def extent(self, variable: Term, where: Term, known: Mapping[Term, Any]) -> tuple[int, int] | None:
+        """The range that the constraints with no other unknown variable allow, over all outer points."""
+        lows, highs = [], []
+        for part in conjuncts(where):
+            c = monomials(part.args[0]).get(variable) if part.op in ("nonnegative", "zero") else None
+            if c and (rest := part.args[0] - variable * c).free <= known.keys():
+                value = _Evaluation(known, self.read, self.real)(rest)  # c * variable + value >= 0
+                for scale, offset in ((c, value), (-c, -value))[: 1 + (part.op == "zero")]:
+                    if scale > 0:
+                        lows.append(int(np.min(-(offset // scale))))
+                    else:
+                        highs.append(int(np.max(offset // -scale)))
+        return (max(lows), min(highs)) if lows and highs else None
+
+    def reduction(self, term: Term) -> Any:
+        """Gives each bound variable an axis in front of those in use, and folds them away."""
+        where, body = term.args
+        values = {v: self.values[v] for v in term.free}
+        rank = max((np.ndim(value) for value in values.values()), default=0)
+        pending = list(bound_variables(term))
+        for axis in range(len(pending)):
+            found = next(((v, span) for v in pending if (span := self.extent(v, where, values))), None)
+            if found is None:
+                raise NotEvaluable("a reduction has no evident bounds")
+            variable, (least, greatest) = found
+            pending.remove(variable)
+            if (greatest - least) * math.prod(np.broadcast_shapes(*map(np.shape, values.values()))) > _MAX_POINTS:
+                raise NotEvaluable("a reduction is too large")
+            values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
+        inner = _Evaluation(values, self.read, self.real)
+        fold, neutral = _REDUCTIONS[term.op]
+        shape = np.broadcast_shapes(*map(np.shape, values.values()))
+        points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
+        return fold(points, axis=tuple(range(term.data[0])))
+
+
+def evaluate(
+    term: Term, values: Mapping[Term, Any], read: Reader | None = None, real: type[np.floating[Any]] = np.float64
+) -> Any:
+    """Variables may be arrays, which broadcast. Both arms of a select are read, in bounds or not."""
+    if term.op == "const" and term.sort is Sort.INT:
+        return term.data
+    with np.errstate(all="ignore"):
+        result = _Evaluation(values, read, real)(term)
+    return result.item() if isinstance(result, np.generic | np.ndarray) and np.ndim(result) == 0 else result
