@@ -36,8 +36,8 @@ def linear_text(coefficients: Mapping[Term, Number]) -> str:
     return " + ".join(f"{c}" if m is ONE else f"{c}*{name(m)}" for m, c in coefficients.items() if c) or "0"
 
 
-def parse(text: str, dimensions: Iterable[Term]) -> isl.BasicSet:
-    return isl.BasicSet(f"[{', '.join(map(name, dimensions))}] -> {{ : {text} }}")
+def parse(text: str, dimensions: Iterable[Term]) -> isl.Set:
+    return isl.Set(f"[{', '.join(map(name, dimensions))}] -> {{ : {text} }}")
 
 
 def within_budget(query: Callable[[], bool]) -> bool:
@@ -57,7 +57,7 @@ def within_budget(query: Callable[[], bool]) -> bool:
 class Relaxation:
     """A union of convex pieces, none known to be empty."""
 
-    pieces: tuple[isl.BasicSet, ...]
+    pieces: tuple[isl.Set, ...]
     dimensions: tuple[Term, ...] = ()
     complete: bool = True  # Whether no constraint was left out.
 
@@ -80,7 +80,7 @@ UNIVERSE = Relaxation((parse("", ()),))
 
 
 def _intersect(start: Relaxation, constraints: Iterable[Relaxation]) -> Relaxation:
-    def prune(pieces: Iterable[isl.BasicSet]) -> list[isl.BasicSet]:
+    def prune(pieces: Iterable[isl.Set]) -> list[isl.Set]:
         return [piece for piece in pieces if not within_budget(piece.is_empty)]
 
     pieces, complete, pruned = list(start.pieces), start.complete, True
@@ -149,11 +149,11 @@ def _no_instance(exists: Term) -> Relaxation:
     hidden = [d for d in inside.dimensions if d.free & witnesses]
     absent = _constraint({holder: 1}, "<= 0")
     shadow = eliminate(inside, hidden) if inside.complete and all(map(is_exact, hidden)) else None
-    outside: list[isl.BasicSet] = []
+    outside: list[isl.Set] = []
 
     def complement() -> bool:
         assert shadow is not None
-        outside.extend(shadow.complement().get_basic_sets())
+        outside.extend(map(isl.Set.from_basic_set, shadow.complement().get_basic_sets()))
         return True
 
     if shadow is not None and within_budget(complement):
@@ -167,7 +167,7 @@ def _no_instance(exists: Term) -> Relaxation:
 def eliminate(relaxation: Relaxation, hidden: Iterable[Term]) -> isl.Set:
     """The exact projection of the integer points along the `hidden` dimensions."""
     nothing = isl.Set("{ : false }")
-    result = reduce(isl.Set.union, map(isl.Set.from_basic_set, relaxation.pieces), nothing)
+    result = reduce(isl.Set.union, relaxation.pieces, nothing)
     for dimension in hidden:
         position = result.find_dim_by_name(PARAM, name(dimension))
         if position >= 0:
@@ -226,14 +226,13 @@ def probe(term: Term) -> tuple[Term, Term]:
     return variable, equal(variable, term)
 
 
-def extremes(piece: isl.BasicSet, dimension: Term) -> tuple[int | None, int | None]:
+def extremes(piece: isl.Set, dimension: Term) -> tuple[int | None, int | None]:
     """The least and greatest value of a dimension on a piece; None where unbounded or too costly."""
     ends: list[int | None] = [None, None]
 
     def optimise() -> bool:
         objective = _objective(name(dimension))
-        whole = isl.Set.from_basic_set(piece)
-        for side, value in enumerate((whole.min_val(objective), whole.max_val(objective))):
+        for side, value in enumerate((piece.min_val(objective), piece.max_val(objective))):
             ends[side] = value.to_python() if value.is_int() else None
         return True
 

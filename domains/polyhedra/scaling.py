@@ -33,10 +33,10 @@ def _radices(dimensions: Sequence[Term]) -> dict[Term, _Multiples]:
     return dict(sorted(table.items(), key=lambda item: -len(item[1])))
 
 
-def _faces(piece: isl.BasicSet, kept: Sequence[Term]) -> Iterator[dict[Term, Number]]:
+def _faces(piece: isl.Set, kept: Sequence[Term]) -> Iterator[dict[Term, Number]]:
     """The nonnegative linear forms that bound the shadow of `piece` on the `kept` dimensions."""
     names: dict[str | int, Term] = {name(m): m for m in kept}
-    shadow = piece.remove_divs()
+    shadow = piece.remove_divs().simple_hull()  # A piece is convex already.
     for position in reversed(range(shadow.dim(PARAM))):
         if shadow.get_dim_name(PARAM, position) not in names:
             shadow = shadow.remove_dims(PARAM, position, 1)
@@ -47,7 +47,7 @@ def _faces(piece: isl.BasicSet, kept: Sequence[Term]) -> Iterator[dict[Term, Num
             yield {m: -c for m, c in form.items()}
 
 
-def _scaled(piece: isl.BasicSet, radix: Term, multiples: Mapping[Term, Term]) -> isl.BasicSet:
+def _scaled(piece: isl.Set, radix: Term, multiples: Mapping[Term, Term]) -> isl.Set:
     least, greatest = extremes(piece, radix)
     lemmas = []
 
@@ -66,7 +66,7 @@ def _scaled(piece: isl.BasicSet, radix: Term, multiples: Mapping[Term, Term]) ->
     return piece.intersect(parse(" and ".join(lemmas), dict.fromkeys([radix, *multiples, *multiples.values()])))
 
 
-def _tighten(piece: isl.BasicSet, dimensions: Sequence[Term]) -> isl.BasicSet | None:
+def _tighten(piece: isl.Set, dimensions: Sequence[Term]) -> isl.Set | None:
     """A tighter piece, or None if it has no true point."""
     radices = _radices(dimensions)
     degree = max(int(sum(factors(d).values())) for d in dimensions)
@@ -81,7 +81,7 @@ def _tighten(piece: isl.BasicSet, dimensions: Sequence[Term]) -> isl.BasicSet | 
     return piece
 
 
-def _has_true_point(piece: isl.BasicSet, dimensions: Sequence[Term]) -> bool:
+def _has_true_point(piece: isl.Set, dimensions: Sequence[Term]) -> bool:
     """Whether some point gives each product its real value: then no lemma could empty the piece.
 
     Fixes one atom after another at its least value. Only saves time; no proof depends on it.
