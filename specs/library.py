@@ -42,7 +42,7 @@ def _find(spec_id: str) -> Node:
     if layer and int(layer[1]) not in node.layers:
         steps = f" in steps of {node.layers.step}" if node.layers.step > 1 else ""
         raise UnknownSpec(
-            f"{spec_id!r} names layer {layer[1]}, but this node is in layers {node.layers[0]} to {node.layers[-1]}{steps}; "
-            f"{general!r} names them all"
+            f"{spec_id!r} names layer {layer[1]}, but this node is in layers "
+            f"{node.layers[0]} to {node.layers[-1]}{steps}; {general!r} names them all"
         )
     return node
