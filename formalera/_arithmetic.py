@@ -69,7 +69,8 @@ def names_in(node: ast.AST) -> list[str]:
 def least_value(term: Term) -> int | None:
     """A lower bound that follows at a glance from every size being at least 1."""
     parts = monomials(term)
-    if term.ops <= {"const", "var", "poly", "product"} and all(c > 0 for m, c in parts.items() if m is not ONE):
+    rising = all(c > 0 for monomial, c in parts.items() if monomial is not ONE)
+    if rising and term.ops <= {"const", "var", "poly", "product"}:
         return int(sum(parts.values()))
     return None
 

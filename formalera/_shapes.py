@@ -45,10 +45,7 @@ def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signat
     conditions = {}
     for text in where:
         with _blaming("--where", text):
-            if re.search(r"(?<![<>=!])=(?!=)", text):
-                raise UsageError("compare with ==, <= or >=")
-            node = parse_expression(text)
-            conditions[text], mentions[text] = condition(node), names_in(node)
+            conditions[text], mentions[text] = _condition(text)
 
     # A bare name that nothing else mentions is far more often a slip (`causal=true`) than a size.
     known = {size.data for size in base.sizes} | {name for text in where for name in mentions[text]}
@@ -70,6 +67,14 @@ def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signat
     implied = [part for tensor in tensors for part in _implied(tensor)]
     domain = all_of([base.domain, *(size >= 1 for size in sizes), *implied, *conditions.values()])
     return replace(base, parameters=tuple(parameters.values()), sizes=sizes, domain=domain)
+
+
+def check_syntax(args: Sequence[str], where: Sequence[str]) -> None:
+    """Reads each string alone: a function's marks may declare the sizes that it names."""
+    for option, texts, read in ("--arg", args, _parameter), ("--where", where, _condition):
+        for text in texts:
+            with _blaming(option, text):
+                read(text)
 
 
 @contextmanager
@@ -100,6 +105,14 @@ def _check_declared(name: str, names: list[str]) -> None:
     raise UsageError(
         f"unknown size {name}; " + (f"the sizes are {', '.join(names)}" if names else "there are no sizes")
     )
+
+
+def _condition(text: str) -> tuple[Term, list[str]]:
+    """The condition, and the sizes that it names."""
+    if re.search(r"(?<![<>=!])=(?!=)", text):
+        raise UsageError("compare with ==, <= or >=")
+    node = parse_expression(text)
+    return condition(node), names_in(node)
 
 
 def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:

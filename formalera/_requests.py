@@ -1,0 +1,193 @@
+"""What the user asked for: targets, options and the targets file. Nothing here runs the user's code."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import tomllib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from formalera import specs
+from formalera._errors import UsageError, strings, suggestion
+from formalera._shapes import check_syntax
+from formalera.engine.spec import Spec
+
+DEFAULT_TARGETS = Path("formalera.toml")
+_TEXT_KEYS, _LIST_KEYS = ("target", "spec", "reference"), ("args", "where", "mutates")
+
+Function = Callable[..., Any]
+Target = Function | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    spec: str | None = None
+    args: tuple[str, ...] = ()
+    where: tuple[str, ...] = ()
+    mutates: tuple[str, ...] = ()
+
+    def under(self, other: Options) -> Options:
+        """`other` replaces the spec and the arguments that it names, and adds to the rest."""
+        replaced = {_name(arg) for arg in other.args}
+        return Options(
+            other.spec if other.spec is not None else self.spec,
+            (*(arg for arg in self.args if _name(arg) not in replaced), *other.args),
+            self.where + other.where,
+            self.mutates + other.mutates,
+        )
+
+    def check(self) -> None:
+        """Finds the slips that need no function to find, before the seconds that importing torch takes."""
+        load_spec(self.spec)
+        check_syntax(self.args, self.where)
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    name: str
+    near: Path  # Searched first, as `python -m` searches the working directory.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One TARGET, or one table of a targets file."""
+
+    text: str  # The target as the user wrote it.
+    sources: tuple[Path | Module | Function, ...]  # Only a folder has other than one.
+    attribute: str | None  # None for every marked function of a file, and for a function given as an object.
+    options: Options
+    name: str | None = None  # The table's.
+
+
+def _name(arg: str) -> str:
+    return arg.partition("=")[0].strip()
+
+
+def load_spec(spec_id: str | None) -> Spec | None:
+    try:
+        return None if spec_id is None else specs.load(spec_id)
+    except specs.UnknownSpec as error:
+        raise UsageError(str(error)) from None
+
+
+def gather(targets: Sequence[Target], file: Path | None, options: Options, *, verifying: bool) -> list[Request]:
+    options.check()
+    if not targets and file is None:
+        if not DEFAULT_TARGETS.exists():
+            raise UsageError(f"no target is named, and there is no {DEFAULT_TARGETS} in the working directory")
+        file = DEFAULT_TARGETS
+    requests = [_request(target, Path(), options) for target in targets]
+    for name, table in _read_tables(file).items() if file else ():
+        assert file is not None
+        try:
+            requests.append(replace(_table(table, file.parent, options, verifying), name=name))
+        except UsageError as error:
+            raise UsageError(f"{file}: [{name}]: {error}") from None
+    return requests
+
+
+def _request(target: Target, folder: Path, options: Options) -> Request:
+    if callable(target):
+        return Request(getattr(target, "__name__", type(target).__name__), (target,), None, options)
+    if not isinstance(target, str | os.PathLike):
+        raise UsageError(f"a target is a function, a path or a string, not {target!r}")
+    text = os.fspath(target)
+    place, separator, attribute = text.partition("::")
+    if not place.strip() or (separator and not _is_dotted(attribute)):
+        raise UsageError(f"cannot read the target {text!r}: expected PATH, file.py::function or module::function")
+    path = folder / os.path.expanduser(place)
+    if os.path.isfile(path):
+        if path.suffix != ".py":
+            hint = f"; for a targets file, write --targets {place}" if path.suffix == ".toml" else ""
+            raise UsageError(f"{path} is not a Python file{hint}")
+        return Request(text, (path.absolute(),), attribute or None, options)
+    if separator and _is_dotted(place) and not place.endswith(".py"):
+        return Request(text, (Module(place, folder.absolute()),), attribute, options)
+    if not os.path.isdir(path):
+        siblings = [other.name for other in path.parent.glob("*.py")] if os.path.isdir(path.parent) else []
+        hint = "; write file.py::function, with two colons" if ":" in place else suggestion(path.name, siblings)
+        raise UsageError(f"no such file or folder: {path}{hint}")
+    if separator:
+        raise UsageError(f"{path} is a folder; a function is named as file.py::function")
+    return Request(text, tuple(file for file in _python_files(path.absolute()) if _may_mark(file)), None, options)
+
+
+def _is_dotted(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
+
+
+def _python_files(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}")
+
+    for root, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(f for f in folders if not f.startswith(".") and not Path(root, f, "pyvenv.cfg").exists())
+        yield from (Path(root, file) for file in sorted(files) if file.endswith(".py") and not file.startswith("."))
+
+
+def _may_mark(file: Path) -> bool:
+    """Importing runs a file, so a folder's other scripts are left alone."""
+    source = _read(file)
+    if not re.search(rb"\b(implements|shapes)\b", source):
+        return False
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return b"formalera" in source  # Importing it reports the error.
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(func=ast.Name(id="implements" | "shapes") | ast.Attribute(attr="implements" | "shapes")):
+                return True
+            case ast.ImportFrom(module="formalera"):
+                return True
+    return False
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _read_tables(file: Path) -> dict[str, Any]:
+    data = _read(file)
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        tables = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{file} is not valid TOML: {error}") from None
+    if not tables:
+        raise UsageError(f"{file} names no target")
+    return tables
+
+
+def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> Request:
+    if not isinstance(table, dict):
+        raise UsageError('each target is one table: a line [name], then target = "file.py::function"')
+    known = _TEXT_KEYS + _LIST_KEYS
+    for key, value in table.items():
+        if key not in known and isinstance(value, dict):
+            raise UsageError(f"unknown key {key!r}; a table name that has a dot needs quotes")
+        if key not in known:
+            raise UsageError(f"unknown key {key!r}" + (suggestion(key, known) or f"; the keys are {', '.join(known)}"))
+        if key in _TEXT_KEYS and not isinstance(value, str):
+            raise UsageError(f"`{key}` must be a string, not {value!r}")
+    if "target" not in table:
+        raise UsageError("`target` is missing")
+    if verifying and "reference" in table:
+        raise UsageError("verify needs a `spec`, and cannot compare with a `reference`; analyze needs neither")
+    args, where, mutates = (strings(table.get(key, ()), f"`{key}`") for key in _LIST_KEYS)
+    options = Options(table.get("spec"), args, where, mutates)
+    options.check()
+    return _request(table["target"], folder, options.under(overrides))

@@ -1,0 +1,158 @@
+"""What `analyze` and `verify` return. The fields are those of the JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
+
+from formalera.engine.verdict import Fault, Kind, Verdict
+
+SCHEMA = 1
+
+
+class Configs(NamedTuple):
+    passed: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    """One fault, with the smallest sizes that show it."""
+
+    id: str | None  # For `formalera explain`. None if the store could not be written.
+    kind: Kind
+    message: str
+    file: str | None
+    line: int | None
+    sizes: Mapping[str, int]
+    only_when: str | None  # The sizes at which the fault does not occur, if they are known.
+    _fault: Fault = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """The verdict on one function. It is true only if it passed."""
+
+    kernel: str
+    spec: str | None
+    result: Literal["PASSED", "FAILED", "UNKNOWN"]
+    level: Literal["PROVED", "BOUNDED"] | None
+    reason: str | None
+    domain: str
+    configs: Configs
+    assumptions: tuple[str, ...]
+    seconds: float
+    findings: tuple[Finding, ...]
+    _verdict: Verdict = field(repr=False)
+
+    def __bool__(self) -> bool:
+        return self.result == "PASSED"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """The results of a run, in the order of its targets. It is true only if all of them passed.
+
+    `result`, `level`, `findings`, `assumptions` and `seconds` cover all the results. The other fields of
+    a Result can be read here too, if there is exactly one.
+    """
+
+    results: tuple[Result, ...]
+
+    @property
+    def result(self) -> Literal["PASSED", "FAILED", "UNKNOWN"]:
+        seen = {result.result for result in self.results}
+        return "FAILED" if "FAILED" in seen else "PASSED" if seen == {"PASSED"} else "UNKNOWN"
+
+    @property
+    def level(self) -> Literal["PROVED", "BOUNDED"] | None:
+        return None if not self else "PROVED" if all(r.level == "PROVED" for r in self.results) else "BOUNDED"
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(finding for result in self.results for finding in result.findings)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(text for result in self.results for text in result.assumptions))
+
+    @property
+    def seconds(self) -> float:
+        return sum(result.seconds for result in self.results)
+
+    @property
+    def kernel(self) -> str:
+        return self._only("kernel").kernel
+
+    @property
+    def spec(self) -> str | None:
+        return self._only("spec").spec
+
+    @property
+    def reason(self) -> str | None:
+        return self._only("reason").reason
+
+    @property
+    def domain(self) -> str:
+        return self._only("domain").domain
+
+    @property
+    def configs(self) -> Configs:
+        return self._only("configs").configs
+
+    def to_json(self) -> str:
+        """What `--json` prints."""
+        return json.dumps({"schema": SCHEMA, "results": _plain(self.results)})
+
+    def __bool__(self) -> bool:
+        return self.result == "PASSED"
+
+    def _only(self, name: str) -> Result:
+        if len(self.results) != 1:
+            raise AttributeError(f"there are {len(self.results)} results; read `{name}` from one of `results`")
+        return self.results[0]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Result | Finding):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
+    if isinstance(value, Configs):
+        return value._asdict()
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def assemble(judged: Iterable[tuple[str, str | None, Verdict, float]], ids: Iterable[str | None]) -> Report:
+    """From each target's (kernel, spec, verdict, seconds), and an id for each fault in turn."""
+    unused = iter(ids)
+    results = [
+        Result(
+            kernel=kernel,
+            spec=spec,
+            result=verdict.result,
+            level=verdict.level,
+            reason=f"{verdict.location}: {verdict.reason}" if verdict.location and verdict.reason else verdict.reason,
+            domain=verdict.domain,
+            configs=Configs(verdict.configs_passed, verdict.configs_total),
+            assumptions=verdict.assumptions,
+            seconds=round(seconds, 4),
+            findings=tuple(_finding(next(unused), fault) for fault in verdict.faults),
+            _verdict=verdict,
+        )
+        for kernel, spec, verdict, seconds in judged
+    ]
+    return Report(results=tuple(results))
+
+
+def _finding(finding_id: str | None, fault: Fault) -> Finding:
+    return Finding(
+        id=finding_id,
+        kind=fault.kind,
+        message=fault.message,
+        file=fault.location.file if fault.location else None,
+        line=fault.location.line if fault.location else None,
+        sizes={name: int(size) for name, size in fault.witnesses[0].sizes.items()} if fault.witnesses else {},
+        only_when=fault.only_when,
+        _fault=fault,
+    )

@@ -1,0 +1,166 @@
+"""One run of `analyze` or `verify`: every usage error first, then every verdict, then the store."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from formalera._errors import UsageError
+from formalera._jobs import Job
+from formalera._requests import Function, Module, Request
+from formalera._results import Report, assemble
+from formalera._store import Record, Store, StoreError
+from formalera._tasks import Context, InternalError, Outcome, attempt, decide, find, out_of_time, unknown, warm_up
+from formalera._workers import Lost, Pool, Task
+from formalera.domains.primitives import Location
+from formalera.domains.terms.printing import show
+from formalera.engine.verdict import Verdict
+
+_MOST_WORKERS = 8  # By default. Each imports the user's libraries for itself.
+
+Map = Callable[[list[Task[Context, Outcome[Any]]]], Sequence[Outcome[Any] | Lost]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    kernel: str
+    spec: str | None
+    source: int  # Into Context.sources.
+    work: Job | Verdict  # What is to be decided, until it is.
+    seconds: float
+
+
+def run(
+    requests: Sequence[Request], *, verifying: bool, timeout: float | None, jobs: int | None, cached: bool
+) -> tuple[Report, list[str]]:
+    """The report, and what to warn of."""
+    sources = [source for request in requests for source in request.sources]
+    # A target that we import stays out of this process: it was imported for a stand-in device.
+    forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, sources))
+    context = Context(sources, Store(Path.cwd()), cached, verifying, timeout, forked)
+    warm_up()
+    with Pool(context, jobs or min(_cores(), _MOST_WORKERS)) as pool:
+        each: Map = pool.map if forked else lambda tasks: [task.function(context, *task.args) for task in tasks]
+        rows = _find_rows(requests, context, each)
+        rows, warnings = _decide_rows(rows, context, each)
+    return _report(rows, context, warnings)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _task(step: Callable[..., Any], source: int, seconds: float | None, *args: object) -> Task[Context, Outcome[Any]]:
+    return Task(attempt, (step, source, seconds, *args), seconds)
+
+
+def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Outcome[Any]:
+    if isinstance(answer, Lost):
+        died = unknown(f"the process that was checking it {answer.death}")
+        return Outcome(died if answer.death else out_of_time(context.timeout), answer.seconds)
+    if isinstance(answer.value, UsageError):
+        raise UsageError(f"{target}: {answer.value}")
+    if isinstance(answer.value, InternalError):
+        raise answer.value
+    return answer
+
+
+def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list[_Row]:
+    owners = [request for request in requests for _ in request.sources]
+    answers = enumerate(each([_task(find, n, context.timeout, r.attribute, r.options) for n, r in enumerate(owners)]))
+    rows = []
+    for request in requests:
+        label = f"[{request.name}]" if request.name else request.text
+        found = []
+        for source, (number, answer) in zip(request.sources, answers, strict=False):
+            outcome = _received(answer, context, label if len(request.sources) == 1 else _place(source, context))
+            if isinstance(outcome.value, Verdict):
+                name = request.attribute or (request.text if callable(source) else _place(source, context))
+                found.append(_Row(name, request.options.spec, number, outcome.value, outcome.seconds))
+                continue
+            assert isinstance(outcome.value, list)
+            for position, job in enumerate(outcome.value):
+                spent = 0.0 if position else outcome.seconds  # A file's import counts once.
+                found.append(_Row(job.attribute or request.text, job.spec and job.spec.id, number, job, spent))
+        if not found:
+            raise UsageError(
+                f"{label}: no function is marked @formalera.implements or @formalera.shapes; "
+                "mark one, or name it as file.py::function"
+            )
+        if context.verifying and all(isinstance(row.work, Job) and row.spec is None for row in found):
+            raise UsageError(
+                f"{label}: verify needs a spec: give --spec ID, or mark the function with @formalera.implements. "
+                "`formalera spec list` shows the ids; `formalera analyze` needs none"
+            )
+        if request.name is not None:
+            several = len({row.kernel for row in found}) > 1
+            found = [replace(row, kernel=f"{request.name}::{row.kernel}" if several else request.name) for row in found]
+        rows += found
+    return rows
+
+
+def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_Row], list[str]]:
+    def left(row: _Row) -> float | None:
+        return None if context.timeout is None else max(context.timeout - row.seconds, 0.0)
+
+    answers = iter(each([_task(decide, row.source, left(row), row.work) for row in rows if isinstance(row.work, Job)]))
+    decided, warnings = [], list[str]()
+    for row in rows:
+        if isinstance(row.work, Job):
+            outcome = _received(next(answers), context, row.kernel)
+            assert isinstance(outcome.value, Verdict)
+            sizes = show(row.work.call.signature.domain) if row.work.call.signature.sizes else ""
+            verdict = replace(outcome.value, domain=outcome.value.domain or sizes)
+            row = replace(row, work=verdict, seconds=row.seconds + outcome.seconds)
+            warnings += outcome.warnings
+        decided.append(row)
+    return decided, warnings
+
+
+def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Report, list[str]]:
+    findings, judged = [], []
+    repeats = Counter[tuple[str | None, ...]]()
+    for row in rows:
+        assert isinstance(row.work, Verdict)
+        faults = tuple(replace(fault, location=_nearby(fault.location, context)) for fault in row.work.faults)
+        verdict = replace(row.work, faults=faults, location=_nearby(row.work.location, context))
+        judged.append((row.kernel, row.spec, verdict, row.seconds))
+        for fault in faults:
+            # The suspect's text stands in for its line, which moves whenever the file is edited.
+            suspect = (fault.location.file, "".join(fault.location.text.split())) if fault.location else ()
+            parts = (_place(context.sources[row.source], context), row.kernel, row.spec, fault.kind, fault.message)
+            repeats[*parts, *suspect] += 1
+            identity = json.dumps([*parts, *suspect, repeats[*parts, *suspect]])
+            findings.append((identity, Record(row.kernel, row.spec, verdict.domain, verdict.configs_total, fault)))
+    ids: Sequence[str | None]
+    try:
+        ids = context.store.keep(findings)
+    except StoreError as error:
+        ids, warnings = [None] * len(findings), [*warnings, str(error)]
+    return assemble(judged, ids), list(dict.fromkeys(warnings))
+
+
+def _place(source: Path | Module | Function, context: Context) -> str:
+    if isinstance(source, Module):
+        return source.name
+    if isinstance(source, Path):
+        return _relative(str(source), context)
+    code = getattr(source, "__code__", None)
+    return _relative(code.co_filename, context) if code else ""
+
+
+def _nearby(location: Location | None, context: Context) -> Location | None:
+    return location and replace(location, file=_relative(location.file, context))
+
+
+def _relative(file: str, context: Context) -> str:
+    """From the working directory, if it lies under it."""
+    for path in Path(os.path.normpath(file)), Path(os.path.realpath(file)):
+        if path.is_relative_to(context.store.directory):
+            return str(path.relative_to(context.store.directory))
+    return os.path.normpath(file)

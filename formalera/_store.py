@@ -1,0 +1,150 @@
+"""Findings and cached verdicts, in SQLite under `.formalera/`.
+
+Each operation has its own connection and transaction, so none is open across a fork, and concurrent
+runs take turns. A store that cannot be used is never repaired or replaced.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from formalera._errors import UsageError
+from formalera.engine import serial
+from formalera.engine.verdict import Fault, Verdict
+
+FORMAT = 1
+_FOLDER = ".formalera"
+_PATIENCE = 30.0  # Seconds to wait for another run's transaction.
+_CACHED_VERDICTS = 10_000
+
+_SCHEMA = (
+    """CREATE TABLE findings (
+        number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
+        kernel TEXT NOT NULL, spec TEXT, domain TEXT NOT NULL, configs INTEGER NOT NULL, fault TEXT NOT NULL)""",
+    "CREATE TABLE verdicts (key TEXT NOT NULL UNIQUE, verdict TEXT NOT NULL)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class StoreError(UsageError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """All that `explain` shows."""
+
+    kernel: str
+    spec: str | None
+    domain: str
+    configs: int  # How many the target has.
+    fault: Fault
+
+
+def finding_id(number: int) -> str:
+    return f"F-{number:04d}"
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    directory: Path  # The working directory of the run.
+
+    @property
+    def path(self) -> Path:
+        return self.directory / _FOLDER / "store.sqlite"
+
+    def keep(self, findings: Sequence[tuple[str, Record]]) -> list[str]:
+        """The id of each (identity, record). An identity seen before keeps its id, and takes the new record."""
+        if not findings:
+            return []
+        with self._writing() as database:
+            numbers = [
+                database.execute(
+                    "REPLACE INTO findings VALUES ((SELECT number FROM findings WHERE identity = ?), ?, ?, ?, ?, ?, ?)",
+                    (identity, identity, _text(r.kernel), r.spec, r.domain, r.configs, serial.dumps(r.fault)),
+                ).lastrowid
+                for identity, r in findings
+            ]
+        return [finding_id(number or 0) for number in numbers]
+
+    def finding(self, number: int) -> Record:
+        rows = self._read("SELECT kernel, spec, domain, configs, fault FROM findings WHERE number = ?", number)
+        if not rows:
+            last = self._read("SELECT number FROM findings ORDER BY number DESC LIMIT 1")
+            known = f"the last is {finding_id(last[0][0])}" if last else "run analyze or verify in this directory first"
+            raise UsageError(f"there is no finding {finding_id(number)} under {_FOLDER}/; {known}")
+        kernel, spec, domain, configs, fault = rows[0]
+        try:
+            return Record(kernel, spec, domain, configs, serial.loads(fault, Fault))
+        except serial.FormatError as error:
+            raise StoreError(f"cannot read {finding_id(number)} ({error}); check {kernel} again to renew it") from None
+
+    def verdict(self, key: str) -> Verdict | None:
+        for (text,) in self._read("SELECT verdict FROM verdicts WHERE key = ?", key):
+            with suppress(serial.FormatError):  # The verdict is computed again, and overwrites it.
+                return serial.loads(text, Verdict)
+        return None
+
+    def remember(self, key: str, verdict: Verdict) -> None:
+        text = serial.dumps(verdict)
+        with self._writing() as database:
+            newest = database.execute("REPLACE INTO verdicts VALUES (?, ?)", (key, text)).lastrowid
+            database.execute("DELETE FROM verdicts WHERE rowid <= ? - ?", (newest, _CACHED_VERDICTS))
+
+    def _read(self, query: str, *values: object) -> list[Any]:
+        with self._explaining():
+            if not self.path.exists():
+                return []
+            with closing(self._connect()) as database:
+                return database.execute(query, values).fetchall() if self._is_set_up(database) else []
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._explaining():
+            if not self.path.exists():
+                self.path.parent.mkdir(exist_ok=True)
+                self.path.with_name(".gitignore").write_text("*\n")
+            with closing(self._connect()) as database:
+                database.execute("BEGIN IMMEDIATE")
+                for statement in () if self._is_set_up(database) else _SCHEMA:
+                    database.execute(statement)
+                yield database
+                database.execute("COMMIT")
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None)
+
+    def _is_set_up(self, database: sqlite3.Connection) -> bool:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            raise self._error(f"it has format {version}, from a newer release", "upgrade Formalera, or move it away")
+        return bool(version)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._error(error.strerror or str(error), f"{_FOLDER} must be a folder that you can write") from None
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise self._error("another process keeps it locked", "try again") from None
+            if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
+                raise self._error("it is read-only, or cannot be opened", "check its permissions") from None
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise self._error(str(error), "check the disk") from None
+            raise self._error(f"it is damaged ({error})", "move it away to start a new one") from None
+
+    def _error(self, cause: str, remedy: str) -> StoreError:
+        return StoreError(f"cannot use {self.path.relative_to(self.directory)}: {cause}; {remedy}")
+
+
+def _text(name: str) -> str:
+    """A name taken from a path may hold bytes that are not UTF-8, which SQLite refuses."""
+    return name.encode(errors="backslashreplace").decode()

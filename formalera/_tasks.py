@@ -1,0 +1,206 @@
+"""The two steps that run the user's code, in a worker or in this process: find the jobs, and decide one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Generic, TypeVar
+
+from formalera import frontends
+from formalera._cache import verdict_key, verifier_digest
+from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
+from formalera._jobs import Job, jobs_for
+from formalera._marks import marks_of
+from formalera._requests import Function, Module, Options
+from formalera._store import Store, StoreError
+from formalera.domains.budget import OutOfTime, check_deadline, deadline
+from formalera.domains.primitives import Location
+from formalera.engine import verifier
+from formalera.engine.errors import Unsupported
+from formalera.engine.verdict import Verdict
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Context:
+    """What a run's tasks share. A worker inherits it, so a function that cannot be pickled is no obstacle."""
+
+    sources: list[Path | Module | Function]
+    store: Store
+    cached: bool
+    verifying: bool
+    timeout: float | None
+    forked: bool
+    modules: dict[Path | Module, ModuleType] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome(Generic[T]):
+    value: T | Verdict | UsageError | InternalError
+    seconds: float
+    warnings: tuple[str, ...] = ()
+
+
+class InternalError(RuntimeError):
+    """Carries a worker's traceback to the parent, for developers."""
+
+
+@functools.cache
+def warm_up() -> None:
+    """Pays once, before any fork and any clock, for what every target needs."""
+    verifier_digest()
+    frontends.warm_up()
+
+
+def unknown(reason: str, location: Location | None = None) -> Verdict:
+    return Verdict("UNKNOWN", reason=reason, location=location)
+
+
+def out_of_time(timeout: float | None) -> Verdict:
+    limit = "" if timeout is None else f" after {timeout:g} s"
+    return unknown(f"timed out{limit}; raise --timeout, or narrow the sizes with --where")
+
+
+def attempt(context: Context, step: Callable[..., T], source: int, seconds: float | None, *args: object) -> Outcome[T]:
+    """Runs a step. Whatever goes wrong in it becomes a value."""
+    start = time.perf_counter()
+    value: T | Verdict | UsageError | InternalError
+    try:
+        with _surroundings(context.sources[source]), deadline(seconds):
+            value = step(context, context.sources[source], *args)
+    except UsageError as error:
+        value = error
+    except OutOfTime:
+        value = out_of_time(context.timeout)
+    except Unsupported as error:
+        value = unknown(error.reason, error.location)
+    except SystemExit as error:
+        value = unknown(f"the function called sys.exit({error.code!r})", _raised_at(error))
+    except Exception as error:
+        if not os.environ.get(DEBUG):
+            value = unknown(internal(error))
+        elif context.forked:
+            value = InternalError(traceback.format_exc())
+        else:
+            raise
+    warnings, context.warnings = tuple(context.warnings), []
+    return Outcome(value, time.perf_counter() - start, warnings)
+
+
+@contextmanager
+def _surroundings(source: Path | Module | Function) -> Iterator[None]:
+    """One target's `os.chdir` or `sys.argv` must not be another's problem."""
+    directory, arguments = os.getcwd(), sys.argv
+    near = [str(source.near)] if isinstance(source, Module) else []
+    sys.path[:0] = near
+    if not callable(source):
+        sys.argv = [source.name]
+    try:
+        yield
+    finally:
+        os.chdir(directory)
+        sys.argv = arguments
+        for entry in near:
+            with suppress(ValueError):
+                sys.path.remove(entry)
+
+
+def find(context: Context, source: Path | Module | Function, attribute: str | None, options: Options) -> list[Job]:
+    if callable(source) or attribute is not None:
+        return jobs_for(_function(context, source, attribute), attribute, options)
+    jobs = []
+    for name, function in _marked(_module(context, source)):
+        try:
+            jobs += jobs_for(function, name, options)
+        except UsageError as error:
+            raise UsageError(f"{name}: {error}") from None
+    return jobs
+
+
+def decide(context: Context, source: Path | Module | Function, job: Job) -> Verdict:
+    if context.verifying and job.spec is None:
+        return unknown("verify needs a spec: mark the function with @formalera.implements, or run analyze")
+    signature, spec = job.call.signature, job.spec if context.verifying else None
+    trace = frontends.trace(job.call.positional(_function(context, source, job.attribute)), signature)
+    key = verdict_key(trace, signature, spec) if context.cached else None
+    with _despite_the_store(context):
+        if key and (known := context.store.verdict(key)):
+            return known
+    verdict = verifier.judge(trace, signature, spec)
+    with _despite_the_store(context), suppress(OutOfTime):
+        check_deadline()  # A verdict that the clock cut short says nothing about the next run.
+        if key:
+            context.store.remember(key, verdict)
+    return verdict
+
+
+@contextmanager
+def _despite_the_store(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        context.warnings.append(str(error))
+
+
+def _module(context: Context, source: Path | Module) -> ModuleType:
+    if source not in context.modules:
+        try:
+            loaded = frontends.load_module(source) if isinstance(source, Path) else frontends.import_module(source.name)
+        except (Exception, SystemExit) as error:
+            absent = f"{error.name}." if isinstance(error, ModuleNotFoundError) else None
+            if absent and isinstance(source, Module) and f"{source.name}.".startswith(absent):
+                raise UsageError(f"there is no module {absent[:-1]}") from None
+            raise Unsupported(f"importing {source.name} raised {describe(error)}", _raised_at(error)) from None
+        context.modules[source] = loaded
+    return context.modules[source]
+
+
+def _function(context: Context, source: Path | Module | Function, attribute: str | None) -> Function:
+    if callable(source):
+        return source
+    found: object = _module(context, source)
+    for part in str(attribute).split("."):
+        if not hasattr(found, part):
+            names = [name for name, value in getattr(found, "__dict__", {}).items() if callable(value)]
+            raise UsageError(f"{source.name} has no function {attribute!r}{suggestion(part, names)}")
+        found = getattr(found, part)
+    if not callable(found) or isinstance(found, type):
+        raise UsageError(f"{attribute} is not a function")
+    return found
+
+
+def _marked(module: ModuleType) -> Iterator[tuple[str, Function]]:
+    """In the order of definition, each once. One that is imported already marked belongs to its own file."""
+    members = dict(vars(module))
+    for name, value in vars(module).items():
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            members.update({f"{name}.{key}": getattr(value, key, None) for key in vars(value)})
+    seen = set()
+    for name, value in members.items():
+        if id(value) in seen or not (marks := marks_of(value)):
+            continue
+        seen.add(id(value))
+        home = module if marks[0].module == module.__name__ else sys.modules.get(marks[0].module, module)
+        if home is module or all(value is not other for other in vars(home).values()):
+            yield name, value
+
+
+def _raised_at(error: BaseException) -> Location | None:
+    """The innermost line of the user's own code, or else of a library."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return Location(error.filename, error.lineno, (error.text or "").strip())
+    ours = str(Path(__file__).parent) + os.sep
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((ours, "<"))]
+    libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
+    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
+    return Location(frames[-1].filename, frames[-1].lineno or 0, frames[-1].line or "") if frames else None
