@@ -1,0 +1,46 @@
+"""The conditions on the sizes that a trace has relied on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, Term
+from formalera.domains.terms.core import ordered
+from formalera.domains.terms.logic import conjuncts
+
+
+@dataclass
+class Guards:
+    domain: Facts  # Terms are simplified under this alone, so that they come out alike in every region.
+    example: Mapping[Term, int]
+    decided: dict[Term, bool | None]  # What the domain says of each condition, shared between traces.
+    conditions: dict[Term, None] = field(default_factory=dict)  # In the order met. All hold at the example.
+    pinned: set[Term] = field(default_factory=set)  # Sizes that Python needed as plain numbers.
+
+    def decide(self, condition: Term) -> bool | None:
+        if condition is TRUE or condition is FALSE:
+            return condition is TRUE
+        if condition not in self.decided:
+            self.decided[condition] = self.domain.decide(condition)
+        return self.decided[condition]
+
+    def rely_on(self, condition: Term) -> None:
+        self.conditions.update((part, None) for part in conjuncts(condition) if self.decide(part) is not True)
+
+    def pin(self, term: Term, value: int) -> None:
+        # Two bounds, so that what remains on either side is convex.
+        exactly = (term >= value) & (term <= value)
+        if self.decide(exactly) is not True:
+            self.pinned |= term.free
+            self.rely_on(exactly)
+
+    def pin_sizes(self, term: Term) -> None:
+        """The fallback where no condition describes what was relied on."""
+        for size in ordered(term.free):
+            self.pin(size, self.example[size])
+
+
+GUARDS: ContextVar[Guards | None] = ContextVar("guards", default=None)

@@ -1,0 +1,203 @@
+"""Records kernel launches, with one Variant for each config that the autotuner could pick."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import torch
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction, MockTensor
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.terms import ONE, Sort, Term, equal
+from formalera.engine.plan import Argument, Compute, Launch, Variant
+from formalera.frontends import compiling, pruning
+from formalera.frontends.capture import Capture
+from formalera.frontends.guards import GUARDS
+from formalera.frontends.memory import Memory, tensors_in
+from formalera.frontends.patching import Patch
+from formalera.frontends.python import Substitutions
+from formalera.frontends.recording import Recording, here, refuse
+from formalera.frontends.symbolic import holds, pinned, term_of
+
+INTERPRETED = "TRITON_INTERPRET was set when Triton or this kernel was imported; unset it to verify"
+
+
+class _Compiled:
+    """What a launch returns."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        refuse("using a compiled kernel (its registers, its code, a direct launch) is not modelled")
+
+    __getattr__ = __getitem__ = _refuse
+
+
+@dataclass
+class _Tuning:
+    launches: list[Launch] = field(default_factory=list)
+    may_skip: bool = False  # Whether the tuner would pass over a config that fails a static_assert.
+
+
+class Launches:
+    def __init__(self, recording: Recording, memory: Memory, substitutions: Substitutions) -> None:
+        self._recording, self._memory, self._substitutions = recording, memory, substitutions
+        self.capture = Capture(memory.view)
+        self._tuning: _Tuning | None = None
+
+    def patches(self) -> list[Patch]:
+        def winner(tuner: Any) -> Any:
+            return tuner.configs[0] if len(tuner.configs) == 1 else refuse("the tuner's choice is not modelled")
+
+        return [
+            (JITFunction, "run", lambda function, /, *args, **kwargs: self._launch(function, args, kwargs)),
+            (Autotuner, "run", lambda tuner, /, *args, **kwargs: self._tune(tuner, args, kwargs)),
+            (Autotuner, "_bench", lambda *args, **kwargs: refuse("a tuner with a `run` of its own is not modelled")),
+            (Autotuner, "best_config", property(winner, lambda tuner, config: None)),
+        ]
+
+    @contextmanager
+    def _behind_the_scenes(self) -> Iterator[None]:
+        with self._recording.running(host_code=False), self._substitutions.lifted(), torch._C.DisableTorchFunction():
+            yield
+
+    def _launch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
+        check_deadline()
+        grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
+        if type(function) is not JITFunction:
+            refuse(f"a launch of a {type(function).__name__} is not modelled")
+        for hook in function.pre_run_hooks:
+            hook(*args, **kwargs)
+        options = {name: pinned(value) for name, value in kwargs.items() if name not in function.arg_names}
+        if options.get("ir_override") or options.get("extern_libs"):
+            refuse("a launch with `ir_override` or `extern_libs` is not modelled")
+        with self._behind_the_scenes():
+            bound = function.signature.bind(*args, **{k: v for k, v in kwargs.items() if k not in options})
+            bound.apply_defaults()
+            for tensor in tensors_in(bound.arguments):
+                if tensor.is_cpu and not warmup:
+                    refuse("a CPU tensor, or one from outside this call, as a kernel's argument is not modelled")
+            self.capture.begin()
+            key = self.capture.function(function)
+            arguments = tuple(self.capture.value(value) for value in bound.arguments.values())
+            for value in bound.arguments.values():
+                if hasattr(value, "base") or (
+                    hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor | MockTensor)
+                ):
+                    refuse(f"a {type(value).__name__} as a kernel's argument is not modelled")
+            self._compile(function, args, {**kwargs, **options}, arguments)
+        if not warmup:
+            axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
+            launch = Launch(key, (Variant("", axes, arguments),), here())
+            (self._tuning.launches if self._tuning else self._recording.steps).append(launch)
+        return _Compiled()
+
+    def _compile(self, function: Any, args: Any, kwargs: Any, arguments: tuple[Argument, ...]) -> None:
+        try:
+            compiling.check(function, args, kwargs, self.capture.content())
+        except Exception as error:
+            if isinstance(error, CompileTimeAssertionFailure) and self._tuning and self._tuning.may_skip:
+                _rely_on_specialisation(function, arguments)
+            else:
+                self._note_failure(function, error)
+            raise
+
+    def _note_failure(self, function: Any, error: Exception) -> None:
+        message, location = compiling.explain(error, self.capture.kernels.values())
+        if "SymInt" in message or "SymFloat" in message:
+            refuse(f"a size that reaches `{function.__name__}` inside another object is not modelled")
+        self._recording.note("contract", f"`{function.__name__}` does not compile: {message}", location or here())
+
+    def _grid(self, grid: Any) -> tuple[Term, Term, Term]:
+        extents = [grid[0], *(grid[axis] for axis in (1, 2) if axis < len(grid))]
+        for extent in extents:
+            if isinstance(extent, torch.SymFloat):
+                raise TypeError("'float' object cannot be interpreted as an integer")
+        x, y, z, *_ = *(term_of(n if isinstance(n, torch.SymInt) else +operator.index(n)) for n in extents), ONE, ONE
+        return x, y, z
+
+    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
+        if self._tuning:
+            refuse("one autotuner inside another is not modelled")
+        named = dict(zip(tuner.arg_names, args, strict=False))
+        configs = pruning.survivors(tuner, named, kwargs) if len(tuner.configs) > 1 else tuner.configs
+        # Older releases time even a lone survivor.
+        tunes = len(configs) > 1 or (len(tuner.configs) > 1 and compiling.RELEASE < (3, 9))
+        if tunes and (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
+            refuse("an autotuner's own `pre_hook` or `post_hook` is not modelled")
+        steps, start = self._recording.steps, len(self._recording.steps)
+        trials: list[tuple[list[Launch | Compute], Launch]] = []
+        skipped: list[Exception] = []
+        for config in configs:
+            tuning = self._tuning = _Tuning(may_skip=tunes)
+            try:
+                if config.pre_hook is not None:
+                    config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+                tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            except CompileTimeAssertionFailure as error:
+                skipped.append(error)
+            finally:
+                self._tuning = None
+            if len(tuning.launches) > 1:
+                refuse("a hook or heuristic that launches a kernel is not modelled")
+            for launch in tuning.launches:
+                variant = replace(launch.variants[0], label=_label(config))
+                trials.append((steps[start:], replace(launch, variants=(variant,))))
+            del steps[start:]
+        if len(skipped) == len(configs):
+            self._note_failure(tuner.base_fn, skipped[0])
+            raise skipped[0]
+        if trials:
+            preparation, launch = trials[0]
+            steps += [*preparation, self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch]
+        return _Compiled()
+
+    def _tuned(self, tuner: Any, named: Mapping[str, Any], trials: Sequence[tuple[Any, Launch]]) -> Launch:
+        preparation, first = trials[0]
+        variants = tuple(launch.variants[0] for _, launch in trials)
+        with self._behind_the_scenes():
+            refills = all(not s.sources and not s.arithmetic and self._memory.is_whole(s.target) for s in preparation)
+            if not refills or any(steps != preparation for steps, _ in trials):
+                refuse("a config's `pre_hook` is modelled only if every config has it fill the same whole tensors")
+            # What is filled before every trial is as good as put back after it.
+            refilled = frozenset(step.target.buffer for step in preparation)
+            zeroed, restored = (self._buffers(named, names) for names in (tuner.reset_to_zero, tuner.restore_value))
+        if zeroed & refilled:
+            refuse("a tensor that both a `pre_hook` and `reset_to_zero` fill is not modelled")
+        # A lone variant is listed twice, since it too is run many times.
+        variants = variants if len(variants) > 1 else variants * 2
+        return Launch(first.kernel, variants, first.location, zeroed, restored | refilled)
+
+    def _buffers(self, named: Mapping[str, Any], names: Sequence[str]) -> frozenset[str]:
+        views = [self._memory.view(named[name]) for name in names if named[name] is not None]
+        if not all(map(self._memory.is_whole, views)):
+            refuse("`reset_to_zero` or `restore_value` of a part of a tensor is not modelled")
+        return frozenset(view.buffer for view in views)
+
+
+def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> None:
+    """Keeps to the sizes at which the kernel compiles as it does at the example."""
+    guards = GUARDS.get()
+    assert guards is not None
+
+    def visit(argument: Argument, constexpr: bool) -> None:
+        if isinstance(argument, tuple):
+            for item in argument:
+                visit(item, constexpr)
+        elif isinstance(argument, Term) and constexpr:
+            guards.pin_sizes(argument)
+        elif isinstance(argument, Term) and argument.sort is Sort.INT:
+            holds(equal(argument, 1))
+            holds((argument >= -(1 << 31)) & (argument < 1 << 31))
+
+    for parameter, argument in zip(function.params, arguments, strict=True):
+        visit(argument, parameter.is_constexpr)
+
+
+def _label(config: Any) -> str:
+    shown = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in shown.items())

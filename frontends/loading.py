@@ -1,0 +1,77 @@
+"""Imports a user's code with the stand-in device in place, since libraries ask about it as they load."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import linecache
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+
+from formalera.frontends.device import stand_in_device
+from formalera.frontends.patching import patched
+
+_NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
+
+
+def import_module(name: str) -> ModuleType:
+    with stand_in_device():
+        return importlib.import_module(name)
+
+
+def load_module(path: Path) -> ModuleType:
+    """Runs the file afresh, and with it the neighbours that it imports. Its errors propagate."""
+    path = path.resolve()
+    source = path.read_bytes()
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    _forget_neighbours()
+    known = set(sys.modules)
+    # Left on the path, since a wrapper may import a neighbour only when it is called.
+    for folder in dict.fromkeys((root, path.parent)):
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    try:
+        # Bytecode is dated to the second, so it would hide a quick edit.
+        with stand_in_device(), patched([(sys, "dont_write_bytecode", True)]):
+            package = _package(path.parent, root)
+            name = package if path.stem == "__init__" else f"{package}.{path.stem}"
+            module = ModuleType(name)
+            module.__file__, module.__package__ = str(path), package
+            if name == package:
+                module.__path__ = [str(path.parent)]
+            sys.modules[name] = module
+            exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+            return module
+    finally:
+        _NEIGHBOURS.update(name for name in sys.modules.keys() - known if _is_neighbour(name, root))
+
+
+def _package(folder: Path, root: Path) -> str:
+    """The package that relative imports start from. A plain folder gets a name of its own."""
+    name = ".".join(folder.relative_to(root).parts)
+    if name and all(part.isidentifier() for part in name.split(".")):
+        top = name.partition(".")[0]
+        if top not in sys.modules or str(root / top) in getattr(sys.modules[top], "__path__", ()):
+            importlib.import_module(name)
+            return name
+    name = f"_folder_{zlib.crc32(bytes(folder)):08x}"
+    package = sys.modules[name] = ModuleType(name)
+    package.__path__ = [str(folder)]
+    return name
+
+
+def _is_neighbour(name: str, root: Path) -> bool:
+    """Whether the module was found through `root`, and not through an environment that lies below it."""
+    file = Path(vars(sys.modules[name]).get("__file__") or "/") if sys.modules[name] else Path("/")
+    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
+    return file.suffix == ".py" and file.is_relative_to(root) and not installed and not name.startswith("formalera")
+
+
+def _forget_neighbours() -> None:
+    while _NEIGHBOURS:
+        sys.modules.pop(_NEIGHBOURS.pop(), None)
+    linecache.clearcache()
+    importlib.invalidate_caches()

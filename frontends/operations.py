@@ -1,0 +1,196 @@
+"""Watches torch. One mode presents meta tensors as CUDA ones; the other records every write below it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from formalera.frontends import formulas, shapes
+from formalera.frontends.device import DEVICE, check_device
+from formalera.frontends.memory import Memory, tensors_in
+from formalera.frontends.python import real_type
+from formalera.frontends.recording import Recording, here, refuse
+from formalera.frontends.symbolic import pinned
+
+_META = torch.device("meta")
+_ANSWERS = {"device": DEVICE, "is_cuda": True, "is_meta": False, "get_device": 0}
+_READS_VALUES = frozenset(
+    {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero", "_local_scalar_dense", "nonzero"}
+    | {"__bool__", "__int__", "__float__", "__index__", "__array__", "__repr__", "__format__", "__contains__"}
+)
+_ESCAPES = frozenset(
+    {"untyped_storage", "storage", "_typed_storage", "__dlpack__", "__cuda_array_interface__", "const_data_ptr"}
+    | {"__deepcopy__", "__reduce_ex__", "backward"}
+)
+_MOVES_STORAGE = frozenset({"resize_", "resize_as_", "set_", "_resize_output_"})
+_ALLOCATES = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+_ABOUT_THE_STAND_IN = re.compile(r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA", re.IGNORECASE)
+_BODY_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
+
+
+def _placed(device: Any) -> Any:
+    """The device that stands for the one that host code names."""
+    if device is None:
+        return None
+    kind = "cuda" if isinstance(device, int) else torch.device(device).type
+    if kind == "cuda":
+        check_device(device)
+    elif kind != "cpu":
+        refuse(f"the device `{device}` is not modelled")
+    return _META if kind == "cuda" else device
+
+
+def _at_example(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_meta:
+        sizes, strides = [*map(pinned, value.shape)], [*map(pinned, value.stride())]
+        with torch._C._DisableTorchDispatch():
+            alias = torch.empty(0, dtype=value.dtype, device=_META)
+            return alias.set_(value.untyped_storage(), pinned(value.storage_offset()), sizes, strides)
+    return [*map(pinned, value)] if isinstance(value, torch.Size) else pinned(value)
+
+
+class AsCuda(TorchFunctionMode):
+    def __init__(self, recording: Recording, memory: Memory) -> None:
+        self._recording, self._memory = recording, memory
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if not self._recording.in_host_code:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if isinstance(func, OpOverload | OpOverloadPacket) and (body := _python_body(func, args, kwargs)):
+            with self:
+                return body(*args, **kwargs)
+        with self._recording.running(host_code=False):
+            if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+                if name in _ANSWERS:
+                    return _ANSWERS[name]
+                if name == "data_ptr":
+                    return self._memory.address(args[0])
+                if name in _READS_VALUES:
+                    refuse(f"host code that reads a tensor's values (`{name}`) is not modelled")
+                if name in _ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
+                    refuse(f"`{name}` of a tensor is not modelled")
+            return self._call(name, *_on_stand_in(name, func, args, kwargs))
+
+    def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        steps = len(self._recording.steps)
+        try:
+            with torch._C._EnablePythonDispatcher():
+                return func(*args, **kwargs)
+        except Exception:
+            # Either the call is wrong, or torch has no rule for it with symbolic sizes. Plain sizes tell which.
+            del self._recording.steps[steps:]
+        try:
+            plain_args, plain_kwargs = tree_map(_at_example, (args, kwargs))
+            result = func(*plain_args, **plain_kwargs)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) or _ABOUT_THE_STAND_IN.search(str(error)):
+                refuse(f"`{name}` is not modelled here ({str(error).partition(chr(10))[0][:120]})")
+            raise
+        if name.endswith("_") and not name.endswith("__") and len(self._recording.steps) == steps:
+            refuse(f"`{name}` is not modelled with symbolic sizes")  # It changed an alias of its argument.
+        return result
+
+
+def _on_stand_in(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The same call, with the stand-in wherever it names the GPU."""
+    if "device" in kwargs:
+        kwargs["device"] = _placed(kwargs["device"])
+    if "dtype" in kwargs:
+        kwargs["dtype"] = real_type(kwargs["dtype"])
+    if name == "to" and len(args) > 1:
+        first = _placed(args[1]) if isinstance(args[1], str | int | torch.device) else real_type(args[1])
+        return func, (args[0], first, *args[2:]), kwargs
+    if name == "cuda":
+        check_device(args[1] if len(args) > 1 else None)
+        return torch.Tensor.to, (args[0], _META), {k: v for k, v in kwargs.items() if k == "memory_format"}
+    if name in ("tensor", "as_tensor") and kwargs.get("device") == _META and not isinstance(args[0], torch.Tensor):
+        # torch would drop the data unseen.
+        return lambda *a, **k: func(*tree_map(pinned, a), **k).to(_META), args, {**kwargs, "device": "cpu"}
+    return func, args, kwargs
+
+
+def _python_body(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    """What a `torch.library` operator runs on a GPU. torch would run its shape rule in place of that."""
+    packet = func.overloadpacket if isinstance(func, OpOverload) else func
+    namespace, _, name = packet._qualified_op_name.partition("::")
+    if namespace in ("aten", "prims"):
+        return None
+    if func is packet:
+        if len(packet.overloads()) != 1:
+            refuse(f"the overloaded operator {packet} is not modelled")
+        func = getattr(packet, packet.overloads()[0])
+    name = func.name().partition("::")[2]
+    if not any(f"{namespace}/{name}/{key}" in torch.library._impls for key in _BODY_KEYS):
+        return None
+    on_gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    return lambda *a, **k: func.redispatch(on_gpu, *a, **k)
+
+
+class Writes(TorchDispatchMode):
+    def __init__(self, recording: Recording, memory: Memory) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recording, self._memory = recording, memory
+        self._on_host: dict[int, torch.UntypedStorage] = {}  # CPU tensors that this call made.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
+            name, operands = func.overloadpacket.__name__, [*tensors_in((args, kwargs))]
+            for tensor in operands:
+                if not tensor.is_meta and name != "lift_fresh" and tensor.untyped_storage()._cdata not in self._on_host:
+                    refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
+            if kwargs.get("device") == _META or any(tensor.is_meta for tensor in operands):
+                return self._on_device(func, name, args, kwargs)
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                refuse("random numbers on the host are not modelled")
+            result = func(*tree_map(pinned, args), **tree_map(pinned, kwargs))
+            if name not in _ALLOCATES:  # Whatever those hold is no constant.
+                self._on_host.update((t.untyped_storage()._cdata, t.untyped_storage()) for t in tensors_in(result))
+            return result
+
+    def _on_device(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name in _READS_VALUES or name in _MOVES_STORAGE or func.namespace not in ("aten", "prims"):
+            refuse(f"{func} is not modelled")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            result = shapes.run(func, args, kwargs)
+            if not all(map(self._memory.owns, tensors_in(result))):
+                refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
+            return result
+        parameters = func._schema.arguments
+        given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+        written = [
+            t for p in parameters if p.alias_info and p.alias_info.is_write for t in tensors_in(given.get(p.name))
+        ]
+        before = [self._memory.view(tensor) for tensor in written]
+        result = shapes.run(func, args, kwargs)
+        if before != [self._memory.view(tensor) for tensor in written]:
+            refuse(f"{func} resizes its output, which is not modelled")
+        results = [*tensors_in(result)]
+        if not all(tensor.is_meta for tensor in results):
+            refuse("a copy from the device to the host is not modelled")
+        fresh = [tensor for tensor in results if not self._memory.owns(tensor)]
+        for tensor in fresh:
+            if not self._memory.owns(tensor):
+                self._memory.allocate(tensor)
+        if name not in _ALLOCATES:
+            for target in (*written, *fresh):
+                alone = len(written) + len(fresh) == 1
+                step = formulas.compute(func, given, target, self._memory, here(), alone=alone)
+                if step.arithmetic and torch.is_autocast_enabled("cuda"):
+                    refuse("torch arithmetic under autocast is not modelled")
+                self._recording.steps.append(step)
+        return result

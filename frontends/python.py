@@ -1,0 +1,206 @@
+"""Makes Python treat symbolic numbers as it treats plain ones.
+
+A builtin such as `len` or `int` must return a plain number, which would pin a size to one value, and
+`isinstance` would tell the two apart. So each module of the user's gets substitutes while it runs.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+import triton
+
+from formalera.frontends.patching import ABSENT, Patch, exchange, patched
+from formalera.frontends.recording import Recording, here, is_users, package_of
+from formalera.frontends.symbolic import SYMBOLIC, holds, node_of, pinned, term_of, wrap
+
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address)\b|'Node'")
+
+
+def _bit_length(n: Any) -> int:
+    length = int(node_of(n).hint).bit_length()
+    size = n if n >= 0 else -n
+    holds((term_of(size) >= (1 << length) // 2) & (term_of(size) < 1 << length))
+    return length
+
+
+def _substitute_type(real: type, convert: Callable[[Any], Any]) -> Any:
+    class Substitute(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return convert(args[0]) if len(args) == 1 and not kwargs else real(*map(pinned, args), **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return _isinstance(value, real)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, real)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return Substitute(real.__name__, (real,), {"__module__": "builtins"})
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(_PLAIN[type(value)](), kinds) if type(value) in _PLAIN else isinstance(value, kinds)
+
+
+def _type(value: Any) -> Any:
+    real = _PLAIN.get(type(value), type(value))
+    return _SUBSTITUTES.get(id(real), real)
+
+
+def _extreme(real: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not args:
+            return real(*args, **kwargs)
+        values = args if len(args) > 1 else tuple(args[0])
+        whole = values and all(type(value) in (int, torch.SymInt) for value in values)
+        return reduce(lambda a, b: wrap(symbolic(node_of(a), node_of(b))), values) if whole else real(values)
+
+    return extreme
+
+
+def _math_function(name: str) -> Callable[..., Any]:
+    def function(x: Any, *rest: Any) -> Any:
+        symbolic = isinstance(x, SYMBOLIC) and not rest
+        return wrap(node_of(x).function(name)) if symbolic else getattr(math, name)(x, *rest)
+
+    return function
+
+
+def _pow(x: Any, y: Any) -> Any:
+    return wrap(node_of(x).float_pow(node_of(float(y)))) if isinstance(x, SYMBOLIC) else math.pow(x, y)
+
+
+_MATH = ModuleType("math")
+_MATH_FUNCTIONS = {"pow": _pow, **{name: _math_function(name) for name in ("sqrt", "log", "log2", "exp")}}
+vars(_MATH).update(vars(math), **_MATH_FUNCTIONS)
+_TYPES = {
+    "int": _substitute_type(int, lambda x: wrap(node_of(x).trunc()) if type(x) in _PLAIN else int(x)),
+    "float": _substitute_type(float, lambda x: wrap(node_of(x).sym_float()) if type(x) in _PLAIN else float(x)),
+    "type": _substitute_type(type, _type),
+}
+_SUBSTITUTES: dict[int, Any] = {
+    id(math): _MATH,
+    **{id(getattr(math, name)): function for name, function in _MATH_FUNCTIONS.items()},
+    **{id(getattr(builtins, name)): substitute for name, substitute in _TYPES.items()},
+    id(isinstance): _isinstance,
+    id(len): lambda x: x.shape[0] if isinstance(x, torch.Tensor) and x.dim() else len(x),
+    id(min): _extreme(min, lambda a, b: a.sym_min(b)),
+    id(max): _extreme(max, lambda a, b: a.sym_max(b)),
+}
+
+
+def real_type(value: Any) -> Any:
+    """Undoes the substitution of a type, for a library that is handed one."""
+    return value.__base__ if any(value is substitute for substitute in _TYPES.values()) else value
+
+
+def _by_value(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: operation(*map(pinned, args))
+
+
+_next_power_of_2 = triton.next_power_of_2.fn
+
+
+def _power_above(n: Any) -> Any:
+    if isinstance(n, torch.SymInt) and 0 < n <= 1 << 64:
+        return 1 << _bit_length(n - 1)
+    return _next_power_of_2(pinned(n))
+
+
+NUMBER_PATCHES: list[Patch] = [
+    (torch.SymInt, "bit_length", _bit_length),
+    (torch.SymInt, "__hash__", _by_value(hash)),
+    (torch.SymInt, "__invert__", lambda n: -1 - n),
+    (torch.SymInt, "__divmod__", lambda n, d: (n // d, n % d)),
+    (torch.SymInt, "__rdivmod__", lambda d, n: (n // d, n % d)),
+    (torch.SymInt, "__round__", lambda n, digits=None: n if digits is None else round(pinned(n), digits)),
+    *((kind, "__format__", _by_value(format)) for kind in SYMBOLIC),
+    # torch takes the floor of a rounded quotient, which is not Python's rule.
+    (torch.SymFloat, "__floordiv__", _by_value(operator.floordiv)),
+    (torch.SymFloat, "__rfloordiv__", _by_value(lambda d, n: n // d)),
+    (torch.SymFloat, "__pow__", _pow),
+    (torch.SymFloat, "__rpow__", _by_value(lambda exponent, base: base**exponent)),
+]
+
+
+class Substitutions:
+    """Watches which of the user's functions run, and gives their modules the substitutes."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._seen: set[tuple[CodeType, int]] = set()
+        self._undo: list[Patch] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        tracer = sys.gettrace()
+        self._undo.append(exchange(triton.next_power_of_2, "fn", _power_above))
+        try:
+            with patched(NUMBER_PATCHES):
+                sys.settrace(self._on_call)
+                yield
+        finally:
+            sys.settrace(tracer)
+            while self._undo:
+                exchange(*self._undo.pop())
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """A kernel shares its globals with the host code, and must be read with the real ones."""
+        sys.settrace(None)
+        try:
+            with patched(reversed(self._undo)):
+                yield
+        finally:
+            sys.settrace(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        namespace = frame.f_globals
+        if not is_users(namespace):
+            return None
+        if (frame.f_code, id(namespace)) not in self._seen:
+            if self._is_importing(frame):
+                return None
+            self._seen.add((frame.f_code, id(namespace)))
+            self._recording.packages.add(package_of(namespace))
+            names = frame.f_code.co_names
+            # The types come together, so that `type(n) is int` stays true.
+            for name in {*names, *(() if _TYPES.keys().isdisjoint(names) else _TYPES)}:
+                substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))
+                if substitute is not None:
+                    self._undo.append(exchange(namespace, name, substitute))
+        frame.f_trace_lines = False
+        return self._on_event
+
+    def _is_importing(self, frame: FrameType | None) -> bool:
+        while frame is not None and frame is not self._recording.entry:
+            if frame.f_code.co_name == "_find_and_load":
+                return True
+            frame = frame.f_back
+        return False
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Sees each exception before the wrapper can catch it."""
+        if event == "exception" and isinstance(argument[1], Exception):
+            text = " ".join(part for part in argument[1].args if isinstance(part, str))
+            if _ABOUT_A_STAND_IN.search(text):
+                reason = f"this use of a size or an address is not modelled ({text.splitlines()[0]})"
+                self._recording.note("unsupported", reason, here())
+        return self._on_event

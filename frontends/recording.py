@@ -1,0 +1,90 @@
+"""What one call of a host function has done so far."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal, NoReturn
+
+from formalera.domains.primitives import Location
+from formalera.engine.plan import Compute, Halt, Launch
+
+_NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
+_NOT_USERS |= {"_frozen_importlib", "_frozen_importlib_external"}
+
+
+class Halted(BaseException):
+    """Ends the call. The Recording keeps the reason, so it does not help a wrapper to catch this."""
+
+
+@dataclass
+class Recording:
+    entry: FrameType  # The frame that calls the host function.
+    steps: list[Launch | Compute] = field(default_factory=list)
+    assumptions: set[str] = field(default_factory=set)
+    packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
+    halt: Halt | None = None
+    in_host_code: bool = True  # False while torch, Triton or the tracer works on its behalf.
+
+    def note(self, kind: Literal["contract", "unsupported"], message: str, location: Location | None) -> None:
+        """Only the first reason counts: what follows it is no longer the real program."""
+        self.halt = self.halt or Halt(kind, message, location)
+
+    @contextmanager
+    def running(self, *, host_code: bool) -> Iterator[None]:
+        before, self.in_host_code = self.in_host_code, host_code
+        try:
+            yield
+        finally:
+            self.in_host_code = before
+
+
+ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def in_host_code() -> bool:
+    recording = ACTIVE.get()
+    return recording is None or recording.in_host_code
+
+
+def refuse(reason: str) -> NoReturn:
+    """Stops at a limit of the tracer."""
+    recording = ACTIVE.get()
+    if recording is None:
+        raise RuntimeError(reason)
+    recording.note("unsupported", reason, here())
+    raise Halted
+
+
+def package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__", "")).partition(".")[0]
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
+    return package_of(namespace) not in _NOT_USERS
+
+
+def users_frames() -> Iterator[FrameType]:
+    """The user's part of the stack, from the inside out."""
+    recording = ACTIVE.get()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (recording and frame is recording.entry):
+        if is_users(frame.f_globals):
+            yield frame
+        frame = frame.f_back
+
+
+def line_at(file: str, line: int) -> Location:
+    return Location(file, line, linecache.getline(file, line).strip())
+
+
+def here() -> Location:
+    """The line of the user's that is running."""
+    for frame in users_frames():
+        return line_at(frame.f_code.co_filename, frame.f_lineno)
+    return Location("<host>", 0)

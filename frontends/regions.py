@@ -1,0 +1,119 @@
+"""Covers the domain with traces.
+
+A trace from a cell of the domain relies on conditions g1, g2, ... Its region is the cell with all of
+them, and what is left are the cells `not g1`, `g1 and not g2`, and so on: disjoint, and each a conjunction.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.polyhedra import Facts, smallest_point
+from formalera.domains.terms import Term, all_of, any_of, equal
+from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import constant_part
+from formalera.engine.plan import Plan, Trace
+from formalera.engine.signature import Signature
+from formalera.frontends.guards import Guards
+
+MOST_REGIONS = 200
+MOST_PINNED = 16  # Traces that each hold for one value of a size, before the rest is only sampled.
+MOST_SAMPLES = 48
+_FEW_VALUES = 64  # A size with no more values than this is worth tracing at every one.
+
+Point = dict[Term, int]
+
+
+def _tidy(condition: Term) -> Term:
+    """Keeps only the tightest of the bounds on each expression."""
+    tightest: dict[Term, Term] = {}
+    others = []
+    for part in conjuncts(condition):
+        if part.op != "nonnegative":
+            others.append(part)
+            continue
+        slack = constant_part(part.args[0])
+        known = tightest.setdefault(part.args[0] - slack, part)
+        if slack < constant_part(known.args[0]):
+            tightest[part.args[0] - slack] = part
+    return all_of([*others, *tightest.values()])
+
+
+class Cover:
+    def __init__(self, signature: Signature, trace_at: Callable[[Guards], Plan]) -> None:
+        self._sizes, self._trace_at = signature.sizes, trace_at
+        self._domain = Facts.of(signature.domain)
+        self._decided: dict[Term, bool | None] = {}
+        self._plans: list[Plan] = []
+        self._cells: list[tuple[tuple[int, ...], int, Term]] = []  # A heap, by smallest point.
+        self._pointless: list[Term] = []  # Neither shown empty nor found to hold a point.
+        self._serial = count()
+        self._pinned: list[set[Term]] = []
+        self._add(signature.domain)
+
+    def run(self) -> Trace:
+        while self._cells and len(self._plans) < MOST_REGIONS and len(self._pinned) < MOST_PINNED:
+            values, _, cell = heapq.heappop(self._cells)
+            self._visit(cell, dict(zip(self._sizes, values, strict=True)))
+        if self._cells and not any(plan.halt for plan in self._plans):
+            self._sample()
+        return Trace(tuple(self._plans), any_of([*self._pointless, *(cell for *_, cell in self._cells)]))
+
+    def _add(self, cell: Term) -> bool:
+        """Queues a cell, unless it is proved empty."""
+        if Facts.of(cell).is_empty():
+            return False
+        point = smallest_point(cell, self._sizes) if self._sizes else {}
+        if point is None:
+            self._pointless.append(cell)
+        else:
+            heapq.heappush(self._cells, (tuple(point[size] for size in self._sizes), next(self._serial), cell))
+        return True
+
+    def _visit(self, cell: Term, point: Point) -> None:
+        check_deadline()
+        guards = Guards(self._domain, point, self._decided)
+        plan = self._trace_at(guards)
+        conditions = list(guards.conditions)
+        if not evaluate(all_of([cell, *conditions]), point):
+            raise AssertionError(f"the sizes {point} lie outside the region that was traced at them")
+        for condition in conditions:
+            narrowed = _tidy(cell & condition)
+            if narrowed is not cell and self._add(_tidy(cell & ~condition)):
+                cell = narrowed
+        self._plans.append(replace(plan, region=cell))
+        if many := {size for size in guards.pinned if self._span(size) > _FEW_VALUES}:
+            self._pinned.append(many)
+
+    def _span(self, size: Term) -> float:
+        bounds = self._domain.bounds(size)
+        return float(bounds.hi - bounds.lo + 1)
+
+    def _sample(self) -> None:
+        budget = len(self._plans) + MOST_SAMPLES
+        for wanted in self._boundaries():
+            for entry in self._cells:
+                check_deadline()
+                if len(self._plans) == budget:
+                    return
+                point = smallest_point(entry[2] & wanted, self._sizes)
+                if point is not None:
+                    self._cells.remove(entry)
+                    self._visit(entry[2], point)
+                    break
+
+    def _boundaries(self) -> Iterator[Term]:
+        """Where faults tend to be: the largest sizes, and powers of two with their neighbours."""
+        sizes = [size for size in self._sizes if not self._pinned or any(size in some for some in self._pinned)]
+        largest = {size: int(min(self._domain.bounds(size).hi, 1 << 31)) for size in sizes}
+        yield all_of(equal(size, value) for size, value in largest.items())
+        yield from (equal(size, value - gap) for gap in (0, 1) for size, value in largest.items())
+        for gap in (1, 0, -1):
+            for exponent in range(4, 32):
+                value = (1 << exponent) + gap
+                yield from (equal(size, value) for size in sizes if value < largest[size])

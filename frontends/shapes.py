@@ -1,0 +1,116 @@
+"""The sizes and strides of an operation's result.
+
+torch's own rules serve for most. They branch on whether each size is 1, which doubles the regions for
+every size, so the commonest cases, in which that changes nothing, are answered here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from formalera.domains.terms import ONE, Term, all_of, equal
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.frontends import layouts
+from formalera.frontends.memory import strided, tensors_in
+from formalera.frontends.symbolic import SYMBOLIC, holds, node_of, number_for, term_of
+
+aten = torch.ops.aten
+
+
+def _layout(tensor: torch.Tensor) -> tuple[list[Term], list[Term]]:
+    return [*map(term_of, tensor.shape)], [*map(term_of, tensor.stride())]
+
+
+def _row_major(sizes: Sequence[Term]) -> list[Term]:
+    return [multiply_out(sizes[d + 1 :]) for d in range(len(sizes))]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    sizes, strides = _layout(tensor)
+    return strides == _row_major(sizes) and holds(all_of(size >= 1 for size in sizes))
+
+
+def _view(func: Any, tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
+    sizes, free = [*map(term_of, shape)], [d for d, size in enumerate(shape) if size == -1]
+    known = [size for d, size in enumerate(sizes) if d not in free]
+    if len(free) > 1 or not _is_plain(tensor) or not holds(all_of(size >= 1 for size in known)):
+        return None
+    total, part = tensor.numel(), number_for(multiply_out(known))
+    if (total % part if free else total - part) != 0:
+        return None
+    for d in free:
+        sizes[d] = term_of(total // part)
+    return tensor.as_strided([*map(number_for, sizes)], [*map(number_for, _row_major(sizes))], tensor.storage_offset())
+
+
+def _like(func: Any, tensor: torch.Tensor, *fill: Any, **options: Any) -> torch.Tensor | None:
+    sizes, strides = _layout(tensor)
+    wanted = options.get("memory_format") or torch.preserve_format
+    if options.get("device") not in (None, torch.device("meta")) or options.get("layout") not in (None, torch.strided):
+        return None
+    if wanted == torch.contiguous_format and holds(all_of(size >= 1 for size in sizes)):
+        strides = _row_major(sizes)
+    elif wanted != torch.preserve_format or layouts.memory_order(sizes, strides) is None:
+        return None
+    return strided(sizes, strides, options.get("dtype") or tensor.dtype)
+
+
+def _broadcast(a: Sequence[Term], b: Sequence[Term]) -> list[Term]:
+    rank, sizes = max(len(a), len(b)), []
+    for m, n in zip([ONE] * (rank - len(a)) + [*a], [ONE] * (rank - len(b)) + [*b], strict=True):
+        if m is not ONE and n is not ONE and not holds(equal(m, n)):
+            if not holds(equal(m, 1) | equal(n, 1)):
+                raise RuntimeError(f"the sizes {node_of(number_for(m)).hint} and {number_for(n)} do not broadcast")
+            m = ONE if holds(equal(m, 1)) else m
+        sizes.append(n if m is ONE else m)
+    return sizes
+
+
+def _miniature(value: Any) -> Any:
+    """An operand with the same part in type promotion."""
+    if isinstance(value, torch.Tensor):
+        return torch.ones([1] * value.dim(), dtype=value.dtype)
+    return node_of(value).hint if isinstance(value, SYMBOLIC) else value
+
+
+def _pointwise(func: Any, *args: Any, **options: Any) -> torch.Tensor | None:
+    operands = [*tensors_in((args, options))]
+    in_place = func._schema.is_mutable
+    if "out" in options or len(func._schema.returns) != 1 or any(t.dim() and not t.is_meta for t in operands):
+        return None
+    if not in_place and not all(map(_is_plain, operands)):
+        return None
+    sizes = reduce(_broadcast, (_layout(tensor)[0] for tensor in operands))
+    dtype = func(*map(_miniature, args), **{name: _miniature(value) for name, value in options.items()}).dtype
+    if in_place:
+        return args[0] if sizes == _layout(args[0])[0] else None
+    return strided(sizes, _row_major(sizes), dtype)
+
+
+def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, *blocking: Any) -> torch.Tensor | None:
+    sizes = _layout(target)[0]
+    return target if target.is_meta and _broadcast(sizes, _layout(source)[0]) == sizes else None
+
+
+_RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
+    aten.view.default: _view,
+    aten._unsafe_view.default: _view,
+    aten.copy_.default: _copy,
+    **{
+        getattr(aten, name).default: _like
+        for name in ("empty_like", "zeros_like", "ones_like", "full_like", "clone", "_to_copy")
+    },
+}
+
+
+def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    rule = _RULES.get(func) or (_pointwise if torch.Tag.pointwise in func.tags else None)
+    result = rule(func, *args, **kwargs) if rule else None
+    if result is not None:
+        return result
+    with torch._C._EnablePythonDispatcher():
+        return func(*args, **kwargs)

@@ -1,0 +1,185 @@
+"""Calls a host function on stand-in tensors, and returns what it does as Plans."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+from formalera.domains.dtypes import BF16
+from formalera.domains.primitives import Location
+from formalera.domains.terms import Term, const, substitute, var
+from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
+from formalera.engine.signature import Signature, Tensor, Value
+from formalera.frontends import device
+from formalera.frontends.compiling import RELEASE
+from formalera.frontends.guards import GUARDS, Guards
+from formalera.frontends.launches import INTERPRETED, Launches
+from formalera.frontends.memory import TORCH_DTYPES, Memory, Storage, storage_of, strided, tensors_in
+from formalera.frontends.operations import AsCuda, Writes
+from formalera.frontends.patching import Patch, patched
+from formalera.frontends.python import Substitutions
+from formalera.frontends.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
+from formalera.frontends.regions import Cover
+from formalera.frontends.symbolic import number_for
+
+_ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
+
+
+def trace(function: Callable[..., Any], signature: Signature) -> Trace:
+    """Plans that say what `function` does, region by region, over the signature's domain."""
+    with _ONE_AT_A_TIME, device.stand_in_device():
+        return Cover(signature, _Tracer(function, signature).plan).run()
+
+
+class _Tracer:
+    def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
+        self._function, self._signature = function, signature
+        self._compiled: dict[int, tuple[Any, Kernel]] = {}
+
+    def plan(self, guards: Guards) -> Plan:
+        # In a context of its own, so that what it sets (Triton's allocator, say) does not outlive it.
+        return contextvars.copy_context().run(self._plan, guards)
+
+    def _plan(self, guards: Guards) -> Plan:
+        GUARDS.set(guards)
+        inputs = self._inputs(lambda term: term)
+        plan, raised = self._call(guards, *inputs)
+        if raised:
+            constants = {size: const(value) for size, value in guards.example.items()}
+            plain, _ = self._call(guards, *self._inputs(lambda term: substitute(term, constants)))
+            if plain.halt and plain.halt.kind == "contract":
+                return replace(plan, halt=plain.halt)
+            assert plan.halt is not None
+            reason = f"it {plan.halt.message}, but only when its sizes are symbolic or it is first called"
+            return replace(plan, halt=Halt("unsupported", reason, plan.halt.location))
+        if plan.halt:
+            return plan
+        again, _ = self._call(guards, *inputs)
+        if _behaviour(again) != _behaviour(plan):
+            message = "keeps state: a second call on the same tensors does something else"
+            return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
+        return plan
+
+    def _inputs(self, at: Callable[[Term], Term]) -> tuple[list[Any], list[Storage]]:
+        arguments, storages = [], []
+        for p in self._signature.parameters:
+            if isinstance(p, Value):
+                arguments.append(number_for(at(p.value)) if isinstance(p.value, Term) else p.value)
+            else:
+                arguments.append(strided([*map(at, p.sizes)], [*map(at, p.strides)], TORCH_DTYPES[p.dtype]))
+                storages.append(storage_of(arguments[-1], p))
+        return arguments, storages
+
+    def _call(self, guards: Guards, arguments: Sequence[Any], inputs: Sequence[Storage]) -> tuple[Plan, bool]:
+        """The Plan of one call, and whether its Halt is an exception that the function let out."""
+        recording = Recording(sys._getframe())
+        memory, substitutions = Memory(recording, inputs), Substitutions(recording)
+        launches = Launches(recording, memory, substitutions)
+        outputs, raised = [], False
+        token = ACTIVE.set(recording)
+        try:
+            with ExitStack() as stack:
+                if not isinstance(tl.sum, JITFunction) or triton.knobs.runtime.interpret:
+                    recording.note("unsupported", INTERPRETED, self._definition())
+                    raise Halted
+                stack.enter_context(patched([*device.CALL_PATCHES, *launches.patches(), *_host_patches()]))
+                stack.enter_context(Writes(recording, memory))
+                stack.enter_context(AsCuda(recording, memory))
+                stack.enter_context(substitutions.installed())
+                result = self._function(*arguments)
+            outputs = [memory.view(tensor) for tensor in _returned(result)]
+            self._check_globals(recording, launches)
+        except Halted:
+            pass
+        except (Exception, SystemExit) as error:
+            raised = recording.halt is None
+            text = " ".join(str(error).split())[:300]
+            recording.note("contract", f"raises {type(error).__name__}{': ' if text else ''}{text}", _origin(error))
+        finally:
+            ACTIVE.reset(token)
+        halt = recording.halt
+        if halt and (halt.location is None or not halt.location.line):
+            halt = replace(halt, location=self._definition())
+        if recording.packages & device.ASKED_AT_IMPORT:
+            recording.assumptions.add(device.ASSUMPTION)
+        plan = Plan(
+            region=self._signature.domain,
+            example={size.data: value for size, value in guards.example.items()},
+            buffers=memory.allocated,
+            kernels=launches.capture.kernels,
+            steps=tuple(recording.steps),
+            outputs=() if halt else tuple(outputs),
+            halt=halt,
+            triton=RELEASE,
+            assumptions=tuple(sorted(recording.assumptions)),
+        )
+        return plan, raised
+
+    def _check_globals(self, recording: Recording, launches: Launches) -> None:
+        """Triton compiles a kernel once, and refuses to launch it after a global has changed."""
+        for key, kernel in launches.capture.kernels.items():
+            function = launches.capture.functions[key]
+            _, first = self._compiled.setdefault(id(function), (function, kernel))
+            if _constants(first) != _constants(kernel):
+                message = f"keeps state: the source or a global of `{kernel.name}` changes between calls"
+                recording.note("contract", message, line_at(kernel.file, kernel.line))
+
+    def _definition(self) -> Location | None:
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        return line_at(code.co_filename, code.co_firstlineno) if code else None
+
+
+def _constants(kernel: Kernel) -> str:
+    return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
+
+
+def _behaviour(plan: Plan) -> tuple[Any, ...]:
+    # By their text, in which NaN equals itself and 1 differs from 1.0.
+    return repr(plan.steps), plan.buffers, plan.outputs, plan.halt
+
+
+def _host_patches() -> list[Patch]:
+    patches: list[Patch] = [(threading.Thread, "start", lambda thread: refuse("another thread is not modelled"))]
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        patches.append((interpreter.InterpretedFunction, "run", lambda *args, **kwargs: refuse(INTERPRETED)))
+    return patches
+
+
+def _returned(result: Any) -> Iterator[torch.Tensor]:
+    if dataclasses.is_dataclass(result):
+        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
+    return tensors_in(result)
+
+
+def _origin(error: BaseException) -> Location | None:
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_globals)]
+    return line_at(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
+
+
+def warm_up() -> None:
+    """Pays for the imports and tables that torch and Triton leave to first use."""
+
+    @triton.jit  # type: ignore[untyped-decorator]
+    def total(source, target, width: tl.constexpr):  # type: ignore[no-untyped-def]
+        tl.store(target, tl.sum(tl.load(source + tl.arange(0, width))))
+
+    def host(x: torch.Tensor) -> torch.Tensor:
+        y = torch.zeros(1, dtype=x.dtype, device=x.device)
+        total[(1,)](x.view(-1), y, 2)
+        return y
+
+    rows = var("rows")
+    trace(host, Signature((Tensor("x", BF16, (rows, const(2))),), (rows,), (rows >= 1) & (rows <= 2)))
