@@ -34,7 +34,7 @@ app.add_typer(spec_app, name="spec")
 Targets = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="TARGET...",
+        metavar="TARGET",
         help="A file or folder (every marked function), file.py::function or package.module::function.",
         show_default=False,
     ),

@@ -1,0 +1,124 @@
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from formalera import _store
+from formalera._cache import source_digest
+from formalera._store import Record, Store
+from formalera.domains.primitives import Location
+from formalera.engine.verdict import Fault, Verdict, Witness
+
+WRITER = """
+import json, sys
+from pathlib import Path
+from formalera._store import Record, Store
+from formalera.engine.verdict import Fault, Verdict
+
+store, ids = Store(Path.cwd()), {}
+print(flush=True)
+sys.stdin.read()
+for turn in range(15):
+    names = [f"shared {turn}", f"{sys.argv[1]} {turn}"]
+    ids.update(zip(names, store.keep([(n, Record(n, None, "", 1, Fault("RACE", "", None, ()))) for n in names])))
+    store.remember(names[0], Verdict("PASSED"))
+    assert store.verdict(names[0]) == Verdict("PASSED")
+print(json.dumps(ids))
+"""
+
+
+def test_concurrent_processes_agree_on_every_id():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, name], **pipes) for name in "abcd"]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:  # All are ready, so they race to create the store too.
+        writer.stdin.close()
+    pairs = set()
+    for writer in writers:
+        with writer:
+            pairs.update(json.loads(writer.stdout.read()).items())
+    assert sorted(finding for _, finding in pairs) == [f"F-{n:04d}" for n in range(1, 5 * 15 + 1)]
+    assert all(Store(Path.cwd()).finding(int(finding[2:])).kernel == name for name, finding in pairs)
+
+
+def test_explain_has_the_documented_layout_and_keeps_text_as_text(cli):
+    witnesses = (
+        Witness("minimal", {"T": 1}, "y[0, 0]: kernel 1, spec 2"),
+        Witness("typical", {"T": 9}, "y[i]", "ones"),
+    )
+    where = Location("a.py", 28, "x[/bold] = :smile: \x1b[2J")
+    fault = Fault("COUNTEREXAMPLE", "wrong [red]y", where, witnesses, "never", configs=("B=2",), notes=("one", "two"))
+    Store(Path.cwd()).keep([("'", Record("k'); DROP TABLE findings; --", "M@1:layers[*].norm", "T >= 1", 2, fault))])
+    assert cli("explain", "f-1").out.splitlines() == [
+        "F-0001  COUNTEREXAMPLE  k'); DROP TABLE findings; -- -> M@1:layers[*].norm",
+        "problem            wrong [red]y",
+        "failing configs    1 of 2",
+        "                   B=2",
+        "witness (minimal)  T=1      y[0, 0]: kernel 1, spec 2",
+        "witness (typical)  T=9      y[i]",
+        "                            inputs: ones",
+        "correct only when  never (tested)",
+        "domain             T >= 1",
+        "notes              one",
+        "                   two",
+        "",
+        "  suspect  a.py:28",
+        r"           x[/bold] = :smile: \x1b[2J",
+    ]
+
+
+def newer(path, monkeypatch):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 99")
+
+
+def damaged(path, monkeypatch):
+    path.write_bytes(b"not a database" * 100)
+
+
+def read_only(path, monkeypatch):
+    # File modes do not bind root, so open it as SQLite does when they deny writing.
+    monkeypatch.setattr(Store, "_connect", lambda _: sqlite3.connect(f"file:{path}?mode=ro", uri=True))
+
+
+@pytest.mark.parametrize(("spoil", "cause"), [(newer, "newer release"), (damaged, "damaged"), (read_only, "read-only")])
+def test_an_unusable_store_loses_nothing(cli, write_kernels, monkeypatch, spoil, cause):
+    store = Store(Path.cwd())
+    store.remember("key", Verdict("PASSED"))
+    spoil(store.path, monkeypatch)
+    before = store.path.read_bytes()
+    run = cli("analyze", write_kernels("unsafe"))
+    assert run.status == 1
+    assert "witness (minimal)" in run.out and "formalera explain" not in run.out
+    assert run.err.count(cause) == 1
+    assert cli("explain", "F-0001").status == 2
+    assert store.path.read_bytes() == before
+
+
+def test_a_file_in_the_stores_place(cli, write_kernels):
+    Path(".formalera").touch()
+    run = cli("analyze", write_kernels("unsafe"), "--json")
+    assert (run.status, run.results[0]["findings"][0]["id"]) == (1, None)
+    assert "must be a folder" in run.err
+
+
+def test_the_oldest_verdicts_are_dropped(monkeypatch):
+    monkeypatch.setattr(_store, "_CACHED_VERDICTS", 2)
+    store = Store(Path.cwd())
+    for key in "abc":
+        store.remember(key, Verdict("UNKNOWN", reason=key))
+    assert [verdict and verdict.reason for verdict in map(store.verdict, "abc")] == [None, "b", "c"]
+
+
+def test_the_digest_follows_the_engines_source():
+    rules = Path("engine/nested/rules.py")
+    rules.parent.mkdir(parents=True)
+    rules.write_text("a = 1")
+    before = source_digest(Path())
+    rules.write_text("a = 2")
+    assert source_digest(Path()) != before
