@@ -43,6 +43,7 @@ class Primitive(Enum):
     SCALAR = auto()  # (; a Term over the sizes, wrapped to the result's dtype if it does not fit)
     PROGRAM = auto()  # (; axis) This program's id.
     INDEX = auto()  # () 0, 1, ... along the result's one axis.
+    COUNTER = auto()  # (start, stop, step) The index of a Loop. Only the interpreter makes these.
 
     BROADCAST = auto()  # (tile) To the result's shape.
     RESHAPE = auto()  # (tile) Row-major, to the result's shape.

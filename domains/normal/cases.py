@@ -1,0 +1,34 @@
+"""Conditions on integers that a normal form still depends on. Splitting on one simplifies it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from formalera.domains.terms import Sort, Term
+from formalera.domains.terms.core import BINDERS
+
+_FROM_FLOATS = frozenset({"compare", "truncate", "sum", "most"})
+
+
+def is_integer_only(term: Term) -> bool:
+    return term.sort is not Sort.REAL and _FROM_FLOATS.isdisjoint(term.ops)
+
+
+def has_bound_variable(term: Term) -> bool:
+    return any(variable.data.startswith("#") for variable in term.free)
+
+
+def case_conditions(term: Term) -> Iterator[Term]:
+    """Outermost first. The sets that reductions range over are compared by isl, and need no cases."""
+    seen: set[Term] = set()
+    pending = [term]
+    for t in pending:  # Grows as it is read.
+        if t in seen:
+            continue
+        seen.add(t)
+        condition = t.args[0] <= t.args[1] if t.op in ("min", "max") else t
+        if condition.op in ("nonnegative", "zero", "exists") and is_integer_only(condition):
+            if not has_bound_variable(condition):
+                yield condition
+        elif t.op != "unknown":
+            pending.extend(t.args[1:] if t.op in BINDERS and t.data[0] else t.args)

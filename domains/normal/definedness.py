@@ -1,0 +1,170 @@
+"""When a term is not an ordinary real number. This is read off before anything cancels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, select
+from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
+from formalera.domains.terms.logic import conjuncts, exists, truth
+
+
+def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
+    """When a bad operand spoils `term`. One that a select or a connective ignores does not."""
+    if term.op == "select":
+        return spoilt[0] | select(parts[0], spoilt[1], spoilt[2])
+    if term.op in ("and", "or"):
+        undecided = (bad | (part if term.op == "and" else ~part) for part, bad in zip(parts, spoilt, strict=True))
+        return any_of(spoilt) & all_of(undecided)
+    return any_of(spoilt)
+
+
+@lru_cache(maxsize=1 << 12)
+def taint(term: Term, cause: reals.Cause | None = None) -> Term:
+    """When the value of `term` comes from an uninitialised or undefined one; or, from just `cause`."""
+    if "unknown" not in term.ops:
+        return FALSE
+    if term.op == "unknown":
+        if term.data.kind == reals.UNMODELLED:
+            return term.args[0] if cause in (None, term.data) else FALSE
+        return truth(cause in (None, term.data))
+    if term.op in BINDERS:
+        variables, where, body = unbind(term)
+        return exists(variables, taint(where, cause)) | exists(variables, where & taint(body, cause))
+    return _spoilt(term, term.args, [taint(arg, cause) for arg in term.args])
+
+
+@dataclass(frozen=True, slots=True)
+class Extended:
+    """A point of the extended reals. Each field counts only where those after it are false."""
+
+    real: Term
+    minus: Term = FALSE  # It is -inf.
+    plus: Term = FALSE  # It is +inf.
+    undefined: Term = FALSE  # Nothing is claimed: it may be NaN. Dividing by 0 and log 0 count too.
+
+    @property
+    def infinite(self) -> Term:
+        return self.minus | self.plus
+
+    @property
+    def is_zero(self) -> Term:
+        return ~self.infinite & reals.compare("==", self.real, ZERO)
+
+    @property
+    def is_positive(self) -> Term:
+        return self.plus | (~self.minus & reals.compare("<", ZERO, self.real))
+
+    @property
+    def is_negative(self) -> Term:
+        return self.minus | (~self.plus & reals.compare("<", self.real, ZERO))
+
+
+def _add(term: Term, a: Extended, b: Extended) -> Extended:
+    clash = (a.minus & b.plus) | (a.plus & b.minus)
+    return Extended(reals.add(a.real, b.real), a.minus | b.minus, a.plus | b.plus, clash)
+
+
+def _multiply(term: Term, a: Extended, b: Extended) -> Extended:
+    real, infinite = reals.multiply(a.real, b.real), a.infinite | b.infinite
+    if infinite is FALSE:
+        return Extended(real)
+
+    def sign(x: Extended, y: Extended) -> Term:
+        return (x.plus & y.is_positive) | (x.minus & y.is_negative)
+
+    def opposite(x: Extended, y: Extended) -> Term:
+        return (x.minus & y.is_positive) | (x.plus & y.is_negative)
+
+    clash = (a.infinite & b.is_zero) | (b.infinite & a.is_zero)
+    return Extended(real, opposite(a, b) | opposite(b, a), sign(a, b) | sign(b, a), clash)
+
+
+def _power(term: Term, a: Extended) -> Extended:
+    real, root = reals.power(a.real, term.data), term.data.denominator != 1
+    if term.data < 0:
+        return Extended(select(a.infinite, ZERO, real), undefined=~a.is_positive if root else a.is_zero)
+    return Extended(real, plus=a.plus, undefined=a.is_negative if root else a.minus)
+
+
+def _greatest(term: Term, *parts: Extended) -> Extended:
+    # An operand that is -inf takes no part: it becomes a maximum over no points.
+    finite = {p.real if p.minus is FALSE else reals.most((), ~p.minus, p.real) for p in parts}
+    real = node("greatest", Sort.REAL, ordered(finite))
+    return Extended(real, all_of(p.minus for p in parts), any_of(p.plus for p in parts))
+
+
+def _select(term: Term, condition: Extended, a: Extended, b: Extended) -> Extended:
+    c = condition.real
+    return Extended(select(c, a.real, b.real), select(c, a.minus, b.minus), select(c, a.plus, b.plus))
+
+
+def _compare(term: Term, a: Extended, b: Extended) -> Extended:
+    less = (a.minus & ~b.minus) | (b.plus & ~a.plus)
+    same = (a.minus & b.minus) | (a.plus & b.plus)
+    at_infinity = {"<": less, "<=": less | same, "==": same}[term.data[0]]
+    return Extended(at_infinity | (~a.infinite & ~b.infinite & rebuild(term, (a.real, b.real))))
+
+
+def _finite_only(term: Term, *parts: Extended) -> Extended:
+    return Extended(rebuild(term, [p.real for p in parts]), undefined=any_of(p.infinite for p in parts))
+
+
+def _machine_division(term: Term, n: Extended, d: Extended) -> Extended:
+    return Extended(rebuild(term, (n.real, d.real)), undefined=equal(d.real, 0))
+
+
+_RULES: dict[str, Callable[..., Extended]] = {
+    "infinity": lambda term: Extended(ZERO, truth(term.data < 0), truth(term.data > 0)),
+    "nan": lambda term: Extended(ZERO, undefined=TRUE),
+    "add": _add,
+    "multiply": _multiply,
+    "negative": lambda term, a: Extended(reals.negative(a.real), a.plus, a.minus),
+    "power": _power,
+    "exp": lambda term, a: Extended(select(a.minus, ZERO, reals.exp(a.real)), plus=a.plus),
+    "log": lambda term, a: Extended(reals.log(a.real), plus=a.plus, undefined=~a.is_positive),
+    "rounded": lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
+    "greatest": _greatest,
+    "select": _select,
+    "compare": _compare,
+    "truncdiv": _machine_division,
+    "truncmod": _machine_division,
+}
+_SOURCES = frozenset({"infinity", "nan", "power", "log", "unknown", "most", "truncdiv", "truncmod"})
+
+
+def _reduction(term: Term) -> Extended:
+    variables, raw_where, raw_body = unbind(term)
+    inside, body = extended(raw_where), extended(raw_body)
+    where = inside.real
+
+    def somewhere(condition: Term) -> Term:
+        return exists(variables, where & condition)
+
+    bounds = all_of(part for part in conjuncts(raw_where) if extended(part).undefined is FALSE)
+    undefined = exists(variables, extended(bounds).real & inside.undefined) | somewhere(body.undefined)
+    if term.op == "exists":
+        return Extended(somewhere(TRUE), undefined=undefined)
+    plus = somewhere(body.plus)
+    if term.op == "most":
+        real = rebind(term, variables, where & ~body.minus, body.real)
+        # An integer maximum is over a tile, which is never empty.
+        return Extended(real, FALSE if term.sort is Sort.INT else ~somewhere(~body.minus), plus, undefined)
+    minus = somewhere(body.minus)
+    return Extended(rebind(term, variables, where, body.real), minus, plus, undefined | (minus & plus))
+
+
+@lru_cache(maxsize=1 << 13)
+def extended(term: Term) -> Extended:
+    if _SOURCES.isdisjoint(term.ops):
+        return Extended(term)
+    if term.op == "unknown":
+        return Extended(term, undefined=truth(term.sort is Sort.REAL))
+    if term.op in BINDERS:
+        return _reduction(term)
+    parts = [extended(arg) for arg in term.args]
+    result = _RULES.get(term.op, _finite_only)(term, *parts)
+    inherited = _spoilt(term, [p.real for p in parts], [p.undefined for p in parts])
+    return Extended(result.real, result.minus, result.plus, result.undefined | inherited)

@@ -1,0 +1,117 @@
+"""Proves that a term is defined and equals a formula wherever the formula is defined."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import chain, combinations
+
+from formalera.domains.normal import powers
+from formalera.domains.normal.cases import case_conditions, has_bound_variable
+from formalera.domains.normal.definedness import extended
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.literals import Literals
+from formalera.domains.normal.reductions import alike
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, equal, reals, select
+from formalera.domains.terms.core import rebuild, replace, subterms, unbind
+from formalera.domains.terms.logic import exists
+
+_MAX_CASES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class OpenCase:
+    """Integer points at which equality was not proved. It may still hold there."""
+
+    condition: Term
+    reason: str
+    hint: Mapping[Term, Fraction] = field(default_factory=dict)  # Values of reads worth trying.
+
+
+class Comparison:
+    def __init__(self, facts: Facts, term: Term, formula: Term) -> None:
+        self.literals = Literals(formula)
+        self._facts, self._term, self._formula = facts, extended(term), extended(formula)
+        self._normal = Normaliser(self.literals)
+        self._cases = 0
+        if "compare" in term.ops:
+            self._normal.trust_comparisons(facts, formula)
+
+    def open_cases(self) -> list[OpenCase]:
+        """None at all is a proof."""
+        try:
+            return list(self._compare(self._facts))
+        except powers.TooLarge:
+            return [OpenCase(self._facts.condition, "the expanded formula is too large")]
+
+    def _compare(self, facts: Facts) -> Iterator[OpenCase]:
+        normal, term, formula = self._normal, self._term, self._formula
+        # The formula goes first, so that sets get its plain names.
+        expected = normal.closed(facts, formula.real)
+        gap = normal.reductions.close(facts, normal.closed(facts, term.real) - expected)
+        finite = normal.loose(facts, ~formula.infinite)
+        astray = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
+        fault = normal.loose(facts, term.undefined | astray)
+        if gap is ZERO and fault is FALSE:
+            return
+        defined = normal.loose(facts, ~formula.undefined)
+        if (gap is ZERO or finite is FALSE) and facts.assume(defined).proves(~fault):
+            return
+        self._cases += 1
+        splits = chain(case_conditions(gap), case_conditions(fault), _set_differences(facts, gap))
+        split = next((c for c in splits if facts.decide(c) is None), None)
+        if split is not None and self._cases < _MAX_CASES:
+            yield from self._compare(facts.assume(split))
+            yield from self._compare(facts.assume(~split))
+            return
+        proved, hint = self._residue(facts, gap, defined & fault, defined & finite)
+        if not proved:
+            reason = "it may be undefined where the spec is not" if gap is ZERO else "its formula is not the spec's"
+            yield OpenCase(facts.condition, reason, hint)
+
+    def _residue(self, facts: Facts, gap: Term, fault: Term, given: Term) -> tuple[bool, dict[Term, Fraction]]:
+        """Whether `fault` is impossible and `gap` is 0 where `given` holds."""
+        if powers.numerator(gap) is not ZERO:
+            gap = self._normal.closed(facts, self._unified(facts, gap))
+        wrong = FALSE if powers.numerator(gap) is ZERO else given & ~reals.compare("==", gap, ZERO)
+        if facts.proves(~(fault | wrong)):
+            return True, {}
+        from formalera.domains.normal.residue import refute  # Most proofs never load Z3.
+
+        return refute(facts, fault | wrong)
+
+    def _unified(self, facts: Facts, gap: Term) -> Term:
+        """Gives one spelling to indices that isl finds equal, and to reductions that Z3 does."""
+        spelling: dict[Term, Term] = {}
+        reads = list(subterms(gap, "read"))
+        indices = sorted({i for r in reads for i in r.args if not has_bound_variable(i)}, key=lambda i: len(i.ops))
+        for a, b in combinations(indices, 2):
+            if b not in spelling and (a - b).op != "const" and facts.proves(equal(a, b)):
+                spelling[b] = spelling.get(a, a)
+        gap = replace(gap, {r: rebuild(r, [spelling.get(i, i) for i in r.args]) for r in reads})
+        piecewise = [t for t in subterms(gap, "sum", "most") if not has_bound_variable(t)]
+        for a, b in combinations(piecewise, 2):
+            same_set = a.op == b.op and a.data == b.data and a.args[0] is b.args[0]
+            if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & {"select", "greatest", "group"}:
+                taken = facts.free | gap.free
+                (_, where, first), (_, _, second) = unbind(a, taken), unbind(b, taken)
+                if self._residue(facts.assume(where), first - second, FALSE, TRUE)[0]:
+                    return self._unified(facts, replace(gap, {b: a}))
+        return gap
+
+
+def _tensors(term: Term) -> set[str]:
+    return {read.data for read in subterms(term, "read") if read.sort is Sort.REAL}
+
+
+def _set_differences(facts: Facts, gap: Term) -> Iterator[Term]:
+    """Conditions under which a reduction has points, or two of one body have different ones."""
+    reductions = [t for t in subterms(gap, "sum", "most") if not has_bound_variable(t)]
+    for a, b in combinations(reductions, 2):
+        if pair := alike(facts, a, b):
+            r, other = pair
+            yield exists(r.variables, r.where & ~other) | exists(r.variables, other & ~r.where)
+    for reduction in reductions:
+        yield exists(*unbind(reduction, facts.free)[:2])

@@ -1,0 +1,160 @@
+"""The normal form: a polynomial over reads, reductions and other atoms, given some facts.
+
+A normal form equals its term wherever the facts hold and the term is defined. It is *loose* while its
+sums keep the variables of the tiling, so that an outer sum can still absorb them, and *closed* once
+they are re-indexed and merged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.normal import powers
+from formalera.domains.normal.cases import is_integer_only
+from formalera.domains.normal.literals import Literals
+from formalera.domains.normal.reductions import Reductions
+from formalera.domains.normal.signs import signs
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, reals, select
+from formalera.domains.terms.core import rebuild, replace, subterms, unbind
+from formalera.domains.terms.logic import truth
+from formalera.domains.terms.polynomials import atoms, combine, factors
+
+_TRUE_AT = {"<": {1}, "<=": {0, 1}, "==": {0}}  # The signs of b - a at which each relation holds.
+
+
+class Normaliser:
+    """One for each proof: both sides must name equal sets and literals alike."""
+
+    def __init__(self, literals: Literals) -> None:
+        self.literals = literals
+        self.reductions = Reductions(self)
+        self._done: dict[tuple[Facts, Term], Term] = {}
+        self._exact_gaps: set[Term] = set()
+
+    def closed(self, facts: Facts, term: Term) -> Term:
+        return self.reductions.close(facts, self.loose(facts, term))
+
+    def loose(self, facts: Facts, term: Term) -> Term:
+        """Also of a condition, which comes back TRUE or FALSE if it is decided."""
+        result = self._done.get((facts, term))
+        if result is None:
+            check_deadline()
+            if term.sort is Sort.INT and is_integer_only(term):
+                result = facts.simplify(term)
+            else:
+                result = _RULES.get(term.op, Normaliser._atom)(self, facts, term)
+            self._done[facts, term] = result
+        return result
+
+    def trust_comparisons(self, facts: Facts, formula: Term) -> None:
+        """A kernel may branch on a rounded value only where the formula draws the same line."""
+        for term in subterms(formula, "compare", "greatest"):
+            if len(term.args) == 2:
+                gap = self._outline(facts, reals.subtract(*term.args))
+                self._exact_gaps |= {gap, -gap}
+
+    def _outline(self, facts: Facts, term: Term) -> Term:
+        """A term without its indices and the extents of its sums, in normal form."""
+        for op in ("read", "select", "sum"):
+            while (found := next((t for t in subterms(term, op) if _has_detail(t)), None)) is not None:
+                term = replace(term, {found: _without_detail(found)})
+        return self.closed(facts, term)
+
+    def _atom(self, facts: Facts, term: Term) -> Term:
+        return rebuild(term, [self.closed(facts, arg) for arg in term.args])
+
+    def _multiply(self, facts: Facts, a: Term, b: Term) -> Term:
+        if all(any(atom.op == "sum" for atom in atoms(side)) for side in (a, b)):
+            a, b = self.reductions.close(facts, a), self.reductions.close(facts, b)  # Merge, then expand.
+        return powers.times(a, b)
+
+    def _product(self, facts: Facts, term: Term) -> Term:
+        if term.op == "multiply":
+            parts = [self.loose(facts, arg) for arg in term.args]
+        else:
+            parts = [
+                self.loose(facts, atom) if e == 1 else powers.power(facts, self.closed(facts, atom), e)
+                for atom, e in factors(term).items()
+            ]
+        return reduce(lambda a, b: self._multiply(facts, a, b), parts, ONE)
+
+    def _linear(self, facts: Facts, term: Term) -> Term:
+        weights = term.data if term.op == "poly" else [-1 if term.op == "negative" else 1] * len(term.args)
+        return combine(zip((self.loose(facts, arg) for arg in term.args), weights, strict=True))
+
+    def _select(self, facts: Facts, term: Term) -> Term:
+        condition = self.loose(facts, term.args[0])
+        if condition in (TRUE, FALSE):
+            return self.loose(facts, term.args[1 if condition is TRUE else 2])
+        a, b = self.closed(facts.assume(condition), term.args[1]), self.closed(facts.assume(~condition), term.args[2])
+        return a if a is b else select(condition, a, b)
+
+    def _connective(self, facts: Facts, term: Term) -> Term:
+        """Each part matters only where the integer parts before it have not settled the outcome."""
+        join, settled = (all_of, FALSE) if term.op == "and" else (any_of, TRUE)
+        parts, inner = [], facts
+        for raw in sorted(term.args, key=lambda part: (not is_integer_only(part), len(part.ops))):
+            part = self.loose(inner, raw)
+            if part is settled:
+                return settled
+            parts.append(part)
+            if is_integer_only(part):
+                inner = inner.assume(part if term.op == "and" else ~part)
+        return _decided(facts, join(parts))
+
+    def _integer_condition(self, facts: Facts, term: Term) -> Term:
+        return _decided(facts, facts.simplify(term) if is_integer_only(term) else self._atom(facts, term))
+
+    def _compare(self, facts: Facts, term: Term) -> Term:
+        (relation, on_machine), difference = term.data, reals.subtract(term.args[1], term.args[0])
+        if on_machine and self._outline(facts, difference) not in self._exact_gaps:
+            return facts.simplify(term)  # Either outcome is possible, whatever the reals say.
+        gap = self.closed(facts, difference)
+        possible = signs(facts, gap)
+        if possible <= _TRUE_AT[relation] or possible.isdisjoint(_TRUE_AT[relation]):
+            return truth(possible <= _TRUE_AT[relation])
+        standard = powers.content(facts, gap, positive=True)[2]
+        if relation == "==":
+            return ~reals.compare("<", ZERO, standard) & ~reals.compare("<", ZERO, -standard)
+        return reals.compare("<", ZERO, standard) if relation == "<" else ~reals.compare("<", ZERO, -standard)
+
+
+def _decided(facts: Facts, condition: Term) -> Term:
+    outcome = facts.decide(condition)
+    return condition if outcome is None else truth(outcome)
+
+
+def _has_detail(term: Term) -> bool:
+    return bool(term.args) if term.op == "read" else term.op == "sum" or is_integer_only(term.args[0])
+
+
+def _without_detail(term: Term) -> Term:
+    return reals.read(term.data, (), term.sort) if term.op == "read" else term.args[1]
+
+
+def _unary(function: Callable[[Facts, Term], Term]) -> _Rule:
+    return lambda self, facts, term: function(facts, self.closed(facts, term.args[0]))
+
+
+_Rule = Callable[[Normaliser, Facts, Term], Term]
+_RULES: dict[str, _Rule] = {
+    **dict.fromkeys(("add", "negative", "poly"), Normaliser._linear),
+    **dict.fromkeys(("multiply", "product"), Normaliser._product),
+    **dict.fromkeys(("rounded", "group", "within"), lambda self, facts, term: self.loose(facts, term.args[0])),
+    **dict.fromkeys(("read", "unknown"), lambda self, facts, term: facts.simplify(term)),
+    **dict.fromkeys(("and", "or"), Normaliser._connective),
+    **dict.fromkeys(("nonnegative", "zero"), Normaliser._integer_condition),
+    **dict.fromkeys(("greatest", "most"), lambda self, facts, term: self.reductions.greatest(facts, term)),
+    "not": lambda self, facts, term: ~self.loose(facts, term.args[0]),
+    "compare": Normaliser._compare,
+    "select": Normaliser._select,
+    "literal": lambda self, facts, term: self.loose(facts, self.literals.read(term)),
+    "power": lambda self, facts, term: powers.power(facts, self.closed(facts, term.args[0]), term.data),
+    "exp": _unary(powers.exp),
+    "log": _unary(powers.log),
+    "sum": lambda self, facts, term: self.reductions.total(facts, *unbind(term, facts.free)),
+    "exists": lambda self, facts, term: _decided(facts, self.reductions.somewhere(facts, term)),
+}

@@ -1,0 +1,83 @@
+"""What an inexact float literal stands for.
+
+No float is 1e-6 or log2(e). A literal that is a known constant, correctly rounded to float32 or to
+six or more digits, is read as that constant, and the report says so. Any other stands for exactly
+the float that the operation sees.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
+from functools import cached_property
+from itertools import combinations_with_replacement
+
+from formalera.domains.dtypes import F32, DType
+from formalera.domains.terms import Term, const, reals
+from formalera.domains.terms.core import subterms
+from formalera.domains.terms.evaluate import evaluate
+
+_HALF = Fraction(1, 2)
+_MAX_DENOMINATOR = 1 << 20  # Of 1/N and 1/sqrt(N). Far beyond it, every float32 is near one of them.
+_Constant = tuple[float, Term]
+_NAMED = (reals.LN2, reals.PI, reals.power(reals.PI, _HALF), reals.power(const(2), _HALF), const(2))
+
+
+def _written_in(formula: Term) -> Iterator[Term]:
+    """The constants of a formula, with those that it computes from others."""
+    for term in subterms(formula):
+        is_number = term.op in ("const", "literal", "power", "multiply", "log", "exp")
+        if is_number and not term.free and term.ops.isdisjoint({"read", "unknown", "infinity", "nan"}):
+            yield const(Fraction(repr(term.data[0]))) if term.op == "literal" else term
+
+
+def _rounds_to(value: float, written: float, dtype: DType) -> bool:
+    if not math.isclose(value, written, rel_tol=1e-5):
+        return False
+    digits = len(Decimal(repr(written)).normalize().as_tuple().digits)
+    exact = dtype if dtype.holds(F32) else F32
+    return bool(exact.round(value) == exact.round(written)) or (
+        digits >= 6 and float(f"{value:.{digits - 1}e}") == written
+    )
+
+
+class Literals:
+    """Reads the literals of a kernel, given the formula that it should compute."""
+
+    def __init__(self, formula: Term) -> None:
+        self._formula = formula
+        self.readings: dict[float, Term] = {}  # For the report.
+        self._taken: dict[Term, float] = {}
+
+    @cached_property
+    def _constants(self) -> list[_Constant]:
+        pairs = ((float(evaluate(term, {})), term) for term in dict.fromkeys((*_written_in(self._formula), *_NAMED)))
+        finite = [(value, term) for value, term in pairs if math.isfinite(value) and value]
+        return [(abs(value), term if value > 0 else reals.negative(term)) for value, term in finite]
+
+    def _candidates(self, size: float) -> Iterator[_Constant]:
+        """Likelier constants come first."""
+        single = self._constants + [(1 / value, reals.power(term, -1)) for value, term in self._constants]
+        yield from single
+        for exponent in (Fraction(-1), -_HALF, _HALF) if 1e-7 < size < 1e7 else ():
+            n = round(size ** float(1 / exponent))
+            if 1 < n <= _MAX_DENOMINATOR >> (4 if exponent.denominator == 2 else 0):
+                yield n ** float(exponent), reals.power(const(n), exponent)
+        for (a, s), (b, t) in combinations_with_replacement(single, 2):
+            if math.isclose(a * b, size, rel_tol=1e-5):
+                yield a * b, reals.multiply(s, t)
+
+    def read(self, literal: Term) -> Term:
+        written, dtype = literal.data
+        held, size = float(dtype.round(written)), abs(written)
+        if math.isclose(held, written, rel_tol=2.0**-dtype.precision):  # It did not underflow.
+            for value, constant in self._candidates(size):
+                # Never an integer, and never one constant for two floats: 1.0000001 - 1 is not 0.
+                if _rounds_to(value, size, dtype) and not math.isclose(value, round(value), rel_tol=1e-12):
+                    if self._taken.setdefault(constant, float(F32.round(size))) != F32.round(size):
+                        break
+                    self.readings[size] = constant
+                    return constant if written > 0 else reals.negative(constant)
+        return const(Fraction(held))

@@ -1,0 +1,148 @@
+"""Products, powers, exponentials and logarithms of normal forms.
+
+Each identity holds wherever its left side is defined. A polynomial under a root or a negative power
+is scaled to a standard one and becomes a `group` atom. exp(a + c*b) is exp(a) * exp(b)^c, so a shift
+that softmax subtracts cancels like any other factor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from fractions import Fraction
+
+from formalera.domains.normal.signs import is_positive
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ONE, ZERO, Sort, Term, const, reals
+from formalera.domains.terms.core import Number, node, ordered
+from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
+
+_MAX_MONOMIALS = 4000
+
+
+class TooLarge(Exception):
+    """Expanding a product would pass the budget."""
+
+
+def _primes(number: Number) -> Counter[int]:
+    """The exponent of each small prime in a positive rational. What is left counts as one prime."""
+    exponents: Counter[int] = Counter()
+    for part, sign in ((number.numerator, 1), (number.denominator, -1)):
+        for prime in range(2, 1000):
+            if part == 1:
+                break
+            while part % prime == 0:
+                part //= prime
+                exponents[prime] += sign
+        if part > 1:
+            exponents[part] += sign
+    return exponents
+
+
+def settle(poly: Term) -> Term:
+    """Multiplies out the whole part of each power of a group: 2^(3/2) is 2 * 2^(1/2)."""
+    if "group" not in poly.ops:
+        return poly
+    parts = []
+    for monomial, c in monomials(poly).items():
+        exponents, scale = factors(monomial), const(c)
+        for atom, exponent in list(exponents.items()):
+            whole = math.floor(exponent)
+            if atom.op == "group" and atom.args[0].op == "const":
+                exponents[atom] -= whole
+                scale *= Fraction(atom.args[0].data) ** whole
+            elif atom.op == "group" and whole > 0:
+                exponents[atom] -= whole
+                scale *= _expand_power(atom.args[0], whole)
+        rest = from_factors(exponents)
+        parts.append(rest * scale if scale.op == "const" else times(rest, scale))
+    return add_up(parts)
+
+
+def times(a: Term, b: Term) -> Term:
+    if len(monomials(a)) * len(monomials(b)) > _MAX_MONOMIALS:
+        raise TooLarge
+    return settle(a * b)
+
+
+def _expand_power(base: Term, exponent: int) -> Term:
+    result = base
+    for _ in range(exponent - 1):
+        result = times(result, base)
+    return result
+
+
+def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[Term, Number], Term]:
+    """(c, m, p) with poly = c * m * p, where p is the same for every multiple of poly.
+
+    With `positive`, only factors that are proved positive leave p.
+    """
+    parts = [factors(monomial) for monomial in monomials(poly)]
+    least = {atom: min(part.get(atom, 0) for part in parts) for part in parts for atom in part}
+    common = {atom: e for atom, e in least.items() if e and (not positive or is_positive(facts, atom))}
+    # Dividing out a negative power of a group leaves a positive one, which may have more in common.
+    rest = poly * from_factors({atom: -e for atom, e in common.items()})
+    settled = settle(rest)
+    if settled is ZERO:
+        return 1, {}, ZERO
+    if settled is not rest and any(atom.op == "group" and atom.args[0].op != "const" for atom in common):
+        c, more, primitive = content(facts, settled, positive=positive)
+        return c, {atom: common.get(atom, 0) + more.get(atom, 0) for atom in {**common, **more}}, primitive
+    lead = next(iter(monomials(settled).values()))
+    lead = abs(lead) if positive else lead
+    return lead, common, settled * (1 / Fraction(lead))
+
+
+def power(facts: Facts, base: Term, exponent: Number) -> Term:
+    whole = exponent.denominator == 1
+    if whole and exponent >= 0:
+        return _expand_power(base, int(exponent)) if exponent else ONE
+    if base is ZERO:
+        return ZERO
+    c, common, rest = content(facts, base, positive=not whole)
+    exponents = {atom: e * exponent for atom, e in common.items()}
+    if not whole:
+        exponents.update({a: exponents.get(a, 0) + e * exponent for a, e in _prime_atoms(c).items()})
+    if rest is not ONE:
+        atom, multiple = _root_base(rest)
+        exponents[atom] = exponents.get(atom, 0) + multiple * exponent
+    return settle(from_factors(exponents) * (Fraction(c) ** int(exponent) if whole else 1))
+
+
+def _prime_atoms(number: Number) -> dict[Term, int]:
+    return {as_atom(const(prime)): e for prime, e in _primes(number).items()}
+
+
+def _root_base(poly: Term) -> tuple[Term, Number]:
+    """(atom, k) with poly = atom^k, and atom >= 0 wherever poly is."""
+    if poly.op == "product" and len(poly.args) == 1:
+        (atom,), (k,) = poly.args, poly.data
+        return (node("greatest", Sort.REAL, ordered((atom, -atom))) if k % 2 == 0 else atom), k
+    return as_atom(poly), 1
+
+
+def exp(facts: Facts, poly: Term) -> Term:
+    result = ONE
+    for monomial, c in monomials(poly).items():
+        factor = power(facts, monomial.args[0], c) if monomial.op == "log" else from_factors({reals.exp(monomial): c})
+        result = times(result, factor)
+    return result
+
+
+def log(facts: Facts, poly: Term) -> Term:
+    if poly is ZERO:
+        return ZERO
+    c, common, rest = content(facts, poly, positive=True)
+    parts = [reals.log(const(prime)) * e for prime, e in _primes(c).items()]
+    for atom, e in common.items():
+        inner = atom.args[0] if atom.op in ("exp", "group") else atom
+        parts.append((inner if atom.op == "exp" else reals.log(inner)) * e)
+    return add_up(parts) + (ZERO if rest is ONE else reals.log(rest))
+
+
+def numerator(poly: Term) -> Term:
+    """A polynomial that is 0 wherever `poly` is defined and 0, and the other way round."""
+    parts = [factors(monomial) for monomial in monomials(poly)]
+    least = {atom: min(part.get(atom, 0) for part in parts) for part in parts for atom in part}
+    clearing = from_factors({atom: -math.floor(e) for atom, e in least.items() if e < 0 and atom.op == "group"})
+    return poly if clearing is ONE else numerator(times(poly, clearing))

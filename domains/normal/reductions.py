@@ -1,0 +1,246 @@
+"""The normal form of sums and maxima, however they were tiled, looped or split."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+from formalera.domains.normal import powers
+from formalera.domains.normal.cases import case_conditions, is_integer_only
+from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, without_pinned
+from formalera.domains.normal.signs import is_positive
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, select, substitute
+from formalera.domains.terms.core import bind, bound_variables, fresh, node, ordered, subterms, unbind
+from formalera.domains.terms.logic import conjuncts, disjuncts, exists
+from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
+
+if TYPE_CHECKING:
+    from formalera.domains.normal.form import Normaliser
+
+
+def _opened(binder: Term, variables: Sequence[Term]) -> tuple[Term, Term]:
+    names = dict(zip(bound_variables(binder), variables, strict=True))
+    return substitute(binder.args[0], names), substitute(binder.args[1], names)
+
+
+def alike(facts: Facts, a: Term, b: Term) -> tuple[Reduction, Term] | None:
+    """If two reductions have one body: the first, opened, and the set of the second."""
+    if a.op != b.op or a.data[0] != b.data[0]:
+        return None
+    variables = fresh(a.data[0], facts.free | a.free | b.free)
+    (first, body), (second, other) = _opened(a, variables), _opened(b, variables)
+    return (Reduction(variables, first, body), second) if body is other else None
+
+
+class Reductions:
+    def __init__(self, normaliser: Normaliser) -> None:
+        self.normal = normaliser
+        self._sets: dict[Term, None] = {}  # One name for each set met so far, as an `exists` binder.
+        self._closed: dict[tuple[Facts, Term], Term] = {}
+
+    def _cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
+        """The nonempty reduction with a loose body, or nothing; with the facts inside it."""
+        reduction = without_pinned(reduction)
+        where = self.normal.loose(facts, reduction.where)
+        inner = facts.assume(where)
+        if not inner.is_empty():
+            yield inner, Reduction(reduction.variables, where, self.normal.loose(inner, reduction.body))
+
+    def _mask(self, inner: Facts, variables: Sequence[Term], body: Term) -> Term | None:
+        """A condition in the body that belongs in the set."""
+        moving = (c for c in case_conditions(body) if not c.free.isdisjoint(variables))
+        return next((c for c in moving if inner.decide(c) is None), None)
+
+    def total(self, facts: Facts, variables: tuple[Term, ...], where: Term, body: Term) -> Term:
+        """Splits by linearity, pulls out what does not move, moves masks into the set, and flattens."""
+        parts = []
+        for inner, r in self._cases(facts, Reduction(variables, where, body)):
+            for monomial, c in monomials(r.body).items():
+                exponents = factors(monomial)
+                fixed = {atom: e for atom, e in exponents.items() if atom.free.isdisjoint(r.variables)}
+                moving = from_factors({atom: e for atom, e in exponents.items() if atom not in fixed})
+                part = powers.times(from_factors(fixed) * c, self._total_of_monomial(facts, inner, r, moving))
+                # Over no points, a factor such as 1/n was never evaluated: it must not cancel anything.
+                if any((e < 0 or e.denominator != 1) and not is_positive(facts, a) for a, e in fixed.items()):
+                    nonempty = exists(r.variables, r.where)
+                    part = part if facts.proves(nonempty) else select(nonempty, part, ZERO)
+                parts.append(part)
+        return add_up(parts)
+
+    def _total_of_monomial(self, facts: Facts, inner: Facts, r: Reduction, moving: Term) -> Term:
+        mask = self._mask(inner, r.variables, moving)
+        if mask is not None:
+            return add_up(self.total(facts, r.variables, r.where & side, moving) for side in (mask, ~mask))
+        nested = [(atom, e) for atom, e in factors(moving).items() if atom.op == "sum"]
+        if len(nested) == 1 and nested[0][1] == 1:
+            more, where, body = unbind(nested[0][0], inner.free | r.free)
+            rest = from_factors({**factors(moving), nested[0][0]: 0})
+            return self.total(facts, r.variables + more, r.where & where, reals.multiply(rest, body))
+        return reals.total(r.variables, r.where, moving)
+
+    def close(self, facts: Facts, poly: Term) -> Term:
+        """Re-indexes each sum of a loose form, and merges sums of one body."""
+        if not any(atom.op == "sum" for atom in atoms(poly)):
+            return poly
+        parts = []
+        for monomial, c in monomials(poly).items():
+            product = ONE * c
+            for atom, e in factors(monomial).items():
+                closed = self._close_sum(facts, atom) if atom.op == "sum" else atom
+                factor = from_factors({atom: e}) if closed is atom else powers.power(facts, closed, e)
+                product = powers.times(product, factor)
+            parts.append(product)
+        result = add_up(parts)
+        while (merged := self._merge_once(facts, result)) is not None:
+            result = merged
+        return result
+
+    def _close_sum(self, facts: Facts, atom: Term) -> Term:
+        if (facts, atom) not in self._closed:
+            count, r = count_idle(facts, *by_reads(facts, Reduction(*unbind(atom, facts.free))))
+            r = self._named(facts, r)
+            body = self.normal.closed(facts.assume(r.where), r.body)
+            if body is not r.body and (body.op in ("poly", "const") or any(
+                a.free.isdisjoint(r.variables) for a in atoms(body)
+            )):  # The new indices let it simplify, so linearity applies again.
+                result = self.close(facts, self.total(facts, r.variables, r.where, body))
+            else:
+                result = reals.total(r.variables, r.where, body)
+                self._closed[facts, result] = result
+            self._closed[facts, atom] = count * result
+        return self._closed[facts, atom]
+
+    def _named(self, facts: Facts, r: Reduction) -> Reduction:
+        """`r` over standard variables, its set replaced by the first equal one that this proof met."""
+        variables = fresh(len(r.variables), facts.free | (r.free - set(r.variables)))
+        names = dict(zip(r.variables, variables, strict=True))
+        where, body = substitute(r.where, names), substitute(r.body, names)
+        for known in self._sets:
+            # It may bring in sizes, but not the variable of an enclosing reduction.
+            foreign = any(v.data.startswith("'") or v not in facts.free for v in known.free - where.free)
+            if known.data[0] == len(variables) and not foreign and known.free.isdisjoint(variables):
+                other = _opened(known, variables)[0]
+                if other is where or (facts.assume(where).proves(other) and facts.assume(other).proves(where)):
+                    return Reduction(variables, other, body)
+        if (name := bind("exists", Sort.BOOL, variables, where, TRUE)).op == "exists":
+            self._sets[name] = None
+        return Reduction(variables, where, body)
+
+    def _sum_over(self, facts: Facts, r: Reduction, where: Term) -> Term:
+        if facts.assume(where).is_empty():
+            return ZERO
+        named = self._named(facts, Reduction(r.variables, where, r.body))
+        return reals.total(named.variables, named.where, named.body)
+
+    def _merge_once(self, facts: Facts, poly: Term) -> Term | None:
+        """Replaces two monomials that differ only in the set of one sum by one, if it can."""
+        parts = monomials(poly)
+        by_cofactor: dict[Term, list[tuple[Term, Term]]] = {}
+        for monomial in parts:
+            for atom, e in factors(monomial).items():
+                if atom.op == "sum" and e == 1:
+                    by_cofactor.setdefault(from_factors({**factors(monomial), atom: 0}), []).append((monomial, atom))
+        for cofactor, sums in by_cofactor.items():
+            for (m, a), (n, b) in combinations(sums, 2):
+                if (pair := alike(facts, a, b)) and abs(parts[m]) == abs(parts[n]):
+                    r, other = pair
+                    joint = self._joint(facts, r, other, same_sign=parts[m] == parts[n])
+                    if joint is not None:
+                        return poly - m * parts[m] - n * parts[n] + cofactor * joint * parts[m]
+        for cofactor, sums in by_cofactor.items():
+            for m, atom in sums:
+                r = Reduction(*unbind(atom, facts.free | poly.free))
+                for point in _points_read(r, poly):
+                    single = powers.times(cofactor, self.normal.closed(facts, substitute(r.body, point)))
+                    if abs(parts.get(single, 0)) == abs(parts[m]):
+                        where = all_of(equal(v, value) for v, value in point.items())
+                        joint = self._joint(facts, r, where, same_sign=parts[single] == parts[m])
+                        if joint is not None:
+                            return poly - m * parts[m] - single * parts[single] + cofactor * joint * parts[m]
+        return None
+
+    def _joint(self, facts: Facts, r: Reduction, other: Term, *, same_sign: bool) -> Term | None:
+        """sum(r) + or - the same sum over `other`, as one sum: for disjoint or for nested sets."""
+        if same_sign:
+            return self._sum_over(facts, r, r.where | other) if facts.assume(r.where).proves(~other) else None
+        if facts.assume(other).proves(r.where):
+            return self._sum_over(facts, r, r.where & ~other)
+        return -self._sum_over(facts, r, other & ~r.where) if facts.assume(r.where).proves(other) else None
+
+    def _pieces(self, facts: Facts, reduction: Reduction) -> Iterator[Reduction]:
+        """Flat maxima whose greatest is the maximum of `reduction`."""
+        nested = reduction.body
+        if nested.op == "greatest":
+            for arg in nested.args:
+                yield from self._pieces(facts, Reduction(reduction.variables, reduction.where, arg))
+        elif nested.op == "most":
+            more, where, body = unbind(nested, facts.free | reduction.free)
+            yield from self._pieces(facts, Reduction(reduction.variables + more, reduction.where & where, body))
+        else:
+            for inner, r in self._cases(facts, reduction):
+                mask = self._mask(inner, r.variables, r.body)
+                if r.body.op in ("greatest", "most"):
+                    yield from self._pieces(facts, r)
+                elif mask is not None:
+                    for side in (mask, ~mask):
+                        yield from self._pieces(facts, Reduction(r.variables, r.where & side, r.body))
+                else:
+                    yield self._close_idempotent(facts, r)
+
+    def _close_idempotent(self, facts: Facts, reduction: Reduction) -> Reduction:
+        """For a maximum or an `exists`, it does not matter how often a point counts."""
+        r, idle = by_reads(facts, reduction)
+        where = facts.gist(exists(idle, r.where))
+        r = self._named(facts, Reduction(r.variables, where, r.body))
+        return Reduction(r.variables, r.where, self.normal.closed(facts.assume(r.where), r.body))
+
+    def greatest(self, facts: Facts, term: Term) -> Term:
+        merged: dict[tuple[tuple[Term, ...], Term], Term] = {}
+        pieces = list(self._pieces(facts, Reduction((), TRUE, term)))
+        taken = facts.free | term.free
+        for r in pieces:
+            variables = fresh(len(r.variables), taken)
+            names = dict(zip(r.variables, variables, strict=True))
+            key = (variables, substitute(r.body, names))
+            merged[key] = merged.get(key, FALSE) | substitute(r.where, names)
+        args = set()
+        for (variables, body), where in merged.items():
+            r = self._named(facts, Reduction(variables, where, body))
+            always = not variables and facts.proves(r.where)
+            args.add(body if always else reals.most(r.variables, r.where, r.body))
+        constants = [arg for arg in args if arg.op == "const"]
+        args -= set(sorted(constants, key=lambda c: c.data)[:-1])
+        # A maximum over no points is never used: the term that had it is -inf.
+        return node("greatest", Sort.REAL, ordered(args)) if len(args) > 1 else next(iter(args), ZERO)
+
+    def somewhere(self, facts: Facts, term: Term) -> Term:
+        if is_integer_only(term):
+            return facts.simplify(term)
+        variables, where, _ = unbind(term, facts.free)
+        return any_of(self._somewhere(facts, variables, where))
+
+    def _somewhere(self, facts: Facts, variables: tuple[Term, ...], where: Term) -> Iterator[Term]:
+        for option in disjuncts(self.normal.loose(facts, where)):
+            points = all_of(filter(is_integer_only, conjuncts(option)))
+            test = all_of(part for part in conjuncts(option) if not is_integer_only(part))
+            mask = self._mask(facts.assume(points), variables, test)
+            if test.op == "or" or mask is not None:
+                for side in test.args if mask is None else (test & mask, test & ~mask):
+                    yield from self._somewhere(facts, variables, points & side)
+            elif test.op == "exists":
+                more, inside, _ = unbind(test, facts.free | where.free | set(variables))
+                yield from self._somewhere(facts, variables + more, points & inside)
+            else:
+                r = self._close_idempotent(facts, Reduction(variables, points, test))
+                yield exists(r.variables, r.where & r.body)
+
+
+def _points_read(r: Reduction, poly: Term) -> Iterator[dict[Term, Term]]:
+    """Points at which the body of `r` would read what `poly` reads outside any sum."""
+    patterns = [read for read in subterms(r.body, "read") if set(r.variables) <= set(read.args)]
+    for pattern in patterns[:1]:
+        for read in subterms(poly, "read"):
+            if read.data == pattern.data and read.free <= poly.free:
+                yield {v: read.args[pattern.args.index(v)] for v in r.variables}

@@ -1,0 +1,110 @@
+"""Re-indexes a reduction by what its body reads.
+
+A sum over (block, lane) of f(x[32*block + lane]) becomes a sum over j of f(x[j]). After that, two
+reductions are equal if their bodies are the same term and isl finds their sets equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from formalera.domains.normal.cases import has_bound_variable
+from formalera.domains.polyhedra import Facts, solve
+from formalera.domains.terms import ONE, Term, all_of, any_of, equal, substitute
+from formalera.domains.terms.core import fresh, subterms
+from formalera.domains.terms.logic import conjuncts, exists
+from formalera.domains.terms.polynomials import constant_part, monomials, separate
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    variables: tuple[Term, ...]
+    where: Term
+    body: Term
+
+    @property
+    def free(self) -> frozenset[Term]:
+        return self.where.free | self.body.free | set(self.variables)
+
+
+def without_pinned(reduction: Reduction) -> Reduction:
+    """Substitutes each variable that an equation of the set determines."""
+    for part in conjuncts(reduction.where):
+        for variable in reduction.variables:
+            c = monomials(part.args[0]).get(variable) if part.op == "zero" else None
+            if c in (1, -1) and variable not in (value := variable - part.args[0] * c).free:
+                rest = tuple(v for v in reduction.variables if v is not variable)
+                where, body = (substitute(t, {variable: value}) for t in (reduction.where, reduction.body))
+                return without_pinned(Reduction(rest, where, body))
+    return reduction
+
+
+def _indices(reduction: Reduction) -> list[Term]:
+    """The moving indices of the reads, in an order that does not depend on the tiling."""
+    moving = frozenset(reduction.variables)
+    ranked = [
+        ((read.data, dim, constant_part(index), separate(index, moving)[1].key), index)
+        for read in subterms(reduction.body, "read")
+        for dim, index in enumerate(read.args)
+        if index.free & moving and not has_bound_variable(index)
+        if not any(inner.free & moving for inner in subterms(index, "read"))
+    ]
+    indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])]
+    if not indices:  # A count, or a sum of positions: the set says how the variables are fused.
+        forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op == "nonnegative")
+        indices = [f * (1 if f.data[0] > 0 else -1) for f in forms if f.op == "poly" and len(f.free & moving) > 1]
+    return list({separate(index, moving)[0]: index for index in reversed(indices)}.values())[::-1]
+
+
+def _evident_range(facts: Facts, index: Term, target: Term, moving: frozenset[Term]) -> Term:
+    """Implied bounds on a new variable, which let its `//` and `%` simplify."""
+    if index.op == "mod" and moving.isdisjoint(index.args[1].free) and facts.proves(index.args[1] > 0):
+        return (target >= 0) & (target < index.args[1])
+    return all_of([target >= 0] if facts.proves(index >= 0) else [])
+
+
+def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term, ...]]:
+    """An equal reduction over as few read indices as its body needs; and its other, idle variables."""
+    indices, moving = _indices(reduction), frozenset(reduction.variables)
+    inner = facts.assume(reduction.where)
+    for count in range(1, len(indices) + 1):
+        targets = fresh(count, facts.free | reduction.free)
+        solution = solve(facts, reduction.variables, reduction.where, indices[:count], targets)
+        ranges = (_evident_range(inner, i, t, moving) for i, t in zip(indices, targets, strict=False))
+        where = facts.simplify(solution.where & all_of(ranges))
+        body = facts.assume(where).simplify(solution.apply(reduction.body))
+        if body.free.isdisjoint(solution.leftover):
+            reduction = Reduction((*targets, *solution.leftover), where, body)
+            break
+    used = tuple(v for v in reduction.variables if v in reduction.body.free)
+    return Reduction(used, reduction.where, reduction.body), tuple(v for v in reduction.variables if v not in used)
+
+
+def _length(facts: Facts, variable: Term, parts: Sequence[Term]) -> Term | None:
+    """hi - lo + 1, if `parts` say just lo <= variable <= hi, and that is never empty."""
+    if len(parts) != 2 or any(part.op != "nonnegative" for part in parts):
+        return None
+    length = parts[0].args[0] + parts[1].args[0] + 1
+    unit = monomials(parts[0].args[0]).get(variable) in (1, -1)
+    apart = variable not in (parts[0].args[0] - variable * monomials(parts[0].args[0]).get(variable, 0)).free
+    return length if unit and apart and variable not in length.free and facts.proves(length > 0) else None
+
+
+def count_idle(facts: Facts, reduction: Reduction, idle: Sequence[Term]) -> tuple[Term, Reduction]:
+    """(n, r), where n * sum(r) is the sum over the reduction's variables and the `idle` ones."""
+    count, where, kept = ONE, facts.gist(reduction.where), []
+    everything = frozenset((*reduction.variables, *idle))
+    for variable in idle:
+        parts = [part for part in conjuncts(where) if variable in part.free]
+        length = _length(facts, variable, parts)
+        if length is not None and everything.isdisjoint(length.free):
+            count, where = count * length, all_of(part for part in conjuncts(where) if part not in parts)
+        else:
+            kept.append(variable)
+    if kept:
+        twins = dict(zip(kept, fresh(len(kept), facts.free | reduction.free | everything), strict=True))
+        differ = any_of(~equal(v, twin) for v, twin in twins.items())
+        if facts.assume(where & substitute(where, twins)).proves(~differ):  # Each point counts once.
+            where, kept = exists(kept, where), []
+    return count, Reduction((*reduction.variables, *kept), where, reduction.body)

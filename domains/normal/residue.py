@@ -1,0 +1,120 @@
+"""What the normal form leaves: maxima, choices and small polynomial facts, for Z3.
+
+Reductions and transcendental functions are uninterpreted, with a few true axioms. So `unsat` is a
+proof, and a model is only a hint of where to look for a witness.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+import z3
+
+from formalera.domains.normal.signs import NONNEGATIVE, POSITIVE, signs
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Sort, Term
+from formalera.domains.terms.core import Number, unbind
+from formalera.domains.terms.logic import exists
+from formalera.domains.terms.polynomials import factors, monomials
+
+_RESOURCE_LIMIT = 2_000_000  # Counts steps, not seconds, so a verdict does not depend on the machine.
+_MAX_EXPONENT = 16
+
+
+class _Translation:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.context = z3.Context()
+        self.axioms: list[Any] = []
+        self.done: dict[Term, Any] = {}
+
+    def number(self, value: Number) -> Any:
+        return z3.RealVal(str(value), self.context)
+
+    def apply(self, name: str, argument: Any) -> Any:
+        real = z3.RealSort(self.context)
+        return z3.Function(name, real, real)(argument)
+
+    def __call__(self, term: Term) -> Any:
+        if term not in self.done:
+            self.done[term] = value = self.translate(term)
+            if term.sort is not Sort.BOOL and term.op not in ("const", "poly", "product"):
+                possible = signs(self.facts, term)
+                if possible <= NONNEGATIVE:
+                    self.axioms.append(value > 0 if possible <= POSITIVE else value >= 0)
+        return self.done[term]
+
+    def power(self, atom: Term, exponent: Number) -> Any:
+        if atom.op == "exp":
+            value = self.apply("exp", self(atom.args[0]) * self.number(exponent))
+            self.axioms.append(value > 0)
+            return value
+        base, degree = self(atom), exponent.denominator
+        if max(abs(exponent.numerator), degree) > _MAX_EXPONENT:
+            return self.apply(f"power{exponent}", base)
+        if degree > 1:
+            root = self.apply(f"root{degree}", base)
+            self.axioms.append(z3.Implies(base >= 0, z3.And(root >= 0, z3.Product([root] * degree) == base)))
+            base = root
+        whole = z3.Product([base] * abs(exponent.numerator))
+        return whole if exponent > 0 else 1 / whole
+
+    def translate(self, term: Term) -> Any:
+        match term.op:
+            case "true" | "false":
+                return z3.BoolVal(term.op == "true", self.context)
+            case "const":
+                return self.number(term.data)
+            case "poly":
+                return z3.Sum([self(m) * self.number(c) for m, c in monomials(term).items()])
+            case "product":
+                return z3.Product([self.power(atom, e) for atom, e in factors(term).items()])
+            case "exp":
+                return self.power(term, 1)
+            case "log" | "function":
+                return self.apply(term.data or "log", self(term.args[0]))
+            case "compare" if not term.data[1]:
+                return _RELATIONS[term.data[0]](*map(self, term.args))
+            case "greatest" if all(arg.op != "most" or self.is_total(arg) for arg in term.args):
+                return reduce(lambda a, b: z3.If(a >= b, a, b), map(self, term.args))
+            case op if op in _DIRECT:
+                return _DIRECT[op](*map(self, term.args))
+        name = f"atom{len(self.done)}.{id(term)}"
+        return z3.Bool(name, self.context) if term.sort is Sort.BOOL else z3.Real(name, self.context)
+
+    def is_total(self, most: Term) -> bool:
+        return self.facts.proves(exists(*unbind(most, self.facts.free)[:2]))
+
+
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "<": lambda a, b: a < b,
+    "<=": lambda a, b: a <= b,
+    "==": lambda a, b: a == b,
+}
+_DIRECT: dict[str, Callable[..., Any]] = {
+    "and": z3.And,
+    "or": z3.Or,
+    "not": z3.Not,
+    "select": z3.If,
+    "group": lambda a: a,
+    "nonnegative": lambda a: a >= 0,
+    "zero": lambda a: a == 0,
+}
+
+
+def refute(facts: Facts, condition: Term) -> tuple[bool, dict[Term, Fraction]]:
+    """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
+    translation = _Translation(facts)
+    solver = z3.Solver(ctx=translation.context)
+    solver.set("rlimit", _RESOURCE_LIMIT)
+    solver.add(translation(condition))
+    solver.add(*translation.axioms)
+    outcome = solver.check()
+    if outcome != z3.sat:
+        return outcome == z3.unsat, {}
+    model = solver.model()
+    values = {t: model.eval(v, model_completion=True) for t, v in translation.done.items() if t.op == "read"}
+    return False, {read: value.as_fraction() for read, value in values.items() if z3.is_rational_value(value)}

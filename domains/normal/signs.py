@@ -1,0 +1,79 @@
+"""The signs that a normal form can take wherever it is defined."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Sort, Term
+from formalera.domains.terms.core import unbind
+from formalera.domains.terms.logic import exists
+from formalera.domains.terms.polynomials import factors, monomials
+
+Signs = frozenset[int]
+ANY, POSITIVE, NONNEGATIVE = frozenset({-1, 0, 1}), frozenset({1}), frozenset({0, 1})
+
+
+def _of_sum(a: Signs, b: Signs) -> Signs:
+    return ANY if any(x * y < 0 for x in a for y in b) else frozenset(x or y for x in a for y in b)
+
+
+def _of_product(a: Signs, b: Signs) -> Signs:
+    return frozenset(x * y for x in a for y in b)
+
+
+def _of_integer(facts: Facts, term: Term) -> Signs:
+    if facts.proves(term >= 0):
+        return POSITIVE if facts.proves(term > 0) else NONNEGATIVE
+    return ANY
+
+
+@lru_cache(maxsize=1 << 12)
+def signs(facts: Facts, term: Term) -> Signs:
+    if term.op == "const":
+        return frozenset({(term.data > 0) - (term.data < 0)})
+    if term.sort is Sort.INT and term.height == 0:
+        return _of_integer(facts, term)
+    match term.op:
+        case "poly":
+            total = frozenset({0})
+            for monomial, c in monomials(term).items():
+                total = _of_sum(total, _of_product(signs(facts, monomial), frozenset({1 if c > 0 else -1})))
+            return total
+        case "product":
+            total = POSITIVE
+            for atom, exponent in factors(term).items():
+                # A power that is undefined at some sign says nothing there: a condition under which
+                # it is undefined may itself be what is being decided.
+                base = signs(facts, atom)
+                if exponent.denominator != 1 or exponent < 0:
+                    base = base if base <= POSITIVE or (exponent > 0 and base <= NONNEGATIVE) else ANY
+                elif exponent % 2 == 0:
+                    base = frozenset(map(abs, base))
+                total = _of_product(total, base)
+            return total
+        case "exp" | "pi":
+            return POSITIVE
+        case "log" if term.args[0].op == "const" and term.args[0].data > 1:
+            return POSITIVE
+        case "group":
+            return signs(facts, term.args[0])
+        case "select":
+            return signs(facts, term.args[1]) | signs(facts, term.args[2])
+        case "greatest":
+            always = [arg for arg in term.args if arg.op != "most"]
+            floor = max((min(signs(facts, arg)) for arg in always), default=-1)
+            floor = max(floor, min(min(signs(facts, arg)) for arg in term.args))
+            absolute = any(-arg in always for arg in always)
+            return frozenset(range(max(floor, 0 if absolute else -1), 2))
+        case "sum" | "most":
+            variables, where, body = unbind(term, facts.free)
+            each = signs(facts.assume(where), body)
+            if not (each <= NONNEGATIVE or 1 not in each):
+                return ANY
+            return each if facts.proves(exists(variables, where)) else each | {0}
+    return ANY
+
+
+def is_positive(facts: Facts, term: Term) -> bool:
+    return signs(facts, term) <= POSITIVE
