@@ -48,3 +48,21 @@ def test_operation(case):
     ]
     reason = verdict.reason and f"{verdict.location}: {verdict.reason}"
     check(case, verdict.result, verdict.level, (verdict.configs_passed, verdict.configs_total), reason, faults)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "suspect"),
+    [
+        ("rollout_0412_rmsnorm", "COUNTEREXAMPLE", "x * tl.rsqrt(ms + eps) * w, mask=mask)"),
+        ("rollout_0977_rmsnorm", "UNSAFE", "tl.load(X + row * stride_x + cols)"),
+        ("rollout_1203_rmsnorm", "COUNTEREXAMPLE", "head|tl.store"),
+    ],
+)
+def test_rollout(name, kind, suspect):
+    path = Path(__file__).resolve().parents[1] / "kernels" / "rl_rollouts.py"
+    report = formalera.verify(getattr(load_module(path), name), no_cache=True)
+    assert report.result == "FAILED", report.reason
+    finding = report.findings[0]
+    assert (finding.kind, finding.sizes) == (kind, {"T": 1})
+    line = path.read_text().splitlines()[finding.line - 1]
+    assert any(text in line for text in suspect.split("|")), line
