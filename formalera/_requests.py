@@ -161,12 +161,16 @@ def _read_tables(file: Path) -> dict[str, Any]:
     data = _read(file)
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        tables = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        text = re.sub(r"\r\n?", "\n", text)
+        tables = tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{file} is not valid TOML: {error}") from None
+        # Quoting the line shows up a character that cannot be seen, such as a no-break space.
+        at = re.search(r"at line (\d+)", str(error))
+        quoted = ": " + repr(text.split("\n")[int(at[1]) - 1]) if at else ""
+        raise UsageError(f"{file} is not valid TOML: {error}{quoted}") from None
     if not tables:
         raise UsageError(f"{file} names no target")
     return tables

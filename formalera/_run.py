@@ -23,7 +23,8 @@ from formalera.engine.verdict import Verdict
 
 _MOST_WORKERS = 8  # By default. Each imports the user's libraries for itself.
 
-Map = Callable[[list[Task[Context, Outcome[Any]]]], Sequence[Outcome[Any] | Lost]]
+_Task = Task[Context, Outcome[Any]]
+Map = Callable[[list[_Task]], Sequence[Outcome[Any] | Lost]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +56,10 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _task(step: Callable[..., Any], source: int, seconds: float | None, *args: object) -> Task[Context, Outcome[Any]]:
-    return Task(attempt, (step, source, seconds, *args), seconds)
+def _task(context: Context, step: Callable[..., Any], number: int, seconds: float | None, *args: object) -> _Task:
+    # Loading a file puts its folder on the path, where it could shadow a module that another target names.
+    source = context.sources[number]
+    return Task(attempt, (step, number, seconds, *args), seconds, source.near if isinstance(source, Module) else None)
 
 
 def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Outcome[Any]:
@@ -72,7 +75,8 @@ def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Out
 
 def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list[_Row]:
     owners = [request for request in requests for _ in request.sources]
-    answers = enumerate(each([_task(find, n, context.timeout, r.attribute, r.options) for n, r in enumerate(owners)]))
+    tasks = [_task(context, find, n, context.timeout, r.attribute, r.options) for n, r in enumerate(owners)]
+    answers = enumerate(each(tasks))
     rows = []
     for request in requests:
         label = f"[{request.name}]" if request.name else request.text
@@ -108,7 +112,8 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
     def left(row: _Row) -> float | None:
         return None if context.timeout is None else max(context.timeout - row.seconds, 0.0)
 
-    answers = iter(each([_task(decide, row.source, left(row), row.work) for row in rows if isinstance(row.work, Job)]))
+    tasks = [_task(context, decide, row.source, left(row), row.work) for row in rows if isinstance(row.work, Job)]
+    answers = iter(each(tasks))
     decided, warnings = [], list[str]()
     for row in rows:
         if isinstance(row.work, Job):

@@ -40,7 +40,8 @@ class Context:
     verifying: bool
     timeout: float | None
     forked: bool
-    modules: dict[Path | Module, ModuleType] = field(default_factory=dict)
+    # Only the latest: loading a file changes what `import helper` means inside the files before it.
+    loaded: tuple[Path | Module, ModuleType] | None = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -153,7 +154,8 @@ def _despite_the_store(context: Context) -> Iterator[None]:
 
 
 def _module(context: Context, source: Path | Module) -> ModuleType:
-    if source not in context.modules:
+    if context.loaded is None or context.loaded[0] != source:
+        context.loaded = None
         try:
             loaded = frontends.load_module(source) if isinstance(source, Path) else frontends.import_module(source.name)
         except (Exception, SystemExit) as error:
@@ -161,8 +163,8 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
             if absent and isinstance(source, Module) and f"{source.name}.".startswith(absent):
                 raise UsageError(f"there is no module {absent[:-1]}") from None
             raise Unsupported(f"importing {source.name} raised {describe(error)}", _raised_at(error)) from None
-        context.modules[source] = loaded
-    return context.modules[source]
+        context.loaded = source, loaded
+    return context.loaded[1]
 
 
 def _function(context: Context, source: Path | Module | Function, attribute: str | None) -> Function:

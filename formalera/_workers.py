@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -36,12 +36,14 @@ class Task(Generic[State, Answer]):
     function: Callable[..., Answer]
     args: tuple[Any, ...]
     seconds: float | None
+    group: Hashable = None  # Only tasks of one group share a worker.
 
 
 @dataclass(frozen=True, slots=True)
 class _Worker:
     pid: int
     connection: Connection
+    group: Hashable
 
     def stop(self) -> int:
         """Its exit code, or minus the signal that ended it."""
@@ -97,13 +99,13 @@ class Pool(Generic[State]):
 
     def _assign(self, task: Task[State, Answer], idle: list[_Worker]) -> _Worker:
         for worker in idle:
-            try:
-                worker.connection.send(task)
-            except OSError:
-                self._retire(worker)
-            else:
-                return worker
-        worker = self._start()
+            if worker.group == task.group:
+                with suppress(OSError):  # It may have died while idle.
+                    worker.connection.send(task)
+                    return worker
+        if len(self._workers) >= self._size:
+            self._retire(idle[0])
+        worker = self._start(task.group)
         with suppress(OSError):  # Reading its answer reports the death.
             worker.connection.send(task)
         return worker
@@ -112,14 +114,14 @@ class Pool(Generic[State]):
         self._workers.remove(worker)
         return worker.stop()
 
-    def _start(self) -> _Worker:
+    def _start(self, group: Hashable) -> _Worker:
         ours, theirs = Pipe()
         _flush()
         pid = os.fork()
         if pid == 0:
             _serve(self._state, theirs, [ours, *(worker.connection for worker in self._workers)])
         theirs.close()
-        self._workers.append(_Worker(pid, ours))
+        self._workers.append(_Worker(pid, ours, group))
         return self._workers[-1]
 
 

@@ -135,7 +135,7 @@ def test_a_targets_file(cli, write_kernels):
 def test_a_function_with_no_spec_among_some_with_one_is_unknown(cli):
     shaped = "@formalera.shapes('x=f32[4]')\ndef shaped(x): ...\n"
     Path("mixed.py").write_text(ROLLOUTS.read_text() + shaped)
-    result = cli("verify", "mixed.py", "--where", "1 < 2", "--json").results[-1]
+    result = cli("verify", "mixed.py", "--json").results[-1]
     assert (result["kernel"], result["result"]) == ("shaped", "UNKNOWN")
     assert "needs a spec" in result["reason"]
 
@@ -183,6 +183,7 @@ def test_a_usage_error_exits_2_with_its_cause(cli, write_kernels, words, cause):
     [
         (b"", "names no target"),
         (b"[a", "not valid TOML"),
+        (b"[a]\ntarget =\xc2\xa0'ops.py'", "target =\\xa0"),
         (b"[a]\n# caf\xe9", "line 2 is not UTF-8"),
         (b"target = 'ops.py'", "each target is one table"),
         (b"[[a]]\ntarget = 'ops.py'", "each target is one table"),
@@ -194,7 +195,7 @@ def test_a_usage_error_exits_2_with_its_cause(cli, write_kernels, words, cause):
         (b"[a]\ntarget = 'ops.py'\nreference = 'ops.py'", "verify needs a `spec`"),
         (b"[a]\ntarget = 'ops.py'\nwhere = ['N <']", "[a]: --where 'N <'"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_malformed_targets_file(cli, write_kernels, content, cause):
     write_kernels("safe")

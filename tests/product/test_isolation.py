@@ -115,3 +115,13 @@ def test_the_table_is_followed_by_reasons_and_assumptions(cli, write_kernels, mo
         "      y = tl.sort(x[None])",
         "  assumption: no aliasing",
     ]
+
+
+def test_namesakes_in_different_folders_are_kept_apart(cli, write_kernels):
+    late = "\n@vector\ndef late(x):\n    import setting\n    return double(x, setting.MASKED)\n"
+    for folder, masked in ("a", False), ("b", True), (".", False):
+        file = write_kernels(file=f"{folder}/ops.py", top="import setting\n")
+        file.write_text(file.read_text() + late)
+        Path(folder, "setting.py").write_text(f"MASKED = {masked}")
+    results = cli("analyze", "a/ops.py", "b/ops.py", "ops::late", "--jobs", 1, "--json").results
+    assert [result["result"] for result in results] == ["FAILED", "PASSED", "FAILED"]
