@@ -1,0 +1,47 @@
+"""The interpreter's first pass: from a kernel's Python source to typed primitives.
+
+It evaluates constexprs, types every value as compiled Triton does, and inlines calls.
+
+- `arguments` receives a launch; `functions`, `statements`, `loops` and `expressions` walk the syntax tree.
+- `operators`, `constants`, `attributes` and `builtins` give each operation its meaning.
+- `promotion` and `releases` hold Triton's rules; `values`, `frame` and `builder` hold the state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Block
+from formalera.engine.errors import Invalid, Split, Unsupported
+from formalera.engine.lowering import arguments, functions, statements
+from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builtins.table import is_modelled
+from formalera.engine.plan import Launch, Plan, Variant
+from formalera.engine.signature import Tensor
+
+__all__ = ["is_modelled", "lower"]
+
+
+def lower(plan: Plan, launch: Launch, variant: Variant, buffers: Mapping[str, Tensor], facts: Facts) -> Block:
+    """One program of a launch, right for every size of which `facts` hold.
+
+    Raises Split where the kernel compiles differently among those sizes, Invalid where it does not
+    compile, and Unsupported where it is not modelled.
+    """
+    b = Builder(plan, variant.grid, facts, launch.location, functions.inline)
+    try:
+        frame = functions.enter(b, launch.kernel)
+        parameters, definition = frame.kernel.parameters, frame.source.definition
+        if frame.kernel.compile_time or len(parameters) != len(variant.arguments):
+            raise Invalid(f"`{frame.kernel.name}` cannot be launched with these arguments")
+        statements.locate(frame, definition)
+        for parameter, argument in zip(parameters, variant.arguments, strict=True):
+            frame.scope[parameter.name] = arguments.receive(b, parameter, argument, buffers)
+        statements.run(frame, definition.body)
+    except (Unsupported, Split) as stop:
+        stop.location = stop.location or b.location
+        raise
+    except RecursionError:
+        raise Unsupported("the kernel's code nests too deeply", b.location) from None
+    return tuple(b.statements)

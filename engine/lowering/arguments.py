@@ -1,0 +1,59 @@
+"""How a launch's arguments arrive in the kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from formalera.domains.dtypes import F32, I32, I64, U64, DType
+from formalera.domains.primitives import Pointee
+from formalera.domains.terms import Term, equal
+from formalera.engine.errors import Invalid, Unsupported
+from formalera.engine.lowering import constants
+from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.values import NUMBERS, Pointer, Unsettled, Value, plain
+from formalera.engine.plan import Argument, Parameter, View
+from formalera.engine.signature import Tensor
+
+
+def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mapping[str, Tensor]) -> Value:
+    if isinstance(argument, tuple):
+        # `do_not_specialize` and annotations do not reach a tuple's items.
+        item = Parameter(parameter.name, parameter.constexpr)
+        return tuple(receive(b, item, part, buffers) for part in argument)
+    if isinstance(argument, View):
+        if parameter.constexpr or parameter.dtype is not None:
+            raise Unsupported(f"`{parameter.name}` is annotated as a scalar, but is given a tensor")
+        pointee = Pointee(argument.buffer, parameter.name)
+        return Pointer(pointee, buffers[argument.buffer].dtype, b.number(argument.offset, I64))
+    value = plain(argument)
+    if parameter.constexpr or not isinstance(value, NUMBERS):
+        return value
+    if parameter.dtype is not None:
+        return _annotated(b, parameter.name, value, parameter.dtype)
+    if constants.is_real(value):
+        return b.number(value, F32)
+    if constants.is_condition(value):
+        return b.tile(value)
+    return _integer(b, parameter, value)
+
+
+def _annotated(b: Builder, name: str, value: Value, dtype: DType) -> Value:
+    if not (dtype.is_float or constants.is_condition(value)):
+        if constants.is_real(value):
+            raise Invalid(f"`{name}` is annotated as {dtype}, but is given a float")
+        if not b.fits(value, dtype):
+            raise Unsupported(f"`{name}` is annotated as {dtype}, which cannot hold {value}")
+    return b.number(value, dtype)
+
+
+def _integer(b: Builder, parameter: Parameter, value: Value) -> Value:
+    is_one: bool | None = False
+    if parameter.specialised:
+        is_one = b.facts.decide(equal(value, 1)) if isinstance(value, Term) else value == 1
+    if is_one:
+        return 1
+    for dtype in (I32, I64, U64):
+        if b.fits(value, dtype):
+            register = b.number(value, dtype)
+            return Unsettled(register, equal(value, 1), 1) if is_one is None and dtype == I32 else register
+    raise Invalid(f"the argument `{parameter.name}` does not fit in 64 bits")

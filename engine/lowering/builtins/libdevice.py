@@ -1,0 +1,136 @@
+"""NVIDIA's libdevice. Its functions promote nothing: the operands must match an overload exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from formalera.domains.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
+from formalera.domains.primitives import Primitive, Register
+from formalera.engine.errors import Invalid
+from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builtins.table import builtin
+from formalera.engine.lowering.values import Value
+
+_Overloads = dict[tuple[DType, ...], DType]
+_Meaning = Callable[..., Register]  # Of the Builder and the operands.
+_MAX_EXPONENT = 8
+
+
+def _uniform(arity: int, dtypes: Sequence[DType] = (F32, F64), result: DType | None = None) -> _Overloads:
+    return {(dtype,) * arity: result or dtype for dtype in dtypes}
+
+
+def _call(name: str, overloads: _Overloads, meaning: _Meaning | None, b: Builder, *arguments: Value) -> Register:
+    tiles = [b.tile(argument) for argument in arguments]
+    dtypes = tuple(tile.dtype for tile in tiles)
+    if dtypes not in overloads:
+        raise Invalid(f"`libdevice.{name}` has no overload for ({', '.join(map(str, dtypes))})")
+    return meaning(b, *tiles) if meaning else b.opaque(f"libdevice.{name}", overloads[dtypes], *tiles)
+
+
+def _define(names: str, overloads: _Overloads, meaning: _Meaning | None = None) -> None:
+    for name in names.split():
+        builtin(f"libdevice.{name}")(partial(_call, name, overloads, meaning))
+
+
+def _rounded(name: str) -> str:
+    """The four rounding modes, which are one function over the reals."""
+    return " ".join(f"{name}_{mode}" for mode in ("rn", "rz", "rd", "ru"))
+
+
+def _primitive(primitive: Primitive, attribute: str | None = None) -> _Meaning:
+    return lambda b, *tiles: b.map(primitive, *tiles, attribute=attribute)
+
+
+def _math(name: str) -> _Meaning:
+    return _primitive(Primitive.MATH, name)
+
+
+def _fma(b: Builder, x: Register, y: Register, z: Register) -> Register:
+    return b.map(Primitive.ADD, b.map(Primitive.MULTIPLY, x, y), z)
+
+
+def _tan(b: Builder, x: Register) -> Register:
+    return b.map(Primitive.DIVIDE, _math("sin")(b, x), _math("cos")(b, x))
+
+
+def _trunc(b: Builder, x: Register) -> Register:
+    negative = b.map(Primitive.LESS, x, b.number(0, x.dtype))
+    return b.map(Primitive.SELECT, negative, _math("ceil")(b, x), _math("floor")(b, x))
+
+
+def _is_infinite(b: Builder, x: Register) -> Register:
+    return b.map(Primitive.EQUAL, b.map(Primitive.ABS, x), b.number(float("inf"), x.dtype))
+
+
+def _is_finite(b: Builder, x: Register) -> Register:
+    return b.map(Primitive.LESS, b.map(Primitive.ABS, x), b.number(float("inf"), x.dtype))
+
+
+for _name in "exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf sin cos floor ceil rint".split():  # noqa: SIM905
+    _define(_name, _uniform(1), _math(_name))
+for _name in ("exp", "log", "log2", "sin", "cos"):
+    _define(f"fast_{_name}f", _uniform(1, [F32]), _math(_name))
+for _name, _op in (("add", Primitive.ADD), ("sub", Primitive.SUBTRACT), ("mul", Primitive.MULTIPLY)):
+    _define(_rounded(_name), _uniform(2), _primitive(_op))
+_define(_rounded("div"), _uniform(2), _primitive(Primitive.DIVIDE))
+_define("fast_dividef", _uniform(2, [F32]), _primitive(Primitive.DIVIDE))
+_define(_rounded("sqrt"), _uniform(1), _math("sqrt"))
+_define("rsqrt_rn", _uniform(1, [F32]), _math("rsqrt"))
+_define(_rounded("rcp"), _uniform(1), lambda b, x: b.map(Primitive.DIVIDE, b.number(1, x.dtype), x))
+_define(f"fma {_rounded('fma')}", _uniform(3), _fma)
+_define("nearbyint", _uniform(1), _math("rint"))
+_define("erfc", _uniform(1), lambda b, x: b.map(Primitive.SUBTRACT, b.number(1, x.dtype), _math("erf")(b, x)))
+_define("tan", _uniform(1), _tan)
+_define("trunc", _uniform(1), _trunc)
+_define("abs", _uniform(1, [I32, I64, F32, F64]), _primitive(Primitive.ABS))
+_define("isnan", _uniform(1, result=BOOL), lambda b, x: b.map(Primitive.NOT, b.map(Primitive.EQUAL, x, x)))
+_define("isinf", _uniform(1, result=BOOL), _is_infinite)
+_define("finitef", _uniform(1, [F32], BOOL), _is_finite)
+_define("isfinited", _uniform(1, [F64], BOOL), _is_finite)
+
+
+@builtin("libdevice.pow")
+def power(b: Builder, base: Value, exponent: Value) -> Value:
+    small = isinstance(exponent, (int, float)) and exponent in range(1, _MAX_EXPONENT + 1)
+
+    def product(b: Builder, x: Register, _: Register) -> Register:
+        return reduce(partial(b.map, Primitive.MULTIPLY), [x] * int(exponent))
+
+    overloads = {**_uniform(2), (F32, I32): F32, (F64, I32): F64}
+    return _call("pow", overloads, product if small else None, b, base, exponent)
+
+
+# The rest have a type but no modelled value.
+_define(
+    "sinpi cospi exp10 cosh sinh atan asin acos log10 acosh asinh atanh cbrt rcbrt j0 j1 y0 y1 cyl_bessel_i0"
+    " cyl_bessel_i1 erfinv erfcx erfcinv normcdfinv normcdf lgamma tgamma round logb",
+    _uniform(1),
+)
+_define("saturatef fast_tanf fast_exp10f fast_log10f", _uniform(1, [F32]))
+_define("copysign nextafter atan2 hypot rhypot fmod remainder fdim", _uniform(2))
+_define("fast_powf", _uniform(2, [F32]))
+_define("norm3d rnorm3d", _uniform(3))
+_define("norm4d rnorm4d", _uniform(4))
+_define("ldexp scalbn", {(F32, I32): F32, (F64, I32): F64})
+_define("jn yn", {(I32, F32): F32, (I32, F64): F64})
+_define("signbit ilogb", _uniform(1, result=I32))
+_define("llrint llround", _uniform(1, result=I64))
+_define("clz popc ffs", _uniform(1, [I32, I64], I32))
+_define("brev", _uniform(1, [I32, I64]))
+_define("mulhi", _uniform(2, [I32, U32, I64, U64]))
+_define("mul24 hadd rhadd", _uniform(2, [I32, U32]))
+_define("byte_perm", _uniform(3, [I32]))
+for _names, _source, _result in (
+    (f"{_rounded('float2int')} {_rounded('float2uint')} float_as_int float_as_uint", "f32", "i32"),
+    (f"{_rounded('double2int')} {_rounded('double2uint')} double2loint double2hiint", "f64", "i32"),
+    (f"{_rounded('float2ll')} {_rounded('float2ull')}", "f32", "i64"),
+    (f"{_rounded('double2ll')} {_rounded('double2ull')} double_as_longlong", "f64", "i64"),
+    (f"{_rounded('int2float')} int_as_float", "i32", "f32"),
+    (f"{_rounded('uint2float')} uint_as_float", "u32", "f32"),
+    (f"{_rounded('ll2double')} longlong_as_double", "i64", "f64"),
+    (_rounded("ll2float"), "i64", "f32"),
+    (_rounded("double2float"), "f64", "f32"),
+):
+    _define(_names, {(DTYPES[_source],): DTYPES[_result]})

@@ -1,0 +1,166 @@
+"""Loads, stores and atomics through tiles of pointers and block pointers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from functools import partial, reduce
+
+from formalera.domains.dtypes import BF16, BOOL, F16, I8, I64
+from formalera.domains.primitives import Primitive, Register
+from formalera.engine.errors import Invalid
+from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builtins.table import builtin
+from formalera.engine.lowering.promotion import common_shape
+from formalera.engine.lowering.values import Pointer, Value, Window, describe, mismatch
+
+
+def _pointer(value: Value) -> Pointer:
+    if not isinstance(value, Pointer):
+        raise mismatch("a pointer", value)
+    return value
+
+
+def _mask(b: Builder, mask: Value) -> Register:
+    tile = b.tile(True if mask is None else mask)
+    if tile.dtype != BOOL:
+        raise Invalid(f"a mask must be bool, got {describe(tile)}")
+    return tile
+
+
+def _element(b: Builder, pointer: Pointer, value: Value, via_byte: bool) -> Register:
+    """A bool occupies a byte, and some paths cast to that byte rather than to a bool."""
+    tile = b.tile(value)
+    if via_byte and pointer.element == BOOL and tile.dtype != BOOL:
+        tile = b.cast(tile, I8)
+    return b.cast(tile, pointer.element)
+
+
+def _write_operands(b: Builder, pointer: Pointer, value: Value, mask: Value) -> tuple[Register, ...]:
+    """Unlike a load, a write never broadcasts its pointers."""
+    operands = (pointer.offset, _mask(b, mask), _element(b, pointer, value, b.rules.stores_bools_as_bytes))
+    shape = common_shape(*(operand.shape for operand in operands))
+    if shape != pointer.offset.shape:
+        raise Invalid(f"a value or mask of shape {list(shape)} does not fit the pointers {describe(pointer)}")
+    return operands
+
+
+def read(b: Builder, pointer: Pointer, mask: Value, other: Value) -> Register:
+    if mask is None and other is not None:
+        raise Invalid("a load's `other` needs a `mask`")
+    extra = [_mask(b, mask)] if other is None else [_mask(b, mask), _element(b, pointer, other, via_byte=True)]
+    shape = common_shape(pointer.offset.shape, *(operand.shape for operand in extra))
+    if shape and not pointer.offset.shape:
+        raise Invalid("a load through one pointer cannot have a tile as its `mask` or `other`")
+    result = b.register(pointer.element, shape)
+    b.effect(Primitive.LOAD, (b.broadcast(pointer.offset, shape), *extra), pointer.pointee, result)
+    return result
+
+
+def write(b: Builder, pointer: Pointer, value: Value, mask: Value) -> None:
+    b.effect(Primitive.STORE, _write_operands(b, pointer, value, mask), pointer.pointee)
+
+
+def update(
+    kind: str, b: Builder, pointer: Value, val: Value, mask: Value = None, sem: Value = None, scope: Value = None
+) -> Register:
+    element = _pointer(pointer).element
+    narrow = (
+        element.bits < 32 and not (element in (F16, BF16) and kind == "sum") and (element.bits, kind) != (16, "cas")
+    )
+    if narrow or (element.is_float and kind in ("and", "or", "xor")):
+        raise Invalid(f"there is no atomic {kind} on {element}")
+    result = b.register(element, pointer.offset.shape)
+    b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), (pointer.pointee, kind), result)
+    return result
+
+
+ATOMICS = {"add": "sum", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+for _name, _kind in {**ATOMICS, "xchg": "exchange"}.items():
+    builtin(f"tl.atomic_{_name}", method=True)(partial(update, _kind))
+
+
+@builtin("tl.atomic_cas", method=True)
+def atomic_cas(b: Builder, pointer: Value, cmp: Value, val: Value, sem: Value = None, scope: Value = None) -> Value:
+    expected, new = b.tile(cmp), b.tile(val)
+    if not _pointer(pointer).element.bits == expected.dtype.bits == new.dtype.bits:
+        raise Invalid(f"`tl.atomic_cas` on {describe(pointer)} is given {describe(expected)} and {describe(new)}")
+    written = b.opaque("what a compare-and-swap writes", pointer.element, expected, new)
+    return b.cast(update("cas", b, pointer, written), new.dtype)
+
+
+@builtin("tl.load")
+def load(
+    b: Builder,
+    pointer: Value,
+    mask: Value = None,
+    other: Value = None,
+    boundary_check: Value = (),
+    padding_option: Value = "",
+    cache_modifier: Value = "",
+    eviction_policy: Value = "",
+    volatile: Value = False,
+) -> Value:
+    if isinstance(pointer, Window) and not pointer.is_descriptor and mask is None and other is None:
+        pointers, inside = spread(b, pointer, pointer.corner, _checked_axes(b, pointer, boundary_check))
+        fill = padding(pointer.base, padding_option)
+        return read(b, pointers, inside, None if inside is None else fill)
+    if b.flag(boundary_check) or b.flag(padding_option):
+        raise Invalid("`boundary_check` and `padding_option` apply only to block pointers")
+    return read(b, _pointer(pointer), mask, other)
+
+
+@builtin("tl.store", method=True)
+def store(
+    b: Builder,
+    pointer: Value,
+    value: Value,
+    mask: Value = None,
+    boundary_check: Value = (),
+    cache_modifier: Value = "",
+    eviction_policy: Value = "",
+) -> None:
+    if isinstance(pointer, Window) and not pointer.is_descriptor and mask is None:
+        tile = b.tile(value)
+        if tile.shape not in ((), pointer.tile) or tile.dtype != pointer.base.element:
+            raise Invalid(f"cannot store {describe(tile)} through {describe(pointer)}")
+        pointers, inside = spread(b, pointer, pointer.corner, _checked_axes(b, pointer, boundary_check))
+        write(b, pointers, tile, inside)
+    elif b.flag(boundary_check):
+        raise Invalid("`boundary_check` applies only to block pointers")
+    else:
+        write(b, _pointer(pointer), value, mask)
+
+
+@builtin("tl.debug_barrier")
+def debug_barrier(b: Builder) -> None:
+    b.effect(Primitive.BARRIER, (), None)
+
+
+def _checked_axes(b: Builder, window: Window, boundary_check: Value) -> tuple[int, ...]:
+    if not b.flag(boundary_check):  # So a bare 0 checks nothing.
+        return ()
+    axes = b.integers(boundary_check if isinstance(boundary_check, tuple) else (boundary_check,))
+    if len(set(axes)) != len(axes) or not set(axes) <= set(range(len(window.tile))):
+        raise Invalid(f"{list(axes)} are not distinct axes of {describe(window)}")
+    return axes
+
+
+def padding(base: Pointer, option: Value) -> float | None:
+    if option not in ("", None, "zero", "nan") or (option == "nan" and not base.element.is_float):
+        raise mismatch(f"a padding option for {base.element}", option)
+    return {"zero": 0, "nan": math.nan}.get(option)
+
+
+def spread(
+    b: Builder, window: Window, corner: Sequence[Register], checked: Container[int]
+) -> tuple[Pointer, Register | None]:
+    """A window's pointers, and which are inside its tensor along the checked axes."""
+    offset, tests = window.base.offset, []
+    for axis, (start, size, stride) in enumerate(zip(corner, window.sizes, window.strides, strict=True)):
+        index = b.map(Primitive.ADD, start, b.cast(b.lanes(window.tile, axis), I64))
+        offset = b.map(Primitive.ADD, offset, b.map(Primitive.MULTIPLY, index, stride))
+        if axis in checked:
+            tests += [b.map(Primitive.LESS_EQUAL, b.number(0, I64), index), b.map(Primitive.LESS, index, size)]
+    inside = reduce(partial(b.map, Primitive.AND), tests) if tests else None
+    return Pointer(window.base.pointee, window.base.element, offset), inside

@@ -1,0 +1,223 @@
+"""Reductions, scans and `tl.dot`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from formalera.domains.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
+from formalera.domains.primitives import Op, Primitive, Register
+from formalera.engine.errors import Invalid, Unsupported
+from formalera.engine.lowering import operators
+from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builtins.elementwise import fdiv, math_function
+from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
+from formalera.engine.lowering.builtins.table import builtin
+from formalera.engine.lowering.promotion import checked_axis, checked_shape, is_signed
+from formalera.engine.lowering.values import Shape, Value, describe, mismatch, require_alike
+from formalera.engine.plan import Function
+
+_KINDS = {Primitive.ADD: "sum", Primitive.MAXIMUM: "max", Primitive.MINIMUM: "min"}
+
+
+def _axis(b: Builder, tile: Register, axis: Value) -> int:
+    return checked_axis(b.integer(axis), len(tile.shape))
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _fold(b: Builder, kind: str, tile: Register, axis: int) -> Register:
+    if tile.dtype == BOOL:
+        if kind == "sum":
+            raise Unsupported("a sum in one bit is not modelled")
+        return b.cast(_fold(b, kind, b.cast(tile, I32), axis), BOOL)
+    return b.emit(Primitive.FOLD, tile.dtype, _without(tile.shape, axis), (tile,), (kind, axis))
+
+
+def _along(
+    b: Builder, tile: Register, axis: Value, keep_dims: Value, drop: Callable[[Register, int], Register]
+) -> Value:
+    """Drops one axis, or with None each in turn, which spares the domains a flattened index."""
+    axes = range(len(tile.shape)) if axis is None else [_axis(b, tile, axis)]
+    result = tile
+    for position in reversed(axes):
+        result = drop(result, position)
+    kept = tuple(1 if d in axes else size for d, size in enumerate(tile.shape))
+    return b.reshape(result, kept) if b.flag(keep_dims) else result
+
+
+def _accumulator(tile: Register, dtype: Value) -> DType:
+    if dtype is not None:
+        return dtype_argument(dtype)
+    if tile.dtype.is_float or tile.dtype.bits >= 32:
+        return tile.dtype
+    return I32 if is_signed(tile.dtype) else U32
+
+
+@builtin("tl.sum", method=True)
+def total(b: Builder, input: Value, axis: Value = None, keep_dims: Value = False, dtype: Value = None) -> Value:
+    tile = b.cast(tensor(input), _accumulator(input, dtype))
+    return _along(b, tile, axis, keep_dims, partial(_fold, b, "sum"))
+
+
+def _extreme(
+    kind: str,
+    b: Builder,
+    input: Value,
+    axis: Value = None,
+    return_indices: Value = False,
+    return_indices_tie_break_left: Value = True,
+    keep_dims: Value = False,
+) -> Value:
+    tile = operators.widen_bf16(b, tensor(input))
+    if not b.flag(return_indices):
+        if tile.dtype.bits < 32:
+            tile = b.cast(tile, F32 if tile.dtype.is_float else I32)
+        return _along(b, tile, axis, keep_dims, partial(_fold, b, kind))
+    axis = _axis(b, tile, axis)
+    best = _along(b, tile, axis, True, partial(_fold, b, kind))
+    if b.flag(return_indices_tie_break_left):
+        attains = operators.arithmetic(b, "==", tile, best)
+        indices = b.map(Primitive.SELECT, attains, b.lanes(tile.shape, axis), b.number(tile.shape[axis] - 1, I32))
+        index = _fold(b, "min", indices, axis)
+    else:
+        index = b.opaque(f"an arg{kind} that breaks ties freely", I32, tile, shape=_without(tile.shape, axis))
+    shape = best.shape if b.flag(keep_dims) else index.shape
+    return b.reshape(best, shape), b.reshape(index, shape)
+
+
+def _position(
+    kind: str, b: Builder, input: Value, axis: Value, tie_break_left: Value = True, keep_dims: Value = False
+) -> Value:
+    return _extreme(kind, b, input, axis, True, tie_break_left, keep_dims)[1]
+
+
+for _kind in ("max", "min"):
+    builtin(f"tl.{_kind}", method=True)(partial(_extreme, _kind))
+    builtin(f"tl.arg{_kind}", method=True)(partial(_position, _kind))
+
+
+def _unmodelled(b: Builder, what: str, tile: Register, axis: int) -> Register:
+    return b.opaque(what, tile.dtype, tile, shape=_without(tile.shape, axis))
+
+
+def _bitwise(name: str, b: Builder, input: Value, axis: Value = None, keep_dims: Value = False) -> Value:
+    if tensor(input).dtype.is_float:
+        raise mismatch("integers", input)
+    is_any = name == "tl.reduce_or" and input.dtype == BOOL
+    return _along(b, input, axis, keep_dims, partial(_fold, b, "max") if is_any else partial(_unmodelled, b, name))
+
+
+for _name in ("tl.xor_sum", "tl.reduce_or"):
+    builtin(_name, method=True)(partial(_bitwise, _name))
+
+
+def _scan(b: Builder, kind: str, tile: Register, axis: Value, reverse: Value) -> Register:
+    if tile.dtype == BOOL:
+        raise Unsupported("a scan in one bit is not modelled")
+    return b.emit(Primitive.SCAN, tile.dtype, tile.shape, (tile,), (kind, _axis(b, tile, axis), b.flag(reverse)))
+
+
+@builtin("tl.cumsum", method=True)
+def cumsum(b: Builder, input: Value, axis: Value = 0, reverse: Value = False, dtype: Value = None) -> Value:
+    tile = operators.widen_bf16(b, tensor(input))
+    return _scan(b, "sum", b.cast(tile, _accumulator(tile, dtype)), axis, reverse)
+
+
+@builtin("tl.cumprod", method=True)
+def cumprod(b: Builder, input: Value, axis: Value = 0, reverse: Value = False, dtype: Value = None) -> Value:
+    tile = operators.widen_bf16(b, tensor(input))
+    _axis(b, tile, axis)
+    return b.opaque("tl.cumprod", _accumulator(tile, dtype) if b.rules.widens_cumprod else tile.dtype, tile)
+
+
+def _combiner(b: Builder, input: Value, function: Value) -> tuple[tuple[Register, ...], str | None]:
+    """The tiles to combine, and the kind of fold if the function is exactly one."""
+    tiles = tuple(map(tensor, input if isinstance(input, tuple) else (input,)))
+    if not isinstance(function, Function):
+        raise Unsupported(f"{describe(function)} is not modelled as a combiner")
+    if len({tile.shape for tile in tiles}) != 1:
+        raise mismatch("tiles of one shape", input)
+    operands, effects = tuple(b.register(tile.dtype, ()) for tile in tiles * 2), b.effects
+    with b.block() as body:
+        result = b.inline(b, function, operands, {})
+    results = result if isinstance(result, tuple) else (result,)
+    require_alike("a combiner's result", operands[: len(tiles)], results)
+    if b.effects != effects:
+        raise Unsupported("a combiner that touches memory or makes promises is not modelled")
+    match body:
+        # A fold drops NaN, as the operation does unless its attribute says otherwise.
+        case [Op(attribute=None | False) as op] if (op.result,) == results and set(op.operands) == set(operands):
+            return tiles, _KINDS.get(op.primitive)
+    return tiles, None
+
+
+@builtin("tl.reduce", method=True)
+def reduce(b: Builder, input: Value, axis: Value, combine_fn: Value, keep_dims: Value = False) -> Value:
+    tiles, kind = _combiner(b, input, combine_fn)
+
+    def unmodelled(tile: Register, position: int) -> Register:
+        return b.opaque("tl.reduce with this combiner", tile.dtype, *tiles, shape=_without(tile.shape, position))
+
+    results = tuple(_along(b, tile, axis, keep_dims, partial(_fold, b, kind) if kind else unmodelled) for tile in tiles)
+    return results if isinstance(input, tuple) else results[0]
+
+
+@builtin("tl.associative_scan", method=True)
+def associative_scan(b: Builder, input: Value, axis: Value, combine_fn: Value, reverse: Value = False) -> Value:
+    tiles, kind = _combiner(b, input, combine_fn)
+    axis, what = _axis(b, tiles[0], axis), "tl.associative_scan with this combiner"
+    results = tuple(_scan(b, kind, t, axis, reverse) if kind else b.opaque(what, t.dtype, *tiles) for t in tiles)
+    return results if isinstance(input, tuple) else results[0]
+
+
+@builtin("tl.softmax", method=True)
+def softmax(b: Builder, x: Value, dim: Value = None, keep_dims: Value = None, ieee_rounding: Value = False) -> Value:
+    axis, keep = 0 if dim is None else dim, b.rules.softmax_keeps_axis or b.flag(keep_dims)
+    shifted = operators.arithmetic(b, "-", x, _extreme("max", b, x, axis, keep_dims=keep))
+    weights = math_function("exp", b, shifted)
+    return fdiv(b, weights, total(b, weights, axis, keep))
+
+
+def _dot_dtype(left: DType, right: DType, requested: DType) -> DType:
+    both_fp8 = left.is_float and right.is_float and left.bits == right.bits == 8
+    if not both_fp8 and (left != right or left not in (I8, F16, BF16, F32, F64)):
+        raise Invalid(f"`tl.dot` cannot multiply {left} by {right}")
+    if left == I8:
+        return I32
+    if requested == BF16 or (requested not in (F16, F32) and (both_fp8 or left == F16)):
+        raise Invalid(f"`tl.dot` cannot accumulate {left} in {requested}")
+    return {BF16: F32, F32: F32, F64: F64}.get(left, requested)
+
+
+@builtin("tl.dot")
+def dot(
+    b: Builder,
+    input: Value,
+    other: Value,
+    acc: Value = None,
+    input_precision: Value = None,
+    allow_tf32: Value = None,
+    max_num_imprecise_acc: Value = None,
+    out_dtype: Value = None,
+) -> Value:
+    left, right = tensor(input).shape, tensor(other).shape
+    if not (len(left) == len(right) >= 2 and left[:-2] == right[:-2] and left[-1] == right[-2]):
+        raise Invalid(f"`tl.dot` cannot multiply {describe(input)} by {describe(other)}")
+    if out_dtype is None:
+        out_dtype = tensor(acc).dtype if acc is not None and b.rules.dot_follows_accumulator else F32
+    dtype = _dot_dtype(input.dtype, other.dtype, dtype_argument(out_dtype))
+    least = 256 // input.dtype.bits
+    if left[-1] < least:
+        raise Invalid(f"`tl.dot` on {input.dtype} needs an inner dimension of at least {least}, got {left[-1]}")
+    shape = checked_shape((*left[:-1], right[-1]))
+    if acc is not None and not (tensor(acc).shape == shape and acc.dtype == dtype == out_dtype):
+        raise Invalid(f"`tl.dot` gives {dtype}{list(shape)} for `out_dtype={out_dtype}`, but `acc` is {describe(acc)}")
+
+    rows = b.cast(b.reshape(input, (*left, 1)), dtype)
+    columns = b.cast(b.reshape(other, (*right[:-2], 1, *right[-2:])), dtype)
+    products = b.emit(Primitive.MULTIPLY, dtype, (*left, right[-1]), (rows, columns))
+    result = _fold(b, "sum", products, len(left) - 1)
+    return result if acc is None else b.map(Primitive.ADD, acc, result)

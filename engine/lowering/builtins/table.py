@@ -1,0 +1,55 @@
+"""The table of builtins. An entry takes the Builder, then the arguments under Triton's own names."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from formalera.engine.errors import Invalid, Unsupported
+from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.values import Value
+
+_Entry = TypeVar("_Entry", bound=Callable[..., Value])
+_TABLE: dict[str, Callable[..., Value]] = {}
+_COMPILE_TIME: set[str] = set()
+
+
+def builtin(*names: str, method: bool = False, compile_time: bool = False) -> Callable[[_Entry], _Entry]:
+    """With `method`, `tl.f(x, ...)` is also `x.f(...)`. With `compile_time`, constexpr functions may call it."""
+
+    def register(entry: _Entry) -> _Entry:
+        methods = [name.replace("tl.", "tensor.") for name in names if method and name.startswith("tl.")]
+        for name in (*names, *methods):
+            if name in _TABLE:
+                raise ValueError(f"the builtin {name} is registered twice")
+            _TABLE[name] = entry
+        if compile_time:
+            _COMPILE_TIME.update(names)
+        return entry
+
+    return register
+
+
+def is_modelled(name: str) -> bool:
+    """Whether a call of the builtin lowers, be it to an opaque value."""
+    return name in _TABLE
+
+
+def is_compile_time(name: str) -> bool:
+    return name in _COMPILE_TIME
+
+
+def call(b: Builder, name: str, positional: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+    entry = _TABLE.get(name)
+    if entry is None:
+        raise Unsupported(f"`{name}` is not modelled")
+    try:
+        return entry(b, *positional, **keywords)
+    except TypeError:
+        # Binding is slow, so it only tells a kernel's wrong call from a fault in the entry.
+        try:
+            inspect.signature(entry).bind(b, *positional, **keywords)
+        except TypeError as error:
+            raise Invalid(f"wrong arguments for `{name}`: {error}") from None
+        raise
