@@ -39,6 +39,11 @@ _PYTHON: dict[str, Callable[[Value, Value], Value]] = {
     "min": min,
     "max": max,
 }
+_PREFIX: dict[str, Callable[[Value], Value]] = {
+    "+": operator.pos,
+    "-": operator.neg,
+    "~": lambda n: -1 - operator.index(n),
+}
 _INTEGERS: dict[str, Callable[[Term, Term], Term]] = {
     **{symbol: _PYTHON[symbol] for symbol in ("+", "-", "*", "//", "%", "<", "<=", ">", ">=")},
     "&": lambda x, y: integers.bitwise("and", x, y),
@@ -98,7 +103,7 @@ def unary(b: Builder, symbol: str, x: Value) -> Value:
     if not isinstance(x, NUMBERS):
         raise mismatch("a number", x)
     if not isinstance(x, Term):
-        return python({"+": operator.pos, "-": operator.neg, "~": lambda n: -1 - operator.index(n)}[symbol], x)
+        return python(_PREFIX[symbol], x)
     if symbol == "+":
         return as_term(x)
     if x.sort is Sort.REAL:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -240,27 +241,39 @@ def _connect(b: Builder, operands: Iterable[Value], conjunction: bool) -> Value:
     return result if guard is None else Unsettled(result, guard.condition)
 
 
+@contextmanager
+def guarded_by(test: Value) -> Iterator[None]:
+    """Where a test is a constexpr, only one arm has to compile."""
+    try:
+        yield
+    except Invalid:
+        if isinstance(test, Unsettled):
+            raise test.split() from None
+        raise
+
+
 @_rule(ast.IfExp)
 def _ternary(frame: Frame, node: ast.IfExp) -> Value:
     b, test = frame.b, evaluate(frame, node.test)
     chosen = condition(frame, test)
     if isinstance(chosen, bool):
         return evaluate(frame, node.body if chosen else node.orelse)
-    blocks, values, all_runtime, outer = [], [], True, frame.scope
-    frame.scope = dict(outer)
-    for arm in (node.body, node.orelse):
-        with b.block() as block:
-            value = evaluate(frame, arm)
-            all_runtime &= isinstance(value, RUNTIME)
-            values.append(value if isinstance(value, Pointer) else b.tile(value))
-        blocks.append(tuple(block))
-    if frame.scope != outer:
-        raise Unsupported("an assignment inside a runtime conditional expression is not modelled")
-    frame.scope = outer
+    blocks, values, all_runtime, scope = [], [], True, dict(frame.scope)
     merges: list[Merge] = []
-    result = merge(b, "a conditional expression", values[0], values[1], merges)
+    with guarded_by(test):
+        for arm in (node.body, node.orelse):
+            with b.block() as block:
+                value = evaluate(frame, arm)
+                all_runtime &= isinstance(value, RUNTIME)
+                values.append(value if isinstance(value, Pointer) else b.tile(value))
+            blocks.append(tuple(block))
+        result = merge(b, "a conditional expression", values[0], values[1], merges)
+    if frame.scope != scope:
+        raise Unsupported("an assignment inside a runtime conditional expression is not modelled")
     b.statements.append(Branch(chosen, blocks[0], blocks[1], tuple(merges), b.location))
-    return Unsettled(result, test.condition) if isinstance(test, Unsettled) and not all_runtime else result
+    if all_runtime or not isinstance(test, Unsettled):
+        return result
+    return Unsettled(result, test.condition)
 
 
 def merge(b: Builder, what: str, then: Value, otherwise: Value, merges: list[Merge]) -> Value:

@@ -189,9 +189,7 @@ def _loss(b: Builder, name: str, initial: Value, entry: Value, last: Value) -> P
     # After `previous = current` both before the loop and inside it, `previous` seems not to.
     pairs = zip(registers(last), registers(initial), strict=True)
     if registers(last) != registers(entry) and all(_is_copy(b, new, old, set()) for new, old in pairs):
-        return Poison(
-            f"the loop on line {line} sets it to a variable that starts as the same value, so Triton drops it"
-        )
+        return Poison(f"the loop on line {line} sets it to a name with the same first value, which Triton misses")
     return None
 
 

@@ -16,6 +16,7 @@ class Rules:
     ordered_cat: bool
     dot_follows_accumulator: bool  # `out_dtype` defaults to the dtype of `acc`, not to f32.
     block_pointers: bool
+    strict_block_pointers: bool  # Their offsets are i32, and a store through one casts nothing.
     weak_literals_everywhere: bool  # In comparisons, minimum, maximum, clamp and fma, as in arithmetic.
     widens_bf16: bool  # minimum, maximum, clamp, argmax and scans compute bf16 in f32.
     widens_cumprod: bool
@@ -36,6 +37,7 @@ def rules_of(release: tuple[int, int]) -> Rules:
         ordered_cat=release >= (3, 7),
         dot_follows_accumulator=release >= (3, 8),
         block_pointers=release < (3, 9),
+        strict_block_pointers=release < (3, 8),
         weak_literals_everywhere=release >= (3, 9),
         widens_bf16=release < (3, 9),
         widens_cumprod=release >= (3, 9),

@@ -10,7 +10,7 @@ from formalera.domains.budget import check_deadline
 from formalera.domains.primitives import Branch, Merge, Register, Return
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import operators
-from formalera.engine.lowering.expressions import bind, condition, evaluate, merge, symbol
+from formalera.engine.lowering.expressions import bind, condition, evaluate, guarded_by, merge, symbol
 from formalera.engine.lowering.frame import Frame, as_runtime
 from formalera.engine.lowering.values import NUMBERS, Poison, Unsettled, Value, registers, require_alike, with_registers
 from formalera.engine.plan import Builtin
@@ -146,12 +146,8 @@ def _if(frame: Frame, node: ast.If) -> bool:
         return run(frame, node.body if chosen else node.orelse)
     guard = test if isinstance(test, Unsettled) else None
     frame.guard = frame.guard or guard
-    try:
+    with guarded_by(test):
         return _branch(frame, node, chosen, guard)
-    except Invalid:
-        if guard is None:
-            raise
-        raise guard.split() from None  # Where the test is a constexpr, only one arm has to compile.
 
 
 def _branch(frame: Frame, node: ast.If, test: Register, guard: Unsettled | None) -> bool:

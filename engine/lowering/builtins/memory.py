@@ -122,7 +122,8 @@ def store(
 ) -> None:
     if isinstance(pointer, Window) and not pointer.is_descriptor and mask is None:
         tile = b.tile(value)
-        if tile.shape not in ((), pointer.tile) or tile.dtype != pointer.base.element:
+        matches = tile.shape in ((), pointer.tile) and tile.dtype == pointer.base.element
+        if b.rules.strict_block_pointers and not matches:
             raise Invalid(f"cannot store {describe(tile)} through {describe(pointer)}")
         pointers, inside = spread(b, pointer, pointer.corner, _checked_axes(b, pointer, boundary_check))
         write(b, pointers, tile, inside)

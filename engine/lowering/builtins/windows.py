@@ -31,6 +31,11 @@ def _scalars(b: Builder, values: Value, rank: int, dtype: DType, strict: bool = 
     return tuple(b.cast(operators.convert(b, item, dtype), I64) for item in items)
 
 
+def _block_offsets(b: Builder, offsets: Value, rank: int) -> tuple[Register, ...]:
+    strict = b.rules.strict_block_pointers
+    return _scalars(b, offsets, rank, I32 if strict else I64, strict)
+
+
 def _base(value: Value) -> Pointer:
     if not isinstance(value, Pointer) or value.offset.shape:
         raise mismatch("one pointer", value)
@@ -55,14 +60,14 @@ def make_block_ptr(
         raise mismatch(f"an order of {rank} axes", order)
     if _base(base).element.kind == "bool":
         raise Unsupported("a block pointer to bools is not modelled")
-    corner = _scalars(b, offsets, rank, I32, strict=True)
+    corner = _block_offsets(b, offsets, rank)
     return Window(base, _scalars(b, shape, rank, I64), _scalars(b, strides, rank, I64), corner, tile)
 
 
 @builtin("tl.advance", method=True)
 def advance(b: Builder, base: Value, offsets: Value) -> Value:
     window = _window(base, descriptor=False)
-    steps = _scalars(b, offsets, len(window.tile), I32, strict=True)
+    steps = _block_offsets(b, offsets, len(window.tile))
     return replace(window, corner=tuple(map(partial(b.map, Primitive.ADD), window.corner, steps)))
 
 
