@@ -24,11 +24,14 @@ from formalera.domains import dtypes
 from formalera.domains.terms import Sort, Term, reals
 from formalera.engine import lowering
 from formalera.engine.plan import Argument, Builtin, Foreign, Function, Kernel, Parameter, View
+from formalera.frontends.interpreted import JIT_CLASSES, is_interpreted
+from formalera.frontends.memory import Address
+from formalera.frontends.recording import refuse
 from formalera.frontends.symbolic import SYMBOLIC, node_of
 
 _TRITON_FOLDER = str(Path(triton.__file__).parent)
 _DTYPES = {
-    **{name: dtypes.BOOL for name in ("int1", "i1", "u1")},
+    **dict.fromkeys(("int1", "i1", "u1"), dtypes.BOOL),
     **{name: dtypes.DTYPES[f"i{n}"] for n in (8, 16, 32, 64) for name in (f"int{n}", f"i{n}")},
     **{name: dtypes.DTYPES[f"u{n}"] for n in (8, 16, 32, 64) for name in (f"uint{n}", f"u{n}")},
     **{f"fp{n}": dtypes.DTYPES[f"f{n}"] for n in (16, 32, 64)},
@@ -51,7 +54,7 @@ def _is_original(value: Any, prefix: str) -> bool:
         return isinstance(value, BuiltinFunctionType | type) and value.__module__ in ("math", "builtins")
     if isinstance(value, type):
         return value.__module__.startswith("triton.")
-    if isinstance(value, JITFunction | ConstexprFunction):
+    if isinstance(value, JITFunction | ConstexprFunction) or is_interpreted(value):
         return _is_original(value.fn, prefix)
     if not isinstance(value, FunctionType) or not value.__code__.co_filename.startswith(_TRITON_FOLDER):
         return False
@@ -59,14 +62,14 @@ def _is_original(value: Any, prefix: str) -> bool:
 
 
 # By identity. The table keeps each object alive, and is built before any user's file is loaded.
-_BUILTINS: dict[int, tuple[str, Any, str | None]] = {
-    id(value): (f"{prefix}.{value.__name__}", value, getattr(value, "src", None))
+_BUILTINS: dict[int, tuple[str, Any]] = {
+    id(value): (f"{prefix}.{getattr(value, 'fn', value).__name__}", value)
     for prefix, module in reversed(_HOMES)
     for value in vars(module).values()
     if _is_original(value, prefix)
 }
 _BUILTINS.update(
-    (id(member), (f"tl.PropagateNan.{name}", member, None)) for name, member in tl.PropagateNan.__members__.items()
+    (id(member), (f"tl.PropagateNan.{name}", member)) for name, member in tl.PropagateNan.__members__.items()
 )
 
 
@@ -145,7 +148,7 @@ class Capture:
         compile_time = isinstance(function, ConstexprFunction)
         kernel = Kernel(function.__name__, function.src, file, line, _parameters(function), values, compile_time)
         if repr(self.kernels.setdefault(key, kernel)) != repr(kernel):
-            raise RuntimeError(f"the source or a global of `{kernel.name}` has changed since it was compiled")
+            refuse(f"keeps state: the source or a global of `{kernel.name}` changes between launches", "contract")
         self._content.append((kernel.source, kernel.parameters, values, [type(value) for value in found.values()]))
         return key
 
@@ -167,12 +170,16 @@ class Capture:
             return tuple(map(self.value, value))
         if type(value) is tl.dtype and value.name in _DTYPES:
             return _DTYPES[value.name]
-        name, _, source = _BUILTINS.get(id(value), (None, None, None))
-        if type(value) in (JITFunction, ConstexprFunction):
-            modelled = name is not None and source == value.src and lowering.is_modelled(name)
+        name, _ = _BUILTINS.get(id(value), (None, None))
+        if type(value) in (*JIT_CLASSES, ConstexprFunction):
+            modelled = name is not None and "".join(value.raw_src).endswith(value.src) and lowering.is_modelled(name)
             return Builtin(name) if name and modelled else Function(self.function(value))
         if name is not None:
             return Builtin(name)
+        if isinstance(value, tuple) and any(isinstance(item, (torch.Tensor, *SYMBOLIC)) for item in value):
+            refuse("a named tuple of tensors or sizes is not modelled")
+        if hasattr(value, "base") or isinstance(value, Address):
+            refuse(f"a kernel's argument of type {type(value).__name__} is not modelled")
         foreign = Foreign(f"{type(value).__name__} {getattr(value, '__name__', '')}".strip())
         self._content.append(foreign)
         return foreign

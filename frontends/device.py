@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from types import SimpleNamespace
@@ -87,17 +88,6 @@ def check_device(device: Any) -> None:
         refuse("a second GPU is not modelled")
 
 
-class _DeviceContext(AbstractContextManager[None]):
-    def __init__(self, device: Any) -> None:
-        check_device(device)
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        pass
-
-
 _STREAM = _Partial(cuda_stream=0, device=DEVICE, device_index=0, synchronize=_always(None))
 _DRIVER = _Partial(
     get_current_target=_query(TARGET),
@@ -116,8 +106,6 @@ _CUDA: dict[str, Any] = {
     "device_count": _always(1),
     "current_device": _always(0),
     "set_device": check_device,
-    "device": _DeviceContext,
-    "device_of": lambda tensor: _DeviceContext(None),
     "synchronize": _always(None),
     "empty_cache": _always(None),
     "current_stream": _always(_STREAM),
@@ -128,26 +116,44 @@ _CUDA: dict[str, Any] = {
 }
 
 
-def _while_standing_in(answer: Any, real: Any) -> Any:
-    """A module that keeps one of these past its import gets the real device back afterwards."""
+_ACCELERATOR: dict[str, Any] = {
+    **{name: _CUDA[name] for name in ("is_available", "device_count", "synchronize", "current_stream")},
+    "current_accelerator": _always(torch.device("cuda")),
+    "current_device_index": _always(0),
+}
+_DEVICE_CONTEXT: dict[str, Any] = {
+    "__init__": lambda context, device: check_device(device),
+    "__enter__": _always(None),
+    "__exit__": _always(False),
+}
 
-    @wraps(real, updated=())
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (answer if _STANDING_IN.get() else real)(*args, **kwargs)
 
-    return answer if isinstance(answer, type) else either
+def _answering(owner: Any, answers: Mapping[str, Any]) -> Iterator[Patch]:
+    """A module that keeps one of these functions past its import gets the real device back afterwards."""
+
+    def either(answer: Any, real: Any) -> Any:
+        return wraps(real)(lambda *args, **kwargs: (answer if _STANDING_IN.get() else real)(*args, **kwargs))
+
+    return ((owner, name, either(answer, getattr(owner, name))) for name, answer in answers.items())
 
 
 DEVICE_PATCHES: list[Patch] = [
-    *((torch.cuda, name, _while_standing_in(answer, getattr(torch.cuda, name))) for name, answer in _CUDA.items()),
+    *_answering(torch.cuda, _CUDA),
+    *_answering(torch.cuda.device, _DEVICE_CONTEXT),
     (driver, "_active", _DRIVER),
     (driver, "_default", _DRIVER),
 ]
-# These stay as they are during an import, where annotations name them.
+# Only while a function runs: at import these would send libraries looking for the real CUDA.
 CALL_PATCHES: list[Patch] = [
-    *((torch.cuda, name, _unmodelled("another stream")) for name in ("Stream", "stream", "set_stream")),
-    *((torch.cuda, name, _unmodelled("a CUDA graph")) for name in ("CUDAGraph", "graph")),
-    *((torch.cuda, name, _unmodelled(f"torch.cuda.{name}")) for name in ("Event", "mem_get_info", "_lazy_init")),
+    *_answering(torch.accelerator, _ACCELERATOR),
+    *_answering(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark"), _always(0))),
+    *_answering(torch.cuda, dict.fromkeys(("stream", "set_stream"), _unmodelled("another stream"))),
+    *_answering(torch.cuda, dict.fromkeys(("_lazy_init", "mem_get_info"), _unmodelled("this use of torch.cuda"))),
+    (torch.cuda.Stream, "__new__", _unmodelled("another stream")),
+    (torch.cuda.Event, "__new__", _unmodelled("a CUDA event")),
+    (torch.cuda.CUDAGraph, "__new__", _unmodelled("a CUDA graph")),
+    (torch.version, "cuda", torch.version.cuda or "12.8"),
+    (threading.Thread, "start", _unmodelled("another thread")),
 ]
 
 

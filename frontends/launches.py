@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction, MockTensor
+from triton.runtime.jit import JITFunction
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
@@ -19,13 +19,12 @@ from formalera.engine.plan import Argument, Compute, Launch, Variant
 from formalera.frontends import compiling, pruning
 from formalera.frontends.capture import Capture
 from formalera.frontends.guards import GUARDS
+from formalera.frontends.interpreted import JIT_CLASSES
 from formalera.frontends.memory import Memory, tensors_in
 from formalera.frontends.patching import Patch
 from formalera.frontends.python import Substitutions
-from formalera.frontends.recording import Recording, here, refuse
+from formalera.frontends.recording import Recording, describing, here, refuse
 from formalera.frontends.symbolic import holds, pinned, term_of
-
-INTERPRETED = "TRITON_INTERPRET was set when Triton or this kernel was imported; unset it to verify"
 
 
 class _Compiled:
@@ -68,7 +67,7 @@ class Launches:
     def _launch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
         check_deadline()
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
-        if type(function) is not JITFunction:
+        if type(function) not in JIT_CLASSES:
             refuse(f"a launch of a {type(function).__name__} is not modelled")
         for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
@@ -81,19 +80,17 @@ class Launches:
             for tensor in tensors_in(bound.arguments):
                 if tensor.is_cpu and not warmup:
                     refuse("a CPU tensor, or one from outside this call, as a kernel's argument is not modelled")
-            self.capture.begin()
-            key = self.capture.function(function)
-            arguments = tuple(self.capture.value(value) for value in bound.arguments.values())
-            for value in bound.arguments.values():
-                if hasattr(value, "base") or (
-                    hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor | MockTensor)
-                ):
-                    refuse(f"a {type(value).__name__} as a kernel's argument is not modelled")
+            with describing(f"`{function.__name__}`"):
+                self.capture.begin()
+                key = self.capture.function(function)
+                arguments = tuple(self.capture.value(value) for value in bound.arguments.values())
+            if not warmup and any(_is_pointer_like(value) for value in bound.arguments.values()):
+                refuse("a kernel's argument that only imitates a tensor is not modelled")
             self._compile(function, args, {**kwargs, **options}, arguments)
         if not warmup:
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
             launch = Launch(key, (Variant("", axes, arguments),), here())
-            (self._tuning.launches if self._tuning else self._recording.steps).append(launch)
+            (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
         return _Compiled()
 
     def _compile(self, function: Any, args: Any, kwargs: Any, arguments: tuple[Argument, ...]) -> None:
@@ -153,7 +150,8 @@ class Launches:
             raise skipped[0]
         if trials:
             preparation, launch = trials[0]
-            steps += [*preparation, self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch]
+            steps += preparation
+            self._recording.add(self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch)
         return _Compiled()
 
     def _tuned(self, tuner: Any, named: Mapping[str, Any], trials: Sequence[tuple[Any, Launch]]) -> Launch:
@@ -196,6 +194,12 @@ def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> N
 
     for parameter, argument in zip(function.params, arguments, strict=True):
         visit(argument, parameter.is_constexpr)
+
+
+def _is_pointer_like(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_pointer_like, value))
+    return hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor)
 
 
 def _label(config: Any) -> str:

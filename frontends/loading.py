@@ -7,11 +7,13 @@ import importlib.util
 import linecache
 import sys
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from formalera.frontends.device import stand_in_device
+from formalera.frontends.device import ASKED_AT_IMPORT, stand_in_device
 from formalera.frontends.patching import patched
+from formalera.frontends.recording import PLAIN_FOLDER
 
 _NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
 
@@ -31,7 +33,8 @@ def load_module(path: Path) -> ModuleType:
     _forget_neighbours()
     known = set(sys.modules)
     # Left on the path, since a wrapper may import a neighbour only when it is called.
-    for folder in dict.fromkeys((root, path.parent)):
+    folders = (root, path.parent)
+    for folder in folders:
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     try:
         # Bytecode is dated to the second, so it would hide a quick edit.
@@ -42,11 +45,12 @@ def load_module(path: Path) -> ModuleType:
             module.__file__, module.__package__ = str(path), package
             if name == package:
                 module.__path__ = [str(path.parent)]
+            ASKED_AT_IMPORT.discard(name)
             sys.modules[name] = module
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
             return module
     finally:
-        _NEIGHBOURS.update(name for name in sys.modules.keys() - known if _is_neighbour(name, root))
+        _NEIGHBOURS.update(name for name in sys.modules.keys() - known if _is_neighbour(name, folders))
 
 
 def _package(folder: Path, root: Path) -> str:
@@ -57,17 +61,18 @@ def _package(folder: Path, root: Path) -> str:
         if top not in sys.modules or str(root / top) in getattr(sys.modules[top], "__path__", ()):
             importlib.import_module(name)
             return name
-    name = f"_folder_{zlib.crc32(bytes(folder)):08x}"
+    name = f"{PLAIN_FOLDER}{zlib.crc32(bytes(folder)):08x}"
     package = sys.modules[name] = ModuleType(name)
     package.__path__ = [str(folder)]
     return name
 
 
-def _is_neighbour(name: str, root: Path) -> bool:
-    """Whether the module was found through `root`, and not through an environment that lies below it."""
-    file = Path(vars(sys.modules[name]).get("__file__") or "/") if sys.modules[name] else Path("/")
-    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return file.suffix == ".py" and file.is_relative_to(root) and not installed and not name.startswith("formalera")
+def _is_neighbour(name: str, folders: Sequence[Path]) -> bool:
+    """Whether the module was found through those folders, and not through an environment that lies below them."""
+    file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+    stem = file.parent if file.name == "__init__.py" else file.parent / file.stem
+    beside = any(stem == folder.joinpath(*name.split(".")) for folder in folders) or name.startswith(PLAIN_FOLDER)
+    return file.suffix == ".py" and beside and name.partition(".")[0] != "formalera"
 
 
 def _forget_neighbours() -> None:

@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from formalera.engine.plan import Compute
 from formalera.frontends import formulas, shapes
 from formalera.frontends.device import DEVICE, check_device
 from formalera.frontends.memory import Memory, tensors_in
 from formalera.frontends.python import real_type
-from formalera.frontends.recording import Recording, here, refuse
+from formalera.frontends.recording import Recording, describing, here, refuse
 from formalera.frontends.symbolic import pinned
 
 _META = torch.device("meta")
@@ -31,7 +32,11 @@ _ESCAPES = frozenset(
 )
 _MOVES_STORAGE = frozenset({"resize_", "resize_as_", "set_", "_resize_output_"})
 _ALLOCATES = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
-_ABOUT_THE_STAND_IN = re.compile(r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA", re.IGNORECASE)
+_ABOUT_THE_STAND_IN = re.compile(
+    r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA|not implemented|ZeroDivision", re.IGNORECASE
+)
+_TAKES_HOST_OPERANDS = frozenset({"_to_copy", "copy_", "index", "index_put", "index_put_"})
+_WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})  # Batch norm's schema hides these.
 _BODY_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
 
@@ -79,7 +84,15 @@ class AsCuda(TorchFunctionMode):
                     refuse(f"host code that reads a tensor's values (`{name}`) is not modelled")
                 if name in _ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
                     refuse(f"`{name}` of a tensor is not modelled")
-            return self._call(name, *_on_stand_in(name, func, args, kwargs))
+                if not kwargs and (answer := shapes.shortcut(name, *args)) is not None:
+                    return answer
+            steps = len(self._recording.steps)
+            result = self._call(name, *_on_stand_in(name, func, args, kwargs))
+            if torch.is_autocast_enabled("cuda") and any(
+                isinstance(step, Compute) and step.arithmetic for step in self._recording.steps[steps:]
+            ):
+                refuse("torch arithmetic under autocast is not modelled")
+            return result
 
     def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         steps = len(self._recording.steps)
@@ -149,11 +162,16 @@ class Writes(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
+            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+                with self:  # Inference mode hands these over whole.
+                    return func.decompose(*args, **kwargs)
             name, operands = func.overloadpacket.__name__, [*tensors_in((args, kwargs))]
             for tensor in operands:
                 if not tensor.is_meta and name != "lift_fresh" and tensor.untyped_storage()._cdata not in self._on_host:
                     refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
             if kwargs.get("device") == _META or any(tensor.is_meta for tensor in operands):
+                if name not in _TAKES_HOST_OPERANDS and any(t.dim() and not t.is_meta for t in operands):
+                    refuse(f"{func} on tensors of two devices is not modelled")
                 return self._on_device(func, name, args, kwargs)
             if torch.Tag.nondeterministic_seeded in func.tags:
                 refuse("random numbers on the host are not modelled")
@@ -170,11 +188,12 @@ class Writes(TorchDispatchMode):
             if not all(map(self._memory.owns, tensors_in(result))):
                 refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
             return result
+        if name == "_to_copy" and kwargs.get("device") not in (None, _META):
+            refuse("a copy from the device to the host is not modelled")
         parameters = func._schema.arguments
         given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
-        written = [
-            t for p in parameters if p.alias_info and p.alias_info.is_write for t in tensors_in(given.get(p.name))
-        ]
+        changed = {p.name for p in parameters if p.alias_info and p.alias_info.is_write} | _WRITTEN_UNDECLARED
+        written = [*tensors_in([value for parameter, value in given.items() if parameter in changed])]
         before = [self._memory.view(tensor) for tensor in written]
         result = shapes.run(func, args, kwargs)
         if before != [self._memory.view(tensor) for tensor in written]:
@@ -189,8 +208,7 @@ class Writes(TorchDispatchMode):
         if name not in _ALLOCATES:
             for target in (*written, *fresh):
                 alone = len(written) + len(fresh) == 1
-                step = formulas.compute(func, given, target, self._memory, here(), alone=alone)
-                if step.arithmetic and torch.is_autocast_enabled("cuda"):
-                    refuse("torch arithmetic under autocast is not modelled")
-                self._recording.steps.append(step)
+                with describing(func):
+                    step = formulas.compute(func, given, target, self._memory, here(), alone=alone)
+                self._recording.add(step)
         return result

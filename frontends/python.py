@@ -11,20 +11,23 @@ import math
 import operator
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 import triton
 
 from formalera.frontends.patching import ABSENT, Patch, exchange, patched
-from formalera.frontends.recording import Recording, here, is_users, package_of
-from formalera.frontends.symbolic import SYMBOLIC, holds, node_of, pinned, term_of, wrap
+from formalera.frontends.recording import ACTIVE, Recording, here, is_users, package_of, refuse
+from formalera.frontends.symbolic import SYMBOLIC, Node, holds, node_of, pinned, term_of, wrap
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
 _ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address)\b|'Node'")
 
 
@@ -35,10 +38,13 @@ def _bit_length(n: Any) -> int:
     return length
 
 
-def _substitute_type(real: type, convert: Callable[[Any], Any]) -> Any:
+def _substitute_type(real: type, convert: Callable[..., Any]) -> Any:
     class Substitute(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return convert(args[0]) if len(args) == 1 and not kwargs else real(*map(pinned, args), **kwargs)
+            if cls is not substitute:
+                refuse(f"a subclass of `{real.__name__}` that is defined during the call is not modelled")
+            special = args and not kwargs and (len(args) == 1 or real is range)
+            return convert(*args) if special else real(*args, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
             return _isinstance(value, real)
@@ -52,7 +58,23 @@ def _substitute_type(real: type, convert: Callable[[Any], Any]) -> Any:
         def __hash__(cls) -> int:
             return hash(real)
 
-    return Substitute(real.__name__, (real,), {"__module__": "builtins"})
+    attributes = {"__module__": "builtins", "__wrapped__": real, "dtype": numpy.dtype(real)}
+    substitute = Substitute(real.__name__, () if real is range else (real,), attributes)
+    return substitute
+
+
+def _range(*args: Any) -> Any:
+    """Relies on the number of trips, and not on the bounds."""
+    if not any(isinstance(arg, torch.SymInt) for arg in args):
+        return range(*args)
+    range(*(node_of(arg).hint for arg in args))  # Raises what Python would.
+    start, stop, step = (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]
+    step = pinned(step)
+    span = stop - start if step > 0 else start - stop
+    trips = pinned((span + abs(step) - 1) // abs(step)) if span > 0 else 0
+    if isinstance(start, torch.SymInt):
+        return tuple(start + trip * step for trip in range(trips))
+    return range(start, start + trips * step, step)
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -93,6 +115,7 @@ vars(_MATH).update(vars(math), **_MATH_FUNCTIONS)
 _TYPES = {
     "int": _substitute_type(int, lambda x: wrap(node_of(x).trunc()) if type(x) in _PLAIN else int(x)),
     "float": _substitute_type(float, lambda x: wrap(node_of(x).sym_float()) if type(x) in _PLAIN else float(x)),
+    "range": _substitute_type(range, _range),
     "type": _substitute_type(type, _type),
 }
 _SUBSTITUTES: dict[int, Any] = {
@@ -108,7 +131,7 @@ _SUBSTITUTES: dict[int, Any] = {
 
 def real_type(value: Any) -> Any:
     """Undoes the substitution of a type, for a library that is handed one."""
-    return value.__base__ if any(value is substitute for substitute in _TYPES.values()) else value
+    return value.__wrapped__ if any(value is substitute for substitute in _TYPES.values()) else value
 
 
 def _by_value(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,7 +147,20 @@ def _power_above(n: Any) -> Any:
     return _next_power_of_2(pinned(n))
 
 
+def _hold(number: Any, node: Node) -> None:
+    vars(number).update(node=node, call=ACTIVE.get())
+
+
+def _held(number: Any) -> Node:
+    """A number kept from an earlier call is right only at that call's sizes, so other sizes are traced anew."""
+    node: Node = vars(number)["node"]
+    if vars(number).get("call") not in (None, ACTIVE.get()):
+        node.value()
+    return node
+
+
 NUMBER_PATCHES: list[Patch] = [
+    *((kind, "node", property(_held, _hold)) for kind in SYMBOLIC),
     (torch.SymInt, "bit_length", _bit_length),
     (torch.SymInt, "__hash__", _by_value(hash)),
     (torch.SymInt, "__invert__", lambda n: -1 - n),
@@ -200,7 +236,8 @@ class Substitutions:
         """Sees each exception before the wrapper can catch it."""
         if event == "exception" and isinstance(argument[1], Exception):
             text = " ".join(part for part in argument[1].args if isinstance(part, str))
-            if _ABOUT_A_STAND_IN.search(text):
-                reason = f"this use of a size or an address is not modelled ({text.splitlines()[0]})"
+            raiser = [frame, *(inner for inner, _ in traceback.walk_tb(argument[2]))][-1].f_globals.get("__name__", "")
+            if _ABOUT_A_STAND_IN.search(text) or raiser.startswith(_NEED_A_GPU):
+                reason = f"this is not modelled on the stand-in device ({' '.join(text.split())[:160]})"
                 self._recording.note("unsupported", reason, here())
         return self._on_event

@@ -14,6 +14,7 @@ from typing import Any, Literal, NoReturn
 from formalera.domains.primitives import Location
 from formalera.engine.plan import Compute, Halt, Launch
 
+PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
 _NOT_USERS |= {"_frozen_importlib", "_frozen_importlib_external"}
 
@@ -22,9 +23,10 @@ class Halted(BaseException):
     """Ends the call. The Recording keeps the reason, so it does not help a wrapper to catch this."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Recording:
     entry: FrameType  # The frame that calls the host function.
+    most_steps: int
     steps: list[Launch | Compute] = field(default_factory=list)
     assumptions: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
@@ -34,6 +36,11 @@ class Recording:
     def note(self, kind: Literal["contract", "unsupported"], message: str, location: Location | None) -> None:
         """Only the first reason counts: what follows it is no longer the real program."""
         self.halt = self.halt or Halt(kind, message, location)
+
+    def add(self, step: Launch | Compute) -> None:
+        if len(self.steps) >= self.most_steps:
+            refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
+        self.steps.append(step)
 
     @contextmanager
     def running(self, *, host_code: bool) -> Iterator[None]:
@@ -52,17 +59,28 @@ def in_host_code() -> bool:
     return recording is None or recording.in_host_code
 
 
-def refuse(reason: str) -> NoReturn:
-    """Stops at a limit of the tracer."""
+def refuse(reason: str, kind: Literal["contract", "unsupported"] = "unsupported") -> NoReturn:
+    """Stops the call, by default at a limit of the tracer."""
     recording = ACTIVE.get()
     if recording is None:
         raise RuntimeError(reason)
-    recording.note("unsupported", reason, here())
+    recording.note(kind, reason, here())
     raise Halted
 
 
+@contextmanager
+def describing(what: object) -> Iterator[None]:
+    """An error in the tracer's own work is not the wrapper's fault, and is not for it to catch."""
+    try:
+        yield
+    except Exception as error:
+        refuse(f"{what} could not be described ({type(error).__name__}: {error})")
+
+
 def package_of(namespace: Mapping[str, Any]) -> str:
-    return str(namespace.get("__name__", "")).partition(".")[0]
+    """Files that share only a folder count as apart."""
+    name = str(namespace.get("__name__", ""))
+    return name if name.startswith(PLAIN_FOLDER) else name.partition(".")[0]
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.polyhedra import Facts, smallest_point
@@ -24,9 +24,12 @@ from formalera.frontends.guards import Guards
 MOST_REGIONS = 200
 MOST_PINNED = 16  # Traces that each hold for one value of a size, before the rest is only sampled.
 MOST_SAMPLES = 48
+MOST_STEPS = 4096  # In one Plan.
+_MOST_SAMPLED_STEPS = 64  # A loop on the host makes a Plan at a large size too long to be worth proving.
 _FEW_VALUES = 64  # A size with no more values than this is worth tracing at every one.
 
 Point = dict[Term, int]
+_Cell = tuple[tuple[int, ...], int, Term]  # Its smallest point, a tie-breaker, and its condition.
 
 
 def _tidy(condition: Term) -> Term:
@@ -45,12 +48,12 @@ def _tidy(condition: Term) -> Term:
 
 
 class Cover:
-    def __init__(self, signature: Signature, trace_at: Callable[[Guards], Plan]) -> None:
+    def __init__(self, signature: Signature, trace_at: Callable[[Guards, int], Plan]) -> None:
         self._sizes, self._trace_at = signature.sizes, trace_at
         self._domain = Facts.of(signature.domain)
         self._decided: dict[Term, bool | None] = {}
         self._plans: list[Plan] = []
-        self._cells: list[tuple[tuple[int, ...], int, Term]] = []  # A heap, by smallest point.
+        self._cells: list[_Cell] = []  # A heap.
         self._pointless: list[Term] = []  # Neither shown empty nor found to hold a point.
         self._serial = count()
         self._pinned: list[set[Term]] = []
@@ -59,7 +62,7 @@ class Cover:
     def run(self) -> Trace:
         while self._cells and len(self._plans) < MOST_REGIONS and len(self._pinned) < MOST_PINNED:
             values, _, cell = heapq.heappop(self._cells)
-            self._visit(cell, dict(zip(self._sizes, values, strict=True)))
+            self._keep(cell, *self._trace(dict(zip(self._sizes, values, strict=True)), MOST_STEPS))
         if self._cells and not any(plan.halt for plan in self._plans):
             self._sample()
         return Trace(tuple(self._plans), any_of([*self._pointless, *(cell for *_, cell in self._cells)]))
@@ -75,11 +78,14 @@ class Cover:
             heapq.heappush(self._cells, (tuple(point[size] for size in self._sizes), next(self._serial), cell))
         return True
 
-    def _visit(self, cell: Term, point: Point) -> None:
+    def _trace(self, point: Point, most_steps: int) -> tuple[Plan, Guards]:
         check_deadline()
         guards = Guards(self._domain, point, self._decided)
-        plan = self._trace_at(guards)
-        conditions = list(guards.conditions)
+        return self._trace_at(guards, most_steps), guards
+
+    def _keep(self, cell: Term, plan: Plan, guards: Guards) -> None:
+        """Takes the Plan's region out of the cell, and queues the rest."""
+        conditions, point = list(guards.conditions), guards.example
         if not evaluate(all_of([cell, *conditions]), point):
             raise AssertionError(f"the sizes {point} lie outside the region that was traced at them")
         for condition in conditions:
@@ -87,7 +93,10 @@ class Cover:
             if narrowed is not cell and self._add(_tidy(cell & ~condition)):
                 cell = narrowed
         self._plans.append(replace(plan, region=cell))
-        if many := {size for size in guards.pinned if self._span(size) > _FEW_VALUES}:
+        # Ordinary branches single out the first few values too.
+        suspects = guards.pinned | {size for size, value in point.items() if value > 4}
+        single = {size for size in suspects if Facts.of(cell).proves(equal(size, point[size]))}
+        if many := {size for size in single if self._span(size) > _FEW_VALUES}:
             self._pinned.append(many)
 
     def _span(self, size: Term) -> float:
@@ -95,17 +104,21 @@ class Cover:
         return float(bounds.hi - bounds.lo + 1)
 
     def _sample(self) -> None:
-        budget = len(self._plans) + MOST_SAMPLES
-        for wanted in self._boundaries():
-            for entry in self._cells:
-                check_deadline()
-                if len(self._plans) == budget:
-                    return
-                point = smallest_point(entry[2] & wanted, self._sizes)
-                if point is not None:
-                    self._cells.remove(entry)
-                    self._visit(entry[2], point)
-                    break
+        most_steps = max(_MOST_SAMPLED_STEPS, *(len(plan.steps) for plan in self._plans))
+        found = (hit for wanted in self._boundaries() for hit in self._find(wanted))
+        for entry, point in islice(found, MOST_SAMPLES):
+            plan, guards = self._trace(point, most_steps)
+            if plan.halt is None or plan.halt.kind == "contract":
+                self._cells.remove(entry)
+                self._keep(entry[2], plan, guards)
+
+    def _find(self, wanted: Term) -> list[tuple[_Cell, Point]]:
+        """The first cell that has such a point, if any does."""
+        for entry in self._cells:
+            check_deadline()
+            if (point := smallest_point(entry[2] & wanted, self._sizes)) is not None:
+                return [(entry, {size: point[size] for size in self._sizes})]
+        return []
 
     def _boundaries(self) -> Iterator[Term]:
         """Where faults tend to be: the largest sizes, and powers of two with their neighbours."""

@@ -7,12 +7,13 @@ every size, so the commonest cases, in which that changes nothing, are answered 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import torch
 
-from formalera.domains.terms import ONE, Term, all_of, equal
+from formalera.domains.terms import ONE, ZERO, Term, all_of, equal
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends import layouts
 from formalera.frontends.memory import strided, tensors_in
@@ -47,6 +48,41 @@ def _view(func: Any, tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor
     return tensor.as_strided([*map(number_for, sizes)], [*map(number_for, _row_major(sizes))], tensor.storage_offset())
 
 
+def _following(sizes: Sequence[Term], operands: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
+    """A result without gaps, its dimensions in the order of the operands' strides, as TensorIterator sorts them."""
+    if not holds(all_of(size >= 1 for size in sizes)):
+        return None
+    if all(map(_is_plain, operands)):
+        return strided(sizes, _row_major(sizes), dtype)
+    aligned = []
+    for own, strides in map(_layout, operands):
+        pairs = zip(own, strides, sizes[len(sizes) - len(own) :], strict=True)
+        aligned.append(
+            [ZERO] * (len(sizes) - len(own)) + [s if holds(equal(n, full)) else ZERO for n, s, full in pairs]
+        )
+
+    def is_outer(a: int, b: int) -> bool | None:
+        for strides in aligned:
+            if holds(equal(strides[a], 0) | equal(strides[b], 0)):
+                continue
+            if holds(strides[a] < strides[b]):
+                return False
+            if holds((strides[a] > strides[b]) | (sizes[a] > sizes[b])):
+                return True
+        return None
+
+    inner_first = list(reversed(range(len(sizes))))
+    for moving in range(1, len(sizes)):
+        for place in reversed(range(moving)):
+            outer = is_outer(inner_first[place], inner_first[moving])
+            if outer is False:
+                break
+            if outer:
+                inner_first[place], inner_first[moving], moving = inner_first[moving], inner_first[place], place
+    inside = {d: multiply_out(sizes[e] for e in inner_first[:place]) for place, d in enumerate(inner_first)}
+    return strided(sizes, [inside[d] for d in range(len(sizes))], dtype)
+
+
 def _like(func: Any, tensor: torch.Tensor, *fill: Any, **options: Any) -> torch.Tensor | None:
     sizes, strides = _layout(tensor)
     wanted = options.get("memory_format") or torch.preserve_format
@@ -54,8 +90,10 @@ def _like(func: Any, tensor: torch.Tensor, *fill: Any, **options: Any) -> torch.
         return None
     if wanted == torch.contiguous_format and holds(all_of(size >= 1 for size in sizes)):
         strides = _row_major(sizes)
-    elif wanted != torch.preserve_format or layouts.memory_order(sizes, strides) is None:
+    elif wanted != torch.preserve_format:
         return None
+    elif not holds(layouts.dense(sizes, strides)):
+        return _following(sizes, [tensor], options.get("dtype") or tensor.dtype)
     return strided(sizes, strides, options.get("dtype") or tensor.dtype)
 
 
@@ -64,7 +102,7 @@ def _broadcast(a: Sequence[Term], b: Sequence[Term]) -> list[Term]:
     for m, n in zip([ONE] * (rank - len(a)) + [*a], [ONE] * (rank - len(b)) + [*b], strict=True):
         if m is not ONE and n is not ONE and not holds(equal(m, n)):
             if not holds(equal(m, 1) | equal(n, 1)):
-                raise RuntimeError(f"the sizes {node_of(number_for(m)).hint} and {number_for(n)} do not broadcast")
+                raise RuntimeError(f"the sizes {number_for(m)} and {number_for(n)} do not broadcast")
             m = ONE if holds(equal(m, 1)) else m
         sizes.append(n if m is ONE else m)
     return sizes
@@ -82,13 +120,11 @@ def _pointwise(func: Any, *args: Any, **options: Any) -> torch.Tensor | None:
     in_place = func._schema.is_mutable
     if "out" in options or len(func._schema.returns) != 1 or any(t.dim() and not t.is_meta for t in operands):
         return None
-    if not in_place and not all(map(_is_plain, operands)):
-        return None
     sizes = reduce(_broadcast, (_layout(tensor)[0] for tensor in operands))
     dtype = func(*map(_miniature, args), **{name: _miniature(value) for name, value in options.items()}).dtype
     if in_place:
         return args[0] if sizes == _layout(args[0])[0] else None
-    return strided(sizes, _row_major(sizes), dtype)
+    return _following(sizes, operands, dtype)
 
 
 def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, *blocking: Any) -> torch.Tensor | None:
@@ -107,10 +143,23 @@ _RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
 }
 
 
+def shortcut(name: str, tensor: torch.Tensor, *args: Any) -> Any:
+    """The answer of a method that tests the layout before it dispatches, or None to leave it to torch."""
+    if name == "is_contiguous" and not args:
+        return holds(layouts.contiguous(*_layout(tensor)))
+    if name == "contiguous" and not args and holds(layouts.contiguous(*_layout(tensor))):
+        return tensor
+    if name == "reshape" and _is_plain(tensor) and all(isinstance(n, int | torch.SymInt | Sequence) for n in args):
+        with suppress(RuntimeError):  # torch will raise it again, in its own words.
+            return tensor.view(*args)
+    return None
+
+
 def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rule = _RULES.get(func) or (_pointwise if torch.Tag.pointwise in func.tags else None)
     result = rule(func, *args, **kwargs) if rule else None
     if result is not None:
         return result
-    with torch._C._EnablePythonDispatcher():
+    # Views get the very code that runs on a GPU. Most other rules take symbolic sizes only in Python.
+    with torch._C._DisablePythonDispatcher() if func.is_view else torch._C._EnablePythonDispatcher():
         return func(*args, **kwargs)

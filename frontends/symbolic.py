@@ -162,6 +162,9 @@ class Node:
         quotient, remainder = polynomials.divide(self.term, other.term)
         if remainder is ZERO:
             return Node(value, quotient if operation is operator.floordiv else ZERO)
+        # torch's shape rules order strides by taking remainders. A branch keeps that linear.
+        if other.term.free and not in_host_code() and holds((self.term >= 0) & (self.term < other.term)):
+            return Node(0) if operation is operator.floordiv else self
         return Node(value, operation(self.term, other.term))
 
     def _extreme(self, other: Node, greatest: bool) -> Node:
@@ -180,7 +183,7 @@ class Node:
             n, d = self.ratio
             # A quotient of such integers is never rounded onto or across a whole number.
             if all(c.guard_bool() for c in (n.ge(Node(0)), n.lt(Node(_EXACT)), d.gt(Node(0)), d.lt(Node(_EXACT)))):
-                return (n.add(d).sub(Node(1)) if rounding is math.ceil else n).int_floordiv(d)
+                return (n.add(d).add(Node(-1)) if rounding is math.ceil else n).int_floordiv(d)
         return Node(self._step(rounding))
 
     def float_truediv(self, other: Node) -> Node:
@@ -263,6 +266,12 @@ class Node:
         guards = GUARDS.get()
         return Node(bool(evaluate(condition, guards.example if guards else {})), condition)
 
+    def mul(self, other: Node) -> Node:
+        return self._arithmetic(other, operator.mul, reals.multiply)
+
+    def int_floordiv(self, other: Node) -> Node:
+        return self._divide(other, operator.floordiv)
+
     def add(self, other: Node) -> Node:
         return self._arithmetic(other, operator.add, reals.add)
 
@@ -274,8 +283,7 @@ class Node:
     pos, is_symbolic, int_truediv, truediv, pow = clone, has_hint, float_truediv, float_truediv, float_pow
     is_int, is_float, is_bool = partialmethod(_is, int), partialmethod(_is, float), partialmethod(_is, bool)
     sub = partialmethod(_arithmetic, operation=operator.sub, on_reals=reals.subtract)
-    mul = partialmethod(_arithmetic, operation=operator.mul, on_reals=reals.multiply)
-    floordiv = int_floordiv = partialmethod(_divide, operation=operator.floordiv)
+    floordiv = int_floordiv
     mod = partialmethod(_divide, operation=operator.mod)
     sym_and = and_ = partialmethod(_integer, on_values=operator.and_, on_terms=operator.and_)
     sym_or = or_ = partialmethod(_integer, on_values=operator.or_, on_terms=operator.or_)

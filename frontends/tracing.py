@@ -8,28 +8,28 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.jit import JITFunction
 
 from formalera.domains.dtypes import BF16
 from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, const, substitute, var
 from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
 from formalera.engine.signature import Signature, Tensor, Value
-from formalera.frontends import device
+from formalera.frontends import crosscheck, device, interpreted
 from formalera.frontends.compiling import RELEASE
 from formalera.frontends.guards import GUARDS, Guards
-from formalera.frontends.launches import INTERPRETED, Launches
-from formalera.frontends.memory import TORCH_DTYPES, Memory, Storage, storage_of, strided, tensors_in
+from formalera.frontends.launches import Launches
+from formalera.frontends.memory import TORCH_DTYPES, Memory, Storage, storage_of, strided
 from formalera.frontends.operations import AsCuda, Writes
-from formalera.frontends.patching import Patch, patched
+from formalera.frontends.patching import patched
 from formalera.frontends.python import Substitutions
 from formalera.frontends.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.regions import Cover
@@ -40,8 +40,13 @@ _ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 
 def trace(function: Callable[..., Any], signature: Signature) -> Trace:
     """Plans that say what `function` does, region by region, over the signature's domain."""
-    with _ONE_AT_A_TIME, device.stand_in_device():
+    with _ONE_AT_A_TIME, device.stand_in_device(), interpreted.as_compiled(), _uncompiled():
         return Cover(signature, _Tracer(function, signature).plan).run()
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Makes `torch.compile` run the function as written."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class _Tracer:
@@ -49,29 +54,31 @@ class _Tracer:
         self._function, self._signature = function, signature
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
 
-    def plan(self, guards: Guards) -> Plan:
+    def plan(self, guards: Guards, most_steps: int) -> Plan:
         # In a context of its own, so that what it sets (Triton's allocator, say) does not outlive it.
-        return contextvars.copy_context().run(self._plan, guards)
+        return contextvars.copy_context().run(self._plan, guards, most_steps)
 
-    def _plan(self, guards: Guards) -> Plan:
+    def _plan(self, guards: Guards, most_steps: int) -> Plan:
+        """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model."""
         GUARDS.set(guards)
-        inputs = self._inputs(lambda term: term)
-        plan, raised = self._call(guards, *inputs)
-        if raised:
-            constants = {size: const(value) for size, value in guards.example.items()}
-            plain, _ = self._call(guards, *self._inputs(lambda term: substitute(term, constants)))
-            if plain.halt and plain.halt.kind == "contract":
-                return replace(plan, halt=plain.halt)
-            assert plan.halt is not None
-            reason = f"it {plan.halt.message}, but only when its sizes are symbolic or it is first called"
-            return replace(plan, halt=Halt("unsupported", reason, plan.halt.location))
-        if plan.halt:
+        call, inputs = partial(self._call, guards, most_steps), self._inputs(lambda term: term)
+        plan, raised = call(*inputs)
+        if plan.halt and not raised:
             return plan
-        again, _ = self._call(guards, *inputs)
-        if _behaviour(again) != _behaviour(plan):
+        if not raised and not crosscheck.repeats(plan, call(*inputs)[0]):
             message = "keeps state: a second call on the same tensors does something else"
             return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
-        return plan
+        constants = {size: const(value) for size, value in guards.example.items()}
+        GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
+        plain, _ = call(*self._inputs(lambda term: substitute(term, constants)))
+        if raised and plain.halt and plain.halt.kind == "contract":
+            return replace(plan, halt=plain.halt)
+        if not raised and crosscheck.agree_at(guards.example, plan, plain):
+            return plan
+        message = "behaves differently when its sizes are symbolic, or keeps state"
+        if plan.halt:
+            return replace(plan, halt=Halt("unsupported", f"{message}: it {plan.halt.message}", plan.halt.location))
+        return replace(plan, outputs=(), halt=Halt("unsupported", message, self._definition()))
 
     def _inputs(self, at: Callable[[Term], Term]) -> tuple[list[Any], list[Storage]]:
         arguments, storages = [], []
@@ -83,19 +90,20 @@ class _Tracer:
                 storages.append(storage_of(arguments[-1], p))
         return arguments, storages
 
-    def _call(self, guards: Guards, arguments: Sequence[Any], inputs: Sequence[Storage]) -> tuple[Plan, bool]:
+    def _call(
+        self, guards: Guards, most_steps: int, arguments: Sequence[Any], inputs: Sequence[Storage]
+    ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
-        recording = Recording(sys._getframe())
+        recording = Recording(sys._getframe(), most_steps)
         memory, substitutions = Memory(recording, inputs), Substitutions(recording)
         launches = Launches(recording, memory, substitutions)
         outputs, raised = [], False
         token = ACTIVE.set(recording)
         try:
             with ExitStack() as stack:
-                if not isinstance(tl.sum, JITFunction) or triton.knobs.runtime.interpret:
-                    recording.note("unsupported", INTERPRETED, self._definition())
-                    raise Halted
-                stack.enter_context(patched([*device.CALL_PATCHES, *launches.patches(), *_host_patches()]))
+                if interpreted.left_patched():
+                    refuse("Triton's interpreter has run in this process and left `tl` patched; verify in another one")
+                stack.enter_context(patched([*device.CALL_PATCHES, *launches.patches()]))
                 stack.enter_context(Writes(recording, memory))
                 stack.enter_context(AsCuda(recording, memory))
                 stack.enter_context(substitutions.installed())
@@ -146,22 +154,14 @@ def _constants(kernel: Kernel) -> str:
     return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
 
 
-def _behaviour(plan: Plan) -> tuple[Any, ...]:
-    # By their text, in which NaN equals itself and 1 differs from 1.0.
-    return repr(plan.steps), plan.buffers, plan.outputs, plan.halt
-
-
-def _host_patches() -> list[Patch]:
-    patches: list[Patch] = [(threading.Thread, "start", lambda thread: refuse("another thread is not modelled"))]
-    if interpreter := sys.modules.get("triton.runtime.interpreter"):
-        patches.append((interpreter.InterpretedFunction, "run", lambda *args, **kwargs: refuse(INTERPRETED)))
-    return patches
-
-
 def _returned(result: Any) -> Iterator[torch.Tensor]:
     if dataclasses.is_dataclass(result):
         result = [getattr(result, field.name) for field in dataclasses.fields(result)]
-    return tensors_in(result)
+    if isinstance(result, list | tuple | Mapping):
+        for item in result.values() if isinstance(result, Mapping) else result:
+            yield from _returned(item)
+    elif isinstance(result, torch.Tensor):
+        yield result
 
 
 def _origin(error: BaseException) -> Location | None:
