@@ -1,0 +1,166 @@
+"""Runs a Plan step by step, for each choice of autotune configs, with the checks on each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Block
+from formalera.domains.terms import TRUE, Term, any_of, reals
+from formalera.engine.checks.races import check_races
+from formalera.engine.checks.safety import check_events, check_grid
+from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.errors import Invalid, Split, Unsupported
+from formalera.engine.interpreter.events import READ, Access, Barrier, Event
+from formalera.engine.interpreter.symbolic import overtakes, run_launch
+from formalera.engine.interpreter.torch_steps import run_compute
+from formalera.engine.lowering import lower
+from formalera.engine.memory import Blur, Memory, Piece, generic_element
+from formalera.engine.plan import Compute, Launch, Plan, Variant
+from formalera.engine.replay import Stage
+from formalera.engine.signature import Signature
+from formalera.engine.witnesses.scene import Setting
+
+_MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
+
+
+@dataclass(frozen=True, slots=True)
+class Analysis:
+    """The state after some steps of a Plan, for some sizes and one config of each launch."""
+
+    plan: Plan
+    signature: Signature
+    facts: Facts
+    memory: Memory
+    stages: tuple[Stage, ...] = ()
+    accesses: tuple[tuple[Access, ...], ...] = ()  # Of each stage.
+    suspicions: tuple[Suspicion, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    stopped: Doubt | None = None  # Why it did not reach the end of the Plan.
+
+    @property
+    def label(self) -> str:
+        return "; ".join(stage.variant.label for stage in self.stages if stage.variant and stage.variant.label)
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.signature, self.memory.buffers, self.stages, self.accesses)
+
+    def noting(self, notes: Iterable[Suspicion | str]) -> Analysis:
+        found = list(notes)
+        return replace(
+            self,
+            suspicions=self.suspicions + tuple(note for note in found if isinstance(note, Suspicion)),
+            assumptions=self.assumptions + tuple(note for note in found if isinstance(note, str)),
+        )
+
+
+def _pieces(state: Analysis, events: Sequence[Event]) -> dict[Access, Piece]:
+    writes = [event for event in events if isinstance(event, Access) and event.kind != READ]
+    tensors = [state.memory.buffers[write.buffer] for write in writes]
+    return {
+        write: Piece(state.facts, write, tensor, generic_element(tensor), (len(state.stages), write.site.order))
+        for write, tensor in zip(writes, tensors, strict=True)
+    }
+
+
+def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis:
+    index, facts, memory = len(state.stages), state.facts, state.memory
+    accesses, pieces = tuple(event for event in events if isinstance(event, Access)), _pieces(state, events)
+    state = state.noting(check_events(facts, state.signature, memory, index, events))
+    if stage.variant is not None:
+        state = state.noting(check_grid(facts, stage.variant.grid, stage.step.location))
+        barriers = [event.site for event in events if isinstance(event, Barrier)]
+        state = state.noting(check_races(facts, index, accesses, pieces, barriers))
+    for piece in pieces.values():
+        memory = memory.with_layer(piece)
+    # Layers stack in the order of the text, which a loop can reverse.
+    for late, early in permutations(pieces, 2):
+        if not (late.kind == early.kind in ("sum", "max", "min")) and overtakes(facts, late, early):
+            reason = "stores of different iterations overlap, which is not modelled"
+            cause = reals.Cause(reals.UNDEFINED, reason, late.site.location, (index, late.site.order))
+            memory = memory.with_layer(Blur(cause, pieces[late].tensor, pieces[late].where & pieces[early].where))
+    return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
+
+
+def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tuple[Analysis, Block]]:
+    """The kernel, once for each case of the sizes in which it compiles differently."""
+    pending = [state.facts]
+    while pending:
+        facts = pending.pop()
+        try:
+            yield replace(state, facts=facts), lower(state.plan, launch, variant, state.memory.buffers, facts)
+        except Split as split:
+            sides = [facts.assume(side) for side in (~split.condition, split.condition)]
+            if facts in sides:
+                raise Unsupported("how this compiles depends on the sizes in a way that is not modelled", split.location) from None
+            pending += [side for side in sides if not side.is_empty()]
+
+
+def _after_trials(state: Analysis, launch: Launch) -> Analysis:
+    """The tuner may have run every config on these very buffers, so what any of them writes is spoilt."""
+    memory, index = state.memory, len(state.stages)
+    for buffer in launch.zeroed:
+        if buffer in memory.inputs or not (memory.is_blank(buffer) or memory.is_zero(state.facts, buffer)):
+            raise Unsupported(f"the tuner zeroes {buffer} on some calls only: zero it in the wrapper", launch.location)
+    passed = {view.buffer for view in launch.variants[0].arguments if hasattr(view, "buffer")}
+    exposed = {b for b in passed - launch.zeroed - launch.restored if not memory.is_blank(b)}
+    # An input that may not change is reported as such if it does.
+    exposed -= memory.inputs - state.signature.mutable
+    spoilt: dict[str, list[Term]] = {}
+    for variant in launch.variants if exposed else ():
+        for case, program in _lowered(state, launch, variant):
+            events = run_launch(program, variant.grid, case.facts, memory, index)
+            for write, piece in _pieces(case, events).items():
+                if write.buffer in exposed:
+                    spoilt.setdefault(write.buffer, []).append(piece.where & (TRUE if case.facts is state.facts else case.facts.condition))
+    for number, (buffer, places) in enumerate(spoilt.items()):
+        reason = "what the autotuner's trial runs wrote is still there (see `restore_value` and `reset_to_zero`)"
+        cause = reals.Cause(reals.UNDEFINED, reason, launch.location, (index, -1 - number))
+        memory = memory.with_layer(Blur(cause, memory.buffers[buffer], any_of(places)))
+    return replace(state, memory=memory)
+
+
+def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
+    prefix = "Triton would refuse to compile this for some sizes: " if isinstance(error, Invalid) else ""
+    doubt = Doubt(prefix + error.reason, error.location or stage.step.location)
+    return replace(state, stages=(*state.stages, stage), stopped=doubt)
+
+
+def _step(state: Analysis, step: Launch | Compute) -> Iterator[Analysis]:
+    index = len(state.stages)
+    if isinstance(step, Compute):
+        listed = [f"torch computes {step.name}"] if step.arithmetic else []
+        yield _advance(state.noting(listed), Stage(step), run_compute(step, state.facts, state.memory, index))
+        return
+    tuned = None if len(step.variants) > 1 else state
+    for variant in step.variants:
+        try:
+            tuned = tuned or _after_trials(state, step)
+            for case, program in _lowered(tuned, step, variant):
+                events = run_launch(program, variant.grid, case.facts, case.memory, index)
+                yield _advance(case, Stage(step, variant, program), events)
+        except Unsupported as error:
+            yield _stopped(state, Stage(step, variant), error)
+
+
+def analyses(plan: Plan, signature: Signature) -> Iterator[Analysis]:
+    """Together, they cover every size of the Plan's region and every choice of configs."""
+    buffers = {tensor.name: tensor for tensor in (*signature.tensors, *plan.buffers)}
+    memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors))
+    start = Analysis(plan, signature, Facts.of(signature.domain & plan.region), memory, assumptions=plan.assumptions)
+
+    def explore(state: Analysis) -> Iterator[Analysis]:
+        if state.stopped or len(state.stages) == len(plan.steps):
+            yield state
+        else:
+            for successor in _step(state, plan.steps[len(state.stages)]):
+                yield from explore(successor)
+
+    for count, analysis in enumerate(explore(start)):
+        yield analysis
+        if count == _MAX_PATHS:
+            yield replace(start, stopped=Doubt(f"more than {_MAX_PATHS} combinations of configs and sizes", None))
+            return

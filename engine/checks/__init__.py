@@ -1,0 +1,1 @@
+"""The checks. Each proves its property, or yields a Suspicion that says where it might fail."""

@@ -1,0 +1,83 @@
+"""The tensors that a function returns: written, defined, of the right type, and equal to the spec."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from formalera.domains.normal.definedness import taint
+from formalera.domains.normal.equality import Comparison
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, any_of, equal, reals, select, substitute, within_box
+from formalera.domains.terms import var
+from formalera.domains.terms.core import subterms
+from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.terms.printing import show
+from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible, unmodelled_in
+from formalera.engine.memory import NEVER_WRITTEN, Memory
+from formalera.engine.plan import View
+from formalera.engine.spec import Output
+from formalera.engine.witnesses import confirm
+
+
+class Result:
+    """One returned tensor, at a generic element."""
+
+    def __init__(self, facts: Facts, memory: Memory, view: View, name: str, suspect: Location | None) -> None:
+        self.sizes, self.view, self.name, self.suspect = facts, view, name, suspect
+        self.dtype = memory.buffers[view.buffer].dtype
+        self.indices = tuple(var(f"${name}.{dim}") for dim in range(len(view.sizes)))
+        self.facts = facts.assume(within_box(self.indices, view.sizes))
+        value = memory.read_view(self.facts, view, self.indices)
+        self.value = self.facts.simplify(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
+        self.element = confirm.Element(name, view, self.indices)
+
+    def _thresholds(self) -> tuple[float, ...]:
+        """The constants that the kernel compares with, and values on both sides of each."""
+        sides = (side for t in subterms(self.value, "compare", "greatest") for side in t.args)
+        found = {float(evaluate(side, {})) for side in sides if side.op in ("const", "literal")}
+        return tuple(c * scale for c in sorted(found - {0.0})[:8] for scale in (1, 1.02, 0.98, 2, -1, -2))
+
+    def check_defined(self) -> Iterator[Suspicion]:
+        for cause in dict.fromkeys(t.data for t in subterms(self.value, "unknown")):
+            bad = self.facts.simplify(taint(self.value, cause))
+            if bad is FALSE or self.facts.proves(~bad):
+                continue
+            if cause is NEVER_WRITTEN:
+                kind, message, location = "COUNTEREXAMPLE", f"part of {self.name} is never written", self.suspect
+            else:
+                what = "an undefined value" if cause.kind == reals.UNMODELLED else cause.reason
+                kind, message, location = "UNSAFE", f"{what}, and that reaches {self.name}", cause.location
+            witness = partial(confirm.undefined_output, self.element, cause is NEVER_WRITTEN)
+            doubt = unmodelled_in(bad) or Doubt(f"could neither rule out nor reproduce: {message}", location)
+            condition = self.facts.condition & bad
+            yield Suspicion(kind, message, location, condition, witness, doubt, thresholds=self._thresholds())
+
+    def check_type(self, output: Output) -> Iterator[Suspicion]:
+        if self.dtype != output.dtype:
+            witness = partial(confirm.observed, TRUE, f"{self.name} is {self.dtype}, not {output.dtype}", ())
+            yield from unless_impossible(self.sizes, TRUE, "CONTRACT", f"wrong dtype of {self.name}", self.suspect, witness)
+        same_rank = len(output.sizes) == len(self.view.sizes)
+        differs = any_of(~equal(a, b) for a, b in zip(output.sizes, self.view.sizes, strict=True)) if same_rank else TRUE
+        expected = ", ".join(map(show, output.sizes))
+        witness = partial(confirm.observed, differs, f"{self.name} should have the shape ({expected}) and has", self.view.sizes)
+        yield from unless_impossible(self.sizes, differs, "CONTRACT", f"wrong shape of {self.name}", self.suspect, witness)
+
+    def check_value(self, output: Output) -> Iterator[Suspicion | str]:
+        """Yields the literals that it read as constants too."""
+        formula = substitute(output.formula, dict(zip(output.indices, self.indices, strict=True)))
+        comparison = Comparison(self.facts, self.value, formula)
+        for case in comparison.open_cases():
+            value = Facts.of(case.condition).simplify(self.value)
+            doubt = unmodelled_in(value) or Doubt(
+                f"{self.name} was not proved equal to the spec ({case.reason}), but no input was found on which it differs",
+                self.suspect,
+            )
+            witness = partial(confirm.wrong_value, self.element, formula)
+            message = f"wrong value of {self.name}"
+            yield Suspicion(
+                "COUNTEREXAMPLE", message, self.suspect, case.condition, witness, doubt, True, self._thresholds(), case.hint
+            )
+        for written, constant in comparison.literals.readings.items():
+            yield f"the literal {written!r} is read as exactly {show(constant)}"

@@ -1,0 +1,86 @@
+"""Races: two accesses to one element, one of them a write, in an order that nothing fixes.
+
+Programs run in any order. So do the lanes of one program, between barriers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import combinations_with_replacement
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
+from formalera.domains.terms.logic import conjuncts
+from formalera.engine.checks.suspicion import Suspicion, unless_impossible
+from formalera.engine.interpreter.events import READ, STORE, Access, Site, orderings, primed, same_element
+from formalera.engine.memory import Piece
+from formalera.engine.witnesses import confirm
+
+EQUAL_STORES = "overlapping stores write equal values"
+OWN_RELOAD = "a lane that reloads its own store with no barrier sees it"
+ATOMIC_ORDER = "float atomics may be applied in any order"
+
+
+def _unfenced(first: Access, second: Access, barriers: Sequence[Site]) -> Term:
+    """When a twin of `first` runs before `second` in one program, with no barrier sure to lie between."""
+
+    def runs_with(barrier: Site, site: Site) -> bool:
+        return set(conjuncts(barrier.path)) <= set(conjuncts(site.path))
+
+    after = [b for b in barriers if b.order > first.site.order and runs_with(b, first.site)]
+    before = [b for b in barriers if b.order < second.site.order and runs_with(b, second.site)]
+    *earlier_iteration, same_iteration = orderings(first.twin(same_program=True).site, second.site)
+    ways = [
+        way
+        for counter, way in zip(second.site.counters, earlier_iteration, strict=False)
+        if not any(counter in barrier.counters for barrier in after + before)
+    ]
+    fenced = any(first.site.order < barrier.order < second.site.order for barrier in after + before)
+    return any_of(ways) | (FALSE if fenced else same_iteration)
+
+
+def _equal_stores(a: Piece, b: Piece) -> bool:
+    if not (a.writers_agree and b.writers_agree):
+        return False
+    both = a.facts.assume(within_box(a.targets, a.tensor.sizes) & a.where & b.where)
+    return a is b or both.simplify(a.value) is both.simplify(b.value)
+
+
+def _conflicts(a: Access, b: Access, barriers: Sequence[Site]) -> Iterator[tuple[str, Term]]:
+    """Who may conflict, and when. In each condition, one of the two accesses is a twin."""
+    elsewhere = any_of(~equal(program, primed(program)) for program in a.programs)
+    yield "programs", elsewhere & same_element(a.twin(same_program=False), b)
+    for first, second in dict.fromkeys([(a, b), (b, a)]):
+        twin = first.twin(same_program=True)
+        one_lane = all_of(map(equal, twin.lanes, second.lanes)) if a.shape == b.shape else FALSE
+        together = all_of(map(equal, twin.site.counters, second.site.counters)) if a is b else FALSE
+        unordered = _unfenced(first, second, barriers) | together
+        yield "lanes", unordered & ~one_lane & same_element(twin, second)
+        if (first.kind, second.kind) == (STORE, READ):
+            yield "itself", unordered & one_lane & same_element(twin, second)
+
+
+def check_races(
+    facts: Facts, stage: int, accesses: Sequence[Access], pieces: Mapping[Access, Piece], barriers: Sequence[Site]
+) -> Iterator[Suspicion | str]:
+    """Yields the assumptions that it makes too."""
+    for a, b in combinations_with_replacement(accesses, 2):
+        if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and pieces[a].has_one_writer):
+            continue
+        if a.kind == b.kind and a.kind in ("sum", "max", "min"):
+            if a.kind == "sum" and pieces[a].tensor.dtype.is_float:
+                yield ATOMIC_ORDER
+            continue
+        write = b if b.kind != READ else a
+        for who, conflict in _conflicts(a, b, barriers):
+            if conflict is FALSE or facts.assume(conflict).is_empty():
+                continue
+            if who == "itself":
+                yield OWN_RELOAD
+            elif a.kind == b.kind == STORE and _equal_stores(pieces[a], pieces[b]):
+                yield EQUAL_STORES
+            else:
+                witness = partial(confirm.race, stage, a.site, b.site, who == "programs")
+                message = f"{who} race on {write.name}"
+                yield from unless_impossible(facts, conflict, "RACE", message, write.site.location, witness)

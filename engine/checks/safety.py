@@ -1,0 +1,106 @@
+"""Bounds, overflow, undefined addresses, compiler promises, grid limits and changed inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from formalera.domains.normal.definedness import taint
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
+from formalera.domains.terms import FALSE, TRUE, Term, all_of, within_box
+from formalera.domains.terms.core import BINDERS, unbind
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.engine.checks.suspicion import Suspicion, unless_impossible
+from formalera.engine.interpreter.events import READ, Access, Control, Event, Obligation
+from formalera.engine.memory import Memory
+from formalera.engine.signature import Signature, Tensor
+from formalera.engine.witnesses import confirm
+
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_MACHINE = frozenset({"wrap", "truncdiv", "truncmod"})
+
+
+def _is_element(tensor: Tensor, access: Access) -> Term:
+    inside = within_box([access.offset], [multiply_out(tensor.extents)])
+    return inside & (access.coordinates[-1] < tensor.sizes[-1]) if tensor.layout == "strided" else inside
+
+
+def check_bounds(facts: Facts, stage: int, access: Access, tensor: Tensor) -> Iterator[Suspicion]:
+    if tensor.sizes and facts.assume(access.where).proves(within_box(access.coordinates, tensor.sizes)):
+        return
+    message = f"out-of-bounds {'read' if access.kind == READ else 'write'} of {access.name}"
+    # An address that has gone wrong before it gets here is reported there.
+    sound = all_of(~bad for _, _, bad in _hazards(access.offset, TRUE))
+    bad = access.where & sound & ~_is_element(tensor, access)
+    witness = partial(confirm.violation, stage, access.site, "out-of-bounds")
+    yield from unless_impossible(facts, bad, "UNSAFE", message, access.site.location, witness)
+
+
+def _hazards(term: Term, where: Term) -> Iterator[tuple[str, str, Term]]:
+    """(violation, description, condition) for each machine operation that simplifying did not remove."""
+    if _MACHINE.isdisjoint(term.ops) or term.op in ("read", "unknown", "compare", "truncate"):
+        return
+    if term.op in BINDERS:
+        _, inside, body = unbind(term, where.free)
+        yield from _hazards(body, where & inside)
+        return
+    for position, arg in enumerate(term.args):
+        if term.op == "select" and position:
+            yield from _hazards(arg, where & (term.args[0] if position == 1 else ~term.args[0]))
+        elif term.op == "and":
+            yield from _hazards(arg, where & all_of(a for a in term.args if _MACHINE.isdisjoint(a.ops)))
+        else:
+            yield from _hazards(arg, where)
+    if term.op == "wrap":
+        (value,), (least, greatest) = term.args, term.data
+        description = f"{'int' if least else 'uint'}{(greatest - least).bit_length()} overflow"
+        yield "overflow", description, where & ((value < least) | (value > greatest))
+    elif term.op in _MACHINE:
+        n, d = term.args
+        yield "negative-division", "a division with a negative operand", where & ((n < 0) | (d < 0))
+        yield "undefined", "a division by zero", where & (d >= 0) & (d <= 0)
+
+
+def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspicion]:
+    site, undefined = control.site, ("undefined", "an undefined value", taint(control.term))
+    for violation, description, bad in dict.fromkeys((*_hazards(control.term, TRUE), undefined)):
+        if bad is not FALSE:
+            witness = partial(confirm.violation, stage, site, violation)
+            message = f"{description} reaches the {control.role}"
+            yield from unless_impossible(facts, control.where & bad, "UNSAFE", message, site.location, witness)
+
+
+def check_obligation(facts: Facts, stage: int, obligation: Obligation) -> Iterator[Suspicion]:
+    site, inside = obligation.site, facts.assume(obligation.where)
+    claim = inside.simplify(obligation.claim)
+    if not inside.proves(claim):
+        witness = partial(confirm.violation, stage, site, obligation.violation)
+        yield from unless_impossible(inside, ~claim, "UNSAFE", obligation.message, site.location, witness)
+
+
+def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iterator[Suspicion]:
+    legal = within_box(grid, [limit + 1 for limit in GRID_LIMITS]) & (multiply_out(grid) <= GRID_LIMITS[0])
+    if not facts.proves(legal):
+        witness = partial(confirm.observed, ~legal, "the grid is", grid)
+        yield from unless_impossible(facts, ~legal, "UNSAFE", "a grid past the device's limit", location, witness)
+
+
+def check_input_kept(facts: Facts, write: Access) -> Iterator[Suspicion]:
+    message, witness = f"changes the input {write.buffer}", partial(confirm.changed_input, write)
+    yield from unless_impossible(facts, write.where, "CONTRACT", message, write.site.location, witness)
+
+
+def check_events(
+    facts: Facts, signature: Signature, memory: Memory, stage: int, events: Iterable[Event]
+) -> Iterator[Suspicion]:
+    for event in events:
+        match event:
+            case Access():
+                yield from check_bounds(facts, stage, event, memory.buffers[event.buffer])
+                if event.kind != READ and event.buffer in memory.inputs - signature.mutable:
+                    yield from check_input_kept(facts, event)
+            case Control():
+                yield from check_control(facts, stage, event)
+            case Obligation():
+                yield from check_obligation(facts, stage, event)

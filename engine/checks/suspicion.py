@@ -1,0 +1,51 @@
+"""A property that was not proved. With a replayed witness it is a fault; without one, the verdict is UNKNOWN."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
+from formalera.domains.terms import Term, reals
+from formalera.domains.terms.core import subterms
+from formalera.engine.verdict import Kind
+from formalera.engine.witnesses.scene import Scene, Seen
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    reason: str
+    location: Location | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Suspicion:
+    kind: Kind
+    message: str
+    location: Location | None
+    condition: Term  # Covers every point at which the property fails.
+    confirm: Callable[[Scene], Seen | None]  # Looks for the fault in a concrete run.
+    doubt: Doubt  # What to report if no run shows it.
+    about_values: bool = False  # Then it may hold at points of the condition too.
+    thresholds: tuple[float, ...] = ()  # Input values worth trying,
+    hint: Mapping[Term, Fraction] = field(default_factory=dict)  # and values of single reads.
+
+    @property
+    def key(self) -> tuple[Kind, str, Location | None]:
+        return self.kind, self.message, self.location
+
+
+def unmodelled_in(*terms: Term) -> Doubt | None:
+    """Where precision was lost, if these terms depend on a value that is not modelled."""
+    causes = (t.data for term in terms for t in subterms(term, "unknown"))
+    return next((Doubt(c.reason, c.location) for c in causes if c.kind == reals.UNMODELLED), None)
+
+
+def unless_impossible(
+    facts: Facts, bad: Term, kind: Kind, message: str, location: Location | None, confirm: Callable[[Scene], Seen | None]
+) -> Iterator[Suspicion]:
+    if not facts.assume(bad).is_empty():
+        doubt = unmodelled_in(bad) or Doubt(f"could neither rule out nor reproduce: {message}", location)
+        yield Suspicion(kind, message, location, facts.condition & bad, confirm, doubt)

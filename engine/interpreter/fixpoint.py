@@ -1,0 +1,74 @@
+"""Runs a program in any domain. It sees nothing of the domain but its lattice and transfer functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, While
+from formalera.domains.protocol import Context, Domain, V
+
+_JOINS_BEFORE_WIDENING = 2
+
+
+class _Fixpoint(Generic[V]):
+    def __init__(self, domain: Domain[V], context: Context) -> None:
+        self.domain, self.context = domain, context
+        self.values: dict[Register, V] = {}
+        self.results: Sequence[Register] = ()  # Of the Call being run.
+
+    def get(self, register: Register) -> V:
+        return self.values.get(register, self.domain.bottom)
+
+    def op(self, op: Op) -> None:
+        if op.result is not None:
+            self.values[op.result] = self.domain.apply(self.context, op, [self.get(r) for r in op.operands])
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case Op():
+                    self.op(statement)
+                case Branch():
+                    self.block(statement.then)
+                    self.block(statement.otherwise)
+                    for merge in statement.merges:
+                        self.values[merge.result] = self.domain.join(self.get(merge.then), self.get(merge.otherwise))
+                case Loop() | While():
+                    self.loop(statement)
+                case Call():
+                    outer, self.results = self.results, statement.results
+                    self.values.update(dict.fromkeys(self.results, self.domain.bottom))
+                    self.block(statement.body)
+                    self.results = outer
+                case Return():
+                    for result, value in zip(self.results, statement.values, strict=False):
+                        self.values[result] = self.domain.join(self.get(result), self.get(value))
+
+    def loop(self, loop: Loop | While) -> None:
+        """Ascends with widening, then narrows once. The last run of the body sees the final invariant."""
+        domain = self.domain
+        if isinstance(loop, Loop):
+            self.op(Op(Primitive.COUNTER, loop.index, (loop.start, loop.stop, loop.step), None, loop.location))
+
+        def after(invariant: list[V]) -> list[V]:
+            check_deadline()
+            self.values.update(zip((c.current for c in loop.carried), invariant, strict=True))
+            self.block(loop.body if isinstance(loop, Loop) else loop.test + loop.body)
+            return [domain.join(self.get(c.initial), self.get(c.next)) for c in loop.carried]
+
+        invariant, rounds = [self.get(c.initial) for c in loop.carried], 0
+        while not all(map(domain.leq, reached := after(invariant), invariant)):
+            grow: Callable[[V, V], V] = domain.join if rounds < _JOINS_BEFORE_WIDENING else domain.widen
+            invariant, rounds = list(map(grow, invariant, reached)), rounds + 1
+        if not all(map(domain.leq, invariant, reached)):
+            after(reached)
+        self.values.update(zip((c.final for c in loop.carried), reached, strict=True))
+
+
+def interpret(domain: Domain[V], program: Block, context: Context) -> Mapping[Register, V]:
+    """A value for each register that covers every execution of it."""
+    run = _Fixpoint(domain, context)
+    run.block(program)
+    return run.values

@@ -1,0 +1,101 @@
+"""Closed forms of loop-carried variables.
+
+A recurrence gives `next` in terms of `current`, a placeholder for the variable at the start of
+iteration `counter`. Each solver in SOLVERS knows one kind, and answers None for the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from formalera.domains.terms import ZERO, Sort, Term, equal, reals, select, substitute
+from formalera.domains.terms.core import fresh, subterms
+
+
+@dataclass(frozen=True, slots=True)
+class Iterations:
+    """The first `count` iterations of a loop."""
+
+    count: Term
+    contains: Callable[[Term], Term]  # The same as 0 <= j < count, but perhaps plainer.
+
+
+ClosedForm = Callable[[Iterations], Term]  # The variable after those iterations.
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    sort: Sort
+    initial: Term
+    current: Term
+    next: Term
+    counter: Term
+    cause: reals.Cause  # Of the placeholder, in any lane.
+
+    def is_in(self, term: Term) -> bool:
+        return any(t.data == self.cause for t in subterms(term, "unknown"))
+
+    def folded(self, fold: Callable[..., Term], increment: Term, iterations: Iterations) -> Term:
+        (j,) = fresh(1, increment.free | iterations.count.free)
+        return fold([j], iterations.contains(j), substitute(increment, {self.counter: j}))
+
+
+def _increment(r: Recurrence, step: Term, current: Term, op: str, neutral: Term) -> Term | None:
+    """b, if `step` is op(current, b), perhaps in parts and under conditions, and b is free of the state."""
+    if step is current:
+        return neutral
+    flipped = current.op == "negative"
+    if step.op == "rounded" or (step.op == "negative" and step.args[0].op in ("select", "rounded") and flipped):
+        inner = step if step.op == "rounded" else step.args[0]
+        args = [a if a.sort is Sort.BOOL or inner is step else reals.negative(a) for a in inner.args]
+        return _increment(r, select(*args) if inner.op == "select" else args[0], current, op, neutral)
+    if step.op == "select" and not r.is_in(step.args[0]):
+        a, b = (_increment(r, arm, current, op, neutral) for arm in step.args[1:])
+        return None if a is None or b is None else select(step.args[0], a, b)
+    if step.op == op and len(step.args) == 2:
+        for state, addend in (step.args, step.args[::-1]):
+            if not r.is_in(addend) and (rest := _increment(r, state, current, op, neutral)) is not None:
+                return addend if rest is neutral else _COMBINE[op](rest, addend)
+    return None
+
+
+_COMBINE = {"add": reals.add, "greatest": reals.maximum}
+
+
+def integer_sum(r: Recurrence) -> ClosedForm | None:
+    """v += b. With b the same in every iteration, as for pointers, v is affine in the counter."""
+    if r.sort is not Sort.INT or r.is_in(increment := r.next - r.current):
+        return None
+    if r.counter not in increment.free:
+        return lambda done: r.initial + done.count * increment
+    return lambda done: r.initial + r.folded(lambda *parts: reals.total(*parts, Sort.INT), increment, done)
+
+
+def real_sum(r: Recurrence) -> ClosedForm | None:
+    """a = a + b(k)."""
+    increment = _increment(r, r.next, r.current, "add", ZERO) if r.sort is Sort.REAL else None
+    return None if increment is None else lambda done: reals.add(r.initial, r.folded(reals.total, increment, done))
+
+
+def real_extreme(r: Recurrence) -> ClosedForm | None:
+    """a = max(a, b(k)); or min, which is the maximum of the negatives."""
+    for sign in (lambda t: t, reals.negative) if r.sort is Sort.REAL else ():
+        b = _increment(r, sign(r.next), sign(r.current), "greatest", reals.MINUS_INFINITY)
+        if b is not None:
+            return lambda done: sign(reals.maximum(sign(r.initial), r.folded(reals.most, b, done)))  # noqa: B023
+    return None
+
+
+def last_value(r: Recurrence) -> ClosedForm | None:
+    """v = b(k), as when an iteration prefetches for the next."""
+    if r.is_in(r.next):
+        return None
+    return lambda done: select(equal(done.count, 0), r.initial, substitute(r.next, {r.counter: done.count - 1}))
+
+
+SOLVERS = (integer_sum, real_sum, real_extreme, last_value)
+
+
+def closed_form(recurrence: Recurrence) -> ClosedForm | None:
+    return next(filter(None, (solver(recurrence) for solver in SOLVERS)), None)

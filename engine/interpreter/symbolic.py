@@ -1,0 +1,271 @@
+"""Runs a launch in the symbolic domain, on a generic program, and records what it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.interval import EVERYTHING, Interval
+from formalera.domains.intervals import INTERVALS, machine_range
+from formalera.domains.normal.definedness import taint
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, Statement, While
+from formalera.domains.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
+from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
+from formalera.domains.terms.logic import conjuncts, exists
+from formalera.engine.interpreter import loops
+from formalera.engine.interpreter.events import (
+    READ,
+    STORE,
+    Access,
+    Barrier,
+    Control,
+    Event,
+    Obligation,
+    Site,
+    precedes,
+    same_element,
+)
+from formalera.engine.interpreter.fixpoint import interpret
+from formalera.engine.memory import Memory, Piece, coordinates, generic_element, uninitialised, unknown_value
+
+Grid = tuple[Term, Term, Term]
+
+
+@dataclass(frozen=True, slots=True)
+class _Whole:
+    """What holds throughout the launch, for a domain that runs first."""
+
+    grid: Grid
+    facts: Facts
+
+    def range_of(self, register: Register) -> Interval:
+        return machine_range(register, EVERYTHING)
+
+
+class Run:
+    def __init__(
+        self, program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, stale: frozenset[Statement]
+    ) -> None:
+        self.program, self.grid, self.sizes, self.memory, self.stage = program, grid, sizes, memory, stage
+        self.stale = stale  # Loads that may see a store of an earlier iteration.
+        axes = [axis for axis in range(3) if grid[axis] is not ONE]
+        self.programs = tuple(PROGRAMS[axis] for axis in axes)
+        self.path = within_box(self.programs, [grid[axis] for axis in axes])
+        self.facts = sizes.assume(self.path)
+        self.counters: tuple[Term, ...] = ()
+        self.values: dict[Register, Term] = {}
+        self.events: list[Event] = []
+        self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
+        self._order = {statement: order for order, statement in enumerate(_statements(program))}
+
+    @cached_property
+    def _ranges(self) -> Mapping[Register, Interval]:
+        return interpret(INTERVALS, self.program, _Whole(self.grid, self.sizes))
+
+    def range_of(self, register: Register) -> Interval:
+        found = machine_range(register, self._ranges[register])
+        return machine_range(register, EVERYTHING) if found.is_empty else found
+
+    @property
+    def scope(self) -> tuple[Term, ...]:
+        return self.programs + self.counters
+
+    def order_of(self, statement: Statement) -> int:
+        return self._order[statement]
+
+    def site(self, statement: Statement) -> Site:
+        return Site(statement, statement.location, self._order[statement], self.path, self.counters)
+
+    def assume(self, condition: Term) -> None:
+        self.path, self.facts = self.path & condition, self.facts.assume(condition)
+
+    @contextmanager
+    def inside(self, condition: Term, *counters: Term) -> Iterator[None]:
+        outer = self.path, self.facts, self.counters
+        self.assume(condition)
+        self.counters += counters
+        yield
+        self.path, self.facts, self.counters = outer
+
+    def unknown(
+        self, cause: reals.Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
+    ) -> Term:
+        """A name for a value that is top in the symbolic domain, within what the intervals found."""
+        value = unknown_value(cause, register.dtype, indices, tainted)
+        if bounded and register.dtype.is_integer:
+            span = self.range_of(register)
+            return integers.within(value.args[0], int(span.lo), int(span.hi))
+        return value
+
+    def control(self, statement: Statement, role: str, register: Register, where: Term = TRUE) -> Term:
+        """The exact value of a register that steers the kernel, simplified for `where`."""
+        term = self.facts.assume(where).simplify(exact(self, register, self.values[register]))
+        self.events.append(Control(self.site(statement), role, self.path & where, term))
+        return term
+
+    def oblige(self, statement: Statement, violation: str, message: str, where: Term, claim: Term) -> None:
+        self.events.append(Obligation(self.site(statement), violation, message, self.path & where, claim))
+
+    def block(self, block: Block) -> None:
+        """Afterwards the path is that of the programs that did not return."""
+        for statement in block:
+            if self.path is FALSE:
+                return
+            match statement:
+                case Op():
+                    self.op(statement)
+                case Branch():
+                    self.branch(statement)
+                case Loop():
+                    loops.counted_loop(self, statement)
+                case While():
+                    loops.while_loop(self, statement)
+                case Call():
+                    self.call(statement)
+                case Return():
+                    self._returns.append((self.path, [self.values[r] for r in statement.values]))
+                    self.assume(FALSE)
+
+    def _since(self, earlier: Term, path: Term) -> Term:
+        return all_of(set(conjuncts(path)) - set(conjuncts(earlier)))
+
+    def branch(self, branch: Branch) -> None:
+        condition = self.control(branch, "branch", branch.condition)
+        goes_on = []
+        for side, arm in ((condition, branch.then), (~condition, branch.otherwise)):
+            with self.inside(FALSE if self.facts.proves(~side) else side):
+                entry = self.path
+                self.block(arm)
+                goes_on.append(FALSE if self.path is FALSE else self._since(entry, self.path))
+        then, otherwise = goes_on
+        for merge in branch.merges if any_of(goes_on) is not FALSE else ():
+            a = self.values[merge.otherwise if then is FALSE else merge.then]
+            b = self.values[merge.then if otherwise is FALSE else merge.otherwise]
+            self.values[merge.result] = a if a is b else select(condition, a, b)
+        survives = select(condition, then, otherwise)
+        if not self.facts.proves(survives):
+            self.assume(survives)
+
+    def call(self, call: Call) -> None:
+        outer, self._returns = self._returns, []
+        with self.inside(TRUE):
+            self.block(call.body)
+        returns, self._returns = self._returns, outer
+        if not returns:  # The facts here are contradictory.
+            self.assume(FALSE)
+            return
+        for position, result in enumerate(call.results):
+            value = returns[-1][1][position]
+            for path, values in returns[:-1]:
+                value = select(self._since(self.path, path), values[position], value)
+            self.values[result] = value
+
+    def op(self, op: Op) -> None:
+        check_deadline()
+        if op.primitive in (Primitive.LOAD, Primitive.STORE, Primitive.ATOMIC):
+            self.access(op)
+        elif op.primitive is Primitive.BARRIER:
+            self.events.append(Barrier(self.site(op)))
+        elif op.primitive is Primitive.PROMISE:
+            tile, claim = in_tile(op.operands[0].shape), self.values[op.operands[0]]
+            self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", tile, claim)
+        elif op.result is not None:
+            value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
+            self.values[op.result] = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
+
+    def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:
+        """Any lane of an input may reach any lane of the result, unless the operation is elementwise."""
+        assert op.result is not None
+        what = op.attribute if op.primitive is Primitive.OPAQUE else f"this {op.primitive.name.lower()}"
+        reason = reason or f"the value of {what} is not modelled"
+        cause = reals.Cause(reals.UNMODELLED, reason, op.location, (self.stage, op.result.number))
+        taints = ((r.shape, taint(self.values[r])) for r in inputs)
+        tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
+        return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
+
+    def access(self, op: Op) -> None:
+        offset_register, mask_register, *data = op.operands
+        pointee, kind = op.attribute if op.primitive is Primitive.ATOMIC else (op.attribute, STORE)
+        shape, tensor = offset_register.shape, self.memory.buffers[pointee.buffer]
+        mask = self.control(op, "mask", mask_register, in_tile(shape))
+        active = in_tile(shape) & mask
+        offset = self.control(op, f"address in {pointee.parameter}", offset_register, active)
+        element = coordinates(self.facts.assume(active), tensor, offset)
+        given = exact(self, data[0], self.values[data[0]]) if data else None
+        variables, where = self.scope + lane_variables(shape), self.path & active
+        access = Access(
+            self.site(op), kind, tensor.name, pointee.parameter, shape, lanes(shape), variables, where, offset, element, ONE if given is None else given
+        )
+        if op.result is not None and op.primitive is Primitive.ATOMIC:
+            self.values[op.result] = self.unmodelled(op, (), "the value that an atomic returns depends on timing")
+        elif op.result is not None:
+            access = replace(access, kind=READ, value=self.loaded(op, access))
+            if given is None:
+                reason = f"a masked-off lane of {pointee.parameter} has no `other`"
+                cause = reals.Cause(reals.UNDEFINED, reason, op.location, (self.stage, op.result.number))
+                given = unknown_value(cause, tensor.dtype, self.scope + lanes(shape))
+            self.values[op.result] = select(mask, access.value, given)
+        self.events.append(access)
+
+    def loaded(self, op: Op, load: Access) -> Term:
+        """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
+        tensor = self.memory.buffers[load.buffer]
+        if op in self.stale:
+            # It may be undefined too, for all that is known.
+            reason = "this load may read what an earlier iteration stored, which is not modelled"
+            cause = reals.Cause(reals.UNDEFINED, reason, op.location, (self.stage, self._order[op]))
+            return unknown_value(cause, tensor.dtype, load.variables)
+        value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
+        for write in self.events:
+            if isinstance(write, Access) and write.buffer == load.buffer and write.kind != READ:
+                twin = write.twin(same_program=True)
+                earlier = replace(twin, where=twin.where & precedes(twin.site, load.site))
+                if not self.sizes.assume(same_element(earlier, load)).is_empty():
+                    serial = (self.stage, write.site.order, load.site.order)
+                    piece = Piece(self.sizes.assume(load.where), earlier, tensor, generic_element(tensor), serial)
+                    value = piece.over(value, load.coordinates)
+        return value
+
+
+def _statements(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        match statement:
+            case Branch():
+                yield from _statements(statement.then + statement.otherwise)
+            case While():
+                yield from _statements(statement.test + statement.body)
+            case Loop() | Call():
+                yield from _statements(statement.body)
+
+
+def overtakes(sizes: Facts, late: Access, early: Access) -> bool:
+    """Whether `late`, which is later in the text, may touch an element in an iteration before `early` does."""
+    if late.buffer != early.buffer or late.site.order <= early.site.order or late.kind == READ:
+        return False
+    twin = late.twin(same_program=True)
+    before = precedes(twin.site, early.site)
+    return before is not FALSE and not sizes.assume(before & same_element(twin, early)).is_empty()
+
+
+def run_launch(program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int) -> list[Event]:
+    """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
+    stale: frozenset[Statement] = frozenset()
+    while True:
+        run = Run(program, grid, sizes, memory, stage, stale)
+        run.block(program)
+        accesses = [event for event in run.events if isinstance(event, Access)]
+        writes = [access for access in accesses if access.kind != READ]
+
+        def is_stale(load: Access, writes: list[Access] = writes) -> bool:
+            seen = [w for w in writes if w.site.order < load.site.order and w.buffer == load.buffer]
+            return any(overtakes(sizes, write, early) for write in writes for early in (load, *seen))
+
+        found = {a.site.statement for a in accesses if a.kind == READ and a.site.statement and is_stale(a)}
+        if found <= stale:
+            return run.events
+        stale |= found

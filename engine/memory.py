@@ -1,0 +1,176 @@
+"""Memory as functions of the indices: each write defines a buffer piecewise, and a read substitutes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from formalera.domains.dtypes import DType
+from formalera.domains.normal.definedness import taint
+from formalera.domains.polyhedra import Facts, solve
+from formalera.domains.terms import FALSE, ZERO, Sort, Term, equal, integers, reals, select, substitute, var, within_box
+from formalera.domains.terms import core as terms
+from formalera.domains.terms.logic import exists
+from formalera.domains.terms.polynomials import add_up
+from formalera.engine.interpreter.events import STORE, Access
+from formalera.engine.plan import View
+from formalera.engine.signature import Tensor
+
+
+def coordinates(facts: Facts, tensor: Tensor, offset: Term) -> tuple[Term, ...]:
+    """The digits of an offset, in the mixed radix of the tensor's extents."""
+    digits, rest = {}, offset
+    for position, dim in reversed(list(enumerate(tensor.order))):
+        extent = tensor.extents[dim]
+        digits[dim] = facts.simplify(rest % extent) if position else rest
+        rest = facts.simplify(rest // extent) if position else rest
+    return tuple(digits[dim] for dim in range(len(tensor.sizes)))
+
+
+def offset_in(view: View, indices: Sequence[Term]) -> Term:
+    return view.offset + add_up(i * stride for i, stride in zip(indices, view.strides, strict=True))
+
+
+def generic_element(tensor: Tensor) -> tuple[Term, ...]:
+    return tuple(var(f"${dim}") for dim in range(len(tensor.sizes)))
+
+
+def unknown_value(cause: reals.Cause, dtype: DType, indices: Sequence[Term], tainted: Term = FALSE) -> Term:
+    """Any value of a dtype."""
+    if dtype.is_float:
+        return reals.unknown(cause, Sort.REAL, indices, tainted)
+    return _typed(reals.unknown(cause, Sort.INT, indices, tainted), dtype, *dtype.limits)
+
+
+def _typed(value: Term, dtype: DType, least: Term | int, greatest: Term | int) -> Term:
+    ranged = integers.within(value, least, greatest)
+    return ~equal(ranged, 0) if dtype.kind == "bool" else ranged
+
+
+def input_element(tensor: Tensor, indices: Sequence[Term]) -> Term:
+    if tensor.dtype.is_float:
+        return reals.read(tensor.name, indices)
+    declared = (tensor.contents.least, tensor.contents.greatest) if tensor.contents else tensor.dtype.limits
+    return _typed(reals.read(tensor.name, indices, Sort.INT), tensor.dtype, *declared)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one write does to the element `targets`."""
+
+    facts: Facts
+    write: Access
+    tensor: Tensor
+    targets: tuple[Term, ...]
+    serial: tuple[int, ...]  # Tells this piece from every other of the analysis.
+
+    @cached_property
+    def _solved(self) -> tuple[tuple[Term, ...], Term, Term]:
+        """(variables, where, value) of the points that write the element."""
+        facts = self.facts.assume(within_box(self.targets, self.tensor.sizes))
+        solution = solve(facts, self.write.variables, self.write.where, self.write.coordinates, self.targets)
+        where, value = facts.gist(solution.where), solution.apply(self.write.value)
+        return solution.leftover, where, facts.assume(where).simplify(value) if solution.leftover else value
+
+    @property
+    def has_one_writer(self) -> bool:
+        return not self._solved[0]
+
+    @property
+    def writers_agree(self) -> bool:
+        leftover, _, value = self._solved
+        return value.free.isdisjoint(leftover)
+
+    @property
+    def where(self) -> Term:
+        return exists(*self._solved[:2])
+
+    @property
+    def value(self) -> Term:
+        """For a store, what it leaves. For an atomic, all its contributions combined."""
+        leftover, where, value = self._solved
+        if self.write.kind == STORE and self.writers_agree:
+            return value
+        if self.tensor.dtype.is_float and self.write.kind in _ATOMICS:
+            return _ATOMICS[self.write.kind][0](leftover, where, value)
+        reason = "an element is written more than once" if self.write.kind == STORE else "this atomic is not modelled"
+        cause = reals.Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
+        return unknown_value(cause, self.tensor.dtype, self.targets, exists(leftover, where & taint(value)))
+
+    def over(self, old: Term, indices: Sequence[Term]) -> Term:
+        """The element `indices` after this write."""
+        names = dict(zip(self.targets, indices, strict=True))
+        where, value = substitute(self.where, names), substitute(self.value, names)
+        if self.write.kind == STORE:
+            return select(where, value, old)
+        # The atomic reads what was there, so it is to blame if that was never initialised.
+        blanks = [t for t in terms.subterms(old, "unknown") if t.data is NEVER_WRITTEN]
+        read = terms.replace(old, {t: reals.unknown(uninitialised(self.write), t.sort, t.args[1:]) for t in blanks})
+        if self.tensor.dtype.is_float and self.write.kind in _ATOMICS:
+            combined = _ATOMICS[self.write.kind][1](read, value)
+            return select(where, combined, old) if blanks else combined
+        cause = reals.Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
+        return select(where, unknown_value(cause, self.tensor.dtype, indices, taint(read) | taint(value)), old)
+
+
+def _least(variables: Sequence[Term], where: Term, body: Term) -> Term:
+    return reals.negative(reals.most(variables, where, reals.negative(body)))
+
+
+_ATOMICS: dict[str, tuple[Callable[[Sequence[Term], Term, Term], Term], Callable[[Term, Term], Term]]] = {
+    "sum": (reals.total, reals.add),
+    "max": (reals.most, reals.maximum),
+    "min": (_least, reals.minimum),
+}
+NEVER_WRITTEN = reals.Cause(reals.UNINITIALISED, "never written")
+
+
+def uninitialised(reader: Access) -> reals.Cause:
+    return reals.Cause(reals.UNINITIALISED, f"uninitialised read of {reader.name}", reader.site.location)
+
+
+@dataclass(frozen=True, slots=True)
+class Blur:
+    """Elements whose value is not known from here on."""
+
+    cause: reals.Cause
+    tensor: Tensor
+    where: Term  # Over the tensor's generic element.
+
+    def over(self, old: Term, indices: Sequence[Term]) -> Term:
+        where = substitute(self.where, dict(zip(generic_element(self.tensor), indices, strict=True)))
+        return select(where, unknown_value(self.cause, self.tensor.dtype, indices), old)
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """One version of every buffer."""
+
+    buffers: Mapping[str, Tensor]
+    inputs: frozenset[str]
+    layers: Mapping[str, tuple[Piece | Blur, ...]] = field(default_factory=dict)  # Oldest first.
+
+    def with_layer(self, layer: Piece | Blur) -> Memory:
+        name = layer.tensor.name
+        return replace(self, layers={**self.layers, name: (*self.layers.get(name, ()), layer)})
+
+    def is_blank(self, buffer: str) -> bool:
+        return buffer not in self.inputs and buffer not in self.layers
+
+    def read(self, buffer: str, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
+        """The element at in-bounds `indices`. `blame` is the cause to give if nothing has written it."""
+        tensor = self.buffers[buffer]
+        value = input_element(tensor, indices) if buffer in self.inputs else unknown_value(blame, tensor.dtype, indices)
+        for layer in self.layers.get(buffer, ()):
+            value = layer.over(value, indices)
+        return value
+
+    def read_view(self, facts: Facts, view: View, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
+        element = coordinates(facts, self.buffers[view.buffer], facts.simplify(offset_in(view, indices)))
+        return self.read(view.buffer, element, blame)
+
+    def is_zero(self, facts: Facts, buffer: str) -> bool:
+        tensor = self.buffers[buffer]
+        element = generic_element(tensor)
+        return facts.assume(within_box(element, tensor.sizes)).simplify(self.read(buffer, element)) is ZERO

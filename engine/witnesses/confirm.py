@@ -1,0 +1,159 @@
+"""Looks for one kind of fault in a concrete run. Only what these functions see is ever reported as FAILED."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.primitives import Primitive
+from formalera.domains.terms import ZERO, Term
+from formalera.domains.terms.evaluate import evaluate
+from formalera.engine import replay
+from formalera.engine.interpreter.events import Access, Site, program_at
+from formalera.engine.plan import View
+from formalera.engine.replay import Arithmetic, Pattern
+from formalera.engine.witnesses.scene import Scene, Seen
+
+_MARGIN = 16  # A gap must be this many times the spread between readings.
+_OTHER_READINGS = (Arithmetic(literals="rounded"), Arithmetic(literals="nudged"), Arithmetic(extended=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """The generic element of a returned tensor."""
+
+    name: str
+    view: View
+    indices: tuple[Term, ...]
+
+    def sample(self, scene: Scene) -> list[Any]:
+        """An open mesh that starts at the scene's element, with a few others that cost few programs."""
+        axes = []
+        for dim, (index, size) in enumerate(zip(self.indices, self.view.sizes, strict=True)):
+            n, own = evaluate(size, scene.sizes), scene.point.get(index, 0)
+            others = [*range(own, own + 8), *range(0, n, n // 8 + 1)] if dim == len(self.indices) - 1 else []
+            axes.append([i for i in dict.fromkeys([own, *others, n - 1]) if 0 <= i < n])
+        return list(np.ix_(*axes))
+
+    def label(self, mesh: Sequence[Any], position: tuple[int, ...]) -> str:
+        return f"{self.name}[{', '.join(str(axis.flat[p]) for axis, p in zip(mesh, position, strict=True))}]"
+
+
+def _first(flags: Any) -> tuple[int, ...] | None:
+    return tuple(map(int, np.argwhere(flags)[0])) if np.any(flags) else None
+
+
+def observed(condition: Term, text: str, terms: Sequence[Term], scene: Scene) -> Seen | None:
+    """A fault of the host code, which the sizes alone decide."""
+    values = ", ".join(str(evaluate(term, scene.sizes)) for term in terms)
+    return Seen(f"{text} ({values})" if terms else text) if evaluate(condition, scene.sizes) else None
+
+
+def violation(stage: int, site: Site, kind: str, scene: Scene) -> Seen | None:
+    if site.statement is None:
+        return None
+    run = scene.replay().run(stage, program_at(scene.point))
+    here = [v for v in run.violations if v.statement is site.statement]
+    found = next((v for v in here if v.kind == kind), None)
+    if found and kind == "negative-division":  # Truncating is well defined: it is a fault once it goes astray.
+        stray = next((v for v in run.violations if v.kind == "out-of-bounds"), None)
+        return Seen(f"{found.detail}; {stray.detail}", found.origin) if stray else None
+    return Seen(found.detail, found.origin) if found else None
+
+
+def changed_input(write: Access, scene: Scene) -> Seen | None:
+    tensor = scene.setting.buffers[write.buffer]
+    element = [np.array([evaluate(c, dict.fromkeys(c.free, 0) | {**scene.point}, scene.inputs.read)]) for c in write.coordinates]
+    view = View(tensor.name, ZERO, tensor.sizes, tensor.strides)
+    cells, before = scene.replay().read(view, element), scene.inputs.read(tensor.name, element)
+    if np.any(cells.undefined | cells.unmodelled) or np.allclose(cells.values, before, rtol=1e-6, atol=0):
+        return None
+    at = ", ".join(str(index[0]) for index in element)
+    return Seen(f"{tensor.name}[{at}] was {np.ravel(before)[0]:.6g} and is now {cells.values.flat[0]:.6g}")
+
+
+def _clash(a: replay.Access, b: replay.Access, *, other_lanes: bool) -> int | None:
+    """An offset that both touch, unless they only store equal values there."""
+    touched = [np.flatnonzero(access.active) for access in (a, b)]
+    offsets = [access.offsets.ravel()[lanes] for access, lanes in zip((a, b), touched, strict=True)]
+    for offset in np.intersect1d(*offsets)[:16]:
+        for i, j in product(*(lanes[at == offset][:16] for lanes, at in zip(touched, offsets, strict=True))):
+            if other_lanes and i == j and a.offsets.shape == b.offsets.shape:
+                continue
+            if a.op.primitive is b.op.primitive is Primitive.STORE:
+                assert a.values is not None and b.values is not None
+                unknown = any(x.unknown is not None and x.unknown.flat[k] for x, k in ((a, i), (b, j)))
+                if unknown or np.isclose(a.values.flat[i], b.values.flat[j], rtol=1e-6, atol=0, equal_nan=True):
+                    continue
+            return int(offset)
+    return None
+
+
+def race(stage: int, first: Site, second: Site, between_programs: bool, scene: Scene) -> Seen | None:
+    run, one = scene.replay().run, program_at(scene.point)
+    other = program_at(scene.point, twin=True) if between_programs else one
+    ours = [a for a in run(stage, other).accesses if a.op is first.statement]
+    theirs = [a for a in run(stage, one).accesses if a.op is second.statement]
+    for a, b in product(ours[:64], theirs[:64]):
+        if not between_programs:
+            early, late = sorted((a, b), key=lambda access: access.order)
+            # A store that needs the loaded value waits for it, which a replay cannot see.
+            if a.barriers != b.barriers or (early.op.primitive is Primitive.LOAD and late is not early):
+                continue
+        if (between_programs and one == other) or (offset := _clash(a, b, other_lanes=not between_programs)) is None:
+            continue
+        who = (f"program {other}", f"program {one}") if between_programs else (f"a lane of program {one}", "another")
+        verbs = ["reads" if access.op.primitive is Primitive.LOAD else "writes" for access in (a, b)]
+        lines = first.location.line, second.location.line
+        return Seen(f"{who[0]} {verbs[0]} offset {offset} on line {lines[0]}, and {who[1]} {verbs[1]} it on line {lines[1]}")
+    return None
+
+
+def undefined_output(element: Element, unwritten: bool, scene: Scene) -> Seen | None:
+    mesh = element.sample(scene)
+    cells = scene.replay().read(element.view, mesh)
+    position = _first(cells.unwritten if unwritten else cells.undefined & ~cells.unwritten)
+    if position is None:
+        return None
+    if unwritten:
+        return Seen(f"{element.label(mesh, position)} is never written")
+    origin = cells.origin(position)
+    return Seen(f"{element.label(mesh, position)} comes from {origin.cause}", origin.location) if origin else None
+
+
+def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
+    mesh = element.sample(scene)
+    values = {**scene.sizes, **dict(zip(element.indices, mesh, strict=True))}
+    cells = scene.replay().read(element.view, mesh)
+
+    def spec(real: Any) -> Any:
+        return np.broadcast_to(evaluate(formula, values, scene.inputs.read, real), cells.values.shape)
+
+    with np.errstate(all="ignore"):
+        ours, theirs = cells.values.astype(np.float64), spec(np.float64)
+        comparable = ~(cells.undefined | cells.unmodelled) & np.isfinite(theirs)
+        gap = np.abs(ours - theirs)
+        wrong = comparable & ~(gap <= 1e-9 * np.maximum(np.abs(ours), np.abs(theirs))) | (comparable & np.isinf(ours))
+        if not wrong.any():
+            return None
+        # What changes with the reading of a literal or with the precision of the replay is not evidence.
+        spread = np.abs(spec(np.longdouble) - theirs)
+        for arithmetic in _OTHER_READINGS:
+            again = scene.replay(arithmetic).read(element.view, mesh).values
+            wrong &= np.isfinite(again) == np.isfinite(ours)
+            spread = spread + np.abs(again - ours)
+        position = _first(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(scene.pattern)))
+    if position is None:
+        return None
+    digits = 6 if not gap[position] < 1e-4 * abs(theirs[position]) else 12
+    text = f"kernel {ours[position]:.{digits}g}, spec {theirs[position]:.{digits}g}"
+    return Seen(f"{element.label(mesh, position)}: {text}", cells.writer(position))
+
+
+def _is_moderate(pattern: Pattern) -> bool:
+    """Whether an infinity or a NaN in a replay is the kernel's own, and not `exp` leaving the range of floats."""
+    return pattern.shape != "heavy-tailed" and all(abs(pattern.scale * factor) <= 10 for factor in pattern.factors)

@@ -1,0 +1,96 @@
+"""How far a confirmed fault goes: a typical witness, a sweep over small sizes, and where it is absent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from formalera.domains.polyhedra import Facts, project
+from formalera.domains.terms import FALSE, TRUE, Term, all_of, any_of, const, equal, substitute
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.printing import show
+from formalera.engine.replay import PATTERNS
+from formalera.engine.witnesses.search import Evidence, Lead, Point
+
+_TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
+_SWEPT = 64  # Values in all, shared among the sizes.
+
+
+def typical(lead: Lead, minimal: Evidence) -> Evidence | None:
+    point = lead.grown(minimal.scene.point, lead.sizes, _TYPICAL)
+    if point is None or all(point[size] == value for size, value in minimal.scene.sizes.items()):
+        return None
+    return lead.attempt(point, PATTERNS[0]) or lead.attempt(point, minimal.scene.pattern)
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """One size takes small values while the others keep those of a witness."""
+
+    size: Term
+    held: Point
+    wrong: dict[int, bool]
+    cleared: list[int]  # Values that the proof left open and at which the replay saw no fault.
+
+    def __str__(self) -> str:
+        others = ", ".join(f"{show(size)}={value}" for size, value in self.held.items())
+        span = f"{show(self.size)} = {min(self.wrong)}..{max(self.wrong)}" + (f" at {others}" if others else "")
+        wrong = sum(self.wrong.values())
+        return f"swept {span}: {len(self.wrong) - wrong} correct, {wrong} wrong"
+
+
+def _point_with(lead: Lead, sizes: Point, like: Point) -> Point | None:
+    """A point of the lead at these sizes: the witness's own program and element, if those still do."""
+    try:
+        if lead.condition.ops.isdisjoint({"read", "unknown"}) and evaluate(lead.condition, {**like, **sizes}):
+            return {**like, **sizes}
+    except NotEvaluable:
+        pass
+    fixed = substitute(lead.condition, {size: const(value) for size, value in sizes.items()})
+    return None if fixed is FALSE else lead.point(all_of(equal(size, value) for size, value in sizes.items()))
+
+
+def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
+    scene = witness.scene
+    for size in scene.sizes:
+        held = {other: value for other, value in scene.sizes.items() if other is not size}
+        wrong, cleared = {}, []
+        for value in range(1, max(8, _SWEPT // len(scene.sizes)) + 1):
+            sizes = {**held, size: value}
+            if evaluate(scene.setting.signature.domain, sizes):
+                points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, scene.point))]
+                wrong[value] = any(lead.attempt(point, scene.pattern) for lead, point in points) or any(
+                    lead.at(point) for lead, point in points[:1] if value <= 4
+                )
+                cleared += [value] if points and not wrong[value] else []
+        if wrong:
+            yield Sweep(size, held, wrong, cleared)
+
+
+def _runs(size: Term, values: Sequence[int]) -> Term:
+    groups = ([value for _, value in run] for _, run in groupby(enumerate(values), lambda pair: pair[1] - pair[0]))
+    return any_of((size >= run[0]) & (size <= run[-1]) for run in groups)
+
+
+def only_when(leads: Sequence[Lead], swept: Sequence[Sweep]) -> tuple[str | None, bool]:
+    """The sizes at which the fault is absent, and whether it is proved to occur at all the others."""
+    signature = leads[0].setting.signature
+    domain, proved = Facts.of(signature.domain), True
+    shadows = []
+    for lead in leads:
+        # Leaving out what depends on data widens the set of suspect sizes.
+        plain = [part for part in conjuncts(lead.condition) if part.ops.isdisjoint({"read", "unknown"})]
+        proved &= len(plain) == len(conjuncts(lead.condition)) and not lead.suspicion.about_values
+        shadows.append(project(all_of(plain), signature.sizes))
+    if None in shadows:
+        return None, False
+    suspect = any_of(shadow for shadow in shadows if shadow is not None)
+    absent = project(signature.domain & ~suspect, signature.sizes)
+    if absent is None:
+        return None, False
+    options = [domain.gist(option) for option in (absent.args if absent.op == "or" else (absent,))]
+    options += [domain.gist(_runs(sweep.size, sweep.cleared)) for sweep in swept if sweep.cleared]
+    condition = any_of(option for option in options if option is not TRUE and not domain.proves(~option))
+    return "never" if condition is FALSE else show(condition), proved and not any(s.cleared for s in swept)

@@ -1,0 +1,78 @@
+"""One concrete call: sizes, inputs and the point at which a fault is expected."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
+from formalera.domains.symbolic import PROGRAMS
+from formalera.domains.terms import Term, const, substitute
+from formalera.engine.interpreter.events import READ, Access
+from formalera.engine.replay import Arithmetic, Inputs, Pattern, Pid, Replay, Stage
+from formalera.engine.signature import Signature, Tensor
+
+_MAX_WRITERS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What a replay runs."""
+
+    signature: Signature
+    buffers: Mapping[str, Tensor]
+    stages: tuple[Stage, ...]
+    accesses: tuple[tuple[Access, ...], ...]  # Of each stage that was analysed.
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """What a replay showed."""
+
+    text: str
+    suspect: Location | None = None  # If it is not the suspicion's.
+
+
+@dataclass(frozen=True)
+class Scene:
+    setting: Setting
+    point: Mapping[Term, int]  # The sizes, and the program or element to look at.
+    pattern: Pattern
+    overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
+    _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def sizes(self) -> dict[Term, int]:
+        return {size: self.point[size] for size in self.setting.signature.sizes}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
+
+    def replay(self, arithmetic: Arithmetic | None = None) -> Replay:
+        stages = self.setting.stages[: len(self.setting.accesses)]
+        return Replay(self.setting.buffers, stages, self.inputs, self.writers, arithmetic or Arithmetic())
+
+    def writers(self, stage: int, buffer: str, lo: int, hi: int) -> Iterable[Pid] | None:
+        """A box of programs around those that may write these offsets. It only picks what to run."""
+        if (key := (stage, buffer, lo, hi)) not in self._writers:
+            self._writers[key] = self._find_writers(*key)
+        return self._writers[key]
+
+    def _find_writers(self, stage: int, buffer: str, lo: int, hi: int) -> list[Pid] | None:
+        sizes = {size: const(value) for size, value in self.sizes.items()}
+        found: list[Pid] = []
+        for write in self.setting.accesses[stage]:
+            if write.buffer == buffer and write.kind != READ:
+                facts = Facts.of(substitute(write.where & (write.offset >= lo) & (write.offset <= hi), sizes))
+                spans = [facts.bounds(p if p in write.programs else const(0)) for p in PROGRAMS]
+                if facts.is_empty() or any(span.is_empty for span in spans):
+                    continue
+                if math.prod(span.hi - span.lo + 1 for span in spans) > _MAX_WRITERS:
+                    return None
+                found += [(x, y, z) for x, y, z in product(*(range(int(s.lo), int(s.hi) + 1) for s in spans))]
+        return found

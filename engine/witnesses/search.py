@@ -1,0 +1,104 @@
+"""Proposes sizes and inputs for a suspicion until a replay confirms it, smallest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from formalera.domains.polyhedra import Facts, smallest_point
+from formalera.domains.terms import TRUE, Term, all_of, equal
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.engine.checks.suspicion import Suspicion
+from formalera.engine.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
+from formalera.engine.witnesses.scene import Scene, Seen, Setting
+
+Point = Mapping[Term, int]
+_Overrides = dict[tuple[str, tuple[int, ...]], float | int]
+_GROWTH = (1, 2, 8, 70, 300)  # How far past the least sizes to look, where those hide a wrong value.
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    scene: Scene
+    seen: Seen
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(self.scene.sizes.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Lead:
+    """A suspicion, with what it takes to replay it."""
+
+    suspicion: Suspicion
+    setting: Setting
+    condition: Term
+    label: str  # Of the autotune configs.
+
+    @property
+    def sizes(self) -> tuple[Term, ...]:
+        return self.setting.signature.sizes
+
+    def point(self, further: Term = TRUE) -> Point | None:
+        return smallest_point(self.condition & further, self.sizes)
+
+    def attempt(self, point: Point, pattern: Pattern, hinted: bool = False) -> Evidence | None:
+        reads = {t.args[0]: value for t, value in point.items() if t.op == "within" and t.args[0].op == "read"}
+        chosen: Mapping[Term, float] = {**reads, **{t: float(v) for t, v in self.suspicion.hint.items() if hinted}}
+        try:
+            where = {read: tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args) for read in chosen}
+            scene = Scene(self.setting, point, pattern, {(read.data, where[read]): v for read, v in chosen.items()})
+            legal = evaluate(self.setting.signature.domain, scene.sizes) and scene.inputs.legal
+            seen = self.suspicion.confirm(scene) if legal else None
+        except (Inconclusive, NotEvaluable):  # No evidence either way: the suspicion stands.
+            return None
+        return Evidence(scene, seen) if seen else None
+
+    def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
+        suspicion = self.suspicion
+        if suspicion.kind == "UNSAFE" and self.condition.ops.isdisjoint({"read", "unknown"}):
+            yield PATTERNS[0], False  # No input value matters.
+            return
+        yield from ((pattern, False) for pattern in PATTERNS)
+        hinted = [float(value) for value in suspicion.hint.values()]
+        yield from [(PATTERNS[0], True)] if hinted else []
+        yield from ((constant_pattern(value), False) for value in dict.fromkeys((*suspicion.thresholds, *hinted[:4])))
+
+    def at(self, point: Point | None) -> Evidence | None:
+        attempts = (self.attempt(point, *choice) for choice in self._patterns()) if point is not None else iter(())
+        return next(filter(None, attempts), None)
+
+    def grown(self, least: Point, sizes: Sequence[Term], amount: int) -> Point | None:
+        """The least point with each of `sizes` larger by `amount`, as far as the condition allows."""
+        floor = TRUE
+        for size in sizes:
+            greatest = Facts.of(self.condition & floor).bounds(size).hi
+            floor &= size >= int(min(least[size] + amount, greatest)) if greatest >= least[size] else TRUE
+        return self.point(floor)
+
+    def smallest(self, least: Point) -> Evidence | None:
+        """`least` is the least point of the condition, which may hold more than the fault."""
+        if found := self.at(least):
+            return found
+        tried = [least]
+        plans = [([size], 1) for size in reversed(self.sizes)] + [(list(self.sizes), amount) for amount in _GROWTH]
+        for sizes, amount in plans:
+            point = self.grown(least, sizes, amount)
+            if point is not None and point not in tried:
+                tried.append(point)
+                if found := self.at(point):
+                    return self._shrunk(found, least)
+        return None
+
+    def _shrunk(self, found: Evidence, least: Point) -> Evidence:
+        """Bisects each size in turn, with the others held."""
+        for size in self.sizes:
+            lo = least[size]
+            while lo < (hi := found.scene.point[size]):
+                middle = min((lo + hi) // 2, 2 * lo)
+                held = all_of(equal(s, found.scene.point[s]) for s in self.sizes if s is not size)
+                point = self.point(held & (size >= middle) & (size < hi))
+                smaller = point and (self.attempt(point, found.scene.pattern) or self.attempt(point, PATTERNS[0]))
+                found, lo = (smaller, lo) if smaller else (found, middle + 1)
+        return found
