@@ -94,7 +94,8 @@ def _check_size(name: str, known: set[str]) -> None:
         raise UsageError(f"a tensor needs its dimensions, as in {name}[T,64]; {name}[] has none")
     if name not in known:
         hint = suggestion(name, [*sorted(known), "True", "False", "None"])
-        raise UsageError(f"{name} is neither a Python literal nor a size of a tensor{hint or '; quote a string'}")
+        hint = hint or f"; a string needs quotes of its own, as in --arg \"NAME='{name}'\""
+        raise UsageError(f"{name} is neither a Python literal nor a size of a tensor{hint}")
 
 
 def _check_declared(name: str, names: list[str]) -> None:
