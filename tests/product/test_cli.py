@@ -28,6 +28,7 @@ def test_the_rollouts_from_table_to_explanation(cli):
     assert run.out.endswith("0 passed · 3 failed · 0 unknown        run `formalera explain F-0001`\n")
 
     Path("rl_rollouts.py").unlink()
+    line, store = next(pair for pair in enumerate(ROLLOUTS.read_text().splitlines(), 1) if "* w," in pair[1])
     text = " ".join(cli("explain", "F-0001").out.split())
     for expected in (
         f"F-0001 COUNTEREXAMPLE rollout_0412_rmsnorm -> {NODE}",
@@ -36,8 +37,7 @@ def test_the_rollouts_from_table_to_explanation(cli):
         "witness (typical) T=",
         "correct only when never",
         "swept T = 1..64: 0 correct, 64 wrong",
-        "suspect rl_rollouts.py:21 tl.store(",
-        "* w, mask=mask)",
+        f"suspect rl_rollouts.py:{line} {store.strip()}",
     ):
         assert expected in text
 
