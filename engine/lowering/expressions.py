@@ -37,6 +37,8 @@ SYMBOLS: dict[type[ast.AST], str] = {
     **{ast.UAdd: "+", ast.USub: "-", ast.Invert: "~", ast.Not: "not"},
 }
 
+_PLAIN_PYTHON_ONLY = frozenset({"python.abs", "python.bool", "python.tuple"})
+
 _Rule = Callable[[Frame, Any], Value]
 _RULES: dict[type[ast.AST], _Rule] = {}
 
@@ -292,6 +294,8 @@ def _call(frame: Frame, node: ast.Call) -> Value:
     function = evaluate(frame, node.func)
     if frame.kernel.compile_time and isinstance(function, Builtin) and not table.is_compile_time(function.name):
         raise Invalid(f"a constexpr function cannot call `{function.name}`")
+    if not frame.kernel.compile_time and isinstance(function, Builtin) and function.name in _PLAIN_PYTHON_ONLY:
+        raise Invalid(f"`{function.name}` is not one of the builtins that a jit function can call")
     return call(frame.b, function, *arguments(frame, node))
 
 

@@ -14,6 +14,7 @@ OLDEST, NEWEST = (3, 6), (3, 9)
 class Rules:
     returns_constexprs: bool  # Otherwise a jit function returns a constexpr as a tensor.
     ordered_cat: bool
+    bare_annotations: bool  # `x: tl.constexpr` declares the next assignment. Otherwise it binds None.
     dot_follows_accumulator: bool  # `out_dtype` defaults to the dtype of `acc`, not to f32.
     block_pointers: bool
     strict_block_pointers: bool  # Their offsets are i32, and a store through one casts nothing.
@@ -35,6 +36,7 @@ def rules_of(release: tuple[int, int]) -> Rules:
     return Rules(
         returns_constexprs=release >= (3, 7),
         ordered_cat=release >= (3, 7),
+        bare_annotations=release >= (3, 8),
         dot_follows_accumulator=release >= (3, 8),
         block_pointers=release < (3, 9),
         strict_block_pointers=release < (3, 8),

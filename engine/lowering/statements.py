@@ -111,14 +111,14 @@ def _declare(frame: Frame, node: ast.AnnAssign) -> bool:
         raise Invalid(f"cannot assign to `{ast.unparse(node.target)}`")
     name = node.target.id
     is_constexpr = not frame.kernel.compile_time and evaluate(frame, node.annotation) == Builtin("tl.constexpr")
-    if node.value is None:
+    if node.value is None and (frame.b.rules.bare_annotations or frame.kernel.compile_time):
         (frame.constexprs.add if is_constexpr else frame.constexprs.discard)(name)
     elif not is_constexpr:
-        frame.assign(name, evaluate(frame, node.value))
+        frame.assign(name, node.value and evaluate(frame, node.value))
     elif name in frame.scope and not isinstance(frame.scope[name], Poison):
         raise Invalid(f"`{name}` is already defined, so it cannot be declared a constexpr")
     else:
-        frame.scope[name] = evaluate(frame, node.value)
+        frame.scope[name] = node.value and evaluate(frame, node.value)
     return False
 
 
