@@ -77,7 +77,7 @@ def least_value(term: Term) -> int | None:
 
 def integer(node: ast.expr) -> Term:
     term = _integer(node)
-    if any(abs(c) > _LARGEST_NUMBER for c in monomials(term).values()):
+    if any(abs(int(c)) > _LARGEST_NUMBER for c in monomials(term).values()):
         raise UsageError("a number is too large")
     return term
 

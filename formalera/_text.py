@@ -31,8 +31,8 @@ def _line(*parts: str | tuple[str, str]) -> Text:
 
 def report(outcome: Report) -> Iterator[Text]:
     yield from _table(outcome.results)
+    yield Text()
     for result in outcome.results:
-        yield Text()
         yield from _details(result)
     counts = Counter[str](result.result for result in outcome.results)
     summary = " · ".join(f"{counts[name]} {name.lower()}" for name in _COLOURS)
