@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
+import triton.language as tl
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
@@ -84,8 +85,9 @@ class Launches:
                 self.capture.begin()
                 key = self.capture.function(function)
                 arguments = tuple(self.capture.value(value) for value in bound.arguments.values())
-            if not warmup and any(_is_pointer_like(value) for value in bound.arguments.values()):
-                refuse("a kernel's argument that only imitates a tensor is not modelled")
+            for parameter, value in zip(function.params, bound.arguments.values(), strict=True):
+                if not warmup and not parameter.is_constexpr:
+                    _check_argument(parameter, value)
             self._compile(function, args, {**kwargs, **options}, arguments)
         if not warmup:
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
@@ -196,10 +198,18 @@ def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> N
         visit(argument, parameter.is_constexpr)
 
 
-def _is_pointer_like(value: Any) -> bool:
+def _check_argument(parameter: Any, value: Any) -> None:
+    """Refuses what Triton would take as something other than the Plan says."""
+    is_tensor, declared = isinstance(value, torch.Tensor), parameter.annotation_type.replace("*k", "*")
     if isinstance(value, tuple):
-        return any(map(_is_pointer_like, value))
-    return hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor)
+        for item in value:
+            _check_argument(parameter, item)
+    elif isinstance(value, tl.constexpr):
+        refuse(f"a tl.constexpr passed for `{parameter.name}`, which is not declared as one, is not modelled")
+    elif hasattr(value, "data_ptr") and not is_tensor:
+        refuse(f"`{parameter.name}` is given an object that only imitates a tensor, which is not modelled")
+    elif declared not in ("", mangle_type(MockTensor(value.dtype))) if is_tensor else declared.startswith("*"):
+        refuse(f"the annotation of `{parameter.name}` reinterprets its argument, which is not modelled")
 
 
 def _label(config: Any) -> str:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from formalera.engine.plan import Compute
+from formalera.engine.plan import Compute, Halt
 from formalera.frontends import formulas, shapes
 from formalera.frontends.device import DEVICE, check_device
 from formalera.frontends.memory import Memory, tensors_in
@@ -33,7 +33,7 @@ _ESCAPES = frozenset(
 _MOVES_STORAGE = frozenset({"resize_", "resize_as_", "set_", "_resize_output_"})
 _ALLOCATES = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 _ABOUT_THE_STAND_IN = re.compile(
-    r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA|not implemented|ZeroDivision", re.IGNORECASE
+    r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA|not implemented|ZeroDivision|overflow", re.IGNORECASE
 )
 _TAKES_HOST_OPERANDS = frozenset({"_to_copy", "copy_", "index", "index_put", "index_put_"})
 _WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})  # Batch norm's schema hides these.
@@ -108,6 +108,9 @@ class AsCuda(TorchFunctionMode):
         except Exception as error:
             if isinstance(error, NotImplementedError) or _ABOUT_THE_STAND_IN.search(str(error)):
                 refuse(f"`{name}` is not modelled here ({str(error).partition(chr(10))[0][:120]})")
+            if name != "view":  # Whose errors depend on the layout alone, and are often caught on purpose.
+                reason = f"catching an error from `{name}` is not modelled: a GPU might not raise it"
+                self._recording.doubt = Halt("unsupported", reason, here())
             raise
         if name.endswith("_") and not name.endswith("__") and len(self._recording.steps) == steps:
             refuse(f"`{name}` is not modelled with symbolic sizes")  # It changed an alias of its argument.

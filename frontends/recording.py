@@ -31,6 +31,7 @@ class Recording:
     assumptions: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
     halt: Halt | None = None
+    doubt: Halt | None = None  # Why the call cannot be trusted if it goes on to return.
     in_host_code: bool = True  # False while torch, Triton or the tracer works on its behalf.
 
     def note(self, kind: Literal["contract", "unsupported"], message: str, location: Location | None) -> None:
@@ -88,10 +89,12 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
 
 
 def users_frames() -> Iterator[FrameType]:
-    """The user's part of the stack, from the inside out."""
+    """The user's part of the stack, from the inside out, as far as the call or import that we began."""
     recording = ACTIVE.get()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not (recording and frame is recording.entry):
+        if frame.f_globals.get("__name__") == "formalera.frontends.loading":
+            return
         if is_users(frame.f_globals):
             yield frame
         frame = frame.f_back

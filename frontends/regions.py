@@ -16,7 +16,7 @@ from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import Term, all_of, any_of, equal
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
-from formalera.domains.terms.polynomials import constant_part
+from formalera.domains.terms.polynomials import constant_part, multiply_out
 from formalera.engine.plan import Plan, Trace
 from formalera.engine.signature import Signature
 from formalera.frontends.guards import Guards
@@ -26,6 +26,7 @@ MOST_PINNED = 16  # Traces that each hold for one value of a size, before the re
 MOST_SAMPLES = 48
 MOST_STEPS = 4096  # In one Plan.
 _MOST_SAMPLED_STEPS = 64  # A loop on the host makes a Plan at a large size too long to be worth proving.
+_MOST_ELEMENTS = 1 << 52  # Far past any memory, and short of where torch's own arithmetic overflows.
 _FEW_VALUES = 64  # A size with no more values than this is worth tracing at every one.
 
 Point = dict[Term, int]
@@ -51,10 +52,11 @@ class Cover:
     def __init__(self, signature: Signature, trace_at: Callable[[Guards, int], Plan]) -> None:
         self._sizes, self._trace_at = signature.sizes, trace_at
         self._domain = Facts.of(signature.domain)
+        self._counts = [*signature.sizes, *(multiply_out(tensor.extents) for tensor in signature.tensors)]
         self._decided: dict[Term, bool | None] = {}
         self._plans: list[Plan] = []
         self._cells: list[_Cell] = []  # A heap.
-        self._pointless: list[Term] = []  # Neither shown empty nor found to hold a point.
+        self._pointless: list[Term] = []  # Not shown empty, yet with no point to trace at.
         self._serial = count()
         self._pinned: list[set[Term]] = []
         self._add(signature.domain)
@@ -72,11 +74,14 @@ class Cover:
         if Facts.of(cell).is_empty():
             return False
         point = smallest_point(cell, self._sizes) if self._sizes else {}
-        if point is None:
+        if point is None or not self._fits(point):
             self._pointless.append(cell)
         else:
             heapq.heappush(self._cells, (tuple(point[size] for size in self._sizes), next(self._serial), cell))
         return True
+
+    def _fits(self, point: Point) -> bool:
+        return all(evaluate(n, point) <= _MOST_ELEMENTS for n in self._counts)
 
     def _trace(self, point: Point, most_steps: int) -> tuple[Plan, Guards]:
         check_deadline()
@@ -116,7 +121,7 @@ class Cover:
         """The first cell that has such a point, if any does."""
         for entry in self._cells:
             check_deadline()
-            if (point := smallest_point(entry[2] & wanted, self._sizes)) is not None:
+            if (point := smallest_point(entry[2] & wanted, self._sizes)) is not None and self._fits(point):
                 return [(entry, {size: point[size] for size in self._sizes})]
         return []
 

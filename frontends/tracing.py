@@ -109,6 +109,7 @@ class _Tracer:
                 stack.enter_context(substitutions.installed())
                 result = self._function(*arguments)
             outputs = [memory.view(tensor) for tensor in _returned(result)]
+            recording.halt = recording.halt or recording.doubt
             self._check_globals(recording, launches)
         except Halted:
             pass

@@ -181,3 +181,15 @@ def test_a_global_that_follows_the_sizes_is_state(monkeypatch):
 
     first, second = trace(host, signature()).plans
     assert first.halt is None and second.halt.kind == "contract"
+
+
+@triton.jit
+def takes_halves(target: tl.pointer_type(tl.float16), value):
+    tl.store(target, value)
+
+
+def test_an_argument_that_triton_would_reinterpret_is_unsupported():
+    assert only_plan(lambda x: takes_halves[(1,)](x.half(), 2)).steps
+    assert halt_of(lambda x: takes_halves[(1,)](x, 2)).kind == "unsupported"
+    assert halt_of(lambda x: takes_halves[(1,)](x.half(), tl.constexpr(2))).kind == "unsupported"
+    assert halt_of(lambda x: copy[(1,)](triton.reinterpret(x, tl.int32), x, 8)).kind == "unsupported"

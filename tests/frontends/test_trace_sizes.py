@@ -159,3 +159,9 @@ def test_a_limit_of_symbolic_sizes_stays_unsupported_when_caught():
 
     halt = halt_of(host, signature())
     assert (halt.kind, halt.location.text) == ("unsupported", 'x.shape[0].to_bytes(4, "little")')
+
+
+def test_sizes_too_large_for_torch_are_left_uncovered():
+    result = trace(passing(lambda n: 2 if n < 2**60 else 3), signature(most=2**62))
+    assert argument(plan_at(result, {T: 2**40})) == 2
+    assert plan_at(result, {T: 2**61}) is None
