@@ -115,7 +115,10 @@ def assert_agree(actual, desired, case, what):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_replay_agrees_with_triton(case, paths, oracle):
     results = {"Triton": oracle[case.name]} if case.interpretable or case.name in oracle else {}
-    assert not isinstance(results.get("Triton"), str), results["Triton"]
+    if isinstance(crash := results.get("Triton"), str):
+        if RELEASE < (3, 9) and "InterpreterError" in crash:
+            pytest.skip(f"this release's interpreter cannot run it: {crash.splitlines()[-1]}")
+        pytest.fail(crash)
     cells = replayed(case, paths[case.name])
     assert not cells.unmodelled.any(), cells.origin(np.argmax(cells.unmodelled))
     results["the replay"] = cells.values

@@ -67,7 +67,7 @@ TYPE_CODE = (
 
 def types_of(name, form, pairs, **options):
     """Stores the type of `form` for each pair of operand types, since the reals hide it."""
-    casts = [f"{name} = tl.full((2,), 1, tl.{name})" for name in TYPES]
+    casts = [f"{name} = tl.full((2,), 1, tl.float32).to(tl.{name})" for name in TYPES]
     stores = [f"tl.store(OUT + {k}, code({form.format(*pair)}))" for k, pair in enumerate(pairs)]
     return exact(f"the type of {name}", setup="\n".join(casts + stores), helpers=TYPE_CODE, **options)
 
