@@ -66,6 +66,5 @@ F32 = DType("f32", "float", 32, 24, -126, (2 - 2.0**-23) * 2.0**127)
 F64 = DType("f64", "float", 64, 53, -1022, (2 - 2.0**-52) * 2.0**1023)
 
 DTYPES = {
-    dtype.name: dtype
-    for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F8E4M3, F8E5M2, F16, BF16, F32, F64)
+    dtype.name: dtype for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F8E4M3, F8E5M2, F16, BF16, F32, F64)
 }

@@ -38,7 +38,7 @@ def _join(a: Symbolic, b: Symbolic) -> Symbolic:
     return b if _leq(a, b) else a if _leq(b, a) else Flat.TOP
 
 
-SYMBOLIC = Domain[Symbolic]("symbolic", Flat.TOP, Flat.BOTTOM, _leq, _join, widen=_join)
+SYMBOLIC: Domain[Symbolic] = Domain("symbolic", Flat.TOP, Flat.BOTTOM, _leq, _join, widen=_join)
 
 
 def lanes(shape: Shape) -> tuple[Term, ...]:
@@ -254,4 +254,6 @@ def fold(context: Context, op: Op, tile: Term) -> Symbolic:
     else:
         result = reals.most([j], where, body, sort) if kind == "max" else flip(reals.most([j], where, flip(body), sort))
     span = _bounds(context, source, tile) * Interval(1, length if kind == "sum" else 1) if sort is Sort.INT else None
-    return result if span is None or math.isinf(span.hi - span.lo) else integers.within(result, int(span.lo), int(span.hi))
+    return (
+        result if span is None or math.isinf(span.hi - span.lo) else integers.within(result, int(span.lo), int(span.hi))
+    )

@@ -69,9 +69,12 @@ def _pieces(state: Analysis, events: Sequence[Event]) -> dict[Access, Piece]:
 def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis:
     index, facts, memory = len(state.stages), state.facts, state.memory
     accesses, pieces = tuple(event for event in events if isinstance(event, Access)), _pieces(state, events)
-    state = state.noting(check_events(facts, state.signature, memory, index, events))
+    stray = list(check_events(facts, state.signature, memory, index, events))
+    state = state.noting(stray)
     if stage.variant is not None:
         state = state.noting(check_grid(facts, stage.variant.grid, stage.step.location))
+    # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
+    if stage.variant is not None and not any(suspicion.kind == "UNSAFE" for suspicion in stray):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
         state = state.noting(check_races(facts, index, accesses, pieces, barriers))
     for piece in pieces.values():
@@ -95,7 +98,9 @@ def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tupl
         except Split as split:
             sides = [facts.assume(side) for side in (~split.condition, split.condition)]
             if facts in sides:
-                raise Unsupported("how this compiles depends on the sizes in a way that is not modelled", split.location) from None
+                raise Unsupported(
+                    "how this compiles depends on the sizes in a way that is not modelled", split.location
+                ) from None
             pending += [side for side in sides if not side.is_empty()]
 
 
@@ -115,7 +120,9 @@ def _after_trials(state: Analysis, launch: Launch) -> Analysis:
             events = run_launch(program, variant.grid, case.facts, memory, index)
             for write, piece in _pieces(case, events).items():
                 if write.buffer in exposed:
-                    spoilt.setdefault(write.buffer, []).append(piece.where & (TRUE if case.facts is state.facts else case.facts.condition))
+                    spoilt.setdefault(write.buffer, []).append(
+                        piece.where & (TRUE if case.facts is state.facts else case.facts.condition)
+                    )
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = "what the autotuner's trial runs wrote is still there (see `restore_value` and `reset_to_zero`)"
         cause = reals.Cause(reals.UNDEFINED, reason, launch.location, (index, -1 - number))

@@ -70,7 +70,7 @@ class _Case:
             typical = next(filter(None, (extent.typical(other, minimal) for other in (lead, *leads[:4]))), None)
             fault = replace(fault, witnesses=(*witnesses, _witness("typical", typical)) if typical else witnesses)
             swept = list(extent.sweeps(leads, typical or minimal))
-            condition, proved = extent.only_when(leads, swept)
+            condition, proved = extent.only_when(leads, minimal, swept)
             fault = replace(fault, only_when=condition, only_when_proved=proved, notes=tuple(map(str, swept)))
         return fault
 
@@ -103,7 +103,9 @@ class _Judgement:
 
     def weigh(self, analysis: Analysis) -> None:
         halt, earlier = analysis.plan.halt, len(analysis.suspicions)
-        stopped = analysis.stopped or (Doubt(halt.message, halt.location) if halt and halt.kind == "unsupported" else None)
+        stopped = analysis.stopped or (
+            Doubt(halt.message, halt.location) if halt and halt.kind == "unsupported" else None
+        )
         if stopped:
             self.doubts.insert(0, stopped)
         # After a stray access or a race, the values mean nothing.

@@ -102,9 +102,9 @@ class Reductions:
             count, r = count_idle(facts, *by_reads(facts, Reduction(*unbind(atom, facts.free))))
             r = self._named(facts, r)
             body = self.normal.closed(facts.assume(r.where), r.body)
-            if body is not r.body and (body.op in ("poly", "const") or any(
-                a.free.isdisjoint(r.variables) for a in atoms(body)
-            )):  # The new indices let it simplify, so linearity applies again.
+            if body is not r.body and (
+                body.op in ("poly", "const") or any(a.free.isdisjoint(r.variables) for a in atoms(body))
+            ):  # The new indices let it simplify, so linearity applies again.
                 result = self.close(facts, self.total(facts, r.variables, r.where, body))
             else:
                 result = reals.total(r.variables, r.where, body)

@@ -30,9 +30,11 @@ class Reduction:
 
 def without_pinned(reduction: Reduction) -> Reduction:
     """Substitutes each variable that an equation of the set determines."""
-    for part in conjuncts(reduction.where):
-        for variable in reduction.variables:
-            c = monomials(part.args[0]).get(variable) if part.op == "zero" else None
+    parts = conjuncts(reduction.where)
+    for part in parts:
+        is_equation = part.op == "zero" or (part.op == "nonnegative" and (part.args[0] <= 0) in parts)
+        for variable in reduction.variables if is_equation else ():
+            c = monomials(part.args[0]).get(variable)
             if c in (1, -1) and variable not in (value := variable - part.args[0] * c).free:
                 rest = tuple(v for v in reduction.variables if v is not variable)
                 where, body = (substitute(t, {variable: value}) for t in (reduction.where, reduction.body))

@@ -39,6 +39,11 @@ class Facts:
         return (self._parent.box if self._parent else Box({})).narrowed(conjuncts(self._added))
 
     @cached_property
+    def pinned(self) -> frozenset[Term]:
+        """The variables that evidently have one value."""
+        return frozenset(v for v in self.free if (span := self.box.bounds(v)).lo == span.hi)
+
+    @cached_property
     def relaxation(self) -> Relaxation:
         return (self._parent.relaxation if self._parent else UNIVERSE).restricted(self._added)
 

@@ -90,7 +90,7 @@ def project(condition: Term, variables: Sequence[Term]) -> Term | None:
     relaxation = Facts.of(condition).relaxation
     terms = {name(d): d for d in relaxation.dimensions if d.op in ("var", "product") and d.free <= set(variables)}
     hidden = [d for d in relaxation.dimensions if name(d) not in terms]
-    if not relaxation.complete or not all(map(is_exact, hidden)):
+    if not relaxation.complete or not all(is_exact(d) or d.op == "holder" for d in hidden):
         return None
     pieces: list[Term] = []
 

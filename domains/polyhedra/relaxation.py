@@ -14,7 +14,7 @@ from functools import lru_cache, reduce
 import islpy as isl
 
 from formalera.domains.budget import check_deadline
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, equal, substitute, var
 from formalera.domains.terms.core import Number, bound_variables, node
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
@@ -213,7 +213,9 @@ def _definition(atom: Term) -> Term:
             return (least <= atom) & (atom <= greatest)
         case "wrap", (value,):
             least, greatest = atom.data
-            return equal(atom, mod(value - least, const(greatest - least + 1)) + least)
+            # Its exact value, modulo 2^32, makes a lattice that isl can take minutes to search.
+            outside = (value < least) | (value > greatest)
+            return (least <= atom) & (atom <= greatest) & (equal(atom, value) | outside)
         case "bitwise", (a, b):
             greatest = (atom <= a) & (atom <= b) if atom.data == "and" else atom <= a + b
             return (a < 0) | (b < 0) | ((atom >= 0) & greatest)

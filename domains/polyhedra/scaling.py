@@ -14,7 +14,7 @@ from functools import partial
 
 import islpy as isl
 
-from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, extremes, linear_text, name, parse, within_budget
+from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, linear_text, name, parse, within_budget
 from formalera.domains.terms import ONE, Term
 from formalera.domains.terms.core import Number
 from formalera.domains.terms.polynomials import factors, from_factors
@@ -47,8 +47,23 @@ def _faces(piece: isl.Set, kept: Sequence[Term]) -> Iterator[dict[Term, Number]]
             yield {m: -c for m, c in form.items()}
 
 
+def _rational_range(piece: isl.Set, radix: Term) -> tuple[int | None, int | None]:
+    """Bounds on a dimension by elimination, which is far cheaper than integer optimisation."""
+    ends: dict[bool, int] = {}
+
+    def eliminate() -> bool:
+        for face in _faces(piece, [radix]):
+            if c := int(face.get(radix, 0)):
+                k = int(face.get(ONE, 0))
+                ends[c > 0] = -(k // c) if c > 0 else k // -c
+        return True
+
+    within_budget(eliminate)
+    return ends.get(True), ends.get(False)
+
+
 def _scaled(piece: isl.Set, radix: Term, multiples: Mapping[Term, Term]) -> isl.Set:
-    least, greatest = extremes(piece, radix)
+    least, greatest = _rational_range(piece, radix)
     lemmas = []
 
     def derive() -> bool:
@@ -91,7 +106,7 @@ def _has_true_point(piece: isl.Set, dimensions: Sequence[Term]) -> bool:
     for radix, multiples in radices.items():
         if open_products.isdisjoint(multiples.values()):
             continue
-        value = extremes(piece, radix)[0]
+        value = _rational_range(piece, radix)[0]
         if value is None:
             return False
         exact = [f"{name(radix)} = {value}", *(f"{name(p)} = {value}*{name(m)}" for m, p in multiples.items())]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from formalera.domains.terms import FALSE, TRUE, Term, all_of, select
+from formalera.domains.terms import FALSE, TRUE, Term, all_of, const, select
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import exists, truth
@@ -115,8 +115,10 @@ def _reduction(facts: Facts, term: Term) -> Term:
 
 @lru_cache(maxsize=1 << 15)
 def simplify(facts: Facts, term: Term) -> Term:
-    if _REWRITTEN.isdisjoint(term.ops):
+    if _REWRITTEN.isdisjoint(term.ops) and facts.pinned.isdisjoint(term.free):
         return term
+    if term.op == "var":
+        return const(int(facts.box.bounds(term).lo))
     if term.op in BINDERS:
         return _reduction(facts, term)
     if term.op == "select":

@@ -135,4 +135,5 @@ def solve(
     determined = {v: elimination.values[v] for v in variables if v in elimination.values}
     equations = (equal(index, target) for index, target in zip(indices, targets, strict=True))
     remaining = substitute(where & all_of(equations), determined)
-    return Solution(elimination.values, tuple(v for v in variables if v not in determined), remaining)
+    moving = {index: target for index, target in zip(indices, targets, strict=True) if index.free & set(variables)}
+    return Solution(moving | elimination.values, tuple(v for v in variables if v not in determined), remaining)

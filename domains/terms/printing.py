@@ -51,7 +51,11 @@ def _poly(term: Term) -> _Shown:
     parts = []
     for monomial, c in monomials(term).items():
         size = _number(abs(c))[0]
-        scaled = show(monomial, _PRODUCT) if abs(c) == 1 else f"{size}*{show(monomial, _PRODUCT + (monomial.op != 'product'))}"
+        scaled = (
+            show(monomial, _PRODUCT)
+            if abs(c) == 1
+            else f"{size}*{show(monomial, _PRODUCT + (monomial.op != 'product'))}"
+        )
         parts.append((monomial is ONE, c < 0, size if monomial is ONE else scaled))
     text = "".join(f" {'-' if minus else '+'} {part}" for _, minus, part in sorted(parts))
     return text[3:] if text[1] == "+" else f"-{text[3:]}", _SUM

@@ -64,7 +64,9 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         return
     torch_work = [step for step in plan.steps if isinstance(step, Compute) and step.arithmetic]
     if spec and torch_work and not _kernel_work_reaches(analysis):
-        yield from broken(analysis, "torch does the work: no kernel's arithmetic reaches the output", torch_work[-1].location)
+        yield from broken(
+            analysis, "torch does the work: no kernel's arithmetic reaches the output", torch_work[-1].location
+        )
         return
     for position, view in enumerate(plan.outputs):
         name = spec.outputs[position].name if spec else "output" if len(plan.outputs) == 1 else f"output{position}"

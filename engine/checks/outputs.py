@@ -9,8 +9,20 @@ from formalera.domains.normal.definedness import taint
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, any_of, equal, reals, select, substitute, within_box
-from formalera.domains.terms import var
+from formalera.domains.terms import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Sort,
+    any_of,
+    equal,
+    reals,
+    select,
+    substitute,
+    var,
+    within_box,
+)
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
@@ -57,12 +69,20 @@ class Result:
     def check_type(self, output: Output) -> Iterator[Suspicion]:
         if self.dtype != output.dtype:
             witness = partial(confirm.observed, TRUE, f"{self.name} is {self.dtype}, not {output.dtype}", ())
-            yield from unless_impossible(self.sizes, TRUE, "CONTRACT", f"wrong dtype of {self.name}", self.suspect, witness)
+            yield from unless_impossible(
+                self.sizes, TRUE, "CONTRACT", f"wrong dtype of {self.name}", self.suspect, witness
+            )
         same_rank = len(output.sizes) == len(self.view.sizes)
-        differs = any_of(~equal(a, b) for a, b in zip(output.sizes, self.view.sizes, strict=True)) if same_rank else TRUE
+        differs = (
+            any_of(~equal(a, b) for a, b in zip(output.sizes, self.view.sizes, strict=True)) if same_rank else TRUE
+        )
         expected = ", ".join(map(show, output.sizes))
-        witness = partial(confirm.observed, differs, f"{self.name} should have the shape ({expected}) and has", self.view.sizes)
-        yield from unless_impossible(self.sizes, differs, "CONTRACT", f"wrong shape of {self.name}", self.suspect, witness)
+        witness = partial(
+            confirm.observed, differs, f"{self.name} should have the shape ({expected}) and has", self.view.sizes
+        )
+        yield from unless_impossible(
+            self.sizes, differs, "CONTRACT", f"wrong shape of {self.name}", self.suspect, witness
+        )
 
     def check_value(self, output: Output) -> Iterator[Suspicion | str]:
         """Yields the literals that it read as constants too."""
@@ -77,7 +97,15 @@ class Result:
             witness = partial(confirm.wrong_value, self.element, formula)
             message = f"wrong value of {self.name}"
             yield Suspicion(
-                "COUNTEREXAMPLE", message, self.suspect, case.condition, witness, doubt, True, self._thresholds(), case.hint
+                "COUNTEREXAMPLE",
+                message,
+                self.suspect,
+                case.condition,
+                witness,
+                doubt,
+                True,
+                self._thresholds(),
+                case.hint,
             )
         for written, constant in comparison.literals.readings.items():
             yield f"the literal {written!r} is read as exactly {show(constant)}"

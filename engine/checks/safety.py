@@ -58,6 +58,7 @@ def _hazards(term: Term, where: Term) -> Iterator[tuple[str, str, Term]]:
         yield "overflow", description, where & ((value < least) | (value > greatest))
     elif term.op in _MACHINE:
         n, d = term.args
+        where &= all_of(~bad for arg in term.args for _, _, bad in _hazards(arg, TRUE))  # Blame the first cause.
         yield "negative-division", "a division with a negative operand", where & ((n < 0) | (d < 0))
         yield "undefined", "a division by zero", where & (d >= 0) & (d <= 0)
 

@@ -44,7 +44,12 @@ def unmodelled_in(*terms: Term) -> Doubt | None:
 
 
 def unless_impossible(
-    facts: Facts, bad: Term, kind: Kind, message: str, location: Location | None, confirm: Callable[[Scene], Seen | None]
+    facts: Facts,
+    bad: Term,
+    kind: Kind,
+    message: str,
+    location: Location | None,
+    confirm: Callable[[Scene], Seen | None],
 ) -> Iterator[Suspicion]:
     if not facts.assume(bad).is_empty():
         doubt = unmodelled_in(bad) or Doubt(f"could neither rule out nor reproduce: {message}", location)

@@ -51,7 +51,9 @@ class Access:
         where, offset, value = each((self.where, self.offset, self.value))
         site = replace(self.site, counters=each(self.site.counters))
         lanes, variables, coordinates = each(self.lanes), tuple(names.values()), each(self.coordinates)
-        return Access(site, self.kind, self.buffer, self.name, self.shape, lanes, variables, where, offset, coordinates, value)
+        return Access(
+            site, self.kind, self.buffer, self.name, self.shape, lanes, variables, where, offset, coordinates, value
+        )
 
 
 @dataclass(frozen=True, slots=True)

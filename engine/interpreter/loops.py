@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from formalera.domains.normal.definedness import taint
 from formalera.domains.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.symbolic import in_tile, lane_variables, lanes, sort_of
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, any_of, const, equal, integers, reals, substitute, var
-from formalera.domains.terms.core import replace
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, any_of, equal, integers, reals, substitute, var
+from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
 from formalera.engine.errors import Unsupported
@@ -140,7 +139,9 @@ class Summary:
                     break
                 if not self.solve(self.unsolved()):
                     self.give_up(everything)
-                seen = (t for event in run.events[start:] for term in _terms_of(event) for t in subterms(term, "unknown"))
+                seen = (
+                    t for event in run.events[start:] for term in _terms_of(event) for t in subterms(term, "unknown")
+                )
                 if len(self.unsolved()) == len(self.tainted) and not any(t.data in placeholders for t in seen):
                     break
             else:

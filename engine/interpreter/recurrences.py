@@ -83,7 +83,7 @@ def real_extreme(r: Recurrence) -> ClosedForm | None:
     for sign in (lambda t: t, reals.negative) if r.sort is Sort.REAL else ():
         b = _increment(r, sign(r.next), sign(r.current), "greatest", reals.MINUS_INFINITY)
         if b is not None:
-            return lambda done: sign(reals.maximum(sign(r.initial), r.folded(reals.most, b, done)))  # noqa: B023
+            return lambda done: sign(reals.maximum(sign(r.initial), r.folded(reals.most, b, done)))
     return None
 
 

@@ -198,7 +198,17 @@ class Run:
         given = exact(self, data[0], self.values[data[0]]) if data else None
         variables, where = self.scope + lane_variables(shape), self.path & active
         access = Access(
-            self.site(op), kind, tensor.name, pointee.parameter, shape, lanes(shape), variables, where, offset, element, ONE if given is None else given
+            self.site(op),
+            kind,
+            tensor.name,
+            pointee.parameter,
+            shape,
+            lanes(shape),
+            variables,
+            where,
+            offset,
+            element,
+            ONE if given is None else given,
         )
         if op.result is not None and op.primitive is Primitive.ATOMIC:
             self.values[op.result] = self.unmodelled(op, (), "the value that an atomic returns depends on timing")

@@ -51,7 +51,9 @@ def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list
 
     reads = [whole_view(facts, memory, view, site) for view in step.sources]
     if step.formula is None:
-        cause = reals.Cause(reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,))
+        cause = reals.Cause(
+            reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,)
+        )
         taints = (exists(r.variables, r.where & taint(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
         value = unknown_value(cause, dtype, indices, any_of(taints))
     else:

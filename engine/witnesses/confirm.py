@@ -36,7 +36,8 @@ class Element:
         for dim, (index, size) in enumerate(zip(self.indices, self.view.sizes, strict=True)):
             n, own = evaluate(size, scene.sizes), scene.point.get(index, 0)
             others = [*range(own, own + 8), *range(0, n, n // 8 + 1)] if dim == len(self.indices) - 1 else []
-            axes.append([i for i in dict.fromkeys([own, *others, n - 1]) if 0 <= i < n])
+            chosen = [own] if scene.brief else [own, *others, n - 1]
+            axes.append([i for i in dict.fromkeys(chosen) if 0 <= i < n])
         return list(np.ix_(*axes))
 
     def label(self, mesh: Sequence[Any], position: tuple[int, ...]) -> str:
@@ -67,7 +68,10 @@ def violation(stage: int, site: Site, kind: str, scene: Scene) -> Seen | None:
 
 def changed_input(write: Access, scene: Scene) -> Seen | None:
     tensor = scene.setting.buffers[write.buffer]
-    element = [np.array([evaluate(c, dict.fromkeys(c.free, 0) | {**scene.point}, scene.inputs.read)]) for c in write.coordinates]
+    element = [
+        np.array([evaluate(c, dict.fromkeys(c.free, 0) | {**scene.point}, scene.inputs.read)])
+        for c in write.coordinates
+    ]
     view = View(tensor.name, ZERO, tensor.sizes, tensor.strides)
     cells, before = scene.replay().read(view, element), scene.inputs.read(tensor.name, element)
     if np.any(cells.undefined | cells.unmodelled) or np.allclose(cells.values, before, rtol=1e-6, atol=0):
@@ -109,7 +113,9 @@ def race(stage: int, first: Site, second: Site, between_programs: bool, scene: S
         who = (f"program {other}", f"program {one}") if between_programs else (f"a lane of program {one}", "another")
         verbs = ["reads" if access.op.primitive is Primitive.LOAD else "writes" for access in (a, b)]
         lines = first.location.line, second.location.line
-        return Seen(f"{who[0]} {verbs[0]} offset {offset} on line {lines[0]}, and {who[1]} {verbs[1]} it on line {lines[1]}")
+        return Seen(
+            f"{who[0]} {verbs[0]} offset {offset} on line {lines[0]}, and {who[1]} {verbs[1]} it on line {lines[1]}"
+        )
     return None
 
 
@@ -142,7 +148,7 @@ def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
             return None
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
         spread = np.abs(spec(np.longdouble) - theirs)
-        for arithmetic in _OTHER_READINGS:
+        for arithmetic in () if scene.brief and np.all(gap > 1e-5 * np.abs(theirs)) else _OTHER_READINGS:
             again = scene.replay(arithmetic).read(element.view, mesh).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)

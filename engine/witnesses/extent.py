@@ -22,7 +22,7 @@ def typical(lead: Lead, minimal: Evidence) -> Evidence | None:
     point = lead.grown(minimal.scene.point, lead.sizes, _TYPICAL)
     if point is None or all(point[size] == value for size, value in minimal.scene.sizes.items()):
         return None
-    return lead.attempt(point, PATTERNS[0]) or lead.attempt(point, minimal.scene.pattern)
+    return lead.attempt(point, PATTERNS[0]) or lead.like(minimal, point)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,19 +52,25 @@ def _point_with(lead: Lead, sizes: Point, like: Point) -> Point | None:
     return None if fixed is FALSE else lead.point(all_of(equal(size, value) for size, value in sizes.items()))
 
 
+def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool) -> bool:
+    return bool(
+        lead.attempt(point, witness.scene.pattern, witness.hinted, brief=True)
+        or (lead.at(point) if try_everything else lead.like(witness, point))
+    )
+
+
 def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
     scene = witness.scene
     for size in scene.sizes:
         held = {other: value for other, value in scene.sizes.items() if other is not size}
-        wrong, cleared = {}, []
+        wrong, cleared = {}, list[int]()
         for value in range(1, max(8, _SWEPT // len(scene.sizes)) + 1):
             sizes = {**held, size: value}
             if evaluate(scene.setting.signature.domain, sizes):
                 points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, scene.point))]
-                wrong[value] = any(lead.attempt(point, scene.pattern) for lead, point in points) or any(
-                    lead.at(point) for lead, point in points[:1] if value <= 4
-                )
-                cleared += [value] if points and not wrong[value] else []
+                thorough = value >= scene.sizes[size] - _TYPICAL and len(cleared) < 4
+                wrong[value] = any(_shows(lead, witness, point, try_everything=thorough) for lead, point in points)
+                cleared += [value] if points and thorough and not wrong[value] else []
         if wrong:
             yield Sweep(size, held, wrong, cleared)
 
@@ -74,7 +80,7 @@ def _runs(size: Term, values: Sequence[int]) -> Term:
     return any_of((size >= run[0]) & (size <= run[-1]) for run in groups)
 
 
-def only_when(leads: Sequence[Lead], swept: Sequence[Sweep]) -> tuple[str | None, bool]:
+def only_when(leads: Sequence[Lead], minimal: Evidence, swept: Sequence[Sweep]) -> tuple[str | None, bool]:
     """The sizes at which the fault is absent, and whether it is proved to occur at all the others."""
     signature = leads[0].setting.signature
     domain, proved = Facts.of(signature.domain), True
@@ -91,6 +97,10 @@ def only_when(leads: Sequence[Lead], swept: Sequence[Sweep]) -> tuple[str | None
     if absent is None:
         return None, False
     options = [domain.gist(option) for option in (absent.args if absent.op == "or" else (absent,))]
-    options += [domain.gist(_runs(sweep.size, sweep.cleared)) for sweep in swept if sweep.cleared]
+    # Where the proof was left open and yet the replays saw nothing.
+    tested = [_runs(sweep.size, sweep.cleared) for sweep in swept]
+    tested += [] if proved else [size < value for size, value in minimal.scene.sizes.items()]
+    for option in reversed(tested):
+        options += [] if domain.assume(option).proves(any_of(options)) else [domain.gist(option)]
     condition = any_of(option for option in options if option is not TRUE and not domain.proves(~option))
     return "never" if condition is FALSE else show(condition), proved and not any(s.cleared for s in swept)

@@ -43,6 +43,7 @@ class Scene:
     point: Mapping[Term, int]  # The sizes, and the program or element to look at.
     pattern: Pattern
     overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
+    brief: bool = False  # The fault is already confirmed: this scene only asks whether it shows here too.
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
 
     @cached_property

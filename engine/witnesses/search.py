@@ -13,7 +13,6 @@ from formalera.engine.replay import PATTERNS, Inconclusive, Pattern, constant_pa
 from formalera.engine.witnesses.scene import Scene, Seen, Setting
 
 Point = Mapping[Term, int]
-_Overrides = dict[tuple[str, tuple[int, ...]], float | int]
 _GROWTH = (1, 2, 8, 70, 300)  # How far past the least sizes to look, where those hide a wrong value.
 
 
@@ -21,6 +20,7 @@ _GROWTH = (1, 2, 8, 70, 300)  # How far past the least sizes to look, where thos
 class Evidence:
     scene: Scene
     seen: Seen
+    hinted: bool  # Whether the inputs have the values that the suspicion hinted at.
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -43,17 +43,21 @@ class Lead:
     def point(self, further: Term = TRUE) -> Point | None:
         return smallest_point(self.condition & further, self.sizes)
 
-    def attempt(self, point: Point, pattern: Pattern, hinted: bool = False) -> Evidence | None:
+    def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
         reads = {t.args[0]: value for t, value in point.items() if t.op == "within" and t.args[0].op == "read"}
         chosen: Mapping[Term, float] = {**reads, **{t: float(v) for t, v in self.suspicion.hint.items() if hinted}}
         try:
-            where = {read: tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args) for read in chosen}
-            scene = Scene(self.setting, point, pattern, {(read.data, where[read]): v for read, v in chosen.items()})
+            where = {
+                read: tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args)
+                for read in chosen
+            }
+            overrides = {(read.data, where[read]): value for read, value in chosen.items()}
+            scene = Scene(self.setting, point, pattern, overrides, brief)
             legal = evaluate(self.setting.signature.domain, scene.sizes) and scene.inputs.legal
             seen = self.suspicion.confirm(scene) if legal else None
         except (Inconclusive, NotEvaluable):  # No evidence either way: the suspicion stands.
             return None
-        return Evidence(scene, seen) if seen else None
+        return Evidence(scene, seen, hinted) if seen else None
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         suspicion = self.suspicion
@@ -68,6 +72,10 @@ class Lead:
     def at(self, point: Point | None) -> Evidence | None:
         attempts = (self.attempt(point, *choice) for choice in self._patterns()) if point is not None else iter(())
         return next(filter(None, attempts), None)
+
+    def like(self, known: Evidence, point: Point) -> Evidence | None:
+        """Tries the inputs that showed the fault elsewhere."""
+        return self.attempt(point, known.scene.pattern, known.hinted)
 
     def grown(self, least: Point, sizes: Sequence[Term], amount: int) -> Point | None:
         """The least point with each of `sizes` larger by `amount`, as far as the condition allows."""
@@ -99,6 +107,6 @@ class Lead:
                 middle = min((lo + hi) // 2, 2 * lo)
                 held = all_of(equal(s, found.scene.point[s]) for s in self.sizes if s is not size)
                 point = self.point(held & (size >= middle) & (size < hi))
-                smaller = point and (self.attempt(point, found.scene.pattern) or self.attempt(point, PATTERNS[0]))
+                smaller = point and (self.like(found, point) or self.attempt(point, PATTERNS[0]))
                 found, lo = (smaller, lo) if smaller else (found, middle + 1)
         return found
