@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -44,3 +45,16 @@ class Guards:
 
 
 GUARDS: ContextVar[Guards | None] = ContextVar("guards", default=None)
+
+
+@contextmanager
+def undone_on_error() -> Iterator[None]:
+    """For an attempt whose failure changes nothing: what it relied on is then relied on no longer."""
+    guards = GUARDS.get()
+    assert guards is not None
+    before = dict(guards.conditions), set(guards.pinned)
+    try:
+        yield
+    except Exception:
+        guards.conditions, guards.pinned = before
+        raise

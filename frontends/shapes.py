@@ -1,7 +1,7 @@
 """The sizes and strides of an operation's result.
 
 torch's own rules serve for most. They branch on whether each size is 1, which doubles the regions for
-every size, so the commonest cases, in which that changes nothing, are answered here.
+every size, and some place a dimension of size 1 otherwise than a GPU does. So the commonest are here.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import torch
 from formalera.domains.terms import ONE, ZERO, Term, all_of, equal
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends import layouts
+from formalera.frontends.guards import undone_on_error
 from formalera.frontends.memory import strided, tensors_in
 from formalera.frontends.symbolic import SYMBOLIC, holds, node_of, number_for, term_of
 
@@ -35,17 +36,55 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return strides == _row_major(sizes) and holds(all_of(size >= 1 for size in sizes))
 
 
+def _regrouped(tensor: torch.Tensor, sizes: Sequence[Term]) -> list[Term] | None:
+    """Strides for new sizes: each run of old dimensions with no gap between them takes a run of new ones."""
+    if _is_plain(tensor):
+        return _row_major(sizes)
+    old_sizes, old_strides = _layout(tensor)
+    strides: list[Term] = []
+    left, step, run, taken = [*sizes], old_strides[-1], ONE, ONE
+    for d in reversed(range(len(old_sizes))):
+        run *= old_sizes[d]
+        if d and holds(equal(old_sizes[d - 1], 1) | equal(old_strides[d - 1], run * step)):
+            continue
+        while left and holds((taken < run) | equal(left[-1], 1)):
+            strides.insert(0, taken * step)
+            taken *= left.pop()
+        if not holds(equal(taken, run)):
+            return None
+        step, run, taken = old_strides[d - 1], ONE, ONE
+    return None if left else strides
+
+
 def _view(func: Any, tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
     sizes, free = [*map(term_of, shape)], [d for d, size in enumerate(shape) if size == -1]
     known = [size for d, size in enumerate(sizes) if d not in free]
-    if len(free) > 1 or not _is_plain(tensor) or not holds(all_of(size >= 1 for size in known)):
+    if len(free) > 1 or not holds(all_of(size >= 1 for size in (*known, *_layout(tensor)[0]))):
         return None
     total, part = tensor.numel(), number_for(multiply_out(known))
     if (total % part if free else total - part) != 0:
         return None
     for d in free:
         sizes[d] = term_of(total // part)
-    return tensor.as_strided([*map(number_for, sizes)], [*map(number_for, _row_major(sizes))], tensor.storage_offset())
+    strides = _regrouped(tensor, sizes)
+    if strides is None:
+        return None
+    return tensor.as_strided([*map(number_for, sizes)], [*map(number_for, strides)], tensor.storage_offset())
+
+
+def _expand(func: Any, tensor: torch.Tensor, shape: Sequence[Any], **implicit: Any) -> torch.Tensor | None:
+    (sizes, strides), added = _layout(tensor), len(shape) - tensor.dim()
+    if not sizes or added < 0 or any(n < (0 if d < added else -1) for d, n in enumerate(shape)):
+        return None
+    sizes, strides = [ONE] * added + sizes, [ZERO] * added + strides
+    for d in reversed(range(len(shape))):
+        if d < added:
+            strides[d] = sizes[d + 1] * strides[d + 1]
+        if shape[d] != -1 and not holds(equal(sizes[d], term_of(shape[d]))):
+            if not holds(equal(sizes[d], 1)):
+                return None
+            sizes[d], strides[d] = term_of(shape[d]), ZERO
+    return tensor.as_strided([*map(number_for, sizes)], [*map(number_for, strides)], tensor.storage_offset())
 
 
 def _following(sizes: Sequence[Term], operands: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor | None:
@@ -135,6 +174,7 @@ def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, *blocking: Any)
 _RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
+    aten.expand.default: _expand,
     aten.copy_.default: _copy,
     **{
         getattr(aten, name).default: _like
@@ -147,8 +187,8 @@ def shortcut(name: str, tensor: torch.Tensor, *args: Any) -> Any:
     """The answer of a method that tests the layout before it dispatches, or None to leave it to torch."""
     if name == "is_contiguous" and not args:
         return holds(layouts.contiguous(*_layout(tensor)))
-    if name == "contiguous" and not args and holds(layouts.contiguous(*_layout(tensor))):
-        return tensor
+    if name == "contiguous" and not args:
+        return tensor if shortcut("is_contiguous", tensor) else tensor.clone(memory_format=torch.contiguous_format)
     if name == "reshape" and _is_plain(tensor) and all(isinstance(n, int | torch.SymInt | Sequence) for n in args):
         with suppress(RuntimeError):  # torch will raise it again, in its own words.
             return tensor.view(*args)
@@ -160,6 +200,9 @@ def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = rule(func, *args, **kwargs) if rule else None
     if result is not None:
         return result
-    # Views get the very code that runs on a GPU. Most other rules take symbolic sizes only in Python.
-    with torch._C._DisablePythonDispatcher() if func.is_view else torch._C._EnablePythonDispatcher():
+    if func.is_view:
+        # Where it takes symbolic sizes, a view gets the very code that runs on a GPU.
+        with suppress(RuntimeError), undone_on_error(), torch._C._DisablePythonDispatcher():
+            return func(*args, **kwargs)
+    with torch._C._EnablePythonDispatcher():
         return func(*args, **kwargs)

@@ -209,3 +209,9 @@ def test_what_is_not_modelled_is_unsupported_even_if_caught(action):
 @pytest.mark.parametrize("action", [lambda x: x.view(3), lambda x: x + x[:3], lambda x: x[8], lambda x: x.nonsense])
 def test_a_call_that_torch_would_refuse_breaks_the_contract(action):
     assert halt_of(action).kind == "contract"
+
+
+@pytest.mark.parametrize("name", MODELLED)
+def test_no_modelled_operation_pins_a_size(name):
+    result = trace(MODELLED[name], signature(T, N))
+    assert result.uncovered is FALSE and len(result.plans) <= 8
