@@ -61,7 +61,7 @@ class Case:
     grid: str = "(1,)"
     returns: str = "out"
     tolerance: float = 0.0
-    # Where the interpreter is no oracle: how each row starts on a GPU. A row may be a single number.
+    # Where the interpreter is no oracle: how each row starts, compiled. A row may be a single number.
     expected: tuple | None = None
     # Or, where only a GPU can run it and the values are too many to write down, numpy for each row.
     reference: tuple[str, ...] | None = None
