@@ -88,6 +88,18 @@ def _dotted_names(source: str) -> tuple[tuple[str, ...], ...]:
     return tuple(dict.fromkeys(chains(ast.parse(source))))
 
 
+@lru_cache(maxsize=1024)
+def _assigned_names(source: str) -> frozenset[str]:
+    nodes = ast.walk(ast.parse(source))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+
+
+def _is_shadowed(function: Any, name: str, value: Any) -> bool:
+    """A script's own `x` or `n` is not the kernel's. A local may still start as a global that Triton lets it read."""
+    is_variable = isinstance(value, torch.Tensor | int | float | list)
+    return name in function.signature.parameters or (is_variable and name in _assigned_names(function.src))
+
+
 def _is_namespace(value: Any) -> bool:
     return isinstance(value, ModuleType | enum.EnumMeta) or value is tl.PropagateNan
 
@@ -98,6 +110,8 @@ def _globals(function: Any) -> dict[str, Any]:
         if first not in scope and not hasattr(builtins, first):
             continue
         path, value = first, scope[first] if first in scope else getattr(builtins, first)
+        if _is_shadowed(function, first, value):
+            continue
         while attributes and _is_namespace(value) and hasattr(value, attributes[0]):
             path, value = f"{path}.{attributes[0]}", getattr(value, attributes.pop(0))
         found[path] = value

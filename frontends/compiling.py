@@ -16,7 +16,7 @@ from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from formalera.domains.primitives import Location
 from formalera.engine.plan import Kernel
-from formalera.frontends.device import TARGET
+from formalera.frontends import device
 from formalera.frontends.recording import line_at
 from formalera.frontends.symbolic import SYMBOLIC, node_of
 
@@ -26,8 +26,8 @@ _COMPILED: set[tuple[str, ...]] = set()
 
 
 @cache
-def _backend() -> Any:
-    return make_backend(TARGET)
+def _backend(target: Any) -> Any:
+    return make_backend(target)
 
 
 def _at_example(value: Any) -> Any:
@@ -42,13 +42,14 @@ def _at_example(value: Any) -> Any:
 
 def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content: str | None) -> None:
     """Raises what Triton would. `content` identifies the code, so that equal code is compiled once."""
-    backend = _backend()
+    target = device.target_of(device.current())
+    backend = _backend(target)
     keywords = {"debug": bool(function.debug), "enable_fp_fusion": True}  # Left out, the second draws a warning.
     keywords.update((name, _at_example(value)) for name, value in kwargs.items())
     binder = create_function_from_signature(function.signature, function.params, backend)
     bound, specialisation, options = binder(*map(_at_example, args), **keywords)
     options, signature, constants, attributes = function._pack_args(backend, keywords, bound, specialisation, options)
-    key = (content or "", repr(signature), repr(constants), repr([p.annotation for p in function.params]))
+    key = (content or "", *map(repr, (target, signature, constants, [p.annotation for p in function.params])))
     if content is not None and key in _COMPILED:
         return
     try:
@@ -60,7 +61,7 @@ def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content
     ir.load_dialects(context)
     backend.load_dialects(context)
     source = ASTSource(function, signature, constants, attributes)
-    source.make_ir(TARGET, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+    source.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
     _COMPILED.add(key)
 
 

@@ -1,4 +1,4 @@
-"""A stand-in H100, which answers for torch.cuda and Triton's driver whether or not there is a GPU."""
+"""A stand-in GPU, which answers for torch.cuda and Triton's driver whether or not there is a GPU."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from formalera.frontends.patching import Patch, patched
+from formalera.frontends.profiles import DEFAULT_DEVICE, Profile, profile_of
 from formalera.frontends.recording import ACTIVE, package_of, refuse, users_frames
 
 DEVICE = torch.device("cuda", 0)
-TARGET = GPUTarget("cuda", 90, 32)
-ASSUMPTION = "device queries answer as an H100 (compute capability 9.0, 132 SMs)"
-ASKED_AT_IMPORT: set[str] = set()  # Packages whose globals may hold an answer.
-_STANDING_IN = ContextVar("standing_in", default=False)
+ASKED_AT_IMPORT: dict[str, set[Profile]] = {}  # Packages whose globals may hold an answer, and whose it is.
+_STANDING_IN: ContextVar[Profile | None] = ContextVar("standing_in", default=None)
 
 
 class _Partial(SimpleNamespace):
@@ -33,47 +32,60 @@ class _Partial(SimpleNamespace):
         refuse(f"`{name}` of the device, its driver or a stream is not modelled")
 
 
-_PROPERTIES = _Partial(
-    name="NVIDIA H100 80GB HBM3",
-    major=9,
-    minor=0,
-    multi_processor_count=132,
-    total_memory=85_017_493_504,
-    L2_cache_size=50 << 20,
-    warp_size=32,
-    max_threads_per_block=1024,
-    max_threads_per_multi_processor=2048,
-    regs_per_multiprocessor=65536,
-    shared_memory_per_block=49152,
-    shared_memory_per_block_optin=232448,
-    shared_memory_per_multiprocessor=233472,
-    is_integrated=0,
-    is_multi_gpu_board=0,
-)
-_DRIVER_PROPERTIES = {
-    "max_shared_mem": 232448,
-    "max_num_regs": 65536,
-    "multiprocessor_count": 132,
-    "warpSize": 32,
-    "sm_clock_rate": 1_980_000,
-    "mem_clock_rate": 2_619_000,
-    "mem_bus_width": 5120,
-}
+def _properties(gpu: Profile) -> _Partial:
+    return _Partial(
+        name=gpu.name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        multi_processor_count=gpu.multiprocessors,
+        total_memory=gpu.memory,
+        L2_cache_size=gpu.cache,
+        warp_size=32,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=gpu.threads,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=49152,
+        shared_memory_per_block_optin=gpu.shared_memory,
+        shared_memory_per_multiprocessor=gpu.shared_memory + 1024,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+    )
+
+
+def _driver_properties(gpu: Profile) -> dict[str, int]:
+    return {
+        "max_shared_mem": gpu.shared_memory,
+        "max_num_regs": 65536,
+        "multiprocessor_count": gpu.multiprocessors,
+        "warpSize": 32,
+        "sm_clock_rate": gpu.clocks[0],
+        "mem_clock_rate": gpu.clocks[1],
+        "mem_bus_width": gpu.bus_width,
+    }
+
+
+def target_of(gpu: Profile) -> GPUTarget:
+    return GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
+
+
+def current() -> Profile:
+    return _STANDING_IN.get() or profile_of(DEFAULT_DEVICE)
 
 
 def _always(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _query(answer: Any) -> Callable[..., Any]:
+def _query(answer: Callable[[Profile], Any]) -> Callable[..., Any]:
     """An answer that another GPU would give differently."""
 
     def ask(*args: Any, **kwargs: Any) -> Any:
         if (recording := ACTIVE.get()) is not None:
-            recording.assumptions.add(ASSUMPTION)
+            recording.assumptions.add(current().assumption)
         else:
-            ASKED_AT_IMPORT.update(package_of(frame.f_globals) for frame in users_frames())
-        return answer
+            for frame in users_frames():
+                ASKED_AT_IMPORT.setdefault(package_of(frame.f_globals), set()).add(current())
+        return answer(current())
 
     return ask
 
@@ -90,14 +102,14 @@ def check_device(device: Any) -> None:
 
 _STREAM = _Partial(cuda_stream=0, device=DEVICE, device_index=0, synchronize=_always(None))
 _DRIVER = _Partial(
-    get_current_target=_query(TARGET),
-    get_device_capability=_query((9, 0)),
+    get_current_target=_query(target_of),
+    get_device_capability=_query(lambda gpu: gpu.capability),
     get_current_device=_always(0),
     get_current_stream=_always(0),
     get_active_torch_device=_always(DEVICE),
     get_device_interface=_always(torch.cuda),
     get_benchmarker=_always(_unmodelled("timing a kernel")),
-    utils=_Partial(get_device_properties=_query(_DRIVER_PROPERTIES)),
+    utils=_Partial(get_device_properties=_query(_driver_properties)),
 )
 _CUDA: dict[str, Any] = {
     "is_available": _always(True),
@@ -110,9 +122,9 @@ _CUDA: dict[str, Any] = {
     "empty_cache": _always(None),
     "current_stream": _always(_STREAM),
     "default_stream": _always(_STREAM),
-    "get_device_properties": _query(_PROPERTIES),
-    "get_device_capability": _query((9, 0)),
-    "get_device_name": _query(_PROPERTIES.name),
+    "get_device_properties": _query(_properties),
+    "get_device_capability": _query(lambda gpu: gpu.capability),
+    "get_device_name": _query(lambda gpu: gpu.name),
 }
 
 
@@ -158,8 +170,8 @@ CALL_PATCHES: list[Patch] = [
 
 
 @contextmanager
-def stand_in_device() -> Iterator[None]:
-    token = _STANDING_IN.set(True)
+def stand_in_device(device: str = DEFAULT_DEVICE) -> Iterator[None]:
+    token = _STANDING_IN.set(profile_of(device))
     try:
         with patched(DEVICE_PATCHES):
             yield

@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
 from formalera.engine.plan import Argument, Compute, Launch, Variant
-from formalera.frontends import compiling, pruning
+from formalera.frontends import compiling, ordering, pruning
 from formalera.frontends.capture import Capture
 from formalera.frontends.guards import GUARDS
 from formalera.frontends.interpreted import JIT_CLASSES
@@ -92,6 +92,7 @@ class Launches:
         if not warmup:
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
             launch = Launch(key, (Variant("", axes, arguments),), here())
+            ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
         return _Compiled()
 

@@ -13,17 +13,18 @@ from types import ModuleType
 
 from formalera.frontends.device import ASKED_AT_IMPORT, stand_in_device
 from formalera.frontends.patching import patched
+from formalera.frontends.profiles import DEFAULT_DEVICE
 from formalera.frontends.recording import PLAIN_FOLDER
 
 _NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
 
 
-def import_module(name: str) -> ModuleType:
-    with stand_in_device():
+def import_module(name: str, device: str = DEFAULT_DEVICE) -> ModuleType:
+    with stand_in_device(device):
         return importlib.import_module(name)
 
 
-def load_module(path: Path) -> ModuleType:
+def load_module(path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
     """Runs the file afresh, and with it the neighbours that it imports. Its errors propagate."""
     path = path.resolve()
     source = path.read_bytes()
@@ -38,14 +39,14 @@ def load_module(path: Path) -> ModuleType:
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     try:
         # Bytecode is dated to the second, so it would hide a quick edit.
-        with stand_in_device(), patched([(sys, "dont_write_bytecode", True)]):
+        with stand_in_device(device), patched([(sys, "dont_write_bytecode", True)]):
             package = _package(path.parent, root)
             name = package if path.stem == "__init__" else f"{package}.{path.stem}"
             module = ModuleType(name)
             module.__file__, module.__package__ = str(path), package
             if name == package:
                 module.__path__ = [str(path.parent)]
-            ASKED_AT_IMPORT.discard(name)
+            ASKED_AT_IMPORT.pop(name, None)
             sys.modules[name] = module
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
             return module
@@ -77,6 +78,8 @@ def _is_neighbour(name: str, folders: Sequence[Path]) -> bool:
 
 def _forget_neighbours() -> None:
     while _NEIGHBOURS:
-        sys.modules.pop(_NEIGHBOURS.pop(), None)
+        name = _NEIGHBOURS.pop()
+        sys.modules.pop(name, None)
+        ASKED_AT_IMPORT.pop(name, None)
     linecache.clearcache()
     importlib.invalidate_caches()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NoReturn
@@ -57,6 +58,7 @@ class Memory:
     def __init__(self, recording: Recording, inputs: Sequence[Storage]) -> None:
         self._recording = recording
         self._inputs = len(inputs)
+        self._unassigned = "temporary"
         self._storages = {storage.owner._cdata: storage for storage in inputs}
 
     @property
@@ -80,10 +82,19 @@ class Memory:
         storage = storage_of(tensor, Tensor(self._new_name(), DTYPES[tensor.dtype], extents))
         self._storages[storage.owner._cdata] = storage
 
+    @contextmanager
+    def naming(self, stem: str) -> Iterator[None]:
+        """For buffers that no line of the user's allocates."""
+        before, self._unassigned = self._unassigned, stem
+        try:
+            yield
+        finally:
+            self._unassigned = before
+
     def _new_name(self) -> str:
         """Reports read best with the name of the variable that the line assigns."""
         assigned = _ASSIGNED.match(here().text)
-        stem, taken = assigned[1] if assigned else "temporary", {s.buffer.name for s in self._storages.values()}
+        stem, taken = assigned[1] if assigned else self._unassigned, {s.buffer.name for s in self._storages.values()}
         return next(name for n in count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in taken)
 
     def _storage(self, tensor: torch.Tensor) -> Storage:

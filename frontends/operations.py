@@ -31,7 +31,7 @@ _ESCAPES = frozenset(
     | {"__deepcopy__", "__reduce_ex__", "backward"}
 )
 _MOVES_STORAGE = frozenset({"resize_", "resize_as_", "set_", "_resize_output_"})
-_ALLOCATES = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+ALLOCATES = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 _ABOUT_THE_STAND_IN = re.compile(
     r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA|not implemented|ZeroDivision|overflow", re.IGNORECASE
 )
@@ -71,7 +71,7 @@ class AsCuda(TorchFunctionMode):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if isinstance(func, OpOverload | OpOverloadPacket) and (body := _python_body(func, args, kwargs)):
+        if isinstance(func, OpOverload | OpOverloadPacket) and (body := python_body(func, args, kwargs)):
             with self:
                 return body(*args, **kwargs)
         with self._recording.running(host_code=False):
@@ -135,7 +135,7 @@ def _on_stand_in(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tup
     return func, args, kwargs
 
 
-def _python_body(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+def python_body(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """What a `torch.library` operator runs on a GPU. torch would run its shape rule in place of that."""
     packet = func.overloadpacket if isinstance(func, OpOverload) else func
     namespace, _, name = packet._qualified_op_name.partition("::")
@@ -149,6 +149,8 @@ def _python_body(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., 
     if not any(f"{namespace}/{name}/{key}" in torch.library._impls for key in _BODY_KEYS):
         return None
     on_gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+        on_gpu = on_gpu | torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradCUDA)
     return lambda *a, **k: func.redispatch(on_gpu, *a, **k)
 
 
@@ -179,7 +181,7 @@ class Writes(TorchDispatchMode):
             if torch.Tag.nondeterministic_seeded in func.tags:
                 refuse("random numbers on the host are not modelled")
             result = func(*tree_map(pinned, args), **tree_map(pinned, kwargs))
-            if name not in _ALLOCATES:  # Whatever those hold is no constant.
+            if name not in ALLOCATES:  # Whatever those hold is no constant.
                 self._on_host.update((t.untyped_storage()._cdata, t.untyped_storage()) for t in tensors_in(result))
             return result
 
@@ -208,7 +210,7 @@ class Writes(TorchDispatchMode):
         for tensor in fresh:
             if not self._memory.owns(tensor):
                 self._memory.allocate(tensor)
-        if name not in _ALLOCATES:
+        if name not in ALLOCATES:
             for target in (*written, *fresh):
                 alone = len(written) + len(fresh) == 1
                 with describing(func):

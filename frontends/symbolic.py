@@ -81,7 +81,11 @@ class Node:
     def value(self) -> Any:
         return {bool: self.guard_bool, int: self.guard_int, float: self.guard_float}[self.pytype]()
 
-    expect_true = guard_size_oblivious = guard_or_false = guard_or_true = guard_bool
+    def guard_or_false(self, file: builtins.str = "", line: int = 0) -> bool:
+        """Autograd asks whether each size is 1. Told no, it goes on to require that the gradient's is the same."""
+        return self.statically_known_true() if file.endswith("input_metadata.cpp") else self.guard_bool()
+
+    expect_true = guard_size_oblivious = guard_or_true = guard_bool
     int_ = guard_int
 
     def bool_(self) -> bool:

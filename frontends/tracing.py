@@ -23,13 +23,15 @@ from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, const, substitute, var
 from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
 from formalera.engine.signature import Signature, Tensor, Value
-from formalera.frontends import crosscheck, device, interpreted
+from formalera.frontends import crosscheck, gradients, interpreted
 from formalera.frontends.compiling import RELEASE
+from formalera.frontends.device import ASKED_AT_IMPORT, CALL_PATCHES, current, stand_in_device
 from formalera.frontends.guards import GUARDS, Guards
 from formalera.frontends.launches import Launches
 from formalera.frontends.memory import TORCH_DTYPES, Memory, Storage, storage_of, strided
 from formalera.frontends.operations import AsCuda, Writes
 from formalera.frontends.patching import patched
+from formalera.frontends.profiles import DEFAULT_DEVICE
 from formalera.frontends.python import Substitutions
 from formalera.frontends.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.regions import Cover
@@ -38,10 +40,15 @@ from formalera.frontends.symbolic import number_for
 _ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 
 
-def trace(function: Callable[..., Any], signature: Signature) -> Trace:
-    """Plans that say what `function` does, region by region, over the signature's domain."""
-    with _ONE_AT_A_TIME, device.stand_in_device(), interpreted.as_compiled(), _uncompiled():
-        return Cover(signature, _Tracer(function, signature).plan).run()
+def trace(
+    function: Callable[..., Any], signature: Signature, backward: bool = False, device: str = DEFAULT_DEVICE
+) -> Trace:
+    """Plans that say what `function` does, region by region, over the signature's domain.
+
+    With `backward` they go on through the backward pass, and the inputs' gradients are further outputs.
+    """
+    with _ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), _uncompiled():
+        return Cover(signature, _Tracer(function, signature, backward).plan).run()
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
@@ -50,8 +57,8 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 
 class _Tracer:
-    def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
-        self._function, self._signature = function, signature
+    def __init__(self, function: Callable[..., Any], signature: Signature, backward: bool) -> None:
+        self._function, self._signature, self._backward = function, signature, backward
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
@@ -103,12 +110,17 @@ class _Tracer:
             with ExitStack() as stack:
                 if interpreted.left_patched():
                     refuse("Triton's interpreter has run in this process and left `tl` patched; verify in another one")
-                stack.enter_context(patched([*device.CALL_PATCHES, *launches.patches()]))
+                if self._backward:
+                    stack.enter_context(gradients.enabled())
+                leaves = gradients.attach(arguments) if self._backward else []
+                stack.enter_context(patched([*CALL_PATCHES, *launches.patches()]))
                 stack.enter_context(Writes(recording, memory))
                 stack.enter_context(AsCuda(recording, memory))
                 stack.enter_context(substitutions.installed())
-                result = self._function(*arguments)
-            outputs = [memory.view(tensor) for tensor in _returned(result)]
+                results = [*_returned(self._function(*arguments))]
+                if self._backward:
+                    results += gradients.backward(results, leaves, recording, memory, self._definition())
+            outputs = [*map(memory.view, results)]
             recording.halt = recording.halt or recording.doubt
             self._check_globals(recording, launches)
         except Halted:
@@ -116,14 +128,13 @@ class _Tracer:
         except (Exception, SystemExit) as error:
             raised = recording.halt is None
             text = " ".join(str(error).split())[:300]
-            recording.note("contract", f"raises {type(error).__name__}{': ' if text else ''}{text}", _origin(error))
+            recording.note("contract", f"raises {type(error).__name__}{': ' if text else ''}{text}", origin_of(error))
         finally:
             ACTIVE.reset(token)
+        _check_imports(recording)
         halt = recording.halt
         if halt and (halt.location is None or not halt.location.line):
             halt = replace(halt, location=self._definition())
-        if recording.packages & device.ASKED_AT_IMPORT:
-            recording.assumptions.add(device.ASSUMPTION)
         plan = Plan(
             region=self._signature.domain,
             example={size.data: value for size, value in guards.example.items()},
@@ -151,6 +162,14 @@ class _Tracer:
         return line_at(code.co_filename, code.co_firstlineno) if code else None
 
 
+def _check_imports(recording: Recording) -> None:
+    for package in sorted(recording.packages & ASKED_AT_IMPORT.keys()):
+        recording.assumptions.add(current().assumption)
+        if ASKED_AT_IMPORT[package] != {current()}:
+            reason = "the code asked about another device when it was imported; use a process for each device"
+            recording.halt = Halt("unsupported", reason, None)
+
+
 def _constants(kernel: Kernel) -> str:
     return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
 
@@ -165,7 +184,7 @@ def _returned(result: Any) -> Iterator[torch.Tensor]:
         yield result
 
 
-def _origin(error: BaseException) -> Location | None:
+def origin_of(error: BaseException) -> Location | None:
     lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_globals)]
     return line_at(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
 

@@ -88,7 +88,7 @@ def test_tensors_are_on_the_gpu_without_an_assumption():
 )
 def test_device_queries_answer_as_an_h100_and_say_so(query, answer):
     plan = only_plan(lambda x: copy[(1,)](x, x, query()))
-    assert (argument(plan), plan.assumptions) == (answer, (device.ASSUMPTION,))
+    assert (argument(plan), plan.assumptions) == (answer, (device.current().assumption,))
 
 
 class Copy(torch.autograd.Function):
@@ -186,7 +186,7 @@ def test_a_query_at_import_is_answered_and_listed(tmp_path):
     source = "import torch\nSMS = torch.cuda.get_device_properties(0).multi_processor_count\nrun = lambda x: x[:SMS]"
     (tmp_path / "main.py").write_text(source)
     plan = only_plan(load_module(tmp_path / "main.py").run, signature(500))
-    assert (plan.outputs[0].sizes, plan.assumptions) == ((const(132),), (device.ASSUMPTION,))
+    assert (plan.outputs[0].sizes, plan.assumptions) == ((const(132),), (device.current().assumption,))
 
 
 INTERPRETED = """

@@ -1,0 +1,125 @@
+"""`pytest --formalera`: analyses the launches that the tests make.
+
+pytest loads this file on every run, so it imports nothing else until it sees the flag.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from formalera._results import Report
+    from formalera.engine.verdict import Verdict
+    from formalera.frontends.running import Recorded
+
+_NAME = "formalera-recording"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    option = parser.getgroup("formalera").addoption
+    option("--formalera", action="store_true", help="analyse the Triton launches that the tests make, with no GPU")
+    option("--formalera-device", default="h100", metavar="NAME", help="what device queries answer (default: h100)")
+    option("--formalera-timeout", type=float, default=60, metavar="SECONDS", help="for each launch (default: 60)")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may already ask whether there is a GPU."""
+    _start(early_config, early_config.known_args_namespace)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.formalera and getattr(config.option, "dist", "no") != "no":
+        raise pytest.UsageError("--formalera records in one process; add -n 0")
+    _start(config, config.option)
+
+
+def _start(config: pytest.Config, options: Any) -> None:
+    if options.formalera and not config.pluginmanager.has_plugin(_NAME):
+        config.pluginmanager.register(_Recording(config, options.formalera_device), _NAME)
+
+
+class _Recording:
+    def __init__(self, config: pytest.Config, device: str) -> None:
+        from formalera.frontends.running import NeedsGpu, Recorder
+
+        self._needs_gpu, self._recorder, self._installed = NeedsGpu, Recorder(device), ExitStack()
+        self._stopped: list[str] = []
+        self._report: Report | None = None
+        try:
+            self._installed.enter_context(self._recorder.installed())
+        except ValueError as error:
+            raise pytest.UsageError(f"--formalera-device: {error}") from None
+        config.add_cleanup(self._installed.close)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        """A test that could not check its values has not passed."""
+        before = self._recorder.ledger.skipped_comparisons
+        yield from self.pytest_runtest_setup(item)
+        if self._recorder.ledger.skipped_comparisons > before:
+            pytest.skip("its launches were recorded, but comparing their results needs a GPU")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        try:
+            yield
+        except self._needs_gpu as stop:
+            self._stopped.append(f"{item.nodeid} at {stop.location}: {stop}")
+            pytest.skip(f"needs a GPU from {stop.location} on: {stop}")
+
+    pytest_runtest_teardown = pytest_runtest_setup
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        from itertools import repeat
+        from time import perf_counter
+
+        from formalera._results import assemble
+
+        self._installed.close()
+        judged = []
+        for launch in self._recorder.launches if session.exitstatus != pytest.ExitCode.INTERRUPTED else ():
+            start = perf_counter()
+            verdict = _judged(launch, session.config.option.formalera_timeout)
+            judged.append((str(session.path), launch.name, None, verdict, perf_counter() - start))
+        self._report = assemble(judged, repeat(None))
+        if self._report.findings and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        from formalera._text import printable, report
+
+        if self._report is None:
+            return
+        terminalreporter.section("formalera", red=bool(self._report.findings))
+        lines = [line.plain for line in report(self._report)] if self._report.results else ["no launch was analysed"]
+        if self._stopped:
+            lines += ["These tests need a GPU to go on, so any later launch of theirs was not recorded:"]
+            lines += [f"  {printable(text)}" for text in self._stopped]
+        for line in lines:
+            terminalreporter.line(line)
+
+
+def _judged(launch: Recorded, timeout: float) -> Verdict:
+    import os
+
+    from formalera._errors import DEBUG, internal
+    from formalera.domains.budget import OutOfTime, deadline
+    from formalera.engine.errors import Unsupported
+    from formalera.engine.verdict import Verdict
+    from formalera.engine.verifier import judge
+
+    try:
+        with deadline(timeout):
+            return judge(launch.trace, launch.signature, None)
+    except OutOfTime:
+        return Verdict("UNKNOWN", reason=f"timed out after {timeout:g} s; raise --formalera-timeout")
+    except Unsupported as error:
+        return Verdict("UNKNOWN", reason=error.reason, location=error.location)
+    except Exception as error:
+        if os.environ.get(DEBUG):
+            raise
+        return Verdict("UNKNOWN", reason=internal(error))

@@ -1,0 +1,42 @@
+"""The launches of a script that has no annotations."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from contextlib import chdir, redirect_stdout
+from pathlib import Path
+
+from formalera._errors import UsageError, describe
+from formalera.frontends.patching import patched
+from formalera.frontends.profiles import DEFAULT_DEVICE
+from formalera.frontends.running import NeedsGpu, Recorded, Recorder, undecided
+from formalera.frontends.tracing import origin_of
+
+__all__ = ["Recorded", "recorded_script"]
+
+_INCOMPLETE = "so any later launch was not recorded"
+
+
+def recorded_script(path: Path, argv: Sequence[str], device: str = DEFAULT_DEVICE) -> list[Recorded]:
+    """Runs the script as `python path *argv` would, with what it prints sent to standard error.
+
+    If it stops early or launches nothing, a last entry says so, and the verdict on that is UNKNOWN.
+    """
+    if not path.is_file():
+        raise UsageError(f"there is no script {path}")
+    script, recorder = path.resolve(), Recorder(device)
+    surroundings = [(sys, "argv", [str(script), *argv]), (sys, "path", [str(script.parent), *sys.path])]
+    try:
+        with chdir(os.getcwd()), patched(surroundings), redirect_stdout(sys.stderr), recorder.installed():
+            runpy.run_path(str(script), run_name="__main__")
+    except NeedsGpu as stop:
+        reason = f"the script needs a GPU from here on ({stop}), {_INCOMPLETE}"
+        return [*recorder.launches, undecided(path.name, reason, stop.location)]
+    except (Exception, SystemExit) as error:
+        if not isinstance(error, SystemExit) or error.code:
+            reason = f"the script raised {describe(error)}, {_INCOMPLETE}"
+            return [*recorder.launches, undecided(path.name, reason, origin_of(error))]
+    return recorder.launches or [undecided(path.name, "the script launched no kernel", None)]

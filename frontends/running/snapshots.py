@@ -1,0 +1,143 @@
+"""One launch on real tensors, as a signature at its sizes and the trace of a function that repeats it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import torch
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Block, Branch, Call, Location, Loop, Op, Primitive, While
+from formalera.domains.terms import TRUE, const
+from formalera.engine.errors import Split, Unsupported
+from formalera.engine.lowering import lower
+from formalera.engine.plan import Compute, Halt, Launch, Plan, Trace
+from formalera.engine.signature import Signature, Tensor
+from formalera.frontends.memory import DTYPES, tensors_in
+from formalera.frontends.running.contents import Described, described
+from formalera.frontends.running.tensors import Ledger, covers_storage, in_memory_order
+from formalera.frontends.tracing import trace
+
+_NO_SIGNATURE = Signature((), (), TRUE)
+
+
+@dataclass(frozen=True, slots=True)
+class Recorded:
+    """What `judge` takes, and a name for the report."""
+
+    name: str
+    trace: Trace
+    signature: Signature
+
+
+def undecided(name: str, reason: str, location: Location | None) -> Recorded:
+    """An entry whose verdict is UNKNOWN, for this reason."""
+    return Recorded(name, Trace((Plan(TRUE, {}, halt=Halt("unsupported", reason, location)),)), _NO_SIGNATURE)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Snapshot:
+    """Each storage among the arguments is an input, named after the first parameter that points into it."""
+
+    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any], location: Location) -> None:
+        self._kernel, self._args, self._kwargs, self._location = kernel, args, kwargs, location
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        for parameter, value in (*zip(kernel.arg_names, args, strict=False), *kwargs.items()):
+            for tensor in tensors_in(value):
+                if _memory(tensor) not in self._names:
+                    names = (parameter if n == 1 else f"{parameter}_{n}" for n in count(1))
+                    name = self._names[_memory(tensor)] = next(name for name in names if name not in self.tensors)
+                    self.tensors[name] = tensor
+
+    @property
+    def name(self) -> str:
+        function = self._kernel
+        while not hasattr(function, "__code__"):
+            function = function.fn
+        shapes = ("x".join(map(str, tensor.shape)) or "()" for tensor in self.tensors.values())
+        return f"{function.__name__}[{', '.join(dict.fromkeys(shapes))}]"
+
+    def refusal(self) -> str | None:
+        for tensor in tensors_in((self._args, self._kwargs)):
+            if tensor.dtype not in DTYPES:
+                return f"{tensor.dtype} is not modelled"
+            if tensor.dtype != self.tensors[self._names[_memory(tensor)]].dtype:
+                return "arguments that view one storage with two dtypes are not modelled"
+        return None
+
+    def inputs(self, ledger: Ledger) -> tuple[Described, ...]:
+        return tuple(self._input(name, tensor.detach(), ledger) for name, tensor in self.tensors.items())
+
+    def _input(self, name: str, tensor: torch.Tensor, ledger: Ledger) -> Described:
+        elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+        sizes = [*in_memory_order(tensor).shape] if covers_storage(tensor) else [elements]
+        buffer = Tensor(name, DTYPES[tensor.dtype], tuple(map(const, sizes)))
+        if buffer.dtype.is_float or not elements:
+            return Described(buffer)
+        known = tensor not in ledger.valueless and tensor not in ledger.blank
+        return described(buffer, tensor.as_strided([elements], [1], 0) if known else None, self._location)
+
+    def recorded(self, inputs: Sequence[Described], device: str, assumptions: Sequence[str]) -> Recorded:
+        signature = Signature(tuple(entry.tensor for entry in inputs), (), TRUE, frozenset(self.tensors))
+        (plan,) = trace(self._repeat, signature, device=device).plans
+
+        def located(location: Location | None) -> Location:
+            return location if location and location.line and location.file != __file__ else self._location
+
+        steps: list[Launch | Compute] = [step for entry in inputs for step in entry.steps]
+        plan = replace(
+            plan,
+            steps=(*steps, *(replace(step, location=located(step.location)) for step in plan.steps)),
+            halt=plan.halt and replace(plan.halt, location=located(plan.halt.location)),
+            assumptions=(*plan.assumptions, *assumptions, *(text for entry in inputs for text in entry.assumptions)),
+        )
+        return Recorded(self.name, Trace((plan,)), signature)
+
+    def _repeat(self, *inputs: torch.Tensor) -> None:
+        buffers = dict(zip(self.tensors, inputs, strict=True))
+
+        def stand_in(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return tuple(map(stand_in, value)) if type(value) is tuple else value
+            return buffers[self._names[_memory(value)]].as_strided(value.shape, value.stride(), value.storage_offset())
+
+        self._kernel.run(*map(stand_in, self._args), **{key: stand_in(value) for key, value in self._kwargs.items()})
+
+
+def written(entry: Recorded, prepared: int) -> frozenset[str]:
+    """The inputs that the launch may change. The first `prepared` steps only describe them."""
+    (plan,), buffers = entry.trace.plans, {tensor.name: tensor for tensor in entry.signature.tensors}
+    changed: set[str] = set()
+    try:
+        for step in plan.steps[prepared:]:
+            if isinstance(step, Compute):
+                changed.add(step.target.buffer)
+                continue
+            changed |= step.zeroed
+            for variant in step.variants:
+                changed.update(_stores(lower(plan, step, variant, buffers, Facts.of(TRUE))))
+    except (Unsupported, Split):
+        return frozenset(buffers)
+    return frozenset(buffers if plan.halt else changed & buffers.keys())
+
+
+def _stores(block: Block) -> Iterator[str]:
+    for statement in block:
+        match statement:
+            case Op(primitive=Primitive.STORE):
+                yield statement.attribute.buffer
+            case Op(primitive=Primitive.ATOMIC):
+                yield statement.attribute[0].buffer
+            case Branch():
+                yield from _stores((*statement.then, *statement.otherwise))
+            case While():
+                yield from _stores((*statement.test, *statement.body))
+            case Loop() | Call():
+                yield from _stores(statement.body)
