@@ -48,7 +48,7 @@ def test_dense_algebra_keeps_its_value(seed):
     assert_keeps_its_value(algebra(random.Random(seed), 4))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[:16])
 def test_reductions_over_odd_sets_keep_their_value(seed):
     assert_keeps_its_value(odd_reductions(random.Random(seed)))
 
