@@ -57,3 +57,8 @@ def test_a_point_satisfies_a_condition_with_a_negative_divisor():
 
 def test_infinity_to_the_power_zero_is_not_infinite():
     assert extended(reals.power(reals.INFINITY, 0)).plus is FALSE
+
+
+def test_a_point_satisfies_a_condition_with_nested_quantifiers():
+    some_positive = exists([J], (J >= -2) & (J <= A) & exists([K], (K >= 1) & (K <= J)))
+    assert smallest_point(equal(A, 1) & ~some_positive, [A]) is None
