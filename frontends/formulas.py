@@ -38,7 +38,7 @@ def cast(value: Term, source: DType, target: DType) -> Term:
         exact = target.holds(source) if source.is_float else source.bits <= target.precision
         return value if exact else reals.rounded(value, target)
     if source.is_float:
-        return integers.wrap(reals.truncate(value), target.limits)
+        raise _NoFormula  # Out of range, the result is undefined.
     fits = target.limits[0] <= source.limits[0] and source.limits[1] <= target.limits[1]
     return value if fits else integers.wrap(value, target.limits)
 
@@ -208,6 +208,8 @@ _ON_INTEGERS: dict[str, Rule] = {
 
 
 def _formula(name: str, call: _Call) -> Term:
+    if "out" in call.given and any(DTYPES.get(t.dtype) != call.dtype for t in tensors_in(call.given)):
+        raise _NoFormula  # It computes in the operands' dtype, and casts afterwards.
     if name in _MOVES:
         return _MOVES[name](call)
     if name in _ON_FLOATS and call.dtype.is_float:

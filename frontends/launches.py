@@ -27,6 +27,8 @@ from formalera.frontends.python import Substitutions
 from formalera.frontends.recording import Recording, describing, here, refuse
 from formalera.frontends.symbolic import holds, pinned, term_of
 
+_MOST_WARPS = 32
+
 
 class _Compiled:
     """What a launch returns."""
@@ -73,6 +75,8 @@ class Launches:
         for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
         options = {name: pinned(value) for name, value in kwargs.items() if name not in function.arg_names}
+        if not warmup and not (self._tuning and self._tuning.may_skip):
+            _check_warps([options.get("num_warps")])
         if options.get("ir_override") or options.get("extern_libs"):
             refuse("a launch with `ir_override` or `extern_libs` is not modelled")
         with self._behind_the_scenes():
@@ -129,6 +133,7 @@ class Launches:
         tunes = len(configs) > 1 or (len(tuner.configs) > 1 and compiling.RELEASE < (3, 9))
         if tunes and (tuner.user_defined_pre_hook or tuner.user_defined_post_hook):
             refuse("an autotuner's own `pre_hook` or `post_hook` is not modelled")
+        _check_warps([config.num_warps for config in configs])
         steps, start = self._recording.steps, len(self._recording.steps)
         trials: list[tuple[list[Launch | Compute], Launch]] = []
         skipped: list[Exception] = []
@@ -197,6 +202,12 @@ def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> N
 
     for parameter, argument in zip(function.params, arguments, strict=True):
         visit(argument, parameter.is_constexpr)
+
+
+def _check_warps(choices: Sequence[int | None]) -> None:
+    """A tuner passes over the configs that cannot be launched, so one that can is enough."""
+    if choices and all(warps and warps > _MOST_WARPS for warps in choices):
+        refuse(f"cannot be launched: a program has at most {_MOST_WARPS} warps", "contract")
 
 
 def _check_argument(parameter: Any, value: Any) -> None:

@@ -24,6 +24,7 @@ import triton
 
 from formalera.frontends.patching import ABSENT, Patch, exchange, patched
 from formalera.frontends.recording import ACTIVE, Recording, here, is_users, package_of, refuse
+from formalera.frontends.state import State
 from formalera.frontends.symbolic import SYMBOLIC, Node, holds, node_of, pinned, term_of, wrap
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -127,6 +128,7 @@ _SUBSTITUTES: dict[int, Any] = {
     id(min): _extreme(min, lambda a, b: a.sym_min(b)),
     id(max): _extreme(max, lambda a, b: a.sym_max(b)),
 }
+_OURS = frozenset(map(id, _SUBSTITUTES.values()))
 
 
 def real_type(value: Any) -> Any:
@@ -179,8 +181,8 @@ NUMBER_PATCHES: list[Patch] = [
 class Substitutions:
     """Watches which of the user's functions run, and gives their modules the substitutes."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, recording: Recording, state: State | None = None) -> None:
+        self._recording, self._state = recording, state
         self._seen: set[tuple[CodeType, int]] = set()
         self._undo: list[Patch] = []
 
@@ -217,6 +219,8 @@ class Substitutions:
             self._seen.add((frame.f_code, id(namespace)))
             self._recording.packages.add(package_of(namespace))
             names = frame.f_code.co_names
+            if self._state:
+                self._state.watch(namespace, [name for name in names if id(namespace.get(name)) not in _OURS])
             # The types come together, so that `type(n) is int` stays true.
             for name in {*names, *(() if _TYPES.keys().isdisjoint(names) else _TYPES)}:
                 substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))

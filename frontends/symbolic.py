@@ -40,6 +40,13 @@ def _constant(value: Any) -> Term:
     return const(value) if isinstance(value, int) else reals.literal(value, F64)
 
 
+def _power_of_positive(base: float, exponent: float) -> float:
+    """A power is monotone only on one side of zero, so a curve ends there."""
+    if base <= 0:
+        raise ValueError("the base is not positive")
+    return math.pow(base, exponent)
+
+
 class Node:
     shape_env = None  # Tells torch to ask the node itself.
 
@@ -207,7 +214,9 @@ class Node:
         exponent = other.value()
         if Fraction(exponent).denominator > 64 or not self.gt(Node(0.0)).guard_bool():
             return self._by_value(other, operator.pow)
-        return self.sym_float()._real(Node(exponent), math.pow, lambda a, _: reals.power(a, Fraction(exponent)))
+        return self.sym_float()._real(
+            Node(exponent), _power_of_positive, lambda a, _: reals.power(a, Fraction(exponent))
+        )
 
     def function(self, name: builtins.str) -> Node:
         """One of `math`'s, of one argument."""

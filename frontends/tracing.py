@@ -35,6 +35,7 @@ from formalera.frontends.profiles import DEFAULT_DEVICE
 from formalera.frontends.python import Substitutions
 from formalera.frontends.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.regions import Cover
+from formalera.frontends.state import State
 from formalera.frontends.symbolic import number_for
 
 _ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
@@ -72,9 +73,13 @@ class _Tracer:
         plan, raised = call(*inputs)
         if plan.halt and not raised:
             return plan
-        if not raised and not crosscheck.repeats(plan, call(*inputs)[0]):
+        state = State()  # The first call may fill a cache. Every later one must leave things as they are.
+        if not raised and not crosscheck.repeats(plan, call(*inputs, state)[0]):
             message = "keeps state: a second call on the same tensors does something else"
             return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
+        for change in state.changes():
+            reason = f"{change}, so a later call may do something else"
+            return replace(plan, outputs=(), halt=Halt("unsupported", reason, self._definition()))
         constants = {size: const(value) for size, value in guards.example.items()}
         GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
         plain, _ = call(*self._inputs(lambda term: substitute(term, constants)))
@@ -98,11 +103,16 @@ class _Tracer:
         return arguments, storages
 
     def _call(
-        self, guards: Guards, most_steps: int, arguments: Sequence[Any], inputs: Sequence[Storage]
+        self,
+        guards: Guards,
+        most_steps: int,
+        arguments: Sequence[Any],
+        inputs: Sequence[Storage],
+        state: State | None = None,
     ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
         recording = Recording(sys._getframe(), most_steps)
-        memory, substitutions = Memory(recording, inputs), Substitutions(recording)
+        memory, substitutions = Memory(recording, inputs), Substitutions(recording, state)
         launches = Launches(recording, memory, substitutions)
         outputs, raised = [], False
         token = ACTIVE.set(recording)

@@ -32,7 +32,7 @@ MODELLED = {
     "reshape": lambda x: (x.reshape(-1), x.t().reshape(-1, 1, x.shape[0]), x.flatten(), x.unflatten(0, (1, -1))),
     "split": lambda x: (*x.chunk(2, -1), x.narrow(0, 0, 1)),
     "copies": lambda x: (x.clone(), x.t().clone(), x.t().contiguous(), x[:, ::2].clone(), x.to(x.device)),
-    "casts": lambda x: (x.double(), x.to(torch.int32), x.long().float(), x.to(torch.int64).to(torch.int8)),
+    "casts": lambda x: (x.double(), x.bool().long().float(), (x.bool().long() * 300).to(torch.int8)),
     "fills": lambda x: (torch.zeros_like(x), x.new_ones(3), torch.full(x.shape, len(x) / 2, device=x.device)),
     "assignment": assigned,
     "arange": lambda x: torch.arange(1, len(x) + 3, 2, device=x.device) * 3 - 1,

@@ -1,0 +1,60 @@
+"""Finds Python state that a call changes. Comparing a few calls misses a counter that matters only later."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy
+
+from formalera.frontends.recording import is_users
+
+_DEPTH = 3
+_MOST_ITEMS = 64  # Of a container. Its length counts in any case.
+
+
+def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
+    """Plain values, found through containers and the user's own objects."""
+    kind = type(value)
+    if kind in (bool, int, float, str, type(None), itertools.count):
+        return repr(value)
+    if isinstance(value, random.Random):
+        return kind is random.SystemRandom or value.getstate()
+    if not depth:
+        return None
+    if issubclass(kind, dict | list | tuple | set | deque):
+        items = itertools.islice(value.values() if issubclass(kind, dict) else value, _MOST_ITEMS)
+        return len(value), [_fingerprint(item, depth - 1) for item in items]
+    home = value if issubclass(kind, type | FunctionType) else kind
+    if kind is ModuleType or not is_users({"__name__": home.__module__}):
+        return None
+    return _fingerprint({**getattr(value, "__dict__", {})}, depth)
+
+
+def _generators() -> Any:
+    _, key, *position = numpy.random.get_state(legacy=True)
+    return random.getstate(), numpy.asarray(key).tobytes(), position
+
+
+class State:
+    """The globals that the user's functions name, as they were when each function first ran."""
+
+    def __init__(self) -> None:
+        self._before: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+        self._generators = _generators()
+
+    def watch(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if name in namespace and (id(namespace), name) not in self._before:
+                self._before[id(namespace), name] = namespace, _fingerprint(namespace[name])
+
+    def changes(self) -> Iterator[str]:
+        if _generators() != self._generators:
+            yield "draws random numbers on the host"
+        for (_, name), (namespace, before) in self._before.items():
+            if _fingerprint(namespace.get(name)) != before:
+                yield f"changes the global `{name}` on every call"

@@ -1,0 +1,78 @@
+"""Wrappers whose first few calls, or whose usual sizes, do not show what they do."""
+
+import itertools
+import random
+
+import numpy
+import pytest
+import torch
+import triton
+from hosting import T, argument, copy, halt_of, only_plan, plan_at, signature
+
+from formalera.frontends import trace
+
+CALLS, TICKETS, CACHE, TOTAL = [0], itertools.count(), {}, 0
+source = n = torch.ones(1)  # Named like the kernel's parameters.
+
+
+class Meter:
+    calls = 0
+
+
+def in_a_list():
+    CALLS[0] += 1
+
+
+def rebound():
+    global TOTAL
+    TOTAL += 1
+
+
+def in_a_class():
+    Meter.calls += 1
+
+
+@pytest.mark.parametrize(
+    ("step", "named"),
+    [
+        (in_a_list, "`CALLS`"),
+        (rebound, "`TOTAL`"),
+        (in_a_class, "`Meter`"),
+        (lambda: next(TICKETS), "`TICKETS`"),
+        (random.random, "random numbers"),
+        (numpy.random.rand, "random numbers"),
+    ],
+)
+def test_state_that_only_a_later_call_would_show(step, named):
+    halt = halt_of(lambda x: (step(), x.clone()))
+    assert halt.kind == "unsupported"
+    assert named in halt.message
+
+
+def test_a_cache_that_fills_once_is_not_state():
+    assert argument(only_plan(lambda x: copy[(1,)](x, x, CACHE.setdefault("n", 7)))) == 7
+
+
+def test_a_power_is_not_followed_past_its_turning_point():
+    def host(x):
+        copy[(1,)](x, x, int(len(x) < 100 and (100.0 - len(x)) ** 2 < 50))
+
+    result = trace(host, signature(most=200))
+    assert [size for size in range(1, 201) if argument(plan_at(result, {T: size}))] == list(range(93, 100))
+
+
+@pytest.mark.parametrize(
+    "host", [lambda x: x.to(torch.int8), lambda x: torch.add(x > 0, x > 0, out=torch.empty_like(x))]
+)
+def test_a_cast_that_the_formula_would_get_wrong_has_none(host):
+    assert only_plan(host, signature(8)).steps[-1].formula is None
+
+
+def test_too_many_warps():
+    def tuned(*warps):
+        kernel = triton.autotune([triton.Config({}, num_warps=count) for count in warps], key=[])(copy)
+        return lambda x: kernel[(1,)](x, x, 1)
+
+    only_plan(tuned(32, 64))
+    for host in tuned(64, 128), lambda x: copy[(1,)](x, x, 1, num_warps=64):
+        assert (halt_of(host).kind, "32 warps" in halt_of(host).message) == ("contract", True)
