@@ -41,6 +41,7 @@ class Domain(Generic[V]):
     leq: Callable[[V, V], bool]
     join: Callable[[V, V], V]
     widen: Callable[[V, V], V]  # (old, new). Covers both, and every chain of widenings stops.
+    strict: bool = False  # Whether top in gives top out, so that no transfer function sees it.
     transfers: dict[Primitive, Transfer[V]] = field(default_factory=dict)
 
     def transfer(self, *primitives: Primitive) -> Callable[[Transfer[V]], Transfer[V]]:
@@ -58,4 +59,6 @@ class Domain(Generic[V]):
         if any(self.leq(operand, self.bottom) for operand in operands):
             return self.bottom
         function = self.transfers.get(op.primitive)
-        return function(context, op, *operands) if function else self.top
+        if function is None or (self.strict and any(self.leq(self.top, operand) for operand in operands)):
+            return self.top
+        return function(context, op, *operands)

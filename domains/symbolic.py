@@ -38,7 +38,7 @@ def _join(a: Symbolic, b: Symbolic) -> Symbolic:
     return b if _leq(a, b) else a if _leq(b, a) else Flat.TOP
 
 
-SYMBOLIC: Domain[Symbolic] = Domain("symbolic", Flat.TOP, Flat.BOTTOM, _leq, _join, widen=_join)
+SYMBOLIC: Domain[Symbolic] = Domain("symbolic", Flat.TOP, Flat.BOTTOM, _leq, _join, widen=_join, strict=True)
 
 
 def lanes(shape: Shape) -> tuple[Term, ...]:
@@ -81,7 +81,12 @@ def _is_unrounded(value: Term) -> bool:
 
 
 def _float_comparison(relation: str) -> Callable[[Term, Term], Term]:
-    return lambda a, b: reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
+    def comparison(a: Term, b: Term) -> Term:
+        if relation == "<=" and {a.op, b.op} <= {"read", "const", "literal"}:  # Neither can be NaN.
+            return ~reals.compare("<", b, a)
+        return reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
+
+    return comparison
 
 
 _Function = Callable[..., Term]
@@ -150,7 +155,7 @@ def function(context: Context, op: Op, value: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.SELECT)
 def choose(context: Context, op: Op, condition: Term, then: Term, otherwise: Term) -> Symbolic:
-    return select(condition, then, otherwise)
+    return reals.choose(condition, then, otherwise)
 
 
 @SYMBOLIC.transfer(Primitive.CAST)
@@ -162,7 +167,7 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
     if source.is_float:
         if target.is_float:
             return value if target.holds(source) else reals.rounded(value, target)
-        return reals.truncate(value) if target.is_integer else ~_float_comparison("==")(value, ZERO)
+        return reals.truncate(value, target) if target.is_integer else ~_float_comparison("==")(value, ZERO)
     if target.is_integer and target.bits <= source.bits:
         return value
     value = exact(context, op.operands[0], value)

@@ -18,7 +18,7 @@ from formalera.engine.interpreter.symbolic import overtakes, run_launch
 from formalera.engine.interpreter.torch_steps import run_compute
 from formalera.engine.lowering import lower
 from formalera.engine.memory import Blur, Memory, Piece, generic_element
-from formalera.engine.plan import Compute, Launch, Plan, Variant
+from formalera.engine.plan import Argument, Compute, Launch, Plan, Variant, View
 from formalera.engine.replay import Stage
 from formalera.engine.signature import Signature
 from formalera.engine.witnesses.scene import Setting
@@ -83,7 +83,7 @@ def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis
     for late, early in permutations(pieces, 2):
         if not (late.kind == early.kind in ("sum", "max", "min")) and overtakes(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
-            cause = reals.Cause(reals.UNDEFINED, reason, late.site.location, (index, late.site.order))
+            cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
             memory = memory.with_layer(Blur(cause, pieces[late].tensor, pieces[late].where & pieces[early].where))
     return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
 
@@ -104,13 +104,20 @@ def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tupl
             pending += [side for side in sides if not side.is_empty()]
 
 
+def _buffers_in(argument: Argument) -> Iterator[str]:
+    if isinstance(argument, View):
+        yield argument.buffer
+    for part in argument if isinstance(argument, tuple) else ():
+        yield from _buffers_in(part)
+
+
 def _after_trials(state: Analysis, launch: Launch) -> Analysis:
     """The tuner may have run every config on these very buffers, so what any of them writes is spoilt."""
     memory, index = state.memory, len(state.stages)
     for buffer in launch.zeroed:
         if buffer in memory.inputs or not (memory.is_blank(buffer) or memory.is_zero(state.facts, buffer)):
             raise Unsupported(f"the tuner zeroes {buffer} on some calls only: zero it in the wrapper", launch.location)
-    passed = {view.buffer for view in launch.variants[0].arguments if hasattr(view, "buffer")}
+    passed = set(_buffers_in(tuple(variant.arguments for variant in launch.variants)))
     exposed = {b for b in passed - launch.zeroed - launch.restored if not memory.is_blank(b)}
     # An input that may not change is reported as such if it does.
     exposed -= memory.inputs - state.signature.mutable
@@ -124,8 +131,8 @@ def _after_trials(state: Analysis, launch: Launch) -> Analysis:
                         piece.where & (TRUE if case.facts is state.facts else case.facts.condition)
                     )
     for number, (buffer, places) in enumerate(spoilt.items()):
-        reason = "what the autotuner's trial runs wrote is still there (see `restore_value` and `reset_to_zero`)"
-        cause = reals.Cause(reals.UNDEFINED, reason, launch.location, (index, -1 - number))
+        reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
+        cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number))
         memory = memory.with_layer(Blur(cause, memory.buffers[buffer], any_of(places)))
     return replace(state, memory=memory)
 

@@ -9,7 +9,20 @@ from functools import cached_property
 from formalera.domains.dtypes import DType
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts, solve
-from formalera.domains.terms import FALSE, ZERO, Sort, Term, equal, integers, reals, select, substitute, var, within_box
+from formalera.domains.terms import (
+    FALSE,
+    ZERO,
+    Sort,
+    Term,
+    const,
+    equal,
+    integers,
+    reals,
+    select,
+    substitute,
+    var,
+    within_box,
+)
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up
@@ -64,6 +77,7 @@ class Piece:
     tensor: Tensor
     targets: tuple[Term, ...]
     serial: tuple[int, ...]  # Tells this piece from every other of the analysis.
+    reader: tuple[Term, ...] = ()  # Within a launch, what has been written depends on who looks, and when.
 
     @cached_property
     def _solved(self) -> tuple[tuple[Term, ...], Term, Term]:
@@ -96,7 +110,9 @@ class Piece:
             return _ATOMICS[self.write.kind][0](leftover, where, value)
         reason = "an element is written more than once" if self.write.kind == STORE else "this atomic is not modelled"
         cause = reals.Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
-        return unknown_value(cause, self.tensor.dtype, self.targets, exists(leftover, where & taint(value)))
+        return unknown_value(
+            cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & taint(value))
+        )
 
     def over(self, old: Term, indices: Sequence[Term]) -> Term:
         """The element `indices` after this write."""
@@ -111,7 +127,9 @@ class Piece:
             combined = _ATOMICS[self.write.kind][1](read, value)
             return select(where, combined, old) if blanks else combined
         cause = reals.Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
-        return select(where, unknown_value(cause, self.tensor.dtype, indices, taint(read) | taint(value)), old)
+        return select(
+            where, unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), taint(read) | taint(value)), old
+        )
 
 
 def _least(variables: Sequence[Term], where: Term, body: Term) -> Term:
@@ -161,7 +179,8 @@ class Memory:
     def read(self, buffer: str, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
         """The element at in-bounds `indices`. `blame` is the cause to give if nothing has written it."""
         tensor = self.buffers[buffer]
-        value = input_element(tensor, indices) if buffer in self.inputs else unknown_value(blame, tensor.dtype, indices)
+        place = (const(list(self.buffers).index(buffer)), *indices)
+        value = input_element(tensor, indices) if buffer in self.inputs else unknown_value(blame, tensor.dtype, place)
         for layer in self.layers.get(buffer, ()):
             value = layer.over(value, indices)
         return value

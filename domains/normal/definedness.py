@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, select
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_of, const, equal, reals, select
 from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.logic import conjuncts, exists, truth
 
@@ -86,7 +86,7 @@ def _power(term: Term, a: Extended) -> Extended:
     real, root = reals.power(a.real, term.data), term.data.denominator != 1
     if term.data < 0:
         return Extended(select(a.infinite, ZERO, real), undefined=~a.is_positive if root else a.is_zero)
-    return Extended(real, plus=a.plus, undefined=a.is_negative if root else a.minus)
+    return Extended(real, plus=a.plus if term.data else FALSE, undefined=a.is_negative if root else a.minus)
 
 
 def _greatest(term: Term, *parts: Extended) -> Extended:
@@ -112,6 +112,12 @@ def _finite_only(term: Term, *parts: Extended) -> Extended:
     return Extended(rebuild(term, [p.real for p in parts]), undefined=any_of(p.infinite for p in parts))
 
 
+def _truncate(term: Term, a: Extended) -> Extended:
+    least, greatest = term.data
+    fits = reals.compare("<", const(least - 1), a.real) & reals.compare("<", a.real, const(greatest + 1))
+    return Extended(rebuild(term, (a.real,)), undefined=a.infinite | ~fits)
+
+
 def _machine_division(term: Term, n: Extended, d: Extended) -> Extended:
     return Extended(rebuild(term, (n.real, d.real)), undefined=equal(d.real, 0))
 
@@ -129,10 +135,11 @@ _RULES: dict[str, Callable[..., Extended]] = {
     "greatest": _greatest,
     "select": _select,
     "compare": _compare,
+    "truncate": _truncate,
     "truncdiv": _machine_division,
     "truncmod": _machine_division,
 }
-_SOURCES = frozenset({"infinity", "nan", "power", "log", "unknown", "most", "truncdiv", "truncmod"})
+_SOURCES = frozenset({"infinity", "nan", "power", "log", "unknown", "most", "truncate", "truncdiv", "truncmod"})
 
 
 def _reduction(term: Term) -> Extended:

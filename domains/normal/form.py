@@ -8,7 +8,7 @@ they are re-indexed and merged.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.normal import powers
@@ -18,10 +18,11 @@ from formalera.domains.normal.reductions import Reductions
 from formalera.domains.normal.signs import signs
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, reals, select
-from formalera.domains.terms.core import rebuild, replace, subterms, unbind
+from formalera.domains.terms.core import rebuild, subterms, unbind
 from formalera.domains.terms.logic import truth
-from formalera.domains.terms.polynomials import atoms, combine, factors
+from formalera.domains.terms.polynomials import atoms, combine, factors, monomials
 
+_PARITY = {"erf": -1, "sin": -1, "cos": 1}
 _TRUE_AT = {"<": {1}, "<=": {0, 1}, "==": {0}}  # The signs of b - a at which each relation holds.
 
 
@@ -52,16 +53,15 @@ class Normaliser:
     def trust_comparisons(self, facts: Facts, formula: Term) -> None:
         """A kernel may branch on a rounded value only where the formula draws the same line."""
         for term in subterms(formula, "compare", "greatest"):
-            if len(term.args) == 2:
-                gap = self._outline(facts, reals.subtract(*term.args))
-                self._exact_gaps |= {gap, -gap}
+            gap = self.closed(facts, _outline(reals.subtract(term.args[0], term.args[-1])))
+            self._exact_gaps |= {gap, -gap} if gap.op != "const" else set()
 
-    def _outline(self, facts: Facts, term: Term) -> Term:
-        """A term without its indices and the extents of its sums, in normal form."""
-        for op in ("read", "select", "sum"):
-            while (found := next((t for t in subterms(term, op) if _has_detail(t)), None)) is not None:
-                term = replace(term, {found: _without_detail(found)})
-        return self.closed(facts, term)
+    def _function(self, facts: Facts, term: Term) -> Term:
+        """f(-x) is f(x) or -f(x) for an even or an odd function, so the argument gets a standard sign."""
+        argument = self.closed(facts, term.args[0])
+        if term.data in _PARITY and next(iter(monomials(argument).values()), 0) < 0:
+            return rebuild(term, [-argument]) * _PARITY[term.data]
+        return rebuild(term, [argument])
 
     def _atom(self, facts: Facts, term: Term) -> Term:
         return rebuild(term, [self.closed(facts, arg) for arg in term.args])
@@ -110,7 +110,7 @@ class Normaliser:
 
     def _compare(self, facts: Facts, term: Term) -> Term:
         (relation, on_machine), difference = term.data, reals.subtract(term.args[1], term.args[0])
-        if on_machine and self._outline(facts, difference) not in self._exact_gaps:
+        if on_machine and self.closed(facts, _outline(difference)) not in self._exact_gaps:
             return facts.simplify(term)  # Either outcome is possible, whatever the reals say.
         gap = self.closed(facts, difference)
         possible = signs(facts, gap)
@@ -127,12 +127,14 @@ def _decided(facts: Facts, condition: Term) -> Term:
     return condition if outcome is None else truth(outcome)
 
 
-def _has_detail(term: Term) -> bool:
-    return bool(term.args) if term.op == "read" else term.op == "sum" or is_integer_only(term.args[0])
-
-
-def _without_detail(term: Term) -> Term:
-    return reals.read(term.data, (), term.sort) if term.op == "read" else term.args[1]
+@lru_cache(maxsize=1 << 10)
+def _outline(term: Term) -> Term:
+    """A term without its indices, its masks and the extents of its reductions."""
+    if term.op == "read":
+        return reals.read(term.data, (), term.sort)
+    if term.op in ("sum", "most") or (term.op == "select" and is_integer_only(term.args[0])):
+        return _outline(term.args[1])
+    return term if term.op in ("exists", "unknown") else rebuild(term, [_outline(arg) for arg in term.args])
 
 
 def _unary(function: Callable[[Facts, Term], Term]) -> _Rule:
@@ -151,6 +153,7 @@ _RULES: dict[str, _Rule] = {
     "not": lambda self, facts, term: ~self.loose(facts, term.args[0]),
     "compare": Normaliser._compare,
     "select": Normaliser._select,
+    "function": Normaliser._function,
     "literal": lambda self, facts, term: self.loose(facts, self.literals.read(term)),
     "power": lambda self, facts, term: powers.power(facts, self.closed(facts, term.args[0]), term.data),
     "exp": _unary(powers.exp),

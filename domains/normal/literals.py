@@ -11,8 +11,10 @@ import math
 from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations_with_replacement
+
+import numpy as np
 
 from formalera.domains.dtypes import F32, DType
 from formalera.domains.terms import Term, const, reals
@@ -65,9 +67,15 @@ class Literals:
             n = round(size ** float(1 / exponent))
             if 1 < n <= _MAX_DENOMINATOR >> (4 if exponent.denominator == 2 else 0):
                 yield n ** float(exponent), reals.power(const(n), exponent)
-        for (a, s), (b, t) in combinations_with_replacement(single, 2):
-            if math.isclose(a * b, size, rel_tol=1e-5):
-                yield a * b, reals.multiply(s, t)
+        # Products of up to four, as when the host folds 2 * log2(e) * sqrt(2 / pi) * 0.044715.
+        pairs: list[tuple[float, tuple[Term, ...]]] = [
+            (a * b, (s, t)) for (a, s), (b, t) in combinations_with_replacement(single, 2)
+        ]
+        ones: list[tuple[float, tuple[Term, ...]]] = [(a, (s,)) for a, s in single]
+        for left, right in ((ones, ones), (ones, pairs), (pairs, pairs)):
+            products = np.outer([a for a, _ in left], [b for b, _ in right])
+            for i, j in np.argwhere(np.abs(products / size - 1) < 1e-5)[:64]:
+                yield float(products[i, j]), reduce(reals.multiply, (*left[i][1], *right[j][1]))
 
     def read(self, literal: Term) -> Term:
         written, dtype = literal.data

@@ -89,7 +89,7 @@ def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[T
         c, more, primitive = content(facts, settled, positive=positive)
         return c, {atom: common.get(atom, 0) + more.get(atom, 0) for atom in {**common, **more}}, primitive
     lead = next(iter(monomials(settled).values()))
-    lead = abs(lead) if positive else lead
+    lead = max(lead, -lead) if positive else lead
     return lead, common, settled * (1 / Fraction(lead))
 
 

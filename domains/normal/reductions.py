@@ -205,6 +205,11 @@ class Reductions:
             names = dict(zip(r.variables, variables, strict=True))
             key = (variables, substitute(r.body, names))
             merged[key] = merged.get(key, FALSE) | substitute(r.where, names)
+        for (variables, body), where in list(merged.items()):
+            for single in [b for vs, b in merged if variables and not vs]:  # An element taken by itself joins the set.
+                for point in _points_read(Reduction(variables, where, body), single):
+                    if ((), single) in merged and self.normal.closed(facts, substitute(body, point)) is single:
+                        merged[variables, body] |= merged.pop(((), single)) & all_of(map(equal, point, point.values()))
         args = set()
         for (variables, body), where in merged.items():
             r = self._named(facts, Reduction(variables, where, body))

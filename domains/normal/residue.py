@@ -21,6 +21,7 @@ from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
 
 _RESOURCE_LIMIT = 2_000_000  # Counts steps, not seconds, so a verdict does not depend on the machine.
+_BACKSTOP_MS = 10_000  # Z3 does not count its work on algebraic numbers.
 _MAX_EXPONENT = 16
 
 
@@ -49,8 +50,9 @@ class _Translation:
 
     def power(self, atom: Term, exponent: Number) -> Any:
         if atom.op == "exp":
-            value = self.apply("exp", self(atom.args[0]) * self.number(exponent))
-            self.axioms.append(value > 0)
+            argument = self(atom.args[0]) * self.number(exponent)
+            value = self.apply("exp", argument)
+            self.axioms += [value > 0, value * self.apply("exp", -argument) == 1]
             return value
         base, degree = self(atom), exponent.denominator
         if max(abs(exponent.numerator), degree) > _MAX_EXPONENT:
@@ -110,6 +112,7 @@ def refute(facts: Facts, condition: Term) -> tuple[bool, dict[Term, Fraction]]:
     translation = _Translation(facts)
     solver = z3.Solver(ctx=translation.context)
     solver.set("rlimit", _RESOURCE_LIMIT)
+    solver.set("timeout", _BACKSTOP_MS)
     solver.add(translation(condition))
     solver.add(*translation.axioms)
     outcome = solver.check()

@@ -5,13 +5,17 @@ from __future__ import annotations
 from functools import cached_property, lru_cache
 from math import inf
 
-from formalera.domains.interval import EVERYTHING, NOTHING, Interval
+from formalera.domains.interval import NOTHING, Interval
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes, probe
+from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.polyhedra.simplify import simplify
 from formalera.domains.terms import FALSE, Term, all_of
+from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.logic import conjuncts
+
+_MAX_EXTREMES = 3
 
 
 class Facts:
@@ -47,6 +51,10 @@ class Facts:
     def relaxation(self) -> Relaxation:
         return (self._parent.relaxation if self._parent else UNIVERSE).restricted(self._added)
 
+    @cached_property
+    def samples(self) -> Samples:
+        return (self._parent.samples if self._parent else Samples()).restricted(self._added, self.box)
+
     def is_empty(self) -> bool:
         return self.proves(FALSE)
 
@@ -75,18 +83,15 @@ class Facts:
         return all_of(kept)
 
     def bounds(self, term: Term) -> Interval:
-        """The range of an integer term: exact where the facts are linear."""
+        """A range for an integer term: the exact one where the facts are linear."""
         quick = self.box.bounds(term)
         if quick.lo == quick.hi:
             return quick
         variable, definition = probe(term)
-        relaxation = scaling.tightened(self.relaxation.restricted(definition))
         hull = NOTHING
-        for piece in relaxation.pieces:
+        for piece in self.relaxation.restricted(definition).pieces:
             least, greatest = extremes(piece, variable)
             hull |= Interval(-inf if least is None else least, inf if greatest is None else greatest)
-            if hull == EVERYTHING:
-                break
         return hull & quick
 
 
@@ -95,8 +100,30 @@ def _extend(parent: Facts | None, added: Term) -> Facts:
     return Facts(parent, added)
 
 
+def _has_large_constant(condition: Term) -> bool:
+    return any(abs(c) > 1 << 16 for poly in subterms(condition, "poly") for c in poly.data)
+
+
 @lru_cache(maxsize=1 << 14)
 def _proves(facts: Facts, condition: Term) -> bool:
     if condition in facts.conditions or facts.box.decide(condition):
         return True
-    return scaling.refutes(facts.relaxation.restricted(~condition))
+    relaxation = facts.relaxation.restricted(~condition)
+    if not relaxation.pieces or scaling.is_linear(relaxation):
+        return not relaxation.pieces
+    if facts.samples.restricted(~condition, facts.box).has_point:
+        return False
+    large = _has_large_constant(facts.condition if condition is FALSE else condition)
+    return scaling.refutes(relaxation, large=large) or _by_cases(facts.condition & ~condition, relaxation)
+
+
+def _by_cases(condition: Term, relaxation: Relaxation) -> bool:
+    """Refutes a condition that multiplies by a minimum or a maximum, which is a polynomial in each case."""
+    factors = (
+        atom for d in relaxation.dimensions if d.op == "product" for atom in d.args if atom.free <= condition.free
+    )
+    extreme = next((atom for atom in factors if atom.op in ("min", "max")), None)
+    if extreme is None or sum(d.op in ("min", "max") for d in relaxation.dimensions) > _MAX_EXTREMES:
+        return False
+    cases = [(a, a <= b if extreme.op == "min" else a >= b) for a, b in (extreme.args, extreme.args[::-1])]
+    return all(Facts.of(replace(condition, {extreme: value}) & side).is_empty() for value, side in cases)

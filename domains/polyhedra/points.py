@@ -9,11 +9,12 @@ import islpy as isl
 
 from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
-from formalera.domains.terms import FALSE, Term, all_of, any_of, const, equal
+from formalera.domains.terms import Term, all_of, any_of, const, equal, substitute
 from formalera.domains.terms.core import ordered, replace, subterms
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up
 
-_FAILURES = 40  # Dead ends that one search may meet.
+_FAILURES = 60  # Dead ends that one search may meet.
 
 
 def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
@@ -25,39 +26,45 @@ def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
 
 
 def _bisect(facts: Facts, choice: Term, least: int, greatest: int) -> int:
-    """The first bound that cannot be refuted. Scaling lemmas sharpen as the range shrinks."""
+    """The first bound that cannot be refuted."""
     while least < greatest:
-        middle = min((least + greatest) // 2, 2 * abs(least) + 1)
-        least, greatest = (middle + 1, greatest) if facts.proves(choice > middle) else (least, middle)
+        middle = min((least + greatest) // 2, 8 * abs(least) + 8)
+        least, greatest = (middle + 1, greatest) if facts.assume(choice <= middle).is_empty() else (least, middle)
     return least
 
 
-class _Search:
-    def __init__(self, variables: Sequence[Term]) -> None:
-        self.variables, self.failures = variables, 0
+def _is_false(closed: Term) -> bool:
+    """For what isl only approximates, such as a quantifier over a product."""
+    try:
+        return not evaluate(closed, {})
+    except NotEvaluable:
+        return False
 
-    def complete(self, condition: Term) -> dict[Term, int] | None:
-        if condition is FALSE:
-            return None
-        facts = Facts.of(condition)
-        choice = _next_choice(condition, self.variables)
-        if choice is None:
-            return None if facts.is_empty() else {}
+
+def _complete(condition: Term, variables: Sequence[Term], failures: int) -> tuple[dict[Term, int] | None, int]:
+    """A point if one was found, and how many dead ends that took, of the `failures` allowed."""
+    facts = Facts.of(condition)
+    pinned = {v: int(facts.box.bounds(v).lo) for v in facts.pinned}
+    choice, spent = _next_choice(condition, variables), 0
+    if pinned:
+        rest, spent = _complete(substitute(condition, {v: const(n) for v, n in pinned.items()}), variables, failures)
+        return None if rest is None else pinned | rest, spent
+    if facts.is_empty() or choice is None:
+        return None if facts.is_empty() or _is_false(condition) else {}, 0
+    span, attempts = facts.bounds(choice), 0
+    while not span.is_empty and spent < failures:
+        value = int(min(0, span.hi) if span.lo == -inf else span.lo)
+        if attempts == 2:
+            value = _bisect(facts, choice, value, int(min(span.hi, 1 << 62)))
+        # A choice gets only a share of the budget, so that one dead branch cannot use it all.
+        rest, used = _complete(replace(condition, {choice: const(value)}), variables, (failures - spent) // 3 + 3)
+        if rest is not None:
+            return {choice: value, **rest}, spent + used
+        spent, attempts = spent + used + 1, attempts + 1
+        # After a run of dead ends, take longer strides: a larger witness is better than none.
+        facts = facts.assume(choice >= value + 2 ** max(0, attempts - 8))
         span = facts.bounds(choice)
-        attempts = 0
-        while not span.is_empty and self.failures < _FAILURES:
-            value = int(min(0, span.hi) if span.lo == -inf else span.lo)
-            if attempts == 1 and span.hi != inf:
-                value = _bisect(facts, choice, value, int(span.hi))
-            rest = self.complete(replace(condition, {choice: const(value)}))
-            if rest is not None:
-                return {choice: value, **rest}
-            self.failures += 1
-            attempts += 1
-            # After a run of dead ends, take longer strides: a larger witness is better than none.
-            facts = facts.assume(choice >= value + 2 ** max(0, attempts - 8))
-            span = facts.bounds(choice)
-        return None
+    return None, spent
 
 
 def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int] | None:
@@ -66,7 +73,7 @@ def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int
     The point also has the other variables, and a value for each loaded integer that matters.
     Conditions on floats are taken to be satisfiable.
     """
-    point = _Search(variables).complete(condition)
+    point = _complete(condition, variables, _FAILURES)[0]
     return None if point is None else dict.fromkeys(variables, 0) | point
 
 
@@ -78,7 +85,7 @@ def _affine(aff: isl.Aff | isl.Constraint, terms: Mapping[str, Term]) -> Term:
         for position in range(aff.get_local_space().dim(kind)):
             c = (aff.get_coefficient_val(kind, position) * scale).to_python()
             if c and kind == PARAM:
-                parts.append(terms[aff.get_local_space().get_dim_name(kind, position)] * c)
+                parts.append(terms[str(aff.get_local_space().get_dim_name(kind, position))] * c)
             elif c:
                 ratio = aff.get_div(position)
                 parts.append(_affine(ratio, terms) // ratio.get_denominator_val().to_python() * c)
@@ -90,7 +97,8 @@ def project(condition: Term, variables: Sequence[Term]) -> Term | None:
     relaxation = Facts.of(condition).relaxation
     terms = {name(d): d for d in relaxation.dimensions if d.op in ("var", "product") and d.free <= set(variables)}
     hidden = [d for d in relaxation.dimensions if name(d) not in terms]
-    if not relaxation.complete or not all(is_exact(d) or d.op == "holder" for d in hidden):
+    nested = any(inner is not t for t in subterms(condition, "exists") for inner in subterms(t, "exists"))
+    if nested or not relaxation.complete or not all(is_exact(d) or d.op == "holder" for d in hidden):
         return None
     pieces: list[Term] = []
 

@@ -14,7 +14,7 @@ from functools import lru_cache, reduce
 import islpy as isl
 
 from formalera.domains.budget import check_deadline
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, equal, substitute, var
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
 from formalera.domains.terms.core import Number, bound_variables, node
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
@@ -23,7 +23,7 @@ from formalera.domains.terms.polynomials import factors, from_factors, monomials
 PARAM = isl.dim_type.param
 IslError = isl.Error
 _MAX_PIECES = 96  # Past this, a disjunction is left out, which only loses precision.
-_MAX_OPERATIONS = 200_000  # For one isl query.
+_MAX_OPERATIONS = 100_000  # For one isl query.
 _CONTEXT = isl.DEFAULT_CONTEXT
 
 
@@ -212,7 +212,7 @@ def _definition(atom: Term) -> Term:
         case "within", (_, least, greatest):
             return (least <= atom) & (atom <= greatest)
         case "wrap", (value,):
-            least, greatest = atom.data
+            least, greatest = map(const, atom.data)
             # Its exact value, modulo 2^32, makes a lattice that isl can take minutes to search.
             outside = (value < least) | (value > greatest)
             return (least <= atom) & (atom <= greatest) & (equal(atom, value) | outside)

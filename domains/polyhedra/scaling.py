@@ -1,94 +1,95 @@
-"""Products of variables, by one lemma: a linear fact stays true when scaled by something nonnegative.
+"""Products of variables, by one lemma: the product of two nonnegative linear forms is nonnegative.
 
-Take an atom p with lo <= p <= hi, and the terms m for which m * p is a dimension. Project the set
-onto those m. Each face sum(c * m) + k >= 0 of the shadow, times p - lo or hi - p, is again linear in
-existing dimensions. So row < M gives row * N <= M * N - N, and q * N < M * N gives q < M, since the
-opposite would scale to a contradiction.
+Take an atom p, and the terms m for which m * p is a dimension. Project the set onto p, and onto those
+m. A face of the one shadow times a face of the other is again linear in existing dimensions. So
+row < M gives row * N <= M * N - N, and q * N < M * N gives q < M, since the opposite would scale to a
+contradiction. Two atoms that scale the same terms are also projected together.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import combinations
 
 import islpy as isl
 
 from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, linear_text, name, parse, within_budget
 from formalera.domains.terms import ONE, Term
-from formalera.domains.terms.core import Number
-from formalera.domains.terms.polynomials import factors, from_factors
+from formalera.domains.terms.polynomials import factors, from_factors, monomial_product
 
-_Multiples = dict[Term, Term]  # m -> m * p
-
-
-def _radices(dimensions: Sequence[Term]) -> dict[Term, _Multiples]:
-    """The atoms that scale more terms come first: those are the sizes and strides."""
-    table: dict[Term, _Multiples] = defaultdict(dict)
-    for product in dimensions:
-        if product.op == "product":
-            exponents = factors(product)
-            for atom, exponent in exponents.items():
-                table[atom][from_factors({**exponents, atom: exponent - 1})] = product
-    return dict(sorted(table.items(), key=lambda item: -len(item[1])))
+_Form = dict[Term, int]  # A nonnegative linear form.
+_Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times each right one is a dimension.
+_MAX_CONSTRAINTS = 100
+_SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
 
 
-def _faces(piece: isl.Set, kept: Sequence[Term]) -> Iterator[dict[Term, Number]]:
-    """The nonnegative linear forms that bound the shadow of `piece` on the `kept` dimensions."""
-    names: dict[str | int, Term] = {name(m): m for m in kept}
-    shadow = piece.remove_divs().simple_hull()  # A piece is convex already.
-    for position in reversed(range(shadow.dim(PARAM))):
-        if shadow.get_dim_name(PARAM, position) not in names:
-            shadow = shadow.remove_dims(PARAM, position, 1)
-    for constraint in shadow.remove_divs().remove_redundancies().get_constraints():
-        form = {names.get(key, ONE): c.to_python() for key, c in constraint.get_coefficients_by_name().items()}
-        yield form
-        if constraint.is_equality():
-            yield {m: -c for m, c in form.items()}
+@lru_cache(maxsize=256)
+def _pairings(dimensions: tuple[Term, ...]) -> tuple[list[_Pairing], list[_Pairing]]:
+    """Those of one atom, and those of two. Atoms that scale more terms come first: the sizes and strides."""
+    table: dict[Term, list[Term]] = defaultdict(list)
+    for product in reversed(dimensions):  # The claim's own come first.
+        exponents = factors(product) if product.op == "product" else {}
+        for atom, exponent in exponents.items():
+            table[atom].append(from_factors({**exponents, atom: exponent - 1}))
+    single = sorted((((atom,), tuple(scaled)) for atom, scaled in table.items()), key=lambda pair: -len(pair[1]))
+    shared = (((p, q), tuple(m for m in table[p] if m in table[q])) for p, q in combinations(table, 2))
+    return list(single), [(atoms, scaled) for atoms, scaled in shared if len(scaled) > 1]
 
 
-def _rational_range(piece: isl.Set, radix: Term) -> tuple[int | None, int | None]:
-    """Bounds on a dimension by elimination, which is far cheaper than integer optimisation."""
-    ends: dict[bool, int] = {}
+def faces(piece: isl.Set, kept: Sequence[Term]) -> list[_Form]:
+    """The forms that bound the rational shadow of `piece` on the `kept` dimensions."""
+    names: dict[object, Term] = {name(m): m for m in kept}
+    found: list[_Form] = []
 
     def eliminate() -> bool:
-        for face in _faces(piece, [radix]):
-            if c := int(face.get(radix, 0)):
-                k = int(face.get(ONE, 0))
-                ends[c > 0] = -(k // c) if c > 0 else k // -c
+        shadow = piece.remove_divs().simple_hull()  # A piece is convex already.
+        for position in reversed(range(shadow.dim(PARAM))):
+            if shadow.get_dim_name(PARAM, position) not in names:
+                # Elimination can square the number of constraints, and isl's own budget does not see it.
+                if shadow.n_constraint() > _MAX_CONSTRAINTS:
+                    shadow = shadow.remove_redundancies()
+                if shadow.n_constraint() > _MAX_CONSTRAINTS:
+                    shadow = shadow.drop_constraints_involving_dims(PARAM, position, 1)
+                shadow = shadow.remove_dims(PARAM, position, 1)
+        for constraint in shadow.remove_divs().remove_redundancies().get_constraints():
+            form = {names.get(key, ONE): c.to_python() for key, c in constraint.get_coefficients_by_name().items()}
+            found.extend([form, {m: -c for m, c in form.items()}] if constraint.is_equality() else [form])
         return True
 
     within_budget(eliminate)
-    return ends.get(True), ends.get(False)
+    return found
 
 
-def _scaled(piece: isl.Set, radix: Term, multiples: Mapping[Term, Term]) -> isl.Set:
-    least, greatest = _rational_range(piece, radix)
-    lemmas = []
-
-    def derive() -> bool:
-        for face in _faces(piece, list(multiples)):
-            for sign, end in ((1, least), (-1, greatest)):  # face * sign * (radix - end) >= 0
-                if end is not None:
-                    lemma: dict[Term, Number] = defaultdict(int)
-                    for m, c in face.items():
-                        lemma[radix if m is ONE else multiples[m]] += sign * c
-                        lemma[m] -= sign * c * end
-                    lemmas.append(f"{linear_text(lemma)} >= 0")
-        return True
-
-    within_budget(derive)
-    return piece.intersect(parse(" and ".join(lemmas), dict.fromkeys([radix, *multiples, *multiples.values()])))
+def _small(form: _Form) -> _Form | None:
+    """The form itself or a weaker one, with a small constant. A large lower bound still gives the sign."""
+    constant = form.get(ONE, 0)
+    return None if constant > _SMALL else form if constant >= -_SMALL else {**form, ONE: -1}
 
 
-def _tighten(piece: isl.Set, dimensions: Sequence[Term]) -> isl.Set | None:
+def _lemmas(piece: isl.Set, pairing: _Pairing, *, large: bool) -> Iterator[_Form]:
+    def usable(kept: Sequence[Term]) -> list[_Form]:
+        return faces(piece, kept) if large else list(filter(None, map(_small, faces(piece, kept))))
+
+    left = [form for form in usable(pairing[0]) if all(atom in form for atom in pairing[0])]
+    for b in usable(pairing[1]) if left else ():
+        for a in left:
+            lemma: _Form = defaultdict(int)
+            for m, c in a.items():
+                for n, d in b.items():
+                    lemma[monomial_product(m, n)] += c * d
+            yield lemma
+
+
+def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, *, large: bool) -> isl.Set | None:
     """A tighter piece, or None if it has no true point."""
-    radices = _radices(dimensions)
-    degree = max(int(sum(factors(d).values())) for d in dimensions)
-    for _ in range(degree):
+    for _ in range(rounds):
         before = piece
-        for radix, multiples in radices.items():
-            piece = _scaled(piece, radix, multiples)
+        for pairing in pairings:
+            lemmas = list(_lemmas(piece, pairing, large=large))
+            used = {m: None for lemma in lemmas for m in lemma if m is not ONE}
+            piece = piece.intersect(parse(" and ".join(f"{linear_text(lemma)} >= 0" for lemma in lemmas), used))
             if within_budget(piece.is_empty):
                 return None
         if within_budget(partial(before.is_subset, piece)):
@@ -96,41 +97,19 @@ def _tighten(piece: isl.Set, dimensions: Sequence[Term]) -> isl.Set | None:
     return piece
 
 
-def _has_true_point(piece: isl.Set, dimensions: Sequence[Term]) -> bool:
-    """Whether some point gives each product its real value: then no lemma could empty the piece.
-
-    Fixes one atom after another at its least value. Only saves time; no proof depends on it.
-    """
-    radices = _radices(dimensions)
-    open_products = {product for multiples in radices.values() for product in multiples.values()}
-    for radix, multiples in radices.items():
-        if open_products.isdisjoint(multiples.values()):
-            continue
-        value = _rational_range(piece, radix)[0]
-        if value is None:
-            return False
-        exact = [f"{name(radix)} = {value}", *(f"{name(p)} = {value}*{name(m)}" for m, p in multiples.items())]
-        piece = piece.intersect(parse(" and ".join(exact), dict.fromkeys([radix, *multiples, *multiples.values()])))
-        open_products -= set(multiples.values())
-        if within_budget(piece.is_empty):
-            return False
-    return True
-
-
 def is_linear(relaxation: Relaxation) -> bool:
     return all(dimension.op != "product" for dimension in relaxation.dimensions)
 
 
-def refutes(relaxation: Relaxation) -> bool:
-    """Whether the relaxation is proved to have no true point."""
-    pieces, dimensions = relaxation.pieces, relaxation.dimensions
-    if is_linear(relaxation):
-        return not pieces
-    return all(not _has_true_point(p, dimensions) and _tighten(p, dimensions) is None for p in pieces)
+def refutes(relaxation: Relaxation, *, large: bool) -> bool:
+    """Whether the relaxation is proved to have no true point. `large` also scales by large bounds."""
+    single, double = _pairings(relaxation.dimensions)
+    degree = max((int(sum(factors(d).values())) for d in relaxation.dimensions), default=1)
 
+    def refuted(piece: isl.Set | None) -> bool:
+        stages = [(single, False), *[(double + single, False)] * bool(double), *[(single, True)] * large]
+        for pairings, is_large in stages:
+            piece = None if piece is None else _tighten(piece, pairings, degree, large=is_large)
+        return piece is None
 
-def tightened(relaxation: Relaxation) -> Relaxation:
-    if is_linear(relaxation):
-        return relaxation
-    pieces = (_tighten(piece, relaxation.dimensions) for piece in relaxation.pieces)
-    return Relaxation(tuple(p for p in pieces if p is not None), relaxation.dimensions, relaxation.complete)
+    return all(map(refuted, relaxation.pieces))

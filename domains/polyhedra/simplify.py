@@ -6,15 +6,16 @@ by these rules: (row * N + col) // N is row once 0 <= col < N is proved.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from formalera.domains.terms import FALSE, TRUE, Term, all_of, const, select
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, const, equal, select
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import exists, truth
-from formalera.domains.terms.polynomials import divide
+from formalera.domains.terms.polynomials import add_up, divide, monomials
 
 if TYPE_CHECKING:
     from formalera.domains.polyhedra.facts import Facts
@@ -38,8 +39,15 @@ def take_digit(facts: Facts, term: Term) -> Term:
     if not facts.proves(d > 0):
         return term
     q, r = divide(n, d)
+    if term.op == "mod" and d.op == "const":  # isl cannot see that row * N is a multiple of d when N is.
+        multiples = (
+            m for m in monomials(r) if m.op == "product" and any(facts.proves(equal(a % d, 0)) for a in m.args)
+        )
+        r -= add_up(m * monomials(r)[m] for m in multiples)
     carry = _constant_quotient(facts, r, d)
     if term.op == "floordiv":
+        if carry is None and r.op == "floordiv" and facts.proves(r.args[1] > 0):  # n // a // b is n // (a * b).
+            return q + floordiv(r.args[0], r.args[1] * d)
         return q + (floordiv(r, d) if carry is None else carry)
     return mod(r, d) if carry is None else r - carry * d
 
@@ -66,6 +74,15 @@ def known_extreme(facts: Facts, term: Term) -> Term:
     return term
 
 
+def disjoint_bits(facts: Facts, term: Term) -> Term:
+    """a | b and a ^ b are a + b when a is a multiple of a power of two that exceeds b >= 0."""
+    for a, b in (term.args, term.args[::-1]) if term.data != "and" else ():
+        common = math.gcd(*map(int, monomials(a).values()))
+        if a is ZERO or facts.proves((b >= 0) & (b < (common & -common))):
+            return a + b
+    return term
+
+
 def known_by_intervals(facts: Facts, term: Term) -> Term:
     outcome = facts.box.decide(term)
     return term if outcome is None else truth(outcome)
@@ -77,6 +94,7 @@ RULES: dict[str, Rule] = {
     "truncdiv": truncation_is_floor,
     "truncmod": truncation_is_floor,
     "wrap": no_overflow,
+    "bitwise": disjoint_bits,
     "min": known_extreme,
     "max": known_extreme,
     "nonnegative": known_by_intervals,

@@ -13,6 +13,7 @@ from math import inf
 from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, const, equal, substitute
 from formalera.domains.terms.core import node, replace
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, divide, factors, from_factors, monomials
 
 _Equation = tuple[Term, Term]  # (over the variables, over the targets)
@@ -64,8 +65,9 @@ class _Elimination:
         left, right = equation
         if left.op == "digits":  # n % d is known, and waits for n // d.
             n, d = left.args[0].args
-            ready = self.is_known(d) and self.is_known(n // d)
-            return [(n, self.resolved(d) * self.resolved(n // d) + right)] if ready else None
+            quotient = n // d if self.is_known(n // d) else self.facts.simplify(n // d)
+            ready = self.is_known(d) and self.is_known(quotient)
+            return [(n, self.resolved(d) * self.resolved(quotient) + right)] if ready else None
         form = self.linear_form(left)
         if form is None:
             return None
@@ -131,7 +133,8 @@ def solve(
 ) -> Solution:
     """Solves `indices == targets` for the `variables` that satisfy `where`. No target may contain them."""
     elimination = _Elimination(facts.assume(where), variables)
-    elimination.run(list(zip(indices, targets, strict=True)))
+    pinned = [(part.args[0], ZERO) for part in conjuncts(where) if part.op == "zero" and part.free & set(variables)]
+    elimination.run([*zip(indices, targets, strict=True), *pinned])
     determined = {v: elimination.values[v] for v in variables if v in elimination.values}
     equations = (equal(index, target) for index, target in zip(indices, targets, strict=True))
     remaining = substitute(where & all_of(equations), determined)

@@ -185,24 +185,23 @@ def rebuild_parts(op: str, args: tuple[Term, ...], data: Any, sort: Sort) -> Ter
 def substitute(term: Term, values: Mapping[Term, Term]) -> Term:
     """Replaces variables, all at once."""
     names = frozenset(values)
-    return _rewrite(term, values.get, lambda t: names.isdisjoint(t.free), values.values())
+    return _rewrite(term, lambda t: names.isdisjoint(t.free), values)
 
 
 def replace(term: Term, values: Mapping[Term, Term]) -> Term:
     """Replaces whole subterms, outermost first."""
     ops = frozenset(old.op for old in values)
-    return _rewrite(term, values.get, lambda t: ops.isdisjoint(t.ops), values.values())
+    return _rewrite(term, lambda t: ops.isdisjoint(t.ops), values)
 
 
 def _rewrite(
     term: Term,
-    lookup: Callable[[Term], Term | None],
     untouched: Callable[[Term], bool],
-    replacements: Iterable[Term],
+    replacements: Mapping[Term, Term],
 ) -> Term:
     # A replacement with binders of its own raises the height of the binders above it.
-    renames_binders = any(new.height for new in replacements)
-    taken = _union([term.free, *[new.free for new in replacements]]) if renames_binders else _NOTHING
+    renames_binders = any(new.height for new in replacements.values())
+    taken = _union([t.free for t in (term, *replacements, *replacements.values())]) if renames_binders else _NOTHING
 
     def walk(root: Term, taken: frozenset[Term]) -> Term:
         done: dict[Term, Term] = {}
@@ -212,7 +211,7 @@ def _rewrite(
                 return t
             result = done.get(t)
             if result is None:
-                result = lookup(t)
+                result = replacements.get(t)
             if result is None:
                 if renames_binders and t.op in BINDERS:
                     variables, *parts = unbind(t, taken)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 
 from formalera.domains.terms import polynomials
 from formalera.domains.terms.core import Sort, Term, const, lift, node, ordered, rebuilds
@@ -52,15 +54,15 @@ def truncdiv(n: Term, d: Term) -> Term:
     """C's `n / d`, which rounds toward zero."""
     if d is const(1):
         return n
-    if n.op == d.op == "const" and n.data >= 0 and d.data > 0:
-        return floordiv(n, d)
+    if n.op == d.op == "const" and d.data:
+        return const(math.trunc(Fraction(n.data, d.data)))
     return node("truncdiv", Sort.INT, (n, d))
 
 
 def truncmod(n: Term, d: Term) -> Term:
     """C's `n % d`, which has the sign of n."""
-    if d is const(1) or (n.op == d.op == "const" and n.data >= 0 and d.data > 0):
-        return mod(n, d)
+    if d is const(1) or (n.op == d.op == "const" and d.data):
+        return n - d * truncdiv(n, d)
     return node("truncmod", Sort.INT, (n, d))
 
 

@@ -50,10 +50,10 @@ def _product(term: Term) -> _Shown:
 def _poly(term: Term) -> _Shown:
     parts = []
     for monomial, c in monomials(term).items():
-        size = _number(abs(c))[0]
+        size = _number(max(c, -c))[0]
         scaled = (
             show(monomial, _PRODUCT)
-            if abs(c) == 1
+            if c == 1 or (c == -1 and monomial.op not in ("floordiv", "mod"))
             else f"{size}*{show(monomial, _PRODUCT + (monomial.op != 'product'))}"
         )
         parts.append((monomial is ONE, c < 0, size if monomial is ONE else scaled))

@@ -14,6 +14,7 @@ from fractions import Fraction
 from formalera.domains.dtypes import F32, DType
 from formalera.domains.primitives import Location
 from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered, rebuilds
+from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select
 from formalera.domains.terms.polynomials import ONE, ZERO
 
@@ -44,7 +45,7 @@ def read(tensor: str, indices: Sequence[Term], sort: Sort = Sort.REAL) -> Term:
 class Cause:
     """Why a value is not known. Equal causes at equal indices stand for equal values."""
 
-    kind: str  # One of the three below.
+    kind: str  # One of those below.
     reason: str
     location: Location | None = None
     serial: tuple[int, ...] = ()
@@ -52,6 +53,8 @@ class Cause:
 
 UNINITIALISED = "uninitialised"  # Memory that nothing wrote.
 UNDEFINED = "undefined"  # A masked-off lane with no `other`.
+LEFT_OVER = "left over"  # What an autotuner's trial runs wrote. The serial starts with the launch's stage.
+UNTRACKED = "untracked"  # Memory that the engine lost track of. It may be uninitialised too.
 UNMODELLED = "unmodelled"  # A proper value that the engine cannot describe.
 
 
@@ -117,12 +120,19 @@ def absolute(a: Term) -> Term:
 
 def rounded(a: Term, dtype: DType) -> Term:
     """A narrowing cast. It is the identity over the reals, but no longer exact in a comparison."""
+    if a.op == "literal" and a.data[1].holds(dtype):
+        return literal(a.data[0], dtype)
+    if a.op == "const" and not dtype.holds(F32):
+        return literal(float(a.data), dtype)
     return a if a in (ZERO, ONE) or a.op == "infinity" else node("rounded", Sort.REAL, (a,), dtype)
 
 
-def truncate(a: Term) -> Term:
-    """The integer part of a real."""
-    return const(math.trunc(a.data)) if a.op == "const" else node("truncate", Sort.INT, (a,))
+def truncate(a: Term, dtype: DType) -> Term:
+    """The integer part of a real. It is undefined if `dtype` cannot hold it."""
+    least, greatest = dtype.limits
+    if a.op == "const" and least <= math.trunc(a.data) <= greatest:
+        return const(math.trunc(a.data))
+    return within(node("truncate", Sort.INT, (a,), dtype.limits), least, greatest)
 
 
 def _named(name: str) -> Callable[[Term], Term]:
@@ -143,6 +153,19 @@ FUNCTIONS: dict[str, Callable[[Term], Term]] = {
     "ceil": lambda a: negative(_named("floor")(negative(a))),
     **{name: _named(name) for name in ("erf", "sin", "cos", "floor", "rint")},
 }
+
+
+def choose(condition: Term, then: Term, otherwise: Term) -> Term:
+    """`select`, except that choosing the greater or the lesser of two values is their maximum or minimum."""
+    if condition.op == "not":
+        return (
+            choose(condition.args[0], otherwise, then)
+            if condition.args[0].op == "compare"
+            else select(condition, then, otherwise)
+        )
+    if condition.op == "compare" and condition.data[0] != "==" and set(condition.args) == {then, otherwise}:
+        return (maximum if then is condition.args[1] else minimum)(then, otherwise)
+    return select(condition, then, otherwise)
 
 
 def compare(relation: str, a: Term, b: Term, *, on_machine: bool = False) -> Term:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from formalera.domains.primitives import Location
-from formalera.domains.terms import TRUE, Term, all_of, equal, var
+from formalera.domains.terms import TRUE, Term, all_of, equal, reals, var
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.safety import check_bounds
@@ -26,7 +26,7 @@ def broken(analysis: Analysis, message: str, location: Location | None, where: T
 
 def _copies(value: Term, loaded: set[Term]) -> bool:
     if value in loaded or value.op in ("const", "literal", "infinity", "unknown"):
-        return value.op != "unknown" or value.data.kind != "unmodelled" or value in loaded
+        return value.op != "unknown" or value.data.kind != reals.UNMODELLED or value in loaded
     arms = value.args[1:] if value.op == "select" and "compare" not in value.args[0].ops else value.args
     return value.op in ("rounded", "select") and all(_copies(arm, loaded) for arm in arms)
 
@@ -43,7 +43,7 @@ def _kernel_work_reaches(analysis: Analysis) -> bool:
         inherited = any(read.buffer in worked for read in reads)
         for write in accesses:
             if write.kind != READ and (inherited or (isinstance(stage.step, Launch) and _computes(write, reads))):
-                worked.add(write.buffer)
+                worked |= set() if analysis.facts.assume(write.where).is_empty() else {write.buffer}
     return any(view.buffer in worked for view in analysis.plan.outputs)
 
 

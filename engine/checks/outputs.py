@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from formalera.domains.normal.definedness import taint
@@ -30,7 +30,9 @@ from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossibl
 from formalera.engine.memory import NEVER_WRITTEN, Memory
 from formalera.engine.plan import View
 from formalera.engine.spec import Output
+from formalera.engine.verdict import Kind
 from formalera.engine.witnesses import confirm
+from formalera.engine.witnesses.scene import Scene, Seen
 
 
 class Result:
@@ -46,25 +48,31 @@ class Result:
         self.element = confirm.Element(name, view, self.indices)
 
     def _thresholds(self) -> tuple[float, ...]:
-        """The constants that the kernel compares with, and values on both sides of each."""
-        sides = (side for t in subterms(self.value, "compare", "greatest") for side in t.args)
-        found = {float(evaluate(side, {})) for side in sides if side.op in ("const", "literal")}
+        """The constants that the kernel compares or pads with, and values on both sides of each."""
+        sides = (side for t in subterms(self.value, "compare", "greatest", "select") for side in t.args)
+        found = {float(evaluate(side, {})) for side in sides if side.op in ("const", "literal") and side is not ONE}
         return tuple(c * scale for c in sorted(found - {0.0})[:8] for scale in (1, 1.02, 0.98, 2, -1, -2))
+
+    def _blame(self, cause: reals.Cause) -> tuple[Kind, str, Location | None, Callable[[Scene], Seen | None]]:
+        if cause is NEVER_WRITTEN:
+            witness = partial(confirm.undefined_output, self.element, True)
+            return "COUNTEREXAMPLE", f"part of {self.name} is never written", self.suspect, witness
+        if cause.kind == reals.LEFT_OVER:
+            witness = partial(confirm.spoilt_by_trials, self.element, cause.serial[0])
+            return "COUNTEREXAMPLE", cause.reason, cause.location, witness
+        what = cause.reason if cause.kind in (reals.UNINITIALISED, reals.UNDEFINED) else "a value is undefined"
+        witness = partial(confirm.undefined_output, self.element, False)
+        return "UNSAFE", f"{what}, and that reaches {self.name}", cause.location, witness
 
     def check_defined(self) -> Iterator[Suspicion]:
         for cause in dict.fromkeys(t.data for t in subterms(self.value, "unknown")):
             bad = self.facts.simplify(taint(self.value, cause))
-            if bad is FALSE or self.facts.proves(~bad):
-                continue
-            if cause is NEVER_WRITTEN:
-                kind, message, location = "COUNTEREXAMPLE", f"part of {self.name} is never written", self.suspect
-            else:
-                what = "an undefined value" if cause.kind == reals.UNMODELLED else cause.reason
-                kind, message, location = "UNSAFE", f"{what}, and that reaches {self.name}", cause.location
-            witness = partial(confirm.undefined_output, self.element, cause is NEVER_WRITTEN)
-            doubt = unmodelled_in(bad) or Doubt(f"could neither rule out nor reproduce: {message}", location)
-            condition = self.facts.condition & bad
-            yield Suspicion(kind, message, location, condition, witness, doubt, thresholds=self._thresholds())
+            if bad is not FALSE and not self.facts.proves(~bad):
+                kind, message, location, witness = self._blame(cause)
+                lost = cause.kind in (reals.UNMODELLED, reals.UNTRACKED)
+                reason = cause.reason if lost else f"could neither rule out nor reproduce: {message}"
+                doubt, condition = unmodelled_in(bad) or Doubt(reason, location), self.facts.condition & bad
+                yield Suspicion(kind, message, location, condition, witness, doubt, thresholds=self._thresholds())
 
     def check_type(self, output: Output) -> Iterator[Suspicion]:
         if self.dtype != output.dtype:
@@ -91,7 +99,7 @@ class Result:
         for case in comparison.open_cases():
             value = Facts.of(case.condition).simplify(self.value)
             doubt = unmodelled_in(value) or Doubt(
-                f"{self.name} was not proved equal to the spec ({case.reason}), but no input was found on which it differs",
+                f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",
                 self.suspect,
             )
             witness = partial(confirm.wrong_value, self.element, formula)

@@ -10,7 +10,8 @@ from functools import partial
 from itertools import combinations_with_replacement
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
+from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, within_box
+from formalera.domains.terms.core import subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.interpreter.events import READ, STORE, Access, Site, orderings, primed, same_element
@@ -47,7 +48,17 @@ def _equal_stores(a: Piece, b: Piece) -> bool:
     return a is b or both.simplify(a.value) is both.simplify(b.value)
 
 
-def _conflicts(a: Access, b: Access, barriers: Sequence[Site]) -> Iterator[tuple[str, Term]]:
+def _is_used_elsewhere(load: Access, store: Access, accesses: Sequence[Access]) -> bool:
+    """Whether a loaded value may matter to any access but `store`. A constant leaves no trace to go by."""
+    later = [a for a in accesses if a not in (load, store) and a.site.order > load.site.order]
+    sources = set(subterms(load.value, "read", "unknown"))
+    used = (t for a in later for term in (a.where, a.offset, a.value) for t in subterms(term, "read", "unknown"))
+    return not {t.data for t in sources}.isdisjoint(t.data for t in used) if sources else bool(later)
+
+
+def _conflicts(
+    a: Access, b: Access, accesses: Sequence[Access], barriers: Sequence[Site]
+) -> Iterator[tuple[str, Term]]:
     """Who may conflict, and when. In each condition, one of the two accesses is a twin."""
     elsewhere = any_of(~equal(program, primed(program)) for program in a.programs)
     yield "programs", elsewhere & same_element(a.twin(same_program=False), b)
@@ -57,7 +68,13 @@ def _conflicts(a: Access, b: Access, barriers: Sequence[Site]) -> Iterator[tuple
         together = all_of(map(equal, twin.site.counters, second.site.counters)) if a is b else FALSE
         unordered = _unfenced(first, second, barriers) | together
         yield "lanes", unordered & ~one_lane & same_element(twin, second)
-        if (first.kind, second.kind) == (STORE, READ):
+        if {first.kind, second.kind} != {STORE, READ}:
+            continue
+        # One thread stores a scalar, but every warp loads it.
+        if all(lane is ZERO for lane in first.lanes):
+            if first.kind == STORE or _is_used_elsewhere(first, second, accesses):
+                yield "warps", unordered & one_lane & same_element(twin, second)
+        elif first.kind == STORE:
             yield "itself", unordered & one_lane & same_element(twin, second)
 
 
@@ -73,7 +90,7 @@ def check_races(
                 yield ATOMIC_ORDER
             continue
         write = b if b.kind != READ else a
-        for who, conflict in _conflicts(a, b, barriers):
+        for who, conflict in _conflicts(a, b, accesses, barriers):
             if conflict is FALSE or facts.assume(conflict).is_empty():
                 continue
             if who == "itself":

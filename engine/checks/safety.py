@@ -7,9 +7,9 @@ from functools import partial
 
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location
+from formalera.domains.primitives import Location, Op
 from formalera.domains.terms import FALSE, TRUE, Term, all_of, within_box
-from formalera.domains.terms.core import BINDERS, unbind
+from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.interpreter.events import READ, Access, Control, Event, Obligation
@@ -63,10 +63,22 @@ def _hazards(term: Term, where: Term) -> Iterator[tuple[str, str, Term]]:
         yield "undefined", "a division by zero", where & (d >= 0) & (d <= 0)
 
 
+def _divisors_positive(facts: Facts, control: Control) -> bool:
+    return facts.assume(control.where).proves(
+        all_of(t.args[1] > 0 for t in subterms(control.term, "truncdiv", "truncmod"))
+    )
+
+
 def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspicion]:
     site, undefined = control.site, ("undefined", "an undefined value", taint(control.term))
     for violation, description, bad in dict.fromkeys((*_hazards(control.term, TRUE), undefined)):
-        if bad is not FALSE:
+        # Truncation is modelled exactly. Only in an address or a mask may the compiler assume that it floors.
+        harmless = (
+            violation == "negative-division"
+            and not isinstance(site.statement, Op)
+            and _divisors_positive(facts, control)
+        )
+        if bad is not FALSE and not harmless:
             witness = partial(confirm.violation, stage, site, violation)
             message = f"{description} reaches the {control.role}"
             yield from unless_impossible(facts, control.where & bad, "UNSAFE", message, site.location, witness)

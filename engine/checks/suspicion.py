@@ -40,7 +40,7 @@ class Suspicion:
 def unmodelled_in(*terms: Term) -> Doubt | None:
     """Where precision was lost, if these terms depend on a value that is not modelled."""
     causes = (t.data for term in terms for t in subterms(term, "unknown"))
-    return next((Doubt(c.reason, c.location) for c in causes if c.kind == reals.UNMODELLED), None)
+    return next((Doubt(c.reason, c.location) for c in causes if c.kind in (reals.UNMODELLED, reals.UNTRACKED)), None)
 
 
 def unless_impossible(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from formalera.domains.normal.definedness import taint
 from formalera.domains.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.symbolic import in_tile, lane_variables, lanes, sort_of
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, any_of, equal, integers, reals, substitute, var
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, any_of, equal, integers, reals, substitute, var
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
@@ -63,6 +63,7 @@ class Summary:
 
     def __init__(self, run: Run, loop: Loop | While) -> None:
         self.run, self.loop = run, loop
+        self.body = loop.body if isinstance(loop, Loop) else loop.test + loop.body
         self.counter = var(f"@loop{run.order_of(loop)}")
         self.solved: dict[Carried, ClosedForm] = {}
         self.tainted: dict[Carried, Term] = {}  # For each variable that has no closed form.
@@ -78,7 +79,9 @@ class Summary:
         indices = (*outer, done.count, *lanes(register.shape))
         if variable in self.tainted:
             return self.run.unknown(self.cause(variable), register, indices, self.tainted[variable])
-        return self.run.unknown(self.cause(variable), register, indices, FALSE, bounded=False)
+        # Its taint is a placeholder too, so whatever is computed from it shows that it was.
+        tainted = ~equal(reals.unknown(self.cause(variable), Sort.INT, indices), 0)
+        return self.run.unknown(self.cause(variable), register, indices, tainted, bounded=False)
 
     def enter(self) -> None:
         so_far = Iterations(self.counter, lambda j: (j >= 0) & (j < self.counter))
@@ -104,9 +107,9 @@ class Summary:
     def solve_counters(self) -> None:
         """A cheap first round, so that the body's addresses are already affine when it runs."""
         self.enter()
-        slices = dict(_arithmetic_for(self.loop.carried, self.loop.body))
+        slices = dict(_arithmetic_for(self.loop.carried, self.body))
         needed = {op for ops in slices.values() for op in ops}
-        self.run.block(tuple(statement for statement in self.loop.body if statement in needed))
+        self.run.block(tuple(statement for statement in self.body if statement in needed))
         self.solve(list(slices))
 
     def give_up(self, everything: Iterations) -> None:
@@ -118,7 +121,8 @@ class Summary:
         j = var(f"{self.counter.data}.any")
         entering = []
         for variable in unsolved:
-            shape, later = variable.current.shape, substitute(taint(values[variable.next]), {self.counter: j})
+            fresh_taint = replace(taint(values[variable.next]), {t: ZERO for t in uses if t.args[0] is FALSE})
+            shape, later = variable.current.shape, substitute(fresh_taint, {self.counter: j})
             enters = taint(values[variable.initial]) | exists([j], everything.contains(j) & later)
             alike = own_lane and all(other.current.shape == shape for other in unsolved)
             entering.append(enters if alike else exists(lane_variables(shape), in_tile(shape) & enters))
@@ -134,7 +138,7 @@ class Summary:
                 placeholders = {self.cause(variable) for variable in self.unsolved() if variable not in self.tainted}
                 del run.events[start:]
                 self.enter()
-                run.block(self.loop.body if isinstance(self.loop, Loop) else self.loop.test + self.loop.body)
+                run.block(self.body)
                 if not placeholders:
                     break
                 if not self.solve(self.unsolved()):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from formalera.domains.terms import ZERO, Sort, Term, equal, reals, select, substitute
 from formalera.domains.terms.core import fresh, subterms
@@ -50,6 +51,10 @@ def _increment(r: Recurrence, step: Term, current: Term, op: str, neutral: Term)
         inner = step if step.op == "rounded" else step.args[0]
         args = [a if a.sort is Sort.BOOL or inner is step else reals.negative(a) for a in inner.args]
         return _increment(r, select(*args) if inner.op == "select" else args[0], current, op, neutral)
+    if step.op == "select" and step.args[0] is equal(r.counter, 0) and not r.is_in(step.args[1]):
+        # The first iteration starts afresh, which is the same as adding to a neutral initial value.
+        later = _increment(r, step.args[2], current, op, neutral) if r.initial is neutral and not flipped else None
+        return None if later is None else select(step.args[0], step.args[1], later)
     if step.op == "select" and not r.is_in(step.args[0]):
         a, b = (_increment(r, arm, current, op, neutral) for arm in step.args[1:])
         return None if a is None or b is None else select(step.args[0], a, b)
@@ -69,7 +74,7 @@ def integer_sum(r: Recurrence) -> ClosedForm | None:
         return None
     if r.counter not in increment.free:
         return lambda done: r.initial + done.count * increment
-    return lambda done: r.initial + r.folded(lambda *parts: reals.total(*parts, Sort.INT), increment, done)
+    return lambda done: r.initial + r.folded(partial(reals.total, sort=Sort.INT), increment, done)
 
 
 def real_sum(r: Recurrence) -> ClosedForm | None:

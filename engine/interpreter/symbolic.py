@@ -145,7 +145,7 @@ class Run:
         for merge in branch.merges if any_of(goes_on) is not FALSE else ():
             a = self.values[merge.otherwise if then is FALSE else merge.then]
             b = self.values[merge.then if otherwise is FALSE else merge.otherwise]
-            self.values[merge.result] = a if a is b else select(condition, a, b)
+            self.values[merge.result] = a if a is b else reals.choose(condition, a, b)
         survives = select(condition, then, otherwise)
         if not self.facts.proves(survives):
             self.assume(survives)
@@ -178,11 +178,12 @@ class Run:
             self.values[op.result] = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
 
     def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:
-        """Any lane of an input may reach any lane of the result, unless the operation is elementwise."""
+        """Any lane of an input may reach any lane of the result."""
         assert op.result is not None
         what = op.attribute if op.primitive is Primitive.OPAQUE else f"this {op.primitive.name.lower()}"
         reason = reason or f"the value of {what} is not modelled"
-        cause = reals.Cause(reals.UNMODELLED, reason, op.location, (self.stage, op.result.number))
+        kind = reals.UNTRACKED if op.primitive is Primitive.GATHER else reals.UNMODELLED  # Its index may be astray.
+        cause = reals.Cause(kind, reason, op.location, (self.stage, op.result.number))
         taints = ((r.shape, taint(self.values[r])) for r in inputs)
         tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
         return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
@@ -225,9 +226,8 @@ class Run:
         """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
         tensor = self.memory.buffers[load.buffer]
         if op in self.stale:
-            # It may be undefined too, for all that is known.
             reason = "this load may read what an earlier iteration stored, which is not modelled"
-            cause = reals.Cause(reals.UNDEFINED, reason, op.location, (self.stage, self._order[op]))
+            cause = reals.Cause(reals.UNTRACKED, reason, op.location, (self.stage, self._order[op]))
             return unknown_value(cause, tensor.dtype, load.variables)
         value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
         for write in self.events:
@@ -236,7 +236,9 @@ class Run:
                 earlier = replace(twin, where=twin.where & precedes(twin.site, load.site))
                 if not self.sizes.assume(same_element(earlier, load)).is_empty():
                     serial = (self.stage, write.site.order, load.site.order)
-                    piece = Piece(self.sizes.assume(load.where), earlier, tensor, generic_element(tensor), serial)
+                    piece = Piece(
+                        self.sizes.assume(load.where), earlier, tensor, generic_element(tensor), serial, self.scope
+                    )
                     value = piece.over(value, load.coordinates)
         return value
 

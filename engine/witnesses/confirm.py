@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -14,10 +14,11 @@ from formalera.domains.terms import ZERO, Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine import replay
 from formalera.engine.interpreter.events import Access, Site, program_at
-from formalera.engine.plan import View
+from formalera.engine.plan import Launch, View
 from formalera.engine.replay import Arithmetic, Pattern
 from formalera.engine.witnesses.scene import Scene, Seen
 
+_NOISE = 1e-11  # For inputs of size 1.
 _MARGIN = 16  # A gap must be this many times the spread between readings.
 _OTHER_READINGS = (Arithmetic(literals="rounded"), Arithmetic(literals="nudged"), Arithmetic(extended=True))
 
@@ -84,7 +85,7 @@ def _clash(a: replay.Access, b: replay.Access, *, other_lanes: bool) -> int | No
     """An offset that both touch, unless they only store equal values there."""
     touched = [np.flatnonzero(access.active) for access in (a, b)]
     offsets = [access.offsets.ravel()[lanes] for access, lanes in zip((a, b), touched, strict=True)]
-    for offset in np.intersect1d(*offsets)[:16]:
+    for offset in np.intersect1d(offsets[0], offsets[1])[:16]:
         for i, j in product(*(lanes[at == offset][:16] for lanes, at in zip(touched, offsets, strict=True))):
             if other_lanes and i == j and a.offsets.shape == b.offsets.shape:
                 continue
@@ -95,6 +96,20 @@ def _clash(a: replay.Access, b: replay.Access, *, other_lanes: bool) -> int | No
                     continue
             return int(offset)
     return None
+
+
+def _rewrites(run: replay.Run, read: replay.Access, write: replay.Access, offset: int) -> bool:
+    """Whether the reader has itself stored, before it reads, what the other program stores."""
+
+    def stored(access: replay.Access) -> Any:
+        is_store = access.op.primitive is Primitive.STORE and access.values is not None and access.buffer == read.buffer
+        return np.asarray(access.values)[access.active & (access.offsets == offset)] if is_store else np.empty(0)
+
+    own = np.concatenate([np.empty(0), *(stored(access) for access in run.accesses[: read.order])])
+    theirs = stored(write)
+    return read.op.primitive is Primitive.LOAD and bool(
+        own.size and theirs.size and np.allclose(theirs, own[-1], 1e-6, 0)
+    )
 
 
 def race(stage: int, first: Site, second: Site, between_programs: bool, scene: Scene) -> Seen | None:
@@ -109,6 +124,8 @@ def race(stage: int, first: Site, second: Site, between_programs: bool, scene: S
             if a.barriers != b.barriers or (early.op.primitive is Primitive.LOAD and late is not early):
                 continue
         if (between_programs and one == other) or (offset := _clash(a, b, other_lanes=not between_programs)) is None:
+            continue
+        if between_programs and any(_rewrites(run(stage, p), r, w, offset) for p, r, w in ((other, a, b), (one, b, a))):
             continue
         who = (f"program {other}", f"program {one}") if between_programs else (f"a lane of program {one}", "another")
         verbs = ["reads" if access.op.primitive is Primitive.LOAD else "writes" for access in (a, b)]
@@ -131,6 +148,26 @@ def undefined_output(element: Element, unwritten: bool, scene: Scene) -> Seen | 
     return Seen(f"{element.label(mesh, position)} comes from {origin.cause}", origin.location) if origin else None
 
 
+def spoilt_by_trials(element: Element, stage: int, scene: Scene) -> Seen | None:
+    """Runs a tuned launch twice, as the least that the tuner does, and compares with running it once."""
+    setting, mesh = scene.setting, element.sample(scene)
+    twice = replace(
+        setting,
+        stages=(*setting.stages[: stage + 1], *setting.stages[stage:]),
+        accesses=(*setting.accesses[: stage + 1], *setting.accesses[stage:]),
+    )
+    launch = setting.stages[stage].step
+    if not isinstance(launch, Launch) or launch.zeroed or launch.restored:
+        return None
+    once, tuned = (s.replay().read(element.view, mesh) for s in (scene, replace(scene, setting=twice, _writers={})))
+    proper = ~(once.undefined | once.unmodelled | tuned.undefined | tuned.unmodelled)
+    position = _first(proper & ~np.isclose(once.values, tuned.values, rtol=1e-6, atol=0, equal_nan=True))
+    if position is None:
+        return None
+    values = f"{once.values[position]:.6g} after one run, {tuned.values[position]:.6g} after a trial and a run"
+    return Seen(f"{element.label(mesh, position)}: {values}")
+
+
 def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
     mesh = element.sample(scene)
     values = {**scene.sizes, **dict(zip(element.indices, mesh, strict=True))}
@@ -144,6 +181,8 @@ def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
         comparable = ~(cells.undefined | cells.unmodelled) & np.isfinite(theirs)
         gap = np.abs(ours - theirs)
         wrong = comparable & ~(gap <= 1e-9 * np.maximum(np.abs(ours), np.abs(theirs))) | (comparable & np.isinf(ours))
+        # Below this, a cancellation may have lost the value in every precision alike.
+        wrong &= ~(gap < _NOISE * max(1.0, abs(scene.pattern.scale) * max(map(abs, scene.pattern.factors))))
         if not wrong.any():
             return None
         # What changes with the reading of a literal or with the precision of the replay is not evidence.

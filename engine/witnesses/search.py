@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, all_of, equal
@@ -13,6 +14,8 @@ from formalera.engine.replay import PATTERNS, Inconclusive, Pattern, constant_pa
 from formalera.engine.witnesses.scene import Scene, Seen, Setting
 
 Point = Mapping[Term, int]
+_FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
+_FAR = 1 << 14
 _GROWTH = (1, 2, 8, 70, 300)  # How far past the least sizes to look, where those hide a wrong value.
 
 
@@ -69,8 +72,8 @@ class Lead:
         yield from [(PATTERNS[0], True)] if hinted else []
         yield from ((constant_pattern(value), False) for value in dict.fromkeys((*suspicion.thresholds, *hinted[:4])))
 
-    def at(self, point: Point | None) -> Evidence | None:
-        attempts = (self.attempt(point, *choice) for choice in self._patterns()) if point is not None else iter(())
+    def at(self, point: Point, patterns: int | None = None) -> Evidence | None:
+        attempts = (self.attempt(point, *choice) for choice in islice(self._patterns(), patterns))
         return next(filter(None, attempts), None)
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
@@ -91,11 +94,12 @@ class Lead:
             return found
         tried = [least]
         plans = [([size], 1) for size in reversed(self.sizes)] + [(list(self.sizes), amount) for amount in _GROWTH]
+        plans += [([size], _FAR) for size in reversed(self.sizes)]
         for sizes, amount in plans:
             point = self.grown(least, sizes, amount)
             if point is not None and point not in tried:
                 tried.append(point)
-                if found := self.at(point):
+                if found := self.at(point, None if amount <= 2 else _FEW_PATTERNS):
                     return self._shrunk(found, least)
         return None
 

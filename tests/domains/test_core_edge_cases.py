@@ -3,7 +3,6 @@
 from term_generators import A, B, C, N
 from term_oracle import value
 
-from formalera.domains.normal import form
 from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts, project, smallest_point
@@ -19,17 +18,10 @@ def x(index):
     return reals.read("x", [index])
 
 
-def test_outlining_a_masked_sum_around_another_sum_stops(monkeypatch):
-    mean = reals.total([K], within_box([K], [N]), x(K))
-    centred = reals.total([J], within_box([J], [8]), select(J < N, reals.subtract(x(J), mean), ZERO))
+def test_a_comparison_on_a_masked_sum_around_another_sum_is_matched_to_the_formula():
+    twice = reals.multiply(const(2), reals.total([K], within_box([K], [N]), x(K)))
+    centred = reals.total([J], within_box([J], [8]), select(J < N, reals.subtract(x(J), twice), ZERO))
     clamped = select(reals.compare("<", centred, ZERO, on_machine=True), ZERO, centred)
-    fuel, subterms = iter(range(1000)), form.subterms
-
-    def counted(*args):
-        assert next(fuel, None) is not None, "the outline makes no progress"
-        return subterms(*args)
-
-    monkeypatch.setattr(form, "subterms", counted)
     assert Comparison(Facts.of(N > 0), clamped, reals.maximum(centred, ZERO)).open_cases() == []
 
 

@@ -6,7 +6,7 @@ from formalera.domains.interval import Interval
 from formalera.domains.polyhedra import Facts, project, smallest_point, solve
 from formalera.domains.polyhedra.simplify import RULES
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, const, equal, reals, select, var, within_box
-from formalera.domains.terms.integers import ceildiv, maximum, minimum, truncdiv, truncmod, wrap
+from formalera.domains.terms.integers import bitwise, ceildiv, maximum, minimum, truncdiv, truncmod, wrap
 from formalera.domains.terms.logic import exists
 
 row, col, t, k, B, M, N = map(var, ("row", "col", "t", "k", "B", "M", "N"))
@@ -23,6 +23,7 @@ REWRITES = {  # name: (term, result, facts that are enough, facts that just fall
     "truncated remainder": (truncmod(col, N), col % N, (col >= 0) & (N > 0), (col >= 0) & ~equal(N, 0)),
     "no overflow": (wrap(col, (-128, 127)), col, within_box([col], [128]), within_box([col], [129])),
     "no underflow": (wrap(-col, (-128, 127)), -col, within_box([col], [129]), within_box([col], [130])),
+    "disjoint bits": (bitwise("or", 8 * N, col), 8 * N + col, within_box([col], [8]), within_box([col], [9])),
     "minimum": (minimum(col, N), col, col <= N, col <= N + 1),
     "maximum": (maximum(col, N), N, col <= N, col <= N + 1),
     "true by intervals": (col >= 3, TRUE, col >= 3, col >= 2),

@@ -98,8 +98,12 @@ def power(b: Builder, base: Value, exponent: Value) -> Value:
     def product(b: Builder, x: Register, _: Register) -> Register:
         return reduce(partial(b.map, Primitive.MULTIPLY), [x] * int(exponent))
 
+    def root(b: Builder, x: Register, _: Register) -> Register:
+        return b.map(Primitive.MATH, x, attribute="sqrt" if exponent == 0.5 else "rsqrt")
+
+    is_root = isinstance(exponent, float) and abs(exponent) == 0.5
     overloads = {**_uniform(2), (F32, I32): F32, (F64, I32): F64}
-    return _call("pow", overloads, product if small else None, b, base, exponent)
+    return _call("pow", overloads, product if small else root if is_root else None, b, base, exponent)
 
 
 # The rest have a type but no modelled value.

@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 from formalera.domains.dtypes import BF16, BOOL, F16, I8, I64
 from formalera.domains.primitives import Primitive, Register
-from formalera.engine.errors import Invalid
+from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering.builder import Builder
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.promotion import common_shape
@@ -70,6 +70,8 @@ def update(
     )
     if narrow or (element.is_float and kind in ("and", "or", "xor")):
         raise Invalid(f"there is no atomic {kind} on {element}")
+    if scope == "cta":
+        raise Unsupported("an atomic with `scope='cta'` is not atomic between programs, which is not modelled")
     result = b.register(element, pointer.offset.shape)
     b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), (pointer.pointee, kind), result)
     return result
@@ -86,7 +88,7 @@ def atomic_cas(b: Builder, pointer: Value, cmp: Value, val: Value, sem: Value = 
     if not _pointer(pointer).element.bits == expected.dtype.bits == new.dtype.bits:
         raise Invalid(f"`tl.atomic_cas` on {describe(pointer)} is given {describe(expected)} and {describe(new)}")
     written = b.opaque("what a compare-and-swap writes", pointer.element, expected, new)
-    return b.cast(update("cas", b, pointer, written), new.dtype)
+    return b.cast(update("cas", b, pointer, written, scope=scope), new.dtype)
 
 
 @builtin("tl.load")

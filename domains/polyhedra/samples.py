@@ -1,0 +1,77 @@
+"""Concrete points of the facts. One that breaks a claim saves a search for a proof that cannot exist.
+
+Samples only ever end a query early with "not proved", so no proof depends on them.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.polyhedra.box import Box
+from formalera.domains.terms import Term
+from formalera.domains.terms.core import subterms
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import monomials
+
+_COUNT = 512
+_SPANS = np.array([1, 2, 3, 4, 4, 8, 40, 70, 300, 5000])  # A variable lies this close to its least value.
+
+
+@lru_cache(maxsize=256)
+def _fractions(seed: str) -> Any:
+    """For each sample, a span and a fraction of it."""
+    generator = np.random.default_rng(zlib.crc32(seed.encode()))
+    return generator.choice(_SPANS, _COUNT), generator.random(_COUNT)
+
+
+def _draw(seed: str, least: Any, greatest: Any) -> Any:
+    span, fraction = _fractions(seed)
+    steps = (fraction * np.minimum(span, np.maximum(greatest - least, 0) + 1)).astype(np.int64)
+    return np.where(fraction * 64 % 1 < 0.15, np.minimum(greatest, least + (1 << 20)) - steps, least + steps)
+
+
+@dataclass(frozen=True, slots=True)
+class Samples:
+    values: Mapping[Term, Any] = field(default_factory=dict)
+    valid: Any = True  # Which of them satisfy the facts.
+
+    def restricted(self, condition: Term, box: Box) -> Samples:
+        if "exists" in condition.ops or not np.any(self.valid):
+            return Samples(valid=False)
+        values = dict(self.values)
+        try:
+            # Sizes come before the indices that they bound: the engine's names sort last.
+            for variable in sorted(condition.free - values.keys(), key=lambda v: (not v.data[0].isalpha(), v.data)):
+                values[variable] = _draw(variable.data, *_limits(variable, condition, box, values))
+            for atom in subterms(condition, "within", "compare"):
+                if atom not in values and atom.free <= values.keys():
+                    ends = (evaluate(end, values) for end in atom.args[1:]) if atom.op == "within" else (0, 1)
+                    values[atom] = _draw(str(atom.key), *ends)
+            return Samples(values, self.valid & evaluate(condition, values))
+        except (NotEvaluable, OverflowError):
+            return Samples(valid=False)
+
+    @property
+    def has_point(self) -> bool:
+        return bool(np.any(self.valid))
+
+
+def _limits(variable: Term, condition: Term, box: Box, values: Mapping[Term, Any]) -> tuple[Any, Any]:
+    """The bounds that the variables drawn so far put on the next one."""
+    span = box.bounds(variable)
+    least, greatest = (0 if span.lo == -inf else span.lo), min(span.hi, 1 << 40)
+    for part in conjuncts(condition):
+        c = monomials(part.args[0]).get(variable) if part.op in ("nonnegative", "zero") else None
+        if c and (rest := part.args[0] - variable * c).free <= values.keys() and "within" not in rest.ops:
+            for scale, offset in ((c, value := evaluate(rest, values)), (-c, -value))[: 1 + (part.op == "zero")]:
+                least = np.maximum(least, -(offset // scale)) if scale > 0 else least
+                greatest = np.minimum(greatest, offset // -scale) if scale < 0 else greatest
+    return least, greatest
