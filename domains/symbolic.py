@@ -81,12 +81,7 @@ def _is_unrounded(value: Term) -> bool:
 
 
 def _float_comparison(relation: str) -> Callable[[Term, Term], Term]:
-    def comparison(a: Term, b: Term) -> Term:
-        if relation == "<=" and {a.op, b.op} <= {"read", "const", "literal"}:  # Neither can be NaN.
-            return ~reals.compare("<", b, a)
-        return reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
-
-    return comparison
+    return lambda a, b: reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
 
 
 _Function = Callable[..., Term]

@@ -173,6 +173,8 @@ def compare(relation: str, a: Term, b: Term, *, on_machine: bool = False) -> Ter
 
     A comparison `on_machine` sees operands that floats have rounded, so real algebra must not decide it.
     """
+    if relation == "<=" and {a.op, b.op} <= {"read", "const", "literal"}:  # Neither can be NaN.
+        return ~compare("<", b, a, on_machine=on_machine)
     return node("compare", Sort.BOOL, (a, b), (relation, on_machine))
 
 
@@ -193,6 +195,7 @@ def _rebuild_reduction(old: Term, where: Term, body: Term) -> Term:
     return node(old.op, old.sort, (where, body), old.data)
 
 
+rebuilds("compare")(lambda old, a, b: compare(old.data[0], a, b, on_machine=old.data[1]))
 rebuilds("add")(lambda old, a, b: add(a, b))
 rebuilds("multiply")(lambda old, a, b: multiply(a, b))
 rebuilds("negative")(lambda old, a: negative(a))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from formalera.domains.polyhedra import Facts, project
@@ -22,7 +23,7 @@ def typical(lead: Lead, minimal: Evidence) -> Evidence | None:
     point = lead.grown(minimal.scene.point, lead.sizes, _TYPICAL)
     if point is None or all(point[size] == value for size, value in minimal.scene.sizes.items()):
         return None
-    return lead.attempt(point, PATTERNS[0]) or lead.like(minimal, point)
+    return lead.attempt(point, replace(PATTERNS[0], seed=1)) or lead.like(minimal, point)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +42,13 @@ class Sweep:
         return f"swept {span}: {len(self.wrong) - wrong} correct, {wrong} wrong"
 
 
-def _point_with(lead: Lead, sizes: Point, like: Point) -> Point | None:
-    """A point of the lead at these sizes: the witness's own program and element, if those still do."""
-    try:
-        if lead.condition.ops.isdisjoint({"read", "unknown"}) and evaluate(lead.condition, {**like, **sizes}):
-            return {**like, **sizes}
-    except NotEvaluable:
-        pass
+def _point_with(lead: Lead, sizes: Point, earlier: list[Point]) -> Point | None:
+    """A point of the lead at these sizes. Most stay put or move in step with a size, which saves a search."""
+    trend = [{v: 2 * n - earlier[-2].get(v, n) for v, n in earlier[-1].items()}] if len(earlier) > 1 else []
+    for guess in [earlier[-1], *trend] if lead.condition.ops.isdisjoint({"read", "unknown"}) else ():
+        with suppress(NotEvaluable):
+            if lead.condition.free <= guess.keys() and evaluate(lead.condition, {**guess, **sizes}):
+                return {**guess, **sizes}
     fixed = substitute(lead.condition, {size: const(value) for size, value in sizes.items()})
     return None if fixed is FALSE else lead.point(all_of(equal(size, value) for size, value in sizes.items()))
 
@@ -64,10 +65,12 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
     for size in scene.sizes:
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
+        earlier = [scene.point]
         for value in range(1, max(8, _SWEPT // len(scene.sizes)) + 1):
             sizes = {**held, size: value}
             if evaluate(scene.setting.signature.domain, sizes):
-                points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, scene.point))]
+                points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, earlier))]
+                earlier += [point for _, point in points[:1]]
                 thorough = value >= scene.sizes[size] - _TYPICAL and len(cleared) < 4
                 wrong[value] = any(_shows(lead, witness, point, try_everything=thorough) for lead, point in points)
                 cleared += [value] if points and thorough and not wrong[value] else []

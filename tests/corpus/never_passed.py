@@ -57,7 +57,6 @@ def cta_scope(x):
 def nospec_taint_through_inner_loop_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
     c = tl.arange(0, B)
-    a = tl.load(Y + r)
     for i in range(N):
         for j in range(N):
             a = a * 0.5 + 1.0
@@ -76,7 +75,6 @@ def nospec_taint_through_inner_loop(x):
 def nospec_taint_through_opaque_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
     c = tl.arange(0, B)
-    a = tl.load(Y + r)
     for i in range(N):
         a = libdevice.atan(a)
     tl.store(Y + r, a)

@@ -99,7 +99,6 @@ def max_by_where(x):
 def max_by_if_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
     c = tl.arange(0, B)
-    a = tl.load(X + r * N)
     for i in range(1, N):
         v = tl.load(X + r * N + i)
         if v > a:
