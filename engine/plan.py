@@ -134,6 +134,9 @@ class Plan:
     halt: Halt | None = None
     triton: tuple[int, int] = (3, 9)  # The release whose rules apply.
     assumptions: tuple[str, ...] = ()  # Such as what device queries answered.
+    # If it halts at reading a tensor's values: the whole call, for each way that its tests may go. The region
+    # of each bounds the variables that stand for the integers it read.
+    paths: tuple[Plan, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Term
 from formalera.domains.terms.core import ordered
 from formalera.domains.terms.logic import conjuncts
+from formalera.frontends.recording import refuse
 
 
 @dataclass
@@ -20,6 +21,15 @@ class Guards:
     decided: dict[Term, bool | None]  # What the domain says of each condition, shared between traces.
     conditions: dict[Term, None] = field(default_factory=dict)  # In the order met. All hold at the example.
     pinned: set[Term] = field(default_factory=set)  # Sizes that Python needed as plain numbers.
+    items: dict[Term, int] = field(default_factory=dict)  # Integers read from tensors, each with an example.
+
+    @property
+    def values(self) -> Mapping[Term, int]:
+        return {**self.example, **self.items} if self.items else self.example
+
+    def _check_is_about_sizes(self, term: Term) -> None:
+        if not term.free.isdisjoint(self.items):
+            refuse("a branch or a size that depends on `.item()` is not modelled")
 
     def decide(self, condition: Term) -> bool | None:
         if condition is TRUE or condition is FALSE:
@@ -29,9 +39,11 @@ class Guards:
         return self.decided[condition]
 
     def rely_on(self, condition: Term) -> None:
+        self._check_is_about_sizes(condition)
         self.conditions.update((part, None) for part in conjuncts(condition) if self.decide(part) is not True)
 
     def pin(self, term: Term, value: int) -> None:
+        self._check_is_about_sizes(term)
         # Two bounds, so that what remains on either side is convex.
         exactly = (term >= value) & (term <= value)
         if self.decide(exactly) is not True:
@@ -40,6 +52,7 @@ class Guards:
 
     def pin_sizes(self, term: Term) -> None:
         """The fallback where no condition describes what was relied on."""
+        self._check_is_about_sizes(term)
         for size in ordered(term.free):
             self.pin(size, self.example[size])
 

@@ -17,6 +17,7 @@ from formalera.frontends import formulas, shapes
 from formalera.frontends.device import DEVICE, check_device
 from formalera.frontends.memory import Memory, tensors_in
 from formalera.frontends.python import real_type
+from formalera.frontends.readings import UNREAD, Readings
 from formalera.frontends.recording import Recording, describing, here, refuse
 from formalera.frontends.symbolic import pinned
 
@@ -62,8 +63,8 @@ def _at_example(value: Any) -> Any:
 
 
 class AsCuda(TorchFunctionMode):
-    def __init__(self, recording: Recording, memory: Memory) -> None:
-        self._recording, self._memory = recording, memory
+    def __init__(self, recording: Recording, memory: Memory, readings: Readings | None) -> None:
+        self._recording, self._memory, self._readings = recording, memory, readings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -81,7 +82,8 @@ class AsCuda(TorchFunctionMode):
                 if name == "data_ptr":
                     return self._memory.address(args[0])
                 if name in _READS_VALUES:
-                    refuse(f"host code that reads a tensor's values (`{name}`) is not modelled")
+                    read = self._readings.answer(name, args, self._recording) if self._readings else None
+                    return refuse(f"{UNREAD} (`{name}`) is not modelled") if read is None else read
                 if name in _ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
                     refuse(f"`{name}` of a tensor is not modelled")
                 if not kwargs and (answer := shapes.shortcut(name, *args)) is not None:

@@ -23,6 +23,7 @@ import torch
 import triton
 
 from formalera.frontends.patching import ABSENT, Patch, exchange, patched
+from formalera.frontends.readings import UNREAD
 from formalera.frontends.recording import ACTIVE, Recording, here, is_users, package_of, refuse
 from formalera.frontends.state import State
 from formalera.frontends.symbolic import SYMBOLIC, Node, holds, node_of, pinned, term_of, wrap
@@ -140,6 +141,13 @@ def _by_value(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: operation(*map(pinned, args))
 
 
+def _format(number: Any, specification: str) -> str:
+    """The message of a failed check on values is trusted for nothing, so a size in it need not be pinned."""
+    recording = ACTIVE.get()
+    in_message = recording and recording.doubt and recording.doubt.message.startswith(UNREAD)
+    return format(node_of(number).hint if in_message else pinned(number), specification)
+
+
 _next_power_of_2 = triton.next_power_of_2.fn
 
 
@@ -169,7 +177,7 @@ NUMBER_PATCHES: list[Patch] = [
     (torch.SymInt, "__divmod__", lambda n, d: (n // d, n % d)),
     (torch.SymInt, "__rdivmod__", lambda d, n: (n // d, n % d)),
     (torch.SymInt, "__round__", lambda n, digits=None: n if digits is None else round(pinned(n), digits)),
-    *((kind, "__format__", _by_value(format)) for kind in SYMBOLIC),
+    *((kind, "__format__", _format) for kind in SYMBOLIC),
     # torch takes the floor of a rounded quotient, which is not Python's rule.
     (torch.SymFloat, "__floordiv__", _by_value(operator.floordiv)),
     (torch.SymFloat, "__rfloordiv__", _by_value(lambda d, n: n // d)),

@@ -277,7 +277,7 @@ class Node:
     def _layout(self, sizes: Sequence[Node], strides: Sequence[Node], test: layouts.Test) -> Node:
         condition = test([n.term for n in sizes], [n.term for n in strides])
         guards = GUARDS.get()
-        return Node(bool(evaluate(condition, guards.example if guards else {})), condition)
+        return Node(bool(evaluate(condition, guards.values if guards else {})), condition)
 
     def mul(self, other: Node) -> Node:
         return self._arithmetic(other, operator.mul, reals.multiply)
@@ -337,7 +337,7 @@ def term_of(number: Any) -> Term:
 
 def number_for(term: Term) -> Any:
     guards = GUARDS.get()
-    return wrap(Node(evaluate(term, guards.example if guards else {}), term))
+    return wrap(Node(evaluate(term, guards.values if guards else {}), term))
 
 
 def pinned(value: Any) -> Any:

@@ -33,6 +33,7 @@ from formalera.frontends.operations import AsCuda, Writes
 from formalera.frontends.patching import patched
 from formalera.frontends.profiles import DEFAULT_DEVICE
 from formalera.frontends.python import Substitutions
+from formalera.frontends.readings import MOST_PATHS, UNREAD, Readings
 from formalera.frontends.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.regions import Cover
 from formalera.frontends.state import State
@@ -63,18 +64,32 @@ class _Tracer:
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
-        # In a context of its own, so that what it sets (Triton's allocator, say) does not outlive it.
-        return contextvars.copy_context().run(self._plan, guards, most_steps)
+        def attempt(readings: Readings | None) -> Plan:
+            # In a context of its own, so that what it sets (Triton's allocator, say) does not outlive it.
+            return contextvars.copy_context().run(self._plan, guards, most_steps, readings)
 
-    def _plan(self, guards: Guards, most_steps: int) -> Plan:
+        plan = attempt(None)
+        if not (plan.halt and plan.halt.message.startswith(UNREAD)):
+            return plan
+        paths: list[Plan] = []
+        scripts: list[tuple[bool, ...]] = [()]
+        while scripts and len(paths) < MOST_PATHS:
+            path = attempt(readings := Readings(scripts.pop()))
+            if path.halt and path.halt.kind == "unsupported":
+                return replace(plan, halt=path.halt)
+            paths.append(replace(path, region=readings.bounds))
+            scripts += readings.alternatives()
+        return plan if scripts else replace(plan, paths=tuple(paths))
+
+    def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model."""
         GUARDS.set(guards)
         call, inputs = partial(self._call, guards, most_steps), self._inputs(lambda term: term)
-        plan, raised = call(*inputs)
+        plan, raised = call(*inputs, readings)
         if plan.halt and not raised:
             return plan
         state = State()  # The first call may fill a cache. Every later one must leave things as they are.
-        if not raised and not crosscheck.repeats(plan, call(*inputs, state)[0]):
+        if not raised and not crosscheck.repeats(plan, call(*inputs, readings and Readings(readings.script), state)[0]):
             message = "keeps state: a second call on the same tensors does something else"
             return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
         for change in state.changes():
@@ -82,10 +97,12 @@ class _Tracer:
             return replace(plan, outputs=(), halt=Halt("unsupported", reason, self._definition()))
         constants = {size: const(value) for size, value in guards.example.items()}
         GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
-        plain, _ = call(*self._inputs(lambda term: substitute(term, constants)))
+        plain, _ = call(
+            *self._inputs(lambda term: substitute(term, constants)), readings and Readings(readings.script, plain=True)
+        )
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
-        if not raised and crosscheck.agree_at(guards.example, plan, plain):
+        if not raised and crosscheck.agree_at(guards.values, plan, plain):
             return plan
         message = "behaves differently when its sizes are symbolic, or keeps state"
         if plan.halt:
@@ -108,6 +125,7 @@ class _Tracer:
         most_steps: int,
         arguments: Sequence[Any],
         inputs: Sequence[Storage],
+        readings: Readings | None,
         state: State | None = None,
     ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
@@ -125,7 +143,7 @@ class _Tracer:
                 leaves = gradients.attach(arguments) if self._backward else []
                 stack.enter_context(patched([*CALL_PATCHES, *launches.patches()]))
                 stack.enter_context(Writes(recording, memory))
-                stack.enter_context(AsCuda(recording, memory))
+                stack.enter_context(AsCuda(recording, memory, readings))
                 stack.enter_context(substitutions.installed())
                 results = [*_returned(self._function(*arguments))]
                 if self._backward:

@@ -40,6 +40,18 @@ class _Compiled:
     __getitem__ = _refuse
 
 
+class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
+    def __call__(cls, device: Any = None) -> torch.Generator:
+        return torch._C.Generator()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_GeneratorType):
+    """Whichever device it is asked for, it makes a generator on the CPU."""
+
+
 def _summary(value: Any, storages: dict[int, int], depth: int = 4) -> Hashable:
     """Equal only for values that make the same launch. What it cannot see into equals nothing."""
 
@@ -116,6 +128,8 @@ class Recorder:
         )
         yield KernelInterface, "__getitem__", lambda k, grid: lambda *a, **kw: run(k, *a, grid=grid, warmup=False, **kw)
         yield from ((kind, "run", intercepted(kind.run)) for kind in (JITFunction, Autotuner, Heuristics))
+        yield torch, "Generator", _Generator
+        yield torch, "compile", lambda model=None, **options: (lambda model: model) if model is None else model
         yield torch.testing, "assert_close", assert_close
         yield from ((triton.testing, name, do_bench) for name in ("do_bench", "do_bench_cudagraph"))
         yield torch.cuda, "_lazy_init", needs_gpu

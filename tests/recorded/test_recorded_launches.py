@@ -140,6 +140,7 @@ def test_printing_comparing_and_timing_do_not_stop_a_script(capsys):
     [
         "torch.nn.Linear(8, 8).cuda()(torch.ones(8, device=0))",
         "torch.nn.Linear(8, 8).to('cuda', torch.float16).bias",
+        "torch.compile(torch.relu)(torch.randn(8, device='cuda', generator=torch.Generator('cuda').manual_seed(1)))",
         "torch.set_default_device('cuda') or torch.ones(8)",
         "torch.ones(8).pin_memory().to(device=triton.runtime.driver.active.get_active_torch_device())",
     ],
@@ -160,6 +161,28 @@ def test_every_autotune_config_is_judged():
     """
     (verdict,) = verdicts(body)
     assert (verdict.result, verdict.configs_passed, verdict.configs_total) == ("FAILED", 1, 2)
+
+
+def test_a_library_operator_runs_its_gpu_body():
+    body = """
+    @torch.library.custom_op("recorded_test::double", mutates_args=(), device_types="cuda")
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return doubled(x)
+
+    operator.register_autograd(lambda ctx, dy: doubled(dy.contiguous(), False))
+    operator(torch.ones(100, device="cuda", requires_grad=True)).sum().backward()
+    """
+    assert results(body) == ["PASSED", "FAILED"]
+
+
+def test_inference_mode_and_empty_tensors():
+    body = "with torch.inference_mode():\n    for n in 0, 100: doubled(torch.ones(n, device='cuda').reshape(n), False)"
+    assert results(body) == ["PASSED", "FAILED"]
+
+
+def test_kernels_made_for_the_interpreter_are_recorded_too(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert results("doubled(torch.ones(100).cuda(), False)") == ["FAILED"]
 
 
 def test_scripts_that_give_nothing_to_judge_say_why():

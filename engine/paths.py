@@ -1,0 +1,48 @@
+"""Host code that reads tensors' values is traced along every path that it may take.
+
+No input is known to take a given path, so the paths can prove a function but never refute it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from formalera.engine.analysis import Analysis, analyses
+from formalera.engine.checks.contract import check_results
+from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.plan import Plan
+from formalera.engine.signature import Signature
+from formalera.engine.spec import Spec
+
+
+def _unless_rejected(path: Plan, spec: Spec | None) -> Plan:
+    """A wrapper that checks its inputs and raises is safe. It does not meet a spec that has a value there."""
+    at = path.halt.location if path.halt and path.halt.kind == "contract" else None
+    if spec or not at or not at.text.startswith(("assert ", "raise ")):
+        return path
+    return replace(path, halt=None, assumptions=(*path.assumptions, f"some values make it raise: `{at.text}`"))
+
+
+def _doubt(analysis: Analysis, spec: Spec | None) -> Doubt | None:
+    if halt := analysis.plan.halt:
+        return Doubt(halt.message, halt.location)
+    if analysis.stopped:
+        return analysis.stopped
+    notes = analysis.suspicions or check_results(analysis, spec)
+    return next((note.doubt for note in notes if isinstance(note, Suspicion)), None)
+
+
+def along_paths(plan: Plan, signature: Signature, spec: Spec | None) -> Iterator[Analysis]:
+    """Those of the Plan's paths if all are proved, and otherwise its own, which end where it first reads."""
+    proved: list[Analysis] = []
+    for path in plan.paths:
+        for analysis in analyses(replace(_unless_rejected(path, spec), region=plan.region & path.region), signature):
+            if doubt := _doubt(analysis, spec):
+                assert plan.halt is not None
+                reason = f"host code reads a tensor's values at {plan.halt.location}, and after that: {doubt.reason}"
+                halt = replace(plan.halt, message=reason, location=doubt.location or plan.halt.location)
+                yield from analyses(replace(plan, halt=halt), signature)
+                return
+            proved.append(analysis)
+    yield from proved or analyses(plan, signature)

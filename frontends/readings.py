@@ -1,0 +1,66 @@
+"""Host code that reads a tensor's values: a test may go either way, and an integer may be anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from formalera.domains.terms import TRUE, Term, equal, var
+from formalera.engine.plan import Halt
+from formalera.frontends.guards import GUARDS
+from formalera.frontends.memory import DTYPES
+from formalera.frontends.recording import Recording, here, refuse
+from formalera.frontends.symbolic import holds, number_for, term_of
+
+UNREAD = "host code that reads a tensor's values"
+MOST_PATHS = 32
+_MOST_TESTS = 12  # On one path.
+_EXAMPLE = 2  # Triton compiles 0 and 1 as special cases.
+
+
+@dataclass
+class Readings:
+    """The answers that one call gets. Tests past the end of `script` come out true."""
+
+    script: tuple[bool, ...]
+    plain: bool = False  # Whether integers are the example's, and not variables.
+    tests: list[bool] = field(default_factory=list)
+    integers: int = 0
+    bounds: Term = TRUE
+
+    def alternatives(self) -> Iterator[tuple[bool, ...]]:
+        """The scripts that part from this call at a test which its own script left open."""
+        return ((*self.tests[:n], False) for n in range(len(self.script), len(self.tests)))
+
+    def answer(self, name: str, args: Sequence[Any], recording: Recording) -> Any:
+        """None for a way of reading that is not modelled."""
+        tensor = args[0]
+        if name == "equal":
+            return self._test() if getattr(args[-1], "is_meta", False) else None
+        if name in ("__repr__", "__format__") and self.tests:
+            # Good for the message of a check that has failed, and for nothing else.
+            recording.doubt = Halt("unsupported", f"{UNREAD} (`{name}`) is not modelled", here())
+            return "<tensor>"
+        if name not in ("__bool__", "item") or not holds(equal(term_of(tensor.numel()), 1)):
+            return None
+        if name == "__bool__" or tensor.dtype == torch.bool:
+            return self._test()
+        return None if tensor.is_floating_point() else self._integer(*DTYPES[tensor.dtype].limits)
+
+    def _test(self) -> bool:
+        if len(self.tests) == _MOST_TESTS:
+            refuse(f"more than {_MOST_TESTS} tests of tensors' values in one call are not modelled")
+        self.tests.append(self.script[len(self.tests)] if len(self.tests) < len(self.script) else True)
+        return self.tests[-1]
+
+    def _integer(self, least: int, greatest: int) -> Any:
+        guards = GUARDS.get()
+        assert guards is not None
+        self.integers += 1
+        item = var(f"item.{self.integers}")
+        guards.items[item] = _EXAMPLE
+        self.bounds &= (item >= least) & (item <= greatest)
+        return _EXAMPLE if self.plain else number_for(item)
