@@ -53,6 +53,8 @@ class Foreign:
 # A Term is an integer, a condition or, for a float that the host computed from sizes, a real.
 Constant = bool | int | float | str | Term | DType | Builtin | Function | Foreign | None
 Argument = Constant | View | tuple["Argument", ...]
+# A tensor descriptor made on the host is the tuple (HOST_DESCRIPTOR, base, shape, strides, block shape, padding).
+HOST_DESCRIPTOR = Builtin("triton.TensorDescriptor")
 
 
 @dataclass(frozen=True, slots=True)

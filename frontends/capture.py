@@ -19,11 +19,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
 from triton.runtime.jit import ConstexprFunction, JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains import dtypes
 from formalera.domains.terms import Sort, Term, reals
 from formalera.engine import lowering
-from formalera.engine.plan import Argument, Builtin, Foreign, Function, Kernel, Parameter, View
+from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Builtin, Foreign, Function, Kernel, Parameter, View
 from formalera.frontends.interpreted import JIT_CLASSES, is_interpreted
 from formalera.frontends.memory import Address
 from formalera.frontends.recording import refuse
@@ -166,6 +167,14 @@ class Capture:
         self._content.append((kernel.source, kernel.parameters, values, [type(value) for value in found.values()]))
         return key
 
+    def _descriptor(self, descriptor: Any) -> Argument:
+        if getattr(descriptor, "round_f32_to_tf32", False):
+            refuse("a descriptor that rounds to tf32 is not modelled")
+        if not all(size < 1 << 31 for size in descriptor.shape):
+            refuse("a descriptor with a size past int32 is not modelled")
+        layout = (*map(tuple, (descriptor.shape, descriptor.strides, descriptor.block_shape)), descriptor.padding)
+        return HOST_DESCRIPTOR, self._view(descriptor.base), *map(self.value, layout)
+
     def value(self, value: Any) -> Argument:
         if isinstance(value, tl.constexpr):
             return self.value(value.value)
@@ -182,6 +191,8 @@ class Capture:
             return self._view(value)
         if type(value) in (tuple, torch.Size):
             return tuple(map(self.value, value))
+        if type(value) is TensorDescriptor:
+            return self._descriptor(value)
         if type(value) is tl.dtype and value.name in _DTYPES:
             return _DTYPES[value.name]
         name, _ = _BUILTINS.get(id(value), (None, None))

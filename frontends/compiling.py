@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from triton._C.libtriton import ir
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError
 from triton.runtime.jit import MockTensor, create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.primitives import Location
 from formalera.engine.plan import Kernel
@@ -33,6 +35,10 @@ def _backend(target: Any) -> Any:
 def _at_example(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return MockTensor(value.dtype)
+    if isinstance(value, TensorDescriptor):
+        plain = copy.copy(value)
+        vars(plain).update((name, _at_example(field)) for name, field in vars(value).items())
+        return plain
     if isinstance(value, tl.constexpr):
         return tl.constexpr(_at_example(value.value))
     if type(value) in (tuple, list, torch.Size):

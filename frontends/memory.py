@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any, NoReturn
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains import dtypes
 from formalera.domains.terms import ZERO, Term, equal
@@ -38,6 +39,8 @@ _SERIALS = count()
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, TensorDescriptor):
+        yield from tensors_in(value.base)
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)

@@ -10,12 +10,16 @@ from formalera.domains.terms import Term, equal
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import constants
 from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builtins.windows import make_tensor_descriptor
 from formalera.engine.lowering.values import NUMBERS, Pointer, Unsettled, Value, plain
-from formalera.engine.plan import Argument, Parameter, View
+from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Parameter, View
 from formalera.engine.signature import Tensor
 
 
 def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mapping[str, Tensor]) -> Value:
+    if isinstance(argument, tuple) and argument[:1] == (HOST_DESCRIPTOR,):
+        base = receive(b, parameter, argument[1], buffers)
+        return make_tensor_descriptor(b, base, *receive(b, Parameter(parameter.name, True), argument[2:], buffers))
     if isinstance(argument, tuple):
         # `do_not_specialize` and annotations do not reach a tuple's items.
         item = Parameter(parameter.name, parameter.constexpr)

@@ -143,8 +143,9 @@ class Recorder:
         with unwatched():
             snapshot = Snapshot(kernel, args, kwargs, here())
             changed = self._record(snapshot, kernel, args, kwargs)
-            described = [getattr(value, "base", None) for value in (*args, *kwargs.values())]  # Tensor descriptors.
-            for tensor in (*(snapshot.tensors[name] for name in changed), *tensors_in(described)):
+            # `triton.reinterpret` and the like wrap a tensor in an object that is not modelled.
+            wrapped = [getattr(v, "base", None) for v in (*args, *kwargs.values()) if not [*tensors_in(v)]]
+            for tensor in (*(snapshot.tensors[name] for name in changed), *tensors_in(wrapped)):
                 self.ledger.valueless.mark(tensor)
         return _Compiled()
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Block, Branch, Call, Location, Loop, Op, Primitive, While
@@ -104,6 +106,10 @@ class Snapshot:
         buffers = dict(zip(self.tensors, inputs, strict=True))
 
         def stand_in(value: Any) -> Any:
+            if isinstance(value, TensorDescriptor):
+                descriptor = copy.copy(value)
+                descriptor.base = stand_in(value.base)
+                return descriptor
             if not isinstance(value, torch.Tensor):
                 return tuple(map(stand_in, value)) if type(value) is tuple else value
             return buffers[self._names[_memory(value)]].as_strided(value.shape, value.stride(), value.storage_offset())

@@ -185,6 +185,20 @@ def test_kernels_made_for_the_interpreter_are_recorded_too(monkeypatch):
     assert results("doubled(torch.ones(100).cuda(), False)") == ["FAILED"]
 
 
+def test_a_descriptor_made_on_the_host():
+    body = """
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @triton.jit
+    def clear(rows):
+        rows.store([tl.program_id(0) * 16], tl.zeros([16], tl.float32))
+
+    for length in 64, 80:
+        clear[(5,)](TensorDescriptor(torch.ones(64, device="cuda"), [length], [1], [16]))
+    """
+    assert results(body) == ["PASSED", "FAILED"]
+
+
 def test_scripts_that_give_nothing_to_judge_say_why():
     assert "launched no kernel" in verdicts("sys.exit(0)")[0].reason
     assert "raised ZeroDivisionError" in verdicts("1 / 0")[0].reason
