@@ -64,6 +64,10 @@ def _typed(value: Term, dtype: DType, least: Term | int, greatest: Term | int) -
 def input_element(tensor: Tensor, indices: Sequence[Term]) -> Term:
     if tensor.dtype.is_float:
         return reals.read(tensor.name, indices)
+    contents = tensor.contents
+    if contents and (contents.offsets or contents.distinct) and len(indices) == 1 and tensor.dtype.is_integer:
+        kind, read = "offsets" if contents.offsets else "distinct", reals.read(tensor.name, indices, Sort.INT)
+        return integers.element_of(kind, read, contents.least, contents.greatest, tensor.sizes[0])
     declared = (tensor.contents.least, tensor.contents.greatest) if tensor.contents else tensor.dtype.limits
     return _typed(reals.read(tensor.name, indices, Sort.INT), tensor.dtype, *declared)
 

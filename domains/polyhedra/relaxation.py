@@ -14,6 +14,7 @@ from functools import lru_cache, reduce
 import islpy as isl
 
 from formalera.domains.budget import check_deadline
+from formalera.domains.polyhedra.contents import partition_instances, relation
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
 from formalera.domains.terms.core import Number, bound_variables, node
 from formalera.domains.terms.integers import floordiv, mod
@@ -70,6 +71,8 @@ class Relaxation:
             pending = list(constraints[-1].dimensions)
             for dimension in pending:
                 if dimension not in dimensions:
+                    if dimension.op == "within":
+                        parts.extend(c for other in dimensions if (c := relation(other, dimension)) is not TRUE)
                     dimensions[dimension] = None
                     parts.extend(conjuncts(_definition(dimension)))
                     pending.extend(cofactors(dimension))
@@ -158,9 +161,11 @@ def _no_instance(exists: Term) -> Relaxation:
 
     if shadow is not None and within_budget(complement):
         rest = Relaxation(tuple(outside), tuple(d for d in inside.dimensions if d not in hidden))
-    else:  # What holds at no point does not hold at the origin.
-        origin = _encode(~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO)))
-        rest = Relaxation(origin.pieces, origin.dimensions, complete=False)
+    else:  # What holds at no point does not hold at a chosen one.
+        lemmas = [truth & ~instance for truth, instance in partition_instances(exists)]
+        origin = ~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO))
+        some = _encode(all_of(lemmas) if lemmas else origin)
+        rest = Relaxation(some.pieces, some.dimensions, complete=False)
     return _intersect(Relaxation(absent.pieces, (holder, *rest.dimensions)), [rest])
 
 
@@ -209,7 +214,7 @@ def _definition(atom: Term) -> Term:
             return (equal(atom, a) & (a >= b)) | (equal(atom, b) & (b > a))
         case "select", (condition, a, b):
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
-        case "within", (_, least, greatest):
+        case "within", (_, least, greatest, *_):
             return (least <= atom) & (atom <= greatest)
         case "wrap", (value,):
             least, greatest = map(const, atom.data)

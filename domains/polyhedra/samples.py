@@ -9,13 +9,15 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import combinations
 from math import inf
 from typing import Any
 
 import numpy as np
 
 from formalera.domains.polyhedra.box import Box
-from formalera.domains.terms import Term
+from formalera.domains.polyhedra.contents import relation
+from formalera.domains.terms import Term, all_of
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
@@ -53,9 +55,11 @@ class Samples:
                 values[variable] = _draw(variable.data, *_limits(variable, condition, box, values))
             for atom in subterms(condition, "within", "compare"):
                 if atom not in values and atom.free <= values.keys():
-                    ends = (evaluate(end, values) for end in atom.args[1:]) if atom.op == "within" else (0, 1)
+                    ends = (evaluate(end, values) for end in atom.args[1:3]) if atom.op == "within" else (0, 1)
                     values[atom] = _draw(str(atom.key), *ends)
-            return Samples(values, self.valid & evaluate(condition, values))
+            loaded = [atom for atom in values if atom.op == "within"]
+            related = all_of(relation(a, b) for a, b in combinations(loaded, 2))
+            return Samples(values, self.valid & evaluate(condition & related, values))
         except (NotEvaluable, OverflowError):
             return Samples(valid=False)
 

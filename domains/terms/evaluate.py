@@ -53,7 +53,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "truncmod": lambda n, d: n - d * _truncdiv(n, d),
     "min": np.minimum,
     "max": np.maximum,
-    "within": lambda value, least, greatest: value,
+    "within": lambda value, *ends: value,
     "nonnegative": lambda a: a >= 0,
     "zero": lambda a: a == 0,
     "not": np.logical_not,

@@ -94,6 +94,11 @@ def within(value: Term, least: Term | int, greatest: Term | int) -> Term:
     return node("within", Sort.INT, (value, lift(least), lift(greatest)))
 
 
+def element_of(kind: str, read: Term, least: Term, greatest: Term, length: Term) -> Term:
+    """A ranged element of a vector whose elements are all "distinct", or are "offsets", which never fall."""
+    return node("within", Sort.INT, (read, least, greatest, length), kind)
+
+
 BITWISE: dict[str, Callable[[int, int], int]] = {
     "and": operator.and_,
     "or": operator.or_,
@@ -125,4 +130,6 @@ _BINARY = {
 rebuilds(*_BINARY)(lambda old, a, b: _BINARY[old.op](a, b))
 rebuilds("wrap")(lambda old, value: wrap(value, old.data))
 rebuilds("bitwise")(lambda old, a, b: bitwise(old.data, a, b))
-rebuilds("within")(lambda old, value, *ends: value if value.op == "const" else within(value, *ends))
+rebuilds("within")(
+    lambda old, value, *ends: value if value.op == "const" else node("within", Sort.INT, (value, *ends), old.data)
+)

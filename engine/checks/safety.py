@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location, Op
 from formalera.domains.terms import FALSE, TRUE, Term, all_of, within_box
+from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
-from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.terms.polynomials import atoms, multiply_out
+from formalera.domains.terms.printing import show
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.interpreter.events import READ, Access, Control, Event, Obligation
-from formalera.engine.memory import Memory
+from formalera.engine.memory import Memory, coordinates
 from formalera.engine.signature import Signature, Tensor
 from formalera.engine.witnesses import confirm
 
@@ -34,7 +37,22 @@ def check_bounds(facts: Facts, stage: int, access: Access, tensor: Tensor) -> It
     sound = all_of(~bad for _, _, bad in _hazards(access.offset, TRUE))
     bad = access.where & sound & ~_is_element(tensor, access)
     witness = partial(confirm.violation, stage, access.site, "out-of-bounds")
-    yield from unless_impossible(facts, bad, "UNSAFE", message, access.site.location, witness)
+    for suspicion in unless_impossible(facts, bad, "UNSAFE", message, access.site.location, witness):
+        yield replace(suspicion, notes=tuple(_ranges_needed(facts, access, tensor)))
+
+
+def _ranges_needed(facts: Facts, access: Access, tensor: Tensor) -> Iterator[str]:
+    """For an index that is a loaded integer plus a term of the sizes, the range that would make it safe."""
+    inside = facts.assume(access.where)
+    ideal = access.offset
+    while (wrapped := next(subterms(ideal, "wrap"), None)) is not None:
+        ideal = terms.replace(ideal, {wrapped: wrapped.args[0]})
+    for index, size in zip(coordinates(inside, tensor, ideal), tensor.sizes, strict=True):
+        for atom in atoms(index):
+            shift = index - atom
+            is_loaded = atom.op == "within" and atom.args[0].op == "read" and shift.free <= facts.free
+            if is_loaded and "read" not in shift.ops and not inside.proves(within_box([index], [size])):
+                yield f"this access needs the elements of {atom.args[0].data} in {show(-shift)}..{show(size - 1 - shift)}"
 
 
 def _hazards(term: Term, where: Term) -> Iterator[tuple[str, str, Term]]:

@@ -31,6 +31,7 @@ class Suspicion:
     about_values: bool = False  # Then it may hold at points of the condition too.
     thresholds: tuple[float, ...] = ()  # Input values worth trying,
     hint: Mapping[Term, Fraction] = field(default_factory=dict)  # and values of single reads.
+    notes: tuple[str, ...] = ()  # For the report, if it is confirmed.
 
     @property
     def key(self) -> tuple[Kind, str, Location | None]:

@@ -56,9 +56,9 @@ def cta_scope(x):
 @triton.jit
 def nospec_taint_through_inner_loop_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
-    c = tl.arange(0, B)
-    for i in range(N):
-        for j in range(N):
+    a = tl.load(Y + r)
+    for _i in range(N):
+        for _j in range(N):
             a = a * 0.5 + 1.0
     tl.store(Y + r, a)
 
@@ -74,8 +74,8 @@ def nospec_taint_through_inner_loop(x):
 @triton.jit
 def nospec_taint_through_opaque_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
-    c = tl.arange(0, B)
-    for i in range(N):
+    a = tl.load(Y + r)
+    for _ in range(N):
         a = libdevice.atan(a)
     tl.store(Y + r, a)
 
@@ -93,7 +93,7 @@ def idle_loop_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
     c = tl.arange(0, B)
     a = 0.0
-    for i in range(0, N, 8000):
+    for _ in range(0, N, 8000):
         a += tl.sum(tl.load(X + r * N + c, mask=c < N, other=0.0))
     tl.store(Y + r, a)
 

@@ -98,7 +98,7 @@ def max_by_where(x):
 @triton.jit
 def max_by_if_k(X, Y, M, N, B: tl.constexpr):
     r = tl.program_id(0)
-    c = tl.arange(0, B)
+    a = tl.load(X + r * N)
     for i in range(1, N):
         v = tl.load(X + r * N + i)
         if v > a:
