@@ -4,11 +4,61 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from formalera.domains.primitives import Location
 
+if TYPE_CHECKING:
+    from formalera.engine.signature import Signature
+
 Kind = Literal["UNSAFE", "RACE", "COUNTEREXAMPLE", "PRECISION", "CONTRACT"]
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """A rectangle of lanes that are all "offending", "active" or "masked"."""
+
+    state: str
+    row: int
+    column: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """One tile over a tensor. Columns run along the tensor's innermost dimension, and rows along all the others."""
+
+    tensor: str
+    sizes: tuple[int, ...]
+    area: tuple[int, int]  # The tensor's rows and columns.
+    tile: tuple[int, ...]
+    lanes: Mapping[str, int]  # How many are in each state.
+    patches: tuple[Patch, ...]  # The offending ones first. A very scattered tile is cut short.
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """What it takes to generate a witness's inputs again: a replay's Pattern, and the elements that were set."""
+
+    shape: str
+    scale: float
+    factors: tuple[float, ...]
+    seed: int
+    overrides: Mapping[tuple[str, tuple[int, ...]], float | int]
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """How to call the function that has a fault."""
+
+    path: str  # Absolute: its file or, with `module`, the folder that is searched first.
+    module: str | None
+    attribute: str
+    signature: Signature
+    keywords: tuple[str, ...]  # The function's names for the last parameters.
+    outputs: tuple[str, ...] = ()  # The spec's names for what it returns.
+    backward: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +69,10 @@ class Witness:
     sizes: Mapping[str, int]
     shows: str  # Such as "y[0, 0]: kernel 0.25, spec 1.5".
     inputs: str = ""  # The values that it needs, such as "standard normal".
+    draw: Draw | None = None
+    config: str = ""
+    programs: tuple[tuple[int, int, int], ...] = ()  # The one that shows it, then any that it races with.
+    picture: Picture | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +85,20 @@ class Fault:
     only_when_proved: bool = False  # Otherwise it was tested.
     configs: tuple[str, ...] = ("",)  # The labels of the autotune configs that have it.
     notes: tuple[str, ...] = ()
+    invocation: Invocation | None = None  # The engine does not know it.
+
+
+@dataclass(frozen=True, slots=True)
+class AccessRow:
+    """A load, store or atomic, over every size and config."""
+
+    location: Location
+    operation: Literal["load", "store", "atomic"]
+    tensor: str
+    indices: tuple[str, ...]  # For each dimension, a range that holds every index: "0..T-1".
+    extent: tuple[str, ...]
+    safe: bool
+    faults: tuple[int, ...] = ()  # Into Verdict.faults. With none, an access that is not safe is undecided.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +112,5 @@ class Verdict:
     configs_passed: int = 0
     configs_total: int = 1
     assumptions: tuple[str, ...] = ()
+    accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
+    undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.

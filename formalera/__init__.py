@@ -7,9 +7,10 @@ costs production code nothing.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Finding", "Report", "Result", "UsageError", "analyze", "implements", "shapes", "verify"]
+__all__ = ["Access", "Finding", "Report", "Result", "UsageError", "analyze", "implements", "shapes", "verify"]
 
 _HOMES = {
+    "Access": "_results",
     "Finding": "_results",
     "Report": "_results",
     "Result": "_results",
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from formalera._api import analyze, verify
     from formalera._errors import UsageError
     from formalera._marks import implements, shapes
-    from formalera._results import Finding, Report, Result
+    from formalera._results import Access, Finding, Report, Result
 else:
 
     def __getattr__(name):

@@ -8,9 +8,12 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from formalera import _baseline
 from formalera._errors import UsageError, strings
-from formalera._requests import Options, Target, gather
+from formalera._files import check_writable
+from formalera._requests import Options, Script, Target, gather
 from formalera._results import Report
+from formalera._workers import Progress
 
 Strings = str | Sequence[str]
 
@@ -25,12 +28,18 @@ def analyze(
     timeout: float | None = None,
     jobs: int | None = None,
     no_cache: bool = False,
+    baseline: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    backward: bool = False,
+    script: str | os.PathLike[str] | None = None,
+    script_args: Strings = (),
 ) -> Report:
     """Checks memory safety, overflow and races for every size. A spec supplies only the shapes and the domain.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """
-    return _warn(*check(False, target, spec, args, where, mutates, targets, timeout, jobs, no_cache))
+    given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
+    return _warn(*check(False, *given, backward=backward, script=script, script_args=script_args))
 
 
 def verify(
@@ -43,12 +52,14 @@ def verify(
     timeout: float | None = None,
     jobs: int | None = None,
     no_cache: bool = False,
+    baseline: str | os.PathLike[str] | None = None,
+    device: str | None = None,
 ) -> Report:
     """Checks all that `analyze` does, and that the function equals its spec over the reals.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """
-    return _warn(*check(True, target, spec, args, where, mutates, targets, timeout, jobs, no_cache))
+    return _warn(*check(True, target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device))
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -68,6 +79,14 @@ def check(
     timeout: float | None,
     jobs: int | None,
     no_cache: bool,
+    baseline: str | os.PathLike[str] | None,
+    device: str | None,
+    *,
+    backward: bool = False,
+    script: str | os.PathLike[str] | None = None,
+    script_args: Strings = (),
+    update_baseline: bool = False,
+    progress: Progress | None = None,
 ) -> tuple[Report, list[str]]:
     """The report, and what went wrong with the store."""
     if not isinstance(spec, str | None):
@@ -78,10 +97,32 @@ def check(
         raise UsageError(f"the timeout must be a positive number of seconds, not {timeout!r}")
     if jobs is not None and not (isinstance(jobs, int) and jobs > 0):
         raise UsageError(f"the number of jobs must be a positive integer, not {jobs!r}")
-    options = Options(spec, strings(args, "`args`"), strings(where, "`where`"), strings(mutates, "`mutates`"))
-    requests = gather(target, None if targets is None else Path(targets), options, verifying=verifying)
+    if not isinstance(baseline, str | os.PathLike | None):
+        raise UsageError(f"`baseline` must be the path of a baseline file, not {baseline!r}")
+    if not isinstance(device, str | None):
+        raise UsageError(f"`device` must be the name of a device, not {device!r}")
+    if not isinstance(script, str | os.PathLike | None):
+        raise UsageError(f"`script` must be the path of a script, not {script!r}")
+    if script_args and script is None:
+        raise UsageError("--script-arg needs --script FILE")
+    if verifying and (backward or script is not None):
+        raise UsageError("--script and --backward are for analyze: a spec describes one forward call")
+    if update_baseline and baseline is None:
+        raise UsageError("--update-baseline needs --baseline FILE")
+    accepted = [] if baseline is None else _baseline.read(Path(baseline), may_be_absent=update_baseline)
+    if update_baseline and baseline is not None:
+        check_writable(Path(baseline))
+    lists = strings(args, "`args`"), strings(where, "`where`"), strings(mutates, "`mutates`")
+    options = Options(spec, *lists, bool(backward), device)
+    recorded = None if script is None else Script(Path(script), strings(script_args, "`script_args`"))
+    requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
 
     from formalera._run import run  # Imports torch, which a slip above need not wait for.
 
     limit = None if timeout == math.inf else timeout
-    return run(requests, verifying=verifying, timeout=limit, jobs=jobs, cached=not no_cache)
+    report, problems = run(
+        requests, verifying=verifying, timeout=limit, jobs=jobs, cached=not no_cache, progress=progress
+    )
+    if update_baseline and baseline is not None:
+        accepted = _baseline.update(Path(baseline), accepted, report)
+    return _baseline.apply(accepted, report) if accepted else report, problems

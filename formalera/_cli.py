@@ -15,7 +15,7 @@ from rich.text import Text
 from formalera._errors import DEBUG, UsageError, internal
 
 DEFAULT_TIMEOUT = 120.0
-_EXIT_STATUS = {"PASSED": 0, "FAILED": 1, "UNKNOWN": 3}
+_EXIT_STATUS = {"PASSED": 0, "ACCEPTED": 0, "FAILED": 1, "UNKNOWN": 3}
 _USAGE_ERROR = 2
 
 # Spec ids and shapes are full of square brackets, which rich would take for markup.
@@ -56,6 +56,19 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each target; inf for none.")]
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="Targets at a time. By default one a core, up to 8.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Skip cached verdicts. Findings are still stored.")]
+Baseline = Annotated[Path | None, typer.Option(metavar="FILE", help="Accepted findings, which do not fail the run.")]
+UpdateBaseline = Annotated[
+    bool, typer.Option("--update-baseline", help="Accept this run's findings: write them to the --baseline file.")
+]
+Sarif = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write SARIF 2.1.0, for code scanning.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with the source and pictures.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="What device queries answer as. By default h100.")]
+Backward = Annotated[bool, typer.Option("--backward", help="Go on through the backward pass (analyze only).")]
+Script = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Run a script, and check its launches (analyze only).")
+]
+ScriptArgs = Annotated[list[str] | None, typer.Option(metavar="WORD", help="One argument for the script.")]
+Repro = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a script that shows it on real Triton.")]
 
 
 def _checker(verifying: bool) -> Callable[..., None]:
@@ -65,23 +78,46 @@ def _checker(verifying: bool) -> Callable[..., None]:
         arg: Args = None,
         where: Where = None,
         mutates: Mutates = None,
+        backward: Backward = False,
+        device: Device = None,
+        script: Script = None,
+        script_arg: ScriptArgs = None,
         targets: TargetsFile = None,
         json: Json = False,
         timeout: Timeout = DEFAULT_TIMEOUT,
         jobs: Jobs = None,
         no_cache: NoCache = False,
+        baseline: Baseline = None,
+        update_baseline: UpdateBaseline = False,
+        sarif: Sarif = None,
+        html: Html = None,
     ) -> None:
-        from formalera import _api, _text
+        from formalera import _api, _files, _html, _progress, _sarif, _text
 
-        report, problems = _api.check(
-            verifying, target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache
-        )
+        wanted = [("--sarif", sarif, _sarif.document), ("--html", html, _html.page)]
+        files = [(option, path, render) for option, path, render in wanted if path is not None]
+        for option, path, _ in files:
+            _files.check_report(path, option)
+        given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, baseline
+        with _progress.progress_bar() as progress:
+            report, problems = _api.check(
+                verifying,
+                *given,
+                device,
+                backward=backward,
+                script=script,
+                script_args=script_arg or (),
+                update_baseline=update_baseline,
+                progress=progress,
+            )
         if json:
             print(report.to_json())
         else:
             _show(_text.report(report))
         for problem in problems:
             _complain("warning", problem)
+        for _, path, render in files:
+            _files.write(path, render(report))
         raise typer.Exit(_EXIT_STATUS[report.result])
 
     return command
@@ -92,7 +128,7 @@ app.command("verify", help="Check all that analyze does, and equivalence with a 
 
 
 @app.command()
-def explain(finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F-0001.")]) -> None:
+def explain(finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F-0001.")], repro: Repro = None) -> None:
     """Show one finding in full."""
     from formalera import _store, _text
 
@@ -100,7 +136,12 @@ def explain(finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F
     if match is None:
         raise UsageError(f"{finding!r} is not the id of a finding, such as F-0001")
     number = int(match[1])
-    _show(_text.explanation(_store.finding_id(number), _store.Store(Path.cwd()).finding(number)))
+    name, record = _store.finding_id(number), _store.Store(Path.cwd()).finding(number)
+    if repro is not None:
+        from formalera import _repro
+
+        _repro.write_script(repro, name, record)
+    _show(_text.explanation(name, record))
 
 
 @spec_app.command("list")

@@ -13,6 +13,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, all_of
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.terms.printing import show
+from formalera.engine.plan import Trace
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
 
@@ -27,6 +28,8 @@ class Job:
     attribute: str | None  # The function's name in its module.
     call: Call
     spec: Spec | None
+    backward: bool = False
+    recorded: Trace | None = None  # A launch of a script, which is not traced again.
 
 
 def jobs_for(function: Function, attribute: str | None, options: Options) -> list[Job]:
@@ -61,7 +64,7 @@ def _job(function: Function, attribute: str | None, options: Options) -> Job:
     inputs = len(spec.signature.parameters) if spec else 0
     call = bind(function, signature, inputs, options.mutates)
     call = replace(call, signature=replace(call.signature, domain=_finite_domain(signature, options)))
-    return Job(attribute, call, spec and replace(spec, signature=call.signature))
+    return Job(attribute, call, spec and replace(spec, signature=call.signature), options.backward)
 
 
 def _finite_domain(signature: Signature, options: Options) -> Term:

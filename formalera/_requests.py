@@ -18,7 +18,10 @@ from formalera._shapes import check_syntax
 from formalera.engine.spec import Spec
 
 DEFAULT_TARGETS = Path("formalera.toml")
-_TEXT_KEYS, _LIST_KEYS = ("target", "spec", "reference"), ("args", "where", "mutates")
+_TEXT_KEYS, _LIST_KEYS = (
+    ("target", "script", "spec", "reference", "device"),
+    ("args", "where", "mutates", "script_args"),
+)
 
 Function = Callable[..., Any]
 Target = Function | str | os.PathLike[str]
@@ -30,15 +33,19 @@ class Options:
     args: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
     mutates: tuple[str, ...] = ()
+    backward: bool = False
+    device: str | None = None
 
     def under(self, other: Options) -> Options:
-        """`other` replaces the spec and the arguments that it names, and adds to the rest."""
+        """`other` replaces the spec, the device and the arguments that it names, and adds to the rest."""
         replaced = {_name(arg) for arg in other.args}
         return Options(
             other.spec if other.spec is not None else self.spec,
             (*(arg for arg in self.args if _name(arg) not in replaced), *other.args),
             self.where + other.where,
             self.mutates + other.mutates,
+            self.backward or other.backward,
+            other.device if other.device is not None else self.device,
         )
 
     def check(self) -> None:
@@ -54,11 +61,24 @@ class Module:
 
 
 @dataclass(frozen=True, slots=True)
+class Script:
+    path: Path
+    argv: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+
+Source = Path | Module | Script | Function
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
-    """One TARGET, or one table of a targets file."""
+    """One TARGET, a script, or one table of a targets file."""
 
     text: str  # The target as the user wrote it.
-    sources: tuple[Path | Module | Function, ...]  # Only a folder has other than one.
+    sources: tuple[Source, ...]  # Only a folder has other than one.
     attribute: str | None  # None for every marked function of a file, and for a function given as an object.
     options: Options
     name: str | None = None  # The table's.
@@ -75,13 +95,18 @@ def load_spec(spec_id: str | None) -> Spec | None:
         raise UsageError(str(error)) from None
 
 
-def gather(targets: Sequence[Target], file: Path | None, options: Options, *, verifying: bool) -> list[Request]:
+def gather(
+    targets: Sequence[Target], file: Path | None, options: Options, script: Script | None, *, verifying: bool
+) -> list[Request]:
     options.check()
-    if not targets and file is None:
+    if script and not targets and file is None:
+        _refuse_options_of_a_function(options)
+    elif not targets and file is None:
         if not DEFAULT_TARGETS.exists():
             raise UsageError(f"no target is named, and there is no {DEFAULT_TARGETS} in the working directory")
         file = DEFAULT_TARGETS
     requests = [_request(target, Path(), options) for target in targets]
+    requests += [_script(script, options)] if script else []
     for name, table in _read_tables(file).items() if file else ():
         assert file is not None
         try:
@@ -89,6 +114,18 @@ def gather(targets: Sequence[Target], file: Path | None, options: Options, *, ve
         except UsageError as error:
             raise UsageError(f"{file}: [{name}]: {error}") from None
     return requests
+
+
+def _refuse_options_of_a_function(options: Options) -> None:
+    if options != Options(device=options.device):
+        raise UsageError("a script makes its own calls: spec, args, where, mutates and backward do not apply to it")
+
+
+def _script(script: Script, options: Options) -> Request:
+    if not os.path.isfile(script.path):
+        raise UsageError(f"there is no script {script.path}")
+    source = replace(script, path=script.path.absolute())
+    return Request(str(script.path), (source,), None, Options(device=options.device))
 
 
 def _request(target: Target, folder: Path, options: Options) -> Request:
@@ -179,7 +216,7 @@ def _read_tables(file: Path) -> dict[str, Any]:
 def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> Request:
     if not isinstance(table, dict):
         raise UsageError('each target is one table: a line [name], then target = "file.py::function"')
-    known = _TEXT_KEYS + _LIST_KEYS
+    known = (*_TEXT_KEYS, *_LIST_KEYS, "backward")
     for key, value in table.items():
         if key not in known and isinstance(value, dict):
             raise UsageError(f"unknown key {key!r}; a table name that has a dot needs quotes")
@@ -187,11 +224,20 @@ def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> 
             raise UsageError(f"unknown key {key!r}" + (suggestion(key, known) or f"; the keys are {', '.join(known)}"))
         if key in _TEXT_KEYS and not isinstance(value, str):
             raise UsageError(f"`{key}` must be a string, not {value!r}")
-    if "target" not in table:
+        if key == "backward" and not isinstance(value, bool):
+            raise UsageError(f"`backward` must be true or false, not {value!r}")
+    if "target" not in table and "script" not in table:
         raise UsageError("`target` is missing")
+    if "target" in table and not table.keys().isdisjoint({"script", "script_args"}):
+        raise UsageError("a table has either a `target` or a `script`, with its `script_args`")
+    if verifying and ("script" in table or table.get("backward")):
+        raise UsageError("`script` and `backward` are for analyze: a spec describes one forward call")
     if verifying and "reference" in table:
         raise UsageError("verify needs a `spec`, and cannot compare with a `reference`; analyze needs neither")
-    args, where, mutates = (strings(table.get(key, ()), f"`{key}`") for key in _LIST_KEYS)
-    options = Options(table.get("spec"), args, where, mutates)
+    args, where, mutates, argv = (strings(table.get(key, ()), f"`{key}`") for key in _LIST_KEYS)
+    options = Options(table.get("spec"), args, where, mutates, table.get("backward", False), table.get("device"))
     options.check()
+    if "script" in table:
+        _refuse_options_of_a_function(options)
+        return _script(Script(folder / table["script"], argv), options.under(overrides))
     return _request(table["target"], folder, options.under(overrides))

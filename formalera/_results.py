@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from formalera.engine.verdict import Fault, Kind, Verdict
+from formalera.engine.verdict import AccessRow, Fault, Kind, Verdict, Witness
 
 SCHEMA = 1
+
+Status = Literal["PASSED", "FAILED", "UNKNOWN", "ACCEPTED"]
+_WORST_FIRST: tuple[Status, ...] = ("FAILED", "UNKNOWN", "ACCEPTED", "PASSED")
 
 
 class Configs(NamedTuple):
@@ -28,16 +31,31 @@ class Finding:
     line: int | None
     sizes: Mapping[str, int]
     only_when: str | None  # The sizes at which the fault does not occur, if they are known.
+    accepted: bool = False  # Whether the baseline has it.
     _fault: Fault = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Access:
+    """One load, store or atomic, over every size and config."""
+
+    file: str
+    line: int
+    operation: Literal["load", "store", "atomic"]
+    tensor: str
+    indices: tuple[str, ...]  # For each dimension, a range that holds every index, such as "0..T-1".
+    extent: tuple[str, ...]
+    verdict: Literal["safe", "failed", "unknown"]
+    findings: tuple[str, ...]  # Their ids.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    """The verdict on one function. It is true only if it passed."""
+    """The verdict on one function. It is true only if it passed, or if the baseline accepts its findings."""
 
     kernel: str
     spec: str | None
-    result: Literal["PASSED", "FAILED", "UNKNOWN"]
+    result: Status
     level: Literal["PROVED", "BOUNDED"] | None
     reason: str | None
     domain: str
@@ -45,34 +63,42 @@ class Result:
     assumptions: tuple[str, ...]
     seconds: float
     findings: tuple[Finding, ...]
+    accesses: tuple[Access, ...]  # Only from `analyze`.
     _verdict: Verdict = field(repr=False)
+    _source: str = field(repr=False)  # The target's file or module.
 
     def __bool__(self) -> bool:
-        return self.result == "PASSED"
+        return self.result in ("PASSED", "ACCEPTED")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """The results of a run, in the order of its targets. It is true only if all of them passed.
+    """The results of a run, in the order of its targets. It is true only if all of them are.
 
-    `result`, `level`, `findings`, `assumptions` and `seconds` cover all the results. The other fields of
-    a Result can be read here too, if there is exactly one.
+    `result`, `level`, `findings`, `accesses`, `assumptions` and `seconds` cover all the results. The other
+    fields of a Result can be read here too, if there is exactly one.
     """
 
     results: tuple[Result, ...]
 
     @property
-    def result(self) -> Literal["PASSED", "FAILED", "UNKNOWN"]:
+    def result(self) -> Status:
         seen = {result.result for result in self.results}
-        return "FAILED" if "FAILED" in seen else "PASSED" if seen == {"PASSED"} else "UNKNOWN"
+        return next((status for status in _WORST_FIRST if status in seen), "UNKNOWN")
 
     @property
     def level(self) -> Literal["PROVED", "BOUNDED"] | None:
-        return None if not self else "PROVED" if all(r.level == "PROVED" for r in self.results) else "BOUNDED"
+        if self.result != "PASSED":
+            return None
+        return "PROVED" if all(r.level == "PROVED" for r in self.results) else "BOUNDED"
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         return tuple(finding for result in self.results for finding in result.findings)
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return tuple(access for result in self.results for access in result.accesses)
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -107,7 +133,7 @@ class Report:
         return json.dumps({"schema": SCHEMA, "results": _plain(self.results)})
 
     def __bool__(self) -> bool:
-        return self.result == "PASSED"
+        return self.result in ("PASSED", "ACCEPTED")
 
     def _only(self, name: str) -> Result:
         if len(self.results) != 1:
@@ -116,18 +142,20 @@ class Report:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Result | Finding):
+    if isinstance(value, Result | Finding | Access):
         return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
     if isinstance(value, Configs):
         return value._asdict()
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def assemble(judged: Iterable[tuple[str, str | None, Verdict, float]], ids: Iterable[str | None]) -> Report:
-    """From each target's (kernel, spec, verdict, seconds), and an id for each fault in turn."""
+def assemble(judged: Iterable[tuple[str, str, str | None, Verdict, float]], ids: Iterable[str | None]) -> Report:
+    """From each target's (source, kernel, spec, verdict, seconds), and an id for each fault in turn."""
     unused = iter(ids)
-    results = [
-        Result(
+    results = []
+    for source, kernel, spec, verdict, seconds in judged:
+        findings = tuple(_finding(next(unused), fault) for fault in verdict.faults)
+        result = Result(
             kernel=kernel,
             spec=spec,
             result=verdict.result,
@@ -137,12 +165,30 @@ def assemble(judged: Iterable[tuple[str, str | None, Verdict, float]], ids: Iter
             configs=Configs(verdict.configs_passed, verdict.configs_total),
             assumptions=verdict.assumptions,
             seconds=round(seconds, 4),
-            findings=tuple(_finding(next(unused), fault) for fault in verdict.faults),
+            findings=findings,
+            accesses=tuple(_access(row, findings) for row in verdict.accesses),
             _verdict=verdict,
+            _source=source,
         )
-        for kernel, spec, verdict, seconds in judged
-    ]
+        results.append(result)
     return Report(results=tuple(results))
+
+
+def sizes_text(witness: Witness) -> str:
+    return ", ".join(f"{name}={size}" for name, size in witness.sizes.items())
+
+
+def _access(row: AccessRow, findings: tuple[Finding, ...]) -> Access:
+    return Access(
+        file=row.location.file,
+        line=row.location.line,
+        operation=row.operation,
+        tensor=row.tensor,
+        indices=row.indices,
+        extent=row.extent,
+        verdict="safe" if row.safe else "failed" if row.faults else "unknown",
+        findings=tuple(filter(None, (findings[position].id for position in row.faults))),
+    )
 
 
 def _finding(finding_id: str | None, fault: Fault) -> Finding:

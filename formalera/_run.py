@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import json
 import os
 from collections import Counter
@@ -10,21 +12,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from formalera import frontends
 from formalera._errors import UsageError
 from formalera._jobs import Job
-from formalera._requests import Function, Module, Request
+from formalera._requests import Module, Request, Script, Source
 from formalera._results import Report, assemble
 from formalera._store import Record, Store, StoreError
 from formalera._tasks import Context, InternalError, Outcome, attempt, decide, find, out_of_time, unknown, warm_up
-from formalera._workers import Lost, Pool, Task
+from formalera._workers import Lost, Pool, Progress, Task
 from formalera.domains.primitives import Location
 from formalera.domains.terms.printing import show
-from formalera.engine.verdict import Verdict
+from formalera.engine import serial
+from formalera.engine.verdict import Invocation, Verdict
 
+_DEFAULT_DEVICE = "h100"
 _MOST_WORKERS = 8  # By default. Each imports the user's libraries for itself.
 
 _Task = Task[Context, Outcome[Any]]
-Map = Callable[[list[_Task]], Sequence[Outcome[Any] | Lost]]
+Map = Callable[[list[_Task], str], Sequence[Outcome[Any] | Lost]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,19 +39,29 @@ class _Row:
     source: int  # Into Context.sources.
     work: Job | Verdict  # What is to be decided, until it is.
     seconds: float
+    invocation: Invocation | None = None
 
 
 def run(
-    requests: Sequence[Request], *, verifying: bool, timeout: float | None, jobs: int | None, cached: bool
+    requests: Sequence[Request],
+    *,
+    verifying: bool,
+    timeout: float | None,
+    jobs: int | None,
+    cached: bool,
+    progress: Progress | None = None,
 ) -> tuple[Report, list[str]]:
     """The report, and what to warn of."""
     sources = [source for request in requests for source in request.sources]
+    devices = [request.options.device or _DEFAULT_DEVICE for request in requests for _ in request.sources]
+    for device in (device for device in devices if device not in frontends.DEVICES):
+        raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
     # A target that we import stays out of this process: it was imported for a stand-in device.
     forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, sources))
-    context = Context(sources, Store(Path.cwd()), cached, verifying, timeout, forked)
+    context = Context(sources, devices, Store(Path.cwd()), cached, verifying, timeout, forked)
     warm_up()
-    with Pool(context, jobs or min(_cores(), _MOST_WORKERS)) as pool:
-        each: Map = pool.map if forked else lambda tasks: [task.function(context, *task.args) for task in tasks]
+    with Pool(context, jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
+        each: Map = pool.map if forked else lambda tasks, _: [task.function(context, *task.args) for task in tasks]
         rows = _find_rows(requests, context, each)
         rows, warnings = _decide_rows(rows, context, each)
     return _report(rows, context, warnings)
@@ -58,8 +73,10 @@ def _cores() -> int:
 
 def _task(context: Context, step: Callable[..., Any], number: int, seconds: float | None, *args: object) -> _Task:
     # Loading a file puts its folder on the path, where it could shadow a module that another target names.
+    # A library remembers what the device answered as it was imported, and a script may change anything.
     source = context.sources[number]
-    return Task(attempt, (step, number, seconds, *args), seconds, source.near if isinstance(source, Module) else None)
+    place = source.near if isinstance(source, Module) else number if isinstance(source, Script) else None
+    return Task(attempt, (step, number, seconds, *args), seconds, (place, context.devices[number]))
 
 
 def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Outcome[Any]:
@@ -76,7 +93,7 @@ def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Out
 def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list[_Row]:
     owners = [request for request in requests for _ in request.sources]
     tasks = [_task(context, find, n, context.timeout, r.attribute, r.options) for n, r in enumerate(owners)]
-    answers = enumerate(each(tasks))
+    answers = enumerate(each(tasks, "importing"))
     rows = []
     for request in requests:
         label = f"[{request.name}]" if request.name else request.text
@@ -113,7 +130,7 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
         return None if context.timeout is None else max(context.timeout - row.seconds, 0.0)
 
     tasks = [_task(context, decide, row.source, left(row), row.work) for row in rows if isinstance(row.work, Job)]
-    answers = iter(each(tasks))
+    answers = iter(each(tasks, "checking"))
     decided, warnings = [], list[str]()
     for row in rows:
         if isinstance(row.work, Job):
@@ -121,10 +138,50 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
             assert isinstance(outcome.value, Verdict)
             sizes = show(row.work.call.signature.domain) if row.work.call.signature.sizes else ""
             verdict = replace(outcome.value, domain=outcome.value.domain or sizes)
-            row = replace(row, work=verdict, seconds=row.seconds + outcome.seconds)
+            invocation = _invocation(context.sources[row.source], row.work) if verdict.faults else None
+            row = replace(row, work=verdict, seconds=row.seconds + outcome.seconds, invocation=invocation)
             warnings += outcome.warnings
         decided.append(row)
     return decided, warnings
+
+
+def _invocation(source: Source, job: Job) -> Invocation | None:
+    """None if a script could not make the same call."""
+    file, module, attribute = None, None, job.attribute
+    if isinstance(source, Module):
+        file, module = str(source.near), source.name
+    elif isinstance(source, Path):
+        file = str(source)
+    elif inspect.isfunction(source) and source.__globals__.get(source.__name__) is source:
+        file, attribute = source.__globals__.get("__file__"), source.__name__
+    if file is None or attribute is None:
+        return None
+    outputs = tuple(output.name for output in job.spec.outputs) if job.spec else ()
+    invocation = Invocation(
+        os.path.abspath(file), module, attribute, job.call.signature, job.call.keywords, outputs, job.backward
+    )
+    try:
+        serial.dumps(invocation)
+    except serial.FormatError:
+        return None
+    return invocation
+
+
+def _located(verdict: Verdict, context: Context) -> Verdict:
+    """With every file named from the working directory."""
+    near = functools.cache(lambda file: _relative(file, context))
+
+    def nearby(location: Location) -> Location:
+        return replace(location, file=near(location.file))
+
+    reason, where = verdict.undecided or (None, None)
+    return replace(
+        verdict,
+        location=verdict.location and nearby(verdict.location),
+        faults=tuple(replace(fault, location=fault.location and nearby(fault.location)) for fault in verdict.faults),
+        accesses=tuple(replace(row, location=nearby(row.location)) for row in verdict.accesses),
+        undecided=None if reason is None else (reason, where and nearby(where)),
+    )
 
 
 def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Report, list[str]]:
@@ -132,13 +189,12 @@ def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Re
     repeats = Counter[tuple[str | None, ...]]()
     for row in rows:
         assert isinstance(row.work, Verdict)
-        faults = tuple(replace(fault, location=_nearby(fault.location, context)) for fault in row.work.faults)
-        verdict = replace(row.work, faults=faults, location=_nearby(row.work.location, context))
-        judged.append((row.kernel, row.spec, verdict, row.seconds))
-        for fault in faults:
+        verdict, source = _located(row.work, context), _place(context.sources[row.source], context)
+        judged.append((source, row.kernel, row.spec, verdict, row.seconds))
+        for fault in (replace(fault, invocation=row.invocation) for fault in verdict.faults):
             # The suspect's text stands in for its line, which moves whenever the file is edited.
             suspect = (fault.location.file, "".join(fault.location.text.split())) if fault.location else ()
-            parts = (_place(context.sources[row.source], context), row.kernel, row.spec, fault.kind, fault.message)
+            parts = (source, row.kernel, row.spec, fault.kind, fault.message)
             repeats[*parts, *suspect] += 1
             identity = json.dumps([*parts, *suspect, repeats[*parts, *suspect]])
             findings.append((identity, Record(row.kernel, row.spec, verdict.domain, verdict.configs_total, fault)))
@@ -150,17 +206,13 @@ def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Re
     return assemble(judged, ids), list(dict.fromkeys(warnings))
 
 
-def _place(source: Path | Module | Function, context: Context) -> str:
+def _place(source: Source, context: Context) -> str:
     if isinstance(source, Module):
         return source.name
-    if isinstance(source, Path):
-        return _relative(str(source), context)
+    if isinstance(source, Path | Script):
+        return _relative(str(source if isinstance(source, Path) else source.path), context)
     code = getattr(source, "__code__", None)
     return _relative(code.co_filename, context) if code else ""
-
-
-def _nearby(location: Location | None, context: Context) -> Location | None:
-    return location and replace(location, file=_relative(location.file, context))
 
 
 def _relative(file: str, context: Context) -> str:

@@ -16,10 +16,12 @@ from typing import Generic, TypeVar
 
 from formalera import frontends
 from formalera._cache import verdict_key, verifier_digest
+from formalera._calls import Call
 from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
-from formalera._requests import Function, Module, Options
+from formalera._recorded import recorded_script
+from formalera._requests import Function, Module, Options, Script, Source
 from formalera._store import Store, StoreError
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.primitives import Location
@@ -34,7 +36,8 @@ T = TypeVar("T")
 class Context:
     """What a run's tasks share. A worker inherits it, so a function that cannot be pickled is no obstacle."""
 
-    sources: list[Path | Module | Function]
+    sources: list[Source]
+    devices: list[str]  # For each source.
     store: Store
     cached: bool
     verifying: bool
@@ -42,6 +45,7 @@ class Context:
     forked: bool
     # Only the latest: loading a file changes what `import helper` means inside the files before it.
     loaded: tuple[Path | Module, ModuleType] | None = None
+    device: str = ""  # Of the step that is running. A worker serves only one.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -74,7 +78,7 @@ def out_of_time(timeout: float | None) -> Verdict:
 
 def attempt(context: Context, step: Callable[..., T], source: int, seconds: float | None, *args: object) -> Outcome[T]:
     """Runs a step. Whatever goes wrong in it becomes a value."""
-    start = time.perf_counter()
+    start, context.device = time.perf_counter(), context.devices[source]
     value: T | Verdict | UsageError | InternalError
     try:
         with _surroundings(context.sources[source]), deadline(seconds):
@@ -99,7 +103,7 @@ def attempt(context: Context, step: Callable[..., T], source: int, seconds: floa
 
 
 @contextmanager
-def _surroundings(source: Path | Module | Function) -> Iterator[None]:
+def _surroundings(source: Source) -> Iterator[None]:
     """One target's `os.chdir` or `sys.argv` must not be another's problem."""
     directory, arguments = os.getcwd(), sys.argv
     near = [str(source.near)] if isinstance(source, Module) else []
@@ -116,7 +120,10 @@ def _surroundings(source: Path | Module | Function) -> Iterator[None]:
                 sys.path.remove(entry)
 
 
-def find(context: Context, source: Path | Module | Function, attribute: str | None, options: Options) -> list[Job]:
+def find(context: Context, source: Source, attribute: str | None, options: Options) -> list[Job]:
+    if isinstance(source, Script):
+        launches = recorded_script(source.path, source.argv, context.device)
+        return [Job(launch.name, Call(launch.signature, ()), None, recorded=launch.trace) for launch in launches]
     if callable(source) or attribute is not None:
         return jobs_for(_function(context, source, attribute), attribute, options)
     jobs = []
@@ -128,11 +135,16 @@ def find(context: Context, source: Path | Module | Function, attribute: str | No
     return jobs
 
 
-def decide(context: Context, source: Path | Module | Function, job: Job) -> Verdict:
+def decide(context: Context, source: Source, job: Job) -> Verdict:
     if context.verifying and job.spec is None:
         return unknown("verify needs a spec: mark the function with @formalera.implements, or run analyze")
     signature, spec = job.call.signature, job.spec if context.verifying else None
-    trace = frontends.trace(job.call.positional(_function(context, source, job.attribute)), signature)
+    if isinstance(source, Script):
+        assert job.recorded is not None
+        trace = job.recorded
+    else:
+        function = job.call.positional(_function(context, source, job.attribute))
+        trace = frontends.trace(function, signature, job.backward, context.device)
     key = verdict_key(trace, signature, spec) if context.cached else None
     with _despite_the_store(context):
         if key and (known := context.store.verdict(key)):
@@ -157,7 +169,10 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
     if context.loaded is None or context.loaded[0] != source:
         context.loaded = None
         try:
-            loaded = frontends.load_module(source) if isinstance(source, Path) else frontends.import_module(source.name)
+            if isinstance(source, Path):
+                loaded = frontends.load_module(source, context.device)
+            else:
+                loaded = frontends.import_module(source.name, context.device)
         except (Exception, SystemExit) as error:
             absent = f"{error.name}." if isinstance(error, ModuleNotFoundError) else None
             if absent and isinstance(source, Module) and f"{source.name}.".startswith(absent):

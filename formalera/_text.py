@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from formalera._results import Report, Result
+from formalera._results import Access, Report, Result, sizes_text
 from formalera._store import Record
 from formalera.domains.primitives import Location
-from formalera.engine.verdict import Witness
+from formalera.engine.verdict import Fault
 
-_COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow"}
+_COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "ACCEPTED": "bold magenta"}
+_ACCESS_COLOURS = {"safe": "green", "failed": "red", "unknown": "yellow"}
+ACCESS_HEADINGS = ("line", "access", "tensor", "indices", "extent", "verdict")
 _HEADINGS = ("kernel", "spec node", "configs", "result", "level / id", "time")
 _RIGHT_ALIGNED = {"configs", "time"}
 _LABEL_WIDTH = len("correct only when  ")
@@ -34,29 +37,52 @@ def report(outcome: Report) -> Iterator[Text]:
     yield Text()
     for result in outcome.results:
         yield from _details(result)
-    counts = Counter[str](result.result for result in outcome.results)
-    summary = " · ".join(f"{counts[name]} {name.lower()}" for name in _COLOURS)
-    first = next((finding.id for finding in outcome.findings if finding.id), None)
+    first = next((finding.id for finding in outcome.findings if finding.id and not finding.accepted), None)
     yield Text()
-    yield _line(summary, f"        run `formalera explain {first}`" if first else "")
+    yield _line(summary(outcome), f"        run `formalera explain {first}`" if first else "")
+
+
+def summary(outcome: Report) -> str:
+    counts = Counter[str](result.result for result in outcome.results)
+    return " · ".join(f"{counts[name]} {name.lower()}" for name in _COLOURS if counts[name] or name != "ACCEPTED")
 
 
 def _table(results: Sequence[Result]) -> Iterator[Text]:
     rows = [dict(zip(_HEADINGS, map(printable, _cells(result)), strict=True)) for result in results]
     columns = [heading for heading in _HEADINGS if heading != "spec node" or any(row[heading] for row in rows)]
-    widths = {column: max(len(column), *(cell_len(row[column]) for row in rows)) for column in columns}
+    heading, *lines = _aligned(columns, rows, "bold", [{"result": _COLOURS[row["result"]]} for row in rows])
+    yield from (Text(" ") + line for line in (heading, _line(("─" * heading.cell_len, "dim")), *lines))
 
-    def laid_out(row: dict[str, str], styles: dict[str, str]) -> Text:
+
+def _aligned(
+    columns: Sequence[str], rows: Sequence[Mapping[str, str]], heading: str, styles: Sequence[Mapping[str, str]]
+) -> Iterator[Text]:
+    """The headings, in the style `heading`, and then each row in its own styles."""
+    widths = {column: max(len(column), *(cell_len(row[column]) for row in rows)) for column in columns}
+    first = {column: column for column in columns}, dict.fromkeys(columns, heading)
+    for row, style in (first, *zip(rows, styles, strict=True)):
         cells = []
         for column, width in widths.items():
-            text, gap = (row[column], styles.get(column, "")), " " * (width - cell_len(row[column]))
+            text, gap = (row[column], style.get(column, "")), " " * (width - cell_len(row[column]))
             cells.append(_line(gap, text) if column in _RIGHT_ALIGNED else _line(text, gap))
-        return Text(" ") + Text("   ").join(cells)
+        line = Text("   ").join(cells)
+        line.rstrip()
+        yield line
 
-    heading = laid_out({column: column for column in columns}, dict.fromkeys(columns, "bold"))
-    yield heading
-    yield _line(" ", ("─" * (heading.cell_len - 1), "dim"))
-    yield from (laid_out(row, {"result": _COLOURS[row["result"]]}) for row in rows)
+
+def access_verdict(access: Access) -> str:
+    return " ".join(access.findings) or access.verdict
+
+
+def access_cells(access: Access) -> tuple[str, ...]:
+    place, indices = f"{os.path.basename(access.file)}:{access.line}", ", ".join(access.indices)
+    return place, access.operation, access.tensor, indices, ", ".join(access.extent), access_verdict(access)
+
+
+def _accesses(accesses: Sequence[Access]) -> Iterator[Text]:
+    rows = [dict(zip(ACCESS_HEADINGS, map(printable, access_cells(access)), strict=True)) for access in accesses]
+    styles = [{"verdict": _ACCESS_COLOURS[access.verdict]} for access in accesses]
+    yield from (Text("  ") + line for line in (_aligned(ACCESS_HEADINGS, rows, "dim", styles) if rows else ()))
 
 
 def _cells(result: Result) -> tuple[str, ...]:
@@ -69,13 +95,15 @@ def _cells(result: Result) -> tuple[str, ...]:
 
 def _details(result: Result) -> Iterator[Text]:
     yield _line((result.kernel, "bold"), (f"  for {result.domain}" if result.domain else "", "dim"))
+    yield from _accesses(result.accesses)
     for finding in result.findings:
+        accepted = " (accepted)" * finding.accepted
         if finding.id is None:  # `explain` will not have it, so this is the one chance to show it.
             record = Record(result.kernel, result.spec, result.domain, result.configs.total, finding._fault)
-            yield from (Text("  ") + line if line else line for line in explanation("(not stored)", record))
+            yield from (Text("  ") + line if line else line for line in explanation(f"(not stored){accepted}", record))
             continue
         place = f"{finding.file}:{finding.line}: " if finding.file else ""
-        yield _line(f"  {finding.id}  ", (finding.kind, "red"), f"  {place}{finding.message}")
+        yield _line(f"  {finding.id}  ", (finding.kind, "red"), f"{accepted}  {place}{finding.message}")
     if result.reason:
         yield _line("  ", result.reason.replace("\n", "\n  "))
         if (location := result._verdict.location) and location.text:
@@ -87,23 +115,25 @@ def explanation(finding_id: str, record: Record) -> Iterator[Text]:
     fault = record.fault
     target = f"{record.kernel} -> {record.spec}" if record.spec else record.kernel
     yield _line((finding_id, "bold"), "  ", (fault.kind, "bold red"), f"  {target}")
-    yield from _field("problem", fault.message)
-    yield from _field("failing configs", f"{len(fault.configs)} of {record.configs}", *filter(None, fault.configs))
-    width = max([7, *(len(_sizes(witness)) for witness in fault.witnesses)])
-    for witness in fault.witnesses:
-        inputs = [f"{'':{width}}  inputs: {witness.inputs}"] if witness.inputs else []
-        yield from _field(f"witness ({witness.label})", f"{_sizes(witness):{width}}  {witness.shows}", *inputs)
-    if fault.only_when:
-        label = "safe only when" if fault.kind in ("UNSAFE", "RACE") else "correct only when"
-        yield from _field(label, f"{fault.only_when} ({'proved' if fault.only_when_proved else 'tested'})")
-    yield from _field("domain", *filter(None, [record.domain]))
-    yield from _field("notes", *fault.notes)
+    for label, lines in facts(fault, record.configs, record.domain):
+        yield from _field(label, *lines)
     if fault.location:
         yield from _suspect(fault.location)
 
 
-def _sizes(witness: Witness) -> str:
-    return ", ".join(f"{name}={size}" for name, size in witness.sizes.items())
+def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, Sequence[str]]]:
+    """What there is to say of a fault, as labels and their lines."""
+    yield "problem", [fault.message]
+    yield "failing configs", [f"{len(fault.configs)} of {configs}", *filter(None, fault.configs)]
+    width = max([7, *(len(sizes_text(witness)) for witness in fault.witnesses)])
+    for witness in fault.witnesses:
+        inputs = [f"{'':{width}}  inputs: {witness.inputs}"] if witness.inputs else []
+        yield f"witness ({witness.label})", [f"{sizes_text(witness):{width}}  {witness.shows}", *inputs]
+    if fault.only_when:
+        label = "safe only when" if fault.kind in ("UNSAFE", "RACE") else "correct only when"
+        yield label, [f"{fault.only_when} ({'proved' if fault.only_when_proved else 'tested'})"]
+    yield "domain", [domain]
+    yield "notes", fault.notes
 
 
 def _field(label: str, *lines: str) -> Iterator[Text]:

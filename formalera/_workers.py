@@ -16,9 +16,11 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 State = TypeVar("State")
 Answer = TypeVar("Answer")
+Progress = Callable[[str, int, int], None]  # Told what is going on, and how many tasks of how many are done.
 
 _GRACE = 1.0  # Seconds for a task to notice its own deadline, and to say what it has found.
 _LONGEST_WAIT = 3600.0  # Timers overflow on a limit such as 1e300.
+_TICK = 0.5  # The longest that a progress bar stands still.
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +61,8 @@ class _Worker:
 class Pool(Generic[State]):
     """Workers start on demand and serve many tasks, so that a slow import is paid once by each."""
 
-    def __init__(self, state: State, size: int) -> None:
-        self._state, self._size = state, size
+    def __init__(self, state: State, size: int, progress: Progress | None = None) -> None:
+        self._state, self._size, self._progress = state, size, progress
         self._workers: list[_Worker] = []
 
     def __enter__(self) -> Self:
@@ -70,7 +72,7 @@ class Pool(Generic[State]):
         while self._workers:
             self._workers.pop().stop()
 
-    def map(self, tasks: Sequence[Task[State, Answer]]) -> list[Answer | Lost]:
+    def map(self, tasks: Sequence[Task[State, Answer]], activity: str = "") -> list[Answer | Lost]:
         """The answers, in the order of the tasks."""
         answers: dict[int, Answer | Lost] = {}
         waiting = deque(enumerate(tasks))
@@ -82,6 +84,9 @@ class Pool(Generic[State]):
                 now = time.monotonic()
                 busy[worker] = number, now, float("inf") if task.seconds is None else now + task.seconds + _GRACE
             pause = min(deadline for _, _, deadline in busy.values()) - time.monotonic()
+            if self._progress:
+                self._progress(activity, len(answers), len(tasks))
+                pause = min(pause, _TICK)
             wait([worker.connection for worker in busy], min(max(pause, 0), _LONGEST_WAIT))
             for worker, (number, start, deadline) in list(busy.items()):
                 if worker.connection.poll():

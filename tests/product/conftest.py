@@ -61,6 +61,13 @@ def write_kernels():
 
 
 @pytest.fixture
+def faults():
+    """A copy of faulty_kernels.py. It gives the TARGET for each function named."""
+    Path("faults.py").write_text(Path(__file__).with_name("faulty_kernels.py").read_text())
+    return lambda *names: [f"faults.py::{name}" for name in names]
+
+
+@pytest.fixture
 def cli(capfd, monkeypatch):
     """Runs the command line in this process, which has torch imported already."""
 

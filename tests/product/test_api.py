@@ -29,7 +29,8 @@ def proofs(monkeypatch):
 
 
 def test_the_public_names():
-    assert dir(formalera) == ["Finding", "Report", "Result", "UsageError", "analyze", "implements", "shapes", "verify"]
+    classes = ["Access", "Finding", "Report", "Result", "UsageError"]
+    assert dir(formalera) == [*classes, "analyze", "implements", "shapes", "verify"]
     assert all(getattr(formalera, name).__doc__ for name in formalera.__all__)
 
 
@@ -110,7 +111,7 @@ def test_an_edited_kernel_is_proved_again(write_kernels):
 
 
 def test_a_verdict_that_the_clock_cut_short_is_not_cached(ops, monkeypatch):
-    monkeypatch.setattr(frontends, "trace", lambda function, signature: ())
+    monkeypatch.setattr(frontends, "trace", lambda *_: ())
     monkeypatch.setattr(verifier, "judge", lambda *task: time.sleep(0.3) or Verdict("UNKNOWN", reason="gave up"))
     assert formalera.analyze(ops.safe, timeout=0.2).result == "UNKNOWN"
     assert not Path(".formalera").exists()

@@ -48,6 +48,7 @@ def test_json_is_alone_on_standard_output(cli, write_kernels):
     assert all(text in run.err for text in ("on import", "from python", "from c"))
     passed, failed = run.results
     assert passed.pop("seconds") > 0 and isinstance(passed.pop("assumptions"), list)
+    assert [access["verdict"] for access in passed.pop("accesses")] == ["safe", "safe"]
     assert passed == {
         "kernel": "prints",
         "spec": None,
@@ -59,7 +60,7 @@ def test_json_is_alone_on_standard_output(cli, write_kernels):
         "findings": [],
     }
     (finding,) = failed["findings"]
-    assert list(finding) == ["id", "kind", "message", "file", "line", "sizes", "only_when"]
+    assert list(finding) == ["id", "kind", "message", "file", "line", "sizes", "only_when", "accepted"]
     assert (finding["kind"], finding["file"], finding["sizes"]) == ("UNSAFE", "sub/ops.py", {"N": 1})
     assert file.read_text().splitlines()[finding["line"] - 1].strip() == "x = tl.load(X + i)"
 

@@ -1,0 +1,152 @@
+"""Writes a script that shows a finding on real Triton: `_standalone.py`, with the witness filled in."""
+
+from __future__ import annotations
+
+import base64
+import math
+import pprint
+import re
+import textwrap
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from formalera._errors import UsageError
+from formalera._files import check_writable, write
+from formalera._results import sizes_text
+from formalera._store import Record
+from formalera.domains.terms import Term, var
+from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.replay import Inputs, Pattern
+from formalera.engine.replay.layout import numbers
+from formalera.engine.replay.patterns import Shape
+from formalera.engine.signature import Tensor, Value
+from formalera.engine.verdict import Fault, Invocation, Witness
+
+_MOST_ELEMENTS = 1 << 22  # Of an input that the script holds.
+_FLOATS = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2", "bf16": "bfloat16"}
+
+# What the script looks for, from what the replay showed. The first match counts.
+_ELEMENT = r"(?P<output>\w+)\[(?P<element>[\d, ]*)\]"
+_CHECKS = (
+    ("value", rf"{_ELEMENT}: kernel (?P<wrong>\S+), spec (?P<right>\S+)$"),
+    ("trials", rf"{_ELEMENT}: (?P<right>\S+) after one run, (?P<wrong>\S+) after a trial"),
+    ("undefined", rf"{_ELEMENT} (is never written|comes from)"),
+    ("changed", r"(?P<input>\w+)\[[\d, ]*\] was "),
+    ("grid", r"the grid is"),
+    ("raises", r"raises (?P<error>\w+)"),
+    ("raises", r"`\w+` does not compile"),
+    ("access", r"program .*(\b(reads|writes|updates) \w+\[|takes (an address|a mask))"),
+)
+
+
+def write_script(path: Path, finding_id: str, record: Record) -> None:
+    """It replaces an earlier script, but no other file: the name of the kernel's own is an easy slip."""
+    check_writable(path)
+    text = _script(finding_id, record)
+    heading = text.partition("\n")[0].encode()
+    with suppress(OSError):
+        if path.is_file() and (present := path.read_bytes()) and not present.startswith(heading):
+            raise UsageError(f"{path} exists, and is not a script that --repro wrote")
+    write(path, text)
+
+
+def _script(finding_id: str, record: Record) -> str:
+    fault, invocation = record.fault, record.fault.invocation
+    if invocation is None or not fault.witnesses or fault.witnesses[0].draw is None:
+        raise UsageError(
+            f"{finding_id} has no call that a script could repeat: that takes a function at the top of a file or "
+            "module, with literal arguments. A recorded script shows its findings itself"
+        )
+    witness = fault.witnesses[0]
+    sizes = {var(name): size for name, size in witness.sizes.items()}
+    check = _check(fault, witness, invocation)
+    case = {
+        "finding": [
+            f"{finding_id}  {fault.kind}  {record.kernel}: {fault.message}",
+            f"expected at {sizes_text(witness) or 'the given sizes'}: {witness.shows}",
+        ],
+        "path": invocation.path,
+        "module": invocation.module,
+        "function": invocation.attribute,
+        "arguments": [_argument(parameter, sizes) for parameter in invocation.signature.parameters],
+        "keywords": invocation.keywords,
+        "backward": invocation.backward,
+        "config": witness.config,
+        "programs": witness.programs,
+        **check,
+    }
+    data = _data(witness, invocation, sizes, floats_matter=check["check"] in ("value", "trials", "changed"))
+    entries = "".join(f"    {name!r}: (\n{_quoted(text)}    ),\n" for name, text in data.items())
+    before, _, after = Path(__file__).with_name("_standalone.py").read_text().partition("CASE: dict[str, Any] = {}")
+    filled = pprint.pformat(case, width=116, sort_dicts=False)
+    # The data goes last, so that the script can be read from the top.
+    after = after.replace('if __name__ == "__main__":', f'DATA |= {{\n{entries}}}\n\nif __name__ == "__main__":')
+    return f"{before}inf, nan = math.inf, math.nan\nCASE: dict[str, Any] = {filled}{after}"
+
+
+def _quoted(text: str) -> str:
+    return textwrap.indent("".join(f'"{text[at : at + 108]}"\n' for at in range(0, len(text), 108)), " " * 8)
+
+
+def _check(fault: Fault, witness: Witness, invocation: Invocation) -> dict[str, Any]:
+    if fault.kind == "RACE":
+        return {"check": "race"}
+    for check, pattern in _CHECKS:
+        if match := re.match(pattern, witness.shows):
+            found: dict[str, Any] = {"check": check, **match.groupdict()}
+            if "element" in found:
+                name, names = found["output"], invocation.outputs
+                found["element"] = tuple(map(int, re.findall(r"\d+", found["element"])))
+                found["position"] = names.index(name) if name in names else int(name.removeprefix("output") or 0)
+            return found
+    return {"check": "none"}
+
+
+def _stored(tensor: Tensor) -> str:
+    """A numpy format that holds every element exactly."""
+    dtype = tensor.dtype
+    if dtype.is_float:
+        return "<f8" if dtype.bits == 64 else "<f4"
+    return "?" if dtype.kind == "bool" else f"<{dtype.kind[0]}{dtype.bits // 8}"
+
+
+def _argument(parameter: Tensor | Value, sizes: Mapping[Term, int]) -> dict[str, Any]:
+    if isinstance(parameter, Value):
+        value = parameter.value
+        return {"name": parameter.name, "value": evaluate(value, sizes) if isinstance(value, Term) else value}
+    dtype = parameter.dtype
+    return {
+        "name": parameter.name,
+        "dtype": "bool" if dtype.kind == "bool" else _FLOATS.get(dtype.name, f"{dtype.kind}{dtype.bits}"),
+        "shape": numbers(parameter.sizes, sizes),
+        "strides": numbers(parameter.strides, sizes),
+        "stored": _stored(parameter),
+    }
+
+
+def _data(
+    witness: Witness, invocation: Invocation, sizes: Mapping[Term, int], *, floats_matter: bool
+) -> dict[str, str]:
+    draw = witness.draw
+    assert draw is not None
+    pattern = Pattern(witness.inputs, cast(Shape, draw.shape), draw.scale, draw.factors, draw.seed)
+    inputs, data = Inputs(invocation.signature, sizes, pattern, draw.overrides), {}
+    for tensor in invocation.signature.tensors:
+        shape = numbers(tensor.sizes, sizes)
+        if math.prod(shape) <= _MOST_ELEMENTS:
+            elements = np.broadcast_to(inputs.read(tensor.name, np.ix_(*map(range, shape))), shape)
+            data[tensor.name] = base64.b85encode(zlib.compress(elements.astype(_stored(tensor)).tobytes())).decode()
+        elif floats_matter or any(name == tensor.name for name, _ in draw.overrides) or _is_constrained(tensor):
+            raise UsageError(
+                f"the witness needs the {math.prod(shape)} elements of {tensor.name}: too many for a script"
+            )
+    return data
+
+
+def _is_constrained(tensor: Tensor) -> bool:
+    return tensor.contents is not None and not tensor.dtype.is_float
