@@ -15,6 +15,15 @@ CHECKOUT = Path(__file__).parents[2]
 PACKAGED = ["pyproject.toml", "README.md", "formalera", "domains", "engine", "frontends", "specs", "kernels"]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+UNANNOTATED_TEST = """\
+import torch
+from rl_rollouts import rollout_0977_rmsnorm
+
+
+def test_shape():
+    x = torch.randn(2, 5120, dtype=torch.bfloat16, device="cuda")
+    assert rollout_0977_rmsnorm(x, x[0].clone()).shape == x.shape
+"""
 
 
 @pytest.fixture
@@ -66,3 +75,7 @@ def test_an_installed_copy_verifies_a_kernel(tmp_path, source, package, script):
     assert run.returncode == 1, run.stdout + run.stderr
     kinds = [result["findings"][0]["kind"] for result in json.loads(run.stdout)["results"]]
     assert kinds == ["COUNTEREXAMPLE", "UNSAFE", "COUNTEREXAMPLE"]
+
+    Path("test_norm.py").write_text(UNANNOTATED_TEST)
+    run = subprocess.run([python, "-m", "pytest", "--formalera", "test_norm.py"], capture_output=True, text=True)
+    assert run.returncode == 1 and "out-of-bounds read of X" in run.stdout, run.stdout + run.stderr
