@@ -8,7 +8,7 @@ from functools import cached_property
 
 from formalera.domains.dtypes import DType
 from formalera.domains.normal.definedness import taint
-from formalera.domains.polyhedra import Facts, solve
+from formalera.domains.polyhedra import Facts, Solution, solve
 from formalera.domains.terms import (
     FALSE,
     ZERO,
@@ -84,16 +84,23 @@ class Piece:
     reader: tuple[Term, ...] = ()  # Within a launch, what has been written depends on who looks, and when.
 
     @cached_property
+    def _at_element(self) -> Facts:
+        return self.facts.assume(within_box(self.targets, self.tensor.sizes))
+
+    @cached_property
+    def _solution(self) -> Solution:
+        return solve(self._at_element, self.write.variables, self.write.where, self.write.coordinates, self.targets)
+
+    @cached_property
     def _solved(self) -> tuple[tuple[Term, ...], Term, Term]:
         """(variables, where, value) of the points that write the element."""
-        facts = self.facts.assume(within_box(self.targets, self.tensor.sizes))
-        solution = solve(facts, self.write.variables, self.write.where, self.write.coordinates, self.targets)
+        facts, solution = self._at_element, self._solution
         where, value = facts.gist(solution.where), solution.apply(self.write.value)
         return solution.leftover, where, facts.assume(where).simplify(value) if solution.leftover else value
 
     @property
     def has_one_writer(self) -> bool:
-        return not self._solved[0]
+        return not self._solution.leftover
 
     @property
     def writers_agree(self) -> bool:

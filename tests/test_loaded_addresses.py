@@ -63,7 +63,7 @@ def test_slots_that_may_repeat_race():
 
 def test_an_undeclared_range_is_inferred():
     notes = [note for finding in analyze_scatter("").findings for note in finding._fault.notes]
-    assert "this access needs the elements of slot in 0..S - 1" in notes
+    assert "the elements of slot must lie in 0..S - 1" in notes
 
 
 @pytest.mark.parametrize("wrapper", [segments, segments_into_empty])

@@ -43,29 +43,35 @@ def _draw(seed: str, least: Any, greatest: Any) -> Any:
 @dataclass(frozen=True, slots=True)
 class Samples:
     values: Mapping[Term, Any] = field(default_factory=dict)
-    valid: Any = True  # Which of them satisfy the facts.
+    has_point: bool = True  # If so, every sample satisfies the facts.
 
     def restricted(self, condition: Term, box: Box) -> Samples:
-        if "exists" in condition.ops or not np.any(self.valid):
-            return Samples(valid=False)
+        if "exists" in condition.ops or not self.has_point:
+            return Samples(has_point=False)
         values = dict(self.values)
         try:
             # Sizes come before the indices that they bound: the engine's names sort last.
             for variable in sorted(condition.free - values.keys(), key=lambda v: (not v.data[0].isalpha(), v.data)):
-                values[variable] = _draw(variable.data, *_limits(variable, condition, box, values))
+                step = _step(variable, condition)
+                values[variable] = -(-_draw(variable.data, *_limits(variable, condition, box, values)) // step) * step
             for atom in subterms(condition, "within", "compare"):
                 if atom not in values and atom.free <= values.keys():
                     ends = (evaluate(end, values) for end in atom.args[1:3]) if atom.op == "within" else (0, 1)
                     values[atom] = _draw(str(atom.key), *ends)
             loaded = [atom for atom in values if atom.op == "within"]
             related = all_of(relation(a, b) for a, b in combinations(loaded, 2))
-            return Samples(values, self.valid & evaluate(condition & related, values))
+            kept = np.flatnonzero(np.broadcast_to(evaluate(condition & related, values), _COUNT))
         except (NotEvaluable, OverflowError):
-            return Samples(valid=False)
+            return Samples(has_point=False)
+        # The survivors multiply, so that the next variables are drawn for a full population.
+        parents = np.resize(kept, _COUNT)
+        return Samples({term: column[parents] for term, column in values.items()}, bool(kept.size))
 
-    @property
-    def has_point(self) -> bool:
-        return bool(np.any(self.valid))
+
+def _step(variable: Term, condition: Term) -> int:
+    """What the variable must be a multiple of."""
+    remainders = (part.args[0] for part in conjuncts(condition) if part.op == "zero" and part.args[0].op == "mod")
+    return max((r.args[1].data for r in remainders if r.args[0] is variable and r.args[1].op == "const"), default=1)
 
 
 def _limits(variable: Term, condition: Term, box: Box, values: Mapping[Term, Any]) -> tuple[Any, Any]:

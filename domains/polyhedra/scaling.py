@@ -9,7 +9,7 @@ contradiction. Two atoms that scale the same terms are also projected together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import combinations
 
@@ -21,6 +21,7 @@ from formalera.domains.terms.polynomials import factors, from_factors, monomial_
 
 _Form = dict[Term, int]  # A nonnegative linear form.
 _Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times each right one is a dimension.
+_Choice = Callable[[_Form], _Form | None]  # Which faces to multiply.
 _MAX_CONSTRAINTS = 100
 _SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
 
@@ -62,15 +63,20 @@ def faces(piece: isl.Set, kept: Sequence[Term]) -> list[_Form]:
     return found
 
 
+def _relative(form: _Form) -> _Form | None:
+    """Leaves out constant upper bounds too: most proofs hold for sizes of any magnitude."""
+    return None if len(form) == 2 and form.get(ONE, 0) > 1 else _small(form)
+
+
 def _small(form: _Form) -> _Form | None:
     """The form itself or a weaker one, with a small constant. A large lower bound still gives the sign."""
     constant = form.get(ONE, 0)
     return None if constant > _SMALL else form if constant >= -_SMALL else {**form, ONE: -1}
 
 
-def _lemmas(piece: isl.Set, pairing: _Pairing, *, large: bool) -> Iterator[_Form]:
+def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice) -> Iterator[_Form]:
     def usable(kept: Sequence[Term]) -> list[_Form]:
-        return faces(piece, kept) if large else list(filter(None, map(_small, faces(piece, kept))))
+        return list(filter(None, map(choose, faces(piece, kept))))
 
     left = [form for form in usable(pairing[0]) if all(atom in form for atom in pairing[0])]
     for b in usable(pairing[1]) if left else ():
@@ -82,12 +88,12 @@ def _lemmas(piece: isl.Set, pairing: _Pairing, *, large: bool) -> Iterator[_Form
             yield lemma
 
 
-def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, *, large: bool) -> isl.Set | None:
+def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: _Choice) -> isl.Set | None:
     """A tighter piece, or None if it has no true point."""
     for _ in range(rounds):
         before = piece
         for pairing in pairings:
-            lemmas = list(_lemmas(piece, pairing, large=large))
+            lemmas = list(_lemmas(piece, pairing, choose))
             used = {m: None for lemma in lemmas for m in lemma if m is not ONE}
             piece = piece.intersect(parse(" and ".join(f"{linear_text(lemma)} >= 0" for lemma in lemmas), used))
             if within_budget(piece.is_empty):
@@ -106,10 +112,13 @@ def refutes(relaxation: Relaxation, *, large: bool) -> bool:
     single, double = _pairings(relaxation.dimensions)
     degree = max((int(sum(factors(d).values())) for d in relaxation.dimensions), default=1)
 
+    stages: list[tuple[list[_Pairing], _Choice]] = (
+        [(single, _small), (single, dict)] if large else [(single, _relative), (double, _relative), (single, _small)]
+    )
+
     def refuted(piece: isl.Set | None) -> bool:
-        stages = [(single, False), *[(double + single, False)] * bool(double), *[(single, True)] * large]
-        for pairings, is_large in stages:
-            piece = None if piece is None else _tighten(piece, pairings, degree, large=is_large)
+        for pairings, choose in stages:
+            piece = None if piece is None else _tighten(piece, pairings, degree, choose)
         return piece is None
 
     return all(map(refuted, relaxation.pieces))

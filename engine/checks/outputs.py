@@ -44,7 +44,7 @@ class Result:
         self.indices = tuple(var(f"${name}.{dim}") for dim in range(len(view.sizes)))
         self.facts = facts.assume(within_box(self.indices, view.sizes))
         value = memory.read_view(self.facts, view, self.indices)
-        self.value = self.facts.simplify(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
+        self.value = select(value, ONE, ZERO) if value.sort is Sort.BOOL else value
         self.element = confirm.Element(name, view, self.indices)
 
     def _thresholds(self) -> tuple[float, ...]:
@@ -95,7 +95,7 @@ class Result:
     def check_value(self, output: Output) -> Iterator[Suspicion | str]:
         """Yields the literals that it read as constants too."""
         formula = substitute(output.formula, dict(zip(output.indices, self.indices, strict=True)))
-        comparison = Comparison(self.facts, self.value, formula)
+        comparison = Comparison(self.facts, self.facts.simplify(self.value), formula)
         for case in comparison.open_cases():
             value = Facts.of(case.condition).simplify(self.value)
             doubt = unmodelled_in(value) or Doubt(

@@ -48,34 +48,41 @@ def _equal_stores(a: Piece, b: Piece) -> bool:
     return a is b or both.simplify(a.value) is both.simplify(b.value)
 
 
-def _is_used_elsewhere(load: Access, store: Access, accesses: Sequence[Access]) -> bool:
-    """Whether a loaded value may matter to any access but `store`. A constant leaves no trace to go by."""
-    later = [a for a in accesses if a not in (load, store) and a.site.order > load.site.order]
-    sources = set(subterms(load.value, "read", "unknown"))
-    used = (t for a in later for term in (a.where, a.offset, a.value) for t in subterms(term, "read", "unknown"))
-    return not {t.data for t in sources}.isdisjoint(t.data for t in used) if sources else bool(later)
+def _feeds_a_tile(load: Access, accesses: Sequence[Access]) -> bool:
+    """Whether a loaded value may matter to an access of many lanes. A constant leaves no trace to go by."""
+    later = [a for a in accesses if a.site.order > load.site.order or a.site.counters]
+    later = [a for a in later if any(lane is not ZERO for lane in a.lanes)]
+    sources = {t.data for t in subterms(load.value, "read", "unknown")}
+    used = (t.data for a in later for term in (a.where, a.offset, a.value) for t in subterms(term, "read", "unknown"))
+    return not sources.isdisjoint(used) if sources else bool(later)
+
+
+def _stays_in_step(other: Access, write: Piece) -> bool:
+    """Whether each point of `other` touches the one element that the same point of a one-to-one write does."""
+    mine = write.write
+    alike = (mine.variables, mine.coordinates) == (other.variables, other.coordinates)
+    return alike and set(conjuncts(mine.where)) <= set(conjuncts(other.where)) and write.has_one_writer
 
 
 def _conflicts(
-    a: Access, b: Access, accesses: Sequence[Access], barriers: Sequence[Site]
+    a: Access, b: Access, accesses: Sequence[Access], barriers: Sequence[Site], *, in_step: bool
 ) -> Iterator[tuple[str, Term]]:
     """Who may conflict, and when. In each condition, one of the two accesses is a twin."""
     elsewhere = any_of(~equal(program, primed(program)) for program in a.programs)
-    yield "programs", elsewhere & same_element(a.twin(same_program=False), b)
+    yield "programs", FALSE if in_step else elsewhere & same_element(a.twin(same_program=False), b)
     for first, second in dict.fromkeys([(a, b), (b, a)]):
         twin = first.twin(same_program=True)
         one_lane = all_of(map(equal, twin.lanes, second.lanes)) if a.shape == b.shape else FALSE
         together = all_of(map(equal, twin.site.counters, second.site.counters)) if a is b else FALSE
-        unordered = _unfenced(first, second, barriers) | together
-        yield "lanes", unordered & ~one_lane & same_element(twin, second)
-        if {first.kind, second.kind} != {STORE, READ}:
+        meeting = (_unfenced(first, second, barriers) | together) & same_element(twin, second)
+        yield "lanes", FALSE if in_step and a.shape == b.shape else meeting & ~one_lane
+        if READ not in (first.kind, second.kind):
             continue
         # One thread stores a scalar, but every warp loads it.
-        if all(lane is ZERO for lane in first.lanes):
-            if first.kind == STORE or _is_used_elsewhere(first, second, accesses):
-                yield "warps", unordered & one_lane & same_element(twin, second)
-        elif first.kind == STORE:
-            yield "itself", unordered & one_lane & same_element(twin, second)
+        if all(lane is ZERO for lane in a.lanes) and _feeds_a_tile(a if a.kind == READ else b, accesses):
+            yield "warps", meeting & one_lane
+        elif second.kind == READ:
+            yield "itself", meeting & one_lane
 
 
 def check_races(
@@ -90,7 +97,8 @@ def check_races(
                 yield ATOMIC_ORDER
             continue
         write = b if b.kind != READ else a
-        for who, conflict in _conflicts(a, b, accesses, barriers):
+        in_step = _stays_in_step(a if write is b else b, pieces[write])
+        for who, conflict in _conflicts(a, b, accesses, barriers, in_step=in_step):
             if conflict is FALSE or facts.assume(conflict).is_empty():
                 continue
             if who == "itself":

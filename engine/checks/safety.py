@@ -52,7 +52,7 @@ def _ranges_needed(facts: Facts, access: Access, tensor: Tensor) -> Iterator[str
             shift = index - atom
             is_loaded = atom.op == "within" and atom.args[0].op == "read" and shift.free <= facts.free
             if is_loaded and "read" not in shift.ops and not inside.proves(within_box([index], [size])):
-                yield f"this access needs the elements of {atom.args[0].data} in {show(-shift)}..{show(size - 1 - shift)}"
+                yield f"the elements of {atom.args[0].data} must lie in {show(-shift)}..{show(size - 1 - shift)}"
 
 
 def _hazards(term: Term, where: Term) -> Iterator[tuple[str, str, Term]]:
