@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Literal
 
-from formalera.domains.budget import OutOfTime
+from formalera.domains.budget import OutOfTime, deep_recursion
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, any_of
 from formalera.domains.terms.printing import show
@@ -173,6 +173,7 @@ def _all_analyses(trace: Trace, signature: Signature, spec: Spec | None) -> Iter
         yield from along_paths(plan, signature, spec)
 
 
+@deep_recursion()
 def judge(trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
     """Without a spec, only safety is judged."""
     judgement = _Judgement(spec)
