@@ -1,0 +1,23 @@
+"""Callers of the Liger operators whose arguments the command line cannot spell."""
+
+import torch
+from liger_kernel.ops.fused_linear_score_centering import fused_linear_score_centering_forward
+from liger_kernel.ops.grpo_loss import GrpoLossFunction
+from liger_kernel.ops.mlp import gemm_swiglu
+
+
+def grpo(logits, old, ref, ids, advantages, mask, level):
+    arguments = 0.9, 0.04, 0.2, 0.2, False, "grpo", None, False, level
+    return GrpoLossFunction.apply(logits, old, ref, ids, advantages, mask, *arguments)[0]
+
+
+def mlp_product(x, gate, up, store_preact):
+    return gemm_swiglu(x, gate, up, 1.0, store_preact)[0]
+
+
+def score_centering(x, weight, ids, advantages, token_logps, topk_logps):
+    normalizer = torch.ones((), device=x.device)
+    options = True, None, 1.0, 1e-6, True, True, False, 4096
+    return fused_linear_score_centering_forward(
+        x, weight, ids, advantages, token_logps, topk_logps, None, normalizer, *options
+    )
