@@ -96,7 +96,8 @@ class Piece:
         """(variables, where, value) of the points that write the element."""
         facts, solution = self._at_element, self._solution
         where, value = facts.gist(solution.where), solution.apply(self.write.value)
-        return solution.leftover, where, facts.assume(where).simplify(value) if solution.leftover else value
+        may_disagree = self.write.kind == STORE and not value.free.isdisjoint(solution.leftover)
+        return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
     @property
     def has_one_writer(self) -> bool:

@@ -13,9 +13,10 @@ from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
 from formalera.engine.replay import PATTERNS
-from formalera.engine.witnesses.search import Evidence, Lead, Point
+from formalera.engine.witnesses.search import Budget, Evidence, Lead, Point
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
+_SWEEP_BUDGET = 12_000
 _SWEPT = 64  # Values in all, shared among the sizes.
 
 
@@ -63,6 +64,8 @@ def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool)
 def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
     scene = witness.scene
     for size in scene.sizes:
+        budget = Budget(_SWEEP_BUDGET // len(scene.sizes))
+        leads = [replace(lead, budget=budget) for lead in leads]
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
         earlier = [scene.point]
@@ -73,6 +76,9 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
                 earlier += [point for _, point in points[:1]]
                 thorough = value >= scene.sizes[size] - _TYPICAL and len(cleared) < 4
                 wrong[value] = any(_shows(lead, witness, point, try_everything=thorough) for lead, point in points)
+                if budget.left <= 0 and not wrong[value]:
+                    del wrong[value]
+                    break
                 cleared += [value] if points and thorough and not wrong[value] else []
         if wrong:
             yield Sweep(size, held, wrong, cleared)

@@ -44,6 +44,7 @@ class Scene:
     pattern: Pattern
     overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
     brief: bool = False  # The fault is already confirmed: this scene only asks whether it shows here too.
+    _replays: list[Replay] = field(default_factory=list, repr=False)
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -56,7 +57,16 @@ class Scene:
 
     def replay(self, arithmetic: Arithmetic | None = None) -> Replay:
         stages = self.setting.stages[: len(self.setting.accesses)]
-        return Replay(self.setting.buffers, stages, self.inputs, self.writers, arithmetic or Arithmetic())
+        self._replays.append(
+            Replay(self.setting.buffers, stages, self.inputs, self.writers, arithmetic or Arithmetic())
+        )
+        return self._replays[-1]
+
+    def settle(self) -> int:
+        """Lets go of the replays so far, and says what they cost, in accesses of a small tile."""
+        runs = [run for replay in self._replays for run in replay.runs.values()]
+        self._replays.clear()
+        return sum(1 + access.offsets.size // 8192 for run in runs for access in run.accesses)
 
     def writers(self, stage: int, buffer: str, lo: int, hi: int) -> Iterable[Pid] | None:
         """A box of programs around those that may write these offsets. It only picks what to run."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 
 from formalera.domains.polyhedra import Facts, smallest_point
@@ -30,6 +31,13 @@ class Evidence:
         return tuple(self.scene.sizes.values())
 
 
+@dataclass(slots=True)
+class Budget:
+    """The accesses that replays may still make. Counting work, not time, keeps verdicts the same on every machine."""
+
+    left: int = 30_000
+
+
 @dataclass(frozen=True, slots=True)
 class Lead:
     """A suspicion, with what it takes to replay it."""
@@ -38,6 +46,7 @@ class Lead:
     setting: Setting
     condition: Term
     label: str  # Of the autotune configs.
+    budget: Budget = field(default_factory=Budget)
 
     @property
     def sizes(self) -> tuple[Term, ...]:
@@ -49,18 +58,17 @@ class Lead:
     def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
         reads = {t.args[0]: value for t, value in point.items() if t.op == "within" and t.args[0].op == "read"}
         chosen: Mapping[Term, float] = {**reads, **{t: float(v) for t, v in self.suspicion.hint.items() if hinted}}
-        try:
-            where = {
-                read: tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args)
-                for read in chosen
-            }
-            overrides = {(read.data, where[read]): value for read, value in chosen.items()}
+        if self.budget.left <= 0:
+            return None
+        scene, seen = None, None
+        with suppress(Inconclusive, NotEvaluable):  # No evidence either way: the suspicion stands.
+            at = {read: [int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args] for read in chosen}
+            overrides = {(read.data, tuple(at[read])): value for read, value in chosen.items()}
             scene = Scene(self.setting, point, pattern, overrides, brief)
             legal = evaluate(self.setting.signature.domain, scene.sizes) and scene.inputs.legal
             seen = self.suspicion.confirm(scene) if legal else None
-        except (Inconclusive, NotEvaluable):  # No evidence either way: the suspicion stands.
-            return None
-        return Evidence(scene, seen, hinted) if seen else None
+        self.budget.left -= scene.settle() if scene else 0
+        return Evidence(scene, seen, hinted) if scene and seen else None
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         suspicion = self.suspicion
@@ -92,6 +100,8 @@ class Lead:
         """`least` is the least point of the condition, which may hold more than the fault."""
         if found := self.at(least):
             return found
+        if "unknown" in self.condition.ops:  # The condition then says little about where to look.
+            self.budget.left //= 10
         tried = [least]
         plans = [([size], 1) for size in reversed(self.sizes)] + [(list(self.sizes), amount) for amount in _GROWTH]
         plans += [([size], _FAR) for size in reversed(self.sizes)]
