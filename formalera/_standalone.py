@@ -2,8 +2,7 @@
 
     python THIS.py         Memory faults and races: in Triton's interpreter, with every access watched.
                            The rest: on the GPU, or in the interpreter if there is none.
-    python THIS.py --gpu   Always compiled. For a stray access, run it under compute-sanitizer, with
-                           PYTORCH_NO_CUDA_MEMORY_CACHING=1.
+    python THIS.py --gpu   Always compiled. A stray access then shows only if it crashes.
 
 Exit status: 1 the fault showed, 0 it did not, 3 this script cannot tell.
 """
