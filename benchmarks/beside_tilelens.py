@@ -1,0 +1,227 @@
+"""Compares `formalera.analyze` with tilelens's sanitizer: the time that each takes, and the faults that each finds.
+
+    python benchmarks/beside_tilelens.py [--rounds N]
+
+Needs tilelens 3.1.1 and no GPU. docs/tilelens.md gives the method. Exits 1 if a target is missed.
+"""
+
+import argparse
+import gc
+import importlib.util
+import os
+import platform
+import re
+import runpy
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
+from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from proof_speed import SOURCE, clear_caches
+
+import formalera
+
+KERNELS = Path(__file__).resolve().with_name("tilelens_kernels.py")
+TARGET = 0.5  # For a matmul: Formalera's time over that of tilelens's faster mode.
+MODES = {"tilelens": False, "tilelens, fake tensors": True}
+
+Wrapper = Callable[..., Any]
+
+
+class Case(NamedTuple):
+    """A wrapper, with the domain that Formalera gets and the tensors that tilelens gets."""
+
+    title: str
+    wrapper: str
+    args: list[str]
+    where: list[str]
+    tensors: Callable[[], list[torch.Tensor]]
+
+
+def empty_tensors(*shapes: tuple[int, ...], dtype: torch.dtype) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype) for shape in shapes]
+
+
+def empty(*shapes: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Callable[[], list[torch.Tensor]]:
+    return partial(empty_tensors, *shapes, dtype=dtype)
+
+
+def lookup(*ids: int) -> list[torch.Tensor]:
+    return [torch.empty(100, 16), torch.tensor(ids)]
+
+
+MATRICES = ["a=f16[M,K]", "b=f16[K,N]"]
+SQUARES = empty((4096, 4096), (4096, 4096), dtype=torch.float16)
+MATMULS = [
+    Case("tiled matmul", "matmul", MATRICES, [f"{size} <= 2**20" for size in "MNK"], SQUARES),
+    Case("grouped matmul", "grouped_matmul", MATRICES, [f"{size} <= 2**15" for size in "MNK"], SQUARES),
+]
+RMSNORM = Case(
+    "one-block RMSNorm",
+    "rmsnorm",
+    ["x=bf16[T,5120]", "w=bf16[5120]"],
+    ["T <= 262144"],
+    empty((4096, 5120), (5120,), dtype=torch.bfloat16),
+)
+
+VECTOR = ["x=f32[n]"], ["n <= 2**30"]
+ROWS = ["x=f32[T,64]"], ["T <= 2**20"]
+LONG_ROWS = ["x=i8[T,65536]"], ["T <= 2**20"]
+IDS = ["table=f32[V,16]", "ids=i64[T] in -1..V-1"], ["T <= 2**20", "V <= 2**20"]
+FAULTS = [
+    Case("missing mask, n = 1000", "missing_mask", *VECTOR, empty((1000,))),
+    Case("missing mask, n = 1024", "missing_mask", *VECTOR, empty((1024,))),
+    Case("stride too large, T = 100", "stride_too_large", *ROWS, empty((100, 64))),
+    Case("wrong stride in bounds, T = 100", "wrong_stride_in_bounds", *ROWS, empty((100, 64))),
+    Case("index -1, in the data", "padding_index", *IDS, partial(lookup, 3, 99, -1, 0)),
+    Case("index -1, not in the data", "padding_index", *IDS, partial(lookup, 3, 99, 7, 0)),
+    Case("int32 wrap, T = 32769", "int32_wrap", *LONG_ROWS, empty((32769, 65536), dtype=torch.int8)),
+    Case("race, n = 1000", "race", *VECTOR, empty((1000,))),
+    Case("uninitialised read, n = 1000", "uninitialised_read", *VECTOR, empty((1000,))),
+    Case("grid too small, n = 1000", "short_grid", *VECTOR, empty((1000,))),
+]
+
+
+def load(name: str, path: Path = KERNELS) -> Wrapper:
+    """New function objects each time: tilelens skips a launch that it has seen of the same function."""
+    return runpy.run_path(str(path))[name]
+
+
+def load_unseen(case: Case, n: int) -> Wrapper:
+    """As in proof_speed.py, a name varies, and so does an offset that cancels."""
+    path = Path(f"{case.wrapper}{n}.py").resolve()
+    if case.wrapper == RMSNORM.wrapper:
+        path.write_text(SOURCE.format(n=n))
+        return load(f"rmsnorm{n}", path)
+    source = KERNELS.read_text().replace("tl.program_id(0)", f"(tl.program_id(0) + {n} - {n})")
+    path.write_text(re.sub(r"\bacc\b", f"acc{n}", source))
+    return load(case.wrapper, path)
+
+
+def analyze(wrapper: Wrapper, case: Case, *args: str) -> formalera.Report:
+    return formalera.analyze(wrapper, args=[*case.args, *args], where=case.where, no_cache=True)
+
+
+def attach_sanitizer(wrapper: Wrapper, *, fake_tensors: bool = False) -> list[Any]:
+    """Routes the wrapper's launches through tilelens, and returns the list that its reports go to."""
+    import tilelens
+    from tilelens.clients import Sanitizer
+
+    tilelens.config.virtual_memory = fake_tensors
+    sanitizer = Sanitizer(abort_on_error=False)
+    for name in wrapper.__code__.co_names:
+        if isinstance(kernel := wrapper.__globals__.get(name), triton.JITFunction):
+            wrapper.__globals__[name] = tilelens.trace(sanitizer)(kernel)
+    return sanitizer.records
+
+
+def time_formalera(case: Case, n: int) -> float:
+    wrapper = load_unseen(case, n)
+    clear_caches()
+    start = time.process_time()
+    report = analyze(wrapper, case)
+    seconds = time.process_time() - start
+    if report.level != "PROVED":
+        sys.exit(f"the {case.title} was not proved: {report.to_json()}")
+    return seconds
+
+
+def time_tilelens(case: Case, n: int, *, fake_tensors: bool) -> float:
+    wrapper = load_unseen(case, n) if case.wrapper == RMSNORM.wrapper else load(case.wrapper)
+    reports, tensors = attach_sanitizer(wrapper, fake_tensors=fake_tensors), case.tensors()
+    gc.collect()
+    start = time.process_time()
+    wrapper(*tensors)
+    seconds = time.process_time() - start
+    if reports:
+        sys.exit(f"tilelens reports a fault in the {case.title}: {reports[0]}")
+    return seconds
+
+
+def compare_times(case: Case, rounds: int, prover: Executor, checker: Executor) -> float:
+    """Prints the medians and returns their ratio. The tools take turns, and the first round only warms up."""
+    timings: dict[str, list[float]] = {name: [] for name in ("Formalera", *MODES)}
+    for n in range(1, 2 + rounds):
+        timings["Formalera"].append(prover.submit(time_formalera, case, n).result())
+        for mode, fake_tensors in MODES.items():
+            timings[mode].append(checker.submit(time_tilelens, case, n, fake_tensors=fake_tensors).result())
+    print(f"\n{case.title}: CPU time, median of {rounds}")
+    median = {}
+    for name, (_, *seconds) in timings.items():
+        median[name] = statistics.median(seconds)
+        print(f"  {name:24}{median[name] * 1e3:8.1f} ms   {min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}")
+    ratio = median["Formalera"] / min(median[mode] for mode in MODES)
+    print(f"  {'ratio to the faster mode':24}{ratio:8.2f}")
+    return ratio
+
+
+def formalera_says(case: Case, *, faulty: bool) -> str:
+    report = analyze(load(case.wrapper), case, f"faulty={faulty}")
+    if not report.findings:
+        return report.level or f"{report.result}: {report.reason}"
+    finding = report.findings[0]
+    sizes = ", ".join(f"{name} = {value}" for name, value in finding.sizes.items())
+    return f"{finding.kind} at {sizes}: {finding.message}"
+
+
+def tilelens_says(case: Case, *, faulty: bool) -> str:
+    wrapper = load(case.wrapper)
+    reports = attach_sanitizer(wrapper)
+    wrapper(*case.tensors(), faulty)
+    return "out of bounds" if reports else "no report"
+
+
+def compare_faults(prover: Executor, checker: Executor) -> None:
+    print("\n| Fault, and tilelens's launch | tilelens | Formalera | Repaired: tilelens | Repaired: Formalera |")
+    print("|---|---|---|---|---|")
+    for case in FAULTS:
+        cells = [
+            worker.submit(says, case, faulty=faulty).result()
+            for faulty in (True, False)
+            for worker, says in ((checker, tilelens_says), (prover, formalera_says))
+        ]
+        print(f"| {case.title} | {' | '.join(cells)} |")
+
+
+def prepare_worker(folder: str) -> None:
+    os.chdir(folder)
+    torch.set_num_threads(1)  # Idle threads spin, which would count as CPU time.
+
+
+def new_worker(folder: str) -> Executor:
+    """Each tool has a process of its own: both patch Triton, and a shared heap slows whichever scans it."""
+    return ProcessPoolExecutor(1, get_context("spawn"), prepare_worker, (folder,))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=11, help="how many timings each median is of")
+    rounds = parser.parse_args().rounds
+    if rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if importlib.util.find_spec("tilelens") is None:
+        parser.error("tilelens is not installed. In a separate environment: pip install tilelens==3.1.1 triton==3.8.0")
+
+    packages = ", ".join(f"{name} {version(name)}" for name in ("tilelens", "triton", "torch", "z3-solver"))
+    print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {packages}")
+    with tempfile.TemporaryDirectory() as folder, new_worker(folder) as prover, new_worker(folder) as checker:
+        ratios = {case.title: compare_times(case, rounds, prover, checker) for case in MATMULS}
+        compare_times(RMSNORM, rounds, prover, checker)
+        compare_faults(prover, checker)
+    print()
+    for title, ratio in ratios.items():
+        print(f"{title}: {ratio:.2f}, under {TARGET}: {'met' if ratio < TARGET else 'MISSED'}")
+    return int(max(ratios.values()) >= TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
