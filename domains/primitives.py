@@ -6,6 +6,7 @@ Pointers are gone: an access names its buffer and takes an i64 offset, in elemen
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -52,7 +53,7 @@ class Primitive(Enum):
 
     ADD = auto()  # Never on bools.
     SUBTRACT = auto()
-    MULTIPLY = auto()
+    MULTIPLY = auto()  # (a, b; None, or a narrower format that the hardware rounds them to, such as "tf32")
     NEGATE = auto()
     ABS = auto()
     MINIMUM = auto()  # (a, b; whether a NaN operand gives NaN. If not, it gives the other one.)
@@ -182,3 +183,16 @@ class Call:
 
 Statement = Op | Branch | Loop | While | Call | Return
 Block = tuple[Statement, ...]
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement at any depth, in the order of the text."""
+    for statement in block:
+        yield statement
+        match statement:
+            case Branch():
+                yield from statements(statement.then + statement.otherwise)
+            case While():
+                yield from statements(statement.test + statement.body)
+            case Loop() | Call():
+                yield from statements(statement.body)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block
+from formalera.domains.primitives import Block, Op, Primitive, statements
 from formalera.domains.terms import TRUE, Term, any_of, reals
 from formalera.engine.checks.races import check_races
 from formalera.engine.checks.safety import check_events, check_grid
@@ -66,11 +66,17 @@ def _pieces(state: Analysis, events: Sequence[Event]) -> dict[Access, Piece]:
     }
 
 
+def _roundings(program: Block) -> Iterator[str]:
+    for op in statements(program):
+        if isinstance(op, Op) and op.primitive is Primitive.MULTIPLY and op.attribute:
+            yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
+
+
 def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis:
     index, facts, memory = len(state.stages), state.facts, state.memory
     accesses, pieces = tuple(event for event in events if isinstance(event, Access)), _pieces(state, events)
     stray = list(check_events(facts, state.signature, memory, index, events))
-    state = state.noting(stray)
+    state = state.noting(stray).noting(_roundings(stage.program or ()))
     if stage.variant is not None:
         state = state.noting(check_grid(facts, stage.variant.grid, stage.step.location))
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from corpus.labels import CASES
 from corpus.tasks import TASKS
-from formalera.engine.verifier import judge
 
 import formalera
 from formalera import frontends
+from formalera.engine.verifier import judge
 
 load_module = cache(frontends.load_module)
 

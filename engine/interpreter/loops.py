@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 
 def _arithmetic_for(carried: Sequence[Carried], body: Block) -> Iterator[tuple[Carried, Block]]:
     """The integers whose next value needs only plain arithmetic at the top of the body, with that arithmetic."""
-    nested = any(isinstance(statement, Branch | Loop | While | Call) for statement in body)
     definitions = {s.result: s for s in body if isinstance(s, Op) and s.result is not None}
-    inner = set(_defined_in_regions(body)) if nested else set()
+    inner = set(_defined_in_regions(body))
     for variable in carried:
         needed: list[Register] = [variable.next]
         for register in needed:  # Grows as it is read.

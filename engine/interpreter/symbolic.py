@@ -12,7 +12,19 @@ from formalera.domains.interval import EVERYTHING, Interval
 from formalera.domains.intervals import INTERVALS, machine_range
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, Statement, While
+from formalera.domains.primitives import (
+    Block,
+    Branch,
+    Call,
+    Loop,
+    Op,
+    Primitive,
+    Register,
+    Return,
+    Statement,
+    While,
+    statements,
+)
 from formalera.domains.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
 from formalera.domains.terms.logic import conjuncts, exists
@@ -60,7 +72,7 @@ class Run:
         self.values: dict[Register, Term] = {}
         self.events: list[Event] = []
         self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
-        self._order = {statement: order for order, statement in enumerate(_statements(program))}
+        self._order = {statement: order for order, statement in enumerate(statements(program))}
 
     @cached_property
     def _ranges(self) -> Mapping[Register, Interval]:
@@ -142,7 +154,10 @@ class Run:
                 self.block(arm)
                 goes_on.append(FALSE if self.path is FALSE else self._since(entry, self.path))
         then, otherwise = goes_on
-        for merge in branch.merges if any_of(goes_on) is not FALSE else ():
+        if then is otherwise is FALSE:
+            self.assume(FALSE)
+            return
+        for merge in branch.merges:
             a = self.values[merge.otherwise if then is FALSE else merge.then]
             b = self.values[merge.then if otherwise is FALSE else merge.otherwise]
             self.values[merge.result] = a if a is b else reals.choose(condition, a, b)
@@ -241,18 +256,6 @@ class Run:
                     )
                     value = piece.over(value, load.coordinates)
         return value
-
-
-def _statements(block: Block) -> Iterator[Statement]:
-    for statement in block:
-        yield statement
-        match statement:
-            case Branch():
-                yield from _statements(statement.then + statement.otherwise)
-            case While():
-                yield from _statements(statement.test + statement.body)
-            case Loop() | Call():
-                yield from _statements(statement.body)
 
 
 def overtakes(sizes: Facts, late: Access, early: Access) -> bool:

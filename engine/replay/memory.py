@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formalera.domains.budget import check_deadline
-from formalera.domains.primitives import Block, Branch, Call, Location, Loop, Op, Primitive, While
+from formalera.domains.primitives import Block, Location, Op, Primitive, statements
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.plan import Compute, Launch, Variant, View
@@ -241,18 +241,9 @@ def _written_buffers(stage: Stage) -> frozenset[str]:
     if isinstance(stage.step, Compute):
         return frozenset({stage.step.target.buffer})
     assert stage.program is not None
-    writes = (op for op in _operations(stage.program) if op.primitive in (Primitive.STORE, Primitive.ATOMIC))
+    writes = (
+        op
+        for op in statements(stage.program)
+        if isinstance(op, Op) and op.primitive in (Primitive.STORE, Primitive.ATOMIC)
+    )
     return frozenset(pointee_of(op).buffer for op in writes)
-
-
-def _operations(block: Block) -> Iterator[Op]:
-    for statement in block:
-        match statement:
-            case Op():
-                yield statement
-            case Branch():
-                yield from _operations(statement.then + statement.otherwise)
-            case While():
-                yield from _operations(statement.test + statement.body)
-            case Loop() | Call():
-                yield from _operations(statement.body)

@@ -218,6 +218,8 @@ def dot(
 
     rows = b.cast(b.reshape(input, (*left, 1)), dtype)
     columns = b.cast(b.reshape(other, (*right[:-2], 1, *right[-2:])), dtype)
-    products = b.emit(Primitive.MULTIPLY, dtype, (*left, right[-1]), (rows, columns))
+    precision = input_precision or ("ieee" if allow_tf32 is False else "tf32")
+    operands = "tf32" if input.dtype == F32 and precision == "tf32" else None
+    products = b.emit(Primitive.MULTIPLY, dtype, (*left, right[-1]), (rows, columns), operands)
     result = _fold(b, "sum", products, len(left) - 1)
     return result if acc is None else b.map(Primitive.ADD, acc, result)
