@@ -169,6 +169,8 @@ def extended(term: Term) -> Extended:
         return Extended(term)
     if term.op == "unknown":
         return Extended(term, undefined=truth(term.sort is Sort.REAL))
+    if term.op in ("prod", "state"):
+        return Extended(term)
     if term.op in BINDERS:
         return _reduction(term)
     parts = [extended(arg) for arg in term.args]

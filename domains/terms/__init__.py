@@ -1,10 +1,11 @@
 """Immutable, hash-consed terms over the booleans, the integers and the extended reals.
 
-`core` has the node, substitution and binders. `polynomials`, `integers`, `logic` and `reals` have
-the constructors, which apply only identities that hold everywhere. Whatever needs a side condition
+`core` has the node, substitution and binders. `polynomials`, `integers`, `logic`, `reals` and `scans`
+have the constructors, which apply only identities that hold everywhere. Whatever needs a side condition
 lives with the facts that prove it, in `polyhedra` and `normal`.
 """
 
+from formalera.domains.terms import scans
 from formalera.domains.terms.core import Sort, Term, const, substitute, var
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, equal, select, within_box
 from formalera.domains.terms.polynomials import ONE, ZERO
@@ -20,6 +21,7 @@ __all__ = [
     "any_of",
     "const",
     "equal",
+    "scans",
     "select",
     "substitute",
     "var",

@@ -95,7 +95,7 @@ class Term:
         return show(self)
 
 
-BINDERS = frozenset({"sum", "most", "exists"})
+BINDERS = frozenset({"sum", "most", "exists", "prod", "scan"})
 _NOTHING: frozenset[Any] = frozenset()
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 

@@ -1,0 +1,47 @@
+"""Terms that are built step by step: products, positions of maxima, and recurrences with an indexed state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from formalera.domains.terms import reals
+from formalera.domains.terms.core import Sort, Term, bind, fresh, node, rebuilds, substitute
+from formalera.domains.terms.logic import FALSE, select, within_box
+from formalera.domains.terms.polynomials import ONE
+
+
+def product(variables: Sequence[Term], where: Term, body: Term) -> Term:
+    """The product of `body` over the finitely many integer points that satisfy `where`."""
+    return bind("prod", Sort.REAL, variables, where, body) if variables else select(where, body, ONE)
+
+
+def first_greatest(variable: Term, where: Term, body: Term) -> Term:
+    """The least `variable` in `where`, which is not empty, at which `body` is greatest."""
+    (other,) = fresh(1, where.free | body.free | {variable})
+    greatest = reals.most([other], *(substitute(part, {variable: other}) for part in (where, body)))
+    return -reals.most([variable], where & reals.compare("==", body, greatest), -variable, Sort.INT)
+
+
+def previous(counter: Term, indices: Sequence[Term]) -> Term:
+    """Inside a step of the scan that `counter` counts: an element of the state before that step."""
+    return node("previous", Sort.REAL, (counter, *indices))
+
+
+def scan(counter: Term, indices: Sequence[Term], sizes: Sequence[Term], initial: Term, step: Term) -> Term:
+    """s(0)[indices] = initial, and s(counter + 1)[indices] = step, for 0 <= indices < sizes.
+
+    An index along which elements do not mix is better left free: then each element has a scan of its own.
+    Several variables that are carried together are told apart by one more index.
+    """
+    where = (counter >= 0) & within_box(indices, sizes)
+    return bind("scan", Sort.REAL, (counter, *indices), where, node("recurrence", Sort.REAL, (initial, step)))
+
+
+def state(scanned: Term, count: Term, indices: Sequence[Term]) -> Term:
+    """s(count)[indices] of a `scan`, for count >= 0."""
+    return node("state", Sort.REAL, (scanned, count, *indices))
+
+
+@rebuilds("prod", "scan")
+def _rebuild(old: Term, where: Term, body: Term) -> Term:
+    return ONE if old.op == "prod" and (where is FALSE or body is ONE) else node(old.op, old.sort, (where, body), old.data)
