@@ -1,9 +1,10 @@
 """Callers of the Liger operators whose arguments the command line cannot spell."""
 
 import torch
+import triton
 from liger_kernel.ops.fused_linear_score_centering import fused_linear_score_centering_forward
 from liger_kernel.ops.grpo_loss import GrpoLossFunction
-from liger_kernel.ops.mlp import gemm_swiglu
+from liger_kernel.ops.mlp import gemm_swiglu, swiglu_backward_dGU
 
 
 def grpo(logits, old, ref, ids, advantages, mask, level):
@@ -13,6 +14,11 @@ def grpo(logits, old, ref, ids, advantages, mask, level):
 
 def mlp_product(x, gate, up, store_preact):
     return gemm_swiglu(x, gate, up, 1.0, store_preact)[0]
+
+
+def mlp_gate_gradient(grad, down, saved):
+    config = triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_SIZE_M": 8})
+    swiglu_backward_dGU(grad, down, saved, config, 1.0, 1.0)
 
 
 def score_centering(x, weight, ids, advantages, token_logps, topk_logps):

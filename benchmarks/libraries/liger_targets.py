@@ -110,8 +110,9 @@ TARGETS = (
     ),
     _call("grpo", "liger_callers.py::grpo", f"{_GRPO}; level='token'", backward=True),
     _call("grpo_sequence", "liger_callers.py::grpo", f"{_GRPO}; level='sequence'", backward=True),
-    _call("mask_forward", "multi_token_attention::_mask_inf_forward", "scores=bf16[B,H,T,T]"),
-    _call("mask_backward", "multi_token_attention::_mask_inf_backward", "grad=bf16[B,H,T,T]"),
+    # These put the batch sizes in a tensor, which pins them to one value for each trace.
+    _call("mask_forward", "multi_token_attention::_mask_inf_forward", "scores=bf16[8,32,T,T]"),
+    _call("mask_backward", "multi_token_attention::_mask_inf_backward", "grad=bf16[8,32,T,T]"),
     _call("mhc_norm_fwd", "mhc::mhc_mm_norm_fwd", f"{_X}; phi=bf16[N,24]; eps=1e-6"),
     _call(
         "mhc_norm_bwd", "mhc::mhc_mm_norm_bwd", f"{_X}; phi=bf16[N,24]; mix=f32[T,24]; invr=f32[T]; grad_mix=f32[T,24]"
@@ -134,6 +135,24 @@ TARGETS = (
     ),
     _call("mlp_inference", "liger_callers.py::mlp_product", f"{_MLP}; store_preact=False", _TMA),
     _call("mlp", "mlp::LigerMLPFunction", f"{_MLP}; down=bf16[4096,N]", _TMA),
+    _call(
+        "mlp_gate_gradient",
+        "liger_callers.py::mlp_gate_gradient",
+        "grad=bf16[B,T,4096]; down=bf16[4096,N]; saved=bf16[B,T,3*N]",
+        _TMA,
+        mutates="saved",
+    ),
+    _call(
+        "mlp_input_gradient",
+        "mlp::swiglu_backward_dI",
+        "gate_weight=bf16[N,4096]; up_weight=bf16[N,4096]; AGU=bf16[B,T,3*N]",
+        _TMA,
+    ),
+    _call(
+        "moe_gather",
+        "fused_moe::_token_aggregation",
+        "Y=bf16[2*T,N]; topk_weights_flat=bf16[2*T]; s_reverse_scatter_idx=i32[2*T] in 0..2*T-1; T=T; K=2; H=N",
+    ),
     _call(
         "moe",
         "fused_moe::LigerFusedMoEFunction",
