@@ -35,6 +35,10 @@ def check_bounds(facts: Facts, stage: int, access: Access, tensor: Tensor) -> It
     message = f"out-of-bounds {'read' if access.kind == READ else 'write'} of {access.name}"
     # An address that has gone wrong before it gets here is reported there.
     sound = all_of(~bad for _, _, bad in _hazards(access.offset, TRUE))
+    if sound is not TRUE and tensor.sizes:  # Where nothing wraps, the address splits into coordinates after all.
+        inside = facts.assume(access.where).assume(sound)
+        if inside.proves(within_box(coordinates(inside, tensor, inside.simplify(access.offset)), tensor.sizes)):
+            return
     bad = access.where & sound & ~_is_element(tensor, access)
     witness = partial(confirm.violation, stage, access.site, "out-of-bounds")
     for suspicion in unless_impossible(facts, bad, "UNSAFE", message, access.site.location, witness):
