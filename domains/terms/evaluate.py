@@ -15,6 +15,7 @@ from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
 
 Reader = Callable[[str, Sequence[Any]], Any]
+Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
 _MAX_POINTS = 1 << 25
 
 
@@ -80,13 +81,16 @@ _REDUCTIONS: dict[str, tuple[Callable[..., Any], Any]] = {
 
 
 class _Evaluation:
-    def __init__(self, values: Mapping[Term, Any], read: Reader | None, real: type[np.floating[Any]]) -> None:
-        self.values, self.read, self.real = values, read, real
+    def __init__(
+        self, values: Mapping[Term, Any], read: Reader | None, real: type[np.floating[Any]], tap: Tap | None = None
+    ) -> None:
+        self.values, self.read, self.real, self.tap = values, read, real, tap
         self.done: dict[Term, Any] = dict(values)
 
     def __call__(self, term: Term) -> Any:
         if term not in self.done:
-            self.done[term] = self.reduction(term) if term.op in _REDUCTIONS else self.compute(term)
+            value = self.reduction(term) if term.op in _REDUCTIONS else self.compute(term)
+            self.done[term] = self.tap(term, value) if self.tap else value
         return self.done[term]
 
     def number(self, value: Any) -> Any:
@@ -156,7 +160,7 @@ class _Evaluation:
             if (greatest - least) * math.prod(np.broadcast_shapes(*map(np.shape, values.values()))) > _MAX_POINTS:
                 raise NotEvaluable("a reduction is too large")
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
-        inner = _Evaluation(values, self.read, self.real)
+        inner = _Evaluation(values, self.read, self.real, self.tap)
         fold, neutral = _REDUCTIONS[term.op]
         shape = np.broadcast_shapes(*map(np.shape, values.values()))
         points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
@@ -164,11 +168,15 @@ class _Evaluation:
 
 
 def evaluate(
-    term: Term, values: Mapping[Term, Any], read: Reader | None = None, real: type[np.floating[Any]] = np.float64
+    term: Term,
+    values: Mapping[Term, Any],
+    read: Reader | None = None,
+    real: type[np.floating[Any]] = np.float64,
+    tap: Tap | None = None,
 ) -> Any:
     """Variables may be arrays, which broadcast. Both arms of a select are read, in bounds or not."""
     if term.op == "const" and term.sort is Sort.INT:
         return term.data
     with np.errstate(all="ignore"):
-        result = _Evaluation(values, read, real)(term)
+        result = _Evaluation(values, read, real, tap)(term)
     return result.item() if isinstance(result, np.generic | np.ndarray) and np.ndim(result) == 0 else result
