@@ -18,6 +18,8 @@ class Output:
     sizes: tuple[Term, ...]
     indices: tuple[Term, ...]  # A variable for each dimension. None is named like a size.
     formula: Term  # Built by `terms.reals` from the indices, the sizes and reads of the inputs.
+    # The same value as torch computes it in floats, where that differs: a softmax first subtracts its maximum.
+    stable: Term | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +27,4 @@ class Spec:
     id: str
     signature: Signature
     outputs: tuple[Output, ...]
+    allow_torch: frozenset[str] | None = None  # The only torch operators that may do arithmetic, if that is limited.

@@ -11,7 +11,7 @@ from pathlib import Path
 from formalera import _baseline
 from formalera._errors import UsageError, strings
 from formalera._files import check_writable
-from formalera._requests import Options, Script, Target, gather
+from formalera._requests import Options, Script, Target, gather, referent, torch_names
 from formalera._results import Report
 from formalera._workers import Progress
 
@@ -33,13 +33,14 @@ def analyze(
     backward: bool = False,
     script: str | os.PathLike[str] | None = None,
     script_args: Strings = (),
+    strict: bool = False,
 ) -> Report:
     """Checks memory safety, overflow and races for every size. A spec supplies only the shapes and the domain.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
-    return _warn(*check(False, *given, backward=backward, script=script, script_args=script_args))
+    return _warn(*check(False, *given, backward=backward, script=script, script_args=script_args, strict=strict))
 
 
 def verify(
@@ -54,12 +55,20 @@ def verify(
     no_cache: bool = False,
     baseline: str | os.PathLike[str] | None = None,
     device: str | None = None,
+    reference: Target | None = None,
+    backward: bool = False,
+    allow_torch: Strings | None = None,
+    strict: bool = False,
+    eval: bool = False,
 ) -> Report:
-    """Checks all that `analyze` does, and that the function equals its spec over the reals.
+    """Checks all that `analyze` does, and that the function equals its spec or reference over the reals.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """
-    return _warn(*check(True, target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device))
+    given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
+    return _warn(
+        *check(True, *given, reference=reference, backward=backward, allow_torch=allow_torch, strict=strict, eval=eval)
+    )
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -85,6 +94,10 @@ def check(
     backward: bool = False,
     script: str | os.PathLike[str] | None = None,
     script_args: Strings = (),
+    reference: Target | None = None,
+    allow_torch: Strings | None = None,
+    strict: bool = False,
+    eval: bool = False,
     update_baseline: bool = False,
     progress: Progress | None = None,
 ) -> tuple[Report, list[str]]:
@@ -105,15 +118,19 @@ def check(
         raise UsageError(f"`script` must be the path of a script, not {script!r}")
     if script_args and script is None:
         raise UsageError("--script-arg needs --script FILE")
-    if verifying and (backward or script is not None):
-        raise UsageError("--script and --backward are for analyze: a spec describes one forward call")
+    if verifying and script is not None:
+        raise UsageError("--script is for analyze: a spec describes one call")
+    if not verifying and (reference is not None or allow_torch is not None):
+        raise UsageError("--reference and --allow-torch are for verify: analyze compares with nothing")
     if update_baseline and baseline is None:
         raise UsageError("--update-baseline needs --baseline FILE")
     accepted = [] if baseline is None else _baseline.read(Path(baseline), may_be_absent=update_baseline)
     if update_baseline and baseline is not None:
         check_writable(Path(baseline))
     lists = strings(args, "`args`"), strings(where, "`where`"), strings(mutates, "`mutates`")
-    options = Options(spec, *lists, bool(backward), device)
+    compared = None if reference is None else referent(reference, Path())
+    allowed = None if allow_torch is None else torch_names(allow_torch)
+    options = Options(spec, *lists, bool(backward), device, compared, allowed, bool(strict), bool(eval))
     recorded = None if script is None else Script(Path(script), strings(script_args, "`script_args`"))
     requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
 

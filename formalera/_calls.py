@@ -91,6 +91,31 @@ def bind(function: Callable[..., Any], signature: Signature, inputs: int, mutate
     return Call(replace(signature, parameters=parameters, mutable=mutable), tuple(keywords))
 
 
+def like(reference: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+    """`reference`, taking the signature's parameters by position. They go to it by name if it has those names."""
+    names = [parameter.name for parameter in signature.parameters]
+    try:
+        declared = inspect.signature(reference)
+    except (TypeError, ValueError):
+        return reference
+    formals = [name for name, p in declared.parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    shared = [name for name in names if name in formals]
+    in_place = all(formals.index(name) == names.index(name) for name in shared)
+    if len(shared) < len(names) and _accepts(declared, *names) and in_place:
+        return reference
+    if not _accepts(declared, **dict.fromkeys(shared)):
+        raise UsageError(f"the reference takes ({', '.join(declared.parameters)}), and is given ({', '.join(names)})")
+    return lambda *values: reference(**{name: values[names.index(name)] for name in shared})
+
+
+def _accepts(declared: inspect.Signature, /, *args: object, **kwargs: object) -> bool:
+    try:
+        declared.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
 def _mutable(signature: Signature, places: dict[str, str], mutates: Sequence[str]) -> frozenset[str]:
     """An input goes by the function's name for it, or else by the spec's."""
     tensors = [tensor.name for tensor in signature.tensors]

@@ -40,6 +40,15 @@ Targets = Annotated[
     ),
 ]
 Spec = Annotated[str | None, typer.Option(metavar="ID", help="A spec from `formalera spec list`.")]
+Reference = Annotated[
+    str | None,
+    typer.Option(metavar="FILE[::function]", help="A PyTorch function or KernelBench problem (verify only)."),
+]
+AllowTorch = Annotated[
+    str | None, typer.Option(metavar="NAMES", help="The only arithmetic that may stay in torch: conv,matmul.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Pass nothing that lists an assumption or a warning.")]
+Eval = Annotated[bool, typer.Option("--eval", help="Put a KernelBench problem's modules in evaluation mode.")]
 Args = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="A parameter that no spec supplies: 'x=bf16[T,5120]', eps=1e-6."),
@@ -63,7 +72,7 @@ UpdateBaseline = Annotated[
 Sarif = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write SARIF 2.1.0, for code scanning.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with the source and pictures.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="What device queries answer as. By default h100.")]
-Backward = Annotated[bool, typer.Option("--backward", help="Go on through the backward pass (analyze only).")]
+Backward = Annotated[bool, typer.Option("--backward", help="Go on through the backward pass.")]
 Script = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Run a script, and check its launches (analyze only).")
 ]
@@ -75,10 +84,14 @@ def _checker(verifying: bool) -> Callable[..., None]:
     def command(
         target: Targets = None,
         spec: Spec = None,
+        reference: Reference = None,
         arg: Args = None,
         where: Where = None,
         mutates: Mutates = None,
         backward: Backward = False,
+        allow_torch: AllowTorch = None,
+        strict: Strict = False,
+        eval: Eval = False,
         device: Device = None,
         script: Script = None,
         script_arg: ScriptArgs = None,
@@ -107,6 +120,10 @@ def _checker(verifying: bool) -> Callable[..., None]:
                 backward=backward,
                 script=script,
                 script_args=script_arg or (),
+                reference=reference,
+                allow_torch=allow_torch,
+                strict=strict,
+                eval=eval,
                 update_baseline=update_baseline,
                 progress=progress,
             )
@@ -124,7 +141,9 @@ def _checker(verifying: bool) -> Callable[..., None]:
 
 
 app.command("analyze", help="Check memory safety, overflow and races. Needs no spec.")(_checker(verifying=False))
-app.command("verify", help="Check all that analyze does, and equivalence with a spec.")(_checker(verifying=True))
+app.command("verify", help="Check all that analyze does, and equivalence with a spec or reference.")(
+    _checker(verifying=True)
+)
 
 
 @app.command()

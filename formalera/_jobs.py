@@ -28,8 +28,12 @@ class Job:
     attribute: str | None  # The function's name in its module.
     call: Call
     spec: Spec | None
-    backward: bool = False
+    options: Options
     recorded: Trace | None = None  # A launch of a script, which is not traced again.
+
+    @property
+    def compared_with(self) -> str | None:
+        return self.spec.id if self.spec else self.options.reference and self.options.reference.text
 
 
 def jobs_for(function: Function, attribute: str | None, options: Options) -> list[Job]:
@@ -64,7 +68,7 @@ def _job(function: Function, attribute: str | None, options: Options) -> Job:
     inputs = len(spec.signature.parameters) if spec else 0
     call = bind(function, signature, inputs, options.mutates)
     call = replace(call, signature=replace(call.signature, domain=_finite_domain(signature, options)))
-    return Job(attribute, call, spec and replace(spec, signature=call.signature), options.backward)
+    return Job(attribute, call, spec and replace(spec, signature=call.signature), options)
 
 
 def _finite_domain(signature: Signature, options: Options) -> Term:

@@ -22,6 +22,7 @@ _TEXT_KEYS, _LIST_KEYS = (
     ("target", "script", "spec", "reference", "device"),
     ("args", "where", "mutates", "script_args"),
 )
+_FLAG_KEYS = ("backward", "strict", "eval")
 
 Function = Callable[..., Any]
 Target = Function | str | os.PathLike[str]
@@ -35,21 +36,32 @@ class Options:
     mutates: tuple[str, ...] = ()
     backward: bool = False
     device: str | None = None
+    reference: Referent | None = None
+    allow_torch: tuple[str, ...] | None = None
+    strict: bool = False
+    eval: bool = False
 
     def under(self, other: Options) -> Options:
-        """`other` replaces the spec, the device and the arguments that it names, and adds to the rest."""
+        """`other` replaces the spec or reference, the device and the arguments that it names, and adds to the rest."""
+        task = other if other.spec is not None or other.reference is not None else self
         replaced = {_name(arg) for arg in other.args}
         return Options(
-            other.spec if other.spec is not None else self.spec,
+            task.spec,
             (*(arg for arg in self.args if _name(arg) not in replaced), *other.args),
             self.where + other.where,
             self.mutates + other.mutates,
             self.backward or other.backward,
             other.device if other.device is not None else self.device,
+            task.reference,
+            other.allow_torch if other.allow_torch is not None else self.allow_torch,
+            self.strict or other.strict,
+            self.eval or other.eval,
         )
 
     def check(self) -> None:
         """Finds the slips that need no function to find, before the seconds that importing torch takes."""
+        if self.spec is not None and self.reference is not None:
+            raise UsageError("give a spec or a reference, not both")
         load_spec(self.spec)
         check_syntax(self.args, self.where)
 
@@ -68,6 +80,15 @@ class Script:
     @property
     def name(self) -> str:
         return self.path.name
+
+
+@dataclass(frozen=True, slots=True)
+class Referent:
+    """Where a reference is."""
+
+    text: str  # As the user wrote it.
+    source: Path | Module | Function
+    attribute: str | None  # None for a function given as an object, and for a whole file.
 
 
 Source = Path | Module | Script | Function
@@ -117,7 +138,7 @@ def gather(
 
 
 def _refuse_options_of_a_function(options: Options) -> None:
-    if options != Options(device=options.device):
+    if options != Options(device=options.device, strict=options.strict):
         raise UsageError("a script makes its own calls: spec, args, where, mutates and backward do not apply to it")
 
 
@@ -125,7 +146,7 @@ def _script(script: Script, options: Options) -> Request:
     if not os.path.isfile(script.path):
         raise UsageError(f"there is no script {script.path}")
     source = replace(script, path=script.path.absolute())
-    return Request(str(script.path), (source,), None, Options(device=options.device))
+    return Request(str(script.path), (source,), None, Options(device=options.device, strict=options.strict))
 
 
 def _request(target: Target, folder: Path, options: Options) -> Request:
@@ -152,6 +173,23 @@ def _request(target: Target, folder: Path, options: Options) -> Request:
     if separator:
         raise UsageError(f"{path} is a folder; a function is named as file.py::function")
     return Request(text, tuple(file for file in _python_files(path.absolute()) if _may_mark(file)), None, options)
+
+
+def referent(reference: Target, folder: Path) -> Referent:
+    if isinstance(reference, str | os.PathLike) and os.path.isdir(folder / reference):
+        raise UsageError(f"the reference {reference} is a folder; name a file, or a function as file.py::function")
+    try:
+        request = _request(reference, folder, Options())
+    except UsageError as error:
+        raise UsageError(f"the reference: {error}") from None
+    (source,) = request.sources
+    assert not isinstance(source, Script)
+    return Referent(request.text, source, request.attribute)
+
+
+def torch_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    """Of `--allow-torch`."""
+    return tuple(name.strip() for text in strings(names, "`allow_torch`") for name in text.split(",") if name.strip())
 
 
 def _is_dotted(name: str) -> bool:
@@ -216,7 +254,7 @@ def _read_tables(file: Path) -> dict[str, Any]:
 def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> Request:
     if not isinstance(table, dict):
         raise UsageError('each target is one table: a line [name], then target = "file.py::function"')
-    known = (*_TEXT_KEYS, *_LIST_KEYS, "backward")
+    known = (*_TEXT_KEYS, *_LIST_KEYS, *_FLAG_KEYS, "allow_torch")
     for key, value in table.items():
         if key not in known and isinstance(value, dict):
             raise UsageError(f"unknown key {key!r}; a table name that has a dot needs quotes")
@@ -224,18 +262,21 @@ def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> 
             raise UsageError(f"unknown key {key!r}" + (suggestion(key, known) or f"; the keys are {', '.join(known)}"))
         if key in _TEXT_KEYS and not isinstance(value, str):
             raise UsageError(f"`{key}` must be a string, not {value!r}")
-        if key == "backward" and not isinstance(value, bool):
-            raise UsageError(f"`backward` must be true or false, not {value!r}")
+        if key in _FLAG_KEYS and not isinstance(value, bool):
+            raise UsageError(f"`{key}` must be true or false, not {value!r}")
     if "target" not in table and "script" not in table:
         raise UsageError("`target` is missing")
     if "target" in table and not table.keys().isdisjoint({"script", "script_args"}):
         raise UsageError("a table has either a `target` or a `script`, with its `script_args`")
-    if verifying and ("script" in table or table.get("backward")):
-        raise UsageError("`script` and `backward` are for analyze: a spec describes one forward call")
-    if verifying and "reference" in table:
-        raise UsageError("verify needs a `spec`, and cannot compare with a `reference`; analyze needs neither")
+    if verifying and "script" in table:
+        raise UsageError("`script` is for analyze: a spec describes one call")
     args, where, mutates, argv = (strings(table.get(key, ()), f"`{key}`") for key in _LIST_KEYS)
     options = Options(table.get("spec"), args, where, mutates, table.get("backward", False), table.get("device"))
+    options = replace(options, strict=table.get("strict", False), eval=table.get("eval", False))
+    if verifying and "reference" in table:
+        options = replace(options, reference=referent(table["reference"], folder))
+    if verifying and "allow_torch" in table:
+        options = replace(options, allow_torch=torch_names(table["allow_torch"]))
     options.check()
     if "script" in table:
         _refuse_options_of_a_function(options)

@@ -56,8 +56,9 @@ def run(
     devices = [request.options.device or _DEFAULT_DEVICE for request in requests for _ in request.sources]
     for device in (device for device in devices if device not in frontends.DEVICES):
         raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
+    references = [request.options.reference.source for request in requests if request.options.reference]
     # A target that we import stays out of this process: it was imported for a stand-in device.
-    forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, sources))
+    forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, [*sources, *references]))
     context = Context(sources, devices, Store(Path.cwd()), cached, verifying, timeout, forked)
     warm_up()
     with Pool(context, jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
@@ -102,12 +103,13 @@ def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list
             outcome = _received(answer, context, label if len(request.sources) == 1 else _place(source, context))
             if isinstance(outcome.value, Verdict):
                 name = request.attribute or (request.text if callable(source) else _place(source, context))
-                found.append(_Row(name, request.options.spec, number, outcome.value, outcome.seconds))
+                compared = request.options.reference.text if request.options.reference else request.options.spec
+                found.append(_Row(name, compared, number, outcome.value, outcome.seconds))
                 continue
             assert isinstance(outcome.value, list)
             for position, job in enumerate(outcome.value):
                 spent = 0.0 if position else outcome.seconds  # A file's import counts once.
-                found.append(_Row(job.attribute or request.text, job.spec and job.spec.id, number, job, spent))
+                found.append(_Row(job.attribute or request.text, job.compared_with, number, job, spent))
         if not found:
             raise UsageError(
                 f"{label}: no function is marked @formalera.implements or @formalera.shapes; "
@@ -115,7 +117,7 @@ def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list
             )
         if context.verifying and all(isinstance(row.work, Job) and row.spec is None for row in found):
             raise UsageError(
-                f"{label}: verify needs a spec: give --spec ID, or mark the function with @formalera.implements. "
+                f"{label}: verify needs a spec: give --spec ID or --reference FILE, or mark the function with @formalera.implements. "
                 "`formalera spec list` shows the ids; `formalera analyze` needs none"
             )
         if request.name is not None:
@@ -137,7 +139,7 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
             outcome = _received(next(answers), context, row.kernel)
             assert isinstance(outcome.value, Verdict)
             sizes = show(row.work.call.signature.domain) if row.work.call.signature.sizes else ""
-            verdict = replace(outcome.value, domain=outcome.value.domain or sizes)
+            verdict = replace(outcome.value, domain=sizes and (outcome.value.domain or sizes))
             invocation = _invocation(context.sources[row.source], row.work) if verdict.faults else None
             row = replace(row, work=verdict, seconds=row.seconds + outcome.seconds, invocation=invocation)
             warnings += outcome.warnings
@@ -158,7 +160,7 @@ def _invocation(source: Source, job: Job) -> Invocation | None:
         return None
     outputs = tuple(output.name for output in job.spec.outputs) if job.spec else ()
     invocation = Invocation(
-        os.path.abspath(file), module, attribute, job.call.signature, job.call.keywords, outputs, job.backward
+        os.path.abspath(file), module, attribute, job.call.signature, job.call.keywords, outputs, job.options.backward
     )
     try:
         serial.dumps(invocation)

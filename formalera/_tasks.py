@@ -7,9 +7,9 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Call, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Generic, TypeVar
@@ -21,12 +21,16 @@ from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
 from formalera._recorded import recorded_script
-from formalera._requests import Function, Module, Options, Script, Source
+from formalera._requests import Function, Module, Options, Referent, Script, Source
 from formalera._store import Store, StoreError
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.primitives import Location
+from formalera.domains.terms import FALSE
 from formalera.engine import verifier
 from formalera.engine.errors import Unsupported
+from formalera.engine.plan import Trace
+from formalera.engine.signature import Signature
+from formalera.engine.spec import Spec
 from formalera.engine.verdict import Verdict
 
 T = TypeVar("T")
@@ -123,7 +127,11 @@ def _surroundings(source: Source) -> Iterator[None]:
 def find(context: Context, source: Source, attribute: str | None, options: Options) -> list[Job]:
     if isinstance(source, Script):
         launches = recorded_script(source.path, source.argv, context.device)
-        return [Job(launch.name, Call(launch.signature, ()), None, recorded=launch.trace) for launch in launches]
+        return [
+            Job(launch.name, Call(launch.signature, ()), None, options, recorded=launch.trace) for launch in launches
+        ]
+    if options.reference:
+        _reference(context, options.reference)  # So that a slip in its name is found before any verdict.
     if callable(source) or attribute is not None:
         return jobs_for(_function(context, source, attribute), attribute, options)
     jobs = []
@@ -136,15 +144,36 @@ def find(context: Context, source: Source, attribute: str | None, options: Optio
 
 
 def decide(context: Context, source: Source, job: Job) -> Verdict:
-    if context.verifying and job.spec is None:
+    if context.verifying and job.compared_with is None:
         return unknown("verify needs a spec: mark the function with @formalera.implements, or run analyze")
-    signature, spec = job.call.signature, job.spec if context.verifying else None
+    signature, spec, options = job.call.signature, job.spec if context.verifying else None, job.options
+    if spec and options.backward:
+        raise UsageError("--backward needs a --reference: a spec describes one forward call")
+    uncovered = FALSE
+    if options.reference:
+        reference = like(_reference(context, options.reference), signature)
+        lowered = frontends.lower(reference, signature, options.reference.text, context.device)
+        spec, uncovered = lowered.spec, lowered.uncovered
     if isinstance(source, Script):
         assert job.recorded is not None
         trace = job.recorded
     else:
         function = job.call.positional(_function(context, source, job.attribute))
-        trace = frontends.trace(function, signature, job.backward, context.device)
+        trace = frontends.trace(function, signature, options.backward, context.device)
+    assert uncovered is FALSE
+    verdict = _judged(context, trace, signature, spec)
+    if options.strict and verdict.result == "PASSED" and verdict.assumptions:
+        reason = f"--strict allows no assumption, and the proof needs: {'; '.join(verdict.assumptions)}"
+        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
+    return verdict
+
+
+def _reference(context: Context, referent: Referent) -> Function:
+    with _surroundings(referent.source):
+        return _function(context, referent.source, referent.attribute or "reference")
+
+
+def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
     key = verdict_key(trace, signature, spec) if context.cached else None
     with _despite_the_store(context):
         if key and (known := context.store.verdict(key)):

@@ -89,7 +89,7 @@ def _cells(result: Result) -> tuple[str, ...]:
     ids = [finding.id for finding in result.findings if finding.id]
     listed = f"{ids[0]} +{len(ids) - 1}" if len(ids) > 1 else "".join(ids)
     configs = f"{result.configs.passed}/{result.configs.total}"
-    node = (result.spec or "").partition(":")[2]
+    node = (result.spec or "").rpartition(":")[2]
     return result.kernel, node, configs, result.result, result.level or listed, f"{result.seconds:.1f}s"
 
 

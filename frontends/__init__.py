@@ -2,6 +2,7 @@
 
 from formalera.frontends.loading import import_module, load_module
 from formalera.frontends.profiles import DEVICES
+from formalera.frontends.references import Reference, lower
 from formalera.frontends.tracing import trace, warm_up
 
-__all__ = ["DEVICES", "import_module", "load_module", "trace", "warm_up"]
+__all__ = ["DEVICES", "Reference", "import_module", "load_module", "lower", "trace", "warm_up"]

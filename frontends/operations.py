@@ -22,12 +22,12 @@ from formalera.frontends.recording import Recording, describing, here, refuse
 from formalera.frontends.symbolic import pinned
 
 _META = torch.device("meta")
-_ANSWERS = {"device": DEVICE, "is_cuda": True, "is_meta": False, "get_device": 0}
-_READS_VALUES = frozenset(
+ANSWERS = {"device": DEVICE, "is_cuda": True, "is_meta": False, "get_device": 0}
+READS_VALUES = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero", "_local_scalar_dense", "nonzero"}
     | {"__bool__", "__int__", "__float__", "__index__", "__array__", "__repr__", "__format__", "__contains__"}
 )
-_ESCAPES = frozenset(
+ESCAPES = frozenset(
     {"untyped_storage", "storage", "_typed_storage", "__dlpack__", "__cuda_array_interface__", "const_data_ptr"}
     | {"__deepcopy__", "__reduce_ex__", "backward"}
 )
@@ -77,19 +77,19 @@ class AsCuda(TorchFunctionMode):
                 return body(*args, **kwargs)
         with self._recording.running(host_code=False):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-                if name in _ANSWERS:
-                    return _ANSWERS[name]
+                if name in ANSWERS:
+                    return ANSWERS[name]
                 if name == "data_ptr":
                     return self._memory.address(args[0])
-                if name in _READS_VALUES:
+                if name in READS_VALUES:
                     read = self._readings.answer(name, args, self._recording) if self._readings else None
                     return refuse(f"{UNREAD} (`{name}`) is not modelled") if read is None else read
-                if name in _ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
+                if name in ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
                     refuse(f"`{name}` of a tensor is not modelled")
                 if not kwargs and (answer := shapes.shortcut(name, *args)) is not None:
                     return answer
             steps = len(self._recording.steps)
-            result = self._call(name, *_on_stand_in(name, func, args, kwargs))
+            result = self._call(name, *on_stand_in(name, func, args, kwargs))
             if torch.is_autocast_enabled("cuda") and any(
                 isinstance(step, Compute) and step.arithmetic for step in self._recording.steps[steps:]
             ):
@@ -119,7 +119,7 @@ class AsCuda(TorchFunctionMode):
         return result
 
 
-def _on_stand_in(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def on_stand_in(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The same call, with the stand-in wherever it names the GPU."""
     if "device" in kwargs:
         kwargs["device"] = _placed(kwargs["device"])
@@ -188,7 +188,7 @@ class Writes(TorchDispatchMode):
             return result
 
     def _on_device(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name in _READS_VALUES or name in _MOVES_STORAGE or func.namespace not in ("aten", "prims"):
+        if name in READS_VALUES or name in _MOVES_STORAGE or func.namespace not in ("aten", "prims"):
             refuse(f"{func} is not modelled")
         if func.is_view or torch.Tag.inplace_view in func.tags:
             result = shapes.run(func, args, kwargs)

@@ -39,7 +39,7 @@ from formalera.frontends.regions import Cover
 from formalera.frontends.state import State
 from formalera.frontends.symbolic import number_for
 
-_ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
+ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 
 
 def trace(
@@ -49,11 +49,11 @@ def trace(
 
     With `backward` they go on through the backward pass, and the inputs' gradients are further outputs.
     """
-    with _ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), _uncompiled():
+    with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled():
         return Cover(signature, _Tracer(function, signature, backward).plan).run()
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
+def uncompiled() -> AbstractContextManager[Any]:
     """Makes `torch.compile` run the function as written."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
@@ -145,7 +145,7 @@ class _Tracer:
                 stack.enter_context(Writes(recording, memory))
                 stack.enter_context(AsCuda(recording, memory, readings))
                 stack.enter_context(substitutions.installed())
-                results = [*_returned(self._function(*arguments))]
+                results = [*returned(self._function(*arguments))]
                 if self._backward:
                     results += gradients.backward(results, leaves, recording, memory, self._definition())
             outputs = [*map(memory.view, results)]
@@ -202,12 +202,12 @@ def _constants(kernel: Kernel) -> str:
     return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
 
 
-def _returned(result: Any) -> Iterator[torch.Tensor]:
+def returned(result: Any) -> Iterator[torch.Tensor]:
     if dataclasses.is_dataclass(result):
         result = [getattr(result, field.name) for field in dataclasses.fields(result)]
     if isinstance(result, list | tuple | Mapping):
         for item in result.values() if isinstance(result, Mapping) else result:
-            yield from _returned(item)
+            yield from returned(item)
     elif isinstance(result, torch.Tensor):
         yield result
 

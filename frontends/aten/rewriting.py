@@ -1,0 +1,45 @@
+"""The last touches to a formula, which depend on who reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from formalera.domains.terms import ZERO, Sort, Term, reals
+from formalera.domains.terms.core import BINDERS, node, rebind, rebuild, unbind
+
+
+def shift(value: Term) -> Term:
+    """Marks a value that cancels over the reals, and is there to keep floats in range."""
+    return node("shift", Sort.REAL, (value,))
+
+
+def _rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
+    """Innermost first. Each binder is bound again, since its height may change."""
+    done: dict[Term, Term] = {}
+
+    def visit(term: Term) -> Term:
+        if op in term.ops and term not in done:
+            if term.op in BINDERS:
+                variables, where, body = unbind(term)
+                done[term] = rebind(term, variables, visit(where), visit(body))
+            else:
+                rebuilt = rebuild(term, [*map(visit, term.args)])
+                done[term] = rewrite(rebuilt) if rebuilt.op == op else rebuilt
+        return done.get(term, term)
+
+    return visit(root)
+
+
+def plain(formula: Term) -> Term:
+    """As the mathematical definition."""
+    return _rewritten(formula, "shift", lambda marked: ZERO)
+
+
+def stable(formula: Term) -> Term:
+    """As torch computes it."""
+    return _rewritten(formula, "shift", lambda marked: marked.args[0])
+
+
+def on_machine(formula: Term) -> Term:
+    """As a step of the function under test, whose comparisons see rounded operands."""
+    return _rewritten(stable(formula), "compare", lambda t: reals.compare(t.data[0], *t.args, on_machine=True))

@@ -1,0 +1,127 @@
+"""Runs torch on formulas. Composite operators are taken whole where they have a rule, so that no branch of torch's
+on a layout or on a size of 1 splits the domain.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from formalera.domains.terms import FALSE, all_of, equal
+from formalera.frontends.aten import RULES, name_of
+from formalera.frontends.aten.arrays import Array, NoFormula, require
+from formalera.frontends.aten.views import MAY_COPY, Lens
+from formalera.frontends.memory import DTYPES
+from formalera.frontends.operations import ANSWERS, ESCAPES, READS_VALUES, on_stand_in, python_body
+from formalera.frontends.recording import Recording, refuse
+from formalera.frontends.references.values import Values, stand_in
+
+_ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
+_UPDATED_UNDECLARED = ("running_mean", "running_var")
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if not self._recording.in_host_code:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and python_body(func, args, kwargs):
+            refuse(f"the custom operator {func} is not modelled")
+        with self._recording.running(host_code=False):
+            if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+                if name in ANSWERS:
+                    return ANSWERS[name]
+                if name in READS_VALUES | ESCAPES | _ABOUT_LAYOUT:
+                    refuse(f"`{name}` of a tensor is not modelled")
+                if name == "contiguous":  # torch would answer from the stand-in's strides.
+                    return torch.ops.aten.contiguous(args[0]) if torch.is_inference_mode_enabled() else args[0].clone()
+            if torch.is_autocast_enabled("cuda"):
+                refuse("torch arithmetic under autocast is not modelled")
+            if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
+                kwargs["device"] = "cuda"
+            func, args, kwargs = on_stand_in(name, func, args, kwargs)
+            return func(*args, **kwargs)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, recording: Recording, values: Values) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recording, self._values = recording, values
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
+            detail = ""
+            if name_of(func) == "lift_fresh":
+                return args[0]
+            if func.namespace == "aten" and name_of(func) in RULES:
+                try:
+                    return self._by_rule(func, args, kwargs)
+                except NoFormula as error:
+                    detail = f" {error}".rstrip()
+            elif torch.Tag.nondeterministic_seeded not in func.tags:
+                with self:
+                    result = self._decomposed(func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            refuse(f"{func.overloadpacket}{detail} is not modelled")
+
+    def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """By torch's own definition in other operators."""
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            return func.decompose(*args, **kwargs)
+        return decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented
+
+    def _lowered(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._values.of(value).read()
+        if isinstance(value, torch.dtype):
+            return DTYPES.get(value) or refuse(f"{value} is not modelled")
+        return [*map(self._lowered, value)] if isinstance(value, list | tuple) else value
+
+    def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        schema, name = func._schema, name_of(func)
+        given = {**dict(zip((p.name for p in schema.arguments), args, strict=False)), **kwargs}
+        out = given.pop("out", None)
+        result = RULES[name](schema, {key: self._lowered(value) for key, value in given.items()})
+        if given.get("training") or given.get("use_input_stats"):
+            for statistic in filter(torch.is_tensor, map(given.get, _UPDATED_UNDECLARED)):
+                self._values.of(
+                    statistic
+                ).cell.contents = "reading running statistics after their update is not modelled"
+        if out is None and not schema.is_mutable:
+            return self._tensors(result, args[0], name in MAY_COPY)
+        target = args[0] if out is None else out
+        if not target.is_meta:
+            raise NoFormula("on a constant")
+        if isinstance(result, Lens):
+            value, shaped = self._values.of(target).viewed(result), stand_in(result.sizes, target.dtype)
+            return self._values.hold(target.set_(shaped.untyped_storage(), 0, shaped.shape, shaped.stride()), value)
+        held = self._values.of(target)
+        sizes = held.read().sizes
+        fits = len(sizes) == result.rank
+        require(all_of(map(equal, sizes, result.sizes)) if fits else FALSE, "the result does not fit")
+        held.write(result.to(DTYPES[target.dtype]))
+        return target
+
+    def _tensors(self, result: Any, first: Any, may_copy: bool) -> Any:
+        if isinstance(result, Array):
+            return self._values.tensor(result)
+        if isinstance(result, Lens):
+            value = self._values.of(first)
+            viewed = value.viewed_or_copied(result) if may_copy else value.viewed(result)
+            return self._values.hold(stand_in(result.sizes, first.dtype), viewed)
+        return result and type(result)(self._tensors(part, first, may_copy) for part in result)

@@ -1,0 +1,89 @@
+"""What each tensor of a reference holds. The tensors themselves are stand-ins that carry only a shape and a dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from formalera.domains.terms import ONE, Term
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.frontends.aten.arrays import Array, NoFormula, table
+from formalera.frontends.aten.views import Lens
+from formalera.frontends.guards import GUARDS
+from formalera.frontends.memory import TORCH_DTYPES, strided
+from formalera.frontends.recording import refuse
+
+
+@dataclass(eq=False)
+class Cell:
+    """The memory that a tensor and its views share."""
+
+    contents: Array | str  # Or why they are not known.
+    kin: list[Cell] = field(default_factory=list)  # Those that may be the same memory, as the strides decide.
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    cell: Cell
+    lenses: tuple[Lens, ...] = ()
+
+    def _along(self) -> list[Array]:
+        if isinstance(self.cell.contents, str):
+            refuse(self.cell.contents)
+        arrays = [self.cell.contents]
+        for lens in self.lenses:
+            arrays.append(lens.read(arrays[-1]))
+        return arrays
+
+    def read(self) -> Array:
+        return self._along()[-1]
+
+    def write(self, array: Array) -> None:
+        for lens, outer in reversed(list(zip(self.lenses, self._along(), strict=False))):
+            array = lens.write(outer, array)
+        for cell in self.cell.kin:
+            cell.contents = "reading a tensor after a write to what may or may not be a view of it is not modelled"
+        self.cell.contents = array
+
+    def viewed(self, lens: Lens) -> Value:
+        return Value(self.cell, (*self.lenses, lens))
+
+    def viewed_or_copied(self, lens: Lens) -> Value:
+        self.cell.kin = self.cell.kin or [self.cell]
+        self.cell.kin.append(Cell(lens.read(self.read()), self.cell.kin))
+        return Value(self.cell.kin[-1])
+
+
+class Values:
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[Value, torch.UntypedStorage]] = {}  # The storage keeps its key from being reused.
+
+    def of(self, tensor: torch.Tensor) -> Value:
+        if (key := tensor.untyped_storage()._cdata) in self._held:
+            return self._held[key][0]
+        try:
+            if not tensor.is_meta:
+                return Value(Cell(table(tensor)))
+        except NoFormula:
+            pass
+        refuse("a tensor that is neither an argument, nor made in this call, nor a small constant is not modelled")
+
+    def hold(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        self._held[tensor.untyped_storage()._cdata] = value, tensor.untyped_storage()
+        return tensor
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        return self.hold(stand_in(array.sizes, TORCH_DTYPES[array.dtype]), Value(Cell(array)))
+
+
+def stand_in(sizes: Sequence[Term], dtype: Any) -> torch.Tensor:
+    """What torch asks about the sizes as it makes one bears on no value."""
+    guards = GUARDS.get()
+    assert guards is not None
+    before = dict(guards.conditions), set(guards.pinned)
+    tensor = strided(sizes, [multiply_out([ONE, *sizes[d + 1 :]]) for d in range(len(sizes))], dtype)
+    guards.conditions, guards.pinned = before
+    return tensor
