@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import permutations, product
+from math import prod
 
+from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Block, Op, Primitive, statements
 from formalera.domains.terms import TRUE, Term, any_of, reals
@@ -18,12 +20,13 @@ from formalera.engine.interpreter.symbolic import overtakes, run_launch
 from formalera.engine.interpreter.torch_steps import run_compute
 from formalera.engine.lowering import lower
 from formalera.engine.memory import Blur, Memory, Piece, generic_element
-from formalera.engine.plan import Argument, Compute, Launch, Plan, Variant, View
+from formalera.engine.plan import Argument, Compute, Launch, Plan, Variant, View, identical
 from formalera.engine.replay import Stage
 from formalera.engine.signature import Signature
 from formalera.engine.witnesses.scene import Setting
 
 _MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
+_MAX_LABELS = 1 << 16  # Choices of configs that share one of those paths.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +42,16 @@ class Analysis:
     suspicions: tuple[Suspicion, ...] = ()
     assumptions: tuple[str, ...] = ()
     stopped: Doubt | None = None  # Why it did not reach the end of the Plan.
+    choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that run just as the chosen one does.
 
     @property
     def label(self) -> str:
         return "; ".join(stage.variant.label for stage in self.stages if stage.variant and stage.variant.label)
+
+    @property
+    def labels(self) -> list[str]:
+        """Of every choice of configs that this stands for."""
+        return ["; ".join(filter(None, choice)) for choice in product(*self.choices)]
 
     @property
     def setting(self) -> Setting:
@@ -83,6 +92,7 @@ def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis
     if stage.variant is not None and not any(suspicion.kind == "UNSAFE" for suspicion in stray):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
         state = state.noting(check_races(facts, index, accesses, pieces, barriers))
+    memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
     for piece in pieces.values():
         memory = memory.with_layer(piece)
     # Layers stack in the order of the text, which a loop can reverse.
@@ -117,6 +127,18 @@ def _buffers_in(argument: Argument) -> Iterator[str]:
         yield from _buffers_in(part)
 
 
+def _distinct(launch: Launch) -> list[tuple[Variant, tuple[str, ...]]]:
+    """Configs that differ only in what no analysis sees, such as `num_warps`, share one."""
+    groups: list[list[Variant]] = []
+    for variant in launch.variants:
+        alike = (group for group in groups if identical(replace(group[0], label=variant.label), variant))
+        if group := next(alike, None):
+            group.append(variant)
+        else:
+            groups.append([variant])
+    return [(group[0], tuple(dict.fromkeys(variant.label for variant in group))) for group in groups]
+
+
 def _after_trials(state: Analysis, launch: Launch) -> Analysis:
     """The tuner may have run every config on these very buffers, so what any of them writes is spoilt."""
     memory, index = state.memory, len(state.stages)
@@ -128,7 +150,7 @@ def _after_trials(state: Analysis, launch: Launch) -> Analysis:
     # An input that may not change is reported as such if it does.
     exposed -= memory.inputs - state.signature.mutable
     spoilt: dict[str, list[Term]] = {}
-    for variant in launch.variants if exposed else ():
+    for variant, _ in _distinct(launch) if exposed else ():
         for case, program in _lowered(state, launch, variant):
             events = run_launch(program, variant.grid, case.facts, memory, index)
             for write, piece in _pieces(case, events).items():
@@ -156,14 +178,15 @@ def _step(state: Analysis, step: Launch | Compute) -> Iterator[Analysis]:
         yield _advance(state.noting(listed), Stage(step), run_compute(step, state.facts, state.memory, index))
         return
     tuned = None if len(step.variants) > 1 else state
-    for variant in step.variants:
+    for variant, labels in _distinct(step):
+        choices = (*state.choices, labels)
         try:
             tuned = tuned or _after_trials(state, step)
-            for case, program in _lowered(tuned, step, variant):
+            for case, program in _lowered(replace(tuned, choices=choices), step, variant):
                 events = run_launch(program, variant.grid, case.facts, case.memory, index)
                 yield _advance(case, Stage(step, variant, program), events)
         except Unsupported as error:
-            yield _stopped(state, Stage(step, variant), error)
+            yield _stopped(replace(state, choices=choices), Stage(step, variant), error)
 
 
 def analyses(plan: Plan, signature: Signature) -> Iterator[Analysis]:
@@ -180,7 +203,7 @@ def analyses(plan: Plan, signature: Signature) -> Iterator[Analysis]:
                 yield from explore(successor)
 
     for count, analysis in enumerate(explore(start)):
-        yield analysis
-        if count == _MAX_PATHS:
+        if count > _MAX_PATHS or prod(map(len, analysis.choices)) > _MAX_LABELS:
             yield replace(start, stopped=Doubt(f"more than {_MAX_PATHS} combinations of configs and sizes", None))
             return
+        yield analysis

@@ -6,7 +6,7 @@ Sizes, offsets and scalar arguments are terms over the signature's sizes.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Literal
 
 from formalera.domains.dtypes import DType
@@ -139,6 +139,19 @@ class Plan:
     # If it halts at reading a tensor's values: the whole call, for each way that its tests may go. The region
     # of each bounds the variables that stand for the integers it read.
     paths: tuple[Plan, ...] = ()
+
+
+def identical(a: object, b: object) -> bool:
+    """For parts of Plans. Stricter than ==: a kernel can tell 1 from 1.0 and from True."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(identical, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return identical(tuple(a.items()), tuple(b.items()))
+    if is_dataclass(a):
+        return all(identical(getattr(a, part.name), getattr(b, part.name)) for part in fields(a))
+    return repr(a) == repr(b) if isinstance(a, float) else a == b
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from formalera.domains.budget import OutOfTime, deep_recursion
@@ -20,7 +20,7 @@ from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.ledger import Ledger
 from formalera.engine.paths import along_paths
-from formalera.engine.plan import Launch, Plan, Trace
+from formalera.engine.plan import Launch, Plan, Trace, identical
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
 from formalera.engine.verdict import Draw, Fault, Verdict, Witness
@@ -32,25 +32,12 @@ _MAX_MISSES = 12  # Searches for one fault that may find nothing, before the res
 NO_ALIASING = "the inputs do not alias one another"
 
 
-def _identical(a: object, b: object) -> bool:
-    """Stricter than ==: a kernel can tell 1 from 1.0 and from True."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_identical, a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return _identical(tuple(a.items()), tuple(b.items()))
-    if is_dataclass(a):
-        return all(_identical(getattr(a, part.name), getattr(b, part.name)) for part in fields(a))
-    return repr(a) == repr(b) if isinstance(a, float) else a == b
-
-
 def _shared(plans: Iterable[Plan]) -> list[Plan]:
     """Regions with the same steps share one proof."""
     merged: list[Plan] = []
     for plan in plans:
         for position, other in enumerate(merged):
-            if not plan.halt and _identical(replace(other, region=plan.region, example=plan.example), plan):
+            if not plan.halt and identical(replace(other, region=plan.region, example=plan.example), plan):
                 merged[position] = replace(other, region=other.region | plan.region)
                 break
         else:
@@ -64,6 +51,7 @@ class _Case:
 
     leads: list[Lead] = field(default_factory=list)
     found: dict[str, tuple[Lead, Evidence]] = field(default_factory=dict)  # The least, by config.
+    configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
     misses: int = 0
 
     def pursue(self, lead: Lead) -> bool:
@@ -84,7 +72,7 @@ class _Case:
         suspicion, witnesses = lead.suspicion, (_witness("minimal", lead, minimal),)
         suspect = minimal.seen.suspect or suspicion.location
         fault = Fault(
-            suspicion.kind, suspicion.message, suspect, witnesses, configs=tuple(self.found), notes=suspicion.notes
+            suspicion.kind, suspicion.message, suspect, witnesses, configs=tuple(self.configs), notes=suspicion.notes
         )
         if suspicion.kind == "CONTRACT":
             return fault
@@ -128,6 +116,7 @@ class _Judgement:
         for suspicion in suspicions:
             lead = Lead(suspicion, analysis.setting, suspicion.condition & analysis.facts.condition, analysis.label)
             if self.cases.setdefault(suspicion.key, _Case()).pursue(lead):
+                self.cases[suspicion.key].configs.update(dict.fromkeys(analysis.labels))
                 confirmed = True
             else:
                 self.doubts.append(suspicion.doubt)
@@ -149,7 +138,8 @@ class _Judgement:
                 self._pursue(analysis, [s for s in found if s.about_values])
         if self.spec is None:
             self.ledger.enter(analysis)
-        self.passes[analysis.label] = self.passes.get(analysis.label, True) and not (stopped or analysis.suspicions)
+        for label in analysis.labels:
+            self.passes[label] = self.passes.get(label, True) and not (stopped or analysis.suspicions)
         self.assumptions.update(dict.fromkeys(analysis.assumptions))
         if len(analysis.memory.inputs) > 1 and not analysis.memory.inputs.isdisjoint(analysis.memory.layers):
             self.assumptions[NO_ALIASING] = None
