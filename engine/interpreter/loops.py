@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from formalera.domains.induction import ClosedForm, Iterations, System, Variable
 from formalera.domains.normal.definedness import taint
 from formalera.domains.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.symbolic import in_tile, lane_variables, lanes, sort_of
@@ -14,7 +15,7 @@ from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
 from formalera.engine.errors import Unsupported
 from formalera.engine.interpreter.events import Access, Control, Event, Obligation
-from formalera.engine.interpreter.recurrences import ClosedForm, Iterations, Recurrence, closed_form
+from formalera.engine.interpreter.recurrences import Recurrence, closed_form
 
 if TYPE_CHECKING:
     from formalera.engine.interpreter.symbolic import Run
@@ -54,6 +55,8 @@ def _terms_of(event: Event) -> tuple[Term, ...]:
             return (event.where, event.term)
         case Obligation():
             return (event.where, event.claim)
+        case System():
+            return tuple(term for variable in event.variables for term in (variable.initial, variable.next))
     return (event.site.path,)
 
 
@@ -67,9 +70,33 @@ class Summary:
         self.solved: dict[Carried, ClosedForm] = {}
         self.tainted: dict[Carried, Term] = {}  # For each variable that has no closed form.
 
-    def cause(self, variable: Carried) -> reals.Cause:
+    def cause(self, variable: Carried, *, final: bool = False) -> reals.Cause:
         reason = f"no closed form was found for `{variable.name}`, which this loop carries"
-        return reals.Cause(reals.UNMODELLED, reason, self.loop.location, (self.run.stage, variable.current.number))
+        register = variable.final if final else variable.current
+        return reals.Cause(reals.UNMODELLED, reason, self.loop.location, (self.run.stage, register.number))
+
+    def final_value(self, variable: Carried, everything: Iterations) -> Term:
+        if variable not in self.tainted:
+            return self.value_after(variable, everything)
+        indices = (*self.run.scope, *lanes(variable.final.shape))
+        return self.run.unknown(self.cause(variable, final=True), variable.current, indices, self.tainted[variable])
+
+    def system(self, everything: Iterations, steps: Mapping[Carried, Term]) -> System:
+        """What is left unsolved here is solved if an output needs it, when the spec can say what literals mean."""
+        variables = tuple(
+            Variable(
+                sort_of(v.current),
+                lanes(v.current.shape),
+                in_tile(v.current.shape),
+                self.cause(v),
+                self.cause(v, final=True),
+                self.run.values[v.initial],
+                step,
+                self.solved.get(v),
+            )
+            for v, step in steps.items()
+        )
+        return System("loop", self.run.facts, self.run.scope, self.counter, everything, variables)
 
     def value_after(self, variable: Carried, done: Iterations) -> Term:
         if variable in self.solved:
@@ -120,7 +147,9 @@ class Summary:
         j = var(f"{self.counter.data}.any")
         entering = []
         for variable in unsolved:
-            fresh_taint = replace(taint(values[variable.next]), {t: ZERO for t in uses if t.args[0] is FALSE})
+            whole = taint(values[variable.next])  # Its binders rename the lanes, so `uses` need not occur in it.
+            own = (t for t in subterms(whole, "unknown") if t.data in causes and t.args[0] is FALSE)
+            fresh_taint = replace(whole, dict.fromkeys(own, ZERO))
             shape, later = variable.current.shape, substitute(fresh_taint, {self.counter: j})
             enters = taint(values[variable.initial]) | exists([j], everything.contains(j) & later)
             alike = own_lane and all(other.current.shape == shape for other in unsolved)
@@ -129,7 +158,7 @@ class Summary:
 
     def summarise(self, everything: Iterations) -> None:
         """Leaves the events of a generic iteration in the run, and the final values."""
-        run, start = self.run, len(self.run.events)
+        run, start, steps = self.run, len(self.run.events), dict[Carried, Term]()
         with run.inside(everything.contains(self.counter), self.counter):
             if isinstance(self.loop, Loop):
                 self.solve_counters()
@@ -138,6 +167,7 @@ class Summary:
                 del run.events[start:]
                 self.enter()
                 run.block(self.body)
+                steps = steps or {variable: run.values[variable.next] for variable in self.unsolved()}
                 if not placeholders:
                     break
                 if not self.solve(self.unsolved()):
@@ -150,7 +180,9 @@ class Summary:
             else:
                 run.values.update({variable.final: run.values[variable.initial] for variable in self.loop.carried})
                 return
-        run.values.update({variable.final: self.value_after(variable, everything) for variable in self.loop.carried})
+        if self.tainted:
+            run.events.append(self.system(everything, steps))
+        run.values.update({variable.final: self.final_value(variable, everything) for variable in self.loop.carried})
 
 
 def counted_loop(run: Run, loop: Loop) -> None:
