@@ -21,6 +21,11 @@ class Output:
     # The same value as torch computes it in floats, where that differs: a softmax first subtracts its maximum.
     stable: Term | None = None
 
+    @property
+    def evaluated(self) -> Term:
+        """The formula to compute with."""
+        return self.formula if self.stable is None else self.stable
+
 
 @dataclass(frozen=True, slots=True)
 class Spec:

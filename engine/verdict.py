@@ -73,6 +73,7 @@ class Witness:
     config: str = ""
     programs: tuple[tuple[int, int, int], ...] = ()  # The one that shows it, then any that it races with.
     picture: Picture | None = None
+    extreme: bool = False  # Whether it needs values that a test with random inputs would not draw.
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,3 +115,4 @@ class Verdict:
     assumptions: tuple[str, ...] = ()
     accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
     undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.
+    rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.

@@ -6,29 +6,28 @@ Everything else is UNKNOWN.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from formalera.domains.budget import OutOfTime, deep_recursion
+from formalera.domains.budget import OutOfTime, deadline, deep_recursion
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, any_of
 from formalera.domains.terms.printing import show
 from formalera.engine.analysis import Analysis
+from formalera.engine.checks import precision
 from formalera.engine.checks.contract import check_results
+from formalera.engine.checks.probe import Probe
 from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.ledger import Ledger
 from formalera.engine.paths import along_paths
 from formalera.engine.plan import Launch, Plan, Trace, identical
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
-from formalera.engine.verdict import Draw, Fault, Verdict, Witness
-from formalera.engine.witnesses import extent
-from formalera.engine.witnesses.picture import picture, programs_of
+from formalera.engine.verdict import Verdict
+from formalera.engine.witnesses.cases import Case
 from formalera.engine.witnesses.search import Evidence, Lead
 
-_MAX_MISSES = 12  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
+_PATIENCE = 2.0  # Seconds. It changes what a finding says, never the verdict.
 NO_ALIASING = "the inputs do not alias one another"
 
 
@@ -45,85 +44,66 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
     return merged
 
 
-@dataclass
-class _Case:
-    """All the suspicions of one fault, in every region and config, and the evidence for them."""
-
-    leads: list[Lead] = field(default_factory=list)
-    found: dict[str, tuple[Lead, Evidence]] = field(default_factory=dict)  # The least, by config.
-    configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
-    misses: int = 0
-
-    def pursue(self, lead: Lead) -> bool:
-        """Whether this fault is now confirmed for the lead's config."""
-        self.leads.append(lead)
-        if self.misses >= _MAX_MISSES:
-            return lead.label in self.found
-        least, best = lead.point(), self.found.get(lead.label)
-        if least is not None and (best is None or tuple(least[size] for size in lead.sizes) < best[1].sizes):
-            evidence = lead.smallest(least)
-            self.misses += evidence is None
-            if evidence and (best is None or evidence.sizes < best[1].sizes):
-                self.found[lead.label] = lead, evidence
-        return lead.label in self.found
-
-    def fault(self) -> Fault:
-        lead, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
-        suspicion, witnesses = lead.suspicion, (_witness("minimal", lead, minimal),)
-        suspect = minimal.seen.suspect or suspicion.location
-        fault = Fault(
-            suspicion.kind, suspicion.message, suspect, witnesses, configs=tuple(self.configs), notes=suspicion.notes
-        )
-        if suspicion.kind == "CONTRACT":
-            return fault
-        with suppress(OutOfTime):  # The fault stands without the rest.
-            leads = [other for other in self.leads if other.label in self.found]
-            attempts = ((other, extent.typical(other, minimal)) for other in (lead, *leads[:4]))
-            shown, typical = next((pair for pair in attempts if pair[1]), (lead, None))
-            if typical:
-                fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
-            swept = list(extent.sweeps(leads, typical or minimal))
-            condition, proved = extent.only_when(leads, minimal, swept)
-            fault = replace(fault, only_when=condition, only_when_proved=proved, notes=(*fault.notes, *map(str, swept)))
-        return fault
-
-
-def _witness(label: Literal["minimal", "typical"], lead: Lead, evidence: Evidence) -> Witness:
-    scene = evidence.scene
-    chosen = [f"{name}[{', '.join(map(str, at))}] = {value:g}" for (name, at), value in scene.overrides.items()]
-    sizes = {size.data: value for size, value in scene.sizes.items()}
-    pattern, drawn = scene.pattern, None
-    with suppress(OutOfTime):
-        drawn = picture(lead.suspicion, scene)
-    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, dict(scene.overrides))
-    inputs = ", ".join([pattern.description, *chosen])
-    return Witness(label, sizes, evidence.seen.text, inputs, draw, lead.label, programs_of(scene), drawn)
-
-
 class _Judgement:
     def __init__(self, spec: Spec | None) -> None:
         self.spec = spec
-        self.cases: dict[object, _Case] = {}
+        self.cases: dict[object, Case] = {}
         self.doubts: list[Doubt] = []
         self.passes: dict[str, bool] = {}  # By config.
         self.assumptions: dict[str, None] = {}
         self.stops: list[Doubt] = []
         self.ledger = Ledger()
+        self.probe = Probe(spec) if spec else None
+        self.finished: list[tuple[Analysis, bool]] = []  # With no fault; and whether inputs are known to run it.
+        self.scales: set[float] = set()  # Of the rounded replays.
+
+    @property
+    def failed(self) -> bool:
+        return any(case.found for case in self.cases.values())
+
+    def _follow(self, analysis: Analysis, lead: Lead, known: Evidence | None = None) -> bool:
+        case = self.cases.setdefault(lead.suspicion.key, Case())
+        if confirmed := case.pursue(lead, known):
+            case.configs.update(dict.fromkeys(analysis.labels))
+            self.passes.update(dict.fromkeys(analysis.labels, False))
+        return confirmed
 
     def _pursue(self, analysis: Analysis, suspicions: Sequence[Suspicion]) -> bool:
         """Whether one of them is a fault."""
         confirmed = False
         for suspicion in suspicions:
             lead = Lead(suspicion, analysis.setting, suspicion.condition & analysis.facts.condition, analysis.label)
-            if self.cases.setdefault(suspicion.key, _Case()).pursue(lead):
-                self.cases[suspicion.key].configs.update(dict.fromkeys(analysis.labels))
+            if self._follow(analysis, lead):
                 confirmed = True
             else:
                 self.doubts.append(suspicion.doubt)
+                self.passes.update(dict.fromkeys(analysis.labels, False))
         return confirmed
 
-    def weigh(self, analysis: Analysis) -> None:
-        halt, earlier = analysis.plan.halt, len(analysis.suspicions)
+    def _weigh_results(self, analysis: Analysis, real: bool) -> Analysis:
+        probed = self.probe.run(analysis) if self.probe and real else None
+        notes: list[Suspicion | str] = []
+        try:
+            # The proof of a kernel that is known to be wrong can only tell at which sizes it is.
+            with deadline(_PATIENCE if probed else None):
+                for note in check_results(analysis, self.spec):
+                    notes.append(note)
+            is_open = any(isinstance(note, Suspicion) for note in notes)
+        except OutOfTime:
+            if not probed:
+                raise
+            is_open = True
+        found = [note for note in notes if isinstance(note, Suspicion)]
+        if not (
+            self._pursue(analysis, [s for s in found if not s.about_values])
+            or self._pursue(analysis, [s for s in found if s.about_values])
+            or (probed and is_open and self._follow(analysis, *probed))
+        ):
+            self.finished += [(analysis, real)] if all(s.about_values for s in found) else []
+        return analysis.noting(notes)
+
+    def weigh(self, analysis: Analysis, *, real: bool) -> None:
+        halt = analysis.plan.halt
         stopped = analysis.stopped or (
             Doubt(halt.message, halt.location) if halt and halt.kind == "unsupported" else None
         )
@@ -132,10 +112,7 @@ class _Judgement:
             self.stops.append(stopped)
         # After a stray access or a race, the values mean nothing.
         if not self._pursue(analysis, analysis.suspicions) and not stopped:
-            analysis = analysis.noting(check_results(analysis, self.spec))
-            found = analysis.suspicions[earlier:]
-            if not self._pursue(analysis, [s for s in found if not s.about_values]):
-                self._pursue(analysis, [s for s in found if s.about_values])
+            analysis = self._weigh_results(analysis, real)
         if self.spec is None:
             self.ledger.enter(analysis)
         for label in analysis.labels:
@@ -143,6 +120,28 @@ class _Judgement:
         self.assumptions.update(dict.fromkeys(analysis.assumptions))
         if len(analysis.memory.inputs) > 1 and not analysis.memory.inputs.isdisjoint(analysis.memory.layers):
             self.assumptions[NO_ALIASING] = None
+
+    def weigh_precision(self, spec: Spec) -> None:
+        """Narrow formats first: they name a cause. On a path that no input is known to take, a loss is a doubt."""
+        reviews = [
+            review for analysis, real in self.finished for review in precision.reviews(analysis, spec.outputs, real)
+        ]
+        for review in reviews:
+            self.assumptions.update(dict.fromkeys(review.warnings()))
+            if review.real:
+                self._pursue(review.analysis, list(review.narrow()))
+            else:
+                self.doubts += [suspicion.doubt for suspicion in review.narrow()]
+        for search, group in () if self.failed else precision.searches(reviews):
+            self.scales.update(pattern.scale for pattern in search.lead.suspicion.patterns if not search.gave_up)
+            if search.gave_up:
+                self.assumptions[f"overflow and absorption were not searched for: {search.gave_up}"] = None
+            if search.evidence and not search.review.real:
+                self.doubts.append(search.lead.suspicion.doubt)
+            elif search.evidence:
+                self._follow(search.review.analysis, search.lead, search.evidence)
+                for other in (other for other in group if other.real and other is not search.review):
+                    self._follow(other.analysis, other.lead(), None)
 
     def undecided(self) -> Doubt | None:
         """A doubt that no fault accounts for."""
@@ -158,17 +157,25 @@ class _Judgement:
         return (sum(tuned), len(tuned)) if tuned else (int(self.passes.get("", False)), 1)
 
 
-def _all_analyses(trace: Trace, signature: Signature, spec: Spec | None) -> Iterator[Analysis]:
-    for plan in _shared(trace.plans):
-        yield from along_paths(plan, signature, spec)
+def _weighed(trace: Trace, signature: Signature, spec: Spec | None) -> _Judgement:
+    judgement = _Judgement(spec)
+    try:
+        for plan in _shared(trace.plans):
+            for analysis in along_paths(plan, signature, spec):
+                judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
+        if spec and not judgement.failed:
+            judgement.weigh_precision(spec)
+    except OutOfTime:
+        if not judgement.failed:
+            raise
+        judgement.stops.insert(0, Doubt("the time ran out before the rest was checked", None))
+    return judgement
 
 
 @deep_recursion()
 def judge(trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
     """Without a spec, only safety is judged."""
-    judgement = _Judgement(spec)
-    for analysis in _all_analyses(trace, signature, spec):
-        judgement.weigh(analysis)
+    judgement = _weighed(trace, signature, spec)
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
     faults = tuple(case.fault() for case in judgement.cases.values() if case.found)
@@ -187,6 +194,7 @@ def judge(trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
         doubt = judgement.doubts[0]
         return replace(verdict, reason=doubt.reason, location=doubt.location, configs_passed=min(passed, total - 1))
     verdict = replace(verdict, result="PASSED", level="PROVED", assumptions=tuple(judgement.assumptions))
+    verdict = replace(verdict, rounding=precision.searched(judgement.scales))
     if trace.uncovered is FALSE:
         return verdict
     domain = Facts.of(signature.domain)

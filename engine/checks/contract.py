@@ -47,7 +47,7 @@ def _kernel_work_reaches(analysis: Analysis) -> bool:
     return any(view.buffer in worked for view in analysis.plan.outputs)
 
 
-def _last_write(analysis: Analysis, buffer: str) -> Location | None:
+def last_write(analysis: Analysis, buffer: str) -> Location | None:
     writes = [a for accesses in analysis.accesses for a in accesses if a.buffer == buffer and a.kind != READ]
     return writes[-1].site.location if writes else analysis.stages[-1].step.location if analysis.stages else None
 
@@ -70,7 +70,7 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         return
     for position, view in enumerate(plan.outputs):
         name = spec.outputs[position].name if spec else "output" if len(plan.outputs) == 1 else f"output{position}"
-        suspect = _last_write(analysis, view.buffer)
+        suspect = last_write(analysis, view.buffer)
         returned = whole_view(facts, memory, view, Site(None, suspect or Location("", 0)))
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
         result = Result(facts, memory, view, name, suspect)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
+from formalera.domains.induction import compared
 from formalera.domains.normal.definedness import taint
-from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms import (
@@ -15,6 +16,7 @@ from formalera.domains.terms import (
     TRUE,
     ZERO,
     Sort,
+    Term,
     any_of,
     equal,
     reals,
@@ -31,8 +33,15 @@ from formalera.engine.memory import NEVER_WRITTEN, Memory
 from formalera.engine.plan import View
 from formalera.engine.spec import Output
 from formalera.engine.verdict import Kind
-from formalera.engine.witnesses import confirm
+from formalera.engine.witnesses import confirm, parting
+from formalera.engine.witnesses.elements import Element
 from formalera.engine.witnesses.scene import Scene, Seen
+
+
+def wrong_value(element: Element, formula: Term, suspect: Location | None, condition: Term, doubt: Doubt) -> Suspicion:
+    witness = partial(confirm.wrong_value, element, formula)
+    suspicion = Suspicion("COUNTEREXAMPLE", f"wrong value of {element.name}", suspect, condition, witness, doubt, True)
+    return replace(suspicion, indices=element.indices, locate=partial(parting.from_spec, element, formula))
 
 
 class Result:
@@ -40,12 +49,12 @@ class Result:
 
     def __init__(self, facts: Facts, memory: Memory, view: View, name: str, suspect: Location | None) -> None:
         self.sizes, self.view, self.name, self.suspect = facts, view, name, suspect
-        self.dtype = memory.buffers[view.buffer].dtype
+        self.dtype, self.systems = memory.buffers[view.buffer].dtype, memory.systems
         self.indices = tuple(var(f"${name}.{dim}") for dim in range(len(view.sizes)))
         self.facts = facts.assume(within_box(self.indices, view.sizes))
         value = memory.read_view(self.facts, view, self.indices)
         self.value = select(value, ONE, ZERO) if value.sort is Sort.BOOL else value
-        self.element = confirm.Element(name, view, self.indices)
+        self.element = Element(name, view, self.indices)
 
     def _thresholds(self) -> tuple[float, ...]:
         """The constants that the kernel compares or pads with, and values on both sides of each."""
@@ -94,26 +103,16 @@ class Result:
 
     def check_value(self, output: Output) -> Iterator[Suspicion | str]:
         """Yields the literals that it read as constants too."""
-        formula = substitute(output.formula, dict(zip(output.indices, self.indices, strict=True)))
-        comparison = Comparison(self.facts, self.facts.simplify(self.value), formula)
+        renamed = dict(zip(output.indices, self.indices, strict=True))
+        formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
+        solved, comparison = compared(self.facts, self.systems, self.value, formula)
         for case in comparison.open_cases():
-            value = Facts.of(case.condition).simplify(self.value)
+            value = Facts.of(case.condition).simplify(solved)
             doubt = unmodelled_in(value) or Doubt(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",
                 self.suspect,
             )
-            witness = partial(confirm.wrong_value, self.element, formula)
-            message = f"wrong value of {self.name}"
-            yield Suspicion(
-                "COUNTEREXAMPLE",
-                message,
-                self.suspect,
-                case.condition,
-                witness,
-                doubt,
-                True,
-                self._thresholds(),
-                case.hint,
-            )
+            suspicion = wrong_value(self.element, evaluated, self.suspect, case.condition, doubt)
+            yield replace(suspicion, thresholds=self._thresholds(), hint=case.hint)
         for written, constant in comparison.literals.readings.items():
             yield f"the literal {written!r} is read as exactly {show(constant)}"

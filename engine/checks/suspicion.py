@@ -10,6 +10,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, reals
 from formalera.domains.terms.core import subterms
+from formalera.engine.replay import PATTERNS, Pattern
 from formalera.engine.verdict import Kind
 from formalera.engine.witnesses.scene import Scene, Seen
 
@@ -32,6 +33,9 @@ class Suspicion:
     thresholds: tuple[float, ...] = ()  # Input values worth trying,
     hint: Mapping[Term, Fraction] = field(default_factory=dict)  # and values of single reads.
     notes: tuple[str, ...] = ()  # For the report, if it is confirmed.
+    patterns: tuple[Pattern, ...] = PATTERNS  # The kinds of input to try.
+    indices: tuple[Term, ...] = ()  # Of the output's element, if it is about one.
+    locate: Callable[[Scene, Seen], Location | None] | None = None  # Finds a better suspect, on a witness.
 
     @property
     def key(self) -> tuple[Kind, str, Location | None]:

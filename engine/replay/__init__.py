@@ -2,7 +2,7 @@
 
 It runs the primitives with numpy, one program at a time, and shares no reasoning with the symbolic
 engine. Integers wrap at their machine width. Floats stand for the reals: all are computed in one
-wide format, and a cast between floats changes nothing.
+wide format, and a cast between floats changes nothing. Only the machine's `Arithmetic` rounds.
 """
 
 from formalera.engine.replay.arithmetic import Arithmetic

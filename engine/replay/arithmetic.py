@@ -1,8 +1,9 @@
-"""How machine numbers are held, and how float literals are read."""
+"""How machine numbers are held and rounded, and how float literals are read."""
 
 from __future__ import annotations
 
 import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -10,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from formalera.domains.dtypes import DType
+from formalera.domains.dtypes import F32, F64, DType
 from formalera.domains.terms import Term, const, reals
 from formalera.domains.terms.core import replace, subterms
+from formalera.engine.replay.tiles import Array
 
 NUDGE = 1e-6
 
@@ -23,21 +25,43 @@ class Arithmetic:
 
     extended: bool = False  # Floats are np.longdouble, not float64.
     literals: Literal["written", "rounded", "nudged"] = "written"
+    machine: bool = False  # Floats do not stand for the reals: every operation is rounded to its dtype,
+    spared: frozenset[Hashable] = frozenset()  # except that these keep float32.
 
     @property
     def real(self) -> type[np.floating[Any]]:
         return np.longdouble if self.extended else np.float64
 
     def storage(self, dtype: DType) -> np.dtype[Any]:
-        return np.dtype(self.real) if dtype.is_float else machine_type(dtype)
+        if not dtype.is_float:
+            return machine_type(dtype)
+        return np.dtype(np.float32 if self.machine and dtype != F64 else self.real)
+
+    def narrows(self, dtype: DType, site: Hashable) -> bool:
+        """Whether the storage is wider than what this operation keeps."""
+        return self.machine and dtype.is_float and dtype.bits < 32 and site not in self.spared
 
     def literal(self, written: float, dtype: DType) -> float:
-        return _read_literal(written, dtype, self.literals) if written else written
+        return _read_literal(written, dtype, "rounded" if self.machine else self.literals) if written else written
 
     def with_literals(self, term: Term) -> Term:
         """`term` with each inexact literal read in this way."""
         read = {t: const(Fraction(self.literal(*t.data))) for t in subterms(term, "literal")}
         return replace(term, read) if read and self.literals != "written" else term
+
+
+def held_in(dtype: DType, values: Array) -> Array:
+    """Rounded to `dtype`, in the same storage. A conversion to eight bits saturates."""
+    values = np.asarray(values)
+    if dtype.holds(F32):
+        return values if dtype == F64 else values.astype(np.float32).astype(values.dtype, copy=False)
+    bounded = np.clip(values, -dtype.largest, dtype.largest) if dtype.bits == 8 else values
+    return dtype.round(bounded).astype(values.dtype if values.dtype.kind == "f" else np.float32)
+
+
+def rounding(term: Term, value: Any) -> Any:
+    """The tap with which `evaluate` rounds where a formula does."""
+    return held_in(term.data, value) if term.op == "rounded" else value
 
 
 def machine_type(dtype: DType) -> np.dtype[Any]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from formalera.domains.dtypes import DType
+from formalera.domains.dtypes import F64, DType
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, any_of, reals, select
 from formalera.domains.terms.core import BINDERS, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.plan import Compute, View
-from formalera.engine.replay.arithmetic import Arithmetic
+from formalera.engine.replay.arithmetic import Arithmetic, rounding
 from formalera.engine.replay.records import Inconclusive
 from formalera.engine.replay.tiles import Array, Flaw, Taint, Tile, tainted, union
 
@@ -36,6 +36,8 @@ def computed(
     formula = arithmetic.with_literals(step.formula)
     variables: dict[Term, Any] = {**sizes, **dict(zip(step.indices, indices, strict=True))}
     met: dict[Taint, None] = {}
+    real = np.float32 if arithmetic.machine and dtype != F64 else arithmetic.real
+    tap = rounding if arithmetic.machine and step not in arithmetic.spared else None
 
     def run(term: Term, sought: Taint | None = None) -> Array:
         def read(name: str, at: Sequence[Array]) -> Array:
@@ -47,7 +49,7 @@ def computed(
             return tile.values.astype(np.int64) if narrow else tile.values
 
         try:
-            return np.broadcast_to(evaluate(term, variables, read, arithmetic.real), (count,))
+            return np.broadcast_to(evaluate(term, variables, read, real, tap), (count,))
         except NotEvaluable as error:
             raise Inconclusive(f"{step.name} cannot be replayed: {error}", step.location) from error
 

@@ -74,7 +74,7 @@ class _Source:
         self, tensor: Tensor, sizes: Mapping[Term, int], pattern: Pattern, scale: float, fixed: Mapping[Index, float]
     ) -> None:
         self.dtype, self.contents, self.shape, self.scale = tensor.dtype, tensor.contents, pattern.shape, scale
-        self.dimensions = numbers(tensor.sizes, sizes)
+        self.dimensions, self.distinct = numbers(tensor.sizes, sizes), pattern.distinct
         self.key = zlib.crc32(f"{pattern.seed} {tensor.name}".encode())
         self.ends = self.contents and (evaluate(self.contents.least, sizes), evaluate(self.contents.greatest, sizes))
         # An override outside the tensor is no element of it.
@@ -118,7 +118,8 @@ class _Floats(_Source):
         self.legal &= least <= greatest and not ordered and all(least <= v <= greatest for v in self.fixed.values())
 
     def generate(self, indices: Sequence[Array]) -> Array:
-        return self.draw(self.table, indices)
+        values = self.draw(self.table, indices)
+        return values * (1 - _uniform(self.bits(indices) << np.uint64(TABLE_BITS)) / 256) if self.distinct else values
 
 
 class _Integers(_Source):
@@ -233,6 +234,9 @@ def _draws(shape: Shape) -> Array:
         "positive": np.abs(normal),
         "negative": -np.abs(normal),
         "heavy-tailed": normal * np.where(_uniforms(3) < 1 / 64, 1e3, 1e-1),
+        "sparse": normal * (_uniforms(3) < 1 / 2),
+        "tied": np.rint(normal),
+        "clustered": 1 + normal / 4 * (_uniforms(3) < 1 / 2),
         "constant": np.ones_like(normal),
     }
     return np.asarray(shaped.get(shape, normal))

@@ -20,7 +20,7 @@ from formalera.engine.replay.arithmetic import Arithmetic
 from formalera.engine.replay.compute import computed
 from formalera.engine.replay.inputs import Inputs
 from formalera.engine.replay.layout import Layout, numbers
-from formalera.engine.replay.program import Program, Surroundings
+from formalera.engine.replay.program import Program, Surroundings, Watch
 from formalera.engine.replay.records import Budget, Inconclusive, Pid, Run, pointee_of
 from formalera.engine.replay.tiles import Array, Flaw, Tile, tainted
 from formalera.engine.replay.writes import UNINITIALISED, Held, Write, overlay
@@ -29,6 +29,7 @@ from formalera.engine.signature import Tensor
 # (stage, buffer, lo, hi): a superset of the programs that may write offsets lo..hi. None if too many.
 Writers = Callable[[int, str, int, int], Iterable[Pid] | None]
 
+OPERATIONS = 400_000  # That one replay may run.
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately,
 MOST_RANGES = 32  # in at most this many ranges.
@@ -88,10 +89,11 @@ class Replay:
         inputs: Inputs,
         writers: Writers | None = None,
         arithmetic: Arithmetic = Arithmetic(),  # noqa: B008
-        operations: int = 400_000,
+        operations: int = OPERATIONS,
+        watch: Watch | None = None,
     ) -> None:
         self._buffers, self._stages, self._inputs = buffers, stages, inputs
-        self._writers, self._arithmetic = writers, arithmetic
+        self._writers, self._arithmetic, self._watch = writers, arithmetic, watch
         self._budget = Budget(operations)
         self._written = [_written_buffers(stage) for stage in stages]
         self._layouts: dict[str | View, Layout] = {}
@@ -134,7 +136,9 @@ class Replay:
                 return value
 
             grid, memory = numbers(variant.grid, sizes), partial(self._cells, index)
-            self._surroundings[index] = Surroundings(grid, self._arithmetic, self._budget, scalar, self._layout, memory)
+            self._surroundings[index] = Surroundings(
+                grid, self._arithmetic, self._budget, scalar, self._layout, memory, self._watch
+            )
         return self._surroundings[index]
 
     def _execute(self, index: int, pid: Pid) -> tuple[Run, Mapping[str, Sequence[Write]]]:

@@ -11,6 +11,7 @@ import numpy as np
 from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Op, Primitive, Register
 from formalera.engine.replay import ring
+from formalera.engine.replay.arithmetic import held_in
 from formalera.engine.replay.tiles import CLEAN, Array, Flaw, Taints, Tile, restricted, tainted, union
 
 Operation = Callable[..., Tile]  # (op, the numpy type of its result, *operands)
@@ -228,6 +229,20 @@ def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
         return Tile(along(_COMBINERS[kind], tile.values), taints)
     reach = ring.magnitude(ring.ideal(tile)) * tile.values.shape[axis]
     return ring.apply(lambda part: along(np.add, part), (tile,), reach, taints, dtype, op.location)
+
+
+def narrow_sum(op: Op, tile: Tile) -> Tile:
+    """A sum or its prefixes, with every addition rounded. They form a balanced tree, the order that loses least."""
+    _, axis, *reverse = op.attribute
+    dtype, order = result_of(op).dtype, slice(None, None, -1 if any(reverse) else 1)
+    values, step = np.moveaxis(tile.values, axis, 0)[order], 1
+    while step < len(values):
+        if op.primitive is Primitive.FOLD:
+            values = held_in(dtype, values[::2] + values[1::2])
+        else:
+            values, step = np.concatenate([values[:step], held_in(dtype, values[step:] + values[:-step])]), 2 * step
+    values = np.asarray(values[0]) if op.primitive is Primitive.FOLD else np.moveaxis(values[order], 0, axis)
+    return _fold(op, values.dtype, tile)._replace(values=values)
 
 
 def contract(a: Tile, b: Tile, axis: int) -> Tile | None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Shape = Literal["normal", "positive", "negative", "heavy-tailed", "constant", "least", "greatest", "ends"]
+Shape = Literal[
+    "normal", "positive", "negative", "heavy-tailed", "sparse", "tied", "clustered", "constant",
+    "least", "greatest", "ends",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,18 @@ class Pattern:
     scale: float = 1.0
     factors: tuple[float, ...] = (1.0,)  # A further scale for each tensor in turn, repeating.
     seed: int = 0
+    distinct: bool = False  # Floats are moved a little, off their dtype, so that a value tells its element.
+
+    @property
+    def is_random(self) -> bool:
+        """Whether no one value is likely."""
+        return self.shape in ("normal", "positive", "negative", "heavy-tailed")
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether a test that draws random inputs might have drawn these."""
+        moderate = all(0.1 <= abs(self.scale * factor) <= 10 for factor in self.factors)
+        return moderate and self.shape in ("normal", "positive", "negative")
 
 
 def constant_pattern(value: float) -> Pattern:
@@ -28,32 +43,40 @@ def constant_pattern(value: float) -> Pattern:
     return Pattern(f"all {name}", "constant", value)
 
 
-def _normal(exponent: int) -> Pattern:
-    return Pattern(f"normal * 1e{exponent}", scale=10.0**exponent)
+def clustered_at(value: float) -> Pattern:
+    """For a fault at one value that a constant row hides."""
+    return Pattern(f"half of them {value!r}, the rest near it", "clustered", value)
+
+
+def normal(exponent: int) -> Pattern:
+    return Pattern(f"normal * 1e{exponent}" if exponent else "standard normal", scale=10.0**exponent)
 
 
 PATTERNS: tuple[Pattern, ...] = (
-    Pattern("standard normal"),
-    _normal(-3),
-    _normal(2),
+    normal(0),
+    normal(-3),
+    normal(2),
     Pattern("positive, |normal|", "positive"),
     Pattern("negative, -|normal|", "negative"),
     Pattern("small normals with a few huge elements", "heavy-tailed"),
     constant_pattern(0),
     constant_pattern(1),
     constant_pattern(-1),
+    Pattern("standard normal, half of them zero", "sparse"),
+    Pattern("small whole numbers, with many ties", "tied"),
     Pattern("both ends of each range", "ends"),
-    _normal(4),
-    _normal(-4),
-    _normal(1),
-    _normal(-1),
+    normal(4),
+    normal(-4),
+    normal(1),
+    normal(-1),
     Pattern("normal * 1e-3 and normal * 1e2, tensor by tensor", factors=(1e-3, 1e2)),
     Pattern("normal * 1e2 and normal * 1e-3, tensor by tensor", factors=(1e2, 1e-3)),
     Pattern("positive and negative, tensor by tensor", "positive", factors=(1.0, -1.0)),
     Pattern("negative and positive, tensor by tensor", "positive", factors=(-1.0, 1.0)),
     Pattern("negative, -|normal| * 1e4", "negative", 1e4),
+    Pattern("positive and negative * 1e2, tensor by tensor", "positive", 1e2, (1.0, -1.0)),
     Pattern("the top of each range", "greatest"),
     Pattern("the bottom of each range", "least"),
-    _normal(3),
-    _normal(-2),
+    normal(3),
+    normal(-2),
 )

@@ -25,9 +25,9 @@ from formalera.domains.primitives import (
 )
 from formalera.domains.terms import Term
 from formalera.engine.replay import ring
-from formalera.engine.replay.arithmetic import Arithmetic
+from formalera.engine.replay.arithmetic import Arithmetic, held_in
 from formalera.engine.replay.layout import Layout
-from formalera.engine.replay.operations import OPERATIONS, contract, result_of, select, unmodelled
+from formalera.engine.replay.operations import OPERATIONS, contract, narrow_sum, result_of, select, unmodelled
 from formalera.engine.replay.records import Access, Budget, Inconclusive, Pid, Run, Violation, ViolationKind, pointee_of
 from formalera.engine.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, union
 from formalera.engine.replay.writes import Held, Write, overlay
@@ -38,6 +38,10 @@ _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
     "negative-division": (Flaw.NEGATIVE_DIVISION,),
 }
 _VERBS = {Primitive.LOAD: "reads", Primitive.STORE: "writes", Primitive.ATOMIC: "updates"}
+_ROUNDING = frozenset(
+    Primitive[name] for name in ["ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN"]
+)
+Watch = Callable[[Op, Array], None]  # Is shown each float that a program computes.
 Returned = tuple[Tile, ...] | None  # None if control goes on to the next statement.
 
 
@@ -51,17 +55,19 @@ class Surroundings:
     scalar: Callable[[Term], int | float]
     layout: Callable[[str], Layout]
     memory: Callable[[str, Array, Location], Held]  # As it was before the launch.
+    watch: Watch | None = None
 
 
 class _Registers(dict[Register, Tile]):
     """A product of float tiles waits until it is read, since a sum of it may be a matrix product."""
 
     def __init__(self) -> None:
-        self.products: dict[Register, tuple[Tile, Tile]] = {}
+        self.products: dict[Register, tuple[Tile, Tile, bool]] = {}  # The factors, and whether it is narrow.
 
     def __missing__(self, register: Register) -> Tile:
-        a, b = self.products[register]
-        self[register] = Tile(a.values * b.values, union(a.taints, b.taints))
+        a, b, narrow = self.products[register]
+        values = a.values * b.values
+        self[register] = Tile(held_in(register.dtype, values) if narrow else values, union(a.taints, b.taints))
         return self[register]
 
 
@@ -111,17 +117,23 @@ class Program:
             self._around.budget.spend(0, op.location)
             self._effect(op, [registers[operand] for operand in op.operands])
             return
-        tile = None
+        tile, narrows = None, self._around.arithmetic.narrows(result.dtype, op) and primitive in _ROUNDING
         if primitive is Primitive.MULTIPLY and result.dtype.is_float and len(result.shape) >= 3:
             a, b = (registers[operand].spread(result.shape) for operand in op.operands)
-            registers.products[result] = a, b
+            registers.products[result] = a, b, narrows
             registers.pop(result, None)
             self._around.budget.spend(math.prod(result.shape) // 16, op.location)
             return
-        if primitive is Primitive.FOLD and op.attribute[0] == "sum" and op.operands[0] in registers.products:
-            tile = contract(*registers.products[op.operands[0]], op.attribute[1])
+        sums = primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute[0] == "sum"
+        if sums and primitive is Primitive.FOLD and op.operands[0] in registers.products:
+            tile = contract(*registers.products[op.operands[0]][:2], op.attribute[1])
         if tile is None:
-            tile = self._value(op, [registers[operand] for operand in op.operands])
+            operands = [registers[operand] for operand in op.operands]
+            tile = narrow_sum(op, *operands) if sums and narrows else self._value(op, operands)
+        if narrows:
+            tile = tile._replace(values=held_in(result.dtype, tile.values))
+        if self._around.watch and result.dtype.is_float:
+            self._around.watch(op, tile.values)
         registers[result] = tile.spread(result.shape)
         self._around.budget.spend(math.prod(result.shape), op.location)
 
@@ -244,6 +256,8 @@ class Program:
         if landed.any():
             atomic = op.attribute[1] if op.primitive is Primitive.ATOMIC else None
             write = Write.of(offset.values[landed], value.moved(lambda part: part[landed]), atomic, op.location)
+            if atomic and self._around.arithmetic.narrows(dtype := op.operands[2].dtype, op):
+                write = write._replace(narrow=dtype)
             self.writes.setdefault(pointee_of(op).buffer, []).append(write)
 
     def _access(self, op: Op, offset: Tile, mask: Tile, value: Tile | None) -> Array:

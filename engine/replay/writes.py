@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Location
+from formalera.engine.replay.arithmetic import held_in
 from formalera.engine.replay.tiles import Array, Flaw, Taint, Tile
 
 _ATOMICS: dict[str, np.ufunc] = {
@@ -30,6 +32,7 @@ class Write(NamedTuple):
     tile: Tile
     atomic: str | None  # How it combines with the old value. A store replaces it.
     location: Location
+    narrow: DType | None = None  # What the result of an atomic is rounded to.
 
     @staticmethod
     def of(offsets: Array, tile: Tile, atomic: str | None, location: Location) -> Write:
@@ -76,6 +79,8 @@ def overlay(offsets: Array, writes: Iterable[Write], below: Callable[[Array], He
         cells.put(np.flatnonzero(exposed), old.tile, None, old.writers)
     for write, positions, tile in hits:
         cells.put(positions, tile, write.atomic, write.location)
+        if write.narrow:
+            cells.values[positions] = held_in(write.narrow, cells.values[positions])
     return Held(Tile(cells.values, {t: lanes for t, lanes in cells.taints.items() if lanes.any()}), cells.writers)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -16,37 +17,12 @@ from formalera.engine import replay
 from formalera.engine.interpreter.events import Access, Site, program_at
 from formalera.engine.plan import Launch, View
 from formalera.engine.replay import Arithmetic, Pattern
+from formalera.engine.witnesses.elements import Element, first_of
 from formalera.engine.witnesses.scene import Scene, Seen
 
 _NOISE = 1e-11  # For inputs of size 1.
 _MARGIN = 16  # A gap must be this many times the spread between readings.
 _OTHER_READINGS = (Arithmetic(literals="rounded"), Arithmetic(literals="nudged"), Arithmetic(extended=True))
-
-
-@dataclass(frozen=True, slots=True)
-class Element:
-    """The generic element of a returned tensor."""
-
-    name: str
-    view: View
-    indices: tuple[Term, ...]
-
-    def sample(self, scene: Scene) -> list[Any]:
-        """An open mesh that starts at the scene's element, with a few others that cost few programs."""
-        axes = []
-        for dim, (index, size) in enumerate(zip(self.indices, self.view.sizes, strict=True)):
-            n, own = evaluate(size, scene.sizes), scene.point.get(index, 0)
-            others = [*range(own, own + 8), *range(0, n, n // 8 + 1)] if dim == len(self.indices) - 1 else []
-            chosen = [own] if scene.brief else [own, *others, n - 1]
-            axes.append([i for i in dict.fromkeys(chosen) if 0 <= i < n])
-        return list(np.ix_(*axes))
-
-    def label(self, mesh: Sequence[Any], position: tuple[int, ...]) -> str:
-        return f"{self.name}[{', '.join(str(axis.flat[p]) for axis, p in zip(mesh, position, strict=True))}]"
-
-
-def _first(flags: Any) -> tuple[int, ...] | None:
-    return tuple(map(int, np.argwhere(flags)[0])) if np.any(flags) else None
 
 
 def observed(condition: Term, text: str, terms: Sequence[Term], scene: Scene) -> Seen | None:
@@ -139,7 +115,7 @@ def race(stage: int, first: Site, second: Site, between_programs: bool, scene: S
 def undefined_output(element: Element, unwritten: bool, scene: Scene) -> Seen | None:
     mesh = element.sample(scene)
     cells = scene.replay().read(element.view, mesh)
-    position = _first(cells.unwritten if unwritten else cells.undefined & ~cells.unwritten)
+    position = first_of(cells.unwritten if unwritten else cells.undefined & ~cells.unwritten)
     if position is None:
         return None
     if unwritten:
@@ -161,7 +137,7 @@ def spoilt_by_trials(element: Element, stage: int, scene: Scene) -> Seen | None:
         return None
     once, tuned = (s.replay().read(element.view, mesh) for s in (scene, replace(scene, setting=twice, _writers={})))
     proper = ~(once.undefined | once.unmodelled | tuned.undefined | tuned.unmodelled)
-    position = _first(proper & ~np.isclose(once.values, tuned.values, rtol=1e-6, atol=0, equal_nan=True))
+    position = first_of(proper & ~np.isclose(once.values, tuned.values, rtol=1e-6, atol=0, equal_nan=True))
     if position is None:
         return None
     values = f"{once.values[position]:.6g} after one run, {tuned.values[position]:.6g} after a trial and a run"
@@ -170,12 +146,8 @@ def spoilt_by_trials(element: Element, stage: int, scene: Scene) -> Seen | None:
 
 def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
     mesh = element.sample(scene)
-    values = {**scene.sizes, **dict(zip(element.indices, mesh, strict=True))}
     cells = scene.replay().read(element.view, mesh)
-
-    def spec(real: Any) -> Any:
-        return np.broadcast_to(evaluate(formula, values, scene.inputs.read, real), cells.values.shape)
-
+    spec = partial(element.expected, formula, scene, mesh)
     with np.errstate(all="ignore"):
         ours, theirs = cells.values.astype(np.float64), spec(np.float64)
         comparable = ~(cells.undefined | cells.unmodelled) & np.isfinite(theirs)
@@ -191,12 +163,12 @@ def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
             again = scene.replay(arithmetic).read(element.view, mesh).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)
-        position = _first(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(scene.pattern)))
+        position = first_of(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(scene.pattern)))
     if position is None:
         return None
     digits = 6 if not gap[position] < 1e-4 * abs(theirs[position]) else 12
     text = f"kernel {ours[position]:.{digits}g}, spec {theirs[position]:.{digits}g}"
-    return Seen(f"{element.label(mesh, position)}: {text}", cells.writer(position))
+    return Seen(f"{element.label(mesh, position)}: {text}", cells.writer(position), element.at(mesh, position))
 
 
 def _is_moderate(pattern: Pattern) -> bool:

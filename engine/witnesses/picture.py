@@ -80,7 +80,7 @@ def _positions(offsets: Array, pitch: int) -> tuple[Array, Array]:
     offsets = np.asarray(offsets, dtype=np.int64)
     if pitch <= 0:
         return np.zeros_like(offsets), offsets
-    first = offsets.flat[0]
+    first = int(offsets.flat[0])
     axes = range(offsets.ndim)
     steps = [offsets[tuple(slice(None) if other == axis else slice(1) for other in axes)] - first for axis in axes]
     if np.any(first + sum(steps) != offsets) or offsets.min() < 0 <= first - offsets.size:  # Scattered, or wrapped.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
@@ -14,6 +14,8 @@ from formalera.domains.symbolic import PROGRAMS
 from formalera.domains.terms import Term, const, substitute
 from formalera.engine.interpreter.events import READ, Access
 from formalera.engine.replay import Arithmetic, Inputs, Pattern, Pid, Replay, Stage
+from formalera.engine.replay.memory import OPERATIONS
+from formalera.engine.replay.program import Watch
 from formalera.engine.signature import Signature, Tensor
 
 _MAX_WRITERS = 4096
@@ -35,6 +37,7 @@ class Seen:
 
     text: str
     suspect: Location | None = None  # If it is not the suspicion's.
+    element: tuple[int, ...] | None = None  # Of an output that has a wrong value.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Scene:
     pattern: Pattern
     overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
     brief: bool = False  # The fault is already confirmed: this scene only asks whether it shows here too.
+    effort: int = OPERATIONS  # That one replay may spend.
     _replays: list[Replay] = field(default_factory=list, repr=False)
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
 
@@ -55,11 +59,14 @@ class Scene:
     def inputs(self) -> Inputs:
         return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
 
-    def replay(self, arithmetic: Arithmetic | None = None) -> Replay:
-        stages = self.setting.stages[: len(self.setting.accesses)]
-        self._replays.append(
-            Replay(self.setting.buffers, stages, self.inputs, self.writers, arithmetic or Arithmetic())
-        )
+    def redrawn(self, pattern: Pattern) -> Scene:
+        """With other inputs. Its replays count as this scene's."""
+        return replace(self, pattern=pattern)
+
+    def replay(self, arithmetic: Arithmetic | None = None, watch: Watch | None = None) -> Replay:
+        buffers, stages = self.setting.buffers, self.setting.stages[: len(self.setting.accesses)]
+        arithmetic = arithmetic or Arithmetic()
+        self._replays.append(Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch))
         return self._replays[-1]
 
     def settle(self) -> int:

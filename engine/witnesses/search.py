@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -12,12 +11,15 @@ from formalera.domains.terms import TRUE, Term, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.suspicion import Suspicion
 from formalera.engine.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
+from formalera.engine.replay.memory import OPERATIONS
+from formalera.engine.replay.patterns import clustered_at
+from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.scene import Scene, Seen, Setting
 
 Point = Mapping[Term, int]
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
 _FAR = 1 << 14
-_GROWTH = (1, 2, 8, 70, 300)  # How far past the least sizes to look, where those hide a wrong value.
+_NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, where those hide a wrong value.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,8 @@ class Budget:
     """The accesses that replays may still make. Counting work, not time, keeps verdicts the same on every machine."""
 
     left: int = 30_000
+    effort: int = OPERATIONS  # For each replay.
+    gave_up: str | None = None  # Why the latest replay that could not finish did not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,12 +65,14 @@ class Lead:
         if self.budget.left <= 0:
             return None
         scene, seen = None, None
-        with suppress(Inconclusive, NotEvaluable):  # No evidence either way: the suspicion stands.
+        try:
             at = {read: [int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args] for read in chosen}
             overrides = {(read.data, tuple(at[read])): value for read, value in chosen.items()}
-            scene = Scene(self.setting, point, pattern, overrides, brief)
+            scene = Scene(self.setting, point, pattern, overrides, brief, self.budget.effort)
             legal = evaluate(self.setting.signature.domain, scene.sizes) and scene.inputs.legal
             seen = self.suspicion.confirm(scene) if legal else None
+        except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the suspicion stands.
+            self.budget.gave_up = str(reason)
         self.budget.left -= scene.settle() if scene else 0
         return Evidence(scene, seen, hinted) if scene and seen else None
 
@@ -75,10 +81,15 @@ class Lead:
         if suspicion.kind == "UNSAFE" and self.condition.ops.isdisjoint({"read", "unknown"}):
             yield PATTERNS[0], False  # No input value matters.
             return
-        yield from ((pattern, False) for pattern in PATTERNS)
+        yield from ((pattern, False) for pattern in suspicion.patterns)
+        if suspicion.patterns is not PATTERNS:
+            return
         hinted = [float(value) for value in suspicion.hint.values()]
         yield from [(PATTERNS[0], True)] if hinted else []
-        yield from ((constant_pattern(value), False) for value in dict.fromkeys((*suspicion.thresholds, *hinted[:4])))
+        tested = aims.thresholds(self.setting) if suspicion.about_values else []
+        values = (*suspicion.thresholds, *tested, *(1.02 * value for value in tested), *hinted[:4])
+        yield from ((constant_pattern(value), False) for value in dict.fromkeys(values))
+        yield from ((clustered_at(value), False) for value in tested)
 
     def at(self, point: Point, patterns: int | None = None) -> Evidence | None:
         attempts = (self.attempt(point, *choice) for choice in islice(self._patterns(), patterns))
@@ -88,29 +99,44 @@ class Lead:
         """Tries the inputs that showed the fault elsewhere."""
         return self.attempt(point, known.scene.pattern, known.hinted)
 
-    def grown(self, least: Point, sizes: Sequence[Term], amount: int) -> Point | None:
-        """The least point with each of `sizes` larger by `amount`, as far as the condition allows."""
-        floor = TRUE
+    def grown(self, least: Point, sizes: Sequence[Term], amount: int, given: Term = TRUE) -> Point | None:
+        """The least point with each of `sizes` larger by `amount`, as far as the condition and `given` allow."""
+        floor = given
         for size in sizes:
             greatest = Facts.of(self.condition & floor).bounds(size).hi
             floor &= size >= int(min(least[size] + amount, greatest)) if greatest >= least[size] else TRUE
         return self.point(floor)
 
-    def smallest(self, least: Point) -> Evidence | None:
+    def _further(self, least: Point) -> Iterator[tuple[Point | None, int | None]]:
+        """Where to look next, and with how many patterns."""
+        sizes, suspicion = self.sizes, self.suspicion
+        yield from ((self.grown(least, [size], 1), None) for size in reversed(sizes))
+        yield from ((self.grown(least, sizes, amount), None if amount <= 2 else _FEW_PATTERNS) for amount in _NEAR)
+        if suspicion.about_values:
+            aimed = [*aims.paths(self.setting, 3), *aims.size_branches(self.setting)]
+            yield from ((self.grown(least, sizes, 1, aim), _FEW_PATTERNS) for aim in aimed)
+            yield from (
+                (self.grown(least, sizes, 1, aim), 2) for aim in aims.landmarks(self.setting, suspicion.indices)
+            )
+        yield from ((self.grown(least, sizes, amount), _FEW_PATTERNS) for amount in _FURTHER)
+        yield from ((self.grown(least, [size], _FAR), _FEW_PATTERNS) for size in reversed(sizes))
+
+    def smallest(self, least: Point, known: Evidence | None = None) -> Evidence | None:
         """`least` is the least point of the condition, which may hold more than the fault."""
         if found := self.at(least):
             return found
+        if known:
+            return self._shrunk(known, least)
         if "unknown" in self.condition.ops:  # The condition then says little about where to look.
             self.budget.left //= 10
         tried = [least]
-        plans = [([size], 1) for size in reversed(self.sizes)] + [(list(self.sizes), amount) for amount in _GROWTH]
-        plans += [([size], _FAR) for size in reversed(self.sizes)]
-        for sizes, amount in plans:
-            point = self.grown(least, sizes, amount)
+        for point, patterns in self._further(least):
             if point is not None and point not in tried:
                 tried.append(point)
-                if found := self.at(point, None if amount <= 2 else _FEW_PATTERNS):
+                if found := self.at(point, patterns):
                     return self._shrunk(found, least)
+            if self.budget.left <= 0:
+                break
         return None
 
     def _shrunk(self, found: Evidence, least: Point) -> Evidence:
@@ -121,6 +147,6 @@ class Lead:
                 middle = min((lo + hi) // 2, 2 * lo)
                 held = all_of(equal(s, found.scene.point[s]) for s in self.sizes if s is not size)
                 point = self.point(held & (size >= middle) & (size < hi))
-                smaller = point and (self.like(found, point) or self.attempt(point, PATTERNS[0]))
+                smaller = point and (self.like(found, point) or self.attempt(point, self.suspicion.patterns[0]))
                 found, lo = (smaller, lo) if smaller else (found, middle + 1)
         return found

@@ -1,0 +1,107 @@
+"""The roundings that lie on the paths to each buffer of a Plan, and those that a spec allows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from formalera.domains import formats
+from formalera.domains.dtypes import DType
+from formalera.domains.formats import FORMATS, Format, Rounding
+from formalera.domains.interval import Interval
+from formalera.domains.intervals import INTERVALS, machine_range
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Block, Op, Primitive, Register, statements
+from formalera.domains.terms import Term
+from formalera.domains.terms.core import subterms
+from formalera.engine.analysis import Analysis
+from formalera.engine.interpreter.fixpoint import interpret
+from formalera.engine.plan import Compute
+from formalera.engine.replay.records import pointee_of
+from formalera.engine.spec import Output
+
+
+@dataclass
+class _Launch:
+    """The format domain's view of one launch."""
+
+    grid: tuple[Term, Term, Term]
+    facts: Facts
+    program: Block
+    working: DType
+    buffers: Mapping[str, Format]
+
+    def format_of(self, buffer: str) -> Format:
+        return self.buffers[buffer]
+
+    @cached_property
+    def _ranges(self) -> Mapping[Register, Interval]:
+        return interpret(INTERVALS, self.program, self)
+
+    def range_of(self, register: Register) -> Interval:
+        return machine_range(register, self._ranges[register])
+
+    def written(self) -> dict[str, Format]:
+        """The buffers afterwards. A store may cover only a part, so it adds to what was there."""
+        values, after = interpret(FORMATS, self.program, self), dict(self.buffers)
+        for op in _accesses(self.program, Primitive.STORE, Primitive.ATOMIC):
+            buffer, stored = pointee_of(op).buffer, op.operands[2]
+            value = values[stored]
+            if op.primitive is Primitive.ATOMIC and op.attribute[1] == "sum" and stored.dtype.is_float:
+                value = replace(value, fits=frozenset())
+                value = formats.rounded(value, stored.dtype, self.working, op.location, op, sums=True)
+            after[buffer] = formats.joined((after[buffer], value))
+        return after
+
+
+def _accesses(program: Block, *primitives: Primitive) -> list[Op]:
+    return [op for op in statements(program) if isinstance(op, Op) and op.primitive in primitives]
+
+
+def buffer_formats(analysis: Analysis, working: DType) -> Mapping[str, Format]:
+    """Of every buffer after the last step."""
+    memory, blank = analysis.memory, Format(fits=formats.FLOATS)
+    held = {name: formats.stored_as(t.dtype) if name in memory.inputs else blank for name, t in memory.buffers.items()}
+    for stage in analysis.stages:
+        step, program = stage.step, stage.program
+        if isinstance(step, Compute):
+            sources, target = [held[source.buffer] for source in step.sources], step.target.buffer
+            value = formats.joined(sources)
+            if step.formula is not None:
+                read = {str(number): source for number, source in enumerate(sources)}.__getitem__
+                value = formats.of_term(step.formula, read, working, step.location, step)
+            held[target] = formats.joined((held[target], value))
+        elif stage.variant and program:
+            loaded = {pointee_of(op).buffer for op in _accesses(program, Primitive.LOAD)}
+            # Each further run carries values through one more store that the launch reads back.
+            read_back = [op for op in _accesses(program, Primitive.STORE) if pointee_of(op).buffer in loaded]
+            for _ in range(1 + min(len(read_back), 4)):
+                held = _Launch(stage.variant.grid, analysis.facts, program, working, held).written()
+    return held
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The narrow formats that the spec of one output uses itself."""
+
+    values: frozenset[DType]
+    accumulators: frozenset[DType]
+    operands: frozenset[DType]  # Of a dot, besides.
+
+    @staticmethod
+    def of(output: Output, inputs: Mapping[str, DType], working: DType) -> Allowance:
+        found = formats.of_term(output.formula, lambda name: formats.stored_as(inputs[name]), working, None, None)
+        values = {r.dtype for r in found.roundings} | ({output.dtype} if output.dtype.is_float else set())
+        accumulators = {r.dtype for r in found.roundings if r.role == "accumulator"}
+        # torch scatters with atomics, in the dtype of its result.
+        scatters = any("read" in total.args[0].ops for total in subterms(output.formula, "sum"))
+        operands = frozenset(dtype for dtype in inputs.values() if dtype.is_float)
+        return Allowance(frozenset(values), frozenset(values if scatters else accumulators), operands)
+
+    def permits(self, r: Rounding) -> bool:
+        allowed = self.accumulators if r.role == "accumulator" else self.values
+        return any(r.dtype.holds(dtype) for dtype in allowed) or self.excuses(r)
+
+    def excuses(self, r: Rounding) -> bool:
+        return r.role == "operand" and r.dtype in self.operands

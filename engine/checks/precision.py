@@ -1,0 +1,191 @@
+"""What equality over the reals cannot see: a format narrower than the spec allows, overflow and absorption.
+
+The format domain proves that no narrow format lies on a path. For the rest, a rounded replay searches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
+from typing import NamedTuple
+
+from formalera.domains.dtypes import F32, F64, DType
+from formalera.domains.formats import Format, Rounding
+from formalera.domains.primitives import Op, Primitive
+from formalera.domains.terms import TRUE
+from formalera.engine.analysis import Analysis
+from formalera.engine.checks.formats import Allowance, buffer_formats
+from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.plan import Compute, View
+from formalera.engine.replay import Pattern
+from formalera.engine.replay.patterns import normal
+from formalera.engine.spec import Output
+from formalera.engine.witnesses import aims, parting, rounding
+from formalera.engine.witnesses.elements import Element
+from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.witnesses.search import Budget, Evidence, Lead
+
+# A narrow format is already against the spec, so any input may show what it costs.
+_FOR_NARROW = (*map(normal, (0, 2, 4)), Pattern("positive, |normal|", "positive"), normal(6), normal(-6))
+_EFFORT = 60_000
+_ROWS = 4  # In each, a later block may or may not hold the maximum.
+_MOST_BRANCHES = 4
+_ARITHMETIC = frozenset(
+    Primitive[name] for name in ["ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN"]
+)
+
+
+class Search(NamedTuple):
+    review: Review
+    lead: Lead
+    evidence: Evidence | None
+    gave_up: str | None
+
+
+@dataclass(frozen=True)
+class Review:
+    """One output of one analysis."""
+
+    analysis: Analysis
+    view: View
+    output: Output
+    format: Format
+    allowance: Allowance
+    real: bool  # Whether every input of its sizes runs it. Else the host chose it by a tensor's values.
+
+    @cached_property
+    def yardstick(self) -> rounding.Yardstick:
+        found, allowance = self.format.roundings, self.allowance
+        spared = {r.site for r in found if allowance.excuses(r) or (r.role == "accumulator" and allowance.permits(r))}
+        spared -= {r.site for r in found if not allowance.permits(r)}
+        element = Element(self.output.name, self.view, self.output.indices)
+        return rounding.Yardstick(element, self.output.evaluated, self.output.dtype, frozenset(spared))
+
+    @cached_property
+    def arithmetic(self) -> frozenset[Hashable]:
+        """The float operations, whatever the tile sizes. Regions and configs that have the same share one search."""
+        ops = [op for op in aims.operations(self.analysis.setting) if op.result and op.result.dtype.is_float]
+        steps = [
+            (stage.step.location, stage.step.formula)
+            for stage in self.analysis.stages
+            if isinstance(stage.step, Compute)
+        ]
+        return frozenset((*steps, *(_signature(op) for op in ops if _rounds(op))))
+
+    @cached_property
+    def exponentiates(self) -> bool:
+        ops = aims.operations(self.analysis.setting)
+        return any(op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in ops)
+
+    def warnings(self) -> Iterator[str]:
+        for r in _in_order(self.format.roundings):
+            if self.allowance.excuses(r):
+                yield f"an operand of `tl.dot` is rounded to {r.dtype}, the dtype of an input"
+        for location in sorted(self.format.cancels, key=str):
+            yield f"`{location.text}` looks like a one-pass variance, which cancels where the mean is large"
+
+    def narrow(self) -> Iterator[Suspicion]:
+        """One for each format that the spec does not allow, as a value and as an accumulator."""
+        groups: dict[tuple[DType, bool], list[Rounding]] = {}
+        for r in _in_order(r for r in self.format.roundings if not self.allowance.permits(r)):
+            groups.setdefault((r.dtype, r.role == "accumulator"), []).append(r)
+        for (dtype, accumulates), found in groups.items():
+            if not accumulates and (dtype, True) in groups:
+                continue
+            what = "is accumulated in" if accumulates else "passes through"
+            message = f"{self.output.name} {what} {dtype}, which is narrower than the spec allows"
+            sites = frozenset(r.site for r in self.format.roundings if not self.allowance.permits(r))
+            location = found[0].location
+            doubt = Doubt(f"{message}; no input was found on which that matters. Use a wider format", location)
+            confirm = partial(rounding.too_narrow, self.yardstick, sites)
+            yield self._suspicion(message, doubt, confirm, _FOR_NARROW)
+
+    def lead(self) -> Lead:
+        """On overflow and absorption. Nothing suggests them: they are only searched for."""
+        dtype, message = self.output.dtype, f"{self.output.name} is far less accurate in floats than the spec"
+        # The large scale takes a narrow output out of its range, and exp out of what floats resolve.
+        exponents = (0, 1, 2, 4) if self.exponentiates else (0, 2, 4) if dtype.largest < 1e10 else (0, 4)
+        confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
+        suspicion = self._suspicion(message, Doubt(message, last), confirm, tuple(map(normal, exponents)))
+        suspicion = replace(suspicion, locate=partial(parting.from_reals, self.yardstick))
+        return Lead(suspicion, self.analysis.setting, suspicion.condition, self.analysis.label, Budget(effort=_EFFORT))
+
+    @cached_property
+    def floor(self) -> aims.Point:
+        rows = _ROWS if self.exponentiates and aims.loops(self.analysis.setting) else 1
+        return aims.wanted(self.output.formula, self.output.sizes, self.analysis.signature.sizes, rows)
+
+    def remoteness(self) -> tuple[float, float]:
+        """How far its sizes are from ordinary ones: first below, then above."""
+        spans = [(self.analysis.facts.box.bounds(size), least) for size, least in self.floor.items()]
+        return sum(max(0, least - span.hi) for span, least in spans), sum(span.lo for span, _ in spans)
+
+    def search(self) -> Search:
+        """On each side of what the kernels ask about the sizes."""
+        setting, facts, lead = self.analysis.setting, self.analysis.facts, self.lead()
+        branches = aims.size_branches(setting)[:_MOST_BRANCHES]
+        points: list[aims.Point] = []
+        for side in (TRUE, *branches, *(~branch for branch in branches)):
+            if any(aims.holds(side, point) for point in points):
+                continue
+            # A running maximum that is out of date shows only once a loop has gone on.
+            if point := aims.ordinary_point(setting, facts.assume(side), self.floor, 3 if self.exponentiates else 1):
+                points.append(point)
+        for point, pattern in product(points, lead.suspicion.patterns):
+            if (evidence := lead.attempt(point, pattern)) or lead.budget.gave_up:
+                return Search(self, lead, evidence, lead.budget.gave_up)
+        return Search(self, lead, None, None if points else "no sizes were found to replay")
+
+    def _suspicion(
+        self, message: str, doubt: Doubt, confirm: Callable[[Scene], Seen | None], patterns: Sequence[Pattern]
+    ) -> Suspicion:
+        condition = self.analysis.facts.condition
+        return Suspicion(
+            "PRECISION", message, doubt.location, condition, confirm, doubt, True, patterns=tuple(patterns)
+        )
+
+
+def _rounds(op: Op) -> bool:
+    """A size that is 1 in some region is a literal there, and a cast elsewhere: neither tells regions apart."""
+    if op.primitive is Primitive.LITERAL:
+        return bool(op.attribute != 1)
+    return op.primitive in _ARITHMETIC and op.operands[0].dtype.is_float
+
+
+def _signature(op: Op) -> Hashable:
+    assert op.result is not None
+    return op.location, op.primitive, op.result.dtype, op.attribute if op.primitive is Primitive.LITERAL else None
+
+
+def _in_order(roundings: Iterable[Rounding]) -> list[Rounding]:
+    """The narrowest first, then as in the text."""
+    return sorted(
+        roundings, key=lambda r: (r.dtype.precision, r.location.line if r.location else 0, str(r.location), r.role)
+    )
+
+
+def reviews(analysis: Analysis, outputs: Sequence[Output], real: bool) -> Iterator[Review]:
+    """Of each output that floats have a part in."""
+    working = F64 if any(output.dtype == F64 for output in outputs) else F32
+    held, inputs = buffer_formats(analysis, working), {t.name: t.dtype for t in analysis.signature.tensors}
+    for view, output in zip(analysis.plan.outputs, outputs, strict=True):
+        if held[view.buffer].computed:
+            yield Review(analysis, view, output, held[view.buffer], Allowance.of(output, inputs, working), real)
+
+
+def searched(scales: Collection[float]) -> str | None:
+    if not scales:
+        return None
+    span = f"scales 1 to {max(scales):g}"
+    return f"a replay in floats found no overflow or absorption on inputs of {span}; that is a search, not a proof"
+
+
+def searches(found: Iterable[Review]) -> Iterator[tuple[Search, Sequence[Review]]]:
+    """One for each output and way of computing it, with the reviews that it stands for."""
+    groups: dict[Hashable, list[Review]] = {}
+    for review in found:
+        groups.setdefault((review.output.name, review.arithmetic), []).append(review)
+    for group in groups.values():
+        yield min(group, key=Review.remoteness).search(), group

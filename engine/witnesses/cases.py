@@ -1,0 +1,86 @@
+"""All the evidence for one fault, and the finding that it makes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from formalera.domains.budget import OutOfTime
+from formalera.domains.primitives import Location
+from formalera.domains.terms.evaluate import NotEvaluable
+from formalera.engine.replay import Inconclusive
+from formalera.engine.verdict import Draw, Fault, Witness
+from formalera.engine.witnesses import extent
+from formalera.engine.witnesses.picture import picture, programs_of
+from formalera.engine.witnesses.search import Evidence, Lead
+
+_MAX_MISSES = 12  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
+
+
+@dataclass
+class Case:
+    """All the suspicions of one fault, in every region and config, and the evidence for them."""
+
+    leads: list[Lead] = field(default_factory=list)
+    found: dict[str, tuple[Lead, Evidence]] = field(default_factory=dict)  # The least, by config.
+    configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
+    misses: int = 0
+
+    def pursue(self, lead: Lead, known: Evidence | None = None) -> bool:
+        """Whether this fault is now confirmed for the lead's config. `known` is evidence at any sizes."""
+        self.leads.append(lead)
+        best = self.found.get(lead.label)
+        if known and not best:
+            self.found[lead.label] = lead, known
+        elif self.misses >= _MAX_MISSES:
+            return lead.label in self.found
+        least = lead.point()
+        if least is not None and (best is None or tuple(least[size] for size in lead.sizes) < best[1].sizes):
+            evidence = lead.smallest(least, known)
+            self.misses += evidence is None
+            if evidence and (best is None or evidence.sizes < best[1].sizes):
+                self.found[lead.label] = lead, evidence
+        return lead.label in self.found
+
+    def fault(self) -> Fault:
+        lead, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
+        suspicion, witnesses = lead.suspicion, (_witness("minimal", lead, minimal),)
+        suspect = minimal.seen.suspect or suspicion.location
+        fault = Fault(
+            suspicion.kind, suspicion.message, suspect, witnesses, configs=tuple(self.configs), notes=suspicion.notes
+        )
+        if suspicion.kind == "CONTRACT":
+            return fault
+        with suppress(OutOfTime):  # The fault stands without the rest.
+            leads = [other for other in self.leads if other.label in self.found]
+            attempts = ((other, extent.typical(other, minimal)) for other in (lead, *leads[:4]))
+            shown, typical = next((pair for pair in attempts if pair[1]), (lead, None))
+            if typical:
+                fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
+            fault = replace(fault, location=_parting(shown, typical or minimal) or suspect)
+            if suspicion.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
+                swept = list(extent.sweeps(leads, typical or minimal))
+                condition, proved = extent.only_when(leads, minimal, swept)
+                notes = (*fault.notes, *map(str, swept))
+                fault = replace(fault, only_when=condition, only_when_proved=proved, notes=notes)
+        return fault
+
+
+def _parting(lead: Lead, evidence: Evidence) -> Location | None:
+    with suppress(Inconclusive, NotEvaluable):
+        return lead.suspicion.locate(evidence.scene, evidence.seen) if lead.suspicion.locate else None
+    return None
+
+
+def _witness(label: Literal["minimal", "typical"], lead: Lead, evidence: Evidence) -> Witness:
+    scene = evidence.scene
+    chosen = [f"{name}[{', '.join(map(str, at))}] = {value:g}" for (name, at), value in scene.overrides.items()]
+    sizes = {size.data: value for size, value in scene.sizes.items()}
+    pattern, drawn = scene.pattern, None
+    with suppress(OutOfTime):
+        drawn = picture(lead.suspicion, scene)
+    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, dict(scene.overrides))
+    inputs = ", ".join([pattern.description, *chosen])
+    extreme = evidence.hinted or not pattern.is_ordinary
+    return Witness(label, sizes, evidence.seen.text, inputs, draw, lead.label, programs_of(scene), drawn, extreme)

@@ -1,0 +1,88 @@
+"""Which elements of a returned tensor a replay looks at."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.terms import Term
+from formalera.domains.terms.evaluate import Reader, Tap, evaluate
+from formalera.engine.plan import View
+from formalera.engine.replay import Inconclusive
+from formalera.engine.replay.layout import numbers
+from formalera.engine.replay.memory import SMALL_GRID
+from formalera.engine.replay.tiles import Array
+from formalera.engine.witnesses.scene import Scene
+
+_SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
+_MOST_ROWS = 128
+_MOST_ELEMENTS = 2048
+_READS_PER_OPERATION = 128
+
+Mesh = Sequence[Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Element:
+    """The generic element of a returned tensor."""
+
+    name: str
+    view: View
+    indices: tuple[Term, ...]
+
+    def sample(self, scene: Scene) -> Mesh:
+        """An open mesh that starts at the scene's element, with others that cost few programs."""
+        shape = numbers(self.view.sizes, scene.sizes)
+        cheap = not scene.brief and _is_small(scene) and math.prod(shape[:-1]) <= _MOST_ROWS
+        axes = []
+        for dim, (index, n) in enumerate(zip(self.indices, shape, strict=True)):
+            own, last = scene.point.get(index, 0), dim == len(shape) - 1
+            if cheap and (not last or math.prod(shape) <= _MOST_ELEMENTS):
+                others = [*range(n)]
+            else:
+                others = [*range(own, own + 8), *range(0, n, n // 8 + 1), n - 1] if last else [n - 1]
+            axes.append([i for i in dict.fromkeys([own] if scene.brief else [own, *others]) if 0 <= i < n])
+        return np.ix_(*axes)
+
+    def at(self, mesh: Mesh, position: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(int(axis.flat[p]) for axis, p in zip(mesh, position, strict=True))
+
+    def label(self, mesh: Mesh, position: tuple[int, ...]) -> str:
+        return f"{self.name}[{', '.join(map(str, self.at(mesh, position)))}]"
+
+    def expected(
+        self,
+        formula: Term,
+        scene: Scene,
+        mesh: Mesh,
+        real: type[np.floating[Any]] = np.float64,
+        tap: Tap | None = None,
+        read: Reader | None = None,
+    ) -> Array:
+        room = scene.effort * _READS_PER_OPERATION
+
+        def counted(name: str, indices: Sequence[Array]) -> Any:
+            nonlocal room
+            if (room := room - math.prod(np.broadcast_shapes(*map(np.shape, indices)))) < 0:
+                raise Inconclusive("the spec reads too many elements")
+            return (read or scene.inputs.read)(name, indices)
+
+        values = {**scene.sizes, **dict(zip(self.indices, mesh, strict=True))}
+        found = evaluate(formula, values, counted, real, tap)
+        return np.broadcast_to(found, np.broadcast_shapes(*(axis.shape for axis in mesh)))
+
+
+def _is_small(scene: Scene) -> bool:
+    """Whether a replay runs every program anyway, on little data."""
+    grids = (stage.variant.grid for stage in scene.setting.stages if stage.variant)
+    return max(scene.sizes.values(), default=_SMALL_SIZE + 1) <= _SMALL_SIZE and all(
+        math.prod(numbers(grid, scene.sizes)) <= SMALL_GRID for grid in grids
+    )
+
+
+def first_of(flags: Array) -> tuple[int, ...] | None:
+    return tuple(map(int, np.argwhere(flags)[0])) if np.any(flags) else None

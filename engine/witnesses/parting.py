@@ -1,0 +1,145 @@
+"""The line at which a kernel first parts from its spec, on a witness. It names a suspect, and decides nothing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.primitives import (
+    Branch,
+    Call,
+    Location,
+    Loop,
+    Op,
+    Primitive,
+    Return,
+    Statement,
+    While,
+    statements,
+)
+from formalera.domains.terms import Sort, Term
+from formalera.engine.plan import Compute
+from formalera.engine.replay import Arithmetic
+from formalera.engine.replay.records import pointee_of
+from formalera.engine.replay.tiles import Array
+from formalera.engine.witnesses.elements import Element
+from formalera.engine.witnesses.rounding import TOLERANCE, Yardstick
+from formalera.engine.witnesses.scene import Scene, Seen, Setting
+
+Edges = Mapping[Hashable, Sequence[Hashable]]  # Between registers and the names of buffers.
+_MOST_LANES = 1 << 23
+_MOVES = {Primitive.BROADCAST, Primitive.RESHAPE, Primitive.PERMUTE}
+
+
+def _flows(statement: Statement) -> Iterator[tuple[Hashable, Hashable]]:
+    """(to, from) for each way that a value, not an address or a mask, moves."""
+    match statement:
+        case Op(primitive=Primitive.LOAD):
+            yield from (
+                (statement.result, source) for source in (pointee_of(statement).buffer, *statement.operands[2:])
+            )
+        case Op(primitive=Primitive.STORE | Primitive.ATOMIC):
+            yield pointee_of(statement).buffer, statement.operands[2]
+        case Op():
+            yield from ((statement.result, operand) for operand in statement.operands)
+        case Branch():
+            yield from ((merge.result, arm) for merge in statement.merges for arm in (merge.then, merge.otherwise))
+        case Loop() | While():
+            for c in statement.carried:
+                yield from ((c.current, c.initial), (c.current, c.next), (c.final, c.current))
+        case Call():
+            for leaving in (s for s in statements(statement.body) if isinstance(s, Return)):
+                yield from zip(statement.results, leaving.values, strict=False)
+
+
+def _edges(setting: Setting) -> tuple[Edges, Edges]:
+    """To the sources of each value, and to its uses."""
+    sources, uses = defaultdict[Hashable, list[Hashable]](list), defaultdict[Hashable, list[Hashable]](list)
+    for stage in setting.stages:
+        flows = [flow for statement in statements(stage.program or ()) for flow in _flows(statement)]
+        if isinstance(stage.step, Compute):
+            flows = [(stage.step.target.buffer, source.buffer) for source in stage.step.sources]
+        for to, source in flows:
+            sources[to].append(source)
+            uses[source].append(to)
+    return sources, uses
+
+
+def _reached(edges: Edges, starts: Iterable[Hashable]) -> set[Hashable]:
+    pending = list(starts)
+    found = set(pending)
+    while pending:
+        new = set(edges.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _history(element: Element, at: Sequence[int], scene: Scene, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
+    """The floats between the inputs and an element, in the order in which they were computed."""
+    sources, uses = _edges(scene.setting)
+    between = _reached(sources, [element.view.buffer]) & _reached(uses, scene.inputs.tensors)
+    history, room = [], _MOST_LANES
+
+    def watch(op: Op, values: Array) -> None:
+        nonlocal room
+        if op.result in between and op.primitive not in _MOVES and (room := room - values.size) >= 0:
+            history.append((op, values))
+
+    scene.replay(arithmetic, watch=watch).read(element.view, np.ix_(*([i] for i in at)))
+    return history if room >= 0 else []
+
+
+def _fingerprints(values: Any) -> Array:
+    """Signs are left out, and so are the values that anything may have."""
+    sizes = np.abs(np.asarray(values, np.float64)).ravel()
+    return np.asarray(sizes[np.isfinite(sizes) & (sizes != 0) & (sizes != 1)])
+
+
+def _shares_a_value(ours: Array, theirs: Array) -> bool:
+    """`theirs` is sorted. The tolerance is as wide as it can be while a match by chance stays rare."""
+    tolerance = min(1e-6, 1e-2 / (1 + ours.size * theirs.size))
+    below, above = (np.searchsorted(theirs, ours * (1 + side * tolerance)) for side in (-1, 1))
+    return bool(np.any(below < above))
+
+
+def from_spec(element: Element, formula: Term, scene: Scene, seen: Seen) -> Location | None:
+    """The earliest value that is none of the spec's for this element, and leads to none. Or the first NaN."""
+    if seen.element is None:
+        return None
+    scene = scene.redrawn(replace(scene.pattern, distinct=not scene.overrides and scene.pattern.is_random))
+    found: list[Array] = [np.empty(0)]
+
+    def collect(term: Term, value: Any) -> Any:
+        found.extend([_fingerprints(value)] if term.sort is Sort.REAL and "read" in term.ops else [])
+        return value
+
+    element.expected(formula, scene, np.ix_(*([i] for i in seen.element)), tap=collect)
+    history, theirs = _history(element, seen.element, scene, Arithmetic()), np.sort(np.concatenate(found))
+    if "kernel nan" in seen.text:
+        return next((op.location for op, values in history if np.isnan(values).any()), None)
+    matched = {op.result for op, values in history if _shares_a_value(_fingerprints(values), theirs)}
+    cleared = _reached(_edges(scene.setting)[0], matched)
+    return next((op.location for op, _ in history if op.result not in cleared), None)
+
+
+def from_reals(yardstick: Yardstick, scene: Scene, seen: Seen) -> Location | None:
+    """The earliest value that rounding has spoilt."""
+    if seen.element is None:
+        return None
+    machine = Arithmetic(machine=True, spared=yardstick.spared)
+    runs = (_history(yardstick.element, seen.element, scene, arithmetic) for arithmetic in (machine, Arithmetic()))
+    for (op, ours), (same, exact) in zip(*runs, strict=False):
+        if op is not same:
+            break
+        with np.errstate(all="ignore"):
+            error, scale = np.abs(ours - exact), np.max(np.abs(exact), where=np.isfinite(exact), initial=0)
+        overflows = np.isposinf(np.abs(ours)) & (op.primitive is Primitive.MATH)  # Then float64 may have, too.
+        if np.any(np.isfinite(exact) & ~(error <= TOLERANCE * scale)) or np.any(overflows & (exact > 0)):
+            location: Location = op.location
+            return location
+    return None

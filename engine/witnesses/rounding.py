@@ -1,0 +1,121 @@
+"""Looks for a loss of precision in a replay that rounds every operation to its dtype.
+
+The yardstick is the spec run in its own dtypes: a kernel is blamed only where that does far better.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.dtypes import F64, DType
+from formalera.domains.terms import Term
+from formalera.domains.terms.core import subterms
+from formalera.engine.replay import Arithmetic, Inconclusive
+from formalera.engine.replay.arithmetic import held_in, rounding
+from formalera.engine.replay.tiles import Array
+from formalera.engine.witnesses.elements import Element, Mesh, first_of
+from formalera.engine.witnesses.scene import Scene, Seen
+
+TOLERANCE = 2e-2  # Of the output's largest magnitude, or of 1.
+_FAR_BETTER = 8
+_NARROWER = 4  # A format that is three bits short errs by up to 8 times as much.
+_HEADROOM = 16  # Nearer the top of the output's format, any order of operations may overflow.
+_UNRESOLVED = 5e4  # Float32 has too few digits left for exp or sin of what is mostly larger.
+_DRAWS = 3  # A loss must show on each: an unlucky cancellation or a near tie does not.
+
+
+@dataclass(frozen=True, slots=True)
+class Yardstick:
+    element: Element
+    formula: Term
+    dtype: DType  # Of the output.
+    spared: frozenset[Hashable]  # The operations whose rounding is a listed assumption.
+
+    def exact(self, scene: Scene, mesh: Mesh) -> tuple[Array, Array]:
+        """The spec over the reals, and the elements at which floats can be asked to come close."""
+        resolved = True
+
+        def watch(term: Term, value: Any) -> Any:
+            nonlocal resolved
+            if term in arguments:
+                sizes = np.abs(value)[np.isfinite(value) & (value != 0)]
+                resolved &= 4 * np.count_nonzero(sizes > _UNRESOLVED) <= 3 * sizes.size
+            return value
+
+        arguments = {call.args[0] for call in subterms(self.formula, "exp", "function") if call.data != "erf"}
+        values = self.element.expected(self.formula, scene, mesh, np.float64, watch).astype(np.float64)
+        return values, (np.abs(values) < (self.dtype.largest / _HEADROOM if self.dtype.is_float else np.inf)) & resolved
+
+    def own_error(self, scene: Scene, mesh: Mesh, exact: Array) -> Array:
+        """Of the spec in its own dtypes, on these inputs and on ones that differ in the last place of a float32."""
+
+        def nudged(name: str, indices: Sequence[Array]) -> Array:
+            values = scene.inputs.read(name, indices)
+            return values * (1 + 2.0**-23 * np.sign(np.sin(1e5 * values))) if values.dtype.kind == "f" else values
+
+        real = np.float64 if self.dtype == F64 else np.float32
+        readers = (None,) if self.dtype == F64 else (None, nudged)
+        runs = [self.element.expected(self.formula, scene, mesh, real, rounding, read) for read in readers]
+        runs = [held_in(self.dtype, run.astype(real)) if self.dtype.is_float else run for run in runs]
+        return np.asarray(np.max([_error(run, exact) for run in runs], axis=0))
+
+    def machine(self, scene: Scene, mesh: Mesh, spared: frozenset[Hashable] = frozenset()) -> Array:
+        replay = scene.replay(Arithmetic(machine=True, spared=self.spared | spared))
+        cells = replay.read(self.element.view, mesh)
+        if position := first_of(np.atleast_1d(cells.unmodelled)):
+            origin = cells.origin(position[: cells.values.ndim])
+            raise Inconclusive(f"{origin.cause if origin else 'a value'} is not modelled")
+        return cells.values.astype(np.float64)
+
+    def seen(self, mesh: Mesh, position: tuple[int, ...], ours: Array, exact: Array) -> Seen:
+        digits = 9 if abs(ours[position] - exact[position]) < 1e-4 * abs(exact[position]) else 6
+        text = f"kernel {ours[position]:.{digits}g}, spec {exact[position]:.{digits}g}"
+        return Seen(f"{self.element.label(mesh, position)}: {text}", element=self.element.at(mesh, position))
+
+
+def _error(values: Array, exact: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.abs(values - exact), nan=np.inf, posinf=np.inf))
+
+
+def unstable(yardstick: Yardstick, scene: Scene) -> Seen | None:
+    """An output that is not finite, or is off by more than the tolerance, on several draws of one kind of input."""
+    seen, ours_least, theirs_most = None, np.inf, 0.0
+    mesh = yardstick.element.sample(scene)
+    for draw in range(_DRAWS):
+        drawn = scene.redrawn(replace(scene.pattern, seed=scene.pattern.seed + draw)) if draw else scene
+        with np.errstate(all="ignore"):
+            exact, fair = yardstick.exact(drawn, mesh)
+            if not fair.any():
+                return None
+            ours, scale = yardstick.machine(drawn, mesh), max(1.0, np.abs(exact[fair]).max())
+            error = np.where(fair, _error(ours, exact), 0) / scale
+            if error.max() <= TOLERANCE:
+                return None
+            ours_least = min(ours_least, error.max())
+            theirs_most = max(theirs_most, yardstick.own_error(drawn, mesh, exact)[fair].max() / scale)
+        if not ours_least > _FAR_BETTER * theirs_most:
+            return None
+        seen = seen or yardstick.seen(mesh, first_of(error == error.max()) or (), ours, exact)
+    return seen
+
+
+def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], scene: Scene) -> Seen | None:
+    """An element that the roundings at `sites` make far worse than the spec's dtypes and the rest of the kernel do."""
+    mesh, dtype = yardstick.element.sample(scene), yardstick.dtype
+    with np.errstate(all="ignore"):
+        exact, fair = yardstick.exact(scene, mesh)
+        if not fair.any():
+            return None
+        ours = yardstick.machine(scene, mesh)
+        half_ulp = np.maximum(np.abs(exact), 2.0**dtype.min_exponent) * 2.0**-dtype.precision if dtype.is_float else 0
+        error = _error(ours, exact)
+        worse = fair & (error > _NARROWER * half_ulp)
+        if worse.any():
+            worse &= error > _NARROWER * yardstick.own_error(scene, mesh, exact)
+            worse &= error > _NARROWER * _error(yardstick.machine(scene, mesh, sites), exact)
+    position = first_of(worse & (error == np.max(error, where=worse, initial=0)))
+    return None if position is None else yardstick.seen(mesh, position, ours, exact)
