@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 
 from formalera.domains.interval import Interval
 from formalera.domains.primitives import Op, Primitive, Register
@@ -18,6 +19,7 @@ from formalera.domains.terms import ONE, ZERO, Sort, Term, const, equal, integer
 from formalera.domains.terms.core import fresh
 from formalera.domains.terms.logic import truth, within_box
 from formalera.domains.terms.polynomials import add_up
+from formalera.domains.terms.rounding import float_comparison
 
 
 class Flat(Enum):
@@ -73,17 +75,6 @@ def exact(context: Context, register: Register, value: Term) -> Term:
     return integers.wrap(value, register.dtype.limits)
 
 
-def _is_unrounded(value: Term) -> bool:
-    """Whether floats hold this value exactly, so that comparing it means what it does over the reals."""
-    if value.op in ("negative", "greatest", "most", "select"):
-        return all(_is_unrounded(arg) for arg in value.args if arg.sort is not Sort.BOOL)
-    return value.op in ("const", "literal", "infinity", "nan", "read", "unknown")
-
-
-def _float_comparison(relation: str) -> Callable[[Term, Term], Term]:
-    return lambda a, b: reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
-
-
 _Function = Callable[..., Term]
 _ON_FLOATS: dict[Primitive, _Function] = {
     Primitive.ADD: reals.add,
@@ -94,9 +85,9 @@ _ON_FLOATS: dict[Primitive, _Function] = {
     Primitive.ABS: reals.absolute,
     Primitive.MINIMUM: reals.minimum,
     Primitive.MAXIMUM: reals.maximum,
-    Primitive.LESS: _float_comparison("<"),
-    Primitive.LESS_EQUAL: _float_comparison("<="),
-    Primitive.EQUAL: _float_comparison("=="),
+    Primitive.LESS: partial(float_comparison, "<"),
+    Primitive.LESS_EQUAL: partial(float_comparison, "<="),
+    Primitive.EQUAL: partial(float_comparison, "=="),
 }
 _ON_RESIDUES: dict[Primitive, _Function] = {
     Primitive.ADD: Term.__add__,
@@ -162,7 +153,7 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
     if source.is_float:
         if target.is_float:
             return value if target.holds(source) else reals.rounded(value, target)
-        return reals.truncate(value, target) if target.is_integer else ~_float_comparison("==")(value, ZERO)
+        return reals.truncate(value, target) if target.is_integer else ~float_comparison("==", value, ZERO)
     if target.is_integer and target.bits <= source.bits:
         return value
     value = exact(context, op.operands[0], value)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from formalera.domains.dtypes import DType
+from formalera.domains.induction import System
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts, Solution, solve
 from formalera.domains.terms import (
@@ -180,6 +181,7 @@ class Memory:
     buffers: Mapping[str, Tensor]
     inputs: frozenset[str]
     layers: Mapping[str, tuple[Piece | Blur, ...]] = field(default_factory=dict)  # Oldest first.
+    systems: tuple[System, ...] = ()  # They define some of the unknown values in the layers.
 
     def with_layer(self, layer: Piece | Blur) -> Memory:
         name = layer.tensor.name

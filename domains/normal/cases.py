@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from formalera.domains.terms import Sort, Term
 from formalera.domains.terms.core import BINDERS
 
-_FROM_FLOATS = frozenset({"compare", "truncate", "sum", "most"})
+_FROM_FLOATS = frozenset({"compare", "truncate", "sum", "most", "prod", "state"})
 
 
 def is_integer_only(term: Term) -> bool:

@@ -160,6 +160,8 @@ def _reduction(term: Term) -> Extended:
         # An integer maximum is over a tile, which is never empty.
         return Extended(real, FALSE if term.sort is Sort.INT else ~somewhere(~body.minus), plus, undefined)
     minus = somewhere(body.minus)
+    if term.op == "prod":
+        return Extended(rebind(term, variables, where, body.real), undefined=undefined | minus | plus)
     return Extended(rebind(term, variables, where, body.real), minus, plus, undefined | (minus & plus))
 
 
@@ -169,7 +171,7 @@ def extended(term: Term) -> Extended:
         return Extended(term)
     if term.op == "unknown":
         return Extended(term, undefined=truth(term.sort is Sort.REAL))
-    if term.op in ("prod", "state"):
+    if term.op == "state":  # Only a spec has one. To take it as finite asks no less of the kernel.
         return Extended(term)
     if term.op in BINDERS:
         return _reduction(term)

@@ -31,13 +31,12 @@ class OpenCase:
 
 
 class Comparison:
-    def __init__(self, facts: Facts, term: Term, formula: Term) -> None:
-        self.literals = Literals(formula)
+    def __init__(self, facts: Facts, term: Term, formula: Term, normal: Normaliser | None = None) -> None:
+        """A lemma of a larger proof takes that proof's normaliser, and so its reading of literals."""
         self._facts, self._term, self._formula = facts, extended(term), extended(formula)
-        self._normal = Normaliser(self.literals)
+        self._normal = normal or Normaliser(Literals(formula), facts, formula)
+        self.literals = self._normal.literals
         self._cases = 0
-        if "compare" in term.ops:
-            self._normal.trust_comparisons(facts, formula)
 
     def open_cases(self) -> list[OpenCase]:
         """None at all is a proof."""
@@ -108,7 +107,7 @@ def _tensors(term: Term) -> set[str]:
 
 def _set_differences(facts: Facts, gap: Term) -> Iterator[Term]:
     """Conditions under which a reduction has points, or two of one body have different ones."""
-    reductions = [t for t in subterms(gap, "sum", "most") if not has_bound_variable(t)]
+    reductions = [t for t in subterms(gap, "sum", "most", "prod") if not has_bound_variable(t)]
     for a, b in combinations(reductions, 2):
         if pair := alike(facts, a, b):
             r, other = pair

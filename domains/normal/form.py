@@ -14,7 +14,9 @@ from formalera.domains.budget import check_deadline
 from formalera.domains.normal import powers
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.literals import Literals
+from formalera.domains.normal.products import product
 from formalera.domains.normal.reductions import Reductions
+from formalera.domains.normal.reindex import Reduction
 from formalera.domains.normal.signs import signs
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, reals, select
@@ -29,11 +31,16 @@ _TRUE_AT = {"<": {1}, "<=": {0, 1}, "==": {0}}  # The signs of b - a at which ea
 class Normaliser:
     """One for each proof: both sides must name equal sets and literals alike."""
 
-    def __init__(self, literals: Literals) -> None:
+    def __init__(self, literals: Literals, facts: Facts | None = None, formula: Term = ZERO) -> None:
         self.literals = literals
+        self._facts, self._formula = facts or Facts.of(TRUE), formula
         self.reductions = Reductions(self)
         self._done: dict[tuple[Facts, Term], Term] = {}
-        self._exact_gaps: set[Term] = set()
+        self._exact_gaps: set[Term] | None = None
+
+    def afresh(self) -> Normaliser:
+        """One for a lemma, whose sets need not be named like this proof's."""
+        return Normaliser(self.literals, self._facts, self._formula)
 
     def closed(self, facts: Facts, term: Term) -> Term:
         return self.reductions.close(facts, self.loose(facts, term))
@@ -50,11 +57,14 @@ class Normaliser:
             self._done[facts, term] = result
         return result
 
-    def trust_comparisons(self, facts: Facts, formula: Term) -> None:
+    def _is_trusted(self, facts: Facts, difference: Term) -> bool:
         """A kernel may branch on a rounded value only where the formula draws the same line."""
-        for term in subterms(formula, "compare", "greatest"):
-            gap = self.closed(facts, _outline(reals.subtract(term.args[0], term.args[-1])))
-            self._exact_gaps |= {gap, -gap} if gap.op != "const" else set()
+        if self._exact_gaps is None:
+            self._exact_gaps = set()
+            for term in subterms(self._formula, "compare", "greatest"):
+                gap = self.closed(self._facts, _outline(reals.subtract(term.args[0], term.args[-1])))
+                self._exact_gaps |= {gap, -gap} if gap.op != "const" else set()
+        return bool(self._exact_gaps) and self.closed(facts, _outline(difference)) in self._exact_gaps
 
     def _function(self, facts: Facts, term: Term) -> Term:
         """f(-x) is f(x) or -f(x) for an even or an odd function, so the argument gets a standard sign."""
@@ -69,7 +79,7 @@ class Normaliser:
     def _multiply(self, facts: Facts, a: Term, b: Term) -> Term:
         if all(any(atom.op == "sum" for atom in atoms(side)) for side in (a, b)):
             a, b = self.reductions.close(facts, a), self.reductions.close(facts, b)  # Merge, then expand.
-        return powers.times(a, b)
+        return powers.times(powers.bracketed(facts, a, b), powers.bracketed(facts, b, a))
 
     def _product(self, facts: Facts, term: Term) -> Term:
         if term.op == "multiply":
@@ -110,7 +120,7 @@ class Normaliser:
 
     def _compare(self, facts: Facts, term: Term) -> Term:
         (relation, on_machine), difference = term.data, reals.subtract(term.args[1], term.args[0])
-        if on_machine and self.closed(facts, _outline(difference)) not in self._exact_gaps:
+        if on_machine and not self._is_trusted(facts, difference):
             return facts.simplify(term)  # Either outcome is possible, whatever the reals say.
         gap = self.closed(facts, difference)
         possible = signs(facts, gap)
@@ -132,7 +142,7 @@ def _outline(term: Term) -> Term:
     """A term without its indices, its masks and the extents of its reductions."""
     if term.op == "read":
         return reals.read(term.data, (), term.sort)
-    if term.op in ("sum", "most") or (term.op == "select" and is_integer_only(term.args[0])):
+    if term.op in ("sum", "most", "prod") or (term.op == "select" and is_integer_only(term.args[0])):
         return _outline(term.args[1])
     return term if term.op in ("exists", "unknown") else rebuild(term, [_outline(arg) for arg in term.args])
 
@@ -146,7 +156,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("add", "negative", "poly"), Normaliser._linear),
     **dict.fromkeys(("multiply", "product"), Normaliser._product),
     **dict.fromkeys(("rounded", "group", "within"), lambda self, facts, term: self.loose(facts, term.args[0])),
-    **dict.fromkeys(("read", "unknown"), lambda self, facts, term: facts.simplify(term)),
+    **dict.fromkeys(("read", "unknown", "opaque"), lambda self, facts, term: facts.simplify(term)),
     **dict.fromkeys(("and", "or"), Normaliser._connective),
     **dict.fromkeys(("nonnegative", "zero"), Normaliser._integer_condition),
     **dict.fromkeys(("greatest", "most"), lambda self, facts, term: self.reductions.greatest(facts, term)),
@@ -159,5 +169,6 @@ _RULES: dict[str, _Rule] = {
     "exp": _unary(powers.exp),
     "log": _unary(powers.log),
     "sum": lambda self, facts, term: self.reductions.total(facts, *unbind(term, facts.free)),
+    "prod": lambda self, facts, term: product(self.reductions, facts, Reduction(*unbind(term, facts.free))),
     "exists": lambda self, facts, term: _decided(facts, self.reductions.somewhere(facts, term)),
 }

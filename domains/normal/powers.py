@@ -93,6 +93,18 @@ def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[T
     return lead, common, settled * (1 / Fraction(lead))
 
 
+def bracketed(facts: Facts, poly: Term, other: Term) -> Term:
+    """`poly`, as a multiple of a group that `other` divides by if it is one, so that their product cancels."""
+    if poly.op != "poly" or "group" not in other.ops:
+        return poly
+    divisors = {a for m in monomials(other) for a, e in factors(m).items() if a.op == "group" and e <= -1}
+    if not any(len(monomials(group.args[0])) == len(poly.args) for group in divisors):
+        return poly
+    c, common, rest = content(facts, poly, positive=False)
+    group = as_atom(rest)
+    return from_factors({**common, group: common.get(group, 0) + 1}) * c if group in divisors else poly
+
+
 def power(facts: Facts, base: Term, exponent: Number) -> Term:
     whole = exponent.denominator == 1
     if whole and exponent >= 0:

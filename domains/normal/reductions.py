@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import TYPE_CHECKING
 
 from formalera.domains.normal import powers
 from formalera.domains.normal.cases import case_conditions, is_integer_only
+from formalera.domains.normal.products import merge_factors
 from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, without_pinned
-from formalera.domains.normal.signs import is_positive
+from formalera.domains.normal.signs import is_positive, signs
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, select, substitute
 from formalera.domains.terms.core import bind, bound_variables, fresh, node, ordered, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, disjuncts, exists
-from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
+from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials, separate
 
 if TYPE_CHECKING:
     from formalera.domains.normal.form import Normaliser
@@ -39,8 +40,9 @@ class Reductions:
         self.normal = normaliser
         self._sets: dict[Term, None] = {}  # One name for each set met so far, as an `exists` binder.
         self._closed: dict[tuple[Facts, Term], Term] = {}
+        self._shorter: dict[tuple[Facts, Term], Term | None] = {}
 
-    def _cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
+    def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
         """The nonempty reduction with a loose body, or nothing; with the facts inside it."""
         reduction = without_pinned(reduction)
         where = self.normal.loose(facts, reduction.where)
@@ -48,7 +50,7 @@ class Reductions:
         if not inner.is_empty():
             yield inner, Reduction(reduction.variables, where, self.normal.loose(inner, reduction.body))
 
-    def _mask(self, inner: Facts, variables: Sequence[Term], body: Term) -> Term | None:
+    def mask(self, inner: Facts, variables: Sequence[Term], body: Term) -> Term | None:
         """A condition in the body that belongs in the set."""
         moving = (c for c in case_conditions(body) if not c.free.isdisjoint(variables))
         return next((c for c in moving if inner.decide(c) is None), None)
@@ -56,7 +58,7 @@ class Reductions:
     def total(self, facts: Facts, variables: tuple[Term, ...], where: Term, body: Term) -> Term:
         """Splits by linearity, pulls out what does not move, moves masks into the set, and flattens."""
         parts = []
-        for inner, r in self._cases(facts, Reduction(variables, where, body)):
+        for inner, r in self.cases(facts, Reduction(variables, where, body)):
             for monomial, c in monomials(r.body).items():
                 exponents = factors(monomial)
                 fixed = {atom: e for atom, e in exponents.items() if atom.free.isdisjoint(r.variables)}
@@ -70,7 +72,7 @@ class Reductions:
         return add_up(parts)
 
     def _total_of_monomial(self, facts: Facts, inner: Facts, r: Reduction, moving: Term) -> Term:
-        mask = self._mask(inner, r.variables, moving)
+        mask = self.mask(inner, r.variables, moving)
         if mask is not None:
             return add_up(self.total(facts, r.variables, r.where & side, moving) for side in (mask, ~mask))
         nested = [(atom, e) for atom, e in factors(moving).items() if atom.op == "sum"]
@@ -82,7 +84,7 @@ class Reductions:
 
     def close(self, facts: Facts, poly: Term) -> Term:
         """Re-indexes each sum of a loose form, and merges sums of one body."""
-        if not any(atom.op == "sum" for atom in atoms(poly)):
+        if "sum" not in poly.ops and "prod" not in poly.ops:
             return poly
         parts = []
         for monomial, c in monomials(poly).items():
@@ -93,14 +95,24 @@ class Reductions:
                 product = powers.times(product, factor)
             parts.append(product)
         result = add_up(parts)
-        while (merged := self._merge_once(facts, result)) is not None:
+        for monomial, c in monomials(result).items():
+            if (shorter := self._shortened(facts, monomial)) is not None:
+                return self.close(facts, result + (shorter - monomial) * c)
+        while (merged := self.merge_once(facts, result)) is not None:
             result = merged
         return result
+
+    def _shortened(self, facts: Facts, monomial: Term) -> Term | None:
+        if monomial.op != "product" or monomial.ops.isdisjoint({"exp", "prod"}):
+            return None
+        if (facts, monomial) not in self._shorter:
+            self._shorter[facts, monomial] = merge_factors(self, facts, monomial)
+        return self._shorter[facts, monomial]
 
     def _close_sum(self, facts: Facts, atom: Term) -> Term:
         if (facts, atom) not in self._closed:
             count, r = count_idle(facts, *by_reads(facts, Reduction(*unbind(atom, facts.free))))
-            r = self._named(facts, r)
+            r = self.named(facts, r)
             body = self.normal.closed(facts.assume(r.where), r.body)
             if body is not r.body and (
                 body.op in ("poly", "const") or any(a.free.isdisjoint(r.variables) for a in atoms(body))
@@ -112,7 +124,7 @@ class Reductions:
             self._closed[facts, atom] = count * result
         return self._closed[facts, atom]
 
-    def _named(self, facts: Facts, r: Reduction) -> Reduction:
+    def named(self, facts: Facts, r: Reduction) -> Reduction:
         """`r` over standard variables, its set replaced by the first equal one that this proof met."""
         variables = fresh(len(r.variables), facts.free | (r.free - set(r.variables)))
         names = dict(zip(r.variables, variables, strict=True))
@@ -131,10 +143,10 @@ class Reductions:
     def _sum_over(self, facts: Facts, r: Reduction, where: Term) -> Term:
         if facts.assume(where).is_empty():
             return ZERO
-        named = self._named(facts, Reduction(r.variables, where, r.body))
+        named = self.named(facts, Reduction(r.variables, where, r.body))
         return reals.total(named.variables, named.where, named.body)
 
-    def _merge_once(self, facts: Facts, poly: Term) -> Term | None:
+    def merge_once(self, facts: Facts, poly: Term) -> Term | None:
         """Replaces two monomials that differ only in the set of one sum by one, if it can."""
         parts = monomials(poly)
         by_cofactor: dict[Term, list[tuple[Term, Term]]] = {}
@@ -179,10 +191,12 @@ class Reductions:
             more, where, body = unbind(nested, facts.free | reduction.free)
             yield from self._pieces(facts, Reduction(reduction.variables + more, reduction.where & where, body))
         else:
-            for inner, r in self._cases(facts, reduction):
-                mask = self._mask(inner, r.variables, r.body)
+            for inner, r in self.cases(facts, reduction):
+                mask = self.mask(inner, r.variables, r.body)
                 if r.body.op in ("greatest", "most"):
                     yield from self._pieces(facts, r)
+                elif mask is None and (lifted := _lifted(inner, r.body)) is not None:
+                    yield from self._pieces(facts, Reduction(r.variables, r.where, lifted))
                 elif mask is not None:
                     for side in (mask, ~mask):
                         yield from self._pieces(facts, Reduction(r.variables, r.where & side, r.body))
@@ -193,7 +207,7 @@ class Reductions:
         """For a maximum or an `exists`, it does not matter how often a point counts."""
         r, idle = by_reads(facts, reduction)
         where = facts.gist(exists(idle, r.where))
-        r = self._named(facts, Reduction(r.variables, where, r.body))
+        r = self.named(facts, Reduction(r.variables, where, r.body))
         return Reduction(r.variables, r.where, self.normal.closed(facts.assume(r.where), r.body))
 
     def greatest(self, facts: Facts, term: Term) -> Term:
@@ -212,13 +226,13 @@ class Reductions:
                         merged[variables, body] |= merged.pop(((), single)) & all_of(map(equal, point, point.values()))
         args = set()
         for (variables, body), where in merged.items():
-            r = self._named(facts, Reduction(variables, where, body))
+            r = self.named(facts, Reduction(variables, where, body))
             always = not variables and facts.proves(r.where)
             args.add(body if always else reals.most(r.variables, r.where, r.body))
-        constants = [arg for arg in args if arg.op == "const"]
-        args -= set(sorted(constants, key=lambda c: c.data)[:-1])
+        for a, b in permutations(ordered(arg for arg in args if arg.sort is Sort.INT or arg.op == "const"), 2):
+            args -= {b} if a in args and -1 not in signs(facts, a - b) else set()
         # A maximum over no points is never used: the term that had it is -inf.
-        return node("greatest", Sort.REAL, ordered(args)) if len(args) > 1 else next(iter(args), ZERO)
+        return node("greatest", Sort.REAL, ordered(args)) if len(args) > 1 else _lowered(facts, next(iter(args), ZERO))
 
     def somewhere(self, facts: Facts, term: Term) -> Term:
         if is_integer_only(term):
@@ -230,7 +244,7 @@ class Reductions:
         for option in disjuncts(self.normal.loose(facts, where)):
             points = all_of(filter(is_integer_only, conjuncts(option)))
             test = all_of(part for part in conjuncts(option) if not is_integer_only(part))
-            mask = self._mask(facts.assume(points), variables, test)
+            mask = self.mask(facts.assume(points), variables, test)
             if test.op == "or" or mask is not None:
                 for side in test.args if mask is None else (test & mask, test & ~mask):
                     yield from self._somewhere(facts, variables, points & side)
@@ -240,6 +254,43 @@ class Reductions:
             else:
                 r = self._close_idempotent(facts, Reduction(variables, points, test))
                 yield exists(r.variables, r.where & r.body)
+
+
+def _lifted(facts: Facts, poly: Term) -> Term | None:
+    """s * max(f) + c is max(s * f + c), for s > 0."""
+    found = [(m, a) for m in monomials(poly) for a in factors(m) if a.op in ("most", "greatest") and "most" in a.ops]
+    if len(found) != 1 or factors(found[0][0])[found[0][1]] != 1:
+        return None
+    ((monomial, maximum),) = found
+    scale = from_factors({**factors(monomial), maximum: 0}) * monomials(poly)[monomial]
+    shift = poly - monomial * monomials(poly)[monomial]
+
+    def inside(term: Term) -> Term:
+        if term.op == "greatest":
+            return node("greatest", Sort.REAL, ordered(map(inside, term.args)))
+        if term.op != "most":
+            return powers.times(scale, term) + shift
+        variables, where, body = unbind(term, facts.free | poly.free)
+        return reals.most(variables, where, inside(body))
+
+    return inside(maximum) if is_positive(facts, scale) else None
+
+
+def _lowered(facts: Facts, most: Term) -> Term:
+    """The other way, for a maximum that stands alone."""
+    if most.op != "most" or not most.data[0]:
+        return most
+    variables, where, body = unbind(most, facts.free)
+    moving, shift = separate(body, frozenset(variables))
+    if moving is ZERO:
+        return shift
+    c, common, _ = powers.content(facts, moving, positive=True)
+    scale = from_factors({atom: e for atom, e in common.items() if atom.free.isdisjoint(variables)}) * c
+    if shift is ZERO and scale is ONE:
+        return most
+    return (
+        powers.times(scale, reals.most(variables, where, powers.times(moving, powers.power(facts, scale, -1)))) + shift
+    )
 
 
 def _points_read(r: Reduction, poly: Term) -> Iterator[dict[Term, Term]]:

@@ -66,6 +66,10 @@ def signs(facts: Facts, term: Term) -> Signs:
             floor = max(floor, min(min(signs(facts, arg)) for arg in term.args))
             absolute = any(-arg in always for arg in always)
             return frozenset(range(max(floor, 0 if absolute else -1), 2))
+        case "prod":
+            _, where, body = unbind(term, facts.free)
+            each = signs(facts.assume(where), body)
+            return each | POSITIVE if each <= NONNEGATIVE else ANY
         case "sum" | "most":
             variables, where, body = unbind(term, facts.free)
             each = signs(facts.assume(where), body)

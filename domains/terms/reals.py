@@ -63,6 +63,11 @@ def unknown(cause: Cause, sort: Sort, indices: Sequence[Term], tainted: Term = F
     return node("unknown", sort, (tainted, *indices), cause)
 
 
+def opaque(name: str, indices: Sequence[Term] = (), sort: Sort = Sort.REAL) -> Term:
+    """Some finite number for each of `indices`, which a proof reasons about without knowing it."""
+    return node("opaque", sort, tuple(indices), name)
+
+
 def add(a: Term, b: Term) -> Term:
     if a is ZERO or b is ZERO:
         return b if a is ZERO else a
@@ -106,8 +111,18 @@ def log(a: Term) -> Term:
     return node("log", Sort.REAL, (a,))
 
 
+def formal_log(a: Term) -> Term:
+    """Marks a factor while products are merged as sums. It has no value."""
+    return node("formal_log", Sort.REAL, (a,))
+
+
 def maximum(a: Term, b: Term) -> Term:
-    return a if a is b else node("greatest", Sort.REAL, ordered((a, b)))
+    return _greatest(a, b)
+
+
+def _greatest(*parts: Term) -> Term:
+    kept = set(parts) - {MINUS_INFINITY}
+    return node("greatest", Sort.REAL, ordered(kept)) if len(kept) > 1 else next(iter(kept), MINUS_INFINITY)
 
 
 def minimum(a: Term, b: Term) -> Term:
@@ -157,6 +172,11 @@ FUNCTIONS: dict[str, Callable[[Term], Term]] = {
 
 def choose(condition: Term, then: Term, otherwise: Term) -> Term:
     """`select`, except that choosing the greater or the lesser of two values is their maximum or minimum."""
+    if condition.op == "or":  # A test of either for NaN changes nothing: the maximum is undefined there.
+        tests = {~node("compare", Sort.BOOL, (v, v), ("==", flag)) for v in (then, otherwise) for flag in (False, True)}
+        rest = [part for part in condition.args if part not in tests]
+        if len(rest) == 1 and (extreme := choose(rest[0], then, otherwise)).op != "select":
+            return extreme
     if condition.op == "not":
         return (
             choose(condition.args[0], otherwise, then)
@@ -199,4 +219,4 @@ rebuilds("compare")(lambda old, a, b: compare(old.data[0], a, b, on_machine=old.
 rebuilds("add")(lambda old, a, b: add(a, b))
 rebuilds("multiply")(lambda old, a, b: multiply(a, b))
 rebuilds("negative")(lambda old, a: negative(a))
-rebuilds("greatest")(lambda old, *parts: node("greatest", Sort.REAL, ordered(set(parts))))
+rebuilds("greatest")(lambda old, *parts: _greatest(*parts))

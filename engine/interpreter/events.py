@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from formalera.domains.induction import System
 from formalera.domains.primitives import Location, Statement
 from formalera.domains.symbolic import PROGRAMS, Shape
 from formalera.domains.terms import TRUE, Term, all_of, any_of, equal, substitute, var
@@ -82,7 +83,7 @@ class Barrier:
     site: Site
 
 
-Event = Access | Control | Obligation | Barrier
+Event = Access | Control | Obligation | Barrier | System
 
 
 def primed(variable: Term) -> Term:

@@ -10,19 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.terms import ZERO, Sort, Term, equal, reals, select, substitute
 from formalera.domains.terms.core import fresh, subterms
-
-
-@dataclass(frozen=True, slots=True)
-class Iterations:
-    """The first `count` iterations of a loop."""
-
-    count: Term
-    contains: Callable[[Term], Term]  # The same as 0 <= j < count, but perhaps plainer.
-
-
-ClosedForm = Callable[[Iterations], Term]  # The variable after those iterations.
 
 
 @dataclass(frozen=True, slots=True)

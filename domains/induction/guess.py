@@ -1,0 +1,158 @@
+"""Proposes a closed form for each cell, in terms of folds and of the cells solved before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from formalera.domains.induction.cells import Cell
+from formalera.domains.induction.folds import Fold, Span, scaled, support
+from formalera.domains.induction.invariants import Invariant, Invariants, atoms_in
+from formalera.domains.induction.system import System
+from formalera.domains.normal.cases import is_integer_only
+from formalera.domains.normal.definedness import extended
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.signs import is_positive
+from formalera.domains.normal.spelling import spelt_out
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, reals, select
+from formalera.domains.terms.core import replace, unbind
+from formalera.domains.terms.polynomials import factors, from_factors, monomials
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """What a cell holds after some steps."""
+
+    value: Term
+    live: Term = TRUE  # Whether it can serve as a weight: it is not 0, or its exponential is not.
+
+
+Form = Callable[[Span, Mapping[Term, Held]], Held]  # Given what the cells before it hold.
+
+
+class Guess:
+    """For a combiner, the first operand is the state, and nothing comes before the first step."""
+
+    def __init__(self, system: System, cells: Sequence[Cell], facts: Facts, normal: Normaliser) -> None:
+        self.system, self.cells, self.facts, self.normal = system, cells, facts, normal
+        self.is_loop = system.kind == "loop"
+        self.state = {cell.state: cell for cell in cells}
+        self.forms: dict[Cell, Form | None] = {}  # In the order solved. None: it is just some finite value.
+        self.idle: Term | None = None  # What to try for a cell with no weight yet, if not its initial value.
+
+    def run(self) -> dict[Cell, Form | None]:
+        while pending := [cell for cell in reversed(self.cells) if cell not in self.forms]:
+            rules = (self._extreme, self._constant, self._additive, self._linear)
+            attempts = ((cell, rule(cell)) for rule in rules for cell in pending)
+            # With no form for any, one may still cancel out of the others: most likely a shift.
+            shift = min(pending, key=lambda cell: cell.next.op != "greatest")
+            cell, form = next((pair for pair in attempts if pair[1]), (shift, None))
+            self.forms[cell] = form
+        return self.forms
+
+    def _loose(self, term: Term) -> Term:
+        return self.normal.loose(self.facts, extended(term).real)
+
+    def _of_step(self, term: Term) -> Term:
+        """A combiner's second operand is the step's element."""
+        return term if self.is_loop else replace(term, {cell.right: cell.initial for cell in self.cells})
+
+    def _condition(self, condition: Term) -> Term:
+        return self.normal.loose(self.facts, condition)
+
+    def _fold(self, term: Term, scale: Term = ONE) -> Fold:
+        present = self._condition(support(term))
+        present = present if is_integer_only(present) else TRUE
+        spoilt = self._condition(extended(reals.multiply(ZERO, reals.add(term, scale))).undefined)
+        inside = self.facts.assume(present)
+        value = self.normal.loose(inside, extended(term).real)
+        if scale is not ONE or not is_positive(inside, value):
+            return Fold("sum", term, present, spoilt, scale)
+        return Fold("sum", term, present, spoilt, least="count" if _is_whole(value) else "positive")
+
+    def _extreme(self, cell: Cell) -> Form | None:
+        """v = max(v, b), or the same of the negatives."""
+        for sign in (lambda t: t, reals.negative):
+            if _takes_greater(sign(cell.next), sign(cell.state)):
+                b = sign(self._of_step(replace(cell.next, {cell.state: sign(reals.MINUS_INFINITY)})))
+                if not atoms_in(b, self.state):
+                    start, e = sign(cell.initial) if self.is_loop else reals.MINUS_INFINITY, extended(b)
+                    fold = Fold("max", b, self._condition(~e.minus), self._condition(e.undefined | e.plus))
+                    return lambda span, held: Held(
+                        sign(reals.maximum(start, span(fold).value)), ~extended(start).minus | span(fold).present
+                    )
+        return None
+
+    @cached_property
+    def _steps(self) -> dict[Term, Term]:
+        return {cell.state: self.normal.closed(self.facts, extended(cell.next).real) for cell in self.cells}
+
+    @cached_property
+    def _invariants(self) -> Invariants:
+        return Invariants(self._steps, frozenset({self.system.counter}))
+
+    def _constant(self, cell: Cell) -> Form | None:
+        """As is the correction of a compensated sum, over the reals."""
+        same = self._steps[cell.state] is cell.initial and cell.initial.op == "const"
+        return (lambda span, held: Held(cell.initial)) if same else None
+
+    def _additive(self, cell: Cell) -> Form | None:
+        """weight * v + rest grows by a term that is free of the state."""
+        invariant = self._invariants.find(cell.state, [solved.state for solved in self.forms])
+        if invariant is None or cell.state.sort is not Sort.REAL:
+            return None
+        whole = spelt_out(invariant.whole)
+        first = replace(whole, {c.state: c.initial for c in self.cells})
+        start, zeros = spelt_out(self._loose(first)) if self.is_loop else ZERO, dict.fromkeys(self.state, ZERO)
+        change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
+        fold = self._fold(spelt_out(self._loose(replace(spelt_out(self._loose(change)), zeros))))
+        return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
+
+    def _solved(self, cell: Cell, i: Invariant, start: Term, fold: Fold, span: Span, held: Mapping[Term, Held]) -> Held:
+        values, part = {atom: h.value for atom, h in held.items()}, span(fold)
+        weight, rest = (replace(spelt_out(t), values) for t in (i.weight, -i.rest))
+        value = reals.divide(reals.add(reals.add(start, part.value), rest), weight)
+        weighted = all_of(held[atom].live for atom in atoms_in(i.weight, self.state))
+        live = weighted & (support(start) | part.present)
+        if i.feature is not cell.state:
+            rate = from_factors({**factors(i.feature.args[0]), cell.state: 0})
+            return Held(select(live, reals.divide(reals.log(value), spelt_out(rate)), reals.MINUS_INFINITY), live)
+        idle = cell.initial if self.is_loop else ZERO
+        if self.idle is not None:
+            idle = select(span(self._fold(ONE)).present, self.idle, idle)
+        return Held(select(weighted, value, idle), live)
+
+    def _linear(self, cell: Cell) -> Form | None:
+        """v = a * v + b. A combiner's b is 0 for a product, which then starts from 1."""
+        if atoms_in(self._steps[cell.state], self.state) != {cell.state} or cell.state.sort is not Sort.REAL:
+            return None
+        step = spelt_out(self._loose(cell.next))
+        b, one, two = (self._loose(replace(step, {cell.state: const(n)})) for n in range(3))
+        a = one - b
+        if self.system.kind == "any order" and b is not ZERO:
+            return None
+        if "select" not in step.ops and two - one is not a:
+            return None
+        fold = self._fold(self._of_step(spelt_out(b)), self._of_step(spelt_out(a)))
+        start = cell.initial if self.is_loop else ONE if b is ZERO else ZERO
+        return lambda span, held: Held(reals.add(scaled(start, span(fold).scale), span(fold).value))
+
+
+def _takes_greater(step: Term, state: Term) -> bool:
+    if step.op == "negative" and step.args[0].op == "select":
+        return all(_takes_greater(reals.negative(arm), state) for arm in step.args[0].args[1:])
+    if step.op in ("select", "greatest", "rounded"):
+        arms = (_takes_greater(arg, state) for arg in step.args if arg.sort is not Sort.BOOL)
+        return all(arms) if step.op == "select" else any(arms)
+    return step is state
+
+
+def _is_whole(normal: Term) -> bool:
+    if normal.op == "sum":
+        return _is_whole(unbind(normal)[2])
+    if normal.op in ("poly", "select"):
+        whole = normal.op == "select" or all(c.denominator == 1 for c in monomials(normal).values())
+        return whole and all(_is_whole(arg) for arg in normal.args if arg.sort is not Sort.BOOL)
+    return normal.sort is Sort.INT

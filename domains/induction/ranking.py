@@ -1,0 +1,141 @@
+"""A value and its position, carried together: a step keeps the pair with the greater value, or the lesser.
+
+If ties always go to the lesser position, or always to the greater, that is a maximum of keys (see
+`normal.positions`). Keeping the earlier of two counts as that, if positions only grow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from formalera.domains.induction.cells import Cell
+from formalera.domains.induction.system import ClosedForm, Iterations, System
+from formalera.domains.normal import positions
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import TRUE, Sort, Term, equal, integers, reals, substitute, var
+from formalera.domains.terms.core import fresh, rebuild, replace, subterms
+from formalera.domains.terms.logic import truth
+
+_HOLDS = {"<": int.__lt__, "<=": int.__le__, "==": int.__eq__}
+_Sign = Callable[[Term], Term]
+
+
+@dataclass(frozen=True, slots=True)
+class _Contest:
+    """Where `active`, the pair (`rival`, `offered`) challenges the state."""
+
+    value: Cell
+    position: Cell
+    rival: Term
+    active: Term
+    offered: Term
+
+
+def _decided(step: Term, held: Term, rival: Term, order: int) -> Term:
+    """`step`, given the sign of rival - held. Neither is NaN, or else the closed form claims nothing."""
+    ranks = {held: 0, rival: order, reals.negative(held): 0, reals.negative(rival): -order}
+    signed = ({held, rival}, {reals.negative(held), reals.negative(rival)})
+
+    def visit(t: Term) -> Term:
+        if t in ranks or not ("compare" in t.ops or "greatest" in t.ops) or t.op == "within":
+            return t
+        if t.op in ("compare", "greatest") and any(set(t.args) <= pair for pair in signed):
+            a, b = t.args
+            return (
+                truth(_HOLDS[t.data[0]](ranks[a], ranks[b])) if t.op == "compare" else max(a, b, key=ranks.__getitem__)
+            )
+        return rebuild(t, [visit(arg) for arg in t.args]) if t.op in _CONNECTIVES else t
+
+    return visit(step)
+
+
+_CONNECTIVES = frozenset({"select", "and", "or", "not", "negative"})
+
+
+def _offer(step: Term, held: Term) -> tuple[Term, Term]:
+    """(c, b), where `step` may be select(c, b, held)."""
+    if step.op == "select" and held in step.args[1:]:
+        condition, a, b = step.args
+        inner, offered = _offer(a if b is held else b, held)
+        return (condition if b is held else ~condition) & inner, offered
+    return TRUE, step
+
+
+def _ties_go_to(system: System, c: _Contest, tied: Term, facts: Facts) -> int | None:
+    """-1 for the lesser position, 1 for the greater."""
+    held, inside = c.position.state, facts.assume(c.active)
+    if system.kind == "loop":
+        j = var(f"{system.counter.data}.earlier")
+        earlier = inside.assume(system.so_far.contains(j) & substitute(c.active, {system.counter: j}))
+        empty = c.value.initial.op == "infinity"
+        for precedes in (Term.__le__, Term.__ge__):
+            if earlier.proves(precedes(substitute(c.offered, {system.counter: j}), c.offered)) and (
+                empty or inside.proves(precedes(c.position.initial, c.offered))
+            ):
+                inside = inside.assume(precedes(held, c.offered))
+                break
+    ends = {-1: integers.minimum(held, c.offered), 1: integers.maximum(held, c.offered)}
+    return next((way for way, end in ends.items() if inside.proves(equal(tied, end))), None)
+
+
+def _wins(system: System, c: _Contest, steps: dict[int, tuple[Term, Term]], facts: Facts) -> int | None:
+    """How ties go, if `steps`, by whether the rival is better, are those of a contest."""
+    kept, inside, outside = (c.value.state, c.position.state), facts.assume(c.active), facts.assume(~c.active)
+    (lost, tied, won) = (tuple(map(inside.simplify, steps[order])) for order in (-1, 0, 1))
+    offer = (inside.simplify(c.rival), inside.simplify(c.offered))
+    idle = outside.is_empty() or all(tuple(map(outside.simplify, step)) == kept for step in steps.values())
+    if idle and lost == kept and won == offer and tied[0] in (kept[0], offer[0]):
+        return _ties_go_to(system, c, steps[0][1], facts)
+    return None
+
+
+def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, is_equal: positions.Equal) -> ClosedForm | None:
+    """The closed form of the first cell."""
+    if sorted(cell.state.sort.value for cell in cells) != ["int", "real"]:
+        return None
+    position, value = sorted(cells, key=lambda cell: cell.state.sort.value)
+    own = {position.state, position.right}
+    plain = [replace(c.next, {t: t.args[0] for t in subterms(c.next, "within") if t.args[0] in own}) for c in cells]
+    value_step, position_step = plain if cells[0] is value else plain[::-1]
+    rivals = (t.args for t in subterms(position_step, "compare") if value.state in t.args)
+    rival = next((side for sides in rivals for side in sides if side is not value.state), None)
+    for direction, sign in ((1, lambda t: t), (-1, reals.negative)) if rival is not None else ():
+        assert rival is not None
+        decide = partial(_decided, held=value.state, rival=rival)
+        steps = {
+            o: (decide(value_step, order=o * direction), decide(position_step, order=o * direction)) for o in (-1, 0, 1)
+        }
+        contest = _Contest(value, position, rival, *_offer(steps[1][1], position.state))
+        offers = (contest.rival, contest.active, contest.offered)
+        if {value.state, position.state}.isdisjoint(t for term in offers for t in subterms(term, "opaque")):
+            if system.kind != "loop" and offers != (value.right, TRUE, position.right):
+                return None
+            if "compare" not in contest.active.ops and (way := _wins(system, contest, steps, facts)):
+                offered = positions.with_keys(
+                    facts, contest.offered if system.kind == "loop" else position.initial, is_equal
+                )
+                return partial(_closed, system, contest, offered, sign, way, cells[0] is position)
+    return None
+
+
+def _closed(
+    system: System, c: _Contest, offered: Term, sign: _Sign, way: int, of_position: bool, done: Iterations
+) -> Term:
+    is_loop = system.kind == "loop"
+    rival, start = (sign(c.rival), sign(c.value.initial)) if is_loop else (sign(c.value.initial), reals.MINUS_INFINITY)
+    ordered = (lambda t: t) if way > 0 else reals.negative
+
+    def best(first: Term, each: Term) -> Term:
+        (j,) = fresh(1, each.free | c.active.free | done.count.free)
+        where, body = (substitute(t, {system.counter: j}) for t in (c.active, each))
+        return reals.maximum(first, reals.most([j], done.contains(j) & where, body))
+
+    greatest = best(start, rival)
+    if not of_position:
+        return sign(greatest)
+    first = start if start is reals.MINUS_INFINITY else positions.key(start, ordered(c.position.initial))
+    place = (*system.scope, done.count, *c.position.state.args)
+    anywhere = reals.opaque(f"{c.position.state.data} after", place, Sort.INT)
+    return ordered(positions.position_from(best(first, positions.key(rival, ordered(offered))), greatest, anywhere))

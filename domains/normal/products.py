@@ -1,0 +1,110 @@
+"""The normal form of products over a set, and of exponentials of sums, which are products too.
+
+Both merge as sums do: the factors of a monomial are read as a linear combination of their logarithms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from formalera.domains.normal import powers
+from formalera.domains.normal.reindex import Reduction, by_reads, count_idle
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ONE, Term, reals, scans
+from formalera.domains.terms.core import Number, subterms, unbind
+from formalera.domains.terms.polynomials import add_up, as_atom, atoms, factors, from_factors, monomials
+
+if TYPE_CHECKING:
+    from formalera.domains.normal.reductions import Reductions
+
+
+def product(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
+    """Splits by factors and by masks, flattens, and re-indexes."""
+    return reduce(powers.times, _factors(reductions, facts, reduction), ONE)
+
+
+def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iterator[Term]:
+    for inner, r in reductions.cases(facts, reduction):
+        body = reductions.close(inner, r.body)
+        if (mask := reductions.mask(inner, r.variables, body)) is not None:
+            yield from (product(reductions, facts, Reduction(r.variables, r.where & c, body)) for c in (mask, ~mask))
+            continue
+        c, common, rest = powers.content(inner, body, positive=False)
+        for atom, e in (*common.items(), *((as_atom(t), 1) for t in (rest, ONE * c) if t is not ONE)):
+            if atom.op == "exp":
+                yield powers.exp(
+                    facts, reductions.normal.closed(facts, reals.total(r.variables, r.where, atom.args[0])) * e
+                )
+            elif e.denominator != 1:
+                yield _plain(reductions, facts, Reduction(r.variables, r.where, as_atom(from_factors({atom: e}))))
+            elif atom.op == "prod":
+                more, where, each = unbind(atom, inner.free | r.free)
+                yield powers.power(
+                    facts, product(reductions, facts, Reduction(r.variables + more, r.where & where, each)), e
+                )
+            else:
+                yield powers.power(facts, _plain(reductions, facts, Reduction(r.variables, r.where, atom)), e)
+
+
+def _plain(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
+    r, idle = by_reads(facts, reduction)
+    count, counted = count_idle(facts, r, idle)
+    r = reductions.named(facts, counted if count is ONE else Reduction(r.variables + idle, r.where, r.body))
+    return scans.product(r.variables, r.where, reductions.normal.closed(facts.assume(r.where), r.body))
+
+
+def _tensors(term: Term) -> frozenset[str]:
+    return frozenset(read.data for read in subterms(term, "read"))
+
+
+def _is_long(atom: Term) -> bool:
+    return atom.op == "prod" or (atom.op == "exp" and any(a.op == "sum" for a in atoms(atom.args[0])))
+
+
+def _related(exponents: Mapping[Term, Number], long: Term) -> dict[Term, Number]:
+    """The factors that might merge with a long one."""
+    same_kind = (a for a in exponents if (a.op == "exp") == (long.op == "exp") and a.op != "sum")
+    return {a: exponents[a] for a in same_kind if _tensors(a) == _tensors(long)}
+
+
+def _merged(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Number]) -> Term | None:
+    """The product of related factors in fewer of them, if two merge."""
+    if all(atom.op == "exp" for atom in exponents):
+        merged = reductions.merge_once(facts, add_up(atom.args[0] * e for atom, e in exponents.items()))
+        return None if merged is None else powers.exp(facts, merged)
+    if any(e.denominator != 1 for e in exponents.values()):
+        return None
+    logs: dict[Term, Number] = {}
+    for atom, e in exponents.items():
+        variables, where, body = unbind(atom, facts.free) if atom.op == "prod" else ((), ONE, atom)
+        marked = reals.formal_log(body.args[0] if body.op == "group" else body)
+        logs[reals.total(variables, where, marked) if variables else marked] = e
+    merged = reductions.merge_once(facts, add_up(t * e for t, e in logs.items()))
+    if merged is None:
+        return None
+    result = ONE
+    for log, e in monomials(merged).items():
+        variables, where, marked = unbind(log, facts.free) if log.op == "sum" else ((), ONE, log)
+        factor = scans.product(variables, where, marked.args[0]) if variables else marked.args[0]
+        result = powers.times(result, powers.power(facts, factor, e))
+    return result
+
+
+def merge_factors(reductions: Reductions, facts: Facts, monomial: Term) -> Term | None:
+    """An equal form with fewer long factors. One outside a sum moves in, if it merges with one inside."""
+    exponents = factors(monomial)
+    for long in filter(_is_long, exponents):
+        related = _related(exponents, long)
+        if len(related) > 1 and (merged := _merged(reductions, facts, related)) is not None:
+            return powers.times(from_factors({a: e for a, e in exponents.items() if a not in related}), merged)
+    for total in (a for a, e in exponents.items() if a.op == "sum" and e == 1 and len(exponents) > 1):
+        variables, where, body = unbind(total, facts.free | monomial.free)
+        for long in filter(_is_long, factors(body)):
+            outer, inner = _related(exponents, long), _related(factors(body), long)
+            if outer and (merged := _merged(reductions, facts.assume(where), inner | outer)) is not None:
+                moved = powers.times(from_factors({a: e for a, e in factors(body).items() if a not in inner}), merged)
+                rest = from_factors({a: e for a, e in exponents.items() if a not in outer and a is not total})
+                return powers.times(rest, reductions.normal.closed(facts, reals.total(variables, where, moved)))
+    return None

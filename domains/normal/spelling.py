@@ -1,0 +1,30 @@
+"""A normal form as a term of `terms.reals` again, whose definedness can be read off."""
+
+from __future__ import annotations
+
+from functools import lru_cache, reduce
+
+from formalera.domains.normal.cases import is_integer_only
+from formalera.domains.terms import ONE, ZERO, Sort, Term, const, reals
+from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
+from formalera.domains.terms.polynomials import factors, monomials
+
+
+@lru_cache(maxsize=1 << 10)
+def spelt_out(term: Term) -> Term:
+    if is_integer_only(term) or not term.args:
+        return term
+    match term.op:
+        case "poly":
+            parts = (reals.multiply(const(c), spelt_out(m)) for m, c in monomials(term).items())
+            return reduce(reals.add, parts, ZERO)
+        case "product":
+            return reduce(reals.multiply, (reals.power(spelt_out(a), e) for a, e in factors(term).items()), ONE)
+        case "group":
+            return spelt_out(term.args[0])
+        case "nonnegative" | "zero":
+            return term
+        case op if op in BINDERS:
+            variables, where, body = unbind(term)
+            return rebind(term, variables, spelt_out(where), spelt_out(body))
+    return term if term.sort is Sort.INT else rebuild(term, [spelt_out(arg) for arg in term.args])
