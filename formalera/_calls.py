@@ -108,6 +108,12 @@ def like(reference: Callable[..., Any], signature: Signature) -> Callable[..., A
     return lambda *values: reference(**{name: values[names.index(name)] for name in shared})
 
 
+def by_name(function: Callable[..., Any], own: Signature, signature: Signature) -> Callable[..., Any]:
+    """A function of the parameters `own`, as one of those of `signature`, which has them in some order."""
+    names = [parameter.name for parameter in signature.parameters]
+    return lambda *values: function(*(values[names.index(parameter.name)] for parameter in own.parameters))
+
+
 def _accepts(declared: inspect.Signature, /, *args: object, **kwargs: object) -> bool:
     try:
         declared.bind(*args, **kwargs)

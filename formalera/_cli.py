@@ -42,7 +42,7 @@ Targets = Annotated[
 Spec = Annotated[str | None, typer.Option(metavar="ID", help="A spec from `formalera spec list`.")]
 Reference = Annotated[
     str | None,
-    typer.Option(metavar="FILE[::function]", help="A PyTorch function or KernelBench problem (verify only)."),
+    typer.Option(metavar="FILE[::function]", help="A PyTorch function, or a KernelBench problem."),
 ]
 AllowTorch = Annotated[
     str | None, typer.Option(metavar="NAMES", help="The only arithmetic that may stay in torch: conv,matmul.")
@@ -141,9 +141,7 @@ def _checker(verifying: bool) -> Callable[..., None]:
 
 
 app.command("analyze", help="Check memory safety, overflow and races. Needs no spec.")(_checker(verifying=False))
-app.command("verify", help="Check all that analyze does, and equivalence with a spec or reference.")(
-    _checker(verifying=True)
-)
+app.command("verify", help="Analyze, and prove equal to a spec or reference.")(_checker(verifying=True))
 
 
 @app.command()

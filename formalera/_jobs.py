@@ -36,10 +36,15 @@ class Job:
         return self.spec.id if self.spec else self.options.reference and self.options.reference.text
 
 
-def jobs_for(function: Function, attribute: str | None, options: Options) -> list[Job]:
+def jobs_for(
+    function: Function, attribute: str | None, options: Options, problem: Signature | None = None
+) -> list[Job]:
+    """A problem supplies inputs as a spec does."""
     if type(function).__module__.startswith("triton."):
         raise UsageError("this is a kernel; name the Python function that launches it")
-    return [_job(function, attribute, case) for case in _cases(function, options)]
+    if problem:
+        return [_job(function, attribute, options, problem)]
+    return [_job(function, attribute, case, None) for case in _cases(function, options)]
 
 
 def _cases(function: Function, options: Options) -> list[Options]:
@@ -57,16 +62,18 @@ def _cases(function: Function, options: Options) -> list[Options]:
     return list(dict.fromkeys(case.under(options) for case in marked))
 
 
-def _job(function: Function, attribute: str | None, options: Options) -> Job:
+def _job(function: Function, attribute: str | None, options: Options, problem: Signature | None) -> Job:
     spec = load_spec(options.spec)
     if spec is None:
-        signature = parse_signature(options.args, options.where)
+        signature = parse_signature(options.args, options.where, *([problem] if problem else []))
     else:
         signature = parse_signature(options.args, options.where, spec.signature)
         for index in (index for output in spec.outputs for index in output.indices if index in signature.sizes):
             raise UsageError(f"the spec uses {show(index)} as an index; give the size another name")
-    inputs = len(spec.signature.parameters) if spec else 0
-    call = bind(function, signature, inputs, options.mutates)
+    inputs = len(spec.signature.parameters) if spec else len(problem.parameters) if problem else 0
+    gradients = [name for name in options.mutates if options.backward and name.startswith("grad_output")]
+    call = bind(function, signature, inputs, [name for name in options.mutates if name not in gradients])
+    call = replace(call, signature=replace(call.signature, mutable=call.signature.mutable.union(gradients)))
     call = replace(call, signature=replace(call.signature, domain=_finite_domain(signature, options)))
     return Job(attribute, call, spec and replace(spec, signature=call.signature), options)
 

@@ -117,7 +117,8 @@ def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list
             )
         if context.verifying and all(isinstance(row.work, Job) and row.spec is None for row in found):
             raise UsageError(
-                f"{label}: verify needs a spec: give --spec ID or --reference FILE, or mark the function with @formalera.implements. "
+                f"{label}: verify needs a spec: give --spec ID or --reference FILE, "
+                "or mark the function with @formalera.implements. "
                 "`formalera spec list` shows the ids; `formalera analyze` needs none"
             )
         if request.name is not None:

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Call, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,16 +16,17 @@ from typing import Generic, TypeVar
 
 from formalera import frontends
 from formalera._cache import verdict_key, verifier_digest
-from formalera._calls import Call
+from formalera._calls import Call, by_name, like
 from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
 from formalera._recorded import recorded_script
+from formalera._references import bounded, warned
 from formalera._requests import Function, Module, Options, Referent, Script, Source
 from formalera._store import Store, StoreError
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.primitives import Location
-from formalera.domains.terms import FALSE
+from formalera.domains.terms import TRUE, Term
 from formalera.engine import verifier
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Trace
@@ -34,6 +35,7 @@ from formalera.engine.spec import Spec
 from formalera.engine.verdict import Verdict
 
 T = TypeVar("T")
+_SOLUTION = "ModelNew"
 
 
 @dataclass(slots=True)
@@ -130,10 +132,21 @@ def find(context: Context, source: Source, attribute: str | None, options: Optio
         return [
             Job(launch.name, Call(launch.signature, ()), None, options, recorded=launch.trace) for launch in launches
         ]
-    if options.reference:
-        _reference(context, options.reference)  # So that a slip in its name is found before any verdict.
+    try:
+        frontends.operators_named(options.allow_torch or ())
+    except KeyError as error:
+        raise UsageError(f"--allow-torch: {error.args[0]}") from None
+    reference = options.reference and _reference(context, options.reference, options)
+    if isinstance(reference, frontends.Problem):
+        attribute = attribute or (None if callable(source) else _SOLUTION)
+        return jobs_for(_solution(context, source, attribute, reference), attribute, options, reference.signature)
+    if options.eval:
+        raise UsageError("--eval is for a --reference that is a KernelBench problem")
     if callable(source) or attribute is not None:
-        return jobs_for(_function(context, source, attribute), attribute, options)
+        jobs = jobs_for(_function(context, source, attribute), attribute, options)
+        for job in jobs if reference else ():
+            like(reference, job.call.signature)  # So that a mismatch is found before any verdict.
+        return jobs
     jobs = []
     for name, function in _marked(_module(context, source)):
         try:
@@ -149,31 +162,101 @@ def decide(context: Context, source: Source, job: Job) -> Verdict:
     signature, spec, options = job.call.signature, job.spec if context.verifying else None, job.options
     if spec and options.backward:
         raise UsageError("--backward needs a --reference: a spec describes one forward call")
-    uncovered = FALSE
-    if options.reference:
-        reference = like(_reference(context, options.reference), signature)
-        lowered = frontends.lower(reference, signature, options.reference.text, context.device)
-        spec, uncovered = lowered.spec, lowered.uncovered
     if isinstance(source, Script):
         assert job.recorded is not None
-        trace = job.recorded
+        verdict = _judged(context, job.recorded, signature, None, options)
+    elif options.reference:
+        verdict = _against_reference(context, source, job, options.reference)
     else:
         function = job.call.positional(_function(context, source, job.attribute))
         trace = frontends.trace(function, signature, options.backward, context.device)
-    assert uncovered is FALSE
-    verdict = _judged(context, trace, signature, spec)
-    if options.strict and verdict.result == "PASSED" and verdict.assumptions:
-        reason = f"--strict allows no assumption, and the proof needs: {'; '.join(verdict.assumptions)}"
+        verdict = _judged(context, trace, signature, spec, options)
+    return _strictly(verdict, options) if options.strict and verdict.result == "PASSED" else verdict
+
+
+def _strictly(verdict: Verdict, options: Options) -> Verdict:
+    """An assumption is no witness, so what needs one is undecided."""
+    allowed = {f"torch computes {name}" for name in frontends.operators_named(options.allow_torch or ())}
+    if listed := [assumption for assumption in verdict.assumptions if assumption not in allowed]:
+        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
         return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
     return verdict
 
 
-def _reference(context: Context, referent: Referent) -> Function:
-    with _surroundings(referent.source):
-        return _function(context, referent.source, referent.attribute or "reference")
+def _against_reference(context: Context, source: Path | Module | Function, job: Job, referent: Referent) -> Verdict:
+    signature, options = job.call.signature, job.options
+    reference = _reference(context, referent, options)
+    is_problem = isinstance(reference, frontends.Problem)
+    if isinstance(reference, frontends.Problem):
+        target = _solution(context, source, job.attribute, reference)
+        reference = by_name(reference.reference, reference.signature, signature)
+    else:
+        target, reference = _function(context, source, job.attribute), like(reference, signature)
+    function = job.call.positional(target)
+    if options.backward:
+        function = frontends.through(function, len(signature.parameters))
+
+    def lowered(part: Term) -> frontends.Reference:
+        narrowed = replace(signature, domain=signature.domain & part)
+        return frontends.lower(reference, narrowed, referent.text, context.device, options.backward)
+
+    def traced(spec: Spec) -> Trace:
+        return frontends.trace(function, spec.signature, False, context.device)
+
+    def judged(spec: Spec) -> Verdict:
+        return _judged(context, traced(spec), spec.signature, spec, options)
+
+    def on_part(part: Term) -> Verdict:
+        found = lowered(part)
+        if found.covered is not TRUE:
+            raise Unsupported("the reference's loops are not modelled at these sizes")
+        return judged(found.spec)
+
+    whole = lowered(TRUE)
+    if whole.covered is not TRUE:
+        return bounded(whole, traced(whole.spec), on_part)
+    return warned(judged(whole.spec), whole.spec) if is_problem else judged(whole.spec)
 
 
-def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
+def _reference(context: Context, referent: Referent, options: Options) -> Function | frontends.Problem:
+    source = referent.source
+    with _surroundings(source):
+        if callable(source) or referent.attribute not in (None, "Model"):
+            return _function(context, source, referent.attribute)
+        module = _module(context, source)
+        if frontends.is_problem(module):
+            with _running(f"building the problem in {source.name}"):
+                return frontends.Problem(module, training=not options.eval, device=context.device)
+        if referent.attribute or not hasattr(module, "reference"):
+            raise UsageError(
+                f"{source.name} has neither a function `reference` nor Model, get_inputs and get_init_inputs; "
+                "name the reference as file.py::function"
+            )
+        return _function(context, source, "reference")
+
+
+def _solution(
+    context: Context, source: Path | Module | Function, attribute: str | None, problem: frontends.Problem
+) -> Function:
+    """A class is built as the problem's is. A function takes the inputs, and then the parameters."""
+    found = _function(context, source, attribute, classes=True)
+    with _running(f"building {getattr(found, '__name__', attribute)}"):
+        return problem.solution(found) if isinstance(found, type) else found
+
+
+@contextmanager
+def _running(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Unsupported(f"{what} raised {describe(error)}", _raised_at(error)) from None
+
+
+def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | None, options: Options) -> Verdict:
+    if spec and options.allow_torch is not None:
+        spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
     key = verdict_key(trace, signature, spec) if context.cached else None
     with _despite_the_store(context):
         if key and (known := context.store.verdict(key)):
@@ -211,16 +294,19 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
     return context.loaded[1]
 
 
-def _function(context: Context, source: Path | Module | Function, attribute: str | None) -> Function:
+def _function(
+    context: Context, source: Path | Module | Function, attribute: str | None, *, classes: bool = False
+) -> Function:
     if callable(source):
         return source
     found: object = _module(context, source)
     for part in str(attribute).split("."):
         if not hasattr(found, part):
             names = [name for name, value in getattr(found, "__dict__", {}).items() if callable(value)]
-            raise UsageError(f"{source.name} has no function {attribute!r}{suggestion(part, names)}")
+            kind = "class or function" if classes else "function"
+            raise UsageError(f"{source.name} has no {kind} {attribute!r}{suggestion(part, names)}")
         found = getattr(found, part)
-    if not callable(found) or isinstance(found, type):
+    if not callable(found) or (isinstance(found, type) and not classes):
         raise UsageError(f"{attribute} is not a function")
     return found
 

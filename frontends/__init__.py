@@ -1,8 +1,23 @@
 """From Python to the engine's inputs: host functions become Plans, with no GPU."""
 
+from formalera.frontends.aten.families import operators_named
+from formalera.frontends.gradients import through
 from formalera.frontends.loading import import_module, load_module
+from formalera.frontends.problems import Problem, is_problem
 from formalera.frontends.profiles import DEVICES
 from formalera.frontends.references import Reference, lower
 from formalera.frontends.tracing import trace, warm_up
 
-__all__ = ["DEVICES", "Reference", "import_module", "load_module", "lower", "trace", "warm_up"]
+__all__ = [
+    "DEVICES",
+    "Problem",
+    "Reference",
+    "import_module",
+    "is_problem",
+    "load_module",
+    "lower",
+    "operators_named",
+    "through",
+    "trace",
+    "warm_up",
+]

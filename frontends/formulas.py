@@ -1,240 +1,88 @@
-"""What torch operations compute, in index notation. One that is not here has no formula."""
+"""A torch operation of a wrapper, as the steps that write its results. One with no rule has no formula."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from formalera.domains.dtypes import BOOL, F32, F64, I64, DType
 from formalera.domains.primitives import Location
-from formalera.domains.terms import ONE, ZERO, Sort, Term, const, equal, integers, reals, select, var, within_box
-from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, equal, reals, select
+from formalera.domains.terms.core import subterms
 from formalera.engine.plan import Compute, View
+from formalera.frontends.aten import RULES, name_of, rewriting
+from formalera.frontends.aten.arrays import Array, NoFormula, indices_for, sort_of, table, tabulate
 from formalera.frontends.memory import DTYPES, Memory, tensors_in
-from formalera.frontends.symbolic import holds, node_of, pinned, term_of
-
-_LARGEST_TABLE = 64  # Elements of a CPU tensor that a formula spells out.
+from formalera.frontends.symbolic import holds
 
 
-class _NoFormula(Exception):
-    pass
+class _Operands:
+    """Each tensor on the device is a source, which a formula reads by its number."""
 
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.views: list[View] = []
 
-def sort_of(dtype: DType) -> Sort:
-    return Sort.REAL if dtype.is_float else Sort.INT if dtype.is_integer else Sort.BOOL
-
-
-def cast(value: Term, source: DType, target: DType) -> Term:
-    if source == target:
-        return value
-    if target == BOOL:
-        return ~(reals.compare("==", value, ZERO, on_machine=True) if source.is_float else equal(value, 0))
-    if source == BOOL:
-        return select(value, ONE, ZERO)
-    if target.is_float:
-        exact = target.holds(source) if source.is_float else source.bits <= target.precision
-        return value if exact else reals.rounded(value, target)
-    if source.is_float:
-        raise _NoFormula  # Out of range, the result is undefined.
-    fits = target.limits[0] <= source.limits[0] and source.limits[1] <= target.limits[1]
-    return value if fits else integers.wrap(value, target.limits)
-
-
-class _Call:
-    """One operation's arguments, by name, read at the target's indices."""
-
-    def __init__(self, func: Any, given: Mapping[str, Any], target: View, dtype: DType, memory: Memory) -> None:
-        defaults = {p.name: p.default_value for p in func._schema.arguments if p.has_default_value()}
-        self.given = {**defaults, **given}
-        self.target, self.dtype, self.memory = target, dtype, memory
-        self.indices = tuple(var(f"@{d}") for d in range(len(target.sizes)))
-        self.sources: list[View] = []
-        self.working = F32 if dtype.is_float and dtype != F64 else dtype  # torch's arithmetic is never narrower.
-
-    def __getitem__(self, name: str) -> Term:
-        return self.operand(self.given[name], self.working)
-
-    def operand(self, value: Any, dtype: DType, at: Sequence[Term] | None = None) -> Term:
+    def lowered(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            if value not in DTYPES:
+                raise NoFormula
+            return DTYPES[value]
         if not isinstance(value, torch.Tensor):
-            return self._scalar(value, dtype)
-        if at is None:
-            aligned = zip(
-                map(term_of, value.shape), self.indices[-value.dim() :], self.target.sizes[-value.dim() :], strict=False
-            )
-            at = [i if size is not ONE and holds(equal(size, full)) else ZERO for size, i, full in aligned]
+            return [*map(self.lowered, value)] if isinstance(value, list | tuple) else value
         if not value.is_meta:
-            return self._table(value, dtype, at)
-        view = self.memory.view(value)
-        if view not in self.sources:
-            self.sources.append(view)
-        held = DTYPES[value.dtype]
-        return cast(reals.read(str(self.sources.index(view)), at, sort_of(held)), held, dtype)
+            return table(value)
+        view, dtype = self._memory.view(value), DTYPES[value.dtype]
+        self.views += [view] * (view not in self.views)
+        return tabulate(view.sizes, dtype, lambda at: reals.read(str(self.views.index(view)), at, sort_of(dtype)))
 
-    def _scalar(self, value: Any, dtype: DType) -> Term:
-        node = node_of(value)
-        if node.pytype not in (bool, int, float):
-            raise _NoFormula
-        if dtype.is_float and not node.term.free:
-            return reals.literal(float(node.hint), dtype)
-        if node.term.free and (node.pytype is int or (node.pytype is float and dtype.is_float)):
-            return cast(node.term, I64 if node.pytype is int else F64, dtype)
-        return cast(const(int(pinned(value) != 0 if dtype == BOOL else pinned(value))), I64, dtype)
-
-    def _table(self, tensor: torch.Tensor, dtype: DType, at: Sequence[Term]) -> Term:
-        if not 0 < tensor.numel() <= _LARGEST_TABLE:
-            raise _NoFormula
-        if not at:
-            return self._scalar(tensor.item(), dtype)
-        *rows, result = (self._table(row, dtype, at[1:]) for row in tensor.unbind())
-        for number, row in enumerate(rows):
-            result = select(equal(at[0], number), row, result)
-        return result
-
-    def reduce(self, fold: Callable[..., Term], *, mean: bool = False) -> Term:
-        tensor = self.given["self"]
-        sizes = [*map(term_of, tensor.shape)]
-        if not sizes:
-            return self.operand(tensor, self.working)
-        dims = sorted({d % len(sizes) for d in self.given.get("dim") or range(len(sizes))})
-        bound = {d: var(f"@r{d}") for d in dims}
-        kept = [i for d, i in enumerate(self.indices) if not (self.given.get("keepdim") and d in bound)]
-        at = [bound[d] if d in bound else kept.pop(0) for d in range(len(sizes))]
-        extents = [sizes[d] for d in dims]
-        held = DTYPES[tensor.dtype]
-        element = cast(self.operand(tensor, held, at), held, self.dtype)
-        total = fold([*bound.values()], within_box([*bound.values()], extents), element, sort_of(self.dtype))
-        return reals.divide(total, multiply_out(extents)) if mean else total
+    def read_by(self, formula: Term) -> tuple[Term, tuple[View, ...]]:
+        """The formula over just the sources that it reads."""
+        used = sorted({int(read.data) for read in subterms(formula, "read")})
+        if used != list(range(len(used))):
+            formula = rewriting.rewritten(
+                formula, "read", lambda read: reals.read(str(used.index(int(read.data))), read.args, read.sort)
+            )
+        return formula, tuple(self.views[number] for number in used)
 
 
-def _arange(call: _Call) -> Term:
-    start, step = call.given.get("start", 0), call.given.get("step", 1)
-    if node_of(start).pytype is not int or node_of(step).pytype is not int:
-        raise _NoFormula
-    return cast(term_of(start) + term_of(step) * call.indices[0], I64, call.dtype)
+def _results(func: Any, given: Mapping[str, Any], operands: _Operands) -> Sequence[Array | None]:
+    if func.namespace == "aten" and name_of(func) in RULES:
+        with suppress(NoFormula, RuntimeError, LookupError, ValueError):  # torch has accepted the call.
+            lowered = {name: operands.lowered(value) for name, value in given.items() if name != "out"}
+            result = RULES[name_of(func)](func._schema, lowered)
+            return [result] if isinstance(result, Array) else result if isinstance(result, tuple) else ()
+    return ()
 
 
-def _concatenate(call: _Call) -> Term:
-    parts, axis = call.given["tensors"], call.given["dim"] % len(call.indices)
-    if any(part.dim() != len(call.indices) for part in parts):
-        raise _NoFormula
-    end, pieces = ZERO, []
-    for part in parts:
-        at = [i - end if d == axis else i for d, i in enumerate(call.indices)]
-        end += term_of(part.shape[axis])
-        pieces.append((call.indices[axis] < end, call.operand(part, call.dtype, at)))
-    result = pieces.pop()[1]
-    for before, piece in reversed(pieces):
-        result = select(before, piece, result)
-    return result
+def _is_sound(target: View, result: Array, sources: Sequence[View]) -> bool:
+    """On a GPU, the result of a write that overlaps itself or what it reads depends on timing."""
+    repeats = any(stride is ZERO and size is not ONE for size, stride in zip(target.sizes, target.strides, strict=True))
+    if repeats or any(source.buffer == target.buffer and source != target for source in sources):
+        return False
+    return result.rank == len(target.sizes) and holds(all_of(map(equal, result.sizes, target.sizes)))
 
 
-def _power(call: _Call) -> Term:
-    exponent = call.given["exponent"]
-    if type(exponent) not in (int, float) or not exponent or Fraction(exponent).denominator > 2:
-        raise _NoFormula
-    return reals.power(call["self"], Fraction(exponent))
-
-
-def _divide(call: _Call) -> Term:
-    if call.given.get("rounding_mode"):
-        raise _NoFormula
-    return reals.divide(call["self"], call["other"])
-
-
-def _clamp(call: _Call) -> Term:
-    value = call["self"]
-    for name, bound in (("min", reals.maximum), ("max", reals.minimum)):
-        value = value if call.given.get(name) is None else bound(value, call[name])
-    return value
-
-
-def _sigmoid(x: Term) -> Term:
-    return reals.divide(ONE, reals.add(ONE, reals.exp(reals.negative(x))))
-
-
-def _fill(value: int | str) -> Callable[[_Call], Term]:
-    return lambda c: c.operand(c.given[value] if isinstance(value, str) else value, c.dtype)
-
-
-def _unary(function: Callable[[Term], Term]) -> Callable[[_Call], Term]:
-    return lambda c: function(c["self"])
-
-
-Rule = Callable[[_Call], Term]
-# Keyed by the operator's name, without the underscore of its in-place form.
-_MOVES: dict[str, Rule] = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), _fill(0)),
-    **dict.fromkeys(("ones", "ones_like", "new_ones"), _fill(1)),
-    **dict.fromkeys(("full", "full_like", "new_full"), _fill("fill_value")),
-    **dict.fromkeys(("clone", "_to_copy"), _fill("self")),
-    "fill": _fill("value"),
-    "scalar_tensor": _fill("s"),
-    "copy": _fill("src"),
-    "arange": _arange,
-    "cat": _concatenate,
-}
-_ON_FLOATS: dict[str, Rule] = {
-    "add": lambda c: reals.add(c["self"], reals.multiply(c["alpha"], c["other"])),
-    "sub": lambda c: reals.subtract(c["self"], reals.multiply(c["alpha"], c["other"])),
-    "rsub": lambda c: reals.subtract(c["other"], reals.multiply(c["alpha"], c["self"])),
-    "mul": lambda c: reals.multiply(c["self"], c["other"]),
-    "div": _divide,
-    "pow": _power,
-    "maximum": lambda c: reals.maximum(c["self"], c["other"]),
-    "minimum": lambda c: reals.minimum(c["self"], c["other"]),
-    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamp),
-    "neg": _unary(reals.negative),
-    "abs": _unary(reals.absolute),
-    "reciprocal": _unary(lambda x: reals.power(x, -1)),
-    "relu": _unary(lambda x: reals.maximum(x, ZERO)),
-    "sigmoid": _unary(_sigmoid),
-    "silu": _unary(lambda x: reals.multiply(x, _sigmoid(x))),
-    **{name: _unary(reals.FUNCTIONS[name]) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt")},
-    **{name: _unary(reals.FUNCTIONS[name]) for name in ("rsqrt", "tanh", "erf", "sin", "cos")},
-    "sum": lambda c: c.reduce(reals.total),
-    "mean": lambda c: c.reduce(reals.total, mean=True),
-    "amax": lambda c: c.reduce(reals.most),
-}
-_ON_INTEGERS: dict[str, Rule] = {
-    "add": lambda c: c["self"] + c["alpha"] * c["other"],
-    "sub": lambda c: c["self"] - c["alpha"] * c["other"],
-    "mul": lambda c: c["self"] * c["other"],
-    "neg": lambda c: -c["self"],
-    "sum": lambda c: c.reduce(reals.total),
-}
-
-
-def _formula(name: str, call: _Call) -> Term:
-    if "out" in call.given and any(DTYPES.get(t.dtype) != call.dtype for t in tensors_in(call.given)):
-        raise _NoFormula  # It computes in the operands' dtype, and casts afterwards.
-    if name in _MOVES:
-        return _MOVES[name](call)
-    if name in _ON_FLOATS and call.dtype.is_float:
-        return cast(_ON_FLOATS[name](call), call.working, call.dtype)
-    if name in _ON_INTEGERS and call.dtype.is_integer:
-        return integers.wrap(_ON_INTEGERS[name](call), call.dtype.limits)
-    raise _NoFormula
-
-
-def compute(
-    func: Any, given: Mapping[str, Any], tensor: torch.Tensor, memory: Memory, location: Location, *, alone: bool
-) -> Compute:
-    """The step that writes `tensor`, which is `alone` if the operation writes nothing else."""
-    name, target = func.overloadpacket.__name__, memory.view(tensor)
-    call = _Call(func, given, target, DTYPES[tensor.dtype], memory)
-    try:
-        formula = _formula(name.removesuffix("_"), call)
-        # On a GPU, the result of a write that overlaps itself or what it reads depends on timing.
-        repeats = any(
-            stride is ZERO and size is not ONE for size, stride in zip(target.sizes, target.strides, strict=True)
-        )
-        if not alone or repeats or any(s.buffer == target.buffer and s != target for s in call.sources):
-            raise _NoFormula
-    except _NoFormula:
+def steps(
+    func: Any, given: Mapping[str, Any], result: Any, targets: Sequence[torch.Tensor], memory: Memory, at: Location
+) -> list[Compute]:
+    """One for each of `targets`: the tensors of `result`, and any others that the operation writes."""
+    name, operands = f"aten.{func.overloadpacket.__name__}", _Operands(memory)
+    returned = result if isinstance(result, tuple) else (result,)
+    arrays = {id(tensor): x for tensor, x in zip(returned, _results(func, given, operands), strict=False) if x}
+    found = []
+    # Those with formulas go first, since they read what the operation's arguments held before it.
+    for tensor in sorted(targets, key=lambda tensor: id(tensor) not in arrays):
+        target, x = memory.view(tensor), arrays.get(id(tensor))
+        indices = indices_for(len(target.sizes))
+        if x is not None and not (func._schema.is_mutable and len(returned) > 1):
+            value = rewriting.on_machine(x.to(DTYPES[tensor.dtype]).element)
+            formula, sources = operands.read_by(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
+            if _is_sound(target, x, sources):
+                found.append(Compute(name, target, sources, indices, formula, at, RULES[name_of(func)].arithmetic))
+                continue
         sources = tuple(memory.view(operand) for operand in tensors_in(given) if operand.is_meta)
-        return Compute(f"aten.{name}", target, sources, call.indices, None, location, arithmetic=True)
-    arithmetic = name.removesuffix("_") not in _MOVES
-    return Compute(f"aten.{name}", target, tuple(call.sources), call.indices, formula, location, arithmetic)
+        found.append(Compute(name, target, sources, indices, None, at, arithmetic=True))
+    return found

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch.autograd.graph import _engine_run_backward
 from formalera.domains.primitives import Location
 from formalera.domains.terms import var
 from formalera.engine.plan import Compute
-from formalera.frontends.memory import Memory
-from formalera.frontends.recording import Recording, here, refuse
+from formalera.frontends.memory import Memory, tensors_in
+from formalera.frontends.recording import ACTIVE, Recording, here, refuse
 
 CONTIGUOUS = "the gradients of the outputs are contiguous"
+_NO_BACKWARD = "no output requires a gradient, so there is no backward pass to analyse"
 
 
 class _Upstream(torch.autograd.Function):
@@ -42,9 +44,42 @@ def attach(arguments: Sequence[Any]) -> list[torch.Tensor]:
     leaves = []
     for tensor in arguments:
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-            leaves.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+            with torch._C._DisableTorchDispatch():
+                leaves.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
             _Upstream.apply(leaves[-1].requires_grad_(), [tensor.detach_()])  # type: ignore[no-untyped-call]
     return leaves
+
+
+def through(function: Callable[..., Any], count: int) -> Callable[..., list[torch.Tensor]]:
+    """A function of `count` arguments and then a gradient for each float result. It returns the results, and then
+    a gradient for each float argument, which is zero if the backward pass gives none.
+    """
+
+    @wraps(function)
+    def call(*values: Any) -> list[torch.Tensor]:
+        recording = ACTIVE.get()
+        assert recording is not None
+        recording.assumptions.add(CONTIGUOUS)
+        with enabled():
+            with recording.running(host_code=False):
+                leaves = attach(values[:count])
+            results = [*tensors_in(function(*values[:count]))]
+            pairs = zip((result for result in results if result.is_floating_point()), values[count:], strict=False)
+            roots = [(root, given) for root, given in pairs if root.requires_grad]
+            if not roots or not leaves:
+                refuse(_NO_BACKWARD)
+            if any(root.shape != given.shape or root.dtype != given.dtype for root, given in roots):
+                refuse("returns a tensor of the wrong shape or dtype", "contract")
+            found = _engine_run_backward(
+                *zip(*roots, strict=True), False, False, tuple(leaves), True, accumulate_grad=False
+            )
+        zeros = (partial(torch.zeros, leaf.shape, dtype=leaf.dtype, device="cuda") for leaf in leaves)
+        return [
+            *results,
+            *(zero() if gradient is None else gradient for gradient, zero in zip(found, zeros, strict=True)),
+        ]
+
+    return call
 
 
 def backward(
@@ -53,7 +88,7 @@ def backward(
     """The gradients of the inputs that get one, in order."""
     roots = tuple(output for output in outputs if output.requires_grad)
     if not roots or not leaves:
-        refuse("no output requires a gradient, so there is no backward pass to analyse")
+        refuse(_NO_BACKWARD)
     recording.assumptions.add(CONTIGUOUS)
     with memory.naming("grad_output"):
         incoming = tuple(torch.empty(root.shape, dtype=root.dtype, device="cuda") for root in roots)

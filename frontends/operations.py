@@ -213,9 +213,8 @@ class Writes(TorchDispatchMode):
             if not self._memory.owns(tensor):
                 self._memory.allocate(tensor)
         if name not in ALLOCATES:
-            for target in (*written, *fresh):
-                alone = len(written) + len(fresh) == 1
-                with describing(func):
-                    step = formulas.compute(func, given, target, self._memory, here(), alone=alone)
+            with describing(func):
+                steps = formulas.steps(func, given, result, [*written, *fresh], self._memory, here())
+            for step in steps:
                 self._recording.add(step)
         return result

@@ -67,15 +67,18 @@ def _substitute_type(real: type, convert: Callable[..., Any]) -> Any:
 
 def _range(*args: Any) -> Any:
     """Relies on the number of trips, and not on the bounds."""
+    if (recording := ACTIVE.get()) and recording.loops and (passes := recording.loops(*args)):
+        return passes
     if not any(isinstance(arg, torch.SymInt) for arg in args):
         return range(*args)
     range(*(node_of(arg).hint for arg in args))  # Raises what Python would.
     start, stop, step = (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]
-    step = pinned(step)
-    span = stop - start if step > 0 else start - stop
-    trips = pinned((span + abs(step) - 1) // abs(step)) if span > 0 else 0
-    if isinstance(start, torch.SymInt):
-        return tuple(start + trip * step for trip in range(trips))
+    span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+    if not stride > 0:
+        raise ValueError("range() arg 3 must not be zero")
+    trips = 0 if span <= 0 else 1 if span <= stride else pinned((span + stride - 1) // stride)
+    if isinstance(start, torch.SymInt) or isinstance(step, torch.SymInt):
+        return tuple(start + trip * step if trip else start for trip in range(trips))
     return range(start, start + trips * step, step)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,6 +32,7 @@ class Recording:
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
     halt: Halt | None = None
     doubt: Halt | None = None  # Why the call cannot be trusted if it goes on to return.
+    loops: Callable[..., Iterator[Any] | None] | None = None  # Has the first say on each `range`.
     in_host_code: bool = True  # False while torch, Triton or the tracer works on its behalf.
 
     def note(self, kind: Literal["contract", "unsupported"], message: str, location: Location | None) -> None:

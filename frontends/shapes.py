@@ -16,6 +16,7 @@ import torch
 from formalera.domains.terms import ONE, ZERO, Term, all_of, equal
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends import layouts
+from formalera.frontends.aten.arrays import broadcast
 from formalera.frontends.guards import undone_on_error
 from formalera.frontends.memory import strided, tensors_in
 from formalera.frontends.symbolic import SYMBOLIC, holds, node_of, number_for, term_of
@@ -136,17 +137,6 @@ def _like(func: Any, tensor: torch.Tensor, *fill: Any, **options: Any) -> torch.
     return strided(sizes, strides, options.get("dtype") or tensor.dtype)
 
 
-def _broadcast(a: Sequence[Term], b: Sequence[Term]) -> list[Term]:
-    rank, sizes = max(len(a), len(b)), []
-    for m, n in zip([ONE] * (rank - len(a)) + [*a], [ONE] * (rank - len(b)) + [*b], strict=True):
-        if m is not ONE and n is not ONE and not holds(equal(m, n)):
-            if not holds(equal(m, 1) | equal(n, 1)):
-                raise RuntimeError(f"the sizes {number_for(m)} and {number_for(n)} do not broadcast")
-            m = ONE if holds(equal(m, 1)) else m
-        sizes.append(n if m is ONE else m)
-    return sizes
-
-
 def _miniature(value: Any) -> Any:
     """An operand with the same part in type promotion."""
     if isinstance(value, torch.Tensor):
@@ -159,7 +149,7 @@ def _pointwise(func: Any, *args: Any, **options: Any) -> torch.Tensor | None:
     in_place = func._schema.is_mutable
     if "out" in options or len(func._schema.returns) != 1 or any(t.dim() and not t.is_meta for t in operands):
         return None
-    sizes = reduce(_broadcast, (_layout(tensor)[0] for tensor in operands))
+    sizes = reduce(broadcast, (_layout(tensor)[0] for tensor in operands))
     dtype = func(*map(_miniature, args), **{name: _miniature(value) for name, value in options.items()}).dtype
     if in_place:
         return args[0] if sizes == _layout(args[0])[0] else None
@@ -168,7 +158,7 @@ def _pointwise(func: Any, *args: Any, **options: Any) -> torch.Tensor | None:
 
 def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, *blocking: Any) -> torch.Tensor | None:
     sizes = _layout(target)[0]
-    return target if target.is_meta and _broadcast(sizes, _layout(source)[0]) == sizes else None
+    return target if target.is_meta and broadcast(sizes, _layout(source)[0]) == sizes else None
 
 
 _RULES: dict[Any, Callable[..., torch.Tensor | None]] = {

@@ -17,7 +17,7 @@ _DEPTH = 3
 _MOST_ITEMS = 64  # Of a container. Its length counts in any case.
 
 
-def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
+def fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     """Plain values, found through containers and the user's own objects."""
     kind = type(value)
     if kind in (bool, int, float, str, type(None), itertools.count):
@@ -28,11 +28,11 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
         return None
     if issubclass(kind, dict | list | tuple | set | deque):
         items = itertools.islice(value.values() if issubclass(kind, dict) else value, _MOST_ITEMS)
-        return len(value), [_fingerprint(item, depth - 1) for item in items]
+        return len(value), [fingerprint(item, depth - 1) for item in items]
     home = value if issubclass(kind, type | FunctionType) else kind
     if kind is ModuleType or not is_users({"__name__": home.__module__}):
         return None
-    return _fingerprint({**getattr(value, "__dict__", {})}, depth)
+    return fingerprint({**getattr(value, "__dict__", {})}, depth)
 
 
 def _generators() -> Any:
@@ -50,11 +50,11 @@ class State:
     def watch(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             if name in namespace and (id(namespace), name) not in self._before:
-                self._before[id(namespace), name] = namespace, _fingerprint(namespace[name])
+                self._before[id(namespace), name] = namespace, fingerprint(namespace[name])
 
     def changes(self) -> Iterator[str]:
         if _generators() != self._generators:
             yield "draws random numbers on the host"
         for (_, name), (namespace, before) in self._before.items():
-            if _fingerprint(namespace.get(name)) != before:
+            if fingerprint(namespace.get(name)) != before:
                 yield f"changes the global `{name}` on every call"

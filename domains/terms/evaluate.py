@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from formalera.domains.terms.core import Sort, Term, bound_variables
+from formalera.domains.budget import check_deadline
+from formalera.domains.terms.core import BINDERS, Sort, Term, bound_variables
 from formalera.domains.terms.integers import BITWISE
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
@@ -17,6 +19,8 @@ from formalera.domains.terms.polynomials import monomials
 Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
 _MAX_POINTS = 1 << 25
+_MAX_STEPPED, _LEAST_STEP = 1 << 28, 1 << 13  # Elements that a scan may compute, and what one step counts as at least.
+_LEAST = -(1 << 62)  # Stands for the greatest of no integers.
 
 
 class NotEvaluable(Exception):
@@ -76,15 +80,32 @@ _REAL: dict[str, Callable[..., Any]] = {
 _REDUCTIONS: dict[str, tuple[Callable[..., Any], Any]] = {
     "sum": (np.sum, 0),
     "most": (np.max, -np.inf),
+    "prod": (np.prod, 1),
     "exists": (np.any, False),
 }
 
 
+class _State(NamedTuple):
+    elements: Any  # An axis for each index of the state, then those of the points outside the scan.
+    rank: int
+
+    def at(self, indices: Sequence[Any]) -> Any:
+        """An index out of range belongs to an arm that is not chosen."""
+        inside = (np.clip(i, 0, size - 1) for i, size in zip(indices, self.elements.shape, strict=False))
+        return self.elements[(*inside, *np.indices(self.elements.shape[self.rank :], sparse=True))]
+
+
 class _Evaluation:
     def __init__(
-        self, values: Mapping[Term, Any], read: Reader | None, real: type[np.floating[Any]], tap: Tap | None = None
+        self,
+        values: Mapping[Term, Any],
+        read: Reader | None,
+        real: type[np.floating[Any]],
+        tap: Tap | None = None,
+        states: Mapping[Term, _State] | None = None,
     ) -> None:
         self.values, self.read, self.real, self.tap = values, read, real, tap
+        self.states = states or {}  # Of the scans that are running, by counter.
         self.done: dict[Term, Any] = dict(values)
 
     def __call__(self, term: Term) -> Any:
@@ -98,6 +119,8 @@ class _Evaluation:
 
     def compute(self, term: Term) -> Any:
         op, data = term.op, term.data
+        if op == "state":
+            return self.scan(*term.args)
         args = [self(arg) for arg in term.args] if op != "unknown" else []
         if op in _PLAIN:
             return _PLAIN[op](*args)
@@ -126,6 +149,8 @@ class _Evaluation:
                 return FUNCTIONS[data](np.asarray(args[0], self.real))
             case "compare":
                 return _RELATIONS[data[0]](*args)
+            case "previous":
+                return self.states[term.args[0]].at(args[1:])
             case "read" if self.read:
                 found = self.read(data, [np.asarray(arg) for arg in args])
                 return np.asarray(found, self.real) if term.sort is Sort.REAL else found
@@ -160,11 +185,44 @@ class _Evaluation:
             if (greatest - least) * math.prod(np.broadcast_shapes(*map(np.shape, values.values()))) > _MAX_POINTS:
                 raise NotEvaluable("a reduction is too large")
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
-        inner = _Evaluation(values, self.read, self.real, self.tap)
+        inner = _Evaluation(values, self.read, self.real, self.tap, self.states)
         fold, neutral = _REDUCTIONS[term.op]
+        neutral = np.int64(_LEAST) if term.op == "most" and term.sort is Sort.INT else neutral
         shape = np.broadcast_shapes(*map(np.shape, values.values()))
         points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
         return fold(points, axis=tuple(range(term.data[0])))
+
+    def scan(self, scanned: Term, count: Term, *indices: Term) -> Any:
+        """Steps the whole state, and copies out each element that is asked for as its step goes by."""
+        where, (initial, step) = scanned.args[0], scanned.args[1].args
+        counter, *variables = bound_variables(scanned)
+        values = {v: self.values[v] for v in scanned.free}
+        outer = np.broadcast_shapes(*map(np.shape, values.values()))
+        lengths = [max((self.extent(v, where, values) or (0, 0))[1], 0) + 1 for v in variables]
+        shape = (*lengths, *outer)
+        if math.prod(shape) > _MAX_POINTS:
+            raise NotEvaluable("a scan's state is too large")
+        values.update(zip(variables, np.indices(shape, sparse=True), strict=False))
+
+        def advanced(term: Term, number: int, states: Mapping[Term, _State]) -> _State:
+            # The counter has the state's shape, so that a reduction over `previous` leaves room for its axes.
+            known = {**values, counter: np.broadcast_to(number, shape) if term.ops & BINDERS else number}
+            found = _Evaluation(known, self.read, self.real, self.tap, {**self.states, **states})(term)
+            return _State(np.broadcast_to(np.asarray(found, self.real), shape), len(variables))
+
+        state = advanced(initial, 0, {})
+        positions = _State(np.arange(math.prod(shape)).reshape(shape), len(variables)).at([*map(self, indices)])
+        counts, positions = np.broadcast_arrays(np.maximum(self(count), 0), positions)
+        order = np.argsort(counts, axis=None)
+        ends = np.cumsum(np.bincount(counts.ravel()))
+        if len(ends) * max(math.prod(shape), _LEAST_STEP) > _MAX_STEPPED:
+            raise NotEvaluable("a scan is too long")
+        result, positions = np.empty(counts.size, self.real), positions.ravel()
+        for number, (start, end) in enumerate(pairwise([0, *ends])):
+            check_deadline()
+            state = advanced(step, number - 1, {counter: state}) if number else state
+            result[order[start:end]] = state.elements.flat[positions[order[start:end]]]
+        return result.reshape(counts.shape)
 
 
 def evaluate(

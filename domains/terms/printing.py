@@ -98,6 +98,16 @@ def _conjunction(term: Term) -> _Shown:
     return " and ".join([*ranges, *sorted(others)]), _AND
 
 
+def _scan(term: Term) -> _Shown:
+    counter, *indices = map(show, bound_variables(term))
+    element, (initial, step) = f"[{', '.join(indices)}]" if indices else "", term.args[1].args
+    return f"scan(s(0){element} = {show(initial)}; s({counter} + 1){element} = {show(step)})", _ATOM
+
+
+def _state(name: str, count: Term, *indices: Term) -> _Shown:
+    return f"{name}({show(count)})" + (f"[{', '.join(map(show, indices))}]" if indices else ""), _ATOM
+
+
 def _negation(term: Term) -> _Shown:
     (inner,) = term.args
     return _relation(inner.args[0], "!=", "!=") if inner.op == "zero" else (f"not {show(inner, _ATOM)}", _RELATION)
@@ -110,6 +120,9 @@ _SHOW: dict[str, Callable[[Term], _Shown]] = {
     "var": lambda t: (t.data, _ATOM),
     "read": lambda t: (f"{t.data}[{', '.join(map(show, t.args))}]", _ATOM),
     "unknown": lambda t: (f"<{t.data.kind}>", _ATOM),
+    "scan": _scan,
+    "state": lambda t: _state(show(t.args[0]), *t.args[1:]),
+    "previous": lambda t: _state("s", *t.args),
     "poly": _poly,
     "product": _product,
     "group": lambda t: (f"({show(t.args[0])})", _ATOM),

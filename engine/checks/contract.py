@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from formalera.domains.primitives import Location
-from formalera.domains.terms import TRUE, Term, all_of, equal, reals, var
+from formalera.domains.terms import TRUE, Term, all_of, equal, var
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.safety import check_bounds
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
-from formalera.engine.interpreter.events import READ, STORE, Access, Site
+from formalera.engine.checks.work import complaints
+from formalera.engine.interpreter.events import READ, Site
 from formalera.engine.interpreter.torch_steps import whole_view
-from formalera.engine.plan import Compute, Launch
 from formalera.engine.spec import Spec
 from formalera.engine.witnesses import confirm
 
@@ -22,29 +22,6 @@ def broken(analysis: Analysis, message: str, location: Location | None, where: T
     """A fault that running the host code has already shown."""
     witness = partial(confirm.observed, where, message, ())
     return unless_impossible(analysis.facts, where, "CONTRACT", message, location, witness)
-
-
-def _copies(value: Term, loaded: set[Term]) -> bool:
-    if value in loaded or value.op in ("const", "literal", "infinity", "unknown"):
-        return value.op != "unknown" or value.data.kind != reals.UNMODELLED or value in loaded
-    arms = value.args[1:] if value.op == "select" and "compare" not in value.args[0].ops else value.args
-    return value.op in ("rounded", "select") and all(_copies(arm, loaded) for arm in arms)
-
-
-def _computes(write: Access, reads: list[Access]) -> bool:
-    return write.kind != STORE or not _copies(write.value, {read.value for read in reads})
-
-
-def _kernel_work_reaches(analysis: Analysis) -> bool:
-    """Follows buffers, not elements: it errs toward saying yes."""
-    worked: set[str] = set()
-    for stage, accesses in zip(analysis.stages, analysis.accesses, strict=True):
-        reads = [access for access in accesses if access.kind == READ]
-        inherited = any(read.buffer in worked for read in reads)
-        for write in accesses:
-            if write.kind != READ and (inherited or (isinstance(stage.step, Launch) and _computes(write, reads))):
-                worked |= set() if analysis.facts.assume(write.where).is_empty() else {write.buffer}
-    return any(view.buffer in worked for view in analysis.plan.outputs)
 
 
 def last_write(analysis: Analysis, buffer: str) -> Location | None:
@@ -62,11 +39,8 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
     if spec and len(plan.outputs) != len(spec.outputs):
         yield from broken(analysis, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
         return
-    torch_work = [step for step in plan.steps if isinstance(step, Compute) and step.arithmetic]
-    if spec and torch_work and not _kernel_work_reaches(analysis):
-        yield from broken(
-            analysis, "torch does the work: no kernel's arithmetic reaches the output", torch_work[-1].location
-        )
+    for message, step in complaints(analysis, spec) if spec else ():
+        yield from broken(analysis, message, step.location)
         return
     for position, view in enumerate(plan.outputs):
         name = spec.outputs[position].name if spec else "output" if len(plan.outputs) == 1 else f"output{position}"

@@ -20,7 +20,7 @@ from formalera.frontends.symbolic import holds, node_of, number_for, pinned
 Index = Sequence[Term]
 Fold = Callable[[Sequence[Term], Term, Term, Sort], Term]
 Operand = Any  # An Array, or a Python number, which may be symbolic.
-_LARGEST_TABLE = 256  # Elements of a CPU tensor that a formula spells out.
+LARGEST_TABLE = 256  # Elements of a CPU tensor that a formula spells out.
 
 
 class NoFormula(Exception):
@@ -195,7 +195,7 @@ def as_array(value: Operand, dtype: DType) -> Array:
 
 def table(tensor: torch.Tensor) -> Array:
     """A small CPU tensor, spelt out."""
-    if not 0 < tensor.numel() <= _LARGEST_TABLE or tensor.dtype not in DTYPES:
+    if not 0 < tensor.numel() <= LARGEST_TABLE or tensor.dtype not in DTYPES:
         raise NoFormula
     dtype = DTYPES[tensor.dtype]
 

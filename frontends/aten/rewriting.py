@@ -13,7 +13,7 @@ def shift(value: Term) -> Term:
     return node("shift", Sort.REAL, (value,))
 
 
-def _rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
+def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
     """Innermost first. Each binder is bound again, since its height may change."""
     done: dict[Term, Term] = {}
 
@@ -32,14 +32,14 @@ def _rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
 
 def plain(formula: Term) -> Term:
     """As the mathematical definition."""
-    return _rewritten(formula, "shift", lambda marked: ZERO)
+    return rewritten(formula, "shift", lambda marked: ZERO)
 
 
 def stable(formula: Term) -> Term:
     """As torch computes it."""
-    return _rewritten(formula, "shift", lambda marked: marked.args[0])
+    return rewritten(formula, "shift", lambda marked: marked.args[0])
 
 
 def on_machine(formula: Term) -> Term:
     """As a step of the function under test, whose comparisons see rounded operands."""
-    return _rewritten(stable(formula), "compare", lambda t: reals.compare(t.data[0], *t.args, on_machine=True))
+    return rewritten(stable(formula), "compare", lambda t: reals.compare(t.data[0], *t.args, on_machine=True))

@@ -101,7 +101,7 @@ def _view(x: Array, size: Sequence[Any]) -> Lens:
     return regroup(x, _inferred(multiply_out(x.sizes), size))
 
 
-def _flatten(x: Array, start_dim: int = 0, end_dim: int = -1) -> Lens:
+def flatten(x: Array, start_dim: int = 0, end_dim: int = -1) -> Lens:
     first, last = x.axis(start_dim), x.axis(end_dim) + 1
     return regroup(x, [*x.sizes[:first], multiply_out(x.sizes[first:last]), *x.sizes[last:]])
 
@@ -234,7 +234,7 @@ rules(
         "view _unsafe_view": _view,
         "reshape": lambda x, shape: _view(x, shape),
         "view_as reshape_as": lambda x, other: _view(x, [*map(number_for, other.sizes)]),
-        "flatten": _flatten,
+        "flatten": flatten,
         "unflatten": _unflatten,
         "permute": permute,
         "transpose t": transpose,

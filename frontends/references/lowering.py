@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from formalera.domains.budget import deep_recursion
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, select, var, within_box
-from formalera.domains.terms.logic import FALSE
+from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, equal, select, var, within_box
+from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.errors import Unsupported
 from formalera.engine.memory import input_element
 from formalera.engine.plan import Halt, Plan
 from formalera.engine.signature import Signature, Tensor
 from formalera.engine.spec import Output, Spec
-from formalera.frontends import tracing
+from formalera.frontends import gradients, tracing
 from formalera.frontends.aten import rewriting
 from formalera.frontends.aten.arrays import Array, tabulate
 from formalera.frontends.device import CALL_PATCHES, stand_in_device
@@ -29,31 +30,79 @@ from formalera.frontends.patching import patched
 from formalera.frontends.profiles import DEFAULT_DEVICE
 from formalera.frontends.python import Substitutions
 from formalera.frontends.recording import ACTIVE, Halted, Recording
+from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import Calls, Operators
+from formalera.frontends.references.recurrences import Uneven
 from formalera.frontends.references.values import Values
-from formalera.frontends.regions import Cover
+from formalera.frontends.regions import MOST_STEPS, Cover
 from formalera.frontends.symbolic import number_for
+
+_Case = tuple[Term, list[Array]]  # A region of sizes, and the results there.
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
     spec: Spec
-    uncovered: Term = FALSE  # The sizes of which the spec says nothing.
+    covered: Term = TRUE  # The spec says nothing of other sizes.
 
 
-def lower(function: Callable[..., Any], signature: Signature, name: str, device: str = DEFAULT_DEVICE) -> Reference:
-    """Raises Unsupported if the function does what is not modelled, or raises."""
+def lower(
+    function: Callable[..., Any], signature: Signature, name: str, device: str = DEFAULT_DEVICE, backward: bool = False
+) -> Reference:
+    """Raises Unsupported if the function does what is not modelled, or raises.
+
+    With `backward`, the spec is that of `gradients.through(function)`: its signature ends with the outputs' gradients.
+    """
+    with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
+        cases, uncovered = _cover(function, signature, backward=False)
+        names = ["output"] if len(cases[0][1]) == 1 else [f"output{n}" for n in range(len(cases[0][1]))]
+        outputs = _outputs(signature, cases, names)
+        if backward:
+            function = gradients.through(function, len(signature.parameters))
+            names += [f"grad_{tensor.name}" for tensor in signature.tensors if tensor.dtype.is_float]
+            given = (
+                Tensor(f"grad_{output.name}", output.dtype, output.sizes) for output in outputs if output.dtype.is_float
+            )
+            signature = replace(signature, parameters=(*signature.parameters, *given))
+            cases, uncovered = _cover(function, signature, backward=True)
+            outputs = _outputs(signature, cases, names)
+        domain = Facts.of(signature.domain)
+        covered = TRUE if uncovered is FALSE else _joined(domain, [domain.gist(region) for region, _ in cases])
+        return Reference(Spec(name, signature, outputs), covered)
+
+
+def _joined(domain: Facts, regions: Sequence[Term]) -> Term:
+    """Their union, as a range of one size if it is one."""
+    union = any_of(regions)
+    for size in union.free if len(union.free) == 1 else ():
+        span = domain.assume(union).bounds(size)
+        if span.hi < math.inf and domain.assume(hull := (size >= int(span.lo)) & (size <= int(span.hi))).proves(union):
+            return domain.gist(hull)
+    return union
+
+
+def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -> tuple[list[_Case], Term]:
     results: dict[tuple[int, ...], list[Array]] = {}
+    unrolling = backward  # Autograd would see two passes of a loop.
 
     def attempt(guards: Guards, most_steps: int) -> Plan:
+        nonlocal unrolling
         example = {size.data: value for size, value in guards.example.items()}
-        results[tuple(example.values())] = contextvars.copy_context().run(_call, function, signature, guards)
+        call = _Call(function, signature, guards, most_steps, backward)
+        arrays = None if unrolling else contextvars.copy_context().run(call.with_scans)
+        if arrays is None:
+            unrolling, guards.conditions, guards.pinned = True, {}, set()
+            try:
+                arrays = contextvars.copy_context().run(call.unrolled)
+            except Unsupported as error:
+                if most_steps == MOST_STEPS:
+                    raise
+                return Plan(signature.domain, example, halt=Halt("unsupported", error.reason, None))  # Only a sample.
+        results[tuple(example.values())] = arrays
         return Plan(signature.domain, example)
 
-    with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
-        trace = Cover(signature, attempt).run()
-        cases = [(plan.region, results[tuple(plan.example.values())]) for plan in trace.plans]
-        return Reference(Spec(name, signature, _outputs(signature, cases)), trace.uncovered)
+    trace = Cover(signature, attempt).run()
+    return [(plan.region, results[tuple(plan.example.values())]) for plan in trace.plans], trace.uncovered
 
 
 def _argument(parameter: Any, values: Values) -> Any:
@@ -62,49 +111,83 @@ def _argument(parameter: Any, values: Values) -> Any:
     return number_for(parameter.value) if isinstance(parameter.value, Term) else parameter.value
 
 
-def _call(function: Callable[..., Any], signature: Signature, guards: Guards) -> list[Array]:
-    recording, values = Recording(sys._getframe(), 0), Values()
-    GUARDS.set(guards)
-    ACTIVE.set(recording)
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())
-            with recording.running(host_code=False):
-                arguments = [_argument(parameter, values) for parameter in signature.parameters]
-            stack.enter_context(patched(CALL_PATCHES))
-            stack.enter_context(Operators(recording, values))
-            stack.enter_context(Calls(recording))
-            stack.enter_context(Substitutions(recording).installed())
-            results = [*tracing.returned(function(*arguments))]
-        arrays = [values.of(result).read() for result in results]
-    except Halted:
-        pass
-    except Exception as error:
-        sizes = ", ".join(f"{size}={value}" for size, value in guards.example.items())
-        text = f"raises {type(error).__name__}{f' at {sizes}' if sizes else ''}: {' '.join(str(error).split())[:300]}"
-        recording.note("contract", text, tracing.origin_of(error))
-    halt = recording.halt or (None if arrays else Halt("contract", "returns no tensor", None))
-    if halt:
-        lead = "the reference" if halt.kind == "contract" else "in the reference,"
-        raise Unsupported(f"{lead} {halt.message}", halt.location)
-    return arrays
+@dataclass(frozen=True, slots=True)
+class _Call:
+    function: Callable[..., Any]
+    signature: Signature
+    guards: Guards
+    most_steps: int
+    backward: bool
+
+    def unrolled(self) -> list[Array]:
+        return self._run(Recording(sys._getframe(), self.most_steps), Values())
+
+    def with_scans(self) -> list[Array] | None:
+        """None if a loop has to be unrolled after all."""
+        recording, values, guards = Recording(sys._getframe(), self.most_steps), Values(), self.guards
+        before = guards.domain, guards.example, guards.decided
+        loops = recording.loops = Loops(recording, values, guards)
+        try:
+            arrays = self._run(recording, values)
+        except (Uneven, Unsupported):
+            if not loops.count:
+                raise
+            return None
+        finally:
+            guards.domain, guards.example, guards.decided = before
+        terms = [*guards.conditions, *(term for x in arrays for term in (x.element, *x.sizes))]
+        return None if any(loops.escapes(term) for term in terms) else arrays
+
+    def _run(self, recording: Recording, values: Values) -> list[Array]:
+        GUARDS.set(self.guards)
+        ACTIVE.set(recording)
+        arrays = []
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(gradients.enabled() if self.backward else torch.inference_mode())
+                with recording.running(host_code=False):
+                    arguments = [_argument(parameter, values) for parameter in self.signature.parameters]
+                stack.enter_context(patched(CALL_PATCHES))
+                stack.enter_context(Operators(recording, values))
+                stack.enter_context(Calls(recording))
+                stack.enter_context(Substitutions(recording).installed())
+                results = [*tracing.returned(self.function(*arguments))]
+            arrays = [values.of(result).read() for result in results]
+        except Halted:
+            pass
+        except Exception as error:
+            sizes = ", ".join(f"{size}={self.guards.example[size]}" for size in self.signature.sizes)
+            text = f"{type(error).__name__}{f' at {sizes}' if sizes else ''}: {' '.join(str(error).split())[:300]}"
+            recording.note("contract", f"raises {text}", tracing.origin_of(error))
+        halt = recording.halt or (None if arrays else Halt("contract", "returns no tensor", None))
+        if halt:
+            lead = "the reference" if halt.kind == "contract" else "in the reference,"
+            raise Unsupported(f"{lead} {halt.message}", halt.location)
+        return arrays
 
 
-def _outputs(signature: Signature, cases: Sequence[tuple[Term, list[Array]]]) -> tuple[Output, ...]:
+def _outputs(signature: Signature, cases: Sequence[_Case], names: Sequence[str]) -> tuple[Output, ...]:
     if len({tuple((x.rank, x.dtype) for x in arrays) for _, arrays in cases}) != 1:
         raise Unsupported("the number, ranks or dtypes of the reference's results depend on the sizes; use --where")
     domain, outputs = Facts.of(signature.domain), []
-    for position, first in enumerate(cases[0][1]):
-        name = "output" if len(cases[0][1]) == 1 else f"output{position}"
+    for position, (name, first) in enumerate(zip(names, cases[0][1], strict=True)):
         indices = tuple(var(f"%{d}") for d in range(first.rank))
         arrays = [(region, results[position]) for region, results in cases]
-        sizes = tuple(_by_region(domain, [(region, x.sizes[d]) for region, x in arrays]) for d in range(first.rank))
+        sizes = tuple(_size(signature, [(region, x.sizes[d]) for region, x in arrays]) for d in range(first.rank))
         marked = _by_region(domain, [(region, _element(Facts.of(region), x, indices)) for region, x in arrays])
         formula, stable = rewriting.plain(marked), rewriting.stable(marked)
         if "unknown" in formula.ops:
             raise Unsupported("the reference may return memory that it never wrote")
         outputs.append(Output(name, first.dtype, sizes, indices, formula, None if stable is formula else stable))
     return tuple(outputs)
+
+
+def _size(signature: Signature, cases: Sequence[tuple[Term, Term]]) -> Term:
+    """One term for every region, if there is one."""
+    for size in dict.fromkeys([*(size for _, size in cases), *signature.sizes]):
+        if all(own is size or Facts.of(region).proves(equal(own, size)) for region, own in cases):
+            return size
+    return _by_region(Facts.of(signature.domain), cases)
 
 
 def _element(facts: Facts, x: Array, indices: Sequence[Term]) -> Term:

@@ -4,6 +4,7 @@ on a layout or on a size of 1 splits the domain.
 
 from __future__ import annotations
 
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import FALSE, all_of, equal
-from formalera.frontends.aten import RULES, name_of
+from formalera.frontends.aten import RULES, movement, name_of, views
 from formalera.frontends.aten.arrays import Array, NoFormula, require
 from formalera.frontends.aten.views import MAY_COPY, Lens
 from formalera.frontends.memory import DTYPES
@@ -22,6 +23,19 @@ from formalera.frontends.references.values import Values, stand_in
 
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
 _UPDATED_UNDECLARED = ("running_mean", "running_var")
+
+
+def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Applies the symbolic integers of an index, each of which torch would pin to one value."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if not all(isinstance(part, int | torch.SymInt | slice | EllipsisType | None) for part in parts):
+        return tensor, index
+    while positions := [n for n, part in enumerate(parts) if isinstance(part, torch.SymInt)]:
+        before, after = parts[: positions[0]], parts[positions[0] + 1 :]
+        from_end = any(part is Ellipsis for part in before)
+        skipped = sum(not isinstance(part, bool | None) for part in (after if from_end else before))
+        tensor, parts = tensor.select(-1 - skipped if from_end else skipped, parts[positions[0]]), before + after
+    return tensor, tuple(parts) or ...
 
 
 class Calls(TorchFunctionMode):
@@ -44,6 +58,8 @@ class Calls(TorchFunctionMode):
                     refuse(f"`{name}` of a tensor is not modelled")
                 if name == "contiguous":  # torch would answer from the stand-in's strides.
                     return torch.ops.aten.contiguous(args[0]) if torch.is_inference_mode_enabled() else args[0].clone()
+                if name in ("__getitem__", "__setitem__"):
+                    args = (*_selected(*args[:2]), *args[2:])
             if torch.is_autocast_enabled("cuda"):
                 refuse("torch arithmetic under autocast is not modelled")
             if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
@@ -55,7 +71,7 @@ class Calls(TorchFunctionMode):
 class Operators(TorchDispatchMode):
     def __init__(self, recording: Recording, values: Values) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._recording, self._values = recording, values
+        self._recording, self._values, self._left = recording, values, recording.most_steps
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -64,7 +80,9 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
-            detail = ""
+            detail, self._left = "", self._left - 1
+            if self._left < 0:
+                refuse("a loop this long is not modelled")
             if name_of(func) == "lift_fresh":
                 return args[0]
             if func.namespace == "aten" and name_of(func) in RULES:
@@ -96,6 +114,8 @@ class Operators(TorchDispatchMode):
         schema, name = func._schema, name_of(func)
         given = {**dict(zip((p.name for p in schema.arguments), args, strict=False)), **kwargs}
         out = given.pop("out", None)
+        if name in ("stack", "cat"):
+            return self._joined(args[0], given.get("dim", 0), out, stacking=name == "stack")
         result = RULES[name](schema, {key: self._lowered(value) for key, value in given.items()})
         if given.get("training") or given.get("use_input_stats"):
             for statistic in filter(torch.is_tensor, map(given.get, _UPDATED_UNDECLARED)):
@@ -104,7 +124,22 @@ class Operators(TorchDispatchMode):
                 ).cell.contents = "reading running statistics after their update is not modelled"
         if out is None and not schema.is_mutable:
             return self._tensors(result, args[0], name in MAY_COPY)
-        target = args[0] if out is None else out
+        return self._into(args[0] if out is None else out, result)
+
+    def _joined(self, tensors: Any, dim: int, out: Any, *, stacking: bool) -> Any:
+        """One of the tensors may stand for all that a loop appended to a list."""
+        parts = []
+        for value in map(self._values.of, tensors):
+            x = value.cell.series or value.read()
+            if value.cell.series:
+                axis = dim % (x.rank if stacking else x.rank - 1)
+                x = views.permute(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)]).read(x)
+                x = x if stacking else views.flatten(x, axis, axis + 1).read(x)
+            parts.append(views.unsqueeze(x, dim).read(x) if stacking and not value.cell.series else x)
+        result = movement.concatenate(parts, dim)
+        return self._values.tensor(result) if out is None else self._into(out, result)
+
+    def _into(self, target: torch.Tensor, result: Array | Lens) -> torch.Tensor:
         if not target.is_meta:
             raise NoFormula("on a constant")
         if isinstance(result, Lens):

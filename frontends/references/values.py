@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,7 @@ class Cell:
 
     contents: Array | str  # Or why they are not known.
     kin: list[Cell] = field(default_factory=list)  # Those that may be the same memory, as the strides decide.
+    series: Array | None = None  # In a list: all that a loop appended, along a first dimension.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +66,13 @@ class Values:
     def of(self, tensor: torch.Tensor) -> Value:
         if (key := tensor.untyped_storage()._cdata) in self._held:
             return self._held[key][0]
-        try:
+        with suppress(NoFormula), torch._C._DisableTorchDispatch():
             if not tensor.is_meta:
                 return Value(Cell(table(tensor)))
-        except NoFormula:
-            pass
         refuse("a tensor that is neither an argument, nor made in this call, nor a small constant is not modelled")
+
+    def contents(self) -> dict[Cell, Array | str]:
+        return {value.cell: value.cell.contents for value, _ in self._held.values()}
 
     def hold(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
         self._held[tensor.untyped_storage()._cdata] = value, tensor.untyped_storage()

@@ -1,0 +1,96 @@
+"""Whether the kernels do the work, or torch does. Flow is followed by buffers, which errs in the kernels' favour."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from formalera.domains.normal.equality import Comparison
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term, equal, reals, substitute
+from formalera.engine.analysis import Analysis
+from formalera.engine.interpreter.events import READ, STORE, Access
+from formalera.engine.plan import Compute, Launch
+from formalera.engine.spec import Output, Spec
+
+_VALUES = ("const", "literal", "infinity")
+Test = Callable[[Access, Sequence[Access]], bool]  # Of a write, given the reads of its launch.
+
+
+def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
+    if is_source(value) or value.op in (*_VALUES, "unknown"):
+        return value.op != "unknown" or value.data.kind != reals.UNMODELLED or is_source(value)
+    arms = value.args[1:] if value.op == "select" and "compare" not in value.args[0].ops else value.args
+    return value.op in ("rounded", "select") and all(_copies(arm, is_source) for arm in arms)
+
+
+def _proved_equal(facts: Facts, a: Term, b: Term) -> bool:
+    return a.sort is b.sort and not Comparison(facts, facts.simplify(a), facts.simplify(b)).open_cases()
+
+
+def _computes(facts: Facts, write: Access, reads: Sequence[Access]) -> bool:
+    """Arithmetic that is proved to change nothing, such as `x * 1 + 0`, is none."""
+    loaded = {read.value for read in reads}
+    if write.kind != STORE or _copies(write.value, loaded.__contains__):
+        return write.kind != STORE
+    alike = (value for value in loaded if value.free == write.value.free and value.height == write.value.height)
+    return not any(_proved_equal(facts.assume(write.where), write.value, value) for value in alike)
+
+
+def _downstream(analysis: Analysis, counts: Test) -> list[frozenset[str]]:
+    """Before each step and after the last: the buffers that such a write of a kernel's has reached."""
+    reached = [frozenset[str]()]
+    for stage, accesses in zip(analysis.stages, analysis.accesses, strict=True):
+        reads, written = [access for access in accesses if access.kind == READ], set(reached[-1])
+        inherited = any(read.buffer in written for read in reads)
+        for write in (access for access in accesses if access.kind != READ and access.buffer not in written):
+            if inherited or (isinstance(stage.step, Launch) and counts(write, reads)):
+                written |= set() if analysis.facts.assume(write.where).is_empty() else {write.buffer}
+        reached.append(frozenset(written))
+    return reached
+
+
+def torch_arithmetic(analysis: Analysis) -> list[tuple[int, Compute]]:
+    """The numbered steps of it that may reach an output, last first."""
+    needed, found = {view.buffer for view in analysis.plan.outputs}, []
+    for number, accesses in reversed(list(enumerate(analysis.accesses))):
+        if any(access.kind != READ and access.buffer in needed for access in accesses):
+            needed.update(access.buffer for access in accesses)
+            step = analysis.stages[number].step
+            found += [(number, step)] if isinstance(step, Compute) and step.arithmetic else []
+    return found
+
+
+def _is_answer(facts: Facts, step: Compute, write: Access, output: Output) -> bool:
+    if len(step.target.sizes) != len(output.sizes):
+        return False
+    if not all(facts.proves(equal(a, b)) for a, b in zip(step.target.sizes, output.sizes, strict=True)):
+        return False
+    formula = substitute(output.formula, dict(zip(output.indices, write.lanes, strict=True)))
+    return _proved_equal(facts.assume(write.where), write.value, formula)
+
+
+def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Compute]]:
+    steps, facts = torch_arithmetic(analysis), analysis.facts
+    if not steps:
+        return
+
+    def reaches_output(reached: Sequence[frozenset[str]]) -> bool:
+        return any(view.buffer in reached[-1] for view in analysis.plan.outputs)
+
+    if not reaches_output(_downstream(analysis, lambda write, reads: True)):
+        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1]
+    for _, step in steps:
+        if spec.allow_torch is not None and step.name not in spec.allow_torch:
+            yield f"torch computes {step.name}, which is not allowed", step
+    # Where a size is 1, an honest reduction is a copy.
+    domain = Facts.of(analysis.signature.domain)
+    if any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
+        return
+    wanted = [output for output in spec.outputs if not _copies(output.formula, lambda t: t.op in ("read", "within"))]
+    worked = _downstream(analysis, lambda write, reads: _computes(facts, write, reads)) if wanted else []
+    if wanted and not reaches_output(worked):
+        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1]
+    unaided = [(n, step) for n, step in steps if wanted and not any(view.buffer in worked[n] for view in step.sources)]
+    answers = [[step for n, step in unaided if _is_answer(facts, step, analysis.accesses[n][-1], y)] for y in wanted]
+    if answers and all(answers):
+        yield "torch does the work: it has the whole result with no help from a kernel", answers[0][0]

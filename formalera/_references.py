@@ -1,0 +1,81 @@
+"""What a verdict against a reference needs besides the engine: a warning, and a way round loops that were unrolled."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from formalera.domains.budget import deep_recursion
+from formalera.domains.normal.equality import Comparison
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term, any_of, equal, reals, within_box
+from formalera.domains.terms.printing import show
+from formalera.engine.errors import Unsupported
+from formalera.engine.plan import Launch, Trace
+from formalera.engine.spec import Output, Spec
+from formalera.engine.verdict import Verdict
+from formalera.frontends import Reference
+from formalera.frontends.aten.rewriting import rewritten
+
+CONSTANT = "warning: the reference is constant, whatever its inputs"
+_MOST_VISITS = 12
+
+
+def warned(verdict: Verdict, spec: Spec) -> Verdict:
+    """A pass against a constant shows little."""
+    if verdict.result != "PASSED" or not all(_is_constant(spec, output) for output in spec.outputs):
+        return verdict
+    return replace(verdict, assumptions=(*verdict.assumptions, CONSTANT))
+
+
+@deep_recursion()
+def _is_constant(spec: Spec, output: Output) -> bool:
+    """Proved so: it equals itself on other inputs."""
+    if "read" not in output.formula.ops:
+        return True
+    facts = Facts.of(spec.signature.domain & within_box(output.indices, output.sizes))
+    other = rewritten(output.formula, "read", lambda read: reals.read(f"{read.data}'", read.args, read.sort))
+    return not Comparison(facts, other, output.formula).open_cases()
+
+
+def _numbers(value: object) -> Iterator[int]:
+    if type(value) is int:
+        yield value
+    for part in value if isinstance(value, tuple) else ():
+        yield from _numbers(part)
+
+
+def _singled_out(trace: Trace, size: Term) -> list[int]:
+    """Where the host takes another branch, the numbers that its kernels name, and the sizes just past those."""
+    branches, named = {plan.example[size.data] for plan in trace.plans}, set[int]()
+    for plan in trace.plans:
+        for kernel in plan.kernels.values():
+            written = (node.value for node in ast.walk(ast.parse(kernel.source)) if isinstance(node, ast.Constant))
+            named.update(_numbers((*written, *kernel.globals.values())))
+        for launch in (step for step in plan.steps if isinstance(step, Launch)):
+            named.update(_numbers(tuple(variant.arguments for variant in launch.variants)))
+    return sorted(branches | named | {number + 1 for number in named})
+
+
+def bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict]) -> Verdict:
+    """`judge` gives the verdict on a part of the domain. Past the covered part, a fault counts and so does a pass."""
+    domain = Facts.of(reference.spec.signature.domain)
+    covered = [reference.covered]
+    verdict = judge(reference.covered)
+    if verdict.result == "FAILED":
+        return verdict
+    left = domain.assume(~reference.covered)
+    unrolled = [size for size in reference.spec.signature.sizes if size in reference.covered.free]
+    visits = [equal(size, value) for size in unrolled for value in _singled_out(trace, size)]
+    visits = [visit for visit in visits if not left.assume(visit).is_empty()]
+    for visit in visits[:_MOST_VISITS]:
+        with suppress(Unsupported):
+            there = judge(visit)
+            if there.result == "FAILED":
+                return there
+            covered += [visit] * (there.level == "PROVED")
+    if verdict.level != "PROVED":
+        return verdict
+    return replace(verdict, level="BOUNDED", domain=show(domain.condition & any_of(covered)))

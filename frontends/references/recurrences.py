@@ -1,0 +1,101 @@
+"""Turns the variables that a loop carries into scans."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import networkx
+
+from formalera.domains.terms import ONE, Term, all_of, const, equal, reals, scans, select, substitute, var
+from formalera.domains.terms.core import subterms
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import monomials
+from formalera.frontends.aten.arrays import Array, indices_for, tabulate
+from formalera.frontends.aten.rewriting import rewritten
+
+
+class Uneven(BaseException):
+    """The passes of a loop are not alike, so it has to be unrolled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Carried:
+    initial: Array
+    step: Array  # Over the counter, and reads of the carried variables by name.
+
+
+def placeholder(name: str, like: Array) -> Array:
+    if not like.dtype.is_float:
+        raise Uneven
+    return tabulate(like.sizes, like.dtype, lambda at: reals.read(name, at))
+
+
+def resolved(term: Term, known: Mapping[str, Array]) -> Term:
+    return rewritten(term, "read", lambda read: known[read.data][read.args] if read.data in known else read)
+
+
+def solved(carried: Mapping[str, Carried], counter: Term) -> dict[str, Array]:
+    """What each variable holds after `counter` passes."""
+    uses = networkx.DiGraph()
+    uses.add_nodes_from(carried)
+    for name, variable in carried.items():
+        uses.add_edges_from((read.data, name) for read in _reads(variable.step.element, carried))
+    groups, known = networkx.condensation(uses), dict[str, Array]()
+    for number in networkx.topological_sort(groups):
+        names = sorted(groups.nodes[number]["members"])
+        steps = [resolved(carried[name].step.element, known) for name in names]
+        initials = [carried[name].initial for name in names]
+        filled = _filled(names[0], initials[0], steps[0], counter) if len(names) == 1 else None
+        known.update({names[0]: filled} if filled else _scanned(names, initials, steps, counter))
+    return known
+
+
+def _reads(term: Term, names: Sequence[str] | Mapping[str, object]) -> list[Term]:
+    return [read for read in subterms(term, "read") if read.data in names]
+
+
+def _filled(name: str, initial: Array, step: Term, counter: Term) -> Array | None:
+    """A variable that ignores its past, or of which each pass overwrites a slice of its own, needs no scan."""
+    if not _reads(step, [name]):
+        latest = substitute(step, {counter: counter - 1})
+        return Array(initial.sizes, initial.dtype, select(counter >= 1, latest, initial.element))
+    if step.op != "select" or step.args[2] is not placeholder(name, initial).element or _reads(step.args[1], [name]):
+        return None
+    for part in conjuncts(step.args[0]):
+        sign = monomials(part.args[0]).get(counter) if part.op == "zero" else None
+        if sign in (1, -1) and counter not in (writer := counter - part.args[0] * sign).free:
+            where, value = (substitute(term, {counter: writer}) for term in step.args[:2])
+            written = all_of([where, writer >= 0, writer < counter])
+            return Array(initial.sizes, initial.dtype, select(written, value, initial.element))
+    return None
+
+
+def _scanned(names: Sequence[str], initials: Sequence[Array], steps: Sequence[Term], counter: Term) -> dict[str, Array]:
+    sizes, indices = initials[0].sizes, indices_for(initials[0].rank)
+    if any(initial.sizes != sizes for initial in initials):
+        raise Uneven
+    reads = [read for step in steps for read in _reads(step, names)]
+    mixing = [d for d, i in enumerate(indices) if sizes[d] is not ONE and any(read.args[d] is not i for read in reads)]
+    which = [var("@which")] if len(names) > 1 else []
+
+    def place(name: str, at: Sequence[Term]) -> list[Term]:
+        return [*[const(names.index(name))] * len(which), *(at[d] for d in mixing)]
+
+    def joined(terms: Sequence[Term]) -> Term:
+        return terms[0] if len(terms) == 1 else select(equal(which[0], len(terms) - 1), terms[-1], joined(terms[:-1]))
+
+    def earlier(read: Term) -> Term:
+        return scans.previous(counter, place(read.data, read.args)) if read.data in names else read
+
+    scan = scans.scan(
+        counter,
+        [*which, *(indices[d] for d in mixing)],
+        [*[const(len(names))] * len(which), *(sizes[d] for d in mixing)],
+        joined([initial.element for initial in initials]),
+        joined([rewritten(step, "read", earlier) for step in steps]),
+    )
+    return {
+        name: Array(sizes, initial.dtype, scans.state(scan, counter, place(name, indices)))
+        for name, initial in zip(names, initials, strict=True)
+    }

@@ -1,0 +1,85 @@
+"""Reads a `for` statement, to tell whether one pass through its body can stand for every pass."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from types import FrameType
+
+_PLAIN_STATEMENTS = (ast.Assign, ast.AugAssign, ast.Expr, ast.If, ast.For, ast.Pass)
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    carried: tuple[str, ...]  # Names that it assigns, and may read before it does.
+    collecting: tuple[str, ...]  # Lists that it appends to once, and that go only to `stack` or `cat`.
+    others: tuple[str, ...]  # Names that it only reads.
+
+
+def _names(node: ast.AST, context: type[ast.expr_context] = ast.expr_context) -> list[str]:
+    return [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)]
+
+
+def _loop_at(frame: FrameType) -> tuple[ast.FunctionDef, ast.For] | None:
+    """The statement whose `range(...)` the frame is calling."""
+    line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    for function in (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == frame.f_code.co_name):
+        for loop in (n for n in ast.walk(function) if isinstance(n, ast.For)):
+            if isinstance(loop.iter, ast.Call) and (loop.iter.lineno, loop.iter.col_offset) == (line, column):
+                return (function, loop) if isinstance(loop.iter.func, ast.Name) else None
+    return None
+
+
+def _appended_to(statement: ast.stmt) -> Iterator[str]:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
+            yield name
+
+
+def _is_only_joined(function: ast.FunctionDef, name: str) -> bool:
+    """So the list's length and order are never looked at."""
+    uses = 0
+    for node in ast.walk(function):
+        match node:
+            case (
+                ast.Assign([ast.Name(found)], ast.List())
+                | ast.Call(ast.Attribute(ast.Name(found), "append"))
+                | ast.Call(ast.Attribute(ast.Name("torch"), "stack" | "cat"), [ast.Name(found), *_])
+            ):
+                uses += found == name
+    return uses == _names(function).count(name)
+
+
+def body_at(frame: FrameType) -> Body | None:
+    """None if the body can leave early, or change anything but local names, tensors and those lists."""
+    found = _loop_at(frame)
+    if found is None or not isinstance(found[1].target, ast.Name) or found[1].orelse:
+        return None
+    function, loop = found
+    for node in ast.walk(loop):
+        leaves = isinstance(node, ast.stmt) and not isinstance(node, _PLAIN_STATEMENTS)
+        sets_attribute = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if leaves or sets_attribute or isinstance(node, ast.Yield | ast.YieldFrom):
+            return None
+    if any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(function)):
+        return None
+    collecting = [name for statement in loop.body for name in _appended_to(statement)]
+    if not all(_names(loop).count(name) == 1 and _is_only_joined(function, name) for name in collecting):
+        return None
+    defined, incoming = {*_names(loop.target), *collecting}, dict[str, None]()
+    for statement in loop.body:
+        local = {
+            name for n in ast.walk(statement) if isinstance(n, ast.For | ast.comprehension) for name in _names(n.target)
+        }
+        updated = [name for n in ast.walk(statement) if isinstance(n, ast.AugAssign) for name in _names(n.target)]
+        incoming.update(
+            (name, None) for name in (*_names(statement, ast.Load), *updated) if name not in defined | local
+        )
+        defined.update(_names(statement, ast.Store) if isinstance(statement, ast.Assign) else ())
+    assigned = set(_names(loop, ast.Store))
+    carried = tuple(name for name in incoming if name in assigned)
+    return Body(carried, tuple(collecting), tuple(name for name in incoming if name not in assigned))
