@@ -40,6 +40,8 @@ class Primitive(Enum):
     one or a comparison have one dtype: every promotion is an explicit CAST. Integers wrap.
     """
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and every operation is looked up in tables.
+
     LITERAL = auto()  # (; a bool, int or float as written, not yet rounded to the result's dtype)
     SCALAR = auto()  # (; a Term over the sizes, wrapped to the result's dtype if it does not fit)
     PROGRAM = auto()  # (; axis) This program's id.
@@ -76,6 +78,7 @@ class Primitive(Enum):
 
     FOLD = auto()  # (tile; (kind, axis)) kind is "sum", "max" or "min"; the axis, >= 0, is dropped.
     SCAN = auto()  # (tile; (kind, axis, reverse)) The inclusive prefix folds.
+    COMBINE = auto()  # (*tiles; (Combiner, position)) One result of a fold or scan by any function.
 
     LOAD = auto()  # (offset, mask[, other]; Pointee) Masked-off lanes hold `other`, or are undefined.
     STORE = auto()  # (offset, mask, value; Pointee) The value has the buffer's dtype. No result.
@@ -103,6 +106,21 @@ class Op:
     operands: tuple[Register, ...]
     attribute: Any
     location: Location
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Combiner:
+    """`body` computes `merged` from `first` and `second`, which are scalars, one for each tile.
+
+    It is applied along `axis` in a tree that the compiler picks. A scan keeps the order of the lanes.
+    """
+
+    first: tuple[Register, ...]
+    second: tuple[Register, ...]
+    merged: tuple[Register, ...]
+    body: tuple[Op, ...]
+    axis: int
+    reverse: bool | None  # None for a fold, which drops the axis.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from formalera.domains.induction import folds, proof
-from formalera.domains.induction.cells import Cell, cells_of
+from formalera.domains.induction.cells import cells_of
+from formalera.domains.induction.data import Data
 from formalera.domains.induction.guess import Guess
 from formalera.domains.induction.ranking import best_so_far
 from formalera.domains.induction.system import ClosedForm, Iterations, System, Variable
@@ -17,10 +18,11 @@ from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.positions import with_keys
 from formalera.domains.normal.powers import TooLarge
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ZERO, Sort, Term, reals, select, substitute
-from formalera.domains.terms.core import fresh
-from formalera.domains.terms.logic import exists
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_of, reals, select, substitute
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
+
+_PLAIN = frozenset({"nonnegative", "zero", "poly", "var", "const"})
 
 
 class Definitions:
@@ -55,31 +57,42 @@ class Definitions:
         if cells is None:
             return None
         normal, entry = self._normal.afresh(), system.facts.assume(variable.tile)
-        facts = entry.assume(system.everything.contains(system.counter))
         if any(cell.state.sort is Sort.INT for cell in cells):
+            facts = entry.assume(system.everything.contains(system.counter))
             return best_so_far(system, cells, facts, partial(_are_equal, normal))
-        guess = Guess(system, cells, facts, normal)
-        forms = guess.run()
-        if forms[cells[0]] is None:
-            return None
-        if system.kind != "loop":
-            proved = proof.holds_on_every_tree(forms, facts, normal)
-            return partial(_closed, system, variable, cells[0], forms, FALSE) if proved else None
-        unproved = proof.unproved_iterations(system, forms, entry, facts, normal)
-        if unproved is not FALSE and cells[0].initial is not ZERO:
-            guess.idle = ZERO
-            unproved = proof.unproved_iterations(system, forms, entry, facts, normal)
-        return None if facts.proves(unproved) else partial(_closed, system, variable, cells[0], forms, unproved)
+        return _by_induction(system, variable, Data(system.counter, cells), entry, normal)
 
 
-def _closed(
-    system: System, variable: Variable, cell: Cell, forms: proof.Forms, unproved: Term, done: Iterations
-) -> Term:
-    values = proof.holding(forms, folds.over(system.counter, done), partial(proof.whatever, system, done))
-    (j,) = fresh(1, unproved.free)
-    lost = exists([j], done.contains(j) & substitute(unproved, {system.counter: j}))
-    unknown = reals.unknown(variable.running, Sort.REAL, (*system.scope, done.count, *variable.lanes))
-    return select(lost, unknown, values[cell.state])
+def _by_induction(
+    system: System, variable: Variable, data: Data, entry: Facts, normal: Normaliser
+) -> ClosedForm | None:
+    """The proof assumes next to nothing, which keeps it quick. The full facts then rule out its open cases."""
+    target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
+    bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _PLAIN)
+    facts = Facts.of(all_of(bounds) & (system.counter >= 0))
+    guess = Guess(system, data.cells, facts, normal)
+    forms = guess.run()
+
+    def possible(given: Facts, cases: Iterable[Term]) -> Term:
+        shown = (all_of(c for c in conjuncts(data.shown(case)) if "opaque" not in c.ops) for case in cases)
+        return any_of(case for case in shown if not given.assume(case).is_empty())
+
+    def closed(unfounded: Term, unproved: Term, done: Iterations) -> Term:
+        values = proof.holding(forms, folds.over(system.counter, done), partial(proof.whatever, system, done))
+        unknown = reals.unknown(variable.running, Sort.REAL, (*system.scope, done.count, *variable.lanes))
+        lost = unfounded | folds.somewhere(system.counter, done, unproved)
+        return select(lost, unknown, data.shown(values[target.state]))
+
+    if forms[target] is None:
+        return None
+    if system.kind != "loop":
+        return partial(closed, FALSE, FALSE) if proof.holds_on_every_tree(system, forms, facts, normal) else None
+    unproved = possible(running, proof.open_steps(system, forms, facts, normal))
+    if unproved is not FALSE and target.initial is not ZERO:
+        guess.idle = ZERO
+        unproved = possible(running, proof.open_steps(system, forms, facts, normal))
+    unfounded = possible(entry, proof.open_starts(system, forms, facts, normal))
+    return None if TRUE in (unproved, unfounded) else partial(closed, unfounded, unproved)
 
 
 def compared(facts: Facts, systems: Iterable[System], term: Term, formula: Term) -> tuple[Term, Comparison]:

@@ -12,6 +12,7 @@ from typing import Literal
 
 from formalera.domains.induction.system import Iterations
 from formalera.domains.normal.definedness import extended
+from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
     FALSE,
     ONE,
@@ -21,12 +22,12 @@ from formalera.domains.terms import (
     Term,
     all_of,
     any_of,
-    equal,
     integers,
     reals,
     scans,
     select,
     substitute,
+    var,
 )
 from formalera.domains.terms.core import fresh, unbind
 from formalera.domains.terms.logic import exists, truth
@@ -84,7 +85,7 @@ def one_step(fold: Fold) -> Part:
     return _part(fold.term, fold.present, fold.scale, fold.spoilt)
 
 
-def _somewhere(counter: Term, steps: Iterations, condition: Term) -> Term:
+def somewhere(counter: Term, steps: Iterations, condition: Term) -> Term:
     (j,) = fresh(1, condition.free | steps.count.free)
     return exists([j], steps.contains(j) & substitute(condition, {counter: j}))
 
@@ -98,43 +99,60 @@ def over(counter: Term, steps: Iterations) -> Span:
         value = (reals.most if fold.kind == "max" else reals.total)(
             [j], steps.contains(j), reals.multiply(term, scans.product([i], steps.contains(i) & (i > j), scale))
         )
-        present, spoilt = (_somewhere(counter, steps, condition) for condition in (fold.present, fold.spoilt))
+        present, spoilt = (somewhere(counter, steps, condition) for condition in (fold.present, fold.spoilt))
         return _part(ZERO if term is ZERO else value, present, scans.product([i], steps.contains(i), scale), spoilt)
 
     return span
 
 
-def _named(name: str, somewhere: Callable[[Term], Term]) -> Span:
-    """Covers every set of steps on which `somewhere` says whether a condition holds at one of them."""
-    numbers: dict[object, int] = {}
+class Named:
+    """A span that stands for any set of steps, or for any but the empty one.
 
-    def atom(key: object, sort: Sort = Sort.REAL) -> Term:
-        return reals.opaque(f"{name}{numbers.setdefault(key, len(numbers))}", (), sort)
+    Each fold is an atom, and a flag says whether a condition holds at one of the steps.
+    """
 
-    def span(fold: Fold) -> Part:
-        value = {
-            "any": atom(fold),
-            "positive": reals.exp(atom(fold)),
-            "count": integers.maximum(atom(fold, Sort.INT), 1),
-        }
-        present, scale = somewhere(fold.present), ONE if fold.scale is ONE else atom(fold.scale)
-        return _part(select(present, value[fold.least], _NEUTRAL[fold.kind]), present, scale, somewhere(fold.spoilt))
+    def __init__(self, name: str, facts: Facts, *, may_be_empty: bool) -> None:
+        self._name, self._facts = name, facts
+        self._numbers: dict[object, int] = {}
+        self._known = {FALSE: FALSE} if may_be_empty else {FALSE: FALSE, TRUE: TRUE}
+        self.flags: dict[Term, Term] = {}  # The variable that is 0 if a condition holds somewhere, and 1 if not.
+        self.related = TRUE  # What implications between the conditions say of the flags.
 
-    return span
+    def _flag(self, condition: Term) -> Term:
+        if condition not in self._known:
+            holds, weaker, stronger = self._facts.assume(condition), [], []
+            for other, flag in self._known.items():
+                weaker += [flag] if holds.proves(other) else []
+                stronger += [flag] if self._facts.assume(other).proves(condition) else []
+            variable = var(f"%{self._name}{len(self._known)}")
+            flag = self._known[condition] = next((f for f in weaker if f in stronger), variable <= 0)
+            if variable in flag.free:
+                self.flags[variable] = condition
+                implied = [
+                    *(variable >= v for f in weaker for v in f.free),
+                    *(variable <= v for f in stronger for v in f.free),
+                ]
+                self.related &= all_of(implied)
+        return self._known[condition]
 
+    def _atom(self, key: object, sort: Sort = Sort.REAL) -> Term:
+        return reals.opaque(f"{self._name}{self._numbers.setdefault(key, len(self._numbers))}", (), sort)
 
-def prefix(counter: Term, steps: Iterations) -> Span:
-    return _named("prefix", lambda condition: _somewhere(counter, steps, condition))
+    def __call__(self, fold: Fold) -> Part:
+        atom, present = self._atom(fold, Sort.INT if fold.least == "count" else Sort.REAL), self._flag(fold.present)
+        value = (
+            integers.maximum(atom, 1)
+            if fold.least == "count"
+            else reals.exp(atom)
+            if fold.least == "positive"
+            else atom
+        )
+        scale = ONE if fold.scale is ONE else self._atom(fold.scale)
+        return _part(select(present, value, _NEUTRAL[fold.kind]), present, scale, self._flag(fold.spoilt))
 
-
-def any_set(name: str, standard: Callable[[Term], Term]) -> Span:
-    """Any set but the empty one. `standard` gives one spelling to equivalent conditions on a step."""
-    flags: dict[Term, Term] = {TRUE: TRUE, FALSE: FALSE}
-
-    def somewhere(condition: Term) -> Term:
-        return flags.setdefault(standard(condition), equal(reals.opaque(f"{name}?{len(flags)}", (), Sort.INT), 0))
-
-    return _named(name, somewhere)
+    @property
+    def depends_on_order(self) -> bool:
+        return any(isinstance(f, Fold) and f.scale is not ONE and f.term is not ZERO for f in self._numbers)
 
 
 def joined(first: Span, then: Span) -> Span:

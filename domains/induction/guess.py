@@ -17,7 +17,7 @@ from formalera.domains.normal.signs import is_positive
 from formalera.domains.normal.spelling import spelt_out
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, reals, select
-from formalera.domains.terms.core import replace, unbind
+from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 
@@ -87,7 +87,7 @@ class Guess:
 
     @cached_property
     def _steps(self) -> dict[Term, Term]:
-        return {cell.state: self.normal.closed(self.facts, extended(cell.next).real) for cell in self.cells}
+        return {cell.state: self.normal.closed(self.facts, extended(_nonempty(cell.next)).real) for cell in self.cells}
 
     @cached_property
     def _invariants(self) -> Invariants:
@@ -105,8 +105,13 @@ class Guess:
             return None
         whole = spelt_out(invariant.whole)
         first = replace(whole, {c.state: c.initial for c in self.cells})
-        start, zeros = spelt_out(self._loose(first)) if self.is_loop else ZERO, dict.fromkeys(self.state, ZERO)
-        change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
+        start = spelt_out(self._loose(first)) if self.is_loop else ZERO
+        zeros = dict.fromkeys(self.state, ZERO)
+        change = (
+            reals.subtract(replace(whole, {c.state: _nonempty(c.next) for c in self.cells}), whole)
+            if self.is_loop
+            else first
+        )
         fold = self._fold(spelt_out(self._loose(replace(spelt_out(self._loose(change)), zeros))))
         return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
 
@@ -138,6 +143,12 @@ class Guess:
         fold = self._fold(self._of_step(spelt_out(b)), self._of_step(spelt_out(a)))
         start = cell.initial if self.is_loop else ONE if b is ZERO else ZERO
         return lambda span, held: Held(reals.add(scaled(start, span(fold).scale), span(fold).value))
+
+
+def _nonempty(step: Term) -> Term:
+    """The step as if each maximum of its inputs had a point. Forms do not depend on what those maxima are."""
+    guarded = (t for t in subterms(step, "select") if t.args[1] is reals.MINUS_INFINITY and "exists" in t.args[0].ops)
+    return replace(step, {t: t.args[2] for t in guarded})
 
 
 def _takes_greater(step: Term, state: Term) -> bool:

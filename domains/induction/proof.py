@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from formalera.domains.induction import folds
@@ -13,7 +13,7 @@ from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, any_of, equal, reals, select
+from formalera.domains.terms import FALSE, ZERO, Term, all_of, equal, reals, select
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
 
@@ -39,43 +39,44 @@ def _stepped(cell: Cell, values: Mapping[Term, Term]) -> Term:
     return filled(cell.next, values.get, "opaque")
 
 
-def _open(facts: Facts, normal: Normaliser, term: Term, formula: Term) -> Iterator[Term]:
-    """Conditions that cover every point at which the two were not proved equal."""
-    for case in Comparison(facts, term, formula, normal).open_cases() if term is not formula else ():
-        yield all_of(c for c in conjuncts(case.condition) if c not in facts.conditions and "opaque" not in c.ops)
+def _open(facts: Facts, normal: Normaliser, claims: Iterable[tuple[Term, Term]]) -> Iterator[Term]:
+    """Conditions that cover every point at which a term was not proved equal to its formula."""
+    for term, formula in claims:
+        for case in Comparison(facts, term, formula, normal).open_cases() if term is not formula else ():
+            yield all_of(c for c in conjuncts(case.condition) if c not in facts.conditions)
 
 
-def unproved_iterations(system: System, forms: Forms, entry: Facts, facts: Facts, normal: Normaliser) -> Term:
-    """The forms hold until an iteration meets this condition. TRUE if they do not even hold at first."""
+def open_starts(system: System, forms: Forms, facts: Facts, normal: Normaliser) -> Iterator[Term]:
+    """Where the forms may not give the initial values."""
     first = holding(forms, folds.over(system.counter, _NO_STEPS), lambda cell: cell.initial)
-    if any(True for cell in forms for _ in _open(entry, normal, cell.initial, first[cell.state])):
-        return TRUE
-    prefix = folds.prefix(system.counter, system.so_far)
+    return _open(facts, normal, ((cell.initial, first[cell.state]) for cell in forms))
+
+
+def open_steps(system: System, forms: Forms, facts: Facts, normal: Normaliser) -> Iterator[Term]:
+    """The iterations that may not keep the forms true. A cell with no form must stay finite."""
+    prefix = folds.Named("prefix", facts, may_be_empty=True)
     before = holding(forms, prefix, partial(whatever, system, system.so_far))
     after = holding(forms, folds.joined(prefix, folds.one_step), lambda cell: _stepped(cell, before))
     claims = (
         (_stepped(cell, before), after[cell.state]) if form else (reals.multiply(ZERO, after[cell.state]), ZERO)
         for cell, form in forms.items()
     )
-    return any_of(case for term, formula in claims for case in _open(facts, normal, term, formula))
+    meanings = {v <= 0: folds.somewhere(system.counter, system.so_far, c) for v, c in prefix.flags.items()}
+    meanings |= {~flag: ~meaning for flag, meaning in meanings.items()}
+    for case in _open(facts.assume(prefix.related), normal, claims):
+        yield all_of(meanings.get(c, c) for c in conjuncts(case) if c in meanings or c.free.isdisjoint(prefix.flags))
 
 
-def holds_on_every_tree(forms: Forms, facts: Facts, normal: Normaliser) -> bool:
+def holds_on_every_tree(system: System, forms: Forms, facts: Facts, normal: Normaliser) -> bool:
     """The forms give each leaf, and combining their values on any two sets gives their value on the union."""
     if not all(forms.values()):
         return False
-    spellings = [TRUE, FALSE]
-
-    def standard(condition: Term) -> Term:
-        same = (c for c in spellings if facts.assume(c).proves(condition) and facts.assume(condition).proves(c))
-        if (known := next(same, None)) is None:
-            spellings.append(condition)
-        return condition if known is None else known
-
-    first, second = folds.any_set("first", standard), folds.any_set("second", standard)
+    first, second = (folds.Named(name, facts, may_be_empty=False) for name in ("first", "second"))
     spans = (folds.one_step, first, second, folds.joined(first, second))
     leaf, left, right, both = (holding(forms, span, lambda cell: reals.NAN) for span in spans)
+    if system.kind == "any order" and first.depends_on_order:
+        return False
     operands = left | {cell.right: right[cell.state] for cell in forms}
     claims = [(cell.initial, leaf[cell.state]) for cell in forms]
     claims += [(_stepped(cell, operands), both[cell.state]) for cell in forms]
-    return not any(True for term, formula in claims for _ in _open(facts, normal, term, formula))
+    return next(_open(facts.assume(first.related & second.related), normal, claims), None) is None

@@ -114,7 +114,9 @@ class Reductions:
             count, r = count_idle(facts, *by_reads(facts, Reduction(*unbind(atom, facts.free))))
             r = self.named(facts, r)
             body = self.normal.closed(facts.assume(r.where), r.body)
-            if body is not r.body and (
+            if not r.variables:
+                result = self.normal.closed(facts, select(r.where, body, ZERO))
+            elif body is not r.body and (
                 body.op in ("poly", "const") or any(a.free.isdisjoint(r.variables) for a in atoms(body))
             ):  # The new indices let it simplify, so linearity applies again.
                 result = self.close(facts, self.total(facts, r.variables, r.where, body))

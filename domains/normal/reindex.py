@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from formalera.domains.normal.cases import has_bound_variable
 from formalera.domains.polyhedra import Facts, solve
-from formalera.domains.terms import ONE, Term, all_of, any_of, equal, substitute
+from formalera.domains.terms import ONE, ZERO, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.core import fresh, subterms
 from formalera.domains.terms.logic import conjuncts, exists
-from formalera.domains.terms.polynomials import constant_part, monomials, separate
+from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +66,22 @@ def _evident_range(facts: Facts, index: Term, target: Term, moving: frozenset[Te
     return all_of([target >= 0] if facts.proves(index >= 0) else [])
 
 
+def _without_quotient(facts: Facts, r: Reduction, block: Term) -> Reduction:
+    """c * block <= t < c * block + c determines the block: it is t // c."""
+    inner = facts.assume(r.where)
+    for part in conjuncts(r.where):
+        slope, t = divide(part.args[0], block) if part.op == "nonnegative" else (ZERO, block)
+        is_start = block not in slope.free | t.free and not t.free.isdisjoint(r.body.free.intersection(r.variables))
+        if is_start and facts.proves(slope < 0) and inner.proves(part.args[0] < -slope):
+            where = facts.simplify(substitute(r.where, {block: t // -slope}) & _evident_sign(inner, t))
+            return Reduction(tuple(v for v in r.variables if v is not block), where, r.body)
+    return r
+
+
+def _evident_sign(facts: Facts, term: Term) -> Term:
+    return all_of([term >= 0] if facts.proves(term >= 0) else [])
+
+
 def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term, ...]]:
     """An equal reduction over as few read indices as its body needs; and its other, idle variables."""
     indices, moving = _indices(reduction), frozenset(reduction.variables)
@@ -79,6 +95,8 @@ def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term,
         if body.free.isdisjoint(solution.leftover):
             reduction = Reduction((*targets, *solution.leftover), where, body)
             break
+    for idle in [v for v in reduction.variables if v not in reduction.body.free]:
+        reduction = _without_quotient(facts, reduction, idle)
     used = tuple(v for v in reduction.variables if v in reduction.body.free)
     return Reduction(used, reduction.where, reduction.body), tuple(v for v in reduction.variables if v not in used)
 

@@ -28,7 +28,7 @@ from formalera.domains.primitives import (
 from formalera.domains.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
 from formalera.domains.terms.logic import conjuncts, exists
-from formalera.engine.interpreter import loops
+from formalera.engine.interpreter import combiners, loops
 from formalera.engine.interpreter.events import (
     READ,
     STORE,
@@ -79,7 +79,7 @@ class Run:
         return interpret(INTERVALS, self.program, _Whole(self.grid, self.sizes))
 
     def range_of(self, register: Register) -> Interval:
-        found = machine_range(register, self._ranges[register])
+        found = machine_range(register, self._ranges.get(register, EVERYTHING))
         return machine_range(register, EVERYTHING) if found.is_empty else found
 
     @property
@@ -188,6 +188,8 @@ class Run:
         elif op.primitive is Primitive.PROMISE:
             tile, claim = in_tile(op.operands[0].shape), self.values[op.operands[0]]
             self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", tile, claim)
+        elif op.primitive is Primitive.COMBINE:
+            combiners.combine(self, op)
         elif op.result is not None:
             value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
             self.values[op.result] = value if isinstance(value, Term) else self.unmodelled(op, op.operands)

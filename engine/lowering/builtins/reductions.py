@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from formalera.domains.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
-from formalera.domains.primitives import Op, Primitive, Register
+from formalera.domains.primitives import Block, Combiner, Op, Primitive, Register
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import operators
 from formalera.engine.lowering.builder import Builder
@@ -17,6 +19,7 @@ from formalera.engine.lowering.promotion import checked_axis, checked_shape, is_
 from formalera.engine.lowering.values import Shape, Value, describe, mismatch, require_alike
 from formalera.engine.plan import Function
 
+Tiles = tuple[Register, ...]
 _KINDS = {Primitive.ADD: "sum", Primitive.MAXIMUM: "max", Primitive.MINIMUM: "min"}
 
 
@@ -126,50 +129,85 @@ def cumsum(b: Builder, input: Value, axis: Value = 0, reverse: Value = False, dt
     return _scan(b, "sum", b.cast(tile, _accumulator(tile, dtype)), axis, reverse)
 
 
-@builtin("tl.cumprod", method=True)
-def cumprod(b: Builder, input: Value, axis: Value = 0, reverse: Value = False, dtype: Value = None) -> Value:
-    tile = operators.widen_bf16(b, tensor(input))
-    _axis(b, tile, axis)
-    return b.opaque("tl.cumprod", _accumulator(tile, dtype) if b.rules.widens_cumprod else tile.dtype, tile)
+@dataclass(frozen=True, slots=True)
+class _Function:
+    """A combiner, lowered once on scalars."""
+
+    operands: tuple[Register, ...]
+    results: tuple[Register, ...]
+    body: Block
+
+    @property
+    def kind(self) -> str | None:
+        """The kind of fold, if it is exactly one."""
+        match self.body:
+            # A fold drops NaN, as the operation does unless its attribute says otherwise.
+            case [Op(attribute=None | False) as op] if (op.result,) == self.results:
+                return _KINDS.get(op.primitive) if set(op.operands) == set(self.operands) else None
+        return None
+
+    def applied(self, b: Builder, tiles: Tiles, axis: int, reverse: bool | None) -> Tiles:
+        if self.kind:
+            return (
+                _fold(b, self.kind, tiles[0], axis)
+                if reverse is None
+                else _scan(b, self.kind, tiles[0], axis, reverse),
+            )
+        shape = _without(tiles[0].shape, axis) if reverse is None else tiles[0].shape
+        ops = tuple(s for s in self.body if isinstance(s, Op) and s.result is not None and not s.result.shape)
+        if len(ops) < len(self.body):
+            return tuple(b.opaque("a combiner with branches or tiles", t.dtype, *tiles, shape=shape) for t in tiles)
+        combiner = Combiner(self.operands[: len(tiles)], self.operands[len(tiles) :], self.results, ops, axis, reverse)
+        return tuple(b.emit(Primitive.COMBINE, t.dtype, shape, tiles, (combiner, n)) for n, t in enumerate(tiles))
 
 
-def _combiner(b: Builder, input: Value, function: Value) -> tuple[tuple[Register, ...], str | None]:
-    """The tiles to combine, and the kind of fold if the function is exactly one."""
+def _lowered(b: Builder, tiles: Tiles, combine: Callable[[Tiles], Value]) -> _Function:
+    operands, effects = tuple(b.register(tile.dtype, ()) for tile in tiles * 2), b.effects
+    with b.block() as body:
+        result = combine(operands)
+    results = result if isinstance(result, tuple) else (result,)
+    require_alike("a combiner's result", operands[: len(tiles)], results)
+    if b.effects != effects:
+        raise Unsupported("a combiner that touches memory or makes promises is not modelled")
+    return _Function(operands, results, tuple(body))
+
+
+def _combiner(b: Builder, input: Value, function: Value) -> tuple[Tiles, _Function]:
     tiles = tuple(map(tensor, input if isinstance(input, tuple) else (input,)))
     if not isinstance(function, Function):
         raise Unsupported(f"{describe(function)} is not modelled as a combiner")
     if len({tile.shape for tile in tiles}) != 1:
         raise mismatch("tiles of one shape", input)
-    operands, effects = tuple(b.register(tile.dtype, ()) for tile in tiles * 2), b.effects
-    with b.block() as body:
-        result = b.inline(b, function, operands, {})
-    results = result if isinstance(result, tuple) else (result,)
-    require_alike("a combiner's result", operands[: len(tiles)], results)
-    if b.effects != effects:
-        raise Unsupported("a combiner that touches memory or makes promises is not modelled")
-    match body:
-        # A fold drops NaN, as the operation does unless its attribute says otherwise.
-        case [Op(attribute=None | False) as op] if (op.result,) == results and set(op.operands) == set(operands):
-            return tiles, _KINDS.get(op.primitive)
-    return tiles, None
+    return tiles, _lowered(b, tiles, lambda operands: b.inline(b, function, operands, {}))
+
+
+@builtin("tl.cumprod", method=True)
+def cumprod(b: Builder, input: Value, axis: Value = 0, reverse: Value = False, dtype: Value = None) -> Value:
+    tile = operators.widen_bf16(b, tensor(input))
+    tiles = (b.cast(tile, _accumulator(tile, dtype)) if b.rules.widens_cumprod else tile,)
+    function = _lowered(b, tiles, lambda operands: operators.arithmetic(b, "*", *operands))
+    return function.applied(b, tiles, _axis(b, tile, axis), b.flag(reverse))[0]
 
 
 @builtin("tl.reduce", method=True)
 def reduce(b: Builder, input: Value, axis: Value, combine_fn: Value, keep_dims: Value = False) -> Value:
-    tiles, kind = _combiner(b, input, combine_fn)
-
-    def unmodelled(tile: Register, position: int) -> Register:
-        return b.opaque("tl.reduce with this combiner", tile.dtype, *tiles, shape=_without(tile.shape, position))
-
-    results = tuple(_along(b, tile, axis, keep_dims, partial(_fold, b, kind) if kind else unmodelled) for tile in tiles)
+    tiles, function = _combiner(b, input, combine_fn)
+    shape = tiles[0].shape
+    axes = range(len(shape)) if axis is None else [_axis(b, tiles[0], axis)]
+    if axis is None and len(shape) > 1 and not function.kind:  # One tree, which may cut across the axes.
+        tiles = function.applied(b, tuple(b.reshape(tile, (math.prod(shape),)) for tile in tiles), 0, None)
+    else:
+        for position in reversed(axes):
+            tiles = function.applied(b, tiles, position, None)
+    kept = tuple(1 if d in axes else size for d, size in enumerate(shape))
+    results = tuple(b.reshape(tile, kept) for tile in tiles) if b.flag(keep_dims) else tiles
     return results if isinstance(input, tuple) else results[0]
 
 
 @builtin("tl.associative_scan", method=True)
 def associative_scan(b: Builder, input: Value, axis: Value, combine_fn: Value, reverse: Value = False) -> Value:
-    tiles, kind = _combiner(b, input, combine_fn)
-    axis, what = _axis(b, tiles[0], axis), "tl.associative_scan with this combiner"
-    results = tuple(_scan(b, kind, t, axis, reverse) if kind else b.opaque(what, t.dtype, *tiles) for t in tiles)
+    tiles, function = _combiner(b, input, combine_fn)
+    results = function.applied(b, tiles, _axis(b, tiles[0], axis), b.flag(reverse))
     return results if isinstance(input, tuple) else results[0]
 
 

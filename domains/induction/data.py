@@ -1,0 +1,79 @@
+"""Hides what a step computes from its inputs alone, so that the proof sees only how the state moves.
+
+What holds for every value of the names holds for the values that they stand for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from formalera.domains.induction.cells import Cell
+from formalera.domains.normal.cases import is_integer_only
+from formalera.domains.normal.definedness import extended
+from formalera.domains.terms import FALSE, Sort, Term, reals, select, substitute, var
+from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
+from formalera.domains.terms.rounding import filled
+
+
+class Data:
+    def __init__(self, counter: Term, cells: Sequence[Cell]) -> None:
+        self._counter = counter
+        self._state = {atom for cell in cells for atom in (cell.state, cell.right)}
+        self._taken = frozenset().union(*(cell.next.free | cell.initial.free for cell in cells), [counter])
+        self._names: dict[Term, str] = {}
+        self._meanings: dict[str, tuple[tuple[Term, ...], Term]] = {}
+        self._done: dict[tuple[Term, tuple[Term, ...]], Term] = {}
+        self._fixed: dict[Term, Term] = {}  # A variable for each integer atom that is the same in every step.
+        self.cells = [replace(cell, initial=self._hidden(cell.initial), next=self._hidden(cell.next)) for cell in cells]
+        self.free = frozenset().union(*(cell.next.free | cell.initial.free for cell in self.cells))
+
+    def shown(self, term: Term) -> Term:
+        def meaning(name: Term) -> Term | None:
+            if name.data not in self._meanings:
+                return None
+            parameters, value = self._meanings[name.data]
+            return substitute(value, dict(zip(parameters, name.args, strict=True)))
+
+        return substitute(filled(term, meaning, "opaque"), {name: atom for atom, name in self._fixed.items()})
+
+    def _plain(self, term: Term, bound: tuple[Term, ...]) -> Term:
+        """A condition, with only sums and multiples of variables where it can be."""
+        if term.op == "compare":
+            return rebuild(term, [self._hidden(arg, bound) for arg in term.args])
+        if term.op in BINDERS and term.sort is Sort.BOOL:
+            variables, where, body = unbind(term, self._taken.union(bound))
+            return rebind(term, variables, self._plain(where, bound + variables), body)
+        if term.op == "poly" or (term.sort is Sort.BOOL and term.op != "read"):
+            return rebuild(term, [self._plain(arg, bound) for arg in term.args])
+        if term.op in ("var", "const") or "opaque" in term.ops or not term.free.isdisjoint((self._counter, *bound)):
+            return term
+        is_plain_integer = term.sort is Sort.INT and is_integer_only(term) and extended(term).undefined is FALSE
+        return self._fixed.setdefault(term, var(f"%fixed{len(self._fixed)}")) if is_plain_integer else term
+
+    def _name(self, term: Term, bound: tuple[Term, ...]) -> Term:
+        arguments = [v for v in (self._counter, *bound) if v in term.free]
+        parameters = tuple(var(f"%{position}") for position in range(len(arguments)))
+        value = substitute(term, dict(zip(arguments, parameters, strict=True)))
+        name = self._names.setdefault(value, f"data{value.key}.{len(self._names)}")
+        self._meanings[name] = parameters, value
+        return reals.opaque(name, arguments)
+
+    def _hidden(self, term: Term, bound: tuple[Term, ...] = ()) -> Term:
+        """Reads, maxima, and the sums inside a reduction. An outermost sum may be empty, which matters."""
+        if term.sort is not Sort.REAL:
+            return self._plain(term, bound) if term.sort is Sort.BOOL else term
+        if (term, bound) not in self._done:
+            self._done[term, bound] = self._hide(term, bound)
+        return self._done[term, bound]
+
+    def _hide(self, term: Term, bound: tuple[Term, ...]) -> Term:
+        nameable = term.op in ("read", "most") or (term.op == "sum" and not term.free.isdisjoint(bound))
+        if nameable and "read" in term.ops and self._state.isdisjoint(subterms(term, "opaque")):
+            e = extended(term)
+            if e.plus is e.undefined is FALSE and "compare" not in e.minus.ops:
+                return select(self._plain(e.minus, bound), reals.MINUS_INFINITY, self._name(term, bound))
+        if term.op in BINDERS:
+            variables, where, body = unbind(term, self._taken.union(bound))
+            return rebind(term, variables, *(self._hidden(part, bound + variables) for part in (where, body)))
+        return term if term.op in ("opaque", "unknown") else rebuild(term, [self._hidden(a, bound) for a in term.args])
