@@ -35,7 +35,10 @@ Form = Callable[[Span, Mapping[Term, Held]], Held]  # Given what the cells befor
 class Guess:
     """For a combiner, the first operand is the state, and nothing comes before the first step."""
 
-    def __init__(self, system: System, cells: Sequence[Cell], facts: Facts, normal: Normaliser) -> None:
+    def __init__(
+        self, system: System, cells: Sequence[Cell], facts: Facts, normal: Normaliser, *, may_divide: bool
+    ) -> None:
+        self.may_divide = may_divide
         self.system, self.cells, self.facts, self.normal = system, cells, facts, normal
         self.is_loop = system.kind == "loop"
         self.state = {cell.state: cell for cell in cells}
@@ -102,6 +105,8 @@ class Guess:
         """weight * v + rest grows by a term that is free of the state."""
         invariant = self._invariants.find(cell.state, [solved.state for solved in self.forms])
         if invariant is None or cell.state.sort is not Sort.REAL:
+            return None
+        if not self.may_divide and invariant.weight * invariant.feature is not cell.state:
             return None
         whole = spelt_out(invariant.whole)
         first = replace(whole, {c.state: c.initial for c in self.cells})

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from formalera.domains.terms import polynomials
-from formalera.domains.terms.core import Sort, Term, bind, node, ordered, rebuilds
+from formalera.domains.terms.core import Sort, Term, bind, node, ordered, rebuilds, unbind
 
 TRUE, FALSE = node("true", Sort.BOOL), node("false", Sort.BOOL)
 
@@ -110,6 +110,10 @@ def exists(variables: Sequence[Term], where: Term) -> Term:
     used = [v for v in variables if v in where.free]
     if not used:
         return where
+    for part in conjuncts(where):
+        if part.op == "exists" and not part.free.isdisjoint(used):
+            more, inner, _ = unbind(part, where.free)
+            return exists([*used, *more], all_of(other for other in conjuncts(where) if other is not part) & inner)
     inside = [part for part in conjuncts(where) if not part.free.isdisjoint(used)]
     outside = [part for part in conjuncts(where) if part.free.isdisjoint(used)]
     return all_of([*outside, bind("exists", Sort.BOOL, used, all_of(inside), TRUE)])
