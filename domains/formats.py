@@ -18,6 +18,9 @@ from formalera.domains.terms import Sort, Term
 from formalera.domains.terms.core import BINDERS
 
 ACCUMULATES = 16  # This many narrow roundings in a row make an accumulator, in a loop or unrolled.
+ARITHMETIC = frozenset(
+    Primitive[name] for name in ("ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN")
+)
 FLOATS = frozenset(dtype for dtype in DTYPES.values() if dtype.is_float)
 
 # "last" made this very value. It becomes an "operand" if a dot takes that value, and else a "value".
@@ -156,6 +159,16 @@ def fold(context: Surroundings, op: Op, a: Format) -> Format:
     if op.attribute[0] != "sum" or not op.operands[0].dtype.is_float:
         return replace(a, run=0, sums=0)
     return _result(context, op, replace(_used(a), run=0, sums=1), sums=True)
+
+
+@FORMATS.transfer(Primitive.COMBINE)
+def combine(context: Surroundings, op: Op, *tiles: Format) -> Format:
+    """What a combiner rounds, it rounds at every level of the tree."""
+    value = replace(joined(tiles), run=0, sums=0)
+    for inner in op.attribute[0].body:
+        if inner.primitive in ARITHMETIC and inner.result.dtype.is_float and inner.operands[0].dtype.is_float:
+            value = _result(context, inner, _used(value), sums=inner.primitive is not Primitive.CAST)
+    return value
 
 
 @FORMATS.transfer(Primitive.CAST)

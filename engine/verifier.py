@@ -7,6 +7,7 @@ Everything else is UNKNOWN.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from formalera.domains.budget import OutOfTime, deadline, deep_recursion
@@ -27,7 +28,7 @@ from formalera.engine.verdict import Verdict
 from formalera.engine.witnesses.cases import Case
 from formalera.engine.witnesses.search import Evidence, Lead
 
-_PATIENCE = 2.0  # Seconds. It changes what a finding says, never the verdict.
+_PATIENCE = 1.5  # Seconds of a proof, before the kernel is tried. It changes what a finding says, never the verdict.
 NO_ALIASING = "the inputs do not alias one another"
 
 
@@ -55,52 +56,60 @@ class _Judgement:
         self.ledger = Ledger()
         self.probe = Probe(spec) if spec else None
         self.finished: list[tuple[Analysis, bool]] = []  # With no fault; and whether inputs are known to run it.
+        self.postponed: list[tuple[Analysis, Lead]] = []
         self.scales: set[float] = set()  # Of the rounded replays.
 
     @property
     def failed(self) -> bool:
         return any(case.found for case in self.cases.values())
 
-    def _follow(self, analysis: Analysis, lead: Lead, known: Evidence | None = None) -> bool:
+    def _follow(self, analysis: Analysis, lead: Lead, known: Evidence | None = None, *, far: bool = False) -> bool:
         case = self.cases.setdefault(lead.suspicion.key, Case())
-        if confirmed := case.pursue(lead, known):
+        if confirmed := case.pursue(lead, known, far=far):
             case.configs.update(dict.fromkeys(analysis.labels))
             self.passes.update(dict.fromkeys(analysis.labels, False))
         return confirmed
 
-    def _pursue(self, analysis: Analysis, suspicions: Sequence[Suspicion]) -> bool:
-        """Whether one of them is a fault."""
+    def _pursue(self, analysis: Analysis, suspicions: Sequence[Suspicion], *, urgent: bool = False) -> bool:
+        """Whether one of them is a fault. The long search for one that is not urgent waits for the other regions."""
         confirmed = False
         for suspicion in suspicions:
             lead = Lead(suspicion, analysis.setting, suspicion.condition & analysis.facts.condition, analysis.label)
-            if self._follow(analysis, lead):
+            if self._follow(analysis, lead) or (urgent and self._follow(analysis, lead, far=True)):
                 confirmed = True
             else:
                 self.doubts.append(suspicion.doubt)
                 self.passes.update(dict.fromkeys(analysis.labels, False))
+                self.postponed += [] if urgent else [(analysis, lead)]
         return confirmed
 
+    def search_far(self) -> None:
+        """For the configs that have no fault yet."""
+        postponed, self.postponed = self.postponed, []
+        for analysis, lead in postponed:
+            if not any(lead.label in case.found for case in self.cases.values()):
+                self._follow(analysis, lead, far=True)
+
+    def _notes(self, analysis: Analysis, probe: Probe | None) -> list[Suspicion | str] | None:
+        """What the proof of the results leaves. None if it is slow, and of a kernel that a run shows to be wrong."""
+        if probe and not probe.has_cleared(analysis):
+            with suppress(OutOfTime), deadline(_PATIENCE):
+                return list(check_results(analysis, self.spec))
+            if probe.run(analysis):
+                return None
+        return list(check_results(analysis, self.spec))
+
     def _weigh_results(self, analysis: Analysis, real: bool) -> Analysis:
-        probed = self.probe.run(analysis) if self.probe and real else None
-        notes: list[Suspicion | str] = []
-        try:
-            # The proof of a kernel that is known to be wrong can only tell at which sizes it is.
-            with deadline(_PATIENCE if probed else None):
-                for note in check_results(analysis, self.spec):
-                    notes.append(note)
-            is_open = any(isinstance(note, Suspicion) for note in notes)
-        except OutOfTime:
-            if not probed:
-                raise
-            is_open = True
-        found = [note for note in notes if isinstance(note, Suspicion)]
-        if not (
-            self._pursue(analysis, [s for s in found if not s.about_values])
-            or self._pursue(analysis, [s for s in found if s.about_values])
-            or (probed and is_open and self._follow(analysis, *probed))
-        ):
-            self.finished += [(analysis, real)] if all(s.about_values for s in found) else []
-        return analysis.noting(notes)
+        probe = self.probe if real else None
+        notes = self._notes(analysis, probe)
+        found = [note for note in notes or () if isinstance(note, Suspicion)]
+        faulty = self._pursue(analysis, [s for s in found if not s.about_values])
+        faulty = faulty or self._pursue(analysis, [s for s in found if s.about_values])
+        if not faulty and probe and (notes is None or found) and (probed := probe.run(analysis)):
+            faulty = self._follow(analysis, *probed)
+        if not faulty and all(s.about_values for s in found):
+            self.finished.append((analysis, real))
+        return analysis.noting(notes or ())
 
     def weigh(self, analysis: Analysis, *, real: bool) -> None:
         halt = analysis.plan.halt
@@ -111,7 +120,7 @@ class _Judgement:
             self.doubts.insert(0, stopped)
             self.stops.append(stopped)
         # After a stray access or a race, the values mean nothing.
-        if not self._pursue(analysis, analysis.suspicions) and not stopped:
+        if not self._pursue(analysis, analysis.suspicions, urgent=True) and not stopped:
             analysis = self._weigh_results(analysis, real)
         if self.spec is None:
             self.ledger.enter(analysis)
@@ -129,7 +138,7 @@ class _Judgement:
         for review in reviews:
             self.assumptions.update(dict.fromkeys(review.warnings()))
             if review.real:
-                self._pursue(review.analysis, list(review.narrow()))
+                self._pursue(review.analysis, list(review.narrow()), urgent=True)
             else:
                 self.doubts += [suspicion.doubt for suspicion in review.narrow()]
         for search, group in () if self.failed else precision.searches(reviews):
@@ -141,7 +150,7 @@ class _Judgement:
             elif search.evidence:
                 self._follow(search.review.analysis, search.lead, search.evidence)
                 for other in (other for other in group if other.real and other is not search.review):
-                    self._follow(other.analysis, other.lead(), None)
+                    self._follow(other.analysis, other.lead())
 
     def undecided(self) -> Doubt | None:
         """A doubt that no fault accounts for."""
@@ -163,6 +172,7 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None) -> _Judgemen
         for plan in _shared(trace.plans):
             for analysis in along_paths(plan, signature, spec):
                 judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
+        judgement.search_far()
         if spec and not judgement.failed:
             judgement.weigh_precision(spec)
     except OutOfTime:

@@ -12,7 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from formalera.domains.dtypes import F32, F64, DType
-from formalera.domains.formats import Format, Rounding
+from formalera.domains.formats import ARITHMETIC, Format, Rounding
 from formalera.domains.primitives import Op, Primitive
 from formalera.domains.terms import TRUE
 from formalera.engine.analysis import Analysis
@@ -32,9 +32,6 @@ _FOR_NARROW = (*map(normal, (0, 2, 4)), Pattern("positive, |normal|", "positive"
 _EFFORT = 60_000
 _ROWS = 4  # In each, a later block may or may not hold the maximum.
 _MOST_BRANCHES = 4
-_ARITHMETIC = frozenset(
-    Primitive[name] for name in ["ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN"]
-)
 
 
 class Search(NamedTuple):
@@ -151,7 +148,7 @@ def _rounds(op: Op) -> bool:
     """A size that is 1 in some region is a literal there, and a cast elsewhere: neither tells regions apart."""
     if op.primitive is Primitive.LITERAL:
         return bool(op.attribute != 1)
-    return op.primitive in _ARITHMETIC and op.operands[0].dtype.is_float
+    return op.primitive in ARITHMETIC and op.operands[0].dtype.is_float
 
 
 def _signature(op: Op) -> Hashable:

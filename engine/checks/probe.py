@@ -1,46 +1,60 @@
-"""One concrete run before a proof that may be long. A kernel that it shows to be wrong need not wait for the end."""
+"""One concrete run at ordinary sizes, for a proof that is slow or has failed. It needs nothing from the prover."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.contract import last_write
 from formalera.engine.checks.outputs import wrong_value
 from formalera.engine.checks.suspicion import Doubt
+from formalera.engine.plan import View
 from formalera.engine.replay import PATTERNS
 from formalera.engine.replay.layout import numbers
-from formalera.engine.spec import Spec
+from formalera.engine.spec import Output, Spec
 from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.elements import Element
 from formalera.engine.witnesses.search import Budget, Evidence, Lead
 
-_EFFORT = 4_000
+_EFFORT, _ROWS, _TRIPS = 20_000, 4, 3
 
 
 class Probe:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._cleared: set[object] = set()  # The code that has been run, whatever its tile sizes.
+        self._cleared: set[Hashable] = set()  # The code that it found right, whatever the tile sizes.
+        self._latest: tuple[Analysis, tuple[Lead, Evidence]] | None = None
+
+    def has_cleared(self, analysis: Analysis) -> bool:
+        return bool(self._cleared) and _code(analysis) in self._cleared
 
     def run(self, analysis: Analysis) -> tuple[Lead, Evidence] | None:
-        setting, plan, facts = analysis.setting, analysis.plan, analysis.facts
-        is_quick = len(plan.steps) == 1 and not aims.loops(setting)
-        if is_quick or plan.halt or len(plan.outputs) != len(self._spec.outputs):
-            return None
-        code = frozenset(op.location for op in aims.operations(setting))
-        if code in self._cleared:
+        plan = analysis.plan
+        if self._latest and self._latest[0] is analysis:
+            return self._latest[1]
+        if plan.halt or len(plan.outputs) != len(self._spec.outputs) or self.has_cleared(analysis):
             return None
         for view, output in zip(plan.outputs, self._spec.outputs, strict=True):
-            point = aims.ordinary_point(
-                setting, facts, aims.wanted(output.formula, output.sizes, setting.signature.sizes), 2
-            )
-            if point is None or numbers(view.sizes, point) != numbers(output.sizes, point):
-                continue
-            element, last = Element(output.name, view, output.indices), last_write(analysis, view.buffer)
-            suspicion = wrong_value(element, output.evaluated, last, facts.condition, Doubt("a value is wrong", last))
-            lead = Lead(suspicion, setting, facts.condition, analysis.label)
-            if evidence := replace(lead, budget=Budget(effort=_EFFORT)).attempt(point, PATTERNS[0]):
-                return lead, evidence
-        self._cleared.add(code)
+            if found := _tried(analysis, view, output):
+                self._latest = analysis, found
+                return found
+        self._cleared.add(_code(analysis))
         return None
+
+
+def _code(analysis: Analysis) -> Hashable:
+    return frozenset(op.location for op in aims.operations(analysis.setting))
+
+
+def _tried(analysis: Analysis, view: View, output: Output) -> tuple[Lead, Evidence] | None:
+    setting, facts = analysis.setting, analysis.facts
+    floor = aims.wanted(output.formula, output.sizes, setting.signature.sizes, _ROWS)
+    point = aims.ordinary_point(setting, facts, floor, _TRIPS)
+    if point is None or numbers(view.sizes, point) != numbers(output.sizes, point):
+        return None
+    element, last = Element(output.name, view, output.indices), last_write(analysis, view.buffer)
+    suspicion = wrong_value(element, output.evaluated, last, facts.condition, Doubt("a value is wrong", last))
+    lead = Lead(suspicion, setting, facts.condition, analysis.label)
+    evidence = replace(lead, budget=Budget(effort=_EFFORT)).attempt(point, PATTERNS[0])
+    return evidence and (lead, evidence)

@@ -11,12 +11,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from formalera.domains.dtypes import F32, F64, DType
+from formalera.domains.dtypes import DTYPES, F32, F64, DType
 from formalera.domains.terms import Term, const, reals
 from formalera.domains.terms.core import replace, subterms
 from formalera.engine.replay.tiles import Array
 
 NUDGE = 1e-6
+_MACHINE_TYPES = {
+    name: np.dtype(bool if dtype.kind == "bool" else f"{dtype.kind[0]}{dtype.bits // 8}")
+    for name, dtype in DTYPES.items()
+    if not dtype.is_float
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +40,7 @@ class Arithmetic:
     def storage(self, dtype: DType) -> np.dtype[Any]:
         if not dtype.is_float:
             return machine_type(dtype)
-        return np.dtype(np.float32 if self.machine and dtype != F64 else self.real)
+        return np.dtype(np.float32 if self.machine and dtype.bits < 64 else self.real)
 
     def narrows(self, dtype: DType, site: Hashable) -> bool:
         """Whether the storage is wider than what this operation keeps."""
@@ -66,7 +71,7 @@ def rounding(term: Term, value: Any) -> Any:
 
 def machine_type(dtype: DType) -> np.dtype[Any]:
     """The numpy type of a bool or an integer."""
-    return np.dtype(bool if dtype.kind == "bool" else f"{dtype.kind[0]}{dtype.bits // 8}")
+    return _MACHINE_TYPES[dtype.name]
 
 
 @lru_cache(maxsize=1024)

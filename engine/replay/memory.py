@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import product
+from functools import cache, lru_cache, partial
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -119,6 +119,11 @@ class Replay:
         """Every program that has run so far, by stage and id."""
         return {key: run for key, (run, _) in self._runs.items()}
 
+    @property
+    def spent(self) -> int:
+        """In operations on a small tile."""
+        return self._budget.spent
+
     def _layout(self, source: str | View) -> Layout:
         if source not in self._layouts:
             shaped = self._buffers[source] if isinstance(source, str) else source
@@ -211,16 +216,37 @@ class Replay:
     def _launched(self, index: int, buffer: str, offsets: Array) -> Iterator[Write]:
         """The writes of the launch, program after program: that is one of the orders it may run in."""
         grid = self.grid(index)
-        pids: Iterable[Pid]
-        if self._writers is None or math.prod(grid) <= SMALL_GRID:
-            pids = ((x, y, z) for x, y, z in product(*map(range, grid))) if min(grid) > 0 else ()
-        else:
+        if min(grid) <= 0:
+            return
+        # A program that has stored all that is asked for may as well run last. Then no other matters.
+        last: dict[Pid, Sequence[Write]] = {}
+        for pid in self._guesses(index, buffer, offsets) if self._writers and not self._written[index][buffer] else ():
+            last[pid] = last.get(pid) or self._writes(index, pid, buffer)
+            for write in last[pid]:
+                offsets = _without(offsets, write)
+            if not len(offsets):
+                break
+        pids: Iterable[Pid] = ()
+        if len(offsets) and (self._writers is None or math.prod(grid) <= SMALL_GRID):
+            pids = _programs(grid)
+        elif len(offsets):
             pids = sorted({pid for lo, hi in _ranges(offsets) for pid in self._may_write(index, buffer, lo, hi)})
-        for pid in pids:
-            run, writes = self._execute(index, pid)
-            if run.stopped:
-                raise run.stopped
-            yield from writes.get(buffer, ())
+        for pid in chain((pid for pid in pids if pid not in last), reversed(last)):
+            yield from self._writes(index, pid, buffer)
+
+    def _guesses(self, index: int, buffer: str, offsets: Array) -> list[Pid]:
+        """The first programs tend to write the start of a buffer, and the last ones its end."""
+        grid = self.grid(index)
+        at_start, at_end = offsets.min() == 0, offsets.max() == self._layout(buffer).last
+        if math.prod(grid) <= SMALL_GRID:
+            return list(_programs(grid))[:: -1 if at_end and not at_start else 1]
+        return [(0, 0, 0)] * int(at_start) + [(grid[0] - 1, grid[1] - 1, grid[2] - 1)] * int(at_end)
+
+    def _writes(self, index: int, pid: Pid, buffer: str) -> Sequence[Write]:
+        run, writes = self._execute(index, pid)
+        if run.stopped:
+            raise run.stopped
+        return writes.get(buffer, ())
 
     def _may_write(self, index: int, buffer: str, lo: int, hi: int) -> list[Pid]:
         key = index, buffer, lo, hi
@@ -232,6 +258,18 @@ class Replay:
         return self._candidates[key]
 
 
+def _programs(grid: Sequence[int]) -> Iterator[Pid]:
+    return ((x, y, z) for x, y, z in product(*map(range, grid)))
+
+
+def _without(offsets: Array, write: Write) -> Array:
+    near = (offsets >= write.least) & (offsets <= write.greatest)
+    if near.any():
+        ordered = np.sort(write.offsets, kind="stable")
+        near[near] = ordered[np.searchsorted(ordered, offsets[near])] == offsets[near]
+    return np.asarray(offsets[~near])
+
+
 def _ranges(offsets: Array) -> list[tuple[int, int]]:
     """A few ranges that cover the offsets, cut at the widest gaps."""
     ordered = np.sort(offsets)
@@ -241,13 +279,16 @@ def _ranges(offsets: Array) -> list[tuple[int, int]]:
     return [(int(part[0]), int(part[-1])) for part in np.split(ordered, cuts + 1)]
 
 
-def _written_buffers(stage: Stage) -> frozenset[str]:
+def _written_buffers(stage: Stage) -> Mapping[str, bool]:
+    """For each, whether an atomic writes it."""
     if isinstance(stage.step, Compute):
-        return frozenset({stage.step.target.buffer})
+        return {stage.step.target.buffer: False}
     assert stage.program is not None
-    writes = (
-        op
-        for op in statements(stage.program)
-        if isinstance(op, Op) and op.primitive in (Primitive.STORE, Primitive.ATOMIC)
-    )
-    return frozenset(pointee_of(op).buffer for op in writes)
+    return _written_by(stage.program)
+
+
+@lru_cache(maxsize=64)
+def _written_by(program: Block) -> Mapping[str, bool]:
+    ops = [op for op in statements(program) if isinstance(op, Op)]
+    kinds = (Primitive.STORE, Primitive.ATOMIC)
+    return {pointee_of(op).buffer: kind is Primitive.ATOMIC for kind in kinds for op in ops if op.primitive is kind}

@@ -42,7 +42,7 @@ def _undefined(lanes: Array, cause: str, op: Op) -> Taints:
 
 @_implements(Primitive.INDEX)
 def _index(op: Op, storage: Storage) -> Tile:
-    return Tile(np.arange(result_of(op).shape[0], dtype=storage))
+    return Tile(np.arange(result_of(op).shape[0], dtype=storage), reach=result_of(op).shape[0])
 
 
 @_implements(Primitive.BROADCAST)
@@ -93,7 +93,7 @@ def _ring(op: Op, storage: Storage, *tiles: Tile) -> Tile:
                 decides = (tile.values == _ABSORBING[op.primitive]) & ~tile.lanes(*Flaw)
                 taints = restricted(taints, ~decides)
         return Tile(function(*[tile.values for tile in tiles]), taints)
-    reach = bound(*[ring.magnitude(ring.ideal(tile)) for tile in tiles])
+    reach = ring.reach_of(tiles, bound, dtype)
     if op.primitive is Primitive.NOT and dtype.kind == "uint":
         greatest = dtype.limits[1]  # Flipping the bits of an unsigned number is no overflow.
         return ring.apply(lambda a: greatest - a, tiles, reach + greatest, taints, dtype, op.location)
@@ -191,7 +191,7 @@ def _cast(op: Op, storage: Storage, tile: Tile) -> Tile:
     source, target = op.operands[0].dtype, result_of(op).dtype
     if source.is_integer and target.is_integer:
         if tile.ideal is None and np.can_cast(tile.values.dtype, storage):
-            return Tile(tile.values.astype(storage), tile.taints)
+            return Tile(tile.values.astype(storage), tile.taints, None, tile.reach)
         return ring.apply(lambda a: a, (tile,), ring.magnitude(ring.ideal(tile)), tile.taints, target, op.location)
     if source.is_float and target.is_integer:
         whole, fits = truncated(tile.values, target)

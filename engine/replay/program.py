@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,10 +25,11 @@ from formalera.domains.primitives import (
 )
 from formalera.domains.terms import Term
 from formalera.engine.replay import ring
-from formalera.engine.replay.arithmetic import Arithmetic, held_in
+from formalera.engine.replay.arithmetic import Arithmetic
 from formalera.engine.replay.layout import Layout
-from formalera.engine.replay.operations import OPERATIONS, contract, narrow_sum, result_of, select, unmodelled
+from formalera.engine.replay.operations import result_of, select, unmodelled
 from formalera.engine.replay.records import Access, Budget, Inconclusive, Pid, Run, Violation, ViolationKind, pointee_of
+from formalera.engine.replay.registers import Registers
 from formalera.engine.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, union
 from formalera.engine.replay.writes import Held, Write, overlay
 
@@ -38,9 +39,7 @@ _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
     "negative-division": (Flaw.NEGATIVE_DIVISION,),
 }
 _VERBS = {Primitive.LOAD: "reads", Primitive.STORE: "writes", Primitive.ATOMIC: "updates"}
-_ROUNDING = frozenset(
-    Primitive[name] for name in ["ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN"]
-)
+_VARYING = frozenset({Primitive.PROGRAM, Primitive.LOAD, Primitive.ATOMIC})
 Watch = Callable[[Op, Array], None]  # Is shown each float that a program computes.
 Returned = tuple[Tile, ...] | None  # None if control goes on to the next statement.
 
@@ -56,19 +55,7 @@ class Surroundings:
     layout: Callable[[str], Layout]
     memory: Callable[[str, Array, Location], Held]  # As it was before the launch.
     watch: Watch | None = None
-
-
-class _Registers(dict[Register, Tile]):
-    """A product of float tiles waits until it is read, since a sum of it may be a matrix product."""
-
-    def __init__(self) -> None:
-        self.products: dict[Register, tuple[Tile, Tile, bool]] = {}  # The factors, and whether it is narrow.
-
-    def __missing__(self, register: Register) -> Tile:
-        a, b, narrow = self.products[register]
-        values = a.values * b.values
-        self[register] = Tile(held_in(register.dtype, values) if narrow else values, union(a.taints, b.taints))
-        return self[register]
+    uniform: dict[Register, Tile] = field(default_factory=dict)  # The same in every program and iteration.
 
 
 class Program:
@@ -76,7 +63,7 @@ class Program:
         self.writes: dict[str, list[Write]] = {}
         self._around = surroundings
         self._pid = pid
-        self._registers = _Registers()
+        self._registers = Registers(surroundings.arithmetic)
         self._accesses: list[Access] = []
         self._violations: dict[tuple[ViolationKind, Statement], Violation] = {}
         self._barriers = 0
@@ -112,53 +99,35 @@ class Program:
         return None
 
     def _op(self, op: Op) -> None:
-        registers, result, primitive = self._registers, op.result, op.primitive
+        registers, result, around = self._registers, op.result, self._around
         if result is None:
-            self._around.budget.spend(0, op.location)
+            around.budget.spend(0, op.location)
             self._effect(op, [registers[operand] for operand in op.operands])
-            return
-        tile, narrows = None, self._around.arithmetic.narrows(result.dtype, op) and primitive in _ROUNDING
-        if primitive is Primitive.MULTIPLY and result.dtype.is_float and len(result.shape) >= 3:
-            a, b = (registers[operand].spread(result.shape) for operand in op.operands)
-            registers.products[result] = a, b, narrows
-            registers.pop(result, None)
-            self._around.budget.spend(math.prod(result.shape) // 16, op.location)
-            return
-        sums = primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute[0] == "sum"
-        if sums and primitive is Primitive.FOLD and op.operands[0] in registers.products:
-            tile = contract(*registers.products[op.operands[0]][:2], op.attribute[1])
-        if tile is None:
-            operands = [registers[operand] for operand in op.operands]
-            tile = narrow_sum(op, *operands) if sums and narrows else self._value(op, operands)
-        if narrows:
-            tile = tile._replace(values=held_in(result.dtype, tile.values))
-        if self._around.watch and result.dtype.is_float:
-            self._around.watch(op, tile.values)
-        registers[result] = tile.spread(result.shape)
-        self._around.budget.spend(math.prod(result.shape), op.location)
+        elif result in around.uniform:
+            registers[result] = around.uniform[result]
+        elif (tile := self._value(op, result)) is None:
+            around.budget.spend(math.prod(result.shape) // 16, op.location)
+        else:
+            if around.watch and result.dtype.is_float:
+                around.watch(op, tile.values)
+            registers[result] = tile = tile.spread(result.shape)
+            if op.primitive not in _VARYING and all(operand in around.uniform for operand in op.operands):
+                around.uniform[result] = tile
+            around.budget.spend(tile.values.size, op.location)
 
-    def _value(self, op: Op, operands: Sequence[Tile]) -> Tile:
-        storage = self._around.arithmetic.storage(result_of(op).dtype)
-        if op.primitive in OPERATIONS:
-            return OPERATIONS[op.primitive](op, storage, *operands)
-        match op.primitive:
-            case Primitive.LITERAL:
-                return self._constant(op.attribute, result_of(op), op.location)
-            case Primitive.SCALAR:
-                return self._constant(self._around.scalar(op.attribute), result_of(op), op.location)
-            case Primitive.PROGRAM:
-                return self._constant(self._pid[op.attribute], result_of(op), op.location)
-            case Primitive.LOAD:
-                return self._load(op, *operands)
+    def _value(self, op: Op, result: Register) -> Tile | None:
+        registers = self._registers
+        if op.primitive is Primitive.SCALAR:
+            return registers.constant(self._around.scalar(op.attribute), op)
+        if op.primitive not in _VARYING:
+            return registers.compute(op)
+        if op.primitive is Primitive.PROGRAM:
+            return registers.constant(self._pid[op.attribute], op)
+        operands = [registers[operand] for operand in op.operands]
+        if op.primitive is Primitive.LOAD:
+            return self._load(op, *operands)
         self._effect(op, operands)
-        return unmodelled(storage, "the value that an atomic returns", op)
-
-    def _constant(self, number: int | float, register: Register, location: Location) -> Tile:
-        dtype, arithmetic = register.dtype, self._around.arithmetic
-        if dtype.is_integer:
-            return ring.constant(int(number), dtype, location)
-        value = arithmetic.literal(float(number), dtype) if dtype.is_float else number
-        return Tile(np.array(value, dtype=arithmetic.storage(dtype)))
+        return unmodelled(self._around.arithmetic.storage(result.dtype), "the value that an atomic returns", op)
 
     def _effect(self, op: Op, operands: Sequence[Tile]) -> None:
         match op.primitive:
@@ -242,6 +211,12 @@ class Program:
             )
             loaded.values[landed] = held.tile.values
             loaded = Tile(loaded.values, {t: _scattered(lanes, landed) for t, lanes in held.tile.taints.items()})
+        if (
+            other is not None
+            and not (mask.taints or loaded.taints or other.taints)
+            and np.array_equal(landed, mask.values)
+        ):
+            return Tile(np.where(landed, loaded.values, other.values))
         stray = tainted(mask.values & ~landed, Flaw.UNDEFINED, f"a stray read of {pointee.parameter}", op.location)
         if other is None:
             cause = f"a masked-off lane of {pointee.parameter} with no `other`"

@@ -67,7 +67,11 @@ class Budget:
 
     def __init__(self, operations: int) -> None:
         self._lanes = operations * self.LANES_PER_OPERATION
-        self._room = self.LANES_KEPT
+        self._room, self._operations = self.LANES_KEPT, operations
+
+    @property
+    def spent(self) -> int:
+        return self._operations - self._lanes // self.LANES_PER_OPERATION
 
     def spend(self, lanes: int, location: Location) -> None:
         self._lanes -= self.LANES_PER_OPERATION + lanes

@@ -29,6 +29,13 @@ def ideal(tile: Tile) -> Array:
     return tile.values if tile.ideal is None else tile.ideal
 
 
+def reach_of(operands: Sequence[Tile], bound: Callable[..., int], dtype: DType) -> int:
+    """`bound` of the operands' magnitudes. They are measured only if what is known of them might not fit."""
+    known = [magnitude(ideal(tile)) if tile.reach is None else tile.reach for tile in operands]
+    reach = bound(*known)
+    return reach if reach <= dtype.limits[1] else bound(*[magnitude(ideal(tile)) for tile in operands])
+
+
 def apply(
     function: Callable[..., Array],
     operands: Sequence[Tile],
@@ -41,7 +48,7 @@ def apply(
     storage = machine_type(dtype)
     values = np.asarray(function(*[tile.values for tile in operands])).astype(storage, copy=False)
     if dtype.kind == "int" and reach <= dtype.limits[1] and all(tile.ideal is None for tile in operands):
-        return Tile(values, taints)
+        return Tile(values, taints, None, reach)
     wide = np.int64 if reach < 1 << 63 else object
     # The extra axis keeps numpy from unwrapping a Python integer and narrowing it again.
     exact = function(*[np.asarray(ideal(tile)).astype(wide)[..., None] for tile in operands])[..., 0]

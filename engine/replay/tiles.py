@@ -37,11 +37,12 @@ class Tile(NamedTuple):
     values: Array
     taints: Taints = CLEAN
     ideal: Array | None = None  # The mathematical values, if a lane is WRAPPED.
+    reach: int | None = None  # For integers: no mathematical value is further from 0, if that is known already.
 
     def moved(self, move: Callable[[Array], Array]) -> Tile:
         """The tile with its lanes rearranged. Each taint must have the shape of the values."""
         taints = {taint: move(lanes) for taint, lanes in self.taints.items()} if self.taints else CLEAN
-        return Tile(move(self.values), taints, None if self.ideal is None else move(self.ideal))
+        return Tile(move(self.values), taints, None if self.ideal is None else move(self.ideal), self.reach)
 
     def spread(self, shape: tuple[int, ...]) -> Tile:
         """The tile with its values and taints all broadcast to `shape`."""

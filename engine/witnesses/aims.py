@@ -22,7 +22,8 @@ _ROW, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, fo
 
 
 def operations(setting: Setting) -> Iterator[Op]:
-    return (op for stage in setting.stages for op in statements(stage.program or ()) if isinstance(op, Op))
+    for op in (op for stage in setting.stages for op in statements(stage.program or ()) if isinstance(op, Op)):
+        yield from (*op.attribute[0].body, op) if op.primitive is Primitive.COMBINE else (op,)
 
 
 def loops(setting: Setting) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from formalera.domains.budget import OutOfTime
+from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms.evaluate import NotEvaluable
 from formalera.engine.replay import Inconclusive
@@ -15,7 +16,8 @@ from formalera.engine.witnesses import extent
 from formalera.engine.witnesses.picture import picture, programs_of
 from formalera.engine.witnesses.search import Evidence, Lead
 
-_MAX_MISSES = 12  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
+_BUDGET, _LEAST_BUDGET = 100_000, 4_000
+_MAX_MISSES = 24  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
 
 
 @dataclass
@@ -27,17 +29,27 @@ class Case:
     configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
     misses: int = 0
 
-    def pursue(self, lead: Lead, known: Evidence | None = None) -> bool:
-        """Whether this fault is now confirmed for the lead's config. `known` is evidence at any sizes."""
-        self.leads.append(lead)
+    def pursue(self, lead: Lead, known: Evidence | None = None, *, far: bool = False) -> bool:
+        """Whether this fault is now confirmed for the lead's config. `known` is evidence at any sizes.
+
+        A lead is first pursued near its least sizes, and only after that `far` from them.
+        """
+        self.leads += [] if far else [lead]
         best = self.found.get(lead.label)
         if known and not best:
             self.found[lead.label] = lead, known
         elif self.misses >= _MAX_MISSES:
             return lead.label in self.found
-        least = lead.point()
+        floor = tuple(Facts.of(lead.condition).box.bounds(size).lo for size in lead.sizes)
+        least = None if best and floor >= best[1].sizes else lead.point()
         if least is not None and (best is None or tuple(least[size] for size in lead.sizes) < best[1].sizes):
-            evidence = lead.smallest(least, known)
+            # Each search that found nothing makes the next less likely to, and a smaller witness is a luxury.
+            lead.budget.left = _LEAST_BUDGET if best else max(_LEAST_BUDGET, _BUDGET >> self.misses // 2)
+            if known:
+                evidence: Evidence | None = lead.at(least) or lead.shrunk(known, least)
+            else:
+                evidence = lead.anywhere(least) if far else lead.nearby(least)
+            lead.budget.left = _LEAST_BUDGET
             self.misses += evidence is None
             if evidence and (best is None or evidence.sizes < best[1].sizes):
                 self.found[lead.label] = lead, evidence

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from formalera.engine import replay
 from formalera.engine.interpreter.events import Access, Site, program_at
 from formalera.engine.plan import Launch, View
 from formalera.engine.replay import Arithmetic, Pattern
-from formalera.engine.witnesses.elements import Element, first_of
+from formalera.engine.witnesses.elements import Element, Mesh, first_of
 from formalera.engine.witnesses.scene import Scene, Seen
 
 _NOISE = 1e-11  # For inputs of size 1.
@@ -145,7 +146,10 @@ def spoilt_by_trials(element: Element, stage: int, scene: Scene) -> Seen | None:
 
 
 def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
-    mesh = element.sample(scene)
+    return _differs(element, formula, scene, element.sample(scene))
+
+
+def _differs(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> Seen | None:
     cells = scene.replay().read(element.view, mesh)
     spec = partial(element.expected, formula, scene, mesh)
     with np.errstate(all="ignore"):
@@ -155,11 +159,16 @@ def wrong_value(element: Element, formula: Term, scene: Scene) -> Seen | None:
         wrong = comparable & ~(gap <= 1e-9 * np.maximum(np.abs(ours), np.abs(theirs))) | (comparable & np.isinf(ours))
         # Below this, a cancellation may have lost the value in every precision alike.
         wrong &= ~(gap < _NOISE * max(1.0, abs(scene.pattern.scale) * max(map(abs, scene.pattern.factors))))
-        if not wrong.any():
+        if (position := first_of(wrong)) is None:
             return None
+        # One element is cheaper to run again, and most often is enough.
+        alone = np.ix_(*([i] for i in element.at(mesh, position)))
+        if math.prod(wrong.shape[:-1] or wrong.shape) > 1 and (seen := _differs(element, formula, scene, alone)):
+            return seen
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
-        spread = np.abs(spec(np.longdouble) - theirs)
-        for arithmetic in () if scene.brief and np.all(gap > 1e-5 * np.abs(theirs)) else _OTHER_READINGS:
+        evident = scene.brief and np.all(gap > 1e-5 * np.abs(theirs))
+        spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
+        for arithmetic in () if evident else _OTHER_READINGS:
             again = scene.replay(arithmetic).read(element.view, mesh).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)

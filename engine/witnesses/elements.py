@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
 _MOST_ROWS = 128
 _MOST_ELEMENTS = 2048
 _READS_PER_OPERATION = 128
+_READ = 4  # Operations that a spec spends around each read.
 
 Mesh = Sequence[Array]
 
@@ -44,7 +46,7 @@ class Element:
             if cheap and (not last or math.prod(shape) <= _MOST_ELEMENTS):
                 others = [*range(n)]
             else:
-                others = [*range(own, own + 8), *range(0, n, n // 8 + 1), n - 1] if last else [n - 1]
+                others = [*range(own, own + 8), *range(0, n, n // 8 + 1), n - 1] if last else [_other(scene, dim, n)]
             axes.append([i for i in dict.fromkeys([own] if scene.brief else [own, *others]) if 0 <= i < n])
         return np.ix_(*axes)
 
@@ -67,13 +69,22 @@ class Element:
 
         def counted(name: str, indices: Sequence[Array]) -> Any:
             nonlocal room
-            if (room := room - math.prod(np.broadcast_shapes(*map(np.shape, indices)))) < 0:
+            count = np.broadcast(0, *indices).size
+            scene.spend(_READ + count // 1024)
+            if (room := room - count) < 0:
                 raise Inconclusive("the spec reads too many elements")
             return (read or scene.inputs.read)(name, indices)
 
         values = {**scene.sizes, **dict(zip(self.indices, mesh, strict=True))}
         found = evaluate(formula, values, counted, real, tap)
         return np.broadcast_to(found, np.broadcast_shapes(*(axis.shape for axis in mesh)))
+
+
+def _other(scene: Scene, dim: int, size: int) -> int:
+    """The last index, except that odd kinds of input each look at one of their own: that covers more for free."""
+    pattern = scene.pattern
+    is_plain = pattern.shape == "normal" and pattern.seed == 0 and pattern.scale >= 1
+    return size - 1 if is_plain else zlib.crc32(f"{pattern.description} {dim}".encode()) % size
 
 
 def _is_small(scene: Scene) -> bool:

@@ -16,7 +16,8 @@ from formalera.engine.replay import PATTERNS
 from formalera.engine.witnesses.search import Budget, Evidence, Lead, Point
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
-_SWEEP_BUDGET = 12_000
+_SWEEP_BUDGET = 2_000  # Operations, shared among the sizes. A single size gets a longer sweep.
+_SEARCH = 100  # What finding a point costs, in operations.
 _SWEPT = 64  # Values in all, shared among the sizes.
 
 
@@ -45,12 +46,16 @@ class Sweep:
 
 def _point_with(lead: Lead, sizes: Point, earlier: list[Point]) -> Point | None:
     """A point of the lead at these sizes. Most stay put or move in step with a size, which saves a search."""
+    box = Facts.of(lead.condition).box
+    if not all((span := box.bounds(size)).lo <= value <= span.hi for size, value in sizes.items()):
+        return None
     trend = [{v: 2 * n - earlier[-2].get(v, n) for v, n in earlier[-1].items()}] if len(earlier) > 1 else []
     for guess in [earlier[-1], *trend] if lead.condition.ops.isdisjoint({"read", "unknown"}) else ():
         with suppress(NotEvaluable):
             if lead.condition.free <= guess.keys() and evaluate(lead.condition, {**guess, **sizes}):
                 return {**guess, **sizes}
     fixed = substitute(lead.condition, {size: const(value) for size, value in sizes.items()})
+    lead.budget.left -= 0 if fixed is FALSE else _SEARCH
     return None if fixed is FALSE else lead.point(all_of(equal(size, value) for size, value in sizes.items()))
 
 
@@ -64,7 +69,7 @@ def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool)
 def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
     scene = witness.scene
     for size in scene.sizes:
-        budget = Budget(_SWEEP_BUDGET // len(scene.sizes))
+        budget = Budget(_SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 4 * _SWEEP_BUDGET)
         leads = [replace(lead, budget=budget) for lead in leads]
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()

@@ -19,6 +19,7 @@ from formalera.engine.replay.program import Watch
 from formalera.engine.signature import Signature, Tensor
 
 _MAX_WRITERS = 4096
+_SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in operations.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class Scene:
     brief: bool = False  # The fault is already confirmed: this scene only asks whether it shows here too.
     effort: int = OPERATIONS  # That one replay may spend.
     _replays: list[Replay] = field(default_factory=list, repr=False)
+    _spent: list[int] = field(default_factory=list, repr=False)
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -69,11 +71,14 @@ class Scene:
         self._replays.append(Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch))
         return self._replays[-1]
 
+    def spend(self, operations: int) -> None:
+        self._spent.append(operations)
+
     def settle(self) -> int:
-        """Lets go of the replays so far, and says what they cost, in accesses of a small tile."""
-        runs = [run for replay in self._replays for run in replay.runs.values()]
+        """Lets go of the replays so far, and says what the scene has cost, in operations on a small tile."""
+        cost = sum(_SETTING_UP + replay.spent for replay in self._replays) + _QUERY * len(self._writers)
         self._replays.clear()
-        return sum(1 + access.offsets.size // 8192 for run in runs for access in run.accesses)
+        return cost + sum(self._spent)
 
     def writers(self, stage: int, buffer: str, lo: int, hi: int) -> Iterable[Pid] | None:
         """A box of programs around those that may write these offsets. It only picks what to run."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -17,6 +17,7 @@ from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.scene import Scene, Seen, Setting
 
 Point = Mapping[Term, int]
+_FIRST_PATTERNS = 2
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
 _FAR = 1 << 14
 _NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, where those hide a wrong value.
@@ -35,9 +36,9 @@ class Evidence:
 
 @dataclass(slots=True)
 class Budget:
-    """The accesses that replays may still make. Counting work, not time, keeps verdicts the same on every machine."""
+    """The operations that replays may still run. Counting work, not time, keeps verdicts the same on every machine."""
 
-    left: int = 30_000
+    left: int = 100_000
     effort: int = OPERATIONS  # For each replay.
     gave_up: str | None = None  # Why the latest replay that could not finish did not.
 
@@ -91,8 +92,8 @@ class Lead:
         yield from ((constant_pattern(value), False) for value in dict.fromkeys(values))
         yield from ((clustered_at(value), False) for value in tested)
 
-    def at(self, point: Point, patterns: int | None = None) -> Evidence | None:
-        attempts = (self.attempt(point, *choice) for choice in islice(self._patterns(), patterns))
+    def at(self, point: Point, patterns: slice = slice(None)) -> Evidence | None:
+        attempts = (self.attempt(point, *choice) for choice in islice(self._patterns(), patterns.start, patterns.stop))
         return next(filter(None, attempts), None)
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
@@ -107,39 +108,50 @@ class Lead:
             floor &= size >= int(min(least[size] + amount, greatest)) if greatest >= least[size] else TRUE
         return self.point(floor)
 
-    def _further(self, least: Point) -> Iterator[tuple[Point | None, int | None]]:
-        """Where to look next, and with how many patterns."""
+    def _further(self, least: Point) -> Iterator[Point | None]:
+        """The nearest first."""
         sizes, suspicion = self.sizes, self.suspicion
-        yield from ((self.grown(least, [size], 1), None) for size in reversed(sizes))
-        yield from ((self.grown(least, sizes, amount), None if amount <= 2 else _FEW_PATTERNS) for amount in _NEAR)
+        yield from (self.grown(least, [size], 1) for size in reversed(sizes))
+        yield from (self.grown(least, sizes, amount) for amount in _NEAR)
         if suspicion.about_values:
             aimed = [*aims.paths(self.setting, 3), *aims.size_branches(self.setting)]
-            yield from ((self.grown(least, sizes, 1, aim), _FEW_PATTERNS) for aim in aimed)
-            yield from (
-                (self.grown(least, sizes, 1, aim), 2) for aim in aims.landmarks(self.setting, suspicion.indices)
-            )
-        yield from ((self.grown(least, sizes, amount), _FEW_PATTERNS) for amount in _FURTHER)
-        yield from ((self.grown(least, [size], _FAR), _FEW_PATTERNS) for size in reversed(sizes))
+            yield from (self.grown(least, sizes, 1, aim) for aim in aimed)
 
-    def smallest(self, least: Point, known: Evidence | None = None) -> Evidence | None:
-        """`least` is the least point of the condition, which may hold more than the fault."""
-        if found := self.at(least):
-            return found
-        if known:
-            return self._shrunk(known, least)
-        if "unknown" in self.condition.ops:  # The condition then says little about where to look.
-            self.budget.left //= 10
+    def _furthest(self, least: Point) -> Iterator[Point | None]:
+        if self.suspicion.about_values:
+            marks = aims.landmarks(self.setting, self.suspicion.indices)
+            yield from (self.grown(least, self.sizes, 1, mark) for mark in marks)
+        yield from (self.grown(least, self.sizes, amount) for amount in _FURTHER)
+        yield from (self.grown(least, [size], _FAR) for size in reversed(self.sizes))
+
+    def _among(self, points: Iterable[Point | None], patterns: slice, least: Point) -> Evidence | None:
         tried = [least]
-        for point, patterns in self._further(least):
+        for point in points:
+            if self.budget.left <= 0:
+                break
             if point is not None and point not in tried:
                 tried.append(point)
                 if found := self.at(point, patterns):
-                    return self._shrunk(found, least)
-            if self.budget.left <= 0:
-                break
+                    return self.shrunk(found, least)
         return None
 
-    def _shrunk(self, found: Evidence, least: Point) -> Evidence:
+    def nearby(self, least: Point) -> Evidence | None:
+        """`least` is the least point of the condition, which may hold more than the fault."""
+        return self.at(least) or self._among(self._further(least), slice(_FIRST_PATTERNS), least)
+
+    def anywhere(self, least: Point) -> Evidence | None:
+        """What `nearby` leaves out: odd values at small sizes, and large sizes."""
+        if "unknown" in self.condition.ops:  # The condition then says little about where to look.
+            self.budget.left //= 10
+        small = [*self._further(least)]
+        return (
+            self._among(small, slice(_FIRST_PATTERNS, _FEW_PATTERNS), least)
+            or self._among(self._furthest(least), slice(1), least)
+            or self._among(reversed(small), slice(_FEW_PATTERNS, None), least)
+            or self._among(self._furthest(least), slice(1, _FEW_PATTERNS), least)
+        )
+
+    def shrunk(self, found: Evidence, least: Point) -> Evidence:
         """Bisects each size in turn, with the others held."""
         for size in self.sizes:
             lo = least[size]
