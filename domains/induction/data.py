@@ -9,23 +9,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from formalera.domains.induction.cells import Cell
+from formalera.domains.induction.system import System
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.definedness import extended
-from formalera.domains.terms import FALSE, Sort, Term, reals, select, substitute, var
+from formalera.domains.normal.spelling import spelt_out
+from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, reals, select, substitute, var
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.rounding import filled
 
 
 class Data:
-    def __init__(self, counter: Term, cells: Sequence[Cell]) -> None:
-        self._counter = counter
+    def __init__(self, system: System, cells: Sequence[Cell]) -> None:
+        self._counter = counter = system.counter
+        self._loops = system.kind == "loop"
         self._state = {atom for cell in cells for atom in (cell.state, cell.right)}
         self._taken = frozenset().union(*(cell.next.free | cell.initial.free for cell in cells), [counter])
         self._names: dict[Term, str] = {}
         self._meanings: dict[str, tuple[tuple[Term, ...], Term]] = {}
         self._done: dict[tuple[Term, tuple[Term, ...]], Term] = {}
+        self._count = reals.opaque(f"{counter.data} so far")  # As a value, the counter is state like any other.
         self._fixed: dict[Term, Term] = {}  # A variable for each integer atom that is the same in every step.
         self.cells = [replace(cell, initial=self._hidden(cell.initial), next=self._hidden(cell.next)) for cell in cells]
+        if any(self._count in subterms(cell.next, "opaque") for cell in self.cells):
+            self.cells.append(Cell(self._count, self._count, ZERO, reals.add(self._count, ONE)))
         self.free = frozenset().union(*(cell.next.free | cell.initial.free for cell in self.cells))
 
     def shown(self, term: Term) -> Term:
@@ -61,6 +67,13 @@ class Data:
 
     def _hidden(self, term: Term, bound: tuple[Term, ...] = ()) -> Term:
         """Reads, maxima, and the sums inside a reduction. An outermost sum may be empty, which matters."""
+        if (
+            self._loops
+            and term.sort is Sort.INT
+            and self._counter in term.free
+            and term.ops <= {"poly", "var", "const"}
+        ):
+            return spelt_out(substitute(term, {self._counter: self._count}))
         if term.sort is not Sort.REAL:
             return self._plain(term, bound) if term.sort is Sort.BOOL else term
         if (term, bound) not in self._done:

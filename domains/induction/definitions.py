@@ -99,7 +99,7 @@ def _by_induction(
 
     With no `variable` to stand for what is left open, the form must be exact.
     """
-    data = Data(system.counter, cells)
+    data = Data(system, cells)
     target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
     bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _PLAIN)
     facts = Facts.of(all_of(bounds) & (system.counter >= 0))
@@ -118,7 +118,7 @@ def _by_induction(
         lost = unfounded | folds.somewhere(system.counter, done, unproved)
         return select(lost, unknown, data.shown(values[target.state]))
 
-    if forms[target] is None:
+    if forms[target] is None and not (target.next.op == "greatest" and any(forms.values())):
         return None
     if system.kind != "loop":
         return partial(closed, FALSE, FALSE) if proof.holds_on_every_tree(system, forms, facts, normal) else None

@@ -10,14 +10,15 @@ from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.folds import Fold, Span, scaled, support
 from formalera.domains.induction.invariants import Invariant, Invariants, atoms_in
 from formalera.domains.induction.system import System
-from formalera.domains.normal.cases import is_integer_only
+from formalera.domains.normal.cases import case_conditions, is_integer_only
 from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.normal.spelling import spelt_out
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, reals, select
-from formalera.domains.terms.core import replace, subterms, unbind
+from formalera.domains.terms.core import replace, unbind
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 
@@ -90,7 +91,10 @@ class Guess:
 
     @cached_property
     def _steps(self) -> dict[Term, Term]:
-        return {cell.state: self.normal.closed(self.facts, extended(_nonempty(cell.next)).real) for cell in self.cells}
+        return {
+            cell.state: self.normal.closed(self.facts, extended(with_exact_guards(cell.next)).real)
+            for cell in self.cells
+        }
 
     @cached_property
     def _invariants(self) -> Invariants:
@@ -111,14 +115,21 @@ class Guess:
         whole = spelt_out(invariant.whole)
         first = replace(whole, {c.state: c.initial for c in self.cells})
         start = spelt_out(self._loose(first)) if self.is_loop else ZERO
-        zeros = dict.fromkeys(self.state, ZERO)
-        change = (
-            reals.subtract(replace(whole, {c.state: _nonempty(c.next) for c in self.cells}), whole)
-            if self.is_loop
-            else first
-        )
-        fold = self._fold(spelt_out(self._loose(replace(spelt_out(self._loose(change)), zeros))))
+        change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
+        fold = self._fold(spelt_out(self._stateless(self.facts, change)))
         return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
+
+    def _stateless(self, facts: Facts, change: Term, depth: int = 3) -> Term:
+        """The change of an invariant. The state may cancel only case by case, or only as a fraction."""
+        normal = self.normal.loose(facts, extended(with_exact_guards(change)).real)
+        split = next((c for c in case_conditions(normal) if facts.decide(c) is None), None)
+        if not atoms_in(normal, self.state):
+            return normal
+        if split is None or not depth:
+            return self.normal.loose(facts, extended(replace(spelt_out(normal), dict.fromkeys(self.state, ZERO))).real)
+        a, b = (self._stateless(facts.assume(side), change, depth - 1) for side in (split, ~split))
+        covers = (x for x, y, side in ((a, b, ~split), (b, a, split)) if self.normal.loose(facts.assume(side), x) is y)
+        return next(covers, select(split, a, b))
 
     def _solved(self, cell: Cell, i: Invariant, start: Term, fold: Fold, span: Span, held: Mapping[Term, Held]) -> Held:
         values, part = {atom: h.value for atom, h in held.items()}, span(fold)
@@ -148,12 +159,6 @@ class Guess:
         fold = self._fold(self._of_step(spelt_out(b)), self._of_step(spelt_out(a)))
         start = cell.initial if self.is_loop else ONE if b is ZERO else ZERO
         return lambda span, held: Held(reals.add(scaled(start, span(fold).scale), span(fold).value))
-
-
-def _nonempty(step: Term) -> Term:
-    """The step as if each maximum of its inputs had a point. Forms do not depend on what those maxima are."""
-    guarded = (t for t in subterms(step, "select") if t.args[1] is reals.MINUS_INFINITY and "exists" in t.args[0].ops)
-    return replace(step, {t: t.args[2] for t in guarded})
 
 
 def _takes_greater(step: Term, state: Term) -> bool:

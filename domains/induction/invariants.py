@@ -65,10 +65,18 @@ class _Point:
                 return np.where(*map(self, term.args))
             case "const" | "pi":
                 return float(evaluate(term, {}))
+            case "most" if not term.data[0]:  # One value, or none.
+                return np.where(*map(self, term.args), 0)
+            case "exists":  # A tile with no live lane is left to the proof.
+                return np.True_
+            case "not":
+                return ~self(term.args[0])
             case "greatest":
                 return reduce(np.maximum, map(self, term.args))
         if atoms_in(term, self.state):  # Nothing is known of it but that it moves with the state.
             return self._draw(term) if term.sort is not Sort.BOOL else self._condition(term)
+        if term.sort is Sort.BOOL and ~term in self.data:
+            return ~self.data[~term]
         if term not in self.data:
             self.data[term] = self._draw(term)
         return self.data[term]
@@ -76,7 +84,7 @@ class _Point:
     def _condition(self, term: Term) -> Any:
         if term.op == "compare":
             return (np.equal if term.data[0] == "==" else np.less)(*map(self, term.args))
-        joins = {"and": np.all, "or": np.any, "not": lambda parts, axis: ~parts[0]}
+        joins = {"and": np.all, "or": np.any}
         parts = np.broadcast_arrays(*map(self, term.args)) if term.op in joins else ()
         return joins[term.op](parts, axis=0) if parts else self._draw(term)
 

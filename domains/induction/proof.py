@@ -15,7 +15,7 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ZERO, Term, all_of, equal, reals, select
 from formalera.domains.terms.logic import conjuncts
-from formalera.domains.terms.rounding import filled
+from formalera.domains.terms.rounding import filled, inexact
 
 Forms = Mapping[Cell, Form | None]
 _NO_STEPS = Iterations(ZERO, lambda j: FALSE)
@@ -26,7 +26,7 @@ def holding(forms: Forms, span: folds.Span, free: Callable[[Cell], Term]) -> dic
     held: dict[Term, Held] = {}
     for cell, form in forms.items():
         held[cell.state] = form(span, held) if form else Held(free(cell), ~extended(free(cell)).minus)
-    return {atom: h.value for atom, h in held.items()}
+    return {atom: inexact(h.value) for atom, h in held.items()}
 
 
 def whatever(system: System, steps: Iterations, cell: Cell) -> Term:

@@ -63,6 +63,10 @@ def _offer(step: Term, held: Term) -> tuple[Term, Term]:
     return TRUE, step
 
 
+def _chooses_among(term: Term, options: Sequence[Term]) -> bool:
+    return term in options or (term.op == "select" and all(_chooses_among(arm, options) for arm in term.args[1:]))
+
+
 def _ties_go_to(system: System, c: _Contest, tied: Term, facts: Facts) -> int | None:
     """-1 for the lesser position, 1 for the greater."""
     held, inside = c.position.state, facts.assume(c.active)
@@ -86,7 +90,7 @@ def _wins(system: System, c: _Contest, steps: dict[int, tuple[Term, Term]], fact
     (lost, tied, won) = (tuple(map(inside.simplify, steps[order])) for order in (-1, 0, 1))
     offer = (inside.simplify(c.rival), inside.simplify(c.offered))
     idle = outside.is_empty() or all(tuple(map(outside.simplify, step)) == kept for step in steps.values())
-    if idle and lost == kept and won == offer and tied[0] in (kept[0], offer[0]):
+    if idle and lost == kept and won == offer and _chooses_among(tied[0], (kept[0], offer[0])):
         return _ties_go_to(system, c, steps[0][1], facts)
     return None
 

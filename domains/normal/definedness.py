@@ -10,6 +10,8 @@ from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_o
 from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.logic import conjuncts, exists, truth
 
+_DIVISIONS = frozenset({"truncdiv", "truncmod"})
+
 
 def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
     """When a bad operand spoils `term`. One that a select or a connective ignores does not."""
@@ -18,6 +20,10 @@ def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
     if term.op in ("and", "or"):
         undecided = (bad | (part if term.op == "and" else ~part) for part, bad in zip(parts, spoilt, strict=True))
         return any_of(spoilt) & all_of(undecided)
+    if term.sort is Sort.INT and (term.op == "product" or (term.op == "bitwise" and term.data == "and")):
+        # An integer has no NaN, so a proper 0 absorbs it.
+        proper = (part for part, bad in zip(parts, spoilt, strict=True) if bad is FALSE)
+        return FALSE if any_of(spoilt) is FALSE else any_of(spoilt) & all_of(~equal(part, 0) for part in proper)
     return any_of(spoilt)
 
 
@@ -34,6 +40,18 @@ def taint(term: Term, cause: reals.Cause | None = None) -> Term:
         variables, where, body = unbind(term)
         return exists(variables, taint(where, cause)) | exists(variables, where & taint(body, cause))
     return _spoilt(term, term.args, [taint(arg, cause) for arg in term.args])
+
+
+@lru_cache(maxsize=1 << 12)
+def divides_by_zero(term: Term) -> Term:
+    """When the value of `term` comes from an integer division by zero. An index that does is a fault of its access."""
+    if term.ops.isdisjoint(_DIVISIONS) or term.op in ("read", "unknown"):
+        return FALSE
+    if term.op in BINDERS:
+        variables, where, body = unbind(term)
+        return exists(variables, divides_by_zero(where)) | exists(variables, where & divides_by_zero(body))
+    own = equal(term.args[1], 0) if term.op in _DIVISIONS else FALSE
+    return own | _spoilt(term, term.args, [divides_by_zero(arg) for arg in term.args])
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from formalera.domains.normal import powers
 from formalera.domains.normal.cases import case_conditions, has_bound_variable
 from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.reductions import alike
 from formalera.domains.polyhedra import Facts
@@ -33,7 +34,7 @@ class OpenCase:
 class Comparison:
     def __init__(self, facts: Facts, term: Term, formula: Term, normal: Normaliser | None = None) -> None:
         """A lemma of a larger proof takes that proof's normaliser, and so its reading of literals."""
-        self._facts, self._term, self._formula = facts, extended(term), extended(formula)
+        self._facts, self._term, self._formula = facts, extended(with_exact_guards(term)), extended(formula)
         self._normal = normal or Normaliser(Literals(formula), facts, formula)
         self.literals = self._normal.literals
         self._cases = 0

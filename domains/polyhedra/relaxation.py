@@ -148,7 +148,10 @@ def _instance(exists: Term) -> tuple[frozenset[Term], Term]:
 def _no_instance(exists: Term) -> Relaxation:
     witnesses, body = _instance(exists)
     holder = node("holder", Sort.BOOL, (exists,))
-    inside = UNIVERSE.restricted(all_of(part for part in conjuncts(body) if part is not holder))
+    body = all_of(part for part in conjuncts(body) if part is not holder)
+    # The other dimensions are defined where the complement is used. Their definitions would only multiply it.
+    outer = tuple(d for d in _encode(body).dimensions if d.free.isdisjoint(witnesses))
+    inside = Relaxation(UNIVERSE.pieces, outer).restricted(body)
     hidden = [d for d in inside.dimensions if d.free & witnesses]
     absent = _constraint({holder: 1}, "<= 0")
     shadow = eliminate(inside, hidden) if inside.complete and all(map(is_exact, hidden)) else None
@@ -201,7 +204,11 @@ def _definition(atom: Term) -> Term:
     """What is true of `atom` whatever its arguments are."""
     match atom.op, atom.args:
         case "floordiv", (n, d):
-            return (d <= 0) | ((d * atom <= n) & (n < d * atom + d))
+            nested = (
+                n.op == "floordiv" and n.args[1].op == "const" and n.args[1].data > 0
+            )  # a // b // d is a // (b * d).
+            flat = equal(atom, floordiv(n.args[0], n.args[1] * d)) if nested else TRUE
+            return (d <= 0) | ((d * atom <= n) & (n < d * atom + d) & flat)
         case "mod", _:
             return node("remainder", Sort.BOOL, (atom,))
         case "truncdiv", (n, d):

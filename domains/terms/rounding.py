@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from formalera.domains.dtypes import F64
 from formalera.domains.terms import reals
-from formalera.domains.terms.core import BINDERS, Sort, Term, rebind, rebuild, unbind
-
-_EXACT_COUNT = 128  # Every format that adds holds the integers up to twice this.
+from formalera.domains.terms.core import BINDERS, Sort, Term, node, rebind, rebuild, unbind
 
 
 def _is_unrounded(value: Term) -> bool:
@@ -17,18 +16,13 @@ def _is_unrounded(value: Term) -> bool:
     return value.op in ("const", "literal", "infinity", "nan", "read", "unknown")
 
 
-def _is_count(value: Term) -> bool:
-    """A sum of whole numbers, none negative. It is exact while it is small, and never falls back."""
-    if value.op in ("add", "sum", "select"):
-        return all(_is_count(arg) for arg in value.args if arg.sort is not Sort.BOOL)
-    if value.op == "max":
-        return any(map(_is_count, value.args))
-    return value.op == "const" and value.sort is Sort.INT and value.data >= 0
-
-
 def float_comparison(relation: str, a: Term, b: Term) -> Term:
-    counted = any(_is_count(x) and y.op == "const" and abs(y.data) <= _EXACT_COUNT for x, y in ((a, b), (b, a)))
-    return reals.compare(relation, a, b, on_machine=not (counted or (_is_unrounded(a) and _is_unrounded(b))))
+    return reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
+
+
+def inexact(value: Term) -> Term:
+    """A value that equals what the kernel computes over the reals only, however plain it looks."""
+    return node("rounded", Sort.REAL, (value,), F64)
 
 
 def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unknown") -> Term:
