@@ -31,6 +31,7 @@ class Finding:
     line: int | None
     sizes: Mapping[str, int]
     only_when: str | None  # The sizes at which the fault does not occur, if they are known.
+    inputs: Literal["ordinary", "extreme"] | None  # Whether a witness has values that a random test might draw.
     accepted: bool = False  # Whether the baseline has it.
     _fault: Fault = field(repr=False)
 
@@ -61,6 +62,7 @@ class Result:
     domain: str
     configs: Configs
     assumptions: tuple[str, ...]
+    rounding: str | None  # What the search for a loss of precision covered, if it passed.
     seconds: float
     findings: tuple[Finding, ...]
     accesses: tuple[Access, ...]  # Only from `analyze`.
@@ -164,6 +166,7 @@ def assemble(judged: Iterable[tuple[str, str, str | None, Verdict, float]], ids:
             domain=verdict.domain,
             configs=Configs(verdict.configs_passed, verdict.configs_total),
             assumptions=verdict.assumptions,
+            rounding=verdict.rounding,
             seconds=round(seconds, 4),
             findings=findings,
             accesses=tuple(_access(row, findings) for row in verdict.accesses),
@@ -191,6 +194,12 @@ def _access(row: AccessRow, findings: tuple[Finding, ...]) -> Access:
     )
 
 
+def _inputs(fault: Fault) -> Literal["ordinary", "extreme"] | None:
+    if not fault.witnesses:
+        return None
+    return "extreme" if all(witness.extreme for witness in fault.witnesses) else "ordinary"
+
+
 def _finding(finding_id: str | None, fault: Fault) -> Finding:
     return Finding(
         id=finding_id,
@@ -200,5 +209,6 @@ def _finding(finding_id: str | None, fault: Fault) -> Finding:
         line=fault.location.line if fault.location else None,
         sizes={name: int(size) for name, size in fault.witnesses[0].sizes.items()} if fault.witnesses else {},
         only_when=fault.only_when,
+        inputs=_inputs(fault),
         _fault=fault,
     )

@@ -109,6 +109,8 @@ def _details(result: Result) -> Iterator[Text]:
         if (location := result._verdict.location) and location.text:
             yield _line("      ", (location.text, "cyan"))
     yield from (_line(("  assumption: ", "dim"), assumption) for assumption in result.assumptions)
+    if result.rounding:
+        yield _line(("  rounding: ", "dim"), result.rounding)
 
 
 def explanation(finding_id: str, record: Record) -> Iterator[Text]:
@@ -127,7 +129,8 @@ def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, S
     yield "failing configs", [f"{len(fault.configs)} of {configs}", *filter(None, fault.configs)]
     width = max([7, *(len(sizes_text(witness)) for witness in fault.witnesses)])
     for witness in fault.witnesses:
-        inputs = [f"{'':{width}}  inputs: {witness.inputs}"] if witness.inputs else []
+        rarity = "extreme" if witness.extreme else "ordinary"
+        inputs = [f"{'':{width}}  inputs: {witness.inputs} ({rarity})"] if witness.inputs else []
         yield f"witness ({witness.label})", [f"{sizes_text(witness):{width}}  {witness.shows}", *inputs]
     if fault.only_when:
         label = "safe only when" if fault.kind in ("UNSAFE", "RACE") else "correct only when"

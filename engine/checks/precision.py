@@ -28,7 +28,12 @@ from formalera.engine.witnesses.scene import Scene, Seen
 from formalera.engine.witnesses.search import Budget, Evidence, Lead
 
 # A narrow format is already against the spec, so any input may show what it costs.
-_FOR_NARROW = (*map(normal, (0, 2, 4)), Pattern("positive, |normal|", "positive"), normal(6), normal(-6))
+_FOR_NARROW = (
+    normal(0),
+    Pattern("positive, |normal| * 1e4", "positive", 1e4),
+    Pattern("positive, |normal|", "positive"),
+    *map(normal, (2, 6, -6)),
+)
 _EFFORT = 60_000
 _ROWS = 4  # In each, a later block may or may not hold the maximum.
 _MOST_BRANCHES = 4

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from math import isfinite
+from math import inf, isfinite
 
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.primitives import Op, Primitive, Register, statements
@@ -12,12 +12,14 @@ from formalera.domains.terms import Term, all_of, equal
 from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.interpreter.events import READ
+from formalera.engine.plan import Compute
 from formalera.engine.witnesses.scene import Setting
 
 Point = Mapping[Term, int]
 _MOST_MARKS = 6
 _COMPARING = {Primitive.LESS, Primitive.LESS_EQUAL, Primitive.EQUAL, Primitive.MINIMUM, Primitive.MAXIMUM}
 _CARRYING = {Primitive.CAST, Primitive.BROADCAST, Primitive.RESHAPE, Primitive.NEGATE}
+_EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
 _ROW, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
 
 
@@ -28,6 +30,15 @@ def operations(setting: Setting) -> Iterator[Op]:
 
 def loops(setting: Setting) -> bool:
     return any(access.site.counters for accesses in setting.accesses for access in accesses)
+
+
+def has_inexact_literals(setting: Setting) -> bool:
+    formulas = [s.step.formula for s in setting.stages if isinstance(s.step, Compute) and s.step.formula is not None]
+    floats = (op for op in operations(setting) if op.result and op.result.dtype.is_float)
+    return any("literal" in formula.ops for formula in formulas) or any(
+        op.primitive is Primitive.SCALAR or (op.primitive is Primitive.LITERAL and op.attribute not in _EXACT)
+        for op in floats
+    )
 
 
 def _compared(setting: Setting) -> Iterator[tuple[Op, int | float]]:

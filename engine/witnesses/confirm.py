@@ -15,15 +15,16 @@ from formalera.domains.primitives import Primitive
 from formalera.domains.terms import ZERO, Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine import replay
-from formalera.engine.interpreter.events import Access, Site, program_at
+from formalera.engine.interpreter.events import EXCHANGE, Access, Site, program_at
 from formalera.engine.plan import Launch, View
 from formalera.engine.replay import Arithmetic, Pattern
+from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.elements import Element, Mesh, first_of
 from formalera.engine.witnesses.scene import Scene, Seen
 
 _NOISE = 1e-11  # For inputs of size 1.
 _MARGIN = 16  # A gap must be this many times the spread between readings.
-_OTHER_READINGS = (Arithmetic(literals="rounded"), Arithmetic(literals="nudged"), Arithmetic(extended=True))
+_OTHER_READINGS = (Arithmetic(literals="rounded"), Arithmetic(literals="nudged"))
 
 
 def observed(condition: Term, text: str, terms: Sequence[Term], scene: Scene) -> Seen | None:
@@ -58,6 +59,11 @@ def changed_input(write: Access, scene: Scene) -> Seen | None:
     return Seen(f"{tensor.name}[{at}] was {np.ravel(before)[0]:.6g} and is now {cells.values.flat[0]:.6g}")
 
 
+def _overwrites(access: replay.Access) -> bool:
+    op = access.op
+    return op.primitive is Primitive.STORE or (op.primitive is Primitive.ATOMIC and op.attribute[1] == EXCHANGE)
+
+
 def _clash(a: replay.Access, b: replay.Access, *, other_lanes: bool) -> int | None:
     """An offset that both touch, unless they only store equal values there."""
     touched = [np.flatnonzero(access.active) for access in (a, b)]
@@ -66,7 +72,7 @@ def _clash(a: replay.Access, b: replay.Access, *, other_lanes: bool) -> int | No
         for i, j in product(*(lanes[at == offset][:16] for lanes, at in zip(touched, offsets, strict=True))):
             if other_lanes and i == j and a.offsets.shape == b.offsets.shape:
                 continue
-            if a.op.primitive is b.op.primitive is Primitive.STORE:
+            if a.op.primitive is b.op.primitive and _overwrites(a) and _overwrites(b):
                 assert a.values is not None and b.values is not None
                 unknown = any(x.unknown is not None and x.unknown.flat[k] for x, k in ((a, i), (b, j)))
                 if unknown or np.isclose(a.values.flat[i], b.values.flat[j], rtol=1e-6, atol=0, equal_nan=True):
@@ -168,7 +174,8 @@ def _differs(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> Seen 
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
         evident = scene.brief and np.all(gap > 1e-5 * np.abs(theirs))
         spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
-        for arithmetic in () if evident else _OTHER_READINGS:
+        literals = _OTHER_READINGS if not evident and aims.has_inexact_literals(scene.setting) else ()
+        for arithmetic in () if evident else (*literals, Arithmetic(extended=True)):
             again = scene.replay(arithmetic).read(element.view, mesh).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)
@@ -177,7 +184,10 @@ def _differs(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> Seen 
         return None
     digits = 6 if not gap[position] < 1e-4 * abs(theirs[position]) else 12
     text = f"kernel {ours[position]:.{digits}g}, spec {theirs[position]:.{digits}g}"
-    return Seen(f"{element.label(mesh, position)}: {text}", cells.writer(position), element.at(mesh, position))
+    relative = float(gap[position]) / (abs(float(theirs[position])) or 1.0)
+    return Seen(
+        f"{element.label(mesh, position)}: {text}", cells.writer(position), element.at(mesh, position), relative
+    )
 
 
 def _is_moderate(pattern: Pattern) -> bool:

@@ -17,11 +17,13 @@ from formalera.engine.witnesses.search import Budget, Evidence, Lead, Point
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
 _SWEEP_BUDGET = 2_000  # Operations, shared among the sizes. A single size gets a longer sweep.
+_TYPICAL_EFFORT = 10_000
 _SEARCH = 100  # What finding a point costs, in operations.
 _SWEPT = 64  # Values in all, shared among the sizes.
 
 
 def typical(lead: Lead, minimal: Evidence) -> Evidence | None:
+    lead = replace(lead, budget=Budget(_TYPICAL_EFFORT, _TYPICAL_EFFORT))
     point = lead.grown(minimal.scene.point, lead.sizes, _TYPICAL)
     if point is None or all(point[size] == value for size, value in minimal.scene.sizes.items()):
         return None
@@ -69,7 +71,8 @@ def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool)
 def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
     scene = witness.scene
     for size in scene.sizes:
-        budget = Budget(_SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 4 * _SWEEP_BUDGET)
+        share = _SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 4 * _SWEEP_BUDGET
+        budget = Budget(share, effort=share)
         leads = [replace(lead, budget=budget) for lead in leads]
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
@@ -81,7 +84,7 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
                 earlier += [point for _, point in points[:1]]
                 thorough = value >= scene.sizes[size] - _TYPICAL and len(cleared) < 4
                 wrong[value] = any(_shows(lead, witness, point, try_everything=thorough) for lead, point in points)
-                if budget.left <= 0 and not wrong[value]:
+                if (budget.left <= 0 or budget.gave_up) and not wrong[value]:
                     del wrong[value]
                     break
                 cleared += [value] if points and thorough and not wrong[value] else []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -23,15 +24,17 @@ from formalera.domains.primitives import (
 )
 from formalera.domains.terms import Sort, Term
 from formalera.engine.plan import Compute
-from formalera.engine.replay import Arithmetic
+from formalera.engine.replay import Arithmetic, Inconclusive
 from formalera.engine.replay.records import pointee_of
 from formalera.engine.replay.tiles import Array
+from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.elements import Element
 from formalera.engine.witnesses.rounding import TOLERANCE, Yardstick
 from formalera.engine.witnesses.scene import Scene, Seen, Setting
 
 Edges = Mapping[Hashable, Sequence[Hashable]]  # Between registers and the names of buffers.
 _MOST_LANES = 1 << 23
+_LITERAL_ERROR = 1e-6
 _MOVES = {Primitive.BROADCAST, Primitive.RESHAPE, Primitive.PERMUTE}
 
 
@@ -79,11 +82,15 @@ def _reached(edges: Edges, starts: Iterable[Hashable]) -> set[Hashable]:
     return found
 
 
+def _between(element: Element, scene: Scene) -> set[Hashable]:
+    sources, uses = _edges(scene.setting)
+    return _reached(sources, [element.view.buffer]) & _reached(uses, scene.inputs.tensors)
+
+
 def _history(element: Element, at: Sequence[int], scene: Scene, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
     """The floats between the inputs and an element, in the order in which they were computed."""
-    sources, uses = _edges(scene.setting)
-    between = _reached(sources, [element.view.buffer]) & _reached(uses, scene.inputs.tensors)
-    history, room = [], _MOST_LANES
+    between, room = _between(element, scene), _MOST_LANES
+    history: list[tuple[Op, Array]] = []
 
     def watch(op: Op, values: Array) -> None:
         nonlocal room
@@ -91,7 +98,9 @@ def _history(element: Element, at: Sequence[int], scene: Scene, arithmetic: Arit
             history.append((op, values))
 
     scene.replay(arithmetic, watch=watch).read(element.view, np.ix_(*([i] for i in at)))
-    return history if room >= 0 else []
+    if room < 0:
+        raise Inconclusive("there are too many values to compare")
+    return history
 
 
 def _fingerprints(values: Any) -> Array:
@@ -100,11 +109,42 @@ def _fingerprints(values: Any) -> Array:
     return np.asarray(sizes[np.isfinite(sizes) & (sizes != 0) & (sizes != 1)])
 
 
-def _shares_a_value(ours: Array, theirs: Array) -> bool:
-    """`theirs` is sorted. The tolerance is as wide as it can be while a match by chance stays rare."""
-    tolerance = min(1e-6, 1e-2 / (1 + ours.size * theirs.size))
+def _shares_a_value(ours: Array, theirs: Array, tolerance: float) -> bool:
+    """`theirs` is sorted. Among many values the tolerance is narrowed, so that a match by chance stays rare."""
+    tolerance = min(tolerance, 1e-2 / (1 + ours.size * theirs.size))
     below, above = (np.searchsorted(theirs, ours * (1 + side * tolerance)) for side in (-1, 1))
     return bool(np.any(below < above))
+
+
+def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: Scene) -> tuple[Array, Array]:
+    """What the spec reads for one element, and what else it computes. Both are sorted."""
+    found: dict[bool, list[Array]] = {True: [np.empty(0)], False: [np.empty(0)]}
+
+    def collect(term: Term, value: Any) -> Any:
+        if term.sort is Sort.REAL and "read" in term.ops:
+            found[term.op == "read"].append(_fingerprints(value))
+        return value
+
+    element.expected(formula, scene, np.ix_(*([i] for i in at)), tap=collect)
+    reads = np.unique(np.concatenate(found[True]))
+    return reads, np.setdiff1d(np.concatenate(found[False]), reads)
+
+
+def _chooser(op: Op, setting: Setting) -> Op:
+    """A reduction of the right values has the wrong lanes, and they were chosen where its operand was masked."""
+    makers, source = {maker.result: maker for maker in aims.operations(setting)}, op
+    while source.primitive in _MOVES | {Primitive.CAST} or source is op:
+        if op.primitive is not Primitive.FOLD or source.operands[0] not in makers:
+            return op
+        source = makers[source.operands[0]]
+    return source if source.primitive in (Primitive.SELECT, Primitive.LOAD) else op
+
+
+def _idle_loop(setting: Setting, between: Set[Hashable], ran: Set[Op]) -> Location | None:
+    """One that the element depends on, and that computed nothing."""
+    every = (statement for stage in setting.stages for statement in statements(stage.program or ()))
+    loops = (s for s in every if isinstance(s, Loop | While) and any(c.final in between for c in s.carried))
+    return next((loop.location for loop in loops if ran.isdisjoint(statements(loop.body))), None)
 
 
 def from_spec(element: Element, formula: Term, scene: Scene, seen: Seen) -> Location | None:
@@ -112,19 +152,19 @@ def from_spec(element: Element, formula: Term, scene: Scene, seen: Seen) -> Loca
     if seen.element is None:
         return None
     scene = scene.redrawn(replace(scene.pattern, distinct=not scene.overrides and scene.pattern.is_random))
-    found: list[Array] = [np.empty(0)]
-
-    def collect(term: Term, value: Any) -> Any:
-        found.extend([_fingerprints(value)] if term.sort is Sort.REAL and "read" in term.ops else [])
-        return value
-
-    element.expected(formula, scene, np.ix_(*([i] for i in seen.element)), tap=collect)
-    history, theirs = _history(element, seen.element, scene, Arithmetic()), np.sort(np.concatenate(found))
-    if "kernel nan" in seen.text:
+    history, setting = _history(element, seen.element, scene, Arithmetic()), scene.setting
+    if math.isnan(seen.gap):
         return next((op.location for op, values in history if np.isnan(values).any()), None)
-    matched = {op.result for op, values in history if _shares_a_value(_fingerprints(values), theirs)}
-    cleared = _reached(_edges(scene.setting)[0], matched)
-    return next((op.location for op, _ in history if op.result not in cleared), None)
+    reads, computed = _values_in_spec(element, formula, seen.element, scene)
+    tolerance = min(_LITERAL_ERROR, seen.gap / 64)
+    prints = [(op, _fingerprints(values)) for op, values in history]
+    right = {op.result for op, ours in prints if _shares_a_value(ours, computed, tolerance)}
+    # To equal an input shows nothing about what came before: a weight may have been 1.
+    cleared = _reached(_edges(setting)[0], right)
+    cleared |= {op.result for op, ours in prints if op.result not in cleared and _shares_a_value(ours, reads, 1e-15)}
+    if blamed := next((op for op, _ in history if op.result not in cleared), None):
+        return _chooser(blamed, setting).location
+    return _idle_loop(setting, _between(element, scene), {op for op, _ in history})
 
 
 def from_reals(yardstick: Yardstick, scene: Scene, seen: Seen) -> Location | None:

@@ -35,7 +35,7 @@ class Yardstick:
     dtype: DType  # Of the output.
     spared: frozenset[Hashable]  # The operations whose rounding is a listed assumption.
 
-    def exact(self, scene: Scene, mesh: Mesh) -> tuple[Array, Array]:
+    def exact(self, scene: Scene, mesh: Mesh, headroom: float = _HEADROOM) -> tuple[Array, Array]:
         """The spec over the reals, and the elements at which floats can be asked to come close."""
         resolved = True
 
@@ -48,7 +48,7 @@ class Yardstick:
 
         arguments = {call.args[0] for call in subterms(self.formula, "exp", "function") if call.data != "erf"}
         values = self.element.expected(self.formula, scene, mesh, np.float64, watch).astype(np.float64)
-        return values, (np.abs(values) < (self.dtype.largest / _HEADROOM if self.dtype.is_float else np.inf)) & resolved
+        return values, (np.abs(values) < (self.dtype.largest / headroom if self.dtype.is_float else np.inf)) & resolved
 
     def own_error(self, scene: Scene, mesh: Mesh, exact: Array) -> Array:
         """Of the spec in its own dtypes, on these inputs and on ones that differ in the last place of a float32."""
@@ -107,7 +107,7 @@ def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], scene: Scene) -
     """An element that the roundings at `sites` make far worse than the spec's dtypes and the rest of the kernel do."""
     mesh, dtype = yardstick.element.sample(scene), yardstick.dtype
     with np.errstate(all="ignore"):
-        exact, fair = yardstick.exact(scene, mesh)
+        exact, fair = yardstick.exact(scene, mesh, headroom=1)
         if not fair.any():
             return None
         ours = yardstick.machine(scene, mesh)

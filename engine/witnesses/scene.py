@@ -38,7 +38,8 @@ class Seen:
 
     text: str
     suspect: Location | None = None  # If it is not the suspicion's.
-    element: tuple[int, ...] | None = None  # Of an output that has a wrong value.
+    element: tuple[int, ...] | None = None  # Of an output that has a wrong value,
+    gap: float = 0.0  # and its relative error.
 
 
 @dataclass(frozen=True)

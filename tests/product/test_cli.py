@@ -57,10 +57,11 @@ def test_json_is_alone_on_standard_output(cli, write_kernels):
         "reason": None,
         "domain": "1 <= N <= 4096",
         "configs": {"passed": 1, "total": 1},
+        "rounding": None,
         "findings": [],
     }
     (finding,) = failed["findings"]
-    assert list(finding) == ["id", "kind", "message", "file", "line", "sizes", "only_when", "accepted"]
+    assert list(finding) == ["id", "kind", "message", "file", "line", "sizes", "only_when", "inputs", "accepted"]
     assert (finding["kind"], finding["file"], finding["sizes"]) == ("UNSAFE", "sub/ops.py", {"N": 1})
     assert file.read_text().splitlines()[finding["line"] - 1].strip() == "x = tl.load(X + i)"
 

@@ -61,7 +61,7 @@ def test_explain_has_the_documented_layout_and_keeps_text_as_text(cli):
         "                   B=2",
         "witness (minimal)  T=1      y[0, 0]: kernel 1, spec 2",
         "witness (typical)  T=9      y[i]",
-        "                            inputs: ones",
+        "                            inputs: ones (ordinary)",
         "correct only when  never (tested)",
         "domain             T >= 1",
         "notes              one",

@@ -106,7 +106,7 @@ def test_a_far_row_runs_one_program_of_each_launch():
     assert (replay.read(view("y"), indices).values == inputs.read("x", indices)).all()
     assert set(replay.runs) == {(stage, (row, 0, 0)) for stage in (0, 1) for row in (3, 199_999)}
     with pytest.raises(Inconclusive, match="too many programs"):
-        replay_of(copy("x", "y"), rows=9, writers=lambda *query: None)[0].read(view("y"), [0, 0])
+        replay_of(copy("x", "y"), rows=9, writers=lambda *query: None)[0].read(view("y"), [4, 0])
 
 
 def test_a_program_sees_its_own_stores_but_not_those_of_others():
