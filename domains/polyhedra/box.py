@@ -7,7 +7,7 @@ from math import inf
 
 from formalera.domains.interval import EVERYTHING, Interval, exactly
 from formalera.domains.terms import ONE, Term
-from formalera.domains.terms.polynomials import factors, monomials
+from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 _BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
     "floordiv": Interval.floordiv,
@@ -42,7 +42,7 @@ class Box:
                 for atom, exponent in factors(term).items():
                     for _ in range(int(exponent)):
                         total *= self.bounds(atom)
-                return total
+                return self._cancelled(term, total)
             case "select":
                 return self.bounds(term.args[1]) | self.bounds(term.args[2])
             case "wrap":
@@ -53,6 +53,18 @@ class Box:
             case op if op in _BINARY:
                 return _BINARY[op](*map(self.bounds, term.args))
         return EVERYTHING
+
+    def _cancelled(self, product: Term, span: Interval) -> Interval:
+        """n // d * d lies in 0..n, which the intervals of its factors miss."""
+        exponents = factors(product)
+        for quotient in exponents:
+            if quotient.op == "floordiv" and (d := quotient.args[1]) in exponents:
+                n = self.bounds(quotient.args[0])
+                if n.lo >= 0 and self.bounds(d).lo > 0:
+                    rest = from_factors({**exponents, quotient: exponents[quotient] - 1, d: exponents[d] - 1})
+                    both = span & (Interval(0, n.hi) * self.bounds(rest))
+                    span = span if both.is_empty else both
+        return span
 
     def decide(self, condition: Term) -> bool | None:
         match condition.op:
@@ -67,6 +79,9 @@ class Box:
             case "not":
                 inner = self.decide(condition.args[0])
                 return None if inner is None else not inner
+            case "and" | "or":
+                outcomes, decisive = set(map(self.decide, condition.args)), condition.op == "or"
+                return decisive if decisive in outcomes else None if None in outcomes else not decisive
         return None
 
     def narrowed(self, conditions: Iterable[Term]) -> Box:

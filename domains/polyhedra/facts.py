@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from math import inf
 
 from formalera.domains.interval import NOTHING, Interval
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
+from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes, probe
 from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.polyhedra.simplify import simplify
-from formalera.domains.terms import FALSE, Term, all_of
+from formalera.domains.terms import FALSE, TRUE, Term, all_of, equal
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.logic import conjuncts
 
@@ -48,6 +50,11 @@ class Facts:
         return frozenset(v for v in self.free if (span := self.box.bounds(v)).lo == span.hi)
 
     @cached_property
+    def defined(self) -> Mapping[Term, Term]:
+        """The sizes that are formulas of other sizes."""
+        return defined_sizes(self._parent.defined if self._parent else {}, conjuncts(self._added))
+
+    @cached_property
     def relaxation(self) -> Relaxation:
         return (self._parent.relaxation if self._parent else UNIVERSE).restricted(self._added)
 
@@ -57,6 +64,10 @@ class Facts:
 
     def is_empty(self) -> bool:
         return self.proves(FALSE)
+
+    def is_evidently_empty(self) -> bool:
+        """By intervals and linear reasoning alone."""
+        return any(self.box.decide(part) is False for part in self.conditions) or not self.relaxation.pieces
 
     def proves(self, condition: Term) -> bool:
         return all(_proves(self, part) for part in conjuncts(condition))
@@ -100,7 +111,7 @@ def _extend(parent: Facts | None, added: Term) -> Facts:
     return Facts(parent, added)
 
 
-def _has_large_constant(condition: Term) -> bool:
+def has_large_constant(condition: Term) -> bool:
     return any(abs(c) > 1 << 16 for poly in subterms(condition, "poly") for c in poly.data)
 
 
@@ -113,8 +124,25 @@ def _proves(facts: Facts, condition: Term) -> bool:
         return not relaxation.pieces
     if facts.samples.restricted(~condition, facts.box).has_point:
         return False
-    large = _has_large_constant(facts.condition if condition is FALSE else condition)
-    return scaling.refutes(relaxation, large=large) or _by_cases(facts.condition & ~condition, relaxation)
+    denial = facts.condition & ~condition
+    huge = all_of(filter(has_large_constant, facts.conditions if condition is FALSE else [condition]))
+    large = huge is not TRUE
+    if large and facts.is_evidently_empty():
+        return True
+    if large and Samples().restricted(denial, facts.box, high=huge.free).has_point:  # Overflow is in a corner.
+        return False
+    values = (equal(v, int(facts.box.bounds(v).lo)) for v in facts.pinned)
+    merged = with_equal_factors_merged(denial & all_of(values))
+    if merged is not denial and _by_scaling(Facts.of(merged).relaxation, facts.box, large=large):
+        return True
+    return _by_scaling(relaxation, facts.box, large=large) or _by_cases(denial, relaxation)
+
+
+def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
+    """A quotient is defined by a product, so its sign, which scaling needs, has to come from the intervals."""
+    quotients = (d for d in relaxation.dimensions if d.op == "floordiv" and d.args[1].op != "const")
+    signs = all_of(q >= 0 for q in quotients if box.bounds(q).lo >= 0)
+    return scaling.refutes(relaxation if signs is TRUE else relaxation.restricted(signs), large=large)
 
 
 def _by_cases(condition: Term, relaxation: Relaxation) -> bool:

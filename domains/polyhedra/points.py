@@ -7,7 +7,7 @@ from math import inf
 
 import islpy as isl
 
-from formalera.domains.polyhedra.facts import Facts
+from formalera.domains.polyhedra.facts import Facts, has_large_constant
 from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
 from formalera.domains.terms import Term, all_of, any_of, const, equal, substitute
 from formalera.domains.terms.core import ordered, replace, subterms
@@ -25,11 +25,17 @@ def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
     return next((atom for atom in subterms(condition, "within") if not atom.free), None)
 
 
+def _is_dead_end(facts: Facts) -> bool:
+    """Scaling by large bounds is too slow to repeat, and intervals find nearly the same least sizes for an overflow."""
+    overflows = any("product" in part.ops and has_large_constant(part) for part in facts.conditions)
+    return facts.is_evidently_empty() if overflows else facts.is_empty()
+
+
 def _bisect(facts: Facts, choice: Term, least: int, greatest: int) -> int:
     """The first bound that cannot be refuted."""
     while least < greatest:
         middle = min((least + greatest) // 2, 8 * abs(least) + 8)
-        least, greatest = (middle + 1, greatest) if facts.assume(choice <= middle).is_empty() else (least, middle)
+        least, greatest = (middle + 1, greatest) if _is_dead_end(facts.assume(choice <= middle)) else (least, middle)
     return least
 
 
@@ -49,7 +55,9 @@ def _complete(condition: Term, variables: Sequence[Term], failures: int) -> tupl
     if pinned:
         rest, spent = _complete(substitute(condition, {v: const(n) for v, n in pinned.items()}), variables, failures)
         return None if rest is None else pinned | rest, spent
-    if facts.is_empty() or choice is None:
+    if _is_dead_end(facts):
+        return None, 0
+    if choice is None:
         return None if facts.is_empty() or _is_false(condition) else {}, 0
     span, attempts = facts.bounds(choice), 0
     while not span.is_empty and spent < failures:
@@ -62,7 +70,7 @@ def _complete(condition: Term, variables: Sequence[Term], failures: int) -> tupl
             return {choice: value, **rest}, spent + used
         spent, attempts = spent + used + 1, attempts + 1
         # After a run of dead ends, take longer strides: a larger witness is better than none.
-        facts = facts.assume(choice >= value + 2 ** max(0, attempts - 8))
+        facts = facts.assume(choice >= max(value + 1, int(min(value + 2 ** max(0, attempts - 8), span.hi))))
         span = facts.bounds(choice)
     return None, spent
 

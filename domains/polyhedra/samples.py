@@ -34,9 +34,11 @@ def _fractions(seed: str) -> Any:
     return generator.choice(_SPANS, _COUNT), generator.random(_COUNT)
 
 
-def _draw(seed: str, least: Any, greatest: Any) -> Any:
+def _draw(seed: str, least: Any, greatest: Any, *, high: bool = False) -> Any:
     span, fraction = _fractions(seed)
     steps = (fraction * np.minimum(span, np.maximum(greatest - least, 0) + 1)).astype(np.int64)
+    if high:
+        return np.minimum(greatest, least + (1 << 31)) - steps
     return np.where(fraction * 64 % 1 < 0.15, np.minimum(greatest, least + (1 << 20)) - steps, least + steps)
 
 
@@ -45,7 +47,8 @@ class Samples:
     values: Mapping[Term, Any] = field(default_factory=dict)
     has_point: bool = True  # If so, every sample satisfies the facts.
 
-    def restricted(self, condition: Term, box: Box) -> Samples:
+    def restricted(self, condition: Term, box: Box, high: frozenset[Term] = frozenset()) -> Samples:
+        """New variables are drawn near their least values, and those in `high` near their greatest."""
         if "exists" in condition.ops or not self.has_point:
             return Samples(has_point=False)
         values = dict(self.values)
@@ -53,7 +56,8 @@ class Samples:
             # Sizes come before the indices that they bound: the engine's names sort last.
             for variable in sorted(condition.free - values.keys(), key=lambda v: (not v.data[0].isalpha(), v.data)):
                 step = _step(variable, condition)
-                values[variable] = -(-_draw(variable.data, *_limits(variable, condition, box, values)) // step) * step
+                drawn = _draw(variable.data, *_limits(variable, condition, box, values), high=variable in high)
+                values[variable] = -(-drawn // step) * step
             for atom in subterms(condition, "within", "compare"):
                 if atom not in values and atom.free <= values.keys():
                     ends = (evaluate(end, values) for end in atom.args[1:3]) if atom.op == "within" else (0, 1)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import combinations
 
@@ -22,8 +23,16 @@ from formalera.domains.terms.polynomials import factors, from_factors, monomial_
 _Form = dict[Term, int]  # A nonnegative linear form.
 _Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times each right one is a dimension.
 _Choice = Callable[[_Form], _Form | None]  # Which faces to multiply.
-_MAX_CONSTRAINTS = 100
+_FEW_CONSTRAINTS, _MAX_CONSTRAINTS = 16, 40
 _SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
+_LARGEST_LEMMA = 1 << 13  # Each round multiplies coefficients, which would otherwise grow without end.
+
+
+@dataclass(slots=True)
+class Work:
+    """What one query may still spend on large eliminations, in pairs of constraints."""
+
+    left: int = 30_000
 
 
 @lru_cache(maxsize=256)
@@ -39,7 +48,18 @@ def _pairings(dimensions: tuple[Term, ...]) -> tuple[list[_Pairing], list[_Pairi
     return list(single), [(atoms, scaled) for atoms, scaled in shared if len(scaled) > 1]
 
 
-def faces(piece: isl.Set, kept: Sequence[Term]) -> list[_Form]:
+def _eliminated(shadow: isl.BasicSet, position: int, work: Work) -> isl.BasicSet:
+    """Elimination pairs up the constraints on a dimension, and isl's own budget does not see it. Dropping is free."""
+    if shadow.n_constraint() > _FEW_CONSTRAINTS:
+        without = shadow.drop_constraints_involving_dims(PARAM, position, 1)
+        involved = shadow.n_constraint() - without.n_constraint()
+        if involved > _FEW_CONSTRAINTS:
+            work.left -= involved**2
+            shadow = shadow if involved <= _MAX_CONSTRAINTS and work.left > 0 else without
+    return shadow.remove_dims(PARAM, position, 1)
+
+
+def faces(piece: isl.Set, kept: Sequence[Term], work: Work) -> list[_Form]:
     """The forms that bound the rational shadow of `piece` on the `kept` dimensions."""
     names: dict[object, Term] = {name(m): m for m in kept}
     found: list[_Form] = []
@@ -48,12 +68,7 @@ def faces(piece: isl.Set, kept: Sequence[Term]) -> list[_Form]:
         shadow = piece.remove_divs().simple_hull()  # A piece is convex already.
         for position in reversed(range(shadow.dim(PARAM))):
             if shadow.get_dim_name(PARAM, position) not in names:
-                # Elimination can square the number of constraints, and isl's own budget does not see it.
-                if shadow.n_constraint() > _MAX_CONSTRAINTS:
-                    shadow = shadow.remove_redundancies()
-                if shadow.n_constraint() > _MAX_CONSTRAINTS:
-                    shadow = shadow.drop_constraints_involving_dims(PARAM, position, 1)
-                shadow = shadow.remove_dims(PARAM, position, 1)
+                shadow = _eliminated(shadow, position, work)
         for constraint in shadow.remove_divs().remove_redundancies().get_constraints():
             form = {names.get(key, ONE): c.to_python() for key, c in constraint.get_coefficients_by_name().items()}
             found.extend([form, {m: -c for m, c in form.items()}] if constraint.is_equality() else [form])
@@ -74,9 +89,15 @@ def _small(form: _Form) -> _Form | None:
     return None if constant > _SMALL else form if constant >= -_SMALL else {**form, ONE: -1}
 
 
-def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice) -> Iterator[_Form]:
+def _floors(form: _Form) -> _Form | None:
+    """Like `_small`, but it keeps a quotient's lower bound: row // N >= 264 must give row >= 264 * N."""
+    of_quotient = all(m is ONE or m.op == "floordiv" for m in form)
+    return form if of_quotient and -_LARGEST_LEMMA <= form.get(ONE, 0) < 0 else _small(form)
+
+
+def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, work: Work) -> Iterator[_Form]:
     def usable(kept: Sequence[Term]) -> list[_Form]:
-        return list(filter(None, map(choose, faces(piece, kept))))
+        return list(filter(None, map(choose, faces(piece, kept, work))))
 
     left = [form for form in usable(pairing[0]) if all(atom in form for atom in pairing[0])]
     for b in usable(pairing[1]) if left else ():
@@ -85,15 +106,18 @@ def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice) -> Iterator[_For
             for m, c in a.items():
                 for n, d in b.items():
                     lemma[monomial_product(m, n)] += c * d
-            yield lemma
+            if choose is dict or max(map(abs, lemma.values())) <= _LARGEST_LEMMA:
+                yield lemma
 
 
-def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: _Choice) -> isl.Set | None:
+def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: _Choice, work: Work) -> isl.Set | None:
     """A tighter piece, or None if it has no true point."""
     for _ in range(rounds):
         before = piece
         for pairing in pairings:
-            lemmas = list(_lemmas(piece, pairing, choose))
+            if work.left <= 0:
+                return piece
+            lemmas = list(_lemmas(piece, pairing, choose, work))
             used = {m: None for lemma in lemmas for m in lemma if m is not ONE}
             piece = piece.intersect(parse(" and ".join(f"{linear_text(lemma)} >= 0" for lemma in lemmas), used))
             if within_budget(piece.is_empty):
@@ -112,13 +136,16 @@ def refutes(relaxation: Relaxation, *, large: bool) -> bool:
     single, double = _pairings(relaxation.dimensions)
     degree = max((int(sum(factors(d).values())) for d in relaxation.dimensions), default=1)
 
-    stages: list[tuple[list[_Pairing], _Choice]] = (
-        [(single, _small), (single, dict)] if large else [(single, _relative), (double, _relative), (single, _small)]
-    )
+    stages: list[tuple[list[_Pairing], _Choice]] = [(single, _relative), (double, _relative), (single, _floors)]
+    if large:
+        stages = [(single, _small), (single, dict)]
+    elif any(d.op == "wrap" for d in relaxation.dimensions):  # Its limits would meet the bounds on the sizes.
+        del stages[1:]
+    work = Work()
 
     def refuted(piece: isl.Set | None) -> bool:
         for pairings, choose in stages:
-            piece = None if piece is None else _tighten(piece, pairings, degree, choose)
+            piece = None if piece is None else _tighten(piece, pairings, degree, choose, work)
         return piece is None
 
     return all(map(refuted, relaxation.pieces))

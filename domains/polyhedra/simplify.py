@@ -40,10 +40,8 @@ def take_digit(facts: Facts, term: Term) -> Term:
         return term
     q, r = divide(n, d)
     if term.op == "mod" and d.op == "const":  # isl cannot see that row * N is a multiple of d when N is.
-        multiples = (
-            m for m in monomials(r) if m.op == "product" and any(facts.proves(equal(a % d, 0)) for a in m.args)
-        )
-        r -= add_up(m * monomials(r)[m] for m in multiples)
+        products = ((m, c) for m, c in monomials(r).items() if m.op == "product")
+        r -= add_up(m * c for m, c in products if any(facts.proves(equal(a * c % d, 0)) for a in m.args))
     carry = _constant_quotient(facts, r, d)
     if term.op == "floordiv":
         if carry is None and r.op == "floordiv" and facts.proves(r.args[1] > 0):  # n // a // b is n // (a * b).
@@ -133,10 +131,10 @@ def _reduction(facts: Facts, term: Term) -> Term:
 
 @lru_cache(maxsize=1 << 15)
 def simplify(facts: Facts, term: Term) -> Term:
-    if _REWRITTEN.isdisjoint(term.ops) and facts.pinned.isdisjoint(term.free):
+    if _REWRITTEN.isdisjoint(term.ops) and facts.pinned.isdisjoint(term.free) and term.free.isdisjoint(facts.defined):
         return term
     if term.op == "var":
-        return const(int(facts.box.bounds(term).lo))
+        return const(int(facts.box.bounds(term).lo)) if term in facts.pinned else simplify(facts, facts.defined[term])
     if term.op in BINDERS:
         return _reduction(facts, term)
     if term.op == "select":

@@ -104,3 +104,43 @@ def test_project_keeps_strides_and_declines_products():
     assert shadow.proves(equal(N % 3, 1) & (N >= 1))
     assert not shadow.assume(equal(N, 4)).is_empty()
     assert project(equal(N, k * t) & (k > 1) & (t > 1), [N]) is None
+
+
+def test_a_size_that_an_equation_defines_is_replaced_by_its_formula():
+    chunks = ceildiv(M, const(64))
+    assert Facts.of(equal(N, chunks)).assume(equal(B, 2 * N)).simplify(row * B) is 2 * row * chunks
+    assert Facts.of(chunks <= N).simplify(row * N) is row * N
+
+
+def test_equal_factors_give_equal_products():
+    other, sizes = var("other"), (B >= 1) & (M >= 1) & (N >= 1)
+    claim = equal(row % 2 * B * M * N, other % 2 * B * M * N)
+    assert Facts.of(sizes & equal(row % 2, other % 2)).proves(claim)
+    assert not Facts.of(sizes & (row % 2 <= other % 2)).proves(claim)
+
+
+def test_three_digits_determine_an_index():
+    other = var("other")
+    same = [
+        equal(digit(row), digit(other)) for digit in (lambda i: i % 2, lambda i: i // 2 % N, lambda i: i // (2 * N))
+    ]
+    assert Facts.of((N >= 1) & same[0] & same[1] & same[2]).proves(equal(row, other))
+    assert not Facts.of((N >= 1) & same[0] & same[2]).proves(equal(row, other))
+
+
+@pytest.mark.parametrize("programs", [264, 1056])
+def test_equal_shares_cover_the_rows_however_many_programs_there_are(programs):
+    facts = Facts.of(within_box([row], [M]))
+    assert facts.proves(row // ceildiv(M, const(programs)) < programs)
+    assert not facts.proves(row // ceildiv(M, const(programs + 1)) < programs)
+
+
+def test_a_product_with_a_multiple_is_a_multiple():
+    assert Facts.of(equal(N % 8, 0)).simplify(2 * M * N % 16) is ZERO
+    assert Facts.of(equal(N % 4, 0)).simplify(2 * M * N % 16) is not ZERO
+
+
+def test_a_quotient_times_its_divisor_is_at_most_the_dividend():
+    facts = Facts.of(within_box([row, N - 1, M], [256, 32, 1025]))
+    assert facts.box.bounds(row // N * N * M * M) == Interval(0, 255 << 20)
+    assert facts.box.bounds(row // N * M * M * M).hi == 255 << 30
