@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Term
-from formalera.domains.terms.core import ordered
-from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.core import ordered, rebuild
+from formalera.domains.terms.logic import conjuncts, truth
 from formalera.frontends.recording import refuse
 
 
@@ -35,12 +35,19 @@ class Guards:
         if condition is TRUE or condition is FALSE:
             return condition is TRUE
         if condition not in self.decided:
-            self.decided[condition] = self.domain.decide(condition)
+            self.decided[condition] = self.domain.decide(self.domain.simplify(condition))
         return self.decided[condition]
 
     def rely_on(self, condition: Term) -> None:
         self._check_is_about_sizes(condition)
-        self.conditions.update((part, None) for part in conjuncts(condition) if self.decide(part) is not True)
+        self.conditions.update(dict.fromkeys(conjuncts(self._open_part(self.domain.simplify(condition)))))
+
+    def _open_part(self, condition: Term) -> Term:
+        """Without what the domain decides. torch's tests of strides are long, and say little."""
+        if condition.op in ("and", "or"):
+            condition = rebuild(condition, [self._open_part(part) for part in condition.args])
+        outcome = self.decide(condition)
+        return condition if outcome is None else truth(outcome)
 
     def pin(self, term: Term, value: int) -> None:
         self._check_is_about_sizes(term)

@@ -22,7 +22,7 @@ from formalera.engine.signature import Signature
 from formalera.frontends.guards import Guards
 
 MOST_REGIONS = 200
-MOST_PINNED = 16  # Traces that each hold for one value of a size, before the rest is only sampled.
+MOST_PINNED = 16  # Values of sizes that each need traces of their own, before the rest is only sampled.
 MOST_SAMPLES = 48
 MOST_STEPS = 4096  # In one Plan.
 _MOST_SAMPLED_STEPS = 64  # A loop on the host makes a Plan at a large size too long to be worth proving.
@@ -58,7 +58,7 @@ class Cover:
         self._cells: list[_Cell] = []  # A heap.
         self._pointless: list[Term] = []  # Not shown empty, yet with no point to trace at.
         self._serial = count()
-        self._pinned: list[set[Term]] = []
+        self._pinned: set[frozenset[tuple[Term, int]]] = set()  # Values of sizes that a trace holds for alone.
         self._add(signature.domain)
 
     def run(self) -> Trace:
@@ -101,8 +101,8 @@ class Cover:
         # Ordinary branches single out the first few values too.
         suspects = guards.pinned | {size for size, value in point.items() if value > 4}
         single = {size for size in suspects if Facts.of(cell).proves(equal(size, point[size]))}
-        if many := {size for size in single if self._span(size) > _FEW_VALUES}:
-            self._pinned.append(many)
+        if many := frozenset((size, point[size]) for size in single if self._span(size) > _FEW_VALUES):
+            self._pinned.add(many)
 
     def _span(self, size: Term) -> float:
         bounds = self._domain.bounds(size)
@@ -127,7 +127,8 @@ class Cover:
 
     def _boundaries(self) -> Iterator[Term]:
         """Where faults tend to be: the largest sizes, and powers of two with their neighbours."""
-        sizes = [size for size in self._sizes if not self._pinned or any(size in some for some in self._pinned)]
+        pinned = {size for values in self._pinned for size, _ in values}
+        sizes = [size for size in self._sizes if size in pinned or not pinned]
         largest = {size: int(min(self._domain.bounds(size).hi, 1 << 31)) for size in sizes}
         yield all_of(equal(size, value) for size, value in largest.items())
         yield from (equal(size, value - gap) for gap in (0, 1) for size, value in largest.items())

@@ -190,6 +190,10 @@ class Node:
     def _whole(self, rounding: Callable[[float], int]) -> Node:
         if self.pytype is int:
             return self
+        if self.curve and self.curve[1] is float:  # An integer that only passed through a float.
+            base = self.curve[0]
+            if base.gt(Node(-_EXACT)).guard_bool() and base.lt(Node(_EXACT)).guard_bool():
+                return base
         if self.ratio and rounding is not round:
             n, d = self.ratio
             # A quotient of such integers is never rounded onto or across a whole number.

@@ -44,6 +44,8 @@ EXPRESSIONS = {
     "rounding": (lambda n: round(n / 50), 5),
     "float comparison": (lambda n: 1 + (n * 0.1 > 3.0), 3),
     "trip count": (lambda n: sum(range(0, n, 64)) + sum(range(n, 100, -50)), 7),
+    "symbolic step": (lambda n: sum(range(0, n, min(n, 64))), 4),
+    "through a float": (lambda n: int(round(float(n))), 1),  # noqa: RUF046
 }
 PINNING = {
     "hash": lambda n: {7: 100}.get(n, 2),
