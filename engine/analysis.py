@@ -15,14 +15,15 @@ from formalera.engine.checks.races import check_races
 from formalera.engine.checks.safety import check_events, check_grid
 from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.errors import Invalid, Split, Unsupported
-from formalera.engine.interpreter.events import READ, Access, Barrier, Event
+from formalera.engine.interpreter.events import COMMUTING, READ, Access, Barrier, Event
 from formalera.engine.interpreter.symbolic import overtakes, run_launch
 from formalera.engine.interpreter.torch_steps import run_compute
 from formalera.engine.lowering import lower
-from formalera.engine.memory import Blur, Memory, Piece, generic_element
-from formalera.engine.plan import Argument, Compute, Launch, Plan, Variant, View, identical
+from formalera.engine.memory import Blur, Memory, Piece, generic_element, within_dtype
+from formalera.engine.plan import Compute, Launch, Plan, Variant, buffers_in, identical
 from formalera.engine.replay import Stage
 from formalera.engine.signature import Signature
+from formalera.engine.tuning import cached_choices
 from formalera.engine.witnesses.scene import Setting
 
 _MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
@@ -43,6 +44,7 @@ class Analysis:
     assumptions: tuple[str, ...] = ()
     stopped: Doubt | None = None  # Why it did not reach the end of the Plan.
     choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that run just as the chosen one does.
+    past_faults: bool = False  # Safety was checked before: addresses are taken not to overflow, and the rest goes on.
 
     @property
     def label(self) -> str:
@@ -84,20 +86,27 @@ def _roundings(program: Block) -> Iterator[str]:
 def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis:
     index, facts, memory = len(state.stages), state.facts, state.memory
     accesses, pieces = tuple(event for event in events if isinstance(event, Access)), _pieces(state, events)
-    stray = list(check_events(facts, state.signature, memory, index, events))
+    stray = [] if state.past_faults else list(check_events(facts, state.signature, memory, index, events))
     state = state.noting(stray).noting(_roundings(stage.program or ()))
     if stage.variant is not None:
         state = state.noting(check_grid(facts, stage.variant.grid, stage.step.location))
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
     if stage.variant is not None and not any(suspicion.kind == "UNSAFE" for suspicion in stray):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
-        state = state.noting(check_races(facts, index, accesses, pieces, barriers))
+        state = state.noting(check_races(facts, index, stage.program or (), accesses, pieces, barriers))
     memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
-    for piece in pieces.values():
-        memory = memory.with_layer(piece)
+    overflows = {s.location for s in stray if s.kind == "UNSAFE"}
+    for write, piece in list(pieces.items()):
+        # Where an address that may overflow lands is slow to work out, and no pass rests on it.
+        if "wrap" in write.offset.ops and write.site.location in overflows:
+            reason, serial = "the address of this store may overflow", (index, write.site.order)
+            cause = reals.Cause(reals.UNMODELLED, reason, write.site.location, serial)
+            memory = memory.with_layer(Blur(cause, pieces.pop(write).tensor, TRUE))
+        else:
+            memory = memory.with_layer(piece)
     # Layers stack in the order of the text, which a loop can reverse.
     for late, early in permutations(pieces, 2):
-        if not (late.kind == early.kind in ("sum", "max", "min")) and overtakes(facts, late, early):
+        if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
             cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
             memory = memory.with_layer(Blur(cause, pieces[late].tensor, pieces[late].where & pieces[early].where))
@@ -120,13 +129,6 @@ def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tupl
             pending += [side for side in sides if not side.is_empty()]
 
 
-def _buffers_in(argument: Argument) -> Iterator[str]:
-    if isinstance(argument, View):
-        yield argument.buffer
-    for part in argument if isinstance(argument, tuple) else ():
-        yield from _buffers_in(part)
-
-
 def _distinct(launch: Launch) -> list[tuple[Variant, tuple[str, ...]]]:
     """Configs that differ only in what no analysis sees, such as `num_warps`, share one."""
     groups: list[list[Variant]] = []
@@ -145,14 +147,14 @@ def _after_trials(state: Analysis, launch: Launch) -> Analysis:
     for buffer in launch.zeroed:
         if buffer in memory.inputs or not (memory.is_blank(buffer) or memory.is_zero(state.facts, buffer)):
             raise Unsupported(f"the tuner zeroes {buffer} on some calls only: zero it in the wrapper", launch.location)
-    passed = set(_buffers_in(tuple(variant.arguments for variant in launch.variants)))
+    passed = set(buffers_in(tuple(variant.arguments for variant in launch.variants)))
     exposed = {b for b in passed - launch.zeroed - launch.restored if not memory.is_blank(b)}
     # An input that may not change is reported as such if it does.
     exposed -= memory.inputs - state.signature.mutable
     spoilt: dict[str, list[Term]] = {}
     for variant, _ in _distinct(launch) if exposed else ():
         for case, program in _lowered(state, launch, variant):
-            events = run_launch(program, variant.grid, case.facts, memory, index)
+            events = run_launch(program, variant.grid, case.facts, memory, index, ideal=state.past_faults)
             for write, piece in _pieces(case, events).items():
                 if write.buffer in exposed:
                     spoilt.setdefault(write.buffer, []).append(
@@ -177,23 +179,37 @@ def _step(state: Analysis, step: Launch | Compute) -> Iterator[Analysis]:
         listed = [f"torch computes {step.name}"] if step.arithmetic else []
         yield _advance(state.noting(listed), Stage(step), run_compute(step, state.facts, state.memory, index))
         return
-    tuned = None if len(step.variants) > 1 else state
+    earlier = [stage.step for stage in state.stages if isinstance(stage.step, Launch)]
+    for facts, first in cached_choices(state.facts, earlier, step):
+        yield from _launch(replace(state, facts=facts), step, None if first is None else state.choices[first])
+
+
+def _launch(state: Analysis, step: Launch, cached: Sequence[str] | None) -> Iterator[Analysis]:
+    """`cached` has the labels of what the tuner chose at an earlier launch with this key."""
+    index, tuned = len(state.stages), None if len(step.variants) > 1 and not cached else state
+    if cached and not set(cached) <= {variant.label for variant in step.variants}:
+        error = Unsupported("the tuner keeps a config from an earlier launch that it would prune here", step.location)
+        yield _stopped(state, Stage(step), error)
+        return
+    step = replace(step, variants=tuple(v for v in step.variants if v.label in cached)) if cached else step
     for variant, labels in _distinct(step):
-        choices = (*state.choices, labels)
+        choices = (*state.choices, ("",) if cached else labels)
         try:
             tuned = tuned or _after_trials(state, step)
             for case, program in _lowered(replace(tuned, choices=choices), step, variant):
-                events = run_launch(program, variant.grid, case.facts, case.memory, index)
+                events = run_launch(program, variant.grid, case.facts, case.memory, index, ideal=state.past_faults)
                 yield _advance(case, Stage(step, variant, program), events)
         except Unsupported as error:
             yield _stopped(replace(state, choices=choices), Stage(step, variant), error)
 
 
-def analyses(plan: Plan, signature: Signature) -> Iterator[Analysis]:
+def analyses(plan: Plan, signature: Signature, *, past_faults: bool = False) -> Iterator[Analysis]:
     """Together, they cover every size of the Plan's region and every choice of configs."""
-    buffers = {tensor.name: tensor for tensor in (*signature.tensors, *plan.buffers)}
+    facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
+    signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
+    buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors))
-    start = Analysis(plan, signature, Facts.of(signature.domain & plan.region), memory, assumptions=plan.assumptions)
+    start = Analysis(plan, signature, facts, memory, assumptions=plan.assumptions, past_faults=past_faults)
 
     def explore(state: Analysis) -> Iterator[Analysis]:
         if state.stopped or len(state.stages) == len(plan.steps):

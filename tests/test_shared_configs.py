@@ -1,0 +1,38 @@
+"""Configs that differ only in warps or stages share an analysis, and still count one by one."""
+
+import torch
+import triton
+import triton.language as tl
+
+from formalera import frontends
+from formalera.domains.dtypes import F32
+from formalera.domains.terms import equal, var
+from formalera.engine.analysis import analyses
+from formalera.engine.signature import Signature, Tensor
+from formalera.engine.verifier import judge
+
+N = var("N")
+SIGNATURE = Signature((Tensor("x", F32, (N,)),), (N,), (N >= 32) & (N <= 4096) & equal(N % 32, 0))
+
+
+@triton.autotune([triton.Config({"BLOCK": b}, num_warps=w) for b in (32, 64) for w in (1, 2, 4)], key=["n"])
+@triton.jit
+def unmasked_copy(source, target, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + i, tl.load(source + i), mask=i < n)
+
+
+def copy(x):
+    y = torch.empty_like(x)
+    unmasked_copy[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y, len(x))
+    return y
+
+
+def test_one_analysis_stands_for_every_number_of_warps():
+    trace = frontends.trace(copy, SIGNATURE)
+    assert [len(analysis.labels) for analysis in analyses(trace.plans[0], SIGNATURE)] == [3, 3]
+    verdict = judge(trace, SIGNATURE, None)
+    assert (verdict.result, verdict.configs_passed, verdict.configs_total) == ("FAILED", 3, 6)
+    assert [label.rpartition(",")[0] for label in verdict.faults[0].configs] == [
+        f"BLOCK=64, num_warps={warps}" for warps in (1, 2, 4)
+    ]
