@@ -78,6 +78,7 @@ def _script(finding_id: str, record: Record) -> str:
         "backward": invocation.backward,
         "config": witness.config,
         "programs": witness.programs,
+        "line": fault.location.line if fault.location else None,
         **check,
     }
     data = _data(witness, invocation, sizes, floats_matter=check["check"] in ("value", "trials", "changed"))
@@ -102,7 +103,10 @@ def _check(fault: Fault, witness: Witness, invocation: Invocation) -> dict[str, 
             if "element" in found:
                 name, names = found["output"], invocation.outputs
                 found["element"] = tuple(map(int, re.findall(r"\d+", found["element"])))
-                found["position"] = names.index(name) if name in names else int(name.removeprefix("output") or 0)
+                if name in names or re.fullmatch(r"output\d*", name):
+                    found["position"] = names.index(name) if name in names else int(name.removeprefix("output") or 0)
+                elif name not in invocation.signature.mutable:
+                    return {"check": "none"}
             return found
     return {"check": "none"}
 

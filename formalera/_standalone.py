@@ -101,17 +101,20 @@ class Watch:
         self.strided = {t.data_ptr(): t for t in inputs if t.dim() > 1 and t.stride(-1) == 1 and not t.is_contiguous()}
         self.memory: list[tuple[int, int, int, int]] = []  # Start, length, and the bytes of a row and between rows.
         self.touched: dict[int, list[tuple[Any, str, Any]]] = {}  # By address: the program, the verb and the value.
+        self.stored: dict[int, tuple[Any, ...]] = {}  # By address: the program and lane, since the last barrier.
+        self.elsewhere = ""  # The first stray access on another line than the finding's.
         launch, executor = interpreter.GridExecutor._init_args_hst, interpreter.GridExecutor
         executor._init_args_hst = lambda *given: self.launching(launch(*given), *given)
         self.wrap("create_masked_load", self.load)
         self.wrap("create_masked_store", self.store)
         self.wrap("create_atomic_rmw", self.atomic)
+        self.wrap("create_barrier", lambda do: self.stored.clear())
 
     def wrap(self, name: str, watched: Any) -> None:
         setattr(self.builder, name, functools.partial(watched, getattr(self.builder, name)))
 
     def launching(self, copies: Any, executor: Any, *originals: Any) -> Any:
-        self.memory, self.touched = [], {}
+        self.memory, self.touched, self.stored = [], {}, {}
         for original, copy in zip(tensors_in(originals), tensors_in(copies), strict=True):
             storage, rows = copy.untyped_storage(), self.strided.get(original.untyped_storage().data_ptr())
             width, pitch = (1, 1) if rows is None else (n * rows.itemsize for n in (rows.shape[-1], rows.stride(-2)))
@@ -140,7 +143,7 @@ class Watch:
         return tuple(self.builder.grid_idx)
 
     def load(self, do: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
-        self.check("reads", pointers, mask)
+        mask = self.check("reads", pointers, mask)
         loaded = do(pointers, mask, other, *rest)
         if other is None and CASE["check"] == "undefined" and pointers.get_element_ty().is_floating():
             # The interpreter gives 0 where a GPU gives anything. All ones is a NaN in every format.
@@ -149,14 +152,13 @@ class Watch:
         return loaded
 
     def store(self, do: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self.check("writes", pointers, mask, value)
-        return do(pointers, value, mask, *rest)
+        return do(pointers, value, self.check("writes", pointers, mask, value), *rest)
 
     def atomic(self, do: Any, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        self.check("updates", pointers, mask)
-        return do(operation, pointers, value, mask, *rest)
+        return do(operation, pointers, value, self.check("updates", pointers, mask), *rest)
 
-    def check(self, verb: str, pointers: Any, mask: Any, value: Any = None) -> None:
+    def check(self, verb: str, pointers: Any, mask: Any, value: Any = None) -> Any:
+        """The mask, without the lanes that stray on the way to the finding's line."""
         active = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
         addresses = pointers.data.astype(np.int64)
         inside = np.zeros_like(active)
@@ -165,10 +167,25 @@ class Watch:
         if (stray := active & ~inside).any():
             lane = np.argwhere(stray)[0].tolist()
             text = f"{line()}: program {self.program} {verb} outside every tensor, first in lane {lane}"
-            finish(SHOWN if CASE["check"] == "access" else CANNOT_TELL, text)
+            if CASE["check"] != "access" or line().endswith(f":{CASE['line']}"):
+                finish(SHOWN if CASE["check"] == "access" else CANNOT_TELL, text)
+            self.elsewhere = self.elsewhere or text
+            return type(mask)(active & inside, mask.dtype)
         if CASE["check"] == "race":
             values = np.broadcast_to(0 if value is None else value.data, active.shape)[active]
             self.race(verb, addresses[active].tolist(), values.tolist())
+            self.unfenced(verb, addresses[active].tolist(), np.argwhere(active).tolist(), values.tolist(), active.shape)
+        return mask
+
+    def unfenced(self, verb: str, addresses: list[int], lanes: list[Any], values: list[Any], shape: Any) -> None:
+        """A store, and then another lane's access with no barrier between. The interpreter runs them in order."""
+        for address, lane, value in zip(addresses, lanes, values, strict=True):
+            program, place, old = self.stored.get(address, (None, None, None))
+            if program == self.program and place != (shape, lane) and (verb != "writes" or differ(old, value)):
+                text = f"a lane of program {program} {verb} an element that another stored, with no barrier between"
+                finish(SHOWN, f"{line()}: {text}")
+            if verb == "writes":
+                self.stored[address] = self.program, (shape, lane), value
 
     def race(self, verb: str, addresses: list[int], values: list[Any]) -> None:
         together: dict[int, Any] = {}
@@ -239,8 +256,7 @@ def main() -> None:
         pin_configs()
     if check == "undefined":
         torch.use_deterministic_algorithms(True, warn_only=True)  # Then torch.empty gives NaNs, or the largest integer.
-    if watched:
-        Watch(tensors_in(arguments))
+    watch = Watch(tensors_in(arguments)) if watched else None
     try:
         outputs = call(function, arguments)
     except Exception as error:
@@ -249,12 +265,16 @@ def main() -> None:
         expected = check == "raises" and (has_gpu or type(error).__name__ == CASE.get("error"))
         if expected or (check == "grid" and "invalid argument" in text) or (check == "access" and "illegal" in text):
             finish(SHOWN, f"it raises {text}")
+        if watch and watch.elsewhere:
+            finish(SHOWN, watch.elsewhere)
         raise
+    if watch and watch.elsewhere:
+        finish(SHOWN, watch.elsewhere)
     if before is not None:
         changed = int((before.double() != named[CASE["input"]].double()).sum())
         finish(SHOWN if changed else NOT_SHOWN, f"{CASE['input']} has changed in {changed} of its elements")
     if "element" in CASE:
-        judge_element(outputs[CASE["position"]])
+        judge_element(outputs[CASE["position"]] if "position" in CASE else named[CASE["output"]])
     if (watched and check == "access") or (has_gpu and check in ("grid", "raises")):
         finish(NOT_SHOWN, "the call ran to its end")
     finish(CANNOT_TELL, "it returns " + (", ".join(f"{t.dtype}{list(t.shape)}" for t in outputs) or "no tensor"))
