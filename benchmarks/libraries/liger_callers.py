@@ -1,6 +1,5 @@
 """Callers of the Liger operators whose arguments the command line cannot spell."""
 
-import torch
 import triton
 from liger_kernel.ops.fused_linear_score_centering import fused_linear_score_centering_forward
 from liger_kernel.ops.grpo_loss import GrpoLossFunction
@@ -22,8 +21,7 @@ def mlp_gate_gradient(grad, down, saved):
 
 
 def score_centering(x, weight, ids, advantages, token_logps, topk_logps):
-    normalizer = torch.ones((), device=x.device)
     options = True, None, 1.0, 1e-6, True, True, False, 4096
     return fused_linear_score_centering_forward(
-        x, weight, ids, advantages, token_logps, topk_logps, None, normalizer, *options
+        x, weight, ids, advantages, token_logps, topk_logps, None, 1.0, *options
     )

@@ -33,6 +33,7 @@ _MIX = "mix=f32[T,24]; b=f32[24]"
 _SINKHORN = "tmax=20; sinkhorn_eps=1e-6"
 _ATTENTION = "q=f32[B,H,T,64]; k=f32[B,H,T,64]; v=f32[B,H,T,64]"
 _MLP = "x=bf16[B,T,4096]; gate=bf16[N,4096]; up=bf16[N,4096]"
+_WIDE = "4096 < V <= 8192"  # These round both T and V to powers of two, and each pair would be a trace of its own.
 _TMA = "N <= 8192; N % 8 == 0"  # The operator refuses rows that are not a multiple of 16 bytes.
 
 TARGETS = (
@@ -56,7 +57,7 @@ TARGETS = (
         "modulated_rms_norm::LigerModulatedRMSNormFunction",
         f"{_NORM}; scale=bf16[T,N]; shift=bf16[T,N]; eps=1e-6",
     ),
-    _call("poly_norm", "poly_norm::LigerPolyNormFunction", f"{_X}; w=bf16[3]; b=bf16[1]"),
+    _call("poly_norm", "poly_norm::LigerPolyNormFunction", f"{_X}; w=bf16[3]; b=bf16[]"),
     _call(
         "group_norm",
         "group_norm::LigerGroupNormFunction",
@@ -94,14 +95,17 @@ TARGETS = (
         "; mode='global'",
     ),
     _call(
-        "linear_jsd", "fused_linear_jsd::LigerFusedLinearJSDFunction", f"{_PROJECTED}; y=bf16[T,4096]; u=bf16[V,4096]"
+        "linear_jsd",
+        "fused_linear_jsd::LigerFusedLinearJSDFunction",
+        f"{_PROJECTED}; y=bf16[T,4096]; u=bf16[V,4096]",
+        _WIDE,
     ),
-    _call("linear_kl_div", "fused_linear_kl_div::LigerFusedLinearKLDivFunction", f"{_PROJECTED}; q=bf16[T,V]"),
+    _call("linear_kl_div", "fused_linear_kl_div::LigerFusedLinearKLDivFunction", f"{_PROJECTED}; q=bf16[T,V]", _WIDE),
     _call(
         "score_centering",
         "liger_callers.py::score_centering",
-        "x=bf16[T,4096]; weight=bf16[V,4096]; ids=i64[T,9] in 0..V-1; advantages=f32[T]; token_logps=f32[T]"
-        "; topk_logps=f32[T,8]",
+        "x=bf16[T,4096]; weight=bf16[V,4096]; ids=i64[T,2] in 0..V-1; advantages=f32[T]; token_logps=f32[T]"
+        "; topk_logps=f32[T,1]",  # One top token, since several would have to be distinct in each row.
     ),
     _call(
         "selective_log_softmax",

@@ -1,101 +1,87 @@
 """Runs `analyze` over the installed Liger and FLA, and counts the kernels that it decides.
 
-python benchmarks/libraries/run.py                  everything
+python benchmarks/libraries/run.py --confirm        everything, and then each fault's repro script
 python benchmarks/libraries/run.py 'liger/*norm*'   the targets that match
-python benchmarks/libraries/run.py --resume         those with no result yet
+python benchmarks/libraries/run.py --retry          those that are not decided yet
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import re
-from collections import defaultdict
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 import fla_targets
 import liger_targets
-from census import kernels_of
+from confirm import confirm
+from tables import Record, is_decided, tables
 
-Record = dict[str, Any]
-LIBRARIES = {"liger_kernel": liger_targets.TARGETS, "fla": fla_targets.TARGETS}
-
-
-def is_decided(record: Record) -> bool:
-    """A FAILED with a part left undecided keeps that part's reason, and does not count."""
-    return record["result"] in ("PROVED", "FAILED") and not record["reason"]
+TARGETS = (*liger_targets.TARGETS, *fla_targets.TARGETS)
 
 
-def _cause(record: Record) -> str:
-    return re.sub(r"`[^`]*`|\S+\.py:\d+", "_", record["reason"])[:150]
-
-
-def report(package: str, records: list[Record]) -> None:
-    defined, targets = kernels_of(package), len(LIBRARIES[package])
-    reached = {kernel for record in records for kernel in record["kernels"]} & defined
-    undecided = {kernel for record in records if not is_decided(record) for kernel in record["kernels"]}
-    failing = {kernel for record in records if record["faults"] for kernel in record["kernels"]}
-    decided = reached - undecided
-    results = [record["result"] for record in records]
-    print(f"\n{package}: {len(records)} of {targets} targets,", end=" ")
-    print(", ".join(f"{results.count(result)} {result}" for result in ("PROVED", "FAILED", "BOUNDED", "UNKNOWN")))
-    print(f"  kernels: {len(defined)} defined, {len(reached)} reached, {len(decided)} decided", end=" ")
-    print(f"({len(decided - failing)} proved, {len(decided & failing)} in a FAILED target)")
-    causes = defaultdict(list)
-    for record in records:
-        for fault in record["faults"]:
-            print(f"  FAILED {record['name']}: {fault['kind']} at {fault['at']}: {fault['message']}")
-            print(f"    with {fault['sizes']}; safe only when: {fault['only_when']}")
-        if not is_decided(record):
-            causes[_cause(record)].append(record["name"].partition("/")[2])
-    for cause, names in sorted(causes.items(), key=lambda pair: -len(pair[1])):
-        print(f"  undecided, {len(names)}: {cause}\n    {' '.join(names)}")
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of targets, with wildcards")
-    parser.add_argument("--timeout", type=float, default=120, help="seconds for each target")
-    parser.add_argument("--results", type=Path, default=Path(".formalera/libraries.jsonl"), help="added to by each run")
+    parser.add_argument("--timeout", type=_positive, default=120, help="seconds for each target, and for each script")
+    parser.add_argument("--jobs", type=_positive, default=1, help="how many run at once")
+    parser.add_argument("--results", type=Path, default=Path(".formalera/libraries"), help="a folder; runs add to it")
+    parser.add_argument("--confirm", action="store_true", help="run each fault's repro script on real Triton")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--resume", action="store_true", help="skip the targets that have a result")
     mode.add_argument("--retry", action="store_true", help="skip the targets that are decided")
-    mode.add_argument("--report", action="store_true", help="run nothing, and report the stored results")
+    mode.add_argument("--report", action="store_true", help="analyse nothing, and use the stored results")
     mode.add_argument("--commands", action="store_true", help="print the `formalera analyze` command of each target")
     return parser.parse_args()
 
 
+def _is_due(known: Record | None, options: argparse.Namespace) -> bool:
+    return not (options.report or (known and (options.resume or (options.retry and is_decided(known)))))
+
+
+def _keep(record: Record, log: Path) -> None:
+    with log.open("a") as lines:
+        print(json.dumps(record), file=lines)
+
+
 def main() -> None:
     options = _options()
-    chosen = [
-        (package, target)
-        for package, targets in LIBRARIES.items()
-        for target in targets
-        if any(fnmatch(target.name, pattern) for pattern in options.patterns)
-    ]
+    chosen = [target for target in TARGETS if any(fnmatch(target.name, pattern) for pattern in options.patterns)]
     if not chosen:
         raise SystemExit(f"no target matches {' '.join(options.patterns)}; --commands lists them")
     if options.commands:
-        print("\n".join(f"# {target.name}\n{target.command}" for _, target in chosen))
+        print("\n".join(f"# {target.name}\n{target.command}" for target in chosen))
         return
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    options.results.touch()
-    records = {record["name"]: record for record in map(json.loads, options.results.read_text().splitlines())}
-    for package, target in chosen:
-        known = records.get(target.name)
-        if options.report or (known and (options.resume or (options.retry and is_decided(known)))):
-            continue
+    log, scripts = options.results / "results.jsonl", options.results / "scripts"
+    try:
+        scripts.mkdir(parents=True, exist_ok=True)
+        log.touch()
+    except OSError as error:
+        raise SystemExit(f"cannot keep results in {options.results}: {error.strerror}") from None
+    records = {record["name"]: record for record in map(json.loads, log.read_text().splitlines())}
+    if due := [target for target in chosen if _is_due(records.get(target.name), options)]:
         from worker import analyse  # Imports torch, which a report need not wait for.
 
-        record = records[target.name] = analyse(target, package, options.timeout)
-        with options.results.open("a") as results:
-            print(json.dumps(record), file=results)
-        columns = f"{target.name:40} {record['result']:8} {record['seconds']:6.1f} s"
-        print(columns, record["at"], record["reason"] or "", flush=True)
-    for package in dict(chosen):
-        report(package, [records[t.name] for home, t in chosen if home == package and t.name in records])
+        for record in analyse(due, options.timeout, options.jobs, scripts):
+            records[record["name"]] = record
+            _keep(record, log)
+            columns = f"{record['name']:40} {record['result']:8} {record['seconds']:6.1f} s"
+            print(columns, record["at"], record["reason"] or "", flush=True)
+    found = [records[target.name] for target in chosen if target.name in records]
+    if not found:
+        raise SystemExit(f"{options.results} has no results for these targets")
+    if options.confirm:
+        failed = [record for record in found if record["faults"]]
+        confirm(failed, scripts, options.timeout, options.jobs)
+        for record in failed:
+            _keep(record, log)
+    print("", *tables(found), sep="\n\n")
 
 
 if __name__ == "__main__":

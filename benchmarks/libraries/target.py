@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+PACKAGES = {"liger": "liger_kernel", "fla": "fla"}  # By the first part of a target's name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,10 @@ class Target:
     mutates: tuple[str, ...] = ()
     backward: bool = False
     device: str = "h100"
+
+    @property
+    def package(self) -> str:
+        return PACKAGES[self.name.partition("/")[0]]
 
     @property
     def command(self) -> str:

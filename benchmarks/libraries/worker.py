@@ -1,13 +1,16 @@
-"""Analyses one target in a process that can be killed."""
+"""Analyses each target in a process of its own, which can be killed."""
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, reduce
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,19 +19,20 @@ from census import kernel_id
 from target import HERE, Target
 
 from formalera import frontends
-from formalera._jobs import jobs_for
+from formalera._errors import UsageError
+from formalera._jobs import Job, jobs_for
+from formalera._repro import write_script
 from formalera._requests import Options
+from formalera._store import Record as Finding
 from formalera.domains.budget import OutOfTime, deadline
 from formalera.domains.primitives import Location
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Launch, Trace
-from formalera.engine.verdict import Verdict
+from formalera.engine.verdict import Invocation, Verdict
 from formalera.engine.verifier import judge
 
 Record = dict[str, Any]
-_GRACE = 1.0  # Seconds between the cooperative deadline and the kill.
-
-warm_up = cache(frontends.warm_up)
+_GRACE = 2.0  # Seconds between the cooperative deadline and the kill.
 
 
 @cache
@@ -50,7 +54,24 @@ def _launched(trace: Trace, package: str) -> Record:
     }
 
 
-def _summary(verdict: Verdict) -> Record:
+def _scripts(target: Target, job: Job, verdict: Verdict, folder: Path) -> Iterator[Record]:
+    """What `explain --repro` writes."""
+    module, _, attribute = target.function.partition("::")
+    path, name = (HERE / module, None) if module.endswith(".py") else (HERE, module)
+    invocation = Invocation(str(path), name, attribute, job.call.signature, job.call.keywords, (), target.backward)
+    for number, fault in enumerate(verdict.faults, 1):
+        script = folder / f"{target.name.replace('/', '.')}-{number}.py"
+        finding = Finding(
+            target.name, None, verdict.domain, verdict.configs_total, replace(fault, invocation=invocation)
+        )
+        try:
+            write_script(script, f"F-{number:04d}", finding)
+            yield {"script": script.name}
+        except UsageError as error:
+            yield {"script": None, "interpreted": f"cannot tell: {error}"}
+
+
+def _summary(verdict: Verdict, scripts: Iterator[Record]) -> Record:
     reason, location = verdict.undecided or (verdict.reason, verdict.location)
     if verdict.level == "BOUNDED":
         reason = "the trace covers only some of the sizes"
@@ -62,14 +83,15 @@ def _summary(verdict: Verdict) -> Record:
             "sizes": dict(fault.witnesses[0].sizes),
             "shows": fault.witnesses[0].shows,
             "only_when": fault.only_when,
+            **script,
         }
-        for fault in verdict.faults
+        for fault, script in zip(verdict.faults, scripts, strict=True)
     ]
     result = verdict.level or verdict.result
     return {"result": result, "reason": reason, "at": _place(location), "faults": faults, "domain": verdict.domain}
 
 
-def _analyse(target: Target, function: Callable[..., Any], package: str, seconds: float, pipe: Connection) -> None:
+def _analyse(target: Target, function: Callable[..., Any], seconds: float, scripts: Path, pipe: Connection) -> None:
     """Reports the launches before it starts the proof, so that a kill does not lose them."""
     start = time.perf_counter()
     try:
@@ -78,8 +100,10 @@ def _analyse(target: Target, function: Callable[..., Any], package: str, seconds
             signature = job.call.signature
             trace = frontends.trace(job.call.positional(function), signature, target.backward, target.device)
             traced = {"reason": "timed out in the proof", "trace_seconds": round(time.perf_counter() - start, 2)}
-            pipe.send(_launched(trace, package) | traced)
-            pipe.send(_summary(judge(trace, signature, None)))
+            pipe.send(_launched(trace, target.package) | traced)
+            verdict = judge(trace, signature, None)
+        spent = {"cpu_seconds": round(time.process_time(), 2)}
+        pipe.send(_summary(verdict, _scripts(target, job, verdict, scripts)) | spent)
     except OutOfTime as error:
         pipe.send({"stack": _stack(error)})
     except Unsupported as error:
@@ -92,28 +116,53 @@ def _stack(error: BaseException) -> list[str]:
     return [f"{Path(f.filename).name}:{f.lineno} {f.name}" for f in traceback.extract_tb(error.__traceback__)][:40]
 
 
-def analyse(target: Target, package: str, seconds: float) -> Record:
-    """Imports are paid for here, once, and are not on the clock."""
-    warm_up()
+@dataclass
+class _Child:
+    process: BaseProcess
+    start: float
+    record: Record
+
+
+def _function(target: Target) -> Callable[..., Any]:
     module, _, attribute = target.function.partition("::")
-    function = reduce(getattr, attribute.split("."), _module(module, target.device))
+    return reduce(getattr, attribute.split("."), _module(module, target.device))
+
+
+def _start(target: Target, seconds: float, scripts: Path) -> tuple[Connection, _Child]:
+    """Imports are paid for here, once, and are not on the target's clock."""
     record: Record = {"result": "UNKNOWN", "reason": "timed out in tracing", "at": "", "kernels": [], "faults": []}
     reader, writer = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(
-        target=_analyse, args=(target, function, package, seconds, writer)
-    )
-    start = time.monotonic()
+    arguments = target, _function(target), seconds, scripts, writer
+    process = multiprocessing.get_context("fork").Process(target=_analyse, args=arguments, daemon=True)
+    gc.freeze()  # Otherwise each child's first collection walks, and so copies, all of torch.
     process.start()
     writer.close()
+    return reader, _Child(process, time.monotonic(), record | {"name": target.name, "limit": seconds})
+
+
+def _is_over(reader: Connection, child: _Child, seconds: float) -> bool:
     try:
-        while reader.poll(max(0, start + seconds + _GRACE - time.monotonic())):
-            record |= reader.recv()
+        while reader.poll():
+            child.record |= reader.recv()
     except EOFError:
-        process.join(_GRACE)
-        if process.exitcode and record["result"] == "UNKNOWN":
-            record["reason"] = f"the process died with status {process.exitcode}"
-    finally:
-        process.kill()
-        process.join()
-        reader.close()
-    return record | {"name": target.name, "seconds": round(time.monotonic() - start, 2), "limit": seconds}
+        child.process.join(_GRACE)
+        if child.process.exitcode and child.record["result"] == "UNKNOWN":
+            child.record["reason"] = f"the process died with status {child.process.exitcode}"
+        return True
+    return time.monotonic() > child.start + seconds + _GRACE
+
+
+def analyse(targets: Sequence[Target], seconds: float, jobs: int, scripts: Path) -> Iterator[Record]:
+    """The records in the order that they finish. Each fault's repro script is written to `scripts`."""
+    frontends.warm_up()
+    waiting, running = list(reversed(targets)), dict[Connection, _Child]()
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            running.update([_start(waiting.pop(), seconds, scripts)])
+        wait(list(running), timeout=_GRACE)
+        for reader in [reader for reader, child in running.items() if _is_over(reader, child, seconds)]:
+            child = running.pop(reader)
+            child.process.kill()
+            child.process.join()
+            reader.close()
+            yield child.record | {"seconds": round(time.monotonic() - child.start, 2)}
