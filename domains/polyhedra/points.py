@@ -26,9 +26,9 @@ def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
 
 
 def _is_dead_end(facts: Facts) -> bool:
-    """Scaling by large bounds is too slow to repeat, and intervals find nearly the same least sizes for an overflow."""
-    overflows = any("product" in part.ops and has_large_constant(part) for part in facts.conditions)
-    return facts.is_evidently_empty() if overflows else facts.is_empty()
+    """Scaling a long product by large bounds is too slow to repeat. Intervals find nearly the same least sizes."""
+    products = (p for part in facts.conditions if has_large_constant(part) for p in subterms(part, "product"))
+    return facts.is_evidently_empty() if any(sum(p.data) > 2 for p in products) else facts.is_empty()
 
 
 def _bisect(facts: Facts, choice: Term, least: int, greatest: int) -> int:
