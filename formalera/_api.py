@@ -138,7 +138,13 @@ def check(
 
     limit = None if timeout == math.inf else timeout
     report, problems = run(
-        requests, verifying=verifying, timeout=limit, jobs=jobs, cached=not no_cache, progress=progress
+        requests,
+        verifying=verifying,
+        timeout=limit,
+        jobs=jobs,
+        cached=not no_cache,
+        progress=progress,
+        thorough=baseline is not None,
     )
     if update_baseline and baseline is not None:
         accepted = _baseline.update(Path(baseline), accepted, report)

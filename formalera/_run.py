@@ -50,6 +50,7 @@ def run(
     jobs: int | None,
     cached: bool,
     progress: Progress | None = None,
+    thorough: bool = False,
 ) -> tuple[Report, list[str]]:
     """The report, and what to warn of."""
     sources = [source for request in requests for source in request.sources]
@@ -59,7 +60,7 @@ def run(
     references = [request.options.reference.source for request in requests if request.options.reference]
     # A target that we import stays out of this process: it was imported for a stand-in device.
     forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, [*sources, *references]))
-    context = Context(sources, devices, Store(Path.cwd()), cached, verifying, timeout, forked)
+    context = Context(sources, devices, Store(Path.cwd()), cached, verifying, timeout, forked, thorough)
     warm_up()
     with Pool(context, jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
         each: Map = pool.map if forked else lambda tasks, _: [task.function(context, *task.args) for task in tasks]

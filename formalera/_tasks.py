@@ -49,6 +49,7 @@ class Context:
     verifying: bool
     timeout: float | None
     forked: bool
+    thorough: bool = False  # Findings may be accepted, so none may hide another.
     # Only the latest: loading a file changes what `import helper` means inside the files before it.
     loaded: tuple[Path | Module, ModuleType] | None = None
     device: str = ""  # Of the step that is running. A worker serves only one.
@@ -257,11 +258,11 @@ def _running(what: str) -> Iterator[None]:
 def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | None, options: Options) -> Verdict:
     if spec and options.allow_torch is not None:
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
-    key = verdict_key(trace, signature, spec) if context.cached else None
+    key = verdict_key(trace, signature, spec, thorough=context.thorough) if context.cached else None
     with _despite_the_store(context):
         if key and (known := context.store.verdict(key)):
             return known
-    verdict = verifier.judge(trace, signature, spec)
+    verdict = verifier.judge(trace, signature, spec, thorough=context.thorough)
     with _despite_the_store(context), suppress(OutOfTime):
         check_deadline()  # A verdict that the clock cut short says nothing about the next run.
         if key:
@@ -281,6 +282,7 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
     if context.loaded is None or context.loaded[0] != source:
         context.loaded = None
         try:
+            frontends.forget(source if isinstance(source, Path) else source.name)  # This is a forked worker.
             if isinstance(source, Path):
                 loaded = frontends.load_module(source, context.device)
             else:

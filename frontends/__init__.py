@@ -2,7 +2,7 @@
 
 from formalera.frontends.aten.families import operators_named
 from formalera.frontends.gradients import through
-from formalera.frontends.loading import import_module, load_module
+from formalera.frontends.loading import forget, import_module, load_module
 from formalera.frontends.problems import Problem, is_problem
 from formalera.frontends.profiles import DEVICES
 from formalera.frontends.references import Reference, lower
@@ -12,6 +12,7 @@ __all__ = [
     "DEVICES",
     "Problem",
     "Reference",
+    "forget",
     "import_module",
     "is_problem",
     "load_module",

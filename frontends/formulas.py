@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Location
 from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, equal, reals, select
 from formalera.domains.terms.core import subterms
 from formalera.engine.plan import Compute, View
+from formalera.frontends import calls
 from formalera.frontends.aten import RULES, name_of, rewriting
 from formalera.frontends.aten.arrays import Array, NoFormula, indices_for, sort_of, table, tabulate
 from formalera.frontends.memory import DTYPES, Memory, tensors_in
-from formalera.frontends.symbolic import holds
+from formalera.frontends.symbolic import holds, number_for
+
+_RANDOM_FILLS = frozenset(
+    {"normal_", "uniform_", "random_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
+)
 
 
 class _Operands:
     """Each tensor on the device is a source, which a formula reads by its number."""
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, view: Callable[[Any], View]) -> None:
+        self._view = view
         self.views: list[View] = []
 
     def lowered(self, value: Any) -> Any:
@@ -34,7 +41,9 @@ class _Operands:
             return [*map(self.lowered, value)] if isinstance(value, list | tuple) else value
         if not value.is_meta:
             return table(value)
-        view, dtype = self._memory.view(value), DTYPES[value.dtype]
+        return self.source(self._view(value), DTYPES[value.dtype])
+
+    def source(self, view: View, dtype: DType) -> Array:
         self.views += [view] * (view not in self.views)
         return tabulate(view.sizes, dtype, lambda at: reals.read(str(self.views.index(view)), at, sort_of(dtype)))
 
@@ -65,11 +74,39 @@ def _is_sound(target: View, result: Array, sources: Sequence[View]) -> bool:
     return result.rank == len(target.sizes) and holds(all_of(map(equal, result.sizes, target.sizes)))
 
 
+def _modelled(step: Compute, func: Any, x: Array | None, dtype: DType, operands: _Operands) -> Compute:
+    """The step with the formula of `x`, where that is sound."""
+    if x is not None and not (func._schema.is_mutable and len(func._schema.returns) > 1):
+        value = rewriting.on_machine(x.to(dtype).element)
+        formula, sources = operands.read_by(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
+        if _is_sound(step.target, x, sources):
+            return replace(step, sources=sources, formula=formula, arithmetic=RULES[name_of(func)].arithmetic)
+    return step
+
+
+def derived(step: Compute, dtypes: Mapping[str, DType]) -> Compute:
+    """The step from its name, its target and its call alone, given each buffer's dtype. Raises LookupError."""
+    assert step.call is not None
+    func, operands = calls.operator_of(step.name, step.call), _Operands(lambda view: view)
+    given = calls.revived(step.call, lambda view: operands.source(view, dtypes[view.buffer]), number_for)
+    indices = indices_for(len(step.target.sizes))
+    blank = replace(step, sources=tuple(operands.views), indices=indices, formula=None, arithmetic=True)
+    x = dict[int | None, Array | None](enumerate(_results(func, given, operands))).get(step.call.result)
+    return _modelled(blank, func, x, dtypes[step.target.buffer], operands)
+
+
+def _read(func: Any, given: Mapping[str, Any]) -> list[Any]:
+    """The arguments but those that are only written."""
+    unread = {p.name for p in func._schema.arguments if p.is_out}
+    unread |= {"self"} if func.overloadpacket.__name__ in _RANDOM_FILLS else set()
+    return [value for name, value in given.items() if name not in unread]
+
+
 def steps(
     func: Any, given: Mapping[str, Any], result: Any, targets: Sequence[torch.Tensor], memory: Memory, at: Location
 ) -> list[Compute]:
     """One for each of `targets`: the tensors of `result`, and any others that the operation writes."""
-    name, operands = f"aten.{func.overloadpacket.__name__}", _Operands(memory)
+    name, operands = f"aten.{func.overloadpacket.__name__}", _Operands(memory.view)
     returned = result if isinstance(result, tuple) else (result,)
     arrays = {id(tensor): x for tensor, x in zip(returned, _results(func, given, operands), strict=False) if x}
     found = []
@@ -77,12 +114,8 @@ def steps(
     for tensor in sorted(targets, key=lambda tensor: id(tensor) not in arrays):
         target, x = memory.view(tensor), arrays.get(id(tensor))
         indices = indices_for(len(target.sizes))
-        if x is not None and not (func._schema.is_mutable and len(returned) > 1):
-            value = rewriting.on_machine(x.to(DTYPES[tensor.dtype]).element)
-            formula, sources = operands.read_by(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
-            if _is_sound(target, x, sources):
-                found.append(Compute(name, target, sources, indices, formula, at, RULES[name_of(func)].arithmetic))
-                continue
-        sources = tuple(memory.view(operand) for operand in tensors_in(given) if operand.is_meta)
-        found.append(Compute(name, target, sources, indices, None, at, arithmetic=True))
+        sources = tuple(memory.view(operand) for operand in tensors_in(_read(func, given)) if operand.is_meta)
+        position = next((number for number, other in enumerate(returned) if other is tensor), None)
+        step = Compute(name, target, sources, indices, None, at, True, calls.described(func, given, position, memory))
+        found.append(_modelled(step, func, x, DTYPES[tensor.dtype], operands))
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
@@ -11,10 +12,8 @@ import torch
 from torch.autograd.graph import _engine_run_backward
 
 from formalera.domains.primitives import Location
-from formalera.domains.terms import var
-from formalera.engine.plan import Compute
 from formalera.frontends.memory import Memory, tensors_in
-from formalera.frontends.recording import ACTIVE, Recording, here, refuse
+from formalera.frontends.recording import ACTIVE, Recording, refuse
 
 CONTIGUOUS = "the gradients of the outputs are contiguous"
 _NO_BACKWARD = "no output requires a gradient, so there is no backward pass to analyse"
@@ -70,6 +69,7 @@ def through(function: Callable[..., Any], count: int) -> Callable[..., list[torc
                 refuse(_NO_BACKWARD)
             if any(root.shape != given.shape or root.dtype != given.dtype for root, given in roots):
                 refuse("returns a tensor of the wrong shape or dtype", "contract")
+            results = [result.detach().clone() for result in results]  # The backward pass may overwrite them.
             found = _engine_run_backward(
                 *zip(*roots, strict=True), False, False, tuple(leaves), True, accumulate_grad=False
             )
@@ -93,9 +93,11 @@ def backward(
     with memory.naming("grad_output"):
         incoming = tuple(torch.empty(root.shape, dtype=root.dtype, device="cuda") for root in roots)
     with recording.running(host_code=False):
-        for view in map(memory.view, incoming):
-            indices = tuple(var(f"@{d}") for d in range(len(view.sizes)))
-            recording.add(Compute("that gives an output's gradient", view, (), indices, None, at or here()))
+        recording.given.update(memory.view(gradient).buffer for gradient in incoming)
+        for position, output in enumerate(outputs):  # The backward pass may overwrite them.
+            recording.observe(f"forward{position}", memory.view(output))
     # `torch.autograd.grad` would step outside the mode that presents tensors as CUDA ones.
     found = _engine_run_backward(roots, incoming, False, False, tuple(leaves), True, accumulate_grad=False)
+    # torch's own derivatives run under no line of the user's.
+    recording.steps[:] = [s if s.location.line or not at else replace(s, location=at) for s in recording.steps]
     return [gradient for gradient in found if gradient is not None]

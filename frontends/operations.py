@@ -82,7 +82,7 @@ class AsCuda(TorchFunctionMode):
                 if name == "data_ptr":
                     return self._memory.address(args[0])
                 if name in READS_VALUES:
-                    read = self._readings.answer(name, args, self._recording) if self._readings else None
+                    read = self._readings.answer(name, args, self._recording, self._memory) if self._readings else None
                     return refuse(f"{UNREAD} (`{name}`) is not modelled") if read is None else read
                 if name in ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
                     refuse(f"`{name}` of a tensor is not modelled")

@@ -8,11 +8,12 @@ from functools import partial
 from formalera.domains.primitives import Location
 from formalera.domains.terms import TRUE, Term, all_of, equal, var
 from formalera.engine.analysis import Analysis
+from formalera.engine.checks.observed import check_observed, last_write
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.safety import check_bounds
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.checks.work import complaints
-from formalera.engine.interpreter.events import READ, Site
+from formalera.engine.interpreter.events import Site
 from formalera.engine.interpreter.torch_steps import whole_view
 from formalera.engine.spec import Spec
 from formalera.engine.witnesses import confirm
@@ -22,11 +23,6 @@ def broken(analysis: Analysis, message: str, location: Location | None, where: T
     """A fault that running the host code has already shown."""
     witness = partial(confirm.observed, where, message, ())
     return unless_impossible(analysis.facts, where, "CONTRACT", message, location, witness)
-
-
-def last_write(analysis: Analysis, buffer: str) -> Location | None:
-    writes = [a for accesses in analysis.accesses for a in accesses if a.buffer == buffer and a.kind != READ]
-    return writes[-1].site.location if writes else analysis.stages[-1].step.location if analysis.stages else None
 
 
 def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion | str]:
@@ -42,6 +38,7 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
     for message, step in complaints(analysis, spec) if spec else ():
         yield from broken(analysis, message, step.location)
         return
+    suspected: set[str] = set()
     for position, view in enumerate(plan.outputs):
         name = spec.outputs[position].name if spec else "output" if len(plan.outputs) == 1 else f"output{position}"
         suspect = last_write(analysis, view.buffer)
@@ -49,6 +46,10 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
         result = Result(facts, memory, view, name, suspect)
         mistyped = list(result.check_type(spec.outputs[position])) if spec else []
-        yield from mistyped or result.check_defined()
+        # A spec may divide by zero too, so with one that is left to the comparison.
+        improper = mistyped or list(result.check_defined(divisions=not spec))
+        suspected.update([view.buffer] if improper else [])
+        yield from improper
         if spec and not mistyped:
             yield from result.check_value(spec.outputs[position])
+    yield from check_observed(analysis, suspected, divisions=not spec)

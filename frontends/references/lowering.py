@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ import torch
 
 from formalera.domains.budget import deep_recursion
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, equal, select, var, within_box
+from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, any_of, equal, select, var, within_box
 from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.errors import Unsupported
 from formalera.engine.memory import input_element
@@ -34,9 +33,11 @@ from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import Calls, Operators
 from formalera.frontends.references.recurrences import Uneven
 from formalera.frontends.references.values import Values
-from formalera.frontends.regions import MOST_STEPS, Cover
+from formalera.frontends.regions import Cover
 from formalera.frontends.symbolic import number_for
 
+_FIRST_FEW = 8  # Values of a size that Python needs as a plain number, as to unroll a loop.
+_MOST_OPERATIONS = 2048
 _Case = tuple[Term, list[Array]]  # A region of sizes, and the results there.
 
 
@@ -54,7 +55,7 @@ def lower(
     With `backward`, the spec is that of `gradients.through(function)`: its signature ends with the outputs' gradients.
     """
     with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
-        cases, uncovered = _cover(function, signature, backward=False)
+        cases, covered = _cover(function, signature, backward=False)
         names = ["output"] if len(cases[0][1]) == 1 else [f"output{n}" for n in range(len(cases[0][1]))]
         outputs = _outputs(signature, cases, names)
         if backward:
@@ -64,45 +65,42 @@ def lower(
                 Tensor(f"grad_{output.name}", output.dtype, output.sizes) for output in outputs if output.dtype.is_float
             )
             signature = replace(signature, parameters=(*signature.parameters, *given))
-            cases, uncovered = _cover(function, signature, backward=True)
+            cases, covered = _cover(function, signature, backward=True)
             outputs = _outputs(signature, cases, names)
-        domain = Facts.of(signature.domain)
-        covered = TRUE if uncovered is FALSE else _joined(domain, [domain.gist(region) for region, _ in cases])
         return Reference(Spec(name, signature, outputs), covered)
 
 
-def _joined(domain: Facts, regions: Sequence[Term]) -> Term:
-    """Their union, as a range of one size if it is one."""
-    union = any_of(regions)
-    for size in union.free if len(union.free) == 1 else ():
-        span = domain.assume(union).bounds(size)
-        if span.hi < math.inf and domain.assume(hull := (size >= int(span.lo)) & (size <= int(span.hi))).proves(union):
-            return domain.gist(hull)
-    return union
+class _Pinned(Exception):
+    """A trace holds for one value of sizes that have many. Carries the condition that they have their first few."""
 
 
 def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -> tuple[list[_Case], Term]:
+    """The results in each region, and the part of the domain that the regions make up."""
     results: dict[tuple[int, ...], list[Array]] = {}
     unrolling = backward  # Autograd would see two passes of a loop.
 
     def attempt(guards: Guards, most_steps: int) -> Plan:
         nonlocal unrolling
-        example = {size.data: value for size, value in guards.example.items()}
-        call = _Call(function, signature, guards, most_steps, backward)
+        call = _Call(function, signature, guards, backward)
         arrays = None if unrolling else contextvars.copy_context().run(call.with_scans)
         if arrays is None:
             unrolling, guards.conditions, guards.pinned = True, {}, set()
-            try:
-                arrays = contextvars.copy_context().run(call.unrolled)
-            except Unsupported as error:
-                if most_steps == MOST_STEPS:
-                    raise
-                return Plan(signature.domain, example, halt=Halt("unsupported", error.reason, None))  # Only a sample.
-        results[tuple(example.values())] = arrays
-        return Plan(signature.domain, example)
+            arrays = contextvars.copy_context().run(call.unrolled)
+        spans = {size: guards.domain.bounds(size) for size in guards.pinned}
+        few = [size < int(span.lo) + _FIRST_FEW for size, span in spans.items() if span.hi >= span.lo + _FIRST_FEW]
+        if few:
+            raise _Pinned(all_of(few))
+        results[tuple(guards.example.values())] = arrays
+        return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
 
-    trace = Cover(signature, attempt).run()
-    return [(plan.region, results[tuple(plan.example.values())]) for plan in trace.plans], trace.uncovered
+    try:
+        trace = Cover(signature, attempt).run()
+    except _Pinned as pinned:
+        cases, covered = _cover(function, replace(signature, domain=signature.domain & pinned.args[0]), backward)
+        return cases, covered & pinned.args[0]
+    cases = [(plan.region, results[tuple(plan.example.values())]) for plan in trace.plans]
+    regions = (Facts.of(signature.domain).gist(region) for region, _ in cases)
+    return cases, TRUE if trace.uncovered is FALSE else any_of(regions)
 
 
 def _argument(parameter: Any, values: Values) -> Any:
@@ -116,15 +114,14 @@ class _Call:
     function: Callable[..., Any]
     signature: Signature
     guards: Guards
-    most_steps: int
     backward: bool
 
     def unrolled(self) -> list[Array]:
-        return self._run(Recording(sys._getframe(), self.most_steps), Values())
+        return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
 
     def with_scans(self) -> list[Array] | None:
         """None if a loop has to be unrolled after all."""
-        recording, values, guards = Recording(sys._getframe(), self.most_steps), Values(), self.guards
+        recording, values, guards = Recording(sys._getframe(), _MOST_OPERATIONS), Values(), self.guards
         before = guards.domain, guards.example, guards.decided
         loops = recording.loops = Loops(recording, values, guards)
         try:

@@ -82,8 +82,8 @@ class Operators(TorchDispatchMode):
         with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
             detail, self._left = "", self._left - 1
             if self._left < 0:
-                refuse("a loop this long is not modelled")
-            if name_of(func) == "lift_fresh":
+                refuse("a call with this many operations is not modelled")
+            if func.overloadpacket.__name__ in ("lift_fresh", "detach_"):
                 return args[0]
             if func.namespace == "aten" and name_of(func) in RULES:
                 try:

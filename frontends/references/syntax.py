@@ -51,6 +51,9 @@ def _is_only_joined(function: ast.FunctionDef, name: str) -> bool:
                 | ast.Call(ast.Attribute(ast.Name("torch"), "stack" | "cat"), [ast.Name(found), *_])
             ):
                 uses += found == name
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                pairs = zip(targets, values, strict=False)
+                uses += sum(isinstance(value, ast.List) and ast.unparse(target) == name for target, value in pairs)
     return uses == _names(function).count(name)
 
 

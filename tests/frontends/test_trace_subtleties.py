@@ -62,10 +62,11 @@ def test_a_power_is_not_followed_past_its_turning_point():
 
 
 @pytest.mark.parametrize(
-    "host", [lambda x: x.to(torch.int8), lambda x: torch.add(x > 0, x > 0, out=torch.empty_like(x))]
+    ("host", "op"),
+    [(lambda x: x.to(torch.int8), "truncate"), (lambda x: torch.add(x > 0, x < 1, out=torch.empty_like(x)), "or")],
 )
-def test_a_cast_that_the_formula_would_get_wrong_has_none(host):
-    assert only_plan(host, signature(8)).steps[-1].formula is None
+def test_a_cast_that_changes_values_shows_in_the_formula(host, op):
+    assert op in only_plan(host, signature(8)).steps[-1].formula.ops
 
 
 def test_too_many_warps():
