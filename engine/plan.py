@@ -5,7 +5,7 @@ Sizes, offsets and scalar arguments are terms over the signature's sizes.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Literal
 
@@ -55,6 +55,8 @@ Constant = bool | int | float | str | Term | DType | Builtin | Function | Foreig
 Argument = Constant | View | tuple["Argument", ...]
 # A tensor descriptor made on the host is the tuple (HOST_DESCRIPTOR, base, shape, strides, block shape, padding).
 HOST_DESCRIPTOR = Builtin("triton.TensorDescriptor")
+# A small CPU tensor that a torch operation is given is the tuple (HOST_TENSOR, nested values, dtype).
+HOST_TENSOR = Builtin("torch.tensor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,19 @@ class Launch:
     location: Location
     zeroed: frozenset[str] = frozenset()  # Buffers that the tuner zeroes, only when it tunes.
     restored: frozenset[str] = frozenset()  # Buffers that it puts back after each trial.
+    # The tuner's number, then what it caches its choice under. Launches with equal keys get one config.
+    key: tuple[Argument, ...] | None = None
+    # For each variant, what tunes it without changing its meaning, such as `num_warps`. No analysis reads it.
+    options: tuple[Mapping[str, int], ...] = field(default=(), compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class TorchCall:
+    """What it takes to run a torch operation again, or to derive its formula again."""
+
+    overload: str
+    arguments: Mapping[str, Argument]  # By the names of the operator's schema.
+    result: int | None  # Which of the tensors that it returns is the target, if any is.
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +127,16 @@ class Compute:
     formula: Term | None  # None if the operation is not modelled.
     location: Location
     arithmetic: bool = False  # Anything but a copy, a cast or a fill.
+    call: TorchCall | None = field(default=None, compare=False, repr=False)  # No analysis reads it.
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """A tensor that the host reads, or returns ahead of a backward pass, after this many steps."""
+
+    name: str
+    view: View
+    steps: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +164,15 @@ class Plan:
     # If it halts at reading a tensor's values: the whole call, for each way that its tests may go. The region
     # of each bounds the variables that stand for the integers it read.
     paths: tuple[Plan, ...] = ()
+    observed: tuple[Observation, ...] = ()
+    given: frozenset[str] = frozenset()  # Buffers that start with any values, as inputs do: the outputs' gradients.
+
+
+def buffers_in(argument: Argument) -> Iterator[str]:
+    if isinstance(argument, View):
+        yield argument.buffer
+    for part in argument if isinstance(argument, tuple) else ():
+        yield from buffers_in(part)
 
 
 def identical(a: object, b: object) -> bool:
@@ -150,7 +184,7 @@ def identical(a: object, b: object) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
         return identical(tuple(a.items()), tuple(b.items()))
     if is_dataclass(a):
-        return all(identical(getattr(a, part.name), getattr(b, part.name)) for part in fields(a))
+        return all(identical(getattr(a, part.name), getattr(b, part.name)) for part in fields(a) if part.compare)
     return repr(a) == repr(b) if isinstance(a, float) else a == b
 
 

@@ -45,13 +45,16 @@ def dumps(value: object) -> str:
     return json.dumps({"format": FORMAT, "terms": writer.rows, "value": encoded}, separators=(",", ":"))
 
 
-def loads(text: str, expected: type[T]) -> T:
-    """Checks the document's form and the outermost type, but not that the fields make sense together."""
+def loads(text: str, expected: type[T], build: Callable[..., Term] = node) -> T:
+    """Checks the document's form and the outermost type, but not that the fields make sense together.
+
+    `build` makes each term from its op, sort, arguments and data. The default takes them on trust.
+    """
     try:
         document = json.loads(text)
         if document["format"] != FORMAT:
             raise FormatError(f"the document has format {document['format']!r}, and this release reads {FORMAT}")
-        value = _Reader(document["terms"]).decode(document["value"])
+        value = _Reader(document["terms"], build).decode(document["value"])
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
@@ -109,7 +112,7 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, rows: list[list[Any]]) -> None:
+    def __init__(self, rows: list[list[Any]], build: Callable[..., Term]) -> None:
         terms: dict[int, Term] = {}
         self._tags: dict[str, Callable[[Any], Any]] = {
             "term": terms.__getitem__,
@@ -121,7 +124,7 @@ class _Reader:
             "mapping": lambda pairs: dict(self.decode(pairs)),
         }
         for number, (op, sort, args, data) in enumerate(rows):
-            terms[number] = node(op, Sort(sort), tuple(terms[arg] for arg in args), self.decode(data))
+            terms[number] = build(op, Sort(sort), tuple(terms[arg] for arg in args), self.decode(data))
 
     def decode(self, value: Any) -> Any:
         if isinstance(value, list):

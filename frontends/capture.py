@@ -72,6 +72,7 @@ _BUILTINS: dict[int, tuple[str, Any]] = {
 _BUILTINS.update(
     (id(member), (f"tl.PropagateNan.{name}", member)) for name, member in tl.PropagateNan.__members__.items()
 )
+BUILTINS = dict(_BUILTINS.values())  # By the name that a Plan gives each.
 
 
 @lru_cache(maxsize=1024)

@@ -11,23 +11,28 @@ from typing import Any, NoReturn
 import torch
 import triton.language as tl
 from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime._allocation import NullAllocator, _allocator
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
-from formalera.engine.plan import Argument, Compute, Launch, Variant
+from formalera.engine.plan import Argument, Builtin, Compute, Launch, Variant
 from formalera.frontends import compiling, ordering, pruning
 from formalera.frontends.capture import Capture
+from formalera.frontends.device import current
 from formalera.frontends.guards import GUARDS
 from formalera.frontends.interpreted import JIT_CLASSES
 from formalera.frontends.memory import Memory, tensors_in
 from formalera.frontends.patching import Patch
 from formalera.frontends.python import Substitutions
 from formalera.frontends.recording import Recording, describing, here, refuse
-from formalera.frontends.symbolic import holds, pinned, term_of
+from formalera.frontends.symbolic import SYMBOLIC, holds, pinned, term_of
 
 _MOST_WARPS = 32
+_MAKE_DESCRIPTOR = Builtin("tl.make_tensor_descriptor")
+ALLOCATOR = "the caller has called `triton.set_allocator`: without it, a kernel that makes a descriptor raises"
+TUNING = ("num_warps", "num_stages", "maxnreg")
 
 
 class _Compiled:
@@ -50,6 +55,7 @@ class Launches:
         self._recording, self._memory, self._substitutions = recording, memory, substitutions
         self.capture = Capture(memory.view)
         self._tuning: _Tuning | None = None
+        self._tuners: dict[Any, int] = {}
 
     def patches(self) -> list[Patch]:
         def winner(tuner: Any) -> Any:
@@ -94,11 +100,19 @@ class Launches:
                     _check_argument(parameter, value)
             self._compile(function, args, {**kwargs, **options}, arguments)
         if not warmup:
+            self._note_allocator()
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
-            launch = Launch(key, (Variant("", axes, arguments),), here())
+            tuning = {name: value for name, value in options.items() if name in TUNING and type(value) is int}
+            launch = Launch(key, (Variant("", axes, arguments),), here(), options=(tuning,))
             ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
         return _Compiled()
+
+    def _note_allocator(self) -> None:
+        """With TMA hardware, a descriptor that a kernel makes lives in memory that the launch must allocate."""
+        makes = any(_MAKE_DESCRIPTOR in kernel.globals.values() for kernel in self.capture.kernels.values())
+        if makes and current().capability >= (9, 0) and isinstance(_allocator.get(), NullAllocator):
+            self._recording.assumptions.add(ALLOCATOR)
 
     def _compile(self, function: Any, args: Any, kwargs: Any, arguments: tuple[Argument, ...]) -> None:
         try:
@@ -172,11 +186,22 @@ class Launches:
             # What is filled before every trial is as good as put back after it.
             refilled = frozenset(step.target.buffer for step in preparation)
             zeroed, restored = (self._buffers(named, names) for names in (tuner.reset_to_zero, tuner.restore_value))
+            key = self._key(tuner, named)
         if zeroed & refilled:
             refuse("a tensor that both a `pre_hook` and `reset_to_zero` fill is not modelled")
         # A lone variant is listed twice, since it too is run many times.
         variants = variants if len(variants) > 1 else variants * 2
-        return Launch(first.kernel, variants, first.location, zeroed, restored | refilled)
+        options = tuple(launch.options[0] for _, launch in trials) * (len(variants) // len(trials))
+        return Launch(first.kernel, variants, first.location, zeroed, restored | refilled, key, options)
+
+    def _key(self, tuner: Any, named: Mapping[str, Any]) -> tuple[Argument, ...] | None:
+        """None if it has an object, such as a tensor, that goes by its identity."""
+        given = {name: value for name, value in named.items() if name in tuner.arg_names}
+        values = [given[name] for name in tuner.keys if name in given]
+        if not all(type(value) in (bool, int, float, str, type(None), tl.dtype, *SYMBOLIC) for value in values):
+            return None
+        dtypes = [str(value.dtype) for value in given.values() if hasattr(value, "dtype")]
+        return self._tuners.setdefault(tuner, len(self._tuners)), *map(self.capture.value, values), *dtypes
 
     def _buffers(self, named: Mapping[str, Any], names: Sequence[str]) -> frozenset[str]:
         views = [self._memory.view(named[name]) for name in names if named[name] is not None]
