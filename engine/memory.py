@@ -27,7 +27,7 @@ from formalera.domains.terms import (
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up
-from formalera.engine.interpreter.events import STORE, Access
+from formalera.engine.interpreter.events import OVERWRITING, Access
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
 
@@ -60,6 +60,16 @@ def unknown_value(cause: reals.Cause, dtype: DType, indices: Sequence[Term], tai
 def _typed(value: Term, dtype: DType, least: Term | int, greatest: Term | int) -> Term:
     ranged = integers.within(value, least, greatest)
     return ~equal(ranged, 0) if dtype.kind == "bool" else ranged
+
+
+def within_dtype(facts: Facts, tensor: Tensor) -> Tensor:
+    """With its declared range cut to what its dtype holds, at the sizes where it is wider."""
+    if not (contents := tensor.contents) or contents.offsets or not tensor.dtype.is_integer:
+        return tensor
+    lo, hi = tensor.dtype.limits
+    least = contents.least if facts.proves(contents.least >= lo) else integers.maximum(contents.least, lo)
+    greatest = contents.greatest if facts.proves(contents.greatest <= hi) else integers.minimum(contents.greatest, hi)
+    return replace(tensor, contents=replace(contents, least=least, greatest=greatest))
 
 
 def input_element(tensor: Tensor, indices: Sequence[Term]) -> Term:
@@ -97,7 +107,7 @@ class Piece:
         """(variables, where, value) of the points that write the element."""
         facts, solution = self._at_element, self._solution
         where, value = facts.gist(solution.where), solution.apply(self.write.value)
-        may_disagree = self.write.kind == STORE and not value.free.isdisjoint(solution.leftover)
+        may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
         return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
     @property
@@ -117,11 +127,12 @@ class Piece:
     def value(self) -> Term:
         """For a store, what it leaves. For an atomic, all its contributions combined."""
         leftover, where, value = self._solved
-        if self.write.kind == STORE and self.writers_agree:
+        if self.write.kind in OVERWRITING and self.writers_agree:
             return value
         if self.tensor.dtype.is_float and self.write.kind in _ATOMICS:
             return _ATOMICS[self.write.kind][0](leftover, where, value)
-        reason = "an element is written more than once" if self.write.kind == STORE else "this atomic is not modelled"
+        overwrites = self.write.kind in OVERWRITING
+        reason = "an element is written more than once" if overwrites else "this atomic is not modelled"
         cause = reals.Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
         return unknown_value(
             cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & taint(value))
@@ -131,7 +142,7 @@ class Piece:
         """The element `indices` after this write."""
         names = dict(zip(self.targets, indices, strict=True))
         where, value = substitute(self.where, names), substitute(self.value, names)
-        if self.write.kind == STORE:
+        if self.write.kind in OVERWRITING:
             return select(where, value, old)
         # The atomic reads what was there, so it is to blame if that was never initialised.
         blanks = [t for t in terms.subterms(old, "unknown") if t.data is NEVER_WRITTEN]
@@ -169,6 +180,10 @@ class Blur:
     tensor: Tensor
     where: Term  # Over the tensor's generic element.
 
+    @property
+    def serial(self) -> tuple[int, ...]:
+        return self.cause.serial
+
     def over(self, old: Term, indices: Sequence[Term]) -> Term:
         where = substitute(self.where, dict(zip(generic_element(self.tensor), indices, strict=True)))
         return select(where, unknown_value(self.cause, self.tensor.dtype, indices), old)
@@ -186,6 +201,11 @@ class Memory:
     def with_layer(self, layer: Piece | Blur) -> Memory:
         name = layer.tensor.name
         return replace(self, layers={**self.layers, name: (*self.layers.get(name, ()), layer)})
+
+    def before(self, stage: int) -> Memory:
+        """The version that a stage sees. Each layer's serial starts with the stage that made it."""
+        kept = {name: tuple(x for x in layers if x.serial[0] < stage) for name, layers in self.layers.items()}
+        return replace(self, layers={name: layers for name, layers in kept.items() if layers})
 
     def is_blank(self, buffer: str) -> bool:
         return buffer not in self.inputs and buffer not in self.layers

@@ -22,6 +22,7 @@ from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.ledger import Ledger
 from formalera.engine.paths import along_paths
 from formalera.engine.plan import Launch, Plan, Trace, identical
+from formalera.engine.remainder import hidden_by_faults
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
 from formalera.engine.verdict import Verdict
@@ -130,6 +131,10 @@ class _Judgement:
         if len(analysis.memory.inputs) > 1 and not analysis.memory.inputs.isdisjoint(analysis.memory.layers):
             self.assumptions[NO_ALIASING] = None
 
+    def weigh_hidden(self, plan: Plan, signature: Signature) -> None:
+        for analysis, suspicion in hidden_by_faults(plan, signature, self.spec):
+            self._pursue(analysis, [suspicion], urgent=True)
+
     def weigh_precision(self, spec: Spec) -> None:
         """Narrow formats first: they name a cause. On a path that no input is known to take, a loss is a doubt."""
         reviews = [
@@ -166,13 +171,16 @@ class _Judgement:
         return (sum(tuned), len(tuned)) if tuned else (int(self.passes.get("", False)), 1)
 
 
-def _weighed(trace: Trace, signature: Signature, spec: Spec | None) -> _Judgement:
+def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bool) -> _Judgement:
     judgement = _Judgement(spec)
     try:
         for plan in _shared(trace.plans):
             for analysis in along_paths(plan, signature, spec):
                 judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
         judgement.search_far()
+        for plan in _shared(trace.plans) if thorough and judgement.failed else ():
+            if not plan.paths:  # Those are all proved, or leave the verdict undecided.
+                judgement.weigh_hidden(plan, signature)
         if spec and not judgement.failed:
             judgement.weigh_precision(spec)
     except OutOfTime:
@@ -183,9 +191,9 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None) -> _Judgemen
 
 
 @deep_recursion()
-def judge(trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
-    """Without a spec, only safety is judged."""
-    judgement = _weighed(trace, signature, spec)
+def judge(trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False) -> Verdict:
+    """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks."""
+    judgement = _weighed(trace, signature, spec, thorough)
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
     faults = tuple(case.fault() for case in judgement.cases.values() if case.found)

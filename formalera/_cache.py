@@ -35,9 +35,9 @@ def verifier_digest() -> tuple[str | None, ...]:
     return source_digest(Path(__file__).parent), *map(_release, sorted(_SOLVERS))
 
 
-def verdict_key(trace: Trace, signature: Signature, spec: Spec | None) -> str | None:
+def verdict_key(trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False) -> str | None:
     """None if something has no JSON form, such as an `--arg` that is a set."""
     try:
-        return hashlib.sha256(serial.dumps((verifier_digest(), trace, signature, spec)).encode()).hexdigest()
+        return hashlib.sha256(serial.dumps((verifier_digest(), trace, signature, spec, thorough)).encode()).hexdigest()
     except serial.FormatError:
         return None

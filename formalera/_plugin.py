@@ -68,8 +68,17 @@ class _Recording:
         try:
             yield
         except self._needs_gpu as stop:
-            self._stopped.append(f"{item.nodeid} at {stop.location}: {stop}")
             pytest.skip(f"needs a GPU from {stop.location} on: {stop}")
+        finally:
+            self._note_stops(item.nodeid)
+
+    def _note_stops(self, test: str) -> None:
+        """Those that the code caught too."""
+        self._stopped += [f"{test} at {location}: {what}" for what, location in dict.fromkeys(self._recorder.stops)]
+        self._recorder.stops.clear()
+
+    def pytest_collection_finish(self) -> None:
+        self._note_stops("collection")
 
     pytest_runtest_teardown = pytest_runtest_setup
 

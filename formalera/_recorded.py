@@ -39,4 +39,7 @@ def recorded_script(path: Path, argv: Sequence[str], device: str = DEFAULT_DEVIC
         if not isinstance(error, SystemExit) or error.code:
             reason = f"the script raised {describe(error)}, {_INCOMPLETE}"
             return [*recorder.launches, undecided(path.name, reason, origin_of(error))]
+    for what, location in recorder.stops[:1]:
+        reason = f"the script needs a GPU here ({what}) and caught that, so a launch may not have been recorded"
+        return [*recorder.launches, undecided(path.name, reason, location)]
     return recorder.launches or [undecided(path.name, "the script launched no kernel", None)]

@@ -5,18 +5,23 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import linecache
+import os
 import sys
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from formalera.frontends.device import ASKED_AT_IMPORT, stand_in_device
 from formalera.frontends.patching import patched
 from formalera.frontends.profiles import DEFAULT_DEVICE
-from formalera.frontends.recording import PLAIN_FOLDER
+from formalera.frontends.recording import PLAIN_FOLDER, is_users
 
 _NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
+_FORGOTTEN_FOR: set[str] = set()  # Packages that this process has imported afresh.
+_CACHED_CODE = SourceFileLoader.get_code
 
 
 def import_module(name: str, device: str = DEFAULT_DEVICE) -> ModuleType:
@@ -28,9 +33,7 @@ def load_module(path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
     """Runs the file afresh, and with it the neighbours that it imports. Its errors propagate."""
     path = path.resolve()
     source = path.read_bytes()
-    root = path.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
+    root = _root(path)
     _forget_neighbours()
     known = set(sys.modules)
     # Left on the path, since a wrapper may import a neighbour only when it is called.
@@ -52,6 +55,42 @@ def load_module(path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
             return module
     finally:
         _NEIGHBOURS.update(name for name in sys.modules.keys() - known if _is_neighbour(name, folders))
+
+
+def forget(source: Path | str) -> None:
+    """For a forked worker, about to load a file or a module: what its parent imported of it may be out of date."""
+    SourceFileLoader.get_code = _current_code  # type: ignore[method-assign,assignment]
+    folders: Sequence[Path]
+    if isinstance(source, Path):
+        folders = (_root(source.resolve()), source.resolve().parent)
+    else:
+        top = source.partition(".")[0]
+        file = getattr(sys.modules.get(top), "__file__", None)
+        folders = (_root(Path(file)),) if file and top not in _FORGOTTEN_FOR else ()
+        _FORGOTTEN_FOR.add(top)
+    if folders and not _is_installed(folders[0]):
+        _NEIGHBOURS.update(n for n in list(sys.modules) if _is_neighbour(n, folders) and is_users({"__name__": n}))
+        _forget_neighbours()
+
+
+def _is_installed(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages")
+
+
+def _current_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    """Bytecode records its source's date only to the second, so it is trusted only if it is the newer file."""
+    with suppress(OSError, NotImplementedError):
+        if os.stat(importlib.util.cache_from_source(loader.path)).st_mtime_ns <= os.stat(loader.path).st_mtime_ns:
+            return loader.source_to_code(loader.get_data(loader.path), loader.path)
+    return _CACHED_CODE(loader, name)
+
+
+def _root(path: Path) -> Path:
+    """The folder that holds the file's outermost package."""
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
 
 
 def _package(folder: Path, root: Path) -> str:

@@ -108,6 +108,9 @@ class Memory:
             refuse(f"a view that reinterprets {storage.buffer.dtype} memory as {tensor.dtype} is not modelled")
         return storage
 
+    def buffer(self, tensor: torch.Tensor) -> Tensor:
+        return self._storage(tensor).buffer
+
     def view(self, tensor: torch.Tensor) -> View:
         name = self._storage(tensor).buffer.name
         sizes, strides = tuple(map(term_of, tensor.shape)), tuple(map(term_of, tensor.stride()))

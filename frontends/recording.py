@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, Literal, NoReturn
 
 from formalera.domains.primitives import Location
-from formalera.engine.plan import Compute, Halt, Launch
+from formalera.engine.plan import Compute, Halt, Launch, Observation, View
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
@@ -28,6 +28,8 @@ class Recording:
     entry: FrameType  # The frame that calls the host function.
     most_steps: int
     steps: list[Launch | Compute] = field(default_factory=list)
+    observed: list[Observation] = field(default_factory=list)
+    given: set[str] = field(default_factory=set)
     assumptions: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
     halt: Halt | None = None
@@ -43,6 +45,9 @@ class Recording:
         if len(self.steps) >= self.most_steps:
             refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
         self.steps.append(step)
+
+    def observe(self, name: str, view: View) -> None:
+        self.observed.append(Observation(name, view, len(self.steps)))
 
     @contextmanager
     def running(self, *, host_code: bool) -> Iterator[None]:

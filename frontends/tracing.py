@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextvars
-import dataclasses
 import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -36,6 +35,7 @@ from formalera.frontends.python import Substitutions
 from formalera.frontends.readings import MOST_PATHS, UNREAD, Readings
 from formalera.frontends.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.regions import Cover
+from formalera.frontends.results import returned
 from formalera.frontends.state import State
 from formalera.frontends.symbolic import number_for
 
@@ -173,6 +173,8 @@ class _Tracer:
             halt=halt,
             triton=RELEASE,
             assumptions=tuple(sorted(recording.assumptions)),
+            observed=tuple(recording.observed),
+            given=frozenset(recording.given),
         )
         return plan, raised
 
@@ -200,16 +202,6 @@ def _check_imports(recording: Recording) -> None:
 
 def _constants(kernel: Kernel) -> str:
     return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
-
-
-def returned(result: Any) -> Iterator[torch.Tensor]:
-    if dataclasses.is_dataclass(result):
-        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
-    if isinstance(result, list | tuple | Mapping):
-        for item in result.values() if isinstance(result, Mapping) else result:
-            yield from returned(item)
-    elif isinstance(result, torch.Tensor):
-        yield result
 
 
 def origin_of(error: BaseException) -> Location | None:

@@ -227,7 +227,11 @@ def _definition(atom: Term) -> Term:
             least, greatest = map(const, atom.data)
             # Its exact value, modulo 2^32, makes a lattice that isl can take minutes to search.
             outside = (value < least) | (value > greatest)
-            return (least <= atom) & (atom <= greatest) & (equal(atom, value) | outside)
+            held = (least <= atom) & (atom <= greatest) & (equal(atom, value) | outside)
+            if atom.data[0]:
+                return held
+            # A negative number cast to unsigned, as in a range test, is one turn away.
+            return held & (equal(atom, value + greatest + 1) | (value >= 0) | (value < -greatest - 1))
         case "bitwise", (a, b):
             greatest = (atom <= a) & (atom <= b) if atom.data == "and" else atom <= a + b
             return (a < 0) | (b < 0) | ((atom >= 0) & greatest)

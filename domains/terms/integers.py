@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from formalera.domains.terms import polynomials
-from formalera.domains.terms.core import Sort, Term, const, lift, node, ordered, rebuilds
+from formalera.domains.terms.core import Sort, Term, const, lift, node, ordered, rebuilds, replace, subterms
 
 
 def _is_positive_constant(term: Term) -> bool:
@@ -87,6 +87,15 @@ def wrap(value: Term, limits: tuple[int, int]) -> Term:
     if value.op == "const":
         return const((value.data - least) % (greatest - least + 1) + least)
     return node("wrap", Sort.INT, (value,), limits)
+
+
+def unwrapped(term: Term) -> Term:
+    """As it would be if no signed integer overflowed."""
+    while wraps := {t: t.args[0] for t in subterms(term, "wrap") if t.data[0]}:
+        if (plainer := replace(term, wraps)) is term:
+            break
+        term = plainer
+    return term
 
 
 def within(value: Term, least: Term | int, greatest: Term | int) -> Term:

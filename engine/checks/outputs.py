@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from formalera.domains.induction import compared
-from formalera.domains.normal.definedness import taint
+from formalera.domains.normal.definedness import divides_by_zero, taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms import (
@@ -73,7 +73,11 @@ class Result:
         witness = partial(confirm.undefined_output, self.element, False)
         return "UNSAFE", f"{what}, and that reaches {self.name}", cause.location, witness
 
-    def check_defined(self) -> Iterator[Suspicion]:
+    def check_defined(self, *, divisions: bool = False) -> Iterator[Suspicion]:
+        if divisions and (bad := self.facts.simplify(divides_by_zero(self.value))) is not FALSE:
+            message = f"an integer is divided by zero, and that reaches {self.name}"
+            shows = partial(confirm.undefined_output, self.element, False)
+            yield from unless_impossible(self.facts, bad, "UNSAFE", message, self.suspect, shows)
         for cause in dict.fromkeys(t.data for t in subterms(self.value, "unknown")):
             bad = self.facts.simplify(taint(self.value, cause))
             if bad is not FALSE and not self.facts.proves(~bad):

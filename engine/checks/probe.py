@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from formalera.engine.analysis import Analysis
-from formalera.engine.checks.contract import last_write
+from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import wrong_value
 from formalera.engine.checks.suspicion import Doubt
 from formalera.engine.plan import View

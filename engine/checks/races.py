@@ -10,11 +10,22 @@ from functools import partial
 from itertools import combinations_with_replacement
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, within_box
-from formalera.domains.terms.core import subterms
+from formalera.domains.primitives import Block, Op
+from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
 from formalera.domains.terms.logic import conjuncts
-from formalera.engine.checks.suspicion import Suspicion, unless_impossible
-from formalera.engine.interpreter.events import READ, STORE, Access, Site, orderings, primed, same_element
+from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible
+from formalera.engine.dataflow import fans_out, is_used
+from formalera.engine.interpreter.events import (
+    COMMUTING,
+    OVERWRITING,
+    READ,
+    STORE,
+    Access,
+    Site,
+    orderings,
+    primed,
+    same_element,
+)
 from formalera.engine.memory import Piece
 from formalera.engine.witnesses import confirm
 
@@ -48,13 +59,15 @@ def _equal_stores(a: Piece, b: Piece) -> bool:
     return a is b or both.simplify(a.value) is both.simplify(b.value)
 
 
-def _feeds_a_tile(load: Access, accesses: Sequence[Access]) -> bool:
-    """Whether a loaded value may matter to an access of many lanes. A constant leaves no trace to go by."""
-    later = [a for a in accesses if a.site.order > load.site.order or a.site.counters]
-    later = [a for a in later if any(lane is not ZERO for lane in a.lanes)]
-    sources = {t.data for t in subterms(load.value, "read", "unknown")}
-    used = (t.data for a in later for term in (a.where, a.offset, a.value) for t in subterms(term, "read", "unknown"))
-    return not sources.isdisjoint(used) if sources else bool(later)
+def _op(access: Access) -> Op:
+    assert isinstance(access.site.statement, Op)
+    return access.site.statement
+
+
+def _may_be_a_protocol(program: Block, a: Access, b: Access) -> bool:
+    """Atomics that look at what they find, as a lock or a ticket does, may be right in every order."""
+    looks = (x.kind == "cas" or is_used(program, _op(x)) for x in (a, b))
+    return {a.kind, b.kind}.isdisjoint({READ, STORE}) and any(looks)
 
 
 def _stays_in_step(other: Access, write: Piece) -> bool:
@@ -65,10 +78,10 @@ def _stays_in_step(other: Access, write: Piece) -> bool:
 
 
 def _conflicts(
-    a: Access, b: Access, accesses: Sequence[Access], barriers: Sequence[Site], *, in_step: bool
+    program: Block, a: Access, b: Access, barriers: Sequence[Site], *, in_step: bool
 ) -> Iterator[tuple[str, Term]]:
     """Who may conflict, and when. In each condition, one of the two accesses is a twin."""
-    elsewhere = any_of(~equal(program, primed(program)) for program in a.programs)
+    elsewhere = any_of(~equal(axis, primed(axis)) for axis in a.programs)
     yield "programs", FALSE if in_step else elsewhere & same_element(a.twin(same_program=False), b)
     for first, second in dict.fromkeys([(a, b), (b, a)]):
         twin = first.twin(same_program=True)
@@ -78,33 +91,42 @@ def _conflicts(
         yield "lanes", FALSE if in_step and a.shape == b.shape else meeting & ~one_lane
         if READ not in (first.kind, second.kind):
             continue
-        # One thread stores a scalar, but every warp loads it.
-        if all(lane is ZERO for lane in a.lanes) and _feeds_a_tile(a if a.kind == READ else b, accesses):
+        # One thread stores an element, but every warp that it is broadcast to loads it.
+        if one_lane is not FALSE and fans_out(program, _op(a if a.kind == READ else b)):
             yield "warps", meeting & one_lane
         elif second.kind == READ:
             yield "itself", meeting & one_lane
 
 
 def check_races(
-    facts: Facts, stage: int, accesses: Sequence[Access], pieces: Mapping[Access, Piece], barriers: Sequence[Site]
+    facts: Facts,
+    stage: int,
+    program: Block,
+    accesses: Sequence[Access],
+    pieces: Mapping[Access, Piece],
+    barriers: Sequence[Site],
 ) -> Iterator[Suspicion | str]:
     """Yields the assumptions that it makes too."""
     for a, b in combinations_with_replacement(accesses, 2):
         if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and pieces[a].has_one_writer):
             continue
-        if a.kind == b.kind and a.kind in ("sum", "max", "min"):
+        if a.kind == b.kind and a.kind in COMMUTING:
             if a.kind == "sum" and pieces[a].tensor.dtype.is_float:
                 yield ATOMIC_ORDER
             continue
         write = b if b.kind != READ else a
         in_step = _stays_in_step(a if write is b else b, pieces[write])
-        for who, conflict in _conflicts(a, b, accesses, barriers, in_step=in_step):
+        for who, conflict in _conflicts(program, a, b, barriers, in_step=in_step):
             if conflict is FALSE or facts.assume(conflict).is_empty():
                 continue
             if who == "itself":
                 yield OWN_RELOAD
-            elif a.kind == b.kind == STORE and _equal_stores(pieces[a], pieces[b]):
+            elif a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(pieces[a], pieces[b]):
                 yield EQUAL_STORES
+            elif _may_be_a_protocol(program, a, b):
+                message, at = f"atomics on {write.name} depend on their order", write.site.location
+                doubt = Doubt(f"{message}, which is not modelled", at)
+                yield Suspicion("RACE", message, at, facts.condition & conflict, lambda scene: None, doubt)
             else:
                 witness = partial(confirm.race, stage, a.site, b.site, who == "programs")
                 message = f"{who} race on {write.name}"

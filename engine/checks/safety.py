@@ -8,7 +8,7 @@ from functools import partial
 
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location, Op
+from formalera.domains.primitives import Location, Loop, Op, While
 from formalera.domains.terms import FALSE, TRUE, Term, all_of, within_box
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
@@ -22,6 +22,7 @@ from formalera.engine.witnesses import confirm
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MACHINE = frozenset({"wrap", "truncdiv", "truncmod"})
+_TAKES_RESIDUES = frozenset({"floordiv", "mod", "truncdiv", "truncmod", "bitwise", "nonnegative", "zero"})
 
 
 def _is_element(tensor: Tensor, access: Access) -> Term:
@@ -59,28 +60,34 @@ def _ranges_needed(facts: Facts, access: Access, tensor: Tensor) -> Iterator[str
                 yield f"the elements of {atom.args[0].data} must lie in {show(-shift)}..{show(size - 1 - shift)}"
 
 
-def _hazards(term: Term, where: Term) -> Iterator[tuple[str, str, Term]]:
-    """(violation, description, condition) for each machine operation that simplifying did not remove."""
+def _hazards(term: Term, where: Term, modular: bool | None = False) -> Iterator[tuple[str, str, Term]]:
+    """(violation, description, condition) for each machine operation that simplifying did not remove.
+
+    An unsigned wrap is defined, and is modelled exactly. It is taken as meant once it is `modular`: under a division,
+    a bitwise operation or a comparison, as in a hash or a range test. None counts every wrap.
+    """
     if _MACHINE.isdisjoint(term.ops) or term.op in ("read", "unknown", "compare", "truncate"):
         return
     if term.op in BINDERS:
         _, inside, body = unbind(term, where.free)
-        yield from _hazards(body, where & inside)
+        yield from _hazards(body, where & inside, modular)
         return
+    inner = modular if modular is None else modular or term.op in _TAKES_RESIDUES
     for position, arg in enumerate(term.args):
         if term.op == "select" and position:
-            yield from _hazards(arg, where & (term.args[0] if position == 1 else ~term.args[0]))
+            yield from _hazards(arg, where & (term.args[0] if position == 1 else ~term.args[0]), inner)
         elif term.op == "and":
-            yield from _hazards(arg, where & all_of(a for a in term.args if _MACHINE.isdisjoint(a.ops)))
+            yield from _hazards(arg, where & all_of(a for a in term.args if _MACHINE.isdisjoint(a.ops)), inner)
         else:
-            yield from _hazards(arg, where)
+            yield from _hazards(arg, where, inner)
     if term.op == "wrap":
         (value,), (least, greatest) = term.args, term.data
         description = f"{'int' if least else 'uint'}{(greatest - least).bit_length()} overflow"
-        yield "overflow", description, where & ((value < least) | (value > greatest))
+        if least or not modular:
+            yield "overflow", description, where & ((value < least) | (value > greatest))
     elif term.op in _MACHINE:
         n, d = term.args
-        where &= all_of(~bad for arg in term.args for _, _, bad in _hazards(arg, TRUE))  # Blame the first cause.
+        where &= all_of(~bad for arg in term.args for _, _, bad in _hazards(arg, TRUE, inner))  # Blame the first cause.
         yield "negative-division", "a division with a negative operand", where & ((n < 0) | (d < 0))
         yield "undefined", "a division by zero", where & (d >= 0) & (d <= 0)
 
@@ -93,7 +100,9 @@ def _divisors_positive(facts: Facts, control: Control) -> bool:
 
 def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspicion]:
     site, undefined = control.site, ("undefined", "an undefined value", taint(control.term))
-    for violation, description, bad in dict.fromkeys((*_hazards(control.term, TRUE), undefined)):
+    # A loop is summarised as if its bounds never wrapped.
+    hazards = _hazards(control.term, TRUE, None if isinstance(site.statement, Loop | While) else False)
+    for violation, description, bad in dict.fromkeys((*hazards, undefined)):
         # Truncation is modelled exactly. Only in an address or a mask may the compiler assume that it floors.
         harmless = (
             violation == "negative-division"

@@ -11,6 +11,9 @@ from formalera.domains.symbolic import PROGRAMS, Shape
 from formalera.domains.terms import TRUE, Term, all_of, any_of, equal, substitute, var
 
 READ, STORE = "read", "store"  # Any other kind of access is an atomic, named by how it combines.
+EXCHANGE = "exchange"
+OVERWRITING = frozenset({STORE, EXCHANGE})
+COMMUTING = frozenset({"sum", "max", "min", "and", "or", "xor"})  # Atomics of one such kind apply in any order.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from functools import cached_property
 from formalera.domains.budget import check_deadline
 from formalera.domains.interval import EVERYTHING, Interval
 from formalera.domains.intervals import INTERVALS, machine_range
-from formalera.domains.normal.definedness import taint
+from formalera.domains.normal.definedness import divides_by_zero, taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import (
     Block,
@@ -28,6 +28,7 @@ from formalera.domains.primitives import (
 from formalera.domains.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
 from formalera.domains.terms.logic import conjuncts, exists
+from formalera.engine.dataflow import is_used
 from formalera.engine.interpreter import combiners, loops
 from formalera.engine.interpreter.events import (
     READ,
@@ -69,6 +70,7 @@ class Run:
         self.path = within_box(self.programs, [grid[axis] for axis in axes])
         self.facts = sizes.assume(self.path)
         self.counters: tuple[Term, ...] = ()
+        self.ideal = False  # Whether addresses and masks are taken not to overflow.
         self.values: dict[Register, Term] = {}
         self.events: list[Event] = []
         self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
@@ -117,7 +119,7 @@ class Run:
         """The exact value of a register that steers the kernel, simplified for `where`."""
         term = self.facts.assume(where).simplify(exact(self, register, self.values[register]))
         self.events.append(Control(self.site(statement), role, self.path & where, term))
-        return term
+        return self.facts.assume(where).simplify(integers.unwrapped(term)) if self.ideal else term
 
     def oblige(self, statement: Statement, violation: str, message: str, where: Term, claim: Term) -> None:
         self.events.append(Obligation(self.site(statement), violation, message, self.path & where, claim))
@@ -201,7 +203,7 @@ class Run:
         reason = reason or f"the value of {what} is not modelled"
         kind = reals.UNTRACKED if op.primitive is Primitive.GATHER else reals.UNMODELLED  # Its index may be astray.
         cause = reals.Cause(kind, reason, op.location, (self.stage, op.result.number))
-        taints = ((r.shape, taint(self.values[r])) for r in inputs)
+        taints = ((r.shape, taint(self.values[r]) | divides_by_zero(self.values[r])) for r in inputs)
         tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
         return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
 
@@ -229,7 +231,7 @@ class Run:
             ONE if given is None else given,
         )
         if op.result is not None and op.primitive is Primitive.ATOMIC:
-            self.values[op.result] = self.unmodelled(op, (), "the value that an atomic returns depends on timing")
+            self.values[op.result] = self.returned(op, access, mask)
         elif op.result is not None:
             access = replace(access, kind=READ, value=self.loaded(op, access))
             if given is None:
@@ -238,6 +240,19 @@ class Run:
                 given = unknown_value(cause, tensor.dtype, self.scope + lanes(shape))
             self.values[op.result] = select(mask, access.value, given)
         self.events.append(access)
+
+    def returned(self, op: Op, atomic: Access, mask: Term) -> Term:
+        """An atomic's result depends on timing. It is undefined if the element or anyone's operand is."""
+        assert op.result is not None
+        reason = "the value that an atomic returns depends on timing"
+        if not is_used(self.program, op):
+            return self.unmodelled(op, (), reason)
+        serial, indices = (self.stage, op.result.number), self.scope + atomic.lanes
+        given = exists(atomic.variables, atomic.where & taint(atomic.value))
+        value = self.unknown(reals.Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
+        off = reals.Cause(reals.UNDEFINED, f"a masked-off lane of an atomic on {atomic.name}", op.location, serial)
+        old = self.loaded(op, atomic)
+        return select(mask, select(taint(old), old, value), unknown_value(off, op.result.dtype, indices))
 
     def loaded(self, op: Op, load: Access) -> Term:
         """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
@@ -269,11 +284,14 @@ def overtakes(sizes: Facts, late: Access, early: Access) -> bool:
     return before is not FALSE and not sizes.assume(before & same_element(twin, early)).is_empty()
 
 
-def run_launch(program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int) -> list[Event]:
+def run_launch(
+    program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, *, ideal: bool = False
+) -> list[Event]:
     """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
     stale: frozenset[Statement] = frozenset()
     while True:
         run = Run(program, grid, sizes, memory, stage, stale)
+        run.ideal = ideal
         run.block(program)
         accesses = [event for event in run.events if isinstance(event, Access)]
         writes = [access for access in accesses if access.kind != READ]

@@ -93,6 +93,11 @@ def _ring(op: Op, storage: Storage, *tiles: Tile) -> Tile:
                 decides = (tile.values == _ABSORBING[op.primitive]) & ~tile.lanes(*Flaw)
                 taints = restricted(taints, ~decides)
         return Tile(function(*[tile.values for tile in tiles]), taints)
+    if taints and op.primitive in (Primitive.MULTIPLY, Primitive.AND):
+        for tile in tiles:  # A proper 0 absorbs an undefined integer.
+            undefined = {taint: lanes for taint, lanes in taints.items() if taint.flaw is Flaw.UNDEFINED}
+            kept = restricted(undefined, (tile.values != 0) | tile.lanes(*Flaw))
+            taints = union({taint: lanes for taint, lanes in taints.items() if taint not in undefined}, kept)
     reach = ring.reach_of(tiles, bound, dtype)
     if op.primitive is Primitive.NOT and dtype.kind == "uint":
         greatest = dtype.limits[1]  # Flipping the bits of an unsigned number is no overflow.

@@ -24,6 +24,7 @@ from formalera.domains.primitives import (
     While,
 )
 from formalera.domains.terms import Term
+from formalera.engine.dataflow import is_used
 from formalera.engine.replay import ring
 from formalera.engine.replay.arithmetic import Arithmetic
 from formalera.engine.replay.layout import Layout
@@ -67,9 +68,10 @@ class Program:
         self._accesses: list[Access] = []
         self._violations: dict[tuple[ViolationKind, Statement], Violation] = {}
         self._barriers = 0
+        self._program: Block = ()
 
     def run(self, block: Block) -> Run:
-        stopped = None
+        self._program, stopped = block, None
         try:
             with np.errstate(all="ignore"):
                 self._block(block)
@@ -126,8 +128,7 @@ class Program:
         operands = [registers[operand] for operand in op.operands]
         if op.primitive is Primitive.LOAD:
             return self._load(op, *operands)
-        self._effect(op, operands)
-        return unmodelled(self._around.arithmetic.storage(result.dtype), "the value that an atomic returns", op)
+        return self._atomic(op, *operands)
 
     def _effect(self, op: Op, operands: Sequence[Tile]) -> None:
         match op.primitive:
@@ -223,6 +224,18 @@ class Program:
             other = Tile(np.zeros((), storage), tainted(np.array(True), Flaw.UNDEFINED, cause, op.location))
         condition = Tile(mask.values, {t: lanes for t, lanes in mask.taints.items() if t.flaw is Flaw.UNDEFINED})
         return select(condition, Tile(loaded.values, union(loaded.taints, stray)), other)
+
+    def _atomic(self, op: Op, offset: Tile, mask: Tile, value: Tile) -> Tile:
+        """What it returns depends on timing, but is undefined for the first to find an undefined element."""
+        result = result_of(op)
+        old = unmodelled(self._around.arithmetic.storage(result.dtype), "the value that an atomic returns", op)
+        if is_used(self._program, op):
+            found = self._load(op, offset, mask).spread(result.shape)
+            self._accesses.pop()  # The write below is the access.
+            undefined = found.lanes(Flaw.UNDEFINED) & ~found.lanes(Flaw.UNMODELLED)
+            old = select(Tile(undefined), found, old)
+        self._write(op, offset, mask, value)
+        return old
 
     def _write(self, op: Op, *operands: Tile) -> None:
         shape = np.broadcast_shapes(*(tile.values.shape for tile in operands))

@@ -41,13 +41,13 @@ def described(tensor: Tensor, values: torch.Tensor | None, location: Location) -
     if values is None:
         # Unlike an input's, these values are never chosen for a witness.
         return Described(tensor, _rewrite(tensor, None, location))
-    numbers = values.numpy()
+    numbers = values.numpy() if tensor.dtype.is_integer else values.numpy().astype(int)
     least, greatest = int(numbers.min()), int(numbers.max())
     ranged = replace(tensor, contents=Contents(const(least), const(greatest)))
     if least == greatest:
         return Described(ranged)
-    if not tensor.dtype.is_integer:
-        return Described(ranged)
+    if not tensor.dtype.is_integer and len(numbers) > MOST_LISTED:  # A mask says which of the other values count.
+        return described(tensor, None, location)
     position = add_up(i * stride for i, stride in zip(_indices(tensor), tensor.strides, strict=True))
     first, step = int(numbers[0]), int(numbers[1]) - int(numbers[0])
     if abs(step) * (len(numbers) - 1) == greatest - least and len(numpy.unique(numpy.diff(numbers))) == 1:

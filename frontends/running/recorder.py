@@ -21,7 +21,7 @@ from formalera.frontends.patching import Patch, patched
 from formalera.frontends.profiles import DEFAULT_DEVICE
 from formalera.frontends.recording import ACTIVE, here, package_of, users_frames
 from formalera.frontends.running.snapshots import Recorded, Snapshot, undecided, written
-from formalera.frontends.running.tensors import Flow, Ledger, NeedsGpu, OnCpu, unwatched
+from formalera.frontends.running.tensors import Flow, Ledger, NeedsGpu, OnCpu, Stop, unwatched
 
 _PLAIN = (bool, int, float, str, type(None), tl.dtype, torch.dtype)
 
@@ -65,7 +65,7 @@ def _summary(value: Any, storages: dict[int, int], depth: int = 4) -> Hashable:
         return storage, value.dtype, value.shape, value.stride(), value.storage_offset()
     if type(value) in (tuple, list, torch.Size):
         return type(value).__name__, each(value)
-    if isinstance(value, FunctionType):  # A grid.
+    if isinstance(value, FunctionType):  # A grid, a heuristic or a hook.
         named = (value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__)
         nested = any(hasattr(constant, "co_names") for constant in value.__code__.co_consts)
         held = [*(value.__defaults__ or ()), *(cell.cell_contents for cell in value.__closure__ or ()), *named]
@@ -74,9 +74,21 @@ def _summary(value: Any, storages: dict[int, int], depth: int = 4) -> Hashable:
     return value if is_library or value is triton.cdiv else object()
 
 
+def _settings(kernel: Any) -> Iterator[Any]:
+    """What decides a launch besides its arguments. A function among these may read anything."""
+    if isinstance(kernel, Heuristics):
+        yield from kernel.values.values()
+    elif isinstance(kernel, Autotuner):
+        yield from (kernel.early_config_prune, kernel.perf_model)
+        yield from ((config.pre_hook, *config.all_kwargs().values()) for config in kernel.configs)
+    yield from getattr(kernel, "pre_run_hooks", ())
+    yield from _settings(kernel.fn) if isinstance(getattr(kernel, "fn", None), KernelInterface) else ()
+
+
 class Recorder:
     def __init__(self, device: str = DEFAULT_DEVICE) -> None:
         self._device, self.ledger = device, Ledger()
+        self.stops: list[Stop] = []  # Wherever the code needed a GPU, even if it caught that and went on.
         self._distinct: dict[str, Recorded] = {}
         self._seen: dict[Hashable, tuple[Any, frozenset[str]]] = {}  # Holds the kernel, whose id is in the key.
 
@@ -128,6 +140,7 @@ class Recorder:
         )
         yield KernelInterface, "__getitem__", lambda k, grid: lambda *a, **kw: run(k, *a, grid=grid, warmup=False, **kw)
         yield from ((kind, "run", intercepted(kind.run)) for kind in (JITFunction, Autotuner, Heuristics))
+        yield NeedsGpu, "made", self.stops
         yield torch, "Generator", _Generator
         yield torch, "compile", lambda model=None, **options: (lambda model: model) if model is None else model
         yield torch.testing, "assert_close", assert_close
@@ -155,11 +168,14 @@ class Recorder:
             self._keep(undecided(snapshot.name, reason, here()))
             return frozenset(snapshot.tensors)
         inputs = snapshot.inputs(self.ledger)
-        key = id(kernel), here(), inputs, tuple(kwargs), _summary((*args, *kwargs.values()), {})
+        on_host = snapshot.on_host(self.ledger)
+        settings = tuple(_summary(setting, {}) for setting in _settings(kernel))
+        key = id(kernel), here(), inputs, on_host, settings, tuple(kwargs), _summary((*args, *kwargs.values()), {})
         if key not in self._seen:
             asked = any(package_of(frame.f_globals) in ASKED_AT_IMPORT for frame in users_frames())
             entry = snapshot.recorded(inputs, self._device, [current().assumption] if asked else [])
-            self._keep(entry)
+            reason = f"{on_host} is a CPU tensor, which Triton refuses on a GPU unless it is pinned"
+            self._keep(entry.in_doubt(reason, here()) if on_host else entry)
             self._seen[key] = kernel, written(entry, sum(len(described.steps) for described in inputs))
         return self._seen[key][1]
 

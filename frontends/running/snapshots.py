@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.polyhedra import Facts
@@ -33,6 +34,11 @@ class Recorded:
     name: str
     trace: Trace
     signature: Signature
+
+    def in_doubt(self, reason: str, location: Location) -> Recorded:
+        """Its stray accesses and races are still found, but it cannot pass."""
+        halted = (replace(plan, halt=plan.halt or Halt("unsupported", reason, location)) for plan in self.trace.plans)
+        return replace(self, trace=Trace(tuple(halted)))
 
 
 def undecided(name: str, reason: str, location: Location | None) -> Recorded:
@@ -73,6 +79,11 @@ class Snapshot:
             if tensor.dtype != self.tensors[self._names[_memory(tensor)]].dtype:
                 return "arguments that view one storage with two dtypes are not modelled"
         return None
+
+    def on_host(self, ledger: Ledger) -> str | None:
+        """An argument that is not on the device, unless the code is meant for Triton's interpreter."""
+        strays = (name for name, tensor in self.tensors.items() if tensor.numel() and tensor not in ledger.on_device)
+        return None if triton.knobs.runtime.interpret else next(strays, None)
 
     def inputs(self, ledger: Ledger) -> tuple[Described, ...]:
         return tuple(self._input(name, tensor.detach(), ledger) for name, tensor in self.tensors.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from formalera.domains.primitives import Location
 from formalera.frontends.device import DEVICE
 from formalera.frontends.memory import tensors_in
 from formalera.frontends.operations import ALLOCATES, python_body
@@ -30,12 +31,22 @@ _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 NO_VALUE = "<a kernel's result, which needs a GPU>"
 
 
+class Stop(NamedTuple):
+    what: str
+    location: Location
+
+
 class NeedsGpu(BaseException):
     """Ends the code that is being recorded. It is not an Exception, so that the code does not catch it."""
+
+    made: ClassVar[list[Stop] | None] = None  # The recorder's list, since a bare `except` catches it all the same.
 
     def __init__(self, what: str) -> None:
         super().__init__(what)
         self.location = here()
+        self.stop = Stop(what, self.location)
+        if self.made is not None:
+            self.made.append(self.stop)
 
 
 class Storages:

@@ -69,3 +69,33 @@ def test_a_file_that_is_no_baseline_is_refused_and_kept(cli, write_kernels, cont
 def test_a_baseline_must_be_named_and_exist(cli, write_kernels):
     assert "there is no baseline" in cli("analyze", write_kernels("safe"), *BASELINE).err
     assert "needs --baseline" in cli("analyze", "ops.py", "--update-baseline").err
+
+
+OVERFLOWS = """
+import torch, triton, triton.language as tl, formalera
+
+@triton.jit
+def copy(X, Y, N, B: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, B)
+    x = tl.load(X + row * N + columns, mask=columns < N)
+    tl.store(Y + row * N + columns, x, mask=columns < N)
+
+@formalera.shapes("x=f32[T,N]", where=["T <= 2**22", "2 <= N <= 1024"])
+def rows(x):
+    y = torch.empty_like(x)
+    copy[(len(x),)](x, y, x.shape[1], 1024)
+    return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [("", "", None), ("Y + row * N", "Y + row // 2 * N", "RACE"), ("(len(x),)", "(len(x) - 1,)", "COUNTEREXAMPLE")],
+)
+def test_an_accepted_overflow_hides_no_later_check(cli, old, new, kind):
+    Path("rows.py").write_text(OVERFLOWS)
+    assert cli("analyze", "rows.py", *BASELINE, "--update-baseline").status == 0
+    Path("rows.py").write_text(OVERFLOWS.replace(old, new))
+    run = cli("analyze", "rows.py", *BASELINE, "--json")
+    fresh = [finding["kind"] for finding in run.results[0]["findings"] if not finding["accepted"]]
+    assert (run.status == 1 and kind in fresh) if kind else (run.status, fresh) == (0, [])

@@ -244,3 +244,49 @@ def test_the_plugin_passes_a_run_with_no_fault():
 def test_without_the_flag_the_plugin_imports_nothing():
     run = run_pytest("import sys\ndef test(): assert not {'torch', 'formalera.engine'} & sys.modules.keys()")
     assert run.returncode == 0, run.stdout
+
+
+def test_what_a_launch_leaves_in_its_tensors_is_checked():
+    (verdict,) = verdicts("""
+        tuned = triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=["n"])(double)
+        x = torch.randn(100, device="cuda")
+        tuned[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, x, 100)
+    """)
+    assert "trial runs" in verdict.faults[0].message
+
+
+@pytest.mark.parametrize(
+    ("copies", "test", "result"), [(1, "ids >= 0", "PASSED"), (1, "ids < 7", "FAILED"), (8, "ids >= 0", "UNKNOWN")]
+)
+def test_a_mask_in_memory_keeps_its_values(copies, test, result):
+    assert results(f"""
+        @triton.jit
+        def masked(table, ids, valid, y):
+            i = tl.program_id(0)
+            tl.store(y + i, tl.load(table + tl.load(ids + i), mask=tl.load(valid + i), other=0))
+        ids, table = torch.tensor([3, -1, 0, 7] * {copies}, device="cuda"), torch.randn(8, device="cuda")
+        masked[(len(ids),)](table, ids, {test}, torch.empty(len(ids), device="cuda"))
+    """) == [result]
+
+
+def test_a_heuristic_that_reads_a_setting_is_asked_again():
+    assert results("""
+        guessed = triton.heuristics({"MASKED": lambda arguments: careful})(double)
+        x = torch.randn(100, device="cuda")
+        for careful in True, False:
+            guessed[(2,)](x, torch.empty_like(x), 100, 64)
+    """) == ["PASSED", "FAILED"]
+
+
+def test_a_script_cannot_hide_that_it_needs_a_gpu():
+    assert results("""
+        try:
+            doubled(torch.randn(8, device="cuda")).sum().item()
+        except:
+            pass
+    """) == ["PASSED", "UNKNOWN"]
+
+
+def test_a_cpu_tensor_does_not_pass():
+    (verdict,) = verdicts("double[(1,)](torch.randn(64), torch.empty(64, device='cuda'), 64, 64)")
+    assert (verdict.result, "x is a CPU tensor" in verdict.reason) == ("UNKNOWN", True)

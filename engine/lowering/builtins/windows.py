@@ -101,6 +101,10 @@ def _locate(b: Builder, desc: Value, offsets: Value, value: Value = None) -> tup
     if value is not None:
         if b.tile(value).shape != window.tile:
             raise Invalid(f"cannot write {describe(value)} through {describe(window)}")
+        for start in corner:
+            b.promise(
+                b.map(Primitive.LESS_EQUAL, b.number(0, I64), start), "a descriptor's write has no negative offset"
+            )
         # TMA hardware clips a write only to whole units, so it can overrun a ragged row.
         end = operators.arithmetic(b, "+", corner[-1], window.tile[-1])
         fits = b.map(Primitive.LESS_EQUAL, end, window.sizes[-1])

@@ -1,0 +1,92 @@
+"""Where a register's value goes, read off the program. Terms cannot tell: they drop and cancel operands."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+
+from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, While, statements
+
+_MOST_THREADS = 1024  # In one program. A tile of fewer elements may be held whole by several warps.
+Node = Register | Op  # An Op stands for its effect.
+
+
+def _ops_in(block: Block) -> Iterator[Op]:
+    return (statement for statement in statements(block) if isinstance(statement, Op))
+
+
+def _edges(block: Block, results: Sequence[Register], after: Block) -> Iterator[tuple[Register, Node]]:
+    """`results` are those of the enclosing Call, and `after` is what a Return in this block skips beyond it."""
+    for position, statement in enumerate(block):
+        match statement:
+            case Op():
+                yield from ((operand, statement) for operand in statement.operands)
+            case Return():
+                yield from zip(statement.values, results, strict=False)
+            case Call():
+                yield from _edges(statement.body, statement.results, ())
+            case Branch():
+                arms, rest = statement.then + statement.otherwise, block[position + 1 :] + after
+                leaves = any(isinstance(inner, Return) for inner in statements(arms))
+                steered: list[Node] = [*_ops_in(arms + rest), *results] if leaves else [*_ops_in(arms)]
+                yield from ((statement.condition, node) for node in steered)
+                for merge in statement.merges:
+                    yield from ((source, merge.result) for source in (statement.condition, merge.then, merge.otherwise))
+                for arm in statement.then, statement.otherwise:
+                    yield from _edges(arm, results, rest)
+            case Loop() | While():
+                if isinstance(statement, Loop):
+                    bounds, body = [statement.start, statement.stop, statement.step], statement.body
+                else:
+                    bounds, body = [statement.condition], statement.test + statement.body
+                steered = [*_ops_in(body), *(variable.final for variable in statement.carried)]
+                yield from ((bound, node) for bound in bounds for node in steered)
+                for v in statement.carried:
+                    yield from ((v.initial, v.current), (v.next, v.current), (v.current, v.final))
+                yield from _edges(body, results, ())
+
+
+@lru_cache(maxsize=64)
+def _users(program: Block) -> Mapping[Register, Sequence[Node]]:
+    users = defaultdict(list)
+    for register, user in _edges(program, (), ()):
+        users[register].append(user)
+    return dict(users)
+
+
+def is_used(program: Block, op: Op) -> bool:
+    return op.result in _users(program)
+
+
+def _elements(node: Node) -> int:
+    if isinstance(node, Register):
+        return math.prod(node.shape)
+    return max(map(_elements, (*node.operands, node.result) if node.result else node.operands), default=1)
+
+
+def _is_exchanged(register: Register, user: Node) -> bool:
+    """Whether warps get this operand from one another: a matrix of a `dot`, or a reduction that fills them all."""
+    if not isinstance(user, Op) or user.result is None:
+        return False
+    if user.primitive is Primitive.MULTIPLY:
+        return len(register.shape) >= 3 and sum(n > 1 for n in register.shape) >= 2 and 1 in register.shape[-3::2]
+    return user.primitive is Primitive.FOLD and _elements(register) >= _MOST_THREADS
+
+
+def fans_out(program: Block, load: Op) -> bool:
+    """Whether the loaded value reaches a tile of more elements, so that several warps each load and use a copy."""
+    assert load.result is not None
+    users, own = _users(program), _elements(load.result)
+    pending, seen = [load.result], {load.result}
+    while pending:
+        for user in users.get(register := pending.pop(), ()):
+            if _is_exchanged(register, user):
+                continue
+            if _elements(user) > own:
+                return True
+            if (result := user.result if isinstance(user, Op) else user) and result not in seen:
+                seen.add(result)
+                pending.append(result)
+    return False
