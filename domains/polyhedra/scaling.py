@@ -25,7 +25,7 @@ _Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times eac
 _Choice = Callable[[_Form], _Form | None]  # Which faces to multiply.
 _FEW_CONSTRAINTS, _MAX_CONSTRAINTS = 16, 40
 _SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
-_LARGEST_LEMMA = 1 << 13  # Each round multiplies coefficients, which would otherwise grow without end.
+_LARGEST_LEMMA = 1 << 13  # Each round multiplies coefficients. Only a claim about overflow needs them to grow.
 
 
 @dataclass(slots=True)
@@ -106,7 +106,7 @@ def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, work: Work) -> I
             for m, c in a.items():
                 for n, d in b.items():
                     lemma[monomial_product(m, n)] += c * d
-            if choose is dict or max(map(abs, lemma.values())) <= _LARGEST_LEMMA:
+            if choose in (_small, dict) or max(map(abs, lemma.values())) <= _LARGEST_LEMMA:
                 yield lemma
 
 
