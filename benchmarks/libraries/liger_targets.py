@@ -98,7 +98,7 @@ TARGETS = (
         "linear_jsd",
         "fused_linear_jsd::LigerFusedLinearJSDFunction",
         f"{_PROJECTED}; y=bf16[T,4096]; u=bf16[V,4096]",
-        _WIDE,
+        f"{_WIDE}; 2048 < T <= 4096",
     ),
     _call("linear_kl_div", "fused_linear_kl_div::LigerFusedLinearKLDivFunction", f"{_PROJECTED}; q=bf16[T,V]", _WIDE),
     _call(
