@@ -34,6 +34,7 @@ from formalera.frontends.references.modes import Calls, Operators
 from formalera.frontends.references.recurrences import Uneven
 from formalera.frontends.references.values import Values
 from formalera.frontends.regions import Cover
+from formalera.frontends.results import returned
 from formalera.frontends.symbolic import number_for
 
 _FIRST_FEW = 8  # Values of a size that Python needs as a plain number, as to unroll a loop.
@@ -148,7 +149,7 @@ class _Call:
                 stack.enter_context(Operators(recording, values))
                 stack.enter_context(Calls(recording))
                 stack.enter_context(Substitutions(recording).installed())
-                results = [*tracing.returned(self.function(*arguments))]
+                results = [*returned(self.function(*arguments))]
             arrays = [values.of(result).read() for result in results]
         except Halted:
             pass
