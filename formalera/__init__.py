@@ -1,17 +1,31 @@
 """Formalera: a verifier for Triton kernels.
 
-The names in `__all__` are the whole public interface. Each loads on first use, so marking a function
-costs production code nothing.
+The names in `__all__`, with `formalera.adapters`, are the whole public interface. Each loads on first use, so
+marking a function costs production code nothing.
 """
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Access", "Finding", "Report", "Result", "UsageError", "analyze", "implements", "shapes", "verify"]
+__all__ = [
+    "Access",
+    "Finding",
+    "Gate",
+    "Outcome",
+    "Report",
+    "Result",
+    "UsageError",
+    "analyze",
+    "implements",
+    "shapes",
+    "verify",
+]
 
 _HOMES = {
     "Access": "_results",
     "Finding": "_results",
+    "Gate": "_gate.gate",
+    "Outcome": "_gate.outcome",
     "Report": "_results",
     "Result": "_results",
     "UsageError": "_errors",
@@ -24,6 +38,8 @@ _HOMES = {
 if TYPE_CHECKING:
     from formalera._api import analyze, verify
     from formalera._errors import UsageError
+    from formalera._gate.gate import Gate
+    from formalera._gate.outcome import Outcome
     from formalera._marks import implements, shapes
     from formalera._results import Access, Finding, Report, Result
 else:

@@ -161,6 +161,30 @@ def explain(finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F
     _show(_text.explanation(name, record))
 
 
+@app.command()
+def gate(
+    file: Annotated[str, typer.Argument(metavar="FILE.jsonl", help="A rollout a line; - for standard input.")],
+    jobs: Annotated[int | None, typer.Option(metavar="N", help="Workers. By default one a core, up to 8.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each rollout.")] = 60.0,
+    bounded: Annotated[bool, typer.Option("--bounded", help="Also reward a proof at some sizes only.")] = False,
+    backend: Annotated[str, typer.Option(metavar="NAME", help="local or ray.")] = "local",
+    device: Device = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep verdicts on disk.")] = False,
+) -> None:
+    """Score untrusted rollouts: a JSON object a line in, and one out, in order. Run it again to resume."""
+    from formalera._gate import lines
+    from formalera._gate.gate import Gate
+
+    cache = None if no_cache else ".formalera"
+    with (
+        lines.opened(file) as data,
+        Gate(jobs, timeout=timeout, bounded=bounded, cache=cache, device=device or "h100", backend=backend) as opened,
+    ):
+        counts = lines.score(opened, data, sys.stdout)
+    print(" · ".join(f"{counts[name]} {name.lower()}" for name in lines.STATUS), file=sys.stderr)
+    raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
+
+
 @spec_app.command("list")
 def list_specs() -> None:
     """List the id of every spec."""

@@ -132,7 +132,7 @@ class Report:
 
     def to_json(self) -> str:
         """What `--json` prints."""
-        return json.dumps({"schema": SCHEMA, "results": _plain(self.results)})
+        return json.dumps({"schema": SCHEMA, "results": plain(self.results)})
 
     def __bool__(self) -> bool:
         return self.result in ("PASSED", "ACCEPTED")
@@ -143,12 +143,12 @@ class Report:
         return self.results[0]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Result | Finding | Access):
-        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
+        return {f.name: plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
     if isinstance(value, Configs):
         return value._asdict()
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+    return [plain(item) for item in value] if isinstance(value, tuple) else value
 
 
 def assemble(judged: Iterable[tuple[str, str, str | None, Verdict, float]], ids: Iterable[str | None]) -> Report:

@@ -31,7 +31,7 @@ from formalera.frontends.recording import refuse
 from formalera.frontends.symbolic import SYMBOLIC, node_of
 
 _TRITON_FOLDER = str(Path(triton.__file__).parent)
-_DTYPES = {
+TRITON_DTYPES = {
     **dict.fromkeys(("int1", "i1", "u1"), dtypes.BOOL),
     **{name: dtypes.DTYPES[f"i{n}"] for n in (8, 16, 32, 64) for name in (f"int{n}", f"i{n}")},
     **{name: dtypes.DTYPES[f"u{n}"] for n in (8, 16, 32, 64) for name in (f"uint{n}", f"u{n}")},
@@ -124,7 +124,7 @@ def _parameters(function: Any) -> tuple[Parameter, ...]:
     if isinstance(function, ConstexprFunction):
         return tuple(Parameter(name, constexpr=True) for name in function.signature.parameters)
     return tuple(
-        Parameter(p.name, p.is_constexpr, _DTYPES.get(p.annotation_type), not p.do_not_specialize)
+        Parameter(p.name, p.is_constexpr, TRITON_DTYPES.get(p.annotation_type), not p.do_not_specialize)
         for p in function.params
     )
 
@@ -194,8 +194,8 @@ class Capture:
             return tuple(map(self.value, value))
         if type(value) is TensorDescriptor:
             return self._descriptor(value)
-        if type(value) is tl.dtype and value.name in _DTYPES:
-            return _DTYPES[value.name]
+        if type(value) is tl.dtype and value.name in TRITON_DTYPES:
+            return TRITON_DTYPES[value.name]
         name, _ = _BUILTINS.get(id(value), (None, None))
         if type(value) in (*JIT_CLASSES, ConstexprFunction):
             modelled = name is not None and "".join(value.raw_src).endswith(value.src) and lowering.is_modelled(name)

@@ -37,7 +37,7 @@ _ABOUT_THE_STAND_IN = re.compile(
     r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA|not implemented|ZeroDivision|overflow", re.IGNORECASE
 )
 _TAKES_HOST_OPERANDS = frozenset({"_to_copy", "copy_", "index", "index_put", "index_put_"})
-_WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})  # Batch norm's schema hides these.
+WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})  # Batch norm's schema hides these.
 _BODY_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
 
@@ -199,7 +199,7 @@ class Writes(TorchDispatchMode):
             refuse("a copy from the device to the host is not modelled")
         parameters = func._schema.arguments
         given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
-        changed = {p.name for p in parameters if p.alias_info and p.alias_info.is_write} | _WRITTEN_UNDECLARED
+        changed = {p.name for p in parameters if p.alias_info and p.alias_info.is_write} | WRITTEN_UNDECLARED
         written = [*tensors_in([value for parameter, value in given.items() if parameter in changed])]
         before = [self._memory.view(tensor) for tensor in written]
         result = shapes.run(func, args, kwargs)

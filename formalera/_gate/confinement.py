@@ -1,0 +1,151 @@
+"""What the kernel denies a sandbox. Neither mechanism needs root, and neither can be undone.
+
+seccomp leaves only the system calls that computing needs. Landlock leaves only the installed code to read.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import resource
+import signal
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from formalera._errors import describe
+
+MEMORY = 2 << 30  # Bytes of address space, beyond what is inherited.
+
+_CALLS = """
+    read pread64 readv write writev sendto close lseek poll ppoll getdents64 getcwd readlink readlinkat
+    stat lstat fstat newfstatat statx access faccessat faccessat2
+    brk mmap munmap mremap mprotect madvise futex rseq set_robust_list sched_yield sched_getaffinity
+    rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group
+    clock_gettime clock_getres gettimeofday time nanosleep clock_nanosleep getrusage getrandom
+    getpid gettid getuid geteuid getgid getegid uname sysinfo
+"""  # With no way to make a socket, `sendto` reaches only the worker.
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_CLONE_THREAD = 0x10000
+_PR_SET_PDEATHSIG = 1
+_SYSTEM = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/sys/devices/system/cpu")
+_SYSTEM_FILES = ("/etc/ld.so.cache", "/proc/cpuinfo", "/dev/null", "/dev/urandom")
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+Restriction = Callable[[], None]
+
+
+def _seccomp() -> Restriction:
+    import pyseccomp as seccomp
+
+    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+    conditions = {
+        **dict.fromkeys(_CALLS.split(), ()),
+        "open": (seccomp.Arg(1, seccomp.MASKED_EQ, _WRITING, 0),),
+        "openat": (seccomp.Arg(2, seccomp.MASKED_EQ, _WRITING, 0),),
+        "fcntl": (seccomp.Arg(1, seccomp.LE, 4),),  # A descriptor's own flags; no locks, leases or signals.
+        "prlimit64": (seccomp.Arg(2, seccomp.EQ, 0),),  # Only to read a limit.
+        "clone": (seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD),),  # Triton's compiler has threads.
+    }
+    for name, arguments in conditions.items():
+        if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Not every processor has every one.
+            rules.add_rule(seccomp.ALLOW, name, *arguments)
+    with suppress(OSError):  # A filter cannot see this one's flags. Told that it is missing, libc uses `clone`.
+        rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
+    return rules.load  # type: ignore[no-any-return]
+
+
+def _code_folders() -> Iterator[str]:
+    """Not all of `sys.path`, which may hold the trainer's own files."""
+    yield from (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+    for name, module in list(sys.modules.items()):
+        if "." not in name or name.rpartition(".")[0] == "formalera":
+            yield from vars(module).get("__path__") or () if hasattr(module, "__dict__") else ()
+
+
+def _landlock() -> Restriction:
+    from landlock import FSAccess, Ruleset
+
+    ctypes.set_errno(0)  # The library takes a stale value for a failure.
+    rules = Ruleset()
+    folders = filter(os.path.isdir, {*_code_folders(), *_SYSTEM})
+    rules.allow(*folders, rules=FSAccess.READ_FILE | FSAccess.READ_DIR)
+    rules.allow(*filter(os.path.exists, _SYSTEM_FILES), rules=FSAccess.READ_FILE)
+
+    def apply() -> None:
+        ctypes.set_errno(0)
+        rules.apply()
+
+    return apply
+
+
+_MECHANISMS = {
+    "Landlock": (_landlock, "read any file that you can"),
+    "seccomp": (_seccomp, "use the network, signal and start processes, and may be able to change files"),
+}
+
+
+def _attempt(restriction: Restriction) -> None:
+    """In a child, since it is for good."""
+    if (pid := os.fork()) == 0:
+        try:
+            restriction()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if os.waitpid(pid, 0)[1]:
+        raise OSError("the kernel refused it")
+
+
+class Confinement:
+    """Built once, before the forks."""
+
+    def __init__(self) -> None:
+        self._restrictions: dict[str, Restriction] = {}
+        self.gaps: list[str] = []
+        for name, (build, exposure) in _MECHANISMS.items():
+            try:
+                _attempt(restriction := build())
+                self._restrictions[name] = restriction
+            except Exception as error:
+                cause = " ".join(describe(error).split())
+                self.gaps.append(f"{name} IS UNAVAILABLE ({cause}): a rollout that gets past the screen can {exposure}")
+
+    def apply(self, kept: int) -> None:
+        """Leaves this process no descriptor but `kept`."""
+        limit_memory(MEMORY)
+        for limit in resource.RLIMIT_CORE, resource.RLIMIT_FSIZE:
+            resource.setrlimit(limit, (0, 0))
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for standard in range(3):
+            os.dup2(nowhere, standard)
+        if "Landlock" in self._restrictions:
+            self._restrictions["Landlock"]()
+        os.closerange(3, kept)
+        os.closerange(kept + 1, os.sysconf("SC_OPEN_MAX"))
+        if "seccomp" in self._restrictions:
+            self._restrictions["seccomp"]()
+
+
+def limit_memory(more: int) -> None:
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
+    limit = mapped + more if ceiling == resource.RLIM_INFINITY else min(mapped + more, ceiling)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def forked(life: Callable[[], object]) -> int:
+    """Runs `life` in a child, which cannot outlive this process."""
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        _LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() == parent:
+            life()
+        os._exit(0)
+    finally:
+        os._exit(1)  # Never return into the parent's stack, nor run its exit handlers.

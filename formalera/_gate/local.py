@@ -1,0 +1,115 @@
+"""Workers on this machine, as their caller sees them."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+from formalera._gate import wire
+from formalera._gate.messages import Lost, Order, Ruling, out_of_time
+
+GRACE = 5.0  # Seconds for a check to notice its own deadline.
+STARTING = 300.0  # Seconds. Importing torch from a network disk is slow.
+
+# A sandbox can read its own environment, so the trainer's tokens stay out of it.
+_INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "PYTHONHOME", "PYTHONDONTWRITE", "OPENBLAS_")
+_FIXED = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONHASHSEED": "0",
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+}
+
+
+class Helper:
+    """A fresh interpreter that runs a module's `main`, and ends when its channel closes."""
+
+    def __init__(self, module: str, environment: Mapping[str, str]) -> None:
+        self.channel, theirs = wire.pair()
+        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        program = f"import sys; sys.path[:] = {path!r}; from {module} import main; main()"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", program, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the caller.
+            )
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.channel.close()
+
+
+class LocalWorker:
+    def __init__(self, channel: socket.socket, gaps: list[str]) -> None:
+        self._channel, self.gaps, self.spent = channel, gaps, False
+        self._pid = int(wire.receive(channel, STARTING))
+
+    def ask(self, order: Order) -> Ruling:
+        self.spent = True
+        try:
+            wire.send(self._channel, pickle.dumps(order))
+            reply, self.spent = pickle.loads(wire.receive(self._channel, order.settings.timeout + GRACE))
+        except TimeoutError:  # It still holds the channel, so the id is still its own.
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            return out_of_time(order.settings)
+        except (EOFError, OSError):
+            raise Lost("a worker died") from None
+        if isinstance(reply, Lost):
+            raise reply
+        assert isinstance(reply, Ruling)
+        return reply
+
+    def dismiss(self) -> None:
+        self._channel.close()
+
+
+class Local:
+    def __init__(self) -> None:
+        self._parent: Helper | None = None
+        self._gaps: list[str] = []
+        self._lock, self._closed = threading.Lock(), False
+
+    def hire(self) -> LocalWorker:
+        with self._lock:
+            try:
+                parent = self._parent or self._start()
+                channel = wire.offer(parent.channel)
+            except (EOFError, OSError):
+                self._stop()
+                raise Lost("the workers' parent died; if it gave a reason, that is on standard error") from None
+        try:
+            return LocalWorker(channel, self._gaps)
+        except (EOFError, OSError):
+            channel.close()
+            raise Lost("a worker died as it started") from None
+
+    def _start(self) -> Helper:
+        inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+        parent = self._parent = Helper("formalera._gate.parent", {**inherited, **_FIXED})
+        if self._closed:
+            raise EOFError
+        self._gaps = json.loads(wire.receive(parent.channel, STARTING))
+        return parent
+
+    def _stop(self) -> None:
+        parent, self._parent = self._parent, None
+        if parent:
+            parent.stop()
+
+    def close(self) -> None:
+        """Every process below the parent dies with it."""
+        self._closed = True
+        self._stop()

@@ -1,0 +1,105 @@
+"""What the caller and a worker say to each other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from formalera._errors import UsageError, strings, suggestion
+from formalera._requests import torch_names
+from formalera.domains.primitives import Location
+from formalera.engine.verdict import Fault, Verdict
+
+FILE = "rollout.py"  # What reports call the rollout's code.
+LONGEST_ANSWER = 1_000_000  # Characters, prose included.
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What a rollout is asked for. It is trusted."""
+
+    spec: str | None = None
+    reference: str | None = None  # Source text.
+    entry: str | None = None
+    args: tuple[str, ...] = ()
+    where: tuple[str, ...] = ()
+    mutates: tuple[str, ...] = ()
+    allow_torch: tuple[str, ...] = ()
+    eval: bool = False
+    time_at: tuple[tuple[str, int], ...] | None = None  # The sizes at which a pass is timed on a GPU.
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> Task:
+        """A key whose value is None counts as absent, as it is in a table of mixed tasks."""
+        for key in (key for key in given if key not in TASK_KEYS):
+            raise UsageError(f"a task has no key {key!r}{suggestion(str(key), TASK_KEYS)}")
+        found = {key: value for key, value in given.items() if value is not None}
+        if ("spec" in found) == ("reference" in found):
+            raise UsageError("a task needs either `spec` (an id) or `reference` (source text)")
+        for key in ("spec", "reference", "entry"):
+            if not isinstance(found.get(key, ""), str):
+                raise UsageError(f"`{key}` must be a string, not {type(found[key]).__name__}")
+        if not isinstance(found.get("eval", False), bool):
+            raise UsageError(f"`eval` must be true or false, not {found['eval']!r}")
+        found.update({key: strings(found.get(key, ()), f"`{key}`") for key in ("args", "where", "mutates")})
+        found["allow_torch"] = torch_names(found.get("allow_torch", ()))
+        if (sizes := found.get("time_at")) is not None:
+            if not isinstance(sizes, Mapping) or any(type(n) not in (int, type(None)) for n in sizes.values()):
+                raise UsageError(f'`time_at` must give an integer for each size, as in {{"T": 4096}}, not {sizes!r}')
+            found["time_at"] = tuple(sorted((str(name), n) for name, n in sizes.items() if n is not None))
+        return Task(**found)
+
+
+TASK_KEYS = tuple(field.name for field in fields(Task))
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    timeout: float
+    device: str
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
+            raise UsageError(f"the timeout must be a positive, finite number of seconds, not {self.timeout!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    answer: str  # Source, or a model's whole answer.
+    task: Task
+    settings: Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    verdict: Verdict
+    entry: str = ""
+    seconds: float = 0.0
+    blame: Literal["task", "gate"] | None = (
+        None  # Set if there is no verdict on the rollout; `verdict.reason` says why.
+    )
+    lasting: bool = True  # Whether a second try would end alike.
+    timed: str | None = None  # For a pass that is to be timed: its Plan, signature and sizes, as JSON.
+
+
+class Refused(Exception):
+    """The rollout breaks a rule of the gate, as anyone can see from its text."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, ()),))
+
+
+class Lost(Exception):
+    """A process of the gate has died or cannot be reached. Another may do its work."""
+
+
+def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> Ruling:
+    """For what says little of the rollout itself, and so is not remembered."""
+    return Ruling(Verdict("UNKNOWN", reason=reason), blame=blame, lasting=False)
+
+
+def out_of_time(settings: Settings) -> Ruling:
+    return undecided(f"timed out after {settings.timeout:g} s")

@@ -1,0 +1,38 @@
+"""The gate as an environment of the `verifiers` package, which is optional."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import verifiers.v1 as vf
+
+from formalera._gate import rewards
+
+
+class GateData(vf.TaskData):  # type: ignore[misc]
+    gate: dict[str, Any]  # The task.
+
+
+class GateTask(vf.Task[GateData]):  # type: ignore[misc]
+    @vf.reward  # type: ignore[untyped-decorator]
+    async def proved(self, trace: vf.Trace) -> float:
+        row = self.data.gate
+        outcome = await rewards.shared_gate().check_async(trace.last_reply, **rewards.task_of(row))
+        trace.info["feedback"] = outcome.feedback
+        trace.record_metrics({name.lower(): float(outcome.result == name) for name in ("FAILED", "UNKNOWN", "ERROR")})
+        return rewards.reward(outcome, row)
+
+
+class GateConfig(vf.TasksetConfig):  # type: ignore[misc]
+    file: Path = Path("tasks.jsonl")
+    """JSON Lines: a `prompt` and a task on each."""
+
+
+class GateTaskset(vf.Taskset[GateTask, GateConfig]):  # type: ignore[misc]
+    """Rewards the last reply to each prompt."""
+
+    def load(self) -> Iterator[GateTask]:
+        with self.config.file.open(encoding="utf-8-sig") as lines:
+            for row in map(json.loads, filter(str.strip, lines)):
+                yield GateTask(GateData(prompt=row["prompt"], gate=rewards.row_of(row)), self.config.task)

@@ -1,0 +1,122 @@
+"""A worker's life: it rules on one order after another, and never runs a rollout's code."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from formalera._errors import UsageError, describe
+from formalera._gate import plans, rollout, source, wire
+from formalera._gate.confinement import Confinement, limit_memory
+from formalera._gate.messages import Lost, Order, Refused, Ruling, out_of_time, undecided
+from formalera._gate.sandbox import Ended, Sandboxes
+from formalera._gate.screen import screen
+from formalera._gate.tasks import Goal, goal_of
+from formalera._references import warned
+from formalera.domains.budget import OutOfTime, check_deadline, deadline
+from formalera.domains.terms import TRUE, const, substitute
+from formalera.domains.terms.printing import show
+from formalera.engine import serial, verifier
+from formalera.engine.errors import Unsupported
+from formalera.engine.plan import Halt, Trace
+from formalera.engine.verdict import Verdict
+
+_MEMORY = 6 << 30  # Bytes of address space, beyond what is inherited.
+_MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes way for a fresh one.
+
+Tracer = Callable[[rollout.Request, float], bytes]
+
+
+def judged(message: bytes, goal: Goal, order: Order) -> Ruling:
+    """The verdict, from what a sandbox sent and nothing else."""
+    signature = goal.spec.signature
+    try:
+        trace = plans.validated(message, signature, order.settings.device)
+    except serial.FormatError as error:
+        return Ruling(Verdict("UNKNOWN", reason=f"its trace is not accepted: {error}"))
+    if isinstance(trace, Halt):
+        if trace.kind == "contract":
+            raise Refused(trace.message, trace.location)
+        raise Unsupported(trace.message, trace.location)
+    verdict = verifier.judge(trace, signature, goal.spec)
+    if verdict.result != "PASSED":
+        return Ruling(verdict)
+    for halt in filter(None, (plan.halt for plan in trace.plans)):
+        raise Unsupported(halt.message, halt.location)
+    verdict = verdict if goal.whole else replace(verdict, level="BOUNDED")
+    return Ruling(warned(verdict, goal.spec) if goal.is_problem else verdict, timed=_to_time(trace, goal, order))
+
+
+def _to_time(trace: Trace, goal: Goal, order: Order) -> str | None:
+    if order.task.time_at is None:
+        return None
+    signature, sizes = goal.spec.signature, dict(order.task.time_at)
+    point = {size: const(sizes[size.data]) for size in signature.sizes}
+    there = [plan for plan in trace.plans if substitute(plan.region, point) is TRUE]
+    return serial.dumps((there[0], signature, sizes)) if there else None
+
+
+def rule(order: Order, tracer: Tracer) -> Ruling:
+    """Raises only Lost."""
+    start, entry, domain = time.monotonic(), order.task.entry or "", ""
+    try:
+        with deadline(order.settings.timeout):
+            goal = goal_of(order.task, order.settings.device)
+            signature = goal.spec.signature
+            domain = show(signature.domain) if signature.sizes else ""
+            wanted = order.task.entry or (source.SOLUTION if goal.is_problem else None)
+            code, entry = source.trimmed(source.read(order.answer), wanted)
+            screen(code)
+            request = rollout.Request(code, entry, order.task, signature, goal.is_problem, order.settings.device)
+            ruling = judged(tracer(request, start + order.settings.timeout - time.monotonic()), goal, order)
+            if ruling.verdict.result == "UNKNOWN":
+                check_deadline()
+    except UsageError as error:
+        ruling = undecided(str(error), blame="task")
+    except Refused as refusal:
+        ruling = Ruling(refusal.verdict)
+    except Unsupported as error:
+        ruling = Ruling(Verdict("UNKNOWN", reason=error.reason, location=error.location))
+    except (OutOfTime, TimeoutError):
+        ruling = out_of_time(order.settings)
+    except Ended as error:
+        ruling = undecided(str(error))
+    except MemoryError:
+        ruling = undecided("checking it ran out of memory")
+    except Lost:
+        raise
+    except Exception as error:
+        ruling = undecided(f"internal error: {describe(error)}", blame="gate")
+    verdict = replace(ruling.verdict, domain=domain and (ruling.verdict.domain or domain))
+    return replace(ruling, verdict=verdict, entry=entry, seconds=time.monotonic() - start)
+
+
+def _resident() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def serve(channel: socket.socket, confinement: Confinement) -> None:
+    """Each reply is a Ruling or a Lost, and whether it is this worker's last."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    sandboxes = Sandboxes(confinement, rollout.run, channel)
+    limit_memory(_MEMORY)
+    wire.send(channel, b"%d" % os.getpid())
+    ceiling, last = _resident() + _MOST_GROWTH, False
+    try:
+        while not last:
+            order: Order = pickle.loads(wire.receive(channel))
+            reply: Ruling | Lost
+            try:
+                reply = rule(order, sandboxes.run)
+            except Lost as lost:
+                reply = lost
+            last = _resident() > ceiling or (isinstance(reply, Ruling) and reply.blame == "gate")
+            wire.send(channel, pickle.dumps((reply, last)))
+    finally:
+        sandboxes.close()

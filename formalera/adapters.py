@@ -1,0 +1,67 @@
+"""The gate as the reward function of verl, TRL and verifiers.
+
+A rollout scores 0 unless it passes. A bad task raises UsageError. With no `gate`, each process opens one and keeps it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from formalera._gate import rewards as _rewards
+
+if TYPE_CHECKING:
+    from formalera._gate.gate import Gate
+    from formalera._gate.taskset import GateTaskset
+
+# verifiers finds a taskset here, given the id "formalera.adapters".
+__all__ = ["GateTaskset", "compute_score", "trl_reward"]
+
+_MOST_THREADS = 256
+
+
+def compute_score(
+    data_source: Any,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Any = None,
+    *,
+    gate: Gate | None = None,
+    **unused: Any,
+) -> float:
+    """For verl. `ground_truth` is the task: a spec id, a reference's source, or a mapping or its JSON."""
+    row = _rewards.row_of(ground_truth)
+    return _rewards.reward((gate or _rewards.shared_gate()).check(solution_str, **_rewards.task_of(row)), row)
+
+
+def trl_reward(
+    prompts: Sequence[Any], completions: Sequence[Any], *, gate: Gate | None = None, **columns: Any
+) -> list[float]:
+    """For TRL. Each task is in the data set's columns `spec`, `reference`, `args` and so on."""
+
+    def score(number: int) -> float:
+        task = {key: columns[key][number] for key in _rewards.COLUMNS if key in columns}
+        return compute_score(None, _text(completions[number]), task, gate=gate)
+
+    with ThreadPoolExecutor(_MOST_THREADS) as threads:
+        return list(threads.map(score, range(len(completions))))
+
+
+def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:
+    """Of a conversation, the assistant's last message."""
+    if isinstance(completion, str):
+        return completion
+    said = [message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"]
+    content = said[-1] if said else ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name != "GateTaskset":
+            raise AttributeError(f"module 'formalera.adapters' has no attribute {name!r}")
+        from formalera._gate.taskset import GateTaskset
+
+        return GateTaskset
