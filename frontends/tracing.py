@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextvars
+import gc
 import inspect
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -49,13 +50,23 @@ def trace(
 
     With `backward` they go on through the backward pass, and the inputs' gradients are further outputs.
     """
-    with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled():
+    with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), _no_gc_callbacks():
         return Cover(signature, _Tracer(function, signature, backward).plan).run()
 
 
 def uncompiled() -> AbstractContextManager[Any]:
     """Makes `torch.compile` run the function as written."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def _no_gc_callbacks() -> Iterator[None]:
+    """One would run in the middle of the call, and the globals that it changes would pass for the call's own."""
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    try:
+        yield
+    finally:
+        gc.callbacks[:0] = callbacks
 
 
 class _Tracer:
