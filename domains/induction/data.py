@@ -59,7 +59,7 @@ class Data:
 
     def _name(self, term: Term, bound: tuple[Term, ...]) -> Term:
         arguments = [v for v in (self._counter, *bound) if v in term.free]
-        parameters = tuple(var(f"%{position}") for position in range(len(arguments)))
+        parameters = tuple(var(f"%data{position}") for position in range(len(arguments)))
         value = substitute(term, dict(zip(arguments, parameters, strict=True)))
         name = self._names.setdefault(value, f"data{value.key}.{len(self._names)}")
         self._meanings[name] = parameters, value

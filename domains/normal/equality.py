@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import lru_cache
 from itertools import chain, combinations
 
 from formalera.domains.normal import powers
@@ -14,12 +16,15 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.reductions import alike
+from formalera.domains.normal.stages import Staged
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, equal, reals, select
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, equal, reals, select
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
 from formalera.domains.terms.logic import exists
 
 _MAX_CASES = 200
+_MAX_CHOICES = 4
+_MAX_DEPTH = 4  # Deeper terms are matched stage by stage first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,30 @@ class Comparison:
 
     def open_cases(self) -> list[OpenCase]:
         """None at all is a proof."""
+        plain, deep = self._normal, _depth(self._formula.real) > _MAX_DEPTH
+        if deep and self._holds_by_stages(plain):
+            return []
+        cases = self._expanded()
+        return [] if cases and not deep and self._holds_by_stages(plain) else cases
+
+    def _holds_by_stages(self, plain: Normaliser) -> bool:
+        def vanishes(facts: Facts, gap: Term) -> bool:
+            with self._using(plain):
+                return self._residue(facts, gap, FALSE, TRUE)[0]
+
+        with self._using(Staged(plain, vanishes)), suppress(powers.TooLarge):
+            return _depth(self._formula.real) > 0 and next(self._compare(self._facts), None) is None
+        return False
+
+    @contextmanager
+    def _using(self, normal: Normaliser) -> Iterator[None]:
+        outer, self._normal = self._normal, normal
+        try:
+            yield
+        finally:
+            self._normal = outer
+
+    def _expanded(self) -> list[OpenCase]:
         try:
             return list(self._compare(self._facts))
         except powers.TooLarge:
@@ -71,7 +100,9 @@ class Comparison:
             reason = "it may be undefined where the spec is not" if gap is ZERO else "its formula is not the spec's"
             yield OpenCase(facts.condition, reason, hint)
 
-    def _residue(self, facts: Facts, gap: Term, fault: Term, given: Term) -> tuple[bool, dict[Term, Fraction]]:
+    def _residue(
+        self, facts: Facts, gap: Term, fault: Term, given: Term, depth: int = 0
+    ) -> tuple[bool, dict[Term, Fraction]]:
         """Whether `fault` is impossible and `gap` is 0 where `given` holds."""
         if powers.numerator(gap) is not ZERO:
             gap = self._normal.closed(facts, self._unified(facts, gap))
@@ -80,7 +111,12 @@ class Comparison:
             return True, {}
         from formalera.domains.normal.residue import refute  # Most proofs never load Z3.
 
-        return refute(facts, fault | wrong)
+        proved, hint = refute(facts, fault | wrong)
+        if proved or wrong is FALSE or depth == _MAX_CHOICES or (choice := _innermost_choice(gap)) is None:
+            return proved, hint
+        # With each choice made, the identities of exp and log apply, which Z3 does not know.
+        arms = ((self._normal.closed(facts, replace(gap, made)), test) for made, test in _ways(choice))
+        return all(self._residue(facts, arm, fault, given & test, depth + 1)[0] for arm, test in arms), hint
 
     def _unified(self, facts: Facts, gap: Term) -> Term:
         """Gives one spelling to indices that isl finds equal, and to reductions that Z3 does."""
@@ -100,6 +136,29 @@ class Comparison:
                 if self._residue(facts.assume(where), first - second, FALSE, TRUE)[0]:
                     return self._unified(facts, replace(gap, {b: a}))
         return gap
+
+
+def _innermost_choice(gap: Term) -> Term | None:
+    if gap.ops.isdisjoint({"exp", "log", "function"}):
+        return None
+    choices = (t for t in subterms(gap, "greatest", "compare") if not has_bound_variable(t))
+    return next((t for t in choices if all(arg.op != "most" for arg in t.args)), None)
+
+
+def _ways(choice: Term) -> Iterator[tuple[dict[Term, Term], Term]]:
+    """What a maximum or a comparison may come to, and when."""
+    if choice.op == "compare":
+        yield from (({choice: TRUE}, choice), ({choice: FALSE}, ~choice))
+    for arg in choice.args if choice.op == "greatest" else ():
+        yield {choice: arg}, all_of(~reals.compare("<", arg, other) for other in choice.args if other is not arg)
+
+
+@lru_cache(maxsize=1 << 12)
+def _depth(term: Term) -> int:
+    """How deeply nonlinear functions of the inputs nest. A sum between two counts as well."""
+    below = max(map(_depth, term.args), default=0)
+    is_nonlinear = term.op in ("exp", "log", "greatest", "compare", "power", "function") and "read" in term.ops
+    return below + (is_nonlinear or (term.op == "sum" and below > 0))
 
 
 def _tensors(term: Term) -> set[str]:

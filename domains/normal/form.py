@@ -33,14 +33,14 @@ class Normaliser:
 
     def __init__(self, literals: Literals, facts: Facts | None = None, formula: Term = ZERO) -> None:
         self.literals = literals
-        self._facts, self._formula = facts or Facts.of(TRUE), formula
+        self.given, self.formula = facts or Facts.of(TRUE), formula
         self.reductions = Reductions(self)
         self._done: dict[tuple[Facts, Term], Term] = {}
         self._exact_gaps: set[Term] | None = None
 
     def afresh(self) -> Normaliser:
         """One for a lemma, whose sets need not be named like this proof's."""
-        return Normaliser(self.literals, self._facts, self._formula)
+        return Normaliser(self.literals, self.given, self.formula)
 
     def closed(self, facts: Facts, term: Term) -> Term:
         return self.reductions.close(facts, self.loose(facts, term))
@@ -50,19 +50,20 @@ class Normaliser:
         result = self._done.get((facts, term))
         if result is None:
             check_deadline()
-            if term.sort is Sort.INT and is_integer_only(term):
-                result = facts.simplify(term)
-            else:
-                result = _RULES.get(term.op, Normaliser._atom)(self, facts, term)
-            self._done[facts, term] = result
+            result = self._done[facts, term] = self.normalised(facts, term)
         return result
+
+    def normalised(self, facts: Facts, term: Term) -> Term:
+        if term.sort is Sort.INT and is_integer_only(term):
+            return facts.simplify(term)
+        return _RULES.get(term.op, Normaliser._atom)(self, facts, term)
 
     def _is_trusted(self, facts: Facts, difference: Term) -> bool:
         """A kernel may branch on a rounded value only where the formula draws the same line."""
         if self._exact_gaps is None:
             self._exact_gaps = set()
-            for term in subterms(self._formula, "compare", "greatest"):
-                gap = self.closed(self._facts, _outline(reals.subtract(term.args[0], term.args[-1])))
+            for term in subterms(self.formula, "compare", "greatest"):
+                gap = self.closed(self.given, _outline(reals.subtract(term.args[0], term.args[-1])))
                 self._exact_gaps |= {gap, -gap} if gap.op != "const" else set()
         return bool(self._exact_gaps) and self.closed(facts, _outline(difference)) in self._exact_gaps
 

@@ -14,7 +14,7 @@ from formalera.domains.normal.reindex import Reduction, by_reads, count_idle
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, Term, reals, scans
 from formalera.domains.terms.core import Number, subterms, unbind
-from formalera.domains.terms.polynomials import add_up, as_atom, atoms, factors, from_factors, monomials
+from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 
 if TYPE_CHECKING:
     from formalera.domains.normal.reductions import Reductions
@@ -60,7 +60,9 @@ def _tensors(term: Term) -> frozenset[str]:
 
 
 def _is_long(atom: Term) -> bool:
-    return atom.op == "prod" or (atom.op == "exp" and any(a.op == "sum" for a in atoms(atom.args[0])))
+    """Over a set that moves with some index. A fixed one has nothing to merge with."""
+    sums = (a for a, e in factors(atom.args[0]).items() if a.op == "sum" and e == 1) if atom.op == "exp" else ()
+    return atom.op == "prod" or any(not v.data[0].isalpha() for a in sums for v in a.args[0].free & a.free)
 
 
 def _related(exponents: Mapping[Term, Number], long: Term) -> dict[Term, Number]:

@@ -13,9 +13,10 @@ from typing import Any
 
 import z3
 
+from formalera.domains.normal import powers
 from formalera.domains.normal.signs import NONNEGATIVE, POSITIVE, signs
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term
+from formalera.domains.terms import Sort, Term, reals
 from formalera.domains.terms.core import Number, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
@@ -53,6 +54,7 @@ class _Translation:
             argument = self(atom.args[0]) * self.number(exponent)
             value = self.apply("exp", argument)
             self.axioms += [value > 0, value * self.apply("exp", -argument) == 1]
+            self.axioms += [(argument > 0) == (value > 1), (argument < 0) == (value < 1)]
             return value
         base, degree = self(atom), exponent.denominator
         if max(abs(exponent.numerator), degree) > _MAX_EXPONENT:
@@ -76,8 +78,15 @@ class _Translation:
                 return z3.Product([self.power(atom, e) for atom, e in factors(term).items()])
             case "exp":
                 return self.power(term, 1)
-            case "log" | "function":
-                return self.apply(term.data or "log", self(term.args[0]))
+            case "log":
+                argument = self(term.args[0])
+                value = self.apply("log", argument)
+                self.axioms.append(
+                    z3.Implies(argument > 0, z3.And((argument > 1) == (value > 0), (argument < 1) == (value < 0)))
+                )
+                return value
+            case "function":
+                return self.apply(term.data, self(term.args[0]))
             case "compare" if not term.data[1]:
                 return _RELATIONS[term.data[0]](*map(self, term.args))
             case "greatest" if all(arg.op != "most" or self.is_total(arg) for arg in term.args):
@@ -86,6 +95,14 @@ class _Translation:
                 return _DIRECT[op](*map(self, term.args))
         name = f"atom{len(self.done)}.{id(term)}"
         return z3.Bool(name, self.context) if term.sort is Sort.BOOL else z3.Real(name, self.context)
+
+    def bound_sums(self) -> None:
+        """A sum of exponentials is at least its greatest term."""
+        for most in [t for t in self.done if t.op == "most" and self.is_total(t)]:
+            variables, where, body = unbind(most, self.facts.free)
+            total = reals.total(variables, where, powers.exp(self.facts, body))
+            if total in self.done:
+                self.axioms.append(self(total) >= self(reals.exp(most)))
 
     def is_total(self, most: Term) -> bool:
         return self.facts.proves(exists(*unbind(most, self.facts.free)[:2]))
@@ -114,6 +131,7 @@ def refute(facts: Facts, condition: Term) -> tuple[bool, dict[Term, Fraction]]:
     solver.set("rlimit", _RESOURCE_LIMIT)
     solver.set("timeout", _BACKSTOP_MS)
     solver.add(translation(condition))
+    translation.bound_sums()
     solver.add(*translation.axioms)
     outcome = solver.check()
     if outcome != z3.sat:

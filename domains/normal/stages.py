@@ -1,0 +1,144 @@
+"""A normal form that matches two terms stage by stage, for when expanding them whole is too much.
+
+Four small layers expand to thousands of monomials, and two spellings of one activation part for good once
+a sum is split over them. So each stage takes the spelling of an earlier one that has the same values at
+random points and is proved equal, and a stage that is summed against weights becomes an atom.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.reindex import Reduction, by_reads
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ZERO, Sort, Term, reals, substitute, var
+from formalera.domains.terms.core import BINDERS, replace, subterms, unbind
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
+
+_NONLINEAR = frozenset({"exp", "log", "greatest", "compare", "group", "function"})
+_JOINS = frozenset({"add", "multiply", "select", "greatest", "power"})
+_SCALES = np.geomspace(0.1, 8, 24)
+
+
+def _template(term: Term) -> tuple[Term, tuple[Term, ...]]:
+    """`term` over parameters in place of the variables of the reductions around it, and those variables."""
+    reads = sorted(subterms(term, "read"), key=lambda read: read.data)
+    used = [v for read in reads for index in read.args for v in sorted(index.free, key=lambda v: v.data)]
+    opened = (v for v in (*used, *sorted(term.free, key=lambda v: v.data)) if v.data.startswith("'") and v in term.free)
+    variables = tuple(dict.fromkeys(opened))
+    return substitute(term, {v: var(f"~{n}") for n, v in enumerate(variables)}), variables
+
+
+def _leaves(term: Term, seen: set[Term]) -> Iterator[Term]:
+    if term not in seen:
+        seen.add(term)
+        if term.op in BINDERS or term.op in ("read", "opaque", "unknown", "var"):
+            yield term
+        else:
+            yield from (leaf for arg in term.args for leaf in _leaves(arg, seen))
+
+
+def _fingerprint(template: Term) -> Any:
+    values = {}
+    for leaf in _leaves(template, set()):
+        drawn = np.random.default_rng(zlib.crc32(str(leaf.key).encode())).normal(size=len(_SCALES)) * _SCALES
+        values[leaf] = {Sort.REAL: drawn, Sort.INT: 1 + abs(drawn).astype(int), Sort.BOOL: drawn > 0}[leaf.sort]
+    try:
+        return np.broadcast_to(evaluate(template, values), _SCALES.shape)
+    except NotEvaluable:
+        return np.full(_SCALES.shape, np.nan)
+
+
+def _agree(a: Any, b: Any) -> bool:
+    both = np.isfinite(a) & np.isfinite(b)
+    return bool(both.sum() > 4 and np.isclose(a[both], b[both], rtol=1e-6, atol=1e-9).mean() > 0.9)
+
+
+class Staged(Normaliser):
+    def __init__(self, plain: Normaliser, vanishes: Callable[[Facts, Term], bool]) -> None:
+        super().__init__(plain.literals, plain.given, plain.formula)
+        self._vanishes = vanishes
+        self._spellings: dict[Term, Any] = {}  # Each template, with its fingerprint.
+        self._names: dict[Term, str] = {}
+        self._meanings: dict[str, Term] = {}
+
+    def normalised(self, facts: Facts, term: Term) -> Term:
+        if term.op == "sum" and term.sort is Sort.REAL and not _NONLINEAR.isdisjoint(term.args[1].ops):
+            return self._total(facts, Reduction(*unbind(term, facts.free)))
+        form = super().normalised(facts, term)
+        if term.op == "add" and _NONLINEAR.isdisjoint(form.ops):
+            return self._affine(facts, form)
+        return self._respelt(facts, form) if term.op in _JOINS and not _NONLINEAR.isdisjoint(form.ops) else form
+
+    def _respelt(self, facts: Facts, loose: Term) -> Term:
+        form = self.reductions.close(facts, loose)
+        template, variables = _template(form)
+        if template not in self._spellings:
+            values = _fingerprint(template)
+            for known in [known for known, other in self._spellings.items() if _agree(values, other)]:
+                spelling = _at(known, variables)
+                if spelling.free <= form.free | facts.free and self._vanishes(facts, form - spelling):
+                    return spelling
+            self._spellings[template] = values
+        return form
+
+    def _total(self, facts: Facts, raw: Reduction) -> Term:
+        """Masks and tiling go first, so that the stages of the body come out as the other side's do."""
+        where = self.loose(facts, raw.where)
+        inner = facts.assume(where)
+        if inner.is_empty():
+            return ZERO
+        body = inner.simplify(raw.body)
+        if (mask := self.reductions.mask(inner, raw.variables, body)) is not None:
+            return add_up(self._total(facts, Reduction(raw.variables, where & c, body)) for c in (mask, ~mask))
+        r, idle = by_reads(facts, Reduction(raw.variables, where, body))
+        inner = facts.assume(r.where)
+        return self.reductions.total(
+            facts, r.variables + idle, r.where, self._cut(inner, r, self.closed(inner, r.body))
+        )
+
+    def _cut(self, facts: Facts, r: Reduction, body: Term) -> Term:
+        parts = [factors(monomial) for monomial in monomials(body)]
+        common = {a: e for a, e in (parts[0] if parts else {}).items() if all(part.get(a) == e for part in parts)}
+        outside = {a: e for a, e in common.items() if a.op == "read" or a.free.isdisjoint(r.variables)}
+        weighted = any(not atom.free.isdisjoint(r.variables) for atom in outside)
+        stage = body * from_factors({atom: -e for atom, e in outside.items()})
+        is_stage = weighted and stage.op != "read" and any(map(_is_layer, subterms(stage, "sum", "read")))
+        return from_factors(outside) * self._atom_for(stage, "~stage") if is_stage else body
+
+    def _atom_for(self, form: Term, kind: str) -> Term:
+        scale = min(max(c, -c) for c in monomials(form).values())
+        template, variables = _template(form * (1 / Fraction(scale)))
+        name = self._names.setdefault(template, f"{kind}{len(self._names)}")
+        self._meanings[name] = template
+        return reals.read(name, variables) * scale
+
+    def _affine(self, facts: Facts, form: Term) -> Term:
+        """A sum with its biases is one atom too, so that its powers stay short."""
+        named = [atom for atom in monomials(form) if atom.op == "read" and atom.data.startswith("~affine")]
+        if not all(
+            m.op in ("sum", "read", "const") and not _reads_affine(m) for m in monomials(form) if m not in named
+        ):
+            return form
+        spelt = replace(form, {atom: _at(self._meanings[atom.data], atom.args) for atom in named})
+        spelt = self.reductions.close(facts, spelt)
+        return self._atom_for(spelt, "~affine") if spelt.op == "poly" and "sum" in spelt.ops else spelt
+
+
+def _at(template: Term, indices: Sequence[Term]) -> Term:
+    return substitute(template, {var(f"~{n}"): index for n, index in enumerate(indices)})
+
+
+def _is_layer(term: Term) -> bool:
+    return term.op == "sum" or term.data.startswith("~")
+
+
+def _reads_affine(term: Term) -> bool:
+    return any(read.data.startswith("~affine") for read in subterms(term, "read"))
