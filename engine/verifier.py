@@ -71,6 +71,10 @@ class _Judgement:
             self.passes.update(dict.fromkeys(analysis.labels, False))
         return confirmed
 
+    def _doubt(self, analysis: Analysis, suspicion: Suspicion) -> None:
+        self.doubts.append(suspicion.doubt)
+        self.passes.update(dict.fromkeys(analysis.labels, False))
+
     def _pursue(self, analysis: Analysis, suspicions: Sequence[Suspicion], *, urgent: bool = False) -> bool:
         """Whether one of them is a fault. The long search for one that is not urgent waits for the other regions."""
         confirmed = False
@@ -79,8 +83,7 @@ class _Judgement:
             if self._follow(analysis, lead) or (urgent and self._follow(analysis, lead, far=True)):
                 confirmed = True
             else:
-                self.doubts.append(suspicion.doubt)
-                self.passes.update(dict.fromkeys(analysis.labels, False))
+                self._doubt(analysis, suspicion)
                 self.postponed += [] if urgent else [(analysis, lead)]
         return confirmed
 
@@ -135,6 +138,11 @@ class _Judgement:
         for analysis, suspicion in hidden_by_faults(plan, signature, self.spec):
             self._pursue(analysis, [suspicion], urgent=True)
 
+    def _follow_narrow(self, review: precision.Review, lead: Lead) -> bool:
+        case = self.cases.get(lead.suspicion.key, Case())
+        known = None if lead.label in case.found or case.misses else review.long_sums(lead)
+        return self._follow(review.analysis, lead, known) or self._follow(review.analysis, lead, far=True)
+
     def weigh_precision(self, spec: Spec) -> None:
         """Narrow formats first: they name a cause. On a path that no input is known to take, a loss is a doubt."""
         reviews = [
@@ -142,16 +150,15 @@ class _Judgement:
         ]
         for review in reviews:
             self.assumptions.update(dict.fromkeys(review.warnings()))
-            if review.real:
-                self._pursue(review.analysis, list(review.narrow()), urgent=True)
-            else:
-                self.doubts += [suspicion.doubt for suspicion in review.narrow()]
+            for lead in review.narrow():
+                if not (review.real and self._follow_narrow(review, lead)):
+                    self._doubt(review.analysis, lead.suspicion)
         for search, group in () if self.failed else precision.searches(reviews):
             self.scales.update(pattern.scale for pattern in search.lead.suspicion.patterns if not search.gave_up)
             if search.gave_up:
                 self.assumptions[f"overflow and absorption were not searched for: {search.gave_up}"] = None
             if search.evidence and not search.review.real:
-                self.doubts.append(search.lead.suspicion.doubt)
+                self._doubt(search.review.analysis, search.lead.suspicion)
             elif search.evidence:
                 self._follow(search.review.analysis, search.lead, search.evidence)
                 for other in (other for other in group if other.real and other is not search.review):

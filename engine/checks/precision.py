@@ -8,18 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from typing import NamedTuple
 
 from formalera.domains.dtypes import F32, F64, DType
 from formalera.domains.formats import ARITHMETIC, Format, Rounding
-from formalera.domains.primitives import Op, Primitive
+from formalera.domains.primitives import Location, Op, Primitive
 from formalera.domains.terms import TRUE
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.formats import Allowance, buffer_formats
 from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.plan import Compute, View
 from formalera.engine.replay import Pattern
+from formalera.engine.replay.layout import numbers
 from formalera.engine.replay.patterns import normal
 from formalera.engine.spec import Output
 from formalera.engine.witnesses import aims, parting, rounding
@@ -34,7 +34,9 @@ _FOR_NARROW = (
     Pattern("positive, |normal|", "positive"),
     *map(normal, (2, 6, -6)),
 )
-_EFFORT = 60_000
+_EFFORT, _SEARCH = 60_000, 1_000_000  # Operations, for one replay and for all at one point.
+_COSTLY = 4_000  # After this many, every other scale will do.
+_LENGTHS = (37, 1024)
 _ROWS = 4  # In each, a later block may or may not hold the maximum.
 _MOST_BRANCHES = 4
 
@@ -88,7 +90,7 @@ class Review:
         for location in sorted(self.format.cancels, key=str):
             yield f"`{location.text}` looks like a one-pass variance, which cancels where the mean is large"
 
-    def narrow(self) -> Iterator[Suspicion]:
+    def narrow(self) -> Iterator[Lead]:
         """One for each format that the spec does not allow, as a value and as an accumulator."""
         groups: dict[tuple[DType, bool], list[Rounding]] = {}
         for r in _in_order(r for r in self.format.roundings if not self.allowance.permits(r)):
@@ -102,17 +104,25 @@ class Review:
             location = found[0].location
             doubt = Doubt(f"{message}; no input was found on which that matters. Use a wider format", location)
             confirm = partial(rounding.too_narrow, self.yardstick, sites)
-            yield self._suspicion(message, doubt, confirm, _FOR_NARROW)
+            yield self._lead(message, doubt, confirm, _FOR_NARROW)
+
+    def long_sums(self, lead: Lead) -> Evidence | None:
+        """A narrow format shows best among many elements, and a narrow accumulator after many terms."""
+        for terms in _LENGTHS:
+            floor = aims.wanted(self.output.formula, self.output.sizes, lead.sizes, terms=terms)
+            point = aims.ordinary_point(lead.setting, self.analysis.facts, floor, 1)
+            if found := point and lead.at(point, slice(3)):
+                return found
+        return None
 
     def lead(self) -> Lead:
         """On overflow and absorption. Nothing suggests them: they are only searched for."""
         dtype, message = self.output.dtype, f"{self.output.name} is far less accurate in floats than the spec"
         # The large scale takes a narrow output out of its range, and exp out of what floats resolve.
-        exponents = (0, 1, 2, 4) if self.exponentiates else (0, 2, 4) if dtype.largest < 1e10 else (0, 4)
+        exponents = (0, 1, 2, 3, 4) if self.exponentiates else (0, 2, 4) if dtype.largest < 1e10 else (0, 4)
+        patterns = [replace(normal(exponent), seed=8 * exponent) for exponent in exponents]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
-        suspicion = self._suspicion(message, Doubt(message, last), confirm, tuple(map(normal, exponents)))
-        suspicion = replace(suspicion, locate=partial(parting.from_reals, self.yardstick))
-        return Lead(suspicion, self.analysis.setting, suspicion.condition, self.analysis.label, Budget(effort=_EFFORT))
+        return self._lead(message, Doubt(message, last), confirm, patterns, partial(parting.from_reals, self.yardstick))
 
     @cached_property
     def floor(self) -> aims.Point:
@@ -135,18 +145,30 @@ class Review:
             # A running maximum that is out of date shows only once a loop has gone on.
             if point := aims.ordinary_point(setting, facts.assume(side), self.floor, 3 if self.exponentiates else 1):
                 points.append(point)
-        for point, pattern in product(points, lead.suspicion.patterns):
-            if (evidence := lead.attempt(point, pattern)) or lead.budget.gave_up:
-                return Search(self, lead, evidence, lead.budget.gave_up)
+        for point in points:
+            # The first row is the likeliest to be trivial, as in anything causal.
+            rows = zip(self.output.indices[:-1], numbers(self.output.sizes, point), strict=False)
+            at = {**point, **{index: size - 1 for index, size in rows}}
+            lead.budget.left = _SEARCH
+            for pattern in lead.suspicion.patterns:
+                if pattern.scale in (1e1, 1e3) and lead.budget.left < _SEARCH - _COSTLY:
+                    continue
+                if (evidence := lead.attempt(at, pattern)) or lead.budget.gave_up:
+                    return Search(self, lead, evidence, lead.budget.gave_up)
         return Search(self, lead, None, None if points else "no sizes were found to replay")
 
-    def _suspicion(
-        self, message: str, doubt: Doubt, confirm: Callable[[Scene], Seen | None], patterns: Sequence[Pattern]
-    ) -> Suspicion:
-        condition = self.analysis.facts.condition
-        return Suspicion(
-            "PRECISION", message, doubt.location, condition, confirm, doubt, True, patterns=tuple(patterns)
-        )
+    def _lead(
+        self,
+        message: str,
+        doubt: Doubt,
+        confirm: Callable[[Scene], Seen | None],
+        patterns: Sequence[Pattern],
+        locate: Callable[[Scene, Seen], Location | None] | None = None,
+    ) -> Lead:
+        analysis, condition = self.analysis, self.analysis.facts.condition
+        suspicion = Suspicion("PRECISION", message, doubt.location, condition, confirm, doubt, about_values=True)
+        suspicion = replace(suspicion, patterns=tuple(patterns), locate=locate)
+        return Lead(suspicion, analysis.setting, condition, analysis.label, Budget(effort=_EFFORT))
 
 
 def _rounds(op: Op) -> bool:

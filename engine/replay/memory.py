@@ -31,6 +31,7 @@ Writers = Callable[[int, str, int, int], Iterable[Pid] | None]
 
 OPERATIONS = 400_000  # That one replay may run.
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
+FEW_OFFSETS = 8  # These are asked about one by one.
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately,
 MOST_RANGES = 32  # in at most this many ranges.
 
@@ -220,12 +221,14 @@ class Replay:
             return
         # A program that has stored all that is asked for may as well run last. Then no other matters.
         last: dict[Pid, Sequence[Write]] = {}
-        for pid in self._guesses(index, buffer, offsets) if self._writers and not self._written[index][buffer] else ():
-            last[pid] = last.get(pid) or self._writes(index, pid, buffer)
-            for write in last[pid]:
-                offsets = _without(offsets, write)
-            if not len(offsets):
-                break
+        if self._writers and not self._written[index][buffer]:
+            offsets = self._cover(index, buffer, offsets, self._guesses(index, buffer, offsets), last)
+            # The writer of one element is pinned down more tightly than those of a range.
+            while 0 < (left := len(offsets)) <= FEW_OFFSETS and math.prod(grid) > SMALL_GRID:
+                first = int(offsets[0])
+                offsets = self._cover(index, buffer, offsets, self._may_write(index, buffer, first, first), last)
+                if len(offsets) == left:
+                    break
         pids: Iterable[Pid] = ()
         if len(offsets) and (self._writers is None or math.prod(grid) <= SMALL_GRID):
             pids = _programs(grid)
@@ -233,6 +236,18 @@ class Replay:
             pids = sorted({pid for lo, hi in _ranges(offsets) for pid in self._may_write(index, buffer, lo, hi)})
         for pid in chain((pid for pid in pids if pid not in last), reversed(last)):
             yield from self._writes(index, pid, buffer)
+
+    def _cover(
+        self, index: int, buffer: str, offsets: Array, pids: Iterable[Pid], ran: dict[Pid, Sequence[Write]]
+    ) -> Array:
+        """Runs programs until they have stored all the offsets, and gives those that are left."""
+        for pid in pids:
+            ran[pid] = self._writes(index, pid, buffer)
+            for write in ran[pid]:
+                offsets = _without(offsets, write)
+            if not len(offsets):
+                break
+        return offsets
 
     def _guesses(self, index: int, buffer: str, offsets: Array) -> list[Pid]:
         """The first programs tend to write the start of a buffer, and the last ones its end."""

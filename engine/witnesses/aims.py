@@ -20,7 +20,7 @@ _MOST_MARKS = 6
 _COMPARING = {Primitive.LESS, Primitive.LESS_EQUAL, Primitive.EQUAL, Primitive.MINIMUM, Primitive.MAXIMUM}
 _CARRYING = {Primitive.CAST, Primitive.BROADCAST, Primitive.RESHAPE, Primitive.NEGATE}
 _EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
-_ROW, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
+_TERMS, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
 
 
 def operations(setting: Setting) -> Iterator[Op]:
@@ -82,11 +82,13 @@ def size_branches(setting: Setting) -> list[Term]:
     return [c for c in dict.fromkeys(found) if c.free and c.free <= sizes and c.ops.isdisjoint({"read", "unknown"})]
 
 
-def wanted(formula: Term, shape: Sequence[Term], sizes: Sequence[Term], rows: int = 1) -> dict[Term, int]:
+def wanted(
+    formula: Term, shape: Sequence[Term], sizes: Sequence[Term], rows: int = 1, terms: int = _TERMS
+) -> dict[Term, int]:
     """Sizes at which an output is not degenerate, and is still cheap."""
     floor = dict.fromkeys(shape[-1].free if shape else (), _COLUMNS)
     floor |= dict.fromkeys(shape[-2].free if len(shape) > 1 and rows > 1 else (), rows)
-    floor |= {size: _ROW for reduction in subterms(formula, *BINDERS) for size in reduction.args[0].free}
+    floor |= {size: terms for reduction in subterms(formula, *BINDERS) for size in reduction.args[0].free}
     return {size: floor[size] for size in sizes if size in floor}
 
 

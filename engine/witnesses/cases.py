@@ -46,6 +46,7 @@ class Case:
             # Each search that found nothing makes the next less likely to, and a smaller witness is a luxury.
             lead.budget.left = _LEAST_BUDGET if best else max(_LEAST_BUDGET, _BUDGET >> self.misses // 2)
             if known:
+                lead.budget.left //= 5
                 evidence: Evidence | None = lead.at(least) or lead.shrunk(known, least)
             else:
                 evidence = lead.anywhere(least) if far else lead.nearby(least)
@@ -55,7 +56,7 @@ class Case:
                 self.found[lead.label] = lead, evidence
         return lead.label in self.found
 
-    def fault(self) -> Fault:
+    def fault(self, sweep: bool = True) -> Fault:
         lead, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
         suspicion, witnesses = lead.suspicion, (_witness("minimal", lead, minimal),)
         suspect = minimal.seen.suspect or suspicion.location
@@ -71,7 +72,7 @@ class Case:
             if typical:
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
             fault = replace(fault, location=_parting(shown, typical or minimal) or suspect)
-            if suspicion.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
+            if sweep and suspicion.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
                 swept = list(extent.sweeps(leads, typical or minimal))
                 condition, proved = extent.only_when(leads, minimal, swept)
                 notes = (*fault.notes, *map(str, swept))

@@ -20,6 +20,7 @@ from formalera.engine.replay.tiles import Array
 from formalera.engine.witnesses.scene import Scene
 
 _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
+_LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
 _MOST_ROWS = 128
 _MOST_ELEMENTS = 2048
 _READS_PER_OPERATION = 128
@@ -40,14 +41,19 @@ class Element:
         """An open mesh that starts at the scene's element, with others that cost few programs."""
         shape = numbers(self.view.sizes, scene.sizes)
         cheap = not scene.brief and _is_small(scene) and math.prod(shape[:-1]) <= _MOST_ROWS
+        costly = not scene.brief and _is_large(scene)
         axes = []
         for dim, (index, n) in enumerate(zip(self.indices, shape, strict=True)):
             own, last = scene.point.get(index, 0), dim == len(shape) - 1
-            if cheap and (not last or math.prod(shape) <= _MOST_ELEMENTS):
+            if scene.brief or (costly and not last):
+                others = []
+            elif costly:
+                others = [*range(own, own + (8 if dim else 3))]
+            elif cheap and (not last or math.prod(shape) <= _MOST_ELEMENTS):
                 others = [*range(n)]
             else:
                 others = [*range(own, own + 8), *range(0, n, n // 8 + 1), n - 1] if last else [_other(scene, dim, n)]
-            axes.append([i for i in dict.fromkeys([own] if scene.brief else [own, *others]) if 0 <= i < n])
+            axes.append([i for i in dict.fromkeys([own, *others]) if 0 <= i < n])
         return np.ix_(*axes)
 
     def at(self, mesh: Mesh, position: tuple[int, ...]) -> tuple[int, ...]:
@@ -93,6 +99,10 @@ def _is_small(scene: Scene) -> bool:
     return max(scene.sizes.values(), default=_SMALL_SIZE + 1) <= _SMALL_SIZE and all(
         math.prod(numbers(grid, scene.sizes)) <= SMALL_GRID for grid in grids
     )
+
+
+def _is_large(scene: Scene) -> bool:
+    return any(math.prod(source.dimensions) > _LARGE_TENSOR for source in scene.inputs.tensors.values())
 
 
 def first_of(flags: Array) -> tuple[int, ...] | None:

@@ -84,7 +84,7 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
                 earlier += [point for _, point in points[:1]]
                 thorough = value >= scene.sizes[size] - _TYPICAL and len(cleared) < 4
                 wrong[value] = any(_shows(lead, witness, point, try_everything=thorough) for lead, point in points)
-                if (budget.left <= 0 or budget.gave_up) and not wrong[value]:
+                if (budget.left <= 0 or (points and budget.gave_up)) and not wrong[value]:
                     del wrong[value]
                     break
                 cleared += [value] if points and thorough and not wrong[value] else []

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ _FAR_BETTER = 8
 _NARROWER = 4  # A format that is three bits short errs by up to 8 times as much.
 _HEADROOM = 16  # Nearer the top of the output's format, any order of operations may overflow.
 _UNRESOLVED = 5e4  # Float32 has too few digits left for exp or sin of what is mostly larger.
-_DRAWS = 3  # A loss must show on each: an unlucky cancellation or a near tie does not.
+_RECURRENCES, _REDRAWS = 2, 4  # A loss must show again on other draws: an unlucky cancellation or a near tie does not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,26 +82,32 @@ def _error(values: Array, exact: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(values - exact), nan=np.inf, posinf=np.inf))
 
 
-def unstable(yardstick: Yardstick, scene: Scene) -> Seen | None:
-    """An output that is not finite, or is off by more than the tolerance, on several draws of one kind of input."""
-    seen, ours_least, theirs_most = None, np.inf, 0.0
-    mesh = yardstick.element.sample(scene)
-    for draw in range(_DRAWS):
-        drawn = scene.redrawn(replace(scene.pattern, seed=scene.pattern.seed + draw)) if draw else scene
-        with np.errstate(all="ignore"):
-            exact, fair = yardstick.exact(drawn, mesh)
-            if not fair.any():
-                return None
-            ours, scale = yardstick.machine(drawn, mesh), max(1.0, np.abs(exact[fair]).max())
-            error = np.where(fair, _error(ours, exact), 0) / scale
-            if error.max() <= TOLERANCE:
-                return None
-            ours_least = min(ours_least, error.max())
-            theirs_most = max(theirs_most, yardstick.own_error(drawn, mesh, exact)[fair].max() / scale)
-        if not ours_least > _FAR_BETTER * theirs_most:
+def _loss(yardstick: Yardstick, scene: Scene, mesh: Mesh) -> tuple[Seen, float, float] | None:
+    """The worst element, its error and the spec's worst, if the kernel is outside the tolerance."""
+    with np.errstate(all="ignore"):
+        exact, fair = yardstick.exact(scene, mesh)
+        if not fair.any():
             return None
-        seen = seen or yardstick.seen(mesh, first_of(error == error.max()) or (), ours, exact)
-    return seen
+        ours, scale = yardstick.machine(scene, mesh), max(1.0, np.abs(exact[fair]).max())
+        error = np.where(fair, _error(ours, exact), 0) / scale
+        if error.max() <= TOLERANCE:
+            return None
+        theirs = yardstick.own_error(scene, mesh, exact)[fair].max() / scale
+    return yardstick.seen(mesh, first_of(error == error.max()) or (), ours, exact), error.max(), theirs
+
+
+def unstable(yardstick: Yardstick, scene: Scene) -> Seen | None:
+    """An output that is not finite, or is off by more than the tolerance, on these inputs and on others like them."""
+    mesh, pattern = yardstick.element.sample(scene), scene.pattern
+    if (first := _loss(yardstick, scene, mesh)) is None or not first[1] > _FAR_BETTER * first[2]:
+        return None
+    others = (
+        _loss(yardstick, scene.redrawn(replace(pattern, seed=pattern.seed + 1 + n)), mesh) for n in range(_REDRAWS)
+    )
+    losses = [first, *islice(filter(None, others), _RECURRENCES)]
+    is_typical = len(losses) > _RECURRENCES
+    is_own = min(ours for _, ours, _ in losses) > _FAR_BETTER * max(theirs for _, _, theirs in losses)
+    return first[0] if is_typical and is_own else None
 
 
 def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], scene: Scene) -> Seen | None:

@@ -19,6 +19,7 @@ from formalera.engine.witnesses.scene import Scene, Seen, Setting
 Point = Mapping[Term, int]
 _FIRST_PATTERNS = 2
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
+_LONG_REPLAY = 10_000
 _FAR = 1 << 14
 _NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, where those hide a wrong value.
 
@@ -40,7 +41,7 @@ class Budget:
 
     left: int = 100_000
     effort: int = OPERATIONS  # For each replay.
-    gave_up: str | None = None  # Why the latest replay that could not finish did not.
+    gave_up: str | None = None  # Why the latest attempt could not finish, if it could not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,7 @@ class Lead:
         chosen: Mapping[Term, float] = {**reads, **{t: float(v) for t, v in self.suspicion.hint.items() if hinted}}
         if self.budget.left <= 0:
             return None
-        scene, seen = None, None
+        scene, seen, self.budget.gave_up = None, None, None
         try:
             at = {read: [int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args] for read in chosen}
             overrides = {(read.data, tuple(at[read])): value for read, value in chosen.items()}
@@ -93,8 +94,13 @@ class Lead:
         yield from ((clustered_at(value), False) for value in tested)
 
     def at(self, point: Point, patterns: slice = slice(None)) -> Evidence | None:
-        attempts = (self.attempt(point, *choice) for choice in islice(self._patterns(), patterns.start, patterns.stop))
-        return next(filter(None, attempts), None)
+        for choice in islice(self._patterns(), patterns.start, patterns.stop):
+            left = self.budget.left
+            if found := self.attempt(point, *choice):
+                return found
+            if self.budget.gave_up and left - self.budget.left > _LONG_REPLAY:  # Other values would cost as much.
+                break
+        return None
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
         """Tries the inputs that showed the fault elsewhere."""
@@ -116,6 +122,7 @@ class Lead:
         if suspicion.about_values:
             aimed = [*aims.paths(self.setting, 3), *aims.size_branches(self.setting)]
             yield from (self.grown(least, sizes, 1, aim) for aim in aimed)
+            yield self.grown(least, suspicion.indices, 1 << 40)  # Where the sizes are fixed, this is all that moves.
 
     def _furthest(self, least: Point) -> Iterator[Point | None]:
         if self.suspicion.about_values:
@@ -153,12 +160,15 @@ class Lead:
 
     def shrunk(self, found: Evidence, least: Point) -> Evidence:
         """Bisects each size in turn, with the others held."""
+        plain = self.suspicion.patterns[0]
         for size in self.sizes:
             lo = least[size]
             while lo < (hi := found.scene.point[size]):
                 middle = min((lo + hi) // 2, 2 * lo)
                 held = all_of(equal(s, found.scene.point[s]) for s in self.sizes if s is not size)
                 point = self.point(held & (size >= middle) & (size < hi))
-                smaller = point and (self.like(found, point) or self.attempt(point, self.suspicion.patterns[0]))
+                smaller = point and self.like(found, point)
+                if point and not smaller and (found.scene.pattern, found.hinted) != (plain, False):
+                    smaller = self.attempt(point, plain)
                 found, lo = (smaller, lo) if smaller else (found, middle + 1)
         return found
