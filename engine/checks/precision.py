@@ -143,7 +143,8 @@ class Review:
             if any(aims.holds(side, point) for point in points):
                 continue
             # A running maximum that is out of date shows only once a loop has gone on.
-            if point := aims.ordinary_point(setting, facts.assume(side), self.floor, 3 if self.exponentiates else 1):
+            point = aims.ordinary_point(setting, facts.assume(side), self.floor, 3 if self.exponentiates else 1)
+            if point is not None:
                 points.append(point)
         for point in points:
             # The first row is the likeliest to be trivial, as in anything causal.
