@@ -27,7 +27,7 @@ from formalera.engine.errors import Unsupported
 MOST_ELEMENTS = 1 << 25  # In the inputs and outputs together.
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}  # Of the largest sampled magnitude.
 SAMPLES = (32, 4)  # The second, if the first needs too large a sum.
-# Values above 8 become these, in order of size. The next ladder is tried if torch refuses the shapes or they are too big.
+# Values above 8 become these, in order of size. The next is tried if the shapes do not fit or are too big.
 LADDERS = ((8, 16, 24, 32, 40), (8, 16, 32, 64, 128), (4, 8, 12, 16, 20), (8, 8, 16, 16, 16), (8,) * 5, (4,) * 5)
 
 

@@ -2,9 +2,9 @@
 
     python benchmarks/llm_pairs.py PATH [--timeout SECONDS] [--only WORD ...]
 
-It takes every pair of levels 1 and 2, at the problem's own sizes. The kernels were written for bfloat16, so the
-problem's inputs and parameters are cast to it. Each `kernel_function` is called with the inputs, the parameters and
-the settings below; nothing in it is changed.
+It takes every pair of levels 1 and 2, at the problem's own sizes. Most of the kernels were written for bfloat16, so
+the inputs and parameters are cast to it, except for those that refuse it or always return float32. Each
+`kernel_function` is called with the inputs, the parameters and the settings below; nothing in it is changed.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import formalera
 
+IN_FLOAT32 = {"L1/100", "L2/29", "L2/98"}
 EVERYTHING = "*inputs, *self.parameters()"
 ARGUMENTS = {
     "L2/9": f"{EVERYTHING}, self.subtract_value, self.multiply_value",
@@ -45,13 +46,13 @@ get_init_inputs = original.get_init_inputs
 
 
 def get_inputs():
-    return [x.to(torch.bfloat16) if torch.is_tensor(x) else x for x in original.get_inputs()]
+    return [x.to(torch.{dtype}) if torch.is_tensor(x) else x for x in original.get_inputs()]
 
 
 class Model(original.Model):
     def __init__(self, *settings):
         super().__init__(*settings)
-        self.to(torch.bfloat16)
+        self.to(torch.{dtype})
 
 
 class ModelNew(Model):
@@ -63,7 +64,8 @@ class ModelNew(Model):
 def verdict(folder, timeout):
     key = f"{folder.parent.name}/{folder.name.partition('_')[0]}"
     adapter = Path(f"{key.replace('/', '_')}.py")
-    adapter.write_text(ADAPTER.format(folder=str(folder), arguments=ARGUMENTS.get(key, EVERYTHING)))
+    dtype = "float32" if key in IN_FLOAT32 else "bfloat16"
+    adapter.write_text(ADAPTER.format(folder=str(folder), dtype=dtype, arguments=ARGUMENTS.get(key, EVERYTHING)))
     return formalera.verify(adapter, reference=adapter, timeout=timeout, jobs=1, no_cache=True)
 
 

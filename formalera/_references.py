@@ -20,6 +20,7 @@ from formalera.frontends import Reference
 from formalera.frontends.aten.rewriting import rewritten
 
 CONSTANT = "warning: the reference is constant, whatever its inputs"
+IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
 _MOST_VISITS = 12
 
 

@@ -21,7 +21,7 @@ from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
 from formalera._recorded import recorded_script
-from formalera._references import bounded, warned
+from formalera._references import IDEAL, bounded, warned
 from formalera._requests import Function, Module, Options, Referent, Script, Source
 from formalera._store import Store, StoreError
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
@@ -216,7 +216,10 @@ def _against_reference(context: Context, source: Path | Module | Function, job: 
     whole = lowered(TRUE)
     if whole.covered is not TRUE:
         return bounded(whole, traced(whole.spec), on_part)
-    return warned(judged(whole.spec), whole.spec) if is_problem else judged(whole.spec)
+    verdict = judged(whole.spec)
+    if verdict.result == "UNKNOWN" and whole.ideal and (second := judged(whole.ideal)).result == "PASSED":
+        verdict = replace(second, assumptions=(*second.assumptions, IDEAL))
+    return warned(verdict, whole.spec) if is_problem else verdict
 
 
 def _reference(context: Context, referent: Referent, options: Options) -> Function | frontends.Problem:

@@ -59,6 +59,11 @@ class Building(TorchDispatchMode):
     def is_constant(self, tensor: torch.Tensor) -> bool:
         return not tensor.is_meta and _key(tensor) not in self._arbitrary and tensor.numel() <= LARGEST_TABLE
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        """Its values, and those of its views, are arbitrary from here on."""
+        self._arbitrary.add(_key(tensor))
+        self._ranges.pop(_key(tensor), None)
+
     def age(self, tensor: torch.Tensor) -> int:
         return [*self._made, _key(tensor)].index(_key(tensor))
 
@@ -104,8 +109,7 @@ class Building(TorchDispatchMode):
         target = kwargs.get("out", args[0])
         if known or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        self._arbitrary.add(_key(target))
-        self._ranges.pop(_key(target), None)
+        self.forget(target)
         return target
 
 

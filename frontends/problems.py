@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from formalera.domains.terms import TRUE, const
+from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.errors import Unsupported
 from formalera.engine.signature import Contents, Signature, Tensor, Value
 from formalera.frontends import state
@@ -46,17 +46,20 @@ class _Built:
                 raise TypeError(f"{kind.__name__} is not a torch.nn.Module")
             self.module.train(training)
         weights: dict[int, _Weight] = {}
-        self._constants: list[Place] = []
+        others: list[Place] = []
         for prefix, part in self.module.named_modules():
             for holder in (part._parameters, part._buffers, vars(part)):
                 for key, tensor in ((k, v) for k, v in holder.items() if isinstance(v, torch.Tensor)):
                     if isinstance(tensor, nn.Parameter) or key in _STATISTICS:
                         name = f"{prefix}.{key}".removeprefix(".")
                         weights.setdefault(id(tensor), _Weight(name, tensor, [])).places.append((holder, key))
-                    elif building.is_constant(tensor):
-                        self._constants.append((holder, key))
+                        building.forget(tensor)
+                    else:
+                        others.append((holder, key))
+        self._constants = [(holder, key) for holder, key in others if building.is_constant(holder[key])]
+        for holder, key in others:  # Using one that is not a constant is refused.
+            holder[key] = holder[key] if building.is_constant(holder[key]) else holder[key].to("meta")
         self.weights = sorted(weights.values(), key=lambda weight: building.age(weight.tensor))
-        self._held: list[Any] = []  # Its attributes after each call.
 
     @contextmanager
     def _holding(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[None]:
@@ -83,13 +86,10 @@ class _Built:
             refuse("a call that replaces a parameter or a buffer is not modelled")
 
     def __call__(self, inputs: Sequence[Any], weights: Sequence[torch.Tensor | None]) -> Any:
+        for part in self.module.modules():
+            state.watch_attributes(part)
         with self._holding(weights):
-            result = self.module(*inputs)
-        # The first call may fill a cache.
-        self._held = [*self._held[-1:], [state.fingerprint(vars(part)) for part in self.module.modules()]]
-        if self._held[0] != self._held[-1]:
-            refuse("the module changes an attribute on every call, so a later call may do something else")
-        return result
+            return self.module(*inputs)
 
 
 class Problem:
@@ -172,4 +172,6 @@ def _parameter(name: str, value: Any, ends: tuple[int, int] | None) -> Tensor | 
     if transposed and (value.dim() < 2 or not value.mT.is_contiguous()):
         raise Unsupported(f"the layout of the problem's {name} is not modelled")
     contents = Contents(const(ends[0]), const(ends[1])) if ends and dtype.is_integer else None
+    if name.endswith(".running_var"):
+        contents = Contents(ZERO, const(int(dtype.largest)))
     return Tensor(name, dtype, tuple(map(const, value.shape)), "transposed" if transposed else "contiguous", contents)

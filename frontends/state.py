@@ -6,6 +6,7 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -13,11 +14,12 @@ import numpy
 
 from formalera.frontends.recording import is_users
 
+_WATCHING: ContextVar[State | None] = ContextVar("state", default=None)
 _DEPTH = 3
 _MOST_ITEMS = 64  # Of a container. Its length counts in any case.
 
 
-def fingerprint(value: Any, depth: int = _DEPTH) -> Any:
+def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     """Plain values, found through containers and the user's own objects."""
     kind = type(value)
     if kind in (bool, int, float, str, type(None), itertools.count):
@@ -28,16 +30,22 @@ def fingerprint(value: Any, depth: int = _DEPTH) -> Any:
         return None
     if issubclass(kind, dict | list | tuple | set | deque):
         items = itertools.islice(value.values() if issubclass(kind, dict) else value, _MOST_ITEMS)
-        return len(value), [fingerprint(item, depth - 1) for item in items]
+        return len(value), [_fingerprint(item, depth - 1) for item in items]
     home = value if issubclass(kind, type | FunctionType) else kind
     if kind is ModuleType or not is_users({"__name__": home.__module__}):
         return None
-    return fingerprint({**getattr(value, "__dict__", {})}, depth)
+    return _fingerprint({**getattr(value, "__dict__", {})}, depth)
 
 
 def _generators() -> Any:
     _, key, *position = numpy.random.get_state(legacy=True)
     return random.getstate(), numpy.asarray(key).tobytes(), position
+
+
+def watch_attributes(value: object) -> None:
+    """For an object that outlives the call, and that no global need name."""
+    if state := _WATCHING.get():
+        state._objects.append((value, _fingerprint(vars(value))))
 
 
 class State:
@@ -46,15 +54,20 @@ class State:
     def __init__(self) -> None:
         self._before: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self._generators = _generators()
+        self._objects: list[tuple[object, Any]] = []
+        _WATCHING.set(self)
 
     def watch(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             if name in namespace and (id(namespace), name) not in self._before:
-                self._before[id(namespace), name] = namespace, fingerprint(namespace[name])
+                self._before[id(namespace), name] = namespace, _fingerprint(namespace[name])
 
     def changes(self) -> Iterator[str]:
         if _generators() != self._generators:
             yield "draws random numbers on the host"
+        for value, before in self._objects:
+            if _fingerprint(vars(value)) != before:
+                yield f"changes an attribute of its {type(value).__name__} on every call"
         for (_, name), (namespace, before) in self._before.items():
-            if fingerprint(namespace.get(name)) != before:
+            if _fingerprint(namespace.get(name)) != before:
                 yield f"changes the global `{name}` on every call"

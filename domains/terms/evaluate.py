@@ -19,6 +19,7 @@ from formalera.domains.terms.polynomials import monomials
 Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
 _MAX_POINTS = 1 << 25
+_MAX_PRODUCTS = 1 << 30
 _MAX_STEPPED, _LEAST_STEP = 1 << 28, 1 << 13  # Elements that a scan may compute, and what one step counts as at least.
 _LEAST = -(1 << 62)  # Stands for the greatest of no integers.
 
@@ -182,15 +183,40 @@ class _Evaluation:
                 raise NotEvaluable("a reduction has no evident bounds")
             variable, (least, greatest) = found
             pending.remove(variable)
-            if (greatest - least) * math.prod(np.broadcast_shapes(*map(np.shape, values.values()))) > _MAX_POINTS:
+            if (greatest - least) * math.prod(
+                np.broadcast_shapes(*map(np.shape, values.values()))
+            ) > _MAX_PRODUCTS or greatest - least > _MAX_POINTS:
                 raise NotEvaluable("a reduction is too large")
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
         inner = _Evaluation(values, self.read, self.real, self.tap, self.states)
         fold, neutral = _REDUCTIONS[term.op]
         neutral = np.int64(_LEAST) if term.op == "most" and term.sort is Sort.INT else neutral
         shape = np.broadcast_shapes(*map(np.shape, values.values()))
+        if math.prod(shape) > _MAX_POINTS:
+            return inner.contraction(term, shape)
         points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
         return fold(points, axis=tuple(range(term.data[0])))
+
+    def contraction(self, term: Term, shape: tuple[int, ...]) -> Any:
+        """A large sum of products, whose factors each vary along fewer axes, as a matrix product's do."""
+        where, body = term.args
+
+        def is_small(part: Term) -> bool:
+            return math.prod(np.broadcast_shapes(*(np.shape(self.values[v]) for v in part.free))) <= _MAX_POINTS
+
+        fits = term.op == "sum" and body.op == "multiply" and math.prod(shape) <= _MAX_PRODUCTS
+        conditions = conjuncts(where)
+        if not (fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)):
+            raise NotEvaluable("a reduction is too large")
+        operands: list[Any] = []
+        for factor in (np.asarray(self(arg), self.real) for arg in body.args):
+            axes = [axis for axis, size in enumerate(factor.shape, len(shape) - factor.ndim) if size != 1]
+            operands += [factor.squeeze(), axes]
+        summed, seen = term.data[0], {*operands[1], *operands[3]}
+        total = np.einsum(*operands, sorted(axis for axis in seen if axis >= summed), optimize=True)
+        repeats = math.prod(shape[axis] for axis in range(summed) if axis not in seen)
+        kept = [size if axis in seen else 1 for axis, size in enumerate(shape)][summed:]
+        return np.broadcast_to(np.reshape(total * repeats, kept), shape[summed:])
 
     def scan(self, scanned: Term, count: Term, *indices: Term) -> Any:
         """Steps the whole state, and copies out each element that is asked for as its step goes by."""

@@ -32,8 +32,12 @@ def _computes(facts: Facts, write: Access, reads: Sequence[Access]) -> bool:
     loaded = {read.value for read in reads}
     if write.kind != STORE or _copies(write.value, loaded.__contains__):
         return write.kind != STORE
-    alike = (value for value in loaded if value.free == write.value.free and value.height == write.value.height)
-    return not any(_proved_equal(facts.assume(write.where), write.value, value) for value in alike)
+    inside = facts.assume(write.where)
+    stored = inside.simplify(write.value)
+    alike = (
+        value for value in map(inside.simplify, loaded) if (value.free, value.height) == (stored.free, stored.height)
+    )
+    return not any(_proved_equal(inside, stored, value) for value in alike)
 
 
 def _downstream(analysis: Analysis, counts: Test) -> list[frozenset[str]]:

@@ -22,12 +22,14 @@ from formalera.frontends.aten.arrays import (
     promoted,
     where,
 )
+from formalera.frontends.aten.rewriting import cut_off
 from formalera.frontends.aten.table import rule, rules
 from formalera.frontends.aten.views import reshaped
 from formalera.frontends.symbolic import pinned
 
 Function = Callable[..., Term]
 _HALF = Fraction(1, 2)
+_LEAST_UNSEEN = 20  # Past it, softplus(x) is within a relative 1.1e-10 of x.
 _MOST_FACTORS = 8  # Of an integer power.
 
 
@@ -201,7 +203,9 @@ def sigmoid(x: Array) -> Array:
 
 
 def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
-    return where(greater(x * beta, threshold), x, (x * beta).map("exp").map("log1p") / beta)
+    smooth = (x * beta).map("exp").map("log1p") / beta
+    actual = where(greater(x * beta, threshold), x, smooth)
+    return elementwise(cut_off, actual.dtype, actual, smooth) if threshold >= _LEAST_UNSEEN else actual
 
 
 def _gelu(x: Array, approximate: str = "none") -> Array:

@@ -13,6 +13,11 @@ def shift(value: Term) -> Term:
     return node("shift", Sort.REAL, (value,))
 
 
+def cut_off(actual: Term, ideal: Term) -> Term:
+    """Marks where torch departs from a function's definition, by less than a float32 can show."""
+    return node("cut off", Sort.REAL, (actual, ideal))
+
+
 def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
     """Innermost first. Each binder is bound again, since its height may change."""
     done: dict[Term, Term] = {}
@@ -30,6 +35,10 @@ def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
     return visit(root)
 
 
+def settled(formula: Term, *, ideal: bool = False) -> Term:
+    return rewritten(formula, "cut off", lambda marked: marked.args[ideal])
+
+
 def plain(formula: Term) -> Term:
     """As the mathematical definition."""
     return rewritten(formula, "shift", lambda marked: ZERO)
@@ -42,4 +51,4 @@ def stable(formula: Term) -> Term:
 
 def on_machine(formula: Term) -> Term:
     """As a step of the function under test, whose comparisons see rounded operands."""
-    return rewritten(stable(formula), "compare", lambda t: reals.compare(t.data[0], *t.args, on_machine=True))
+    return rewritten(stable(settled(formula)), "compare", lambda t: reals.compare(t.data[0], *t.args, on_machine=True))

@@ -46,6 +46,7 @@ _Case = tuple[Term, list[Array]]  # A region of sizes, and the results there.
 class Reference:
     spec: Spec
     covered: Term = TRUE  # The spec says nothing of other sizes.
+    ideal: Spec | None = None  # Without torch's cut-offs, if it has any.
 
 
 def lower(
@@ -68,7 +69,10 @@ def lower(
             signature = replace(signature, parameters=(*signature.parameters, *given))
             cases, covered = _cover(function, signature, backward=True)
             outputs = _outputs(signature, cases, names)
-        return Reference(Spec(name, signature, outputs), covered)
+        spec = Spec(name, signature, outputs)
+        if not any("cut off" in x.element.ops for _, arrays in cases for x in arrays):
+            return Reference(spec, covered)
+        return Reference(spec, covered, replace(spec, outputs=_outputs(signature, cases, names, ideal=True)))
 
 
 class _Pinned(Exception):
@@ -164,7 +168,9 @@ class _Call:
         return arrays
 
 
-def _outputs(signature: Signature, cases: Sequence[_Case], names: Sequence[str]) -> tuple[Output, ...]:
+def _outputs(
+    signature: Signature, cases: Sequence[_Case], names: Sequence[str], ideal: bool = False
+) -> tuple[Output, ...]:
     if len({tuple((x.rank, x.dtype) for x in arrays) for _, arrays in cases}) != 1:
         raise Unsupported("the number, ranks or dtypes of the reference's results depend on the sizes; use --where")
     domain, outputs = Facts.of(signature.domain), []
@@ -173,7 +179,8 @@ def _outputs(signature: Signature, cases: Sequence[_Case], names: Sequence[str])
         arrays = [(region, results[position]) for region, results in cases]
         sizes = tuple(_size(signature, [(region, x.sizes[d]) for region, x in arrays]) for d in range(first.rank))
         marked = _by_region(domain, [(region, _element(Facts.of(region), x, indices)) for region, x in arrays])
-        formula, stable = rewriting.plain(marked), rewriting.stable(marked)
+        formula = rewriting.plain(rewriting.settled(marked, ideal=ideal))
+        stable = rewriting.stable(rewriting.settled(marked))
         if "unknown" in formula.ops:
             raise Unsupported("the reference may return memory that it never wrote")
         outputs.append(Output(name, first.dtype, sizes, indices, formula, None if stable is formula else stable))
