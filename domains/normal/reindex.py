@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from formalera.domains.normal.cases import has_bound_variable
-from formalera.domains.polyhedra import Facts, solve
+from formalera.domains.polyhedra import Facts, by_digits, solve
 from formalera.domains.terms import ONE, ZERO, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.core import fresh, subterms
 from formalera.domains.terms.logic import conjuncts, exists
@@ -90,7 +90,7 @@ def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term,
         targets = fresh(count, facts.free | reduction.free)
         solution = solve(facts, reduction.variables, reduction.where, indices[:count], targets)
         ranges = (_evident_range(inner, i, t, moving) for i, t in zip(indices, targets, strict=False))
-        where = facts.simplify(solution.where & all_of(ranges))
+        where = by_digits(facts, facts.simplify(solution.where & all_of(ranges)))
         body = facts.assume(where).simplify(solution.apply(reduction.body))
         if body.free.isdisjoint(solution.leftover):
             reduction = Reduction((*targets, *solution.leftover), where, body)

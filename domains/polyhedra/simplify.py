@@ -11,11 +11,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, const, equal, select
-from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, all_of, const, equal, select
+from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.integers import floordiv, mod
-from formalera.domains.terms.logic import exists, truth
-from formalera.domains.terms.polynomials import add_up, divide, monomials
+from formalera.domains.terms.logic import conjuncts, exists, truth
+from formalera.domains.terms.polynomials import add_up, atoms, divide, factors, monomials
 
 if TYPE_CHECKING:
     from formalera.domains.polyhedra.facts import Facts
@@ -33,6 +33,35 @@ def _constant_quotient(facts: Facts, n: Term, d: Term) -> int | None:
     return -1 if facts.proves(n < 0) and facts.proves(n >= -d) else None
 
 
+def _top_digits(facts: Facts, n: Term, radix: Term) -> Term | None:
+    """n // radix, if n is evidently a multiple of it plus one digit."""
+    q, r = divide(n, radix)
+    carry = _constant_quotient(facts, r, radix) if q is not ZERO and facts.proves(radix > 0) else None
+    return None if carry is None else q + carry
+
+
+def _by_one_factor(facts: Facts, op: str, n: Term, d: Term) -> Term | None:
+    """n // (a * b) is n // a // b, and n % (a * b) is a * (n // a % b) + n % a."""
+    for a in atoms(d) if len(monomials(d)) == 1 and "product" in n.ops else ():
+        b = divide(d, a)[0]
+        if b is not ONE and (high := _top_digits(facts, n, a)) is not None:
+            return facts.simplify(high // b) if op == "floordiv" else a * facts.simplify(high % b) + n - a * high
+    return None
+
+
+def by_digits(facts: Facts, condition: Term) -> Term:
+    """q * d + r >= 0 is q >= 0 when 0 <= r < d. It rids the parts of a conjunction of products."""
+    parts = conjuncts(condition)
+    for part in (part for part in parts if part.op == "nonnegative" and "product" in part.ops):
+        others = all_of(other for other in parts if other is not part)
+        plain = facts.assume(all_of(other for other in conjuncts(others) if "product" not in other.ops))
+        products = [factors(m) for m in monomials(part.args[0]) if m.op == "product"]
+        for radix in ordered({atom for exponents in products for atom in exponents if atom.free <= facts.free}):
+            if (high := _top_digits(plain, part.args[0], radix)) is not None:
+                return by_digits(facts, others & (high >= 0))
+    return condition
+
+
 def take_digit(facts: Facts, term: Term) -> Term:
     """(q * d + r) // d is q + r // d, and (q * d + r) % d is r % d, when d > 0."""
     n, d = term.args
@@ -43,6 +72,8 @@ def take_digit(facts: Facts, term: Term) -> Term:
         products = ((m, c) for m, c in monomials(r).items() if m.op == "product")
         r -= add_up(m * c for m, c in products if any(facts.proves(equal(a * c % d, 0)) for a in m.args))
     carry = _constant_quotient(facts, r, d)
+    if carry is None and (stepwise := _by_one_factor(facts, term.op, r, d)) is not None:
+        return stepwise + q if term.op == "floordiv" else stepwise
     if term.op == "floordiv":
         if carry is None and r.op == "floordiv" and facts.proves(r.args[1] > 0):  # n // a // b is n // (a * b).
             return q + floordiv(r.args[0], r.args[1] * d)
