@@ -96,6 +96,8 @@ class _Judgement:
 
     def _notes(self, analysis: Analysis, probe: Probe | None) -> list[Suspicion | str] | None:
         """What the proof of the results leaves. None if it is slow, and of a kernel that a run shows to be wrong."""
+        if probe and analysis.memory.systems:  # Induction is apt to be slow, and would have to start again.
+            probe.run(analysis)
         if probe and not probe.has_cleared(analysis):
             with suppress(OutOfTime), deadline(_PATIENCE):
                 return list(check_results(analysis, self.spec))
@@ -198,12 +200,17 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bo
 
 
 @deep_recursion()
-def judge(trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False) -> Verdict:
-    """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks."""
+def judge(
+    trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False, sweep: bool = True
+) -> Verdict:
+    """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
+
+    Without `sweep`, a fault does not say at which sizes it is absent.
+    """
     judgement = _weighed(trace, signature, spec, thorough)
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
-    faults = tuple(case.fault() for case in judgement.cases.values() if case.found)
+    faults = tuple(case.fault(sweep) for case in judgement.cases.values() if case.found)
     # Only a pass narrows its domain to the sizes that were traced.
     complete = not judgement.stops and (trace.uncovered is FALSE or not (faults or judgement.doubts))
     confirmed = [key for key, case in judgement.cases.items() if case.found]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from formalera.domains.dtypes import F32, F64, DType
 from formalera.domains.formats import ARITHMETIC, Format, Rounding
 from formalera.domains.primitives import Location, Op, Primitive
-from formalera.domains.terms import TRUE
+from formalera.domains.terms import TRUE, Term
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.formats import Allowance, buffer_formats
 from formalera.engine.checks.suspicion import Doubt, Suspicion
@@ -67,21 +67,22 @@ class Review:
         element = Element(self.output.name, self.view, self.output.indices)
         return rounding.Yardstick(element, self.output.evaluated, self.output.dtype, frozenset(spared))
 
+    @property
+    def _torch_steps(self) -> list[tuple[Location, Term | None]]:
+        return [(step.location, step.formula) for step in self.analysis.plan.steps if isinstance(step, Compute)]
+
     @cached_property
     def arithmetic(self) -> frozenset[Hashable]:
         """The float operations, whatever the tile sizes. Regions and configs that have the same share one search."""
         ops = [op for op in aims.operations(self.analysis.setting) if op.result and op.result.dtype.is_float]
-        steps = [
-            (stage.step.location, stage.step.formula)
-            for stage in self.analysis.stages
-            if isinstance(stage.step, Compute)
-        ]
-        return frozenset((*steps, *(_signature(op) for op in ops if _rounds(op))))
+        return frozenset((*self._torch_steps, *(_signature(op) for op in ops if _rounds(op))))
 
     @cached_property
     def exponentiates(self) -> bool:
         ops = aims.operations(self.analysis.setting)
-        return any(op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in ops)
+        return any(op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in ops) or any(
+            formula is not None and "exp" in formula.ops for _, formula in self._torch_steps
+        )
 
     def warnings(self) -> Iterator[str]:
         for r in _in_order(self.format.roundings):
@@ -111,16 +112,18 @@ class Review:
         for terms in _LENGTHS:
             floor = aims.wanted(self.output.formula, self.output.sizes, lead.sizes, terms=terms)
             point = aims.ordinary_point(lead.setting, self.analysis.facts, floor, 1)
-            if found := point and lead.at(point, slice(3)):
+            if point is not None and (found := lead.at(point, slice(3))):
                 return found
         return None
 
-    def lead(self) -> Lead:
+    def lead(self, *, positive: bool = False) -> Lead:
         """On overflow and absorption. Nothing suggests them: they are only searched for."""
         dtype, message = self.output.dtype, f"{self.output.name} is far less accurate in floats than the spec"
         # The large scale takes a narrow output out of its range, and exp out of what floats resolve.
         exponents = (0, 1, 2, 3, 4) if self.exponentiates else (0, 2, 4) if dtype.largest < 1e10 else (0, 4)
         patterns = [replace(normal(exponent), seed=8 * exponent) for exponent in exponents]
+        if positive:
+            patterns = [replace(p, shape="positive", description=f"{p.description}, made positive") for p in patterns]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
         return self._lead(message, Doubt(message, last), confirm, patterns, partial(parting.from_reals, self.yardstick))
 
@@ -134,9 +137,9 @@ class Review:
         spans = [(self.analysis.facts.box.bounds(size), least) for size, least in self.floor.items()]
         return sum(max(0, least - span.hi) for span, least in spans), sum(span.lo for span, _ in spans)
 
-    def search(self) -> Search:
+    def search(self, *, positive: bool = False) -> Search:
         """On each side of what the kernels ask about the sizes."""
-        setting, facts, lead = self.analysis.setting, self.analysis.facts, self.lead()
+        setting, facts, lead = self.analysis.setting, self.analysis.facts, self.lead(positive=positive)
         branches = aims.size_branches(setting)[:_MOST_BRANCHES]
         points: list[aims.Point] = []
         for side in (TRUE, *branches, *(~branch for branch in branches)):
@@ -213,4 +216,5 @@ def searches(found: Iterable[Review]) -> Iterator[tuple[Search, Sequence[Review]
     for review in found:
         groups.setdefault((review.output.name, review.arithmetic), []).append(review)
     for group in groups.values():
-        yield min(group, key=Review.remoteness).search(), group
+        search = min(group, key=Review.remoteness).search()
+        yield search.review.search(positive=True) if search.gave_up == rounding.UNDEFINED else search, group

@@ -17,6 +17,7 @@ from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.elements import Element
 from formalera.engine.witnesses.search import Budget, Evidence, Lead
 
+_GROSS = 1e-4  # A smaller gap may be a literal that the prover would read as a constant.
 _EFFORT, _ROWS, _TRIPS = 20_000, 4, 3
 
 
@@ -57,4 +58,4 @@ def _tried(analysis: Analysis, view: View, output: Output) -> tuple[Lead, Eviden
     suspicion = wrong_value(element, output.evaluated, last, facts.condition, Doubt("a value is wrong", last))
     lead = Lead(suspicion, setting, facts.condition, analysis.label)
     evidence = replace(lead, budget=Budget(effort=_EFFORT)).attempt(point, PATTERNS[0])
-    return evidence and (lead, evidence)
+    return (lead, evidence) if evidence and not evidence.seen.gap < _GROSS else None

@@ -24,7 +24,8 @@ from formalera.engine.witnesses.scene import Scene, Seen
 
 _NOISE = 1e-11  # For inputs of size 1.
 _MARGIN = 16  # A gap must be this many times the spread between readings.
-_OTHER_READINGS = (Arithmetic(literals="rounded"), Arithmetic(literals="nudged"))
+_NUDGED = Arithmetic(literals="nudged")
+_OTHER_READINGS = (Arithmetic(literals="rounded"), _NUDGED)
 
 
 def observed(condition: Term, text: str, terms: Sequence[Term], scene: Scene) -> Seen | None:
@@ -174,6 +175,8 @@ def _differs(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> Seen 
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
         evident = scene.brief and np.all(gap > 1e-5 * np.abs(theirs))
         spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
+        if not evident and "literal" in formula.ops:
+            spread = spread + np.abs(element.expected(_NUDGED.with_literals(formula), scene, mesh) - theirs)
         literals = _OTHER_READINGS if not evident and aims.has_inexact_literals(scene.setting) else ()
         for arithmetic in () if evident else (*literals, Arithmetic(extended=True)):
             again = scene.replay(arithmetic).read(element.view, mesh).values

@@ -16,10 +16,10 @@ from formalera.engine.replay import PATTERNS
 from formalera.engine.witnesses.search import Budget, Evidence, Lead, Point
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
-_SWEEP_BUDGET = 2_000  # Operations, shared among the sizes. A single size gets a longer sweep.
+_SWEEP_BUDGET = 1_500  # Operations, shared among the sizes. A single size gets a longer sweep.
 _TYPICAL_EFFORT = 10_000
 _SEARCH = 100  # What finding a point costs, in operations.
-_SWEPT = 64  # Values in all, shared among the sizes.
+_SWEPT = {True: 64, False: 16}  # Values in all, by whether it is about values. Else the proof has said more.
 
 
 def typical(lead: Lead, minimal: Evidence) -> Evidence | None:
@@ -71,13 +71,13 @@ def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool)
 def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
     scene = witness.scene
     for size in scene.sizes:
-        share = _SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 4 * _SWEEP_BUDGET
+        share = _SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 6 * _SWEEP_BUDGET
         budget = Budget(share, effort=share)
         leads = [replace(lead, budget=budget) for lead in leads]
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
         earlier = [scene.point]
-        for value in range(1, max(8, _SWEPT // len(scene.sizes)) + 1):
+        for value in range(1, max(4, _SWEPT[leads[0].suspicion.about_values] // len(scene.sizes)) + 1):
             sizes = {**held, size: value}
             if evaluate(scene.setting.signature.domain, sizes):
                 points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, earlier))]

@@ -111,7 +111,7 @@ def _fingerprints(values: Any) -> Array:
 
 def _shares_a_value(ours: Array, theirs: Array, tolerance: float) -> bool:
     """`theirs` is sorted. Among many values the tolerance is narrowed, so that a match by chance stays rare."""
-    tolerance = min(tolerance, 1e-2 / (1 + ours.size * theirs.size))
+    tolerance = min(tolerance, max(1e-13, 1e-4 / (1 + ours.size * theirs.size)))
     below, above = (np.searchsorted(theirs, ours * (1 + side * tolerance)) for side in (-1, 1))
     return bool(np.any(below < above))
 

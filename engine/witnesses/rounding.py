@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from formalera.domains.dtypes import F64, DType
-from formalera.domains.terms import Term
+from formalera.domains.dtypes import F32, F64, DType
+from formalera.domains.terms import Sort, Term
 from formalera.domains.terms.core import subterms
 from formalera.engine.replay import Arithmetic, Inconclusive
 from formalera.engine.replay.arithmetic import held_in, rounding
@@ -22,10 +22,12 @@ from formalera.engine.witnesses.elements import Element, Mesh, first_of
 from formalera.engine.witnesses.scene import Scene, Seen
 
 TOLERANCE = 2e-2  # Of the output's largest magnitude, or of 1.
+UNDEFINED = "the spec is undefined on the inputs that were drawn"
 _FAR_BETTER = 8
 _NARROWER = 4  # A format that is three bits short errs by up to 8 times as much.
 _HEADROOM = 16  # Nearer the top of the output's format, any order of operations may overflow.
 _UNRESOLVED = 5e4  # Float32 has too few digits left for exp or sin of what is mostly larger.
+_SHAKES = 2
 _RECURRENCES, _REDRAWS = 2, 4  # A loss must show again on other draws: an unlucky cancellation or a near tie does not.
 
 
@@ -51,18 +53,27 @@ class Yardstick:
         values = self.element.expected(self.formula, scene, mesh, np.float64, watch).astype(np.float64)
         return values, (np.abs(values) < (self.dtype.largest / headroom if self.dtype.is_float else np.inf)) & resolved
 
-    def own_error(self, scene: Scene, mesh: Mesh, exact: Array) -> Array:
-        """Of the spec in its own dtypes, on these inputs and on ones that differ in the last place of a float32."""
+    def own_error(self, scene: Scene, mesh: Mesh, exact: Array, shakes: int = 0) -> Array:
+        """Of the spec in its own dtypes: the worst of a plain run and some `shakes`.
 
-        def nudged(name: str, indices: Sequence[Array]) -> Array:
-            values = scene.inputs.read(name, indices)
-            return values * (1 + 2.0**-23 * np.sign(np.sin(1e5 * values))) if values.dtype.kind == "f" else values
-
+        A shake moves every input, and every rounding but the last, by a few units in the last place. So a spec that
+        escaped an ill-conditioned step by luck sets no standard.
+        """
         real = np.float64 if self.dtype == F64 else np.float32
-        readers = (None,) if self.dtype == F64 else (None, nudged)
-        runs = [self.element.expected(self.formula, scene, mesh, real, rounding, read) for read in readers]
-        runs = [held_in(self.dtype, run.astype(real)) if self.dtype.is_float else run for run in runs]
-        return np.asarray(np.max([_error(run, exact) for run in runs], axis=0))
+
+        def run(shake: int) -> Array:
+            def read(name: str, indices: Sequence[Array]) -> Array:
+                values = scene.inputs.read(name, indices)
+                return _shaken(values, F64 if self.dtype == F64 else F32, shake) if values.dtype.kind == "f" else values
+
+            def tap(term: Term, value: Any) -> Any:
+                is_inner = term.op == "rounded" and term is not self.formula and term.args[0].sort is Sort.REAL
+                return rounding(term, _shaken(value, term.data, shake) if is_inner else value)
+
+            values = self.element.expected(self.formula, scene, mesh, real, tap, read)
+            return held_in(self.dtype, values.astype(real)) if self.dtype.is_float else values
+
+        return np.asarray(np.max([_error(run(shake), exact) for shake in range(1 + shakes)], axis=0))
 
     def machine(self, scene: Scene, mesh: Mesh, spared: frozenset[Hashable] = frozenset()) -> Array:
         replay = scene.replay(Arithmetic(machine=True, spared=self.spared | spared))
@@ -78,6 +89,14 @@ class Yardstick:
         return Seen(f"{self.element.label(mesh, position)}: {text}", element=self.element.at(mesh, position))
 
 
+def _shaken(values: Any, dtype: DType, shake: int) -> Any:
+    """Equal values stay equal."""
+    if not shake:
+        return values
+    direction = np.nan_to_num(np.sin(1e5 * shake * np.asarray(values, np.float64)))
+    return np.asarray(values * (1 + direction * 2.0 ** (2 - dtype.precision)), np.asarray(values).dtype)
+
+
 def _error(values: Array, exact: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(values - exact), nan=np.inf, posinf=np.inf))
 
@@ -86,13 +105,15 @@ def _loss(yardstick: Yardstick, scene: Scene, mesh: Mesh) -> tuple[Seen, float, 
     """The worst element, its error and the spec's worst, if the kernel is outside the tolerance."""
     with np.errstate(all="ignore"):
         exact, fair = yardstick.exact(scene, mesh)
+        if np.isnan(exact).all() and scene.pattern.scale == 1:
+            raise Inconclusive(UNDEFINED)
         if not fair.any():
             return None
         ours, scale = yardstick.machine(scene, mesh), max(1.0, np.abs(exact[fair]).max())
         error = np.where(fair, _error(ours, exact), 0) / scale
         if error.max() <= TOLERANCE:
             return None
-        theirs = yardstick.own_error(scene, mesh, exact)[fair].max() / scale
+        theirs = yardstick.own_error(scene, mesh, exact, _SHAKES)[fair].max() / scale
     return yardstick.seen(mesh, first_of(error == error.max()) or (), ours, exact), error.max(), theirs
 
 

@@ -80,8 +80,9 @@ class Lead:
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         suspicion = self.suspicion
-        if suspicion.kind == "UNSAFE" and self.condition.ops.isdisjoint({"read", "unknown"}):
-            yield PATTERNS[0], False  # No input value matters.
+        if suspicion.kind in ("UNSAFE", "RACE") and self.condition.ops.isdisjoint({"read", "unknown"}):
+            # No input value matters, except to whether two stores are of equal values.
+            yield from ((pattern, False) for pattern in PATTERNS[: 1 if suspicion.kind == "UNSAFE" else 3])
             return
         yield from ((pattern, False) for pattern in suspicion.patterns)
         if suspicion.patterns is not PATTERNS:
@@ -108,10 +109,13 @@ class Lead:
 
     def grown(self, least: Point, sizes: Sequence[Term], amount: int, given: Term = TRUE) -> Point | None:
         """The least point with each of `sizes` larger by `amount`, as far as the condition and `given` allow."""
+        guess = {**least, **{size: least.get(size, 0) + amount for size in sizes}}
+        if self.condition.ops.isdisjoint({"read", "unknown"}) and aims.holds(self.condition & given, guess):
+            return guess
         floor = given
         for size in sizes:
             greatest = Facts.of(self.condition & floor).bounds(size).hi
-            floor &= size >= int(min(least[size] + amount, greatest)) if greatest >= least[size] else TRUE
+            floor &= size >= int(min(guess[size], greatest)) if greatest >= least.get(size, 0) else TRUE
         return self.point(floor)
 
     def _further(self, least: Point) -> Iterator[Point | None]:

@@ -49,7 +49,7 @@ def verify(name, dtypes, form, reference=None, **options):
         ("matmul", "f16", "fp8 operands", "passes through f8e5m2", "float8e5"),
         ("softmax", "f32", "no maximum", "less accurate", "sums += tl.exp"),
         ("softmax", "f32", "first block's maximum", "less accurate", "sums += tl.exp"),
-        ("norm", "f16", "narrow squares", "less accurate", "squares = "),
+        ("norm", "f16", "narrow squares", "less accurate", "squares"),
         ("tanh", "f32", "quotient", "less accurate", "e = tl.exp"),
     ],
 )

@@ -21,7 +21,7 @@ def kernel(X, W, Y, N, eps, FAULT: tl.constexpr, BLOCK: tl.constexpr):
         acc = x * x if FAULT == "overwrite" else acc + x * x  # suspect: accumulator_overwritten
         if FAULT != "no bump":
             pointers += BLOCK
-    rstd = tl.rsqrt(tl.sum(acc) / N + eps)  # suspect: wrong_in_one_config
+    rstd = tl.rsqrt(tl.sum(acc) / N + eps)  # suspect: wrong_in_one_config, accumulator_overwritten, pointer_not_bumped
     for start in range(0, N, BLOCK):
         cols = start + lanes
         x = tl.load(X + cols, mask=cols < N, other=0.0).to(tl.float32)

@@ -10,7 +10,7 @@ def softmax_kernel(X, Y, N, PADDING: tl.constexpr, BLOCK: tl.constexpr):
     cols = tl.arange(0, BLOCK)
     offsets = tl.program_id(0) * N + cols
     x = tl.load(X + offsets, mask=cols < N, other=PADDING)  # suspect: softmax_pads_with_zero
-    e = tl.exp(x - tl.max(x, axis=0))
+    e = tl.exp(x - tl.max(x, axis=0))  # suspect: softmax_pads_with_zero
     tl.store(Y + offsets, e / tl.sum(e, axis=0), mask=cols < N)  # suspect: any
 
 
@@ -86,8 +86,8 @@ def layer_norm_kernel(X, W, B, Y, N, eps, FORM: tl.constexpr, BLOCK: tl.constexp
                 d = tl.where(start + lanes < N, d, 0.0)
             spread += d * d  # suspect: layer_norm_counts_padding
         count = tl.maximum(N - 1, 1) if FORM == "unbiased" else N
-        variance = tl.sum(spread) / count  # suspect: layer_norm_unbiased
-    rstd = 1.0 / tl.sqrt(variance + eps)
+        variance = tl.sum(spread) / count  # suspect: layer_norm_unbiased, layer_norm_counts_padding
+    rstd = 1.0 / tl.sqrt(variance + eps)  # suspect: layer_norm_unbiased
     for start in range(0, N, BLOCK):
         cols = start + lanes
         x = tl.load(X + cols, mask=cols < N)
