@@ -231,7 +231,8 @@ class Substitutions:
             self._recording.packages.add(package_of(namespace))
             names = frame.f_code.co_names
             if self._state:
-                self._state.watch(namespace, [name for name in names if id(namespace.get(name)) not in _OURS])
+                own = (*names, frame.f_code.co_name)  # A function holds its defaults and its closure.
+                self._state.watch(namespace, [name for name in own if id(namespace.get(name)) not in _OURS])
             # The types come together, so that `type(n) is int` stays true.
             for name in {*names, *(() if _TYPES.keys().isdisjoint(names) else _TYPES)}:
                 substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
+import operator
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -26,6 +28,8 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
         return repr(value)
     if isinstance(value, random.Random):
         return kind is random.SystemRandom or value.getstate()
+    if kind.__module__ == "builtins" and isinstance(value, Iterator):
+        return operator.length_hint(value)
     if not depth:
         return None
     if issubclass(kind, dict | list | tuple | set | deque):
@@ -34,7 +38,12 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     home = value if issubclass(kind, type | FunctionType) else kind
     if kind is ModuleType or not is_users({"__name__": home.__module__}):
         return None
-    return _fingerprint({**getattr(value, "__dict__", {})}, depth)
+    held = {**getattr(value, "__dict__", {})}
+    if kind is FunctionType:
+        cells = (gc.get_referents(cell) for cell in value.__closure__ or ())  # Empty for one that is not yet bound.
+        kept = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *itertools.chain(*cells))
+        held.update(enumerate(kept))
+    return _fingerprint(held, depth)
 
 
 def _generators() -> Any:
