@@ -82,7 +82,7 @@ MODULES: dict[str, frozenset[str]] = {
     "numpy": _words("pi e inf sqrt prod ceil floor log log2 exp"),
     "typing": frozenset(typing.__all__) - _words("get_type_hints ForwardRef get_args get_origin"),
     "functools": _words("reduce partial lru_cache cache"),
-    "itertools": _words("product chain accumulate permutations combinations"),
+    "itertools": _words("product chain repeat accumulate permutations combinations"),
     "operator": _words("add sub mul floordiv truediv"),
     "collections": _words("OrderedDict defaultdict namedtuple"),
     "dataclasses": _words("dataclass field"),

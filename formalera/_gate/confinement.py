@@ -33,7 +33,7 @@ _CLONE_THREAD = 0x10000
 _PR_SET_PDEATHSIG = 1
 _SYSTEM = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/sys/devices/system/cpu")
 _SYSTEM_FILES = ("/etc/ld.so.cache", "/proc/cpuinfo", "/dev/null", "/dev/urandom")
-_LIBC = ctypes.CDLL(None, use_errno=True)
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 Restriction = Callable[[], None]
 
@@ -82,7 +82,7 @@ def _landlock() -> Restriction:
     return apply
 
 
-_MECHANISMS = {
+_MECHANISMS = {  # In the order of their use.
     "Landlock": (_landlock, "read any file that you can"),
     "seccomp": (_seccomp, "use the network, signal and start processes, and may be able to change files"),
 }
@@ -122,12 +122,12 @@ class Confinement:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for standard in range(3):
             os.dup2(nowhere, standard)
-        if "Landlock" in self._restrictions:
-            self._restrictions["Landlock"]()
-        os.closerange(3, kept)
-        os.closerange(kept + 1, os.sysconf("SC_OPEN_MAX"))
-        if "seccomp" in self._restrictions:
-            self._restrictions["seccomp"]()
+        inherited = {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, kept}
+        for restrict in self._restrictions.values():
+            restrict()
+        for descriptor in inherited:
+            with suppress(OSError):  # One was the listing's own.
+                os.close(descriptor)
 
 
 def limit_memory(more: int) -> None:
@@ -143,7 +143,7 @@ def forked(life: Callable[[], object]) -> int:
     if pid := os.fork():
         return pid
     try:
-        _LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         if os.getppid() == parent:
             life()
         os._exit(0)

@@ -87,7 +87,7 @@ class Gate:
         resources.callback(self._threads.shutdown, wait=False, cancel_futures=True)
 
     def check(self, source: str, **task: Unpack[_Task]) -> Outcome:
-        """`source` is code, or a model's whole answer. Raises UsageError for a bad task, and never for a bad rollout."""
+        """`source` is code, or a model's whole answer. Raises UsageError for a bad task, never for a bad rollout."""
         return self._submit(source, task, raising=True).result()
 
     async def check_async(self, source: str, **task: Unpack[_Task]) -> Outcome:

@@ -91,6 +91,4 @@ def _fault(fault: Fault, configs: int) -> Iterator[str]:
         yield from [f"  with {'; '.join(filter(None, parts))}"] if any(parts) else ()
     if len(fault.configs) < configs:
         yield f"  in {len(fault.configs)} of {configs} configs, such as {fault.configs[0]}"
-    if fault.only_when not in (None, "never"):
-        yield f"  right only when {fault.only_when}"
-    yield from (f"  {note}" for note in fault.notes[:2] if not note.startswith("swept"))
+    yield from (f"  {note}" for note in fault.notes[:2])

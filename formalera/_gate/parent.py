@@ -11,11 +11,13 @@ import socket
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 
 from formalera import frontends, specs
-from formalera._gate import rollout, wire, worker
+from formalera._gate import pages, rollout, wire, worker
 from formalera._gate.confinement import Confinement, forked
 from formalera._gate.messages import Order, Settings, Task
+from formalera._gate.sandbox import Recipe
 
 _SAMPLE = """
 import torch
@@ -34,34 +36,69 @@ def run(x):
     return y
 """
 _REFERENCE = "def reference(x): return (x.float().square().mean(1) + 1).rsqrt().to(x.dtype)"
+_PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.linear = torch.nn.Conv1d(2, 2, 1), torch.nn.Linear(2, 2)
+
+    def forward(self, x):
+        return torch.softmax(self.linear(self.convolution(x)).relu() * x.mean(), -1)
+
+class ModelNew(Model):
+    pass
+
+def get_inputs():
+    return [torch.randn(2, 2, 2)]
+
+def get_init_inputs():
+    return []
+"""
+_SAMPLES = (
+    (_PROBLEM, Task(reference=_PROBLEM), "FAILED"),
+    (_SAMPLE, Task(reference=_REFERENCE, args=("x=bf16[M,24]",), where=("M <= 64",)), "PASSED"),
+)
 
 
-def _warm_up() -> None:
-    """Our own sample goes the whole way, so that no fork meets a lazy import or an empty table."""
+def _warm_up() -> bytes:
+    """Our own samples go the whole way, so that no fork meets a lazy import or an empty table. Returns the last."""
+    import_module("torch._dynamo")  # Many shape rules import it, and it cannot load where it cannot write.
     frontends.warm_up()
     specs.spec_ids()
-    task = Task(reference=_REFERENCE, args=("x=bf16[M,24]",), where=("M <= 64",))
-    order = Order(_SAMPLE, task, Settings(600.0, "h100"))
-    ruling = worker.rule(order, lambda request, _: rollout.run(pickle.loads(pickle.dumps(request))).encode())
-    if ruling.verdict.result != "PASSED":
-        raise SystemExit(f"the gate's own sample did not pass: {ruling.verdict}")
+    requests = []
+
+    def unconfined(request: rollout.Request, seconds: float) -> bytes:
+        requests.append(pickle.dumps(request))
+        return rollout.run(pickle.loads(requests[-1])).encode()
+
+    for source, task, expected in _SAMPLES:
+        verdict = worker.rule(Order(source, task, Settings(600.0, "h100")), unconfined).verdict
+        if verdict.result != expected:
+            print(f"formalera gate: a sample of its own is not {expected}: {verdict}", file=sys.stderr)
+    return requests[-1]
 
 
-def _work(control: socket.socket, channel: socket.socket, confinement: Confinement) -> None:
+def _work(control: socket.socket, channel: socket.socket, recipe: Recipe) -> None:
     control.close()
-    worker.serve(channel, confinement)
+    worker.serve(channel, recipe)
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    _warm_up()
+    gc.disable()  # Imports make little garbage.
+    request = _warm_up()
     confinement = Confinement()
-    gc.collect()
     gc.freeze()  # The collector would otherwise write to every page that the forks share.
+    # Under another name, the kernel is compiled again.
+    spans = pages.rehearsed(lambda: rollout.run(pickle.loads(request.replace(b"sample", b"SAMPLE"))))
+    recipe = Recipe(confinement, rollout.run, spans)
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers are reaped as they end.
     with suppress(EOFError, ConnectionError):
         wire.send(control, json.dumps(confinement.gaps).encode())
         while True:
             with wire.accept(control) as channel:
-                forked(partial(_work, control, channel, confinement))
+                forked(partial(_work, control, channel, recipe))
     os._exit(0)

@@ -11,7 +11,7 @@ import re
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -163,7 +163,9 @@ class _Checker:
             _require(len(variant.arguments) == len(self._plan.kernels[launch.kernel].parameters), "wrong arguments")
             self._integers(variant.grid)
             self._argument(variant.arguments, (HOST_DESCRIPTOR,))
-        return launch
+        return Launch(
+            launch.kernel, launch.variants, launch.location, launch.zeroed, launch.restored, options=launch.options
+        )
 
     def _compute(self, step: Compute) -> Compute:
         if step.call is None:
@@ -173,7 +175,9 @@ class _Checker:
         guards = Guards(Facts.of(self._signature.domain), example, {})
         token = GUARDS.set(guards)
         try:
-            derived = formulas.derived(step, self._dtypes)
+            derived = formulas.derived(
+                Compute(step.name, step.target, (), (), None, step.location, call=step.call), self._dtypes
+            )
         except Exception:  # The rules expect calls that torch has accepted.
             raise FormatError(f"the call of {step.name[:40]} is not modelled") from None
         finally:
@@ -190,7 +194,9 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes")
     assumptions = tuple(text for text in known if text in plan.assumptions)
     steps = _Checker(plan, signature).steps()
-    return replace(plan, steps=steps, triton=RELEASE, assumptions=assumptions, paths=())
+    # Built anew, so that a field which is not checked here has its default.
+    parts = plan.region, plan.example, plan.buffers, plan.kernels, steps, plan.outputs, plan.halt
+    return Plan(*parts, triton=RELEASE, assumptions=assumptions)
 
 
 def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:

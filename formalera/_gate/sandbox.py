@@ -6,17 +6,17 @@ each fork happens while the worker is busy judging.
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from formalera._gate import wire
+from formalera._gate import pages, wire
 from formalera._gate.confinement import Confinement, forked
 from formalera._gate.messages import Lost
 
@@ -28,14 +28,21 @@ class Ended(Exception):
     """The sandbox gave no proper answer, through its own doing."""
 
 
-def _live(channel: socket.socket, confinement: Confinement, job: Callable[[Any], str]) -> None:
-    gc.disable()  # It is short-lived, and a collection would copy pages that it shares.
-    confinement.apply(channel.fileno())
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    confinement: Confinement
+    job: Callable[[Any], str]
+    spans: Sequence[pages.Span] = ()
+
+
+def _live(channel: socket.socket, recipe: Recipe) -> None:
+    recipe.confinement.apply(channel.fileno())
+    pages.populate(recipe.spans)
     wire.send(channel, b"confined")
-    wire.send(channel, job(pickle.loads(wire.receive(channel))).encode())
+    wire.send(channel, recipe.job(pickle.loads(wire.receive(channel))).encode())
 
 
-def _nurse(control: socket.socket, confinement: Confinement, job: Callable[[Any], str]) -> None:
+def _nurse(control: socket.socket, recipe: Recipe) -> None:
     """Each request ends one sandbox and starts the next. The reply says how the one ended."""
     last = None
     try:
@@ -43,7 +50,7 @@ def _nurse(control: socket.socket, confinement: Confinement, job: Callable[[Any]
             with wire.accept(control) as channel:
                 if last:
                     os.kill(last, signal.SIGKILL)
-                ended, last = last, forked(partial(_live, channel, confinement, job))
+                ended, last = last, forked(partial(_live, channel, recipe))
             wire.send(control, b"%d" % (os.waitstatus_to_exitcode(os.waitpid(ended, 0)[1]) if ended else 0))
     finally:
         if last:
@@ -52,14 +59,14 @@ def _nurse(control: socket.socket, confinement: Confinement, job: Callable[[Any]
 
 
 class Sandboxes:
-    def __init__(self, confinement: Confinement, job: Callable[[Any], str], foreign: socket.socket | None = None):
+    def __init__(self, recipe: Recipe, foreign: socket.socket | None = None) -> None:
         """`foreign` is not for the nursery to hold open."""
         self._control, theirs = wire.pair()
 
         def nursery() -> None:
             for channel in filter(None, (self._control, foreign)):
                 channel.close()
-            _nurse(theirs, confinement, job)
+            _nurse(theirs, recipe)
 
         with theirs:
             self._nursery = forked(nursery)

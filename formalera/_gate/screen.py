@@ -14,16 +14,14 @@ from formalera._gate import allowed
 from formalera._gate.messages import Refused
 from formalera._gate.source import Source
 
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
-_STATEFUL = "`{}` is not allowed: a rollout may not keep state"
+_SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_LEAVES = (ast.Name, ast.Constant)
 _FORBIDDEN: dict[type, str] = {
-    ast.Nonlocal: _STATEFUL.format("nonlocal"),
-    ast.Yield: _STATEFUL.format("yield"),
-    ast.YieldFrom: _STATEFUL.format("yield"),
+    **dict.fromkeys((ast.Yield, ast.YieldFrom), "`yield` is not allowed: a rollout may not keep state"),
     ast.AsyncFunctionDef: "`async` is not allowed",
     ast.MatchClass: "a class pattern is not allowed",  # It reads attributes.
 }
+_SHARING = (ast.Global, ast.Nonlocal)
 _LOOKUPS = ("getattr", "hasattr")
 _SELVES = ("self", "ctx", "cls")
 
@@ -32,19 +30,29 @@ def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
-def _own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Those that are not inside a further scope."""
-    for node in roots:
-        yield node
-        if not isinstance(node, (*_FUNCTIONS, ast.ClassDef, *_COMPREHENSIONS)):
-            yield from _own_nodes(ast.iter_child_nodes(node))
+def _own_nodes(roots: Iterable[ast.AST], skipped: tuple[type, ...] = _LEAVES) -> list[ast.AST]:
+    """Those that are not inside a further scope, in the order of the text."""
+    found, pending = [], [*roots][::-1]
+    while pending:
+        found.append(node := pending.pop())
+        if not isinstance(node, _SCOPES) and not isinstance(node, skipped):
+            pending += [*ast.iter_child_nodes(node)][::-1]
+    return found
+
+
+def _statements(roots: Iterable[ast.AST]) -> list[ast.AST]:
+    return [node for node in _own_nodes(roots, (ast.expr,)) if isinstance(node, ast.stmt)]
 
 
 def _stored(roots: Iterable[ast.AST]) -> set[str]:
-    nodes = list(_own_nodes(roots))
+    nodes = _own_nodes(roots)
     names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     names |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    return names - {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    return names - {name for node in nodes if isinstance(node, _SHARING) for name in node.names}
+
+
+def _dotted(node: ast.expr) -> str:
+    return f"{_dotted(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "?")
 
 
 class _Screen:
@@ -62,7 +70,7 @@ class _Screen:
 
     def _declare(self, body: Iterable[ast.AST]) -> None:
         """Finds a scope's names for modules before any use, since a function may be called at any time."""
-        for node in _own_nodes(body):
+        for node in _statements(body):
             for name, module in self._modules_bound(node):
                 if self._scope.maps[0].get(name) not in (None, module) and not _alike(self._scope[name], module):
                     self._refuse(node, f"`{name}` names two different modules")
@@ -134,9 +142,13 @@ class _Screen:
         if type(node) in _FORBIDDEN:
             self._refuse(node, _FORBIDDEN[type(node)])
         match node:
+            case ast.Name(name, ast.Load()):
+                self._load(node, name)
+            case ast.Constant():
+                pass
             case ast.Assign([ast.Name(name)], value) if self._module(value):
                 self._name(node, name)
-            case ast.Attribute() if self._resolved and ast.unparse(node) in self._resolved:
+            case ast.Attribute() if self._resolved and _dotted(node) in self._resolved:
                 pass
             case ast.Attribute(owner, name, context):
                 if not isinstance(context, ast.Load) and (home := self._module(owner)):
@@ -147,12 +159,12 @@ class _Screen:
                 if (module := self._attribute(node, owner, name)) and lookup == "getattr":
                     self._refuse(node, f"the module `{module}` may not be used as a value")
                 self._visit_all(rest)
-            case ast.Name(name, ast.Load()):
-                self._load(node, name)
             case ast.Name(name):
                 self._name(node, name)
-            case ast.Global(names) if any(scope.get(name) for scope in self._scope.maps for name in names):
-                self._refuse(node, "a module's name may not be declared `global`")
+            case ast.Global(names) | ast.Nonlocal(names) if any(
+                scope.get(name) for scope in self._scope.maps for name in names
+            ):
+                self._refuse(node, "a module's name may not be `global` or `nonlocal`")
             case ast.FunctionDef() | ast.Lambda():
                 self._function(node)
             case ast.ClassDef():
@@ -189,15 +201,15 @@ class _Screen:
 
     def _no_modules_made_global(self, body: list[ast.AST]) -> None:
         """Other functions would not know such a name for a module's."""
-        nodes = list(_own_nodes(body))
-        shared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        nodes = _statements(body)
+        shared = {name for node in nodes if isinstance(node, _SHARING) for name in node.names}
         for node in nodes if shared else ():
             if any(name in shared for name, _ in self._modules_bound(node)):
-                self._refuse(node, "a module's name may not be declared `global`")
+                self._refuse(node, "a module's name may not be `global` or `nonlocal`")
 
     def _class(self, node: ast.ClassDef) -> None:
         self._visit_all([*node.decorator_list, *node.bases, *node.keywords])
-        for part in _own_nodes(node.body):
+        for part in _statements(node.body):
             if any(self._modules_bound(part)):
                 self._refuse(part, "a class may not hold a module")
         self._visit_all(node.body)

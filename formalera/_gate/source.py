@@ -19,6 +19,10 @@ SOLUTION = "ModelNew"
 
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([\w+-]*)[^`]*")
 _LANGUAGES = ("", "python", "python3", "py", "triton")
+# Answers often ask torch for its full precision, which the verdict takes for granted.
+_HARMLESS = re.compile(
+    r"torch\.backends\.(cuda\.matmul|cudnn)\.(allow_tf32 = False|(benchmark|deterministic) = (True|False))"
+)
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
@@ -89,6 +93,11 @@ def _is_script(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
+class _DropSettings(ast.NodeTransformer):
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        return ast.copy_location(ast.Pass(), node) if _HARMLESS.fullmatch(ast.unparse(node)) else node
+
+
 def _names(node: ast.AST) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
@@ -129,7 +138,8 @@ def trimmed(source: Source, wanted: str | None) -> tuple[Source, str]:
 
     Answers often bring their own tests, which use the clock and exit. Those are neither screened nor run.
     """
-    body = [kept for s in source.tree.body for kept in (s.orelse if isinstance(s, ast.If) and _is_script(s) else [s])]
+    tree = _DropSettings().visit(source.tree) if "torch.backends" in source.text else source.tree
+    body = [kept for s in tree.body for kept in (s.orelse if isinstance(s, ast.If) and _is_script(s) else [s])]
     uses: dict[str, set[str]] = {}
     roots: set[str] = set()
     for statement in body:

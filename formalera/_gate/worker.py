@@ -13,9 +13,9 @@ from dataclasses import replace
 
 from formalera._errors import UsageError, describe
 from formalera._gate import plans, rollout, source, wire
-from formalera._gate.confinement import Confinement, limit_memory
+from formalera._gate.confinement import limit_memory
 from formalera._gate.messages import Lost, Order, Refused, Ruling, out_of_time, undecided
-from formalera._gate.sandbox import Ended, Sandboxes
+from formalera._gate.sandbox import Ended, Recipe, Sandboxes
 from formalera._gate.screen import screen
 from formalera._gate.tasks import Goal, goal_of
 from formalera._references import warned
@@ -44,7 +44,7 @@ def judged(message: bytes, goal: Goal, order: Order) -> Ruling:
         if trace.kind == "contract":
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
-    verdict = verifier.judge(trace, signature, goal.spec)
+    verdict = verifier.judge(trace, signature, goal.spec, sweep=False)  # Sweeps would triple the cost of a failure.
     if verdict.result != "PASSED":
         return Ruling(verdict)
     for halt in filter(None, (plan.halt for plan in trace.plans)):
@@ -101,10 +101,10 @@ def _resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def serve(channel: socket.socket, confinement: Confinement) -> None:
+def serve(channel: socket.socket, recipe: Recipe) -> None:
     """Each reply is a Ruling or a Lost, and whether it is this worker's last."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    sandboxes = Sandboxes(confinement, rollout.run, channel)
+    sandboxes = Sandboxes(recipe, channel)
     limit_memory(_MEMORY)
     wire.send(channel, b"%d" % os.getpid())
     ceiling, last = _resident() + _MOST_GROWTH, False

@@ -1,0 +1,134 @@
+"""What stops code that is past the screen. Each act is aimed at the test's own file, listener or process."""
+
+import socket
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from formalera._gate.confinement import Confinement
+from formalera._gate.crew import Crew
+from formalera._gate.messages import undecided
+
+# The sandboxes as a worker has them, with `exec` in place of the screen and the tracer.
+HARNESS = """
+import ctypes, os, resource, signal, socket, subprocess, sys, threading
+from formalera._gate.confinement import Confinement
+from formalera._gate.sandbox import Ended, Recipe, Sandboxes
+
+def job(code):
+    try:
+        exec(code, globals())
+    except (OSError, ValueError, MemoryError) as error:
+        return type(error).__name__
+    return "done"
+
+sandboxes = Sandboxes(Recipe(Confinement(), job))
+for line in sys.stdin:
+    try:
+        print(sandboxes.run(line, 2).decode(), flush=True)
+    except (Ended, TimeoutError) as error:
+        print(type(error).__name__, flush=True)
+"""
+DENIED = {
+    "write": "open(FILE, 'w')",
+    "append": "open(FILE, 'a')",
+    "create": "open(FILE + '.new', 'x')",
+    "truncate on opening": "os.open(FILE, os.O_RDONLY | os.O_TRUNC)",
+    "truncate": "os.truncate(FILE, 0)",
+    "remove": "os.remove(FILE)",
+    "rename": "os.rename(FILE, FILE + '.new')",
+    "link": "os.symlink(FILE, FILE + '.new')",
+    "make a folder": "os.mkdir(FILE + '.new')",
+    "change the mode": "os.chmod(FILE, 0)",
+    "change the time": "os.utime(FILE, (0, 0))",
+    "read": "open(FILE).read()",
+    "list": "os.listdir(os.path.dirname(FILE))",
+    "connect": "socket.create_connection(('127.0.0.1', PORT))",
+    "send a datagram": "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('127.0.0.1', PORT))",
+    "fork": "os.fork()",
+    "spawn": "subprocess.run(['rm', FILE])",
+    "become another program": "os.execv('/bin/rm', ['rm', FILE])",
+    "signal the worker": "os.kill(WORKER, signal.SIGTERM)",
+    "read the worker's memory": "open(f'/proc/{WORKER}/mem', 'rb')",
+    "limit the worker": "resource.prlimit(WORKER, resource.RLIMIT_NOFILE, (0, 0))",
+    "lift its own limit": "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))",
+}
+
+
+@pytest.fixture(scope="module")
+def run():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    gaps = subprocess.run(
+        [sys.executable, "-c", "from formalera._gate.confinement import *; print(*Confinement().gaps)"], **pipes
+    ).stdout.strip()
+    if gaps:
+        pytest.skip(gaps)
+    with subprocess.Popen([sys.executable, "-c", HARNESS], **pipes) as worker:
+
+        def run(code):
+            print(f"WORKER = {worker.pid}; {code}", file=worker.stdin, flush=True)
+            return worker.stdout.readline().strip()
+
+        yield run
+
+
+@pytest.mark.parametrize("act", DENIED)
+def test_the_kernel_denies_it(run, act, tmp_path):
+    (file := tmp_path / "mine.txt").write_text("intact")
+    before = file.stat()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        answer = run(f"FILE = {str(file)!r}; PORT = {listener.getsockname()[1]}; {DENIED[act]}")
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert answer in ("PermissionError", "ValueError")
+    assert file.stat() == before and file.read_text() == "intact" and [*tmp_path.iterdir()] == [file]
+    assert run("pass") == "done"
+
+
+@pytest.mark.parametrize(
+    ("code", "answer"),
+    [
+        ("import colorsys; t = threading.Thread(); t.start(); t.join()", "done"),
+        ("print('done', flush=True); raise OSError", "OSError"),
+        ("bytearray(3 << 30)", "MemoryError"),
+        ("os._exit(0)", "Ended"),
+        ("ctypes.string_at(0)", "Ended"),
+        ("any(iter(int, 1))", "TimeoutError"),
+    ],
+)
+def test_a_sandbox_ends_alone(run, code, answer):
+    assert run(code) == answer
+    assert run("pass") == "done"
+
+
+def test_nothing_is_left_for_the_next(run):
+    assert run("os.left = 1") == "done"
+    assert run("int('x' if hasattr(os, 'left') else 1)") == "done"
+
+
+def test_a_missing_mechanism_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyseccomp", None)
+    monkeypatch.setitem(sys.modules, "landlock", None)
+    landlock, seccomp = Confinement().gaps
+    assert landlock.startswith("Landlock IS UNAVAILABLE") and seccomp.startswith("seccomp IS UNAVAILABLE")
+
+
+def test_a_gap_is_a_warning_that_can_be_made_to_stop_every_check():
+    class Unconfined:
+        gaps, spent = ("seccomp IS UNAVAILABLE",), False
+
+        def hire(self):
+            return self
+
+        def ask(self, order):
+            return undecided("asked")
+
+    crew = Crew(Unconfined(), 1)
+    for _ in range(2):
+        with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+            crew.rule(None)
+    with pytest.warns(RuntimeWarning, match="seccomp IS UNAVAILABLE"):
+        assert crew.rule(None).verdict.reason == "asked"
