@@ -8,13 +8,14 @@ from functools import cached_property
 
 from formalera.domains.dtypes import DType
 from formalera.domains.induction import System
-from formalera.domains.normal.definedness import taint
-from formalera.domains.polyhedra import Facts, Solution, solve
+from formalera.domains.normal.definedness import improper
+from formalera.domains.polyhedra import Facts, Solution, segments, solve
 from formalera.domains.terms import (
     FALSE,
     ZERO,
     Sort,
     Term,
+    all_of,
     const,
     equal,
     integers,
@@ -110,6 +111,16 @@ class Piece:
         may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
         return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
+    def _in_its_segment(self) -> Piece | None:
+        """The same write, if the element determines which segment of a packed batch its writer works on."""
+        write = self.write
+        hits = self._at_element.assume(write.where & all_of(map(equal, write.coordinates, self.targets)))
+        found = segments(hits.proves, write.variables, write.where, self.targets)
+        where, value, *coordinates = (substitute(t, found) for t in (write.where, write.value, *write.coordinates))
+        variables = tuple(v for v in write.variables if v not in found)
+        narrowed = replace(write, variables=variables, where=where, value=value, coordinates=tuple(coordinates))
+        return replace(self, write=narrowed) if found else None
+
     @property
     def has_one_writer(self) -> bool:
         return not self._solution.leftover
@@ -129,13 +140,15 @@ class Piece:
         leftover, where, value = self._solved
         if self.write.kind in OVERWRITING and self.writers_agree:
             return value
+        if self.write.kind in OVERWRITING and (piece := self._in_its_segment()):
+            return piece.value
         if self.tensor.dtype.is_float and self.write.kind in _ATOMICS:
             return _ATOMICS[self.write.kind][0](leftover, where, value)
         overwrites = self.write.kind in OVERWRITING
         reason = "an element is written more than once" if overwrites else "this atomic is not modelled"
         cause = reals.Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
         return unknown_value(
-            cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & taint(value))
+            cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & improper(value))
         )
 
     def over(self, old: Term, indices: Sequence[Term]) -> Term:
@@ -152,7 +165,9 @@ class Piece:
             return select(where, combined, old) if blanks else combined
         cause = reals.Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
         return select(
-            where, unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), taint(read) | taint(value)), old
+            where,
+            unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), improper(read) | improper(value)),
+            old,
         )
 
 

@@ -54,6 +54,11 @@ def divides_by_zero(term: Term) -> Term:
     return own | _spoilt(term, term.args, [divides_by_zero(arg) for arg in term.args])
 
 
+def improper(term: Term) -> Term:
+    """When it is undefined for either reason: what a value that is not modelled inherits from an operand."""
+    return taint(term) | divides_by_zero(term)
+
+
 @dataclass(frozen=True, slots=True)
 class Extended:
     """A point of the extended reals. Each field counts only where those after it are false."""

@@ -47,9 +47,9 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         result = Result(facts, memory, view, name, suspect)
         mistyped = list(result.check_type(spec.outputs[position])) if spec else []
         # A spec may divide by zero too, so with one that is left to the comparison.
-        improper = mistyped or list(result.check_defined(divisions=not spec))
-        suspected.update([view.buffer] if improper else [])
-        yield from improper
+        unfit = mistyped or list(result.check_defined(divisions=not spec))
+        suspected.update([view.buffer] if unfit else [])
+        yield from unfit
         if spec and not mistyped:
             yield from result.check_value(spec.outputs[position])
     yield from check_observed(analysis, suspected, divisions=not spec)

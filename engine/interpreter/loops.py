@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from formalera.domains.induction import ClosedForm, Iterations, System, Variable
-from formalera.domains.normal.definedness import taint
+from formalera.domains.induction import ClosedForm, Iterations, System, Variable, fused
+from formalera.domains.normal.definedness import improper
 from formalera.domains.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.symbolic import in_tile, lane_variables, lanes, sort_of
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, any_of, equal, integers, reals, substitute, var
@@ -98,6 +98,18 @@ class Summary:
         )
         return System("loop", self.run.facts, self.run.scope, self.counter, everything, variables)
 
+    def nested(self, system: System, carried: Sequence[Carried], events: Sequence[Event]) -> list[System]:
+        """This loop's system, then one for each loop in it that carries its state. The last to name a value counts."""
+        systems = [system]
+        for loop in (statement for statement in self.body if isinstance(statement, Loop)):
+            finals = {(c.initial, c.final): Summary(self.run, loop).cause(c, final=True) for c in loop.carried}
+            own = [s for s in events if isinstance(s, System) and s.counter is Summary(self.run, loop).counter]
+            inner = {variable.final: variable for s in own[-1:] for variable in s.variables}
+            pairs = ((v, finals.get((c.current, c.next))) for v, c in zip(system.variables, carried, strict=True))
+            passes = {variable: inner[final] for variable, final in pairs if final in inner}
+            systems += [nest] if own and (nest := fused(system, own[-1], passes)) else []
+        return systems
+
     def value_after(self, variable: Carried, done: Iterations) -> Term:
         if variable in self.solved:
             return self.solved[variable](done)
@@ -147,11 +159,11 @@ class Summary:
         j = var(f"{self.counter.data}.any")
         entering = []
         for variable in unsolved:
-            whole = taint(values[variable.next])  # Its binders rename the lanes, so `uses` need not occur in it.
+            whole = improper(values[variable.next])  # Its binders rename the lanes, so `uses` need not occur in it.
             own = (t for t in subterms(whole, "unknown") if t.data in causes and t.args[0] is FALSE)
             fresh_taint = replace(whole, dict.fromkeys(own, ZERO))
             shape, later = variable.current.shape, substitute(fresh_taint, {self.counter: j})
-            enters = taint(values[variable.initial]) | exists([j], everything.contains(j) & later)
+            enters = improper(values[variable.initial]) | exists([j], everything.contains(j) & later)
             alike = own_lane and all(other.current.shape == shape for other in unsolved)
             entering.append(enters if alike else exists(lane_variables(shape), in_tile(shape) & enters))
         self.tainted = dict.fromkeys(unsolved, any_of(entering))
@@ -181,7 +193,7 @@ class Summary:
                 run.values.update({variable.final: run.values[variable.initial] for variable in self.loop.carried})
                 return
         if self.tainted:
-            run.events.append(self.system(everything, steps))
+            run.events += self.nested(self.system(everything, steps), list(steps), run.events[start:])
         run.values.update({variable.final: self.final_value(variable, everything) for variable in self.loop.carried})
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from formalera.domains.budget import check_deadline
 from formalera.domains.interval import EVERYTHING, Interval
 from formalera.domains.intervals import INTERVALS, machine_range
-from formalera.domains.normal.definedness import divides_by_zero, taint
+from formalera.domains.normal.definedness import improper, taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import (
     Block,
@@ -203,7 +203,7 @@ class Run:
         reason = reason or f"the value of {what} is not modelled"
         kind = reals.UNTRACKED if op.primitive is Primitive.GATHER else reals.UNMODELLED  # Its index may be astray.
         cause = reals.Cause(kind, reason, op.location, (self.stage, op.result.number))
-        taints = ((r.shape, taint(self.values[r]) | divides_by_zero(self.values[r])) for r in inputs)
+        taints = ((r.shape, improper(self.values[r])) for r in inputs)
         tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
         return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
 
@@ -248,7 +248,7 @@ class Run:
         if not is_used(self.program, op):
             return self.unmodelled(op, (), reason)
         serial, indices = (self.stage, op.result.number), self.scope + atomic.lanes
-        given = exists(atomic.variables, atomic.where & taint(atomic.value))
+        given = exists(atomic.variables, atomic.where & improper(atomic.value))
         value = self.unknown(reals.Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
         off = reals.Cause(reals.UNDEFINED, f"a masked-off lane of an atomic on {atomic.name}", op.location, serial)
         old = self.loaded(op, atomic)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from formalera.domains.normal.definedness import taint
+from formalera.domains.normal.definedness import improper
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, equal, reals, select, substitute, var, within_box
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
@@ -54,7 +54,7 @@ def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list
         cause = reals.Cause(
             reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,)
         )
-        taints = (exists(r.variables, r.where & taint(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
+        taints = (exists(r.variables, r.where & improper(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
         value = unknown_value(cause, dtype, indices, any_of(taints))
     else:
         formula = substitute(step.formula, dict(zip(step.indices, indices, strict=True)))

@@ -180,6 +180,8 @@ class Program:
         self._carry(loop.carried, "initial", "current")
         self._block(loop.test)
         while self._control(loop.condition, loop, "a loop condition"):
+            if ("overflow", loop) in self._violations:  # It may never end.
+                raise Inconclusive("a loop counter overflows", loop.location)
             self._around.budget.spend(0, loop.location)
             self._block(loop.body)
             self._carry(loop.carried, "next", "current")

@@ -462,6 +462,14 @@ def integer(X, T, Y, n, WHAT: tl.constexpr):
         y = 100 // (i % 7)
     elif WHAT == "divide, opaque":
         y = tl.rand(100 // (i % 7), i)
+    elif WHAT == "divide, carried":
+        y = i
+        for k in range(n):
+            y = y * y + 100 // k
+    elif WHAT == "count down":
+        y, u = i, tl.cast(n, tl.uint32)
+        while u >= 0:
+            u -= 1
     else:
         y = tl.where(i % 7 > 0, 100 // (i % 7), 0) + 100 // (n - i)
     tl.store(Y + i, y, mask=i < n)
@@ -512,6 +520,18 @@ def division_by_zero_stored(x, t):
 def division_by_zero_through_an_opaque_value(x, t):
     """UNKNOWN: not modelled"""
     return computed(x, t, "divide, opaque")
+
+
+@vector("t=i32[256]")
+def division_by_zero_in_an_unsolved_loop(x, t):
+    """FAILED: undefined"""
+    return computed(x, t, "divide, carried")
+
+
+@vector("t=i32[256]")
+def unsigned_counter_that_never_ends(x, t):
+    """FAILED: uint32 overflow reaches the loop bound"""
+    return computed(x, t, "count down")
 
 
 @vector("t=i32[256]")
