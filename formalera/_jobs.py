@@ -30,10 +30,11 @@ class Job:
     spec: Spec | None
     options: Options
     recorded: Trace | None = None  # A launch of a script, which is not traced again.
+    is_class: bool = False  # It has to be built before it is called.
 
     @property
     def compared_with(self) -> str | None:
-        return self.spec.id if self.spec else self.options.reference and self.options.reference.text
+        return self.spec.id if self.spec else self.options.reference.text if self.options.reference else None
 
 
 def jobs_for(

@@ -158,7 +158,7 @@ def _invocation(source: Source, job: Job) -> Invocation | None:
         file = str(source)
     elif inspect.isfunction(source) and source.__globals__.get(source.__name__) is source:
         file, attribute = source.__globals__.get("__file__"), source.__name__
-    if file is None or attribute is None:
+    if file is None or attribute is None or job.is_class:
         return None
     outputs = tuple(output.name for output in job.spec.outputs) if job.spec else ()
     invocation = Invocation(

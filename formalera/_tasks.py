@@ -137,16 +137,18 @@ def find(context: Context, source: Source, attribute: str | None, options: Optio
         frontends.operators_named(options.allow_torch or ())
     except KeyError as error:
         raise UsageError(f"--allow-torch: {error.args[0]}") from None
-    reference = options.reference and _reference(context, options.reference, options)
+    reference = _reference(context, options.reference, options) if options.reference else None
     if isinstance(reference, frontends.Problem):
         attribute = attribute or (None if callable(source) else _SOLUTION)
-        return jobs_for(_solution(context, source, attribute, reference), attribute, options, reference.signature)
+        jobs = jobs_for(_solution(context, source, attribute, reference), attribute, options, reference.signature)
+        is_class = isinstance(_function(context, source, attribute, classes=True), type)
+        return [replace(job, is_class=is_class) for job in jobs]
     if options.eval:
         raise UsageError("--eval is for a --reference that is a KernelBench problem")
     if callable(source) or attribute is not None:
         jobs = jobs_for(_function(context, source, attribute), attribute, options)
-        for job in jobs if reference else ():
-            like(reference, job.call.signature)  # So that a mismatch is found before any verdict.
+        if reference:
+            like(reference, jobs[0].call.signature)  # So that a mismatch is found before any verdict.
         return jobs
     jobs = []
     for name, function in _marked(_module(context, source)):

@@ -31,7 +31,7 @@ class _OnOneDevice(TorchFunctionMode):
 
 
 def _key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 class Building(TorchDispatchMode):

@@ -76,7 +76,7 @@ def _is_sound(target: View, result: Array, sources: Sequence[View]) -> bool:
 
 def _modelled(step: Compute, func: Any, x: Array | None, dtype: DType, operands: _Operands) -> Compute:
     """The step with the formula of `x`, where that is sound."""
-    if x is not None and not (func._schema.is_mutable and len(func._schema.returns) > 1):
+    if x is not None and sum(p.is_out for p in func._schema.arguments) < 2:
         value = rewriting.on_machine(x.to(dtype).element)
         formula, sources = operands.read_by(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
         if _is_sound(step.target, x, sources):

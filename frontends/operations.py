@@ -199,7 +199,9 @@ class Writes(TorchDispatchMode):
             refuse("a copy from the device to the host is not modelled")
         parameters = func._schema.arguments
         given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
-        changed = {p.name for p in parameters if p.alias_info and p.alias_info.is_write} | WRITTEN_UNDECLARED
+        changed = {p.name for p in parameters if p.alias_info and p.alias_info.is_write}
+        frozen = given.get("training") is False or name.endswith(("_no_training", "_no_update"))
+        changed = changed - WRITTEN_UNDECLARED if frozen else changed | WRITTEN_UNDECLARED
         written = [*tensors_in([value for parameter, value in given.items() if parameter in changed])]
         before = [self._memory.view(tensor) for tensor in written]
         result = shapes.run(func, args, kwargs)

@@ -24,6 +24,8 @@ def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
 
 
 def _proved_equal(facts: Facts, a: Term, b: Term) -> bool:
+    if "unknown" in facts.simplify(b).ops:  # A comparison asks nothing where `b` may be undefined.
+        return False
     return a.sort is b.sort and not Comparison(facts, facts.simplify(a), facts.simplify(b)).open_cases()
 
 

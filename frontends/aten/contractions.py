@@ -14,6 +14,7 @@ from formalera.frontends.aten.arrays import (
     Array,
     Index,
     NoFormula,
+    as_array,
     broadcast,
     exactly,
     promoted,
@@ -70,8 +71,9 @@ def _matmul(a: Array, b: Array) -> Array:
 
 
 def _added(x: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
-    scaled = product(a, b) * alpha
-    return (scaled if beta == 0 else scaled + x * beta).to(a.dtype)
+    result = product(a, b) * alpha
+    result = result if beta == 0 else result + x * beta
+    return as_array(result, a.dtype)
 
 
 @rule("linear")

@@ -90,16 +90,16 @@ def _by_statistics(x: Array, dims: Sequence[int] | None, eps: Any, *vectors: Opt
     return _affine(y, weight, bias).to(x.dtype), mean, scale
 
 
-@rule("native_batch_norm")
+@rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 def _batch_norm(
     x: Array,
     weight: Optional,
     bias: Optional,
-    running_mean: Optional,
-    running_var: Optional,
-    training: bool,
-    momentum: Any,
-    eps: Any,
+    running_mean: Optional = None,
+    running_var: Optional = None,
+    training: bool = False,
+    momentum: Any = None,
+    eps: Any = 1e-5,
 ) -> tuple[Array, ...]:
     dims = [0, *range(2, x.rank)] if training else None
     y, *moments = _by_statistics(x, dims, eps, weight, bias, running_mean, running_var)
@@ -160,7 +160,7 @@ def _cross_entropy(
 ) -> Array:
     axis = min(1, x.rank - 1)
     logs, classes = reductions.log_softmax(x, axis), exactly(x.sizes[axis])
-    scaled = _affine(logs, *_by_channel(x, weight), None)
+    scaled = _affine(logs, _by_channel(x, weight)[0], None)
     if target.dtype.is_float:
         target = target * (1 - label_smoothing) + label_smoothing / classes if label_smoothing else target
         return _reduced(-(scaled * target).sum([axis], False), reduction, x)

@@ -133,7 +133,7 @@ def power(x: Operand, exponent: Operand) -> Array:
     if not ratio:
         return Array(x.sizes, dtype, ONE)
     if dtype.is_float and float(ratio) == written:
-        return x.map(lambda a: reals.power(a, ratio)).to(dtype)
+        return elementwise(lambda a: reals.power(a, ratio), dtype, x).to(dtype)
     if not dtype.is_integer or not 0 < ratio <= _MOST_FACTORS:
         raise NoFormula("with this exponent")
     return _by_kind(None, lambda a: multiply_out([a] * int(ratio)))(x.to(dtype))
@@ -216,7 +216,8 @@ def _gelu(x: Array, approximate: str = "none") -> Array:
 
 
 def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
-    return where(greater(x, 0), x, (x * input_scale).map("expm1") * alpha) * scale
+    result: Array = where(greater(x, 0), x, (x * input_scale).map("expm1") * alpha) * scale
+    return result
 
 
 def _hard_sigmoid(x: Array) -> Array:

@@ -10,7 +10,18 @@ from formalera.domains.dtypes import BOOL, F32, I64, DType
 from formalera.domains.terms import ONE, ZERO, Sort, Term, integers, reals, scans, var
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.aten import pointwise, rewriting, views
-from formalera.frontends.aten.arrays import Array, Fold, Index, NoFormula, exactly, floating, sort_of, tabulate, working
+from formalera.frontends.aten.arrays import (
+    Array,
+    Fold,
+    Index,
+    NoFormula,
+    exactly,
+    floating,
+    sort_of,
+    tabulate,
+    where,
+    working,
+)
 from formalera.frontends.aten.table import rule, rules
 
 Dims = int | Sequence[int] | None
@@ -153,6 +164,11 @@ def log_softmax(x: Array, dim: int) -> Array:
     return shifted - shifted.map("exp").sum(x.axes(dim)).map("log")
 
 
+def _safe_softmax(x: Array, dim: int) -> Array:
+    """A row with nothing above -inf gives zeros."""
+    return where(some(pointwise.greater(x, -float("inf")), dim, True), softmax(x, dim), 0)
+
+
 def _normalising(function: Callable[[Array, int], Array]) -> Callable[..., Array]:
     def normalise(x: Array, dim: int, dtype: DType | None = None, half_to_float: bool = False) -> Array:
         x = x.to(F32 if half_to_float else dtype)
@@ -180,6 +196,7 @@ rules(
         "frobenius_norm": lambda x, dim, keepdim: norm(x, 2, dim, keepdim),
         "logsumexp": lambda x, dim, keepdim: log_sum_exp(x, x.axes(dim), keepdim).to(floating(x)),
         "softmax _softmax": _normalising(softmax),
+        "_safe_softmax": _normalising(_safe_softmax),
         "log_softmax _log_softmax": _normalising(log_softmax),
     }
 )

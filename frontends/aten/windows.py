@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, all_of, const, equal, integers, reals, var, within_box
-from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.dtypes import I64
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, integers, reals, var, within_box
+from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.frontends.aten.arrays import Array, Index, NoFormula, require, running_over, tabulate, working
 from formalera.frontends.aten.table import rule
 from formalera.frontends.symbolic import holds, term_of
@@ -184,6 +185,24 @@ def _max_pool(
     return _pool(x, axes, ceil_mode, x.dtype, lambda _, *parts: _greatest(*parts))
 
 
+def _max_pool_with_indices(
+    rank: int, x: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> tuple[Array, Array]:
+    """An index counts the elements of one channel, and is that of the window's first maximum."""
+    greatest = _max_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
+    axes, lengths = _axes(rank, kernel_size, stride or kernel_size, padding, dilation), x.sizes[-rank:]
+    taps, variables, box = running_over([axis.taps for axis in axes])
+
+    def element(at: Index) -> Term:
+        source = [axis.under(i, k) for axis, i, k in zip(axes, at[-rank:], taps, strict=True)]
+        flat = add_up(i * multiply_out(lengths[d + 1 :]) for d, i in enumerate(source))
+        wins = box & within_box(source, lengths) & reals.compare("==", x[[*at[:-rank], *source]], greatest[at])
+        first = -reals.most(variables, wins, -flat, Sort.INT) if variables else flat
+        return integers.within(first, 0, multiply_out(lengths) - 1)
+
+    return greatest, tabulate(greatest.sizes, I64, element)
+
+
 def _average_pool(
     rank: int,
     x: Array,
@@ -225,5 +244,6 @@ def _adaptive_average(rank: int, x: Array, output_size: Any) -> Array:
 
 for _rank in (1, 2, 3):
     rule(f"max_pool{_rank}d")(partial(_max_pool, _rank))
+    rule(f"max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
     rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     rule(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average, _rank))

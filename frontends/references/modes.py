@@ -17,12 +17,11 @@ from formalera.frontends.aten import RULES, movement, name_of, views
 from formalera.frontends.aten.arrays import Array, NoFormula, require
 from formalera.frontends.aten.views import MAY_COPY, Lens
 from formalera.frontends.memory import DTYPES
-from formalera.frontends.operations import ANSWERS, ESCAPES, READS_VALUES, on_stand_in, python_body
+from formalera.frontends.operations import ANSWERS, ESCAPES, READS_VALUES, WRITTEN_UNDECLARED, on_stand_in, python_body
 from formalera.frontends.recording import Recording, refuse
 from formalera.frontends.references.values import Values, stand_in
 
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
-_UPDATED_UNDECLARED = ("running_mean", "running_var")
 
 
 def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
@@ -118,11 +117,11 @@ class Operators(TorchDispatchMode):
             return self._joined(args[0], given.get("dim", 0), out, stacking=name == "stack")
         result = RULES[name](schema, {key: self._lowered(value) for key, value in given.items()})
         if given.get("training") or given.get("use_input_stats"):
-            for statistic in filter(torch.is_tensor, map(given.get, _UPDATED_UNDECLARED)):
+            for statistic in filter(torch.is_tensor, map(given.get, WRITTEN_UNDECLARED)):
                 self._values.of(
                     statistic
                 ).cell.contents = "reading running statistics after their update is not modelled"
-        if out is None and not schema.is_mutable:
+        if out is None and not (schema.arguments[0].alias_info and schema.arguments[0].alias_info.is_write):
             return self._tensors(result, args[0], name in MAY_COPY)
         return self._into(args[0] if out is None else out, result)
 

@@ -35,6 +35,10 @@ def with_torch(a, b):
     return product(a.exp(), b)
 
 
+def after_a_sort(a, b):
+    return product(a.sort().values, torch.full_like(b, 3))
+
+
 def decoy(a, b):
     product(a, b)
     return a * b

@@ -96,6 +96,10 @@ def test_torch_may_not_do_the_work(function):
     assert finding.kind == "CONTRACT" and finding.message.startswith("torch does the work")
 
 
+def test_arithmetic_on_what_is_not_modelled_is_still_work():
+    assert verify(solutions.after_a_sort).result == "UNKNOWN"
+
+
 def test_allow_torch_and_strict():
     def run(**options):
         return verify(solutions.with_torch, lambda a, b: a.exp() * b, **options)
