@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from formalera.domains.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
-from formalera.domains.primitives import Block, Combiner, Op, Primitive, Register
+from formalera.domains.primitives import Block, Combiner, Op, Primitive, Register, Statement
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import operators
 from formalera.engine.lowering.builder import Builder
@@ -161,6 +161,18 @@ class _Function:
         return tuple(b.emit(Primitive.COMBINE, t.dtype, shape, tiles, (combiner, n)) for n, t in enumerate(tiles))
 
 
+def _live(body: Sequence[Statement], results: Tiles) -> Block:
+    """Without the operations that nothing uses, such as a tile that was made only to ask for its dtype."""
+    if not all(isinstance(statement, Op) for statement in body):
+        return tuple(body)
+    needed, kept = set(results), []
+    for op in reversed(body):
+        if isinstance(op, Op) and op.result in needed:
+            needed.update(op.operands)
+            kept.append(op)
+    return tuple(reversed(kept))
+
+
 def _lowered(b: Builder, tiles: Tiles, combine: Callable[[Tiles], Value]) -> _Function:
     operands, effects = tuple(b.register(tile.dtype, ()) for tile in tiles * 2), b.effects
     with b.block() as body:
@@ -169,7 +181,7 @@ def _lowered(b: Builder, tiles: Tiles, combine: Callable[[Tiles], Value]) -> _Fu
     require_alike("a combiner's result", operands[: len(tiles)], results)
     if b.effects != effects:
         raise Unsupported("a combiner that touches memory or makes promises is not modelled")
-    return _Function(operands, results, tuple(body))
+    return _Function(operands, results, _live(body, results))
 
 
 def _combiner(b: Builder, input: Value, function: Value) -> tuple[Tiles, _Function]:
