@@ -56,9 +56,8 @@ def matmul_kernel(A, B, C, M, N, K, stride_a, stride_b, FORM: tl.constexpr, BLOC
         else:
             a = tl.load(a_pointers, mask=(rows < M) & (ks[None, :] < left), other=0.0)
         b = tl.load(b_pointers, mask=(ks[:, None] < left) & (cols < N), other=0.0)  # suspect: matmul_short_bump
-        acc = (
-            tl.dot(a, b) if FORM == "overwrite" else acc + tl.dot(a, b)
-        )  # suspect: matmul_keeps_last_block, matmul_short_bump
+        product = tl.dot(a, b)  # suspect: matmul_short_bump, matmul_keeps_last_block
+        acc = product if FORM == "overwrite" else acc + product  # suspect: matmul_keeps_last_block
         a_pointers += BK
         b_pointers += (BK - 1 if FORM == "short bump" else BK) * stride_b  # suspect: matmul_short_bump
     tl.store(C + rows * N + cols, acc.to(tl.float16), mask=(rows < M) & (cols < N))  # suspect: any

@@ -54,9 +54,8 @@ def column_sum_kernel(X, Y, M, N, step, BM: tl.constexpr, BN: tl.constexpr):
     acc = tl.zeros([BN], dtype=tl.float32)
     for start in range(0, M, step):  # suspect: column_sum_overlaps
         rows = start + tl.arange(0, BM)[:, None]
-        x = tl.load(
-            X + rows * N + cols[None, :], mask=(rows < M) & (cols[None, :] < N), other=0.0
-        )  # suspect: column_sum_overlaps
+        inside = (rows < M) & (cols[None, :] < N)
+        x = tl.load(X + rows * N + cols[None, :], mask=inside, other=0.0)  # suspect: column_sum_overlaps
         acc += tl.sum(x, axis=0)  # suspect: column_sum_overlaps
     tl.store(Y + cols, acc, mask=cols < N)  # suspect: any
 
