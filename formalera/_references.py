@@ -1,4 +1,4 @@
-"""What a verdict against a reference needs besides the engine: a warning, and a way round loops that were unrolled."""
+"""Verdicts against references, around the engine's: unrolled loops, the warning of a constant, and `--strict`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from formalera import frontends
+from formalera._requests import Options
 from formalera.domains.budget import deep_recursion
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, any_of, equal, reals, within_box
+from formalera.domains.terms import TRUE, Term, any_of, equal, reals, within_box
 from formalera.domains.terms.printing import show
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Launch, Trace
@@ -22,6 +24,37 @@ from formalera.frontends.aten.rewriting import rewritten
 CONSTANT = "warning: the reference is constant, whatever its inputs"
 IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
 _MOST_VISITS = 12
+
+
+def strictly(verdict: Verdict, options: Options) -> Verdict:
+    """An assumption is no witness, so what needs one is undecided."""
+    allowed = {f"torch computes {name}" for name in frontends.operators_named(options.allow_torch or ())}
+    if listed := [assumption for assumption in verdict.assumptions if assumption not in allowed]:
+        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
+        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
+    return verdict
+
+
+def against(
+    whole: Reference,
+    lowered: Callable[[Term], Reference],
+    traced: Callable[[Spec], Trace],
+    judged: Callable[[Spec], Verdict],
+) -> Verdict:
+    """`lowered` gives the reference on a part of the domain."""
+
+    def on_part(part: Term) -> Verdict:
+        found = lowered(part)
+        if found.covered is not TRUE:
+            raise Unsupported("the reference's loops are not modelled at these sizes")
+        return judged(found.spec)
+
+    if whole.covered is not TRUE:
+        return _bounded(whole, traced(whole.spec), on_part)
+    verdict = judged(whole.spec)
+    if verdict.result == "UNKNOWN" and whole.ideal and (second := judged(whole.ideal)).result == "PASSED":
+        return replace(second, assumptions=(*second.assumptions, IDEAL))
+    return verdict
 
 
 def warned(verdict: Verdict, spec: Spec) -> Verdict:
@@ -60,7 +93,7 @@ def _singled_out(trace: Trace, size: Term) -> list[int]:
     return sorted(branches | named | {number + 1 for number in named})
 
 
-def bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict]) -> Verdict:
+def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict]) -> Verdict:
     """`judge` gives the verdict on a part of the domain. Past the covered part, a fault counts and so does a pass."""
     domain = Facts.of(reference.spec.signature.domain)
     covered = [reference.covered]

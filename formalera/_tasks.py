@@ -21,7 +21,7 @@ from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
 from formalera._recorded import recorded_script
-from formalera._references import IDEAL, bounded, warned
+from formalera._references import against, strictly, warned
 from formalera._requests import Function, Module, Options, Referent, Script, Source
 from formalera._store import Store, StoreError
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
@@ -174,16 +174,7 @@ def decide(context: Context, source: Source, job: Job) -> Verdict:
         function = job.call.positional(_function(context, source, job.attribute))
         trace = frontends.trace(function, signature, options.backward, context.device)
         verdict = _judged(context, trace, signature, spec, options)
-    return _strictly(verdict, options) if options.strict and verdict.result == "PASSED" else verdict
-
-
-def _strictly(verdict: Verdict, options: Options) -> Verdict:
-    """An assumption is no witness, so what needs one is undecided."""
-    allowed = {f"torch computes {name}" for name in frontends.operators_named(options.allow_torch or ())}
-    if listed := [assumption for assumption in verdict.assumptions if assumption not in allowed]:
-        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
-        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
-    return verdict
+    return strictly(verdict, options) if options.strict and verdict.result == "PASSED" else verdict
 
 
 def _against_reference(context: Context, source: Path | Module | Function, job: Job, referent: Referent) -> Verdict:
@@ -206,21 +197,10 @@ def _against_reference(context: Context, source: Path | Module | Function, job: 
     def traced(spec: Spec) -> Trace:
         return frontends.trace(function, spec.signature, False, context.device)
 
-    def judged(spec: Spec) -> Verdict:
-        return _judged(context, traced(spec), spec.signature, spec, options)
-
-    def on_part(part: Term) -> Verdict:
-        found = lowered(part)
-        if found.covered is not TRUE:
-            raise Unsupported("the reference's loops are not modelled at these sizes")
-        return judged(found.spec)
-
     whole = lowered(TRUE)
-    if whole.covered is not TRUE:
-        return bounded(whole, traced(whole.spec), on_part)
-    verdict = judged(whole.spec)
-    if verdict.result == "UNKNOWN" and whole.ideal and (second := judged(whole.ideal)).result == "PASSED":
-        verdict = replace(second, assumptions=(*second.assumptions, IDEAL))
+    verdict = against(
+        whole, lowered, traced, lambda spec: _judged(context, traced(spec), spec.signature, spec, options)
+    )
     return warned(verdict, whole.spec) if is_problem else verdict
 
 

@@ -1,6 +1,17 @@
 """What ATen's operators compute, in index notation. It serves references and the torch operations of wrappers."""
 
-from formalera.frontends.aten import contractions, layers, movement, pointwise, reductions, views, windows
+from formalera.frontends.aten import contractions, layers, lookups, movement, pointwise, reductions, views, windows
 from formalera.frontends.aten.table import RULES, name_of
 
-__all__ = ["RULES", "contractions", "layers", "movement", "name_of", "pointwise", "reductions", "views", "windows"]
+__all__ = [
+    "RULES",
+    "contractions",
+    "layers",
+    "lookups",
+    "movement",
+    "name_of",
+    "pointwise",
+    "reductions",
+    "views",
+    "windows",
+]

@@ -9,7 +9,7 @@ import torch
 
 from formalera.domains.dtypes import BOOL
 from formalera.domains.terms import ONE, ZERO, Term, equal, reals, select
-from formalera.frontends.aten import movement, pointwise, reductions
+from formalera.frontends.aten import lookups, pointwise, reductions
 from formalera.frontends.aten.arrays import (
     Array,
     Index,
@@ -134,11 +134,11 @@ def _picked(x: Array, target: Array, weight: Optional, ignored: Any) -> tuple[Ar
     counts = tabulate(target.sizes, BOOL, lambda at: ~equal(target[at], term_of(ignored)))
 
     def share(at: Index) -> Term:
-        return select(counts[at], ONE if weight is None else movement.looked_up(weight, [target[at]], [0]), ZERO)
+        return select(counts[at], ONE if weight is None else lookups.looked_up(weight, [target[at]], [0]), ZERO)
 
     shares = tabulate(target.sizes, x.dtype, share)
     chosen = tabulate(
-        target.sizes, x.dtype, lambda at: movement.looked_up(x, [*at[:axis], target[at], *at[axis:]], [axis])
+        target.sizes, x.dtype, lambda at: lookups.looked_up(x, [*at[:axis], target[at], *at[axis:]], [axis])
     )
     return where(counts, -chosen if weight is None else -chosen * shares, 0), shares
 

@@ -24,7 +24,7 @@ def ops(write_kernels):
 def proofs(monkeypatch):
     """Each call that reaches the engine."""
     calls, judge = [], verifier.judge
-    monkeypatch.setattr(verifier, "judge", lambda *task: calls.append(task) or judge(*task))
+    monkeypatch.setattr(verifier, "judge", lambda *task, **how: calls.append(task) or judge(*task, **how))
     return calls
 
 
@@ -112,7 +112,7 @@ def test_an_edited_kernel_is_proved_again(write_kernels):
 
 def test_a_verdict_that_the_clock_cut_short_is_not_cached(ops, monkeypatch):
     monkeypatch.setattr(frontends, "trace", lambda *_: ())
-    monkeypatch.setattr(verifier, "judge", lambda *task: time.sleep(0.3) or Verdict("UNKNOWN", reason="gave up"))
+    monkeypatch.setattr(verifier, "judge", lambda *_, **how: time.sleep(0.3) or Verdict("UNKNOWN", reason="gave up"))
     assert formalera.analyze(ops.safe, timeout=0.2).result == "UNKNOWN"
     assert not Path(".formalera").exists()
 

@@ -194,7 +194,7 @@ def test_a_usage_error_exits_2_with_its_cause(cli, write_kernels, words, cause):
         (b"[a]\ntarget = 1", "`target` must be a string"),
         (b"[a]\ntarget = 'ops.py'\nargs = [1]", "`args` must be a list of strings"),
         (b"[a]\ntarget = 'ops.py'\narg = []", "unknown key 'arg'; did you mean 'args'"),
-        (b"[a]\ntarget = 'ops.py'\nreference = 'ops.py'", "verify needs a `spec`"),
+        (b"[a]\ntarget = 'ops.py'\nreference = 'absent.py'", "the reference: no such file"),
         (b"[a]\ntarget = 'ops.py'\nwhere = ['N <']", "[a]: --where 'N <'"),
     ],
     ids=range(13),
