@@ -4,6 +4,7 @@ import inspect
 import re
 
 import pytest
+import torch
 from corpus import unspecified
 
 import formalera
@@ -19,3 +20,27 @@ def test_result(case):
     report = "\n".join([result.reason or "", *result.assumptions, *(f.message for f in result.findings)])
     assert (result.result, result.level) == (expected, "PROVED" if expected == "PASSED" else None), report
     assert words in report
+
+
+class Twice(torch.autograd.Function):
+    """Its backward pass overwrites its output."""
+
+    @staticmethod
+    def forward(context, x, first, later):
+        y, context.later = unspecified.added(x, first), later
+        context.save_for_backward(x, y)
+        return y
+
+    @staticmethod
+    def backward(context, gradient):
+        x, y = context.saved_tensors
+        unspecified.add[unspecified.blocks(x)](x, y, len(x), context.later, 128)
+        return gradient, None, None
+
+
+@pytest.mark.parametrize(("first", "later", "result"), [(2, 3, "PASSED"), (3, 2, "FAILED")])
+def test_a_forward_output_is_compared_as_it_was_returned(first, later, result):
+    options = {"args": "x=f32[N]", "where": "N <= 100", "backward": True, "no_cache": True}
+    assert (
+        formalera.verify(lambda x: Twice.apply(x, first, later), reference=lambda x: x + 2, **options).result == result
+    )
