@@ -152,6 +152,7 @@ def _answering(owner: Any, answers: Mapping[str, Any]) -> Iterator[Patch]:
 DEVICE_PATCHES: list[Patch] = [
     *_answering(torch.cuda, _CUDA),
     *_answering(torch.cuda.device, _DEVICE_CONTEXT),
+    *_answering(torch.cuda._DeviceGuard, _DEVICE_CONTEXT),
     (driver, "_active", _DRIVER),
     (driver, "_default", _DRIVER),
 ]

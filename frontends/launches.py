@@ -136,7 +136,10 @@ class Launches:
             if isinstance(extent, torch.SymFloat):
                 raise TypeError("'float' object cannot be interpreted as an integer")
         x, y, z, *_ = *(term_of(n if isinstance(n, torch.SymInt) else +operator.index(n)) for n in extents), ONE, ONE
-        return x, y, z
+        guards = GUARDS.get()
+        return (
+            (guards.domain.simplify(x), guards.domain.simplify(y), guards.domain.simplify(z)) if guards else (x, y, z)
+        )
 
     def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
         if self._tuning:

@@ -40,6 +40,10 @@ def _constant(value: Any) -> Term:
     return const(value) if isinstance(value, int) else reals.literal(value, F64)
 
 
+def _is_negated(term: Term) -> bool:
+    return term is not ZERO and all(c < 0 for c in polynomials.monomials(term).values())
+
+
 def _power_of_positive(base: float, exponent: float) -> float:
     """A power is monotone only on one side of zero, so a curve ends there."""
     if base <= 0:
@@ -173,6 +177,11 @@ class Node:
         quotient, remainder = polynomials.divide(self.term, other.term)
         if remainder is ZERO:
             return Node(value, quotient if operation is operator.floordiv else ZERO)
+        # `-(n // -d)` and `-(-n // d)` are ways to write a ceiling, and get its one form.
+        if operation is operator.floordiv and _is_negated(other.term) != _is_negated(self.term):
+            n, d = (self.term, -other.term) if _is_negated(other.term) else (-self.term, other.term)
+            if self._guards and self._guards.decide(d > 0):
+                return Node(value, -integers.ceildiv(n, d))
         # torch's shape rules order strides by taking remainders. A branch keeps that linear.
         if other.term.free and not in_host_code() and holds((self.term >= 0) & (self.term < other.term)):
             return Node(0) if operation is operator.floordiv else self

@@ -20,6 +20,7 @@ MOST = 200
 # Each with the most regions that it may take.
 EXPRESSIONS = {
     "cdiv": (lambda n: triton.cdiv(n, 7), 1),
+    "ceiling by negation": (lambda n: -(n // -7) - (-3 * n // (n + 1)) + (5 // -n) + (-n // -3), 1),
     "negated floor": (lambda n: -(-n // 7) + (5 - n) % 3, 1),
     "min and max": (lambda n: min(n, 32) + max([n, 2 * n - 50, 9]), 1),
     "abs and invert": (lambda n: abs(n - 70) + ~n, 1),
