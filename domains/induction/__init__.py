@@ -6,6 +6,7 @@ the base and the step. A guess can be anything, so only `cells`, `folds`, `proof
 """
 
 from formalera.domains.induction.definitions import compared
+from formalera.domains.induction.nesting import fused
 from formalera.domains.induction.system import ClosedForm, Iterations, System, Variable
 
-__all__ = ["ClosedForm", "Iterations", "System", "Variable", "compared"]
+__all__ = ["ClosedForm", "Iterations", "System", "Variable", "compared", "fused"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
-from itertools import chain, combinations
+from itertools import chain, combinations, islice
 
 from formalera.domains.normal import powers
 from formalera.domains.normal.cases import case_conditions, has_bound_variable
@@ -17,12 +17,14 @@ from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.reductions import alike
 from formalera.domains.normal.stages import Staged
+from formalera.domains.normal.unrolling import Unrolled
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, equal, reals, select
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
 from formalera.domains.terms.logic import exists
 
 _MAX_CASES = 200
+_MAX_OPEN = 8
 _MAX_CHOICES = 4
 _MAX_DEPTH = 4  # Deeper terms are matched stage by stage first.
 
@@ -46,34 +48,44 @@ class Comparison:
 
     def open_cases(self) -> list[OpenCase]:
         """None at all is a proof."""
-        plain, deep = self._normal, _depth(self._formula.real) > _MAX_DEPTH
-        if deep and self._holds_by_stages(plain):
-            return []
-        cases = self._expanded()
-        return [] if cases and not deep and self._holds_by_stages(plain) else cases
+        plain, depth = self._normal, _depth(self._formula.real)
 
-    def _holds_by_stages(self, plain: Normaliser) -> bool:
         def vanishes(facts: Facts, gap: Term) -> bool:
             with self._using(plain):
                 return self._residue(facts, gap, FALSE, TRUE)[0]
 
-        with self._using(Staged(plain, vanishes)), suppress(powers.TooLarge):
-            return _depth(self._formula.real) > 0 and next(self._compare(self._facts), None) is None
+        staged = [Staged(plain, vanishes)] if depth else []
+        first, later = (staged, []) if depth > _MAX_DEPTH else ([], staged)
+        if any(map(self._holds, first)):
+            return []
+        cases = self._expanded()
+        if (case := next(cases, None)) is None:
+            return []
+        unrolled = [Unrolled(plain.literals, plain.given, plain.formula)] if plain.reductions.met_a_short_one else []
+        return [] if any(map(self._holds, unrolled + later)) else [case, *islice(cases, _MAX_OPEN), *self._rest(cases)]
+
+    def _rest(self, cases: Iterator[OpenCase]) -> list[OpenCase]:
+        """Past a few open cases, one stands for all the others."""
+        return [OpenCase(self._facts.condition, case.reason) for case in islice(cases, 1)]
+
+    def _holds(self, normal: Normaliser) -> bool:
+        with self._using(normal), suppress(powers.TooLarge):
+            return next(self._compare(self._facts), None) is None
         return False
 
     @contextmanager
     def _using(self, normal: Normaliser) -> Iterator[None]:
-        outer, self._normal = self._normal, normal
+        outer, self._normal, self._cases = (self._normal, self._cases), normal, 0
         try:
             yield
         finally:
-            self._normal = outer
+            self._normal, self._cases = outer
 
-    def _expanded(self) -> list[OpenCase]:
+    def _expanded(self) -> Iterator[OpenCase]:
         try:
-            return list(self._compare(self._facts))
+            yield from self._compare(self._facts)
         except powers.TooLarge:
-            return [OpenCase(self._facts.condition, "the expanded formula is too large")]
+            yield OpenCase(self._facts.condition, "the expanded formula is too large")
 
     def _compare(self, facts: Facts) -> Iterator[OpenCase]:
         normal, term, formula = self._normal, self._term, self._formula

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from formalera.domains.normal import powers
 from formalera.domains.normal.cases import case_conditions, is_integer_only
 from formalera.domains.normal.products import merge_factors
-from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, without_pinned
+from formalera.domains.normal.reindex import (
+    Reduction,
+    by_reads,
+    count_idle,
+    short_range,
+    without_pinned,
+    without_segments,
+)
 from formalera.domains.normal.signs import is_positive, signs
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, select, substitute
@@ -40,11 +47,12 @@ class Reductions:
         self.normal = normaliser
         self._sets: dict[Term, None] = {}  # One name for each set met so far, as an `exists` binder.
         self._closed: dict[tuple[Facts, Term], Term] = {}
+        self.met_a_short_one = False
         self._shorter: dict[tuple[Facts, Term], Term | None] = {}
 
     def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
         """The nonempty reduction with a loose body, or nothing; with the facts inside it."""
-        reduction = without_pinned(reduction)
+        reduction = without_segments(facts, without_pinned(reduction))
         where = self.normal.loose(facts, reduction.where)
         inner = facts.assume(where)
         if not inner.is_empty():
@@ -57,6 +65,8 @@ class Reductions:
 
     def total(self, facts: Facts, variables: tuple[Term, ...], where: Term, body: Term) -> Term:
         """Splits by linearity, pulls out what does not move, moves masks into the set, and flattens."""
+        while body.op == "select" and body.args[2] is ZERO and is_integer_only(body.args[0]) and variables:
+            where, body = where & body.args[0], body.args[1]
         parts = []
         for inner, r in self.cases(facts, Reduction(variables, where, body)):
             for monomial, c in monomials(r.body).items():
@@ -128,6 +138,7 @@ class Reductions:
 
     def named(self, facts: Facts, r: Reduction) -> Reduction:
         """`r` over standard variables, its set replaced by the first equal one that this proof met."""
+        self.met_a_short_one = self.met_a_short_one or bool(short_range(r))
         variables = fresh(len(r.variables), facts.free | (r.free - set(r.variables)))
         names = dict(zip(r.variables, variables, strict=True))
         where, body = substitute(r.where, names), substitute(r.body, names)

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from formalera.domains.normal.cases import has_bound_variable
-from formalera.domains.polyhedra import Facts, by_digits, solve
+from formalera.domains.polyhedra import Facts, by_digits, segments, solve
 from formalera.domains.terms import ONE, ZERO, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.core import fresh, subterms
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
+
+_SHORT = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,17 @@ def without_pinned(reduction: Reduction) -> Reduction:
                 where, body = (substitute(t, {variable: value}) for t in (reduction.where, reduction.body))
                 return without_pinned(Reduction(rest, where, body))
     return reduction
+
+
+def without_segments(facts: Facts, r: Reduction) -> Reduction:
+    """Substitutes each variable that numbers the segment of an outer index. Those of the result come first."""
+    if "within" not in r.where.ops:
+        return r
+    outer = sorted((v for v in r.where.free - set(r.variables) if not v.data[0].isalpha()), key=lambda v: v.data)
+    found = segments(facts.assume(r.where).proves, r.variables, r.where, outer)
+    return Reduction(
+        tuple(v for v in r.variables if v not in found), substitute(r.where, found), substitute(r.body, found)
+    )
 
 
 def _indices(reduction: Reduction) -> list[Term]:
@@ -99,6 +113,17 @@ def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term,
         reduction = _without_quotient(facts, reduction, idle)
     used = tuple(v for v in reduction.variables if v in reduction.body.free)
     return Reduction(used, reduction.where, reduction.body), tuple(v for v in reduction.variables if v not in used)
+
+
+def short_range(r: Reduction) -> tuple[Term, list[Term]] | None:
+    """A variable that takes only a few values, as the taps of a filter do, and those values."""
+    bounds = [part.args[0] for part in conjuncts(r.where) if part.op == "nonnegative"]
+    for variable in r.variables:
+        for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
+            least, slack = variable - lower, lower + upper
+            if slack.op == "const" and slack.data < _SHORT and least.free.isdisjoint(r.variables):
+                return variable, [least + n for n in range(slack.data + 1)]
+    return None
 
 
 def _length(facts: Facts, variable: Term, parts: Sequence[Term]) -> Term | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
-from formalera.domains.terms import TRUE, Sort, Term, equal, substitute, within_box
-from formalera.domains.terms.core import node, unbind
+from formalera.domains.terms import TRUE, ZERO, Sort, Term, equal, substitute, within_box
+from formalera.domains.terms.core import node, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import monomials, separate
 
@@ -22,18 +23,42 @@ def relation(a: Term, b: Term) -> Term:
 
 
 def partition_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
-    """Offsets cut their range into segments, so each position in it has a segment that holds it.
-
-    For `exists b: offsets[b] <= t and ...`, yields what is true of that segment, and the body at it.
-    """
+    """For `exists b: offsets[b] <= t and ...`: the segment that holds t, and the body at it."""
     variables, where, _ = unbind(quantified)
     for part in conjuncts(where):
         for start, c in monomials(part.args[0]).items() if part.op == "nonnegative" else ():
             if start.op == "within" and start.data == "offsets" and c == -1 and start.args[0].args[0] in variables:
-                (b,), (least, greatest, length) = start.args[0].args, start.args[1:]
-                t = separate(part.args[0], frozenset(variables))[1]
-                segment = node("segment", Sort.INT, (t,), start.args[0].data)
-                first, end = (substitute(start, {b: index}) for index in (segment, segment + 1))
-                holds = within_box([segment], [length - 1]) & (first <= t) & (t < end)
-                body = exists([v for v in variables if v is not b], substitute(where, {b: segment}))
-                yield (t < least) | (t >= greatest) | (length < 2) | holds, body
+                (b,) = start.args[0].args
+                segment = segment_of(start, separate(part.args[0], frozenset(variables))[1])
+                yield segment, exists([v for v in variables if v is not b], substitute(where, {b: segment}))
+
+
+def segment_of(start: Term, position: Term) -> Term:
+    """The segment that holds a position, for the offsets of which `start` is an element."""
+    return node("segment", Sort.INT, (position, _element(start, ZERO)))
+
+
+def _element(start: Term, index: Term) -> Term:
+    read, *declared = start.args
+    return node("within", Sort.INT, (node("read", Sort.INT, (index,), read.data), *declared), start.data)
+
+
+def segment_holds(segment: Term) -> Term:
+    """Offsets cut their range into segments, so each position in it has a segment that holds it."""
+    t, start = segment.args
+    least, greatest, length = start.args[1:]
+    holds = within_box([segment], [length - 1]) & (_element(start, segment) <= t) & (t < _element(start, segment + 1))
+    return (t < least) | (t >= greatest) | (length < 2) | holds
+
+
+def segments(
+    proves: Callable[[Term], bool], variables: Sequence[Term], where: Term, positions: Sequence[Term]
+) -> dict[Term, Term]:
+    """The variables that are proved to number the segment of one of the `positions`, which determines them."""
+    found = {}
+    for start in subterms(where, "within"):
+        if start.data == "offsets" and (b := start.args[0].args[0]) in variables:
+            inside = within_box([b], [start.args[3] - 1])
+            held = (t for t in positions if proves(inside & (start <= t) & (t < _element(start, b + 1))))
+            found |= {b: segment_of(start, t) for t in islice(held, 1)}
+    return found

@@ -14,9 +14,9 @@ from functools import lru_cache, reduce
 import islpy as isl
 
 from formalera.domains.budget import check_deadline
-from formalera.domains.polyhedra.contents import partition_instances, relation
+from formalera.domains.polyhedra.contents import partition_instances, relation, segment_holds
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
-from formalera.domains.terms.core import Number, bound_variables, node
+from formalera.domains.terms.core import Number, bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
@@ -165,7 +165,7 @@ def _no_instance(exists: Term) -> Relaxation:
     if shadow is not None and within_budget(complement):
         rest = Relaxation(tuple(outside), tuple(d for d in inside.dimensions if d not in hidden))
     else:  # What holds at no point does not hold at a chosen one.
-        lemmas = [truth & ~instance for truth, instance in partition_instances(exists)]
+        lemmas = [segment_holds(segment) & ~instance for segment, instance in partition_instances(exists)]
         origin = ~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO))
         some = _encode(all_of(lemmas) if lemmas else origin)
         rest = Relaxation(some.pieces, some.dimensions, complete=False)
@@ -222,7 +222,9 @@ def _definition(atom: Term) -> Term:
         case "select", (condition, a, b):
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
         case "within", (_, least, greatest, *_):
-            return (least <= atom) & (atom <= greatest)
+            return (least <= atom) & (atom <= greatest) & all_of(map(segment_holds, subterms(atom, "segment")))
+        case "segment", _:
+            return segment_holds(atom)
         case "wrap", (value,):
             least, greatest = map(const, atom.data)
             # Its exact value, modulo 2^32, makes a lattice that isl can take minutes to search.

@@ -1,0 +1,54 @@
+"""A normal form that writes short reductions out, for a kernel that has unrolled them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
+
+from formalera.domains.normal import powers
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.reindex import Reduction, short_range
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term, reals, scans, substitute
+from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
+
+_MAX_POINTS = 512
+_FOLDS = {"sum": (reals.total, reals.add), "prod": (scans.product, reals.multiply)}
+
+
+def _slices(r: Reduction) -> Iterator[Reduction]:
+    if (short := short_range(r)) is None:
+        yield r
+        return
+    variable, values = short
+    rest = tuple(v for v in r.variables if v is not variable)
+    for value in values:
+        yield from _slices(Reduction(rest, *(substitute(t, {variable: value}) for t in (r.where, r.body))))
+
+
+class Unrolled(Normaliser):
+    """It unrolls closed forms, whose variables no longer depend on the tiling."""
+
+    def closed(self, facts: Facts, term: Term) -> Term:
+        form = super().closed(facts, term)
+        while (written := self._written_out(facts, form)) is not form:
+            previous, form = form, super().closed(facts, written)
+            if form is previous:  # Its points merged again.
+                break
+        return form
+
+    def _written_out(self, facts: Facts, term: Term) -> Term:
+        if term.op in ("poly", "product", "greatest"):
+            return rebuild(term, [self._written_out(facts, arg) for arg in term.args])
+        if term.op not in BINDERS or term.op in ("exists", "scan"):
+            return term
+        slices = list(islice(_slices(whole := Reduction(*unbind(term, facts.free))), _MAX_POINTS + 1))
+        if len(slices) > _MAX_POINTS:
+            raise powers.TooLarge
+        if slices == [whole] or not slices:
+            return term
+        if term.op == "most":
+            return node("greatest", term.sort, ordered(reals.most(r.variables, r.where, r.body) for r in slices))
+        over, combine = _FOLDS[term.op]
+        return reduce(combine, (over(r.variables, r.where, r.body) for r in slices))

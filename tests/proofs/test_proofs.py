@@ -1,0 +1,30 @@
+"""Carried state is proved in many styles, and no near miss is: not even with the witness search left out."""
+
+import pytest
+from proof_cases import CASES
+
+import formalera
+from formalera import frontends
+from formalera._shapes import parse_signature
+from formalera.domains.budget import deep_recursion
+from formalera.engine.analysis import analyses
+from formalera.engine.checks.contract import check_results
+from formalera.engine.checks.suspicion import Suspicion
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.right])
+def test_the_kernel_is_proved(name):
+    case = CASES[name]
+    result = formalera.verify(case.run, reference=case.reference, args=case.args, where=case.where, no_cache=True)
+    assert result.level == "PROVED", result.reason or result.findings
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.right])
+def test_the_prover_leaves_a_near_miss_open(name):
+    case = CASES[name]
+    signature = parse_signature(list(case.args), list(case.where))
+    spec = frontends.lower(case.reference, signature, name).spec
+    with deep_recursion():
+        runs = [run for plan in frontends.trace(case.run, signature).plans for run in analyses(plan, signature)]
+        assert not any(run.stopped or run.plan.halt for run in runs)
+        assert any(isinstance(note, Suspicion) for run in runs for note in check_results(run, spec))
