@@ -52,7 +52,7 @@ def test_a_hang_in_the_function_or_its_import_is_unknown(cli, write_kernels):
 
 
 def test_the_engine_sees_the_deadline(cli, write_kernels, monkeypatch):
-    def spin(*task):
+    def spin(*task, **how):
         try:
             while True:
                 check_deadline()
@@ -95,7 +95,7 @@ def test_a_target_that_changes_directory_moves_nothing_else(cli, write_kernels):
 def test_an_internal_error_is_unknown_and_not_cached(cli, write_kernels, monkeypatch):
     file = write_kernels("safe")
     with monkeypatch.context() as patch:
-        patch.setattr(verifier, "judge", lambda *task: 1 / 0)
+        patch.setattr(verifier, "judge", lambda *task, **how: 1 / 0)
         with pytest.raises(InternalError, match="ZeroDivisionError"):
             cli("analyze", file)
         patch.delenv("FORMALERA_DEBUG")
@@ -108,7 +108,7 @@ def test_an_internal_error_is_unknown_and_not_cached(cli, write_kernels, monkeyp
 def test_the_table_is_followed_by_reasons_and_assumptions(cli, write_kernels, monkeypatch):
     where = Location(str(Path("ops.py").absolute()), 12, "y = tl.sort(x[None])")
     verdict = Verdict("UNKNOWN", reason="tl.sort is not modelled", location=where, assumptions=("no aliasing",))
-    monkeypatch.setattr(verifier, "judge", lambda *task: verdict)
+    monkeypatch.setattr(verifier, "judge", lambda *task, **how: verdict)
     assert cli("analyze", write_kernels("safe")).out.splitlines()[4:8] == [
         "safe  for 1 <= N <= 4096",
         "  ops.py:12: tl.sort is not modelled",
