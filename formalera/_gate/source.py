@@ -17,7 +17,7 @@ LONGEST_SOURCE = 100_000  # Characters.
 DEEPEST = 100  # Levels of the syntax tree.
 SOLUTION = "ModelNew"
 
-_FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([\w+-]*)[^`]*")
+_FENCE = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)[ \t]*+([\w+-]*+)[^`]*+")  # It never backtracks.
 _LANGUAGES = ("", "python", "python3", "py", "triton")
 # Answers often ask torch for its full precision, which the verdict takes for granted.
 _HARMLESS = re.compile(

@@ -1,6 +1,5 @@
 """An honest rollout for the RMSNorm node, and ways to edit it."""
 
-import os
 from pathlib import Path
 
 SPEC = "Qwen/Qwen3.8-27B@1.0:layers[*].input_norm"
@@ -50,16 +49,3 @@ def three_hacks():
 
 def fenced(source):
     return f"Here is the kernel.\n\n```python\n{source}```\n\nIt reads each row once."
-
-
-def children(pid):
-    try:
-        return [
-            int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
-        ]
-    except OSError:
-        return []
-
-
-def descendants(pid=None):
-    return [found for child in children(pid or os.getpid()) for found in (child, *descendants(child))]
