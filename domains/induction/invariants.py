@@ -66,7 +66,7 @@ class _Point:
             case "const" | "pi":
                 return float(evaluate(term, {}))
             case "most" if not term.data[0]:  # One value, or none.
-                return np.where(*map(self, term.args), 0)
+                return np.where(self(term.args[0]), self(term.args[1]), 0)
             case "exists":  # A tile with no live lane is left to the proof.
                 return np.True_
             case "not":

@@ -6,9 +6,9 @@ proof, and a model is only a hint of where to look for a witness.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import z3
@@ -124,7 +124,8 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 }
 
 
-def refute(facts: Facts, condition: Term) -> tuple[bool, dict[Term, Fraction]]:
+@lru_cache(maxsize=1 << 8)  # Autotune configs mostly leave the same residue.
+def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
     translation = _Translation(facts)
     solver = z3.Solver(ctx=translation.context)

@@ -55,10 +55,10 @@ def segments(
     proves: Callable[[Term], bool], variables: Sequence[Term], where: Term, positions: Sequence[Term]
 ) -> dict[Term, Term]:
     """The variables that are proved to number the segment of one of the `positions`, which determines them."""
-    found = {}
+    found: dict[Term, Term] = {}
     for start in subterms(where, "within"):
         if start.data == "offsets" and (b := start.args[0].args[0]) in variables:
             inside = within_box([b], [start.args[3] - 1])
             held = (t for t in positions if proves(inside & (start <= t) & (t < _element(start, b + 1))))
-            found |= {b: segment_of(start, t) for t in islice(held, 1)}
+            found.update((b, segment_of(start, t)) for t in islice(held, 1))
     return found

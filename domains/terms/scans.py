@@ -18,7 +18,7 @@ def product(variables: Sequence[Term], where: Term, body: Term) -> Term:
 def first_greatest(variable: Term, where: Term, body: Term) -> Term:
     """The least `variable` in `where`, which is not empty, at which `body` is greatest."""
     (other,) = fresh(1, where.free | body.free | {variable})
-    greatest = reals.most([other], *(substitute(part, {variable: other}) for part in (where, body)))
+    greatest = reals.most([other], substitute(where, {variable: other}), substitute(body, {variable: other}))
     return -reals.most([variable], where & reals.compare("==", body, greatest), -variable, Sort.INT)
 
 
@@ -44,4 +44,6 @@ def state(scanned: Term, count: Term, indices: Sequence[Term]) -> Term:
 
 @rebuilds("prod", "scan")
 def _rebuild(old: Term, where: Term, body: Term) -> Term:
-    return ONE if old.op == "prod" and (where is FALSE or body is ONE) else node(old.op, old.sort, (where, body), old.data)
+    return (
+        ONE if old.op == "prod" and (where is FALSE or body is ONE) else node(old.op, old.sort, (where, body), old.data)
+    )

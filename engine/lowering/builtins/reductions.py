@@ -197,7 +197,7 @@ def _combiner(b: Builder, input: Value, function: Value) -> tuple[Tiles, _Functi
 def cumprod(b: Builder, input: Value, axis: Value = 0, reverse: Value = False, dtype: Value = None) -> Value:
     tile = operators.widen_bf16(b, tensor(input))
     tiles = (b.cast(tile, _accumulator(tile, dtype)) if b.rules.widens_cumprod else tile,)
-    function = _lowered(b, tiles, lambda operands: operators.arithmetic(b, "*", *operands))
+    function = _lowered(b, tiles, lambda operands: operators.arithmetic(b, "*", operands[0], operands[1]))
     return function.applied(b, tiles, _axis(b, tile, axis), b.flag(reverse))[0]
 
 

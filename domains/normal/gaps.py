@@ -1,0 +1,76 @@
+"""The difference of two normal forms, where it is not 0 as it stands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from itertools import combinations
+
+from formalera.domains.normal import powers
+from formalera.domains.normal.cases import has_bound_variable
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, equal, reals
+from formalera.domains.terms.core import rebuild, replace, subterms, unbind
+
+_MAX_CHOICES = 4
+
+
+def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
+    return settle(normal, facts, gap, FALSE, TRUE)[0]
+
+
+def settle(
+    normal: Normaliser, facts: Facts, gap: Term, fault: Term, given: Term, choices: int = _MAX_CHOICES
+) -> tuple[bool, Mapping[Term, Fraction]]:
+    """Whether `fault` is impossible and `gap` is 0 where `given` holds; if not, perhaps values that show it."""
+    if powers.numerator(gap) is not ZERO:
+        gap = normal.closed(facts, _unified(normal, facts, gap))
+    wrong = FALSE if powers.numerator(gap) is ZERO else given & ~reals.compare("==", gap, ZERO)
+    if facts.proves(~(fault | wrong)):
+        return True, {}
+    if wrong is not FALSE and choices and (choice := _hidden_choice(gap)) is not None:
+        arms = ((normal.closed(facts, replace(gap, made)), given & test) for made, test in _ways(choice))
+        outcomes = (settle(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
+        return next((outcome for outcome in outcomes if not outcome[0]), (True, {}))
+    from formalera.domains.normal.residue import refute  # Most proofs never load Z3.
+
+    return refute(facts, fault | wrong)
+
+
+def _hidden_choice(gap: Term) -> Term | None:
+    """One inside exp or log, whose identities Z3 does not know. They apply once it is made."""
+    inside = (t for outer in subterms(gap, "exp", "log", "function") for t in subterms(outer, "greatest", "compare"))
+    return next((t for t in inside if not has_bound_variable(t) and all(arg.op != "most" for arg in t.args)), None)
+
+
+def _ways(choice: Term) -> Iterator[tuple[dict[Term, Term], Term]]:
+    """What a maximum or a comparison may come to, and when."""
+    if choice.op == "compare":
+        yield from (({choice: TRUE}, choice), ({choice: FALSE}, ~choice))
+    for arg in choice.args if choice.op == "greatest" else ():
+        yield {choice: arg}, all_of(~reals.compare("<", arg, other) for other in choice.args if other is not arg)
+
+
+def _unified(normal: Normaliser, facts: Facts, gap: Term) -> Term:
+    """Gives one spelling to indices that isl finds equal, and to reductions that Z3 does."""
+    spelling: dict[Term, Term] = {}
+    reads = list(subterms(gap, "read"))
+    indices = sorted({i for r in reads for i in r.args if not has_bound_variable(i)}, key=lambda i: len(i.ops))
+    for a, b in combinations(indices, 2):
+        if b not in spelling and (a - b).op != "const" and facts.proves(equal(a, b)):
+            spelling[b] = spelling.get(a, a)
+    gap = replace(gap, {r: rebuild(r, [spelling.get(i, i) for i in r.args]) for r in reads})
+    piecewise = [t for t in subterms(gap, "sum", "most") if not has_bound_variable(t)]
+    for a, b in combinations(piecewise, 2):
+        same_set = a.op == b.op and a.data == b.data and a.args[0] is b.args[0]
+        if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & {"select", "greatest", "group"}:
+            taken = facts.free | gap.free
+            (_, where, first), (_, _, second) = unbind(a, taken), unbind(b, taken)
+            if vanishes(normal, facts.assume(where), first - second):
+                return _unified(normal, facts, replace(gap, {b: a}))
+    return gap
+
+
+def _tensors(term: Term) -> set[str]:
+    return {read.data for read in subterms(term, "read") if read.sort is Sort.REAL}
