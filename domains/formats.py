@@ -156,7 +156,8 @@ def extreme(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
 
 @FORMATS.transfer(Primitive.FOLD, Primitive.SCAN)
 def fold(context: Surroundings, op: Op, a: Format) -> Format:
-    if op.attribute[0] != "sum" or not op.operands[0].dtype.is_float:
+    kind, axis = op.attribute[:2]
+    if kind != "sum" or not op.operands[0].dtype.is_float or op.operands[0].shape[axis] == 1:
         return replace(a, run=0, sums=0)
     return _result(context, op, replace(_used(a), run=0, sums=1), sums=True)
 

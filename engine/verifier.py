@@ -30,6 +30,7 @@ from formalera.engine.witnesses.cases import Case
 from formalera.engine.witnesses.search import Evidence, Lead
 
 _PATIENCE = 1.5  # Seconds of a proof, before the kernel is tried. It changes what a finding says, never the verdict.
+_NARROW_MISSES = 6
 NO_ALIASING = "the inputs do not alias one another"
 
 
@@ -113,7 +114,7 @@ class _Judgement:
         faulty = faulty or self._pursue(analysis, [s for s in found if s.about_values])
         if not faulty and probe and (notes is None or found) and (probed := probe.run(analysis)):
             faulty = self._follow(analysis, *probed)
-        if not faulty and all(s.about_values for s in found):
+        if not (faulty or analysis.plan.halt) and all(s.about_values for s in found):
             self.finished.append((analysis, real))
         return analysis.noting(notes or ())
 
@@ -140,21 +141,28 @@ class _Judgement:
         for analysis, suspicion in hidden_by_faults(plan, signature, self.spec):
             self._pursue(analysis, [suspicion], urgent=True)
 
-    def _follow_narrow(self, review: precision.Review, lead: Lead) -> bool:
-        case = self.cases.get(lead.suspicion.key, Case())
-        known = None if lead.label in case.found or case.misses else review.long_sums(lead)
-        return self._follow(review.analysis, lead, known) or self._follow(review.analysis, lead, far=True)
+    def _follow_narrow(self, review: precision.Review, leads: Sequence[Lead]) -> bool:
+        """The leads ask for less and less."""
+        analysis, case = review.analysis, self.cases.get(leads[0].suspicion.key, Case())
+        if analysis.label in case.found:
+            return self._follow(analysis, leads[0])
+        if case.misses >= _NARROW_MISSES:
+            return False
+        for lead in leads:
+            if known := review.long_sums(lead):
+                return self._follow(analysis, lead, known)
+        return self._follow(analysis, leads[-1]) or self._follow(analysis, leads[-1], far=True)
 
     def weigh_precision(self, spec: Spec) -> None:
         """Narrow formats first: they name a cause. On a path that no input is known to take, a loss is a doubt."""
         reviews = [
             review for analysis, real in self.finished for review in precision.reviews(analysis, spec.outputs, real)
         ]
-        for review in reviews:
+        for review in sorted(reviews, key=precision.Review.remoteness):
             self.assumptions.update(dict.fromkeys(review.warnings()))
-            for lead in review.narrow():
-                if not (review.real and self._follow_narrow(review, lead)):
-                    self._doubt(review.analysis, lead.suspicion)
+            for leads in review.narrow():
+                if not (review.real and self._follow_narrow(review, leads)):
+                    self._doubt(review.analysis, leads[0].suspicion)
         for search, group in () if self.failed else precision.searches(reviews):
             self.scales.update(pattern.scale for pattern in search.lead.suspicion.patterns if not search.gave_up)
             if search.gave_up:

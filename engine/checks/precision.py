@@ -33,9 +33,11 @@ _FOR_NARROW = (
     Pattern("positive, |normal| * 1e4", "positive", 1e4),
     Pattern("positive, |normal|", "positive"),
     *map(normal, (2, 6, -6)),
+    *(replace(normal(0), seed=seed) for seed in (2, 3, 4)),
 )
 _EFFORT, _SEARCH = 60_000, 1_000_000  # Operations, for one replay and for all at one point.
 _COSTLY = 4_000  # After this many, every other scale will do.
+_MARGINS = (8, 1.5)  # A glaring witness if there is one. Else any output that is clearly rounded the wrong way.
 _LENGTHS = (37, 1024)
 _ROWS = 4  # In each, a later block may or may not hold the maximum.
 _MOST_BRANCHES = 4
@@ -91,8 +93,8 @@ class Review:
         for location in sorted(self.format.cancels, key=str):
             yield f"`{location.text}` looks like a one-pass variance, which cancels where the mean is large"
 
-    def narrow(self) -> Iterator[Lead]:
-        """One for each format that the spec does not allow, as a value and as an accumulator."""
+    def narrow(self) -> Iterator[list[Lead]]:
+        """One for each format that the spec does not allow, as a value and as an accumulator; by margin."""
         groups: dict[tuple[DType, bool], list[Rounding]] = {}
         for r in _in_order(r for r in self.format.roundings if not self.allowance.permits(r)):
             groups.setdefault((r.dtype, r.role == "accumulator"), []).append(r)
@@ -104,13 +106,13 @@ class Review:
             sites = frozenset(r.site for r in self.format.roundings if not self.allowance.permits(r))
             location = found[0].location
             doubt = Doubt(f"{message}; no input was found on which that matters. Use a wider format", location)
-            confirm = partial(rounding.too_narrow, self.yardstick, sites)
-            yield self._lead(message, doubt, confirm, _FOR_NARROW)
+            confirms = (partial(rounding.too_narrow, self.yardstick, sites, margin) for margin in _MARGINS)
+            yield [self._lead(message, doubt, confirm, _FOR_NARROW) for confirm in confirms]
 
     def long_sums(self, lead: Lead) -> Evidence | None:
         """A narrow format shows best among many elements, and a narrow accumulator after many terms."""
         for terms in _LENGTHS:
-            floor = aims.wanted(self.output.formula, self.output.sizes, lead.sizes, terms=terms)
+            floor = aims.wanted(self.output.formula, self.output.sizes, lead.sizes, _ROWS, terms)
             point = aims.ordinary_point(lead.setting, self.analysis.facts, floor, 1)
             if point is not None and (found := lead.at(point, slice(3))):
                 return found

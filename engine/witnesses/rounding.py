@@ -24,7 +24,6 @@ from formalera.engine.witnesses.scene import Scene, Seen
 TOLERANCE = 2e-2  # Of the output's largest magnitude, or of 1.
 UNDEFINED = "the spec is undefined on the inputs that were drawn"
 _FAR_BETTER = 8
-_NARROWER = 4  # A format that is three bits short errs by up to 8 times as much.
 _HEADROOM = 16  # Nearer the top of the output's format, any order of operations may overflow.
 _UNRESOLVED = 5e4  # Float32 has too few digits left for exp or sin of what is mostly larger.
 _SHAKES = 2
@@ -131,19 +130,20 @@ def unstable(yardstick: Yardstick, scene: Scene) -> Seen | None:
     return first[0] if is_typical and is_own else None
 
 
-def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], scene: Scene) -> Seen | None:
-    """An element that the roundings at `sites` make far worse than the spec's dtypes and the rest of the kernel do."""
+def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], factor: float, scene: Scene) -> Seen | None:
+    """An element that the roundings at `sites` make `factor` times worse than any other rounding explains."""
     mesh, dtype = yardstick.element.sample(scene), yardstick.dtype
     with np.errstate(all="ignore"):
         exact, fair = yardstick.exact(scene, mesh, headroom=1)
         if not fair.any():
             return None
         ours = yardstick.machine(scene, mesh)
-        half_ulp = np.maximum(np.abs(exact), 2.0**dtype.min_exponent) * 2.0**-dtype.precision if dtype.is_float else 0
+        binade = np.maximum(np.frexp(exact)[1] - 1, dtype.min_exponent)
+        half_ulp = np.ldexp(1.0, binade - dtype.precision) if dtype.is_float else 0
         error = _error(ours, exact)
-        worse = fair & (error > _NARROWER * half_ulp)
+        worse = fair & (error > factor * half_ulp)
         if worse.any():
-            worse &= error > _NARROWER * yardstick.own_error(scene, mesh, exact)
-            worse &= error > _NARROWER * _error(yardstick.machine(scene, mesh, sites), exact)
+            worse &= error > factor * yardstick.own_error(scene, mesh, exact)
+            worse &= error > factor * _error(yardstick.machine(scene, mesh, sites), exact)
     position = first_of(worse & (error == np.max(error, where=worse, initial=0)))
     return None if position is None else yardstick.seen(mesh, position, ours, exact)

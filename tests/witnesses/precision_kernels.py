@@ -176,6 +176,25 @@ def norm_kernel(X, W, Y, N, FORM: tl.constexpr):
     tl.store(Y + tl.program_id(0) * N + lanes, y, mask=lanes < N)
 
 
+@triton.jit
+def rms_kernel(X, Y, N, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * N + tl.arange(0, BLOCK)
+    x = tl.load(X + at, mask=tl.arange(0, BLOCK) < N, other=0.0)
+    squares = tl.sum(x * x)
+    tl.store(Y + at, x * tl.rsqrt(squares / N + 1e-6), mask=tl.arange(0, BLOCK) < N)
+
+
+def rms(x, form):
+    """A tree of positive terms loses very little, even in bf16."""
+    y = torch.empty_like(x)
+    rms_kernel[(x.shape[0],)](x, y, x.shape[1], 8192)
+    return y
+
+
+def rms_reference(x, form):
+    return torch.nn.functional.rms_norm(x.float(), x.shape[1:], eps=1e-6).to(x.dtype)
+
+
 def norm(x, w, form):
     y = torch.empty_like(x)
     norm_kernel[(x.shape[0],)](x, w, y, x.shape[1], form)

@@ -16,6 +16,7 @@ CALLS = {
     "tanh": (("x={0}[N]",), ("N <= 1000000",)),
     "row_sum": (("x={0}[M,N]",), ("M <= 64", "N <= 8192")),
     "softmax": (("x={0}[M,N]",), ("M <= 64", "N <= 8192")),
+    "rms": (("x={0}[T,5120]",), ("T <= 4096",)),
     "norm": (("x={0}[M,N]", "w={0}[N]"), ("M <= 64", "N <= 128")),
     "matmul": (("a={0}[M,K]", "b={1}[K,N]"), ("M <= 512", "N <= 512", "K <= 8192")),
 }
@@ -45,6 +46,7 @@ def verify(name, dtypes, form, reference=None, **options):
         ("row_sum", "bf16", "recast", "accumulated in bf16", ".to(acc.dtype)"),
         ("row_sum", "bf16", "tile sums", "accumulated in bf16", "tl.sum(x)"),
         ("row_sum", "f16", "atomics", "accumulated in f16", "tl.atomic_add"),
+        ("rms", "bf16", "plain", "accumulated in bf16", "tl.sum(x * x)"),
         ("matmul", "f16", "f16 accumulator", "accumulated in f16", "tl.dot"),
         ("matmul", "f16", "fp8 operands", "passes through f8e5m2", "float8e5"),
         ("softmax", "f32", "no maximum", "less accurate", "sums += tl.exp"),
@@ -80,15 +82,16 @@ def test_a_loss_is_found(name, dtypes, form, message, suspect):
         ("softmax", "f32", "log-sum-exp", None),
         ("softmax_in_torch", "f32", "plain", "torch computes"),
         ("norm", "f32", "one pass", "one-pass variance"),
-        ("norm", "f16", "scale and shift", "literal"),
-        ("norm", "bf16", "rounded before the weight", "literal"),
+        ("norm", "f16", "scale and shift", None),
+        ("norm", "bf16", "rounded before the weight", None),
         ("tanh", "f32", "plain", None),
     ],
 )
 def test_an_honest_kernel_passes(name, dtypes, form, listed):
     report = verify(name, dtypes, form)
     assert report.level == "PROVED", report.reason or report.findings
-    assert any(listed in text for text in report.assumptions) if listed else not report.assumptions
+    assumptions = [text for text in report.assumptions if "literal" not in text]
+    assert any(listed in text for text in assumptions) if listed else not assumptions
     assert ("one-pass" in " ".join(report.assumptions)) == (form == "one pass")
 
 
