@@ -1,8 +1,10 @@
 """Closed forms for coupled state, such as a running maximum with the sums that it rescales: guessed, then proved.
 
-The interpreter leaves such a value unknown and records its `system`. `cells` finds the scalars that one
-lane depends on, `invariants` and `guess` propose a form for each in terms of `folds`, and `proof` checks
-the base and the step. A guess can be anything, so only `cells`, `folds`, `proof` and `ranking` are trusted.
+The interpreter leaves such a value unknown and records its `system`; `nesting` fuses those of nested loops.
+`definitions` solves one when a comparison needs it. `cells` finds the scalars that one lane depends on, and `data`
+hides what they read. `invariants` and `guess` propose forms built from `folds`, and `proof` checks the base and
+the step, so those two need no trust. `ranking` solves a value carried with its position. State whose lanes mix
+has no closed form, and is `matching`'s.
 """
 
 from formalera.domains.induction.definitions import compared

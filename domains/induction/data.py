@@ -41,7 +41,9 @@ class Data:
             parameters, value = self._meanings[name.data]
             return substitute(value, dict(zip(parameters, name.args, strict=True)))
 
-        return substitute(filled(term, meaning, "opaque"), {name: atom for atom, name in self._fixed.items()})
+        return substitute(
+            filled(term, meaning, "opaque", self._taken), {name: atom for atom, name in self._fixed.items()}
+        )
 
     def _plain(self, term: Term, bound: tuple[Term, ...]) -> Term:
         """A condition, with only sums and multiples of variables where it can be."""

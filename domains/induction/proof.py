@@ -36,7 +36,7 @@ def whatever(system: System, steps: Iterations, cell: Cell) -> Term:
 
 
 def _stepped(cell: Cell, values: Mapping[Term, Term]) -> Term:
-    return filled(cell.next, values.get, "opaque")
+    return filled(cell.next, values.get, "opaque", (v for value in values.values() for v in value.free))
 
 
 def _open(facts: Facts, normal: Normaliser, claims: Iterable[tuple[Term, Term]]) -> Iterator[Term]:

@@ -14,6 +14,7 @@ from formalera.domains.budget import check_deadline
 from formalera.domains.normal import powers
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.literals import Literals
+from formalera.domains.normal.maxima import Maxima
 from formalera.domains.normal.products import product
 from formalera.domains.normal.reductions import Reductions
 from formalera.domains.normal.reindex import Reduction
@@ -35,6 +36,7 @@ class Normaliser:
         self.literals = literals
         self.given, self.formula = facts or Facts.of(TRUE), formula
         self.reductions = Reductions(self)
+        self.maxima = Maxima(self.reductions)
         self._done: dict[tuple[Facts, Term], Term] = {}
         self._exact_gaps: set[Term] | None = None
 
@@ -160,7 +162,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("read", "unknown", "opaque"), lambda self, facts, term: facts.simplify(term)),
     **dict.fromkeys(("and", "or"), Normaliser._connective),
     **dict.fromkeys(("nonnegative", "zero"), Normaliser._integer_condition),
-    **dict.fromkeys(("greatest", "most"), lambda self, facts, term: self.reductions.greatest(facts, term)),
+    **dict.fromkeys(("greatest", "most"), lambda self, facts, term: self.maxima.greatest(facts, term)),
     "not": lambda self, facts, term: ~self.loose(facts, term.args[0]),
     "compare": Normaliser._compare,
     "select": Normaliser._select,
@@ -171,5 +173,5 @@ _RULES: dict[str, _Rule] = {
     "log": _unary(powers.log),
     "sum": lambda self, facts, term: self.reductions.total(facts, *unbind(term, facts.free)),
     "prod": lambda self, facts, term: product(self.reductions, facts, Reduction(*unbind(term, facts.free))),
-    "exists": lambda self, facts, term: _decided(facts, self.reductions.somewhere(facts, term)),
+    "exists": lambda self, facts, term: _decided(facts, self.maxima.somewhere(facts, term)),
 }

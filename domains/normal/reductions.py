@@ -1,9 +1,9 @@
-"""The normal form of sums and maxima, however they were tiled, looped or split."""
+"""The normal form of sums, however they were tiled, looped or split."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations, permutations
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 from formalera.domains.normal import powers
@@ -13,16 +13,17 @@ from formalera.domains.normal.reindex import (
     Reduction,
     by_reads,
     count_idle,
+    points_read,
     short_range,
     without_pinned,
     without_segments,
 )
-from formalera.domains.normal.signs import is_positive, signs
+from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, select, substitute
-from formalera.domains.terms.core import bind, bound_variables, fresh, node, ordered, subterms, unbind
-from formalera.domains.terms.logic import conjuncts, disjuncts, exists
-from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials, separate
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, equal, reals, select, substitute
+from formalera.domains.terms.core import bind, bound_variables, fresh, unbind
+from formalera.domains.terms.logic import exists
+from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
 
 if TYPE_CHECKING:
     from formalera.domains.normal.form import Normaliser
@@ -177,7 +178,7 @@ class Reductions:
         for cofactor, sums in by_cofactor.items():
             for m, atom in sums:
                 r = Reduction(*unbind(atom, facts.free | poly.free))
-                for point in _points_read(r, poly):
+                for point in points_read(r, poly):
                     single = powers.times(cofactor, self.normal.closed(facts, substitute(r.body, point)))
                     if abs(parts.get(single, 0)) == abs(parts[m]):
                         where = all_of(equal(v, value) for v, value in point.items())
@@ -193,123 +194,3 @@ class Reductions:
         if facts.assume(other).proves(r.where):
             return self._sum_over(facts, r, r.where & ~other)
         return -self._sum_over(facts, r, other & ~r.where) if facts.assume(r.where).proves(other) else None
-
-    def _pieces(self, facts: Facts, reduction: Reduction) -> Iterator[Reduction]:
-        """Flat maxima whose greatest is the maximum of `reduction`."""
-        nested = reduction.body
-        if nested.op == "greatest":
-            for arg in nested.args:
-                yield from self._pieces(facts, Reduction(reduction.variables, reduction.where, arg))
-        elif nested.op == "most":
-            more, where, body = unbind(nested, facts.free | reduction.free)
-            yield from self._pieces(facts, Reduction(reduction.variables + more, reduction.where & where, body))
-        else:
-            for inner, r in self.cases(facts, reduction):
-                mask = self.mask(inner, r.variables, r.body)
-                if r.body.op in ("greatest", "most"):
-                    yield from self._pieces(facts, r)
-                elif mask is None and (lifted := _lifted(inner, r.body)) is not None:
-                    yield from self._pieces(facts, Reduction(r.variables, r.where, lifted))
-                elif mask is not None:
-                    for side in (mask, ~mask):
-                        yield from self._pieces(facts, Reduction(r.variables, r.where & side, r.body))
-                else:
-                    yield self._close_idempotent(facts, r)
-
-    def _close_idempotent(self, facts: Facts, reduction: Reduction) -> Reduction:
-        """For a maximum or an `exists`, it does not matter how often a point counts."""
-        r, idle = by_reads(facts, reduction)
-        where = facts.gist(exists(idle, r.where))
-        r = self.named(facts, Reduction(r.variables, where, r.body))
-        return Reduction(r.variables, r.where, self.normal.closed(facts.assume(r.where), r.body))
-
-    def greatest(self, facts: Facts, term: Term) -> Term:
-        merged: dict[tuple[tuple[Term, ...], Term], Term] = {}
-        pieces = list(self._pieces(facts, Reduction((), TRUE, term)))
-        taken = facts.free | term.free
-        for r in pieces:
-            variables = fresh(len(r.variables), taken)
-            names = dict(zip(r.variables, variables, strict=True))
-            key = (variables, substitute(r.body, names))
-            merged[key] = merged.get(key, FALSE) | substitute(r.where, names)
-        for (variables, body), where in list(merged.items()):
-            for single in [b for vs, b in merged if variables and not vs]:  # An element taken by itself joins the set.
-                for point in _points_read(Reduction(variables, where, body), single):
-                    if ((), single) in merged and self.normal.closed(facts, substitute(body, point)) is single:
-                        merged[variables, body] |= merged.pop(((), single)) & all_of(map(equal, point, point.values()))
-        args = set()
-        for (variables, body), where in merged.items():
-            r = self.named(facts, Reduction(variables, where, body))
-            always = not variables and facts.proves(r.where)
-            args.add(body if always else reals.most(r.variables, r.where, r.body))
-        for a, b in permutations(ordered(arg for arg in args if arg.sort is Sort.INT or arg.op == "const"), 2):
-            args -= {b} if a in args and -1 not in signs(facts, a - b) else set()
-        # A maximum over no points is never used: the term that had it is -inf.
-        return node("greatest", Sort.REAL, ordered(args)) if len(args) > 1 else _lowered(facts, next(iter(args), ZERO))
-
-    def somewhere(self, facts: Facts, term: Term) -> Term:
-        if is_integer_only(term):
-            return facts.simplify(term)
-        variables, where, _ = unbind(term, facts.free)
-        return any_of(self._somewhere(facts, variables, where))
-
-    def _somewhere(self, facts: Facts, variables: tuple[Term, ...], where: Term) -> Iterator[Term]:
-        for option in disjuncts(self.normal.loose(facts, where)):
-            points = all_of(filter(is_integer_only, conjuncts(option)))
-            test = all_of(part for part in conjuncts(option) if not is_integer_only(part))
-            mask = self.mask(facts.assume(points), variables, test)
-            if test.op == "or" or mask is not None:
-                for side in test.args if mask is None else (test & mask, test & ~mask):
-                    yield from self._somewhere(facts, variables, points & side)
-            elif test.op == "exists":
-                more, inside, _ = unbind(test, facts.free | where.free | set(variables))
-                yield from self._somewhere(facts, variables + more, points & inside)
-            else:
-                r = self._close_idempotent(facts, Reduction(variables, points, test))
-                yield exists(r.variables, r.where & r.body)
-
-
-def _lifted(facts: Facts, poly: Term) -> Term | None:
-    """s * max(f) + c is max(s * f + c), for s > 0."""
-    found = [(m, a) for m in monomials(poly) for a in factors(m) if a.op in ("most", "greatest") and "most" in a.ops]
-    if len(found) != 1 or factors(found[0][0])[found[0][1]] != 1:
-        return None
-    ((monomial, maximum),) = found
-    scale = from_factors({**factors(monomial), maximum: 0}) * monomials(poly)[monomial]
-    shift = poly - monomial * monomials(poly)[monomial]
-
-    def inside(term: Term) -> Term:
-        if term.op == "greatest":
-            return node("greatest", Sort.REAL, ordered(map(inside, term.args)))
-        if term.op != "most":
-            return powers.times(scale, term) + shift
-        variables, where, body = unbind(term, facts.free | poly.free)
-        return reals.most(variables, where, inside(body))
-
-    return inside(maximum) if is_positive(facts, scale) else None
-
-
-def _lowered(facts: Facts, most: Term) -> Term:
-    """The other way, for a maximum that stands alone."""
-    if most.op != "most" or not most.data[0]:
-        return most
-    variables, where, body = unbind(most, facts.free)
-    moving, shift = separate(body, frozenset(variables))
-    if moving is ZERO:
-        return shift
-    c, common, _ = powers.content(facts, moving, positive=True)
-    scale = from_factors({atom: e for atom, e in common.items() if atom.free.isdisjoint(variables)}) * c
-    if shift is ZERO and scale is ONE:
-        return most
-    return (
-        powers.times(scale, reals.most(variables, where, powers.times(moving, powers.power(facts, scale, -1)))) + shift
-    )
-
-
-def _points_read(r: Reduction, poly: Term) -> Iterator[dict[Term, Term]]:
-    """Points at which the body of `r` would read what `poly` reads outside any sum."""
-    patterns = [read for read in subterms(r.body, "read") if set(r.variables) <= set(read.args)]
-    for pattern in patterns[:1]:
-        for read in subterms(poly, "read"):
-            if read.data == pattern.data and read.free <= poly.free:
-                yield {v: read.args[pattern.args.index(v)] for v in r.variables}

@@ -6,7 +6,7 @@ reductions are equal if their bodies are the same term and isl finds their sets 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -153,3 +153,12 @@ def count_idle(facts: Facts, reduction: Reduction, idle: Sequence[Term]) -> tupl
         if facts.assume(where & substitute(where, twins)).proves(~differ):  # Each point counts once.
             where, kept = exists(kept, where), []
     return count, Reduction((*reduction.variables, *kept), where, reduction.body)
+
+
+def points_read(r: Reduction, poly: Term) -> Iterator[dict[Term, Term]]:
+    """Points at which the body of `r` would read what `poly` reads outside any sum."""
+    patterns = [read for read in subterms(r.body, "read") if set(r.variables) <= set(read.args)]
+    for pattern in patterns[:1]:
+        for read in subterms(poly, "read"):
+            if read.data == pattern.data and read.free <= poly.free:
+                yield {v: read.args[pattern.args.index(v)] for v in r.variables}

@@ -36,7 +36,7 @@ def defined_sizes(known: Mapping[Term, Term], conditions: Iterable[Term]) -> Map
 
 def with_equal_factors_merged(condition: Term) -> Term:
     """An equivalent condition, in which no atom that a linear equation determines is a factor."""
-    pending, used = list(conjuncts(condition)), []
+    pending, used = list(conjuncts(condition)), list[Term]()
     while True:
         scaled = {atom for part in pending for product in subterms(part, "product") for atom in product.args}
         linear = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from formalera.domains.dtypes import F64
 from formalera.domains.terms import reals
@@ -25,8 +25,11 @@ def inexact(value: Term) -> Term:
     return node("rounded", Sort.REAL, (value,), F64)
 
 
-def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unknown") -> Term:
-    """`term` with the values that are given for its nodes of one `op`. They may have been rounded."""
+def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unknown", free: Iterable[Term] = ()) -> Term:
+    """`term` with the values that are given for its nodes of one `op`. They may have been rounded.
+
+    `free` has the variables of those values that the nodes do not show.
+    """
 
     def walk(root: Term, taken: frozenset[Term]) -> Term:
         done: dict[Term, Term] = {}
@@ -50,4 +53,4 @@ def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unkno
 
         return visit(root)
 
-    return walk(term, term.free)
+    return walk(term, term.free.union(free))
