@@ -13,7 +13,7 @@ from typing import NamedTuple
 from formalera.domains.dtypes import F32, F64, DType
 from formalera.domains.formats import ARITHMETIC, Format, Rounding
 from formalera.domains.primitives import Location, Op, Primitive
-from formalera.domains.terms import TRUE, Term
+from formalera.domains.terms import TRUE
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.formats import Allowance, buffer_formats
 from formalera.engine.checks.suspicion import Doubt, Suspicion
@@ -69,22 +69,16 @@ class Review:
         element = Element(self.output.name, self.view, self.output.indices)
         return rounding.Yardstick(element, self.output.evaluated, self.output.dtype, frozenset(spared))
 
-    @property
-    def _torch_steps(self) -> list[tuple[Location, Term | None]]:
-        return [(step.location, step.formula) for step in self.analysis.plan.steps if isinstance(step, Compute)]
-
     @cached_property
     def arithmetic(self) -> frozenset[Hashable]:
         """The float operations, whatever the tile sizes. Regions and configs that have the same share one search."""
         ops = [op for op in aims.operations(self.analysis.setting) if op.result and op.result.dtype.is_float]
-        return frozenset((*self._torch_steps, *(_signature(op) for op in ops if _rounds(op))))
+        steps = [(step.location, step.formula) for step in self.analysis.plan.steps if isinstance(step, Compute)]
+        return frozenset((*steps, *(_signature(op) for op in ops if _rounds(op))))
 
     @cached_property
     def exponentiates(self) -> bool:
-        ops = aims.operations(self.analysis.setting)
-        return any(op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in ops) or any(
-            formula is not None and "exp" in formula.ops for _, formula in self._torch_steps
-        )
+        return aims.exponentiates(self.analysis.setting)
 
     def warnings(self) -> Iterator[str]:
         for r in _in_order(self.format.roundings):

@@ -60,7 +60,7 @@ class Registers(dict[Register, Tile]):
             return self.constant(op.attribute, op)
         if op.primitive is Primitive.COMBINE:
             combiner, position = op.attribute
-            return self._combine(combiner, operands)[position]
+            return self._combine(combiner, operands)[int(position)]
         if op.primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute[0] == "sum" and self._narrows(op):
             return narrow_sum(op, *operands)
         if op.primitive not in OPERATIONS:

@@ -32,10 +32,19 @@ def loops(setting: Setting) -> bool:
     return any(access.site.counters for accesses in setting.accesses for access in accesses)
 
 
+def exponentiates(setting: Setting) -> bool:
+    return any("exp" in formula.ops for formula in _formulas(setting)) or any(
+        op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in operations(setting)
+    )
+
+
+def _formulas(setting: Setting) -> list[Term]:
+    return [s.step.formula for s in setting.stages if isinstance(s.step, Compute) and s.step.formula is not None]
+
+
 def has_inexact_literals(setting: Setting) -> bool:
-    formulas = [s.step.formula for s in setting.stages if isinstance(s.step, Compute) and s.step.formula is not None]
     floats = (op for op in operations(setting) if op.result and op.result.dtype.is_float)
-    return any("literal" in formula.ops for formula in formulas) or any(
+    return any("literal" in formula.ops for formula in _formulas(setting)) or any(
         op.primitive is Primitive.SCALAR or (op.primitive is Primitive.LITERAL and op.attribute not in _EXACT)
         for op in floats
     )

@@ -17,7 +17,7 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine import replay
 from formalera.engine.interpreter.events import EXCHANGE, Access, Site, program_at
 from formalera.engine.plan import Launch, View
-from formalera.engine.replay import Arithmetic, Pattern
+from formalera.engine.replay import Arithmetic
 from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.elements import Element, Mesh, first_of
 from formalera.engine.witnesses.scene import Scene, Seen
@@ -182,7 +182,7 @@ def _differs(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> Seen 
             again = scene.replay(arithmetic).read(element.view, mesh).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)
-        position = first_of(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(scene.pattern)))
+        position = first_of(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(scene)))
     if position is None:
         return None
     digits = 6 if not gap[position] < 1e-4 * abs(theirs[position]) else 12
@@ -193,6 +193,8 @@ def _differs(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> Seen 
     )
 
 
-def _is_moderate(pattern: Pattern) -> bool:
+def _is_moderate(scene: Scene) -> bool:
     """Whether an infinity or a NaN in a replay is the kernel's own, and not `exp` leaving the range of floats."""
-    return pattern.shape != "heavy-tailed" and all(abs(pattern.scale * factor) <= 10 for factor in pattern.factors)
+    pattern = scene.pattern
+    small = pattern.shape != "heavy-tailed" and all(abs(pattern.scale * factor) <= 10 for factor in pattern.factors)
+    return small or not aims.exponentiates(scene.setting)

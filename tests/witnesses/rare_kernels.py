@@ -17,6 +17,8 @@ def decay_kernel(X, Y, M, N, FAULT: tl.constexpr):
             x = tl.where(row == 40_503, 0.0, x)
         if FAULT == "value":
             x = tl.where(x == 7.0, 0.0, x)
+        if FAULT == "pole":
+            x = tl.where(x == 50.0, (x - 50.0) / (x - 50.0), x)
         if FAULT == "large":
             x = tl.minimum(x, 30_000.0)
         if FAULT == "late":

@@ -31,6 +31,7 @@ def decay(fault):
         ("size", {"M": 913, "N": 1}, "ordinary", "M == 913"),
         ("row", {"M": 40_504, "N": 1}, "ordinary", "row == 40_503"),
         ("value", {"M": 1, "N": 1}, "extreme", "x == 7.0"),
+        ("pole", {"M": 1, "N": 1}, "extreme", "x == 50.0"),
         ("large", {"M": 1, "N": 1}, "extreme", "30_000"),
         ("late", {"M": 1, "N": 202}, "ordinary", None),
     ],
