@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 
+from formalera.domains.dtypes import F32
 from formalera.domains.interval import Interval
 from formalera.domains.primitives import Op, Primitive, Register
 from formalera.domains.protocol import Context, Domain
@@ -144,6 +145,16 @@ def choose(context: Context, op: Op, condition: Term, then: Term, otherwise: Ter
     return reals.choose(condition, then, otherwise)
 
 
+def _scaled_integer(context: Context, source: Register, value: Term) -> Term | None:
+    """The integer part of n * c, where c is a binary fraction and float32 holds n and the product exactly."""
+    for n, c in (value.args, value.args[::-1]) if value.op == "multiply" else ():
+        was_cast = n.sort is Sort.INT and n.op not in ("const", "select")  # To a narrower format, it is `rounded`.
+        is_binary = c.op == "const" and c.data > 0 and c.data.denominator.bit_count() == 1
+        if was_cast and is_binary and _bounds(context, source, n * c.data.numerator) <= Interval(0, 1 << 24):
+            return n * c.data.numerator // c.data.denominator
+    return None
+
+
 @SYMBOLIC.transfer(Primitive.CAST)
 def cast(context: Context, op: Op, value: Term) -> Symbolic:
     assert op.result is not None
@@ -153,13 +164,21 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
     if source.is_float:
         if target.is_float:
             return value if target.holds(source) else reals.rounded(value, target)
+        if (
+            target.is_integer
+            and target.bits >= 32
+            and (whole := _scaled_integer(context, op.operands[0], value)) is not None
+        ):
+            return whole
         return reals.truncate(value, target) if target.is_integer else ~float_comparison("==", value, ZERO)
     if target.is_integer and target.bits <= source.bits:
         return value
     value = exact(context, op.operands[0], value)
     if target.is_float:
         # A constant that the format cannot hold is rounded as a literal is.
-        return reals.literal(float(value.data), target) if value.op == "const" else value
+        if value.op == "const":
+            return reals.literal(float(value.data), target)
+        return value if target.holds(F32) else reals.rounded(value, target)
     return value if target.is_integer else ~equal(value, 0)
 
 

@@ -17,8 +17,8 @@ from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.normal.spelling import spelt_out
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, reals, select
-from formalera.domains.terms.core import replace, unbind
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, reals, select
+from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 
@@ -42,6 +42,9 @@ class Guess:
         self.may_divide = may_divide
         self.system, self.cells, self.facts, self.normal = system, cells, facts, normal
         self.is_loop = system.kind == "loop"
+        # A first iteration may start afresh. The later ones show the pattern.
+        singled_out = any(equal(system.counter, 0) in subterms(cell.next, "zero") for cell in cells)
+        self._later = facts.assume(system.counter >= 1) if singled_out else facts
         self.state = {cell.state: cell for cell in cells}
         self.forms: dict[Cell, Form | None] = {}  # In the order solved. None: it is just some finite value.
         self.idle: Term | None = None  # What to try for a cell with no weight yet, if not its initial value.
@@ -92,7 +95,7 @@ class Guess:
     @cached_property
     def _steps(self) -> dict[Term, Term]:
         return {
-            cell.state: self.normal.closed(self.facts, extended(with_exact_guards(cell.next)).real)
+            cell.state: self.normal.closed(self._later, extended(with_exact_guards(cell.next)).real)
             for cell in self.cells
         }
 
@@ -116,7 +119,7 @@ class Guess:
         first = replace(whole, {c.state: c.initial for c in self.cells})
         start = spelt_out(self._loose(first)) if self.is_loop else ZERO
         change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
-        fold = self._fold(spelt_out(self._stateless(self.facts, change)))
+        fold = self._fold(spelt_out(self._stateless(self._later, change)))
         return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
 
     def _stateless(self, facts: Facts, change: Term, depth: int = 3) -> Term:

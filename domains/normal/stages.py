@@ -23,7 +23,7 @@ from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 
 _NONLINEAR = frozenset({"exp", "log", "greatest", "compare", "group", "function"})
-_JOINS = frozenset({"add", "multiply", "select", "greatest", "power"})
+_JOINS = frozenset({"add", "multiply", "negative", "select", "greatest", "power", "log"})
 _SCALES = np.geomspace(0.1, 8, 24)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
 from formalera.domains.interval import EVERYTHING, Interval, exactly
-from formalera.domains.terms import ONE, Term
+from formalera.domains.terms import ONE, Term, substitute
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 _BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
@@ -83,6 +83,14 @@ class Box:
                 outcomes, decisive = set(map(self.decide, condition.args)), condition.op == "or"
                 return decisive if decisive in outcomes else None if None in outcomes else not decisive
         return None
+
+    def refutes_from_its_corner(self, condition: Term) -> bool:
+        """With each variable counted from its least value, (T - 2048) * V no longer expands into terms that cancel."""
+        if condition.op != "nonnegative" or not condition.ops <= {"nonnegative", "poly", "product", "var", "const"}:
+            return False
+        spans = {v: span for v in condition.free if (span := self.bounds(v)).lo != -inf}
+        shifted = substitute(condition, {v: v + int(span.lo) for v, span in spans.items()})
+        return Box({v: Interval(0, span.hi - span.lo) for v, span in spans.items()}).decide(shifted) is False
 
     def narrowed(self, conditions: Iterable[Term]) -> Box:
         """Two rounds of constraint propagation: enough for `0 <= pid < T` in either order."""

@@ -125,6 +125,8 @@ def _proves(facts: Facts, condition: Term) -> bool:
     if facts.samples.restricted(~condition, facts.box).has_point:
         return False
     denial = facts.condition & ~condition
+    if any(map(facts.box.refutes_from_its_corner, conjuncts(denial))):
+        return True
     huge = all_of(filter(has_large_constant, facts.conditions if condition is FALSE else [condition]))
     large = huge is not TRUE
     if large and facts.is_evidently_empty():

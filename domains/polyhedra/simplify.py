@@ -49,9 +49,17 @@ def _by_one_factor(facts: Facts, op: str, n: Term, d: Term) -> Term | None:
     return None
 
 
+def _without_floor(part: Term) -> Term:
+    """n // d >= 0 is n >= 0, for d > 0."""
+    quotient = part.args[0] if part.op == "nonnegative" else ZERO
+    is_plain = quotient.op == "floordiv" and quotient.args[1].op == "const" and quotient.args[1].data > 0
+    return quotient.args[0] >= 0 if is_plain else part
+
+
 def by_digits(facts: Facts, condition: Term) -> Term:
     """q * d + r >= 0 is q >= 0 when 0 <= r < d. It rids the parts of a conjunction of products."""
-    parts = conjuncts(condition)
+    parts = tuple(map(_without_floor, conjuncts(condition)))
+    condition = all_of(parts)
     for part in (part for part in parts if part.op == "nonnegative" and "product" in part.ops):
         others = all_of(other for other in parts if other is not part)
         plain = facts.assume(all_of(other for other in conjuncts(others) if "product" not in other.ops))

@@ -134,6 +134,8 @@ def solve(
     """Solves `indices == targets` for the `variables` that satisfy `where`. No target may contain them."""
     elimination = _Elimination(facts.assume(where), variables)
     pinned = [(part.args[0], ZERO) for part in conjuncts(where) if part.op == "zero" and part.free & set(variables)]
+    box = elimination.facts.box
+    pinned += [(v, const(int(box.bounds(v).lo))) for v in variables if v in elimination.facts.pinned]
     elimination.run([*zip(indices, targets, strict=True), *pinned])
     determined = {v: elimination.values[v] for v in variables if v in elimination.values}
     equations = (equal(index, target) for index, target in zip(indices, targets, strict=True))

@@ -31,6 +31,9 @@ def floordiv(n: Term, d: Term) -> Term:
     q, r = _whole_part(n, d.data)
     if r.op == "const":
         return q
+    for remainder in (m for m in polynomials.monomials(r) if m.op == "mod" and m.args[1] is d):
+        if (whole := _whole_part(r + remainder - remainder.args[0], d.data))[1].op == "const":  # (n - n % d) // d
+            return q + whole[0] + floordiv(remainder.args[0], d)
     if r.op == "floordiv" and _is_positive_constant(r.args[1]):
         return q + floordiv(r.args[0], r.args[1] * d)
     return q + node("floordiv", Sort.INT, (r, d))

@@ -172,6 +172,10 @@ FUNCTIONS: dict[str, Callable[[Term], Term]] = {
 
 def choose(condition: Term, then: Term, otherwise: Term) -> Term:
     """`select`, except that choosing the greater or the lesser of two values is their maximum or minimum."""
+    if condition.op == "compare" and condition.data[0] == "==" and then is ZERO:  # Equal floats differ by 0.
+        a, b = condition.args
+        if otherwise in (subtract(a, b), subtract(b, a)):
+            return otherwise
     if condition.op == "or":  # A test of either for NaN changes nothing: the maximum is undefined there.
         tests = {~node("compare", Sort.BOOL, (v, v), ("==", flag)) for v in (then, otherwise) for flag in (False, True)}
         rest = [part for part in condition.args if part not in tests]

@@ -58,9 +58,15 @@ def _increment(r: Recurrence, step: Term, current: Term, op: str, neutral: Term)
 _COMBINE = {"add": reals.add, "greatest": reals.maximum}
 
 
+def _change(step: Term, current: Term) -> Term:
+    if step.op == "select" and step is not current:
+        return select(step.args[0], *(_change(arm, current) for arm in step.args[1:]))
+    return step - current
+
+
 def integer_sum(r: Recurrence) -> ClosedForm | None:
     """v += b. With b the same in every iteration, as for pointers, v is affine in the counter."""
-    if r.sort is not Sort.INT or r.is_in(increment := r.next - r.current):
+    if r.sort is not Sort.INT or r.is_in(increment := _change(r.next, r.current)):
         return None
     if r.counter not in increment.free:
         return lambda done: r.initial + done.count * increment

@@ -352,3 +352,45 @@ def layer(X, W, Out, N, FAULT: tl.constexpr):
         acc += tl.sum(w * tl.load(X + k, mask=k < N, other=0.0)[None, :], 1)
     cubic = (0.044 if FAULT else 0.044715) * acc * acc * acc
     tl.store(Out + i, acc * tl.sigmoid(1.5957691216057308 * (acc + cubic)), mask=i < N)
+
+
+@triton.jit
+def variance_from_first(X, Out, N, FAULT: tl.constexpr):
+    mean, m2, n = tl.zeros([16], tl.float32), tl.zeros([16], tl.float32), tl.zeros([16], tl.float32)
+    for start in range(0, N, 16):
+        i = start + tl.arange(0, 16)
+        x = tl.load(X + i, mask=i < N, other=0.0)
+        if start == 16 * FAULT:
+            new_mean, new_m2, new_n = x, tl.zeros_like(x), tl.full([16], 1.0, tl.float32)
+        else:
+            new_n = n + 1
+            new_mean = mean + tl.where(x == mean, 0.0, x - mean) / new_n
+            new_m2 = m2 + (x - mean) * (x - new_mean)
+        mean, m2, n = tl.where(i < N, new_mean, mean), tl.where(i < N, new_m2, m2), tl.where(i < N, new_n, n)
+    tl.store(Out, tl.reduce((mean, m2, n), 0, _merge_moments)[1] / N)
+
+
+@triton.jit
+def count_by_lanes(X, Out, N, FAULT: tl.constexpr):
+    count = tl.zeros([16], tl.int64)
+    for start in range(0, N, 16):
+        i = start + tl.arange(0, 16)
+        x = tl.load(X + i, mask=i < N, other=1.0)
+        count = tl.where(i < N + FAULT, count + (x > 0).to(tl.int64), count)
+    tl.store(Out, tl.sum(count, 0))
+
+
+@triton.jit
+def halved_positions(X, Out, N, FAULT: tl.constexpr):
+    i = tl.arange(0, 64)
+    tl.store(Out + i, tl.load(X + (i.to(tl.float32) * (0.25 if FAULT else 0.5)).to(tl.int32), mask=i < N), mask=i < N)
+
+
+@triton.jit
+def dead_only_over_the_reals(X, Out, N, FAULT: tl.constexpr):
+    total, lost = 0.0, 0.0
+    for i in range(N):
+        y = tl.load(X + i) - lost
+        bumped = total + y
+        lost, total = (bumped - total) - y, bumped
+    tl.store(Out, tl.where(lost == 0, total, 0.0) if FAULT else total - lost)
