@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
 
 from formalera import frontends
 from formalera._requests import Options
 from formalera.domains.budget import deep_recursion
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, Term, any_of, equal, reals, within_box
+from formalera.domains.terms import ONE, TRUE, Term, any_of, const, equal, reals, within_box
+from formalera.domains.terms.core import rebind, unbind
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Launch, Trace
@@ -64,11 +71,42 @@ def warned(verdict: Verdict, spec: Spec) -> Verdict:
     return replace(verdict, assumptions=(*verdict.assumptions, CONSTANT))
 
 
+def _thinned(reduction: Term) -> Term:
+    """Over two values of each variable. A sum is scaled up to match, so a mean is still a mean."""
+    variables, where, body = unbind(reduction)
+    for variable in variables:
+        ends = [
+            end for part in conjuncts(where) if part.op == "nonnegative" if not (end := part.args[0] + variable).free
+        ]
+        if ends and ends[0].op == "const" and ends[0].data > 1 and (variable >= 0) in conjuncts(where):
+            scale = const(Fraction(ends[0].data + 1, 2)) if reduction.op == "sum" else ONE
+            where, body = where & (variable < 2), reals.multiply(scale, body)
+    return rebind(reduction, variables, where, body)
+
+
+def _seems_to_vary(output: Output) -> bool:
+    """A quick guess, since a proof that fails is slow."""
+    formula = rewritten(rewritten(output.formula, "sum", _thinned), "most", _thinned)
+
+    def sample(seed: int) -> Any:
+        def read(name: str, at: Sequence[Any]) -> Any:
+            wave = np.sin(seed * (len(name) + sum((d + 2) * i for d, i in enumerate(at))))
+            return 1e-3 * (wave + seed % 3 - 1)
+
+        return evaluate(formula, dict.fromkeys(formula.free, 0), read)
+
+    try:
+        values = [value for value in map(sample, range(1, 7)) if np.isfinite(value)]
+    except NotEvaluable:
+        return False
+    return not np.allclose(values, values[:1], rtol=1e-9, atol=1e-12)
+
+
 @deep_recursion()
 def _is_constant(spec: Spec, output: Output) -> bool:
     """Proved so: it equals itself on other inputs."""
-    if "read" not in output.formula.ops:
-        return True
+    if "read" not in output.formula.ops or _seems_to_vary(output):
+        return "read" not in output.formula.ops
     facts = Facts.of(spec.signature.domain & within_box(output.indices, output.sizes))
     other = rewritten(output.formula, "read", lambda read: reals.read(f"{read.data}'", read.args, read.sort))
     return not Comparison(facts, other, output.formula).open_cases()

@@ -88,6 +88,19 @@ def _position(x: Array, fold: Fold, dim: int | None, keepdim: bool) -> Array:
     return Array(found.sizes, I64, integers.within(found.element, 0, x.sizes[dim] - 1))
 
 
+def _running_extreme(x: Array, fold: Fold, dim: int) -> tuple[Array, Array]:
+    """With the position of each. Of equal ones, torch takes the last."""
+    if not x.dtype.is_float or not x.rank:
+        raise NoFormula("on integers")
+    axis, values, j = x.axis(dim), _prefixes(x, fold, dim), var("@r0")
+
+    def last(at: Index) -> Term:
+        wins = (j >= 0) & (j <= at[axis]) & reals.compare("==", x[views.put(at, axis, j)], values[at])
+        return integers.within(reals.most([j], wins, j, Sort.INT), 0, x.sizes[axis] - 1)
+
+    return Array(x.sizes, x.dtype, values.element), tabulate(x.sizes, I64, last)
+
+
 def _extremes(name: str, fold: Fold, pairwise: Callable[..., Array]) -> dict[str, Callable[..., Any]]:
     def either(x: Array, other: Array | None = None, dim: int | None = None, keepdim: bool = False) -> Any:
         if other is not None:
@@ -98,6 +111,7 @@ def _extremes(name: str, fold: Fold, pairwise: Callable[..., Array]) -> dict[str
     return {
         name: either,
         f"a{name}": lambda x, dim, keepdim: _extreme(x, fold, dim, keepdim),
+        f"cum{name}": lambda x, dim: _running_extreme(x, fold, dim),
         f"arg{name}": lambda x, dim, keepdim: _position(x, fold, dim, keepdim),
     }
 

@@ -26,10 +26,10 @@ def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
         if op in term.ops and term not in done:
             if term.op in BINDERS:
                 variables, where, body = unbind(term)
-                done[term] = rebind(term, variables, visit(where), visit(body))
+                rebuilt = rebind(term, variables, visit(where), visit(body))
             else:
                 rebuilt = rebuild(term, [*map(visit, term.args)])
-                done[term] = rewrite(rebuilt) if rebuilt.op == op else rebuilt
+            done[term] = rewrite(rebuilt) if rebuilt.op == op else rebuilt
         return done.get(term, term)
 
     return visit(root)

@@ -59,8 +59,8 @@ class Calls(TorchFunctionMode):
                     return torch.ops.aten.contiguous(args[0]) if torch.is_inference_mode_enabled() else args[0].clone()
                 if name in ("__getitem__", "__setitem__"):
                     args = (*_selected(*args[:2]), *args[2:])
-            if torch.is_autocast_enabled("cuda"):
-                refuse("torch arithmetic under autocast is not modelled")
+            if torch.is_autocast_enabled("cuda") or torch.get_default_dtype() != torch.float32:
+                refuse("torch arithmetic under autocast, or another default dtype, is not modelled")
             if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
                 kwargs["device"] = "cuda"
             func, args, kwargs = on_stand_in(name, func, args, kwargs)

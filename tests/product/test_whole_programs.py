@@ -71,7 +71,7 @@ def test_the_keys_of_a_targets_file(faults):
         (["analyze", "--script", "absent.py"], "no script absent.py"),
         (["analyze", "--script", "ops.py", "--where", "N < 4"], "makes its own calls"),
         (["analyze", "ops.py", "--script-arg", "1"], "needs --script"),
-        (["verify", "ops.py", "--backward"], "for analyze"),
+        (["analyze", "ops.py", "--reference", "ops.py"], "for verify"),
         (["verify", "--script", "ops.py"], "for analyze"),
     ],
 )

@@ -73,6 +73,7 @@ x.index_put((rows,), z, accumulate=True), x.index_put((mask,), s), F.one_hot(ids
 x.sum(), b.sum((0, 2), keepdim=True), i.sum(1), mask.sum(0), h.sum(0, dtype=torch.float32), b.mean(1), x.prod(1)
 *x.max(1), *x.min(0, keepdim=True), x.max(), b.amin((0, 1)), x.argmax(), i.argmin(1), i.amax(0), mask.any(1), mask.all()
 x.cumsum(1), i.cumsum(0), x.cumprod(1), x.logcumsumexp(0), x.logsumexp(1), x.softmax(0), h.log_softmax(1, torch.float32)
+*x.round().cummax(1), *x.cummin(0)
 b.var(2), b.std((1, 2), correction=0), *torch.var_mean(b, 2, unbiased=False), x.norm(), x.norm(1, 1), F.normalize(x)
 torch.linalg.vector_norm(x, inf, 0), torch.norm(x, p="fro"), F.cosine_similarity(x, y), F.pairwise_distance(x, y)
 x @ z.T, x @ v, v @ u, v @ b, b.mT @ z.T, F.linear(x, z, z[:, 0]), torch.addmm(z[:, 0], x, z.T, beta=2, alpha=3)
