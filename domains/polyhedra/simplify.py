@@ -50,10 +50,13 @@ def _by_one_factor(facts: Facts, op: str, n: Term, d: Term) -> Term | None:
 
 
 def _without_floor(part: Term) -> Term:
-    """n // d >= 0 is n >= 0, for d > 0."""
-    quotient = part.args[0] if part.op == "nonnegative" else ZERO
-    is_plain = quotient.op == "floordiv" and quotient.args[1].op == "const" and quotient.args[1].data > 0
-    return quotient.args[0] >= 0 if is_plain else part
+    """n // d >= 0 and n - n % d >= 0 both say n >= 0, for d > 0."""
+    for atom in monomials(part.args[0]) if part.op == "nonnegative" else ():
+        if atom.op in ("floordiv", "mod") and atom.args[1].op == "const" and atom.args[1].data > 0:
+            n = atom.args[0]
+            if part.args[0] is (atom if atom.op == "floordiv" else n - atom):
+                return n >= 0
+    return part
 
 
 def by_digits(facts: Facts, condition: Term) -> Term:
