@@ -13,10 +13,9 @@ from formalera._gate import rewards as _rewards
 
 if TYPE_CHECKING:
     from formalera._gate.gate import Gate
-    from formalera._gate.taskset import GateTaskset
+    from formalera._gate.taskset import GateTaskset as GateTaskset
 
-# verifiers finds a taskset here, given the id "formalera.adapters".
-__all__ = ["GateTaskset", "compute_score", "trl_reward"]
+__all__ = ["compute_score", "trl_reward"]  # And GateTaskset, which imports verifiers.
 
 _MOST_THREADS = 256
 

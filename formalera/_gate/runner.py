@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera._gate import allowed
@@ -30,7 +31,8 @@ from formalera.frontends.operations import WRITTEN_UNDECLARED
 
 Step = Callable[[], object]
 _SERIALS = count()
-_TL = "_formalera_tl"
+_CONSTEXPR = "constexpr"
+_HOMES = {"tl": tl, "libdevice": cuda.libdevice}
 
 
 class Runner:
@@ -70,7 +72,7 @@ class Runner:
             case DType():
                 return tl.dtype(next(name for name, dtype in TRITON_DTYPES.items() if dtype == value))
             case Builtin(name):
-                return BUILTINS[name]
+                return _builtin(name)
             case Function(key):
                 return self._kernel(key)
             case Foreign():
@@ -85,11 +87,15 @@ class Runner:
         if key not in self._kernels:
             kernel = self._plan.kernels[key]
             names = {name: getattr(builtins, name) for name in allowed.BUILTINS}
-            scope: dict[str, Any] = {"__name__": "plan", "__builtins__": names, _TL: tl}
+            scope: dict[str, Any] = {"__name__": "plan", "__builtins__": names, "__tl__": tl}
             for path, value in kernel.globals.items():
                 is_data = not isinstance(value, Builtin | Function | DType) and not kernel.compile_time
-                if value not in (Builtin(f"python.{path}"), Function(key)):
+                if isinstance(value, Builtin) and "." in path:
+                    _place(scope, path.split("."), value)
+                elif value not in (Builtin(f"python.{path}"), Function(key)):
                     _place(scope, path.split("."), tl.constexpr(self._value(value)) if is_data else self._value(value))
+            if scope.setdefault(_CONSTEXPR, tl.constexpr) is not tl.constexpr:
+                raise ValueError(f"the name `{_CONSTEXPR}` has another meaning")
             defined: dict[str, Any] = {}
             exec(_compiled(kernel), scope, defined)
             general = [p.name for p in kernel.parameters if not p.specialised]
@@ -126,11 +132,26 @@ class Runner:
         return run
 
 
+def _builtin(name: str) -> Any:
+    """Looked up at each use, since Triton's interpreter swaps the members of `tl`."""
+    prefix, _, member = name.partition(".")
+    return getattr(_HOMES.get(prefix), member, BUILTINS[name])
+
+
+def _member(members: Mapping[str, Builtin], name: str) -> Any:
+    if name not in members:
+        raise AttributeError(name)
+    return _builtin(members[name].name)
+
+
 def _place(scope: dict[str, Any], path: Sequence[str], value: Any) -> None:
     """A module in a kernel's text becomes one that has just the members that the Plan names."""
     for name in path[:-1]:
         scope = vars(scope.setdefault(name, ModuleType(f"plan.{name}")))
-    scope[path[-1]] = value
+    if isinstance(value, Builtin):
+        scope.setdefault("__getattr__", partial(_member, {})).args[0][path[-1]] = value
+    else:
+        scope[path[-1]] = value
 
 
 def _compiled(kernel: Kernel) -> CodeType:
@@ -141,7 +162,7 @@ def _compiled(kernel: Kernel) -> CodeType:
     for argument in (*formal.posonlyargs, *formal.args, *formal.kwonlyargs):
         parameter = parameters[argument.arg]
         scalar = next((name for name, dtype in TRITON_DTYPES.items() if dtype == parameter.dtype), None)
-        text = f"{_TL}.constexpr" if parameter.constexpr else scalar and f"{_TL}.dtype({scalar!r})"
+        text = _CONSTEXPR if parameter.constexpr else scalar and repr(scalar)
         argument.annotation = ast.parse(text, mode="eval").body if text else None
     definition.returns = None
     text, file = ast.unparse(definition) + "\n", f"plan_{next(_SERIALS)}.py"

@@ -85,14 +85,16 @@ def test_through_trl():
     assert trainer._calculate_rewards([*rows], ["write"] * 4, ANSWERS, [[0]] * 4).flatten().tolist() == SCORES
 
 
-def test_through_verifiers():
+def test_through_verifiers(monkeypatch, tmp_path):
     vf = pytest.importorskip("verifiers.v1")
     from verifiers.v1.graph import MessageNode
     from verifiers.v1.trace import AgentInfo, TraceTask
     from verifiers.v1.utils import loaders
 
     Path("mine.jsonl").write_text(json.dumps({"prompt": "Write RMSNorm.", "spec": SPEC}) + "\n")
-    config = loaders.taskset_config_type("formalera.adapters")(id="formalera.adapters", file="mine.jsonl")
+    Path("my_kernels.py").write_text('from formalera.adapters import GateTaskset\n__all__ = ["GateTaskset"]\n')
+    monkeypatch.syspath_prepend(tmp_path)
+    config = loaders.taskset_config_type("my_kernels")(id="my_kernels", file="mine.jsonl")
     (task,) = loaders.load_taskset(config)
     traces = [
         vf.Trace(

@@ -141,9 +141,9 @@ def test_claims_that_would_soften_the_verdict_are_dropped():
 
 
 def test_torch_arithmetic_cannot_pass_for_a_copy():
-    plan = plan_of(edited(after=f"y = {IN_TORCH}"))
-    steps = (plan.steps[0], *(replace(step, arithmetic=False) for step in plan.steps[1:]))
-    verdict = verdict_on(Trace((replace(plan, steps=steps),)))
+    text = serial.dumps(sent(edited(after=f"y = {IN_TORCH}")))
+    assert '"arithmetic":true' in text
+    verdict = verdict_on(text.replace('"arithmetic":true', '"arithmetic":false').encode())
     assert verdict.result == "FAILED" and "torch does the work" in verdict.faults[0].message
 
 

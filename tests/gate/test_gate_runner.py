@@ -4,15 +4,19 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from rollouts import HONEST, SPEC
+from rollouts import HONEST, SPEC, edited
+from triton.runtime.jit import JITFunction
 
 from formalera._gate.messages import Order, Settings, Task
 from formalera._gate.runner import Runner
 from formalera._gate.timing import inputs
 from formalera.engine import serial
+from formalera.frontends import compiling
+from formalera.frontends.device import stand_in_device
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REFERENCE = "def reference(x, w): return (x @ w).relu().sum(1) * 3 / x.shape[0]"
@@ -65,6 +69,21 @@ def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(g
     options = {"input": ruling.timed, "env": environment, "stdout": subprocess.PIPE, "text": True, "check": True}
     first, last = json.loads(subprocess.run([sys.executable, __file__], **options).stdout)
     assert first < 1e-2 and last < 1e-2
+
+
+def test_a_rebuilt_kernel_gets_through_tritons_front_end(gate):
+    source = edited(top="from triton.language.extra import libdevice").replace("tl.rsqrt", "libdevice.rsqrt")
+    ruling = gate._ruling(Order(source, Task(SPEC, time_at=(("T", 3),)), Settings(120.0, "h100")))
+    ((launch,),) = Runner(*serial.loads(ruling.timed, tuple), "cpu").choices()
+    compiled = []
+
+    def check(kernel, *args, grid, warmup, **options):
+        compiling.check(kernel, args, options, None)
+        compiled.append(grid)
+
+    with stand_in_device(), mock.patch.object(JITFunction, "run", check):
+        launch()
+    assert compiled == [(3, 1, 1)]
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
