@@ -6,9 +6,10 @@ Programs run in any order. So do the lanes of one program, between barriers.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import combinations_with_replacement
 
+from formalera.domains.interval import Interval
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Block, Op
 from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
@@ -77,6 +78,17 @@ def _stays_in_step(other: Access, write: Piece) -> bool:
     return alike and set(conjuncts(mine.where)) <= set(conjuncts(other.where)) and write.has_one_writer
 
 
+@lru_cache(maxsize=1 << 10)
+def _spans(facts: Facts, where: Term, coordinates: tuple[Term, ...]) -> tuple[Interval, ...]:
+    return tuple(map(facts.assume(where).box.bounds, coordinates))
+
+
+def _lie_apart(facts: Facts, a: Access, b: Access) -> bool:
+    """By the intervals of one coordinate. That settles most pairs of an unrolled loop."""
+    first, second = (_spans(facts, access.where, access.coordinates) for access in (a, b))
+    return any((x & y).is_empty for x, y in zip(first, second, strict=True))
+
+
 def _conflicts(
     program: Block, a: Access, b: Access, barriers: Sequence[Site], *, in_step: bool
 ) -> Iterator[tuple[str, Term]]:
@@ -113,6 +125,8 @@ def check_races(
         if a.kind == b.kind and a.kind in COMMUTING:
             if a.kind == "sum" and pieces[a].tensor.dtype.is_float:
                 yield ATOMIC_ORDER
+            continue
+        if _lie_apart(facts, a, b):
             continue
         write = b if b.kind != READ else a
         in_step = _stays_in_step(a if write is b else b, pieces[write])

@@ -279,6 +279,8 @@ def overtakes(sizes: Facts, late: Access, early: Access) -> bool:
     """Whether `late`, which is later in the text, may touch an element in an iteration before `early` does."""
     if late.buffer != early.buffer or late.site.order <= early.site.order or late.kind == READ:
         return False
+    if not (late.site.counters and early.site.counters):
+        return False
     twin = late.twin(same_program=True)
     before = precedes(twin.site, early.site)
     return before is not FALSE and not sizes.assume(before & same_element(twin, early)).is_empty()

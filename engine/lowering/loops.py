@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Block, Carried, Loop, Op, Primitive, Register, While
+from formalera.domains.terms import Sort, Term, const
+from formalera.domains.terms.integers import ceildiv
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import constants
 from formalera.engine.lowering.builder import Builder
@@ -47,11 +49,20 @@ def _for(frame: Frame, node: ast.For) -> bool:
     assert isinstance(kind, Builtin)
     span: Range = table.call(b, kind.name, *arguments(frame, node.iter))
     if frame.kernel.compile_time or kind.name == "tl.static_range":
-        return _unroll(frame, node, constants.python(range, *b.integers((span.start, span.stop, span.step))))
+        return _unroll(frame, node, _values(b, span))
     if not isinstance(node.target, ast.Name):
         raise Invalid("a loop's variable must be one name")
     _count(frame, node, node.target.id, span)
     return False
+
+
+def _values(b: Builder, span: Range) -> Iterable[int]:
+    """Only the number of trips has to be the same at all the sizes, and not the bound itself."""
+    start, step = b.integers((span.start, span.step))
+    if isinstance(span.stop, Term) and span.stop.sort is Sort.INT and step > 0:
+        return range(start, start + step * b.pin(ceildiv(span.stop - start, const(step))), step)
+    values: Iterable[int] = constants.python(range, start, b.integer(span.stop), step)
+    return values
 
 
 def _unroll(frame: Frame, node: ast.For, items: Iterable[Value]) -> bool:

@@ -144,3 +144,15 @@ def test_a_quotient_times_its_divisor_is_at_most_the_dividend():
     facts = Facts.of(within_box([row, N - 1, M], [256, 32, 1025]))
     assert facts.box.bounds(row // N * N * M * M) == Interval(0, 255 << 20)
     assert facts.box.bounds(row // N * M * M * M).hi == 255 << 30
+
+
+def test_a_product_is_bounded_from_the_corner_of_its_box():
+    facts = Facts.of((M >= 2049) & (N >= 4097))
+    assert facts.proves((M - 2048) * N >= 4097)
+    assert not facts.proves((M - 2048) * N >= 4098)
+
+
+def test_a_variable_with_one_value_is_not_left_over():
+    where = within_box([row, col], [M - 8, N])
+    assert solve(Facts.of(equal(M, 9)), [row, col], where, [col], [t]).leftover == ()
+    assert solve(Facts.of(equal(M, 10)), [row, col], where, [col], [t]).leftover == (row,)

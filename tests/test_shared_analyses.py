@@ -1,4 +1,4 @@
-"""Configs that differ only in warps or stages share an analysis, and still count one by one."""
+"""Configs and sizes that give the same primitives share an analysis. Configs still count one by one."""
 
 import torch
 import triton
@@ -36,3 +36,21 @@ def test_one_analysis_stands_for_every_number_of_warps():
     assert [label.rpartition(",")[0] for label in verdict.faults[0].configs] == [
         f"BLOCK=64, num_warps={warps}" for warps in (1, 2, 4)
     ]
+
+
+@triton.jit
+def unrolled_copy(source, target, n: tl.constexpr):
+    for start in tl.static_range(0, n, 1024):
+        i = start + tl.arange(0, 1024)
+        tl.store(target + i, tl.load(source + i, mask=i < n), mask=i < n)
+
+
+def test_sizes_that_unroll_to_the_same_trips_share_an_analysis():
+    def host(x):
+        y = torch.empty_like(x)
+        unrolled_copy[(1,)](x, y, len(x))
+        return y
+
+    trace = frontends.trace(host, SIGNATURE)
+    assert len(list(analyses(trace.plans[0], SIGNATURE))) == 4
+    assert judge(trace, SIGNATURE, None).level == "PROVED"
