@@ -84,6 +84,22 @@ def pin_configs() -> None:
     Autotuner.run = pinned
 
 
+def mend_interpreter() -> None:
+    """It has no libdevice, and in Triton 3.6 a loop bound fails with a recent numpy."""
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.runtime import interpreter
+
+    def patch(tensor: Any, *rest: Any, original: Any = interpreter._patch_lang_tensor) -> None:
+        original(tensor, *rest)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+    libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
+    for name in ("rsqrt", "sqrt", "exp", "exp2", "log", "log2", "erf", "sin", "cos", "floor", "ceil"):
+        setattr(libdevice, name, lambda x, name=name: getattr(tl, name)(x))
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, dict | list | tuple):
         return [t for item in (value.values() if isinstance(value, dict) else value) for t in tensors_in(item)]
@@ -248,6 +264,8 @@ def main() -> None:
     watched = not compiled and (check in ("access", "race", "undefined") or (check == "grid" and not has_gpu))
     os.environ["TRITON_INTERPRET"] = str(int(watched or not has_gpu))
     print(*CASE["finding"], "in Triton's interpreter:" if watched or not has_gpu else "on the GPU:", sep="\n")
+    if watched or not has_gpu:
+        mend_interpreter()
     function = target()
     arguments = [argument(given, "cuda" if has_gpu else "cpu") for given in CASE["arguments"]]
     named = {given["name"]: value for given, value in zip(CASE["arguments"], arguments, strict=True)}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,22 @@ def _answer(fault: Record, way: str, scripts: Path, seconds: float, has_gpu: boo
     return answer.replace("reproduced:", "reproduced on another line:", 1) if elsewhere else answer
 
 
-def confirm(records: Sequence[Record], scripts: Path, seconds: float, jobs: int) -> None:
-    """Adds the answers to each fault: with every access watched and, where there is a GPU, compiled too."""
+def confirm(records: Sequence[Record], scripts: Path, seconds: float, jobs: int) -> Iterator[Record]:
+    """Adds each fault's answers, with every access watched and, where there is a GPU, compiled too.
+
+    Yields a record whenever it gains an answer. Small witnesses go first.
+    """
     import torch
 
     has_gpu = torch.cuda.is_available()
-    runs = [(fault, "interpreted") for record in records for fault in record["faults"] if fault["script"]]
+    runs = [(record, fault, "interpreted") for record in records for fault in record["faults"]]
     # A compiled run cannot go on past a fault, so only the first of each call is tried.
-    runs += [(fault, "compiled") for record in records for fault in record["faults"][:1] if has_gpu and fault["script"]]
+    runs += [(record, record["faults"][0], "compiled") for record in records if has_gpu]
+    runs = sorted((run for run in runs if run[1]["script"]), key=lambda run: math.prod(run[1]["sizes"].values()))
     with ThreadPoolExecutor(jobs) as pool:
-        answers = pool.map(lambda run: _answer(*run, scripts, seconds, has_gpu), runs)
-        for (fault, way), answer in zip(runs, answers, strict=True):
-            fault[way] = answer
-            print(f"{fault['script']:50} {way:12} {answer}", flush=True)
+        started = {pool.submit(_answer, *run[1:], scripts, seconds, has_gpu): run for run in runs}
+        for done in as_completed(started):
+            record, fault, way = started[done]
+            fault[way] = done.result()
+            print(f"{fault['script']:50} {way:12} {fault[way]}", flush=True)
+            yield record

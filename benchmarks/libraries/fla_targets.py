@@ -69,7 +69,8 @@ def _call(function: str, args: str, where: str = "", mutates: str = "", case: st
 _ACTIVATIONS = "modules.activations.ops::"
 _CONV = "x=sequence weight=bf16[N,4] bias"
 _DPLR, _IPLR = "ops.generalized_delta_rule.dplr.", "ops.generalized_delta_rule.iplr."
-_HEADS_FIRST = "q=bf16[B,H,T,16] k=bf16[B,H,T,16] v=bf16[B,H,T,64] scale"
+# In f16, since Triton's interpreter multiplies bf16 matrices as integers and could confirm no fault.
+_HEADS_FIRST = "q=f16[B,H,T,16] k=f16[B,H,T,16] v=f16[B,H,T,64] scale"
 _MIXES = " ".join(f"x{name}=bf16[1,1,N]" for name in "rwkvag")
 _RWKV4 = "w=f32[N] u=f32[N] k=f32[B,T,N] v=f32[B,T,N] state=f32[B,3,1,N]"
 _CORRECTION = "o=bf16[B,T,H*64] r k r_k=bf16[H,64] v=key g=bf16[B,T,H*64]"

@@ -34,6 +34,7 @@ _SINKHORN = "tmax=20; sinkhorn_eps=1e-6"
 _ATTENTION = "q=f32[B,H,T,64]; k=f32[B,H,T,64]; v=f32[B,H,T,64]"
 _MLP = "x=bf16[B,T,4096]; gate=bf16[N,4096]; up=bf16[N,4096]"
 _WIDE = "4096 < V <= 8192"  # These round both T and V to powers of two, and each pair would be a trace of its own.
+_UNROLLED = "8064 < N <= 8192"  # It unrolls a loop over N, so each number of trips is a kernel of its own.
 _TMA = "N <= 8192; N % 8 == 0"  # The operator refuses rows that are not a multiple of 16 bytes.
 
 TARGETS = (
@@ -156,6 +157,7 @@ TARGETS = (
         "moe_gather",
         "fused_moe::_token_aggregation",
         "Y=bf16[2*T,N]; topk_weights_flat=bf16[2*T]; s_reverse_scatter_idx=i32[2*T] in 0..2*T-1; T=T; K=2; H=N",
+        _UNROLLED,
     ),
     _call(
         "moe",

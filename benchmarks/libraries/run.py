@@ -18,6 +18,8 @@ from confirm import confirm
 from tables import Record, is_decided, tables
 
 TARGETS = (*liger_targets.TARGETS, *fla_targets.TARGETS)
+# Started first, so that a parallel run does not end by waiting for them.
+_SLOW = ("moe_gather", "score_centering", "layer_norm_gated_bwd", "layer_norm_bwd", "rms_norm_rows", "k_update_fwd")
 
 
 def _positive(text: str) -> int:
@@ -68,6 +70,7 @@ def main() -> None:
     if due := [target for target in chosen if _is_due(records.get(target.name), options)]:
         from worker import analyse  # Imports torch, which a report need not wait for.
 
+        due.sort(key=lambda target: not target.name.endswith(_SLOW))
         for record in analyse(due, options.timeout, options.jobs, scripts):
             records[record["name"]] = record
             _keep(record, log)
@@ -78,8 +81,7 @@ def main() -> None:
         raise SystemExit(f"{options.results} has no results for these targets")
     if options.confirm:
         failed = [record for record in found if record["faults"]]
-        confirm(failed, scripts, options.timeout, options.jobs)
-        for record in failed:
+        for record in confirm(failed, scripts, options.timeout, options.jobs):
             _keep(record, log)
     print("", *tables(found), sep="\n\n")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
+import re
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from census import kernel_id
-from target import HERE, Target
+from target import HERE, PACKAGES, Target
 
 from formalera import frontends
 from formalera._errors import UsageError
@@ -40,8 +41,13 @@ def _module(name: str, device: str) -> ModuleType:
     return frontends.load_module(HERE / name, device) if name.endswith(".py") else frontends.import_module(name, device)
 
 
+def _relative(text: str) -> str:
+    """With each path into a library starting at its package."""
+    return re.sub(rf"/\S*/(?=({'|'.join(PACKAGES.values())})/)", "", text)
+
+
 def _place(location: Location | None) -> str:
-    return f"{location.file.rpartition('site-packages/')[2]}:{location.line}" if location else ""
+    return _relative(str(location or ""))
 
 
 def _launched(trace: Trace, package: str) -> Record:
@@ -87,7 +93,7 @@ def _summary(verdict: Verdict, scripts: Iterator[Record]) -> Record:
         }
         for fault, script in zip(verdict.faults, scripts, strict=True)
     ]
-    result = verdict.level or verdict.result
+    result, reason = verdict.level or verdict.result, reason and _relative(reason)
     return {"result": result, "reason": reason, "at": _place(location), "faults": faults, "domain": verdict.domain}
 
 
