@@ -178,7 +178,7 @@ def _outputs(
         indices = tuple(var(f"%{d}") for d in range(first.rank))
         arrays = [(region, results[position]) for region, results in cases]
         sizes = tuple(_size(signature, [(region, x.sizes[d]) for region, x in arrays]) for d in range(first.rank))
-        marked = _by_region(domain, [(region, _element(Facts.of(region), x, indices)) for region, x in arrays])
+        marked = _formula(domain, arrays, indices)
         formula = rewriting.plain(rewriting.settled(marked, ideal=ideal))
         stable = rewriting.stable(rewriting.settled(marked))
         if "unknown" in formula.ops:
@@ -193,6 +193,21 @@ def _size(signature: Signature, cases: Sequence[tuple[Term, Term]]) -> Term:
         if all(own is size or Facts.of(region).proves(equal(own, size)) for region, own in cases):
             return size
     return _by_region(Facts.of(signature.domain), cases)
+
+
+def _formula(domain: Facts, cases: Sequence[tuple[Term, Array]], indices: Sequence[Term]) -> Term:
+    """Most regions come of torch's shortcuts for a size of 1, and there the last one's formula says the same."""
+    last = cases[-1][1]
+    general = _element(domain, last, indices)
+
+    def own(region: Term, x: Array) -> Term:
+        if x is last:
+            return general
+        found = _element(Facts.of(region), x, indices)
+        inside = Facts.of(region).assume(within_box(indices, x.sizes))
+        return general if inside.simplify(general) is found else found
+
+    return _by_region(domain, [(region, own(region, x)) for region, x in cases])
 
 
 def _element(facts: Facts, x: Array, indices: Sequence[Term]) -> Term:
