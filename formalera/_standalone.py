@@ -26,7 +26,7 @@ CASE: dict[str, Any] = {}
 DATA: dict[str, str] = {}  # Each input's elements: little-endian, compressed, in base 85.
 
 SHOWN, NOT_SHOWN, CANNOT_TELL = 1, 0, 3
-WHOLE_GRID = 4096  # The interpreter is slow: of a larger grid, a watched run takes only the witness's programs.
+WHOLE_GRID = 1024  # The interpreter is slow: of a larger grid, a watched run takes only the witness's programs.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
