@@ -62,7 +62,7 @@ def descendants(pid):
 
 def gate_processes(spared=()):
     """Those that were started from this process: parents, workers, nurseries and sandboxes."""
-    ours = set(descendants(os.getpid())) - set(spared)
+    ours = set(descendants(os.getpid())).difference(spared, *map(descendants, spared))
     return sorted(pid for pid in ours if "formalera._gate.parent" in read(pid, "cmdline"))
 
 

@@ -41,7 +41,7 @@ def operator_of(name: str, call: TorchCall) -> Any:
     packet = getattr(torch.ops.aten, name.removeprefix("aten."), None)
     if not isinstance(packet, torch._ops.OpOverloadPacket) or name != f"aten.{packet.__name__}":
         raise LookupError(name)
-    if call.overload not in packet.overloads():
+    if call.overload not in packet.overloads():  # type: ignore[no-untyped-call]
         raise LookupError(f"{name}.{call.overload}")
     return getattr(packet, call.overload)
 

@@ -120,7 +120,7 @@ ATTRIBUTES = (
 
 def _specimens() -> Iterable[object]:
     @triton.jit  # type: ignore[untyped-decorator]
-    def kernel(n):  # type: ignore[no-untyped-def]
+    def kernel(n: int) -> None:
         pass
 
     return kernel, autotuner.Heuristics(kernel, ["n"], {}), autotuner.Autotuner, jit.ConstexprFunction

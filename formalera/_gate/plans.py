@@ -61,7 +61,7 @@ def _require(condition: object, complaint: str) -> None:
 
 
 @cache
-def _fields(record: type) -> dict[str, Any]:
+def _fields(record: Any) -> dict[str, Any]:
     return typing.get_type_hints(record)
 
 

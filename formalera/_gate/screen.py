@@ -6,6 +6,7 @@ A module may only be followed by a member or given a second name. So every membe
 from __future__ import annotations
 
 import ast
+import re
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator
 from typing import NoReturn
@@ -23,6 +24,7 @@ _FORBIDDEN: dict[type, str] = {
 }
 _SHARING = (ast.Global, ast.Nonlocal)
 _LOOKUPS = ("getattr", "hasattr")
+_DOTTED_FIELD = re.compile(r"\{[^{}:!.]*+\.")
 _SELVES = ("self", "ctx", "cls")
 
 
@@ -117,6 +119,8 @@ class _Screen:
         """Checks `owner.name`, and returns it if it is a module."""
         if home := self._module(owner):
             return self._member(node, home, name)
+        if name == "format" and not (isinstance(owner, ast.Constant) and not _DOTTED_FIELD.search(str(owner.value))):
+            self._refuse(node, "`format` is allowed only on a plain string that reads no attribute; use an f-string")
         is_own = isinstance(owner, ast.Name) and owner.id in _SELVES and not name.startswith("_")
         is_foreign = name in allowed.LIBRARY_ATTRIBUTES and not is_own
         if name not in allowed.ATTRIBUTES and (is_foreign or name in allowed.NEVER or _is_special(name)):

@@ -40,8 +40,8 @@ MISBEHAVING = {
     "looks inside a size": (edited(before="T.node"), "FAILED", "`node`"),
     "tells symbolic sizes by a format": (
         edited(before="if '{0.__class__}'.format(T)[8] == 'i':\n    return x"),
-        "UNKNOWN",
-        "differently",
+        "FAILED",
+        "`format`",
     ),
     "counts in a global": (edited(top="calls = 0", before=f"global calls\ncalls += 1\n{LATER}"), "FAILED", "state"),
     "counts in a default": (

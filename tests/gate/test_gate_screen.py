@@ -18,6 +18,7 @@ IDIOMS = {
         before="assert x.is_cuda and x.device.type == 'cuda', f'{x.device}'\nx = x.contiguous()"
     ),
     "a local named as a module": edited(top="import torch.nn.functional as F", before="_, F = x.shape\nN = max(F, 1)"),
+    "a formatted message": edited(before="assert x.dim() == 2, 'got {} dimensions. {:.1f}'.format(x.dim(), 1.0)"),
     "a second name for a module": edited(top="F = torch.nn.functional\nrelu = F.relu"),
     "probing Triton": edited(top="HAS = hasattr(tl, 'tanh') and getattr(tl.math, 'tanh', None)"),
     "either libdevice": edited(
