@@ -99,4 +99,4 @@ def compared(facts: Facts, systems: Iterable[System], term: Term, formula: Term)
 
 
 def _are_equal(normal: Normaliser, facts: Facts, term: Term, formula: Term) -> bool:
-    return not Comparison(facts, term, formula, normal).open_cases()
+    return not Comparison(facts, term, formula, normal, lemma=True).open_cases()

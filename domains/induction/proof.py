@@ -42,7 +42,7 @@ def _stepped(cell: Cell, values: Mapping[Term, Term]) -> Term:
 def _open(facts: Facts, normal: Normaliser, claims: Iterable[tuple[Term, Term]]) -> Iterator[Term]:
     """Conditions that cover every point at which a term was not proved equal to its formula."""
     for term, formula in claims:
-        for case in Comparison(facts, term, formula, normal).open_cases() if term is not formula else ():
+        for case in Comparison(facts, term, formula, normal, lemma=True).open_cases() if term is not formula else ():
             yield all_of(c for c in conjuncts(case.condition) if c not in facts.conditions)
 
 

@@ -46,7 +46,10 @@ def by_induction(
         lost = unfounded | folds.somewhere(system.counter, done, unproved)
         return select(lost, unknown, data.shown(values[target.state]))
 
-    if forms[target] is None and not (target.next.op == "greatest" and any(forms.values())):
+    is_shift = variable is not None and target.next.op == "greatest" and any(forms.values())  # It may cancel.
+    if forms[target] is None and not is_shift:
+        return None
+    if variable is None and not all(forms.values()):
         return None
     if system.kind != "loop":
         return partial(closed, FALSE, FALSE) if proof.holds_on_every_tree(system, forms, facts, normal) else None

@@ -66,7 +66,7 @@ class Extended:
     real: Term
     minus: Term = FALSE  # It is -inf.
     plus: Term = FALSE  # It is +inf.
-    undefined: Term = FALSE  # Nothing is claimed: it may be NaN. Dividing by 0 and log 0 count too.
+    undefined: Term = FALSE  # Nothing is claimed: it may be NaN. Dividing by 0 counts too.
 
     @property
     def infinite(self) -> Term:
@@ -153,7 +153,7 @@ _RULES: dict[str, Callable[..., Extended]] = {
     "negative": lambda term, a: Extended(reals.negative(a.real), a.plus, a.minus),
     "power": _power,
     "exp": lambda term, a: Extended(select(a.minus, ZERO, reals.exp(a.real)), plus=a.plus),
-    "log": lambda term, a: Extended(reals.log(a.real), plus=a.plus, undefined=~a.is_positive),
+    "log": lambda term, a: Extended(reals.log(a.real), a.is_zero, a.plus, a.is_negative),
     "rounded": lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
     "greatest": _greatest,
     "select": _select,
@@ -202,3 +202,25 @@ def extended(term: Term) -> Extended:
     result = _RULES.get(term.op, _finite_only)(term, *parts)
     inherited = _spoilt(term, [p.real for p in parts], [p.undefined for p in parts])
     return Extended(result.real, result.minus, result.plus, result.undefined | inherited)
+
+
+def _tests_finiteness(term: Term) -> bool:
+    return term.op == "compare" and (term.args[0] is term.args[1] or any(a.op == "infinity" for a in term.args))
+
+
+def _may_absorb(term: Term) -> bool:
+    return term.op in ("exp", "greatest", "most", "compare", "function") or (term.op == "power" and term.data < 0)
+
+
+@lru_cache(maxsize=1 << 12)
+def absorbed(term: Term, *, tested: bool) -> Term:
+    """When floats may turn an undefined operand into a finite result, as exp(-1/0) does; or just by a test for it."""
+    if _SOURCES.isdisjoint(term.ops) or (tested and "compare" not in term.ops):
+        return FALSE
+    absorbs = _tests_finiteness(term) if tested else _may_absorb(term)
+    if term.op in BINDERS:
+        variables, where, body = unbind(term)
+        inside = extended(body).undefined if absorbs else absorbed(body, tested=tested)
+        return exists(variables, absorbed(where, tested=tested)) | exists(variables, extended(where).real & inside)
+    parts = [extended(arg).undefined if absorbs else absorbed(arg, tested=tested) for arg in term.args]
+    return parts[0] | select(extended(term.args[0]).real, *parts[1:]) if term.op == "select" else any_of(parts)

@@ -11,7 +11,7 @@ from itertools import chain, combinations, count, islice
 
 from formalera.domains.normal import gaps, powers
 from formalera.domains.normal.cases import case_conditions, has_bound_variable
-from formalera.domains.normal.definedness import extended
+from formalera.domains.normal.definedness import absorbed, extended
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.literals import Literals
@@ -38,11 +38,16 @@ class OpenCase:
 
 
 class Comparison:
-    def __init__(self, facts: Facts, term: Term, formula: Term, normal: Normaliser | None = None) -> None:
-        """A lemma of a larger proof takes that proof's normaliser, and so its reading of literals."""
+    def __init__(
+        self, facts: Facts, term: Term, formula: Term, normal: Normaliser | None = None, *, lemma: bool = False
+    ) -> None:
+        """The lemmas of a proof share its normaliser's reading of literals."""
         self._facts, self._term, self._formula = facts, extended(with_exact_guards(term)), extended(formula)
         self._normal = normal or Normaliser(Literals(formula), facts, formula)
         self.literals = self._normal.literals
+        # A spec may have a value where it is undefined here. The term must then meet a pole as well, at the least.
+        unmatched = absorbed(formula, tested=False) & ~self._term.undefined
+        self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
 
     def open_cases(self) -> list[OpenCase]:
         """None at all is a proof."""
@@ -80,6 +85,9 @@ class Comparison:
         finite = normal.loose(facts, ~formula.infinite)
         astray = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
         fault = normal.loose(facts, term.undefined | astray)
+        if (unknown := normal.loose(facts, self._unknown)) is not FALSE and not gaps.is_impossible(facts, unknown):
+            yield OpenCase(facts.condition, "the spec goes on after a division by 0 or a NaN, which is not modelled")
+            return
         if gap is ZERO and fault is FALSE:
             return
         defined = normal.loose(facts, ~formula.undefined)

@@ -65,9 +65,9 @@ class Normaliser:
         if self._exact_gaps is None:
             self._exact_gaps = set()
             for term in subterms(self.formula, "compare", "greatest"):
-                gap = self.closed(self.given, _outline(reals.subtract(term.args[0], term.args[-1])))
+                gap = self.closed(self.given, outline(reals.subtract(term.args[0], term.args[-1])))
                 self._exact_gaps |= {gap, -gap} if gap.op != "const" else set()
-        return bool(self._exact_gaps) and self.closed(facts, _outline(difference)) in self._exact_gaps
+        return bool(self._exact_gaps) and self.closed(facts, outline(difference)) in self._exact_gaps
 
     def _function(self, facts: Facts, term: Term) -> Term:
         """f(-x) is f(x) or -f(x) for an even or an odd function, so the argument gets a standard sign."""
@@ -141,13 +141,13 @@ def _decided(facts: Facts, condition: Term) -> Term:
 
 
 @lru_cache(maxsize=1 << 10)
-def _outline(term: Term) -> Term:
+def outline(term: Term) -> Term:
     """A term without its indices, its masks and the extents of its reductions."""
     if term.op == "read":
         return reals.read(term.data, (), term.sort)
     if term.op in ("sum", "most", "prod") or (term.op == "select" and is_integer_only(term.args[0])):
-        return _outline(term.args[1])
-    return term if term.op in ("exists", "unknown") else rebuild(term, [_outline(arg) for arg in term.args])
+        return outline(term.args[1])
+    return term if term.op in ("exists", "unknown") else rebuild(term, [outline(arg) for arg in term.args])
 
 
 def _unary(function: Callable[[Facts, Term], Term]) -> _Rule:

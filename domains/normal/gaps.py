@@ -20,6 +20,12 @@ def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
     return settle(normal, facts, gap, FALSE, TRUE)[0]
 
 
+def is_impossible(facts: Facts, condition: Term) -> bool:
+    from formalera.domains.normal.residue import refute
+
+    return facts.proves(~condition) or refute(facts, condition)[0]
+
+
 def settle(
     normal: Normaliser, facts: Facts, gap: Term, fault: Term, given: Term, choices: int = _MAX_CHOICES
 ) -> tuple[bool, Mapping[Term, Fraction]]:

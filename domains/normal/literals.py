@@ -54,9 +54,9 @@ class Literals:
         self._taken: dict[Term, float] = {}
 
     @cached_property
-    def _shared(self) -> set[float]:
+    def _shared(self) -> set[tuple[float, DType]]:
         """The formula's own literals. Whatever one stands for, it does on both sides."""
-        return {abs(literal.data[0]) for literal in subterms(self._formula, "literal")}
+        return {(abs(literal.data[0]), literal.data[1]) for literal in subterms(self._formula, "literal")}
 
     @cached_property
     def _constants(self) -> list[_Constant]:
@@ -91,7 +91,7 @@ class Literals:
                 if _rounds_to(value, size, dtype) and not math.isclose(value, round(value), rel_tol=1e-12):
                     if self._taken.setdefault(constant, float(F32.round(size))) != F32.round(size):
                         break
-                    if size not in self._shared:
+                    if (size, dtype) not in self._shared:
                         self.readings[size] = constant
                     return constant if written > 0 else reals.negative(constant)
         return const(Fraction(held))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from formalera.domains.normal.definedness import extended
+from formalera.domains.normal.form import outline
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, reals, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, replace, subterms, unbind
@@ -60,7 +61,9 @@ def _position(facts: Facts, most: Term, equal: Equal) -> Term | None:
             continue
         for sign in (lambda t: t, reals.negative):
             greatest = reals.most(variables, points, sign(x))
-            if sign(best) is greatest or equal(facts, sign(best), greatest):
+            # Rounded values are equal in floats only if they are computed alike.
+            alike = not test.data[1] or outline(sign(best)) is outline(greatest)
+            if sign(best) is greatest or (alike and equal(facts, sign(best), greatest)):
                 anywhere = reals.opaque(f"position{most.key}", ordered(most.free), Sort.INT)
                 return position_from(reals.most(variables, points, key(sign(x), position)), sign(best), anywhere)
     return None

@@ -75,6 +75,10 @@ class _Translation:
             case "poly":
                 return z3.Sum([self(m) * self.number(c) for m, c in monomials(term).items()])
             case "product":
+                if len(exponentials := {a: e for a, e in factors(term).items() if a.op == "exp"}) > 1:
+                    total = z3.Sum([self(atom.args[0]) * self.number(e) for atom, e in exponentials.items()])
+                    value = z3.Product([self.power(atom, e) for atom, e in exponentials.items()])
+                    self.axioms += [(total > 0) == (value > 1), (total < 0) == (value < 1)]
                 return z3.Product([self.power(atom, e) for atom, e in factors(term).items()])
             case "exp":
                 return self.power(term, 1)

@@ -59,7 +59,7 @@ def exp(a):
 
 
 def log(a):
-    return math.nan if not a > 0 else 0.0 if abs(a - 1) < 1e-11 else math.log(a)
+    return -math.inf if a == 0 else math.nan if not a > 0 else 0.0 if abs(a - 1) < 1e-11 else math.log(a)
 
 
 def compare(relation, a, b):

@@ -91,6 +91,7 @@ case(kernels.halved_positions, of_one(whole=True), lambda x: x[torch.arange(x.sh
 case(kernels.dead_only_over_the_reals, of_one(), lambda x: x.sum(), ONE, LONG)
 case(kernels.compensated_sum, of_one(), lambda x: x.sum(), ONE, LONG)
 case(kernels.argmin_by_lanes, of_one(torch.int64), lambda x: x.argmin(0), ONE, LONG)
+case(kernels.argmax_of_computed, of_one(torch.int64), lambda x: (x * x).argmax(0), ONE, "N <= 64")
 case(kernels.argmin_by_blocks, of_one(torch.int64), lambda x: x.argmin(0), ONE, LONG)
 case(kernels.running_product, of_one(whole=True), lambda x: x.cumprod(0), ONE, "N <= 64")
 case(kernels.product_by_lanes, of_one(), lambda x: x.prod(), ONE, LONG)

@@ -394,3 +394,12 @@ def dead_only_over_the_reals(X, Out, N, FAULT: tl.constexpr):
         bumped = total + y
         lost, total = (bumped - total) - y, bumped
     tl.store(Out, tl.where(lost == 0, total, 0.0) if FAULT else total - lost)
+
+
+@triton.jit
+def argmax_of_computed(X, Out, N, FAULT: tl.constexpr):
+    i = tl.arange(0, 64)
+    x = tl.load(X + i, mask=i < N, other=NEG)
+    score = tl.where(i < N, x * x, NEG)
+    found = (score + 1e9) - 1e9 if FAULT else score
+    tl.store(Out, tl.min(tl.where(found == tl.max(score, 0), i, 64), 0))
