@@ -7,6 +7,7 @@ import pytest
 from rewrites import REWRITES, rewritten
 
 import formalera
+from formalera import frontends
 
 CASES = {
     table.parent / f"{name}.py": case
@@ -19,8 +20,9 @@ LOST_BY_REWRITING = set()  # Likewise, as (case, rewrite).
 
 
 def verify(path, case):
-    options = {"args": case["args"], "where": case["where"], "no_cache": True}
-    return formalera.verify(f"{path}::run", reference=f"{path}::reference", **options)
+    """In this process, which keeps what torch loads on first use."""
+    module = frontends.load_module(path)
+    return formalera.verify(module.run, reference=module.reference, args=case["args"], where=case["where"])
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
