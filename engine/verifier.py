@@ -114,6 +114,10 @@ class _Judgement:
         faulty = faulty or self._pursue(analysis, [s for s in found if s.about_values])
         if not faulty and probe and (notes is None or found) and (probed := probe.run(analysis)):
             faulty = self._follow(analysis, *probed)
+        if notes is None and not faulty:  # A proof that was cut short is no pass.
+            notes = list(check_results(analysis, self.spec))
+            found = [note for note in notes if isinstance(note, Suspicion)]
+            faulty = self._pursue(analysis, found)
         if not (faulty or analysis.plan.halt) and all(s.about_values for s in found):
             self.finished.append((analysis, real))
         return analysis.noting(notes or ())

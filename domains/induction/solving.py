@@ -73,8 +73,11 @@ def without_scans(formula: Term, normal: Normaliser, facts: Facts) -> Term:
         initial, step = substitute(scan.args[1], {bound_variables(scan)[0]: counter}).args
         step = filled(step, lambda t: atom if t.args[0] is counter else None, "previous")
         cell = Cell(atom, atom, filled(initial, closed, "state"), filled(step, closed, "state"))
+        if "previous" in cell.next.ops:
+            return None
         steps = Iterations(count, lambda j: (j >= 0) & (j < count))
         form = by_induction(System("loop", facts, (), counter, steps, ()), None, [cell], facts, normal.afresh())
-        return form(steps) if form and "previous" not in cell.next.ops else None
+        # A form says NaN where it claims nothing. In a spec, that would excuse the kernel.
+        return form(steps) if form and "nan" not in form(steps).ops else None
 
     return filled(formula, closed, "state")

@@ -17,6 +17,7 @@ from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.reductions import alike
 from formalera.domains.normal.stages import Staged
+from formalera.domains.normal.underflow import Underflowing
 from formalera.domains.normal.unrolling import Unrolled
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ZERO, Term, select
@@ -58,6 +59,11 @@ class Comparison:
         except powers.TooLarge:
             return [OpenCase(self._facts.condition, "the expanded formula is too large")]
         return cases[:_MAX_OPEN] + [OpenCase(self._facts.condition, case.reason) for case in cases[_MAX_OPEN:]]
+
+    def holds_after_underflow(self, sizes: Mapping[str, float]) -> bool:
+        """Whether the two are equal but for weights that floats cannot hold, given the sizes of the inputs."""
+        normal = Underflowing(self._normal, sizes)
+        return "exp" in self._term.real.ops and self._holds(normal, solver=False) and normal.is_justified
 
     def _attempts(self) -> Iterator[tuple[Normaliser, bool]]:
         """What to try before the full expansion with Z3, which is slow to fail; and whether each may use Z3."""

@@ -66,6 +66,10 @@ def times(a: Term, b: Term) -> Term:
 
 
 def _expand_power(base: Term, exponent: int) -> Term:
+    if monomials(base) == {base: 1}:
+        return settle(from_factors({atom: e * exponent for atom, e in factors(base).items()}))
+    if exponent > _MAX_MONOMIALS:
+        raise TooLarge
     result = base
     for _ in range(exponent - 1):
         result = times(result, base)

@@ -14,6 +14,7 @@ from functools import lru_cache
 from formalera.domains.terms.core import Number, Sort, Term, const, node, ordered, rebuilds
 
 ZERO, ONE = const(0), const(1)
+_MAX_EXPANDED = 1 << 12
 
 
 def _plain(number: Number) -> Number:
@@ -167,7 +168,12 @@ def _rebuild_poly(old: Term, *args: Term) -> Term:
 def _rebuild_product(old: Term, *args: Term) -> Term:
     result = ONE
     for arg, exponent in zip(args, old.data, strict=True):
-        if type(exponent) is int and exponent > 0:
+        if arg.op not in ("poly", "const"):
+            scaled = type(exponent) is int or arg.op != "product"
+            result *= from_factors(
+                {a: e * exponent for a, e in factors(arg).items()} if scaled else {as_atom(arg): exponent}
+            )
+        elif type(exponent) is int and 0 < exponent <= _MAX_EXPANDED:
             result = multiply_out([result, *[arg] * exponent])
         else:
             result *= from_factors({as_atom(arg): exponent})

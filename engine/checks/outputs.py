@@ -8,6 +8,7 @@ from functools import partial
 
 from formalera.domains.induction import compared
 from formalera.domains.normal.definedness import divides_by_zero, taint
+from formalera.domains.normal.underflow import UNDERFLOW
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms import (
@@ -50,6 +51,8 @@ class Result:
     def __init__(self, facts: Facts, memory: Memory, view: View, name: str, suspect: Location | None) -> None:
         self.sizes, self.view, self.name, self.suspect = facts, view, name, suspect
         self.dtype, self.systems = memory.buffers[view.buffer].dtype, memory.systems
+        declared = ((name, t.contents) for name, t in memory.buffers.items() if t.dtype.is_float)
+        self.ranges = {name: max(abs(evaluate(end, {})) for end in (c.least, c.greatest)) for name, c in declared if c}
         self.indices = tuple(var(f"${name}.{dim}") for dim in range(len(view.sizes)))
         self.facts = facts.assume(within_box(self.indices, view.sizes))
         value = memory.read_view(self.facts, view, self.indices)
@@ -110,7 +113,9 @@ class Result:
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
         solved, comparison = compared(self.facts, self.systems, self.value, formula)
-        for case in comparison.open_cases():
+        vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
+        yield from [UNDERFLOW] if vanished else []
+        for case in [] if vanished else comparison.open_cases():
             value = Facts.of(case.condition).simplify(solved)
             doubt = unmodelled_in(value) or Doubt(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",

@@ -82,6 +82,9 @@ def decayed(a, x):
 ONE, TWO, LONG = ("x=f32[N]",), ("a=f32[N]", "x=f32[N]"), "N <= 65536"
 for name in ("by_block_maxima", "by_logarithm", "by_lanes", "by_pages", "with_guarded_sum"):
     case(getattr(kernels, f"pool_{name}"), of_two(), pooled, TWO, LONG)
+RANGED = ("a=f32[N] in -200..200", "x=f32[N]")
+case(kernels.pool_with_stand_in, of_two(), pooled, RANGED, LONG)
+case(kernels.block_with_stand_in, of_two(), pooled, RANGED, "N <= 64")
 case(kernels.variance_by_tree, of_one(), variance, ONE, "N <= 64")
 case(kernels.variance_by_blocks, of_one(), variance, ONE, LONG)
 case(kernels.variance_one_by_one, of_one(), variance, ONE, LONG)

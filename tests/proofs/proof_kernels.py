@@ -403,3 +403,24 @@ def argmax_of_computed(X, Out, N, FAULT: tl.constexpr):
     score = tl.where(i < N, x * x, NEG)
     found = (score + 1e9) - 1e9 if FAULT else score
     tl.store(Out, tl.min(tl.where(found == tl.max(score, 0), i, 64), 0))
+
+
+@triton.jit
+def pool_with_stand_in(S, V, Out, N, FAULT: tl.constexpr):
+    m, l, acc = NEG, 0.0, 0.0
+    for start in range(0, N, 16):
+        i = start + tl.arange(0, 16)
+        s = tl.load(S + i, mask=i < N, other=0.0) + tl.where(i < N, 0.0, -120.0 if FAULT else -1e6)
+        top = tl.maximum(m, tl.max(s, 0))
+        fade, p = tl.exp(m - top), tl.exp(s - top)
+        l, acc = l * fade + tl.sum(p, 0), acc * fade + tl.sum(p * tl.load(V + i, mask=i < N, other=0.0), 0)
+        m = top
+    tl.store(Out, acc / l)
+
+
+@triton.jit
+def block_with_stand_in(S, V, Out, N, FAULT: tl.constexpr):
+    i = tl.arange(0, 64)
+    s = tl.load(S + i, mask=i < N, other=-190.0 if FAULT else -1e9)
+    p = tl.exp2((s - tl.max(s, 0)) * LOG2E)
+    tl.store(Out, tl.sum(p * tl.load(V + i, mask=i < N, other=0.0), 0) / tl.sum(p, 0))
