@@ -109,7 +109,9 @@ def _power(term: Term, a: Extended) -> Extended:
     real, root = reals.power(a.real, term.data), term.data.denominator != 1
     if term.data < 0:
         return Extended(select(a.infinite, ZERO, real), undefined=~a.is_positive if root else a.is_zero)
-    return Extended(real, plus=a.plus if term.data else FALSE, undefined=a.is_negative if root else a.minus)
+    if root:
+        return Extended(real, plus=a.plus, undefined=a.is_negative)
+    return Extended(real, a.minus, a.plus) if term.data % 2 else Extended(real, plus=a.infinite if term.data else FALSE)
 
 
 def _greatest(term: Term, *parts: Extended) -> Extended:
@@ -223,4 +225,5 @@ def absorbed(term: Term, *, tested: bool) -> Term:
         inside = extended(body).undefined if absorbs else absorbed(body, tested=tested)
         return exists(variables, absorbed(where, tested=tested)) | exists(variables, extended(where).real & inside)
     parts = [extended(arg).undefined if absorbs else absorbed(arg, tested=tested) for arg in term.args]
+    parts += [extended(term.args[0]).infinite] if absorbs and term.op == "function" else []
     return parts[0] | select(extended(term.args[0]).real, *parts[1:]) if term.op == "select" else any_of(parts)
