@@ -245,6 +245,8 @@ def judge_element(output: torch.Tensor) -> NoReturn:
         if output.dtype == torch.bool:
             finish(CANNOT_TELL, f"{name} is {got}, and a bool cannot be poisoned")
         poisoned = math.isnan(got) if output.is_floating_point() else got == torch.iinfo(output.dtype).max
+        if not poisoned and output.dtype == torch.bfloat16 and os.environ["TRITON_INTERPRET"] == "1":
+            finish(CANNOT_TELL, f"{name} is {got}, but the interpreter's bfloat16 arithmetic can lose a NaN; try f16")
         finish(SHOWN if poisoned else NOT_SHOWN, f"{name} is {got}, with all that is uninitialised poisoned")
     wrong, right = float(CASE["wrong"]), float(CASE["right"])
     text = f"{name} is {got:.6g}; it should be {right:.6g}, and the finding says {wrong:.6g}"

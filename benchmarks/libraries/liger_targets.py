@@ -46,7 +46,12 @@ TARGETS = (
     _call("softmax_wide", "softmax::LigerSoftmaxFunction", _X, "65536 < N <= 262144"),
     _call("sparsemax", "sparsemax::LigerSparsemaxFunction", "x=f32[T,N]; dim=-1"),
     _call("rms_norm", "rms_norm::LigerRMSNormFunction", f"{_NORM}; eps=1e-6"),
-    _call("rms_norm_rows", "rms_norm::LigerRMSNormFunction", f"{_NORM}; eps=1e-6", "32768 <= T <= 131072; N <= 256"),
+    _call(
+        "rms_norm_rows",
+        "rms_norm::LigerRMSNormFunction",
+        "x=f16[T,N]; w=f16[N]; eps=1e-6",  # Triton's interpreter cannot multiply in bf16, so could confirm no fault.
+        "32768 <= T <= 131072; N <= 256",
+    ),
     _call("layer_norm", "layer_norm::LigerLayerNormFunction", f"{_NORM}; b=bf16[N]; eps=1e-6"),
     _call(
         "fused_add_rms_norm",
