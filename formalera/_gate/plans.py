@@ -10,7 +10,7 @@ import ast
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
@@ -52,17 +52,13 @@ from formalera.frontends.profiles import profile_of
 from formalera.frontends.regions import MOST_REGIONS, MOST_SAMPLES, MOST_STEPS
 
 _PATH = re.compile(r"\w+(\.\w+)*")
+_fields: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 _TRITONS_OWN = {f.src for f in BUILTINS.values() if isinstance(f, JITFunction | ConstexprFunction)}
 
 
 def _require(condition: object, complaint: str) -> None:
     if not condition:
         raise FormatError(complaint)
-
-
-@cache
-def _fields(record: Any) -> dict[str, Any]:
-    return typing.get_type_hints(record)
 
 
 def _conforms(value: Any, hint: Any) -> bool:
