@@ -180,8 +180,6 @@ def test_a_window_reads_only_inside_its_tensor(access):
     ("body", "exact"),
     [
         ("tl.reduce(lanes, 0, larger)", True),
-        ("tl.reduce(lanes, 0, twice)", False),
-        ("tl.associative_scan(lanes, 0, shifted)", False),
         ("tl.argmax(lanes, 0)", True),
         ("tl.argmax(lanes, 0, tie_break_left=False)", False),
         ("lanes.to(tl.uint32, bitcast=True)", True),
@@ -194,6 +192,11 @@ def test_a_window_reads_only_inside_its_tensor(access):
 )
 def test_a_value_that_is_not_modelled_is_opaque(body, exact):
     assert bool(emitted(body, Primitive.OPAQUE)) != exact
+
+
+@pytest.mark.parametrize("body", ["tl.reduce(lanes, 0, twice)", "tl.associative_scan(lanes, 0, shifted)"])
+def test_a_combiner_that_is_no_plain_fold_is_kept_whole(body):
+    assert emitted(body, Primitive.COMBINE) and not emitted(body, Primitive.FOLD)
 
 
 @pytest.mark.parametrize(
