@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from formalera import specs
 from formalera._errors import UsageError, strings, suggestion
@@ -82,13 +83,29 @@ class Script:
         return self.path.name
 
 
-@dataclass(frozen=True, slots=True)
+_INHERITED: WeakValueDictionary[int, Referent] = WeakValueDictionary()
+
+
+def _inherited(key: int) -> Referent:
+    return _INHERITED[key]
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Referent:
     """Where a reference is."""
 
     text: str  # As the user wrote it.
     source: Path | Module | Function
     attribute: str | None  # None for a function given as an object, and for a whole file.
+
+    def __post_init__(self) -> None:
+        _INHERITED[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is forked with the function in it, so one that cannot be pickled is no obstacle."""
+        return (
+            (_inherited, (id(self),)) if callable(self.source) else (Referent, (self.text, self.source, self.attribute))
+        )
 
 
 Source = Path | Module | Script | Function

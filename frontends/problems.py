@@ -44,7 +44,8 @@ class _Built:
             self.module = kind(*problem.get_init_inputs())
             if not isinstance(self.module, nn.Module):
                 raise TypeError(f"{kind.__name__} is not a torch.nn.Module")
-            self.module.train(training)
+            if not training:  # Otherwise it stays as it was built, which may have frozen some parts.
+                self.module.eval()
         weights: dict[int, _Weight] = {}
         others: list[Place] = []
         for prefix, part in self.module.named_modules():

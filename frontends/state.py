@@ -21,7 +21,7 @@ _DEPTH = 3
 _MOST_ITEMS = 64  # Of a container. Its length counts in any case.
 
 
-def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
+def fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     """Plain values, found through containers and the user's own objects."""
     kind = type(value)
     if kind in (bool, int, float, str, type(None), itertools.count):
@@ -34,7 +34,7 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
         return None
     if issubclass(kind, dict | list | tuple | set | deque):
         items = itertools.islice(value.values() if issubclass(kind, dict) else value, _MOST_ITEMS)
-        return len(value), [_fingerprint(item, depth - 1) for item in items]
+        return len(value), [fingerprint(item, depth - 1) for item in items]
     home = value if issubclass(kind, type | FunctionType) else kind
     if kind is ModuleType or not is_users({"__name__": home.__module__}):
         return None
@@ -43,7 +43,7 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
         cells = (gc.get_referents(cell) for cell in value.__closure__ or ())  # Empty for one that is not yet bound.
         kept = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *itertools.chain(*cells))
         held.update(enumerate(kept))
-    return _fingerprint(held, depth)
+    return fingerprint(held, depth)
 
 
 def _generators() -> Any:
@@ -54,7 +54,7 @@ def _generators() -> Any:
 def watch_attributes(value: object) -> None:
     """For an object that outlives the call, and that no global need name."""
     if state := _WATCHING.get():
-        state._objects.append((value, _fingerprint(vars(value))))
+        state._objects.append((value, fingerprint(vars(value))))
 
 
 class State:
@@ -69,14 +69,14 @@ class State:
     def watch(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             if name in namespace and (id(namespace), name) not in self._before:
-                self._before[id(namespace), name] = namespace, _fingerprint(namespace[name])
+                self._before[id(namespace), name] = namespace, fingerprint(namespace[name])
 
     def changes(self) -> Iterator[str]:
         if _generators() != self._generators:
             yield "draws random numbers on the host"
         for value, before in self._objects:
-            if _fingerprint(vars(value)) != before:
+            if fingerprint(vars(value)) != before:
                 yield f"changes an attribute of its {type(value).__name__} on every call"
         for (_, name), (namespace, before) in self._before.items():
-            if _fingerprint(namespace.get(name)) != before:
+            if fingerprint(namespace.get(name)) != before:
                 yield f"changes the global `{name}` on every call"

@@ -104,7 +104,12 @@ def _scattered(x: Array, values: Array, target: Callable[[Index], Index], *, add
             return select(count >= 1, values[index], x[at])
         # Which of several writers wins is not specified.
         only = reals.total(variables, hits, values[index], sort_of(x.dtype))
-        return select(count >= 1, select(count <= 1, only, undefined(x.dtype)), x[at])
+        flip = reals.negative if x.dtype.is_float else Term.__neg__
+        greatest, least = (
+            reals.most(variables, hits, v, sort_of(x.dtype)) for v in (values[index], flip(values[index]))
+        )
+        agree = reals.compare("==", greatest, flip(least)) if x.dtype.is_float else equal(greatest, flip(least))
+        return select(count >= 1, select(count <= 1, only, select(agree, greatest, undefined(x.dtype))), x[at])
 
     if x.dtype == BOOL and (adding or values.element.free):
         raise NoFormula("on booleans")

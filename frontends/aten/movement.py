@@ -24,7 +24,7 @@ from formalera.frontends.aten.arrays import (
 )
 from formalera.frontends.aten.table import rules
 from formalera.frontends.aten.views import put, reshaped
-from formalera.frontends.symbolic import node_of, number_for, term_of
+from formalera.frontends.symbolic import holds, node_of, number_for, term_of
 
 UNWRITTEN = reals.Cause(reals.UNINITIALISED, "memory that nothing wrote")
 
@@ -128,6 +128,8 @@ def _pad(x: Array, pad: Sequence[Any], mode: str = "constant", value: Any = None
         margins[-1 - number] = term_of(pad[2 * number]), term_of(pad[2 * number + 1])
     sizes = [before + size + after for size, (before, after) in zip(x.sizes, margins, strict=True)]
     padded = [d for d in range(x.rank) if margins[d] != (ZERO, ZERO)]
+    if mode == "circular" and not holds(all_of(margin >= 0 for pair in margins for margin in pair)):
+        raise NoFormula("with a negative circular margin")
     if mode != "constant":
         return _moved(x, sizes, lambda d, i: _BEYOND[mode](i - margins[d][0], x.sizes[d]) if d in padded else i)
 

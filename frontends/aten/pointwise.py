@@ -192,7 +192,7 @@ rules(
         "masked_fill": lambda x, mask, value: where(mask, value, x, x.dtype),
         "relu": lambda x: maximum(x, 0),
         "relu6": lambda x: clamp(x, 0, 6),
-        "hardtanh": lambda x, min_val, max_val: clamp(x, min_val, max_val),
+        "hardtanh": lambda x, min_val, max_val: clamp(x, min_val, max_val).to(x.dtype),
         "threshold": lambda x, threshold, value: where(at_most(x, threshold), value, x, x.dtype),
     }
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from formalera.domains.dtypes import BOOL, F32, I64, DType
+from formalera.domains.dtypes import BOOL, F32, I64, U8, DType
 from formalera.domains.terms import ONE, ZERO, Sort, Term, integers, reals, scans, var
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.aten import pointwise, rewriting, views
@@ -117,6 +117,8 @@ def _extremes(name: str, fold: Fold, pairwise: Callable[..., Array]) -> dict[str
 
 
 def some(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    if x.dtype == U8:
+        raise NoFormula("on uint8, which keeps its dtype,")
     count = x.to(BOOL).to(I64).sum(x.axes(dim) if dim != [] else [], keepdim)
     return Array(count.sizes, BOOL, count.element >= 1)
 

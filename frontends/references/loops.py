@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from formalera.frontends.memory import TORCH_DTYPES
 from formalera.frontends.recording import Recording, users_frames
 from formalera.frontends.references.recurrences import Carried, Uneven, placeholder, resolved, solved
 from formalera.frontends.references.syntax import Body, body_at
-from formalera.frontends.references.values import Cell, Value, Values, stand_in
+from formalera.frontends.references.values import Cell, Value, Values, relate, stand_in
+from formalera.frontends.state import fingerprint
 from formalera.frontends.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
 
 _MOST_UNROLLED = 16  # Passes of a loop with a constant count.
@@ -89,7 +90,7 @@ class _Loop:
     def passes(self, index: Term, guards: Guards) -> Iterator[Term]:
         values, entering = self.values, self._carried()
         older, initial = values.contents(), {key: values.of(tensor).read() for key, tensor in entering.items()}
-        before = guards.domain, guards.example, guards.decided
+        before, python_state = (guards.domain, guards.example, guards.decided), self._python_state()
         guards.domain = guards.domain.assume((self.counter >= 0) & (self.counter < self.trips))
         guards.example, guards.decided = {**guards.example, self.counter: 0}, {}
 
@@ -109,7 +110,7 @@ class _Loop:
 
         yield index
         written_again, last = self._changes(between, entering)
-        if written_again != written or last.keys() != rebound.keys():
+        if written_again != written or last.keys() != rebound.keys() or self._python_state() != python_state:
             raise Uneven
         steps = {key: values.of(tensor).read() for key, tensor in last.items()}
         steps |= {key: Value(cell).read() for key, cell in cells.items()}
@@ -124,10 +125,19 @@ class _Loop:
         for key, cell in cells.items():
             cell.contents = self._at(self.known[key], self.trips)
         for key, tensor in last.items():
-            values.hold(tensor, Value(Cell(self._at(self.known[key], self.trips))))
+            relate(values.of(tensor).cell, final := Cell(self._at(self.known[key], self.trips)))
+            values.hold(tensor, Value(final))
         for name, array in series.items():
             marker = stand_in(array.sizes[1:], TORCH_DTYPES[array.dtype])
-            self.frame.f_locals[name][-2:] = [values.hold(marker, Value(Cell(_STALE, series=array)))]
+            relate(values.of(self.frame.f_locals[name][-1]).cell, appended := Cell(_STALE, series=array))
+            self.frame.f_locals[name][-2:] = [values.hold(marker, Value(appended))]
+
+    def _python_state(self) -> list[Any]:
+        """Of the objects that the body uses, and of the globals of those that are functions."""
+        visible = {**self.frame.f_globals, **self.frame.f_locals}
+        used = [visible.get(name) for name in self.body.others]
+        used += [f.__globals__.get(name) for f in used if isinstance(f, FunctionType) for name in f.__code__.co_names]
+        return [fingerprint(value) for value in used]
 
     def _carried(self) -> dict[str, torch.Tensor]:
         found = {f"{self.counter}:{name}": self.frame.f_locals.get(name) for name in self.body.carried}

@@ -19,7 +19,7 @@ from formalera.frontends.aten.views import MAY_COPY, Lens
 from formalera.frontends.memory import DTYPES
 from formalera.frontends.operations import ANSWERS, ESCAPES, READS_VALUES, WRITTEN_UNDECLARED, on_stand_in, python_body
 from formalera.frontends.recording import Recording, refuse
-from formalera.frontends.references.values import Values, stand_in
+from formalera.frontends.references.values import Values, relate, stand_in
 
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
 
@@ -122,7 +122,11 @@ class Operators(TorchDispatchMode):
                     statistic
                 ).cell.contents = "reading running statistics after their update is not modelled"
         if out is None and not (schema.arguments[0].alias_info and schema.arguments[0].alias_info.is_write):
-            return self._tensors(result, args[0], name in MAY_COPY)
+            tensors = self._tensors(result, args[0], name in MAY_COPY)
+            operands = args[1] if name == "einsum" else args[:1] if name.endswith("dropout") else ()
+            if len(operands) == 1:  # With nothing to do, these give their operand or a view of it.
+                relate(self._values.of(operands[0]).cell, self._values.of(tensors).cell)
+            return tensors
         return self._into(args[0] if out is None else out, result)
 
     def _joined(self, tensors: Any, dim: int, out: Any, *, stacking: bool) -> Any:

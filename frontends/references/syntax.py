@@ -57,6 +57,11 @@ def _is_only_joined(function: ast.FunctionDef, name: str) -> bool:
     return uses == _names(function).count(name)
 
 
+def _free_in(closure: ast.FunctionDef | ast.Lambda) -> set[str]:
+    own = {argument.arg for argument in ast.walk(closure.args) if isinstance(argument, ast.arg)}
+    return set(_names(closure, ast.Load)) - own
+
+
 def body_at(frame: FrameType) -> Body | None:
     """None if the body can leave early, or change anything but local names, tensors and those lists."""
     found = _loop_at(frame)
@@ -73,6 +78,17 @@ def body_at(frame: FrameType) -> Body | None:
     collecting = [name for statement in loop.body for name in _appended_to(statement)]
     if not all(_names(loop).count(name) == 1 and _is_only_joined(function, name) for name in collecting):
         return None
+    nested = (n for n in ast.walk(function) if isinstance(n, ast.FunctionDef | ast.Lambda) and n is not function)
+    if not set(_names(loop, ast.Store)).isdisjoint(name for closure in nested for name in _free_in(closure)):
+        return None
+    bound = {
+        name
+        for n in ast.walk(function)
+        if isinstance(n, ast.Assign)
+        for target in n.targets
+        for name in _names(target, ast.Store)
+    }
+    bound |= {argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)}
     defined, incoming = {*_names(loop.target), *collecting}, dict[str, None]()
     for statement in loop.body:
         local = {
@@ -80,7 +96,7 @@ def body_at(frame: FrameType) -> Body | None:
         }
         updated = [name for n in ast.walk(statement) if isinstance(n, ast.AugAssign) for name in _names(n.target)]
         incoming.update(
-            (name, None) for name in (*_names(statement, ast.Load), *updated) if name not in defined | local
+            (name, None) for name in (*_names(statement, ast.Load), *updated) if name not in defined | (local - bound)
         )
         defined.update(_names(statement, ast.Store) if isinstance(statement, ast.Assign) else ())
     assigned = set(_names(loop, ast.Store))

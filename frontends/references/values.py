@@ -27,6 +27,13 @@ class Cell:
     series: Array | None = None  # In a list: all that a loop appended, along a first dimension.
 
 
+def relate(*cells: Cell) -> None:
+    """These may be the same memory."""
+    family = list(dict.fromkeys(member for cell in cells for member in (cell, *cell.kin)))
+    for member in family:
+        member.kin = family
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     cell: Cell
@@ -48,6 +55,7 @@ class Value:
             array = lens.write(outer, array)
         for cell in self.cell.kin:
             cell.contents = "reading a tensor after a write to what may or may not be a view of it is not modelled"
+            cell.series = None
         self.cell.contents = array
 
     def viewed(self, lens: Lens) -> Value:
