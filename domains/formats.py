@@ -1,7 +1,7 @@
 """The float-format domain: the roundings to narrow formats that lie on the paths to a value.
 
-A format is narrow if it does not hold the context's working format. Only data paths count: a comparison
-passes on the roundings of its operands, but an address or a mask passes none to what is loaded.
+A format is narrow if it does not hold the context's working format. A rounding lies on a path too if it
+only decides which value is taken, through a condition, a mask or an address.
 """
 
 from __future__ import annotations
@@ -106,6 +106,12 @@ def _used(value: Format, role: Role = "value") -> Format:
     return Format(roundings, frozenset(), value.run, value.sums, value.cancels, True)
 
 
+def steered(value: Format, *choices: Format) -> Format:
+    """`value`, as chosen by conditions or addresses."""
+    deciding = (Format(_used(choice).roundings, FLOATS, computed=True) for choice in choices if choice.computed)
+    return joined([value, *deciding])
+
+
 def rounded(
     value: Format, dtype: DType, working: DType, location: Location | None, site: Hashable, *, sums: bool = False
 ) -> Format:
@@ -151,7 +157,9 @@ def function(context: Surroundings, op: Op, a: Format) -> Format:
 
 @FORMATS.transfer(Primitive.MINIMUM, Primitive.MAXIMUM)
 def extreme(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
-    return replace(_join(a, b), run=0, sums=0)
+    """A running maximum rounds again to no effect. One with a constant such as -inf hides no accumulator."""
+    both = _join(a, b)
+    return replace(both, run=both.run if FLOATS in (a.fits, b.fits) else 0, sums=0)
 
 
 @FORMATS.transfer(Primitive.FOLD, Primitive.SCAN)
@@ -200,12 +208,12 @@ def _number(value: float, dtype: DType) -> Format:
 
 @FORMATS.transfer(Primitive.SELECT)
 def select(context: Surroundings, op: Op, condition: Format, then: Format, otherwise: Format) -> Format:
-    return _join(_join(then, otherwise), Format(condition.roundings, FLOATS, computed=condition.computed))
+    return steered(_join(then, otherwise), condition)
 
 
 @FORMATS.transfer(Primitive.LOAD)
 def load(context: Surroundings, op: Op, offset: Format, mask: Format, *other: Format) -> Format:
-    return joined([context.format_of(op.attribute.buffer), *other])
+    return steered(joined([context.format_of(op.attribute.buffer), *other]), offset, mask)
 
 
 def _passes_on(context: Surroundings, op: Op, *operands: Format) -> Format:

@@ -164,6 +164,7 @@ class _Judgement:
         ]
         for review in sorted(reviews, key=precision.Review.remoteness):
             self.assumptions.update(dict.fromkeys(review.warnings()))
+            self.doubts += review.omissions()
             for leads in review.narrow():
                 if not (review.real and self._follow_narrow(review, leads)):
                     self._doubt(review.analysis, leads[0].suspicion)

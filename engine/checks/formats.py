@@ -12,7 +12,7 @@ from formalera.domains.formats import FORMATS, Format, Rounding
 from formalera.domains.interval import Interval
 from formalera.domains.intervals import INTERVALS, machine_range
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Op, Primitive, Register, statements
+from formalera.domains.primitives import Block, Branch, Op, Primitive, Register, While, statements
 from formalera.domains.terms import Term
 from formalera.domains.terms.core import subterms
 from formalera.engine.analysis import Analysis
@@ -45,9 +45,10 @@ class _Launch:
     def written(self) -> dict[str, Format]:
         """The buffers afterwards. A store may cover only a part, so it adds to what was there."""
         values, after = interpret(FORMATS, self.program, self), dict(self.buffers)
+        conditions = [s.condition for s in statements(self.program) if isinstance(s, Branch | While)]
         for op in _accesses(self.program, Primitive.STORE, Primitive.ATOMIC):
             buffer, stored = pointee_of(op).buffer, op.operands[2]
-            value = values[stored]
+            value = formats.steered(values[stored], *(values[r] for r in (*op.operands[:2], *conditions)))
             if op.primitive is Primitive.ATOMIC and op.attribute[1] == "sum" and stored.dtype.is_float:
                 value = replace(value, fits=frozenset())
                 value = formats.rounded(value, stored.dtype, self.working, op.location, op, sums=True)

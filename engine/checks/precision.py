@@ -35,6 +35,7 @@ _FOR_NARROW = (
     *map(normal, (2, 6, -6)),
     *(replace(normal(0), seed=seed) for seed in (2, 3, 4)),
 )
+_FAR_BELOW_ZERO = Pattern("normal - 128", "shifted", -128.0)  # For a running maximum that starts at 0.
 _EFFORT, _SEARCH = 60_000, 1_000_000  # Operations, for one replay and for all at one point.
 _COSTLY = 4_000  # After this many, every other scale will do.
 _MARGINS = (8, 1.5)  # A glaring witness if there is one. Else any output that is clearly rounded the wrong way.
@@ -87,6 +88,13 @@ class Review:
         for location in sorted(self.format.cancels, key=str):
             yield f"`{location.text}` looks like a one-pass variance, which cancels where the mean is large"
 
+    def omissions(self) -> Iterator[Doubt]:
+        """A spec rounds to eight bits in order to quantise. Over the reals, leaving that out changes nothing."""
+        done = {r.dtype for r in self.format.roundings} | {self.output.dtype}
+        for dtype in sorted((dtype for dtype in self.allowance.values - done if dtype.bits == 8), key=str):
+            reason = f"the spec rounds to {dtype} on the way to {self.output.name}, and the kernel does not"
+            yield Doubt(reason, self.analysis.stages[-1].step.location if self.analysis.stages else None)
+
     def narrow(self) -> Iterator[list[Lead]]:
         """One for each format that the spec does not allow, as a value and as an accumulator; by margin."""
         groups: dict[tuple[DType, bool], list[Rounding]] = {}
@@ -120,6 +128,8 @@ class Review:
         patterns = [replace(normal(exponent), seed=8 * exponent) for exponent in exponents]
         if positive:
             patterns = [replace(p, shape="positive", description=f"{p.description}, made positive") for p in patterns]
+        elif self.exponentiates and not self.format.cancels and aims.is_softmax_like(self.analysis.setting):
+            patterns.append(_FAR_BELOW_ZERO)
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
         return self._lead(message, Doubt(message, last), confirm, patterns, partial(parting.from_reals, self.yardstick))
 
@@ -195,8 +205,9 @@ def reviews(analysis: Analysis, outputs: Sequence[Output], real: bool) -> Iterat
     working = F64 if any(output.dtype == F64 for output in outputs) else F32
     held, inputs = buffer_formats(analysis, working), {t.name: t.dtype for t in analysis.signature.tensors}
     for view, output in zip(analysis.plan.outputs, outputs, strict=True):
-        if held[view.buffer].computed:
-            yield Review(analysis, view, output, held[view.buffer], Allowance.of(output, inputs, working), real)
+        review = Review(analysis, view, output, held[view.buffer], Allowance.of(output, inputs, working), real)
+        if review.format.computed or any(review.omissions()):
+            yield review
 
 
 def searched(scales: Collection[float]) -> str | None:
@@ -209,7 +220,7 @@ def searched(scales: Collection[float]) -> str | None:
 def searches(found: Iterable[Review]) -> Iterator[tuple[Search, Sequence[Review]]]:
     """One for each output and way of computing it, with the reviews that it stands for."""
     groups: dict[Hashable, list[Review]] = {}
-    for review in found:
+    for review in (review for review in found if review.format.computed):
         groups.setdefault((review.output.name, review.arithmetic), []).append(review)
     for group in groups.values():
         search = min(group, key=Review.remoteness).search()

@@ -237,6 +237,7 @@ def _draws(shape: Shape) -> Array:
         "sparse": normal * (_uniforms(3) < 1 / 2),
         "tied": np.rint(normal),
         "clustered": 1 + normal / 4 * (_uniforms(3) < 1 / 2),
+        "shifted": 1 + normal / 128,
         "constant": np.ones_like(normal),
     }
     return np.asarray(shaped.get(shape, normal))

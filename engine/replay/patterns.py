@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Shape = Literal[
-    "normal", "positive", "negative", "heavy-tailed", "sparse", "tied", "clustered", "constant",
+    "normal", "positive", "negative", "heavy-tailed", "sparse", "tied", "clustered", "shifted", "constant",
     "least", "greatest", "ends",
 ]  # fmt: skip
 

@@ -144,6 +144,7 @@ def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], factor: float, 
         worse = fair & (error > factor * half_ulp)
         if worse.any():
             worse &= error > factor * yardstick.own_error(scene, mesh, exact)
+        if worse.any() and dtype != F64:  # A rounding that is left out still keeps only float32.
             worse &= error > factor * _error(yardstick.machine(scene, mesh, sites), exact)
     position = first_of(worse & (error == np.max(error, where=worse, initial=0)))
     return None if position is None else yardstick.seen(mesh, position, ours, exact)

@@ -22,6 +22,8 @@ def pointwise_kernel(X, Y, OUT, N, FORM: tl.constexpr):
         x = tl.where(N > 50_000, x.to(tl.bfloat16).to(tl.float32), x)
     if FORM == "bf16 and unused":
         x.to(tl.bfloat16)
+    if FORM == "bf16 in a mask":
+        x = tl.load(X + i, mask=(i < N) & (x.to(tl.bfloat16) > 0.5), other=0.0)
     if FORM == "absorbed":
         x = (x + 1e8) - 1e8
     if FORM == "absorbed when long":
@@ -46,6 +48,14 @@ def pointwise_reference(x, y, form):
     return (x.float() * y.float() + x.float()).to(x.dtype)
 
 
+def pointwise_above_half(x, y, form):
+    return pointwise_reference(torch.where(x > 0.5, x, 0.0), y, form)
+
+
+def pointwise_quantised(x, y, form):
+    return pointwise_reference(x.to(torch.float8_e5m2).float(), y, form)
+
+
 def pointwise_in_bf16(x, y, form):
     """The reference itself rounds there."""
     x = x.bfloat16().float()
@@ -56,12 +66,14 @@ def pointwise_in_bf16(x, y, form):
 def sum_kernel(X, OUT, N, FORM: tl.constexpr, BLOCK: tl.constexpr):
     X += tl.program_id(0) * N
     lanes = tl.arange(0, BLOCK)
-    narrow: tl.constexpr = FORM == "carried" or FORM == "recast"
+    narrow: tl.constexpr = FORM == "carried" or FORM == "recast" or FORM == "clamped"
     acc = tl.zeros([BLOCK], X.dtype.element_ty if narrow else tl.float32)
     for start in range(0, N, BLOCK):
         x = tl.load(X + start + lanes, mask=start + lanes < N, other=0.0)
         if FORM == "recast":
             acc = (acc.to(tl.float32) + x).to(acc.dtype)
+        elif FORM == "clamped":
+            acc = tl.maximum(acc + x, -float("inf")).to(acc.dtype)
         elif FORM == "tile sums":
             acc += tl.where(lanes == 0, tl.sum(x), 0.0)
         else:
@@ -123,6 +135,8 @@ def softmax_kernel(X, Y, N, FORM: tl.constexpr, BLOCK: tl.constexpr):
     for start in range(0, BLOCK if FORM == "first block's maximum" else N, BLOCK):
         tops = tl.maximum(tops, tl.load(X + start + lanes, mask=start + lanes < N, other=-float("inf")))
     top = 0.0 if FORM == "no maximum" else tl.max(tops)
+    if FORM == "maximum from 0":
+        top = tl.maximum(top, 0.0)
     sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, N, BLOCK):
         sums += tl.exp(tl.load(X + start + lanes, mask=start + lanes < N, other=-float("inf")) - top)

@@ -45,6 +45,8 @@ def verify(name, dtypes, form, reference=None, **options):
         ("row_sum", "bf16", "carried", "accumulated in bf16", "acc += x"),
         ("row_sum", "bf16", "recast", "accumulated in bf16", ".to(acc.dtype)"),
         ("row_sum", "bf16", "tile sums", "accumulated in bf16", "tl.sum(x)"),
+        ("row_sum", "f16", "clamped", "accumulated in f16", "tl.maximum(acc + x"),
+        ("softmax", "f32", "maximum from 0", "less accurate", "tl.exp"),
         ("row_sum", "f16", "atomics", "accumulated in f16", "tl.atomic_add"),
         ("rms", "bf16", "plain", "accumulated in bf16", "tl.sum(x * x)"),
         ("matmul", "f16", "f16 accumulator", "accumulated in f16", "tl.dot"),
@@ -101,6 +103,16 @@ def test_an_honest_kernel_passes(name, dtypes, form, listed):
 )
 def test_a_kernel_may_be_as_bad_as_its_reference(name, form, reference):
     assert verify(name, "f32", form, reference).level == "PROVED"
+
+
+@pytest.mark.parametrize(
+    ("form", "reference", "why"),
+    [("bf16 in a mask", "pointwise_above_half", "through bf16"), ("plain", "pointwise_quantised", "rounds to f8e5m2")],
+)
+def test_a_rounding_that_changes_the_meaning_never_passes(form, reference, why):
+    report = verify("pointwise", "f32", form, reference)
+    assert not report
+    assert why in (report.reason or report.findings[0].message)
 
 
 def test_a_narrow_format_with_no_witness_is_unknown():
