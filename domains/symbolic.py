@@ -151,7 +151,7 @@ def _scaled_integer(context: Context, source: Register, value: Term) -> Term | N
         was_cast = n.sort is Sort.INT and n.op not in ("const", "select")  # To a narrower format, it is `rounded`.
         is_binary = c.op == "const" and c.data > 0 and c.data.denominator.bit_count() == 1
         if was_cast and is_binary and _bounds(context, source, n * c.data.numerator) <= Interval(0, 1 << 24):
-            return n * c.data.numerator // c.data.denominator
+            return n * int(c.data.numerator) // int(c.data.denominator)
     return None
 
 

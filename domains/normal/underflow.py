@@ -39,7 +39,9 @@ class Underflowing(Normaliser):
         exponents = {a.args[0]: e for m in monomials(form) for a, e in factors(m).items() if a.op == "exp"}
         constant = sum(float(evaluate(m, {})) * e for m, e in exponents.items() if _is_number(m))
         # One with a mask in it comes by again, once for each side of the mask.
-        moving = (abs(e) * self._size(facts, m) for m, e in exponents.items() if not (_is_number(m) or _is_masked(m)))
+        moving = (
+            abs(float(e)) * self._size(facts, m) for m, e in exponents.items() if not (_is_number(m) or _is_masked(m))
+        )
         self._greatest_kept = max(self._greatest_kept, sum(moving) + (abs(constant) if constant > -_GONE else 0))
         if constant > -_GONE:
             return form

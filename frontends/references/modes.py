@@ -123,7 +123,7 @@ class Operators(TorchDispatchMode):
                 ).cell.contents = "reading running statistics after their update is not modelled"
         if out is None and not (schema.arguments[0].alias_info and schema.arguments[0].alias_info.is_write):
             tensors = self._tensors(result, args[0], name in MAY_COPY)
-            operands = args[1] if name == "einsum" else args[:1] if name.endswith("dropout") else ()
+            operands = args[1] if name == "einsum" else args[:1] if name.endswith("dropout") else []
             if len(operands) == 1:  # With nothing to do, these give their operand or a view of it.
                 relate(self._values.of(operands[0]).cell, self._values.of(tensors).cell)
             return tensors
