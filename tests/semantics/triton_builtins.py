@@ -113,6 +113,7 @@ REDUCTIONS = [
     exact("argmax and argmin tie to the left", "tl.argmax(a, 1)", "tl.argmin(a, 0)", "tl.argmax(x, 0)", x="i32 0 4"),
     real("an extreme with its index", "top", "where", setup="top, where = tl.max(a, 1, return_indices=True)"),
     exact("reduce_or on bools", "tl.reduce_or(a > 45, 1)"),
+    real("cumprod", "tl.cumprod(x, 0)", "tl.cumprod(x, 0, reverse=True)"),
     real("cumsum", "tl.cumsum(a)", "tl.cumsum(a, 1)", "tl.cumsum(x, 0, reverse=True)"),
     real("softmax", "tl.softmax(x)", "tl.softmax(a)"),
     real("softmax keeps the axis", "tl.softmax(a, 1)", since=(3, 9)),
@@ -160,7 +161,7 @@ REDUCTIONS = [
 
 # These have no modelled value, and the replay must not make one up.
 OPAQUE = [
-    *(real(text, text) for text in ("x % y", "tl.sort(x)", "tl.cumprod(x, 0)", "tl.rand(s, i)", "libdevice.atan(x)")),
+    *(real(text, text) for text in ("x % y", "tl.sort(x)", "tl.rand(s, i)", "libdevice.atan(x)")),
     *(exact(text, text) for text in ("tl.xor_sum(x, 0)", "tl.umulhi(x, y)", "x.to(tl.float32, bitcast=True)")),
     exact("what an atomic returns", "tl.atomic_add(X + i, y)"),
     exact("an exchange", setup="tl.atomic_xchg(OUT + i, x)"),
