@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import sys
 import time
@@ -89,7 +88,7 @@ def attempt(context: Context, step: Callable[..., T], source: int, seconds: floa
     start, context.device = time.perf_counter(), context.devices[source]
     value: T | Verdict | UsageError | InternalError
     try:
-        with _surroundings(context.sources[source]), _collecting_seldom(), deadline(seconds):
+        with _surroundings(context.sources[source]), deadline(seconds):
             value = step(context, context.sources[source], *args)
     except UsageError as error:
         value = error
@@ -108,17 +107,6 @@ def attempt(context: Context, step: Callable[..., T], source: int, seconds: floa
             raise
     warnings, context.warnings = tuple(context.warnings), []
     return Outcome(value, time.perf_counter() - start, warnings)
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Terms make no cycles, and each full collection walks all of torch: by default that takes a fifth of the time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @contextmanager
