@@ -19,6 +19,7 @@ class Mark(NamedTuple):
     spec: str | None = None  # None for `shapes`.
     args: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
+    file: str = ""  # Of that module. A spec file is named from its folder.
 
 
 def implements(spec: str) -> Callable[[F], F]:
@@ -37,7 +38,8 @@ def shapes(*args: str, where: str | Sequence[str] = ()) -> Callable[[F], F]:
 
 def _marker(spec: str | None, args: tuple[str, ...], where: tuple[str, ...]) -> Callable[[F], F]:
     def apply(function: F) -> F:
-        mark = Mark(sys._getframe(1).f_globals.get("__name__", ""), spec, args, where)
+        home = sys._getframe(1).f_globals
+        mark = Mark(home.get("__name__", ""), spec, args, where, home.get("__file__") or "")
         holder = function.__func__ if isinstance(function, staticmethod | classmethod) else function
         try:
             setattr(holder, _ATTRIBUTE, (mark, *marks_of(holder)))

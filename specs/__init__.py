@@ -1,5 +1,5 @@
 """Specs: a language for defining them, a library of operators, and the nodes of published models."""
 
-from formalera.specs.library import UnknownSpec, describe, load, spec_ids
+from formalera.specs.library import UnknownSpec, beside, describe, load, spec_ids
 
-__all__ = ["UnknownSpec", "describe", "load", "spec_ids"]
+__all__ = ["UnknownSpec", "beside", "describe", "load", "spec_ids"]

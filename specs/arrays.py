@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from formalera.domains.dtypes import DType
-from formalera.domains.terms import Sort, logic, reals, substitute, within_box
+from formalera.domains.terms import Sort, Term, const, integers, logic, reals, substitute, within_box
 from formalera.specs.expressions import (
     ATOM,
     Expr,
@@ -19,6 +20,7 @@ from formalera.specs.expressions import (
     distinct_symbols,
     integer,
     number,
+    of_sizes,
 )
 
 
@@ -30,6 +32,8 @@ class Equation:
 
 class Array:
     """A named quantity. Its one equation gives it a shape, and comes before any read of it."""
+
+    _may_recur = False
 
     def __init__(self, name: str) -> None:
         if not name.isidentifier():
@@ -46,7 +50,7 @@ class Array:
         left = self.written(indices)
         if self.equation is not None:
             raise SpecError(f"{self} is defined twice")
-        if any(read.array is self for read in value.reads):
+        if any(read.array is self for read in value.reads) and not self._may_recur:
             raise SpecError(f"{left} is defined by itself")
         symbols = distinct_symbols(symbol for part in (*indices, value) for symbol in part.symbols)
         for symbol in symbols:
@@ -60,14 +64,10 @@ class Array:
     def __getitem__(self, key: Expr | int | tuple[Expr | int, ...]) -> Expr:
         at = tuple(map(integer, key if isinstance(key, tuple) else (key,)))
         text, terms = self.written(at), [i.term for i in at]
-        if self.equation is None and not isinstance(self, Tensor):
+        if not self._is_readable:
             raise SpecError(f"`{text}` is read before {self} is defined")
         self._check_rank(at)
-        if self.equation is not None:
-            own = [i.term for i in self.equation.indices]
-            term = substitute(self.equation.value.term, dict(zip(own, terms, strict=True)))
-        else:
-            term = reals.read(self.name, terms, self._sort)
+        term = self._element(terms)
         # An index that runs over exactly its dimension needs no proof.
         outside = logic.any_of(
             ~within_box([i.term], [n.term])
@@ -85,8 +85,16 @@ class Array:
         return tuple(s for n in self.shape for s in n.symbols if isinstance(s, Size))
 
     @property
-    def _sort(self) -> Sort:
-        return Sort.REAL
+    def _is_readable(self) -> bool:
+        return self.equation is not None
+
+    def _element(self, at: Sequence[Term]) -> Term:
+        assert self.equation is not None
+        return substitute(self.equation.value.term, dict(zip((i.term for i in self.equation.indices), at, strict=True)))
+
+    def left_side(self) -> str:
+        assert self.equation is not None
+        return self.written(self.equation.indices)
 
     def _check_rank(self, at: tuple[Expr, ...]) -> None:
         if len(at) != len(self.shape):
@@ -99,22 +107,39 @@ class Array:
 
 
 class Tensor(Array):
-    """A contiguous array in memory: an output if it has an equation, else an input."""
+    """A contiguous array in memory: an output if it has an equation, else an input.
 
-    def __init__(self, name: str, dtype: DType, *shape: Expr | int) -> None:
+    `within` is the least and the greatest value that the caller may put in an integer input.
+    """
+
+    def __init__(
+        self, name: str, dtype: DType, *shape: Expr | int, within: tuple[Expr | int, Expr | int] | None = None
+    ) -> None:
         super().__init__(name)
         if not (dtype.is_float or dtype.is_integer):
             raise SpecError(f"{name} is {dtype}, but a tensor of a spec holds numbers")
         self.dtype = dtype
         self.shape = tuple(map(dimension, shape))
+        self.within = None if within is None else (of_sizes(within[0]), of_sizes(within[1]))
+        if self.within and not dtype.is_integer:
+            raise SpecError(f"{name} is {dtype}, but only an integer tensor takes a range")
 
     @property
     def declaration(self) -> str:
-        return f"{self}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+        contents = " in {}..{}".format(*self.within) if self.within else ""
+        return f"{self}: {self.dtype}[{', '.join(map(str, self.shape))}]{contents}"
 
     @property
-    def _sort(self) -> Sort:
-        return Sort.REAL if self.dtype.is_float else Sort.INT
+    def _is_readable(self) -> bool:
+        return True
+
+    def _element(self, at: Sequence[Term]) -> Term:
+        if self.equation is not None:
+            return super()._element(at)
+        if self.dtype.is_float:
+            return reals.read(self.name, at)
+        least, greatest = (end.term for end in self.within) if self.within else map(const, self.dtype.limits)
+        return integers.within(reals.read(self.name, at, Sort.INT), least, greatest)
 
     def _take_shape(self, indices: tuple[Index, ...]) -> None:
         self._check_rank(indices)

@@ -10,6 +10,7 @@ from formalera.engine import signature
 from formalera.engine.spec import Output, Spec
 from formalera.specs.arrays import Array, Equation, Tensor
 from formalera.specs.expressions import Expr, Index, Size, SpecError, condition, distinct_symbols
+from formalera.specs.states import State
 
 
 class Definition:
@@ -27,17 +28,24 @@ class Definition:
             if tensor.equation is not None:
                 raise SpecError(f"the input {tensor} has an equation")
         for tensor in self.outputs:
+            if tensor.within is not None:
+                raise SpecError(f"the output {tensor} has a range, which only an input takes")
+        for tensor in self.outputs:
             self._collect(tensor)
         self._check_names()
         self._check_ranges()
 
     def spec(self, spec_id: str) -> Spec:
-        parameters = tuple(signature.Tensor(t.name, t.dtype, _terms(t.shape)) for t in self.inputs)
-        outputs = tuple(
-            Output(t.name, t.dtype, _terms(t.shape), _terms(self.equations[t].indices), self.equations[t].value.term)
-            for t in self.outputs
-        )
+        parameters = tuple(map(_parameter, self.inputs))
+        outputs = tuple(map(self._output, self.outputs))
         return Spec(spec_id, signature.Signature(parameters, _terms(self.sizes), self.domain), outputs)
+
+    def _output(self, tensor: Tensor) -> Output:
+        equation = self.equations[tensor]
+        formula = equation.value.term
+        for array in reversed(self.equations):
+            formula = array.resolved(formula) if isinstance(array, State) else formula
+        return Output(tensor.name, tensor.dtype, _terms(tensor.shape), _terms(equation.indices), formula)
 
     def describe(self) -> str:
         rows = {
@@ -46,30 +54,37 @@ class Definition:
             "sizes": [*(str(size.bounds) for size in self.sizes), *map(str, self.given)],
         }
         header = [f"{label:9}{', '.join(parts)}" for label, parts in rows.items() if parts]
-        lines = [f"{array.written(e.indices)} = {e.value}" for array, e in self.equations.items()]
+        lines = [f"{array.left_side()} = {e.value}" for array, e in self.equations.items()]
         return "\n".join([*header, "", *lines])
 
-    def _collect(self, array: Array) -> None:
-        if array in self.equations:
+    def _collect(self, array: Array, stepping: tuple[State, ...] = ()) -> None:
+        """`stepping` has the states whose steps lead here."""
+        if array in stepping[:-1]:
+            raise SpecError(f"{array} and {stepping[-1]} depend on each other: make them one state with one more index")
+        if array in self.equations or array in stepping:
             return
         if array.equation is None:
             raise SpecError(f"{array} is not an input and has no equation")
+        if isinstance(array, State):
+            stepping = (*stepping, array)
+            self._collect(array.first, stepping)
         for read in array.equation.value.reads:
             if read.array not in self.inputs:
-                if read.array.name in _tensors_read(array.equation.value.term):
+                if isinstance(read.array, Tensor) and read.array.name in _tensors_read(array.equation.value.term):
                     raise SpecError(f"`{read.text}` is read, but {read.array} is neither an input nor defined before")
-                self._collect(read.array)
+                self._collect(read.array, stepping)
         self.equations[array] = array.equation
 
     def _check_names(self) -> None:
-        names = [named.name for named in (*self.inputs, *self.equations)]
+        names = [named.name for named in (*self.inputs, *self.equations) if not isinstance(named, State)]
         for name in names:
             if names.count(name) > 1:
                 raise SpecError(f"two arrays are named {name}")
         for limit in self.given:
             if limit.reads or any(isinstance(symbol, Index) for symbol in limit.symbols):
                 raise SpecError(f"the limit `{limit}` depends on more than the sizes")
-        for part in (*self.given, *(p for e in self.equations.values() for p in (*e.indices, e.value))):
+        ends = [end for tensor in self.inputs for end in tensor.within or ()]
+        for part in (*self.given, *ends, *(p for e in self.equations.values() for p in (*e.indices, e.value))):
             for symbol in distinct_symbols((*self.sizes, *part.symbols))[len(self.sizes) :]:
                 if isinstance(symbol, Size):
                     raise SpecError(f"the size {symbol} is in the shape of no input")
@@ -90,6 +105,11 @@ class Definition:
         for read, outside in doubts:
             if not Facts.of(outside).is_empty():
                 raise SpecError(f"`{read.text}` may lie outside {read.array.written(read.array.shape)}")
+
+
+def _parameter(tensor: Tensor) -> signature.Tensor:
+    contents = signature.Contents(tensor.within[0].term, tensor.within[1].term) if tensor.within else None
+    return signature.Tensor(tensor.name, tensor.dtype, _terms(tensor.shape), contents=contents)
 
 
 def _terms(expressions: Sequence[Expr]) -> tuple[Term, ...]:

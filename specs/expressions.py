@@ -175,10 +175,15 @@ def integer(value: Operand) -> Expr:
     return result
 
 
-def dimension(value: Expr | int) -> Expr:
+def of_sizes(value: Expr | int, role: str = "bound") -> Expr:
     result = integer(value)
     if result.reads or any(isinstance(symbol, Index) for symbol in result.symbols):
-        raise SpecError(f"the dimension `{result}` depends on more than the sizes")
+        raise SpecError(f"the {role} `{result}` depends on more than the sizes")
+    return result
+
+
+def dimension(value: Expr | int) -> Expr:
+    result = of_sizes(value, "dimension")
     if result.term.op == "const" and result.term.data < 1:
         raise SpecError(f"the dimension {result} is not at least 1")
     return result

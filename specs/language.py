@@ -22,6 +22,8 @@ from formalera.specs.functions import (
     total,
     where,
 )
+from formalera.specs.model import Model, Node
+from formalera.specs.states import State
 
 __all__ = [
     "BF16",
@@ -34,9 +36,12 @@ __all__ = [
     "Definition",
     "Expr",
     "Index",
+    "Model",
+    "Node",
     "Operand",
     "Size",
     "SpecError",
+    "State",
     "Tensor",
     "cos",
     "equal",

@@ -1,48 +1,141 @@
-"""Finds a node by its id, `model@version:path`."""
+"""Finds nodes by their id: `model@version:path`, or `file.py:path`, with `+` between the paths of a fused run."""
 
 from __future__ import annotations
 
 import difflib
+import os
 import re
-from functools import cache
+import runpy
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
 
-from formalera.engine.spec import Spec
-from formalera.specs.model import Node
+from formalera.domains.terms.printing import show
+from formalera.engine.signature import Tensor
+from formalera.engine.spec import Output, Spec
+from formalera.specs.expressions import SpecError
+from formalera.specs.model import Model, Node
 from formalera.specs.models import MODELS
 
-_NODES = {spec_id: node for model in MODELS for spec_id, node in model.by_id.items()}
+_PUBLISHED = {model.id: model for model in MODELS}
 _LAYER = re.compile(r"\[(-?[0-9]{1,18})\]")
 
 
 class UnknownSpec(ValueError):
-    """An id that names no node."""
+    """An id that names no node, or a file that defines none."""
 
 
-def spec_ids() -> list[str]:
-    return list(_NODES)
+def is_file(name: str) -> bool:
+    return name.endswith(".py")
 
 
-@cache
+def beside(spec_id: str, folder: Path) -> str:
+    """An id that was written in a file of `folder`, as the working directory sees it."""
+    name, _, paths = spec_id.rpartition(":")
+    return f"{os.path.relpath(folder / os.path.expanduser(name))}:{paths}" if is_file(name) else spec_id
+
+
+def model_named(name: str) -> Model:
+    if is_file(name):
+        try:
+            path = Path(name).expanduser().resolve()
+            return _from_file(path, path.read_bytes())
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = f"cannot read the spec file {name}: {getattr(error, 'strerror', error)}"
+            raise error if isinstance(error, UnknownSpec) else UnknownSpec(cause) from None
+    if name not in _PUBLISHED:
+        raise UnknownSpec(f"no model is named {name!r}; the nearest is {_nearest(name, _PUBLISHED)!r}")
+    return _PUBLISHED[name]
+
+
+def spec_ids(model: str | None = None) -> list[str]:
+    return [f"{name}:{node.path}" for name in ([model] if model else _PUBLISHED) for node in model_named(name).nodes]
+
+
+def find(spec_id: str) -> tuple[Model, tuple[Node, ...]]:
+    name, _, paths = spec_id.rpartition(":")
+    if not (is_file(name) or name in _PUBLISHED):
+        raise _misspelt(spec_id, spec_ids())
+    return model_named(name), tuple(_node(name, path.strip()) for path in paths.split("+"))
+
+
 def load(spec_id: str) -> Spec:
-    return _find(spec_id).define().spec(spec_id)
+    with _blaming(spec_id):
+        return _spec(spec_id, *find(spec_id))
 
 
 def describe(spec_id: str) -> str:
-    """The node's definition, as maths."""
-    return f"{spec_id}\n{_find(spec_id).define().describe()}"
+    """The definition, as maths."""
+    spec, (_, nodes) = load(spec_id), find(spec_id)
+    if len(nodes) == 1:
+        return f"{spec_id}\n{nodes[0].definition.describe()}"
+    header = [spec_id, f"inputs   {_declared(spec.signature.tensors)}", f"outputs  {_declared(spec.outputs)}"]
+    return "\n\n".join(["\n".join(header), *(f"{n.path}: {n.flow}\n{n.definition.describe()}" for n in nodes)])
 
 
-def _find(spec_id: str) -> Node:
-    general = _LAYER.sub("[*]", spec_id, count=1)
-    node = _NODES.get(general)
+def _declared(tensors: Iterable[Tensor | Output]) -> str:
+    return ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(show, t.sizes))}]" for t in tensors)
+
+
+@lru_cache(maxsize=1 << 10)
+def _spec(spec_id: str, model: Model, nodes: tuple[Node, ...]) -> Spec:
+    if len(nodes) == 1:
+        return nodes[0].definition.spec(spec_id)
+    from formalera.specs import fusion, graph  # One node loads without networkx.
+
+    return fusion.fused(spec_id, nodes, graph.runs(model, nodes)[0])
+
+
+@cache
+def _from_file(path: Path, contents: bytes) -> Model:
+    """The contents are only a key: an edited file runs again."""
+    with _blaming(str(path)):
+        model = runpy.run_path(str(path)).get("MODEL")
+    if not isinstance(model, Model):
+        raise UnknownSpec(f"{path} does not define MODEL = Model(name, version, nodes)")
+    return model
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """A user's file may raise anything, while it runs or when a node is first defined."""
+    file = os.path.realpath(os.path.expanduser(name if is_file(name) else name.rpartition(":")[0]))
+    try:
+        yield
+    except UnknownSpec:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        cause = str(error) if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
+        raise UnknownSpec(f"{file}:{lines[-1]}: {cause}" if lines else f"{name}: {cause}") from None
+
+
+def _node(name: str, path: str) -> Node:
+    general, layer = _LAYER.sub("[*]", path, count=1), _LAYER.search(path)
+    node = next((node for node in model_named(name).nodes if node.path == general), None)
     if node is None:
-        (nearest,) = difflib.get_close_matches(general, _NODES, n=1, cutoff=0)
-        raise UnknownSpec(f"no spec is named {spec_id!r}; the nearest is {nearest!r}")
-    layer = _LAYER.search(spec_id)
+        raise _misspelt(f"{name}:{path}", spec_ids(name))
     if layer and int(layer[1]) not in node.layers:
-        steps = f" in steps of {node.layers.step}" if node.layers.step > 1 else ""
         raise UnknownSpec(
-            f"{spec_id!r} names layer {layer[1]}, but this node is in layers "
-            f"{node.layers[0]} to {node.layers[-1]}{steps}; {general!r} names them all"
+            f"'{name}:{path}' names layer {layer[1]}, but this node is in layers {_listed(sorted(node.layers))}; "
+            f"'{name}:{general}' names them all"
         )
     return node
+
+
+def _listed(layers: list[int]) -> str:
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f"{layers[0]} to {layers[-1]}"
+    return ", ".join(map(str, layers if len(layers) < 7 else [*layers[:5], "...", layers[-1]]))
+
+
+def _misspelt(spec_id: str, known: Iterable[str]) -> UnknownSpec:
+    nearest = _nearest(_LAYER.sub("[*]", spec_id, count=1), known)
+    return UnknownSpec(f"no spec is named {spec_id!r}; the nearest is {nearest!r}")
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    """The first of those that end in it, or else of those that are most like it."""
+    return max(known, key=lambda other: (other.endswith(name), difflib.SequenceMatcher(None, other, name).ratio()))

@@ -10,6 +10,7 @@ from formalera.specs.language import (
     SpecError,
     erf,
     exp,
+    log,
     maximum,
     mean,
     rsqrt,
@@ -26,6 +27,11 @@ def relu(u: Expr) -> Expr:
 
 def silu(u: Expr) -> Expr:
     return u * sigmoid(u)
+
+
+def softplus(u: Expr) -> Expr:
+    """log(1 + exp(u)), written so that it does not overflow."""
+    return maximum(u, 0) + log(1 + exp(-abs(u)))
 
 
 def gelu(u: Expr) -> Expr:

@@ -269,3 +269,20 @@ def rebind(binder: Term, variables: Sequence[Term], where: Term, body: Term) -> 
 
 # The operators above need these modules, and they need the node.
 from formalera.domains.terms import integers, logic, polynomials  # noqa: E402
+
+
+def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
+    """Innermost first. Each binder is bound again, since its height may change."""
+    done: dict[Term, Term] = {}
+
+    def visit(term: Term) -> Term:
+        if op in term.ops and term not in done:
+            if term.op in BINDERS:
+                variables, where, body = unbind(term)
+                rebuilt = rebind(term, variables, visit(where), visit(body))
+            else:
+                rebuilt = rebuild(term, [*map(visit, term.args)])
+            done[term] = rewrite(rebuilt) if rebuilt.op == op else rebuilt
+        return done.get(term, term)
+
+    return visit(root)

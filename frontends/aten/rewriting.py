@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from formalera.domains.terms import ZERO, Sort, Term, reals
-from formalera.domains.terms.core import BINDERS, node, rebind, rebuild, unbind
+from formalera.domains.terms.core import node, rewritten
 
 
 def shift(value: Term) -> Term:
@@ -16,23 +14,6 @@ def shift(value: Term) -> Term:
 def cut_off(actual: Term, ideal: Term) -> Term:
     """Marks where torch departs from a function's definition, by less than a float32 can show."""
     return node("cut off", Sort.REAL, (actual, ideal))
-
-
-def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
-    """Innermost first. Each binder is bound again, since its height may change."""
-    done: dict[Term, Term] = {}
-
-    def visit(term: Term) -> Term:
-        if op in term.ops and term not in done:
-            if term.op in BINDERS:
-                variables, where, body = unbind(term)
-                rebuilt = rebind(term, variables, visit(where), visit(body))
-            else:
-                rebuilt = rebuild(term, [*map(visit, term.args)])
-            done[term] = rewrite(rebuilt) if rebuilt.op == op else rebuilt
-        return done.get(term, term)
-
-    return visit(root)
 
 
 def settled(formula: Term, *, ideal: bool = False) -> Term:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import networkx
 
 from formalera.domains.terms import ONE, Term, all_of, const, equal, reals, scans, select, substitute, var
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms.core import rewritten, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
 from formalera.frontends.aten.arrays import Array, indices_for, tabulate
-from formalera.frontends.aten.rewriting import rewritten
 
 
 class Uneven(BaseException):

@@ -1,0 +1,86 @@
+"""A model's steps as a graph, and the runs of adjacent nodes that one kernel may implement."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import networkx
+
+from formalera.specs.expressions import SpecError
+from formalera.specs.model import Model, Node, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A tensor that flows between steps. An input of the model has no source."""
+
+    name: str
+    source: Step | None = None
+
+
+@cache
+def graph(model: Model) -> networkx.DiGraph:
+    """Each step points to the values that it writes, and each value to the steps that read it.
+
+    A step's attribute `reads` has its values in order.
+    """
+    flow, latest = networkx.DiGraph(), dict[str, Value]()
+    for step in model.steps():
+        reads = [latest.setdefault(name, Value(name)) for name in step.node.reads]
+        flow.add_node(step, reads=reads)
+        flow.add_edges_from((value, step) for value in reads)
+        latest.update({name: Value(name, step) for name in step.node.writes})
+        flow.add_edges_from((step, latest[name]) for name in step.node.writes)
+    return flow
+
+
+@dataclass(frozen=True, slots=True)
+class Wiring:
+    """How some steps pass values among themselves. Steps are numbered from 0, and so are a step's outputs."""
+
+    sources: tuple[tuple[tuple[int, int] | str, ...], ...]  # For each read: (step, output), or an outer value's name.
+    hidden: frozenset[tuple[int, int]]  # The outputs that only these steps read.
+
+
+def runs(model: Model, nodes: Sequence[Node]) -> tuple[Wiring, list[tuple[Step, ...]]]:
+    """Where the nodes run in this order, connected, with nothing else needed in between; and how they are wired."""
+    flow = graph(model)
+    found = [(_wiring(flow, steps), steps) for steps in _in_order(model, nodes) if _is_adjacent(flow, steps)]
+    if not found:
+        raise SpecError(f"{' and '.join(node.path for node in nodes)} are not adjacent, in that order, in {model.id}")
+    return found[0][0], [steps for wiring, steps in found if wiring == found[0][0]]
+
+
+def _in_order(model: Model, nodes: Sequence[Node]) -> Iterator[tuple[Step, ...]]:
+    """From each run of the first node, the next run of each other one in turn."""
+    program = list(model.steps())
+    for start in (number for number, step in enumerate(program) if step.node is nodes[0]):
+        rest = iter(program[start:])
+        steps = [next((step for step in rest if step.node is node), None) for node in nodes]
+        if all(steps):
+            yield tuple(filter(None, steps))
+
+
+def _is_adjacent(flow: networkx.DiGraph, steps: Sequence[Step]) -> bool:
+    own = {*steps, *(value for step in steps for value in flow.successors(step))}
+    outer = {value for step in steps for value in flow.predecessors(step)} - own
+    if not networkx.is_weakly_connected(flow.subgraph(own | outer)):
+        return False
+    # No value may leave the run and come back. Steps are in program order, so the search need not go far.
+    order = {part: number for number, part in enumerate(flow)}
+    last = order[steps[-1]]
+    before = networkx.subgraph_view(flow, filter_node=lambda part: order[part] <= last)
+    return all(outer.isdisjoint(networkx.descendants(before, step)) for step in steps)
+
+
+def _wiring(flow: networkx.DiGraph, steps: Sequence[Step]) -> Wiring:
+    places = {Value(name, step): (s, o) for s, step in enumerate(steps) for o, name in enumerate(step.node.writes)}
+    names: dict[Value, str] = {}
+    for value in (value for step in steps for value in flow.nodes[step]["reads"] if value not in places):
+        taken = sum(other.name == value.name for other in names)
+        names.setdefault(value, f"{value.name}_{taken + 1}" if taken else value.name)
+    sources = tuple(tuple(places.get(v) or names[v] for v in flow.nodes[step]["reads"]) for step in steps)
+    hidden = (place for value, place in places.items() if flow.out_degree(value) and set(flow[value]) <= set(steps))
+    return Wiring(sources, frozenset(hidden))
