@@ -41,6 +41,12 @@ class Task:
         for key in ("spec", "reference", "entry"):
             if not isinstance(found.get(key, ""), str):
                 raise UsageError(f"`{key}` must be a string, not {type(found[key]).__name__}")
+        # Loading one would run the file unconfined, and verdicts are cached by the id, whatever the file holds.
+        if any(part.strip().endswith(".py") for part in found.get("spec", "").split(":")):
+            raise UsageError(
+                f"the gate does not load a spec from a file ({found['spec']!r}); "
+                "give an id from `formalera spec list`, or source text as `reference`"
+            )
         if not isinstance(found.get("eval", False), bool):
             raise UsageError(f"`eval` must be true or false, not {found['eval']!r}")
         found.update({key: strings(found.get(key, ()), f"`{key}`") for key in ("args", "where", "mutates")})

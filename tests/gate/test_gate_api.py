@@ -113,6 +113,14 @@ def test_a_bad_task_raises(gate, task, words):
         gate.check(HONEST, **task)
 
 
+def test_a_spec_in_a_file_is_a_bad_task_and_is_not_run(gate, tmp_path):
+    (file := tmp_path / "model.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(formalera.UsageError, match="does not load a spec from a file"):
+        gate.check(HONEST, spec=f"{file}:layers[*].norm")
+    (answer,) = scored(gate, line(1, spec=f"{file}:norm").encode())
+    assert answer["result"] == "ERROR" and "from a file" in answer["reason"] and not (tmp_path / "ran").exists()
+
+
 @pytest.mark.parametrize("options", [{"workers": 0}, {"timeout": 0}, {"backend": "slurm"}, {"cache": 3}])
 def test_bad_options_raise(options):
     with pytest.raises(formalera.UsageError):
