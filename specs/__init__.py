@@ -1,5 +1,6 @@
 """Specs: a language for defining them, a library of operators, and the nodes of published models."""
 
+from formalera.specs.configs import from_config
 from formalera.specs.library import UnknownSpec, beside, describe, load, spec_ids
 
-__all__ = ["UnknownSpec", "beside", "describe", "load", "spec_ids"]
+__all__ = ["UnknownSpec", "beside", "describe", "from_config", "load", "spec_ids"]

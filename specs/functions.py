@@ -5,10 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from formalera.domains.terms import Sort, Term, const, integers, logic, reals, select, substitute
+from formalera.domains.terms import ONE, ZERO, Sort, Term, const, integers, logic, reals, select, substitute
 from formalera.domains.terms.core import fresh, ordered
 from formalera.domains.terms.polynomials import multiply_out
-from formalera.specs.expressions import ATOM, Expr, Index, Operand, combine, condition, distinct_indices, number
+from formalera.specs.expressions import (
+    ATOM,
+    Expr,
+    Index,
+    Operand,
+    SpecError,
+    combine,
+    condition,
+    distinct_indices,
+    integer,
+    number,
+)
 
 
 def _function(name: str, build: Callable[[Term], Term]) -> Callable[[Operand], Expr]:
@@ -92,3 +103,24 @@ def mean(over: Index | tuple[Index, ...], value: Operand) -> Expr:
     summed = _reduce("mean", reals.total, over, value, None)
     count = multiply_out(i.extent.term for i in distinct_indices(over))
     return replace(summed, term=reals.divide(summed.term, count))
+
+
+def ranked(over: Index, value: Operand, place: Expr | int) -> Expr:
+    """The index at which `value` is greatest (`place` 0), next greatest (1), and so on. A tie goes to the lower index.
+
+    It is 0 for a place that no index has.
+    """
+    (index,), body, wanted = distinct_indices((over,)), number(value), integer(place)
+    if index.term in wanted.term.free:
+        raise SpecError(f"the place `{wanted}` depends on {index}, which is being ranked")
+
+    def position(variables: list[Term], inside: Term, own: Term) -> Term:
+        (rival,) = fresh(1, inside.free | own.free | wanted.term.free)
+        competes, theirs = (substitute(part, {index.term: rival}) for part in (inside, own))
+        is_ahead = reals.compare("<", own, theirs) | (reals.compare("==", own, theirs) & (rival < index.term))
+        ahead = reals.total([rival], competes, select(is_ahead, ONE, ZERO), Sort.INT)
+        found = reals.most(variables, inside, select(logic.equal(ahead, wanted.term), index.term, ZERO), Sort.INT)
+        return integers.within(found, 0, index.extent.term - 1)
+
+    whole = _reduce("ranked", position, index, body, None)
+    return combine(whole.term, f"{whole}[{wanted}]", ATOM, whole, wanted)

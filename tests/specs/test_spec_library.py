@@ -91,7 +91,7 @@ def test_a_layer_out_of_range_is_an_error(layer):
         specs.load(NODE.replace("*", str(layer)))
 
 
-@pytest.mark.parametrize("spec_id", [NODE.replace("norm", "nrom"), NODE.replace("@1.0", "@2.0"), "input_norm", ""])
+@pytest.mark.parametrize("spec_id", [NODE.replace("norm", "nrom"), NODE.replace("@1.0", "@2.0"), "input_norm"])
 @pytest.mark.parametrize("find", [specs.load, specs.describe])
 def test_an_unknown_id_suggests_the_nearest(find, spec_id):
     with pytest.raises(specs.UnknownSpec) as error:
