@@ -139,7 +139,7 @@ class Reductions:
 
     def named(self, facts: Facts, r: Reduction) -> Reduction:
         """`r` over standard variables, its set replaced by the first equal one that this proof met."""
-        self.met_a_short_one = self.met_a_short_one or bool(short_range(r))
+        self.met_a_short_one = self.met_a_short_one or bool(short_range(facts, r))
         variables = fresh(len(r.variables), facts.free | (r.free - set(r.variables)))
         names = dict(zip(r.variables, variables, strict=True))
         where, body = substitute(r.where, names), substitute(r.body, names)

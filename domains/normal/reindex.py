@@ -115,14 +115,14 @@ def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term,
     return Reduction(used, reduction.where, reduction.body), tuple(v for v in reduction.variables if v not in used)
 
 
-def short_range(r: Reduction) -> tuple[Term, list[Term]] | None:
-    """A variable that takes only a few values, as the taps of a filter do, and those values."""
+def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
+    """A variable that takes only a few values, as the taps of a filter do, and values that include those."""
     bounds = [part.args[0] for part in conjuncts(r.where) if part.op == "nonnegative"]
     for variable in r.variables:
         for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
             least, slack = variable - lower, lower + upper
-            if slack.op == "const" and slack.data < _SHORT and least.free.isdisjoint(r.variables):
-                return variable, [least + n for n in range(slack.data + 1)]
+            if (least.free | slack.free).isdisjoint(r.variables) and (most := facts.box.bounds(slack).hi) < _SHORT:
+                return variable, [least + n for n in range(int(max(most, -1)) + 1)]
     return None
 
 

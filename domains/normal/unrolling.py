@@ -17,14 +17,14 @@ _MAX_POINTS = 512
 _FOLDS = {"sum": (reals.total, reals.add), "prod": (scans.product, reals.multiply)}
 
 
-def _slices(r: Reduction) -> Iterator[Reduction]:
-    if (short := short_range(r)) is None:
+def _slices(facts: Facts, r: Reduction) -> Iterator[Reduction]:
+    if (short := short_range(facts, r)) is None:
         yield r
         return
     variable, values = short
     rest = tuple(v for v in r.variables if v is not variable)
     for value in values:
-        yield from _slices(Reduction(rest, *(substitute(t, {variable: value}) for t in (r.where, r.body))))
+        yield from _slices(facts, Reduction(rest, *(substitute(t, {variable: value}) for t in (r.where, r.body))))
 
 
 class Unrolled(Normaliser):
@@ -43,7 +43,7 @@ class Unrolled(Normaliser):
             return rebuild(term, [self._written_out(facts, arg) for arg in term.args])
         if term.op not in BINDERS or term.op in ("exists", "scan"):
             return term
-        slices = list(islice(_slices(whole := Reduction(*unbind(term, facts.free))), _MAX_POINTS + 1))
+        slices = list(islice(_slices(facts, whole := Reduction(*unbind(term, facts.free))), _MAX_POINTS + 1))
         if len(slices) > _MAX_POINTS:
             raise powers.TooLarge
         if slices == [whole] or not slices:

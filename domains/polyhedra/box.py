@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import combinations
 from math import inf
 
 from formalera.domains.interval import EVERYTHING, Interval, exactly
 from formalera.domains.terms import ONE, Term, substitute
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 _BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
@@ -17,6 +19,13 @@ _BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
     "min": Interval.minimum,
     "max": Interval.maximum,
 }
+
+
+def _shadow(claim: Term) -> Iterator[Term]:
+    """If some j has j + a >= 0 and b - j >= 0, then a + b >= 0."""
+    bounds = [part.args[0] for part in conjuncts(claim.args[0]) if part.op == "nonnegative"]
+    sums = (a + b for a, b in combinations(bounds, 2) if not (a.free <= claim.free or b.free <= claim.free))
+    return (total for total in sums if total.free <= claim.free)
 
 
 class Box:
@@ -96,6 +105,7 @@ class Box:
         """Two rounds of constraint propagation: enough for `0 <= pid < T` in either order."""
         nonnegative = [c.args[0] for c in conditions if c.op in ("nonnegative", "zero")]
         nonnegative += [-c.args[0] for c in conditions if c.op == "zero"]
+        nonnegative += [term for c in conditions if c.op == "exists" for term in _shadow(c)]
         box = Box(self._known)
         nonnegative.sort(key=lambda term: len(term.free))
         for term in nonnegative + [term for term in nonnegative if len(term.free) > 1]:

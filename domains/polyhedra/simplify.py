@@ -92,6 +92,19 @@ def take_digit(facts: Facts, term: Term) -> Term:
     return mod(r, d) if carry is None else r - carry * d
 
 
+def joined_digits(poly: Term) -> Term:
+    """b * (n // (a * b)) + (n % (a * b)) // a is n // a, for constants a, b > 0."""
+    parts = monomials(poly)
+    for low, c in parts.items():
+        if low.op == "floordiv" and low.args[0].op == "mod":
+            (n, radix), a = low.args[0].args, low.args[1]
+            if radix.op == a.op == "const" and min(radix.data, a.data) > 0 and radix.data % a.data == 0:
+                high, b = floordiv(n, radix), radix.data // a.data
+                if parts.get(high) == b * c:
+                    return joined_digits(poly + (floordiv(n, a) - high * b - low) * c)
+    return poly
+
+
 def truncation_is_floor(facts: Facts, term: Term) -> Term:
     """C's division is Python's when n >= 0 and d > 0."""
     n, d = term.args
@@ -186,4 +199,6 @@ def simplify(facts: Facts, term: Term) -> Term:
     rebuilt = rebuild(term, [simplify(facts, arg) for arg in term.args])
     if rebuilt.op != term.op:  # The constructor made something else of it, which may simplify further.
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt
+    if term.op == "poly" and "mod" in rebuilt.ops:
+        return joined_digits(rebuilt)
     return RULES[term.op](facts, rebuilt) if term.op in RULES else rebuilt

@@ -43,6 +43,8 @@ def mod(n: Term, d: Term) -> Term:
     """Python's `n % d`, which is n - d * (n // d)."""
     if _is_positive_constant(d):
         n = _whole_part(n, d.data)[1]
+        if n.op == "mod" and _is_positive_constant(n.args[1]) and n.args[1].data % d.data == 0:
+            return mod(n.args[0], d)
     if n.op == d.op == "const" and d.data:
         return const(n.data % d.data)
     return node("mod", Sort.INT, (n, d))

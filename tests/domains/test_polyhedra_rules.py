@@ -6,6 +6,7 @@ from formalera.domains.interval import Interval
 from formalera.domains.polyhedra import Facts, project, smallest_point, solve
 from formalera.domains.polyhedra.simplify import RULES
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, const, equal, reals, select, var, within_box
+from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.integers import bitwise, ceildiv, maximum, minimum, truncdiv, truncmod, wrap
 from formalera.domains.terms.logic import exists
 
@@ -156,3 +157,27 @@ def test_a_variable_with_one_value_is_not_left_over():
     where = within_box([row, col], [M - 8, N])
     assert solve(Facts.of(equal(M, 9)), [row, col], where, [col], [t]).leftover == ()
     assert solve(Facts.of(equal(M, 10)), [row, col], where, [col], [t]).leftover == (row,)
+
+
+@pytest.mark.parametrize(
+    ("digits", "joined"),
+    [
+        (lambda n: 3 * (n // 12) + n % 12 // 4, lambda n: n // 4),
+        (lambda n: n % 12 % 4, lambda n: n % 4),
+        (lambda n: 2 * (n // 12) + n % 12 // 4, None),
+        (lambda n: 2 * (n // 12) + n % 12 // 5, None),
+        (lambda n: n % 12 % 5, None),
+    ],
+)
+def test_adjacent_digits_join_only_where_one_radix_divides_the_other(digits, joined):
+    n = var("n")
+    simplified = Facts.of(TRUE).simplify(digits(n))
+    assert simplified is (joined or digits)(n)
+    assert all(evaluate(simplified, {n: k}) == digits(k) for k in range(-30, 30))
+
+
+def test_a_set_that_has_a_point_bounds_its_parameters():
+    j, t = var("j"), var("t")
+    assert t in Facts.of((t >= 2) & exists([j], (j >= 0) & (j + t <= 2))).pinned
+    assert t not in Facts.of((t >= 2) & exists([j], (j >= -1) & (j + t <= 2))).pinned
+    assert t not in Facts.of((t >= 2) & ~exists([j], (j >= 0) & (j + t <= 2))).pinned
