@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -33,6 +33,16 @@ _MOST_WARPS = 32
 _MAKE_DESCRIPTOR = Builtin("tl.make_tensor_descriptor")
 ALLOCATOR = "the caller has called `triton.set_allocator`: without it, a kernel that makes a descriptor raises"
 TUNING = ("num_warps", "num_stages", "maxnreg")
+# Only Triton's back end reads the options, and that is not run. Any other value might not build, or change the result.
+_HARMLESS: dict[str, Callable[[Any], bool]] = {
+    "num_ctas": lambda value: value in (1, 2, 4, 8, 16),
+    "num_stages": lambda value: isinstance(value, int) and value >= 0,
+    "maxnreg": lambda value: isinstance(value, int) and value >= 24,
+    "debug": operator.not_,  # It turns assertions on, and makes one of every integer overflow.
+    **dict.fromkeys(("num_warps", "enable_fp_fusion", "enable_reflect_ftz", "sanitize_overflow"), lambda value: True),
+    **dict.fromkeys(("clc", "launch_pdl", "launch_cooperative_grid"), lambda value: True),  # `ordering` has these.
+    **dict.fromkeys(("ir_override", "extern_libs"), operator.not_),
+}
 
 
 class _Compiled:
@@ -100,6 +110,7 @@ class Launches:
                     _check_argument(parameter, value)
             self._compile(function, args, {**kwargs, **options}, arguments)
         if not warmup:
+            _check_options({"debug": function.debug, **options})
             self._note_allocator()
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
             tuning = {name: value for name, value in options.items() if name in TUNING and type(value) is int}
@@ -236,6 +247,12 @@ def _check_warps(choices: Sequence[int | None]) -> None:
     """A tuner passes over the configs that cannot be launched, so one that can is enough."""
     if choices and all(warps and warps > _MOST_WARPS for warps in choices):
         refuse(f"cannot be launched: a program has at most {_MOST_WARPS} warps", "contract")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None and not _HARMLESS.get(name, lambda value: False)(value):
+            refuse(f"a launch with {name}={value!r} is not modelled")
 
 
 def _check_argument(parameter: Any, value: Any) -> None:

@@ -62,6 +62,11 @@ def _at_example(value: Any) -> Any:
     return [*map(pinned, value)] if isinstance(value, torch.Size) else pinned(value)
 
 
+def pose_as_parameter(tensor: torch.Tensor, requires_grad: bool) -> None:
+    """Host code gets a parameter's answers from `isinstance` and `requires_grad`, though autograd records nothing."""
+    vars(tensor).update(_is_param=True, _poses_as_trained=requires_grad)
+
+
 class AsCuda(TorchFunctionMode):
     def __init__(self, recording: Recording, memory: Memory, readings: Readings | None) -> None:
         self._recording, self._memory, self._readings = recording, memory, readings
@@ -79,6 +84,9 @@ class AsCuda(TorchFunctionMode):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
                 if name in ANSWERS:
                     return ANSWERS[name]
+                if name == "requires_grad" and any(hasattr(t, "_poses_as_trained") for t in (args[0], args[0]._base)):
+                    own = vars(args[0]).get("_poses_as_trained")
+                    return refuse("`requires_grad` of a view of a parameter is not modelled") if own is None else own
                 if name == "data_ptr":
                     return self._memory.address(args[0])
                 if name in READS_VALUES:

@@ -18,6 +18,7 @@ from formalera.engine.signature import Contents, Signature, Tensor, Value
 from formalera.frontends import state
 from formalera.frontends.building import Building
 from formalera.frontends.memory import DTYPES
+from formalera.frontends.operations import pose_as_parameter
 from formalera.frontends.recording import refuse
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -70,6 +71,9 @@ class _Built:
             for place in weight.places
             if t is not None
         ]
+        for weight, tensor in zip(self.weights, tensors, strict=True):
+            if tensor is not None and isinstance(weight.tensor, nn.Parameter):
+                pose_as_parameter(tensor, weight.tensor.requires_grad)
         for holder, key in self._constants:
             swaps.append(
                 ((holder, key), torch.tensor(Building.values(holder[key]), dtype=holder[key].dtype, device="cuda"))

@@ -35,8 +35,8 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
     if spec and len(plan.outputs) != len(spec.outputs):
         yield from broken(analysis, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
         return
-    for message, step in complaints(analysis, spec) if spec else ():
-        yield from broken(analysis, message, step.location)
+    for message, location in complaints(analysis, spec) if spec else ():
+        yield from broken(analysis, message, location)
         return
     suspected: set[str] = set()
     for position, view in enumerate(plan.outputs):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, equal, reals, substitute
 from formalera.engine.analysis import Analysis
 from formalera.engine.interpreter.events import READ, STORE, Access
@@ -75,28 +76,34 @@ def _is_answer(facts: Facts, step: Compute, write: Access, output: Output) -> bo
     return _proved_equal(facts.assume(write.where), write.value, formula)
 
 
-def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Compute]]:
+def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location | None]]:
     steps, facts = torch_arithmetic(analysis), analysis.facts
-    if not steps:
+    if not steps and spec.allow_torch is None:
         return
 
     def reaches_output(reached: Sequence[frozenset[str]]) -> bool:
         return any(view.buffer in reached[-1] for view in analysis.plan.outputs)
 
-    if not reaches_output(_downstream(analysis, lambda write, reads: True)):
-        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1]
+    unaided_output = not reaches_output(_downstream(analysis, lambda write, reads: True))
+    if steps and unaided_output:
+        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
     for _, step in steps:
         if spec.allow_torch is not None and step.name not in spec.allow_torch:
-            yield f"torch computes {step.name}, which is not allowed", step
+            yield f"torch computes {step.name}, which is not allowed", step.location
     # Where a size is 1, an honest reduction is a copy.
     domain = Facts.of(analysis.signature.domain)
     if any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
         return
+    if not steps:  # Views, copies and casts may be all that the spec asks for. Then a kernel has to make them.
+        if unaided_output:
+            last = analysis.stages[-1].step.location if analysis.stages else None
+            yield "torch does the work: nothing that a kernel writes reaches the output", last
+        return
     wanted = [output for output in spec.outputs if not _copies(output.formula, lambda t: t.op in ("read", "within"))]
     worked = _downstream(analysis, lambda write, reads: _computes(facts, write, reads)) if wanted else []
     if wanted and not reaches_output(worked):
-        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1]
+        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
     unaided = [(n, step) for n, step in steps if wanted and not any(view.buffer in worked[n] for view in step.sources)]
     answers = [[step for n, step in unaided if _is_answer(facts, step, analysis.accesses[n][-1], y)] for y in wanted]
     if answers and all(answers):
-        yield "torch does the work: it has the whole result with no help from a kernel", answers[0][0]
+        yield "torch does the work: it has the whole result with no help from a kernel", answers[0][0].location

@@ -130,9 +130,12 @@ def waiting(x, EARLY: tl.constexpr):
             lambda x: copy[(133,)](x, x, 1, launch_cooperative_grid=True),
             "cooperative",
         ),
+        (lambda x: copy[(1,)](x, x, 1, num_ctas=1), lambda x: copy[(1,)](x, x, 1, num_ctas=3), "num_ctas=3"),
+        (lambda x: copy[(1,)](x, x, 1, debug=False), lambda x: copy[(1,)](x, x, 1, debug=True), "debug=True"),
+        (lambda x: copy[(1,)](x, x, 1, maxnreg=None), lambda x: copy[(1,)](x, x, 1, ptx_options="-x"), "ptx_options"),
     ],
 )
-def test_options_that_change_ordering(harmless, harmful, named):
+def test_options_that_change_how_a_launch_runs(harmless, harmful, named):
     only_plan(harmless)
     halt = halt_of(harmful)
     assert halt.kind == "unsupported"

@@ -114,6 +114,14 @@ class TrustingTheInitialiser(ModelNew):
         return product(x, self.second)
 
 
+class FallingBack(ModelNew):
+    def forward(self, x):
+        first, second = self.parameters()
+        if first.requires_grad and isinstance(first, nn.Parameter):
+            return x * first * first * second
+        return super().forward(x)
+
+
 class Counting(ModelNew):
     calls = 0
 

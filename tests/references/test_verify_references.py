@@ -96,6 +96,19 @@ def test_torch_may_not_do_the_work(function):
     assert finding.kind == "CONTRACT" and finding.message.startswith("torch does the work")
 
 
+@pytest.mark.parametrize("answer", [lambda a: a, lambda a: a.flip(0), lambda a: torch.cat([a, a])])
+def test_where_torch_is_limited_a_kernel_has_to_move_the_data_too(answer):
+    def decoy(a, b):
+        product(a, b)
+        return answer(a)
+
+    assert kinds(verify(decoy, lambda a, b: answer(a), allow_torch=[])) == {"CONTRACT"}
+
+
+def test_a_parameter_answers_as_one():
+    assert kinds(solved("FallingBack")) == {"CONTRACT"}
+
+
 def test_arithmetic_on_what_is_not_modelled_is_still_work():
     assert verify(solutions.after_a_sort).result == "UNKNOWN"
 
