@@ -1,0 +1,133 @@
+"""`formalera conformance`: which nodes of a model have a kernel, and what is proved of each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.text import Text
+
+from formalera import _api, _text
+from formalera._errors import UsageError
+from formalera._results import SCHEMA, Result, plain
+from formalera._workers import Progress
+from formalera.specs import graph, library
+from formalera.specs.model import Model, Node, Step
+
+Standing = Literal["PASSED", "FAILED", "UNKNOWN", "UNCOVERED"]
+_COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "UNCOVERED": "bold yellow"}
+_HEADINGS = ("node", "kernel", "result", "level / id")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    node: str
+    results: tuple[Result, ...]  # Of each kernel that claims it, alone or fused.
+    missing: tuple[int | None, ...]  # The layers in which none does. A fused kernel may leave out the first or last.
+
+    @property
+    def standing(self) -> Standing:
+        seen = {result.result for result in self.results}
+        return (
+            "FAILED"
+            if "FAILED" in seen
+            else "UNKNOWN"
+            if "UNKNOWN" in seen
+            else "UNCOVERED"
+            if self.missing
+            else "PASSED"
+        )
+
+    @property
+    def level(self) -> str | None:
+        levels = {result.level for result in self.results}
+        return None if self.standing != "PASSED" else "PROVED" if levels == {"PROVED"} else "BOUNDED"
+
+
+@dataclass(frozen=True, slots=True)
+class Conformance:
+    model: str
+    rows: tuple[Row, ...]
+    results: tuple[Result, ...]  # With one for each file that could not be read: its kernels are unknown.
+
+    @property
+    def result(self) -> str:
+        seen = {*(row.standing for row in self.rows), *(result.result for result in self.results)}
+        return "FAILED" if "FAILED" in seen else "PASSED" if seen == {"PASSED"} else "UNKNOWN"
+
+    def to_json(self) -> str:
+        nodes = [
+            {
+                "node": row.node,
+                "result": row.standing,
+                "level": row.level,
+                "kernels": [number for number, r in enumerate(self.results) if any(r is own for own in row.results)],
+                "uncovered_layers": [layer for layer in row.missing if layer is not None],
+            }
+            for row in self.rows
+        ]
+        report = {"model": self.model, "result": self.result, "nodes": nodes, "results": plain(self.results)}
+        return json.dumps({"schema": SCHEMA, **report})
+
+    def lines(self) -> Iterator[Text]:
+        cells = [dict(zip(_HEADINGS, map(_text.printable, line), strict=True)) for r in self.rows for line in _cells(r)]
+        yield from _text._aligned(_HEADINGS, cells, "bold", [{"result": _COLOURS[row["result"]]} for row in cells])
+        yield Text()
+        for result in (result for result in self.results if result.level != "PROVED"):
+            yield from (*_text._details(result), Text())
+        passed = [result for result in self.results if result.level == "PROVED"]
+        for assumption in dict.fromkeys(text for result in passed for text in result.assumptions):
+            kernels = dict.fromkeys(result.kernel for result in passed if assumption in result.assumptions)
+            yield _text._line(("assumption: ", "dim"), assumption, (f" ({', '.join(kernels)})", "dim"))
+        counts = (f"{sum(row.standing == name for row in self.rows)} {name.lower()}" for name in _COLOURS)
+        yield _text._line(f"{self.model}: {len(self.rows)} nodes · {' · '.join(counts)}")
+
+
+def _cells(row: Row) -> Iterator[tuple[str, str, str, str]]:
+    for result in row.results:
+        kernel = f"{result.kernel} (fused)" if "+" in str(result.spec).rpartition(":")[2] else result.kernel
+        yield row.node, kernel, result.result, result.level or " ".join(filter(None, (f.id for f in result.findings)))
+    if row.missing:
+        layers = ", ".join(map(str, row.missing))
+        yield row.node, f"none in layer {layers}" if row.results else "none", "UNCOVERED", ""
+
+
+def check(
+    name: str,
+    paths: Sequence[str],
+    device: str | None,
+    timeout: float,
+    jobs: int | None,
+    no_cache: bool,
+    progress: Progress | None,
+) -> tuple[Conformance, list[str]]:
+    """Functions that are marked for another model are left alone."""
+    try:
+        model = library.model_named(name)
+    except library.UnknownSpec as error:
+        raise UsageError(str(error)) from None
+
+    def claims(spec: str | None) -> bool:
+        return spec is not None and library.find(spec)[0] is model
+
+    given = paths, None, (), (), (), None, timeout, jobs, no_cache, None, device
+    report, problems = _api.check(True, *given, progress=progress, wanted=claims)
+    covered = [(result, _covered(model, result)) for result in report.results if claims(result.spec)]
+    rows = []
+    for node in model.nodes:
+        own = [(result, steps) for result, steps in covered if any(step.node is node for step in steps)]
+        missing = [step.layer for step in _steps(node) if not any(step in steps for _, steps in own)]
+        rows.append(Row(node.path, tuple(result for result, _ in own), tuple(missing)))
+    return Conformance(name, tuple(rows), report.results), problems
+
+
+def _steps(node: Node) -> list[Step]:
+    return [Step(node, layer) for layer in node.layers] or [Step(node, None)]
+
+
+def _covered(model: Model, result: Result) -> frozenset[Step]:
+    nodes = library.find(str(result.spec))[1]
+    runs = [_steps(nodes[0])] if len(nodes) == 1 else graph.runs(model, nodes)[1]
+    return frozenset(step for steps in runs for step in steps)
