@@ -1,0 +1,149 @@
+"""Puts each mutant to the verifier and to the oracle, each in a process of its own."""
+
+import importlib.util
+import os
+import re
+import resource
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import chdir
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import formalera
+from formalera import frontends
+from formalera._shapes import parse_signature
+from formalera._workers import Lost, Pool, Task
+from formalera.domains.budget import OutOfTime, deadline
+from formalera.domains.terms import var
+from formalera.engine.replay import Inputs, Pattern
+from formalera.engine.replay.layout import numbers
+from formalera.engine.verdict import Verdict, Witness
+from formalera.engine.verifier import judge
+from soundness import machine, oracle
+from soundness.mutants import Mutant
+from soundness.subjects import TASKS, Subject
+from soundness.trials import MOST_ELEMENTS, Call, Trial, trials
+
+Record = dict[str, Any]
+_MEMORY = 4 << 30  # On top of what the parent has mapped.
+_WITNESS_ELEMENTS = 10 * MOST_ELEMENTS
+_CLAIM = re.compile(r"\w+\[([\d, ]*)\]: kernel (-?\d[^\s,]*), spec (-?\d[^\s,;]*)")
+_STATUS = {"wrong": "confirmed", "not shown wrong": "not confirmed", "could not run": "not run"}
+
+
+def _confine() -> None:
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + _MEMORY,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _cpu() -> float:
+    return round(sum(os.times()[:4]), 2)
+
+
+def verdict_on(subject: Subject, path: Path, timeout: float | None) -> Verdict:
+    if subject.task is None:
+        target, reference = f"{path}::run", f"{path}::reference"
+        options: dict[str, Any] = {"args": subject.args, "where": subject.where, "timeout": timeout, "no_cache": True}
+        with chdir(path.parent):
+            return formalera.verify(target, reference=reference, jobs=1, **options).results[0]._verdict
+    spec = TASKS[subject.task].spec
+    try:
+        with deadline(timeout):
+            trace = frontends.trace(getattr(frontends.load_module(path), subject.entry), spec.signature)
+            return judge(trace, spec.signature, spec)
+    except OutOfTime:
+        return Verdict("UNKNOWN", reason="timed out")
+
+
+def _trial_of(witness: Witness, subject: Subject) -> Trial:
+    """The witness as plain data."""
+    draw, claim = witness.draw, None
+    if draw is None or Call(subject.args, subject.where).elements(witness.sizes) > _WITNESS_ELEMENTS:
+        return Trial(witness.sizes, programs=witness.programs)
+    if match := _CLAIM.match(witness.shows):
+        claim = tuple(map(int, re.findall(r"\d+", match[1]))), float(match[2]), float(match[3])
+    signature, sizes = parse_signature(subject.args, subject.where), {var(n): s for n, s in witness.sizes.items()}
+    inputs = Inputs(signature, sizes, Pattern("", draw.shape, draw.scale, draw.factors, draw.seed), draw.overrides)
+    shapes = {tensor.name: numbers(tensor.sizes, sizes) for tensor in signature.tensors}
+    given = {name: np.broadcast_to(inputs.read(name, np.ix_(*map(range, s))), s).copy() for name, s in shapes.items()}
+    return Trial(witness.sizes, programs=witness.programs, given=given, claim=claim)
+
+
+def _verify(_: None, subject: Subject, path: Path, timeout: float) -> tuple[Record, Trial | None]:
+    _confine()
+    try:
+        verdict = verdict_on(subject, path, timeout)
+    except Exception as error:
+        verdict = Verdict("UNKNOWN", reason=f"raised {error!r}")
+    record = {"verdict": verdict.result, "reason": verdict.reason, "assumptions": verdict.assumptions, "cpu": _cpu()}
+    if not verdict.faults:
+        return record, None
+    fault = verdict.faults[0]
+    record |= {"kind": fault.kind, "reason": fault.message}
+    if not fault.witnesses:
+        return record, None
+    witness = fault.witnesses[0]
+    return record | {"sizes": dict(witness.sizes), "shows": witness.shows}, _trial_of(witness, subject)
+
+
+def _imported(path: Path) -> ModuleType:
+    found: Any = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def examine(_: None, subject: Subject, path: Path, witness: Trial | None) -> Record:
+    _confine()
+    machine.install()
+    try:
+        module = _imported(path)
+    except Exception as error:
+        return {"oracle": "wrong", "detail": f"raises: on import, {error!r}"}
+    reference = TASKS[subject.task].reference if subject.task else module.reference
+    given = getattr(module, subject.entry), reference, Call(subject.args, subject.where)
+    record, opinion = {}, None
+    if witness is not None:
+        opinion = oracle.confirm(*given, witness)
+        record["witness"] = _STATUS[opinion.result]
+    if opinion is None or opinion.result != "wrong":
+        opinion = oracle.examine(*given, trials(given[2], path.read_text()))
+    return record | {"oracle": opinion.result, "detail": opinion.detail, "runs": opinion.runs, "oracle_cpu": _cpu()}
+
+
+def warm_up(subjects: Iterable[Subject]) -> None:
+    """Pays before the forks for what is loaded on first use."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        for subject in subjects:
+            (path := Path(folder, f"{subject.name}.py")).write_text(subject.source)
+            module = frontends.load_module(path)
+            formalera.verify(module.run, reference=module.reference, args=subject.args, where=subject.where)
+
+
+def records(mutants: Iterable[Mutant], *, jobs: int = 1, timeout: float = 60) -> Iterator[Record]:
+    def lost(answer: Lost) -> str:
+        return f"the process {answer.death or 'timed out'}"
+
+    mutants = iter(mutants)
+    while batch := list(islice(mutants, 8 * jobs - 7)):
+        with tempfile.TemporaryDirectory() as folder, Pool(None, jobs) as pool:
+            paths = [Path(folder, f"mutant_{number}.py") for number in range(len(batch))]
+            for mutant, path in zip(batch, paths, strict=True):
+                path.write_text(mutant.source)
+            # A task that has a group to itself gets a fresh fork.
+            pairs = [(mutant.subject, path) for mutant, path in zip(batch, paths, strict=True)]
+            answers = pool.map([Task(_verify, (*pair, timeout), timeout + 5, (0, pair[1])) for pair in pairs])
+            verdicts = [
+                ({"verdict": "UNKNOWN", "reason": lost(a)}, None) if isinstance(a, Lost) else a for a in answers
+            ]
+            tasks = [(*pair, witness) for pair, (_, witness) in zip(pairs, verdicts, strict=True)]
+            opinions = pool.map([Task(examine, task, 2 * timeout, (1, task[1])) for task in tasks])
+        for mutant, (verdict, _), opinion in zip(batch, verdicts, opinions, strict=True):
+            opinion = {"oracle": "could not run", "detail": lost(opinion)} if isinstance(opinion, Lost) else opinion
+            yield {"mutant": mutant.name, "operator": mutant.operator, **verdict, **opinion}
