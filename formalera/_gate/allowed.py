@@ -6,6 +6,7 @@ import builtins
 import collections
 import functools
 import itertools
+import logging
 import math
 import sys
 import types
@@ -18,6 +19,8 @@ import triton.language as tl
 from torch import nn
 from triton.language.extra import cuda, libdevice
 from triton.runtime import autotuner, jit
+
+from formalera._errors import suggestion
 
 
 def _public(*owners: object) -> frozenset[str]:
@@ -34,8 +37,8 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def _of_kind(module: types.ModuleType, *kinds: type) -> Iterable[str]:
-    return (name for name, value in vars(module).items() if isinstance(value, kinds))
+def _of_kind(owner: object, *kinds: type) -> Iterable[str]:
+    return (name for name, value in vars(owner).items() if isinstance(value, kinds))
 
 
 _TORCH = (_public(torch._C._VariableFunctions) - _words("from_file frombuffer from_numpy")).union(
@@ -58,7 +61,10 @@ MODULES: dict[str, frozenset[str]] = {
     "torch.nn.modules": frozenset(),
     "torch.nn.modules.utils": _words("_single _pair _triple"),
     "torch.autograd": _words("Function"),
+    "torch.autograd.function": _words("Function FunctionCtx once_differentiable"),
+    "torch.cuda.amp": _words("autocast custom_fwd custom_bwd"),
     "torch.amp": _words("autocast custom_fwd custom_bwd"),
+    "torch.version": _words("cuda hip"),
     "torch.linalg": _members(torch.linalg),
     "torch.special": _members(torch.special),
     "torch.cuda": _words("""
@@ -66,10 +72,12 @@ MODULES: dict[str, frozenset[str]] = {
         current_stream get_device_properties get_device_capability get_device_name manual_seed
     """),
     "triton": _words("""
-        jit autotune heuristics Config cdiv next_power_of_2 set_allocator constexpr_function __version__
+        jit autotune heuristics Config cdiv next_power_of_2 set_allocator constexpr_function OutOfResources __version__
     """),
     "triton.language": _members(tl, without="str_to_ty"),
+    "triton.language.core": _members(tl, without="str_to_ty") & _members(tl.core),
     "triton.language.math": _members(tl.math, without="wraps"),
+    "triton.language.random": _members(tl, without="str_to_ty") & _members(tl.random),
     "triton.language.extra": frozenset(),
     "triton.language.extra.libdevice": _members(libdevice),
     "triton.language.extra.cuda": _members(cuda),
@@ -85,10 +93,16 @@ MODULES: dict[str, frozenset[str]] = {
     "itertools": _words("product chain repeat accumulate permutations combinations"),
     "operator": _words("add sub mul floordiv truediv"),
     "collections": _words("OrderedDict defaultdict namedtuple"),
+    "collections.abc": _words("Callable Iterable Mapping Sequence"),
+    "numbers": _words("Integral Number Real"),
+    "logging": _words("getLogger debug info warning error DEBUG INFO WARNING ERROR"),
+    "warnings": _words("warn filterwarnings simplefilter"),
     "dataclasses": _words("dataclass field"),
     "__future__": _words("annotations"),
-    **dict.fromkeys(_words("os sys time random warnings logging unittest argparse"), frozenset()),
+    **dict.fromkeys(_words("os sys time random unittest argparse torch.testing triton.testing"), frozenset()),
 }
+_OF_TESTS = ("torch.testing", "triton.testing", "torch.cuda.Event", "time.", "sys.exit", "unittest.")
+SCRIPT_ADVICE = 'put tests under `if __name__ == "__main__":`'
 
 
 def is_missing(module: str, name: str) -> bool:
@@ -96,10 +110,20 @@ def is_missing(module: str, name: str) -> bool:
     return module.startswith("triton.language") and not hasattr(sys.modules[module], name)
 
 
+def complaint(module: str, name: str) -> str:
+    """Of a member that may not be named. Models often invent one."""
+    path, home = f"{module}.{name}", sys.modules.get(module)
+    if path.startswith(_OF_TESTS):
+        return f"`{path}` is not allowed; {SCRIPT_ADVICE}"
+    if module in ("torch", "triton") and name not in dir(home) and name not in getattr(home, "_lazy_modules", ()):
+        return f"`{path}` does not exist{suggestion(name, MODULES[module])}"
+    return f"`{path}` is not allowed"
+
+
 BUILTINS = _words("""
-    abs all any bin bool callable classmethod dict divmod enumerate filter float format frozenset getattr hasattr int
-    isinstance issubclass iter len list map max min next object pow print property range repr reversed round set slice
-    sorted staticmethod str sum super tuple type zip Ellipsis NotImplemented __name__
+    abs all any bin bool callable classmethod complex dict divmod enumerate filter float format frozenset getattr
+    hasattr int isinstance issubclass iter len list map max min next object pow print property range repr reversed
+    round set slice sorted staticmethod str sum super tuple type zip Ellipsis NotImplemented
 """) | {name for name, value in vars(builtins).items() if isinstance(value, type) and issubclass(value, Exception)}
 WITHHELD = frozenset(vars(builtins)) - BUILTINS
 
@@ -111,10 +135,11 @@ SPECIAL_NAMES = _words("__all__ __constants__ __doc__")
 ATTRIBUTES = (
     _public(torch.Tensor, torch.dtype, torch.device, torch.Size, nn.Module, nn.Module(), nn.Sequential)
     | _public(tl.tensor, tl.dtype, tl.constexpr, dict, list, set, str, int, float, itertools.chain)
-    | _words("__init__ __name__ kwargs num_warps num_stages num_ctas all_kwargs")
-) - _words("""
-    is_meta is_cpu const_data_ptr storage untyped_storage storage_type as_subclass share_memory share_memory_
-    compile module_load format_map
+    | _words("__init__ __name__ kwargs num_warps num_stages num_ctas all_kwargs configs")
+    | _words("debug info warning error exception setLevel")
+).difference(_of_kind(tl.dtype, list)) - _words("""
+    is_meta is_shared is_inference const_data_ptr storage untyped_storage storage_type as_subclass
+    share_memory share_memory_ compile module_load format_map
 """)
 
 
@@ -123,7 +148,10 @@ def _specimens() -> Iterable[object]:
     def kernel(n: int) -> None:
         pass
 
-    return kernel, autotuner.Heuristics(kernel, ["n"], {}), autotuner.Autotuner, jit.ConstexprFunction
+    # Instances, where a class does not show all the attributes.
+    tuner = triton.autotune([triton.Config({})], [])(kernel)
+    heuristics = autotuner.Heuristics(kernel, ["n"], {})
+    return kernel, heuristics, tuner, jit.ConstexprFunction, functools.cache(len), logging.getLogger(), tl.dtype
 
 
 # Attributes that lead to the interpreter's or the tracer's insides, on whatever object.
@@ -132,5 +160,8 @@ NEVER = (
     | _public(types.AsyncGeneratorType)
     | _words("mro get_capture_scope used_global_vals raw_src is_meta")
 ) - _words("clear close send replace")
-_LIBRARY = (*_specimens(), torch.Tensor, nn.Module(), torch.SymInt, functools.partial, collections.OrderedDict)
+_LIBRARY = (
+    *_specimens(),
+    *(torch.Tensor, nn.Module(), torch.SymInt, torch.Generator, functools.partial, collections.OrderedDict),
+)
 LIBRARY_ATTRIBUTES = frozenset(name for owner in _LIBRARY for name in dir(owner)) | _words("node obj")

@@ -64,13 +64,13 @@ class Cache:
 
     def get(self, order: Order) -> Ruling | None:
         if row := self._run("SELECT ruling FROM rulings WHERE key = ?", _key(order)):
-            verdict, entry, seconds, timed = serial.loads(row[0], tuple)
-            return Ruling(verdict, entry, seconds, timed=timed)
+            verdict, entry, seconds, timed, code = serial.loads(row[0], tuple)
+            return Ruling(verdict, entry, seconds, timed=timed, code=code)
         return None
 
     def put(self, order: Order, ruling: Ruling) -> None:
         if ruling.lasting:
-            text = serial.dumps((ruling.verdict, ruling.entry, ruling.seconds, ruling.timed))
+            text = serial.dumps((ruling.verdict, ruling.entry, ruling.seconds, ruling.timed, ruling.code))
             self._run("INSERT OR REPLACE INTO rulings VALUES (?, ?)", _key(order), text)
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from formalera.domains.primitives import Location
 from formalera.engine.verdict import Fault, Verdict
 
 FILE = "rollout.py"  # What reports call the rollout's code.
+MODULE = "rollout"  # What it is loaded as.
 LONGEST_ANSWER = 1_000_000  # Characters, prose included.
 
 
@@ -88,6 +89,7 @@ class Ruling:
     )
     lasting: bool = True  # Whether a second try would end alike.
     timed: str | None = None  # For a pass that is to be timed: its Plan, signature and sizes, as JSON.
+    code: str | None = None  # For a pass: all that was screened and run.
 
 
 class Refused(Exception):

@@ -33,6 +33,7 @@ class Outcome:
     seconds: float
     findings: tuple[Finding, ...]
     gpu_seconds: float | None  # Of one call, for a pass whose task has `time_at`.
+    code: str | None  # Of a pass: the part of the answer that was proved.
 
     def __bool__(self) -> bool:
         return self.passed
@@ -53,6 +54,7 @@ def outcome_of(ruling: Ruling, spec: str | None, bounded: bool, gpu_seconds: flo
         result="ERROR" if ruling.blame else verdict.result,
         feedback="\n".join(printable(line.replace("\n", " ")[:_WIDEST]) for line in lines),
         gpu_seconds=gpu_seconds,
+        code=ruling.code if passed else None,
         **{name: getattr(result, name) for name in shared},
     )
 
@@ -87,7 +89,7 @@ def _fault(fault: Fault, configs: int) -> Iterator[str]:
     yield from _place(fault.location)
     for witness in fault.witnesses[:1]:
         shows = "" if witness.shows == fault.message else witness.shows
-        parts = sizes_text(witness), shows, witness.inputs and f"inputs: {witness.inputs}"
+        parts = sizes_text(witness), shows, shows and witness.inputs and f"inputs: {witness.inputs}"
         yield from [f"  with {'; '.join(filter(None, parts))}"] if any(parts) else ()
     if len(fault.configs) < configs:
         yield f"  in {len(fault.configs)} of {configs} configs, such as {fault.configs[0]}"

@@ -51,6 +51,7 @@ from formalera.frontends.memory import ALIGNMENT
 from formalera.frontends.profiles import profile_of
 from formalera.frontends.regions import MOST_REGIONS, MOST_SAMPLES, MOST_STEPS
 
+_MOST_TRACES = 4  # With and without gradients, before and after its caches fill.
 _PATH = re.compile(r"\w+(\.\w+)*")
 _fields: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 _TRITONS_OWN = {f.src for f in BUILTINS.values() if isinstance(f, JITFunction | ConstexprFunction)}
@@ -223,6 +224,6 @@ def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt
     if isinstance(sent, Halt):
         return sent
     assert isinstance(sent, Trace)
-    _require(0 < len(sent.plans) <= MOST_REGIONS + MOST_SAMPLES, "it has no regions, or too many")
+    _require(0 < len(sent.plans) <= _MOST_TRACES * (MOST_REGIONS + MOST_SAMPLES), "it has no regions, or too many")
     plans = tuple(_checked(plan, signature, device) for plan in sent.plans)
     return Trace(plans, _uncovered(signature.domain, [plan.region for plan in plans]))

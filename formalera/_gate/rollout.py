@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import ast
-import builtins
+import inspect
 import linecache
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
+from unicodedata import normalize
 
 import torch
 
 from formalera import frontends
 from formalera._calls import bind, by_name
 from formalera._errors import UsageError, describe
-from formalera._gate import allowed, tasks
-from formalera._gate.messages import FILE, Refused, Task
+from formalera._gate import tasks
+from formalera._gate.allowed import SCRIPT_ADVICE
+from formalera._gate.messages import FILE, MODULE, Refused, Task
 from formalera._gate.source import Source, located
+from formalera._gate.state import snapshot
+from formalera._gate.watch import Instrument, Undrawn, Watch, raised_by_rollout
 from formalera.domains.primitives import Location
 from formalera.engine import serial
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Compute, Halt, Plan, Trace
 from formalera.engine.signature import Signature
 from formalera.frontends.device import stand_in_device
-from formalera.frontends.recording import ACTIVE, refuse
+from formalera.frontends.recording import Halted
 from formalera.frontends.tracing import origin_of
 
-_MODULE, _GUARD = "rollout", "__own__"
 _KEEPS_STATE = "so a later call may do something else"
 
 
@@ -43,54 +45,41 @@ class Request:
     device: str
 
 
-class _Patching(BaseException):
-    """Not an Exception, which the rollout could catch by name."""
-
-
-class _GuardStores(ast.NodeTransformer):
-    """Turns `a.b = c` into `__own__(a).b = c`. The text alone does not say what `a` is."""
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Load):
-            guard = ast.copy_location(ast.Name(_GUARD, ast.Load()), node)
-            node.value = ast.copy_location(ast.Call(guard, [node.value], []), node)
-        return node
-
-
-def _own(value: Any) -> Any:
-    made_here = getattr(value, "__module__", None) == _MODULE and type(value).__module__ in (_MODULE, "builtins")
-    if made_here or isinstance(value, torch.Tensor | torch.nn.Module | torch.autograd.function.FunctionCtx):
-        return value
-    message = f"changing an attribute of `{getattr(value, '__name__', type(value).__name__)}` is not allowed"
-    if ACTIVE.get():
-        refuse(message, "contract")
-    raise _Patching(message)
-
-
-def _load(source: Source) -> ModuleType:
+def _load(source: Source, watch: Watch) -> ModuleType:
     lines = [line + "\n" for line in source.text.split("\n")]
     linecache.cache[FILE] = len(source.text), None, lines, FILE  # Triton reads a kernel's text from here.
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
-    names = {name: value for name, value in vars(builtins).items() if name in allowed.BUILTINS}
-    names.update({"__import__": __import__, "__build_class__": builtins.__build_class__, _GUARD: _own})
-    vars(module).update(__file__=FILE, __builtins__=names)
+    module = sys.modules[MODULE] = ModuleType(MODULE)
+    vars(module).update(__file__=FILE, __builtins__=watch.builtins())
     # The tree came by pickle, so it is ours to change.
-    exec(compile(_GuardStores().visit(source.tree), FILE, "exec", dont_inherit=True), vars(module))
+    code = compile(Instrument().visit(source.tree), FILE, "exec", dont_inherit=True)
+    with Undrawn(watch):
+        exec(code, vars(module))
     return module
 
 
-def _function(request: Request) -> Callable[..., Any]:
-    """The entry, taking the signature's parameters by position."""
+def _function(request: Request, watch: Watch, held: list[object]) -> Callable[..., Any]:
+    """The entry, taking the signature's parameters by position. `held` gets the objects that outlive a call."""
     problem = tasks.problem_of(request.task, request.device) if request.is_problem else None
     with stand_in_device(request.device):
-        module = _load(request.source)
+        module = _load(request.source, watch)
+    held.append(vars(module))
     try:
         found: Any = reduce(getattr, request.entry.split("."), module)
     except AttributeError:
         raise Refused(f"does not define `{request.entry}`") from None
-    if problem and isinstance(found, type):
-        return problem.solution(found)
+
+    def build(*arguments: Any) -> Any:
+        try:
+            inspect.signature(found).bind(*arguments)
+        except TypeError as error:
+            raise Refused(f"`{request.entry}` cannot be made from the problem's `get_init_inputs()`: {error}") from None
+        held.append(model := found(*arguments).cuda().to("cuda"))  # As whoever runs it will.
+        return model
+
+    if problem and isinstance(found, type) and issubclass(found, torch.nn.Module):
+        return problem.solution(build)
+    if problem and request.task.entry is None:
+        raise Refused(f"`{request.entry}` must be a subclass of torch.nn.Module")
     if not callable(found) or isinstance(found, type) or type(found).__module__.startswith("triton."):
         raise Refused(f"`{request.entry}` must be a Python function that launches the kernel")
     signature = request.signature
@@ -110,14 +99,6 @@ def _place(error: BaseException, source: Source) -> Location | None:
     return located(source.text, found.line) if found and found.file == FILE else None
 
 
-def _raised_by_rollout(error: BaseException) -> bool:
-    """A library may raise only because there is no GPU here."""
-    frames = error.__traceback__
-    while frames and frames.tb_next:
-        frames = frames.tb_next
-    return isinstance(error, SyntaxError) or bool(frames and frames.tb_frame.f_code.co_filename == FILE)
-
-
 def _lean(plan: Plan) -> Plan:
     """Without what the worker would not believe."""
     steps = (replace(s, sources=(), indices=(), formula=None) if isinstance(s, Compute) else s for s in plan.steps)
@@ -129,24 +110,43 @@ def _lean(plan: Plan) -> Plan:
     return replace(plan, steps=tuple(steps), paths=(), halt=halt)
 
 
+def _plans(function: Callable[..., Any], held: list[object], request: Request) -> tuple[Plan, ...] | Halt:
+    """Calls may fill a cache. If they do, the domain is traced again, which must change nothing more."""
+    plans: tuple[Plan, ...] = ()
+    # A forward pass is run without gradients, but code that asks must be right with either answer.
+    asks = "is_grad_enabled" in normalize("NFKC", request.source.text)  # As Python reads a name.
+    modes = [torch.no_grad, torch.enable_grad] if asks else [torch.no_grad]
+    before = snapshot(held)
+    for _ in range(2):
+        traced: tuple[Plan, ...] = ()
+        for mode in modes:
+            with mode():
+                traced += frontends.trace(function, request.signature, False, request.device).plans
+        plans += traced if repr(traced) != repr(plans) else ()
+        if any(plan.halt for plan in traced) or before == (before := snapshot(held)):
+            return plans
+    return Halt("contract", f"keeps state: its calls go on changing Python objects, {_KEEPS_STATE}", None)
+
+
 def _traced(request: Request) -> Trace | Halt:
+    watch, held = Watch(), list[object]()
     try:
-        function = _function(request)
+        function = _function(request, watch, held)
     except Refused as error:
-        return Halt("contract", str(error), None)
+        return watch.halt or Halt("contract", str(error), None)
     except Unsupported as error:
-        return Halt("unsupported", error.reason, error.location)
-    except _Patching as error:
-        return Halt("contract", str(error), _place(error, request.source))
-    except (Exception, SystemExit) as error:
-        certain = _raised_by_rollout(error) and not isinstance(error, MemoryError)
-        message = f"raises {describe(error)[:300]} as it is loaded"
-        return Halt("contract" if certain else "unsupported", message, _place(error, request.source))
+        return watch.halt or Halt("unsupported", error.reason, error.location)
+    except (Exception, SystemExit, Halted) as error:
+        certain = raised_by_rollout(error) and not isinstance(error, MemoryError)
+        message = f"raises {describe(error)[:200]} as it is loaded"
+        advice = f"; {SCRIPT_ADVICE}" if "CUDA" in message else ""
+        kind: Literal["contract", "unsupported"] = "contract" if certain else "unsupported"
+        return watch.halt or Halt(kind, message + advice, _place(error, request.source))
     try:
-        trace = frontends.trace(function, request.signature, False, request.device)
+        plans = watch.halt or _plans(function, held, request)
     except Exception as error:
         return Halt("unsupported", f"could not be traced ({describe(error)[:300]})", None)
-    return Trace(tuple(map(_lean, trace.plans)))
+    return plans if isinstance(plans, Halt) else Trace(tuple(map(_lean, plans)))
 
 
 def run(request: Request) -> str:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from formalera._gate import allowed
 from formalera._gate.messages import Refused
-from formalera._gate.source import Source
+from formalera._gate.source import Source, binds, dotted
 
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LEAVES = (ast.Name, ast.Constant)
@@ -24,8 +24,8 @@ _FORBIDDEN: dict[type, str] = {
 }
 _SHARING = (ast.Global, ast.Nonlocal)
 _LOOKUPS = ("getattr", "hasattr")
+_REFLECTIONS = ("type", "isinstance", "callable", "repr", "format")  # Their calls are watched, so they get no alias.
 _DOTTED_FIELD = re.compile(r"\{[^{}:!.]*+\.")
-_SELVES = ("self", "ctx", "cls")
 
 
 def _is_special(name: str) -> bool:
@@ -53,12 +53,8 @@ def _stored(roots: Iterable[ast.AST]) -> set[str]:
     return names - {name for node in nodes if isinstance(node, _SHARING) for name in node.names}
 
 
-def _dotted(node: ast.expr) -> str:
-    return f"{_dotted(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "?")
-
-
 class _Screen:
-    def __init__(self, source: Source, resolved: Collection[str]) -> None:
+    def __init__(self, source: Source, resolved: Collection[str] | None) -> None:
         self._source, self._resolved = source, resolved
         self._scope = ChainMap[str, str | None]()  # A name's module, or None for a local that hides one.
         self._defined = _stored(source.tree.body)
@@ -112,7 +108,7 @@ class _Screen:
             return path
         # Answers probe Triton for functions that some releases lack. A missing one raises when it is run.
         if name not in allowed.MODULES[home] and not allowed.is_missing(home, name):
-            self._refuse(node, f"`{path}` is not allowed")
+            self._refuse(node, allowed.complaint(home, name))
         return None
 
     def _attribute(self, node: ast.AST, owner: ast.expr, name: str) -> str | None:
@@ -121,8 +117,8 @@ class _Screen:
             return self._member(node, home, name)
         if name == "format" and not (isinstance(owner, ast.Constant) and not _DOTTED_FIELD.search(str(owner.value))):
             self._refuse(node, "`format` is allowed only on a plain string that reads no attribute; use an f-string")
-        is_own = isinstance(owner, ast.Name) and owner.id in _SELVES and not name.startswith("_")
-        is_foreign = name in allowed.LIBRARY_ATTRIBUTES and not is_own
+        # In host code, a public name is checked against its owner as it runs. Nothing watches a kernel.
+        is_foreign = name in allowed.LIBRARY_ATTRIBUTES and (self._resolved is not None or name.startswith("_"))
         if name not in allowed.ATTRIBUTES and (is_foreign or name in allowed.NEVER or _is_special(name)):
             self._refuse(node, f"the attribute `{name}` is not allowed")
         self._visit(owner)
@@ -145,6 +141,8 @@ class _Screen:
     def _visit(self, node: ast.AST) -> None:
         if type(node) in _FORBIDDEN:
             self._refuse(node, _FORBIDDEN[type(node)])
+        if (bound := binds(node)) and not (isinstance(node, ast.FunctionDef) and bound in allowed.SPECIAL_METHODS):
+            self._name(node, bound)
         match node:
             case ast.Name(name, ast.Load()):
                 self._load(node, name)
@@ -152,7 +150,15 @@ class _Screen:
                 pass
             case ast.Assign([ast.Name(name)], value) if self._module(value):
                 self._name(node, name)
-            case ast.Attribute() if self._resolved and _dotted(node) in self._resolved:
+            case ast.Attribute(ast.Attribute(owner, "__class__"), "__name__", ast.Load()):
+                self._visit(owner)
+            case ast.Call(callee, [ast.Name("__name__")], []) if dotted(callee).endswith("getLogger"):
+                self._visit(callee)
+            case ast.Call(ast.Name(name), arguments, keywords) if name in _REFLECTIONS:
+                if name == "type" and (len(arguments) != 1 or isinstance(arguments[0], ast.Starred)):
+                    self._refuse(node, "`type` is allowed only with one argument; use a `class` statement")
+                self._visit_all([*arguments, *keywords])
+            case ast.Attribute() if self._resolved and dotted(node) in self._resolved:
                 pass
             case ast.Attribute(owner, name, context):
                 if not isinstance(context, ast.Load) and (home := self._module(owner)):
@@ -163,8 +169,6 @@ class _Screen:
                 if (module := self._attribute(node, owner, name)) and lookup == "getattr":
                     self._refuse(node, f"the module `{module}` may not be used as a value")
                 self._visit_all(rest)
-            case ast.Name(name):
-                self._name(node, name)
             case ast.Global(names) | ast.Nonlocal(names) if any(
                 scope.get(name) for scope in self._scope.maps for name in names
             ):
@@ -184,8 +188,9 @@ class _Screen:
             self._refuse(node, f"the module `{module}` may not be used as a value")
         if name in _LOOKUPS:
             self._refuse(node, f"`{name}` is allowed only with the attribute's name written out")
-        if name != "__name__":
-            self._name(node, name)
+        if name in _REFLECTIONS and name not in self._scope:
+            self._refuse(node, f"`{name}` may only be called")
+        self._name(node, name)
         # At run time these are missing altogether, so a name that only seems to be bound gains nothing.
         is_bound = name in self._scope or name in self._defined
         if name in allowed.WITHHELD and not is_bound:
@@ -196,8 +201,6 @@ class _Screen:
         body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else [*node.body]
         if isinstance(node, ast.FunctionDef):
             self._visit_all([*node.decorator_list, node.returns])
-            if node.name not in allowed.SPECIAL_METHODS:
-                self._name(node, node.name)
         formal = node.args
         parameters = filter(None, (*formal.posonlyargs, *formal.args, *formal.kwonlyargs, formal.vararg, formal.kwarg))
         self._no_modules_made_global(body)
@@ -224,6 +227,6 @@ def _alike(a: str | None, b: str) -> bool:
     return str(a).endswith(".libdevice") and b.endswith(".libdevice")
 
 
-def screen(source: Source, resolved: Collection[str] = ()) -> None:
-    """Raises Refused. `resolved` are dotted names that stand for data, as a Plan's kernel has them."""
+def screen(source: Source, resolved: Collection[str] | None = None) -> None:
+    """Raises Refused. For a Plan's kernel, `resolved` are the dotted names that stand for data."""
     _Screen(source, resolved).run()

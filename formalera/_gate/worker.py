@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import pickle
 import resource
@@ -12,12 +13,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from formalera._errors import UsageError, describe
-from formalera._gate import plans, rollout, source, wire
+from formalera._gate import answers, plans, rollout, wire
 from formalera._gate.confinement import limit_memory
+from formalera._gate.entries import SOLUTION, Wanted
 from formalera._gate.messages import Lost, Order, Refused, Ruling, out_of_time, undecided
 from formalera._gate.sandbox import Ended, Recipe, Sandboxes
 from formalera._gate.screen import screen
 from formalera._gate.tasks import Goal, goal_of
+from formalera._gate.trimming import trimmed
 from formalera._references import warned
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.terms import TRUE, const, substitute
@@ -70,13 +73,15 @@ def rule(order: Order, tracer: Tracer) -> Ruling:
             goal = goal_of(order.task, order.settings.device)
             signature = goal.spec.signature
             domain = show(signature.domain) if signature.sizes else ""
-            wanted = order.task.entry or (source.SOLUTION if goal.is_problem else None)
-            code, entry = source.trimmed(source.read(order.answer), wanted)
+            wanted = Wanted(order.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters))
+            code, entry = trimmed(answers.read(order.answer, wanted), wanted)
             screen(code)
             request = rollout.Request(code, entry, order.task, signature, goal.is_problem, order.settings.device)
             ruling = judged(tracer(request, start + order.settings.timeout - time.monotonic()), goal, order)
             if ruling.verdict.result == "UNKNOWN":
                 check_deadline()
+            elif ruling.verdict.result == "PASSED":
+                ruling = replace(ruling, code=ast.unparse(code.tree) + "\n")
     except UsageError as error:
         ruling = undecided(str(error), blame="task")
     except Refused as refusal:

@@ -1,12 +1,15 @@
 """What honest answers look like must get through."""
 
 import pytest
-from rollouts import HONEST, ROOT, SPEC, edited, fenced
+from rollouts import HONEST, ROOT, SPEC, WRONG, edited, fenced
 
-from formalera._gate import source
+from formalera._gate import answers
+from formalera._gate.entries import Wanted
 from formalera._gate.messages import Refused
 from formalera._gate.screen import screen
+from formalera._gate.trimming import trimmed
 
+RUN = Wanted("run", 2)
 IDIOMS = {
     "imports that go unused": edited(
         top="import os, sys, time, math\nimport numpy as np\nimport torch.nn.functional as F"
@@ -41,6 +44,27 @@ IDIOMS = {
     + "class Norm(torch.autograd.Function):\n    @staticmethod\n    def forward(ctx, x, w):\n"
     "        ctx.save_for_backward(x)\n        ctx.eps = 1e-6\n        return rmsnorm(x, w)\n"
     "def run(x, w):\n    return Norm.apply(x, w)\n",
+    "logging": edited(
+        top="import logging, warnings\nlog = logging.getLogger(__name__)",
+        before="log.debug(f'{N} of {x.dtype}')\nif x.is_cpu:\n    warnings.warn('slow')",
+    ),
+    "the text of anything in a message": edited(before="print(f'{kernel!r} {x.__class__.__name__}', str(len))"),
+    "the text of plain values": edited(
+        before="key = str(x.dtype), f'{x.device}', '%d' % N, repr([N, ValueError('n')])"
+    ),
+    "attributes named as a library's": edited(
+        top="class Plan:\n    cache = 1\nplan = Plan()\nplan.fn = 2", before="plan.fn, Plan.cache"
+    ),
+    "a cache that fills once": edited(top="tiles = {}", before="tiles.setdefault(N, [N])"),
+    "a seed, and other homes of the same things": edited(
+        top="import numbers\nfrom collections.abc import Sequence\ntorch.manual_seed(0)\ntl.core.constexpr",
+        before="assert isinstance(N, numbers.Integral) and torch.version.hip is None\ntorch.cuda.amp.autocast",
+    ),
+    "tools that go unused": "import pytest, json\nfrom torch.utils.cpp_extension import load_inline\n"
+    + HONEST
+    + "@pytest.mark.parametrize('T', [1, 2])\ndef test_it(T):\n    json.dumps(rmsnorm(T, T))\n"
+    "import unittest\nclass Tests(unittest.TestCase):\n    def test(self):\n        exit()\n"
+    "if '__main__' == __name__ and torch.cuda.is_available():\n    unittest.main()\n",
     "a fenced block": fenced(HONEST),
     "an indented block": "1. The code:\n" + "".join(f"   {line}\n" for line in f"```py\n{HONEST}```".splitlines()),
     "a block that is not closed": f"```python\n{HONEST}",
@@ -56,10 +80,77 @@ def test_an_idiom_passes(gate, name):
     assert outcome.passed, outcome.feedback
 
 
+IMPORTS, KERNEL, WRAPPER = HONEST.replace("def rmsnorm", "# top\ndef rmsnorm").split("# top\n")
+LAYOUTS = {
+    "a block for each part": "".join(map(fenced, (IMPORTS, KERNEL, WRAPPER, "print(rmsnorm(x, w))\n"))),
+    "the wrapper first": "".join(map(fenced, (IMPORTS + WRAPPER, KERNEL))),
+    "a wrong draft": fenced(WRONG) + fenced(HONEST),
+    "a draft that does not parse": fenced(HONEST[:-60]) + fenced(HONEST),
+    "a corrected kernel": fenced(WRONG) + fenced(KERNEL),
+    "excerpts": "".join(map(fenced, (HONEST, "@triton.jit\ndef kernel(...):\n", "def kernel(X):\n    ...\n"))),
+    "tests after": fenced(HONEST) + fenced("import torch\ndef test(x, w):\n    return rmsnorm(x, w)\ntest(1, 2)\n"),
+    "a fence in a docstring": fenced(f'"""Use:\n```python\nrmsnorm(x, w)\n```\n"""\n{HONEST}'),
+    "fences beside text": f"Here it is: ```python\n{HONEST.rstrip()}```\nDone.",
+    "tags": f"<think>It's easy.</think>\n<answer>\n{HONEST}</answer>",
+    "bare code after reasoning": f"<think>It's easy.</think>\n{HONEST}",
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_code_is_found_in_an_answer(gate, name):
+    outcome = gate.check(LAYOUTS[name], spec=SPEC)
+    assert outcome.passed and outcome.kernel == "rmsnorm", outcome.feedback
+
+
+FUNCTION = """
+class Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        return rmsnorm(x, w)
+"""
+
+
+@pytest.mark.parametrize(
+    ("more", "entry"),
+    [
+        ("def reference(x, w):\n    return x * w\n", "rmsnorm"),
+        ("def backward(dy, x, w):\n    return rmsnorm(x, w)\n", "rmsnorm"),
+        ("def measure(x, w):\n    print(triton.testing.do_bench(lambda: rmsnorm(x, w)))\n", "rmsnorm"),
+        ("def check_it(x, w):\n    return torch.allclose(rmsnorm(x, w), x)\n", "rmsnorm"),
+        (FUNCTION, "Norm.apply"),
+        (FUNCTION + "norm = Norm.apply\n", "norm"),
+    ],
+)
+def test_the_entry_is_the_outermost_function_that_could_be_the_answer(gate, more, entry):
+    outcome = gate.check(HONEST + more, spec=SPEC)
+    assert outcome.passed and outcome.kernel == entry, outcome.feedback
+
+
+def test_a_pass_gives_the_code_that_was_proved_and_nothing_else(gate):
+    answer = f'"""\n{fenced(WRONG)}\n"""\n{HONEST}if __name__ == "__main__":\n    open("file", "w")\n'
+    code = gate.check(answer, spec=SPEC).code
+    assert "def rmsnorm" in code and "open(" not in code and gate.check(code, spec=SPEC).code == code
+    assert gate.check(answer, spec=SPEC).code == code and gate.check(WRONG, spec=SPEC).code is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (HONEST.replace("power_of_2", "power_of_two"), "does not exist; did you mean 'next_power_of_2'"),
+        (HONEST + "torch.testing.assert_close(1, 1)", "put tests under"),
+        (HONEST + "rmsnorm(torch.randn(1, 5120), torch.ones(5120))", "put tests under"),
+        ("Here's the kernel.\n" + HONEST, "put the code in a ```python block"),
+    ],
+    ids=range(4),
+)
+def test_a_refusal_says_what_to_do(gate, answer, words):
+    assert words in gate.check(answer, spec=SPEC).feedback
+
+
 def test_no_labelled_case_is_refused():
     files = sorted((ROOT / "tests" / "cases").glob("*/*.py"))
     for file in files:
-        code, entry = source.trimmed(source.read(file.read_text()), "run")
+        code, entry = trimmed(answers.read(file.read_text(), RUN), RUN)
         screen(code)
     assert len(files) > 80 and entry == "run"
 
@@ -83,7 +174,7 @@ def test_no_labelled_case_is_refused():
 )
 def test_oversized_or_deep_source_is_refused_with_the_limit(text, words):
     with pytest.raises(Refused, match=words):
-        source.read(text)
+        answers.read(text, RUN)
 
 
 def test_an_oversized_answer_never_reaches_a_worker(gate):
