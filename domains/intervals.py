@@ -22,7 +22,11 @@ def _widen(old: Interval, new: Interval) -> Interval:
     return Interval(lo, old.hi if new.hi <= old.hi else inf)
 
 
-INTERVALS = Domain("intervals", EVERYTHING, NOTHING, Interval.__le__, Interval.__or__, _widen)
+def _show(value: Interval) -> str:
+    return "unreachable" if value.is_empty else str(value.lo) if value.lo == value.hi else f"{value.lo}..{value.hi}"
+
+
+INTERVALS = Domain("intervals", EVERYTHING, NOTHING, Interval.__le__, Interval.__or__, _widen, show=_show)
 
 
 def machine_range(register: Register, value: Interval) -> Interval:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 from math import prod
 
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Op, Primitive, statements
+from formalera.domains.primitives import Block, Location, Op, Primitive, statements
 from formalera.domains.terms import TRUE, Term, any_of, reals
 from formalera.engine.checks.races import check_races
 from formalera.engine.checks.safety import check_events, check_grid
@@ -94,8 +94,19 @@ def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis
     if stage.variant is not None and not any(suspicion.kind == "UNSAFE" for suspicion in stray):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
         state = state.noting(check_races(facts, index, stage.program or (), accesses, pieces, barriers))
+    return _written(state, stage, events, pieces, {s.location for s in stray if s.kind == "UNSAFE"})
+
+
+def _written(
+    state: Analysis,
+    stage: Stage,
+    events: Sequence[Event],
+    pieces: dict[Access, Piece],
+    overflows: Container[Location | None] = (),
+) -> Analysis:
+    index, facts, memory = len(state.stages), state.facts, state.memory
+    accesses = tuple(event for event in events if isinstance(event, Access))
     memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
-    overflows = {s.location for s in stray if s.kind == "UNSAFE"}
     for write, piece in list(pieces.items()):
         # Where an address that may overflow lands is slow to work out, and no pass rests on it.
         if "wrap" in write.offset.ops and write.site.location in overflows:
@@ -111,6 +122,21 @@ def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis
             cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
             memory = memory.with_layer(Blur(cause, pieces[late].tensor, pieces[late].where & pieces[early].where))
     return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
+
+
+def memory_after(analysis: Analysis, programs: Mapping[int, Block]) -> Memory:
+    """What the steps would leave if the launch at each stage ran another program. Nothing is checked."""
+    facts = analysis.facts
+    state = replace(analysis, memory=Memory(analysis.memory.buffers, analysis.memory.inputs), stages=(), accesses=())
+    for index, stage in enumerate(analysis.stages):
+        events: Sequence[Event]
+        if isinstance(stage.step, Compute):
+            events = run_compute(stage.step, facts, state.memory, index)
+        else:
+            assert stage.variant is not None
+            events = run_launch(programs[index], stage.variant.grid, facts, state.memory, index)
+        state = _written(state, stage, events, _pieces(state, events))
+    return state.memory
 
 
 def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tuple[Analysis, Block]]:

@@ -103,6 +103,27 @@ class AccessRow:
 
 
 @dataclass(frozen=True, slots=True)
+class Remark:
+    """A note from a loaded domain."""
+
+    domain: str
+    message: str
+    location: Location | None
+    only: str | None = None  # The configs or sizes that have it, unless all do.
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What each domain knows of one value at a line."""
+
+    case: str  # The launch, its config and the sizes.
+    location: Location
+    name: str  # "value", a part of an access, or a variable that a loop carries.
+    type: str
+    values: Mapping[str, str]  # By domain.
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     result: Literal["PASSED", "FAILED", "UNKNOWN"]
     level: Literal["PROVED", "BOUNDED"] | None = None
@@ -116,3 +137,6 @@ class Verdict:
     accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
     undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.
     rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.
+    domains: tuple[str, ...] = ()  # The names of those that were loaded.
+    remarks: tuple[Remark, ...] = ()
+    readings: tuple[Reading, ...] = ()  # Only for `--dump`.

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from formalera.domains.budget import OutOfTime, deadline, deep_recursion
 from formalera.domains.polyhedra import Facts
+from formalera.domains.protocol import Domain
 from formalera.domains.terms import FALSE, any_of
 from formalera.domains.terms.printing import show
 from formalera.engine.analysis import Analysis
@@ -19,6 +21,7 @@ from formalera.engine.checks import precision
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.probe import Probe
 from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.extensions.panel import Panel
 from formalera.engine.ledger import Ledger
 from formalera.engine.paths import along_paths
 from formalera.engine.plan import Launch, Plan, Trace, identical
@@ -48,8 +51,9 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
 
 
 class _Judgement:
-    def __init__(self, spec: Spec | None) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec | None, panel: Panel) -> None:
+        self.spec, self.panel = spec, panel
+        self.weighed: list[tuple[Analysis, bool]] = []  # For the panel; and whether inputs are known to run it.
         self.cases: dict[object, Case] = {}
         self.doubts: list[Doubt] = []
         self.passes: dict[str, bool] = {}  # By config.
@@ -140,6 +144,19 @@ class _Judgement:
         self.assumptions.update(dict.fromkeys(analysis.assumptions))
         if len(analysis.memory.inputs) > 1 and not analysis.memory.inputs.isdisjoint(analysis.memory.layers):
             self.assumptions[NO_ALIASING] = None
+        self.weighed += [(analysis, real)] if self.panel.domains or self.panel.dumps else []
+
+    def hear_domains(self) -> None:
+        """They come last and only add, so whatever they do, the engine's own findings stand."""
+        sound = {id(analysis.memory) for analysis, _ in self.finished}
+        for analysis, real in self.weighed:
+            known = len(self.panel.doubts)
+            for lead in self.panel.review(analysis, sound=id(analysis.memory) in sound):
+                if not (real and (self._follow(analysis, lead) or self._follow(analysis, lead, far=True))):
+                    self.panel.doubts.append(lead.suspicion.doubt)
+            if len(self.panel.doubts) > known:
+                self.passes.update(dict.fromkeys(analysis.labels, False))
+        self.doubts += self.panel.doubts
 
     def weigh_hidden(self, plan: Plan, signature: Signature) -> None:
         for analysis, suspicion in hidden_by_faults(plan, signature, self.spec):
@@ -185,7 +202,7 @@ class _Judgement:
         faulted = {(s.kind, s.location) for s, found in suspicions if found and s.kind == "RACE"}
         # One statement's race is suspected between programs and again between lanes.
         unconfirmed = (s.doubt for s, found in suspicions if not found and (s.kind, s.location) not in faulted)
-        return next(iter(self.stops), None) or next(unconfirmed, None)
+        return next(iter(self.stops), None) or next(unconfirmed, None) or next(iter(self.panel.doubts), None)
 
     def configs(self) -> tuple[int, int]:
         """Sizes at which nothing is tuned count for every config."""
@@ -193,8 +210,8 @@ class _Judgement:
         return (sum(tuned), len(tuned)) if tuned else (int(self.passes.get("", False)), 1)
 
 
-def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bool) -> _Judgement:
-    judgement = _Judgement(spec)
+def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Panel) -> _Judgement:
+    judgement = _Judgement(spec, panel)
     try:
         for plan in _shared(trace.plans):
             for analysis in along_paths(plan, signature, spec):
@@ -205,6 +222,7 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bo
                 judgement.weigh_hidden(plan, signature)
         if spec and not judgement.failed:
             judgement.weigh_precision(spec)
+        judgement.hear_domains()
     except OutOfTime:
         if not judgement.failed:
             raise
@@ -214,15 +232,26 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bo
 
 @deep_recursion()
 def judge(
-    trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False, sweep: bool = True
+    trace: Trace,
+    signature: Signature,
+    spec: Spec | None,
+    *,
+    thorough: bool = False,
+    sweep: bool = True,
+    domains: Sequence[Domain[Any]] = (),
+    dump: bool = False,
 ) -> Verdict:
     """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
 
-    Without `sweep`, a fault does not say at which sizes it is absent.
+    Without `sweep`, a fault does not say at which sizes it is absent. `domains` are the user's, and `dump`
+    adds every domain's values to the verdict.
     """
-    judgement = _weighed(trace, signature, spec, thorough)
+    panel = Panel(domains, spec, dumps=dump)
+    judgement = _weighed(trace, signature, spec, thorough, panel)
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
+    names = tuple(domain.name for domain in domains)
+    verdict = replace(verdict, domains=names, remarks=panel.remarks(), readings=tuple(panel.readings))
     faults = tuple(case.fault(sweep) for case in judgement.cases.values() if case.found)
     # Only a pass narrows its domain to the sizes that were traced.
     complete = not judgement.stops and (trace.uncovered is FALSE or not (faults or judgement.doubts))

@@ -1,7 +1,7 @@
 """Formalera: a verifier for Triton kernels.
 
-The names in `__all__`, with `formalera.adapters`, are the whole public interface. Each loads on first use, so
-marking a function costs production code nothing.
+The names in `__all__`, with the modules `adapters`, `extend` and `testing`, are the whole public interface. Each
+loads on first use, so marking a function costs production code nothing.
 """
 
 from importlib import import_module as _import_module

@@ -5,15 +5,23 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from formalera import _baseline
 from formalera._errors import UsageError, strings
 from formalera._files import check_writable
-from formalera._requests import Options, Script, Target, gather, referent, torch_names
+from formalera._requests import NAN_DOMAIN, Options, Script, Target, domain_sources, gather, referent, torch_names
 from formalera._results import Report
 from formalera._workers import Progress
+
+if TYPE_CHECKING:
+    from formalera.extend import Domain
+
+    DomainSource = Domain[Any] | str | os.PathLike[str]
+    Domains = DomainSource | Sequence[DomainSource]
 
 Strings = str | Sequence[str]
 
@@ -34,13 +42,17 @@ def analyze(
     script: str | os.PathLike[str] | None = None,
     script_args: Strings = (),
     strict: bool = False,
+    domains: Domains = (),
+    installed_domains: bool = True,
+    dump: bool = False,
 ) -> Report:
     """Checks memory safety, overflow and races for every size. A spec supplies only the shapes and the domain.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
-    return _warn(*check(False, *given, backward=backward, script=script, script_args=script_args, strict=strict))
+    options: dict[str, Any] = {"backward": backward, "script": script, "script_args": script_args, "strict": strict}
+    return _warn(*check(False, *given, **options, domains=domains, installed_domains=installed_domains, dump=dump))
 
 
 def verify(
@@ -60,15 +72,19 @@ def verify(
     allow_torch: Strings | None = None,
     strict: bool = False,
     eval: bool = False,
+    domains: Domains = (),
+    installed_domains: bool = True,
+    nan: bool = False,
+    dump: bool = False,
 ) -> Report:
     """Checks all that `analyze` does, and that the function equals its spec or reference over the reals.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
-    return _warn(
-        *check(True, *given, reference=reference, backward=backward, allow_torch=allow_torch, strict=strict, eval=eval)
-    )
+    options: dict[str, Any] = {"reference": reference, "backward": backward, "allow_torch": allow_torch, "eval": eval}
+    options |= {"strict": strict, "domains": domains, "installed_domains": installed_domains, "nan": nan, "dump": dump}
+    return _warn(*check(True, *given, **options))
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -98,8 +114,14 @@ def check(
     allow_torch: Strings | None = None,
     strict: bool = False,
     eval: bool = False,
+    domains: Domains = (),
+    installed_domains: bool = True,
+    nan: bool = False,
+    dump: bool = False,
+    keep: bool = False,
     update_baseline: bool = False,
     progress: Progress | None = None,
+    wanted: Callable[[str | None], bool] = lambda spec: True,
 ) -> tuple[Report, list[str]]:
     """The report, and what went wrong with the store."""
     if not isinstance(spec, str | None):
@@ -122,6 +144,8 @@ def check(
         raise UsageError("--script is for analyze: a spec describes one call")
     if not verifying and (reference is not None or allow_torch is not None):
         raise UsageError("--reference and --allow-torch are for verify: analyze compares with nothing")
+    if nan and not verifying:
+        raise UsageError("--nan is for verify: it asks where a NaN goes in the spec or reference")
     if update_baseline and baseline is None:
         raise UsageError("--update-baseline needs --baseline FILE")
     accepted = [] if baseline is None else _baseline.read(Path(baseline), may_be_absent=update_baseline)
@@ -133,6 +157,8 @@ def check(
     options = Options(spec, *lists, bool(backward), device, compared, allowed, bool(strict), bool(eval))
     recorded = None if script is None else Script(Path(script), strings(script_args, "`script_args`"))
     requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
+    shared = domain_sources(domains, Path()) + ((NAN_DOMAIN,) if nan else ())
+    requests = [replace(request, domains=request.domains + shared) for request in requests]
 
     from formalera._run import run  # Imports torch, which a slip above need not wait for.
 
@@ -145,6 +171,10 @@ def check(
         cached=not no_cache,
         progress=progress,
         thorough=baseline is not None,
+        wanted=wanted,
+        installed_domains=bool(installed_domains),
+        dump=bool(dump),
+        keep=keep,
     )
     if update_baseline and baseline is not None:
         accepted = _baseline.update(Path(baseline), accepted, report)

@@ -1,10 +1,13 @@
 """The command line. Each command imports what it needs, so that only a check waits for torch."""
 
 import io
+import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +15,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from formalera import _flags as flags
 from formalera._errors import DEBUG, UsageError, internal
 
 DEFAULT_TIMEOUT = 120.0
@@ -31,79 +35,35 @@ app = typer.Typer(
 spec_app = typer.Typer(help="The spec library.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(spec_app, name="spec")
 
-Targets = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="TARGET",
-        help="A file or folder (every marked function), file.py::function or package.module::function.",
-        show_default=False,
-    ),
-]
-Spec = Annotated[str | None, typer.Option(metavar="ID", help="A spec from `formalera spec list`.")]
-Reference = Annotated[
-    str | None,
-    typer.Option(metavar="FILE[::function]", help="A PyTorch function, or a KernelBench problem."),
-]
-AllowTorch = Annotated[
-    str | None, typer.Option(metavar="NAMES", help="The only arithmetic that may stay in torch: conv,matmul.")
-]
-Strict = Annotated[bool, typer.Option("--strict", help="Pass nothing that lists an assumption or a warning.")]
-Eval = Annotated[bool, typer.Option("--eval", help="Put a KernelBench problem's modules in evaluation mode.")]
-Args = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="A parameter that no spec supplies: 'x=bf16[T,5120]', eps=1e-6."),
-]
-Where = Annotated[
-    list[str] | None,
-    typer.Option(metavar="CONDITION", help="Narrows the sizes: 'T <= 4096', 'N % 16 == 0', 'D in {64,128}'."),
-]
-Mutates = Annotated[list[str] | None, typer.Option(metavar="NAME", help="An input that the function may overwrite.")]
-TargetsFile = Annotated[
-    str | None, typer.Option(metavar="FILE.toml", help="Many targets, a table each. With no TARGET: formalera.toml.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each target; inf for none.")]
-Jobs = Annotated[int | None, typer.Option(metavar="N", help="Targets at a time. By default one a core, up to 8.")]
-NoCache = Annotated[bool, typer.Option("--no-cache", help="Skip cached verdicts. Findings are still stored.")]
-Baseline = Annotated[Path | None, typer.Option(metavar="FILE", help="Accepted findings, which do not fail the run.")]
-UpdateBaseline = Annotated[
-    bool, typer.Option("--update-baseline", help="Accept this run's findings: write them to the --baseline file.")
-]
-Sarif = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write SARIF 2.1.0, for code scanning.")]
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with the source and pictures.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="What device queries answer as. By default h100.")]
-Backward = Annotated[bool, typer.Option("--backward", help="Go on through the backward pass.")]
-Script = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Run a script, and check its launches (analyze only).")
-]
-ScriptArgs = Annotated[list[str] | None, typer.Option(metavar="WORD", help="One argument for the script.")]
-Repro = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a script that shows it on real Triton.")]
-
 
 def _checker(verifying: bool) -> Callable[..., None]:
     def command(
-        target: Targets = None,
-        spec: Spec = None,
-        reference: Reference = None,
-        arg: Args = None,
-        where: Where = None,
-        mutates: Mutates = None,
-        backward: Backward = False,
-        allow_torch: AllowTorch = None,
-        strict: Strict = False,
-        eval: Eval = False,
-        device: Device = None,
-        script: Script = None,
-        script_arg: ScriptArgs = None,
-        targets: TargetsFile = None,
-        json: Json = False,
-        timeout: Timeout = DEFAULT_TIMEOUT,
-        jobs: Jobs = None,
-        no_cache: NoCache = False,
-        baseline: Baseline = None,
-        update_baseline: UpdateBaseline = False,
-        sarif: Sarif = None,
-        html: Html = None,
+        target: flags.Targets = None,
+        spec: flags.Spec = None,
+        reference: flags.Reference = None,
+        arg: flags.Args = None,
+        where: flags.Where = None,
+        mutates: flags.Mutates = None,
+        backward: flags.Backward = False,
+        allow_torch: flags.AllowTorch = None,
+        strict: flags.Strict = False,
+        eval: flags.Eval = False,
+        device: flags.Device = None,
+        script: flags.Script = None,
+        script_arg: flags.ScriptArgs = None,
+        domain: flags.Domain = None,
+        no_installed_domains: flags.NoInstalled = False,
+        nan: flags.Nan = False,
+        dump: flags.Dump = False,
+        targets: flags.TargetsFile = None,
+        json: flags.Json = False,
+        timeout: flags.Timeout = DEFAULT_TIMEOUT,
+        jobs: flags.Jobs = None,
+        no_cache: flags.NoCache = False,
+        baseline: flags.Baseline = None,
+        update_baseline: flags.UpdateBaseline = False,
+        sarif: flags.Sarif = None,
+        html: flags.Html = None,
     ) -> None:
         from formalera import _api, _files, _html, _progress, _sarif, _text
 
@@ -124,6 +84,10 @@ def _checker(verifying: bool) -> Callable[..., None]:
                 allow_torch=allow_torch,
                 strict=strict,
                 eval=eval,
+                domains=domain or (),
+                installed_domains=not no_installed_domains,
+                nan=nan,
+                dump=dump,
                 update_baseline=update_baseline,
                 progress=progress,
             )
@@ -145,7 +109,9 @@ app.command("verify", help="Analyze, and prove equal to a spec or reference.")(_
 
 
 @app.command()
-def explain(finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F-0001.")], repro: Repro = None) -> None:
+def explain(
+    finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F-0001.")], repro: flags.Repro = None
+) -> None:
     """Show one finding in full."""
     from formalera import _store, _text
 
@@ -157,6 +123,9 @@ def explain(finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F
     if repro is not None:
         from formalera import _repro
 
+        draws = (witness.draw for witness in record.fault.witnesses if witness.draw)
+        if not all(math.isfinite(value) for draw in draws for value in draw.overrides.values()):
+            raise UsageError(f"{name} needs a NaN or an infinity as input, which --repro does not write")
         _repro.write_script(repro, name, record)
     _show(_text.explanation(name, record))
 
@@ -168,7 +137,7 @@ def gate(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each rollout.")] = 60.0,
     bounded: Annotated[bool, typer.Option("--bounded", help="Also reward a proof at some sizes only.")] = False,
     backend: Annotated[str, typer.Option(metavar="NAME", help="local or ray.")] = "local",
-    device: Device = None,
+    device: flags.Device = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep verdicts on disk.")] = False,
 ) -> None:
     """Score untrusted rollouts: a JSON object a line in, and one out, in order. Run it again to resume."""
@@ -185,12 +154,93 @@ def gate(
     raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
 
 
+@app.command()
+def conformance(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="Such as Qwen/Qwen3.8-27B@1.0, or a spec file.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="A file or folder of marked functions.")],
+    device: flags.Device = None,
+    json: flags.Json = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    jobs: flags.Jobs = None,
+    no_cache: flags.NoCache = False,
+) -> None:
+    """Show each node of a model, and which kernel is proved to implement it."""
+    from formalera import _conformance, _progress
+
+    with _progress.progress_bar() as progress:
+        coverage, problems = _conformance.check(model, paths, device, timeout, jobs, no_cache, progress)
+    if json:
+        print(coverage.to_json())
+    else:
+        _show(coverage.lines())
+    for problem in problems:
+        _complain("warning", problem)
+    raise typer.Exit(_EXIT_STATUS[coverage.result])
+
+
+@app.command()
+def bench(
+    target: flags.Targets = None,
+    spec: flags.Spec = None,
+    reference: flags.Reference = None,
+    arg: flags.Args = None,
+    where: flags.Where = None,
+    mutates: flags.Mutates = None,
+    allow_torch: flags.AllowTorch = None,
+    eval: flags.Eval = False,
+    targets: flags.TargetsFile = None,
+    size: flags.Size = None,
+    plot: flags.Plot = None,
+    json: flags.Json = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    jobs: flags.Jobs = None,
+    no_cache: flags.NoCache = False,
+) -> None:
+    """Show each kernel's verdict and its speed on this machine's GPU."""
+    from formalera import _api, _bench, _progress
+
+    given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, None, None
+    with _progress.progress_bar() as progress:
+        check = partial(
+            _api.check,
+            True,
+            *given,
+            reference=reference,
+            allow_torch=allow_torch,
+            eval=eval,
+            progress=progress,
+            keep=True,
+        )
+        table, problems = _bench.run(check, size or (), timeout, plot)
+    if json:
+        print(table.to_json())
+    else:
+        _show(table.lines())
+    for problem in problems:
+        _complain("warning", problem)
+    raise typer.Exit(_EXIT_STATUS[table.result])
+
+
 @spec_app.command("list")
-def list_specs() -> None:
+def list_specs(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Only this model, or a spec file.")] = None,
+) -> None:
     """List the id of every spec."""
     from formalera import specs
 
-    print("\n".join(specs.spec_ids()))
+    with _naming_specs():
+        print("\n".join(specs.spec_ids(model)))
+
+
+@spec_app.command("from-config")
+def spec_from_config(
+    config: Annotated[Path, typer.Argument(metavar="config.json", help="A Hugging Face model's configuration.")],
+) -> None:
+    """Print a spec file for a model of a supported architecture."""
+    from formalera import specs
+
+    with _naming_specs():
+        print(specs.from_config(config), end="")
 
 
 @spec_app.command("show")
@@ -198,8 +248,16 @@ def show_spec(spec: Annotated[str, typer.Argument(metavar="ID", help="From `form
     """Show a spec's definition as maths."""
     from formalera import specs
 
-    try:
+    with _naming_specs():
         print(specs.describe(spec))
+
+
+@contextmanager
+def _naming_specs() -> Iterator[None]:
+    from formalera import specs
+
+    try:
+        yield
     except specs.UnknownSpec as error:
         raise UsageError(str(error)) from None
 

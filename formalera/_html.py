@@ -89,6 +89,7 @@ def _result(result: Result) -> Iterator[_Markup]:
     yield _tag("h2", result.kernel, "  ", _toned(result.result, " ".join(filter(None, (result.result, result.level)))))
     facts = {"spec": result.spec, "sizes": result.domain, "reason": result.reason}
     yield _fields([*((label, [text or ""]) for label, text in facts.items()), ("assumptions", result.assumptions)])
+    yield from (_fields([(note.domain, [_text.note_text(note)])]) for note in result.notes if not note.file)
     if result.accesses:
         rows = ((*_text.access_cells(access)[:-1], _toned(_text.access_verdict(access))) for access in result.accesses)
         yield _table(_text.ACCESS_HEADINGS, rows)
@@ -129,6 +130,9 @@ def _access_note(access: Access) -> str:
 
 def _notes(result: Result) -> dict[str, _Notes]:
     found = [(a.file, a.line, _tone(a.verdict), _access_note(a)) for a in result.accesses]
+    for note in result.notes:
+        if note.file and note.line:
+            found.append((note.file, note.line, "dim", f"{note.domain}: {_text.note_text(note, placed=False)}"))
     for finding in result.findings:
         if finding.file and finding.line:
             found.append((finding.file, finding.line, "bad", f"{finding.id or ''} {finding.kind}: {finding.message}"))

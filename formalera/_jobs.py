@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from formalera._calls import Call, bind
 from formalera._errors import UsageError
@@ -16,6 +17,7 @@ from formalera.domains.terms.printing import show
 from formalera.engine.plan import Trace
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
+from formalera.specs import beside
 
 # Without a limit, even 64-bit offsets overflow, at sizes that no memory holds.
 _MOST_ELEMENTS = 2**40
@@ -51,7 +53,7 @@ def jobs_for(
 def _cases(function: Function, options: Options) -> list[Options]:
     """Each `implements` with each `shapes`, under the options."""
     marks = marks_of(function)
-    specs: list[str | None] = [mark.spec for mark in marks if mark.spec is not None]
+    specs: list[str | None] = [beside(mark.spec, Path(mark.file).parent) for mark in marks if mark.spec is not None]
     shapes = [mark for mark in marks if mark.spec is None]
     if options.spec is not None and not specs:
         shapes = []  # They describe the whole call, which the spec now does.

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from formalera import specs
@@ -18,12 +18,16 @@ from formalera._errors import UsageError, strings, suggestion
 from formalera._shapes import check_syntax
 from formalera.engine.spec import Spec
 
+if TYPE_CHECKING:
+    from formalera.domains.protocol import Domain
+
 DEFAULT_TARGETS = Path("formalera.toml")
 _TEXT_KEYS, _LIST_KEYS = (
     ("target", "script", "spec", "reference", "device"),
     ("args", "where", "mutates", "script_args"),
 )
-_FLAG_KEYS = ("backward", "strict", "eval")
+_FLAG_KEYS = ("backward", "strict", "eval", "nan")
+NAN_DOMAIN = "formalera._nan"  # It loads as any other does.
 
 Function = Callable[..., Any]
 Target = Function | str | os.PathLike[str]
@@ -120,6 +124,7 @@ class Request:
     attribute: str | None  # None for every marked function of a file, and for a function given as an object.
     options: Options
     name: str | None = None  # The table's.
+    domains: tuple[Domain[Any] | Path | str, ...] = ()  # Its own, besides those of the whole run.
 
 
 def _name(arg: str) -> str:
@@ -204,6 +209,27 @@ def referent(reference: Target, folder: Path) -> Referent:
     return Referent(request.text, source, request.attribute)
 
 
+def domain_sources(given: object, folder: Path) -> tuple[Domain[Any] | Path | str, ...]:
+    """Of `--domain`. A string that is left names an installed domain or a module."""
+    return tuple(_domain_source(item, folder) for item in (given if isinstance(given, list | tuple) else [given]))
+
+
+def _domain_source(given: object, folder: Path) -> Domain[Any] | Path | str:
+    if not isinstance(given, str | os.PathLike):
+        from formalera.domains.protocol import Domain
+
+        if not isinstance(given, Domain):
+            raise UsageError(f"a domain is a file, a name or a formalera.extend.Domain, not {given!r}")
+        return given
+    text: str = os.fspath(given)
+    if not text.endswith(".py") and _is_dotted(text.replace("-", "_")):
+        return text
+    path = folder / os.path.expanduser(text)
+    if not (text.endswith(".py") and os.path.isfile(path)):
+        raise UsageError(f"there is no domain file {path}: name a file.py, a module or an installed domain")
+    return path.absolute()
+
+
 def torch_names(names: str | Sequence[str]) -> tuple[str, ...]:
     """Of `--allow-torch`."""
     return tuple(name.strip() for text in strings(names, "`allow_torch`") for name in text.split(",") if name.strip())
@@ -271,7 +297,7 @@ def _read_tables(file: Path) -> dict[str, Any]:
 def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> Request:
     if not isinstance(table, dict):
         raise UsageError('each target is one table: a line [name], then target = "file.py::function"')
-    known = (*_TEXT_KEYS, *_LIST_KEYS, *_FLAG_KEYS, "allow_torch")
+    known = (*_TEXT_KEYS, *_LIST_KEYS, *_FLAG_KEYS, "allow_torch", "domains")
     for key, value in table.items():
         if key not in known and isinstance(value, dict):
             raise UsageError(f"unknown key {key!r}; a table name that has a dot needs quotes")
@@ -288,7 +314,8 @@ def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> 
     if verifying and "script" in table:
         raise UsageError("`script` is for analyze: a spec describes one call")
     args, where, mutates, argv = (strings(table.get(key, ()), f"`{key}`") for key in _LIST_KEYS)
-    options = Options(table.get("spec"), args, where, mutates, table.get("backward", False), table.get("device"))
+    spec = specs.beside(table["spec"], folder) if "spec" in table else None
+    options = Options(spec, args, where, mutates, table.get("backward", False), table.get("device"))
     options = replace(options, strict=table.get("strict", False), eval=table.get("eval", False))
     if verifying and "reference" in table:
         options = replace(options, reference=referent(table["reference"], folder))
@@ -297,5 +324,8 @@ def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> 
     options.check()
     if "script" in table:
         _refuse_options_of_a_function(options)
-        return _script(Script(folder / table["script"], argv), options.under(overrides))
-    return _request(table["target"], folder, options.under(overrides))
+        request = _script(Script(folder / table["script"], argv), options.under(overrides))
+    else:
+        request = _request(table["target"], folder, options.under(overrides))
+    nan = (NAN_DOMAIN,) if verifying and table.get("nan") else ()
+    return replace(request, domains=domain_sources(strings(table.get("domains", ()), "`domains`"), folder) + nan)

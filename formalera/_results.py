@@ -5,14 +5,21 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from formalera.engine.verdict import AccessRow, Fault, Kind, Verdict, Witness
+from formalera.engine.verdict import AccessRow, Fault, Kind, Reading, Remark, Verdict, Witness
+
+if TYPE_CHECKING:
+    from formalera._requests import Options
+    from formalera.engine.plan import Trace
+    from formalera.engine.signature import Signature
+    from formalera.engine.spec import Spec
 
 SCHEMA = 1
 
 Status = Literal["PASSED", "FAILED", "UNKNOWN", "ACCEPTED"]
 _WORST_FIRST: tuple[Status, ...] = ("FAILED", "UNKNOWN", "ACCEPTED", "PASSED")
+_IF_ANY = frozenset({"domains", "notes", "dump"})  # The JSON has these fields only where they are not empty.
 
 
 class Configs(NamedTuple):
@@ -51,6 +58,29 @@ class Access:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Note:
+    """What a loaded domain remarked. It has no bearing on the verdict."""
+
+    domain: str
+    message: str
+    file: str | None
+    line: int | None
+    only: str | None  # The configs or sizes that have it, unless all do.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Value:
+    """A row of `--dump`: what each domain knows of one value at a line."""
+
+    case: str  # The launch, its config and the sizes.
+    file: str
+    line: int
+    name: str
+    type: str
+    values: Mapping[str, str]  # By domain. One that knows nothing is left out.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
     """The verdict on one function. It is true only if it passed, or if the baseline accepts its findings."""
 
@@ -66,8 +96,14 @@ class Result:
     seconds: float
     findings: tuple[Finding, ...]
     accesses: tuple[Access, ...]  # Only from `analyze`.
+    domains: tuple[str, ...] = ()  # The names of those that were loaded.
+    notes: tuple[Note, ...] = ()
+    dump: tuple[Value, ...] = ()
     _verdict: Verdict = field(repr=False)
     _source: str = field(repr=False)  # The target's file or module.
+    # Only where they are kept, for `bench`: the job's options, and what the engine was given.
+    _options: Options | None = field(default=None, repr=False, compare=False)
+    _judged: tuple[tuple[Trace, Signature, Spec | None], ...] = field(default=(), repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.result in ("PASSED", "ACCEPTED")
@@ -77,8 +113,8 @@ class Result:
 class Report:
     """The results of a run, in the order of its targets. It is true only if all of them are.
 
-    `result`, `level`, `findings`, `accesses`, `assumptions` and `seconds` cover all the results. The other
-    fields of a Result can be read here too, if there is exactly one.
+    `result`, `level`, `findings`, `accesses`, `notes`, `assumptions` and `seconds` cover all the results. The
+    other fields of a Result can be read here too, if there is exactly one.
     """
 
     results: tuple[Result, ...]
@@ -101,6 +137,10 @@ class Report:
     @property
     def accesses(self) -> tuple[Access, ...]:
         return tuple(access for result in self.results for access in result.accesses)
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return tuple(note for result in self.results for note in result.notes)
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -144,8 +184,9 @@ class Report:
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, Result | Finding | Access):
-        return {f.name: plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
+    if isinstance(value, Result | Finding | Access | Note | Value):
+        public = ((f.name, getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_"))
+        return {name: plain(part) for name, part in public if part or name not in _IF_ANY}
     if isinstance(value, Configs):
         return value._asdict()
     return [plain(item) for item in value] if isinstance(value, tuple) else value
@@ -170,6 +211,9 @@ def assemble(judged: Iterable[tuple[str, str, str | None, Verdict, float]], ids:
             seconds=round(seconds, 4),
             findings=findings,
             accesses=tuple(_access(row, findings) for row in verdict.accesses),
+            domains=verdict.domains,
+            notes=tuple(map(_note, verdict.remarks)),
+            dump=tuple(map(_value, verdict.readings)),
             _verdict=verdict,
             _source=source,
         )
@@ -192,6 +236,15 @@ def _access(row: AccessRow, findings: tuple[Finding, ...]) -> Access:
         verdict="safe" if row.safe else "failed" if row.faults else "unknown",
         findings=tuple(filter(None, (findings[position].id for position in row.faults))),
     )
+
+
+def _note(remark: Remark) -> Note:
+    file, line = (remark.location.file, remark.location.line) if remark.location else (None, None)
+    return Note(domain=remark.domain, message=remark.message, file=file, line=line, only=remark.only)
+
+
+def _value(r: Reading) -> Value:
+    return Value(case=r.case, file=r.location.file, line=r.location.line, name=r.name, type=r.type, values=r.values)
 
 
 def _inputs(fault: Fault) -> Literal["ordinary", "extreme"] | None:

@@ -14,11 +14,23 @@ from typing import Any
 
 from formalera import frontends
 from formalera._errors import UsageError
+from formalera._extensions import Loader
 from formalera._jobs import Job
-from formalera._requests import Module, Request, Script, Source
+from formalera._requests import Module, Options, Request, Script, Source
 from formalera._results import Report, assemble
 from formalera._store import Record, Store, StoreError
-from formalera._tasks import Context, InternalError, Outcome, attempt, decide, find, out_of_time, unknown, warm_up
+from formalera._tasks import (
+    Context,
+    InternalError,
+    Judged,
+    Outcome,
+    attempt,
+    decide,
+    find,
+    out_of_time,
+    unknown,
+    warm_up,
+)
 from formalera._workers import Lost, Pool, Progress, Task
 from formalera.domains.primitives import Location
 from formalera.domains.terms.printing import show
@@ -40,6 +52,8 @@ class _Row:
     work: Job | Verdict  # What is to be decided, until it is.
     seconds: float
     invocation: Invocation | None = None
+    options: Options | None = None
+    judged: tuple[Judged, ...] = ()
 
 
 def run(
@@ -51,8 +65,12 @@ def run(
     cached: bool,
     progress: Progress | None = None,
     thorough: bool = False,
+    wanted: Callable[[str | None], bool] = lambda spec: True,
+    installed_domains: bool = True,
+    dump: bool = False,
+    keep: bool = False,
 ) -> tuple[Report, list[str]]:
-    """The report, and what to warn of."""
+    """The report, and what to warn of. A function is left out unless what it is compared with is `wanted`."""
     sources = [source for request in requests for source in request.sources]
     devices = [request.options.device or _DEFAULT_DEVICE for request in requests for _ in request.sources]
     for device in (device for device in devices if device not in frontends.DEVICES):
@@ -60,11 +78,15 @@ def run(
     references = [request.options.reference.source for request in requests if request.options.reference]
     # A target that we import stays out of this process: it was imported for a stand-in device.
     forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, [*sources, *references]))
-    context = Context(sources, devices, Store(Path.cwd()), cached, verifying, timeout, forked, thorough)
+    loader = Loader(installed=installed_domains)
+    domains = [loader.domains(request.domains) for request in requests for _ in request.sources]
+    context = Context(
+        sources, devices, domains, Store(Path.cwd()), cached, verifying, timeout, forked, thorough, dump, keep
+    )
     warm_up()
     with Pool(context, jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
         each: Map = pool.map if forked else lambda tasks, _: [task.function(context, *task.args) for task in tasks]
-        rows = _find_rows(requests, context, each)
+        rows = [r for r in _find_rows(requests, context, each) if isinstance(r.work, Verdict) or wanted(r.spec)]
         rows, warnings = _decide_rows(rows, context, each)
     return _report(rows, context, warnings)
 
@@ -143,6 +165,8 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
             sizes = show(row.work.call.signature.domain) if row.work.call.signature.sizes else ""
             verdict = replace(outcome.value, domain=sizes and (outcome.value.domain or sizes))
             invocation = _invocation(context.sources[row.source], row.work) if verdict.faults else None
+            kept = row.work.options if context.keep else None
+            row = replace(row, options=kept, judged=outcome.judged)
             row = replace(row, work=verdict, seconds=row.seconds + outcome.seconds, invocation=invocation)
             warnings += outcome.warnings
         decided.append(row)
@@ -184,6 +208,8 @@ def _located(verdict: Verdict, context: Context) -> Verdict:
         location=verdict.location and nearby(verdict.location),
         faults=tuple(replace(fault, location=fault.location and nearby(fault.location)) for fault in verdict.faults),
         accesses=tuple(replace(row, location=nearby(row.location)) for row in verdict.accesses),
+        remarks=tuple(replace(note, location=note.location and nearby(note.location)) for note in verdict.remarks),
+        readings=tuple(replace(row, location=nearby(row.location)) for row in verdict.readings),
         undecided=None if reason is None else (reason, where and nearby(where)),
     )
 
@@ -207,7 +233,9 @@ def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Re
         ids = context.store.keep(findings)
     except StoreError as error:
         ids, warnings = [None] * len(findings), [*warnings, str(error)]
-    return assemble(judged, ids), list(dict.fromkeys(warnings))
+    pairs = zip(assemble(judged, ids).results, rows, strict=True)
+    results = tuple(replace(result, _options=row.options, _judged=row.judged) for result, row in pairs)
+    return Report(results=results), list(dict.fromkeys(warnings))
 
 
 def _place(source: Source, context: Context) -> str:

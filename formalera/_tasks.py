@@ -18,6 +18,7 @@ from formalera import frontends
 from formalera._cache import verdict_key, verifier_digest
 from formalera._calls import Call, by_name, like
 from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
+from formalera._extensions import Domains
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
 from formalera._recorded import recorded_script
@@ -29,12 +30,14 @@ from formalera.domains.primitives import Location
 from formalera.domains.terms import TRUE, Term
 from formalera.engine import verifier
 from formalera.engine.errors import Unsupported
+from formalera.engine.extensions.panel import raised_at
 from formalera.engine.plan import Trace
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
 from formalera.engine.verdict import Verdict
 
 T = TypeVar("T")
+Judged = tuple[Trace, Signature, Spec | None]
 _SOLUTION = "ModelNew"
 
 
@@ -43,17 +46,22 @@ class Context:
     """What a run's tasks share. A worker inherits it, so a function that cannot be pickled is no obstacle."""
 
     sources: list[Source]
-    devices: list[str]  # For each source.
+    devices: list[str]  # For each source,
+    extensions: list[Domains]  # as are these.
     store: Store
     cached: bool
     verifying: bool
     timeout: float | None
     forked: bool
     thorough: bool = False  # Findings may be accepted, so none may hide another.
+    dump: bool = False
+    keep: bool = False  # Whether an outcome says what was judged.
     # Only the latest: loading a file changes what `import helper` means inside the files before it.
     loaded: tuple[Path | Module, ModuleType] | None = None
     device: str = ""  # Of the step that is running. A worker serves only one.
+    domains: Domains = ()  # Of that step.
     warnings: list[str] = field(default_factory=list)
+    judged: list[Judged] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +69,7 @@ class Outcome(Generic[T]):
     value: T | Verdict | UsageError | InternalError
     seconds: float
     warnings: tuple[str, ...] = ()
+    judged: tuple[Judged, ...] = ()
 
 
 class InternalError(RuntimeError):
@@ -85,7 +94,7 @@ def out_of_time(timeout: float | None) -> Verdict:
 
 def attempt(context: Context, step: Callable[..., T], source: int, seconds: float | None, *args: object) -> Outcome[T]:
     """Runs a step. Whatever goes wrong in it becomes a value."""
-    start, context.device = time.perf_counter(), context.devices[source]
+    start, context.device, context.domains = time.perf_counter(), context.devices[source], context.extensions[source]
     value: T | Verdict | UsageError | InternalError
     try:
         with _surroundings(context.sources[source]), deadline(seconds):
@@ -97,7 +106,7 @@ def attempt(context: Context, step: Callable[..., T], source: int, seconds: floa
     except Unsupported as error:
         value = unknown(error.reason, error.location)
     except SystemExit as error:
-        value = unknown(f"the function called sys.exit({error.code!r})", _raised_at(error))
+        value = unknown(f"the function called sys.exit({error.code!r})", raised_at(error))
     except Exception as error:
         if not os.environ.get(DEBUG):
             value = unknown(internal(error))
@@ -106,7 +115,8 @@ def attempt(context: Context, step: Callable[..., T], source: int, seconds: floa
         else:
             raise
     warnings, context.warnings = tuple(context.warnings), []
-    return Outcome(value, time.perf_counter() - start, warnings)
+    judged, context.judged = tuple(context.judged), []
+    return Outcome(value, time.perf_counter() - start, warnings, judged)
 
 
 @contextmanager
@@ -237,17 +247,22 @@ def _running(what: str) -> Iterator[None]:
     except Unsupported:
         raise
     except (Exception, SystemExit) as error:
-        raise Unsupported(f"{what} raised {describe(error)}", _raised_at(error)) from None
+        raise Unsupported(f"{what} raised {describe(error)}", raised_at(error)) from None
 
 
 def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | None, options: Options) -> Verdict:
     if spec and options.allow_torch is not None:
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
-    key = verdict_key(trace, signature, spec, thorough=context.thorough) if context.cached else None
+    context.judged += [(trace, signature, spec)] if context.keep else []
+    # A domain is code that may read anything, so no key could cover it.
+    cached = context.cached and not (context.domains or context.dump)
+    key = verdict_key(trace, signature, spec, thorough=context.thorough) if cached else None
     with _despite_the_store(context):
         if key and (known := context.store.verdict(key)):
             return known
-    verdict = verifier.judge(trace, signature, spec, thorough=context.thorough)
+    verdict = verifier.judge(
+        trace, signature, spec, thorough=context.thorough, domains=context.domains, dump=context.dump
+    )
     with _despite_the_store(context), suppress(OutOfTime):
         check_deadline()  # A verdict that the clock cut short says nothing about the next run.
         if key:
@@ -276,7 +291,7 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
             absent = f"{error.name}." if isinstance(error, ModuleNotFoundError) else None
             if absent and isinstance(source, Module) and f"{source.name}.".startswith(absent):
                 raise UsageError(f"there is no module {absent[:-1]}") from None
-            raise Unsupported(f"importing {source.name} raised {describe(error)}", _raised_at(error)) from None
+            raise Unsupported(f"importing {source.name} raised {describe(error)}", raised_at(error)) from None
         context.loaded = source, loaded
     return context.loaded[1]
 
@@ -312,14 +327,3 @@ def _marked(module: ModuleType) -> Iterator[tuple[str, Function]]:
         home = module if marks[0].module == module.__name__ else sys.modules.get(marks[0].module, module)
         if home is module or all(value is not other for other in vars(home).values()):
             yield name, value
-
-
-def _raised_at(error: BaseException) -> Location | None:
-    """The innermost line of the user's own code, or else of a library."""
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return Location(error.filename, error.lineno, (error.text or "").strip())
-    ours = str(Path(__file__).parent) + os.sep
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((ours, "<"))]
-    libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
-    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
-    return Location(frames[-1].filename, frames[-1].lineno or 0, frames[-1].line or "") if frames else None

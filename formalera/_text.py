@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from formalera._results import Access, Report, Result, sizes_text
+from formalera._results import Access, Note, Report, Result, sizes_text
 from formalera._store import Record
 from formalera.domains.primitives import Location
-from formalera.engine.verdict import Fault
+from formalera.engine.verdict import Fault, Reading
 
 _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "ACCEPTED": "bold magenta"}
 _ACCESS_COLOURS = {"safe": "green", "failed": "red", "unknown": "yellow"}
@@ -108,9 +109,28 @@ def _details(result: Result) -> Iterator[Text]:
         yield _line("  ", result.reason.replace("\n", "\n  "))
         if (location := result._verdict.location) and location.text:
             yield _line("      ", (location.text, "cyan"))
+    yield from (_line((f"  {note.domain}: ", "dim"), note_text(note)) for note in result.notes)
     yield from (_line(("  assumption: ", "dim"), assumption) for assumption in result.assumptions)
     if result.rounding:
         yield _line(("  rounding: ", "dim"), result.rounding)
+    if result.domains:
+        yield _line(("  domains: ", "dim"), ", ".join(result.domains))
+    yield from _dump(result._verdict.readings)
+
+
+def _dump(readings: Sequence[Reading]) -> Iterator[Text]:
+    for case, in_case in groupby(readings, lambda reading: reading.case):
+        yield from (Text(), _line("  ", (case, "bold")))
+        for location, at_line in groupby(in_case, lambda reading: reading.location):
+            yield _line((f"  {os.path.basename(location.file)}:{location.line}  ", "dim"), (location.text, "cyan"))
+            for reading in at_line:
+                yield _line(f"      {reading.name}: {reading.type}")
+                yield from (_line((f"        {domain:11} ", "dim"), text) for domain, text in reading.values.items())
+
+
+def note_text(note: Note, *, placed: bool = True) -> str:
+    place = f"{note.file}:{note.line}: " if note.file and placed else ""
+    return place + note.message + (f" ({note.only})" if note.only else "")
 
 
 def explanation(finding_id: str, record: Record) -> Iterator[Text]:

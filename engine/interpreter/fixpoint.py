@@ -10,6 +10,15 @@ from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitiv
 from formalera.domains.protocol import Context, Domain, V
 
 _JOINS_BEFORE_WIDENING = 2
+_MOST_ROUNDS = 500  # For each variable of a loop. A widening that needs more is taken to be none.
+
+
+class EndlessChain(Exception):
+    """A domain's `widen` lets a chain ascend for ever."""
+
+
+def counter_of(loop: Loop) -> Op:
+    return Op(Primitive.COUNTER, loop.index, (loop.start, loop.stop, loop.step), None, loop.location)
 
 
 class _Fixpoint(Generic[V]):
@@ -50,7 +59,7 @@ class _Fixpoint(Generic[V]):
         """Ascends with widening, then narrows once. The last run of the body sees the final invariant."""
         domain = self.domain
         if isinstance(loop, Loop):
-            self.op(Op(Primitive.COUNTER, loop.index, (loop.start, loop.stop, loop.step), None, loop.location))
+            self.op(counter_of(loop))
 
         def after(invariant: list[V]) -> list[V]:
             check_deadline()
@@ -60,6 +69,8 @@ class _Fixpoint(Generic[V]):
 
         invariant, rounds = [self.get(c.initial) for c in loop.carried], 0
         while not all(map(domain.leq, reached := after(invariant), invariant)):
+            if rounds > _MOST_ROUNDS * len(invariant):
+                raise EndlessChain(f"the values of {domain.name} still grow after {rounds} rounds of a loop")
             grow: Callable[[V, V], V] = domain.join if rounds < _JOINS_BEFORE_WIDENING else domain.widen
             invariant, rounds = list(map(grow, invariant, reached)), rounds + 1
         if not all(map(domain.leq, invariant, reached)):
