@@ -13,10 +13,11 @@ from typing import Any
 
 import z3
 
+from formalera.domains import proofs
 from formalera.domains.normal import powers
 from formalera.domains.normal.signs import NONNEGATIVE, POSITIVE, signs
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term, reals
+from formalera.domains.terms import FALSE, Sort, Term, reals
 from formalera.domains.terms.core import Number, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
@@ -139,6 +140,7 @@ def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]
     translation.bound_sums()
     solver.add(*translation.axioms)
     outcome = solver.check()
+    proofs.step("", facts, condition, FALSE if outcome == z3.unsat else condition, "z3")
     if outcome != z3.sat:
         return outcome == z3.unsat, {}
     model = solver.model()

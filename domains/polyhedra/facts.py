@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from math import inf
 
+from formalera.domains import proofs
 from formalera.domains.interval import NOTHING, Interval
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
@@ -116,6 +117,7 @@ def has_large_constant(condition: Term) -> bool:
 
 
 @lru_cache(maxsize=1 << 14)
+@proofs.by_isl
 def _proves(facts: Facts, condition: Term) -> bool:
     if condition in facts.conditions or facts.box.decide(condition):
         return True
