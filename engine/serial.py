@@ -38,6 +38,13 @@ class FormatError(ValueError):
     """A value that has no JSON form, or text that is not a document of this format."""
 
 
+def _term(op: str, sort: Sort, args: tuple[Term, ...], data: Any) -> Term:
+    """Terms are interned, and 1 == 1.0 == True: a damaged constant would stand for the true one from then on."""
+    if op == "const":
+        _exactly(int if sort is Sort.INT else Fraction, data)
+    return node(op, sort, args, data)
+
+
 def dumps(value: object) -> str:
     """The same value gives the same text in every process."""
     writer = _Writer()
@@ -45,7 +52,7 @@ def dumps(value: object) -> str:
     return json.dumps({"format": FORMAT, "terms": writer.rows, "value": encoded}, separators=(",", ":"))
 
 
-def loads(text: str, expected: type[T], build: Callable[..., Term] = node) -> T:
+def loads(text: str, expected: type[T], build: Callable[..., Term] = _term) -> T:
     """Checks the document's form and the outermost type, but not that the fields make sense together.
 
     `build` makes each term from its op, sort, arguments and data. The default takes them on trust.
@@ -111,13 +118,20 @@ class _Writer:
         return self._numbers[root]
 
 
+def _exactly(kind: type[T], value: Any) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
 class _Reader:
     def __init__(self, rows: list[list[Any]], build: Callable[..., Term]) -> None:
         terms: dict[int, Term] = {}
         self._tags: dict[str, Callable[[Any], Any]] = {
-            "term": terms.__getitem__,
-            "float": float,
-            "fraction": lambda parts: Fraction(*parts),
+            "term": lambda number: terms[_exactly(int, number)],
+            "float": {name: float(name) for name in ("inf", "-inf", "nan")}.__getitem__,
+            # Fraction would read a string too, and work out every digit of "1e999999999".
+            "fraction": lambda parts: Fraction(*(_exactly(int, part) for part in parts)),
             "dtype": DTYPES.__getitem__,
             "list": lambda items: list(self.decode(items)),
             "frozenset": lambda items: frozenset(self.decode(items)),

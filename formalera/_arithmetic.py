@@ -6,21 +6,44 @@ import ast
 import operator
 import warnings
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 
 from formalera._errors import UsageError
 from formalera.domains.terms import ONE, Term, all_of, any_of, const, equal, var
-from formalera.domains.terms.polynomials import monomials, multiply_out
+from formalera.domains.terms.polynomials import monomials
 
 # Terms are expanded polynomials, so a slip such as 2**2**40 would otherwise exhaust memory.
 _LARGEST_EXPONENT = 128
 _LARGEST_DEGREE = 8
 _LARGEST_NUMBER = 2**128
+_LARGEST_TOTAL_DEGREE = 32
+_MOST_MONOMIALS = 1024
+
+
+def _degree(term: Term) -> int:
+    if term.op == "product":
+        return sum(exponent * _degree(atom) for exponent, atom in zip(term.data, term.args, strict=True))
+    return max(map(_degree, term.args), default=int(term.op == "var"))
+
+
+def _bounded(term: Term) -> Term:
+    if any(abs(int(c)) > _LARGEST_NUMBER for c in monomials(term).values()):
+        raise UsageError("a number is too large")
+    return term
+
+
+def _times(a: Term, b: Term) -> Term:
+    """Checked at each step, since powers nest."""
+    if _degree(a) + _degree(b) > _LARGEST_TOTAL_DEGREE or len(monomials(a)) * len(monomials(b)) > _MOST_MONOMIALS:
+        raise UsageError("a product has too many factors to multiply out")
+    return _bounded(a * b)
+
 
 _RING: dict[type[ast.operator], Callable[[Term, Term], Term]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
+    ast.Mult: _times,
 }
 _DIVISIONS: dict[type[ast.operator], Callable[[Term, Term], Term]] = {
     ast.FloorDiv: operator.floordiv,
@@ -43,12 +66,17 @@ def parse_expression(text: str) -> ast.expr:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(text.strip(), mode="eval").body
+            tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError) as error:
         cause = error.msg if isinstance(error, SyntaxError) else error
         raise UsageError(f"cannot read {text.strip()!r}: {cause}") from None
     except MemoryError:
         raise UsageError("the expression is nested too deeply") from None
+    # Python refuses even to print a long enough number.
+    numbers = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    if any(isinstance(number, int) and number > _LARGEST_NUMBER for number in numbers):
+        raise UsageError("a number is too large")
+    return tree
 
 
 def _size_name(node: ast.AST) -> str | None:
@@ -76,10 +104,7 @@ def least_value(term: Term) -> int | None:
 
 
 def integer(node: ast.expr) -> Term:
-    term = _integer(node)
-    if any(abs(int(c)) > _LARGEST_NUMBER for c in monomials(term).values()):
-        raise UsageError("a number is too large")
-    return term
+    return _bounded(_integer(node))
 
 
 def _integer(node: ast.expr) -> Term:
@@ -104,7 +129,7 @@ def _integer(node: ast.expr) -> Term:
             limit = _LARGEST_DEGREE if base.free else _LARGEST_EXPONENT
             if exponent.op != "const" or not 0 <= exponent.data <= limit:
                 raise UsageError(f"the exponent {ast.unparse(right)} must be a number from 0 to {limit}")
-            return multiply_out([base] * exponent.data)
+            return reduce(_times, [base] * exponent.data, ONE)
         case ast.BinOp(op=op) if type(op) in _MISTAKEN:
             raise UsageError(f"{ast.unparse(node)} is not integer arithmetic: {_MISTAKEN[type(op)]}")
     raise UsageError(f"{ast.unparse(node)} is not an integer, a size, or +, -, *, //, % or ** of them")
