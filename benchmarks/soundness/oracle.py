@@ -14,8 +14,8 @@ from soundness.memory import GaveUp, Wrong
 from soundness.trials import Call, Trial
 
 Function = Callable[..., Any]
-FUEL = 400  # Accesses and iterations of one run.
-_WITNESS_FUEL = 8  # Times as much, for a witness.
+_FUEL = 400  # Accesses and iterations of one run.
+_AMPLE = 8  # Times as much, for a trial that matters most.
 _RUNS_OF_FUEL = 5  # For all the runs together.
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _CONVERSIONS = {torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16}
@@ -122,15 +122,15 @@ def _run(function: Function, reference: Function, call: Call, trial: Trial, stat
             _check_claim(*triple[:2], state, trial.claim)
 
 
-def examine(function: Function, reference: Function, call: Call, trials: Iterable[Trial], fuel: int = FUEL) -> Opinion:
+def examine(function: Function, reference: Function, call: Call, trials: Iterable[Trial]) -> Opinion:
     """Each trial runs with each autotune config. Call `machine.install` first."""
     runs, excuse, spent = 0, "", 0
     for trial in trials:
-        if spent > _RUNS_OF_FUEL * fuel:
+        if spent > _RUNS_OF_FUEL * _FUEL:
             break
-        config, configs = 0, 1
+        config, configs, tank = 0, 1, _FUEL * (_AMPLE if trial.ample else 1)
         while config < configs:
-            state = Machine(trial.poison, config, trial.tuning, trial.rounding, trial.programs, fuel)
+            state = Machine(trial.poison, config, trial.tuning, trial.rounding, trial.programs, tank)
             try:
                 _run(function, reference, call, trial, state)
                 runs += 1
@@ -138,20 +138,20 @@ def examine(function: Function, reference: Function, call: Call, trials: Iterabl
                 return Opinion("wrong", f"{fault}, with {dict(trial.sizes)}, {trial.draw}, config {config}", runs)
             except GaveUp as reason:
                 excuse = excuse or str(reason)
-            config, configs, spent = config + 1, state.configs, spent + (fuel - state.fuel) // state.configs
+            config, configs, spent = config + 1, state.configs, spent + min(tank - state.fuel, _FUEL) // state.configs
     return Opinion("not shown wrong" if runs else "could not run", excuse, runs)
 
 
 def confirm(function: Function, reference: Function, call: Call, witness: Trial) -> Opinion:
     """Runs a witness whole, or else only its programs. It does not say what was in uninitialised memory."""
-    fuel = _WITNESS_FUEL * FUEL
+    witness = dataclasses.replace(witness, ample=True)
     if witness.given:
         whole = dataclasses.replace(witness, programs=None)
         changes: list[dict[str, Any]] = [{"rounding": True}, {"poison": 3e4}, {"poison": -3e4, "tuning": True}]
-        opinion = examine(function, reference, call, [whole], fuel)
+        opinion = examine(function, reference, call, [whole])
         if opinion.result == "not shown wrong":
-            opinion = examine(function, reference, call, [dataclasses.replace(whole, **c) for c in changes], fuel)
+            opinion = examine(function, reference, call, [dataclasses.replace(whole, **c) for c in changes])
         if opinion.result != "could not run":
             return opinion
-    opinion = examine(function, reference, call, [witness], fuel)
+    opinion = examine(function, reference, call, [witness])
     return opinion if opinion.result == "wrong" else Opinion("could not run")

@@ -34,6 +34,7 @@ class Trial:
     poison: float = math.nan
     rounding: bool = False
     tuning: bool = False
+    ample: bool = False  # Whether it may run for longer.
     programs: tuple[tuple[int, ...], ...] | None = None  # If given, tensors have no contents: see Machine.
     given: Mapping[str, Any] = field(default_factory=dict)  # Elements, in place of those that would be drawn.
     claim: tuple[tuple[int, ...], float, float] | None = None  # An element, its wrong value and its right one.
@@ -105,8 +106,8 @@ def trials(call: Call, source: str) -> Iterator[Trial]:
     generator, names = random.Random(0), call.names
     numbers = {n.value for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Constant) and type(n.value) is int}
     blocks = sorted(n for n in numbers | {8} if 4 <= n <= 16384)
-    yield Trial(_admitted(call, dict.fromkeys(names, 1)))
-    yield Trial(small := _admitted(call, dict(zip(names, itertools.cycle((2, 3))))), tuning=True)
+    yield Trial(_admitted(call, dict.fromkeys(names, 1)), ample=True)
+    yield Trial(small := _admitted(call, dict(zip(names, itertools.cycle((2, 3))))), tuning=True, ample=True)
     yield Trial(_admitted(call, dict.fromkeys(names, 2**31)), programs=())
     yield Trial(small, "large", rounding=True)
     yield from (Trial(small, draw, poison) for draw, poison in (("small", 3e4), ("large", -3e4), ("negative", 3e4)))
