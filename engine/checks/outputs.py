@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from formalera.domains.dtypes import F64
 from formalera.domains.induction import compared
+from formalera.domains.normal.asymptotes import ASYMPTOTE, without_asymptotes
 from formalera.domains.normal.definedness import divides_by_zero, taint
 from formalera.domains.normal.underflow import UNDERFLOW
 from formalera.domains.polyhedra import Facts
@@ -112,7 +114,9 @@ class Result:
         """Yields the literals that it read as constants too."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
-        solved, comparison = compared(self.facts, self.systems, self.value, formula)
+        smooth = self.value if self.dtype == F64 else without_asymptotes(self.value, formula)
+        yield from [] if smooth is self.value else [ASYMPTOTE]
+        solved, comparison = compared(self.facts, self.systems, smooth, formula)
         vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
         yield from [UNDERFLOW] if vanished else []
         for case in [] if vanished else comparison.open_cases():

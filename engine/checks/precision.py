@@ -36,6 +36,8 @@ _FOR_NARROW = (
     *(replace(normal(0), seed=seed) for seed in (2, 3, 4)),
 )
 _FAR_BELOW_ZERO = Pattern("normal - 128", "shifted", -128.0)  # For a running maximum that starts at 0.
+# Where every input is large, the spec may overflow too, and so set no standard.
+_FIRST_IS_LARGE = Pattern("normal * 1e2 in the first tensor, and normal in the rest", "normal", 1e2, (1, *[1e-2] * 15))
 _EFFORT, _SEARCH = 60_000, 1_000_000  # Operations, for one replay and for all at one point.
 _COSTLY = 4_000  # After this many, every other scale will do.
 _MARGINS = (8, 1.5)  # A glaring witness if there is one. Else any output that is clearly rounded the wrong way.
@@ -130,6 +132,8 @@ class Review:
             patterns = [replace(p, shape="positive", description=f"{p.description}, made positive") for p in patterns]
         elif self.exponentiates and not self.format.cancels and aims.is_softmax_like(self.analysis.setting):
             patterns.append(_FAR_BELOW_ZERO)
+        if self.exponentiates and not positive and len(self.analysis.signature.tensors) > 1:
+            patterns += [] if aims.loops(self.analysis.setting) else [_FIRST_IS_LARGE]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
         return self._lead(message, Doubt(message, last), confirm, patterns, partial(parting.from_reals, self.yardstick))
 

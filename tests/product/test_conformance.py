@@ -161,3 +161,10 @@ def test_a_file_that_does_not_import_keeps_a_covered_model_from_passing(toy):
 def test_a_misspelt_model_is_a_usage_error(cli):
     run = cli("conformance", "Qwen/Qwen3.8-27B", SHIPPED)
     assert run.status == 2 and repr(QWEN) in run.err
+
+
+def test_a_softplus_that_overflows_fails_though_the_spec_does_too_where_every_input_is_large():
+    slips = {"tl.maximum(u, 0.0) + tl.log(1 + tl.exp(-tl.abs(u)))": "tl.log(1 + tl.exp(u))"}
+    assert {finding.kind for finding in edited("pointwise.py::decay", "deltanet.decay", slips).findings} == {
+        "PRECISION"
+    }

@@ -37,6 +37,7 @@ ELEMENTWISE = [
             *("x**-0.5", "x**0.5", "np.rint(x)", "x**2", "np.exp(x)", "x / y"),
         ),
     ),
+    real("a power of a positive base", "libdevice.pow(x, y)", x="f32 1 3", reference=("x**y",)),
     real(
         "libdevice by other names",
         *(f"libdevice.{name}" for name in ("tan(x)", "trunc(x * 9)", "rcp_rn(y)", "fma(x, y, x)", "sub_rz(x, y)")),

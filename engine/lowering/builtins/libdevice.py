@@ -101,9 +101,15 @@ def power(b: Builder, base: Value, exponent: Value) -> Value:
     def root(b: Builder, x: Register, _: Register) -> Register:
         return b.map(Primitive.MATH, x, attribute="sqrt" if exponent == 0.5 else "rsqrt")
 
+    def general(b: Builder, x: Register, y: Register) -> Register:
+        """exp(y * log x), for x > 0."""
+        value = _math("exp")(b, b.map(Primitive.MULTIPLY, b.cast(y, x.dtype), _math("log")(b, x)))
+        rest = _call("pow", overloads, None, b, x, y)
+        return b.map(Primitive.SELECT, b.map(Primitive.LESS, b.number(0, x.dtype), x), value, rest)
+
     is_root = isinstance(exponent, float) and abs(exponent) == 0.5
     overloads = {**_uniform(2), (F32, I32): F32, (F64, I32): F64}
-    return _call("pow", overloads, product if small else root if is_root else None, b, base, exponent)
+    return _call("pow", overloads, product if small else root if is_root else general, b, base, exponent)
 
 
 # The rest have a type but no modelled value.
