@@ -96,12 +96,17 @@ class Definition:
             for read in equation.value.reads
             if read.outside is not FALSE
         ]
-        if not doubts and not self.given:
+        ranges = {tensor: tensor.within[0].term > tensor.within[1].term for tensor in self.inputs if tensor.within}
+        ranges = {tensor: is_empty for tensor, is_empty in ranges.items() if is_empty is not FALSE}
+        if not (doubts or ranges or self.given):
             return
         from formalera.domains.polyhedra import Facts  # Most definitions load without isl.
 
         if Facts.of(self.domain).is_empty():
             raise SpecError(f"no sizes satisfy {self.domain}")
+        for tensor, is_empty in ranges.items():
+            if not Facts.of(self.domain & is_empty).is_empty():  # Every kernel would pass there.
+                raise SpecError(f"the range of {tensor.declaration} may be empty")
         for read, outside in doubts:
             if not Facts.of(outside).is_empty():
                 raise SpecError(f"`{read.text}` may lie outside {read.array.written(read.array.shape)}")

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from formalera.domains.dtypes import F32
-from formalera.domains.terms import Term, all_of, reals, substitute
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Sort, Term, all_of, const, reals, substitute, within_box
 from formalera.domains.terms.core import node as term_node
 from formalera.domains.terms.core import rewritten
 from formalera.engine.signature import Signature, Tensor
@@ -24,9 +25,28 @@ def _names(node: Node, flowing: Sequence[str], tensors: Sequence[Tensor | Output
     return [*flowing, *(_own_name(node, tensor.name) for tensor in tensors[len(flowing) :])]
 
 
-def _check_fit(node: Node, tensor: Tensor, given: Tensor | Output) -> None:
+def _check_fit(node: Node, tensor: Tensor, given: Tensor | Output, domain: Term) -> None:
     if (tensor.dtype, tensor.sizes) != (given.dtype, given.sizes):
         raise SpecError(f"{node.path} reads {given.name} as {tensor.name}, which has another dtype or shape")
+    if tensor.dtype.is_integer and not _is_in_range(tensor, given, domain):
+        raise SpecError(
+            f"{node.path} reads {given.name} as {tensor.name}, and it is not proved an integer in that range"
+        )
+
+
+def _is_in_range(tensor: Tensor, given: Tensor | Output, domain: Term) -> bool:
+    """A formula takes the range of what it reads for granted. In a run, no caller promises it."""
+    least, greatest = _range(tensor)
+    if isinstance(given, Tensor):
+        low, high = _range(given)
+        return Facts.of(domain).proves((low >= least) & (high <= greatest))
+    value, facts = given.formula, Facts.of(domain & within_box(given.indices, given.sizes))
+    return value.sort is Sort.INT and facts.proves((value >= least) & (value <= greatest))
+
+
+def _range(tensor: Tensor) -> tuple[Term, Term]:
+    least, greatest = map(const, tensor.dtype.limits)
+    return (tensor.contents.least, tensor.contents.greatest) if tensor.contents else (least, greatest)
 
 
 def _connected(formula: Term, sources: Mapping[str, Tensor | Output]) -> Term:
@@ -44,6 +64,10 @@ def _connected(formula: Term, sources: Mapping[str, Tensor | Output]) -> Term:
 def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:
     """It takes what the nodes read from outside, in order of use, and returns what is needed outside."""
     specs = [node.definition.spec(node.path) for node in nodes]
+    sizes = tuple(dict.fromkeys(size for spec in specs for size in spec.signature.sizes))
+    domain = all_of(spec.signature.domain for spec in specs)
+    for index in (index for spec in specs for output in spec.outputs for index in output.indices if index in sizes):
+        raise SpecError(f"{index} is a size in one of these nodes and an index in another: rename one")
     inputs: dict[str, Tensor] = {}
     made: dict[tuple[int, int], Output] = {}
     for number, (node, spec, wires) in enumerate(zip(nodes, specs, wiring.sources, strict=True)):
@@ -52,7 +76,7 @@ def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:
         sources: dict[str, Tensor | Output] = {}
         for tensor, wire in zip(tensors, (*wires, *own), strict=True):
             source = inputs.setdefault(wire, replace(tensor, name=wire)) if isinstance(wire, str) else made[wire]
-            _check_fit(node, tensor, source)
+            _check_fit(node, tensor, source, domain)
             sources[tensor.name] = source
         for place, (output, name) in enumerate(zip(spec.outputs, _names(node, node.writes, spec.outputs), strict=True)):
             made[number, place] = replace(output, name=name, formula=_connected(output.formula, sources))
@@ -60,9 +84,7 @@ def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:
     for output in (output for place, output in made.items() if place not in wiring.hidden):
         name = _unused(output.name, {**inputs, **outputs})
         outputs[name] = replace(output, name=name)
-    sizes = tuple(dict.fromkeys(size for spec in specs for size in spec.signature.sizes))
-    signature = Signature(tuple(inputs.values()), sizes, all_of(spec.signature.domain for spec in specs))
-    return Spec(spec_id, signature, tuple(outputs.values()))
+    return Spec(spec_id, Signature(tuple(inputs.values()), sizes, domain), tuple(outputs.values()))
 
 
 def _unused(name: str, taken: Mapping[str, object]) -> str:

@@ -24,12 +24,12 @@ class Value:
 def graph(model: Model) -> networkx.DiGraph:
     """Each step points to the values that it writes, and each value to the steps that read it.
 
-    A step's attribute `reads` has its values in order.
+    A step's attribute `reads` has its values in order, and `number` its place in the program.
     """
     flow, latest = networkx.DiGraph(), dict[str, Value]()
-    for step in model.steps():
+    for number, step in enumerate(model.steps()):
         reads = [latest.setdefault(name, Value(name)) for name in step.node.reads]
-        flow.add_node(step, reads=reads)
+        flow.add_node(step, reads=reads, number=number)
         flow.add_edges_from((value, step) for value in reads)
         latest.update({name: Value(name, step) for name in step.node.writes})
         flow.add_edges_from((step, latest[name]) for name in step.node.writes)
@@ -46,6 +46,8 @@ class Wiring:
 
 def runs(model: Model, nodes: Sequence[Node]) -> tuple[Wiring, list[tuple[Step, ...]]]:
     """Where the nodes run in this order, connected, with nothing else needed in between; and how they are wired."""
+    for node in (node for node in nodes if node.optional):
+        raise SpecError(f"{node.path} is optional, so it has no neighbours to be fused with")
     flow = graph(model)
     found = [(_wiring(flow, steps), steps) for steps in _in_order(model, nodes) if _is_adjacent(flow, steps)]
     if not found:
@@ -55,7 +57,7 @@ def runs(model: Model, nodes: Sequence[Node]) -> tuple[Wiring, list[tuple[Step, 
 
 def _in_order(model: Model, nodes: Sequence[Node]) -> Iterator[tuple[Step, ...]]:
     """From each run of the first node, the next run of each other one in turn."""
-    program = list(model.steps())
+    program = [part for part in graph(model) if isinstance(part, Step)]
     for start in (number for number, step in enumerate(program) if step.node is nodes[0]):
         rest = iter(program[start:])
         steps = [next((step for step in rest if step.node is node), None) for node in nodes]
@@ -68,11 +70,10 @@ def _is_adjacent(flow: networkx.DiGraph, steps: Sequence[Step]) -> bool:
     outer = {value for step in steps for value in flow.predecessors(step)} - own
     if not networkx.is_weakly_connected(flow.subgraph(own | outer)):
         return False
-    # No value may leave the run and come back. Steps are in program order, so the search need not go far.
-    order = {part: number for number, part in enumerate(flow)}
-    last = order[steps[-1]]
-    before = networkx.subgraph_view(flow, filter_node=lambda part: order[part] <= last)
-    return all(outer.isdisjoint(networkx.descendants(before, step)) for step in steps)
+    # No value may leave the run and come back. It could only do so through a step that is before the last.
+    last = flow.nodes[steps[-1]]["number"]
+    before = networkx.subgraph_view(flow, filter_node=lambda part: flow.nodes[part].get("number", last) <= last)
+    return all(outer.isdisjoint(layer) for layer in networkx.bfs_layers(before, list(steps)))
 
 
 def _wiring(flow: networkx.DiGraph, steps: Sequence[Step]) -> Wiring:

@@ -55,10 +55,14 @@ def spec_ids(model: str | None = None) -> list[str]:
 
 
 def find(spec_id: str) -> tuple[Model, tuple[Node, ...]]:
-    name, _, paths = spec_id.rpartition(":")
+    name = spec_id.rpartition(":")[0]
     if not (is_file(name) or name in _PUBLISHED):
         raise _misspelt(spec_id, spec_ids())
-    return model_named(name), tuple(_node(name, path.strip()) for path in paths.split("+"))
+    return model_named(name), tuple(_node(name, path) for path in _paths(spec_id))
+
+
+def _paths(spec_id: str) -> list[str]:
+    return [path.strip() for path in spec_id.rpartition(":")[2].split("+")]
 
 
 def load(spec_id: str) -> Spec:
@@ -85,7 +89,12 @@ def _spec(spec_id: str, model: Model, nodes: tuple[Node, ...]) -> Spec:
         return nodes[0].definition.spec(spec_id)
     from formalera.specs import fusion, graph  # One node loads without networkx.
 
-    return fusion.fused(spec_id, nodes, graph.runs(model, nodes)[0])
+    wiring, runs = graph.runs(model, nodes)
+    named = {n: int(found[1]) for n, path in enumerate(_paths(spec_id)) if (found := _LAYER.search(path))}
+    if not any(all(steps[n].layer == layer for n, layer in named.items()) for steps in runs):
+        example = "+".join(step.node.path.replace("*", str(step.layer)) for step in runs[0])
+        raise SpecError(f"these nodes do not run together in the layers named; one run is {example}")
+    return fusion.fused(spec_id, nodes, wiring)
 
 
 @cache

@@ -33,6 +33,10 @@ class Node:
             raise SpecError(f"{self.path!r} is not the path of a node, such as 'head' or 'layers[*].mlp.up'")
         if not _FLOW.fullmatch(self.flow):
             raise SpecError(f"the flow of {self.path} is {self.flow!r}, not of the form 'a, b -> c'")
+        for name in (name for name in self.writes if self.writes.count(name) > 1):
+            raise SpecError(f"the flow of {self.path} writes {name} twice")
+        if not isinstance(self.layers, Collection) or not all(isinstance(layer, int) for layer in self.layers):
+            raise SpecError(f"the layers of {self.path} are not numbers, as in range(32) or [0, 2]")
         if bool(self.layers) != ("[*]" in self.path):
             raise SpecError(f"{self.path} needs both `[*]` in its path and some layers, or neither")
         if not callable(self.define):

@@ -29,9 +29,9 @@ def results(spec, *inputs):
     return [whole(output) for output in spec.outputs]
 
 
-def noise(spec, length, seed=0):
-    """Inputs with every size at `length`."""
-    random, sizes = np.random.default_rng(seed), dict.fromkeys(spec.signature.sizes, length)
+def noise(spec, *lengths):
+    """Inputs for these values of the sizes."""
+    random, sizes = np.random.default_rng(0), dict(zip(spec.signature.sizes, lengths, strict=False))
 
     def drawn(tensor):
         if tensor.contents is None:

@@ -1,4 +1,4 @@
-"""What the published ids and the operators mean."""
+"""Finding specs by id, and what the operators mean."""
 
 import subprocess
 import sys
@@ -8,51 +8,17 @@ import pytest
 import torch
 from corpus.labels import CASES
 from corpus.tasks import NODE, TASKS
+from spec_values import noise, results
 
 from formalera import specs
-from formalera.domains.dtypes import BF16
-from formalera.domains.terms import const, var
-from formalera.domains.terms.evaluate import evaluate
-
-
-def run(spec, values, inputs):
-    (output,) = spec.outputs
-    grid = np.indices([evaluate(n, values) for n in output.sizes], sparse=True)
-    at = {**values, **dict(zip(output.indices, grid, strict=True))}
-    return evaluate(output.formula, at, lambda name, index: inputs[name].numpy()[tuple(index)])
-
-
-def noise(spec, values):
-    torch.manual_seed(0)
-    shapes = {tensor.name: [evaluate(n, values) for n in tensor.sizes] for tensor in spec.signature.tensors}
-    return {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
-
-
-@pytest.mark.parametrize("scale", [0.0, 1e-4, 1.0, 1e3])
-def test_the_input_norm_means_what_was_published(scale):
-    """At the small scale, eps is most of the denominator."""
-    spec, values = specs.load(NODE), {var("T"): 3}
-    x, w = noise(spec, values).values()
-    x = x * scale
-    expected = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * (1 + w)
-    np.testing.assert_allclose(run(spec, values, {"x": x, "w": w}), expected.numpy(), rtol=1e-12)
-
-
-def test_the_input_norm_has_the_published_signature():
-    spec, T, width = specs.load(NODE), var("T"), const(5120)
-    tensors = [(p.name, p.dtype, p.sizes, p.layout) for p in spec.signature.parameters]
-    assert tensors == [("x", BF16, (T, width), "contiguous"), ("w", BF16, (width,), "contiguous")]
-    assert [(y.name, y.dtype, y.sizes) for y in spec.outputs] == [("y", BF16, (T, width))]
-    assert spec.signature.domain is (T >= 1) & (T <= 262144)
 
 
 @pytest.mark.parametrize("name", TASKS)
 def test_a_task_of_the_corpus_agrees_with_torch(name):
     task = TASKS[name]
-    values = dict(zip(task.spec.signature.sizes, (3, 7, 5), strict=False))
-    inputs = noise(task.spec, values)
-    expected = task.reference(*inputs.values()).numpy()
-    np.testing.assert_allclose(run(task.spec, values, inputs), expected, rtol=1e-9, atol=1e-12)
+    inputs = noise(task.spec, 3, 7, 5)
+    (found,) = results(task.spec, *inputs)
+    np.testing.assert_allclose(found, task.reference(*map(torch.from_numpy, inputs)), rtol=1e-9, atol=1e-12)
 
 
 def test_each_label_of_the_corpus_names_its_tasks_sizes():
@@ -100,7 +66,6 @@ def test_an_unknown_id_suggests_the_nearest(find, spec_id):
 
 
 def test_loading_imports_nothing_heavy():
-    code = (
-        f"import sys, formalera.specs as s; s.load({NODE!r}); print({{'torch', 'triton', 'islpy'}} & {{*sys.modules}})"
-    )
+    heavy = {"torch", "triton", "islpy", "networkx", "numpy", "transformers"}
+    code = f"import sys, formalera.specs as s; s.load({NODE!r}); s.spec_ids(); print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

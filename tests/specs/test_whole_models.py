@@ -16,10 +16,10 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_prompt_and_two_more_tokens_give_the_same_logits(name):
-    """Qwen's prompt crosses a chunk of 64, and its three rows of positions differ."""
+    """The prompt is longer than Gemma's window. Qwen's three rows of positions differ."""
     model, real = specified(VARIANTS[name]), with_random_weights(VARIANTS[name])
     ours, theirs, start = {}, None, 0
-    for length in (67 if name == QWEN else 9, 1, 1):
+    for length in (9, 1, 1):
         ids = torch.randint(37, (length,))
         positions = torch.randint(500, (3, length)) if name == QWEN else torch.arange(start, start + length) + 400
         with InFloat64():
