@@ -124,6 +124,17 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
+class Inference:
+    """A step of a proof."""
+
+    goal: str  # "safety" or "outputs".
+    method: Literal["rule", "isl", "z3"]
+    rule: str  # Its name. Empty for the solvers.
+    claim: str
+    given: str
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     result: Literal["PASSED", "FAILED", "UNKNOWN"]
     level: Literal["PROVED", "BOUNDED"] | None = None
@@ -140,3 +151,4 @@ class Verdict:
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
     remarks: tuple[Remark, ...] = ()
     readings: tuple[Reading, ...] = ()  # Only for `--dump`.
+    proof: tuple[Inference, ...] = ()  # Only for `--proof`, of a pass.

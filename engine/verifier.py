@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from formalera.domains import proofs
 from formalera.domains.budget import OutOfTime, deadline, deep_recursion
 from formalera.domains.polyhedra import Facts
 from formalera.domains.protocol import Domain
@@ -21,6 +22,7 @@ from formalera.engine.checks import precision
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.probe import Probe
 from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.derivation import inferences
 from formalera.engine.extensions.panel import Panel
 from formalera.engine.ledger import Ledger
 from formalera.engine.paths import along_paths
@@ -99,16 +101,19 @@ class _Judgement:
             if not any(lead.label in case.found for case in self.cases.values()):
                 self._follow(analysis, lead, far=True)
 
+    def _results(self, analysis: Analysis) -> list[Suspicion | str]:
+        return list(proofs.toward("outputs", check_results(analysis, self.spec)))
+
     def _notes(self, analysis: Analysis, probe: Probe | None) -> list[Suspicion | str] | None:
         """What the proof of the results leaves. None if it is slow, and of a kernel that a run shows to be wrong."""
         if probe and analysis.memory.systems:  # Induction is apt to be slow, and would have to start again.
             probe.run(analysis)
         if probe and not probe.has_cleared(analysis):
             with suppress(OutOfTime), deadline(_PATIENCE):
-                return list(check_results(analysis, self.spec))
+                return self._results(analysis)
             if probe.run(analysis):
                 return None
-        return list(check_results(analysis, self.spec))
+        return self._results(analysis)
 
     def _weigh_results(self, analysis: Analysis, real: bool) -> Analysis:
         probe = self.probe if real else None
@@ -119,7 +124,7 @@ class _Judgement:
         if not faulty and probe and (notes is None or found) and (probed := probe.run(analysis)):
             faulty = self._follow(analysis, *probed)
         if notes is None and not faulty:  # A proof that was cut short is no pass.
-            notes = list(check_results(analysis, self.spec))
+            notes = self._results(analysis)
             found = [note for note in notes if isinstance(note, Suspicion)]
             faulty = self._pursue(analysis, found)
         if not (faulty or analysis.plan.halt) and all(s.about_values for s in found):
@@ -214,7 +219,7 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bo
     judgement = _Judgement(spec, panel)
     try:
         for plan in _shared(trace.plans):
-            for analysis in along_paths(plan, signature, spec):
+            for analysis in proofs.toward("safety", along_paths(plan, signature, spec)):
                 judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
         judgement.search_far()
         for plan in _shared(trace.plans) if thorough and judgement.failed else ():
@@ -240,14 +245,16 @@ def judge(
     sweep: bool = True,
     domains: Sequence[Domain[Any]] = (),
     dump: bool = False,
+    proof: bool = False,
 ) -> Verdict:
     """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
 
     Without `sweep`, a fault does not say at which sizes it is absent. `domains` are the user's, and `dump`
-    adds every domain's values to the verdict.
+    adds every domain's values to the verdict, as `proof` does the steps of a pass.
     """
     panel = Panel(domains, spec, dumps=dump)
-    judgement = _weighed(trace, signature, spec, thorough, panel)
+    with proofs.recording(proof) as steps:
+        judgement = _weighed(trace, signature, spec, thorough, panel)
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
     names = tuple(domain.name for domain in domains)
@@ -268,7 +275,7 @@ def judge(
         doubt = judgement.doubts[0]
         return replace(verdict, reason=doubt.reason, location=doubt.location, configs_passed=min(passed, total - 1))
     verdict = replace(verdict, result="PASSED", level="PROVED", assumptions=tuple(judgement.assumptions))
-    verdict = replace(verdict, rounding=precision.searched(judgement.scales))
+    verdict = replace(verdict, rounding=precision.searched(judgement.scales), proof=inferences(steps))
     if trace.uncovered is FALSE:
         return verdict
     domain = Facts.of(signature.domain)

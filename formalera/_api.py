@@ -45,6 +45,7 @@ def analyze(
     domains: Domains = (),
     installed_domains: bool = True,
     dump: bool = False,
+    proof: bool = False,
 ) -> Report:
     """Checks memory safety, overflow and races for every size. A spec supplies only the shapes and the domain.
 
@@ -52,7 +53,8 @@ def analyze(
     """
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"backward": backward, "script": script, "script_args": script_args, "strict": strict}
-    return _warn(*check(False, *given, **options, domains=domains, installed_domains=installed_domains, dump=dump))
+    options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
+    return _warn(*check(False, *given, **options))
 
 
 def verify(
@@ -76,6 +78,7 @@ def verify(
     installed_domains: bool = True,
     nan: bool = False,
     dump: bool = False,
+    proof: bool = False,
 ) -> Report:
     """Checks all that `analyze` does, and that the function equals its spec or reference over the reals.
 
@@ -83,8 +86,8 @@ def verify(
     """
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"reference": reference, "backward": backward, "allow_torch": allow_torch, "eval": eval}
-    options |= {"strict": strict, "domains": domains, "installed_domains": installed_domains, "nan": nan, "dump": dump}
-    return _warn(*check(True, *given, **options))
+    options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
+    return _warn(*check(True, *given, **options, strict=strict, nan=nan))
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -118,6 +121,7 @@ def check(
     installed_domains: bool = True,
     nan: bool = False,
     dump: bool = False,
+    proof: bool = False,
     keep: bool = False,
     update_baseline: bool = False,
     progress: Progress | None = None,
@@ -174,6 +178,7 @@ def check(
         wanted=wanted,
         installed_domains=bool(installed_domains),
         dump=bool(dump),
+        proof=bool(proof),
         keep=keep,
     )
     if update_baseline and baseline is not None:

@@ -1,7 +1,6 @@
 """The command line. Each command imports what it needs, so that only a check waits for torch."""
 
 import io
-import math
 import os
 import re
 import sys
@@ -55,6 +54,7 @@ def _checker(verifying: bool) -> Callable[..., None]:
         no_installed_domains: flags.NoInstalled = False,
         nan: flags.Nan = False,
         dump: flags.Dump = False,
+        proof: flags.Proof = False,
         targets: flags.TargetsFile = None,
         json: flags.Json = False,
         timeout: flags.Timeout = DEFAULT_TIMEOUT,
@@ -88,6 +88,7 @@ def _checker(verifying: bool) -> Callable[..., None]:
                 installed_domains=not no_installed_domains,
                 nan=nan,
                 dump=dump,
+                proof=proof,
                 update_baseline=update_baseline,
                 progress=progress,
             )
@@ -123,9 +124,6 @@ def explain(
     if repro is not None:
         from formalera import _repro
 
-        draws = (witness.draw for witness in record.fault.witnesses if witness.draw)
-        if not all(math.isfinite(value) for draw in draws for value in draw.overrides.values()):
-            raise UsageError(f"{name} needs a NaN or an infinity as input, which --repro does not write")
         _repro.write_script(repro, name, record)
     _show(_text.explanation(name, record))
 

@@ -57,6 +57,7 @@ Domain = Annotated[
 NoInstalled = Annotated[bool, typer.Option("--no-installed-domains", help="Skip the domains that packages register.")]
 Nan = Annotated[bool, typer.Option("--nan", help="Also prove that a NaN input reaches what it does in the spec.")]
 Dump = Annotated[bool, typer.Option("--dump", help="Show each domain's value at each line.")]
+Proof = Annotated[bool, typer.Option("--proof", help="List the rules, isl queries and Z3 obligations behind a pass.")]
 Repro = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a script that shows it on real Triton.")]
 Size = Annotated[
     list[str] | None, typer.Option(metavar="T=16384,S=4096", help="Sizes to time at; each --size gives a row.")

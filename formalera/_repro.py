@@ -21,7 +21,8 @@ from formalera._results import sizes_text
 from formalera._store import Record
 from formalera.domains.terms import Term, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.replay import Inputs, Pattern
+from formalera.engine.extensions.trials import planted_inputs
+from formalera.engine.replay import Pattern
 from formalera.engine.replay.layout import numbers
 from formalera.engine.replay.patterns import Shape
 from formalera.engine.signature import Tensor, Value
@@ -139,7 +140,7 @@ def _data(
     draw = witness.draw
     assert draw is not None
     pattern = Pattern(witness.inputs, cast(Shape, draw.shape), draw.scale, draw.factors, draw.seed)
-    inputs, data = Inputs(invocation.signature, sizes, pattern, draw.overrides), {}
+    inputs, data = planted_inputs(invocation.signature, sizes, pattern, draw.overrides), {}
     for tensor in invocation.signature.tensors:
         shape = numbers(tensor.sizes, sizes)
         if math.prod(shape) <= _MOST_ELEMENTS:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from formalera.engine.verdict import AccessRow, Fault, Kind, Reading, Remark, Verdict, Witness
+from formalera.engine.verdict import AccessRow, Fault, Inference, Kind, Reading, Remark, Verdict, Witness
 
 if TYPE_CHECKING:
     from formalera._requests import Options
@@ -19,7 +19,7 @@ SCHEMA = 1
 
 Status = Literal["PASSED", "FAILED", "UNKNOWN", "ACCEPTED"]
 _WORST_FIRST: tuple[Status, ...] = ("FAILED", "UNKNOWN", "ACCEPTED", "PASSED")
-_IF_ANY = frozenset({"domains", "notes", "dump"})  # The JSON has these fields only where they are not empty.
+_IF_ANY = frozenset({"domains", "notes", "dump", "proof"})  # The JSON has these fields only where they are not empty.
 
 
 class Configs(NamedTuple):
@@ -99,6 +99,7 @@ class Result:
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
     notes: tuple[Note, ...] = ()
     dump: tuple[Value, ...] = ()
+    proof: tuple[Inference, ...] = ()
     _verdict: Verdict = field(repr=False)
     _source: str = field(repr=False)  # The target's file or module.
     # Only where they are kept, for `bench`: the job's options, and what the engine was given.
@@ -184,7 +185,7 @@ class Report:
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, Result | Finding | Access | Note | Value):
+    if isinstance(value, Result | Finding | Access | Note | Value | Inference):
         public = ((f.name, getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_"))
         return {name: plain(part) for name, part in public if part or name not in _IF_ANY}
     if isinstance(value, Configs):
@@ -214,6 +215,7 @@ def assemble(judged: Iterable[tuple[str, str, str | None, Verdict, float]], ids:
             domains=verdict.domains,
             notes=tuple(map(_note, verdict.remarks)),
             dump=tuple(map(_value, verdict.readings)),
+            proof=verdict.proof,
             _verdict=verdict,
             _source=source,
         )

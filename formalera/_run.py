@@ -68,6 +68,7 @@ def run(
     wanted: Callable[[str | None], bool] = lambda spec: True,
     installed_domains: bool = True,
     dump: bool = False,
+    proof: bool = False,
     keep: bool = False,
 ) -> tuple[Report, list[str]]:
     """The report, and what to warn of. A function is left out unless what it is compared with is `wanted`."""
@@ -81,7 +82,7 @@ def run(
     loader = Loader(installed=installed_domains)
     domains = [loader.domains(request.domains) for request in requests for _ in request.sources]
     context = Context(
-        sources, devices, domains, Store(Path.cwd()), cached, verifying, timeout, forked, thorough, dump, keep
+        sources, devices, domains, Store(Path.cwd()), cached, verifying, timeout, forked, thorough, dump, proof, keep
     )
     warm_up()
     with Pool(context, jobs or min(_cores(), _MOST_WORKERS), progress) as pool:

@@ -55,6 +55,7 @@ class Context:
     forked: bool
     thorough: bool = False  # Findings may be accepted, so none may hide another.
     dump: bool = False
+    proof: bool = False
     keep: bool = False  # Whether an outcome says what was judged.
     # Only the latest: loading a file changes what `import helper` means inside the files before it.
     loaded: tuple[Path | Module, ModuleType] | None = None
@@ -255,13 +256,19 @@ def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | N
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
     context.judged += [(trace, signature, spec)] if context.keep else []
     # A domain is code that may read anything, so no key could cover it.
-    cached = context.cached and not (context.domains or context.dump)
+    cached = context.cached and not (context.domains or context.dump or context.proof)
     key = verdict_key(trace, signature, spec, thorough=context.thorough) if cached else None
     with _despite_the_store(context):
         if key and (known := context.store.verdict(key)):
             return known
     verdict = verifier.judge(
-        trace, signature, spec, thorough=context.thorough, domains=context.domains, dump=context.dump
+        trace,
+        signature,
+        spec,
+        thorough=context.thorough,
+        domains=context.domains,
+        dump=context.dump,
+        proof=context.proof,
     )
     with _despite_the_store(context), suppress(OutOfTime):
         check_deadline()  # A verdict that the clock cut short says nothing about the next run.

@@ -13,13 +13,15 @@ from rich.text import Text
 from formalera._results import Access, Note, Report, Result, sizes_text
 from formalera._store import Record
 from formalera.domains.primitives import Location
-from formalera.engine.verdict import Fault, Reading
+from formalera.engine.verdict import Fault, Inference, Reading
 
 _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "ACCEPTED": "bold magenta"}
 _ACCESS_COLOURS = {"safe": "green", "failed": "red", "unknown": "yellow"}
 ACCESS_HEADINGS = ("line", "access", "tensor", "indices", "extent", "verdict")
 _HEADINGS = ("kernel", "spec node", "configs", "result", "level / id", "time")
 _RIGHT_ALIGNED = {"configs", "time"}
+_METHODS = {"rule": "rule", "isl": "isl", "z3": "Z3"}
+_STEPS_SHOWN = 3  # Of each rule. The solvers get four times as many.
 _LABEL_WIDTH = len("correct only when  ")
 
 
@@ -116,6 +118,24 @@ def _details(result: Result) -> Iterator[Text]:
     if result.domains:
         yield _line(("  domains: ", "dim"), ", ".join(result.domains))
     yield from _dump(result._verdict.readings)
+    yield from _proof(result.proof)
+
+
+def _proof(steps: Sequence[Inference]) -> Iterator[Text]:
+    groups: dict[tuple[str, str, str], list[Inference]] = {}
+    for step in sorted(steps, key=lambda step: (step.goal != "safety", [*_METHODS].index(step.method))):
+        groups.setdefault((step.goal, step.method, step.rule), []).append(step)
+    for (goal, method, rule), group in groups.items():
+        shown = group[: _STEPS_SHOWN * (1 if rule else 4)]
+        count = (
+            f"{len(shown)} of {len(group)} steps; --json has all" if len(shown) < len(group) else f"{len(group)} in all"
+        )
+        yield from (
+            Text(),
+            _line("  ", (f"{goal}, by {_METHODS[method]} {rule}".rstrip(), "bold"), (f"  ({count})", "dim")),
+        )
+        for step in shown:
+            yield from (_line(f"    {step.claim}"), _line((f"      given {step.given}", "dim")))
 
 
 def _dump(readings: Sequence[Reading]) -> Iterator[Text]:

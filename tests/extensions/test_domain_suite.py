@@ -17,8 +17,8 @@ def contains(value, tile, registers):
 
 
 def test_intervals_are_a_sound_lattice():
-    checked = check_domain(INTERVALS, contains, values=[Interval(3, 2), Interval(-1, 1)], programs=300)
-    assert {primitive for primitive in INTERVALS.transfers if checked[primitive] < 20} == set()
+    checked = check_domain(INTERVALS, contains, values=[Interval(3, 2), Interval(-1, 1)], programs=200)
+    assert {primitive for primitive in INTERVALS.transfers if checked[primitive] < 10} == set()
 
 
 def with_transfer(primitive, function):

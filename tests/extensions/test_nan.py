@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -83,13 +85,15 @@ def test_an_online_softmax_is_proved():
     assert formalera.verify(module.run, reference=module.reference, args=case["args"], where=case["where"], nan=True)
 
 
-def test_the_option_and_the_key(formalera_command):
-    Path("k.py").write_text(Path(kernels.__file__).read_text() + "run = relu('plain')\nreference = torch.relu\n")
+def test_the_option_the_key_and_the_repro_script(formalera_command):
+    Path("k.py").write_text(Path(kernels.__file__).read_text() + "run = relu('plain')\n")
     Path("ref.py").write_text("def reference(x):\n    return x.relu()\n")
     table = '[relu]\ntarget = "k.py::run"\nreference = "ref.py"\nargs = ["x=f32[8]"]\n'
     Path("formalera.toml").write_text(table)
     assert [formalera_command(*words).status for words in (["verify", "--nan"], ["analyze", "--nan"])] == [1, 2]
-    assert "x[0] = nan" in formalera_command("explain", "F-0001").out
+    assert "x[0] = nan" in formalera_command("explain", "F-0001", "--repro", "repro.py").out
+    shown = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True)
+    assert shown.returncode == 1 and "reproduced: output[0] is 0; it should be nan" in shown.stdout, shown
     Path("formalera.toml").write_text(table + "nan = true")
     assert [formalera_command(command).status for command in ("verify", "analyze")] == [1, 0]
 
