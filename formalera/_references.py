@@ -17,7 +17,7 @@ from formalera.domains.budget import deep_recursion
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, Term, any_of, const, equal, reals, within_box
-from formalera.domains.terms.core import rebind, unbind
+from formalera.domains.terms.core import rebind, rewritten, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
@@ -26,7 +26,6 @@ from formalera.engine.plan import Launch, Trace
 from formalera.engine.spec import Output, Spec
 from formalera.engine.verdict import Verdict
 from formalera.frontends import Reference
-from formalera.frontends.aten.rewriting import rewritten
 
 CONSTANT = "warning: the reference is constant, whatever its inputs"
 IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"

@@ -12,7 +12,7 @@ import torch
 from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Location
 from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, equal, reals, select
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.plan import Compute, View
 from formalera.frontends import calls
 from formalera.frontends.aten import RULES, name_of, rewriting
@@ -51,7 +51,7 @@ class _Operands:
         """The formula over just the sources that it reads."""
         used = sorted({int(read.data) for read in subterms(formula, "read")})
         if used != list(range(len(used))):
-            formula = rewriting.rewritten(
+            formula = rewritten(
                 formula, "read", lambda read: reals.read(str(used.index(int(read.data))), read.args, read.sort)
             )
         return formula, tuple(self.views[number] for number in used)

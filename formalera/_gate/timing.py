@@ -7,8 +7,9 @@ import linecache
 import socket
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 import triton
@@ -42,9 +43,9 @@ def _drawn(runner: Runner, tensor: Tensor, shape: torch.Size) -> torch.Tensor:
     return torch.randint(least, greatest + 1, shape)
 
 
-def inputs(runner: Runner, signature: Signature) -> list[torch.Tensor]:
-    """Fills the inputs, the same way each time."""
-    torch.manual_seed(0)
+def inputs(runner: Runner, signature: Signature, seed: int = 0) -> list[torch.Tensor]:
+    """Fills the inputs, and returns them."""
+    torch.manual_seed(seed)
     views = [runner.view(View(t.name, ZERO, t.sizes, t.strides)) for t in signature.tensors]
     for tensor, view in zip(signature.tensors, views, strict=True):
         with view.device:
@@ -52,7 +53,7 @@ def inputs(runner: Runner, signature: Signature) -> list[torch.Tensor]:
     return views
 
 
-def _seconds(steps: Sequence[Step], runs: int, reset: Step) -> float:
+def seconds(steps: Sequence[Step], runs: int, reset: Step) -> float:
     """The median, by the GPU's own clock, from a cold cache."""
     flush, times = torch.empty(_FLUSH, dtype=torch.uint8, device="cuda"), []
     for _ in range(runs + 1):
@@ -68,16 +69,13 @@ def _seconds(steps: Sequence[Step], runs: int, reset: Step) -> float:
     return float(statistics.median(times[1:]))
 
 
-def _measured(message: str) -> float:
-    plan, signature, sizes = serial.loads(message, tuple)
-    runner, chosen = Runner(plan, signature, sizes, "cuda"), list[Step]()
-
-    def reset() -> None:
-        """Each step runs on just what the proof supposed it to find."""
-        inputs(runner, signature)
+def tuned(runner: Runner, signature: Signature, clock: Callable[[list[Step], int, Step], float]) -> list[Step]:
+    """The Plan's steps, each in its fastest config."""
+    chosen: list[Step] = []
 
     def replay() -> None:
-        reset()
+        """Each step runs on just what the proof supposed it to find."""
+        inputs(runner, signature)
         for step in chosen:
             step()
 
@@ -85,10 +83,17 @@ def _measured(message: str) -> float:
         times: dict[int, float] = {}
         for number, choice in enumerate(choices if len(choices) > 1 else ()):
             with suppress(OutOfResources):  # As Triton's tuner does.
-                times[number] = _seconds([choice], _TRIALS, replay)
+                times[number] = clock([choice], _TRIALS, replay)
         chosen.append(choices[min(times, key=times.__getitem__, default=0)])
+    return chosen
+
+
+def _measured(message: str) -> float:
+    plan, signature, sizes = serial.loads(message, tuple)
+    runner = Runner(plan, signature, sizes, "cuda")
+    steps, reset = tuned(runner, signature, seconds), partial(inputs, runner, signature)
     reset()
-    return _seconds(chosen, _RUNS, reset if signature.mutable else lambda: None)
+    return seconds(steps, _RUNS, reset if signature.mutable else lambda: None)
 
 
 def main() -> None:

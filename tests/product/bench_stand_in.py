@@ -1,0 +1,20 @@
+"""A timer for a machine with no GPU. Kernels run in Triton's interpreter, and its clock gives set readings."""
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+from formalera._bench import timer
+from formalera._bench.rig import Limits, Rig
+
+
+def clock(steps, runs, reset):
+    reset()
+    for step in steps:
+        step()
+    return 2e-6 if "Interpreted" in repr(steps) or "KernelInterface" in repr(steps) else 5e-6
+
+
+def main():
+    limits = Limits("a <stand-in>", float(os.environ["BANDWIDTH"]), 1e12, 0)
+    timer.serve(Rig("cpu", limits, clock, lambda call: call))
