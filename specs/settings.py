@@ -51,7 +51,7 @@ class Settings:
             number(value)
         except SpecError:
             self.refuse(key, "a spec's constants are decimals of at most 14 digits")
-        return int(value) if value < 1 << 53 and value == int(value) else value  # type: ignore[no-any-return]
+        return int(value) if value < 1 << 53 and value == int(value) else value
 
     def choice(self, key: str, *supported: Any) -> Any:
         """The first of `supported` is the default."""

@@ -76,7 +76,7 @@ def test_the_library_has_the_pinned_nodes_in_their_order():
 @pytest.mark.parametrize("spec_id", PINNED)
 def test_a_node_means_what_was_published(spec_id):
     pinned = PINNED[spec_id]
-    assert meaning(spec_id) == {**pinned, "values": pytest.approx(pinned["values"], rel=1e-9, abs=1e-8)}
+    assert meaning(spec_id) == {**pinned, "values": pytest.approx(pinned["values"], rel=1e-9)}
 
 
 if __name__ == "__main__":
