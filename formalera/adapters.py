@@ -5,10 +5,11 @@ A rollout scores 0 unless it passes. A bad task raises UsageError. With no `gate
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from formalera._errors import UsageError
 from formalera._gate import rewards as _rewards
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _MOST_THREADS = 256
 
 def compute_score(
     data_source: Any,
-    solution_str: str,
+    solution_str: str | None,
     ground_truth: Any,
     extra_info: Any = None,
     *,
@@ -31,27 +32,41 @@ def compute_score(
 ) -> float:
     """For verl. `ground_truth` is the task: a spec id, a reference's source, or a mapping or its JSON."""
     row = _rewards.row_of(ground_truth)
-    return _rewards.reward((gate or _rewards.shared_gate()).check(solution_str, **_rewards.task_of(row)), row)
+    return _rewards.reward((gate or _rewards.shared_gate()).check(solution_str or "", **_rewards.task_of(row)), row)
 
 
 def trl_reward(
     prompts: Sequence[Any], completions: Sequence[Any], *, gate: Gate | None = None, **columns: Any
 ) -> list[float]:
-    """For TRL. Each task is in the data set's columns `spec`, `reference`, `args` and so on."""
+    """For TRL. Each task is in the data set's columns `spec`, `reference`, `args` and so on.
+
+    A string in place of a column holds for every row, as in `functools.partial(trl_reward, spec=ID)`.
+    """
+    count = len(completions)
+    given = {key: columns[key] for key in _rewards.COLUMNS if key in columns}
+    table = {key: cells if _is_column(cells) else [cells] * count for key, cells in given.items()}
+    for key, cells in table.items():
+        if len(cells) != count:
+            raise UsageError(f"the column `{key}` has {len(cells)} rows, for {count} completions")
 
     def score(number: int) -> float:
-        task = {key: columns[key][number] for key in _rewards.COLUMNS if key in columns}
+        task = {key: cells[number] for key, cells in table.items()}
         return compute_score(None, _text(completions[number]), task, gate=gate)
 
     with ThreadPoolExecutor(_MOST_THREADS) as threads:
-        return list(threads.map(score, range(len(completions))))
+        return list(threads.map(score, range(count)))
 
 
-def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:
+def _is_column(cells: Any) -> bool:
+    return isinstance(cells, Sized) and not isinstance(cells, str | Mapping)
+
+
+def _text(completion: str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> str:
     """Of a conversation, the assistant's last message."""
-    if isinstance(completion, str):
-        return completion
-    said = [message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"]
+    if isinstance(completion, str | None):
+        return completion or ""
+    messages = [completion] if isinstance(completion, Mapping) else completion
+    said = [message.get("content") or "" for message in messages if message.get("role", "assistant") == "assistant"]
     content = said[-1] if said else ""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 

@@ -7,12 +7,13 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 from formalera._gate.entries import Wanted, entry_of, uses_of
 from formalera._gate.messages import Refused
-from formalera._gate.source import DEFINITIONS, Source, binds, bound, named, parse
+from formalera._gate.source import DEFINITIONS, LONGEST_SOURCE, Source, binds, bound, named, parse
 
-_MOST_BLOCKS = 64  # The last ones count.
+_MOST_BLOCKS = 64
 # None of these backtracks. A fence may open after prose, and close after code.
 _OPENING = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)[ \t]*+([\w+-]*+)[^`]*+|[^`]*+(`{3,}+)(\w++)[ \t]*+")
 _CLOSING = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)(?![ \t]*+[\w+-])[^`]*+|([^`#]++)(`{3,}+)[ \t]*+")
@@ -36,6 +37,12 @@ def _fenced(answer: str) -> Iterator[str]:
             quotes += is_python and line.count('"""')
         if is_python:
             yield textwrap.dedent("\n".join(lines)) + "\n"
+
+
+def _last(blocks: list[str]) -> list[str]:
+    """As many as the limits allow, and at least one."""
+    lengths = accumulate(map(len, blocks[: -_MOST_BLOCKS - 1 : -1]))
+    return blocks[-(sum(length <= LONGEST_SOURCE for length in lengths) or 1) :]
 
 
 def _unfenced(reply: str) -> str:
@@ -96,13 +103,13 @@ def read(answer: str, wanted: Wanted) -> Source:
     with suppress(Refused):
         return Source(text, parse(text))
     reply = text.rpartition("</think>")[2]
-    if blocks := list(_fenced(reply))[-_MOST_BLOCKS:]:
+    if blocks := _last([*_fenced(reply)]):
         text = blocks[0] if len(blocks) == 1 else _assembled(_parts(blocks), wanted)
         return Source(text, parse(text))
     try:
         return Source(text := _unfenced(reply), parse(text))
     except Refused as refusal:
         place = refusal.verdict.faults[0].location
-        if place and place.line == 1:
+        if place and place.line == 1 and "not valid" in str(refusal):
             raise Refused(f"{refusal}; put the code in a ```python block", place) from None
         raise

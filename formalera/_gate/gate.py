@@ -16,7 +16,17 @@ from formalera._errors import UsageError
 from formalera._gate.cache import Cache
 from formalera._gate.crew import Backend, Crew
 from formalera._gate.local import Local
-from formalera._gate.messages import LONGEST_ANSWER, TASK_KEYS, Order, Refused, Ruling, Settings, Task, undecided
+from formalera._gate.messages import (
+    LONGEST_ANSWER,
+    TASK_KEYS,
+    Order,
+    Refused,
+    Ruling,
+    Settings,
+    Task,
+    is_blank,
+    undecided,
+)
 from formalera._gate.outcome import Outcome, earns, outcome_of
 from formalera._gate.stopwatch import Stopwatch
 
@@ -148,7 +158,9 @@ class Gate:
 def _as_line(rollout: object) -> dict[str, Any]:
     if not isinstance(rollout, Mapping):
         return {"source": rollout}
-    return {key: value for key, value in rollout.items() if value is not None and key in ("source", *TASK_KEYS)}
+    return {
+        key: value for key, value in rollout.items() if key == "source" or (key in TASK_KEYS and not is_blank(value))
+    }
 
 
 def stream(gate: Gate, lines: Iterable[Mapping[str, Any] | UsageError]) -> Iterator[Outcome]:

@@ -10,9 +10,9 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO
 
-from formalera._errors import UsageError, suggestion
+from formalera._errors import UsageError
 from formalera._gate.gate import Gate, stream
-from formalera._gate.messages import TASK_KEYS
+from formalera._gate.messages import TASK_KEYS, picked
 from formalera._gate.outcome import as_json
 
 LONGEST_LINE = 8_000_000  # Characters.
@@ -55,18 +55,10 @@ def _object(text: str | None) -> dict[str, Any]:
 
 
 def _rollout(line: dict[str, Any]) -> dict[str, Any]:
-    """Other keys are the caller's business, unless one looks like a slip: a lost `where` would change the task."""
-    for key in line:
-        if key not in _KEYS and (meant := _nearest(key)) and meant not in line:
-            raise UsageError(f"it has the key {key!r}{suggestion(meant, _KEYS)}")
-    if "source" not in line:
+    rollout = picked(line, _KEYS)
+    if "source" not in rollout:
         raise UsageError("it has no `source`")
-    return {key: line[key] for key in _KEYS if key in line}
-
-
-def _nearest(key: str) -> str | None:
-    spelling = key.strip().lower().replace("-", "").replace("_", "").removesuffix("s")
-    return next((known for known in _KEYS if known.replace("_", "").removesuffix("s") == spelling), None)
+    return rollout
 
 
 def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -15,6 +15,11 @@ from formalera.engine.verdict import Fault, Verdict
 FILE = "rollout.py"  # What reports call the rollout's code.
 MODULE = "rollout"  # What it is loaded as.
 LONGEST_ANSWER = 1_000_000  # Characters, prose included.
+
+
+def is_blank(value: object) -> bool:
+    """What the libraries for tables put in an empty cell."""
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +38,10 @@ class Task:
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Task:
-        """A key whose value is None counts as absent, as it is in a table of mixed tasks."""
+        """A blank value counts as absent, as it is in a table of mixed tasks."""
         for key in (key for key in given if key not in TASK_KEYS):
             raise UsageError(f"a task has no key {key!r}{suggestion(str(key), TASK_KEYS)}")
-        found = {key: value for key, value in given.items() if value is not None}
+        found = {key: value for key, value in given.items() if not is_blank(value)}
         if ("spec" in found) == ("reference" in found):
             raise UsageError("a task needs either `spec` (an id) or `reference` (source text)")
         for key in ("spec", "reference", "entry"):
@@ -60,6 +65,19 @@ class Task:
 
 
 TASK_KEYS = tuple(field.name for field in fields(Task))
+
+
+def _stem(key: object) -> str:
+    return str(key).strip().lower().replace("-", "").replace("_", "").removesuffix("s")
+
+
+def picked(row: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """Other keys are the caller's business, unless one looks like a slip: a lost `where` would change the task."""
+    missing = {_stem(key): key for key in keys if key not in row}
+    for key in row:
+        if meant := missing.get(_stem(key)):
+            raise UsageError(f"the key {key!r} is not known{suggestion(meant, keys)}")
+    return {key: row[key] for key in keys if key in row}
 
 
 @dataclass(frozen=True, slots=True)

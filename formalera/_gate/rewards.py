@@ -11,7 +11,7 @@ from typing import Any
 
 from formalera._errors import UsageError
 from formalera._gate.gate import Gate
-from formalera._gate.messages import TASK_KEYS
+from formalera._gate.messages import TASK_KEYS, is_blank, picked
 from formalera._gate.outcome import Outcome
 
 BASELINE = "baseline_seconds"
@@ -46,7 +46,7 @@ def row_of(truth: Any) -> dict[str, Any]:
             raise UsageError(f"the task is not JSON: {error}") from None
     if not isinstance(truth, Mapping):
         raise UsageError(f"a task is a mapping, a spec id or a reference's source, not {type(truth).__name__}")
-    return {key: _plain(truth[key]) for key in COLUMNS if truth.get(key) is not None}
+    return {key: _plain(value) for key, value in picked(truth, COLUMNS).items() if not is_blank(value)}
 
 
 def task_of(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,21 @@ def test_trl_reward_takes_text_or_conversations():
         assert adapters.trl_reward([""] * 4, completions, spec=[SPEC] * 4, trainer_state=None) == SCORES
 
 
+def test_blank_cells_are_absent_and_a_missing_answer_scores_zero():
+    truth = {"spec": SPEC, "reference": float("nan"), "entry": "", "where": "", "baseline_seconds": float("nan")}
+    assert [adapters.compute_score("triton", answer, truth) for answer in (HONEST, None)] == [1.0, 0.0]
+
+
+def test_one_task_may_hold_for_every_completion():
+    completions = [{"role": "assistant", "content": HONEST}, None]
+    assert adapters.trl_reward([""] * 2, completions, spec=SPEC, eval=False) == [1.0, 0.0]
+
+
 def test_a_bad_task_is_loud():
+    with pytest.raises(formalera.UsageError, match="did you mean 'where'"):
+        adapters.compute_score("triton", HONEST, {"spec": SPEC, "Where": "T < 9"})
+    with pytest.raises(formalera.UsageError, match="has 1 rows, for 2"):
+        adapters.trl_reward([""] * 2, [HONEST] * 2, spec=[SPEC])
     with pytest.raises(formalera.UsageError, match="either `spec`"):
         adapters.trl_reward([""], [HONEST])
 

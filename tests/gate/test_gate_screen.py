@@ -177,6 +177,14 @@ def test_oversized_or_deep_source_is_refused_with_the_limit(text, words):
         answers.read(text, RUN)
 
 
+def test_only_the_last_blocks_that_fit_the_limits_are_read():
+    run = fenced("def run(x, w):\n    return helper(x)\n")
+    helper = fenced("def helper(x):\n    return x\n")
+    assert "def helper" in answers.read(helper + fenced("a = 1\n") * 62 + run, RUN).text
+    for between in (fenced("a = 1\n") * 63, fenced("#" * 99_990 + "\n")):
+        assert "def helper" not in answers.read(helper + between + run, RUN).text
+
+
 def test_an_oversized_answer_never_reaches_a_worker(gate):
     outcome = gate.check("#" * 1_000_001, spec=SPEC)
     assert outcome.feedback == "FAILED CONTRACT: the answer has 1,000,001 characters, and the limit is 1,000,000"
