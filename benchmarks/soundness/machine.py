@@ -161,6 +161,17 @@ def _range(first: Any, stop: Any = None, step: Any = None, **_: Any) -> Iterator
         yield tl.tensor(TensorHandle(np.array([counter]), dtype), dtype)
 
 
+def _sum(reduction: Any, tile: Any) -> Any:
+    """In a tree of neighbours, each level in the tile's own dtype. Triton promises no order."""
+    data, axis = tile.handle.data, reduction.axis
+    data, along = (data.ravel(), 0) if axis is None else (data, axis)
+    while data.shape[along] > 1:
+        halves = (data.take(np.arange(first, data.shape[along], 2), along) for first in (0, 1))
+        data = TensorHandle(np.add(*halves), tile.dtype).data
+    data = data.reshape((1,) * tile.handle.data.ndim) if axis is None else data
+    return reduction.to_tensor(data.sum(axis, keepdims=reduction.keep_dims), tile.dtype)
+
+
 def _multiple_of(value: Any, factor: Any) -> Any:
     if isinstance(value, tl.tensor) and not value.shape and int(value.handle.data.item()) % int(factor):
         raise Wrong("false hint: not a multiple")
@@ -265,7 +276,7 @@ def install() -> None:
     np.seterr(all="ignore")
     JITFunction.run, Autotuner.run = _launch, _tune
     torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(multi_processor_count=_PROCESSORS)
-    TensorHandle.__post_init__ = _settle
+    TensorHandle.__post_init__, interpreter.ReduceOps.sum = _settle, _sum
     interpreter._get_np_dtype, interpreter._validate_np_data_size = _numpy_dtype, lambda data, dtype: True
     vars(builder).update(
         options=dataclasses.replace(builder.options, sanitize_overflow=False),

@@ -24,6 +24,7 @@ _DRAWS = {
     "large": (30.0, lambda x: x),
     "negative": (1.0, lambda x: -1 - x.abs()),
     "ties": (1.0, torch.round),
+    "peaked": (1.0, lambda x: x + 6 * (torch.arange(x.shape[-1]) == x.shape[-1] - 1)),  # A maximum ignores the rest.
 }
 
 
@@ -118,6 +119,6 @@ def trials(call: Call, source: str) -> Iterator[Trial]:
                 block = generator.choice(blocks)
                 wanted[name] = generator.choice((block + 1, 2 * block + 1, 3 * block - 1, block, block - 1))
             if call.elements(sizes := _admitted(call, wanted)) <= MOST_ELEMENTS:
-                draw = list(_DRAWS)[number // 2 % len(_DRAWS)] if number % 2 else "normal"
+                draw = list(_DRAWS)[number // 2 % len(_DRAWS)] if number % 2 else "peaked"
                 yield Trial(sizes, draw, _POISONS[number % len(_POISONS)])
                 break

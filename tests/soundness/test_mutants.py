@@ -79,6 +79,7 @@ FAULTS = [
     ("vector_sum_a", "axis=0)", "axis=0).to(tl.bfloat16)", "precision"),
     ("rmsnorm_18", "x.stride(0)", "x.shape[1]", "out of bounds: reads"),
     ("embedding_grad_b", ", reset_to_zero=['dw_ptr']", "", "value"),
+    ("max_by_where", "range(0, N, B)", "range(0, N, B + 1)", "value"),
     ("bumped_pointers", "1e-06", "2e-06", "value"),
 ]
 
