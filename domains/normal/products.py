@@ -10,10 +10,11 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from formalera.domains.normal import powers
-from formalera.domains.normal.reindex import Reduction, by_reads, count_idle
+from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, ends
+from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, Term, reals, scans
-from formalera.domains.terms.core import Number, subterms, unbind
+from formalera.domains.terms.core import Number, fresh, subterms, unbind
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iter
         if (mask := reductions.mask(inner, r.variables, body)) is not None:
             yield from (product(reductions, facts, Reduction(r.variables, r.where & c, body)) for c in (mask, ~mask))
             continue
+        if (count := _repeats(facts, Reduction(r.variables, r.where, body))) is not None:
+            yield _repeated(reductions, facts, body, count)
+            continue
         c, common, rest = powers.content(inner, body, positive=False)
         for atom, e in (*common.items(), *((as_atom(t), 1) for t in (rest, ONE * c) if t is not ONE)):
             if atom.op == "exp":
@@ -46,6 +50,38 @@ def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iter
                 )
             else:
                 yield powers.power(facts, _plain(reductions, facts, Reduction(r.variables, r.where, atom)), e)
+
+
+def _repeats(facts: Facts, r: Reduction) -> Term | None:
+    """The number of factors, if they are all the same."""
+    span = ends(Reduction(r.variables, facts.gist(r.where), r.body)) if r.body.free.isdisjoint(r.variables) else None
+    return count if span and facts.proves((count := span[1] - span[0] + 1) >= 0) else None
+
+
+def _repeated(reductions: Reductions, facts: Facts, base: Term, count: Term) -> Term:
+    """base^count, for count >= 0. A base that may be 0 or negative has no logarithm."""
+    if count.op == "const":
+        return powers.power(facts, base, count.data)
+    if is_positive(facts, base):
+        return powers.exp(facts, powers.times(count, powers.log(facts, base)))
+    (j,) = fresh(1, facts.free | base.free | count.free)
+    r = reductions.named(facts, Reduction((j,), (j >= 0) & (j < count), base))
+    return scans.product(r.variables, r.where, r.body)
+
+
+def _one_power(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Number]) -> Term | None:
+    """a^m * a^n is a^(m + n)."""
+    counts: dict[Term, list[tuple[Term, Term]]] = {}
+    for atom, e in exponents.items():
+        r = Reduction(*unbind(atom, facts.free)) if atom.op == "prod" else None
+        count = _repeats(facts, r) if r else ONE
+        if count is not None and e > 0 and e.denominator == 1:
+            counts.setdefault(r.body if r else atom, []).append((atom, count * e))
+    for base, parts in counts.items():
+        if len(parts) > 1:
+            rest = from_factors({**exponents, **{atom: 0 for atom, _ in parts}})
+            return powers.times(rest, _repeated(reductions, facts, base, add_up(count for _, count in parts)))
+    return None
 
 
 def _plain(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
@@ -76,6 +112,8 @@ def _merged(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Numbe
     if all(atom.op == "exp" for atom in exponents):
         merged = reductions.merge_once(facts, add_up(atom.args[0] * e for atom, e in exponents.items()))
         return None if merged is None else powers.exp(facts, merged)
+    if (power := _one_power(reductions, facts, exponents)) is not None:
+        return power
     if any(e.denominator != 1 for e in exponents.values()):
         return None
     logs: dict[Term, Number] = {}

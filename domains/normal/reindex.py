@@ -126,6 +126,18 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
     return None
 
 
+def ends(r: Reduction) -> tuple[Term, Term] | None:
+    """(first, last), if the set is one interval, which may be empty."""
+    parts = conjuncts(r.where)
+    if len(r.variables) != 1 or any(part.op != "nonnegative" for part in parts):
+        return None
+    (v,), bounds = r.variables, {monomials(part.args[0]).get(r.variables[0]): part.args[0] for part in parts}
+    if len(parts) != 2 or bounds.keys() != {1, -1}:
+        return None
+    first, last = v - bounds[1], v + bounds[-1]
+    return None if v in first.free | last.free else (first, last)
+
+
 def _length(facts: Facts, variable: Term, parts: Sequence[Term]) -> Term | None:
     """hi - lo + 1, if `parts` say just lo <= variable <= hi, and that is never empty."""
     if len(parts) != 2 or any(part.op != "nonnegative" for part in parts):

@@ -230,3 +230,22 @@ def layers(x, w):
 
 
 case(kernels.layer, layers_caller, layers, ["x=f32[N]", "w=f32[N,N]"], "N <= 4096")
+
+
+def averages_caller(launch):
+    def run(x, keep):
+        launch()(x, keep, out := torch.empty_like(x), x.shape[0])
+        return out
+
+    return run
+
+
+def averages(x, keep):
+    fixed, learnt, rows = torch.zeros_like(keep), torch.zeros_like(keep), []
+    for t in range(x.shape[0]):
+        fixed, learnt = 0.75 * fixed + 0.25 * x[t], keep * learnt + (1 - keep) * x[t]
+        rows.append(fixed + learnt)
+    return torch.stack(rows)
+
+
+case(kernels.moving_average, averages_caller, averages, ["x=f32[T,16]", "keep=f32[16]"], "T <= 4096")

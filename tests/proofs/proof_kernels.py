@@ -424,3 +424,14 @@ def block_with_stand_in(S, V, Out, N, FAULT: tl.constexpr):
     s = tl.load(S + i, mask=i < N, other=-190.0 if FAULT else -1e9)
     p = tl.exp2((s - tl.max(s, 0)) * LOG2E)
     tl.store(Out, tl.sum(p * tl.load(V + i, mask=i < N, other=0.0), 0) / tl.sum(p, 0))
+
+
+@triton.jit
+def moving_average(X, Keep, Out, T, FAULT: tl.constexpr):
+    i = tl.arange(0, 16)
+    keep, fixed, learnt = tl.load(Keep + i), tl.zeros([16], tl.float32), tl.zeros([16], tl.float32)
+    for t in range(T):
+        x = tl.load(X + t * 16 + i)
+        fixed = 0.75 * fixed + 0.25 * x
+        learnt = keep * (learnt + (1 - keep) * x) if FAULT else keep * learnt + (1 - keep) * x
+        tl.store(Out + t * 16 + i, fixed + learnt)
