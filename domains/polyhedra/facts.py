@@ -71,7 +71,11 @@ class Facts:
         return any(self.box.decide(part) is False for part in self.conditions) or not self.relaxation.pieces
 
     def proves(self, condition: Term) -> bool:
-        return all(_proves(self, part) for part in conjuncts(condition))
+        parts = conjuncts(condition)
+        # A part that is true and hard must not be tried before one that a sample refutes.
+        if len(parts) > 1 and "product" in condition.ops and self.samples.restricted(~condition, self.box).has_point:
+            return False
+        return all(_proves(self, part) for part in parts)
 
     def decide(self, condition: Term) -> bool | None:
         quick = self.box.decide(condition)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 
 import islpy as isl
@@ -75,13 +75,29 @@ def _complete(condition: Term, variables: Sequence[Term], failures: int) -> tupl
     return None, spent
 
 
+def _slices(condition: Term, variables: Sequence[Term]) -> Iterator[Term]:
+    """The condition; then, if it multiplies variables, the edges of their box, along which isl is exact."""
+    yield condition
+    facts = Facts.of(condition)
+    if "product" not in condition.ops or facts.is_evidently_empty():
+        return
+    spans = {v: facts.box.bounds(v) for v in variables if v in condition.free}
+    for end in "lo", "hi":
+        for free in spans if len(spans) > 1 else ():
+            ends = {v: getattr(span, end) for v, span in spans.items() if v is not free}
+            if all(abs(n) < inf for n in ends.values()):
+                yield condition & all_of(equal(v, int(n)) for v, n in ends.items())
+
+
 def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int] | None:
     """The lexicographically least values that satisfy `condition`; None if none was found.
 
+    Where a product defeats the search, they are the least only along one edge of their box.
     The point also has the other variables, and a value for each loaded integer that matters.
     Conditions on floats are taken to be satisfiable.
     """
-    point = _complete(condition, variables, _FAILURES)[0]
+    points = (_complete(part, variables, _FAILURES)[0] for part in _slices(condition, variables))
+    point = next((found for found in points if found is not None), None)
     return None if point is None else dict.fromkeys(variables, 0) | point
 
 

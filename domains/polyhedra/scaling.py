@@ -16,6 +16,7 @@ from itertools import combinations
 
 import islpy as isl
 
+from formalera.domains.budget import check_deadline
 from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, linear_text, name, parse, within_budget
 from formalera.domains.terms import ONE, Term
 from formalera.domains.terms.polynomials import factors, from_factors, monomial_product
@@ -50,6 +51,7 @@ def _pairings(dimensions: tuple[Term, ...]) -> tuple[list[_Pairing], list[_Pairi
 
 def _eliminated(shadow: isl.BasicSet, position: int, work: Work) -> isl.BasicSet:
     """Elimination pairs up the constraints on a dimension, and isl's own budget does not see it. Dropping is free."""
+    check_deadline()
     if shadow.n_constraint() > _FEW_CONSTRAINTS:
         without = shadow.drop_constraints_involving_dims(PARAM, position, 1)
         involved = shadow.n_constraint() - without.n_constraint()

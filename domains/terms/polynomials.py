@@ -69,13 +69,17 @@ def from_monomials(coefficients: Mapping[Term, Number]) -> Term:
 def _join_digits(poly: Term) -> Term:
     """d * (n // d) + n % d is n, which also defines `%` where d is 0."""
     coefficients = monomials(poly)
+    present = {atom for monomial in coefficients for atom in factors(monomial)}
     for monomial, c in coefficients.items():
         for atom, exponent in factors(monomial).items():
             if atom.op != "mod" or exponent != 1:
                 continue
             n, d = atom.args
             scale = from_factors({**factors(monomial), atom: 0}) * c
-            high = monomials(scale * d * node("floordiv", Sort.INT, (n, d)))
+            quotient = node("floordiv", Sort.INT, (n, d))
+            if quotient not in present:
+                continue
+            high = monomials(scale * d * quotient)
             if high and all(coefficients.get(m) == k for m, k in high.items()):
                 rest = {m: k for m, k in coefficients.items() if m is not monomial and m not in high}
                 return from_monomials(rest) + scale * n

@@ -181,3 +181,9 @@ def test_a_set_that_has_a_point_bounds_its_parameters():
     assert t in Facts.of((t >= 2) & exists([j], (j >= 0) & (j + t <= 2))).pinned
     assert t not in Facts.of((t >= 2) & exists([j], (j >= -1) & (j + t <= 2))).pinned
     assert t not in Facts.of((t >= 2) & ~exists([j], (j >= 0) & (j + t <= 2))).pinned
+
+
+def test_a_point_far_out_on_a_product_is_found_along_an_edge():
+    m, n = var("m"), var("n")
+    point = smallest_point((m >= 1) & (m <= 65536) & (n >= 1) & (n <= 8192) & (m * n > 65535 * 1024), [m, n])
+    assert point[m] * point[n] > 65535 * 1024
