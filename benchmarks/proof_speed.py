@@ -28,6 +28,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import formalera
+from formalera._tasks import warm_up
 
 NODE = "Qwen/Qwen3.8-27B@1.0:layers[*].input_norm"
 
@@ -67,10 +68,11 @@ def unseen_kernels(folder: Path) -> Iterator[tuple[Any, Callable[..., Any]]]:
 
 
 def clear_caches() -> None:
-    """Finds them on the heap, so that those of methods and closures are cleared too."""
+    """Finds them on the heap, so that those of methods and closures are cleared too. The process stays warm."""
     cache_type = type(functools.cache(len))
     for value in gc.get_objects():
-        if type(value) is cache_type and (value.__module__ or "").partition(".")[0] == "formalera":
+        is_ours = type(value) is cache_type and (value.__module__ or "").partition(".")[0] == "formalera"
+        if is_ours and value is not warm_up:
             value.cache_clear()
     gc.collect()  # A term lives in the intern table only while something holds it.
 

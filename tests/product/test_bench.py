@@ -97,7 +97,8 @@ from formalera.specs.models.qwen3_8_27b import qwen3_5
 
 MODEL = qwen3_5(
     "small", "1", vocabulary=11, context=64, depth=2, attention_layers=[1], hidden=12, intermediate=10, eps=1e-2,
-    heads=4, kv_heads=2, head_dim=16, rotary_dim=8, theta=100, key_heads=2, key_dim=4, value_heads=6, value_dim=5, taps=4,
+    heads=4, kv_heads=2, head_dim=16, rotary_dim=8, theta=100,
+    key_heads=2, key_dim=4, value_heads=6, value_dim=5, taps=4,
 )
 """
 FUSED = ["mlp_residual+input_norm", "deltanet.conv+deltanet.split", "mlp.gate_proj+mlp.up_proj+mlp.activation"]
