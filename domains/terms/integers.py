@@ -130,6 +130,10 @@ def bitwise(name: str, a: Term, b: Term) -> Term:
                 return mod(value, mask + 1)
             if mask.data < 0 and mask.data.bit_count() == 1:
                 return floordiv(value, -mask) * -mask
+        if mask.op == "const" and mask.data > 0 and mask.data.bit_count() == 1:
+            # With one bit: a | b = a + b - (a & b), and a ^ b = a + b - 2 (a & b).
+            both = mod(floordiv(value, mask), const(2)) * mask
+            return {"and": both, "or": value + mask - both, "xor": value + mask - both * 2}[name]
     return node("bitwise", Sort.INT, ordered((a, b)), name)
 
 

@@ -5,6 +5,7 @@ The format domain proves that no narrow format lies on a path. For the rest, a r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -75,7 +76,7 @@ class Review:
     @cached_property
     def arithmetic(self) -> frozenset[Hashable]:
         """The float operations, whatever the tile sizes. Regions and configs that have the same share one search."""
-        ops = [op for op in aims.operations(self.analysis.setting) if op.result and op.result.dtype.is_float]
+        ops = [op for op in aims.operations(self.analysis.setting) if _is_float(op)]
         steps = [(step.location, step.formula) for step in self.analysis.plan.steps if isinstance(step, Compute)]
         return frozenset((*steps, *(_signature(op) for op in ops if _rounds(op))))
 
@@ -83,7 +84,17 @@ class Review:
     def exponentiates(self) -> bool:
         return aims.exponentiates(self.analysis.setting)
 
+    @cached_property
+    def stand_ins(self) -> list[float]:
+        """Finite numbers that a maximum under an exponential may start at, or be padded with, in place of -inf."""
+        ops = list(aims.operations(self.analysis.setting))
+        has_maximum = any(op.primitive is Primitive.FOLD and op.attribute[0] == "max" for op in ops)
+        literals = {op.attribute for op in ops if op.primitive is Primitive.LITERAL and _is_float(op)}
+        return sorted(c for c in literals if -math.inf < c <= -64) if has_maximum and self.exponentiates else []
+
     def warnings(self) -> Iterator[str]:
+        for floor in self.stand_ins:
+            yield f"{floor:g} stands in for -inf, so each row needs a value above it"
         for r in _in_order(self.format.roundings):
             if self.allowance.excuses(r):
                 yield f"an operand of `tl.dot` is rounded to {r.dtype}, the dtype of an input"
@@ -132,6 +143,7 @@ class Review:
             patterns = [replace(p, shape="positive", description=f"{p.description}, made positive") for p in patterns]
         elif self.exponentiates and not self.format.cancels and aims.is_softmax_like(self.analysis.setting):
             patterns.append(_FAR_BELOW_ZERO)
+            patterns += [Pattern(f"normal - {-2 * floor:g}", "shifted", 2.0 * floor) for floor in self.stand_ins[-2:]]
         if self.exponentiates and not positive and len(self.analysis.signature.tensors) > 1:
             patterns += [] if aims.loops(self.analysis.setting) else [_FIRST_IS_LARGE]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
@@ -183,6 +195,10 @@ class Review:
         suspicion = Suspicion("PRECISION", message, doubt.location, condition, confirm, doubt, about_values=True)
         suspicion = replace(suspicion, patterns=tuple(patterns), locate=locate)
         return Lead(suspicion, analysis.setting, condition, analysis.label, Budget(effort=_EFFORT))
+
+
+def _is_float(op: Op) -> bool:
+    return op.result is not None and op.result.dtype.is_float
 
 
 def _rounds(op: Op) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from formalera.engine.analysis import Analysis
 from formalera.engine.checks.observed import last_write
@@ -14,6 +15,7 @@ from formalera.engine.replay import PATTERNS
 from formalera.engine.replay.layout import numbers
 from formalera.engine.spec import Output, Spec
 from formalera.engine.witnesses import aims
+from formalera.engine.witnesses.confirm import undefined_output
 from formalera.engine.witnesses.elements import Element
 from formalera.engine.witnesses.search import Budget, Evidence, Lead
 
@@ -56,6 +58,19 @@ def _tried(analysis: Analysis, view: View, output: Output) -> tuple[Lead, Eviden
         return None
     element, last = Element(output.name, view, output.indices), last_write(analysis, view.buffer)
     suspicion = wrong_value(element, output.evaluated, last, facts.condition, Doubt("a value is wrong", last))
-    lead = Lead(suspicion, setting, facts.condition, analysis.label)
-    evidence = replace(lead, budget=Budget(effort=_EFFORT)).attempt(point, PATTERNS[0])
-    return (lead, evidence) if evidence and not evidence.seen.gap < _GROSS else None
+    # A comparison of values passes over the elements that have none.
+    lacks = (
+        replace(
+            suspicion, kind=kind, message=message, confirm=partial(undefined_output, element, unwritten), locate=None
+        )
+        for kind, message, unwritten in (
+            ("COUNTEREXAMPLE", f"part of {output.name} is never written", True),
+            ("UNSAFE", f"an undefined value reaches {output.name}", False),
+        )
+    )
+    for tried in suspicion, *lacks:
+        lead = Lead(tried, setting, facts.condition, analysis.label)
+        evidence = replace(lead, budget=Budget(effort=_EFFORT)).attempt(point, PATTERNS[0])
+        if evidence and (tried is not suspicion or not evidence.seen.gap < _GROSS):
+            return lead, evidence
+    return None
