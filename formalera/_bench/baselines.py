@@ -57,9 +57,7 @@ def _conv(x: Tensor, w: Tensor, past: Tensor, **_: Any) -> tuple[Tensor, Tensor]
 
 def _split_qkv(x: Tensor, *, key_heads: int, key_dim: int, value_dim: int, **_: Any) -> tuple[Tensor, ...]:
     parts = x.tensor_split([key_heads * key_dim, 2 * key_heads * key_dim], 1)
-    return tuple(
-        p.view(len(x), -1, d).contiguous() for p, d in zip(parts, (key_dim, key_dim, value_dim), strict=True)
-    )
+    return tuple(p.view(len(x), -1, d).contiguous() for p, d in zip(parts, (key_dim, key_dim, value_dim), strict=True))
 
 
 # Each takes the node's inputs, and the layer's settings by name.
