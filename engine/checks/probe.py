@@ -14,6 +14,7 @@ from formalera.engine.plan import View
 from formalera.engine.replay import PATTERNS
 from formalera.engine.replay.layout import numbers
 from formalera.engine.spec import Output, Spec
+from formalera.engine.verdict import Kind
 from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.confirm import undefined_output
 from formalera.engine.witnesses.elements import Element
@@ -59,14 +60,15 @@ def _tried(analysis: Analysis, view: View, output: Output) -> tuple[Lead, Eviden
     element, last = Element(output.name, view, output.indices), last_write(analysis, view.buffer)
     suspicion = wrong_value(element, output.evaluated, last, facts.condition, Doubt("a value is wrong", last))
     # A comparison of values passes over the elements that have none.
+    gaps: tuple[tuple[Kind, str, bool], ...] = (
+        ("COUNTEREXAMPLE", f"part of {output.name} is never written", True),
+        ("UNSAFE", f"an undefined value reaches {output.name}", False),
+    )
     lacks = (
         replace(
             suspicion, kind=kind, message=message, confirm=partial(undefined_output, element, unwritten), locate=None
         )
-        for kind, message, unwritten in (
-            ("COUNTEREXAMPLE", f"part of {output.name} is never written", True),
-            ("UNSAFE", f"an undefined value reaches {output.name}", False),
-        )
+        for kind, message, unwritten in gaps
     )
     for tried in suspicion, *lacks:
         lead = Lead(tried, setting, facts.condition, analysis.label)
