@@ -14,7 +14,7 @@ from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, en
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, Term, reals, scans
-from formalera.domains.terms.core import Number, fresh, subterms, unbind
+from formalera.domains.terms.core import Number, fresh, is_size, subterms, unbind
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def _tensors(term: Term) -> frozenset[str]:
 def _is_long(atom: Term) -> bool:
     """Over a set that moves with some index. A fixed one has nothing to merge with."""
     sums = (a for a, e in factors(atom.args[0]).items() if a.op == "sum" and e == 1) if atom.op == "exp" else ()
-    return atom.op == "prod" or any(not v.data[0].isalpha() for a in sums for v in a.args[0].free & a.free)
+    return atom.op == "prod" or any(not is_size(v) for a in sums for v in a.args[0].free & a.free)
 
 
 def _related(exponents: Mapping[Term, Number], long: Term) -> dict[Term, Number]:

@@ -13,7 +13,7 @@ from itertools import product
 from formalera.domains.normal.cases import has_bound_variable
 from formalera.domains.polyhedra import Facts, by_digits, segments, solve
 from formalera.domains.terms import ONE, ZERO, Term, all_of, any_of, equal, substitute
-from formalera.domains.terms.core import fresh, subterms
+from formalera.domains.terms.core import fresh, is_size, subterms
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
 
@@ -49,7 +49,7 @@ def without_segments(facts: Facts, r: Reduction) -> Reduction:
     """Substitutes each variable that numbers the segment of an outer index. Those of the result come first."""
     if "within" not in r.where.ops:
         return r
-    outer = sorted((v for v in r.where.free - set(r.variables) if not v.data[0].isalpha()), key=lambda v: v.data)
+    outer = sorted((v for v in r.where.free - set(r.variables) if not is_size(v)), key=lambda v: v.data)
     found = segments(facts.assume(r.where).proves, r.variables, r.where, outer)
     return Reduction(
         tuple(v for v in r.variables if v not in found), substitute(r.where, found), substitute(r.body, found)
@@ -121,7 +121,9 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
     for variable in r.variables:
         for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
             least, slack = variable - lower, lower + upper
-            if (least.free | slack.free).isdisjoint(r.variables) and (most := facts.box.bounds(slack).hi) < _SHORT:
+            # A length that moves with an index is a prefix of a block: written out, it would split into every case.
+            steady = least.free.isdisjoint(r.variables) and all(map(is_size, slack.free))
+            if steady and (most := facts.box.bounds(slack).hi) < _SHORT:
                 return variable, [least + n for n in range(int(max(most, -1)) + 1)]
     return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from formalera.domains.terms import Term, all_of, substitute
-from formalera.domains.terms.core import ordered, replace, subterms
+from formalera.domains.terms.core import is_size, ordered, replace, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
 
@@ -19,16 +19,12 @@ def _solved(equation: Term, is_wanted: Callable[[Term], bool]) -> tuple[Term, Te
     return None
 
 
-def _is_size(term: Term) -> bool:
-    return term.op == "var" and term.data[0].isalpha()
-
-
 def defined_sizes(known: Mapping[Term, Term], conditions: Iterable[Term]) -> Mapping[Term, Term]:
     """Adds each size that is a formula of others, such as C == (T + 63) // 64. No formula has a defined size."""
     for condition in conditions:
-        if condition.op == "zero" and len(condition.free) > 1 and all(map(_is_size, condition.free)):
+        if condition.op == "zero" and len(condition.free) > 1 and all(map(is_size, condition.free)):
             equation = substitute(condition, known)
-            if equation.op == "zero" and (solved := _solved(equation, _is_size)):
+            if equation.op == "zero" and (solved := _solved(equation, is_size)):
                 new = dict([solved])
                 known = {size: substitute(value, new) for size, value in known.items()} | new
     return known

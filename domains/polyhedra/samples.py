@@ -18,7 +18,7 @@ import numpy as np
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.contents import relation
 from formalera.domains.terms import Term, all_of
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms.core import is_size, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
@@ -54,7 +54,7 @@ class Samples:
         values = dict(self.values)
         try:
             # Sizes come before the indices that they bound: the engine's names sort last.
-            for variable in sorted(condition.free - values.keys(), key=lambda v: (not v.data[0].isalpha(), v.data)):
+            for variable in sorted(condition.free - values.keys(), key=lambda v: (not is_size(v), v.data)):
                 step = _step(variable, condition)
                 drawn = _draw(variable.data, *_limits(variable, condition, box, values), high=variable in high)
                 values[variable] = -(-drawn // step) * step

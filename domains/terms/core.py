@@ -145,6 +145,11 @@ def var(name: str) -> Term:
     return node("var", Sort.INT, data=name)
 
 
+def is_size(term: Term) -> bool:
+    """A variable that the user named. An index or a bound variable starts with a sign."""
+    return term.op == "var" and term.data[0].isalpha()
+
+
 def fresh(number: int, taken: frozenset[Term]) -> tuple[Term, ...]:
     """The first variables not in `taken`. Equal inputs give equal names, so caches keep hitting."""
     unused = (v for v in (var(f"'{i}") for i in count()) if v not in taken)

@@ -6,7 +6,7 @@ from proof_cases import CASES
 import formalera
 from formalera import frontends
 from formalera._shapes import parse_signature
-from formalera.domains.budget import deep_recursion
+from formalera.domains.budget import deadline, deep_recursion
 from formalera.engine.analysis import analyses
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.suspicion import Suspicion
@@ -24,7 +24,7 @@ def test_the_prover_leaves_a_near_miss_open(name):
     case = CASES[name]
     signature = parse_signature(list(case.args), list(case.where))
     spec = frontends.lower(case.reference, signature, name).spec
-    with deep_recursion():
+    with deep_recursion(), deadline(300):  # A prover that runs away fails the test, and does not hang it.
         runs = [run for plan in frontends.trace(case.run, signature).plans for run in analyses(plan, signature)]
         assert not any(run.stopped or run.plan.halt for run in runs)
         assert any(isinstance(note, Suspicion) for run in runs for note in check_results(run, spec))
