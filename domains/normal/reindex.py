@@ -73,6 +73,15 @@ def _indices(reduction: Reduction) -> list[Term]:
     return list({separate(index, moving)[0]: index for index in reversed(indices)}.values())[::-1]
 
 
+def _unrotated(index: Term, indices: Sequence[Term], moving: frozenset[Term]) -> Term:
+    """(j + k) % N alone does not say which j it came from, so j stands for it."""
+    if index.op != "mod" or index.args[1].op == "const":
+        return index
+    position, shift = separate(index.args[0], moving)
+    others = (other for other in indices if other is not index)
+    return position if shift is not ZERO and all(other.free.isdisjoint(position.free) for other in others) else index
+
+
 def _evident_range(facts: Facts, index: Term, target: Term, moving: frozenset[Term]) -> Term:
     """Implied bounds on a new variable, which let its `//` and `%` simplify."""
     if index.op == "mod" and moving.isdisjoint(index.args[1].free) and facts.proves(index.args[1] > 0):
@@ -99,6 +108,7 @@ def _evident_sign(facts: Facts, term: Term) -> Term:
 def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term, ...]]:
     """An equal reduction over as few read indices as its body needs; and its other, idle variables."""
     indices, moving = _indices(reduction), frozenset(reduction.variables)
+    indices = [_unrotated(index, indices, moving) for index in indices]
     inner = facts.assume(reduction.where)
     for count in range(1, len(indices) + 1):
         targets = fresh(count, facts.free | reduction.free)

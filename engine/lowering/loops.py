@@ -18,6 +18,7 @@ from formalera.engine.lowering.builtins.compile_time import Range
 from formalera.engine.lowering.expressions import arguments, bind, condition, evaluate
 from formalera.engine.lowering.frame import Frame
 from formalera.engine.lowering.promotion import is_signed, promote, with_sign
+from formalera.engine.lowering.short_loops import emit_loop
 from formalera.engine.lowering.statements import rule, run, run_unreachable
 from formalera.engine.lowering.values import (
     NUMBERS,
@@ -96,7 +97,8 @@ def _count(frame: Frame, node: ast.For, name: str, span: Range) -> None:
 
     frame.scope[name] = Poison(f"it is the variable of the loop on line {location.line}, which has ended")
     body = _iterate(frame, node, begin)
-    b.statements.append(Loop(index, start, stop, step, descending, body.carried, (*body.copies, *body.block), location))
+    block = (*body.copies, *body.block)
+    emit_loop(b, Loop(index, start, stop, step, descending, body.carried, block, location), span)
 
 
 def _descends(b: Builder, step: Value) -> bool:

@@ -249,3 +249,14 @@ def averages(x, keep):
 
 
 case(kernels.moving_average, averages_caller, averages, ["x=f32[T,16]", "keep=f32[16]"], "T <= 4096")
+
+
+def swapped_thrice(x):
+    a, b = x, x + 1
+    for step in (3, 2, 1):
+        a, b = b, (a * b).clamp(min=step)
+    return b - a
+
+
+case(kernels.swapping_steps, of_one(whole=True), swapped_thrice, ("x=f32[N]",), "N <= 64")
+case(kernels.rotated_sum, of_one(), lambda x: x.roll(-5).sum(), ("x=f32[N]",), "N <= 1000")

@@ -435,3 +435,22 @@ def moving_average(X, Keep, Out, T, FAULT: tl.constexpr):
         fixed = 0.75 * fixed + 0.25 * x
         learnt = keep * (learnt + (1 - keep) * x) if FAULT else keep * learnt + (1 - keep) * x
         tl.store(Out + t * 16 + i, fixed + learnt)
+
+
+@triton.jit
+def swapping_steps(X, Out, N, FAULT: tl.constexpr):
+    i = tl.arange(0, 64)
+    a = tl.load(X + i, mask=i < N, other=0.0)
+    b = a + 1.0
+    for step in range(3, 1 if FAULT else 0, -1):
+        a, b = b, tl.maximum(a * b, step)
+    tl.store(Out + i, b - a, mask=i < N)
+
+
+@triton.jit
+def rotated_sum(X, Out, N, FAULT: tl.constexpr):
+    total = tl.zeros([16], tl.float32)
+    for start in range(0, N, 16):
+        i = start + tl.arange(0, 16)
+        total += tl.load(X + (i + 5) % N, mask=i < N + FAULT, other=0.0)
+    tl.store(Out, tl.sum(total, 0))
