@@ -7,8 +7,6 @@ Exits 1 if a wrong mutant PASSED, or if the oracle ran a witness and saw no faul
 """
 
 import argparse
-import gc
-import json
 import sys
 import tempfile
 from itertools import islice
@@ -19,36 +17,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from soundness import machine, report
 from soundness.experiment import records, warm_up
 from soundness.mutants import Mutant, shuffled
+from soundness.resuming import positive, resumed
 from soundness.subjects import subjects
 
 _WARMING = ("gelu_60", "softplus_29")  # These load Z3, and what traces a reference.
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def _earlier(path: Path) -> dict[str, report.Record]:
-    """A last line that an interrupted run left unfinished is dropped."""
-    text = path.read_text() if path.exists() else ""
-    complete = text[: text.rfind("\n") + 1]
-    found = {record["mutant"]: record for record in map(json.loads, complete.splitlines())}
-    if complete != text:
-        if not text[len(complete) :].startswith("{"):
-            raise ValueError("its last line is not a result")
-        path.write_text(complete)
-    return found
-
-
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="only the kernels whose names contain one of these")
-    parser.add_argument("--count", type=_positive, default=200, help="how many mutants (200)")
+    parser.add_argument("--count", type=positive, default=200, help="how many mutants (200)")
     parser.add_argument("--seed", type=int, default=0, help="decides their order (0)")
-    parser.add_argument("--jobs", type=_positive, default=1, help="processes at a time (1)")
-    parser.add_argument("--timeout", type=_positive, default=60, help="seconds to verify one mutant (60)")
+    parser.add_argument("--jobs", type=positive, default=1, help="processes at a time (1)")
+    parser.add_argument("--timeout", type=positive, default=60, help="seconds to verify one mutant (60)")
     parser.add_argument("--results", type=Path, default=Path(tempfile.gettempdir(), "formalera-mutants.jsonl"))
     parser.add_argument("--unchanged", action="store_true", help="run the honest kernels themselves")
     parser.add_argument("--show", metavar="TEXT", help="print the source of each mutant whose name has this text")
@@ -62,19 +43,14 @@ def main(arguments: list[str] | None = None) -> int:
     if options.show is not None:
         print(*(f"# {mutant.name}\n{mutant.source}" for mutant in mutants if options.show in mutant.name), sep="\n")
         return 0
-    try:
-        done, results = _earlier(options.results), options.results.open("a")
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        parser.error(f"cannot keep results in {options.results}: {error}")
-    with results:
-        if left := [mutant for mutant in mutants if mutant.name not in done]:
-            warm_up(subjects()[name] for name in _WARMING)
-            gc.freeze()  # A collection in a fork would copy every page.
-        for record in records(left, jobs=options.jobs, timeout=options.timeout):
-            done[record["mutant"]] = record
-            print(json.dumps(record), file=results, flush=True)
-    gc.unfreeze()
-    found = [done[mutant.name] for mutant in mutants]
+    named = {mutant.name: mutant for mutant in mutants}
+    found = resumed(
+        parser,
+        options.results,
+        list(named),
+        lambda: warm_up(subjects()[name] for name in _WARMING),
+        lambda left: records(map(named.__getitem__, left), jobs=options.jobs, timeout=options.timeout),
+    )
     print(*report.lines(found), sep="\n")
     return int(bool(report.false_passes(found) or report.unconfirmed(found)))
 

@@ -1,0 +1,50 @@
+"""A long run that appends each result to a file as it comes, and skips what is already there."""
+
+import argparse
+import gc
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from soundness.report import Record
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _earlier(path: Path) -> dict[str, Record]:
+    """A last line that an interrupted run left unfinished is dropped."""
+    text = path.read_text() if path.exists() else ""
+    complete = text[: text.rfind("\n") + 1]
+    found = {record["mutant"]: record for record in map(json.loads, complete.splitlines())}
+    if complete != text:
+        if not text[len(complete) :].startswith("{"):
+            raise ValueError("its last line is not a result")
+        path.write_text(complete)
+    return found
+
+
+def resumed(
+    parser: argparse.ArgumentParser,
+    path: Path,
+    names: Sequence[str],
+    warm_up: Callable[[], None],
+    run: Callable[[list[str]], Iterable[Record]],
+) -> list[Record]:
+    """A record for each name."""
+    try:
+        done, results = _earlier(path), path.open("a")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        parser.error(f"cannot keep results in {path}: {error}")
+    with results:
+        if left := [name for name in names if name not in done]:
+            warm_up()
+            gc.freeze()  # A collection in a fork would copy every page.
+        for record in run(left):
+            done[record["mutant"]] = record
+            print(json.dumps(record), file=results, flush=True)
+    gc.unfreeze()
+    return [done[name] for name in names]
