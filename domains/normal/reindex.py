@@ -18,6 +18,7 @@ from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
 
 _SHORT = 16
+_SHORT_PREFIX = 7  # A length that moves with an index splits into a case for each value: taps, but not a block.
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,9 +132,8 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
     for variable in r.variables:
         for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
             least, slack = variable - lower, lower + upper
-            # A length that moves with an index is a prefix of a block: written out, it would split into every case.
-            steady = least.free.isdisjoint(r.variables) and all(map(is_size, slack.free))
-            if steady and (most := facts.box.bounds(slack).hi) < _SHORT:
+            limit = _SHORT if all(map(is_size, slack.free)) else _SHORT_PREFIX
+            if (least.free | slack.free).isdisjoint(r.variables) and (most := facts.box.bounds(slack).hi) < limit:
                 return variable, [least + n for n in range(int(max(most, -1)) + 1)]
     return None
 
