@@ -10,11 +10,12 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from formalera.domains.normal import powers
-from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, ends
+from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, interval_length
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, Term, reals, scans
 from formalera.domains.terms.core import Number, fresh, is_size, subterms, unbind
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 
 if TYPE_CHECKING:
@@ -54,8 +55,10 @@ def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iter
 
 def _repeats(facts: Facts, r: Reduction) -> Term | None:
     """The number of factors, if they are all the same."""
-    span = ends(Reduction(r.variables, facts.gist(r.where), r.body)) if r.body.free.isdisjoint(r.variables) else None
-    return count if span and facts.proves((count := span[1] - span[0] + 1) >= 0) else None
+    if len(r.variables) != 1 or r.variables[0] in r.body.free:
+        return None
+    count = interval_length(r.variables[0], conjuncts(facts.gist(r.where)))
+    return count if count is not None and facts.proves(count >= 0) else None
 
 
 def _repeated(reductions: Reductions, facts: Facts, base: Term, count: Term) -> Term:

@@ -138,26 +138,14 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
     return None
 
 
-def ends(r: Reduction) -> tuple[Term, Term] | None:
-    """(first, last), if the set is one interval, which may be empty."""
-    parts = conjuncts(r.where)
-    if len(r.variables) != 1 or any(part.op != "nonnegative" for part in parts):
-        return None
-    (v,), bounds = r.variables, {monomials(part.args[0]).get(r.variables[0]): part.args[0] for part in parts}
-    if len(parts) != 2 or bounds.keys() != {1, -1}:
-        return None
-    first, last = v - bounds[1], v + bounds[-1]
-    return None if v in first.free | last.free else (first, last)
-
-
-def _length(facts: Facts, variable: Term, parts: Sequence[Term]) -> Term | None:
-    """hi - lo + 1, if `parts` say just lo <= variable <= hi, and that is never empty."""
+def interval_length(variable: Term, parts: Sequence[Term]) -> Term | None:
+    """hi - lo + 1, if `parts` say just lo <= variable <= hi. It may be 0 or negative."""
     if len(parts) != 2 or any(part.op != "nonnegative" for part in parts):
         return None
     length = parts[0].args[0] + parts[1].args[0] + 1
     unit = monomials(parts[0].args[0]).get(variable) in (1, -1)
     apart = variable not in (parts[0].args[0] - variable * monomials(parts[0].args[0]).get(variable, 0)).free
-    return length if unit and apart and variable not in length.free and facts.proves(length > 0) else None
+    return length if unit and apart and variable not in length.free else None
 
 
 def count_idle(facts: Facts, reduction: Reduction, idle: Sequence[Term]) -> tuple[Term, Reduction]:
@@ -166,8 +154,8 @@ def count_idle(facts: Facts, reduction: Reduction, idle: Sequence[Term]) -> tupl
     everything = frozenset((*reduction.variables, *idle))
     for variable in idle:
         parts = [part for part in conjuncts(where) if variable in part.free]
-        length = _length(facts, variable, parts)
-        if length is not None and everything.isdisjoint(length.free):
+        length = interval_length(variable, parts)
+        if length is not None and everything.isdisjoint(length.free) and facts.proves(length > 0):
             count, where = count * length, all_of(part for part in conjuncts(where) if part not in parts)
         else:
             kept.append(variable)

@@ -78,8 +78,7 @@ def _complete(condition: Term, variables: Sequence[Term], failures: int) -> tupl
 def _slices(condition: Term, variables: Sequence[Term]) -> Iterator[Term]:
     """The condition; then, if it multiplies variables, the edges of their box, along which isl is exact."""
     yield condition
-    facts = Facts.of(condition)
-    if "product" not in condition.ops or facts.is_evidently_empty():
+    if "product" not in condition.ops or (facts := Facts.of(condition)).is_evidently_empty():
         return
     spans = {v: facts.box.bounds(v) for v in variables if v in condition.free}
     for end in "lo", "hi":
