@@ -6,7 +6,6 @@ Needs no GPU, but uses one if there is one. Results are appended to FILE as they
 there is not run again. Exits 1 on any disagreement.
 """
 
-import argparse
 import contextlib
 import io
 import re
@@ -22,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from soundness import experiment, machine, report
 from soundness.report import Record
-from soundness.resuming import positive, resumed
+from soundness.resuming import options_of_a_run, resumed
 
 from formalera._workers import Lost, Pool, Task
 from generated import parts
@@ -84,13 +83,8 @@ def _lines(found: Sequence[Record]) -> Iterator[str]:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--count", type=positive, default=200, help="how many programs (200)")
-    parser.add_argument("--seed", type=int, default=0, help="program N of a run is named SEED/N (0)")
-    parser.add_argument("--jobs", type=positive, default=1, help="processes at a time (1)")
-    parser.add_argument("--timeout", type=positive, default=30, help="seconds to verify one program (30)")
-    parser.add_argument("--results", type=Path, default=Path(tempfile.gettempdir(), "formalera-generated.jsonl"))
-    parser.add_argument("--show", metavar="SEED/N", help="print that program, and the options that verify it")
+    parser = options_of_a_run(__doc__, "programs", timeout=30)
+    parser.add_argument("--show", metavar="SEED/N", help="print program N of a seed, and the options that verify it")
     options = parser.parse_args(arguments)
     if options.show is not None:
         program = generate(options.show)

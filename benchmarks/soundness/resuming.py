@@ -3,16 +3,27 @@
 import argparse
 import gc
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from soundness.report import Record
 
 
-def positive(text: str) -> int:
+def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def options_of_a_run(description: str | None, things: str, timeout: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--count", type=_positive, default=200, help=f"how many {things} (200)")
+    parser.add_argument("--seed", type=int, default=0, help="decides which, and their order (0)")
+    parser.add_argument("--jobs", type=_positive, default=1, help="processes at a time (1)")
+    parser.add_argument("--timeout", type=_positive, default=timeout, help=f"seconds to verify each ({timeout})")
+    parser.add_argument("--results", type=Path, default=Path(tempfile.gettempdir(), f"formalera-{things}.jsonl"))
+    return parser
 
 
 def _earlier(path: Path) -> dict[str, Record]:

@@ -6,9 +6,7 @@ Needs no GPU. Results are appended to FILE as they come, and a mutant that is al
 Exits 1 if a wrong mutant PASSED, or if the oracle ran a witness and saw no fault.
 """
 
-import argparse
 import sys
-import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -17,20 +15,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from soundness import machine, report
 from soundness.experiment import records, warm_up
 from soundness.mutants import Mutant, shuffled
-from soundness.resuming import positive, resumed
+from soundness.resuming import options_of_a_run, resumed
 from soundness.subjects import subjects
 
 _WARMING = ("gelu_60", "softplus_29")  # These load Z3, and what traces a reference.
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = options_of_a_run(__doc__, "mutants", timeout=60)
     parser.add_argument("names", nargs="*", metavar="NAME", help="only the kernels whose names contain one of these")
-    parser.add_argument("--count", type=positive, default=200, help="how many mutants (200)")
-    parser.add_argument("--seed", type=int, default=0, help="decides their order (0)")
-    parser.add_argument("--jobs", type=positive, default=1, help="processes at a time (1)")
-    parser.add_argument("--timeout", type=positive, default=60, help="seconds to verify one mutant (60)")
-    parser.add_argument("--results", type=Path, default=Path(tempfile.gettempdir(), "formalera-mutants.jsonl"))
     parser.add_argument("--unchanged", action="store_true", help="run the honest kernels themselves")
     parser.add_argument("--show", metavar="TEXT", help="print the source of each mutant whose name has this text")
     options = parser.parse_args(arguments)
