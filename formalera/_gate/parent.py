@@ -14,7 +14,7 @@ from functools import partial
 from importlib import import_module
 
 from formalera import frontends, specs
-from formalera._gate import pages, rollout, wire, worker
+from formalera._gate import jobs, pages, wire, worker
 from formalera._gate.confinement import Confinement, forked
 from formalera._gate.messages import Order, Settings, Task
 from formalera._gate.sandbox import Recipe
@@ -69,9 +69,9 @@ def _warm_up() -> bytes:
     specs.spec_ids()
     requests = []
 
-    def unconfined(request: rollout.Request, seconds: float) -> bytes:
+    def unconfined(request: object, seconds: float) -> bytes:
         requests.append(pickle.dumps(request))
-        return rollout.run(pickle.loads(requests[-1])).encode()
+        return jobs.run(pickle.loads(requests[-1])).encode()
 
     for source, task, expected in _SAMPLES:
         verdict = worker.rule(Order(source, task, Settings(600.0, "h100")), unconfined).verdict
@@ -92,8 +92,8 @@ def main() -> None:
     confinement = Confinement()
     gc.freeze()  # The collector would otherwise write to every page that the forks share.
     # Under another name, the kernel is compiled again.
-    spans = pages.rehearsed(lambda: rollout.run(pickle.loads(request.replace(b"sample", b"SAMPLE"))))
-    recipe = Recipe(confinement, rollout.run, spans)
+    spans = pages.rehearsed(lambda: jobs.run(pickle.loads(request.replace(b"sample", b"SAMPLE"))))
+    recipe = Recipe(confinement, jobs.run, spans)
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers are reaped as they end.
     with suppress(EOFError, ConnectionError):

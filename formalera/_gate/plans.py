@@ -8,24 +8,17 @@ from __future__ import annotations
 
 import ast
 import re
-import types
-import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import is_dataclass
-from functools import cache
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
-from formalera._gate import allowed, source, terms
+from formalera._gate import allowed, records, source, terms
 from formalera._gate.messages import Refused
 from formalera._gate.screen import screen
 from formalera.domains.budget import check_deadline
-from formalera.domains.dtypes import DType
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
-from formalera.engine import serial
 from formalera.engine.plan import (
     HOST_DESCRIPTOR,
     HOST_TENSOR,
@@ -53,35 +46,12 @@ from formalera.frontends.torch_ops import formulas
 
 _MOST_TRACES = 4  # With and without gradients, before and after its caches fill.
 _PATH = re.compile(r"\w+(\.\w+)*")
-_fields: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 _TRITONS_OWN = {f.src for f in BUILTINS.values() if isinstance(f, JITFunction | ConstexprFunction)}
 
 
 def _require(condition: object, complaint: str) -> None:
     if not condition:
         raise FormatError(complaint)
-
-
-def _conforms(value: Any, hint: Any) -> bool:
-    """Whether the value has the type that its field declares, all the way down."""
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if isinstance(hint, str | typing.ForwardRef):
-        return _conforms(value, Argument)  # The one type that is defined by itself.
-    if origin in (types.UnionType, typing.Union):
-        return any(_conforms(value, part) for part in parts)
-    if origin is typing.Literal:
-        return type(value) is str and value in parts
-    if origin is Mapping:
-        return type(value) is dict and all(type(k) is str and _conforms(v, parts[1]) for k, v in value.items())
-    if origin in (tuple, frozenset):
-        if type(value) is not origin:
-            return False
-        each = parts if origin is tuple and parts[-1] is not ... else parts[:1] * len(value)
-        return len(each) == len(value) and all(map(_conforms, value, each))
-    if type(value) is not hint:
-        return False
-    is_record = is_dataclass(hint) and hint is not DType
-    return not is_record or all(_conforms(getattr(value, name), part) for name, part in _fields(hint).items())
 
 
 class _Checker:
@@ -216,11 +186,7 @@ def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:
 
 def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt:
     """Raises FormatError."""
-    try:
-        sent = serial.loads(message.decode(), object, terms.builder(signature.sizes))
-        _require(_conforms(sent, Trace | Halt), "it is not a trace")
-    except (UnicodeError, RecursionError, AttributeError):
-        raise FormatError("it is not a trace") from None
+    sent = records.read(message, Trace | Halt, terms.builder(signature.sizes), "a trace")
     if isinstance(sent, Halt):
         return sent
     assert isinstance(sent, Trace)

@@ -1,4 +1,4 @@
-"""A throwaway, confined process for each rollout.
+"""A throwaway, confined process for each rollout, and for each reference.
 
 They are forked from a nursery, which never sees a task or a rollout: so no sandbox inherits another's code, and
 each fork happens while the worker is busy judging.

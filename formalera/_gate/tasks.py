@@ -1,4 +1,4 @@
-"""From a task to a Spec. A task is trusted: its reference runs in the worker, where no rollout ever does."""
+"""From a task to a Spec. This runs the task's reference, if it has one, so `references` calls it in a sandbox."""
 
 from __future__ import annotations
 

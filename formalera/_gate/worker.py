@@ -1,4 +1,4 @@
-"""A worker's life: it rules on one order after another, and never runs a rollout's code."""
+"""A worker's life: it rules on one order after another, and never runs a rollout's code or a reference's."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from formalera._errors import UsageError, describe
-from formalera._gate import answers, plans, rollout, wire
+from formalera._gate import answers, plans, references, rollout, wire
 from formalera._gate.confinement import limit_memory
 from formalera._gate.entries import SOLUTION, Wanted
 from formalera._gate.messages import Lost, Order, Refused, Ruling, out_of_time, undecided
 from formalera._gate.sandbox import Ended, Recipe, Sandboxes
 from formalera._gate.screen import screen
-from formalera._gate.tasks import Goal, goal_of
+from formalera._gate.tasks import Goal
 from formalera._gate.trimming import trimmed
 from formalera._references import warned
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
@@ -33,7 +33,7 @@ from formalera.engine.verdict import Verdict
 _MEMORY = 6 << 30  # Bytes of address space, beyond what is inherited.
 _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes way for a fresh one.
 
-Tracer = Callable[[rollout.Request, float], bytes]
+Sandboxed = Callable[[object, float], bytes]  # Runs a request of `jobs`, within so many seconds.
 
 
 def judged(message: bytes, goal: Goal, order: Order) -> Ruling:
@@ -65,19 +65,23 @@ def _to_time(trace: Trace, goal: Goal, order: Order) -> str | None:
     return serial.dumps((there[0], signature, sizes)) if there else None
 
 
-def rule(order: Order, tracer: Tracer) -> Ruling:
+def rule(order: Order, sandboxed: Sandboxed) -> Ruling:
     """Raises only Lost."""
     start, entry, domain = time.monotonic(), order.task.entry or "", ""
+
+    def run(request: object) -> bytes:
+        return sandboxed(request, start + order.settings.timeout - time.monotonic())
+
     try:
         with deadline(order.settings.timeout):
-            goal = goal_of(order.task, order.settings.device)
+            goal = references.goal_for(order.task, order.settings.device, run)
             signature = goal.spec.signature
             domain = show(signature.domain) if signature.sizes else ""
             wanted = Wanted(order.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters))
             code, entry = trimmed(answers.read(order.answer, wanted), wanted)
             screen(code)
             request = rollout.Request(code, entry, order.task, signature, goal.is_problem, order.settings.device)
-            ruling = judged(tracer(request, start + order.settings.timeout - time.monotonic()), goal, order)
+            ruling = judged(run(request), goal, order)
             if ruling.verdict.result == "UNKNOWN":
                 check_deadline()
             elif ruling.verdict.result == "PASSED":
