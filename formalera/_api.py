@@ -74,6 +74,7 @@ def verify(
     allow_torch: Strings | None = None,
     strict: bool = False,
     eval: bool = False,
+    copy_weights: bool = False,
     domains: Domains = (),
     installed_domains: bool = True,
     nan: bool = False,
@@ -87,7 +88,7 @@ def verify(
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"reference": reference, "backward": backward, "allow_torch": allow_torch, "eval": eval}
     options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
-    return _warn(*check(True, *given, **options, strict=strict, nan=nan))
+    return _warn(*check(True, *given, **options, strict=strict, nan=nan, copy_weights=copy_weights))
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -117,6 +118,7 @@ def check(
     allow_torch: Strings | None = None,
     strict: bool = False,
     eval: bool = False,
+    copy_weights: bool = False,
     domains: Domains = (),
     installed_domains: bool = True,
     nan: bool = False,
@@ -159,6 +161,7 @@ def check(
     compared = None if reference is None else referent(reference, Path())
     allowed = None if allow_torch is None else torch_names(allow_torch)
     options = Options(spec, *lists, bool(backward), device, compared, allowed, bool(strict), bool(eval))
+    options = replace(options, copy_weights=bool(copy_weights))
     recorded = None if script is None else Script(Path(script), strings(script_args, "`script_args`"))
     requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
     shared = domain_sources(domains, Path()) + ((NAN_DOMAIN,) if nan else ())

@@ -23,6 +23,9 @@ AllowTorch = Annotated[
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Pass nothing that lists an assumption or a warning.")]
 Eval = Annotated[bool, typer.Option("--eval", help="Put a KernelBench problem's modules in evaluation mode.")]
+CopyWeights = Annotated[
+    bool, typer.Option("--copy-weights", help="The harness copies Model's parameters into ModelNew.")
+]
 Args = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="A parameter that no spec supplies: 'x=bf16[T,5120]', eps=1e-6."),

@@ -26,7 +26,7 @@ _TEXT_KEYS, _LIST_KEYS = (
     ("target", "script", "spec", "reference", "device"),
     ("args", "where", "mutates", "script_args"),
 )
-_FLAG_KEYS = ("backward", "strict", "eval", "nan")
+_FLAG_KEYS = ("backward", "strict", "eval", "copy_weights", "nan")
 NAN_DOMAIN = "formalera._nan"  # It loads as any other does.
 
 Function = Callable[..., Any]
@@ -45,6 +45,7 @@ class Options:
     allow_torch: tuple[str, ...] | None = None
     strict: bool = False
     eval: bool = False
+    copy_weights: bool = False
 
     def under(self, other: Options) -> Options:
         """`other` replaces the spec or reference, the device and the arguments that it names, and adds to the rest."""
@@ -61,6 +62,7 @@ class Options:
             other.allow_torch if other.allow_torch is not None else self.allow_torch,
             self.strict or other.strict,
             self.eval or other.eval,
+            self.copy_weights or other.copy_weights,
         )
 
     def check(self) -> None:
@@ -317,6 +319,7 @@ def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> 
     spec = specs.beside(table["spec"], folder) if "spec" in table else None
     options = Options(spec, args, where, mutates, table.get("backward", False), table.get("device"))
     options = replace(options, strict=table.get("strict", False), eval=table.get("eval", False))
+    options = replace(options, copy_weights=table.get("copy_weights", False))
     if verifying and "reference" in table:
         options = replace(options, reference=referent(table["reference"], folder))
     if verifying and "allow_torch" in table:

@@ -43,6 +43,7 @@ class _Task(TypedDict, total=False):
     mutates: str | Sequence[str] | None
     allow_torch: str | Sequence[str] | None
     eval: bool | None
+    copy_weights: bool | None
     time_at: Mapping[str, int] | None
 
 

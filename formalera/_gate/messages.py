@@ -35,6 +35,7 @@ class Task:
     allow_torch: tuple[str, ...] = ()
     eval: bool = False
     time_at: tuple[tuple[str, int], ...] | None = None  # The sizes at which a pass is timed on a GPU.
+    copy_weights: bool = False
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Task:
@@ -53,8 +54,9 @@ class Task:
                 f"the gate does not load a spec from a file ({found['spec']!r}); "
                 "give an id from `formalera spec list`, or source text as `reference`"
             )
-        if not isinstance(found.get("eval", False), bool):
-            raise UsageError(f"`eval` must be true or false, not {found['eval']!r}")
+        for key in ("eval", "copy_weights"):
+            if not isinstance(found.get(key, False), bool):
+                raise UsageError(f"`{key}` must be true or false, not {found[key]!r}")
         found.update({key: strings(found.get(key, ()), f"`{key}`") for key in ("args", "where", "mutates")})
         found["allow_torch"] = torch_names(found.get("allow_torch", ()))
         if (sizes := found.get("time_at")) is not None:
