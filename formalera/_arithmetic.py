@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import warnings
 from collections.abc import Callable
+from fractions import Fraction
 from functools import reduce
 from itertools import pairwise
 
@@ -107,6 +109,15 @@ def integer(node: ast.expr) -> Term:
     return _bounded(_integer(node))
 
 
+def _whole(number: float) -> int:
+    """1e6. It goes by the decimal digits, since the float nearest to 1e23 is another integer."""
+    if not math.isfinite(number):
+        raise UsageError("a number is too large")
+    if not number.is_integer():
+        raise UsageError(f"{number} is not an integer")
+    return int(Fraction(repr(number)))
+
+
 def _integer(node: ast.expr) -> Term:
     if name := _size_name(node):
         if not name.isascii():
@@ -115,6 +126,8 @@ def _integer(node: ast.expr) -> Term:
     match node:
         case ast.Constant(value=value) if type(value) is int:
             return const(value)
+        case ast.Constant(value=float(value)):
+            return const(_whole(value))
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
             return -integer(operand) if isinstance(sign, ast.USub) else integer(operand)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _RING:

@@ -73,7 +73,7 @@ def run(
 ) -> tuple[Report, list[str]]:
     """The report, and what to warn of. A function is left out unless what it is compared with is `wanted`."""
     sources = [source for request in requests for source in request.sources]
-    devices = [request.options.device or _DEFAULT_DEVICE for request in requests for _ in request.sources]
+    devices = [(request.options.device or _DEFAULT_DEVICE).lower() for request in requests for _ in request.sources]
     for device in (device for device in devices if device not in frontends.DEVICES):
         raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
     references = [request.options.reference.source for request in requests if request.options.reference]

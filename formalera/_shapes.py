@@ -20,7 +20,15 @@ from formalera.engine.signature import Contents, Layout, Signature, Tensor, Valu
 _LARGEST_STRIDE = 2**31 - 1
 _NOTHING = Signature((), (), TRUE)
 _LAYOUTS: dict[str, Layout] = {"contiguous": "contiguous", "strided": "strided", "transposed": "transposed"}
-_OTHER_SPELLINGS = {"bfloat": "bf", "float": "f", "fp": "f", "uint": "u", "int": "i", "half": "f16", "long": "i64"}
+_LIBRARY = re.compile(r"^(torch|tl|triton\.language)\.")
+_STEM = re.compile(r"^(bfloat|float|fp|uint|int)(?=\d)")
+_STEMS = {"bfloat": "bf", "float": "f", "fp": "f", "uint": "u", "int": "i"}
+# torch's and Triton's other names, with their stems shortened. e4m3fnuz and its kin are other formats.
+_ALIASES = {
+    **{"half": "f16", "float": "f32", "double": "f64", "short": "i16", "int": "i32", "long": "i64", "i1": "bool"},
+    **dict.fromkeys(("f8_e4m3fn", "f8e4m3fn", "f8_e4m3", "f8e4nv"), "f8e4m3"),
+    **dict.fromkeys(("f8_e5m2", "f8e5"), "f8e5m2"),
+}
 
 _TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
 _SUFFIX = re.compile(
@@ -90,7 +98,7 @@ def _blaming(option: str, text: str) -> Iterator[None]:
 def _check_size(name: str, known: set[str]) -> None:
     if "." in name:
         raise UsageError(f"{name} may appear in --where only")
-    if name in DTYPES:
+    if name in DTYPES or (name not in known and _dtype_named(name)):
         raise UsageError(f"a tensor needs its dimensions, as in {name}[T,64]; {name}[] has none")
     if name not in known:
         hint = suggestion(name, [*sorted(known), "True", "False", "None"])
@@ -125,11 +133,19 @@ def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:
         return _tensor(name, match)
     node = parse_expression(rest)
     if names := names_in(node):
-        return Value(name, integer(node)), names
+        return Value(name, _without_floats(node)), names
     try:
         return Value(name, ast.literal_eval(node)), []
     except (ValueError, TypeError, OverflowError):
-        return Value(name, integer(node).data), []
+        return Value(name, _without_floats(node).data), []
+
+
+def _without_floats(node: ast.expr) -> Term:
+    """In Python `2.0 * N` is a float, so an argument written that way must not arrive as an integer."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Constant) and isinstance(part.value, float):
+            raise UsageError(f"{part.value} is not an integer, and an argument's arithmetic is on integers")
+    return integer(node)
 
 
 def _tensor(name: str, match: re.Match[str]) -> tuple[Tensor, list[str]]:
@@ -163,12 +179,15 @@ def _tensor(name: str, match: re.Match[str]) -> tuple[Tensor, list[str]]:
     return Tensor(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
 
 
+def _dtype_named(name: str) -> DType | None:
+    short = _STEM.sub(lambda stem: _STEMS[stem[0]], _LIBRARY.sub("", name.lower()))
+    return DTYPES.get(_ALIASES.get(short, short))
+
+
 def _dtype(name: str) -> DType:
-    if name in DTYPES:
-        return DTYPES[name]
-    ours = re.sub("|".join(_OTHER_SPELLINGS), lambda m: _OTHER_SPELLINGS[m[0]], name.rpartition(".")[2].lower())
-    hint = f"did you mean {ours!r}?" if ours in DTYPES else f"the dtypes are {', '.join(DTYPES)}"
-    raise UsageError(f"unknown dtype {name!r}; {hint}")
+    if not (dtype := _dtype_named(name)):
+        raise UsageError(f"unknown dtype {name!r}; the dtypes are {', '.join(DTYPES)}")
+    return dtype
 
 
 def _dimension(node: ast.expr) -> Term:

@@ -90,6 +90,9 @@ class Settings:
     def __post_init__(self) -> None:
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
             raise UsageError(f"the timeout must be a positive, finite number of seconds, not {self.timeout!r}")
+        if not isinstance(self.device, str):
+            raise UsageError(f"`device` must be the name of a device, not {self.device!r}")
+        object.__setattr__(self, "device", self.device.lower())
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,6 @@ DEFAULT_DEVICE = "h100"
 
 
 def profile_of(device: str) -> Profile:
-    if device not in DEVICES:
+    if device.lower() not in DEVICES:
         raise ValueError(f"there is no device {device!r}; the devices are {', '.join(DEVICES)}")
-    return DEVICES[device]
+    return DEVICES[device.lower()]

@@ -44,7 +44,33 @@ def test_contents(text, contents):
     assert only(text).contents == contents
 
 
-@pytest.mark.parametrize("value", [1e-6, True, None, -3, "a=b[c]", (1, 2.0), [1]])
+@pytest.mark.parametrize(
+    ("dtype", "spellings"),
+    [
+        ("f32", "float32 fp32 FP32 float torch.float32 torch.float tl.float32"),
+        ("f16", "float16 fp16 half torch.half"),
+        ("bf16", "bfloat16 BF16 torch.bfloat16 triton.language.bfloat16"),
+        ("f64", "float64 fp64 double"),
+        ("i64", "int64 long torch.long"),
+        ("i32", "int32 int torch.int"),
+        ("u8", "uint8 torch.uint8"),
+        ("bool", "bool torch.bool tl.int1"),
+        ("f8e4m3", "float8_e4m3fn torch.float8_e4m3fn fp8e4nv tl.float8e4nv fp8_e4m3"),
+        ("f8e5m2", "float8_e5m2 fp8e5 tl.float8e5"),
+    ],
+)
+def test_a_dtype_has_its_usual_spellings(dtype, spellings):
+    assert {only(f"x={spelling}[N]").dtype.name for spelling in spellings.split()} == {dtype}
+
+
+@pytest.mark.parametrize(("text", "number"), [("1e6", 10**6), ("1_000_000", 10**6), ("2.5e3", 2500), ("1e23", 10**23)])
+def test_a_whole_number_may_be_written_as_a_float(text, number):
+    assert parse_signature([f"x=f32[N,{text}]"], [f"N <= {text}"]) == parse_signature(
+        [f"x=f32[N,{number}]"], [f"N <= {number}"]
+    )
+
+
+@pytest.mark.parametrize("value", [1e-6, 1e6, True, None, -3, "a=b[c]", (1, 2.0), [1]])
 def test_literals(value):
     assert repr(only(f"p={value!r}")) == repr(Value("p", value))
 
@@ -78,7 +104,12 @@ def test_sizes_that_admit_no_contents_are_left_out():
         (["x"], [], "expected NAME="),
         (["x=f32[N"], [], "] after the dimensions"),
         (["x=f32"], [], "needs its dimensions"),
-        (["x=torch.bfloat16[N]"], [], "did you mean 'bf16'"),
+        (["x=float32"], [], "needs its dimensions"),
+        (["x=torch.complex64[N]"], [], "the dtypes are bool, i8"),
+        (["x=float8_e4m3fnuz[N]"], [], "unknown dtype"),
+        (["x=f32[N]", "n=2.0*N"], [], "2.0 is not an integer"),
+        (["x=f32[N]"], ["N <= 1.5"], "1.5 is not an integer"),
+        (["x=f32[N]"], ["N <= 1e999"], "too large"),
         (["x=f32[0]"], [], "positive integer"),
         (["x=f32[N-1]"], [], "positive integer"),
         (["x=f32[N,,M]"], [], "missing"),
