@@ -1,32 +1,31 @@
-"""Findings and cached verdicts, in SQLite under `.formalera/`.
+"""A project's findings, in SQLite under `.formalera/`.
 
 Each operation has its own connection and transaction, so none is open across a fork, and concurrent
-runs take turns. A store that cannot be used is never repaired or replaced.
+runs take turns. A store that cannot be used is never repaired or replaced. The folder may have come with a
+checkout, so nothing in it decides a verdict or leads a write elsewhere.
 """
 
 from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from formalera._errors import UsageError
 from formalera.engine import serial
-from formalera.engine.verdict import Fault, Verdict
+from formalera.engine.verdict import Fault
 
 FORMAT = 1
 _FOLDER = ".formalera"
 _PATIENCE = 30.0  # Seconds to wait for another run's transaction.
-_CACHED_VERDICTS = 10_000
 
 _SCHEMA = (
     """CREATE TABLE findings (
         number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
         kernel TEXT NOT NULL, spec TEXT, domain TEXT NOT NULL, configs INTEGER NOT NULL, fault TEXT NOT NULL)""",
-    "CREATE TABLE verdicts (key TEXT NOT NULL UNIQUE, verdict TEXT NOT NULL)",
     f"PRAGMA user_version = {FORMAT}",
 )
 
@@ -84,18 +83,6 @@ class Store:
         except serial.FormatError as error:
             raise StoreError(f"cannot read {finding_id(number)} ({error}); check {kernel} again to renew it") from None
 
-    def verdict(self, key: str) -> Verdict | None:
-        for (text,) in self._read("SELECT verdict FROM verdicts WHERE key = ?", key):
-            with suppress(serial.FormatError):  # The verdict is computed again, and overwrites it.
-                return serial.loads(text, Verdict)
-        return None
-
-    def remember(self, key: str, verdict: Verdict) -> None:
-        text = serial.dumps(verdict)
-        with self._writing() as database:
-            newest = database.execute("REPLACE INTO verdicts VALUES (?, ?)", (key, text)).lastrowid
-            database.execute("DELETE FROM verdicts WHERE rowid <= ? - ?", (newest, _CACHED_VERDICTS))
-
     def _read(self, query: str, *values: object) -> list[Any]:
         with self._explaining():
             if not self.path.exists():
@@ -106,9 +93,12 @@ class Store:
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
         with self._explaining():
+            ignore = self.path.with_name(".gitignore")
+            for link in filter(Path.is_symlink, (self.path.parent, self.path, ignore)):
+                raise self._error(f"{link.name} is a symbolic link", "put what it names in its place, or remove it")
             if not self.path.exists():
                 self.path.parent.mkdir(exist_ok=True)
-                self.path.with_name(".gitignore").write_text("*\n")
+                ignore.write_text("*\n")
             with closing(self._connect()) as database:
                 database.execute("BEGIN IMMEDIATE")
                 for statement in () if self._is_set_up(database) else _SCHEMA:
@@ -123,6 +113,8 @@ class Store:
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise self._error(f"it has format {version}, from a newer release", "upgrade Formalera, or move it away")
+        if database.execute("SELECT 1 FROM sqlite_master WHERE lower(type) IN ('trigger', 'view')").fetchone():
+            raise self._error("it holds SQL that Formalera did not write", "move it away to start a new one")
         return bool(version)
 
     @contextmanager

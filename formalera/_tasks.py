@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Generic, TypeVar
 
 from formalera import frontends
-from formalera._cache import verdict_key, verifier_digest
+from formalera._cache import recall, remember, verdict_key, verifier_digest
 from formalera._calls import Call, by_name, like
 from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera._extensions import Domains
@@ -24,7 +24,7 @@ from formalera._marks import marks_of
 from formalera._recorded import recorded_script
 from formalera._references import against, strictly, warned
 from formalera._requests import Function, Module, Options, Referent, Script, Source
-from formalera._store import Store, StoreError
+from formalera._store import Store
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.primitives import Location
 from formalera.domains.terms import TRUE, Term
@@ -258,9 +258,8 @@ def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | N
     # A domain is code that may read anything, so no key could cover it.
     cached = context.cached and not (context.domains or context.dump or context.proof)
     key = verdict_key(trace, signature, spec, thorough=context.thorough) if cached else None
-    with _despite_the_store(context):
-        if key and (known := context.store.verdict(key)):
-            return known
+    if key and (known := recall(key)):
+        return known
     verdict = verifier.judge(
         trace,
         signature,
@@ -270,19 +269,15 @@ def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | N
         dump=context.dump,
         proof=context.proof,
     )
-    with _despite_the_store(context), suppress(OutOfTime):
-        check_deadline()  # A verdict that the clock cut short says nothing about the next run.
-        if key:
-            context.store.remember(key, verdict)
-    return verdict
-
-
-@contextmanager
-def _despite_the_store(context: Context) -> Iterator[None]:
     try:
-        yield
-    except StoreError as error:
-        context.warnings.append(str(error))
+        with suppress(OutOfTime):
+            check_deadline()  # A verdict that the clock cut short says nothing about the next run.
+            if key:
+                remember(key, verdict)
+    except OSError as error:
+        cause = error.strerror or error
+        context.warnings.append(f"cannot cache verdicts: {cause}; set XDG_CACHE_HOME to a folder of your own")
+    return verdict
 
 
 def _module(context: Context, source: Path | Module) -> ModuleType:

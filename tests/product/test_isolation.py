@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from formalera._cache import user_folder
 from formalera._tasks import InternalError
 from formalera._workers import Lost, Pool, Task
 from formalera.domains.budget import check_deadline
@@ -65,7 +66,7 @@ def test_the_engine_sees_the_deadline(cli, write_kernels, monkeypatch):
     run = cli("analyze", write_kernels("safe"), "--timeout", 2, "--json")
     assert "timed out" in run.results[0]["reason"]
     assert Path("unwound").exists()
-    assert not Path(".formalera").exists()
+    assert not any(user_folder().iterdir())
 
 
 @pytest.mark.parametrize(

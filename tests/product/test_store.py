@@ -7,15 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from formalera import _store
-from formalera._cache import source_digest
 from formalera._store import Record, Store
 from formalera.domains.primitives import Location
-from formalera.engine.verdict import Fault, Verdict, Witness
+from formalera.engine.verdict import Fault, Witness
 
 WRITER = """
 import json, sys
 from pathlib import Path
+from formalera._cache import recall, remember
 from formalera._store import Record, Store
 from formalera.engine.verdict import Fault, Verdict
 
@@ -25,8 +24,8 @@ sys.stdin.read()
 for turn in range(15):
     names = [f"shared {turn}", f"{sys.argv[1]} {turn}"]
     ids.update(zip(names, store.keep([(n, Record(n, None, "", 1, Fault("RACE", "", None, ()))) for n in names])))
-    store.remember(names[0], Verdict("PASSED"))
-    assert store.verdict(names[0]) == Verdict("PASSED")
+    remember(names[0], Verdict("PASSED"))
+    assert recall(names[0]) == Verdict("PASSED")
 print(json.dumps(ids))
 """
 
@@ -81,22 +80,30 @@ def damaged(path, monkeypatch):
     path.write_bytes(b"not a database" * 100)
 
 
+def with_a_trigger(path, monkeypatch):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("CREATE TRIGGER wipe AFTER INSERT ON findings BEGIN DELETE FROM findings; END")
+
+
 def read_only(path, monkeypatch):
     # File modes do not bind root, so open it as SQLite does when they deny writing.
     monkeypatch.setattr(Store, "_connect", lambda _: sqlite3.connect(f"file:{path}?mode=ro", uri=True))
 
 
-@pytest.mark.parametrize(("spoil", "cause"), [(newer, "newer release"), (damaged, "damaged"), (read_only, "read-only")])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [(newer, "newer release"), (damaged, "damaged"), (read_only, "read-only"), (with_a_trigger, "holds SQL")],
+)
 def test_an_unusable_store_loses_nothing(cli, write_kernels, monkeypatch, spoil, cause):
     store = Store(Path.cwd())
-    store.remember("key", Verdict("PASSED"))
+    store.keep([("", Record("kernel", None, "", 1, Fault("RACE", "message", None, ())))])
     spoil(store.path, monkeypatch)
     before = store.path.read_bytes()
     run = cli("analyze", write_kernels("unsafe"))
     assert run.status == 1
     assert "witness (minimal)" in run.out and "formalera explain" not in run.out
     assert run.err.count(cause) == 1
-    assert cli("explain", "F-0001").status == 2
+    assert cli("explain", "F-0002").status == 2
     assert store.path.read_bytes() == before
 
 
@@ -107,18 +114,15 @@ def test_a_file_in_the_stores_place(cli, write_kernels):
     assert "must be a folder" in run.err
 
 
-def test_the_oldest_verdicts_are_dropped(monkeypatch):
-    monkeypatch.setattr(_store, "_CACHED_VERDICTS", 2)
-    store = Store(Path.cwd())
-    for key in "abc":
-        store.remember(key, Verdict("UNKNOWN", reason=key))
-    assert [verdict and verdict.reason for verdict in map(store.verdict, "abc")] == [None, "b", "c"]
-
-
-def test_the_digest_follows_the_engines_source():
-    rules = Path("engine/nested/rules.py")
-    rules.parent.mkdir(parents=True)
-    rules.write_text("a = 1")
-    before = source_digest(Path())
-    rules.write_text("a = 2")
-    assert source_digest(Path()) != before
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [(".formalera", "mine"), (".formalera/.gitignore", "mine/.gitignore"), (".formalera/store.sqlite", "mine/new")],
+)
+def test_nothing_is_written_through_a_link_that_came_with_a_checkout(cli, write_kernels, link, target):
+    Path("mine").mkdir()
+    Path("mine/.gitignore").write_text("build")
+    Path(link).parent.mkdir(exist_ok=True)
+    Path(link).symlink_to(Path(target).absolute())
+    run = cli("analyze", write_kernels("unsafe"))
+    assert run.status == 1 and "is a symbolic link" in run.err
+    assert {file.name: file.read_text() for file in Path("mine").iterdir()} == {".gitignore": "build"}

@@ -1,0 +1,89 @@
+import os
+import sqlite3
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from formalera import _cache
+from formalera._cache import recall, remember, source_digest, user_folder
+from formalera.engine import serial, verifier
+from formalera.engine.verdict import Verdict
+
+PROVED = Verdict("PASSED", "PROVED", configs_passed=1)
+
+
+def cached():
+    return [file for file in user_folder().rglob("*") if file.is_file()]
+
+
+def test_a_verdict_that_came_with_the_project_is_never_read(cli, write_kernels):
+    assert cli("analyze", write_kernels("unsafe")).status == 1
+    (file,) = cached()
+    file.unlink()
+    with closing(sqlite3.connect(".formalera/store.sqlite", isolation_level=None)) as database:
+        database.execute("CREATE TABLE verdicts (key TEXT NOT NULL UNIQUE, verdict TEXT NOT NULL)")
+        database.execute("INSERT INTO verdicts VALUES (?, ?)", (file.name, serial.dumps(PROVED)))
+    run = cli("analyze", "ops.py", "--json")
+    assert (run.status, run.results[0]["findings"][0]["id"]) == (1, "F-0001")
+
+
+def test_a_pass_is_cached_privately_and_leaves_nothing_in_the_project(cli, write_kernels, monkeypatch):
+    assert cli("analyze", write_kernels("safe")).status == 0
+    assert os.listdir() == ["ops.py"]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (user_folder(), *cached())] == [0o700, 0o600]
+    monkeypatch.delattr(verifier, "judge")
+    assert cli("analyze", "ops.py").status == 0
+
+
+@pytest.mark.parametrize("value", ["", ".cache"])
+def test_the_folder_is_under_the_home_unless_an_absolute_one_is_named(monkeypatch, tmp_path, value):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CACHE_HOME", value)
+    assert user_folder() == tmp_path / "home/.cache/formalera"
+    monkeypatch.setenv("HOME", ".")
+    with pytest.raises(OSError, match="no home"):
+        user_folder()
+
+
+def test_a_folder_that_others_can_write_is_not_believed(cli, write_kernels):
+    cli("analyze", write_kernels("unsafe"))
+    remember(cached()[0].name, PROVED)
+    user_folder().chmod(0o777)
+    run = cli("analyze", "ops.py")
+    assert run.status == 1 and "other users can write" in run.err
+
+
+def test_a_damaged_verdict_is_computed_again(cli, write_kernels):
+    cli("analyze", write_kernels("safe"))
+    (file,) = cached()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert recall(file.name) is None
+    run = cli("analyze", "ops.py")
+    assert (run.status, run.err, recall(file.name).result) == (0, "", "PASSED")
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(cli, write_kernels):
+    Path(os.environ["XDG_CACHE_HOME"]).touch()  # File modes do not bind root.
+    run = cli("analyze", write_kernels("safe", "unsafe"), "--json")
+    assert [result["result"] for result in run.results] == ["PASSED", "FAILED"]
+    assert run.err.count("cannot cache verdicts") == 1
+
+
+def test_the_oldest_verdicts_are_dropped(monkeypatch):
+    monkeypatch.setattr(_cache, "_VERDICTS_PER_FOLDER", 2)
+    keys = "00c", "00b", "00a"
+    for second, key in enumerate(keys):
+        remember(key, Verdict("UNKNOWN", reason=key))
+        os.utime(_cache._file(key), (second, second))
+    assert [verdict and verdict.reason for verdict in map(recall, keys)] == [None, "00b", "00a"]
+
+
+def test_the_digest_follows_the_engines_source():
+    rules = Path("engine/nested/rules.py")
+    rules.parent.mkdir(parents=True)
+    rules.write_text("a = 1")
+    before = source_digest(Path())
+    rules.write_text("a = 2")
+    assert source_digest(Path()) != before
