@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from formalera.domains.dtypes import DType
-from formalera.domains.terms import Term, var
+from formalera.domains.terms import ONE, ZERO, Term, substitute, var
 from formalera.domains.terms.polynomials import multiply_out
 
 Layout = Literal["contiguous", "strided", "transposed"]
@@ -54,6 +55,23 @@ class Tensor:
         inner = {d: order[position + 1 :] for position, d in enumerate(order)}
         return tuple(multiply_out(extents[e] for e in inner[d]) for d in range(len(order)))
 
+    def free_stride(self, dim: int) -> Term:
+        """A dimension of size 1 may have any stride. Where that matters, this is a size of its own."""
+        return var(f"{self.name}.stride({dim})")
+
+    @property
+    def free_offset(self) -> Term:
+        """Likewise, where in its storage the tensor starts, in elements."""
+        return var(f"{self.name}.storage_offset()")
+
+    def placement(self, sizes: Mapping[Term, Term]) -> tuple[tuple[Term, ...], tuple[Term, ...], Term]:
+        """The arguments of `as_strided` that make the tensor, given what each size is, as in a witness."""
+        shape = tuple(substitute(size, sizes) for size in self.sizes)
+        # torch's strides step over a size of 0 as over a size of 1.
+        usual = replace(self, sizes=tuple(ONE if size is ZERO else size for size in shape)).strides
+        strides = (sizes.get(self.free_stride(d), substitute(stride, sizes)) for d, stride in enumerate(usual))
+        return shape, tuple(strides), sizes.get(self.free_offset, ZERO)
+
 
 @dataclass(frozen=True, slots=True)
 class Value:
@@ -67,7 +85,7 @@ class Value:
 class Signature:
     parameters: tuple[Tensor | Value, ...]  # In the order of the call.
     sizes: tuple[Term, ...]  # Variables, strides last. A minimal witness minimises them in this order.
-    domain: Term  # Holds every constraint on the sizes, `size >= 1` and the bounds on strides included.
+    domain: Term  # Holds every constraint on the sizes, `size >= 1` (or 0) and the bounds on strides included.
     mutable: frozenset[str] = frozenset()  # Inputs that the function may overwrite.
 
     @property

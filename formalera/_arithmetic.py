@@ -6,7 +6,7 @@ import ast
 import math
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from fractions import Fraction
 from functools import reduce
 from itertools import pairwise
@@ -96,13 +96,28 @@ def names_in(node: ast.AST) -> list[str]:
     return [name] if name else [inner for child in ast.iter_child_nodes(node) for inner in names_in(child)]
 
 
-def least_value(term: Term) -> int | None:
-    """A lower bound that follows at a glance from every size being at least 1."""
+def least_value(term: Term, zeros: Collection[Term] = ()) -> int | None:
+    """A lower bound that follows at a glance from every size being at least 1, but for the `zeros`."""
     parts = monomials(term)
     rising = all(c > 0 for monomial, c in parts.items() if monomial is not ONE)
     if rising and term.ops <= {"const", "var", "poly", "product"}:
-        return int(sum(parts.values()))
+        return int(sum(c for monomial, c in parts.items() if monomial.free.isdisjoint(zeros)))
     return None
+
+
+def admitted_zeros(condition: Term) -> frozenset[Term]:
+    """The sizes that a condition lets be 0 in so many words: `0 <= N` and `N in {0, 4}` do, `N <= 8` does not.
+
+    A comparison that is always true or always false of positive sizes can have no other purpose.
+    """
+    if condition.op in ("and", "or"):
+        return frozenset().union(*map(admitted_zeros, condition.args))
+    for side in (condition.args[0], -condition.args[0]) if condition.op in ("nonnegative", "zero") else ():
+        if (least := least_value(side, side.free)) is not None and least >= 0:
+            if least:
+                raise UsageError("a size is never negative; to admit empty tensors, compare it with 0, as in 0 <= N")
+            return side.free
+    return frozenset()
 
 
 def integer(node: ast.expr) -> Term:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
 
-from formalera._arithmetic import condition, integer, least_value, names_in, parse_expression
+from formalera._arithmetic import admitted_zeros, condition, integer, least_value, names_in, parse_expression
 from formalera._errors import UsageError, suggestion
 from formalera.domains.dtypes import DTYPES, DType
-from formalera.domains.terms import TRUE, Term, all_of, const, equal, var
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, const, equal, substitute, var
+from formalera.domains.terms.core import ordered, subterms
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.engine.signature import Contents, Layout, Signature, Tensor, Value
 
@@ -72,8 +73,18 @@ def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signat
                 _check_declared(name, names)
 
     sizes = tuple(map(var, names))
-    implied = [part for tensor in tensors for part in _implied(tensor)]
-    domain = all_of([base.domain, *(size >= 1 for size in sizes), *implied, *conditions.values()])
+    zeros = frozenset().union(*map(admitted_zeros, conditions.values()))
+    implied = all_of(part for tensor in tensors for part in _implied(tensor, zeros))
+    for text, stated in conditions.items():
+        with _blaming("--where", text):
+            _check_zeros(admitted_zeros(stated), base, implied)
+            _check_divisors(stated, zeros)
+    for text, parameter in zip(args, added, strict=True):
+        with _blaming("--arg", text):
+            for term in _terms_of(parameter):
+                _check_divisors(term, zeros)
+    floors = (size >= (0 if size in zeros else 1) for size in sizes)
+    domain = all_of([base.domain, *floors, implied, *conditions.values()])
     return replace(base, parameters=tuple(parameters.values()), sizes=sizes, domain=domain)
 
 
@@ -116,12 +127,35 @@ def _check_declared(name: str, names: list[str]) -> None:
     )
 
 
+def _check_zeros(zeros: Collection[Term], base: Signature, implied: Term) -> None:
+    """What cannot be 0 after all must not pass for checked there."""
+    for size in ordered(zeros):
+        if size in base.sizes:
+            raise UsageError(f"the spec defines nothing at {size.data} = 0; for empty tensors, use a --reference")
+        if substitute(implied, {size: ZERO}) is FALSE:
+            raise UsageError(f"no tensor has the declared layout and contents at {size.data} = 0")
+
+
+def _check_divisors(term: Term, zeros: Collection[Term]) -> None:
+    for division in subterms(term, "floordiv", "mod"):
+        if least_value(division.args[1], zeros) == 0:
+            raise UsageError(f"the divisor {division.args[1]} must be positive at every size")
+
+
+def _terms_of(parameter: Tensor | Value) -> list[Term]:
+    """Those that may divide."""
+    if isinstance(parameter, Value):
+        return [parameter.value] if isinstance(parameter.value, Term) else []
+    return [parameter.contents.least, parameter.contents.greatest] if parameter.contents else []
+
+
 def _condition(text: str) -> tuple[Term, list[str]]:
     """The condition, and the sizes that it names."""
     if re.search(r"(?<![<>=!])=(?!=)", text):
         raise UsageError("compare with ==, <= or >=")
     node = parse_expression(text)
-    return condition(node), names_in(node)
+    admitted_zeros(stated := condition(node))  # It refuses negative sizes.
+    return stated, names_in(node)
 
 
 def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:
@@ -232,22 +266,26 @@ def _real(node: ast.expr) -> Term:
     return integer(node)
 
 
-def _implied(tensor: Tensor) -> Iterator[Term]:
+def _implied(tensor: Tensor, zeros: Collection[Term]) -> Iterator[Term]:
     """Leaves out the sizes at which no such tensor exists: a claim about them would be vacuous."""
     if tensor.layout == "strided":
-        yield (tensor.pitch >= tensor.sizes[-1]) & (tensor.pitch <= _LARGEST_STRIDE)
+        yield (tensor.pitch >= tensor.sizes[-1]) & (tensor.pitch >= 1) & (tensor.pitch <= _LARGEST_STRIDE)
     contents = tensor.contents
     if contents is None or tensor.dtype.is_float:
         return
     span, count = contents.greatest - contents.least, multiply_out(tensor.sizes)
-    yield _nonnegative(span + 1 - count if contents.distinct else span)
+    may_be_empty = not count.free.isdisjoint(zeros)
+    if contents.distinct:
+        yield _nonnegative(span + 1 - count, zeros)
+    if may_be_empty or not contents.distinct:  # Even a masked-off load is taken to lie in the range.
+        yield _nonnegative(span, zeros)
     if contents.offsets:
         low, high = tensor.dtype.limits
-        yield _nonnegative(count - 2) | equal(span, 0)
-        yield _nonnegative(contents.least - low) & (contents.greatest <= high)
+        yield _nonnegative(count - 1, zeros) & (_nonnegative(count - 2, zeros) | equal(span, 0))
+        yield _nonnegative(contents.least - low, zeros) & (contents.greatest <= high)
 
 
-def _nonnegative(term: Term) -> Term:
+def _nonnegative(term: Term, zeros: Collection[Term]) -> Term:
     """term >= 0, unless that goes without saying."""
-    least = least_value(term)
+    least = least_value(term, zeros)
     return TRUE if least is not None and least >= 0 else term >= 0

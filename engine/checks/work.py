@@ -85,14 +85,15 @@ def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location |
         return any(view.buffer in reached[-1] for view in analysis.plan.outputs)
 
     unaided_output = not reaches_output(_downstream(analysis, lambda write, reads: True))
-    if steps and unaided_output:
+    is_empty = any(facts.proves(size <= 0) for size in analysis.signature.sizes)  # Then there is no work to do.
+    if steps and unaided_output and not is_empty:
         yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
-    for _, step in steps:
+    for _, step in () if is_empty else steps:
         if spec.allow_torch is not None and step.name not in spec.allow_torch:
             yield f"torch computes {step.name}, which is not allowed", step.location
     # Where a size is 1, an honest reduction is a copy.
     domain = Facts.of(analysis.signature.domain)
-    if any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
+    if is_empty or any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
         return
     if not steps:  # Views, copies and casts may be all that the spec asks for. Then a kernel has to make them.
         if unaided_output:

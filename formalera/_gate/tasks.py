@@ -100,7 +100,7 @@ def goal_of(task: Task, device: str) -> Goal:
         assert callable(reference)
         function = like(reference, signature)
     lowered = frontends.lower(function, signature, "the reference", device)
-    signature = replace(signature, domain=signature.domain & lowered.covered)
+    signature = replace(signature, domain=lowered.spec.signature.domain & lowered.covered)
     return Goal(
         replace(lowered.spec, signature=signature, allow_torch=allow_torch), bool(problem), lowered.covered is TRUE
     )

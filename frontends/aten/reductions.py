@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from formalera.domains.dtypes import BOOL, F32, I64, U8, DType
-from formalera.domains.terms import ONE, ZERO, Sort, Term, integers, reals, scans, var
+from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, integers, reals, scans, var
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.aten import pointwise, rewriting, views
 from formalera.frontends.aten.arrays import (
@@ -17,6 +17,7 @@ from formalera.frontends.aten.arrays import (
     NoFormula,
     exactly,
     floating,
+    require,
     sort_of,
     tabulate,
     where,
@@ -64,7 +65,12 @@ def _prefixes(x: Array, fold: Fold, dim: int) -> Array:
     return tabulate(x.sizes, working(x.dtype), element) if x.rank else x
 
 
+def _require_elements(x: Array, dim: Dims) -> None:
+    require(all_of(x.sizes[d] >= 1 for d in x.axes(dim)), "an extreme of no elements has no value")
+
+
 def _extreme(x: Array, fold: Fold, dim: Dims, keepdim: bool) -> Array:
+    _require_elements(x, dim)
     numbers = x.to(I64) if x.dtype == BOOL else x
     found = numbers.fold(fold, x.axes(dim), keepdim)
     return Array(found.sizes, numbers.dtype, found.element).to(x.dtype)
@@ -72,6 +78,7 @@ def _extreme(x: Array, fold: Fold, dim: Dims, keepdim: bool) -> Array:
 
 def _position(x: Array, fold: Fold, dim: int | None, keepdim: bool) -> Array:
     """Of the first extreme."""
+    _require_elements(x, dim)
     if dim is None:
         found = _position(views.flat(x), fold, 0, False)
         return found.spread([ONE] * x.rank) if keepdim else found
@@ -149,6 +156,7 @@ def norm(x: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype:
     x, dims = x.to(dtype), x.axes(dim)
     size = x.map(reals.absolute)
     if ord in (float("inf"), -float("inf")):
+        _require_elements(x, dims)
         return size.fold(reals.most if ord > 0 else reals.least, dims, keepdim).to(x.dtype)
     p = Fraction(ord)
     if p <= 0 or p.denominator > 2:

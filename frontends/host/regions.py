@@ -48,7 +48,24 @@ def _tidy(condition: Term) -> Term:
     return all_of([*others, *tightest.values()])
 
 
-class Cover:
+def _by_emptiness(signature: Signature) -> list[Term]:
+    """The domain, split by which sizes are 0. The part with none comes last."""
+    parts = [Facts.of(signature.domain)]
+    for size in signature.sizes:
+        if not Facts.of(signature.domain).proves(size >= 1):
+            check_deadline()
+            sides = (part.assume(side) for part in parts for side in (equal(size, 0), size >= 1))
+            parts = [side for side in sides if not side.is_empty()]
+    return [part.condition for part in parts]
+
+
+def cover(signature: Signature, trace_at: Callable[[Guards, int], Plan]) -> Trace:
+    """torch treats empty tensors apart throughout, so each size is either a plain 0 in a trace or is at least 1."""
+    traces = [_Cover(replace(signature, domain=part), trace_at).run() for part in _by_emptiness(signature)]
+    return Trace(tuple(plan for trace in traces for plan in trace.plans), any_of(trace.uncovered for trace in traces))
+
+
+class _Cover:
     def __init__(self, signature: Signature, trace_at: Callable[[Guards, int], Plan]) -> None:
         self._sizes, self._trace_at = signature.sizes, trace_at
         self._domain = Facts.of(signature.domain)

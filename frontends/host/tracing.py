@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -24,14 +24,14 @@ from formalera.domains.terms import Term, const, substitute, var
 from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
 from formalera.engine.signature import Signature, Tensor, Value
 from formalera.frontends.host import crosscheck, gradients
-from formalera.frontends.host.regions import Cover
+from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launching.compiling import RELEASE
 from formalera.frontends.launching.launches import Launches
 from formalera.frontends.standins import interpreted
 from formalera.frontends.standins.device import ASKED_AT_IMPORT, CALL_PATCHES, current, stand_in_device
 from formalera.frontends.standins.guards import GUARDS, Guards
-from formalera.frontends.standins.memory import TORCH_DTYPES, Memory, Storage, storage_of, strided
+from formalera.frontends.standins.memory import Memory, Storage, stand_in, storage_of
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.python import Substitutions
@@ -52,7 +52,7 @@ def trace(
     With `backward` they go on through the backward pass, and the inputs' gradients are further outputs.
     """
     with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), _no_gc_callbacks():
-        return Cover(signature, _Tracer(function, signature, backward).plan).run()
+        return cover(signature, _Tracer(function, signature, backward).plan)
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -96,7 +96,7 @@ class _Tracer:
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model."""
         GUARDS.set(guards)
-        call, inputs = partial(self._call, guards, most_steps), self._inputs(lambda term: term)
+        call, inputs = partial(self._call, guards, most_steps), self._inputs(guards.sizes)
         plan, raised = call(*inputs, readings)
         if plan.halt and not raised:
             return plan
@@ -109,9 +109,7 @@ class _Tracer:
             return replace(plan, outputs=(), halt=Halt("unsupported", reason, self._definition()))
         constants = {size: const(value) for size, value in guards.example.items()}
         GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
-        plain, _ = call(
-            *self._inputs(lambda term: substitute(term, constants)), readings and Readings(readings.script, plain=True)
-        )
+        plain, _ = call(*self._inputs(constants), readings and Readings(readings.script, plain=True))
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):
@@ -121,13 +119,13 @@ class _Tracer:
             return replace(plan, halt=Halt("unsupported", f"{message}: it {plan.halt.message}", plan.halt.location))
         return replace(plan, outputs=(), halt=Halt("unsupported", message, self._definition()))
 
-    def _inputs(self, at: Callable[[Term], Term]) -> tuple[list[Any], list[Storage]]:
+    def _inputs(self, sizes: Mapping[Term, Term]) -> tuple[list[Any], list[Storage]]:
         arguments, storages = [], []
         for p in self._signature.parameters:
             if isinstance(p, Value):
-                arguments.append(number_for(at(p.value)) if isinstance(p.value, Term) else p.value)
+                arguments.append(number_for(substitute(p.value, sizes)) if isinstance(p.value, Term) else p.value)
             else:
-                arguments.append(strided([*map(at, p.sizes)], [*map(at, p.strides)], TORCH_DTYPES[p.dtype]))
+                arguments.append(stand_in(p, sizes))
                 storages.append(storage_of(arguments[-1], p))
         return arguments, storages
 

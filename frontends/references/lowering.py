@@ -13,7 +13,7 @@ import torch
 
 from formalera.domains.budget import deep_recursion
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, any_of, equal, select, var, within_box
+from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, any_of, equal, select, substitute, var, within_box
 from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.errors import Unsupported
 from formalera.engine.memory import input_element
@@ -23,10 +23,11 @@ from formalera.engine.spec import Output, Spec
 from formalera.frontends.aten import rewriting
 from formalera.frontends.aten.arrays import Array, tabulate
 from formalera.frontends.host import gradients, tracing
-from formalera.frontends.host.regions import Cover
+from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import Calls, Operators
+from formalera.frontends.references.plain import raises_in_torch
 from formalera.frontends.references.recurrences import Uneven
 from formalera.frontends.references.values import Values
 from formalera.frontends.standins.device import CALL_PATCHES, stand_in_device
@@ -54,9 +55,12 @@ def lower(
 ) -> Reference:
     """Raises Unsupported if the function does what is not modelled, or raises.
 
+    The spec's domain leaves out the empty tensors for which it raises, as for the maximum of nothing.
+
     With `backward`, the spec is that of `gradients.through(function)`: its signature ends with the outputs' gradients.
     """
     with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
+        signature = _where_it_returns(function, signature)
         cases, covered = _cover(function, signature, backward=False)
         names = ["output"] if len(cases[0][1]) == 1 else [f"output{n}" for n in range(len(cases[0][1]))]
         outputs = _outputs(signature, cases, names)
@@ -73,6 +77,33 @@ def lower(
         if not any("cut off" in x.element.ops for _, arrays in cases for x in arrays):
             return Reference(spec, covered)
         return Reference(spec, covered, replace(spec, outputs=_outputs(signature, cases, names, ideal=True)))
+
+
+class _Raises(Unsupported):
+    """The reference lets out an exception."""
+
+
+def _where_it_returns(function: Callable[..., Any], signature: Signature) -> Signature:
+    def attempt(guards: Guards, most_steps: int) -> Plan:
+        plan = Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
+        try:
+            contextvars.copy_context().run(_Call(function, signature, guards, backward=False).unrolled)
+        except _Raises as error:
+            if raises_in_torch(function, signature, guards.example):
+                return replace(plan, halt=Halt("contract", error.reason, error.location))
+        except Unsupported:
+            pass  # It is met again, unless a loop need not be unrolled.
+        return plan
+
+    domain = Facts.of(signature.domain)
+    empty = any_of(equal(size, 0) for size in signature.sizes if not domain.proves(size >= 1))
+    if empty is FALSE:
+        return signature
+    plans = cover(replace(signature, domain=signature.domain & empty), attempt).plans
+    raises = any_of(domain.gist(plan.region) for plan in plans if plan.halt)
+    needed = all_of(size >= 1 for size in empty.free if domain.assume(equal(size, 0)).proves(raises))
+    narrowed = signature.domain & needed & domain.assume(needed).gist(~raises)
+    return signature if Facts.of(narrowed).is_empty() else replace(signature, domain=narrowed)
 
 
 class _Pinned(Exception):
@@ -99,7 +130,7 @@ def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -
         return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
 
     try:
-        trace = Cover(signature, attempt).run()
+        trace = cover(signature, attempt)
     except _Pinned as pinned:
         cases, covered = _cover(function, replace(signature, domain=signature.domain & pinned.args[0]), backward)
         return cases, covered & pinned.args[0]
@@ -108,10 +139,13 @@ def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -
     return cases, TRUE if trace.uncovered is FALSE else any_of(regions)
 
 
-def _argument(parameter: Any, values: Values) -> Any:
+def _argument(parameter: Any, values: Values, guards: Guards) -> Any:
     if isinstance(parameter, Tensor):
-        return values.tensor(tabulate(parameter.sizes, parameter.dtype, lambda at: input_element(parameter, at)))
-    return number_for(parameter.value) if isinstance(parameter.value, Term) else parameter.value
+        sizes = [substitute(size, guards.sizes) for size in parameter.sizes]
+        return values.tensor(tabulate(sizes, parameter.dtype, lambda at: input_element(parameter, at)))
+    return (
+        number_for(substitute(parameter.value, guards.sizes)) if isinstance(parameter.value, Term) else parameter.value
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +182,7 @@ class _Call:
             with ExitStack() as stack:
                 stack.enter_context(gradients.enabled() if self.backward else torch.inference_mode())
                 with recording.running(host_code=False):
-                    arguments = [_argument(parameter, values) for parameter in self.signature.parameters]
+                    arguments = [_argument(parameter, values, self.guards) for parameter in self.signature.parameters]
                 stack.enter_context(patched(CALL_PATCHES))
                 stack.enter_context(Operators(recording, values))
                 stack.enter_context(Calls(recording))
@@ -163,8 +197,10 @@ class _Call:
             recording.note("contract", f"raises {text}", tracing.origin_of(error))
         halt = recording.halt or (None if arrays else Halt("contract", "returns no tensor", None))
         if halt:
-            lead = "the reference" if halt.kind == "contract" else "in the reference,"
-            raise Unsupported(f"{lead} {halt.message}", halt.location)
+            error_type, lead = (
+                (_Raises, "the reference") if halt.kind == "contract" else (Unsupported, "in the reference,")
+            )
+            raise error_type(f"{lead} {halt.message}", halt.location)
         return arrays
 
 

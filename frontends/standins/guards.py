@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, Term
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term
 from formalera.domains.terms.core import ordered, rebuild
 from formalera.domains.terms.logic import conjuncts, truth
 from formalera.frontends.standins.recording import refuse
@@ -26,6 +26,11 @@ class Guards:
     @property
     def values(self) -> Mapping[Term, int]:
         return {**self.example, **self.items} if self.items else self.example
+
+    @property
+    def sizes(self) -> dict[Term, Term]:
+        """What stands for each size in a call: itself, or a plain 0, which has a domain of its own."""
+        return {size: ZERO if not n and size in self.domain.pinned else size for size, n in self.example.items()}
 
     def _check_is_about_sizes(self, term: Term) -> None:
         if not term.free.isdisjoint(self.items):

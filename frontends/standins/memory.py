@@ -13,7 +13,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains import dtypes
-from formalera.domains.terms import ZERO, Term, equal
+from formalera.domains.terms import ONE, ZERO, Term, any_of, equal
 from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
@@ -48,6 +48,16 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def strided(sizes: Sequence[Term], strides: Sequence[Term], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_strided([*map(number_for, sizes)], [*map(number_for, strides)], dtype=dtype, device="meta")
+
+
+def stand_in(tensor: Tensor, sizes: Mapping[Term, Term]) -> torch.Tensor:
+    """For an input. `sizes` says what stands for each size."""
+    shape, strides, offset = tensor.placement(sizes)
+    if offset is ZERO:
+        return strided(shape, strides, TORCH_DTYPES[tensor.dtype])
+    reach = add_up((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size is not ZERO)
+    storage = strided([offset + reach + 1], [ONE], TORCH_DTYPES[tensor.dtype])
+    return storage.as_strided([*map(number_for, shape)], [*map(number_for, strides)], number_for(offset)).detach()
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,9 @@ class Memory:
         full = equal(multiply_out(view.sizes), multiply_out(buffer.extents))
         return holds(equal(view.offset, 0) & full & layouts.dense(view.sizes, view.strides))
 
-    def address(self, tensor: torch.Tensor) -> Address:
+    def address(self, tensor: torch.Tensor) -> Address | int:
+        if holds(any_of(equal(term_of(size), 0) for size in tensor.shape)):
+            return 0
         offset = number_for(term_of(tensor.storage_offset()) * tensor.element_size())
         return Address(self._recording, self._storage(tensor).serial, offset)
 

@@ -3,7 +3,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from formalera import UsageError
@@ -108,6 +108,12 @@ def test_sizes_that_admit_no_contents_are_left_out():
         (["x=torch.complex64[N]"], [], "the dtypes are bool, i8"),
         (["x=float8_e4m3fnuz[N]"], [], "unknown dtype"),
         (["x=f32[N]", "n=2.0*N"], [], "2.0 is not an integer"),
+        (["x=f32[N]"], ["-1 <= N <= 8"], "never negative"),
+        (["x=f32[N]"], ["N in {-2, 4}"], "never negative"),
+        (["x=f32[M,N]"], ["0 <= N", "M % N == 0"], "divisor N must be positive"),
+        (["x=f32[M,N]", "k=M//N"], ["0 <= N"], "divisor N must be positive"),
+        (["ids=i64[T] in 0..V-1"], ["0 <= V"], "declared layout and contents at V = 0"),
+        (["x=f32[M,N]:strided"], ["0 <= x.stride"], "declared layout and contents at x.stride = 0"),
         (["x=f32[N]"], ["N <= 1.5"], "1.5 is not an integer"),
         (["x=f32[N]"], ["N <= 1e999"], "too large"),
         (["x=f32[0]"], [], "positive integer"),
@@ -172,7 +178,30 @@ CONDITIONS = st.recursive(
 
 @given(CONDITIONS, st.integers(1, 20), st.integers(1, 20))
 def test_a_condition_means_what_it_means_in_python(text, m, n):
-    assert holds(parse_signature(["x=f32[M,N]"], [text]), M=m, N=n) == eval(text, {"M": m, "N": n})
+    try:
+        signature = parse_signature(["x=f32[M,N]"], [text])
+    except UsageError as error:
+        assume("never negative" not in str(error) and "must be positive" not in str(error))
+        raise
+    assert holds(signature, M=m, N=n) == eval(text, {"M": m, "N": n})
+
+
+@pytest.mark.parametrize(
+    "text", ["0 <= N", "N >= 0", "N == 0", "N in {0, 4}", "-1 < N <= 8", "not N < 0", "N == 0 or N >= 16", "0 <= M*N"]
+)
+def test_comparing_a_size_with_zero_admits_empty_tensors(text):
+    assert holds(parse_signature(["x=f32[M,N]"], [text]), M=1, N=0)
+
+
+@pytest.mark.parametrize("text", ["N <= 8", "N % 16 == 0", "N != 3", "N <= M", "N % 4 >= 0", "0 <= M", "0 <= M - N"])
+def test_other_conditions_leave_a_size_at_least_one(text):
+    assert not holds(parse_signature(["x=f32[M,N]"], [text]), M=1, N=0)
+
+
+def test_contents_keep_their_meaning_where_a_size_is_zero():
+    offsets = parse_signature(["cu=i32[B+1] offsets 0..T"], ["0 <= B", "0 <= T"])
+    assert holds(offsets, B=0, T=0) and holds(offsets, B=2, T=0) and not holds(offsets, B=0, T=1)
+    assert holds(parse_signature(["slot=i64[T] in 0..V-1 distinct"], ["0 <= T"]), T=0, V=1)
 
 
 WORDS = "x = f32 i8 bool [ ] ( ) { } , : . .. N M 0 1 -1 1e999 1j ** * - // % <= == ' in offsets distinct strided"
