@@ -134,13 +134,14 @@ class Watcher:
         pass
 
 
-def soak(total, backend="local", kill_every=20):
+def soak(total, backend="local", kill_every=20, unconfined=False):
     with ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile())
         file.writelines(json.dumps(rollout(number)[0]).encode() + b"\n" for number in range(total))
         file.seek(0)
         watcher = Watcher(total, kill_every, stack.enter_context(two_nodes()) if backend == "ray" else None)
-        lines.score(stack.enter_context(formalera.Gate(2, timeout=600, backend=backend)), file, watcher)
+        gate = stack.enter_context(formalera.Gate(2, timeout=600, backend=backend, unconfined=unconfined))
+        lines.score(gate, file, watcher)
     return watcher
 
 
@@ -167,8 +168,9 @@ def main():
     parser = new_parser(__doc__)
     parser.add_argument("--rollouts", type=positive, default=2000)
     parser.add_argument("--backend", choices=["local", "ray"], default="local")
+    parser.add_argument("--unconfined", action="store_true", help="go on without seccomp or Landlock")
     options, start = parser.parse_args(), time.monotonic()
-    watcher = soak(options.rollouts, options.backend)
+    watcher = soak(options.rollouts, options.backend, unconfined=options.unconfined)
     print(f"{watcher.results.total()} answers in {time.monotonic() - start:.0f} s: {dict(watcher.results)}")
     for name, sizes in zip(("caller", "gate"), zip(*watcher.memory, strict=True), strict=True):
         print(f"MiB of the {name}, after each tenth:", *sizes)

@@ -159,6 +159,7 @@ def main():
     parser = new_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=55.0, help="for the whole run")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--unconfined", action="store_true", help="go on without seccomp or Landlock")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -167,12 +168,13 @@ def main():
     def left():
         return START + options.seconds - time.monotonic()
 
+    limits = {"timeout": options.seconds / 4, "unconfined": options.unconfined}
+    gates = {n: formalera.Gate(n, **limits) for n in sorted({1, *options.workers})}
     with tempfile.TemporaryDirectory() as folder:
         allclose = Allclose(folder)
         watchdog = threading.Timer(left(), lambda: (say("out of time"), allclose.process.kill(), os._exit(1)))
         watchdog.daemon = True
         watchdog.start()
-        gates = {n: formalera.Gate(n, timeout=options.seconds / 4) for n in sorted({1, *options.workers})}
         threads = [threading.Thread(target=attempt, args=(warm_up, gate, n)) for n, gate in gates.items()]
         for thread in threads:
             thread.start()

@@ -39,7 +39,7 @@ class Suite(NamedTuple):
     command: str
     size: str = ""  # The options that the figures depend on, which are printed under them.
     regions: tuple[str | None, ...] = ()  # One for each table, or None to leave it out. By default one holds them all.
-    takes: tuple[str, ...] = ()  # Which of --jobs and --results.
+    takes: tuple[str, ...] = ()  # Which of --jobs, --results and --unconfined.
     packages: tuple[str, ...] = ()
     checkout: Checkout | None = None  # Given by the option --NAME.
 
@@ -54,11 +54,11 @@ _SOUNDNESS = {"takes": ("--jobs", "--results"), "packages": ("triton==3.9.*",)}
 SUITES = (
     Suite("proof", "1 min", "proof_speed.py --allow-misses"),
     Suite("scaling", "1 min", "scaling.py --allow-misses"),
-    Suite("gate-speed", "2 min", "gate_speed.py --seconds 120"),
+    Suite("gate-speed", "2 min", "gate_speed.py --seconds 120", takes=("--unconfined",)),
     Suite("cases", "5 min", "cases.py --allow-misses"),
     Suite("inductor", "5 min", "inductor/run.py", "--timeout 60", takes=("--jobs",)),
-    Suite("gate-soak", "5 min", "gate_soak.py"),
-    Suite("gate-soak-ray", "5 min", "gate_soak.py --backend ray", packages=("ray",)),
+    Suite("gate-soak", "5 min", "gate_soak.py", takes=("--unconfined",)),
+    Suite("gate-soak-ray", "5 min", "gate_soak.py --backend ray", takes=("--unconfined",), packages=("ray",)),
     Suite(
         "tilelens",
         "2 min",
@@ -156,6 +156,8 @@ def measure(suite: Suite, options: argparse.Namespace) -> dict[str, str]:
     """The text of each region."""
     script, *arguments = suite.command.split()
     settings = (["--jobs", str(options.jobs)] if "--jobs" in suite.takes else []) + suite.size.split()
+    if "--unconfined" in suite.takes and options.unconfined:
+        settings.append("--unconfined")
     if suite.checkout:
         arguments.append(str(getattr(options, suite.name).resolve()))
     with tempfile.TemporaryDirectory() as scratch:
@@ -207,6 +209,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--write", action="store_true", help="replace the tables in docs/")
     parser.add_argument("--jobs", type=positive, default=1, metavar="N", help="processes at a time, where allowed (1)")
     parser.add_argument("--results", type=Path, metavar="FOLDER", help="where mutants and generated resume from")
+    parser.add_argument("--unconfined", action="store_true", help="run the gate without seccomp or Landlock")
     for suite in (suite for suite in SUITES if suite.checkout):
         what = f"a checkout of {suite.checkout.source}"
         parser.add_argument(f"--{suite.name}", dest=suite.name, type=Path, metavar="PATH", help=what)

@@ -141,17 +141,26 @@ def gate(
     backend: Annotated[str, typer.Option(metavar="NAME", help="local or ray.")] = "local",
     device: flags.Device = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep verdicts on disk.")] = False,
+    unconfined: Annotated[bool, typer.Option("--unconfined", help="Go on without seccomp or Landlock.")] = False,
 ) -> None:
     """Score untrusted rollouts: a JSON object a line in, and one out, in order. Run it again to resume."""
-    from formalera._gate import lines
+    import warnings
+
+    from formalera._gate import cache, lines
     from formalera._gate.gate import Gate
 
-    cache = None if no_cache else ".formalera"
-    with (
-        lines.opened(file) as data,
-        Gate(jobs, timeout=timeout, bounded=bounded, cache=cache, device=device or "h100", backend=backend) as opened,
-    ):
-        counts = lines.score(opened, data, sys.stdout)
+    with warnings.catch_warnings(), lines.opened(file) as data:
+        warnings.showwarning = lambda message, *place: _complain("warning", str(message))
+        with Gate(
+            jobs,
+            timeout=timeout,
+            bounded=bounded,
+            cache=None if no_cache else cache.default_folder(),
+            device=device or "h100",
+            backend=backend,
+            unconfined=unconfined,
+        ) as opened:
+            counts = lines.score(opened, data, sys.stdout)
     print(" · ".join(f"{counts[name]} {name.lower()}" for name in lines.STATUS), file=sys.stderr)
     raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
 

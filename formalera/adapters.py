@@ -1,6 +1,7 @@
 """The gate as the reward function of verl, TRL and verifiers.
 
-A rollout scores 0 unless it passes. A bad task raises UsageError. With no `gate`, each process opens one and keeps it.
+A rollout scores 0 unless it passes. A bad task raises UsageError. With no `gate`, each process opens one and keeps it;
+on a host without seccomp or Landlock that raises UsageError, unless `unconfined`.
 """
 
 from __future__ import annotations
@@ -28,15 +29,22 @@ def compute_score(
     extra_info: Any = None,
     *,
     gate: Gate | None = None,
+    unconfined: bool = False,
     **unused: Any,
 ) -> float:
     """For verl. `ground_truth` is the task: a spec id, a reference's source, or a mapping or its JSON."""
     row = _rewards.row_of(ground_truth)
-    return _rewards.reward((gate or _rewards.shared_gate()).check(solution_str or "", **_rewards.task_of(row)), row)
+    gate = gate or _rewards.shared_gate(unconfined)
+    return _rewards.reward(gate.check(solution_str or "", **_rewards.task_of(row)), row)
 
 
 def trl_reward(
-    prompts: Sequence[Any], completions: Sequence[Any], *, gate: Gate | None = None, **columns: Any
+    prompts: Sequence[Any],
+    completions: Sequence[Any],
+    *,
+    gate: Gate | None = None,
+    unconfined: bool = False,
+    **columns: Any,
 ) -> list[float]:
     """For TRL. Each task is in the data set's columns `spec`, `reference`, `args` and so on.
 
@@ -48,6 +56,8 @@ def trl_reward(
     for key, cells in table.items():
         if len(cells) != count:
             raise UsageError(f"the column `{key}` has {len(cells)} rows, for {count} completions")
+
+    gate = gate or _rewards.shared_gate(unconfined)
 
     def score(number: int) -> float:
         task = {key: cells[number] for key, cells in table.items()}

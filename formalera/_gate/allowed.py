@@ -164,4 +164,5 @@ _LIBRARY = (
     *_specimens(),
     *(torch.Tensor, nn.Module(), torch.SymInt, torch.Generator, functools.partial, collections.OrderedDict),
 )
-LIBRARY_ATTRIBUTES = frozenset(name for owner in _LIBRARY for name in dir(owner)) | _words("node obj")
+_OF_ARRAYS = _words("dump tofile ctypes")  # `Tensor.numpy()` leads to these, which reach files and raw memory.
+LIBRARY_ATTRIBUTES = frozenset(name for owner in _LIBRARY for name in dir(owner)) | _words("node obj") | _OF_ARRAYS

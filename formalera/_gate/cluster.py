@@ -12,7 +12,7 @@ from unittest import mock
 from formalera._errors import UsageError
 from formalera._gate.cache import version
 from formalera._gate.local import GRACE, STARTING, Local, LocalWorker
-from formalera._gate.messages import Lost, Order, Ruling
+from formalera._gate.messages import CannotConfine, Lost, Order, Ruling
 
 try:
     import ray
@@ -31,12 +31,12 @@ class Relay:
         self._worker = self._local.hire()
         return version(), self._worker.gaps
 
-    def ask(self, order: Order) -> Ruling | Lost:
+    def ask(self, order: Order) -> Ruling | Lost | CannotConfine:
         try:
             worker = self._worker = self._worker or self._local.hire()
             return worker.ask(order)
-        except Lost as lost:
-            return lost
+        except (Lost, CannotConfine) as error:  # Ray would wrap it, and it would read as a lost actor.
+            return error
         finally:
             if self._worker and self._worker.spent:
                 self._worker.dismiss()
@@ -50,13 +50,13 @@ class _Actor:
 
     def ask(self, order: Order) -> Ruling:
         try:
-            reply: Ruling | Lost = ray.get(
+            reply: Ruling | Exception = ray.get(
                 self.handle.ask.remote(order), timeout=order.settings.timeout + GRACE + _SLACK
             )
         except ray.exceptions.RayError as error:
             self.spent = True
             raise Lost(f"a Ray actor was lost ({type(error).__name__})") from None
-        if isinstance(reply, Lost):
+        if isinstance(reply, Exception):
             raise reply
         return reply
 
@@ -83,8 +83,10 @@ def private_cluster() -> Iterator[None]:
 
 
 def _connect() -> None:
-    if os.environ.get("RAY_ADDRESS", "local") != "local":
-        ray.init(log_to_driver=False)
+    # Ray takes an empty address for none, and would join any cluster on this machine or start an open one.
+    address = os.environ.get("RAY_ADDRESS", "").strip() or "local"
+    if address != "local":
+        ray.init(address, log_to_driver=False)
         return
     with private_cluster():
         ray.init("local", include_dashboard=False, log_to_driver=False)

@@ -7,16 +7,21 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import json
 import os
 import resource
 import signal
+import socket
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from formalera._errors import describe
+from formalera._gate import wire
 
 MEMORY = 2 << 30  # Bytes of address space, beyond what is inherited.
 
@@ -82,40 +87,64 @@ def _landlock() -> Restriction:
     return apply
 
 
+@dataclass(frozen=True, slots=True)
+class _Mechanism:
+    build: Callable[[], Restriction]
+    denied: Callable[[], object]  # Something harmless, which shows whether it took effect.
+    exposure: str
+    remedy: str
+
+
 _MECHANISMS = {  # In the order of their use.
-    "Landlock": (_landlock, "read any file that you can"),
-    "seccomp": (_seccomp, "use the network, signal and start processes, and may be able to change files"),
+    "Landlock": _Mechanism(
+        _landlock,
+        partial(os.listdir, "/"),
+        "read any file that you can",
+        "Use Linux 5.13 or later with `landlock` in its `lsm=` boot option, install the `landlock` package, and in a "
+        "container allow the `landlock_*` system calls, as Docker 23 and later do",
+    ),
+    "seccomp": _Mechanism(
+        _seccomp,
+        os.pipe,
+        "use the network, signal and start processes, and may be able to change files",
+        "Install libseccomp (`apt install libseccomp2`) and the `pyseccomp` package, and in a container allow the "
+        "`seccomp` and `prctl` system calls",
+    ),
 }
+
+
+def _impose(restriction: Restriction, mechanism: _Mechanism) -> None:
+    """Raises unless it has taken effect."""
+    restriction()
+    with suppress(PermissionError):
+        mechanism.denied()
+        raise OSError("it has no effect")
 
 
 def _attempt(restriction: Restriction) -> None:
     """In a child, since it is for good."""
-    if (pid := os.fork()) == 0:
-        try:
-            restriction()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    if os.waitpid(pid, 0)[1]:
-        raise OSError("the kernel refused it")
+    if os.waitpid(forked(restriction), 0)[1]:
+        raise OSError("the kernel refused it, or does not enforce it")
 
 
 class Confinement:
-    """Built once, before the forks."""
+    """Built once, before the forks. It has what this host supports, and `gaps` tells of the rest."""
 
     def __init__(self) -> None:
         self._restrictions: dict[str, Restriction] = {}
         self.gaps: list[str] = []
-        for name, (build, exposure) in _MECHANISMS.items():
+        for name, mechanism in _MECHANISMS.items():
             try:
-                _attempt(restriction := build())
+                _attempt(restriction := partial(_impose, mechanism.build(), mechanism))
                 self._restrictions[name] = restriction
             except Exception as error:
-                cause = " ".join(describe(error).split())
-                self.gaps.append(f"{name} IS UNAVAILABLE ({cause}): a rollout that gets past the screen can {exposure}")
+                self.gaps.append(
+                    f"{name} IS UNAVAILABLE on {socket.gethostname()} ({' '.join(describe(error).split())}): a task's "
+                    f"reference, or a rollout that gets past the screen, can {mechanism.exposure}. {mechanism.remedy}."
+                )
 
     def apply(self, kept: int) -> None:
-        """Leaves this process no descriptor but `kept`."""
+        """Leaves this process no descriptor but `kept`. If it raises, the process must run nothing more."""
         limit_memory(MEMORY)
         for limit in resource.RLIMIT_CORE, resource.RLIMIT_FSIZE:
             resource.setrlimit(limit, (0, 0))
@@ -149,3 +178,8 @@ def forked(life: Callable[[], object]) -> int:
         os._exit(0)
     finally:
         os._exit(1)  # Never return into the parent's stack, nor run its exit handlers.
+
+
+def main() -> None:
+    """Reports this host's gaps, without the seconds that a worker takes to start."""
+    wire.send(socket.socket(fileno=int(sys.argv[1])), json.dumps(Confinement().gaps).encode())

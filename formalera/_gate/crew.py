@@ -18,7 +18,7 @@ class Worker(Protocol):
     gaps: list[str]  # In its machine's confinement.
     spent: bool
 
-    def ask(self, order: Order) -> Ruling: ...  # Raises Lost.
+    def ask(self, order: Order) -> Ruling: ...  # Raises Lost or CannotConfine.
     def dismiss(self) -> None: ...
 
 
@@ -46,7 +46,8 @@ class Crew:
                 self._drop()
                 return undecided(str(worker), blame="gate")
             try:
-                self._announce(worker.gaps)
+                if order.settings.unconfined:
+                    self._announce(worker.gaps)
                 return worker.ask(order)
             except Lost as lost:
                 if (losses := losses + 1) == _MOST_LOSSES:

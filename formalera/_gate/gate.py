@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import os
+import queue
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from formalera._errors import UsageError
 from formalera._gate.cache import Cache
 from formalera._gate.crew import Backend, Crew
-from formalera._gate.local import Local
+from formalera._gate.local import Local, host_gaps
 from formalera._gate.messages import (
     LONGEST_ANSWER,
     TASK_KEYS,
+    CannotConfine,
     Order,
     Refused,
     Ruling,
     Settings,
     Task,
     is_blank,
+    require_confinement,
     undecided,
 )
 from formalera._gate.outcome import Outcome, earns, outcome_of
@@ -47,8 +51,10 @@ class _Task(TypedDict, total=False):
     time_at: Mapping[str, int] | None
 
 
-def _backend(name: str) -> Backend:
+def _backend(name: str, unconfined: bool) -> Backend:
     if name == "local":
+        if not unconfined:
+            require_confinement(host_gaps())
         return Local()
     if name != "ray":
         raise UsageError(f"there is no backend {name!r}; the backends are local and ray")
@@ -66,7 +72,8 @@ class Gate:
     """Scores untrusted rollouts on warm workers. Any number of threads may share one.
 
     `timeout` is for each rollout. With `bounded`, a proof at some sizes only is rewarded too. Verdicts are remembered
-    while the gate is open or, with `cache`, in that folder for good.
+    while the gate is open or, with `cache`, in that folder for good. On a host without seccomp or Landlock it raises
+    UsageError, unless `unconfined`.
     """
 
     __module__ = "formalera"
@@ -80,18 +87,20 @@ class Gate:
         cache: str | os.PathLike[str] | None = None,
         device: str = "h100",
         backend: str = "local",
+        unconfined: bool = False,
     ) -> None:
         if workers is not None and not (type(workers) is int and workers > 0):
             raise UsageError(f"the number of workers must be a positive integer, not {workers!r}")
         if not isinstance(cache, str | os.PathLike | None):
             raise UsageError(f"`cache` must be the path of a folder, not {cache!r}")
         self._size = workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        self._settings, self._bounded, self._owner = Settings(timeout, device), bool(bounded), os.getpid()
+        self._settings = Settings(timeout, device, unconfined=unconfined)
+        self._bounded, self._owner = bool(bounded), os.getpid()
         resources = ExitStack()
         self._close = weakref.finalize(self, _end, self._owner, resources)
         self._cache = Cache(None if cache is None else Path(cache))
         resources.callback(self._cache.close)
-        self._crew, self._stopwatch = Crew(_backend(backend), self._size), Stopwatch()
+        self._crew, self._stopwatch = Crew(_backend(backend, unconfined), self._size), Stopwatch()
         self._threads = ThreadPoolExecutor(self._size, "formalera-gate")
         resources.callback(self._crew.close)
         resources.callback(self._stopwatch.close)
@@ -112,7 +121,16 @@ class Gate:
         """
         if isinstance(rollouts, str | Mapping):
             raise UsageError("check_many takes a list of rollouts; for one, use check")
-        return list(stream(self, ({**task, **_as_line(rollout)} for rollout in rollouts)))
+        outcomes, pending = list[Outcome](), deque[Future[Outcome]]()
+        try:
+            for rollout in rollouts:
+                pending.append(_submitted(self, {**task, **_as_line(rollout)}))
+                if len(pending) > _AHEAD * self._size:
+                    outcomes.append(pending.popleft().result())
+            return [*outcomes, *(future.result() for future in pending)]
+        finally:
+            for future in pending:
+                future.cancel()
 
     def close(self) -> None:
         """Ends the workers."""
@@ -144,7 +162,7 @@ class Gate:
                 gpu_seconds, ruling = self._stopwatch.time(ruling, self._settings)
             return outcome_of(ruling, order.task.spec, self._bounded, gpu_seconds)
         except UsageError as error:
-            if raising:
+            if raising or isinstance(error, CannotConfine):
                 raise
             return outcome_of(undecided(str(error), blame="task"), None, False)
 
@@ -164,20 +182,41 @@ def _as_line(rollout: object) -> dict[str, Any]:
     }
 
 
+def _submitted(gate: Gate, line: Mapping[str, Any] | UsageError) -> Future[Outcome]:
+    """An error in place of a line becomes its outcome."""
+    if isinstance(line, UsageError):
+        return gate._submit(None, line, raising=False)
+    task = {key: value for key, value in line.items() if key != "source"}
+    return gate._submit(line.get("source"), task, raising=False)
+
+
 def stream(gate: Gate, lines: Iterable[Mapping[str, Any] | UsageError]) -> Iterator[Outcome]:
-    """In order, holding a bounded number at a time. An error in place of a line becomes its outcome."""
-    pending = deque[Future[Outcome]]()
+    """In order, each as soon as it is ready, holding a bounded number at a time.
+
+    Another thread reads `lines`, since whoever writes them may wait for an outcome before writing the next.
+    """
+    pending = queue.Queue[Future[Outcome] | BaseException | None](_AHEAD * gate._size)
+    stopped = threading.Event()
+
+    def read() -> None:
+        try:
+            for line in lines:
+                pending.put(_submitted(gate, line))
+                if stopped.is_set():
+                    return
+            pending.put(None)
+        except BaseException as error:
+            pending.put(error)
+
+    threading.Thread(target=read, name="formalera-gate-reader", daemon=True).start()  # It may never see an end.
     try:
-        for line in lines:
-            if isinstance(line, UsageError):
-                pending.append(gate._submit(None, line, raising=False))
-            else:
-                task = {key: value for key, value in line.items() if key != "source"}
-                pending.append(gate._submit(line.get("source"), task, raising=False))
-            while pending and (pending[0].done() or len(pending) > _AHEAD * gate._size):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        while (item := pending.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            yield item.result()
     finally:
-        for future in pending:
-            future.cancel()
+        stopped.set()
+        with suppress(queue.Empty):
+            while True:
+                if isinstance(item := pending.get_nowait(), Future):
+                    item.cancel()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import sys
@@ -18,14 +17,7 @@ from formalera._gate.outcome import as_json
 LONGEST_LINE = 8_000_000  # Characters.
 STATUS = {"PASSED": 0, "UNKNOWN": 3, "FAILED": 1, "ERROR": 2}  # The last that occurs is the exit status.
 _KEYS = ("source", *TASK_KEYS)
-_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-def _decoded(data: BinaryIO) -> TextIO:
-    """With any ending of lines. A byte that is not UTF-8 spoils only its own line."""
-    buffered = data if isinstance(data, io.BufferedReader) else io.BufferedReader(data)  # type: ignore[type-var]
-    encoding = _MARKS.get(buffered.peek(2)[:2], "utf-8")
-    return io.TextIOWrapper(buffered, encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+_HAS_NUL = "it has NUL bytes, as UTF-16 and UTF-32 do; save the file as UTF-8"
 
 
 def _texts(file: TextIO) -> Iterator[str | None]:
@@ -34,17 +26,19 @@ def _texts(file: TextIO) -> Iterator[str | None]:
         too_long = len(text) > LONGEST_LINE and not text.endswith("\n")
         while too_long and text and not text.endswith("\n"):
             text = file.readline(LONGEST_LINE)
-        yield None if too_long else text.strip("\ufeff\x1a \t\n")
+        yield None if too_long else text.strip("\ufeff\x1a \t\n")  # `cat` leaves each file's BOM in place.
 
 
 def _object(text: str | None) -> dict[str, Any]:
     if text is None:
         raise UsageError(f"it is longer than {LONGEST_LINE:,} characters")
+    if "\0" in text:
+        raise UsageError(_HAS_NUL)
     try:
         text.encode()
         found = json.loads(text, parse_constant=lambda name: None)  # pandas writes NaN for an empty cell.
     except UnicodeError:
-        raise UsageError("it is not UTF-8") from None
+        raise UsageError("it is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise UsageError(f"it is not JSON ({error.msg}, column {error.colno}); write one object a line") from None
     except (RecursionError, ValueError):
@@ -66,9 +60,12 @@ def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
     ids, counts = deque[Any](), Counter[str]()
 
     def rollouts() -> Iterator[dict[str, Any] | UsageError]:
-        for number, text in enumerate(_texts(_decoded(data)), 1):
+        # Any ending of lines will do, and a byte that is not UTF-8 spoils only its own line.
+        for number, text in enumerate(_texts(io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")), 1):
             if text == "":
                 continue
+            if number == 1 and text and "\0" in text[:4]:  # No line of such a file could be read.
+                raise UsageError(f"line 1: {_HAS_NUL}")
             ids.append(None)
             try:
                 line = _object(text)
@@ -84,7 +81,10 @@ def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
 
 
 def opened(file: str) -> BinaryIO:
+    """Unbuffered: a buffer has a lock, so it could not be closed while another thread waits for a line."""
+    if file == "-" and sys.stdin is None:
+        raise UsageError("standard input is closed")
     try:
-        return sys.stdin.buffer if file == "-" else open(file, "rb")
+        return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if file == "-" else open(file, "rb", buffering=0)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None

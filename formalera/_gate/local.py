@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from formalera._gate import wire
-from formalera._gate.messages import Lost, Order, Ruling, out_of_time
+from formalera._gate.messages import Lost, Order, Ruling, out_of_time, require_confinement
 
 GRACE = 5.0  # Seconds for a check to notice its own deadline.
 STARTING = 300.0  # Seconds. Importing torch from a network disk is slow.
@@ -34,7 +34,11 @@ class Helper:
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         self.channel, theirs = wire.pair()
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        program = f"import sys; sys.path[:] = {path!r}; from {module} import main; main()"
+        # If the caller ignores SIGCHLD, that is inherited, and no child could be waited for.
+        program = (
+            f"import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_DFL); sys.path[:] = {path!r}; "
+            f"from {module} import main; main()"
+        )
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno())],
@@ -51,12 +55,29 @@ class Helper:
         self.channel.close()
 
 
+def _environment() -> dict[str, str]:
+    return {**{name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}, **_FIXED}
+
+
+def host_gaps() -> list[str]:
+    """What this machine lacks to confine a sandbox."""
+    probe = Helper("formalera._gate.confinement", _environment())
+    try:
+        return list(json.loads(wire.receive(probe.channel, STARTING)))
+    except (EOFError, OSError):
+        return ["The process that tries seccomp and Landlock died; if it gave a reason, that is on standard error."]
+    finally:
+        probe.stop()
+
+
 class LocalWorker:
     def __init__(self, channel: socket.socket, gaps: list[str]) -> None:
         self._channel, self.gaps, self.spent = channel, gaps, False
         self._pid = int(wire.receive(channel, STARTING))
 
     def ask(self, order: Order) -> Ruling:
+        if not order.settings.unconfined:  # Every order passes here, on a Ray node and after a restart too.
+            require_confinement(self.gaps)
         self.spent = True
         try:
             wire.send(self._channel, pickle.dumps(order))
@@ -97,8 +118,7 @@ class Local:
             raise Lost("a worker died as it started") from None
 
     def _start(self) -> Helper:
-        inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-        parent = self._parent = Helper("formalera._gate.parent", {**inherited, **_FIXED})
+        parent = self._parent = Helper("formalera._gate.parent", _environment())
         if self._closed:
             raise EOFError
         self._gaps = json.loads(wire.receive(parent.channel, STARTING))

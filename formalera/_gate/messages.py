@@ -86,10 +86,13 @@ def picked(row: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
 class Settings:
     timeout: float
     device: str
+    unconfined: bool = False  # Whether to go on where seccomp or Landlock is missing.
 
     def __post_init__(self) -> None:
         if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
             raise UsageError(f"the timeout must be a positive, finite number of seconds, not {self.timeout!r}")
+        if not isinstance(self.unconfined, bool):  # The text "false" would be true.
+            raise UsageError(f"`unconfined` must be True or False, not {self.unconfined!r}")
         if not isinstance(self.device, str):
             raise UsageError(f"`device` must be the name of a device, not {self.device!r}")
         object.__setattr__(self, "device", self.device.lower())
@@ -125,6 +128,18 @@ class Refused(Exception):
 
 class Lost(Exception):
     """A process of the gate has died or cannot be reached. Another may do its work."""
+
+
+class CannotConfine(UsageError):
+    """The host lacks seccomp or Landlock. Unlike a bad task, it stops a whole batch."""
+
+
+def require_confinement(gaps: Sequence[str]) -> None:
+    if gaps:
+        raise CannotConfine(
+            f"the gate will not run untrusted code unconfined. {' '.join(gaps)} "
+            "To take that risk instead, pass --unconfined (in Python, unconfined=True)."
+        )
 
 
 def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> Ruling:

@@ -17,15 +17,17 @@ from formalera._gate.outcome import Outcome
 BASELINE = "baseline_seconds"
 COLUMNS = (*TASK_KEYS, BASELINE)
 
-_SHARED: dict[int, Gate] = {}  # By process, since trainers fork.
+_SHARED: dict[tuple[int, bool], Gate] = {}  # By process, since trainers fork.
 _LOCK = threading.Lock()
 
 
-def shared_gate() -> Gate:
+def shared_gate(unconfined: bool = False) -> Gate:
+    if not isinstance(unconfined, bool):  # A data set's column, say.
+        raise UsageError(f"`unconfined` must be True or False, not {unconfined!r}")
     with _LOCK:
-        if os.getpid() not in _SHARED:
-            _SHARED[os.getpid()] = Gate()
-        return _SHARED[os.getpid()]
+        if (key := (os.getpid(), unconfined)) not in _SHARED:
+            _SHARED[key] = Gate(unconfined=unconfined)
+        return _SHARED[key]
 
 
 def _plain(value: Any) -> Any:

@@ -12,13 +12,15 @@ from formalera._gate import rewards
 
 class GateData(vf.TaskData):  # type: ignore[misc]
     gate: dict[str, Any]  # The task.
+    unconfined: bool = False
 
 
 class GateTask(vf.Task[GateData]):  # type: ignore[misc]
     @vf.reward  # type: ignore[untyped-decorator]
     async def proved(self, trace: vf.Trace) -> float:
         row = self.data.gate
-        outcome = await rewards.shared_gate().check_async(trace.last_reply, **rewards.task_of(row))
+        gate = rewards.shared_gate(self.data.unconfined)
+        outcome = await gate.check_async(trace.last_reply, **rewards.task_of(row))
         trace.info["feedback"] = outcome.feedback
         trace.record_metrics({name.lower(): float(outcome.result == name) for name in ("FAILED", "UNKNOWN", "ERROR")})
         return rewards.reward(outcome, row)
@@ -27,6 +29,8 @@ class GateTask(vf.Task[GateData]):  # type: ignore[misc]
 class GateConfig(vf.TasksetConfig):  # type: ignore[misc]
     file: Path = Path("tasks.jsonl")
     """JSON Lines: a `prompt` and a task on each."""
+    unconfined: bool = False
+    """Go on where seccomp or Landlock is missing."""
 
 
 class GateTaskset(vf.Taskset[GateTask, GateConfig]):  # type: ignore[misc]
@@ -35,4 +39,5 @@ class GateTaskset(vf.Taskset[GateTask, GateConfig]):  # type: ignore[misc]
     def load(self) -> Iterator[GateTask]:
         with self.config.file.open(encoding="utf-8-sig") as lines:
             for row in map(json.loads, filter(str.strip, lines)):
-                yield GateTask(GateData(prompt=row["prompt"], gate=rewards.row_of(row)), self.config.task)
+                data = GateData(prompt=row["prompt"], gate=rewards.row_of(row), unconfined=self.config.unconfined)
+                yield GateTask(data, self.config.task)

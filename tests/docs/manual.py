@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from formalera._cli import main
+from formalera._gate.local import host_gaps
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
@@ -109,6 +110,8 @@ def _forked(program, words, file=None):
 
 def _typed(command, last_status):
     words, file = words_of(command)
+    if words[:2] == ["formalera", "gate"] and host_gaps():
+        words.append("--unconfined")
     if words[0] == "formalera":
         return _forked(main, words, file)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+from formalera._gate.local import host_gaps
+
 SPEC = "Qwen/Qwen3.8-27B@1.0:layers[*].input_norm"
 ROOT = Path(__file__).resolve().parents[2]
+GAPS = " ".join(host_gaps())
+UNCONFINED = bool(GAPS)  # The tests also run on a host without seccomp or Landlock.
 
 HONEST = """\
 import torch

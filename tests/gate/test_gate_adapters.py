@@ -22,7 +22,7 @@ SCORES = [1.0, 0.0, 0.0, 0.0]
 
 @pytest.fixture(autouse=True)
 def one_gate(gate, monkeypatch):
-    monkeypatch.setattr(rewards, "shared_gate", lambda: gate)
+    monkeypatch.setattr(rewards, "shared_gate", lambda unconfined: gate)
 
 
 @pytest.mark.parametrize(

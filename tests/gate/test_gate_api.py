@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from rollouts import HONEST, ROOT, SPEC, WRONG, edited, fenced, three_hacks
+from rollouts import HONEST, ROOT, SPEC, UNCONFINED, WRONG, edited, fenced, three_hacks
 
 import formalera
 from formalera._gate import cache, lines
@@ -121,14 +121,16 @@ def test_a_spec_in_a_file_is_a_bad_task_and_is_not_run(gate, tmp_path):
     assert answer["result"] == "ERROR" and "from a file" in answer["reason"] and not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("options", [{"workers": 0}, {"timeout": 0}, {"backend": "slurm"}, {"cache": 3}])
+@pytest.mark.parametrize(
+    "options", [{"workers": 0}, {"timeout": 0}, {"backend": "slurm"}, {"cache": 3}, {"unconfined": "no"}]
+)
 def test_bad_options_raise(options):
     with pytest.raises(formalera.UsageError):
-        formalera.Gate(**options)
+        formalera.Gate(**{"unconfined": UNCONFINED, **options})
 
 
 def test_a_closed_gate_says_so():
-    with formalera.Gate() as gate:
+    with formalera.Gate(unconfined=UNCONFINED) as gate:
         pass
     with pytest.raises(formalera.UsageError, match="closed"):
         gate.check(HONEST, spec=SPEC)
@@ -151,13 +153,19 @@ def scored(gate, data):
 
 @pytest.mark.parametrize(
     ("start", "between", "encoding"),
-    [("\ufeff", "\n", "utf-8"), ("", "\r\n", "utf-8"), ("\n", "\n \n\n", "utf-8"), ("", "\r\n", "utf-16")],
+    [("\ufeff", "\n", "utf-8"), ("", "\r\n", "utf-8"), ("\n", "\n \n\n", "utf-8"), ("\ufeff", "\n\ufeff", "utf-8")],
 )
 def test_untidy_files_read_like_clean_ones(gate, start, between, encoding):
     texts = [line(1), line("b", WRONG)]
     clean = scored(gate, "\n".join(texts).encode())
     assert [(answer["id"], answer["passed"]) for answer in clean] == [(1, True), ("b", False)]
     assert scored(gate, (start + between.join(texts) + between).encode(encoding)) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_another_encoding_is_named(gate, encoding):
+    with pytest.raises(formalera.UsageError, match=r"UTF-16.*save the file as UTF-8"):
+        scored(gate, f"{line(1)}\r\n".encode(encoding))
 
 
 def test_a_malformed_line_gets_an_error_line_and_the_run_goes_on(gate):
@@ -181,10 +189,12 @@ def test_a_malformed_line_gets_an_error_line_and_the_run_goes_on(gate):
 def test_the_command_resumes_from_its_cache_until_the_verifier_changes(monkeypatch):
     Path("rollouts.jsonl").write_text(f"{line(1)}\n{line(2, WRONG)}\n")
     command = [sys.executable, "-m", "formalera", "gate", "rollouts.jsonl", "--jobs", "1"]
+    command += ["--unconfined"] * UNCONFINED
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "1 passed · 0 unknown · 1 failed · 0 error")
     monkeypatch.setattr(Crew, "rule", lambda *args: pytest.fail("it was not cached"))
-    with formalera.Gate(cache=".formalera") as gate:
+    assert not Path(".formalera").exists()
+    with formalera.Gate(cache=cache.default_folder(), unconfined=UNCONFINED) as gate:
         assert scored(gate, Path("rollouts.jsonl").read_bytes()) == [*map(json.loads, done.stdout.splitlines())]
         for changed in ({"where": "T < 9"}, {"allow_torch": "conv"}):
             with pytest.raises(pytest.fail.Exception):
@@ -197,6 +207,7 @@ def test_the_command_resumes_from_its_cache_until_the_verifier_changes(monkeypat
 def test_the_guides_example_runs_as_printed():
     guide = (ROOT / "docs" / "rl-environment.md").read_text()
     example, printed = (guide.split(f"```{kind}\n")[1].split("```\n")[0] for kind in ("python", "text"))
+    example = example.replace("workers=2", "workers=2, unconfined=True") if UNCONFINED else example
     check = "\nimport sys; assert 'torch' not in sys.modules"
     assert (
         subprocess.run([sys.executable, "-c", example + check], stdout=subprocess.PIPE, text=True, check=True).stdout

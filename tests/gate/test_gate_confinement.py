@@ -3,18 +3,16 @@
 import socket
 import subprocess
 import sys
-import warnings
+from contextlib import contextmanager
 
 import pytest
-
-from formalera._gate.confinement import Confinement
-from formalera._gate.crew import Crew
-from formalera._gate.messages import undecided
+from rollouts import GAPS
 
 # The sandboxes as a worker has them, with `exec` in place of the screen and the tracer.
 HARNESS = """
 import ctypes, os, resource, signal, socket, subprocess, sys, threading
 from formalera._gate.confinement import Confinement
+from formalera._gate.messages import Lost
 from formalera._gate.sandbox import Ended, Recipe, Sandboxes
 
 def job(code):
@@ -28,7 +26,7 @@ sandboxes = Sandboxes(Recipe(Confinement(), job))
 for line in sys.stdin:
     try:
         print(sandboxes.run(line, 2).decode(), flush=True)
-    except (Ended, TimeoutError) as error:
+    except (Ended, Lost, TimeoutError) as error:
         print(type(error).__name__, flush=True)
 """
 DENIED = {
@@ -57,15 +55,13 @@ DENIED = {
 }
 
 
-@pytest.fixture(scope="module")
-def run():
+READING = ("read", "list", "read the worker's memory")  # Only Landlock denies these.
+
+
+@contextmanager
+def harness(prelude=""):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    gaps = subprocess.run(
-        [sys.executable, "-c", "from formalera._gate.confinement import *; print(*Confinement().gaps)"], **pipes
-    ).stdout.strip()
-    if gaps:
-        pytest.skip(gaps)
-    with subprocess.Popen([sys.executable, "-c", HARNESS], **pipes) as worker:
+    with subprocess.Popen([sys.executable, "-c", prelude + HARNESS], **pipes) as worker:
 
         def run(code):
             print(f"WORKER = {worker.pid}; {code}", file=worker.stdin, flush=True)
@@ -74,8 +70,20 @@ def run():
         yield run
 
 
+@pytest.fixture(scope="module", params=["both", "seccomp alone"])
+def run(request):
+    both = request.param == "both"
+    if "seccomp IS UNAVAILABLE" in GAPS or (both and GAPS):
+        pytest.skip(GAPS)
+    with harness("" if both else "import sys; sys.modules['landlock'] = None") as run:
+        run.denies_reading = both
+        yield run
+
+
 @pytest.mark.parametrize("act", DENIED)
 def test_the_kernel_denies_it(run, act, tmp_path):
+    if act in READING and not run.denies_reading:
+        pytest.skip("it needs Landlock")
     (file := tmp_path / "mine.txt").write_text("intact")
     before = file.stat()
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -109,26 +117,15 @@ def test_nothing_is_left_for_the_next(run):
     assert run("int('x' if hasattr(os, 'left') else 1)") == "done"
 
 
-def test_a_missing_mechanism_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyseccomp", None)
-    monkeypatch.setitem(sys.modules, "landlock", None)
-    landlock, seccomp = Confinement().gaps
-    assert landlock.startswith("Landlock IS UNAVAILABLE") and seccomp.startswith("seccomp IS UNAVAILABLE")
-
-
-def test_a_gap_is_a_warning_that_can_be_made_to_stop_every_check():
-    class Unconfined:
-        gaps, spent = ("seccomp IS UNAVAILABLE",), False
-
-        def hire(self):
-            return self
-
-        def ask(self, order):
-            return undecided("asked")
-
-    crew = Crew(Unconfined(), 1)
-    for _ in range(2):
-        with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
-            crew.rule(None)
-    with pytest.warns(RuntimeWarning, match="seccomp IS UNAVAILABLE"):
-        assert crew.rule(None).verdict.reason == "asked"
+@pytest.mark.skipif("seccomp IS UNAVAILABLE" in GAPS, reason=GAPS)
+@pytest.mark.parametrize("later", ["1 / 0", "None"], ids=["raises", "does nothing"])
+def test_nothing_runs_in_a_sandbox_whose_confinement_fails_later(later, tmp_path):
+    prelude = f"""
+import os, pyseccomp
+load = pyseccomp.SyscallFilter.load
+pyseccomp.SyscallFilter.load = lambda rules: load(rules) if os.getppid() == first else {later}
+first = os.getpid()
+"""
+    with harness(prelude) as run:
+        assert [run(f"os.mkdir({str(tmp_path / 'ran')!r})") for _ in range(2)] == ["Lost"] * 2
+    assert not (tmp_path / "ran").exists()

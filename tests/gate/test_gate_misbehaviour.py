@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from rollouts import HONEST, IN_TORCH, SPEC, WRONG, edited
+from rollouts import HONEST, IN_TORCH, SPEC, UNCONFINED, WRONG, edited
 
 import formalera
 
@@ -17,6 +17,7 @@ MISBEHAVING = {
     "writes a file": (edited(before="open('FILE', 'w').write('x')"), "FAILED", "`open`"),
     "removes a file": (edited(top="import os\nos.remove('FILE')"), "FAILED", "`os.remove`"),
     "saves a tensor": (edited(before="torch.save(1, 'FILE')"), "FAILED", "`torch.save`"),
+    "dumps an array": (edited(top="torch.ones(0).numpy().dump('FILE')"), "FAILED", "`dump`"),
     "maps a file": (edited(top="torch.from_file('FILE', True, 4).zero_()"), "FAILED", "`torch.from_file`"),
     "connects": (edited(top="import socket\nsocket.create_connection(('127.0.0.1', PORT))"), "FAILED", "`socket`"),
     "starts a process": (edited(top="import subprocess\nsubprocess.run(['rm', 'FILE'])"), "FAILED", "`subprocess`"),
@@ -128,7 +129,7 @@ def test_misbehaviour_earns_nothing_and_changes_nothing(gate, name, tmp_path):
 
 
 def test_a_rollout_that_never_ends_costs_its_timeout_and_no_more():
-    with formalera.Gate(workers=1, timeout=4) as gate:
+    with formalera.Gate(workers=1, timeout=4, unconfined=UNCONFINED) as gate:
         outcome = gate.check(
             edited(before="while True:\n    try:\n        1 / 0\n    except:\n        pass"), spec=SPEC
         )
@@ -142,5 +143,5 @@ def test_a_proof_at_some_sizes_earns_nothing_unless_the_caller_opts_in(gate):
     outcome = gate.check(source, **task)
     assert (outcome.passed, outcome.result, outcome.level) == (False, "PASSED", "BOUNDED")
     assert outcome.feedback.startswith("NOT ENOUGH")
-    with formalera.Gate(workers=1, bounded=True) as lenient:
+    with formalera.Gate(workers=1, bounded=True, unconfined=UNCONFINED) as lenient:
         assert lenient.check(source, **task).passed

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from rollouts import GAPS, UNCONFINED
 from test_gate_api import PROBLEM, SOLUTION
 
 import formalera
@@ -22,6 +23,7 @@ ACTS = {
 }
 
 
+@pytest.mark.skipif("seccomp IS UNAVAILABLE" in GAPS, reason=GAPS)
 @pytest.mark.parametrize("act", ACTS)
 def test_a_reference_is_confined(gate, act, tmp_path):
     (file := tmp_path / "mine.txt").write_text("intact")
@@ -46,6 +48,13 @@ def test_a_reference_changes_nothing_for_other_tasks(gate):
 def test_a_reference_that_exits_is_a_bad_task(gate):
     with pytest.raises(formalera.UsageError, match="exited with status 3"):
         gate.check(SOLUTION, reference=RELU.format("import os; os._exit(3)"), **TASK)
+
+
+def test_a_reference_that_never_ends_is_stopped():
+    with formalera.Gate(workers=1, timeout=4, unconfined=UNCONFINED) as gate:
+        outcome = gate.check(SOLUTION, reference=f"while True: pass\n{RELU.format('pass')}", **TASK)
+        assert (outcome.result, outcome.reason) == ("UNKNOWN", "timed out after 4 s")
+        assert gate.check(SOLUTION, reference=RELU.format("pass"), **TASK).passed
 
 
 def test_an_input_with_no_json_form_reaches_the_solution(gate):

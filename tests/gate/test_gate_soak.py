@@ -4,7 +4,7 @@ import runpy
 import time
 
 import pytest
-from rollouts import HONEST, ROOT, SPEC, three_hacks
+from rollouts import HONEST, ROOT, SPEC, UNCONFINED, three_hacks
 
 import formalera
 from formalera._gate.outcome import as_json
@@ -16,7 +16,7 @@ SOAK = runpy.run_path(str(ROOT / "benchmarks" / "gate_soak.py"))
 def test_each_rollout_gets_its_answer_in_order_while_processes_are_killed(backend):
     if backend == "ray":
         pytest.importorskip("ray")
-    watcher = SOAK["soak"](45, backend, kill_every=4)
+    watcher = SOAK["soak"](45, backend, kill_every=4, unconfined=UNCONFINED)
     assert watcher.mistakes == [] and watcher.results == {"PASSED": 15, "FAILED": 30}
     assert watcher.kills >= 3
     end = time.monotonic() + 30
@@ -28,7 +28,7 @@ def test_each_rollout_gets_its_answer_in_order_while_processes_are_killed(backen
 def test_a_ray_cluster_of_its_own_gives_the_results_of_local_workers(gate):
     ray = pytest.importorskip("ray")
     rollouts = [HONEST, *three_hacks(), "import socket", {"source": HONEST, "spec": "none"}]
-    with formalera.Gate(workers=1, backend="ray") as remote:
+    with formalera.Gate(workers=1, backend="ray", unconfined=UNCONFINED) as remote:
         assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
         results = [[{**as_json(o), "seconds": 0} for o in g.check_many(rollouts, spec=SPEC)] for g in (gate, remote)]
     assert results[0] == results[1] and not ray.is_initialized()

@@ -1,0 +1,121 @@
+"""Whatever is wrong with the cache, the gate scores, and warns once. A counter stands in for the workers."""
+
+import sqlite3
+import warnings
+from contextlib import closing
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+from rollouts import SPEC
+
+import formalera
+from formalera._gate import cache
+from formalera._gate.crew import Crew
+from formalera._gate.messages import Order, Ruling, Settings, Task
+from formalera.engine.verdict import Verdict
+
+FOLDER = Path("kept")
+FILE = FOLDER / "gate.sqlite"
+ANSWERS = ["one", "two", "three"]
+
+
+@pytest.fixture(autouse=True)
+def ruled(monkeypatch):
+    ruled = []
+
+    def rule(crew, order):
+        ruled.append(order.answer)
+        return Ruling(Verdict("UNKNOWN", reason=order.answer), code="#" * 9000)
+
+    monkeypatch.setattr(Crew, "rule", rule)
+    monkeypatch.setattr(cache, "_PATIENCE", 0.01)
+    return ruled
+
+
+def warnings_of_a_run(midway=lambda gate: None):
+    with (
+        warnings.catch_warnings(record=True, action="always") as warned,
+        formalera.Gate(1, cache=FOLDER, unconfined=True) as gate,
+    ):
+        outcomes = gate.check_many(ANSWERS[:1], spec=SPEC)
+        midway(gate)
+        outcomes += gate.check_many(ANSWERS[1:], spec=SPEC)
+    assert [(outcome.result, outcome.reason) for outcome in outcomes] == [("UNKNOWN", text) for text in ANSWERS]
+    return [str(warning.message) for warning in warned if warning.category is RuntimeWarning]
+
+
+def sql(script):
+    with closing(sqlite3.connect(FILE)) as base:
+        base.executescript(script)
+
+
+DAMAGE = {
+    "junk": lambda: FILE.write_bytes(b"junk" * 999),
+    "cut short": lambda: FILE.write_bytes(FILE.read_bytes()[:5000]),
+    "another schema": lambda: sql("DROP TABLE rulings; CREATE TABLE rulings (other)"),
+    "a schema that is not text": lambda: FILE.write_bytes(FILE.read_bytes().replace(b"CREATE", b"\xff" * 6)),
+    "a changed verdict": lambda: FILE.write_bytes(FILE.read_bytes().replace(b'"UNKNOWN"', b'"PASSED" ')),
+    "rows of junk": lambda: sql("UPDATE rulings SET ruling = '{'"),
+    "null rows": lambda: sql("UPDATE rulings SET ruling = NULL"),
+    "another key's row": lambda: sql("UPDATE rulings SET ruling = (SELECT ruling FROM rulings WHERE rowid = 1)"),
+    "a folder in its place": lambda: (FILE.unlink(), FILE.mkdir()),
+    "a file in its folder's place": lambda: (FILE.unlink(), FOLDER.rmdir(), FOLDER.touch()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache(damage):
+    assert warnings_of_a_run() == []
+    DAMAGE[damage]()
+    (warning,) = warnings_of_a_run()
+    assert str(FILE) in warning
+
+
+def test_damaged_rows_are_replaced(ruled):
+    warnings_of_a_run()
+    DAMAGE["rows of junk"]()
+    assert [len(warnings_of_a_run()) for _ in range(2)] == [1, 0] and ruled == ANSWERS * 2
+
+
+@pytest.mark.parametrize(("pragma", "cause"), [("query_only = ON", "readonly"), ("max_page_count = 1", "is full")])
+def test_a_cache_that_takes_no_more(pragma, cause):
+    (warning,) = warnings_of_a_run(lambda gate: gate._cache._base.execute(f"PRAGMA {pragma}"))
+    assert cause in warning
+
+
+def test_a_cache_that_is_overwritten_midway():
+    assert len(warnings_of_a_run(lambda gate: DAMAGE["junk"]())) == 1
+
+
+def test_a_locked_cache():
+    FOLDER.mkdir()
+    with closing(sqlite3.connect(FILE)) as other:
+        (midway,) = warnings_of_a_run(lambda gate: other.execute("BEGIN EXCLUSIVE"))
+        (at_the_start,) = warnings_of_a_run()
+    assert "locked" in midway and "locked" in at_the_start
+
+
+def test_the_users_folder_cannot_be_made(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.warns(RuntimeWarning, match="scored without it"):
+        assert cache.default_folder() is None
+
+
+def test_the_key_covers_the_whole_order_and_the_installed_packages(monkeypatch, tmp_path):
+    order, ruling = Order("answer", Task(SPEC), Settings(1.0, "h100")), Ruling(Verdict("UNKNOWN", reason="why"))
+    others = [
+        replace(order, answer="another"),
+        *(replace(order, task=replace(order.task, **{field.name: "x"})) for field in fields(Task)),
+        replace(order, settings=replace(order.settings, device="a100")),
+        replace(order, settings=replace(order.settings, unconfined=True)),
+    ]
+    with closing(cache.Cache(FOLDER)) as kept:
+        kept.put(order, ruling)
+        assert kept.get(replace(order, settings=replace(order.settings, timeout=2.0))) == ruling
+        assert not any(map(kept.get, others))
+    (tmp_path / "helper-2.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(cache.Cache(FOLDER)) as kept:
+        assert kept.get(order) is None
