@@ -35,6 +35,26 @@ spec_app = typer.Typer(help="The spec library.", no_args_is_help=True, rich_mark
 app.add_typer(spec_app, name="spec")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        try:
+            print(f"formalera {metadata.version('formalera')}")
+        except metadata.PackageNotFoundError:
+            print("formalera (a checkout that is not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 def _checker(verifying: bool) -> Callable[..., None]:
     def command(
         target: flags.Targets = None,
@@ -71,6 +91,7 @@ def _checker(verifying: bool) -> Callable[..., None]:
 
         wanted = [("--sarif", sarif, sarif_log.document), ("--html", html, html_page.page)]
         files = [(option, path, render) for option, path, render in wanted if path is not None]
+        _files.check_distinct({"--baseline": baseline, "--sarif": sarif, "--html": html})
         for option, path, _ in files:
             _files.check_report(path, option)
         given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, baseline
@@ -101,8 +122,8 @@ def _checker(verifying: bool) -> Callable[..., None]:
             _show(terminal.report(report))
         for problem in problems:
             _complain("warning", problem)
-        for _, path, render in files:
-            _files.write(path, render(report))
+        for option, path, render in files:
+            _files.write_report(path, option, render(report))
         raise typer.Exit(_EXIT_STATUS[report.result])
 
     return command

@@ -139,5 +139,5 @@ def run(
         rows = [row for result in report.results for row in _rows(result, points, timer, _LONGEST * timeout)]
     table = Table(timer.limits, report, tuple(rows))
     if plot:
-        _files.write(plot, chart.svg(table))
+        _files.write_report(plot, "--plot", chart.svg(table))
     return table, problems

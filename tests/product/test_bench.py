@@ -11,6 +11,7 @@ import torch
 
 from formalera import specs
 from formalera._bench import accuracy, baselines, session, timer
+from formalera._files import check_report
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.cost import cost
 from formalera.frontends.standins.memory import TORCH_DTYPES
@@ -55,6 +56,7 @@ def test_each_size_gets_a_row_and_a_bar(bench):
     assert rows[2].startswith("safe twice.py N=1 PASSED") and run.status == 0
     texts = [part.text for part in ET.parse("chart.svg").iter()]
     assert {"Share of the roofline, a <stand-in>", "safe N=200 PASSED", "80%", "32%"} <= set(texts)
+    check_report(Path("chart.svg"), "--plot")  # The next run may replace it.
 
 
 def test_a_time_below_the_floor_and_a_size_outside_the_domain_are_flagged(bench):

@@ -207,6 +207,12 @@ def test_a_malformed_targets_file(cli, write_kernels, content, cause):
     assert "t.toml" in run.err and cause in run.err
 
 
+def test_the_version(cli, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"formalera": "1.2.3"}.get)
+    run = cli("--version")
+    assert (run.status, run.out) == (0, "formalera 1.2.3\n")
+
+
 def test_spec_commands(cli):
     assert cli("spec", "list").out.splitlines() == specs.spec_ids()
     assert cli("spec", "show", NODE).out.strip() == specs.describe(NODE).strip()
@@ -216,6 +222,7 @@ def test_spec_commands(cli):
     ("words", "status"),
     [
         (["--help"], 0),
+        (["--version"], 0),
         (["verify", "--help"], 0),
         (["explain", "F-0001"], 0),
         (["spec", "list"], 0),
