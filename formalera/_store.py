@@ -7,9 +7,10 @@ checkout, so nothing in it decides a verdict or leads a write elsewhere.
 
 from __future__ import annotations
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from formalera.engine.verdict import Fault
 FORMAT = 1
 _FOLDER = ".formalera"
 _PATIENCE = 30.0  # Seconds to wait for another run's transaction.
+# A journal that ends so names a "super-journal", which SQLite deletes as it rolls back, whatever file that is.
+_NAMES_A_FILE = bytes.fromhex("d9d505f920a163d7")
 
 _SCHEMA = (
     """CREATE TABLE findings (
@@ -107,6 +110,10 @@ class Store:
                 database.execute("COMMIT")
 
     def _connect(self) -> sqlite3.Connection:
+        journal = Path(f"{os.path.realpath(self.path)}-journal")
+        with suppress(FileNotFoundError):  # Another run's comes and goes.
+            if journal.is_file() and journal.read_bytes().endswith(_NAMES_A_FILE):
+                raise self._error("Formalera did not write the journal beside it", f"delete {journal.name}")
         return sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None)
 
     def _is_set_up(self, database: sqlite3.Connection) -> bool:

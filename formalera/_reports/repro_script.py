@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import base64
 import math
 import pprint
@@ -16,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from formalera._errors import UsageError
-from formalera._files import check_writable, write
+from formalera._files import check_report, write
 from formalera._results import sizes_text
 from formalera._store import Record
 from formalera.domains.terms import Term, var
@@ -29,6 +30,7 @@ from formalera.engine.signature import Tensor, Value
 from formalera.engine.verdict import Fault, Invocation, Witness
 
 _MOST_ELEMENTS = 1 << 22  # Of an input that the script holds.
+_DATA = (ast.Expression, ast.Constant, ast.Dict, ast.List, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load)
 _FLOATS = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2", "bf16": "bfloat16"}
 
 # What the script looks for, from what the replay showed. The first match counts.
@@ -46,14 +48,18 @@ _CHECKS = (
 
 
 def write_script(path: Path, finding_id: str, record: Record) -> None:
-    """It replaces an earlier script, but no other file: the name of the kernel's own is an easy slip."""
-    check_writable(path)
-    text = _script(finding_id, record)
-    heading = text.partition("\n")[0].encode()
-    with suppress(OSError):
-        if path.is_file() and (present := path.read_bytes()) and not present.startswith(heading):
-            raise UsageError(f"{path} exists, and is not a script that --repro wrote")
-    write(path, text)
+    check_report(path, "--repro")
+    write(path, _script(finding_id, record))
+
+
+def _literal(value: object) -> str:
+    """The store may have come with a checkout, so what it holds enters a script as data or not at all."""
+    text = pprint.pformat(value, width=116, sort_dicts=False)
+    with suppress(SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse(text, mode="eval"))
+        if all(node.id in ("inf", "nan") if isinstance(node, ast.Name) else isinstance(node, _DATA) for node in nodes):
+            return text
+    raise UsageError("the finding holds something other than literals; check its target again to renew it")
 
 
 def _script(finding_id: str, record: Record) -> str:
@@ -83,9 +89,9 @@ def _script(finding_id: str, record: Record) -> str:
         **check,
     }
     data = _data(witness, invocation, sizes, floats_matter=check["check"] in ("value", "trials", "changed"))
-    entries = "".join(f"    {name!r}: (\n{_quoted(text)}    ),\n" for name, text in data.items())
+    entries = "".join(f"    {_literal(name)}: (\n{_quoted(text)}    ),\n" for name, text in data.items())
     before, _, after = Path(__file__).with_name("standalone.py").read_text().partition("CASE: dict[str, Any] = {}")
-    filled = pprint.pformat(case, width=116, sort_dicts=False)
+    filled = _literal(case)
     # The data goes last, so that the script can be read from the top.
     after = after.replace('if __name__ == "__main__":', f'DATA |= {{\n{entries}}}\n\nif __name__ == "__main__":')
     return f"{before}inf, nan = math.inf, math.nan\nCASE: dict[str, Any] = {filled}{after}"

@@ -1,14 +1,18 @@
+import ast
 import json
 import sqlite3
+import struct
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from formalera._store import Record, Store
 from formalera.domains.primitives import Location
+from formalera.domains.terms import var
 from formalera.engine.verdict import Fault, Witness
 
 WRITER = """
@@ -126,3 +130,25 @@ def test_nothing_is_written_through_a_link_that_came_with_a_checkout(cli, write_
     run = cli("analyze", write_kernels("unsafe"))
     assert run.status == 1 and "is a symbolic link" in run.err
     assert {file.name: file.read_text() for file in Path("mine").iterdir()} == {".gitignore": "build"}
+
+
+def test_what_a_store_holds_is_never_code_in_a_script(cli, write_kernels):
+    cli("analyze", write_kernels("unsafe"))
+    store = Store(Path.cwd())
+    record = store.finding(1)
+    for number, (path, status) in enumerate([("'''\"\"\"\nprint(1)", 0), (var("print(1)"), 2)], 2):
+        fault = replace(record.fault, invocation=replace(record.fault.invocation, path=path))
+        store.keep([(str(number), replace(record, fault=fault))])
+        assert cli("explain", number, "--repro", "r.py").status == status
+    assert "print(1)" not in map(ast.unparse, ast.walk(ast.parse(Path("r.py").read_text())))
+
+
+def test_a_journal_that_came_with_a_checkout_deletes_no_file(cli):
+    store, notes = Store(Path.cwd()), Path("notes.md").absolute()
+    store.keep([("", Record("kernel", None, "", 1, Fault("RACE", "message", None, ())))])
+    notes.write_text("mine")
+    name, magic = bytes(notes), bytes.fromhex("d9d505f920a163d7")
+    journal = magic.ljust(1024, b"\0") + name + struct.pack(">II", len(name), sum(name)) + magic
+    store.path.with_name("store.sqlite-journal").write_bytes(journal)
+    run = cli("explain", "F-0001")
+    assert notes.read_text() == "mine" and run.status == 2 and "journal" in run.err
