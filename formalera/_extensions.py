@@ -19,6 +19,7 @@ from formalera.domains.formats import FORMATS
 from formalera.domains.intervals import INTERVALS
 from formalera.domains.protocol import Domain
 from formalera.domains.symbolic import SYMBOLIC
+from formalera.engine.encoding import encoding_hint
 from formalera.engine.extensions.panel import raised_at
 
 GROUP = "formalera.domains"
@@ -49,7 +50,7 @@ class Loader:
         if isinstance(source, Domain):
             return (source,)
         if isinstance(source, Path):
-            return _defined(f"the domain file {source.name}", functools.partial(_run_file, source))
+            return _defined(f"the domain file {source.name}", functools.partial(_run_file, source), file=source)
         if entry := self._entries.get(source):
             return _defined(f"the installed domain {source!r}", entry.load, "; --no-installed-domains skips it")
         return _defined(f"the domain module {source}", functools.partial(self._module, source))
@@ -72,7 +73,7 @@ def _by_name(domains: Iterator[Domain[Any]]) -> dict[str, Domain[Any]]:
     return named
 
 
-def _defined(what: str, load: Callable[[], object], remedy: str = "") -> Domains:
+def _defined(what: str, load: Callable[[], object], remedy: str = "", file: Path | None = None) -> Domains:
     """A Domain, or those that a module holds under names with no leading underscore."""
     try:
         with redirect_stdout(sys.stderr):  # Standard output belongs to the report.
@@ -81,7 +82,9 @@ def _defined(what: str, load: Callable[[], object], remedy: str = "") -> Domains
         raise
     except (Exception, SystemExit) as error:
         place = f" at {location}" if (location := raised_at(error)) else ""
-        raise UsageError(f"importing {what} raised {describe(error)}{place}{remedy}") from None
+        raise UsageError(
+            f"importing {what} raised {describe(error)}{place}{encoding_hint(error, file)}{remedy}"
+        ) from None
     members = [v for name, v in vars(loaded).items() if name[:1] != "_"] if isinstance(loaded, ModuleType) else [loaded]
     if not (found := tuple(member for member in members if isinstance(member, Domain))):
         raise UsageError(f"{what} defines no formalera.extend.Domain{remedy}")

@@ -10,6 +10,7 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
 from formalera._errors import UsageError, describe
+from formalera.engine.encoding import encoding_hint
 from formalera.frontends.host.tracing import origin_of
 from formalera.frontends.running import NeedsGpu, Recorded, Recorder, undecided
 from formalera.frontends.standins.patching import patched
@@ -37,7 +38,7 @@ def recorded_script(path: Path, argv: Sequence[str], device: str = DEFAULT_DEVIC
         return [*recorder.launches, undecided(path.name, reason, stop.location)]
     except (Exception, SystemExit) as error:
         if not isinstance(error, SystemExit) or error.code:
-            reason = f"the script raised {describe(error)}, {_INCOMPLETE}"
+            reason = f"the script raised {describe(error)}, {_INCOMPLETE}{encoding_hint(error, script)}"
             return [*recorder.launches, undecided(path.name, reason, origin_of(error))]
     for what, location in recorder.stops[:1]:
         reason = f"the script needs a GPU here ({what}) and caught that, so a launch may not have been recorded"

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import re
 import tomllib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from formalera import specs
 from formalera._errors import UsageError, strings, suggestion
+from formalera._folders import marking_files
 from formalera._shapes import check_syntax
 from formalera.engine.spec import Spec
 
@@ -77,6 +78,20 @@ class Options:
 class Module:
     name: str
     near: Path  # Searched first, as `python -m` searches the working directory.
+
+    @property
+    def file(self) -> Path:
+        """Where it is, or would be. Nothing is imported to find out."""
+        top, *rest = self.name.split(".")
+        stems = [self.near / top]
+        with suppress(ImportError, ValueError):
+            if (found := find_spec(top)) and found.submodule_search_locations:
+                stems += map(Path, found.submodule_search_locations)
+            elif found and found.origin:
+                stems.append(Path(found.origin).with_suffix(""))
+        stems = [stem.joinpath(*rest) for stem in stems]
+        files = [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py")]
+        return next(filter(os.path.isfile, files), files[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +211,7 @@ def _request(target: Target, folder: Path, options: Options) -> Request:
         raise UsageError(f"no such file or folder: {path}{hint}")
     if separator:
         raise UsageError(f"{path} is a folder; a function is named as file.py::function")
-    return Request(text, tuple(file for file in _python_files(path.absolute()) if _may_mark(file)), None, options)
+    return Request(text, marking_files(path.absolute()), None, options)
 
 
 def referent(reference: Target, folder: Path) -> Referent:
@@ -241,51 +256,18 @@ def _is_dotted(name: str) -> bool:
     return all(part.isidentifier() for part in name.split("."))
 
 
-def _python_files(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}")
-
-    for root, folders, files in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(f for f in folders if not f.startswith(".") and not Path(root, f, "pyvenv.cfg").exists())
-        yield from (Path(root, file) for file in sorted(files) if file.endswith(".py") and not file.startswith("."))
-
-
-def _may_mark(file: Path) -> bool:
-    """Importing runs a file, so a folder's other scripts are left alone."""
-    source = _read(file)
-    if not re.search(rb"\b(implements|shapes)\b", source):
-        return False
+def _read_tables(file: Path) -> dict[str, Any]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return b"formalera" in source  # Importing it reports the error.
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(func=ast.Name(id="implements" | "shapes") | ast.Attribute(attr="implements" | "shapes")):
-                return True
-            case ast.ImportFrom(module="formalera"):
-                return True
-    return False
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
+        text = file.read_text("utf-8-sig")
+        if "\0" in text:
+            raise UsageError(f"{file} is UTF-16, or not text; save the file as UTF-8")
+        tables = tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
-
-
-def _read_tables(file: Path) -> dict[str, Any]:
-    data = _read(file)
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        text = re.sub(r"\r\n?", "\n", text)
-        tables = tomllib.loads(text)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        what = "it is UTF-16, or not text" if b"\0" in error.object else f"line {line} is not UTF-8"
+        raise UsageError(f"{file}: {what}; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         # Quoting the line shows up a character that cannot be seen, such as a no-break space.
         at = re.search(r"at line (\d+)", str(error))

@@ -29,6 +29,7 @@ from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.primitives import Location
 from formalera.domains.terms import TRUE, Term
 from formalera.engine import verifier
+from formalera.engine.encoding import encoding_hint
 from formalera.engine.errors import Unsupported
 from formalera.engine.extensions.panel import raised_at
 from formalera.engine.plan import Trace
@@ -293,7 +294,8 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
             absent = f"{error.name}." if isinstance(error, ModuleNotFoundError) else None
             if absent and isinstance(source, Module) and f"{source.name}.".startswith(absent):
                 raise UsageError(f"there is no module {absent[:-1]}") from None
-            raise Unsupported(f"importing {source.name} raised {describe(error)}", raised_at(error)) from None
+            cause = describe(error) + encoding_hint(error, source if isinstance(source, Path) else None)
+            raise Unsupported(f"importing {source.name} raised {cause}", raised_at(error)) from None
         context.loaded = source, loaded
     return context.loaded[1]
 

@@ -13,6 +13,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from formalera.domains.terms.printing import show
+from formalera.engine.encoding import encoding_hint
 from formalera.engine.signature import Tensor
 from formalera.engine.spec import Output, Spec
 from formalera.specs.expressions import SpecError
@@ -118,6 +119,7 @@ def _blaming(name: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         cause = str(error) if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
+        cause += encoding_hint(error, file)
         raise UnknownSpec(f"{file}:{lines[-1]}: {cause}" if lines else f"{name}: {cause}") from None
 
 
