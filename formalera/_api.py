@@ -154,7 +154,7 @@ def check(
         raise UsageError("--nan is for verify: it asks where a NaN goes in the spec or reference")
     if update_baseline and baseline is None:
         raise UsageError("--update-baseline needs --baseline FILE")
-    accepted = [] if baseline is None else _baseline.read(Path(baseline), may_be_absent=update_baseline)
+    accepted = None if baseline is None else _baseline.read(Path(baseline), may_be_absent=update_baseline)
     if update_baseline and baseline is not None:
         check_writable(Path(baseline))
     lists = strings(args, "`args`"), strings(where, "`where`"), strings(mutates, "`mutates`")
@@ -185,5 +185,5 @@ def check(
         keep=keep,
     )
     if update_baseline and baseline is not None:
-        accepted = _baseline.update(Path(baseline), accepted, report)
+        accepted = _baseline.update(Path(baseline), report)
     return _baseline.apply(accepted, report) if accepted else report, problems

@@ -102,6 +102,8 @@ class Result:
     proof: tuple[Inference, ...] = ()
     _verdict: Verdict = field(repr=False)
     _source: str = field(repr=False)  # The target's file or module.
+    _file: str | None = field(default=None, repr=False)  # The module's file.
+    _reference: str | None = field(default=None, repr=False)  # The reference's file, if it was named by one.
     # Only where they are kept, for `bench`: the job's options, and what the engine was given.
     _options: Options | None = field(default=None, repr=False, compare=False)
     _judged: tuple[tuple[Trace, Signature, Spec | None], ...] = field(default=(), repr=False, compare=False)

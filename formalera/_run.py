@@ -54,6 +54,7 @@ class _Row:
     invocation: Invocation | None = None
     options: Options | None = None
     judged: tuple[Judged, ...] = ()
+    reference: str | None = None  # Its file.
 
 
 def run(
@@ -148,6 +149,8 @@ def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list
         if request.name is not None:
             several = len({row.kernel for row in found}) > 1
             found = [replace(row, kernel=f"{request.name}::{row.kernel}" if several else request.name) for row in found]
+        if request.options.reference and isinstance(file := request.options.reference.source, Path):
+            found = [replace(row, reference=str(file)) for row in found]
         rows += found
     return rows
 
@@ -235,8 +238,12 @@ def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Re
     except StoreError as error:
         ids, warnings = [None] * len(findings), [*warnings, str(error)]
     pairs = zip(assemble(judged, ids).results, rows, strict=True)
-    results = tuple(replace(result, _options=row.options, _judged=row.judged) for result, row in pairs)
-    return Report(results=results), list(dict.fromkeys(warnings))
+    results = []
+    for result, row in pairs:
+        module = context.sources[row.source]
+        file = _relative(str(module.file), context) if isinstance(module, Module) else None
+        results.append(replace(result, _file=file, _reference=row.reference, _options=row.options, _judged=row.judged))
+    return Report(results=tuple(results)), list(dict.fromkeys(warnings))
 
 
 def _place(source: Source, context: Context) -> str:

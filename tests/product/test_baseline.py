@@ -99,3 +99,73 @@ def test_an_accepted_overflow_hides_no_later_check(cli, old, new, kind):
     run = cli("analyze", "rows.py", *BASELINE, "--json")
     fresh = [finding["kind"] for finding in run.results[0]["findings"] if not finding["accepted"]]
     assert (run.status == 1 and kind in fresh) if kind else (run.status, fresh) == (0, [])
+
+
+def without_anchors(file):
+    """As release 0.1 wrote it."""
+    document = json.loads(Path(file).read_text())
+    for entry in document["accepted"]:
+        del entry["relative_to"]
+    Path(file).write_text(json.dumps(document))
+
+
+def entries(file):
+    return [(entry["source"], entry["spec"]) for entry in json.loads(Path(file).read_text())["accepted"]]
+
+
+@pytest.mark.parametrize(("file", "old"), [("accepted.json", False), ("ci/accepted.json", True)])
+def test_a_baseline_matches_from_any_folder_and_in_another_checkout(cli, write_kernels, monkeypatch, file, old):
+    write_kernels("unsafe", file="one/ops/ops.py")
+    Path("one/ci").mkdir()
+    Path("one/ops/plain.py").write_text("def twice(x): return x + x")
+    Path("one/ops/t.toml").write_text('[table]\ntarget = "ops.py"\nreference = "plain.py::twice"')
+
+    def check(root, *words):
+        given = f"{root}ops", "--reference", f"{root}ops/plain.py::twice", "--baseline", root + file, "--jobs", 1
+        table = "--targets", f"{root}ops/t.toml", "--baseline", root + file, "--jobs", 1
+        return cli("verify", *given, *words).status, cli("verify", *table, *words).status
+
+    monkeypatch.chdir("one")
+    assert check("", "--update-baseline") == (0, 0)
+    written = Path(file).read_text()
+    if old:
+        without_anchors(file)
+        typed = Path(file).read_text().replace("../", "").replace("ops/plain.py", "plain.py", 1)
+        Path(file).write_text(typed)
+    monkeypatch.chdir(Path.cwd().rename("../two").resolve())
+    assert check("") == (0, 0)
+    monkeypatch.chdir("ops")
+    assert check("../") == check("../", "--update-baseline") == (0, 0)
+    assert Path("..", file).read_text() == written
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_an_update_from_a_subfolder_keeps_the_entries_of_a_namesake(cli, write_kernels, monkeypatch, old):
+    cli("analyze", write_kernels("unsafe"), *BASELINE, "--update-baseline")
+    if old:
+        without_anchors("accepted.json")
+    write_kernels("unsafe", file="sub/ops.py")
+    monkeypatch.chdir("sub")
+    # An old entry may have been written from here, and matches as it did.
+    assert cli("analyze", "ops.py", "--baseline", "../accepted.json").status == (0 if old else 1)
+    assert cli("analyze", "ops.py", "--baseline", "../accepted.json", "--update-baseline").status == 0
+    monkeypatch.chdir("..")
+    assert entries("accepted.json") == [("ops.py", ""), ("sub/ops.py", "")]
+    assert cli("analyze", ".", *BASELINE, "--jobs", 1).status == 0
+
+
+def test_a_copy_of_the_baseline_elsewhere_matches(cli, write_kernels, tmp_path_factory):
+    cli("analyze", write_kernels("unsafe"), "ops::unsafe", *BASELINE, "--update-baseline", "--jobs", 1)
+    assert entries("accepted.json") == [("ops", ""), ("ops.py", "")]
+    copy = Path("accepted.json").rename(tmp_path_factory.mktemp("elsewhere") / "b.json")
+    assert cli("analyze", "ops.py", "ops::unsafe", "--baseline", copy, "--jobs", 1).status == 0
+
+
+def test_an_update_keeps_what_the_user_added(cli, write_kernels):
+    cli("analyze", write_kernels("unsafe_a", "unsafe_b"), *BASELINE, "--update-baseline")
+    document = json.loads(Path("accepted.json").read_text()) | {"owner": "kernels"}
+    for entry in document["accepted"]:
+        entry["why"] = f"the callers of {entry['kernel']} pad"
+    Path("accepted.json").write_text(json.dumps(document))
+    cli("analyze", "ops.py::unsafe_a", *BASELINE, "--update-baseline")
+    assert json.loads(Path("accepted.json").read_text()) == document

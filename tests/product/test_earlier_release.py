@@ -75,3 +75,10 @@ def test_the_baseline_matches_and_the_ids_and_the_json_stay(cli):
     for result in stored["results"]:  # These may change under one schema.
         del result["seconds"], result["assumptions"], result["findings"][0]["only_when"]
     assert_holds(json.loads(analyzed.out), stored)
+
+
+def test_the_baseline_matches_from_a_subfolder(cli, monkeypatch):
+    monkeypatch.chdir("ops")
+    assert cli("analyze", "faults.py::races", "--baseline", "../baseline.json").status == 0
+    given = "--reference", "faults.py::reference", "--arg", "x=f32[N]", "--where", "N <= 4096"
+    assert cli("verify", "faults.py::miscounts", *given, "--baseline", "../baseline.json").status == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera._reports import progress_bar
+from formalera._reports import progress_bar, sarif_log
 
 
 def sarif_results(cli, *words):
@@ -26,12 +26,15 @@ def test_sarif_validates_against_its_schema(cli, write_kernels, faults):
     cli("analyze", *faults("races"), "--baseline", "accepted.json", "--update-baseline")
     file = write_kernels("safe", "unsafe", "crashes")
     results = sarif_results(cli, file, *faults("races", "half_traced"), "--baseline", "accepted.json")
-    assert [(r["ruleId"], bool(r.get("suppressions"))) for r in results] == [
-        ("UNSAFE", False),
-        ("UNKNOWN", False),
-        ("RACE", True),
-        ("UNKNOWN", False),
+    assert [(r["ruleId"], r["level"], bool(r["suppressions"])) for r in results] == [
+        ("UNSAFE", "error", False),
+        ("UNKNOWN", "warning", False),
+        ("RACE", "note", True),
+        ("UNKNOWN", "warning", False),
     ]
+    assert all(re.fullmatch(r"[0-9a-f]+:\d+", r["partialFingerprints"]["primaryLocationLineHash"]) for r in results)
+    rules = json.loads(Path("out.sarif").read_text())["runs"][0]["tool"]["driver"]["rules"]
+    assert all(rule[part]["text"] for rule in rules for part in ("shortDescription", "fullDescription", "help"))
     jsonschema.validate(json.loads(Path("out.sarif").read_text()), schema)
 
 
@@ -43,6 +46,40 @@ def test_sarif_follows_a_finding_as_its_line_moves(cli, write_kernels):
         "region": {"startLine": 17},
     }
     assert "At N=1: " in after["message"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("pack/slow.py", ["pack.slow::f"]),
+        ("pack/__init__.py", ["pack::f"]),
+        ("suite/slow.py", ["--targets", "suite/t.toml"]),
+        ("library/slow.py", ["slow::f"]),
+        ("train", ["--script", "train"]),
+    ],
+    ids=range(5),
+)
+def test_a_sarif_result_with_no_line_has_its_targets_file(cli, monkeypatch, file, words):
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text("import os\nos._exit(0)")
+    Path(file).with_name("t.toml").write_text('[a]\ntarget = "slow::f"')
+    monkeypatch.syspath_prepend(Path("library").absolute())
+    (result,) = sarif_results(cli, *words)
+    assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == file
+
+
+def test_braces_in_a_sarif_message_are_no_placeholders(cli):
+    Path("raises.py").write_text("raise ValueError({0: 1})")
+    assert "ValueError: {{0: 1}}" in sarif_results(cli, "raises.py")[0]["message"]["text"]
+
+
+def test_the_line_hashes_are_githubs():
+    Path("a").write_bytes(b" a\r\nb\n  \t\tc\r d")
+    expected = ["271789c17abda88f:1", "54703d4cd895b18:1", "180aee12dab6264:1", "a23a3dc5e078b07b:1"]
+    assert sarif_log.line_hashes("a") == dict(enumerate(expected, 1))
+    Path("a").write_text("same\n" * 50)
+    first, second, *_ = sarif_log.line_hashes("a").values()
+    assert second == first.replace(":1", ":2")
 
 
 @pytest.mark.parametrize(
