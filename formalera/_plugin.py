@@ -5,9 +5,10 @@ pytest loads this file on every run, so it imports nothing else until it sees th
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections import Counter
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from formalera.frontends.running import Recorded
 
 _NAME = "formalera-recording"
+# These count tests, or run them again. The terminal gets a section of its own.
+_NOT_TOLD = ("session", "terminalreporter", "lfplugin", "stepwiseplugin")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,8 +35,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.formalera and getattr(config.option, "dist", "no") != "no":
-        raise pytest.UsageError("--formalera records in one process; add -n 0")
     _start(config, config.option)
 
 
@@ -48,6 +49,7 @@ class _Recording:
 
         self._needs_gpu, self._recorder, self._installed = NeedsGpu, Recorder(device), ExitStack()
         self._stopped: list[str] = []
+        self._launches: dict[str, tuple[str, Verdict, float]] = {}  # Each distinct one: name, verdict, seconds.
         self._report: Report | None = None
         try:
             self._installed.enter_context(self._recorder.installed())
@@ -82,19 +84,52 @@ class _Recording:
 
     pytest_runtest_teardown = pytest_runtest_setup
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """Under xdist, each worker records and judges its own launches."""
+        from formalera.engine import serial
+
+        sent = getattr(node, "workeroutput", {}).get(_NAME)
+        launches, stopped = serial.loads(sent, tuple) if sent else ({}, ())  # pytest itself fails on a crash.
+        self._launches |= launches
+        self._stopped += [text for text in stopped if text not in self._stopped]
+
+    @pytest.hookimpl(tryfirst=True)  # Before the JUnit file is written.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        from itertools import repeat
         from time import perf_counter
+
+        from formalera._cache import verdict_key
+        from formalera.engine import serial
+
+        self._installed.close()
+        config = session.config
+        for launch in self._recorder.launches if session.exitstatus != pytest.ExitCode.INTERRUPTED else ():
+            start, name = perf_counter(), launch.name.partition(" #")[0]  # Each worker numbers namesakes its own way.
+            verdict = _judged(launch, config.option.formalera_timeout)
+            key = name + (verdict_key(launch.trace, launch.signature, None) or ascii(launch))
+            self._launches.setdefault(key, (name, verdict, perf_counter() - start))
+        if hasattr(config, "workeroutput"):
+            config.workeroutput[_NAME] = serial.dumps((self._launches, tuple(self._stopped)))
+        else:
+            self._conclude(session)
+
+    def _conclude(self, session: pytest.Session) -> None:
+        from itertools import repeat
 
         from formalera._results import assemble
 
-        self._installed.close()
-        judged = []
-        for launch in self._recorder.launches if session.exitstatus != pytest.ExitCode.INTERRUPTED else ():
-            start = perf_counter()
-            verdict = _judged(launch, session.config.option.formalera_timeout)
-            judged.append((str(session.path), launch.name, None, verdict, perf_counter() - start))
+        judged, copies = [], Counter[str]()
+        for name, verdict, seconds in self._launches.values():
+            copies[name] += 1
+            unique = f"{name} #{copies[name]}" if copies[name] > 1 else name
+            judged.append((str(session.path), unique, None, verdict, seconds))
         self._report = assemble(judged, repeat(None))
+        plugins = session.config.pluginmanager
+        tell = plugins.subset_hook_caller(
+            "pytest_runtest_logreport", [*filter(None, map(plugins.get_plugin, _NOT_TOLD))]
+        )
+        for report in _test_reports(self._report):
+            tell(report=report)
         if self._report.findings and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -110,6 +145,26 @@ class _Recording:
             lines += [f"  {printable(text)}" for text in self._stopped]
         for line in lines:
             terminalreporter.line(line)
+
+
+def _test_reports(report: Report) -> Iterator[pytest.TestReport]:
+    """For the JUnit file and its like: a finding is a failed test, and an undecided launch is a skipped one."""
+    from formalera._reports.terminal import explanation, printable
+    from formalera._store import Record
+
+    def phases(name: str, outcome: Literal["failed", "skipped"], why: Any) -> Iterator[pytest.TestReport]:
+        node, place = f"formalera::{name}", ("formalera", None, name)
+        yield pytest.TestReport(node, place, {}, "passed", None, "setup")
+        yield pytest.TestReport(node, place, {}, outcome, why, "call")
+        yield pytest.TestReport(node, place, {}, "passed", None, "teardown")
+
+    for result in report.results:
+        for number, finding in enumerate(result.findings, 1):
+            record = Record(result.kernel, None, result.domain, result.configs.total, finding._fault)
+            text = "\n".join(line.plain for line in explanation("formalera:", record))
+            yield from phases(f"{result.kernel}[{finding.kind}-{number}]", "failed", text)
+        if result.result == "UNKNOWN":
+            yield from phases(result.kernel, "skipped", ("formalera", 0, printable(f"UNKNOWN: {result.reason}")))
 
 
 def _judged(launch: Recorded, timeout: float) -> Verdict:
