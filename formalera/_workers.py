@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import signal
@@ -23,6 +24,7 @@ _GRACE = 1.0  # Seconds for a task to notice its own deadline, and to say what i
 _LONGEST_WAIT = 3600.0  # Timers overflow on a limit such as 1e300.
 _YOUNG_OBJECTS = 100_000
 _TICK = 0.5  # The longest that a progress bar stands still.
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,9 +126,9 @@ class Pool(Generic[State]):
     def _start(self, group: Hashable) -> _Worker:
         ours, theirs = Pipe()
         _flush()
-        pid = os.fork()
+        parent, pid = os.getpid(), os.fork()
         if pid == 0:
-            _serve(self._state, theirs, [ours, *(worker.connection for worker in self._workers)])
+            _serve(parent, self._state, theirs, [ours, *(worker.connection for worker in self._workers)])
         theirs.close()
         self._workers.append(_Worker(pid, ours, group))
         return self._workers[-1]
@@ -144,8 +146,17 @@ def _flush() -> None:
             stream.flush()
 
 
-def _serve(state: object, connection: Connection, foreign: list[Connection]) -> NoReturn:
+def _die_with(parent: int) -> None:
+    """The kernel sees to it, so it holds in C code too, and however the parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:  # It died first.
+        os._exit(1)
+
+
+def _serve(parent: int, state: object, connection: Connection, foreign: list[Connection]) -> NoReturn:
     try:
+        _die_with(parent)
         for other in foreign:  # Held open here, they would hide the parent's death.
             other.close()
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
@@ -161,7 +172,7 @@ def _serve(state: object, connection: Connection, foreign: list[Connection]) -> 
         while True:
             task = connection.recv()
             if task.seconds is not None and task.seconds < _LONGEST_WAIT:
-                signal.setitimer(signal.ITIMER_REAL, task.seconds + 2 * _GRACE)  # In case the parent is gone.
+                signal.setitimer(signal.ITIMER_REAL, task.seconds + 2 * _GRACE)  # In case the parent is stopped.
             answer = task.function(state, *task.args)
             signal.setitimer(signal.ITIMER_REAL, 0)
             _flush()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import pickle
@@ -29,7 +30,7 @@ _FIXED = {
 
 
 class Helper:
-    """A fresh interpreter that runs a module's `main`, and ends when its channel closes."""
+    """A fresh interpreter that runs a module's `main`, and cannot outlive this process."""
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         self.channel, theirs = wire.pair()
@@ -39,19 +40,27 @@ class Helper:
             f"import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_DFL); sys.path[:] = {path!r}; "
             f"from {module} import main; main()"
         )
-        with theirs:
+        reading, writing = os.pipe()
+        self._held = open(writing, "wb")  # noqa: SIM115
+        with theirs, open(reading, "rb") as watched:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), reading],
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the caller.
             )
+            # Once our end closes, the kernel kills its whole group, even in C code. A parent-death signal would not
+            # do: it comes as soon as the thread that started the helper ends.
+            fcntl.fcntl(watched, fcntl.F_SETOWN, -self._process.pid)
+            fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
 
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._held.close()
         self.channel.close()
 
 
