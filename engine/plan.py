@@ -65,6 +65,7 @@ class Parameter:
     constexpr: bool = False
     dtype: DType | None = None  # A scalar type that an annotation fixes.
     specialised: bool = True  # Whether the value 1 becomes a constexpr.
+    aligned: bool = True  # Whether the compiler is told of a multiple of 16.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ class Kernel:
     # enums alone: "tl.math.exp", "tl.float32", "helper", "range". `tl.constexpr` wrappers are removed.
     globals: Mapping[str, Argument]
     compile_time: bool = False  # A constexpr function: plain Python, run by the compiler.
+    noinline: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +89,7 @@ class Variant:
     label: str  # The config, such as "BLOCK=64, num_warps=4". Empty without autotuning.
     grid: tuple[Term, Term, Term]
     arguments: tuple[Argument, ...]  # One for each of the kernel's parameters.
+    options: Mapping[str, int] = field(default_factory=dict)  # For the compiler's back end, such as `num_warps`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +105,8 @@ class Launch:
     key: tuple[Argument, ...] | None = None
     # For each variant, what tunes it without changing its meaning, such as `num_warps`. No analysis reads it.
     options: tuple[Mapping[str, int], ...] = field(default=(), compare=False, repr=False)
+    loose_key: bool = False  # Whether calls that compile differently may share a key.
+    allocator: bool = False  # Whether Triton has one, for the memory that a descriptor made in the kernel lives in.
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +154,20 @@ class Halt:
 
 
 @dataclass(frozen=True, slots=True)
+class Target:
+    """What the kernels are compiled for."""
+
+    name: str = "H100"
+    capability: int = 90
+    shared_memory: int = 232448  # The most bytes that one program can ask for.
+    f32_default: str | None = None  # TRITON_F32_DEFAULT.
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     region: Term  # The sizes for which the host function does exactly this. Within the domain.
     example: Mapping[str, int]  # The sizes that it was traced at.
@@ -160,6 +179,7 @@ class Plan:
     outputs: tuple[View, ...] = ()  # The tensors returned, flattened.
     halt: Halt | None = None
     triton: tuple[int, int] = (3, 9)  # The release whose rules apply.
+    target: Target = Target()
     assumptions: tuple[str, ...] = ()  # Such as what device queries answered.
     # If it halts at reading a tensor's values: the whole call, for each way that its tests may go. The region
     # of each bounds the variables that stand for the integers it read.
@@ -173,6 +193,14 @@ def buffers_in(argument: Argument) -> Iterator[str]:
         yield argument.buffer
     for part in argument if isinstance(argument, tuple) else ():
         yield from buffers_in(part)
+
+
+def terms_in(argument: Argument) -> Iterator[Term]:
+    """Those that a kernel receives: of a view, only its offset."""
+    if isinstance(argument, Term | View):
+        yield argument if isinstance(argument, Term) else argument.offset
+    for part in argument if isinstance(argument, tuple) else ():
+        yield from terms_in(part)
 
 
 def identical(a: object, b: object) -> bool:

@@ -36,6 +36,7 @@ class Suspicion:
     patterns: tuple[Pattern, ...] = PATTERNS  # The kinds of input to try.
     indices: tuple[Term, ...] = ()  # Of the output's element, if it is about one.
     locate: Callable[[Scene, Seen], Location | None] | None = None  # Finds a better suspect, on a witness.
+    compiled: bool = False  # The compiler showed it, which says nothing of the sizes that were not compiled.
 
     @property
     def key(self) -> tuple[Kind, str, Location | None]:

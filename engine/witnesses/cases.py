@@ -63,7 +63,7 @@ class Case:
         fault = Fault(
             suspicion.kind, suspicion.message, suspect, witnesses, configs=tuple(self.configs), notes=suspicion.notes
         )
-        if suspicion.kind == "CONTRACT":
+        if suspicion.kind == "CONTRACT" or suspicion.compiled:
             return fault
         with suppress(OutOfTime):  # The fault stands without the rest.
             leads = [other for other in self.leads if other.label in self.found]
