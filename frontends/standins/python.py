@@ -24,9 +24,10 @@ import triton
 
 from formalera.frontends.standins.patching import ABSENT, Patch, exchange, patched
 from formalera.frontends.standins.readings import UNREAD
-from formalera.frontends.standins.recording import ACTIVE, Recording, here, is_users, package_of, refuse
+from formalera.frontends.standins.recording import ACTIVE, Recording, here, in_host_code, is_users, package_of, refuse
+from formalera.frontends.standins.shown import is_filling_in, text_is_only_shown
 from formalera.frontends.standins.state import State
-from formalera.frontends.standins.symbolic import SYMBOLIC, Node, holds, node_of, pinned, term_of, wrap
+from formalera.frontends.standins.symbolic import SYMBOLIC, Node, node_of, pinned, wrap
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
@@ -36,7 +37,7 @@ _ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address)\b|'Node'")
 def _bit_length(n: Any) -> int:
     length = int(node_of(n).hint).bit_length()
     size = n if n >= 0 else -n
-    holds((term_of(size) >= (1 << length) // 2) & (term_of(size) < 1 << length))
+    bool((1 << length) // 2 <= size < 1 << length)  # It holds, and is relied on.
     return length
 
 
@@ -148,7 +149,18 @@ def _format(number: Any, specification: str) -> str:
     """The message of a failed check on values is trusted for nothing, so a size in it need not be pinned."""
     recording = ACTIVE.get()
     in_message = recording and recording.doubt and recording.doubt.message.startswith(UNREAD)
-    return format(node_of(number).hint if in_message else pinned(number), specification)
+    return format(node_of(number).hint if in_message or text_is_only_shown() else pinned(number), specification)
+
+
+def _conversion(kind: type, name: str) -> Patch:
+    """`%d` asks for a plain number in the way that an index does."""
+    real = getattr(kind, name)
+
+    def convert(number: Any) -> Any:
+        is_shown = in_host_code() and is_filling_in(sys._getframe(1))
+        return getattr(node_of(number).hint, name)() if is_shown else real(number)
+
+    return kind, name, convert
 
 
 _next_power_of_2 = triton.next_power_of_2.fn
@@ -181,6 +193,8 @@ NUMBER_PATCHES: list[Patch] = [
     (torch.SymInt, "__rdivmod__", lambda d, n: (n // d, n % d)),
     (torch.SymInt, "__round__", lambda n, digits=None: n if digits is None else round(pinned(n), digits)),
     *((kind, "__format__", _format) for kind in SYMBOLIC),
+    *(_conversion(torch.SymInt, name) for name in ("__int__", "__index__")),
+    *(_conversion(torch.SymFloat, name) for name in ("__int__", "__float__")),
     # torch takes the floor of a rounded quotient, which is not Python's rule.
     (torch.SymFloat, "__floordiv__", _by_value(operator.floordiv)),
     (torch.SymFloat, "__rfloordiv__", _by_value(lambda d, n: n // d)),

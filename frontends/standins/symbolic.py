@@ -23,9 +23,11 @@ from formalera.domains.terms.logic import truth
 from formalera.frontends.standins import layouts
 from formalera.frontends.standins.guards import GUARDS
 from formalera.frontends.standins.recording import in_host_code
+from formalera.frontends.standins.shown import text_is_only_shown
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT = 1 << 53  # Every integer up to here is a float.
+_FEW_STEPS = 64  # A staircase with no more than these over the domain gets a region for each.
 _RELATIONS: dict[str, Callable[[Term, Term], Term]] = {
     "eq": equal,
     "ne": lambda a, b: ~equal(a, b),
@@ -49,6 +51,11 @@ def _power_of_positive(base: float, exponent: float) -> float:
     if base <= 0:
         raise ValueError("the base is not positive")
     return math.pow(base, exponent)
+
+
+def _calling(method: str, detail: Any) -> Callable[[Node, Node], Node]:
+    """Unlike `partialmethod`, it finds a subclass's own method."""
+    return lambda node, other: getattr(node, method)(other, detail)
 
 
 class Node:
@@ -113,7 +120,7 @@ class Node:
         return None if self.term.free else int(self.hint)
 
     def _graph_repr(self) -> builtins.str:
-        return repr(self.value() if in_host_code() else self.hint)
+        return repr(self.value() if in_host_code() and not text_is_only_shown() else self.hint)
 
     def _integer(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
         return Node(on_values(self.hint, other.hint), on_terms(self.term, other.term))
@@ -150,24 +157,11 @@ class Node:
         return Node(relation(self.hint, other.hint))
 
     def _step(self, staircase: Callable[[float], int]) -> int:
-        """A monotone function of this float, guarded by the run of integers on which it does not change."""
+        """A monotone function of this float."""
         if self.curve is None or not self.term.free:
             return staircase(self.guard_float())
-        (base, curve), level = self.curve, staircase(self.hint)
-
-        def same(n: int) -> bool:
-            try:
-                return staircase(curve(n)) == level
-            except (ArithmeticError, ValueError, TypeError):  # Outside the function's domain.
-                return False
-
-        for sign in (-1, 1):
-            near, far = 0, 1 << 64
-            while far - near > 1:
-                middle = (near + far) // 2
-                near, far = (middle, far) if same(base.hint + sign * middle) else (near, middle)
-            (base.le if sign > 0 else base.ge)(Node(base.hint + sign * near)).guard_bool()
-        return level
+        base, curve = self.curve
+        return _level(base, lambda n: staircase(curve(n)))
 
     def _divide(self, other: Node, operation: Callable[..., Any]) -> Node:
         if float in (self.pytype, other.pytype):
@@ -188,6 +182,8 @@ class Node:
         return Node(value, operation(self.term, other.term))
 
     def _extreme(self, other: Node, greatest: bool) -> Node:
+        if isinstance(other, _Staircase) and other._takes(self):
+            return other._extreme(self, greatest)
         first = (self.ge if greatest else self.le)(other)
         second = (self.le if greatest else self.ge)(other)
         if first.statically_known_true() or second.statically_known_true():
@@ -208,7 +204,19 @@ class Node:
             # A quotient of such integers is never rounded onto or across a whole number.
             if all(c.guard_bool() for c in (n.ge(Node(0)), n.lt(Node(_EXACT)), d.gt(Node(0)), d.lt(Node(_EXACT)))):
                 return (n.add(d).add(Node(-1)) if rounding is math.ceil else n).int_floordiv(d)
+        if self.curve and self.term.free and self._has_many_steps():
+            base, curve = self.curve
+            return _Staircase(base, lambda n: rounding(curve(n)))
         return Node(self._step(rounding))
+
+    def _has_many_steps(self) -> bool:
+        assert self.curve is not None and self._guards is not None
+        base, curve = self.curve
+        ends = self._guards.domain.bounds(base.term)
+        try:
+            return bool(abs(curve(min(ends.hi, _EXACT)) - curve(max(ends.lo, 1))) > _FEW_STEPS)
+        except (ArithmeticError, ValueError):  # Outside the function's domain.
+            return False
 
     def float_truediv(self, other: Node) -> Node:
         other.bool_()
@@ -315,10 +323,8 @@ class Node:
     sym_or = or_ = partialmethod(_integer, on_values=operator.or_, on_terms=operator.or_)
     bitwise_or = partialmethod(_by_value, operation=operator.or_)
     bitwise_xor = xor = partialmethod(_by_value, operation=operator.xor)
-    sym_max, sym_min = partialmethod(_extreme, greatest=True), partialmethod(_extreme, greatest=False)
-    eq, ne = partialmethod(_compare, name="eq"), partialmethod(_compare, name="ne")
-    lt, le = partialmethod(_compare, name="lt"), partialmethod(_compare, name="le")
-    gt, ge = partialmethod(_compare, name="gt"), partialmethod(_compare, name="ge")
+    sym_max, sym_min = (_calling("_extreme", greatest) for greatest in (True, False))
+    eq, ne, lt, le, gt, ge = (_calling("_compare", name) for name in ("eq", "ne", "lt", "le", "gt", "ge"))
     ceil, floor = partialmethod(_whole, math.ceil), partialmethod(_whole, math.floor)
     trunc = sym_int = partialmethod(_whole, math.trunc)
     sym_sqrt, sym_log2 = partialmethod(function, "sqrt"), partialmethod(function, "log2")
@@ -329,6 +335,67 @@ class Node:
     is_channels_last_strides_2d = partialmethod(_layout, test=layouts.like_channels_last(4))
     is_channels_last_strides_3d = partialmethod(_layout, test=layouts.like_channels_last(5))
     str = _graph_repr
+
+
+def _level(base: Node, staircase: Callable[[int], int]) -> int:
+    """A monotone function of an integer, guarded by the run of integers on which it does not change."""
+    level = staircase(base.hint)
+
+    def same(n: int) -> bool:
+        try:
+            return staircase(n) == level
+        except (ArithmeticError, ValueError, TypeError):  # Outside the function's domain.
+            return False
+
+    for sign in (-1, 1):
+        near, far = 0, 1 << 64
+        while far - near > 1:
+            middle = (near + far) // 2
+            near, far = (middle, far) if same(base.hint + sign * middle) else (near, middle)
+        (base.le if sign > 0 else base.ge)(Node(base.hint + sign * near)).guard_bool()
+    return level
+
+
+class _Staircase(Node):
+    """An integer such as `ceil(sqrt(n))`, which no term describes. Its value is relied on only once it is needed,
+    since what is made of it, such as the next power of 2, may have far fewer steps.
+    """
+
+    def __init__(self, base: Node, function: Callable[[int], int]) -> None:
+        super().__init__(function(base.hint))
+        self._base, self._function = base, function
+
+    @property
+    def term(self) -> Term:
+        self._term = const(_level(self._base, self._function)) if self._term is None else self._term
+        return self._term
+
+    def is_constant(self) -> bool:
+        return False
+
+    def _takes(self, other: Node) -> bool:
+        return type(other) is Node and other.pytype is int and not other.term.free
+
+    def _then(self, operation: Callable[..., Any], other: Node) -> Node:
+        return _Staircase(self._base, lambda n: operation(self._function(n), other.hint))
+
+    def _integer(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
+        is_monotone = on_values in (operator.add, operator.sub, operator.mul) and self._takes(other)
+        return self._then(on_values, other) if is_monotone else super()._integer(other, on_values, on_terms)
+
+    def int_floordiv(self, other: Node) -> Node:
+        return self._then(operator.floordiv, other) if self._takes(other) else super().int_floordiv(other)
+
+    def _compare(self, other: Node, name: builtins.str) -> Node:
+        if not self._takes(other):
+            return super()._compare(other, name)
+        relation = getattr(operator, name)
+        side = (lambda a, b: (a > b) - (a < b)) if name in ("eq", "ne") else relation
+        _level(self._base, lambda n: side(self._function(n), other.hint))
+        return Node(relation(self.hint, other.hint))
+
+    def _extreme(self, other: Node, greatest: bool) -> Node:
+        return self._then(max if greatest else min, other) if self._takes(other) else super()._extreme(other, greatest)
 
 
 def wrap(node: Node) -> Any:

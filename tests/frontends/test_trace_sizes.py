@@ -43,6 +43,9 @@ EXPRESSIONS = {
     "bit length": (lambda n: (n - 9).bit_length(), 13),
     "log2": (lambda n: 2 ** math.ceil(math.log2(n)), 9),
     "integer root": (lambda n: int(n**0.5), 14),
+    "power of 2 above a steep root": (lambda n: triton.next_power_of_2(math.ceil(math.sqrt(99 * n))), 6),
+    "steep root, bounded and shifted": (lambda n: (max(16, int(n**1.5) // 3) - 1).bit_length(), 7),
+    "steep root, compared": (lambda n: (int(n**1.5) == 27) + 2 * (int(n**1.5) > 500), 4),
     "rounding": (lambda n: round(n / 50), 5),
     "float comparison": (lambda n: 1 + (n * 0.1 > 3.0), 3),
     "trip count": (lambda n: sum(range(0, n, 64)) + sum(range(n, 100, -50)), 7),
@@ -169,3 +172,8 @@ def test_sizes_too_large_for_torch_are_left_uncovered():
     result = trace(passing(lambda n: 2 if n < 2**60 else 3), signature(most=2**62))
     assert argument(plan_at(result, {T: 2**40})) == 2
     assert plan_at(result, {T: 2**61}) is None
+
+
+def test_a_steep_root_whose_value_is_needed_gets_a_region_for_each_step():
+    result = check_every_size(lambda n: n % math.ceil(math.sqrt(30 * n)))
+    assert len(result.plans) > 30
