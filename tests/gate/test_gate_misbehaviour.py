@@ -138,7 +138,7 @@ def test_a_rollout_that_never_ends_costs_its_timeout_and_no_more():
 
 
 def test_a_proof_at_some_sizes_earns_nothing_unless_the_caller_opts_in(gate):
-    source = edited(before="str(T)")
+    source = edited(before="len(str(T))")
     task = {"spec": SPEC, "where": "T <= 100"}
     outcome = gate.check(source, **task)
     assert (outcome.passed, outcome.result, outcome.level) == (False, "PASSED", "BOUNDED")
