@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from formalera import _baseline
+from formalera import _baseline, specs
 from formalera._errors import UsageError, strings
 from formalera._files import check_writable
 from formalera._requests import NAN_DOMAIN, Options, Script, Target, domain_sources, gather, referent, torch_names
@@ -163,7 +163,8 @@ def check(
     options = Options(spec, *lists, bool(backward), device, compared, allowed, bool(strict), bool(eval))
     options = replace(options, copy_weights=bool(copy_weights))
     recorded = None if script is None else Script(Path(script), strings(script_args, "`script_args`"))
-    requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
+    with specs.limited(timeout):
+        requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
     shared = domain_sources(domains, Path()) + ((NAN_DOMAIN,) if nan else ())
     requests = [replace(request, domains=request.domains + shared) for request in requests]
 

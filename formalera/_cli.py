@@ -257,14 +257,18 @@ def bench(
     raise typer.Exit(_EXIT_STATUS[table.result])
 
 
+_SpecTimeout = Annotated[float, typer.Option(metavar="SECONDS", help="The limit for a spec file to load.")]
+
+
 @spec_app.command("list")
 def list_specs(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Only this model, or a spec file.")] = None,
+    timeout: _SpecTimeout = DEFAULT_TIMEOUT,
 ) -> None:
     """List the id of every spec."""
     from formalera import specs
 
-    with _naming_specs():
+    with _naming_specs(), specs.limited(timeout):
         print("\n".join(specs.spec_ids(model)))
 
 
@@ -280,11 +284,14 @@ def spec_from_config(
 
 
 @spec_app.command("show")
-def show_spec(spec: Annotated[str, typer.Argument(metavar="ID", help="From `formalera spec list`.")]) -> None:
+def show_spec(
+    spec: Annotated[str, typer.Argument(metavar="ID", help="From `formalera spec list`.")],
+    timeout: _SpecTimeout = DEFAULT_TIMEOUT,
+) -> None:
     """Show a spec's definition as maths."""
     from formalera import specs
 
-    with _naming_specs():
+    with _naming_specs(), specs.limited(timeout):
         print(specs.describe(spec))
 
 

@@ -17,7 +17,7 @@ from formalera._workers import Progress
 from formalera.domains.polyhedra import Facts, project
 from formalera.domains.terms import FALSE, TRUE, any_of
 from formalera.domains.terms.printing import show
-from formalera.specs import graph, library
+from formalera.specs import graph, library, running
 from formalera.specs.model import Model, Node, Step
 
 Standing = Literal["PASSED", "FAILED", "UNKNOWN", "UNCOVERED"]
@@ -121,7 +121,8 @@ def check(
 ) -> tuple[Conformance, list[str]]:
     """Functions that are marked for another model are left alone."""
     try:
-        model = library.model_named(name)
+        with running.limited(timeout):
+            model = library.model_named(name)
     except library.UnknownSpec as error:
         raise UsageError(str(error)) from None
 

@@ -22,6 +22,7 @@ from formalera.specs.expressions import (
     number,
     of_sizes,
 )
+from formalera.specs.slips import Symbolic, named, refusing
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,28 +31,50 @@ class Equation:
     value: Expr
 
 
-class Array:
+_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor"
+
+
+@refusing(
+    {
+        "iter contains reversed": "`{0}` is a whole array, which Python cannot go through: reduce over an Index, as in "
+        "total(j, {0}[j]) or greatest(j, {0}[j]), or list it, as in [{0}]",
+        "len": "`{0}` has no len(): write {0}.shape[0]",
+        "bool": "`{0}` has no truth value: write where({0}[i] > 0, a, b), or `{0} is not None`",
+        "call": "`{0}` is not a function: write {0}[t, i]",
+        "matmul rmatmul": "`{}` is a whole array: write total(j, a[t, j] * b[j, i]), or use operators.matmul",
+        " ".join(f"{name} r{name}" for name in _ARITHMETIC.split())
+        + " neg pos abs invert lt le gt ge index float round": "`{0}` is a whole array: index it, as in {0}[t, i], "
+        "or as {0}[()] if it is a scalar",
+    }
+)
+class Array(Symbolic):
     """A named quantity. Its one equation gives it a shape, and comes before any read of it."""
 
     _may_recur = False
 
     def __init__(self, name: str) -> None:
-        if not name.isidentifier():
-            raise SpecError(f"{name!r} is not a name")
-        self.name = name
+        self.name = named(name, 'Tensor("x", BF16, T, 64) or Array("ms")')
         self.shape: tuple[Expr, ...] = ()
         self.equation: Equation | None = None
 
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        """Whether it is the same array."""
+        if not isinstance(other, Array | str | None):
+            raise SpecError(f"`{self}` is a whole array: index it, as in equal({self}[i], {other})")
+        return self is other
+
+    __hash__ = object.__hash__
+
     def __setitem__(self, key: Index | tuple[Index, ...], operand: Operand) -> None:
         indices, value = distinct_indices(key), number(operand)
         left = self.written(indices)
         if self.equation is not None:
-            raise SpecError(f"{self} is defined twice")
+            raise SpecError(f"{self} is defined twice: give it one equation, with where() for its cases")
         if any(read.array is self for read in value.reads) and not self._may_recur:
-            raise SpecError(f"{left} is defined by itself")
+            raise SpecError(f"{left} is defined by itself: write total(j, value) for a sum, or use a State")
         symbols = distinct_symbols(symbol for part in (*indices, value) for symbol in part.symbols)
         for symbol in symbols:
             if isinstance(symbol, Index) and not any(symbol is i for i in indices):
@@ -116,6 +139,13 @@ class Tensor(Array):
         self, name: str, dtype: DType, *shape: Expr | int, within: tuple[Expr | int, Expr | int] | None = None
     ) -> None:
         super().__init__(name)
+        if not isinstance(dtype, DType):
+            raise SpecError(
+                f"`{dtype}` is not a dtype: the second argument is BF16, F16, F32, I32 or I64 of "
+                f'formalera.specs.language, as in Tensor("{name}", BF16, T, 64)'
+            )
+        if within is not None and not (isinstance(within, tuple | list) and len(within) == 2):
+            raise SpecError(f"`{within}` is not a least and a greatest value: write within=(0, V - 1)")
         if not (dtype.is_float or dtype.is_integer):
             raise SpecError(f"{name} is {dtype}, but a tensor of a spec holds numbers")
         self.dtype = dtype

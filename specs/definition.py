@@ -10,6 +10,7 @@ from formalera.engine import signature
 from formalera.engine.spec import Output, Spec
 from formalera.specs.arrays import Array, Equation, Tensor
 from formalera.specs.expressions import Expr, Index, Size, SpecError, condition, distinct_symbols
+from formalera.specs.slips import listed
 from formalera.specs.states import State
 
 
@@ -17,8 +18,8 @@ class Definition:
     """The parameters in the order of the call, the tensors returned, and any further limits on the sizes."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, given: Sequence[Expr] = ()) -> None:
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.given = tuple(map(condition, given))
+        self.inputs, self.outputs = _tensors(inputs, "inputs", "x"), _tensors(outputs, "outputs", "y")
+        self.given = tuple(map(condition, listed(given, "`given`", "given=[T <= S]")))
         self.sizes = distinct_symbols(size for tensor in self.inputs for size in tensor.sizes)
         self.domain = all_of([*(size.bounds for size in self.sizes), *(limit.term for limit in self.given)])
         self.equations: dict[Array, Equation] = {}  # Each comes after those that it reads.
@@ -110,6 +111,17 @@ class Definition:
         for read, outside in doubts:
             if not Facts.of(outside).is_empty():
                 raise SpecError(f"`{read.text}` may lie outside {read.array.written(read.array.shape)}")
+
+
+def _tensors(given: Sequence[Tensor], role: str, example: str) -> tuple[Tensor, ...]:
+    tensors = listed(given, f"`{role}`", f"{role}=[{given if isinstance(given, Array) else example}]")
+    for other in (other for other in tensors if not isinstance(other, Tensor)):
+        equation = ", give it an equation, as in y[t, i] = ...," if role == "outputs" else ""
+        raise SpecError(
+            f'`{other}` in `{role}` is not a Tensor: declare {example} = Tensor("{example}", BF16, T, 64){equation} '
+            f"and write {role}=[{example}]"
+        )
+    return tensors
 
 
 def _parameter(tensor: Tensor) -> signature.Tensor:

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import dis
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from numbers import Integral
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from formalera.domains.terms import Sort, Term, const, logic, reals, var, within_box
+from formalera.domains.terms import FALSE, TRUE, Sort, Term, const, logic, reals, var, within_box
+from formalera.specs.slips import SpecError as SpecError
+from formalera.specs.slips import Symbolic, named, refusing
 
 if TYPE_CHECKING:
     from formalera.specs.arrays import Array
 
 OR, AND, RELATION, SUM, PRODUCT, POWER, ATOM = range(7)  # How tightly a piece of text binds.
-
-
-class SpecError(ValueError):
-    """A definition that does not mean anything."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +31,42 @@ class Read:
     outside: Term  # Where it is evaluated and misses the array. Every variable but a size is existential.
 
 
+_BRACKETS = "put each comparison in brackets, as in (0 < i) & (i < N)"
+_NO_PYTHON_NUMBER = (
+    '`{}` varies, so Python cannot use it as a number. In place of range(N) or a list, use Index("i", N) and '
+    "total() or where(); in place of math.exp, math.sqrt and the like, those of formalera.specs.language"
+)
+
+
+def _is_lookup(frame: FrameType) -> bool:
+    """Whether it is at an `in`, or may be at a `.get()`: there a key that is not found is no error."""
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction == "CONTAINS_OP" or ("CALL" in instruction and "get" in frame.f_code.co_names)
+
+
+def not_a_key(value: Expr) -> SpecError:
+    choice = f"where(equal({value}, 0) | equal({value}, 1), a, b)"
+    return SpecError(f"`{value}` cannot be looked up in a set or a dict: write {choice}")
+
+
+@refusing(
+    {
+        "iter len contains reversed": "`{}` is one value, not a sequence: reduce over an Index with total(j, value), "
+        "greatest(j, value) or mean(j, value), in place of sum, max or a loop",
+        "getitem setitem": "`{}` is one value, and takes no index: give an array all of its indices at once, "
+        "as in x[t, i]",
+        "call": "`{}` is not a function: write * to multiply",
+        "xor rxor": "`^` is not a power: write {} ** 2",
+        "rpow": "the exponent `{}` is not a constant: write exp(exponent * log(base))",
+        "rand ror": "`{}` is joined by & or | to what is not a condition: " + _BRACKETS,
+        "lshift rlshift rshift rrshift": "`{}` cannot be shifted: write * or // by a power of two",
+        "matmul rmatmul": "`{}` is not a matrix: write total(j, a[t, j] * b[j, i])",
+        "divmod rdivmod": "`{}` has no divmod: write // and %",
+        "round floor ceil trunc": "`{}` cannot be rounded: for integers write a // b, or (a + b - 1) // b to round up",
+    }
+)
 @dataclass(frozen=True, eq=False, repr=False)
-class Expr:
+class Expr(Symbolic):
     """A number or a condition. The operators are those of maths; `//` and `%` floor, as Python's do."""
 
     term: Term
@@ -46,7 +82,33 @@ class Expr:
         return self.text
 
     def __bool__(self) -> bool:
-        raise SpecError(f"`{self}` has no truth value: use where(), & and | in place of if, and and or")
+        raise SpecError(
+            f"`{self}` has no truth value: use where(), & and | in place of if, and and or, as in "
+            "where(i < 4, a, b). Also write ~ for not, (0 < i) & (i < N) for 0 < i < N, "
+            "maximum() or minimum() for max or min, and Definition(given=[...]) for assert"
+        )
+
+    def __index__(self) -> int:
+        if self.term.op != "const":
+            raise SpecError(_NO_PYTHON_NUMBER.format(self))
+        return int(integer(self).term.data)
+
+    def __float__(self) -> float:
+        if self.term.op != "const":
+            raise SpecError(_NO_PYTHON_NUMBER.format(self))
+        return float(self.term.data)
+
+    def __hash__(self) -> int:
+        """It may be a key, but `i in {0, 1}` must not be false for every i."""
+        if _is_lookup(sys._getframe(1)):
+            raise not_a_key(self)
+        return object.__hash__(self)
+
+    def __eq__(self, other: object) -> bool:
+        return _decided(self, "==", other)
+
+    def __ne__(self, other: object) -> bool:
+        return not _decided(self, "!=", other)
 
     def __add__(self, other: Operand) -> Expr:
         return _arithmetic(self, "+", other)
@@ -77,6 +139,15 @@ class Expr:
 
     def __mod__(self, other: Operand) -> Expr:
         return _arithmetic(self, "%", other)
+
+    def __rfloordiv__(self, other: Operand) -> Expr:
+        return _arithmetic(other, "//", self)
+
+    def __rmod__(self, other: Operand) -> Expr:
+        return _arithmetic(other, "%", self)
+
+    def __pos__(self) -> Expr:
+        return number(self)
 
     def __neg__(self) -> Expr:
         term = number(self).term
@@ -118,19 +189,17 @@ class Expr:
 Operand = Expr | int | float | Fraction
 
 
-def _variable(name: str) -> Term:
-    if not name.isidentifier():
-        raise SpecError(f"{name!r} is not a name")
-    return var(name)
-
-
 class Size(Expr):
     """A dimension that varies from call to call. It is at least 1."""
 
     bounds: Term
 
     def __init__(self, name: str, *, at_most: int | None = None) -> None:
-        super().__init__(_variable(name), name, symbols=(self,))
+        super().__init__(var(named(name, 'Size("T", at_most=4096)')), name, symbols=(self,))
+        if at_most is not None:
+            if (limit := integer(at_most)).term.op != "const":
+                raise SpecError(f"at_most takes a number: write Definition(..., given=[{name} <= {limit}])")
+            at_most = int(limit)
         if at_most is not None and at_most < 1:
             raise SpecError(f"no value of {name} is at least 1 and at most {at_most}")
         self.bounds = self.term >= 1 if at_most is None else (self.term >= 1) & (self.term <= at_most)
@@ -142,8 +211,9 @@ class Index(Expr):
     extent: Expr
 
     def __init__(self, name: str, extent: Expr | int) -> None:
-        self.extent = dimension(extent)
-        super().__init__(_variable(name), name, symbols=(self, *self.extent.symbols))
+        variable, end = var(named(name, 'Index("t", T)')), dimension(extent)
+        super().__init__(variable, name, symbols=(self, *end.symbols))
+        self.extent = end
 
     @property
     def bounds(self) -> Term:
@@ -160,12 +230,24 @@ def _constant(value: int | float | Fraction) -> Expr:
     return Expr(const(Fraction(text)), text, SUM if value < 0 else PRODUCT if "/" in text else ATOM)
 
 
+_NOT_NUMBERS: dict[type, str] = {
+    **dict.fromkeys((slice, type(...)), "there are no slices, so give each dimension an Index, as in x[t, i]"),
+    **dict.fromkeys((tuple, list), 'give one value, and dimensions one by one, as in Tensor("x", BF16, T, 64)'),
+    str: 'give the value itself, as in T = Size("T") and then T without quotes',
+    range: 'give its length, as in Index("i", 64)',
+    type(None): "nothing broadcasts, and a function that gives its first argument an equation returns nothing",
+}
+
+
 def number(value: Operand) -> Expr:
     if isinstance(value, Expr) and value.term.sort is not Sort.BOOL:
         return value
-    if isinstance(value, int | float | Fraction) and not isinstance(value, bool):
+    if isinstance(value, float | Fraction):
         return _constant(value)
-    raise SpecError(f"`{value}` is not a number: index an array, and choose by a condition with where()")
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return _constant(int(value))
+    advice = _NOT_NUMBERS.get(type(value), "index an array, and choose by a condition with where()")
+    raise SpecError(f"`{value}` is not a number: {advice}")
 
 
 def integer(value: Operand) -> Expr:
@@ -191,18 +273,18 @@ def dimension(value: Expr | int) -> Expr:
 
 def condition(value: Expr) -> Expr:
     if not isinstance(value, Expr) or value.term.sort is not Sort.BOOL:
-        raise SpecError(f"`{value}` is not a condition: compare with <, <=, >, >= or equal(a, b)")
+        raise SpecError(f"`{value}` is not a condition: compare with <, <=, >, >= or equal(a, b), and {_BRACKETS}")
     return value
 
 
 def distinct_symbols(symbols: Iterable[Size | Index]) -> tuple[Size | Index, ...]:
     """Each symbol once. Terms know a variable by its name alone, so a name must have one meaning."""
-    named: dict[str, Size | Index] = {}
+    meanings: dict[str, Size | Index] = {}
     for symbol in symbols:
-        first = named.setdefault(symbol.text, symbol)
+        first = meanings.setdefault(symbol.text, symbol)
         if type(first) is not type(symbol) or first.bounds is not symbol.bounds:
             raise SpecError(f"the name {symbol} has two meanings: {first.bounds}, and {symbol.bounds}")
-    return tuple(named.values())
+    return tuple(meanings.values())
 
 
 def combine(term: Term, text: str, binding: int, *parts: Expr) -> Expr:
@@ -254,9 +336,26 @@ def equal(a: Operand, b: Operand) -> Expr:
     return _compare(a, "==", b)
 
 
+def _decided(a: Expr, symbol: str, b: Any) -> bool:
+    """Whether they are equal, if that is the same everywhere."""
+    if a is b or isinstance(b, str | None):
+        return a is b
+    same = equal(a, b).term
+    if same is TRUE or same is FALSE:
+        return same is TRUE
+    right = f"{'~' if symbol == '!=' else ''}equal({a}, {b})"
+    raise SpecError(
+        f"`{a} {symbol} {b}` varies, so Python cannot decide it: write {right} for the condition, "
+        f"where({right}, a, b) in place of if, and equal() with | in place of in"
+    )
+
+
 def distinct_indices(indices: object) -> tuple[Index, ...]:
     """The indices that a reduction or a definition runs over."""
     listed = indices if isinstance(indices, tuple) else (indices,)
     if not all(isinstance(i, Index) for i in listed) or len({i.text for i in listed}) < len(listed):
-        raise SpecError(f"expected plain indices, each once, not `{indices}`")
+        raise SpecError(
+            f"expected plain indices, each once, not `{indices}`: write y[t, i] = ... with an Index for each "
+            "dimension, where() to single out an element, and total(j, value) or total((i, j), value)"
+        )
     return listed

@@ -27,6 +27,7 @@ def _function(name: str, build: Callable[[Term], Term]) -> Callable[[Operand], E
         argument = number(value)
         return combine(build(argument.term), f"{name}({argument})", ATOM, argument)
 
+    apply.__name__ = apply.__qualname__ = name  # For Python's own complaints about a call.
     return apply
 
 

@@ -6,30 +6,21 @@ import difflib
 import os
 import re
 import runpy
-import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from collections.abc import Iterable
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from formalera.domains.terms.printing import show
-from formalera.engine.encoding import encoding_hint
 from formalera.engine.signature import Tensor
 from formalera.engine.spec import Output, Spec
 from formalera.specs.expressions import SpecError
 from formalera.specs.model import Model, Node
 from formalera.specs.models import MODELS
+from formalera.specs.running import UnknownSpec as UnknownSpec
+from formalera.specs.running import blaming, is_file, limited, require_an_end
 
 _PUBLISHED = {model.id: model for model in MODELS}
 _LAYER = re.compile(r"\[(-?[0-9]{1,18})\]")
-
-
-class UnknownSpec(ValueError):
-    """An id that names no node, or a file that defines none."""
-
-
-def is_file(name: str) -> bool:
-    return name.endswith(".py")
 
 
 def beside(spec_id: str, folder: Path) -> str:
@@ -40,6 +31,7 @@ def beside(spec_id: str, folder: Path) -> str:
 
 def model_named(name: str) -> Model:
     if is_file(name):
+        require_an_end(name, partial(model_named, name))
         try:
             path = Path(name).expanduser().resolve()
             return _from_file(path, path.read_bytes())
@@ -67,7 +59,8 @@ def _paths(spec_id: str) -> list[str]:
 
 
 def load(spec_id: str) -> Spec:
-    with _blaming(spec_id):
+    require_an_end(spec_id, partial(load, spec_id))
+    with blaming(spec_id), limited(None):
         return _spec(spec_id, *find(spec_id))
 
 
@@ -86,6 +79,9 @@ def _declared(tensors: Iterable[Tensor | Output]) -> str:
 
 @lru_cache(maxsize=1 << 10)
 def _spec(spec_id: str, model: Model, nodes: tuple[Node, ...]) -> Spec:
+    for node in nodes:
+        with blaming(spec_id, node.made_at):
+            _ = node.definition
     if len(nodes) == 1:
         return nodes[0].definition.spec(spec_id)
     from formalera.specs import fusion, graph  # One node loads without networkx.
@@ -101,26 +97,11 @@ def _spec(spec_id: str, model: Model, nodes: tuple[Node, ...]) -> Spec:
 @cache
 def _from_file(path: Path, contents: bytes) -> Model:
     """The contents are only a key: an edited file runs again."""
-    with _blaming(str(path)):
+    with blaming(str(path)):
         model = runpy.run_path(str(path)).get("MODEL")
     if not isinstance(model, Model):
         raise UnknownSpec(f"{path} does not define MODEL = Model(name, version, nodes)")
     return model
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """A user's file may raise anything, while it runs or when a node is first defined."""
-    file = os.path.realpath(os.path.expanduser(name if is_file(name) else name.rpartition(":")[0]))
-    try:
-        yield
-    except UnknownSpec:
-        raise
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        cause = str(error) if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
-        cause += encoding_hint(error, file)
-        raise UnknownSpec(f"{file}:{lines[-1]}: {cause}" if lines else f"{name}: {cause}") from None
 
 
 def _node(name: str, path: str) -> Node:

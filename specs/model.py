@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import re
+import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 
 from formalera.specs.definition import Definition
 from formalera.specs.expressions import SpecError
+from formalera.specs.slips import listed
 
 _PATH = re.compile(r"(\w+\[\*\]\.)?\w+(\.\w+)*")
 _FLOW = re.compile(r" *(\w+( *, *\w+)*)? *-> *\w+( *, *\w+)* *")
+
+
+def _callers() -> tuple[tuple[str, int], ...]:
+    return tuple((frame.f_code.co_filename, line) for frame, line in islice(traceback.walk_stack(sys._getframe()), 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +34,13 @@ class Node:
     flow: str
     layers: Collection[int] = ()  # The layers that have this node.
     optional: bool = False  # Another way to compute the same value, so no step of the program.
+    # Innermost first. It is defined later, when its own line is no longer on the stack.
+    made_at: tuple[tuple[str, int], ...] = field(default_factory=_callers, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not _PATH.fullmatch(self.path):
+        if not (isinstance(self.path, str) and _PATH.fullmatch(self.path)):
             raise SpecError(f"{self.path!r} is not the path of a node, such as 'head' or 'layers[*].mlp.up'")
-        if not _FLOW.fullmatch(self.flow):
+        if not (isinstance(self.flow, str) and _FLOW.fullmatch(self.flow)):
             raise SpecError(f"the flow of {self.path} is {self.flow!r}, not of the form 'a, b -> c'")
         for name in (name for name in self.writes if self.writes.count(name) > 1):
             raise SpecError(f"the flow of {self.path} writes {name} twice")
@@ -40,13 +49,16 @@ class Node:
         if bool(self.layers) != ("[*]" in self.path):
             raise SpecError(f"{self.path} needs both `[*]` in its path and some layers, or neither")
         if not callable(self.define):
-            raise SpecError(f"{self.path} needs a function that returns its Definition")
+            raise SpecError(f"{self.path} needs a function that returns its Definition: pass it without calling it")
 
     @cached_property
     def definition(self) -> Definition:
         definition = self.define()
         if not isinstance(definition, Definition):
-            raise SpecError(f"the function of {self.path} does not return a Definition")
+            raise SpecError(
+                f"the function of {self.path} does not return a Definition: end it with `return Definition([x], [y])`, "
+                "or call a layer, as in layers.add(T, 64)"
+            )
         if len(self.reads) > len(definition.inputs) or len(self.writes) > len(definition.outputs):
             raise SpecError(f"the flow of {self.path}, {self.flow!r}, names more tensors than its definition has")
         return definition
@@ -75,6 +87,12 @@ class Model:
     nodes: Sequence[Node]  # In the order in which they run.
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "nodes", listed(self.nodes, "a model's nodes", "Model(name, version, [node])"))
+        for other in (other for other in self.nodes if not isinstance(other, Node)):
+            raise SpecError(
+                f"a model's nodes include a {type(other).__name__}: write Node(path, function, flow) for each, "
+                "and * before a list of them"
+            )
         paths = [node.path for node in self.nodes]
         for path in (path for path in paths if paths.count(path) > 1):
             raise SpecError(f"two nodes have the path {path}")

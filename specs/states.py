@@ -23,10 +23,14 @@ class State(Array):
 
     def __init__(self, name: str, *, over: Index) -> None:
         super().__init__(name)
-        (self.counter,) = distinct_indices(over)
+        if len(counters := distinct_indices(over)) != 1:
+            raise SpecError(f'a state steps over one index: write State("{name}", over=t)')
+        (self.counter,) = counters
         self.first = _First(name)
 
     def __setitem__(self, key: Expr | int | tuple[Expr | int, ...], operand: Operand) -> None:
+        if isinstance(key, tuple) and not key:
+            raise SpecError(f"the first index of a state counts its steps: write {self}[0] = ...")
         count, *rest = key if isinstance(key, tuple) else (key,)
         indices, t = distinct_indices(tuple(rest)), self.counter
         if integer(count).term is ZERO:

@@ -48,7 +48,8 @@ def rope(T: Size, heads: int, dim: int, pairs: int) -> Definition:
     c, s = Tensor("cos", BF16, T, pairs), Tensor("sin", BF16, T, pairs)
     first = x[t, n, i] * c[t, i] - x[t, n, i + pairs] * s[t, i]
     second = x[t, n, i] * c[t, i - pairs] + x[t, n, i - pairs] * s[t, i - pairs]
-    y[t, n, i] = where(i < pairs, first, second if dim == 2 * pairs else where(i < 2 * pairs, second, x[t, n, i]))
+    turns_all = number(dim).term is number(2 * pairs).term
+    y[t, n, i] = where(i < pairs, first, second if turns_all else where(i < 2 * pairs, second, x[t, n, i]))
     return Definition([x, c, s], [y])
 
 

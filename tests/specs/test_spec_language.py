@@ -239,7 +239,7 @@ def read_before_its_equation():
         (lambda: x[i] * (1 / 3), "0.3333333333333333 is not a short decimal"),
         (lambda: x[i] * x, "`x` is not a number"),
         (lambda: x[i] * (i < 2), "`i < 2` is not a number"),
-        (lambda: where(i == j, 1, 0), "`False` is not a condition"),
+        (lambda: where(i == j, 1, 0), "write equal(i, j)"),
         (lambda: max(x[i], 0), "has no truth value"),
         (lambda: total(i + 1, x[i]), "expected plain indices"),
         (lambda: assign(Array("a"), ((i, i), 0)), "expected plain indices, each once"),
