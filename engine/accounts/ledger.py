@@ -67,6 +67,13 @@ class Ledger:
             entry.suspicions.update({s.key: None for s in analysis.suspicions if _concerns(s, access)})
             entry.undermined |= undermined
 
+    def include(self, other: Ledger) -> None:
+        """Only what it suspects: the ranges stay those of this one's sizes."""
+        for key, entry in other._entries.items():
+            if own := self._entries.get(key):
+                own.suspicions.update(entry.suspicions)
+                own.undermined |= entry.undermined
+
     def rows(self, domain: Term, faults: Sequence[object], *, complete: bool) -> tuple[AccessRow, ...]:
         """`faults` has the key of each confirmed suspicion. `complete`: every size and step was analysed."""
         rows = []

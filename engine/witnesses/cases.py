@@ -10,6 +10,7 @@ from formalera.domains.budget import OutOfTime
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms.evaluate import NotEvaluable
+from formalera.engine.placement import is_placement
 from formalera.engine.replay import Inconclusive
 from formalera.engine.verdict import Draw, Fault, Witness
 from formalera.engine.witnesses import extent
@@ -65,6 +66,8 @@ class Case:
         )
         if suspicion.kind == "CONTRACT" or suspicion.compiled:
             return fault
+        if any(map(is_placement, lead.sizes)):
+            return replace(fault, location=_parting(lead, minimal) or suspect, only_when=extent.as_usual(lead))
         with suppress(OutOfTime):  # The fault stands without the rest.
             leads = [other for other in self.leads if other.label in self.found]
             attempts = ((other, extent.typical(other, minimal)) for other in (lead, *leads[:4]))
@@ -74,7 +77,8 @@ class Case:
             fault = replace(fault, location=_parting(shown, typical or minimal) or suspect)
             if sweep and suspicion.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
                 swept = list(extent.sweeps(leads, typical or minimal))
-                condition, proved = extent.only_when(leads, minimal, typical or minimal, swept)
+                others = [evidence for _, evidence in self.found.values()]
+                condition, proved = extent.only_when(leads, minimal, typical or minimal, swept, others)
                 notes = (*fault.notes, *map(str, swept))
                 fault = replace(fault, only_when=condition, only_when_proved=proved, notes=notes)
         return fault

@@ -12,6 +12,7 @@ from formalera.domains.terms import FALSE, TRUE, Term, all_of, any_of, const, eq
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
+from formalera.engine.placement import freedoms
 from formalera.engine.replay import PATTERNS
 from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.search import Budget, Evidence, Lead, Point
@@ -60,7 +61,7 @@ def _point_with(lead: Lead, sizes: Point, earlier: list[Point]) -> Point | None:
                 return {**guess, **sizes}
     fixed = substitute(lead.condition, {size: const(value) for size, value in sizes.items()})
     lead.budget.left -= 0 if fixed is FALSE else _SEARCH
-    return None if fixed is FALSE else lead.point(all_of(equal(size, value) for size, value in sizes.items()))
+    return None if fixed is FALSE else lead.point(_sizes_at(sizes))
 
 
 def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool) -> bool:
@@ -79,7 +80,7 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
         earlier = [scene.point]
-        for value in range(1, max(4, _SWEPT[leads[0].suspicion.about_values] // len(scene.sizes)) + 1):
+        for value in range(max(4, _SWEPT[leads[0].suspicion.about_values] // len(scene.sizes)) + 1):
             sizes = {**held, size: value}
             if evaluate(scene.setting.signature.domain, sizes):
                 points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, earlier))]
@@ -94,15 +95,15 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
             yield Sweep(size, held, wrong, cleared)
 
 
-def _filled_tiles(leads: Sequence[Lead], witness: Evidence) -> Iterator[tuple[Term, bool]]:
+def _filled_tiles(leads: Sequence[Lead], witness: Evidence) -> Iterator[tuple[Term, Point, bool]]:
     """Sizes that fill a tile exactly, where a slip in padding does no harm; and whether the fault shows there."""
     for lead in leads if leads[0].suspicion.about_values else ():
         widths = {n for op in aims.operations(lead.setting) if op.result for n in op.result.shape if n > 1}
         for size, width in product(witness.scene.sizes, sorted(widths)):
             trial = replace(lead, budget=Budget(_TYPICAL_EFFORT, _SWEEP_BUDGET))
-            if point := _point_with(trial, {**witness.scene.sizes, size: width}, [witness.scene.point]):
+            if point := _point_with(trial, sizes := {**witness.scene.sizes, size: width}, [witness.scene.point]):
                 shows = _shows(trial, witness, point, try_everything=False)
-                yield equal(size, width), shows or bool(trial.budget.gave_up)
+                yield size, sizes, shows or bool(trial.budget.gave_up)
 
 
 def _runs(size: Term, values: Sequence[int]) -> Term:
@@ -110,10 +111,23 @@ def _runs(size: Term, values: Sequence[int]) -> Term:
     return any_of((size >= run[0]) & (size <= run[-1]) for run in groups)
 
 
+def as_usual(lead: Lead) -> str:
+    """For a fault that needs an unusual stride or offset, the usual ones."""
+    opened = (freedom for size, freedom in freedoms(lead.setting.signature).items() if size in lead.sizes)
+    return " and ".join(f"{show(freedom.size)} == {show(freedom.usual)}" for freedom in opened)
+
+
+def _sizes_at(point: Point) -> Term:
+    return all_of(equal(size, value) for size, value in point.items())
+
+
 def only_when(
-    leads: Sequence[Lead], minimal: Evidence, typical: Evidence, swept: Sequence[Sweep]
+    leads: Sequence[Lead], minimal: Evidence, typical: Evidence, swept: Sequence[Sweep], others: Sequence[Evidence] = ()
 ) -> tuple[str | None, bool]:
-    """The sizes at which the fault is absent, and whether it is proved to occur at all the others."""
+    """The sizes at which the fault is absent, and whether it is proved to occur at all the others.
+
+    It holds at no sizes at which a replay has shown the fault: those of the witnesses, the sweeps and the `others`.
+    """
     signature = leads[0].setting.signature
     domain, proved = Facts.of(signature.domain), True
     shadows = []
@@ -131,12 +145,25 @@ def only_when(
     options = [domain.gist(option) for option in (absent.args if absent.op == "or" else (absent,))]
     # Where the proof was left open and yet the replays saw nothing.
     filled = list(islice(_filled_tiles(leads, typical), _MOST_TILES + 1))
-    harmless = [condition for condition, shows in filled if not shows]
+    harmless = [(equal(size, at[size]), at, size) for size, at, shows in filled if not shows]
     if harmless and len(filled) > _MOST_TILES:  # There may be more such sizes than were tried.
         return None, False
-    tested = [*harmless, *(_runs(sweep.size, sweep.cleared) for sweep in swept)]
-    tested += [] if proved else [size < value for size, value in minimal.scene.sizes.items()]
-    for option in reversed(tested):
+    faulty: list[Point] = [evidence.scene.sizes for evidence in (minimal, typical, *others)]
+    faulty += [{**s.held, s.size: value} for s in swept for value, wrong in s.wrong.items() if wrong]
+    faulty += [at for _, at, shows in filled if shows]
+
+    def is_refuted(option: Term) -> bool:
+        return any(evaluate(option, sizes) for sizes in faulty)
+
+    if any(map(is_refuted, options)):
+        return None, False
+    # Each was tested along one size, with the others held. It is said of all their values unless one refutes that.
+    tested = [*harmless, *((_runs(sweep.size, sweep.cleared), sweep.held, sweep.size) for sweep in swept)]
+    least = minimal.scene.sizes
+    tested += [] if proved else [(size < value, least, size) for size, value in least.items()]
+    for general, at, size in reversed(tested):
+        narrow = general & _sizes_at({other: value for other, value in at.items() if other is not size})
+        option = next((option for option in (general, narrow) if not is_refuted(option)), FALSE)
         options += [] if domain.assume(option).proves(any_of(options)) else [domain.gist(option)]
     condition = any_of(option for option in options if option is not TRUE and not domain.proves(~option))
     return "never" if condition is FALSE else show(condition), proved and not any(s.cleared for s in swept)

@@ -17,6 +17,7 @@ from formalera.domains.terms import Term, all_of, any_of, equal
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import constant_part, multiply_out
+from formalera.engine.placement import is_placement
 from formalera.engine.plan import Plan, Trace
 from formalera.engine.signature import Signature
 from formalera.frontends.standins.guards import Guards
@@ -52,7 +53,7 @@ def _by_emptiness(signature: Signature) -> list[Term]:
     """The domain, split by which sizes are 0. The part with none comes last."""
     parts = [Facts.of(signature.domain)]
     for size in signature.sizes:
-        if not Facts.of(signature.domain).proves(size >= 1):
+        if not (is_placement(size) or Facts.of(signature.domain).proves(size >= 1)):
             check_deadline()
             sides = (part.assume(side) for part in parts for side in (equal(size, 0), size >= 1))
             parts = [side for side in sides if not side.is_empty()]

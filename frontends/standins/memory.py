@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from formalera.domains import dtypes
 from formalera.domains.terms import ONE, ZERO, Term, any_of, equal
 from formalera.domains.terms.polynomials import add_up, multiply_out
+from formalera.engine.placement import ALIGNMENT as ALIGNMENT
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
 from formalera.frontends.standins import layouts
@@ -31,7 +32,6 @@ DTYPES = {
     torch.float8_e5m2: dtypes.F8E5M2,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
-ALIGNMENT = 16
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)\s*=[^=]")
 _SERIALS = count()
 
@@ -65,6 +65,7 @@ class Storage:
     buffer: Tensor
     owner: torch.UntypedStorage  # Keeps its identity from being reused.
     serial: int
+    start: Term = ZERO  # Where in the storage the buffer begins.
 
 
 class Memory:
@@ -122,9 +123,9 @@ class Memory:
         return self._storage(tensor).buffer
 
     def view(self, tensor: torch.Tensor) -> View:
-        name = self._storage(tensor).buffer.name
+        storage = self._storage(tensor)
         sizes, strides = tuple(map(term_of, tensor.shape)), tuple(map(term_of, tensor.stride()))
-        return View(name, term_of(tensor.storage_offset()), sizes, strides)
+        return View(storage.buffer.name, term_of(tensor.storage_offset()) - storage.start, sizes, strides)
 
     def is_whole(self, view: View) -> bool:
         """Whether the view has every element of its buffer."""
@@ -137,12 +138,12 @@ class Memory:
     def address(self, tensor: torch.Tensor) -> Address | int:
         if holds(any_of(equal(term_of(size), 0) for size in tensor.shape)):
             return 0
-        offset = number_for(term_of(tensor.storage_offset()) * tensor.element_size())
+        offset = number_for(self.view(tensor).offset * tensor.element_size())
         return Address(self._recording, self._storage(tensor).serial, offset)
 
 
 def storage_of(tensor: torch.Tensor, buffer: Tensor) -> Storage:
-    return Storage(buffer, tensor.untyped_storage(), next(_SERIALS))
+    return Storage(buffer, tensor.untyped_storage(), next(_SERIALS), term_of(tensor.storage_offset()))
 
 
 class Address:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map
 from formalera.engine.plan import Compute, Halt
 from formalera.frontends.standins.device import DEVICE, check_device
 from formalera.frontends.standins.memory import Memory, tensors_in
+from formalera.frontends.standins.placement import INQUIRY, QUESTIONS
 from formalera.frontends.standins.python import real_type
 from formalera.frontends.standins.readings import UNREAD, Readings
 from formalera.frontends.standins.recording import Recording, describing, here, refuse
@@ -95,6 +97,10 @@ class AsCuda(TorchFunctionMode):
                 if name in ESCAPES or (name == "type" and len(args) == 1 and not kwargs):
                     refuse(f"`{name}` of a tensor is not modelled")
                 if not kwargs and (answer := shapes.shortcut(name, *args)) is not None:
+                    return answer
+            if (asked := name.partition(".")[0]) in QUESTIONS and (inquiry := INQUIRY.get()):
+                is_ours = any(t.is_meta and self._memory.owns(t) for t in islice(tensors_in((args, kwargs)), 1))
+                if is_ours and (answer := inquiry.answer(asked, args, kwargs, self._memory)) is not None:
                     return answer
             steps = len(self._recording.steps)
             result = self._call(name, *on_stand_in(name, func, args, kwargs))
@@ -187,7 +193,10 @@ class Writes(TorchDispatchMode):
             if kwargs.get("device") == _META or any(tensor.is_meta for tensor in operands):
                 if name not in _TAKES_HOST_OPERANDS and any(t.dim() and not t.is_meta for t in operands):
                     refuse(f"{func} on tensors of two devices is not modelled")
-                return self._on_device(func, name, args, kwargs)
+                result = self._on_device(func, name, args, kwargs)
+                if inquiry := INQUIRY.get():
+                    inquiry.derive(func, operands, result, self._memory)
+                return result
             if torch.Tag.nondeterministic_seeded in func.tags:
                 refuse("random numbers on the host are not modelled")
             result = func(*tree_map(pinned, args), **tree_map(pinned, kwargs))

@@ -1,0 +1,174 @@
+"""Covers the strides and storage offsets that an input may have besides torch's usual ones.
+
+Most calls never ask for them, and most others pass a stride to a kernel that does not depend on it. Only what is
+left is traced again, as a size, with torch's own rules for what inherits it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from formalera.domains.dtypes import I32
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
+from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, substitute
+from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.errors import Unsupported
+from formalera.engine.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
+from formalera.engine.plan import Halt, Plan, Trace, View, identical
+from formalera.engine.rewriting import rewritten
+from formalera.engine.signature import Signature, Tensor
+from formalera.engine.strides import dependence
+from formalera.frontends.host import crosscheck
+from formalera.frontends.host.regions import cover
+from formalera.frontends.standins.guards import GUARDS, Guards
+from formalera.frontends.standins.memory import Storage
+from formalera.frontends.standins.placement import INQUIRY, Probe
+
+MOST_COMBINATIONS = 32
+_REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
+Inputs = tuple[list[Any], list[Storage]]
+
+
+class Survey:
+    """What the calls over one signature depend on, of the strides and offsets that are not among its sizes."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.suspects: set[Term] = set()
+        self.ruled_out: dict[Location, None] = {}
+
+    def examine(self, plan: Plan, guards: Guards, inputs: Callable[[], Inputs], call: Callable[..., Plan]) -> None:
+        """`call` takes guards and new inputs, and repeats the call that gave the Plan."""
+        if not ((asked := INQUIRY.get()) and (asked.strides or asked.offsets)):
+            return
+        facts = guards.domain.assume(all_of(guards.conditions))
+        still_open = {
+            size: freedom
+            for size, freedom in freedoms(self.signature).items()
+            if size not in guards.example and size not in self.suspects and not facts.proves(~freedom.when)
+        }
+        # An offset is always open, and few calls ask for one.
+        if not any(asked.offsets if freedom.usual is ZERO else asked.strides for freedom in still_open.values()):
+            return
+        GUARDS.set(probing := replace(guards, conditions={}, pinned=set()))
+        arguments, storages = inputs()
+        declared = zip(arguments, self.signature.parameters, strict=True)
+        tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Tensor)}
+        INQUIRY.set(probe := Probe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open))
+        probed = call(probing, arguments, storages)
+        self.suspects |= probe.suspects
+        if not probe.when:
+            return
+        tested = {v for condition in probing.conditions for v in condition.free if v in probe.when}
+        same_way = all(facts.proves(c) for c in probing.conditions if c.free.isdisjoint(probe.when))
+        if same_way and crosscheck.agree_at(probing.values, probed, plan):
+            found = dependence(probed, self.signature, facts, probe.when)
+            self.ruled_out.update(found.ruled_out)
+            tested |= found.strides
+        else:
+            tested = set(probe.when)
+        self.suspects.update(origin for stride in tested for origin in probe.origins[stride])
+
+
+class Tracer(Protocol):
+    def __call__(self, survey: Survey) -> Callable[[Guards, int], Plan]:
+        """Traces over the survey's signature, and has it examine each call that asks where a tensor lies."""
+
+
+def covered(signature: Signature, tracer: Tracer) -> Trace:
+    """The usual Plans, and after them any that differ for inputs that lie otherwise."""
+    survey = Survey(signature)
+    trace = cover(signature, tracer(survey))
+    unusual = _Unusual(signature, tracer, trace.plans, survey.ruled_out)
+    plans = [*unusual.plans(survey.suspects)] if survey.suspects else []
+    listed = tuple(f"{RULED_OUT}`{location.text}`" for location in unusual.ruled_out)
+    usual = (replace(plan, assumptions=plan.assumptions + listed) if listed else plan for plan in trace.plans)
+    return replace(trace, plans=(*usual, *plans))
+
+
+class _Unusual:
+    def __init__(
+        self, signature: Signature, tracer: Tracer, usual: Sequence[Plan], ruled_out: dict[Location, None]
+    ) -> None:
+        self._signature, self._tracer, self._usual, self.ruled_out = signature, tracer, usual, ruled_out
+        self._domain = Facts.of(signature.domain)
+
+    def plans(self, suspects: set[Term]) -> Iterator[Plan]:
+        """A call that goes another way may depend on further strides, which are then left open too."""
+        known = freedoms(self._signature)
+        pending = [frozenset(group) for group in self._groups(known[size] for size in known if size in suspects)]
+        for count, chosen in enumerate(pending):  # It grows as it is read.
+            opened = [freedom for freedom in known.values() if freedom in chosen]
+            wide = widened(self._signature, [freedom.size.data for freedom in opened])
+            some = (any_of(self._domain.simplify(freedom.unusual) for freedom in g) for g in self._groups(opened))
+            domain = all_of([wide.domain, *(self._domain.simplify(freedom.when) for freedom in opened), *some])
+            survey = Survey(replace(wide, domain=domain))
+            trace = cover(survey.signature, self._settling(survey, {freedom.size: freedom for freedom in opened}))
+            self.ruled_out.update(survey.ruled_out)
+            yield from (plan for plan in trace.plans if not (self._is_refusal(plan) or self._is_usual(plan)))
+            further = self._groups(known[size] for size in known if size in survey.suspects)
+            pending += [both for group in further if (both := chosen.union(group)) not in pending]
+            is_cut_short = count + 1 == MOST_COMBINATIONS < len(pending)
+            if trace.plans and (trace.uncovered is not FALSE or is_cut_short):
+                halt = Halt("unsupported", "the host code goes too many ways to trace them all", None)
+                yield Plan(trace.plans[0].region, trace.plans[0].example, halt=halt)
+                return
+            if trace.uncovered is not FALSE:
+                raise Unsupported(f"no sizes were found at which to trace {UNUSUAL}")
+
+    def _groups(self, chosen: Iterable[Freedom]) -> list[list[Freedom]]:
+        """Those that are open at the same sizes are traced together."""
+        groups: dict[Term, list[Freedom]] = {}
+        for freedom in chosen:
+            groups.setdefault(self._domain.simplify(freedom.when), []).append(freedom)
+        return [*groups.values()]
+
+    def _settling(self, survey: Survey, opened: Mapping[Term, Freedom]) -> Callable[[Guards, int], Plan]:
+        """Puts back the usual stride wherever the Plan does not depend on it, so that regions share a proof."""
+        trace_at = self._tracer(survey)
+        strides = {size: freedom.when for size, freedom in opened.items() if freedom.usual is not ZERO}
+
+        def settled(guards: Guards, most_steps: int) -> Plan:
+            plan = trace_at(guards, most_steps)
+            facts, matter = guards.domain.assume(all_of(guards.conditions)), set[Term]()
+            for path in (plan, *plan.paths):
+                found = dependence(path, survey.signature, facts, strides)
+                self.ruled_out.update(found.ruled_out)
+                matter |= found.strides
+            # Triton compiles each of these cases apart. A launch that does not compile is in no Plan.
+            fails = plan.halt and "does not compile" in plan.halt.message
+            for stride in (stride for stride in strides if fails or stride in matter):
+                for case in equal(stride, 1), stride <= I32.limits[1]:
+                    guards.rely_on(case if evaluate(case, guards.example) else ~case)
+            usual = {size: opened[size].usual for size in strides if size not in matter}
+            return replace(rewritten(plan, lambda term: substitute(term, usual)), region=plan.region)
+
+        return settled
+
+    def _is_refusal(self, plan: Plan) -> bool:
+        """A wrapper that checks the strides and raises gives no wrong answer."""
+        halt = plan.halt
+        if not (halt and halt.kind == "contract" and halt.location):
+            return False
+        if refuses := halt.message.startswith("raises AssertionError") or bool(_REFUSAL.search(halt.location.text)):
+            self.ruled_out[halt.location] = None
+        return refuses
+
+    def _is_usual(self, plan: Plan) -> bool:
+        """Whether the call does just what it does for the usual strides, which is proved anyway."""
+        facts = Facts.of(plan.region)
+
+        def unmoving(view: View) -> View:
+            pairs = zip(view.sizes, view.strides, strict=True)
+            return replace(view, strides=tuple(ZERO if facts.proves(size <= 1) else stride for size, stride in pairs))
+
+        def normal(other: Plan) -> Plan:
+            return rewritten(replace(other, region=FALSE, example={}), facts.simplify, unmoving)
+
+        own = normal(plan)
+        near = (other for other in self._usual if not facts.assume(other.region).is_empty())
+        return not plan.halt and facts.proves(any_of(other.region for other in near if identical(normal(other), own)))
