@@ -12,6 +12,27 @@ if TYPE_CHECKING:
     from formalera.engine.signature import Signature
 
 Kind = Literal["UNSAFE", "RACE", "COUNTEREXAMPLE", "PRECISION", "CONTRACT"]
+Answer = bool | int | str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Circumstances:
+    """How a call is made, where that is not as the first call of a plain script."""
+
+    answers: tuple[tuple[str, Answer], ...] = ()  # To what the host code asks, such as ("x.requires_grad", True).
+    earlier: tuple[tuple[Mapping[str, int], int], ...] = ()  # Calls that changed its state: sizes, and how many.
+    may_fall_back: bool = False  # Whether torch may do the work, as where a gradient is wanted.
+    may_narrow: bool = False  # Whether the caller asks for half precision.
+
+    @property
+    def call(self) -> int:
+        return 1 + sum(count for _, count in self.earlier)
+
+    def __str__(self) -> str:
+        parts = ["with " + ", ".join(f"{text} = {answer}" for text, answer in self.answers)] if self.answers else []
+        sizes = dict.fromkeys(", ".join(f"{name}={n}" for name, n in at.items()) for at, _ in self.earlier if at)
+        after = f", after calls at {'; '.join(list(sizes)[:3])}{' and more' * (len(sizes) > 3)}" if sizes else ""
+        return "; ".join(parts + ([f"in call {self.call}{after}"] if self.earlier else []))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +95,7 @@ class Witness:
     programs: tuple[tuple[int, int, int], ...] = ()  # The one that shows it, then any that it races with.
     picture: Picture | None = None
     extreme: bool = False  # Whether it needs values that a test with random inputs would not draw.
+    circumstances: Circumstances = Circumstances()
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +168,8 @@ class Verdict:
     configs_total: int = 1
     assumptions: tuple[str, ...] = ()
     accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
-    undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.
+    # For FAILED: what would be UNKNOWN without the faults. For BOUNDED: why the other sizes are not covered.
+    undecided: tuple[str, Location | None] | None = None
     rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
     remarks: tuple[Remark, ...] = ()

@@ -19,7 +19,8 @@ SCHEMA = 1
 
 Status = Literal["PASSED", "FAILED", "UNKNOWN", "ACCEPTED"]
 _WORST_FIRST: tuple[Status, ...] = ("FAILED", "UNKNOWN", "ACCEPTED", "PASSED")
-_IF_ANY = frozenset({"domains", "notes", "dump", "proof"})  # The JSON has these fields only where they are not empty.
+# The JSON has these fields only where they are not empty.
+_IF_ANY = frozenset({"domains", "notes", "dump", "proof", "circumstances"})
 
 
 class Configs(NamedTuple):
@@ -39,6 +40,7 @@ class Finding:
     sizes: Mapping[str, int]
     only_when: str | None  # The sizes at which the fault does not occur, if they are known.
     inputs: Literal["ordinary", "extreme"] | None  # Whether a witness has values that a random test might draw.
+    circumstances: str = ""  # How the call must be made, such as "with x.requires_grad = True" or "in call 101".
     accepted: bool = False  # Whether the baseline has it.
     _fault: Fault = field(repr=False)
 
@@ -267,5 +269,6 @@ def _finding(finding_id: str | None, fault: Fault) -> Finding:
         sizes={name: int(size) for name, size in fault.witnesses[0].sizes.items()} if fault.witnesses else {},
         only_when=fault.only_when,
         inputs=_inputs(fault),
+        circumstances=str(fault.witnesses[0].circumstances) if fault.witnesses else "",
         _fault=fault,
     )

@@ -75,6 +75,7 @@ class Case:
             if typical:
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
             fault = replace(fault, location=_parting(shown, typical or minimal) or suspect)
+            sweep = sweep and not str(lead.setting.circumstances)  # Then the sizes alone do not decide it.
             if sweep and suspicion.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
                 swept = list(extent.sweeps(leads, typical or minimal))
                 others = [evidence for _, evidence in self.found.values()]
@@ -100,4 +101,5 @@ def _witness(label: Literal["minimal", "typical"], lead: Lead, evidence: Evidenc
     draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, dict(scene.overrides))
     inputs = ", ".join([pattern.description, *chosen])
     extreme = evidence.hinted or not pattern.is_ordinary
-    return Witness(label, sizes, evidence.seen.text, inputs, draw, lead.label, programs_of(scene), drawn, extreme)
+    witness = Witness(label, sizes, evidence.seen.text, inputs, draw, lead.label, programs_of(scene), drawn, extreme)
+    return replace(witness, circumstances=lead.setting.circumstances)

@@ -17,6 +17,7 @@ from formalera.engine.replay import Arithmetic, Inputs, Pattern, Pid, Replay, St
 from formalera.engine.replay.memory import OPERATIONS
 from formalera.engine.replay.program import Watch
 from formalera.engine.signature import Signature, Tensor
+from formalera.engine.verdict import Circumstances
 
 _MAX_WRITERS = 4096
 _SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in operations.
@@ -30,6 +31,7 @@ class Setting:
     buffers: Mapping[str, Tensor]
     stages: tuple[Stage, ...]
     accesses: tuple[tuple[Access, ...], ...]  # Of each stage that was analysed.
+    circumstances: Circumstances = field(default_factory=Circumstances)
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,7 +106,8 @@ def details_of(result: Result) -> Iterator[Text]:
             yield from (Text("  ") + line if line else line for line in explanation(f"(not stored){accepted}", record))
             continue
         place = f"{finding.file}:{finding.line}: " if finding.file else ""
-        yield styled(f"  {finding.id}  ", (finding.kind, "red"), f"{accepted}  {place}{finding.message}")
+        text = f"{finding.message} ({finding.circumstances})" if finding.circumstances else finding.message
+        yield styled(f"  {finding.id}  ", (finding.kind, "red"), f"{accepted}  {place}{text}")
     if result.reason:
         yield styled("  ", result.reason.replace("\n", "\n  "))
         if (location := result._verdict.location) and location.text:
@@ -171,6 +172,7 @@ def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, S
     for witness in fault.witnesses:
         rarity = "extreme" if witness.extreme else "ordinary"
         inputs = [f"{'':{width}}  inputs: {witness.inputs} ({rarity})"] if witness.inputs else []
+        inputs += [f"{'':{width}}  {witness.circumstances}"] if str(witness.circumstances) else []
         yield f"witness ({witness.label})", [f"{sizes_text(witness):{width}}  {witness.shows}", *inputs]
     if fault.only_when:
         label = "safe only when" if fault.kind in ("UNSAFE", "RACE") else "correct only when"
