@@ -92,7 +92,8 @@ class _Tally:
 
 def cost(spec: Spec, sizes: Mapping[Term, int]) -> Cost:
     tally, values = _Tally(), {size: const(value) for size, value in sizes.items()}
-    for output in spec.outputs:
+    written = (*spec.outputs, *spec.updates)
+    for output in written:
         box = substitute(within_box(output.indices, output.sizes), values)
         tally.visit(Facts.of(box), substitute(output.formula, values))
 
@@ -100,5 +101,5 @@ def cost(spec: Spec, sizes: Mapping[Term, int]) -> Cost:
         return prod(int(evaluate(size, sizes)) for size in tensor.sizes)
 
     read = {t: min(elements(t), sum(tally.reads.get(t.name, {}).values())) for t in spec.signature.tensors}
-    bits = sum(t.dtype.bits * n for t, n in read.items()) + sum(y.dtype.bits * elements(y) for y in spec.outputs)
+    bits = sum(t.dtype.bits * n for t, n in read.items()) + sum(y.dtype.bits * elements(y) for y in written)
     return Cost(int(bits) // 8, 2 * sum(tally.products.values()))

@@ -168,6 +168,15 @@ class Target:
 
 
 @dataclass(frozen=True, slots=True)
+class Start:
+    """A module's weight that is not proved to start with the values of the problem's, which is the input `name`."""
+
+    name: str
+    location: Location | None
+    shows: str | None  # The difference that building both under one seed showed, if it showed one.
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     region: Term  # The sizes for which the host function does exactly this. Within the domain.
     example: Mapping[str, int]  # The sizes that it was traced at.
@@ -186,6 +195,9 @@ class Plan:
     paths: tuple[Plan, ...] = ()
     observed: tuple[Observation, ...] = ()
     given: frozenset[str] = frozenset()  # Buffers that start with any values, as inputs do: the outputs' gradients.
+    starts: tuple[Start, ...] = ()
+    # Buffers that stand for a module's own tensors, which outlive the call. The first write to each gives its contents.
+    kept: frozenset[str] = frozenset()
 
 
 def buffers_in(argument: Argument) -> Iterator[str]:

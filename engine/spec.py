@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from formalera.domains.dtypes import DType
-from formalera.domains.terms import Term
+from formalera.domains.terms import ZERO, Term
+from formalera.engine.plan import Plan, View
 from formalera.engine.signature import Signature
 
 
@@ -33,3 +34,9 @@ class Spec:
     signature: Signature
     outputs: tuple[Output, ...]
     allow_torch: frozenset[str] | None = None  # The only torch operators that may do arithmetic, if that is limited.
+    updates: tuple[Output, ...] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
+
+    def results(self, plan: Plan) -> list[tuple[View, Output]]:
+        """Where the Plan leaves each output, and then each update."""
+        inputs = {t.name: View(t.name, ZERO, t.sizes, t.strides) for t in self.signature.tensors}
+        return [*zip(plan.outputs, self.outputs, strict=True), *((inputs[y.name], y) for y in self.updates)]

@@ -181,9 +181,7 @@ class _Judgement:
 
     def weigh_precision(self, spec: Spec) -> None:
         """Narrow formats first: they name a cause. On a path that no input is known to take, a loss is a doubt."""
-        reviews = [
-            review for analysis, real in self.finished for review in precision.reviews(analysis, spec.outputs, real)
-        ]
+        reviews = [review for analysis, real in self.finished for review in precision.reviews(analysis, spec, real)]
         for review in sorted(reviews, key=precision.Review.remoteness):
             self.assumptions.update(dict.fromkeys(review.warnings()))
             self.doubts += review.omissions()

@@ -33,6 +33,7 @@ class Job:
     options: Options
     recorded: Trace | None = None  # A launch of a script, which is not traced again.
     is_class: bool = False  # It has to be built before it is called.
+    mode: str = ""  # Of a problem's modules.
 
     @property
     def compared_with(self) -> str | None:

@@ -16,6 +16,7 @@ from formalera._requests import Options
 from formalera.domains.budget import deep_recursion
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
 from formalera.domains.terms import ONE, TRUE, Term, any_of, const, equal, reals, within_box
 from formalera.domains.terms.core import rebind, rewritten, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
@@ -63,9 +64,16 @@ def against(
     return verdict
 
 
+def unless_failed(safety: Verdict, reason: str, location: Location | None) -> Verdict:
+    """The verdict where the reference is not modelled, given the one on safety alone."""
+    if safety.result == "FAILED":
+        return replace(safety, accesses=(), undecided=(reason, location))
+    return Verdict("UNKNOWN", reason=reason, location=location)
+
+
 def warned(verdict: Verdict, spec: Spec) -> Verdict:
     """A pass against a constant shows little."""
-    if verdict.result != "PASSED" or not all(_is_constant(spec, output) for output in spec.outputs):
+    if verdict.result != "PASSED" or not all(_is_constant(spec, output) for output in spec.outputs or spec.updates):
         return verdict
     return replace(verdict, assumptions=(*verdict.assumptions, CONSTANT))
 

@@ -167,7 +167,10 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
             outcome = _received(next(answers), context, row.kernel)
             assert isinstance(outcome.value, Verdict)
             sizes = show(row.work.call.signature.domain) if row.work.call.signature.sizes else ""
-            verdict = replace(outcome.value, domain=sizes and (outcome.value.domain or sizes))
+            verdict = replace(
+                outcome.value,
+                domain=", ".join(filter(None, (sizes and (outcome.value.domain or sizes), row.work.mode))),
+            )
             invocation = _invocation(context.sources[row.source], row.work) if verdict.faults else None
             kept = row.work.options if context.keep else None
             row = replace(row, options=kept, judged=outcome.judged)

@@ -22,7 +22,7 @@ from formalera._extensions import Domains
 from formalera._jobs import Job, jobs_for
 from formalera._marks import marks_of
 from formalera._recorded import recorded_script
-from formalera._references import against, strictly, warned
+from formalera._references import against, strictly, unless_failed, warned
 from formalera._requests import Function, Module, Options, Referent, Script, Source
 from formalera._store import Store
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
@@ -154,9 +154,10 @@ def find(context: Context, source: Source, attribute: str | None, options: Optio
         attribute = attribute or (None if callable(source) else _SOLUTION)
         jobs = jobs_for(_solution(context, source, attribute, reference), attribute, options, reference.signature)
         is_class = isinstance(_function(context, source, attribute, classes=True), type)
-        return [replace(job, is_class=is_class) for job in jobs]
-    if options.eval:
-        raise UsageError("--eval is for a --reference that is a KernelBench problem")
+        return [replace(job, is_class=is_class, mode=reference.mode) for job in jobs]
+    if options.eval or options.copy_weights:
+        flag = "--eval" if options.eval else "--copy-weights"
+        raise UsageError(f"{flag} is for a --reference that is a KernelBench problem")
     if callable(source) or attribute is not None:
         jobs = jobs_for(_function(context, source, attribute), attribute, options)
         if reference:
@@ -209,7 +210,12 @@ def _against_reference(context: Context, source: Path | Module | Function, job: 
     def traced(spec: Spec) -> Trace:
         return frontends.trace(function, spec.signature, False, context.device)
 
-    whole = lowered(TRUE)
+    try:
+        whole = lowered(TRUE)
+    except Unsupported as error:
+        signature = frontends.with_writes_of(reference, signature, context.device)
+        trace = frontends.trace(job.call.positional(target), signature, options.backward, context.device)
+        return unless_failed(_judged(context, trace, signature, None, options), error.reason, error.location)
     verdict = against(
         whole, lowered, traced, lambda spec: _judged(context, traced(spec), spec.signature, spec, options)
     )
@@ -224,7 +230,9 @@ def _reference(context: Context, referent: Referent, options: Options) -> Functi
         module = _module(context, source)
         if frontends.is_problem(module):
             with _running(f"building the problem in {source.name}"):
-                return frontends.Problem(module, training=not options.eval, device=context.device)
+                return frontends.Problem(
+                    module, training=not options.eval, device=context.device, copy_weights=options.copy_weights
+                )
         if referent.attribute or not hasattr(module, "reference"):
             raise UsageError(
                 f"{source.name} has neither a function `reference` nor Model, get_inputs and get_init_inputs; "

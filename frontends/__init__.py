@@ -6,6 +6,7 @@ from formalera.frontends.host.tracing import trace, warm_up
 from formalera.frontends.loading import forget, import_module, load_module
 from formalera.frontends.problems import Problem, is_problem
 from formalera.frontends.references import Reference, lower
+from formalera.frontends.references.plain import with_writes_of
 from formalera.frontends.standins.profiles import DEVICES
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "through",
     "trace",
     "warm_up",
+    "with_writes_of",
 ]

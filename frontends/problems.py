@@ -1,11 +1,11 @@
-"""A KernelBench problem and a solution to it, each as a function of the inputs and the parameters."""
+"""A KernelBench problem and a solution to it, each as a function of the inputs and the weights."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import methodcaller
 from types import ModuleType
 from typing import Any
 
@@ -15,156 +15,130 @@ from torch import nn
 from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.errors import Unsupported
 from formalera.engine.signature import Contents, Signature, Tensor, Value
-from formalera.frontends.building import Building
-from formalera.frontends.standins import state
+from formalera.frontends.modules import seeding
+from formalera.frontends.modules.building import Building
+from formalera.frontends.modules.instances import Instance, Maker, Weight
+from formalera.frontends.modules.rehearsal import Uses, rehearse
 from formalera.frontends.standins.memory import DTYPES
-from formalera.frontends.standins.recording import refuse
-from formalera.frontends.torch_ops.operations import pose_as_parameter
+from formalera.frontends.standins.recording import ACTIVE, refuse
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_COUNTER = "num_batches_tracked"
+_STATISTICS = ("running_mean", "running_var", _COUNTER)
 _MEMBERS = ("Model", "get_inputs", "get_init_inputs")
-Place = tuple[dict[str, Any], str]  # Where a module keeps a tensor.
 
 
 def is_problem(module: ModuleType) -> bool:
     return all(hasattr(module, name) for name in _MEMBERS)
 
 
-@dataclass(frozen=True, slots=True)
-class _Weight:
-    """A parameter, or a running statistic: it takes every value."""
-
-    name: str
-    tensor: torch.Tensor
-    places: list[Place]
+def _as_built(module: nn.Module) -> None:
+    """A new module is in training mode, but for the parts that its constructor freezes."""
 
 
-class _Built:
-    def __init__(self, kind: Callable[..., Any], problem: ModuleType, training: bool, device: str) -> None:
-        with Building(device) as building:
-            self.module = kind(*problem.get_init_inputs())
-            if not isinstance(self.module, nn.Module):
-                raise TypeError(f"{kind.__name__} is not a torch.nn.Module")
-            if not training:  # Otherwise it stays as it was built, which may have frozen some parts.
-                self.module.eval()
-        weights: dict[int, _Weight] = {}
-        others: list[Place] = []
-        for prefix, part in self.module.named_modules():
-            for holder in (part._parameters, part._buffers, vars(part)):
-                for key, tensor in ((k, v) for k, v in holder.items() if isinstance(v, torch.Tensor)):
-                    if isinstance(tensor, nn.Parameter) or key in _STATISTICS:
-                        name = f"{prefix}.{key}".removeprefix(".")
-                        weights.setdefault(id(tensor), _Weight(name, tensor, [])).places.append((holder, key))
-                        building.forget(tensor)
-                    else:
-                        others.append((holder, key))
-        self._constants = [(holder, key) for holder, key in others if building.is_constant(holder[key])]
-        for holder, key in others:  # Using one that is not a constant is refused.
-            holder[key] = holder[key] if building.is_constant(holder[key]) else holder[key].to("meta")
-        self.weights = sorted(weights.values(), key=lambda weight: building.age(weight.tensor))
-
-    @contextmanager
-    def _holding(self, tensors: Sequence[torch.Tensor | None]) -> Iterator[None]:
-        swaps = [
-            (place, t)
-            for weight, t in zip(self.weights, tensors, strict=True)
-            for place in weight.places
-            if t is not None
-        ]
-        for weight, tensor in zip(self.weights, tensors, strict=True):
-            if tensor is not None and isinstance(weight.tensor, nn.Parameter):
-                pose_as_parameter(tensor, weight.tensor.requires_grad)
-        for holder, key in self._constants:
-            swaps.append(
-                ((holder, key), torch.tensor(Building.values(holder[key]), dtype=holder[key].dtype, device="cuda"))
-            )
-        before = [(place, place[0][place[1]]) for place, _ in swaps]
-        try:
-            for (holder, key), tensor in swaps:
-                holder[key] = tensor
-            yield
-        finally:
-            changed = any(holder.get(key) is not tensor for (holder, key), tensor in swaps)
-            for (holder, key), tensor in before:
-                holder[key] = tensor
-        if changed:
-            refuse("a call that replaces a parameter or a buffer is not modelled")
-
-    def __call__(self, inputs: Sequence[Any], weights: Sequence[torch.Tensor | None]) -> Any:
-        for part in self.module.modules():
-            state.watch_attributes(part)
-        with self._holding(weights):
-            return self.module(*inputs)
+def _is_declared(weight: Weight) -> bool:
+    """Whether it takes every value, whatever the module does with it."""
+    return weight.is_parameter or weight.places[0].key in _STATISTICS
 
 
 class Problem:
-    """Its signature has the inputs, then the parameters and running statistics in the order of their creation."""
+    """Its signature has the inputs, and then the weights that take every value, in the order of their creation.
 
-    def __init__(self, module: ModuleType, *, training: bool, device: str) -> None:
-        self._module, self._training, self._device = module, training, device
-        self._model = _Built(module.Model, module, training, device)
+    Those are the parameters, the running statistics, and each other tensor that a call writes or that is random.
+    """
+
+    def __init__(self, module: ModuleType, *, training: bool, device: str, copy_weights: bool = False) -> None:
+        self._training, self._copy_weights = training, copy_weights
+        self.mode = "training mode" if training else "evaluation mode"
+        make = Maker(module.Model, module.get_init_inputs, _as_built if training else methodcaller("eval"))
+        self._model = model = Instance(make, device)
+        uses = Uses(), Uses()
+        if not all(weight.is_parameter for weight in model.weights):
+            uses = rehearse(replace(make, set_mode=_as_built), module.get_inputs, device)
+        own, read, written = uses[not training], uses[0].read | uses[1].read, uses[0].written | uses[1].written
+        self._weights = [
+            w for w in model.weights if _is_declared(w) or w.name in written or (w.recipe.draws and w.name in own.read)
+        ]
+        self._updated = [weight for weight in self._weights if weight.name in own.written]
+        self._unread = [w for w in self._weights if w.places[0].key == _COUNTER and w.name not in read]
+        # A write to a constant would be lost, so one is trusted only after a whole rehearsal.
+        self._doubt = own.error if len(self._weights) < len(model.weights) else None
+        model.take(self._weights)
         with Building(device) as building:
             inputs = list(module.get_inputs())
-        formals = inspect.signature(self._model.module.forward).parameters.values()
+        formals = inspect.signature(model.module.forward).parameters.values()
         names = [formal.name for formal in formals if formal.kind is formal.POSITIONAL_OR_KEYWORD]
         names = [*names, *(f"input{number}" for number in range(len(names), len(inputs)))][: len(inputs)]
         self.inputs = len(inputs)
-        weights = {(f"self.{w.name}" if w.name in names else w.name): w.tensor for w in self._model.weights}
-        given = {**dict(zip(names, inputs, strict=True)), **weights}
+        self._names = {w: f"self.{w.name}" if w.name in names else w.name for w in self._weights}
+        given = {**dict(zip(names, inputs, strict=True)), **{name: w.tensor for w, name in self._names.items()}}
         parameters = tuple(_parameter(name, value, building.range_of(value)) for name, value in given.items())
-        updated = frozenset(name for name in weights if training and name.endswith(_STATISTICS))
-        self.signature = Signature(parameters, (), TRUE, updated)
+        scratch = frozenset(self._names[weight] for weight in self._unread if training)
+        self.signature = Signature(parameters, (), TRUE, scratch)
 
     def reference(self, *values: Any) -> Any:
-        return self._model(values[: self.inputs], values[self.inputs :])
+        given = dict(zip(self._weights, values[self.inputs :], strict=True))
+        # A norm counts its batches even where nothing reads the count. Then the count is no part of the result.
+        given |= {weight: given[weight].clone() for weight in self._unread}
+        result = self._model(values[: self.inputs], given, self._updated, placed=False)
+        if self._doubt:
+            refuse(f"what Model does to its buffers is not known ({self._doubt})")
+        return result
 
     def solution(self, kind: Callable[..., Any]) -> Callable[..., Any]:
         """An instance of the class, as a function of the same signature."""
-        built = _Built(kind, self._module, self._training, self._device)
-        partners = _matched(built.weights, self._model.weights)
+        built = Instance(replace(self._model.make, kind=kind), self._model.device)
+        partners = self._matched(built)
+        built.take([*partners, *filter(_is_declared, built.weights)])
+        updated = [own for own, wanted in partners.items() if wanted in self._updated]
+        seeded = [pair for pair in partners.items() if not (self._copy_weights and pair[1].places[0].saved)]
+        names = {weight.name: name for weight, name in self._names.items()}
+        starts = [replace(s, name=names[s.name]) for s in seeding.differences(built, self._model, seeded)]
 
         def call(*values: Any) -> Any:
-            weights = [
-                None if number is None else _like(values[self.inputs + number], weight.tensor)
-                for weight, number in zip(built.weights, partners, strict=True)
-            ]
-            return built(values[: self.inputs], weights)
+            recording, given = ACTIVE.get(), dict(zip(self._weights, values[self.inputs :], strict=True))
+            assert recording is not None
+            recording.starts = tuple(starts)
+            return built(values[: self.inputs], {own: given[w] for own, w in partners.items()}, updated, placed=True)
 
         call.__wrapped__ = type(built.module).forward  # type: ignore[attr-defined]  # For its place in the file.
         call.__signature__ = inspect.signature(self.reference)  # type: ignore[attr-defined]
         return call
 
+    def _matched(self, built: Instance) -> dict[Weight, Weight]:
+        """The problem's weight for each of the solution's that has one: by name, else in the order of creation."""
+        by_name, named = {w.name: w for w in self._weights}, {w.name for w in self._model.weights}
+        partners = {own: by_name[own.name] for own in built.weights if own.name in by_name}
+        others = [own for own in built.weights if own.name not in named]
 
-def _like(value: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    """As loading a checkpoint would leave it."""
-    value = (value if value.shape == own.shape else value.view(own.shape)).to(own.dtype)
-    if Building.is_contiguous(own):
-        return value
-    return torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device="cuda").copy_(value)
+        def pair(candidates: Sequence[Weight], fits: Callable[[Weight, Weight], bool]) -> None:
+            for own in (own for own in candidates if own not in partners):
+                free = (w for w in self._weights if w not in partners.values() and fits(own, w))
+                partners.update({own: wanted} if (wanted := next(free, None)) else {})
+
+        def is_twin(own: Weight, wanted: Weight) -> bool:
+            return _squeezed(own) == _squeezed(wanted) and seeding.starts_alike(own, wanted)
+
+        declared = [own for own in built.weights if _is_declared(own)]
+        if not self._copy_weights:
+            pair(declared, lambda own, wanted: _role(own) == _role(wanted) and is_twin(own, wanted))
+        pair(declared, lambda own, wanted: _role(own) == _role(wanted))
+        # Any other tensor may be a constant of the solution's own, so it has to look the part.
+        pair(others, lambda own, wanted: is_twin(own, wanted) and bool(own.recipe.draws or not wanted.is_parameter))
+        for own, wanted in partners.items():
+            if _squeezed(own) != _squeezed(wanted):
+                raise Unsupported(
+                    f"the parameter {own.name} {tuple(own.tensor.shape)} does not fit the problem's "
+                    f"{wanted.name} {tuple(wanted.tensor.shape)}; give parameters the problem's names and shapes"
+                )
+        return partners
 
 
-def _matched(ours: Sequence[_Weight], theirs: Sequence[_Weight]) -> list[int | None]:
-    """By name, else in the order of creation. Parameters pair with parameters, and statistics with their like."""
-
-    def role(weight: _Weight) -> str | None:
-        return next((name for name in _STATISTICS if weight.name.endswith(name)), None)
-
-    by_name: Mapping[str, int] = {weight.name: number for number, weight in enumerate(theirs)}
-    free = [number for name, number in by_name.items() if all(weight.name != name for weight in ours)]
-    partners = []
-    for weight in ours:
-        number = by_name.get(weight.name, next((n for n in free if role(theirs[n]) == role(weight)), None))
-        free = [n for n in free if n != number]
-        if number is not None and _squeezed(weight) != _squeezed(other := theirs[number]):
-            raise Unsupported(
-                f"the parameter {weight.name} {tuple(weight.tensor.shape)} does not fit the problem's "
-                f"{other.name} {tuple(other.tensor.shape)}; give parameters the problem's names and shapes"
-            )
-        partners.append(number)
-    return partners
+def _role(weight: Weight) -> str | bool:
+    """Parameters pair with parameters, and statistics with their like."""
+    return next((name for name in _STATISTICS if weight.name.endswith(name)), weight.is_parameter)
 
 
-def _squeezed(weight: _Weight) -> list[int]:
+def _squeezed(weight: Weight) -> list[int]:
     return [size for size in weight.tensor.shape if size != 1]
 
 

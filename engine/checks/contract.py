@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from formalera.domains.primitives import Location
@@ -12,6 +13,7 @@ from formalera.engine.checks.observed import check_observed, last_write
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.safety import check_bounds
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
+from formalera.engine.checks.weights import check_kept, check_starts
 from formalera.engine.checks.work import complaints
 from formalera.engine.interpreter.events import Site
 from formalera.engine.interpreter.torch_steps import whole_view
@@ -25,8 +27,13 @@ def broken(analysis: Analysis, message: str, location: Location | None, where: T
     return unless_impossible(analysis.facts, where, "CONTRACT", message, location, witness)
 
 
+def _of_update(note: Suspicion | str, name: str) -> Suspicion | str:
+    remark = f"the reference updates {name} in place, so what {name} holds after the call is part of the result"
+    return note if isinstance(note, str) else replace(note, notes=(*note.notes, remark))
+
+
 def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion | str]:
-    """Everything about what the function returns, in an analysis that reached the end of its Plan."""
+    """Everything about what the function returns and updates, in an analysis that reached the end of its Plan."""
     plan, facts, memory = analysis.plan, analysis.facts, analysis.memory
     if plan.halt:
         example = all_of(equal(var(name), value) for name, value in plan.example.items())
@@ -39,17 +46,27 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         yield from broken(analysis, message, location)
         return
     suspected: set[str] = set()
-    for position, view in enumerate(plan.outputs):
-        name = spec.outputs[position].name if spec else "output" if len(plan.outputs) == 1 else f"output{position}"
+    for position, (view, wanted) in enumerate(spec.results(plan) if spec else ((view, None) for view in plan.outputs)):
+        name = wanted.name if wanted else "output" if len(plan.outputs) == 1 else f"output{position}"
         suspect = last_write(analysis, view.buffer)
         returned = whole_view(facts, memory, view, Site(None, suspect or Location("", 0)))
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
         result = Result(facts, memory, view, name, suspect)
-        mistyped = list(result.check_type(spec.outputs[position])) if spec else []
+        mistyped = list(result.check_type(wanted)) if wanted else []
         # A spec may divide by zero too, so with one that is left to the comparison.
         unfit = mistyped or list(result.check_defined(divisions=not spec))
         suspected.update([view.buffer] if unfit else [])
         yield from unfit
-        if spec and not mistyped:
-            yield from result.check_value(spec.outputs[position])
+        if wanted and not mistyped:
+            notes = result.check_value(wanted)
+            yield from notes if position < len(plan.outputs) else (_of_update(note, name) for note in notes)
     yield from check_observed(analysis, suspected, divisions=not spec)
+    if spec:
+        yield from check_starts(analysis, spec)
+        yield from check_kept(analysis, spec, partial(_is_proved, spec))
+
+
+def _is_proved(spec: Spec, analysis: Analysis) -> bool:
+    if analysis.stopped or analysis.suspicions:
+        return False
+    return not any(isinstance(note, Suspicion) for note in check_results(analysis, spec))

@@ -22,7 +22,7 @@ from formalera.engine.plan import Compute, View
 from formalera.engine.replay import Pattern
 from formalera.engine.replay.layout import numbers
 from formalera.engine.replay.patterns import normal
-from formalera.engine.spec import Output
+from formalera.engine.spec import Output, Spec
 from formalera.engine.witnesses import aims, parting, rounding
 from formalera.engine.witnesses.elements import Element
 from formalera.engine.witnesses.scene import Scene, Seen
@@ -224,11 +224,12 @@ def _in_order(roundings: Iterable[Rounding]) -> list[Rounding]:
     )
 
 
-def reviews(analysis: Analysis, outputs: Sequence[Output], real: bool) -> Iterator[Review]:
+def reviews(analysis: Analysis, spec: Spec, real: bool) -> Iterator[Review]:
     """Of each output that floats have a part in."""
-    working = F64 if any(output.dtype == F64 for output in outputs) else F32
+    results = spec.results(analysis.plan)
+    working = F64 if any(output.dtype == F64 for _, output in results) else F32
     held, inputs = buffer_formats(analysis, working), {t.name: t.dtype for t in analysis.signature.tensors}
-    for view, output in zip(analysis.plan.outputs, outputs, strict=True):
+    for view, output in results:
         review = Review(analysis, view, output, held[view.buffer], Allowance.of(output, inputs, working), real)
         if review.format.computed or any(review.omissions()):
             yield review

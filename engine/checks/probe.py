@@ -36,7 +36,7 @@ class Probe:
             return self._latest[1]
         if plan.halt or len(plan.outputs) != len(self._spec.outputs) or self.has_cleared(analysis):
             return None
-        for view, output in zip(plan.outputs, self._spec.outputs, strict=True):
+        for view, output in self._spec.results(plan):
             if found := _tried(analysis, view, output):
                 self._latest = analysis, found
                 return found

@@ -10,7 +10,7 @@ from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, equal, reals, substitute
 from formalera.engine.analysis import Analysis
 from formalera.engine.interpreter.events import READ, STORE, Access
-from formalera.engine.plan import Compute, Launch
+from formalera.engine.plan import Compute, Launch, View
 from formalera.engine.spec import Output, Spec
 
 _VALUES = ("const", "literal", "infinity")
@@ -22,6 +22,10 @@ def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
         return value.op != "unknown" or value.data.kind != reals.UNMODELLED or is_source(value)
     arms = value.args[1:] if value.op == "select" and "compare" not in value.args[0].ops else value.args
     return value.op in ("rounded", "select") and all(_copies(arm, is_source) for arm in arms)
+
+
+def _is_computed(output: Output) -> bool:
+    return not _copies(output.formula, lambda t: t.op in ("read", "within"))
 
 
 def _proved_equal(facts: Facts, a: Term, b: Term) -> bool:
@@ -56,9 +60,9 @@ def _downstream(analysis: Analysis, counts: Test) -> list[frozenset[str]]:
     return reached
 
 
-def torch_arithmetic(analysis: Analysis) -> list[tuple[int, Compute]]:
-    """The numbered steps of it that may reach an output, last first."""
-    needed, found = {view.buffer for view in analysis.plan.outputs}, []
+def _torch_arithmetic(analysis: Analysis, views: Sequence[View]) -> list[tuple[int, Compute]]:
+    """The numbered steps of it that may reach one of the views, last first."""
+    needed, found = {view.buffer for view in views}, []
     for number, accesses in reversed(list(enumerate(analysis.accesses))):
         if any(access.kind != READ and access.buffer in needed for access in accesses):
             needed.update(access.buffer for access in accesses)
@@ -77,18 +81,21 @@ def _is_answer(facts: Facts, step: Compute, write: Access, output: Output) -> bo
 
 
 def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location | None]]:
-    steps, facts = torch_arithmetic(analysis), analysis.facts
+    views = [view for view, _ in spec.results(analysis.plan)]
+    steps, facts = _torch_arithmetic(analysis, views), analysis.facts
     if not steps and spec.allow_torch is None:
         return
 
     def reaches_output(reached: Sequence[frozenset[str]]) -> bool:
-        return any(view.buffer in reached[-1] for view in analysis.plan.outputs)
+        return any(view.buffer in reached[-1] for view in views)
 
     unaided_output = not reaches_output(_downstream(analysis, lambda write, reads: True))
     is_empty = any(facts.proves(size <= 0) for size in analysis.signature.sizes)  # Then there is no work to do.
     if steps and unaided_output and not is_empty:
         yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
-    for _, step in () if is_empty else steps:
+    # Beside computed outputs, an update such as a running average is bookkeeping, which may stay in torch.
+    limited = _torch_arithmetic(analysis, analysis.plan.outputs) if any(map(_is_computed, spec.outputs)) else steps
+    for _, step in () if is_empty else limited:
         if spec.allow_torch is not None and step.name not in spec.allow_torch:
             yield f"torch computes {step.name}, which is not allowed", step.location
     # Where a size is 1, an honest reduction is a copy.
@@ -100,7 +107,7 @@ def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location |
             last = analysis.stages[-1].step.location if analysis.stages else None
             yield "torch does the work: nothing that a kernel writes reaches the output", last
         return
-    wanted = [output for output in spec.outputs if not _copies(output.formula, lambda t: t.op in ("read", "within"))]
+    wanted = [*filter(_is_computed, spec.outputs)] or [*filter(_is_computed, spec.updates)]
     worked = _downstream(analysis, lambda write, reads: _computes(facts, write, reads)) if wanted else []
     if wanted and not reaches_output(worked):
         yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location

@@ -67,8 +67,8 @@ class Subject:
             programs = {n: _rewritten(one._program, partial(rewrite, one)) for n, one in self._launches.items()}
             memory = memory_after(analysis, programs)
         outputs, views = [], analysis.plan.outputs
-        for position, view in enumerate(views):
-            wanted = self._spec.outputs[position] if self._spec else None
+        results = self._spec.results(analysis.plan) if self._spec else ((view, None) for view in views)
+        for position, (view, wanted) in enumerate(results):
             name = wanted.name if wanted else "output" if len(views) == 1 else f"output{position}"
             r = Result(self.facts, memory, view, name, last_write(analysis, view.buffer))
             renamed = dict(zip(wanted.indices, r.indices, strict=True)) if wanted else {}

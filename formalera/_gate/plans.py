@@ -163,7 +163,7 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     steps = _Checker(plan, signature).steps()
     # Built anew, so that a field which is not checked here has its default.
     parts = plan.region, plan.example, plan.buffers, plan.kernels, steps, plan.outputs, plan.halt
-    return Plan(*parts, triton=RELEASE, assumptions=assumptions)
+    return Plan(*parts, triton=RELEASE, assumptions=assumptions, starts=plan.starts, kept=plan.kept)
 
 
 def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:

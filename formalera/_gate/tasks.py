@@ -18,6 +18,7 @@ from formalera._jobs import jobs_for
 from formalera._requests import Function, Options
 from formalera.domains.terms import TRUE, Term, const, substitute
 from formalera.engine.errors import Unsupported
+from formalera.engine.plan import Halt
 from formalera.engine.spec import Spec
 from formalera.frontends.standins.device import stand_in_device
 
@@ -29,6 +30,8 @@ class Goal:
     spec: Spec
     is_problem: bool = False
     whole: bool = True  # Otherwise the reference is modelled at some sizes only, and the spec's domain is those.
+    mode: str = ""  # Of a problem's modules.
+    unsupported: Halt | None = None  # Why the reference is not modelled. Then only the spec's signature counts.
 
 
 @contextmanager
@@ -54,7 +57,7 @@ def _reference(task: Task, device: str) -> frontends.Problem | Function:
     module = _load(task.reference or "", device)
     if frontends.is_problem(module):
         with _running():
-            return frontends.Problem(module, training=not task.eval, device=device)
+            return frontends.Problem(module, training=not task.eval, device=device, copy_weights=task.copy_weights)
     own = {name: f for name, f in vars(module).items() if isinstance(f, FunctionType) and f.__module__ == _MODULE}
     if "reference" not in vars(module) and len(own) != 1:
         raise UsageError(
@@ -73,7 +76,7 @@ def problem_of(task: Task, device: str) -> frontends.Problem:
 
 @lru_cache(maxsize=64)
 def goal_of(task: Task, device: str) -> Goal:
-    """Raises UsageError for a bad task, and Unsupported for a reference that is not modelled."""
+    """Raises UsageError for a bad task, and Unsupported for a problem whose inputs are not modelled."""
     if device not in frontends.DEVICES:
         raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
     try:
@@ -82,8 +85,8 @@ def goal_of(task: Task, device: str) -> Goal:
         raise UsageError(f"`allow_torch`: {error.args[0]}") from None
     reference = None if task.reference is None else _reference(task, device)
     problem = reference if isinstance(reference, frontends.Problem) else None
-    if task.eval and not problem:
-        raise UsageError("`eval` is for a reference that is a KernelBench problem")
+    for key in (key for key in ("eval", "copy_weights") if getattr(task, key) and not problem):
+        raise UsageError(f"`{key}` is for a reference that is a KernelBench problem")
     if not (task.spec or problem or task.args):
         raise UsageError("a reference that is a function needs `args`, such as ['x=f32[M,N]']")
     # The rollout has no say in the signature, so a function that takes anything stands in for it.
@@ -99,11 +102,15 @@ def goal_of(task: Task, device: str) -> Goal:
     else:
         assert callable(reference)
         function = like(reference, signature)
-    lowered = frontends.lower(function, signature, "the reference", device)
-    signature = replace(signature, domain=lowered.spec.signature.domain & lowered.covered)
-    return Goal(
-        replace(lowered.spec, signature=signature, allow_torch=allow_torch), bool(problem), lowered.covered is TRUE
-    )
+    mode = problem.mode if problem else ""
+    try:
+        lowered = frontends.lower(function, signature, "the reference", device)
+    except Unsupported as error:
+        blank = Spec("the reference", frontends.with_writes_of(function, signature, device), ())
+        return Goal(blank, bool(problem), mode=mode, unsupported=Halt("unsupported", error.reason, error.location))
+    signature = replace(lowered.spec.signature, domain=lowered.spec.signature.domain & lowered.covered)
+    spec = replace(lowered.spec, signature=signature, allow_torch=allow_torch)
+    return Goal(spec, bool(problem), lowered.covered is TRUE, mode)
 
 
 def _check_sizes(given: dict[str, int], sizes: tuple[Term, ...], domain: Term) -> None:

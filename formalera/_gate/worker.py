@@ -21,7 +21,7 @@ from formalera._gate.sandbox import Ended, Recipe, Sandboxes
 from formalera._gate.screen import screen
 from formalera._gate.tasks import Goal
 from formalera._gate.trimming import trimmed
-from formalera._references import warned
+from formalera._references import unless_failed, warned
 from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.domains.terms.printing import show
@@ -47,6 +47,8 @@ def judged(message: bytes, goal: Goal, order: Order) -> Ruling:
         if trace.kind == "contract":
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
+    if gap := goal.unsupported:
+        return Ruling(unless_failed(verifier.judge(trace, signature, None, sweep=False), gap.message, gap.location))
     verdict = verifier.judge(trace, signature, goal.spec, sweep=False)  # Sweeps would triple the cost of a failure.
     if verdict.result != "PASSED":
         return Ruling(verdict)
@@ -67,7 +69,7 @@ def _to_time(trace: Trace, goal: Goal, order: Order) -> str | None:
 
 def rule(order: Order, sandboxed: Sandboxed) -> Ruling:
     """Raises only Lost."""
-    start, entry, domain = time.monotonic(), order.task.entry or "", ""
+    start, entry, domain, mode = time.monotonic(), order.task.entry or "", "", ""
 
     def run(request: object) -> bytes:
         return sandboxed(request, start + order.settings.timeout - time.monotonic())
@@ -75,7 +77,7 @@ def rule(order: Order, sandboxed: Sandboxed) -> Ruling:
     try:
         with deadline(order.settings.timeout):
             goal = references.goal_for(order.task, order.settings.device, run)
-            signature = goal.spec.signature
+            signature, mode = goal.spec.signature, goal.mode
             domain = show(signature.domain) if signature.sizes else ""
             wanted = Wanted(order.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters))
             code, entry = trimmed(answers.read(order.answer, wanted), wanted)
@@ -102,7 +104,9 @@ def rule(order: Order, sandboxed: Sandboxed) -> Ruling:
         raise
     except Exception as error:
         ruling = undecided(f"internal error: {describe(error)}", blame="gate")
-    verdict = replace(ruling.verdict, domain=domain and (ruling.verdict.domain or domain))
+    verdict = replace(
+        ruling.verdict, domain=", ".join(filter(None, (domain and (ruling.verdict.domain or domain), mode)))
+    )
     return replace(ruling, verdict=verdict, entry=entry, seconds=time.monotonic() - start)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from formalera.domains.dtypes import BOOL
 from formalera.domains.terms import ONE, ZERO, Term, equal, reals, select
+from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.aten import lookups, pointwise, reductions
 from formalera.frontends.aten.arrays import (
     Array,
@@ -119,6 +120,22 @@ def _instance_norm(
 ) -> Array:
     dims = range(2, x.rank) if use_input_stats else None
     return _by_statistics(x, dims, eps, weight, bias, running_mean, running_var)[0]
+
+
+def running_statistics(given: Mapping[str, Any]) -> dict[str, Array]:
+    """What a batch or instance norm with these arguments leaves in `running_mean` and `running_var`."""
+    per_instance = given.get("use_input_stats")
+    if not (per_instance or given.get("training")) or given.get("running_mean") is None:
+        return {}
+    x, momentum = given["input"], given["momentum"]
+    dims = [*([] if per_instance else [0]), *range(2, x.rank)]
+    count, mean = multiply_out(x.sizes[d] for d in dims), x.mean(dims)
+    moments = {"running_mean": mean, "running_var": ((x - mean) ** 2).sum(dims) / exactly(count - 1)}
+    found = {}
+    for name, moment in moments.items():
+        old, new = given[name], reshaped(moment.mean([0]) if per_instance else moment, [x.sizes[1]])
+        found[name] = (old * (1 - momentum) + new * momentum).to(old.dtype)
+    return found
 
 
 def _reduced(losses: Array, reduction: int, like: Array) -> Array:

@@ -185,6 +185,8 @@ class _Tracer:
             assumptions=tuple(sorted(recording.assumptions)),
             observed=tuple(recording.observed),
             given=frozenset(recording.given),
+            starts=recording.starts,
+            kept=frozenset(recording.kept),
         )
         return plan, raised
 

@@ -35,12 +35,21 @@ from formalera.frontends.standins.guards import GUARDS, Guards
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.python import Substitutions
-from formalera.frontends.standins.recording import ACTIVE, Halted, Recording
+from formalera.frontends.standins.recording import ACTIVE, Halted, Recording, refuse
 from formalera.frontends.standins.symbolic import number_for
 
 _FIRST_FEW = 8  # Values of a size that Python needs as a plain number, as to unroll a loop.
 _MOST_OPERATIONS = 2048
-_Case = tuple[Term, list[Array]]  # A region of sizes, and the results there.
+
+
+@dataclass(frozen=True, slots=True)
+class _Effect:
+    returned: list[Array]
+    written: dict[str, Array]  # What the arguments that it changed hold afterwards.
+
+
+_Case = tuple[Term, _Effect]  # A region of sizes, and what a call does there.
+_Results = Sequence[tuple[Term, list[Array]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,21 +71,32 @@ def lower(
     with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
         signature = _where_it_returns(function, signature)
         cases, covered = _cover(function, signature, backward=False)
-        names = ["output"] if len(cases[0][1]) == 1 else [f"output{n}" for n in range(len(cases[0][1]))]
-        outputs = _outputs(signature, cases, names)
+        returns = [(region, effect.returned) for region, effect in cases]
+        names = ["output"] if len(returns[0][1]) == 1 else [f"output{n}" for n in range(len(returns[0][1]))]
+        written = {t.name: t for t in signature.tensors if any(t.name in effect.written for _, effect in cases)}
+        leaves = [(region, [e.written.get(n) or _given(t) for n, t in written.items()]) for region, e in cases]
+        if not (names or written):
+            raise Unsupported("the reference returns no tensor")
+        signature = replace(signature, mutable=signature.mutable.union(written))
         if backward:
+            floats = [output for output in _outputs(signature, returns, names) if output.dtype.is_float]
             function = gradients.through(function, len(signature.parameters))
             names += [f"grad_{tensor.name}" for tensor in signature.tensors if tensor.dtype.is_float]
-            given = (
-                Tensor(f"grad_{output.name}", output.dtype, output.sizes) for output in outputs if output.dtype.is_float
-            )
+            given = (Tensor(f"grad_{output.name}", output.dtype, output.sizes) for output in floats)
             signature = replace(signature, parameters=(*signature.parameters, *given))
-            cases, covered = _cover(function, signature, backward=True)
-            outputs = _outputs(signature, cases, names)
-        spec = Spec(name, signature, outputs)
-        if not any("cut off" in x.element.ops for _, arrays in cases for x in arrays):
-            return Reference(spec, covered)
-        return Reference(spec, covered, replace(spec, outputs=_outputs(signature, cases, names, ideal=True)))
+            cases, both_ways = _cover(function, signature, backward=True)
+            returns, covered = [(region, effect.returned) for region, effect in cases], covered & both_ways
+
+        def spec(*, ideal: bool) -> Spec:
+            updates = _outputs(signature, leaves, [*written], ideal)
+            return Spec(name, signature, _outputs(signature, returns, names, ideal), updates=updates)
+
+        cuts_off = any("cut off" in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
+        return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None)
+
+
+class _Aliased(Exception):
+    """Whether a write went to an argument or to a copy of it depends on the argument's strides."""
 
 
 class _Raises(Unsupported):
@@ -91,7 +111,7 @@ def _where_it_returns(function: Callable[..., Any], signature: Signature) -> Sig
         except _Raises as error:
             if raises_in_torch(function, signature, guards.example):
                 return replace(plan, halt=Halt("contract", error.reason, error.location))
-        except Unsupported:
+        except (Unsupported, _Aliased):
             pass  # It is met again, unless a loop need not be unrolled.
         return plan
 
@@ -112,21 +132,27 @@ class _Pinned(Exception):
 
 def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -> tuple[list[_Case], Term]:
     """The results in each region, and the part of the domain that the regions make up."""
-    results: dict[tuple[int, ...], list[Array]] = {}
+    results: dict[tuple[int, ...], _Effect] = {}
     unrolling = backward  # Autograd would see two passes of a loop.
 
-    def attempt(guards: Guards, most_steps: int) -> Plan:
+    def effect_of(call: _Call) -> _Effect:
         nonlocal unrolling
-        call = _Call(function, signature, guards, backward)
-        arrays = None if unrolling else contextvars.copy_context().run(call.with_scans)
-        if arrays is None:
-            unrolling, guards.conditions, guards.pinned = True, {}, set()
-            arrays = contextvars.copy_context().run(call.unrolled)
+        effect = None if unrolling else contextvars.copy_context().run(call.with_scans)
+        if effect is None:
+            unrolling, call.guards.conditions, call.guards.pinned = True, {}, set()
+            effect = contextvars.copy_context().run(call.unrolled)
+        return effect
+
+    def attempt(guards: Guards, most_steps: int) -> Plan:
+        try:
+            effect = effect_of(_Call(function, signature, guards, backward))
+        except _Aliased:  # Strides split the domain, so they are followed only now.
+            effect = effect_of(_Call(function, signature, guards, backward, with_strides=True))
         spans = {size: guards.domain.bounds(size) for size in guards.pinned}
         few = [size < int(span.lo) + _FIRST_FEW for size, span in spans.items() if span.hi >= span.lo + _FIRST_FEW]
         if few:
             raise _Pinned(all_of(few))
-        results[tuple(guards.example.values())] = arrays
+        results[tuple(guards.example.values())] = effect
         return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
 
     try:
@@ -139,10 +165,14 @@ def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -
     return cases, TRUE if trace.uncovered is FALSE else any_of(regions)
 
 
-def _argument(parameter: Any, values: Values, guards: Guards) -> Any:
+def _given(tensor: Tensor) -> Array:
+    return tabulate(tensor.sizes, tensor.dtype, lambda at: input_element(tensor, at))
+
+
+def _argument(parameter: Any, values: Values, guards: Guards, with_strides: bool) -> Any:
     if isinstance(parameter, Tensor):
-        sizes = [substitute(size, guards.sizes) for size in parameter.sizes]
-        return values.tensor(tabulate(sizes, parameter.dtype, lambda at: input_element(parameter, at)))
+        sizes, strides, _ = parameter.placement(guards.sizes)
+        return values.tensor(replace(_given(parameter), sizes=sizes), strides if with_strides else None)
     return (
         number_for(substitute(parameter.value, guards.sizes)) if isinstance(parameter.value, Term) else parameter.value
     )
@@ -154,59 +184,69 @@ class _Call:
     signature: Signature
     guards: Guards
     backward: bool
+    with_strides: bool = False
 
-    def unrolled(self) -> list[Array]:
+    def unrolled(self) -> _Effect:
         return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
 
-    def with_scans(self) -> list[Array] | None:
+    def with_scans(self) -> _Effect | None:
         """None if a loop has to be unrolled after all."""
         recording, values, guards = Recording(sys._getframe(), _MOST_OPERATIONS), Values(), self.guards
         before = guards.domain, guards.example, guards.decided
         loops = recording.loops = Loops(recording, values, guards)
         try:
-            arrays = self._run(recording, values)
+            effect = self._run(recording, values)
         except (Uneven, Unsupported):
             if not loops.count:
                 raise
             return None
         finally:
             guards.domain, guards.example, guards.decided = before
+        arrays = [*effect.returned, *effect.written.values()]
         terms = [*guards.conditions, *(term for x in arrays for term in (x.element, *x.sizes))]
-        return None if any(loops.escapes(term) for term in terms) else arrays
+        return None if any(loops.escapes(term) for term in terms) else effect
 
-    def _run(self, recording: Recording, values: Values) -> list[Array]:
+    def _run(self, recording: Recording, values: Values) -> _Effect:
         GUARDS.set(self.guards)
         ACTIVE.set(recording)
-        arrays = []
+        effect, entering = _Effect([], {}), {}
         try:
             with ExitStack() as stack:
                 stack.enter_context(gradients.enabled() if self.backward else torch.inference_mode())
                 with recording.running(host_code=False):
-                    arguments = [_argument(parameter, values, self.guards) for parameter in self.signature.parameters]
+                    arguments = [
+                        _argument(p, values, self.guards, self.with_strides) for p in self.signature.parameters
+                    ]
+                    pairs = zip(self.signature.parameters, arguments, strict=True)
+                    entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Tensor)}
                 stack.enter_context(patched(CALL_PATCHES))
                 stack.enter_context(Operators(recording, values))
                 stack.enter_context(Calls(recording))
                 stack.enter_context(Substitutions(recording).installed())
                 results = [*returned(self.function(*arguments))]
-            arrays = [values.of(result).read() for result in results]
+            effect.returned.extend(values.of(result).read() for result in results)
+            for tensor, (argument, storage, value) in entering.items():
+                if argument.untyped_storage() is not storage:
+                    refuse(f"changing the shape or the memory of the argument {tensor.name} is not modelled")
+                if value.read().element is not _given(tensor).element:
+                    effect.written[tensor.name] = value.read()
         except Halted:
             pass
         except Exception as error:
             sizes = ", ".join(f"{size}={self.guards.example[size]}" for size in self.signature.sizes)
             text = f"{type(error).__name__}{f' at {sizes}' if sizes else ''}: {' '.join(str(error).split())[:300]}"
             recording.note("contract", f"raises {text}", tracing.origin_of(error))
-        halt = recording.halt or (None if arrays else Halt("contract", "returns no tensor", None))
-        if halt:
+        if not self.with_strides and any(isinstance(value.cell.contents, str) for *_, value in entering.values()):
+            raise _Aliased
+        if halt := recording.halt:
             error_type, lead = (
                 (_Raises, "the reference") if halt.kind == "contract" else (Unsupported, "in the reference,")
             )
             raise error_type(f"{lead} {halt.message}", halt.location)
-        return arrays
+        return effect
 
 
-def _outputs(
-    signature: Signature, cases: Sequence[_Case], names: Sequence[str], ideal: bool = False
-) -> tuple[Output, ...]:
+def _outputs(signature: Signature, cases: _Results, names: Sequence[str], ideal: bool = False) -> tuple[Output, ...]:
     if len({tuple((x.rank, x.dtype) for x in arrays) for _, arrays in cases}) != 1:
         raise Unsupported("the number, ranks or dtypes of the reference's results depend on the sizes; use --where")
     domain, outputs = Facts.of(signature.domain), []

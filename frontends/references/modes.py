@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import FALSE, all_of, equal
-from formalera.frontends.aten import RULES, movement, name_of, views
+from formalera.frontends.aten import RULES, layers, movement, name_of, views
 from formalera.frontends.aten.arrays import Array, NoFormula, require
 from formalera.frontends.aten.views import MAY_COPY, Lens
 from formalera.frontends.references.values import Values, relate, stand_in
@@ -23,7 +23,6 @@ from formalera.frontends.torch_ops.operations import (
     ANSWERS,
     ESCAPES,
     READS_VALUES,
-    WRITTEN_UNDECLARED,
     on_stand_in,
     python_body,
 )
@@ -122,17 +121,18 @@ class Operators(TorchDispatchMode):
         out = given.pop("out", None)
         if name in ("stack", "cat"):
             return self._joined(args[0], given.get("dim", 0), out, stacking=name == "stack")
-        result = RULES[name](schema, {key: self._lowered(value) for key, value in given.items()})
-        if given.get("training") or given.get("use_input_stats"):
-            for statistic in filter(torch.is_tensor, map(given.get, WRITTEN_UNDECLARED)):
-                self._values.of(
-                    statistic
-                ).cell.contents = "reading running statistics after their update is not modelled"
+        if name.endswith("dropout") and not (given["train"] and given["p"]):
+            return args[0]
+        lowered = {key: self._lowered(value) for key, value in given.items()}
+        result = RULES[name](schema, lowered)
+        for key, updated in layers.running_statistics(lowered).items():
+            self._into(given[key], updated)
         if out is None and not (schema.arguments[0].alias_info and schema.arguments[0].alias_info.is_write):
-            tensors = self._tensors(result, args[0], name in MAY_COPY)
-            operands = args[1] if name == "einsum" else args[:1] if name.endswith("dropout") else []
-            if len(operands) == 1:  # With nothing to do, these give their operand or a view of it.
-                relate(self._values.of(operands[0]).cell, self._values.of(tensors).cell)
+            tensors = self._tensors(result, args[0], name)
+            operands = lowered["tensors"] if name == "einsum" else []
+            # With nothing to sum, it gives a view of its one operand.
+            if len(operands) == 1 and "sum" not in result.element.ops - operands[0].element.ops:
+                relate(self._values.of(args[1][0]).cell, self._values.of(tensors).cell)
             return tensors
         return self._into(args[0] if out is None else out, result)
 
@@ -162,11 +162,15 @@ class Operators(TorchDispatchMode):
         held.write(result.to(DTYPES[target.dtype]))
         return target
 
-    def _tensors(self, result: Any, first: Any, may_copy: bool) -> Any:
+    def _tensors(self, result: Any, first: Any, name: str) -> Any:
         if isinstance(result, Array):
             return self._values.tensor(result)
         if isinstance(result, Lens):
             value = self._values.of(first)
-            viewed = value.viewed_or_copied(result) if may_copy else value.viewed(result)
+            viewed = (
+                value.viewed_or_copied(result, packed=name == "contiguous")
+                if name in MAY_COPY
+                else value.viewed(result)
+            )
             return self._values.hold(stand_in(result.sizes, first.dtype), viewed)
-        return result and type(result)(self._tensors(part, first, may_copy) for part in result)
+        return result and type(result)(self._tensors(part, first, name) for part in result)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.plan import Plan
 from formalera.engine.signature import Signature, Tensor, Value
+from formalera.frontends.host.regions import cover
+from formalera.frontends.host.tracing import ONE_AT_A_TIME
+from formalera.frontends.standins.device import stand_in_device
+from formalera.frontends.standins.guards import Guards
 from formalera.frontends.standins.memory import TORCH_DTYPES
 from formalera.frontends.torch_ops.operations import ANSWERS, on_stand_in
+from formalera.frontends.torch_ops.schemas import arguments_of, written_by
 
 
 class _AsCuda(TorchFunctionMode):
@@ -25,16 +33,53 @@ class _AsCuda(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def raises_in_torch(function: Callable[..., Any], signature: Signature, sizes: Mapping[Term, int]) -> bool:
+class _Writing(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.written: list[torch.UntypedStorage] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.written += [x.untyped_storage() for x in written_by(func, arguments_of(func, args, kwargs or {}))]
+        return func(*args, **(kwargs or {}))
+
+
+def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> dict[str, Any]:
     def argument(p: Tensor | Value) -> Any:
         if isinstance(p, Tensor):
             return torch.empty([evaluate(size, sizes) for size in p.sizes], dtype=TORCH_DTYPES[p.dtype], device="meta")
         return evaluate(p.value, sizes) if isinstance(p.value, Term) else p.value
 
-    arguments = [*map(argument, signature.parameters)]
+    return {p.name: argument(p) for p in signature.parameters}
+
+
+def raises_in_torch(function: Callable[..., Any], signature: Signature, sizes: Mapping[Term, int]) -> bool:
+    arguments = _arguments(signature, sizes).values()
     try:
         with torch.no_grad(), _AsCuda():
             function(*arguments)
     except Exception as error:
         return not isinstance(error, NotImplementedError)
     return False
+
+
+def with_writes_of(function: Callable[..., Any], signature: Signature, device: str) -> Signature:
+    """For a reference that is not modelled: what it writes may change, or everything if it cannot even be run."""
+    names, written = [tensor.name for tensor in signature.tensors], set[str]()
+
+    def attempt(guards: Guards, most_steps: int) -> Plan:
+        arguments = _arguments(signature, guards.example)
+        try:
+            with torch.no_grad(), _Writing() as writing, _AsCuda():
+                function(*arguments.values())
+            written.update(n for n in names if any(arguments[n].untyped_storage() is x for x in writing.written))
+        except Exception:
+            written.update(names)
+        return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
+
+    with ONE_AT_A_TIME, stand_in_device(device):
+        cover(signature, attempt)
+    return replace(signature, mutable=signature.mutable | written)

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
-from formalera.domains.terms import ONE, Term
-from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.terms import ONE, ZERO, Term
+from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.frontends.aten.arrays import Array, NoFormula, table
 from formalera.frontends.aten.views import Lens
+from formalera.frontends.standins import layouts
 from formalera.frontends.standins.guards import GUARDS
 from formalera.frontends.standins.memory import TORCH_DTYPES, strided
 from formalera.frontends.standins.recording import refuse
+from formalera.frontends.standins.symbolic import holds
+from formalera.frontends.torch_ops import shapes
 
 
 @dataclass(eq=False)
@@ -34,10 +37,21 @@ def relate(*cells: Cell) -> None:
         member.kin = family
 
 
+def _strides(lens: Lens, outer: Sequence[Term]) -> tuple[Term, ...]:
+    """Of a view: how far one step along each dimension moves."""
+
+    def address(step: int | None) -> Term:
+        at = lens.inward([ONE if d == step else ZERO for d in range(len(lens.sizes))])
+        return add_up(i * stride for i, stride in zip(at, outer, strict=True))
+
+    return tuple(address(d) - address(None) for d in range(len(lens.sizes)))
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     cell: Cell
     lenses: tuple[Lens, ...] = ()
+    strides: tuple[Term, ...] | None = None  # Followed only where they decide whether an argument is written.
 
     def _along(self) -> list[Array]:
         if isinstance(self.cell.contents, str):
@@ -59,9 +73,16 @@ class Value:
         self.cell.contents = array
 
     def viewed(self, lens: Lens) -> Value:
-        return Value(self.cell, (*self.lenses, lens))
+        return Value(self.cell, (*self.lenses, lens), None if self.strides is None else _strides(lens, self.strides))
 
-    def viewed_or_copied(self, lens: Lens) -> Value:
+    def viewed_or_copied(self, lens: Lens, *, packed: bool = False) -> Value:
+        """As `reshape` or, if `packed`, as `contiguous`."""
+        if self.strides is not None:
+            x = self.read()
+            strides = shapes.regrouped(strided(x.sizes, self.strides, TORCH_DTYPES[x.dtype]), lens.sizes)
+            if strides is None or (packed and not holds(layouts.contiguous(x.sizes, self.strides))):
+                return Value(Cell(lens.read(x)))
+            return Value(self.cell, (*self.lenses, lens), tuple(strides))
         self.cell.kin = self.cell.kin or [self.cell]
         self.cell.kin.append(Cell(lens.read(self.read()), self.cell.kin))
         return Value(self.cell.kin[-1])
@@ -86,8 +107,8 @@ class Values:
         self._held[tensor.untyped_storage()._cdata] = value, tensor.untyped_storage()
         return tensor
 
-    def tensor(self, array: Array) -> torch.Tensor:
-        return self.hold(stand_in(array.sizes, TORCH_DTYPES[array.dtype]), Value(Cell(array)))
+    def tensor(self, array: Array, strides: tuple[Term, ...] | None = None) -> torch.Tensor:
+        return self.hold(stand_in(array.sizes, TORCH_DTYPES[array.dtype]), Value(Cell(array), (), strides))
 
 
 def stand_in(sizes: Sequence[Term], dtype: Any) -> torch.Tensor:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, Literal, NoReturn
 
 from formalera.domains.primitives import Location
-from formalera.engine.plan import Compute, Halt, Launch, Observation, View
+from formalera.engine.plan import Compute, Halt, Launch, Observation, Start, View
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
@@ -30,6 +30,8 @@ class Recording:
     steps: list[Launch | Compute] = field(default_factory=list)
     observed: list[Observation] = field(default_factory=list)
     given: set[str] = field(default_factory=set)
+    starts: tuple[Start, ...] = ()
+    kept: set[str] = field(default_factory=set)
     assumptions: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
     halt: Halt | None = None

@@ -13,8 +13,8 @@ from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Location
 from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, equal, reals, select
 from formalera.domains.terms.core import rewritten, subterms
-from formalera.engine.plan import Compute, View
-from formalera.frontends.aten import RULES, name_of, rewriting
+from formalera.engine.plan import Compute, TorchCall, View
+from formalera.frontends.aten import RULES, layers, name_of, rewriting
 from formalera.frontends.aten.arrays import Array, NoFormula, indices_for, sort_of, table, tabulate
 from formalera.frontends.standins.memory import DTYPES, Memory, tensors_in
 from formalera.frontends.standins.symbolic import holds, number_for
@@ -57,13 +57,22 @@ class _Operands:
         return formula, tuple(self.views[number] for number in used)
 
 
-def _results(func: Any, given: Mapping[str, Any], operands: _Operands) -> Sequence[Array | None]:
+def _results(func: Any, given: Mapping[str, Any], operands: _Operands) -> dict[int | str | None, Array | None]:
+    """What it returns, by position, and the running statistics that it updates, by name."""
     if func.namespace == "aten" and name_of(func) in RULES:
         with suppress(NoFormula, RuntimeError, LookupError, ValueError):  # torch has accepted the call.
             lowered = {name: operands.lowered(value) for name, value in given.items() if name != "out"}
             result = RULES[name_of(func)](func._schema, lowered)
-            return [result] if isinstance(result, Array) else result if isinstance(result, tuple) else ()
-    return ()
+            returned = [result] if isinstance(result, Array) else result if isinstance(result, tuple) else ()
+            return dict([*enumerate(returned), *layers.running_statistics(lowered).items()])
+    return {}
+
+
+def _role(call: TorchCall, target: View) -> int | str | None:
+    """The target's key in `_results`."""
+    if call.result is not None:
+        return call.result
+    return next((name for name, value in call.arguments.items() if value == target), None)
 
 
 def _is_sound(target: View, result: Array, sources: Sequence[View]) -> bool:
@@ -91,7 +100,7 @@ def derived(step: Compute, dtypes: Mapping[str, DType]) -> Compute:
     given = calls.revived(step.call, lambda view: operands.source(view, dtypes[view.buffer]), number_for)
     indices = indices_for(len(step.target.sizes))
     blank = replace(step, sources=tuple(operands.views), indices=indices, formula=None, arithmetic=True)
-    x = dict[int | None, Array | None](enumerate(_results(func, given, operands))).get(step.call.result)
+    x = _results(func, given, operands).get(_role(step.call, step.target))
     return _modelled(blank, func, x, dtypes[step.target.buffer], operands)
 
 
@@ -108,14 +117,16 @@ def steps(
     """One for each of `targets`: the tensors of `result`, and any others that the operation writes."""
     name, operands = f"aten.{func.overloadpacket.__name__}", _Operands(memory.view)
     returned = result if isinstance(result, tuple) else (result,)
-    arrays = {id(tensor): x for tensor, x in zip(returned, _results(func, given, operands), strict=False) if x}
+    results = _results(func, given, operands)
+    modelled = {id(tensor) for position, tensor in enumerate(returned) if results.get(position)}
     found = []
-    # Those with formulas go first, since they read what the operation's arguments held before it.
-    for tensor in sorted(targets, key=lambda tensor: id(tensor) not in arrays):
-        target, x = memory.view(tensor), arrays.get(id(tensor))
+    # Results with formulas go first, since they read what the operation's arguments held before it.
+    for tensor in sorted(targets, key=lambda tensor: id(tensor) not in modelled):
+        target = memory.view(tensor)
         indices = indices_for(len(target.sizes))
         sources = tuple(memory.view(operand) for operand in tensors_in(_read(func, given)) if operand.is_meta)
         position = next((number for number, other in enumerate(returned) if other is tensor), None)
-        step = Compute(name, target, sources, indices, None, at, True, calls.described(func, given, position, memory))
-        found.append(_modelled(step, func, x, DTYPES[tensor.dtype], operands))
+        call = calls.described(func, given, position, memory)
+        step = Compute(name, target, sources, indices, None, at, True, call)
+        found.append(_modelled(step, func, results.get(_role(call, target)), DTYPES[tensor.dtype], operands))
     return found

@@ -37,7 +37,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return strides == _row_major(sizes) and holds(all_of(size >= 1 for size in sizes))
 
 
-def _regrouped(tensor: torch.Tensor, sizes: Sequence[Term]) -> list[Term] | None:
+def regrouped(tensor: torch.Tensor, sizes: Sequence[Term]) -> list[Term] | None:
     """Strides for new sizes: each run of old dimensions with no gap between them takes a run of new ones."""
     if _is_plain(tensor):
         return _row_major(sizes)
@@ -67,7 +67,7 @@ def _view(func: Any, tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor
         return None
     for d in free:
         sizes[d] = term_of(total // part)
-    strides = _regrouped(tensor, sizes)
+    strides = regrouped(tensor, sizes)
     if strides is None:
         return None
     return tensor.as_strided([*map(number_for, sizes)], [*map(number_for, strides)], tensor.storage_offset())

@@ -98,7 +98,7 @@ class ModelNew(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.first = nn.Parameter(torch.ones(width, device="cuda"))
-        self.second = nn.Parameter(torch.ones(1, width)).cuda()
+        self.second = nn.Parameter(torch.randn(1, width)).cuda()
 
     def forward(self, x):
         return product(product(product(x, self.first), self.first), self.second)
