@@ -35,10 +35,10 @@ def _python_files(folder: Path) -> Iterator[Path]:
             return
         seen.add(real)
         paths = (path for path in parent.iterdir() if not path.name.startswith("."))
-        for path in sorted(paths, key=lambda path: (path.is_dir(), path.name)):
-            if not path.is_dir():
+        for path in sorted(paths, key=lambda path: (os.path.isdir(path), path.name)):
+            if not os.path.isdir(path):
                 yield from [path] if _is_python(path) else []
-            elif (path / "pyvenv.cfg").exists():
+            elif os.path.exists(path / "pyvenv.cfg"):
                 continue
             elif path.is_symlink():
                 links.append(path)
