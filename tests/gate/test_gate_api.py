@@ -100,7 +100,7 @@ def test_async_checks(gate):
         ({}, "either `spec`"),
         ({"spec": "none"}, "none"),
         ({"spec": SPEC, "wher": "T < 9"}, "did you mean 'where'"),
-        ({"spec": SPEC, "where": "T < 0"}, "domain is empty"),
+        ({"spec": SPEC, "where": "T > 10**6"}, "domain is empty"),
         ({"spec": SPEC, "allow_torch": "magic"}, "neither an ATen operator"),
         ({"spec": SPEC, "time_at": {"N": 1}}, "just these sizes: T"),
         ({"spec": SPEC, "time_at": {"T": 0}}, "outside the task's domain"),
