@@ -282,8 +282,8 @@ class _Addresses(Run):
         tensor = self.memory.buffers[op.attribute.buffer] if is_index else None
         if result and tensor and tensor.contents and tensor.name in self.memory.inputs:
             value = integers.within(self.values[result].args[0], tensor.contents.least, tensor.contents.greatest)
-            other = self.values[op.operands[2]] if len(op.operands) > 2 else self.values[result]
-            self.values[result] = select(active, value, other)
+            other = self.values.get(op.operands[-1]) if len(op.operands) > 2 else None  # Absent if nothing needs it.
+            self.values[result] = select(active, value, self.values[result] if other is None else other)
 
 
 def _ignores(facts: Facts, term: Term, stride: Term) -> bool:

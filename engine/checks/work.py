@@ -10,6 +10,7 @@ from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, equal, reals, substitute
 from formalera.engine.analysis import Analysis
 from formalera.engine.interpreter.events import READ, STORE, Access
+from formalera.engine.placement import is_placement
 from formalera.engine.plan import Compute, Launch, View
 from formalera.engine.spec import Output, Spec
 
@@ -90,17 +91,18 @@ def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location |
         return any(view.buffer in reached[-1] for view in views)
 
     unaided_output = not reaches_output(_downstream(analysis, lambda write, reads: True))
-    is_empty = any(facts.proves(size <= 0) for size in analysis.signature.sizes)  # Then there is no work to do.
-    if steps and unaided_output and not is_empty:
+    # Empty tensors have no work in them, and those with unusual strides may be left to torch.
+    is_exempt = any(is_placement(size) or facts.proves(size <= 0) for size in analysis.signature.sizes)
+    if steps and unaided_output and not is_exempt:
         yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
     # Beside computed outputs, an update such as a running average is bookkeeping, which may stay in torch.
     limited = _torch_arithmetic(analysis, analysis.plan.outputs) if any(map(_is_computed, spec.outputs)) else steps
-    for _, step in () if is_empty else limited:
+    for _, step in () if is_exempt else limited:
         if spec.allow_torch is not None and step.name not in spec.allow_torch:
             yield f"torch computes {step.name}, which is not allowed", step.location
     # Where a size is 1, an honest reduction is a copy.
     domain = Facts.of(analysis.signature.domain)
-    if is_empty or any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
+    if is_exempt or any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
         return
     if not steps:  # Views, copies and casts may be all that the spec asks for. Then a kernel has to make them.
         if unaided_output:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -83,6 +84,25 @@ class Case:
                 notes = (*fault.notes, *map(str, swept))
                 fault = replace(fault, only_when=condition, only_when_proved=proved, notes=notes)
         return fault
+
+
+def distinct(faults: Sequence[Fault]) -> tuple[tuple[Fault, ...], list[int]]:
+    """One for each that a reader can tell apart, and which of those each has become.
+
+    Suspicions of different lines come to the same finding once their witnesses name the same suspect.
+    """
+    keys = [(f.kind, f.message, f.location and (f.location.file, f.location.line)) for f in faults]
+    order = list(dict.fromkeys(keys))
+    groups = ([fault for fault, key in zip(faults, keys, strict=True) if key == wanted] for wanted in order)
+    return tuple(map(_merged, groups)), [order.index(key) for key in keys]
+
+
+def _merged(faults: Sequence[Fault]) -> Fault:
+    least = min(faults, key=lambda fault: (len(sizes := fault.witnesses[0].sizes), *sizes.values()))
+    configs = tuple(dict.fromkeys(config for fault in faults for config in fault.configs))
+    if all(fault.only_when == least.only_when for fault in faults):
+        return replace(least, configs=configs)
+    return replace(least, configs=configs, only_when=None, only_when_proved=False)
 
 
 def _parting(lead: Lead, evidence: Evidence) -> Location | None:

@@ -165,5 +165,9 @@ def only_when(
         narrow = general & _sizes_at({other: value for other, value in at.items() if other is not size})
         option = next((option for option in (general, narrow) if not is_refuted(option)), FALSE)
         options += [] if domain.assume(option).proves(any_of(options)) else [domain.gist(option)]
-    condition = any_of(option for option in options if option is not TRUE and not domain.proves(~option))
+    options = [option for option in dict.fromkeys(options) if option is not TRUE and not domain.proves(~option)]
+    for option in options[::-1]:  # One may hold wherever an earlier one does.
+        rest = [other for other in options if other is not option]
+        options = rest if domain.assume(option).proves(any_of(rest)) else options
+    condition = any_of(options)
     return "never" if condition is FALSE else show(condition), proved and not any(s.cleared for s in swept)

@@ -167,7 +167,8 @@ class _Unusual:
             return replace(view, strides=tuple(ZERO if facts.proves(size <= 1) else stride for size, stride in pairs))
 
         def normal(other: Plan) -> Plan:
-            return rewritten(replace(other, region=FALSE, example={}), facts.simplify, unmoving)
+            simplified = rewritten(replace(other, region=FALSE, example={}), facts.simplify, unmoving)
+            return rewritten(simplified, lambda term: term.data if term.op == "const" else term)
 
         own = normal(plan)
         near = (other for other in self._usual if not facts.assume(other.region).is_empty())

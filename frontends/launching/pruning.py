@@ -11,7 +11,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from formalera.domains.terms.core import is_size
 from formalera.domains.terms.polynomials import ONE, monomials
+from formalera.engine.placement import is_placement
 from formalera.frontends.standins.guards import GUARDS
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.symbolic import term_of
@@ -43,7 +45,11 @@ def _key_fixes_sizes(tuner: Any, arguments: Mapping[str, Any]) -> bool:
     assert guards is not None
     terms = [term_of(arguments[name]) for name in tuner.keys if isinstance(arguments.get(name), torch.SymInt)]
     moving = [monomials(term).keys() - {ONE} for term in terms]
-    return all({size} in moving for size in guards.example)
+    has_zero = any(type(arguments.get(name)) is int and not arguments[name] for name in tuner.keys)
+    sizes = (
+        size for size, n in guards.example.items() if is_size(size) and not is_placement(size) and (n or not has_zero)
+    )
+    return all({size} in moving for size in sizes)  # A size of 0 is in the key as a plain number.
 
 
 def survivors(tuner: Any, named: Mapping[str, Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ZERO, Term, var
+from formalera.domains.terms import ZERO, Term, any_of, equal, var
 from formalera.engine.placement import Freedom, when_free
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
@@ -43,6 +43,11 @@ def _is_about_offsets(name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
     return name in _OFFSETS
 
 
+def _follows_channels(func: Any, operands: Sequence[torch.Tensor]) -> bool:
+    """Whether the strides of dimensions of size 1 decide where the others lie in the result."""
+    return func is torch.ops.aten.convolution.default and operands[0].dim() > 3
+
+
 @dataclass
 class Inquiry:
     """What has been asked."""
@@ -60,6 +65,7 @@ class Inquiry:
 
     def derive(self, func: Any, operands: Sequence[torch.Tensor], result: Any, memory: Memory) -> None:
         """After each torch operation."""
+        self.strides |= _follows_channels(func, operands)
 
 
 @dataclass
@@ -94,6 +100,10 @@ class Probe(Inquiry):
         name = func.overloadpacket.__name__
         sources = [memory.view(tensor) for tensor in operands if tensor.is_meta and name not in _ALLOCATE_AFRESH]
         anything = _NONE.union(*(self._enter(source.buffer) for source in sources))
+        for source in sources[:2] if anything and _follows_channels(func, operands) else ():
+            for dims in [1], range(2, len(source.sizes)):  # With one channel or one pixel, either order fits.
+                if not self.facts.proves(any_of(~equal(source.sizes[d], 1) for d in dims)):
+                    self.suspects.update(*(self._origins(source)[d] for d in dims))
         for view in map(memory.view, tensors_in(result)) if anything else ():
             if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
                 continue

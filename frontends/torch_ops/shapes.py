@@ -15,6 +15,7 @@ import torch
 
 from formalera.domains.terms import ONE, ZERO, Term, all_of, equal
 from formalera.domains.terms.polynomials import multiply_out
+from formalera.engine.placement import is_placement
 from formalera.frontends.aten.arrays import broadcast
 from formalera.frontends.standins import layouts
 from formalera.frontends.standins.guards import undone_on_error
@@ -153,6 +154,13 @@ def _pointwise(func: Any, *args: Any, **options: Any) -> torch.Tensor | None:
     dtype = func(*map(_miniature, args), **{name: _miniature(value) for name, value in options.items()}).dtype
     if in_place:
         return args[0] if sizes == _layout(args[0])[0] else None
+    # TensorIterator takes a short cut if all are contiguous and of one shape, which a number in place of one is not.
+    # With the usual strides, sorting them gives the same.
+    if any(is_placement(size) for tensor in operands for stride in _layout(tensor)[1] for size in stride.free):
+        count = sum(isinstance(p.type, torch.TensorType) for p in func._schema.arguments)
+        alike = len(operands) >= count and all(_layout(tensor)[0] == sizes for tensor in operands)
+        if alike and holds(all_of(layouts.contiguous(*_layout(tensor)) for tensor in operands)):
+            return strided(sizes, _row_major([ONE if size is ZERO else size for size in sizes]), dtype)
     return _following(sizes, operands, dtype)
 
 
@@ -161,11 +169,25 @@ def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, *blocking: Any)
     return target if target.is_meta and broadcast(sizes, _layout(source)[0]) == sizes else None
 
 
+def _convolution(func: Any, tensor: torch.Tensor, weight: torch.Tensor, *args: Any) -> torch.Tensor | None:
+    """cuDNN puts the channels last if either operand seems to have them so. A meta tensor never does."""
+    rank = tensor.dim()
+    if rank not in (4, 5) or tensor.dtype == torch.float64:
+        return None
+    if not any(holds(layouts.like_channels_last(rank)(*_layout(operand))) for operand in (tensor, weight)):
+        return None
+    with torch._C._EnablePythonDispatcher():
+        batch, channels, *space = _layout(func(tensor, weight, *args))[0]
+    step, *steps, _ = _row_major([batch, *space, channels])
+    return strided([batch, channels, *space], [step, ONE, *steps], tensor.dtype)
+
+
 _RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
     aten.expand.default: _expand,
     aten.copy_.default: _copy,
+    aten.convolution.default: _convolution,
     **{
         getattr(aten, name).default: _like
         for name in ("empty_like", "zeros_like", "ones_like", "full_like", "clone", "_to_copy")
