@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from formalera.domains.dtypes import DTYPES, F32, F64, DType
+from formalera.domains.dtypes import DTYPES, F8E5M2, F32, F64, DType
 from formalera.domains.terms import Term, const, reals
 from formalera.domains.terms.core import replace, subterms
 from formalera.engine.replay.tiles import Array
@@ -55,18 +55,18 @@ class Arithmetic:
         return replace(term, read) if read and self.literals != "written" else term
 
 
-def held_in(dtype: DType, values: Array) -> Array:
-    """Rounded to `dtype`, in the same storage. A conversion to eight bits saturates."""
+def held_in(dtype: DType, values: Array, *, saturating: bool = True) -> Array:
+    """Rounded to `dtype`, in the same storage. Triton's conversions to eight bits saturate."""
     values = np.asarray(values)
     if dtype.holds(F32):
         return values if dtype == F64 else values.astype(np.float32).astype(values.dtype, copy=False)
-    bounded = np.clip(values, -dtype.largest, dtype.largest) if dtype.bits == 8 else values
+    bounded = np.clip(values, -dtype.largest, dtype.largest) if saturating and dtype.bits == 8 else values
     return dtype.round(bounded).astype(values.dtype if values.dtype.kind == "f" else np.float32)
 
 
 def rounding(term: Term, value: Any) -> Any:
-    """The tap with which `evaluate` rounds where a formula does."""
-    return held_in(term.data, value) if term.op == "rounded" else value
+    """The tap with which `evaluate` rounds where a formula does. As in torch, e5m2 overflows to infinity."""
+    return held_in(term.data, value, saturating=term.data != F8E5M2) if term.op == "rounded" else value
 
 
 def machine_type(dtype: DType) -> np.dtype[Any]:

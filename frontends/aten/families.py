@@ -10,7 +10,8 @@ import torch
 FAMILIES = {
     "conv": "convolution convolution_backward",
     "matmul": "mm bmm mv dot addmm addmv baddbmm",
-    "norm": "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit",
+    "norm": "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit "
+    "_native_batch_norm_legit_no_training",
     "pool": " ".join(f"max_pool{n}d_with_indices avg_pool{n}d _adaptive_avg_pool{n}d" for n in (2, 3)),
     "softmax": "_softmax _log_softmax _safe_softmax",
     "reduce": "sum mean prod max min amax amin argmax argmin var std linalg_vector_norm logsumexp",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,6 +95,8 @@ class Instance:
         self.weights = [self._weight(tuple(group)) for group in places.values()]  # In the order of creation.
         self.bytes = sum(weight.tensor.nbytes for weight in self.weights)
         self._constants: list[Weight] = []
+        memories = Counter(key_of(weight.tensor) for weight in self.weights)
+        self._aliased = [weight for weight in self.weights if memories[key_of(weight.tensor)] > 1]
 
     def _weight(self, places: tuple[Held, ...]) -> Weight:
         building, tensor = self._building, places[0].tensor
@@ -122,6 +125,9 @@ class Instance:
             state.watch_attributes(part)
         recording = ACTIVE.get()
         assert recording is not None
+        # Each weight is given memory of its own, so a write through one would not show in another.
+        for weight in (w for w in self._aliased if w in updated or (placed and w in self._constants and w.on_gpu)):
+            refuse(f"{weight.name} shares its memory with another of the module's tensors, which is not modelled")
         first = len(recording.steps)
         held = {weight: _like(value, weight.tensor) for weight, value in given.items() if weight not in updated}
         for weight in self._constants:

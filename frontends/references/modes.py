@@ -17,8 +17,9 @@ from formalera.frontends.aten import RULES, layers, movement, name_of, views
 from formalera.frontends.aten.arrays import Array, NoFormula, require
 from formalera.frontends.aten.views import MAY_COPY, Lens
 from formalera.frontends.references.values import Values, relate, stand_in
-from formalera.frontends.standins.memory import DTYPES
+from formalera.frontends.standins.memory import DTYPES, tensors_in
 from formalera.frontends.standins.recording import Recording, refuse
+from formalera.frontends.torch_ops import legality
 from formalera.frontends.torch_ops.operations import (
     ANSWERS,
     ESCAPES,
@@ -26,6 +27,7 @@ from formalera.frontends.torch_ops.operations import (
     on_stand_in,
     python_body,
 )
+from formalera.frontends.torch_ops.schemas import arguments_of, written_by
 
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
 
@@ -119,6 +121,7 @@ class Operators(TorchDispatchMode):
         schema, name = func._schema, name_of(func)
         given = {**dict(zip((p.name for p in schema.arguments), args, strict=False)), **kwargs}
         out = given.pop("out", None)
+        self._check(func, arguments_of(func, args, kwargs))
         if name in ("stack", "cat"):
             return self._joined(args[0], given.get("dim", 0), out, stacking=name == "stack")
         if name.endswith("dropout") and not (given["train"] and given["p"]):
@@ -135,6 +138,14 @@ class Operators(TorchDispatchMode):
                 relate(self._values.of(args[1][0]).cell, self._values.of(tensors).cell)
             return tensors
         return self._into(args[0] if out is None else out, result)
+
+    def _check(self, func: Any, given: dict[str, Any]) -> None:
+        if not func.is_view:
+            legality.check_call(func, given)
+        for target in map(self._values.of, written_by(func, given) if legality.minds_overlap(func) else ()):
+            sources = [x for x in map(self._values.of, tensors_in(given)) if x.cell is target.cell and x is not target]
+            if sources:
+                legality.check_overlap(target.window(), [source.window() for source in sources])
 
     def _joined(self, tensors: Any, dim: int, out: Any, *, stacking: bool) -> Any:
         """One of the tensors may stand for all that a loop appended to a list."""

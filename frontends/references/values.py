@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
 
 from formalera.domains.terms import ONE, ZERO, Term
 from formalera.domains.terms.polynomials import add_up, multiply_out
-from formalera.frontends.aten.arrays import Array, NoFormula, table
+from formalera.frontends.aten.arrays import Array, Index, NoFormula, table
 from formalera.frontends.aten.views import Lens
 from formalera.frontends.standins import layouts
 from formalera.frontends.standins.guards import GUARDS
@@ -19,6 +20,7 @@ from formalera.frontends.standins.memory import TORCH_DTYPES, strided
 from formalera.frontends.standins.recording import refuse
 from formalera.frontends.standins.symbolic import holds
 from formalera.frontends.torch_ops import shapes
+from formalera.frontends.torch_ops.legality import Window
 
 
 @dataclass(eq=False)
@@ -37,14 +39,14 @@ def relate(*cells: Cell) -> None:
         member.kin = family
 
 
-def _strides(lens: Lens, outer: Sequence[Term]) -> tuple[Term, ...]:
-    """Of a view: how far one step along each dimension moves."""
+def _window(lens: Lens, outer: Sequence[Term]) -> Window:
+    """Of a view of a tensor that has the strides `outer`."""
 
     def address(step: int | None) -> Term:
         at = lens.inward([ONE if d == step else ZERO for d in range(len(lens.sizes))])
         return add_up(i * stride for i, stride in zip(at, outer, strict=True))
 
-    return tuple(address(d) - address(None) for d in range(len(lens.sizes)))
+    return Window(address(None), lens.sizes, tuple(address(d) - address(None) for d in range(len(lens.sizes))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,15 @@ class Value:
     def read(self) -> Array:
         return self._along()[-1]
 
+    def window(self) -> Window:
+        """If the cell's memory is in row-major order."""
+        whole, own = Value(self.cell).read(), self.read()
+
+        def inward(at: Index) -> Index:
+            return reduce(lambda index, lens: lens.inward(index), reversed(self.lenses), at)
+
+        return _window(Lens(own.sizes, inward, None), [multiply_out(whole.sizes[d + 1 :]) for d in range(whole.rank)])
+
     def write(self, array: Array) -> None:
         for lens, outer in reversed(list(zip(self.lenses, self._along(), strict=False))):
             array = lens.write(outer, array)
@@ -73,7 +84,11 @@ class Value:
         self.cell.contents = array
 
     def viewed(self, lens: Lens) -> Value:
-        return Value(self.cell, (*self.lenses, lens), None if self.strides is None else _strides(lens, self.strides))
+        return Value(
+            self.cell,
+            (*self.lenses, lens),
+            None if self.strides is None else tuple(_window(lens, self.strides).strides),
+        )
 
     def viewed_or_copied(self, lens: Lens, *, packed: bool = False) -> Value:
         """As `reshape` or, if `packed`, as `contiguous`."""

@@ -5,6 +5,7 @@ from textwrap import indent
 
 import pytest
 import solutions
+import torch._dynamo  # noqa: F401  Otherwise each forked worker imports it.
 
 import formalera
 
@@ -39,11 +40,6 @@ def get_inputs():
 def get_init_inputs():
     return []
 """
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def verify(
@@ -170,6 +166,12 @@ def test_a_solutions_own_buffer_may_be_scratch_but_not_state():
     assert messages(run("launched('product', x, self.w, into=self.w); return product(x, self.w)"))[0].startswith(
         "keeps state"
     )
+
+
+def test_a_write_through_an_alias_is_not_lost():
+    init = "self.w = torch.ones(8, 4, device='cuda'); self.v = self.w[:]"
+    forward = "launched('first', x, x, into=self.v); return product(product(x, x), self.w)"
+    assert "shares its memory" in verify("pass", init, "return x * x", forward).reason
 
 
 def test_a_plain_attribute_stays_on_the_cpu():

@@ -8,11 +8,6 @@ from solutions import launched, product
 import formalera
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def verify(function, reference, shape="N", **options):
     args = [f"a=f32[{shape}]", f"b=f32[{shape}]"]
     where = [f"{size} <= 99" for size in shape.split(",")]
