@@ -57,7 +57,7 @@ class Analysis:
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.signature, self.memory.buffers, self.stages, self.accesses)
+        return Setting(self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances)
 
     def noting(self, notes: Iterable[Suspicion | str]) -> Analysis:
         found = list(notes)

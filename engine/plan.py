@@ -11,8 +11,9 @@ from typing import Literal
 
 from formalera.domains.dtypes import DType
 from formalera.domains.primitives import Location
-from formalera.domains.terms import FALSE, Term
+from formalera.domains.terms import FALSE, TRUE, Term
 from formalera.engine.signature import Tensor
+from formalera.engine.verdict import Circumstances
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +194,7 @@ class Plan:
     # If it halts at reading a tensor's values: the whole call, for each way that its tests may go. The region
     # of each bounds the variables that stand for the integers it read.
     paths: tuple[Plan, ...] = ()
+    circumstances: Circumstances = field(default_factory=Circumstances)  # In others it may have another Plan.
     observed: tuple[Observation, ...] = ()
     given: frozenset[str] = frozenset()  # Buffers that start with any values, as inputs do: the outputs' gradients.
     starts: tuple[Start, ...] = ()
@@ -229,6 +231,16 @@ def identical(a: object, b: object) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
+class Gap:
+    """Why some sizes have no Plan."""
+
+    reason: str
+    location: Location | None
+    covered: Term = TRUE  # Where Plans for several circumstances overlap: the sizes that have one for each.
+
+
+@dataclass(frozen=True, slots=True)
 class Trace:
     plans: tuple[Plan, ...]
     uncovered: Term = FALSE  # The part of the domain that no Plan is known to hold for.
+    gap: Gap | None = None

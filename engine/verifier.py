@@ -15,7 +15,7 @@ from formalera.domains import proofs
 from formalera.domains.budget import OutOfTime, deadline, deep_recursion
 from formalera.domains.polyhedra import Facts
 from formalera.domains.protocol import Domain
-from formalera.domains.terms import FALSE, any_of
+from formalera.domains.terms import FALSE, TRUE, any_of
 from formalera.domains.terms.printing import show
 from formalera.engine.accounts.derivation import inferences
 from formalera.engine.accounts.ledger import Ledger
@@ -26,7 +26,7 @@ from formalera.engine.checks.probe import Probe
 from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.extensions.panel import Panel
 from formalera.engine.paths import along_paths
-from formalera.engine.plan import Launch, Plan, Trace, identical
+from formalera.engine.plan import Gap, Launch, Plan, Trace, identical
 from formalera.engine.remainder import hidden_by_faults
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
@@ -181,7 +181,12 @@ class _Judgement:
 
     def weigh_precision(self, spec: Spec) -> None:
         """Narrow formats first: they name a cause. On a path that no input is known to take, a loss is a doubt."""
-        reviews = [review for analysis, real in self.finished for review in precision.reviews(analysis, spec, real)]
+        reviews = [
+            review
+            for analysis, real in self.finished
+            if not analysis.plan.circumstances.may_narrow
+            for review in precision.reviews(analysis, spec, real)
+        ]
         for review in sorted(reviews, key=precision.Review.remoteness):
             self.assumptions.update(dict.fromkeys(review.warnings()))
             self.doubts += review.omissions()
@@ -277,5 +282,7 @@ def judge(
     if trace.uncovered is FALSE:
         return verdict
     domain = Facts.of(signature.domain)
-    covered = any_of(domain.gist(plan.region) for plan in trace.plans)
+    gap = trace.gap or Gap("the host code was not traced at the others", None)
+    covered = any_of(domain.gist(plan.region) for plan in trace.plans) if gap.covered is TRUE else gap.covered
+    verdict = replace(verdict, undecided=(gap.reason, gap.location))
     return replace(verdict, level="BOUNDED", domain=show(signature.domain & covered))

@@ -42,6 +42,7 @@ def analyze(
     script: str | os.PathLike[str] | None = None,
     script_args: Strings = (),
     strict: bool = False,
+    bounded: bool = False,
     domains: Domains = (),
     installed_domains: bool = True,
     dump: bool = False,
@@ -54,7 +55,7 @@ def analyze(
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"backward": backward, "script": script, "script_args": script_args, "strict": strict}
     options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
-    return _warn(*check(False, *given, **options))
+    return _warn(*check(False, *given, **options, bounded=bounded))
 
 
 def verify(
@@ -80,6 +81,7 @@ def verify(
     nan: bool = False,
     dump: bool = False,
     proof: bool = False,
+    bounded: bool = False,
 ) -> Report:
     """Checks all that `analyze` does, and that the function equals its spec or reference over the reals.
 
@@ -88,7 +90,7 @@ def verify(
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"reference": reference, "backward": backward, "allow_torch": allow_torch, "eval": eval}
     options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
-    return _warn(*check(True, *given, **options, strict=strict, nan=nan, copy_weights=copy_weights))
+    return _warn(*check(True, *given, **options, strict=strict, nan=nan, copy_weights=copy_weights, bounded=bounded))
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -124,6 +126,7 @@ def check(
     nan: bool = False,
     dump: bool = False,
     proof: bool = False,
+    bounded: bool = False,
     keep: bool = False,
     update_baseline: bool = False,
     progress: Progress | None = None,
@@ -161,7 +164,7 @@ def check(
     compared = None if reference is None else referent(reference, Path())
     allowed = None if allow_torch is None else torch_names(allow_torch)
     options = Options(spec, *lists, bool(backward), device, compared, allowed, bool(strict), bool(eval))
-    options = replace(options, copy_weights=bool(copy_weights))
+    options = replace(options, copy_weights=bool(copy_weights), bounded=bool(bounded))
     recorded = None if script is None else Script(Path(script), strings(script_args, "`script_args`"))
     with specs.limited(timeout):
         requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)

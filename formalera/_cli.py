@@ -66,6 +66,7 @@ def _checker(verifying: bool) -> Callable[..., None]:
         backward: flags.Backward = False,
         allow_torch: flags.AllowTorch = None,
         strict: flags.Strict = False,
+        bounded: flags.Bounded = False,
         eval: flags.Eval = False,
         copy_weights: flags.CopyWeights = False,
         device: flags.Device = None,
@@ -106,6 +107,7 @@ def _checker(verifying: bool) -> Callable[..., None]:
                 reference=reference,
                 allow_torch=allow_torch,
                 strict=strict,
+                bounded=bounded,
                 eval=eval,
                 copy_weights=copy_weights,
                 domains=domain or (),
@@ -190,6 +192,7 @@ def gate(
 def conformance(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="Such as Qwen/Qwen3.8-27B@1.0, or a spec file.")],
     paths: Annotated[list[str], typer.Argument(metavar="PATH", help="A file or folder of marked functions.")],
+    bounded: flags.Bounded = False,
     device: flags.Device = None,
     json: flags.Json = False,
     timeout: flags.Timeout = DEFAULT_TIMEOUT,
@@ -201,7 +204,7 @@ def conformance(
     from formalera._reports import progress_bar
 
     with progress_bar.progress_bar() as progress:
-        coverage, problems = _conformance.check(model, paths, device, timeout, jobs, no_cache, progress)
+        coverage, problems = _conformance.check(model, paths, device, timeout, jobs, no_cache, progress, bounded)
     if json:
         print(coverage.to_json())
     else:
@@ -222,6 +225,7 @@ def bench(
     allow_torch: flags.AllowTorch = None,
     eval: flags.Eval = False,
     copy_weights: flags.CopyWeights = False,
+    bounded: flags.Bounded = False,
     targets: flags.TargetsFile = None,
     size: flags.Size = None,
     plot: flags.Plot = None,
@@ -244,6 +248,7 @@ def bench(
             allow_torch=allow_torch,
             eval=eval,
             copy_weights=copy_weights,
+            bounded=bounded,
             progress=progress,
             keep=True,
         )

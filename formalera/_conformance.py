@@ -118,6 +118,7 @@ def check(
     jobs: int | None,
     no_cache: bool,
     progress: Progress | None,
+    bounded: bool = False,
 ) -> tuple[Conformance, list[str]]:
     """Functions that are marked for another model are left alone."""
     try:
@@ -130,7 +131,7 @@ def check(
         return spec is not None and library.find(spec)[0] is model
 
     given = paths, None, (), (), (), None, timeout, jobs, no_cache, None, device
-    report, problems = _api.check(True, *given, progress=progress, wanted=claims, keep=True)
+    report, problems = _api.check(True, *given, progress=progress, wanted=claims, bounded=bounded, keep=True)
     claimed = [(result, _runs(model, result)) for result in report.results if claims(result.spec)]
     usable = graph.chainable(model, (run for _, runs in claimed for run in runs))
     rows = []

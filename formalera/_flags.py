@@ -22,6 +22,7 @@ AllowTorch = Annotated[
     str | None, typer.Option(metavar="NAMES", help="The only arithmetic that may stay in torch: conv,matmul.")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Pass nothing that lists an assumption or a warning.")]
+Bounded = Annotated[bool, typer.Option("--bounded", help="Also pass a proof at some sizes only.")]
 Eval = Annotated[bool, typer.Option("--eval", help="Put a KernelBench problem's modules in evaluation mode.")]
 CopyWeights = Annotated[
     bool, typer.Option("--copy-weights", help="The harness copies Model's parameters into ModelNew.")

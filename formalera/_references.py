@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from formalera import frontends
+from formalera._bounded import UNROLLED
 from formalera._requests import Options
 from formalera.domains.budget import deep_recursion
 from formalera.domains.normal.equality import Comparison
@@ -157,4 +158,5 @@ def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict
             covered += [visit] * (there.level == "PROVED")
     if verdict.level != "PROVED":
         return verdict
+    verdict = replace(verdict, undecided=(UNROLLED, reference.pinned_at))
     return replace(verdict, level="BOUNDED", domain=show(domain.condition & any_of(covered)))

@@ -27,7 +27,7 @@ _TEXT_KEYS, _LIST_KEYS = (
     ("target", "script", "spec", "reference", "device"),
     ("args", "where", "mutates", "script_args"),
 )
-_FLAG_KEYS = ("backward", "strict", "eval", "copy_weights", "nan")
+_FLAG_KEYS = ("backward", "strict", "bounded", "eval", "copy_weights", "nan")
 NAN_DOMAIN = "formalera._nan"  # It loads as any other does.
 
 Function = Callable[..., Any]
@@ -47,6 +47,7 @@ class Options:
     strict: bool = False
     eval: bool = False
     copy_weights: bool = False
+    bounded: bool = False
 
     def under(self, other: Options) -> Options:
         """`other` replaces the spec or reference, the device and the arguments that it names, and adds to the rest."""
@@ -64,6 +65,7 @@ class Options:
             self.strict or other.strict,
             self.eval or other.eval,
             self.copy_weights or other.copy_weights,
+            self.bounded or other.bounded,
         )
 
     def check(self) -> None:
@@ -177,7 +179,7 @@ def gather(
 
 
 def _refuse_options_of_a_function(options: Options) -> None:
-    if options != Options(device=options.device, strict=options.strict):
+    if options != Options(device=options.device, strict=options.strict, bounded=options.bounded):
         raise UsageError("a script makes its own calls: spec, args, where, mutates and backward do not apply to it")
 
 
@@ -301,7 +303,7 @@ def _table(table: object, folder: Path, overrides: Options, verifying: bool) -> 
     spec = specs.beside(table["spec"], folder) if "spec" in table else None
     options = Options(spec, args, where, mutates, table.get("backward", False), table.get("device"))
     options = replace(options, strict=table.get("strict", False), eval=table.get("eval", False))
-    options = replace(options, copy_weights=table.get("copy_weights", False))
+    options = replace(options, copy_weights=table.get("copy_weights", False), bounded=table.get("bounded", False))
     if verifying and "reference" in table:
         options = replace(options, reference=referent(table["reference"], folder))
     if verifying and "allow_torch" in table:

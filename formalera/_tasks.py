@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Generic, TypeVar
 
 from formalera import frontends
+from formalera._bounded import unless_bounded
 from formalera._cache import recall, remember, verdict_key, verifier_digest
 from formalera._calls import Call, by_name, like
 from formalera._errors import DEBUG, UsageError, describe, internal, suggestion
@@ -184,42 +185,60 @@ def decide(context: Context, source: Source, job: Job) -> Verdict:
     elif options.reference:
         verdict = _against_reference(context, source, job, options.reference)
     else:
-        function = job.call.positional(_function(context, source, job.attribute))
-        trace = frontends.trace(function, signature, options.backward, context.device)
+        trace = _trace(
+            context, lambda: job.call.positional(_function(context, source, job.attribute)), signature, options.backward
+        )
         verdict = _judged(context, trace, signature, spec, options)
+    if not options.bounded:
+        verdict = unless_bounded(verdict, "narrow the sizes with --where, or accept that with --bounded")
     return strictly(verdict, options) if options.strict and verdict.result == "PASSED" else verdict
+
+
+def _trace(context: Context, load: Callable[[], Function], signature: Signature, backward: bool) -> Trace:
+    def reload() -> Function:
+        kept, context.loaded = context.loaded, None
+        try:
+            return load()
+        finally:
+            context.loaded = kept
+
+    return frontends.trace(load(), signature, backward, context.device, reload=reload)
 
 
 def _against_reference(context: Context, source: Path | Module | Function, job: Job, referent: Referent) -> Verdict:
     signature, options = job.call.signature, job.options
     reference = _reference(context, referent, options)
-    is_problem = isinstance(reference, frontends.Problem)
+    problem = reference if isinstance(reference, frontends.Problem) else None
     if isinstance(reference, frontends.Problem):
-        target = _solution(context, source, job.attribute, reference)
         reference = by_name(reference.reference, reference.signature, signature)
     else:
-        target, reference = _function(context, source, job.attribute), like(reference, signature)
-    function = job.call.positional(target)
-    if options.backward:
-        function = frontends.through(function, len(signature.parameters))
+        reference = like(reference, signature)
+
+    def target() -> Function:
+        attribute = job.attribute
+        found = _solution(context, source, attribute, problem) if problem else _function(context, source, attribute)
+        return job.call.positional(found)
+
+    def function() -> Function:
+        return frontends.through(target(), len(signature.parameters)) if options.backward else target()
 
     def lowered(part: Term) -> frontends.Reference:
         narrowed = replace(signature, domain=signature.domain & part)
         return frontends.lower(reference, narrowed, referent.text, context.device, options.backward)
 
     def traced(spec: Spec) -> Trace:
-        return frontends.trace(function, spec.signature, False, context.device)
+        return _trace(context, function, spec.signature, False)
 
     try:
         whole = lowered(TRUE)
     except Unsupported as error:
         signature = frontends.with_writes_of(reference, signature, context.device)
-        trace = frontends.trace(job.call.positional(target), signature, options.backward, context.device)
+        trace = _trace(context, target, signature, options.backward)
         return unless_failed(_judged(context, trace, signature, None, options), error.reason, error.location)
     verdict = against(
         whole, lowered, traced, lambda spec: _judged(context, traced(spec), spec.signature, spec, options)
     )
-    return warned(verdict, whole.spec) if is_problem else verdict
+    return warned(verdict, whole.spec) if problem else verdict
 
 
 def _reference(context: Context, referent: Referent, options: Options) -> Function | frontends.Problem:

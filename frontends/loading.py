@@ -17,6 +17,7 @@ from types import CodeType, ModuleType
 from formalera.frontends.standins.device import ASKED_AT_IMPORT, stand_in_device
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.questions import ASKED_EARLY
 from formalera.frontends.standins.recording import PLAIN_FOLDER, is_users
 
 _NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
@@ -66,11 +67,16 @@ def forget(source: Path | str) -> None:
     else:
         top = source.partition(".")[0]
         file = getattr(sys.modules.get(top), "__file__", None)
-        folders = (_root(Path(file)),) if file and top not in _FORGOTTEN_FOR else ()
+        folders = (_root(Path(file)),) if file and (top not in _FORGOTTEN_FOR or _has_asked(source)) else ()
         _FORGOTTEN_FOR.add(top)
     if folders and not _is_installed(folders[0]):
         _NEIGHBOURS.update(n for n in list(sys.modules) if _is_neighbour(n, folders) and is_users({"__name__": n}))
         _forget_neighbours()
+
+
+def _has_asked(module: str) -> bool:
+    """Then it holds the answers of one trace."""
+    return ASKED_EARLY in getattr(sys.modules.get(module), "__dict__", ())
 
 
 def _is_installed(folder: Path) -> bool:

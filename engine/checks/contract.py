@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from formalera.domains.dtypes import BF16, F16
 from formalera.domains.primitives import Location
 from formalera.domains.terms import TRUE, Term, all_of, equal, var
 from formalera.engine.analysis import Analysis
@@ -42,7 +43,7 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
     if spec and len(plan.outputs) != len(spec.outputs):
         yield from broken(analysis, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
         return
-    for message, location in complaints(analysis, spec) if spec else ():
+    for message, location in complaints(analysis, spec) if spec and not plan.circumstances.may_fall_back else ():
         yield from broken(analysis, message, location)
         return
     suspected: set[str] = set()
@@ -52,6 +53,8 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         returned = whole_view(facts, memory, view, Site(None, suspect or Location("", 0)))
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
         result = Result(facts, memory, view, name, suspect)
+        if wanted and wanted.dtype.is_float and result.dtype in (F16, BF16) and plan.circumstances.may_narrow:
+            wanted = replace(wanted, dtype=result.dtype)
         mistyped = list(result.check_type(wanted)) if wanted else []
         # A spec may divide by zero too, so with one that is left to the comparison.
         unfit = mistyped or list(result.check_defined(divisions=not spec))

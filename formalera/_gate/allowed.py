@@ -47,8 +47,10 @@ _TORCH = (_public(torch._C._VariableFunctions) - _words("from_file frombuffer fr
         Tensor FloatTensor HalfTensor BFloat16Tensor IntTensor LongTensor BoolTensor Size device dtype finfo iinfo
         no_grad enable_grad inference_mode set_grad_enabled is_grad_enabled is_tensor get_default_dtype manual_seed
         autocast is_autocast_enabled broadcast_shapes lu unique e pi inf nan newaxis __version__
+        is_inference_mode_enabled get_autocast_dtype get_autocast_gpu_dtype get_float32_matmul_precision
+        are_deterministic_algorithms_enabled
     """),
-)
+) - _words("is_inference")  # The method is watched, and this function is not.
 _OVERRIDING = "has_torch_function has_torch_function_unary has_torch_function_variadic handle_torch_function"
 
 # Each module, with the members that may be named. One with none may be imported, as test code does, but not used.
@@ -65,11 +67,18 @@ MODULES: dict[str, frozenset[str]] = {
     "torch.cuda.amp": _words("autocast custom_fwd custom_bwd"),
     "torch.amp": _words("autocast custom_fwd custom_bwd"),
     "torch.version": _words("cuda hip"),
+    "torch.compiler": _words("is_compiling is_dynamo_compiling is_exporting"),
+    "torch.backends": frozenset(),
+    "torch.backends.cuda": _words("is_built"),
+    "torch.backends.cuda.matmul": _words("allow_tf32"),
+    "torch.backends.cudnn": _words("is_available version enabled benchmark deterministic allow_tf32"),
     "torch.linalg": _members(torch.linalg),
     "torch.special": _members(torch.special),
     "torch.cuda": _words("""
         is_available is_bf16_supported device device_count current_device set_device synchronize empty_cache
         current_stream get_device_properties get_device_capability get_device_name manual_seed
+        is_initialized is_current_stream_capturing mem_get_info memory_allocated memory_reserved max_memory_allocated
+        max_memory_reserved
     """),
     "triton": _words("""
         jit autotune heuristics Config cdiv next_power_of_2 set_allocator constexpr_function OutOfResources __version__
@@ -138,7 +147,7 @@ ATTRIBUTES = (
     | _words("__init__ __name__ kwargs num_warps num_stages num_ctas all_kwargs configs")
     | _words("debug info warning error exception setLevel")
 ).difference(_of_kind(tl.dtype, list)) - _words("""
-    is_meta is_shared is_inference const_data_ptr storage untyped_storage storage_type as_subclass
+    is_meta is_shared const_data_ptr storage untyped_storage storage_type as_subclass
     share_memory share_memory_ compile module_load format_map
 """)
 

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from formalera._bounded import unless_bounded
 from formalera._gate.messages import FILE, Ruling
 from formalera._reports.terminal import printable
 from formalera._results import Configs, Finding, assemble, plain, sizes_text
 from formalera.domains.primitives import Location
 from formalera.engine.verdict import Fault, Verdict
 
+_ADVICE = "launch alike for whole ranges of sizes, with no host loop or table over a size"
 _MOST_FAULTS = 2
 _WIDEST = 300  # Characters of a line. Some of the text is the rollout's own.
 
@@ -44,10 +46,10 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
 
 
 def outcome_of(ruling: Ruling, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
-    verdict = ruling.verdict
+    verdict = ruling.verdict if bounded else unless_bounded(ruling.verdict, _ADVICE)
     (result,) = assemble([(FILE, ruling.entry, spec, verdict, ruling.seconds)], [None] * len(verdict.faults)).results
     passed = earns(ruling, bounded)
-    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if ruling.blame else _feedback(verdict, passed)
+    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if ruling.blame else _feedback(verdict)
     shared = ("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings")
     return Outcome(
         passed=passed,
@@ -63,13 +65,12 @@ def earns(ruling: Ruling, bounded: bool) -> bool:
     return not ruling.blame and ruling.verdict.result == "PASSED" and (bounded or ruling.verdict.level == "PROVED")
 
 
-def _feedback(verdict: Verdict, passed: bool) -> Iterator[str]:
+def _feedback(verdict: Verdict) -> Iterator[str]:
     sizes = f" for {verdict.domain}" if verdict.domain else ""
     if verdict.level == "PROVED":
         yield f"PASSED: proved for every input{sizes}"
     elif verdict.result == "PASSED":
-        yield f"{'PASSED' if passed else 'NOT ENOUGH'}: proved at some sizes only,{sizes}"
-        yield from () if passed else ["  Launch alike for whole ranges of sizes: no host loop or table over a size."]
+        yield f"PASSED: proved at some sizes only,{sizes}"
     elif verdict.result == "UNKNOWN":
         yield f"UNKNOWN, neither proved nor refuted: {verdict.reason}"
         yield from _place(verdict.location)
@@ -91,6 +92,7 @@ def _fault(fault: Fault, configs: int) -> Iterator[str]:
         shows = "" if witness.shows == fault.message else witness.shows
         parts = sizes_text(witness), shows, shows and witness.inputs and f"inputs: {witness.inputs}"
         yield from [f"  with {'; '.join(filter(None, parts))}"] if any(parts) else ()
+        yield from [f"  {witness.circumstances}"] if str(witness.circumstances) else ()
     if len(fault.configs) < configs:
         yield f"  in {len(fault.configs)} of {configs} configs, such as {fault.configs[0]}"
     yield from (f"  {note}" for note in fault.notes[:2])

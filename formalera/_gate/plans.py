@@ -44,7 +44,7 @@ from formalera.frontends.standins.memory import ALIGNMENT
 from formalera.frontends.standins.profiles import profile_of
 from formalera.frontends.torch_ops import formulas
 
-_MOST_TRACES = 4  # With and without gradients, before and after its caches fill.
+_MOST_TRACES = 8  # That differ: under other answers to what it asks, and after its caches fill.
 _PATH = re.compile(r"\w+(\.\w+)*")
 _TRITONS_OWN = {f.src for f in BUILTINS.values() if isinstance(f, JITFunction | ConstexprFunction)}
 
@@ -163,7 +163,14 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     steps = _Checker(plan, signature).steps()
     # Built anew, so that a field which is not checked here has its default.
     parts = plan.region, plan.example, plan.buffers, plan.kernels, steps, plan.outputs, plan.halt
-    return Plan(*parts, triton=RELEASE, assumptions=assumptions, starts=plan.starts, kept=plan.kept)
+    return Plan(
+        *parts,
+        triton=RELEASE,
+        assumptions=assumptions,
+        circumstances=plan.circumstances,
+        starts=plan.starts,
+        kept=plan.kept,
+    )
 
 
 def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:
@@ -192,4 +199,9 @@ def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt
     assert isinstance(sent, Trace)
     _require(0 < len(sent.plans) <= _MOST_TRACES * (MOST_REGIONS + MOST_SAMPLES), "it has no regions, or too many")
     plans = tuple(_checked(plan, signature, device) for plan in sent.plans)
-    return Trace(plans, _uncovered(signature.domain, [plan.region for plan in plans]))
+    # A Plan that claims some leeway covers nothing, and a Gap is believed since it can only cost the rollout.
+    strict = (plan for plan in plans if not (plan.circumstances.may_fall_back or plan.circumstances.may_narrow))
+    uncovered = _uncovered(signature.domain, [*dict.fromkeys(plan.region for plan in strict)])
+    if sent.gap:
+        _require(sent.uncovered.sort is sent.gap.covered.sort is Sort.BOOL, "a region is not a condition")
+    return Trace(plans, sent.uncovered if sent.gap and uncovered is FALSE else uncovered, sent.gap)

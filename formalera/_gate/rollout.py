@@ -6,11 +6,11 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Literal
-from unicodedata import normalize
 
 import torch
 
@@ -21,18 +21,16 @@ from formalera._gate import tasks
 from formalera._gate.allowed import SCRIPT_ADVICE
 from formalera._gate.messages import FILE, MODULE, Refused, Task
 from formalera._gate.source import Source, located
-from formalera._gate.state import snapshot
 from formalera._gate.watch import Instrument, Undrawn, Watch, raised_by_rollout
 from formalera.domains.primitives import Location
 from formalera.engine import serial
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Compute, Halt, Plan, Trace
 from formalera.engine.signature import Signature
+from formalera.frontends.host.histories import GOES_ON
 from formalera.frontends.host.tracing import origin_of
 from formalera.frontends.standins.device import stand_in_device
 from formalera.frontends.standins.recording import Halted
-
-_KEEPS_STATE = "so a later call may do something else"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,24 +43,21 @@ class Request:
     device: str
 
 
-def _load(source: Source, watch: Watch) -> ModuleType:
+def _load(source: Source, code: CodeType, watch: Watch) -> ModuleType:
     lines = [line + "\n" for line in source.text.split("\n")]
     linecache.cache[FILE] = len(source.text), None, lines, FILE  # Triton reads a kernel's text from here.
     module = sys.modules[MODULE] = ModuleType(MODULE)
     vars(module).update(__file__=FILE, __builtins__=watch.builtins())
-    # The tree came by pickle, so it is ours to change.
-    code = compile(Instrument().visit(source.tree), FILE, "exec", dont_inherit=True)
     with Undrawn(watch):
         exec(code, vars(module))
     return module
 
 
-def _function(request: Request, watch: Watch, held: list[object]) -> Callable[..., Any]:
-    """The entry, taking the signature's parameters by position. `held` gets the objects that outlive a call."""
+def _function(request: Request, code: CodeType, watch: Watch) -> Callable[..., Any]:
+    """The entry, taking the signature's parameters by position."""
     problem = tasks.problem_of(request.task, request.device) if request.is_problem else None
     with stand_in_device(request.device):
-        module = _load(request.source, watch)
-    held.append(vars(module))
+        module = _load(request.source, code, watch)
     try:
         found: Any = reduce(getattr, request.entry.split("."), module)
     except AttributeError:
@@ -73,8 +68,7 @@ def _function(request: Request, watch: Watch, held: list[object]) -> Callable[..
             inspect.signature(found).bind(*arguments)
         except TypeError as error:
             raise Refused(f"`{request.entry}` cannot be made from the problem's `get_init_inputs()`: {error}") from None
-        held.append(model := found(*arguments).cuda().to("cuda"))  # As whoever runs it will.
-        return model
+        return found(*arguments).cuda().to("cuda")  # As whoever runs it will.
 
     if problem and isinstance(found, type) and issubclass(found, torch.nn.Module):
         return problem.solution(build)
@@ -103,35 +97,33 @@ def _lean(plan: Plan) -> Plan:
     """Without what the worker would not believe."""
     steps = (replace(s, sources=(), indices=(), formula=None) if isinstance(s, Compute) else s for s in plan.steps)
     halt = plan.halt
-    if halt and halt.message.endswith(_KEEPS_STATE):
+    if halt and GOES_ON in halt.message:
         halt = replace(halt, kind="contract", message=f"keeps state: {halt.message}")
     if halt and halt.message.startswith("raises MemoryError"):
         halt = replace(halt, kind="unsupported", message="ran out of memory")
     return replace(plan, steps=tuple(steps), paths=(), halt=halt)
 
 
-def _plans(function: Callable[..., Any], held: list[object], request: Request) -> tuple[Plan, ...] | Halt:
-    """Calls may fill a cache. If they do, the domain is traced again, which must change nothing more."""
-    plans: tuple[Plan, ...] = ()
-    # A forward pass is run without gradients, but code that asks must be right with either answer.
-    asks = "is_grad_enabled" in normalize("NFKC", request.source.text)  # As Python reads a name.
-    modes = [torch.no_grad, torch.enable_grad] if asks else [torch.no_grad]
-    before = snapshot(held)
-    for _ in range(2):
-        traced: tuple[Plan, ...] = ()
-        for mode in modes:
-            with mode():
-                traced += frontends.trace(function, request.signature, False, request.device).plans
-        plans += traced if repr(traced) != repr(plans) else ()
-        if any(plan.halt for plan in traced) or before == (before := snapshot(held)):
-            return plans
-    return Halt("contract", f"keeps state: its calls go on changing Python objects, {_KEEPS_STATE}", None)
+def _trace(function: Callable[..., Any], request: Request, code: CodeType) -> Trace:
+    def reload() -> Callable[..., Any]:
+        with suppress(Exception, SystemExit, Halted):
+            loaded = _function(request, code, watch := Watch())
+            if watch.halt is None:
+                return loaded
+        raise Unsupported("it cannot be loaded")
+
+    # A forward pass is run without gradients. State that goes on changing is refused, so no later call is tried.
+    with torch.no_grad():
+        trace = frontends.trace(function, request.signature, False, request.device, reload=reload, most_calls=0)
+    return replace(trace, plans=tuple(map(_lean, trace.plans)))
 
 
 def _traced(request: Request) -> Trace | Halt:
-    watch, held = Watch(), list[object]()
+    watch = Watch()
     try:
-        function = _function(request, watch, held)
+        # The tree came by pickle, so it is ours to change.
+        code = compile(Instrument().visit(request.source.tree), FILE, "exec", dont_inherit=True)
+        function = _function(request, code, watch)
     except Refused as error:
         return watch.halt or Halt("contract", str(error), None)
     except Unsupported as error:
@@ -143,10 +135,9 @@ def _traced(request: Request) -> Trace | Halt:
         kind: Literal["contract", "unsupported"] = "contract" if certain else "unsupported"
         return watch.halt or Halt(kind, message + advice, _place(error, request.source))
     try:
-        plans = watch.halt or _plans(function, held, request)
+        return watch.halt or _trace(function, request, code)
     except Exception as error:
         return Halt("unsupported", f"could not be traced ({describe(error)[:300]})", None)
-    return plans if isinstance(plans, Halt) else Trace(tuple(map(_lean, plans)))
 
 
 def run(request: Request) -> str:

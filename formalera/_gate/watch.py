@@ -23,13 +23,14 @@ from formalera._errors import describe
 from formalera._gate import allowed
 from formalera._gate.messages import FILE, MODULE
 from formalera.engine.plan import Halt
+from formalera.frontends.standins.amounts import Amount
 from formalera.frontends.standins.recording import ACTIVE, Halted, here, refuse
 from formalera.frontends.standins.symbolic import SYMBOLIC, node_of
 from formalera.frontends.torch_ops.operations import ALLOCATES
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _NUMBERS = (int, float, *SYMBOLIC)
-_PLAIN = (*_NUMBERS, str, type(None), torch.dtype, torch.device, tl.dtype)
+_PLAIN = (*_NUMBERS, Amount, str, type(None), torch.dtype, torch.device, tl.dtype)
 _SETTABLE = ("data", "grad", "requires_grad")  # Of a tensor.
 _TEXT, _KIND = ("str", "repr", "format"), ("type", "isinstance", "callable")
 

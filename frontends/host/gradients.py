@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, wraps
@@ -49,6 +49,14 @@ def attach(arguments: Sequence[Any]) -> list[torch.Tensor]:
     return leaves
 
 
+def require(inputs: Mapping[str, torch.Tensor], are_leaves: Mapping[str, bool]) -> None:
+    """Makes these inputs require a gradient."""
+    with enabled():
+        attach([inputs[name] for name, is_leaf in are_leaves.items() if not is_leaf])
+        for name in (name for name, is_leaf in are_leaves.items() if is_leaf):
+            inputs[name].requires_grad_()
+
+
 def through(function: Callable[..., Any], count: int) -> Callable[..., list[torch.Tensor]]:
     """A function of `count` arguments and then a gradient for each float result. It returns the results, and then
     a gradient for each float argument, which is zero if the backward pass gives none.
@@ -59,6 +67,7 @@ def through(function: Callable[..., Any], count: int) -> Callable[..., list[torc
         recording = ACTIVE.get()
         assert recording is not None
         recording.assumptions.add(CONTIGUOUS)
+        recording.differentiates = True
         with enabled():
             with recording.running(host_code=False):
                 leaves = attach(values[:count])

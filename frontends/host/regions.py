@@ -13,12 +13,14 @@ from itertools import count, islice
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.polyhedra import Facts, smallest_point
-from formalera.domains.terms import Term, all_of, any_of, equal
+from formalera.domains.primitives import Location
+from formalera.domains.terms import FALSE, Term, all_of, any_of, equal
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import constant_part, multiply_out
+from formalera.domains.terms.printing import show
 from formalera.engine.placement import is_placement
-from formalera.engine.plan import Plan, Trace
+from formalera.engine.plan import Gap, Plan, Trace
 from formalera.engine.signature import Signature
 from formalera.frontends.standins.guards import Guards
 
@@ -63,7 +65,8 @@ def _by_emptiness(signature: Signature) -> list[Term]:
 def cover(signature: Signature, trace_at: Callable[[Guards, int], Plan]) -> Trace:
     """torch treats empty tensors apart throughout, so each size is either a plain 0 in a trace or is at least 1."""
     traces = [_Cover(replace(signature, domain=part), trace_at).run() for part in _by_emptiness(signature)]
-    return Trace(tuple(plan for trace in traces for plan in trace.plans), any_of(trace.uncovered for trace in traces))
+    plans, gap = (plan for trace in traces for plan in trace.plans), next((t.gap for t in traces if t.gap), None)
+    return Trace(tuple(plans), any_of(trace.uncovered for trace in traces), gap)
 
 
 class _Cover:
@@ -77,6 +80,7 @@ class _Cover:
         self._pointless: list[Term] = []  # Not shown empty, yet with no point to trace at.
         self._serial = count()
         self._pinned: set[frozenset[tuple[Term, int]]] = set()  # Values of sizes that a trace holds for alone.
+        self._culprit: tuple[Term, Location] | None = None  # One of those sizes, and the line that needed its value.
         self._add(signature.domain)
 
     def run(self) -> Trace:
@@ -85,7 +89,17 @@ class _Cover:
             self._keep(cell, *self._trace(dict(zip(self._sizes, values, strict=True)), MOST_STEPS))
         if self._cells and not any(plan.halt for plan in self._plans):
             self._sample()
-        return Trace(tuple(self._plans), any_of([*self._pointless, *(cell for *_, cell in self._cells)]))
+        uncovered = any_of([*self._pointless, *(cell for *_, cell in self._cells)])
+        return Trace(tuple(self._plans), uncovered, None if uncovered is FALSE else self._gap())
+
+    def _gap(self) -> Gap:
+        if self._cells and self._culprit:
+            size, line = self._culprit
+            return Gap(f"Python needs {show(size)} as a plain number here, so each of its values is traced apart", line)
+        last = next((step.location for plan in reversed(self._plans) for step in plan.steps), None)
+        if self._cells:
+            return Gap("the host code treats too many ranges of sizes differently", last)
+        return Gap("the host code branches on sizes at which it could not be traced", last)
 
     def _add(self, cell: Term) -> bool:
         """Queues a cell, unless it is proved empty."""
@@ -121,6 +135,8 @@ class _Cover:
         single = {size for size in suspects if Facts.of(cell).proves(equal(size, point[size]))}
         if many := frozenset((size, point[size]) for size in single if self._span(size) > _FEW_VALUES):
             self._pinned.add(many)
+            lines = ((size, line) for size, line in guards.lines.items() if size in dict(many) and line.line)
+            self._culprit = next(lines, self._culprit)
 
     def _span(self, size: Term) -> float:
         bounds = self._domain.bounds(size)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextvars
 import gc
 import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -24,20 +23,22 @@ from formalera.domains.terms import Term, const, substitute, var
 from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
 from formalera.engine.signature import Signature, Tensor, Value
 from formalera.frontends.host import crosscheck, gradients
+from formalera.frontends.host.answering import merged, reloaded, with_every_answer
+from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, after_any_calls
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launching.compiling import RELEASE
 from formalera.frontends.launching.launches import Launches
-from formalera.frontends.standins import interpreted
+from formalera.frontends.standins import autograd, interpreted
 from formalera.frontends.standins.device import ASKED_AT_IMPORT, CALL_PATCHES, current, stand_in_device
 from formalera.frontends.standins.guards import GUARDS, Guards
 from formalera.frontends.standins.memory import Memory, Storage, stand_in, storage_of
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.python import Substitutions
+from formalera.frontends.standins.questions import Answers
 from formalera.frontends.standins.readings import MOST_PATHS, UNREAD, Readings
 from formalera.frontends.standins.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
-from formalera.frontends.standins.state import State
 from formalera.frontends.standins.symbolic import number_for
 from formalera.frontends.torch_ops.operations import AsCuda, Writes
 
@@ -45,14 +46,33 @@ ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 
 
 def trace(
-    function: Callable[..., Any], signature: Signature, backward: bool = False, device: str = DEFAULT_DEVICE
+    function: Callable[..., Any],
+    signature: Signature,
+    backward: bool = False,
+    device: str = DEFAULT_DEVICE,
+    *,
+    reload: Callable[[], Callable[..., Any]] | None = None,
+    most_calls: int = MOST_CALLS,
 ) -> Trace:
     """Plans that say what `function` does, region by region, over the signature's domain.
 
-    With `backward` they go on through the backward pass, and the inputs' gradients are further outputs.
+    With `backward` they go on through the backward pass, and the inputs' gradients are further outputs. `reload`
+    gives the function anew, for other answers to what was asked as it was loaded. State that goes on changing is
+    followed for `most_calls`.
     """
+
+    def traces_with(answers: Answers) -> Iterable[Trace]:
+        loaded = reloaded(function, reload, answers)
+        if isinstance(loaded, Halt):
+            return [cover(signature, lambda guards, _: Plan(signature.domain, _example(guards), halt=loaded))]
+        return after_any_calls(_Tracer(loaded, signature, backward, answers), signature, most_calls)
+
     with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), _no_gc_callbacks():
-        return cover(signature, _Tracer(function, signature, backward).plan)
+        return merged(with_every_answer(traces_with), signature.domain)
+
+
+def _example(guards: Guards) -> dict[str, int]:
+    return {size.data: value for size, value in guards.example.items()}
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -71,14 +91,14 @@ def _no_gc_callbacks() -> Iterator[None]:
 
 
 class _Tracer:
-    def __init__(self, function: Callable[..., Any], signature: Signature, backward: bool) -> None:
+    def __init__(self, function: Callable[..., Any], signature: Signature, backward: bool, answers: Answers) -> None:
         self._function, self._signature, self._backward = function, signature, backward
+        self._answers, self.history = answers, History(function)
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
         def attempt(readings: Readings | None) -> Plan:
-            # In a context of its own, so that what it sets (Triton's allocator, say) does not outlive it.
-            return contextvars.copy_context().run(self._plan, guards, most_steps, readings)
+            return self.history.context.run(self._plan, guards, most_steps, readings)
 
         plan = attempt(None)
         if not (plan.halt and plan.halt.message.startswith(UNREAD)):
@@ -93,6 +113,30 @@ class _Tracer:
             scripts += readings.alternatives()
         return plan if scripts else replace(plan, paths=tuple(paths))
 
+    def once(self, guards: Guards, most_steps: int) -> Plan:
+        def call() -> Plan:
+            GUARDS.set(guards)
+            return self._call(guards, most_steps, *self._inputs(guards.sizes), None)[0]
+
+        return self.history.context.run(call)
+
+    def _settle(self, plan: Plan, arguments: Sequence[Any], again: Callable[[], Plan]) -> bool:
+        """The first few calls may fill a cache. False if the second does something else."""
+        history = self.history
+        kept = [vars(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+        history.state.hold(kept, "changes an argument's attributes on every call")
+        try:
+            for number in range(SETTLING):
+                repeats = crosscheck.repeats(plan, again())
+                if (repeats and not history.has_moved) or (not repeats and not number):
+                    return repeats
+                if not repeats:
+                    break
+        finally:
+            history.state.release(kept)
+        history.is_restless = True
+        return True
+
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model."""
         GUARDS.set(guards)
@@ -100,16 +144,21 @@ class _Tracer:
         plan, raised = call(*inputs, readings)
         if plan.halt and not raised:
             return plan
-        state = State()  # The first call may fill a cache. Every later one must leave things as they are.
-        if not raised and not crosscheck.repeats(plan, call(*inputs, readings and Readings(readings.script), state)[0]):
+        if not raised and not self._settle(
+            plan, inputs[0], lambda: call(*inputs, readings and Readings(readings.script))[0]
+        ):
             message = "keeps state: a second call on the same tensors does something else"
             return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
-        for change in state.changes():
-            reason = f"{change}, so a later call may do something else"
-            return replace(plan, outputs=(), halt=Halt("unsupported", reason, self._definition()))
+        if self.history.is_restless:  # It cannot pass, and another call would not compare.
+            return plan
         constants = {size: const(value) for size, value in guards.example.items()}
         GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
-        plain, _ = call(*self._inputs(constants), readings and Readings(readings.script, plain=True))
+        fresh = [self._inputs(constants)]  # They are kept, so that none has the id of another.
+        plain, _ = call(*fresh[0], readings and Readings(readings.script, plain=True))
+        if self.history.has_moved:  # Once may be for the plain sizes. Twice is for every new tensor.
+            fresh.append(self._inputs(constants))
+            call(*fresh[1], readings and Readings(readings.script, plain=True))
+            self.history.is_restless = self.history.has_moved
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):
@@ -127,7 +176,13 @@ class _Tracer:
             else:
                 arguments.append(stand_in(p, sizes))
                 storages.append(storage_of(arguments[-1], p))
+        if not self._backward:
+            gradients.require(self._named(arguments), autograd.flagged(self._answers, self._signature.mutable))
         return arguments, storages
+
+    def _named(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
+        pairs = zip(self._signature.parameters, arguments, strict=True)
+        return {parameter.name: argument for parameter, argument in pairs if isinstance(parameter, Tensor)}
 
     def _call(
         self,
@@ -136,11 +191,10 @@ class _Tracer:
         arguments: Sequence[Any],
         inputs: Sequence[Storage],
         readings: Readings | None,
-        state: State | None = None,
     ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
-        recording = Recording(sys._getframe(), most_steps)
-        memory, substitutions = Memory(recording, inputs), Substitutions(recording, state)
+        recording = Recording(sys._getframe(), most_steps, inputs=self._named(arguments), differentiates=self._backward)
+        memory, substitutions = Memory(recording, inputs), Substitutions(recording, self.history.state)
         launches = Launches(recording, memory, substitutions)
         outputs, raised = [], False
         token = ACTIVE.set(recording)
@@ -148,6 +202,7 @@ class _Tracer:
             with ExitStack() as stack:
                 if interpreted.left_patched():
                     refuse("Triton's interpreter has run in this process and left `tl` patched; verify in another one")
+                stack.enter_context(self._answers.holding())
                 if self._backward:
                     stack.enter_context(gradients.enabled())
                 leaves = gradients.attach(arguments) if self._backward else []
@@ -175,7 +230,7 @@ class _Tracer:
             halt = replace(halt, location=self._definition())
         plan = Plan(
             region=self._signature.domain,
-            example={size.data: value for size, value in guards.example.items()},
+            example=_example(guards),
             buffers=memory.allocated,
             kernels=launches.capture.kernels,
             steps=tuple(recording.steps),
@@ -188,7 +243,7 @@ class _Tracer:
             starts=recording.starts,
             kept=frozenset(recording.kept),
         )
-        return plan, raised
+        return self.history.after(plan), raised
 
     def _check_globals(self, recording: Recording, launches: Launches) -> None:
         """Triton compiles a kernel once, and refuses to launch it after a global has changed."""

@@ -13,6 +13,7 @@ import torch
 
 from formalera.domains.budget import deep_recursion
 from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
 from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, any_of, equal, select, substitute, var, within_box
 from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.errors import Unsupported
@@ -57,6 +58,7 @@ class Reference:
     spec: Spec
     covered: Term = TRUE  # The spec says nothing of other sizes.
     ideal: Spec | None = None  # Without torch's cut-offs, if it has any.
+    pinned_at: Location | None = None  # The line that keeps it to the covered sizes.
 
 
 def lower(
@@ -68,9 +70,10 @@ def lower(
 
     With `backward`, the spec is that of `gradients.through(function)`: its signature ends with the outputs' gradients.
     """
+    lines: list[Location | None] = []
     with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
         signature = _where_it_returns(function, signature)
-        cases, covered = _cover(function, signature, backward=False)
+        cases, covered = _cover(function, signature, False, lines)
         returns = [(region, effect.returned) for region, effect in cases]
         names = ["output"] if len(returns[0][1]) == 1 else [f"output{n}" for n in range(len(returns[0][1]))]
         written = {t.name: t for t in signature.tensors if any(t.name in effect.written for _, effect in cases)}
@@ -84,7 +87,7 @@ def lower(
             names += [f"grad_{tensor.name}" for tensor in signature.tensors if tensor.dtype.is_float]
             given = (Tensor(f"grad_{output.name}", output.dtype, output.sizes) for output in floats)
             signature = replace(signature, parameters=(*signature.parameters, *given))
-            cases, both_ways = _cover(function, signature, backward=True)
+            cases, both_ways = _cover(function, signature, True, lines)
             returns, covered = [(region, effect.returned) for region, effect in cases], covered & both_ways
 
         def spec(*, ideal: bool) -> Spec:
@@ -92,7 +95,7 @@ def lower(
             return Spec(name, signature, _outputs(signature, returns, names, ideal), updates=updates)
 
         cuts_off = any("cut off" in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
-        return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None)
+        return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None, next(iter(lines), None))
 
 
 class _Aliased(Exception):
@@ -127,11 +130,13 @@ def _where_it_returns(function: Callable[..., Any], signature: Signature) -> Sig
 
 
 class _Pinned(Exception):
-    """A trace holds for one value of sizes that have many. Carries the condition that they have their first few."""
+    """A trace holds for one value of sizes that have many. Carries that they have their first few, and the line."""
 
 
-def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -> tuple[list[_Case], Term]:
-    """The results in each region, and the part of the domain that the regions make up."""
+def _cover(
+    function: Callable[..., Any], signature: Signature, backward: bool, lines: list[Location | None]
+) -> tuple[list[_Case], Term]:
+    """The results in each region, and the part of the domain that they make up. `lines` gets those that narrow it."""
     results: dict[tuple[int, ...], _Effect] = {}
     unrolling = backward  # Autograd would see two passes of a loop.
 
@@ -151,14 +156,15 @@ def _cover(function: Callable[..., Any], signature: Signature, backward: bool) -
         spans = {size: guards.domain.bounds(size) for size in guards.pinned}
         few = [size < int(span.lo) + _FIRST_FEW for size, span in spans.items() if span.hi >= span.lo + _FIRST_FEW]
         if few:
-            raise _Pinned(all_of(few))
+            raise _Pinned(all_of(few), next(iter(guards.lines.values()), None))
         results[tuple(guards.example.values())] = effect
         return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
 
     try:
         trace = cover(signature, attempt)
     except _Pinned as pinned:
-        cases, covered = _cover(function, replace(signature, domain=signature.domain & pinned.args[0]), backward)
+        lines.append(pinned.args[1])
+        cases, covered = _cover(function, replace(signature, domain=signature.domain & pinned.args[0]), backward, lines)
         return cases, covered & pinned.args[0]
     cases = [(plan.region, results[tuple(plan.example.values())]) for plan in trace.plans]
     regions = (Facts.of(signature.domain).gist(region) for region, _ in cases)

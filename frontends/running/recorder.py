@@ -107,7 +107,12 @@ class Recorder:
     @contextmanager
     def installed(self) -> Iterator[None]:
         default = torch.utils._device.CURRENT_DEVICE
-        with stand_in_device(self._device), patched(self._patches()), Flow(self.ledger), OnCpu(self.ledger):
+        with (
+            stand_in_device(self._device, recorded=True),
+            patched(self._patches()),
+            Flow(self.ledger),
+            OnCpu(self.ledger),
+        ):
             try:
                 yield
             finally:

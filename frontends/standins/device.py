@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -14,13 +13,13 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from formalera.frontends.standins import outside, settings
 from formalera.frontends.standins.patching import Patch, patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE, Profile, profile_of
-from formalera.frontends.standins.recording import ACTIVE, package_of, refuse, users_frames
+from formalera.frontends.standins.recording import ACTIVE, STANDING_IN, package_of, refuse, users_frames
 
 DEVICE = torch.device("cuda", 0)
 ASKED_AT_IMPORT: dict[str, set[Profile]] = {}  # Packages whose globals may hold an answer, and whose it is.
-_STANDING_IN: ContextVar[Profile | None] = ContextVar("standing_in", default=None)
 
 
 class _Partial(SimpleNamespace):
@@ -69,7 +68,7 @@ def target_of(gpu: Profile) -> GPUTarget:
 
 
 def current() -> Profile:
-    return _STANDING_IN.get() or profile_of(DEFAULT_DEVICE)
+    return STANDING_IN.get() or profile_of(DEFAULT_DEVICE)
 
 
 def _always(value: Any) -> Callable[..., Any]:
@@ -144,7 +143,7 @@ def _answering(owner: Any, answers: Mapping[str, Any]) -> Iterator[Patch]:
     """A module that keeps one of these functions past its import gets the real device back afterwards."""
 
     def either(answer: Any, real: Any) -> Any:
-        return wraps(real)(lambda *args, **kwargs: (answer if _STANDING_IN.get() else real)(*args, **kwargs))
+        return wraps(real)(lambda *args, **kwargs: (answer if STANDING_IN.get() else real)(*args, **kwargs))
 
     return ((owner, name, either(answer, getattr(owner, name))) for name, answer in answers.items())
 
@@ -156,25 +155,29 @@ DEVICE_PATCHES: list[Patch] = [
     (driver, "_active", _DRIVER),
     (driver, "_default", _DRIVER),
 ]
+with patched(DEVICE_PATCHES):
+    ANSWERING_PATCHES: list[Patch] = [*settings.patches(), outside.ENVIRONMENT_PATCH]
 # Only while a function runs: at import these would send libraries looking for the real CUDA.
 CALL_PATCHES: list[Patch] = [
     *_answering(torch.accelerator, _ACCELERATOR),
     *_answering(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark"), _always(0))),
     *_answering(torch.cuda, dict.fromkeys(("stream", "set_stream"), _unmodelled("another stream"))),
-    *_answering(torch.cuda, dict.fromkeys(("_lazy_init", "mem_get_info"), _unmodelled("this use of torch.cuda"))),
+    *_answering(torch.cuda, {"_lazy_init": _unmodelled("this use of torch.cuda")}),
     (torch.cuda.Stream, "__new__", _unmodelled("another stream")),
     (torch.cuda.Event, "__new__", _unmodelled("a CUDA event")),
     (torch.cuda.CUDAGraph, "__new__", _unmodelled("a CUDA graph")),
-    (torch.version, "cuda", torch.version.cuda or "12.8"),
+    *outside.CALL_PATCHES,
     (threading.Thread, "start", _unmodelled("another thread")),
 ]
 
 
 @contextmanager
-def stand_in_device(device: str = DEFAULT_DEVICE) -> Iterator[None]:
-    token = _STANDING_IN.set(profile_of(device))
+def stand_in_device(device: str = DEFAULT_DEVICE, *, recorded: bool = False) -> Iterator[None]:
+    """`recorded` is for code that is run once, as it stands, and not traced."""
+    token, before = STANDING_IN.set(profile_of(device)), settings.RECORDED.set(recorded)
     try:
-        with patched(DEVICE_PATCHES):
+        with patched([*DEVICE_PATCHES, *ANSWERING_PATCHES, *settings.VERSION_PATCHES]):
             yield
     finally:
-        _STANDING_IN.reset(token)
+        STANDING_IN.reset(token)
+        settings.RECORDED.reset(before)

@@ -8,10 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term
 from formalera.domains.terms.core import ordered, rebuild
 from formalera.domains.terms.logic import conjuncts, truth
-from formalera.frontends.standins.recording import refuse
+from formalera.frontends.standins.recording import here, refuse
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Guards:
     decided: dict[Term, bool | None]  # What the domain says of each condition, shared between traces.
     conditions: dict[Term, None] = field(default_factory=dict)  # In the order met. All hold at the example.
     pinned: set[Term] = field(default_factory=set)  # Sizes that Python needed as plain numbers.
+    lines: dict[Term, Location] = field(default_factory=dict)  # Where it first needed each.
     items: dict[Term, int] = field(default_factory=dict)  # Integers read from tensors, each with an example.
 
     @property
@@ -60,6 +62,7 @@ class Guards:
         exactly = (term >= value) & (term <= value)
         if self.decide(exactly) is not True:
             self.pinned |= term.free
+            self.lines.update({size: here() for size in term.free if size not in self.lines})
             self.rely_on(exactly)
 
     def pin_sizes(self, term: Term) -> None:

@@ -22,6 +22,9 @@ import numpy
 import torch
 import triton
 
+from formalera.frontends.standins import autograd, outside, questions
+from formalera.frontends.standins.amounts import Amount
+from formalera.frontends.standins.device import ANSWERING_PATCHES
 from formalera.frontends.standins.patching import ABSENT, Patch, exchange, patched
 from formalera.frontends.standins.readings import UNREAD
 from formalera.frontends.standins.recording import ACTIVE, Recording, here, in_host_code, is_users, package_of, refuse
@@ -31,7 +34,7 @@ from formalera.frontends.standins.symbolic import SYMBOLIC, Node, node_of, pinne
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
-_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address)\b|'Node'")
+_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address|Amount)\b|'Node'")
 
 
 def _bit_length(n: Any) -> int:
@@ -84,6 +87,7 @@ def _range(*args: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
+    value = value.value if type(value) is Amount else value
     return isinstance(_PLAIN[type(value)](), kinds) if type(value) in _PLAIN else isinstance(value, kinds)
 
 
@@ -118,9 +122,18 @@ def _pow(x: Any, y: Any) -> Any:
 _MATH = ModuleType("math")
 _MATH_FUNCTIONS = {"pow": _pow, **{name: _math_function(name) for name in ("sqrt", "log", "log2", "exp")}}
 vars(_MATH).update(vars(math), **_MATH_FUNCTIONS)
+
+
+def _number_type(real: type, symbolic: Callable[[Node], Node]) -> Any:
+    def convert(x: Any) -> Any:
+        return x.then(real) if type(x) is Amount else wrap(symbolic(node_of(x))) if type(x) in _PLAIN else real(x)
+
+    return _substitute_type(real, convert)
+
+
 _TYPES = {
-    "int": _substitute_type(int, lambda x: wrap(node_of(x).trunc()) if type(x) in _PLAIN else int(x)),
-    "float": _substitute_type(float, lambda x: wrap(node_of(x).sym_float()) if type(x) in _PLAIN else float(x)),
+    "int": _number_type(int, lambda node: node.trunc()),
+    "float": _number_type(float, lambda node: node.sym_float()),
     "range": _substitute_type(range, _range),
     "type": _substitute_type(type, _type),
 }
@@ -132,8 +145,11 @@ _SUBSTITUTES: dict[int, Any] = {
     id(len): lambda x: x.shape[0] if isinstance(x, torch.Tensor) and x.dim() else len(x),
     id(min): _extreme(min, lambda a, b: a.sym_min(b)),
     id(max): _extreme(max, lambda a, b: a.sym_max(b)),
+    **outside.SUBSTITUTES,
+    # For a module that took one of these by name before any patch was in place.
+    **{id(getattr(owner, name)): new for owner, name, new in (*ANSWERING_PATCHES, *outside.CALL_PATCHES)},
 }
-_OURS = frozenset(map(id, _SUBSTITUTES.values()))
+SUBSTITUTE_IDS = frozenset(map(id, _SUBSTITUTES.values()))
 
 
 def real_type(value: Any) -> Any:
@@ -210,6 +226,7 @@ class Substitutions:
         self._recording, self._state = recording, state
         self._seen: set[tuple[CodeType, int]] = set()
         self._undo: list[Patch] = []
+        self._is_lifted = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -219,6 +236,7 @@ class Substitutions:
             with patched(NUMBER_PATCHES):
                 sys.settrace(self._on_call)
                 yield
+                self._check_is_watching()
         finally:
             sys.settrace(tracer)
             while self._undo:
@@ -227,12 +245,18 @@ class Substitutions:
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """A kernel shares its globals with the host code, and must be read with the real ones."""
+        self._check_is_watching()
         sys.settrace(None)
         try:
-            with patched(reversed(self._undo)):
+            with patched([*reversed(self._undo), (self, "_is_lifted", True)]):
                 yield
         finally:
             sys.settrace(self._on_call)
+
+    def _check_is_watching(self) -> None:
+        """Python drops a trace function that raises, as one does at the limit of recursion."""
+        if sys.gettrace() != self._on_call and not self._is_lifted:
+            refuse("code that runs out of stack, or sets a trace function, is not modelled")
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         namespace = frame.f_globals
@@ -245,8 +269,9 @@ class Substitutions:
             self._recording.packages.add(package_of(namespace))
             names = frame.f_code.co_names
             if self._state:
-                own = (*names, frame.f_code.co_name)  # A function holds its defaults and its closure.
-                self._state.watch(namespace, [name for name in own if id(namespace.get(name)) not in _OURS])
+                self._state.watch(frame.f_code, namespace)
+                questions.recall(namespace)
+                autograd.ask_what_is_named(frame.f_code, self._recording)
             # The types come together, so that `type(n) is int` stays true.
             for name in {*names, *(() if _TYPES.keys().isdisjoint(names) else _TYPES)}:
                 substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))

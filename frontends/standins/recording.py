@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any, Literal, NoReturn
 
 from formalera.domains.primitives import Location
 from formalera.engine.plan import Compute, Halt, Launch, Observation, Start, View
+from formalera.frontends.standins.profiles import Profile
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
@@ -34,6 +36,10 @@ class Recording:
     kept: set[str] = field(default_factory=set)
     assumptions: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
+    inputs: dict[str, Any] = field(default_factory=dict)  # The tensors, by name.
+    differentiates: bool = False  # Whether the call is for a backward pass, which settles autograd's flags and mode.
+    compared: dict[str, object] = field(default_factory=dict)  # The reading of each amount that has decided something.
+    files: dict[str, bool] = field(default_factory=dict)  # Whether each was written, or read.
     halt: Halt | None = None
     doubt: Halt | None = None  # Why the call cannot be trusted if it goes on to return.
     loops: Callable[..., Iterator[Any] | None] | None = None  # Has the first say on each `range`.
@@ -61,6 +67,7 @@ class Recording:
 
 
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
+STANDING_IN: ContextVar[Profile | None] = ContextVar("standing_in", default=None)
 
 
 def in_host_code() -> bool:
@@ -94,6 +101,10 @@ def package_of(namespace: Mapping[str, Any]) -> str:
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
     return package_of(namespace) not in _NOT_USERS
+
+
+def is_installed(namespace: Mapping[str, Any]) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(str(namespace.get("__file__")).split(os.sep))
 
 
 def users_frames() -> Iterator[FrameType]:

@@ -259,6 +259,31 @@ class _Scope:
                 return False
         return True
 
+    def tested_against(self, node: ast.AST, is_variable: bool = False) -> Iterator[str]:
+        """The strings that this text is compared with, and "1" if it is taken for true or false."""
+        match parent := self.file.parents[node]:
+            case ast.Compare():
+                parts = (
+                    part.value
+                    for side in parent.comparators
+                    for part in ast.walk(side)
+                    if isinstance(part, ast.Constant)
+                )
+                yield from ("1", "0", *(str(part) for part in parts if isinstance(part, str | int)))
+            case ast.If() | ast.IfExp() | ast.UnaryOp() | ast.Assert():
+                yield from ("1", "0")
+            case ast.BoolOp():
+                yield from self.tested_against(parent, is_variable)
+            case ast.Call(callee) if self._value(callee) is bool:
+                yield from ("1", "0")
+            case ast.Call(callee) if _is_among(self._value(callee), [int]):
+                yield from (text for text in self.tested_against(parent, is_variable) if text.isdigit())
+            case ast.Attribute(attr=method) if method in _METHODS:
+                yield from self.tested_against(self.file.parents[parent], is_variable)
+            case ast.Assign([ast.Name(name)]) if not is_variable:
+                for use in (use for use in ast.walk(self.node) if isinstance(use, ast.Name) and use.id == name):
+                    yield from self.tested_against(use, is_variable=True)
+
     def only_shows_errors(self) -> bool:
         """Whether what it catches, and so any message in that, is only shown."""
         caught = {node.name for node in ast.walk(self.node) if isinstance(node, ast.ExceptHandler) and node.name}
@@ -318,6 +343,13 @@ def text_is_only_shown() -> bool:
 def result_is_only_shown() -> bool:
     """Of the call that the user's code is making."""
     return _is_only_shown(is_text=False)
+
+
+def tested_against() -> list[str]:
+    """Texts that would steer the user's code, as the value of its running expression."""
+    with suppress(LookupError, SyntaxError, ValueError):
+        return [text for scope, node in _running([*users_frames()]) for text in scope.tested_against(node)]
+    return []
 
 
 def is_filling_in(caller: FrameType) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
@@ -14,12 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from formalera.engine.plan import Compute, Halt
+from formalera.frontends.standins import autograd
 from formalera.frontends.standins.device import DEVICE, check_device
 from formalera.frontends.standins.memory import Memory, tensors_in
 from formalera.frontends.standins.placement import INQUIRY, QUESTIONS
 from formalera.frontends.standins.python import real_type
+from formalera.frontends.standins.questions import is_users_question
 from formalera.frontends.standins.readings import UNREAD, Readings
 from formalera.frontends.standins.recording import Recording, describing, here, refuse
+from formalera.frontends.standins.settings import is_callers_autocast
 from formalera.frontends.standins.symbolic import pinned
 from formalera.frontends.torch_ops import formulas, shapes
 
@@ -82,6 +86,7 @@ class AsCuda(TorchFunctionMode):
         if isinstance(func, OpOverload | OpOverloadPacket) and (body := python_body(func, args, kwargs)):
             with self:
                 return body(*args, **kwargs)
+        is_asked = name in autograd.QUESTIONS and is_users_question(sys._getframe(1), name)
         with self._recording.running(host_code=False):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
                 if name in ANSWERS:
@@ -89,6 +94,8 @@ class AsCuda(TorchFunctionMode):
                 if name == "requires_grad" and any(hasattr(t, "_poses_as_trained") for t in (args[0], args[0]._base)):
                     own = vars(args[0]).get("_poses_as_trained")
                     return refuse("`requires_grad` of a view of a parameter is not modelled") if own is None else own
+                if is_asked:
+                    return autograd.answer(name, args[0], lambda: func(*args, **kwargs), self._recording)
                 if name == "data_ptr":
                     return self._memory.address(args[0])
                 if name in READS_VALUES:
@@ -104,8 +111,11 @@ class AsCuda(TorchFunctionMode):
                     return answer
             steps = len(self._recording.steps)
             result = self._call(name, *on_stand_in(name, func, args, kwargs))
-            if torch.is_autocast_enabled("cuda") and any(
-                isinstance(step, Compute) and step.arithmetic for step in self._recording.steps[steps:]
+            # The caller's own autocast changes the reference too.
+            if (
+                torch.is_autocast_enabled("cuda")
+                and not is_callers_autocast()
+                and any(isinstance(step, Compute) and step.arithmetic for step in self._recording.steps[steps:])
             ):
                 refuse("torch arithmetic under autocast is not modelled")
             return result

@@ -43,8 +43,8 @@ def halt_of(function, called_with=None):
 
 
 def plan_at(result, sizes):
-    """The one Plan that holds at these sizes, or None where the Trace says that none does."""
-    plans = [plan for plan in result.plans if evaluate(plan.region, sizes)]
+    """The one Plan of a first call at these sizes, or None where the Trace says that none does."""
+    plans = [plan for plan in result.plans if evaluate(plan.region, sizes) and not plan.circumstances.earlier]
     assert len(plans) == (0 if evaluate(result.uncovered, sizes) else 1)
     return plans[0] if plans else None
 

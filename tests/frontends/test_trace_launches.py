@@ -100,18 +100,16 @@ def test_a_config_that_fails_a_static_assert_is_dropped_unless_all_do():
     assert (halt.kind, halt.location.text) == ("contract", "tl.static_assert(BLOCK <= 32)")
 
 
-def test_a_compile_error_is_raised_in_the_wrapper_and_reported_even_if_caught():
-    caught = []
-
+def test_a_compile_error_is_raised_in_the_wrapper_and_reported_even_if_caught(capsys):
     def host(x):
         try:
             small_only[(1,)](x, x, 8, 24)
-        except triton.CompilationError as error:
-            caught.append(error)
+        except triton.CompilationError:
+            print("caught")
         return x.clone()
 
     halt = halt_of(host)
-    assert caught and halt.kind == "contract" and "power of 2" in halt.message
+    assert "caught" in capsys.readouterr().out and halt.kind == "contract" and "power of 2" in halt.message
     assert halt.location.file.endswith("hosting.py") and "tl.arange" in halt.location.text
 
 
@@ -174,12 +172,13 @@ def test_a_builtin_is_known_by_identity_and_not_by_name(monkeypatch, impostor, s
     assert only_plan(lambda x: kernel[(1,)](x)).kernels["kernel"].globals["tl.sum"] == seen
 
 
-def test_a_global_that_follows_the_sizes_is_state(monkeypatch):
+def test_a_global_that_follows_the_sizes_is_state():
     def host(x):
-        monkeypatch.setitem(globals(), "SCALE", tl.constexpr(1.5 if len(x) > 4 else 2.5))
+        global SCALE
+        SCALE = tl.constexpr(1.5 if len(x) > 4 else 2.5)
         names_things[(1,)](x, 2, load)
 
-    first, second = trace(host, signature()).plans
+    first, second, *_ = trace(host, signature()).plans
     assert first.halt is None and second.halt.kind == "contract"
 
 

@@ -149,7 +149,8 @@ def test_values_are_passed_in_order():
 def test_a_size_kept_from_the_first_call_is_not_taken_for_the_present_one():
     kept = {}
     result = trace(passing(lambda n: kept.setdefault("n", n)), signature(most=5))
-    assert argument(plan_at(result, {T: 5})) == 1
+    later = [plan for plan in result.plans if plan.circumstances.earlier and evaluate(plan.region, {T: 5})]
+    assert argument(plan_at(result, {T: 5})) is T and 1 in map(argument, later)
 
 
 def test_code_that_tells_symbolic_sizes_apart_is_not_trusted():

@@ -141,7 +141,7 @@ def test_a_proof_at_some_sizes_earns_nothing_unless_the_caller_opts_in(gate):
     source = edited(before="len(str(T))")
     task = {"spec": SPEC, "where": "T <= 100"}
     outcome = gate.check(source, **task)
-    assert (outcome.passed, outcome.result, outcome.level) == (False, "PASSED", "BOUNDED")
-    assert outcome.feedback.startswith("NOT ENOUGH")
+    assert (outcome.passed, outcome.result, outcome.level) == (False, "UNKNOWN", None)
+    assert "proved only for" in outcome.reason and outcome.feedback.endswith("len(str(T))")
     with formalera.Gate(workers=1, bounded=True, unconfined=UNCONFINED) as lenient:
         assert lenient.check(source, **task).passed

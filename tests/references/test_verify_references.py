@@ -130,11 +130,13 @@ def test_softplus_may_ignore_torchs_threshold_only_where_floats_cannot_tell():
 
 
 def test_a_loop_that_is_unrolled_is_bounded_and_visits_the_sizes_that_the_kernel_names():
-    def run(odd):
-        args = ["x=f32[T]", f"odd={odd}"]
-        return formalera.verify(solutions.summed, reference=solutions.summed_in_python, args=args, where="T <= 500")
+    def run(odd, bounded=False):
+        options = {"args": ["x=f32[T]", f"odd={odd}"], "where": "T <= 500", "bounded": bounded}
+        return formalera.verify(solutions.summed, reference=solutions.summed_in_python, **options)
 
-    assert (run(-1).level, run(-1).domain) == ("BOUNDED", "1 <= T <= 8")
+    accepted, refused = run(-1, bounded=True), run(-1)
+    assert (accepted.level, accepted.domain) == ("BOUNDED", "1 <= T <= 8")
+    assert refused.result == "UNKNOWN" and "solutions.py:" in refused.reason and "--bounded" in refused.reason
     assert [finding.sizes for finding in run(77).findings] == [{"T": 77}]
 
 

@@ -1,0 +1,157 @@
+"""Traces a function after the calls that may have come before. One that keeps nothing is traced once.
+
+A cache is traced empty at every region, and then as other regions leave it, until it no longer changes. State that
+goes on changing is never passed: the calls go on, in search of one that does something else.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from formalera.domains.budget import check_deadline
+from formalera.domains.terms import all_of
+from formalera.engine.plan import Halt, Plan, Trace
+from formalera.engine.signature import Signature
+from formalera.engine.verdict import Circumstances
+from formalera.frontends.host import crosscheck
+from formalera.frontends.host.answering import stopped
+from formalera.frontends.host.regions import MOST_STEPS, cover
+from formalera.frontends.standins.guards import Guards
+from formalera.frontends.standins.patching import patched
+from formalera.frontends.standins.python import NUMBER_PATCHES, SUBSTITUTE_IDS
+from formalera.frontends.standins.state import RANDOM, WATCHING, Change, State
+
+MOST_CALLS = 1024
+SETTLING = 4  # Calls, or passes over the domain, in which a cache has to fill.
+GOES_ON = "so a later call may do something else"
+_MOST_STARTS = 4  # States that a first call leaves. Of more, only the first and the last are followed.
+
+
+class History:
+    """The calls that have changed a function's state since it was as it is loaded."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.state = State(function, SUBSTITUTE_IDS)
+        self.earlier: tuple[tuple[Mapping[str, int], int], ...] = ()
+        self.change: Change | None = None  # The latest.
+        self.has_moved = False  # Whether the latest call made it.
+        self.is_restless = False
+        self.is_counting = False  # Whether every call is taken to change it, which spares looking.
+        self.can_restart = True
+        self.restart()
+
+    def restart(self) -> None:
+        # The calls have a context of their own, so that what they set (Triton's allocator, say) ends with them.
+        if self.can_restart:
+            self.context = contextvars.copy_context()
+            self.context.run(WATCHING.set, self.state)
+            with patched(NUMBER_PATCHES if self.earlier else ()):
+                self.earlier = self.earlier if self.earlier and self.state.restore() else ()
+
+    def after(self, plan: Plan) -> Plan:
+        """Takes note of a call, and gives its Plan with the calls that came before."""
+        sizes = plan.example
+        plan = replace(plan, circumstances=Circumstances(earlier=self.earlier)) if self.earlier else plan
+        if change := self.change if self.is_counting else self.state.change():
+            repeats = self.earlier[-1][1] if self.earlier and self.earlier[-1][0] == sizes else 0
+            self.earlier = (*self.earlier[: -1 if repeats else None], (sizes, repeats + 1))
+            self.change = change
+        self.has_moved = change is not None
+        return plan
+
+
+class Tracer(Protocol):
+    history: History
+
+    def plan(self, guards: Guards, most_steps: int) -> Plan:
+        """From as many calls as it takes to trust it."""
+
+    def once(self, guards: Guards, most_steps: int) -> Plan:
+        """From one call, on new tensors."""
+
+
+def _afresh(guards: Guards) -> Guards:
+    return Guards(guards.domain, guards.example, guards.decided)
+
+
+def _check_restart(tracer: Tracer, guards: Guards, first: Plan) -> None:
+    """What a first call imports or registers is not undone with the variables that say so. Then those must stay."""
+    history = tracer.history
+    with patched(NUMBER_PATCHES):
+        resume, before = history.state.checkpoint(), (history.context, history.earlier)
+    history.restart()
+    if not crosscheck.repeats(first, tracer.once(_afresh(guards), MOST_STEPS)):
+        with patched(NUMBER_PATCHES):
+            resume()
+        (history.context, history.earlier), history.can_restart = before, False
+
+
+def _later_calls(tracer: Tracer, guards: Guards, signature: Signature, most_calls: int) -> Iterator[Trace]:
+    """The first call that differs, and one more at every region."""
+    tracer.history.restart()
+    tracer.history.is_counting = True
+    first = tracer.once(relied := _afresh(guards), MOST_STEPS)
+    for _ in range(most_calls):
+        check_deadline()
+        later = tracer.once(guards := _afresh(guards), MOST_STEPS)
+        if later.halt and later.halt.kind == "unsupported" and not first.halt:
+            message = "keeps state: a later call does something else"
+            later = replace(later, halt=Halt("contract", message, later.halt.location))
+        if not crosscheck.repeats(first, later) or guards.conditions != relied.conditions:
+            yield Trace((replace(later, region=all_of([guards.domain.condition, *guards.conditions])),))
+            break
+    yield Trace(cover(signature, tracer.once).plans)
+
+
+def _settle(tracer: Tracer, signature: Signature) -> Iterator[Trace]:
+    history = tracer.history
+    for _ in range(SETTLING):
+        before = history.state.snapshot()
+        yield cover(signature, tracer.plan)
+        if history.state.snapshot() == before or history.is_restless:
+            return
+    history.is_restless = True
+
+
+def _spread(starts: Sequence[tuple[Any, Guards]]) -> list[Guards]:
+    distinct = [guards for n, (state, guards) in enumerate(starts) if all(state != other for other, _ in starts[:n])]
+    return distinct if len(distinct) <= _MOST_STARTS else [distinct[0], distinct[-1]]
+
+
+def after_any_calls(tracer: Tracer, signature: Signature, most_calls: int) -> Iterator[Trace]:
+    history = tracer.history
+    starts: list[tuple[Any, Guards]] = []
+
+    def first_call(guards: Guards, most_steps: int) -> Plan:
+        history.restart()
+        plan = tracer.plan(guards, most_steps)
+        if history.earlier:
+            starts.append((history.state.snapshot(), guards))
+            if len(starts) == 1 and not plan.halt and not history.is_restless:
+                _check_restart(tracer, guards, plan)
+        return plan
+
+    try:
+        traces = [cover(signature, first_call)]
+        for guards in _spread(starts) if len(traces[0].plans) > 1 else ():
+            if not history.is_restless:
+                history.restart()
+                tracer.plan(_afresh(guards), MOST_STEPS)
+                traces += _settle(tracer, signature)
+        if history.is_restless:
+            change, first = history.change or Change("keeps state", None), traces[0].plans[0]
+            location = change.location or next((step.location for step in first.steps), None)
+            traces.insert(
+                int(first.halt is not None),
+                Trace((stopped(first, Halt("unsupported", f"{change.text}, {GOES_ON}", location)),)),
+            )
+            if most_calls and starts and change.text != RANDOM:  # No witness could repeat a draw.
+                traces += _later_calls(tracer, starts[-1][1], signature, most_calls)
+        yield from traces
+    finally:
+        if history.is_counting:
+            history.state.change()
+        history.restart()

@@ -1,0 +1,91 @@
+"""What host code can ask about where an input came from: autograd's flags, its base and its version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+
+from formalera.frontends.standins.amounts import Amount, Reading
+from formalera.frontends.standins.questions import Answers, Question, ask
+from formalera.frontends.standins.recording import Recording
+from formalera.frontends.standins.settings import MODE
+
+_TRAINED = "parameters require gradients"
+_A_TENSOR = "a tensor"
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return bool(vars(tensor).get("_is_param"))
+
+
+def _ask_flags(inputs: Mapping[str, torch.Tensor]) -> None:
+    """A kernel with no backward pass may leave the inputs that need one to torch. Parameters nearly always do."""
+    for name, tensor in inputs.items():
+        if tensor.is_floating_point() and _is_parameter(tensor):
+            ask(Question(_TRAINED, (False, True), subjects=(name,)))
+        elif tensor.is_floating_point():
+            ask(Question(f"{name}.requires_grad", (False, True), may_fall_back=True, subjects=(name,)))
+
+
+def flagged(answers: Answers, mutable: Iterable[str]) -> dict[str, bool]:
+    """The inputs that require a gradient, and whether each is a leaf. One that may be overwritten cannot be."""
+    names = (name for question, answer in answers.given.values() if answer for name in question.subjects)
+    return {name: name not in mutable and bool(answers.to(f"{name}.is_leaf", True)) for name in names}
+
+
+def ask_what_is_named(code: CodeType, recording: Recording) -> None:
+    """These attributes hold an answer, and reading them cannot be watched."""
+    names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
+    if "needs_input_grad" in names and not recording.differentiates:
+        with torch._C.DisableTorchFunction():
+            _ask_flags(recording.inputs)
+    if "prev" in names and not recording.differentiates:  # Of `torch.no_grad()` and its like.
+        ask(MODE)
+
+
+def _other_tensor() -> torch.Tensor:
+    """It is of no buffer, so its use is refused."""
+    with torch._C._DisableTorchDispatch():
+        return torch.empty(1, device="meta")
+
+
+def _tensor_or_none(text: str) -> torch.Tensor | None:
+    return _other_tensor() if ask(Question(text, (None, _A_TENSOR))) else None
+
+
+def _version(name: str) -> Amount:
+    return Amount(Reading(Question(f"{name}._version", (0,)), range(1 << 31)))
+
+
+# The answer for an input, by its name.
+_OF_INPUTS: dict[str, Callable[[str], Any]] = {
+    "grad": lambda name: _tensor_or_none(f"{name}.grad"),
+    "_base": lambda name: _tensor_or_none(f"{name}._base"),
+    "_is_view": lambda name: _tensor_or_none(f"{name}._base") is not None,
+    "_version": _version,
+    "is_inference": lambda name: ask(Question(f"{name}.is_inference()", (False, True))),
+    "retains_grad": lambda name: ask(Question(f"{name}.retains_grad", (False, True))),
+}
+_OF_THE_GRAPH = frozenset({"requires_grad", "is_leaf", "grad_fn"})
+QUESTIONS = _OF_THE_GRAPH | _OF_INPUTS.keys()
+
+
+def answer(question: str, tensor: torch.Tensor, real: Callable[[], Any], recording: Recording) -> Any:
+    """The inputs' flags are really set, so torch works out those of every other tensor."""
+    storage = tensor.untyped_storage()._cdata
+    sharing = {name: t for name, t in recording.inputs.items() if t.untyped_storage()._cdata == storage}
+    name = next((name for name, other in sharing.items() if other is tensor), None)
+    if recording.differentiates:
+        return real()
+    if question in _OF_INPUTS and sharing and (name or question in ("_version", "is_inference")):
+        return _OF_INPUTS[question](next(iter(sharing)))
+    if name is None and question in (*_OF_THE_GRAPH, "is_inference"):
+        ask(MODE)
+    if question in _OF_THE_GRAPH and not (name and _is_parameter(tensor)):
+        _ask_flags(sharing if name else recording.inputs)
+        if name and question != "requires_grad" and tensor.requires_grad:
+            ask(Question(f"{name}.is_leaf", (True, False)))
+    return real()
