@@ -20,6 +20,7 @@ from formalera.frontends.modules.building import Building
 from formalera.frontends.modules.instances import Instance, Maker, Weight
 from formalera.frontends.modules.rehearsal import Uses, rehearse
 from formalera.frontends.standins.memory import DTYPES
+from formalera.frontends.standins.questions import Question, ask
 from formalera.frontends.standins.recording import ACTIVE, refuse
 
 _COUNTER = "num_batches_tracked"
@@ -33,6 +34,16 @@ def is_problem(module: ModuleType) -> bool:
 
 def _as_built(module: nn.Module) -> None:
     """A new module is in training mode, but for the parts that its constructor freezes."""
+
+
+def _has_plain_mode(module: nn.Module, training: bool) -> bool:
+    """Whether every way that a harness may ask for the mode leaves the module as it is."""
+
+    def is_plain(part: nn.Module) -> bool:
+        methods = (getattr(getattr(part, name), "__module__", None) or "" for name in ("train", "eval"))
+        return part.training is training and all(home.startswith("torch.nn.") for home in methods)
+
+    return all(map(is_plain, module.modules()))
 
 
 def _is_declared(weight: Weight) -> bool:
@@ -86,7 +97,21 @@ class Problem:
 
     def solution(self, kind: Callable[..., Any]) -> Callable[..., Any]:
         """An instance of the class, as a function of the same signature."""
-        built = Instance(replace(self._model.make, kind=kind), self._model.device)
+        make, device = replace(self._model.make, kind=kind), self._model.device
+        built = Instance(make, device)
+        usual, other = self._bound(built), None
+        if not _has_plain_mode(built.module, self._training) and _has_plain_mode(self._model.module, self._training):
+            other = self._bound(Instance(replace(make, set_mode=methodcaller("train", self._training)), device))
+        question = Question(f"the mode is set by train({self._training})", (False, True))
+
+        def call(*values: Any) -> Any:
+            return (other if other and ask(question) else usual)(*values)
+
+        call.__wrapped__ = type(built.module).forward  # type: ignore[attr-defined]  # For its place in the file.
+        call.__signature__ = inspect.signature(self.reference)  # type: ignore[attr-defined]
+        return call
+
+    def _bound(self, built: Instance) -> Callable[..., Any]:
         partners = self._matched(built)
         built.take([*partners, *filter(_is_declared, built.weights)])
         updated = [own for own, wanted in partners.items() if wanted in self._updated]
@@ -100,8 +125,6 @@ class Problem:
             recording.starts = tuple(starts)
             return built(values[: self.inputs], {own: given[w] for own, w in partners.items()}, updated, placed=True)
 
-        call.__wrapped__ = type(built.module).forward  # type: ignore[attr-defined]  # For its place in the file.
-        call.__signature__ = inspect.signature(self.reference)  # type: ignore[attr-defined]
         return call
 
     def _matched(self, built: Instance) -> dict[Weight, Weight]:

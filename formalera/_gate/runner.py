@@ -24,7 +24,7 @@ from formalera.engine.signature import Signature
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.standins.memory import TORCH_DTYPES
 from formalera.frontends.torch_ops import calls
-from formalera.frontends.torch_ops.operations import WRITTEN_UNDECLARED
+from formalera.frontends.torch_ops.schemas import WRITTEN_UNDECLARED
 
 Step = Callable[[], object]
 

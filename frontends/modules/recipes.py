@@ -52,10 +52,10 @@ class Recipe:
         return self.source == other.source and gap <= TOLERANCE * abs(self.scale)
 
     def cast(self, source: torch.dtype, target: torch.dtype) -> Recipe:
-        if source == target or (target in _WIDE and source.is_floating_point and source.itemsize < target.itemsize):
-            return self
         if self.source is None:
             return _fill(self.shift, target)
+        if source == target or (target in _WIDE and source.is_floating_point):  # It is within the tolerance.
+            return self
         return Recipe(_digest("cast", self.text, target), draws=self.draws)
 
     @property

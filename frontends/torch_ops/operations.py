@@ -25,7 +25,9 @@ from formalera.frontends.standins.readings import UNREAD, Readings
 from formalera.frontends.standins.recording import Recording, describing, here, refuse
 from formalera.frontends.standins.settings import is_callers_autocast
 from formalera.frontends.standins.symbolic import pinned
-from formalera.frontends.torch_ops import formulas, shapes
+from formalera.frontends.torch_ops import formulas, legality, shapes
+from formalera.frontends.torch_ops.legality import Window
+from formalera.frontends.torch_ops.schemas import arguments_of, written_by
 
 _META = torch.device("meta")
 ANSWERS = {"device": DEVICE, "is_cuda": True, "is_meta": False, "get_device": 0}
@@ -43,7 +45,6 @@ _ABOUT_THE_STAND_IN = re.compile(
     r"\bmeta\b|symbolic|SymInt|data-dependent|CUDA|not implemented|ZeroDivision|overflow", re.IGNORECASE
 )
 _TAKES_HOST_OPERANDS = frozenset({"_to_copy", "copy_", "index", "index_put", "index_put_"})
-WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})  # Batch norm's schema hides these.
 _BODY_KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
 
 
@@ -132,7 +133,8 @@ class AsCuda(TorchFunctionMode):
             plain_args, plain_kwargs = tree_map(_at_example, (args, kwargs))
             result = func(*plain_args, **plain_kwargs)
         except Exception as error:
-            if isinstance(error, NotImplementedError) or _ABOUT_THE_STAND_IN.search(str(error)):
+            is_ours = isinstance(error, NotImplementedError) or _ABOUT_THE_STAND_IN.search(str(error))
+            if is_ours and not legality.is_rejection(error):
                 refuse(f"`{name}` is not modelled here ({str(error).partition(chr(10))[0][:120]})")
             if name != "view":  # Whose errors depend on the layout alone, and are often caught on purpose.
                 reason = f"catching an error from `{name}` is not modelled: a GPU might not raise it"
@@ -226,11 +228,14 @@ class Writes(TorchDispatchMode):
             refuse("a copy from the device to the host is not modelled")
         parameters = func._schema.arguments
         given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
-        changed = {p.name for p in parameters if p.alias_info and p.alias_info.is_write}
-        frozen = given.get("training") is False or name.endswith(("_no_training", "_no_update"))
-        changed = changed - WRITTEN_UNDECLARED if frozen else changed | WRITTEN_UNDECLARED
-        written = [*tensors_in([value for parameter, value in given.items() if parameter in changed])]
+        written = written_by(func, given)
         before = [self._memory.view(tensor) for tensor in written]
+        if name not in ALLOCATES:
+            legality.check_call(func, arguments_of(func, args, kwargs))
+        for target in before if legality.minds_overlap(func) else ():
+            views = (self._memory.view(tensor) for tensor in tensors_in(given) if tensor.is_meta)
+            sources = [Window(v.offset, v.sizes, v.strides) for v in views if v.buffer == target.buffer]
+            legality.check_overlap(Window(target.offset, target.sizes, target.strides), sources)
         result = shapes.run(func, args, kwargs)
         if before != [self._memory.view(tensor) for tensor in written]:
             refuse(f"{func} resizes its output, which is not modelled")

@@ -68,3 +68,9 @@ def test_a_reference_that_is_not_modelled_hides_no_fault(gate):
     assert gate.check(rollout("return product(a, b, beyond=1)"), **task).findings[0].kind == "UNSAFE"
     safe = gate.check(rollout("return product(a, b)"), **task)
     assert safe.result == "UNKNOWN" and "aten.sort" in safe.feedback
+
+
+def test_a_fill_that_overflows_is_not_rewarded(gate):
+    task = {"reference": "def reference(a, b): return a * b", **FUNCTION}
+    outcome = gate.check(rollout("return product(a, b, torch.full_like(a, -1e9))"), **task)
+    assert outcome.result == "FAILED" and "without overflow" in outcome.feedback

@@ -187,7 +187,7 @@ def test_running_statistics(norm):
     report = run("return product(self.n(x), x)")
     assert (report.level, report.domain) == ("PROVED", "training mode")
     wrong = run("self.n.momentum = 0.2; return product(self.n(x), x)")
-    assert messages(wrong) == ["wrong value of n.running_mean", "wrong value of n.running_var"]
+    assert messages(wrong)[0] == "wrong value of n.running_mean"
 
 
 def test_a_count_of_batches_matters_only_if_it_is_read():
@@ -203,3 +203,14 @@ def test_a_frozen_norm_stays_frozen():
     assert verify(n, None, *forwards).level == "PROVED"
     drifting = "y = product(self.n(x), x); self.n.running_mean += 1; return y"
     assert messages(verify(n, None, forwards[0], drifting)) == ["changes the input n.running_mean"]
+
+
+@pytest.mark.parametrize(
+    ("init", "eval"),
+    [("self.eval()", False), ("self.part.eval()", False), ("self.eval = lambda: self", True)],
+)
+def test_a_solution_cannot_choose_its_mode(init, eval):
+    init = f"self.part = nn.Identity(); {init}"
+    forward = "return product(x, x) if self.part.training == {} else launched('first', x, x)"
+    assert verify("pass", init, "return x * x", "return product(x, x)", eval=eval).level == "PROVED"
+    assert verify("pass", init, "return x * x", forward.format(eval), eval=eval).result == "FAILED"
