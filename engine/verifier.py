@@ -6,8 +6,8 @@ Everything else is UNKNOWN.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,12 +26,13 @@ from formalera.engine.checks.probe import Probe
 from formalera.engine.checks.suspicion import Doubt, Suspicion
 from formalera.engine.extensions.panel import Panel
 from formalera.engine.paths import along_paths
+from formalera.engine.placement import UNUSUAL, by_placement, is_unusual
 from formalera.engine.plan import Gap, Launch, Plan, Trace, identical
 from formalera.engine.remainder import hidden_by_faults
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
 from formalera.engine.verdict import Verdict
-from formalera.engine.witnesses.cases import Case
+from formalera.engine.witnesses.cases import Case, distinct
 from formalera.engine.witnesses.search import Evidence, Lead
 
 _PATIENCE = 1.5  # Seconds of a proof, before the kernel is tried. It changes what a finding says, never the verdict.
@@ -204,6 +205,17 @@ class _Judgement:
                 for other in (other for other in group if other.real and other is not search.review):
                     self._follow(other.analysis, other.lead())
 
+    def include(self, other: _Judgement) -> None:
+        """What inputs with unusual strides or offsets add. A fault that the usual ones have is reported with those."""
+        for key, case in other.cases.items():
+            if key not in self.cases or (case.found and not self.cases[key].found):
+                self.cases[key] = case
+        self.doubts += [replace(doubt, reason=f"for {UNUSUAL}: {doubt.reason}") for doubt in other.doubts]
+        self.stops += other.stops
+        self.assumptions.update(other.assumptions)
+        self.passes.update({label: False for label, passes in other.passes.items() if not passes})
+        self.ledger.include(other.ledger)
+
     def undecided(self) -> Doubt | None:
         """A doubt that no fault accounts for."""
         suspicions = [(case.leads[0].suspicion, bool(case.found)) for case in self.cases.values()]
@@ -218,9 +230,20 @@ class _Judgement:
         return (sum(tuned), len(tuned)) if tuned else (int(self.passes.get("", False)), 1)
 
 
+@contextmanager
+def _faults_stand(judgement: _Judgement) -> Iterator[None]:
+    """Even if the time runs out."""
+    try:
+        yield
+    except OutOfTime:
+        if not judgement.failed:
+            raise
+        judgement.stops.insert(0, Doubt("the time ran out before the rest was checked", None))
+
+
 def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Panel) -> _Judgement:
     judgement = _Judgement(spec, panel)
-    try:
+    with _faults_stand(judgement):
         for plan in _shared(trace.plans):
             for analysis in proofs.toward("safety", along_paths(plan, signature, spec)):
                 judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
@@ -231,10 +254,6 @@ def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bo
         if spec and not judgement.failed:
             judgement.weigh_precision(spec)
         judgement.hear_domains()
-    except OutOfTime:
-        if not judgement.failed:
-            raise
-        judgement.stops.insert(0, Doubt("the time ran out before the rest was checked", None))
     return judgement
 
 
@@ -257,15 +276,21 @@ def judge(
     """
     panel = Panel(domains, spec, dumps=dump)
     with proofs.recording(proof) as steps:
+        unusual = by_placement(trace.plans, signature)
+        trace = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
         judgement = _weighed(trace, signature, spec, thorough, panel)
+        with _faults_stand(judgement):
+            for wide, plans in unusual:
+                if thorough or not judgement.failed:
+                    judgement.include(_weighed(Trace(plans), wide, spec, thorough, Panel((), spec, dumps=False)))
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
     names = tuple(domain.name for domain in domains)
     verdict = replace(verdict, domains=names, remarks=panel.remarks(), readings=tuple(panel.readings))
-    faults = tuple(case.fault(sweep) for case in judgement.cases.values() if case.found)
+    faults, places = distinct([case.fault(sweep) for case in judgement.cases.values() if case.found])
     # Only a pass narrows its domain to the sizes that were traced.
     complete = not judgement.stops and (trace.uncovered is FALSE or not (faults or judgement.doubts))
-    confirmed = [key for key, case in judgement.cases.items() if case.found]
+    confirmed = dict(zip((key for key, case in judgement.cases.items() if case.found), places, strict=True))
     verdict = replace(verdict, accesses=judgement.ledger.rows(signature.domain, confirmed, complete=complete))
     if faults:
         left = judgement.undecided()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
@@ -74,11 +74,11 @@ class Ledger:
                 own.suspicions.update(entry.suspicions)
                 own.undermined |= entry.undermined
 
-    def rows(self, domain: Term, faults: Sequence[object], *, complete: bool) -> tuple[AccessRow, ...]:
-        """`faults` has the key of each confirmed suspicion. `complete`: every size and step was analysed."""
+    def rows(self, domain: Term, faults: Mapping[object, int], *, complete: bool) -> tuple[AccessRow, ...]:
+        """`faults` gives each confirmed suspicion's fault, by its key. `complete`: every size and step was analysed."""
         rows = []
         for (location, operation, name, sizes), entry in self._entries.items():
-            found = tuple(position for position, key in enumerate(faults) if key in entry.suspicions)
+            found = tuple(sorted({position for key, position in faults.items() if key in entry.suspicions}))
             safe = complete and not (entry.suspicions or entry.undermined)
             indices = tuple(map(_expression, next(iter(entry.uses.values())).coordinates))
             with suppress(OutOfTime):  # The verdict stands without the ranges.

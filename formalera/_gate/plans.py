@@ -19,6 +19,7 @@ from formalera.domains.budget import check_deadline
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
+from formalera.engine.placement import ALIGNMENT, RULED_OUT, freedoms, is_unusual, widened
 from formalera.engine.plan import (
     HOST_DESCRIPTOR,
     HOST_TENSOR,
@@ -33,6 +34,7 @@ from formalera.engine.plan import (
     Trace,
     View,
 )
+from formalera.engine.rewriting import terms_in
 from formalera.engine.serial import FormatError
 from formalera.engine.signature import Signature
 from formalera.frontends.host.regions import MOST_REGIONS, MOST_SAMPLES, MOST_STEPS
@@ -40,11 +42,11 @@ from formalera.frontends.launching.capture import BUILTINS
 from formalera.frontends.launching.compiling import RELEASE
 from formalera.frontends.launching.launches import TUNING
 from formalera.frontends.standins.guards import GUARDS, Guards
-from formalera.frontends.standins.memory import ALIGNMENT
 from formalera.frontends.standins.profiles import profile_of
 from formalera.frontends.torch_ops import formulas
 
 _MOST_TRACES = 8  # That differ: under other answers to what it asks, and after its caches fill.
+_LONGEST_TEXT = 300
 _PATH = re.compile(r"\w+(\.\w+)*")
 _TRITONS_OWN = {f.src for f in BUILTINS.values() if isinstance(f, JITFunction | ConstexprFunction)}
 
@@ -154,12 +156,15 @@ class _Checker:
 
 
 def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
+    signature = widened(signature, plan.example)
     _require(plan.region.sort is Sort.BOOL, "a region is not a condition")
     _require(plan.example.keys() == {size.data for size in signature.sizes}, "its sizes are not the task's")
     example = {size: const(plan.example[size.data]) for size in signature.sizes}
     _require(substitute(signature.domain & plan.region, example) is TRUE, "it was traced outside its region")
     known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes")
     assumptions = tuple(text for text in known if text in plan.assumptions)
+    assumptions += tuple(text[:_LONGEST_TEXT] for text in plan.assumptions if text.startswith(RULED_OUT))
+    _require(all(term.free <= {*example} for term in terms_in(plan)), "it names a size that it was not traced with")
     steps = _Checker(plan, signature).steps()
     # Built anew, so that a field which is not checked here has its default.
     parts = plan.region, plan.example, plan.buffers, plan.kernels, steps, plan.outputs, plan.halt
@@ -193,7 +198,7 @@ def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:
 
 def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt:
     """Raises FormatError."""
-    sent = records.read(message, Trace | Halt, terms.builder(signature.sizes), "a trace")
+    sent = records.read(message, Trace | Halt, terms.builder([*signature.sizes, *freedoms(signature)]), "a trace")
     if isinstance(sent, Halt):
         return sent
     assert isinstance(sent, Trace)
@@ -201,7 +206,7 @@ def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt
     plans = tuple(_checked(plan, signature, device) for plan in sent.plans)
     # A Plan that claims some leeway covers nothing, and a Gap is believed since it can only cost the rollout.
     strict = (plan for plan in plans if not (plan.circumstances.may_fall_back or plan.circumstances.may_narrow))
-    uncovered = _uncovered(signature.domain, [*dict.fromkeys(plan.region for plan in strict)])
+    uncovered = _uncovered(signature.domain, [*dict.fromkeys(plan.region for plan in strict if not is_unusual(plan))])
     if sent.gap:
         _require(sent.uncovered.sort is sent.gap.covered.sort is Sort.BOOL, "a region is not a condition")
     return Trace(plans, sent.uncovered if sent.gap and uncovered is FALSE else uncovered, sent.gap)

@@ -10,6 +10,7 @@ from typing import Any
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, all_of, any_of
 from formalera.engine.errors import Unsupported
+from formalera.engine.placement import is_unusual
 from formalera.engine.plan import Gap, Halt, Plan, Trace, identical
 from formalera.engine.verdict import Answer, Circumstances
 from formalera.frontends.standins.questions import ANSWERS, Answers, Question
@@ -92,7 +93,8 @@ def merged(traces: Sequence[Trace], domain: Term) -> Trace:
     gap = next((trace.gap for trace in partial if trace.gap), None)
     if gap is None:
         return Trace(tuple(plans))
-    covered = all_of(any_of(Facts.of(domain).gist(plan.region) for plan in trace.plans) for trace in partial)
+    regions = ([plan.region for plan in trace.plans if not is_unusual(plan)] for trace in partial)
+    covered = all_of(any_of(map(Facts.of(domain).gist, each)) for each in regions)
     return Trace(tuple(plans), any_of(trace.uncovered for trace in partial), Gap(gap.reason, gap.location, covered))
 
 

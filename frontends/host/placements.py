@@ -7,26 +7,25 @@ left is traced again, as a size, with torch's own rules for what inherits it.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from formalera.domains.dtypes import I32
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
 from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.errors import Unsupported
 from formalera.engine.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
-from formalera.engine.plan import Halt, Plan, Trace, View, identical
+from formalera.engine.plan import Gap, Halt, Plan, Trace, View, identical
 from formalera.engine.rewriting import rewritten
 from formalera.engine.signature import Signature, Tensor
 from formalera.engine.strides import dependence
 from formalera.frontends.host import crosscheck
-from formalera.frontends.host.regions import cover
+from formalera.frontends.host.answering import stopped
 from formalera.frontends.standins.guards import GUARDS, Guards
 from formalera.frontends.standins.memory import Storage
-from formalera.frontends.standins.placement import INQUIRY, Probe
+from formalera.frontends.standins.placement import Inquiry, Probe, inquiring
 
 MOST_COMBINATIONS = 32
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
@@ -34,33 +33,39 @@ Inputs = tuple[list[Any], list[Storage]]
 
 
 class Survey:
-    """What the calls over one signature depend on, of the strides and offsets that are not among its sizes."""
+    """What the calls over one signature depend on, of the inputs' strides and offsets."""
 
     def __init__(self, signature: Signature) -> None:
-        self.signature = signature
-        self.suspects: set[Term] = set()
+        self.signature, self._freedoms = signature, freedoms(signature)
+        self.suspects: set[Term] = set()  # Of those that are not among its sizes.
         self.ruled_out: dict[Location, None] = {}
+        opened = (freedom for size, freedom in self._freedoms.items() if size in signature.sizes)
+        self._strides = {freedom.size: freedom.when for freedom in opened if freedom.usual is not ZERO}
+        self._matter: dict[tuple[int, ...], set[Term]] = {}  # Of those that are, by the sizes of the trace.
 
-    def examine(self, plan: Plan, guards: Guards, inputs: Callable[[], Inputs], call: Callable[..., Plan]) -> None:
-        """`call` takes guards and new inputs, and repeats the call that gave the Plan."""
-        if not ((asked := INQUIRY.get()) and (asked.strides or asked.offsets)):
+    def examine(
+        self, plan: Plan, guards: Guards, asked: Inquiry, inputs: Callable[[], Inputs], call: Callable[..., Plan]
+    ) -> None:
+        """Looks for suspects. `call` takes guards and new inputs, and repeats the call that gave the Plan."""
+        if not (asked.strides or asked.offsets):
             return
         facts = guards.domain.assume(all_of(guards.conditions))
         still_open = {
             size: freedom
-            for size, freedom in freedoms(self.signature).items()
-            if size not in guards.example and size not in self.suspects and not facts.proves(~freedom.when)
+            for size, freedom in self._freedoms.items()
+            if (asked.offsets if freedom.usual is ZERO else asked.strides)
+            and not (size in guards.example or size in self.suspects or facts.proves(~freedom.when))
         }
-        # An offset is always open, and few calls ask for one.
-        if not any(asked.offsets if freedom.usual is ZERO else asked.strides for freedom in still_open.values()):
+        if not still_open:
             return
-        GUARDS.set(probing := replace(guards, conditions={}, pinned=set()))
+        GUARDS.set(probing := Guards(guards.domain, guards.example, guards.decided))
         arguments, storages = inputs()
         declared = zip(arguments, self.signature.parameters, strict=True)
         tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Tensor)}
-        INQUIRY.set(probe := Probe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open))
-        probed = call(probing, arguments, storages)
-        self.suspects |= probe.suspects
+        with inquiring(probe := Probe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
+            probed = call(probing, arguments, storages)
+        # What only a first call asks, it may have kept.
+        self.suspects.update(probe.suspects if asked.lines <= probe.lines else still_open)
         if not probe.when:
             return
         tested = {v for condition in probing.conditions for v in condition.free if v in probe.when}
@@ -73,16 +78,32 @@ class Survey:
             tested = set(probe.when)
         self.suspects.update(origin for stride in tested for origin in probe.origins[stride])
 
+    def weigh(self, plan: Plan, guards: Guards) -> None:
+        """Notes which of the strides among the sizes the Plan depends on."""
+        if not self._strides:
+            return
+        found = dependence(plan, self.signature, guards.domain.assume(all_of(guards.conditions)), self._strides)
+        self.ruled_out.update(found.ruled_out)
+        self._matter.setdefault(tuple(plan.example.values()), set()).update(found.strides)
+        # Triton compiles each of these cases apart. A launch that does not compile is in no Plan.
+        fails = plan.halt and "does not compile" in plan.halt.message
+        for stride in (stride for stride in self._strides if fails or stride in found.strides):
+            for case in equal(stride, 1), stride <= I32.limits[1]:
+                guards.rely_on(case if evaluate(case, guards.example) else ~case)
 
-class Tracer(Protocol):
-    def __call__(self, survey: Survey) -> Callable[[Guards, int], Plan]:
-        """Traces over the survey's signature, and has it examine each call that asks where a tensor lies."""
+    def settled(self, plan: Plan) -> Plan:
+        """With the usual stride wherever the Plan does not depend on it, so that regions share a proof."""
+        matter = self._matter.get(tuple(plan.example.values()), self._strides)
+        usual = {size: self._freedoms[size].usual for size in self._strides if size not in matter}
+        return replace(rewritten(plan, lambda term: substitute(term, usual)), region=plan.region)
 
 
-def covered(signature: Signature, tracer: Tracer) -> Trace:
+Tracer = Callable[[Survey], Trace]  # It traces over the survey's signature, and shows the survey each call.
+
+
+def with_every_placement(signature: Signature, tracer: Tracer) -> Trace:
     """The usual Plans, and after them any that differ for inputs that lie otherwise."""
-    survey = Survey(signature)
-    trace = cover(signature, tracer(survey))
+    trace = tracer(survey := Survey(signature))
     unusual = _Unusual(signature, tracer, trace.plans, survey.ruled_out)
     plans = [*unusual.plans(survey.suspects)] if survey.suspects else []
     listed = tuple(f"{RULED_OUT}`{location.text}`" for location in unusual.ruled_out)
@@ -106,19 +127,16 @@ class _Unusual:
             wide = widened(self._signature, [freedom.size.data for freedom in opened])
             some = (any_of(self._domain.simplify(freedom.unusual) for freedom in g) for g in self._groups(opened))
             domain = all_of([wide.domain, *(self._domain.simplify(freedom.when) for freedom in opened), *some])
-            survey = Survey(replace(wide, domain=domain))
-            trace = cover(survey.signature, self._settling(survey, {freedom.size: freedom for freedom in opened}))
+            trace = self._tracer(survey := Survey(replace(wide, domain=domain)))
             self.ruled_out.update(survey.ruled_out)
-            yield from (plan for plan in trace.plans if not (self._is_refusal(plan) or self._is_usual(plan)))
+            plans = map(survey.settled, trace.plans)
+            yield from (plan for plan in plans if not (self._is_refusal(plan) or self._is_usual(plan)))
             further = self._groups(known[size] for size in known if size in survey.suspects)
             pending += [both for group in further if (both := chosen.union(group)) not in pending]
-            is_cut_short = count + 1 == MOST_COMBINATIONS < len(pending)
-            if trace.plans and (trace.uncovered is not FALSE or is_cut_short):
-                halt = Halt("unsupported", "the host code goes too many ways to trace them all", None)
-                yield Plan(trace.plans[0].region, trace.plans[0].example, halt=halt)
+            if trace.uncovered is not FALSE or count + 1 == MOST_COMBINATIONS < len(pending):
+                gap = trace.gap or Gap("the host code depends on too many of them", None)
+                yield stopped(self._usual[0], Halt("unsupported", f"for {UNUSUAL}: {gap.reason}", gap.location))
                 return
-            if trace.uncovered is not FALSE:
-                raise Unsupported(f"no sizes were found at which to trace {UNUSUAL}")
 
     def _groups(self, chosen: Iterable[Freedom]) -> list[list[Freedom]]:
         """Those that are open at the same sizes are traced together."""
@@ -126,28 +144,6 @@ class _Unusual:
         for freedom in chosen:
             groups.setdefault(self._domain.simplify(freedom.when), []).append(freedom)
         return [*groups.values()]
-
-    def _settling(self, survey: Survey, opened: Mapping[Term, Freedom]) -> Callable[[Guards, int], Plan]:
-        """Puts back the usual stride wherever the Plan does not depend on it, so that regions share a proof."""
-        trace_at = self._tracer(survey)
-        strides = {size: freedom.when for size, freedom in opened.items() if freedom.usual is not ZERO}
-
-        def settled(guards: Guards, most_steps: int) -> Plan:
-            plan = trace_at(guards, most_steps)
-            facts, matter = guards.domain.assume(all_of(guards.conditions)), set[Term]()
-            for path in (plan, *plan.paths):
-                found = dependence(path, survey.signature, facts, strides)
-                self.ruled_out.update(found.ruled_out)
-                matter |= found.strides
-            # Triton compiles each of these cases apart. A launch that does not compile is in no Plan.
-            fails = plan.halt and "does not compile" in plan.halt.message
-            for stride in (stride for stride in strides if fails or stride in matter):
-                for case in equal(stride, 1), stride <= I32.limits[1]:
-                    guards.rely_on(case if evaluate(case, guards.example) else ~case)
-            usual = {size: opened[size].usual for size in strides if size not in matter}
-            return replace(rewritten(plan, lambda term: substitute(term, usual)), region=plan.region)
-
-        return settled
 
     def _is_refusal(self, plan: Plan) -> bool:
         """A wrapper that checks the strides and raises gives no wrong answer."""

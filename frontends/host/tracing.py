@@ -25,6 +25,7 @@ from formalera.engine.signature import Signature, Tensor, Value
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import merged, reloaded, with_every_answer
 from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, after_any_calls
+from formalera.frontends.host.placements import Survey, with_every_placement
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launching.compiling import RELEASE
@@ -34,6 +35,7 @@ from formalera.frontends.standins.device import ASKED_AT_IMPORT, CALL_PATCHES, c
 from formalera.frontends.standins.guards import GUARDS, Guards
 from formalera.frontends.standins.memory import Memory, Storage, stand_in, storage_of
 from formalera.frontends.standins.patching import patched
+from formalera.frontends.standins.placement import PROBED, Inquiry, inquiring
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.questions import Answers
@@ -65,14 +67,19 @@ def trace(
         loaded = reloaded(function, reload, answers)
         if isinstance(loaded, Halt):
             return [cover(signature, lambda guards, _: Plan(signature.domain, _example(guards), halt=loaded))]
-        return after_any_calls(_Tracer(loaded, signature, backward, answers), signature, most_calls)
+
+        def over(survey: Survey) -> Trace:
+            traces = after_any_calls(_Tracer(loaded, survey, backward, answers), survey.signature, most_calls)
+            return merged([*traces], survey.signature.domain)
+
+        return [with_every_placement(signature, over)]
 
     with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), _no_gc_callbacks():
         return merged(with_every_answer(traces_with), signature.domain)
 
 
 def _example(guards: Guards) -> dict[str, int]:
-    return {size.data: value for size, value in guards.example.items()}
+    return {size.data: value for size, value in guards.example.items() if not size.data.startswith(PROBED)}
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -91,14 +98,14 @@ def _no_gc_callbacks() -> Iterator[None]:
 
 
 class _Tracer:
-    def __init__(self, function: Callable[..., Any], signature: Signature, backward: bool, answers: Answers) -> None:
-        self._function, self._signature, self._backward = function, signature, backward
+    def __init__(self, function: Callable[..., Any], survey: Survey, backward: bool, answers: Answers) -> None:
+        self._function, self._survey, self._signature, self._backward = function, survey, survey.signature, backward
         self._answers, self.history = answers, History(function)
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
         def attempt(readings: Readings | None) -> Plan:
-            return self.history.context.run(self._plan, guards, most_steps, readings)
+            return self.history.context.run(self._surveyed, guards, most_steps, readings)
 
         plan = attempt(None)
         if not (plan.halt and plan.halt.message.startswith(UNREAD)):
@@ -136,6 +143,17 @@ class _Tracer:
             history.state.release(kept)
         history.is_restless = True
         return True
+
+    def _surveyed(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
+        def again(probing: Guards, arguments: list[Any], inputs: list[Storage]) -> Plan:
+            return self._call(probing, most_steps, arguments, inputs, readings and Readings(readings.script))[0]
+
+        with inquiring(asked := Inquiry()):
+            plan = self._plan(guards, most_steps, readings)
+        if not plan.halt or (readings and plan.halt.kind == "contract"):  # A path that raises may yet be safe.
+            self._survey.examine(plan, guards, asked, partial(self._inputs, guards.sizes), again)
+        self._survey.weigh(plan, guards)
+        return plan
 
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model."""

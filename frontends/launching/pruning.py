@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from formalera.domains.terms.core import is_size
 from formalera.domains.terms.polynomials import ONE, monomials
 from formalera.engine.placement import is_placement
 from formalera.frontends.standins.guards import GUARDS
@@ -46,9 +45,7 @@ def _key_fixes_sizes(tuner: Any, arguments: Mapping[str, Any]) -> bool:
     terms = [term_of(arguments[name]) for name in tuner.keys if isinstance(arguments.get(name), torch.SymInt)]
     moving = [monomials(term).keys() - {ONE} for term in terms]
     has_zero = any(type(arguments.get(name)) is int and not arguments[name] for name in tuner.keys)
-    sizes = (
-        size for size, n in guards.example.items() if is_size(size) and not is_placement(size) and (n or not has_zero)
-    )
+    sizes = (size for size, n in guards.example.items() if not is_placement(size) and (n or not has_zero))
     return all({size} in moving for size in sizes)  # A size of 0 is in the key as a plain number.
 
 

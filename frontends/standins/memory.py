@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from formalera.domains import dtypes
 from formalera.domains.terms import ONE, ZERO, Term, any_of, equal
 from formalera.domains.terms.polynomials import add_up, multiply_out
-from formalera.engine.placement import ALIGNMENT as ALIGNMENT
+from formalera.engine.placement import ALIGNMENT
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
 from formalera.frontends.standins import layouts

@@ -6,7 +6,8 @@ may differ from the usual one, so the Plan shows where the stride goes.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,21 +15,23 @@ from typing import Any
 import torch
 
 from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Location
 from formalera.domains.terms import ZERO, Term, any_of, equal, var
 from formalera.engine.placement import Freedom, when_free
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
 from formalera.frontends.standins.guards import GUARDS
 from formalera.frontends.standins.memory import Memory, tensors_in
-from formalera.frontends.standins.recording import refuse
+from formalera.frontends.standins.recording import here, refuse
 from formalera.frontends.standins.symbolic import node_of, number_for, pinned
 
 Origins = frozenset[Term]  # The inputs' strides that a stride may be inherited from.
+PROBED = "?"  # Starts the name of a variable that a probing call makes.
 _NONE: Origins = frozenset()
 _STRIDES, _OFFSETS = frozenset({"stride", "sym_stride"}), frozenset({"storage_offset", "sym_storage_offset"})
 # The position of the argument that is an offset from the start of the storage.
 _ABSOLUTE = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
-_UNANSWERED = frozenset({"_base", "_is_view", "is_set_to", "dim_order"})
+_UNANSWERED = frozenset({"is_set_to", "dim_order"})
 _KEEP_STRIDES = frozenset({"alias", "detach", "slice", "clone", "_to_copy", "empty_like", "zeros_like", "ones_like"})
 _ALLOCATE_AFRESH = frozenset(
     {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "mm", "bmm", "addmm", "baddbmm"}
@@ -54,11 +57,13 @@ class Inquiry:
 
     strides: bool = False
     offsets: bool = False
+    lines: set[Location] = field(default_factory=set)
 
     def answer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], memory: Memory) -> Any:
         """None leaves it to torch."""
         if name in _UNANSWERED:
             refuse(f"`{name}` of a tensor is not modelled")
+        self.lines.add(here())
         self.strides |= name in _STRIDES
         self.offsets |= _is_about_offsets(name, args, kwargs)
         return None
@@ -135,7 +140,7 @@ class Probe(Inquiry):
         when = self.facts.simplify(when_free(view.sizes, view.sizes[dim])) if origins else None
         if when is None or self.facts.proves(~when):
             return usual
-        guards, stride = GUARDS.get(), var(f"?stride{len(self.when)}")
+        guards, stride = GUARDS.get(), var(f"{PROBED}stride({len(self.when)})")
         assert guards is not None
         guards.example = {**guards.example, stride: node_of(usual).hint}
         self.when[stride], self.origins[stride] = when, origins
@@ -143,3 +148,12 @@ class Probe(Inquiry):
 
 
 INQUIRY: ContextVar[Inquiry | None] = ContextVar("inquiry", default=None)
+
+
+@contextmanager
+def inquiring(inquiry: Inquiry) -> Iterator[None]:
+    token = INQUIRY.set(inquiry)
+    try:
+        yield
+    finally:
+        INQUIRY.reset(token)
