@@ -25,14 +25,14 @@ import triton
 import triton.language as tl
 
 @triton.jit
-def sample(x, y, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * n + tl.arange(0, BLOCK)
+def sample(x, y, n, pitch, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * pitch + tl.arange(0, BLOCK)
     row = tl.load(x + at, mask=tl.arange(0, BLOCK) < n, other=0.0).to(tl.float32)
     tl.store(y + tl.program_id(0), tl.rsqrt(tl.sum(row * row, axis=0) / n + 1.0))
 
 def run(x):
     y = torch.empty(x.shape[0], dtype=x.dtype, device=x.device)
-    sample[(x.shape[0],)](x.contiguous(), y, x.stride(0), BLOCK=triton.next_power_of_2(x.shape[1]))
+    sample[(x.shape[0],)](x.contiguous(), y, x.shape[1], x.stride(0), BLOCK=triton.next_power_of_2(x.shape[1]))
     return y
 """
 _REFERENCE = "def reference(x): return (x.float().square().mean(1) + 1).rsqrt().to(x.dtype)"
