@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _MAX_DEPTH = 12_000  # Frames. They fit the usual 8 MB stack.
+_LONGEST_WAIT = 1e6  # Seconds.
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
@@ -36,6 +37,12 @@ def deep_recursion() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
+
+
+def seconds_left() -> float | None:
+    """For waiting on another process. None if the deadline is too far for a timer to hold."""
+    left = _DEADLINE.get() - time.monotonic()
+    return max(left, 0.0) if left < _LONGEST_WAIT else None
 
 
 def check_deadline() -> None:

@@ -95,6 +95,7 @@ class Pointee:
 
     buffer: str  # Its name in the Plan.
     parameter: str  # The kernel's name for it, for reports.
+    tma: bool = False  # Whether the copy engine makes the access, and not the program's threads.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -169,6 +170,7 @@ class Loop:
     carried: tuple[Carried, ...]
     body: Block
     location: Location
+    stages: int | None = None  # Its own `num_stages`.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -6,19 +6,22 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 from math import prod
+from typing import NamedTuple
 
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Block, Location, Op, Primitive, statements
 from formalera.domains.terms import TRUE, Term, any_of, reals
-from formalera.engine.checks.races import check_races
-from formalera.engine.checks.safety import check_events, check_grid
+from formalera.engine.checks.builds import Fit, check_builds, fit_of
+from formalera.engine.checks.races import Races
+from formalera.engine.checks.safety import check_events, check_grid, legal_grid
 from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.compiler import Compiler, Unit
 from formalera.engine.errors import Invalid, Split, Unsupported
 from formalera.engine.interpreter.events import COMMUTING, READ, Access, Barrier, Event
 from formalera.engine.interpreter.symbolic import overtakes, run_launch
 from formalera.engine.interpreter.torch_steps import run_compute
-from formalera.engine.lowering import lower
+from formalera.engine.lowering import Lowered, lower
 from formalera.engine.memory import Blur, Memory, Piece, generic_element, within_dtype
 from formalera.engine.plan import Compute, Launch, Plan, Variant, buffers_in, identical
 from formalera.engine.replay import Stage
@@ -38,6 +41,7 @@ class Analysis:
     signature: Signature
     facts: Facts
     memory: Memory
+    compiler: Compiler
     stages: tuple[Stage, ...] = ()
     accesses: tuple[tuple[Access, ...], ...] = ()  # Of each stage.
     suspicions: tuple[Suspicion, ...] = ()
@@ -83,18 +87,36 @@ def _roundings(program: Block) -> Iterator[str]:
             yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
 
 
-def _advance(state: Analysis, stage: Stage, events: Sequence[Event]) -> Analysis:
-    index, facts, memory = len(state.stages), state.facts, state.memory
-    accesses, pieces = tuple(event for event in events if isinstance(event, Access)), _pieces(state, events)
-    stray = [] if state.past_faults else list(check_events(facts, state.signature, memory, index, events))
-    state = state.noting(stray).noting(_roundings(stage.program or ()))
-    if stage.variant is not None:
-        state = state.noting(check_grid(facts, stage.variant.grid, stage.step.location))
+def _strays(state: Analysis, facts: Facts, events: Sequence[Event]) -> list[Suspicion]:
+    return [] if state.past_faults else [*check_events(facts, state.signature, state.memory, len(state.stages), events)]
+
+
+def _overflows(strays: Iterable[Suspicion]) -> set[Location | None]:
+    return {suspicion.location for suspicion in strays if suspicion.kind == "UNSAFE"}
+
+
+def _computed(state: Analysis, step: Compute) -> Analysis:
+    events = run_compute(step, state.facts, state.memory, len(state.stages))
+    strays = _strays(state, state.facts, events)
+    state = state.noting([f"torch computes {step.name}"] if step.arithmetic else []).noting(strays)
+    return _written(state, Stage(step), events, _pieces(state, events), _overflows(strays))
+
+
+def _launched(
+    state: Analysis, stage: Stage, events: Sequence[Event], lowered: Lowered, units: Sequence[Unit]
+) -> Analysis:
+    grid, pieces = units[0].variant.grid, _pieces(state, events)
+    too_large = [*check_grid(state.facts, grid, stage.step.location)]
+    facts = state.facts.assume(legal_grid(grid)) if too_large else state.facts  # No program of such a grid runs.
+    strays = _strays(state, facts, events)
+    state = state.noting(strays).noting(_roundings(lowered.program)).noting(too_large)
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
-    if stage.variant is not None and not any(suspicion.kind == "UNSAFE" for suspicion in stray):
+    if not _overflows(strays):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
-        state = state.noting(check_races(facts, index, stage.program or (), accesses, pieces, barriers))
-    return _written(state, stage, events, pieces, {s.location for s in stray if s.kind == "UNSAFE"})
+        races = Races(facts, len(state.stages), lowered, units, pieces, barriers)
+        state = state.noting(races.among([event for event in events if isinstance(event, Access)]))
+    overflows = {write.site.location for write in pieces} if too_large else _overflows(strays)
+    return _written(state, stage, events, pieces, overflows)
 
 
 def _written(
@@ -139,13 +161,13 @@ def memory_after(analysis: Analysis, programs: Mapping[int, Block]) -> Memory:
     return state.memory
 
 
-def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tuple[Analysis, Block]]:
+def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tuple[Facts, Lowered]]:
     """The kernel, once for each case of the sizes in which it compiles differently."""
     pending = [state.facts]
     while pending:
         facts = pending.pop()
         try:
-            yield replace(state, facts=facts), lower(state.plan, launch, variant, state.memory.buffers, facts)
+            yield facts, lower(state.plan, launch, variant, state.memory.buffers, facts)
         except Split as split:
             sides = [facts.assume(side) for side in (~split.condition, split.condition)]
             if facts in sides:
@@ -155,16 +177,16 @@ def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tupl
             pending += [side for side in sides if not side.is_empty()]
 
 
-def _distinct(launch: Launch) -> list[tuple[Variant, tuple[str, ...]]]:
-    """Configs that differ only in what no analysis sees, such as `num_warps`, share one."""
+def _distinct(launch: Launch) -> list[list[Variant]]:
+    """Configs that differ only in options for the back end, such as `num_warps`, run one program."""
     groups: list[list[Variant]] = []
     for variant in launch.variants:
-        alike = (group for group in groups if identical(replace(group[0], label=variant.label), variant))
-        if group := next(alike, None):
-            group.append(variant)
-        else:
+        alike = (g for g in groups if identical((g[0].grid, g[0].arguments), (variant.grid, variant.arguments)))
+        if (group := next(alike, None)) is None:
             groups.append([variant])
-    return [(group[0], tuple(dict.fromkeys(variant.label for variant in group))) for group in groups]
+        elif not any(identical(variant, other) for other in group):
+            group.append(variant)
+    return groups
 
 
 def _after_trials(state: Analysis, launch: Launch) -> Analysis:
@@ -178,13 +200,13 @@ def _after_trials(state: Analysis, launch: Launch) -> Analysis:
     # An input that may not change is reported as such if it does.
     exposed -= memory.inputs - state.signature.mutable
     spoilt: dict[str, list[Term]] = {}
-    for variant, _ in _distinct(launch) if exposed else ():
-        for case, program in _lowered(state, launch, variant):
-            events = run_launch(program, variant.grid, case.facts, memory, index, ideal=state.past_faults)
-            for write, piece in _pieces(case, events).items():
+    for variant, *_ in _distinct(launch) if exposed else ():
+        for facts, lowered in _lowered(state, launch, variant):
+            events = run_launch(lowered.program, variant.grid, facts, memory, index, ideal=state.past_faults)
+            for write, piece in _pieces(replace(state, facts=facts), events).items():
                 if write.buffer in exposed:
                     spoilt.setdefault(write.buffer, []).append(
-                        piece.where & (TRUE if case.facts is state.facts else case.facts.condition)
+                        piece.where & (TRUE if facts is state.facts else facts.condition)
                     )
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
@@ -200,42 +222,81 @@ def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
 
 
 def _step(state: Analysis, step: Launch | Compute) -> Iterator[Analysis]:
-    index = len(state.stages)
     if isinstance(step, Compute):
-        listed = [f"torch computes {step.name}"] if step.arithmetic else []
-        yield _advance(state.noting(listed), Stage(step), run_compute(step, state.facts, state.memory, index))
+        yield _computed(state, step)
         return
     earlier = [stage.step for stage in state.stages if isinstance(stage.step, Launch)]
     for facts, first in cached_choices(state.facts, earlier, step):
         yield from _launch(replace(state, facts=facts), step, None if first is None else state.choices[first])
 
 
+class _Case(NamedTuple):
+    """Configs that run one program at these sizes."""
+
+    facts: Facts
+    lowered: Lowered
+    fits: tuple[Fit, ...]  # One for each config.
+
+
+def _cases(state: Analysis, step: Launch, group: Sequence[Variant]) -> Iterator[_Case]:
+    buffers, sizes = state.memory.buffers, state.signature.sizes
+    units = [Unit(state.compiler, state.plan, step, variant, buffers, sizes) for variant in group]
+    for facts, lowered in _lowered(state, step, group[0]):
+        yield _Case(facts, lowered, tuple(fit_of(unit, lowered, facts) for unit in units))
+
+
 def _launch(state: Analysis, step: Launch, cached: Sequence[str] | None) -> Iterator[Analysis]:
     """`cached` has the labels of what the tuner chose at an earlier launch with this key."""
-    index, tuned = len(state.stages), None if len(step.variants) > 1 and not cached else state
+    index, tunes = len(state.stages), len(step.variants) > 1 and not cached
     if cached and not set(cached) <= {variant.label for variant in step.variants}:
         error = Unsupported("the tuner keeps a config from an earlier launch that it would prune here", step.location)
         yield _stopped(state, Stage(step), error)
         return
     step = replace(step, variants=tuple(v for v in step.variants if v.label in cached)) if cached else step
-    for variant, labels in _distinct(step):
-        choices = (*state.choices, ("",) if cached else labels)
+
+    def choosing(state: Analysis, variants: Iterable[Variant]) -> Analysis:
+        labels = tuple(dict.fromkeys(variant.label for variant in variants))
+        return replace(state, choices=(*state.choices, ("",) if cached else labels))
+
+    cases: list[_Case] = []
+    stops: list[Analysis] = []
+    for group in _distinct(step):
+        try:
+            for case in _cases(state, step, group):
+                cases.append(case)
+        except Unsupported as error:
+            stops.append(_stopped(choosing(state, group), Stage(step, group[0]), error))
+    fits = [fit for case in cases for fit in case.fits]
+    refusals = [*check_builds(fits, tuned=tunes, complete=not stops)] if fits else []
+    tuned = None if tunes else state
+    for case in cases:
+        units = [fit.unit for fit in case.fits if refusals or not fit.is_skipped]
+        if not (variants := [unit.variant for unit in units]):
+            continue
         try:
             tuned = tuned or _after_trials(state, step)
-            for case, program in _lowered(replace(tuned, choices=choices), step, variant):
-                events = run_launch(program, variant.grid, case.facts, case.memory, index, ideal=state.past_faults)
-                yield _advance(case, Stage(step, variant, program), events)
+            chosen = replace(choosing(tuned, variants), facts=case.facts)
+            if any(fit.failures for fit in case.fits) or not any(fit.failures for fit in fits):
+                chosen = chosen.noting(refusals)
+            program, grid = case.lowered.program, variants[0].grid
+            events = run_launch(program, grid, case.facts, chosen.memory, index, ideal=state.past_faults)
+            yield _launched(chosen, Stage(step, variants[0], program), events, case.lowered, units)
         except Unsupported as error:
-            yield _stopped(replace(state, choices=choices), Stage(step, variant), error)
+            yield _stopped(choosing(state, variants), Stage(step, variants[0]), error)
+    yield from stops
 
 
-def analyses(plan: Plan, signature: Signature, *, past_faults: bool = False) -> Iterator[Analysis]:
+def analyses(
+    plan: Plan, signature: Signature, compiler: Compiler | None = None, *, past_faults: bool = False
+) -> Iterator[Analysis]:
     """Together, they cover every size of the Plan's region and every choice of configs."""
     facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
     signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors))
-    start = Analysis(plan, signature, facts, memory, assumptions=plan.assumptions, past_faults=past_faults)
+    start = Analysis(
+        plan, signature, facts, memory, compiler or Compiler(), assumptions=plan.assumptions, past_faults=past_faults
+    )
 
     def explore(state: Analysis) -> Iterator[Analysis]:
         if state.stopped or len(state.stages) == len(plan.steps):

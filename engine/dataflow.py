@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, While, statements
 
 _MOST_THREADS = 1024  # In one program. A tile of fewer elements may be held whole by several warps.
+_MOVES_LANES = frozenset(Primitive[name] for name in ("RESHAPE", "PERMUTE", "GATHER", "FOLD", "COMBINE", "OPAQUE"))
 Node = Register | Op  # An Op stands for its effect.
 
 
@@ -60,6 +61,69 @@ def is_used(program: Block, op: Op) -> bool:
     return op.result in _users(program)
 
 
+def _waiting(block: Block, load: Op, waiting: set[Register]) -> None:
+    """Adds the registers whose every lane is computed, on every path, from the same lane of the load's last run."""
+    for statement in block:
+        match statement:
+            case Op(result=Register() as result):
+                lanewise = statement.primitive not in _MOVES_LANES and result.shape == load.operands[0].shape
+                if statement is load or (lanewise and not waiting.isdisjoint(statement.operands)):
+                    waiting.add(result)
+            case Branch():
+                _waiting(statement.then + statement.otherwise, load, waiting)
+                waiting.update(m.result for m in statement.merges if {m.then, m.otherwise} <= waiting)
+            case Call():
+                _waiting(statement.body, load, waiting)
+            case Loop() | While():
+                body = statement.body if isinstance(statement, Loop) else statement.test + statement.body
+                kept = [variable for variable in statement.carried if variable.initial in waiting]
+                while True:
+                    _waiting(body, load, inside := waiting | {variable.current for variable in kept})
+                    if kept == (kept := [variable for variable in kept if variable.next in inside]):
+                        break
+                waiting.update(inside, (variable.final for variable in kept))
+
+
+def waits_for(program: Block, store: Op, load: Op) -> bool:
+    """Whether each lane of the store needs what the same lane of the load gives."""
+    _waiting(program, load, waiting := set[Register]())
+    return store.operands[2] in waiting
+
+
+def _reached(
+    program: Block, load: Op, stops: Callable[[Register, Node], bool] = lambda register, user: False
+) -> Iterator[Node]:
+    """All that the loaded value flows to, short of the edges at which it `stops`."""
+    assert load.result is not None
+    users, pending, seen = _users(program), [load.result], {load.result}
+    while pending:
+        for user in users.get(register := pending.pop(), ()):
+            if stops(register, user):
+                continue
+            yield user
+            if (result := user.result if isinstance(user, Op) else user) and result not in seen:
+                seen.add(result)
+                pending.append(result)
+
+
+@lru_cache(maxsize=64)
+def loaded(program: Block) -> frozenset[Register]:
+    """The registers that depend on memory."""
+    users = _users(program)
+    pending = [op.result for op in _ops_in(program) if op.primitive in (Primitive.LOAD, Primitive.ATOMIC) and op.result]
+    found = set(pending)
+    while pending:
+        results = {user.result if isinstance(user, Op) else user for user in users.get(pending.pop(), ())}
+        pending += (new := [result for result in results if result and result not in found])
+        found.update(new)
+    return frozenset(found)
+
+
+def reaches(program: Block, load: Op, store: Op) -> bool:
+    """Whether any lane of the store may need any lane of the load."""
+    return store in _reached(program, load)
+
+
 def _elements(node: Node) -> int:
     if isinstance(node, Register):
         return math.prod(node.shape)
@@ -78,15 +142,5 @@ def _is_exchanged(register: Register, user: Node) -> bool:
 def fans_out(program: Block, load: Op) -> bool:
     """Whether the loaded value reaches a tile of more elements, so that several warps each load and use a copy."""
     assert load.result is not None
-    users, own = _users(program), _elements(load.result)
-    pending, seen = [load.result], {load.result}
-    while pending:
-        for user in users.get(register := pending.pop(), ()):
-            if _is_exchanged(register, user):
-                continue
-            if _elements(user) > own:
-                return True
-            if (result := user.result if isinstance(user, Op) else user) and result not in seen:
-                seen.add(result)
-                pending.append(result)
-    return False
+    own = _elements(load.result)
+    return any(_elements(user) > own for user in _reached(program, load, _is_exchanged))

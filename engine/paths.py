@@ -11,6 +11,7 @@ from dataclasses import replace
 from formalera.engine.analysis import Analysis, analyses
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.compiler import Compiler
 from formalera.engine.plan import Halt, Plan
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
@@ -40,21 +41,23 @@ def _doubt(analysis: Analysis, spec: Spec | None) -> Doubt | None:
     return next((note.doubt for note in notes if isinstance(note, Suspicion)), None)
 
 
-def along_paths(plan: Plan, signature: Signature, spec: Spec | None) -> Iterator[Analysis]:
+def along_paths(plan: Plan, signature: Signature, spec: Spec | None, compiler: Compiler) -> Iterator[Analysis]:
     """Those of the Plan's paths if all are proved, and otherwise its own, which end where it first reads."""
     halts = [path.halt for path in plan.paths if path.halt and path.halt.kind == "contract"]
     if halts and len(halts) == len(plan.paths):  # At these sizes, no values make it return.
         furthest = max(halts, key=lambda halt: (not _is_deliberate(halt), halt.location.line if halt.location else 0))
-        yield from analyses(replace(plan, halt=furthest), signature)
+        yield from analyses(replace(plan, halt=furthest), signature, compiler)
         return
     proved: list[Analysis] = []
     for path in plan.paths:
-        for analysis in analyses(replace(_unless_rejected(path, spec), region=plan.region & path.region), signature):
+        for analysis in analyses(
+            replace(_unless_rejected(path, spec), region=plan.region & path.region), signature, compiler
+        ):
             if doubt := _doubt(analysis, spec):
                 assert plan.halt is not None
                 reason = f"host code reads a tensor's values at {plan.halt.location}, and after that: {doubt.reason}"
                 halt = replace(plan.halt, message=reason, location=doubt.location or plan.halt.location)
-                yield from analyses(replace(plan, halt=halt), signature)
+                yield from analyses(replace(plan, halt=halt), signature, compiler)
                 return
             proved.append(analysis)
-    yield from proved or analyses(plan, signature)
+    yield from proved or analyses(plan, signature, compiler)

@@ -104,8 +104,6 @@ class Launch:
     restored: frozenset[str] = frozenset()  # Buffers that it puts back after each trial.
     # The tuner's number, then what it caches its choice under. Launches with equal keys get one config.
     key: tuple[Argument, ...] | None = None
-    # For each variant, what tunes it without changing its meaning, such as `num_warps`. No analysis reads it.
-    options: tuple[Mapping[str, int], ...] = field(default=(), compare=False, repr=False)
     loose_key: bool = False  # Whether calls that compile differently may share a key.
     allocator: bool = False  # Whether Triton has one, for the memory that a descriptor made in the kernel lives in.
 
@@ -162,6 +160,7 @@ class Target:
     capability: int = 90
     shared_memory: int = 232448  # The most bytes that one program can ask for.
     f32_default: str | None = None  # TRITON_F32_DEFAULT.
+    compile_all: bool = False  # FORMALERA_COMPILE_ALL: even the launches that the quick check clears.
 
     @property
     def has_tma(self) -> bool:

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from formalera.engine.analysis import Analysis, analyses
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.suspicion import Suspicion
+from formalera.engine.compiler import Compiler
 from formalera.engine.plan import Plan
 from formalera.engine.signature import Signature
 from formalera.engine.spec import Spec
 
 
-def hidden_by_faults(plan: Plan, signature: Signature, spec: Spec | None) -> Iterator[tuple[Analysis, Suspicion]]:
+def hidden_by_faults(
+    plan: Plan, signature: Signature, spec: Spec | None, compiler: Compiler
+) -> Iterator[tuple[Analysis, Suspicion]]:
     """The races and wrong results that the Plan would have if no address overflowed."""
-    for analysis in analyses(plan, signature, past_faults=True):
+    for analysis in analyses(plan, signature, compiler, past_faults=True):
         is_cut_short = analysis.stopped or (plan.halt and plan.halt.kind == "unsupported")  # And reported as such.
         for note in (*analysis.suspicions, *(() if is_cut_short else check_results(analysis, spec))):
             if isinstance(note, Suspicion):

@@ -114,7 +114,9 @@ class _Passing:
         while pending:
             facts = pending.pop()
             try:
-                self._follow(lower(self._plan, self._launch, self._variant, memory.buffers, facts), facts, memory)
+                self._follow(
+                    lower(self._plan, self._launch, self._variant, memory.buffers, facts).program, facts, memory
+                )
             except Split as split:
                 sides = [facts.assume(side) for side in (~split.condition, split.condition)]
                 if facts in sides or not names.isdisjoint(split.condition.free):

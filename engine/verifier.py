@@ -24,6 +24,7 @@ from formalera.engine.checks import precision
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.probe import Probe
 from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.compiler import Backend, Compiler
 from formalera.engine.extensions.panel import Panel
 from formalera.engine.paths import along_paths
 from formalera.engine.placement import UNUSUAL, by_placement, is_unusual
@@ -54,8 +55,8 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
 
 
 class _Judgement:
-    def __init__(self, spec: Spec | None, panel: Panel) -> None:
-        self.spec, self.panel = spec, panel
+    def __init__(self, spec: Spec | None, panel: Panel, compiler: Compiler) -> None:
+        self.spec, self.panel, self.compiler = spec, panel, compiler
         self.weighed: list[tuple[Analysis, bool]] = []  # For the panel; and whether inputs are known to run it.
         self.cases: dict[object, Case] = {}
         self.doubts: list[Doubt] = []
@@ -165,7 +166,7 @@ class _Judgement:
         self.doubts += self.panel.doubts
 
     def weigh_hidden(self, plan: Plan, signature: Signature) -> None:
-        for analysis, suspicion in hidden_by_faults(plan, signature, self.spec):
+        for analysis, suspicion in hidden_by_faults(plan, signature, self.spec, self.compiler):
             self._pursue(analysis, [suspicion], urgent=True)
 
     def _follow_narrow(self, review: precision.Review, leads: Sequence[Lead]) -> bool:
@@ -241,11 +242,13 @@ def _faults_stand(judgement: _Judgement) -> Iterator[None]:
         judgement.stops.insert(0, Doubt("the time ran out before the rest was checked", None))
 
 
-def _weighed(trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Panel) -> _Judgement:
-    judgement = _Judgement(spec, panel)
+def _weighed(
+    trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Panel, compiler: Compiler
+) -> _Judgement:
+    judgement = _Judgement(spec, panel, compiler)
     with _faults_stand(judgement):
         for plan in _shared(trace.plans):
-            for analysis in proofs.toward("safety", along_paths(plan, signature, spec)):
+            for analysis in proofs.toward("safety", along_paths(plan, signature, spec, compiler)):
                 judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
         judgement.search_far()
         for plan in _shared(trace.plans) if thorough and judgement.failed else ():
@@ -262,6 +265,7 @@ def judge(
     trace: Trace,
     signature: Signature,
     spec: Spec | None,
+    backend: Backend | None = None,
     *,
     thorough: bool = False,
     sweep: bool = True,
@@ -271,18 +275,21 @@ def judge(
 ) -> Verdict:
     """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
 
+    Without a `backend`, a launch that only Triton's compiler can settle is UNKNOWN.
     Without `sweep`, a fault does not say at which sizes it is absent. `domains` are the user's, and `dump`
     adds every domain's values to the verdict, as `proof` does the steps of a pass.
     """
-    panel = Panel(domains, spec, dumps=dump)
+    panel, compiler = Panel(domains, spec, dumps=dump), Compiler(backend)
     with proofs.recording(proof) as steps:
         unusual = by_placement(trace.plans, signature)
         trace = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
-        judgement = _weighed(trace, signature, spec, thorough, panel)
+        judgement = _weighed(trace, signature, spec, thorough, panel, compiler)
         with _faults_stand(judgement):
             for wide, plans in unusual:
                 if thorough or not judgement.failed:
-                    judgement.include(_weighed(Trace(plans), wide, spec, thorough, Panel((), spec, dumps=False)))
+                    judgement.include(
+                        _weighed(Trace(plans), wide, spec, thorough, Panel((), spec, dumps=False), compiler)
+                    )
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
     names = tuple(domain.name for domain in domains)

@@ -175,10 +175,11 @@ def _judged(launch: Recorded, timeout: float) -> Verdict:
     from formalera.engine.errors import Unsupported
     from formalera.engine.verdict import Verdict
     from formalera.engine.verifier import judge
+    from formalera.frontends import BUILDS
 
     try:
         with deadline(timeout):
-            return judge(launch.trace, launch.signature, None)
+            return judge(launch.trace, launch.signature, None, BUILDS)
     except OutOfTime:
         return Verdict("UNKNOWN", reason=f"timed out after {timeout:g} s; raise --formalera-timeout")
     except Unsupported as error:

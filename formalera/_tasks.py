@@ -292,6 +292,7 @@ def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | N
         trace,
         signature,
         spec,
+        frontends.BUILDS,
         thorough=context.thorough,
         domains=context.domains,
         dump=context.dump,

@@ -1,6 +1,7 @@
 """From Python to the engine's inputs: host functions become Plans, with no GPU."""
 
 from formalera.frontends.aten.families import operators_named
+from formalera.frontends.backend.builds import BUILDS
 from formalera.frontends.host.gradients import through
 from formalera.frontends.host.tracing import trace, warm_up
 from formalera.frontends.loading import forget, import_module, load_module
@@ -10,6 +11,7 @@ from formalera.frontends.references.plain import with_writes_of
 from formalera.frontends.standins.profiles import DEVICES
 
 __all__ = [
+    "BUILDS",
     "DEVICES",
     "Problem",
     "Reference",

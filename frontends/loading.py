@@ -14,6 +14,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from triton.runtime._allocation import NullAllocator, _allocator
+
 from formalera.frontends.standins.device import ASKED_AT_IMPORT, stand_in_device
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
@@ -61,6 +63,7 @@ def load_module(path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
 def forget(source: Path | str) -> None:
     """For a forked worker, about to load a file or a module: what its parent imported of it may be out of date."""
     SourceFileLoader.get_code = _current_code  # type: ignore[method-assign,assignment]
+    _forget_allocator(source)
     folders: Sequence[Path]
     if isinstance(source, Path):
         folders = (_root(source.resolve()), source.resolve().parent)
@@ -77,6 +80,14 @@ def forget(source: Path | str) -> None:
 def _has_asked(module: str) -> bool:
     """Then it holds the answers of one trace."""
     return ASKED_EARLY in getattr(sys.modules.get(module), "__dict__", ())
+
+
+def _forget_allocator(source: Path | str) -> None:
+    """One target's `triton.set_allocator` is not another's. A library's stays, since it is not imported again."""
+    package = str(getattr(_allocator.get(), "__module__", "")).partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if not (file and _is_installed(_root(Path(file)))) and package != str(source).partition(".")[0]:
+        _allocator.set(NullAllocator())
 
 
 def _is_installed(folder: Path) -> bool:

@@ -107,7 +107,7 @@ def _analyse(target: Target, function: Callable[..., Any], seconds: float, scrip
             trace = frontends.trace(job.call.positional(function), signature, target.backward, target.device)
             traced = {"reason": "timed out in the proof", "trace_seconds": round(time.perf_counter() - start, 2)}
             pipe.send(_launched(trace, target.package) | traced)
-            verdict = judge(trace, signature, None)
+            verdict = judge(trace, signature, None, frontends.BUILDS)
         spent = {"cpu_seconds": round(time.process_time(), 2)}
         pipe.send(_summary(verdict, _scripts(target, job, verdict, scripts)) | spent)
     except OutOfTime as error:

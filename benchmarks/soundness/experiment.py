@@ -58,7 +58,9 @@ def verdict_on(subject: Subject, path: Path, timeout: float | None) -> Verdict:
                 options: dict[str, Any] = {"args": subject.args, "where": subject.where, "no_cache": True}
                 return formalera.verify(module.run, reference=module.reference, **options).results[0]._verdict
             spec = TASKS[subject.task].spec
-            return judge(frontends.trace(getattr(module, subject.entry), spec.signature), spec.signature, spec)
+            return judge(
+                frontends.trace(getattr(module, subject.entry), spec.signature), spec.signature, spec, frontends.BUILDS
+            )
     except OutOfTime:
         return Verdict("UNKNOWN", reason="timed out")
 

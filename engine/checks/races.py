@@ -6,16 +6,21 @@ Programs run in any order. So do the lanes of one program, between barriers.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import combinations_with_replacement
 
 from formalera.domains.interval import Interval
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Op
+from formalera.domains.primitives import Block, Loop, Op, Primitive, While, statements
 from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
+from formalera.domains.terms.core import subterms
 from formalera.domains.terms.logic import conjuncts
+from formalera.engine.checks.ordinary import may_pipeline
 from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible
-from formalera.engine.dataflow import fans_out, is_used
+from formalera.engine.checks.threads import Pair, check_prefetch, check_same_lane
+from formalera.engine.compiler import Unit
+from formalera.engine.dataflow import fans_out, is_used, reaches, waits_for
 from formalera.engine.interpreter.events import (
     COMMUTING,
     OVERWRITING,
@@ -24,15 +29,19 @@ from formalera.engine.interpreter.events import (
     Access,
     Site,
     orderings,
+    precedes,
     primed,
     same_element,
+    shared_loops,
 )
+from formalera.engine.lowering import Lowered
 from formalera.engine.memory import Piece
+from formalera.engine.replay.records import pointee_of
 from formalera.engine.witnesses import confirm
 
 EQUAL_STORES = "overlapping stores write equal values"
-OWN_RELOAD = "a lane that reloads its own store with no barrier sees it"
 ATOMIC_ORDER = "float atomics may be applied in any order"
+_EXCHANGING = frozenset({Primitive.FOLD, Primitive.SCAN, Primitive.COMBINE})
 
 
 def _unfenced(first: Access, second: Access, barriers: Sequence[Site]) -> Term:
@@ -89,59 +98,152 @@ def _lie_apart(facts: Facts, a: Access, b: Access) -> bool:
     return any((x & y).is_empty for x, y in zip(first, second, strict=True))
 
 
-def _conflicts(
-    program: Block, a: Access, b: Access, barriers: Sequence[Site], *, in_step: bool
-) -> Iterator[tuple[str, Term]]:
-    """Who may conflict, and when. In each condition, one of the two accesses is a twin."""
-    elsewhere = any_of(~equal(axis, primed(axis)) for axis in a.programs)
-    yield "programs", FALSE if in_step else elsewhere & same_element(a.twin(same_program=False), b)
-    for first, second in dict.fromkeys([(a, b), (b, a)]):
-        twin = first.twin(same_program=True)
-        one_lane = all_of(map(equal, twin.lanes, second.lanes)) if a.shape == b.shape else FALSE
-        together = all_of(map(equal, twin.site.counters, second.site.counters)) if a is b else FALSE
-        meeting = (_unfenced(first, second, barriers) | together) & same_element(twin, second)
-        yield "lanes", FALSE if in_step and a.shape == b.shape else meeting & ~one_lane
-        if READ not in (first.kind, second.kind):
-            continue
-        # One thread stores an element, but every warp that it is broadcast to loads it.
-        if one_lane is not FALSE and fans_out(program, _op(a if a.kind == READ else b)):
-            yield "warps", meeting & one_lane
-        elif second.kind == READ:
-            yield "itself", meeting & one_lane
+def _is_tma(access: Access) -> bool:
+    return pointee_of(_op(access)).tma
 
 
-def check_races(
-    facts: Facts,
-    stage: int,
-    program: Block,
-    accesses: Sequence[Access],
-    pieces: Mapping[Access, Piece],
-    barriers: Sequence[Site],
-) -> Iterator[Suspicion | str]:
-    """Yields the assumptions that it makes too."""
-    for a, b in combinations_with_replacement(accesses, 2):
-        if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and pieces[a].has_one_writer):
-            continue
-        if a.kind == b.kind and a.kind in COMMUTING:
-            if a.kind == "sum" and pieces[a].tensor.dtype.is_float:
-                yield ATOMIC_ORDER
-            continue
-        if _lie_apart(facts, a, b):
-            continue
-        write = b if b.kind != READ else a
-        in_step = _stays_in_step(a if write is b else b, pieces[write])
-        for who, conflict in _conflicts(program, a, b, barriers, in_step=in_step):
-            if conflict is FALSE or facts.assume(conflict).is_empty():
+def _may_wait(program: Block, a: Access, b: Access, units: Sequence[Unit]) -> bool:
+    """Whether the write may come after the read with no barrier: it needs the value, or the warps exchange others."""
+    if READ not in (a.kind, b.kind) or all(unit.variant.options.get("num_warps") == 1 for unit in units):
+        return True
+    read, write = (a, b) if a.kind == READ else (b, a)
+    between = [*statements(program)][read.site.order : write.site.order if write.site.order > read.site.order else None]
+    exchanges = any(isinstance(op, Op) and op.primitive in _EXCHANGING for op in between)
+    return exchanges or reaches(program, _op(read), _op(write))
+
+
+def _needs_what_it_read(facts: Facts, program: Block, read: Access, write: Access, meeting: Term) -> bool:
+    """Whether the write of a lane is computed from its read, in the same iteration."""
+    if read.site.order > write.site.order or not waits_for(program, _op(write), _op(read)):
+        return False
+    loops = write.site.counters[: shared_loops(read.site, write.site)]
+    if loops and not facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty():
+        return False
+    # The compiler drops an operand that cancels, and so does a term.
+    value = facts.assume(write.where).simplify(write.value)
+    sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), "read")}
+    return "unknown" in value.ops or bool(sources and sources <= {term.data for term in subterms(value, "read")})
+
+
+@dataclass(frozen=True, slots=True)
+class Races:
+    """The accesses of one launch."""
+
+    facts: Facts
+    stage: int
+    lowered: Lowered
+    units: Sequence[Unit]  # The configs that run it.
+    pieces: Mapping[Access, Piece]
+    barriers: Sequence[Site]
+
+    def among(self, accesses: Sequence[Access]) -> Iterator[Suspicion | str]:
+        """Yields the assumptions that it makes too."""
+        pieces = self.pieces
+        for a, b in combinations_with_replacement(accesses, 2):
+            if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and pieces[a].has_one_writer):
                 continue
-            if who == "itself":
-                yield OWN_RELOAD
-            elif a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(pieces[a], pieces[b]):
-                yield EQUAL_STORES
-            elif _may_be_a_protocol(program, a, b):
-                message, at = f"atomics on {write.name} depend on their order", write.site.location
-                doubt = Doubt(f"{message}, which is not modelled", at)
-                yield Suspicion("RACE", message, at, facts.condition & conflict, lambda scene: None, doubt)
-            else:
-                witness = partial(confirm.race, stage, a.site, b.site, who == "programs")
-                message = f"{who} race on {write.name}"
-                yield from unless_impossible(facts, conflict, "RACE", message, write.site.location, witness)
+            if a.kind == b.kind and a.kind in COMMUTING:
+                if a.kind == "sum" and pieces[a].tensor.dtype.is_float:
+                    yield ATOMIC_ORDER
+            elif not _lie_apart(self.facts, a, b):
+                yield from self._between(a, b)
+
+    def _is_possible(self, conflict: Term) -> bool:
+        return conflict is not FALSE and not self.facts.assume(conflict).is_empty()
+
+    def _between(self, a: Access, b: Access) -> Iterator[Suspicion | str]:
+        """In each conflict, one of the two accesses is a twin."""
+        write = b if b.kind != READ else a
+        in_step = _stays_in_step(a if write is b else b, self.pieces[write])
+        elsewhere = any_of(~equal(axis, primed(axis)) for axis in a.programs)
+        if not in_step:
+            yield from self._race("programs", a, b, elsewhere & same_element(a.twin(same_program=False), b))
+        for first, second in dict.fromkeys([(a, b), (b, a)]):
+            twin = first.twin(same_program=True)
+            one_lane = all_of(map(equal, twin.lanes, second.lanes)) if a.shape == b.shape else FALSE
+            together = all_of(map(equal, twin.site.counters, second.site.counters)) if a is b else FALSE
+            meeting = (_unfenced(first, second, self.barriers) | together) & same_element(twin, second)
+            notes = [*self._race("lanes", a, b, FALSE if in_step and a.shape == b.shape else meeting & ~one_lane)]
+            yield from notes
+            if not any(isinstance(note, Suspicion) for note in notes):
+                early = [*self._despite_barriers(first, second)]
+                yield from early or self._in_one_lane(first, second, meeting & one_lane)
+
+    def _race(self, who: str, a: Access, b: Access, conflict: Term) -> Iterator[Suspicion | str]:
+        if not self._is_possible(conflict):
+            return
+        write, program = b if b.kind != READ else a, self.lowered.program
+        if self._are_equal_stores(a, b):
+            yield EQUAL_STORES
+        elif _may_be_a_protocol(program, a, b):
+            message = f"atomics on {write.name} depend on their order"
+            yield self._doubt(write, message, conflict, "which is not modelled")
+        else:
+            witness = partial(
+                confirm.race, self.stage, a.site, b.site, who == "programs", _may_wait(program, a, b, self.units)
+            )
+            message = f"{who} race on {write.name}"
+            yield from unless_impossible(self.facts, conflict, "RACE", message, write.site.location, witness)
+
+    def _are_equal_stores(self, a: Access, b: Access) -> bool:
+        return a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(self.pieces[a], self.pieces[b])
+
+    def _doubt(self, write: Access, message: str, conflict: Term, why: str) -> Suspicion:
+        """For a race that no replay can show."""
+        at = write.site.location
+        doubt = Doubt(f"{message}, {why}", at)
+        return Suspicion("RACE", message, at, self.facts.condition & conflict, lambda scene: None, doubt)
+
+    def _despite_barriers(self, first: Access, second: Access) -> Iterator[Suspicion]:
+        """A write, and a later access that the copy engine or the pipeliner may take ahead of it."""
+        if first.kind == READ:
+            return
+        by_tma = _is_tma(first) or (_is_tma(second) and second.kind == READ)
+        if not (by_tma or (second.kind == READ and self._is_pipelined(first, second))):
+            return
+        twin = first.twin(same_program=True)
+        later = precedes(twin.site, second.site) & same_element(twin, second)
+        if not self._is_possible(later):
+            return
+        if not by_tma and self._is_possible(later := self._in_a_run(first, second, later)):
+            yield from check_prefetch(self.facts, Pair(self.stage, first, second, later, self.units))
+        elif by_tma and not self._are_equal_stores(first, second):
+            message = f"a descriptor's access to {first.name} races with another of its program"
+            yield self._doubt(first, message, later, "as no barrier orders the copy engine: use two launches")
+
+    def _loops_around(self, a: Access, b: Access) -> list[Loop | While]:
+        loops = (s for s in statements(self.lowered.program) if isinstance(s, Loop | While))
+        return [loop for loop in loops if {_op(a), _op(b)} <= {*statements((loop,))}]
+
+    def _is_pipelined(self, write: Access, read: Access) -> bool:
+        loops = self._loops_around(write, read) if shared_loops(write.site, read.site) else ()
+        return any(isinstance(loop, Loop) and may_pipeline(loop, self.lowered) for loop in loops)
+
+    def _in_a_run(self, write: Access, read: Access, later: Term) -> Term:
+        """A load is moved only within one run of its innermost loop, unless the loops are fused."""
+        if "flatten" in self.lowered.features:
+            return later
+        if shared_loops(write.site, read.site) < len(read.site.counters):
+            return FALSE
+        return later & all_of(equal(primed(trip), trip) for trip in read.site.counters[:-1])
+
+    def _in_one_lane(self, first: Access, second: Access, meeting: Term) -> Iterator[Suspicion | str]:
+        """One statement has one layout, and so do all scalars."""
+        program = self.lowered.program
+        read = next((access for access in (first, second) if access.kind == READ), None)
+        if first is second or meeting is FALSE or (read and not is_used(program, _op(read))):
+            return
+        # One thread stores an element, but every warp that it is broadcast to loads it.
+        spreads = read is not None and fans_out(program, _op(read))
+        if not spreads and max(first.shape, default=1) == 1:
+            return
+        if not spreads and first is read and _needs_what_it_read(self.facts, program, first, second, meeting):
+            return
+        if not self._is_possible(meeting):
+            return
+        if self._are_equal_stores(first, second):
+            yield EQUAL_STORES
+        else:
+            is_matrix = read is not None and sum(n > 1 for n in first.shape) > 1
+            pair = Pair(self.stage, first, second, meeting, self.units)
+            yield from check_same_lane(self.facts, pair, uses_copies=spreads or is_matrix)

@@ -123,9 +123,12 @@ def check_obligation(facts: Facts, stage: int, obligation: Obligation) -> Iterat
         yield from unless_impossible(inside, ~claim, "UNSAFE", obligation.message, site.location, witness)
 
 
+def legal_grid(grid: tuple[Term, ...]) -> Term:
+    return within_box(grid, [limit + 1 for limit in GRID_LIMITS]) & (multiply_out(grid) <= GRID_LIMITS[0])
+
+
 def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iterator[Suspicion]:
-    legal = within_box(grid, [limit + 1 for limit in GRID_LIMITS]) & (multiply_out(grid) <= GRID_LIMITS[0])
-    if not facts.proves(legal):
+    if not facts.proves(legal := legal_grid(grid)):
         witness = partial(confirm.observed, ~legal, "the grid is", grid)
         yield from unless_impossible(facts, ~legal, "UNSAFE", "a grid past the device's limit", location, witness)
 

@@ -4,26 +4,38 @@ It evaluates constexprs, types every value as compiled Triton does, and inlines 
 
 - `arguments` receives a launch; `functions`, `statements`, `loops` and `expressions` walk the syntax tree.
 - `operators`, `constants`, `attributes` and `builtins` give each operation its meaning.
+- `promises` places the compiler's hints, by what `contiguity` finds.
 - `promotion` and `releases` hold Triton's rules; `values`, `frame` and `builder` hold the state.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block
+from formalera.domains.primitives import Block, Location
 from formalera.engine.errors import Invalid, Split, Unsupported
 from formalera.engine.lowering import arguments, functions, statements
-from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builder import Builder, Dot
 from formalera.engine.lowering.builtins.table import is_modelled
+from formalera.engine.lowering.promises import with_promises
+from formalera.engine.lowering.values import registers
 from formalera.engine.plan import Launch, Plan, Variant
 from formalera.engine.signature import Tensor
 
-__all__ = ["is_modelled", "lower"]
+__all__ = ["Dot", "Lowered", "is_modelled", "lower"]
 
 
-def lower(plan: Plan, launch: Launch, variant: Variant, buffers: Mapping[str, Tensor], facts: Facts) -> Block:
+class Lowered(NamedTuple):
+    """A program, and what else decides whether Triton's back end can build it."""
+
+    program: Block
+    features: Mapping[str, Location]  # Each builtin and each rare option, at its first use.
+    dots: tuple[Dot, ...]
+
+
+def lower(plan: Plan, launch: Launch, variant: Variant, buffers: Mapping[str, Tensor], facts: Facts) -> Lowered:
     """One program of a launch, right for every size of which `facts` hold.
 
     Raises Split where the kernel compiles differently among those sizes, Invalid where it does not
@@ -38,9 +50,11 @@ def lower(plan: Plan, launch: Launch, variant: Variant, buffers: Mapping[str, Te
         statements.locate(frame, definition)
         for parameter, argument in zip(parameters, variant.arguments, strict=True):
             frame.scope[parameter.name] = arguments.receive(b, parameter, argument, buffers)
+        b.formals.update(registers(tuple(frame.scope.values())))
         statements.run(frame, definition.body)
+        program = with_promises(b, tuple(b.statements))
         # Splitting a tile's rows between warp groups shifts both a descriptor's offset and an arange added to it.
-        if b.features.keys() >= {"warp_specialize", "descriptor", "arange"}:
+        if b.features.keys() >= {"warp_specialize", "descriptor", "tl.arange"}:
             reason = "Triton can miscompile `warp_specialize=True` in a kernel with both a descriptor and `tl.arange`"
             raise Unsupported(reason, b.features["warp_specialize"])
     except (Unsupported, Split) as stop:
@@ -48,4 +62,4 @@ def lower(plan: Plan, launch: Launch, variant: Variant, buffers: Mapping[str, Te
         raise
     except RecursionError:
         raise Unsupported("the kernel's code nests too deeply", b.location) from None
-    return tuple(b.statements)
+    return Lowered(program, b.features, tuple(b.dots))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from formalera.domains.dtypes import F32, I32, I64, U64, DType
-from formalera.domains.primitives import Pointee
+from formalera.domains.primitives import Pointee, Register
 from formalera.domains.terms import Term, equal
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import constants
 from formalera.engine.lowering.builder import Builder
-from formalera.engine.lowering.builtins.windows import make_tensor_descriptor
+from formalera.engine.lowering.builtins.windows import make_tensor_descriptor, require_encodable
 from formalera.engine.lowering.values import NUMBERS, Pointer, Unsettled, Value, plain
 from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Parameter, View
 from formalera.engine.signature import Tensor
@@ -19,7 +19,9 @@ from formalera.engine.signature import Tensor
 def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mapping[str, Tensor]) -> Value:
     if isinstance(argument, tuple) and argument[:1] == (HOST_DESCRIPTOR,):
         base = receive(b, parameter, argument[1], buffers)
-        return make_tensor_descriptor(b, base, *receive(b, Parameter(parameter.name, True), argument[2:], buffers))
+        window = make_tensor_descriptor(b, base, *receive(b, Parameter(parameter.name, True), argument[2:], buffers))
+        require_encodable(b, window)  # The launch encodes it, whether or not the kernel uses it.
+        return window
     if isinstance(argument, tuple):
         # `do_not_specialize` and annotations do not reach a tuple's items.
         item = Parameter(parameter.name, parameter.constexpr)
@@ -33,7 +35,8 @@ def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mappi
     if parameter.constexpr or not isinstance(value, NUMBERS):
         return value
     if parameter.dtype is not None:
-        return _annotated(b, parameter.name, value, parameter.dtype)
+        b.unspecialised.add(register := _annotated(b, parameter.name, value, parameter.dtype))
+        return register
     if constants.is_real(value):
         return b.number(value, F32)
     if constants.is_condition(value):
@@ -41,7 +44,7 @@ def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mappi
     return _integer(b, parameter, value)
 
 
-def _annotated(b: Builder, name: str, value: Value, dtype: DType) -> Value:
+def _annotated(b: Builder, name: str, value: Value, dtype: DType) -> Register:
     if not (dtype.is_float or constants.is_condition(value)):
         if constants.is_real(value):
             raise Invalid(f"`{name}` is annotated as {dtype}, but is given a float")
@@ -59,5 +62,7 @@ def _integer(b: Builder, parameter: Parameter, value: Value) -> Value:
     for dtype in (I32, I64, U64):
         if b.fits(value, dtype):
             register = b.number(value, dtype)
+            if not (parameter.specialised and parameter.aligned):
+                b.unspecialised.add(register)
             return Unsettled(register, equal(value, 1), 1) if is_one is None and dtype == I32 else register
     raise Invalid(f"the argument `{parameter.name}` does not fit in 64 bits")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from formalera.domains.dtypes import BOOL, F32, I32, I64, U32, U64, DType
 from formalera.domains.polyhedra import Facts
@@ -23,12 +23,30 @@ _LOOSENESS = 64  # How far below a term's least value its lower bound may be, wh
 Inliner = Callable[["Builder", Function, Sequence[Value], Mapping[str, Value]], Value]
 
 
+class Hint(NamedTuple):
+    name: str  # Such as "tl.multiple_of".
+    amounts: tuple[int, ...]  # One for each axis.
+    unit: int  # What one step of the value counts for: an element's bytes, for the offset of a pointer.
+    location: Location
+
+    def text(self, axis: int) -> str:
+        return f"{self.name}(..., {self.amounts[axis]})"
+
+
+class Dot(NamedTuple):
+    left: Register
+    right: Register
+    products: Op  # The MULTIPLY that it lowers to. No hardware holds that tile.
+
+
 class Builder:
     """The state of one lowering. Errors are raised without a location; `lower` adds the current one."""
 
     def __init__(self, plan: Plan, grid: Sequence[Term], facts: Facts, location: Location, inline: Inliner) -> None:
         self.kernels = plan.kernels
         self.rules = rules_of(plan.triton)
+        self.target = plan.target
+        self.allocated = frozenset(buffer.name for buffer in plan.buffers) - plan.given
         self.grid = grid
         self.facts = facts
         self.location = location
@@ -38,7 +56,12 @@ class Builder:
         self.depth = 0  # Of calls.
         self.steps = 0  # Of the kernel's statements.
         self.copies: dict[Register, tuple[Register, ...]] = {}  # What control flow may pass into a register.
-        self.features: dict[str, Location] = {}  # Where those were first used that the compiler may get wrong.
+        self.features: dict[str, Location] = {}  # Each builtin and each rare option, at its first use.
+        self.dots: list[Dot] = []
+        self.hints: dict[Register, list[Hint]] = {}
+        self.formals: set[Register] = set()  # Parameters and loop variables. No operation defines them, to hold a hint.
+        self.results: dict[Register, tuple[Register, ...]] = {}  # Of a builtin that has several, by each of them.
+        self.unspecialised: set[Register] = set()  # Arguments of which the compiler is told nothing.
         self._registers = 0
 
     # Questions about the sizes.

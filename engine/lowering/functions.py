@@ -47,11 +47,14 @@ def inline(b: Builder, function: Function, positional: Sequence[Value], keywords
         for leaf in leaves(settled(tuple(frame.scope.values()))):
             if isinstance(leaf, RUNTIME):
                 raise Unsupported(f"the constexpr function `{frame.kernel.name}` is given {describe(leaf)}")
+    if frame.kernel.noinline:
+        b.features.setdefault("noinline", location)
+    formals, b.formals = b.formals, set(registers(tuple(frame.scope.values())))
     b.depth += 1
     with b.block() as body:
         always_returns = run(frame, frame.source.definition.body)
     b.depth -= 1
-    b.location = location
+    b.location, b.formals = location, formals - set(registers(tuple(frame.returned)))  # A call is an operation.
 
     if frame.returns_early and not always_returns:
         if any(value is not None for value in frame.returned):

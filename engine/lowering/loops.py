@@ -91,6 +91,7 @@ def _count(frame: Frame, node: ast.For, name: str, span: Range) -> None:
     if descending:
         step = b.number(b.integer(span.step), step.dtype)
     index = b.register(start.dtype, ())
+    b.formals.add(index)
 
     def begin() -> None:
         frame.scope[name] = b.cast(index, dtype)
@@ -98,7 +99,7 @@ def _count(frame: Frame, node: ast.For, name: str, span: Range) -> None:
     frame.scope[name] = Poison(f"it is the variable of the loop on line {location.line}, which has ended")
     body = _iterate(frame, node, begin)
     block = (*body.copies, *body.block)
-    emit_loop(b, Loop(index, start, stop, step, descending, body.carried, block, location), span)
+    emit_loop(b, Loop(index, start, stop, step, descending, body.carried, block, location, span.stages), span)
 
 
 def _descends(b: Builder, step: Value) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -18,6 +18,7 @@ from formalera.engine import replay
 from formalera.engine.interpreter.events import EXCHANGE, Access, Site, program_at
 from formalera.engine.plan import Launch, View
 from formalera.engine.replay import Arithmetic
+from formalera.engine.replay.tiles import Array
 from formalera.engine.witnesses import aims
 from formalera.engine.witnesses.elements import Element, Mesh, first_of
 from formalera.engine.witnesses.scene import Scene, Seen
@@ -96,7 +97,8 @@ def _rewrites(run: replay.Run, read: replay.Access, write: replay.Access, offset
     )
 
 
-def race(stage: int, first: Site, second: Site, between_programs: bool, scene: Scene) -> Seen | None:
+def race(stage: int, first: Site, second: Site, between_programs: bool, may_wait: bool, scene: Scene) -> Seen | None:
+    """`may_wait`: whether a store may have to wait for a load before it, which a replay cannot see."""
     run, one = scene.replay().run, program_at(scene.point)
     other = program_at(scene.point, twin=True) if between_programs else one
     ours = [a for a in run(stage, other).accesses if a.op is first.statement]
@@ -104,19 +106,57 @@ def race(stage: int, first: Site, second: Site, between_programs: bool, scene: S
     for a, b in product(ours[:64], theirs[:64]):
         if not between_programs:
             early, late = sorted((a, b), key=lambda access: access.order)
-            # A store that needs the loaded value waits for it, which a replay cannot see.
-            if a.barriers != b.barriers or (early.op.primitive is Primitive.LOAD and late is not early):
+            if a.barriers != b.barriers or (may_wait and early.op.primitive is Primitive.LOAD and late is not early):
                 continue
         if (between_programs and one == other) or (offset := _clash(a, b, other_lanes=not between_programs)) is None:
             continue
         if between_programs and any(_rewrites(run(stage, p), r, w, offset) for p, r, w in ((other, a, b), (one, b, a))):
             continue
         who = (f"program {other}", f"program {one}") if between_programs else (f"a lane of program {one}", "another")
-        verbs = ["reads" if access.op.primitive is Primitive.LOAD else "writes" for access in (a, b)]
+        verbs = _verb(a), _verb(b)
         lines = first.location.line, second.location.line
         return Seen(
             f"{who[0]} {verbs[0]} offset {offset} on line {lines[0]}, and {who[1]} {verbs[1]} it on line {lines[1]}"
         )
+    return None
+
+
+def _verb(access: replay.Access) -> str:
+    return "reads" if access.op.primitive is Primitive.LOAD else "writes"
+
+
+def _in_order(stage: int, first: Site, second: Site, scene: Scene) -> Iterator[tuple[replay.Access, replay.Access]]:
+    """The runs of two statements in the scene's program, in that order."""
+    accesses = scene.replay().run(stage, program_at(scene.point)).accesses
+    ours, theirs = ([a for a in accesses if a.op is site.statement][:64] for site in (first, second))
+    return ((a, b) for a, b in product(ours, theirs) if a.order < b.order)
+
+
+def race_of_warps(stage: int, first: Site, second: Site, ours: Array, theirs: Array, scene: Scene) -> Seen | None:
+    """`ours` and `theirs` give the warp that runs each lane of the two."""
+    for a, b in _in_order(stage, first, second, scene):
+        meeting = a.active & b.active & (a.offsets == b.offsets) & (ours != theirs)
+        if _overwrites(a) and _overwrites(b):
+            assert a.values is not None and b.values is not None and a.unknown is not None
+            meeting &= ~(a.unknown | b.unknown | np.isclose(a.values, b.values, rtol=1e-6, atol=0, equal_nan=True))
+        if a.barriers == b.barriers and (lane := first_of(meeting)) is not None:
+            return Seen(
+                f"warp {ours[lane]} of program {program_at(scene.point)} {_verb(a)} offset {a.offsets[lane]} on line "
+                f"{first.location.line}, and warp {theirs[lane]} {_verb(b)} it on line {second.location.line}"
+            )
+    return None
+
+
+def early_load(stage: int, store: Site, load: Site, ahead: int, scene: Scene) -> Seen | None:
+    """The load of each iteration is started at the end of the one that is `ahead` before it."""
+    pairs = list(_in_order(stage, store, load, scene))
+    for a, b in pairs:
+        trips = sum(other.order < b.order for own, other in pairs if own is a) + (load.order < store.order)
+        if trips < ahead and (offset := _clash(a, b, other_lanes=False)) is not None:
+            return Seen(
+                f"program {program_at(scene.point)} writes offset {offset} on line {store.location.line}, "
+                f"after the pipeliner has started to read it for line {load.location.line}"
+            )
     return None
 
 

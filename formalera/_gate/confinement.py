@@ -10,11 +10,10 @@ import errno
 import json
 import os
 import resource
-import signal
 import socket
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from pathlib import Path
 
 from formalera._errors import describe
 from formalera._gate import wire
+from formalera.engine.processes import forked
 
 MEMORY = 2 << 30  # Bytes of address space, beyond what is inherited.
 
@@ -33,17 +33,16 @@ _CALLS = """
     clock_gettime clock_getres gettimeofday time nanosleep clock_nanosleep getrusage getrandom
     getpid gettid getuid geteuid getgid getegid uname sysinfo
 """  # With no way to make a socket, `sendto` reaches only the worker.
+_TO_START = "execve arch_prctl set_tid_address openat"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _CLONE_THREAD = 0x10000
-_PR_SET_PDEATHSIG = 1
 _SYSTEM = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/sys/devices/system/cpu")
 _SYSTEM_FILES = ("/etc/ld.so.cache", "/proc/cpuinfo", "/dev/null", "/dev/urandom")
-LIBC = ctypes.CDLL(None, use_errno=True)
 
 Restriction = Callable[[], None]
 
 
-def _seccomp() -> Restriction:
+def _seccomp(programs: Sequence[str]) -> Restriction:
     import pyseccomp as seccomp
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
@@ -55,6 +54,8 @@ def _seccomp() -> Restriction:
         "prlimit64": (seccomp.Arg(2, seccomp.EQ, 0),),  # Only to read a limit.
         "clone": (seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD),),  # Triton's compiler has threads.
     }
+    # It has to start, and to open its output, /dev/null. It can still neither fork nor make a socket.
+    conditions |= dict.fromkeys(_TO_START.split(), ()) if programs else {}
     for name, arguments in conditions.items():
         if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Not every processor has every one.
             rules.add_rule(seccomp.ALLOW, name, *arguments)
@@ -71,7 +72,7 @@ def _code_folders() -> Iterator[str]:
             yield from vars(module).get("__path__") or () if hasattr(module, "__dict__") else ()
 
 
-def _landlock() -> Restriction:
+def _landlock(programs: Sequence[str]) -> Restriction:
     from landlock import FSAccess, Ruleset
 
     ctypes.set_errno(0)  # The library takes a stale value for a failure.
@@ -79,6 +80,9 @@ def _landlock() -> Restriction:
     folders = filter(os.path.isdir, {*_code_folders(), *_SYSTEM})
     rules.allow(*folders, rules=FSAccess.READ_FILE | FSAccess.READ_DIR)
     rules.allow(*filter(os.path.exists, _SYSTEM_FILES), rules=FSAccess.READ_FILE)
+    if programs:
+        rules.allow(*programs, *filter(os.path.isdir, _SYSTEM), rules=FSAccess.READ_FILE | FSAccess.EXECUTE)
+        rules.allow(os.devnull, rules=FSAccess.WRITE_FILE)
 
     def apply() -> None:
         ctypes.set_errno(0)
@@ -89,7 +93,7 @@ def _landlock() -> Restriction:
 
 @dataclass(frozen=True, slots=True)
 class _Mechanism:
-    build: Callable[[], Restriction]
+    build: Callable[[Sequence[str]], Restriction]
     denied: Callable[[], object]  # Something harmless, which shows whether it took effect.
     exposure: str
     remedy: str
@@ -130,12 +134,13 @@ def _attempt(restriction: Restriction) -> None:
 class Confinement:
     """Built once, before the forks. It has what this host supports, and `gaps` tells of the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, programs: Sequence[str] = ()) -> None:
+        """With `programs`, it is for a process that is about to become one of them."""
         self._restrictions: dict[str, Restriction] = {}
         self.gaps: list[str] = []
         for name, mechanism in _MECHANISMS.items():
             try:
-                _attempt(restriction := partial(_impose, mechanism.build(), mechanism))
+                _attempt(restriction := partial(_impose, mechanism.build(programs), mechanism))
                 self._restrictions[name] = restriction
             except Exception as error:
                 self.gaps.append(
@@ -143,17 +148,20 @@ class Confinement:
                     f"reference, or a rollout that gets past the screen, can {mechanism.exposure}. {mechanism.remedy}."
                 )
 
-    def apply(self, kept: int) -> None:
-        """Leaves this process no descriptor but `kept`. If it raises, the process must run nothing more."""
+    def restrict(self) -> None:
         limit_memory(MEMORY)
         for limit in resource.RLIMIT_CORE, resource.RLIMIT_FSIZE:
             resource.setrlimit(limit, (0, 0))
+        for restriction in self._restrictions.values():
+            restriction()
+
+    def apply(self, kept: int) -> None:
+        """Leaves this process no descriptor but `kept`. If it raises, the process must run nothing more."""
         nowhere = os.open(os.devnull, os.O_RDWR)
         for standard in range(3):
             os.dup2(nowhere, standard)
         inherited = {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, kept}
-        for restrict in self._restrictions.values():
-            restrict()
+        self.restrict()
         for descriptor in inherited:
             with suppress(OSError):  # One was the listing's own.
                 os.close(descriptor)
@@ -164,20 +172,6 @@ def limit_memory(more: int) -> None:
     ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
     limit = mapped + more if ceiling == resource.RLIM_INFINITY else min(mapped + more, ceiling)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-
-
-def forked(life: Callable[[], object]) -> int:
-    """Runs `life` in a child, which cannot outlive this process."""
-    parent = os.getpid()
-    if pid := os.fork():
-        return pid
-    try:
-        LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-        if os.getppid() == parent:
-            life()
-        os._exit(0)
-    finally:
-        os._exit(1)  # Never return into the parent's stack, nor run its exit handlers.
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy
 
 from formalera._gate import wire
-from formalera._gate.confinement import LIBC, forked
+from formalera.engine.processes import LIBC, forked
 
 _POPULATE_READ, _POPULATE_WRITE = 22, 23  # Older kernels refuse these, which does no harm.
 _PRESENT, _FROM_FILE, _EXCLUSIVE = (numpy.uint64(1 << bit) for bit in (63, 61, 56))  # In /proc/self/pagemap.

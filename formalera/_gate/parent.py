@@ -15,9 +15,12 @@ from importlib import import_module
 
 from formalera import frontends, specs
 from formalera._gate import jobs, pages, wire, worker
-from formalera._gate.confinement import Confinement, forked
+from formalera._gate.confinement import Confinement
 from formalera._gate.messages import Order, Settings, Task
 from formalera._gate.sandbox import Recipe
+from formalera.engine.processes import forked
+from formalera.frontends.backend.builds import ptxas
+from formalera.frontends.backend.stages import ptx_version
 
 _SAMPLE = """
 import torch
@@ -67,6 +70,8 @@ def _warm_up() -> bytes:
     import_module("torch._dynamo")  # Many shape rules import it, and it cannot load where it cannot write.
     frontends.warm_up()
     specs.spec_ids()
+    for gpu in frontends.DEVICES.values():
+        ptx_version(gpu.target.capability)
     requests = []
 
     def unconfined(request: object, seconds: float) -> bytes:
@@ -90,10 +95,11 @@ def main() -> None:
     gc.disable()  # Imports make little garbage.
     request = _warm_up()
     confinement = Confinement()
+    assembler = Confinement([str(ptxas(gpu.target.capability)) for gpu in frontends.DEVICES.values()])
     gc.freeze()  # The collector would otherwise write to every page that the forks share.
     # Under another name, the kernel is compiled again.
     spans = pages.rehearsed(lambda: jobs.run(pickle.loads(request.replace(b"sample", b"SAMPLE"))))
-    recipe = Recipe(confinement, jobs.run, spans)
+    recipe = Recipe(confinement, jobs.run, spans, assembler)
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers are reaped as they end.
     with suppress(EOFError, ConnectionError):

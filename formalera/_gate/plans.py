@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
@@ -126,15 +127,12 @@ class _Checker:
     def _launch(self, launch: Launch) -> Launch:
         _require(launch.kernel in self._plan.kernels and launch.variants, "a launch runs nothing")
         _require(launch.zeroed | launch.restored <= self._dtypes.keys(), "a tuner resets what is no buffer")
-        _require(len(launch.options) == len(launch.variants), "a config has no options")
-        _require(all(name in TUNING for options in launch.options for name in options), "a launch option is unknown")
         for variant in launch.variants:
+            _require(all(name in TUNING for name in variant.options), "a launch option is unknown")
             _require(len(variant.arguments) == len(self._plan.kernels[launch.kernel].parameters), "wrong arguments")
             self._integers(variant.grid)
             self._argument(variant.arguments, (HOST_DESCRIPTOR,))
-        return Launch(
-            launch.kernel, launch.variants, launch.location, launch.zeroed, launch.restored, options=launch.options
-        )
+        return replace(launch, key=None)  # Without it, every launch is proved in every config.
 
     def _compute(self, step: Compute) -> Compute:
         if step.call is None:
@@ -171,6 +169,7 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     return Plan(
         *parts,
         triton=RELEASE,
+        target=profile_of(device).target,
         assumptions=assumptions,
         circumstances=plan.circumstances,
         starts=plan.starts,

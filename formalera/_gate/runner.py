@@ -53,7 +53,7 @@ class Runner:
         return [
             [self._compute(step)]
             if isinstance(step, Compute)
-            else [self._launch(step, *each) for each in zip(step.variants, step.options, strict=True)]
+            else [self._launch(step, variant) for variant in step.variants]
             for step in self._plan.steps
         ]
 
@@ -67,9 +67,9 @@ class Runner:
                 return TensorDescriptor(self.view(base), *(list(self._kernels.value(part)) for part in layout), padding)
         return value
 
-    def _launch(self, launch: Launch, variant: Variant, options: Mapping[str, int]) -> Step:
+    def _launch(self, launch: Launch, variant: Variant) -> Step:
         grid, arguments = tuple(map(self.number, variant.grid)), self._kernels.value(variant.arguments)
-        return partial(self._kernels.function(launch.kernel)[grid], *arguments, **options)
+        return partial(self._kernels.function(launch.kernel)[grid], *arguments, **variant.options)
 
     def _compute(self, step: Compute) -> Step:
         """Whatever else the operator would write goes to a copy, so that only the verified target changes."""

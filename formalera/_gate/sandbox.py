@@ -17,8 +17,9 @@ from functools import partial
 from typing import Any
 
 from formalera._gate import pages, wire
-from formalera._gate.confinement import Confinement, forked
+from formalera._gate.confinement import Confinement
 from formalera._gate.messages import Lost
+from formalera.engine.processes import forked
 
 LONGEST_PLAN = 32 << 20  # Bytes.
 _PATIENCE = 60.0  # Seconds, for what only our own code does.
@@ -33,6 +34,7 @@ class Recipe:
     confinement: Confinement
     job: Callable[[Any], str]
     spans: Sequence[pages.Span] = ()
+    assembler: Confinement | None = None  # For ptxas, which a worker starts.
 
 
 def _live(channel: socket.socket, recipe: Recipe) -> None:

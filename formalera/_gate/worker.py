@@ -11,9 +11,10 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from formalera._errors import UsageError, describe
-from formalera._gate import answers, plans, references, rollout, wire
+from formalera._gate import answers, compiling, plans, references, rollout, wire
 from formalera._gate.confinement import limit_memory
 from formalera._gate.entries import SOLUTION, Wanted
 from formalera._gate.messages import Lost, Order, Refused, Ruling, out_of_time, undecided
@@ -26,9 +27,11 @@ from formalera.domains.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.domains.terms.printing import show
 from formalera.engine import serial, verifier
+from formalera.engine.compiler import Backend
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import Halt, Trace
 from formalera.engine.verdict import Verdict
+from formalera.frontends.backend.builds import BUILDS, Builds
 
 _MEMORY = 6 << 30  # Bytes of address space, beyond what is inherited.
 _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes way for a fresh one.
@@ -36,7 +39,7 @@ _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes w
 Sandboxed = Callable[[object, float], bytes]  # Runs a request of `jobs`, within so many seconds.
 
 
-def judged(message: bytes, goal: Goal, order: Order) -> Ruling:
+def judged(message: bytes, goal: Goal, order: Order, backend: Backend | None = None) -> Ruling:
     """The verdict, from what a sandbox sent and nothing else."""
     signature = goal.spec.signature
     try:
@@ -48,8 +51,12 @@ def judged(message: bytes, goal: Goal, order: Order) -> Ruling:
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
     if gap := goal.unsupported:
-        return Ruling(unless_failed(verifier.judge(trace, signature, None, sweep=False), gap.message, gap.location))
-    verdict = verifier.judge(trace, signature, goal.spec, sweep=False)  # Sweeps would triple the cost of a failure.
+        return Ruling(
+            unless_failed(verifier.judge(trace, signature, None, backend, sweep=False), gap.message, gap.location)
+        )
+    verdict = verifier.judge(
+        trace, signature, goal.spec, backend, sweep=False
+    )  # Sweeps would triple the cost of a failure.
     if verdict.result != "PASSED":
         return Ruling(verdict)
     for halt in filter(None, (plan.halt for plan in trace.plans)):
@@ -67,7 +74,7 @@ def _to_time(trace: Trace, goal: Goal, order: Order) -> str | None:
     return serial.dumps((there[0], signature, sizes)) if there else None
 
 
-def rule(order: Order, sandboxed: Sandboxed) -> Ruling:
+def rule(order: Order, sandboxed: Sandboxed, builds: Builds = BUILDS) -> Ruling:
     """Raises only Lost."""
     start, entry, domain, mode = time.monotonic(), order.task.entry or "", "", ""
 
@@ -83,7 +90,7 @@ def rule(order: Order, sandboxed: Sandboxed) -> Ruling:
             code, entry = trimmed(answers.read(order.answer, wanted), wanted)
             screen(code)
             request = rollout.Request(code, entry, order.task, signature, goal.is_problem, order.settings.device)
-            ruling = judged(run(request), goal, order)
+            ruling = judged(run(request), goal, order, replace(builds, stages=partial(compiling.sandboxed, run)))
             if ruling.verdict.result == "UNKNOWN":
                 check_deadline()
             elif ruling.verdict.result == "PASSED":
@@ -118,6 +125,7 @@ def serve(channel: socket.socket, recipe: Recipe) -> None:
     """Each reply is a Ruling or a Lost, and whether it is this worker's last."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     sandboxes = Sandboxes(recipe, channel)
+    builds = Builds(confine=recipe.assembler.restrict) if recipe.assembler else BUILDS
     limit_memory(_MEMORY)
     wire.send(channel, b"%d" % os.getpid())
     ceiling, last = _resident() + _MOST_GROWTH, False
@@ -126,7 +134,7 @@ def serve(channel: socket.socket, recipe: Recipe) -> None:
             order: Order = pickle.loads(wire.receive(channel))
             reply: Ruling | Lost
             try:
-                reply = rule(order, sandboxes.run)
+                reply = rule(order, sandboxes.run, builds)
             except Lost as lost:
                 reply = lost
             last = _resident() > ceiling or (isinstance(reply, Ruling) and reply.blame == "gate")

@@ -255,6 +255,7 @@ class _Tracer:
             outputs=() if halt else tuple(outputs),
             halt=halt,
             triton=RELEASE,
+            target=current().target,
             assumptions=tuple(sorted(recording.assumptions)),
             observed=tuple(recording.observed),
             given=frozenset(recording.given),

@@ -124,7 +124,13 @@ def _parameters(function: Any) -> tuple[Parameter, ...]:
     if isinstance(function, ConstexprFunction):
         return tuple(Parameter(name, constexpr=True) for name in function.signature.parameters)
     return tuple(
-        Parameter(p.name, p.is_constexpr, TRITON_DTYPES.get(p.annotation_type), not p.do_not_specialize)
+        Parameter(
+            p.name,
+            p.is_constexpr,
+            TRITON_DTYPES.get(p.annotation_type),
+            not p.do_not_specialize,
+            not p.do_not_specialize_on_alignment,
+        )
         for p in function.params
     )
 
@@ -161,8 +167,8 @@ class Capture:
         found = _globals(function)
         values = {path: self.value(value) for path, value in found.items()}
         file, line = inspect.unwrap(function.fn).__code__.co_filename, definition_line(function)
-        compile_time = isinstance(function, ConstexprFunction)
-        kernel = Kernel(function.__name__, function.src, file, line, _parameters(function), values, compile_time)
+        kinds = isinstance(function, ConstexprFunction), bool(getattr(function, "noinline", False))
+        kernel = Kernel(function.__name__, function.src, file, line, _parameters(function), values, *kinds)
         if repr(self.kernels.setdefault(key, kernel)) != repr(kernel):
             refuse(f"keeps state: the source or a global of `{kernel.name}` changes between launches", "contract")
         self._content.append((kernel.source, kernel.parameters, values, [type(value) for value in found.values()]))

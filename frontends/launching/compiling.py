@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -46,16 +47,39 @@ def _at_example(value: Any) -> Any:
     return node_of(value).hint if isinstance(value, SYMBOLIC) else value
 
 
+@dataclass(frozen=True, slots=True)
+class Specialised:
+    backend: Any
+    options: Any
+    source: Any
+
+    def module(self) -> Any:
+        backend, context = self.backend, ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        codegen = backend.get_codegen_implementation(self.options)
+        return self.source.make_ir(backend.target, self.options, codegen, backend.get_module_map(), context)
+
+
+def specialised(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialised:
+    """As a launch on the stand-in device would have it compiled."""
+    backend = _backend(device.target_of(device.current()))
+    keywords = {
+        "debug": bool(function.debug),
+        "enable_fp_fusion": True,
+        **kwargs,
+    }  # Left out, the second draws a warning.
+    binder = create_function_from_signature(function.signature, function.params, backend)
+    bound, specialisation, options = binder(*args, **keywords)
+    options, *typed = function._pack_args(backend, keywords, bound, specialisation, options)
+    return Specialised(backend, options, ASTSource(function, *typed))
+
+
 def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content: str | None) -> None:
     """Raises what Triton would. `content` identifies the code, so that equal code is compiled once."""
-    target = device.target_of(device.current())
-    backend = _backend(target)
-    keywords = {"debug": bool(function.debug), "enable_fp_fusion": True}  # Left out, the second draws a warning.
-    keywords.update((name, _at_example(value)) for name, value in kwargs.items())
-    binder = create_function_from_signature(function.signature, function.params, backend)
-    bound, specialisation, options = binder(*map(_at_example, args), **keywords)
-    options, signature, constants, attributes = function._pack_args(backend, keywords, bound, specialisation, options)
-    key = (content or "", *map(repr, (target, signature, constants, [p.annotation for p in function.params])))
+    unit = specialised(function, [*map(_at_example, args)], {name: _at_example(v) for name, v in kwargs.items()})
+    typed = unit.backend.target, unit.source.signature, unit.source.constants, [p.annotation for p in function.params]
+    key = (content or "", *map(repr, typed))
     if content is not None and key in _COMPILED:
         return
     try:
@@ -63,11 +87,7 @@ def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content
     except Exception:
         function.hash = None
         raise
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    source = ASTSource(function, signature, constants, attributes)
-    source.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+    unit.module()
     _COMPILED.add(key)
 
 

@@ -17,7 +17,8 @@ from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
-from formalera.engine.plan import Argument, Builtin, Compute, Launch, Variant
+from formalera.domains.terms.polynomials import monomials
+from formalera.engine.plan import Argument, Builtin, Compute, Launch, Variant, terms_in
 from formalera.frontends.launching import compiling, ordering, pruning
 from formalera.frontends.launching.capture import Capture
 from formalera.frontends.standins.device import current
@@ -31,9 +32,9 @@ from formalera.frontends.standins.symbolic import SYMBOLIC, holds, pinned, term_
 
 _MOST_WARPS = 32
 _MAKE_DESCRIPTOR = Builtin("tl.make_tensor_descriptor")
-ALLOCATOR = "the caller has called `triton.set_allocator`: without it, a kernel that makes a descriptor raises"
-TUNING = ("num_warps", "num_stages", "maxnreg")
-# Only Triton's back end reads the options, and that is not run. Any other value might not build, or change the result.
+_SCRATCH = (128, 1 << 36)  # Bytes: for one descriptor in one program, and for more than any grid has.
+TUNING = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # A Plan keeps these, for the check that it builds.
+# Any other option, or value, might not build or might change the result.
 _HARMLESS: dict[str, Callable[[Any], bool]] = {
     "num_ctas": lambda value: value in (1, 2, 4, 8, 16),
     "num_stages": lambda value: isinstance(value, int) and value >= 0,
@@ -111,19 +112,25 @@ class Launches:
             self._compile(function, args, {**kwargs, **options}, arguments)
         if not warmup:
             _check_options({"debug": function.debug, **options})
-            self._note_allocator()
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
-            tuning = {name: value for name, value in options.items() if name in TUNING and type(value) is int}
-            launch = Launch(key, (Variant("", axes, arguments),), here(), options=(tuning,))
+            tuning = {name: int(value) for name, value in options.items() if name in TUNING and value is not None}
+            launch = Launch(key, (Variant("", axes, arguments, tuning),), here(), allocator=self._has_allocator())
             ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
         return _Compiled()
 
-    def _note_allocator(self) -> None:
+    def _has_allocator(self) -> bool:
         """With TMA hardware, a descriptor that a kernel makes lives in memory that the launch must allocate."""
         makes = any(_MAKE_DESCRIPTOR in kernel.globals.values() for kernel in self.capture.kernels.values())
-        if makes and current().capability >= (9, 0) and isinstance(_allocator.get(), NullAllocator):
-            self._recording.assumptions.add(ALLOCATOR)
+        if not makes or current().capability < (9, 0) or isinstance(allocator := _allocator.get(), NullAllocator):
+            return False
+        steps = len(self._recording.steps)
+        for size in _SCRATCH:
+            given = allocator(size, 128, 0)
+            if not (isinstance(given, torch.Tensor) and given.is_cuda and given.numel() * given.element_size() >= size):
+                refuse("the allocator does not return a CUDA tensor of the size that it is asked for")
+        del self._recording.steps[steps:]
+        return True
 
     def _compile(self, function: Any, args: Any, kwargs: Any, arguments: tuple[Argument, ...]) -> None:
         try:
@@ -205,8 +212,8 @@ class Launches:
             refuse("a tensor that both a `pre_hook` and `reset_to_zero` fill is not modelled")
         # A lone variant is listed twice, since it too is run many times.
         variants = variants if len(variants) > 1 else variants * 2
-        options = tuple(launch.options[0] for _, launch in trials) * (len(variants) // len(trials))
-        return Launch(first.kernel, variants, first.location, zeroed, restored | refilled, key, options)
+        restored, loose = restored | refilled, not _fixes(key or (), variants)
+        return replace(first, variants=variants, zeroed=zeroed, restored=restored, key=key, loose_key=loose)
 
     def _key(self, tuner: Any, named: Mapping[str, Any]) -> tuple[Argument, ...] | None:
         """None if it has an object, such as a tensor, that goes by its identity."""
@@ -222,6 +229,13 @@ class Launches:
         if not all(map(self._memory.is_whole, views)):
             refuse("`reset_to_zero` or `restore_value` of a part of a tensor is not modelled")
         return frozenset(view.buffer for view in views)
+
+
+def _fixes(key: tuple[Argument, ...], variants: Sequence[Variant]) -> bool:
+    """Whether the tuner's key settles every argument that the sizes move."""
+    known = set(terms_in(key))
+    sizes = {size for term in known if len(moving := monomials(term).keys() - {ONE}) == 1 for size in moving}
+    return all(term in known or term.free <= sizes for variant in variants for term in terms_in(variant.arguments))
 
 
 def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> None:

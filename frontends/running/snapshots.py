@@ -139,7 +139,7 @@ def written(entry: Recorded, prepared: int) -> frozenset[str]:
                 continue
             changed |= step.zeroed
             for variant in step.variants:
-                changed.update(_stores(lower(plan, step, variant, buffers, Facts.of(TRUE))))
+                changed.update(_stores(lower(plan, step, variant, buffers, Facts.of(TRUE)).program))
     except (Unsupported, Split):
         return frozenset(buffers)
     return frozenset(buffers if plan.halt else changed & buffers.keys())

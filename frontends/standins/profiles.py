@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
+
+from formalera.engine.plan import Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,15 @@ class Profile:
         capability = "{}.{}".format(*self.capability)
         return f"device queries answer as an {self.model} (compute capability {capability}, {self.multiprocessors} SMs)"
 
+    @property
+    def target(self) -> Target:
+        capability = 10 * self.capability[0] + self.capability[1]
+        f32_default, compile_all = map(os.environ.get, ("TRITON_F32_DEFAULT", "FORMALERA_COMPILE_ALL"))
+        return Target(self.model, capability, self.shared_memory, f32_default or None, compile_all == "1")
 
+
+# The limits are those of NVIDIA's tuning guides for each capability. The rest is what each model's driver reports.
+_MIB = 1 << 20
 _PROFILES = (
     Profile(
         "H100",
@@ -33,24 +44,30 @@ _PROFILES = (
         (9, 0),
         132,
         2048,
-        232448,
-        50 << 20,
+        227 << 10,
+        50 * _MIB,
         85_017_493_504,
         (1_980_000, 2_619_000),
         5120,
     ),
     Profile(
-        "A100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 166912, 40 << 20, 79 << 30, (1_410_000, 1_593_000), 5120
+        "H200", "NVIDIA H200", (9, 0), 132, 2048, 227 << 10, 60 * _MIB, 150_109_880_320, (1_980_000, 3_201_000), 6016
     ),
-    Profile("L40S", "NVIDIA L40S", (8, 9), 142, 1536, 101376, 96 << 20, 44 << 30, (2_520_000, 9_001_000), 384),
+    Profile(
+        "B200", "NVIDIA B200", (10, 0), 148, 2048, 227 << 10, 132_644_864, 182_631 * _MIB, (1_965_000, 3_996_000), 7680
+    ),
+    Profile(
+        "A100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 163 << 10, 40 * _MIB, 79 << 30, (1_410_000, 1_593_000), 5120
+    ),
+    Profile("L40S", "NVIDIA L40S", (8, 9), 142, 1536, 99 << 10, 96 * _MIB, 45_589 * _MIB, (2_520_000, 9_001_000), 384),
     Profile(
         "RTX4090",
         "NVIDIA GeForce RTX 4090",
         (8, 9),
         128,
         1536,
-        101376,
-        72 << 20,
+        99 << 10,
+        72 * _MIB,
         23 << 30,
         (2_520_000, 10_501_000),
         384,

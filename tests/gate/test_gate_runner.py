@@ -64,7 +64,7 @@ def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(g
     assert ruling.verdict.level == "PROVED", ruling.verdict
     assert "def run" not in ruling.timed
     (launch,) = (step for step in serial.loads(ruling.timed, tuple)[0].steps if hasattr(step, "variants"))
-    assert [options["num_warps"] for options in launch.options] == [2, 4]
+    assert [variant.options["num_warps"] for variant in launch.variants] == [2, 4]
     environment = {**os.environ, "TRITON_INTERPRET": str(int(DEVICE == "cpu"))}
     options = {"input": ruling.timed, "env": environment, "stdout": subprocess.PIPE, "text": True, "check": True}
     first, last = json.loads(subprocess.run([sys.executable, __file__], **options).stdout)

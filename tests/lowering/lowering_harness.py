@@ -67,7 +67,7 @@ def staged(kernel, n=N, constexpr=4, where=(N >= 2) & (N <= 1000), release=RELEA
     variant = Variant("", (N, ONE, ONE), (*views, n, constexpr))
     launch = Launch(key, (variant,), Location("host.py", 1))
     plan = Plan(where, {}, kernels=capture.kernels, steps=(launch,), triton=release)
-    block = lower(plan, launch, variant, BUFFERS, Facts.of(where))
+    block = lower(plan, launch, variant, BUFFERS, Facts.of(where)).program
     check_registers(block)
     return Stage(launch, variant, block)
 

@@ -53,7 +53,7 @@ def stage_of(plan, step, buffers, facts):
         return Stage(step)
     (variant,) = step.variants
     try:
-        return Stage(step, variant, lower(plan, step, variant, buffers, facts))
+        return Stage(step, variant, lower(plan, step, variant, buffers, facts).program)
     except Split as split:
         side = split.condition if evaluate(split.condition, SIZES) else ~split.condition
         return stage_of(plan, step, buffers, facts.assume(side))

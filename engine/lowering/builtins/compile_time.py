@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from formalera.domains.dtypes import BOOL, DTYPES, DType
@@ -25,6 +25,7 @@ class Range:
     start: Value
     stop: Value
     step: Value
+    stages: int | None = None
 
 
 @evaluated("python.range")
@@ -47,9 +48,11 @@ def scheduled_span(
     warp_specialize: Value = False,
     disable_licm: Value = False,
 ) -> Range:
-    if b.flag(warp_specialize):
-        b.features.setdefault("warp_specialize", b.location)
-    return span(b, arg1, arg2, step)
+    unrolls = loop_unroll_factor is not None and b.integer(loop_unroll_factor) > 1
+    options = {"warp_specialize": b.flag(warp_specialize), "flatten": b.flag(flatten), "loop_unroll_factor": unrolls}
+    for name in filter(options.get, options):
+        b.features.setdefault(name, b.location)
+    return replace(span(b, arg1, arg2, step), stages=None if num_stages is None else b.integer(num_stages))
 
 
 @builtin("tl.condition")

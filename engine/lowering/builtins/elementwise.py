@@ -73,6 +73,9 @@ def cast(b: Builder, input: Value, dtype: Value, fp_downcast_rounding: Value = N
         narrows = source.is_float and target.is_float and target.bits < source.bits
         if not narrows or fp_downcast_rounding not in ("rtne", "rtz"):
             raise Invalid(f"the rounding {fp_downcast_rounding!r} does not apply to a cast from {source} to {target}")
+        if fp_downcast_rounding == "rtz":  # A CAST rounds to nearest, as torch's does.
+            b.features.setdefault("rounding toward zero", b.location)
+            return b.opaque(f"a cast to {target} that rounds toward zero", target, tile)
     return b.cast(tile, target)
 
 

@@ -4,63 +4,52 @@ from __future__ import annotations
 
 from functools import partial
 
-from formalera.domains.dtypes import BOOL, I32
-from formalera.domains.primitives import Primitive, Register
+from formalera.domains.dtypes import BOOL
+from formalera.domains.primitives import Register
 from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builder import Builder, Hint
 from formalera.engine.lowering.builtins.elementwise import restricted
 from formalera.engine.lowering.builtins.shapes import tensor
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.operators import arithmetic
 from formalera.engine.lowering.values import Pointer, Value, describe
 
-_BUFFER_ALIGNMENT = 256  # In bytes: what CUDA's allocator guarantees.
+_ALLOCATION_ALIGNMENT, _INPUT_ALIGNMENT = 256, 16  # In bytes: CUDA's allocator gives the one, and a view the other.
 
 
-def _hinted(b: Builder, input: Value, values: Value, least_rank: int = 0) -> tuple[Register, tuple[int, ...]]:
+def _hint(name: str, b: Builder, input: Value, values: Value) -> Value:
+    """`promises` states it, once the whole kernel is lowered."""
     tile = input.offset if isinstance(input, Pointer) else tensor(input)
     amounts = b.integers(values if isinstance(values, tuple) else (values,))
-    if len(amounts) != max(len(tile.shape), least_rank):
+    if len(amounts) != max(len(tile.shape), name == "tl.multiple_of"):
         raise Invalid(f"a hint about {describe(input)} needs one value for each dimension, got {list(amounts)}")
+    if tile in b.formals:
+        return input
     if not tile.dtype.is_integer or any(amount < 1 for amount in amounts):
         raise Unsupported(f"the hint {list(amounts)} about {describe(input)} is not modelled")
-    return tile, amounts
-
-
-@builtin("tl.multiple_of")
-def multiple_of(b: Builder, input: Value, values: Value) -> Value:
-    """On a tile, it speaks of the first element of each run of consecutive values. On pointers, of bytes."""
-    tile, divisors = _hinted(b, input, values, least_rank=1)
-    for axis, divisor in enumerate(divisors):
-        amount = tile
-        if isinstance(input, Pointer):
-            if _BUFFER_ALIGNMENT % divisor:
-                raise Unsupported(f"whether an address is a multiple of {divisor} is not modelled")
-            amount = arithmetic(b, "*", tile, max(input.element.bits // 8, 1))
-        holds = arithmetic(b, "==", arithmetic(b, "%", amount, divisor), 0)
-        if tile.shape:
-            before = arithmetic(b, "max", arithmetic(b, "-", b.lanes(tile.shape, axis), 1), 0)
-            continues = arithmetic(b, "==", tile, arithmetic(b, "+", b.gather(tile, before, axis), 1))
-            holds = b.map(Primitive.OR, holds, continues)
-        b.promise(holds, f"tl.multiple_of(..., {divisor})")
+    unit = 1
+    if isinstance(input, Pointer) and name == "tl.multiple_of":
+        alignment = _ALLOCATION_ALIGNMENT if input.pointee.buffer in b.allocated else _INPUT_ALIGNMENT
+        for divisor in (divisor for divisor in amounts if alignment % divisor):
+            base = f"`{input.pointee.parameter}` is known to be aligned only to {alignment} bytes"
+            raise Unsupported(f"whether an address is a multiple of {divisor} is not modelled: {base}")
+        unit = max(input.element.bits // 8, 1)
+    b.effects += 1
+    _mark(b, tile, Hint(name, amounts, unit, b.location))
     return input
 
 
-def _runs(name: str, rising: bool, b: Builder, input: Value, values: Value) -> Value:
-    """Each aligned group of lanes counts up from its first, or repeats it."""
-    tile, lengths = _hinted(b, input, values)
-    for axis, length in enumerate(lengths):
-        lanes = b.lanes(tile.shape, axis)
-        within = b.map(Primitive.REMAINDER, lanes, b.number(min(length, tile.shape[axis]), I32))
-        expected = b.gather(tile, b.map(Primitive.SUBTRACT, lanes, within), axis)
-        if rising:
-            expected = b.map(Primitive.ADD, expected, b.cast(within, tile.dtype))
-        b.promise(b.map(Primitive.EQUAL, tile, expected), f"{name}(..., {length})")
-    return input
+def _mark(b: Builder, tile: Register, hint: Hint) -> None:
+    """The operation has the attribute, so all its results do."""
+    for result in b.results.get(tile, (tile,)):
+        if hint.amounts and result.shape == tile.shape and result.dtype.is_integer:
+            b.hints.setdefault(result, []).append(hint)
+    # Triton first visits a loop's body on the values from before the loop, and the hint sticks to those.
+    if len(sources := b.copies.get(tile, ())) == 1 and sources[0] not in b.formals:
+        _mark(b, sources[0], hint)
 
 
-builtin("tl.max_contiguous")(partial(_runs, "tl.max_contiguous", True))
-builtin("tl.max_constancy")(partial(_runs, "tl.max_constancy", False))
+for _name in ("tl.multiple_of", "tl.max_contiguous", "tl.max_constancy"):
+    builtin(_name)(partial(_hint, _name))
 
 
 @builtin("tl.assume")

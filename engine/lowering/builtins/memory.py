@@ -65,13 +65,14 @@ def update(
     kind: str, b: Builder, pointer: Value, val: Value, mask: Value = None, sem: Value = None, scope: Value = None
 ) -> Register:
     element = _pointer(pointer).element
-    narrow = (
-        element.bits < 32 and not (element in (F16, BF16) and kind == "sum") and (element.bits, kind) != (16, "cas")
-    )
+    on_halves = ("sum", "max", "min") if pointer.pointee.tma else ("sum",)
+    narrow = element.bits < 32 and not (element in (F16, BF16) and kind in on_halves)
+    narrow &= (element.bits, kind) != (16, "cas")
     if narrow or (element.is_float and kind in ("and", "or", "xor")):
         raise Invalid(f"there is no atomic {kind} on {element}")
     if scope == "cta":
         raise Unsupported("an atomic with `scope='cta'` is not atomic between programs, which is not modelled")
+    b.features.setdefault(f"atomic {kind} on {element}", b.location)
     result = b.register(element, pointer.offset.shape)
     b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), (pointer.pointee, kind), result)
     return result
@@ -91,6 +92,12 @@ def atomic_cas(b: Builder, pointer: Value, cmp: Value, val: Value, sem: Value = 
     return b.cast(update("cas", b, pointer, written, scope=scope), new.dtype)
 
 
+def _note_caching(b: Builder, access: str, **options: Value) -> None:
+    """They change no value, but ptxas refuses some of them together."""
+    if given := [f"{name}={b.constant(value)}" for name, value in options.items() if b.flag(value)]:
+        b.features.setdefault(f"{access} with {', '.join(given)}", b.location)
+
+
 @builtin("tl.load")
 def load(
     b: Builder,
@@ -103,6 +110,7 @@ def load(
     eviction_policy: Value = "",
     volatile: Value = False,
 ) -> Value:
+    _note_caching(b, "load", cache=cache_modifier, eviction=eviction_policy, volatile=volatile)
     if isinstance(pointer, Window) and not pointer.is_descriptor and mask is None and other is None:
         pointers, inside = spread(b, pointer, pointer.corner, _checked_axes(b, pointer, boundary_check))
         fill = padding(pointer.base, padding_option)
@@ -122,6 +130,7 @@ def store(
     cache_modifier: Value = "",
     eviction_policy: Value = "",
 ) -> None:
+    _note_caching(b, "store", cache=cache_modifier, eviction=eviction_policy)
     if isinstance(pointer, Window) and not pointer.is_descriptor and mask is None:
         tile = b.tile(value)
         matches = tile.shape in ((), pointer.tile) and tile.dtype == pointer.base.element

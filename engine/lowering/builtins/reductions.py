@@ -11,7 +11,7 @@ from formalera.domains.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DT
 from formalera.domains.primitives import Block, Combiner, Op, Primitive, Register, Statement
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering import operators
-from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.builder import Builder, Dot
 from formalera.engine.lowering.builtins.elementwise import fdiv, math_function
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
 from formalera.engine.lowering.builtins.table import builtin
@@ -242,6 +242,18 @@ def _dot_dtype(left: DType, right: DType, requested: DType) -> DType:
     return {BF16: F32, F32: F32, F64: F64}.get(left, requested)
 
 
+_NARROW_PRECISIONS = ("tf32", "bf16x3")  # The others keep about as many bits as float32 has.
+
+
+def _precision(b: Builder, input_precision: Value, allow_tf32: Value) -> str:
+    """The environment's default overrides even `allow_tf32=False`."""
+    implied = "tf32" if allow_tf32 is None or b.flag(allow_tf32) else "ieee"
+    name = (b.target.f32_default or implied) if input_precision is None else input_precision
+    if not isinstance(name, str) or name.lower() not in ("ieee", "tf32x3", "bf16x6", *_NARROW_PRECISIONS):
+        raise mismatch("the name of a precision", name)
+    return name.lower()
+
+
 @builtin("tl.dot")
 def dot(
     b: Builder,
@@ -268,8 +280,12 @@ def dot(
 
     rows = b.cast(b.reshape(input, (*left, 1)), dtype)
     columns = b.cast(b.reshape(other, (*right[:-2], 1, *right[-2:])), dtype)
-    precision = input_precision or ("ieee" if allow_tf32 is False else "tf32")
-    operands = "tf32" if input.dtype == F32 and precision == "tf32" else None
-    products = b.emit(Primitive.MULTIPLY, dtype, (*left, right[-1]), (rows, columns), operands)
+    precision = _precision(b, input_precision, allow_tf32)
+    operands = precision if input.dtype == F32 and precision in _NARROW_PRECISIONS else None
+    products = b.register(dtype, (*left, right[-1]))
+    b.statements.append(product := Op(Primitive.MULTIPLY, products, (rows, columns), operands, b.location))
+    b.dots.append(Dot(input, other, product))
+    mode = f" as {precision}" if input.dtype == F32 else ""
+    b.features.setdefault(f"{'batched ' * (len(left) > 2)}dot of {input.dtype} into {dtype}{mode}", b.location)
     result = _fold(b, "sum", products, len(left) - 1)
     return result if acc is None else b.map(Primitive.ADD, acc, result)

@@ -67,7 +67,6 @@ def arange(b: Builder, start: Value, end: Value) -> Value:
     first, stop = b.integer(start), b.integer(end)
     if not 0 <= first < stop <= I32.limits[1]:
         raise Invalid(f"`tl.arange` needs 0 <= start < end < 2**31, got {first} and {stop}")
-    b.features.setdefault("arange", b.location)
     index = b.lanes(checked_shape((stop - first,)), 0)
     return b.map(Primitive.ADD, index, b.number(first, I32)) if first else index
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from formalera.engine.errors import Invalid, Unsupported
 from formalera.engine.lowering.builder import Builder
-from formalera.engine.lowering.values import Value
+from formalera.engine.lowering.values import Value, registers
 
 _Entry = TypeVar("_Entry", bound=Callable[..., Value])
 _TABLE: dict[str, Callable[..., Value]] = {}
@@ -44,8 +44,9 @@ def call(b: Builder, name: str, positional: Sequence[Value], keywords: Mapping[s
     entry = _TABLE.get(name)
     if entry is None:
         raise Unsupported(f"`{name}` is not modelled")
+    b.features.setdefault(name, b.location)
     try:
-        return entry(b, *positional, **keywords)
+        result = entry(b, *positional, **keywords)
     except TypeError:
         # Binding is slow, so it only tells a kernel's wrong call from a fault in the entry.
         try:
@@ -53,3 +54,6 @@ def call(b: Builder, name: str, positional: Sequence[Value], keywords: Mapping[s
         except TypeError as error:
             raise Invalid(f"wrong arguments for `{name}`: {error}") from None
         raise
+    if isinstance(result, tuple):
+        b.results.update(dict.fromkeys(parts := tuple(registers(result)), parts))
+    return result

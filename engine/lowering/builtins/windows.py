@@ -15,6 +15,7 @@ from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.values import Pointer, Value, Window, describe, mismatch, settled
 
 ALIGNMENT = 16  # In bytes.
+_STRIDE_BITS = 40  # TMA hardware holds a stride as an unsigned number of bytes.
 
 
 def _scalars(b: Builder, values: Value, rank: int, dtype: DType, strict: bool = False) -> tuple[Register, ...]:
@@ -93,9 +94,24 @@ def make_tensor_descriptor(
     return Window(base, sizes, steps, (), tile, memory.padding(base, padding_option) or 0)
 
 
+def require_encodable(b: Builder, window: Window) -> None:
+    """Nothing checks these. Without TMA hardware a descriptor is plain pointers, which need neither."""
+    if not b.target.has_tma:
+        return
+    for size in window.sizes:
+        b.promise(operators.arithmetic(b, ">", size, 0), "a descriptor's sizes are at least 1")
+    limit = (1 << _STRIDE_BITS) * 8 // window.base.element.bits
+    for stride in window.strides[:-1]:
+        fits = b.map(
+            Primitive.AND, operators.arithmetic(b, ">=", stride, 0), operators.arithmetic(b, "<", stride, limit)
+        )
+        b.promise(fits, f"a descriptor's strides are not negative, and are below 2**{_STRIDE_BITS} bytes")
+
+
 def _locate(b: Builder, desc: Value, offsets: Value, value: Value = None) -> tuple[Pointer, Register | None]:
     b.features.setdefault("descriptor", b.location)
     window = _window(desc, descriptor=True)
+    require_encodable(b, window)
     rank = len(window.tile)
     corner = _scalars(b, offsets, rank, I32, strict=True)
     b.promise(_is_aligned(b, window.base, corner[-1]), f"a descriptor's last offset is a multiple of {ALIGNMENT} bytes")
@@ -111,7 +127,8 @@ def _locate(b: Builder, desc: Value, offsets: Value, value: Value = None) -> tup
         fits = b.map(Primitive.LESS_EQUAL, end, window.sizes[-1])
         clipped = b.map(Primitive.OR, fits, _is_aligned(b, window.base, window.sizes[-1]))
         b.promise(clipped, f"a row that clips a descriptor's write is a multiple of {ALIGNMENT} bytes long")
-    return memory.spread(b, window, corner, range(rank))
+    pointers, inside = memory.spread(b, window, corner, range(rank))
+    return replace(pointers, pointee=replace(pointers.pointee, tma=b.target.has_tma)), inside
 
 
 @builtin("tl.load_tensor_descriptor", "descriptor.load")

@@ -1,0 +1,104 @@
+"""That a launch compiles and fits on the device. An autotuner passes over some of the configs that do not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import TRUE, Term, all_of, any_of, equal
+from formalera.engine.checks.ordinary import surely_assembles, surely_fits
+from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.compiler import Build, Point, Unit
+from formalera.engine.errors import Unsupported
+from formalera.engine.lowering import Lowered
+from formalera.engine.witnesses.scene import Scene, Seen
+
+_ASSEMBLED = 2  # Cases: the most aligned and the least.
+_NO_ALLOCATOR = "it makes a tensor descriptor, and neither the function nor its module calls `triton.set_allocator`"
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """How one config fares over some sizes."""
+
+    unit: Unit
+    facts: Facts
+    failures: tuple[tuple[Term, Build], ...] = ()  # Each with the sizes that were seen to have it.
+    ever_runs: bool = True
+    assemble: bool = False  # Whether it takes a binary to tell.
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether a tuner never picks it."""
+        return not self.ever_runs and all(build.skipped for _, build in self.failures)
+
+
+def _built(unit: Unit, point: Point, *, assemble: bool) -> Build:
+    build = unit.build(point, assemble=assemble)
+    lacks = build.needs_allocator and not unit.launch.allocator and not build.problem
+    return Build(_NO_ALLOCATOR) if lacks else build
+
+
+def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
+    options, target = unit.variant.options, unit.plan.target
+    assemble = not surely_assembles(lowered, options, target)
+    if not assemble and surely_fits(lowered, options, target):
+        for _, point in unit.extreme_cases(facts)[:_ASSEMBLED] if target.compile_all else ():
+            if problem := unit.build(point, assemble=True).problem:
+                raise Unsupported(f"the quick check wrongly clears this launch: {problem}", unit.launch.location)
+        return Fit(unit, facts)
+    failures, runs = list[tuple[Term, Build]](), False
+    for number, (case, point) in enumerate(unit.extreme_cases(facts)):
+        # What did not assemble in one case may not in the others.
+        build = _built(unit, point, assemble=assemble and (number < _ASSEMBLED or bool(failures)))
+        failures += [(unit.exactly(case, point), build)] if build.problem else []
+        runs |= not build.problem
+        if build.problem and not (build.skipped and len(unit.launch.variants) > 1):
+            break
+    if failures and (build := _built(unit, least := unit.point(facts, TRUE), assemble=assemble)).problem:
+        failures.append((all_of(equal(size, least[size]) for size in unit.sizes), build))  # For the witness.
+    return Fit(unit, facts, tuple(failures), runs, assemble)
+
+
+def _refused(fits: Sequence[Fit], scene: Scene) -> Seen | None:
+    """Whether the compiler, at the scene's sizes, leaves none of these configs to run."""
+    try:
+        builds = [_built(fit.unit, scene.point, assemble=fit.assemble) for fit in fits]
+    except Unsupported:
+        return None
+    return Seen(str(builds[0].problem)) if all(build.problem for build in builds) else None
+
+
+def _suspicion(fits: Sequence[Fit], where: Term, message: str) -> Suspicion:
+    location, problem = fits[0].unit.launch.location, fits[0].failures[0][1].problem
+    doubt = Doubt(f"{message} at some sizes: {problem}", location)
+    return Suspicion("UNSAFE", message, location, where, partial(_refused, fits), doubt, compiled=True)
+
+
+def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterator[Suspicion]:
+    """Of one launch. If `complete`, `fits` has every config at all the sizes."""
+    unit = fits[0].unit
+    name, device = unit.plan.kernels[unit.launch.kernel].name, unit.plan.target.name
+    message = f"`{name}` cannot be launched on the {device}"
+    for fit in fits:
+        if fatal := [case for case, build in fit.failures if not (tuned and build.skipped)]:
+            yield _suspicion([fit], fit.facts.condition & any_of(fatal), message)
+            return
+    if not (tuned and complete):
+        return
+    failing = [fit for fit in fits if fit.failures]
+    if {repr(fit.unit.variant) for fit in failing} == {repr(fit.unit.variant) for fit in fits}:
+        where = any_of(fit.facts.condition & case for fit in failing for case, _ in fit.failures)
+        yield _suspicion(failing, where, f"no config of `{name}` can be launched on the {device}")
+        return
+    for fit in fits if unit.launch.loose_key else ():
+        config = fit.unit.variant
+        seen = unit.compiler.fits.setdefault((unit.launch.kernel, config.label, *config.options.items()), set())
+        seen.update([False] * bool(fit.failures) + [True] * fit.ever_runs)
+        if len(seen) > 1:
+            reason = f"the config {config.label} fits the {device} at some sizes only, and the tuner's `key` lets it"
+            doubt = Doubt(f"{reason} be kept for the others: add the sizes to the key", unit.launch.location)
+            yield Suspicion("UNSAFE", message, doubt.location, fit.facts.condition, lambda scene: None, doubt)
+            return

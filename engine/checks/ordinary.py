@@ -1,0 +1,137 @@
+"""The quick test that a kernel builds and fits, so that only the rest are compiled.
+
+It lists what is known to build, and bounds shared memory from above. `benchmarks/builds.py` holds it to the compiler.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from formalera.domains.dtypes import BF16, F16, F32
+from formalera.domains.primitives import Block, Loop, Op, Primitive, Register, statements
+from formalera.engine import dataflow
+from formalera.engine.lowering import Lowered
+from formalera.engine.plan import Target
+
+DEFAULTS: Mapping[str, int] = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}  # Triton's.
+
+_PLAIN = """
+    program_id num_programs arange full zeros zeros_like to_tensor broadcast broadcast_to expand_dims unsqueeze squeeze
+    item permute trans cast to where add sub mul minimum maximum clamp abs fma cdiv fdiv div_rn umulhi exp exp2 log log2
+    sqrt sqrt_rn rsqrt sigmoid erf sin cos floor ceil sum max min argmax argmin cumsum cumprod softmax reduce
+    associative_scan xor_sum reduce_or dot load store make_block_ptr advance debug_barrier atomic_add atomic_max
+    atomic_min atomic_and atomic_or atomic_xor atomic_xchg atomic_cas rand randn randint rand4x randn4x randint4x philox
+    multiple_of max_contiguous max_constancy assume device_assert static_assert static_print static_range range
+    condition constexpr pointer_type get_int_dtype logical_and logical_or
+"""
+_RESHAPING = "reshape view ravel flip join split interleave cat"  # They may lay a vector out as they would a matrix.
+_PURE = ("python.", "math.", "triton.", "libdevice.", "dtype.")
+_OPTIONS = frozenset(
+    {
+        *(f"load with cache={cache}" for cache in (".ca", ".cg")),
+        *(f"store with cache={cache}" for cache in (".wb", ".cg", ".cs", ".wt")),
+        *(f"{access} with eviction=evict_{when}" for access in ("load", "store") for when in ("first", "last")),
+        *(f"atomic {kind} on {dtype}" for kind in ("sum", "max", "min") for dtype in ("f32", "i32", "i64")),
+        *(f"atomic {kind} on {dtype}" for kind in ("and", "or", "xor", "exchange", "cas") for dtype in ("i32", "i64")),
+        "atomic sum on f16",
+        *(f"dot of {dtype} into f32" for dtype in (F16, BF16)),
+        *(f"dot of {F32} into f32 as {precision}" for precision in ("tf32", "ieee")),
+    }
+)
+# Eight-bit floats have conversions and no arithmetic.
+_MOVES = frozenset(Primitive[name] for name in ("LOAD", "STORE", "BROADCAST", "RESHAPE", "PERMUTE", "CAST"))
+_REGISTERS, _SPARE_REGISTERS = 65536, 48  # For one program; and for one thread, beside an accumulator.
+_TENSOR_COLUMNS = 512
+_VECTOR = 16  # The most consecutive elements of a tile that one thread holds.
+_SLACK = 2048  # Bytes, for barriers and alignment.
+
+
+@cache
+def _names(words: str) -> frozenset[str]:
+    return frozenset(f"{prefix}.{word}" for word in words.split() for prefix in ("tl", "tensor"))
+
+
+_LISTED = _OPTIONS | _names(_PLAIN) | _names(_RESHAPING)
+
+
+def _is_listed(feature: str) -> bool:
+    return feature in _LISTED or feature.startswith(_PURE)
+
+
+def _ops(block: Block) -> list[Op]:
+    return [statement for statement in statements(block) if isinstance(statement, Op)]
+
+
+def _is_fp8(tile: Register) -> bool:
+    return tile.dtype.is_float and tile.dtype.bits == 8
+
+
+def _misuses_fp8(op: Op) -> bool:
+    tiles = [*op.operands, *filter(None, [op.result])]
+    if op.primitive is Primitive.CAST and any(map(_is_fp8, tiles)):
+        return not any(tile.dtype in (F16, BF16, F32) for tile in tiles)
+    return op.primitive not in _MOVES and any(map(_is_fp8, tiles))
+
+
+def surely_assembles(lowered: Lowered, options: Mapping[str, int], target: Target) -> bool:
+    """Whether LLVM and ptxas accept it, and its threads have enough registers."""
+    threads = 32 * options.get("num_warps", DEFAULTS["num_warps"])
+    if "maxnreg" in options or options.get("num_ctas", 1) != 1 or threads > 1024:
+        return False
+    # A thread spills what it cannot hold, except for the accumulator of one matrix instruction.
+    for dot in lowered.dots if threads > 256 and target.capability >= 90 else ():
+        if min(dot.right.shape[-1], 256) // 2 + _SPARE_REGISTERS > _REGISTERS // threads:
+            return False
+    return all(map(_is_listed, lowered.features)) and not any(map(_misuses_fp8, _ops(lowered.program)))
+
+
+def _bytes(tile: Register) -> int:
+    return math.prod(tile.shape) * max(tile.dtype.bits // 8, 1)
+
+
+def may_pipeline(loop: Loop, lowered: Lowered) -> bool:
+    """Without a `num_stages` of its own, a loop is pipelined only for the sake of a matrix product."""
+    if loop.stages is not None:
+        return loop.stages > 1
+    products = {dot.products for dot in lowered.dots}
+    return not products.isdisjoint(statements(loop.body)) or not {"flatten", "tl.dot_scaled"}.isdisjoint(
+        lowered.features
+    )
+
+
+def _scratch(block: Block, lowered: Lowered, threads: int) -> Iterator[int]:
+    """For each operation: the bytes that it takes to pass its tiles between threads, as to change their layout."""
+    imaginary = {tile for dot in lowered.dots for tile in (dot.products.result, *dot.products.operands)}
+    reshapes = not _names(_RESHAPING).isdisjoint(lowered.features)
+    for op in _ops(block):
+        if op.result in imaginary:
+            continue
+        tiles = op.operands if op.primitive is Primitive.COMBINE else [op.result] if op.result else []
+        for tile in tiles[:1]:
+            # A plain address is computed anew in each layout that needs it.
+            is_index = tile.dtype.is_integer and tile not in dataflow.loaded(lowered.program)
+            width, count = 4 if is_index else max(tile.dtype.bits // 8, 4), math.prod(tile.shape)
+            is_vector = max(tile.shape, default=1) == count and not reshapes
+            passes_in_rounds = is_vector and op.primitive not in (Primitive.SCAN, Primitive.COMBINE)
+            partial_sums = count // 32 if is_vector else count
+            yield len(tiles) * width * (min(count, threads * _VECTOR) if passes_in_rounds else partial_sums)
+
+
+def surely_fits(lowered: Lowered, options: Mapping[str, int], target: Target) -> bool:
+    """Whether it asks for no more shared memory, or tensor memory, than the device has."""
+    if not all(map(_is_listed, lowered.features)):
+        return False
+    warps, stages = (options.get(name, DEFAULTS[name]) for name in ("num_warps", "num_stages"))
+    # Each accumulator may be buffered twice, and a left operand may be kept there too.
+    columns = (-(-d.left.shape[-2] // 128) * (2 * d.right.shape[-1] + d.left.shape[-1]) for d in lowered.dots)
+    if target.capability >= 100 and sum(columns) > _TENSOR_COLUMNS:
+        return False
+    peak = max(_scratch(lowered.program, lowered, 32 * warps), default=0)
+    for loop in (s for s in statements(lowered.program) if isinstance(s, Loop) and may_pipeline(s, lowered)):
+        fetched = sum(_bytes(op.result) for op in _ops(loop.body) if op.primitive is Primitive.LOAD and op.result)
+        buffers = fetched * max(loop.stages or stages, 1)
+        peak = max(peak, buffers + max(_scratch(loop.body, lowered, 32 * warps), default=0))
+    operands = sum(_bytes(dot.left) + _bytes(dot.right) for dot in lowered.dots)
+    return operands + peak + _SLACK <= target.shared_memory
