@@ -70,6 +70,15 @@ class Draw:
 
 
 @dataclass(frozen=True, slots=True)
+class Harness:
+    """How the modules of a KernelBench problem are set up."""
+
+    training: bool
+    copy_weights: bool
+    is_class: bool  # Whether the solution is a module too, and not a function of the inputs and the weights.
+
+
+@dataclass(frozen=True, slots=True)
 class Invocation:
     """How to call the function that has a fault."""
 
@@ -80,6 +89,8 @@ class Invocation:
     keywords: tuple[str, ...]  # The function's names for the last parameters.
     outputs: tuple[str, ...] = ()  # The spec's names for what it returns.
     backward: bool = False
+    reference: tuple[str, str | None, str] | None = None  # Its path, module and attribute, likewise.
+    harness: Harness | None = None  # If the reference is a problem's `Model`.
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ from formalera._workers import Lost, Pool, Progress, Task
 from formalera.domains.primitives import Location
 from formalera.domains.terms.printing import show
 from formalera.engine import serial
-from formalera.engine.verdict import Invocation, Verdict
+from formalera.engine.verdict import Harness, Invocation, Verdict
 
 _DEFAULT_DEVICE = "h100"
 _MOST_WORKERS = 8  # By default. Each imports the user's libraries for itself.
@@ -180,20 +180,30 @@ def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_R
     return decided, warnings
 
 
-def _invocation(source: Source, job: Job) -> Invocation | None:
-    """None if a script could not make the same call."""
-    file, module, attribute = None, None, job.attribute
+def _whereabouts(source: Source, attribute: str | None) -> tuple[str, str | None, str] | None:
+    """The path, module and attribute by which a script finds it."""
+    file, module = None, None
     if isinstance(source, Module):
         file, module = str(source.near), source.name
     elif isinstance(source, Path):
         file = str(source)
-    elif inspect.isfunction(source) and source.__globals__.get(source.__name__) is source:
-        file, attribute = source.__globals__.get("__file__"), source.__name__
-    if file is None or attribute is None or job.is_class:
+    elif inspect.isfunction(source) or inspect.isclass(source):
+        home = source.__globals__ if inspect.isfunction(source) else getattr(inspect.getmodule(source), "__dict__", {})
+        file, attribute = home.get("__file__") if home.get(source.__name__) is source else None, source.__name__
+    return None if file is None or attribute is None else (os.path.abspath(file), module, attribute)
+
+
+def _invocation(source: Source, job: Job) -> Invocation | None:
+    """None if a script could not make the same call."""
+    options, target = job.options, _whereabouts(source, job.attribute)
+    referent, usual = options.reference, "Model" if job.mode else "reference"
+    reference = _whereabouts(referent.source, referent.attribute or usual) if referent else None
+    if target is None or (job.is_class and reference is None):
         return None
+    harness = Harness(not options.eval, options.copy_weights, job.is_class) if job.mode and reference else None
     outputs = tuple(output.name for output in job.spec.outputs) if job.spec else ()
     invocation = Invocation(
-        os.path.abspath(file), module, attribute, job.call.signature, job.call.keywords, outputs, job.options.backward
+        *target, job.call.signature, job.call.keywords, outputs, options.backward, reference, harness
     )
     try:
         serial.dumps(invocation)

@@ -62,7 +62,9 @@ def _flag(text: str, stem: str, usual: bool = False, **leeway: Any) -> Question:
     return Question(text, (usual, not usual), setting=setting, **leeway)
 
 
-MODE = Question("grad mode", ("enable_grad", "no_grad", "inference_mode"), setting=Setting(_mode, _in_mode))
+MODE = Question(
+    "grad mode", ("enable_grad", "no_grad", "inference_mode"), is_arbitrary=True, setting=Setting(_mode, _in_mode)
+)
 AUTOCAST = Question(
     "torch.is_autocast_enabled()",
     (False, True),

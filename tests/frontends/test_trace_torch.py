@@ -189,7 +189,7 @@ def under_autocast(x):
         lambda x: x.to("cuda:1"),
         lambda x: torch.cuda.CUDAGraph(),
         lambda x: torch.cuda.Event(),
-        lambda x: torch.cuda.mem_get_info(),
+        lambda x: torch.cuda.mem_get_info()[0] % 2,
         lambda x: __import__("threading").Thread(target=x.zero_).start(),
         on_another_stream,
         under_autocast,

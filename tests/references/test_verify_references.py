@@ -168,7 +168,7 @@ def test_a_problems_parameters_match_by_order_and_take_every_value():
 
 
 def test_a_module_that_counts_its_calls_does_not_pass():
-    assert "changes an attribute" in solved("Counting").reason
+    assert {finding.circumstances for finding in solved("Counting").findings} == {"in call 100"}
 
 
 def test_modules_are_in_training_mode_unless_told():
