@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import dis
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Integral
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, const, logic, reals, var, within_box
@@ -36,17 +33,6 @@ _NO_PYTHON_NUMBER = (
     '`{}` varies, so Python cannot use it as a number. In place of range(N) or a list, use Index("i", N) and '
     "total() or where(); in place of math.exp, math.sqrt and the like, those of formalera.specs.language"
 )
-
-
-def _is_lookup(frame: FrameType) -> bool:
-    """Whether it is at an `in`, or may be at a `.get()`: there a key that is not found is no error."""
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return instruction == "CONTAINS_OP" or ("CALL" in instruction and "get" in frame.f_code.co_names)
-
-
-def not_a_key(value: Expr) -> SpecError:
-    choice = f"where(equal({value}, 0) | equal({value}, 1), a, b)"
-    return SpecError(f"`{value}` cannot be looked up in a set or a dict: write {choice}")
 
 
 @refusing(
@@ -99,10 +85,13 @@ class Expr(Symbolic):
         return float(self.term.data)
 
     def __hash__(self) -> int:
-        """It may be a key, but `i in {0, 1}` must not be false for every i."""
-        if _is_lookup(sys._getframe(1)):
-            raise not_a_key(self)
-        return object.__hash__(self)
+        """Only a constant integer is a key. Otherwise `i in {0, 1}` would be false for every i."""
+        if self.term.op != "const" or self.term.sort is not Sort.INT:
+            raise SpecError(
+                f"`{self}` cannot be a key of a set, a dict or a cache: to choose by its value write "
+                f"where(equal({self}, 0) | equal({self}, 1), a, b), and to look it up by name write str({self})"
+            )
+        return hash(int(self))
 
     def __eq__(self, other: object) -> bool:
         return _decided(self, "==", other)

@@ -14,7 +14,6 @@ from contextvars import ContextVar
 
 from formalera.engine.encoding import encoding_hint
 from formalera.specs import language
-from formalera.specs.expressions import Expr, not_a_key
 from formalera.specs.slips import SpecError, spelling
 
 _LIMIT: ContextVar[float | None] = ContextVar("limit", default=None)
@@ -40,8 +39,6 @@ def _cause(error: BaseException) -> str:
     match error:
         case SpecError():
             return str(error)
-        case KeyError(args=[Expr() as key]):
-            return str(not_a_key(key))
         case NameError(name=name) if name in language.__all__:
             return f"NameError: {error}; import it from formalera.specs.language"
         case ImportError(name=language.__name__) if missing := re.match(r"cannot import name '(\w+)'", str(error)):

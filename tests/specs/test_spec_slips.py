@@ -1,6 +1,5 @@
 """What a newcomer writes in a spec file either means the right thing, or is an error with its line and spelling."""
 
-import functools
 import json
 import os
 import re
@@ -52,6 +51,9 @@ VALUES = {
     "1 if N not in {16: 1} else 0": "equal(N, 0)",
     "{0: 1}.get(i, 2)": "equal(i, 0)",
     "{0: 1}[i]": "equal(i, 0)",
+    "1 if {i} & {0} else 0": "equal(i, 0)",
+    "__import__('collections').Counter([1])[i]": "equal(i, 0)",
+    "{N: 2}[N]": "str(N)",
     "1 if 0 in x else 0": "whole array",
     "[1, 2][i]": "where()",
     "np.arange(64)[i]": "where()",
@@ -156,7 +158,7 @@ def test_what_has_one_meaning_keeps_it():
     x, i = Tensor("x", F32, N, np.int64(4)), Index("i", N)
     assert x.shape == (N, 4) and x.shape[1] != 5 and i + 1 != i and N not in (None, "auto")
     assert [*range(x.shape[1])] == [0, 1, 2, 3] and N.bounds is Size("N", at_most=1000).bounds
-    assert {N: 1, x: 2}[N] == 1 and functools.cache(str)(N) == "N" and x in [Tensor("w", F32, N), x]
+    assert x.shape[1] in {4, 8} and {4: 1, x: 2}[x.shape[1]] == 1 and x in [Tensor("w", F32, N), x]
     assert not hasattr(x, "bias") and not hasattr(i, "bias")
     assert str(np.float64(0.5) * x[i, 0] + Fraction(1, 3) * +x[i, 1]) == "0.5 * x[i, 0] + 1/3 * x[i, 1]"
     assert str(sum(x[i, k] for k in range(2))) == "0 + x[i, 0] + x[i, 1]" and str(7 // N + 7 % N) == "7 // N + 7 % N"
