@@ -7,9 +7,11 @@ import json
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from formalera._errors import UsageError
+from formalera._gate import rewards
 from formalera._gate.gate import Gate, stream
 from formalera._gate.messages import TASK_KEYS, picked
 from formalera._gate.outcome import as_json
@@ -48,11 +50,26 @@ def _object(text: str | None) -> dict[str, Any]:
     return found
 
 
-def _rollout(line: dict[str, Any]) -> dict[str, Any]:
+def _rollout(line: dict[str, Any] | UsageError) -> dict[str, Any]:
+    if isinstance(line, UsageError):
+        raise line
     rollout = picked(line, _KEYS)
     if "source" not in rollout:
         raise UsageError("it has no `source`")
     return rollout
+
+
+def read(data: BinaryIO) -> Iterator[tuple[int, dict[str, Any] | UsageError]]:
+    """Each line that is not blank: its number, and its object or what is wrong with it."""
+    # Any ending of lines will do, and a byte that is not UTF-8 spoils only its own line.
+    for number, text in enumerate(_texts(io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")), 1):
+        if number == 1 and text and "\0" in text[:4]:  # No line of such a file could be read.
+            raise UsageError(f"line 1: {_HAS_NUL}")
+        if text != "":
+            try:
+                yield number, _object(text)
+            except UsageError as error:
+                yield number, error
 
 
 def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
@@ -60,16 +77,9 @@ def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
     ids, counts = deque[Any](), Counter[str]()
 
     def rollouts() -> Iterator[dict[str, Any] | UsageError]:
-        # Any ending of lines will do, and a byte that is not UTF-8 spoils only its own line.
-        for number, text in enumerate(_texts(io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")), 1):
-            if text == "":
-                continue
-            if number == 1 and text and "\0" in text[:4]:  # No line of such a file could be read.
-                raise UsageError(f"line 1: {_HAS_NUL}")
-            ids.append(None)
+        for number, line in read(data):
+            ids.append(None if isinstance(line, UsageError) else line.get("id"))
             try:
-                line = _object(text)
-                ids[-1] = line.get("id")
                 yield _rollout(line)
             except UsageError as error:
                 yield UsageError(f"line {number}: {error}")
@@ -88,3 +98,15 @@ def opened(file: str) -> BinaryIO:
         return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if file == "-" else open(file, "rb", buffering=0)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+
+def prompted_tasks(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each line's `prompt` and task. A bad line stops the reading, since a trainer would never miss it."""
+    with opened(str(file.absolute())) as data:
+        try:
+            for number, line in read(data):
+                if isinstance(line, UsageError) or line.get("prompt") is None:
+                    raise UsageError(f"line {number}: {'it has no `prompt`' if isinstance(line, dict) else line}")
+                yield line["prompt"], rewards.row_of(line)
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}") from None

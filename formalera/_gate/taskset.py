@@ -1,13 +1,12 @@
 """The gate as an environment of the `verifiers` package, which is optional."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import verifiers.v1 as vf
 
-from formalera._gate import rewards
+from formalera._gate import lines, rewards
 
 
 class GateData(vf.TaskData):  # type: ignore[misc]
@@ -37,7 +36,6 @@ class GateTaskset(vf.Taskset[GateTask, GateConfig]):  # type: ignore[misc]
     """Rewards the last reply to each prompt."""
 
     def load(self) -> Iterator[GateTask]:
-        with self.config.file.open(encoding="utf-8-sig") as lines:
-            for row in map(json.loads, filter(str.strip, lines)):
-                data = GateData(prompt=row["prompt"], gate=rewards.row_of(row), unconfined=self.config.unconfined)
-                yield GateTask(data, self.config.task)
+        for prompt, task in lines.prompted_tasks(self.config.file):
+            data = GateData(prompt=prompt, gate=task, unconfined=self.config.unconfined)
+            yield GateTask(data, self.config.task)

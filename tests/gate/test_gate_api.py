@@ -168,6 +168,23 @@ def test_another_encoding_is_named(gate, encoding):
         scored(gate, f"{line(1)}\r\n".encode(encoding))
 
 
+def test_a_tasksets_file_is_read_like_any_other(tmp_path):
+    text = json.dumps({"prompt": "Write it.", "spec": SPEC, "where": float("nan")})
+    (file := tmp_path / "tasks.jsonl").write_text(f"\ufeff{text}\r\n\r\n" * 2, "utf-8")
+    assert [*lines.prompted_tasks(file)] == [("Write it.", {"spec": SPEC})] * 2
+    for data, cause in {
+        text.encode("utf-16"): "line 1: .*UTF-16",
+        f'{text}\n{{"prompt": "é"}}'.encode("cp1252"): "line 2: it is not UTF-8",
+        f"{text}\n\n{text[:9]}".encode(): "line 3: it is not JSON",
+        b"{}": "line 1: it has no `prompt`",
+    }.items():
+        file.write_bytes(data)
+        with pytest.raises(formalera.UsageError, match=f"tasks.jsonl: {cause}"):
+            [*lines.prompted_tasks(file)]
+    with pytest.raises(formalera.UsageError, match=r"cannot read .*absent\.jsonl"):
+        [*lines.prompted_tasks(tmp_path / "absent.jsonl")]
+
+
 def test_a_malformed_line_gets_an_error_line_and_the_run_goes_on(gate):
     broken = {
         b'{"id": 1, "sou': "line 1: it is not JSON",

@@ -2,9 +2,10 @@
 
 import json
 import socket
+from dataclasses import replace
 
 import pytest
-from rollouts import GAPS, UNCONFINED
+from rollouts import GAPS
 from test_gate_api import PROBLEM, SOLUTION
 
 import formalera
@@ -50,11 +51,12 @@ def test_a_reference_that_exits_is_a_bad_task(gate):
         gate.check(SOLUTION, reference=RELU.format("import os; os._exit(3)"), **TASK)
 
 
-def test_a_reference_that_never_ends_is_stopped():
-    with formalera.Gate(workers=1, timeout=4, unconfined=UNCONFINED) as gate:
+def test_a_reference_that_never_ends_is_stopped(gate, monkeypatch):
+    with monkeypatch.context() as patch:  # Another gate would import torch again.
+        patch.setattr(gate, "_settings", replace(gate._settings, timeout=1))
         outcome = gate.check(SOLUTION, reference=f"while True: pass\n{RELU.format('pass')}", **TASK)
-        assert (outcome.result, outcome.reason) == ("UNKNOWN", "timed out after 4 s")
-        assert gate.check(SOLUTION, reference=RELU.format("pass"), **TASK).passed
+    assert (outcome.result, outcome.reason) == ("UNKNOWN", "timed out after 1 s")
+    assert gate.check(SOLUTION, reference=RELU.format("'after a timeout'"), **TASK).passed
 
 
 def test_an_input_with_no_json_form_reaches_the_solution(gate):
