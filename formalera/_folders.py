@@ -1,4 +1,4 @@
-"""The files of a folder that may hold a marked function. What cannot be looked at is an error, never left out."""
+"""The files of a folder that may hold a marked function. What cannot be looked at is reported, never left out."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ def _python_files(folder: Path) -> Iterator[Path]:
 def _is_python(path: Path) -> bool:
     if path.suffix != ".py" and _FILE_SUFFIX.fullmatch(path.suffix):
         return False
-    if not path.exists():  # It may have been a folder of kernels.
-        raise UsageError(f"cannot read {path}: it is a link to {path.readlink()}, which leads to no file or folder")
+    if not path.exists():  # A broken link may stand for a folder of kernels.
+        return True
     if path.suffix == ".py" and not path.is_file():
         raise UsageError(f"cannot read {path}: it is not a plain file")
     return path.suffix == ".py"
@@ -61,6 +61,8 @@ def _is_python(path: Path) -> bool:
 
 def _may_mark(file: Path) -> bool:
     """Importing runs a file, so a folder's other scripts are left alone."""
+    if file.is_symlink() and not os.path.exists(file):  # Importing it reports that, and the other files go on.
+        return True
     source = file.read_bytes()
     if b"\0" in source:  # As in UTF-16. It cannot be searched, and importing it only reports that.
         return True

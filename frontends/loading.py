@@ -34,6 +34,8 @@ def import_module(name: str, device: str = DEFAULT_DEVICE) -> ModuleType:
 
 def load_module(path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
     """Runs the file afresh, and with it the neighbours that it imports. Its errors propagate."""
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path.name} is a link to {path.readlink()}, which leads to no file or folder")
     path = path.resolve()
     source = path.read_bytes()
     root = _root(path)
@@ -66,7 +68,8 @@ def forget(source: Path | str) -> None:
     _forget_allocator(source)
     folders: Sequence[Path]
     if isinstance(source, Path):
-        folders = (_root(source.resolve()), source.resolve().parent)
+        real = Path(os.path.realpath(source))  # `resolve` raises on a link to itself.
+        folders = (_root(real), real.parent)
     else:
         top = source.partition(".")[0]
         file = getattr(sys.modules.get(top), "__file__", None)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+COMMANDS = [["analyze"], ["conformance", "Qwen/Qwen3.8-27B@1.0"]]
+
 
 def found(run):
     return [(result["kernel"], result["result"]) for result in run.results]
@@ -39,22 +41,23 @@ def test_a_file_that_cannot_be_searched_is_unknown(cli, write_kernels, encoding)
     assert "b.py is UTF-16" in run.results[1]["reason"]
 
 
-@pytest.mark.parametrize("command", [["analyze"], ["conformance", "Qwen/Qwen3.8-27B@1.0"]], ids=lambda words: words[0])
-@pytest.mark.parametrize(
-    ("name", "make", "cause"),
-    [
-        ("gone.py", lambda path: path.symlink_to("absent.py"), "link to absent.py, which leads to no file"),
-        ("v1.2", lambda path: path.symlink_to("../absent"), "link to ../absent"),
-        ("loop", lambda path: path.symlink_to("loop"), "link to loop"),
-        ("pipe.py", os.mkfifo, "not a plain file"),
-    ],
-    ids=range(4),
-)
-def test_what_cannot_be_read_is_named(cli, write_kernels, command, name, make, cause):
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda words: words[0])
+def test_a_broken_link_is_unknown_and_the_rest_is_checked(cli, write_kernels, command):
     write_kernels("safe", file="ops/a.py")
-    make(Path("ops", name))
+    links = {"gone.py": "absent.py", "v1.2": "../absent", "loop": "loop"}
+    for name, target in links.items():
+        Path("ops", name).symlink_to(target)
+    run = cli(*command, "ops", "--jobs", 1)
+    assert run.status == 3 and ("1 passed" in run.out or command != ["analyze"])
+    assert all(f"{name} is a link to {target}, which leads to no file" in run.out for name, target in links.items())
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda words: words[0])
+def test_a_pipe_is_named(cli, write_kernels, command):
+    write_kernels("safe", file="ops/a.py")
+    os.mkfifo("ops/pipe.py")
     run = cli(*command, "ops")
-    assert run.status == 2 and f"ops/{name}: " in run.err and cause in run.err
+    assert run.status == 2 and "ops/pipe.py: it is not a plain file" in run.err
 
 
 @pytest.mark.parametrize("method", ["read_bytes", "iterdir"])
