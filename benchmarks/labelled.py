@@ -16,7 +16,20 @@ from formalera._requests import Options, _read_tables
 from formalera.engine.verdict import Kind
 
 SHIPPED = Path(__file__).resolve().parents[1] / "tests" / "cases"
-_KEYS = ("args", "where", "expect", "also", "line", "fails_at", "passes_at", "topic", "why")
+_KEYS = (
+    "args",
+    "where",
+    "mutates",
+    "problem",
+    "eval",
+    "expect",
+    "also",
+    "line",
+    "fails_at",
+    "passes_at",
+    "topic",
+    "why",
+)
 
 
 class Case(NamedTuple):
@@ -25,6 +38,7 @@ class Case(NamedTuple):
     where: tuple[str, ...]
     expect: str
     also: tuple[str, ...]
+    options: dict[str, object]  # Further keys of its target.
 
     def agrees(self, result: formalera.Result) -> bool:
         if self.expect == "PASSED":
@@ -51,7 +65,10 @@ def _case(path: Path, keys: object) -> Case:
     for kind in also:
         _one_of(kind, get_args(Kind), "a value of `also`")
     Options(None, args, where).check()
-    return Case(path.absolute(), args, where, keys["expect"], also)
+    options = {key: keys[key] for key in ("mutates", "eval") if key in keys}
+    if "problem" in keys:
+        options |= {"target": str(path.absolute()), "reference": str(path.absolute().parent / str(keys["problem"]))}
+    return Case(path.absolute(), args, where, keys["expect"], also, options)
 
 
 def read_cases(folder: Path) -> dict[str, Case]:
@@ -80,7 +97,7 @@ def _verify(cases: dict[str, Case], domains: Sequence[str], jobs: int, timeout: 
     lines = []
     for name, case in cases.items():
         keys = {"target": f"{case.path}::run", "reference": f"{case.path}::reference"}
-        keys |= {"args": case.args, "where": case.where}
+        keys |= {"args": case.args, "where": case.where, **case.options}
         lines += [f"[{json.dumps(name, ensure_ascii=False)}]"]
         lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
     with tempfile.TemporaryDirectory() as folder:

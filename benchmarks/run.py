@@ -75,6 +75,7 @@ SUITES = (
         takes=("--jobs",),
         packages=("liger-kernel==0.8.7", "fla-core==0.6.2"),
     ),
+    Suite("builds", "1 hour", "builds.py", "--count 200 --seed 1", takes=("--jobs",)),
     Suite("kernelbench", "10 min", "kernelbench.py", checkout=_KERNELBENCH),
     Suite("llm-pairs", "10 min", "llm_pairs.py", "--timeout 120", checkout=_PAIRS),
     Suite("mutants", "hours", "soundness/run.py --markdown", "--count 5000 --seed 2", **_SOUNDNESS),

@@ -15,7 +15,7 @@ from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Sort, Term, all_of, equal
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.errors import Unsupported
-from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Kernel, Launch, Plan, Target, Variant, View, terms_in
+from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Kernel, Launch, Plan, Target, Variant, View, received
 from formalera.engine.signature import Tensor
 
 Point = Mapping[Term, int]
@@ -169,7 +169,7 @@ class Unit:
     def exactly(self, case: Term, point: Point) -> Term:
         """The part of a case that compiles just as the point does."""
         pairs = zip(self.plan.kernels[self.launch.kernel].parameters, self.variant.arguments, strict=True)
-        moved = {size for p, value in pairs if p.constexpr for term in terms_in(value) for size in term.free}
+        moved = {size for p, value in pairs if p.constexpr for term in received(value) for size in term.free}
         return case & all_of(equal(size, point.get(size, 0)) for size in moved)
 
 
@@ -187,4 +187,4 @@ def _first(facts: Facts, ways: Sequence[Sequence[Term]]) -> list[Term]:
 
 def _all(value: Argument, point: Point) -> Point:
     """A variable that no fact mentions may as well be 0."""
-    return {size: point.get(size, 0) for term in terms_in(value) for size in term.free}
+    return {size: point.get(size, 0) for term in received(value) for size in term.free}

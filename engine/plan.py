@@ -208,12 +208,12 @@ def buffers_in(argument: Argument) -> Iterator[str]:
         yield from buffers_in(part)
 
 
-def terms_in(argument: Argument) -> Iterator[Term]:
-    """Those that a kernel receives: of a view, only its offset."""
+def received(argument: Argument) -> Iterator[Term]:
+    """The terms that a kernel receives: of a view, only its offset."""
     if isinstance(argument, Term | View):
         yield argument if isinstance(argument, Term) else argument.offset
     for part in argument if isinstance(argument, tuple) else ():
-        yield from terms_in(part)
+        yield from received(part)
 
 
 def identical(a: object, b: object) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 from formalera.domains.dtypes import I32
 from formalera.domains.polyhedra import Facts
@@ -30,6 +31,7 @@ from formalera.domains.symbolic import exact, in_tile, lanes
 from formalera.domains.terms import FALSE, Sort, Term, all_of, any_of, equal, integers, reals, select, var
 from formalera.domains.terms.core import BINDERS, ordered
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
+from formalera.engine.dataflow import waits_for
 from formalera.engine.errors import Split, Unsupported
 from formalera.engine.interpreter.events import Control, Obligation
 from formalera.engine.interpreter.symbolic import Grid, Run
@@ -131,6 +133,8 @@ class _Passing:
             self._matter(taints.get(register, _NONE))
         self._found.ruled_out.update(dict.fromkeys(_too_narrow(program, taints)))
         uses = [s for s in statements(program) if isinstance(s, Op) and _is_use(s) and s.operands[0] in taints]
+        for op in uses if _may_rest_on_layouts(program) else ():  # A stride's alignment moves those.
+            self._matter(taints[op.operands[0]])
         run = _Addresses(_sliced(program, uses), self._variant.grid, facts, memory, taints, frozenset(uses))
         run.block(run.program)
         for event in run.events:
@@ -149,6 +153,19 @@ class _Passing:
 def _is_use(op: Op) -> bool:
     """Its first operand may be computed from a stride."""
     return op.primitive in _ACCESSES or op.primitive is Primitive.PROMISE
+
+
+def _may_rest_on_layouts(program: Block) -> bool:
+    """Whether a lane may be both loaded and stored, in an order that neither a barrier nor its value fixes."""
+    ops = [statement for statement in statements(program) if isinstance(statement, Op)]
+    tiles = [op for op in ops if op.primitive in (Primitive.LOAD, Primitive.STORE) and op.operands[0].shape]
+    for first, second in combinations(tiles, 2):
+        alike = (first.attribute.buffer, first.operands[0].shape) == (second.attribute.buffer, second.operands[0].shape)
+        if alike and first.primitive is not second.primitive:
+            is_fenced = any(op.primitive is Primitive.BARRIER for op in ops[ops.index(first) : ops.index(second)])
+            if not (is_fenced or (first.primitive is Primitive.LOAD and waits_for(program, second, first))):
+                return True
+    return False
 
 
 def _flows(block: Block, results: Sequence[Register] = ()) -> Iterator[tuple[Register, Register]]:

@@ -49,7 +49,9 @@ UpdateBaseline = Annotated[
 ]
 Sarif = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write SARIF 2.1.0, for code scanning.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with the source and pictures.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="What device queries answer as. By default h100.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The GPU that kernels must build for. By default h100.")
+]
 Backward = Annotated[bool, typer.Option("--backward", help="Go on through the backward pass.")]
 Script = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Run a script, and check its launches (analyze only).")

@@ -10,6 +10,7 @@ from corpus.tasks import TASKS
 import formalera
 from formalera import frontends
 from formalera.engine.verifier import judge
+from formalera.frontends import BUILDS
 
 load_module = cache(frontends.load_module)
 
@@ -41,7 +42,7 @@ def test_input_norm(case):
 def test_operation(case):
     spec = TASKS[case.task].spec
     trace = frontends.trace(getattr(load_module(case.path), case.name), spec.signature)
-    verdict = judge(trace, spec.signature, spec)
+    verdict = judge(trace, spec.signature, spec, BUILDS)
     faults = [
         (f.kind, f.location and f.location.file, f.location and f.location.line, dict(f.witnesses[0].sizes), f.message)
         for f in verdict.faults

@@ -8,6 +8,7 @@ from corpus.tasks import TASKS
 
 from formalera import frontends
 from formalera.engine.verifier import judge
+from formalera.frontends import BUILDS
 
 WRAPPERS = [f for _, f in inspect.getmembers(never_passed, inspect.isfunction) if f.__doc__]
 
@@ -17,5 +18,5 @@ def test_a_wrong_kernel_does_not_pass(wrapper):
     spec = TASKS[wrapper.__doc__.partition(":")[0]].spec
     trace = frontends.trace(wrapper, spec.signature)
     assert not any(plan.halt for plan in trace.plans), "the case should reach the engine"
-    verdict = judge(trace, spec.signature, None if wrapper.__name__.startswith("nospec") else spec)
+    verdict = judge(trace, spec.signature, None if wrapper.__name__.startswith("nospec") else spec, BUILDS)
     assert verdict.result != "PASSED"

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
 from formalera.domains.terms.polynomials import monomials
-from formalera.engine.plan import Argument, Builtin, Compute, Launch, Variant, terms_in
+from formalera.engine.plan import Argument, Builtin, Compute, Launch, Variant, received
 from formalera.frontends.launching import compiling, ordering, pruning
 from formalera.frontends.launching.capture import Capture
 from formalera.frontends.standins.device import current
@@ -233,9 +233,9 @@ class Launches:
 
 def _fixes(key: tuple[Argument, ...], variants: Sequence[Variant]) -> bool:
     """Whether the tuner's key settles every argument that the sizes move."""
-    known = set(terms_in(key))
+    known = set(received(key))
     sizes = {size for term in known if len(moving := monomials(term).keys() - {ONE}) == 1 for size in moving}
-    return all(term in known or term.free <= sizes for variant in variants for term in terms_in(variant.arguments))
+    return all(term in known or term.free <= sizes for variant in variants for term in received(variant.arguments))
 
 
 def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> None:

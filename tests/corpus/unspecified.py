@@ -428,7 +428,7 @@ def described_copy(X, Y, m, SHIFT: tl.constexpr):
 
 @rows()
 def descriptor_with_no_allocator(x):
-    """PASSED: triton.set_allocator"""
+    """FAILED: cannot be launched"""
     described_copy[(triton.cdiv(len(x), 8),)](x, y := torch.empty_like(x), len(x), 0)
     return y
 

@@ -10,7 +10,7 @@ from formalera.domains.dtypes import F32
 from formalera.domains.terms import const, reals, var
 from formalera.engine.spec import Output, Spec
 from formalera.engine.verifier import judge
-from formalera.frontends import trace
+from formalera.frontends import BUILDS, trace
 
 MATRIX = signature(T, 32)
 
@@ -32,7 +32,7 @@ def negated(x, extra=0, kernel=negate, **options):
 def verdict_of(host):
     at = var("i"), var("j")
     spec = Spec("negate", MATRIX, (Output("y", F32, (T, const(32)), at, reals.negative(reals.read("x", at))),))
-    return judge(trace(host, MATRIX), MATRIX, spec)
+    return judge(trace(host, MATRIX), MATRIX, spec, BUILDS)
 
 
 def test_a_descriptor_clips_to_its_own_shape():

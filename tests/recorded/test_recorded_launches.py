@@ -12,6 +12,7 @@ from triton.runtime.jit import JITFunction
 from formalera import UsageError
 from formalera._recorded import recorded_script
 from formalera.engine.verifier import judge
+from formalera.frontends import BUILDS
 
 KERNELS = """
 import sys
@@ -53,7 +54,7 @@ class Double(torch.autograd.Function):
 def verdicts(body, *argv):
     script = Path("script.py")
     script.write_text(KERNELS + dedent(body))
-    return [judge(entry.trace, entry.signature, None) for entry in recorded_script(script, argv)]
+    return [judge(entry.trace, entry.signature, None, BUILDS) for entry in recorded_script(script, argv)]
 
 
 def results(body, *argv):

@@ -1,0 +1,25 @@
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel(X, OUT, N, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(X + i, mask=i < N)
+    tl.store(OUT + i, 2 * x, mask=i < N)
+
+
+def run(x):
+    out = torch.full_like(x, -1e9)
+    kernel[(triton.cdiv(x.numel(), 1024),)](x, out, x.numel(), BLOCK=1024)
+    return out
+
+
+def reference(x):
+    return 2 * x
+
+
+def witness(device):
+    torch.manual_seed(0)
+    return (torch.randn(1000, device=device, dtype=torch.float16),)

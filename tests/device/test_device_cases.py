@@ -1,0 +1,44 @@
+"""Kernels that crash or go wrong in real use fail, and their honest twins are proved: by `verify` and by the gate."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import formalera
+from formalera._gate.local import host_gaps
+
+FOLDER = Path(__file__).parent / "cases"
+CASES = tomllib.loads((FOLDER / "cases.toml").read_text())
+
+
+def options(case):
+    return {key: case[key] for key in ("args", "where", "mutates", "eval") if key in case}
+
+
+def expected(case):
+    return ("PASSED", "PROVED") if case["expect"] == "PASSED" else ("FAILED", None)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_verify(name):
+    case, path = CASES[name], FOLDER / f"{name}.py"
+    if "problem" in case:
+        report = formalera.verify(path, reference=FOLDER / case["problem"], **options(case))
+    else:
+        report = formalera.verify(f"{path}::run", reference=path, **options(case))
+    assert (report.result, report.level) == expected(case), report.reason
+
+
+@pytest.fixture(scope="module")
+def gate():
+    with formalera.Gate(1, timeout=300, unconfined=bool(host_gaps())) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gate(name, gate):
+    case, source = CASES[name], (FOLDER / f"{name}.py").read_text()
+    entry = {} if "problem" in case else {"entry": "run"}
+    outcome = gate.check(source, reference=source, **entry, **options(case))
+    assert (outcome.result, outcome.level) == expected(case), outcome.feedback

@@ -1,0 +1,90 @@
+"""The order of one program's accesses, where it rests on layouts, on the pipeliner or on the copy engine."""
+
+import pytest
+from launching import analyzed
+
+from formalera import frontends
+from formalera.frontends.backend.builds import Builds
+
+# `j` is `i`, and the compiler cannot see that it is contiguous.
+LANES = "i = tl.arange(0, 4096)\nj = i * tl.num_programs(1)\nx = tl.load(X + i)\n"
+NO_RACE = "may read what an earlier iteration stored"  # Only the value is in doubt.
+ALLOCATOR = "triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("tl.store(Y + i, x)\ntl.store(Z + i, tl.load(Y + i))", "PROVED"),
+        ("tl.store(Y + j, x)\ntl.store(Z + i, tl.load(Y + i))", "RACE warps race on Y"),
+        ("tl.store(Y + j, x)\ntl.debug_barrier()\ntl.store(Z + i, tl.load(Y + i))", "PROVED"),
+        ("tl.store(Y + j, x)\ntotal = tl.sum(x)\ntl.store(Z + i, tl.load(Y + i) / total)", "PROVED"),
+        ("tl.store(Y + j, x)\ntl.sum(x)\ntl.store(Z + i, tl.load(Y + i))", "RACE warps race on Y"),
+        ("old = tl.load(Y + i)\ntl.store(Y + j, 1.0)\ntl.store(Z + i, old)", "RACE warps race on Y"),
+        ("old = tl.load(Y + i)\ntl.store(Y + i, x)\ntl.store(Z + i, old)", "PROVED"),
+        ("old = tl.load(Y + i)\ntl.store(Y + j, tl.where(i < 4096, 1.0, old))\ntl.store(Z + i, old)", "race on Y"),
+        ("tl.store(Y + j, 0.5)\ntl.store(Y + i, x)", "RACE warps race on Y"),
+        ("tl.store(Y + j, 0.5)\ntl.atomic_add(Y + i, x)", "race on Y"),
+        ("old = tl.load(Y + i + 1)\ntl.store(Y + i, x)\ntl.store(Z + i, old)", "RACE lanes race on Y"),
+        ("tl.store(Y + i, tl.load(Y + i + 1))", "could neither rule out nor reproduce: lanes race on Y"),
+    ],
+)
+def test_a_lane_is_not_a_thread(body, expected):
+    assert expected in analyzed(LANES + body)
+
+
+def test_an_update_in_place_needs_no_compiler(monkeypatch):
+    monkeypatch.delenv("FORMALERA_COMPILE_ALL", raising=False)
+    monkeypatch.setattr(frontends, "BUILDS", Builds(stages=pytest.fail))
+    body = "h = tl.load(Y + i)\nfor _ in range(N):\n    h = h * 0.5 + x\ntl.store(Y + j, h)"
+    assert analyzed(LANES + body).startswith("PROVED")
+
+
+def test_each_specialisation_has_its_own_layouts():
+    body = (
+        "i = tl.arange(0, 4096)\ntl.store(Y + N % 7 + i, 1.0)\ntl.store(Z + i, tl.load(Y + N % 7 + i) + tl.load(X + i))"
+    )
+    assert "RACE warps race on Y" in analyzed(body)
+
+
+@pytest.mark.parametrize(
+    ("stages", "ahead", "barrier", "expected"),
+    [
+        (3, 1, "pass", "RACE a pipelined load of Y"),
+        (1, 1, "pass", NO_RACE),
+        (3, 1, "tl.debug_barrier()", NO_RACE),
+    ],
+)
+def test_the_pipeliner_lifts_a_load_above_an_earlier_iterations_store(stages, ahead, barrier, expected):
+    body = f"""
+        i = tl.arange(0, 512)
+        for start in tl.range(0, N - 2048, 512, num_stages={stages}):
+            y = tl.load(Y + start + i)
+            tl.store(Z + start + i, y)
+            tl.store(Y + start + {ahead} * 512 + i, tl.load(X + start + i))
+            {barrier}
+    """
+    assert expected in analyzed(body)
+
+
+@pytest.mark.parametrize(("device", "expected"), [("h100", "no barrier orders the copy engine"), ("a100", "PROVED")])
+def test_a_barrier_does_not_order_a_descriptors_store(device, expected):
+    body = """
+        i = tl.arange(0, 64)
+        tl.make_tensor_descriptor(Y, [64], [1], [64]).store([0], tl.load(X + i))
+        tl.debug_barrier()
+        tl.store(Z + i, tl.load(Y + i))
+    """
+    assert expected in analyzed(body, before=ALLOCATOR, device=device)
+
+
+def test_a_stride_of_a_single_row_moves_the_layouts_too():
+    body = """
+        i = tl.arange(0, 4096)
+        x = tl.load(X + tl.program_id(0) * S + i)
+        tl.store(Y + tl.program_id(0) * S + i, x)
+        tl.store(Z + tl.program_id(0) * 4096 + i, tl.load(Y + tl.program_id(0) * 4096 + i))
+    """
+    parts = {"x": "f32[M,4096]", "parameters": "S", "grid": "(x.shape[0],)", "options": "x.stride(0)"}
+    assert analyzed(body, where="2 <= M <= 8", **parts).startswith("PROVED")
+    assert "warps race on Y" in analyzed(body, where="M <= 8", **parts)
