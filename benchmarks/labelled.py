@@ -104,7 +104,13 @@ def _verify(cases: dict[str, Case], domains: Sequence[str], jobs: int, timeout: 
         targets = Path(folder, "cases.toml")
         targets.write_text("\n".join(lines), encoding="utf-8")
         return formalera.verify(
-            targets=targets, domains=domains, installed_domains=False, jobs=jobs, timeout=timeout, no_cache=True
+            bounded=True,
+            targets=targets,
+            domains=domains,
+            installed_domains=False,
+            jobs=jobs,
+            timeout=timeout,
+            no_cache=True,
         ).results
 
 

@@ -67,7 +67,7 @@ def verdict(folder, timeout):
     adapter = Path(f"{key.replace('/', '_')}.py")
     dtype = "float32" if key in IN_FLOAT32 else "bfloat16"
     adapter.write_text(ADAPTER.format(folder=str(folder), dtype=dtype, arguments=ARGUMENTS.get(key, EVERYTHING)))
-    return formalera.verify(adapter, reference=adapter, timeout=timeout, jobs=1, no_cache=True)
+    return formalera.verify(adapter, reference=adapter, timeout=timeout, jobs=1, no_cache=True, bounded=True)
 
 
 def main():

@@ -70,7 +70,9 @@ def main() -> None:
     try:
         options.folder.mkdir(parents=True, exist_ok=True)
         targets = write_targets(names, options.folder)
-        report = formalera.verify(targets=targets, timeout=options.timeout, jobs=options.jobs, no_cache=True)
+        report = formalera.verify(
+            targets=targets, timeout=options.timeout, jobs=options.jobs, no_cache=True, bounded=True
+        )
     except (OSError, formalera.UsageError) as error:
         raise SystemExit(str(error)) from None
     for result in report.results:

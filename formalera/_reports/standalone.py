@@ -306,7 +306,7 @@ class Watch:
         self.wrap("create_masked_load", self.load)
         self.wrap("create_masked_store", self.store)
         self.wrap("create_atomic_rmw", self.atomic)
-        self.wrap("create_barrier", lambda do: (self.stored.clear(), self.loaded.clear()))
+        self.wrap("create_barrier", self.barrier)
 
     def wrap(self, name: str, watched: Any) -> None:
         setattr(self.builder, name, functools.partial(watched, getattr(self.builder, name)))
@@ -315,7 +315,7 @@ class Watch:
         self.memory, self.touched, self.stored, self.loaded = [], {}, {}, {}
         for original, copy in zip(tensors_in(originals), tensors_in(copies), strict=True):
             storage, given = copy.untyped_storage(), self.inputs.get(original.untyped_storage().data_ptr())
-            start, width, pitch = 0 if given is None else given.storage_offset() * given.itemsize, 1, 1
+            start, width, pitch = 0 if given is None else int(given.storage_offset()) * given.itemsize, 1, 1
             if given is not None and given.dim() > 1 and given.stride(-1) == 1 and not given.is_contiguous():
                 width, pitch = (n * given.itemsize for n in (given.shape[-1], given.stride(-2)))
             self.memory.append((storage.data_ptr() + start, storage.nbytes() - start, width, pitch))
@@ -341,6 +341,9 @@ class Watch:
     @property
     def program(self) -> tuple[int, ...]:
         return tuple(self.builder.grid_idx)
+
+    def barrier(self, do: Any) -> None:
+        self.stored, self.loaded = {}, {}
 
     def load(self, do: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
         mask = self.check("reads", pointers, mask)
