@@ -123,7 +123,10 @@ class Snapshot:
                 return descriptor
             if not isinstance(value, torch.Tensor):
                 return tuple(map(stand_in, value)) if type(value) is tuple else value
-            return buffers[self._names[_memory(value)]].as_strided(value.shape, value.stride(), value.storage_offset())
+            # From the buffer's own start: with an absolute offset, the launch would depend on where the buffer lies.
+            buffer = buffers[self._names[_memory(value)]]
+            rest = buffer.as_strided([buffer.numel()], [1])[value.storage_offset() :]
+            return rest.as_strided(value.shape, value.stride())
 
         self._kernel.run(*map(stand_in, self._args), **{key: stand_in(value) for key, value in self._kwargs.items()})
 

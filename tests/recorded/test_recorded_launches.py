@@ -291,3 +291,8 @@ def test_a_script_cannot_hide_that_it_needs_a_gpu():
 def test_a_cpu_tensor_does_not_pass():
     (verdict,) = verdicts("double[(1,)](torch.randn(64), torch.empty(64, device='cuda'), 64, 64)")
     assert (verdict.result, "x is a CPU tensor" in verdict.reason) == ("UNKNOWN", True)
+
+
+def test_a_launch_is_judged_at_its_own_offset_alone():
+    body = "x = torch.ones(200, device='cuda'); doubled(x[8:]); doubled(x[9:], False); doubled(x[:1])"
+    assert results(body) == ["PASSED", "FAILED", "PASSED"]
