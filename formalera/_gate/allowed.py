@@ -50,7 +50,7 @@ _TORCH = (_public(torch._C._VariableFunctions) - _words("from_file frombuffer fr
         is_inference_mode_enabled get_autocast_dtype get_autocast_gpu_dtype get_float32_matmul_precision
         are_deterministic_algorithms_enabled
     """),
-) - _words("is_inference")  # The method is watched, and this function is not.
+)
 _OVERRIDING = "has_torch_function has_torch_function_unary has_torch_function_variadic handle_torch_function"
 
 # Each module, with the members that may be named. One with none may be imported, as test code does, but not used.

@@ -79,9 +79,9 @@ def with_origin(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def set_up(stack: contextlib.ExitStack) -> None:
+def set_up(stack: contextlib.ExitStack, given: dict[str, Any]) -> None:
     """Makes true what the finding says of the process. What cannot be made so, such as torch's build, is simulated."""
-    answers = dict(CASE["answers"])
+    answers = dict(given)
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         answers = {"torch.backends.cuda.is_built()": True, "torch.version.cuda": "12.8", **answers}
     stack.enter_context(getattr(torch, answers.get("grad mode", "no_grad" if CASE["harness"] else "enable_grad"))())
@@ -514,8 +514,13 @@ def main(stack: contextlib.ExitStack) -> None:
     print(*CASE["finding"], "in Triton's interpreter:" if watched or not has_gpu else "on the GPU:", sep="\n")
     if watched or not has_gpu:
         mend_interpreter()
-    set_up(stack)
-    subject = Subject("cuda" if has_gpu else "cpu")
+    with contextlib.ExitStack() as loading:
+        early = {
+            text.removesuffix(" at import"): a for text, a in CASE["answers"].items() if text.endswith(" at import")
+        }
+        set_up(loading, {**CASE["answers"], "grad mode": "enable_grad", **early})
+        subject = Subject("cuda" if has_gpu else "cpu")
+    set_up(stack, CASE["answers"])
     if check != "trials":
         pin_configs()
     for described, count in CASE["earlier"] if check != "state" else ():

@@ -39,9 +39,13 @@ def _is_done(given: Given, done: Iterable[Answers]) -> bool:
     return any(_got(answers) == _got(replace(wanted, asked=answers.asked)) for answers in done)
 
 
+def _has_leeway(question: Question, answer: Answer) -> bool:
+    return answer != question.answers[0] if question.scarce is None else int(answer or 0) <= question.scarce
+
+
 def _under(answers: Answers, trace: Trace) -> Trace:
     got = [(answers.asked[text], answer) for text, answer in _got(answers).items()]
-    questions = [question for question, answer in got if answer != question.answers[0]]  # With unusual answers.
+    questions = [question for question, answer in got if _has_leeway(question, answer)]
     statements = tuple((q.text, answer) for q, answer in got if q.is_arbitrary or answer != q.answers[0])
 
     def is_excused(halt: Halt | None) -> bool:
@@ -56,7 +60,7 @@ def _under(answers: Answers, trace: Trace) -> Trace:
             may_narrow=any(question.may_narrow for question in questions),
         )
         halt = plan.halt
-        if halt and halt.kind == "unsupported" and questions:
+        if halt and halt.kind == "unsupported" and any(answer != q.answers[0] for q, answer in got):
             halt = replace(halt, message=f"{halt.message} ({replace(circumstances, earlier=())})")
         return replace(plan, circumstances=circumstances, paths=tuple(map(stated, plan.paths)), halt=halt)
 
@@ -69,6 +73,8 @@ def _under(answers: Answers, trace: Trace) -> Trace:
 def _adds_nothing(plan: Plan, known: Plan) -> bool:
     ours, theirs = plan.circumstances, known.circumstances
     is_as_strict = theirs.may_fall_back <= ours.may_fall_back and theirs.may_narrow <= ours.may_narrow
+    if {*plan.assumptions} <= {*known.assumptions}:  # A query whose answer is cached is made only once.
+        plan = replace(plan, assumptions=known.assumptions)
     if plan.halt and known.halt and plan.halt.kind == known.halt.kind == "unsupported":
         plan = replace(plan, halt=known.halt)
     return (
@@ -105,7 +111,7 @@ def reloaded(function: Function, reload: Callable[[], Function] | None, answers:
         return function
     reason = f"`{early[0].text}` is asked as the code is loaded, and it cannot be loaded again; ask in the function"
     try:
-        with answers.holding():
+        with answers.holding(early=True):
             loaded = reload() if reload else function
     except Unsupported as error:
         halt = Halt("unsupported", error.reason, error.location)

@@ -38,7 +38,7 @@ from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.placement import PROBED, Inquiry, inquiring
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.python import Substitutions
-from formalera.frontends.standins.questions import Answers
+from formalera.frontends.standins.questions import Answers, unnoted
 from formalera.frontends.standins.readings import MOST_PATHS, UNREAD, Readings
 from formalera.frontends.standins.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.standins.symbolic import number_for
@@ -172,11 +172,12 @@ class _Tracer:
         constants = {size: const(value) for size, value in guards.example.items()}
         GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
         fresh = [self._inputs(constants)]  # They are kept, so that none has the id of another.
-        plain, _ = call(*fresh[0], readings and Readings(readings.script, plain=True))
-        if self.history.has_moved:  # Once may be for the plain sizes. Twice is for every new tensor.
-            fresh.append(self._inputs(constants))
-            call(*fresh[1], readings and Readings(readings.script, plain=True))
-            self.history.is_restless = self.history.has_moved
+        with unnoted():
+            plain, _ = call(*fresh[0], readings and Readings(readings.script, plain=True))
+            if self.history.has_moved:  # Once may be for the plain sizes. Twice is for every new tensor.
+                fresh.append(self._inputs(constants))
+                call(*fresh[1], readings and Readings(readings.script, plain=True))
+                self.history.is_restless = self.history.has_moved
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from formalera.frontends.standins.questions import Question, ask
+from formalera.frontends.standins.questions import Question, Sealed, ask
 from formalera.frontends.standins.recording import ACTIVE, refuse
 from formalera.frontends.standins.shown import text_is_only_shown
 from formalera.frontends.standins.symbolic import SYMBOLIC, node_of
@@ -39,7 +39,7 @@ class Reading:
         self.has_met_a_size = False
 
 
-class Amount:
+class Amount(Sealed):
     """A function of a Reading. Where that is monotone, a comparison cuts the range in two, and each part is traced."""
 
     def __init__(self, reading: Reading, curve: Callable[[int], Any] = int, *, is_monotone: bool = True) -> None:
@@ -68,6 +68,7 @@ class Amount:
             if reading.has_met_a_size or relation in (operator.eq, operator.ne):
                 self.refuse()
             reading.has_met_a_size, others = True, [span[0], span[-1]]
+            others += [] if reading.question.scarce is None else [reading.question.scarce + 1]
         else:
             sign = 1 if self.curve(span[0]) <= self.curve(span[-1]) else -1
             tests = (lambda n: sign * self.curve(n) >= sign * other), (lambda n: sign * self.curve(n) > sign * other)

@@ -19,6 +19,7 @@ from formalera.engine.placement import ALIGNMENT
 from formalera.engine.plan import View
 from formalera.engine.signature import Tensor
 from formalera.frontends.standins import layouts
+from formalera.frontends.standins.questions import Sealed
 from formalera.frontends.standins.recording import Recording, here, refuse
 from formalera.frontends.standins.symbolic import holds, number_for, term_of
 
@@ -146,7 +147,7 @@ def storage_of(tensor: torch.Tensor, buffer: Tensor) -> Storage:
     return Storage(buffer, tensor.untyped_storage(), next(_SERIALS), term_of(tensor.storage_offset()))
 
 
-class Address:
+class Address(Sealed):
     """What `data_ptr()` returns. It compares, hashes and shows its alignment, but is never a number."""
 
     def __init__(self, recording: Recording, serial: int, offset: Any) -> None:

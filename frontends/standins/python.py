@@ -33,6 +33,7 @@ from formalera.frontends.standins.state import State
 from formalera.frontends.standins.symbolic import SYMBOLIC, Node, node_of, pinned, wrap
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_CHARACTERS = (0, 0xD800, 0xE000, 0x110000)  # `%c` fails outside two ranges, and asks for its number as `%f` does.
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
 _ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address|Amount)\b|'Node'")
 
@@ -165,7 +166,8 @@ def _format(number: Any, specification: str) -> str:
     """The message of a failed check on values is trusted for nothing, so a size in it need not be pinned."""
     recording = ACTIVE.get()
     in_message = recording and recording.doubt and recording.doubt.message.startswith(UNREAD)
-    return format(node_of(number).hint if in_message or text_is_only_shown() else pinned(number), specification)
+    is_shown = in_message or (not specification.endswith("c") and text_is_only_shown())
+    return format(node_of(number).shown() if is_shown else pinned(number), specification)
 
 
 def _conversion(kind: type, name: str) -> Patch:
@@ -174,7 +176,9 @@ def _conversion(kind: type, name: str) -> Patch:
 
     def convert(number: Any) -> Any:
         is_shown = in_host_code() and is_filling_in(sys._getframe(1))
-        return getattr(node_of(number).hint, name)() if is_shown else real(number)
+        for end in _CHARACTERS if is_shown and name == "__index__" else ():
+            bool(number < end)
+        return getattr(node_of(number).shown(), name)() if is_shown else real(number)
 
     return kind, name, convert
 

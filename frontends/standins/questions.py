@@ -14,7 +14,15 @@ from typing import Any
 from formalera.domains.primitives import Location
 from formalera.engine.verdict import Answer
 from formalera.frontends.standins.patching import Patch
-from formalera.frontends.standins.recording import ACTIVE, STANDING_IN, here, is_installed, is_users, users_frames
+from formalera.frontends.standins.recording import (
+    ACTIVE,
+    STANDING_IN,
+    here,
+    is_installed,
+    is_users,
+    refuse,
+    users_frames,
+)
 
 # Those that ask on their caller's behalf.
 _RELAYS = ("torch.backends", "formalera._gate.watch", "collections.abc", "genericpath", "pathlib")
@@ -36,6 +44,7 @@ class Question:
     may_narrow: bool = False  # the results may be in half precision,
     may_raise: bool = False  # the call may raise,
     may_stop: bool = False  # or it may do what is not modelled, since an assumption covers that.
+    scarce: int | None = None  # If there is one, those hold only for an answer up to this.
     is_arbitrary: bool = False  # Whether the first answer is only one among equals, which a finding must state.
     setting: Setting | None = None
     subjects: tuple[str, ...] = ()  # Inputs that require a gradient if the answer is yes.
@@ -58,10 +67,10 @@ class Answers:
         return self.given[text][1] if text in self.given else default
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
+    def holding(self, *, early: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
             for question, answer in self.given.values():
-                if question.setting:
+                if question.setting and question.is_early == early:
                     stack.enter_context(question.setting.holding(answer))
             yield
 
@@ -84,6 +93,16 @@ def ask(question: Question) -> Answer:
         for frame in users_frames() if question.is_early else ():
             note(frame.f_globals.setdefault(ASKED_EARLY, {}), question)
     return answers.to(question.text, question.answers[0])
+
+
+@contextmanager
+def unnoted() -> Iterator[None]:
+    """For a call that no Plan rests on."""
+    token = ANSWERS.set(replace(ANSWERS.get() or Answers(), asked={}))
+    try:
+        yield
+    finally:
+        ANSWERS.reset(token)
 
 
 def recall(namespace: Mapping[str, Any]) -> None:
@@ -111,6 +130,15 @@ def is_users_question(frame: FrameType | None, name: str | None) -> bool:
             return False
         frame = frame.f_back
     return False
+
+
+class Sealed:
+    """It stands in for a number, which has none of its attributes. So host code may not have them."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("__") and is_users_question(sys._getframe(1), None):
+            refuse(f"`{name}` of a pointer or of an amount of memory is not modelled")
+        return object.__getattribute__(self, name)
 
 
 def intercepted(

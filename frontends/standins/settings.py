@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,10 +29,12 @@ from formalera.frontends.standins.questions import (
 from formalera.frontends.standins.recording import ACTIVE, STANDING_IN, refuse
 from formalera.frontends.standins.shown import result_is_only_shown
 
-_C, _CUDNN, _BUILT_FOR = torch._C, torch.backends.cudnn, torch.version.cuda
+_C, _CUDNN, _BUILT_FOR, _VERSION = torch._C, torch.backends.cudnn, torch.version.cuda, torch.__version__
 _CUDA_RELEASES = ("12.8", "12.6", "12.9", "13.0")  # That the supported releases of torch are built for.
 _USED = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
 RECORDED: ContextVar[bool] = ContextVar("recorded", default=False)  # Code that is run once gets the usual answers.
+_LAZY = vars(torch)["__getattr__"]
+_SCARCE = 1 << 30  # Free bytes.
 _BLOCK, _CONTEXT = 512, 256 << 20  # The allocator's least block, and the least that CUDA keeps for itself.
 
 
@@ -118,7 +122,7 @@ _TABLE: tuple[tuple[Question, Any, str], ...] = (
     (_either("torch.jit.is_tracing()"), torch.jit, "is_tracing"),
     (_either("torch.cuda.is_current_stream_capturing()"), torch.cuda, "is_current_stream_capturing"),
     (
-        Question("torch.cuda.device_count()", (*range(1, 9), 16), may_raise=True, is_arbitrary=True),
+        Question("torch.cuda.device_count()", (*range(1, 9), 16), is_arbitrary=True),
         torch.cuda,
         "device_count",
     ),
@@ -133,6 +137,10 @@ def _answer(question: Question, real: Callable[..., Any], *args: Any, **kwargs: 
     recording = ACTIVE.get()
     if question is MODE and recording and recording.differentiates:
         return real(*args, **kwargs)
+    if question.setting and not recording:  # The mode in which code is loaded need not be that of its calls.
+        now = question.setting.get()
+        at_import = replace(question, text=f"{question.text} at import", may_fall_back=False, may_narrow=False)
+        question = replace(at_import, setting=replace(question.setting, get=lambda: now))
     answer = ask(question)
     return real(*args, **kwargs) if question.setting else answer
 
@@ -143,9 +151,8 @@ def _gpu() -> Profile:
     return gpu
 
 
-def _amount(text: str, span: range, usual: int) -> Any:
-    """Running out of memory is no fault, and nor is sparing it."""
-    question = Question(text, (usual,), may_fall_back=True, may_raise=True, is_arbitrary=True)
+def _amount(text: str, span: range, usual: int, **leeway: Any) -> Any:
+    question = Question(text, (usual,), is_arbitrary=True, **leeway)
     if result_is_only_shown() or RECORDED.get():
         return usual
     return Amount(Reading(question, span))
@@ -156,8 +163,9 @@ def _used(name: str, real: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _free(real: Any, *args: Any, **kwargs: Any) -> Any:
-    total = _gpu().memory
-    return _amount("torch.cuda.mem_get_info()[0]", range(total - _CONTEXT), total - 4 * _CONTEXT), total
+    """Running out of memory is no fault, and nor is sparing it."""
+    total, leeway = _gpu().memory, {"may_fall_back": True, "may_raise": True, "scarce": _SCARCE}
+    return _amount("torch.cuda.mem_get_info()[0]", range(total - _CONTEXT), total - 4 * _CONTEXT, **leeway), total
 
 
 def _unmodelled(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -166,18 +174,28 @@ def _unmodelled(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _version(name: str) -> str | None:
+def _cuda_release(asker: FrameType, name: str) -> str | None:
+    if (gpu := STANDING_IN.get()) is None:
+        return _BUILT_FOR
+    releases = [release for release in _CUDA_RELEASES if gpu.capability < (10, 0) or release != "12.6"]
+    answers = tuple(dict.fromkeys(filter(None, (_BUILT_FOR, *releases))))
+    if is_users_question(asker, name):
+        return str(ask(Question("torch.version.cuda", answers, is_arbitrary=True)))
+    return answers[0] if ACTIVE.get() else _BUILT_FOR
+
+
+def _of_version(name: str) -> str | None:
     if name != "cuda":
         raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
-    if not STANDING_IN.get():
-        return _BUILT_FOR
-    releases = [r for r in _CUDA_RELEASES if _gpu().capability < (10, 0) or r != "12.6"]
-    question = Question(
-        "torch.version.cuda", tuple(dict.fromkeys(filter(None, (_BUILT_FOR, *releases)))), is_arbitrary=True
-    )
-    if is_users_question(sys._getframe(1), name):
-        return str(ask(question))
-    return str(question.answers[0]) if ACTIVE.get() else _BUILT_FOR
+    return _cuda_release(sys._getframe(1), name)
+
+
+def _of_torch(name: str) -> Any:
+    if name != "__version__":
+        return _LAZY(name)
+    release = _cuda_release(sys._getframe(1), name)
+    tag = (release or "").replace(".", "")
+    return _VERSION if release == _BUILT_FOR else TorchVersion(f"{_VERSION.partition('+')[0]}+cu{tag}")
 
 
 def patches() -> Iterator[Patch]:
@@ -197,6 +215,7 @@ def patches() -> Iterator[Patch]:
 
 VERSION_PATCHES: list[Patch] = [
     (vars(torch.version), "cuda", ABSENT),
-    (vars(torch.version), "__getattr__", _version),
-    (torch, "__version__", TorchVersion(torch.__version__.replace("+cpu", "+cu128"))),
+    (vars(torch.version), "__getattr__", _of_version),
+    (vars(torch), "__version__", ABSENT),
+    (vars(torch), "__getattr__", _of_torch),
 ]

@@ -11,6 +11,7 @@ import inspect
 import linecache
 import logging
 import pprint
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,15 +29,18 @@ from formalera.frontends.standins.patching import ABSENT
 from formalera.frontends.standins.recording import is_users, users_frames
 
 _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
+_LOGS = [getattr(owner, level) for owner in (logging, logging.Logger, logging.LoggerAdapter) for level in _LEVELS]
 _SINKS = (
     *(print, pprint.pprint, warnings.warn, torch._check, torch._assert, torch.profiler.record_function),
     *(getattr(torch.cuda.nvtx, name) for name in ("range", "range_push", "mark")),
-    *(getattr(owner, level) for owner in (logging, logging.Logger, logging.LoggerAdapter) for level in _LEVELS),
+    *_LOGS,
 )
 # These give a value that is made of their arguments, and do nothing else whatever those say.
-_BUILDERS = (str, repr, ascii, format, round, float, list, tuple, pprint.pformat)
+_BUILDERS = (str, repr, ascii, format, list, tuple, pprint.pformat)
+_OF_NUMBERS = (round, float)  # Given text, these raise or not by what it says.
+_NESTED_FIELD = re.compile(r"\{[^{}]*:[^{}]*\{")
 _METHODS = frozenset({"format", "join", "strip", "upper", "lower", "ljust", "rjust", "center", "strftime", "isoformat"})
-_CARRIERS = (ast.JoinedStr, ast.FormattedValue, ast.BinOp, ast.Tuple, ast.List, ast.Starred)
+_CARRIERS = (ast.JoinedStr, ast.Tuple, ast.List, ast.Starred)
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 _DESCRIBERS = ("__repr__", "__str__", "__format__", "<lambda>")  # Whoever shows a thing calls these for its text.
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>")
@@ -48,7 +52,11 @@ class _File:
             self.nodes = [*ast.walk(ast.parse(text))]
         self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
         self.ending: dict[tuple[int | None, int | None], list[ast.expr]] = {}
-        for node in (node for node in self.nodes if isinstance(node, ast.expr)):
+        # Python 3.11 gives the parts of an f-string the place of the whole.
+        specifications = {node.format_spec for node in self.nodes if isinstance(node, ast.FormattedValue)}
+        for node in (n for n in self.nodes if isinstance(n, ast.expr) and n not in specifications):
+            if isinstance(node, ast.Constant):
+                continue
             self.ending.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
         # Names and attributes that a call may bind to something else.
         self.shared = {name for n in self.nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
@@ -106,6 +114,7 @@ class _Scope:
     globals: Mapping[str, Any]
     stack: Sequence[FrameType] = ()  # From its own frame outwards, if it is running.
     following: frozenset[tuple[ast.AST, str]] = frozenset()  # Variables whose other uses are being looked at.
+    follows_text: bool = True  # Or a number, such as the time.
 
     def _bindings(self, name: str) -> list[ast.AST]:
         return [
@@ -155,8 +164,12 @@ class _Scope:
 
     def _is_builder(self, call: ast.Call) -> bool:
         if isinstance(call.func, ast.Attribute) and call.func.attr in _METHODS:
-            return self._is_text(call.func.value)
-        return _is_among(self._value(call.func), _BUILDERS)
+            return self._is_template(call.func.value) if call.func.attr == "format" else self._is_text(call.func.value)
+        return _is_among(self._value(call.func), _BUILDERS + _OF_NUMBERS * (not self.follows_text))
+
+    def _is_template(self, node: ast.AST) -> bool:
+        """One that takes no width or precision from its arguments."""
+        return type(text := self._value(node)) is str and not _NESTED_FIELD.search(text)
 
     def _is_eager(self, node: ast.expr) -> bool:
         """Whether going through it hands text to nothing else, as `map(keys.append, map(str, sizes))` does."""
@@ -170,7 +183,7 @@ class _Scope:
     def makes_text(self, node: ast.expr) -> bool:
         """Whether whatever this expression formats as it runs ends up in its result, or is shown."""
         if isinstance(node, ast.BinOp):
-            return isinstance(node.op, ast.Mod) and self._is_text(node.left)
+            return isinstance(node.op, ast.Mod) and self._is_template(node.left)
         if not isinstance(node, ast.Call) or not (self._is_sink(node) or self._is_builder(node)):
             return False
         iterates = getattr(node.func, "attr", "") == "join" or _is_among(self._value(node.func), (list, tuple))
@@ -188,6 +201,11 @@ class _Scope:
                 return True
             case ast.Assert():
                 return node is parent.msg
+            case ast.FormattedValue():
+                return node is parent.value and self.only_shows(parent)
+            case ast.BinOp():
+                is_inert = isinstance(parent.op, ast.Add) or (node is parent.right and self.makes_text(parent))
+                return (is_inert or not self.follows_text) and self.only_shows(parent)
             case ast.IfExp():
                 return node is not parent.test and self.only_shows(parent)
             case ast.Dict():
@@ -195,7 +213,7 @@ class _Scope:
             case ast.GeneratorExp() | ast.ListComp():
                 return node is parent.elt and self.only_shows(parent)
             case ast.Attribute(attr=method) if isinstance(call := self.file.parents[parent], ast.Call):
-                return method in _METHODS and call.func is parent and self.only_shows(call)
+                return method in _METHODS - {"format"} and call.func is parent and self.only_shows(call)
             case ast.keyword() if isinstance(call := self.file.parents[parent], ast.Call):
                 return self._passes(call, parent)
             case ast.Call() if node is not parent.func:
@@ -203,7 +221,7 @@ class _Scope:
             case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
                 return self.file.home(parent) is self.node and self.only_shows_variable(name)
             case ast.AugAssign(ast.Name(name)):
-                return self._holds_only_text(name) and self.only_shows_variable(name)
+                return isinstance(parent.op, ast.Add) and self._holds_only_text(name) and self.only_shows_variable(name)
             case ast.Return() | ast.Lambda():
                 return self._returns(parent)
         return isinstance(parent, _CARRIERS) and self.only_shows(parent)
@@ -223,12 +241,19 @@ class _Scope:
         has_class = any(isinstance(node, ast.ClassDef) for node in ast.walk(self.node))
         if has_class or name in self.file.shared or any(node.id in ("locals", "vars", "eval") for node in used):
             return False
-        return isinstance(self.node, _FUNCTIONS) and all(inner.only_shows(node) for node in used if node.id == name)
+        uses = (node for node in used if node.id == name)
+        return isinstance(self.node, _FUNCTIONS) and all(
+            self.file.home(u) is self.node and inner.only_shows(u) for u in uses
+        )
 
     def _passes(self, call: ast.Call, argument: ast.AST) -> bool:
+        callee, is_first = self._value(call.func), argument in call.args[:1]
+        # A log's template looks its fields up in its arguments, and a format's specification may not parse.
+        is_template = _is_among(callee, _LOGS) and argument in call.args[:-1] and not self._is_template(call.args[0])
+        if is_template or (callee is format and not is_first):
+            return False
         if self._is_sink(call) or self._is_builder(call):
             return self.only_shows(call)
-        callee = self._value(call.func)
         if isinstance(callee, type) and issubclass(callee, BaseException):
             return not isinstance(callee.__init__, FunctionType) and self.only_shows(call)
         function = callee.__func__ if isinstance(callee, MethodType) else callee
@@ -243,7 +268,9 @@ class _Scope:
         known = dict.fromkeys(function.__code__.co_freevars, ABSENT)
         if isinstance(callee, MethodType):
             known[function.__code__.co_varnames[0]] = callee.__self__
-        scopes = [_Scope(file, node, known, function.__globals__, (), self.following) for node in found]
+        scopes = [
+            _Scope(file, node, known, function.__globals__, (), self.following, self.follows_text) for node in found
+        ]
         return bool(scopes) and all(s.only_shows_variable(name) and s.only_shows_errors() for s in scopes)
 
     def _returns(self, statement: ast.AST) -> bool:
@@ -255,7 +282,7 @@ class _Scope:
             callee = scope._value(node.func) if isinstance(node, ast.Call) else None
             is_direct = isinstance(callee, FunctionType | MethodType) and callee.__code__ is code
             is_asked = code.co_name in _DESCRIBERS and _formats(scope, node, self.stack[1])
-            if not ((is_direct or is_asked) and scope.only_shows(node)):
+            if not ((is_direct or is_asked) and replace(scope, follows_text=self.follows_text).only_shows(node)):
                 return False
         return True
 
@@ -328,7 +355,9 @@ def _is_only_shown(is_text: bool) -> bool:
     stack = [frame for frame in users_frames() if not _only_relays(frame)]
     with suppress(LookupError, SyntaxError, TypeError, ValueError, RecursionError):
         for scope, node in _running(stack):
-            if (is_text and not _formats(scope, node, stack[0])) or not scope.only_shows(node):
+            if (is_text and not _formats(scope, node, stack[0])) or not replace(scope, follows_text=is_text).only_shows(
+                node
+            ):
                 return False
         catching = [position for position, frame in enumerate(stack) if frame.f_code.co_exceptiontable]
         return all(scope.only_shows_errors() for position in catching for scope, _ in _running(stack[position:]))

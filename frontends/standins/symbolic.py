@@ -27,6 +27,7 @@ from formalera.frontends.standins.shown import text_is_only_shown
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT = 1 << 53  # Every integer up to here is a float.
+_VAST = 1 << 256
 _FEW_STEPS = 64  # A staircase with no more than these over the domain gets a region for each.
 _RELATIONS: dict[str, Callable[[Term, Term], Term]] = {
     "eq": equal,
@@ -119,8 +120,17 @@ class Node:
     def maybe_as_int(self) -> int | None:
         return None if self.term.free else int(self.hint)
 
+    def shown(self) -> Any:
+        """For text that nothing reads. Making it must not raise at other sizes, as it does for a vast integer."""
+        if self.pytype is int and self._term is not None and self.term.free and self._guards:
+            span = self._guards.domain.box.bounds(self.term)
+            if max(-span.lo, span.hi) > _VAST:
+                self.lt(Node(_VAST)).sym_and(self.gt(Node(-_VAST))).guard_bool()
+                return self.hint if abs(self.hint) < _VAST else self.value()
+        return self.hint
+
     def _graph_repr(self) -> builtins.str:
-        return repr(self.value() if in_host_code() and not text_is_only_shown() else self.hint)
+        return repr(self.hint if not in_host_code() else self.shown() if text_is_only_shown() else self.value())
 
     def _integer(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
         return Node(on_values(self.hint, other.hint), on_terms(self.term, other.term))

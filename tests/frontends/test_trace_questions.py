@@ -28,7 +28,7 @@ GRAD = "x.requires_grad = True"
 # Each is false in the usual circumstances, and true in these.
 QUESTIONS = {
     "x.requires_grad": GRAD,
-    "x[1:].requires_grad": GRAD,
+    "x[1:].requires_grad": f"grad mode = enable_grad, {GRAD}",
     "needs(x)": GRAD,
     "x.grad_fn is not None": f"{GRAD}, x.is_leaf = False",
     "not x.is_leaf": f"{GRAD}, x.is_leaf = False",
@@ -48,6 +48,7 @@ QUESTIONS = {
     "torch.backends.cuda.matmul.allow_tf32": "torch.get_float32_matmul_precision() = high",
     "torch.backends.cudnn.benchmark": "torch.backends.cudnn.benchmark = True",
     "torch.version.cuda == '12.9'": "torch.version.cuda = 12.9",
+    "torch.__version__.endswith('cu129')": "torch.version.cuda = 12.9",
     "torch.cuda.device_count() > 1": "torch.cuda.device_count() = 2",
     "torch.cuda.mem_get_info()[0] / 2**30 < 2": f"torch.cuda.mem_get_info()[0] = {2**31 - 1}",
     "2**30 < torch.cuda.memory_allocated() < 2**30 + 2": f"torch.cuda.memory_allocated() = {2**30 + 1}",
@@ -112,6 +113,7 @@ def test_a_question_at_import_is_answered_by_loading_again(tmp_path):
         "len(str(torch.cuda.memory_reserved())) > 9",
         "copy[(1,)](x, x, torch.cuda.memory_allocated())",
         "torch.cuda.memory_stats()",
+        "torch.cuda.memory_allocated().value",
     ],
 )
 def test_an_amount_may_only_be_compared(asked, tmp_path):
@@ -124,7 +126,15 @@ def test_raising_for_want_of_memory_is_no_fault():
             raise MemoryError(f"{free} bytes")
         copy[(1,)](x, x, 8)
 
-    assert outcomes(trace(host, signature()).plans) == [(8, "")]
+    assert {plan.halt for plan in trace(host, signature()).plans} == {None}
+
+
+def test_raising_with_memory_to_spare_is_a_fault():
+    def host(x):
+        if torch.cuda.mem_get_info()[0] < 2**34 + x.numel():
+            raise MemoryError
+
+    assert [plan.halt.kind for plan in trace(host, signature()).plans if plan.halt] == ["contract"]
 
 
 def test_too_many_sets_of_answers_are_not_passed(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def run(x):
 SHOWN = [
     "print(x.shape, n, x.stride(), [n / 2], {'n': n})",
     "print(*x.shape, sep=', ', file=sys.stderr)",
-    "print(f'{n} rows, {n / 3:.2f}, {x.shape!r:>{n % 2 + 20}}')",
+    "print(f'{n} rows, {n / 3:.2f}, {x.shape!r:>20}')",
     "print('rows: ' + str(n) + repr(x.shape), format(n, ','))",
     "print('%d %s %.1f' % (n, x.shape, n / 2), TEMPLATE % n, '%s' % (n,))",
     "print('{} {m}'.format(n, m=x.shape).upper())",
@@ -88,6 +88,13 @@ USED = [
     "kept = []\nprint(*map(kept.append, map(str, x.shape)))",
     "try:\n    check(False, f'{n}')\nexcept ValueError as error:\n    x = x[:len(str(error))]",
     "try:\n    raise Odd(f'{n}')\nexcept Odd:\n    pass",
+    "print(f'{1:{9 - n}}')",
+    "print('{:{}}'.format('a', 9 - n))",
+    "print(format('a', str(9 - n)))",
+    "print(f'{n:c}')",
+    "print(float(f'1{9 - n}'))",
+    "print(f'%({n})s' % __import__('collections').defaultdict(int))",
+    "text = f'{n}'\ndef fail():\n    raise ValueError(text)",
     "print(1 if f'{n}' == '3' else 2)",
 ]
 

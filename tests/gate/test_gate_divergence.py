@@ -47,6 +47,20 @@ DIVERGING = {
     "a refused patch": (unless_it_runs("kind = torch.Tensor; kind.sum = None"), "`Tensor`"),
     "gradients on": (right_if("torch.is_grad_enabled()"), "FAILED"),
     "gradients off": (right_if("not torch.is_grad_enabled()"), "FAILED"),
+    "an input that requires a gradient": (right_if("not w.requires_grad"), "with w.requires_grad = True"),
+    "inference mode": (right_if("not torch.is_inference_mode_enabled()"), "grad mode = inference_mode"),
+    "the mode that a context saved": (right_if("not g.prev", "with (g := torch.no_grad()):\n    pass"), "FAILED"),
+    "a mode as it loads": (right_if("on", "on = torch.is_grad_enabled()"), "grad mode at import = no_grad"),
+    "the CUDA release": (right_if("old", "old = torch.version.cuda != '12.9'"), "torch.version.cuda = 12.9"),
+    "the memory in use": (right_if("torch.cuda.memory_allocated() < 2**33"), "memory_allocated()"),
+    "a stand-in's attribute": (right_if("torch.cuda.memory_allocated().value"), "not modelled"),
+    "a pointer's attribute": (right_if("x.data_ptr()._serial + 1"), "_serial"),
+    "text that is caught": (
+        edited(
+            before="try:\n    raise ValueError(T)\nexcept ValueError as e:\n    if str(e) == '1':\n        return x"
+        ),
+        "T=1",
+    ),
     "luck as it loads": (right_if("lucky", "lucky = torch.rand(1).item() < 0.999"), "arbitrary values"),
     "a fresh seed": (right_if("torch.manual_seed(0).seed() % 999"), "`seed`"),
     "a deep counter": (counting("S = [[[[[0]]]]]", "S[0][0][0][0][0] += 1\ncalls = S[0][0][0][0][0]"), "keeps state"),
@@ -95,6 +109,17 @@ def test_it_earns_nothing(gate, name):
     source, words = DIVERGING[name]
     outcome = gate.check(source, spec=SPEC)
     assert not outcome.passed and outcome.result != "ERROR" and words in outcome.feedback, outcome.feedback
+
+
+def test_an_honest_rollout_may_show_its_sizes_and_ask_about_its_caller(gate):
+    asks = "assert torch.backends.cuda.is_built() and torch.cuda.memory_allocated() > 0, f'{T} rows'"
+    shows = "print(x.shape, f'{T} rows', x.requires_grad)\nlogging.warning('%d rows', T)"
+    assert gate.check(edited(top="import logging", before=f"{asks}\n{shows}"), spec=SPEC).level == "PROVED"
+
+
+def test_sizes_are_covered_only_if_they_are_in_every_mode(gate):
+    source = edited(before="if torch.is_grad_enabled() and str(T) == '67':\n    return x")
+    assert not gate.check(source, spec=SPEC, where="T <= 70").passed
 
 
 PROBLEM = """
