@@ -17,7 +17,7 @@ from formalera.domains.primitives import Location
 from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
-from formalera.engine.plan import Gap, Halt, Plan, Trace, View, identical
+from formalera.engine.plan import Gap, Halt, Launch, Plan, Trace, View, identical
 from formalera.engine.rewriting import rewritten
 from formalera.engine.signature import Signature, Tensor
 from formalera.engine.strides import dependence
@@ -163,7 +163,9 @@ class _Unusual:
             return replace(view, strides=tuple(ZERO if facts.proves(size <= 1) else stride for size, stride in pairs))
 
         def normal(other: Plan) -> Plan:
-            simplified = rewritten(replace(other, region=FALSE, example={}), facts.simplify, unmoving)
+            # No key has a stride that is a size, but one that the Plan does not depend on loosens nothing.
+            steps = tuple(replace(step, loose_key=False) if isinstance(step, Launch) else step for step in other.steps)
+            simplified = rewritten(replace(other, region=FALSE, example={}, steps=steps), facts.simplify, unmoving)
             return rewritten(simplified, lambda term: term.data if term.op == "const" else term)
 
         own = normal(plan)

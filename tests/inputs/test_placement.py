@@ -59,6 +59,19 @@ def made_contiguous(x):
     return sum_rows(x, x.shape[1], x.stride(0))
 
 
+def test_a_branch_that_ends_in_the_same_launch_needs_no_further_plan():
+    tuned = triton.autotune([triton.Config({"BLOCK": n}) for n in (64, 128)], key=["N"])(double_kernel)
+
+    def run(x):
+        x = x.contiguous() if x.stride(0) > 1 and x.stride(1) > 1 else x
+        y = torch.empty_like(x)
+        tuned[(x.shape[0],)](x, y, x.shape[1], *x.stride(), *y.stride())
+        return y
+
+    plans = frontends.trace(run, parse_signature(ARGS, WHERE)).plans
+    assert not any(is_unusual(plan) or plan.halt for plan in plans)
+
+
 def width_of_a_view(x):
     """`view` works out new strides, even for the same shape."""
     x = x.view(-1, x.shape[1])
