@@ -173,7 +173,7 @@ class Summary:
         """Leaves the events of a generic iteration in the run, and the final values."""
         run, start, steps = self.run, len(self.run.events), dict[Carried, Term]()
         with run.inside(everything.contains(self.counter), self.counter):
-            if isinstance(self.loop, Loop):
+            if isinstance(self.loop, Loop) and run.path is not FALSE:  # It may evidently have no trips.
                 self.solve_counters()
             while not run.facts.is_empty():
                 placeholders = {self.cause(variable) for variable in self.unsolved() if variable not in self.tainted}

@@ -199,9 +199,17 @@ def _split(x: Array, split_size: Any, dim: int = 0) -> list[Lens]:
     if isinstance(split_size, Sequence):
         return _pieces(x, split_size, dim)
     size, length = x.sizes[dim], term_of(split_size)
+    if size is ZERO:
+        return _pieces(x, [0], dim)
     whole = max(node_of(number_for(size)).hint - 1, 0) // node_of(split_size).hint
     holds((whole * length < size) & (size <= (whole + 1) * length))
     return _pieces(x, [*[split_size] * whole, number_for(size - whole * length)], dim)
+
+
+def _chunk(x: Array, chunks: int, dim: int = 0) -> list[Lens]:
+    if x.sizes[dim] is ZERO:
+        return _pieces(x, [0] * chunks, dim)
+    return _split(x, number_for((x.sizes[dim] + chunks - 1) // chunks), dim)
 
 
 def _diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Lens:
@@ -250,7 +258,7 @@ rules(
         "unbind": lambda x, dim: [selected(x, dim, i) for i in range(pinned(number_for(x.sizes[dim])))],
         "split unsafe_split": _split,
         "split_with_sizes": _pieces,
-        "chunk": lambda x, chunks, dim: _split(x, number_for((x.sizes[dim] + chunks - 1) // chunks), dim),
+        "chunk": _chunk,
         "diagonal": _diagonal,
         "unfold": _unfold,
     },

@@ -116,6 +116,8 @@ def _where_it_returns(function: Callable[..., Any], signature: Signature) -> Sig
                 return replace(plan, halt=Halt("contract", error.reason, error.location))
         except (Unsupported, _Aliased):
             pass  # It is met again, unless a loop need not be unrolled.
+        if guards.pinned:  # Every other count of a loop's trips is taken to return too, which excuses nothing.
+            guards.conditions, guards.pinned = {}, set()
         return plan
 
     domain = Facts.of(signature.domain)

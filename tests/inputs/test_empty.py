@@ -29,9 +29,10 @@ def reduce_kernel(X, Y, N, BLOCK: tl.constexpr, HOW: tl.constexpr):
     elif HOW == "wrapped":
         y = tl.sum(tl.where(cols < N, tl.load(X + row * N + cols % N), 0.0))
     else:
-        y = 0.0
+        y, pointers = 0.0, X + row * N + cols
         for start in range(0, N, BLOCK):
-            y += tl.sum(tl.load(X + row * N + start + cols, mask=start + cols < N, other=0.0))
+            y += tl.sum(tl.load(pointers, mask=start + cols < N, other=0.0))
+            pointers += BLOCK
     tl.store(Y + row, y, mask=N > 0 if HOW == "unwritten" else None)
 
 
@@ -61,6 +62,19 @@ def test_right_for_empty_tensors(function, reference):
     result = verify(function, reference)
     assert result.level == "PROVED", result.reason
     assert result.domain == "0 <= M <= 512 and 0 <= N <= 64"
+
+
+def stepwise(x):
+    y = x.new_zeros(x.shape[1])
+    for row in range(x.shape[0]):
+        y = y + x[row]
+    return y
+
+
+@pytest.mark.parametrize("reference", [stepwise, lambda x: torch.cat(x.chunk(2, 1) + x.split(4, 1), 1).sum(0)])
+def test_a_reference_that_loops_or_splits_where_there_is_nothing(reference):
+    result = verify(lambda x: sum_rows(x.t(), x.shape[0], 0), reference, where=["M <= 4096", "N == 0"])
+    assert result.level == "PROVED", result.reason
 
 
 def test_nothing_is_asked_where_the_reference_raises():
