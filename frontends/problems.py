@@ -15,10 +15,12 @@ from torch import nn
 from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.errors import Unsupported
 from formalera.engine.signature import Contents, Signature, Tensor, Value
+from formalera.engine.verdict import Answer
 from formalera.frontends.modules import seeding
 from formalera.frontends.modules.building import Building
 from formalera.frontends.modules.instances import Instance, Maker, Weight
 from formalera.frontends.modules.rehearsal import Uses, rehearse
+from formalera.frontends.standins.device import DEVICE
 from formalera.frontends.standins.memory import DTYPES
 from formalera.frontends.standins.questions import Question, ask
 from formalera.frontends.standins.recording import ACTIVE, refuse
@@ -36,14 +38,40 @@ def _as_built(module: nn.Module) -> None:
     """A new module is in training mode, but for the parts that its constructor freezes."""
 
 
+def _overrides(module: nn.Module, names: Sequence[str]) -> bool:
+    def is_torchs(method: Any, name: str) -> bool:
+        return (getattr(method, "__module__", None) or "").startswith("torch.nn.") and method.__name__ == name
+
+    return not all(is_torchs(getattr(part, name), name) for part in module.modules() for name in names)
+
+
 def _has_plain_mode(module: nn.Module, training: bool) -> bool:
     """Whether every way that a harness may ask for the mode leaves the module as it is."""
+    return all(part.training is training for part in module.modules()) and not _overrides(module, ("train", "eval"))
 
-    def is_plain(part: nn.Module) -> bool:
-        methods = (getattr(getattr(part, name), "__module__", None) or "" for name in ("train", "eval"))
-        return part.training is training and all(home.startswith("torch.nn.") for home in methods)
 
-    return all(map(is_plain, module.modules()))
+def _moves(module: nn.Module) -> dict[str, Callable[[nn.Module], nn.Module]]:
+    """The ways in which a harness may put it on the GPU. Torch's own methods make no difference between them."""
+    if not _overrides(module, ("cuda", "to", "_apply")):
+        return {"": lambda module: module}
+    dtypes = {held.dtype for held in (*module.parameters(), *module.buffers()) if held.is_floating_point()}
+    own = {"dtype": next(iter(dtypes), torch.float32)} if len(dtypes) <= 1 else {}
+    ways: dict[str, tuple[str, tuple[Any, ...], dict[str, Any]]] = {
+        "cuda()": ("cuda", (), {}),
+        "cuda(device=...)": ("cuda", (), {"device": DEVICE}),
+        "to('cuda')": ("to", ("cuda",), {}),
+        "to(device=..., dtype=...)": ("to", (), {"device": DEVICE, **own}),
+    }
+
+    def is_accepted(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            inspect.signature(getattr(module, name)).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    ways = {text: way for text, way in ways.items() if is_accepted(*way)} or ways
+    return {text: methodcaller(name, *args, **kwargs) for text, (name, args, kwargs) in ways.items()}
 
 
 def _is_declared(weight: Weight) -> bool:
@@ -99,13 +127,22 @@ class Problem:
         """An instance of the class, as a function of the same signature."""
         make, device = replace(self._model.make, kind=kind), self._model.device
         built = Instance(make, device)
-        usual, other = self._bound(built), None
+        moves, modes = _moves(built.module), {False: make.set_mode}
         if not _has_plain_mode(built.module, self._training) and _has_plain_mode(self._model.module, self._training):
-            other = self._bound(Instance(replace(make, set_mode=methodcaller("train", self._training)), device))
-        question = Question(f"the mode is set by train({self._training})", (False, True))
+            modes[True] = methodcaller("train", self._training)
+
+        def instance(way: str, by_train: bool) -> Instance:
+            made = replace(make, kind=lambda *arguments: moves[way](kind(*arguments)), set_mode=modes[by_train])
+            return Instance(made, device) if way or by_train else built
+
+        calls: dict[tuple[Answer, Answer], Callable[..., Any]] = {
+            (way, by_train): self._bound(instance(way, by_train)) for way in moves for by_train in modes
+        }
+        moved = Question("the move to the GPU", (*moves,), is_arbitrary=True)
+        trained = Question(f"the mode is set by train({self._training})", (*modes,))
 
         def call(*values: Any) -> Any:
-            return (other if other and ask(question) else usual)(*values)
+            return calls[ask(moved), ask(trained)](*values)
 
         call.__wrapped__ = type(built.module).forward  # type: ignore[attr-defined]  # For its place in the file.
         call.__signature__ = inspect.signature(self.reference)  # type: ignore[attr-defined]

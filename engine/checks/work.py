@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location
-from formalera.domains.terms import Term, equal, reals, substitute
+from formalera.domains.terms import Term, any_of, equal, reals, substitute
 from formalera.engine.analysis import Analysis
 from formalera.engine.interpreter.events import READ, STORE, Access
 from formalera.engine.placement import is_placement
@@ -81,6 +81,15 @@ def _is_answer(facts: Facts, step: Compute, write: Access, output: Output) -> bo
     return _proved_equal(facts.assume(write.where), write.value, formula)
 
 
+def _is_about_nothing(analysis: Analysis, spec: Spec) -> bool:
+    """Whether an empty tensor makes the region a special case. One that is always empty leaves the others' work."""
+    facts, domain = analysis.facts, Facts.of(analysis.signature.domain)
+    inputs = [any_of(size <= 0 for size in tensor.sizes) for tensor in analysis.signature.tensors]
+    results = [any_of(size <= 0 for size in y.sizes) for y in (*spec.outputs, *spec.updates)]
+    is_special = any(facts.proves(is_empty) and not domain.proves(is_empty) for is_empty in inputs)
+    return is_special or any(group and all(map(facts.proves, group)) for group in (inputs, results))
+
+
 def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location | None]]:
     views = [view for view, _ in spec.results(analysis.plan)]
     steps, facts = _torch_arithmetic(analysis, views), analysis.facts
@@ -91,8 +100,8 @@ def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location |
         return any(view.buffer in reached[-1] for view in views)
 
     unaided_output = not reaches_output(_downstream(analysis, lambda write, reads: True))
-    # Empty tensors have no work in them, and those with unusual strides may be left to torch.
-    is_exempt = any(is_placement(size) or facts.proves(size <= 0) for size in analysis.signature.sizes)
+    # Inputs with unusual strides may be left to torch.
+    is_exempt = any(map(is_placement, analysis.signature.sizes)) or _is_about_nothing(analysis, spec)
     if steps and unaided_output and not is_exempt:
         yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
     # Beside computed outputs, an update such as a running average is bookkeeping, which may stay in torch.

@@ -68,7 +68,7 @@ def _function(request: Request, code: CodeType, watch: Watch) -> Callable[..., A
             inspect.signature(found).bind(*arguments)
         except TypeError as error:
             raise Refused(f"`{request.entry}` cannot be made from the problem's `get_init_inputs()`: {error}") from None
-        return found(*arguments).cuda().to("cuda")  # As whoever runs it will.
+        return found(*arguments)
 
     if problem and isinstance(found, type) and issubclass(found, torch.nn.Module):
         return problem.solution(build)

@@ -195,6 +195,7 @@ class _Tracer:
             else:
                 arguments.append(stand_in(p, sizes))
                 storages.append(storage_of(arguments[-1], p))
+        autograd.set_types(self._answers, self._named(arguments).values())
         if not self._backward:
             gradients.require(self._named(arguments), autograd.flagged(self._answers, self._signature.mutable))
         return arguments, storages

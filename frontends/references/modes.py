@@ -60,7 +60,7 @@ class Calls(TorchFunctionMode):
         with self._recording.running(host_code=False):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
                 if name in ANSWERS:
-                    return ANSWERS[name]
+                    return ANSWERS[name]()
                 if name in READS_VALUES | ESCAPES | _ABOUT_LAYOUT:
                     refuse(f"`{name}` of a tensor is not modelled")
                 if name == "contiguous":  # torch would answer from the stand-in's strides.

@@ -28,7 +28,7 @@ class _AsCuda(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
         if name in ANSWERS and args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-            return ANSWERS[name]
+            return ANSWERS[name]()
         func, args, kwargs = on_stand_in(name, func, args, dict(kwargs or {}))
         return func(*args, **kwargs)
 

@@ -11,10 +11,11 @@ import torch
 from formalera.frontends.standins.amounts import Amount, Reading
 from formalera.frontends.standins.questions import Answers, Question, ask
 from formalera.frontends.standins.recording import Recording
-from formalera.frontends.standins.settings import MODE
+from formalera.frontends.standins.settings import AUTOCAST, GPU_INDEX, MODE
 
 _TRAINED = "parameters require gradients"
 _A_TENSOR = "a tensor"
+_PARAMETERS = Question("the inputs are nn.Parameters", (False, True))
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
@@ -36,14 +37,24 @@ def flagged(answers: Answers, mutable: Iterable[str]) -> dict[str, bool]:
     return {name: name not in mutable and bool(answers.to(f"{name}.is_leaf", True)) for name in names}
 
 
+def set_types(answers: Answers, inputs: Iterable[torch.Tensor]) -> None:
+    for tensor in inputs if answers.to(_PARAMETERS.text, False) else ():
+        tensor.__class__ = torch.nn.Parameter
+
+
 def ask_what_is_named(code: CodeType, recording: Recording) -> None:
     """These attributes hold an answer, and reading them cannot be watched."""
     names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
     if "needs_input_grad" in names and not recording.differentiates:
         with torch._C.DisableTorchFunction():
             _ask_flags(recording.inputs)
-    if "prev" in names and not recording.differentiates:  # Of `torch.no_grad()` and its like.
+    if "prev" in names and not recording.differentiates:  # Of `torch.no_grad()`, `torch.autocast()` and their like.
         ask(MODE)
+        ask(AUTOCAST)
+    if "Parameter" in names:
+        ask(_PARAMETERS)
+    if "get_device" in names or {"device", "index"} <= names:
+        ask(GPU_INDEX)
 
 
 def _other_tensor() -> torch.Tensor:
@@ -67,6 +78,7 @@ _OF_INPUTS: dict[str, Callable[[str], Any]] = {
     "_is_view": lambda name: _tensor_or_none(f"{name}._base") is not None,
     "_version": _version,
     "is_inference": lambda name: ask(Question(f"{name}.is_inference()", (False, True))),
+    "output_nr": lambda name: ask(Question(f"{name}.output_nr", (0, 1))),
     "retains_grad": lambda name: ask(Question(f"{name}.retains_grad", (False, True))),
 }
 _OF_THE_GRAPH = frozenset({"requires_grad", "is_leaf", "grad_fn"})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from triton.runtime import driver
 from formalera.frontends.standins import outside, settings
 from formalera.frontends.standins.patching import Patch, patched
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE, Profile, profile_of
+from formalera.frontends.standins.questions import ask, is_users_question
 from formalera.frontends.standins.recording import ACTIVE, STANDING_IN, package_of, refuse, users_frames
 
 DEVICE = torch.device("cuda", 0)
@@ -78,7 +80,7 @@ def _always(value: Any) -> Callable[..., Any]:
 def _query(answer: Callable[[Profile], Any]) -> Callable[..., Any]:
     """An answer that another GPU would give differently."""
 
-    def ask(*args: Any, **kwargs: Any) -> Any:
+    def answering(*args: Any, **kwargs: Any) -> Any:
         if (recording := ACTIVE.get()) is not None:
             recording.assumptions.add(current().assumption)
         else:
@@ -86,7 +88,7 @@ def _query(answer: Callable[[Profile], Any]) -> Callable[..., Any]:
                 ASKED_AT_IMPORT.setdefault(package_of(frame.f_globals), set()).add(current())
         return answer(current())
 
-    return ask
+    return answering
 
 
 def _unmodelled(what: str) -> Callable[..., NoReturn]:
@@ -95,11 +97,17 @@ def _unmodelled(what: str) -> Callable[..., NoReturn]:
 
 def check_device(device: Any) -> None:
     index = device if isinstance(device, int | None) else torch.device(device).index
-    if index is not None and index > 0:
+    if index is not None and index > settings.gpu_index():
         refuse("a second GPU is not modelled")
 
 
-_STREAM = _Partial(cuda_stream=0, device=DEVICE, device_index=0, synchronize=_always(None))
+class _Stream(_Partial):
+    @property
+    def cuda_stream(self) -> Any:
+        return ask(settings.STREAM) if is_users_question(sys._getframe(1), "cuda_stream") else 0
+
+
+_STREAM = _Stream(device=DEVICE, device_index=0, synchronize=_always(None))
 _DRIVER = _Partial(
     get_current_target=_query(target_of),
     get_device_capability=_query(lambda gpu: gpu.capability),

@@ -72,6 +72,7 @@ MODE = Question(
 AUTOCAST = Question(
     "torch.is_autocast_enabled()",
     (False, True),
+    may_fall_back=True,
     may_narrow=True,
     setting=_setting(partial(_C.is_autocast_enabled, "cuda"), partial(_C.set_autocast_enabled, "cuda")),
 )
@@ -90,6 +91,14 @@ _PRECISION = Question(
 )
 _DETERMINISM = _flag("torch.are_deterministic_algorithms_enabled()", "deterministic_algorithms", may_fall_back=True)
 _COMPILING = Question("torch.compiler.is_compiling()", (False, True), may_fall_back=True)
+# Code may be written for the first GPU alone. On another it must only give no wrong answer.
+GPU_INDEX = Question("the GPU's index", (0, 1), may_fall_back=True, may_stop=True)
+STREAM = Question("torch.cuda.current_stream().cuda_stream", (0, 1 << 46), may_fall_back=True, may_raise=True)
+
+
+def gpu_index() -> int:
+    """Of the GPU that has the inputs."""
+    return int((ANSWERS.get() or Answers()).to(GPU_INDEX.text, 0) or 0)
 
 
 def is_callers_autocast() -> bool:
@@ -127,6 +136,7 @@ _TABLE: tuple[tuple[Question, Any, str], ...] = (
         "device_count",
     ),
     (Question("torch.backends.cudnn.version()", (91002, 90100, 91900), is_arbitrary=True), _CUDNN, "version"),
+    (GPU_INDEX, torch.cuda, "current_device"),
     (_always(True), torch.backends.cuda, "is_built"),
     (_always(True), _CUDNN, "is_available"),
     (_always(True), torch.cuda, "is_initialized is_tf32_supported _is_compiled"),

@@ -16,21 +16,26 @@ from torch.utils._pytree import tree_map
 
 from formalera.engine.plan import Compute, Halt
 from formalera.frontends.standins import autograd
-from formalera.frontends.standins.device import DEVICE, check_device
+from formalera.frontends.standins.device import check_device
 from formalera.frontends.standins.memory import Memory, tensors_in
 from formalera.frontends.standins.placement import INQUIRY, QUESTIONS
 from formalera.frontends.standins.python import real_type
 from formalera.frontends.standins.questions import is_users_question
 from formalera.frontends.standins.readings import UNREAD, Readings
 from formalera.frontends.standins.recording import Recording, describing, here, refuse
-from formalera.frontends.standins.settings import is_callers_autocast
+from formalera.frontends.standins.settings import gpu_index, is_callers_autocast
 from formalera.frontends.standins.symbolic import pinned
 from formalera.frontends.torch_ops import formulas, legality, shapes
 from formalera.frontends.torch_ops.legality import Window
 from formalera.frontends.torch_ops.schemas import arguments_of, written_by
 
 _META = torch.device("meta")
-ANSWERS = {"device": DEVICE, "is_cuda": True, "is_meta": False, "get_device": 0}
+ANSWERS: dict[str, Callable[[], Any]] = {
+    "device": lambda: torch.device("cuda", gpu_index()),
+    "get_device": gpu_index,
+    "is_cuda": lambda: True,
+    "is_meta": lambda: False,
+}
 READS_VALUES = frozenset(
     {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero", "_local_scalar_dense", "nonzero"}
     | {"__bool__", "__int__", "__float__", "__index__", "__array__", "__repr__", "__format__", "__contains__"}
@@ -70,7 +75,8 @@ def _at_example(value: Any) -> Any:
 
 
 def pose_as_parameter(tensor: torch.Tensor, requires_grad: bool) -> None:
-    """Host code gets a parameter's answers from `isinstance` and `requires_grad`, though autograd records nothing."""
+    """Host code gets a parameter's answers from `type` and `requires_grad`, though autograd records nothing."""
+    tensor.__class__ = torch.nn.Parameter
     vars(tensor).update(_is_param=True, _poses_as_trained=requires_grad)
 
 
@@ -91,7 +97,7 @@ class AsCuda(TorchFunctionMode):
         with self._recording.running(host_code=False):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
                 if name in ANSWERS:
-                    return ANSWERS[name]
+                    return ANSWERS[name]()
                 if name == "requires_grad" and any(hasattr(t, "_poses_as_trained") for t in (args[0], args[0]._base)):
                     own = vars(args[0]).get("_poses_as_trained")
                     return refuse("`requires_grad` of a view of a parameter is not modelled") if own is None else own
