@@ -107,15 +107,18 @@ def _launched(
 ) -> Analysis:
     grid, pieces = units[0].variant.grid, _pieces(state, events)
     too_large = [*check_grid(state.facts, grid, stage.step.location)]
-    facts = state.facts.assume(legal_grid(grid)) if too_large else state.facts  # No program of such a grid runs.
-    strays = _strays(state, facts, events)
+    facts, strays = state.facts, _strays(state, state.facts, events)
+    overflows = _overflows(strays)
+    if too_large:  # No program of such a grid runs, so what only those would do is no further fault.
+        facts = facts.assume(legal_grid(grid))
+        remaining = {suspicion.key for suspicion in _strays(state, facts, events)}
+        strays = [suspicion for suspicion in strays if suspicion.key in remaining]
     state = state.noting(strays).noting(_roundings(lowered.program)).noting(too_large)
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
     if not _overflows(strays):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
         races = Races(facts, len(state.stages), lowered, units, pieces, barriers)
         state = state.noting(races.among([event for event in events if isinstance(event, Access)]))
-    overflows = {write.site.location for write in pieces} if too_large else _overflows(strays)
     return _written(state, stage, events, pieces, overflows)
 
 

@@ -88,7 +88,7 @@ def test_queries_answer_as_the_chosen_device(name):
 
 
 def test_an_unknown_device_is_named():
-    with pytest.raises(ValueError, match=r"'h1000'.*h100, a100"):
+    with pytest.raises(ValueError, match=r"'h1000'.*h100, h200"):
         trace(copied, signature(), device="h1000")
 
 

@@ -84,7 +84,7 @@ FORGERIES = {
     "a region that is a number": lambda: with_plan(region=ONE),
     "a halt outside its region": lambda: with_plan(WRONG, halt=Halt("contract", "", None), example={"T": 0}),
     "a halt of no known kind": lambda: with_plan(WRONG, halt=Halt("fine", "", None)),
-    "a launch with no configs": lambda: with_launch(WRONG, variants=(), options=()),
+    "a launch with no configs": lambda: with_launch(WRONG, variants=()),
     "a list for a tuple": lambda: with_plan(steps=list(plan_of().steps)),
     "a buffer named as an input": lambda: with_buffer(name="x"),
     "a buffer with contents": lambda: with_buffer(contents=Contents(ZERO, ZERO)),
@@ -98,7 +98,9 @@ FORGERIES = {
     "a read": lambda: with_grid(reals.read("x", (ZERO, ZERO), Sort.INT)),
     "a real grid": lambda: with_grid(reals.exp(T)),
     "a fractional weight": lambda: with_grid(node("poly", Sort.INT, (T,), (0.5,))),
-    "a launch option": lambda: with_launch(options=({"ir_override": 1},)),
+    "a launch option": lambda: with_launch(
+        variants=(replace(plan_of().steps[0].variants[0], options={"ir_override": 1}),)
+    ),
     "a kernel that opens a file": lambda: with_line("open('file', 'w')"),
     "a kernel that imports": lambda: with_line("import torch"),
     "a kernel that digs": lambda: with_line("row.__class__"),

@@ -111,10 +111,10 @@ def test_an_edited_kernel_is_proved_again(write_kernels):
 
 
 def test_a_verdict_that_the_clock_cut_short_is_not_cached(ops, monkeypatch):
-    monkeypatch.setattr(frontends, "trace", lambda *_: ())
+    monkeypatch.setattr(frontends, "trace", lambda *_, **how: ())
     monkeypatch.setattr(verifier, "judge", lambda *_, **how: time.sleep(0.3) or Verdict("UNKNOWN", reason="gave up"))
     assert formalera.analyze(ops.safe, timeout=0.2).result == "UNKNOWN"
-    assert not Path(".formalera").exists()
+    assert not any(path.is_file() for path in Path(os.environ["XDG_CACHE_HOME"]).rglob("*"))
 
 
 def test_an_unusable_store_is_a_warning(ops):
