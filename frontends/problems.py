@@ -16,11 +16,10 @@ from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.errors import Unsupported
 from formalera.engine.signature import Contents, Signature, Tensor, Value
 from formalera.engine.verdict import Answer
-from formalera.frontends.modules import seeding
+from formalera.frontends.modules import harness, seeding
 from formalera.frontends.modules.building import Building
 from formalera.frontends.modules.instances import Instance, Maker, Weight
 from formalera.frontends.modules.rehearsal import Uses, rehearse
-from formalera.frontends.standins.device import DEVICE
 from formalera.frontends.standins.memory import DTYPES
 from formalera.frontends.standins.questions import Question, ask
 from formalera.frontends.standins.recording import ACTIVE, refuse
@@ -36,42 +35,6 @@ def is_problem(module: ModuleType) -> bool:
 
 def _as_built(module: nn.Module) -> None:
     """A new module is in training mode, but for the parts that its constructor freezes."""
-
-
-def _overrides(module: nn.Module, names: Sequence[str]) -> bool:
-    def is_torchs(method: Any, name: str) -> bool:
-        return (getattr(method, "__module__", None) or "").startswith("torch.nn.") and method.__name__ == name
-
-    return not all(is_torchs(getattr(part, name), name) for part in module.modules() for name in names)
-
-
-def _has_plain_mode(module: nn.Module, training: bool) -> bool:
-    """Whether every way that a harness may ask for the mode leaves the module as it is."""
-    return all(part.training is training for part in module.modules()) and not _overrides(module, ("train", "eval"))
-
-
-def _moves(module: nn.Module) -> dict[str, Callable[[nn.Module], nn.Module]]:
-    """The ways in which a harness may put it on the GPU. Torch's own methods make no difference between them."""
-    if not _overrides(module, ("cuda", "to", "_apply")):
-        return {"": lambda module: module}
-    dtypes = {held.dtype for held in (*module.parameters(), *module.buffers()) if held.is_floating_point()}
-    own = {"dtype": next(iter(dtypes), torch.float32)} if len(dtypes) <= 1 else {}
-    ways: dict[str, tuple[str, tuple[Any, ...], dict[str, Any]]] = {
-        "cuda()": ("cuda", (), {}),
-        "cuda(device=...)": ("cuda", (), {"device": DEVICE}),
-        "to('cuda')": ("to", ("cuda",), {}),
-        "to(device=..., dtype=...)": ("to", (), {"device": DEVICE, **own}),
-    }
-
-    def is_accepted(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        try:
-            inspect.signature(getattr(module, name)).bind(*args, **kwargs)
-        except TypeError:
-            return False
-        return True
-
-    ways = {text: way for text, way in ways.items() if is_accepted(*way)} or ways
-    return {text: methodcaller(name, *args, **kwargs) for text, (name, args, kwargs) in ways.items()}
 
 
 def _is_declared(weight: Weight) -> bool:
@@ -125,36 +88,51 @@ class Problem:
 
     def solution(self, kind: Callable[..., Any]) -> Callable[..., Any]:
         """An instance of the class, as a function of the same signature."""
-        make, device = replace(self._model.make, kind=kind), self._model.device
-        built = Instance(make, device)
-        moves, modes = _moves(built.module), {False: make.set_mode}
-        if not _has_plain_mode(built.module, self._training) and _has_plain_mode(self._model.module, self._training):
+        make, device = self._model.make, self._model.device
+        moves: dict[str, Callable[[nn.Module], nn.Module]] = {}
+
+        def instance(way: str | None, set_mode: Callable[[nn.Module], object]) -> Instance:
+            def moved(*arguments: Any) -> Any:
+                if not isinstance(module := kind(*arguments), nn.Module):
+                    return module
+                moves.update(harness.moves(module))
+                return moves[way or next(iter(moves))](module)
+
+            return Instance(replace(make, kind=moved, set_mode=set_mode), device)
+
+        before, built = harness.surroundings(kind), instance(None, make.set_mode)
+        is_repeatable = harness.surroundings(kind) == before  # A harness builds one, so any other must be like it.
+        if self._copy_weights and not harness.loads_plainly(built.module):
+            raise Unsupported("it has its own code for loading a state_dict, so what its weights become is not known")
+        modes = {False: make.set_mode}
+        is_plain, is_models_plain = (harness.has_plain_mode(i.module, self._training) for i in (built, self._model))
+        if is_models_plain and not is_plain:
             modes[True] = methodcaller("train", self._training)
-
-        def instance(way: str, by_train: bool) -> Instance:
-            made = replace(make, kind=lambda *arguments: moves[way](kind(*arguments)), set_mode=modes[by_train])
-            return Instance(made, device) if way or by_train else built
-
-        calls: dict[tuple[Answer, Answer], Callable[..., Any]] = {
-            (way, by_train): self._bound(instance(way, by_train)) for way in moves for by_train in modes
-        }
+        first, *others = [(way, by_train) for way in moves for by_train in modes]
+        calls: dict[tuple[Answer, Answer], Callable[..., Any]] = {first: self._bound(built, is_repeatable)}
+        for way, by_train in others if is_repeatable else ():
+            calls[way, by_train] = self._bound(instance(way, modes[by_train]), is_repeatable)
         moved = Question("the move to the GPU", (*moves,), is_arbitrary=True)
         trained = Question(f"the mode is set by train({self._training})", (*modes,))
 
         def call(*values: Any) -> Any:
-            return calls[ask(moved), ask(trained)](*values)
+            if (way := (ask(moved), ask(trained))) not in calls:
+                refuse("building it changes its class or a global, so it cannot be built again as it first was")
+            return calls[way](*values)
 
         call.__wrapped__ = type(built.module).forward  # type: ignore[attr-defined]  # For its place in the file.
         call.__signature__ = inspect.signature(self.reference)  # type: ignore[attr-defined]
         return call
 
-    def _bound(self, built: Instance) -> Callable[..., Any]:
+    def _bound(self, built: Instance, is_repeatable: bool) -> Callable[..., Any]:
         partners = self._matched(built)
         built.take([*partners, *filter(_is_declared, built.weights)])
         updated = [own for own, wanted in partners.items() if wanted in self._updated]
-        seeded = [pair for pair in partners.items() if not (self._copy_weights and pair[1].places[0].saved)]
+        seeded = [pair for pair in partners.items() if not (self._copy_weights and all(w.is_saved for w in pair))]
         names = {weight.name: name for weight, name in self._names.items()}
-        starts = [replace(s, name=names[s.name]) for s in seeding.differences(built, self._model, seeded)]
+        starts = [
+            replace(s, name=names[s.name]) for s in seeding.differences(built, self._model, seeded, is_repeatable)
+        ]
 
         def call(*values: Any) -> Any:
             recording, given = ACTIVE.get(), dict(zip(self._weights, values[self.inputs :], strict=True))

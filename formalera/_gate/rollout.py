@@ -71,6 +71,7 @@ def _function(request: Request, code: CodeType, watch: Watch) -> Callable[..., A
         return found(*arguments)
 
     if problem and isinstance(found, type) and issubclass(found, torch.nn.Module):
+        build.__wrapped__ = found  # type: ignore[attr-defined]
         return problem.solution(build)
     if problem and request.task.entry is None:
         raise Refused(f"`{request.entry}` must be a subclass of torch.nn.Module")

@@ -19,7 +19,7 @@ from formalera.frontends.modules.recipes import Recipe, Recipes
 from formalera.frontends.standins import state
 from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.recording import ACTIVE, refuse
-from formalera.frontends.torch_ops.operations import pose_as_parameter
+from formalera.frontends.torch_ops.operations import attributes_of, pose
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,6 +61,10 @@ class Weight:
         return self.places[0].tensor
 
     @property
+    def is_saved(self) -> bool:
+        return any(held.saved for held in self.places)
+
+    @property
     def is_parameter(self) -> bool:
         return isinstance(self.tensor, nn.Parameter)
 
@@ -79,7 +83,7 @@ class Maker:
         seed()
         module = self.kind(*arguments)
         if not isinstance(module, nn.Module):
-            raise TypeError(f"{self.kind.__name__} is not a torch.nn.Module")
+            raise TypeError(f"{type(module).__name__} is not a torch.nn.Module")
         self.set_mode(module)
         return module
 
@@ -95,6 +99,8 @@ class Instance:
         self.weights = [self._weight(tuple(group)) for group in places.values()]  # In the order of creation.
         self.bytes = sum(weight.tensor.nbytes for weight in self.weights)
         self._constants: list[Weight] = []
+        # What host code sees of each weight besides its values. Each call gets new tensors, so it is kept here.
+        self._attributes = {w.name: attributes_of(w.tensor) for w in self.weights}
         memories = Counter(key_of(weight.tensor) for weight in self.weights)
         self._aliased = [weight for weight in self.weights if memories[key_of(weight.tensor)] > 1]
 
@@ -136,14 +142,19 @@ class Instance:
         recording.kept.update(step.target.buffer for step in recording.steps[first:] if isinstance(step, Compute))
         # An alias, since `weight.data = ...` changes the very tensor.
         held |= {weight: _like(given[weight], weight.tensor)[...] for weight in updated}
-        for weight in (weight for weight in held if weight.is_parameter):
-            pose_as_parameter(held[weight], weight.tensor.requires_grad)
+        if watching := state.WATCHING.get():
+            watching.hold(self._attributes, "changes an attribute of a weight on every call")
+        theirs = {weight: vars(tensor).keys() - self._attributes[weight.name].keys() for weight, tensor in held.items()}
+        for weight, tensor in held.items():
+            pose(tensor, self._attributes[weight.name])
         keys = {weight: _memory(tensor) for weight, tensor in held.items()}
         with patched((place.holder, place.key, tensor) for weight, tensor in held.items() for place in weight.places):
             result = self.module(*inputs)
             left: dict[Weight, list[Any]] = {
                 weight: [place.holder.get(place.key) for place in weight.places] for weight in held
             }
+        for weight, tensor in held.items() if placed else ():
+            self._attributes[weight.name] = {k: v for k, v in vars(tensor).items() if k not in theirs[weight]}
         for weight in (weight for weight in self._constants if placed and not weight.on_gpu):
             if Building.values(held[weight]) != Building.values(weight.tensor):
                 refuse(f"changes its {weight.name}, so a later call may do something else")

@@ -102,10 +102,10 @@ def starts_alike(own: Weight, wanted: Weight) -> bool:
     return wanted.recipe.source == UNINITIALISED.source or own.recipe.equals(expected)
 
 
-def differences(solution: Instance, model: Instance, pairs: Sequence[_Pair]) -> tuple[Start, ...]:
-    """The weights that are not proved to start alike."""
+def differences(solution: Instance, model: Instance, pairs: Sequence[_Pair], is_repeatable: bool) -> tuple[Start, ...]:
+    """The weights that are not proved to start alike. Only a repeatable solution is built again."""
     doubted = [pair for pair in pairs if not starts_alike(*pair)]
-    if max(solution.bytes, model.bytes) <= _MOST_BYTES:
+    if is_repeatable and max(solution.bytes, model.bytes) <= _MOST_BYTES:
         return tuple(_replayed(doubted, lambda seed: (_built(solution, seed), _built(model, seed))))
 
     def unbuilt(own: Weight, wanted: Weight) -> Start:

@@ -74,10 +74,23 @@ def _at_example(value: Any) -> Any:
     return [*map(pinned, value)] if isinstance(value, torch.Size) else pinned(value)
 
 
-def pose_as_parameter(tensor: torch.Tensor, requires_grad: bool) -> None:
+def attributes_of(weight: torch.Tensor) -> dict[str, Any]:
+    flags = {"_is_param": True, "_poses_as_trained": weight.requires_grad}
+    return {**vars(weight), **(flags if isinstance(weight, torch.nn.Parameter) else {})}
+
+
+def pose(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     """Host code gets a parameter's answers from `type` and `requires_grad`, though autograd records nothing."""
-    tensor.__class__ = torch.nn.Parameter
-    vars(tensor).update(_is_param=True, _poses_as_trained=requires_grad)
+    vars(tensor).update(attributes)
+    if attributes.get("_is_param"):
+        tensor.__class__ = torch.nn.Parameter
+
+
+def _flag_given(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool | None:
+    """What the call makes `requires_grad` of its first argument, if it sets that."""
+    if name == "requires_grad_" or (name == "__set__" and func.__self__.__name__ == "requires_grad"):
+        return bool([*args[1:], *kwargs.values(), True][0])
+    return False if name == "detach_" else None
 
 
 class AsCuda(TorchFunctionMode):
@@ -101,6 +114,10 @@ class AsCuda(TorchFunctionMode):
                 if name == "requires_grad" and any(hasattr(t, "_poses_as_trained") for t in (args[0], args[0]._base)):
                     own = vars(args[0]).get("_poses_as_trained")
                     return refuse("`requires_grad` of a view of a parameter is not modelled") if own is None else own
+                flag = _flag_given(func, name, args, kwargs)
+                if flag is not None and "_poses_as_trained" in vars(args[0]):
+                    vars(args[0])["_poses_as_trained"] = flag
+                    return None if name == "__set__" else args[0]
                 if is_asked:
                     return autograd.answer(name, args[0], lambda: func(*args, **kwargs), self._recording)
                 if name == "data_ptr":
