@@ -25,6 +25,7 @@ from formalera.frontends.standins.python import NUMBER_PATCHES, SUBSTITUTE_IDS
 from formalera.frontends.standins.state import RANDOM, WATCHING, Change, State
 
 MOST_CALLS = 1024
+_LEAST_CALLS = 128  # A function of many steps gets fewer, down to these.
 SETTLING = 4  # Calls, or passes over the domain, in which a cache has to fill.
 GOES_ON = "so a later call may do something else"
 _MOST_STARTS = 4  # States that a first call leaves. Of more, only the first and the last are followed.
@@ -94,7 +95,7 @@ def _later_calls(tracer: Tracer, guards: Guards, signature: Signature, most_call
     tracer.history.restart()
     tracer.history.is_counting = True
     first = tracer.once(relied := _afresh(guards), MOST_STEPS)
-    for _ in range(most_calls):
+    for _ in range(min(most_calls, max(_LEAST_CALLS, MOST_STEPS // max(len(first.steps), 1)))):
         check_deadline()
         later = tracer.once(guards := _afresh(guards), MOST_STEPS)
         if later.halt and later.halt.kind == "unsupported" and not first.halt:

@@ -193,7 +193,7 @@ def _generators() -> Any:
 def watch_attributes(value: object) -> None:
     """For an object that outlives the call, and that no global need name."""
     if state := WATCHING.get():
-        state.hold(value, f"changes an attribute of its {type(value).__name__} on every call")
+        state.hold_attributes(value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +232,16 @@ class State:
         if id(value) not in self._holders:
             self._add(id(value), text, None, lambda: value, is_own=True)
             self._read_namespaces()
+
+    def hold_attributes(self, value: object) -> None:
+        """As a whole, and each public one apart, so that a change has a name."""
+        if id(value) in self._holders:
+            return
+        kind, members = type(value), vars(value)
+        self.hold(value, f"changes an attribute of its {kind.__name__} on every call")
+        for name in (name for name in {**vars(kind), **members} if not name.startswith("_")):
+            text = f"changes the attribute `{name}` of its {kind.__name__} on every call"
+            self._add((id(value), name), text, name, functools.partial(members.get, name, ABSENT), is_own=False)
 
     def release(self, value: object) -> None:
         self._holders.pop(id(value), None)

@@ -157,7 +157,7 @@ class ModelNew(torch.nn.Module):
         return y
 """
 MODELS = {
-    "counts": (SOLUTION.replace("y = launch(x)", "y = launch(x)\n        self.calls[0][0][0][0] += 1"), "keeps state"),
+    "counts": (SOLUTION.replace("y = launch(x)", "y = launch(x)\n        self.calls[0][0][0][0] += 1"), "`calls`"),
     "changes as it is moved": (
         SOLUTION + "    def cuda(self):\n        self.forward = lambda x: x.t().contiguous()\n        return self\n",
         "torch does the work",
