@@ -8,19 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 from formalera.domains.dtypes import DType
 from formalera.domains.polyhedra import Facts, smallest_point
-from formalera.domains.terms import TRUE, Sort, Term, all_of, equal
+from formalera.domains.terms import TRUE, Sort, Term, all_of, equal, var
 from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.terms.polynomials import factors, monomials
 from formalera.engine.errors import Unsupported
 from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Kernel, Launch, Plan, Target, Variant, View, received
 from formalera.engine.signature import Tensor
 
-Point = Mapping[Term, int]
+Point = Mapping[Term, int]  # The sizes. It may also give a runtime argument outright, under `term * _PASSED`.
+_PASSED = var("?passed")
 _MOST_SPECIALISATIONS = 100
-_LONG = 1024  # A constexpr size at which no loop is left with a single trip.
+_LONG = 1 << 24  # A constexpr size at which no loop is left with a single trip.
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,14 @@ class Compiler:
     fits: dict[object, set[bool]] = field(default_factory=dict)  # Of each autotune config, in the cases so far.
 
 
+class _Class(NamedTuple):
+    """One way in which an argument compiles."""
+
+    condition: Term
+    term: Term
+    example: int | None = None  # A constexpr has none, since the compiler sees its value.
+
+
 @dataclass(frozen=True, slots=True)
 class Unit:
     """One config of one launch, as the compiler sees it."""
@@ -100,13 +111,14 @@ class Unit:
         """Unless `exactly`, one number stands for all that compile alike."""
         match value:
             case View():
-                return Address(
-                    self.buffers[value.buffer].dtype, evaluate(self._bytes(value), _all(value, point)) % 16 == 0
-                )
+                start = self._bytes(value)
+                return Address(self.buffers[value.buffer].dtype, self._at(point, start, exactly=False) % 16 == 0)
             case (kind, base, _, _, block, padding) if kind == HOST_DESCRIPTOR:
                 return kind, *(self._at(point, part, exactly=True) for part in (base, block, padding))
             case tuple():
                 return tuple(self._at(point, part, exactly=exactly) for part in value)
+            case Term() if not exactly and value.sort is Sort.INT and value * _PASSED in point:
+                return self._at(point, point[value * _PASSED], exactly=False)
             case Term():
                 number = {Sort.INT: int, Sort.REAL: float, Sort.BOOL: bool}[value.sort]
                 return self._at(point, number(evaluate(value, _all(value, point))), exactly=exactly)
@@ -120,34 +132,35 @@ class Unit:
     def _bytes(self, view: View) -> Term:
         return view.offset * max(self.buffers[view.buffer].dtype.bits // 8, 1)
 
-    def _classes(self) -> list[list[Term]]:
+    def _classes(self) -> list[list[_Class]]:
         """For each argument that the sizes move, the ways in which it compiles. From the most aligned to the least."""
 
-        def visit(value: Argument, constexpr: bool) -> Iterator[tuple[Term, ...]]:
+        def visit(value: Argument, constexpr: bool) -> Iterator[tuple[_Class, ...]]:
             if isinstance(value, View) and value.offset.free:
-                yield (aligned := equal(self._bytes(value) % 16, 0)), ~aligned
+                aligned = equal((start := self._bytes(value)) % 16, 0)
+                yield _Class(aligned, start, 16), _Class(~aligned, start, 17)
             elif isinstance(value, tuple) and value[:1] != (HOST_DESCRIPTOR,):
                 yield from (classes for part in value for classes in visit(part, constexpr))
             elif isinstance(value, Term) and value.sort is Sort.INT and value.free:
                 aligned, one = equal(value % 16, 0), equal(value, 1)
                 if constexpr:  # The compiler sees each power of two in it.
                     powers = (equal(value % (2 * n), n) & ~one for n in (8, 4, 2, 1))
-                    yield aligned & (value >= _LONG), aligned & (value < _LONG), one, *powers
+                    yield tuple(_Class(way, value) for way in (aligned, one, *powers))
                 else:
-                    yield aligned, one, ~aligned & ~one
+                    yield _Class(aligned, value, 16), _Class(one, value, 1), _Class(~aligned & ~one, value, 17)
 
         pairs = zip(self.plan.kernels[self.launch.kernel].parameters, self.variant.arguments, strict=True)
         return [*map(list, dict.fromkeys(classes for p, value in pairs for classes in visit(value, p.constexpr)))]
 
     def every_case(self, facts: Facts) -> list[tuple[Term, Point]]:
-        """Each specialisation that the facts allow: its condition, and a point of it."""
-        cases = [TRUE]
+        """Each specialisation that the facts may allow: its condition, and what to compile it at."""
+        cases: list[tuple[_Class, ...]] = [()]
         for classes in self._classes():
-            cases = [case & way for case in cases for way in classes if not facts.assume(case & way).is_empty()]
+            cases = [(*case, way) for case in cases for way in classes if _is_possible(facts, (*case, way))]
             if len(cases) > _MOST_SPECIALISATIONS:
                 reason = f"it has more than {_MOST_SPECIALISATIONS} specialisations to compile"
                 raise Unsupported(reason, self.launch.location)
-        return [(case, self.point(facts, case)) for case in cases]
+        return self._placed(facts, cases)
 
     def extreme_cases(self, facts: Facts) -> list[tuple[Term, Point]]:
         """The most aligned specialisation and the least, and then each class of each argument beside aligned others.
@@ -157,31 +170,79 @@ class Unit:
         ways = self._classes()
         cases = [_first(facts, ways), _first(facts, [classes[::-1] for classes in ways])]
         for way in (way for classes in ways for way in classes):
-            if not any(way in case for case in cases) and not facts.assume(way).is_empty():
+            if not any(way in case for case in cases) and _is_possible(facts, [way]):
                 cases.append(_first(facts, [[way], *ways]))
-        return [(case, self.point(facts, case)) for case in dict.fromkeys(map(all_of, cases))]
+        return self._placed(facts, cases)
+
+    def _placed(self, facts: Facts, cases: Sequence[Sequence[_Class]]) -> list[tuple[Term, Point]]:
+        """Constexprs are taken large, and then small: the compiler removes a loop that makes a single trip."""
+        found: dict[tuple[Term, Term], Point] = {}
+        points: dict[Term, Point] = {}
+        for large in True, False:
+            for case in cases:
+                constexprs = [way for way in case if way.example is None]
+                where = all_of(way.condition for way in constexprs)
+                for way in constexprs if large else ():
+                    where &= _near_the_top(facts.assume(where), way.term)
+                point = points[where] = points.get(where) or self.point(facts, where)
+                found[all_of(way.condition for way in case), where] = {**point, **_examples(case, point)}
+        return [(case, point) for (case, _), point in found.items()]
 
     def point(self, facts: Facts, case: Term) -> Point:
         if (point := smallest_point(facts.condition & case, self.sizes)) is None:
             raise Unsupported("no sizes were found to compile it at", self.launch.location)
         return point
 
-    def exactly(self, case: Term, point: Point) -> Term:
-        """The part of a case that compiles just as the point does."""
+    def exactly(self, facts: Facts, case: Term, point: Point) -> Term:
+        """The part of a case that compiles just as the point does, or all of it if the point lies outside."""
         pairs = zip(self.plan.kernels[self.launch.kernel].parameters, self.variant.arguments, strict=True)
         moved = {size for p, value in pairs if p.constexpr for term in received(value) for size in term.free}
-        return case & all_of(equal(size, point.get(size, 0)) for size in moved)
+        part = case & all_of(equal(size, point.get(size, 0)) for size in moved)
+        return case if facts.assume(part).is_empty() else part
 
 
-def _first(facts: Facts, ways: Sequence[Sequence[Term]]) -> list[Term]:
+def _examples(case: Sequence[_Class], point: Point) -> Point:
+    """For runtime arguments, since sizes that put each of several products in its class are hard to find.
+
+    The point gives their width.
+    """
+    found = {}
+    for _, term, example in case:
+        if example is not None:
+            is_wide = abs(value := int(evaluate(term, _all(term, point)))) >= 1 << 31
+            found[term * _PASSED] = value - value % 16 + example % 16 if is_wide and example != 1 else example
+    return found
+
+
+def _near_the_top(facts: Facts, term: Term) -> Term:
+    top = int(min(facts.box.bounds(term).hi, _LONG))
+    floors = (top - 15, *(top >> n for n in range(1, top.bit_length())))
+    return next((term >= floor for floor in floors if not facts.assume(term >= floor).is_empty()), TRUE)
+
+
+def _divides(a: Term, b: Term) -> bool:
+    """By their text, as one stride divides another."""
+    (monomial, c), *more = monomials(a).items()
+    return not more and all(
+        d % c == 0 and all(factors(other).get(atom, 0) >= n for atom, n in factors(monomial).items())
+        for other, d in monomials(b).items()
+    )
+
+
+def _is_possible(facts: Facts, case: Sequence[_Class]) -> bool:
+    """Polyhedra do not know that a multiple of an aligned number is aligned."""
+    *earlier, last = case
+    for a, b in (pair for other in earlier for pair in ((other, last), (last, other))):
+        if a.example == 16 and b.example in (1, 17) and _divides(a.term, b.term):
+            return False
+    return not facts.assume(all_of(way.condition for way in case)).is_empty()
+
+
+def _first(facts: Facts, ways: Sequence[Sequence[_Class]]) -> list[_Class]:
     """For each argument in turn, the first of its classes that is still possible."""
-    chosen = []
+    chosen: list[_Class] = []
     for classes in ways:
-        for way in classes:
-            if not facts.assume(way).is_empty():
-                chosen.append(way)
-                facts = facts.assume(way)
-                break
+        chosen += islice((way for way in classes if _is_possible(facts, [*chosen, way])), 1)
     return chosen
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, While, statements
 
 _MOST_THREADS = 1024  # In one program. A tile of fewer elements may be held whole by several warps.
 _MOVES_LANES = frozenset(Primitive[name] for name in ("RESHAPE", "PERMUTE", "GATHER", "FOLD", "COMBINE", "OPAQUE"))
+_ACCESSES = (Primitive.LOAD, Primitive.STORE, Primitive.ATOMIC)
 Node = Register | Op  # An Op stands for its effect.
 
 
@@ -130,17 +131,30 @@ def _elements(node: Node) -> int:
     return max(map(_elements, (*node.operands, node.result) if node.result else node.operands), default=1)
 
 
-def _is_exchanged(register: Register, user: Node) -> bool:
+def _is_exchanged(has_copies: bool, register: Register, user: Node) -> bool:
     """Whether warps get this operand from one another: a matrix of a `dot`, or a reduction that fills them all."""
     if not isinstance(user, Op) or user.result is None:
         return False
-    if user.primitive is Primitive.MULTIPLY:
+    if user.primitive is Primitive.MULTIPLY and not has_copies:
         return len(register.shape) >= 3 and sum(n > 1 for n in register.shape) >= 2 and 1 in register.shape[-3::2]
     return user.primitive is Primitive.FOLD and _elements(register) >= _MOST_THREADS
 
 
-def fans_out(program: Block, load: Op) -> bool:
+def fans_out(program: Block, load: Op, threads: int) -> bool:
     """Whether the loaded value reaches a tile of more elements, so that several warps each load and use a copy."""
     assert load.result is not None
     own = _elements(load.result)
-    return any(_elements(user) > own for user in _reached(program, load, _is_exchanged))
+    return any(_elements(user) > own for user in _reached(program, load, partial(_is_exchanged, own < threads)))
+
+
+def may_change_layout(program: Block, load: Op, store: Op, threads: int) -> bool:
+    """Whether a tile too small for the threads may reach another access in another layout, by way of a copy."""
+    assert load.result is not None
+    if (own := _elements(load.result)) >= threads:
+        return False
+    users = [user for user in _reached(program, load) if isinstance(user, Op) and user is not store]
+    if not any(op.primitive in _ACCESSES and _elements(op) == own for op in users):
+        return False
+    tiles = (load.result, *(op.result for op in users if op.result))
+    is_matrix = any(sum(n > 1 for n in tile.shape) > 1 for tile in tiles)
+    return is_matrix or any(op.primitive is Primitive.GATHER for op in users)

@@ -53,7 +53,7 @@ def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
     for number, (case, point) in enumerate(unit.extreme_cases(facts)):
         # What did not assemble in one case may not in the others.
         build = _built(unit, point, assemble=assemble and (number < _ASSEMBLED or bool(failures)))
-        failures += [(unit.exactly(case, point), build)] if build.problem else []
+        failures += [(unit.exactly(facts, case, point), build)] if build.problem else []
         runs |= not build.problem
         if build.problem and not (build.skipped and len(unit.launch.variants) > 1):
             break

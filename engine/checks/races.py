@@ -16,11 +16,11 @@ from formalera.domains.primitives import Block, Loop, Op, Primitive, While, stat
 from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.logic import conjuncts
-from formalera.engine.checks.ordinary import may_pipeline
+from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
 from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible
 from formalera.engine.checks.threads import Pair, check_prefetch, check_same_lane
 from formalera.engine.compiler import Unit
-from formalera.engine.dataflow import fans_out, is_used, reaches, waits_for
+from formalera.engine.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
 from formalera.engine.interpreter.events import (
     COMMUTING,
     OVERWRITING,
@@ -234,10 +234,18 @@ class Races:
         if first is second or meeting is FALSE or (read and not is_used(program, _op(read))):
             return
         # One thread stores an element, but every warp that it is broadcast to loads it.
-        spreads = read is not None and fans_out(program, _op(read))
+        threads = 32 * max(unit.variant.options.get("num_warps", DEFAULTS["num_warps"]) for unit in self.units)
+        spreads = read is not None and fans_out(program, _op(read), threads)
         if not spreads and max(first.shape, default=1) == 1:
             return
-        if not spreads and first is read and _needs_what_it_read(self.facts, program, first, second, meeting):
+        moves = read is not None and may_change_layout(
+            program, _op(read), _op(second if read is first else first), threads
+        )
+        if (
+            not (spreads or moves)
+            and first is read
+            and _needs_what_it_read(self.facts, program, first, second, meeting)
+        ):
             return
         if not self._is_possible(meeting):
             return
@@ -246,4 +254,4 @@ class Races:
         else:
             is_matrix = read is not None and sum(n > 1 for n in first.shape) > 1
             pair = Pair(self.stage, first, second, meeting, self.units)
-            yield from check_same_lane(self.facts, pair, uses_copies=spreads or is_matrix)
+            yield from check_same_lane(self.facts, pair, spreads=spreads, moves=moves or is_matrix)

@@ -119,8 +119,11 @@ def _suspicions(
             yield Suspicion("RACE", message, location, where, partial(witness, unit), doubt, compiled=True)
 
 
-def check_same_lane(facts: Facts, pair: Pair, *, uses_copies: bool) -> Iterator[Suspicion]:
-    """`uses_copies`: whether a thread may use its own copy of a loaded lane, though another thread stores that."""
+def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> Iterator[Suspicion]:
+    """A thread uses its own copy of a loaded lane, though another stores that lane, if the value `spreads`.
+
+    If it `moves`, an exchange between threads may take the lane from any copy.
+    """
     first, second, shape = pair.first, pair.second, pair.first.shape
     loops = shared_loops(first.site, second.site)
     one_trip = all_of(equal(primed(counter), counter) for counter in second.site.counters[:loops])
@@ -128,6 +131,7 @@ def check_same_lane(facts: Facts, pair: Pair, *, uses_copies: bool) -> Iterator[
 
     def is_safe(build: Build) -> bool:
         layout, *others = _layouts(build, first) | _layouts(build, second)
+        uses_copies = spreads or (moves and any(i.kind in ("sync", "exchange") for i in build.code))
         if layout and not others and not (uses_copies and _has_copies(layout, shape)):
             return True
         return in_one_trip and _is_synchronised(build, pair)

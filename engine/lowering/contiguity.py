@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
-from formalera.domains.primitives import Block, Carried, Loop, Op, Primitive, Register, While, statements
+from formalera.domains.primitives import Block, Branch, Carried, Loop, Merge, Op, Primitive, Register, While, statements
 from formalera.domains.terms import equal
 from formalera.engine.lowering.builder import Builder
 
@@ -92,12 +92,14 @@ class Axes:
     def __init__(self, b: Builder, program: Block) -> None:
         self._b = b
         self._known: dict[tuple[Register, int], Axis] = {}
-        self._definitions: dict[Register, Op | Loop | Carried] = {}
+        self._definitions: dict[Register, Op | Loop | Carried | Merge] = {}
         for statement in statements(program):
             if isinstance(statement, Op) and statement.result:
                 self._definitions[statement.result] = statement
             if isinstance(statement, Loop):
                 self._definitions[statement.index] = statement
+            for merge in statement.merges if isinstance(statement, Branch) else ():
+                self._definitions[merge.result] = merge
             for variable in statement.carried if isinstance(statement, Loop | While) else ():
                 self._definitions[variable.current] = self._definitions[variable.final] = variable
 
@@ -122,6 +124,12 @@ class Axes:
                 return self._computed(op, register, axis, size)
             case Loop() as loop:
                 return Axis(divisibility=gcd(*(self.of(r, axis).divisibility for r in (loop.start, loop.step))))
+            case Merge() as merge:
+                a, b = self.of(merge.then, axis), self.of(merge.otherwise, axis)
+                if a.contiguity == a.most == b.contiguity == b.most:
+                    return Axis(
+                        a.contiguity, a.most, gcd(a.constancy, b.constancy), gcd(a.divisibility, b.divisibility)
+                    )
             case Carried() as variable if register is variable.final:
                 return self.of(variable.current, axis)
             case Carried() as variable:  # What holds at the start, if an iteration keeps it.

@@ -33,7 +33,8 @@ def instructions(text: str, lines: Mapping[tuple[str, int], tuple[str, int]]) ->
     for number, row in enumerate(rows):
         code = row.lstrip()
         depth = len(row) - len(code)
-        around = [region for region in around if region[0] < depth or code.startswith("^")]
+        # An early return leaves basic blocks, and a path may pass any of them by. So each counts as a region.
+        around = [region for region in around if region[0] < depth] + [(depth, number)] * code.startswith("^")
         name = found[1] if (found := _OPERATION.match(code)) else ""
         if name in _KINDS:
             regions = tuple(start for _, start in around)

@@ -45,6 +45,17 @@ def test_shared_memory_is_the_devices():
     assert "a program can have 101376" in analyzed(MATMUL, **HALVES, options=options, device="l40s")
 
 
+def test_a_constexpr_size_that_leaves_a_loop_only_when_it_is_large():
+    body = """
+        i = tl.arange(0, 16384)
+        for s in tl.range(0, C, 16384, num_stages=6):
+            tl.store(Y + s + i, tl.load(X + s + i, mask=s + i < C), mask=s + i < C)
+    """
+    parts = {"parameters": "C: tl.constexpr", "options": "x.numel(), num_warps=16"}
+    assert "bytes of shared memory" in analyzed(body, where="N <= 2**20", **parts)
+    assert analyzed(body, where=["N <= 16384", "N % 16 == 0"], **parts).startswith("PROVED")
+
+
 def test_a_wrong_config_that_the_tuner_skips_is_no_fault():
     assert analyzed(MATMUL, **HALVES, decorator=tuned((32, 3, 0), (128, 5, -1))).startswith("PROVED")
     assert "out-of-bounds" in analyzed(MATMUL, **HALVES, decorator=tuned((32, 3, 0), (64, 3, -1)))

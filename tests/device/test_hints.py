@@ -58,6 +58,12 @@ def test_which_lanes_it_speaks_of(tile, where, expected):
     assert expected in analyzed(body, where=["65536 <= N <= 2**20", *filter(None, [where])])
 
 
+def test_a_tile_keeps_the_runs_that_both_arms_of_a_branch_have():
+    body = "i = tl.arange(0, 64)\nif N > 70000:\n    i += {}\ntl.store(Y + tl.multiple_of(i, 64), 1.0)"
+    assert analyzed(body.format(64)).startswith(PROVED)
+    assert BROKEN in analyzed(body.format(65))
+
+
 def test_a_tile_that_a_loop_advances_keeps_its_runs():
     body = """
         i = tl.arange(0, 64)

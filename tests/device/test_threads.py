@@ -1,5 +1,7 @@
 """The order of one program's accesses, where it rests on layouts, on the pipeliner or on the copy engine."""
 
+import textwrap
+
 import pytest
 from launching import analyzed
 
@@ -88,3 +90,49 @@ def test_a_stride_of_a_single_row_moves_the_layouts_too():
     parts = {"x": "f32[M,4096]", "parameters": "S", "grid": "(x.shape[0],)", "options": "x.stride(0)"}
     assert analyzed(body, where="2 <= M <= 8", **parts).startswith("PROVED")
     assert "warps race on Y" in analyzed(body, where="M <= 8", **parts)
+
+
+def test_arguments_that_are_products_of_each_other():
+    body = """
+        i = tl.program_id(0) * W + tl.arange(0, 128)
+        inside = tl.arange(0, 128) < W
+        tl.store(Y + i, tl.load(X + i, mask=inside), mask=inside)
+        tl.store(Z + i, tl.load(Y + i, mask=inside) / N, mask=inside)
+    """
+    parts = {"x": "f32[M,W]", "parameters": "W", "grid": "(x.shape[0],)", "options": "x.shape[1]"}
+    assert analyzed(body, where=["M <= 4096", "W <= 128"], **parts).startswith("PROVED")
+
+
+def test_a_reduction_that_an_early_return_skips_orders_nothing():
+    top = "@triton.jit\ndef total(x, N):\n    if N > 70000:\n        return 1.0\n    return tl.sum(x)"
+    body = "tl.store(Y + j, x)\nt = total(x, N)\ntl.store(Z + i, tl.load(Y + i) / t)"
+    assert "warps race on Y" in analyzed(LANES + body, top=top)
+
+
+def test_a_constexpr_size_that_is_pipelined_only_when_it_is_large():
+    body = """
+        i = tl.arange(0, 1024)
+        for s in tl.range(0, C, 1024, num_stages=3):
+            tl.store(Y + s + i, tl.load(X + s + i))
+            tl.store(Z + s + i, tl.load(Y + s + i))
+    """
+    parts = {"parameters": "C: tl.constexpr", "options": "x.numel()", "where": ["N <= 8192", "N % 1024 == 0"]}
+    assert "a pipelined load of Y" in analyzed(body, **parts)
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("tl.store(Z + r * 8 + c, h)", "PROVED"),
+        ("tl.store(Z + c * 8 + r, h)", "warps race on Y"),
+        ("tl.store(Z + r * 8 + c, tl.trans(h))", "warps race on Y"),
+        ("k = tl.arange(0, 64)\ntl.store(Z + (r * 8 + c)[:, :, None] * 64 + k, h[:, :, None] * k)", "warps race on Y"),
+    ],
+)
+def test_a_small_tile_that_is_updated_in_place_has_copies(use, expected):
+    body = """
+        r, c = tl.arange(0, 8)[:, None], tl.arange(0, 8)[None, :]
+        h = tl.load(Y + r * 8 + c)
+        tl.store(Y + r * 8 + c, h + 1)
+    """
+    assert expected in analyzed(textwrap.dedent(body) + use, before="y.copy_(x)")
