@@ -13,11 +13,38 @@ from formalera.engine.errors import Unsupported
 from formalera.engine.placement import is_unusual
 from formalera.engine.plan import Gap, Halt, Plan, Trace, identical
 from formalera.engine.verdict import Answer, Circumstances
-from formalera.frontends.standins.questions import ANSWERS, Answers, Question
+from formalera.frontends.standins.questions import ANSWERS, Answers, Question, note
 
 MOST_SETS = 128
 Function = Callable[..., Any]
 Given = Mapping[str, tuple[Question, Answer]]
+
+
+class Precedents:
+    """The answers under which a first call leaves a state of its own. A later call may get any others."""
+
+    _TEXT = "the first call's answers"
+
+    def __init__(self) -> None:
+        self._states: list[Any] = []
+        self._given: dict[Answer, Given] = {}
+
+    def before(self, answers: Answers) -> Answers | None:
+        """Those of the call that comes before the traced ones, if there is one."""
+        label = answers.to(self._TEXT, None)
+        answers.asked[self._TEXT] = Question(self._TEXT, (*dict.fromkeys((None, label)),))
+        return Answers(self._given[label]) if label else None
+
+    def offer(self, answers: Answers, state: Any) -> None:
+        is_reloaded = any(question.is_early for question, _ in answers.given.values())
+        if is_reloaded or answers.to(self._TEXT, None) or state in self._states:
+            return
+        self._states.append(state)
+        if state:
+            label = ", ".join(f"{text} = {answer}" for text, (_, answer) in answers.given.items())
+            self._given[f"({label or 'the usual ones'})"] = answers.given
+        if len(self._states) > 1:
+            note(answers.asked, Question(self._TEXT, (None, *self._given)))
 
 
 def _got(answers: Answers) -> dict[str, Answer]:
@@ -132,7 +159,7 @@ def with_every_answer(traces_with: Callable[[Answers], Iterable[Trace]]) -> list
         if _is_done(given := pending.popleft(), done):
             continue
         if len(done) == MOST_SETS:
-            asked = [*done[-1].asked.values()]
+            asked = [q for q in done[-1].asked.values() if q.answers != (None,)]
             reason = f"its questions have more than {MOST_SETS} sets of answers: {', '.join(q.text for q in asked)}"
             first = traces[0].plans[0]
             return [*traces, Trace((stopped(first, Halt("unsupported", reason, asked[-1].location)),))]

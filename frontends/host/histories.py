@@ -42,6 +42,7 @@ class History:
         self.is_restless = False
         self.is_counting = False  # Whether every call is taken to change it, which spares looking.
         self.can_restart = True
+        self.left: list[Any] = []  # By the first call at each region, if that can be undone.
         self.restart()
 
     def restart(self) -> None:
@@ -67,6 +68,9 @@ class History:
 class Tracer(Protocol):
     history: History
 
+    def start(self, guards: Guards) -> None:
+        """Puts the state back to what the first traced call finds."""
+
     def plan(self, guards: Guards, most_steps: int) -> Plan:
         """From as many calls as it takes to trust it."""
 
@@ -83,7 +87,7 @@ def _check_restart(tracer: Tracer, guards: Guards, first: Plan) -> None:
     history = tracer.history
     with patched(NUMBER_PATCHES):
         resume, before = history.state.checkpoint(), (history.context, history.earlier)
-    history.restart()
+    tracer.start(_afresh(guards))
     if not crosscheck.repeats(first, tracer.once(_afresh(guards), MOST_STEPS)):
         with patched(NUMBER_PATCHES):
             resume()
@@ -127,7 +131,7 @@ def after_any_calls(tracer: Tracer, signature: Signature, most_calls: int) -> It
     starts: list[tuple[Any, Guards]] = []
 
     def first_call(guards: Guards, most_steps: int) -> Plan:
-        history.restart()
+        tracer.start(_afresh(guards))
         plan = tracer.plan(guards, most_steps)
         if history.earlier:
             starts.append((history.state.snapshot(), guards))
@@ -139,7 +143,7 @@ def after_any_calls(tracer: Tracer, signature: Signature, most_calls: int) -> It
         traces = [cover(signature, first_call)]
         for guards in _spread(starts) if len(traces[0].plans) > 1 else ():
             if not history.is_restless:
-                history.restart()
+                tracer.start(_afresh(guards))
                 tracer.plan(_afresh(guards), MOST_STEPS)
                 traces += _settle(tracer, signature)
         if history.is_restless:
@@ -156,3 +160,4 @@ def after_any_calls(tracer: Tracer, signature: Signature, most_calls: int) -> It
         if history.is_counting:
             history.state.change()
         history.restart()
+        history.left = [] if history.earlier or history.is_restless else [state for state, _ in starts]

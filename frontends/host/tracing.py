@@ -23,10 +23,10 @@ from formalera.domains.terms import Term, const, substitute, var
 from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
 from formalera.engine.signature import Signature, Tensor, Value
 from formalera.frontends.host import crosscheck, gradients
-from formalera.frontends.host.answering import merged, reloaded, with_every_answer
+from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
 from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, after_any_calls
 from formalera.frontends.host.placements import Survey, with_every_placement
-from formalera.frontends.host.regions import cover
+from formalera.frontends.host.regions import MOST_STEPS, cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launching.compiling import RELEASE
 from formalera.frontends.launching.launches import Launches
@@ -38,7 +38,7 @@ from formalera.frontends.standins.patching import patched
 from formalera.frontends.standins.placement import PROBED, Inquiry, inquiring
 from formalera.frontends.standins.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.python import Substitutions
-from formalera.frontends.standins.questions import Answers, unnoted
+from formalera.frontends.standins.questions import ANSWERS, Answers, unnoted
 from formalera.frontends.standins.readings import MOST_PATHS, UNREAD, Readings
 from formalera.frontends.standins.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
 from formalera.frontends.standins.symbolic import number_for
@@ -63,14 +63,20 @@ def trace(
     followed for `most_calls`.
     """
 
+    precedents = Precedents()
+
     def traces_with(answers: Answers) -> Iterable[Trace]:
         loaded = reloaded(function, reload, answers)
         if isinstance(loaded, Halt):
             return [cover(signature, lambda guards, _: Plan(signature.domain, _example(guards), halt=loaded))]
+        before = precedents.before(answers)
 
         def over(survey: Survey) -> Trace:
-            traces = after_any_calls(_Tracer(loaded, survey, backward, answers), survey.signature, most_calls)
-            return merged([*traces], survey.signature.domain)
+            tracer = _Tracer(loaded, survey, backward, answers, before)
+            traces = [*after_any_calls(tracer, survey.signature, most_calls)]
+            if survey.signature is signature:
+                precedents.offer(answers, tracer.history.left)
+            return merged(traces, survey.signature.domain)
 
         return [with_every_placement(signature, over)]
 
@@ -98,10 +104,23 @@ def _no_gc_callbacks() -> Iterator[None]:
 
 
 class _Tracer:
-    def __init__(self, function: Callable[..., Any], survey: Survey, backward: bool, answers: Answers) -> None:
+    def __init__(
+        self, function: Callable[..., Any], survey: Survey, backward: bool, answers: Answers, before: Answers | None
+    ) -> None:
         self._function, self._survey, self._signature, self._backward = function, survey, survey.signature, backward
-        self._answers, self.history = answers, History(function)
+        self._answers, self._before, self.history = answers, before, History(function)
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
+
+    def start(self, guards: Guards) -> None:
+        self.history.restart()
+        if self._before:
+            own, self._answers = self._answers, self._before
+            token = self.history.context.run(ANSWERS.set, self._before)
+            try:
+                self.once(guards, MOST_STEPS)
+            finally:
+                self._answers = own
+                self.history.context.run(ANSWERS.reset, token)
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
         def attempt(readings: Readings | None) -> Plan:

@@ -102,7 +102,16 @@ def test_code_that_asks_nothing_is_called_three_times(capsys):
 
 def test_an_answer_that_is_cached_is_asked_again(tmp_path):
     plans = traced(tmp_path, "S.setdefault(0, x.requires_grad)", "S = {}")
-    assert outcomes(plans) == [(0, ""), (1, f"with {GRAD}")]
+    later = f"with the first call's answers = ({GRAD}); in call 2"
+    assert outcomes(plans) == [(0, ""), (1, f"with {GRAD}"), (1, later)]
+
+
+@pytest.mark.parametrize("asked", ["x.requires_grad", "torch.is_grad_enabled()", "torch.is_autocast_enabled()"])
+def test_a_cache_is_read_under_other_answers_than_it_was_filled_under(asked, tmp_path):
+    plans = traced(tmp_path, f"S.setdefault(0, {asked}) != {asked}", "S = {}")
+    stale = [circumstances for value, circumstances in outcomes(plans) if value]
+    assert stale and all("the first call's answers" in circumstances for circumstances in stale)
+    assert outcomes(traced(tmp_path, f"S.setdefault({asked}, {asked}) != {asked}", "S = {}")) == [(0, "")]
 
 
 def test_a_question_at_import_is_answered_by_loading_again(tmp_path):
