@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,8 @@ from formalera.engine.lowering import Lowered
 from formalera.engine.witnesses.scene import Scene, Seen
 
 _ASSEMBLED = 2  # Cases: the most aligned and the least.
+# A kernel's name is its symbol in the PTX, where these have a meaning already.
+_RESERVED = re.compile(r"_|__.*|WARP_SZ|function_name|inlined_at|global_smem|vprintf")
 _NO_ALLOCATOR = "it makes a tensor descriptor, and neither the function nor its module calls `triton.set_allocator`"
 
 
@@ -43,7 +46,8 @@ def _built(unit: Unit, point: Point, *, assemble: bool) -> Build:
 
 def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
     options, target = unit.variant.options, unit.plan.target
-    assemble = not surely_assembles(lowered, options, target)
+    name = unit.plan.kernels[unit.launch.kernel].name
+    assemble = not (name.isascii() and not _RESERVED.fullmatch(name) and surely_assembles(lowered, options, target))
     if not assemble and surely_fits(lowered, options, target):
         for _, point in unit.extreme_cases(facts)[:_ASSEMBLED] if target.compile_all else ():
             if problem := unit.build(point, assemble=True).problem:

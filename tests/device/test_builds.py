@@ -84,6 +84,14 @@ def test_what_the_back_end_refuses(value, complaint):
     assert not result.startswith("PROVED") and any(word in result for word in complaint.split("|")), result
 
 
+def test_a_name_that_ptx_reserves(tmp_path):
+    kernel = "@triton.jit\ndef _(X):\n    tl.load(X)\n"
+    run = "def run(x):\n    _[(1,)](x)\n    return x\n"
+    (file := tmp_path / "named.py").write_text("import triton\nimport triton.language as tl\n" + kernel + run)
+    report = formalera.analyze(f"{file}::run", args="x=f32[1]", jobs=1)
+    assert [finding.message for finding in report.findings] == ["`_` cannot be launched on the H100"]
+
+
 def test_more_registers_than_a_program_has():
     body = "i = tl.arange(0, 1 << 17)\nx = tl.load(X + i)\ntl.store(Y + i, x / tl.sum(x))"
     assert "registers, and a program can have" in analyzed(
