@@ -110,7 +110,7 @@ def _launched(
     facts, strays = state.facts, _strays(state, state.facts, events)
     overflows = _overflows(strays)
     if too_large:  # No program of such a grid runs, so what only those would do is no further fault.
-        facts = facts.assume(legal_grid(grid))
+        facts = facts.assume(legal_grid(facts, grid))
         remaining = {suspicion.key for suspicion in _strays(state, facts, events)}
         strays = [suspicion for suspicion in strays if suspicion.key in remaining]
     state = state.noting(strays).noting(_roundings(lowered.program)).noting(too_large)

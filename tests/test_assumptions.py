@@ -46,11 +46,11 @@ def test_tf32(precision, listed):
 
 
 @pytest.mark.parametrize(
-    ("barrier", "flip", "kinds", "listed"),
-    [(False, False, [], True), (True, False, [], False), (True, True, [], False), (False, True, ["RACE"], False)],
+    ("barrier", "flip", "kinds"),
+    [(False, False, []), (True, False, []), (True, True, []), (False, True, ["RACE"])],
 )
-def test_reloading_a_store(barrier, flip, kinds, listed):
+def test_reloading_a_store_is_proved_and_not_assumed(barrier, flip, kinds):
     result = formalera.analyze(reload, args=["x=f32[1024]", f"barrier={barrier}", f"flip={flip}"], no_cache=True)
     assert result.result == ("FAILED" if kinds else "PASSED")
     assert [finding.kind for finding in result.findings] == kinds
-    assert any("own store" in assumption for assumption in result.assumptions) == listed
+    assert not result.assumptions

@@ -9,7 +9,7 @@ from functools import partial
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.primitives import Location, Loop, Op, While
-from formalera.domains.terms import FALSE, TRUE, Term, all_of, within_box
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, within_box
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import atoms, multiply_out
@@ -123,12 +123,15 @@ def check_obligation(facts: Facts, stage: int, obligation: Obligation) -> Iterat
         yield from unless_impossible(inside, ~claim, "UNSAFE", obligation.message, site.location, witness)
 
 
-def legal_grid(grid: tuple[Term, ...]) -> Term:
+def legal_grid(facts: Facts, grid: tuple[Term, ...]) -> Term:
+    """Triton launches nothing for an empty grid, so its other axes may be as long as an int32 allows."""
+    if any(facts.simplify(axis) is ZERO for axis in grid):
+        return within_box(grid, [1 << 31] * len(grid))
     return within_box(grid, [limit + 1 for limit in GRID_LIMITS]) & (multiply_out(grid) <= GRID_LIMITS[0])
 
 
 def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iterator[Suspicion]:
-    if not facts.proves(legal := legal_grid(grid)):
+    if not facts.proves(legal := legal_grid(facts, grid)):
         witness = partial(confirm.observed, ~legal, "the grid is", grid)
         yield from unless_impossible(facts, ~legal, "UNSAFE", "a grid past the device's limit", location, witness)
 

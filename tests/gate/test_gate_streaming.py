@@ -21,7 +21,11 @@ PATIENCE = 300  # Seconds. Only a deadlock takes that long.
 
 def started(file):
     command = [sys.executable, "-m", "formalera", "gate", file, "--jobs", "1", *["--unconfined"] * UNCONFINED]
-    return subprocess.Popen(command, bufsize=0, **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # A shell starts a job in the background with interrupts ignored, and its children inherit that.
+    return subprocess.Popen(
+        command, bufsize=0, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    )
 
 
 def answer_to(line, pipe, gate):

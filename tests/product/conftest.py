@@ -40,7 +40,7 @@ BODIES = {
     "safe": "return double(x)",
     "unsafe": "return double(x, masked=False)",
     "hangs": "time.sleep(3600)",
-    "crashes": "os.kill(os.getpid(), signal.SIGKILL)",
+    "crashes": "signal.raise_signal(signal.SIGKILL)",
     "quits": "os._exit(0)",
     "exits": "sys.exit(0)",
     "prints": "print('from python'); os.write(1, b'from c'); return double(x)",

@@ -62,7 +62,7 @@ def test_the_engine_sees_the_deadline(cli, write_kernels, monkeypatch):
             Path("unwound").touch()
 
     monkeypatch.setattr(verifier, "judge", spin)
-    monkeypatch.setattr("formalera.frontends.trace", lambda *_: ())
+    monkeypatch.setattr("formalera.frontends.trace", lambda *_, **how: ())
     run = cli("analyze", write_kernels("safe"), "--timeout", 2, "--json")
     assert "timed out" in run.results[0]["reason"]
     assert Path("unwound").exists()
