@@ -63,7 +63,7 @@ def inline(b: Builder, function: Function, positional: Sequence[Value], keywords
     if not frame.returns_early:
         b.statements.extend(body)
         if len(frame.returned) < 2:
-            return frame.returned[0] if frame.returned else None
+            return _called(frame, frame.returned[0]) if frame.returned else None
     first = as_runtime(b, frame.returned[0])
     with b.block():  # Only their types matter.
         for other in frame.returned[1:]:
@@ -72,7 +72,14 @@ def inline(b: Builder, function: Function, positional: Sequence[Value], keywords
         results = tuple(b.register(register.dtype, register.shape) for register in registers(first))
         b.statements.append(Call(results, tuple(body), location))
         first = with_registers(first, iter(results))
-    return _keep_constexprs(frame, first)
+    return _called(frame, _keep_constexprs(frame, first))
+
+
+def _called(frame: Frame, result: Value) -> Value:
+    """A call that is not inlined stays one operation, so a hint on one of its results is on all."""
+    if frame.kernel.noinline:
+        frame.b.results.update(dict.fromkeys(parts := tuple(registers(result)), parts))
+    return result
 
 
 def _keep_constexprs(frame: Frame, result: Value) -> Value:

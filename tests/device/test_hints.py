@@ -13,6 +13,10 @@ def marked(value):
 @triton.jit(noinline=True)
 def same(value):
     return value
+
+@triton.jit(noinline=True)
+def both(value):
+    return value * 16, value * 3
 """
 
 
@@ -28,6 +32,7 @@ def same(value):
         ("start = tl.multiple_of(N, 16)", PROVED),
         ("start = marked(N * 3)", PROVED),
         ("start = tl.multiple_of(same(N), 16)", BROKEN),
+        ("aligned, start = both(N)\ntl.multiple_of(aligned, 16)", BROKEN),
         ("start = tl.multiple_of(N.to(tl.int64), 16)", BROKEN),
         ("start = 0\nfor k in range(0, N, 3):\n    start = tl.multiple_of(k, 16)", PROVED),
         ("start = 0\ntl.multiple_of(X + N * 16, 16)", PROVED),
