@@ -24,6 +24,7 @@ from formalera._store import Record
 from formalera.domains.terms import Term, const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.extensions.trials import planted_inputs
+from formalera.engine.placement import is_placement
 from formalera.engine.replay import Pattern
 from formalera.engine.replay.layout import numbers
 from formalera.engine.replay.patterns import Shape
@@ -81,7 +82,8 @@ def _script(finding_id: str, record: Record) -> str:
     # What only compiled code shows may take many programs, or some luck.
     others = [*(_terms(other.sizes) for other in fault.witnesses[1:]), _enlarged(signature, sizes)]
     can_draw = check["check"] == "compiled" and not any(map(_is_constrained, signature.tensors))
-    case = {
+    usual = {size: n for size, n in sizes.items() if not is_placement(size)}
+    case: dict[str, Any] = {
         "finding": [
             f"{finding_id}  {fault.kind}  {record.kernel}: {fault.message}",
             f"expected at {sizes_text(witness) or 'the given sizes'}: {witness.shows}",
@@ -95,7 +97,7 @@ def _script(finding_id: str, record: Record) -> str:
         "arguments": _arguments(signature, sizes),
         "mutable": sorted(signature.mutable),
         "answers": dict(circumstances.answers),
-        "earlier": [(_arguments(signature, sizes | _terms(at)), count) for at, count in circumstances.earlier],
+        "earlier": [(_arguments(signature, usual | _terms(at)), count) for at, count in circumstances.earlier],
         "larger": [_arguments(signature, other) for other in others if can_draw and other != sizes],
         "keywords": invocation.keywords,
         "backward": invocation.backward,

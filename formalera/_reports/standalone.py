@@ -66,6 +66,7 @@ def with_origin(name: str, tensor: torch.Tensor) -> torch.Tensor:
     asked = {text.removeprefix(f"{name}."): answer for text, answer in CASE["answers"].items()}
     with torch.inference_mode(bool(asked.get("is_inference()"))):
         tensor = tensor.clone() if asked.get("is_inference()") else tensor[...] if asked.get("_base") else tensor
+        tensor = torch._neg_view(-tensor) if asked.get("is_neg()") else tensor
         for _ in range(asked.get("_version", 0)):
             torch.autograd.graph.increment_version(tensor)
         if asked.get("grad"):

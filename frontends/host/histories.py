@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.terms import all_of
+from formalera.engine.placement import is_placement
 from formalera.engine.plan import Halt, Plan, Trace
 from formalera.engine.signature import Signature
 from formalera.engine.verdict import Circumstances
@@ -43,6 +44,7 @@ class History:
         self.is_counting = False  # Whether every call is taken to change it, which spares looking.
         self.can_restart = True
         self.left: list[Any] = []  # By the first call at each region, if that can be undone.
+        self.starts: list[Guards] = []  # Of the first calls whose states are followed.
         self.restart()
 
     def restart(self) -> None:
@@ -52,6 +54,19 @@ class History:
             self.context.run(WATCHING.set, self.state)
             with patched(NUMBER_PATCHES if self.earlier else ()):
                 self.earlier = self.earlier if self.earlier and self.state.restore() else ()
+
+    def as_first(self, call: Callable[[], Plan]) -> Plan:
+        """Makes the first call again. One that cannot be made twice is made as a later one."""
+        earlier = self.earlier
+        with patched(NUMBER_PATCHES):
+            resume = self.state.checkpoint()
+            self.state.restore()
+        if (plan := call()).halt:
+            with patched(NUMBER_PATCHES):
+                resume()
+            plan = call()
+        self.earlier = earlier
+        return plan
 
     def after(self, plan: Plan) -> Plan:
         """Takes note of a call, and gives its Plan with the calls that came before."""
@@ -115,8 +130,9 @@ def _settle(tracer: Tracer, signature: Signature) -> Iterator[Trace]:
     history = tracer.history
     for _ in range(SETTLING):
         before = history.state.snapshot()
-        yield cover(signature, tracer.plan)
-        if history.state.snapshot() == before or history.is_restless:
+        yield (trace := cover(signature, tracer.plan))
+        is_undecided = trace.gap and any(map(is_placement, signature.sizes))
+        if history.state.snapshot() == before or history.is_restless or is_undecided:
             return
     history.is_restless = True
 
@@ -126,7 +142,28 @@ def _spread(starts: Sequence[tuple[Any, Guards]]) -> list[Guards]:
     return distinct if len(distinct) <= _MOST_STARTS else [distinct[0], distinct[-1]]
 
 
-def after_any_calls(tracer: Tracer, signature: Signature, most_calls: int) -> Iterator[Trace]:
+def _after_first_calls(first: Tracer, starts: Sequence[Guards], later: Tracer, signature: Signature) -> Iterator[Trace]:
+    for guards in starts:
+        if not first.history.is_restless:
+            first.start(_afresh(guards))
+            first.plan(_afresh(guards), MOST_STEPS)
+            yield from _settle(later, signature)
+
+
+@dataclass
+class OtherCalls:
+    """Those over another signature. They share the function's state, so either kind may come first."""
+
+    tracer: Tracer
+    signature: Signature
+    starts: Sequence[Guards]
+    left: Sequence[Any]
+    traces: list[Trace]  # Gets those that come after a first call of the other kind.
+
+
+def after_any_calls(
+    tracer: Tracer, signature: Signature, most_calls: int, other: OtherCalls | None = None
+) -> Iterator[Trace]:
     history = tracer.history
     starts: list[tuple[Any, Guards]] = []
 
@@ -141,11 +178,13 @@ def after_any_calls(tracer: Tracer, signature: Signature, most_calls: int) -> It
 
     try:
         traces = [cover(signature, first_call)]
-        for guards in _spread(starts) if len(traces[0].plans) > 1 else ():
-            if not history.is_restless:
-                tracer.start(_afresh(guards))
-                tracer.plan(_afresh(guards), MOST_STEPS)
-                traces += _settle(tracer, signature)
+        history.starts = _spread(starts)
+        if len(traces[0].plans) > 1:
+            traces += _after_first_calls(tracer, history.starts, tracer, signature)
+        if other:
+            traces += _after_first_calls(other.tracer, other.starts, tracer, signature)
+            if any(state not in other.left for state, _ in starts):
+                other.traces += _after_first_calls(tracer, history.starts, other.tracer, other.signature)
         if history.is_restless:
             change, first = history.change or Change("keeps state", None), traces[0].plans[0]
             location = change.location or next((step.location for step in first.steps), None)

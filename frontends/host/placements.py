@@ -30,6 +30,7 @@ from formalera.frontends.standins.placement import Inquiry, Probe, inquiring
 MOST_COMBINATIONS = 32
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
 Inputs = tuple[list[Any], list[Storage]]
+Repeat = tuple[Plan, list[Term]]  # With the numbers that the call keeps for later ones.
 
 
 class Survey:
@@ -44,7 +45,7 @@ class Survey:
         self._matter: dict[tuple[int, ...], set[Term]] = {}  # Of those that are, by the sizes of the trace.
 
     def examine(
-        self, plan: Plan, guards: Guards, asked: Inquiry, inputs: Callable[[], Inputs], call: Callable[..., Plan]
+        self, plan: Plan, guards: Guards, asked: Inquiry, inputs: Callable[[], Inputs], call: Callable[..., Repeat]
     ) -> None:
         """Looks for suspects. `call` takes guards and new inputs, and repeats the call that gave the Plan."""
         if not (asked.strides or asked.offsets):
@@ -63,12 +64,12 @@ class Survey:
         declared = zip(arguments, self.signature.parameters, strict=True)
         tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Tensor)}
         with inquiring(probe := Probe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
-            probed = call(probing, arguments, storages)
+            probed, kept = call(probing, arguments, storages)
         # What only a first call asks, it may have kept.
         self.suspects.update(probe.suspects if asked.lines <= probe.lines else still_open)
         if not probe.when:
             return
-        tested = {v for condition in probing.conditions for v in condition.free if v in probe.when}
+        tested = {v for term in (*probing.conditions, *kept) for v in term.free if v in probe.when}
         same_way = all(facts.proves(c) for c in probing.conditions if c.free.isdisjoint(probe.when))
         if same_way and crosscheck.agree_at(probing.values, probed, plan):
             found = dependence(probed, self.signature, facts, probe.when)

@@ -87,7 +87,8 @@ class _Cover:
         while self._cells and len(self._plans) < MOST_REGIONS and len(self._pinned) < MOST_PINNED:
             values, _, cell = heapq.heappop(self._cells)
             self._keep(cell, *self._trace(dict(zip(self._sizes, values, strict=True)), MOST_STEPS))
-        if self._cells and not any(plan.halt for plan in self._plans):
+        is_about_strides = self._culprit and is_placement(self._culprit[0])  # No bounded proof is given for those.
+        if self._cells and not is_about_strides and not any(plan.halt for plan in self._plans):
             self._sample()
         uncovered = any_of([*self._pointless, *(cell for *_, cell in self._cells)])
         return Trace(tuple(self._plans), uncovered, None if uncovered is FALSE else self._gap())

@@ -24,8 +24,8 @@ from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
 from formalera.engine.signature import Signature, Tensor, Value
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
-from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, after_any_calls
-from formalera.frontends.host.placements import Survey, with_every_placement
+from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, OtherCalls, after_any_calls
+from formalera.frontends.host.placements import Repeat, Survey, with_every_placement
 from formalera.frontends.host.regions import MOST_STEPS, cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launching.compiling import RELEASE
@@ -70,15 +70,19 @@ def trace(
         if isinstance(loaded, Halt):
             return [cover(signature, lambda guards, _: Plan(signature.domain, _example(guards), halt=loaded))]
         before = precedents.before(answers)
+        usual, later = History(loaded), list[Trace]()
 
         def over(survey: Survey) -> Trace:
-            tracer = _Tracer(loaded, survey, backward, answers, before)
-            traces = [*after_any_calls(tracer, survey.signature, most_calls)]
-            if survey.signature is signature:
-                precedents.offer(answers, tracer.history.left)
+            history, other = usual if survey.signature is signature else History(loaded), None
+            tracer = partial(_Tracer, loaded, backward=backward, answers=answers, before=before, history=history)
+            if history is not usual:
+                other = OtherCalls(tracer(Survey(signature)), signature, usual.starts, usual.left, later)
+            traces = [*after_any_calls(tracer(survey), survey.signature, most_calls, other)]
+            if history is usual:
+                precedents.offer(answers, history.left)
             return merged(traces, survey.signature.domain)
 
-        return [with_every_placement(signature, over)]
+        return [with_every_placement(signature, over), *later]
 
     with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), _no_gc_callbacks():
         return merged(with_every_answer(traces_with), signature.domain)
@@ -105,10 +109,16 @@ def _no_gc_callbacks() -> Iterator[None]:
 
 class _Tracer:
     def __init__(
-        self, function: Callable[..., Any], survey: Survey, backward: bool, answers: Answers, before: Answers | None
+        self,
+        function: Callable[..., Any],
+        survey: Survey,
+        backward: bool,
+        answers: Answers,
+        before: Answers | None,
+        history: History,
     ) -> None:
         self._function, self._survey, self._signature, self._backward = function, survey, survey.signature, backward
-        self._answers, self._before, self.history = answers, before, History(function)
+        self._answers, self._before, self.history = answers, before, history
         self._compiled: dict[int, tuple[Any, Kernel]] = {}
 
     def start(self, guards: Guards) -> None:
@@ -164,9 +174,15 @@ class _Tracer:
         return True
 
     def _surveyed(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
-        def again(probing: Guards, arguments: list[Any], inputs: list[Storage]) -> Plan:
-            return self._call(probing, most_steps, arguments, inputs, readings and Readings(readings.script))[0]
+        def again(probing: Guards, arguments: list[Any], inputs: list[Storage]) -> Repeat:
+            def call() -> Plan:
+                return self._call(probing, most_steps, arguments, inputs, readings and Readings(readings.script))[0]
 
+            has_filled = is_first and history.earlier and history.can_restart and not history.is_restless
+            plan = history.as_first(call) if has_filled else call()
+            return plan, [vars(number)["node"].term for number in history.state.numbers()]
+
+        history, is_first = self.history, not self.history.earlier
         with inquiring(asked := Inquiry()):
             plan = self._plan(guards, most_steps, readings)
         if not plan.halt or (readings and plan.halt.kind == "contract"):  # A path that raises may yet be safe.

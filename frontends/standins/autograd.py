@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -15,6 +16,12 @@ from formalera.frontends.standins.settings import AUTOCAST, GPU_INDEX, MODE
 
 _TRAINED = "parameters require gradients"
 _A_TENSOR = "a tensor"
+_SEEN_AUTOCAST = replace(AUTOCAST, may_raise=True)
+_CASTS = (torch.float32, torch.float16, torch.bfloat16)
+_NARROWED_BY_AUTOCAST = frozenset(
+    {"mm", "bmm", "mv", "addmm", "addmv", "addr", "addbmm", "baddbmm", "convolution", "_prelu_kernel"}
+)
+_KEEP_THE_DTYPE = frozenset({"clone", "_unsafe_view", "relu", "new_empty", "new_zeros", "empty_like", "zeros_like"})
 _PARAMETERS = Question("the inputs are nn.Parameters", (False, True))
 
 
@@ -57,6 +64,13 @@ def ask_what_is_named(code: CodeType, recording: Recording) -> None:
         ask(GPU_INDEX)
 
 
+def derive(name: str, operands: Sequence[torch.Tensor], result: Any, recording: Recording) -> None:
+    """After each torch operation. Notes the results whose dtype would give autocast away."""
+    inherits = name in _KEEP_THE_DTYPE and operands[0].untyped_storage()._cdata in recording.narrowed
+    if name in _NARROWED_BY_AUTOCAST or (inherits and result.dtype == operands[0].dtype):
+        recording.narrowed.add(result.untyped_storage()._cdata)
+
+
 def _other_tensor() -> torch.Tensor:
     """It is of no buffer, so its use is refused."""
     with torch._C._DisableTorchDispatch():
@@ -71,6 +85,22 @@ def _version(name: str) -> Amount:
     return Amount(Reading(Question(f"{name}._version", (0,)), range(1 << 31)))
 
 
+def _is_negated(name: str, recording: Recording) -> bool:
+    if ask(Question(f"{name}.is_neg()", (False, True), may_fall_back=True, may_raise=True)):
+        recording.negated.add(name)
+    return name in recording.negated
+
+
+def _base_of_view(name: str | None, base: torch.Tensor | None, recording: Recording) -> torch.Tensor | None:
+    """A view of a view has the first one's base, and a view of an inference tensor has none."""
+    if name is None or base is not recording.inputs[name]:
+        ask(MODE)
+        return base
+    if _OF_INPUTS["is_inference"](name):
+        return None
+    return base if (first := _tensor_or_none(f"{name}._base")) is None else first
+
+
 # The answer for an input, by its name.
 _OF_INPUTS: dict[str, Callable[[str], Any]] = {
     "grad": lambda name: _tensor_or_none(f"{name}.grad"),
@@ -82,16 +112,28 @@ _OF_INPUTS: dict[str, Callable[[str], Any]] = {
     "retains_grad": lambda name: ask(Question(f"{name}.retains_grad", (False, True))),
 }
 _OF_THE_GRAPH = frozenset({"requires_grad", "is_leaf", "grad_fn"})
-QUESTIONS = _OF_THE_GRAPH | _OF_INPUTS.keys()
+_OF_THE_DTYPE = frozenset({"dtype", "element_size", "itemsize"})
+QUESTIONS = _OF_THE_GRAPH | _OF_INPUTS.keys() | _OF_THE_DTYPE | {"is_neg", "resolve_neg"}
 
 
 def answer(question: str, tensor: torch.Tensor, real: Callable[[], Any], recording: Recording) -> Any:
     """The inputs' flags are really set, so torch works out those of every other tensor."""
     storage = tensor.untyped_storage()._cdata
+    if question in _OF_THE_DTYPE:  # Autocast does not act on stand-ins, so only the answer shows it.
+        if storage in recording.narrowed and tensor.dtype in _CASTS and ask(_SEEN_AUTOCAST):
+            return torch.get_autocast_dtype("cuda") if question == "dtype" else 2
+        return real()
     sharing = {name: t for name, t in recording.inputs.items() if t.untyped_storage()._cdata == storage}
     name = next((name for name, other in sharing.items() if other is tensor), None)
+    if question == "is_neg" and sharing:
+        return _is_negated(next(iter(sharing)), recording)
+    if question == "resolve_neg" and not recording.negated.isdisjoint(sharing):
+        return tensor.clone()
     if recording.differentiates:
         return real()
+    if question in ("_base", "_is_view") and name is None:
+        base = _base_of_view(next(iter(sharing), None), tensor._base, recording)
+        return base if question == "_base" else base is not None
     if question in _OF_INPUTS and sharing and (name or question in ("_version", "is_inference")):
         return _OF_INPUTS[question](next(iter(sharing)))
     if name is None and question in (*_OF_THE_GRAPH, "is_inference"):

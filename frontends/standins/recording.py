@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, Literal, NoReturn
 
 from formalera.domains.primitives import Location
-from formalera.engine.plan import Compute, Halt, Launch, Observation, Start, View
+from formalera.engine.plan import Argument, Compute, Halt, Launch, Observation, Start, View
 from formalera.frontends.standins.profiles import Profile
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
@@ -23,6 +23,12 @@ _NOT_USERS |= {"_frozen_importlib", "_frozen_importlib_external"}
 
 class Halted(BaseException):
     """Ends the call. The Recording keeps the reason, so it does not help a wrapper to catch this."""
+
+
+def _has(argument: Argument, buffers: set[str]) -> bool:
+    if isinstance(argument, tuple):
+        return any(_has(part, buffers) for part in argument)
+    return isinstance(argument, View) and argument.buffer in buffers
 
 
 @dataclass(eq=False)
@@ -38,6 +44,8 @@ class Recording:
     packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
     inputs: dict[str, Any] = field(default_factory=dict)  # The tensors, by name.
     differentiates: bool = False  # Whether the call is for a backward pass, which settles autograd's flags and mode.
+    negated: set[str] = field(default_factory=set)  # Inputs said to have torch's lazy negation.
+    narrowed: set[int] = field(default_factory=set)  # Storages that autocast would make half precision.
     compared: dict[str, object] = field(default_factory=dict)  # The reading of each amount that has decided something.
     files: dict[str, bool] = field(default_factory=dict)  # Whether each was written, or read.
     halt: Halt | None = None
@@ -52,6 +60,8 @@ class Recording:
     def add(self, step: Launch | Compute) -> None:
         if len(self.steps) >= self.most_steps:
             refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
+        if self.negated and isinstance(step, Launch) and any(_has(v.arguments, self.negated) for v in step.variants):
+            refuse("a launch on the memory of a negated view is not modelled; call `resolve_neg()` first")
         self.steps.append(step)
 
     def observe(self, name: str, view: View) -> None:

@@ -280,6 +280,14 @@ class State:
         """As of the latest `change`."""
         return {key: holder.latest for key, holder in self._holders.items() if holder.latest != holder.first}
 
+    def numbers(self) -> Iterator[Any]:
+        """The symbolic ones that the calls have kept."""
+        for holder in [holder for holder in self._holders.values() if holder.latest != holder.first]:
+            reached: list[Any] = []
+            self._fingerprint(holder.read(), reached)
+            yield from (part for value in reached for part in _parts(value) if type(part) in SYMBOLIC)
+            yield from (value for value in [holder.read()] if type(value) in SYMBOLIC)
+
     def checkpoint(self) -> Undo:
         """What comes back to the present state."""
         steps: list[Undo] = []

@@ -229,6 +229,7 @@ class Writes(TorchDispatchMode):
                 if name not in _TAKES_HOST_OPERANDS and any(t.dim() and not t.is_meta for t in operands):
                     refuse(f"{func} on tensors of two devices is not modelled")
                 result = self._on_device(func, name, args, kwargs)
+                autograd.derive(name, operands, result, self._recording)
                 if inquiry := INQUIRY.get():
                     inquiry.derive(func, operands, result, self._memory)
                 return result

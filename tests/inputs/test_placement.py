@@ -225,6 +225,41 @@ def test_a_fault_that_the_usual_strides_show_is_reported_with_them():
     assert [finding.sizes for finding in result.findings] == [{"M": 1, "N": 1}]
 
 
+@pytest.mark.parametrize(
+    ("width", "earlier"),
+    [
+        (
+            lambda x, kept: 1 + (x.shape[1] - 1) * kept.setdefault(0, x.stride(1)),
+            "x.stride(1)=0",
+        ),
+        (lambda x, kept: x.shape[1] * (kept.setdefault(0, x.stride(1) == 1) or x.shape[1] == 1), "x.stride(1)=0"),
+        (lambda x, kept: x.shape[1] * (kept.setdefault(0, x.stride(1) == 1) <= (x.stride(1) == 1)), "M=1, N=1"),
+    ],
+)
+def test_what_a_call_keeps_of_a_stride_is_used_with_other_strides(width, earlier):
+    kept = {}
+    result = verify(lambda x: sum_rows(x, width(x, kept), x.shape[1]), row_sums)
+    assert result.result == "FAILED", result.reason
+    assert any(str(finding.circumstances).endswith(earlier) for finding in result.findings)
+
+
+def test_a_stride_that_is_kept_and_never_used_changes_nothing():
+    kept = {}
+    assert verify(lambda x: (kept.setdefault(0, x.stride()), double(x))[1], doubled).level == "PROVED"
+
+
+@pytest.mark.parametrize(
+    ("run", "result"),
+    [
+        (lambda x: double(x.resolve_neg() if x.is_neg() else x), "PASSED"),
+        (lambda x: -double(x) if x.is_neg() else double(x), "UNKNOWN"),
+        (lambda x: x if x.is_neg() else double(x), "FAILED"),
+    ],
+)
+def test_a_negated_view_may_be_resolved(run, result):
+    assert verify(run, doubled).result == result
+
+
 def test_no_stride_is_free_where_no_size_is_one():
     assert verify(width_from_stride, row_sums, where=["2 <= M <= 512", "N <= 64"]).level == "PROVED"
 
