@@ -133,7 +133,13 @@ class Node:
         return repr(self.hint if not in_host_code() else self.shown() if text_is_only_shown() else self.value())
 
     def _integer(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
+        if {self.pytype, other.pytype} == {int, bool}:
+            return self._as_int()._integer(other._as_int(), on_values, on_terms)
         return Node(on_values(self.hint, other.hint), on_terms(self.term, other.term))
+
+    def _as_int(self) -> Node:
+        """Beside an integer, True is 1. Which operators torch converts it for depends on the release."""
+        return Node(int(self.guard_bool())) if self.pytype is bool else self
 
     def _real(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
         value = on_values(self.hint, other.hint)
@@ -176,6 +182,8 @@ class Node:
     def _divide(self, other: Node, operation: Callable[..., Any]) -> Node:
         if float in (self.pytype, other.pytype):
             return self._by_value(other, operation)
+        if bool in (self.pytype, other.pytype):
+            return self._as_int()._divide(other._as_int(), operation)
         other.bool_()
         value = operation(self.hint, other.hint)
         quotient, remainder = polynomials.divide(self.term, other.term)

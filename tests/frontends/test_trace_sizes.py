@@ -28,6 +28,7 @@ EXPRESSIONS = {
     "divmod": (lambda n: sum(divmod(n, 9)) + sum(divmod(500, n)), 1),
     "shifts and masks": (lambda n: (n << 2) + (n >> 3) + (n & 15) + ((n + 15) & ~15), 1),
     "power": (lambda n: n**2, 1),
+    "bools as integers": (lambda n: (n - True) * True + (False + n) // True + n % True + (n & True), 1),
     "int": (lambda n: int(n) + int(n / 3), 1),
     "ceil": (lambda n: math.ceil(n / 132) + math.floor(float(n) / 4), 1),
     "float": (lambda n: float(n), 1),
