@@ -117,7 +117,10 @@ def rounded(
 ) -> Format:
     """`value` in `dtype`. With `sums`, so is every partial sum that led to it."""
     if dtype in value.fits:
-        return value
+        # It is exact only since an earlier one rounded, so a replay that leaves that out must leave this out too.
+        last = {r.site for r in value.roundings if r.role == "last" and r.dtype == dtype}
+        again = [replace(r, site=site) for r in value.roundings if r.site in last and r.dtype == dtype]
+        return replace(value, roundings=value.roundings.union(again)) if again else value
     value = replace(value if dtype.holds(working) else _used(value), fits=stored_as(dtype).fits, computed=True)
     if dtype.holds(working):
         return value
