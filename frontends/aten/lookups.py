@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from formalera.domains.dtypes import BOOL, I64
 from formalera.domains.terms import ONE, ZERO, Term, all_of, equal, reals, select, within_box
+from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.aten import pointwise, views
 from formalera.frontends.aten.arrays import (
     Array,
@@ -148,6 +150,27 @@ def _embedding_gradient(
     zeros = full([num_weights, number_for(gradient.sizes[-1])], 0, gradient.dtype)
     rows = _scattered(zeros, gradient, lambda at: [indices[at[:-1]], at[-1]], adding=True)
     return where(tabulate(rows.sizes, BOOL, lambda at: equal(at[0], term_of(padding_idx))), 0, rows)
+
+
+def _max_pool_gradient(
+    rank: int,
+    gradient: Array,
+    self: Array,
+    indices: Array,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> Array:
+    """The indices, which count the elements of one channel, say all that the windows do."""
+    plane = multiply_out(self.sizes[-rank:])
+    zeros = full([*map(number_for, (*self.sizes[:-rank], plane))], 0, gradient.dtype)
+    return reshaped(_scattered(zeros, gradient, lambda at: [*at[:-rank], indices[at]], adding=True), self.sizes)
+
+
+for _rank in (2, 3):
+    rule(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_gradient, _rank))
 
 
 @rule("one_hot")

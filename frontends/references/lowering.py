@@ -27,7 +27,7 @@ from formalera.frontends.host import gradients, tracing
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.references.loops import Loops
-from formalera.frontends.references.modes import Calls, Operators
+from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.plain import raises_in_torch
 from formalera.frontends.references.recurrences import Uneven
 from formalera.frontends.references.values import Values
@@ -195,7 +195,14 @@ class _Call:
     with_strides: bool = False
 
     def unrolled(self) -> _Effect:
-        return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
+        try:
+            return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
+        except Unsupported as error:
+            if not error.reason.endswith(NEEDS_PLAIN_SIZES):
+                raise
+        # Autograd takes composite operators apart itself. Some, like matmul in torch 2.11, have a twin in Python.
+        with torch._C._EnablePythonDispatcher():
+            return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
 
     def with_scans(self) -> _Effect | None:
         """None if a loop has to be unrolled after all."""

@@ -29,6 +29,7 @@ from formalera.frontends.torch_ops.operations import (
 )
 from formalera.frontends.torch_ops.schemas import arguments_of, written_by
 
+NEEDS_PLAIN_SIZES = "an operator that torch defines only for plain sizes is not modelled"
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
 
 
@@ -90,6 +91,8 @@ class Operators(TorchDispatchMode):
             detail, self._left = "", self._left - 1
             if self._left < 0:
                 refuse("a call with this many operations is not modelled")
+            if func is torch.ops.aten.size.default:
+                refuse(NEEDS_PLAIN_SIZES)
             if func.overloadpacket.__name__ in ("lift_fresh", "detach_"):
                 return args[0]
             if func.namespace == "aten" and name_of(func) in RULES:

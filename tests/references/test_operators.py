@@ -106,7 +106,9 @@ x @ z.T, F.linear(x, z)
 F.cross_entropy(x, ids), F.embedding(rows, x), x.gather(1, cols)
 torch.cat([b[..., 2:], -b[..., :2]], -1), b[..., 0], b.flatten(1), F.leaky_relu(x), x.abs()
 F.max_pool2d(image, 3, 2, 1), F.batch_norm(line, None, None, c, d, True)
+F.max_pool2d(image[0], 2, ceil_mode=True), F.max_pool3d(cube, 2)
 F.scaled_dot_product_attention(q, q, q, is_causal=True)
+q @ q.mT, b @ c, F.linear(b, w1[:, 0].T)
 F.conv1d(line, w1, c, 2, 1, 2, 2), F.conv_transpose1d(line, w1, c, 3, 2, 1, 2, 2)
 """
 
