@@ -60,6 +60,15 @@ _SHAPED = {
             acc = tl.dot({left}, b, acc, input_precision="{precision}")
         tl.store(Z + {out}, {result})
     """,
+    "unrolled": """
+        r, c, k = tl.arange(0, {m})[:, None], tl.arange(0, {n})[None, :], tl.arange(0, {k})
+        acc = tl.zeros([{m}, {n}], tl.float32)
+        for trip in tl.static_range(12):
+            s = trip % {period} * {k}
+            a, b = tl.load(X + r * N + s + k[None, :]), tl.load(Y + {right})
+            acc = tl.dot({left}, b, acc, input_precision="tf32")
+        tl.store(Z + {out}, {result})
+    """,
     "attention": """
         r, c, d = tl.arange(0, {m})[:, None], tl.arange(0, {k}), tl.arange(0, {n})[None, :]
         q, acc, top = tl.load(X + r * {n} + d), tl.zeros([{m}, {n}], tl.float32), tl.zeros([{m}], tl.float32)
@@ -119,7 +128,7 @@ def operations() -> Iterator[Probe]:
 def shaped(draw: random.Random) -> Probe:
     """Tiles from small to well past any device's shared memory."""
     family = draw.choice([*_SHAPED, "matmul", "matmul", "attention"])
-    multiplies = family in ("matmul", "attention")
+    multiplies = family in ("matmul", "unrolled", "attention")
     m, n = (draw.choice((1, 16, 32, 64, 64, 128, 128, 256, 256)) for _ in range(2))
     precision = draw.choice(("tf32", "tf32", "ieee") if m * n <= 4096 else ("tf32",))
     body = textwrap.dedent(_SHAPED[family]).format(
@@ -128,6 +137,7 @@ def shaped(draw: random.Random) -> Probe:
         k=draw.choice((16, 32, 64, 128)),
         precision=precision,
         stages=draw.randint(2, 6),
+        period=draw.choice((2, 6, 12, 12)),
         axis=draw.randint(0, 1),
         left=draw.choice(("a", "a", "(a * 2)")),
         right=draw.choice(("(s + k[:, None]) * N + c", "c * N + s + k[:, None]")),
@@ -159,10 +169,10 @@ def audit(probe: Probe, device: str, *, everything: bool = False) -> tuple[str, 
         lowered = lower(plan, launch, variant, buffers, facts)
     except (Unsupported, Split):
         return "not modelled", None
-    cleared = all(check(lowered, variant.options, plan.target) for check in (surely_assembles, surely_fits))
+    unit = Unit(Compiler(frontends.BUILDS), plan, launch, variant, buffers, signature.sizes)
+    cleared = surely_assembles(lowered, variant.options, plan.target) and surely_fits(unit, lowered, facts)
     if not (cleared or everything):
         return "compiled", None
-    unit = Unit(Compiler(frontends.BUILDS), plan, launch, variant, buffers, signature.sizes)
     try:
         problems = [unit.build(point, assemble=True).problem for _, point in unit.extreme_cases(facts)]
     except Unsupported as error:

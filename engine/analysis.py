@@ -117,7 +117,7 @@ def _launched(
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
     if not _overflows(strays):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
-        races = Races(facts, len(state.stages), lowered, units, pieces, barriers)
+        races = Races(facts, len(state.stages), lowered, units, pieces, barriers, bool(state.memory.layers))
         state = state.noting(races.among([event for event in events if isinstance(event, Access)]))
     return _written(state, stage, events, pieces, overflows)
 

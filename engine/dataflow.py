@@ -125,6 +125,16 @@ def reaches(program: Block, load: Op, store: Op) -> bool:
     return store in _reached(program, load)
 
 
+def carriers(program: Block, load: Op) -> set[Register]:
+    """The registers that are computed from the loaded value, other than by using it as an address or a mask."""
+
+    def locates(register: Register, user: Node) -> bool:
+        return isinstance(user, Op) and user.primitive in _ACCESSES and register not in user.operands[2:]
+
+    results = (user.result if isinstance(user, Op) else user for user in _reached(program, load, locates))
+    return {*filter(None, [load.result, *results])}
+
+
 def _elements(node: Node) -> int:
     if isinstance(node, Register):
         return math.prod(node.shape)

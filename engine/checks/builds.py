@@ -48,7 +48,7 @@ def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
     options, target = unit.variant.options, unit.plan.target
     name = unit.plan.kernels[unit.launch.kernel].name
     assemble = not (name.isascii() and not _RESERVED.fullmatch(name) and surely_assembles(lowered, options, target))
-    if not assemble and surely_fits(lowered, options, target):
+    if not assemble and surely_fits(unit, lowered, facts):
         for _, point in unit.extreme_cases(facts)[:_ASSEMBLED] if target.compile_all else ():
             if problem := unit.build(point, assemble=True).problem:
                 raise Unsupported(f"the quick check wrongly clears this launch: {problem}", unit.launch.location)

@@ -5,13 +5,18 @@ It lists what is known to build, and bounds shared memory from above. `benchmark
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
 
 from formalera.domains.dtypes import BF16, F16, F32
-from formalera.domains.primitives import Block, Loop, Op, Primitive, Register, statements
+from formalera.domains.polyhedra import Facts
+from formalera.domains.primitives import Block, Call, Loop, Op, Primitive, Register, Statement, statements
+from formalera.domains.terms import equal
 from formalera.engine import dataflow
+from formalera.engine.compiler import Unit
+from formalera.engine.interpreter.symbolic import accesses_in_isolation
 from formalera.engine.lowering import Lowered
 from formalera.engine.plan import Target
 
@@ -46,6 +51,7 @@ _REGISTERS, _SPARE_REGISTERS = 65536, 48  # For one program; and for one thread,
 _TENSOR_COLUMNS = 512
 _VECTOR = 16  # The most consecutive elements of a tile that one thread holds.
 _SLACK = 2048  # Bytes, for barriers and alignment.
+_GAPS = 2  # A factor for the holes that the allocator leaves, where buffers come and go.
 
 
 @cache
@@ -119,8 +125,44 @@ def _scratch(block: Block, lowered: Lowered, threads: int) -> Iterator[int]:
             yield len(tiles) * width * (min(count, threads * _VECTOR) if passes_in_rounds else partial_sums)
 
 
-def surely_fits(lowered: Lowered, options: Mapping[str, int], target: Target) -> bool:
+def _moments(block: Block, clock: Iterator[int]) -> Iterator[tuple[Statement, int]]:
+    """When each statement runs. The compiler moves code about within a loop or a branch, so that is one moment."""
+    for statement in block:
+        if isinstance(statement, Call):
+            yield from _moments(statement.body, clock)
+        else:
+            yield from zip(statements((statement,)), itertools.repeat(next(clock)))
+
+
+def _live_operands(unit: Unit, lowered: Lowered, facts: Facts) -> int:
+    """The most bytes of matrices that wait at once, each from its first load to its product.
+
+    The compiler merges equal loads, so a load counts from the first that may be equal to it.
+    """
+    program, moments = lowered.program, dict(_moments(lowered.program, itertools.count()))
+    loads = [op for op in _ops(program) if op.primitive is Primitive.LOAD]
+    accesses = accesses_in_isolation(program, unit.variant.grid, facts, tuple(unit.buffers.values()))
+
+    def may_merge(a: Op, b: Op) -> bool:
+        if (a.attribute.buffer, a.operands[0].shape) != (b.attribute.buffer, b.operands[0].shape):
+            return False
+        return not (
+            a in accesses and b in accesses and facts.box.decide(~equal(accesses[a].offset, accesses[b].offset))
+        )
+
+    starts: dict[Register, int] = {}
+    for load in loads:
+        start = next(moments[other] for other in loads if other is load or may_merge(other, load))
+        starts.update({tile: min(start, starts.get(tile, start)) for tile in dataflow.carriers(program, load)})
+    lives = [
+        (starts.get(t, 0), moments[dot.products], _bytes(t)) for dot in lowered.dots for t in (dot.left, dot.right)
+    ]
+    return max(sum(size for start, end, size in lives if start <= now <= end) for _, now, _ in lives)
+
+
+def surely_fits(unit: Unit, lowered: Lowered, facts: Facts) -> bool:
     """Whether it asks for no more shared memory, or tensor memory, than the device has."""
+    options, target = unit.variant.options, unit.plan.target
     if not all(map(_is_listed, lowered.features)):
         return False
     warps, stages = (options.get(name, DEFAULTS[name]) for name in ("num_warps", "num_stages"))
@@ -133,5 +175,11 @@ def surely_fits(lowered: Lowered, options: Mapping[str, int], target: Target) ->
         fetched = sum(_bytes(op.result) for op in _ops(loop.body) if op.primitive is Primitive.LOAD and op.result)
         buffers = fetched * max(loop.stages or stages, 1)
         peak = max(peak, buffers + max(_scratch(loop.body, lowered, 32 * warps), default=0))
-    operands = sum(_bytes(dot.left) + _bytes(dot.right) for dot in lowered.dots)
-    return operands + peak + _SLACK <= target.shared_memory
+    operands, room = (
+        [_bytes(dot.left) + _bytes(dot.right) for dot in lowered.dots],
+        target.shared_memory - peak - _SLACK,
+    )
+    if sum(operands) <= room:
+        return True
+    # The products of an unrolled loop take turns in the same memory.
+    return 0 < _GAPS * max(operands, default=0) <= room and _GAPS * _live_operands(unit, lowered, facts) <= room

@@ -34,6 +34,7 @@ from formalera.engine.interpreter.events import (
     same_element,
     shared_loops,
 )
+from formalera.engine.interpreter.symbolic import accesses_in_isolation
 from formalera.engine.lowering import Lowered
 from formalera.engine.memory import Piece
 from formalera.engine.replay.records import pointee_of
@@ -112,14 +113,16 @@ def _may_wait(program: Block, a: Access, b: Access, units: Sequence[Unit]) -> bo
     return exchanges or reaches(program, _op(read), _op(write))
 
 
-def _needs_what_it_read(facts: Facts, program: Block, read: Access, write: Access, meeting: Term) -> bool:
-    """Whether the write of a lane is computed from its read, in the same iteration."""
+def _follows_its_read(facts: Facts, program: Block, read: Access, write: Access, meeting: Term) -> bool:
+    """Whether the text computes the write of a lane from its read, in the same iteration."""
     if read.site.order > write.site.order or not waits_for(program, _op(write), _op(read)):
         return False
     loops = write.site.counters[: shared_loops(read.site, write.site)]
-    if loops and not facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty():
-        return False
-    # The compiler drops an operand that cancels, and so does a term.
+    return not loops or facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty()
+
+
+def _keeps_its_read(facts: Facts, read: Access, write: Access) -> bool:
+    """The compiler drops an operand that cancels, and so does a term."""
     value = facts.assume(write.where).simplify(write.value)
     sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), "read")}
     return "unknown" in value.ops or bool(sources and sources <= {term.data for term in subterms(value, "read")})
@@ -135,6 +138,7 @@ class Races:
     units: Sequence[Unit]  # The configs that run it.
     pieces: Mapping[Access, Piece]
     barriers: Sequence[Site]
+    follows_writes: bool  # Whether its values may hold those of earlier steps.
 
     def among(self, accesses: Sequence[Access]) -> Iterator[Suspicion | str]:
         """Yields the assumptions that it makes too."""
@@ -227,6 +231,17 @@ class Races:
             return FALSE
         return later & all_of(equal(primed(trip), trip) for trip in read.site.counters[:-1])
 
+    def _needs_what_it_read(self, read: Access, write: Access, meeting: Term) -> bool:
+        program, unit = self.lowered.program, self.units[0]
+        if not _follows_its_read(self.facts, program, read, write, meeting):
+            return False
+        if self.follows_writes:
+            alone = accesses_in_isolation(program, unit.variant.grid, self.facts, tuple(unit.buffers.values()))
+            if not {_op(read), _op(write)} <= alone.keys():
+                return False
+            read, write = alone[_op(read)], alone[_op(write)]
+        return _keeps_its_read(self.facts, read, write)
+
     def _in_one_lane(self, first: Access, second: Access, meeting: Term) -> Iterator[Suspicion | str]:
         """One statement has one layout, and so do all scalars."""
         program = self.lowered.program
@@ -241,11 +256,7 @@ class Races:
         moves = read is not None and may_change_layout(
             program, _op(read), _op(second if read is first else first), threads
         )
-        if (
-            not (spreads or moves)
-            and first is read
-            and _needs_what_it_read(self.facts, program, first, second, meeting)
-        ):
+        if not (spreads or moves) and first is read and self._needs_what_it_read(first, second, meeting):
             return
         if not self._is_possible(meeting):
             return

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 from formalera.domains.budget import check_deadline
 from formalera.domains.interval import Interval
@@ -42,6 +43,7 @@ from formalera.engine.interpreter.events import (
 )
 from formalera.engine.interpreter.fixpoint import Product
 from formalera.engine.memory import Memory, Piece, coordinates, generic_element, uninitialised, unknown_value
+from formalera.engine.signature import Tensor
 
 Grid = tuple[Term, Term, Term]
 
@@ -289,3 +291,13 @@ def run_launch(
         if found <= stale:
             return run.events
         stale |= found
+
+
+@lru_cache(maxsize=16)
+def accesses_in_isolation(
+    program: Block, grid: Grid, sizes: Facts, buffers: tuple[Tensor, ...]
+) -> Mapping[Statement | None, Access]:
+    """With every buffer an input: the compiler too knows nothing of what earlier steps wrote."""
+    memory = Memory({tensor.name: tensor for tensor in buffers}, frozenset(tensor.name for tensor in buffers))
+    events = run_launch(program, grid, sizes, memory, 0)
+    return {event.site.statement: event for event in events if isinstance(event, Access)}

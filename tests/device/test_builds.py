@@ -39,6 +39,26 @@ def test_an_ordinary_kernel_is_not_compiled(monkeypatch):
     assert analyzed(MATMUL, **HALVES, options="BK=64, SLIP=0").startswith("PROVED")
 
 
+UNROLLED = """
+    r, acc = tl.arange(0, 128), tl.zeros([128, 128], tl.float32)
+    tile = r[:, None] * 128 + r[None, :]
+    for trip in tl.static_range(8):
+        a = tl.load(X + trip % {period} * 16384 + tile)
+        acc = tl.dot(a, tl.load(X + (8 + trip % {period}) * 16384 + tile), acc)
+    tl.store(Y + tile, acc)
+"""
+
+
+def test_the_products_of_an_unrolled_loop_share_their_memory(monkeypatch):
+    monkeypatch.delenv("FORMALERA_COMPILE_ALL", raising=False)
+    monkeypatch.setattr(frontends, "BUILDS", Builds(stages=pytest.fail))
+    assert analyzed(UNROLLED.format(period=8), x="f16[N]", where="N == 2**18").startswith("PROVED")
+
+
+def test_equal_loads_are_merged_and_keep_their_memory():
+    assert "bytes of shared memory" in analyzed(UNROLLED.format(period=4), x="f16[N]", where="N == 2**18")
+
+
 def test_shared_memory_is_the_devices():
     options = "BK=64, SLIP=0, num_stages=5"
     assert analyzed(MATMUL, **HALVES, options=options).startswith("PROVED")

@@ -42,6 +42,17 @@ def test_an_update_in_place_needs_no_compiler(monkeypatch):
     assert analyzed(LANES + body).startswith("PROVED")
 
 
+def test_an_update_in_place_is_judged_without_what_earlier_steps_wrote(monkeypatch):
+    monkeypatch.delenv("FORMALERA_COMPILE_ALL", raising=False)
+    monkeypatch.setattr(frontends, "BUILDS", Builds(stages=pytest.fail))
+    assert analyzed(LANES + "tl.store(Y + j, tl.load(Y + i) + x)").startswith("PROVED")
+
+
+def test_a_dropped_load_is_not_kept_by_another_of_the_same_values():
+    body = "old = tl.load(Y + i)\ntl.store(Y + j, tl.where(i < 4096, x, old))\ntl.store(Z + i, old)"
+    assert "race on Y" in analyzed(LANES + body, before="y = x.clone()")
+
+
 def test_each_specialisation_has_its_own_layouts():
     body = (
         "i = tl.arange(0, 4096)\ntl.store(Y + N % 7 + i, 1.0)\ntl.store(Z + i, tl.load(Y + N % 7 + i) + tl.load(X + i))"
