@@ -18,12 +18,12 @@ from typing import NamedTuple
 from common import new_parser, positive, table
 
 from formalera import frontends
-from formalera._shapes import parse_signature
 from formalera.domains.polyhedra import Facts
 from formalera.engine.checks.ordinary import surely_assembles, surely_fits
-from formalera.engine.compiler import Compiler, Unit
-from formalera.engine.errors import Split, Unsupported
+from formalera.engine.ir.compiler import Compiler, Unit
+from formalera.engine.ir.errors import Split, Unsupported
 from formalera.engine.lowering import lower
+from formalera.targets.shapes import parse_signature
 
 _TYPES = {
     **{"bool": "int1", "i8": "int8", "u8": "uint8", "i16": "int16", "i32": "int32", "u32": "uint32", "i64": "int64"},

@@ -25,7 +25,7 @@ from labelled import SHIPPED, Case, read_cases, verdict
 
 import formalera
 from formalera import frontends
-from formalera.frontends.launching import compiling
+from formalera.frontends.launches import compiling
 
 CASES = {case.path.stem: case for case in read_cases(SHIPPED).values()}
 CAUSAL_ATTENTION = "attention_42"

@@ -60,7 +60,7 @@ def print_figures(figures: Sequence[Figure], *first_rows: Sequence[str]) -> bool
 
 def clear_caches() -> None:
     """Finds them on the heap, so that those of methods and closures are cleared too. The process stays warm."""
-    from formalera._tasks import warm_up  # Imports torch.
+    from formalera.api.tasks import warm_up  # Imports torch.
 
     cache_type = type(functools.cache(len))
     for value in gc.get_objects():

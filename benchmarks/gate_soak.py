@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parent))
 from common import new_parser, positive, table
 
 import formalera
-from formalera._gate import lines
+from formalera.gate import lines
 
 TASK = {"reference": "def reference(x): return x * 2", "args": ["x=f32[64]"]}
 SOURCE = """\
@@ -68,7 +68,7 @@ def descendants(pid):
 def gate_processes(spared=()):
     """Those that were started from this process: parents, workers, nurseries and sandboxes."""
     ours = set(descendants(os.getpid())).difference(spared, *map(descendants, spared))
-    return sorted(pid for pid in ours if "formalera._gate.parent" in read(pid, "cmdline"))
+    return sorted(pid for pid in ours if "formalera.gate.service.parent" in read(pid, "cmdline"))
 
 
 def megabytes(pids):
@@ -82,7 +82,7 @@ def two_nodes():
     import ray
     from ray.cluster_utils import Cluster
 
-    from formalera._gate.cluster import private_cluster
+    from formalera.gate.service.cluster import private_cluster
 
     with private_cluster():
         cluster = Cluster()

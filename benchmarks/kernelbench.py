@@ -20,9 +20,9 @@ import torch
 from common import new_parser, table
 
 from formalera import frontends
-from formalera.domains.budget import deep_recursion
+from formalera.domains.core.budget import deep_recursion
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.engine.errors import Unsupported
+from formalera.engine.ir.errors import Unsupported
 
 MOST_ELEMENTS = 1 << 25  # In the inputs and outputs together.
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}  # Of the largest sampled magnitude.

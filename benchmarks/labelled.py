@@ -11,9 +11,9 @@ from typing import NamedTuple, get_args
 from common import RESULTS, table
 
 import formalera
-from formalera._errors import UsageError, strings, suggestion
-from formalera._requests import Options, _read_tables
-from formalera.engine.verdict import Kind
+from formalera.engine.ir.verdict import Kind
+from formalera.runtime.errors import UsageError, strings, suggestion
+from formalera.targets.requests import Options, _read_tables
 
 SHIPPED = Path(__file__).resolve().parents[1] / "tests" / "cases"
 _KEYS = (

@@ -30,11 +30,11 @@ import triton.language as tl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from formalera import specs
-from formalera._bench import baselines
-from formalera._marks import marks_of
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.cost import cost
-from formalera.frontends.standins.memory import TORCH_DTYPES
+from formalera.engine.ir.cost import cost
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.targets.marks import marks_of
+from formalera.timing import baselines
 
 LARGE, SHORT_CACHE, ROUNDS = 16384, 128, 31
 GB, MOST_CALLS, FLUSH = 10**9, 128, 256 << 20

@@ -22,26 +22,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Access": "_results",
-    "Finding": "_results",
-    "Gate": "_gate.gate",
-    "Outcome": "_gate.outcome",
-    "Report": "_results",
-    "Result": "_results",
-    "UsageError": "_errors",
-    "analyze": "_api",
-    "implements": "_marks",
-    "shapes": "_marks",
-    "verify": "_api",
+    "Access": "reports.results",
+    "Finding": "reports.results",
+    "Gate": "gate.gate",
+    "Outcome": "gate.outcome",
+    "Report": "reports.results",
+    "Result": "reports.results",
+    "UsageError": "runtime.errors",
+    "analyze": "api.functions",
+    "implements": "targets.marks",
+    "shapes": "targets.marks",
+    "verify": "api.functions",
 }
 
 if TYPE_CHECKING:
-    from formalera._api import analyze, verify
-    from formalera._errors import UsageError
-    from formalera._gate.gate import Gate
-    from formalera._gate.outcome import Outcome
-    from formalera._marks import implements, shapes
-    from formalera._results import Access, Finding, Report, Result
+    from formalera.api.functions import analyze, verify
+    from formalera.gate.gate import Gate
+    from formalera.gate.outcome import Outcome
+    from formalera.reports.results import Access, Finding, Report, Result
+    from formalera.runtime.errors import UsageError
+    from formalera.targets.marks import implements, shapes
 else:
 
     def __getattr__(name):

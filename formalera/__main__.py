@@ -1,4 +1,4 @@
-from formalera._cli import main
+from formalera.cli.commands import main
 
 if __name__ == "__main__":
     main()

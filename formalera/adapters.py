@@ -10,12 +10,11 @@ from collections.abc import Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from formalera._errors import UsageError
-from formalera._gate import rewards as _rewards
+from formalera.gate import rewards as _rewards
+from formalera.runtime.errors import UsageError
 
 if TYPE_CHECKING:
-    from formalera._gate.gate import Gate
-    from formalera._gate.taskset import GateTaskset as GateTaskset
+    from formalera.gate.gate import Gate
 
 __all__ = ["compute_score", "trl_reward"]  # And GateTaskset, which imports verifiers.
 
@@ -86,6 +85,6 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name != "GateTaskset":
             raise AttributeError(f"module 'formalera.adapters' has no attribute {name!r}")
-        from formalera._gate.taskset import GateTaskset
+        from formalera.gate.taskset import GateTaskset
 
         return GateTaskset

@@ -9,12 +9,12 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from formalera.domains.primitives import Loop, Op, Primitive, Register, statements
-from formalera.domains.protocol import Domain, V
-from formalera.engine.extensions import programs as generated
-from formalera.engine.extensions.launches import Launch
-from formalera.engine.interpreter.fixpoint import EndlessChain, counter_of
-from formalera.engine.replay.tiles import Array
+from formalera.domains.core.primitives import Loop, Op, Primitive, Register, statements
+from formalera.domains.values.domain import Domain, V
+from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
+from formalera.engine.plugins import programs as generated
+from formalera.engine.plugins.launches import Launch
+from formalera.engine.refute.replay.tiles import Array
 
 __all__ = ["check_domain"]
 

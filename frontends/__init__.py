@@ -1,14 +1,14 @@
 """From Python to the engine's inputs: host functions become Plans, with no GPU."""
 
-from formalera.frontends.aten.families import operators_named
 from formalera.frontends.backend.builds import BUILDS
 from formalera.frontends.host.gradients import through
 from formalera.frontends.host.tracing import trace, warm_up
+from formalera.frontends.kernelbench.problems import Problem, is_problem
 from formalera.frontends.loading import forget, import_module, load_module
-from formalera.frontends.problems import Problem, is_problem
+from formalera.frontends.pytorch.aten.families import operators_named
 from formalera.frontends.references import Reference, lower
 from formalera.frontends.references.plain import with_writes_of
-from formalera.frontends.standins.profiles import DEVICES
+from formalera.frontends.standins.base.profiles import DEVICES
 
 __all__ = [
     "BUILDS",

@@ -16,11 +16,11 @@ from types import CodeType, ModuleType
 
 from triton.runtime._allocation import NullAllocator, _allocator
 
-from formalera.frontends.standins.device import ASKED_AT_IMPORT, stand_in_device
-from formalera.frontends.standins.patching import patched
-from formalera.frontends.standins.profiles import DEFAULT_DEVICE
-from formalera.frontends.standins.questions import ASKED_EARLY
-from formalera.frontends.standins.recording import PLAIN_FOLDER, is_users
+from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.base.questions import ASKED_EARLY
+from formalera.frontends.standins.base.recording import PLAIN_FOLDER, is_users
+from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, stand_in_device
 
 _NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
 _FORGOTTEN_FOR: set[str] = set()  # Packages that this process has imported afresh.

@@ -1,10 +1,10 @@
 """The spec language: index notation over the reals. docs/specs.md is its reference."""
 
-from formalera.domains.dtypes import BF16, F16, F32, I32, I64
-from formalera.specs.arrays import Array, Tensor
-from formalera.specs.definition import Definition
-from formalera.specs.expressions import Expr, Index, Operand, Size, SpecError, equal
-from formalera.specs.functions import (
+from formalera.domains.core.dtypes import BF16, F16, F32, I32, I64
+from formalera.specs.notation.arrays import Array, Tensor
+from formalera.specs.notation.definition import Definition
+from formalera.specs.notation.expressions import Expr, Index, Operand, Size, SpecError, equal
+from formalera.specs.notation.functions import (
     PI,
     cos,
     erf,
@@ -23,8 +23,8 @@ from formalera.specs.functions import (
     total,
     where,
 )
-from formalera.specs.model import Model, Node
-from formalera.specs.states import State
+from formalera.specs.notation.model import Model, Node
+from formalera.specs.notation.states import State
 
 __all__ = [
     "BF16",

@@ -9,7 +9,7 @@ from corpus.tasks import TASKS
 
 import formalera
 from formalera import frontends
-from formalera.engine.verifier import judge
+from formalera.engine.judge import judge
 from formalera.frontends import BUILDS
 
 load_module = cache(frontends.load_module)

@@ -7,7 +7,7 @@ from corpus import never_passed
 from corpus.tasks import TASKS
 
 from formalera import frontends
-from formalera.engine.verifier import judge
+from formalera.engine.judge import judge
 from formalera.frontends import BUILDS
 
 WRAPPERS = [f for _, f in inspect.getmembers(never_passed, inspect.isfunction) if f.__doc__]

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 from formalera import frontends
-from formalera.domains.dtypes import F32
+from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import equal, var
-from formalera.engine.analysis import analyses
-from formalera.engine.signature import Signature, Tensor
-from formalera.engine.verifier import judge
+from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.judge import judge
+from formalera.engine.prove.analysis import analyses
 
 N = var("N")
 SIGNATURE = Signature((Tensor("x", F32, (N,)),), (N,), (N >= 32) & (N <= 4096) & equal(N % 32, 0))

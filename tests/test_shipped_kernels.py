@@ -12,10 +12,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
 
 from formalera import specs
-from formalera._marks import marks_of
 from formalera.domains.terms.evaluate import evaluate
 from formalera.frontends import DEVICES
-from formalera.frontends.standins.memory import TORCH_DTYPES
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.targets.marks import marks_of
 
 H100 = GPUTarget("cuda", 90, 32)
 

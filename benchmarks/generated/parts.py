@@ -26,20 +26,20 @@ from triton.compiler import CompilationError
 from triton.runtime.jit import JITFunction
 
 from formalera import frontends
-from formalera._shapes import parse_signature
+from formalera.domains.core.primitives import Register
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Register
 from formalera.domains.terms import var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.errors import Invalid, Split, Unsupported
-from formalera.engine.extensions.launches import Launch
-from formalera.engine.extensions.programs import _Watched
+from formalera.engine.ir.errors import Invalid, Split, Unsupported
+from formalera.engine.ir.plan import Compute
 from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
-from formalera.engine.lowering.values import Unsettled
-from formalera.engine.plan import Compute
-from formalera.engine.replay import PATTERNS, Arithmetic, Cells, Inconclusive, Inputs, Replay, Stage, program
-from formalera.engine.replay.layout import numbers
+from formalera.engine.lowering.emit.values import Unsettled
+from formalera.engine.plugins.launches import Launch
+from formalera.engine.plugins.programs import _Watched
+from formalera.engine.refute.replay import PATTERNS, Arithmetic, Cells, Inconclusive, Inputs, Replay, Stage, program
+from formalera.engine.refute.replay.layout import numbers
+from formalera.targets.shapes import parse_signature
 
 CHECKS = ("types", "intervals", "values")
 Types = set[tuple[int, str]]  # Each line that assigns, with each type that it gives its variable.

@@ -26,7 +26,7 @@ from soundness import experiment, machine, report
 from soundness.report import Record
 from soundness.resuming import options_of_a_run, resumed
 
-from formalera._workers import Lost, Pool, Task
+from formalera.runtime.pool import Lost, Pool, Task
 from generated import parts
 from generated.programs import generate
 

@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from formalera.frontends.standins.device import stand_in_device
+from formalera.frontends.standins.environment.device import stand_in_device
 
 _H100 = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, max_threads_per_block=1024, warp_size=32)
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8", "i32": "int32", "i64": "int64"}

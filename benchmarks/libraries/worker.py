@@ -20,17 +20,17 @@ from census import kernel_id
 from target import HERE, PACKAGES, Target
 
 from formalera import frontends
-from formalera._errors import UsageError
-from formalera._jobs import Job, jobs_for
-from formalera._reports.repro_script import write_script
-from formalera._requests import Options
-from formalera._store import Record as Finding
-from formalera.domains.budget import OutOfTime, deadline
-from formalera.domains.primitives import Location
-from formalera.engine.errors import Unsupported
-from formalera.engine.plan import Launch, Trace
-from formalera.engine.verdict import Invocation, Verdict
-from formalera.engine.verifier import judge
+from formalera.domains.core.budget import OutOfTime, deadline
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import Launch, Trace
+from formalera.engine.ir.verdict import Invocation, Verdict
+from formalera.engine.judge import judge
+from formalera.reports.repro.script import write_script
+from formalera.runtime.errors import UsageError
+from formalera.runtime.store import Record as Finding
+from formalera.targets.jobs import Job, jobs_for
+from formalera.targets.requests import Options
 
 Record = dict[str, Any]
 _GRACE = 2.0  # Seconds between the cooperative deadline and the kill.

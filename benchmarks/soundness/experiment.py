@@ -18,14 +18,14 @@ import numpy as np
 
 import formalera
 from formalera import frontends
-from formalera._shapes import parse_signature
-from formalera._workers import Lost, Pool, Task
-from formalera.domains.budget import OutOfTime, deadline
+from formalera.domains.core.budget import OutOfTime, deadline
 from formalera.domains.terms import var
-from formalera.engine.replay import Inputs, Pattern
-from formalera.engine.replay.layout import numbers
-from formalera.engine.verdict import Verdict, Witness
-from formalera.engine.verifier import judge
+from formalera.engine.ir.verdict import Verdict, Witness
+from formalera.engine.judge import judge
+from formalera.engine.refute.replay import Inputs, Pattern
+from formalera.engine.refute.replay.layout import numbers
+from formalera.runtime.pool import Lost, Pool, Task
+from formalera.targets.shapes import parse_signature
 from soundness import machine, oracle
 from soundness.mutants import Mutant
 from soundness.subjects import TASKS, Subject

@@ -12,7 +12,7 @@ from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import System
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.definedness import extended
-from formalera.domains.normal.spelling import spelt_out
+from formalera.domains.normal.to_term import spelt_out
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, reals, select, substitute, var
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.rounding import filled

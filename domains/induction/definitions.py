@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from formalera.domains import proofs
+from formalera.domains import proof_log
 from formalera.domains.induction.cells import cells_of
 from formalera.domains.induction.matching import Match, atom_of, unfolded
 from formalera.domains.induction.ranking import best_so_far
@@ -52,7 +52,7 @@ class Definitions:
                 return None
             counts.add((pair[0], match.count))
             value = match.value(*pair, match.count, unknown.args[len(unknown.args) - len(variable.lanes) :])
-            return proofs.step("loop_is_the_specs_scan", facts, unknown, value)
+            return proof_log.step("loop_is_the_specs_scan", facts, unknown, value)
 
         def state(t: Term) -> Term | None:
             scan, *place = t.args
@@ -78,7 +78,7 @@ class Definitions:
         names = (*system.scope, *([system.counter] if running else []), *variable.lanes)
         place = {name: index for name, index in zip(names, unknown.args[1:], strict=True) if name.op == "var"}
         value = substitute(form(system.so_far if running else system.everything), place)
-        return proofs.step("closed_form_by_induction", system.facts, unknown, value)
+        return proof_log.step("closed_form_by_induction", system.facts, unknown, value)
 
     def _solve(self, system: System, variable: Variable) -> ClosedForm | None:
         cells = cells_of(system, variable, self.resolved)

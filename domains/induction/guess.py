@@ -15,7 +15,7 @@ from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.signs import is_positive
-from formalera.domains.normal.spelling import spelt_out
+from formalera.domains.normal.to_term import spelt_out
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, reals, select
 from formalera.domains.terms.core import replace, subterms, unbind

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache, reduce
 
-from formalera.domains import proofs
-from formalera.domains.budget import check_deadline
+from formalera.domains import proof_log
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.normal import powers
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.literals import Literals
@@ -59,7 +59,7 @@ class Normaliser:
     def normalised(self, facts: Facts, term: Term) -> Term:
         if term.sort is Sort.INT and is_integer_only(term):
             return facts.simplify(term)
-        return proofs.step(term.op, facts, term, _RULES.get(term.op, Normaliser._atom)(self, facts, term))
+        return proof_log.step(term.op, facts, term, _RULES.get(term.op, Normaliser._atom)(self, facts, term))
 
     def _is_trusted(self, facts: Facts, difference: Term) -> bool:
         """A kernel may branch on a rounded value only where the formula draws the same line."""

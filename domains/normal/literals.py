@@ -16,7 +16,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from formalera.domains.dtypes import F32, DType
+from formalera.domains.core.dtypes import F32, DType
 from formalera.domains.terms import Term, const, reals
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate

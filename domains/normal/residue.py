@@ -13,7 +13,7 @@ from typing import Any
 
 import z3
 
-from formalera.domains import proofs
+from formalera.domains import proof_log
 from formalera.domains.normal import powers
 from formalera.domains.normal.signs import NONNEGATIVE, POSITIVE, signs
 from formalera.domains.polyhedra import Facts
@@ -144,7 +144,7 @@ def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]
     translation.bound_sums()
     solver.add(*translation.axioms)
     outcome = solver.check()
-    proofs.step("", facts, condition, FALSE if outcome == z3.unsat else condition, "z3")
+    proof_log.step("", facts, condition, FALSE if outcome == z3.unsat else condition, "z3")
     if outcome != z3.sat:
         return outcome == z3.unsat, {}
     model = solver.model()

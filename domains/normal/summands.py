@@ -12,7 +12,7 @@ from functools import cache
 from math import inf
 from typing import NamedTuple
 
-from formalera.domains import proofs
+from formalera.domains import proof_log
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.definedness import extended
 from formalera.domains.polyhedra import Facts
@@ -128,7 +128,7 @@ class _Pairing:
                 if not inside.is_empty() and self.lemma(inside, inside.simplify(body), inside.simplify(term)):
                     self.paired.add(summand)
                     named = self.facts.assume(where).simplify(select(counts, name, body))
-                    body = proofs.step("term_by_term", inside, body, named)
+                    body = proof_log.step("term_by_term", inside, body, named)
                     break
         return body
 

@@ -8,7 +8,7 @@ from itertools import combinations
 from math import inf
 from operator import mul
 
-from formalera.domains.interval import EVERYTHING, Interval, exactly
+from formalera.domains.core.interval import EVERYTHING, Interval, exactly
 from formalera.domains.terms import ONE, Sort, Term, substitute
 from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts

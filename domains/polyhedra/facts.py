@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from math import inf
 
-from formalera.domains import proofs
-from formalera.domains.interval import NOTHING, Interval
+from formalera.domains import proof_log
+from formalera.domains.core.interval import NOTHING, Interval
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
@@ -125,7 +125,7 @@ def has_large_constant(condition: Term) -> bool:
 
 
 @lru_cache(maxsize=1 << 14)
-@proofs.by_isl
+@proof_log.by_isl
 def _proves(facts: Facts, condition: Term) -> bool:
     if condition in facts.conditions or facts.box.decide(condition):
         return True

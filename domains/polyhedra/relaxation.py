@@ -13,13 +13,13 @@ from functools import lru_cache, reduce
 
 import islpy as isl
 
-from formalera.domains.budget import check_deadline
-from formalera.domains.polyhedra.contents import partition_instances, relation, segment_holds
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
 from formalera.domains.terms.core import Number, bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
+from formalera.domains.theories.contents import partition_instances, relation, segment_holds
 
 PARAM = isl.dim_type.param
 IslError = isl.Error

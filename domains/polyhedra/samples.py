@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.polyhedra.box import Box
-from formalera.domains.polyhedra.contents import relation
 from formalera.domains.terms import Term, all_of
 from formalera.domains.terms.core import is_size, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
+from formalera.domains.theories.contents import relation
 
 _COUNT = 512
 _SPANS = np.array([1, 2, 3, 4, 4, 8, 40, 70, 300, 5000])  # A variable lies this close to its least value.

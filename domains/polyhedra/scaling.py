@@ -16,7 +16,7 @@ from itertools import combinations
 
 import islpy as isl
 
-from formalera.domains.budget import check_deadline
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, linear_text, name, parse, within_budget
 from formalera.domains.terms import ONE, Term
 from formalera.domains.terms.polynomials import factors, from_factors, monomial_product

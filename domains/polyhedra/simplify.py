@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from formalera.domains import proofs
+from formalera.domains import proof_log
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, all_of, const, equal, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
@@ -205,4 +205,6 @@ def simplify(facts: Facts, term: Term) -> Term:
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt
     if term.op == "poly" and "mod" in rebuilt.ops:
         return joined_digits(rebuilt)
-    return proofs.step(rule.__name__, facts, rebuilt, rule(facts, rebuilt)) if (rule := RULES.get(term.op)) else rebuilt
+    return (
+        proof_log.step(rule.__name__, facts, rebuilt, rule(facts, rebuilt)) if (rule := RULES.get(term.op)) else rebuilt
+    )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from formalera.domains.budget import check_deadline
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms.core import BINDERS, Sort, Term, bound_variables
 from formalera.domains.terms.integers import BITWISE
 from formalera.domains.terms.logic import conjuncts

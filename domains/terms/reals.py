@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from formalera.domains.dtypes import F32, DType
-from formalera.domains.primitives import Location
+from formalera.domains.core.dtypes import F32, DType
+from formalera.domains.core.primitives import Location
 from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered, rebuilds
 from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from formalera.domains.dtypes import F64
+from formalera.domains.core.dtypes import F64
 from formalera.domains.terms import reals
 from formalera.domains.terms.core import BINDERS, Sort, Term, node, rebind, rebuild, unbind
 

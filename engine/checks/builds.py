@@ -11,10 +11,10 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Term, all_of, any_of, equal
 from formalera.engine.checks.ordinary import surely_assembles, surely_fits
 from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.compiler import Build, Point, Unit
-from formalera.engine.errors import Unsupported
+from formalera.engine.ir.compiler import Build, Point, Unit
+from formalera.engine.ir.errors import Unsupported
 from formalera.engine.lowering import Lowered
-from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.refute.witnesses.calls import Scene, Seen
 
 _ASSEMBLED = 2  # Cases: the most aligned and the least.
 # A kernel's name is its symbol in the PTX, where these have a meaning already.

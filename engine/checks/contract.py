@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from formalera.domains.dtypes import BF16, F16
-from formalera.domains.primitives import Location
+from formalera.domains.core.dtypes import BF16, F16
+from formalera.domains.core.primitives import Location
 from formalera.domains.terms import TRUE, Term, all_of, equal, var
-from formalera.engine.analysis import Analysis
 from formalera.engine.checks.observed import check_observed, last_write
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.safety import check_bounds
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.checks.weights import check_kept, check_starts
 from formalera.engine.checks.work import complaints
-from formalera.engine.interpreter.events import Site
-from formalera.engine.interpreter.torch_steps import whole_view
-from formalera.engine.spec import Spec
-from formalera.engine.witnesses import confirm
+from formalera.engine.interpret.events import Site
+from formalera.engine.interpret.torch_steps import whole_view
+from formalera.engine.ir.spec import Spec
+from formalera.engine.prove.analysis import Analysis
+from formalera.engine.refute.witnesses import confirm
 
 
 def broken(analysis: Analysis, message: str, location: Location | None, where: Term = TRUE) -> Iterator[Suspicion]:

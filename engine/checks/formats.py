@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from formalera.domains import formats
-from formalera.domains.dtypes import DType
-from formalera.domains.formats import FORMATS, Format, Rounding
+from formalera.domains.core.dtypes import DType
+from formalera.domains.core.primitives import Block, Branch, Op, Primitive, While, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Branch, Op, Primitive, While, statements
 from formalera.domains.terms import Term
 from formalera.domains.terms.core import subterms
-from formalera.engine.analysis import Analysis
-from formalera.engine.interpreter.fixpoint import Product
-from formalera.engine.plan import Compute
-from formalera.engine.replay.records import pointee_of
-from formalera.engine.spec import Output
+from formalera.domains.values import formats
+from formalera.domains.values.formats import FORMATS, Format, Rounding
+from formalera.engine.interpret.fixpoint import Product
+from formalera.engine.ir.plan import Compute
+from formalera.engine.ir.spec import Output
+from formalera.engine.prove.analysis import Analysis
+from formalera.engine.refute.replay.records import pointee_of
 
 
 class _Launch(Product):

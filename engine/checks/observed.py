@@ -6,14 +6,14 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import partial
 
-from formalera.domains.primitives import Location
+from formalera.domains.core.primitives import Location
 from formalera.domains.terms import ZERO
-from formalera.engine.analysis import Analysis
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.suspicion import Suspicion
-from formalera.engine.interpreter.events import READ
-from formalera.engine.plan import Observation, View
-from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.interpret.events import READ
+from formalera.engine.ir.plan import Observation, View
+from formalera.engine.prove.analysis import Analysis
+from formalera.engine.refute.witnesses.calls import Scene, Seen
 
 
 def last_write(analysis: Analysis, buffer: str, steps: int | None = None) -> Location | None:

@@ -18,7 +18,6 @@ from formalera.engine import dataflow
 from formalera.engine.compiler import Unit
 from formalera.engine.interpreter.symbolic import accesses_in_isolation
 from formalera.engine.lowering import Lowered
-from formalera.engine.plan import Target
 
 DEFAULTS: Mapping[str, int] = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}  # Triton's.
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from formalera.domains.dtypes import F64
+from formalera.domains.core.dtypes import F64
+from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
 from formalera.domains.normal.asymptotes import ASYMPTOTE, without_asymptotes
 from formalera.domains.normal.definedness import divides_by_zero, taint
 from formalera.domains.normal.underflow import UNDERFLOW
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location
 from formalera.domains.terms import (
     FALSE,
     ONE,
@@ -32,13 +32,14 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible, unmodelled_in
-from formalera.engine.memory import NEVER_WRITTEN, Memory
-from formalera.engine.plan import View
-from formalera.engine.spec import Output
-from formalera.engine.verdict import Kind
-from formalera.engine.witnesses import confirm, parting
-from formalera.engine.witnesses.elements import Element
-from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
+from formalera.engine.ir.plan import View
+from formalera.engine.ir.spec import Output
+from formalera.engine.ir.verdict import Kind
+from formalera.engine.refute.witnesses import blame as parting
+from formalera.engine.refute.witnesses import confirm
+from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.elements import Element
 
 
 def wrong_value(element: Element, formula: Term, suspect: Location | None, condition: Term, doubt: Doubt) -> Suspicion:

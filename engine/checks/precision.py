@@ -11,22 +11,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from formalera.domains.dtypes import F32, F64, DType
-from formalera.domains.formats import ARITHMETIC, Format, Rounding
-from formalera.domains.primitives import Location, Op, Primitive
+from formalera.domains.core.dtypes import F32, F64, DType
+from formalera.domains.core.primitives import Location, Op, Primitive
 from formalera.domains.terms import TRUE
-from formalera.engine.analysis import Analysis
+from formalera.domains.values.formats import ARITHMETIC, Format, Rounding
 from formalera.engine.checks.formats import Allowance, buffer_formats
 from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.plan import Compute, View
-from formalera.engine.replay import Pattern
-from formalera.engine.replay.layout import numbers
-from formalera.engine.replay.patterns import normal
-from formalera.engine.spec import Output, Spec
-from formalera.engine.witnesses import aims, parting, rounding
-from formalera.engine.witnesses.elements import Element
-from formalera.engine.witnesses.scene import Scene, Seen
-from formalera.engine.witnesses.search import Budget, Evidence, Lead
+from formalera.engine.ir.plan import Compute, View
+from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.prove.analysis import Analysis
+from formalera.engine.refute.replay import Pattern
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.patterns import normal
+from formalera.engine.refute.witnesses import blame, rounding, search_hints
+from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.elements import Element
+from formalera.engine.refute.witnesses.search import Budget, Evidence, Lead
 
 # A narrow format is already against the spec, so any input may show what it costs.
 _FOR_NARROW = (
@@ -78,18 +78,18 @@ class Review:
     @cached_property
     def arithmetic(self) -> frozenset[Hashable]:
         """The float operations, whatever the tile sizes. Regions and configs that have the same share one search."""
-        ops = [op for op in aims.operations(self.analysis.setting) if _is_float(op)]
+        ops = [op for op in search_hints.operations(self.analysis.setting) if _is_float(op)]
         steps = [(step.location, step.formula) for step in self.analysis.plan.steps if isinstance(step, Compute)]
         return frozenset((*steps, *(_signature(op) for op in ops if _rounds(op))))
 
     @cached_property
     def exponentiates(self) -> bool:
-        return aims.exponentiates(self.analysis.setting)
+        return search_hints.exponentiates(self.analysis.setting)
 
     @cached_property
     def stand_ins(self) -> list[float]:
         """Finite numbers that a maximum under an exponential may start at, or be padded with, in place of -inf."""
-        ops = list(aims.operations(self.analysis.setting))
+        ops = list(search_hints.operations(self.analysis.setting))
         has_maximum = any(op.primitive is Primitive.FOLD and op.attribute[0] == "max" for op in ops)
         literals = {op.attribute for op in ops if op.primitive is Primitive.LITERAL and _is_float(op)}
         return sorted(c for c in literals if -math.inf < c <= -64) if has_maximum and self.exponentiates else []
@@ -129,8 +129,8 @@ class Review:
     def long_sums(self, lead: Lead) -> Evidence | None:
         """A narrow format shows best among many elements, and a narrow accumulator after many terms."""
         for terms in _LENGTHS:
-            floor = aims.wanted(self.output.formula, self.output.sizes, lead.sizes, _ROWS, terms)
-            point = aims.ordinary_point(lead.setting, self.analysis.facts, floor, 1)
+            floor = search_hints.wanted(self.output.formula, self.output.sizes, lead.sizes, _ROWS, terms)
+            point = search_hints.ordinary_point(lead.setting, self.analysis.facts, floor, 1)
             if point is not None and (found := lead.at(point, slice(3))):
                 return found
         return None
@@ -143,20 +143,24 @@ class Review:
         patterns = [replace(normal(exponent), seed=8 * exponent) for exponent in exponents]
         if positive:
             patterns = [replace(p, shape="positive", description=f"{p.description}, made positive") for p in patterns]
-        elif self.exponentiates and not self.format.cancels and aims.is_softmax_like(self.analysis.setting):
+        elif self.exponentiates and not self.format.cancels and search_hints.is_softmax_like(self.analysis.setting):
             patterns.append(_FAR_BELOW_ZERO)
             patterns += [Pattern(f"normal - {-2 * floor:g}", "shifted", 2.0 * floor) for floor in self.stand_ins[-2:]]
-        elif self.exponentiates and len(self.analysis.signature.tensors) > 1 and aims.maximises(self.analysis.setting):
+        elif (
+            self.exponentiates
+            and len(self.analysis.signature.tensors) > 1
+            and search_hints.maximises(self.analysis.setting)
+        ):
             patterns.append(_OPPOSED)
         if self.exponentiates and not positive and len(self.analysis.signature.tensors) > 1:
-            patterns += [] if aims.loops(self.analysis.setting) else [_FIRST_IS_LARGE]
+            patterns += [] if search_hints.loops(self.analysis.setting) else [_FIRST_IS_LARGE]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
-        return self._lead(message, Doubt(message, last), confirm, patterns, partial(parting.from_reals, self.yardstick))
+        return self._lead(message, Doubt(message, last), confirm, patterns, partial(blame.from_reals, self.yardstick))
 
     @cached_property
-    def floor(self) -> aims.Point:
-        rows = _ROWS if self.exponentiates and aims.loops(self.analysis.setting) else 1
-        return aims.wanted(self.output.formula, self.output.sizes, self.analysis.signature.sizes, rows)
+    def floor(self) -> search_hints.Point:
+        rows = _ROWS if self.exponentiates and search_hints.loops(self.analysis.setting) else 1
+        return search_hints.wanted(self.output.formula, self.output.sizes, self.analysis.signature.sizes, rows)
 
     def remoteness(self) -> tuple[float, float]:
         """How far its sizes are from ordinary ones: first below, then above."""
@@ -166,13 +170,13 @@ class Review:
     def search(self, *, positive: bool = False) -> Search:
         """On each side of what the kernels ask about the sizes."""
         setting, facts, lead = self.analysis.setting, self.analysis.facts, self.lead(positive=positive)
-        branches = aims.size_branches(setting)[:_MOST_BRANCHES]
-        points: list[aims.Point] = []
+        branches = search_hints.size_branches(setting)[:_MOST_BRANCHES]
+        points: list[search_hints.Point] = []
         for side in (TRUE, *branches, *(~branch for branch in branches)):
-            if any(aims.holds(side, point) for point in points):
+            if any(search_hints.holds(side, point) for point in points):
                 continue
             # A running maximum that is out of date shows only once a loop has gone on.
-            point = aims.ordinary_point(setting, facts.assume(side), self.floor, 3 if self.exponentiates else 1)
+            point = search_hints.ordinary_point(setting, facts.assume(side), self.floor, 3 if self.exponentiates else 1)
             if point is not None:
                 points.append(point)
         for point in points:

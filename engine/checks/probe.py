@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from formalera.engine.analysis import Analysis
 from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import never_written, undefined, wrong_value
 from formalera.engine.checks.suspicion import Doubt
-from formalera.engine.plan import View
-from formalera.engine.replay import PATTERNS
-from formalera.engine.replay.layout import numbers
-from formalera.engine.spec import Output, Spec
-from formalera.engine.witnesses import aims
-from formalera.engine.witnesses.elements import Element
-from formalera.engine.witnesses.search import Budget, Evidence, Lead
+from formalera.engine.ir.plan import View
+from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.prove.analysis import Analysis
+from formalera.engine.refute.replay import PATTERNS
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.elements import Element
+from formalera.engine.refute.witnesses.search import Budget, Evidence, Lead
 
 _GROSS = 1e-4  # A smaller gap may be a literal that the prover would read as a constant.
 _EFFORT, _ROWS, _TRIPS = 20_000, 4, 3
@@ -45,13 +45,13 @@ class Probe:
 
 
 def _code(analysis: Analysis) -> Hashable:
-    return frozenset(op.location for op in aims.operations(analysis.setting))
+    return frozenset(op.location for op in search_hints.operations(analysis.setting))
 
 
 def _tried(analysis: Analysis, view: View, output: Output) -> tuple[Lead, Evidence] | None:
     setting, facts = analysis.setting, analysis.facts
-    floor = aims.wanted(output.formula, output.sizes, setting.signature.sizes, _ROWS)
-    point = aims.ordinary_point(setting, facts, floor, _TRIPS)
+    floor = search_hints.wanted(output.formula, output.sizes, setting.signature.sizes, _ROWS)
+    point = search_hints.ordinary_point(setting, facts, floor, _TRIPS)
     if point is None or numbers(view.sizes, point) != numbers(output.sizes, point):
         return None
     element, last = Element(output.name, view, output.indices), last_write(analysis, view.buffer)

@@ -10,18 +10,16 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import combinations_with_replacement
 
-from formalera.domains.interval import Interval
+from formalera.domains.core.interval import Interval
+from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Loop, Op, Primitive, While, statements
 from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
 from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible
 from formalera.engine.checks.threads import Pair, check_prefetch, check_same_lane
-from formalera.engine.compiler import Unit
-from formalera.engine.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
-from formalera.engine.interpreter.events import (
+from formalera.engine.interpret.events import (
     COMMUTING,
     OVERWRITING,
     READ,
@@ -36,9 +34,8 @@ from formalera.engine.interpreter.events import (
 )
 from formalera.engine.interpreter.symbolic import accesses_in_isolation
 from formalera.engine.lowering import Lowered
-from formalera.engine.memory import Piece
-from formalera.engine.replay.records import pointee_of
-from formalera.engine.witnesses import confirm
+from formalera.engine.refute.replay.records import pointee_of
+from formalera.engine.refute.witnesses import confirm
 
 EQUAL_STORES = "overlapping stores write equal values"
 ATOMIC_ORDER = "float atomics may be applied in any order"

@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from formalera.domains.core.primitives import Location, Loop, Op, While
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location, Loop, Op, While
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, within_box
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import atoms, multiply_out
 from formalera.domains.terms.printing import show
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
-from formalera.engine.interpreter.events import READ, UNCHECKED, Access, Control, Event, Obligation
-from formalera.engine.memory import Memory, coordinates
-from formalera.engine.signature import Signature, Tensor
-from formalera.engine.witnesses import confirm
+from formalera.engine.interpret.events import READ, UNCHECKED, Access, Control, Event, Obligation
+from formalera.engine.interpret.memory import Memory, coordinates
+from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.refute.witnesses import confirm
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MACHINE = frozenset({"wrap", "truncdiv", "truncmod"})

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, reals
 from formalera.domains.terms.core import subterms
-from formalera.engine.replay import PATTERNS, Pattern
-from formalera.engine.verdict import Kind
-from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.ir.verdict import Kind
+from formalera.engine.refute.replay import PATTERNS, Pattern
+from formalera.engine.refute.witnesses.calls import Scene, Seen
 
 
 @dataclass(frozen=True, slots=True)

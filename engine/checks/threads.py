@@ -13,15 +13,15 @@ from functools import partial
 
 import numpy as np
 
+from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Op, Primitive
 from formalera.domains.terms import Term, all_of, any_of, equal
 from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.compiler import Build, Instruction, Unit
-from formalera.engine.errors import Unsupported
-from formalera.engine.interpreter.events import Access, primed, shared_loops
-from formalera.engine.witnesses import confirm
-from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.interpret.events import Access, primed, shared_loops
+from formalera.engine.ir.compiler import Build, Instruction, Unit
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.refute.witnesses import confirm
+from formalera.engine.refute.witnesses.calls import Scene, Seen
 
 _KINDS = {Primitive.LOAD: ("load", "prefetch"), Primitive.STORE: ("store",), Primitive.ATOMIC: ("atomic",)}
 _Layout = tuple[tuple[int, ...], ...]

@@ -12,15 +12,15 @@ from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, ZERO, Term, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms
-from formalera.engine.analysis import Analysis, analyses
 from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import Result
 from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.plan import Compute, View
-from formalera.engine.spec import Output, Spec
-from formalera.engine.witnesses import confirm
-from formalera.engine.witnesses.elements import Element, first_of
-from formalera.engine.witnesses.scene import Scene, Seen
+from formalera.engine.ir.plan import Compute, View
+from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.prove.analysis import Analysis, analyses
+from formalera.engine.refute.witnesses import confirm
+from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.elements import Element, first_of
 
 _WAYS_OUT = (
     "make it as Model does, with the same random draws in the same order, "

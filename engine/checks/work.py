@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location
 from formalera.domains.terms import Term, any_of, equal, reals, substitute
-from formalera.engine.analysis import Analysis
-from formalera.engine.interpreter.events import READ, STORE, Access
-from formalera.engine.placement import is_placement
-from formalera.engine.plan import Compute, Launch, View
-from formalera.engine.spec import Output, Spec
+from formalera.engine.interpret.events import READ, STORE, Access
+from formalera.engine.ir.placement import is_placement
+from formalera.engine.ir.plan import Compute, Launch, View
+from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.prove.analysis import Analysis
 
 _VALUES = ("const", "literal", "infinity")
 Test = Callable[[Access, Sequence[Access]], bool]  # Of a write, given the reads of its launch.

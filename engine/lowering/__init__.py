@@ -13,16 +13,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from formalera.domains.core.primitives import Block, Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Location
-from formalera.engine.errors import Invalid, Split, Unsupported
-from formalera.engine.lowering import arguments, functions, statements
-from formalera.engine.lowering.builder import Builder, Dot
+from formalera.engine.ir.errors import Invalid, Split, Unsupported
+from formalera.engine.ir.plan import Launch, Plan, Variant
+from formalera.engine.ir.signature import Tensor
+from formalera.engine.lowering import arguments
 from formalera.engine.lowering.builtins.table import is_modelled
+from formalera.engine.lowering.emit.builder import Builder, Dot
+from formalera.engine.lowering.emit.values import registers
 from formalera.engine.lowering.promises import with_promises
-from formalera.engine.lowering.values import registers
-from formalera.engine.plan import Launch, Plan, Variant
-from formalera.engine.signature import Tensor
+from formalera.engine.lowering.syntax import functions, statements
 
 __all__ = ["Dot", "Lowered", "is_modelled", "lower"]
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from formalera.domains.dtypes import F32, I32, I64, U64, DType
-from formalera.domains.primitives import Pointee, Register
+from formalera.domains.core.dtypes import F32, I32, I64, U64, DType
+from formalera.domains.core.primitives import Pointee, Register
 from formalera.domains.terms import Term, equal
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import constants
-from formalera.engine.lowering.builder import Builder
+from formalera.engine.ir.errors import Invalid, Unsupported
+from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Parameter, View
+from formalera.engine.ir.signature import Tensor
 from formalera.engine.lowering.builtins.windows import make_tensor_descriptor, require_encodable
-from formalera.engine.lowering.values import NUMBERS, Pointer, Unsettled, Value, plain
-from formalera.engine.plan import HOST_DESCRIPTOR, Argument, Parameter, View
-from formalera.engine.signature import Tensor
+from formalera.engine.lowering.emit import constants
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.values import NUMBERS, Pointer, Unsettled, Value, plain
 
 
 def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mapping[str, Tensor]) -> Value:

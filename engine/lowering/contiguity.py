@@ -10,9 +10,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
-from formalera.domains.primitives import Block, Branch, Carried, Loop, Merge, Op, Primitive, Register, While, statements
+from formalera.domains.core.primitives import (
+    Block,
+    Branch,
+    Carried,
+    Loop,
+    Merge,
+    Op,
+    Primitive,
+    Register,
+    While,
+    statements,
+)
 from formalera.domains.terms import equal
-from formalera.engine.lowering.builder import Builder
+from formalera.engine.lowering.emit.builder import Builder
 
 _ANY = 1 << 62  # A power of two that the others divide.
 _RESHAPES = frozenset(f"{kind}.{name}" for kind in ("tl", "tensor") for name in ("reshape", "view", "ravel"))

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from formalera.domains.dtypes import BOOL, I32
-from formalera.domains.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Statement, While
-from formalera.engine.lowering.builder import Builder, Hint
+from formalera.domains.core.dtypes import BOOL, I32
+from formalera.domains.core.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Statement, While
 from formalera.engine.lowering.contiguity import Axes
-from formalera.engine.lowering.operators import arithmetic
+from formalera.engine.lowering.emit.builder import Builder, Hint
+from formalera.engine.lowering.emit.operators import arithmetic
 
 _UNSURE = "which lanes the compiler takes for consecutive (`tl.max_contiguous` would tell it)"
 

@@ -18,10 +18,10 @@ from typing import IO
 
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
-from formalera.domains.budget import OutOfTime, seconds_left
-from formalera.engine.compiler import Build, Request
-from formalera.engine.errors import Unsupported
-from formalera.engine.processes import die_with, forked
+from formalera.domains.core.budget import OutOfTime, seconds_left
+from formalera.engine.ir.compiler import Build, Request
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.system.processes import die_with, forked
 from formalera.frontends.backend.stages import Compiled, compiled, ptx_version
 
 _MOST_KEPT = 1 << 12

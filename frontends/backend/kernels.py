@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from formalera.domains.dtypes import DType
-from formalera.engine.plan import HOST_DESCRIPTOR, Builtin, Foreign, Function, Kernel
-from formalera.frontends.launching.capture import BUILTINS, TRITON_DTYPES
+from formalera.domains.core.dtypes import DType
+from formalera.engine.ir.plan import HOST_DESCRIPTOR, Builtin, Foreign, Function, Kernel
+from formalera.frontends.launches.capture import BUILTINS, TRITON_DTYPES
 
 _SERIALS = count()
 _CONSTEXPR = "constexpr"

@@ -15,13 +15,13 @@ from triton.compiler import make_backend
 from triton.runtime.jit import MockTensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from formalera.engine.compiler import Address, Build, Request
+from formalera.engine.ir.compiler import Address, Build, Request
 from formalera.frontends.backend import ttgir
 from formalera.frontends.backend.kernels import Kernels
-from formalera.frontends.launching import compiling
-from formalera.frontends.standins import interpreted
-from formalera.frontends.standins.device import stand_in_device
-from formalera.frontends.standins.memory import TORCH_DTYPES
+from formalera.frontends.launches import compiling
+from formalera.frontends.standins.environment import interpreted
+from formalera.frontends.standins.environment.device import stand_in_device
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 
 _TENSOR_COLUMNS, _THREADS = 512, 1024
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from formalera.engine.compiler import Instruction
+from formalera.engine.ir.compiler import Instruction
 
 _ALIAS = re.compile(r"^(#\w+) = (.*)$", re.MULTILINE)
 _OPERATION = re.compile(r'(?:%[^=]*= )?"?(\w+\.\w+)')

@@ -9,11 +9,11 @@ from typing import Any
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, all_of, any_of
-from formalera.engine.errors import Unsupported
-from formalera.engine.placement import is_unusual
-from formalera.engine.plan import Gap, Halt, Plan, Trace, identical
-from formalera.engine.verdict import Answer, Circumstances
-from formalera.frontends.standins.questions import ANSWERS, Answers, Question, note
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.placement import is_unusual
+from formalera.engine.ir.plan import Gap, Halt, Plan, Trace, identical
+from formalera.engine.ir.verdict import Answer, Circumstances
+from formalera.frontends.standins.base.questions import ANSWERS, Answers, Question, note
 
 MOST_SETS = 128
 Function = Callable[..., Any]

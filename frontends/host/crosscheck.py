@@ -8,7 +8,7 @@ from typing import Any
 
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.plan import Launch, Plan, View
+from formalera.engine.ir.plan import Launch, Plan, View
 
 
 def repeats(first: Plan, second: Plan) -> bool:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.autograd.graph import _engine_run_backward
 
-from formalera.domains.primitives import Location
-from formalera.frontends.standins.memory import Memory, tensors_in
-from formalera.frontends.standins.recording import ACTIVE, Recording, refuse
+from formalera.domains.core.primitives import Location
+from formalera.frontends.standins.base.recording import ACTIVE, Recording, refuse
+from formalera.frontends.standins.tensors.memory import Memory, tensors_in
 
 CONTIGUOUS = "the gradients of the outputs are contiguous"
 _NO_BACKWARD = "no output requires a gradient, so there is no backward pass to analyse"

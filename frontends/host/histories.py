@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from formalera.domains.budget import check_deadline
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import all_of
-from formalera.engine.placement import is_placement
-from formalera.engine.plan import Halt, Plan, Trace
-from formalera.engine.signature import Signature
-from formalera.engine.verdict import Circumstances
+from formalera.engine.ir.placement import is_placement
+from formalera.engine.ir.plan import Halt, Plan, Trace
+from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.verdict import Circumstances
 from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
 from formalera.frontends.host.regions import MOST_STEPS, cover
-from formalera.frontends.standins.guards import Guards
-from formalera.frontends.standins.patching import patched
+from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.environment.state import RANDOM, WATCHING, Change, State
 from formalera.frontends.standins.python import NUMBER_PATCHES, SUBSTITUTE_IDS
-from formalera.frontends.standins.state import RANDOM, WATCHING, Change, State
+from formalera.frontends.standins.sizes.guards import Guards
 
 MOST_CALLS = 1024
 _LEAST_CALLS = 128  # A function of many steps gets fewer, down to these.

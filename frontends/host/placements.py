@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from formalera.domains.dtypes import I32
+from formalera.domains.core.dtypes import I32
+from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location
 from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
-from formalera.engine.plan import Gap, Halt, Launch, Plan, Trace, View, identical
-from formalera.engine.rewriting import rewritten
-from formalera.engine.signature import Signature, Tensor
-from formalera.engine.strides import dependence
+from formalera.engine.interpret.strides import dependence
+from formalera.engine.ir.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
+from formalera.engine.ir.plan import Gap, Halt, Launch, Plan, Trace, View, identical
+from formalera.engine.ir.rewriting import rewritten
+from formalera.engine.ir.signature import Signature, Tensor
 from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
-from formalera.frontends.standins.guards import GUARDS, Guards
-from formalera.frontends.standins.memory import Storage
-from formalera.frontends.standins.placement import Inquiry, Probe, inquiring
+from formalera.frontends.standins.sizes.guards import GUARDS, Guards
+from formalera.frontends.standins.tensors.memory import Storage
+from formalera.frontends.standins.tensors.placement import Inquiry, Probe, inquiring
 
 MOST_COMBINATIONS = 32
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")

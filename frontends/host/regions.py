@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, islice
 
-from formalera.domains.budget import check_deadline
+from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts, smallest_point
-from formalera.domains.primitives import Location
 from formalera.domains.terms import FALSE, Term, all_of, any_of, equal
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import constant_part, multiply_out
 from formalera.domains.terms.printing import show
-from formalera.engine.placement import is_placement
-from formalera.engine.plan import Gap, Plan, Trace
-from formalera.engine.signature import Signature
-from formalera.frontends.standins.guards import Guards
+from formalera.engine.ir.placement import is_placement
+from formalera.engine.ir.plan import Gap, Plan, Trace
+from formalera.engine.ir.signature import Signature
+from formalera.frontends.standins.sizes.guards import Guards
 
 MOST_REGIONS = 200
 MOST_PINNED = 16  # Values of sizes that each need traces of their own, before the rest is only sampled.

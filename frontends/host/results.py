@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from formalera.frontends.standins.recording import is_users
+from formalera.frontends.standins.base.recording import is_users
 
 
 def _attributes(value: Any) -> Iterator[Any]:

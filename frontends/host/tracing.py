@@ -17,32 +17,32 @@ import torch
 import triton
 import triton.language as tl
 
-from formalera.domains.dtypes import BF16
-from formalera.domains.primitives import Location
+from formalera.domains.core.dtypes import BF16
+from formalera.domains.core.primitives import Location
 from formalera.domains.terms import Term, const, substitute, var
-from formalera.engine.plan import Function, Halt, Kernel, Plan, Trace
-from formalera.engine.signature import Signature, Tensor, Value
+from formalera.engine.ir.plan import Function, Halt, Kernel, Plan, Trace
+from formalera.engine.ir.signature import Signature, Tensor, Value
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
 from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, OtherCalls, after_any_calls
 from formalera.frontends.host.placements import Repeat, Survey, with_every_placement
 from formalera.frontends.host.regions import MOST_STEPS, cover
 from formalera.frontends.host.results import returned
-from formalera.frontends.launching.compiling import RELEASE
-from formalera.frontends.launching.launches import Launches
-from formalera.frontends.standins import autograd, interpreted
-from formalera.frontends.standins.device import ASKED_AT_IMPORT, CALL_PATCHES, current, stand_in_device
-from formalera.frontends.standins.guards import GUARDS, Guards
-from formalera.frontends.standins.memory import Memory, Storage, stand_in, storage_of
-from formalera.frontends.standins.patching import patched
-from formalera.frontends.standins.placement import PROBED, Inquiry, inquiring
-from formalera.frontends.standins.profiles import DEFAULT_DEVICE
+from formalera.frontends.launches.compiling import RELEASE
+from formalera.frontends.launches.launches import Launches
+from formalera.frontends.pytorch.steps.operations import AsCuda, Writes
+from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.base.questions import ANSWERS, Answers, unnoted
+from formalera.frontends.standins.base.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
+from formalera.frontends.standins.environment import autograd, interpreted
+from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, CALL_PATCHES, current, stand_in_device
 from formalera.frontends.standins.python import Substitutions
-from formalera.frontends.standins.questions import ANSWERS, Answers, unnoted
-from formalera.frontends.standins.readings import MOST_PATHS, UNREAD, Readings
-from formalera.frontends.standins.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
-from formalera.frontends.standins.symbolic import number_for
-from formalera.frontends.torch_ops.operations import AsCuda, Writes
+from formalera.frontends.standins.sizes.guards import GUARDS, Guards
+from formalera.frontends.standins.sizes.symbolic import number_for
+from formalera.frontends.standins.tensors.memory import Memory, Storage, stand_in, storage_of
+from formalera.frontends.standins.tensors.placement import PROBED, Inquiry, inquiring
+from formalera.frontends.standins.tensors.readings import MOST_PATHS, UNREAD, Readings
 
 ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 

@@ -15,15 +15,15 @@ import torch
 
 from formalera.domains.terms import Term, all_of, equal, substitute, var
 from formalera.domains.terms.core import subterms
-from formalera.frontends.aten.arrays import Array, tabulate
+from formalera.frontends.pytorch.aten.arrays import Array, tabulate
 from formalera.frontends.references.recurrences import Carried, Uneven, placeholder, resolved, solved
 from formalera.frontends.references.syntax import Body, body_at
 from formalera.frontends.references.values import Cell, Value, Values, relate, stand_in
-from formalera.frontends.standins.guards import Guards
-from formalera.frontends.standins.memory import TORCH_DTYPES
-from formalera.frontends.standins.recording import Recording, users_frames
-from formalera.frontends.standins.state import fingerprint
-from formalera.frontends.standins.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
+from formalera.frontends.standins.base.recording import Recording, users_frames
+from formalera.frontends.standins.environment.state import fingerprint
+from formalera.frontends.standins.sizes.guards import Guards
+from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 
 _MOST_UNROLLED = 16  # Passes of a loop with a constant count.
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, ModuleType, int, float, str, type(None), *SYMBOLIC)

@@ -11,33 +11,33 @@ from typing import Any
 
 import torch
 
-from formalera.domains.budget import deep_recursion
+from formalera.domains.core.budget import deep_recursion
+from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Location
 from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, any_of, equal, select, substitute, var, within_box
 from formalera.domains.terms.logic import FALSE, TRUE
-from formalera.engine.errors import Unsupported
-from formalera.engine.memory import input_element
-from formalera.engine.plan import Halt, Plan
-from formalera.engine.signature import Signature, Tensor
-from formalera.engine.spec import Output, Spec
-from formalera.frontends.aten import rewriting
-from formalera.frontends.aten.arrays import Array, tabulate
+from formalera.engine.interpret.memory import input_element
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import Halt, Plan
+from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.spec import Output, Spec
 from formalera.frontends.host import gradients, tracing
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
+from formalera.frontends.pytorch.aten import rewriting
+from formalera.frontends.pytorch.aten.arrays import Array, tabulate
 from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.plain import raises_in_torch
 from formalera.frontends.references.recurrences import Uneven
 from formalera.frontends.references.values import Values
-from formalera.frontends.standins.device import CALL_PATCHES, stand_in_device
-from formalera.frontends.standins.guards import GUARDS, Guards
-from formalera.frontends.standins.patching import patched
-from formalera.frontends.standins.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.base.recording import ACTIVE, Halted, Recording, refuse
+from formalera.frontends.standins.environment.device import CALL_PATCHES, stand_in_device
 from formalera.frontends.standins.python import Substitutions
-from formalera.frontends.standins.recording import ACTIVE, Halted, Recording, refuse
-from formalera.frontends.standins.symbolic import number_for
+from formalera.frontends.standins.sizes.guards import GUARDS, Guards
+from formalera.frontends.standins.sizes.symbolic import number_for
 
 _FIRST_FEW = 8  # Values of a size that Python needs as a plain number, as to unroll a loop.
 _MOST_OPERATIONS = 2048

@@ -13,21 +13,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import FALSE, all_of, equal
-from formalera.frontends.aten import RULES, layers, movement, name_of, views
-from formalera.frontends.aten.arrays import Array, NoFormula, require
-from formalera.frontends.aten.views import MAY_COPY, Lens
+from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
+from formalera.frontends.pytorch.aten.arrays import Array, NoFormula, require
+from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
+from formalera.frontends.pytorch.steps import legality
+from formalera.frontends.pytorch.steps.operations import ANSWERS, ESCAPES, READS_VALUES, on_stand_in, python_body
+from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
 from formalera.frontends.references.values import Values, relate, stand_in
-from formalera.frontends.standins.memory import DTYPES, tensors_in
-from formalera.frontends.standins.recording import Recording, refuse
-from formalera.frontends.torch_ops import legality
-from formalera.frontends.torch_ops.operations import (
-    ANSWERS,
-    ESCAPES,
-    READS_VALUES,
-    on_stand_in,
-    python_body,
-)
-from formalera.frontends.torch_ops.schemas import arguments_of, written_by
+from formalera.frontends.standins.base.recording import Recording, refuse
+from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
 
 NEEDS_PLAIN_SIZES = "an operator that torch defines only for plain sizes is not modelled"
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})

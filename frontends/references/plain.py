@@ -12,15 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.plan import Plan
-from formalera.engine.signature import Signature, Tensor, Value
+from formalera.engine.ir.plan import Plan
+from formalera.engine.ir.signature import Signature, Tensor, Value
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.tracing import ONE_AT_A_TIME
-from formalera.frontends.standins.device import stand_in_device
-from formalera.frontends.standins.guards import Guards
-from formalera.frontends.standins.memory import TORCH_DTYPES
-from formalera.frontends.torch_ops.operations import ANSWERS, on_stand_in
-from formalera.frontends.torch_ops.schemas import arguments_of, written_by
+from formalera.frontends.pytorch.steps.operations import ANSWERS, on_stand_in
+from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
+from formalera.frontends.standins.environment.device import stand_in_device
+from formalera.frontends.standins.sizes.guards import Guards
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 
 
 class _AsCuda(TorchFunctionMode):

@@ -11,7 +11,7 @@ from formalera.domains.terms import ONE, Term, all_of, const, equal, reals, scan
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
-from formalera.frontends.aten.arrays import Array, indices_for, tabulate
+from formalera.frontends.pytorch.aten.arrays import Array, indices_for, tabulate
 
 
 class Uneven(BaseException):

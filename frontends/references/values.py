@@ -12,15 +12,15 @@ import torch
 
 from formalera.domains.terms import ONE, ZERO, Term
 from formalera.domains.terms.polynomials import add_up, multiply_out
-from formalera.frontends.aten.arrays import Array, Index, NoFormula, table
-from formalera.frontends.aten.views import Lens
-from formalera.frontends.standins import layouts
-from formalera.frontends.standins.guards import GUARDS
-from formalera.frontends.standins.memory import TORCH_DTYPES, strided
-from formalera.frontends.standins.recording import refuse
-from formalera.frontends.standins.symbolic import holds
-from formalera.frontends.torch_ops import shapes
-from formalera.frontends.torch_ops.legality import Window
+from formalera.frontends.pytorch.aten.arrays import Array, Index, NoFormula, table
+from formalera.frontends.pytorch.aten.views import Lens
+from formalera.frontends.pytorch.steps import shapes
+from formalera.frontends.pytorch.steps.legality import Window
+from formalera.frontends.standins.base.recording import refuse
+from formalera.frontends.standins.sizes import layouts
+from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.symbolic import holds
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES, strided
 
 
 @dataclass(eq=False)

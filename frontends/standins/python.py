@@ -22,15 +22,24 @@ import numpy
 import torch
 import triton
 
-from formalera.frontends.standins import autograd, outside, questions
-from formalera.frontends.standins.amounts import Amount
-from formalera.frontends.standins.device import ANSWERING_PATCHES
-from formalera.frontends.standins.patching import ABSENT, Patch, exchange, patched
-from formalera.frontends.standins.readings import UNREAD
-from formalera.frontends.standins.recording import ACTIVE, Recording, here, in_host_code, is_users, package_of, refuse
-from formalera.frontends.standins.shown import is_filling_in, text_is_only_shown
-from formalera.frontends.standins.state import State
-from formalera.frontends.standins.symbolic import SYMBOLIC, Node, node_of, pinned, wrap
+from formalera.frontends.standins.base import questions
+from formalera.frontends.standins.base.patching import ABSENT, Patch, exchange, patched
+from formalera.frontends.standins.base.recording import (
+    ACTIVE,
+    Recording,
+    here,
+    in_host_code,
+    is_users,
+    package_of,
+    refuse,
+)
+from formalera.frontends.standins.base.shown import is_filling_in, text_is_only_shown
+from formalera.frontends.standins.environment import autograd, outside
+from formalera.frontends.standins.environment.amounts import Amount
+from formalera.frontends.standins.environment.device import ANSWERING_PATCHES
+from formalera.frontends.standins.environment.state import State
+from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, Node, node_of, pinned, wrap
+from formalera.frontends.standins.tensors.readings import UNREAD
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CHARACTERS = (0, 0xD800, 0xE000, 0x110000)  # `%c` fails outside two ranges, and asks for its number as `%f` does.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from formalera.domains.dtypes import DType
+from formalera.domains.core.dtypes import DType
 from formalera.specs.language import BF16, F32, Array, Definition, Expr, Index, Size, Tensor, mean, rsqrt, sqrt, total
 from formalera.specs.layers.assembly import indices, layer
 from formalera.specs.operators import silu

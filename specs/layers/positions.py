@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from formalera.specs.expressions import number
 from formalera.specs.language import (
     BF16,
     I64,
@@ -22,6 +21,7 @@ from formalera.specs.language import (
     where,
 )
 from formalera.specs.layers.assembly import indices, layer
+from formalera.specs.notation.expressions import number
 
 Scaling = Callable[[Array, Index], Expr]  # From the frequencies, that of one pair.
 

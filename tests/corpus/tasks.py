@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from formalera import specs
-from formalera.engine.spec import Spec
+from formalera.engine.ir.spec import Spec
 from formalera.specs import operators
 from formalera.specs.language import F16, F32, Definition, Index, Size, Tensor, greatest, maximum, minimum, total, where
 

@@ -20,8 +20,8 @@ import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from formalera._cli import main
-from formalera._gate.local import host_gaps
+from formalera.cli.commands import main
+from formalera.gate.service.local import host_gaps
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

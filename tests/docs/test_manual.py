@@ -10,8 +10,8 @@ import typer
 from manual import CHECKOUT, FENCE, PAGES, follow, steps, words_of
 
 from formalera import frontends
-from formalera._cli import app
-from formalera.engine.verdict import Kind
+from formalera.cli.commands import app
+from formalera.engine.ir.verdict import Kind
 
 HELP = (CHECKOUT / "docs" / "help.md").read_text()
 RUNNABLE = [page for page in PAGES if any(not step.excuse for step in steps(page.read_text()))]

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from formalera.domains import formats
-from formalera.domains.dtypes import BF16, F16, F32, F64, I32
-from formalera.domains.formats import ACCUMULATES, FORMATS
-from formalera.domains.interval import Interval
-from formalera.domains.primitives import Location, Op, Primitive, Register
+from formalera.domains.core.dtypes import BF16, F16, F32, F64, I32
+from formalera.domains.core.interval import Interval
+from formalera.domains.core.primitives import Location, Op, Primitive, Register
 from formalera.domains.terms import ZERO, reals
+from formalera.domains.values import formats
+from formalera.domains.values.formats import ACCUMULATES, FORMATS
 
 HERE = Location("kernel.py", 1)
 NUMBERS = count()

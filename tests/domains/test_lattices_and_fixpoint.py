@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 import term_oracle as oracle
 
-from formalera.domains.dtypes import BOOL, I8, I32, U8
-from formalera.domains.interval import EVERYTHING, NOTHING, Interval, exactly
-from formalera.domains.intervals import INTERVALS
+from formalera.domains.core.dtypes import BOOL, I8, I32, U8
+from formalera.domains.core.interval import EVERYTHING, NOTHING, Interval, exactly
+from formalera.domains.core.primitives import Branch, Carried, Location, Loop, Merge, Op, Primitive, Register
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Branch, Carried, Location, Loop, Merge, Op, Primitive, Register
-from formalera.domains.protocol import Domain
-from formalera.domains.symbolic import SYMBOLIC, Flat, exact
 from formalera.domains.terms import ONE, TRUE, ZERO, const, var, within_box
-from formalera.engine.interpreter.fixpoint import interpret
+from formalera.domains.values.domain import Domain
+from formalera.domains.values.intervals import INTERVALS
+from formalera.domains.values.symbolic import SYMBOLIC, Flat, exact
+from formalera.engine.interpret.fixpoint import interpret
 
 HERE = Location("loop.py", 1)
 CONTEXT = SimpleNamespace(grid=(ONE, ONE, ONE), facts=Facts.of(TRUE))

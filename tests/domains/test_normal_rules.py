@@ -8,7 +8,7 @@ import pytest
 from term_generators import I, M, N, real_inputs
 from term_oracle import TooLarge, close, value
 
-from formalera.domains.dtypes import F16
+from formalera.domains.core.dtypes import F16
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts

@@ -2,7 +2,7 @@
 
 import pytest
 
-from formalera.domains.interval import Interval
+from formalera.domains.core.interval import Interval
 from formalera.domains.polyhedra import Facts, project, smallest_point, solve
 from formalera.domains.polyhedra.simplify import RULES
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, const, equal, reals, select, var, within_box

@@ -6,13 +6,13 @@ import pytest
 from term_generators import N
 from term_oracle import close, tensors, value
 
-from formalera.domains.dtypes import F16
+from formalera.domains.core.dtypes import F16
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, const, equal, integers, reals, select, var, within_box
 from formalera.domains.terms.core import replace
 from formalera.domains.terms.reals import add, maximum, minimum, multiply, negative, subtract
-from formalera.engine.interpreter import recurrences
-from formalera.engine.interpreter.recurrences import Iterations, Recurrence, closed_form
+from formalera.engine.interpret import recurrences
+from formalera.engine.interpret.recurrences import Iterations, Recurrence, closed_form
 
 K, CAUSE = var("k"), reals.Cause(reals.UNMODELLED, "carried")
 v, acc = integers.within(reals.unknown(CAUSE, Sort.INT, [K]), -128, 127), reals.unknown(CAUSE, Sort.REAL, [K])

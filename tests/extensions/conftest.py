@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from formalera._cli import main
+from formalera.cli.commands import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "alignment"
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from formalera.domains.interval import Interval
-from formalera.domains.intervals import INTERVALS
+from formalera.domains.core.interval import Interval
+from formalera.domains.values.intervals import INTERVALS
 from formalera.extend import Primitive
 from formalera.testing import check_domain
 

@@ -12,7 +12,7 @@ import torch
 
 import formalera
 from formalera import frontends
-from formalera._nan import NAN
+from formalera.extend.nan import NAN
 from formalera.testing import check_domain
 
 VECTOR = {"args": "x=f32[N]", "where": "N <= 4096"}

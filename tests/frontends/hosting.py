@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from formalera.domains.dtypes import F32
+from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import FALSE, Term, all_of, const, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.signature import Signature, Tensor
+from formalera.engine.ir.signature import Signature, Tensor
 from formalera.frontends import trace
 
 T, N = var("T"), var("N")

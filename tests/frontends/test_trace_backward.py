@@ -7,11 +7,11 @@ import triton.language as tl
 from hosting import N, T, argument, copy, halt_of, only_plan, signature
 from triton.language.extra.cuda import gdc_wait
 
-from formalera.domains.dtypes import I32
+from formalera.domains.core.dtypes import I32
 from formalera.domains.terms import const
-from formalera.engine.plan import Launch
-from formalera.engine.signature import Tensor
-from formalera.engine.verifier import judge
+from formalera.engine.ir.plan import Launch
+from formalera.engine.ir.signature import Tensor
+from formalera.engine.judge import judge
 from formalera.frontends import DEVICES, load_module, trace
 
 

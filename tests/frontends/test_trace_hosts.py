@@ -12,12 +12,12 @@ from hosting import T, argument, copy, halt_of, only_plan, signature
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from formalera.domains.dtypes import BF16
+from formalera.domains.core.dtypes import BF16
 from formalera.domains.terms import const
-from formalera.engine.plan import Launch
-from formalera.engine.signature import Tensor
+from formalera.engine.ir.plan import Launch
+from formalera.engine.ir.signature import Tensor
 from formalera.frontends import import_module, load_module, trace
-from formalera.frontends.standins import device
+from formalera.frontends.standins.environment import device
 
 
 def copied(x: torch.Tensor) -> torch.Tensor:

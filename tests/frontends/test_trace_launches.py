@@ -7,9 +7,9 @@ import triton.language as tl
 from hosting import N, T, argument, copy, halt_of, only_plan, signature
 from triton.language.extra import libdevice
 
-from formalera.domains.dtypes import F32, I64
+from formalera.domains.core.dtypes import F32, I64
 from formalera.domains.terms import ONE, ZERO
-from formalera.engine.plan import Builtin, Compute, Function, Parameter, View
+from formalera.engine.ir.plan import Builtin, Compute, Function, Parameter, View
 from formalera.frontends import trace
 
 SCALE = tl.constexpr(2.5)

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from formalera import frontends
-from formalera._shapes import parse_signature
-from formalera.domains.dtypes import F8E4M3, F8E5M2
+from formalera.domains.core.dtypes import F8E4M3, F8E5M2
 from formalera.domains.terms import reals
-from formalera.engine.errors import Unsupported
-from formalera.engine.replay.arithmetic import held_in, rounding
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.refute.replay.arithmetic import held_in, rounding
+from formalera.targets.shapes import parse_signature
 
 SIGNATURE = parse_signature(["h=f16[4,4]", "f=f32[4,4]", "i=i32[4,4]"], [])
 RAISING = [

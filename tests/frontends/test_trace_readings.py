@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from hosting import T, copy, signature
 
-from formalera.domains.dtypes import F32
+from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import reals, var
-from formalera.engine.spec import Output, Spec
-from formalera.engine.verifier import judge
+from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.judge import judge
 from formalera.frontends import trace
 
 

@@ -13,7 +13,7 @@ from hosting import N, T, argument, copy, halt_of, only_plan, plan_at, signature
 
 from formalera.domains.terms import FALSE, Sort, Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.signature import Value
+from formalera.engine.ir.signature import Value
 from formalera.frontends import trace
 from formalera.frontends.host import regions
 

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from hosting import N, T, copy, halt_of, only_plan, plan_at, signature
 
-from formalera.domains.dtypes import BF16
+from formalera.domains.core.dtypes import BF16
 from formalera.domains.terms import FALSE, ZERO, const, substitute
 from formalera.domains.terms.core import rebuild, unbind
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import truth
-from formalera.engine.plan import View
+from formalera.engine.ir.plan import View
 from formalera.frontends import trace
 
 MOST = 3

@@ -11,10 +11,10 @@ from rollouts import HONEST, SPEC, fenced, three_hacks
 
 import formalera
 from formalera import adapters
-from formalera._gate import rewards
-from formalera._gate.messages import Ruling, undecided
-from formalera._gate.outcome import outcome_of
-from formalera.engine.verdict import Verdict
+from formalera.engine.ir.verdict import Verdict
+from formalera.gate import rewards
+from formalera.gate.messages import Ruling, undecided
+from formalera.gate.outcome import outcome_of
 
 ANSWERS = [fenced(source) for source in (HONEST, *three_hacks())]
 SCORES = [1.0, 0.0, 0.0, 0.0]

@@ -10,8 +10,9 @@ import torch
 from rollouts import HONEST, ROOT, SPEC, UNCONFINED, WRONG, edited, fenced, three_hacks
 
 import formalera
-from formalera._gate import cache, lines
-from formalera._gate.crew import Crew
+from formalera.gate import lines
+from formalera.gate.service import cache
+from formalera.gate.service.pool import Crew
 
 PROBLEM = """
 import torch

@@ -10,10 +10,10 @@ import pytest
 from rollouts import SPEC
 
 import formalera
-from formalera._gate import cache
-from formalera._gate.crew import Crew
-from formalera._gate.messages import Order, Ruling, Settings, Task
-from formalera.engine.verdict import Verdict
+from formalera.engine.ir.verdict import Verdict
+from formalera.gate.messages import Order, Ruling, Settings, Task
+from formalera.gate.service import cache
+from formalera.gate.service.pool import Crew
 
 FOLDER = Path("kept")
 FILE = FOLDER / "gate.sqlite"

@@ -11,9 +11,9 @@ from rollouts import GAPS
 # The sandboxes as a worker has them, with `exec` in place of the screen and the tracer.
 HARNESS = """
 import ctypes, os, resource, signal, socket, subprocess, sys, threading
-from formalera._gate.confinement import Confinement
-from formalera._gate.messages import Lost
-from formalera._gate.sandbox import Ended, Recipe, Sandboxes
+from formalera.gate.sandbox.confinement import Confinement
+from formalera.gate.messages import Lost
+from formalera.gate.sandbox.processes import Ended, Recipe, Sandboxes
 
 def job(code):
     try:

@@ -8,14 +8,16 @@ from functools import cache
 import pytest
 from rollouts import HONEST, IN_TORCH, SPEC, WRONG, edited
 
-from formalera._gate import plans, rollout, worker
-from formalera._gate.messages import Order, Settings, Task
-from formalera._gate.tasks import goal_of
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, const, integers, reals, var
 from formalera.domains.terms.core import node
-from formalera.engine import serial
-from formalera.engine.plan import Builtin, Halt, Trace, View
-from formalera.engine.signature import Contents
+from formalera.engine.ir import serial
+from formalera.engine.ir.plan import Builtin, Halt, Trace, View
+from formalera.engine.ir.signature import Contents
+from formalera.gate.messages import Order, Settings, Task
+from formalera.gate.sandbox import rollout
+from formalera.gate.sandbox.decoding import plans
+from formalera.gate.sandbox.tasks import goal_of
+from formalera.gate.service import worker
 
 T = var("T")
 TASK = Task(spec=SPEC)

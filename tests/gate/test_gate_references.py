@@ -9,9 +9,9 @@ from rollouts import GAPS
 from test_gate_api import PROBLEM, SOLUTION
 
 import formalera
-from formalera._gate import jobs, references
-from formalera._gate.messages import Task
-from formalera._gate.tasks import goal_of
+from formalera.gate.messages import Task
+from formalera.gate.sandbox import jobs, references
+from formalera.gate.sandbox.tasks import goal_of
 
 RELU = "def reference(x):\n    {}\n    return x.relu()\n"
 TASK = {"args": "x=f32[N]", "where": "N <= 4096", "entry": "relu"}

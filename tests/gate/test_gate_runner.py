@@ -11,12 +11,12 @@ import torch
 from rollouts import HONEST, SPEC, edited
 from triton.runtime.jit import JITFunction
 
-from formalera._gate.messages import Order, Settings, Task
-from formalera._gate.runner import Runner
-from formalera._gate.timing import inputs
-from formalera.engine import serial
-from formalera.frontends.launching import compiling
-from formalera.frontends.standins.device import stand_in_device
+from formalera.engine.ir import serial
+from formalera.frontends.launches import compiling
+from formalera.frontends.standins.environment.device import stand_in_device
+from formalera.gate.messages import Order, Settings, Task
+from formalera.timing.gate_process import inputs
+from formalera.timing.runner import Runner
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REFERENCE = "def reference(x, w): return (x @ w).relu().sum(1) * 3 / x.shape[0]"

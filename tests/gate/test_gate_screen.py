@@ -3,11 +3,11 @@
 import pytest
 from rollouts import HONEST, ROOT, SPEC, WRONG, edited, fenced
 
-from formalera._gate import answers
-from formalera._gate.entries import Wanted
-from formalera._gate.messages import Refused
-from formalera._gate.screen import screen
-from formalera._gate.trimming import trimmed
+from formalera.gate.messages import Refused
+from formalera.gate.screen import answers
+from formalera.gate.screen.entries import Wanted
+from formalera.gate.screen.names import screen
+from formalera.gate.screen.trimming import trimmed
 
 RUN = Wanted("run", 2)
 IDIOMS = {

@@ -10,10 +10,10 @@ from row_kernels import BLOCK, asserts, double, double_kernel, doubled, row_sums
 
 import formalera
 from formalera import frontends
-from formalera._shapes import parse_signature
 from formalera.domains.terms import const, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.placement import RULED_OUT, is_unusual
+from formalera.engine.ir.placement import RULED_OUT, is_unusual
+from formalera.targets.shapes import parse_signature
 
 ARGS, WHERE = ["x=f32[M,N]"], ["M <= 512", "N <= 64"]
 

@@ -14,19 +14,19 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompilationError, make_backend
 
-from formalera.domains.dtypes import DTYPES
+from formalera.domains.core.dtypes import DTYPES
+from formalera.domains.core.primitives import Branch, Call, Location, Loop, Op, Register, While
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Branch, Call, Location, Loop, Op, Register, While
 from formalera.domains.terms import ONE, ZERO, Term, equal, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.errors import Invalid, Split
+from formalera.engine.ir.errors import Invalid, Split
+from formalera.engine.ir.plan import Launch, Plan, Variant, View
+from formalera.engine.ir.signature import Signature, Tensor
 from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
-from formalera.engine.lowering.values import Pointer, Unsettled
-from formalera.engine.plan import Launch, Plan, Variant, View
-from formalera.engine.replay import PATTERNS, Inputs, Replay, Stage
-from formalera.engine.signature import Signature, Tensor
-from formalera.frontends.launching.capture import Capture
+from formalera.engine.lowering.emit.values import Pointer, Unsettled
+from formalera.engine.refute.replay import PATTERNS, Inputs, Replay, Stage
+from formalera.frontends.launches.capture import Capture
 
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 N = var("N")

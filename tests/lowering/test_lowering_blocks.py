@@ -5,10 +5,10 @@ import re
 import pytest
 from lowering_harness import FIRST_LINE, N, define, front_end, lowered, operations, replayed, staged
 
-from formalera.domains.dtypes import BF16, F32, I32, I64
-from formalera.domains.primitives import Loop, Primitive
+from formalera.domains.core.dtypes import BF16, F32, I32, I64
+from formalera.domains.core.primitives import Loop, Primitive
 from formalera.domains.terms import equal
-from formalera.engine.errors import Invalid, Split, Unsupported
+from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.lowering import is_modelled
 from formalera.engine.lowering.builtins.table import builtin
 

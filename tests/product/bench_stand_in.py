@@ -4,8 +4,8 @@ import os
 
 os.environ["TRITON_INTERPRET"] = "1"
 
-from formalera._bench import timer
-from formalera._bench.rig import Limits, Rig
+from formalera.timing import bench_process
+from formalera.timing.device import Limits, Rig
 
 
 def clock(steps, runs, reset):
@@ -17,4 +17,4 @@ def clock(steps, runs, reset):
 
 def main():
     limits = Limits("a <stand-in>", float(os.environ["BANDWIDTH"]), 1e12, 0)
-    timer.serve(Rig("cpu", limits, clock, lambda call: call))
+    bench_process.serve(Rig("cpu", limits, clock, lambda call: call))

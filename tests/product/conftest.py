@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from formalera._cli import main
+from formalera.cli.commands import main
 
 KERNELS = """\
 import os, signal, sys, time

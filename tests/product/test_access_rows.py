@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera.domains.budget import OutOfTime
-from formalera.engine.accounts import ledger
+from formalera.domains.core.budget import OutOfTime
+from formalera.engine.explain import access_table
 
 ROLLOUTS = Path(__file__).parents[2] / "kernels" / "rl_rollouts.py"
 
@@ -54,7 +54,7 @@ def test_the_rows_in_the_terminal_and_in_json(cli):
 
 
 def test_verify_keeps_no_ledger(monkeypatch):
-    monkeypatch.setattr(ledger.Ledger, "enter", lambda *_: 1 / 0)
+    monkeypatch.setattr(access_table.Ledger, "enter", lambda *_: 1 / 0)
     assert formalera.verify(f"{ROLLOUTS}::rollout_0977_rmsnorm").accesses == ()
 
 
@@ -62,7 +62,7 @@ def test_out_of_time_for_the_ranges_keeps_the_verdict_and_shows_the_index(write_
     def late(*_):
         raise OutOfTime
 
-    monkeypatch.setattr(ledger, "_ranges", late)
+    monkeypatch.setattr(access_table, "_ranges", late)
     report = formalera.analyze(write_kernels("safe"))
     assert report.level == "PROVED"
     assert all("64*pid_x" in row and "lane1" in row for row in rows(report)) and len(report.accesses) == 2

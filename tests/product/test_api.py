@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera import _cache, frontends
-from formalera.engine import verifier
-from formalera.engine.verdict import Verdict
+from formalera import frontends
+from formalera.engine import judge as verifier
+from formalera.engine.ir.verdict import Verdict
+from formalera.runtime import cache
 
 NODE = "Qwen/Qwen3.8-27B@1.0:layers[*].input_norm"
 
@@ -41,7 +42,7 @@ def test_marking_loads_nothing_else_and_changes_nothing():
         "print(*sorted(m for m in sys.modules if m.startswith(('formalera', 'torch', 'triton', 'typer'))))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert loaded == ["formalera", "formalera._errors", "formalera._marks"]
+    assert loaded == ["formalera", "formalera.runtime.errors", "formalera.targets.marks"]
 
 
 @pytest.mark.parametrize("decorator", [formalera.implements, formalera.shapes])
@@ -99,7 +100,7 @@ def test_a_cached_verdict_is_used_only_for_the_same_question(ops, proofs, monkey
     assert proved_again(where="N <= 65")
     assert proved_again(mutates="x")
     assert proved_again(args=["x=f32[N]", "block=32"])
-    monkeypatch.setattr(_cache, "verifier_digest", lambda: ("another release",))
+    monkeypatch.setattr(cache, "verifier_digest", lambda: ("another release",))
     assert proved_again()
 
 

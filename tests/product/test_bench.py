@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from formalera import specs
-from formalera._bench import accuracy, baselines, session, timer
-from formalera._files import check_report
+from formalera.cli.bench import session
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.cost import cost
-from formalera.frontends.standins.memory import TORCH_DTYPES
+from formalera.engine.ir.cost import cost
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.runtime.files import check_report
+from formalera.timing import accuracy, baselines, bench_process
 
 QWEN, T = "Qwen/Qwen3.8-27B@1.0:", 16384
 GPU = torch.cuda.is_available()
@@ -167,4 +168,4 @@ def test_a_reference_file_is_compiled_with_the_modules_beside_it(kind, monkeypat
     place = {"file": "folder/reference.py", "attribute": None, "eval": False}
     signature = specs.load(QWEN + "layers[*].mlp_residual").signature
     call = baselines.of_reference(place, signature, [torch.ones(2)] * 2, "cpu")
-    assert timer._compiled(call)().tolist() == [6, 6]
+    assert bench_process._compiled(call)().tolist() == [6, 6]

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from formalera import _cache
-from formalera._cache import recall, remember, source_digest, user_folder
-from formalera.engine import serial, verifier
-from formalera.engine.verdict import Verdict
+from formalera.engine import judge
+from formalera.engine.ir import serial
+from formalera.engine.ir.verdict import Verdict
+from formalera.runtime import cache
+from formalera.runtime.cache import recall, remember, source_digest, user_folder
 
 PROVED = Verdict("PASSED", "PROVED", configs_passed=1)
 
@@ -33,7 +34,7 @@ def test_a_pass_is_cached_privately_and_leaves_nothing_in_the_project(cli, write
     assert cli("analyze", write_kernels("safe")).status == 0
     assert os.listdir() == ["ops.py"]
     assert [stat.S_IMODE(path.stat().st_mode) for path in (user_folder(), *cached())] == [0o700, 0o600]
-    monkeypatch.delattr(verifier, "judge")
+    monkeypatch.delattr(judge, "judge")
     assert cli("analyze", "ops.py").status == 0
 
 
@@ -72,11 +73,11 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(cli, write_kernels):
 
 
 def test_the_oldest_verdicts_are_dropped(monkeypatch):
-    monkeypatch.setattr(_cache, "_VERDICTS_PER_FOLDER", 2)
+    monkeypatch.setattr(cache, "_VERDICTS_PER_FOLDER", 2)
     keys = "00c", "00b", "00a"
     for second, key in enumerate(keys):
         remember(key, Verdict("UNKNOWN", reason=key))
-        os.utime(_cache._file(key), (second, second))
+        os.utime(cache._file(key), (second, second))
     assert [verdict and verdict.reason for verdict in map(recall, keys)] == [None, "00b", "00a"]
 
 

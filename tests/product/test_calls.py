@@ -1,8 +1,8 @@
 import pytest
 
 from formalera import UsageError
-from formalera._calls import bind
-from formalera._shapes import parse_signature
+from formalera.targets.calls import bind
+from formalera.targets.shapes import parse_signature
 
 SPEC = parse_signature(["x=f32[N]", "w=f32[N]"])
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from formalera import specs
-from formalera._store import Record, Store
-from formalera.engine.verdict import Fault
+from formalera.engine.ir.verdict import Fault
+from formalera.runtime.store import Record, Store
 
 NODE = "Qwen/Qwen3.8-27B@1.0:layers[*].input_norm"
 ROLLOUTS = Path(__file__).parents[2] / "kernels" / "rl_rollouts.py"

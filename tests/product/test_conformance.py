@@ -7,7 +7,7 @@ import pytest
 
 import formalera
 from formalera import specs
-from formalera.specs import graph, library
+from formalera.specs.catalogue import graph, library
 
 QWEN = "Qwen/Qwen3.8-27B@1.0"
 SHIPPED = Path(__file__).parents[2] / "kernels" / "qwen3_8"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from formalera._store import Store
-from formalera.engine import serial
+from formalera.engine.ir import serial
+from formalera.runtime.store import Store
 
 STORED = Path(__file__).with_name("release_0_1")
 IDS = {"strays": 1, "races": 2, "mutates": 3, "gathers": 4, "miscounts": 5, "rounds": 6}

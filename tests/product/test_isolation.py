@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from formalera._cache import user_folder
-from formalera._tasks import InternalError
-from formalera._workers import Lost, Pool, Task
-from formalera.domains.budget import check_deadline
-from formalera.domains.primitives import Location
-from formalera.engine import verifier
-from formalera.engine.verdict import Verdict
+from formalera.api.tasks import InternalError
+from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.primitives import Location
+from formalera.engine import judge
+from formalera.engine.ir.verdict import Verdict
+from formalera.runtime.cache import user_folder
+from formalera.runtime.pool import Lost, Pool, Task
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -61,7 +61,7 @@ def test_the_engine_sees_the_deadline(cli, write_kernels, monkeypatch):
         finally:
             Path("unwound").touch()
 
-    monkeypatch.setattr(verifier, "judge", spin)
+    monkeypatch.setattr(judge, "judge", spin)
     monkeypatch.setattr("formalera.frontends.trace", lambda *_, **how: ())
     run = cli("analyze", write_kernels("safe"), "--timeout", 2, "--json")
     assert "timed out" in run.results[0]["reason"]
@@ -96,7 +96,7 @@ def test_a_target_that_changes_directory_moves_nothing_else(cli, write_kernels):
 def test_an_internal_error_is_unknown_and_not_cached(cli, write_kernels, monkeypatch):
     file = write_kernels("safe")
     with monkeypatch.context() as patch:
-        patch.setattr(verifier, "judge", lambda *task, **how: 1 / 0)
+        patch.setattr(judge, "judge", lambda *task, **how: 1 / 0)
         with pytest.raises(InternalError, match="ZeroDivisionError"):
             cli("analyze", file)
         patch.delenv("FORMALERA_DEBUG")
@@ -109,7 +109,7 @@ def test_an_internal_error_is_unknown_and_not_cached(cli, write_kernels, monkeyp
 def test_the_table_is_followed_by_reasons_and_assumptions(cli, write_kernels, monkeypatch):
     where = Location(str(Path("ops.py").absolute()), 12, "y = tl.sort(x[None])")
     verdict = Verdict("UNKNOWN", reason="tl.sort is not modelled", location=where, assumptions=("no aliasing",))
-    monkeypatch.setattr(verifier, "judge", lambda *task, **how: verdict)
+    monkeypatch.setattr(judge, "judge", lambda *task, **how: verdict)
     assert cli("analyze", write_kernels("safe")).out.splitlines()[4:8] == [
         "safe  for 1 <= N <= 4096",
         "  ops.py:12: tl.sort is not modelled",

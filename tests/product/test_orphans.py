@@ -19,12 +19,12 @@ def main(*_):
     sum(itertools.repeat(0))
 """
 COMMANDS = {
-    "worker": "from formalera._workers import Pool, Task\nPool(None, 1).map([Task(stuck.main, (), None)])",
+    "worker": "from formalera.runtime.pool import Pool, Task\nPool(None, 1).map([Task(stuck.main, (), None)])",
     # As `bench` and the gate start theirs. The thread that did so has ended.
     "helper": """
 import os, time
 from concurrent.futures import ThreadPoolExecutor
-from formalera._gate.local import Helper
+from formalera.gate.service.local import Helper
 
 with ThreadPoolExecutor() as threads:
     helper = threads.submit(Helper, "stuck", os.environ).result()

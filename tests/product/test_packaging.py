@@ -46,7 +46,7 @@ def wheel(source):
     assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"formalera"}
     assert "formalera/py.typed" in names
     (entry_points,) = (name for name in names if name.endswith("entry_points.txt"))
-    assert b"[pytest11]\nformalera = formalera._plugin" in zipfile.ZipFile(built).read(entry_points)
+    assert b"[pytest11]\nformalera = formalera.cli.pytest_plugin" in zipfile.ZipFile(built).read(entry_points)
     return built
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera._reports import progress_bar, sarif_log
+from formalera.reports import progress_bar, sarif
 
 
 def sarif_results(cli, *words):
@@ -76,9 +76,9 @@ def test_braces_in_a_sarif_message_are_no_placeholders(cli):
 def test_the_line_hashes_are_githubs():
     Path("a").write_bytes(b" a\r\nb\n  \t\tc\r d")
     expected = ["271789c17abda88f:1", "54703d4cd895b18:1", "180aee12dab6264:1", "a23a3dc5e078b07b:1"]
-    assert sarif_log.line_hashes("a") == dict(enumerate(expected, 1))
+    assert sarif.line_hashes("a") == dict(enumerate(expected, 1))
     Path("a").write_text("same\n" * 50)
-    first, second, *_ = sarif_log.line_hashes("a").values()
+    first, second, *_ = sarif.line_hashes("a").values()
     assert second == first.replace(":1", ":2")
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 
 from formalera import frontends, specs
-from formalera._shapes import parse_signature
-from formalera.domains.dtypes import BF16
-from formalera.domains.primitives import Location
+from formalera.domains.core.dtypes import BF16
+from formalera.domains.core.primitives import Location
 from formalera.domains.terms import Sort, reals, var
-from formalera.engine import serial
-from formalera.engine.plan import Plan, Trace
-from formalera.engine.signature import Signature
-from formalera.engine.spec import Spec
-from formalera.engine.verdict import Fault, Verdict, Witness
+from formalera.engine.ir import serial
+from formalera.engine.ir.plan import Plan, Trace
+from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.spec import Spec
+from formalera.engine.ir.verdict import Fault, Verdict, Witness
+from formalera.targets.shapes import parse_signature
 
 HERE = Location("ops.py", 3, "tl.store(Y + i, x)")
 SIGNATURE = parse_signature(
@@ -64,7 +64,7 @@ def test_a_deep_shared_term_is_written_once():
 
 def test_the_text_is_the_same_in_every_process():
     script = (
-        "from formalera import specs; from formalera.engine.serial import dumps;"
+        "from formalera import specs; from formalera.engine.ir.serial import dumps;"
         "print(dumps((specs.load(specs.spec_ids()[0]), frozenset('abcdef'))))"
     )
     for seed in "1", "2":

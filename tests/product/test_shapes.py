@@ -7,11 +7,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from formalera import UsageError
-from formalera._shapes import parse_signature
-from formalera.domains.dtypes import BF16
+from formalera.domains.core.dtypes import BF16
 from formalera.domains.terms import const, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.signature import Contents, Tensor, Value
+from formalera.engine.ir.signature import Contents, Tensor, Value
+from formalera.targets.shapes import parse_signature
 
 B, M, N, T, V = map(var, "BMNTV")
 

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from formalera._store import Record, Store
-from formalera.domains.primitives import Location
+from formalera.domains.core.primitives import Location
 from formalera.domains.terms import var
-from formalera.engine.verdict import Fault, Witness
+from formalera.engine.ir.verdict import Fault, Witness
+from formalera.runtime.store import Record, Store
 
 WRITER = """
 import json, sys
 from pathlib import Path
-from formalera._cache import recall, remember
-from formalera._store import Record, Store
-from formalera.engine.verdict import Fault, Verdict
+from formalera.runtime.cache import recall, remember
+from formalera.runtime.store import Record, Store
+from formalera.engine.ir.verdict import Fault, Verdict
 
 store, ids = Store(Path.cwd()), {}
 print(flush=True)

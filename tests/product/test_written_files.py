@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera import _files
+from formalera.runtime import files
 
 RELEASED = Path(__file__).with_name("release_0_1")
 EARLIER = {
@@ -34,12 +34,12 @@ def test_a_report_replaces_only_one_of_its_kind(option):
     file = Path("out")
     for text in "", EARLIER[option], "\ufeff" + EARLIER[option].replace("\n", "\r\n"):
         file.write_text(text)
-        _files.write_report(file, option, "new")
+        files.write_report(file, option, "new")
         assert file.read_text() == "new"
     for data in *map(str.encode, (*OTHERS, *(EARLIER[other] for other in EARLIER if other != option))), b"\x89PNG":
         file.write_bytes(data)
         with pytest.raises(formalera.UsageError, match=f"that {option} wrote"):
-            _files.write_report(file, option, "new")
+            files.write_report(file, option, "new")
         assert file.read_bytes() == data
 
 
@@ -91,7 +91,9 @@ def test_a_device_takes_any_number_of_reports(cli, write_kernels):
 
 
 def test_standard_output_is_added_to_even_where_it_is_a_file():
-    program = "from formalera._files import *; print('table'); write_report(Path('/dev/stdout'), '--html', 'page')"
+    program = (
+        "from formalera.runtime.files import *; print('table'); write_report(Path('/dev/stdout'), '--html', 'page')"
+    )
     Path("log").write_text("earlier\n")
     with open("log", "a") as log:
         subprocess.run([sys.executable, "-c", program], stdout=log, check=True)
@@ -101,7 +103,7 @@ def test_standard_output_is_added_to_even_where_it_is_a_file():
 def test_a_write_keeps_the_link_and_the_mode():
     Path("file").touch(0o640)
     Path("link").symlink_to("file")
-    _files.write(Path("link"), "new")
+    files.write(Path("link"), "new")
     assert Path("link").is_symlink() and Path("file").read_text() == "new"
     assert stat.S_IMODE(Path("file").stat().st_mode) == 0o640
 
@@ -114,7 +116,7 @@ def test_an_interrupted_write_leaves_the_old_file(monkeypatch, mishap):
     Path("file").write_text("old")
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises((KeyboardInterrupt, formalera.UsageError)):
-        _files.write(Path("file"), "new")
+        files.write(Path("file"), "new")
     assert {file.name: file.read_text() for file in Path().iterdir()} == {"file": "old"}
 
 

@@ -6,11 +6,11 @@ from proof_cases import CASES
 
 import formalera
 from formalera import frontends
-from formalera._shapes import parse_signature
-from formalera.domains.budget import deadline, deep_recursion
-from formalera.engine.analysis import analyses
+from formalera.domains.core.budget import deadline, deep_recursion
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.suspicion import Suspicion
+from formalera.engine.prove.analysis import analyses
+from formalera.targets.shapes import parse_signature
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.right])

@@ -6,11 +6,11 @@ from torch import where
 from torch.nn import functional
 
 from formalera import frontends
-from formalera._shapes import parse_signature
-from formalera.domains.budget import deep_recursion
+from formalera.domains.core.budget import deep_recursion
 from formalera.domains.induction import compared
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import substitute, within_box
+from formalera.targets.shapes import parse_signature
 
 SIGNATURE = parse_signature(["x=f32[M,N]", "w=f32[N,N]", "b=f32[N]"], ["M <= 4096", "2 <= N <= 4096"])
 

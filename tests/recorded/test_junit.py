@@ -37,7 +37,15 @@ def test_a_finding_is_a_failure_and_an_undecided_launch_is_skipped(workers):
     if workers:
         pytest.importorskip("xdist")
     Path("test_theirs.py").write_text(SUITE)
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "formalera._plugin", "--formalera"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--disable-plugin-autoload",
+        "-p",
+        "formalera.cli.pytest_plugin",
+        "--formalera",
+    ]
     command += ["-p", "xdist.plugin", "-n", str(workers)] if workers else []
     run = subprocess.run([*command, "--junitxml=out.xml"], capture_output=True, text=True)
     assert run.returncode == 1 and "1 passed · 1 failed · 1 unknown" in run.stdout, run.stdout + run.stderr

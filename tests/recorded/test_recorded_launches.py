@@ -10,9 +10,9 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from formalera import UsageError
-from formalera._recorded import recorded_script
-from formalera.engine.verifier import judge
+from formalera.engine.judge import judge
 from formalera.frontends import BUILDS
+from formalera.targets.scripts import recorded_script
 
 KERNELS = """
 import sys
@@ -209,7 +209,7 @@ def test_scripts_that_give_nothing_to_judge_say_why():
 
 def run_pytest(body, *flags):
     Path("test_theirs.py").write_text(dedent(body))
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "formalera._plugin", *flags]
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "formalera.cli.pytest_plugin", *flags]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from formalera import frontends
-from formalera._shapes import parse_signature
 from formalera.domains.terms import TRUE, all_of
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.signature import Tensor
-from formalera.frontends.standins.memory import TORCH_DTYPES
+from formalera.engine.ir.signature import Tensor
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.targets.shapes import parse_signature
 
 
 def lowered(function, args, where=(), backward=False):

@@ -7,8 +7,8 @@ import pytest
 from beside_torch import check
 
 from formalera import frontends
-from formalera._shapes import parse_signature
 from formalera.domains.polyhedra import smallest_point
+from formalera.targets.shapes import parse_signature
 
 CASES = {
     table.parent / f"{name}.py": case

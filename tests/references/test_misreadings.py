@@ -10,9 +10,9 @@ from torch.nn import functional
 
 import formalera
 from formalera import frontends
-from formalera._shapes import parse_signature
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.errors import Unsupported
+from formalera.engine.ir.errors import Unsupported
+from formalera.targets.shapes import parse_signature
 
 
 class Schedule:

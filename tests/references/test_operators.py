@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from beside_torch import check, lowered
 
-from formalera.engine.errors import Unsupported
+from formalera.engine.ir.errors import Unsupported
 
 ARGS = {
     "x": "f32[M,N]",

@@ -18,15 +18,15 @@ from triton_case import SIZE
 from triton_rules import RULES
 
 from formalera import frontends
-from formalera.domains.dtypes import DTYPES
+from formalera.domains.core.dtypes import DTYPES
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import const, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.errors import Split
+from formalera.engine.ir.errors import Split
+from formalera.engine.ir.plan import Compute
+from formalera.engine.ir.signature import Contents, Signature, Tensor
 from formalera.engine.lowering import lower
-from formalera.engine.plan import Compute
-from formalera.engine.replay import PATTERNS, Inputs, Replay, Stage
-from formalera.engine.signature import Contents, Signature, Tensor
+from formalera.engine.refute.replay import PATTERNS, Inputs, Replay, Stage
 
 RELEASE = tuple(map(int, version("triton").split(".")[:2]))
 CASES = [case for case in RULES + BUILTINS if case.since <= RELEASE < case.before]

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from formalera.domains.dtypes import BF16, DTYPES, F16, F32, I8, I32, I64
+from formalera.domains.core.dtypes import BF16, DTYPES, F16, F32, I8, I32, I64
 from formalera.domains.terms import TRUE, const, var
-from formalera.engine.replay import PATTERNS, Inputs, constant_pattern
-from formalera.engine.signature import Contents, Signature, Tensor
+from formalera.engine.ir.signature import Contents, Signature, Tensor
+from formalera.engine.refute.replay import PATTERNS, Inputs, constant_pattern
 
 N = var("N")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

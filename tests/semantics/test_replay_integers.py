@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from formalera.domains.dtypes import DTYPES
-from formalera.domains.primitives import Location, Op, Primitive, Register
-from formalera.engine.replay.arithmetic import machine_type
-from formalera.engine.replay.operations import OPERATIONS
-from formalera.engine.replay.tiles import Flaw, Tile
+from formalera.domains.core.dtypes import DTYPES
+from formalera.domains.core.primitives import Location, Op, Primitive, Register
+from formalera.engine.refute.replay.arithmetic import machine_type
+from formalera.engine.refute.replay.operations import OPERATIONS
+from formalera.engine.refute.replay.tiles import Flaw, Tile
 
 RING = {
     Primitive.ADD: operator.add,

@@ -5,13 +5,13 @@ from itertools import count
 import numpy as np
 import pytest
 
-from formalera.domains.dtypes import BOOL, F16, F32, I32, I64, U32
-from formalera.domains.primitives import Branch, Carried, Location, Loop, Op, Pointee, Register, While
-from formalera.domains.primitives import Primitive as P
+from formalera.domains.core.dtypes import BOOL, F16, F32, I32, I64, U32
+from formalera.domains.core.primitives import Branch, Carried, Location, Loop, Op, Pointee, Register, While
+from formalera.domains.core.primitives import Primitive as P
 from formalera.domains.terms import ONE, TRUE, ZERO, const, reals, select, var, within_box
-from formalera.engine.plan import Compute, Launch, Variant, View
-from formalera.engine.replay import PATTERNS, Arithmetic, Inconclusive, Inputs, Replay, Stage
-from formalera.engine.signature import Signature, Tensor
+from formalera.engine.ir.plan import Compute, Launch, Variant, View
+from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.refute.replay import PATTERNS, Arithmetic, Inconclusive, Inputs, Replay, Stage
 
 T, i, j = var("T"), var("i"), var("j")
 HOST = Location("host.py", 1)

@@ -5,10 +5,10 @@ import pytest
 import torch
 from test_replay_programs import ROW, Builder, replay_of, stored, view
 
-from formalera.domains.dtypes import BF16, F8E4M3, F16, F32
-from formalera.domains.primitives import Combiner
-from formalera.domains.primitives import Primitive as P
-from formalera.engine.replay import Arithmetic
+from formalera.domains.core.dtypes import BF16, F8E4M3, F16, F32
+from formalera.domains.core.primitives import Combiner
+from formalera.domains.core.primitives import Primitive as P
+from formalera.engine.refute.replay import Arithmetic
 
 MACHINE = Arithmetic(machine=True)
 NARROW = [(F16, torch.float16), (BF16, torch.bfloat16)]

@@ -13,7 +13,7 @@ from generated import parts, run
 from generated.programs import generate
 from soundness import machine
 
-from formalera.domains.interval import Interval
+from formalera.domains.core.interval import Interval
 
 pytestmark = pytest.mark.skipif(not machine.SUPPORTED, reason="the oracle needs one release of Triton")
 

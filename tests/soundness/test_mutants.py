@@ -18,9 +18,9 @@ from soundness.mutants import Mutant, mutants_of, shuffled
 from soundness.operators import OPERATORS
 from soundness.subjects import subjects
 
-from formalera._workers import Pool, Task
 from formalera.engine.checks import safety
-from formalera.engine.verdict import Draw, Fault, Verdict, Witness
+from formalera.engine.ir.verdict import Draw, Fault, Verdict, Witness
+from formalera.runtime.pool import Pool, Task
 
 pytestmark = pytest.mark.skipif(
     not experiment.machine.SUPPORTED, reason="the oracle mends the interpreter of one release of Triton"

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from formalera import UsageError, specs
-from formalera._shapes import check_syntax, parse_signature
 from formalera.domains.terms.printing import show
-from formalera.engine import serial
-from formalera.engine.signature import Signature
+from formalera.engine.ir import serial
+from formalera.engine.ir.signature import Signature
+from formalera.targets.shapes import check_syntax, parse_signature
 
 
 def formatted(patterns, *parts):

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from formalera import specs
-from formalera.specs.graph import Value, graph
-from formalera.specs.library import model_named
-from formalera.specs.model import Step
+from formalera.specs.catalogue.graph import Value, graph
+from formalera.specs.catalogue.library import model_named
+from formalera.specs.notation.model import Step
 
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
 # By a node's path within its layer. Of two names, a model has the first if it has both.

@@ -14,7 +14,7 @@ from beside_transformers import MODULES, holder, module_of, name_of
 from torch.func import functional_call
 from transformers import masking_utils
 
-from formalera.specs.model import Step
+from formalera.specs.notation.model import Step
 
 
 class _Reached(Exception):

@@ -12,7 +12,7 @@ from model_configs import GEMMA, LLAMA, MOE, PUBLISHED, QWEN, SMALL
 from transformers import AutoConfig
 
 from formalera import specs
-from formalera.specs.library import model_named
+from formalera.specs.catalogue.library import model_named
 
 
 def made_from(contents):

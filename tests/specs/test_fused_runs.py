@@ -10,8 +10,8 @@ from model_configs import GEMMA, MOE, QWEN, SMALL
 from spec_values import noise, results
 
 from formalera import specs
-from formalera.specs import graph
-from formalera.specs.library import find
+from formalera.specs.catalogue import graph
+from formalera.specs.catalogue.library import find
 
 
 def run_of(model, names):

@@ -17,7 +17,7 @@ from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, substitute, within_box
 from formalera.domains.terms.rounding import filled
-from formalera.specs.library import find
+from formalera.specs.catalogue.library import find
 
 ROUTING, RUN = "layers[*].moe.routing", "+".join(f"layers[*].{name}" for name in EXPERTS.split("+"))
 BY_NUMBER = [f"{MOE}:{path}" for path in (ROUTING, *RUN.split("+"))]  # topk and nonzero do not lower.

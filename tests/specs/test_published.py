@@ -13,7 +13,7 @@ from spec_values import shape_of
 from formalera import specs
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms.evaluate import evaluate
-from formalera.specs.library import find
+from formalera.specs.catalogue.library import find
 
 FILE = Path(__file__).with_name("published.json")
 PINNED = json.loads(FILE.read_text())

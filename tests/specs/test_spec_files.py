@@ -11,7 +11,7 @@ from model_configs import LLAMA, SMALL
 from spec_values import noise, results
 
 from formalera import specs
-from formalera._cli import main
+from formalera.cli.commands import main
 
 DOCS = (Path(__file__).parents[2] / "docs" / "specs.md").read_text()
 (EXAMPLE,) = re.findall(r"```python\n(# ema.py\n.*?)```", DOCS, re.DOTALL)

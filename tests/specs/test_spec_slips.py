@@ -211,7 +211,7 @@ def test_a_spec_that_ends_its_process_is_an_error(formalera):  # noqa: F811
     ["verify src/kernels.py::smooth --spec models/ema.py:smooth", "verify src", "conformance models/ema.py src"],
 )
 def test_a_print_goes_to_standard_error(command, capfd, monkeypatch):
-    from formalera._cli import main
+    from formalera.cli.commands import main
 
     noisy = EXAMPLE.replace("    h = State", "    print('defining'); os.write(1, b'raw')\n    h = State")
     write("models/ema.py", f"import os; print('loading')\n{noisy}")

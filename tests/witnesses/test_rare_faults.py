@@ -6,8 +6,8 @@ import pytest
 
 import formalera
 from formalera import frontends
-from formalera.domains.budget import OutOfTime
-from formalera.engine import verifier
+from formalera.domains.core.budget import OutOfTime
+from formalera.engine import judge
 
 PATH = Path(__file__).with_name("rare_kernels.py")
 KERNELS = frontends.load_module(PATH)
@@ -60,7 +60,7 @@ def endless_proofs(monkeypatch):
     def endless(analysis, spec):
         raise OutOfTime
 
-    monkeypatch.setattr(verifier, "check_results", endless)
+    monkeypatch.setattr(judge, "check_results", endless)
 
 
 def test_a_wrong_kernel_fails_however_slow_its_proof(endless_proofs):

@@ -6,16 +6,25 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from formalera.domains.dtypes import BOOL, DTYPES, DType
-from formalera.domains.primitives import Register
+from formalera.domains.core.dtypes import BOOL, DTYPES, DType
+from formalera.domains.core.primitives import Register
 from formalera.domains.terms import Term, reals
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import constants, operators
-from formalera.engine.lowering.builder import Builder
+from formalera.engine.ir.errors import Invalid, Unsupported
+from formalera.engine.ir.plan import Builtin
 from formalera.engine.lowering.builtins.shapes import dtype_argument
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.values import NUMBERS, Pointer, PointerType, Value, describe, mismatch, plain, settled
-from formalera.engine.plan import Builtin
+from formalera.engine.lowering.emit import constants, operators
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.values import (
+    NUMBERS,
+    Pointer,
+    PointerType,
+    Value,
+    describe,
+    mismatch,
+    plain,
+    settled,
+)
 
 evaluated = partial(builtin, compile_time=True)
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from formalera.domains.dtypes import BOOL, F32, F64, DType
-from formalera.domains.primitives import Primitive, Register
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import operators
-from formalera.engine.lowering.builder import Builder
+from formalera.domains.core.dtypes import BOOL, F32, F64, DType
+from formalera.domains.core.primitives import Primitive, Register
+from formalera.engine.ir.errors import Invalid, Unsupported
+from formalera.engine.ir.plan import Builtin
 from formalera.engine.lowering.builtins.shapes import dtype_argument
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.frame import as_runtime
-from formalera.engine.lowering.promotion import is_signed, promote
-from formalera.engine.lowering.values import NUMBERS, Pointer, PointerType, Unsettled, Value, mismatch, settled
-from formalera.engine.plan import Builtin
+from formalera.engine.lowering.emit import operators
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.promotion import is_signed, promote
+from formalera.engine.lowering.emit.values import NUMBERS, Pointer, PointerType, Unsettled, Value, mismatch, settled
+from formalera.engine.lowering.syntax.frame import as_runtime
 
 _DROP_NAN, _PROPAGATE_NAN = Builtin("tl.PropagateNan.NONE"), Builtin("tl.PropagateNan.ALL")
 

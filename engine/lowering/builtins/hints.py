@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from formalera.domains.dtypes import BOOL
-from formalera.domains.primitives import Register
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering.builder import Builder, Hint
+from formalera.domains.core.dtypes import BOOL
+from formalera.domains.core.primitives import Register
+from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.elementwise import restricted
 from formalera.engine.lowering.builtins.shapes import tensor
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.values import Pointer, Value, describe
+from formalera.engine.lowering.emit.builder import Builder, Hint
+from formalera.engine.lowering.emit.values import Pointer, Value, describe
 
 _ALLOCATION_ALIGNMENT, _INPUT_ALIGNMENT = 256, 16  # In bytes: CUDA's allocator gives the one, and a view the other.
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from formalera.domains.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
-from formalera.domains.primitives import Primitive, Register
-from formalera.engine.errors import Invalid
-from formalera.engine.lowering.builder import Builder
+from formalera.domains.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
+from formalera.domains.core.primitives import Primitive, Register
+from formalera.engine.ir.errors import Invalid
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.values import Value
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.values import Value
 
 _Overloads = dict[tuple[DType, ...], DType]
 _Meaning = Callable[..., Register]  # Of the Builder and the operands.

@@ -6,13 +6,13 @@ import math
 from collections.abc import Container, Sequence
 from functools import partial, reduce
 
-from formalera.domains.dtypes import BF16, BOOL, F16, I8, I64
-from formalera.domains.primitives import Primitive, Register
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering.builder import Builder
+from formalera.domains.core.dtypes import BF16, BOOL, F16, I8, I64
+from formalera.domains.core.primitives import Primitive, Register
+from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.promotion import common_shape
-from formalera.engine.lowering.values import Pointer, Value, Window, describe, mismatch
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.promotion import common_shape
+from formalera.engine.lowering.emit.values import Pointer, Value, Window, describe, mismatch
 
 
 def _pointer(value: Value) -> Pointer:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from functools import partial
 
-from formalera.domains.dtypes import F32, I32, I64, U32, U64, DType
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import operators
-from formalera.engine.lowering.builder import Builder
+from formalera.domains.core.dtypes import F32, I32, I64, U32, U64, DType
+from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.elementwise import restricted
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.promotion import checked_shape, with_sign
-from formalera.engine.lowering.values import Pointer, Value, describe, mismatch
+from formalera.engine.lowering.emit import operators
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.promotion import checked_shape, with_sign
+from formalera.engine.lowering.emit.values import Pointer, Value, describe, mismatch
 
 # PTX instructions that read and write nothing but registers.
 _REGISTER_INSTRUCTIONS = frozenset(

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from formalera.domains.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
-from formalera.domains.primitives import Block, Combiner, Op, Primitive, Register, Statement
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import operators
-from formalera.engine.lowering.builder import Builder, Dot
+from formalera.domains.core.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
+from formalera.domains.core.primitives import Block, Combiner, Op, Primitive, Register, Statement
+from formalera.engine.ir.errors import Invalid, Unsupported
+from formalera.engine.ir.plan import Function
 from formalera.engine.lowering.builtins.elementwise import fdiv, math_function
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.promotion import checked_axis, checked_shape, is_signed
-from formalera.engine.lowering.values import Shape, Value, describe, mismatch, require_alike
-from formalera.engine.plan import Function
+from formalera.engine.lowering.emit import operators
+from formalera.engine.lowering.emit.builder import Builder, Dot
+from formalera.engine.lowering.emit.promotion import checked_axis, checked_shape, is_signed
+from formalera.engine.lowering.emit.values import Shape, Value, describe, mismatch, require_alike
 
 Tiles = tuple[Register, ...]
 _KINDS = {Primitive.ADD: "sum", Primitive.MAXIMUM: "max", Primitive.MINIMUM: "min"}

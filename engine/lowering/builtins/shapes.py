@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from formalera.domains.dtypes import I32, DType
-from formalera.domains.primitives import Primitive, Register
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import operators
-from formalera.engine.lowering.builder import Builder
+from formalera.domains.core.dtypes import I32, DType
+from formalera.domains.core.primitives import Primitive, Register
+from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.promotion import checked_axis, checked_shape, common_shape
-from formalera.engine.lowering.values import Pointer, Shape, TileType, Unsettled, Value, describe, mismatch
+from formalera.engine.lowering.emit import operators
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.promotion import checked_axis, checked_shape, common_shape
+from formalera.engine.lowering.emit.values import Pointer, Shape, TileType, Unsettled, Value, describe, mismatch
 
 
 def tensor(value: Value) -> Register:

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering.builder import Builder
-from formalera.engine.lowering.values import Value, registers
+from formalera.engine.ir.errors import Invalid, Unsupported
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.values import Value, registers
 
 _Entry = TypeVar("_Entry", bound=Callable[..., Value])
 _TABLE: dict[str, Callable[..., Value]] = {}

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from formalera.domains.dtypes import I32, I64, DType
-from formalera.domains.primitives import Primitive, Register
-from formalera.engine.errors import Invalid, Unsupported
-from formalera.engine.lowering import operators
-from formalera.engine.lowering.builder import Builder
+from formalera.domains.core.dtypes import I32, I64, DType
+from formalera.domains.core.primitives import Primitive, Register
+from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins import memory
 from formalera.engine.lowering.builtins.table import builtin
-from formalera.engine.lowering.values import Pointer, Value, Window, describe, mismatch, settled
+from formalera.engine.lowering.emit import operators
+from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.values import Pointer, Value, Window, describe, mismatch, settled
 
 ALIGNMENT = 16  # In bytes.
 _STRIDE_BITS = 40  # TMA hardware holds a stride as an unsigned number of bytes.

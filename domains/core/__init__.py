@@ -1,0 +1,1 @@
+"""Dtypes, intervals, the primitives, and the limits on an analysis."""

@@ -1,0 +1,1 @@
+"""Theories: what is declared of the contents of a tensor."""

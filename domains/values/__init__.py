@@ -1,0 +1,1 @@
+"""Abstract domains: what is known of the value of each register."""

@@ -1,0 +1,145 @@
+"""A row for each load, store and atomic: the elements that it touches, and what became of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from formalera.domains.core.budget import OutOfTime
+from formalera.domains.core.primitives import Location
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ZERO, Term
+from formalera.domains.terms.core import replace, subterms
+from formalera.domains.terms.polynomials import divide
+from formalera.domains.terms.printing import show
+from formalera.engine.checks.suspicion import Suspicion
+from formalera.engine.explain.ranges import DOWN, UP, Use, bound
+from formalera.engine.interpret.events import READ, STORE, Access
+from formalera.engine.interpret.memory import coordinates
+from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.verdict import AccessRow
+from formalera.engine.prove.analysis import Analysis
+from formalera.engine.refute.witnesses.picture import sites_of
+
+Operation = Literal["load", "store", "atomic"]
+_OPERATIONS: dict[str, Operation] = {READ: "load", STORE: "store"}
+_MOST_USES = 12  # Past this many regions and configs, a safe access is given the whole extent as its range.
+
+
+@dataclass
+class _Entry:
+    """One access, in every region and config."""
+
+    tensor: Tensor
+    uses: dict[tuple[Facts, Term, Term], Access] = field(default_factory=dict)
+    suspicions: dict[object, None] = field(default_factory=dict)  # Their keys.
+    undermined: bool = False  # Its proof leans on something that was not proved.
+
+
+def _concerns(suspicion: Suspicion, access: Access) -> bool:
+    if sites := sites_of(suspicion):
+        return any(site.statement is access.site.statement for site in sites)
+    # A wrong or missing output is the store's, not that of a load on its line.
+    return suspicion.location == access.site.location and not (
+        suspicion.kind == "COUNTEREXAMPLE" and access.kind == READ
+    )
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry] = {}
+
+    def enter(self, analysis: Analysis) -> None:
+        accesses = [access for stage in analysis.accesses for access in stage if access.site.statement]
+        # A false promise or a loop counter that overflows is a premise of the accesses around it.
+        undermined = any(
+            suspicion.kind == "UNSAFE" and sites_of(suspicion) and not any(_concerns(suspicion, a) for a in accesses)
+            for suspicion in analysis.suspicions
+        )
+        for access in accesses:
+            tensor = analysis.memory.buffers[access.buffer]
+            key = access.site.location, _OPERATIONS.get(access.kind, "atomic"), access.name, tensor.sizes
+            entry = self._entries.setdefault(key, _Entry(tensor))
+            entry.uses.setdefault((analysis.facts, access.where, access.offset), access)
+            entry.suspicions.update({s.key: None for s in analysis.suspicions if _concerns(s, access)})
+            entry.undermined |= undermined
+
+    def include(self, other: Ledger) -> None:
+        """Only what it suspects: the ranges stay those of this one's sizes."""
+        for key, entry in other._entries.items():
+            if own := self._entries.get(key):
+                own.suspicions.update(entry.suspicions)
+                own.undermined |= entry.undermined
+
+    def rows(self, domain: Term, faults: Mapping[object, int], *, complete: bool) -> tuple[AccessRow, ...]:
+        """`faults` gives each confirmed suspicion's fault, by its key. `complete`: every size and step was analysed."""
+        rows = []
+        for (location, operation, name, sizes), entry in self._entries.items():
+            found = tuple(sorted({position for key, position in faults.items() if key in entry.suspicions}))
+            safe = complete and not (entry.suspicions or entry.undermined)
+            indices = tuple(map(_expression, next(iter(entry.uses.values())).coordinates))
+            with suppress(OutOfTime):  # The verdict stands without the ranges.
+                indices = _ranges(Facts.of(domain), entry)
+            rows.append(AccessRow(location, operation, name, indices, tuple(map(_formula, sizes)), safe, found))
+        return tuple(rows)
+
+
+def _ranges(domain: Facts, entry: _Entry) -> tuple[str, ...]:
+    inside, tensor = not entry.suspicions, entry.tensor
+    if inside and len(entry.uses) > _MOST_USES:
+        return tuple(_span(ZERO, size - 1) for size in tensor.sizes)
+    uses = []
+    for (facts, where, offset), access in entry.uses.items():
+        where = where if inside else _unwrapped(where)
+        if not (there := facts.assume(where)).is_empty():
+            indices = access.coordinates if inside else _as_written(there, tensor, _unwrapped(offset))
+            uses.append([Use(there, where, index) for index in indices])
+    if not uses:
+        return ("none",)
+    ranges = []
+    for size, dimension in zip(tensor.sizes, zip(*uses, strict=True), strict=True):
+        ends = [(DOWN, ZERO), (UP, size - 1)]
+        least, greatest = (
+            bound(domain, dimension, side, end if inside or _stays(dimension, side, end) else None)
+            for side, end in ends
+        )
+        ranges.append(_expression(dimension[0].index) if least is None or greatest is None else _span(least, greatest))
+    return tuple(ranges)
+
+
+def _stays(uses: Sequence[Use], side: int, end: Term) -> bool:
+    return all(use.facts.proves((end - use.index) * side >= 0) for use in uses)
+
+
+def _unwrapped(term: Term) -> Term:
+    """As it would be if nothing overflowed."""
+    while wraps := {wrap: wrap.args[0] for wrap in subterms(term, "wrap")}:
+        if (plainer := replace(term, wraps)) is term:
+            break
+        term = plainer
+    return term
+
+
+def _as_written(facts: Facts, tensor: Tensor, offset: Term) -> tuple[Term, ...]:
+    """`row * N + column` is (row, column) even where the column runs past N, which is what the reader must see."""
+    indices, rest = {}, offset
+    for dim in reversed(tensor.order[1:]):
+        rest, indices[dim] = divide(rest, tensor.extents[dim])
+        if not rest.free:
+            return coordinates(facts, tensor, offset)
+    return tuple(indices.get(dim, rest) for dim in range(len(tensor.sizes)))
+
+
+def _formula(term: Term) -> str:
+    return re.sub(r" ([-+%]|//) ", r"\1", show(term))
+
+
+def _span(least: Term, greatest: Term) -> str:
+    return _formula(least) if least is greatest else f"{_formula(least)}..{_formula(greatest)}"
+
+
+def _expression(index: Term) -> str:
+    return re.sub(r"@(\d+):\d+", r"lane\1", re.sub(r"@([xyz])\b", r"pid_\1", _formula(index)))

@@ -1,0 +1,63 @@
+"""A fold or a scan by any function. Its results stay unknown until `induction` is asked for them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from formalera.domains.core.primitives import Combiner, Op, Register
+from formalera.domains.induction import Iterations, System, Variable
+from formalera.domains.normal.definedness import taint
+from formalera.domains.terms import FALSE, Term, any_of, const, reals, var, within_box
+from formalera.domains.terms.logic import exists
+from formalera.domains.values.symbolic import at, exact, in_tile, lanes, sort_of
+
+if TYPE_CHECKING:
+    from formalera.engine.interpret.symbolic import Run
+
+
+def _cause(run: Run, op: Op, register: Register, *final: int) -> reals.Cause:
+    reason = "no closed form was found for this combiner that holds in whatever order it is applied"
+    return reals.Cause(reals.UNMODELLED, reason, op.location, (run.stage, register.number, *final))
+
+
+def combine(run: Run, op: Op) -> None:
+    assert op.result is not None
+    combiner: Combiner = op.attribute[0]
+    shape, own, axis = op.operands[0].shape, lanes(op.result.shape), combiner.axis
+    counter, others, count = var(f"@leaf{combiner.first[0].number}"), list(own), const(shape[axis])
+    position = shape[axis] - 1 - counter if combiner.reverse else counter
+    if combiner.reverse is not None:  # Lane i of a scan is a fold of i + 1 leaves.
+        count = shape[axis] - others.pop(axis) if combiner.reverse else others.pop(axis) + 1
+    everything = Iterations(count, lambda j: within_box([j], [count]))
+    place = [*others[:axis], position, *others[axis:]]
+    leaves = [at(exact(run, tile, run.values[tile]), shape, place) for tile in op.operands]
+    causes = [_cause(run, op, register, 0) for register in combiner.first]
+    tainted = exists([counter], everything.contains(counter) & any_of(map(taint, leaves)))
+    run.values[op.result] = run.unknown(causes[op.attribute[1]], op.result, (*run.scope, *own), tainted)
+    if op.attribute[1] == 0:
+        _record(run, op, counter, everything, leaves)
+
+
+def _record(run: Run, op: Op, counter: Term, everything: Iterations, leaves: list[Term]) -> None:
+    assert op.result is not None
+    combiner: Combiner = op.attribute[0]
+    own, tile = lanes(op.result.shape), in_tile(op.result.shape)
+    for operand in (*combiner.first, *combiner.second):
+        indices = (*run.scope, counter, *own)
+        run.values[operand] = run.unknown(_cause(run, op, operand), operand, indices, FALSE, bounded=False)
+    run.block(combiner.body)
+    variables = tuple(
+        Variable(
+            sort_of(a),
+            own,
+            tile,
+            _cause(run, op, a),
+            _cause(run, op, a, 0),
+            leaf,
+            run.values[merged],
+            right=_cause(run, op, b),
+        )
+        for a, b, merged, leaf in zip(combiner.first, combiner.second, combiner.merged, leaves, strict=True)
+    )
+    kind = "any order" if combiner.reverse is None else "in order"
+    run.events.append(System(kind, run.facts, run.scope, counter, everything, variables))  # type: ignore[arg-type]

@@ -1,0 +1,246 @@
+"""Memory as functions of the indices: each write defines a buffer piecewise, and a read substitutes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.induction import System
+from formalera.domains.normal.definedness import improper
+from formalera.domains.polyhedra import Facts, Solution, segments, solve
+from formalera.domains.terms import (
+    FALSE,
+    ZERO,
+    Sort,
+    Term,
+    all_of,
+    const,
+    equal,
+    integers,
+    reals,
+    select,
+    substitute,
+    var,
+    within_box,
+)
+from formalera.domains.terms import core as terms
+from formalera.domains.terms.logic import exists
+from formalera.domains.terms.polynomials import add_up
+from formalera.engine.interpret.events import OVERWRITING, Access
+from formalera.engine.ir.plan import View
+from formalera.engine.ir.signature import Tensor
+
+
+def coordinates(facts: Facts, tensor: Tensor, offset: Term) -> tuple[Term, ...]:
+    """The digits of an offset, in the mixed radix of the tensor's extents."""
+    digits, rest = {}, offset
+    for position, dim in reversed(list(enumerate(tensor.order))):
+        extent = tensor.extents[dim]
+        digits[dim] = facts.simplify(rest % extent) if position else rest
+        rest = facts.simplify(rest // extent) if position else rest
+    return tuple(digits[dim] for dim in range(len(tensor.sizes)))
+
+
+def offset_in(view: View, indices: Sequence[Term]) -> Term:
+    return view.offset + add_up(i * stride for i, stride in zip(indices, view.strides, strict=True))
+
+
+def generic_element(tensor: Tensor) -> tuple[Term, ...]:
+    return tuple(var(f"${dim}") for dim in range(len(tensor.sizes)))
+
+
+def unknown_value(cause: reals.Cause, dtype: DType, indices: Sequence[Term], tainted: Term = FALSE) -> Term:
+    """Any value of a dtype."""
+    if dtype.is_float:
+        return reals.unknown(cause, Sort.REAL, indices, tainted)
+    return _typed(reals.unknown(cause, Sort.INT, indices, tainted), dtype, *dtype.limits)
+
+
+def _typed(value: Term, dtype: DType, least: Term | int, greatest: Term | int) -> Term:
+    ranged = integers.within(value, least, greatest)
+    return ~equal(ranged, 0) if dtype.kind == "bool" else ranged
+
+
+def within_dtype(facts: Facts, tensor: Tensor) -> Tensor:
+    """With its declared range cut to what its dtype holds, at the sizes where it is wider."""
+    if not (contents := tensor.contents) or contents.offsets or not tensor.dtype.is_integer:
+        return tensor
+    lo, hi = tensor.dtype.limits
+    least = contents.least if facts.proves(contents.least >= lo) else integers.maximum(contents.least, lo)
+    greatest = contents.greatest if facts.proves(contents.greatest <= hi) else integers.minimum(contents.greatest, hi)
+    return replace(tensor, contents=replace(contents, least=least, greatest=greatest))
+
+
+def input_element(tensor: Tensor, indices: Sequence[Term]) -> Term:
+    if tensor.dtype.is_float:
+        return reals.read(tensor.name, indices)
+    contents = tensor.contents
+    if contents and (contents.offsets or contents.distinct) and len(indices) == 1 and tensor.dtype.is_integer:
+        kind, read = "offsets" if contents.offsets else "distinct", reals.read(tensor.name, indices, Sort.INT)
+        return integers.element_of(kind, read, contents.least, contents.greatest, tensor.sizes[0])
+    declared = (tensor.contents.least, tensor.contents.greatest) if tensor.contents else tensor.dtype.limits
+    return _typed(reals.read(tensor.name, indices, Sort.INT), tensor.dtype, *declared)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one write does to the element `targets`."""
+
+    facts: Facts
+    write: Access
+    tensor: Tensor
+    targets: tuple[Term, ...]
+    serial: tuple[int, ...]  # Tells this piece from every other of the analysis.
+    reader: tuple[Term, ...] = ()  # Within a launch, what has been written depends on who looks, and when.
+
+    @cached_property
+    def _at_element(self) -> Facts:
+        return self.facts.assume(within_box(self.targets, self.tensor.sizes))
+
+    @cached_property
+    def _solution(self) -> Solution:
+        return solve(self._at_element, self.write.variables, self.write.where, self.write.coordinates, self.targets)
+
+    @cached_property
+    def _solved(self) -> tuple[tuple[Term, ...], Term, Term]:
+        """(variables, where, value) of the points that write the element."""
+        facts, solution = self._at_element, self._solution
+        where, value = facts.gist(solution.where), solution.apply(self.write.value)
+        may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
+        return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
+
+    def _in_its_segment(self) -> Piece | None:
+        """The same write, if the element determines which segment of a packed batch its writer works on."""
+        write = self.write
+        hits = self._at_element.assume(write.where & all_of(map(equal, write.coordinates, self.targets)))
+        found = segments(hits.proves, write.variables, write.where, self.targets)
+        where, value, *coordinates = (substitute(t, found) for t in (write.where, write.value, *write.coordinates))
+        variables = tuple(v for v in write.variables if v not in found)
+        narrowed = replace(write, variables=variables, where=where, value=value, coordinates=tuple(coordinates))
+        return replace(self, write=narrowed) if found else None
+
+    @property
+    def _combine(self) -> Callable[[Term, Term], Term] | None:
+        dtype = self.tensor.dtype
+        return (_ON_FLOATS if dtype.is_float else _ON_INTEGERS if dtype.is_integer else {}).get(self.write.kind)
+
+    @property
+    def has_one_writer(self) -> bool:
+        return not self._solution.leftover
+
+    @property
+    def writers_agree(self) -> bool:
+        leftover, _, value = self._solved
+        return value.free.isdisjoint(leftover)
+
+    @property
+    def where(self) -> Term:
+        return exists(*self._solved[:2])
+
+    @property
+    def value(self) -> Term:
+        """For a store, what it leaves. For an atomic, all its contributions combined."""
+        leftover, where, value = self._solved
+        if self.write.kind in OVERWRITING and self.writers_agree:
+            return value
+        if self.write.kind in OVERWRITING and (piece := self._in_its_segment()):
+            return piece.value
+        if self._combine is not None:
+            sort = Sort.REAL if self.tensor.dtype.is_float else Sort.INT
+            return reals.FOLDS[self.write.kind](leftover, where, value, sort)
+        overwrites = self.write.kind in OVERWRITING
+        reason = "an element is written more than once" if overwrites else "this atomic is not modelled"
+        cause = reals.Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
+        return unknown_value(
+            cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & improper(value))
+        )
+
+    def over(self, old: Term, indices: Sequence[Term]) -> Term:
+        """The element `indices` after this write."""
+        names = dict(zip(self.targets, indices, strict=True))
+        where, value = substitute(self.where, names), substitute(self.value, names)
+        if self.write.kind in OVERWRITING:
+            return select(where, value, old)
+        # The atomic reads what was there, so it is to blame if that was never initialised.
+        blanks = [t for t in terms.subterms(old, "unknown") if t.data is NEVER_WRITTEN]
+        read = terms.replace(old, {t: reals.unknown(uninitialised(self.write), t.sort, t.args[1:]) for t in blanks})
+        if self._combine is not None:
+            combined, dtype = self._combine(read, value), self.tensor.dtype
+            combined = combined if dtype.is_float else integers.wrap(combined, dtype.limits)
+            is_neutral_elsewhere = dtype.is_float or self.write.kind == "sum"  # No integer is -inf.
+            return combined if is_neutral_elsewhere and not blanks else select(where, combined, old)
+        cause = reals.Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
+        return select(
+            where,
+            unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), improper(read) | improper(value)),
+            old,
+        )
+
+
+_Combiners = dict[str, Callable[[Term, Term], Term]]
+_ON_FLOATS: _Combiners = {"sum": reals.add, "max": reals.maximum, "min": reals.minimum}
+_ON_INTEGERS: _Combiners = {"sum": Term.__add__, "max": integers.maximum, "min": integers.minimum}
+NEVER_WRITTEN = reals.Cause(reals.UNINITIALISED, "never written")
+
+
+def uninitialised(reader: Access) -> reals.Cause:
+    return reals.Cause(reals.UNINITIALISED, f"uninitialised read of {reader.name}", reader.site.location)
+
+
+@dataclass(frozen=True, slots=True)
+class Blur:
+    """Elements whose value is not known from here on."""
+
+    cause: reals.Cause
+    tensor: Tensor
+    where: Term  # Over the tensor's generic element.
+
+    @property
+    def serial(self) -> tuple[int, ...]:
+        return self.cause.serial
+
+    def over(self, old: Term, indices: Sequence[Term]) -> Term:
+        where = substitute(self.where, dict(zip(generic_element(self.tensor), indices, strict=True)))
+        return select(where, unknown_value(self.cause, self.tensor.dtype, indices), old)
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """One version of every buffer."""
+
+    buffers: Mapping[str, Tensor]
+    inputs: frozenset[str]
+    layers: Mapping[str, tuple[Piece | Blur, ...]] = field(default_factory=dict)  # Oldest first.
+    systems: tuple[System, ...] = ()  # They define some of the unknown values in the layers.
+
+    def with_layer(self, layer: Piece | Blur) -> Memory:
+        name = layer.tensor.name
+        return replace(self, layers={**self.layers, name: (*self.layers.get(name, ()), layer)})
+
+    def before(self, stage: int) -> Memory:
+        """The version that a stage sees. Each layer's serial starts with the stage that made it."""
+        kept = {name: tuple(x for x in layers if x.serial[0] < stage) for name, layers in self.layers.items()}
+        return replace(self, layers={name: layers for name, layers in kept.items() if layers})
+
+    def is_blank(self, buffer: str) -> bool:
+        return buffer not in self.inputs and buffer not in self.layers
+
+    def read(self, buffer: str, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
+        """The element at in-bounds `indices`. `blame` is the cause to give if nothing has written it."""
+        tensor = self.buffers[buffer]
+        place = (const(list(self.buffers).index(buffer)), *indices)
+        value = input_element(tensor, indices) if buffer in self.inputs else unknown_value(blame, tensor.dtype, place)
+        for layer in self.layers.get(buffer, ()):
+            value = layer.over(value, indices)
+        return value
+
+    def read_view(self, facts: Facts, view: View, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
+        element = coordinates(facts, self.buffers[view.buffer], facts.simplify(offset_in(view, indices)))
+        return self.read(view.buffer, element, blame)
+
+    def is_zero(self, facts: Facts, buffer: str) -> bool:
+        tensor = self.buffers[buffer]
+        element = generic_element(tensor)
+        return facts.assume(within_box(element, tensor.sizes)).simplify(self.read(buffer, element)) is ZERO

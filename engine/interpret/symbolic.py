@@ -1,0 +1,302 @@
+"""Runs a launch in the symbolic domain, on a generic program, and records what it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+
+from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.interval import Interval
+from formalera.domains.core.primitives import (
+    Block,
+    Branch,
+    Call,
+    Loop,
+    Op,
+    Primitive,
+    Register,
+    Return,
+    Statement,
+    While,
+    statements,
+)
+from formalera.domains.normal.definedness import improper, taint
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
+from formalera.domains.terms.logic import conjuncts, exists
+from formalera.domains.values.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
+from formalera.engine.interpret import combiners, loops
+from formalera.engine.interpret.events import (
+    READ,
+    STORE,
+    Access,
+    Barrier,
+    Control,
+    Event,
+    Obligation,
+    Site,
+    precedes,
+    same_element,
+)
+from formalera.engine.interpreter.fixpoint import Product
+from formalera.engine.memory import Memory, Piece, coordinates, generic_element, uninitialised, unknown_value
+from formalera.engine.signature import Tensor
+
+Grid = tuple[Term, Term, Term]
+
+
+class Run:
+    def __init__(
+        self, program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, stale: frozenset[Statement]
+    ) -> None:
+        self.program, self.grid, self.sizes, self.memory, self.stage = program, grid, sizes, memory, stage
+        self.stale = stale  # Loads that may see a store of an earlier iteration.
+        axes = [axis for axis in range(3) if grid[axis] is not ONE]
+        self.programs = tuple(PROGRAMS[axis] for axis in axes)
+        self.path = within_box(self.programs, [grid[axis] for axis in axes])
+        self.facts = sizes.assume(self.path)
+        self.counters: tuple[Term, ...] = ()
+        self.ideal = False  # Whether addresses and masks are taken not to overflow.
+        self.values: dict[Register, Term] = {}
+        self.events: list[Event] = []
+        self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
+        self._others = Product(program, grid, sizes)
+        self._order = {statement: order for order, statement in enumerate(statements(program))}
+
+    def range_of(self, register: Register) -> Interval:
+        return self._others.range_of(register)
+
+    @property
+    def scope(self) -> tuple[Term, ...]:
+        return self.programs + self.counters
+
+    def order_of(self, statement: Statement) -> int:
+        return self._order[statement]
+
+    def site(self, statement: Statement) -> Site:
+        return Site(statement, statement.location, self._order[statement], self.path, self.counters)
+
+    def assume(self, condition: Term) -> None:
+        self.path, self.facts = self.path & condition, self.facts.assume(condition)
+
+    @contextmanager
+    def inside(self, condition: Term, *counters: Term) -> Iterator[None]:
+        outer = self.path, self.facts, self.counters
+        self.assume(condition)
+        self.counters += counters
+        yield
+        self.path, self.facts, self.counters = outer
+
+    def unknown(
+        self, cause: reals.Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
+    ) -> Term:
+        """A name for a value that is top in the symbolic domain, within what the intervals found."""
+        value = unknown_value(cause, register.dtype, indices, tainted)
+        if bounded and register.dtype.is_integer:
+            span = self.range_of(register)
+            return integers.within(value.args[0], int(span.lo), int(span.hi))
+        return value
+
+    def control(self, statement: Statement, role: str, register: Register, where: Term = TRUE) -> Term:
+        """The exact value of a register that steers the kernel, simplified for `where`."""
+        term = self.facts.assume(where).simplify(exact(self, register, self.values[register]))
+        self.events.append(Control(self.site(statement), role, self.path & where, term))
+        return self.facts.assume(where).simplify(integers.unwrapped(term)) if self.ideal else term
+
+    def oblige(self, statement: Statement, violation: str, message: str, where: Term, claim: Term) -> None:
+        self.events.append(Obligation(self.site(statement), violation, message, self.path & where, claim))
+
+    def block(self, block: Block) -> None:
+        """Afterwards the path is that of the programs that did not return."""
+        for statement in block:
+            if self.path is FALSE:
+                return
+            match statement:
+                case Op():
+                    self.op(statement)
+                case Branch():
+                    self.branch(statement)
+                case Loop():
+                    loops.counted_loop(self, statement)
+                case While():
+                    loops.while_loop(self, statement)
+                case Call():
+                    self.call(statement)
+                case Return():
+                    self._returns.append((self.path, [self.values[r] for r in statement.values]))
+                    self.assume(FALSE)
+
+    def _since(self, earlier: Term, path: Term) -> Term:
+        return all_of(set(conjuncts(path)) - set(conjuncts(earlier)))
+
+    def branch(self, branch: Branch) -> None:
+        condition = self.control(branch, "branch", branch.condition)
+        goes_on = []
+        for side, arm in ((condition, branch.then), (~condition, branch.otherwise)):
+            with self.inside(FALSE if self.facts.proves(~side) else side):
+                entry = self.path
+                self.block(arm)
+                goes_on.append(FALSE if self.path is FALSE else self._since(entry, self.path))
+        then, otherwise = goes_on
+        if then is otherwise is FALSE:
+            self.assume(FALSE)
+            return
+        for merge in branch.merges:
+            a = self.values[merge.otherwise if then is FALSE else merge.then]
+            b = self.values[merge.then if otherwise is FALSE else merge.otherwise]
+            self.values[merge.result] = a if a is b else reals.choose(condition, a, b)
+        survives = select(condition, then, otherwise)
+        if not self.facts.proves(survives):
+            self.assume(survives)
+
+    def call(self, call: Call) -> None:
+        outer, self._returns = self._returns, []
+        with self.inside(TRUE):
+            self.block(call.body)
+        returns, self._returns = self._returns, outer
+        if not returns:  # The facts here are contradictory.
+            self.assume(FALSE)
+            return
+        for position, result in enumerate(call.results):
+            value = returns[-1][1][position]
+            for path, values in returns[:-1]:
+                value = select(self._since(self.path, path), values[position], value)
+            self.values[result] = value
+
+    def op(self, op: Op) -> None:
+        check_deadline()
+        if op.primitive in (Primitive.LOAD, Primitive.STORE, Primitive.ATOMIC):
+            self.access(op)
+        elif op.primitive is Primitive.BARRIER:
+            self.events.append(Barrier(self.site(op)))
+        elif op.primitive is Primitive.PROMISE:
+            tile, claim = in_tile(op.operands[0].shape), self.values[op.operands[0]]
+            self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", tile, claim)
+        elif op.primitive is Primitive.COMBINE:
+            combiners.combine(self, op)
+        elif op.result is not None:
+            value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
+            self.values[op.result] = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
+
+    def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:
+        """Any lane of an input may reach any lane of the result."""
+        assert op.result is not None
+        what = op.attribute if op.primitive is Primitive.OPAQUE else f"this {op.primitive.name.lower()}"
+        reason = reason or f"the value of {what} is not modelled"
+        kind = reals.UNTRACKED if op.primitive is Primitive.GATHER else reals.UNMODELLED  # Its index may be astray.
+        cause = reals.Cause(kind, reason, op.location, (self.stage, op.result.number))
+        taints = ((r.shape, improper(self.values[r])) for r in inputs)
+        tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
+        return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
+
+    def access(self, op: Op) -> None:
+        offset_register, mask_register, *data = op.operands
+        pointee, kind = op.attribute if op.primitive is Primitive.ATOMIC else (op.attribute, STORE)
+        shape, tensor = offset_register.shape, self.memory.buffers[pointee.buffer]
+        mask = self.control(op, "mask", mask_register, in_tile(shape))
+        active = in_tile(shape) & mask
+        offset = self.control(op, f"address in {pointee.parameter}", offset_register, active)
+        element = coordinates(self.facts.assume(active), tensor, offset)
+        given = exact(self, data[0], self.values[data[0]]) if data else None
+        variables, where = self.scope + lane_variables(shape), self.path & active
+        access = Access(
+            self.site(op),
+            kind,
+            tensor.name,
+            pointee.parameter,
+            shape,
+            lanes(shape),
+            variables,
+            where,
+            offset,
+            element,
+            ONE if given is None else given,
+        )
+        if op.result is not None and op.primitive is Primitive.ATOMIC:
+            self.values[op.result] = self.returned(op, access, mask)
+        elif op.result is not None:
+            access = replace(access, kind=READ, value=self.loaded(op, access))
+            if given is None:
+                reason = f"a masked-off lane of {pointee.parameter} has no `other`"
+                cause = reals.Cause(reals.UNDEFINED, reason, op.location, (self.stage, op.result.number))
+                given = unknown_value(cause, tensor.dtype, self.scope + lanes(shape))
+            self.values[op.result] = select(mask, access.value, given)
+        self.events.append(access)
+
+    def returned(self, op: Op, atomic: Access, mask: Term) -> Term:
+        """An atomic's result depends on timing. It is undefined if the element or anyone's operand is."""
+        assert op.result is not None
+        reason = "the value that an atomic returns depends on timing"
+        if not is_used(self.program, op):
+            return self.unmodelled(op, (), reason)
+        serial, indices = (self.stage, op.result.number), self.scope + atomic.lanes
+        given = exists(atomic.variables, atomic.where & improper(atomic.value))
+        value = self.unknown(reals.Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
+        off = reals.Cause(reals.UNDEFINED, f"a masked-off lane of an atomic on {atomic.name}", op.location, serial)
+        old = self.loaded(op, atomic)
+        return select(mask, select(taint(old), old, value), unknown_value(off, op.result.dtype, indices))
+
+    def loaded(self, op: Op, load: Access) -> Term:
+        """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
+        tensor = self.memory.buffers[load.buffer]
+        if op in self.stale:
+            reason = "this load may read what an earlier iteration stored, which is not modelled"
+            cause = reals.Cause(reals.UNTRACKED, reason, op.location, (self.stage, self._order[op]))
+            return unknown_value(cause, tensor.dtype, load.variables)
+        value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
+        for write in self.events:
+            if isinstance(write, Access) and write.buffer == load.buffer and write.kind != READ:
+                twin = write.twin(same_program=True)
+                earlier = replace(twin, where=twin.where & precedes(twin.site, load.site))
+                if not self.sizes.assume(same_element(earlier, load)).is_empty():
+                    serial = (self.stage, write.site.order, load.site.order)
+                    piece = Piece(
+                        self.sizes.assume(load.where), earlier, tensor, generic_element(tensor), serial, self.scope
+                    )
+                    value = piece.over(value, load.coordinates)
+        return value
+
+
+def overtakes(sizes: Facts, late: Access, early: Access) -> bool:
+    """Whether `late`, which is later in the text, may touch an element in an iteration before `early` does."""
+    if late.buffer != early.buffer or late.site.order <= early.site.order or late.kind == READ:
+        return False
+    if not (late.site.counters and early.site.counters):
+        return False
+    twin = late.twin(same_program=True)
+    before = precedes(twin.site, early.site)
+    return before is not FALSE and not sizes.assume(before & same_element(twin, early)).is_empty()
+
+
+def run_launch(
+    program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, *, ideal: bool = False
+) -> list[Event]:
+    """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
+    stale: frozenset[Statement] = frozenset()
+    while True:
+        run = Run(program, grid, sizes, memory, stage, stale)
+        run.ideal = ideal
+        run.block(program)
+        accesses = [event for event in run.events if isinstance(event, Access)]
+        writes = [access for access in accesses if access.kind != READ]
+
+        def is_stale(load: Access, writes: list[Access] = writes) -> bool:
+            seen = [w for w in writes if w.site.order < load.site.order and w.buffer == load.buffer]
+            return any(overtakes(sizes, write, early) for write in writes for early in (load, *seen))
+
+        found = {a.site.statement for a in accesses if a.kind == READ and a.site.statement and is_stale(a)}
+        if found <= stale:
+            return run.events
+        stale |= found
+
+
+@lru_cache(maxsize=16)
+def accesses_in_isolation(
+    program: Block, grid: Grid, sizes: Facts, buffers: tuple[Tensor, ...]
+) -> Mapping[Statement | None, Access]:
+    """With every buffer an input: the compiler too knows nothing of what earlier steps wrote."""
+    memory = Memory({tensor.name: tensor for tensor in buffers}, frozenset(tensor.name for tensor in buffers))
+    events = run_launch(program, grid, sizes, memory, 0)
+    return {event.site.statement: event for event in events if isinstance(event, Access)}

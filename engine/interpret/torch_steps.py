@@ -1,0 +1,64 @@
+"""A torch operation between launches, as the accesses that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from formalera.domains.normal.definedness import improper
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, equal, reals, select, substitute, var, within_box
+from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
+from formalera.domains.terms.logic import exists
+from formalera.engine.interpret.events import READ, STORE, Access, Site
+from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value
+from formalera.engine.ir.plan import Compute, View
+
+
+def whole_view(facts: Facts, memory: Memory, view: View, site: Site, kind: str = READ, value: Term = ZERO) -> Access:
+    """An access to every element of a view."""
+    indices = _indices(view)
+    where = within_box(indices, view.sizes)
+    inside = facts.assume(where)
+    offset = inside.simplify(offset_in(view, indices))
+    element = coordinates(inside, memory.buffers[view.buffer], offset)
+    variables = tuple(index for index in indices if index is not ZERO)
+    return Access(site, kind, view.buffer, view.buffer, (), indices, variables, where, offset, element, value)
+
+
+def _indices(view: View) -> tuple[Term, ...]:
+    return tuple(ZERO if size is ONE else var(f"@view{dim}") for dim, size in enumerate(view.sizes))
+
+
+def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list[Access]:
+    """The reads, then the one write."""
+    site, indices, dtype = Site(None, step.location), _indices(step.target), memory.buffers[step.target.buffer].dtype
+    blame = reals.Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location)
+
+    def source(facts: Facts, view: View, at: Sequence[Term]) -> Term:
+        return memory.read_view(facts, view, at, blame)
+
+    def resolve(facts: Facts, term: Term) -> Term:
+        if "read" not in term.ops:
+            return term
+        if term.op in BINDERS:
+            variables, where, body = unbind(term, facts.free)
+            return rebind(term, variables, resolve(facts, where), resolve(facts.assume(where), body))
+        args = [resolve(facts, arg) for arg in term.args]
+        if term.op != "read":
+            return rebuild(term, args)
+        value = source(facts, step.sources[int(term.data)], args)
+        return select(value, ONE, ZERO) if value.sort is Sort.BOOL and term.sort is not Sort.BOOL else value
+
+    reads = [whole_view(facts, memory, view, site) for view in step.sources]
+    if step.formula is None:
+        cause = reals.Cause(
+            reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,)
+        )
+        taints = (exists(r.variables, r.where & improper(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
+        value = unknown_value(cause, dtype, indices, any_of(taints))
+    else:
+        formula = substitute(step.formula, dict(zip(step.indices, indices, strict=True)))
+        value = resolve(facts.assume(within_box(indices, step.target.sizes)), formula)
+        if dtype.kind == "bool" and value.sort is not Sort.BOOL:
+            value = ~equal(value, 0)
+    return [*reads, whole_view(facts, memory, step.target, site, STORE, value)]

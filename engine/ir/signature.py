@@ -1,0 +1,93 @@
+"""What a function is called with: its parameters, and the sizes they range over."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.terms import ONE, ZERO, Term, substitute, var
+from formalera.domains.terms.polynomials import multiply_out
+
+Layout = Literal["contiguous", "strided", "transposed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What the caller promises about a tensor's elements: least <= element <= greatest."""
+
+    least: Term  # Over the sizes for an integer tensor; a constant for a float one.
+    greatest: Term
+    offsets: bool = False  # They also start at `least`, never fall, and end at `greatest`.
+    distinct: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A tensor that owns its memory. Only the strided layout has gaps, which belong to someone else."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[Term, ...]
+    layout: Layout = "contiguous"  # The other two need at least two dimensions.
+    contents: Contents | None = None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dimensions from outermost in memory to innermost."""
+        dims = tuple(range(len(self.sizes)))
+        return (*dims[:-2], dims[-1], dims[-2]) if self.layout == "transposed" else dims
+
+    @property
+    def pitch(self) -> Term:
+        """The size that stands for the row stride of a strided tensor."""
+        return var(f"{self.name}.stride")
+
+    @property
+    def extents(self) -> tuple[Term, ...]:
+        """The sizes, with the gaps counted in."""
+        return (*self.sizes[:-1], self.pitch) if self.layout == "strided" else self.sizes
+
+    @property
+    def strides(self) -> tuple[Term, ...]:
+        order, extents = self.order, self.extents
+        inner = {d: order[position + 1 :] for position, d in enumerate(order)}
+        return tuple(multiply_out(extents[e] for e in inner[d]) for d in range(len(order)))
+
+    def free_stride(self, dim: int) -> Term:
+        """A dimension of size 1 may have any stride. Where that matters, this is a size of its own."""
+        return var(f"{self.name}.stride({dim})")
+
+    @property
+    def free_offset(self) -> Term:
+        """Likewise, where in its storage the tensor starts, in elements."""
+        return var(f"{self.name}.storage_offset()")
+
+    def placement(self, sizes: Mapping[Term, Term]) -> tuple[tuple[Term, ...], tuple[Term, ...], Term]:
+        """The arguments of `as_strided` that make the tensor, given what each size is, as in a witness."""
+        shape = tuple(substitute(size, sizes) for size in self.sizes)
+        # torch's strides step over a size of 0 as over a size of 1.
+        usual = replace(self, sizes=tuple(ONE if size is ZERO else size for size in shape)).strides
+        strides = (sizes.get(self.free_stride(d), substitute(stride, sizes)) for d, stride in enumerate(usual))
+        return shape, tuple(strides), sizes.get(self.free_offset, ZERO)
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A parameter that is not a tensor."""
+
+    name: str
+    value: Any  # A Python literal, or a Term over the sizes.
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    parameters: tuple[Tensor | Value, ...]  # In the order of the call.
+    sizes: tuple[Term, ...]  # Variables, strides last. A minimal witness minimises them in this order.
+    domain: Term  # Holds every constraint on the sizes, `size >= 1` (or 0) and the bounds on strides included.
+    mutable: frozenset[str] = frozenset()  # Inputs that the function may overwrite.
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(p for p in self.parameters if isinstance(p, Tensor))

@@ -1,0 +1,42 @@
+"""A Spec: what a function must compute, over the reals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.terms import ZERO, Term
+from formalera.engine.ir.plan import Plan, View
+from formalera.engine.ir.signature import Signature
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """name[indices] = formula."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[Term, ...]
+    indices: tuple[Term, ...]  # A variable for each dimension. None is named like a size.
+    formula: Term  # Built by `terms.reals` from the indices, the sizes and reads of the inputs.
+    # The same value as torch computes it in floats, where that differs: a softmax first subtracts its maximum.
+    stable: Term | None = None
+
+    @property
+    def evaluated(self) -> Term:
+        """The formula to compute with."""
+        return self.formula if self.stable is None else self.stable
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    id: str
+    signature: Signature
+    outputs: tuple[Output, ...]
+    allow_torch: frozenset[str] | None = None  # The only torch operators that may do arithmetic, if that is limited.
+    updates: tuple[Output, ...] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
+
+    def results(self, plan: Plan) -> list[tuple[View, Output]]:
+        """Where the Plan leaves each output, and then each update."""
+        inputs = {t.name: View(t.name, ZERO, t.sizes, t.strides) for t in self.signature.tensors}
+        return [*zip(plan.outputs, self.outputs, strict=True), *((inputs[y.name], y) for y in self.updates)]

@@ -1,0 +1,188 @@
+"""What the engine concludes. Plain data that is cheap to import."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from formalera.domains.core.primitives import Location
+
+if TYPE_CHECKING:
+    from formalera.engine.ir.signature import Signature
+
+Kind = Literal["UNSAFE", "RACE", "COUNTEREXAMPLE", "PRECISION", "CONTRACT"]
+Answer = bool | int | str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Circumstances:
+    """How a call is made, where that is not as the first call of a plain script."""
+
+    answers: tuple[tuple[str, Answer], ...] = ()  # To what the host code asks, such as ("x.requires_grad", True).
+    earlier: tuple[tuple[Mapping[str, int], int], ...] = ()  # Calls that changed its state: sizes, and how many.
+    may_fall_back: bool = False  # Whether torch may do the work, as where a gradient is wanted.
+    may_narrow: bool = False  # Whether the caller asks for half precision.
+
+    @property
+    def call(self) -> int:
+        return 1 + sum(count for _, count in self.earlier)
+
+    def __str__(self) -> str:
+        parts = ["with " + ", ".join(f"{text} = {answer}" for text, answer in self.answers)] if self.answers else []
+        sizes = dict.fromkeys(", ".join(f"{name}={n}" for name, n in at.items()) for at, _ in self.earlier if at)
+        after = f", after calls at {'; '.join(list(sizes)[:3])}{' and more' * (len(sizes) > 3)}" if sizes else ""
+        return "; ".join(parts + ([f"in call {self.call}{after}"] if self.earlier else []))
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """A rectangle of lanes that are all "offending", "active" or "masked"."""
+
+    state: str
+    row: int
+    column: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """One tile over a tensor. Columns run along the tensor's innermost dimension, and rows along all the others."""
+
+    tensor: str
+    sizes: tuple[int, ...]
+    area: tuple[int, int]  # The tensor's rows and columns.
+    tile: tuple[int, ...]
+    lanes: Mapping[str, int]  # How many are in each state.
+    patches: tuple[Patch, ...]  # The offending ones first. A very scattered tile is cut short.
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """What it takes to generate a witness's inputs again: a replay's Pattern, and the elements that were set."""
+
+    shape: str
+    scale: float
+    factors: tuple[float, ...]
+    seed: int
+    overrides: Mapping[tuple[str, tuple[int, ...]], float | int]
+
+
+@dataclass(frozen=True, slots=True)
+class Harness:
+    """How the modules of a KernelBench problem are set up."""
+
+    training: bool
+    copy_weights: bool
+    is_class: bool  # Whether the solution is a module too, and not a function of the inputs and the weights.
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """How to call the function that has a fault."""
+
+    path: str  # Absolute: its file or, with `module`, the folder that is searched first.
+    module: str | None
+    attribute: str
+    signature: Signature
+    keywords: tuple[str, ...]  # The function's names for the last parameters.
+    outputs: tuple[str, ...] = ()  # The spec's names for what it returns.
+    backward: bool = False
+    reference: tuple[str, str | None, str] | None = None  # Its path, module and attribute, likewise.
+    harness: Harness | None = None  # If the reference is a problem's `Model`.
+
+
+@dataclass(frozen=True, slots=True)
+class Witness:
+    """Sizes at which a fault was replayed, and what the replay showed."""
+
+    label: Literal["minimal", "typical"]
+    sizes: Mapping[str, int]
+    shows: str  # Such as "y[0, 0]: kernel 0.25, spec 1.5".
+    inputs: str = ""  # The values that it needs, such as "standard normal".
+    draw: Draw | None = None
+    config: str = ""
+    programs: tuple[tuple[int, int, int], ...] = ()  # The one that shows it, then any that it races with.
+    picture: Picture | None = None
+    extreme: bool = False  # Whether it needs values that a test with random inputs would not draw.
+    circumstances: Circumstances = Circumstances()
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    kind: Kind
+    message: str  # Names no size or value, so the same fault has the same message in every run.
+    location: Location | None  # The suspect.
+    witnesses: tuple[Witness, ...]  # The minimal one first.
+    only_when: str | None = None  # The sizes at which it does not occur: "never", "T <= 4096".
+    only_when_proved: bool = False  # Otherwise it was tested.
+    configs: tuple[str, ...] = ("",)  # The labels of the autotune configs that have it.
+    notes: tuple[str, ...] = ()
+    invocation: Invocation | None = None  # The engine does not know it.
+
+
+@dataclass(frozen=True, slots=True)
+class AccessRow:
+    """A load, store or atomic, over every size and config."""
+
+    location: Location
+    operation: Literal["load", "store", "atomic"]
+    tensor: str
+    indices: tuple[str, ...]  # For each dimension, a range that holds every index: "0..T-1".
+    extent: tuple[str, ...]
+    safe: bool
+    faults: tuple[int, ...] = ()  # Into Verdict.faults. With none, an access that is not safe is undecided.
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """A note from a loaded domain."""
+
+    domain: str
+    message: str
+    location: Location | None
+    only: str | None = None  # The configs or sizes that have it, unless all do.
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What each domain knows of one value at a line."""
+
+    case: str  # The launch, its config and the sizes.
+    location: Location
+    name: str  # "value", a part of an access, or a variable that a loop carries.
+    type: str
+    values: Mapping[str, str]  # By domain.
+
+
+@dataclass(frozen=True, slots=True)
+class Inference:
+    """A step of a proof."""
+
+    goal: str  # "safety" or "outputs".
+    method: Literal["rule", "isl", "z3"]
+    rule: str  # Its name. Empty for the solvers.
+    claim: str
+    given: str
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    result: Literal["PASSED", "FAILED", "UNKNOWN"]
+    level: Literal["PROVED", "BOUNDED"] | None = None
+    domain: str = ""  # The sizes that the verdict is about; for BOUNDED, those that were covered.
+    faults: tuple[Fault, ...] = ()
+    reason: str | None = None  # Why it is UNKNOWN, and what the user can do.
+    location: Location | None = None  # Where it became UNKNOWN.
+    configs_passed: int = 0
+    configs_total: int = 1
+    assumptions: tuple[str, ...] = ()
+    accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
+    # For FAILED: what would be UNKNOWN without the faults. For BOUNDED: why the other sizes are not covered.
+    undecided: tuple[str, Location | None] | None = None
+    rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.
+    domains: tuple[str, ...] = ()  # The names of those that were loaded.
+    remarks: tuple[Remark, ...] = ()
+    readings: tuple[Reading, ...] = ()  # Only for `--dump`.
+    proof: tuple[Inference, ...] = ()  # Only for `--proof`, of a pass.

@@ -1,0 +1,1 @@
+"""A kernel's values, their types, and the primitives that compute them."""

@@ -1,0 +1,38 @@
+"""Writes out a few trips of plain arithmetic, such as Newton steps. They need no closed form."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from formalera.domains.core.primitives import Loop, Op, Primitive, Register
+from formalera.engine.lowering.builtins.compile_time import Range
+from formalera.engine.lowering.emit.builder import Builder
+
+_MOST_TRIPS, _MOST_OPERATIONS = 8, 400
+_SMALL = 1 << 30  # A counter within this cannot overflow.
+# Accesses keep their one row in a report, and a combiner has registers of its own.
+_NOT_PLAIN = frozenset(Primitive[name] for name in ("LOAD", "STORE", "ATOMIC", "BARRIER", "PROMISE", "COMBINE"))
+
+
+def emit_loop(b: Builder, loop: Loop, span: Range) -> None:
+    """The loop has been typed by Triton's rules for runtime loops, so its trips are copies of one body."""
+    bounds = [n for n in (span.start, span.stop, span.step) if type(n) is int and abs(n) < _SMALL]
+    trips = range(*bounds) if len(bounds) == 3 else range(0)
+    body = [op for op in loop.body if isinstance(op, Op) and op.primitive not in _NOT_PLAIN]
+    is_short = 0 < len(trips) <= _MOST_TRIPS and len(trips) * len(body) <= _MOST_OPERATIONS
+    defined = [*(op.result for op in body), *(variable.current for variable in loop.carried)]
+    if not is_short or len(body) < len(loop.body) or not b.hints.keys().isdisjoint(defined):
+        b.statements.append(loop)
+        return
+    state = [variable.initial for variable in loop.carried]
+    for index in trips:
+        names: dict[Register, Register] = {v.current: held for v, held in zip(loop.carried, state, strict=True)}
+        names[loop.index] = b.number(index, loop.index.dtype)
+        for op in body:
+            assert op.result is not None
+            operands = tuple(names.get(operand, operand) for operand in op.operands)
+            names[op.result] = b.register(op.result.dtype, op.result.shape)
+            b.statements.append(replace(op, result=names[op.result], operands=operands))
+        state = [names.get(variable.next, variable.next) for variable in loop.carried]
+    for variable, held in zip(loop.carried, state, strict=True):
+        b.statements.append(Op(Primitive.BROADCAST, variable.final, (held,), None, loop.location))

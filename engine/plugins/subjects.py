@@ -1,0 +1,96 @@
+"""What a check is given: one function, over one region of sizes and with one config of each launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.core.primitives import Block, Branch, Call, Location, Loop, Op, Statement, While
+from formalera.domains.terms import Term, substitute, var, within_box
+from formalera.domains.values.domain import Domain
+from formalera.engine.checks.observed import last_write
+from formalera.engine.checks.outputs import Result
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import View
+from formalera.engine.ir.spec import Spec
+from formalera.engine.plugins.launches import Launch, launches_of
+from formalera.engine.prove.analysis import Analysis, memory_after
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """The element `name[indices]` of a tensor that the function is given."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[Term, ...]
+    indices: tuple[Term, ...]  # A variable for each dimension.
+
+    @property
+    def inside(self) -> Term:
+        """That the indices are in bounds."""
+        return within_box(self.indices, self.sizes)
+
+
+@dataclass(frozen=True, slots=True)
+class Output(Input):
+    """The element `name[indices]` of a tensor that it returns."""
+
+    value: Term  # What the launches leave there, as written: nothing has cancelled.
+    expected: Term | None  # The spec's formula. None in `analyze`.
+    location: Location | None  # Of the last write.
+    _view: View = field(repr=False)
+
+
+class Subject:
+    """A check runs once for each of these, and together they cover all that the verdict is about."""
+
+    def __init__(self, analysis: Analysis, spec: Spec | None, loaded: Sequence[Domain[Any]], *, sound: bool) -> None:
+        self._analysis, self._spec, self._sound = analysis, spec, sound
+        self._launches = launches_of(analysis, loaded)
+        self.facts = analysis.facts
+        self.launches = tuple(self._launches.values())
+        self.inputs = tuple(
+            Input(t.name, t.dtype, t.sizes, tuple(var(f"${t.name}:{dim}") for dim in range(len(t.sizes))))
+            for t in analysis.signature.tensors
+        )
+
+    def outputs(self, rewrite: Callable[[Launch, Op], Op] | None = None) -> tuple[Output, ...]:
+        """With `rewrite`, their values are those of kernels in which each operation is replaced by what it gives."""
+        analysis, memory = self._analysis, self._analysis.memory
+        if not self._sound:
+            raise Unsupported("the outputs cannot be checked until the rest is proved safe")
+        if rewrite:
+            programs = {n: _rewritten(one._program, partial(rewrite, one)) for n, one in self._launches.items()}
+            memory = memory_after(analysis, programs)
+        outputs, views = [], analysis.plan.outputs
+        results = self._spec.results(analysis.plan) if self._spec else ((view, None) for view in views)
+        for position, (view, wanted) in enumerate(results):
+            name = wanted.name if wanted else "output" if len(views) == 1 else f"output{position}"
+            r = Result(self.facts, memory, view, name, last_write(analysis, view.buffer))
+            renamed = dict(zip(wanted.indices, r.indices, strict=True)) if wanted else {}
+            expected = substitute(wanted.evaluated, renamed) if wanted else None
+            outputs.append(Output(name, r.dtype, view.sizes, r.indices, r.value, expected, r.suspect, view))
+        return tuple(outputs)
+
+
+def _rewritten(block: Block, rule: Callable[[Op], Op]) -> Block:
+    def visit(statement: Statement) -> Statement:
+        match statement:
+            case Op():
+                new = rule(statement)
+                if not isinstance(new, Op) or new.result is not statement.result:
+                    raise TypeError(f"a rewrite must give an Op with the same result, not {new!r}")
+                return new
+            case Branch(then=then, otherwise=otherwise):
+                return replace(statement, then=_rewritten(then, rule), otherwise=_rewritten(otherwise, rule))
+            case While():
+                return replace(statement, test=_rewritten(statement.test, rule), body=_rewritten(statement.body, rule))
+            case Loop() | Call():
+                return replace(statement, body=_rewritten(statement.body, rule))
+        return statement
+
+    return tuple(map(visit, block))

@@ -1,0 +1,1 @@
+"""Discharges the obligations of a Plan, for each config and each path of its host code."""

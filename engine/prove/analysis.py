@@ -1,0 +1,315 @@
+"""Runs a Plan step by step, for each choice of autotune configs, with the checks on each step."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations, product
+from math import prod
+from typing import NamedTuple
+
+from formalera.domains.core.primitives import Block, Location, Op, Primitive, statements
+from formalera.domains.induction import System
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import TRUE, Term, any_of, reals
+from formalera.engine.checks.builds import Fit, check_builds, fit_of
+from formalera.engine.checks.races import Races
+from formalera.engine.checks.safety import check_events, check_grid, legal_grid
+from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.interpret.events import COMMUTING, READ, Access, Barrier, Event
+from formalera.engine.interpret.memory import Blur, Memory, Piece, generic_element, within_dtype
+from formalera.engine.interpret.symbolic import overtakes, run_launch
+from formalera.engine.interpret.torch_steps import run_compute
+from formalera.engine.interpret.tuning import cached_choices
+from formalera.engine.ir.compiler import Compiler, Unit
+from formalera.engine.ir.errors import Invalid, Split, Unsupported
+from formalera.engine.ir.plan import Compute, Launch, Plan, Variant, buffers_in, identical
+from formalera.engine.ir.signature import Signature
+from formalera.engine.lowering import Lowered, lower
+from formalera.engine.refute.replay import Stage
+from formalera.engine.refute.witnesses.calls import Setting
+
+_MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
+_MAX_LABELS = 1 << 16  # Choices of configs that share one of those paths.
+
+
+@dataclass(frozen=True, slots=True)
+class Analysis:
+    """The state after some steps of a Plan, for some sizes and one config of each launch."""
+
+    plan: Plan
+    signature: Signature
+    facts: Facts
+    memory: Memory
+    compiler: Compiler
+    stages: tuple[Stage, ...] = ()
+    accesses: tuple[tuple[Access, ...], ...] = ()  # Of each stage.
+    suspicions: tuple[Suspicion, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    stopped: Doubt | None = None  # Why it did not reach the end of the Plan.
+    choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that run just as the chosen one does.
+    past_faults: bool = False  # Safety was checked before: addresses are taken not to overflow, and the rest goes on.
+
+    @property
+    def label(self) -> str:
+        return "; ".join(stage.variant.label for stage in self.stages if stage.variant and stage.variant.label)
+
+    @property
+    def labels(self) -> list[str]:
+        """Of every choice of configs that this stands for."""
+        return ["; ".join(filter(None, choice)) for choice in product(*self.choices)]
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances)
+
+    def noting(self, notes: Iterable[Suspicion | str]) -> Analysis:
+        found = list(notes)
+        return replace(
+            self,
+            suspicions=self.suspicions + tuple(note for note in found if isinstance(note, Suspicion)),
+            assumptions=self.assumptions + tuple(note for note in found if isinstance(note, str)),
+        )
+
+
+def _pieces(state: Analysis, events: Sequence[Event]) -> dict[Access, Piece]:
+    writes = [event for event in events if isinstance(event, Access) and event.kind != READ]
+    tensors = [state.memory.buffers[write.buffer] for write in writes]
+    return {
+        write: Piece(state.facts, write, tensor, generic_element(tensor), (len(state.stages), write.site.order))
+        for write, tensor in zip(writes, tensors, strict=True)
+    }
+
+
+def _roundings(program: Block) -> Iterator[str]:
+    for op in statements(program):
+        if isinstance(op, Op) and op.primitive is Primitive.MULTIPLY and op.attribute:
+            yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
+
+
+def _strays(state: Analysis, facts: Facts, events: Sequence[Event]) -> list[Suspicion]:
+    return [] if state.past_faults else [*check_events(facts, state.signature, state.memory, len(state.stages), events)]
+
+
+def _overflows(strays: Iterable[Suspicion]) -> set[Location | None]:
+    return {suspicion.location for suspicion in strays if suspicion.kind == "UNSAFE"}
+
+
+def _computed(state: Analysis, step: Compute) -> Analysis:
+    events = run_compute(step, state.facts, state.memory, len(state.stages))
+    strays = _strays(state, state.facts, events)
+    state = state.noting([f"torch computes {step.name}"] if step.arithmetic else []).noting(strays)
+    return _written(state, Stage(step), events, _pieces(state, events), _overflows(strays))
+
+
+def _launched(
+    state: Analysis, stage: Stage, events: Sequence[Event], lowered: Lowered, units: Sequence[Unit]
+) -> Analysis:
+    grid, pieces = units[0].variant.grid, _pieces(state, events)
+    too_large = [*check_grid(state.facts, grid, stage.step.location)]
+    facts, strays = state.facts, _strays(state, state.facts, events)
+    overflows = _overflows(strays)
+    if too_large:  # No program of such a grid runs, so what only those would do is no further fault.
+        facts = facts.assume(legal_grid(facts, grid))
+        remaining = {suspicion.key for suspicion in _strays(state, facts, events)}
+        strays = [suspicion for suspicion in strays if suspicion.key in remaining]
+    state = state.noting(strays).noting(_roundings(lowered.program)).noting(too_large)
+    # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
+    if not _overflows(strays):
+        barriers = [event.site for event in events if isinstance(event, Barrier)]
+        races = Races(facts, len(state.stages), lowered, units, pieces, barriers, bool(state.memory.layers))
+        state = state.noting(races.among([event for event in events if isinstance(event, Access)]))
+    return _written(state, stage, events, pieces, overflows)
+
+
+def _written(
+    state: Analysis,
+    stage: Stage,
+    events: Sequence[Event],
+    pieces: dict[Access, Piece],
+    overflows: Container[Location | None] = (),
+) -> Analysis:
+    index, facts, memory = len(state.stages), state.facts, state.memory
+    accesses = tuple(event for event in events if isinstance(event, Access))
+    memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
+    for write, piece in list(pieces.items()):
+        # Where an address that may overflow lands is slow to work out, and no pass rests on it.
+        if "wrap" in write.offset.ops and write.site.location in overflows:
+            reason, serial = "the address of this store may overflow", (index, write.site.order)
+            cause = reals.Cause(reals.UNMODELLED, reason, write.site.location, serial)
+            memory = memory.with_layer(Blur(cause, pieces.pop(write).tensor, TRUE))
+        else:
+            memory = memory.with_layer(piece)
+    # Layers stack in the order of the text, which a loop can reverse.
+    for late, early in permutations(pieces, 2):
+        if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
+            reason = "stores of different iterations overlap, which is not modelled"
+            cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
+            memory = memory.with_layer(Blur(cause, pieces[late].tensor, pieces[late].where & pieces[early].where))
+    return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
+
+
+def memory_after(analysis: Analysis, programs: Mapping[int, Block]) -> Memory:
+    """What the steps would leave if the launch at each stage ran another program. Nothing is checked."""
+    facts = analysis.facts
+    state = replace(analysis, memory=Memory(analysis.memory.buffers, analysis.memory.inputs), stages=(), accesses=())
+    for index, stage in enumerate(analysis.stages):
+        events: Sequence[Event]
+        if isinstance(stage.step, Compute):
+            events = run_compute(stage.step, facts, state.memory, index)
+        else:
+            assert stage.variant is not None
+            events = run_launch(programs[index], stage.variant.grid, facts, state.memory, index)
+        state = _written(state, stage, events, _pieces(state, events))
+    return state.memory
+
+
+def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tuple[Facts, Lowered]]:
+    """The kernel, once for each case of the sizes in which it compiles differently."""
+    pending = [state.facts]
+    while pending:
+        facts = pending.pop()
+        try:
+            yield facts, lower(state.plan, launch, variant, state.memory.buffers, facts)
+        except Split as split:
+            sides = [facts.assume(side) for side in (~split.condition, split.condition)]
+            if facts in sides:
+                raise Unsupported(
+                    "how this compiles depends on the sizes in a way that is not modelled", split.location
+                ) from None
+            pending += [side for side in sides if not side.is_empty()]
+
+
+def _distinct(launch: Launch) -> list[list[Variant]]:
+    """Configs that differ only in options for the back end, such as `num_warps`, run one program."""
+    groups: list[list[Variant]] = []
+    for variant in launch.variants:
+        alike = (g for g in groups if identical((g[0].grid, g[0].arguments), (variant.grid, variant.arguments)))
+        if (group := next(alike, None)) is None:
+            groups.append([variant])
+        elif not any(identical(variant, other) for other in group):
+            group.append(variant)
+    return groups
+
+
+def _after_trials(state: Analysis, launch: Launch) -> Analysis:
+    """The tuner may have run every config on these very buffers, so what any of them writes is spoilt."""
+    memory, index = state.memory, len(state.stages)
+    for buffer in launch.zeroed:
+        if buffer in memory.inputs or not (memory.is_blank(buffer) or memory.is_zero(state.facts, buffer)):
+            raise Unsupported(f"the tuner zeroes {buffer} on some calls only: zero it in the wrapper", launch.location)
+    passed = set(buffers_in(tuple(variant.arguments for variant in launch.variants)))
+    exposed = {b for b in passed - launch.zeroed - launch.restored if not memory.is_blank(b)}
+    # An input that may not change is reported as such if it does.
+    exposed -= memory.inputs - state.signature.mutable
+    spoilt: dict[str, list[Term]] = {}
+    for variant, *_ in _distinct(launch) if exposed else ():
+        for facts, lowered in _lowered(state, launch, variant):
+            events = run_launch(lowered.program, variant.grid, facts, memory, index, ideal=state.past_faults)
+            for write, piece in _pieces(replace(state, facts=facts), events).items():
+                if write.buffer in exposed:
+                    spoilt.setdefault(write.buffer, []).append(
+                        piece.where & (TRUE if facts is state.facts else facts.condition)
+                    )
+    for number, (buffer, places) in enumerate(spoilt.items()):
+        reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
+        cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number))
+        memory = memory.with_layer(Blur(cause, memory.buffers[buffer], any_of(places)))
+    return replace(state, memory=memory)
+
+
+def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
+    prefix = "Triton would refuse to compile this for some sizes: " if isinstance(error, Invalid) else ""
+    doubt = Doubt(prefix + error.reason, error.location or stage.step.location)
+    return replace(state, stages=(*state.stages, stage), stopped=doubt)
+
+
+def _step(state: Analysis, step: Launch | Compute) -> Iterator[Analysis]:
+    if isinstance(step, Compute):
+        yield _computed(state, step)
+        return
+    earlier = [stage.step for stage in state.stages if isinstance(stage.step, Launch)]
+    for facts, first in cached_choices(state.facts, earlier, step):
+        yield from _launch(replace(state, facts=facts), step, None if first is None else state.choices[first])
+
+
+class _Case(NamedTuple):
+    """Configs that run one program at these sizes."""
+
+    facts: Facts
+    lowered: Lowered
+    fits: tuple[Fit, ...]  # One for each config.
+
+
+def _cases(state: Analysis, step: Launch, group: Sequence[Variant]) -> Iterator[_Case]:
+    buffers, sizes = state.memory.buffers, state.signature.sizes
+    units = [Unit(state.compiler, state.plan, step, variant, buffers, sizes) for variant in group]
+    for facts, lowered in _lowered(state, step, group[0]):
+        yield _Case(facts, lowered, tuple(fit_of(unit, lowered, facts) for unit in units))
+
+
+def _launch(state: Analysis, step: Launch, cached: Sequence[str] | None) -> Iterator[Analysis]:
+    """`cached` has the labels of what the tuner chose at an earlier launch with this key."""
+    index, tunes = len(state.stages), len(step.variants) > 1 and not cached
+    if cached and not set(cached) <= {variant.label for variant in step.variants}:
+        error = Unsupported("the tuner keeps a config from an earlier launch that it would prune here", step.location)
+        yield _stopped(state, Stage(step), error)
+        return
+    step = replace(step, variants=tuple(v for v in step.variants if v.label in cached)) if cached else step
+
+    def choosing(state: Analysis, variants: Iterable[Variant]) -> Analysis:
+        labels = tuple(dict.fromkeys(variant.label for variant in variants))
+        return replace(state, choices=(*state.choices, ("",) if cached else labels))
+
+    cases: list[_Case] = []
+    stops: list[Analysis] = []
+    for group in _distinct(step):
+        try:
+            for case in _cases(state, step, group):
+                cases.append(case)
+        except Unsupported as error:
+            stops.append(_stopped(choosing(state, group), Stage(step, group[0]), error))
+    fits = [fit for case in cases for fit in case.fits]
+    refusals = [*check_builds(fits, tuned=tunes, complete=not stops)] if fits else []
+    tuned = None if tunes else state
+    for case in cases:
+        units = [fit.unit for fit in case.fits if refusals or not fit.is_skipped]
+        if not (variants := [unit.variant for unit in units]):
+            continue
+        try:
+            tuned = tuned or _after_trials(state, step)
+            chosen = replace(choosing(tuned, variants), facts=case.facts)
+            if any(fit.failures for fit in case.fits) or not any(fit.failures for fit in fits):
+                chosen = chosen.noting(refusals)
+            program, grid = case.lowered.program, variants[0].grid
+            events = run_launch(program, grid, case.facts, chosen.memory, index, ideal=state.past_faults)
+            yield _launched(chosen, Stage(step, variants[0], program), events, case.lowered, units)
+        except Unsupported as error:
+            yield _stopped(choosing(state, variants), Stage(step, variants[0]), error)
+    yield from stops
+
+
+def analyses(
+    plan: Plan, signature: Signature, compiler: Compiler | None = None, *, past_faults: bool = False
+) -> Iterator[Analysis]:
+    """Together, they cover every size of the Plan's region and every choice of configs."""
+    facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
+    signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
+    buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
+    memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors))
+    start = Analysis(
+        plan, signature, facts, memory, compiler or Compiler(), assumptions=plan.assumptions, past_faults=past_faults
+    )
+
+    def explore(state: Analysis) -> Iterator[Analysis]:
+        if state.stopped or len(state.stages) == len(plan.steps):
+            yield state
+        else:
+            for successor in _step(state, plan.steps[len(state.stages)]):
+                yield from explore(successor)
+
+    for count, analysis in enumerate(explore(start)):
+        if count > _MAX_PATHS or prod(map(len, analysis.choices)) > _MAX_LABELS:
+            yield replace(start, stopped=Doubt(f"more than {_MAX_PATHS} combinations of configs and sizes", None))
+            return
+        yield analysis

@@ -1,0 +1,1 @@
+"""Looks for a concrete input that shows a fault. No pass rests on it."""

@@ -1,0 +1,30 @@
+"""The concrete executor that confirms every witness.
+
+It runs the primitives with numpy, one program at a time, and shares no reasoning with the symbolic
+engine. Integers wrap at their machine width. Floats stand for the reals: all are computed in one
+wide format, and a cast between floats changes nothing. Only the machine's `Arithmetic` rounds.
+"""
+
+from formalera.engine.refute.replay.arithmetic import Arithmetic
+from formalera.engine.refute.replay.inputs import Inputs
+from formalera.engine.refute.replay.memory import Cells, Origin, Replay, Stage, Writers
+from formalera.engine.refute.replay.patterns import PATTERNS, Pattern, constant_pattern
+from formalera.engine.refute.replay.records import Access, Inconclusive, Pid, Run, Violation
+
+__all__ = [
+    "PATTERNS",
+    "Access",
+    "Arithmetic",
+    "Cells",
+    "Inconclusive",
+    "Inputs",
+    "Origin",
+    "Pattern",
+    "Pid",
+    "Replay",
+    "Run",
+    "Stage",
+    "Violation",
+    "Writers",
+    "constant_pattern",
+]

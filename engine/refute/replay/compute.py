@@ -1,0 +1,77 @@
+"""A torch operation, evaluated at just the elements that are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.core.dtypes import F64, DType
+from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, any_of, reals, select
+from formalera.domains.terms.core import BINDERS, unbind
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.engine.ir.plan import Compute, View
+from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
+from formalera.engine.refute.replay.records import Inconclusive
+from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile, tainted, union
+
+_FLAG = "!"  # Before a source's name: whether its elements have a given taint.
+
+
+def computed(
+    step: Compute,
+    indices: Sequence[Array],
+    count: int,
+    dtype: DType,
+    sizes: Mapping[Term, int],
+    arithmetic: Arithmetic,
+    read_view: Callable[[View, Sequence[Array]], Tile],
+) -> Tile:
+    """The `count` elements of the target at `indices`."""
+    storage = arithmetic.storage(dtype)
+    if step.formula is None or "unknown" in step.formula.ops:
+        return Tile(np.zeros(count, storage), tainted(np.ones(count, bool), Flaw.UNMODELLED, step.name, step.location))
+    formula = arithmetic.with_literals(step.formula)
+    variables: dict[Term, Any] = {**sizes, **dict(zip(step.indices, indices, strict=True))}
+    met: dict[Taint, None] = {}
+    real = np.float32 if arithmetic.machine and dtype != F64 else arithmetic.real
+    tap = rounding if arithmetic.machine and step not in arithmetic.spared else None
+
+    def run(term: Term, sought: Taint | None = None) -> Array:
+        def read(name: str, at: Sequence[Array]) -> Array:
+            tile = read_view(step.sources[int(name.removeprefix(_FLAG))], at)
+            if sought and name.startswith(_FLAG):
+                return np.asarray(tile.taints.get(sought, 0), dtype=np.int64)
+            met.update(dict.fromkeys(tile.taints))
+            narrow = tile.values.dtype.kind in "iu" and tile.values.itemsize < 8
+            return tile.values.astype(np.int64) if narrow else tile.values
+
+        try:
+            return np.broadcast_to(evaluate(term, variables, read, real, tap), (count,))
+        except NotEvaluable as error:
+            raise Inconclusive(f"{step.name} cannot be replayed: {error}", step.location) from error
+
+    values = run(formula).astype(storage)
+    flagged = _reads_a_flag(formula, frozenset(variables)) if met else FALSE
+    return Tile(values, union(*(tainted(run(flagged, taint), *taint) for taint in list(met))))
+
+
+def _reads_a_flag(formula: Term, taken: frozenset[Term]) -> Term:
+    """The condition that the value of `formula` comes from a flagged element of a source."""
+
+    @cache
+    def visit(term: Term) -> Term:
+        if "read" not in term.ops:
+            return FALSE
+        if term.op == "select":
+            condition, then, otherwise = term.args
+            return visit(condition) | select(condition, visit(then), visit(otherwise))
+        if term.op in BINDERS:
+            variables, where, body = unbind(term, taken)
+            return reals.total(variables, where, select(visit(body), ONE, ZERO), Sort.INT) >= 1
+        own = reals.read(_FLAG + term.data, term.args, Sort.INT) >= 1 if term.op == "read" else FALSE
+        return any_of([own, *map(visit, term.args)])
+
+    return visit(formula)

@@ -1,0 +1,309 @@
+"""A whole Plan, replayed lazily: reading a cell runs only the programs that it depends on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from itertools import chain, product
+from typing import NamedTuple
+
+import numpy as np
+
+from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.primitives import Block, Location, Op, Primitive, statements
+from formalera.domains.terms import Term
+from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.ir.plan import Compute, Launch, Variant, View
+from formalera.engine.ir.signature import Tensor
+from formalera.engine.refute.replay.arithmetic import Arithmetic
+from formalera.engine.refute.replay.compute import computed
+from formalera.engine.refute.replay.inputs import Inputs
+from formalera.engine.refute.replay.layout import Layout, numbers
+from formalera.engine.refute.replay.program import Program, Surroundings, Watch
+from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, Run, pointee_of
+from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, tainted
+from formalera.engine.refute.replay.writes import UNINITIALISED, Held, Write, overlay
+
+# (stage, buffer, lo, hi): a superset of the programs that may write offsets lo..hi. None if too many.
+Writers = Callable[[int, str, int, int], Iterable[Pid] | None]
+
+OPERATIONS = 400_000  # That one replay may run.
+SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
+FEW_OFFSETS = 8  # These are asked about one by one.
+WIDE_GAP = 1024  # Offsets further apart than this are asked about separately,
+MOST_RANGES = 32  # in at most this many ranges.
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """A step of a Plan. A launch has its config chosen and its kernel lowered."""
+
+    step: Launch | Compute
+    variant: Variant | None = None
+    program: Block | None = None
+
+
+class Origin(NamedTuple):
+    location: Location | None
+    cause: str  # A noun phrase, such as "a division by zero".
+
+
+class Cells:
+    """Elements of a view. A position is an index into `values`, or into them flattened."""
+
+    def __init__(self, held: Held, shape: tuple[int, ...], initialised: bool) -> None:
+        self._tile = held.tile.moved(lambda part: part.reshape(shape))
+        self._writers = np.empty(shape, dtype=object) if held.writers is None else held.writers.reshape(shape)
+        self.values = self._tile.values
+        self.unmodelled = self._tile.lanes(Flaw.UNMODELLED)
+        self.undefined = self._tile.lanes(Flaw.UNDEFINED) & ~self.unmodelled
+        # Allocated and never written, and so undefined too. An input is never unwritten.
+        self.unwritten = np.zeros(shape, dtype=bool)
+        if not initialised and self.undefined.any():
+            self.unwritten = ~self._writers.astype(bool)
+
+    def origin(self, position: int | tuple[int, ...]) -> Origin | None:
+        """Why an element is unmodelled or undefined."""
+        lane = self._lane(position)
+        taint = self._tile.taint_at(lane, Flaw.UNMODELLED) or self._tile.taint_at(lane, Flaw.UNDEFINED)
+        return Origin(taint.location, taint.cause) if taint else None
+
+    def writer(self, position: int | tuple[int, ...]) -> Location | None:
+        location: Location | None = self._writers[self._lane(position)]
+        return location
+
+    def _lane(self, position: int | tuple[int, ...]) -> tuple[int, ...]:
+        return (
+            position if isinstance(position, tuple) else tuple(map(int, np.unravel_index(position, self.values.shape)))
+        )
+
+
+class Replay:
+    """Memory version k is what stage k sees. Without `writers`, a read runs the whole grid."""
+
+    def __init__(
+        self,
+        buffers: Mapping[str, Tensor],
+        stages: Sequence[Stage],
+        inputs: Inputs,
+        writers: Writers | None = None,
+        arithmetic: Arithmetic = Arithmetic(),  # noqa: B008
+        operations: int = OPERATIONS,
+        watch: Watch | None = None,
+    ) -> None:
+        self._buffers, self._stages, self._inputs = buffers, stages, inputs
+        self._writers, self._arithmetic, self._watch = writers, arithmetic, watch
+        self._budget = Budget(operations)
+        self._written = [_written_buffers(stage) for stage in stages]
+        self._layouts: dict[str | View, Layout] = {}
+        self._surroundings: dict[int, Surroundings] = {}
+        self._candidates: dict[tuple[int, str, int, int], list[Pid]] = {}
+        self._runs: dict[tuple[int, Pid], tuple[Run, Mapping[str, Sequence[Write]]]] = {}
+
+    def read(self, view: View, indices: Sequence[Array]) -> Cells:
+        """Elements of `view` after the last stage. The indices broadcast together."""
+        with np.errstate(all="ignore"):
+            held, shape = self._view(len(self._stages), view, indices, None)
+        return Cells(held, shape, view.buffer in self._inputs.tensors)
+
+    def run(self, stage_index: int, pid: Pid) -> Run:
+        """Raises Inconclusive if the program cannot be finished, unless it has a violation by then."""
+        return self._execute(stage_index, pid)[0]
+
+    def grid(self, stage_index: int) -> tuple[int, ...]:
+        return self._launch(stage_index).grid
+
+    @property
+    def runs(self) -> Mapping[tuple[int, Pid], Run]:
+        """Every program that has run so far, by stage and id."""
+        return {key: run for key, (run, _) in self._runs.items()}
+
+    @property
+    def spent(self) -> int:
+        """In operations on a small tile."""
+        return self._budget.spent
+
+    def _layout(self, source: str | View) -> Layout:
+        if source not in self._layouts:
+            shaped = self._buffers[source] if isinstance(source, str) else source
+            self._layouts[source] = Layout.of(shaped, self._inputs.sizes)
+        return self._layouts[source]
+
+    def _launch(self, index: int) -> Surroundings:
+        if index not in self._surroundings:
+            variant, sizes = self._stages[index].variant, self._inputs.sizes
+            assert variant is not None
+
+            @cache
+            def scalar(term: Term) -> int | float:
+                value: int | float = evaluate(term, sizes)
+                return value
+
+            grid, memory = numbers(variant.grid, sizes), partial(self._cells, index)
+            self._surroundings[index] = Surroundings(
+                grid, self._arithmetic, self._budget, scalar, self._layout, memory, self._watch
+            )
+        return self._surroundings[index]
+
+    def _execute(self, index: int, pid: Pid) -> tuple[Run, Mapping[str, Sequence[Write]]]:
+        if (index, pid) not in self._runs:
+            stage = self._stages[index]
+            assert stage.program is not None
+            if not self._in_grid(index, pid):
+                raise Inconclusive(f"program {pid} is outside the grid {self.grid(index)}", stage.step.location)
+            program = Program(self._launch(index), pid)
+            self._runs[index, pid] = program.run(stage.program), program.writes
+        return self._runs[index, pid]
+
+    def _in_grid(self, index: int, pid: Pid) -> bool:
+        return all(0 <= p < size for p, size in zip(pid, self.grid(index), strict=True))
+
+    def _view(
+        self, version: int, view: View, indices: Sequence[Array], reader: Location | None
+    ) -> tuple[Held, tuple[int, ...]]:
+        """An index outside the view gives an undefined cell: a formula reads there in an arm that it drops."""
+        layout = self._layout(view)
+        offsets = layout.offsets(indices)
+        inside = np.asarray(self._layout(view.buffer).contains(offsets))
+        for index, size in zip(indices, layout.sizes, strict=True):
+            inside = inside & (index >= 0) & (index < size)
+        inside = np.ravel(inside)
+        if inside.any():
+            held = self._cells(version, view.buffer, offsets.ravel()[inside], reader)
+        else:
+            held = Held(Tile(np.zeros(1, self._arithmetic.storage(self._buffers[view.buffer].dtype))))
+        if not (inside.size and inside.all()):
+            held = held.at(np.maximum(np.cumsum(inside) - 1, 0))
+            outside = tainted(~inside, Flaw.UNDEFINED, f"an index outside {view.buffer}", reader)
+            taints = {**{taint: lanes & inside for taint, lanes in held.tile.taints.items()}, **outside}
+            held = Held(Tile(held.tile.values, taints), held.writers)
+        return held, offsets.shape
+
+    def _cells(self, version: int, buffer: str, offsets: Array, reader: Location | None) -> Held:
+        """`offsets` are elements of the buffer: at least one, in one dimension."""
+        check_deadline()
+        storage = self._arithmetic.storage(self._buffers[buffer].dtype)
+        index = next((i for i in reversed(range(version)) if buffer in self._written[i]), None)
+        if index is not None:
+            step = self._stages[index].step
+            is_launch = isinstance(step, Launch)
+            writes = self._launched(index, buffer, offsets) if is_launch else self._computed(index, offsets)
+            return overlay(offsets, writes, lambda rest: self._cells(index, buffer, rest, reader), storage)
+        if buffer in self._inputs.tensors:
+            values = self._inputs.read(buffer, self._layout(buffer).indices(offsets))
+            return Held(Tile(values.astype(storage, copy=False)).spread(offsets.shape))
+        everywhere = np.ones(len(offsets), dtype=bool)
+        return Held(Tile(np.zeros(len(offsets), storage), tainted(everywhere, Flaw.UNDEFINED, UNINITIALISED, reader)))
+
+    def _computed(self, index: int, offsets: Array) -> Iterator[Write]:
+        step = self._stages[index].step
+        assert isinstance(step, Compute)
+        target = self._layout(step.target)
+        hit = np.unique(offsets[target.contains(offsets)])
+        if not len(hit):
+            return
+
+        def read_view(view: View, indices: Sequence[Array]) -> Tile:
+            held, shape = self._view(index, view, indices, step.location)
+            self._budget.spend(math.prod(shape), step.location)
+            return held.tile.moved(lambda part: part.reshape(shape))
+
+        dtype, sizes = self._buffers[step.target.buffer].dtype, self._inputs.sizes
+        tile = computed(step, target.indices(hit), len(hit), dtype, sizes, self._arithmetic, read_view)
+        yield Write.of(hit, tile, None, step.location)
+
+    def _launched(self, index: int, buffer: str, offsets: Array) -> Iterator[Write]:
+        """The writes of the launch, program after program: that is one of the orders it may run in."""
+        grid = self.grid(index)
+        if min(grid) <= 0:
+            return
+        # A program that has stored all that is asked for may as well run last. Then no other matters.
+        last: dict[Pid, Sequence[Write]] = {}
+        if self._writers and not self._written[index][buffer]:
+            offsets = self._cover(index, buffer, offsets, self._guesses(index, buffer, offsets), last)
+            # The writer of one element is pinned down more tightly than those of a range.
+            while 0 < (left := len(offsets)) <= FEW_OFFSETS and math.prod(grid) > SMALL_GRID:
+                first = int(offsets[0])
+                offsets = self._cover(index, buffer, offsets, self._may_write(index, buffer, first, first), last)
+                if len(offsets) == left:
+                    break
+        pids: Iterable[Pid] = ()
+        if len(offsets) and (self._writers is None or math.prod(grid) <= SMALL_GRID):
+            pids = _programs(grid)
+        elif len(offsets):
+            pids = sorted({pid for lo, hi in _ranges(offsets) for pid in self._may_write(index, buffer, lo, hi)})
+        for pid in chain((pid for pid in pids if pid not in last), reversed(last)):
+            yield from self._writes(index, pid, buffer)
+
+    def _cover(
+        self, index: int, buffer: str, offsets: Array, pids: Iterable[Pid], ran: dict[Pid, Sequence[Write]]
+    ) -> Array:
+        """Runs programs until they have stored all the offsets, and gives those that are left."""
+        for pid in pids:
+            ran[pid] = self._writes(index, pid, buffer)
+            for write in ran[pid]:
+                offsets = _without(offsets, write)
+            if not len(offsets):
+                break
+        return offsets
+
+    def _guesses(self, index: int, buffer: str, offsets: Array) -> list[Pid]:
+        """The first programs tend to write the start of a buffer, and the last ones its end."""
+        grid = self.grid(index)
+        at_start, at_end = offsets.min() == 0, offsets.max() == self._layout(buffer).last
+        if math.prod(grid) <= SMALL_GRID:
+            return list(_programs(grid))[:: -1 if at_end and not at_start else 1]
+        return [(0, 0, 0)] * int(at_start) + [(grid[0] - 1, grid[1] - 1, grid[2] - 1)] * int(at_end)
+
+    def _writes(self, index: int, pid: Pid, buffer: str) -> Sequence[Write]:
+        run, writes = self._execute(index, pid)
+        if run.stopped:
+            raise run.stopped
+        return writes.get(buffer, ())
+
+    def _may_write(self, index: int, buffer: str, lo: int, hi: int) -> list[Pid]:
+        key = index, buffer, lo, hi
+        if key not in self._candidates:
+            pids = self._writers(*key) if self._writers else None
+            if pids is None:
+                raise Inconclusive(f"too many programs may write {buffer}", self._stages[index].step.location)
+            self._candidates[key] = [pid for pid in pids if self._in_grid(index, pid)]
+        return self._candidates[key]
+
+
+def _programs(grid: Sequence[int]) -> Iterator[Pid]:
+    return ((x, y, z) for x, y, z in product(*map(range, grid)))
+
+
+def _without(offsets: Array, write: Write) -> Array:
+    near = (offsets >= write.least) & (offsets <= write.greatest)
+    if near.any():
+        ordered = np.sort(write.offsets, kind="stable")
+        near[near] = ordered[np.searchsorted(ordered, offsets[near])] == offsets[near]
+    return np.asarray(offsets[~near])
+
+
+def _ranges(offsets: Array) -> list[tuple[int, int]]:
+    """A few ranges that cover the offsets, cut at the widest gaps."""
+    ordered = np.sort(offsets)
+    gaps = np.diff(ordered)
+    wide = np.flatnonzero(gaps > WIDE_GAP)
+    cuts = np.sort(wide[np.argsort(-gaps[wide], kind="stable")[: MOST_RANGES - 1]])
+    return [(int(part[0]), int(part[-1])) for part in np.split(ordered, cuts + 1)]
+
+
+def _written_buffers(stage: Stage) -> Mapping[str, bool]:
+    """For each, whether an atomic writes it."""
+    if isinstance(stage.step, Compute):
+        return {stage.step.target.buffer: False}
+    assert stage.program is not None
+    return _written_by(stage.program)
+
+
+@lru_cache(maxsize=64)
+def _written_by(program: Block) -> Mapping[str, bool]:
+    ops = [op for op in statements(program) if isinstance(op, Op)]
+    kinds = (Primitive.STORE, Primitive.ATOMIC)
+    return {pointee_of(op).buffer: kind is Primitive.ATOMIC for kind in kinds for op in ops if op.primitive is kind}

@@ -1,0 +1,107 @@
+"""Memory as layers: the cells at some offsets, after a sequence of writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.core.primitives import Location
+from formalera.engine.refute.replay.arithmetic import held_in
+from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile
+
+_ATOMICS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "max": np.fmax,
+    "min": np.fmin,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+UNINITIALISED = "uninitialised memory"
+
+
+class Write(NamedTuple):
+    """The lanes of a write that land on elements, flattened."""
+
+    offsets: Array
+    least: int
+    greatest: int
+    tile: Tile
+    atomic: str | None  # How it combines with the old value. A store replaces it.
+    location: Location
+    narrow: DType | None = None  # What the result of an atomic is rounded to.
+
+    @staticmethod
+    def of(offsets: Array, tile: Tile, atomic: str | None, location: Location) -> Write:
+        # An integer in memory is just its bits: how it was computed no longer matters.
+        taints = {t: lanes for t, lanes in tile.taints.items() if t.flaw in (Flaw.UNDEFINED, Flaw.UNMODELLED)}
+        return Write(offsets, int(offsets.min()), int(offsets.max()), Tile(tile.values, taints), atomic, location)
+
+
+class Held(NamedTuple):
+    """Some cells, in one dimension."""
+
+    tile: Tile
+    writers: Array | None = None  # The Location of the last write to each, or None.
+
+    def at(self, positions: Array) -> Held:
+        return Held(
+            self.tile.moved(lambda part: part[positions]), None if self.writers is None else self.writers[positions]
+        )
+
+
+def overlay(offsets: Array, writes: Iterable[Write], below: Callable[[Array], Held], storage: np.dtype[Any]) -> Held:
+    """The cells at `offsets` after `writes`. `below` is asked only for those that no store replaces."""
+    least, greatest = int(offsets.min()), int(offsets.max())
+    near = [write for write in writes if write.least <= greatest and least <= write.greatest]
+    if not near:
+        return below(offsets)
+    if not (offsets[1:] > offsets[:-1]).all():
+        distinct, positions = np.unique(offsets, return_inverse=True)
+        return overlay(distinct, near, below, storage).at(positions)
+    if (last := near[-1]).atomic is None and np.array_equal(last.offsets, offsets):
+        return Held(last.tile, np.broadcast_to(np.array(last.location), offsets.shape))
+
+    hits, exposed = [], np.ones(len(offsets), dtype=bool)
+    for write in near:
+        positions = np.minimum(np.searchsorted(offsets, write.offsets), len(offsets) - 1)
+        lanes = offsets[positions] == write.offsets
+        hits.append((write, positions[lanes], write.tile.moved(lambda part: part[lanes])))  # noqa: B023
+        if write.atomic is None:
+            exposed[positions[lanes]] = False
+
+    cells = _Cells(len(offsets), storage)
+    if exposed.any():
+        old = below(offsets[exposed])
+        cells.put(np.flatnonzero(exposed), old.tile, None, old.writers)
+    for write, positions, tile in hits:
+        cells.put(positions, tile, write.atomic, write.location)
+        if write.narrow:
+            cells.values[positions] = held_in(write.narrow, cells.values[positions])
+    return Held(Tile(cells.values, {t: lanes for t, lanes in cells.taints.items() if lanes.any()}), cells.writers)
+
+
+class _Cells:
+    def __init__(self, count: int, storage: np.dtype[Any]) -> None:
+        self.values = np.zeros(count, storage)
+        self.taints: dict[Taint, Array] = {}
+        self.writers = np.empty(count, dtype=object)
+
+    def put(self, positions: Array, tile: Tile, atomic: str | None, writer: Any) -> None:
+        self.writers[positions] = writer
+        if atomic is None:
+            self.values[positions] = tile.values
+            for lanes in self.taints.values():
+                lanes[positions] = False
+        elif atomic in _ATOMICS:
+            _ATOMICS[atomic].at(self.values, positions, tile.values)
+        else:
+            self._mark(Taint(Flaw.UNMODELLED, f"an atomic {atomic}", writer), positions)
+        for taint, lanes in tile.taints.items():
+            self._mark(taint, positions[lanes])
+
+    def _mark(self, taint: Taint, positions: Array) -> None:
+        self.taints.setdefault(taint, np.zeros(len(self.values), dtype=bool))[positions] = True

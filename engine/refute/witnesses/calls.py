@@ -1,0 +1,104 @@
+"""One concrete call: sizes, inputs and the point at which a fault is expected."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
+
+from formalera.domains.core.primitives import Location
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term, const, substitute
+from formalera.domains.values.symbolic import PROGRAMS
+from formalera.engine.interpret.events import READ, Access
+from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.verdict import Circumstances
+from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay, Stage
+from formalera.engine.refute.replay.memory import OPERATIONS
+from formalera.engine.refute.replay.program import Watch
+
+_MAX_WRITERS = 4096
+_SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in operations.
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What a replay runs."""
+
+    signature: Signature
+    buffers: Mapping[str, Tensor]
+    stages: tuple[Stage, ...]
+    accesses: tuple[tuple[Access, ...], ...]  # Of each stage that was analysed.
+    circumstances: Circumstances = field(default_factory=Circumstances)
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """What a replay showed."""
+
+    text: str
+    suspect: Location | None = None  # If it is not the suspicion's.
+    element: tuple[int, ...] | None = None  # Of an output that has a wrong value,
+    gap: float = 0.0  # and its relative error.
+
+
+@dataclass(frozen=True)
+class Scene:
+    setting: Setting
+    point: Mapping[Term, int]  # The sizes, and the program or element to look at.
+    pattern: Pattern
+    overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
+    brief: bool = False  # The fault is already confirmed: this scene only asks whether it shows here too.
+    effort: int = OPERATIONS  # That one replay may spend.
+    _replays: list[Replay] = field(default_factory=list, repr=False)
+    _spent: list[int] = field(default_factory=list, repr=False)
+    _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def sizes(self) -> dict[Term, int]:
+        return {size: self.point[size] for size in self.setting.signature.sizes}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
+
+    def redrawn(self, pattern: Pattern) -> Scene:
+        """With other inputs. Its replays count as this scene's."""
+        return replace(self, pattern=pattern)
+
+    def replay(self, arithmetic: Arithmetic | None = None, watch: Watch | None = None) -> Replay:
+        buffers, stages = self.setting.buffers, self.setting.stages[: len(self.setting.accesses)]
+        arithmetic = arithmetic or Arithmetic()
+        self._replays.append(Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch))
+        return self._replays[-1]
+
+    def spend(self, operations: int) -> None:
+        self._spent.append(operations)
+
+    def settle(self) -> int:
+        """Lets go of the replays so far, and says what the scene has cost, in operations on a small tile."""
+        cost = sum(_SETTING_UP + replay.spent for replay in self._replays) + _QUERY * len(self._writers)
+        self._replays.clear()
+        return cost + sum(self._spent)
+
+    def writers(self, stage: int, buffer: str, lo: int, hi: int) -> Iterable[Pid] | None:
+        """A box of programs around those that may write these offsets. It only picks what to run."""
+        if (key := (stage, buffer, lo, hi)) not in self._writers:
+            self._writers[key] = self._find_writers(*key)
+        return self._writers[key]
+
+    def _find_writers(self, stage: int, buffer: str, lo: int, hi: int) -> list[Pid] | None:
+        sizes = {size: const(value) for size, value in self.sizes.items()}
+        found: list[Pid] = []
+        for write in self.setting.accesses[stage]:
+            if write.buffer == buffer and write.kind != READ:
+                facts = Facts.of(substitute(write.where & (write.offset >= lo) & (write.offset <= hi), sizes))
+                spans = [facts.bounds(p if p in write.programs else const(0)) for p in PROGRAMS]
+                if facts.is_empty() or any(span.is_empty for span in spans):
+                    continue
+                if math.prod(span.hi - span.lo + 1 for span in spans) > _MAX_WRITERS:
+                    return None
+                found += [(x, y, z) for x, y, z in product(*(range(int(s.lo), int(s.hi) + 1) for s in spans))]
+        return found

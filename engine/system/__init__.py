@@ -1,0 +1,1 @@
+"""What the front ends and the specs need of the operating system."""

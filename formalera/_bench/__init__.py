@@ -1,5 +1,0 @@
-"""`formalera bench`: verdicts beside the speed of the verified Plans on a GPU."""
-
-from formalera._bench.session import run
-
-__all__ = ["run"]

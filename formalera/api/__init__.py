@@ -1,0 +1,1 @@
+"""`analyze` and `verify`: from a request to a report."""

@@ -1,0 +1,170 @@
+"""`formalera conformance`: which nodes of a model have a kernel, and what is proved of each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.text import Text
+
+from formalera.api import functions
+from formalera.domains.polyhedra import Facts, project
+from formalera.domains.terms import FALSE, TRUE, any_of
+from formalera.domains.terms.printing import show
+from formalera.reports import terminal
+from formalera.reports.results import SCHEMA, Result, plain
+from formalera.runtime.errors import UsageError
+from formalera.runtime.pool import Progress
+from formalera.specs.catalogue import graph, library, running
+from formalera.specs.notation.model import Model, Node, Step
+
+Standing = Literal["PASSED", "FAILED", "UNKNOWN", "UNCOVERED"]
+_COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "UNCOVERED": "bold yellow"}
+_HEADINGS = ("node", "kernel", "result", "level / id")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    node: str
+    results: tuple[Result, ...]  # Of each kernel that claims it, alone or fused.
+    missing: tuple[int | None, ...]  # The layers in which none does. A fused kernel may leave out the first or last.
+    sizes_left: str | None = None  # The sizes at which no kernel is proved, though one claims the node.
+
+    @property
+    def standing(self) -> Standing:
+        seen = {result.result for result in self.results}
+        return (
+            "FAILED"
+            if "FAILED" in seen
+            else "UNKNOWN"
+            if "UNKNOWN" in seen
+            else "UNCOVERED"
+            if self.missing or self.sizes_left
+            else "PASSED"
+        )
+
+    @property
+    def level(self) -> str | None:
+        levels = {result.level for result in self.results}
+        return None if self.standing != "PASSED" else "PROVED" if levels == {"PROVED"} else "BOUNDED"
+
+
+@dataclass(frozen=True, slots=True)
+class Conformance:
+    model: str
+    rows: tuple[Row, ...]
+    results: tuple[Result, ...]  # With one for each file that could not be read: its kernels are unknown.
+
+    @property
+    def result(self) -> str:
+        seen = {*(row.standing for row in self.rows), *(result.result for result in self.results)}
+        return "FAILED" if "FAILED" in seen else "PASSED" if seen == {"PASSED"} else "UNKNOWN"
+
+    def to_json(self) -> str:
+        nodes = [
+            {
+                "node": row.node,
+                "result": row.standing,
+                "level": row.level,
+                "kernels": [number for number, r in enumerate(self.results) if any(r is own for own in row.results)],
+                "uncovered_layers": [layer for layer in row.missing if layer is not None],
+                "uncovered_sizes": row.sizes_left,
+            }
+            for row in self.rows
+        ]
+        report = {"model": self.model, "result": self.result, "nodes": nodes, "results": plain(self.results)}
+        return json.dumps({"schema": SCHEMA, **report})
+
+    def lines(self) -> Iterator[Text]:
+        cells = [
+            dict(zip(_HEADINGS, map(terminal.printable, line), strict=True)) for r in self.rows for line in _cells(r)
+        ]
+        yield from terminal.columns_of(_HEADINGS, cells, "bold", [{"result": _COLOURS[row["result"]]} for row in cells])
+        yield Text()
+        for result in (result for result in self.results if result.level != "PROVED"):
+            yield from (*terminal.details_of(result), Text())
+        passed = [result for result in self.results if result.level == "PROVED"]
+        for assumption in dict.fromkeys(text for result in passed for text in result.assumptions):
+            kernels = dict.fromkeys(result.kernel for result in passed if assumption in result.assumptions)
+            yield terminal.styled(("assumption: ", "dim"), assumption, (f" ({', '.join(kernels)})", "dim"))
+        for result in (result for result in passed if _extras(result)):
+            yield terminal.styled(("assumption: ", "dim"), f"{result.kernel} is also given {_extras(result)}")
+        counts = (f"{sum(row.standing == name for row in self.rows)} {name.lower()}" for name in _COLOURS)
+        yield terminal.styled(f"{self.model}: {len(self.rows)} nodes · {' · '.join(counts)}")
+
+
+def _cells(row: Row) -> Iterator[tuple[str, str, str, str]]:
+    for result in row.results:
+        kernel = f"{result.kernel} (fused)" if "+" in str(result.spec).rpartition(":")[2] else result.kernel
+        yield row.node, kernel, result.result, result.level or " ".join(filter(None, (f.id for f in result.findings)))
+    if row.missing:
+        layers = ", ".join(map(str, row.missing))
+        yield row.node, f"none in layer {layers}" if row.results else "none", "UNCOVERED", ""
+    elif row.sizes_left and row.standing == "UNCOVERED":
+        yield row.node, f"none for {row.sizes_left}", "UNCOVERED", ""
+
+
+def _extras(result: Result) -> str:
+    return ", ".join(result._options.args if result._options else ())
+
+
+def check(
+    name: str,
+    paths: Sequence[str],
+    device: str | None,
+    timeout: float,
+    jobs: int | None,
+    no_cache: bool,
+    progress: Progress | None,
+    bounded: bool = False,
+) -> tuple[Conformance, list[str]]:
+    """Functions that are marked for another model are left alone."""
+    try:
+        with running.limited(timeout):
+            model = library.model_named(name)
+    except library.UnknownSpec as error:
+        raise UsageError(str(error)) from None
+
+    def claims(spec: str | None) -> bool:
+        return spec is not None and library.find(spec)[0] is model
+
+    given = paths, None, (), (), (), None, timeout, jobs, no_cache, None, device
+    report, problems = functions.check(True, *given, progress=progress, wanted=claims, bounded=bounded, keep=True)
+    claimed = [(result, _runs(model, result)) for result in report.results if claims(result.spec)]
+    usable = graph.chainable(model, (run for _, runs in claimed for run in runs))
+    rows = []
+    for node in model.nodes:
+        own = [result for result, runs in claimed if any(step.node is node for run in runs for step in run)]
+        covering = {
+            step: [result for result, runs in claimed if any(step in run for run in usable.intersection(runs))]
+            for step in _steps(node)
+        }
+        missing = (step.layer for step, results in covering.items() if not results)
+        groups = {tuple(map(id, results)): results for results in covering.values() if results}
+        rows.append(Row(node.path, tuple(own), tuple(missing), next(filter(None, map(_left, groups.values())), None)))
+    return Conformance(name, tuple(rows), report.results), problems
+
+
+def _steps(node: Node) -> list[Step]:
+    return [Step(node, layer) for layer in node.layers] or [Step(node, None)]
+
+
+def _runs(model: Model, result: Result) -> list[tuple[Step, ...]]:
+    nodes = library.find(str(result.spec))[1]
+    return [(step,) for step in _steps(nodes[0])] if len(nodes) == 1 else graph.runs(model, nodes)[1]
+
+
+def _left(results: Sequence[Result]) -> str | None:
+    """The spec's sizes that lie outside the domain of every kernel, which a `where` or a BOUNDED proof narrows."""
+    if any(result.result != "PASSED" for result in results):
+        return None
+    wanted, proved = library.load(str(results[0].spec)).signature, []
+    for trace, signature, _ in (judged for result in results for judged in result._judged):
+        whole = signature.domain & ~trace.uncovered
+        sizes = whole if whole.free <= set(wanted.sizes) else project(whole, wanted.sizes)
+        proved.append(FALSE if sizes is None else sizes)
+    facts = Facts.of(wanted.domain)
+    left = facts.simplify(~any_of(proved))
+    return None if facts.proves(~left) else "any size" if left is TRUE else show(left)

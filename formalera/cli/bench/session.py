@@ -1,0 +1,142 @@
+"""One run of `bench`: find the GPU, verify, and then time each Plan in another process."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from formalera.cli.bench import chart
+from formalera.cli.bench.table import Row, Table
+from formalera.domains.terms import TRUE, const, substitute
+from formalera.engine.ir import serial
+from formalera.engine.ir.cost import cost
+from formalera.gate.service.local import STARTING, Helper
+from formalera.reports.results import Report, Result
+from formalera.runtime import files, wire
+from formalera.runtime.errors import UsageError
+from formalera.targets.requests import Module
+from formalera.timing.device import Limits
+
+TIMER = "formalera.timing.bench_process"
+_SIZE = re.compile(r" *([A-Za-z_][\w.]*) *= *([0-9]{1,15}) *")
+_LONGEST = 3  # Times the timeout: the kernel and two baselines each compile and run.
+
+
+class _Timer:
+    def __init__(self) -> None:
+        self._helper: Helper | None = None
+        self.limits = self._start()
+
+    def _start(self) -> Limits:
+        self._helper = Helper(TIMER, os.environ)
+        try:
+            limits = json.loads(wire.receive(self._helper.channel, STARTING))
+        except (EOFError, OSError):
+            self.close()
+            raise UsageError("the process that times kernels on the GPU did not start") from None
+        if limits is None:
+            self.close()
+            raise UsageError("bench needs a CUDA GPU, and torch finds none; `formalera verify` gives verdicts without")
+        return Limits(**limits)
+
+    def ask(self, message: str, seconds: float, *, trusted: bool) -> dict[str, Any]:
+        """A CUDA error spoils the process, and so may a kernel that is not proved safe."""
+        if self._helper is None:
+            self._start()
+        assert self._helper is not None
+        reply: dict[str, Any]
+        try:
+            wire.send(self._helper.channel, message.encode())
+            reply = json.loads(wire.receive(self._helper.channel, seconds))
+        except TimeoutError:
+            reply = {"notes": [f"timing it took more than {seconds:g} s; raise --timeout"]}
+        except (EOFError, OSError):
+            reply = {"notes": ["the process that ran it died"]}
+        if reply["notes"] or not trusted:
+            self.close()
+        return reply
+
+    def close(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper:
+            helper.stop()
+
+
+def _point(text: str) -> dict[str, int]:
+    pairs = [_SIZE.fullmatch(part) for part in text.split(",")]
+    if not all(pairs):
+        raise UsageError(f"cannot read --size {text!r}: expected NAME=NUMBER, as in T=16384 or M=64,N=4096")
+    return {pair[1]: int(pair[2]) for pair in pairs if pair}
+
+
+def _reference(result: Result) -> Mapping[str, Any] | None:
+    options = result._options
+    if not (options and options.reference):
+        return None
+    source = options.reference.source
+    place = {"file": None, "module": source.name} if isinstance(source, Module) else {"file": str(source)}
+    return {**place, "attribute": options.reference.attribute, "eval": options.eval}
+
+
+def _rows(result: Result, points: Sequence[Mapping[str, int]], timer: _Timer, seconds: float) -> Iterator[Row]:
+    if not result._judged:
+        yield Row(result, {}, ("it has no Plan to time",))
+        return
+    names = [size.data for size in result._judged[0][1].sizes]
+    own = {tuple((name, point[name]) for name in names): None for point in points if set(names) <= set(point)}
+    if not own:
+        yield Row(result, {}, (f"give its sizes to time it: --size {','.join(f'{name}=...' for name in names)}",))
+    for sizes in own:
+        yield _row(result, dict(sizes), timer, seconds)
+
+
+def _row(result: Result, sizes: Mapping[str, int], timer: _Timer, seconds: float) -> Row:
+    for trace, signature, spec in result._judged:
+        point = {size: const(sizes[size.data]) for size in signature.sizes}
+        plan = next((plan for plan in trace.plans if substitute(signature.domain & plan.region, point) is TRUE), None)
+        if plan and spec:
+            break
+    else:
+        return Row(result, sizes, ("no Plan was verified at these sizes",))
+    if plan.halt or plan.paths:
+        return Row(result, sizes, ("its host code has no single Plan at these sizes",))
+    message = serial.dumps((plan, signature, spec, sizes, _reference(result)))
+    found = timer.ask(message, seconds, trusted=result.result == "PASSED")
+    if "seconds" not in found:
+        return Row(result, sizes, tuple(found["notes"]))
+    work, limits = cost(spec, {size: sizes[size.data] for size in signature.sizes}), timer.limits
+    bits = min((t.dtype.bits for t in signature.tensors if t.dtype.is_float), default=8)
+    roofline = limits.roofline(work, bits)
+    return Row(
+        result,
+        sizes,
+        tuple(found["notes"]),
+        found["seconds"],
+        work,
+        roofline,
+        compute_bound=limits.arithmetic_time(work, bits) >= roofline,
+        below_floor=found["seconds"] < limits.floor(work, bits),
+        eager=found.get("eager"),
+        compiled=found.get("compiled"),
+        error=found.get("error"),
+    )
+
+
+def run(
+    check: Callable[[], tuple[Report, list[str]]], sizes: Sequence[str], timeout: float, plot: Path | None
+) -> tuple[Table, list[str]]:
+    points = [*map(_point, sizes)] or [{}]
+    if plot:
+        files.check_report(plot, "--plot")
+    with closing(_Timer()) as timer:
+        report, problems = check()
+        rows = [row for result in report.results for row in _rows(result, points, timer, _LONGEST * timeout)]
+    table = Table(timer.limits, report, tuple(rows))
+    if plot:
+        files.write_report(plot, "--plot", chart.svg(table))
+    return table, problems

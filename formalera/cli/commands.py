@@ -1,0 +1,340 @@
+"""The command line. Each command imports what it needs, so that only a check waits for torch."""
+
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from formalera.cli import flags
+from formalera.runtime.errors import DEBUG, UsageError, internal
+
+DEFAULT_TIMEOUT = 120.0
+_EXIT_STATUS = {"PASSED": 0, "ACCEPTED": 0, "FAILED": 1, "UNKNOWN": 3}
+_USAGE_ERROR = 2
+
+# Spec ids and shapes are full of square brackets, which rich would take for markup.
+app = typer.Typer(
+    help="Proves Triton kernels safe and correct for every size, with no GPU, or shows the smallest failing input."
+    "\n\nExit status: 0 all passed, 1 any failed, 2 usage error, 3 none failed but some unknown.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+spec_app = typer.Typer(help="The spec library.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(spec_app, name="spec")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        try:
+            print(f"formalera {metadata.version('formalera')}")
+        except metadata.PackageNotFoundError:
+            print("formalera (a checkout that is not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def _checker(verifying: bool) -> Callable[..., None]:
+    def command(
+        target: flags.Targets = None,
+        spec: flags.Spec = None,
+        reference: flags.Reference = None,
+        arg: flags.Args = None,
+        where: flags.Where = None,
+        mutates: flags.Mutates = None,
+        backward: flags.Backward = False,
+        allow_torch: flags.AllowTorch = None,
+        strict: flags.Strict = False,
+        bounded: flags.Bounded = False,
+        eval: flags.Eval = False,
+        copy_weights: flags.CopyWeights = False,
+        device: flags.Device = None,
+        script: flags.Script = None,
+        script_arg: flags.ScriptArgs = None,
+        domain: flags.Domain = None,
+        no_installed_domains: flags.NoInstalled = False,
+        nan: flags.Nan = False,
+        dump: flags.Dump = False,
+        proof: flags.Proof = False,
+        targets: flags.TargetsFile = None,
+        json: flags.Json = False,
+        timeout: flags.Timeout = DEFAULT_TIMEOUT,
+        jobs: flags.Jobs = None,
+        no_cache: flags.NoCache = False,
+        baseline: flags.Baseline = None,
+        update_baseline: flags.UpdateBaseline = False,
+        sarif: flags.Sarif = None,
+        html: flags.Html = None,
+    ) -> None:
+        from formalera.api import functions
+        from formalera.reports import html as html_page
+        from formalera.reports import progress_bar, terminal
+        from formalera.reports import sarif as sarif_log
+        from formalera.runtime import files as _files
+
+        wanted = [("--sarif", sarif, sarif_log.document), ("--html", html, html_page.page)]
+        files = [(option, path, render) for option, path, render in wanted if path is not None]
+        _files.check_distinct({"--baseline": baseline, "--sarif": sarif, "--html": html})
+        for option, path, _ in files:
+            _files.check_report(path, option)
+        given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, baseline
+        with progress_bar.progress_bar() as progress:
+            report, problems = functions.check(
+                verifying,
+                *given,
+                device,
+                backward=backward,
+                script=script,
+                script_args=script_arg or (),
+                reference=reference,
+                allow_torch=allow_torch,
+                strict=strict,
+                bounded=bounded,
+                eval=eval,
+                copy_weights=copy_weights,
+                domains=domain or (),
+                installed_domains=not no_installed_domains,
+                nan=nan,
+                dump=dump,
+                proof=proof,
+                update_baseline=update_baseline,
+                progress=progress,
+            )
+        if json:
+            print(report.to_json())
+        else:
+            _show(terminal.report(report))
+        for problem in problems:
+            _complain("warning", problem)
+        for option, path, render in files:
+            _files.write_report(path, option, render(report))
+        raise typer.Exit(_EXIT_STATUS[report.result])
+
+    return command
+
+
+app.command("analyze", help="Check memory safety, overflow and races. Needs no spec.")(_checker(verifying=False))
+app.command("verify", help="Analyze, and prove equal to a spec or reference.")(_checker(verifying=True))
+
+
+@app.command()
+def explain(
+    finding: Annotated[str, typer.Argument(metavar="ID", help="Such as F-0001.")], repro: flags.Repro = None
+) -> None:
+    """Show one finding in full."""
+    from formalera.reports import terminal
+    from formalera.runtime import store
+
+    match = re.fullmatch(r"(?:[Ff]-?)?([0-9]{1,18})", finding.strip())
+    if match is None:
+        raise UsageError(f"{finding!r} is not the id of a finding, such as F-0001")
+    number = int(match[1])
+    name, record = store.finding_id(number), store.Store(Path.cwd()).finding(number)
+    if repro is not None:
+        from formalera.reports.repro import script as repro_script
+
+        repro_script.write_script(repro, name, record)
+    _show(terminal.explanation(name, record))
+
+
+@app.command()
+def gate(
+    file: Annotated[str, typer.Argument(metavar="FILE.jsonl", help="A rollout a line; - for standard input.")],
+    jobs: Annotated[int | None, typer.Option(metavar="N", help="Workers. By default one a core, up to 8.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each rollout.")] = 60.0,
+    bounded: Annotated[bool, typer.Option("--bounded", help="Also reward a proof at some sizes only.")] = False,
+    backend: Annotated[str, typer.Option(metavar="NAME", help="local or ray.")] = "local",
+    device: flags.Device = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep verdicts on disk.")] = False,
+    unconfined: Annotated[bool, typer.Option("--unconfined", help="Go on without seccomp or Landlock.")] = False,
+) -> None:
+    """Score untrusted rollouts: a JSON object a line in, and one out, in order. Run it again to resume."""
+    import warnings
+
+    from formalera.gate import lines
+    from formalera.gate.gate import Gate
+    from formalera.gate.service import cache
+
+    with warnings.catch_warnings(), lines.opened(file) as data:
+        warnings.showwarning = lambda message, *place: _complain("warning", str(message))
+        with Gate(
+            jobs,
+            timeout=timeout,
+            bounded=bounded,
+            cache=None if no_cache else cache.default_folder(),
+            device=device or "h100",
+            backend=backend,
+            unconfined=unconfined,
+        ) as opened:
+            counts = lines.score(opened, data, sys.stdout)
+    print(" · ".join(f"{counts[name]} {name.lower()}" for name in lines.STATUS), file=sys.stderr)
+    raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
+
+
+@app.command()
+def conformance(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="Such as Qwen/Qwen3.8-27B@1.0, or a spec file.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="A file or folder of marked functions.")],
+    bounded: flags.Bounded = False,
+    device: flags.Device = None,
+    json: flags.Json = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    jobs: flags.Jobs = None,
+    no_cache: flags.NoCache = False,
+) -> None:
+    """Show each node of a model, and which kernel is proved to implement it."""
+    from formalera.api import conformance
+    from formalera.reports import progress_bar
+
+    with progress_bar.progress_bar() as progress:
+        coverage, problems = conformance.check(model, paths, device, timeout, jobs, no_cache, progress, bounded)
+    if json:
+        print(coverage.to_json())
+    else:
+        _show(coverage.lines())
+    for problem in problems:
+        _complain("warning", problem)
+    raise typer.Exit(_EXIT_STATUS[coverage.result])
+
+
+@app.command()
+def bench(
+    target: flags.Targets = None,
+    spec: flags.Spec = None,
+    reference: flags.Reference = None,
+    arg: flags.Args = None,
+    where: flags.Where = None,
+    mutates: flags.Mutates = None,
+    allow_torch: flags.AllowTorch = None,
+    eval: flags.Eval = False,
+    copy_weights: flags.CopyWeights = False,
+    bounded: flags.Bounded = False,
+    targets: flags.TargetsFile = None,
+    size: flags.Size = None,
+    plot: flags.Plot = None,
+    json: flags.Json = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
+    jobs: flags.Jobs = None,
+    no_cache: flags.NoCache = False,
+) -> None:
+    """Show each kernel's verdict and its speed on this machine's GPU."""
+    from formalera.api import functions
+    from formalera.cli import bench
+    from formalera.reports import progress_bar
+
+    given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, None, None
+    with progress_bar.progress_bar() as progress:
+        check = partial(
+            functions.check,
+            True,
+            *given,
+            reference=reference,
+            allow_torch=allow_torch,
+            eval=eval,
+            copy_weights=copy_weights,
+            bounded=bounded,
+            progress=progress,
+            keep=True,
+        )
+        table, problems = bench.run(check, size or (), timeout, plot)
+    if json:
+        print(table.to_json())
+    else:
+        _show(table.lines())
+    for problem in problems:
+        _complain("warning", problem)
+    raise typer.Exit(_EXIT_STATUS[table.result])
+
+
+_SpecTimeout = Annotated[float, typer.Option(metavar="SECONDS", help="The limit for a spec file to load.")]
+
+
+@spec_app.command("list")
+def list_specs(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Only this model, or a spec file.")] = None,
+    timeout: _SpecTimeout = DEFAULT_TIMEOUT,
+) -> None:
+    """List the id of every spec."""
+    from formalera import specs
+
+    with _naming_specs(), specs.limited(timeout):
+        print("\n".join(specs.spec_ids(model)))
+
+
+@spec_app.command("from-config")
+def spec_from_config(
+    config: Annotated[Path, typer.Argument(metavar="config.json", help="A Hugging Face model's configuration.")],
+) -> None:
+    """Print a spec file for a model of a supported architecture."""
+    from formalera import specs
+
+    with _naming_specs():
+        print(specs.from_config(config), end="")
+
+
+@spec_app.command("show")
+def show_spec(
+    spec: Annotated[str, typer.Argument(metavar="ID", help="From `formalera spec list`.")],
+    timeout: _SpecTimeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Show a spec's definition as maths."""
+    from formalera import specs
+
+    with _naming_specs(), specs.limited(timeout):
+        print(specs.describe(spec))
+
+
+@contextmanager
+def _naming_specs() -> Iterator[None]:
+    from formalera import specs
+
+    try:
+        yield
+    except specs.UnknownSpec as error:
+        raise UsageError(str(error)) from None
+
+
+def _show(lines: Iterable[Text]) -> None:
+    Console(soft_wrap=True).print(Text("\n").join(lines))
+
+
+def _complain(severity: str, message: str) -> None:
+    from formalera.reports.terminal import printable
+
+    print(f"{severity}: {printable(message)}", file=sys.stderr)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every terminal has the table's rule.
+    try:
+        app(prog_name="theformalera" if Path(sys.argv[0]).name == "theformalera" else "formalera")
+    except UsageError as error:
+        _complain("error", str(error))
+        sys.exit(_USAGE_ERROR)
+    except Exception as error:  # Python's own status for it, 1, would read as FAILED.
+        if os.environ.get(DEBUG):
+            raise
+        _complain("error", internal(error))
+        sys.exit(_EXIT_STATUS["UNKNOWN"])

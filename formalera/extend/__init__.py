@@ -1,0 +1,42 @@
+"""What it takes to write an abstract domain. docs/domains.md is the tutorial and the reference."""
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.core.interval import Interval
+from formalera.domains.core.primitives import Location, Op, Primitive, Register
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, Term, all_of, any_of, equal, substitute
+from formalera.domains.terms.core import unbind
+from formalera.domains.terms.logic import exists
+from formalera.domains.values.domain import Domain
+from formalera.domains.values.symbolic import lanes
+from formalera.engine.plugins.findings import Doubt, Note, Suspicion
+from formalera.engine.plugins.launches import Launch
+from formalera.engine.plugins.subjects import Input, Output, Subject
+
+__all__ = [
+    "FALSE",
+    "TRUE",
+    "DType",
+    "Domain",
+    "Doubt",
+    "Facts",
+    "Input",
+    "Interval",
+    "Launch",
+    "Location",
+    "Note",
+    "Op",
+    "Output",
+    "Primitive",
+    "Register",
+    "Subject",
+    "Suspicion",
+    "Term",
+    "all_of",
+    "any_of",
+    "equal",
+    "exists",
+    "lanes",
+    "substitute",
+    "unbind",
+]

@@ -1,0 +1,112 @@
+"""`formalera gate`: JSON Lines in, JSON Lines out, in order."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from formalera.gate import rewards
+from formalera.gate.gate import Gate, stream
+from formalera.gate.messages import TASK_KEYS, picked
+from formalera.gate.outcome import as_json
+from formalera.runtime.errors import UsageError
+
+LONGEST_LINE = 8_000_000  # Characters.
+STATUS = {"PASSED": 0, "UNKNOWN": 3, "FAILED": 1, "ERROR": 2}  # The last that occurs is the exit status.
+_KEYS = ("source", *TASK_KEYS)
+_HAS_NUL = "it has NUL bytes, as UTF-16 and UTF-32 do; save the file as UTF-8"
+
+
+def _texts(file: TextIO) -> Iterator[str | None]:
+    """None for a line that is too long, which is never held whole."""
+    while text := file.readline(LONGEST_LINE + 1):
+        too_long = len(text) > LONGEST_LINE and not text.endswith("\n")
+        while too_long and text and not text.endswith("\n"):
+            text = file.readline(LONGEST_LINE)
+        yield None if too_long else text.strip("\ufeff\x1a \t\n")  # `cat` leaves each file's BOM in place.
+
+
+def _object(text: str | None) -> dict[str, Any]:
+    if text is None:
+        raise UsageError(f"it is longer than {LONGEST_LINE:,} characters")
+    if "\0" in text:
+        raise UsageError(_HAS_NUL)
+    try:
+        text.encode()
+        found = json.loads(text, parse_constant=lambda name: None)  # pandas writes NaN for an empty cell.
+    except UnicodeError:
+        raise UsageError("it is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(f"it is not JSON ({error.msg}, column {error.colno}); write one object a line") from None
+    except (RecursionError, ValueError):
+        raise UsageError("it nests too deeply, or has too long a number") from None
+    if not isinstance(found, dict):
+        raise UsageError("it is not a JSON object; write one object a line")
+    return found
+
+
+def _rollout(line: dict[str, Any] | UsageError) -> dict[str, Any]:
+    if isinstance(line, UsageError):
+        raise line
+    rollout = picked(line, _KEYS)
+    if "source" not in rollout:
+        raise UsageError("it has no `source`")
+    return rollout
+
+
+def read(data: BinaryIO) -> Iterator[tuple[int, dict[str, Any] | UsageError]]:
+    """Each line that is not blank: its number, and its object or what is wrong with it."""
+    # Any ending of lines will do, and a byte that is not UTF-8 spoils only its own line.
+    for number, text in enumerate(_texts(io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")), 1):
+        if number == 1 and text and "\0" in text[:4]:  # No line of such a file could be read.
+            raise UsageError(f"line 1: {_HAS_NUL}")
+        if text != "":
+            try:
+                yield number, _object(text)
+            except UsageError as error:
+                yield number, error
+
+
+def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
+    """Returns how many lines had each result."""
+    ids, counts = deque[Any](), Counter[str]()
+
+    def rollouts() -> Iterator[dict[str, Any] | UsageError]:
+        for number, line in read(data):
+            ids.append(None if isinstance(line, UsageError) else line.get("id"))
+            try:
+                yield _rollout(line)
+            except UsageError as error:
+                yield UsageError(f"line {number}: {error}")
+
+    for outcome in stream(gate, rollouts()):
+        print(json.dumps({"id": ids.popleft(), **as_json(outcome)}), file=out, flush=True)
+        counts[outcome.result] += 1
+    return counts
+
+
+def opened(file: str) -> BinaryIO:
+    """Unbuffered: a buffer has a lock, so it could not be closed while another thread waits for a line."""
+    if file == "-" and sys.stdin is None:
+        raise UsageError("standard input is closed")
+    try:
+        return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if file == "-" else open(file, "rb", buffering=0)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+
+def prompted_tasks(file: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each line's `prompt` and task. A bad line stops the reading, since a trainer would never miss it."""
+    with opened(str(file.absolute())) as data:
+        try:
+            for number, line in read(data):
+                if isinstance(line, UsageError) or line.get("prompt") is None:
+                    raise UsageError(f"line {number}: {'it has no `prompt`' if isinstance(line, dict) else line}")
+                yield line["prompt"], rewards.row_of(line)
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}") from None

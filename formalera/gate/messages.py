@@ -1,0 +1,151 @@
+"""What the caller and a worker say to each other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir.verdict import Fault, Verdict
+from formalera.runtime.errors import UsageError, strings, suggestion
+from formalera.targets.requests import torch_names
+
+FILE = "rollout.py"  # What reports call the rollout's code.
+MODULE = "rollout"  # What it is loaded as.
+LONGEST_ANSWER = 1_000_000  # Characters, prose included.
+
+
+def is_blank(value: object) -> bool:
+    """What the libraries for tables put in an empty cell."""
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What a rollout is asked for. It is trusted."""
+
+    spec: str | None = None
+    reference: str | None = None  # Source text.
+    entry: str | None = None
+    args: tuple[str, ...] = ()
+    where: tuple[str, ...] = ()
+    mutates: tuple[str, ...] = ()
+    allow_torch: tuple[str, ...] = ()
+    eval: bool = False
+    time_at: tuple[tuple[str, int], ...] | None = None  # The sizes at which a pass is timed on a GPU.
+    copy_weights: bool = False
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> Task:
+        """A blank value counts as absent, as it is in a table of mixed tasks."""
+        for key in (key for key in given if key not in TASK_KEYS):
+            raise UsageError(f"a task has no key {key!r}{suggestion(str(key), TASK_KEYS)}")
+        found = {key: value for key, value in given.items() if not is_blank(value)}
+        if ("spec" in found) == ("reference" in found):
+            raise UsageError("a task needs either `spec` (an id) or `reference` (source text)")
+        for key in ("spec", "reference", "entry"):
+            if not isinstance(found.get(key, ""), str):
+                raise UsageError(f"`{key}` must be a string, not {type(found[key]).__name__}")
+        # Loading one would run the file unconfined, and verdicts are cached by the id, whatever the file holds.
+        if any(part.strip().endswith(".py") for part in found.get("spec", "").split(":")):
+            raise UsageError(
+                f"the gate does not load a spec from a file ({found['spec']!r}); "
+                "give an id from `formalera spec list`, or source text as `reference`"
+            )
+        for key in ("eval", "copy_weights"):
+            if not isinstance(found.get(key, False), bool):
+                raise UsageError(f"`{key}` must be true or false, not {found[key]!r}")
+        found.update({key: strings(found.get(key, ()), f"`{key}`") for key in ("args", "where", "mutates")})
+        found["allow_torch"] = torch_names(found.get("allow_torch", ()))
+        if (sizes := found.get("time_at")) is not None:
+            if not isinstance(sizes, Mapping) or any(type(n) not in (int, type(None)) for n in sizes.values()):
+                raise UsageError(f'`time_at` must give an integer for each size, as in {{"T": 4096}}, not {sizes!r}')
+            found["time_at"] = tuple(sorted((str(name), n) for name, n in sizes.items() if n is not None))
+        return Task(**found)
+
+
+TASK_KEYS = tuple(field.name for field in fields(Task))
+
+
+def _stem(key: object) -> str:
+    return str(key).strip().lower().replace("-", "").replace("_", "").removesuffix("s")
+
+
+def picked(row: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """Other keys are the caller's business, unless one looks like a slip: a lost `where` would change the task."""
+    missing = {_stem(key): key for key in keys if key not in row}
+    for key in row:
+        if meant := missing.get(_stem(key)):
+            raise UsageError(f"the key {key!r} is not known{suggestion(meant, keys)}")
+    return {key: row[key] for key in keys if key in row}
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    timeout: float
+    device: str
+    unconfined: bool = False  # Whether to go on where seccomp or Landlock is missing.
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
+            raise UsageError(f"the timeout must be a positive, finite number of seconds, not {self.timeout!r}")
+        if not isinstance(self.unconfined, bool):  # The text "false" would be true.
+            raise UsageError(f"`unconfined` must be True or False, not {self.unconfined!r}")
+        if not isinstance(self.device, str):
+            raise UsageError(f"`device` must be the name of a device, not {self.device!r}")
+        object.__setattr__(self, "device", self.device.lower())
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    answer: str  # Source, or a model's whole answer.
+    task: Task
+    settings: Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    verdict: Verdict
+    entry: str = ""
+    seconds: float = 0.0
+    blame: Literal["task", "gate"] | None = (
+        None  # Set if there is no verdict on the rollout; `verdict.reason` says why.
+    )
+    lasting: bool = True  # Whether a second try would end alike.
+    timed: str | None = None  # For a pass that is to be timed: its Plan, signature and sizes, as JSON.
+    code: str | None = None  # For a pass: all that was screened and run.
+
+
+class Refused(Exception):
+    """The rollout breaks a rule of the gate, as anyone can see from its text."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, ()),))
+
+
+class Lost(Exception):
+    """A process of the gate has died or cannot be reached. Another may do its work."""
+
+
+class CannotConfine(UsageError):
+    """The host lacks seccomp or Landlock. Unlike a bad task, it stops a whole batch."""
+
+
+def require_confinement(gaps: Sequence[str]) -> None:
+    if gaps:
+        raise CannotConfine(
+            f"the gate will not run untrusted code unconfined. {' '.join(gaps)} "
+            "To take that risk instead, pass --unconfined (in Python, unconfined=True)."
+        )
+
+
+def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> Ruling:
+    """For what says little of the rollout itself, and so is not remembered."""
+    return Ruling(Verdict("UNKNOWN", reason=reason), blame=blame, lasting=False)
+
+
+def out_of_time(settings: Settings) -> Ruling:
+    return undecided(f"timed out after {settings.timeout:g} s")

@@ -1,0 +1,98 @@
+"""What the gate returns, and the few lines of it that a policy reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir.verdict import Fault, Verdict
+from formalera.gate.messages import FILE, Ruling
+from formalera.reports.results import Configs, Finding, assemble, plain, sizes_text
+from formalera.reports.terminal import printable
+from formalera.targets.bounded import unless_bounded
+
+_ADVICE = "launch alike for whole ranges of sizes, with no host loop or table over a size"
+_MOST_FAULTS = 2
+_WIDEST = 300  # Characters of a line. Some of the text is the rollout's own.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outcome:
+    """The gate's answer on one rollout. It is true only if the rollout earns the reward."""
+
+    passed: bool
+    result: Literal["PASSED", "FAILED", "UNKNOWN", "ERROR"]  # ERROR is a fault of the task or the gate.
+    feedback: str
+    kernel: str  # The function that was checked.
+    spec: str | None
+    level: Literal["PROVED", "BOUNDED"] | None
+    reason: str | None
+    domain: str
+    configs: Configs
+    assumptions: tuple[str, ...]
+    seconds: float
+    findings: tuple[Finding, ...]
+    gpu_seconds: float | None  # Of one call, for a pass whose task has `time_at`.
+    code: str | None  # Of a pass: the part of the answer that was proved.
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def as_json(outcome: Outcome) -> dict[str, Any]:
+    return {field.name: plain(getattr(outcome, field.name)) for field in fields(outcome)}
+
+
+def outcome_of(ruling: Ruling, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
+    verdict = ruling.verdict if bounded else unless_bounded(ruling.verdict, _ADVICE)
+    (result,) = assemble([(FILE, ruling.entry, spec, verdict, ruling.seconds)], [None] * len(verdict.faults)).results
+    passed = earns(ruling, bounded)
+    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if ruling.blame else _feedback(verdict)
+    shared = ("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings")
+    return Outcome(
+        passed=passed,
+        result="ERROR" if ruling.blame else verdict.result,
+        feedback="\n".join(printable(line.replace("\n", " ")[:_WIDEST]) for line in lines),
+        gpu_seconds=gpu_seconds,
+        code=ruling.code if passed else None,
+        **{name: getattr(result, name) for name in shared},
+    )
+
+
+def earns(ruling: Ruling, bounded: bool) -> bool:
+    return not ruling.blame and ruling.verdict.result == "PASSED" and (bounded or ruling.verdict.level == "PROVED")
+
+
+def _feedback(verdict: Verdict) -> Iterator[str]:
+    sizes = f" for {verdict.domain}" if verdict.domain else ""
+    if verdict.level == "PROVED":
+        yield f"PASSED: proved for every input{sizes}"
+    elif verdict.result == "PASSED":
+        yield f"PASSED: proved at some sizes only,{sizes}"
+    elif verdict.result == "UNKNOWN":
+        yield f"UNKNOWN, neither proved nor refuted: {verdict.reason}"
+        yield from _place(verdict.location)
+    for fault in verdict.faults[:_MOST_FAULTS]:
+        yield from _fault(fault, verdict.configs_total)
+    if len(verdict.faults) > _MOST_FAULTS:
+        yield f"and {len(verdict.faults) - _MOST_FAULTS} more"
+
+
+def _place(location: Location | None) -> Iterator[str]:
+    if location and location.file == FILE:
+        yield f"  line {location.line}: {location.text}"
+
+
+def _fault(fault: Fault, configs: int) -> Iterator[str]:
+    yield f"FAILED {fault.kind}: {fault.message}"
+    yield from _place(fault.location)
+    for witness in fault.witnesses[:1]:
+        shows = "" if witness.shows == fault.message else witness.shows
+        parts = sizes_text(witness), shows, shows and witness.inputs and f"inputs: {witness.inputs}"
+        yield from [f"  with {'; '.join(filter(None, parts))}"] if any(parts) else ()
+        yield from [f"  {witness.circumstances}"] if str(witness.circumstances) else ()
+    if len(fault.configs) < configs:
+        yield f"  in {len(fault.configs)} of {configs} configs, such as {fault.configs[0]}"
+    yield from (f"  {note}" for note in fault.notes[:2])

@@ -1,0 +1,1 @@
+"""The confined processes in which a rollout or a reference runs."""

@@ -1,0 +1,136 @@
+"""A task's reference is code too, so it is lowered in a sandbox. Its Goal comes back as untrusted JSON.
+
+A reference may say what it likes of its own task. It must not affect any other.
+"""
+
+from __future__ import annotations
+
+import base64
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.terms import Sort, Term
+from formalera.domains.terms.core import BINDERS, node
+from formalera.engine.ir import serial
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import Halt
+from formalera.engine.ir.signature import Value
+from formalera.gate.messages import Task
+from formalera.gate.sandbox.decoding import records
+from formalera.gate.sandbox.processes import Ended
+from formalera.gate.sandbox.tasks import Goal, goal_of
+from formalera.runtime.errors import UsageError, describe
+
+_MOST_KEPT = 64
+_MOST_BOUND = 1024  # Variables of one binder.
+
+# Terms are interned, and 1 == 1.0 == True: data of the wrong type would stand for the true term in every later task.
+_DATA: dict[str, Any] = {
+    **dict.fromkeys(("var", "read", "opaque", "function", "bitwise"), str),
+    **dict.fromkeys((*BINDERS, "wrap", "truncate"), tuple[int, int]),
+    "infinity": int,
+    "power": Fraction,
+    "rounded": DType,
+    "literal": tuple[float | int, DType],
+    "compare": tuple[str, bool],
+    "within": str | None,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    task: Task
+    device: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Pickled:
+    """An input that JSON cannot hold, such as a torch dtype. The worker passes it on, and only a sandbox loads it."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return type(value) in (tuple, list) and all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str, Term)
+
+
+def _with_values(goal: Goal, values: dict[str, Any]) -> Goal:
+    signature = goal.spec.signature
+    parameters = tuple(
+        Value(p.name, values[p.name]) if isinstance(p, Value) and p.name in values else p for p in signature.parameters
+    )
+    return replace(goal, spec=replace(goal.spec, signature=replace(signature, parameters=parameters)))
+
+
+def run(request: Request) -> str:
+    """In the sandbox. It sends a Goal's fields with its pickled inputs, or a Halt, or the text of our own error."""
+    try:
+        goal = goal_of(request.task, request.device)
+        values = (p for p in goal.spec.signature.parameters if isinstance(p, Value) and not _is_plain(p.value))
+        pickles = {p.name: base64.b64encode(pickle.dumps(p.value)).decode() for p in values}
+        goal = _with_values(goal, dict.fromkeys(pickles))
+        return serial.dumps((tuple(getattr(goal, name) for name in records.fields_of(Goal)), pickles))
+    except UsageError as error:
+        return serial.dumps(Halt("contract", str(error), None))
+    except Unsupported as error:
+        return serial.dumps(Halt("unsupported", error.reason, error.location))
+    except Exception as error:
+        return serial.dumps(describe(error))
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is Fraction and value.denominator != 1)
+
+
+def _term(op: str, sort: Sort, args: tuple[Term, ...], data: Any) -> Term:
+    if op == "const":
+        fits = _is_number(data)
+    elif op in ("poly", "product"):
+        fits = type(data) is tuple and all(map(_is_number, data))
+    else:
+        fits = records.conforms(data, _DATA.get(op, type(None))) and (op not in BINDERS or data[0] <= _MOST_BOUND)
+    if not fits or type(op) is not str:
+        raise serial.FormatError(f"a term `{str(op)[:20]}` is malformed")
+    return node(op, sort, args, data)
+
+
+def _validated(message: bytes) -> Goal | Halt:
+    whole: Any = tuple.__class_getitem__(tuple(records.fields_of(Goal).values()))
+    try:
+        sent = records.read(message, tuple[whole, Mapping[str, str]] | Halt | str, _term, "a spec")
+        if isinstance(sent, tuple):
+            parts, pickles = sent
+            return _with_values(Goal(*parts), {key: _Pickled(base64.b64decode(text)) for key, text in pickles.items()})
+    except ValueError as error:
+        return Halt("contract", f"what the reference's process sent is not accepted: {error}", None)
+    if isinstance(sent, Halt):
+        return sent
+    raise MemoryError if sent.startswith("MemoryError") else RuntimeError(f"lowering the reference raised {sent}")
+
+
+_KEPT: dict[Request, Goal | Halt] = {}  # The most recently used is last.
+
+
+def goal_for(task: Task, device: str, sandboxed: Callable[[Request], bytes]) -> Goal:
+    """As `goal_of`, but no code of the task's runs in this process. Also raises TimeoutError and Lost."""
+    if task.reference is None:
+        return goal_of(task, device)
+    request = Request(task, device)
+    try:
+        found = _KEPT[request] = _KEPT.pop(request) if request in _KEPT else _validated(sandboxed(request))
+    except Ended as error:
+        raise UsageError(f"the reference could not be lowered: {error}") from None
+    if len(_KEPT) > _MOST_KEPT:
+        del _KEPT[next(iter(_KEPT))]
+    if isinstance(found, Goal):
+        return found
+    raise UsageError(found.message) if found.kind == "contract" else Unsupported(found.message, found.location)

@@ -1,0 +1,145 @@
+"""What happens inside a sandbox: the rollout runs, and is traced. Nothing that it returns is trusted."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import reduce
+from types import CodeType, ModuleType
+from typing import Any, Literal
+
+import torch
+
+from formalera import frontends
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir import serial
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import Compute, Halt, Plan, Trace
+from formalera.engine.ir.signature import Signature
+from formalera.frontends.host.histories import GOES_ON
+from formalera.frontends.host.tracing import origin_of
+from formalera.frontends.standins.base.recording import Halted
+from formalera.frontends.standins.environment.device import stand_in_device
+from formalera.gate.messages import FILE, MODULE, Refused, Task
+from formalera.gate.sandbox import tasks
+from formalera.gate.screen.allowed import SCRIPT_ADVICE
+from formalera.gate.screen.runtime_checks import Instrument, Undrawn, Watch, raised_by_rollout
+from formalera.gate.screen.source import Source, located
+from formalera.runtime.errors import UsageError, describe
+from formalera.targets.calls import bind, by_name
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    source: Source
+    entry: str
+    task: Task
+    signature: Signature
+    is_problem: bool
+    device: str
+
+
+def _load(source: Source, code: CodeType, watch: Watch) -> ModuleType:
+    lines = [line + "\n" for line in source.text.split("\n")]
+    linecache.cache[FILE] = len(source.text), None, lines, FILE  # Triton reads a kernel's text from here.
+    module = sys.modules[MODULE] = ModuleType(MODULE)
+    vars(module).update(__file__=FILE, __builtins__=watch.builtins())
+    with Undrawn(watch):
+        exec(code, vars(module))
+    return module
+
+
+def _function(request: Request, code: CodeType, watch: Watch) -> Callable[..., Any]:
+    """The entry, taking the signature's parameters by position."""
+    problem = tasks.problem_of(request.task, request.device) if request.is_problem else None
+    with stand_in_device(request.device):
+        module = _load(request.source, code, watch)
+    try:
+        found: Any = reduce(getattr, request.entry.split("."), module)
+    except AttributeError:
+        raise Refused(f"does not define `{request.entry}`") from None
+
+    def build(*arguments: Any) -> Any:
+        try:
+            inspect.signature(found).bind(*arguments)
+        except TypeError as error:
+            raise Refused(f"`{request.entry}` cannot be made from the problem's `get_init_inputs()`: {error}") from None
+        return found(*arguments)
+
+    if problem and isinstance(found, type) and issubclass(found, torch.nn.Module):
+        build.__wrapped__ = found  # type: ignore[attr-defined]
+        return problem.solution(build)
+    if problem and request.task.entry is None:
+        raise Refused(f"`{request.entry}` must be a subclass of torch.nn.Module")
+    if not callable(found) or isinstance(found, type) or type(found).__module__.startswith("triton."):
+        raise Refused(f"`{request.entry}` must be a Python function that launches the kernel")
+    signature = request.signature
+    # A reference's parameters go by name if the rollout has those names, and otherwise by position, as a spec's do.
+    for by_position in (0,) * (request.task.spec is None) + (len(signature.parameters),):
+        try:
+            call = bind(found, signature, by_position, ())
+        except UsageError:
+            continue
+        return by_name(call.positional(found), call.signature, signature)
+    names = ", ".join(parameter.name for parameter in signature.parameters)
+    raise Refused(f"`{request.entry}` cannot be called with ({names})")
+
+
+def _place(error: BaseException, source: Source) -> Location | None:
+    found = origin_of(error)
+    return located(source.text, found.line) if found and found.file == FILE else None
+
+
+def _lean(plan: Plan) -> Plan:
+    """Without what the worker would not believe."""
+    steps = (replace(s, sources=(), indices=(), formula=None) if isinstance(s, Compute) else s for s in plan.steps)
+    halt = plan.halt
+    if halt and GOES_ON in halt.message:
+        halt = replace(halt, kind="contract", message=f"keeps state: {halt.message}")
+    if halt and halt.message.startswith("raises MemoryError"):
+        halt = replace(halt, kind="unsupported", message="ran out of memory")
+    return replace(plan, steps=tuple(steps), paths=(), halt=halt)
+
+
+def _trace(function: Callable[..., Any], request: Request, code: CodeType) -> Trace:
+    def reload() -> Callable[..., Any]:
+        with suppress(Exception, SystemExit, Halted):
+            loaded = _function(request, code, watch := Watch())
+            if watch.halt is None:
+                return loaded
+        raise Unsupported("it cannot be loaded")
+
+    # A forward pass is run without gradients. State that goes on changing is refused, so no later call is tried.
+    with torch.no_grad():
+        trace = frontends.trace(function, request.signature, False, request.device, reload=reload, most_calls=0)
+    return replace(trace, plans=tuple(map(_lean, trace.plans)))
+
+
+def _traced(request: Request) -> Trace | Halt:
+    watch = Watch()
+    try:
+        # The tree came by pickle, so it is ours to change.
+        code = compile(Instrument().visit(request.source.tree), FILE, "exec", dont_inherit=True)
+        function = _function(request, code, watch)
+    except Refused as error:
+        return watch.halt or Halt("contract", str(error), None)
+    except Unsupported as error:
+        return watch.halt or Halt("unsupported", error.reason, error.location)
+    except (Exception, SystemExit, Halted) as error:
+        certain = raised_by_rollout(error) and not isinstance(error, MemoryError)
+        message = f"raises {describe(error)[:200]} as it is loaded"
+        advice = f"; {SCRIPT_ADVICE}" if "CUDA" in message else ""
+        kind: Literal["contract", "unsupported"] = "contract" if certain else "unsupported"
+        return watch.halt or Halt(kind, message + advice, _place(error, request.source))
+    try:
+        return watch.halt or _trace(function, request, code)
+    except Exception as error:
+        return Halt("unsupported", f"could not be traced ({describe(error)[:300]})", None)
+
+
+def run(request: Request) -> str:
+    return serial.dumps(_traced(request))

@@ -1,0 +1,120 @@
+"""From a task to a Spec. This runs the task's reference, if it has one, so `references` calls it in a sandbox."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import FunctionType, ModuleType
+
+from formalera import frontends
+from formalera.domains.terms import TRUE, Term, const, substitute
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import Halt
+from formalera.engine.ir.spec import Spec
+from formalera.frontends.standins.environment.device import stand_in_device
+from formalera.gate.messages import Task
+from formalera.runtime.errors import UsageError, describe
+from formalera.targets.calls import by_name, like
+from formalera.targets.jobs import jobs_for
+from formalera.targets.requests import Function, Options
+
+_MODULE, _FILE = "reference", "reference.py"
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    spec: Spec
+    is_problem: bool = False
+    whole: bool = True  # Otherwise the reference is modelled at some sizes only, and the spec's domain is those.
+    mode: str = ""  # Of a problem's modules.
+    unsupported: Halt | None = None  # Why the reference is not modelled. Then only the spec's signature counts.
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
+    except Unsupported:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"loading the reference raised {describe(error)}") from None
+
+
+def _load(text: str, device: str) -> ModuleType:
+    linecache.cache[_FILE] = len(text), None, text.splitlines(keepends=True), _FILE
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    module.__file__ = _FILE
+    with _running(), stand_in_device(device):
+        exec(compile(text.removeprefix("\ufeff"), _FILE, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _reference(task: Task, device: str) -> frontends.Problem | Function:
+    module = _load(task.reference or "", device)
+    if frontends.is_problem(module):
+        with _running():
+            return frontends.Problem(module, training=not task.eval, device=device, copy_weights=task.copy_weights)
+    own = {name: f for name, f in vars(module).items() if isinstance(f, FunctionType) and f.__module__ == _MODULE}
+    if "reference" not in vars(module) and len(own) != 1:
+        raise UsageError(
+            "`reference` must be source text with one function, a function named `reference`, "
+            "or Model, get_inputs and get_init_inputs"
+        )
+    function: Function = vars(module).get("reference") or own.popitem()[1]
+    return function
+
+
+def problem_of(task: Task, device: str) -> frontends.Problem:
+    problem = _reference(task, device)
+    assert isinstance(problem, frontends.Problem)
+    return problem
+
+
+@lru_cache(maxsize=64)
+def goal_of(task: Task, device: str) -> Goal:
+    """Raises UsageError for a bad task, and Unsupported for a problem whose inputs are not modelled."""
+    if device not in frontends.DEVICES:
+        raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
+    try:
+        allow_torch = frontends.operators_named(task.allow_torch)
+    except KeyError as error:
+        raise UsageError(f"`allow_torch`: {error.args[0]}") from None
+    reference = None if task.reference is None else _reference(task, device)
+    problem = reference if isinstance(reference, frontends.Problem) else None
+    for key in (key for key in ("eval", "copy_weights") if getattr(task, key) and not problem):
+        raise UsageError(f"`{key}` is for a reference that is a KernelBench problem")
+    if not (task.spec or problem or task.args):
+        raise UsageError("a reference that is a function needs `args`, such as ['x=f32[M,N]']")
+    # The rollout has no say in the signature, so a function that takes anything stands in for it.
+    options = Options(task.spec, task.args, task.where, task.mutates)
+    (job,) = jobs_for(lambda *values: None, None, options, problem.signature if problem else None)
+    signature = job.call.signature
+    if task.time_at is not None:
+        _check_sizes(dict(task.time_at), signature.sizes, signature.domain)
+    if job.spec:
+        return Goal(replace(job.spec, allow_torch=allow_torch))
+    if problem:
+        function = by_name(problem.reference, problem.signature, signature)
+    else:
+        assert callable(reference)
+        function = like(reference, signature)
+    mode = problem.mode if problem else ""
+    try:
+        lowered = frontends.lower(function, signature, "the reference", device)
+    except Unsupported as error:
+        blank = Spec("the reference", frontends.with_writes_of(function, signature, device), ())
+        return Goal(blank, bool(problem), mode=mode, unsupported=Halt("unsupported", error.reason, error.location))
+    signature = replace(lowered.spec.signature, domain=lowered.spec.signature.domain & lowered.covered)
+    spec = replace(lowered.spec, signature=signature, allow_torch=allow_torch)
+    return Goal(spec, bool(problem), lowered.covered is TRUE, mode)
+
+
+def _check_sizes(given: dict[str, int], sizes: tuple[Term, ...], domain: Term) -> None:
+    if given.keys() != {size.data for size in sizes}:
+        raise UsageError(f"`time_at` must give just these sizes: {', '.join(size.data for size in sizes) or 'none'}")
+    if substitute(domain, {size: const(given[size.data]) for size in sizes}) is not TRUE:
+        raise UsageError("`time_at` lies outside the task's domain")

@@ -1,0 +1,1 @@
+"""Finds a rollout's code, and refuses what is outside the allow-list."""

@@ -1,0 +1,177 @@
+"""The allow-list: what a rollout may import and name."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import functools
+import itertools
+import logging
+import math
+import sys
+import types
+import typing
+from collections.abc import Iterable
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+from triton.language.extra import cuda, libdevice
+from triton.runtime import autotuner, jit
+
+from formalera.runtime.errors import suggestion
+
+
+def _public(*owners: object) -> frozenset[str]:
+    return frozenset(name for owner in owners for name in dir(owner) if not name.startswith("_"))
+
+
+def _members(module: types.ModuleType, *, without: str = "") -> frozenset[str]:
+    """Its public names, apart from the modules that it happens to import."""
+    found = vars(module).items()
+    return frozenset(n for n, v in found if n[0] != "_" and not isinstance(v, types.ModuleType)) - _words(without)
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _of_kind(owner: object, *kinds: type) -> Iterable[str]:
+    return (name for name, value in vars(owner).items() if isinstance(value, kinds))
+
+
+_TORCH = (_public(torch._C._VariableFunctions) - _words("from_file frombuffer from_numpy")).union(
+    _of_kind(torch, torch.dtype, torch.layout, torch.memory_format),
+    _words("""
+        Tensor FloatTensor HalfTensor BFloat16Tensor IntTensor LongTensor BoolTensor Size device dtype finfo iinfo
+        no_grad enable_grad inference_mode set_grad_enabled is_grad_enabled is_tensor get_default_dtype manual_seed
+        autocast is_autocast_enabled broadcast_shapes lu unique e pi inf nan newaxis __version__
+        is_inference_mode_enabled get_autocast_dtype get_autocast_gpu_dtype get_float32_matmul_precision
+        are_deterministic_algorithms_enabled
+    """),
+)
+_OVERRIDING = "has_torch_function has_torch_function_unary has_torch_function_variadic handle_torch_function"
+
+# Each module, with the members that may be named. One with none may be imported, as test code does, but not used.
+MODULES: dict[str, frozenset[str]] = {
+    "torch": _TORCH,
+    "torch.nn": _members(nn, without="DataParallel"),
+    "torch.nn.functional": _members(nn.functional, without=_OVERRIDING + " boolean_dispatch"),
+    "torch.nn.init": _members(nn.init) | _words("_calculate_fan_in_and_fan_out _calculate_correct_fan"),
+    "torch.nn.parameter": _words("Parameter"),
+    "torch.nn.modules": frozenset(),
+    "torch.nn.modules.utils": _words("_single _pair _triple"),
+    "torch.autograd": _words("Function"),
+    "torch.autograd.function": _words("Function FunctionCtx once_differentiable"),
+    "torch.cuda.amp": _words("autocast custom_fwd custom_bwd"),
+    "torch.amp": _words("autocast custom_fwd custom_bwd"),
+    "torch.version": _words("cuda hip"),
+    "torch.compiler": _words("is_compiling is_dynamo_compiling is_exporting"),
+    "torch.backends": frozenset(),
+    "torch.backends.cuda": _words("is_built"),
+    "torch.backends.cuda.matmul": _words("allow_tf32"),
+    "torch.backends.cudnn": _words("is_available version enabled benchmark deterministic allow_tf32"),
+    "torch.linalg": _members(torch.linalg),
+    "torch.special": _members(torch.special),
+    "torch.cuda": _words("""
+        is_available is_bf16_supported device device_count current_device set_device synchronize empty_cache
+        current_stream get_device_properties get_device_capability get_device_name manual_seed
+        is_initialized is_current_stream_capturing mem_get_info memory_allocated memory_reserved max_memory_allocated
+        max_memory_reserved
+    """),
+    "triton": _words("""
+        jit autotune heuristics Config cdiv next_power_of_2 set_allocator constexpr_function OutOfResources __version__
+    """),
+    "triton.language": _members(tl, without="str_to_ty"),
+    "triton.language.core": _members(tl, without="str_to_ty") & _members(tl.core),
+    "triton.language.math": _members(tl.math, without="wraps"),
+    "triton.language.random": _members(tl, without="str_to_ty") & _members(tl.random),
+    "triton.language.extra": frozenset(),
+    "triton.language.extra.libdevice": _members(libdevice),
+    "triton.language.extra.cuda": _members(cuda),
+    "triton.language.extra.cuda.libdevice": _members(cuda.libdevice),
+    "triton.tools": frozenset(),
+    "triton.tools.tensor_descriptor": _words("TensorDescriptor"),
+    "triton.runtime": _words("driver"),
+    "formalera": _words("implements shapes"),
+    "math": _members(math),
+    "numpy": _words("pi e inf sqrt prod ceil floor log log2 exp"),
+    "typing": frozenset(typing.__all__) - _words("get_type_hints ForwardRef get_args get_origin"),
+    "functools": _words("reduce partial lru_cache cache"),
+    "itertools": _words("product chain repeat accumulate permutations combinations"),
+    "operator": _words("add sub mul floordiv truediv"),
+    "collections": _words("OrderedDict defaultdict namedtuple"),
+    "collections.abc": _words("Callable Iterable Mapping Sequence"),
+    "numbers": _words("Integral Number Real"),
+    "logging": _words("getLogger debug info warning error DEBUG INFO WARNING ERROR"),
+    "warnings": _words("warn filterwarnings simplefilter"),
+    "dataclasses": _words("dataclass field"),
+    "__future__": _words("annotations"),
+    **dict.fromkeys(_words("os sys time random unittest argparse torch.testing triton.testing"), frozenset()),
+}
+_OF_TESTS = ("torch.testing", "triton.testing", "torch.cuda.Event", "time.", "sys.exit", "unittest.")
+SCRIPT_ADVICE = 'put tests under `if __name__ == "__main__":`'
+
+
+def is_missing(module: str, name: str) -> bool:
+    """Whether this part of the kernel language has no such member at all."""
+    return module.startswith("triton.language") and not hasattr(sys.modules[module], name)
+
+
+def complaint(module: str, name: str) -> str:
+    """Of a member that may not be named. Models often invent one."""
+    path, home = f"{module}.{name}", sys.modules.get(module)
+    if path.startswith(_OF_TESTS):
+        return f"`{path}` is not allowed; {SCRIPT_ADVICE}"
+    if module in ("torch", "triton") and name not in dir(home) and name not in getattr(home, "_lazy_modules", ()):
+        return f"`{path}` does not exist{suggestion(name, MODULES[module])}"
+    return f"`{path}` is not allowed"
+
+
+BUILTINS = _words("""
+    abs all any bin bool callable classmethod complex dict divmod enumerate filter float format frozenset getattr
+    hasattr int isinstance issubclass iter len list map max min next object pow print property range repr reversed
+    round set slice sorted staticmethod str sum super tuple type zip Ellipsis NotImplemented
+""") | {name for name, value in vars(builtins).items() if isinstance(value, type) and issubclass(value, Exception)}
+WITHHELD = frozenset(vars(builtins)) - BUILTINS
+
+# The special methods that a class may define. Few of them may be named as attributes.
+SPECIAL_METHODS = _words("__init__ __post_init__ __call__ __repr__ __str__ __len__ __getitem__")
+SPECIAL_NAMES = _words("__all__ __constants__ __doc__")
+
+# An attribute is either one of these, or a name of the rollout's own: one that no object in `_LIBRARY` has.
+ATTRIBUTES = (
+    _public(torch.Tensor, torch.dtype, torch.device, torch.Size, nn.Module, nn.Module(), nn.Sequential)
+    | _public(tl.tensor, tl.dtype, tl.constexpr, dict, list, set, str, int, float, itertools.chain)
+    | _words("__init__ __name__ kwargs num_warps num_stages num_ctas all_kwargs configs")
+    | _words("debug info warning error exception setLevel")
+).difference(_of_kind(tl.dtype, list)) - _words("""
+    is_meta is_shared const_data_ptr storage untyped_storage storage_type as_subclass
+    share_memory share_memory_ compile module_load format_map
+""")
+
+
+def _specimens() -> Iterable[object]:
+    @triton.jit  # type: ignore[untyped-decorator]
+    def kernel(n: int) -> None:
+        pass
+
+    # Instances, where a class does not show all the attributes.
+    tuner = triton.autotune([triton.Config({})], [])(kernel)
+    heuristics = autotuner.Heuristics(kernel, ["n"], {})
+    return kernel, heuristics, tuner, jit.ConstexprFunction, functools.cache(len), logging.getLogger(), tl.dtype
+
+
+# Attributes that lead to the interpreter's or the tracer's insides, on whatever object.
+NEVER = (
+    _public(types.FrameType, types.TracebackType, types.CodeType, types.GeneratorType, types.CoroutineType)
+    | _public(types.AsyncGeneratorType)
+    | _words("mro get_capture_scope used_global_vals raw_src is_meta")
+) - _words("clear close send replace")
+_LIBRARY = (
+    *_specimens(),
+    *(torch.Tensor, nn.Module(), torch.SymInt, torch.Generator, functools.partial, collections.OrderedDict),
+)
+_OF_ARRAYS = _words("dump tofile ctypes")  # `Tensor.numpy()` leads to these, which reach files and raw memory.
+LIBRARY_ATTRIBUTES = frozenset(name for owner in _LIBRARY for name in dir(owner)) | _words("node obj") | _OF_ARRAYS

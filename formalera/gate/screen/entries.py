@@ -1,0 +1,94 @@
+"""Which function of a rollout is checked."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from formalera.gate.messages import Refused
+from formalera.gate.screen.source import bound, dotted, named, reached
+from formalera.runtime.errors import suggestion
+
+SOLUTION = "ModelNew"
+_TEST = re.compile(r"(^|_)(tests?|bench|benchmark|check|verify|validate|compare|profile|demo|main)(_|$)")
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    name: str | None  # If the task has a say.
+    arguments: int
+
+
+def uses_of(body: Sequence[ast.stmt]) -> dict[str, set[str]]:
+    """For each global, the names in the statements that bind it."""
+    uses: dict[str, set[str]] = {}
+    for statement in body:
+        names = named(statement)
+        for name in bound(statement):
+            uses.setdefault(name, set()).update(names)
+    return uses
+
+
+def _decorated(node: ast.stmt, word: str) -> bool:
+    marks = (getattr(mark, "func", mark) for mark in getattr(node, "decorator_list", ()))
+    return any(dotted(mark).rpartition(".")[2] == word for mark in marks)
+
+
+def _callables(body: Sequence[ast.stmt]) -> dict[str, ast.stmt]:
+    """Each by its last definition. One may be an autograd function, or its `apply`."""
+    found: dict[str, ast.stmt] = {}
+    for statement in body:
+        match statement:
+            case ast.FunctionDef(name) | ast.Assign([ast.Name(name)], ast.Attribute(attr="apply")):
+                found.pop(name, None)
+                found[name] = statement
+            case ast.ClassDef(name, [base]) if dotted(base).rpartition(".")[2] == "Function":
+                found[name] = statement
+    return found
+
+
+def _takes(node: ast.stmt, count: int) -> bool:
+    if not isinstance(node, ast.FunctionDef):
+        return True
+    formal = node.args
+    places = len(formal.posonlyargs) + len(formal.args) + len(formal.kwonlyargs)
+    optional = len(formal.defaults) + sum(default is not None for default in formal.kw_defaults)
+    return places - optional <= count and (count <= places or bool(formal.vararg or formal.kwarg))
+
+
+def _returns(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign) or any(isinstance(n, ast.Return) and n.value for n in ast.walk(node))
+
+
+def entry_of(body: Sequence[ast.stmt], uses: Mapping[str, set[str]], wanted: Wanted) -> str:
+    if wanted.name is not None:
+        if wanted.name.partition(".")[0] not in uses:
+            raise Refused(f"does not define `{wanted.name}`{suggestion(wanted.name, uses)}")
+        return wanted.name
+    defined = _callables(body)
+    marked = [name for name, node in defined.items() if _decorated(node, "implements")]
+    if len(marked) > 1:
+        raise Refused(f"marks {len(marked)} functions with `implements`; mark one, or let the task name its `entry`")
+    kernels = {name for name, node in defined.items() if _decorated(node, "jit")}
+    users: dict[str, set[str]] = {}
+    for user, names in uses.items():
+        for used in names:
+            users.setdefault(used, set()).add(user)
+    launching = reached(kernels, users)
+    hosts = marked or [name for name in defined if name not in kernels]
+    if not hosts:
+        raise Refused("defines no function that takes the inputs and launches a kernel")
+    # Each narrows the choice, unless it would leave none.
+    preferences: tuple[Callable[[str], object], ...] = (
+        lambda name: name in launching,
+        lambda name: _takes(defined[name], wanted.arguments),
+        lambda name: _returns(defined[name]),
+        lambda name: not _TEST.search(name),
+    )
+    for prefers in preferences:
+        hosts = list(filter(prefers, hosts)) or hosts
+    inner = reached((used for name in hosts for used in uses[name] if used != name), uses)
+    name = ([name for name in hosts if name not in inner] or hosts)[-1]
+    return f"{name}.apply" if isinstance(defined[name], ast.ClassDef) else name

@@ -1,0 +1,105 @@
+"""Drops an answer's own tests, which use the clock and exit. Only what does nothing as the code loads may go."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Iterator
+
+from formalera.gate.screen.entries import Wanted, entry_of, uses_of
+from formalera.gate.screen.source import DEFINITIONS, Source, binds, bound, dotted, named, reached
+
+# Answers often ask torch for its full precision, which the verdict takes for granted.
+_HARMLESS = re.compile(
+    r"torch\.backends\.(cuda\.matmul|cudnn)\.(allow_tf32 = False|(benchmark|deterministic) = (True|False))"
+    r"|torch\.set_float32_matmul_precision\('highest'\)"
+)
+_SCRIPT_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
+# What a dropped definition may call in its decorators and defaults.
+_INERT = re.compile(
+    r"(pytest|unittest|triton\.testing)\..*|torch\.(no_grad|inference_mode)|(class|static)method|range|list"
+)
+# An import of one of these may go if it is not used. Any other stays, since it may fail.
+_TOOLS = re.compile(r"(pytest|matplotlib|torch\.utils\.(cpp_extension|benchmark)|(torch|triton)\.testing)(\..*)?")
+_SCREENED = ("__future__", "math", "typing")
+
+
+def _is_script(test: ast.expr) -> bool:
+    first = test.values[0] if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else test
+    return ast.unparse(first) in _SCRIPT_TESTS
+
+
+class _DropSettings(ast.NodeTransformer):
+    def visit_Assign(self, node: ast.stmt) -> ast.AST:
+        return ast.copy_location(ast.Pass(), node) if _HARMLESS.fullmatch(ast.unparse(node)) else node
+
+    visit_Expr = visit_Assign
+
+
+def _without_settings(source: Source) -> ast.Module:
+    tree = source.tree
+    if "torch.backends" not in source.text and "matmul_precision" not in source.text:
+        return tree
+    is_torch = all(isinstance(node, ast.alias) and not node.asname for node in ast.walk(tree) if binds(node) == "torch")
+    return _DropSettings().visit(tree) if is_torch else tree
+
+
+def _is_inert(statement: ast.stmt, own: set[str]) -> bool:
+    """Whether running it only binds its name. `own` are the names behind which the rollout's code may stand."""
+    header: list[ast.AST]
+    match statement:
+        case ast.Pass() | ast.Expr(ast.Constant()):
+            return True
+        case ast.FunctionDef(args=formal, decorator_list=marks, returns=returns):
+            header = [formal, *marks, *filter(None, [returns])]
+        case ast.ClassDef(bases=bases, keywords=[], body=body, decorator_list=marks):
+            if not all(_is_inert(part, own) for part in body):
+                return False
+            header = [*bases, *marks]
+        case _:
+            return False
+    nodes = [node for part in header for node in ast.walk(part)]
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    called += [mark for mark in marks if not isinstance(mark, ast.Call)]
+    is_binding = any(isinstance(node, ast.NamedExpr) for node in nodes)
+    return not (is_binding or own & named(*header)) and all(_INERT.fullmatch(dotted(callee)) for callee in called)
+
+
+def _is_tool(module: str) -> bool:
+    return bool(_TOOLS.fullmatch(module)) or module in (*sys.stdlib_module_names, "collections.abc")
+
+
+def _imports(statement: ast.Import | ast.ImportFrom, live: set[str]) -> Iterator[ast.stmt]:
+    home = "." * statement.level + (statement.module or "") if isinstance(statement, ast.ImportFrom) else None
+    statement.names = [
+        alias
+        for alias in statement.names
+        if binds(alias) in live or alias.name == "*" or home in _SCREENED or not _is_tool(home or alias.name)
+    ]
+    yield from [statement] if statement.names else []
+
+
+def trimmed(source: Source, wanted: Wanted) -> tuple[Source, str]:
+    """The code without its script part or the definitions that nothing names, and the entry's name."""
+    body = [
+        kept
+        for statement in _without_settings(source).body
+        for kept in (statement.orelse if isinstance(statement, ast.If) and _is_script(statement.test) else [statement])
+    ]
+    uses = uses_of(body)
+    entry = entry_of(body, uses, wanted)
+    imports = (ast.Import, ast.ImportFrom)
+    own = {name for statement in body if not isinstance(statement, imports) for name in bound(statement)}
+    shared = (node.names for node in ast.walk(source.tree) if isinstance(node, ast.Global))
+    own.update(*shared if "global" in source.text else ())
+    optional = [isinstance(s, imports) or (isinstance(s, DEFINITIONS) and _is_inert(s, own)) for s in body]
+    running = [statement for statement, may_go in zip(body, optional, strict=True) if not may_go]
+    live = reached([entry.partition(".")[0], *named(*running), *(n for s in running for n in bound(s))], uses)
+    kept: list[ast.stmt] = []
+    for statement in body:
+        if isinstance(statement, imports):
+            kept += _imports(statement, live)
+        elif not isinstance(statement, DEFINITIONS) or statement.name in live:
+            kept.append(statement)
+    return Source(source.text, ast.Module(kept, [])), entry

@@ -1,0 +1,1 @@
+"""The workers that judge rollouts, on this machine or on Ray."""

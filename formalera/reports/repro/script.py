@@ -1,0 +1,210 @@
+"""Writes a script that shows a finding on real Triton: `standalone.py`, with the witness filled in."""
+
+from __future__ import annotations
+
+import ast
+import base64
+import math
+import pprint
+import re
+import textwrap
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from formalera.domains.terms import Term, const, var
+from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.ir.placement import is_placement
+from formalera.engine.ir.signature import Signature, Tensor, Value
+from formalera.engine.ir.verdict import Fault, Invocation, Witness
+from formalera.engine.plugins.trials import planted_inputs
+from formalera.engine.refute.replay import Pattern
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.patterns import Shape
+from formalera.reports.results import sizes_text
+from formalera.runtime.errors import UsageError
+from formalera.runtime.files import check_report, write
+from formalera.runtime.store import Record
+
+_MOST_ELEMENTS = 1 << 22  # Of an input that the script holds.
+_BUSY = 1 << 24  # Elements.
+_DATA = (ast.Expression, ast.Constant, ast.Dict, ast.List, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load)
+_FLOATS = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2", "bf16": "bfloat16"}
+
+# What the script looks for, from what the replay showed. The first match counts.
+_ELEMENT = r"(?P<output>[\w.]+)\[(?P<element>[\d, ]*)\]"
+_CHECKS = (
+    ("value", rf"{_ELEMENT}: kernel (?P<wrong>\S+), spec (?P<right>\S+)$"),
+    ("trials", rf"{_ELEMENT}: (?P<right>\S+) after one run, (?P<wrong>\S+) after a trial"),
+    ("undefined", rf"{_ELEMENT} (is never written|comes from)"),
+    ("changed", r"(?P<input>[\w.]+)\[[\d, ]*\] was "),
+    ("starts", r"built after torch\.manual_seed\((?P<seed>\d+)\), (?P<weight>[\w.]+)"),
+    ("state", r"keeps state: a (second|later) call|.* from one call, .* from the next"),
+    ("compiled", r".*(breaks the promise|the pipeliner has)|warp \d+ of program"),
+    ("grid", r"the grid is"),
+    ("raises", r"raises (?P<error>\w+)"),
+    ("raises", r"`\w+` does not compile"),
+    ("launch", r"cannot be launched"),
+    ("access", r"program .*(\b(reads|writes|updates) \w+\[|takes (an address|a mask))"),
+)
+
+
+def write_script(path: Path, finding_id: str, record: Record) -> None:
+    check_report(path, "--repro")
+    write(path, _script(finding_id, record))
+
+
+def _literal(value: object) -> str:
+    """The store may have come with a checkout, so what it holds enters a script as data or not at all."""
+    text = pprint.pformat(value, width=116, sort_dicts=False)
+    with suppress(SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse(text, mode="eval"))
+        if all(node.id in ("inf", "nan") if isinstance(node, ast.Name) else isinstance(node, _DATA) for node in nodes):
+            return text
+    raise UsageError("the finding holds something other than literals; check its target again to renew it")
+
+
+def _script(finding_id: str, record: Record) -> str:
+    fault, invocation = record.fault, record.fault.invocation
+    if invocation is None or not fault.witnesses or fault.witnesses[0].draw is None:
+        raise UsageError(
+            f"{finding_id} has no call that a script could repeat: that takes a function or a class at the top "
+            "of a file or module, with literal arguments. A recorded script shows its findings itself"
+        )
+    witness = fault.witnesses[0]
+    sizes, signature, harness = _terms(witness.sizes), invocation.signature, invocation.harness
+    check, circumstances = _check(fault, witness, invocation), witness.circumstances
+    # What only compiled code shows may take many programs, or some luck.
+    others = [*(_terms(other.sizes) for other in fault.witnesses[1:]), _enlarged(signature, sizes)]
+    can_draw = check["check"] == "compiled" and not any(map(_is_constrained, signature.tensors))
+    usual = {size: n for size, n in sizes.items() if not is_placement(size)}
+    case: dict[str, Any] = {
+        "finding": [
+            f"{finding_id}  {fault.kind}  {record.kernel}: {fault.message}",
+            f"expected at {sizes_text(witness) or 'the given sizes'}: {witness.shows}",
+            *filter(None, [str(circumstances)]),
+        ],
+        "path": invocation.path,
+        "module": invocation.module,
+        "function": invocation.attribute,
+        "reference": invocation.reference,
+        "harness": harness and asdict(harness),
+        "arguments": _arguments(signature, sizes),
+        "mutable": sorted(signature.mutable),
+        "answers": dict(circumstances.answers),
+        "earlier": [(_arguments(signature, usual | _terms(at)), count) for at, count in circumstances.earlier],
+        "larger": [_arguments(signature, other) for other in others if can_draw and other != sizes],
+        "keywords": invocation.keywords,
+        "backward": invocation.backward,
+        "config": witness.config,
+        "programs": witness.programs,
+        "line": fault.location.line if fault.location else None,
+        **check,
+    }
+    data = _data(witness, invocation, sizes, floats_matter=check["check"] in ("value", "trials", "changed"))
+    if harness and check["check"] == "value" and len(data) < len(signature.tensors):
+        case["check"] = "differs"  # On the problem's own inputs.
+    entries = "".join(f"    {_literal(name)}: (\n{_quoted(text)}    ),\n" for name, text in data.items())
+    before, _, after = Path(__file__).with_name("standalone.py").read_text().partition("CASE: dict[str, Any] = {}")
+    filled = _literal(case)
+    # The data goes last, so that the script can be read from the top.
+    after = after.replace('if __name__ == "__main__":', f'DATA |= {{\n{entries}}}\n\nif __name__ == "__main__":')
+    return f"{before}inf, nan = math.inf, math.nan\nCASE: dict[str, Any] = {filled}{after}"
+
+
+def _terms(sizes: Mapping[str, int]) -> dict[Term, int]:
+    return {var(name): size for name, size in sizes.items()}
+
+
+def _enlarged(signature: Signature, sizes: dict[Term, int]) -> dict[Term, int]:
+    """Doubles each size in turn, within the domain, until there is work for a whole GPU."""
+
+    def fits(point: Mapping[Term, int]) -> bool:
+        counts = (math.prod(numbers(tensor.extents, point)) for tensor in signature.tensors)
+        return max(counts, default=0) <= _BUSY and bool(evaluate(signature.domain, point))
+
+    for size in signature.sizes:
+        while 0 < sizes[size] < _BUSY and fits(larger := sizes | {size: 2 * sizes[size]}):
+            sizes = larger
+    return sizes
+
+
+def _quoted(text: str) -> str:
+    return textwrap.indent("".join(f'"{text[at : at + 108]}"\n' for at in range(0, len(text), 108)), " " * 8)
+
+
+def _check(fault: Fault, witness: Witness, invocation: Invocation) -> dict[str, Any]:
+    if " be launched on " in fault.message:
+        return {"check": "launch"}
+    for check, pattern in _CHECKS:
+        if (match := re.match(pattern, witness.shows)) and (fault.kind != "RACE" or check == "compiled"):
+            found: dict[str, Any] = {"check": check, **match.groupdict()}
+            if "element" in found:
+                name, names = found["output"], invocation.outputs
+                found["element"] = tuple(map(int, re.findall(r"\d+", found["element"])))
+                if name in names or re.fullmatch(r"output\d*", name):
+                    found["position"] = names.index(name) if name in names else int(name.removeprefix("output") or 0)
+                elif name not in (tensor.name for tensor in invocation.signature.tensors):
+                    return {"check": "none"}
+            return found
+    return {"check": "race" if fault.kind == "RACE" else "none"}
+
+
+def _stored(tensor: Tensor) -> str:
+    """A numpy format that holds every element exactly."""
+    dtype = tensor.dtype
+    if dtype.is_float:
+        return "<f8" if dtype.bits == 64 else "<f4"
+    return "?" if dtype.kind == "bool" else f"<{dtype.kind[0]}{dtype.bits // 8}"
+
+
+def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> list[dict[str, Any]]:
+    return [_argument(parameter, sizes) for parameter in signature.parameters]
+
+
+def _argument(parameter: Tensor | Value, sizes: Mapping[Term, int]) -> dict[str, Any]:
+    if isinstance(parameter, Value):
+        value = parameter.value
+        return {"name": parameter.name, "value": evaluate(value, sizes) if isinstance(value, Term) else value}
+    dtype = parameter.dtype
+    shape, strides, offset = parameter.placement({size: const(value) for size, value in sizes.items()})
+    return {
+        "name": parameter.name,
+        "dtype": "bool" if dtype.kind == "bool" else _FLOATS.get(dtype.name, f"{dtype.kind}{dtype.bits}"),
+        "shape": numbers(shape, sizes),
+        "strides": numbers(strides, sizes),
+        "offset": numbers([offset], sizes)[0],
+        "stored": _stored(parameter),
+    }
+
+
+def _data(
+    witness: Witness, invocation: Invocation, sizes: Mapping[Term, int], *, floats_matter: bool
+) -> dict[str, str]:
+    draw = witness.draw
+    assert draw is not None
+    pattern = Pattern(witness.inputs, cast(Shape, draw.shape), draw.scale, draw.factors, draw.seed)
+    inputs, data = planted_inputs(invocation.signature, sizes, pattern, draw.overrides), {}
+    for tensor in invocation.signature.tensors:
+        shape = numbers(tensor.sizes, sizes)
+        if not math.prod(shape):
+            data[tensor.name] = base64.b85encode(zlib.compress(b"")).decode()
+        elif math.prod(shape) <= _MOST_ELEMENTS:
+            elements = np.broadcast_to(inputs.read(tensor.name, np.ix_(*map(range, shape))), shape)
+            data[tensor.name] = base64.b85encode(zlib.compress(elements.astype(_stored(tensor)).tobytes())).decode()
+        elif invocation.harness:
+            continue  # The problem has its own.
+        elif floats_matter or any(name == tensor.name for name, _ in draw.overrides) or _is_constrained(tensor):
+            raise UsageError(
+                f"the witness needs the {math.prod(shape)} elements of {tensor.name}: too many for a script"
+            )
+    return data
+
+
+def _is_constrained(tensor: Tensor) -> bool:
+    return tensor.contents is not None and not tensor.dtype.is_float

@@ -1,0 +1,193 @@
+"""Reports and findings, laid out for a terminal. Nothing is wrapped, cut or read as markup."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir.verdict import Fault, Inference, Reading
+from formalera.reports.results import Access, Note, Report, Result, sizes_text
+from formalera.runtime.store import Record
+
+_COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "ACCEPTED": "bold magenta"}
+_ACCESS_COLOURS = {"safe": "green", "failed": "red", "unknown": "yellow"}
+ACCESS_HEADINGS = ("line", "access", "tensor", "indices", "extent", "verdict")
+_HEADINGS = ("kernel", "spec node", "configs", "result", "level / id", "time")
+_RIGHT_ALIGNED = {"configs", "time"}
+_METHODS = {"rule": "rule", "isl": "isl", "z3": "Z3"}
+_STEPS_SHOWN = 3  # Of each rule. The solvers get four times as many.
+_LABEL_WIDTH = len("correct only when  ")
+
+
+def printable(text: str) -> str:
+    """The user's text, without the characters that would steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text.replace("\t", " "))
+
+
+def styled(*parts: str | tuple[str, str]) -> Text:
+    """Each part is text, or (text, style)."""
+    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
+
+
+def report(outcome: Report) -> Iterator[Text]:
+    yield from _table(outcome.results)
+    yield Text()
+    for result in outcome.results:
+        yield from details_of(result)
+    first = next((finding.id for finding in outcome.findings if finding.id and not finding.accepted), None)
+    yield Text()
+    yield styled(summary(outcome), f"        run `formalera explain {first}`" if first else "")
+
+
+def summary(outcome: Report) -> str:
+    counts = Counter[str](result.result for result in outcome.results)
+    return " · ".join(f"{counts[name]} {name.lower()}" for name in _COLOURS if counts[name] or name != "ACCEPTED")
+
+
+def _table(results: Sequence[Result]) -> Iterator[Text]:
+    rows = [dict(zip(_HEADINGS, map(printable, _cells(result)), strict=True)) for result in results]
+    columns = [heading for heading in _HEADINGS if heading != "spec node" or any(row[heading] for row in rows)]
+    heading, *lines = columns_of(columns, rows, "bold", [{"result": _COLOURS[row["result"]]} for row in rows])
+    yield from (Text(" ") + line for line in (heading, styled(("─" * heading.cell_len, "dim")), *lines))
+
+
+def columns_of(
+    columns: Sequence[str], rows: Sequence[Mapping[str, str]], heading: str, styles: Sequence[Mapping[str, str]]
+) -> Iterator[Text]:
+    """The headings, in the style `heading`, and then each row in its own styles."""
+    widths = {column: max(len(column), *(cell_len(row[column]) for row in rows)) for column in columns}
+    first = {column: column for column in columns}, dict.fromkeys(columns, heading)
+    for row, style in (first, *zip(rows, styles, strict=True)):
+        cells = []
+        for column, width in widths.items():
+            text, gap = (row[column], style.get(column, "")), " " * (width - cell_len(row[column]))
+            cells.append(styled(gap, text) if column in _RIGHT_ALIGNED else styled(text, gap))
+        line = Text("   ").join(cells)
+        line.rstrip()
+        yield line
+
+
+def access_verdict(access: Access) -> str:
+    return " ".join(access.findings) or access.verdict
+
+
+def access_cells(access: Access) -> tuple[str, ...]:
+    place, indices = f"{os.path.basename(access.file)}:{access.line}", ", ".join(access.indices)
+    return place, access.operation, access.tensor, indices, ", ".join(access.extent), access_verdict(access)
+
+
+def _accesses(accesses: Sequence[Access]) -> Iterator[Text]:
+    rows = [dict(zip(ACCESS_HEADINGS, map(printable, access_cells(access)), strict=True)) for access in accesses]
+    styles = [{"verdict": _ACCESS_COLOURS[access.verdict]} for access in accesses]
+    yield from (Text("  ") + line for line in (columns_of(ACCESS_HEADINGS, rows, "dim", styles) if rows else ()))
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    ids = [finding.id for finding in result.findings if finding.id]
+    listed = f"{ids[0]} +{len(ids) - 1}" if len(ids) > 1 else "".join(ids)
+    configs = f"{result.configs.passed}/{result.configs.total}"
+    node = (result.spec or "").rpartition(":")[2]
+    return result.kernel, node, configs, result.result, result.level or listed, f"{result.seconds:.1f}s"
+
+
+def details_of(result: Result) -> Iterator[Text]:
+    yield styled((result.kernel, "bold"), (f"  for {result.domain}" if result.domain else "", "dim"))
+    yield from _accesses(result.accesses)
+    for finding in result.findings:
+        accepted = " (accepted)" * finding.accepted
+        if finding.id is None:  # `explain` will not have it, so this is the one chance to show it.
+            record = Record(result.kernel, result.spec, result.domain, result.configs.total, finding._fault)
+            yield from (Text("  ") + line if line else line for line in explanation(f"(not stored){accepted}", record))
+            continue
+        place = f"{finding.file}:{finding.line}: " if finding.file else ""
+        text = f"{finding.message} ({finding.circumstances})" if finding.circumstances else finding.message
+        yield styled(f"  {finding.id}  ", (finding.kind, "red"), f"{accepted}  {place}{text}")
+    if result.reason:
+        yield styled("  ", result.reason.replace("\n", "\n  "))
+        if (location := result._verdict.location) and location.text:
+            yield styled("      ", (location.text, "cyan"))
+    yield from (styled((f"  {note.domain}: ", "dim"), note_text(note)) for note in result.notes)
+    yield from (styled(("  assumption: ", "dim"), assumption) for assumption in result.assumptions)
+    if result.rounding:
+        yield styled(("  rounding: ", "dim"), result.rounding)
+    if result.domains:
+        yield styled(("  domains: ", "dim"), ", ".join(result.domains))
+    yield from _dump(result._verdict.readings)
+    yield from _proof(result.proof)
+
+
+def _proof(steps: Sequence[Inference]) -> Iterator[Text]:
+    groups: dict[tuple[str, str, str], list[Inference]] = {}
+    for step in sorted(steps, key=lambda step: (step.goal != "safety", [*_METHODS].index(step.method))):
+        groups.setdefault((step.goal, step.method, step.rule), []).append(step)
+    for (goal, method, rule), group in groups.items():
+        shown = group[: _STEPS_SHOWN * (1 if rule else 4)]
+        count = (
+            f"{len(shown)} of {len(group)} steps; --json has all" if len(shown) < len(group) else f"{len(group)} in all"
+        )
+        yield from (
+            Text(),
+            styled("  ", (f"{goal}, by {_METHODS[method]} {rule}".rstrip(), "bold"), (f"  ({count})", "dim")),
+        )
+        for step in shown:
+            yield from (styled(f"    {step.claim}"), styled((f"      given {step.given}", "dim")))
+
+
+def _dump(readings: Sequence[Reading]) -> Iterator[Text]:
+    for case, in_case in groupby(readings, lambda reading: reading.case):
+        yield from (Text(), styled("  ", (case, "bold")))
+        for location, at_line in groupby(in_case, lambda reading: reading.location):
+            yield styled((f"  {os.path.basename(location.file)}:{location.line}  ", "dim"), (location.text, "cyan"))
+            for reading in at_line:
+                yield styled(f"      {reading.name}: {reading.type}")
+                yield from (styled((f"        {domain:11} ", "dim"), text) for domain, text in reading.values.items())
+
+
+def note_text(note: Note, *, placed: bool = True) -> str:
+    place = f"{note.file}:{note.line}: " if note.file and placed else ""
+    return place + note.message + (f" ({note.only})" if note.only else "")
+
+
+def explanation(finding_id: str, record: Record) -> Iterator[Text]:
+    fault = record.fault
+    target = f"{record.kernel} -> {record.spec}" if record.spec else record.kernel
+    yield styled((finding_id, "bold"), "  ", (fault.kind, "bold red"), f"  {target}")
+    for label, lines in facts(fault, record.configs, record.domain):
+        yield from _field(label, *lines)
+    if fault.location:
+        yield from _suspect(fault.location)
+
+
+def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, Sequence[str]]]:
+    """What there is to say of a fault, as labels and their lines."""
+    yield "problem", [fault.message]
+    yield "failing configs", [f"{len(fault.configs)} of {configs}", *filter(None, fault.configs)]
+    width = max([7, *(len(sizes_text(witness)) for witness in fault.witnesses)])
+    for witness in fault.witnesses:
+        rarity = "extreme" if witness.extreme else "ordinary"
+        inputs = [f"{'':{width}}  inputs: {witness.inputs} ({rarity})"] if witness.inputs else []
+        inputs += [f"{'':{width}}  {witness.circumstances}"] if str(witness.circumstances) else []
+        yield f"witness ({witness.label})", [f"{sizes_text(witness):{width}}  {witness.shows}", *inputs]
+    if fault.only_when:
+        label = "safe only when" if fault.kind in ("UNSAFE", "RACE") else "correct only when"
+        yield label, [f"{fault.only_when} ({'proved' if fault.only_when_proved else 'tested'})"]
+    yield "domain", [domain]
+    yield "notes", fault.notes
+
+
+def _field(label: str, *lines: str) -> Iterator[Text]:
+    for number, line in enumerate(part for text in lines for part in text.splitlines()):
+        yield styled((f"{'' if number else label:{_LABEL_WIDTH}}", "dim"), line)
+
+
+def _suspect(location: Location) -> Iterator[Text]:
+    yield Text()
+    yield styled(("  suspect  ", "dim"), str(location))
+    if location.text:
+        yield styled(" " * len("  suspect  "), (location.text, "cyan"))

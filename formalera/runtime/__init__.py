@@ -1,0 +1,1 @@
+"""What every command shares: errors, files, worker processes and stored results."""

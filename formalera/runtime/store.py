@@ -1,0 +1,149 @@
+"""A project's findings, in SQLite under `.formalera/`.
+
+Each operation has its own connection and transaction, so none is open across a fork, and concurrent
+runs take turns. A store that cannot be used is never repaired or replaced. The folder may have come with a
+checkout, so nothing in it decides a verdict or leads a write elsewhere.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from formalera.engine.ir import serial
+from formalera.engine.ir.verdict import Fault
+from formalera.runtime.errors import UsageError
+
+FORMAT = 1
+_FOLDER = ".formalera"
+_PATIENCE = 30.0  # Seconds to wait for another run's transaction.
+# A journal that ends so names a "super-journal", which SQLite deletes as it rolls back, whatever file that is.
+_NAMES_A_FILE = bytes.fromhex("d9d505f920a163d7")
+
+_SCHEMA = (
+    """CREATE TABLE findings (
+        number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
+        kernel TEXT NOT NULL, spec TEXT, domain TEXT NOT NULL, configs INTEGER NOT NULL, fault TEXT NOT NULL)""",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class StoreError(UsageError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """All that `explain` shows."""
+
+    kernel: str
+    spec: str | None
+    domain: str
+    configs: int  # How many the target has.
+    fault: Fault
+
+
+def finding_id(number: int) -> str:
+    return f"F-{number:04d}"
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    directory: Path  # The working directory of the run.
+
+    @property
+    def path(self) -> Path:
+        return self.directory / _FOLDER / "store.sqlite"
+
+    def keep(self, findings: Sequence[tuple[str, Record]]) -> list[str]:
+        """The id of each (identity, record). An identity seen before keeps its id, and takes the new record."""
+        if not findings:
+            return []
+        with self._writing() as database:
+            numbers = [
+                database.execute(
+                    "REPLACE INTO findings VALUES ((SELECT number FROM findings WHERE identity = ?), ?, ?, ?, ?, ?, ?)",
+                    (identity, identity, _text(r.kernel), r.spec, r.domain, r.configs, serial.dumps(r.fault)),
+                ).lastrowid
+                for identity, r in findings
+            ]
+        return [finding_id(number or 0) for number in numbers]
+
+    def finding(self, number: int) -> Record:
+        rows = self._read("SELECT kernel, spec, domain, configs, fault FROM findings WHERE number = ?", number)
+        if not rows:
+            last = self._read("SELECT number FROM findings ORDER BY number DESC LIMIT 1")
+            known = f"the last is {finding_id(last[0][0])}" if last else "run analyze or verify in this directory first"
+            raise UsageError(f"there is no finding {finding_id(number)} under {_FOLDER}/; {known}")
+        kernel, spec, domain, configs, fault = rows[0]
+        try:
+            return Record(kernel, spec, domain, configs, serial.loads(fault, Fault))
+        except serial.FormatError as error:
+            raise StoreError(f"cannot read {finding_id(number)} ({error}); check {kernel} again to renew it") from None
+
+    def _read(self, query: str, *values: object) -> list[Any]:
+        with self._explaining():
+            if not self.path.exists():
+                return []
+            with closing(self._connect()) as database:
+                return database.execute(query, values).fetchall() if self._is_set_up(database) else []
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._explaining():
+            ignore = self.path.with_name(".gitignore")
+            for link in filter(Path.is_symlink, (self.path.parent, self.path, ignore)):
+                raise self._error(f"{link.name} is a symbolic link", "put what it names in its place, or remove it")
+            if not self.path.exists():
+                self.path.parent.mkdir(exist_ok=True)
+                ignore.write_text("*\n")
+            with closing(self._connect()) as database:
+                database.execute("BEGIN IMMEDIATE")
+                for statement in () if self._is_set_up(database) else _SCHEMA:
+                    database.execute(statement)
+                yield database
+                database.execute("COMMIT")
+
+    def _connect(self) -> sqlite3.Connection:
+        journal = Path(f"{os.path.realpath(self.path)}-journal")
+        with suppress(FileNotFoundError):  # Another run's comes and goes.
+            if journal.is_file() and journal.read_bytes().endswith(_NAMES_A_FILE):
+                raise self._error("Formalera did not write the journal beside it", f"delete {journal.name}")
+        return sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None)
+
+    def _is_set_up(self, database: sqlite3.Connection) -> bool:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            raise self._error(f"it has format {version}, from a newer release", "upgrade Formalera, or move it away")
+        if database.execute("SELECT 1 FROM sqlite_master WHERE lower(type) IN ('trigger', 'view')").fetchone():
+            raise self._error("it holds SQL that Formalera did not write", "move it away to start a new one")
+        return bool(version)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._error(error.strerror or str(error), f"{_FOLDER} must be a folder that you can write") from None
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise self._error("another process keeps it locked", "try again") from None
+            if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
+                raise self._error("it is read-only, or cannot be opened", "check its permissions") from None
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise self._error(str(error), "check the disk") from None
+            raise self._error(f"it is damaged ({error})", "move it away to start a new one") from None
+
+    def _error(self, cause: str, remedy: str) -> StoreError:
+        return StoreError(f"cannot use {self.path.relative_to(self.directory)}: {cause}; {remedy}")
+
+
+def _text(name: str) -> str:
+    """A name taken from a path may hold bytes that are not UTF-8, which SQLite refuses."""
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""From strings and files to jobs: targets, `--arg`, `--where`, marks and plug-ins."""

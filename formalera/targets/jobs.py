@@ -1,0 +1,110 @@
+"""From a function, its marks and the options to what the engine is asked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term, all_of
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.terms.printing import show
+from formalera.engine.ir.plan import Trace
+from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.spec import Spec
+from formalera.runtime.errors import UsageError
+from formalera.specs import beside
+from formalera.targets.calls import Call, bind
+from formalera.targets.marks import marks_of
+from formalera.targets.requests import Function, Options, load_spec
+from formalera.targets.shapes import parse_signature
+
+# Without a limit, even 64-bit offsets overflow, at sizes that no memory holds.
+_MOST_ELEMENTS = 2**40
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One row of the report."""
+
+    attribute: str | None  # The function's name in its module.
+    call: Call
+    spec: Spec | None
+    options: Options
+    recorded: Trace | None = None  # A launch of a script, which is not traced again.
+    is_class: bool = False  # It has to be built before it is called.
+    mode: str = ""  # Of a problem's modules.
+
+    @property
+    def compared_with(self) -> str | None:
+        return self.spec.id if self.spec else self.options.reference.text if self.options.reference else None
+
+
+def jobs_for(
+    function: Function, attribute: str | None, options: Options, problem: Signature | None = None
+) -> list[Job]:
+    """A problem supplies inputs as a spec does."""
+    if type(function).__module__.startswith("triton."):
+        raise UsageError("this is a kernel; name the Python function that launches it")
+    if problem:
+        return [_job(function, attribute, options, problem)]
+    return [_job(function, attribute, case, None) for case in _cases(function, options)]
+
+
+def _cases(function: Function, options: Options) -> list[Options]:
+    """Each `implements` with each `shapes`, under the options."""
+    marks = marks_of(function)
+    specs: list[str | None] = [beside(mark.spec, Path(mark.file).parent) for mark in marks if mark.spec is not None]
+    shapes = [mark for mark in marks if mark.spec is None]
+    if options.spec is not None and not specs:
+        shapes = []  # They describe the whole call, which the spec now does.
+    marked = [
+        Options(spec, args, where)
+        for spec in specs or [None]
+        for args, where in [(mark.args, mark.where) for mark in shapes] or [((), ())]
+    ]
+    return list(dict.fromkeys(case.under(options) for case in marked))
+
+
+def _job(function: Function, attribute: str | None, options: Options, problem: Signature | None) -> Job:
+    spec = load_spec(options.spec)
+    if spec is None:
+        signature = parse_signature(options.args, options.where, *([problem] if problem else []))
+    else:
+        signature = parse_signature(options.args, options.where, spec.signature)
+        for index in (index for output in spec.outputs for index in output.indices if index in signature.sizes):
+            raise UsageError(f"the spec uses {show(index)} as an index; give the size another name")
+    inputs = len(spec.signature.parameters) if spec else len(problem.parameters) if problem else 0
+    gradients = [name for name in options.mutates if options.backward and name.startswith("grad_output")]
+    call = bind(function, signature, inputs, [name for name in options.mutates if name not in gradients])
+    call = replace(call, signature=replace(call.signature, mutable=call.signature.mutable.union(gradients)))
+    call = replace(call, signature=replace(call.signature, domain=_finite_domain(signature, options)))
+    return Job(attribute, call, spec and replace(spec, signature=call.signature), options)
+
+
+def _finite_domain(signature: Signature, options: Options) -> Term:
+    facts = Facts.of(signature.domain)
+    wanted = " and ".join(f"({text})" if " or " in text else text for text in options.where)
+    if facts.is_empty():
+        unnarrowed = _unnarrowed(options) if wanted else None
+        cause = f"no sizes satisfy {wanted}" if wanted else "no sizes admit the declared contents"
+        raise UsageError(f"the domain is empty: {cause}" + (f", given {unnarrowed}" if unnarrowed else ""))
+    unbounded = frozenset(size for size in signature.sizes if facts.bounds(size).hi == float("inf"))
+    if not unbounded:
+        return signature.domain
+    counts = [multiply_out(tensor.sizes) for tensor in signature.tensors]
+    limited = [*unbounded, *(count for count in counts if count.free & unbounded)]
+    domain = all_of([signature.domain, *(term <= _MOST_ELEMENTS for term in limited)])
+    if Facts.of(domain).is_empty():
+        raise UsageError(f"the domain is empty: {wanted or 'the shapes'} leaves no tensor within 2**40 elements")
+    return domain
+
+
+def _unnarrowed(options: Options) -> str | None:
+    """The domain before `--where`."""
+    spec = load_spec(options.spec)
+    try:
+        signature = parse_signature(options.args, (), spec.signature) if spec else parse_signature(options.args)
+    except UsageError:  # A size that only `--where` declares.
+        return None
+    return show(signature.domain) if signature.sizes else None

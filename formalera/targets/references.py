@@ -1,0 +1,162 @@
+"""Verdicts against references, around the engine's: unrolled loops, the warning of a constant, and `--strict`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from formalera import frontends
+from formalera.domains.core.budget import deep_recursion
+from formalera.domains.core.primitives import Location
+from formalera.domains.normal.equality import Comparison
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import ONE, TRUE, Term, any_of, const, equal, reals, within_box
+from formalera.domains.terms.core import rebind, rewritten, unbind
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.printing import show
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.plan import Launch, Trace
+from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.verdict import Verdict
+from formalera.frontends import Reference
+from formalera.targets.bounded import UNROLLED
+from formalera.targets.requests import Options
+
+CONSTANT = "warning: the reference is constant, whatever its inputs"
+IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
+_MOST_VISITS = 12
+
+
+def strictly(verdict: Verdict, options: Options) -> Verdict:
+    """An assumption is no witness, so what needs one is undecided."""
+    allowed = {f"torch computes {name}" for name in frontends.operators_named(options.allow_torch or ())}
+    if listed := [assumption for assumption in verdict.assumptions if assumption not in allowed]:
+        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
+        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
+    return verdict
+
+
+def against(
+    whole: Reference,
+    lowered: Callable[[Term], Reference],
+    traced: Callable[[Spec], Trace],
+    judged: Callable[[Spec], Verdict],
+) -> Verdict:
+    """`lowered` gives the reference on a part of the domain."""
+
+    def on_part(part: Term) -> Verdict:
+        found = lowered(part)
+        if found.covered is not TRUE:
+            raise Unsupported("the reference's loops are not modelled at these sizes")
+        return judged(found.spec)
+
+    if whole.covered is not TRUE:
+        return _bounded(whole, traced(whole.spec), on_part)
+    verdict = judged(whole.spec)
+    if verdict.result == "UNKNOWN" and whole.ideal and (second := judged(whole.ideal)).result == "PASSED":
+        return replace(second, assumptions=(*second.assumptions, IDEAL))
+    return verdict
+
+
+def unless_failed(safety: Verdict, reason: str, location: Location | None) -> Verdict:
+    """The verdict where the reference is not modelled, given the one on safety alone."""
+    if safety.result == "FAILED":
+        return replace(safety, accesses=(), undecided=(reason, location))
+    return Verdict("UNKNOWN", reason=reason, location=location)
+
+
+def warned(verdict: Verdict, spec: Spec) -> Verdict:
+    """A pass against a constant shows little."""
+    if verdict.result != "PASSED" or not all(_is_constant(spec, output) for output in spec.outputs or spec.updates):
+        return verdict
+    return replace(verdict, assumptions=(*verdict.assumptions, CONSTANT))
+
+
+def _thinned(reduction: Term) -> Term:
+    """Over two values of each variable. A sum is scaled up to match, so a mean is still a mean."""
+    variables, where, body = unbind(reduction)
+    for variable in variables:
+        ends = [
+            end for part in conjuncts(where) if part.op == "nonnegative" if not (end := part.args[0] + variable).free
+        ]
+        if ends and ends[0].op == "const" and ends[0].data > 1 and (variable >= 0) in conjuncts(where):
+            scale = const(Fraction(ends[0].data + 1, 2)) if reduction.op == "sum" else ONE
+            where, body = where & (variable < 2), reals.multiply(scale, body)
+    return rebind(reduction, variables, where, body)
+
+
+def _seems_to_vary(output: Output) -> bool:
+    """A quick guess, since a proof that fails is slow."""
+    formula = rewritten(rewritten(output.formula, "sum", _thinned), "most", _thinned)
+
+    def sample(seed: int) -> Any:
+        def read(name: str, at: Sequence[Any]) -> Any:
+            wave = np.sin(seed * (len(name) + sum((d + 2) * i for d, i in enumerate(at))))
+            return 1e-3 * (wave + seed % 3 - 1)
+
+        return evaluate(formula, dict.fromkeys(formula.free, 0), read)
+
+    try:
+        values = [value for value in map(sample, range(1, 7)) if np.isfinite(value)]
+    except NotEvaluable:
+        return False
+    return not np.allclose(values, values[:1], rtol=1e-9, atol=1e-12)
+
+
+@deep_recursion()
+def _is_constant(spec: Spec, output: Output) -> bool:
+    """Proved so: it equals itself on other inputs."""
+    if "read" not in output.formula.ops or _seems_to_vary(output):
+        return "read" not in output.formula.ops
+    facts = Facts.of(spec.signature.domain & within_box(output.indices, output.sizes))
+    other = rewritten(output.formula, "read", lambda read: reals.read(f"{read.data}'", read.args, read.sort))
+    return not Comparison(facts, other, output.formula).open_cases()
+
+
+def _numbers(value: object) -> Iterator[int]:
+    if type(value) is int:
+        yield value
+    for part in value if isinstance(value, tuple) else ():
+        yield from _numbers(part)
+
+
+def _singled_out(trace: Trace, size: Term) -> list[int]:
+    """Where the host takes another branch, the numbers that its kernels name, and the sizes just past those."""
+    branches, named = {plan.example[size.data] for plan in trace.plans}, set[int]()
+    for plan in trace.plans:
+        for kernel in plan.kernels.values():
+            written = (node.value for node in ast.walk(ast.parse(kernel.source)) if isinstance(node, ast.Constant))
+            named.update(_numbers((*written, *kernel.globals.values())))
+        for launch in (step for step in plan.steps if isinstance(step, Launch)):
+            named.update(_numbers(tuple(variant.arguments for variant in launch.variants)))
+    return sorted(branches | named | {number + 1 for number in named})
+
+
+def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict]) -> Verdict:
+    """`judge` gives the verdict on a part of the domain. Past the covered part, a fault counts and so does a pass."""
+    domain = Facts.of(reference.spec.signature.domain)
+    covered = [reference.covered]
+    verdict = judge(reference.covered)
+    if verdict.result == "FAILED":
+        return verdict
+    left = domain.assume(~reference.covered)
+    unrolled = [size for size in reference.spec.signature.sizes if size in reference.covered.free]
+    visits = [equal(size, value) for size in unrolled for value in _singled_out(trace, size)]
+    visits = [visit for visit in visits if not left.assume(visit).is_empty()]
+    for visit in visits[:_MOST_VISITS]:
+        with suppress(Unsupported):
+            there = judge(visit)
+            if there.result == "FAILED":
+                return there
+            covered += [visit] * (there.level == "PROVED")
+    if verdict.level != "PROVED":
+        return verdict
+    verdict = replace(verdict, undecided=(UNROLLED, reference.pinned_at))
+    return replace(verdict, level="BOUNDED", domain=show(domain.condition & any_of(covered)))

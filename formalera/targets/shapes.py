@@ -1,0 +1,291 @@
+"""The language of `--arg` and `--where`."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+
+from formalera.domains.core.dtypes import DTYPES, DType
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, const, equal, substitute, var
+from formalera.domains.terms.core import ordered, subterms
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.engine.ir.signature import Contents, Layout, Signature, Tensor, Value
+from formalera.runtime.errors import UsageError, suggestion
+from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
+
+_LARGEST_STRIDE = 2**31 - 1
+_NOTHING = Signature((), (), TRUE)
+_LAYOUTS: dict[str, Layout] = {"contiguous": "contiguous", "strided": "strided", "transposed": "transposed"}
+_LIBRARY = re.compile(r"^(torch|tl|triton\.language)\.")
+_STEM = re.compile(r"^(bfloat|float|fp|uint|int)(?=\d)")
+_STEMS = {"bfloat": "bf", "float": "f", "fp": "f", "uint": "u", "int": "i"}
+# torch's and Triton's other names, with their stems shortened. e4m3fnuz and its kin are other formats.
+_ALIASES = {
+    **{"half": "f16", "float": "f32", "double": "f64", "short": "i16", "int": "i32", "long": "i64", "i1": "bool"},
+    **dict.fromkeys(("f8_e4m3fn", "f8e4m3fn", "f8_e4m3", "f8e4nv"), "f8e4m3"),
+    **dict.fromkeys(("f8_e5m2", "f8e5"), "f8e5m2"),
+}
+
+_TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
+_SUFFIX = re.compile(
+    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>.*?))?\s*(?P<distinct>\bdistinct)?", re.DOTALL
+)
+
+
+def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signature = _NOTHING) -> Signature:
+    """The parameters of `base`, then those of `args` in the order given, over the sizes that `where` leaves."""
+    parameters = {parameter.name: parameter for parameter in base.parameters}
+    mentions: dict[str, list[str]] = {}
+    for text in args:
+        with _blaming("--arg", text):
+            parameter, mentions[text] = _parameter(text)
+            if parameter.name in parameters:
+                supplied = any(parameter.name == other.name for other in base.parameters)
+                raise UsageError(f"{parameter.name} is {'supplied by the spec' if supplied else 'given twice'}")
+            parameters[parameter.name] = parameter
+    added = list(parameters.values())[len(base.parameters) :]
+    tensors = [parameter for parameter in added if isinstance(parameter, Tensor)]
+
+    conditions = {}
+    for text in where:
+        with _blaming("--where", text):
+            conditions[text], mentions[text] = _condition(text)
+
+    # A bare name that nothing else mentions is far more often a slip (`causal=true`) than a size.
+    known = {size.data for size in base.sizes} | {name for text in where for name in mentions[text]}
+    known.update(name for text, p in zip(args, added, strict=True) if isinstance(p, Tensor) for name in mentions[text])
+    for text in args:
+        for name in mentions[text]:
+            with _blaming("--arg", text):
+                _check_size(name, known)
+
+    names = [size.data for size in base.sizes] + [name for text in args for name in mentions[text]]
+    names += [tensor.pitch.data for tensor in tensors if tensor.layout == "strided"]
+    names = sorted(dict.fromkeys(names), key=lambda name: name.endswith(".stride"))
+    for text in where:
+        for name in mentions[text]:
+            with _blaming("--where", text):
+                _check_declared(name, names)
+
+    sizes = tuple(map(var, names))
+    zeros = frozenset().union(*map(admitted_zeros, conditions.values()))
+    implied = all_of(part for tensor in tensors for part in _implied(tensor, zeros))
+    for text, stated in conditions.items():
+        with _blaming("--where", text):
+            _check_zeros(admitted_zeros(stated), base, implied)
+            _check_divisors(stated, zeros)
+    for text, parameter in zip(args, added, strict=True):
+        with _blaming("--arg", text):
+            for term in _terms_of(parameter):
+                _check_divisors(term, zeros)
+    floors = (size >= (0 if size in zeros else 1) for size in sizes)
+    domain = all_of([base.domain, *floors, implied, *conditions.values()])
+    return replace(base, parameters=tuple(parameters.values()), sizes=sizes, domain=domain)
+
+
+def check_syntax(args: Sequence[str], where: Sequence[str]) -> None:
+    """Reads each string alone: a function's marks may declare the sizes that it names."""
+    for option, texts, read in ("--arg", args, _parameter), ("--where", where, _condition):
+        for text in texts:
+            with _blaming(option, text):
+                read(text)
+
+
+@contextmanager
+def _blaming(option: str, text: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{option} {text!r}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{option} {text!r}: the expression is nested too deeply") from None
+
+
+def _check_size(name: str, known: set[str]) -> None:
+    if "." in name:
+        raise UsageError(f"{name} may appear in --where only")
+    if name in DTYPES or (name not in known and _dtype_named(name)):
+        raise UsageError(f"a tensor needs its dimensions, as in {name}[T,64]; {name}[] has none")
+    if name not in known:
+        hint = suggestion(name, [*sorted(known), "True", "False", "None"])
+        hint = hint or f"; a string needs quotes of its own, as in --arg \"NAME='{name}'\""
+        raise UsageError(f"{name} is neither a Python literal nor a size of a tensor{hint}")
+
+
+def _check_declared(name: str, names: list[str]) -> None:
+    if name in names:
+        return
+    if name.endswith(".stride"):
+        raise UsageError(f"unknown size {name}: only a tensor declared :strided has one")
+    raise UsageError(
+        f"unknown size {name}; " + (f"the sizes are {', '.join(names)}" if names else "there are no sizes")
+    )
+
+
+def _check_zeros(zeros: Collection[Term], base: Signature, implied: Term) -> None:
+    """What cannot be 0 after all must not pass for checked there."""
+    for size in ordered(zeros):
+        if size in base.sizes:
+            raise UsageError(f"the spec defines nothing at {size.data} = 0; for empty tensors, use a --reference")
+        if substitute(implied, {size: ZERO}) is FALSE:
+            raise UsageError(f"no tensor has the declared layout and contents at {size.data} = 0")
+
+
+def _check_divisors(term: Term, zeros: Collection[Term]) -> None:
+    for division in subterms(term, "floordiv", "mod"):
+        if least_value(division.args[1], zeros) == 0:
+            raise UsageError(f"the divisor {division.args[1]} must be positive at every size")
+
+
+def _terms_of(parameter: Tensor | Value) -> list[Term]:
+    """Those that may divide."""
+    if isinstance(parameter, Value):
+        return [parameter.value] if isinstance(parameter.value, Term) else []
+    return [parameter.contents.least, parameter.contents.greatest] if parameter.contents else []
+
+
+def _condition(text: str) -> tuple[Term, list[str]]:
+    """The condition, and the sizes that it names."""
+    if re.search(r"(?<![<>=!])=(?!=)", text):
+        raise UsageError("compare with ==, <= or >=")
+    node = parse_expression(text)
+    admitted_zeros(stated := condition(node))  # It refuses negative sizes.
+    return stated, names_in(node)
+
+
+def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:
+    """The parameter, and the sizes that it names."""
+    name, equals, rest = (part.strip() for part in text.partition("="))
+    if not (equals and name.isidentifier() and rest):
+        raise UsageError("expected NAME=DTYPE[DIMENSIONS] or NAME=LITERAL, as in x=bf16[T,5120] or eps=1e-6")
+    if match := _TENSOR.fullmatch(rest):
+        return _tensor(name, match)
+    node = parse_expression(rest)
+    if names := names_in(node):
+        return Value(name, _without_floats(node)), names
+    try:
+        return Value(name, ast.literal_eval(node)), []
+    except (ValueError, TypeError, OverflowError):
+        return Value(name, _without_floats(node).data), []
+
+
+def _without_floats(node: ast.expr) -> Term:
+    """In Python `2.0 * N` is a float, so an argument written that way must not arrive as an integer."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Constant) and isinstance(part.value, float):
+            raise UsageError(f"{part.value} is not an integer, and an argument's arithmetic is on integers")
+    return integer(node)
+
+
+def _tensor(name: str, match: re.Match[str]) -> tuple[Tensor, list[str]]:
+    dtype = _dtype(match["dtype"])
+    if not match["closed"]:
+        raise UsageError("the ] after the dimensions is missing")
+    dims = [
+        parse_expression(dim) for dim in match["dims"].strip().removesuffix(",").split(",") if match["dims"].strip()
+    ]
+    sizes = tuple(map(_dimension, dims))
+
+    suffix = _SUFFIX.fullmatch(match["suffix"].strip())
+    if suffix is None:
+        raise UsageError(
+            f"cannot read {match['suffix'].strip()!r}: after the dimensions come :strided or :transposed, "
+            "then `in LOW..HIGH` or `offsets LOW..HIGH`, then `distinct`"
+        )
+    layout = _LAYOUTS.get("contiguous" if suffix["layout"] is None else suffix["layout"])
+    if layout is None:
+        raise UsageError(f"unknown layout {suffix['layout']!r}; the layouts are {', '.join(_LAYOUTS)}")
+    if layout != "contiguous" and len(sizes) < 2:
+        raise UsageError(f"a {layout} tensor needs at least two dimensions")
+
+    ends = _ends(suffix["range"]) if suffix["promise"] else []
+    offsets, distinct = suffix["promise"] == "offsets", bool(suffix["distinct"])
+    if (offsets or distinct) and not dtype.is_integer:
+        raise UsageError(f"`{'offsets' if offsets else 'distinct'}` needs an integer dtype")
+    if offsets and len(sizes) != 1:
+        raise UsageError("`offsets` needs a tensor of one dimension")
+    contents = Contents(*_range(ends, dtype), offsets, distinct) if ends or distinct else None
+    return Tensor(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
+
+
+def _dtype_named(name: str) -> DType | None:
+    short = _STEM.sub(lambda stem: _STEMS[stem[0]], _LIBRARY.sub("", name.lower()))
+    return DTYPES.get(_ALIASES.get(short, short))
+
+
+def _dtype(name: str) -> DType:
+    if not (dtype := _dtype_named(name)):
+        raise UsageError(f"unknown dtype {name!r}; the dtypes are {', '.join(DTYPES)}")
+    return dtype
+
+
+def _dimension(node: ast.expr) -> Term:
+    size = integer(node)
+    if (least_value(size) or 0) < 1:
+        raise UsageError(
+            f"the dimension {ast.unparse(node)} must be a positive integer, a size, or a sum or product of them"
+        )
+    return size
+
+
+def _ends(text: str) -> list[ast.expr]:
+    ends = text.split("..")
+    if len(ends) != 2 or "..." in text or not all(end.strip() for end in ends):
+        raise UsageError(f"a range is LOW..HIGH, as in 0..V-1, not {text.strip()!r}")
+    return [parse_expression(end) for end in ends]
+
+
+def _range(ends: list[ast.expr], dtype: DType) -> tuple[Term, Term]:
+    if not ends:
+        return const(dtype.limits[0]), const(dtype.limits[1])
+    least, greatest = map(_real if dtype.is_float else integer, ends)
+    low, high = (-dtype.largest, dtype.largest) if dtype.is_float else dtype.limits
+    for end, node in zip((least, greatest), ends, strict=True):
+        if end.op == "const" and not low <= end.data <= high:
+            raise UsageError(f"{dtype} cannot hold {ast.unparse(node)}")
+    if (gap := greatest - least).op == "const" and gap.data < 0:
+        raise UsageError("the range is empty")
+    return least, greatest
+
+
+def _real(node: ast.expr) -> Term:
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_real(operand)
+        case ast.Constant(value=float(value)) if math.isfinite(value):
+            return const(Fraction(repr(value)))
+        case ast.Constant(value=float()):
+            raise UsageError("the ends of a range are finite")
+    if names_in(node):
+        raise UsageError(f"the range of a float tensor has numbers for ends, not {ast.unparse(node)}")
+    return integer(node)
+
+
+def _implied(tensor: Tensor, zeros: Collection[Term]) -> Iterator[Term]:
+    """Leaves out the sizes at which no such tensor exists: a claim about them would be vacuous."""
+    if tensor.layout == "strided":
+        yield (tensor.pitch >= tensor.sizes[-1]) & (tensor.pitch >= 1) & (tensor.pitch <= _LARGEST_STRIDE)
+    contents = tensor.contents
+    if contents is None or tensor.dtype.is_float:
+        return
+    span, count = contents.greatest - contents.least, multiply_out(tensor.sizes)
+    may_be_empty = not count.free.isdisjoint(zeros)
+    if contents.distinct:
+        yield _nonnegative(span + 1 - count, zeros)
+    if may_be_empty or not contents.distinct:  # Even a masked-off load is taken to lie in the range.
+        yield _nonnegative(span, zeros)
+    if contents.offsets:
+        low, high = tensor.dtype.limits
+        yield _nonnegative(count - 1, zeros) & (_nonnegative(count - 2, zeros) | equal(span, 0))
+        yield _nonnegative(contents.least - low, zeros) & (contents.greatest <= high)
+
+
+def _nonnegative(term: Term, zeros: Collection[Term]) -> Term:
+    """term >= 0, unless that goes without saying."""
+    least = least_value(term, zeros)
+    return TRUE if least is not None and least >= 0 else term >= 0

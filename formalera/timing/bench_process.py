@@ -1,0 +1,115 @@
+"""The process that holds the GPU. It runs verified Plans, and never a target's host code."""
+
+from __future__ import annotations
+
+import json
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+import triton
+
+from formalera.domains.terms import Term
+from formalera.engine.ir import serial
+from formalera.engine.ir.signature import Tensor
+from formalera.runtime import wire
+from formalera.runtime.errors import describe
+from formalera.timing import accuracy, baselines, gate_process
+from formalera.timing.device import OPERATIONS_PER_CYCLE, Limits, Rig, Step
+from formalera.timing.runner import Runner
+
+_RUNS = 25
+_HEAD_START = 2_000_000  # Cycles: about a millisecond.
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(describe(error).split())[:300]
+
+
+def measure(rig: Rig, message: str) -> dict[str, Any]:
+    plan, signature, spec, sizes, reference = serial.loads(message, tuple)
+    runner, seeds = Runner(plan, signature, sizes, rig.device), count()
+    steps = gate_process.tuned(runner, signature, rig.seconds)
+
+    def refill() -> list[torch.Tensor]:
+        return gate_process.inputs(runner, signature, next(seeds))
+
+    found: dict[str, Any] = {"seconds": rig.seconds(steps, _RUNS, refill), "notes": []}
+    tensors = dict(zip((tensor.name for tensor in signature.tensors), refill(), strict=True))
+    before = {name: tensor.clone() if name in signature.mutable else tensor for name, tensor in tensors.items()}
+    for step in steps:
+        step()
+    outputs = [runner.view(view) for view in plan.outputs]
+    if [tuple(y.shape) for y in outputs] == [tuple(map(runner.number, y.sizes)) for y in spec.outputs]:
+        point = {size: sizes[size.data] for size in signature.sizes}
+        found["error"] = accuracy.largest_error(spec, point, before, outputs)
+
+    def value(parameter: Any) -> Any:
+        if isinstance(parameter, Tensor):
+            return tensors[parameter.name]
+        return runner.number(parameter.value) if isinstance(parameter.value, Term) else parameter.value
+
+    def baseline() -> Callable[[], object] | None:
+        if reference:
+            return baselines.of_reference(reference, signature, [*map(value, signature.parameters)], rig.device)
+        function = baselines.of_spec(spec.id)
+        return function and partial(function, *(tensors[name] for name in baselines.input_names(spec.id)))
+
+    for name, prepare in ("eager", lambda call: call), ("compiled", rig.compile):
+        try:
+            with torch.no_grad():
+                found[name] = (call := baseline()) and rig.seconds([prepare(call)], _RUNS, refill)
+        except Exception as error:
+            found["notes"].append(f"the {name} baseline did not run: {_brief(error)}")
+    return found
+
+
+def _compiled(call: Callable[..., object]) -> Callable[..., object]:
+    torch.compiler.reset()  # Past a few shapes, it would fall back to eager without a word.
+    assert isinstance(call, partial)
+    return partial(torch.compile(call.func, dynamic=False), *call.args, **call.keywords)
+
+
+def _seconds(steps: list[Step], runs: int, reset: Step) -> float:
+    """The GPU spins while the host queues the steps, so that it never waits for the host between the events."""
+
+    def reset_and_spin() -> None:
+        reset()
+        torch.cuda._sleep(_HEAD_START)  # type: ignore[no-untyped-call]
+
+    return gate_process.seconds(steps, runs, reset_and_spin)
+
+
+def _gpu() -> Rig | None:
+    if not torch.cuda.is_available() or torch.version.hip:
+        return None
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+    chip = torch.cuda.get_device_properties(0)
+    clocks = triton.runtime.driver.active.utils.get_device_properties(0)  # In kHz.
+    per_cycle = OPERATIONS_PER_CYCLE.get((chip.major, chip.minor))
+    throughput = per_cycle and per_cycle * chip.multi_processor_count * clocks["sm_clock_rate"] * 1e3
+    bandwidth = 2 * clocks["mem_clock_rate"] * 1e3 * clocks["mem_bus_width"] / 8
+    return Rig("cuda", Limits(chip.name, bandwidth, throughput, chip.L2_cache_size), _seconds, _compiled)
+
+
+def serve(rig: Rig | None) -> None:
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    with suppress(EOFError, ConnectionError):
+        wire.send(channel, json.dumps(rig and asdict(rig.limits)).encode())
+        while rig:
+            message = wire.receive(channel).decode()
+            try:
+                reply = measure(rig, message)
+            except Exception as error:
+                reply = {"notes": [f"it did not run: {_brief(error)}"]}
+            wire.send(channel, json.dumps(reply).encode())
+
+
+def main() -> None:
+    serve(_gpu())

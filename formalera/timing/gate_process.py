@@ -1,0 +1,112 @@
+"""The timer's process: how long a verified Plan takes on the GPU."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import socket
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import torch
+import triton
+from triton.runtime.errors import OutOfResources
+
+from formalera.domains.terms import ZERO
+from formalera.engine.ir import serial
+from formalera.engine.ir.plan import View
+from formalera.engine.ir.signature import Signature, Tensor
+from formalera.runtime import wire
+from formalera.runtime.errors import describe
+from formalera.timing.runner import Runner, Step
+
+_TRIALS, _RUNS = 5, 25
+_FLUSH = 256 << 20  # Bytes: several times any L2 cache.
+
+
+def _drawn(runner: Runner, tensor: Tensor, shape: torch.Size) -> torch.Tensor:
+    """Values that keep the task's promises, since the proof of safety rests on those."""
+    contents = tensor.contents
+    if contents is None:
+        return torch.randn(shape) if tensor.dtype.is_float else torch.randint(0, 2, shape)
+    least: int = runner.number(contents.least)
+    greatest: int = runner.number(contents.greatest)
+    if tensor.dtype.is_float:
+        return torch.randn(shape).clamp(least, greatest)
+    if contents.offsets:
+        return (least + torch.arange(shape.numel()) * (greatest - least) // max(shape.numel() - 1, 1)).view(shape)
+    if contents.distinct:
+        return (least + torch.randperm(shape.numel())).view(shape)
+    return torch.randint(least, greatest + 1, shape)
+
+
+def inputs(runner: Runner, signature: Signature, seed: int = 0) -> list[torch.Tensor]:
+    """Fills the inputs, and returns them."""
+    torch.manual_seed(seed)
+    views = [runner.view(View(t.name, ZERO, t.sizes, t.strides)) for t in signature.tensors]
+    for tensor, view in zip(signature.tensors, views, strict=True):
+        with view.device:
+            view.copy_(_drawn(runner, tensor, view.shape))
+    return views
+
+
+def seconds(steps: Sequence[Step], runs: int, reset: Step) -> float:
+    """The median, by the GPU's own clock, from a cold cache."""
+    flush, times = torch.empty(_FLUSH, dtype=torch.uint8, device="cuda"), []
+    for _ in range(runs + 1):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        reset()
+        flush.zero_()
+        start.record()
+        for step in steps:
+            step()
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end) / 1000)
+    return float(statistics.median(times[1:]))
+
+
+def tuned(runner: Runner, signature: Signature, clock: Callable[[list[Step], int, Step], float]) -> list[Step]:
+    """The Plan's steps, each in its fastest config."""
+    chosen: list[Step] = []
+
+    def replay() -> None:
+        """Each step runs on just what the proof supposed it to find."""
+        inputs(runner, signature)
+        for step in chosen:
+            step()
+
+    for choices in runner.choices():
+        times: dict[int, float] = {}
+        for number, choice in enumerate(choices if len(choices) > 1 else ()):
+            with suppress(OutOfResources):  # As Triton's tuner does.
+                times[number] = clock([choice], _TRIALS, replay)
+        chosen.append(choices[min(times, key=times.__getitem__, default=0)])
+    return chosen
+
+
+def _measured(message: str) -> float:
+    plan, signature, sizes = serial.loads(message, tuple)
+    runner = Runner(plan, signature, sizes, "cuda")
+    steps, reset = tuned(runner, signature, seconds), partial(inputs, runner, signature)
+    reset()
+    return seconds(steps, _RUNS, reset if signature.mutable else lambda: None)
+
+
+def main() -> None:
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+    with suppress(EOFError, ConnectionError):
+        wire.send(channel, json.dumps(torch.cuda.is_available()).encode())
+        while True:
+            message = wire.receive(channel).decode()
+            reply: float | str
+            try:
+                reply = _measured(message)
+            except Exception as error:
+                reply = " ".join(describe(error).split())[:300]
+            linecache.clearcache()
+            wire.send(channel, json.dumps(reply).encode())

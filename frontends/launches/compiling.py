@@ -1,0 +1,106 @@
+"""Runs Triton's own front end on a launch, specialised as at the example sizes. No binary is built."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompilationError
+from triton.runtime.jit import MockTensor, create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir.plan import Kernel
+from formalera.frontends.standins.base.recording import line_at
+from formalera.frontends.standins.environment import device
+from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
+
+_major, _minor, *_ = triton.__version__.split(".")
+RELEASE = (int(_major), int(_minor))
+_COMPILED: set[tuple[str, ...]] = set()
+
+
+@cache
+def _backend(target: Any) -> Any:
+    return make_backend(target)
+
+
+def _at_example(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return MockTensor(value.dtype)
+    if isinstance(value, TensorDescriptor):
+        plain = copy.copy(value)
+        vars(plain).update((name, _at_example(field)) for name, field in vars(value).items())
+        return plain
+    if isinstance(value, tl.constexpr):
+        return tl.constexpr(_at_example(value.value))
+    if type(value) in (tuple, list, torch.Size):
+        return (list if type(value) is list else tuple)(map(_at_example, value))
+    return node_of(value).hint if isinstance(value, SYMBOLIC) else value
+
+
+@dataclass(frozen=True, slots=True)
+class Specialised:
+    backend: Any
+    options: Any
+    source: Any
+
+    def module(self) -> Any:
+        backend, context = self.backend, ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        codegen = backend.get_codegen_implementation(self.options)
+        return self.source.make_ir(backend.target, self.options, codegen, backend.get_module_map(), context)
+
+
+def specialised(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialised:
+    """As a launch on the stand-in device would have it compiled."""
+    backend = _backend(device.target_of(device.current()))
+    keywords = {
+        "debug": bool(function.debug),
+        "enable_fp_fusion": True,
+        **kwargs,
+    }  # Left out, the second draws a warning.
+    binder = create_function_from_signature(function.signature, function.params, backend)
+    bound, specialisation, options = binder(*args, **keywords)
+    options, *typed = function._pack_args(backend, keywords, bound, specialisation, options)
+    return Specialised(backend, options, ASTSource(function, *typed))
+
+
+def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content: str | None) -> None:
+    """Raises what Triton would. `content` identifies the code, so that equal code is compiled once."""
+    unit = specialised(function, [*map(_at_example, args)], {name: _at_example(v) for name, v in kwargs.items()})
+    typed = unit.backend.target, unit.source.signature, unit.source.constants, [p.annotation for p in function.params]
+    key = (content or "", *map(repr, typed))
+    if content is not None and key in _COMPILED:
+        return
+    try:
+        function.cache_key  # noqa: B018  Working it out refuses some globals.
+    except Exception:
+        function.hash = None
+        raise
+    unit.module()
+    _COMPILED.add(key)
+
+
+def explain(error: BaseException, kernels: Iterable[Kernel]) -> tuple[str, Location | None]:
+    """The innermost cause of a compile error, and the innermost line of it that is not Triton's own."""
+    by_source, location = {kernel.source: kernel for kernel in kernels}, None
+    while True:
+        if isinstance(error, CompilationError):
+            kernel = by_source.get(error.src)
+            if kernel and hasattr(error.node, "lineno") and not kernel.file.startswith(triton.__path__[0]):
+                location = line_at(kernel.file, kernel.line + error.node.lineno - 1)
+        if error.__cause__ is None:
+            break
+        error = error.__cause__
+    text = (error.error_message if isinstance(error, CompilationError) else str(error)) or type(error).__name__
+    return " ".join(text.split())[:300], location

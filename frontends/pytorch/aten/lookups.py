@@ -1,0 +1,194 @@
+"""Gathers and scatters: operations whose indices are data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from formalera.domains.core.dtypes import BOOL, I64
+from formalera.domains.terms import ONE, ZERO, Term, all_of, equal, reals, select, within_box
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.frontends.pytorch.aten import pointwise, views
+from formalera.frontends.pytorch.aten.arrays import (
+    Array,
+    Index,
+    NoFormula,
+    Operand,
+    aligned,
+    as_array,
+    running_over,
+    sort_of,
+    tabulate,
+    undefined,
+    where,
+    working,
+)
+from formalera.frontends.pytorch.aten.movement import full
+from formalera.frontends.pytorch.aten.table import rule, rules
+from formalera.frontends.pytorch.aten.views import put, reshaped
+from formalera.frontends.standins.sizes.symbolic import number_for, term_of
+
+
+def looked_up(x: Array, index: Index, checked: Sequence[int]) -> Term:
+    """An element, at an index that is data along the dimensions `checked`."""
+    return select(within_box([index[d] for d in checked], [x.sizes[d] for d in checked]), x[index], undefined(x.dtype))
+
+
+@rule("gather")
+def gather(x: Array, dim: int, index: Array) -> Array:
+    axis = x.axis(dim)
+    return tabulate(index.sizes, x.dtype, lambda at: looked_up(x, put(at, axis, index[at]), [axis]))
+
+
+def _take(x: Array, axis: int, index: Array) -> Array:
+    end = axis + index.rank
+    sizes = put(x.sizes, axis, *index.sizes)
+    return tabulate(sizes, x.dtype, lambda at: looked_up(x, [*at[:axis], index[at[axis:end]], *at[end:]], [axis]))
+
+
+@rule("index_select")
+def _index_select(x: Array, dim: int, index: Array) -> Array:
+    return _take(x, x.axis(dim), views.flat(index))
+
+
+@rule("embedding")
+def _embedding(weight: Array, indices: Array, padding_idx: int) -> Array:
+    return _take(weight, 0, indices)
+
+
+def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[Term], Callable[[Index], Index], list[int]]:
+    """Of x[indices]: its sizes, the map from its index to that of `x`, and the dimensions that data indexes."""
+    given = {d: index for d, index in enumerate(indices) if index is not None}
+    if not all(index.dtype.is_integer and index.dtype.limits[0] < 0 for index in given.values()):
+        raise NoFormula("with a mask, whose result has a size that depends on data,")
+    axes, arrays = list(given), aligned(*given.values())
+    others = [d for d in range(x.rank) if d not in given]
+    start = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    end = start + arrays[0].rank
+
+    def inward(at: Index) -> Index:
+        found = dict(zip(others, (*at[:start], *at[end:]), strict=True))
+        for d, array in zip(axes, arrays, strict=True):
+            i = array[at[start:end]]
+            found[d] = select(i < 0, i + x.sizes[d], i)
+        return [found[d] for d in range(x.rank)]
+
+    sizes = [x.sizes[d] for d in others]
+    return [*sizes[:start], *arrays[0].sizes, *sizes[start:]], inward, axes
+
+
+@rule("index", "_unsafe_index")
+def _index(x: Array, indices: Sequence[Array | None]) -> Array:
+    sizes, inward, axes = _advanced(x, indices)
+    return tabulate(sizes, x.dtype, lambda at: looked_up(x, inward(at), axes))
+
+
+def _scattered(x: Array, values: Array, target: Callable[[Index], Index], *, adding: bool) -> Array:
+    """Element j of `values` goes to element target(j) of `x`."""
+    source, _, _ = running_over(values.sizes)
+    places = target(source)
+
+    def element(at: Index) -> Term:
+        # A dimension that is only carried along needs no sum.
+        carried = {i: at[d] for d, i in enumerate(places) if i in source and i is not ZERO}
+        index = [carried.get(i, i) for i in source]
+        variables = [i for i in source if i not in carried and i is not ZERO]
+        ranged = [
+            d for d, i in enumerate(source) if i not in carried or values.sizes[d] is not x.sizes[places.index(i)]
+        ]
+        hits = within_box([index[d] for d in ranged], [values.sizes[d] for d in ranged])
+        hits &= all_of(map(equal, target(index), at))
+        if adding:
+            return reals.total(variables, hits, values[index], sort_of(x.dtype))
+        count = reals.total(variables, hits, ONE, sort_of(I64))
+        if values[index].free.isdisjoint(variables):
+            return select(count >= 1, values[index], x[at])
+        # Which of several writers wins is not specified.
+        only = reals.total(variables, hits, values[index], sort_of(x.dtype))
+        flip = reals.negative if x.dtype.is_float else Term.__neg__
+        greatest, least = (
+            reals.most(variables, hits, v, sort_of(x.dtype)) for v in (values[index], flip(values[index]))
+        )
+        agree = reals.compare("==", greatest, flip(least)) if x.dtype.is_float else equal(greatest, flip(least))
+        return select(count >= 1, select(count <= 1, only, select(agree, greatest, undefined(x.dtype))), x[at])
+
+    if x.dtype == BOOL and (adding or values.element.free):
+        raise NoFormula("on booleans")
+    moved = tabulate(x.sizes, working(x.dtype) if adding else x.dtype, element)
+    return pointwise.add(x, moved, 1).to(x.dtype) if adding else moved
+
+
+def _scatter(x: Array, dim: int, index: Array, src: Operand, *, adding: bool) -> Array:
+    source = as_array(src, x.dtype)
+    values = Array(index.sizes, x.dtype, source.element)
+    return _scattered(x, values, lambda at: put(at, x.axis(dim), index[at]), adding=adding)
+
+
+def _along(x: Array, dim: int, index: Array, source: Array, *, adding: bool) -> Array:
+    axis = x.axis(dim)
+    return _scattered(x, source, lambda at: put(at, axis, views.flat(index)[[at[axis]]]), adding=adding)
+
+
+@rule("index_put", "_index_put_impl")
+def _index_put(
+    x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, unsafe: bool = False
+) -> Array:
+    (mask, *others), values = indices, as_array(values, x.dtype)
+    if mask is not None and mask.dtype == BOOL and not (others or values.rank or accumulate):
+        return where(reshaped(mask, [*mask.sizes, *[ONE] * (x.rank - mask.rank)]), values, x)
+    sizes, inward, _ = _advanced(x, indices)
+    return _scattered(x, values.spread(sizes), inward, adding=accumulate)
+
+
+@rule("embedding_dense_backward")
+def _embedding_gradient(
+    gradient: Array, indices: Array, num_weights: Any, padding_idx: Any, scale_grad_by_freq: bool
+) -> Array:
+    if scale_grad_by_freq:
+        raise NoFormula("with `scale_grad_by_freq`")
+    zeros = full([num_weights, number_for(gradient.sizes[-1])], 0, gradient.dtype)
+    rows = _scattered(zeros, gradient, lambda at: [indices[at[:-1]], at[-1]], adding=True)
+    return where(tabulate(rows.sizes, BOOL, lambda at: equal(at[0], term_of(padding_idx))), 0, rows)
+
+
+def _max_pool_gradient(
+    rank: int,
+    gradient: Array,
+    self: Array,
+    indices: Array,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> Array:
+    """The indices, which count the elements of one channel, say all that the windows do."""
+    plane = multiply_out(self.sizes[-rank:])
+    zeros = full([*map(number_for, (*self.sizes[:-rank], plane))], 0, gradient.dtype)
+    return reshaped(_scattered(zeros, gradient, lambda at: [*at[:-rank], indices[at]], adding=True), self.sizes)
+
+
+for _rank in (2, 3):
+    rule(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_gradient, _rank))
+
+
+@rule("one_hot")
+def _one_hot(x: Array, num_classes: Any) -> Array:
+    if num_classes < 0:
+        raise NoFormula("without `num_classes`")
+    return tabulate([*x.sizes, term_of(num_classes)], BOOL, lambda at: equal(x[at[:-1]], at[-1])).to(I64)
+
+
+rules(
+    {
+        "scatter": lambda x, dim, index, src=None, value=None: _scatter(
+            x, dim, index, value if src is None else src, adding=False
+        ),
+        "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, adding=True),
+        "index_copy": lambda x, dim, index, source: _along(x, dim, index, source, adding=False),
+        "index_add": lambda x, dim, index, source, alpha: _along(
+            x, dim, index, pointwise.multiply(source, alpha), adding=True
+        ),
+    }
+)

@@ -1,0 +1,221 @@
+"""Sums, extremes, norms and scans along dimensions, each as its plain definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from formalera.domains.core.dtypes import BOOL, F32, I64, U8, DType
+from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, integers, reals, scans, var
+from formalera.domains.terms.polynomials import multiply_out
+from formalera.frontends.pytorch.aten import pointwise, rewriting, views
+from formalera.frontends.pytorch.aten.arrays import (
+    Array,
+    Fold,
+    Index,
+    NoFormula,
+    exactly,
+    floating,
+    require,
+    sort_of,
+    tabulate,
+    where,
+    working,
+)
+from formalera.frontends.pytorch.aten.table import rule, rules
+
+Dims = int | Sequence[int] | None
+
+
+def _product(variables: Sequence[Term], where: Term, body: Term, sort: Sort) -> Term:
+    if sort is not Sort.REAL:
+        raise NoFormula("on integers")
+    return scans.product(variables, where, body)
+
+
+def _accumulated(x: Array, dtype: DType | None, operation: Callable[[Array], Array]) -> Array:
+    dtype = dtype or (x.dtype if x.dtype.is_float else I64)
+    if dtype == BOOL:
+        raise NoFormula("on booleans")
+    result = operation(x.to(dtype)).to(dtype)
+    return result if dtype.is_float else Array(result.sizes, dtype, integers.wrap(result.element, dtype.limits))
+
+
+def _folding(fold: Fold) -> Callable[..., Array]:
+    def reduction(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+        return _accumulated(x, dtype, lambda y: y.fold(fold, y.axes(dim), keepdim))
+
+    return reduction
+
+
+def _scanning(fold: Fold) -> Callable[..., Array]:
+    def scan(x: Array, dim: int, dtype: DType | None = None) -> Array:
+        return _accumulated(x, dtype, lambda y: _prefixes(y, fold, dim))
+
+    return scan
+
+
+def _prefixes(x: Array, fold: Fold, dim: int) -> Array:
+    axis, j = x.axis(dim), var("@r0")
+
+    def element(at: Index) -> Term:
+        return fold([j], (j >= 0) & (j <= at[axis]), x[views.put(at, axis, j)], sort_of(x.dtype))
+
+    return tabulate(x.sizes, working(x.dtype), element) if x.rank else x
+
+
+def _require_elements(x: Array, dim: Dims) -> None:
+    require(all_of(x.sizes[d] >= 1 for d in x.axes(dim)), "an extreme of no elements has no value")
+
+
+def _extreme(x: Array, fold: Fold, dim: Dims, keepdim: bool) -> Array:
+    _require_elements(x, dim)
+    numbers = x.to(I64) if x.dtype == BOOL else x
+    found = numbers.fold(fold, x.axes(dim), keepdim)
+    return Array(found.sizes, numbers.dtype, found.element).to(x.dtype)
+
+
+def _position(x: Array, fold: Fold, dim: int | None, keepdim: bool) -> Array:
+    """Of the first extreme."""
+    _require_elements(x, dim)
+    if dim is None:
+        found = _position(views.flat(x), fold, 0, False)
+        return found.spread([ONE] * x.rank) if keepdim else found
+    if not x.rank or x.sizes[dim] is ONE:
+        return Array(x.fold(reals.total, x.axes(dim), keepdim).sizes, I64, ZERO)
+    x = x if x.dtype.is_float else x.to(I64)
+    keys = x if fold is reals.most else pointwise.negative(x)
+    found = keys.fold(lambda js, where, body, _: scans.first_greatest(js[0], where, body), x.axes(dim), keepdim)
+    return Array(found.sizes, I64, integers.within(found.element, 0, x.sizes[dim] - 1))
+
+
+def _running_extreme(x: Array, fold: Fold, dim: int) -> tuple[Array, Array]:
+    """With the position of each. Of equal ones, torch takes the last."""
+    if not x.dtype.is_float or not x.rank:
+        raise NoFormula("on integers")
+    axis, values, j = x.axis(dim), _prefixes(x, fold, dim), var("@r0")
+
+    def last(at: Index) -> Term:
+        wins = (j >= 0) & (j <= at[axis]) & reals.compare("==", x[views.put(at, axis, j)], values[at])
+        return integers.within(reals.most([j], wins, j, Sort.INT), 0, x.sizes[axis] - 1)
+
+    return Array(x.sizes, x.dtype, values.element), tabulate(x.sizes, I64, last)
+
+
+def _extremes(name: str, fold: Fold, pairwise: Callable[..., Array]) -> dict[str, Callable[..., Any]]:
+    def either(x: Array, other: Array | None = None, dim: int | None = None, keepdim: bool = False) -> Any:
+        if other is not None:
+            return pairwise(x, other)
+        values = _extreme(x, fold, dim, keepdim)
+        return values if dim is None else (values, _position(x, fold, dim, keepdim))
+
+    return {
+        name: either,
+        f"a{name}": lambda x, dim, keepdim: _extreme(x, fold, dim, keepdim),
+        f"cum{name}": lambda x, dim: _running_extreme(x, fold, dim),
+        f"arg{name}": lambda x, dim, keepdim: _position(x, fold, dim, keepdim),
+    }
+
+
+def some(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    if x.dtype == U8:
+        raise NoFormula("on uint8, which keeps its dtype,")
+    count = x.to(BOOL).to(I64).sum(x.axes(dim) if dim != [] else [], keepdim)
+    return Array(count.sizes, BOOL, count.element >= 1)
+
+
+@rule("mean")
+def _mean(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+    return x.to(dtype).mean(x.axes(dim), keepdim).to(dtype or x.dtype)
+
+
+def _moments(
+    x: Array, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    """The variance and the mean."""
+    dims, lost = x.axes(dim), int(unbiased) if correction is None else correction
+    if lost != int(lost):
+        raise NoFormula("with a fractional correction")
+    count = multiply_out(x.sizes[d] for d in dims) - int(lost)
+    squares = ((x - x.mean(dims)) ** 2).sum(dims, keepdim)
+    return squares / exactly(integers.maximum(count, 0) if lost else count), x.mean(dims, keepdim)
+
+
+def _spread(*, root: bool, with_mean: bool) -> Callable[..., Any]:
+    def spread(x: Array, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False) -> Any:
+        variance, mean = _moments(x, dim, unbiased, correction, keepdim)
+        result = (variance.map("sqrt") if root else variance).to(x.dtype)
+        return (result, mean.to(x.dtype)) if with_mean else result
+
+    return spread
+
+
+@rule("linalg_vector_norm")
+def norm(x: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+    x, dims = x.to(dtype), x.axes(dim)
+    size = x.map(reals.absolute)
+    if ord in (float("inf"), -float("inf")):
+        _require_elements(x, dims)
+        return size.fold(reals.most if ord > 0 else reals.least, dims, keepdim).to(x.dtype)
+    p = Fraction(ord)
+    if p <= 0 or p.denominator > 2:
+        raise NoFormula(f"of order {ord}")
+    return ((((x if p % 2 == 0 else size) ** p).sum(dims, keepdim)) ** (1 / p)).to(x.dtype)
+
+
+def shift(x: Array, dims: Sequence[int], keep: bool = True) -> Array:
+    """The maximum that torch subtracts before it exponentiates. Over the reals, any number would do."""
+    return x.fold(reals.most, dims, keep).map(rewriting.shift)
+
+
+def log_sum_exp(x: Array, dims: Sequence[int], keep: bool = True) -> Array:
+    return (x - shift(x, dims)).map("exp").sum(dims, keep).map("log") + shift(x, dims, keep)
+
+
+def softmax(x: Array, dim: int) -> Array:
+    weights = (x - shift(x, x.axes(dim))).map("exp")
+    return weights / weights.sum(x.axes(dim))
+
+
+def log_softmax(x: Array, dim: int) -> Array:
+    shifted = x - shift(x, x.axes(dim))
+    return shifted - shifted.map("exp").sum(x.axes(dim)).map("log")
+
+
+def _safe_softmax(x: Array, dim: int) -> Array:
+    """A row with nothing above -inf gives zeros."""
+    return where(some(pointwise.greater(x, -float("inf")), dim, True), softmax(x, dim), 0)
+
+
+def _normalising(function: Callable[[Array, int], Array]) -> Callable[..., Array]:
+    def normalise(x: Array, dim: int, dtype: DType | None = None, half_to_float: bool = False) -> Array:
+        x = x.to(F32 if half_to_float else dtype)
+        return function(x, dim).to(x.dtype)
+
+    return normalise
+
+
+rules(
+    {
+        "sum": _folding(reals.total),
+        "prod": _folding(_product),
+        "cumsum": _scanning(reals.total),
+        "cumprod": _scanning(_product),
+        "logcumsumexp": lambda x, dim: _prefixes(x.map("exp"), reals.total, dim).map("log").to(x.dtype),
+        **_extremes("max", reals.most, pointwise.maximum),
+        **_extremes("min", reals.least, pointwise.minimum),
+        "any": some,
+        "all": lambda x, dim=None, keepdim=False: pointwise.negation(some(pointwise.negation(x), dim, keepdim)),
+        "var": _spread(root=False, with_mean=False),
+        "std": _spread(root=True, with_mean=False),
+        "var_mean": _spread(root=False, with_mean=True),
+        "std_mean": _spread(root=True, with_mean=True),
+        "norm": lambda x, p=2, dim=None, keepdim=False, dtype=None: norm(x, 2 if p is None else p, dim, keepdim, dtype),
+        "frobenius_norm": lambda x, dim, keepdim: norm(x, 2, dim, keepdim),
+        "logsumexp": lambda x, dim, keepdim: log_sum_exp(x, x.axes(dim), keepdim).to(floating(x)),
+        "softmax _softmax": _normalising(softmax),
+        "_safe_softmax": _normalising(_safe_softmax),
+        "log_softmax _log_softmax": _normalising(log_softmax),
+    }
+)

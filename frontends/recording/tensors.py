@@ -1,0 +1,218 @@
+"""CPU tensors that pass for CUDA ones, and which of them hold what only a kernel could have computed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from formalera.domains.core.primitives import Location
+from formalera.frontends.pytorch.steps.operations import ALLOCATES, python_body
+from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.base.recording import here
+from formalera.frontends.standins.environment.device import DEVICE
+from formalera.frontends.standins.tensors.memory import tensors_in
+
+_ANSWERS = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
+_COMPARES = frozenset({"equal", "allclose"})
+_ASSERTS_EQUAL = re.compile(r"assert\s+torch\.(equal|allclose)\(")
+_READS_UNDISPATCHED = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__"})
+_SHAPE_ALONE = re.compile(r".*_like|new_.*")
+_OVERWRITES = frozenset({"zero_", "fill_", "copy_", "normal_", "uniform_", "random_"})
+_READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+NO_VALUE = "<a kernel's result, which needs a GPU>"
+
+
+class Stop(NamedTuple):
+    what: str
+    location: Location
+
+
+class NeedsGpu(BaseException):
+    """Ends the code that is being recorded. It is not an Exception, so that the code does not catch it."""
+
+    made: ClassVar[list[Stop] | None] = None  # The recorder's list, since a bare `except` catches it all the same.
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.location = here()
+        self.stop = Stop(what, self.location)
+        if self.made is not None:
+            self.made.append(self.stop)
+
+
+class Storages:
+    """A set of storages that keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._members: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._members
+
+    def mark(self, tensor: torch.Tensor, member: bool = True) -> None:
+        if torch._C._has_storage(tensor):
+            (self._members.add if member else self._members.discard)(tensor.untyped_storage())
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.on_device = Storages()
+        self.valueless = Storages()  # Written by a kernel, or computed from what one wrote.
+        self.blank = Storages()  # Allocated, and not yet filled as a whole.
+        self.skipped_comparisons = 0
+
+    def lacks_values(self, operands: Any) -> bool:
+        return any(tensor in self.valueless for tensor in tensors_in(operands))
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+
+
+def covers_storage(tensor: torch.Tensor) -> bool:
+    return in_memory_order(tensor).is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _is_gpu(device: Any) -> bool:
+    return isinstance(device, int) or torch.device(device).type == "cuda"
+
+
+class OnCpu(TorchFunctionMode):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, ledger = dict(kwargs or {}), self._ledger
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        first = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        if name in _ANSWERS and first is not None and first in ledger.on_device:
+            return _ANSWERS[name]
+        if isinstance(func, OpOverload | OpOverloadPacket):
+            on_device = any(tensor in ledger.on_device for tensor in tensors_in((args, kwargs)))
+            if on_device and (body := python_body(func, args, kwargs)):
+                with self:
+                    return body(*args, **kwargs)
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            return self._backward(func, args, kwargs)
+        if first is not None and ledger.lacks_values(args[:2] if name in _COMPARES else first):
+            if name in ("__repr__", "__format__"):
+                return NO_VALUE
+            if name in _COMPARES and _ASSERTS_EQUAL.match(here().text):
+                ledger.skipped_comparisons += 1
+                return True
+            if name in _READS_UNDISPATCHED:
+                raise NeedsGpu(f"`{name}` reads a kernel's result")
+        if name == "pin_memory" and first is not None:
+            return first
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        return self._placed(name, func, args, kwargs)
+
+    def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch has left this mode to call it, yet a backward pass is host code like any other."""
+        engine = torch.autograd.Variable._execution_engine
+
+        class Engine:
+            def __getattr__(_, name: str) -> Any:
+                return getattr(engine, name)
+
+            def run_backward(_, *args: Any, **kwargs: Any) -> Any:
+                with self:
+                    return engine.run_backward(*args, **kwargs)
+
+        with patched([(torch.autograd.Variable, "_execution_engine", Engine())]):
+            return func(*args, **kwargs)
+
+    def _placed(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes the call on the CPU, and notes the device that it named."""
+        on_device, named = self._ledger.on_device, kwargs.get("device")
+        if name in ("cuda", "cpu"):
+            named, func, args = name, torch.Tensor.to, args[:1]
+            kwargs = {key: value for key, value in kwargs.items() if key == "memory_format"}
+        elif name == "to" and len(args) > 1 and isinstance(args[1], torch.Tensor):
+            named = DEVICE if args[1] in on_device else args[1].device
+        elif name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
+            named, args = args[1], (args[0], "cpu" if _is_gpu(args[1]) else args[1], *args[2:])
+        elif named is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():
+            named = kwargs["device"] = _device.CURRENT_DEVICE
+        if named is None or name in ("device", "_parse_to"):
+            return func(*args, **kwargs)
+        if kwargs.get("device") is not None and _is_gpu(named):
+            kwargs["device"] = "cpu"
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            if args and result is args[0] and (result in on_device) != _is_gpu(named):
+                result = result.clone()
+            on_device.mark(result, _is_gpu(named))
+        return result
+
+
+class Flow(TorchDispatchMode):
+    """A result is on the device, or has no value, if that is so of an operand."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ledger = ledger
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        ledger, name = self._ledger, func.overloadpacket.__name__
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            with self:  # Inference mode hands these over whole.
+                return func.decompose(*args, **kwargs)
+        operands = [*tensors_in((args, kwargs))]
+        replaces = name in _OVERWRITES and covers_storage(args[0])
+        read = [] if _SHAPE_ALONE.fullmatch(name) else operands[replaces:]
+        valueless = ledger.lacks_values(read)
+        shaping = [t for t in read[1:] if t.dtype in (torch.bool, torch.uint8)] if name == "index" else read
+        if any(tag in func.tags for tag in _READS) and ledger.lacks_values(shaping):
+            raise NeedsGpu("this reads a kernel's result")
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            if valueless:
+                raise NeedsGpu(f"`{name}` fails without a kernel's result") from None
+            raise
+        parameters = func._schema.arguments
+        given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+        written = [*tensors_in([given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write])]
+        for tensor in written:
+            ledger.valueless.mark(tensor, valueless or (tensor in ledger.valueless and not replaces))
+            if tensor in ledger.blank and covers_storage(tensor):
+                ledger.blank.mark(tensor, False)
+        for tensor in () if func.is_view or written else tensors_in(result):
+            ledger.on_device.mark(tensor, any(operand in ledger.on_device for operand in operands))
+            ledger.valueless.mark(tensor, valueless)
+            ledger.blank.mark(tensor, name in ALLOCATES)
+        return result
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Leaves every mode, ours and the user's."""
+    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    for _ in modes:
+        torch._C._pop_torch_function_stack()
+    try:
+        with _disable_current_modes(), torch.inference_mode(False):
+            yield
+    finally:
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)

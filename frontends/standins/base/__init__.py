@@ -1,0 +1,1 @@
+"""What every stand-in uses: the record of a call, its questions, and the device profiles."""

@@ -1,0 +1,140 @@
+"""What one call of a host function has done so far."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal, NoReturn
+
+from formalera.domains.core.primitives import Location
+from formalera.engine.ir.plan import Argument, Compute, Halt, Launch, Observation, Start, View
+from formalera.frontends.standins.base.profiles import Profile
+
+PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
+_NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
+_NOT_USERS |= {"_frozen_importlib", "_frozen_importlib_external"}
+
+
+class Halted(BaseException):
+    """Ends the call. The Recording keeps the reason, so it does not help a wrapper to catch this."""
+
+
+def _has(argument: Argument, buffers: set[str]) -> bool:
+    if isinstance(argument, tuple):
+        return any(_has(part, buffers) for part in argument)
+    return isinstance(argument, View) and argument.buffer in buffers
+
+
+@dataclass(eq=False)
+class Recording:
+    entry: FrameType  # The frame that calls the host function.
+    most_steps: int
+    steps: list[Launch | Compute] = field(default_factory=list)
+    observed: list[Observation] = field(default_factory=list)
+    given: set[str] = field(default_factory=set)
+    starts: tuple[Start, ...] = ()
+    kept: set[str] = field(default_factory=set)
+    assumptions: set[str] = field(default_factory=set)
+    packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
+    inputs: dict[str, Any] = field(default_factory=dict)  # The tensors, by name.
+    differentiates: bool = False  # Whether the call is for a backward pass, which settles autograd's flags and mode.
+    negated: set[str] = field(default_factory=set)  # Inputs said to have torch's lazy negation.
+    narrowed: set[int] = field(default_factory=set)  # Storages that autocast would make half precision.
+    compared: dict[str, object] = field(default_factory=dict)  # The reading of each amount that has decided something.
+    files: dict[str, bool] = field(default_factory=dict)  # Whether each was written, or read.
+    halt: Halt | None = None
+    doubt: Halt | None = None  # Why the call cannot be trusted if it goes on to return.
+    loops: Callable[..., Iterator[Any] | None] | None = None  # Has the first say on each `range`.
+    in_host_code: bool = True  # False while torch, Triton or the tracer works on its behalf.
+
+    def note(self, kind: Literal["contract", "unsupported"], message: str, location: Location | None) -> None:
+        """Only the first reason counts: what follows it is no longer the real program."""
+        self.halt = self.halt or Halt(kind, message, location)
+
+    def add(self, step: Launch | Compute) -> None:
+        if len(self.steps) >= self.most_steps:
+            refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
+        if self.negated and isinstance(step, Launch) and any(_has(v.arguments, self.negated) for v in step.variants):
+            refuse("a launch on the memory of a negated view is not modelled; call `resolve_neg()` first")
+        self.steps.append(step)
+
+    def observe(self, name: str, view: View) -> None:
+        self.observed.append(Observation(name, view, len(self.steps)))
+
+    @contextmanager
+    def running(self, *, host_code: bool) -> Iterator[None]:
+        before, self.in_host_code = self.in_host_code, host_code
+        try:
+            yield
+        finally:
+            self.in_host_code = before
+
+
+ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
+STANDING_IN: ContextVar[Profile | None] = ContextVar("standing_in", default=None)
+
+
+def in_host_code() -> bool:
+    recording = ACTIVE.get()
+    return recording is None or recording.in_host_code
+
+
+def refuse(reason: str, kind: Literal["contract", "unsupported"] = "unsupported") -> NoReturn:
+    """Stops the call, by default at a limit of the tracer."""
+    recording = ACTIVE.get()
+    if recording is None:
+        raise RuntimeError(reason)
+    recording.note(kind, reason, here())
+    raise Halted
+
+
+@contextmanager
+def describing(what: object) -> Iterator[None]:
+    """An error in the tracer's own work is not the wrapper's fault, and is not for it to catch."""
+    try:
+        yield
+    except Exception as error:
+        refuse(f"{what} could not be described ({type(error).__name__}: {error})")
+
+
+def package_of(namespace: Mapping[str, Any]) -> str:
+    """Files that share only a folder count as apart."""
+    name = str(namespace.get("__name__", ""))
+    return name if name.startswith(PLAIN_FOLDER) else name.partition(".")[0]
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
+    return package_of(namespace) not in _NOT_USERS
+
+
+def is_installed(namespace: Mapping[str, Any]) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(str(namespace.get("__file__")).split(os.sep))
+
+
+def users_frames() -> Iterator[FrameType]:
+    """The user's part of the stack, from the inside out, as far as the call or import that we began."""
+    recording = ACTIVE.get()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (recording and frame is recording.entry):
+        if frame.f_globals.get("__name__") == "formalera.frontends.loading":
+            return
+        if is_users(frame.f_globals):
+            yield frame
+        frame = frame.f_back
+
+
+def line_at(file: str, line: int) -> Location:
+    return Location(file, line, linecache.getline(file, line).strip())
+
+
+def here() -> Location:
+    """The line of the user's that is running."""
+    for frame in users_frames():
+        return line_at(frame.f_code.co_filename, frame.f_lineno)
+    return Location("<host>", 0)

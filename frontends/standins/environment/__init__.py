@@ -1,0 +1,1 @@
+"""What host code can ask of the device, of torch's modes and of the process."""

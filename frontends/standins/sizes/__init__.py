@@ -1,0 +1,1 @@
+"""Numbers that depend on the sizes, and the conditions that a trace relies on."""

@@ -1,0 +1,88 @@
+"""The conditions on the sizes that a trace has relied on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from formalera.domains.core.primitives import Location
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term
+from formalera.domains.terms.core import ordered, rebuild
+from formalera.domains.terms.logic import conjuncts, truth
+from formalera.frontends.standins.base.recording import here, refuse
+
+
+@dataclass
+class Guards:
+    domain: Facts  # Terms are simplified under this alone, so that they come out alike in every region.
+    example: Mapping[Term, int]
+    decided: dict[Term, bool | None]  # What the domain says of each condition, shared between traces.
+    conditions: dict[Term, None] = field(default_factory=dict)  # In the order met. All hold at the example.
+    pinned: set[Term] = field(default_factory=set)  # Sizes that Python needed as plain numbers.
+    lines: dict[Term, Location] = field(default_factory=dict)  # Where it first needed each.
+    items: dict[Term, int] = field(default_factory=dict)  # Integers read from tensors, each with an example.
+
+    @property
+    def values(self) -> Mapping[Term, int]:
+        return {**self.example, **self.items} if self.items else self.example
+
+    @property
+    def sizes(self) -> dict[Term, Term]:
+        """What stands for each size in a call: itself, or a plain 0, which has a domain of its own."""
+        return {size: ZERO if not n and size in self.domain.pinned else size for size, n in self.example.items()}
+
+    def _check_is_about_sizes(self, term: Term) -> None:
+        if not term.free.isdisjoint(self.items):
+            refuse("a branch or a size that depends on `.item()` is not modelled")
+
+    def decide(self, condition: Term) -> bool | None:
+        if condition is TRUE or condition is FALSE:
+            return condition is TRUE
+        if condition not in self.decided:
+            self.decided[condition] = self.domain.decide(self.domain.simplify(condition))
+        return self.decided[condition]
+
+    def rely_on(self, condition: Term) -> None:
+        self._check_is_about_sizes(condition)
+        self.conditions.update(dict.fromkeys(conjuncts(self._open_part(self.domain.simplify(condition)))))
+
+    def _open_part(self, condition: Term) -> Term:
+        """Without what the domain decides. torch's tests of strides are long, and say little."""
+        if condition.op in ("and", "or"):
+            condition = rebuild(condition, [self._open_part(part) for part in condition.args])
+        outcome = self.decide(condition)
+        return condition if outcome is None else truth(outcome)
+
+    def pin(self, term: Term, value: int) -> None:
+        self._check_is_about_sizes(term)
+        # Two bounds, so that what remains on either side is convex.
+        exactly = (term >= value) & (term <= value)
+        if self.decide(exactly) is not True:
+            self.pinned |= term.free
+            self.lines.update({size: here() for size in term.free if size not in self.lines})
+            self.rely_on(exactly)
+
+    def pin_sizes(self, term: Term) -> None:
+        """The fallback where no condition describes what was relied on."""
+        self._check_is_about_sizes(term)
+        for size in ordered(term.free):
+            self.pin(size, self.example[size])
+
+
+GUARDS: ContextVar[Guards | None] = ContextVar("guards", default=None)
+
+
+@contextmanager
+def undone_on_error() -> Iterator[None]:
+    """For an attempt whose failure changes nothing: what it relied on is then relied on no longer."""
+    guards = GUARDS.get()
+    assert guards is not None
+    before = dict(guards.conditions), set(guards.pinned)
+    try:
+        yield
+    except Exception:
+        guards.conditions, guards.pinned = before
+        raise

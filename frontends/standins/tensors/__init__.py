@@ -1,0 +1,1 @@
+"""Tensors with no memory behind them."""

@@ -1,0 +1,80 @@
+"""Host code that reads a tensor's values: a test may go either way, and an integer may be any in its range."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from formalera.domains.terms import TRUE, Term, equal, var
+from formalera.engine.ir.plan import Compute, Halt, Launch, buffers_in
+from formalera.engine.ir.signature import Contents
+from formalera.frontends.standins.base.recording import Recording, here, refuse
+from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.symbolic import holds, number_for, term_of
+from formalera.frontends.standins.tensors.memory import DTYPES, Memory
+
+UNREAD = "host code that reads a tensor's values"
+MOST_PATHS = 32
+_MOST_TESTS = 12  # On one path.
+_EXAMPLE = 2  # Triton compiles 0 and 1 as special cases.
+
+
+def _may_write(step: Launch | Compute, buffer: str) -> bool:
+    touched = step.target if isinstance(step, Compute) else tuple(variant.arguments for variant in step.variants)
+    return buffer in buffers_in(touched)
+
+
+@dataclass
+class Readings:
+    """The answers that one call gets. Tests past the end of `script` come out true."""
+
+    script: tuple[bool, ...]
+    plain: bool = False  # Whether integers are the example's, and not variables.
+    tests: list[bool] = field(default_factory=list)
+    integers: int = 0
+    bounds: Term = TRUE
+
+    def alternatives(self) -> Iterator[tuple[bool, ...]]:
+        """The scripts that part from this call at a test which its own script left open."""
+        return ((*self.tests[:n], False) for n in range(len(self.script), len(self.tests)))
+
+    def answer(self, name: str, args: Sequence[Any], recording: Recording, memory: Memory) -> Any:
+        """None for a way of reading that is not modelled."""
+        tensor, label = args[0], f"what line {here().line} reads"
+        if name == "equal" and getattr(args[-1], "is_meta", False):
+            for side in args:
+                recording.observe(label, memory.view(side))
+            return self._test()
+        if name in ("__repr__", "__format__") and self.tests:
+            # Good for the message of a check that has failed, and for nothing else.
+            recording.doubt = Halt("unsupported", f"{UNREAD} (`{name}`) is not modelled", here())
+            return "<tensor>"
+        if name not in ("__bool__", "item") or not holds(equal(term_of(tensor.numel()), 1)):
+            return None
+        recording.observe(label, view := memory.view(tensor))
+        if name == "__bool__" or tensor.dtype == torch.bool:
+            return self._test()
+        if tensor.is_floating_point():
+            return None
+        declared = memory.buffer(tensor).contents
+        is_intact = not any(_may_write(step, view.buffer) for step in recording.steps)
+        return self._integer(DTYPES[tensor.dtype].limits, declared if is_intact else None)
+
+    def _test(self) -> bool:
+        if len(self.tests) == _MOST_TESTS:
+            refuse(f"more than {_MOST_TESTS} tests of tensors' values in one call are not modelled")
+        self.tests.append(self.script[len(self.tests)] if len(self.tests) < len(self.script) else True)
+        return self.tests[-1]
+
+    def _integer(self, limits: tuple[int, int], declared: Contents | None) -> Any:
+        guards = GUARDS.get()
+        assert guards is not None
+        self.integers += 1
+        item = var(f"item.{self.integers}")
+        guards.items[item] = _EXAMPLE
+        self.bounds &= (item >= limits[0]) & (item <= limits[1])
+        self.bounds &= (item >= declared.least) & (item <= declared.greatest) if declared else TRUE
+        return _EXAMPLE if self.plain else number_for(item)

@@ -1,0 +1,1 @@
+"""The spec language's index notation. Spec files import it as `formalera.specs.language`."""
