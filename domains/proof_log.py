@@ -21,7 +21,7 @@ T = TypeVar("T")
 Method = Literal["rule", "isl", "z3"]
 
 
-class Step(NamedTuple):
+class ProofStep(NamedTuple):
     """Wherever `given` holds, `before` equals `after`."""
 
     goal: str
@@ -32,14 +32,14 @@ class Step(NamedTuple):
     after: Term
 
 
-_steps: dict[Step, None] | None = None  # While a proof is recorded,
+_steps: dict[ProofStep, None] | None = None  # While a proof is recorded,
 _goal: str | None = None  # and while it works toward a goal, as opposed to looking for a witness.
 
 
 def step(rule: str, given: Facts, before: Term, after: Term, method: Method = "rule") -> Term:
     """Gives `after`."""
     if _goal is not None and _steps is not None and before is not after:
-        _steps[Step(_goal, method, rule, given, before, after)] = None
+        _steps[ProofStep(_goal, method, rule, given, before, after)] = None
     return after
 
 
@@ -75,7 +75,7 @@ def _toward(goal: str, work: Iterator[T]) -> Iterator[T]:
 
 
 @contextmanager
-def recording(wanted: bool) -> Iterator[Iterable[Step]]:
+def recording(wanted: bool) -> Iterator[Iterable[ProofStep]]:
     global _steps
     if wanted:
         _forget()

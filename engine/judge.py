@@ -19,22 +19,22 @@ from formalera.domains.terms.printing import show
 from formalera.domains.values.domain import Domain
 from formalera.engine.checks import precision
 from formalera.engine.checks.contract import check_results
-from formalera.engine.checks.probe import Probe
-from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.explain.access_table import Ledger
+from formalera.engine.checks.probe import SmokeRun
+from formalera.engine.checks.suspicion import Suspicion, Undecided
+from formalera.engine.explain.access_table import AccessTable
 from formalera.engine.explain.derivation import inferences
 from formalera.engine.ir.compiler import Backend, Compiler
 from formalera.engine.ir.placement import UNUSUAL, by_placement, is_unusual
-from formalera.engine.ir.plan import Gap, Launch, Plan, Trace, identical
+from formalera.engine.ir.plan import Gap, KernelLaunch, Plan, Trace, identical
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Verdict
-from formalera.engine.plugins.registry import Panel
+from formalera.engine.plugins.registry import Registry
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.prove.past_faults import hidden_by_faults
 from formalera.engine.prove.paths import along_paths
-from formalera.engine.refute.witnesses.evidence import Case, distinct
-from formalera.engine.refute.witnesses.search import Evidence, Lead
+from formalera.engine.refute.witnesses.evidence import FaultEvidence, distinct
+from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
 _PATIENCE = 1.5  # Seconds of a proof, before the kernel is tried. It changes what a finding says, never the verdict.
 _NARROW_MISSES = 6
@@ -55,26 +55,28 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
 
 
 class _Judgement:
-    def __init__(self, spec: Spec | None, panel: Panel, compiler: Compiler) -> None:
+    def __init__(self, spec: Spec | None, panel: Registry, compiler: Compiler) -> None:
         self.spec, self.panel, self.compiler = spec, panel, compiler
         self.weighed: list[tuple[Analysis, bool]] = []  # For the panel; and whether inputs are known to run it.
-        self.cases: dict[object, Case] = {}
-        self.doubts: list[Doubt] = []
+        self.cases: dict[object, FaultEvidence] = {}
+        self.doubts: list[Undecided] = []
         self.passes: dict[str, bool] = {}  # By config.
         self.assumptions: dict[str, None] = {}
-        self.stops: list[Doubt] = []
-        self.ledger = Ledger()
-        self.probe = Probe(spec) if spec else None
+        self.stops: list[Undecided] = []
+        self.ledger = AccessTable()
+        self.probe = SmokeRun(spec) if spec else None
         self.finished: list[tuple[Analysis, bool]] = []  # With no fault; and whether inputs are known to run it.
-        self.postponed: list[tuple[Analysis, Lead]] = []
+        self.postponed: list[tuple[Analysis, SearchTask]] = []
         self.scales: set[float] = set()  # Of the rounded replays.
 
     @property
     def failed(self) -> bool:
         return any(case.found for case in self.cases.values())
 
-    def _follow(self, analysis: Analysis, lead: Lead, known: Evidence | None = None, *, far: bool = False) -> bool:
-        case = self.cases.setdefault(lead.suspicion.key, Case())
+    def _follow(
+        self, analysis: Analysis, lead: SearchTask, known: Evidence | None = None, *, far: bool = False
+    ) -> bool:
+        case = self.cases.setdefault(lead.suspicion.key, FaultEvidence())
         if confirmed := case.pursue(lead, known, far=far):
             case.configs.update(dict.fromkeys(analysis.labels))
             self.passes.update(dict.fromkeys(analysis.labels, False))
@@ -88,7 +90,9 @@ class _Judgement:
         """Whether one of them is a fault. The long search for one that is not urgent waits for the other regions."""
         confirmed = False
         for suspicion in suspicions:
-            lead = Lead(suspicion, analysis.setting, suspicion.condition & analysis.facts.condition, analysis.label)
+            lead = SearchTask(
+                suspicion, analysis.setting, suspicion.condition & analysis.facts.condition, analysis.label
+            )
             if self._follow(analysis, lead) or (urgent and self._follow(analysis, lead, far=True)):
                 confirmed = True
             else:
@@ -106,7 +110,7 @@ class _Judgement:
     def _results(self, analysis: Analysis) -> list[Suspicion | str]:
         return list(proof_log.toward("outputs", check_results(analysis, self.spec)))
 
-    def _notes(self, analysis: Analysis, probe: Probe | None) -> list[Suspicion | str] | None:
+    def _notes(self, analysis: Analysis, probe: SmokeRun | None) -> list[Suspicion | str] | None:
         """What the proof of the results leaves. None if it is slow, and of a kernel that a run shows to be wrong."""
         if probe and analysis.memory.systems:  # Induction is apt to be slow, and would have to start again.
             probe.run(analysis)
@@ -136,7 +140,7 @@ class _Judgement:
     def weigh(self, analysis: Analysis, *, real: bool) -> None:
         halt = analysis.plan.halt
         stopped = analysis.stopped or (
-            Doubt(halt.message, halt.location) if halt and halt.kind == "unsupported" else None
+            Undecided(halt.message, halt.location) if halt and halt.kind == "unsupported" else None
         )
         if stopped:
             self.doubts.insert(0, stopped)
@@ -169,9 +173,9 @@ class _Judgement:
         for analysis, suspicion in hidden_by_faults(plan, signature, self.spec, self.compiler):
             self._pursue(analysis, [suspicion], urgent=True)
 
-    def _follow_narrow(self, review: precision.Review, leads: Sequence[Lead]) -> bool:
+    def _follow_narrow(self, review: precision.OutputPrecision, leads: Sequence[SearchTask]) -> bool:
         """The leads ask for less and less."""
-        analysis, case = review.analysis, self.cases.get(leads[0].suspicion.key, Case())
+        analysis, case = review.analysis, self.cases.get(leads[0].suspicion.key, FaultEvidence())
         if analysis.label in case.found:
             return self._follow(analysis, leads[0])
         if case.misses >= _NARROW_MISSES:
@@ -189,7 +193,7 @@ class _Judgement:
             if not analysis.plan.circumstances.may_narrow
             for review in precision.reviews(analysis, spec, real)
         ]
-        for review in sorted(reviews, key=precision.Review.remoteness):
+        for review in sorted(reviews, key=precision.OutputPrecision.remoteness):
             self.assumptions.update(dict.fromkeys(review.warnings()))
             self.doubts += review.omissions()
             for leads in review.narrow():
@@ -217,7 +221,7 @@ class _Judgement:
         self.passes.update({label: False for label, passes in other.passes.items() if not passes})
         self.ledger.include(other.ledger)
 
-    def undecided(self) -> Doubt | None:
+    def undecided(self) -> Undecided | None:
         """A doubt that no fault accounts for."""
         suspicions = [(case.leads[0].suspicion, bool(case.found)) for case in self.cases.values()]
         faulted = {(s.kind, s.location) for s, found in suspicions if found and s.kind == "RACE"}
@@ -239,11 +243,11 @@ def _faults_stand(judgement: _Judgement) -> Iterator[None]:
     except OutOfTime:
         if not judgement.failed:
             raise
-        judgement.stops.insert(0, Doubt("the time ran out before the rest was checked", None))
+        judgement.stops.insert(0, Undecided("the time ran out before the rest was checked", None))
 
 
 def _weighed(
-    trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Panel, compiler: Compiler
+    trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Registry, compiler: Compiler
 ) -> _Judgement:
     judgement = _Judgement(spec, panel, compiler)
     with _faults_stand(judgement):
@@ -279,7 +283,7 @@ def judge(
     Without `sweep`, a fault does not say at which sizes it is absent. `domains` are the user's, and `dump`
     adds every domain's values to the verdict, as `proof` does the steps of a pass.
     """
-    panel, compiler = Panel(domains, spec, dumps=dump), Compiler(backend)
+    panel, compiler = Registry(domains, spec, dumps=dump), Compiler(backend)
     with proof_log.recording(proof) as steps:
         unusual = by_placement(trace.plans, signature)
         trace = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
@@ -288,7 +292,7 @@ def judge(
             for wide, plans in unusual:
                 if thorough or not judgement.failed:
                     judgement.include(
-                        _weighed(Trace(plans), wide, spec, thorough, Panel((), spec, dumps=False), compiler)
+                        _weighed(Trace(plans), wide, spec, thorough, Registry((), spec, dumps=False), compiler)
                     )
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
@@ -304,8 +308,8 @@ def judge(
         return replace(
             verdict, result="FAILED", faults=faults, undecided=(left.reason, left.location) if left else None
         )
-    if not any(isinstance(step, Launch) for plan in trace.plans for p in (plan, *plan.paths) for step in p.steps):
-        judgement.doubts.append(Doubt("no kernel is launched, so there is nothing to prove", None))
+    if not any(isinstance(step, KernelLaunch) for plan in trace.plans for p in (plan, *plan.paths) for step in p.steps):
+        judgement.doubts.append(Undecided("no kernel is launched, so there is nothing to prove", None))
     if judgement.doubts:
         doubt = judgement.doubts[0]
         return replace(verdict, reason=doubt.reason, location=doubt.location, configs_passed=min(passed, total - 1))

@@ -7,12 +7,12 @@ import triton.language as tl
 from formalera import frontends
 from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import equal, var
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.judge import judge
 from formalera.engine.prove.analysis import analyses
 
 N = var("N")
-SIGNATURE = Signature((Tensor("x", F32, (N,)),), (N,), (N >= 32) & (N <= 4096) & equal(N % 32, 0))
+SIGNATURE = Signature((Buffer("x", F32, (N,)),), (N,), (N >= 32) & (N <= 4096) & equal(N % 32, 0))
 
 
 @triton.autotune([triton.Config({"BLOCK": b}, num_warps=w) for b in (32, 64) for w in (1, 2, 4)], key=["n"])

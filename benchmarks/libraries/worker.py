@@ -23,7 +23,7 @@ from formalera import frontends
 from formalera.domains.core.budget import OutOfTime, deadline
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.errors import Unsupported
-from formalera.engine.ir.plan import Launch, Trace
+from formalera.engine.ir.plan import KernelLaunch, Trace
 from formalera.engine.ir.verdict import Invocation, Verdict
 from formalera.engine.judge import judge
 from formalera.reports.repro.script import write_script
@@ -52,7 +52,7 @@ def _place(location: Location | None) -> str:
 
 def _launched(trace: Trace, package: str) -> Record:
     plans = [path for plan in trace.plans for path in (plan, *plan.paths)]
-    launches = [(plan.kernels[s.kernel], s) for plan in plans for s in plan.steps if isinstance(s, Launch)]
+    launches = [(plan.kernels[s.kernel], s) for plan in plans for s in plan.steps if isinstance(s, KernelLaunch)]
     return {
         "kernels": sorted({kernel_id(kernel.file, kernel.name, package) for kernel, _ in launches}),
         "regions": len(trace.plans),

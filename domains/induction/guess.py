@@ -23,14 +23,14 @@ from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class CellValue:
     """What a cell holds after some steps."""
 
     value: Term
     live: Term = TRUE  # Whether it can serve as a weight: it is not 0, or its exponential is not.
 
 
-Form = Callable[[Span, Mapping[Term, Held]], Held]  # Given what the cells before it hold.
+Form = Callable[[Span, Mapping[Term, CellValue]], CellValue]  # Given what the cells before it hold.
 
 
 class Guess:
@@ -87,7 +87,7 @@ class Guess:
                 if not atoms_in(b, self.state):
                     start, e = sign(cell.initial) if self.is_loop else reals.MINUS_INFINITY, extended(b)
                     fold = Fold("max", b, self._condition(~e.minus), self._condition(e.undefined | e.plus))
-                    return lambda span, held: Held(
+                    return lambda span, held: CellValue(
                         sign(reals.maximum(start, span(fold).value)), ~extended(start).minus | span(fold).present
                     )
         return None
@@ -106,7 +106,7 @@ class Guess:
     def _constant(self, cell: Cell) -> Form | None:
         """As is the correction of a compensated sum, over the reals."""
         same = self._steps[cell.state] is cell.initial and cell.initial.op == "const"
-        return (lambda span, held: Held(cell.initial)) if same else None
+        return (lambda span, held: CellValue(cell.initial)) if same else None
 
     def _additive(self, cell: Cell) -> Form | None:
         """weight * v + rest grows by a term that is free of the state."""
@@ -134,7 +134,9 @@ class Guess:
         covers = (x for x, y, side in ((a, b, ~split), (b, a, split)) if self.normal.loose(facts.assume(side), x) is y)
         return next(covers, select(split, a, b))
 
-    def _solved(self, cell: Cell, i: Invariant, start: Term, fold: Fold, span: Span, held: Mapping[Term, Held]) -> Held:
+    def _solved(
+        self, cell: Cell, i: Invariant, start: Term, fold: Fold, span: Span, held: Mapping[Term, CellValue]
+    ) -> CellValue:
         values, part = {atom: h.value for atom, h in held.items()}, span(fold)
         weight, rest = (replace(spelt_out(t), values) for t in (i.weight, -i.rest))
         value = reals.divide(reals.add(reals.add(start, part.value), rest), weight)
@@ -142,11 +144,11 @@ class Guess:
         live = weighted & (support(start) | part.present)
         if i.feature is not cell.state:
             rate = from_factors({**factors(i.feature.args[0]), cell.state: 0})
-            return Held(select(live, reals.divide(reals.log(value), spelt_out(rate)), reals.MINUS_INFINITY), live)
+            return CellValue(select(live, reals.divide(reals.log(value), spelt_out(rate)), reals.MINUS_INFINITY), live)
         idle = cell.initial if self.is_loop else ZERO
         if self.idle is not None:
             idle = select(span(self._fold(ONE)).present, self.idle, idle)
-        return Held(select(weighted, value, idle), live)
+        return CellValue(select(weighted, value, idle), live)
 
     def _linear(self, cell: Cell) -> Form | None:
         """v = a * v + b. A combiner's b is 0 for a product, which then starts from 1."""
@@ -161,7 +163,7 @@ class Guess:
             return None
         fold = self._fold(self._of_step(spelt_out(b)), self._of_step(spelt_out(a)))
         start = cell.initial if self.is_loop else ONE if b is ZERO else ZERO
-        return lambda span, held: Held(reals.add(scaled(start, span(fold).scale), span(fold).value))
+        return lambda span, held: CellValue(reals.add(scaled(start, span(fold).scale), span(fold).value))
 
 
 def _takes_greater(step: Term, state: Term) -> bool:

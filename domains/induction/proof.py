@@ -7,7 +7,7 @@ from functools import partial
 
 from formalera.domains.induction import folds
 from formalera.domains.induction.cells import Cell
-from formalera.domains.induction.guess import Form, Held
+from formalera.domains.induction.guess import CellValue, Form
 from formalera.domains.induction.system import Iterations, System
 from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.equality import Comparison
@@ -23,9 +23,9 @@ _NO_STEPS = Iterations(ZERO, lambda j: FALSE)
 
 def holding(forms: Forms, span: folds.Span, free: Callable[[Cell], Term]) -> dict[Term, Term]:
     """The value of each state atom after a span. `free` gives those that have no form."""
-    held: dict[Term, Held] = {}
+    held: dict[Term, CellValue] = {}
     for cell, form in forms.items():
-        held[cell.state] = form(span, held) if form else Held(free(cell), ~extended(free(cell)).minus)
+        held[cell.state] = form(span, held) if form else CellValue(free(cell), ~extended(free(cell)).minus)
     return {atom: inexact(h.value) for atom, h in held.items()}
 
 

@@ -10,11 +10,11 @@ from functools import partial
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Term, all_of, any_of, equal
 from formalera.engine.checks.ordinary import surely_assembles, surely_fits
-from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.compiler import Build, Point, Unit
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.lowering import Lowered
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 _ASSEMBLED = 2  # Cases: the most aligned and the least.
 # A kernel's name is its symbol in the PTX, where these have a meaning already.
@@ -66,18 +66,18 @@ def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
     return Fit(unit, facts, tuple(failures), runs, assemble)
 
 
-def _refused(fits: Sequence[Fit], scene: Scene) -> Seen | None:
+def _refused(fits: Sequence[Fit], scene: ConcreteCall) -> SeenFault | None:
     """Whether the compiler, at the scene's sizes, leaves none of these configs to run."""
     try:
         builds = [_built(fit.unit, scene.point, assemble=fit.assemble) for fit in fits]
     except Unsupported:
         return None
-    return Seen(str(builds[0].problem)) if all(build.problem for build in builds) else None
+    return SeenFault(str(builds[0].problem)) if all(build.problem for build in builds) else None
 
 
 def _suspicion(fits: Sequence[Fit], where: Term, message: str) -> Suspicion:
     location, problem = fits[0].unit.launch.location, fits[0].failures[0][1].problem
-    doubt = Doubt(f"{message} at some sizes: {problem}", location)
+    doubt = Undecided(f"{message} at some sizes: {problem}", location)
     return Suspicion("UNSAFE", message, location, where, partial(_refused, fits), doubt, compiled=True)
 
 
@@ -103,6 +103,6 @@ def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterato
         seen.update([False] * bool(fit.failures) + [True] * fit.ever_runs)
         if len(seen) > 1:
             reason = f"the config {config.label} fits the {device} at some sizes only, and the tuner's `key` lets it"
-            doubt = Doubt(f"{reason} be kept for the others: add the sizes to the key", unit.launch.location)
+            doubt = Undecided(f"{reason} be kept for the others: add the sizes to the key", unit.launch.location)
             yield Suspicion("UNSAFE", message, doubt.location, fit.facts.condition, lambda scene: None, doubt)
             return

@@ -10,7 +10,7 @@ from formalera.domains.core.dtypes import BF16, F16
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import TRUE, Term, all_of, equal, var
 from formalera.engine.checks.observed import check_observed, last_write
-from formalera.engine.checks.outputs import Result
+from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.checks.safety import check_bounds
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.checks.weights import check_kept, check_starts
@@ -52,7 +52,7 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
         suspect = last_write(analysis, view.buffer)
         returned = whole_view(facts, memory, view, Site(None, suspect or Location("", 0)))
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
-        result = Result(facts, memory, view, name, suspect)
+        result = OutputElement(facts, memory, view, name, suspect)
         if wanted and wanted.dtype.is_float and result.dtype in (F16, BF16) and plan.circumstances.may_narrow:
             wanted = replace(wanted, dtype=result.dtype)
         mistyped = list(result.check_type(wanted)) if wanted else []

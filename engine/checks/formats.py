@@ -14,7 +14,7 @@ from formalera.domains.values import formats
 from formalera.domains.values.formats import FORMATS, Format, Rounding
 from formalera.engine.interpret.fixpoint import Product
 from formalera.engine.ir.plan import Compute
-from formalera.engine.ir.spec import Output
+from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.refute.replay.records import pointee_of
 
@@ -80,7 +80,7 @@ class Allowance:
     operands: frozenset[DType]  # Of a dot, besides.
 
     @staticmethod
-    def of(output: Output, inputs: Mapping[str, DType], working: DType) -> Allowance:
+    def of(output: SpecOutput, inputs: Mapping[str, DType], working: DType) -> Allowance:
         found = formats.of_term(output.formula, lambda name: formats.stored_as(inputs[name]), working, None, None)
         values = {r.dtype for r in found.roundings} | ({output.dtype} if output.dtype.is_float else set())
         accumulators = {r.dtype for r in found.roundings if r.role == "accumulator"}

@@ -8,12 +8,12 @@ from functools import partial
 
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import ZERO
-from formalera.engine.checks.outputs import Result
+from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.checks.suspicion import Suspicion
 from formalera.engine.interpret.events import READ
 from formalera.engine.ir.plan import Observation, View
 from formalera.engine.prove.analysis import Analysis
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 
 def last_write(analysis: Analysis, buffer: str, steps: int | None = None) -> Location | None:
@@ -21,7 +21,7 @@ def last_write(analysis: Analysis, buffer: str, steps: int | None = None) -> Loc
     return writes[-1].site.location if writes else analysis.stages[-1].step.location if analysis.stages else None
 
 
-def _after(steps: int, confirm: Callable[[Scene], Seen | None], scene: Scene) -> Seen | None:
+def _after(steps: int, confirm: Callable[[ConcreteCall], SeenFault | None], scene: ConcreteCall) -> SeenFault | None:
     setting = replace(scene.setting, stages=scene.setting.stages[:steps], accesses=scene.setting.accesses[:steps])
     return confirm(replace(scene, setting=setting))
 
@@ -36,6 +36,6 @@ def check_observed(analysis: Analysis, spared: Container[str], *, divisions: boo
         buffer, then = seen.view.buffer, memory.before(seen.steps)
         is_final = len(then.layers.get(buffer, ())) == len(memory.layers.get(buffer, ()))
         if not (is_final and (seen.view in plan.outputs or buffer in spared)):
-            result = Result(analysis.facts, then, seen.view, seen.name, last_write(analysis, buffer, seen.steps))
+            result = OutputElement(analysis.facts, then, seen.view, seen.name, last_write(analysis, buffer, seen.steps))
             for suspicion in result.check_defined(divisions=divisions):
                 yield replace(suspicion, confirm=partial(_after, seen.steps, suspicion.confirm))

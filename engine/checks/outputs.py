@@ -31,24 +31,26 @@ from formalera.domains.terms import (
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
-from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible, unmodelled_in
+from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impossible, unmodelled_in
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.spec import Output
+from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.ir.verdict import Kind
 from formalera.engine.refute.witnesses import blame as parting
 from formalera.engine.refute.witnesses import confirm
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Element
 
 
-def wrong_value(element: Element, formula: Term, suspect: Location | None, condition: Term, doubt: Doubt) -> Suspicion:
+def wrong_value(
+    element: Element, formula: Term, suspect: Location | None, condition: Term, doubt: Undecided
+) -> Suspicion:
     witness = partial(confirm.wrong_value, element, formula)
     suspicion = Suspicion("COUNTEREXAMPLE", f"wrong value of {element.name}", suspect, condition, witness, doubt, True)
     return replace(suspicion, indices=element.indices, locate=partial(parting.from_spec, element, formula))
 
 
-Blame = tuple[Kind, str, Location | None, Callable[[Scene], Seen | None]]
+Blame = tuple[Kind, str, Location | None, Callable[[ConcreteCall], SeenFault | None]]
 
 
 def never_written(element: Element, suspect: Location | None) -> Blame:
@@ -61,7 +63,7 @@ def undefined(element: Element, suspect: Location | None, what: str = "a value i
     return "UNSAFE", f"{what}, and that reaches {element.name}", suspect, witness
 
 
-class Result:
+class OutputElement:
     """One returned tensor, at a generic element."""
 
     def __init__(self, facts: Facts, memory: Memory, view: View, name: str, suspect: Location | None) -> None:
@@ -100,10 +102,10 @@ class Result:
                 kind, message, location, witness = self._blame(cause)
                 lost = cause.kind in (reals.UNMODELLED, reals.UNTRACKED)
                 reason = cause.reason if lost else f"could neither rule out nor reproduce: {message}"
-                doubt, condition = unmodelled_in(bad) or Doubt(reason, location), self.facts.condition & bad
+                doubt, condition = unmodelled_in(bad) or Undecided(reason, location), self.facts.condition & bad
                 yield Suspicion(kind, message, location, condition, witness, doubt, thresholds=self._thresholds())
 
-    def check_type(self, output: Output) -> Iterator[Suspicion]:
+    def check_type(self, output: SpecOutput) -> Iterator[Suspicion]:
         if self.dtype != output.dtype:
             witness = partial(confirm.observed, TRUE, f"{self.name} is {self.dtype}, not {output.dtype}", ())
             yield from unless_impossible(
@@ -121,7 +123,7 @@ class Result:
             self.sizes, differs, "CONTRACT", f"wrong shape of {self.name}", self.suspect, witness
         )
 
-    def check_value(self, output: Output) -> Iterator[Suspicion | str]:
+    def check_value(self, output: SpecOutput) -> Iterator[Suspicion | str]:
         """Yields the literals that it read as constants too."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
@@ -132,7 +134,7 @@ class Result:
         yield from [UNDERFLOW] if vanished else []
         for case in [] if vanished else comparison.open_cases():
             value = Facts.of(case.condition).simplify(solved)
-            doubt = unmodelled_in(value) or Doubt(
+            doubt = unmodelled_in(value) or Undecided(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",
                 self.suspect,
             )

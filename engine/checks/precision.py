@@ -16,17 +16,17 @@ from formalera.domains.core.primitives import Location, Op, Primitive
 from formalera.domains.terms import TRUE
 from formalera.domains.values.formats import ARITHMETIC, Format, Rounding
 from formalera.engine.checks.formats import Allowance, buffer_formats
-from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.plan import Compute, View
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import normal
 from formalera.engine.refute.witnesses import blame, rounding, search_hints
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Element
-from formalera.engine.refute.witnesses.search import Budget, Evidence, Lead
+from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
 
 # A narrow format is already against the spec, so any input may show what it costs.
 _FOR_NARROW = (
@@ -50,30 +50,30 @@ _MOST_BRANCHES = 4
 
 
 class Search(NamedTuple):
-    review: Review
-    lead: Lead
+    review: OutputPrecision
+    lead: SearchTask
     evidence: Evidence | None
     gave_up: str | None
 
 
 @dataclass(frozen=True)
-class Review:
+class OutputPrecision:
     """One output of one analysis."""
 
     analysis: Analysis
     view: View
-    output: Output
+    output: SpecOutput
     format: Format
     allowance: Allowance
     real: bool  # Whether every input of its sizes runs it. Else the host chose it by a tensor's values.
 
     @cached_property
-    def yardstick(self) -> rounding.Yardstick:
+    def yardstick(self) -> rounding.ErrorBaseline:
         found, allowance = self.format.roundings, self.allowance
         spared = {r.site for r in found if allowance.excuses(r) or (r.role == "accumulator" and allowance.permits(r))}
         spared -= {r.site for r in found if not allowance.permits(r)}
         element = Element(self.output.name, self.view, self.output.indices)
-        return rounding.Yardstick(element, self.output.evaluated, self.output.dtype, frozenset(spared))
+        return rounding.ErrorBaseline(element, self.output.evaluated, self.output.dtype, frozenset(spared))
 
     @cached_property
     def arithmetic(self) -> frozenset[Hashable]:
@@ -103,14 +103,14 @@ class Review:
         for location in sorted(self.format.cancels, key=str):
             yield f"`{location.text}` looks like a one-pass variance, which cancels where the mean is large"
 
-    def omissions(self) -> Iterator[Doubt]:
+    def omissions(self) -> Iterator[Undecided]:
         """A spec rounds to eight bits in order to quantise. Over the reals, leaving that out changes nothing."""
         done = {r.dtype for r in self.format.roundings} | {self.output.dtype}
         for dtype in sorted((dtype for dtype in self.allowance.values - done if dtype.bits == 8), key=str):
             reason = f"the spec rounds to {dtype} on the way to {self.output.name}, and the kernel does not"
-            yield Doubt(reason, self.analysis.stages[-1].step.location if self.analysis.stages else None)
+            yield Undecided(reason, self.analysis.stages[-1].step.location if self.analysis.stages else None)
 
-    def narrow(self) -> Iterator[list[Lead]]:
+    def narrow(self) -> Iterator[list[SearchTask]]:
         """One for each format that the spec does not allow, as a value and as an accumulator; by margin."""
         groups: dict[tuple[DType, bool], list[Rounding]] = {}
         for r in _in_order(r for r in self.format.roundings if not self.allowance.permits(r)):
@@ -122,11 +122,11 @@ class Review:
             message = f"{self.output.name} {what} {dtype}, which is narrower than the spec allows"
             sites = frozenset(r.site for r in self.format.roundings if not self.allowance.permits(r))
             location = found[0].location
-            doubt = Doubt(f"{message}; no input was found on which that matters. Use a wider format", location)
+            doubt = Undecided(f"{message}; no input was found on which that matters. Use a wider format", location)
             confirms = (partial(rounding.too_narrow, self.yardstick, sites, margin) for margin in _MARGINS)
             yield [self._lead(message, doubt, confirm, _FOR_NARROW) for confirm in confirms]
 
-    def long_sums(self, lead: Lead) -> Evidence | None:
+    def long_sums(self, lead: SearchTask) -> Evidence | None:
         """A narrow format shows best among many elements, and a narrow accumulator after many terms."""
         for terms in _LENGTHS:
             floor = search_hints.wanted(self.output.formula, self.output.sizes, lead.sizes, _ROWS, terms)
@@ -135,7 +135,7 @@ class Review:
                 return found
         return None
 
-    def lead(self, *, positive: bool = False) -> Lead:
+    def lead(self, *, positive: bool = False) -> SearchTask:
         """On overflow and absorption. Nothing suggests them: they are only searched for."""
         dtype, message = self.output.dtype, f"{self.output.name} is far less accurate in floats than the spec"
         # The large scale takes a narrow output out of its range, and exp out of what floats resolve.
@@ -155,7 +155,9 @@ class Review:
         if self.exponentiates and not positive and len(self.analysis.signature.tensors) > 1:
             patterns += [] if search_hints.loops(self.analysis.setting) else [_FIRST_IS_LARGE]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
-        return self._lead(message, Doubt(message, last), confirm, patterns, partial(blame.from_reals, self.yardstick))
+        return self._lead(
+            message, Undecided(message, last), confirm, patterns, partial(blame.from_reals, self.yardstick)
+        )
 
     @cached_property
     def floor(self) -> search_hints.Point:
@@ -194,15 +196,15 @@ class Review:
     def _lead(
         self,
         message: str,
-        doubt: Doubt,
-        confirm: Callable[[Scene], Seen | None],
+        doubt: Undecided,
+        confirm: Callable[[ConcreteCall], SeenFault | None],
         patterns: Sequence[Pattern],
-        locate: Callable[[Scene, Seen], Location | None] | None = None,
-    ) -> Lead:
+        locate: Callable[[ConcreteCall, SeenFault], Location | None] | None = None,
+    ) -> SearchTask:
         analysis, condition = self.analysis, self.analysis.facts.condition
         suspicion = Suspicion("PRECISION", message, doubt.location, condition, confirm, doubt, about_values=True)
         suspicion = replace(suspicion, patterns=tuple(patterns), locate=locate)
-        return Lead(suspicion, analysis.setting, condition, analysis.label, Budget(effort=_EFFORT))
+        return SearchTask(suspicion, analysis.setting, condition, analysis.label, SearchBudget(effort=_EFFORT))
 
 
 def _is_float(op: Op) -> bool:
@@ -228,13 +230,13 @@ def _in_order(roundings: Iterable[Rounding]) -> list[Rounding]:
     )
 
 
-def reviews(analysis: Analysis, spec: Spec, real: bool) -> Iterator[Review]:
+def reviews(analysis: Analysis, spec: Spec, real: bool) -> Iterator[OutputPrecision]:
     """Of each output that floats have a part in."""
     results = spec.results(analysis.plan)
     working = F64 if any(output.dtype == F64 for _, output in results) else F32
     held, inputs = buffer_formats(analysis, working), {t.name: t.dtype for t in analysis.signature.tensors}
     for view, output in results:
-        review = Review(analysis, view, output, held[view.buffer], Allowance.of(output, inputs, working), real)
+        review = OutputPrecision(analysis, view, output, held[view.buffer], Allowance.of(output, inputs, working), real)
         if review.format.computed or any(review.omissions()):
             yield review
 
@@ -246,11 +248,11 @@ def searched(scales: Collection[float]) -> str | None:
     return f"a replay in floats found no overflow or absorption on inputs of {span}; that is a search, not a proof"
 
 
-def searches(found: Iterable[Review]) -> Iterator[tuple[Search, Sequence[Review]]]:
+def searches(found: Iterable[OutputPrecision]) -> Iterator[tuple[Search, Sequence[OutputPrecision]]]:
     """One for each output and way of computing it, with the reviews that it stands for."""
-    groups: dict[Hashable, list[Review]] = {}
+    groups: dict[Hashable, list[OutputPrecision]] = {}
     for review in (review for review in found if review.format.computed):
         groups.setdefault((review.output.name, review.arithmetic), []).append(review)
     for group in groups.values():
-        search = min(group, key=Review.remoteness).search()
+        search = min(group, key=OutputPrecision.remoteness).search()
         yield search.review.search(positive=True) if search.gave_up == rounding.UNDEFINED else search, group

@@ -17,14 +17,14 @@ from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_b
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
-from formalera.engine.checks.suspicion import Doubt, Suspicion, unless_impossible
+from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impossible
 from formalera.engine.checks.threads import Pair, check_prefetch, check_same_lane
 from formalera.engine.interpret.events import (
     COMMUTING,
     OVERWRITING,
     READ,
     STORE,
-    Access,
+    MemoryAccess,
     Site,
     orderings,
     precedes,
@@ -42,7 +42,7 @@ ATOMIC_ORDER = "float atomics may be applied in any order"
 _EXCHANGING = frozenset({Primitive.FOLD, Primitive.SCAN, Primitive.COMBINE})
 
 
-def _unfenced(first: Access, second: Access, barriers: Sequence[Site]) -> Term:
+def _unfenced(first: MemoryAccess, second: MemoryAccess, barriers: Sequence[Site]) -> Term:
     """When a twin of `first` runs before `second` in one program, with no barrier sure to lie between."""
 
     def runs_with(barrier: Site, site: Site) -> bool:
@@ -60,25 +60,25 @@ def _unfenced(first: Access, second: Access, barriers: Sequence[Site]) -> Term:
     return any_of(ways) | (FALSE if fenced else same_iteration)
 
 
-def _equal_stores(a: Piece, b: Piece) -> bool:
+def _equal_stores(a: KnownWrite, b: KnownWrite) -> bool:
     if not (a.writers_agree and b.writers_agree):
         return False
     both = a.facts.assume(within_box(a.targets, a.tensor.sizes) & a.where & b.where)
     return a is b or both.simplify(a.value) is both.simplify(b.value)
 
 
-def _op(access: Access) -> Op:
+def _op(access: MemoryAccess) -> Op:
     assert isinstance(access.site.statement, Op)
     return access.site.statement
 
 
-def _may_be_a_protocol(program: Block, a: Access, b: Access) -> bool:
+def _may_be_a_protocol(program: Block, a: MemoryAccess, b: MemoryAccess) -> bool:
     """Atomics that look at what they find, as a lock or a ticket does, may be right in every order."""
     looks = (x.kind == "cas" or is_used(program, _op(x)) for x in (a, b))
     return {a.kind, b.kind}.isdisjoint({READ, STORE}) and any(looks)
 
 
-def _stays_in_step(other: Access, write: Piece) -> bool:
+def _stays_in_step(other: MemoryAccess, write: KnownWrite) -> bool:
     """Whether each point of `other` touches the one element that the same point of a one-to-one write does."""
     mine = write.write
     alike = (mine.variables, mine.coordinates) == (other.variables, other.coordinates)
@@ -90,17 +90,17 @@ def _spans(facts: Facts, where: Term, coordinates: tuple[Term, ...]) -> tuple[In
     return tuple(map(facts.assume(where).box.bounds, coordinates))
 
 
-def _lie_apart(facts: Facts, a: Access, b: Access) -> bool:
+def _lie_apart(facts: Facts, a: MemoryAccess, b: MemoryAccess) -> bool:
     """By the intervals of one coordinate. That settles most pairs of an unrolled loop."""
     first, second = (_spans(facts, access.where, access.coordinates) for access in (a, b))
     return any((x & y).is_empty for x, y in zip(first, second, strict=True))
 
 
-def _is_tma(access: Access) -> bool:
+def _is_tma(access: MemoryAccess) -> bool:
     return pointee_of(_op(access)).tma
 
 
-def _may_wait(program: Block, a: Access, b: Access, units: Sequence[Unit]) -> bool:
+def _may_wait(program: Block, a: MemoryAccess, b: MemoryAccess, units: Sequence[Unit]) -> bool:
     """Whether the write may come after the read with no barrier: it needs the value, or the warps exchange others."""
     if READ not in (a.kind, b.kind) or all(unit.variant.options.get("num_warps") == 1 for unit in units):
         return True
@@ -133,11 +133,11 @@ class Races:
     stage: int
     lowered: Lowered
     units: Sequence[Unit]  # The configs that run it.
-    pieces: Mapping[Access, Piece]
+    pieces: Mapping[MemoryAccess, KnownWrite]
     barriers: Sequence[Site]
     follows_writes: bool  # Whether its values may hold those of earlier steps.
 
-    def among(self, accesses: Sequence[Access]) -> Iterator[Suspicion | str]:
+    def among(self, accesses: Sequence[MemoryAccess]) -> Iterator[Suspicion | str]:
         """Yields the assumptions that it makes too."""
         pieces = self.pieces
         for a, b in combinations_with_replacement(accesses, 2):
@@ -152,7 +152,7 @@ class Races:
     def _is_possible(self, conflict: Term) -> bool:
         return conflict is not FALSE and not self.facts.assume(conflict).is_empty()
 
-    def _between(self, a: Access, b: Access) -> Iterator[Suspicion | str]:
+    def _between(self, a: MemoryAccess, b: MemoryAccess) -> Iterator[Suspicion | str]:
         """In each conflict, one of the two accesses is a twin."""
         write = b if b.kind != READ else a
         in_step = _stays_in_step(a if write is b else b, self.pieces[write])
@@ -170,7 +170,7 @@ class Races:
                 early = [*self._despite_barriers(first, second)]
                 yield from early or self._in_one_lane(first, second, meeting & one_lane)
 
-    def _race(self, who: str, a: Access, b: Access, conflict: Term) -> Iterator[Suspicion | str]:
+    def _race(self, who: str, a: MemoryAccess, b: MemoryAccess, conflict: Term) -> Iterator[Suspicion | str]:
         if not self._is_possible(conflict):
             return
         write, program = b if b.kind != READ else a, self.lowered.program
@@ -186,16 +186,16 @@ class Races:
             message = f"{who} race on {write.name}"
             yield from unless_impossible(self.facts, conflict, "RACE", message, write.site.location, witness)
 
-    def _are_equal_stores(self, a: Access, b: Access) -> bool:
+    def _are_equal_stores(self, a: MemoryAccess, b: MemoryAccess) -> bool:
         return a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(self.pieces[a], self.pieces[b])
 
-    def _doubt(self, write: Access, message: str, conflict: Term, why: str) -> Suspicion:
+    def _doubt(self, write: MemoryAccess, message: str, conflict: Term, why: str) -> Suspicion:
         """For a race that no replay can show."""
         at = write.site.location
-        doubt = Doubt(f"{message}, {why}", at)
+        doubt = Undecided(f"{message}, {why}", at)
         return Suspicion("RACE", message, at, self.facts.condition & conflict, lambda scene: None, doubt)
 
-    def _despite_barriers(self, first: Access, second: Access) -> Iterator[Suspicion]:
+    def _despite_barriers(self, first: MemoryAccess, second: MemoryAccess) -> Iterator[Suspicion]:
         """A write, and a later access that the copy engine or the pipeliner may take ahead of it."""
         if first.kind == READ:
             return
@@ -212,15 +212,15 @@ class Races:
             message = f"a descriptor's access to {first.name} races with another of its program"
             yield self._doubt(first, message, later, "as no barrier orders the copy engine: use two launches")
 
-    def _loops_around(self, a: Access, b: Access) -> list[Loop | While]:
+    def _loops_around(self, a: MemoryAccess, b: MemoryAccess) -> list[Loop | While]:
         loops = (s for s in statements(self.lowered.program) if isinstance(s, Loop | While))
         return [loop for loop in loops if {_op(a), _op(b)} <= {*statements((loop,))}]
 
-    def _is_pipelined(self, write: Access, read: Access) -> bool:
+    def _is_pipelined(self, write: MemoryAccess, read: MemoryAccess) -> bool:
         loops = self._loops_around(write, read) if shared_loops(write.site, read.site) else ()
         return any(isinstance(loop, Loop) and may_pipeline(loop, self.lowered) for loop in loops)
 
-    def _in_a_run(self, write: Access, read: Access, later: Term) -> Term:
+    def _in_a_run(self, write: MemoryAccess, read: MemoryAccess, later: Term) -> Term:
         """A load is moved only within one run of its innermost loop, unless the loops are fused."""
         if "flatten" in self.lowered.features:
             return later

@@ -15,9 +15,9 @@ from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import atoms, multiply_out
 from formalera.domains.terms.printing import show
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
-from formalera.engine.interpret.events import READ, UNCHECKED, Access, Control, Event, Obligation
+from formalera.engine.interpret.events import READ, UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.memory import Memory, coordinates
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.refute.witnesses import confirm
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -25,12 +25,12 @@ _MACHINE = frozenset({"wrap", "truncdiv", "truncmod"})
 _TAKES_RESIDUES = frozenset({"floordiv", "mod", "truncdiv", "truncmod", "bitwise", "nonnegative", "zero"})
 
 
-def _is_element(tensor: Tensor, access: Access) -> Term:
+def _is_element(tensor: Buffer, access: MemoryAccess) -> Term:
     inside = within_box([access.offset], [multiply_out(tensor.extents)])
     return inside & (access.coordinates[-1] < tensor.sizes[-1]) if tensor.layout == "strided" else inside
 
 
-def check_bounds(facts: Facts, stage: int, access: Access, tensor: Tensor) -> Iterator[Suspicion]:
+def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer) -> Iterator[Suspicion]:
     if tensor.sizes and facts.assume(access.where).proves(within_box(access.coordinates, tensor.sizes)):
         return
     message = f"out-of-bounds {'read' if access.kind == READ else 'write'} of {access.name}"
@@ -46,7 +46,7 @@ def check_bounds(facts: Facts, stage: int, access: Access, tensor: Tensor) -> It
         yield replace(suspicion, notes=tuple(_ranges_needed(facts, access, tensor)))
 
 
-def _ranges_needed(facts: Facts, access: Access, tensor: Tensor) -> Iterator[str]:
+def _ranges_needed(facts: Facts, access: MemoryAccess, tensor: Buffer) -> Iterator[str]:
     """For an index that is a loaded integer plus a term of the sizes, the range that would make it safe."""
     inside = facts.assume(access.where)
     ideal = access.offset
@@ -115,7 +115,7 @@ def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspic
             yield from unless_impossible(facts, control.where & bad, "UNSAFE", message, site.location, witness)
 
 
-def check_obligation(facts: Facts, stage: int, obligation: Obligation) -> Iterator[Suspicion]:
+def check_obligation(facts: Facts, stage: int, obligation: Promise) -> Iterator[Suspicion]:
     site, inside = obligation.site, facts.assume(obligation.where)
     claim = inside.simplify(obligation.claim)
     if not inside.proves(claim):
@@ -136,7 +136,7 @@ def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iter
         yield from unless_impossible(facts, ~legal, "UNSAFE", "a grid past the device's limit", location, witness)
 
 
-def check_input_kept(facts: Facts, write: Access) -> Iterator[Suspicion]:
+def check_input_kept(facts: Facts, write: MemoryAccess) -> Iterator[Suspicion]:
     message, witness = f"changes the input {write.buffer}", partial(confirm.changed_input, write)
     yield from unless_impossible(facts, write.where, "CONTRACT", message, write.site.location, witness)
 
@@ -146,11 +146,11 @@ def check_events(
 ) -> Iterator[Suspicion]:
     for event in events:
         match event:
-            case Access():
+            case MemoryAccess():
                 yield from check_bounds(facts, stage, event, memory.buffers[event.buffer])
                 if event.kind != READ and event.buffer in memory.inputs - signature.mutable:
                     yield from check_input_kept(facts, event)
             case Control():
                 yield from check_control(facts, stage, event)
-            case Obligation():
+            case Promise():
                 yield from check_obligation(facts, stage, event)

@@ -12,11 +12,11 @@ from formalera.domains.terms import Term, reals
 from formalera.domains.terms.core import subterms
 from formalera.engine.ir.verdict import Kind
 from formalera.engine.refute.replay import PATTERNS, Pattern
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 
 @dataclass(frozen=True, slots=True)
-class Doubt:
+class Undecided:
     reason: str
     location: Location | None
 
@@ -27,15 +27,15 @@ class Suspicion:
     message: str
     location: Location | None
     condition: Term  # Covers every point at which the property fails.
-    confirm: Callable[[Scene], Seen | None]  # Looks for the fault in a concrete run.
-    doubt: Doubt  # What to report if no run shows it.
+    confirm: Callable[[ConcreteCall], SeenFault | None]  # Looks for the fault in a concrete run.
+    doubt: Undecided  # What to report if no run shows it.
     about_values: bool = False  # Then it may hold at points of the condition too.
     thresholds: tuple[float, ...] = ()  # Input values worth trying,
     hint: Mapping[Term, Fraction] = field(default_factory=dict)  # and values of single reads.
     notes: tuple[str, ...] = ()  # For the report, if it is confirmed.
     patterns: tuple[Pattern, ...] = PATTERNS  # The kinds of input to try.
     indices: tuple[Term, ...] = ()  # Of the output's element, if it is about one.
-    locate: Callable[[Scene, Seen], Location | None] | None = None  # Finds a better suspect, on a witness.
+    locate: Callable[[ConcreteCall, SeenFault], Location | None] | None = None  # Finds a better suspect, on a witness.
     compiled: bool = False  # The compiler showed it, which says nothing of the sizes that were not compiled.
 
     @property
@@ -43,10 +43,12 @@ class Suspicion:
         return self.kind, self.message, self.location
 
 
-def unmodelled_in(*terms: Term) -> Doubt | None:
+def unmodelled_in(*terms: Term) -> Undecided | None:
     """Where precision was lost, if these terms depend on a value that is not modelled."""
     causes = (t.data for term in terms for t in subterms(term, "unknown"))
-    return next((Doubt(c.reason, c.location) for c in causes if c.kind in (reals.UNMODELLED, reals.UNTRACKED)), None)
+    return next(
+        (Undecided(c.reason, c.location) for c in causes if c.kind in (reals.UNMODELLED, reals.UNTRACKED)), None
+    )
 
 
 def unless_impossible(
@@ -55,8 +57,8 @@ def unless_impossible(
     kind: Kind,
     message: str,
     location: Location | None,
-    confirm: Callable[[Scene], Seen | None],
+    confirm: Callable[[ConcreteCall], SeenFault | None],
 ) -> Iterator[Suspicion]:
     if not facts.assume(bad).is_empty():
-        doubt = unmodelled_in(bad) or Doubt(f"could neither rule out nor reproduce: {message}", location)
+        doubt = unmodelled_in(bad) or Undecided(f"could neither rule out nor reproduce: {message}", location)
         yield Suspicion(kind, message, location, facts.condition & bad, confirm, doubt)

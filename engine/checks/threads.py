@@ -16,12 +16,12 @@ import numpy as np
 from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, all_of, any_of, equal
-from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.interpret.events import Access, primed, shared_loops
+from formalera.engine.checks.suspicion import Suspicion, Undecided
+from formalera.engine.interpret.events import MemoryAccess, primed, shared_loops
 from formalera.engine.ir.compiler import Build, Instruction, Unit
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.refute.witnesses import confirm
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 _KINDS = {Primitive.LOAD: ("load", "prefetch"), Primitive.STORE: ("store",), Primitive.ATOMIC: ("atomic",)}
 _Layout = tuple[tuple[int, ...], ...]
@@ -32,22 +32,22 @@ class Pair:
     """Two accesses of one program to one element, in the order of the source's meaning."""
 
     stage: int
-    first: Access
-    second: Access
+    first: MemoryAccess
+    second: MemoryAccess
     meeting: Term  # With `first` as the twin.
     units: Sequence[Unit]  # The configs that run this program.
 
     @property
-    def write(self) -> Access:
+    def write(self) -> MemoryAccess:
         return self.first if _op(self.second).primitive is Primitive.LOAD else self.second
 
 
-def _op(access: Access) -> Op:
+def _op(access: MemoryAccess) -> Op:
     assert isinstance(access.site.statement, Op)
     return access.site.statement
 
 
-def _places(build: Build, access: Access) -> list[int]:
+def _places(build: Build, access: MemoryAccess) -> list[int]:
     """Of every instruction that may be this access."""
     op = _op(access)
     return [
@@ -57,11 +57,11 @@ def _places(build: Build, access: Access) -> list[int]:
     ]
 
 
-def _instructions(build: Build, access: Access) -> list[Instruction]:
+def _instructions(build: Build, access: MemoryAccess) -> list[Instruction]:
     return [build.code[place] for place in _places(build, access)]
 
 
-def _layouts(build: Build, access: Access) -> set[_Layout]:
+def _layouts(build: Build, access: MemoryAccess) -> set[_Layout]:
     """The empty layout is one that is not known."""
     found = (i for i in _instructions(build, access) if i.shape == access.shape)
     return {i.layout if i.kind != "prefetch" else () for i in found} or {()}
@@ -98,12 +98,14 @@ def _suspicions(
     pair: Pair,
     message: str,
     is_safe: Callable[[Build], bool],
-    shows: Callable[[Build, Scene], Seen | None],
+    shows: Callable[[Build, ConcreteCall], SeenFault | None],
 ) -> Iterator[Suspicion]:
     location = pair.write.site.location
-    doubt = Doubt(f"could neither rule out nor reproduce: {message}; `tl.debug_barrier()` would order them", location)
+    doubt = Undecided(
+        f"could neither rule out nor reproduce: {message}; `tl.debug_barrier()` would order them", location
+    )
 
-    def witness(unit: Unit, scene: Scene) -> Seen | None:
+    def witness(unit: Unit, scene: ConcreteCall) -> SeenFault | None:
         try:
             build = unit.build(scene.point)
         except Unsupported:
@@ -136,7 +138,7 @@ def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> 
             return True
         return in_one_trip and _is_synchronised(build, pair)
 
-    def shows(build: Build, scene: Scene) -> Seen | None:
+    def shows(build: Build, scene: ConcreteCall) -> SeenFault | None:
         (ours, *more), (theirs, *others) = _layouts(build, first), _layouts(build, second)
         if more or others or not (ours and theirs):
             return None
@@ -157,7 +159,7 @@ def check_prefetch(facts: Facts, pair: Pair) -> Iterator[Suspicion]:
         loads = _instructions(build, pair.second)
         return len({i.regions for i in loads}) == 1 and all(i.kind == "load" for i in loads)
 
-    def shows(build: Build, scene: Scene) -> Seen | None:
+    def shows(build: Build, scene: ConcreteCall) -> SeenFault | None:
         loads = _instructions(build, pair.second)
         if not loads or any(i.kind != "prefetch" for i in loads):
             return None

@@ -13,13 +13,13 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, ZERO, Term, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.checks.observed import last_write
-from formalera.engine.checks.outputs import Result
-from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.checks.outputs import OutputElement
+from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.plan import Compute, View
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.prove.analysis import Analysis, analyses
 from formalera.engine.refute.witnesses import confirm
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Element, first_of
 
 _WAYS_OUT = (
@@ -28,7 +28,7 @@ _WAYS_OUT = (
 )
 
 
-def _ignores(facts: Facts, output: Output, name: str) -> bool:
+def _ignores(facts: Facts, output: SpecOutput, name: str) -> bool:
     """Proved so: it is the same if the input has other values."""
 
     def renamed(read: Term) -> Term:
@@ -48,10 +48,10 @@ def check_starts(analysis: Analysis, spec: Spec) -> Iterator[Suspicion]:
             reason = f"{start.name} was neither proved to start with Model's values nor seen to differ: {_WAYS_OUT}"
             witness = partial(confirm.observed, TRUE, start.shows, ()) if start.shows else lambda scene: None
             where = analysis.facts.condition
-            yield Suspicion("COUNTEREXAMPLE", message, at, where, witness, Doubt(reason, at))
+            yield Suspicion("COUNTEREXAMPLE", message, at, where, witness, Undecided(reason, at))
 
 
-def _second_call(elements: Sequence[Element], fills: Sequence[int], scene: Scene) -> Seen | None:
+def _second_call(elements: Sequence[Element], fills: Sequence[int], scene: ConcreteCall) -> SeenFault | None:
     """Runs the steps again, on what they left in the module's own tensors, and compares with running them once."""
     setting = scene.setting
     again = [number for number in range(len(setting.stages)) if number not in fills]
@@ -62,7 +62,7 @@ def _second_call(elements: Sequence[Element], fills: Sequence[int], scene: Scene
         a, b = (s.replay().read(element.view, mesh) for s in (scene, replace(scene, setting=twice, _writers={})))
         proper = ~(a.undefined | a.unmodelled | b.undefined | b.unmodelled)
         if (at := first_of(proper & ~np.isclose(a.values, b.values, rtol=1e-6, atol=0, equal_nan=True))) is not None:
-            return Seen(
+            return SeenFault(
                 f"{element.label(mesh, at)}: {a.values[at]:.6g} from one call, {b.values[at]:.6g} from the next"
             )
     return None
@@ -72,7 +72,7 @@ def _is_restored(analysis: Analysis, name: str, fill: int) -> bool:
     tensor = analysis.memory.buffers[name]
     view = View(name, ZERO, tensor.sizes, tensor.strides)
     first, last = (
-        Result(analysis.facts, m, view, name, None) for m in (analysis.memory.before(fill + 1), analysis.memory)
+        OutputElement(analysis.facts, m, view, name, None) for m in (analysis.memory.before(fill + 1), analysis.memory)
     )
     return "unknown" not in last.value.ops and not Comparison(last.facts, last.value, first.value).open_cases()
 
@@ -96,7 +96,7 @@ def check_kept(analysis: Analysis, spec: Spec, is_proved: Callable[[Analysis], b
     # A call that also changes its inputs may rightly give something else the next time.
     is_pure = memory.inputs.isdisjoint(memory.layers)
     elements = [Element(y.name, view, y.indices) for view, y in spec.results(plan) if is_pure]
-    doubt = Doubt(f"could neither rule out nor reproduce: {message}", at)
+    doubt = Undecided(f"could neither rule out nor reproduce: {message}", at)
     yield Suspicion(
         "CONTRACT", message, at, analysis.facts.condition, partial(_second_call, elements, [*fills.values()]), doubt
     )

@@ -8,14 +8,14 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, any_of, equal, reals, substitute
-from formalera.engine.interpret.events import READ, STORE, Access
+from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.ir.placement import is_placement
-from formalera.engine.ir.plan import Compute, Launch, View
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.plan import Compute, KernelLaunch, View
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.prove.analysis import Analysis
 
 _VALUES = ("const", "literal", "infinity")
-Test = Callable[[Access, Sequence[Access]], bool]  # Of a write, given the reads of its launch.
+Test = Callable[[MemoryAccess, Sequence[MemoryAccess]], bool]  # Of a write, given the reads of its launch.
 
 
 def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
@@ -25,7 +25,7 @@ def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
     return value.op in ("rounded", "select") and all(_copies(arm, is_source) for arm in arms)
 
 
-def _is_computed(output: Output) -> bool:
+def _is_computed(output: SpecOutput) -> bool:
     return not _copies(output.formula, lambda t: t.op in ("read", "within"))
 
 
@@ -35,7 +35,7 @@ def _proved_equal(facts: Facts, a: Term, b: Term) -> bool:
     return a.sort is b.sort and not Comparison(facts, facts.simplify(a), facts.simplify(b)).open_cases()
 
 
-def _computes(facts: Facts, write: Access, reads: Sequence[Access]) -> bool:
+def _computes(facts: Facts, write: MemoryAccess, reads: Sequence[MemoryAccess]) -> bool:
     """Arithmetic that is proved to change nothing, such as `x * 1 + 0`, is none."""
     loaded = {read.value for read in reads}
     if write.kind != STORE or _copies(write.value, loaded.__contains__):
@@ -55,7 +55,7 @@ def _downstream(analysis: Analysis, counts: Test) -> list[frozenset[str]]:
         reads, written = [access for access in accesses if access.kind == READ], set(reached[-1])
         inherited = any(read.buffer in written for read in reads)
         for write in (access for access in accesses if access.kind != READ and access.buffer not in written):
-            if inherited or (isinstance(stage.step, Launch) and counts(write, reads)):
+            if inherited or (isinstance(stage.step, KernelLaunch) and counts(write, reads)):
                 written |= set() if analysis.facts.assume(write.where).is_empty() else {write.buffer}
         reached.append(frozenset(written))
     return reached
@@ -72,7 +72,7 @@ def _torch_arithmetic(analysis: Analysis, views: Sequence[View]) -> list[tuple[i
     return found
 
 
-def _is_answer(facts: Facts, step: Compute, write: Access, output: Output) -> bool:
+def _is_answer(facts: Facts, step: Compute, write: MemoryAccess, output: SpecOutput) -> bool:
     if len(step.target.sizes) != len(output.sizes):
         return False
     if not all(facts.proves(equal(a, b)) for a, b in zip(step.target.sizes, output.sizes, strict=True)):

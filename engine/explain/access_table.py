@@ -17,9 +17,9 @@ from formalera.domains.terms.polynomials import divide
 from formalera.domains.terms.printing import show
 from formalera.engine.checks.suspicion import Suspicion
 from formalera.engine.explain.ranges import DOWN, UP, Use, bound
-from formalera.engine.interpret.events import READ, STORE, Access
+from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.interpret.memory import coordinates
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import AccessRow
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.refute.witnesses.picture import sites_of
@@ -33,13 +33,13 @@ _MOST_USES = 12  # Past this many regions and configs, a safe access is given th
 class _Entry:
     """One access, in every region and config."""
 
-    tensor: Tensor
-    uses: dict[tuple[Facts, Term, Term], Access] = field(default_factory=dict)
+    tensor: Buffer
+    uses: dict[tuple[Facts, Term, Term], MemoryAccess] = field(default_factory=dict)
     suspicions: dict[object, None] = field(default_factory=dict)  # Their keys.
     undermined: bool = False  # Its proof leans on something that was not proved.
 
 
-def _concerns(suspicion: Suspicion, access: Access) -> bool:
+def _concerns(suspicion: Suspicion, access: MemoryAccess) -> bool:
     if sites := sites_of(suspicion):
         return any(site.statement is access.site.statement for site in sites)
     # A wrong or missing output is the store's, not that of a load on its line.
@@ -48,7 +48,7 @@ def _concerns(suspicion: Suspicion, access: Access) -> bool:
     )
 
 
-class Ledger:
+class AccessTable:
     def __init__(self) -> None:
         self._entries: dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry] = {}
 
@@ -67,7 +67,7 @@ class Ledger:
             entry.suspicions.update({s.key: None for s in analysis.suspicions if _concerns(s, access)})
             entry.undermined |= undermined
 
-    def include(self, other: Ledger) -> None:
+    def include(self, other: AccessTable) -> None:
         """Only what it suspects: the ranges stay those of this one's sizes."""
         for key, entry in other._entries.items():
             if own := self._entries.get(key):
@@ -123,7 +123,7 @@ def _unwrapped(term: Term) -> Term:
     return term
 
 
-def _as_written(facts: Facts, tensor: Tensor, offset: Term) -> tuple[Term, ...]:
+def _as_written(facts: Facts, tensor: Buffer, offset: Term) -> tuple[Term, ...]:
     """`row * N + column` is (row, column) even where the column runs past N, which is what the reader must see."""
     indices, rest = {}, offset
     for dim in reversed(tensor.order[1:]):

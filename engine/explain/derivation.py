@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from formalera.domains.proof_log import Step
+from formalera.domains.proof_log import ProofStep
 from formalera.domains.terms import FALSE, TRUE, all_of
 from formalera.engine.ir.verdict import Inference
 from formalera.engine.plugins.dump import brief
@@ -26,13 +26,13 @@ _NORMAL_FORM = {
 }
 
 
-def _claim(step: Step) -> str:
+def _claim(step: ProofStep) -> str:
     if step.after is TRUE:
         return "there are no such points" if step.before is FALSE else brief(step.before)
     return f"never {brief(step.before)}" if step.after is FALSE else f"{brief(step.before)}  ->  {brief(step.after)}"
 
 
-def inferences(steps: Iterable[Step]) -> tuple[Inference, ...]:
+def inferences(steps: Iterable[ProofStep]) -> tuple[Inference, ...]:
     rows: dict[Inference, None] = {}
     for step in steps:
         if (rule := _NORMAL_FORM.get(step.rule, step.rule.replace("_", " "))) is not None:

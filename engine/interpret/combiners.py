@@ -12,15 +12,15 @@ from formalera.domains.terms.logic import exists
 from formalera.domains.values.symbolic import at, exact, in_tile, lanes, sort_of
 
 if TYPE_CHECKING:
-    from formalera.engine.interpret.symbolic import Run
+    from formalera.engine.interpret.symbolic import SymbolicRun
 
 
-def _cause(run: Run, op: Op, register: Register, *final: int) -> reals.Cause:
+def _cause(run: SymbolicRun, op: Op, register: Register, *final: int) -> reals.Cause:
     reason = "no closed form was found for this combiner that holds in whatever order it is applied"
     return reals.Cause(reals.UNMODELLED, reason, op.location, (run.stage, register.number, *final))
 
 
-def combine(run: Run, op: Op) -> None:
+def combine(run: SymbolicRun, op: Op) -> None:
     assert op.result is not None
     combiner: Combiner = op.attribute[0]
     shape, own, axis = op.operands[0].shape, lanes(op.result.shape), combiner.axis
@@ -38,7 +38,7 @@ def combine(run: Run, op: Op) -> None:
         _record(run, op, counter, everything, leaves)
 
 
-def _record(run: Run, op: Op, counter: Term, everything: Iterations, leaves: list[Term]) -> None:
+def _record(run: SymbolicRun, op: Op, counter: Term, everything: Iterations, leaves: list[Term]) -> None:
     assert op.result is not None
     combiner: Combiner = op.attribute[0]
     own, tile = lanes(op.result.shape), in_tile(op.result.shape)

@@ -29,7 +29,7 @@ class Site:
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class MemoryAccess:
     site: Site
     kind: str
     buffer: str
@@ -46,7 +46,7 @@ class Access:
     def programs(self) -> tuple[Term, ...]:
         return tuple(v for v in self.variables if v in PROGRAMS)
 
-    def twin(self, *, same_program: bool) -> Access:
+    def twin(self, *, same_program: bool) -> MemoryAccess:
         """The same access at a second point, whose variables are primed."""
         names = {v: primed(v) for v in self.variables if not (same_program and v in PROGRAMS)}
 
@@ -56,7 +56,7 @@ class Access:
         where, offset, value = each((self.where, self.offset, self.value))
         site = replace(self.site, counters=each(self.site.counters))
         lanes, variables, coordinates = each(self.lanes), tuple(names.values()), each(self.coordinates)
-        return Access(
+        return MemoryAccess(
             site, self.kind, self.buffer, self.name, self.shape, lanes, variables, where, offset, coordinates, value
         )
 
@@ -72,7 +72,7 @@ class Control:
 
 
 @dataclass(frozen=True, slots=True)
-class Obligation:
+class Promise:
     """A condition that compiled code relies on."""
 
     site: Site
@@ -87,7 +87,7 @@ class Barrier:
     site: Site
 
 
-Event = Access | Control | Obligation | Barrier | System
+Event = MemoryAccess | Control | Promise | Barrier | System
 
 
 def primed(variable: Term) -> Term:
@@ -120,5 +120,5 @@ def precedes(first: Site, second: Site) -> Term:
     return any_of(orderings(first, second))
 
 
-def same_element(a: Access, b: Access) -> Term:
+def same_element(a: MemoryAccess, b: MemoryAccess) -> Term:
     return a.where & b.where & equal(a.offset, b.offset) & all_of(map(equal, a.coordinates, b.coordinates))

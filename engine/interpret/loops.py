@@ -13,12 +13,12 @@ from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
-from formalera.engine.interpret.events import UNCHECKED, Access, Control, Event, Obligation
+from formalera.engine.interpret.events import UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.recurrences import Recurrence, closed_form
 from formalera.engine.ir.errors import Unsupported
 
 if TYPE_CHECKING:
-    from formalera.engine.interpret.symbolic import Run
+    from formalera.engine.interpret.symbolic import SymbolicRun
 
 
 def _arithmetic_for(carried: Sequence[Carried], body: Block) -> Iterator[tuple[Carried, Block]]:
@@ -49,11 +49,11 @@ def _defined_in_regions(body: Block) -> Iterator[Register]:
 
 def _terms_of(event: Event) -> tuple[Term, ...]:
     match event:
-        case Access():
+        case MemoryAccess():
             return (event.where, event.offset, event.value)
         case Control():
             return (event.where, event.term)
-        case Obligation():
+        case Promise():
             return (event.where, event.claim)
         case System():
             return tuple(term for variable in event.variables for term in (variable.initial, variable.next))
@@ -63,7 +63,7 @@ def _terms_of(event: Event) -> tuple[Term, ...]:
 class Summary:
     """Solves the carried variables in the order of their dependencies: pointers first, then the rest."""
 
-    def __init__(self, run: Run, loop: Loop | While) -> None:
+    def __init__(self, run: SymbolicRun, loop: Loop | While) -> None:
         self.run, self.loop = run, loop
         self.body = loop.body if isinstance(loop, Loop) else loop.test + loop.body
         self.counter = var(f"@loop{run.order_of(loop)}")
@@ -198,7 +198,7 @@ class Summary:
         run.values.update({variable.final: self.final_value(variable, everything) for variable in self.loop.carried})
 
 
-def counted_loop(run: Run, loop: Loop) -> None:
+def counted_loop(run: SymbolicRun, loop: Loop) -> None:
     start, stop, step = (run.control(loop, "loop bound", register) for register in (loop.start, loop.stop, loop.step))
     direction = -1 if loop.descending else 1
     stride, span = step * direction, (stop - start) * direction
@@ -222,7 +222,7 @@ def _without_checked_wraps(term: Term) -> Term:
     return args[0] if term.op == "wrap" else rebuild(term, args)
 
 
-def while_loop(run: Run, loop: While) -> None:
+def while_loop(run: SymbolicRun, loop: While) -> None:
     """A `while` whose condition is `room - stride * counter >= 0` is a counted loop."""
     summary, start = Summary(run, loop), len(run.events)
     with run.inside(summary.counter >= 0, summary.counter):

@@ -28,12 +28,12 @@ from formalera.domains.terms import (
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up
-from formalera.engine.interpret.events import OVERWRITING, Access
+from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 
 
-def coordinates(facts: Facts, tensor: Tensor, offset: Term) -> tuple[Term, ...]:
+def coordinates(facts: Facts, tensor: Buffer, offset: Term) -> tuple[Term, ...]:
     """The digits of an offset, in the mixed radix of the tensor's extents."""
     digits, rest = {}, offset
     for position, dim in reversed(list(enumerate(tensor.order))):
@@ -47,7 +47,7 @@ def offset_in(view: View, indices: Sequence[Term]) -> Term:
     return view.offset + add_up(i * stride for i, stride in zip(indices, view.strides, strict=True))
 
 
-def generic_element(tensor: Tensor) -> tuple[Term, ...]:
+def generic_element(tensor: Buffer) -> tuple[Term, ...]:
     return tuple(var(f"${dim}") for dim in range(len(tensor.sizes)))
 
 
@@ -63,7 +63,7 @@ def _typed(value: Term, dtype: DType, least: Term | int, greatest: Term | int) -
     return ~equal(ranged, 0) if dtype.kind == "bool" else ranged
 
 
-def within_dtype(facts: Facts, tensor: Tensor) -> Tensor:
+def within_dtype(facts: Facts, tensor: Buffer) -> Buffer:
     """With its declared range cut to what its dtype holds, at the sizes where it is wider."""
     if not (contents := tensor.contents) or contents.offsets or not tensor.dtype.is_integer:
         return tensor
@@ -73,7 +73,7 @@ def within_dtype(facts: Facts, tensor: Tensor) -> Tensor:
     return replace(tensor, contents=replace(contents, least=least, greatest=greatest))
 
 
-def input_element(tensor: Tensor, indices: Sequence[Term]) -> Term:
+def input_element(tensor: Buffer, indices: Sequence[Term]) -> Term:
     if tensor.dtype.is_float:
         return reals.read(tensor.name, indices)
     contents = tensor.contents
@@ -85,12 +85,12 @@ def input_element(tensor: Tensor, indices: Sequence[Term]) -> Term:
 
 
 @dataclass(frozen=True)
-class Piece:
+class KnownWrite:
     """What one write does to the element `targets`."""
 
     facts: Facts
-    write: Access
-    tensor: Tensor
+    write: MemoryAccess
+    tensor: Buffer
     targets: tuple[Term, ...]
     serial: tuple[int, ...]  # Tells this piece from every other of the analysis.
     reader: tuple[Term, ...] = ()  # Within a launch, what has been written depends on who looks, and when.
@@ -111,7 +111,7 @@ class Piece:
         may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
         return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
-    def _in_its_segment(self) -> Piece | None:
+    def _in_its_segment(self) -> KnownWrite | None:
         """The same write, if the element determines which segment of a packed batch its writer works on."""
         write = self.write
         hits = self._at_element.assume(write.where & all_of(map(equal, write.coordinates, self.targets)))
@@ -185,16 +185,16 @@ _ON_INTEGERS: _Combiners = {"sum": Term.__add__, "max": integers.maximum, "min":
 NEVER_WRITTEN = reals.Cause(reals.UNINITIALISED, "never written")
 
 
-def uninitialised(reader: Access) -> reals.Cause:
+def uninitialised(reader: MemoryAccess) -> reals.Cause:
     return reals.Cause(reals.UNINITIALISED, f"uninitialised read of {reader.name}", reader.site.location)
 
 
 @dataclass(frozen=True, slots=True)
-class Blur:
+class UnknownWrite:
     """Elements whose value is not known from here on."""
 
     cause: reals.Cause
-    tensor: Tensor
+    tensor: Buffer
     where: Term  # Over the tensor's generic element.
 
     @property
@@ -210,12 +210,12 @@ class Blur:
 class Memory:
     """One version of every buffer."""
 
-    buffers: Mapping[str, Tensor]
+    buffers: Mapping[str, Buffer]
     inputs: frozenset[str]
-    layers: Mapping[str, tuple[Piece | Blur, ...]] = field(default_factory=dict)  # Oldest first.
+    layers: Mapping[str, tuple[KnownWrite | UnknownWrite, ...]] = field(default_factory=dict)  # Oldest first.
     systems: tuple[System, ...] = ()  # They define some of the unknown values in the layers.
 
-    def with_layer(self, layer: Piece | Blur) -> Memory:
+    def with_layer(self, layer: KnownWrite | UnknownWrite) -> Memory:
         name = layer.tensor.name
         return replace(self, layers={**self.layers, name: (*self.layers.get(name, ()), layer)})
 

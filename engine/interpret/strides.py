@@ -31,12 +31,12 @@ from formalera.domains.terms import FALSE, Sort, Term, all_of, any_of, equal, in
 from formalera.domains.terms.core import BINDERS, ordered
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 from formalera.domains.values.symbolic import exact, in_tile, lanes
-from formalera.engine.interpret.events import Control, Obligation
+from formalera.engine.interpret.events import Control, Promise
 from formalera.engine.interpret.memory import Memory, within_dtype
-from formalera.engine.interpret.symbolic import Grid, Run
+from formalera.engine.interpret.symbolic import Grid, SymbolicRun
 from formalera.engine.ir.dataflow import waits_for
 from formalera.engine.ir.errors import Split, Unsupported
-from formalera.engine.ir.plan import Argument, Launch, Plan, Variant, View
+from formalera.engine.ir.plan import Argument, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.rewriting import terms_in
 from formalera.engine.ir.signature import Signature
 from formalera.engine.lowering import lower
@@ -59,10 +59,15 @@ def dependence(plan: Plan, signature: Signature, facts: Facts, free: Mapping[Ter
     found = Dependence()
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors) - signature.mutable)
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    launches = [step for step in plan.steps if isinstance(step, KernelLaunch)]
     keys = [launch.key for launch in launches if launch.key]
     # A key decides only which launches share a config.
-    others = [step for step in plan.steps if not isinstance(step, Launch)], plan.buffers, plan.outputs, plan.observed
+    others = (
+        [step for step in plan.steps if not isinstance(step, KernelLaunch)],
+        plan.buffers,
+        plan.outputs,
+        plan.observed,
+    )
     _outside_kernels((others, keys if len(keys) > 1 else ()), facts, free, found)
     for launch in launches:
         # Configs that differ only in their options run the same arithmetic.
@@ -85,7 +90,13 @@ class _Passing:
     """One launch. Each argument that is computed from the strides becomes a variable of its own."""
 
     def __init__(
-        self, plan: Plan, launch: Launch, variant: Variant, facts: Facts, free: Mapping[Term, Term], found: Dependence
+        self,
+        plan: Plan,
+        launch: KernelLaunch,
+        variant: Variant,
+        facts: Facts,
+        free: Mapping[Term, Term],
+        found: Dependence,
     ) -> None:
         self._launch, self._facts, self._free, self._found = launch, facts, free, found
         self._sources: dict[Term, frozenset[Term]] = {}
@@ -138,7 +149,7 @@ class _Passing:
         run = _Addresses(_sliced(program, uses), self._variant.grid, facts, memory, taints, frozenset(uses))
         run.block(run.program)
         for event in run.events:
-            if isinstance(event, Control | Obligation) and event.site.statement in run.uses:
+            if isinstance(event, Control | Promise) and event.site.statement in run.uses:
                 term = event.term if isinstance(event, Control) else event.claim
                 for name in ordered(term.free.intersection(self._sources)):
                     there = facts.assume(event.where & any_of(self._free[s] for s in self._sources[name]))
@@ -263,7 +274,7 @@ def _sliced(program: Block, uses: Sequence[Op]) -> Block:
     return tuple(kept(program))
 
 
-class _Addresses(Run):
+class _Addresses(SymbolicRun):
     """Records the addresses of `uses` as computed. It knows nothing of memory but the inputs' declared contents."""
 
     def __init__(

@@ -31,11 +31,11 @@ from formalera.engine.interpret import combiners, loops
 from formalera.engine.interpret.events import (
     READ,
     STORE,
-    Access,
     Barrier,
     Control,
     Event,
-    Obligation,
+    MemoryAccess,
+    Promise,
     Site,
     precedes,
     same_element,
@@ -47,7 +47,7 @@ from formalera.engine.signature import Tensor
 Grid = tuple[Term, Term, Term]
 
 
-class Run:
+class SymbolicRun:
     def __init__(
         self, program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, stale: frozenset[Statement]
     ) -> None:
@@ -106,7 +106,7 @@ class Run:
         return self.facts.assume(where).simplify(integers.unwrapped(term)) if self.ideal else term
 
     def oblige(self, statement: Statement, violation: str, message: str, where: Term, claim: Term) -> None:
-        self.events.append(Obligation(self.site(statement), violation, message, self.path & where, claim))
+        self.events.append(Promise(self.site(statement), violation, message, self.path & where, claim))
 
     def block(self, block: Block) -> None:
         """Afterwards the path is that of the programs that did not return."""
@@ -201,7 +201,7 @@ class Run:
         element = coordinates(self.facts.assume(active), tensor, offset)
         given = exact(self, data[0], self.values[data[0]]) if data else None
         variables, where = self.scope + lane_variables(shape), self.path & active
-        access = Access(
+        access = MemoryAccess(
             self.site(op),
             kind,
             tensor.name,
@@ -225,7 +225,7 @@ class Run:
             self.values[op.result] = select(mask, access.value, given)
         self.events.append(access)
 
-    def returned(self, op: Op, atomic: Access, mask: Term) -> Term:
+    def returned(self, op: Op, atomic: MemoryAccess, mask: Term) -> Term:
         """An atomic's result depends on timing. It is undefined if the element or anyone's operand is."""
         assert op.result is not None
         reason = "the value that an atomic returns depends on timing"
@@ -238,7 +238,7 @@ class Run:
         old = self.loaded(op, atomic)
         return select(mask, select(taint(old), old, value), unknown_value(off, op.result.dtype, indices))
 
-    def loaded(self, op: Op, load: Access) -> Term:
+    def loaded(self, op: Op, load: MemoryAccess) -> Term:
         """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
         tensor = self.memory.buffers[load.buffer]
         if op in self.stale:
@@ -247,19 +247,19 @@ class Run:
             return unknown_value(cause, tensor.dtype, load.variables)
         value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
         for write in self.events:
-            if isinstance(write, Access) and write.buffer == load.buffer and write.kind != READ:
+            if isinstance(write, MemoryAccess) and write.buffer == load.buffer and write.kind != READ:
                 twin = write.twin(same_program=True)
                 earlier = replace(twin, where=twin.where & precedes(twin.site, load.site))
                 if not self.sizes.assume(same_element(earlier, load)).is_empty():
                     serial = (self.stage, write.site.order, load.site.order)
-                    piece = Piece(
+                    piece = KnownWrite(
                         self.sizes.assume(load.where), earlier, tensor, generic_element(tensor), serial, self.scope
                     )
                     value = piece.over(value, load.coordinates)
         return value
 
 
-def overtakes(sizes: Facts, late: Access, early: Access) -> bool:
+def overtakes(sizes: Facts, late: MemoryAccess, early: MemoryAccess) -> bool:
     """Whether `late`, which is later in the text, may touch an element in an iteration before `early` does."""
     if late.buffer != early.buffer or late.site.order <= early.site.order or late.kind == READ:
         return False
@@ -276,13 +276,13 @@ def run_launch(
     """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
     stale: frozenset[Statement] = frozenset()
     while True:
-        run = Run(program, grid, sizes, memory, stage, stale)
+        run = SymbolicRun(program, grid, sizes, memory, stage, stale)
         run.ideal = ideal
         run.block(program)
-        accesses = [event for event in run.events if isinstance(event, Access)]
+        accesses = [event for event in run.events if isinstance(event, MemoryAccess)]
         writes = [access for access in accesses if access.kind != READ]
 
-        def is_stale(load: Access, writes: list[Access] = writes) -> bool:
+        def is_stale(load: MemoryAccess, writes: list[MemoryAccess] = writes) -> bool:
             seen = [w for w in writes if w.site.order < load.site.order and w.buffer == load.buffer]
             return any(overtakes(sizes, write, early) for write in writes for early in (load, *seen))
 

@@ -9,12 +9,14 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, equal, reals, select, substitute, var, within_box
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.logic import exists
-from formalera.engine.interpret.events import READ, STORE, Access, Site
+from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
 from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value
 from formalera.engine.ir.plan import Compute, View
 
 
-def whole_view(facts: Facts, memory: Memory, view: View, site: Site, kind: str = READ, value: Term = ZERO) -> Access:
+def whole_view(
+    facts: Facts, memory: Memory, view: View, site: Site, kind: str = READ, value: Term = ZERO
+) -> MemoryAccess:
     """An access to every element of a view."""
     indices = _indices(view)
     where = within_box(indices, view.sizes)
@@ -22,14 +24,14 @@ def whole_view(facts: Facts, memory: Memory, view: View, site: Site, kind: str =
     offset = inside.simplify(offset_in(view, indices))
     element = coordinates(inside, memory.buffers[view.buffer], offset)
     variables = tuple(index for index in indices if index is not ZERO)
-    return Access(site, kind, view.buffer, view.buffer, (), indices, variables, where, offset, element, value)
+    return MemoryAccess(site, kind, view.buffer, view.buffer, (), indices, variables, where, offset, element, value)
 
 
 def _indices(view: View) -> tuple[Term, ...]:
     return tuple(ZERO if size is ONE else var(f"@view{dim}") for dim, size in enumerate(view.sizes))
 
 
-def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list[Access]:
+def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list[MemoryAccess]:
     """The reads, then the one write."""
     site, indices, dtype = Site(None, step.location), _indices(step.target), memory.buffers[step.target.buffer].dtype
     blame = reals.Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location)

@@ -8,7 +8,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, all_of, equal
 from formalera.domains.terms.core import lift
 from formalera.domains.terms.logic import truth
-from formalera.engine.ir.plan import Argument, Launch
+from formalera.engine.ir.plan import Argument, KernelLaunch
 
 
 def _same(a: Argument, b: Argument) -> Term:
@@ -21,7 +21,9 @@ def _same(a: Argument, b: Argument) -> Term:
     return TRUE if a is b else equal(*sides) if len(sides) == 2 else FALSE
 
 
-def cached_choices(facts: Facts, earlier: Sequence[Launch], launch: Launch) -> Iterator[tuple[Facts, int | None]]:
+def cached_choices(
+    facts: Facts, earlier: Sequence[KernelLaunch], launch: KernelLaunch
+) -> Iterator[tuple[Facts, int | None]]:
     """Splits the sizes by which earlier launch first had this one's key. None where none did."""
     for position, other in enumerate(earlier if launch.key else ()):
         same = _same(launch.key, other.key)

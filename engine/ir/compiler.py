@@ -17,8 +17,18 @@ from formalera.domains.terms import TRUE, Sort, Term, all_of, equal, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import factors, monomials
 from formalera.engine.ir.errors import Unsupported
-from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Kernel, Launch, Plan, Target, Variant, View, received
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.plan import (
+    HOST_DESCRIPTOR,
+    Argument,
+    Kernel,
+    KernelLaunch,
+    Plan,
+    Target,
+    Variant,
+    View,
+    received,
+)
+from formalera.engine.ir.signature import Buffer
 
 Point = Mapping[Term, int]  # The sizes. It may also give a runtime argument outright, under `term * _PASSED`.
 _PASSED = var("?passed")
@@ -35,7 +45,7 @@ class Address:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class BuildRequest:
     kernels: Mapping[str, Kernel]
     kernel: str
     arguments: tuple[object, ...]  # As in a Variant, with an Address for a View, and numbers for terms.
@@ -65,7 +75,7 @@ class Build:
     code: tuple[Instruction, ...] = ()
 
 
-Backend = Callable[[Request], Build]  # Raises Unsupported if it cannot tell.
+Backend = Callable[[BuildRequest], Build]  # Raises Unsupported if it cannot tell.
 
 
 @dataclass(eq=False)
@@ -90,9 +100,9 @@ class Unit:
 
     compiler: Compiler
     plan: Plan
-    launch: Launch
+    launch: KernelLaunch
     variant: Variant
-    buffers: Mapping[str, Tensor]
+    buffers: Mapping[str, Buffer]
     sizes: tuple[Term, ...]
 
     def build(self, point: Point, *, assemble: bool = False) -> Build:
@@ -104,7 +114,7 @@ class Unit:
             key: replace(k, globals={name: self._at(point, value, exactly=True) for name, value in k.globals.items()})
             for key, k in self.plan.kernels.items()
         }
-        request = Request(kernels, self.launch.kernel, arguments, self.variant.options, self.plan.target, assemble)
+        request = BuildRequest(kernels, self.launch.kernel, arguments, self.variant.options, self.plan.target, assemble)
         return self.compiler.backend(request)
 
     def _at(self, point: Point, value: Argument, *, exactly: bool) -> Any:

@@ -13,8 +13,8 @@ from formalera.domains.terms import TRUE, Term, all_of, const, substitute, withi
 from formalera.domains.terms.core import BINDERS, ordered, unbind
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
-from formalera.engine.ir.signature import Tensor
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.spec import Spec, SpecOutput
 
 _SAMPLES = 1 << 18  # The share of a box that a mask keeps is then right to about 0.2%.
 
@@ -97,7 +97,7 @@ def cost(spec: Spec, sizes: Mapping[Term, int]) -> Cost:
         box = substitute(within_box(output.indices, output.sizes), values)
         tally.visit(Facts.of(box), substitute(output.formula, values))
 
-    def elements(tensor: Tensor | Output) -> int:
+    def elements(tensor: Buffer | SpecOutput) -> int:
         return prod(int(evaluate(size, sizes)) for size in tensor.sizes)
 
     read = {t: min(elements(t), sum(tally.reads.get(t.name, {}).values())) for t in spec.signature.tensors}

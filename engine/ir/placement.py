@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from formalera.domains.terms import TRUE, ZERO, Term, all_of, any_of, equal
 from formalera.engine.ir.plan import Plan
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 
 ALIGNMENT = 16  # Of every input, in bytes.
 UNUSUAL = "an input with a storage offset, or with an unusual stride on a dimension of size 1"
@@ -34,7 +34,7 @@ def when_free(sizes: Collection[Term], size: Term) -> Term:
     return equal(size, 1) | any_of(equal(other, 0) for other in sizes)
 
 
-def _freedoms(tensor: Tensor) -> Iterable[Freedom]:
+def _freedoms(tensor: Buffer) -> Iterable[Freedom]:
     empty = any_of(equal(size, 0) for size in tensor.sizes)
     for dim, (size, usual) in enumerate(zip(tensor.sizes, tensor.strides, strict=True)):
         stride = tensor.free_stride(dim)

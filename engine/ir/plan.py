@@ -12,7 +12,7 @@ from typing import Literal
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import FALSE, TRUE, Term
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Circumstances
 
 
@@ -94,7 +94,7 @@ class Variant:
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class KernelLaunch:
     """With more than one variant, the tuner may first run each of them many times."""
 
     kernel: str  # Into Plan.kernels.
@@ -182,9 +182,9 @@ class Plan:
     example: Mapping[str, int]  # The sizes that it was traced at.
     # What the host allocated, uninitialised: contiguous, dimensions in memory order. Each input is
     # a buffer too, under its name in the signature.
-    buffers: tuple[Tensor, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
     kernels: Mapping[str, Kernel] = field(default_factory=dict)
-    steps: tuple[Launch | Compute, ...] = ()
+    steps: tuple[KernelLaunch | Compute, ...] = ()
     outputs: tuple[View, ...] = ()  # The tensors returned, flattened.
     halt: Halt | None = None
     triton: tuple[int, int] = (3, 9)  # The release whose rules apply.

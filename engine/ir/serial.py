@@ -25,9 +25,12 @@ FORMAT = 1
 
 T = TypeVar("T")
 
+# A record's tag is its class's name, but for these. Stored findings hold tags, so a tag never changes.
+_TAGS = {plan.KernelLaunch: "Launch", signature.Buffer: "Tensor", signature.Scalar: "Value", spec.SpecOutput: "Output"}
+
 # Loading builds these classes and no others.
 _RECORDS: dict[str, type] = {
-    record.__name__: record
+    _TAGS.get(record, record.__name__): record
     for module in (plan, signature, spec, verdict)
     for record in (*vars(module).values(), Location, Cause)
     if isinstance(record, type) and is_dataclass(record) and record is not DType
@@ -98,7 +101,7 @@ class _Writer:
                 return {"frozenset": [self.encode(item) for item in sorted(value, key=repr)]}
             case Mapping():
                 return {"mapping": [self.encode(pair) for pair in value.items()]}
-        name = type(value).__name__
+        name = _TAGS.get(type(value), type(value).__name__)
         if not (is_dataclass(value) and _RECORDS.get(name) is type(value)):
             raise FormatError(f"a {name} has no JSON form")
         return {name: {field.name: self.encode(getattr(value, field.name)) for field in fields(value)}}

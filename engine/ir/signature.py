@@ -24,7 +24,7 @@ class Contents:
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class Buffer:
     """A tensor that owns its memory. Only the strided layout has gaps, which belong to someone else."""
 
     name: str
@@ -74,7 +74,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class Scalar:
     """A parameter that is not a tensor."""
 
     name: str
@@ -83,11 +83,11 @@ class Value:
 
 @dataclass(frozen=True, slots=True)
 class Signature:
-    parameters: tuple[Tensor | Value, ...]  # In the order of the call.
+    parameters: tuple[Buffer | Scalar, ...]  # In the order of the call.
     sizes: tuple[Term, ...]  # Variables, strides last. A minimal witness minimises them in this order.
     domain: Term  # Holds every constraint on the sizes, `size >= 1` (or 0) and the bounds on strides included.
     mutable: frozenset[str] = frozenset()  # Inputs that the function may overwrite.
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(p for p in self.parameters if isinstance(p, Tensor))
+    def tensors(self) -> tuple[Buffer, ...]:
+        return tuple(p for p in self.parameters if isinstance(p, Buffer))

@@ -11,7 +11,7 @@ from formalera.engine.ir.signature import Signature
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class SpecOutput:
     """name[indices] = formula."""
 
     name: str
@@ -32,11 +32,13 @@ class Output:
 class Spec:
     id: str
     signature: Signature
-    outputs: tuple[Output, ...]
+    outputs: tuple[SpecOutput, ...]
     allow_torch: frozenset[str] | None = None  # The only torch operators that may do arithmetic, if that is limited.
-    updates: tuple[Output, ...] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
+    updates: tuple[
+        SpecOutput, ...
+    ] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
 
-    def results(self, plan: Plan) -> list[tuple[View, Output]]:
+    def results(self, plan: Plan) -> list[tuple[View, SpecOutput]]:
         """Where the Plan leaves each output, and then each update."""
         inputs = {t.name: View(t.name, ZERO, t.sizes, t.strides) for t in self.signature.tensors}
         return [*zip(plan.outputs, self.outputs, strict=True), *((inputs[y.name], y) for y in self.updates)]

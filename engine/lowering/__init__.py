@@ -16,8 +16,8 @@ from typing import NamedTuple
 from formalera.domains.core.primitives import Block, Location
 from formalera.domains.polyhedra import Facts
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
-from formalera.engine.ir.plan import Launch, Plan, Variant
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.plan import KernelLaunch, Plan, Variant
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.lowering import arguments
 from formalera.engine.lowering.builtins.table import is_modelled
 from formalera.engine.lowering.emit.builder import Builder, Dot
@@ -36,7 +36,7 @@ class Lowered(NamedTuple):
     dots: tuple[Dot, ...]
 
 
-def lower(plan: Plan, launch: Launch, variant: Variant, buffers: Mapping[str, Tensor], facts: Facts) -> Lowered:
+def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[str, Buffer], facts: Facts) -> Lowered:
     """One program of a launch, right for every size of which `facts` hold.
 
     Raises Split where the kernel compiles differently among those sizes, Invalid where it does not

@@ -9,14 +9,14 @@ from formalera.domains.core.primitives import Pointee, Register
 from formalera.domains.terms import Term, equal
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Parameter, View
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.lowering.builtins.windows import make_tensor_descriptor, require_encodable
 from formalera.engine.lowering.emit import constants
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import NUMBERS, Pointer, Unsettled, Value, plain
 
 
-def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mapping[str, Tensor]) -> Value:
+def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mapping[str, Buffer]) -> Value:
     if isinstance(argument, tuple) and argument[:1] == (HOST_DESCRIPTOR,):
         base = receive(b, parameter, argument[1], buffers)
         window = make_tensor_descriptor(b, base, *receive(b, Parameter(parameter.name, True), argument[2:], buffers))

@@ -23,7 +23,7 @@ from formalera.domains.terms import Term
 from formalera.domains.terms.printing import show
 from formalera.domains.values import formats
 from formalera.domains.values.intervals import INTERVALS
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Reading
 from formalera.engine.plugins.launches import Launch
 
@@ -39,7 +39,7 @@ class _Rounding(Launch):
     """The format domain's surroundings, if the launch found each buffer unrounded."""
 
     working: DType = F32
-    buffers: Mapping[str, Tensor]
+    buffers: Mapping[str, Buffer]
 
     def format_of(self, buffer: str) -> formats.Format:
         return formats.stored_as(self.buffers[buffer].dtype)
@@ -55,7 +55,7 @@ def brief(term: Term) -> str:
     return show(term) if _length(term) <= _LONGEST else f"<a formula of {_length(term)} parts>"
 
 
-def built_in_columns(launch: Launch, buffers: Mapping[str, Tensor]) -> dict[str, Column]:
+def built_in_columns(launch: Launch, buffers: Mapping[str, Buffer]) -> dict[str, Column]:
     rounding = _Rounding(launch._program, launch.grid, launch.facts)
     rounding.buffers = buffers
 

@@ -12,7 +12,7 @@ from formalera.domains.terms import Term, reals
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.events import READ
 from formalera.engine.interpret.fixpoint import Product
-from formalera.engine.interpret.symbolic import Run
+from formalera.engine.interpret.symbolic import SymbolicRun
 from formalera.engine.prove.analysis import Analysis
 
 
@@ -58,7 +58,7 @@ class Launch(Product):
         analysis, stage = self._origin
         loads = (access for access in analysis.accesses[stage] if access.kind == READ)
         lost = (a.site.statement for a in loads if a.value.op == "unknown" and a.value.data.kind == reals.UNTRACKED)
-        run = Run(
+        run = SymbolicRun(
             self._program, self.grid, self.facts, analysis.memory.before(stage), stage, frozenset(filter(None, lost))
         )
         run.block(self._program)

@@ -33,11 +33,11 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.layout import Layout
 from formalera.engine.refute.replay.operations import MATH
-from formalera.engine.refute.replay.program import Program, Surroundings
+from formalera.engine.refute.replay.program import LaunchState, Program
 from formalera.engine.refute.replay.records import Budget
 from formalera.engine.refute.replay.registers import Registers
 from formalera.engine.refute.replay.tiles import Array, Flaw, Tile
-from formalera.engine.refute.replay.writes import Held
+from formalera.engine.refute.replay.writes import CellRange
 
 P = Primitive
 Shape = tuple[int, ...]
@@ -296,13 +296,13 @@ def run(generated: Generated, rng: random.Random, observe: Observer) -> None:
         for dtype in dict.fromkeys(_INTEGERS + _FLOATS)
     }
     contents[F16.name] = F16.round(contents[F16.name]).astype(np.float32)
-    around = Surroundings(
+    around = LaunchState(
         (size, 3, 1),
         arithmetic,
         Budget(20_000),
         lambda term: evaluate(term, {SIZE: size}),
         lambda buffer: Layout(0, (_ELEMENTS,), (1,)),
-        lambda buffer, offsets, reader: Held(Tile(contents[buffer][offsets])),
+        lambda buffer, offsets, reader: CellRange(Tile(contents[buffer][offsets])),
     )
     program = Program(around, (rng.choice((0, size - 1, rng.randrange(size))), rng.randrange(3), 0))
     program._registers = _Watched(arithmetic, observe)

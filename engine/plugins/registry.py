@@ -14,7 +14,7 @@ from typing import Any
 from formalera.domains.core.primitives import Location, Register
 from formalera.domains.terms.printing import show
 from formalera.domains.values.domain import Domain
-from formalera.engine.checks.suspicion import Doubt
+from formalera.engine.checks.suspicion import Undecided
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Reading, Remark
@@ -23,7 +23,7 @@ from formalera.engine.plugins.launches import Launch
 from formalera.engine.plugins.subjects import Subject
 from formalera.engine.plugins.trials import lead_for
 from formalera.engine.prove.analysis import Analysis
-from formalera.engine.refute.witnesses.search import Lead
+from formalera.engine.refute.witnesses.search import SearchTask
 
 _NOT_THEIRS = (f"{Path(__file__).parents[2]}/", "<")
 _LIBRARIES = tuple({f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")})
@@ -38,15 +38,15 @@ def raised_at(error: BaseException) -> Location | None:
     return Location(frames[-1].filename, frames[-1].lineno or 0, frames[-1].line or "") if frames else None
 
 
-class Panel:
+class Registry:
     def __init__(self, domains: Sequence[Domain[Any]], spec: Spec | None, *, dumps: bool) -> None:
         self.domains, self.spec, self.dumps = domains, spec, dumps
         self.readings: list[Reading] = []
-        self.doubts: list[Doubt] = []
+        self.doubts: list[Undecided] = []
         self._labels: list[str] = []  # Of each analysis so far.
         self._notes: dict[Remark, set[int]] = {}  # The analyses that have each.
 
-    def review(self, analysis: Analysis, *, sound: bool) -> list[Lead]:
+    def review(self, analysis: Analysis, *, sound: bool) -> list[SearchTask]:
         """What is to be replayed. `sound` says that the engine found the outputs written, safely and in shape."""
         subject, leads = Subject(analysis, self.spec, self.domains, sound=sound), []
         self._labels.append(analysis.label)
@@ -74,13 +74,13 @@ class Panel:
             return None if domain.leq(domain.top, value) else str(domain.show(value))
         return None
 
-    def _heard(self, domain: Domain[Any], said: object, analysis: Analysis) -> list[Lead]:
+    def _heard(self, domain: Domain[Any], said: object, analysis: Analysis) -> list[SearchTask]:
         match said:
             case findings.Note():
                 remark = Remark(domain.name, said.message, said.location)
                 self._notes.setdefault(remark, set()).add(len(self._labels) - 1)
             case findings.Doubt():
-                self.doubts.append(Doubt(f"{domain.name}: {said.message}", said.location))
+                self.doubts.append(Undecided(f"{domain.name}: {said.message}", said.location))
             case findings.Suspicion():
                 judged = partial(self._judged, domain, said.wrong)
                 return [lead_for(replace(said, message=f"{domain.name}: {said.message}", wrong=judged), analysis)]
@@ -98,10 +98,10 @@ class Panel:
         try:
             yield
         except Unsupported as error:
-            self.doubts.append(Doubt(f"{domain.name}: {error.reason}", error.location))
+            self.doubts.append(Undecided(f"{domain.name}: {error.reason}", error.location))
         except (Exception, SystemExit) as error:
             reason = f"the domain `{domain.name}` raised {type(error).__name__}: {error}".removesuffix(": ")
-            self.doubts.append(Doubt(reason, raised_at(error)))
+            self.doubts.append(Undecided(reason, raised_at(error)))
 
     def remarks(self) -> tuple[Remark, ...]:
         return tuple(replace(remark, only=self._only(having)) for remark, having in self._notes.items())

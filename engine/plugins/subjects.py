@@ -12,7 +12,7 @@ from formalera.domains.core.primitives import Block, Branch, Call, Location, Loo
 from formalera.domains.terms import Term, substitute, var, within_box
 from formalera.domains.values.domain import Domain
 from formalera.engine.checks.observed import last_write
-from formalera.engine.checks.outputs import Result
+from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import Spec
@@ -70,7 +70,7 @@ class Subject:
         results = self._spec.results(analysis.plan) if self._spec else ((view, None) for view in views)
         for position, (view, wanted) in enumerate(results):
             name = wanted.name if wanted else "output" if len(views) == 1 else f"output{position}"
-            r = Result(self.facts, memory, view, name, last_write(analysis, view.buffer))
+            r = OutputElement(self.facts, memory, view, name, last_write(analysis, view.buffer))
             renamed = dict(zip(wanted.indices, r.indices, strict=True)) if wanted else {}
             expected = substitute(wanted.evaluated, renamed) if wanted else None
             outputs.append(Output(name, r.dtype, view.sizes, r.indices, r.value, expected, r.suspect, view))

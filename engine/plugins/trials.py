@@ -20,9 +20,9 @@ from formalera.engine.plugins.subjects import Input, Output
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Inputs, Pattern
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Element, Mesh
-from formalera.engine.refute.witnesses.search import Evidence, Lead, Point
+from formalera.engine.refute.witnesses.search import Evidence, Point, SearchTask
 
 Overrides = Mapping[tuple[str, tuple[int, ...]], float | int]
 
@@ -37,14 +37,14 @@ def planted_inputs(signature: Signature, sizes: Mapping[Term, int], pattern: Pat
     return inputs
 
 
-class _Scene(Scene):
+class _Scene(ConcreteCall):
     @cached_property
     def inputs(self) -> Inputs:
         return planted_inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
 
 
 @dataclass(frozen=True, slots=True)
-class _Trial(Lead):
+class _Trial(SearchTask):
     planted: Mapping[Input, float] = field(default_factory=dict)
 
     def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
@@ -67,7 +67,7 @@ class _Trial(Lead):
         return Evidence(scene, seen, bool(self.planted)) if scene and seen else None
 
 
-def _expected(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> float:
+def _expected(element: Element, formula: Term, scene: ConcreteCall, mesh: Mesh) -> float:
     """A formula does not keep which way torch's comparisons go on a NaN, so that must make no difference."""
 
     def on_nan(answer: bool) -> float:
@@ -87,7 +87,7 @@ def _expected(element: Element, formula: Term, scene: Scene, mesh: Mesh) -> floa
     return value
 
 
-def _shows(output: Output, wrong: Callable[[float, float | None], bool], scene: Scene) -> Seen | None:
+def _shows(output: Output, wrong: Callable[[float, float | None], bool], scene: ConcreteCall) -> SeenFault | None:
     if not all(map(math.isfinite, scene.overrides.values())):
         atomics = (op for op in search_hints.operations(scene.setting) if op.primitive is Primitive.ATOMIC)
         if any(op.attribute[1] in ("max", "min") and op.operands[2].dtype.is_float for op in atomics):
@@ -102,10 +102,10 @@ def _shows(output: Output, wrong: Callable[[float, float | None], bool], scene: 
     if not wrong(value, expected):
         return None
     text = f"{element.label(mesh, first)}: kernel {value:.6g}" + ("" if expected is None else f", spec {expected:.6g}")
-    return Seen(text, element=element.at(mesh, first))
+    return SeenFault(text, element=element.at(mesh, first))
 
 
-def lead_for(said: Suspicion, analysis: Analysis) -> Lead:
+def lead_for(said: Suspicion, analysis: Analysis) -> SearchTask:
     output, location = said.output, said.location or said.output.location
     condition = all_of([analysis.facts.condition, said.where, *(t.inside for t in (output, *said.inputs))])
     suspicion = engine.Suspicion(
@@ -114,7 +114,7 @@ def lead_for(said: Suspicion, analysis: Analysis) -> Lead:
         location,
         condition,
         partial(_shows, output, said.wrong),
-        engine.Doubt(f"could neither rule out nor reproduce: {said.message}", location),
+        engine.Undecided(f"could neither rule out nor reproduce: {said.message}", location),
         about_values=True,
         patterns=PATTERNS[:9],
         indices=output.indices,

@@ -15,19 +15,19 @@ from formalera.domains.terms import TRUE, Term, any_of, reals
 from formalera.engine.checks.builds import Fit, check_builds, fit_of
 from formalera.engine.checks.races import Races
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
-from formalera.engine.checks.suspicion import Doubt, Suspicion
-from formalera.engine.interpret.events import COMMUTING, READ, Access, Barrier, Event
-from formalera.engine.interpret.memory import Blur, Memory, Piece, generic_element, within_dtype
+from formalera.engine.checks.suspicion import Suspicion, Undecided
+from formalera.engine.interpret.events import COMMUTING, READ, Barrier, Event, MemoryAccess
+from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, within_dtype
 from formalera.engine.interpret.symbolic import overtakes, run_launch
 from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.interpret.tuning import cached_choices
 from formalera.engine.ir.compiler import Compiler, Unit
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
-from formalera.engine.ir.plan import Compute, Launch, Plan, Variant, buffers_in, identical
+from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, buffers_in, identical
 from formalera.engine.ir.signature import Signature
 from formalera.engine.lowering import Lowered, lower
 from formalera.engine.refute.replay import Stage
-from formalera.engine.refute.witnesses.calls import Setting
+from formalera.engine.refute.witnesses.calls import ReplayProgram
 
 _MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
 _MAX_LABELS = 1 << 16  # Choices of configs that share one of those paths.
@@ -43,10 +43,10 @@ class Analysis:
     memory: Memory
     compiler: Compiler
     stages: tuple[Stage, ...] = ()
-    accesses: tuple[tuple[Access, ...], ...] = ()  # Of each stage.
+    accesses: tuple[tuple[MemoryAccess, ...], ...] = ()  # Of each stage.
     suspicions: tuple[Suspicion, ...] = ()
     assumptions: tuple[str, ...] = ()
-    stopped: Doubt | None = None  # Why it did not reach the end of the Plan.
+    stopped: Undecided | None = None  # Why it did not reach the end of the Plan.
     choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that run just as the chosen one does.
     past_faults: bool = False  # Safety was checked before: addresses are taken not to overflow, and the rest goes on.
 
@@ -60,8 +60,8 @@ class Analysis:
         return ["; ".join(filter(None, choice)) for choice in product(*self.choices)]
 
     @property
-    def setting(self) -> Setting:
-        return Setting(self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances)
+    def setting(self) -> ReplayProgram:
+        return ReplayProgram(self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances)
 
     def noting(self, notes: Iterable[Suspicion | str]) -> Analysis:
         found = list(notes)
@@ -72,11 +72,11 @@ class Analysis:
         )
 
 
-def _pieces(state: Analysis, events: Sequence[Event]) -> dict[Access, Piece]:
-    writes = [event for event in events if isinstance(event, Access) and event.kind != READ]
+def _pieces(state: Analysis, events: Sequence[Event]) -> dict[MemoryAccess, KnownWrite]:
+    writes = [event for event in events if isinstance(event, MemoryAccess) and event.kind != READ]
     tensors = [state.memory.buffers[write.buffer] for write in writes]
     return {
-        write: Piece(state.facts, write, tensor, generic_element(tensor), (len(state.stages), write.site.order))
+        write: KnownWrite(state.facts, write, tensor, generic_element(tensor), (len(state.stages), write.site.order))
         for write, tensor in zip(writes, tensors, strict=True)
     }
 
@@ -126,18 +126,18 @@ def _written(
     state: Analysis,
     stage: Stage,
     events: Sequence[Event],
-    pieces: dict[Access, Piece],
+    pieces: dict[MemoryAccess, KnownWrite],
     overflows: Container[Location | None] = (),
 ) -> Analysis:
     index, facts, memory = len(state.stages), state.facts, state.memory
-    accesses = tuple(event for event in events if isinstance(event, Access))
+    accesses = tuple(event for event in events if isinstance(event, MemoryAccess))
     memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
     for write, piece in list(pieces.items()):
         # Where an address that may overflow lands is slow to work out, and no pass rests on it.
         if "wrap" in write.offset.ops and write.site.location in overflows:
             reason, serial = "the address of this store may overflow", (index, write.site.order)
             cause = reals.Cause(reals.UNMODELLED, reason, write.site.location, serial)
-            memory = memory.with_layer(Blur(cause, pieces.pop(write).tensor, TRUE))
+            memory = memory.with_layer(UnknownWrite(cause, pieces.pop(write).tensor, TRUE))
         else:
             memory = memory.with_layer(piece)
     # Layers stack in the order of the text, which a loop can reverse.
@@ -145,7 +145,9 @@ def _written(
         if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
             cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
-            memory = memory.with_layer(Blur(cause, pieces[late].tensor, pieces[late].where & pieces[early].where))
+            memory = memory.with_layer(
+                UnknownWrite(cause, pieces[late].tensor, pieces[late].where & pieces[early].where)
+            )
     return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
 
 
@@ -164,7 +166,7 @@ def memory_after(analysis: Analysis, programs: Mapping[int, Block]) -> Memory:
     return state.memory
 
 
-def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tuple[Facts, Lowered]]:
+def _lowered(state: Analysis, launch: KernelLaunch, variant: Variant) -> Iterator[tuple[Facts, Lowered]]:
     """The kernel, once for each case of the sizes in which it compiles differently."""
     pending = [state.facts]
     while pending:
@@ -180,7 +182,7 @@ def _lowered(state: Analysis, launch: Launch, variant: Variant) -> Iterator[tupl
             pending += [side for side in sides if not side.is_empty()]
 
 
-def _distinct(launch: Launch) -> list[list[Variant]]:
+def _distinct(launch: KernelLaunch) -> list[list[Variant]]:
     """Configs that differ only in options for the back end, such as `num_warps`, run one program."""
     groups: list[list[Variant]] = []
     for variant in launch.variants:
@@ -192,7 +194,7 @@ def _distinct(launch: Launch) -> list[list[Variant]]:
     return groups
 
 
-def _after_trials(state: Analysis, launch: Launch) -> Analysis:
+def _after_trials(state: Analysis, launch: KernelLaunch) -> Analysis:
     """The tuner may have run every config on these very buffers, so what any of them writes is spoilt."""
     memory, index = state.memory, len(state.stages)
     for buffer in launch.zeroed:
@@ -214,21 +216,21 @@ def _after_trials(state: Analysis, launch: Launch) -> Analysis:
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
         cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number))
-        memory = memory.with_layer(Blur(cause, memory.buffers[buffer], any_of(places)))
+        memory = memory.with_layer(UnknownWrite(cause, memory.buffers[buffer], any_of(places)))
     return replace(state, memory=memory)
 
 
 def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
     prefix = "Triton would refuse to compile this for some sizes: " if isinstance(error, Invalid) else ""
-    doubt = Doubt(prefix + error.reason, error.location or stage.step.location)
+    doubt = Undecided(prefix + error.reason, error.location or stage.step.location)
     return replace(state, stages=(*state.stages, stage), stopped=doubt)
 
 
-def _step(state: Analysis, step: Launch | Compute) -> Iterator[Analysis]:
+def _step(state: Analysis, step: KernelLaunch | Compute) -> Iterator[Analysis]:
     if isinstance(step, Compute):
         yield _computed(state, step)
         return
-    earlier = [stage.step for stage in state.stages if isinstance(stage.step, Launch)]
+    earlier = [stage.step for stage in state.stages if isinstance(stage.step, KernelLaunch)]
     for facts, first in cached_choices(state.facts, earlier, step):
         yield from _launch(replace(state, facts=facts), step, None if first is None else state.choices[first])
 
@@ -241,14 +243,14 @@ class _Case(NamedTuple):
     fits: tuple[Fit, ...]  # One for each config.
 
 
-def _cases(state: Analysis, step: Launch, group: Sequence[Variant]) -> Iterator[_Case]:
+def _cases(state: Analysis, step: KernelLaunch, group: Sequence[Variant]) -> Iterator[_Case]:
     buffers, sizes = state.memory.buffers, state.signature.sizes
     units = [Unit(state.compiler, state.plan, step, variant, buffers, sizes) for variant in group]
     for facts, lowered in _lowered(state, step, group[0]):
         yield _Case(facts, lowered, tuple(fit_of(unit, lowered, facts) for unit in units))
 
 
-def _launch(state: Analysis, step: Launch, cached: Sequence[str] | None) -> Iterator[Analysis]:
+def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -> Iterator[Analysis]:
     """`cached` has the labels of what the tuner chose at an earlier launch with this key."""
     index, tunes = len(state.stages), len(step.variants) > 1 and not cached
     if cached and not set(cached) <= {variant.label for variant in step.variants}:
@@ -310,6 +312,6 @@ def analyses(
 
     for count, analysis in enumerate(explore(start)):
         if count > _MAX_PATHS or prod(map(len, analysis.choices)) > _MAX_LABELS:
-            yield replace(start, stopped=Doubt(f"more than {_MAX_PATHS} combinations of configs and sizes", None))
+            yield replace(start, stopped=Undecided(f"more than {_MAX_PATHS} combinations of configs and sizes", None))
             return
         yield analysis

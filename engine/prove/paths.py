@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from formalera.engine.checks.contract import check_results
-from formalera.engine.checks.suspicion import Doubt, Suspicion
+from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.compiler import Compiler
 from formalera.engine.ir.plan import Halt, Plan
 from formalera.engine.ir.signature import Signature
@@ -32,9 +32,9 @@ def _unless_rejected(path: Plan, spec: Spec | None) -> Plan:
     return replace(path, halt=None, assumptions=(*path.assumptions, f"some values make it raise: `{at.text}`"))
 
 
-def _doubt(analysis: Analysis, spec: Spec | None) -> Doubt | None:
+def _doubt(analysis: Analysis, spec: Spec | None) -> Undecided | None:
     if halt := analysis.plan.halt:
-        return Doubt(halt.message, halt.location)
+        return Undecided(halt.message, halt.location)
     if analysis.stopped:
         return analysis.stopped
     notes = analysis.suspicions or check_results(analysis, spec)

@@ -26,7 +26,7 @@ _HEADINGS = ("node", "kernel", "result", "level / id")
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class NodeRow:
     node: str
     results: tuple[Result, ...]  # Of each kernel that claims it, alone or fused.
     missing: tuple[int | None, ...]  # The layers in which none does. A fused kernel may leave out the first or last.
@@ -54,7 +54,7 @@ class Row:
 @dataclass(frozen=True, slots=True)
 class Conformance:
     model: str
-    rows: tuple[Row, ...]
+    rows: tuple[NodeRow, ...]
     results: tuple[Result, ...]  # With one for each file that could not be read: its kernels are unknown.
 
     @property
@@ -95,7 +95,7 @@ class Conformance:
         yield terminal.styled(f"{self.model}: {len(self.rows)} nodes · {' · '.join(counts)}")
 
 
-def _cells(row: Row) -> Iterator[tuple[str, str, str, str]]:
+def _cells(row: NodeRow) -> Iterator[tuple[str, str, str, str]]:
     for result in row.results:
         kernel = f"{result.kernel} (fused)" if "+" in str(result.spec).rpartition(":")[2] else result.kernel
         yield row.node, kernel, result.result, result.level or " ".join(filter(None, (f.id for f in result.findings)))
@@ -143,7 +143,9 @@ def check(
         }
         missing = (step.layer for step, results in covering.items() if not results)
         groups = {tuple(map(id, results)): results for results in covering.values() if results}
-        rows.append(Row(node.path, tuple(own), tuple(missing), next(filter(None, map(_left, groups.values())), None)))
+        rows.append(
+            NodeRow(node.path, tuple(own), tuple(missing), next(filter(None, map(_left, groups.values())), None))
+        )
     return Conformance(name, tuple(rows), report.results), problems
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from formalera import frontends
 from formalera.api.tasks import (
-    Context,
     InternalError,
     Judged,
-    Outcome,
+    RunState,
+    TaskResult,
     attempt,
     decide,
     find,
@@ -40,15 +40,15 @@ from formalera.targets.requests import Module, Options, Request, Script, Source
 _DEFAULT_DEVICE = "h100"
 _MOST_WORKERS = 8  # By default. Each imports the user's libraries for itself.
 
-_Task = Task[Context, Outcome[Any]]
-Map = Callable[[list[_Task], str], Sequence[Outcome[Any] | Lost]]
+_Task = Task[RunState, TaskResult[Any]]
+Map = Callable[[list[_Task], str], Sequence[TaskResult[Any] | Lost]]
 
 
 @dataclass(frozen=True, slots=True)
 class _Row:
     kernel: str
     spec: str | None
-    source: int  # Into Context.sources.
+    source: int  # Into RunState.sources.
     work: Job | Verdict  # What is to be decided, until it is.
     seconds: float
     invocation: Invocation | None = None
@@ -82,7 +82,7 @@ def run(
     forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, [*sources, *references]))
     loader = Loader(installed=installed_domains)
     domains = [loader.domains(request.domains) for request in requests for _ in request.sources]
-    context = Context(
+    context = RunState(
         sources, devices, domains, Store(Path.cwd()), cached, verifying, timeout, forked, thorough, dump, proof, keep
     )
     warm_up()
@@ -97,7 +97,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _task(context: Context, step: Callable[..., Any], number: int, seconds: float | None, *args: object) -> _Task:
+def _task(context: RunState, step: Callable[..., Any], number: int, seconds: float | None, *args: object) -> _Task:
     # Loading a file puts its folder on the path, where it could shadow a module that another target names.
     # A library remembers what the device answered as it was imported, and a script may change anything.
     source = context.sources[number]
@@ -105,10 +105,10 @@ def _task(context: Context, step: Callable[..., Any], number: int, seconds: floa
     return Task(attempt, (step, number, seconds, *args), seconds, (place, context.devices[number]))
 
 
-def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Outcome[Any]:
+def _received(answer: TaskResult[Any] | Lost, context: RunState, target: str) -> TaskResult[Any]:
     if isinstance(answer, Lost):
         died = unknown(f"the process that was checking it {answer.death}")
-        return Outcome(died if answer.death else out_of_time(context.timeout), answer.seconds)
+        return TaskResult(died if answer.death else out_of_time(context.timeout), answer.seconds)
     if isinstance(answer.value, UsageError):
         raise UsageError(f"{target}: {answer.value}")
     if isinstance(answer.value, InternalError):
@@ -116,7 +116,7 @@ def _received(answer: Outcome[Any] | Lost, context: Context, target: str) -> Out
     return answer
 
 
-def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list[_Row]:
+def _find_rows(requests: Sequence[Request], context: RunState, each: Map) -> list[_Row]:
     owners = [request for request in requests for _ in request.sources]
     tasks = [_task(context, find, n, context.timeout, r.attribute, r.options) for n, r in enumerate(owners)]
     answers = enumerate(each(tasks, "importing"))
@@ -155,7 +155,7 @@ def _find_rows(requests: Sequence[Request], context: Context, each: Map) -> list
     return rows
 
 
-def _decide_rows(rows: list[_Row], context: Context, each: Map) -> tuple[list[_Row], list[str]]:
+def _decide_rows(rows: list[_Row], context: RunState, each: Map) -> tuple[list[_Row], list[str]]:
     def left(row: _Row) -> float | None:
         return None if context.timeout is None else max(context.timeout - row.seconds, 0.0)
 
@@ -212,7 +212,7 @@ def _invocation(source: Source, job: Job) -> Invocation | None:
     return invocation
 
 
-def _located(verdict: Verdict, context: Context) -> Verdict:
+def _located(verdict: Verdict, context: RunState) -> Verdict:
     """With every file named from the working directory."""
     near = functools.cache(lambda file: _relative(file, context))
 
@@ -231,7 +231,7 @@ def _located(verdict: Verdict, context: Context) -> Verdict:
     )
 
 
-def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Report, list[str]]:
+def _report(rows: list[_Row], context: RunState, warnings: list[str]) -> tuple[Report, list[str]]:
     findings, judged = [], []
     repeats = Counter[tuple[str | None, ...]]()
     for row in rows:
@@ -259,7 +259,7 @@ def _report(rows: list[_Row], context: Context, warnings: list[str]) -> tuple[Re
     return Report(results=tuple(results)), list(dict.fromkeys(warnings))
 
 
-def _place(source: Source, context: Context) -> str:
+def _place(source: Source, context: RunState) -> str:
     if isinstance(source, Module):
         return source.name
     if isinstance(source, Path | Script):
@@ -268,7 +268,7 @@ def _place(source: Source, context: Context) -> str:
     return _relative(code.co_filename, context) if code else ""
 
 
-def _relative(file: str, context: Context) -> str:
+def _relative(file: str, context: RunState) -> str:
     """From the working directory, if it lies under it."""
     for path in Path(os.path.normpath(file)), Path(os.path.realpath(file)):
         if path.is_relative_to(context.store.directory):

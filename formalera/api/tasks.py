@@ -30,12 +30,12 @@ from formalera.runtime.cache import recall, remember, verdict_key, verifier_dige
 from formalera.runtime.errors import DEBUG, UsageError, describe, internal, suggestion
 from formalera.runtime.store import Store
 from formalera.targets.bounded import unless_bounded
-from formalera.targets.calls import Call, by_name, like
+from formalera.targets.calls import Binding, by_name, like
 from formalera.targets.jobs import Job, jobs_for
 from formalera.targets.marks import marks_of
 from formalera.targets.plugins import Domains
 from formalera.targets.references import against, strictly, unless_failed, warned
-from formalera.targets.requests import Function, Module, Options, Referent, Script, Source
+from formalera.targets.requests import Function, Module, Options, ReferenceSource, Script, Source
 from formalera.targets.scripts import recorded_script
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ _SOLUTION = "ModelNew"
 
 
 @dataclass(slots=True)
-class Context:
+class RunState:
     """What a run's tasks share. A worker inherits it, so a function that cannot be pickled is no obstacle."""
 
     sources: list[Source]
@@ -68,7 +68,7 @@ class Context:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome(Generic[T]):
+class TaskResult(Generic[T]):
     value: T | Verdict | UsageError | InternalError
     seconds: float
     warnings: tuple[str, ...] = ()
@@ -95,7 +95,9 @@ def out_of_time(timeout: float | None) -> Verdict:
     return unknown(f"timed out{limit}; raise --timeout, or narrow the sizes with --where")
 
 
-def attempt(context: Context, step: Callable[..., T], source: int, seconds: float | None, *args: object) -> Outcome[T]:
+def attempt(
+    context: RunState, step: Callable[..., T], source: int, seconds: float | None, *args: object
+) -> TaskResult[T]:
     """Runs a step. Whatever goes wrong in it becomes a value."""
     start, context.device, context.domains = time.perf_counter(), context.devices[source], context.extensions[source]
     value: T | Verdict | UsageError | InternalError
@@ -119,7 +121,7 @@ def attempt(context: Context, step: Callable[..., T], source: int, seconds: floa
             raise
     warnings, context.warnings = tuple(context.warnings), []
     judged, context.judged = tuple(context.judged), []
-    return Outcome(value, time.perf_counter() - start, warnings, judged)
+    return TaskResult(value, time.perf_counter() - start, warnings, judged)
 
 
 @contextmanager
@@ -140,11 +142,11 @@ def _surroundings(source: Source) -> Iterator[None]:
                 sys.path.remove(entry)
 
 
-def find(context: Context, source: Source, attribute: str | None, options: Options) -> list[Job]:
+def find(context: RunState, source: Source, attribute: str | None, options: Options) -> list[Job]:
     if isinstance(source, Script):
         launches = recorded_script(source.path, source.argv, context.device)
         return [
-            Job(launch.name, Call(launch.signature, ()), None, options, recorded=launch.trace) for launch in launches
+            Job(launch.name, Binding(launch.signature, ()), None, options, recorded=launch.trace) for launch in launches
         ]
     try:
         frontends.operators_named(options.allow_torch or ())
@@ -173,7 +175,7 @@ def find(context: Context, source: Source, attribute: str | None, options: Optio
     return jobs
 
 
-def decide(context: Context, source: Source, job: Job) -> Verdict:
+def decide(context: RunState, source: Source, job: Job) -> Verdict:
     if context.verifying and job.compared_with is None:
         return unknown("verify needs a spec: mark the function with @formalera.implements, or run analyze")
     signature, spec, options = job.call.signature, job.spec if context.verifying else None, job.options
@@ -194,7 +196,7 @@ def decide(context: Context, source: Source, job: Job) -> Verdict:
     return strictly(verdict, options) if options.strict and verdict.result == "PASSED" else verdict
 
 
-def _trace(context: Context, load: Callable[[], Function], signature: Signature, backward: bool) -> Trace:
+def _trace(context: RunState, load: Callable[[], Function], signature: Signature, backward: bool) -> Trace:
     def reload() -> Function:
         kept, context.loaded = context.loaded, None
         try:
@@ -205,7 +207,9 @@ def _trace(context: Context, load: Callable[[], Function], signature: Signature,
     return frontends.trace(load(), signature, backward, context.device, reload=reload)
 
 
-def _against_reference(context: Context, source: Path | Module | Function, job: Job, referent: Referent) -> Verdict:
+def _against_reference(
+    context: RunState, source: Path | Module | Function, job: Job, referent: ReferenceSource
+) -> Verdict:
     signature, options = job.call.signature, job.options
     reference = _reference(context, referent, options)
     problem = reference if isinstance(reference, frontends.Problem) else None
@@ -241,7 +245,7 @@ def _against_reference(context: Context, source: Path | Module | Function, job: 
     return warned(verdict, whole.spec) if problem else verdict
 
 
-def _reference(context: Context, referent: Referent, options: Options) -> Function | frontends.Problem:
+def _reference(context: RunState, referent: ReferenceSource, options: Options) -> Function | frontends.Problem:
     source = referent.source
     with _surroundings(source):
         if callable(source) or referent.attribute not in (None, "Model"):
@@ -261,7 +265,7 @@ def _reference(context: Context, referent: Referent, options: Options) -> Functi
 
 
 def _solution(
-    context: Context, source: Path | Module | Function, attribute: str | None, problem: frontends.Problem
+    context: RunState, source: Path | Module | Function, attribute: str | None, problem: frontends.Problem
 ) -> Function:
     """A class is built as the problem's is. A function takes the inputs, and then the parameters."""
     found = _function(context, source, attribute, classes=True)
@@ -279,7 +283,7 @@ def _running(what: str) -> Iterator[None]:
         raise Unsupported(f"{what} raised {describe(error)}", raised_at(error)) from None
 
 
-def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | None, options: Options) -> Verdict:
+def _judged(context: RunState, trace: Trace, signature: Signature, spec: Spec | None, options: Options) -> Verdict:
     if spec and options.allow_torch is not None:
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
     context.judged += [(trace, signature, spec)] if context.keep else []
@@ -309,7 +313,7 @@ def _judged(context: Context, trace: Trace, signature: Signature, spec: Spec | N
     return verdict
 
 
-def _module(context: Context, source: Path | Module) -> ModuleType:
+def _module(context: RunState, source: Path | Module) -> ModuleType:
     if context.loaded is None or context.loaded[0] != source:
         context.loaded = None
         try:
@@ -329,7 +333,7 @@ def _module(context: Context, source: Path | Module) -> ModuleType:
 
 
 def _function(
-    context: Context, source: Path | Module | Function, attribute: str | None, *, classes: bool = False
+    context: RunState, source: Path | Module | Function, attribute: str | None, *, classes: bool = False
 ) -> Function:
     if callable(source):
         return source

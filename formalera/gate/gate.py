@@ -18,11 +18,11 @@ from formalera.gate.messages import (
     LONGEST_ANSWER,
     TASK_KEYS,
     CannotConfine,
-    Order,
+    GateReply,
+    GateRequest,
+    GateSettings,
     Refused,
-    Ruling,
-    Settings,
-    Task,
+    RolloutTask,
     is_blank,
     require_confinement,
     undecided,
@@ -94,7 +94,7 @@ class Gate:
         if not isinstance(cache, str | os.PathLike | None):
             raise UsageError(f"`cache` must be the path of a folder, not {cache!r}")
         self._size = workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        self._settings = Settings(timeout, device, unconfined=unconfined)
+        self._settings = GateSettings(timeout, device, unconfined=unconfined)
         self._bounded, self._owner = bool(bounded), os.getpid()
         resources = ExitStack()
         self._close = weakref.finalize(self, _end, self._owner, resources)
@@ -153,7 +153,7 @@ class Gate:
                 raise given
             if not isinstance(source, str):
                 raise UsageError(f"`source` must be a string, not {type(source).__name__}")
-            order = Order(source, Task.of(given), self._settings)
+            order = GateRequest(source, RolloutTask.of(given), self._settings)
             ruling = self._ruling(order)
             if ruling.blame == "task":
                 raise UsageError(ruling.verdict.reason)
@@ -166,9 +166,11 @@ class Gate:
                 raise
             return outcome_of(undecided(str(error), blame="task"), None, False)
 
-    def _ruling(self, order: Order) -> Ruling:
+    def _ruling(self, order: GateRequest) -> GateReply:
         if (length := len(order.answer)) > LONGEST_ANSWER:
-            return Ruling(Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}").verdict)
+            return GateReply(
+                Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}").verdict
+            )
         if not (ruling := self._cache.get(order)):
             self._cache.put(order, ruling := self._crew.rule(order))
         return ruling

@@ -23,7 +23,7 @@ def is_blank(value: object) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class RolloutTask:
     """What a rollout is asked for. It is trusted."""
 
     spec: str | None = None
@@ -38,7 +38,7 @@ class Task:
     copy_weights: bool = False
 
     @staticmethod
-    def of(given: Mapping[str, Any]) -> Task:
+    def of(given: Mapping[str, Any]) -> RolloutTask:
         """A blank value counts as absent, as it is in a table of mixed tasks."""
         for key in (key for key in given if key not in TASK_KEYS):
             raise UsageError(f"a task has no key {key!r}{suggestion(str(key), TASK_KEYS)}")
@@ -63,10 +63,10 @@ class Task:
             if not isinstance(sizes, Mapping) or any(type(n) not in (int, type(None)) for n in sizes.values()):
                 raise UsageError(f'`time_at` must give an integer for each size, as in {{"T": 4096}}, not {sizes!r}')
             found["time_at"] = tuple(sorted((str(name), n) for name, n in sizes.items() if n is not None))
-        return Task(**found)
+        return RolloutTask(**found)
 
 
-TASK_KEYS = tuple(field.name for field in fields(Task))
+TASK_KEYS = tuple(field.name for field in fields(RolloutTask))
 
 
 def _stem(key: object) -> str:
@@ -83,7 +83,7 @@ def picked(row: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class GateSettings:
     timeout: float
     device: str
     unconfined: bool = False  # Whether to go on where seccomp or Landlock is missing.
@@ -99,14 +99,14 @@ class Settings:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class GateRequest:
     answer: str  # Source, or a model's whole answer.
-    task: Task
-    settings: Settings
+    task: RolloutTask
+    settings: GateSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
+class GateReply:
     verdict: Verdict
     entry: str = ""
     seconds: float = 0.0
@@ -126,7 +126,7 @@ class Refused(Exception):
         self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, ()),))
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """A process of the gate has died or cannot be reached. Another may do its work."""
 
 
@@ -142,10 +142,10 @@ def require_confinement(gaps: Sequence[str]) -> None:
         )
 
 
-def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> Ruling:
+def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> GateReply:
     """For what says little of the rollout itself, and so is not remembered."""
-    return Ruling(Verdict("UNKNOWN", reason=reason), blame=blame, lasting=False)
+    return GateReply(Verdict("UNKNOWN", reason=reason), blame=blame, lasting=False)
 
 
-def out_of_time(settings: Settings) -> Ruling:
+def out_of_time(settings: GateSettings) -> GateReply:
     return undecided(f"timed out after {settings.timeout:g} s")

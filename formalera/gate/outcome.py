@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault, Verdict
-from formalera.gate.messages import FILE, Ruling
+from formalera.gate.messages import FILE, GateReply
 from formalera.reports.results import Configs, Finding, assemble, plain, sizes_text
 from formalera.reports.terminal import printable
 from formalera.targets.bounded import unless_bounded
@@ -45,7 +45,7 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
     return {field.name: plain(getattr(outcome, field.name)) for field in fields(outcome)}
 
 
-def outcome_of(ruling: Ruling, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
+def outcome_of(ruling: GateReply, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
     verdict = ruling.verdict if bounded else unless_bounded(ruling.verdict, _ADVICE)
     (result,) = assemble([(FILE, ruling.entry, spec, verdict, ruling.seconds)], [None] * len(verdict.faults)).results
     passed = earns(ruling, bounded)
@@ -61,7 +61,7 @@ def outcome_of(ruling: Ruling, spec: str | None, bounded: bool, gpu_seconds: flo
     )
 
 
-def earns(ruling: Ruling, bounded: bool) -> bool:
+def earns(ruling: GateReply, bounded: bool) -> bool:
     return not ruling.blame and ruling.verdict.result == "PASSED" and (bounded or ruling.verdict.level == "PROVED")
 
 

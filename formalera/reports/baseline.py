@@ -23,20 +23,20 @@ _FILE_OF_SPEC = re.compile(r".+?\.py(?=:|$)")
 Item = Mapping[str, Any]  # An entry as the file has it, with any keys that the user added.
 
 
-class Target(NamedTuple):
+class BaselineTarget(NamedTuple):
     source: str  # Its file or module.
     kernel: str
     spec: str  # A spec's id or a reference, which may start with a file.
 
-    def renamed(self, rename: Callable[[str], str]) -> Target:
+    def renamed(self, rename: Callable[[str], str]) -> BaselineTarget:
         spec = _FILE_OF_SPEC.sub(lambda file: rename(file[0]), self.spec, count=1)
-        return Target(rename(self.source), self.kernel, spec)
+        return BaselineTarget(rename(self.source), self.kernel, spec)
 
-    def under(self, home: Path) -> Target:
+    def under(self, home: Path) -> BaselineTarget:
         """With an absolute path for each of its files that is there."""
         return self.renamed(lambda name: os.path.abspath(home / name) if os.path.isfile(home / name) else name)
 
-    def real(self) -> Target:
+    def real(self) -> BaselineTarget:
         return self.renamed(lambda name: os.path.realpath(name) if os.path.isabs(name) else name)
 
 
@@ -59,9 +59,9 @@ class Baseline(NamedTuple):
     items: list[Item]
     others: Mapping[Any, Any]  # The document's other keys.
 
-    def readings(self, item: Item) -> dict[Target, set[Target]]:
+    def readings(self, item: Item) -> dict[BaselineTarget, set[BaselineTarget]]:
         """Each target that the entry may be about, with the names under which a result has it."""
-        written, anchored = Target(*_entry(item)[:3]), _ANCHOR.items() <= item.items()
+        written, anchored = BaselineTarget(*_entry(item)[:3]), _ANCHOR.items() <= item.items()
         # Where its files are: the baseline may have been written from above, or be a copy from another revision.
         placed = [written.under(home) for home in (self.folder, *self.folder.parents, Path.cwd())]
         nearest, here = max(placed, key=lambda t: (os.path.isabs(t.source), os.path.isabs(t.spec))), placed[-1]
@@ -70,7 +70,7 @@ class Baseline(NamedTuple):
         targets = [nearest, here] if os.path.isabs(here.source) else [nearest]
         return {target: {target.real(), target.real()._replace(spec=written.spec)} for target in targets}
 
-    def anchored(self, item: Item, target: Target) -> Item:
+    def anchored(self, item: Item, target: BaselineTarget) -> Item:
         def relative(name: str) -> str:
             near = os.path.isabs(name) and os.path.commonpath([name, self.folder]) != os.sep
             return os.path.relpath(name, self.folder) if near or Path(name).is_relative_to(self.folder) else name
@@ -78,14 +78,14 @@ class Baseline(NamedTuple):
         return {**item, **target.renamed(relative)._asdict(), **_ANCHOR}
 
 
-def _target(result: Result) -> Target:
+def _target(result: Result) -> BaselineTarget:
     spec = result.spec or ""
     if result._reference:  # As typed, it may start at the folder of a targets file.
         spec = result._reference + "".join(spec.partition("::")[1:])
-    return Target(result._source, result.kernel, os.path.expanduser(spec)).under(Path.cwd())
+    return BaselineTarget(result._source, result.kernel, os.path.expanduser(spec)).under(Path.cwd())
 
 
-def _names(result: Result) -> set[Target]:
+def _names(result: Result) -> set[BaselineTarget]:
     target = _target(result).real()
     return {target, target._replace(spec=result.spec or "")}
 
@@ -132,7 +132,7 @@ def _checked(item: object, place: str) -> Item:
 
 def _matches(baseline: Baseline, report: Report) -> list[Item | None]:
     """For each finding, the entry that accepts it. An entry accepts one, so a second copy of its statement is new."""
-    unused = defaultdict[tuple[str, ...], dict[int, set[Target]]](dict)
+    unused = defaultdict[tuple[str, ...], dict[int, set[BaselineTarget]]](dict)
     for number, item in enumerate(baseline.items):
         unused[item["kernel"], *_entry(item).key[3:]][number] = set().union(*baseline.readings(item).values())
     matches: list[Item | None] = []

@@ -60,7 +60,7 @@ class Access:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Note:
+class DomainNote:
     """What a loaded domain remarked. It has no bearing on the verdict."""
 
     domain: str
@@ -71,7 +71,7 @@ class Note:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Value:
+class DumpRow:
     """A row of `--dump`: what each domain knows of one value at a line."""
 
     case: str  # The launch, its config and the sizes.
@@ -99,8 +99,8 @@ class Result:
     findings: tuple[Finding, ...]
     accesses: tuple[Access, ...]  # Only from `analyze`.
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
-    notes: tuple[Note, ...] = ()
-    dump: tuple[Value, ...] = ()
+    notes: tuple[DomainNote, ...] = ()
+    dump: tuple[DumpRow, ...] = ()
     proof: tuple[Inference, ...] = ()
     _verdict: Verdict = field(repr=False)
     _source: str = field(repr=False)  # The target's file or module.
@@ -144,7 +144,7 @@ class Report:
         return tuple(access for result in self.results for access in result.accesses)
 
     @property
-    def notes(self) -> tuple[Note, ...]:
+    def notes(self) -> tuple[DomainNote, ...]:
         return tuple(note for result in self.results for note in result.notes)
 
     @property
@@ -189,7 +189,7 @@ class Report:
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, Result | Finding | Access | Note | Value | Inference):
+    if isinstance(value, Result | Finding | Access | DomainNote | DumpRow | Inference):
         public = ((f.name, getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_"))
         return {name: plain(part) for name, part in public if part or name not in _IF_ANY}
     if isinstance(value, Configs):
@@ -244,13 +244,13 @@ def _access(row: AccessRow, findings: tuple[Finding, ...]) -> Access:
     )
 
 
-def _note(remark: Remark) -> Note:
+def _note(remark: Remark) -> DomainNote:
     file, line = (remark.location.file, remark.location.line) if remark.location else (None, None)
-    return Note(domain=remark.domain, message=remark.message, file=file, line=line, only=remark.only)
+    return DomainNote(domain=remark.domain, message=remark.message, file=file, line=line, only=remark.only)
 
 
-def _value(r: Reading) -> Value:
-    return Value(case=r.case, file=r.location.file, line=r.location.line, name=r.name, type=r.type, values=r.values)
+def _value(r: Reading) -> DumpRow:
+    return DumpRow(case=r.case, file=r.location.file, line=r.location.line, name=r.name, type=r.type, values=r.values)
 
 
 def _inputs(fault: Fault) -> Literal["ordinary", "extreme"] | None:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault, Inference, Reading
-from formalera.reports.results import Access, Note, Report, Result, sizes_text
+from formalera.reports.results import Access, DomainNote, Report, Result, sizes_text
 from formalera.runtime.store import Record
 
 _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "ACCEPTED": "bold magenta"}
@@ -149,7 +149,7 @@ def _dump(readings: Sequence[Reading]) -> Iterator[Text]:
                 yield from (styled((f"        {domain:11} ", "dim"), text) for domain, text in reading.values.items())
 
 
-def note_text(note: Note, *, placed: bool = True) -> str:
+def note_text(note: DomainNote, *, placed: bool = True) -> str:
     place = f"{note.file}:{note.line}: " if note.file and placed else ""
     return place + note.message + (f" ({note.only})" if note.only else "")
 

@@ -80,7 +80,7 @@ def _release(name: str) -> str | None:
 
 @cache
 def verifier_digest() -> tuple[str | None, ...]:
-    return source_digest(Path(__file__).parent), *map(_release, sorted(_SOLVERS))
+    return source_digest(Path(__file__).parents[1]), *map(_release, sorted(_SOLVERS))
 
 
 def verdict_key(trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False) -> str | None:

@@ -17,7 +17,7 @@ _ANYTHING = inspect.Signature([Parameter("args", Parameter.VAR_POSITIONAL)])
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Binding:
     signature: Signature  # In the function's order.
     keywords: tuple[str, ...]  # The function's names for the last parameters, which go by keyword.
 
@@ -34,7 +34,7 @@ class Call:
         return call
 
 
-def bind(function: Callable[..., Any], signature: Signature, inputs: int, mutates: Sequence[str]) -> Call:
+def bind(function: Callable[..., Any], signature: Signature, inputs: int, mutates: Sequence[str]) -> Binding:
     """The first `inputs` parameters are a spec's, and fill the places that the others do not name."""
     try:
         declared = inspect.signature(function).parameters
@@ -88,7 +88,7 @@ def bind(function: Callable[..., Any], signature: Signature, inputs: int, mutate
 
     parameters = tuple(given[name] for name in (*positional, *keywords.values()))
     mutable = signature.mutable | _mutable(signature, places, mutates)
-    return Call(replace(signature, parameters=parameters, mutable=mutable), tuple(keywords))
+    return Binding(replace(signature, parameters=parameters, mutable=mutable), tuple(keywords))
 
 
 def like(reference: Callable[..., Any], signature: Signature) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.runtime.errors import UsageError
 from formalera.specs import beside
-from formalera.targets.calls import Call, bind
+from formalera.targets.calls import Binding, bind
 from formalera.targets.marks import marks_of
 from formalera.targets.requests import Function, Options, load_spec
 from formalera.targets.shapes import parse_signature
@@ -28,7 +28,7 @@ class Job:
     """One row of the report."""
 
     attribute: str | None  # The function's name in its module.
-    call: Call
+    call: Binding
     spec: Spec | None
     options: Options
     recorded: Trace | None = None  # A launch of a script, which is not traced again.

@@ -22,8 +22,8 @@ from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.errors import Unsupported
-from formalera.engine.ir.plan import Launch, Trace
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.plan import KernelLaunch, Trace
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends import Reference
 from formalera.targets.bounded import UNROLLED
@@ -92,7 +92,7 @@ def _thinned(reduction: Term) -> Term:
     return rebind(reduction, variables, where, body)
 
 
-def _seems_to_vary(output: Output) -> bool:
+def _seems_to_vary(output: SpecOutput) -> bool:
     """A quick guess, since a proof that fails is slow."""
     formula = rewritten(rewritten(output.formula, "sum", _thinned), "most", _thinned)
 
@@ -111,7 +111,7 @@ def _seems_to_vary(output: Output) -> bool:
 
 
 @deep_recursion()
-def _is_constant(spec: Spec, output: Output) -> bool:
+def _is_constant(spec: Spec, output: SpecOutput) -> bool:
     """Proved so: it equals itself on other inputs."""
     if "read" not in output.formula.ops or _seems_to_vary(output):
         return "read" not in output.formula.ops
@@ -134,7 +134,7 @@ def _singled_out(trace: Trace, size: Term) -> list[int]:
         for kernel in plan.kernels.values():
             written = (node.value for node in ast.walk(ast.parse(kernel.source)) if isinstance(node, ast.Constant))
             named.update(_numbers((*written, *kernel.globals.values())))
-        for launch in (step for step in plan.steps if isinstance(step, Launch)):
+        for launch in (step for step in plan.steps if isinstance(step, KernelLaunch)):
             named.update(_numbers(tuple(variant.arguments for variant in launch.variants)))
     return sorted(branches | named | {number + 1 for number in named})
 

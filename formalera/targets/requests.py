@@ -42,7 +42,7 @@ class Options:
     mutates: tuple[str, ...] = ()
     backward: bool = False
     device: str | None = None
-    reference: Referent | None = None
+    reference: ReferenceSource | None = None
     allow_torch: tuple[str, ...] | None = None
     strict: bool = False
     eval: bool = False
@@ -106,15 +106,15 @@ class Script:
         return self.path.name
 
 
-_INHERITED: WeakValueDictionary[int, Referent] = WeakValueDictionary()
+_INHERITED: WeakValueDictionary[int, ReferenceSource] = WeakValueDictionary()
 
 
-def _inherited(key: int) -> Referent:
+def _inherited(key: int) -> ReferenceSource:
     return _INHERITED[key]
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
-class Referent:
+class ReferenceSource:
     """Where a reference is."""
 
     text: str  # As the user wrote it.
@@ -127,7 +127,9 @@ class Referent:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker is forked with the function in it, so one that cannot be pickled is no obstacle."""
         return (
-            (_inherited, (id(self),)) if callable(self.source) else (Referent, (self.text, self.source, self.attribute))
+            (_inherited, (id(self),))
+            if callable(self.source)
+            else (ReferenceSource, (self.text, self.source, self.attribute))
         )
 
 
@@ -216,7 +218,7 @@ def _request(target: Target, folder: Path, options: Options) -> Request:
     return Request(text, marking_files(path.absolute()), None, options)
 
 
-def referent(reference: Target, folder: Path) -> Referent:
+def referent(reference: Target, folder: Path) -> ReferenceSource:
     if isinstance(reference, str | os.PathLike) and os.path.isdir(folder / reference):
         raise UsageError(f"the reference {reference} is a folder; name a file, or a function as file.py::function")
     try:
@@ -225,7 +227,7 @@ def referent(reference: Target, folder: Path) -> Referent:
         raise UsageError(f"the reference: {error}") from None
     (source,) = request.sources
     assert not isinstance(source, Script)
-    return Referent(request.text, source, request.attribute)
+    return ReferenceSource(request.text, source, request.attribute)
 
 
 def domain_sources(given: object, folder: Path) -> tuple[Domain[Any] | Path | str, ...]:

@@ -14,7 +14,7 @@ from formalera.domains.core.dtypes import DTYPES, DType
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, const, equal, substitute, var
 from formalera.domains.terms.core import ordered, subterms
 from formalera.domains.terms.polynomials import multiply_out
-from formalera.engine.ir.signature import Contents, Layout, Signature, Tensor, Value
+from formalera.engine.ir.signature import Buffer, Contents, Layout, Scalar, Signature
 from formalera.runtime.errors import UsageError, suggestion
 from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
 
@@ -49,7 +49,7 @@ def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signat
                 raise UsageError(f"{parameter.name} is {'supplied by the spec' if supplied else 'given twice'}")
             parameters[parameter.name] = parameter
     added = list(parameters.values())[len(base.parameters) :]
-    tensors = [parameter for parameter in added if isinstance(parameter, Tensor)]
+    tensors = [parameter for parameter in added if isinstance(parameter, Buffer)]
 
     conditions = {}
     for text in where:
@@ -58,7 +58,7 @@ def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signat
 
     # A bare name that nothing else mentions is far more often a slip (`causal=true`) than a size.
     known = {size.data for size in base.sizes} | {name for text in where for name in mentions[text]}
-    known.update(name for text, p in zip(args, added, strict=True) if isinstance(p, Tensor) for name in mentions[text])
+    known.update(name for text, p in zip(args, added, strict=True) if isinstance(p, Buffer) for name in mentions[text])
     for text in args:
         for name in mentions[text]:
             with _blaming("--arg", text):
@@ -142,9 +142,9 @@ def _check_divisors(term: Term, zeros: Collection[Term]) -> None:
             raise UsageError(f"the divisor {division.args[1]} must be positive at every size")
 
 
-def _terms_of(parameter: Tensor | Value) -> list[Term]:
+def _terms_of(parameter: Buffer | Scalar) -> list[Term]:
     """Those that may divide."""
-    if isinstance(parameter, Value):
+    if isinstance(parameter, Scalar):
         return [parameter.value] if isinstance(parameter.value, Term) else []
     return [parameter.contents.least, parameter.contents.greatest] if parameter.contents else []
 
@@ -158,7 +158,7 @@ def _condition(text: str) -> tuple[Term, list[str]]:
     return stated, names_in(node)
 
 
-def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:
+def _parameter(text: str) -> tuple[Buffer | Scalar, list[str]]:
     """The parameter, and the sizes that it names."""
     name, equals, rest = (part.strip() for part in text.partition("="))
     if not (equals and name.isidentifier() and rest):
@@ -167,11 +167,11 @@ def _parameter(text: str) -> tuple[Tensor | Value, list[str]]:
         return _tensor(name, match)
     node = parse_expression(rest)
     if names := names_in(node):
-        return Value(name, _without_floats(node)), names
+        return Scalar(name, _without_floats(node)), names
     try:
-        return Value(name, ast.literal_eval(node)), []
+        return Scalar(name, ast.literal_eval(node)), []
     except (ValueError, TypeError, OverflowError):
-        return Value(name, _without_floats(node).data), []
+        return Scalar(name, _without_floats(node).data), []
 
 
 def _without_floats(node: ast.expr) -> Term:
@@ -182,7 +182,7 @@ def _without_floats(node: ast.expr) -> Term:
     return integer(node)
 
 
-def _tensor(name: str, match: re.Match[str]) -> tuple[Tensor, list[str]]:
+def _tensor(name: str, match: re.Match[str]) -> tuple[Buffer, list[str]]:
     dtype = _dtype(match["dtype"])
     if not match["closed"]:
         raise UsageError("the ] after the dimensions is missing")
@@ -210,7 +210,7 @@ def _tensor(name: str, match: re.Match[str]) -> tuple[Tensor, list[str]]:
     if offsets and len(sizes) != 1:
         raise UsageError("`offsets` needs a tensor of one dimension")
     contents = Contents(*_range(ends, dtype), offsets, distinct) if ends or distinct else None
-    return Tensor(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
+    return Buffer(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
 
 
 def _dtype_named(name: str) -> DType | None:
@@ -266,7 +266,7 @@ def _real(node: ast.expr) -> Term:
     return integer(node)
 
 
-def _implied(tensor: Tensor, zeros: Collection[Term]) -> Iterator[Term]:
+def _implied(tensor: Buffer, zeros: Collection[Term]) -> Iterator[Term]:
     """Leaves out the sizes at which no such tensor exists: a claim about them would be vacuous."""
     if tensor.layout == "strided":
         yield (tensor.pitch >= tensor.sizes[-1]) & (tensor.pitch >= 1) & (tensor.pitch <= _LARGEST_STRIDE)

@@ -17,11 +17,11 @@ import triton
 
 from formalera.domains.terms import Term
 from formalera.engine.ir import serial
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.runtime import wire
 from formalera.runtime.errors import describe
 from formalera.timing import accuracy, baselines, gate_process
-from formalera.timing.device import OPERATIONS_PER_CYCLE, Limits, Rig, Step
+from formalera.timing.device import OPERATIONS_PER_CYCLE, Limits, Step, TimingDevice
 from formalera.timing.runner import Runner
 
 _RUNS = 25
@@ -32,7 +32,7 @@ def _brief(error: Exception) -> str:
     return " ".join(describe(error).split())[:300]
 
 
-def measure(rig: Rig, message: str) -> dict[str, Any]:
+def measure(rig: TimingDevice, message: str) -> dict[str, Any]:
     plan, signature, spec, sizes, reference = serial.loads(message, tuple)
     runner, seeds = Runner(plan, signature, sizes, rig.device), count()
     steps = gate_process.tuned(runner, signature, rig.seconds)
@@ -51,7 +51,7 @@ def measure(rig: Rig, message: str) -> dict[str, Any]:
         found["error"] = accuracy.largest_error(spec, point, before, outputs)
 
     def value(parameter: Any) -> Any:
-        if isinstance(parameter, Tensor):
+        if isinstance(parameter, Buffer):
             return tensors[parameter.name]
         return runner.number(parameter.value) if isinstance(parameter.value, Term) else parameter.value
 
@@ -86,7 +86,7 @@ def _seconds(steps: list[Step], runs: int, reset: Step) -> float:
     return gate_process.seconds(steps, runs, reset_and_spin)
 
 
-def _gpu() -> Rig | None:
+def _gpu() -> TimingDevice | None:
     if not torch.cuda.is_available() or torch.version.hip:
         return None
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
@@ -95,10 +95,10 @@ def _gpu() -> Rig | None:
     per_cycle = OPERATIONS_PER_CYCLE.get((chip.major, chip.minor))
     throughput = per_cycle and per_cycle * chip.multi_processor_count * clocks["sm_clock_rate"] * 1e3
     bandwidth = 2 * clocks["mem_clock_rate"] * 1e3 * clocks["mem_bus_width"] / 8
-    return Rig("cuda", Limits(chip.name, bandwidth, throughput, chip.L2_cache_size), _seconds, _compiled)
+    return TimingDevice("cuda", Limits(chip.name, bandwidth, throughput, chip.L2_cache_size), _seconds, _compiled)
 
 
-def serve(rig: Rig | None) -> None:
+def serve(rig: TimingDevice | None) -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):
         wire.send(channel, json.dumps(rig and asdict(rig.limits)).encode())

@@ -34,7 +34,7 @@ Step = Callable[[], object]
 
 
 @dataclass(frozen=True, slots=True)
-class Rig:
+class TimingDevice:
     device: str
     limits: Limits
     seconds: Callable[[list[Step], int, Step], float]  # (steps, runs, what to do before each run) -> the median

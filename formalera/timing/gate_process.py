@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources
 from formalera.domains.terms import ZERO
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.runtime import wire
 from formalera.runtime.errors import describe
 from formalera.timing.runner import Runner, Step
@@ -27,7 +27,7 @@ _TRIALS, _RUNS = 5, 25
 _FLUSH = 256 << 20  # Bytes: several times any L2 cache.
 
 
-def _drawn(runner: Runner, tensor: Tensor, shape: torch.Size) -> torch.Tensor:
+def _drawn(runner: Runner, tensor: Buffer, shape: torch.Size) -> torch.Tensor:
     """Values that keep the task's promises, since the proof of safety rests on those."""
     contents = tensor.contents
     if contents is None:

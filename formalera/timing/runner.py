@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.terms import Sort, Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.plan import Compute, Launch, Plan, Variant, View
+from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.signature import Signature
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.pytorch.steps import calls
@@ -61,7 +61,7 @@ class Runner:
                 return TensorDescriptor(self.view(base), *(list(self._kernels.value(part)) for part in layout), padding)
         return value
 
-    def _launch(self, launch: Launch, variant: Variant) -> Step:
+    def _launch(self, launch: KernelLaunch, variant: Variant) -> Step:
         grid, arguments = tuple(map(self.number, variant.grid)), self._kernels.value(variant.arguments)
         return partial(self._kernels.function(launch.kernel)[grid], *arguments, **variant.options)
 

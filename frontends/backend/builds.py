@@ -19,7 +19,7 @@ from typing import IO
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
 from formalera.domains.core.budget import OutOfTime, seconds_left
-from formalera.engine.ir.compiler import Build, Request
+from formalera.engine.ir.compiler import Build, BuildRequest
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.system.processes import die_with, forked
 from formalera.frontends.backend.stages import Compiled, compiled, ptx_version
@@ -37,14 +37,14 @@ def _complaint(log: str) -> str | None:
     return " ".join(found[1].split())[:300] if (found := _COMPLAINT.search(log)) else None
 
 
-def _answer(request: Request, answer: IO[bytes], log: IO[bytes]) -> None:
+def _answer(request: BuildRequest, answer: IO[bytes], log: IO[bytes]) -> None:
     for stream in 1, 2:
         os.dup2(log.fileno(), stream)
     pickle.dump(compiled(request), answer)
     answer.flush()
 
 
-def in_a_child(request: Request) -> Compiled:
+def in_a_child(request: BuildRequest) -> Compiled:
     """For a kernel that is trusted. The compiler can still crash, hang or print."""
     ptx_version(request.target.capability)
     with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
@@ -73,11 +73,11 @@ def in_a_child(request: Request) -> Compiled:
 class Builds:
     """A backend for the engine."""
 
-    stages: Callable[[Request], Compiled] = in_a_child
+    stages: Callable[[BuildRequest], Compiled] = in_a_child
     confine: Callable[[], None] = lambda: None  # Runs in the process that is about to become ptxas.
     known: dict[bytes, Build] = field(default_factory=dict)
 
-    def __call__(self, request: Request) -> Build:
+    def __call__(self, request: BuildRequest) -> Build:
         key = hashlib.sha256(repr(request).encode()).digest()
         if key not in self.known:
             result = self.stages(request)

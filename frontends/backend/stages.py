@@ -15,7 +15,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import MockTensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from formalera.engine.ir.compiler import Address, Build, Request
+from formalera.engine.ir.compiler import Address, Build, BuildRequest
 from formalera.frontends.backend import ttgir
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.launches import compiling
@@ -72,7 +72,7 @@ def _allocate(module: Any, capability: int) -> None:
     manager.run(module, "allocate")
 
 
-def _shortage(module: Any, threads: int, request: Request) -> str | None:
+def _shortage(module: Any, threads: int, request: BuildRequest) -> str | None:
     needs = {
         "bytes of shared memory": (module.get_int_attr("ttg.shared"), request.target.shared_memory),
         "columns of tensor memory": (module.get_int_attr("ttg.tensor_memory_size") or 0, _TENSOR_COLUMNS),
@@ -86,7 +86,7 @@ def _one_line(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def compiled(request: Request, python: Collection[str] = vars(builtins)) -> Compiled:
+def compiled(request: BuildRequest, python: Collection[str] = vars(builtins)) -> Compiled:
     """`python` names the builtins that a kernel sees."""
     capability, kernels = request.target.capability, Kernels(request.kernels, _data, python)
     with stand_in_device(request.target.name), interpreted.as_compiled():

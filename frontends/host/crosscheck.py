@@ -8,7 +8,7 @@ from typing import Any
 
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.plan import Launch, Plan, View
+from formalera.engine.ir.plan import KernelLaunch, Plan, View
 
 
 def repeats(first: Plan, second: Plan) -> bool:
@@ -33,7 +33,9 @@ def agree_at(sizes: Mapping[Term, int], symbolic: Plan, plain: Plan) -> bool:
 
     def summary(plan: Plan) -> list[Any]:
         steps = [
-            (step.kernel, [(v.grid, v.arguments) for v in step.variants]) if isinstance(step, Launch) else step.target
+            (step.kernel, [(v.grid, v.arguments) for v in step.variants])
+            if isinstance(step, KernelLaunch)
+            else step.target
             for step in plan.steps
         ]
         return flatten((steps, plan.outputs, plan.halt))

@@ -13,7 +13,7 @@ from torch.autograd.graph import _engine_run_backward
 
 from formalera.domains.core.primitives import Location
 from formalera.frontends.standins.base.recording import ACTIVE, Recording, refuse
-from formalera.frontends.standins.tensors.memory import Memory, tensors_in
+from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 CONTIGUOUS = "the gradients of the outputs are contiguous"
 _NO_BACKWARD = "no output requires a gradient, so there is no backward pass to analyse"
@@ -92,7 +92,11 @@ def through(function: Callable[..., Any], count: int) -> Callable[..., list[torc
 
 
 def backward(
-    outputs: Sequence[torch.Tensor], leaves: Sequence[Any], recording: Recording, memory: Memory, at: Location | None
+    outputs: Sequence[torch.Tensor],
+    leaves: Sequence[Any],
+    recording: Recording,
+    memory: DeviceMemory,
+    at: Location | None,
 ) -> list[torch.Tensor]:
     """The gradients of the inputs that get one, in order."""
     roots = tuple(output for output in outputs if output.requires_grad)

@@ -1,6 +1,6 @@
 """Traces a function after the calls that may have come before. One that keeps nothing is traced once.
 
-A cache is traced empty at every region, and then as other regions leave it, until it no longer changes. State that
+A cache is traced empty at every region, and then as other regions leave it, until it no longer changes. HostState that
 goes on changing is never passed: the calls go on, in search of one that does something else.
 """
 
@@ -21,7 +21,7 @@ from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
 from formalera.frontends.host.regions import MOST_STEPS, cover
 from formalera.frontends.standins.base.patching import patched
-from formalera.frontends.standins.environment.state import RANDOM, WATCHING, Change, State
+from formalera.frontends.standins.environment.state import RANDOM, WATCHING, Change, HostState
 from formalera.frontends.standins.python import NUMBER_PATCHES, SUBSTITUTE_IDS
 from formalera.frontends.standins.sizes.guards import Guards
 
@@ -36,7 +36,7 @@ class History:
     """The calls that have changed a function's state since it was as it is loaded."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.state = State(function, SUBSTITUTE_IDS)
+        self.state = HostState(function, SUBSTITUTE_IDS)
         self.earlier: tuple[tuple[Mapping[str, int], int], ...] = ()
         self.change: Change | None = None  # The latest.
         self.has_moved = False  # Whether the latest call made it.

@@ -18,14 +18,14 @@ from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, su
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.interpret.strides import dependence
 from formalera.engine.ir.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
-from formalera.engine.ir.plan import Gap, Halt, Launch, Plan, Trace, View, identical
+from formalera.engine.ir.plan import Gap, Halt, KernelLaunch, Plan, Trace, View, identical
 from formalera.engine.ir.rewriting import rewritten
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import Storage
-from formalera.frontends.standins.tensors.placement import Inquiry, Probe, inquiring
+from formalera.frontends.standins.tensors.placement import Inquiry, StrideProbe, inquiring
 
 MOST_COMBINATIONS = 32
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
@@ -62,8 +62,8 @@ class Survey:
         GUARDS.set(probing := Guards(guards.domain, guards.example, guards.decided))
         arguments, storages = inputs()
         declared = zip(arguments, self.signature.parameters, strict=True)
-        tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Tensor)}
-        with inquiring(probe := Probe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
+        tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Buffer)}
+        with inquiring(probe := StrideProbe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
             probed, kept = call(probing, arguments, storages)
         # What only a first call asks, it may have kept.
         self.suspects.update(probe.suspects if asked.lines <= probe.lines else still_open)
@@ -165,7 +165,9 @@ class _Unusual:
 
         def normal(other: Plan) -> Plan:
             # No key has a stride that is a size, but one that the Plan does not depend on loosens nothing.
-            steps = tuple(replace(step, loose_key=False) if isinstance(step, Launch) else step for step in other.steps)
+            steps = tuple(
+                replace(step, loose_key=False) if isinstance(step, KernelLaunch) else step for step in other.steps
+            )
             simplified = rewritten(replace(other, region=FALSE, example={}, steps=steps), facts.simplify, unmoving)
             return rewritten(simplified, lambda term: term.data if term.op == "const" else term)
 

@@ -21,7 +21,7 @@ from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import Term, const, substitute, var
 from formalera.engine.ir.plan import Function, Halt, Kernel, Plan, Trace
-from formalera.engine.ir.signature import Signature, Tensor, Value
+from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
 from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, OtherCalls, after_any_calls
@@ -40,7 +40,7 @@ from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, CAL
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.sizes.symbolic import number_for
-from formalera.frontends.standins.tensors.memory import Memory, Storage, stand_in, storage_of
+from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, stand_in, storage_of
 from formalera.frontends.standins.tensors.placement import PROBED, Inquiry, inquiring
 from formalera.frontends.standins.tensors.readings import MOST_PATHS, UNREAD, Readings
 
@@ -225,7 +225,7 @@ class _Tracer:
     def _inputs(self, sizes: Mapping[Term, Term]) -> tuple[list[Any], list[Storage]]:
         arguments, storages = [], []
         for p in self._signature.parameters:
-            if isinstance(p, Value):
+            if isinstance(p, Scalar):
                 arguments.append(number_for(substitute(p.value, sizes)) if isinstance(p.value, Term) else p.value)
             else:
                 arguments.append(stand_in(p, sizes))
@@ -237,7 +237,7 @@ class _Tracer:
 
     def _named(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
         pairs = zip(self._signature.parameters, arguments, strict=True)
-        return {parameter.name: argument for parameter, argument in pairs if isinstance(parameter, Tensor)}
+        return {parameter.name: argument for parameter, argument in pairs if isinstance(parameter, Buffer)}
 
     def _call(
         self,
@@ -249,7 +249,7 @@ class _Tracer:
     ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
         recording = Recording(sys._getframe(), most_steps, inputs=self._named(arguments), differentiates=self._backward)
-        memory, substitutions = Memory(recording, inputs), Substitutions(recording, self.history.state)
+        memory, substitutions = DeviceMemory(recording, inputs), Substitutions(recording, self.history.state)
         launches = Launches(recording, memory, substitutions)
         outputs, raised = [], False
         token = ACTIVE.set(recording)
@@ -345,4 +345,4 @@ def warm_up() -> None:
         return y
 
     rows = var("rows")
-    trace(host, Signature((Tensor("x", BF16, (rows, const(2))),), (rows,), (rows >= 1) & (rows <= 2)))
+    trace(host, Signature((Buffer("x", BF16, (rows, const(2))),), (rows,), (rows >= 1) & (rows <= 2)))

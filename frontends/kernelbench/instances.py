@@ -23,7 +23,7 @@ from formalera.frontends.standins.environment import state
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Held:
+class TensorSlot:
     """A place where a module keeps a tensor."""
 
     name: str
@@ -34,20 +34,20 @@ class Held:
     saved: bool  # Whether a checkpoint has it.
 
 
-def tensors_of(module: nn.Module) -> Iterator[Held]:
+def tensors_of(module: nn.Module) -> Iterator[TensorSlot]:
     for prefix, part in module.named_modules():
         for holder in (part._parameters, part._buffers, vars(part)):
             for key, tensor in ((k, v) for k, v in holder.items() if isinstance(v, torch.Tensor)):
                 moves = holder is not vars(part)
                 saved = moves and key not in part._non_persistent_buffers_set
-                yield Held(f"{prefix}.{key}".removeprefix("."), tensor, holder, key, moves, saved)
+                yield TensorSlot(f"{prefix}.{key}".removeprefix("."), tensor, holder, key, moves, saved)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Weight:
     """A parameter, a buffer or a tensor attribute, as the constructor left it."""
 
-    places: tuple[Held, ...]
+    places: tuple[TensorSlot, ...]
     recipe: Recipe
     location: Location | None
     on_gpu: bool  # Once the module is there.
@@ -93,7 +93,7 @@ class Instance:
         self.make, self.device = make, device
         with Recipes(device) as building:
             self.module = make(building.seed_arbitrarily)
-        self._building, places = building, dict[int, list[Held]]()
+        self._building, places = building, dict[int, list[TensorSlot]]()
         for held in sorted(tensors_of(self.module), key=lambda held: building.age(held.tensor)):
             places.setdefault(id(held.tensor), []).append(held)
         self.weights = [self._weight(tuple(group)) for group in places.values()]  # In the order of creation.
@@ -104,7 +104,7 @@ class Instance:
         memories = Counter(key_of(weight.tensor) for weight in self.weights)
         self._aliased = [weight for weight in self.weights if memories[key_of(weight.tensor)] > 1]
 
-    def _weight(self, places: tuple[Held, ...]) -> Weight:
+    def _weight(self, places: tuple[TensorSlot, ...]) -> Weight:
         building, tensor = self._building, places[0].tensor
         on_gpu = any(held.moves for held in places) or building.place(tensor) == "cuda"
         return Weight(places, building.of(tensor), building.location(tensor), on_gpu)

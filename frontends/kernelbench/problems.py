@@ -14,7 +14,7 @@ from torch import nn
 
 from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.ir.errors import Unsupported
-from formalera.engine.ir.signature import Contents, Signature, Tensor, Value
+from formalera.engine.ir.signature import Buffer, Contents, Scalar, Signature
 from formalera.engine.ir.verdict import Answer
 from formalera.frontends.kernelbench import harness, seeding
 from formalera.frontends.kernelbench.building import Building
@@ -180,9 +180,9 @@ def _squeezed(weight: Weight) -> list[int]:
     return [size for size in weight.tensor.shape if size != 1]
 
 
-def _parameter(name: str, value: Any, ends: tuple[int, int] | None) -> Tensor | Value:
+def _parameter(name: str, value: Any, ends: tuple[int, int] | None) -> Buffer | Scalar:
     if not isinstance(value, torch.Tensor):
-        return Value(name, value)
+        return Scalar(name, value)
     if value.dtype not in DTYPES:
         raise Unsupported(f"the problem's {name} is {value.dtype}, which is not modelled")
     dtype, transposed = DTYPES[value.dtype], not value.is_contiguous()
@@ -191,4 +191,4 @@ def _parameter(name: str, value: Any, ends: tuple[int, int] | None) -> Tensor | 
     contents = Contents(const(ends[0]), const(ends[1])) if ends and dtype.is_integer else None
     if name.endswith(".running_var"):
         contents = Contents(ZERO, const(int(dtype.largest)))
-    return Tensor(name, dtype, tuple(map(const, value.shape)), "transposed" if transposed else "contiguous", contents)
+    return Buffer(name, dtype, tuple(map(const, value.shape)), "transposed" if transposed else "contiguous", contents)

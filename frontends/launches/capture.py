@@ -28,7 +28,7 @@ from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Builtin, Foreign
 from formalera.frontends.standins.base.recording import refuse
 from formalera.frontends.standins.environment.interpreted import JIT_CLASSES, is_interpreted
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
-from formalera.frontends.standins.tensors.memory import Address
+from formalera.frontends.standins.tensors.memory import DataPointer
 
 _TRITON_FOLDER = str(Path(triton.__file__).parent)
 TRITON_DTYPES = {
@@ -210,7 +210,7 @@ class Capture:
             return Builtin(name)
         if isinstance(value, tuple) and any(isinstance(item, (torch.Tensor, *SYMBOLIC)) for item in value):
             refuse("a named tuple of tensors or sizes is not modelled")
-        if hasattr(value, "base") or isinstance(value, Address):
+        if hasattr(value, "base") or isinstance(value, DataPointer):
             refuse(f"a kernel's argument of type {type(value).__name__} is not modelled")
         foreign = Foreign(f"{type(value).__name__} {getattr(value, '__name__', '')}".strip())
         self._content.append(foreign)

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
 from formalera.domains.terms.polynomials import monomials
-from formalera.engine.ir.plan import Argument, Builtin, Compute, Launch, Variant, received
+from formalera.engine.ir.plan import Argument, Builtin, Compute, KernelLaunch, Variant, received
 from formalera.frontends.launches import compiling, ordering, pruning
 from formalera.frontends.launches.capture import Capture
 from formalera.frontends.standins.base.patching import Patch
@@ -28,7 +28,7 @@ from formalera.frontends.standins.environment.interpreted import JIT_CLASSES
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, pinned, term_of
-from formalera.frontends.standins.tensors.memory import Memory, tensors_in
+from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 _MOST_WARPS = 32
 _MAKE_DESCRIPTOR = Builtin("tl.make_tensor_descriptor")
@@ -57,12 +57,12 @@ class _Compiled:
 
 @dataclass
 class _Tuning:
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[KernelLaunch] = field(default_factory=list)
     may_skip: bool = False  # Whether the tuner would pass over a config that fails a static_assert.
 
 
 class Launches:
-    def __init__(self, recording: Recording, memory: Memory, substitutions: Substitutions) -> None:
+    def __init__(self, recording: Recording, memory: DeviceMemory, substitutions: Substitutions) -> None:
         self._recording, self._memory, self._substitutions = recording, memory, substitutions
         self.capture = Capture(memory.view)
         self._tuning: _Tuning | None = None
@@ -114,7 +114,7 @@ class Launches:
             _check_options({"debug": function.debug, **options})
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
             tuning = {name: int(value) for name, value in options.items() if name in TUNING and value is not None}
-            launch = Launch(key, (Variant("", axes, arguments, tuning),), here(), allocator=self._has_allocator())
+            launch = KernelLaunch(key, (Variant("", axes, arguments, tuning),), here(), allocator=self._has_allocator())
             ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
         return _Compiled()
@@ -170,7 +170,7 @@ class Launches:
             refuse("an autotuner's own `pre_hook` or `post_hook` is not modelled")
         _check_warps([config.num_warps for config in configs])
         steps, start = self._recording.steps, len(self._recording.steps)
-        trials: list[tuple[list[Launch | Compute], Launch]] = []
+        trials: list[tuple[list[KernelLaunch | Compute], KernelLaunch]] = []
         skipped: list[Exception] = []
         for config in configs:
             tuning = self._tuning = _Tuning(may_skip=tunes)
@@ -197,7 +197,7 @@ class Launches:
             self._recording.add(self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch)
         return _Compiled()
 
-    def _tuned(self, tuner: Any, named: Mapping[str, Any], trials: Sequence[tuple[Any, Launch]]) -> Launch:
+    def _tuned(self, tuner: Any, named: Mapping[str, Any], trials: Sequence[tuple[Any, KernelLaunch]]) -> KernelLaunch:
         preparation, first = trials[0]
         variants = tuple(launch.variants[0] for _, launch in trials)
         with self._behind_the_scenes():

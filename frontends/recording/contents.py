@@ -14,29 +14,29 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.terms import ZERO, Sort, Term, const, equal, reals, select, var
 from formalera.domains.terms.polynomials import add_up
 from formalera.engine.ir.plan import Compute, View
-from formalera.engine.ir.signature import Contents, Tensor
+from formalera.engine.ir.signature import Buffer, Contents
 
 MOST_LISTED = 16  # Elements of a tensor whose values are spelt out.
 
 
 @dataclass(frozen=True, slots=True)
 class Described:
-    tensor: Tensor
+    tensor: Buffer
     steps: tuple[Compute, ...] = ()
     assumptions: tuple[str, ...] = ()
 
 
-def _indices(tensor: Tensor) -> tuple[Term, ...]:
+def _indices(tensor: Buffer) -> tuple[Term, ...]:
     return tuple(var(f"@{d}") for d in range(len(tensor.sizes)))
 
 
-def _rewrite(tensor: Tensor, formula: Term | None, location: Location) -> tuple[Compute]:
+def _rewrite(tensor: Buffer, formula: Term | None, location: Location) -> tuple[Compute]:
     whole = View(tensor.name, ZERO, tensor.sizes, tensor.strides)
     sources = (whole,) if formula is not None and "read" in formula.ops else ()
     return (Compute(f"that gives {tensor.name} its values", whole, sources, _indices(tensor), formula, location),)
 
 
-def described(tensor: Tensor, values: torch.Tensor | None, location: Location) -> Described:
+def described(tensor: Buffer, values: torch.Tensor | None, location: Location) -> Described:
     """`values` are the elements in memory order, or None if they are not known."""
     if values is None:
         # Unlike an input's, these values are never chosen for a witness.

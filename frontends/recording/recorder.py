@@ -16,7 +16,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from formalera.frontends.recording.snapshots import Recorded, Snapshot, undecided, written
-from formalera.frontends.recording.tensors import Flow, Ledger, NeedsGpu, OnCpu, Stop, unwatched
+from formalera.frontends.recording.tensors import MarkingMode, NeedsGpu, OnCpu, Stop, TensorMarks, unwatched
 from formalera.frontends.standins.base.patching import Patch, patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.base.recording import ACTIVE, here, package_of, users_frames
@@ -87,7 +87,7 @@ def _settings(kernel: Any) -> Iterator[Any]:
 
 class Recorder:
     def __init__(self, device: str = DEFAULT_DEVICE) -> None:
-        self._device, self.ledger = device, Ledger()
+        self._device, self.ledger = device, TensorMarks()
         self.stops: list[Stop] = []  # Wherever the code needed a GPU, even if it caught that and went on.
         self._distinct: dict[str, Recorded] = {}
         self._seen: dict[Hashable, tuple[Any, frozenset[str]]] = {}  # Holds the kernel, whose id is in the key.
@@ -110,7 +110,7 @@ class Recorder:
         with (
             stand_in_device(self._device, recorded=True),
             patched(self._patches()),
-            Flow(self.ledger),
+            MarkingMode(self.ledger),
             OnCpu(self.ledger),
         ):
             try:

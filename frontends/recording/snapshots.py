@@ -16,12 +16,12 @@ from formalera.domains.core.primitives import Block, Branch, Call, Location, Loo
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, const
 from formalera.engine.ir.errors import Split, Unsupported
-from formalera.engine.ir.plan import Compute, Halt, Launch, Plan, Trace
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, Plan, Trace
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.lowering import lower
 from formalera.frontends.host.tracing import trace
 from formalera.frontends.recording.contents import Described, described
-from formalera.frontends.recording.tensors import Ledger, covers_storage, in_memory_order
+from formalera.frontends.recording.tensors import TensorMarks, covers_storage, in_memory_order
 from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
 
 _NO_SIGNATURE = Signature((), (), TRUE)
@@ -80,18 +80,18 @@ class Snapshot:
                 return "arguments that view one storage with two dtypes are not modelled"
         return None
 
-    def on_host(self, ledger: Ledger) -> str | None:
+    def on_host(self, ledger: TensorMarks) -> str | None:
         """An argument that is not on the device, unless the code is meant for Triton's interpreter."""
         strays = (name for name, tensor in self.tensors.items() if tensor.numel() and tensor not in ledger.on_device)
         return None if triton.knobs.runtime.interpret else next(strays, None)
 
-    def inputs(self, ledger: Ledger) -> tuple[Described, ...]:
+    def inputs(self, ledger: TensorMarks) -> tuple[Described, ...]:
         return tuple(self._input(name, tensor.detach(), ledger) for name, tensor in self.tensors.items())
 
-    def _input(self, name: str, tensor: torch.Tensor, ledger: Ledger) -> Described:
+    def _input(self, name: str, tensor: torch.Tensor, ledger: TensorMarks) -> Described:
         elements = tensor.untyped_storage().nbytes() // tensor.element_size()
         sizes = [*in_memory_order(tensor).shape] if covers_storage(tensor) else [elements]
-        buffer = Tensor(name, DTYPES[tensor.dtype], tuple(map(const, sizes)))
+        buffer = Buffer(name, DTYPES[tensor.dtype], tuple(map(const, sizes)))
         if buffer.dtype.is_float or not elements:
             return Described(buffer)
         known = tensor not in ledger.valueless and tensor not in ledger.blank
@@ -104,7 +104,7 @@ class Snapshot:
         def located(location: Location | None) -> Location:
             return location if location and location.line and location.file != __file__ else self._location
 
-        steps: list[Launch | Compute] = [step for entry in inputs for step in entry.steps]
+        steps: list[KernelLaunch | Compute] = [step for entry in inputs for step in entry.steps]
         plan = replace(
             plan,
             steps=(*steps, *(replace(step, location=located(step.location)) for step in plan.steps)),

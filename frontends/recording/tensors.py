@@ -63,7 +63,7 @@ class Storages:
             (self._members.add if member else self._members.discard)(tensor.untyped_storage())
 
 
-class Ledger:
+class TensorMarks:
     def __init__(self) -> None:
         self.on_device = Storages()
         self.valueless = Storages()  # Written by a kernel, or computed from what one wrote.
@@ -87,7 +87,7 @@ def _is_gpu(device: Any) -> bool:
 
 
 class OnCpu(TorchFunctionMode):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: TensorMarks) -> None:
         self._ledger = ledger
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -157,10 +157,10 @@ class OnCpu(TorchFunctionMode):
         return result
 
 
-class Flow(TorchDispatchMode):
+class MarkingMode(TorchDispatchMode):
     """A result is on the device, or has no value, if that is so of an operand."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: TensorMarks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ledger = ledger
 

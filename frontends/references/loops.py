@@ -15,10 +15,10 @@ import torch
 
 from formalera.domains.terms import Term, all_of, equal, substitute, var
 from formalera.domains.terms.core import subterms
-from formalera.frontends.pytorch.aten.arrays import Array, tabulate
-from formalera.frontends.references.recurrences import Carried, Uneven, placeholder, resolved, solved
+from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
+from formalera.frontends.references.recurrences import LoopVariable, Uneven, placeholder, resolved, solved
 from formalera.frontends.references.syntax import Body, body_at
-from formalera.frontends.references.values import Cell, Value, Values, relate, stand_in
+from formalera.frontends.references.values import SharedMemory, TensorValue, Values, relate, stand_in
 from formalera.frontends.standins.base.recording import Recording, users_frames
 from formalera.frontends.standins.environment.state import fingerprint
 from formalera.frontends.standins.sizes.guards import Guards
@@ -85,7 +85,7 @@ class _Loop:
     values: Values
     counter: Term
     trips: Term
-    known: dict[str, Array] = field(default_factory=dict)  # What is carried, after `counter` passes.
+    known: dict[str, Formula] = field(default_factory=dict)  # What is carried, after `counter` passes.
 
     def passes(self, index: Term, guards: Guards) -> Iterator[Term]:
         values, entering = self.values, self._carried()
@@ -97,7 +97,7 @@ class _Loop:
         yield index
         written, rebound = self._changes(older, entering)
         cells = {f"{self.counter}.{number}": cell for number, cell in enumerate(written)}
-        initial |= {key: Value(Cell(older[cell])).read() for key, cell in cells.items()}
+        initial |= {key: TensorValue(SharedMemory(older[cell])).read() for key, cell in cells.items()}
         if not all(_alike(values.of(tensor).read(), initial[key]) for key, tensor in rebound.items()):
             raise Uneven
         for cell in values.contents().keys() - older.keys():
@@ -105,7 +105,7 @@ class _Loop:
         for key, cell in cells.items():
             cell.contents = placeholder(key, initial[key])
         for key, tensor in rebound.items():
-            values.hold(tensor, Value(Cell(placeholder(key, initial[key]))))
+            values.hold(tensor, TensorValue(SharedMemory(placeholder(key, initial[key]))))
         between, entering = values.contents(), self._carried()
 
         yield index
@@ -113,24 +113,24 @@ class _Loop:
         if written_again != written or last.keys() != rebound.keys() or self._python_state() != python_state:
             raise Uneven
         steps = {key: values.of(tensor).read() for key, tensor in last.items()}
-        steps |= {key: Value(cell).read() for key, cell in cells.items()}
+        steps |= {key: TensorValue(cell).read() for key, cell in cells.items()}
         if not all(_alike(step, initial[key]) for key, step in steps.items()):
             raise Uneven
         guards.domain, guards.example, guards.decided = before
-        self.known = solved({key: Carried(initial[key], step) for key, step in steps.items()}, self.counter)
+        self.known = solved({key: LoopVariable(initial[key], step) for key, step in steps.items()}, self.counter)
 
         series = {name: self._series(self.frame.f_locals[name][-1], written, steps) for name in self.body.collecting}
         for cell in values.contents().keys() - between.keys():
-            cell.contents = self._at(cell.contents, self.trips - 1) if isinstance(cell.contents, Array) else _STALE
+            cell.contents = self._at(cell.contents, self.trips - 1) if isinstance(cell.contents, Formula) else _STALE
         for key, cell in cells.items():
             cell.contents = self._at(self.known[key], self.trips)
         for key, tensor in last.items():
-            relate(values.of(tensor).cell, final := Cell(self._at(self.known[key], self.trips)))
-            values.hold(tensor, Value(final))
+            relate(values.of(tensor).cell, final := SharedMemory(self._at(self.known[key], self.trips)))
+            values.hold(tensor, TensorValue(final))
         for name, array in series.items():
             marker = stand_in(array.sizes[1:], TORCH_DTYPES[array.dtype])
-            relate(values.of(self.frame.f_locals[name][-1]).cell, appended := Cell(_STALE, series=array))
-            self.frame.f_locals[name][-2:] = [values.hold(marker, Value(appended))]
+            relate(values.of(self.frame.f_locals[name][-1]).cell, appended := SharedMemory(_STALE, series=array))
+            self.frame.f_locals[name][-2:] = [values.hold(marker, TensorValue(appended))]
 
     def _python_state(self) -> list[Any]:
         """Of the objects that the body uses, and of the globals of those that are functions."""
@@ -147,18 +147,18 @@ class _Loop:
         return tensors
 
     def _changes(
-        self, before: Mapping[Cell, Array | str], entering: Mapping[str, torch.Tensor]
-    ) -> tuple[list[Cell], dict[str, torch.Tensor]]:
+        self, before: Mapping[SharedMemory, Formula | str], entering: Mapping[str, torch.Tensor]
+    ) -> tuple[list[SharedMemory], dict[str, torch.Tensor]]:
         """The older cells that a pass wrote, and the names that it bound to new tensors, which share no memory."""
         rebound = {key: tensor for key, tensor in self._carried().items() if tensor is not entering[key]}
         if len({*before, *(self.values.of(tensor).cell for tensor in rebound.values())}) < len(before) + len(rebound):
             raise Uneven
         return [cell for cell, old in before.items() if cell.contents is not old], rebound
 
-    def _at(self, x: Array, number: Term) -> Array:
-        return Array(x.sizes, x.dtype, substitute(resolved(x.element, self.known), {self.counter: number}))
+    def _at(self, x: Formula, number: Term) -> Formula:
+        return Formula(x.sizes, x.dtype, substitute(resolved(x.element, self.known), {self.counter: number}))
 
-    def _series(self, item: Any, written: Sequence[Cell], steps: Mapping[str, Array]) -> Array:
+    def _series(self, item: Any, written: Sequence[SharedMemory], steps: Mapping[str, Formula]) -> Formula:
         if not isinstance(item, torch.Tensor) or self.values.of(item).cell in written:
             raise Uneven
         x = self.values.of(item).read()
@@ -167,5 +167,5 @@ class _Loop:
         return tabulate([self.trips, *x.sizes], x.dtype, lambda at: substitute(x[at[1:]], {self.counter: at[0]}))
 
 
-def _alike(a: Array, b: Array) -> bool:
+def _alike(a: Formula, b: Formula) -> bool:
     return a.dtype == b.dtype and a.rank == b.rank and holds(all_of(map(equal, a.sizes, b.sizes)))

@@ -19,13 +19,13 @@ from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.interpret.memory import input_element
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt, Plan
-from formalera.engine.ir.signature import Signature, Tensor
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.frontends.host import gradients, tracing
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.pytorch.aten import rewriting
-from formalera.frontends.pytorch.aten.arrays import Array, tabulate
+from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
 from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.plain import raises_in_torch
@@ -45,12 +45,12 @@ _MOST_OPERATIONS = 2048
 
 @dataclass(frozen=True, slots=True)
 class _Effect:
-    returned: list[Array]
-    written: dict[str, Array]  # What the arguments that it changed hold afterwards.
+    returned: list[Formula]
+    written: dict[str, Formula]  # What the arguments that it changed hold afterwards.
 
 
 _Case = tuple[Term, _Effect]  # A region of sizes, and what a call does there.
-_Results = Sequence[tuple[Term, list[Array]]]
+_Results = Sequence[tuple[Term, list[Formula]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +85,7 @@ def lower(
             floats = [output for output in _outputs(signature, returns, names) if output.dtype.is_float]
             function = gradients.through(function, len(signature.parameters))
             names += [f"grad_{tensor.name}" for tensor in signature.tensors if tensor.dtype.is_float]
-            given = (Tensor(f"grad_{output.name}", output.dtype, output.sizes) for output in floats)
+            given = (Buffer(f"grad_{output.name}", output.dtype, output.sizes) for output in floats)
             signature = replace(signature, parameters=(*signature.parameters, *given))
             cases, both_ways = _cover(function, signature, True, lines)
             returns, covered = [(region, effect.returned) for region, effect in cases], covered & both_ways
@@ -173,12 +173,12 @@ def _cover(
     return cases, TRUE if trace.uncovered is FALSE else any_of(regions)
 
 
-def _given(tensor: Tensor) -> Array:
+def _given(tensor: Buffer) -> Formula:
     return tabulate(tensor.sizes, tensor.dtype, lambda at: input_element(tensor, at))
 
 
 def _argument(parameter: Any, values: Values, guards: Guards, with_strides: bool) -> Any:
-    if isinstance(parameter, Tensor):
+    if isinstance(parameter, Buffer):
         sizes, strides, _ = parameter.placement(guards.sizes)
         return values.tensor(replace(_given(parameter), sizes=sizes), strides if with_strides else None)
     return (
@@ -233,7 +233,7 @@ class _Call:
                         _argument(p, values, self.guards, self.with_strides) for p in self.signature.parameters
                     ]
                     pairs = zip(self.signature.parameters, arguments, strict=True)
-                    entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Tensor)}
+                    entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Buffer)}
                 stack.enter_context(patched(CALL_PATCHES))
                 stack.enter_context(Operators(recording, values))
                 stack.enter_context(Calls(recording))
@@ -261,7 +261,9 @@ class _Call:
         return effect
 
 
-def _outputs(signature: Signature, cases: _Results, names: Sequence[str], ideal: bool = False) -> tuple[Output, ...]:
+def _outputs(
+    signature: Signature, cases: _Results, names: Sequence[str], ideal: bool = False
+) -> tuple[SpecOutput, ...]:
     if len({tuple((x.rank, x.dtype) for x in arrays) for _, arrays in cases}) != 1:
         raise Unsupported("the number, ranks or dtypes of the reference's results depend on the sizes; use --where")
     domain, outputs = Facts.of(signature.domain), []
@@ -274,7 +276,7 @@ def _outputs(signature: Signature, cases: _Results, names: Sequence[str], ideal:
         stable = rewriting.stable(rewriting.settled(marked))
         if "unknown" in formula.ops:
             raise Unsupported("the reference may return memory that it never wrote")
-        outputs.append(Output(name, first.dtype, sizes, indices, formula, None if stable is formula else stable))
+        outputs.append(SpecOutput(name, first.dtype, sizes, indices, formula, None if stable is formula else stable))
     return tuple(outputs)
 
 
@@ -286,12 +288,12 @@ def _size(signature: Signature, cases: Sequence[tuple[Term, Term]]) -> Term:
     return _by_region(Facts.of(signature.domain), cases)
 
 
-def _formula(domain: Facts, cases: Sequence[tuple[Term, Array]], indices: Sequence[Term]) -> Term:
+def _formula(domain: Facts, cases: Sequence[tuple[Term, Formula]], indices: Sequence[Term]) -> Term:
     """Most regions come of torch's shortcuts for a size of 1, and there the last one's formula says the same."""
     last = cases[-1][1]
     general = _element(domain, last, indices)
 
-    def own(region: Term, x: Array) -> Term:
+    def own(region: Term, x: Formula) -> Term:
         if x is last:
             return general
         found = _element(Facts.of(region), x, indices)
@@ -301,7 +303,7 @@ def _formula(domain: Facts, cases: Sequence[tuple[Term, Array]], indices: Sequen
     return _by_region(domain, [(region, own(region, x)) for region, x in cases])
 
 
-def _element(facts: Facts, x: Array, indices: Sequence[Term]) -> Term:
+def _element(facts: Facts, x: Formula, indices: Sequence[Term]) -> Term:
     value = facts.assume(within_box(indices, x.sizes)).simplify(x[indices])
     return select(value, ONE, ZERO) if value.sort is Sort.BOOL else value
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import FALSE, all_of, equal
 from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
-from formalera.frontends.pytorch.aten.arrays import Array, NoFormula, require
+from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
 from formalera.frontends.pytorch.steps import legality
 from formalera.frontends.pytorch.steps.operations import ANSWERS, ESCAPES, READS_VALUES, on_stand_in, python_body
@@ -157,7 +157,7 @@ class Operators(TorchDispatchMode):
         result = movement.concatenate(parts, dim)
         return self._values.tensor(result) if out is None else self._into(out, result)
 
-    def _into(self, target: torch.Tensor, result: Array | Lens) -> torch.Tensor:
+    def _into(self, target: torch.Tensor, result: Formula | Lens) -> torch.Tensor:
         if not target.is_meta:
             raise NoFormula("on a constant")
         if isinstance(result, Lens):
@@ -171,7 +171,7 @@ class Operators(TorchDispatchMode):
         return target
 
     def _tensors(self, result: Any, first: Any, name: str) -> Any:
-        if isinstance(result, Array):
+        if isinstance(result, Formula):
             return self._values.tensor(result)
         if isinstance(result, Lens):
             value = self._values.of(first)

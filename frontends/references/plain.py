@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.plan import Plan
-from formalera.engine.ir.signature import Signature, Tensor, Value
+from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.tracing import ONE_AT_A_TIME
 from formalera.frontends.pytorch.steps.operations import ANSWERS, on_stand_in
@@ -48,8 +48,8 @@ class _Writing(TorchDispatchMode):
 
 
 def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> dict[str, Any]:
-    def argument(p: Tensor | Value) -> Any:
-        if isinstance(p, Tensor):
+    def argument(p: Buffer | Scalar) -> Any:
+        if isinstance(p, Buffer):
             return torch.empty([evaluate(size, sizes) for size in p.sizes], dtype=TORCH_DTYPES[p.dtype], device="meta")
         return evaluate(p.value, sizes) if isinstance(p.value, Term) else p.value
 

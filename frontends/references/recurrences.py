@@ -11,7 +11,7 @@ from formalera.domains.terms import ONE, Term, all_of, const, equal, reals, scan
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
-from formalera.frontends.pytorch.aten.arrays import Array, indices_for, tabulate
+from formalera.frontends.pytorch.aten.arrays import Formula, indices_for, tabulate
 
 
 class Uneven(BaseException):
@@ -19,28 +19,28 @@ class Uneven(BaseException):
 
 
 @dataclass(frozen=True, slots=True)
-class Carried:
-    initial: Array
-    step: Array  # Over the counter, and reads of the carried variables by name.
+class LoopVariable:
+    initial: Formula
+    step: Formula  # Over the counter, and reads of the carried variables by name.
 
 
-def placeholder(name: str, like: Array) -> Array:
+def placeholder(name: str, like: Formula) -> Formula:
     if not like.dtype.is_float:
         raise Uneven
     return tabulate(like.sizes, like.dtype, lambda at: reals.read(name, at))
 
 
-def resolved(term: Term, known: Mapping[str, Array]) -> Term:
+def resolved(term: Term, known: Mapping[str, Formula]) -> Term:
     return rewritten(term, "read", lambda read: known[read.data][read.args] if read.data in known else read)
 
 
-def solved(carried: Mapping[str, Carried], counter: Term) -> dict[str, Array]:
+def solved(carried: Mapping[str, LoopVariable], counter: Term) -> dict[str, Formula]:
     """What each variable holds after `counter` passes."""
     uses = networkx.DiGraph()
     uses.add_nodes_from(carried)
     for name, variable in carried.items():
         uses.add_edges_from((read.data, name) for read in _reads(variable.step.element, carried))
-    groups, known = networkx.condensation(uses), dict[str, Array]()
+    groups, known = networkx.condensation(uses), dict[str, Formula]()
     for number in networkx.topological_sort(groups):
         names = sorted(groups.nodes[number]["members"])
         steps = [resolved(carried[name].step.element, known) for name in names]
@@ -54,11 +54,11 @@ def _reads(term: Term, names: Sequence[str] | Mapping[str, object]) -> list[Term
     return [read for read in subterms(term, "read") if read.data in names]
 
 
-def _filled(name: str, initial: Array, step: Term, counter: Term) -> Array | None:
+def _filled(name: str, initial: Formula, step: Term, counter: Term) -> Formula | None:
     """A variable that ignores its past, or of which each pass overwrites a slice of its own, needs no scan."""
     if not _reads(step, [name]):
         latest = substitute(step, {counter: counter - 1})
-        return Array(initial.sizes, initial.dtype, select(counter >= 1, latest, initial.element))
+        return Formula(initial.sizes, initial.dtype, select(counter >= 1, latest, initial.element))
     if step.op != "select" or step.args[2] is not placeholder(name, initial).element or _reads(step.args[1], [name]):
         return None
     for part in conjuncts(step.args[0]):
@@ -66,11 +66,13 @@ def _filled(name: str, initial: Array, step: Term, counter: Term) -> Array | Non
         if sign in (1, -1) and counter not in (writer := counter - part.args[0] * sign).free:
             where, value = (substitute(term, {counter: writer}) for term in step.args[:2])
             written = all_of([where, writer >= 0, writer < counter])
-            return Array(initial.sizes, initial.dtype, select(written, value, initial.element))
+            return Formula(initial.sizes, initial.dtype, select(written, value, initial.element))
     return None
 
 
-def _scanned(names: Sequence[str], initials: Sequence[Array], steps: Sequence[Term], counter: Term) -> dict[str, Array]:
+def _scanned(
+    names: Sequence[str], initials: Sequence[Formula], steps: Sequence[Term], counter: Term
+) -> dict[str, Formula]:
     sizes, indices = initials[0].sizes, indices_for(initials[0].rank)
     if any(initial.sizes != sizes for initial in initials):
         raise Uneven
@@ -95,6 +97,6 @@ def _scanned(names: Sequence[str], initials: Sequence[Array], steps: Sequence[Te
         joined([rewritten(step, "read", earlier) for step in steps]),
     )
     return {
-        name: Array(sizes, initial.dtype, scans.state(scan, counter, place(name, indices)))
+        name: Formula(sizes, initial.dtype, scans.state(scan, counter, place(name, indices)))
         for name, initial in zip(names, initials, strict=True)
     }

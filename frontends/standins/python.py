@@ -37,14 +37,14 @@ from formalera.frontends.standins.base.shown import is_filling_in, text_is_only_
 from formalera.frontends.standins.environment import autograd, outside
 from formalera.frontends.standins.environment.amounts import Amount
 from formalera.frontends.standins.environment.device import ANSWERING_PATCHES
-from formalera.frontends.standins.environment.state import State
-from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, Node, node_of, pinned, wrap
+from formalera.frontends.standins.environment.state import HostState
+from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, SizeNode, node_of, pinned, wrap
 from formalera.frontends.standins.tensors.readings import UNREAD
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CHARACTERS = (0, 0xD800, 0xE000, 0x110000)  # `%c` fails outside two ranges, and asks for its number as `%f` does.
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
-_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|Address|Amount)\b|'Node'")
+_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount)\b|'SizeNode'")
 
 
 def _bit_length(n: Any) -> int:
@@ -134,7 +134,7 @@ _MATH_FUNCTIONS = {"pow": _pow, **{name: _math_function(name) for name in ("sqrt
 vars(_MATH).update(vars(math), **_MATH_FUNCTIONS)
 
 
-def _number_type(real: type, symbolic: Callable[[Node], Node]) -> Any:
+def _number_type(real: type, symbolic: Callable[[SizeNode], SizeNode]) -> Any:
     def convert(x: Any) -> Any:
         return x.then(real) if type(x) is Amount else wrap(symbolic(node_of(x))) if type(x) in _PLAIN else real(x)
 
@@ -201,13 +201,13 @@ def _power_above(n: Any) -> Any:
     return _next_power_of_2(pinned(n))
 
 
-def _hold(number: Any, node: Node) -> None:
+def _hold(number: Any, node: SizeNode) -> None:
     vars(number).update(node=node, call=ACTIVE.get())
 
 
-def _held(number: Any) -> Node:
+def _held(number: Any) -> SizeNode:
     """A number kept from an earlier call is right only at that call's sizes, so other sizes are traced anew."""
-    node: Node = vars(number)["node"]
+    node: SizeNode = vars(number)["node"]
     if vars(number).get("call") not in (None, ACTIVE.get()):
         node.value()
     return node
@@ -235,7 +235,7 @@ NUMBER_PATCHES: list[Patch] = [
 class Substitutions:
     """Watches which of the user's functions run, and gives their modules the substitutes."""
 
-    def __init__(self, recording: Recording, state: State | None = None) -> None:
+    def __init__(self, recording: Recording, state: HostState | None = None) -> None:
         self._recording, self._state = recording, state
         self._seen: set[tuple[CodeType, int]] = set()
         self._undo: list[Patch] = []

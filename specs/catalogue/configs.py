@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from formalera.specs import models
-from formalera.specs.catalogue.library import UnknownSpec
-from formalera.specs.catalogue.settings import Settings, quoted
-from formalera.specs.notation.expressions import SpecError
+from formalera.specs.catalogue.running import UnknownSpec
+from formalera.specs.catalogue.settings import ModelConfig, quoted
 from formalera.specs.notation.model import Model
+from formalera.specs.notation.slips import SpecError
 
 _Arguments = dict[str, Any]  # Numbers, flags, and collections of numbers: none of the config's text.
 _MOST_LAYERS = 4096
@@ -26,7 +26,7 @@ _HARMLESS = re.compile(
 
 
 def _common(
-    config: Settings,
+    config: ModelConfig,
     *,
     vocabulary: int,
     context: int,
@@ -58,7 +58,7 @@ def _common(
     }
 
 
-def _full_layers(config: Settings, depth: int, others: str, period_key: str, period: int) -> list[int]:
+def _full_layers(config: ModelConfig, depth: int, others: str, period_key: str, period: int) -> list[int]:
     """The layers that attend to the whole context. A list of types overrides the period."""
     period, types = config.count(period_key, period), config.get("layer_types")
     if types is None:
@@ -68,20 +68,20 @@ def _full_layers(config: Settings, depth: int, others: str, period_key: str, per
     return [layer for layer, kind in enumerate(types) if kind == "full_attention"]
 
 
-def _rope(config: Settings) -> Settings:
+def _rope(config: ModelConfig) -> ModelConfig:
     """`rope_parameters`, or its old spelling."""
     if config.has("rope_scaling") and config.has("rope_parameters"):
         config.refuse("rope_scaling", "`rope_parameters` is given too")
     return config.part("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
 
 
-def _rope_type(rope: Settings, *scalings: str) -> str:
+def _rope_type(rope: ModelConfig, *scalings: str) -> str:
     if rope.has("rope_type") and rope.has("type"):
         rope.choice("type", rope.get("rope_type"))
     return str(rope.choice("type" if rope.has("type") else "rope_type", "default", *scalings))
 
 
-def _moved(config: Settings, old: str, rope: Settings, key: str, default: float) -> float:
+def _moved(config: ModelConfig, old: str, rope: ModelConfig, key: str, default: float) -> float:
     """A setting that is now among the rope's, and used to be outside them."""
     value = rope.amount(key, config.amount(old) if config.has(old) else default)
     if config.has(old) and config.amount(old) != value:
@@ -89,14 +89,14 @@ def _moved(config: Settings, old: str, rope: Settings, key: str, default: float)
     return value
 
 
-def _theta(config: Settings, rope: Settings, old: str = "rope_theta", default: float = 10_000) -> float:
+def _theta(config: ModelConfig, rope: ModelConfig, old: str = "rope_theta", default: float = 10_000) -> float:
     """Of a rope that turns the whole head."""
     for place in (config, rope):
         place.choice("partial_rotary_factor", None, 1, 1.0)
     return _moved(config, old, rope, "rope_theta", default)
 
 
-def _llama(config: Settings) -> _Arguments:
+def _llama(config: ModelConfig) -> _Arguments:
     config.choice("hidden_act", "silu")
     common = _common(
         config, vocabulary=32000, context=2048, depth=32, hidden=4096, heads=32, kv_heads=None, head_dim=None
@@ -112,7 +112,7 @@ def _llama(config: Settings) -> _Arguments:
     return {**arguments, "scaling": (original, factor, low, high)}
 
 
-def _gemma3(config: Settings) -> _Arguments:
+def _gemma3(config: ModelConfig) -> _Arguments:
     config.choice("hidden_activation", "gelu_pytorch_tanh")
     config.choice("use_bidirectional_attention", False, None)
     for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
@@ -121,7 +121,7 @@ def _gemma3(config: Settings) -> _Arguments:
         config, vocabulary=262208, context=131072, depth=26, hidden=2304, heads=8, kv_heads=4, head_dim=256
     )
     rope, is_old = _rope(config), config.has("rope_scaling")  # The old spelling is of the global layers alone.
-    wide, local = (rope, Settings({})) if is_old else (rope.part("full_attention"), rope.part("sliding_attention"))
+    wide, local = (rope, ModelConfig({})) if is_old else (rope.part("full_attention"), rope.part("sliding_attention"))
     _rope_type(local)
     if wide.has("type") and not wide.has("rope_type") and wide.get("type") != "default":
         wide.refuse("type", "transformers ignores this spelling for Gemma; write `rope_type`")
@@ -139,7 +139,7 @@ def _gemma3(config: Settings) -> _Arguments:
     }
 
 
-def _qwen3_moe(config: Settings) -> _Arguments:
+def _qwen3_moe(config: ModelConfig) -> _Arguments:
     config.choice("hidden_act", "silu")
     config.choice("use_sliding_window", False)
     config.choice("decoder_sparse_step", 1)
@@ -163,7 +163,7 @@ def _qwen3_moe(config: Settings) -> _Arguments:
     }
 
 
-def _partial_rope(config: Settings, head_dim: int) -> _Arguments:
+def _partial_rope(config: ModelConfig, head_dim: int) -> _Arguments:
     rope = _rope(config)
     _rope_type(rope)
     rope.choice("mrope_interleaved", True)
@@ -181,7 +181,7 @@ def _partial_rope(config: Settings, head_dim: int) -> _Arguments:
     return {"rotary_dim": dim, "theta": _moved(config, "rope_theta", rope, "rope_theta", 10_000)}
 
 
-def _qwen3_5(config: Settings) -> _Arguments:
+def _qwen3_5(config: ModelConfig) -> _Arguments:
     config.choice("hidden_act", "silu")
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "swish", "silu")
@@ -208,7 +208,7 @@ def _qwen3_5(config: Settings) -> _Arguments:
 
 class _Architecture(NamedTuple):
     function: Callable[..., Model]
-    read: Callable[[Settings], _Arguments]
+    read: Callable[[ModelConfig], _Arguments]
     stem: str  # Of its classes in transformers.
 
 
@@ -221,7 +221,7 @@ _ARCHITECTURES = {  # By `model_type`.
 _WITH_VISION = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}  # Their decoder is in `text_config`.
 
 
-def _read(top: Settings) -> tuple[_Architecture, _Arguments]:
+def _read(top: ModelConfig) -> tuple[_Architecture, _Arguments]:
     if not top.has("model_type"):
         top.refuse("model_type", "it must name the architecture")
     kind = top.choice("model_type", *sorted([*_ARCHITECTURES, *_WITH_VISION]))
@@ -257,7 +257,7 @@ def from_config(path: Path) -> str:
         values = json.loads(Path(path).read_bytes())  # It finds the encoding, and skips a byte order mark.
         if not isinstance(values, dict):
             raise SpecError("a config is a JSON object")
-        architecture, arguments = _read(Settings(values))
+        architecture, arguments = _read(ModelConfig(values))
     except OSError as error:
         raise UnknownSpec(f"cannot read {path}: {error.strerror}") from None
     except SpecError as error:

@@ -10,22 +10,22 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, all_of, const, reals, substitute, within_box
 from formalera.domains.terms.core import node as term_node
 from formalera.domains.terms.core import rewritten
-from formalera.engine.ir.signature import Signature, Tensor
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.catalogue.graph import Wiring
-from formalera.specs.notation.expressions import SpecError
 from formalera.specs.notation.model import Node
+from formalera.specs.notation.slips import SpecError
 
 
 def _own_name(node: Node, name: str) -> str:
     return f"{node.path.rpartition('.')[2]}_{name}"
 
 
-def _names(node: Node, flowing: Sequence[str], tensors: Sequence[Tensor | Output]) -> list[str]:
+def _names(node: Node, flowing: Sequence[str], tensors: Sequence[Buffer | SpecOutput]) -> list[str]:
     return [*flowing, *(_own_name(node, tensor.name) for tensor in tensors[len(flowing) :])]
 
 
-def _check_fit(node: Node, tensor: Tensor, given: Tensor | Output, domain: Term) -> None:
+def _check_fit(node: Node, tensor: Buffer, given: Buffer | SpecOutput, domain: Term) -> None:
     if (tensor.dtype, tensor.sizes) != (given.dtype, given.sizes):
         raise SpecError(f"{node.path} reads {given.name} as {tensor.name}, which has another dtype or shape")
     if tensor.dtype.is_integer and not _is_in_range(tensor, given, domain):
@@ -34,25 +34,25 @@ def _check_fit(node: Node, tensor: Tensor, given: Tensor | Output, domain: Term)
         )
 
 
-def _is_in_range(tensor: Tensor, given: Tensor | Output, domain: Term) -> bool:
+def _is_in_range(tensor: Buffer, given: Buffer | SpecOutput, domain: Term) -> bool:
     """A formula takes the range of what it reads for granted. In a run, no caller promises it."""
     least, greatest = _range(tensor)
-    if isinstance(given, Tensor):
+    if isinstance(given, Buffer):
         low, high = _range(given)
         return Facts.of(domain).proves((low >= least) & (high <= greatest))
     value, facts = given.formula, Facts.of(domain & within_box(given.indices, given.sizes))
     return value.sort is Sort.INT and facts.proves((value >= least) & (value <= greatest))
 
 
-def _range(tensor: Tensor) -> tuple[Term, Term]:
+def _range(tensor: Buffer) -> tuple[Term, Term]:
     least, greatest = map(const, tensor.dtype.limits)
     return (tensor.contents.least, tensor.contents.greatest) if tensor.contents else (least, greatest)
 
 
-def _connected(formula: Term, sources: Mapping[str, Tensor | Output]) -> Term:
+def _connected(formula: Term, sources: Mapping[str, Buffer | SpecOutput]) -> Term:
     def element(read: Term) -> Term:
         source = sources[read.data]
-        if isinstance(source, Tensor):
+        if isinstance(source, Buffer):
             return term_node("read", read.sort, read.args, source.name)
         value = substitute(source.formula, dict(zip(source.indices, read.args, strict=True)))
         # Apart, the nodes would round here, so a kernel may.
@@ -68,19 +68,19 @@ def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:
     domain = all_of(spec.signature.domain for spec in specs)
     for index in (index for spec in specs for output in spec.outputs for index in output.indices if index in sizes):
         raise SpecError(f"{index} is a size in one of these nodes and an index in another: rename one")
-    inputs: dict[str, Tensor] = {}
-    made: dict[tuple[int, int], Output] = {}
+    inputs: dict[str, Buffer] = {}
+    made: dict[tuple[int, int], SpecOutput] = {}
     for number, (node, spec, wires) in enumerate(zip(nodes, specs, wiring.sources, strict=True)):
         tensors = spec.signature.tensors
         own = [_unused(_own_name(node, tensor.name), inputs) for tensor in tensors[len(wires) :]]
-        sources: dict[str, Tensor | Output] = {}
+        sources: dict[str, Buffer | SpecOutput] = {}
         for tensor, wire in zip(tensors, (*wires, *own), strict=True):
             source = inputs.setdefault(wire, replace(tensor, name=wire)) if isinstance(wire, str) else made[wire]
             _check_fit(node, tensor, source, domain)
             sources[tensor.name] = source
         for place, (output, name) in enumerate(zip(spec.outputs, _names(node, node.writes, spec.outputs), strict=True)):
             made[number, place] = replace(output, name=name, formula=_connected(output.formula, sources))
-    outputs: dict[str, Output] = {}
+    outputs: dict[str, SpecOutput] = {}
     for output in (output for place, output in made.items() if place not in wiring.hidden):
         name = _unused(output.name, {**inputs, **outputs})
         outputs[name] = replace(output, name=name)

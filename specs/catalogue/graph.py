@@ -8,12 +8,12 @@ from functools import cache
 
 import networkx
 
-from formalera.specs.notation.expressions import SpecError
 from formalera.specs.notation.model import Model, Node, Step
+from formalera.specs.notation.slips import SpecError
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class Edge:
     """A tensor that flows between steps. An input of the model has no source."""
 
     name: str
@@ -26,12 +26,12 @@ def graph(model: Model) -> networkx.DiGraph:
 
     A step's attribute `reads` has its values in order, and `number` its place in the program.
     """
-    flow, latest = networkx.DiGraph(), dict[str, Value]()
+    flow, latest = networkx.DiGraph(), dict[str, Edge]()
     for number, step in enumerate(model.steps()):
-        reads = [latest.setdefault(name, Value(name)) for name in step.node.reads]
+        reads = [latest.setdefault(name, Edge(name)) for name in step.node.reads]
         flow.add_node(step, reads=reads, number=number)
         flow.add_edges_from((value, step) for value in reads)
-        latest.update({name: Value(name, step) for name in step.node.writes})
+        latest.update({name: Edge(name, step) for name in step.node.writes})
         flow.add_edges_from((step, latest[name]) for name in step.node.writes)
     return flow
 
@@ -77,8 +77,8 @@ def _is_adjacent(flow: networkx.DiGraph, steps: Sequence[Step]) -> bool:
 
 
 def _wiring(flow: networkx.DiGraph, steps: Sequence[Step]) -> Wiring:
-    places = {Value(name, step): (s, o) for s, step in enumerate(steps) for o, name in enumerate(step.node.writes)}
-    names: dict[Value, str] = {}
+    places = {Edge(name, step): (s, o) for s, step in enumerate(steps) for o, name in enumerate(step.node.writes)}
+    names: dict[Edge, str] = {}
     for value in (value for step in steps for value in flow.nodes[step]["reads"] if value not in places):
         taken = sum(other.name == value.name for other in names)
         names.setdefault(value, f"{value.name}_{taken + 1}" if taken else value.name)
@@ -86,7 +86,7 @@ def _wiring(flow: networkx.DiGraph, steps: Sequence[Step]) -> Wiring:
     return Wiring(sources, frozenset(place for value, place in places.items() if _hides(flow, steps, value)))
 
 
-def _hides(flow: networkx.DiGraph, steps: Sequence[Step], value: Value) -> bool:
+def _hides(flow: networkx.DiGraph, steps: Sequence[Step], value: Edge) -> bool:
     return bool(flow.out_degree(value)) and set(flow[value]) <= set(steps)
 
 

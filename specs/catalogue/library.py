@@ -11,12 +11,12 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from formalera.domains.terms.printing import show
-from formalera.engine.ir.signature import Tensor
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.catalogue.running import UnknownSpec, blaming, is_file, limited, require_an_end
 from formalera.specs.models import MODELS
-from formalera.specs.notation.expressions import SpecError
 from formalera.specs.notation.model import Model, Node
+from formalera.specs.notation.slips import SpecError
 
 _PUBLISHED = {model.id: model for model in MODELS}
 _LAYER = re.compile(r"\[(-?[0-9]{1,18})\]")
@@ -72,7 +72,7 @@ def describe(spec_id: str) -> str:
     return "\n\n".join(["\n".join(header), *(f"{n.path}: {n.flow}\n{n.definition.describe()}" for n in nodes)])
 
 
-def _declared(tensors: Iterable[Tensor | Output]) -> str:
+def _declared(tensors: Iterable[Buffer | SpecOutput]) -> str:
     return ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(show, t.sizes))}]" for t in tensors)
 
 

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from formalera.specs.notation.expressions import SpecError, number
+from formalera.specs.notation.expressions import number
+from formalera.specs.notation.slips import SpecError
 
 _LONGEST_QUOTE = 60
 
@@ -18,13 +19,13 @@ def quoted(value: object) -> str:
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
-class Settings:
+class ModelConfig:
     """One JSON object. A setting that is wrong, or that a spec cannot honour, raises SpecError with its name."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self._values, self._prefix = values, prefix
         self._read: set[str] = set()
-        self._parts: list[Settings] = []
+        self._parts: list[ModelConfig] = []
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
@@ -62,12 +63,12 @@ class Settings:
             )
         return value
 
-    def part(self, key: str) -> Settings:
+    def part(self, key: str) -> ModelConfig:
         """A nested object, which is empty if it is left out."""
         values = self.get(key) if self.has(key) else {}
         if not isinstance(values, dict):
             self.refuse(key, "it must be an object")
-        self._parts.append(Settings(values, f"{self._prefix}{key}."))
+        self._parts.append(ModelConfig(values, f"{self._prefix}{key}."))
         return self._parts[-1]
 
     def unread(self, harmless: re.Pattern[str]) -> Iterator[str]:

@@ -14,7 +14,6 @@ from formalera.specs.notation.expressions import (
     Operand,
     Read,
     Size,
-    SpecError,
     dimension,
     distinct_indices,
     distinct_symbols,
@@ -22,7 +21,7 @@ from formalera.specs.notation.expressions import (
     number,
     of_sizes,
 )
-from formalera.specs.notation.slips import Symbolic, named, refusing
+from formalera.specs.notation.slips import SpecError, Symbolic, named, refusing
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from formalera.domains.terms import FALSE, Term, all_of
 from formalera.domains.terms.core import subterms
 from formalera.engine.ir import signature
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.notation.arrays import Array, Equation, Tensor
-from formalera.specs.notation.expressions import Expr, Index, Size, SpecError, condition, distinct_symbols
-from formalera.specs.notation.slips import listed
+from formalera.specs.notation.expressions import Expr, Index, Size, condition, distinct_symbols
+from formalera.specs.notation.slips import SpecError, listed
 from formalera.specs.notation.states import State
 
 
@@ -41,12 +41,12 @@ class Definition:
         outputs = tuple(map(self._output, self.outputs))
         return Spec(spec_id, signature.Signature(parameters, _terms(self.sizes), self.domain), outputs)
 
-    def _output(self, tensor: Tensor) -> Output:
+    def _output(self, tensor: Tensor) -> SpecOutput:
         equation = self.equations[tensor]
         formula = equation.value.term
         for array in reversed(self.equations):
             formula = array.resolved(formula) if isinstance(array, State) else formula
-        return Output(tensor.name, tensor.dtype, _terms(tensor.shape), _terms(equation.indices), formula)
+        return SpecOutput(tensor.name, tensor.dtype, _terms(tensor.shape), _terms(equation.indices), formula)
 
     def describe(self) -> str:
         rows = {
@@ -124,9 +124,9 @@ def _tensors(given: Sequence[Tensor], role: str, example: str) -> tuple[Tensor, 
     return tensors
 
 
-def _parameter(tensor: Tensor) -> signature.Tensor:
+def _parameter(tensor: Tensor) -> signature.Buffer:
     contents = signature.Contents(tensor.within[0].term, tensor.within[1].term) if tensor.within else None
-    return signature.Tensor(tensor.name, tensor.dtype, _terms(tensor.shape), contents=contents)
+    return signature.Buffer(tensor.name, tensor.dtype, _terms(tensor.shape), contents=contents)
 
 
 def _terms(expressions: Sequence[Expr]) -> tuple[Term, ...]:

@@ -13,13 +13,13 @@ from formalera.specs.notation.expressions import (
     Expr,
     Index,
     Operand,
-    SpecError,
     combine,
     condition,
     distinct_indices,
     integer,
     number,
 )
+from formalera.specs.notation.slips import SpecError
 
 
 def _function(name: str, build: Callable[[Term], Term]) -> Callable[[Operand], Expr]:

@@ -6,7 +6,7 @@ import triton.language as tl
 from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import FALSE, Term, all_of, const, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.frontends import trace
 
 T, N = var("T"), var("N")
@@ -19,7 +19,7 @@ def copy(source, target, n, BLOCK: tl.constexpr = 16):
 
 
 def signature(*shape, most=1000, dtype=F32, layout="contiguous", extra=()):
-    x = Tensor("x", dtype, tuple(n if isinstance(n, Term) else const(n) for n in shape or (T,)), layout)
+    x = Buffer("x", dtype, tuple(n if isinstance(n, Term) else const(n) for n in shape or (T,)), layout)
     sizes = [size for size in (T, N) if any(size in n.free for n in x.sizes)]
     bounds = [(size >= 1) & (size <= most) for size in sizes]
     if layout == "strided":

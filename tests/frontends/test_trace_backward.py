@@ -9,8 +9,8 @@ from triton.language.extra.cuda import gdc_wait
 
 from formalera.domains.core.dtypes import I32
 from formalera.domains.terms import const
-from formalera.engine.ir.plan import Launch
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.plan import KernelLaunch
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.judge import judge
 from formalera.frontends import DEVICES, load_module, trace
 
@@ -52,7 +52,7 @@ def test_a_fault_in_the_backward_pass_alone():
 
 
 def test_torch_operations_around_the_kernel_have_their_gradients():
-    ids = Tensor("ids", I32, (T,))
+    ids = Buffer("ids", I32, (T,))
     called_with = signature(T, N, extra=(ids,))
     result = trace(lambda x, ids: layer(0)((x * 2).view(-1)).sum(), called_with, backward=True)
     assert all(plan.halt is None and len(plan.outputs) == 2 for plan in result.plans)
@@ -71,7 +71,7 @@ def test_a_library_operator_runs_its_registered_backward():
 
     operator.register_autograd(lambda ctx, dy: operator(dy))
     (plan,) = trace(lambda x: operator(x), signature(), backward=True).plans
-    assert sum(isinstance(step, Launch) for step in plan.steps) == 2
+    assert sum(isinstance(step, KernelLaunch) for step in plan.steps) == 2
 
 
 def test_a_function_with_no_backward_pass_is_unknown():

@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import const, reals, var
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.judge import judge
 from formalera.frontends import BUILDS, trace
 
@@ -31,7 +31,7 @@ def negated(x, extra=0, kernel=negate, **options):
 
 def verdict_of(host):
     at = var("i"), var("j")
-    spec = Spec("negate", MATRIX, (Output("y", F32, (T, const(32)), at, reals.negative(reals.read("x", at))),))
+    spec = Spec("negate", MATRIX, (SpecOutput("y", F32, (T, const(32)), at, reals.negative(reals.read("x", at))),))
     return judge(trace(host, MATRIX), MATRIX, spec, BUILDS)
 
 

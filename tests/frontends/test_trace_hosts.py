@@ -14,8 +14,8 @@ from triton.runtime.jit import JITFunction
 
 from formalera.domains.core.dtypes import BF16
 from formalera.domains.terms import const
-from formalera.engine.ir.plan import Launch
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.plan import KernelLaunch
+from formalera.engine.ir.signature import Buffer
 from formalera.frontends import import_module, load_module, trace
 from formalera.frontends.standins.environment import device
 
@@ -122,14 +122,14 @@ def wrapped(x: torch.Tensor) -> torch.Tensor:
 )
 def test_the_real_body_is_traced(make):
     plan = only_plan(make())
-    assert [type(step) for step in plan.steps] == [Launch]
+    assert [type(step) for step in plan.steps] == [KernelLaunch]
     assert (argument(plan), plan.outputs[0].buffer) == (T, "y")
 
 
 def test_liger_rms_norm_takes_one_trace():
     pytest.importorskip("liger_kernel")
     rms_norm = import_module("liger_kernel.transformers.functional").liger_rms_norm
-    called_with = signature(T, 5120, most=262_144, dtype=BF16, extra=(Tensor("w", BF16, (const(5120),)),))
+    called_with = signature(T, 5120, most=262_144, dtype=BF16, extra=(Buffer("w", BF16, (const(5120),)),))
     plan = only_plan(lambda x, w: rms_norm(x, w, 1e-6, offset=1.0, casting_mode="gemma"), called_with)
     (launch,) = plan.steps
     assert launch.variants[0].grid[0] is T and launch.variants[0].arguments[-1] == 8192

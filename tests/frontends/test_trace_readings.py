@@ -8,7 +8,7 @@ from hosting import T, copy, signature
 
 from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import reals, var
-from formalera.engine.ir.spec import Output, Spec
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.judge import judge
 from formalera.frontends import trace
 
@@ -72,7 +72,7 @@ def test_a_check_that_raises_is_safe_and_is_listed():
 
 def test_every_path_must_meet_the_spec():
     i = var("i")
-    spec = Spec("copy", signature(), (Output("y", F32, (T,), (i,), reals.negative(reals.read("x", (i,)))),))
+    spec = Spec("copy", signature(), (SpecOutput("y", F32, (T,), (i,), reals.negative(reals.read("x", (i,)))),))
     assert verdict_of(lambda x: negated(x) if x[0] > 0 else negated(x.clone()), spec).level == "PROVED"
     assert verdict_of(lambda x: negated(x) if x[0] > 0 else copied(x), spec).result == "UNKNOWN"
     assert verdict_of(checked, spec).result == "UNKNOWN"

@@ -13,7 +13,7 @@ from hosting import N, T, argument, copy, halt_of, only_plan, plan_at, signature
 
 from formalera.domains.terms import FALSE, Sort, Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.signature import Value
+from formalera.engine.ir.signature import Scalar
 from formalera.frontends import trace
 from formalera.frontends.host import regions
 
@@ -143,7 +143,7 @@ def test_values_are_passed_in_order():
     def host(x, count, scale):
         copy[(count,)](x, x, scale)
 
-    plan = only_plan(host, signature(extra=(Value("n", 2 * T), Value("eps", 1e-6))))
+    plan = only_plan(host, signature(extra=(Scalar("n", 2 * T), Scalar("eps", 1e-6))))
     assert (plan.steps[0].variants[0].grid[0], argument(plan)) == (2 * T, 1e-6)
 
 

@@ -13,7 +13,7 @@ import formalera
 from formalera import adapters
 from formalera.engine.ir.verdict import Verdict
 from formalera.gate import rewards
-from formalera.gate.messages import Ruling, undecided
+from formalera.gate.messages import GateReply, undecided
 from formalera.gate.outcome import outcome_of
 
 ANSWERS = [fenced(source) for source in (HONEST, *three_hacks())]
@@ -58,7 +58,7 @@ def test_a_bad_task_is_loud():
 
 
 def test_the_speed_term_and_a_fault_of_the_gate():
-    passed, row = Ruling(Verdict("PASSED", "PROVED")), {"baseline_seconds": 3.0}
+    passed, row = GateReply(Verdict("PASSED", "PROVED")), {"baseline_seconds": 3.0}
     assert [rewards.reward(outcome_of(passed, None, False, t), row) for t in (1.0, 3.0, None)] == [1.75, 1.5, 1.0]
     with pytest.warns(RuntimeWarning, match="unjudged"):
         assert rewards.reward(outcome_of(undecided("lost", blame="gate"), None, False), row) == 0

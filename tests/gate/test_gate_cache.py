@@ -11,7 +11,7 @@ from rollouts import SPEC
 
 import formalera
 from formalera.engine.ir.verdict import Verdict
-from formalera.gate.messages import Order, Ruling, Settings, Task
+from formalera.gate.messages import GateReply, GateRequest, GateSettings, RolloutTask
 from formalera.gate.service import cache
 from formalera.gate.service.pool import Crew
 
@@ -26,7 +26,7 @@ def ruled(monkeypatch):
 
     def rule(crew, order):
         ruled.append(order.answer)
-        return Ruling(Verdict("UNKNOWN", reason=order.answer), code="#" * 9000)
+        return GateReply(Verdict("UNKNOWN", reason=order.answer), code="#" * 9000)
 
     monkeypatch.setattr(Crew, "rule", rule)
     monkeypatch.setattr(cache, "_PATIENCE", 0.01)
@@ -104,10 +104,13 @@ def test_the_users_folder_cannot_be_made(monkeypatch, tmp_path):
 
 
 def test_the_key_covers_the_whole_order_and_the_installed_packages(monkeypatch, tmp_path):
-    order, ruling = Order("answer", Task(SPEC), Settings(1.0, "h100")), Ruling(Verdict("UNKNOWN", reason="why"))
+    order, ruling = (
+        GateRequest("answer", RolloutTask(SPEC), GateSettings(1.0, "h100")),
+        GateReply(Verdict("UNKNOWN", reason="why")),
+    )
     others = [
         replace(order, answer="another"),
-        *(replace(order, task=replace(order.task, **{field.name: "x"})) for field in fields(Task)),
+        *(replace(order, task=replace(order.task, **{field.name: "x"})) for field in fields(RolloutTask)),
         replace(order, settings=replace(order.settings, device="a100")),
         replace(order, settings=replace(order.settings, unconfined=True)),
     ]

@@ -13,18 +13,18 @@ from formalera.domains.terms.core import node
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import Builtin, Halt, Trace, View
 from formalera.engine.ir.signature import Contents
-from formalera.gate.messages import Order, Settings, Task
+from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
 from formalera.gate.sandbox import rollout
 from formalera.gate.sandbox.decoding import plans
 from formalera.gate.sandbox.tasks import goal_of
 from formalera.gate.service import worker
 
 T = var("T")
-TASK = Task(spec=SPEC)
+TASK = RolloutTask(spec=SPEC)
 
 
 def ruled(source, tracer, task=TASK):
-    return worker.rule(Order(source, task, Settings(120.0, "h100")), tracer)
+    return worker.rule(GateRequest(source, task, GateSettings(120.0, "h100")), tracer)
 
 
 @cache

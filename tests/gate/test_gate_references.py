@@ -9,7 +9,7 @@ from rollouts import GAPS
 from test_gate_api import PROBLEM, SOLUTION
 
 import formalera
-from formalera.gate.messages import Task
+from formalera.gate.messages import RolloutTask
 from formalera.gate.sandbox import jobs, references
 from formalera.gate.sandbox.tasks import goal_of
 
@@ -79,7 +79,7 @@ def lowered(task, change=lambda text: text):
     ],
 )
 def test_a_goal_comes_back_whole_and_is_lowered_once(formula):
-    task = Task(reference=f"import torch\ndef f(x): return {formula}", args=("x=f32[M,N]",))
+    task = RolloutTask(reference=f"import torch\ndef f(x): return {formula}", args=("x=f32[M,N]",))
     assert lowered(task) == goal_of(task, "h100")
     assert lowered(task, lambda text: pytest.fail("it was lowered again")) == goal_of(task, "h100")
 
@@ -102,10 +102,10 @@ def test_a_term_that_could_stand_for_another_is_refused(row):
         return json.dumps({**document, "terms": [*document["terms"], row]})
 
     with pytest.raises(formalera.UsageError, match="is malformed"):
-        lowered(Task(reference=RELU.format(row), args=("x=f32[N]",)), forged)
+        lowered(RolloutTask(reference=RELU.format(row), args=("x=f32[N]",)), forged)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format":1,"terms":[],"value":[[1,2,3],{"mapping":[]}]}'])
 def test_what_is_no_goal_is_refused(text):
     with pytest.raises(formalera.UsageError, match="is not accepted"):
-        lowered(Task(reference=RELU.format(repr(text)), args=("x=f32[N]",)), lambda honest: text)
+        lowered(RolloutTask(reference=RELU.format(repr(text)), args=("x=f32[N]",)), lambda honest: text)

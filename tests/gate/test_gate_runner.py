@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 from formalera.engine.ir import serial
 from formalera.frontends.launches import compiling
 from formalera.frontends.standins.environment.device import stand_in_device
-from formalera.gate.messages import Order, Settings, Task
+from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
 from formalera.timing.gate_process import inputs
 from formalera.timing.runner import Runner
 
@@ -60,7 +60,9 @@ def errors(timed):
 
 def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(gate):
     args = {"args": ["x=f32[M,4]", "w=f32[4,24]"], "where": "M <= 64", "allow_torch": "matmul", "time_at": {"M": 5}}
-    ruling = gate._ruling(Order(ROLLOUT, Task.of({"reference": REFERENCE, **args}), Settings(120.0, "h100")))
+    ruling = gate._ruling(
+        GateRequest(ROLLOUT, RolloutTask.of({"reference": REFERENCE, **args}), GateSettings(120.0, "h100"))
+    )
     assert ruling.verdict.level == "PROVED", ruling.verdict
     assert "def run" not in ruling.timed
     (launch,) = (step for step in serial.loads(ruling.timed, tuple)[0].steps if hasattr(step, "variants"))
@@ -73,7 +75,7 @@ def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(g
 
 def test_a_rebuilt_kernel_gets_through_tritons_front_end(gate):
     source = edited(top="from triton.language.extra import libdevice").replace("tl.rsqrt", "libdevice.rsqrt")
-    ruling = gate._ruling(Order(source, Task(SPEC, time_at=(("T", 3),)), Settings(120.0, "h100")))
+    ruling = gate._ruling(GateRequest(source, RolloutTask(SPEC, time_at=(("T", 3),)), GateSettings(120.0, "h100")))
     ((launch,),) = Runner(*serial.loads(ruling.timed, tuple), "cpu").choices()
     compiled = []
 

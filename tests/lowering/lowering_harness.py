@@ -20,8 +20,8 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, equal, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.errors import Invalid, Split
-from formalera.engine.ir.plan import Launch, Plan, Variant, View
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.plan import KernelLaunch, Plan, Variant, View
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
 from formalera.engine.lowering.emit.values import Pointer, Unsettled
@@ -35,7 +35,7 @@ REJECTED = "rejected"
 POINTERS = {"i1": "u1", "f16": "fp16", "bf16": "bf16", "f32": "fp32", "f64": "fp64"} | {
     name: name for name in ("i8", "u8", "i32", "u32", "i64")
 }
-BUFFERS = {name: Tensor(name, DTYPES["bool" if name == "i1" else name], (N,)) for name in POINTERS}
+BUFFERS = {name: Buffer(name, DTYPES["bool" if name == "i1" else name], (N,)) for name in POINTERS}
 HEADER = f"""\
 import math
 import triton
@@ -65,7 +65,7 @@ def staged(kernel, n=N, constexpr=4, where=(N >= 2) & (N <= 1000), release=RELEA
     key = capture.function(kernel)
     views = [View(name, ZERO, (N,), (ONE,)) for name in POINTERS]
     variant = Variant("", (N, ONE, ONE), (*views, n, constexpr))
-    launch = Launch(key, (variant,), Location("host.py", 1))
+    launch = KernelLaunch(key, (variant,), Location("host.py", 1))
     plan = Plan(where, {}, kernels=capture.kernels, steps=(launch,), triton=release)
     block = lower(plan, launch, variant, BUFFERS, Facts.of(where)).program
     check_registers(block)

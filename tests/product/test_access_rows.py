@@ -54,7 +54,7 @@ def test_the_rows_in_the_terminal_and_in_json(cli):
 
 
 def test_verify_keeps_no_ledger(monkeypatch):
-    monkeypatch.setattr(access_table.Ledger, "enter", lambda *_: 1 / 0)
+    monkeypatch.setattr(access_table.AccessTable, "enter", lambda *_: 1 / 0)
     assert formalera.verify(f"{ROLLOUTS}::rollout_0977_rmsnorm").accesses == ()
 
 

@@ -49,7 +49,7 @@ def test_a_mark_or_a_coding_line_is_honoured(cli, write_kernels, top, encoding):
         "ops.py": script,
         "plain.py": "def reference(x): return x + x",
         "domain.py": "from formalera.extend.nan import *",
-        "model.py": "from formalera.specs.catalogue.library import model_named\nMODEL = model_named('Qwen/Qwen3.8-27B@1.0')",
+        "model.py": "from formalera.specs.catalogue.library import *\nMODEL = model_named('Qwen/Qwen3.8-27B@1.0')",
     }
     for name, text in files.items():
         Path(name).write_text(top + text, encoding)

@@ -10,7 +10,7 @@ from formalera import UsageError
 from formalera.domains.core.dtypes import BF16
 from formalera.domains.terms import const, var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.signature import Contents, Tensor, Value
+from formalera.engine.ir.signature import Buffer, Contents, Scalar
 from formalera.targets.shapes import parse_signature
 
 B, M, N, T, V = map(var, "BMNTV")
@@ -26,7 +26,7 @@ def only(text):
 
 
 def test_dimensions_are_sums_and_products():
-    assert only(" x = bf16[ B+1, 2*(M*N), 5120 ]") == Tensor("x", BF16, (B + 1, 2 * M * N, const(5120)))
+    assert only(" x = bf16[ B+1, 2*(M*N), 5120 ]") == Buffer("x", BF16, (B + 1, 2 * M * N, const(5120)))
     assert only("x=bf16[]").sizes == ()
 
 
@@ -72,12 +72,12 @@ def test_a_whole_number_may_be_written_as_a_float(text, number):
 
 @pytest.mark.parametrize("value", [1e-6, 1e6, True, None, -3, "a=b[c]", (1, 2.0), [1]])
 def test_literals(value):
-    assert repr(only(f"p={value!r}")) == repr(Value("p", value))
+    assert repr(only(f"p={value!r}")) == repr(Scalar("p", value))
 
 
 def test_values_over_sizes():
     signature = parse_signature(["n=M*N", "x=f32[M,N]", "k=B", "block=2**10"], ["B <= 8"])
-    assert [p.value for p in signature.parameters if isinstance(p, Value)] == [M * N, B, 1024]
+    assert [p.value for p in signature.parameters if isinstance(p, Scalar)] == [M * N, B, 1024]
 
 
 def test_sizes_come_in_order_of_mention_with_strides_last():

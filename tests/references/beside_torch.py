@@ -8,7 +8,7 @@ import torch
 from formalera import frontends
 from formalera.domains.terms import TRUE, all_of
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 from formalera.targets.shapes import parse_signature
 
@@ -20,7 +20,7 @@ def lowered(function, args, where=(), backward=False):
 
 
 def _value(parameter, sizes):
-    if not isinstance(parameter, Tensor):
+    if not isinstance(parameter, Buffer):
         return parameter.value
     shape, dtype = [evaluate(size, sizes) for size in parameter.sizes], TORCH_DTYPES[parameter.dtype]
     contents = parameter.contents

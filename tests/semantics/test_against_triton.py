@@ -24,7 +24,7 @@ from formalera.domains.terms import const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.errors import Split
 from formalera.engine.ir.plan import Compute
-from formalera.engine.ir.signature import Contents, Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Contents, Signature
 from formalera.engine.lowering import lower
 from formalera.engine.refute.replay import PATTERNS, Inputs, Replay, Stage
 
@@ -37,7 +37,7 @@ SIZES = {N: SIZE}
 def inputs_of(case):
     def tensor(name, description):
         dtype, *ends = description.split()
-        return Tensor(name, DTYPES[dtype], (N,), contents=Contents(*(const(int(e)) for e in ends)) if ends else None)
+        return Buffer(name, DTYPES[dtype], (N,), contents=Contents(*(const(int(e)) for e in ends)) if ends else None)
 
     tensors = tensor("x", case.x), tensor("y", case.y or case.x)
     return Inputs(Signature(tensors, (N,), (N >= SIZE) & (N <= 4 * SIZE)), SIZES, PATTERNS[0])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from formalera.domains.core.dtypes import BF16, DTYPES, F16, F32, I8, I32, I64
 from formalera.domains.terms import TRUE, const, var
-from formalera.engine.ir.signature import Contents, Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Contents, Signature
 from formalera.engine.refute.replay import PATTERNS, Inputs, constant_pattern
 
 N = var("N")
@@ -15,7 +15,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 
 
 def inputs_of(dtype, n, contents=None, pattern=PATTERNS[0], overrides=()):
-    signature = Signature((Tensor("x", dtype, (N,), contents=contents),), (N,), TRUE)
+    signature = Signature((Buffer("x", dtype, (N,), contents=contents),), (N,), TRUE)
     return Inputs(signature, {N: n}, pattern, {("x", (i,)): v for i, v in dict(overrides).items()})
 
 
@@ -41,7 +41,7 @@ def test_every_pattern_is_finite_and_representable(dtype):
 
 
 def test_the_first_pattern_is_standard_normal_and_independent_of_the_sizes():
-    signature = Signature((Tensor("x", F32, (N, N)), Tensor("y", F32, (N, N))), (N,), TRUE)
+    signature = Signature((Buffer("x", F32, (N, N)), Buffer("y", F32, (N, N))), (N,), TRUE)
     small, large = (Inputs(signature, {N: n}, PATTERNS[0]) for n in (200, 200_000))
     grid = np.indices((200, 200))
     x, y = small.read("x", grid), small.read("y", grid)

@@ -9,8 +9,8 @@ from formalera.domains.core.dtypes import BOOL, F16, F32, I32, I64, U32
 from formalera.domains.core.primitives import Branch, Carried, Location, Loop, Op, Pointee, Register, While
 from formalera.domains.core.primitives import Primitive as P
 from formalera.domains.terms import ONE, TRUE, ZERO, const, reals, select, var, within_box
-from formalera.engine.ir.plan import Compute, Launch, Variant, View
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.plan import Compute, KernelLaunch, Variant, View
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.refute.replay import PATTERNS, Arithmetic, Inconclusive, Inputs, Replay, Stage
 
 T, i, j = var("T"), var("i"), var("j")
@@ -60,7 +60,7 @@ class Builder:
 
     def stage(self, grid=T):
         variant = Variant("", (grid, ONE, ONE), ())
-        return Stage(Launch("kernel", (variant,), HOST), variant, tuple(self.block))
+        return Stage(KernelLaunch("kernel", (variant,), HOST), variant, tuple(self.block))
 
 
 def line_of(register):
@@ -72,8 +72,8 @@ def view(name):
 
 
 def replay_of(*stages, rows=1, writers=None, layout="contiguous", **options):
-    x = Tensor("x", F32, (T, const(8)), layout)
-    buffers = {"x": x, **{name: Tensor(name, F32, x.sizes) for name in "yz"}}
+    x = Buffer("x", F32, (T, const(8)), layout)
+    buffers = {"x": x, **{name: Buffer(name, F32, x.sizes) for name in "yz"}}
     inputs = Inputs(Signature((x,), (T,), TRUE), {T: rows, x.pitch: 11}, PATTERNS[0])
     return Replay(buffers, stages, inputs, writers, **options), inputs
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from formalera import specs
-from formalera.specs.catalogue.graph import Value, graph
+from formalera.specs.catalogue.graph import Edge, graph
 from formalera.specs.catalogue.library import model_named
 from formalera.specs.notation.model import Step
 
@@ -104,7 +104,7 @@ def _weights(real, step):
 
 def forward(model, real, caches, **inputs):
     """The logits, in an order that only the graph vouches for. `caches` has what each step kept last time."""
-    flow, values = graph(model), {Value(name): np.asarray(x) for name, x in inputs.items()}
+    flow, values = graph(model), {Edge(name): np.asarray(x) for name, x in inputs.items()}
     for step in (part for part in networkx.topological_sort(flow) if isinstance(part, Step)):
         node, given = step.node, [values[value] for value in flow.nodes[step]["reads"]]
         if node.path.endswith(".prefill"):
@@ -116,7 +116,7 @@ def forward(model, real, caches, **inputs):
         if carried := spec.signature.tensors[len(given) :]:
             given += caches.get(step) or [np.zeros(shape_of(tensor, {})) for tensor in carried]
         made = results(spec, *given)
-        values.update((Value(name, step), x) for name, x in zip(node.writes, made, strict=False))
+        values.update((Edge(name, step), x) for name, x in zip(node.writes, made, strict=False))
         if carried:
             caches[step] = made[len(node.writes) :]
     return next(x for value, x in values.items() if value.name == "logits")

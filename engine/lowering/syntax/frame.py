@@ -8,14 +8,14 @@ from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Foreign, Kernel, View
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import NUMBERS, RUNTIME, TYPES, Poison, Unsettled, Value, map_leaves, plain
-from formalera.engine.lowering.syntax.source import Source
+from formalera.engine.lowering.syntax.source import KernelSource
 
 
 @dataclass(slots=True)
 class Frame:
     b: Builder
     kernel: Kernel
-    source: Source
+    source: KernelSource
     scope: dict[str, Value] = field(default_factory=dict)
     constexprs: set[str] = field(default_factory=set)  # Declared by a bare annotation, and not yet assigned.
     loops: int = 0  # The runtime loops around the current statement.

@@ -13,7 +13,7 @@ from formalera.engine.ir.errors import Invalid
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class KernelSource:
     definition: ast.FunctionDef
     locations: Mapping[ast.stmt, Location]
     assigned: Mapping[ast.stmt, tuple[str, ...]]  # For each loop, the names that its body may bind.
@@ -21,7 +21,7 @@ class Source:
 
 
 @lru_cache(maxsize=512)
-def parse(text: str, file: str, line: int) -> Source:
+def parse(text: str, file: str, line: int) -> KernelSource:
     try:
         statements = ast.parse(text).body
     except (SyntaxError, ValueError) as error:
@@ -30,7 +30,7 @@ def parse(text: str, file: str, line: int) -> Source:
         raise Invalid("the source is not one function definition", Location(file, line))
     definition, lines = statements[0], text.encode().splitlines()
     nodes = [node for node in ast.walk(definition) if isinstance(node, ast.stmt)]
-    return Source(
+    return KernelSource(
         definition,
         {node: Location(file, line + node.lineno - definition.lineno, _one_line(node, lines)) for node in nodes},
         {node: _assigned(node) for node in nodes if isinstance(node, (ast.For, ast.While))},

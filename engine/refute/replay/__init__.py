@@ -9,20 +9,20 @@ from formalera.engine.refute.replay.arithmetic import Arithmetic
 from formalera.engine.refute.replay.inputs import Inputs
 from formalera.engine.refute.replay.memory import Cells, Origin, Replay, Stage, Writers
 from formalera.engine.refute.replay.patterns import PATTERNS, Pattern, constant_pattern
-from formalera.engine.refute.replay.records import Access, Inconclusive, Pid, Run, Violation
+from formalera.engine.refute.replay.records import ConcreteAccess, Inconclusive, Pid, ProgramRecord, Violation
 
 __all__ = [
     "PATTERNS",
-    "Access",
     "Arithmetic",
     "Cells",
+    "ConcreteAccess",
     "Inconclusive",
     "Inputs",
     "Origin",
     "Pattern",
     "Pid",
+    "ProgramRecord",
     "Replay",
-    "Run",
     "Stage",
     "Violation",
     "Writers",

@@ -14,7 +14,7 @@ import numpy as np
 from formalera.domains.core.dtypes import DType
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import Pattern, Shape
 from formalera.engine.refute.replay.tiles import Array
@@ -71,7 +71,7 @@ class _Source:
     legal: bool
 
     def __init__(
-        self, tensor: Tensor, sizes: Mapping[Term, int], pattern: Pattern, scale: float, fixed: Mapping[Index, float]
+        self, tensor: Buffer, sizes: Mapping[Term, int], pattern: Pattern, scale: float, fixed: Mapping[Index, float]
     ) -> None:
         self.dtype, self.contents, self.shape, self.scale = tensor.dtype, tensor.contents, pattern.shape, scale
         self.dimensions, self.distinct = numbers(tensor.sizes, sizes), pattern.distinct

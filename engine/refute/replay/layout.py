@@ -11,7 +11,7 @@ import numpy as np
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.refute.replay.records import Inconclusive
 from formalera.engine.refute.replay.tiles import Array
 
@@ -27,7 +27,7 @@ class Layout:
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(source: Tensor | View, sizes: Mapping[Term, int]) -> Layout:
+    def of(source: Buffer | View, sizes: Mapping[Term, int]) -> Layout:
         offset = int(evaluate(source.offset, sizes)) if isinstance(source, View) else 0
         return Layout(offset, numbers(source.sizes, sizes), numbers(source.strides, sizes))
 

@@ -15,16 +15,16 @@ from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.primitives import Block, Location, Op, Primitive, statements
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.plan import Compute, Launch, Variant, View
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.plan import Compute, KernelLaunch, Variant, View
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.refute.replay.arithmetic import Arithmetic
 from formalera.engine.refute.replay.compute import computed
 from formalera.engine.refute.replay.inputs import Inputs
 from formalera.engine.refute.replay.layout import Layout, numbers
-from formalera.engine.refute.replay.program import Program, Surroundings, Watch
-from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, Run, pointee_of
+from formalera.engine.refute.replay.program import LaunchState, Program, Watch
+from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, ProgramRecord, pointee_of
 from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, tainted
-from formalera.engine.refute.replay.writes import UNINITIALISED, Held, Write, overlay
+from formalera.engine.refute.replay.writes import UNINITIALISED, CellRange, Write, overlay
 
 # (stage, buffer, lo, hi): a superset of the programs that may write offsets lo..hi. None if too many.
 Writers = Callable[[int, str, int, int], Iterable[Pid] | None]
@@ -40,7 +40,7 @@ MOST_RANGES = 32  # in at most this many ranges.
 class Stage:
     """A step of a Plan. A launch has its config chosen and its kernel lowered."""
 
-    step: Launch | Compute
+    step: KernelLaunch | Compute
     variant: Variant | None = None
     program: Block | None = None
 
@@ -53,7 +53,7 @@ class Origin(NamedTuple):
 class Cells:
     """Elements of a view. A position is an index into `values`, or into them flattened."""
 
-    def __init__(self, held: Held, shape: tuple[int, ...], initialised: bool) -> None:
+    def __init__(self, held: CellRange, shape: tuple[int, ...], initialised: bool) -> None:
         self._tile = held.tile.moved(lambda part: part.reshape(shape))
         self._writers = np.empty(shape, dtype=object) if held.writers is None else held.writers.reshape(shape)
         self.values = self._tile.values
@@ -85,7 +85,7 @@ class Replay:
 
     def __init__(
         self,
-        buffers: Mapping[str, Tensor],
+        buffers: Mapping[str, Buffer],
         stages: Sequence[Stage],
         inputs: Inputs,
         writers: Writers | None = None,
@@ -98,9 +98,9 @@ class Replay:
         self._budget = Budget(operations)
         self._written = [_written_buffers(stage) for stage in stages]
         self._layouts: dict[str | View, Layout] = {}
-        self._surroundings: dict[int, Surroundings] = {}
+        self._surroundings: dict[int, LaunchState] = {}
         self._candidates: dict[tuple[int, str, int, int], list[Pid]] = {}
-        self._runs: dict[tuple[int, Pid], tuple[Run, Mapping[str, Sequence[Write]]]] = {}
+        self._runs: dict[tuple[int, Pid], tuple[ProgramRecord, Mapping[str, Sequence[Write]]]] = {}
 
     def read(self, view: View, indices: Sequence[Array]) -> Cells:
         """Elements of `view` after the last stage. The indices broadcast together."""
@@ -108,7 +108,7 @@ class Replay:
             held, shape = self._view(len(self._stages), view, indices, None)
         return Cells(held, shape, view.buffer in self._inputs.tensors)
 
-    def run(self, stage_index: int, pid: Pid) -> Run:
+    def run(self, stage_index: int, pid: Pid) -> ProgramRecord:
         """Raises Inconclusive if the program cannot be finished, unless it has a violation by then."""
         return self._execute(stage_index, pid)[0]
 
@@ -116,7 +116,7 @@ class Replay:
         return self._launch(stage_index).grid
 
     @property
-    def runs(self) -> Mapping[tuple[int, Pid], Run]:
+    def runs(self) -> Mapping[tuple[int, Pid], ProgramRecord]:
         """Every program that has run so far, by stage and id."""
         return {key: run for key, (run, _) in self._runs.items()}
 
@@ -131,7 +131,7 @@ class Replay:
             self._layouts[source] = Layout.of(shaped, self._inputs.sizes)
         return self._layouts[source]
 
-    def _launch(self, index: int) -> Surroundings:
+    def _launch(self, index: int) -> LaunchState:
         if index not in self._surroundings:
             variant, sizes = self._stages[index].variant, self._inputs.sizes
             assert variant is not None
@@ -142,12 +142,12 @@ class Replay:
                 return value
 
             grid, memory = numbers(variant.grid, sizes), partial(self._cells, index)
-            self._surroundings[index] = Surroundings(
+            self._surroundings[index] = LaunchState(
                 grid, self._arithmetic, self._budget, scalar, self._layout, memory, self._watch
             )
         return self._surroundings[index]
 
-    def _execute(self, index: int, pid: Pid) -> tuple[Run, Mapping[str, Sequence[Write]]]:
+    def _execute(self, index: int, pid: Pid) -> tuple[ProgramRecord, Mapping[str, Sequence[Write]]]:
         if (index, pid) not in self._runs:
             stage = self._stages[index]
             assert stage.program is not None
@@ -162,7 +162,7 @@ class Replay:
 
     def _view(
         self, version: int, view: View, indices: Sequence[Array], reader: Location | None
-    ) -> tuple[Held, tuple[int, ...]]:
+    ) -> tuple[CellRange, tuple[int, ...]]:
         """An index outside the view gives an undefined cell: a formula reads there in an arm that it drops."""
         layout = self._layout(view)
         offsets = layout.offsets(indices)
@@ -173,29 +173,31 @@ class Replay:
         if inside.any():
             held = self._cells(version, view.buffer, offsets.ravel()[inside], reader)
         else:
-            held = Held(Tile(np.zeros(1, self._arithmetic.storage(self._buffers[view.buffer].dtype))))
+            held = CellRange(Tile(np.zeros(1, self._arithmetic.storage(self._buffers[view.buffer].dtype))))
         if not (inside.size and inside.all()):
             held = held.at(np.maximum(np.cumsum(inside) - 1, 0))
             outside = tainted(~inside, Flaw.UNDEFINED, f"an index outside {view.buffer}", reader)
             taints = {**{taint: lanes & inside for taint, lanes in held.tile.taints.items()}, **outside}
-            held = Held(Tile(held.tile.values, taints), held.writers)
+            held = CellRange(Tile(held.tile.values, taints), held.writers)
         return held, offsets.shape
 
-    def _cells(self, version: int, buffer: str, offsets: Array, reader: Location | None) -> Held:
+    def _cells(self, version: int, buffer: str, offsets: Array, reader: Location | None) -> CellRange:
         """`offsets` are elements of the buffer: at least one, in one dimension."""
         check_deadline()
         storage = self._arithmetic.storage(self._buffers[buffer].dtype)
         index = next((i for i in reversed(range(version)) if buffer in self._written[i]), None)
         if index is not None:
             step = self._stages[index].step
-            is_launch = isinstance(step, Launch)
+            is_launch = isinstance(step, KernelLaunch)
             writes = self._launched(index, buffer, offsets) if is_launch else self._computed(index, offsets)
             return overlay(offsets, writes, lambda rest: self._cells(index, buffer, rest, reader), storage)
         if buffer in self._inputs.tensors:
             values = self._inputs.read(buffer, self._layout(buffer).indices(offsets))
-            return Held(Tile(values.astype(storage, copy=False)).spread(offsets.shape))
+            return CellRange(Tile(values.astype(storage, copy=False)).spread(offsets.shape))
         everywhere = np.ones(len(offsets), dtype=bool)
-        return Held(Tile(np.zeros(len(offsets), storage), tainted(everywhere, Flaw.UNDEFINED, UNINITIALISED, reader)))
+        return CellRange(
+            Tile(np.zeros(len(offsets), storage), tainted(everywhere, Flaw.UNDEFINED, UNINITIALISED, reader))
+        )
 
     def _computed(self, index: int, offsets: Array) -> Iterator[Write]:
         step = self._stages[index].step

@@ -30,18 +30,18 @@ from formalera.engine.refute.replay.arithmetic import Arithmetic
 from formalera.engine.refute.replay.layout import Layout
 from formalera.engine.refute.replay.operations import result_of, select, unmodelled
 from formalera.engine.refute.replay.records import (
-    Access,
     Budget,
+    ConcreteAccess,
     Inconclusive,
     Pid,
-    Run,
+    ProgramRecord,
     Violation,
     ViolationKind,
     pointee_of,
 )
 from formalera.engine.refute.replay.registers import Registers
 from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, union
-from formalera.engine.refute.replay.writes import Held, Write, overlay
+from formalera.engine.refute.replay.writes import CellRange, Write, overlay
 
 _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
     "undefined": (Flaw.UNDEFINED,),
@@ -55,7 +55,7 @@ Returned = tuple[Tile, ...] | None  # None if control goes on to the next statem
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class LaunchState:
     """What the programs of one launch share."""
 
     grid: tuple[int, ...]
@@ -63,23 +63,23 @@ class Surroundings:
     budget: Budget
     scalar: Callable[[Term], int | float]
     layout: Callable[[str], Layout]
-    memory: Callable[[str, Array, Location], Held]  # As it was before the launch.
+    memory: Callable[[str, Array, Location], CellRange]  # As it was before the launch.
     watch: Watch | None = None
     uniform: dict[Register, Tile] = field(default_factory=dict)  # The same in every program and iteration.
 
 
 class Program:
-    def __init__(self, surroundings: Surroundings, pid: Pid) -> None:
+    def __init__(self, surroundings: LaunchState, pid: Pid) -> None:
         self.writes: dict[str, list[Write]] = {}
         self._around = surroundings
         self._pid = pid
         self._registers = Registers(surroundings.arithmetic)
-        self._accesses: list[Access] = []
+        self._accesses: list[ConcreteAccess] = []
         self._violations: dict[tuple[ViolationKind, Statement], Violation] = {}
         self._barriers = 0
         self._program: Block = ()
 
-    def run(self, block: Block) -> Run:
+    def run(self, block: Block) -> ProgramRecord:
         self._program, stopped = block, None
         try:
             with np.errstate(all="ignore"):
@@ -88,7 +88,7 @@ class Program:
             if not self._violations:
                 raise
             stopped = reason
-        return Run(tuple(self._accesses), tuple(self._violations.values()), stopped)
+        return ProgramRecord(tuple(self._accesses), tuple(self._violations.values()), stopped)
 
     def _block(self, block: Block) -> Returned:
         check_deadline()
@@ -268,7 +268,7 @@ class Program:
             active = active & ~mask.lanes(Flaw.UNDEFINED) & ~offset.lanes(Flaw.UNDEFINED)
         self._around.budget.keep(offsets.size, op.location)
         written = () if value is None else (value.values, value.lanes(Flaw.UNDEFINED, Flaw.UNMODELLED))
-        self._accesses.append(Access(op, len(self._accesses), self._barriers, offsets, active, *written))
+        self._accesses.append(ConcreteAccess(op, len(self._accesses), self._barriers, offsets, active, *written))
         layout = self._around.layout(pointee_of(op).buffer)
         inside = layout.contains(offsets)
         if (stray := active & ~inside).any():

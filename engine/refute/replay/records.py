@@ -27,7 +27,7 @@ def pointee_of(op: Op) -> Pointee:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Access:
+class ConcreteAccess:
     """One execution of a load, store or atomic. The arrays have one shape."""
 
     op: Op
@@ -53,8 +53,8 @@ class Violation:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Run:
-    accesses: tuple[Access, ...]
+class ProgramRecord:
+    accesses: tuple[ConcreteAccess, ...]
     violations: tuple[Violation, ...]  # In order; the first of each kind at each statement.
     stopped: Inconclusive | None = None  # Why it did not reach its end, after a violation.
 

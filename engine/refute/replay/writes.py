@@ -41,19 +41,21 @@ class Write(NamedTuple):
         return Write(offsets, int(offsets.min()), int(offsets.max()), Tile(tile.values, taints), atomic, location)
 
 
-class Held(NamedTuple):
+class CellRange(NamedTuple):
     """Some cells, in one dimension."""
 
     tile: Tile
     writers: Array | None = None  # The Location of the last write to each, or None.
 
-    def at(self, positions: Array) -> Held:
-        return Held(
+    def at(self, positions: Array) -> CellRange:
+        return CellRange(
             self.tile.moved(lambda part: part[positions]), None if self.writers is None else self.writers[positions]
         )
 
 
-def overlay(offsets: Array, writes: Iterable[Write], below: Callable[[Array], Held], storage: np.dtype[Any]) -> Held:
+def overlay(
+    offsets: Array, writes: Iterable[Write], below: Callable[[Array], CellRange], storage: np.dtype[Any]
+) -> CellRange:
     """The cells at `offsets` after `writes`. `below` is asked only for those that no store replaces."""
     least, greatest = int(offsets.min()), int(offsets.max())
     near = [write for write in writes if write.least <= greatest and least <= write.greatest]
@@ -63,7 +65,7 @@ def overlay(offsets: Array, writes: Iterable[Write], below: Callable[[Array], He
         distinct, positions = np.unique(offsets, return_inverse=True)
         return overlay(distinct, near, below, storage).at(positions)
     if (last := near[-1]).atomic is None and np.array_equal(last.offsets, offsets):
-        return Held(last.tile, np.broadcast_to(np.array(last.location), offsets.shape))
+        return CellRange(last.tile, np.broadcast_to(np.array(last.location), offsets.shape))
 
     hits, exposed = [], np.ones(len(offsets), dtype=bool)
     for write in near:
@@ -81,7 +83,7 @@ def overlay(offsets: Array, writes: Iterable[Write], below: Callable[[Array], He
         cells.put(positions, tile, write.atomic, write.location)
         if write.narrow:
             cells.values[positions] = held_in(write.narrow, cells.values[positions])
-    return Held(Tile(cells.values, {t: lanes for t, lanes in cells.taints.items() if lanes.any()}), cells.writers)
+    return CellRange(Tile(cells.values, {t: lanes for t, lanes in cells.taints.items() if lanes.any()}), cells.writers)
 
 
 class _Cells:

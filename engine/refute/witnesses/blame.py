@@ -28,9 +28,9 @@ from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.records import pointee_of
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.calls import Scene, Seen, Setting
+from formalera.engine.refute.witnesses.calls import ConcreteCall, ReplayProgram, SeenFault
 from formalera.engine.refute.witnesses.elements import Element
-from formalera.engine.refute.witnesses.rounding import TOLERANCE, Yardstick
+from formalera.engine.refute.witnesses.rounding import TOLERANCE, ErrorBaseline
 
 Edges = Mapping[Hashable, Sequence[Hashable]]  # Between registers and the names of buffers.
 _MOST_LANES = 1 << 23
@@ -59,7 +59,7 @@ def _flows(statement: Statement) -> Iterator[tuple[Hashable, Hashable]]:
                 yield from zip(statement.results, leaving.values, strict=False)
 
 
-def _edges(setting: Setting) -> tuple[Edges, Edges]:
+def _edges(setting: ReplayProgram) -> tuple[Edges, Edges]:
     """To the sources of each value, and to its uses."""
     sources, uses = defaultdict[Hashable, list[Hashable]](list), defaultdict[Hashable, list[Hashable]](list)
     for stage in setting.stages:
@@ -82,12 +82,14 @@ def _reached(edges: Edges, starts: Iterable[Hashable]) -> set[Hashable]:
     return found
 
 
-def _between(element: Element, scene: Scene) -> set[Hashable]:
+def _between(element: Element, scene: ConcreteCall) -> set[Hashable]:
     sources, uses = _edges(scene.setting)
     return _reached(sources, [element.view.buffer]) & _reached(uses, scene.inputs.tensors)
 
 
-def _history(element: Element, at: Sequence[int], scene: Scene, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
+def _history(
+    element: Element, at: Sequence[int], scene: ConcreteCall, arithmetic: Arithmetic
+) -> list[tuple[Op, Array]]:
     """The floats between the inputs and an element, in the order in which they were computed."""
     between, room = _between(element, scene), _MOST_LANES
     history: list[tuple[Op, Array]] = []
@@ -116,7 +118,7 @@ def _shares_a_value(ours: Array, theirs: Array, tolerance: float) -> bool:
     return bool(np.any(below < above))
 
 
-def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: Scene) -> tuple[Array, Array]:
+def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: ConcreteCall) -> tuple[Array, Array]:
     """What the spec reads for one element, and what else it computes. Both are sorted."""
     found: dict[bool, list[Array]] = {True: [np.empty(0)], False: [np.empty(0)]}
 
@@ -130,7 +132,7 @@ def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: S
     return reads, np.setdiff1d(np.concatenate(found[False]), reads)
 
 
-def _chooser(op: Op, setting: Setting) -> Op:
+def _chooser(op: Op, setting: ReplayProgram) -> Op:
     """A reduction of the right values has the wrong lanes, and they were chosen where its operand was masked."""
     makers, source = {maker.result: maker for maker in search_hints.operations(setting)}, op
     while source.primitive in _MOVES | {Primitive.CAST} or source is op:
@@ -140,14 +142,14 @@ def _chooser(op: Op, setting: Setting) -> Op:
     return source if source.primitive in (Primitive.SELECT, Primitive.LOAD) else op
 
 
-def _idle_loop(setting: Setting, between: Set[Hashable], ran: Set[Op]) -> Location | None:
+def _idle_loop(setting: ReplayProgram, between: Set[Hashable], ran: Set[Op]) -> Location | None:
     """One that the element depends on, and that computed nothing."""
     every = (statement for stage in setting.stages for statement in statements(stage.program or ()))
     loops = (s for s in every if isinstance(s, Loop | While) and any(c.final in between for c in s.carried))
     return next((loop.location for loop in loops if ran.isdisjoint(statements(loop.body))), None)
 
 
-def from_spec(element: Element, formula: Term, scene: Scene, seen: Seen) -> Location | None:
+def from_spec(element: Element, formula: Term, scene: ConcreteCall, seen: SeenFault) -> Location | None:
     """The earliest value that is none of the spec's for this element, and leads to none. Or the first NaN."""
     if seen.element is None:
         return None
@@ -167,7 +169,7 @@ def from_spec(element: Element, formula: Term, scene: Scene, seen: Seen) -> Loca
     return _idle_loop(setting, _between(element, scene), {op for op, _ in history})
 
 
-def from_reals(yardstick: Yardstick, scene: Scene, seen: Seen) -> Location | None:
+def from_reals(yardstick: ErrorBaseline, scene: ConcreteCall, seen: SeenFault) -> Location | None:
     """The earliest value that rounding has spoilt."""
     if seen.element is None:
         return None

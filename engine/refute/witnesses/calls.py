@@ -12,8 +12,8 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, const, substitute
 from formalera.domains.values.symbolic import PROGRAMS
-from formalera.engine.interpret.events import READ, Access
-from formalera.engine.ir.signature import Signature, Tensor
+from formalera.engine.interpret.events import READ, MemoryAccess
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.verdict import Circumstances
 from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay, Stage
 from formalera.engine.refute.replay.memory import OPERATIONS
@@ -24,18 +24,18 @@ _SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class ReplayProgram:
     """What a replay runs."""
 
     signature: Signature
-    buffers: Mapping[str, Tensor]
+    buffers: Mapping[str, Buffer]
     stages: tuple[Stage, ...]
-    accesses: tuple[tuple[Access, ...], ...]  # Of each stage that was analysed.
+    accesses: tuple[tuple[MemoryAccess, ...], ...]  # Of each stage that was analysed.
     circumstances: Circumstances = field(default_factory=Circumstances)
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class SeenFault:
     """What a replay showed."""
 
     text: str
@@ -45,8 +45,8 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Scene:
-    setting: Setting
+class ConcreteCall:
+    setting: ReplayProgram
     point: Mapping[Term, int]  # The sizes, and the program or element to look at.
     pattern: Pattern
     overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Scene:
     def inputs(self) -> Inputs:
         return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
 
-    def redrawn(self, pattern: Pattern) -> Scene:
+    def redrawn(self, pattern: Pattern) -> ConcreteCall:
         """With other inputs. Its replays count as this scene's."""
         return replace(self, pattern=pattern)
 

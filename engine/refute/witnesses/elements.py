@@ -17,7 +17,7 @@ from formalera.engine.refute.replay import Inconclusive
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.memory import SMALL_GRID
 from formalera.engine.refute.replay.tiles import Array
-from formalera.engine.refute.witnesses.calls import Scene
+from formalera.engine.refute.witnesses.calls import ConcreteCall
 
 _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
 _LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
@@ -37,7 +37,7 @@ class Element:
     view: View
     indices: tuple[Term, ...]
 
-    def sample(self, scene: Scene) -> Mesh:
+    def sample(self, scene: ConcreteCall) -> Mesh:
         """An open mesh that starts at the scene's element, with others that cost few programs."""
         shape = numbers(self.view.sizes, scene.sizes)
         cheap = not scene.brief and _is_small(scene) and math.prod(shape[:-1]) <= _MOST_ROWS
@@ -65,7 +65,7 @@ class Element:
     def expected(
         self,
         formula: Term,
-        scene: Scene,
+        scene: ConcreteCall,
         mesh: Mesh,
         real: type[np.floating[Any]] = np.float64,
         tap: Tap | None = None,
@@ -86,14 +86,14 @@ class Element:
         return np.broadcast_to(found, np.broadcast_shapes(*(axis.shape for axis in mesh)))
 
 
-def _other(scene: Scene, dim: int, size: int) -> int:
+def _other(scene: ConcreteCall, dim: int, size: int) -> int:
     """The last index, except that odd kinds of input each look at one of their own: that covers more for free."""
     pattern = scene.pattern
     is_plain = pattern.shape == "normal" and pattern.seed == 0 and pattern.scale >= 1
     return size - 1 if is_plain else zlib.crc32(f"{pattern.description} {dim}".encode()) % size
 
 
-def _is_small(scene: Scene) -> bool:
+def _is_small(scene: ConcreteCall) -> bool:
     """Whether a replay runs every program anyway, on little data."""
     grids = (stage.variant.grid for stage in scene.setting.stages if stage.variant)
     return max(scene.sizes.values(), default=_SMALL_SIZE + 1) <= _SMALL_SIZE and all(
@@ -101,7 +101,7 @@ def _is_small(scene: Scene) -> bool:
     )
 
 
-def _is_large(scene: Scene) -> bool:
+def _is_large(scene: ConcreteCall) -> bool:
     return any(math.prod(source.dimensions) > _LARGE_TENSOR for source in scene.inputs.tensors.values())
 
 

@@ -16,22 +16,22 @@ from formalera.engine.ir.verdict import Draw, Fault, Witness
 from formalera.engine.refute.replay import Inconclusive
 from formalera.engine.refute.witnesses import failing_sizes
 from formalera.engine.refute.witnesses.picture import picture, programs_of
-from formalera.engine.refute.witnesses.search import Evidence, Lead
+from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
 _BUDGET, _LEAST_BUDGET = 100_000, 4_000
 _MAX_MISSES = 24  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
 
 
 @dataclass
-class Case:
+class FaultEvidence:
     """All the suspicions of one fault, in every region and config, and the evidence for them."""
 
-    leads: list[Lead] = field(default_factory=list)
-    found: dict[str, tuple[Lead, Evidence]] = field(default_factory=dict)  # The least, by config.
+    leads: list[SearchTask] = field(default_factory=list)
+    found: dict[str, tuple[SearchTask, Evidence]] = field(default_factory=dict)  # The least, by config.
     configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
     misses: int = 0
 
-    def pursue(self, lead: Lead, known: Evidence | None = None, *, far: bool = False) -> bool:
+    def pursue(self, lead: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
         """Whether this fault is now confirmed for the lead's config. `known` is evidence at any sizes.
 
         A lead is first pursued near its least sizes, and only after that `far` from them.
@@ -105,13 +105,13 @@ def _merged(faults: Sequence[Fault]) -> Fault:
     return replace(least, configs=configs, only_when=None, only_when_proved=False)
 
 
-def _parting(lead: Lead, evidence: Evidence) -> Location | None:
+def _parting(lead: SearchTask, evidence: Evidence) -> Location | None:
     with suppress(Inconclusive, NotEvaluable):
         return lead.suspicion.locate(evidence.scene, evidence.seen) if lead.suspicion.locate else None
     return None
 
 
-def _witness(label: Literal["minimal", "typical"], lead: Lead, evidence: Evidence) -> Witness:
+def _witness(label: Literal["minimal", "typical"], lead: SearchTask, evidence: Evidence) -> Witness:
     scene = evidence.scene
     chosen = [f"{name}[{', '.join(map(str, at))}] = {value:g}" for (name, at), value in scene.overrides.items()]
     sizes = {size.data: value for size, value in scene.sizes.items()}

@@ -15,7 +15,7 @@ from formalera.domains.terms.printing import show
 from formalera.engine.ir.placement import freedoms
 from formalera.engine.refute.replay import PATTERNS
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.search import Budget, Evidence, Lead, Point
+from formalera.engine.refute.witnesses.search import Evidence, Point, SearchBudget, SearchTask
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
 _SWEEP_BUDGET = 1_500  # Operations, shared among the sizes. A single size gets a longer sweep.
@@ -25,8 +25,8 @@ _MOST_TILES = 4
 _SWEPT = {True: 64, False: 16}  # Values in all, by whether it is about values. Else the proof has said more.
 
 
-def typical(lead: Lead, minimal: Evidence) -> Evidence | None:
-    lead = replace(lead, budget=Budget(_TYPICAL_EFFORT, _TYPICAL_EFFORT))
+def typical(lead: SearchTask, minimal: Evidence) -> Evidence | None:
+    lead = replace(lead, budget=SearchBudget(_TYPICAL_EFFORT, _TYPICAL_EFFORT))
     point = lead.grown(minimal.scene.point, lead.sizes, _TYPICAL)
     if point is None or all(point[size] == value for size, value in minimal.scene.sizes.items()):
         return None
@@ -49,7 +49,7 @@ class Sweep:
         return f"swept {span}: {len(self.wrong) - wrong} correct, {wrong} wrong"
 
 
-def _point_with(lead: Lead, sizes: Point, earlier: list[Point]) -> Point | None:
+def _point_with(lead: SearchTask, sizes: Point, earlier: list[Point]) -> Point | None:
     """A point of the lead at these sizes. Most stay put or move in step with a size, which saves a search."""
     box = Facts.of(lead.condition).box
     if not all((span := box.bounds(size)).lo <= value <= span.hi for size, value in sizes.items()):
@@ -64,18 +64,18 @@ def _point_with(lead: Lead, sizes: Point, earlier: list[Point]) -> Point | None:
     return None if fixed is FALSE else lead.point(_sizes_at(sizes))
 
 
-def _shows(lead: Lead, witness: Evidence, point: Point, *, try_everything: bool) -> bool:
+def _shows(lead: SearchTask, witness: Evidence, point: Point, *, try_everything: bool) -> bool:
     return bool(
         lead.attempt(point, witness.scene.pattern, witness.hinted, brief=True)
         or (lead.at(point) if try_everything else lead.like(witness, point))
     )
 
 
-def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
+def sweeps(leads: Sequence[SearchTask], witness: Evidence) -> Iterator[Sweep]:
     scene = witness.scene
     for size in scene.sizes:
         share = _SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 6 * _SWEEP_BUDGET
-        budget = Budget(share, effort=share)
+        budget = SearchBudget(share, effort=share)
         leads = [replace(lead, budget=budget) for lead in leads]
         held = {other: value for other, value in scene.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
@@ -95,12 +95,12 @@ def sweeps(leads: Sequence[Lead], witness: Evidence) -> Iterator[Sweep]:
             yield Sweep(size, held, wrong, cleared)
 
 
-def _filled_tiles(leads: Sequence[Lead], witness: Evidence) -> Iterator[tuple[Term, Point, bool]]:
+def _filled_tiles(leads: Sequence[SearchTask], witness: Evidence) -> Iterator[tuple[Term, Point, bool]]:
     """Sizes that fill a tile exactly, where a slip in padding does no harm; and whether the fault shows there."""
     for lead in leads if leads[0].suspicion.about_values else ():
         widths = {n for op in search_hints.operations(lead.setting) if op.result for n in op.result.shape if n > 1}
         for size, width in product(witness.scene.sizes, sorted(widths)):
-            trial = replace(lead, budget=Budget(_TYPICAL_EFFORT, _SWEEP_BUDGET))
+            trial = replace(lead, budget=SearchBudget(_TYPICAL_EFFORT, _SWEEP_BUDGET))
             if point := _point_with(trial, sizes := {**witness.scene.sizes, size: width}, [witness.scene.point]):
                 shows = _shows(trial, witness, point, try_everything=False)
                 yield size, sizes, shows or bool(trial.budget.gave_up)
@@ -111,7 +111,7 @@ def _runs(size: Term, values: Sequence[int]) -> Term:
     return any_of((size >= run[0]) & (size <= run[-1]) for run in groups)
 
 
-def as_usual(lead: Lead) -> str:
+def as_usual(lead: SearchTask) -> str:
     """For a fault that needs an unusual stride or offset, the usual ones."""
     opened = (freedom for size, freedom in freedoms(lead.setting.signature).items() if size in lead.sizes)
     return " and ".join(f"{show(freedom.size)} == {show(freedom.usual)}" for freedom in opened)
@@ -122,7 +122,11 @@ def _sizes_at(point: Point) -> Term:
 
 
 def only_when(
-    leads: Sequence[Lead], minimal: Evidence, typical: Evidence, swept: Sequence[Sweep], others: Sequence[Evidence] = ()
+    leads: Sequence[SearchTask],
+    minimal: Evidence,
+    typical: Evidence,
+    swept: Sequence[Sweep],
+    others: Sequence[Evidence] = (),
 ) -> tuple[str | None, bool]:
     """The sizes at which the fault is absent, and whether it is proved to occur at all the others.
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.checks.suspicion import Suspicion
-from formalera.engine.interpret.events import Access, Site, primed, program_at
+from formalera.engine.interpret.events import MemoryAccess, Site, primed, program_at
 from formalera.engine.ir.verdict import Patch, Picture
 from formalera.engine.refute import replay
 from formalera.engine.refute.replay.layout import Layout, numbers
 from formalera.engine.refute.replay.tiles import Array
-from formalera.engine.refute.witnesses.calls import Scene
+from formalera.engine.refute.witnesses.calls import ConcreteCall
 
 _MOST_PATCHES = 512
 _MOST_EXECUTIONS = 64
@@ -23,16 +23,16 @@ _MOST_EXECUTIONS = 64
 def sites_of(suspicion: Suspicion) -> list[Site]:
     """The places in a kernel that its replay looks at: two for a race, none for a fault of the outputs."""
     given = getattr(suspicion.confirm, "args", ())
-    return [arg.site if isinstance(arg, Access) else arg for arg in given if isinstance(arg, Site | Access)]
+    return [arg.site if isinstance(arg, MemoryAccess) else arg for arg in given if isinstance(arg, Site | MemoryAccess)]
 
 
-def programs_of(scene: Scene) -> tuple[replay.Pid, ...]:
+def programs_of(scene: ConcreteCall) -> tuple[replay.Pid, ...]:
     """The program that shows the fault, then the one that it races with."""
     twins = (False, True) if any(primed(program) in scene.point for program in PROGRAMS) else (False,)
     return tuple(dict.fromkeys(program_at(scene.point, twin=twin) for twin in twins))
 
 
-def picture(suspicion: Suspicion, scene: Scene) -> Picture | None:
+def picture(suspicion: Suspicion, scene: ConcreteCall) -> Picture | None:
     """None unless some lanes of one access are to blame."""
     sites = sites_of(suspicion)
     if suspicion.kind not in ("UNSAFE", "RACE") or not sites:
@@ -69,7 +69,7 @@ def picture(suspicion: Suspicion, scene: Scene) -> Picture | None:
     )
 
 
-def _shared(ours: replay.Access, theirs: replay.Access) -> Array:
+def _shared(ours: replay.ConcreteAccess, theirs: replay.ConcreteAccess) -> Array:
     """The lanes whose element another lane touches too."""
     offsets, counts = np.unique(theirs.offsets[theirs.active], return_counts=True)
     return np.asarray(ours.active & np.isin(ours.offsets, offsets[counts > (ours is theirs)]))

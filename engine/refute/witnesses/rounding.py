@@ -18,7 +18,7 @@ from formalera.domains.terms.core import subterms
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.arithmetic import held_in, rounding
 from formalera.engine.refute.replay.tiles import Array
-from formalera.engine.refute.witnesses.calls import Scene, Seen
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Element, Mesh, first_of
 
 TOLERANCE = 2e-2  # Of the output's largest magnitude, or of 1.
@@ -31,13 +31,13 @@ _RECURRENCES, _REDRAWS = 2, 4  # A loss must show again on other draws: an unluc
 
 
 @dataclass(frozen=True, slots=True)
-class Yardstick:
+class ErrorBaseline:
     element: Element
     formula: Term
     dtype: DType  # Of the output.
     spared: frozenset[Hashable]  # The operations whose rounding is a listed assumption.
 
-    def exact(self, scene: Scene, mesh: Mesh, headroom: float = _HEADROOM) -> tuple[Array, Array]:
+    def exact(self, scene: ConcreteCall, mesh: Mesh, headroom: float = _HEADROOM) -> tuple[Array, Array]:
         """The spec over the reals, and the elements at which floats can be asked to come close."""
         resolved = True
 
@@ -52,7 +52,7 @@ class Yardstick:
         values = self.element.expected(self.formula, scene, mesh, np.float64, watch).astype(np.float64)
         return values, (np.abs(values) < (self.dtype.largest / headroom if self.dtype.is_float else np.inf)) & resolved
 
-    def own_error(self, scene: Scene, mesh: Mesh, exact: Array, shakes: int = 0) -> Array:
+    def own_error(self, scene: ConcreteCall, mesh: Mesh, exact: Array, shakes: int = 0) -> Array:
         """Of the spec in its own dtypes: the worst of a plain run and some `shakes`.
 
         A shake moves every input, and every rounding but the last, by a few units in the last place. So a spec that
@@ -74,7 +74,7 @@ class Yardstick:
 
         return np.asarray(np.max([_error(run(shake), exact) for shake in range(1 + shakes)], axis=0))
 
-    def machine(self, scene: Scene, mesh: Mesh, spared: frozenset[Hashable] = frozenset()) -> Array:
+    def machine(self, scene: ConcreteCall, mesh: Mesh, spared: frozenset[Hashable] = frozenset()) -> Array:
         replay = scene.replay(Arithmetic(machine=True, spared=self.spared | spared))
         cells = replay.read(self.element.view, mesh)
         if position := first_of(np.atleast_1d(cells.unmodelled)):
@@ -82,10 +82,10 @@ class Yardstick:
             raise Inconclusive(f"{origin.cause if origin else 'a value'} is not modelled")
         return cells.values.astype(np.float64)
 
-    def seen(self, mesh: Mesh, position: tuple[int, ...], ours: Array, exact: Array) -> Seen:
+    def seen(self, mesh: Mesh, position: tuple[int, ...], ours: Array, exact: Array) -> SeenFault:
         digits = 9 if abs(ours[position] - exact[position]) < 1e-4 * abs(exact[position]) else 6
         text = f"kernel {ours[position]:.{digits}g}, spec {exact[position]:.{digits}g}"
-        return Seen(f"{self.element.label(mesh, position)}: {text}", element=self.element.at(mesh, position))
+        return SeenFault(f"{self.element.label(mesh, position)}: {text}", element=self.element.at(mesh, position))
 
 
 def _shaken(values: Any, dtype: DType, shake: int) -> Any:
@@ -100,7 +100,7 @@ def _error(values: Array, exact: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(values - exact), nan=np.inf, posinf=np.inf))
 
 
-def _loss(yardstick: Yardstick, scene: Scene, mesh: Mesh) -> tuple[Seen, float, float] | None:
+def _loss(yardstick: ErrorBaseline, scene: ConcreteCall, mesh: Mesh) -> tuple[SeenFault, float, float] | None:
     """The worst element, its error and the spec's worst, if the kernel is outside the tolerance."""
     with np.errstate(all="ignore"):
         exact, fair = yardstick.exact(scene, mesh)
@@ -116,7 +116,7 @@ def _loss(yardstick: Yardstick, scene: Scene, mesh: Mesh) -> tuple[Seen, float, 
     return yardstick.seen(mesh, first_of(error == error.max()) or (), ours, exact), error.max(), theirs
 
 
-def unstable(yardstick: Yardstick, scene: Scene) -> Seen | None:
+def unstable(yardstick: ErrorBaseline, scene: ConcreteCall) -> SeenFault | None:
     """An output that is not finite, or is off by more than the tolerance, on these inputs and on others like them."""
     mesh, pattern = yardstick.element.sample(scene), scene.pattern
     if (first := _loss(yardstick, scene, mesh)) is None or not first[1] > _FAR_BETTER * first[2]:
@@ -130,7 +130,9 @@ def unstable(yardstick: Yardstick, scene: Scene) -> Seen | None:
     return first[0] if is_typical and is_own else None
 
 
-def too_narrow(yardstick: Yardstick, sites: frozenset[Hashable], factor: float, scene: Scene) -> Seen | None:
+def too_narrow(
+    yardstick: ErrorBaseline, sites: frozenset[Hashable], factor: float, scene: ConcreteCall
+) -> SeenFault | None:
     """An element that the roundings at `sites` make `factor` times worse than any other rounding explains."""
     mesh, dtype = yardstick.element.sample(scene), yardstick.dtype
     with np.errstate(all="ignore"):

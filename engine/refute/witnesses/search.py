@@ -14,7 +14,7 @@ from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, cons
 from formalera.engine.refute.replay.memory import OPERATIONS
 from formalera.engine.refute.replay.patterns import clustered_at
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.calls import Scene, Seen, Setting
+from formalera.engine.refute.witnesses.calls import ConcreteCall, ReplayProgram, SeenFault
 
 Point = Mapping[Term, int]
 _FIRST_PATTERNS = 2
@@ -26,8 +26,8 @@ _NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, 
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    scene: Scene
-    seen: Seen
+    scene: ConcreteCall
+    seen: SeenFault
     hinted: bool  # Whether the inputs have the values that the suspicion hinted at.
 
     @property
@@ -36,7 +36,7 @@ class Evidence:
 
 
 @dataclass(slots=True)
-class Budget:
+class SearchBudget:
     """The operations that replays may still run. Counting work, not time, keeps verdicts the same on every machine."""
 
     left: int = 100_000
@@ -45,14 +45,14 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
-class Lead:
+class SearchTask:
     """A suspicion, with what it takes to replay it."""
 
     suspicion: Suspicion
-    setting: Setting
+    setting: ReplayProgram
     condition: Term
     label: str  # Of the autotune configs.
-    budget: Budget = field(default_factory=Budget)
+    budget: SearchBudget = field(default_factory=SearchBudget)
 
     @property
     def sizes(self) -> tuple[Term, ...]:
@@ -70,7 +70,7 @@ class Lead:
         try:
             at = {read: [int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args] for read in chosen}
             overrides = {(read.data, tuple(at[read])): value for read, value in chosen.items()}
-            scene = Scene(self.setting, point, pattern, overrides, brief, self.budget.effort)
+            scene = ConcreteCall(self.setting, point, pattern, overrides, brief, self.budget.effort)
             legal = evaluate(self.setting.signature.domain, scene.sizes) and scene.inputs.legal
             seen = self.suspicion.confirm(scene) if legal else None
         except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the suspicion stands.

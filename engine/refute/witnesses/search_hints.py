@@ -13,7 +13,7 @@ from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.interpret.events import READ
 from formalera.engine.ir.plan import Compute
-from formalera.engine.refute.witnesses.calls import Setting
+from formalera.engine.refute.witnesses.calls import ReplayProgram
 
 Point = Mapping[Term, int]
 _MOST_MARKS = 6
@@ -23,36 +23,36 @@ _EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
 _TERMS, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
 
 
-def operations(setting: Setting) -> Iterator[Op]:
+def operations(setting: ReplayProgram) -> Iterator[Op]:
     for op in (op for stage in setting.stages for op in statements(stage.program or ()) if isinstance(op, Op)):
         yield from (*op.attribute[0].body, op) if op.primitive is Primitive.COMBINE else (op,)
 
 
-def loops(setting: Setting) -> bool:
+def loops(setting: ReplayProgram) -> bool:
     return any(access.site.counters for accesses in setting.accesses for access in accesses)
 
 
-def exponentiates(setting: Setting) -> bool:
+def exponentiates(setting: ReplayProgram) -> bool:
     return any("exp" in formula.ops for formula in _formulas(setting)) or any(
         op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in operations(setting)
     )
 
 
-def maximises(setting: Setting) -> bool:
+def maximises(setting: ReplayProgram) -> bool:
     return any(op.primitive is Primitive.FOLD and op.attribute[0] == "max" for op in operations(setting))
 
 
-def is_softmax_like(setting: Setting) -> bool:
+def is_softmax_like(setting: ReplayProgram) -> bool:
     """Whether a maximum is taken along a tile, with no matrix product to magnify the mean of the inputs."""
     folds = (op for op in operations(setting) if op.primitive is Primitive.FOLD)
     return maximises(setting) and all(len(op.operands[0].shape) < 3 for op in folds)
 
 
-def _formulas(setting: Setting) -> list[Term]:
+def _formulas(setting: ReplayProgram) -> list[Term]:
     return [s.step.formula for s in setting.stages if isinstance(s.step, Compute) and s.step.formula is not None]
 
 
-def has_inexact_literals(setting: Setting) -> bool:
+def has_inexact_literals(setting: ReplayProgram) -> bool:
     floats = (op for op in operations(setting) if op.result and op.result.dtype.is_float)
     return any("literal" in formula.ops for formula in _formulas(setting)) or any(
         op.primitive is Primitive.SCALAR or (op.primitive is Primitive.LITERAL and op.attribute not in _EXACT)
@@ -60,7 +60,7 @@ def has_inexact_literals(setting: Setting) -> bool:
     )
 
 
-def _compared(setting: Setting) -> Iterator[tuple[Op, int | float]]:
+def _compared(setting: ReplayProgram) -> Iterator[tuple[Op, int | float]]:
     """Each constant that a kernel compares something with."""
     constants: dict[Register | None, int | float] = {}
     for op in operations(setting):
@@ -72,12 +72,12 @@ def _compared(setting: Setting) -> Iterator[tuple[Op, int | float]]:
             yield from ((op, constants[operand]) for operand in op.operands if operand in constants)
 
 
-def thresholds(setting: Setting) -> list[float]:
+def thresholds(setting: ReplayProgram) -> list[float]:
     found = (float(c) for op, c in _compared(setting) if op.operands[0].dtype.is_float and c and isfinite(c))
     return list(dict.fromkeys(found))[:_MOST_MARKS]
 
 
-def landmarks(setting: Setting, indices: Sequence[Term]) -> Iterator[Term]:
+def landmarks(setting: ReplayProgram, indices: Sequence[Term]) -> Iterator[Term]:
     """Conditions that put a size, or an index of the output, at an integer that a kernel tests for or just past it."""
     found = ((op.primitive is Primitive.EQUAL, c) for op, c in _compared(setting) if op.operands[0].dtype.is_integer)
     for exactly, c in sorted({(exactly, int(c)) for exactly, c in found if c > 2}, reverse=True)[:_MOST_MARKS]:
@@ -85,14 +85,14 @@ def landmarks(setting: Setting, indices: Sequence[Term]) -> Iterator[Term]:
             yield equal(variable, c) if exactly else variable >= c + 2
 
 
-def paths(setting: Setting, trips: int) -> list[Term]:
+def paths(setting: ReplayProgram, trips: int) -> list[Term]:
     """For each way to an access, the condition that it is taken and that each loop around it runs `trips` times."""
     sites = (access.site for accesses in setting.accesses for access in accesses if access.site.statement)
     found = (site.path & all_of(counter >= trips - 1 for counter in site.counters) for site in sites)
     return [path for path in dict.fromkeys(found) if "unknown" not in path.ops]
 
 
-def size_branches(setting: Setting) -> list[Term]:
+def size_branches(setting: ReplayProgram) -> list[Term]:
     """Conditions on the sizes alone that choose a value, or whether it is written."""
     sizes = frozenset(setting.signature.sizes)
     writes = [access for accesses in setting.accesses for access in accesses if access.kind != READ]
@@ -111,7 +111,7 @@ def wanted(
     return {size: floor[size] for size in sizes if size in floor}
 
 
-def ordinary_point(setting: Setting, facts: Facts, floor: Point, trips: int) -> Point | None:
+def ordinary_point(setting: ReplayProgram, facts: Facts, floor: Point, trips: int) -> Point | None:
     """Sizes that reach `floor`, and at which each loop runs `trips` times, as far as the facts allow."""
     sizes, condition = setting.signature.sizes, facts.condition
     point = smallest_point(condition, sizes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from html import escape
 
-from formalera.cli.bench.table import Row, Table
+from formalera.cli.bench.table import BenchRow, Table
 from formalera.reports.terminal import printable
 
 _SERIES = (("kernel", "#1b6ca8"), ("torch.compile", "#8c8c8c"), ("torch eager", "#c8c8c8"))
@@ -21,12 +21,12 @@ def _bar(x: float, y: float, width: float, colour: str) -> str:
     return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{_BAR - 1}" fill="{colour}"/>'
 
 
-def _names(row: Row) -> tuple[str, str]:
+def _names(row: BenchRow) -> tuple[str, str]:
     kernel, node, sizes, result = row.cells()[:4]
     return f"{kernel} {sizes} {result}", node
 
 
-def _bars(row: Row, left: float, top: float) -> Iterator[str]:
+def _bars(row: BenchRow, left: float, top: float) -> Iterator[str]:
     yield from (_label(left - 10, top + 14 + 14 * line, name, "end") for line, name in enumerate(_names(row)))
     for number, (seconds, (_, colour)) in enumerate(zip((row.seconds, row.compiled, row.eager), _SERIES, strict=True)):
         if seconds and row.roofline:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from formalera.cli.bench import chart
-from formalera.cli.bench.table import Row, Table
+from formalera.cli.bench.table import BenchRow, Table
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.engine.ir import serial
 from formalera.engine.ir.cost import cost
@@ -83,36 +83,36 @@ def _reference(result: Result) -> Mapping[str, Any] | None:
     return {**place, "attribute": options.reference.attribute, "eval": options.eval}
 
 
-def _rows(result: Result, points: Sequence[Mapping[str, int]], timer: _Timer, seconds: float) -> Iterator[Row]:
+def _rows(result: Result, points: Sequence[Mapping[str, int]], timer: _Timer, seconds: float) -> Iterator[BenchRow]:
     if not result._judged:
-        yield Row(result, {}, ("it has no Plan to time",))
+        yield BenchRow(result, {}, ("it has no Plan to time",))
         return
     names = [size.data for size in result._judged[0][1].sizes]
     own = {tuple((name, point[name]) for name in names): None for point in points if set(names) <= set(point)}
     if not own:
-        yield Row(result, {}, (f"give its sizes to time it: --size {','.join(f'{name}=...' for name in names)}",))
+        yield BenchRow(result, {}, (f"give its sizes to time it: --size {','.join(f'{name}=...' for name in names)}",))
     for sizes in own:
         yield _row(result, dict(sizes), timer, seconds)
 
 
-def _row(result: Result, sizes: Mapping[str, int], timer: _Timer, seconds: float) -> Row:
+def _row(result: Result, sizes: Mapping[str, int], timer: _Timer, seconds: float) -> BenchRow:
     for trace, signature, spec in result._judged:
         point = {size: const(sizes[size.data]) for size in signature.sizes}
         plan = next((plan for plan in trace.plans if substitute(signature.domain & plan.region, point) is TRUE), None)
         if plan and spec:
             break
     else:
-        return Row(result, sizes, ("no Plan was verified at these sizes",))
+        return BenchRow(result, sizes, ("no Plan was verified at these sizes",))
     if plan.halt or plan.paths:
-        return Row(result, sizes, ("its host code has no single Plan at these sizes",))
+        return BenchRow(result, sizes, ("its host code has no single Plan at these sizes",))
     message = serial.dumps((plan, signature, spec, sizes, _reference(result)))
     found = timer.ask(message, seconds, trusted=result.result == "PASSED")
     if "seconds" not in found:
-        return Row(result, sizes, tuple(found["notes"]))
+        return BenchRow(result, sizes, tuple(found["notes"]))
     work, limits = cost(spec, {size: sizes[size.data] for size in signature.sizes}), timer.limits
     bits = min((t.dtype.bits for t in signature.tensors if t.dtype.is_float), default=8)
     roofline = limits.roofline(work, bits)
-    return Row(
+    return BenchRow(
         result,
         sizes,
         tuple(found["notes"]),

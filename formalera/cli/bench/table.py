@@ -20,7 +20,7 @@ _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yello
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class BenchRow:
     result: Result
     sizes: Mapping[str, int]
     notes: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class Row:
 class Table:
     limits: Limits
     report: Report
-    rows: tuple[Row, ...]
+    rows: tuple[BenchRow, ...]
 
     @property
     def result(self) -> str:
@@ -98,7 +98,7 @@ class Table:
         return json.dumps({"schema": SCHEMA, "device": asdict(self.limits), "results": results})
 
 
-def _timing(row: Row) -> dict[str, object]:
+def _timing(row: BenchRow) -> dict[str, object]:
     return {
         "sizes": row.sizes,
         "seconds": row.seconds,

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from formalera.engine.ir.compiler import Build, Instruction, Request
+from formalera.engine.ir.compiler import Build, BuildRequest, Instruction
 from formalera.frontends.backend.stages import Compiled, compiled
 from formalera.gate.screen import allowed
 
 
-def run(request: Request) -> str:
+def run(request: BuildRequest) -> str:
     return json.dumps(asdict(compiled(request, allowed.BUILTINS)))
 
 
@@ -20,7 +20,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def sandboxed(send: Callable[[object], bytes], request: Request) -> Compiled:
+def sandboxed(send: Callable[[object], bytes], request: BuildRequest) -> Compiled:
     """No host code has run where the answer comes from, and the kernel has been screened and lowered."""
     answer = json.loads(send(request))
     build = answer.pop("build")

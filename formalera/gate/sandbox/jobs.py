@@ -9,9 +9,9 @@ from formalera.engine.ir import compiler
 from formalera.gate.sandbox import compiling, references, rollout
 
 _JOBS: dict[type, Callable[[Any], str]] = {
-    references.Request: references.run,
-    rollout.Request: rollout.run,
-    compiler.Request: compiling.run,
+    references.ReferenceJob: references.run,
+    rollout.RolloutJob: rollout.run,
+    compiler.BuildRequest: compiling.run,
 }
 
 

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from formalera.engine.system.processes import forked
-from formalera.gate.messages import Lost
+from formalera.gate.messages import WorkerLost
 from formalera.gate.sandbox import prefault
 from formalera.gate.sandbox.confinement import Confinement
 from formalera.runtime import wire
@@ -31,21 +31,21 @@ class Ended(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class SandboxSetup:
     confinement: Confinement
     job: Callable[[Any], str]
     spans: Sequence[prefault.Span] = ()
     assembler: Confinement | None = None  # For ptxas, which a worker starts.
 
 
-def _live(channel: socket.socket, recipe: Recipe) -> None:
+def _live(channel: socket.socket, recipe: SandboxSetup) -> None:
     recipe.confinement.apply(channel.fileno())
     prefault.populate(recipe.spans)
     wire.send(channel, b"confined")
     wire.send(channel, recipe.job(pickle.loads(wire.receive(channel))).encode())
 
 
-def _nurse(control: socket.socket, recipe: Recipe) -> None:
+def _nurse(control: socket.socket, recipe: SandboxSetup) -> None:
     """Each request ends one sandbox and starts the next. The reply says how the one ended."""
     last = None
     try:
@@ -62,7 +62,7 @@ def _nurse(control: socket.socket, recipe: Recipe) -> None:
 
 
 class Sandboxes:
-    def __init__(self, recipe: Recipe, foreign: socket.socket | None = None) -> None:
+    def __init__(self, recipe: SandboxSetup, foreign: socket.socket | None = None) -> None:
         """`foreign` is not for the nursery to hold open."""
         self._control, theirs = wire.pair()
 
@@ -76,13 +76,13 @@ class Sandboxes:
         self._next, self._unread = wire.offer(self._control), 1
 
     def run(self, request: object, seconds: float) -> bytes:
-        """What `job(request)` sends, which is hostile. Raises Ended, TimeoutError, or Lost if it is not to blame."""
+        """What `job(request)` sends, which is hostile. Raises Ended, TimeoutError, or WorkerLost if it is blameless."""
         try:
             wire.receive(self._next, _PATIENCE)
             wire.send(self._next, pickle.dumps(request))
         except (EOFError, OSError):
             self._renew()
-            raise Lost("a sandbox did not start") from None
+            raise WorkerLost("a sandbox did not start") from None
         try:
             return wire.receive(self._next, seconds, LONGEST_PLAN)
         except OverflowError:
@@ -93,7 +93,7 @@ class Sandboxes:
             self._renew()
         code = self._last_exit()
         if code == -signal.SIGKILL:  # Which it cannot send itself.
-            raise Lost("a sandbox was killed")
+            raise WorkerLost("a sandbox was killed")
         raise Ended(f"its process exited with status {code}" if code >= 0 else f"its process died of signal {-code}")
 
     def _renew(self) -> None:

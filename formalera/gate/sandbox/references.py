@@ -18,8 +18,8 @@ from formalera.domains.terms.core import BINDERS, node
 from formalera.engine.ir import serial
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt
-from formalera.engine.ir.signature import Value
-from formalera.gate.messages import Task
+from formalera.engine.ir.signature import Scalar
+from formalera.gate.messages import RolloutTask
 from formalera.gate.sandbox.decoding import records
 from formalera.gate.sandbox.processes import Ended
 from formalera.gate.sandbox.tasks import Goal, goal_of
@@ -42,8 +42,8 @@ _DATA: dict[str, Any] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    task: Task
+class ReferenceJob:
+    task: RolloutTask
     device: str
 
 
@@ -66,16 +66,17 @@ def _is_plain(value: object) -> bool:
 def _with_values(goal: Goal, values: dict[str, Any]) -> Goal:
     signature = goal.spec.signature
     parameters = tuple(
-        Value(p.name, values[p.name]) if isinstance(p, Value) and p.name in values else p for p in signature.parameters
+        Scalar(p.name, values[p.name]) if isinstance(p, Scalar) and p.name in values else p
+        for p in signature.parameters
     )
     return replace(goal, spec=replace(goal.spec, signature=replace(signature, parameters=parameters)))
 
 
-def run(request: Request) -> str:
+def run(request: ReferenceJob) -> str:
     """In the sandbox. It sends a Goal's fields with its pickled inputs, or a Halt, or the text of our own error."""
     try:
         goal = goal_of(request.task, request.device)
-        values = (p for p in goal.spec.signature.parameters if isinstance(p, Value) and not _is_plain(p.value))
+        values = (p for p in goal.spec.signature.parameters if isinstance(p, Scalar) and not _is_plain(p.value))
         pickles = {p.name: base64.b64encode(pickle.dumps(p.value)).decode() for p in values}
         goal = _with_values(goal, dict.fromkeys(pickles))
         return serial.dumps((tuple(getattr(goal, name) for name in records.fields_of(Goal)), pickles))
@@ -117,14 +118,14 @@ def _validated(message: bytes) -> Goal | Halt:
     raise MemoryError if sent.startswith("MemoryError") else RuntimeError(f"lowering the reference raised {sent}")
 
 
-_KEPT: dict[Request, Goal | Halt] = {}  # The most recently used is last.
+_KEPT: dict[ReferenceJob, Goal | Halt] = {}  # The most recently used is last.
 
 
-def goal_for(task: Task, device: str, sandboxed: Callable[[Request], bytes]) -> Goal:
+def goal_for(task: RolloutTask, device: str, sandboxed: Callable[[ReferenceJob], bytes]) -> Goal:
     """As `goal_of`, but no code of the task's runs in this process. Also raises TimeoutError and Lost."""
     if task.reference is None:
         return goal_of(task, device)
-    request = Request(task, device)
+    request = ReferenceJob(task, device)
     try:
         found = _KEPT[request] = _KEPT.pop(request) if request in _KEPT else _validated(sandboxed(request))
     except Ended as error:

@@ -24,26 +24,26 @@ from formalera.frontends.host.histories import GOES_ON
 from formalera.frontends.host.tracing import origin_of
 from formalera.frontends.standins.base.recording import Halted
 from formalera.frontends.standins.environment.device import stand_in_device
-from formalera.gate.messages import FILE, MODULE, Refused, Task
+from formalera.gate.messages import FILE, MODULE, Refused, RolloutTask
 from formalera.gate.sandbox import tasks
 from formalera.gate.screen.allowed import SCRIPT_ADVICE
-from formalera.gate.screen.runtime_checks import Instrument, Undrawn, Watch, raised_by_rollout
-from formalera.gate.screen.source import Source, located
+from formalera.gate.screen.runtime_checks import Instrument, RuntimeChecks, Undrawn, raised_by_rollout
+from formalera.gate.screen.source import RolloutSource, located
 from formalera.runtime.errors import UsageError, describe
 from formalera.targets.calls import bind, by_name
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    source: Source
+class RolloutJob:
+    source: RolloutSource
     entry: str
-    task: Task
+    task: RolloutTask
     signature: Signature
     is_problem: bool
     device: str
 
 
-def _load(source: Source, code: CodeType, watch: Watch) -> ModuleType:
+def _load(source: RolloutSource, code: CodeType, watch: RuntimeChecks) -> ModuleType:
     lines = [line + "\n" for line in source.text.split("\n")]
     linecache.cache[FILE] = len(source.text), None, lines, FILE  # Triton reads a kernel's text from here.
     module = sys.modules[MODULE] = ModuleType(MODULE)
@@ -53,7 +53,7 @@ def _load(source: Source, code: CodeType, watch: Watch) -> ModuleType:
     return module
 
 
-def _function(request: Request, code: CodeType, watch: Watch) -> Callable[..., Any]:
+def _function(request: RolloutJob, code: CodeType, watch: RuntimeChecks) -> Callable[..., Any]:
     """The entry, taking the signature's parameters by position."""
     problem = tasks.problem_of(request.task, request.device) if request.is_problem else None
     with stand_in_device(request.device):
@@ -89,7 +89,7 @@ def _function(request: Request, code: CodeType, watch: Watch) -> Callable[..., A
     raise Refused(f"`{request.entry}` cannot be called with ({names})")
 
 
-def _place(error: BaseException, source: Source) -> Location | None:
+def _place(error: BaseException, source: RolloutSource) -> Location | None:
     found = origin_of(error)
     return located(source.text, found.line) if found and found.file == FILE else None
 
@@ -105,10 +105,10 @@ def _lean(plan: Plan) -> Plan:
     return replace(plan, steps=tuple(steps), paths=(), halt=halt)
 
 
-def _trace(function: Callable[..., Any], request: Request, code: CodeType) -> Trace:
+def _trace(function: Callable[..., Any], request: RolloutJob, code: CodeType) -> Trace:
     def reload() -> Callable[..., Any]:
         with suppress(Exception, SystemExit, Halted):
-            loaded = _function(request, code, watch := Watch())
+            loaded = _function(request, code, watch := RuntimeChecks())
             if watch.halt is None:
                 return loaded
         raise Unsupported("it cannot be loaded")
@@ -119,8 +119,8 @@ def _trace(function: Callable[..., Any], request: Request, code: CodeType) -> Tr
     return replace(trace, plans=tuple(map(_lean, trace.plans)))
 
 
-def _traced(request: Request) -> Trace | Halt:
-    watch = Watch()
+def _traced(request: RolloutJob) -> Trace | Halt:
+    watch = RuntimeChecks()
     try:
         # The tree came by pickle, so it is ours to change.
         code = compile(Instrument().visit(request.source.tree), FILE, "exec", dont_inherit=True)
@@ -141,5 +141,5 @@ def _traced(request: Request) -> Trace | Halt:
         return Halt("unsupported", f"could not be traced ({describe(error)[:300]})", None)
 
 
-def run(request: Request) -> str:
+def run(request: RolloutJob) -> str:
     return serial.dumps(_traced(request))

@@ -16,7 +16,7 @@ from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt
 from formalera.engine.ir.spec import Spec
 from formalera.frontends.standins.environment.device import stand_in_device
-from formalera.gate.messages import Task
+from formalera.gate.messages import RolloutTask
 from formalera.runtime.errors import UsageError, describe
 from formalera.targets.calls import by_name, like
 from formalera.targets.jobs import jobs_for
@@ -53,7 +53,7 @@ def _load(text: str, device: str) -> ModuleType:
     return module
 
 
-def _reference(task: Task, device: str) -> frontends.Problem | Function:
+def _reference(task: RolloutTask, device: str) -> frontends.Problem | Function:
     module = _load(task.reference or "", device)
     if frontends.is_problem(module):
         with _running():
@@ -68,14 +68,14 @@ def _reference(task: Task, device: str) -> frontends.Problem | Function:
     return function
 
 
-def problem_of(task: Task, device: str) -> frontends.Problem:
+def problem_of(task: RolloutTask, device: str) -> frontends.Problem:
     problem = _reference(task, device)
     assert isinstance(problem, frontends.Problem)
     return problem
 
 
 @lru_cache(maxsize=64)
-def goal_of(task: Task, device: str) -> Goal:
+def goal_of(task: RolloutTask, device: str) -> Goal:
     """Raises UsageError for a bad task, and Unsupported for a problem whose inputs are not modelled."""
     if device not in frontends.DEVICES:
         raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from formalera.gate.messages import Refused
 from formalera.gate.screen.entries import Wanted, entry_of, uses_of
-from formalera.gate.screen.source import DEFINITIONS, LONGEST_SOURCE, Source, binds, bound, named, parse
+from formalera.gate.screen.source import DEFINITIONS, LONGEST_SOURCE, RolloutSource, binds, bound, named, parse
 
 _MOST_BLOCKS = 64
 # None of these backtracks. A fence may open after prose, and close after code.
@@ -58,13 +58,13 @@ def _is_excerpt(tree: ast.Module) -> bool:
     )
 
 
-def _parts(blocks: Sequence[str]) -> list[Source]:
+def _parts(blocks: Sequence[str]) -> list[RolloutSource]:
     """Without excerpts and sketches. A program that does not parse spoils the drafts before it."""
-    parts: list[Source] = []
+    parts: list[RolloutSource] = []
     failure = None
     for block in blocks:
         try:
-            part = Source(block, parse(block))
+            part = RolloutSource(block, parse(block))
         except Refused as refusal:
             if _PROGRAM.search(block) and "def " in block:
                 parts, failure = [], refusal
@@ -77,7 +77,7 @@ def _parts(blocks: Sequence[str]) -> list[Source]:
     return parts
 
 
-def _assembled(parts: Sequence[Source], wanted: Wanted) -> str:
+def _assembled(parts: Sequence[RolloutSource], wanted: Wanted) -> str:
     """The last block that defines the entry, those that it needs, and later ones that define the same anew."""
     body = [statement for part in parts for statement in part.tree.body]
     entry = entry_of(body, uses_of(body), wanted).partition(".")[0]
@@ -97,17 +97,17 @@ def _assembled(parts: Sequence[Source], wanted: Wanted) -> str:
     return "".join(parts[number].text for number in sorted(chosen))
 
 
-def read(answer: str, wanted: Wanted) -> Source:
+def read(answer: str, wanted: Wanted) -> RolloutSource:
     """The answer itself if it is Python. Otherwise the code in what follows its reasoning."""
     text = answer.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     with suppress(Refused):
-        return Source(text, parse(text))
+        return RolloutSource(text, parse(text))
     reply = text.rpartition("</think>")[2]
     if blocks := _last([*_fenced(reply)]):
         text = blocks[0] if len(blocks) == 1 else _assembled(_parts(blocks), wanted)
-        return Source(text, parse(text))
+        return RolloutSource(text, parse(text))
     try:
-        return Source(text := _unfenced(reply), parse(text))
+        return RolloutSource(text := _unfenced(reply), parse(text))
     except Refused as refusal:
         place = refusal.verdict.faults[0].location
         if place and place.line == 1 and "not valid" in str(refusal):

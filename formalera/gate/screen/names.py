@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from formalera.gate.messages import Refused
 from formalera.gate.screen import allowed
-from formalera.gate.screen.source import Source, binds, dotted
+from formalera.gate.screen.source import RolloutSource, binds, dotted
 
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LEAVES = (ast.Name, ast.Constant)
@@ -54,7 +54,7 @@ def _stored(roots: Iterable[ast.AST]) -> set[str]:
 
 
 class _Screen:
-    def __init__(self, source: Source, resolved: Collection[str] | None) -> None:
+    def __init__(self, source: RolloutSource, resolved: Collection[str] | None) -> None:
         self._source, self._resolved = source, resolved
         self._scope = ChainMap[str, str | None]()  # A name's module, or None for a local that hides one.
         self._defined = _stored(source.tree.body)
@@ -227,6 +227,6 @@ def _alike(a: str | None, b: str) -> bool:
     return str(a).endswith(".libdevice") and b.endswith(".libdevice")
 
 
-def screen(source: Source, resolved: Collection[str] | None = None) -> None:
+def screen(source: RolloutSource, resolved: Collection[str] | None = None) -> None:
     """Raises Refused. For a Plan's kernel, `resolved` are the dotted names that stand for data."""
     _Screen(source, resolved).run()

@@ -71,7 +71,7 @@ def _is_guarded(name: str) -> bool:
     return name in ("__init__", "__name__") or (name in allowed.LIBRARY_ATTRIBUTES and name not in allowed.ATTRIBUTES)
 
 
-class Watch:
+class RuntimeChecks:
     """One rollout's checks. Each gives back the value that it is shown."""
 
     def __init__(self) -> None:
@@ -150,7 +150,7 @@ class Watch:
 class Undrawn(TorchDispatchMode):
     """While the module loads. Nothing would stop it from reading a random tensor's values."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: RuntimeChecks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
 
@@ -192,7 +192,7 @@ class Instrument(ast.NodeTransformer):
         return node
 
     def _shown(self, value: ast.expr) -> ast.expr:
-        return value if self._in_message else _through(Watch.shown, value)
+        return value if self._in_message else _through(RuntimeChecks.shown, value)
 
     visit_Raise = _message
 
@@ -208,11 +208,11 @@ class Instrument(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load):
-            node.value = _through(Watch.changed, node.value, node.attr)
+            node.value = _through(RuntimeChecks.changed, node.value, node.attr)
         elif node.attr == "__class__":
-            node.value = _through(Watch.examined, node.value)
+            node.value = _through(RuntimeChecks.examined, node.value)
         elif _is_guarded(node.attr):
-            node.value = _through(Watch.read, node.value, node.attr)
+            node.value = _through(RuntimeChecks.read, node.value, node.attr)
         return node
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
@@ -234,7 +234,7 @@ class Instrument(ast.NodeTransformer):
             for keyword in node.keywords:
                 keyword.value = self._shown(keyword.value)
         elif callee in _KIND:
-            node.args[:1] = [_through(Watch.examined, first) for first in node.args[:1]]
+            node.args[:1] = [_through(RuntimeChecks.examined, first) for first in node.args[:1]]
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -242,12 +242,12 @@ class Instrument(ast.NodeTransformer):
         operands = [node.left, *node.comparators]
         is_identity = any(isinstance(relation, ast.Is | ast.IsNot) for relation in node.ops)
         if is_identity and not any(isinstance(operand, ast.Constant) for operand in operands):
-            node.left, *node.comparators = (_through(Watch.identified, operand) for operand in operands)
+            node.left, *node.comparators = (_through(RuntimeChecks.identified, operand) for operand in operands)
         return node
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.AST:
         self.generic_visit(node)
-        look = ast.Expr(ast.Call(ast.Name(_name(Watch.raised), ast.Load()), [], []))
+        look = ast.Expr(ast.Call(ast.Name(_name(RuntimeChecks.raised), ast.Load()), [], []))
         handler = ast.ExceptHandler(None, None, [look, ast.Raise()])
         for part in ast.walk(handler):
             ast.copy_location(part, node)

@@ -16,7 +16,7 @@ DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class RolloutSource:
     text: str
     tree: ast.Module  # Without what would never run.
 

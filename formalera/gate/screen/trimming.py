@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from formalera.gate.screen.entries import Wanted, entry_of, uses_of
-from formalera.gate.screen.source import DEFINITIONS, Source, binds, bound, dotted, named, reached
+from formalera.gate.screen.source import DEFINITIONS, RolloutSource, binds, bound, dotted, named, reached
 
 # Answers often ask torch for its full precision, which the verdict takes for granted.
 _HARMLESS = re.compile(
@@ -37,7 +37,7 @@ class _DropSettings(ast.NodeTransformer):
     visit_Expr = visit_Assign
 
 
-def _without_settings(source: Source) -> ast.Module:
+def _without_settings(source: RolloutSource) -> ast.Module:
     tree = source.tree
     if "torch.backends" not in source.text and "matmul_precision" not in source.text:
         return tree
@@ -80,7 +80,7 @@ def _imports(statement: ast.Import | ast.ImportFrom, live: set[str]) -> Iterator
     yield from [statement] if statement.names else []
 
 
-def trimmed(source: Source, wanted: Wanted) -> tuple[Source, str]:
+def trimmed(source: RolloutSource, wanted: Wanted) -> tuple[RolloutSource, str]:
     """The code without its script part or the definitions that nothing names, and the entry's name."""
     body = [
         kept
@@ -102,4 +102,4 @@ def trimmed(source: Source, wanted: Wanted) -> tuple[Source, str]:
             kept += _imports(statement, live)
         elif not isinstance(statement, DEFINITIONS) or statement.name in live:
             kept.append(statement)
-    return Source(source.text, ast.Module(kept, [])), entry
+    return RolloutSource(source.text, ast.Module(kept, [])), entry

@@ -20,7 +20,7 @@ from importlib import metadata
 from pathlib import Path
 
 from formalera.engine.ir import serial
-from formalera.gate.messages import Order, Ruling
+from formalera.gate.messages import GateReply, GateRequest
 from formalera.runtime.cache import user_folder, verifier_digest
 
 _FILE = "gate.sqlite"
@@ -33,7 +33,7 @@ _CHECKSUM = hashlib.sha256().digest_size
 @cache
 def version() -> str:
     """Of the verifier, and of everything between a rollout's text and the verifier."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     # In a clone some folders are symlinks, which `rglob` enters only when it starts there.
     files = [*package.glob("*.py"), *(file for part in package.glob("*/") for file in part.rglob("*.py"))]
     releases = verifier_digest(), sys.version_info[:2], *map(metadata.version, ("torch", "triton"))
@@ -89,17 +89,17 @@ class Cache:
         self._base: sqlite3.Connection | None = None
         self._open()
 
-    def get(self, order: Order) -> Ruling | None:
+    def get(self, order: GateRequest) -> GateReply | None:
         key = self._key(order)
         match self._run("SELECT ruling FROM rulings WHERE key = ?", key):
             case None:
                 return None
             case [bytes(row)] if row == _sealed(key, row[_CHECKSUM:]):
-                return Ruling(*serial.loads(row[_CHECKSUM:].decode(), tuple))
+                return GateReply(*serial.loads(row[_CHECKSUM:].decode(), tuple))
         self._warn("has damaged verdicts, which are worked out again")
         return None
 
-    def put(self, order: Order, ruling: Ruling) -> None:
+    def put(self, order: GateRequest, ruling: GateReply) -> None:
         if ruling.lasting:
             key, text = self._key(order), serial.dumps(tuple(getattr(ruling, field.name) for field in fields(ruling)))
             self._run("INSERT OR REPLACE INTO rulings (key, ruling) VALUES (?, ?)", key, _sealed(key, text.encode()))
@@ -110,7 +110,7 @@ class Cache:
             if base:
                 base.close()
 
-    def _key(self, order: Order) -> bytes:
+    def _key(self, order: GateRequest) -> bytes:
         settings = {**asdict(order.settings), "timeout": None}  # What ran out of time is not kept.
         parts = version(), self._installation, order.answer, asdict(order.task), settings
         return hashlib.sha256(json.dumps(parts).encode()).digest()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from formalera.gate.messages import CannotConfine, Lost, Order, Ruling
+from formalera.gate.messages import CannotConfine, GateReply, GateRequest, WorkerLost
 from formalera.gate.service.cache import version
 from formalera.gate.service.local import GRACE, STARTING, Local, LocalWorker
 from formalera.runtime.errors import UsageError
@@ -31,11 +31,11 @@ class Relay:
         self._worker = self._local.hire()
         return version(), self._worker.gaps
 
-    def ask(self, order: Order) -> Ruling | Lost | CannotConfine:
+    def ask(self, order: GateRequest) -> GateReply | WorkerLost | CannotConfine:
         try:
             worker = self._worker = self._worker or self._local.hire()
             return worker.ask(order)
-        except (Lost, CannotConfine) as error:  # Ray would wrap it, and it would read as a lost actor.
+        except (WorkerLost, CannotConfine) as error:  # Ray would wrap it, and it would read as a lost actor.
             return error
         finally:
             if self._worker and self._worker.spent:
@@ -48,14 +48,14 @@ class _Actor:
         self.handle, self.started, self.spent = handle, False, False
         self.gaps: list[str] = []
 
-    def ask(self, order: Order) -> Ruling:
+    def ask(self, order: GateRequest) -> GateReply:
         try:
-            reply: Ruling | Exception = ray.get(
+            reply: GateReply | Exception = ray.get(
                 self.handle.ask.remote(order), timeout=order.settings.timeout + GRACE + _SLACK
             )
         except ray.exceptions.RayError as error:
             self.spent = True
-            raise Lost(f"a Ray actor was lost ({type(error).__name__})") from None
+            raise WorkerLost(f"a Ray actor was lost ({type(error).__name__})") from None
         if isinstance(reply, Exception):
             raise reply
         return reply
@@ -105,17 +105,19 @@ class Cluster:
         """Waits for a free CPU for as long as some other actor is at work."""
         with self._lock:
             if self._closed:
-                raise Lost("the gate was closed")
+                raise WorkerLost("the gate was closed")
             actor = _Actor(self._relay.remote())
             self._actors = [*(other for other in self._actors if not other.spent), actor]
             starting = actor.handle.start.remote()
         try:
             while not ray.wait([starting], timeout=STARTING)[0]:
                 if not any(other.started and not other.spent for other in self._actors):
-                    raise Lost("the Ray cluster has no free CPU")
+                    raise WorkerLost("the Ray cluster has no free CPU")
             theirs, actor.gaps = ray.get(starting)
             if theirs != version():
-                raise Lost("a Ray node has other releases of Formalera, torch, Triton or the solvers than the driver")
+                raise WorkerLost(
+                    "a Ray node has other releases of Formalera, torch, Triton or the solvers than the driver"
+                )
         except BaseException:
             actor.spent = True
             actor.dismiss()

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
-from formalera.gate.messages import Lost, Order, Ruling, out_of_time, require_confinement
+from formalera.gate.messages import GateReply, GateRequest, WorkerLost, out_of_time, require_confinement
 from formalera.runtime import wire
 
 GRACE = 5.0  # Seconds for a check to notice its own deadline.
@@ -84,7 +84,7 @@ class LocalWorker:
         self._channel, self.gaps, self.spent = channel, gaps, False
         self._pid = int(wire.receive(channel, STARTING))
 
-    def ask(self, order: Order) -> Ruling:
+    def ask(self, order: GateRequest) -> GateReply:
         if not order.settings.unconfined:  # Every order passes here, on a Ray node and after a restart too.
             require_confinement(self.gaps)
         self.spent = True
@@ -96,10 +96,10 @@ class LocalWorker:
                 os.kill(self._pid, signal.SIGKILL)
             return out_of_time(order.settings)
         except (EOFError, OSError):
-            raise Lost("a worker died") from None
-        if isinstance(reply, Lost):
+            raise WorkerLost("a worker died") from None
+        if isinstance(reply, WorkerLost):
             raise reply
-        assert isinstance(reply, Ruling)
+        assert isinstance(reply, GateReply)
         return reply
 
     def dismiss(self) -> None:
@@ -119,12 +119,12 @@ class Local:
                 channel = wire.offer(parent.channel)
             except (EOFError, OSError):
                 self._stop()
-                raise Lost("the workers' parent died; if it gave a reason, that is on standard error") from None
+                raise WorkerLost("the workers' parent died; if it gave a reason, that is on standard error") from None
         try:
             return LocalWorker(channel, self._gaps)
         except (EOFError, OSError):
             channel.close()
-            raise Lost("a worker died as it started") from None
+            raise WorkerLost("a worker died as it started") from None
 
     def _start(self) -> Helper:
         parent = self._parent = Helper("formalera.gate.service.parent", _environment())

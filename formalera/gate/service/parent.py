@@ -17,10 +17,10 @@ from formalera import frontends, specs
 from formalera.engine.system.processes import forked
 from formalera.frontends.backend.builds import ptxas
 from formalera.frontends.backend.stages import ptx_version
-from formalera.gate.messages import Order, Settings, Task
+from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
 from formalera.gate.sandbox import jobs, prefault
 from formalera.gate.sandbox.confinement import Confinement
-from formalera.gate.sandbox.processes import Recipe
+from formalera.gate.sandbox.processes import SandboxSetup
 from formalera.gate.service import worker
 from formalera.runtime import wire
 
@@ -62,8 +62,8 @@ def get_init_inputs():
     return []
 """
 _SAMPLES = (
-    (_PROBLEM, Task(reference=_PROBLEM), "FAILED"),
-    (_SAMPLE, Task(reference=_REFERENCE, args=("x=bf16[M,24]",), where=("M <= 64",)), "PASSED"),
+    (_PROBLEM, RolloutTask(reference=_PROBLEM), "FAILED"),
+    (_SAMPLE, RolloutTask(reference=_REFERENCE, args=("x=bf16[M,24]",), where=("M <= 64",)), "PASSED"),
 )
 
 
@@ -81,13 +81,13 @@ def _warm_up() -> bytes:
         return jobs.run(pickle.loads(requests[-1])).encode()
 
     for source, task, expected in _SAMPLES:
-        verdict = worker.rule(Order(source, task, Settings(600.0, "h100")), unconfined).verdict
+        verdict = worker.rule(GateRequest(source, task, GateSettings(600.0, "h100")), unconfined).verdict
         if verdict.result != expected:
             print(f"formalera gate: a sample of its own is not {expected}: {verdict}", file=sys.stderr)
     return requests[-1]
 
 
-def _work(control: socket.socket, channel: socket.socket, recipe: Recipe) -> None:
+def _work(control: socket.socket, channel: socket.socket, recipe: SandboxSetup) -> None:
     control.close()
     worker.serve(channel, recipe)
 
@@ -101,7 +101,7 @@ def main() -> None:
     gc.freeze()  # The collector would otherwise write to every page that the forks share.
     # Under another name, the kernel is compiled again.
     spans = prefault.rehearsed(lambda: jobs.run(pickle.loads(request.replace(b"sample", b"SAMPLE"))))
-    recipe = Recipe(confinement, jobs.run, spans, assembler)
+    recipe = SandboxSetup(confinement, jobs.run, spans, assembler)
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers are reaped as they end.
     with suppress(EOFError, ConnectionError):

@@ -7,7 +7,7 @@ import threading
 import warnings
 from typing import Protocol
 
-from formalera.gate.messages import Lost, Order, Ruling, undecided
+from formalera.gate.messages import GateReply, GateRequest, WorkerLost, undecided
 from formalera.runtime.errors import describe
 
 _MOST_LOSSES = 6  # Of workers, while they hold one order. Past that the order may be what kills them.
@@ -18,12 +18,12 @@ class Worker(Protocol):
     gaps: list[str]  # In its machine's confinement.
     spent: bool
 
-    def ask(self, order: Order) -> Ruling: ...  # Raises Lost or CannotConfine.
+    def ask(self, order: GateRequest) -> GateReply: ...  # Raises WorkerLost or CannotConfine.
     def dismiss(self) -> None: ...
 
 
 class Backend(Protocol):
-    def hire(self) -> Worker: ...  # Waits until there is one. Raises Lost.
+    def hire(self) -> Worker: ...  # Waits until there is one. Raises WorkerLost.
     def close(self) -> None: ...
 
 
@@ -32,24 +32,24 @@ class Crew:
 
     def __init__(self, backend: Backend, size: int) -> None:
         self._backend, self._size = backend, size
-        self._idle = queue.Queue[Worker | Lost]()
+        self._idle = queue.Queue[Worker | WorkerLost]()
         self._lock, self._closed = threading.Lock(), False
         self._hired = 0  # Those that are idle, busy or on their way, and failures that are yet to be reported.
         self._announced: set[str] = set()
 
-    def rule(self, order: Order) -> Ruling:
+    def rule(self, order: GateRequest) -> GateReply:
         losses = 0
         while not self._closed:
             self._fill()
             worker = self._idle.get()
-            if isinstance(worker, Lost):
+            if isinstance(worker, WorkerLost):
                 self._drop()
                 return undecided(str(worker), blame="gate")
             try:
                 if order.settings.unconfined:
                     self._announce(worker.gaps)
                 return worker.ask(order)
-            except Lost as lost:
+            except WorkerLost as lost:
                 if (losses := losses + 1) == _MOST_LOSSES:
                     return undecided(f"{lost}, on each of {losses} tries", blame="gate")
             finally:
@@ -86,14 +86,14 @@ class Crew:
                 if not self._closed:
                     return self._idle.put(self._backend.hire())
             except Exception as error:
-                cause = str(error) if isinstance(error, Lost) else describe(error)
-        self._idle.put(Lost(f"no worker could be started: {cause}"))
+                cause = str(error) if isinstance(error, WorkerLost) else describe(error)
+        self._idle.put(WorkerLost(f"no worker could be started: {cause}"))
 
     def close(self) -> None:
         self._closed = True
         self._backend.close()
         while not self._idle.empty():
-            if not isinstance(worker := self._idle.get(), Lost):
+            if not isinstance(worker := self._idle.get(), WorkerLost):
                 worker.dismiss()
         for _ in range(self._size):
-            self._idle.put(Lost("the gate was closed"))
+            self._idle.put(WorkerLost("the gate was closed"))

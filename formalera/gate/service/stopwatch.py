@@ -7,7 +7,7 @@ import os
 import threading
 from dataclasses import replace
 
-from formalera.gate.messages import Ruling, Settings
+from formalera.gate.messages import GateReply, GateSettings
 from formalera.gate.service.local import STARTING, Helper
 from formalera.runtime import wire
 from formalera.runtime.errors import UsageError
@@ -18,7 +18,7 @@ class Stopwatch:
         self._timer: Helper | None = None
         self._lock = threading.Lock()
 
-    def time(self, ruling: Ruling, settings: Settings) -> tuple[float | None, Ruling]:
+    def time(self, ruling: GateReply, settings: GateSettings) -> tuple[float | None, GateReply]:
         """A Plan that does not run on the real device loses its pass."""
         assert ruling.timed is not None
         with self._lock:

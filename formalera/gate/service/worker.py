@@ -23,11 +23,11 @@ from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt, Trace
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends.backend.builds import BUILDS, Builds
-from formalera.gate.messages import Lost, Order, Refused, Ruling, out_of_time, undecided
+from formalera.gate.messages import GateReply, GateRequest, Refused, WorkerLost, out_of_time, undecided
 from formalera.gate.sandbox import compiling, references, rollout
 from formalera.gate.sandbox.confinement import limit_memory
 from formalera.gate.sandbox.decoding import plans
-from formalera.gate.sandbox.processes import Ended, Recipe, Sandboxes
+from formalera.gate.sandbox.processes import Ended, Sandboxes, SandboxSetup
 from formalera.gate.sandbox.tasks import Goal
 from formalera.gate.screen import answers
 from formalera.gate.screen.entries import SOLUTION, Wanted
@@ -43,33 +43,33 @@ _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes w
 Sandboxed = Callable[[object, float], bytes]  # Runs a request of `jobs`, within so many seconds.
 
 
-def judged(message: bytes, goal: Goal, order: Order, backend: Backend | None = None) -> Ruling:
+def judged(message: bytes, goal: Goal, order: GateRequest, backend: Backend | None = None) -> GateReply:
     """The verdict, from what a sandbox sent and nothing else."""
     signature = goal.spec.signature
     try:
         trace = plans.validated(message, signature, order.settings.device)
     except serial.FormatError as error:
-        return Ruling(Verdict("UNKNOWN", reason=f"its trace is not accepted: {error}"))
+        return GateReply(Verdict("UNKNOWN", reason=f"its trace is not accepted: {error}"))
     if isinstance(trace, Halt):
         if trace.kind == "contract":
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
     if gap := goal.unsupported:
-        return Ruling(
+        return GateReply(
             unless_failed(judge.judge(trace, signature, None, backend, sweep=False), gap.message, gap.location)
         )
     verdict = judge.judge(
         trace, signature, goal.spec, backend, sweep=False
     )  # Sweeps would triple the cost of a failure.
     if verdict.result != "PASSED":
-        return Ruling(verdict)
+        return GateReply(verdict)
     for halt in filter(None, (plan.halt for plan in trace.plans)):
         raise Unsupported(halt.message, halt.location)
     verdict = verdict if goal.whole else replace(verdict, level="BOUNDED")
-    return Ruling(warned(verdict, goal.spec) if goal.is_problem else verdict, timed=_to_time(trace, goal, order))
+    return GateReply(warned(verdict, goal.spec) if goal.is_problem else verdict, timed=_to_time(trace, goal, order))
 
 
-def _to_time(trace: Trace, goal: Goal, order: Order) -> str | None:
+def _to_time(trace: Trace, goal: Goal, order: GateRequest) -> str | None:
     if order.task.time_at is None:
         return None
     signature, sizes = goal.spec.signature, dict(order.task.time_at)
@@ -78,8 +78,8 @@ def _to_time(trace: Trace, goal: Goal, order: Order) -> str | None:
     return serial.dumps((there[0], signature, sizes)) if there else None
 
 
-def rule(order: Order, sandboxed: Sandboxed, builds: Builds = BUILDS) -> Ruling:
-    """Raises only Lost."""
+def rule(order: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS) -> GateReply:
+    """Raises only WorkerLost."""
     start, entry, domain, mode = time.monotonic(), order.task.entry or "", "", ""
 
     def run(request: object) -> bytes:
@@ -93,7 +93,7 @@ def rule(order: Order, sandboxed: Sandboxed, builds: Builds = BUILDS) -> Ruling:
             wanted = Wanted(order.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters))
             code, entry = trimmed(answers.read(order.answer, wanted), wanted)
             screen(code)
-            request = rollout.Request(code, entry, order.task, signature, goal.is_problem, order.settings.device)
+            request = rollout.RolloutJob(code, entry, order.task, signature, goal.is_problem, order.settings.device)
             ruling = judged(run(request), goal, order, replace(builds, stages=partial(compiling.sandboxed, run)))
             if ruling.verdict.result == "UNKNOWN":
                 check_deadline()
@@ -102,16 +102,16 @@ def rule(order: Order, sandboxed: Sandboxed, builds: Builds = BUILDS) -> Ruling:
     except UsageError as error:
         ruling = undecided(str(error), blame="task")
     except Refused as refusal:
-        ruling = Ruling(refusal.verdict)
+        ruling = GateReply(refusal.verdict)
     except Unsupported as error:
-        ruling = Ruling(Verdict("UNKNOWN", reason=error.reason, location=error.location))
+        ruling = GateReply(Verdict("UNKNOWN", reason=error.reason, location=error.location))
     except (OutOfTime, TimeoutError):
         ruling = out_of_time(order.settings)
     except Ended as error:
         ruling = undecided(str(error))
     except MemoryError:
         ruling = undecided("checking it ran out of memory")
-    except Lost:
+    except WorkerLost:
         raise
     except Exception as error:
         ruling = undecided(f"internal error: {describe(error)}", blame="gate")
@@ -125,8 +125,8 @@ def _resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def serve(channel: socket.socket, recipe: Recipe) -> None:
-    """Each reply is a Ruling or a Lost, and whether it is this worker's last."""
+def serve(channel: socket.socket, recipe: SandboxSetup) -> None:
+    """Each reply is a GateReply or a WorkerLost, and whether it is this worker's last."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     sandboxes = Sandboxes(recipe, channel)
     builds = Builds(confine=recipe.assembler.restrict) if recipe.assembler else BUILDS
@@ -135,13 +135,13 @@ def serve(channel: socket.socket, recipe: Recipe) -> None:
     ceiling, last = _resident() + _MOST_GROWTH, False
     try:
         while not last:
-            order: Order = pickle.loads(wire.receive(channel))
-            reply: Ruling | Lost
+            order: GateRequest = pickle.loads(wire.receive(channel))
+            reply: GateReply | WorkerLost
             try:
                 reply = rule(order, sandboxes.run, builds)
-            except Lost as lost:
+            except WorkerLost as lost:
                 reply = lost
-            last = _resident() > ceiling or (isinstance(reply, Ruling) and reply.blame == "gate")
+            last = _resident() > ceiling or (isinstance(reply, GateReply) and reply.blame == "gate")
             wire.send(channel, pickle.dumps((reply, last)))
     finally:
         sandboxes.close()

@@ -20,7 +20,7 @@ import numpy as np
 from formalera.domains.terms import Term, const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
-from formalera.engine.ir.signature import Signature, Tensor, Value
+from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.engine.ir.verdict import Fault, Invocation, Witness
 from formalera.engine.plugins.trials import planted_inputs
 from formalera.engine.refute.replay import Pattern
@@ -155,7 +155,7 @@ def _check(fault: Fault, witness: Witness, invocation: Invocation) -> dict[str, 
     return {"check": "race" if fault.kind == "RACE" else "none"}
 
 
-def _stored(tensor: Tensor) -> str:
+def _stored(tensor: Buffer) -> str:
     """A numpy format that holds every element exactly."""
     dtype = tensor.dtype
     if dtype.is_float:
@@ -167,8 +167,8 @@ def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> list[dict[str
     return [_argument(parameter, sizes) for parameter in signature.parameters]
 
 
-def _argument(parameter: Tensor | Value, sizes: Mapping[Term, int]) -> dict[str, Any]:
-    if isinstance(parameter, Value):
+def _argument(parameter: Buffer | Scalar, sizes: Mapping[Term, int]) -> dict[str, Any]:
+    if isinstance(parameter, Scalar):
         value = parameter.value
         return {"name": parameter.name, "value": evaluate(value, sizes) if isinstance(value, Term) else value}
     dtype = parameter.dtype
@@ -206,5 +206,5 @@ def _data(
     return data
 
 
-def _is_constrained(tensor: Tensor) -> bool:
+def _is_constrained(tensor: Buffer) -> bool:
     return tensor.contents is not None and not tensor.dtype.is_float

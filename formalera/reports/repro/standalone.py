@@ -137,7 +137,7 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-class Subject:
+class Callee:
     """The function that has the fault, and its reference if it has one. Either may be a module of a problem's."""
 
     def __init__(self, device: str) -> None:
@@ -289,7 +289,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [inner] if isinstance(inner, torch.Tensor) else []
 
 
-class Watch:
+class AccessChecker:
     """Checks each access of Triton's interpreter before it is made."""
 
     def __init__(self, inputs: list[torch.Tensor]) -> None:
@@ -453,7 +453,7 @@ def judge_element(output: torch.Tensor) -> NoReturn:
     finish(NOT_SHOWN if nearer_right else SHOWN, text)
 
 
-def judge_state(subject: Subject, arguments: list[Any]) -> NoReturn:
+def judge_state(subject: Callee, arguments: list[Any]) -> NoReturn:
     """Compares the first call on these tensors with a later one."""
     from triton.runtime.jit import KernelInterface
 
@@ -480,7 +480,7 @@ def judge_state(subject: Subject, arguments: list[Any]) -> NoReturn:
     finish(NOT_SHOWN, f"call {last} does what the first does")
 
 
-def judge_compiled(subject: Subject) -> NoReturn:
+def judge_compiled(subject: Callee) -> NoReturn:
     """The interpreter runs everything in order and takes no hints, so it cannot show these."""
     for described in (CASE["arguments"], *CASE["larger"]):
         shapes = ", ".join(f"{given['name']}{list(given['shape'])}" for given in described if "shape" in given)
@@ -498,7 +498,7 @@ def judge_compiled(subject: Subject) -> NoReturn:
     finish(CANNOT_TELL, "every run gave the same right result" if subject.reference else "every run gave one result")
 
 
-def judge_against_reference(subject: Subject) -> NoReturn:
+def judge_against_reference(subject: Callee) -> NoReturn:
     if text := subject.difference(CASE["arguments"]):
         finish(SHOWN, text)
     finish(NOT_SHOWN, "it agrees with the reference")
@@ -520,7 +520,7 @@ def main(stack: contextlib.ExitStack) -> None:
             text.removesuffix(" at import"): a for text, a in CASE["answers"].items() if text.endswith(" at import")
         }
         set_up(loading, {**CASE["answers"], "grad mode": "enable_grad", **early})
-        subject = Subject("cuda" if has_gpu else "cpu")
+        subject = Callee("cuda" if has_gpu else "cpu")
     set_up(stack, CASE["answers"])
     if check != "trials":
         pin_configs()
@@ -538,7 +538,7 @@ def main(stack: contextlib.ExitStack) -> None:
         judge_state(subject, arguments)
     if check == "undefined":
         torch.use_deterministic_algorithms(True, warn_only=True)  # Then torch.empty gives NaNs, or the largest integer.
-    watch = Watch(tensors_in(arguments)) if watched else None
+    watch = AccessChecker(tensors_in(arguments)) if watched else None
     try:
         outputs = subject.call(arguments)
     except Exception as error:

@@ -19,7 +19,7 @@ from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES
 
 Index = Sequence[Term]
 Fold = Callable[[Sequence[Term], Term, Term, Sort], Term]
-Operand = Any  # An Array, or a Python number, which may be symbolic.
+Operand = Any  # A Formula, or a Python number, which may be symbolic.
 LARGEST_TABLE = 256  # Elements of a CPU tensor that a formula spells out.
 
 
@@ -68,7 +68,7 @@ def running_over(sizes: Sequence[Term]) -> tuple[list[Term], list[Term], Term]:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Array:
+class Formula:
     """The operators are for floats. They round nothing, and give the working dtype."""
 
     sizes: tuple[Term, ...]
@@ -94,10 +94,12 @@ class Array:
         named = [dims] if isinstance(dims, int) else dims or range(self.rank)
         return sorted({self.axis(d) for d in named}) if self.rank else []
 
-    def to(self, dtype: DType | None) -> Array:
-        return self if dtype in (None, self.dtype) else Array(self.sizes, dtype, cast(self.element, self.dtype, dtype))
+    def to(self, dtype: DType | None) -> Formula:
+        return (
+            self if dtype in (None, self.dtype) else Formula(self.sizes, dtype, cast(self.element, self.dtype, dtype))
+        )
 
-    def spread(self, sizes: Sequence[Term]) -> Array:
+    def spread(self, sizes: Sequence[Term]) -> Formula:
         """Broadcast to `sizes`."""
         if self.sizes == tuple(sizes):
             return self
@@ -113,10 +115,10 @@ class Array:
             lambda at: self[[i if same else ZERO for i, same in zip(at[skipped:], kept, strict=True)]],
         )
 
-    def map(self, function: Callable[[Term], Term] | str) -> Array:
+    def map(self, function: Callable[[Term], Term] | str) -> Formula:
         return elementwise(reals.FUNCTIONS[function] if isinstance(function, str) else function, floating(self), self)
 
-    def fold(self, fold: Fold, dims: Sequence[int], keep: bool = True) -> Array:
+    def fold(self, fold: Fold, dims: Sequence[int], keep: bool = True) -> Formula:
         index, variables, where = running_over([self.sizes[d] for d in dims])
 
         def element(at: Index) -> Term:
@@ -127,37 +129,37 @@ class Array:
         sizes = [ONE if d in dims else size for d, size in enumerate(self.sizes) if keep or d not in dims]
         return tabulate(sizes, working(self.dtype), element)
 
-    def sum(self, dims: Sequence[int], keep: bool = True) -> Array:
+    def sum(self, dims: Sequence[int], keep: bool = True) -> Formula:
         return self.fold(reals.total, dims, keep)
 
-    def mean(self, dims: Sequence[int], keep: bool = True) -> Array:
+    def mean(self, dims: Sequence[int], keep: bool = True) -> Formula:
         return self.sum(dims, keep) / exactly(multiply_out(self.sizes[d] for d in dims))
 
-    def _with(self, operation: Callable[[Term, Term], Term], a: Operand, b: Operand) -> Array:
+    def _with(self, operation: Callable[[Term, Term], Term], a: Operand, b: Operand) -> Formula:
         return elementwise(operation, floating(a, b), a, b)
 
-    def __add__(self, other: Operand) -> Array:
+    def __add__(self, other: Operand) -> Formula:
         return self._with(reals.add, self, other)
 
-    def __sub__(self, other: Operand) -> Array:
+    def __sub__(self, other: Operand) -> Formula:
         return self._with(reals.subtract, self, other)
 
-    def __rsub__(self, other: Operand) -> Array:
+    def __rsub__(self, other: Operand) -> Formula:
         return self._with(reals.subtract, other, self)
 
-    def __mul__(self, other: Operand) -> Array:
+    def __mul__(self, other: Operand) -> Formula:
         return self._with(reals.multiply, self, other)
 
-    def __truediv__(self, other: Operand) -> Array:
+    def __truediv__(self, other: Operand) -> Formula:
         return self._with(reals.divide, self, other)
 
-    def __rtruediv__(self, other: Operand) -> Array:
+    def __rtruediv__(self, other: Operand) -> Formula:
         return self._with(reals.divide, other, self)
 
-    def __neg__(self) -> Array:
+    def __neg__(self) -> Formula:
         return self.map(reals.negative)
 
-    def __pow__(self, exponent: Number) -> Array:
+    def __pow__(self, exponent: Number) -> Formula:
         return self.map(lambda x: reals.power(x, exponent))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -167,14 +169,14 @@ def shape_text(sizes: Sequence[Term]) -> str:
     return f"({', '.join(map(repr, sizes))})"
 
 
-def tabulate(sizes: Sequence[Term], dtype: DType, element: Callable[[Index], Term]) -> Array:
+def tabulate(sizes: Sequence[Term], dtype: DType, element: Callable[[Index], Term]) -> Formula:
     index = [ZERO if size is ONE else i for i, size in zip(indices_for(len(sizes)), sizes, strict=True)]
-    return Array(tuple(sizes), dtype, element(index))
+    return Formula(tuple(sizes), dtype, element(index))
 
 
-def exactly(number: Term) -> Array:
+def exactly(number: Term) -> Formula:
     """A real constant that no float need hold."""
-    return Array((), F32, number)
+    return Formula((), F32, number)
 
 
 def scalar(value: Any, dtype: DType) -> Term:
@@ -189,11 +191,11 @@ def scalar(value: Any, dtype: DType) -> Term:
     return truth(pinned(value) != 0) if dtype == BOOL else cast(const(int(pinned(value))), I64, dtype)
 
 
-def as_array(value: Operand, dtype: DType) -> Array:
-    return value.to(dtype) if isinstance(value, Array) else Array((), dtype, scalar(value, dtype))
+def as_array(value: Operand, dtype: DType) -> Formula:
+    return value.to(dtype) if isinstance(value, Formula) else Formula((), dtype, scalar(value, dtype))
 
 
-def table(tensor: torch.Tensor) -> Array:
+def table(tensor: torch.Tensor) -> Formula:
     """A small CPU tensor, spelt out."""
     if not 0 < tensor.numel() <= LARGEST_TABLE or tensor.dtype not in DTYPES:
         raise NoFormula
@@ -233,8 +235,8 @@ def _wider(a: DType, b: DType) -> DType:
 
 def promoted(*operands: Operand) -> DType:
     """Tensors with dimensions outrank those with none, which outrank numbers, unless of a higher category."""
-    arrays = [x for x in operands if isinstance(x, Array)]
-    numbers = [{bool: BOOL, int: I64}.get(node_of(x).pytype, F32) for x in operands if not isinstance(x, Array)]
+    arrays = [x for x in operands if isinstance(x, Formula)]
+    numbers = [{bool: BOOL, int: I64}.get(node_of(x).pytype, F32) for x in operands if not isinstance(x, Formula)]
     tiers = [x.dtype for x in arrays if x.rank], [x.dtype for x in arrays if not x.rank], numbers
     result, *lower = (reduce(_wider, tier) for tier in tiers if tier)
     for other in lower:
@@ -248,18 +250,18 @@ def floating(*operands: Operand) -> DType:
     return dtype if dtype.is_float else F32
 
 
-def aligned(*arrays: Array) -> list[Array]:
+def aligned(*arrays: Formula) -> list[Formula]:
     sizes = reduce(broadcast, (x.sizes for x in arrays), list[Term]())
     return [x.spread(sizes) for x in arrays]
 
 
-def elementwise(function: Callable[..., Term], dtype: DType, *operands: Operand, gives: DType | None = None) -> Array:
+def elementwise(function: Callable[..., Term], dtype: DType, *operands: Operand, gives: DType | None = None) -> Formula:
     """`function` of the operands' elements, in the working dtype."""
     arrays = aligned(*(as_array(x, working(dtype)) for x in operands))
-    return Array(arrays[0].sizes, gives or working(dtype), function(*(x.element for x in arrays)))
+    return Formula(arrays[0].sizes, gives or working(dtype), function(*(x.element for x in arrays)))
 
 
-def where(condition: Array, then: Operand, otherwise: Operand, dtype: DType | None = None) -> Array:
+def where(condition: Formula, then: Operand, otherwise: Operand, dtype: DType | None = None) -> Formula:
     dtype = dtype or promoted(then, otherwise)
     arrays = aligned(condition.to(BOOL), as_array(then, dtype), as_array(otherwise, dtype))
-    return Array(arrays[0].sizes, dtype, select(*(x.element for x in arrays)))
+    return Formula(arrays[0].sizes, dtype, select(*(x.element for x in arrays)))

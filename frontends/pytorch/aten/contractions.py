@@ -11,7 +11,7 @@ from formalera.domains.core.dtypes import BOOL
 from formalera.domains.terms import ONE, ZERO, Term, equal, reals
 from formalera.frontends.pytorch.aten import movement, pointwise, reductions, views
 from formalera.frontends.pytorch.aten.arrays import (
-    Array,
+    Formula,
     Index,
     NoFormula,
     as_array,
@@ -30,7 +30,7 @@ from formalera.frontends.standins.sizes.symbolic import holds, number_for
 Labels = Sequence[str | int]  # A number labels a dimension that broadcasts, counting from the last of those.
 
 
-def contract(operands: Sequence[tuple[Array, Labels]], result: Labels) -> Array:
+def contract(operands: Sequence[tuple[Formula, Labels]], result: Labels) -> Formula:
     """Sums the operands' product over the labels that `result` lacks. It rounds nothing."""
     dtype = promoted(*(x for x, _ in operands))
     if not dtype.is_float:
@@ -57,27 +57,27 @@ def _batch(count: int) -> list[str | int]:
     return list(range(count)[::-1])
 
 
-def product(a: Array, b: Array) -> Array:
+def product(a: Formula, b: Formula) -> Formula:
     require(equal(a.sizes[-1], b.sizes[-min(b.rank, 2)]), "the inner sizes of a matrix product differ")
     rows, columns = ["i"] * (a.rank > 1), ["j"] * (b.rank > 1)
     left, right = [*_batch(a.rank - 2), *rows, "k"], [*_batch(b.rank - 2), "k", *columns]
     return contract([(a, left), (b, right)], [*_batch(max(a.rank, b.rank) - 2), *rows, *columns])
 
 
-def _matmul(a: Array, b: Array) -> Array:
+def _matmul(a: Formula, b: Formula) -> Formula:
     if a.dtype != b.dtype:
         raise RuntimeError(f"a matrix product of {a.dtype} and {b.dtype}")
     return product(a, b).to(a.dtype)
 
 
-def _added(x: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
+def _added(x: Formula, a: Formula, b: Formula, beta: Any, alpha: Any) -> Formula:
     result = product(a, b) * alpha
     result = result if beta == 0 else result + x * beta
     return as_array(result, a.dtype)
 
 
 @rule("linear")
-def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+def _linear(x: Formula, weight: Formula, bias: Formula | None = None) -> Formula:
     result = product(x, views.transpose(weight).read(weight))
     return (result if bias is None else result + bias).to(x.dtype)
 
@@ -88,7 +88,7 @@ def _labels(text: str, rank: int) -> Labels:
 
 
 @rule("einsum")
-def _einsum(equation: str, tensors: Sequence[Array], path: Any = None) -> Array:
+def _einsum(equation: str, tensors: Sequence[Formula], path: Any = None) -> Formula:
     left, arrow, right = equation.replace(" ", "").partition("->")
     operands = [(x, _labels(text, x.rank)) for x, text in zip(tensors, left.split(","), strict=True)]
     batch = len({label for _, labels in operands for label in labels if isinstance(label, int)})
@@ -98,8 +98,14 @@ def _einsum(equation: str, tensors: Sequence[Array], path: Any = None) -> Array:
 
 @rule("scaled_dot_product_attention")
 def _attention(
-    query: Array, key: Array, value: Array, attn_mask: Array | None, is_causal: bool, scale: Any, enable_gqa: bool
-) -> Array:
+    query: Formula,
+    key: Formula,
+    value: Formula,
+    attn_mask: Formula | None,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+) -> Formula:
     if enable_gqa:
         key, value = (
             movement.interleaved(x, number_for(query.sizes[-3]) // number_for(x.sizes[-3]), -3) for x in (key, value)

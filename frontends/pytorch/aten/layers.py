@@ -12,7 +12,7 @@ from formalera.domains.terms import ONE, ZERO, Term, equal, reals, select
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.pytorch.aten import lookups, pointwise, reductions
 from formalera.frontends.pytorch.aten.arrays import (
-    Array,
+    Formula,
     Index,
     NoFormula,
     exactly,
@@ -27,27 +27,27 @@ from formalera.frontends.pytorch.aten.views import put, reshaped
 from formalera.frontends.standins.sizes.symbolic import term_of
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 
-Optional = Array | None
+Optional = Formula | None
 _MEAN, _SUM = 1, 2  # How a loss is reduced, if it is.
 
 
-def _standardised(x: Array, dims: Sequence[int], eps: Any) -> tuple[Array, Array, Array]:
+def _standardised(x: Formula, dims: Sequence[int], eps: Any) -> tuple[Formula, Formula, Formula]:
     """(x - mean) * scale, the mean and the scale."""
     mean = x.mean(dims)
     scale = (((x - mean) ** 2).mean(dims) + eps).map("rsqrt")
     return (x - mean) * scale, mean, scale
 
 
-def _affine(x: Array, weight: Optional, bias: Optional) -> Array:
+def _affine(x: Formula, weight: Optional, bias: Optional) -> Formula:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
 
-def _by_channel(x: Array, *vectors: Optional) -> list[Any]:
+def _by_channel(x: Formula, *vectors: Optional) -> list[Any]:
     return [v if v is None else reshaped(v, [*v.sizes, *[ONE] * (x.rank - 2)]) for v in vectors]
 
 
-def _last(x: Array, shape: Sequence[Any]) -> list[int]:
+def _last(x: Formula, shape: Sequence[Any]) -> list[int]:
     dims = list(range(x.rank - len(shape), x.rank))
     for d, size in zip(dims, shape, strict=True):
         require(equal(x.sizes[d], term_of(size)), "`normalized_shape` does not match the input")
@@ -55,32 +55,32 @@ def _last(x: Array, shape: Sequence[Any]) -> list[int]:
 
 
 @rule("native_layer_norm")
-def _layer_norm(x: Array, normalized_shape: Any, weight: Optional, bias: Optional, eps: Any) -> tuple[Array, ...]:
+def _layer_norm(x: Formula, normalized_shape: Any, weight: Optional, bias: Optional, eps: Any) -> tuple[Formula, ...]:
     y, mean, scale = _standardised(x, _last(x, normalized_shape), eps)
     return _affine(y, weight, bias).to(x.dtype), mean, scale
 
 
 @rule("rms_norm")
-def _rms_norm(x: Array, normalized_shape: Any, weight: Optional, eps: Any) -> Array:
+def _rms_norm(x: Formula, normalized_shape: Any, weight: Optional, eps: Any) -> Formula:
     eps = torch.finfo(TORCH_DTYPES[working(x.dtype)]).eps if eps is None else eps
     return _affine(x * ((x**2).mean(_last(x, normalized_shape)) + eps).map("rsqrt"), weight, None).to(x.dtype)
 
 
-def _grouped(x: Array, groups: Term, weight: Optional, bias: Optional, eps: Any) -> tuple[Array, ...]:
+def _grouped(x: Formula, groups: Term, weight: Optional, bias: Optional, eps: Any) -> tuple[Formula, ...]:
     require(equal(x.sizes[1] % groups, 0), "the groups do not divide the channels")
     members = x.sizes[1] // groups
     split = tabulate(put(x.sizes, 1, groups, members), x.dtype, lambda at: x[[at[0], at[1] * members + at[2], *at[3:]]])
     _, *moments = _standardised(split, range(2, split.rank), eps)
     mean, scale = (reshaped(moment, [x.sizes[0], groups]) for moment in moments)
 
-    def per_channel(moment: Array) -> Array:
+    def per_channel(moment: Formula) -> Formula:
         return tabulate(x.sizes, moment.dtype, lambda at: moment[[at[0], at[1] // members]])
 
     y = _affine((x - per_channel(mean)) * per_channel(scale), *_by_channel(x, weight, bias))
     return y.to(x.dtype), mean.to(x.dtype), scale.to(x.dtype)
 
 
-def _by_statistics(x: Array, dims: Sequence[int] | None, eps: Any, *vectors: Optional) -> tuple[Array, ...]:
+def _by_statistics(x: Formula, dims: Sequence[int] | None, eps: Any, *vectors: Optional) -> tuple[Formula, ...]:
     """Over `dims`, or else by the running statistics."""
     weight, bias, mean, variance = _by_channel(x, *vectors)
     if dims is None:
@@ -93,7 +93,7 @@ def _by_statistics(x: Array, dims: Sequence[int] | None, eps: Any, *vectors: Opt
 
 @rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 def _batch_norm(
-    x: Array,
+    x: Formula,
     weight: Optional,
     bias: Optional,
     running_mean: Optional = None,
@@ -101,7 +101,7 @@ def _batch_norm(
     training: bool = False,
     momentum: Any = None,
     eps: Any = 1e-5,
-) -> tuple[Array, ...]:
+) -> tuple[Formula, ...]:
     dims = [0, *range(2, x.rank)] if training else None
     y, *moments = _by_statistics(x, dims, eps, weight, bias, running_mean, running_var)
     return y, *(reshaped(moment, [x.sizes[1]]) for moment in moments)
@@ -109,7 +109,7 @@ def _batch_norm(
 
 @rule("instance_norm")
 def _instance_norm(
-    x: Array,
+    x: Formula,
     weight: Optional,
     bias: Optional,
     running_mean: Optional,
@@ -117,12 +117,12 @@ def _instance_norm(
     use_input_stats: bool,
     momentum: Any,
     eps: Any,
-) -> Array:
+) -> Formula:
     dims = range(2, x.rank) if use_input_stats else None
     return _by_statistics(x, dims, eps, weight, bias, running_mean, running_var)[0]
 
 
-def running_statistics(given: Mapping[str, Any]) -> dict[str, Array]:
+def running_statistics(given: Mapping[str, Any]) -> dict[str, Formula]:
     """What a batch or instance norm with these arguments leaves in `running_mean` and `running_var`."""
     per_instance = given.get("use_input_stats")
     if not (per_instance or given.get("training")) or given.get("running_mean") is None:
@@ -138,12 +138,12 @@ def running_statistics(given: Mapping[str, Any]) -> dict[str, Array]:
     return found
 
 
-def _reduced(losses: Array, reduction: int, like: Array) -> Array:
+def _reduced(losses: Formula, reduction: int, like: Formula) -> Formula:
     dims = range(losses.rank)
     return {_MEAN: losses.mean, _SUM: losses.sum}.get(reduction, lambda *_: losses)(dims, False).to(floating(like))
 
 
-def _picked(x: Array, target: Array, weight: Optional, ignored: Any) -> tuple[Array, Array]:
+def _picked(x: Formula, target: Formula, weight: Optional, ignored: Any) -> tuple[Formula, Formula]:
     """The loss of each target before it is reduced, and its weight."""
     axis = min(1, x.rank - 1)
     for own, other in zip(put(x.sizes, axis), target.sizes, strict=True):
@@ -160,21 +160,23 @@ def _picked(x: Array, target: Array, weight: Optional, ignored: Any) -> tuple[Ar
     return where(counts, -chosen if weight is None else -chosen * shares, 0), shares
 
 
-def _weighted(losses: Array, shares: Array, reduction: int) -> tuple[Array, Array]:
+def _weighted(losses: Formula, shares: Formula, reduction: int) -> tuple[Formula, Formula]:
     dims = range(losses.rank)
     total = shares.sum(dims, False)
     return losses.sum(dims, False) / total if reduction == _MEAN else _reduced(losses, reduction, losses), total
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward")
-def _likelihood(x: Array, target: Array, weight: Optional, reduction: int, ignore_index: Any) -> tuple[Array, ...]:
+def _likelihood(
+    x: Formula, target: Formula, weight: Optional, reduction: int, ignore_index: Any
+) -> tuple[Formula, ...]:
     return tuple(part.to(x.dtype) for part in _weighted(*_picked(x, target, weight, ignore_index), reduction))
 
 
 @rule("cross_entropy_loss")
 def _cross_entropy(
-    x: Array, target: Array, weight: Optional, reduction: int, ignore_index: Any, label_smoothing: float
-) -> Array:
+    x: Formula, target: Formula, weight: Optional, reduction: int, ignore_index: Any, label_smoothing: float
+) -> Formula:
     axis = min(1, x.rank - 1)
     logs, classes = reductions.log_softmax(x, axis), exactly(x.sizes[axis])
     scaled = _affine(logs, _by_channel(x, weight)[0], None)
@@ -188,7 +190,7 @@ def _cross_entropy(
     return _weighted(losses, shares, reduction)[0].to(x.dtype)
 
 
-def _huber(x: Array, target: Array, delta: Any, scale: Any) -> Array:
+def _huber(x: Formula, target: Formula, delta: Any, scale: Any) -> Formula:
     gap = (x - target).map(reals.absolute)
     if not delta:
         return gap
@@ -196,25 +198,27 @@ def _huber(x: Array, target: Array, delta: Any, scale: Any) -> Array:
 
 
 @rule("kl_div")
-def _divergence(x: Array, target: Array, reduction: int, log_target: bool) -> Array:
+def _divergence(x: Formula, target: Formula, reduction: int, log_target: bool) -> Formula:
     if log_target:
         return _reduced(target.map("exp") * (target - x), reduction, x)
     return _reduced(where(pointwise.same(target, 0), 0, target * target.map("log")) - target * x, reduction, x)
 
 
 @rule("pairwise_distance")
-def _distance(x1: Array, x2: Array, p: float, eps: float, keepdim: bool = False) -> Array:
+def _distance(x1: Formula, x2: Formula, p: float, eps: float, keepdim: bool = False) -> Formula:
     return reductions.norm(x1 - x2 + eps, p, -1, keepdim).to(floating(x1, x2))
 
 
 @rule("triplet_margin_loss")
-def _triplet(anchor: Array, positive: Array, negative: Array, margin: Any, p: Any, eps: Any, reduction: int) -> Array:
+def _triplet(
+    anchor: Formula, positive: Formula, negative: Formula, margin: Any, p: Any, eps: Any, reduction: int
+) -> Formula:
     gap = _distance(anchor, positive, p, eps) - _distance(anchor, negative, p, eps)
     return _reduced(pointwise.maximum(gap + margin, 0), reduction, anchor)
 
 
 @rule("binary_cross_entropy_with_logits")
-def _logistic(x: Array, target: Array, weight: Optional, pos_weight: Optional, reduction: int) -> Array:
+def _logistic(x: Formula, target: Formula, weight: Optional, pos_weight: Optional, reduction: int) -> Formula:
     if pos_weight is not None:
         raise NoFormula("with `pos_weight`")
     return _reduced(_affine(x.map("exp").map("log1p") - x * target, weight, None), reduction, x)

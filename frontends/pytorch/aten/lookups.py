@@ -11,7 +11,7 @@ from formalera.domains.terms import ONE, ZERO, Term, all_of, equal, reals, selec
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.pytorch.aten import pointwise, views
 from formalera.frontends.pytorch.aten.arrays import (
-    Array,
+    Formula,
     Index,
     NoFormula,
     Operand,
@@ -30,34 +30,34 @@ from formalera.frontends.pytorch.aten.views import put, reshaped
 from formalera.frontends.standins.sizes.symbolic import number_for, term_of
 
 
-def looked_up(x: Array, index: Index, checked: Sequence[int]) -> Term:
+def looked_up(x: Formula, index: Index, checked: Sequence[int]) -> Term:
     """An element, at an index that is data along the dimensions `checked`."""
     return select(within_box([index[d] for d in checked], [x.sizes[d] for d in checked]), x[index], undefined(x.dtype))
 
 
 @rule("gather")
-def gather(x: Array, dim: int, index: Array) -> Array:
+def gather(x: Formula, dim: int, index: Formula) -> Formula:
     axis = x.axis(dim)
     return tabulate(index.sizes, x.dtype, lambda at: looked_up(x, put(at, axis, index[at]), [axis]))
 
 
-def _take(x: Array, axis: int, index: Array) -> Array:
+def _take(x: Formula, axis: int, index: Formula) -> Formula:
     end = axis + index.rank
     sizes = put(x.sizes, axis, *index.sizes)
     return tabulate(sizes, x.dtype, lambda at: looked_up(x, [*at[:axis], index[at[axis:end]], *at[end:]], [axis]))
 
 
 @rule("index_select")
-def _index_select(x: Array, dim: int, index: Array) -> Array:
+def _index_select(x: Formula, dim: int, index: Formula) -> Formula:
     return _take(x, x.axis(dim), views.flat(index))
 
 
 @rule("embedding")
-def _embedding(weight: Array, indices: Array, padding_idx: int) -> Array:
+def _embedding(weight: Formula, indices: Formula, padding_idx: int) -> Formula:
     return _take(weight, 0, indices)
 
 
-def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[Term], Callable[[Index], Index], list[int]]:
+def _advanced(x: Formula, indices: Sequence[Formula | None]) -> tuple[list[Term], Callable[[Index], Index], list[int]]:
     """Of x[indices]: its sizes, the map from its index to that of `x`, and the dimensions that data indexes."""
     given = {d: index for d, index in enumerate(indices) if index is not None}
     if not all(index.dtype.is_integer and index.dtype.limits[0] < 0 for index in given.values()):
@@ -79,12 +79,12 @@ def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[Term], Ca
 
 
 @rule("index", "_unsafe_index")
-def _index(x: Array, indices: Sequence[Array | None]) -> Array:
+def _index(x: Formula, indices: Sequence[Formula | None]) -> Formula:
     sizes, inward, axes = _advanced(x, indices)
     return tabulate(sizes, x.dtype, lambda at: looked_up(x, inward(at), axes))
 
 
-def _scattered(x: Array, values: Array, target: Callable[[Index], Index], *, adding: bool) -> Array:
+def _scattered(x: Formula, values: Formula, target: Callable[[Index], Index], *, adding: bool) -> Formula:
     """Element j of `values` goes to element target(j) of `x`."""
     source, _, _ = running_over(values.sizes)
     places = target(source)
@@ -119,21 +119,21 @@ def _scattered(x: Array, values: Array, target: Callable[[Index], Index], *, add
     return pointwise.add(x, moved, 1).to(x.dtype) if adding else moved
 
 
-def _scatter(x: Array, dim: int, index: Array, src: Operand, *, adding: bool) -> Array:
+def _scatter(x: Formula, dim: int, index: Formula, src: Operand, *, adding: bool) -> Formula:
     source = as_array(src, x.dtype)
-    values = Array(index.sizes, x.dtype, source.element)
+    values = Formula(index.sizes, x.dtype, source.element)
     return _scattered(x, values, lambda at: put(at, x.axis(dim), index[at]), adding=adding)
 
 
-def _along(x: Array, dim: int, index: Array, source: Array, *, adding: bool) -> Array:
+def _along(x: Formula, dim: int, index: Formula, source: Formula, *, adding: bool) -> Formula:
     axis = x.axis(dim)
     return _scattered(x, source, lambda at: put(at, axis, views.flat(index)[[at[axis]]]), adding=adding)
 
 
 @rule("index_put", "_index_put_impl")
 def _index_put(
-    x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, unsafe: bool = False
-) -> Array:
+    x: Formula, indices: Sequence[Formula | None], values: Formula, accumulate: bool, unsafe: bool = False
+) -> Formula:
     (mask, *others), values = indices, as_array(values, x.dtype)
     if mask is not None and mask.dtype == BOOL and not (others or values.rank or accumulate):
         return where(reshaped(mask, [*mask.sizes, *[ONE] * (x.rank - mask.rank)]), values, x)
@@ -143,8 +143,8 @@ def _index_put(
 
 @rule("embedding_dense_backward")
 def _embedding_gradient(
-    gradient: Array, indices: Array, num_weights: Any, padding_idx: Any, scale_grad_by_freq: bool
-) -> Array:
+    gradient: Formula, indices: Formula, num_weights: Any, padding_idx: Any, scale_grad_by_freq: bool
+) -> Formula:
     if scale_grad_by_freq:
         raise NoFormula("with `scale_grad_by_freq`")
     zeros = full([num_weights, number_for(gradient.sizes[-1])], 0, gradient.dtype)
@@ -154,15 +154,15 @@ def _embedding_gradient(
 
 def _max_pool_gradient(
     rank: int,
-    gradient: Array,
-    self: Array,
-    indices: Array,
+    gradient: Formula,
+    self: Formula,
+    indices: Formula,
     kernel_size: Any,
     stride: Any,
     padding: Any,
     dilation: Any,
     ceil_mode: bool,
-) -> Array:
+) -> Formula:
     """The indices, which count the elements of one channel, say all that the windows do."""
     plane = multiply_out(self.sizes[-rank:])
     zeros = full([*map(number_for, (*self.sizes[:-rank], plane))], 0, gradient.dtype)
@@ -174,7 +174,7 @@ for _rank in (2, 3):
 
 
 @rule("one_hot")
-def _one_hot(x: Array, num_classes: Any) -> Array:
+def _one_hot(x: Formula, num_classes: Any) -> Formula:
     if num_classes < 0:
         raise NoFormula("without `num_classes`")
     return tabulate([*x.sizes, term_of(num_classes)], BOOL, lambda at: equal(x[at[:-1]], at[-1])).to(I64)

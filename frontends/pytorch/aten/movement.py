@@ -9,7 +9,7 @@ from formalera.domains.core.dtypes import BOOL, F32, I64, DType
 from formalera.domains.terms import ONE, ZERO, Term, all_of, equal, integers, reals, select, within_box
 from formalera.frontends.pytorch.aten import views
 from formalera.frontends.pytorch.aten.arrays import (
-    Array,
+    Formula,
     Index,
     NoFormula,
     Operand,
@@ -29,21 +29,21 @@ from formalera.frontends.standins.sizes.symbolic import holds, node_of, number_f
 UNWRITTEN = reals.Cause(reals.UNINITIALISED, "memory that nothing wrote")
 
 
-def full(size: Sequence[Any], fill_value: Operand, dtype: DType | None = None) -> Array:
+def full(size: Sequence[Any], fill_value: Operand, dtype: DType | None = None) -> Formula:
     return as_array(fill_value, dtype or promoted(fill_value)).spread([*map(term_of, size)])
 
 
-def filled(x: Array, value: Operand, dtype: DType | None = None) -> Array:
+def filled(x: Formula, value: Operand, dtype: DType | None = None) -> Formula:
     return as_array(value, dtype or x.dtype).spread(x.sizes)
 
 
-def _empty(size: Sequence[Any], dtype: DType | None = None) -> Array:
+def _empty(size: Sequence[Any], dtype: DType | None = None) -> Formula:
     dtype = dtype or F32
     blank = reals.unknown(UNWRITTEN, sort_of(I64 if dtype == BOOL else dtype), ())
-    return Array(tuple(map(term_of, size)), dtype, cast(blank, I64, BOOL) if dtype == BOOL else blank)
+    return Formula(tuple(map(term_of, size)), dtype, cast(blank, I64, BOOL) if dtype == BOOL else blank)
 
 
-def _constant(name: str, value: int) -> dict[str, Callable[..., Array]]:
+def _constant(name: str, value: int) -> dict[str, Callable[..., Formula]]:
     return {
         name: lambda size, dtype=None: full(size, value, dtype or F32),
         f"{name}_like": lambda x, dtype=None: filled(x, value, dtype),
@@ -51,7 +51,7 @@ def _constant(name: str, value: int) -> dict[str, Callable[..., Array]]:
     }
 
 
-def _arange(first: Any, end: Any = None, step: Any = 1, dtype: DType | None = None) -> Array:
+def _arange(first: Any, end: Any = None, step: Any = 1, dtype: DType | None = None) -> Formula:
     ends = (0, first, step) if end is None else (first, end, step)
     whole = [n if node_of(n).pytype is int else int(n) for n in ends if node_of(n).pytype is int or n == int(n)]
     if len(whole) < len(ends):
@@ -62,11 +62,11 @@ def _arange(first: Any, end: Any = None, step: Any = 1, dtype: DType | None = No
     return tabulate([count], I64, lambda at: start + stride * at[0]).to(dtype or promoted(*ends))
 
 
-def _eye(n: Any, m: Any = None, dtype: DType | None = None) -> Array:
+def _eye(n: Any, m: Any = None, dtype: DType | None = None) -> Formula:
     return tabulate([term_of(n), term_of(n if m is None else m)], BOOL, lambda at: equal(*at)).to(dtype or F32)
 
 
-def concatenate(tensors: Sequence[Array], dim: int = 0) -> Array:
+def concatenate(tensors: Sequence[Formula], dim: int = 0) -> Formula:
     dtype, parts = promoted(*tensors), [x for x in tensors if x.sizes != (ZERO,)] or tensors
     axis, starts = parts[0].axis(dim), [ZERO]
     for part in parts:
@@ -83,19 +83,19 @@ def concatenate(tensors: Sequence[Array], dim: int = 0) -> Array:
     return tabulate(put(parts[0].sizes, axis, starts[-1]), dtype, element)
 
 
-def _stack(tensors: Sequence[Array], dim: int = 0) -> Array:
+def _stack(tensors: Sequence[Formula], dim: int = 0) -> Formula:
     return concatenate([views.unsqueeze(x, dim).read(x) for x in tensors], dim)
 
 
-def _moved(x: Array, sizes: Sequence[Term], source: Callable[[int, Term], Term]) -> Array:
+def _moved(x: Formula, sizes: Sequence[Term], source: Callable[[int, Term], Term]) -> Formula:
     return tabulate(sizes, x.dtype, lambda at: x[[source(d, i) for d, i in enumerate(at)]])
 
 
-def _flip(x: Array, dims: Sequence[int]) -> Array:
+def _flip(x: Formula, dims: Sequence[int]) -> Formula:
     return _moved(x, x.sizes, lambda d, i: x.sizes[d] - 1 - i if d in map(x.axis, dims) else i)
 
 
-def _roll(x: Array, shifts: Sequence[Any], dims: Sequence[int]) -> Array:
+def _roll(x: Formula, shifts: Sequence[Any], dims: Sequence[int]) -> Formula:
     if not dims:
         return reshaped(_roll(views.flat(x), shifts, [0]), x.sizes)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -103,26 +103,26 @@ def _roll(x: Array, shifts: Sequence[Any], dims: Sequence[int]) -> Array:
     return x
 
 
-def _rolled(x: Array, axis: int, shift: Term) -> Array:
+def _rolled(x: Formula, axis: int, shift: Term) -> Formula:
     return _moved(x, x.sizes, lambda d, i: (i - shift) % x.sizes[d] if d == axis else i)
 
 
-def _repeat(x: Array, repeats: Sequence[Any]) -> Array:
+def _repeat(x: Formula, repeats: Sequence[Any]) -> Formula:
     x = reshaped(x, [*[ONE] * (len(repeats) - x.rank), *x.sizes])
     counts = [*map(term_of, repeats)]
     sizes = [size * count for size, count in zip(x.sizes, counts, strict=True)]
     return _moved(x, sizes, lambda d, i: i if counts[d] is ONE else i % x.sizes[d])
 
 
-def interleaved(x: Array, repeats: Any, dim: int | None = None) -> Array:
-    if isinstance(repeats, Array):
+def interleaved(x: Formula, repeats: Any, dim: int | None = None) -> Formula:
+    if isinstance(repeats, Formula):
         raise NoFormula("with a tensor of counts")
     x = views.flat(x) if dim is None else x
     axis, count = x.axis(dim or 0), term_of(repeats)
     return _moved(x, put(x.sizes, axis, x.sizes[axis] * count), lambda d, i: i // count if d == axis else i)
 
 
-def _pad(x: Array, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Array:
+def _pad(x: Formula, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Formula:
     margins = [(ZERO, ZERO)] * x.rank
     for number in range(len(pad) // 2):
         margins[-1 - number] = term_of(pad[2 * number]), term_of(pad[2 * number + 1])
@@ -148,20 +148,20 @@ _BEYOND: dict[str, Callable[[Term, Term], Term]] = {
 }
 
 
-def _triangle(x: Array, diagonal: Any, *, lower: bool) -> Array:
+def _triangle(x: Formula, diagonal: Any, *, lower: bool) -> Formula:
     gap = tabulate(x.sizes[-2:], I64, lambda at: at[1] - at[0] - term_of(diagonal))
-    return where(Array(gap.sizes, BOOL, gap.element <= 0 if lower else gap.element >= 0), x, 0, x.dtype)
+    return where(Formula(gap.sizes, BOOL, gap.element <= 0 if lower else gap.element >= 0), x, 0, x.dtype)
 
 
-def _diagonal_matrix(x: Array) -> Array:
+def _diagonal_matrix(x: Formula) -> Formula:
     blank = scalar(0, x.dtype)
     return tabulate([*x.sizes, x.sizes[-1]], x.dtype, lambda at: select(equal(at[-2], at[-1]), x[at[:-1]], blank))
 
 
-def _embedded(lens: Callable[..., views.Lens]) -> Callable[..., Array]:
+def _embedded(lens: Callable[..., views.Lens]) -> Callable[..., Formula]:
     """The gradient of a view: zero, except where the view lies."""
 
-    def embed(gradient: Array, sizes: Sequence[Any], *view: Any) -> Array:
+    def embed(gradient: Formula, sizes: Sequence[Any], *view: Any) -> Formula:
         zeros = full(sizes, 0, gradient.dtype)
         return lens(zeros, *view).write(zeros, gradient)
 

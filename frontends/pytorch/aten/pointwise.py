@@ -12,7 +12,7 @@ from formalera.domains.core.dtypes import BOOL, DType
 from formalera.domains.terms import FALSE, ONE, ZERO, Term, const, equal, integers, reals, select
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.pytorch.aten.arrays import (
-    Array,
+    Formula,
     NoFormula,
     Operand,
     as_array,
@@ -35,14 +35,14 @@ _MOST_FACTORS = 8  # Of an integer power.
 
 def _by_kind(
     on_reals: Function | None, on_integers: Function | None, on_booleans: Function | None = None
-) -> Callable[..., Array]:
-    def operation(*operands: Operand) -> Array:
+) -> Callable[..., Formula]:
+    def operation(*operands: Operand) -> Formula:
         dtype = promoted(*operands)
         function = on_reals if dtype.is_float else on_integers if dtype.is_integer else on_booleans
         if function is None:
             raise NoFormula(f"on {dtype}")
         result = elementwise(function, dtype, *operands).to(dtype)
-        return Array(result.sizes, dtype, integers.wrap(result.element, dtype.limits)) if dtype.is_integer else result
+        return Formula(result.sizes, dtype, integers.wrap(result.element, dtype.limits)) if dtype.is_integer else result
 
     return operation
 
@@ -78,12 +78,12 @@ def _alpha(x: Operand, other: Operand, alpha: Any) -> Any:
     return bool(alpha) if promoted(x, other) == BOOL else alpha
 
 
-def _binary(operation: Callable[..., Array]) -> Callable[..., Array]:
+def _binary(operation: Callable[..., Formula]) -> Callable[..., Formula]:
     return lambda x, other: operation(x, other)
 
 
-def _comparison(relation: str, on_integers: Function, *, mirrored: bool = False) -> Callable[..., Array]:
-    def compare(x: Operand, other: Operand) -> Array:
+def _comparison(relation: str, on_integers: Function, *, mirrored: bool = False) -> Callable[..., Formula]:
+    def compare(x: Operand, other: Operand) -> Formula:
         dtype, (a, b) = promoted(x, other), (other, x) if mirrored else (x, other)
         if dtype.is_float:  # A number is rounded to the tensor's dtype first.
             a, b = as_array(a, dtype), as_array(b, dtype)
@@ -98,40 +98,40 @@ at_most, at_least = _comparison("<=", operator.le), _comparison("<=", operator.l
 same = _comparison("==", equal)
 
 
-def negation(x: Array) -> Array:
+def negation(x: Formula) -> Formula:
     return elementwise(operator.invert, BOOL, x)
 
 
-def _logical(function: Function) -> Callable[..., Array]:
+def _logical(function: Function) -> Callable[..., Formula]:
     return lambda x, other: elementwise(function, BOOL, x, other)
 
 
-def _is_nan(x: Array) -> Array:
-    return negation(same(x, x)) if x.dtype.is_float else Array(x.sizes, BOOL, FALSE)
+def _is_nan(x: Formula) -> Formula:
+    return negation(same(x, x)) if x.dtype.is_float else Formula(x.sizes, BOOL, FALSE)
 
 
-def _is_infinite(x: Array) -> Array:
-    return same(absolute(x), float("inf")) if x.dtype.is_float else Array(x.sizes, BOOL, FALSE)
+def _is_infinite(x: Formula) -> Formula:
+    return same(absolute(x), float("inf")) if x.dtype.is_float else Formula(x.sizes, BOOL, FALSE)
 
 
 @rule("div", "divide", "true_divide")
-def _divide(x: Operand, other: Operand, rounding_mode: str | None = None) -> Array:
+def _divide(x: Operand, other: Operand, rounding_mode: str | None = None) -> Formula:
     if rounding_mode:
         return (_floor_divide if rounding_mode == "floor" else _truncating_divide)(x, other)
     return elementwise(reals.divide, floating(x, other), x, other).to(floating(x, other))
 
 
 @rule("pow")
-def power(x: Operand, exponent: Operand) -> Array:
+def power(x: Operand, exponent: Operand) -> Formula:
     dtype = promoted(x, exponent)
-    if isinstance(exponent, Array):
-        if isinstance(x, Array) or not dtype.is_float or not x > 0:
+    if isinstance(exponent, Formula):
+        if isinstance(x, Formula) or not dtype.is_float or not x > 0:
             raise NoFormula("with a tensor for an exponent")
         return elementwise(lambda a, b: reals.exp(reals.multiply(b, reals.log(a))), dtype, x, exponent).to(dtype)
     written = pinned(exponent)
     ratio = Fraction(written).limit_denominator(1000)
     if not ratio:
-        return Array(x.sizes, dtype, ONE)
+        return Formula(x.sizes, dtype, ONE)
     if dtype.is_float and float(ratio) == written:
         return elementwise(lambda a: reals.power(a, ratio), dtype, x).to(dtype)
     if not dtype.is_integer or not 0 < ratio <= _MOST_FACTORS:
@@ -140,16 +140,16 @@ def power(x: Operand, exponent: Operand) -> Array:
 
 
 @rule("clamp", "clip", "clamp_min", "clamp_max")
-def clamp(x: Array, min: Operand = None, max: Operand = None) -> Array:
+def clamp(x: Formula, min: Operand = None, max: Operand = None) -> Formula:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
-def _sign(x: Array) -> Array:
+def _sign(x: Formula) -> Formula:
     return where(greater(x, 0), 1, where(less(x, 0), -1, 0, x.dtype), x.dtype)
 
 
-def _rounding(function: Function) -> Callable[[Array], Array]:
+def _rounding(function: Function) -> Callable[[Formula], Formula]:
     return lambda x: x.map(function).to(x.dtype) if x.dtype.is_float else x
 
 
@@ -198,57 +198,57 @@ rules(
 )
 
 
-def sigmoid(x: Array) -> Array:
+def sigmoid(x: Formula) -> Formula:
     return 1 / (1 + (-x).map("exp"))
 
 
-def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
+def _softplus(x: Formula, beta: Any = 1, threshold: Any = 20) -> Formula:
     smooth = (x * beta).map("exp").map("log1p") / beta
     actual = where(greater(x * beta, threshold), x, smooth)
     return elementwise(cut_off, actual.dtype, actual, smooth) if threshold >= _LEAST_UNSEEN else actual
 
 
-def _gelu(x: Array, approximate: str = "none") -> Array:
+def _gelu(x: Formula, approximate: str = "none") -> Formula:
     if approximate == "none":
         return x * 0.5 * (1 + (x * exactly(reals.power(const(2), -_HALF))).map("erf"))
     scale = exactly(reals.power(reals.divide(const(2), reals.PI), _HALF))
     return x * 0.5 * (1 + (scale * (x + 0.044715 * x**3)).map("tanh"))
 
 
-def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
-    result: Array = where(greater(x, 0), x, (x * input_scale).map("expm1") * alpha) * scale
+def _elu(x: Formula, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Formula:
+    result: Formula = where(greater(x, 0), x, (x * input_scale).map("expm1") * alpha) * scale
     return result
 
 
-def _hard_sigmoid(x: Array) -> Array:
+def _hard_sigmoid(x: Formula) -> Formula:
     return clamp(x + 3, 0, 6) / 6
 
 
-def _leaky(x: Array, negative_slope: Operand) -> Array:
+def _leaky(x: Formula, negative_slope: Operand) -> Formula:
     return where(greater(x, 0), x, x * negative_slope)
 
 
-def _prelu(x: Array, weight: Array) -> Array:
+def _prelu(x: Formula, weight: Formula) -> Formula:
     channels = [*weight.sizes, *[ONE] * (x.rank - 2)] if x.rank >= 2 else []
     return _leaky(x, reshaped(weight, channels))
 
 
-def _named(name: str) -> Callable[[Array], Array]:
+def _named(name: str) -> Callable[[Formula], Formula]:
     return lambda x: x.map(name)
 
 
-def rounding_once(function: Callable[..., Array]) -> Callable[..., Array]:
+def rounding_once(function: Callable[..., Formula]) -> Callable[..., Formula]:
     """For a function of floats, which rounds to its operands' dtype at the end."""
 
     @wraps(function)
-    def rounded(x: Array, **options: Any) -> Array:
-        dtype = floating(x, *(value for value in options.values() if isinstance(value, Array)))
+    def rounded(x: Formula, **options: Any) -> Formula:
+        dtype = floating(x, *(value for value in options.values() if isinstance(value, Formula)))
         return function(x.map(lambda a: a), **options).to(dtype)
 
     return rounded
 
 
-_ON_FLOATS: dict[str, Callable[..., Array]] = {
+_ON_FLOATS: dict[str, Callable[..., Formula]] = {
     **{name: _named(name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt")},
     **{name: _named(name) for name in ("tanh", "erf", "sin", "cos")},
     "log10": lambda x: x.map("log") / exactly(reals.log(const(10))),
@@ -281,12 +281,12 @@ rules({name: rounding_once(function) for name, function in _ON_FLOATS.items()})
 
 
 @rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", arithmetic=False)
-def _dropout(x: Array, p: float, train: bool) -> Array:
+def _dropout(x: Formula, p: float, train: bool) -> Formula:
     if train and p:
         raise NoFormula("in training mode, where it is random (try --eval),")
     return x
 
 
 @rule("_to_copy", "clone", "lift_fresh_copy", arithmetic=False)
-def _converted(x: Array, dtype: DType | None = None) -> Array:
+def _converted(x: Formula, dtype: DType | None = None) -> Formula:
     return x.to(dtype)

@@ -11,8 +11,8 @@ from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, integers, rea
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.pytorch.aten import pointwise, rewriting, views
 from formalera.frontends.pytorch.aten.arrays import (
-    Array,
     Fold,
+    Formula,
     Index,
     NoFormula,
     exactly,
@@ -34,29 +34,29 @@ def _product(variables: Sequence[Term], where: Term, body: Term, sort: Sort) -> 
     return scans.product(variables, where, body)
 
 
-def _accumulated(x: Array, dtype: DType | None, operation: Callable[[Array], Array]) -> Array:
+def _accumulated(x: Formula, dtype: DType | None, operation: Callable[[Formula], Formula]) -> Formula:
     dtype = dtype or (x.dtype if x.dtype.is_float else I64)
     if dtype == BOOL:
         raise NoFormula("on booleans")
     result = operation(x.to(dtype)).to(dtype)
-    return result if dtype.is_float else Array(result.sizes, dtype, integers.wrap(result.element, dtype.limits))
+    return result if dtype.is_float else Formula(result.sizes, dtype, integers.wrap(result.element, dtype.limits))
 
 
-def _folding(fold: Fold) -> Callable[..., Array]:
-    def reduction(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+def _folding(fold: Fold) -> Callable[..., Formula]:
+    def reduction(x: Formula, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Formula:
         return _accumulated(x, dtype, lambda y: y.fold(fold, y.axes(dim), keepdim))
 
     return reduction
 
 
-def _scanning(fold: Fold) -> Callable[..., Array]:
-    def scan(x: Array, dim: int, dtype: DType | None = None) -> Array:
+def _scanning(fold: Fold) -> Callable[..., Formula]:
+    def scan(x: Formula, dim: int, dtype: DType | None = None) -> Formula:
         return _accumulated(x, dtype, lambda y: _prefixes(y, fold, dim))
 
     return scan
 
 
-def _prefixes(x: Array, fold: Fold, dim: int) -> Array:
+def _prefixes(x: Formula, fold: Fold, dim: int) -> Formula:
     axis, j = x.axis(dim), var("@r0")
 
     def element(at: Index) -> Term:
@@ -65,32 +65,32 @@ def _prefixes(x: Array, fold: Fold, dim: int) -> Array:
     return tabulate(x.sizes, working(x.dtype), element) if x.rank else x
 
 
-def _require_elements(x: Array, dim: Dims) -> None:
+def _require_elements(x: Formula, dim: Dims) -> None:
     require(all_of(x.sizes[d] >= 1 for d in x.axes(dim)), "an extreme of no elements has no value")
 
 
-def _extreme(x: Array, fold: Fold, dim: Dims, keepdim: bool) -> Array:
+def _extreme(x: Formula, fold: Fold, dim: Dims, keepdim: bool) -> Formula:
     _require_elements(x, dim)
     numbers = x.to(I64) if x.dtype == BOOL else x
     found = numbers.fold(fold, x.axes(dim), keepdim)
-    return Array(found.sizes, numbers.dtype, found.element).to(x.dtype)
+    return Formula(found.sizes, numbers.dtype, found.element).to(x.dtype)
 
 
-def _position(x: Array, fold: Fold, dim: int | None, keepdim: bool) -> Array:
+def _position(x: Formula, fold: Fold, dim: int | None, keepdim: bool) -> Formula:
     """Of the first extreme."""
     _require_elements(x, dim)
     if dim is None:
         found = _position(views.flat(x), fold, 0, False)
         return found.spread([ONE] * x.rank) if keepdim else found
     if not x.rank or x.sizes[dim] is ONE:
-        return Array(x.fold(reals.total, x.axes(dim), keepdim).sizes, I64, ZERO)
+        return Formula(x.fold(reals.total, x.axes(dim), keepdim).sizes, I64, ZERO)
     x = x if x.dtype.is_float else x.to(I64)
     keys = x if fold is reals.most else pointwise.negative(x)
     found = keys.fold(lambda js, where, body, _: scans.first_greatest(js[0], where, body), x.axes(dim), keepdim)
-    return Array(found.sizes, I64, integers.within(found.element, 0, x.sizes[dim] - 1))
+    return Formula(found.sizes, I64, integers.within(found.element, 0, x.sizes[dim] - 1))
 
 
-def _running_extreme(x: Array, fold: Fold, dim: int) -> tuple[Array, Array]:
+def _running_extreme(x: Formula, fold: Fold, dim: int) -> tuple[Formula, Formula]:
     """With the position of each. Of equal ones, torch takes the last."""
     if not x.dtype.is_float or not x.rank:
         raise NoFormula("on integers")
@@ -100,11 +100,11 @@ def _running_extreme(x: Array, fold: Fold, dim: int) -> tuple[Array, Array]:
         wins = (j >= 0) & (j <= at[axis]) & reals.compare("==", x[views.put(at, axis, j)], values[at])
         return integers.within(reals.most([j], wins, j, Sort.INT), 0, x.sizes[axis] - 1)
 
-    return Array(x.sizes, x.dtype, values.element), tabulate(x.sizes, I64, last)
+    return Formula(x.sizes, x.dtype, values.element), tabulate(x.sizes, I64, last)
 
 
-def _extremes(name: str, fold: Fold, pairwise: Callable[..., Array]) -> dict[str, Callable[..., Any]]:
-    def either(x: Array, other: Array | None = None, dim: int | None = None, keepdim: bool = False) -> Any:
+def _extremes(name: str, fold: Fold, pairwise: Callable[..., Formula]) -> dict[str, Callable[..., Any]]:
+    def either(x: Formula, other: Formula | None = None, dim: int | None = None, keepdim: bool = False) -> Any:
         if other is not None:
             return pairwise(x, other)
         values = _extreme(x, fold, dim, keepdim)
@@ -118,21 +118,21 @@ def _extremes(name: str, fold: Fold, pairwise: Callable[..., Array]) -> dict[str
     }
 
 
-def some(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+def some(x: Formula, dim: Dims = None, keepdim: bool = False) -> Formula:
     if x.dtype == U8:
         raise NoFormula("on uint8, which keeps its dtype,")
     count = x.to(BOOL).to(I64).sum(x.axes(dim) if dim != [] else [], keepdim)
-    return Array(count.sizes, BOOL, count.element >= 1)
+    return Formula(count.sizes, BOOL, count.element >= 1)
 
 
 @rule("mean")
-def _mean(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+def _mean(x: Formula, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Formula:
     return x.to(dtype).mean(x.axes(dim), keepdim).to(dtype or x.dtype)
 
 
 def _moments(
-    x: Array, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
-) -> tuple[Array, Array]:
+    x: Formula, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
+) -> tuple[Formula, Formula]:
     """The variance and the mean."""
     dims, lost = x.axes(dim), int(unbiased) if correction is None else correction
     if lost != int(lost):
@@ -143,7 +143,9 @@ def _moments(
 
 
 def _spread(*, root: bool, with_mean: bool) -> Callable[..., Any]:
-    def spread(x: Array, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False) -> Any:
+    def spread(
+        x: Formula, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
+    ) -> Any:
         variance, mean = _moments(x, dim, unbiased, correction, keepdim)
         result = (variance.map("sqrt") if root else variance).to(x.dtype)
         return (result, mean.to(x.dtype)) if with_mean else result
@@ -152,7 +154,7 @@ def _spread(*, root: bool, with_mean: bool) -> Callable[..., Any]:
 
 
 @rule("linalg_vector_norm")
-def norm(x: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+def norm(x: Formula, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Formula:
     x, dims = x.to(dtype), x.axes(dim)
     size = x.map(reals.absolute)
     if ord in (float("inf"), -float("inf")):
@@ -164,32 +166,32 @@ def norm(x: Array, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtype:
     return ((((x if p % 2 == 0 else size) ** p).sum(dims, keepdim)) ** (1 / p)).to(x.dtype)
 
 
-def shift(x: Array, dims: Sequence[int], keep: bool = True) -> Array:
+def shift(x: Formula, dims: Sequence[int], keep: bool = True) -> Formula:
     """The maximum that torch subtracts before it exponentiates. Over the reals, any number would do."""
     return x.fold(reals.most, dims, keep).map(rewriting.shift)
 
 
-def log_sum_exp(x: Array, dims: Sequence[int], keep: bool = True) -> Array:
+def log_sum_exp(x: Formula, dims: Sequence[int], keep: bool = True) -> Formula:
     return (x - shift(x, dims)).map("exp").sum(dims, keep).map("log") + shift(x, dims, keep)
 
 
-def softmax(x: Array, dim: int) -> Array:
+def softmax(x: Formula, dim: int) -> Formula:
     weights = (x - shift(x, x.axes(dim))).map("exp")
     return weights / weights.sum(x.axes(dim))
 
 
-def log_softmax(x: Array, dim: int) -> Array:
+def log_softmax(x: Formula, dim: int) -> Formula:
     shifted = x - shift(x, x.axes(dim))
     return shifted - shifted.map("exp").sum(x.axes(dim)).map("log")
 
 
-def _safe_softmax(x: Array, dim: int) -> Array:
+def _safe_softmax(x: Formula, dim: int) -> Formula:
     """A row with nothing above -inf gives zeros."""
     return where(some(pointwise.greater(x, -float("inf")), dim, True), softmax(x, dim), 0)
 
 
-def _normalising(function: Callable[[Array, int], Array]) -> Callable[..., Array]:
-    def normalise(x: Array, dim: int, dtype: DType | None = None, half_to_float: bool = False) -> Array:
+def _normalising(function: Callable[[Formula, int], Formula]) -> Callable[..., Formula]:
+    def normalise(x: Formula, dim: int, dtype: DType | None = None, half_to_float: bool = False) -> Formula:
         x = x.to(F32 if half_to_float else dtype)
         return function(x, dim).to(x.dtype)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from formalera.domains.terms import ONE, TRUE, ZERO, Term, const, equal, select
 from formalera.domains.terms.polynomials import add_up, divide, multiply_out
-from formalera.frontends.pytorch.aten.arrays import Array, Index, NoFormula, require, shape_text, tabulate
+from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, shape_text, tabulate
 from formalera.frontends.pytorch.aten.table import rules
 from formalera.frontends.standins.sizes.symbolic import holds, node_of, number_for, pinned, term_of
 
@@ -25,10 +25,10 @@ class Lens:
     # From the array's index: whether the view has that element, and where. None if it may have it twice.
     outward: Callable[[Index], tuple[Term, Index]] | None
 
-    def read(self, x: Array) -> Array:
+    def read(self, x: Formula) -> Formula:
         return tabulate(self.sizes, x.dtype, lambda at: x[self.inward(at)])
 
-    def write(self, x: Array, values: Array) -> Array:
+    def write(self, x: Formula, values: Formula) -> Formula:
         """`x`, after its view has been given `values`."""
         if self.outward is None:
             raise NoFormula("into an expanded tensor")
@@ -75,16 +75,16 @@ def _regrouping(old: Sequence[Term], new: Sequence[Term]) -> Callable[[Index], I
     return inward
 
 
-def regroup(x: Array, sizes: Sequence[Term]) -> Lens:
+def regroup(x: Formula, sizes: Sequence[Term]) -> Lens:
     back = _regrouping(sizes, x.sizes)
     return Lens(tuple(sizes), _regrouping(x.sizes, sizes), lambda at: (TRUE, back(at)))
 
 
-def reshaped(x: Array, sizes: Sequence[Term]) -> Array:
+def reshaped(x: Formula, sizes: Sequence[Term]) -> Formula:
     return regroup(x, sizes).read(x)
 
 
-def flat(x: Array) -> Array:
+def flat(x: Formula) -> Formula:
     return reshaped(x, [multiply_out(x.sizes)])
 
 
@@ -97,20 +97,20 @@ def _inferred(total: Term, shape: Sequence[Any]) -> list[Term]:
     return sizes
 
 
-def _view(x: Array, size: Sequence[Any]) -> Lens:
+def _view(x: Formula, size: Sequence[Any]) -> Lens:
     return regroup(x, _inferred(multiply_out(x.sizes), size))
 
 
-def flatten(x: Array, start_dim: int = 0, end_dim: int = -1) -> Lens:
+def flatten(x: Formula, start_dim: int = 0, end_dim: int = -1) -> Lens:
     first, last = x.axis(start_dim), x.axis(end_dim) + 1
     return regroup(x, [*x.sizes[:first], multiply_out(x.sizes[first:last]), *x.sizes[last:]])
 
 
-def _unflatten(x: Array, dim: int, sizes: Sequence[Any]) -> Lens:
+def _unflatten(x: Formula, dim: int, sizes: Sequence[Any]) -> Lens:
     return regroup(x, put(x.sizes, x.axis(dim), *_inferred(x.sizes[dim], sizes)))
 
 
-def permute(x: Array, dims: Sequence[int]) -> Lens:
+def permute(x: Formula, dims: Sequence[int]) -> Lens:
     order = [*map(x.axis, dims)]
     if sorted(order) != list(range(x.rank)):
         raise RuntimeError(f"{list(dims)} is not an order of {x.rank} dimensions")
@@ -120,18 +120,18 @@ def permute(x: Array, dims: Sequence[int]) -> Lens:
     )
 
 
-def transpose(x: Array, dim0: int = 0, dim1: int = -1) -> Lens:
+def transpose(x: Formula, dim0: int = 0, dim1: int = -1) -> Lens:
     a, b = x.axis(dim0), x.axis(dim1)
     return permute(x, [b if d == a else a if d == b else d for d in range(x.rank)])
 
 
-def unsqueeze(x: Array, dim: int) -> Lens:
+def unsqueeze(x: Formula, dim: int) -> Lens:
     axis = x.axis(dim, 1)
     sizes = (*x.sizes[:axis], ONE, *x.sizes[axis:])
     return Lens(sizes, lambda at: put(at, axis), lambda at: (TRUE, (*at[:axis], ZERO, *at[axis:])))
 
 
-def _squeeze(x: Array, dim: int | Sequence[int] | None = None) -> Lens:
+def _squeeze(x: Formula, dim: int | Sequence[int] | None = None) -> Lens:
     gone = [d for d in (x.axes(dim) if dim != [] else ()) if holds(equal(x.sizes[d], 1))]
     kept = [d for d in range(x.rank) if d not in gone]
     return Lens(
@@ -141,7 +141,7 @@ def _squeeze(x: Array, dim: int | Sequence[int] | None = None) -> Lens:
     )
 
 
-def _expand(x: Array, size: Sequence[Any]) -> Lens:
+def _expand(x: Formula, size: Sequence[Any]) -> Lens:
     added = len(size) - x.rank
     sizes = tuple(x.sizes[d - added] if term_of(n) is const(-1) else term_of(n) for d, n in enumerate(size))
     x.spread(sizes)  # Raises if it does not fit.
@@ -149,7 +149,7 @@ def _expand(x: Array, size: Sequence[Any]) -> Lens:
     return Lens(sizes, lambda at: [i if same else ZERO for i, same in zip(at[added:], kept, strict=True)], None)
 
 
-def window(x: Array, axis: int, start: Term, length: Term, step: Term = ONE) -> Lens:
+def window(x: Formula, axis: int, start: Term, length: Term, step: Term = ONE) -> Lens:
     def outward(at: Index) -> tuple[Term, Index]:
         gap = at[axis] - start
         return (gap >= 0) & (gap < length * step) & equal(gap % step, 0), put(at, axis, gap // step)
@@ -168,20 +168,20 @@ def _between(value: Term, least: Term, greatest: Term) -> Term:
     return value if holds(value >= least) else least
 
 
-def sliced(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Lens:
+def sliced(x: Formula, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Lens:
     size, stride = x.sizes[dim], term_of(step)
     first = ZERO if start is None else _between(_position(start, size), ZERO, size)
     last = size if end is None else _between(_position(end, size), first, size)
     return window(x, x.axis(dim), first, (last - first + stride - 1) // stride, stride)
 
 
-def _narrow(x: Array, dim: int, start: Any, length: Any) -> Lens:
+def _narrow(x: Formula, dim: int, start: Any, length: Any) -> Lens:
     first = _position(start, x.sizes[dim])
     require((first >= 0) & (first + term_of(length) <= x.sizes[dim]), "the slice runs past the end")
     return window(x, x.axis(dim), first, term_of(length))
 
 
-def selected(x: Array, dim: int, index: Any) -> Lens:
+def selected(x: Formula, dim: int, index: Any) -> Lens:
     axis, i = x.axis(dim), _position(index, x.sizes[dim])
     require((i >= 0) & (i < x.sizes[axis]), f"the index {i} is out of range")
     return Lens(
@@ -189,13 +189,13 @@ def selected(x: Array, dim: int, index: Any) -> Lens:
     )
 
 
-def _pieces(x: Array, split_sizes: Sequence[Any], dim: int = 0) -> list[Lens]:
+def _pieces(x: Formula, split_sizes: Sequence[Any], dim: int = 0) -> list[Lens]:
     lengths = [*map(term_of, split_sizes)]
     require(equal(add_up(lengths), x.sizes[dim]), "the pieces do not add up to the size")
     return [window(x, x.axis(dim), *piece) for piece in zip(accumulate(lengths, initial=ZERO), lengths, strict=False)]
 
 
-def _split(x: Array, split_size: Any, dim: int = 0) -> list[Lens]:
+def _split(x: Formula, split_size: Any, dim: int = 0) -> list[Lens]:
     if isinstance(split_size, Sequence):
         return _pieces(x, split_size, dim)
     size, length = x.sizes[dim], term_of(split_size)
@@ -206,13 +206,13 @@ def _split(x: Array, split_size: Any, dim: int = 0) -> list[Lens]:
     return _pieces(x, [*[split_size] * whole, number_for(size - whole * length)], dim)
 
 
-def _chunk(x: Array, chunks: int, dim: int = 0) -> list[Lens]:
+def _chunk(x: Formula, chunks: int, dim: int = 0) -> list[Lens]:
     if x.sizes[dim] is ZERO:
         return _pieces(x, [0] * chunks, dim)
     return _split(x, number_for((x.sizes[dim] + chunks - 1) // chunks), dim)
 
 
-def _diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Lens:
+def _diagonal(x: Formula, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Lens:
     a, b = x.axis(dim1), x.axis(dim2)
     starts, others = {a: max(-offset, 0), b: max(offset, 0)}, [d for d in range(x.rank) if d not in (a, b)]
     length = _between(x.sizes[a] - starts[a], ZERO, _between(x.sizes[b] - starts[b], ZERO, x.sizes[b]))
@@ -223,14 +223,14 @@ def _diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Lens:
     )
 
 
-def _unfold(x: Array, dimension: int, size: int, step: int) -> Lens:
+def _unfold(x: Formula, dimension: int, size: int, step: int) -> Lens:
     axis = x.axis(dimension)
     require(x.sizes[axis] >= size, "the window is longer than the tensor")
     sizes = (*put(x.sizes, axis, (x.sizes[axis] - size) // step + 1), const(size))
     return Lens(sizes, lambda at: put(at[:-1], axis, at[axis] * step + at[-1]), None)
 
 
-def _whole(x: Array) -> Lens:
+def _whole(x: Formula) -> Lens:
     return Lens(x.sizes, lambda at: at, lambda at: (TRUE, at))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from formalera.domains.core.dtypes import I64
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, integers, reals, var, within_box
 from formalera.domains.terms.polynomials import add_up, multiply_out
-from formalera.frontends.pytorch.aten.arrays import Array, Index, NoFormula, require, running_over, tabulate, working
+from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, running_over, tabulate, working
 from formalera.frontends.pytorch.aten.table import rule
 from formalera.frontends.standins.sizes.symbolic import holds, term_of
 
@@ -47,8 +47,14 @@ def _axes(rank: int, *options: Any) -> list[_Axis]:
 
 
 def _convolve(
-    x: Array, weight: Array, bias: Array | None, axes: Sequence[_Axis], groups: Term, sizes: Sequence[Term], back: bool
-) -> Array:
+    x: Formula,
+    weight: Formula,
+    bias: Formula | None,
+    axes: Sequence[_Axis],
+    groups: Term,
+    sizes: Sequence[Term],
+    back: bool,
+) -> Formula:
     """`back` transposes it: then `x` has an element for each window, and the result is what they lie over."""
     if not x.dtype.is_float:
         raise NoFormula("on integers")
@@ -89,16 +95,16 @@ def _inside(axes: Sequence[_Axis], source: Index, windows: Sequence[Term], lengt
 
 @rule("convolution", "conv1d", "conv2d", "conv3d")
 def _convolution(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
+    x: Formula,
+    weight: Formula,
+    bias: Formula | None,
     stride: Any,
     padding: Any,
     dilation: Any,
     groups: Any,
     transposed: bool = False,
     output_padding: Any = 0,
-) -> Array:
+) -> Formula:
     rank, taps = weight.rank - 2, weight.sizes[2:]
     lengths, same = x.sizes[-rank:], padding == "same"
     if isinstance(padding, str):
@@ -114,23 +120,23 @@ def _convolution(
 
 @rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def _transposed(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
+    x: Formula,
+    weight: Formula,
+    bias: Formula | None,
     stride: Any,
     padding: Any,
     output_padding: Any,
     groups: Any,
     dilation: Any,
-) -> Array:
+) -> Formula:
     return _convolution(x, weight, bias, stride, padding, dilation, groups, True, output_padding)
 
 
 @rule("convolution_backward")
 def _convolution_gradients(
-    gradient: Array,
-    input: Array,
-    weight: Array,
+    gradient: Formula,
+    input: Formula,
+    weight: Formula,
     bias_sizes: Any,
     stride: Any,
     padding: Any,
@@ -139,7 +145,7 @@ def _convolution_gradients(
     output_padding: Any,
     groups: Any,
     output_mask: Sequence[bool],
-) -> tuple[Array | None, ...]:
+) -> tuple[Formula | None, ...]:
     rank = weight.rank - 2
     axes = _axes(rank, weight.sizes[2:], stride, padding, dilation)
     of_input = _convolve(gradient, weight, None, axes, term_of(groups), input.sizes[2:], not transposed)
@@ -158,8 +164,8 @@ def _convolution_gradients(
 
 
 def _pool(
-    x: Array, axes: Sequence[_Axis], ceiling: bool, dtype: Any, fold: Callable[[Index, list[Term], Term, Term], Term]
-) -> Array:
+    x: Formula, axes: Sequence[_Axis], ceiling: bool, dtype: Any, fold: Callable[[Index, list[Term], Term, Term], Term]
+) -> Formula:
     rank = len(axes)
     lengths = x.sizes[-rank:]
     sizes = [axis.windows(n, ceiling) for axis, n in zip(axes, lengths, strict=True)]
@@ -179,15 +185,15 @@ def _greatest(variables: Sequence[Term], where: Term, body: Term) -> Term:
 
 
 def _max_pool(
-    rank: int, x: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Array:
+    rank: int, x: Formula, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Formula:
     axes = _axes(rank, kernel_size, stride or kernel_size, padding, dilation)
     return _pool(x, axes, ceil_mode, x.dtype, lambda _, *parts: _greatest(*parts))
 
 
 def _max_pool_with_indices(
-    rank: int, x: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> tuple[Array, Array]:
+    rank: int, x: Formula, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> tuple[Formula, Formula]:
     """An index counts the elements of one channel, and is that of the window's first maximum."""
     greatest = _max_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
     axes, lengths = _axes(rank, kernel_size, stride or kernel_size, padding, dilation), x.sizes[-rank:]
@@ -205,14 +211,14 @@ def _max_pool_with_indices(
 
 def _average_pool(
     rank: int,
-    x: Array,
+    x: Formula,
     kernel_size: Any,
     stride: Any,
     padding: Any,
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int | None = None,
-) -> Array:
+) -> Formula:
     axes = _axes(rank, kernel_size, stride or kernel_size, padding, 1)
 
     def counted(axis: _Axis, window: Term, size: Term) -> Term:
@@ -228,7 +234,7 @@ def _average_pool(
     return _pool(x, axes, ceil_mode, working(x.dtype), average)
 
 
-def _adaptive_average(rank: int, x: Array, output_size: Any) -> Array:
+def _adaptive_average(rank: int, x: Formula, output_size: Any) -> Formula:
     sizes, lengths = _each(output_size, rank), x.sizes[-rank:]
     source = [var(f"@r{d}") for d in range(rank)]
 

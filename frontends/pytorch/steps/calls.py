@@ -12,12 +12,12 @@ from formalera.domains.terms import Term
 from formalera.engine.ir.plan import HOST_TENSOR, Argument, Foreign, TorchCall, View
 from formalera.frontends.pytorch.aten.arrays import LARGEST_TABLE
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
-from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES, Memory
+from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES, DeviceMemory
 
 _PLACEMENT = (torch.device, torch.layout, torch.memory_format)  # The target's view already says all this.
 
 
-def described(func: Any, given: Mapping[str, Any], result: int | None, memory: Memory) -> TorchCall:
+def described(func: Any, given: Mapping[str, Any], result: int | None, memory: DeviceMemory) -> TorchCall:
     def plain(value: Any) -> Argument:
         if isinstance(value, SYMBOLIC):
             return node.term if (node := node_of(value)).term.free else plain(node.hint)

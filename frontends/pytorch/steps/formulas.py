@@ -15,10 +15,10 @@ from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, equal, reals,
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.ir.plan import Compute, TorchCall, View
 from formalera.frontends.pytorch.aten import RULES, layers, name_of, rewriting
-from formalera.frontends.pytorch.aten.arrays import Array, NoFormula, indices_for, sort_of, table, tabulate
+from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, indices_for, sort_of, table, tabulate
 from formalera.frontends.pytorch.steps import calls
 from formalera.frontends.standins.sizes.symbolic import holds, number_for
-from formalera.frontends.standins.tensors.memory import DTYPES, Memory, tensors_in
+from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory, tensors_in
 
 _RANDOM_FILLS = frozenset(
     {"normal_", "uniform_", "random_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
@@ -43,7 +43,7 @@ class _Operands:
             return table(value)
         return self.source(self._view(value), DTYPES[value.dtype])
 
-    def source(self, view: View, dtype: DType) -> Array:
+    def source(self, view: View, dtype: DType) -> Formula:
         self.views += [view] * (view not in self.views)
         return tabulate(view.sizes, dtype, lambda at: reals.read(str(self.views.index(view)), at, sort_of(dtype)))
 
@@ -57,13 +57,13 @@ class _Operands:
         return formula, tuple(self.views[number] for number in used)
 
 
-def _results(func: Any, given: Mapping[str, Any], operands: _Operands) -> dict[int | str | None, Array | None]:
+def _results(func: Any, given: Mapping[str, Any], operands: _Operands) -> dict[int | str | None, Formula | None]:
     """What it returns, by position, and the running statistics that it updates, by name."""
     if func.namespace == "aten" and name_of(func) in RULES:
         with suppress(NoFormula, RuntimeError, LookupError, ValueError):  # torch has accepted the call.
             lowered = {name: operands.lowered(value) for name, value in given.items() if name != "out"}
             result = RULES[name_of(func)](func._schema, lowered)
-            returned = [result] if isinstance(result, Array) else result if isinstance(result, tuple) else ()
+            returned = [result] if isinstance(result, Formula) else result if isinstance(result, tuple) else ()
             return dict([*enumerate(returned), *layers.running_statistics(lowered).items()])
     return {}
 
@@ -75,7 +75,7 @@ def _role(call: TorchCall, target: View) -> int | str | None:
     return next((name for name, value in call.arguments.items() if value == target), None)
 
 
-def _is_sound(target: View, result: Array, sources: Sequence[View]) -> bool:
+def _is_sound(target: View, result: Formula, sources: Sequence[View]) -> bool:
     """On a GPU, the result of a write that overlaps itself or what it reads depends on timing."""
     repeats = any(stride is ZERO and size is not ONE for size, stride in zip(target.sizes, target.strides, strict=True))
     if repeats or any(source.buffer == target.buffer and source != target for source in sources):
@@ -83,7 +83,7 @@ def _is_sound(target: View, result: Array, sources: Sequence[View]) -> bool:
     return result.rank == len(target.sizes) and holds(all_of(map(equal, result.sizes, target.sizes)))
 
 
-def _modelled(step: Compute, func: Any, x: Array | None, dtype: DType, operands: _Operands) -> Compute:
+def _modelled(step: Compute, func: Any, x: Formula | None, dtype: DType, operands: _Operands) -> Compute:
     """The step with the formula of `x`, where that is sound."""
     if x is not None and sum(p.is_out for p in func._schema.arguments) < 2:
         value = rewriting.on_machine(x.to(dtype).element)
@@ -112,7 +112,12 @@ def _read(func: Any, given: Mapping[str, Any]) -> list[Any]:
 
 
 def steps(
-    func: Any, given: Mapping[str, Any], result: Any, targets: Sequence[torch.Tensor], memory: Memory, at: Location
+    func: Any,
+    given: Mapping[str, Any],
+    result: Any,
+    targets: Sequence[torch.Tensor],
+    memory: DeviceMemory,
+    at: Location,
 ) -> list[Compute]:
     """One for each of `targets`: the tensors of `result`, and any others that the operation writes."""
     name, operands = f"aten.{func.overloadpacket.__name__}", _Operands(memory.view)

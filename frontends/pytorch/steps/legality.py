@@ -19,7 +19,7 @@ from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
 _CONVERSIONS = frozenset({"copy", "_to_copy", "clone"})  # Between any two dtypes.
 
 
-class Window(NamedTuple):
+class Footprint(NamedTuple):
     """Where a tensor lies in its memory."""
 
     offset: Term
@@ -72,7 +72,7 @@ def minds_overlap(func: Any) -> bool:
     )
 
 
-def check_overlap(target: Window, sources: Sequence[Window]) -> None:
+def check_overlap(target: Footprint, sources: Sequence[Footprint]) -> None:
     """Of an elementwise write, and its sources in the same memory. torch looks only at what is cheap to tell."""
     pairs = list(zip(target.sizes, target.strides, strict=True))
     count = multiply_out(target.sizes)

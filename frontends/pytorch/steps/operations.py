@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 
 from formalera.engine.ir.plan import Compute, Halt
 from formalera.frontends.pytorch.steps import formulas, legality, shapes
-from formalera.frontends.pytorch.steps.legality import Window
+from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
 from formalera.frontends.standins.base.questions import is_users_question
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
@@ -25,7 +25,7 @@ from formalera.frontends.standins.environment.device import check_device
 from formalera.frontends.standins.environment.settings import gpu_index, is_callers_autocast
 from formalera.frontends.standins.python import real_type
 from formalera.frontends.standins.sizes.symbolic import pinned
-from formalera.frontends.standins.tensors.memory import Memory, tensors_in
+from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 from formalera.frontends.standins.tensors.placement import INQUIRY, QUESTIONS
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
 
@@ -94,7 +94,7 @@ def _flag_given(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool
 
 
 class AsCuda(TorchFunctionMode):
-    def __init__(self, recording: Recording, memory: Memory, readings: Readings | None) -> None:
+    def __init__(self, recording: Recording, memory: DeviceMemory, readings: Readings | None) -> None:
         self._recording, self._memory, self._readings = recording, memory, readings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -206,7 +206,7 @@ def python_body(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., A
 
 
 class Writes(TorchDispatchMode):
-    def __init__(self, recording: Recording, memory: Memory) -> None:
+    def __init__(self, recording: Recording, memory: DeviceMemory) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recording, self._memory = recording, memory
         self._on_host: dict[int, torch.UntypedStorage] = {}  # CPU tensors that this call made.
@@ -258,8 +258,8 @@ class Writes(TorchDispatchMode):
             legality.check_call(func, arguments_of(func, args, kwargs))
         for target in before if legality.minds_overlap(func) else ():
             views = (self._memory.view(tensor) for tensor in tensors_in(given) if tensor.is_meta)
-            sources = [Window(v.offset, v.sizes, v.strides) for v in views if v.buffer == target.buffer]
-            legality.check_overlap(Window(target.offset, target.sizes, target.strides), sources)
+            sources = [Footprint(v.offset, v.sizes, v.strides) for v in views if v.buffer == target.buffer]
+            legality.check_overlap(Footprint(target.offset, target.sizes, target.strides), sources)
         result = shapes.run(func, args, kwargs)
         if before != [self._memory.view(tensor) for tensor in written]:
             refuse(f"{func} resizes its output, which is not modelled")

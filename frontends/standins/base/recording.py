@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, Literal, NoReturn
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.plan import Argument, Compute, Halt, Launch, Observation, Start, View
+from formalera.engine.ir.plan import Argument, Compute, Halt, KernelLaunch, Observation, Start, View
 from formalera.frontends.standins.base.profiles import Profile
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
@@ -35,7 +35,7 @@ def _has(argument: Argument, buffers: set[str]) -> bool:
 class Recording:
     entry: FrameType  # The frame that calls the host function.
     most_steps: int
-    steps: list[Launch | Compute] = field(default_factory=list)
+    steps: list[KernelLaunch | Compute] = field(default_factory=list)
     observed: list[Observation] = field(default_factory=list)
     given: set[str] = field(default_factory=set)
     starts: tuple[Start, ...] = ()
@@ -57,10 +57,14 @@ class Recording:
         """Only the first reason counts: what follows it is no longer the real program."""
         self.halt = self.halt or Halt(kind, message, location)
 
-    def add(self, step: Launch | Compute) -> None:
+    def add(self, step: KernelLaunch | Compute) -> None:
         if len(self.steps) >= self.most_steps:
             refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
-        if self.negated and isinstance(step, Launch) and any(_has(v.arguments, self.negated) for v in step.variants):
+        if (
+            self.negated
+            and isinstance(step, KernelLaunch)
+            and any(_has(v.arguments, self.negated) for v in step.variants)
+        ):
             refuse("a launch on the memory of a negated view is not modelled; call `resolve_neg()` first")
         self.steps.append(step)
 

@@ -30,7 +30,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool = False
     return method
 
 
-class Reading:
+class AmountAnswer:
     """One answer to a question whose answers are a range."""
 
     def __init__(self, question: Question, span: range) -> None:
@@ -40,9 +40,9 @@ class Reading:
 
 
 class Amount(Sealed):
-    """A function of a Reading. Where that is monotone, a comparison cuts the range in two, and each part is traced."""
+    """A function of an answer. Where that is monotone, a comparison cuts the range in two, and each part is traced."""
 
-    def __init__(self, reading: Reading, curve: Callable[[int], Any] = int, *, is_monotone: bool = True) -> None:
+    def __init__(self, reading: AmountAnswer, curve: Callable[[int], Any] = int, *, is_monotone: bool = True) -> None:
         self.reading, self.curve, self.is_monotone = reading, curve, is_monotone
 
     @property

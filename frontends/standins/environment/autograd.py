@@ -11,7 +11,7 @@ import torch
 
 from formalera.frontends.standins.base.questions import Answers, Question, ask
 from formalera.frontends.standins.base.recording import Recording
-from formalera.frontends.standins.environment.amounts import Amount, Reading
+from formalera.frontends.standins.environment.amounts import Amount, AmountAnswer
 from formalera.frontends.standins.environment.settings import AUTOCAST, GPU_INDEX, MODE
 
 _TRAINED = "parameters require gradients"
@@ -82,7 +82,7 @@ def _tensor_or_none(text: str) -> torch.Tensor | None:
 
 
 def _version(name: str) -> Amount:
-    return Amount(Reading(Question(f"{name}._version", (0,)), range(1 << 31)))
+    return Amount(AmountAnswer(Question(f"{name}._version", (0,)), range(1 << 31)))
 
 
 def _is_negated(name: str, recording: Recording) -> bool:

@@ -27,7 +27,7 @@ from formalera.frontends.standins.base.questions import (
 )
 from formalera.frontends.standins.base.recording import ACTIVE, STANDING_IN, refuse
 from formalera.frontends.standins.base.shown import result_is_only_shown
-from formalera.frontends.standins.environment.amounts import Amount, Reading
+from formalera.frontends.standins.environment.amounts import Amount, AmountAnswer
 
 _C, _CUDNN, _BUILT_FOR, _VERSION = torch._C, torch.backends.cudnn, torch.version.cuda, torch.__version__
 _CUDA_RELEASES = ("12.8", "12.6", "12.9", "13.0")  # That the supported releases of torch are built for.
@@ -165,7 +165,7 @@ def _amount(text: str, span: range, usual: int, **leeway: Any) -> Any:
     question = Question(text, (usual,), is_arbitrary=True, **leeway)
     if result_is_only_shown() or RECORDED.get():
         return usual
-    return Amount(Reading(question, span))
+    return Amount(AmountAnswer(question, span))
 
 
 def _used(name: str, real: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """The Python state that a host function can reach: whether a call changes it, and how to put it back.
 
-State matters only to code that names it. So a variable is watched from the moment when such code first runs.
+HostState matters only to code that names it. So a variable is watched from the moment when such code first runs.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ from formalera.frontends.standins.base.questions import ASKED_EARLY
 from formalera.frontends.standins.base.recording import is_installed, is_users, line_at
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC
 
-WATCHING: ContextVar[State | None] = ContextVar("state", default=None)
+WATCHING: ContextVar[HostState | None] = ContextVar("state", default=None)
 RANDOM = "draws random numbers on the host"
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device})
 _BY_IDENTITY = (CodeType, io.IOBase, logging.Handler)
@@ -215,7 +215,7 @@ class _Holder:
     place: dict[str, Any] | None  # The globals that have it, if they are the user's own.
 
 
-class State:
+class HostState:
     def __init__(self, function: Callable[..., Any], substitutes: Container[int]) -> None:
         """`substitutes` are the ids of what the tracer puts among the user's globals for the time of a call."""
         self._substitutes = substitutes

@@ -54,12 +54,12 @@ def _power_of_positive(base: float, exponent: float) -> float:
     return math.pow(base, exponent)
 
 
-def _calling(method: str, detail: Any) -> Callable[[Node, Node], Node]:
+def _calling(method: str, detail: Any) -> Callable[[SizeNode, SizeNode], SizeNode]:
     """Unlike `partialmethod`, it finds a subclass's own method."""
     return lambda node, other: getattr(node, method)(other, detail)
 
 
-class Node:
+class SizeNode:
     shape_env = None  # Tells torch to ask the node itself.
 
     def __init__(self, hint: Any, term: Term | None = None) -> None:
@@ -67,8 +67,8 @@ class Node:
         self.pytype = type(hint)
         self._term, self._guards = term, GUARDS.get()
         # What else is known of a float: that it is a monotone function of an integer, or a ratio of two.
-        self.curve: tuple[Node, Callable[[Any], Any]] | None = None
-        self.ratio: tuple[Node, Node] | None = None
+        self.curve: tuple[SizeNode, Callable[[Any], Any]] | None = None
+        self.ratio: tuple[SizeNode, SizeNode] | None = None
 
     @property
     def term(self) -> Term:
@@ -108,7 +108,7 @@ class Node:
     int_ = guard_int
 
     def bool_(self) -> bool:
-        return self.guard_bool() if self.pytype is bool else self.ne(Node(self.pytype(0))).guard_bool()
+        return self.guard_bool() if self.pytype is bool else self.ne(SizeNode(self.pytype(0))).guard_bool()
 
     def statically_known_true(self, *where: Any) -> bool:
         return self.hint and (not self.term.free or bool(self._guards and self._guards.decide(self.term)))
@@ -125,27 +125,27 @@ class Node:
         if self.pytype is int and self._term is not None and self.term.free and self._guards:
             span = self._guards.domain.box.bounds(self.term)
             if max(-span.lo, span.hi) > _VAST:
-                self.lt(Node(_VAST)).sym_and(self.gt(Node(-_VAST))).guard_bool()
+                self.lt(SizeNode(_VAST)).sym_and(self.gt(SizeNode(-_VAST))).guard_bool()
                 return self.hint if abs(self.hint) < _VAST else self.value()
         return self.hint
 
     def _graph_repr(self) -> builtins.str:
         return repr(self.hint if not in_host_code() else self.shown() if text_is_only_shown() else self.value())
 
-    def _integer(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
+    def _integer(self, other: SizeNode, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> SizeNode:
         if {self.pytype, other.pytype} == {int, bool}:
             return self._as_int()._integer(other._as_int(), on_values, on_terms)
-        return Node(on_values(self.hint, other.hint), on_terms(self.term, other.term))
+        return SizeNode(on_values(self.hint, other.hint), on_terms(self.term, other.term))
 
-    def _as_int(self) -> Node:
+    def _as_int(self) -> SizeNode:
         """Beside an integer, True is 1. Which operators torch converts it for depends on the release."""
-        return Node(int(self.guard_bool())) if self.pytype is bool else self
+        return SizeNode(int(self.guard_bool())) if self.pytype is bool else self
 
-    def _real(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
+    def _real(self, other: SizeNode, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> SizeNode:
         value = on_values(self.hint, other.hint)
         if not (self.term.free or other.term.free) or not math.isfinite(value):
             return self._by_value(other, on_values)
-        result = Node(value, on_terms(self.term, other.term))
+        result = SizeNode(value, on_terms(self.term, other.term))
         if self.curve and not other.term.free:
             left = self.curve[1]
             result.curve = self.curve[0], lambda n: on_values(left(n), other.hint)
@@ -154,15 +154,15 @@ class Node:
             result.curve = other.curve[0], lambda n: on_values(self.hint, right(n))
         return result
 
-    def _arithmetic(self, other: Node, operation: Callable[..., Any], on_reals: Callable[..., Term]) -> Node:
+    def _arithmetic(self, other: SizeNode, operation: Callable[..., Any], on_reals: Callable[..., Term]) -> SizeNode:
         if float in (self.pytype, other.pytype):
             return self.sym_float()._real(other.sym_float(), operation, on_reals)
         return self._integer(other, operation, operation)
 
-    def _by_value(self, other: Node, operation: Callable[..., Any]) -> Node:
-        return Node(operation(self.value(), other.value()))
+    def _by_value(self, other: SizeNode, operation: Callable[..., Any]) -> SizeNode:
+        return SizeNode(operation(self.value(), other.value()))
 
-    def _compare(self, other: Node, name: builtins.str) -> Node:
+    def _compare(self, other: SizeNode, name: builtins.str) -> SizeNode:
         relation = getattr(operator, name)
         if self.pytype is other.pytype is int:
             return self._integer(other, relation, _RELATIONS[name])
@@ -170,7 +170,7 @@ class Node:
             return self._by_value(other, relation)
         moving, fixed = (self, other.hint) if self.term.free else (other, self.hint)
         moving.sym_float()._step(lambda x: (x > fixed) - (x < fixed))
-        return Node(relation(self.hint, other.hint))
+        return SizeNode(relation(self.hint, other.hint))
 
     def _step(self, staircase: Callable[[float], int]) -> int:
         """A monotone function of this float."""
@@ -179,7 +179,7 @@ class Node:
         base, curve = self.curve
         return _level(base, lambda n: staircase(curve(n)))
 
-    def _divide(self, other: Node, operation: Callable[..., Any]) -> Node:
+    def _divide(self, other: SizeNode, operation: Callable[..., Any]) -> SizeNode:
         if float in (self.pytype, other.pytype):
             return self._by_value(other, operation)
         if bool in (self.pytype, other.pytype):
@@ -188,18 +188,18 @@ class Node:
         value = operation(self.hint, other.hint)
         quotient, remainder = polynomials.divide(self.term, other.term)
         if remainder is ZERO:
-            return Node(value, quotient if operation is operator.floordiv else ZERO)
+            return SizeNode(value, quotient if operation is operator.floordiv else ZERO)
         # `-(n // -d)` and `-(-n // d)` are ways to write a ceiling, and get its one form.
         if operation is operator.floordiv and _is_negated(other.term) != _is_negated(self.term):
             n, d = (self.term, -other.term) if _is_negated(other.term) else (-self.term, other.term)
             if self._guards and self._guards.decide(d > 0):
-                return Node(value, -integers.ceildiv(n, d))
+                return SizeNode(value, -integers.ceildiv(n, d))
         # torch's shape rules order strides by taking remainders. A branch keeps that linear.
         if other.term.free and not in_host_code() and holds((self.term >= 0) & (self.term < other.term)):
-            return Node(0) if operation is operator.floordiv else self
-        return Node(value, operation(self.term, other.term))
+            return SizeNode(0) if operation is operator.floordiv else self
+        return SizeNode(value, operation(self.term, other.term))
 
-    def _extreme(self, other: Node, greatest: bool) -> Node:
+    def _extreme(self, other: SizeNode, greatest: bool) -> SizeNode:
         if isinstance(other, _Staircase) and other._takes(self):
             return other._extreme(self, greatest)
         first = (self.ge if greatest else self.le)(other)
@@ -210,22 +210,25 @@ class Node:
             return self._integer(other, *((max, integers.maximum) if greatest else (min, integers.minimum)))
         return self if first.guard_bool() else other
 
-    def _whole(self, rounding: Callable[[float], int]) -> Node:
+    def _whole(self, rounding: Callable[[float], int]) -> SizeNode:
         if self.pytype is int:
             return self
         if self.curve and self.curve[1] is float:  # An integer that only passed through a float.
             base = self.curve[0]
-            if base.gt(Node(-_EXACT)).guard_bool() and base.lt(Node(_EXACT)).guard_bool():
+            if base.gt(SizeNode(-_EXACT)).guard_bool() and base.lt(SizeNode(_EXACT)).guard_bool():
                 return base
         if self.ratio and rounding is not round:
             n, d = self.ratio
             # A quotient of such integers is never rounded onto or across a whole number.
-            if all(c.guard_bool() for c in (n.ge(Node(0)), n.lt(Node(_EXACT)), d.gt(Node(0)), d.lt(Node(_EXACT)))):
-                return (n.add(d).add(Node(-1)) if rounding is math.ceil else n).int_floordiv(d)
+            if all(
+                c.guard_bool()
+                for c in (n.ge(SizeNode(0)), n.lt(SizeNode(_EXACT)), d.gt(SizeNode(0)), d.lt(SizeNode(_EXACT)))
+            ):
+                return (n.add(d).add(SizeNode(-1)) if rounding is math.ceil else n).int_floordiv(d)
         if self.curve and self.term.free and self._has_many_steps():
             base, curve = self.curve
             return _Staircase(base, lambda n: rounding(curve(n)))
-        return Node(self._step(rounding))
+        return SizeNode(self._step(rounding))
 
     def _has_many_steps(self) -> bool:
         assert self.curve is not None and self._guards is not None
@@ -236,72 +239,72 @@ class Node:
         except (ArithmeticError, ValueError):  # Outside the function's domain.
             return False
 
-    def float_truediv(self, other: Node) -> Node:
+    def float_truediv(self, other: SizeNode) -> SizeNode:
         other.bool_()
         result = self.sym_float()._real(other.sym_float(), operator.truediv, reals.divide)
         if self.pytype is other.pytype is int:
             result.ratio = self, other
         elif self.curve and self.curve[1] is float and not other.term.free and float(other.hint).is_integer():
-            result.ratio = self.curve[0], Node(int(other.hint))
+            result.ratio = self.curve[0], SizeNode(int(other.hint))
         return result
 
-    def pow_by_natural(self, other: Node) -> Node:
+    def pow_by_natural(self, other: SizeNode) -> SizeNode:
         exponent = other.guard_int()
-        return Node(self.hint**exponent, polynomials.multiply_out([self.term] * exponent))
+        return SizeNode(self.hint**exponent, polynomials.multiply_out([self.term] * exponent))
 
-    def float_pow(self, other: Node) -> Node:
+    def float_pow(self, other: SizeNode) -> SizeNode:
         exponent = other.value()
-        if Fraction(exponent).denominator > 64 or not self.gt(Node(0.0)).guard_bool():
+        if Fraction(exponent).denominator > 64 or not self.gt(SizeNode(0.0)).guard_bool():
             return self._by_value(other, operator.pow)
         return self.sym_float()._real(
-            Node(exponent), _power_of_positive, lambda a, _: reals.power(a, Fraction(exponent))
+            SizeNode(exponent), _power_of_positive, lambda a, _: reals.power(a, Fraction(exponent))
         )
 
-    def function(self, name: builtins.str) -> Node:
+    def function(self, name: builtins.str) -> SizeNode:
         """One of `math`'s, of one argument."""
         on_values, x = getattr(math, name), self.sym_float()
-        if name not in _MONOTONE or not x.gt(Node(0.0)).guard_bool():
-            return Node(on_values(self.value()))
-        return x._real(Node(0.0), lambda a, _: on_values(a), lambda a, _: reals.FUNCTIONS[name](a))
+        if name not in _MONOTONE or not x.gt(SizeNode(0.0)).guard_bool():
+            return SizeNode(on_values(self.value()))
+        return x._real(SizeNode(0.0), lambda a, _: on_values(a), lambda a, _: reals.FUNCTIONS[name](a))
 
-    def sym_float(self) -> Node:
+    def sym_float(self) -> SizeNode:
         if self.pytype is not int:
-            return self if self.pytype is float else Node(float(self.guard_bool()))
-        result = Node(float(self.hint), self.term)
+            return self if self.pytype is float else SizeNode(float(self.guard_bool()))
+        result = SizeNode(float(self.hint), self.term)
         result.curve = self, float
         return result
 
-    def bitwise_and(self, other: Node) -> Node:
+    def bitwise_and(self, other: SizeNode) -> SizeNode:
         return self._integer(other, operator.and_, lambda a, b: integers.bitwise("and", a, b))
 
-    def lshift(self, other: Node) -> Node:
-        return self.mul(Node(1 << other.guard_int()))
+    def lshift(self, other: SizeNode) -> SizeNode:
+        return self.mul(SizeNode(1 << other.guard_int()))
 
-    def rshift(self, other: Node) -> Node:
-        return self.int_floordiv(Node(1 << other.guard_int()))
+    def rshift(self, other: SizeNode) -> SizeNode:
+        return self.int_floordiv(SizeNode(1 << other.guard_int()))
 
-    def neg(self) -> Node:
-        return self.mul(Node(-1))
+    def neg(self) -> SizeNode:
+        return self.mul(SizeNode(-1))
 
-    def abs(self) -> Node:
+    def abs(self) -> SizeNode:
         return self._extreme(self.neg(), greatest=True)
 
-    def sym_not(self) -> Node:
-        return Node(not self.hint, ~self.term)
+    def sym_not(self) -> SizeNode:
+        return SizeNode(not self.hint, ~self.term)
 
-    def sym_ite(self, then: Node, otherwise: Node) -> Node:
+    def sym_ite(self, then: SizeNode, otherwise: SizeNode) -> SizeNode:
         return then if self.guard_bool() else otherwise
 
-    def sym_sum(self, parts: Sequence[Node]) -> Node:
-        return reduce(Node.add, parts)
+    def sym_sum(self, parts: Sequence[SizeNode]) -> SizeNode:
+        return reduce(SizeNode.add, parts)
 
-    def round(self, digits: int | None = None) -> Node:
-        return self._whole(round) if digits is None else Node(round(self.value(), digits))
+    def round(self, digits: int | None = None) -> SizeNode:
+        return self._whole(round) if digits is None else SizeNode(round(self.value(), digits))
 
-    def is_integer(self) -> Node:
-        return Node(self.guard_float().is_integer())
+    def is_integer(self) -> SizeNode:
+        return SizeNode(self.guard_float().is_integer())
 
-    def clone(self) -> Node:
+    def clone(self) -> SizeNode:
         return self
 
     def has_hint(self) -> bool:
@@ -313,22 +316,22 @@ class Node:
     def _is(self, pytype: type) -> bool:
         return self.pytype is pytype
 
-    def _layout(self, sizes: Sequence[Node], strides: Sequence[Node], test: layouts.Test) -> Node:
+    def _layout(self, sizes: Sequence[SizeNode], strides: Sequence[SizeNode], test: layouts.Test) -> SizeNode:
         condition = test([n.term for n in sizes], [n.term for n in strides])
         guards = GUARDS.get()
-        return Node(bool(evaluate(condition, guards.values if guards else {})), condition)
+        return SizeNode(bool(evaluate(condition, guards.values if guards else {})), condition)
 
-    def mul(self, other: Node) -> Node:
+    def mul(self, other: SizeNode) -> SizeNode:
         return self._arithmetic(other, operator.mul, reals.multiply)
 
-    def int_floordiv(self, other: Node) -> Node:
+    def int_floordiv(self, other: SizeNode) -> SizeNode:
         return self._divide(other, operator.floordiv)
 
-    def add(self, other: Node) -> Node:
+    def add(self, other: SizeNode) -> SizeNode:
         return self._arithmetic(other, operator.add, reals.add)
 
-    def wrap_int(self, value: Any) -> Node:
-        return Node(value)
+    def wrap_int(self, value: Any) -> SizeNode:
+        return SizeNode(value)
 
     # The rest of what torch calls on a node.
     wrap_float = wrap_bool = wrap_int
@@ -355,7 +358,7 @@ class Node:
     str = _graph_repr
 
 
-def _level(base: Node, staircase: Callable[[int], int]) -> int:
+def _level(base: SizeNode, staircase: Callable[[int], int]) -> int:
     """A monotone function of an integer, guarded by the run of integers on which it does not change."""
     level = staircase(base.hint)
 
@@ -370,16 +373,16 @@ def _level(base: Node, staircase: Callable[[int], int]) -> int:
         while far - near > 1:
             middle = (near + far) // 2
             near, far = (middle, far) if same(base.hint + sign * middle) else (near, middle)
-        (base.le if sign > 0 else base.ge)(Node(base.hint + sign * near)).guard_bool()
+        (base.le if sign > 0 else base.ge)(SizeNode(base.hint + sign * near)).guard_bool()
     return level
 
 
-class _Staircase(Node):
+class _Staircase(SizeNode):
     """An integer such as `ceil(sqrt(n))`, which no term describes. Its value is relied on only once it is needed,
     since what is made of it, such as the next power of 2, may have far fewer steps.
     """
 
-    def __init__(self, base: Node, function: Callable[[int], int]) -> None:
+    def __init__(self, base: SizeNode, function: Callable[[int], int]) -> None:
         super().__init__(function(base.hint))
         self._base, self._function = base, function
 
@@ -391,32 +394,32 @@ class _Staircase(Node):
     def is_constant(self) -> bool:
         return False
 
-    def _takes(self, other: Node) -> bool:
-        return type(other) is Node and other.pytype is int and not other.term.free
+    def _takes(self, other: SizeNode) -> bool:
+        return type(other) is SizeNode and other.pytype is int and not other.term.free
 
-    def _then(self, operation: Callable[..., Any], other: Node) -> Node:
+    def _then(self, operation: Callable[..., Any], other: SizeNode) -> SizeNode:
         return _Staircase(self._base, lambda n: operation(self._function(n), other.hint))
 
-    def _integer(self, other: Node, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> Node:
+    def _integer(self, other: SizeNode, on_values: Callable[..., Any], on_terms: Callable[..., Term]) -> SizeNode:
         is_monotone = on_values in (operator.add, operator.sub, operator.mul) and self._takes(other)
         return self._then(on_values, other) if is_monotone else super()._integer(other, on_values, on_terms)
 
-    def int_floordiv(self, other: Node) -> Node:
+    def int_floordiv(self, other: SizeNode) -> SizeNode:
         return self._then(operator.floordiv, other) if self._takes(other) else super().int_floordiv(other)
 
-    def _compare(self, other: Node, name: builtins.str) -> Node:
+    def _compare(self, other: SizeNode, name: builtins.str) -> SizeNode:
         if not self._takes(other):
             return super()._compare(other, name)
         relation = getattr(operator, name)
         side = (lambda a, b: (a > b) - (a < b)) if name in ("eq", "ne") else relation
         _level(self._base, lambda n: side(self._function(n), other.hint))
-        return Node(relation(self.hint, other.hint))
+        return SizeNode(relation(self.hint, other.hint))
 
-    def _extreme(self, other: Node, greatest: bool) -> Node:
+    def _extreme(self, other: SizeNode, greatest: bool) -> SizeNode:
         return self._then(max if greatest else min, other) if self._takes(other) else super()._extreme(other, greatest)
 
 
-def wrap(node: Node) -> Any:
+def wrap(node: SizeNode) -> Any:
     """What host code holds for this number."""
     if node.is_constant():
         return node.value()
@@ -424,8 +427,8 @@ def wrap(node: Node) -> Any:
     return wrapper(node)
 
 
-def node_of(number: Any) -> Node:
-    node: Node = number.node if isinstance(number, SYMBOLIC) else Node(number)
+def node_of(number: Any) -> SizeNode:
+    node: SizeNode = number.node if isinstance(number, SYMBOLIC) else SizeNode(number)
     return node
 
 
@@ -435,7 +438,7 @@ def term_of(number: Any) -> Term:
 
 def number_for(term: Term) -> Any:
     guards = GUARDS.get()
-    return wrap(Node(evaluate(term, guards.values if guards else {}), term))
+    return wrap(SizeNode(evaluate(term, guards.values if guards else {}), term))
 
 
 def pinned(value: Any) -> Any:

@@ -17,7 +17,7 @@ from formalera.domains.terms import ONE, ZERO, Term, any_of, equal
 from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.engine.ir.placement import ALIGNMENT
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.frontends.standins.base.questions import Sealed
 from formalera.frontends.standins.base.recording import Recording, here, refuse
 from formalera.frontends.standins.sizes import layouts
@@ -51,7 +51,7 @@ def strided(sizes: Sequence[Term], strides: Sequence[Term], dtype: torch.dtype) 
     return torch.empty_strided([*map(number_for, sizes)], [*map(number_for, strides)], dtype=dtype, device="meta")
 
 
-def stand_in(tensor: Tensor, sizes: Mapping[Term, Term]) -> torch.Tensor:
+def stand_in(tensor: Buffer, sizes: Mapping[Term, Term]) -> torch.Tensor:
     """For an input. `sizes` says what stands for each size."""
     shape, strides, offset = tensor.placement(sizes)
     if offset is ZERO:
@@ -63,13 +63,13 @@ def stand_in(tensor: Tensor, sizes: Mapping[Term, Term]) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Storage:
-    buffer: Tensor
+    buffer: Buffer
     owner: torch.UntypedStorage  # Keeps its identity from being reused.
     serial: int
     start: Term = ZERO  # Where in the storage the buffer begins.
 
 
-class Memory:
+class DeviceMemory:
     def __init__(self, recording: Recording, inputs: Sequence[Storage]) -> None:
         self._recording = recording
         self._inputs = len(inputs)
@@ -77,7 +77,7 @@ class Memory:
         self._storages = {storage.owner._cdata: storage for storage in inputs}
 
     @property
-    def allocated(self) -> tuple[Tensor, ...]:
+    def allocated(self) -> tuple[Buffer, ...]:
         return tuple(storage.buffer for storage in self._storages.values())[self._inputs :]
 
     def owns(self, tensor: torch.Tensor) -> bool:
@@ -94,7 +94,7 @@ class Memory:
             extents = tuple(sizes)
         else:
             extents = (add_up((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + 1,)
-        storage = storage_of(tensor, Tensor(self._new_name(), DTYPES[tensor.dtype], extents))
+        storage = storage_of(tensor, Buffer(self._new_name(), DTYPES[tensor.dtype], extents))
         self._storages[storage.owner._cdata] = storage
 
     @contextmanager
@@ -120,7 +120,7 @@ class Memory:
             refuse(f"a view that reinterprets {storage.buffer.dtype} memory as {tensor.dtype} is not modelled")
         return storage
 
-    def buffer(self, tensor: torch.Tensor) -> Tensor:
+    def buffer(self, tensor: torch.Tensor) -> Buffer:
         return self._storage(tensor).buffer
 
     def view(self, tensor: torch.Tensor) -> View:
@@ -136,25 +136,25 @@ class Memory:
         full = equal(multiply_out(view.sizes), multiply_out(buffer.extents))
         return holds(equal(view.offset, 0) & full & layouts.dense(view.sizes, view.strides))
 
-    def address(self, tensor: torch.Tensor) -> Address | int:
+    def address(self, tensor: torch.Tensor) -> DataPointer | int:
         if holds(any_of(equal(term_of(size), 0) for size in tensor.shape)):
             return 0
         offset = number_for(self.view(tensor).offset * tensor.element_size())
-        return Address(self._recording, self._storage(tensor).serial, offset)
+        return DataPointer(self._recording, self._storage(tensor).serial, offset)
 
 
-def storage_of(tensor: torch.Tensor, buffer: Tensor) -> Storage:
+def storage_of(tensor: torch.Tensor, buffer: Buffer) -> Storage:
     return Storage(buffer, tensor.untyped_storage(), next(_SERIALS), term_of(tensor.storage_offset()))
 
 
-class Address(Sealed):
+class DataPointer(Sealed):
     """What `data_ptr()` returns. It compares, hashes and shows its alignment, but is never a number."""
 
     def __init__(self, recording: Recording, serial: int, offset: Any) -> None:
         self._recording, self._serial, self._offset = recording, serial, offset
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Address):
+        if isinstance(other, DataPointer):
             return self._serial == other._serial and bool(self._offset == other._offset)
         return False if other is None or other == 0 else self._as_number()
 

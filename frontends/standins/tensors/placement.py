@@ -19,11 +19,11 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Term, any_of, equal, var
 from formalera.engine.ir.placement import Freedom, when_free
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Tensor
+from formalera.engine.ir.signature import Buffer
 from formalera.frontends.standins.base.recording import here, refuse
 from formalera.frontends.standins.sizes.guards import GUARDS
 from formalera.frontends.standins.sizes.symbolic import node_of, number_for, pinned
-from formalera.frontends.standins.tensors.memory import Memory, tensors_in
+from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 Origins = frozenset[Term]  # The inputs' strides that a stride may be inherited from.
 PROBED = "?"  # Starts the name of a variable that a probing call makes.
@@ -59,7 +59,7 @@ class Inquiry:
     offsets: bool = False
     lines: set[Location] = field(default_factory=set)
 
-    def answer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], memory: Memory) -> Any:
+    def answer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], memory: DeviceMemory) -> Any:
         """None leaves it to torch."""
         if name in _UNANSWERED:
             refuse(f"`{name}` of a tensor is not modelled")
@@ -68,16 +68,16 @@ class Inquiry:
         self.offsets |= _is_about_offsets(name, args, kwargs)
         return None
 
-    def derive(self, func: Any, operands: Sequence[torch.Tensor], result: Any, memory: Memory) -> None:
+    def derive(self, func: Any, operands: Sequence[torch.Tensor], result: Any, memory: DeviceMemory) -> None:
         """After each torch operation."""
         self.strides |= _follows_channels(func, operands)
 
 
 @dataclass
-class Probe(Inquiry):
+class StrideProbe(Inquiry):
     facts: Facts = field(kw_only=True)
     sizes: Mapping[Term, Term] = field(kw_only=True)  # What stands for each.
-    inputs: Mapping[str, tuple[torch.Tensor, Tensor]] = field(kw_only=True)  # Each stand-in, and its declaration.
+    inputs: Mapping[str, tuple[torch.Tensor, Buffer]] = field(kw_only=True)  # Each stand-in, and its declaration.
     open: Mapping[Term, Freedom] = field(kw_only=True)  # What has its usual value in this call, and may have another.
     suspects: set[Term] = field(default_factory=set)  # Those that may make a difference.
     when: dict[Term, Term] = field(default_factory=dict)  # For each variable, the sizes at which it is free,
@@ -85,7 +85,7 @@ class Probe(Inquiry):
     _of_buffers: dict[str, Origins] = field(default_factory=dict)
     _of_views: dict[View, tuple[Origins, ...]] = field(default_factory=dict)
 
-    def _input(self, buffer: str) -> Tensor | None:
+    def _input(self, buffer: str) -> Buffer | None:
         """A module makes its own parameters, which lie as usual."""
         tensor, declared = self.inputs.get(buffer, (None, None))
         return None if hasattr(tensor, "_is_param") else declared
@@ -101,7 +101,7 @@ class Probe(Inquiry):
         anything = self._enter(view.buffer)
         return self._of_views.get(view, (anything,) * len(view.sizes))
 
-    def derive(self, func: Any, operands: Sequence[torch.Tensor], result: Any, memory: Memory) -> None:
+    def derive(self, func: Any, operands: Sequence[torch.Tensor], result: Any, memory: DeviceMemory) -> None:
         name = func.overloadpacket.__name__
         sources = [memory.view(tensor) for tensor in operands if tensor.is_meta and name not in _ALLOCATE_AFRESH]
         anything = _NONE.union(*(self._enter(source.buffer) for source in sources))
@@ -120,7 +120,7 @@ class Probe(Inquiry):
             self._of_buffers.setdefault(view.buffer, anything)
             self._of_views[view] = tuple(map(Origins.union, each, self._of_views.get(view, each)))
 
-    def answer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], memory: Memory) -> Any:
+    def answer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], memory: DeviceMemory) -> Any:
         super().answer(name, args, kwargs, memory)
         tensor = next(tensors_in((args, kwargs)))
         view = memory.view(tensor)

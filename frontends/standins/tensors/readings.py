@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from formalera.domains.terms import TRUE, Term, equal, var
-from formalera.engine.ir.plan import Compute, Halt, Launch, buffers_in
+from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, buffers_in
 from formalera.engine.ir.signature import Contents
 from formalera.frontends.standins.base.recording import Recording, here, refuse
 from formalera.frontends.standins.sizes.guards import GUARDS
 from formalera.frontends.standins.sizes.symbolic import holds, number_for, term_of
-from formalera.frontends.standins.tensors.memory import DTYPES, Memory
+from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory
 
 UNREAD = "host code that reads a tensor's values"
 MOST_PATHS = 32
@@ -22,7 +22,7 @@ _MOST_TESTS = 12  # On one path.
 _EXAMPLE = 2  # Triton compiles 0 and 1 as special cases.
 
 
-def _may_write(step: Launch | Compute, buffer: str) -> bool:
+def _may_write(step: KernelLaunch | Compute, buffer: str) -> bool:
     touched = step.target if isinstance(step, Compute) else tuple(variant.arguments for variant in step.variants)
     return buffer in buffers_in(touched)
 
@@ -41,7 +41,7 @@ class Readings:
         """The scripts that part from this call at a test which its own script left open."""
         return ((*self.tests[:n], False) for n in range(len(self.script), len(self.tests)))
 
-    def answer(self, name: str, args: Sequence[Any], recording: Recording, memory: Memory) -> Any:
+    def answer(self, name: str, args: Sequence[Any], recording: Recording, memory: DeviceMemory) -> Any:
         """None for a way of reading that is not modelled."""
         tensor, label = args[0], f"what line {here().line} reads"
         if name == "equal" and getattr(args[-1], "is_meta", False):

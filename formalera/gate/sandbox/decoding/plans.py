@@ -27,7 +27,7 @@ from formalera.engine.ir.plan import (
     Function,
     Halt,
     Kernel,
-    Launch,
+    KernelLaunch,
     Plan,
     Trace,
     View,
@@ -64,7 +64,7 @@ class _Checker:
         self._dtypes = {tensor.name: tensor.dtype for tensor in (*signature.tensors, *plan.buffers)}
         self._facts = Facts.of(signature.domain & plan.region)
 
-    def steps(self) -> tuple[Launch | Compute, ...]:
+    def steps(self) -> tuple[KernelLaunch | Compute, ...]:
         plan = self._plan
         _require(len(plan.steps) <= MOST_STEPS, "it has too many steps")
         _require(len(self._dtypes) == len(self._signature.tensors) + len(plan.buffers), "two buffers share a name")
@@ -76,7 +76,7 @@ class _Checker:
             self._kernel(kernel)
         for view in plan.outputs:
             self._view(view)
-        return tuple(self._launch(s) if isinstance(s, Launch) else self._compute(s) for s in plan.steps)
+        return tuple(self._launch(s) if isinstance(s, KernelLaunch) else self._compute(s) for s in plan.steps)
 
     def _integers(self, values: Iterable[Term]) -> None:
         _require(all(value.sort is Sort.INT for value in values), "a size, stride or grid is not an integer")
@@ -111,7 +111,7 @@ class _Checker:
         try:
             tree = source.parse(kernel.source)
             if kernel.source not in _TRITONS_OWN:
-                screen(source.Source(kernel.source, tree), kernel.globals)
+                screen(source.RolloutSource(kernel.source, tree), kernel.globals)
         except Refused as refusal:
             raise FormatError(f"in a kernel, {refusal}") from None
         match tree.body:
@@ -125,7 +125,7 @@ class _Checker:
             case _:
                 raise FormatError("a kernel is not one function")
 
-    def _launch(self, launch: Launch) -> Launch:
+    def _launch(self, launch: KernelLaunch) -> KernelLaunch:
         _require(launch.kernel in self._plan.kernels and launch.variants, "a launch runs nothing")
         _require(launch.zeroed | launch.restored <= self._dtypes.keys(), "a tuner resets what is no buffer")
         for variant in launch.variants:
