@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from formalera.domains.induction.system import System, Variable
-from formalera.domains.terms import Sort, Term, reals, substitute
+from formalera.domains.terms import Sort, Term, TermOp, reals, substitute
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.rounding import filled
 
@@ -22,7 +22,7 @@ class Cell:
 
 
 def at(variable: Variable, term: Term, lanes: tuple[Term, ...]) -> Term:
-    return substitute(term, {old: new for old, new in zip(variable.lanes, lanes, strict=True) if old.op == "var"})
+    return substitute(term, {old: new for old, new in zip(variable.lanes, lanes, strict=True) if old.op is TermOp.VAR})
 
 
 def _atom(variable: Variable, side: str, lanes: tuple[Term, ...]) -> Term:
@@ -40,7 +40,7 @@ def cells_of(system: System, target: Variable, resolve: Callable[[Term], Term]) 
             return None
         variable, lanes = named[placeholder.data], placeholder.args[len(system.scope) + 2 :]
         mixes = any(not lane.free <= set(target.lanes) for lane in lanes)
-        accumulates = any(t.data == variable.running for t in subterms(variable.next, "unknown"))
+        accumulates = any(t.data == variable.running for t in subterms(variable.next, TermOp.UNKNOWN))
         if (
             variable.known
             and variable.sort is not Sort.BOOL
@@ -55,7 +55,7 @@ def cells_of(system: System, target: Variable, resolve: Callable[[Term], Term]) 
 
     for variable, lanes in wanted:  # Grows as it is read.
         step = filled(at(variable, variable.next, lanes), value_of)
-        if len(wanted) > _MAX_CELLS or any(t.data in named for t in subterms(step, "unknown")):
+        if len(wanted) > _MAX_CELLS or any(t.data in named for t in subterms(step, TermOp.UNKNOWN)):
             return None
         atoms = (_atom(variable, side, lanes) for side in ("state", "right"))
         cells.append(Cell(next(atoms), next(atoms), resolve(at(variable, variable.initial, lanes)), resolve(step)))

@@ -13,7 +13,7 @@ from formalera.domains.induction.system import System
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.to_term import spelt_out
-from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, reals, select, substitute, var
+from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, reals, select, substitute, var
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.rounding import filled
 
@@ -30,7 +30,7 @@ class Data:
         self._count = reals.opaque(f"{counter.data} so far")  # As a value, the counter is state like any other.
         self._fixed: dict[Term, Term] = {}  # A variable for each integer atom that is the same in every step.
         self.cells = [replace(cell, initial=self._hidden(cell.initial), next=self._hidden(cell.next)) for cell in cells]
-        if any(self._count in subterms(cell.next, "opaque") for cell in self.cells):
+        if any(self._count in subterms(cell.next, TermOp.OPAQUE) for cell in self.cells):
             self.cells.append(Cell(self._count, self._count, ZERO, reals.add(self._count, ONE)))
         self.free = frozenset().union(*(cell.next.free | cell.initial.free for cell in self.cells))
 
@@ -47,14 +47,18 @@ class Data:
 
     def _plain(self, term: Term, bound: tuple[Term, ...]) -> Term:
         """A condition, with only sums and multiples of variables where it can be."""
-        if term.op == "compare":
+        if term.op is TermOp.COMPARE:
             return rebuild(term, [self._hidden(arg, bound) for arg in term.args])
         if term.op in BINDERS and term.sort is Sort.BOOL:
             variables, where, body = unbind(term, self._taken.union(bound))
             return rebind(term, variables, self._plain(where, bound + variables), body)
-        if term.op == "poly" or (term.sort is Sort.BOOL and term.op != "read"):
+        if term.op is TermOp.POLYNOMIAL or (term.sort is Sort.BOOL and term.op is not TermOp.READ):
             return rebuild(term, [self._plain(arg, bound) for arg in term.args])
-        if term.op in ("var", "const") or "opaque" in term.ops or not term.free.isdisjoint((self._counter, *bound)):
+        if (
+            term.op in (TermOp.VAR, TermOp.CONST)
+            or TermOp.OPAQUE in term.ops
+            or not term.free.isdisjoint((self._counter, *bound))
+        ):
             return term
         is_plain_integer = term.sort is Sort.INT and is_integer_only(term) and extended(term).undefined is FALSE
         return self._fixed.setdefault(term, var(f"%fixed{len(self._fixed)}")) if is_plain_integer else term
@@ -73,7 +77,7 @@ class Data:
             self._loops
             and term.sort is Sort.INT
             and self._counter in term.free
-            and term.ops <= {"poly", "var", "const"}
+            and term.ops <= {TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST}
         ):
             return spelt_out(substitute(term, {self._counter: self._count}))
         if term.sort is not Sort.REAL:
@@ -83,12 +87,18 @@ class Data:
         return self._done[term, bound]
 
     def _hide(self, term: Term, bound: tuple[Term, ...]) -> Term:
-        nameable = term.op in ("read", "most") or (term.op == "sum" and not term.free.isdisjoint(bound))
-        if nameable and "read" in term.ops and self._state.isdisjoint(subterms(term, "opaque")):
+        nameable = term.op in (TermOp.READ, TermOp.MAX_OVER) or (
+            term.op is TermOp.SUM_OVER and not term.free.isdisjoint(bound)
+        )
+        if nameable and TermOp.READ in term.ops and self._state.isdisjoint(subterms(term, TermOp.OPAQUE)):
             e = extended(term)
-            if e.plus is e.undefined is FALSE and "compare" not in e.minus.ops:
+            if e.plus is e.undefined is FALSE and TermOp.COMPARE not in e.minus.ops:
                 return select(self._plain(e.minus, bound), reals.MINUS_INFINITY, self._name(term, bound))
         if term.op in BINDERS:
             variables, where, body = unbind(term, self._taken.union(bound))
             return rebind(term, variables, *(self._hidden(part, bound + variables) for part in (where, body)))
-        return term if term.op in ("opaque", "unknown") else rebuild(term, [self._hidden(a, bound) for a in term.args])
+        return (
+            term
+            if term.op in (TermOp.OPAQUE, TermOp.UNKNOWN)
+            else rebuild(term, [self._hidden(a, bound) for a in term.args])
+        )

@@ -19,7 +19,7 @@ from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.positions import with_keys
 from formalera.domains.normal.powers import TooLarge
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term, substitute
+from formalera.domains.terms import Sort, Term, TermOp, substitute
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.rounding import filled
 
@@ -36,7 +36,7 @@ class Definitions:
 
     def matched(self, facts: Facts, term: Term, formula: Term) -> tuple[Term, Term]:
         """Both sides, with one atom for a loop and the scan that it is proved to be."""
-        scans = [scan for scan in subterms(formula, "scan") if not has_bound_variable(scan)]
+        scans = [scan for scan in subterms(formula, TermOp.SCAN) if not has_bound_variable(scan)]
         are_equal, counts = partial(_are_equal, self._normal.afresh()), set[tuple[Term, Term]]()
         found: dict[object, tuple[Term, tuple[int, ...]] | None] = {}
 
@@ -76,7 +76,7 @@ class Definitions:
             return None
         running = unknown.data == variable.running
         names = (*system.scope, *([system.counter] if running else []), *variable.lanes)
-        place = {name: index for name, index in zip(names, unknown.args[1:], strict=True) if name.op == "var"}
+        place = {name: index for name, index in zip(names, unknown.args[1:], strict=True) if name.op is TermOp.VAR}
         value = substitute(form(system.so_far if running else system.everything), place)
         return proof_log.step("closed_form_by_induction", system.facts, unknown, value)
 
@@ -96,7 +96,7 @@ def compared(facts: Facts, systems: Iterable[System], term: Term, formula: Term)
     normal = Normaliser(Literals(formula), facts, formula)
     definitions, are_equal = Definitions(systems, normal), partial(_are_equal, normal.afresh())
     solved, formula = facts.simplify(definitions.resolved(facts.simplify(term))), without_scans(formula, normal, facts)
-    if "scan" in formula.ops:
+    if TermOp.SCAN in formula.ops:
         solved, formula = definitions.matched(facts, solved, formula)
     keyed = (with_keys(facts, side, are_equal) for side in (solved, formula))
     return solved, Comparison(facts, next(keyed), next(keyed), normal)

@@ -20,6 +20,7 @@ from formalera.domains.terms import (
     ZERO,
     Sort,
     Term,
+    TermOp,
     all_of,
     any_of,
     integers,
@@ -61,17 +62,17 @@ _NEUTRAL = {"max": reals.MINUS_INFINITY, "sum": ZERO}
 def support(term: Term) -> Term:
     """A condition outside which a defined term is 0."""
     match term.op:
-        case "const":
+        case TermOp.CONST:
             return truth(term.data != 0)
-        case "select" if term.args[0].ops.isdisjoint({"compare"}):
+        case TermOp.SELECT if term.args[0].ops.isdisjoint({TermOp.COMPARE}):
             return select(term.args[0], support(term.args[1]), support(term.args[2]))
-        case "add" | "negative" | "rounded":
+        case TermOp.ADD | TermOp.NEGATIVE | TermOp.ROUNDED:
             return any_of(map(support, term.args))
-        case "multiply":
+        case TermOp.MULTIPLY:
             return all_of(map(support, term.args))
-        case "exp":
+        case TermOp.EXP:
             return ~extended(term.args[0]).minus
-        case "sum":
+        case TermOp.SUM_OVER:
             variables, where, body = unbind(term)
             return exists(variables, where & support(body))
     return TRUE

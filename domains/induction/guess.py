@@ -17,7 +17,7 @@ from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.normal.to_term import spelt_out
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, reals, select
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, reals, select
 from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
@@ -43,7 +43,7 @@ class Guess:
         self.system, self.cells, self.facts, self.normal = system, cells, facts, normal
         self.is_loop = system.kind == "loop"
         # A first iteration may start afresh. The later ones show the pattern.
-        singled_out = any(equal(system.counter, 0) in subterms(cell.next, "zero") for cell in cells)
+        singled_out = any(equal(system.counter, 0) in subterms(cell.next, TermOp.ZERO) for cell in cells)
         self._later = facts.assume(system.counter >= 1) if singled_out else facts
         self.state = {cell.state: cell for cell in cells}
         self.forms: dict[Cell, Form | None] = {}  # In the order solved. None: it is just some finite value.
@@ -54,7 +54,7 @@ class Guess:
             rules = (self._extreme, self._constant, self._additive, self._linear)
             attempts = ((cell, rule(cell)) for rule in rules for cell in pending)
             # With no form for any, one may still cancel out of the others: most likely a shift.
-            shift = min(pending, key=lambda cell: cell.next.op != "greatest")
+            shift = min(pending, key=lambda cell: cell.next.op is not TermOp.REAL_MAX)
             cell, form = next((pair for pair in attempts if pair[1]), (shift, None))
             self.forms[cell] = form
         return self.forms
@@ -105,7 +105,7 @@ class Guess:
 
     def _constant(self, cell: Cell) -> Form | None:
         """As is the correction of a compensated sum, over the reals."""
-        same = self._steps[cell.state] is cell.initial and cell.initial.op == "const"
+        same = self._steps[cell.state] is cell.initial and cell.initial.op is TermOp.CONST
         return (lambda span, held: CellValue(cell.initial)) if same else None
 
     def _additive(self, cell: Cell) -> Form | None:
@@ -159,7 +159,7 @@ class Guess:
         a = one - b
         if self.system.kind == "any order" and b is not ZERO:
             return None
-        if "select" not in step.ops and two - one is not a:
+        if TermOp.SELECT not in step.ops and two - one is not a:
             return None
         fold = self._fold(self._of_step(spelt_out(b)), self._of_step(spelt_out(a)))
         start = cell.initial if self.is_loop else ONE if b is ZERO else ZERO
@@ -167,18 +167,18 @@ class Guess:
 
 
 def _takes_greater(step: Term, state: Term) -> bool:
-    if step.op == "negative" and step.args[0].op == "select":
+    if step.op is TermOp.NEGATIVE and step.args[0].op is TermOp.SELECT:
         return all(_takes_greater(reals.negative(arm), state) for arm in step.args[0].args[1:])
-    if step.op in ("select", "greatest", "rounded"):
+    if step.op in (TermOp.SELECT, TermOp.REAL_MAX, TermOp.ROUNDED):
         arms = (_takes_greater(arg, state) for arg in step.args if arg.sort is not Sort.BOOL)
-        return all(arms) if step.op == "select" else any(arms)
+        return all(arms) if step.op is TermOp.SELECT else any(arms)
     return step is state
 
 
 def _is_whole(normal: Term) -> bool:
-    if normal.op == "sum":
+    if normal.op is TermOp.SUM_OVER:
         return _is_whole(unbind(normal)[2])
-    if normal.op in ("poly", "select"):
-        whole = normal.op == "select" or all(c.denominator == 1 for c in monomials(normal).values())
+    if normal.op in (TermOp.POLYNOMIAL, TermOp.SELECT):
+        whole = normal.op is TermOp.SELECT or all(c.denominator == 1 for c in monomials(normal).values())
         return whole and all(_is_whole(arg) for arg in normal.args if arg.sort is not Sort.BOOL)
     return normal.sort is Sort.INT

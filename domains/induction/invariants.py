@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from formalera.domains.terms import ONE, Sort, Term, reals
+from formalera.domains.terms import ONE, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import add_up, factors, monomials, multiply_out
@@ -40,7 +40,7 @@ class Invariant:
 
 
 def atoms_in(term: Term, state: Mapping[Term, Any]) -> set[Term]:
-    return {atom for atom in subterms(term, "opaque") if atom in state}
+    return {atom for atom in subterms(term, TermOp.OPAQUE) if atom in state}
 
 
 class _Point:
@@ -53,25 +53,25 @@ class _Point:
         if term in self.state:
             return self.state[term]
         match term.op:
-            case "poly":
+            case TermOp.POLYNOMIAL:
                 return sum(self(m) * float(c) for m, c in monomials(term).items())
-            case "product":
+            case TermOp.MONOMIAL:
                 return math.prod(self(atom) ** float(e) for atom, e in factors(term).items())
-            case "group":
+            case TermOp.GROUP:
                 return self(term.args[0])
-            case "exp" | "log":
+            case TermOp.EXP | TermOp.LOG:
                 return getattr(np, term.op)(self(term.args[0]))
-            case "select":
+            case TermOp.SELECT:
                 return np.where(*map(self, term.args))
-            case "const" | "pi":
+            case TermOp.CONST | TermOp.PI:
                 return float(evaluate(term, {}))
-            case "most" if not term.data[0]:  # One value, or none.
+            case TermOp.MAX_OVER if not term.data[0]:  # One value, or none.
                 return np.where(self(term.args[0]), self(term.args[1]), 0)
-            case "exists":  # A tile with no live lane is left to the proof.
+            case TermOp.EXISTS:  # A tile with no live lane is left to the proof.
                 return np.True_
-            case "not":
+            case TermOp.NOT:
                 return ~self(term.args[0])
-            case "greatest":
+            case TermOp.REAL_MAX:
                 return reduce(np.maximum, map(self, term.args))
         if atoms_in(term, self.state):  # Nothing is known of it but that it moves with the state.
             return self._draw(term) if term.sort is not Sort.BOOL else self._condition(term)
@@ -82,7 +82,7 @@ class _Point:
         return self.data[term]
 
     def _condition(self, term: Term) -> Any:
-        if term.op == "compare":
+        if term.op is TermOp.COMPARE:
             return (np.equal if term.data[0] == "==" else np.less)(*map(self, term.args))
         joins = {"and": np.all, "or": np.any}
         parts = np.broadcast_arrays(*map(self, term.args)) if term.op in joins else ()
@@ -96,14 +96,14 @@ class _Point:
 class Invariants:
     def __init__(self, steps: Mapping[Term, Term], moving: frozenset[Term]) -> None:
         """`steps` has the next value of each state atom, as a normal form. Steps differ in `moving`."""
-        exponentials = (t for step in steps.values() for t in subterms(step, "exp"))
+        exponentials = (t for step in steps.values() for t in subterms(step, TermOp.EXP))
         self.features = {atom: atom for atom in steps}
         for t in exponentials:
             own = [atom for atom, e in factors(t.args[0]).items() if atom in steps and e == 1]
-            if len(own) == 1 and set(subterms(t, "opaque")) == set(own) and moving.isdisjoint(t.free):
+            if len(own) == 1 and set(subterms(t, TermOp.OPAQUE)) == set(own) and moving.isdisjoint(t.free):
                 self.features[t] = own[0]
         for atom, step in steps.items():  # A logarithm is carried: its exponential may be what adds up.
-            if "log" in step.ops and list(self.features.values()).count(atom) == 1:
+            if TermOp.LOG in step.ops and list(self.features.values()).count(atom) == 1:
                 self.features[reals.exp(atom)] = atom
         random, data = np.random.default_rng(0), dict[Term, Any]()
         self._moves = []

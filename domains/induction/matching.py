@@ -12,7 +12,7 @@ from itertools import permutations
 from formalera.domains.induction.system import System, Variable
 from formalera.domains.normal.positions import Equal
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ZERO, Term, all_of, reals, select, substitute, var
+from formalera.domains.terms import ZERO, Term, TermOp, all_of, reals, select, substitute, var
 from formalera.domains.terms.core import bound_variables, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
@@ -41,7 +41,7 @@ class Match:
     def __init__(self, system: System, variable: Variable, unknown: Term, facts: Facts, equal: Equal) -> None:
         self.system, self.variable, self.facts, self.equal = system, variable, facts, equal
         lanes, skipped = variable.lanes, len(system.scope) + 2
-        uses = [t.args[skipped:] for t in subterms(variable.next, "unknown") if t.data == variable.running]
+        uses = [t.args[skipped:] for t in subterms(variable.next, TermOp.UNKNOWN) if t.data == variable.running]
         self.mixed = [d for d, lane in enumerate(lanes) if any(use[d] is not lane for use in uses)]
         given = unknown.args[len(unknown.args) - len(lanes) :]
         self.fixed = dict(zip(system.scope, unknown.args[1:], strict=False))

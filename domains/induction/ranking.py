@@ -14,7 +14,7 @@ from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import ClosedForm, Iterations, System
 from formalera.domains.normal import positions
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, Sort, Term, equal, integers, reals, substitute, var
+from formalera.domains.terms import TRUE, Sort, Term, TermOp, equal, integers, reals, substitute, var
 from formalera.domains.terms.core import fresh, rebuild, replace, subterms
 from formalera.domains.terms.logic import truth
 
@@ -39,12 +39,14 @@ def _decided(step: Term, held: Term, rival: Term, order: int) -> Term:
     signed = ({held, rival}, {reals.negative(held), reals.negative(rival)})
 
     def visit(t: Term) -> Term:
-        if t in ranks or not ("compare" in t.ops or "greatest" in t.ops) or t.op == "within":
+        if t in ranks or not (TermOp.COMPARE in t.ops or TermOp.REAL_MAX in t.ops) or t.op is TermOp.BOUNDED:
             return t
-        if t.op in ("compare", "greatest") and any(set(t.args) <= pair for pair in signed):
+        if t.op in (TermOp.COMPARE, TermOp.REAL_MAX) and any(set(t.args) <= pair for pair in signed):
             a, b = t.args
             return (
-                truth(_HOLDS[t.data[0]](ranks[a], ranks[b])) if t.op == "compare" else max(a, b, key=ranks.__getitem__)
+                truth(_HOLDS[t.data[0]](ranks[a], ranks[b]))
+                if t.op is TermOp.COMPARE
+                else max(a, b, key=ranks.__getitem__)
             )
         return rebuild(t, [visit(arg) for arg in t.args]) if t.op in _CONNECTIVES else t
 
@@ -56,7 +58,7 @@ _CONNECTIVES = frozenset({"select", "and", "or", "not", "negative"})
 
 def _offer(step: Term, held: Term) -> tuple[Term, Term]:
     """(c, b), where `step` may be select(c, b, held)."""
-    if step.op == "select" and held in step.args[1:]:
+    if step.op is TermOp.SELECT and held in step.args[1:]:
         condition, a, b = step.args
         inner, offered = _offer(a if b is held else b, held)
         return (condition if b is held else ~condition) & inner, offered
@@ -64,7 +66,7 @@ def _offer(step: Term, held: Term) -> tuple[Term, Term]:
 
 
 def _chooses_among(term: Term, options: Sequence[Term]) -> bool:
-    return term in options or (term.op == "select" and all(_chooses_among(arm, options) for arm in term.args[1:]))
+    return term in options or (term.op is TermOp.SELECT and all(_chooses_among(arm, options) for arm in term.args[1:]))
 
 
 def _ties_go_to(system: System, c: _Contest, tied: Term, facts: Facts) -> int | None:
@@ -73,7 +75,7 @@ def _ties_go_to(system: System, c: _Contest, tied: Term, facts: Facts) -> int | 
     if system.kind == "loop":
         j = var(f"{system.counter.data}.earlier")
         earlier = inside.assume(system.so_far.contains(j) & substitute(c.active, {system.counter: j}))
-        empty = c.value.initial.op == "infinity"
+        empty = c.value.initial.op is TermOp.INFINITY
         for precedes in (Term.__le__, Term.__ge__):
             if earlier.proves(precedes(substitute(c.offered, {system.counter: j}), c.offered)) and (
                 empty or inside.proves(precedes(c.position.initial, c.offered))
@@ -101,9 +103,11 @@ def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, is_equal: p
         return None
     position, value = sorted(cells, key=lambda cell: cell.state.sort.value)
     own = {position.state, position.right}
-    plain = [replace(c.next, {t: t.args[0] for t in subterms(c.next, "within") if t.args[0] in own}) for c in cells]
+    plain = [
+        replace(c.next, {t: t.args[0] for t in subterms(c.next, TermOp.BOUNDED) if t.args[0] in own}) for c in cells
+    ]
     value_step, position_step = plain if cells[0] is value else plain[::-1]
-    rivals = (t.args for t in subterms(position_step, "compare") if value.state in t.args)
+    rivals = (t.args for t in subterms(position_step, TermOp.COMPARE) if value.state in t.args)
     rival = next((side for sides in rivals for side in sides if side is not value.state), None)
     for direction, sign in ((1, lambda t: t), (-1, reals.negative)) if rival is not None else ():
         assert rival is not None
@@ -113,10 +117,10 @@ def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, is_equal: p
         }
         contest = _Contest(value, position, rival, *_offer(steps[1][1], position.state))
         offers = (contest.rival, contest.active, contest.offered)
-        if {value.state, position.state}.isdisjoint(t for term in offers for t in subterms(term, "opaque")):
+        if {value.state, position.state}.isdisjoint(t for term in offers for t in subterms(term, TermOp.OPAQUE)):
             if system.kind != "loop" and offers != (value.right, TRUE, position.right):
                 return None
-            if "compare" not in contest.active.ops and (way := _wins(system, contest, steps, facts)):
+            if TermOp.COMPARE not in contest.active.ops and (way := _wins(system, contest, steps, facts)):
                 offered = positions.with_keys(
                     facts, contest.offered if system.kind == "loop" else position.initial, is_equal
                 )

@@ -12,7 +12,20 @@ from formalera.domains.induction.guess import Guess
 from formalera.domains.induction.system import ClosedForm, Iterations, System, Variable
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_of, reals, select, substitute, var
+from formalera.domains.terms import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Sort,
+    Term,
+    TermOp,
+    all_of,
+    any_of,
+    reals,
+    select,
+    substitute,
+    var,
+)
 from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
@@ -35,7 +48,7 @@ def by_induction(
     forms = guess.run()
 
     def possible(given: Facts, cases: Iterable[Term]) -> Term:
-        shown = (all_of(c for c in conjuncts(data.shown(case)) if "opaque" not in c.ops) for case in cases)
+        shown = (all_of(c for c in conjuncts(data.shown(case)) if TermOp.OPAQUE not in c.ops) for case in cases)
         return any_of(case for case in shown if not given.assume(case).is_empty())
 
     def closed(unfounded: Term, unproved: Term, done: Iterations) -> Term:
@@ -46,7 +59,7 @@ def by_induction(
         lost = unfounded | folds.somewhere(system.counter, done, unproved)
         return select(lost, unknown, data.shown(values[target.state]))
 
-    is_shift = variable is not None and target.next.op == "greatest" and any(forms.values())  # It may cancel.
+    is_shift = variable is not None and target.next.op is TermOp.REAL_MAX and any(forms.values())  # It may cancel.
     if forms[target] is None and not is_shift:
         return None
     if variable is None and not all(forms.values()):
@@ -73,11 +86,11 @@ def without_scans(formula: Term, normal: Normaliser, facts: Facts) -> Term:
         initial, step = substitute(scan.args[1], {bound_variables(scan)[0]: counter}).args
         step = filled(step, lambda t: atom if t.args[0] is counter else None, "previous")
         cell = Cell(atom, atom, filled(initial, closed, "state"), filled(step, closed, "state"))
-        if "previous" in cell.next.ops:
+        if TermOp.PREVIOUS in cell.next.ops:
             return None
         steps = Iterations(count, lambda j: (j >= 0) & (j < count))
         form = by_induction(System("loop", facts, (), counter, steps, ()), None, [cell], facts, normal.afresh())
         # A form says NaN where it claims nothing. In a spec, that would excuse the kernel.
-        return form(steps) if form and "nan" not in form(steps).ops else None
+        return form(steps) if form and TermOp.NAN not in form(steps).ops else None
 
     return filled(formula, closed, "state")

@@ -13,7 +13,7 @@ from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, reals
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, reals
 from formalera.domains.terms.core import replace, rewritten, subterms
 from formalera.domains.terms.evaluate import evaluate
 
@@ -47,12 +47,12 @@ TAILS = (
 
 def _threshold(test: Term) -> tuple[Term, float, bool] | None:
     """(u, c, whether the test holds above c), if it orders some u against a number."""
-    if test.op == "not":
+    if test.op is TermOp.NOT:
         found = _threshold(test.args[0])
         return found and (found[0], found[1], not found[2])
-    if test.op == "compare" and test.data[0] != "==":
+    if test.op is TermOp.COMPARE and test.data[0] != "==":
         for side, number in enumerate(test.args):
-            if number.op in ("const", "literal"):
+            if number.op in (TermOp.CONST, TermOp.LITERAL):
                 return test.args[1 - side], float(evaluate(number, {})), side == 0
     return None
 
@@ -75,9 +75,9 @@ def _is_tail(tail: Tail, tested: Term, near: Term, far: Term) -> bool:
 
 def without_asymptotes(term: Term, formula: Term) -> Term:
     """A threshold that the formula has too stays, since there the two branch alike."""
-    if not {"compare", "exp"} <= term.ops:
+    if not {TermOp.COMPARE, TermOp.EXP} <= term.ops:
         return term
-    shared = {found[1] for test in subterms(formula, "compare") if (found := _threshold(test))}
+    shared = {found[1] for test in subterms(formula, TermOp.COMPARE) if (found := _threshold(test))}
 
     def smoothed(choice: Term) -> Term:
         found = _threshold(choice.args[0])
@@ -88,4 +88,4 @@ def without_asymptotes(term: Term, formula: Term) -> Term:
         beyond = (tail for tail in TAILS if c / tail.start >= 1)
         return near if any(_is_tail(tail, u, near, far) for tail in beyond) else choice
 
-    return rewritten(term, "select", smoothed) if any(map(_threshold, subterms(term, "compare"))) else term
+    return rewritten(term, TermOp.SELECT, smoothed) if any(map(_threshold, subterms(term, TermOp.COMPARE))) else term

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from formalera.domains.terms import Sort, Term
+from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS
 
 _FROM_FLOATS = frozenset({"compare", "truncate", "sum", "most", "prod", "state"})
@@ -26,9 +26,9 @@ def case_conditions(term: Term) -> Iterator[Term]:
         if t in seen:
             continue
         seen.add(t)
-        condition = t.args[0] <= t.args[1] if t.op in ("min", "max") else t
-        if condition.op in ("nonnegative", "zero", "exists") and is_integer_only(condition):
+        condition = t.args[0] <= t.args[1] if t.op in (TermOp.MIN, TermOp.MAX) else t
+        if condition.op in (TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.EXISTS) and is_integer_only(condition):
             if not has_bound_variable(condition):
                 yield condition
-        elif t.op != "unknown":
+        elif t.op is not TermOp.UNKNOWN:
             pending.extend(t.args[1:] if t.op in BINDERS and t.data[0] else t.args)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, any_of, const, equal, reals, select
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, const, equal, reals, select
 from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.logic import conjuncts, exists, truth
 
@@ -15,12 +15,12 @@ _DIVISIONS = frozenset({"truncdiv", "truncmod"})
 
 def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
     """When a bad operand spoils `term`. One that a select or a connective ignores does not."""
-    if term.op == "select":
+    if term.op is TermOp.SELECT:
         return spoilt[0] | select(parts[0], spoilt[1], spoilt[2])
-    if term.op in ("and", "or"):
-        undecided = (bad | (part if term.op == "and" else ~part) for part, bad in zip(parts, spoilt, strict=True))
+    if term.op in (TermOp.AND, TermOp.OR):
+        undecided = (bad | (part if term.op is TermOp.AND else ~part) for part, bad in zip(parts, spoilt, strict=True))
         return any_of(spoilt) & all_of(undecided)
-    if term.sort is Sort.INT and (term.op == "product" or (term.op == "bitwise" and term.data == "and")):
+    if term.sort is Sort.INT and (term.op is TermOp.MONOMIAL or (term.op is TermOp.BITWISE and term.data == "and")):
         # An integer has no NaN, so a proper 0 absorbs it.
         proper = (part for part, bad in zip(parts, spoilt, strict=True) if bad is FALSE)
         return FALSE if any_of(spoilt) is FALSE else any_of(spoilt) & all_of(~equal(part, 0) for part in proper)
@@ -30,9 +30,9 @@ def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
 @lru_cache(maxsize=1 << 12)
 def taint(term: Term, cause: reals.Cause | None = None) -> Term:
     """When the value of `term` comes from an uninitialised or undefined one; or, from just `cause`."""
-    if "unknown" not in term.ops:
+    if TermOp.UNKNOWN not in term.ops:
         return FALSE
-    if term.op == "unknown":
+    if term.op is TermOp.UNKNOWN:
         if term.data.kind == reals.UNMODELLED:
             return term.args[0] if cause in (None, term.data) else FALSE
         return truth(cause in (None, term.data))
@@ -45,7 +45,7 @@ def taint(term: Term, cause: reals.Cause | None = None) -> Term:
 @lru_cache(maxsize=1 << 12)
 def divides_by_zero(term: Term) -> Term:
     """When the value of `term` comes from an integer division by zero. An index that does is a fault of its access."""
-    if term.ops.isdisjoint(_DIVISIONS) or term.op in ("read", "unknown"):
+    if term.ops.isdisjoint(_DIVISIONS) or term.op in (TermOp.READ, TermOp.UNKNOWN):
         return FALSE
     if term.op in BINDERS:
         variables, where, body = unbind(term)
@@ -117,7 +117,7 @@ def _power(term: Term, a: Extended) -> Extended:
 def _greatest(term: Term, *parts: Extended) -> Extended:
     # An operand that is -inf takes no part: it becomes a maximum over no points.
     finite = {p.real if p.minus is FALSE else reals.most((), ~p.minus, p.real) for p in parts}
-    real = node("greatest", Sort.REAL, ordered(finite))
+    real = node(TermOp.REAL_MAX, Sort.REAL, ordered(finite))
     return Extended(real, all_of(p.minus for p in parts), any_of(p.plus for p in parts))
 
 
@@ -177,15 +177,15 @@ def _reduction(term: Term) -> Extended:
 
     bounds = all_of(part for part in conjuncts(raw_where) if extended(part).undefined is FALSE)
     undefined = exists(variables, extended(bounds).real & inside.undefined) | somewhere(body.undefined)
-    if term.op == "exists":
+    if term.op is TermOp.EXISTS:
         return Extended(somewhere(TRUE), undefined=undefined)
     plus = somewhere(body.plus)
-    if term.op == "most":
+    if term.op is TermOp.MAX_OVER:
         real = rebind(term, variables, where & ~body.minus, body.real)
         # An integer maximum is over a tile, which is never empty.
         return Extended(real, FALSE if term.sort is Sort.INT else ~somewhere(~body.minus), plus, undefined)
     minus = somewhere(body.minus)
-    if term.op == "prod":
+    if term.op is TermOp.PRODUCT_OVER:
         return Extended(rebind(term, variables, where, body.real), undefined=undefined | minus | plus)
     return Extended(rebind(term, variables, where, body.real), minus, plus, undefined | (minus & plus))
 
@@ -194,9 +194,9 @@ def _reduction(term: Term) -> Extended:
 def extended(term: Term) -> Extended:
     if _SOURCES.isdisjoint(term.ops):
         return Extended(term)
-    if term.op == "unknown":
+    if term.op is TermOp.UNKNOWN:
         return Extended(term, undefined=truth(term.sort is Sort.REAL))
-    if term.op == "state":  # Only a spec has one. To take it as finite asks no less of the kernel.
+    if term.op is TermOp.STATE:  # Only a spec has one. To take it as finite asks no less of the kernel.
         return Extended(term)
     if term.op in BINDERS:
         return _reduction(term)
@@ -207,17 +207,21 @@ def extended(term: Term) -> Extended:
 
 
 def _tests_finiteness(term: Term) -> bool:
-    return term.op == "compare" and (term.args[0] is term.args[1] or any(a.op == "infinity" for a in term.args))
+    return term.op is TermOp.COMPARE and (
+        term.args[0] is term.args[1] or any(a.op is TermOp.INFINITY for a in term.args)
+    )
 
 
 def _may_absorb(term: Term) -> bool:
-    return term.op in ("exp", "greatest", "most", "compare", "function") or (term.op == "power" and term.data < 0)
+    return term.op in (TermOp.EXP, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.COMPARE, TermOp.FUNCTION) or (
+        term.op is TermOp.POWER and term.data < 0
+    )
 
 
 @lru_cache(maxsize=1 << 12)
 def absorbed(term: Term, *, tested: bool) -> Term:
     """When floats may turn an undefined operand into a finite result, as exp(-1/0) does; or just by a test for it."""
-    if _SOURCES.isdisjoint(term.ops) or (tested and "compare" not in term.ops):
+    if _SOURCES.isdisjoint(term.ops) or (tested and TermOp.COMPARE not in term.ops):
         return FALSE
     absorbs = _tests_finiteness(term) if tested else _may_absorb(term)
     if term.op in BINDERS:
@@ -225,5 +229,5 @@ def absorbed(term: Term, *, tested: bool) -> Term:
         inside = extended(body).undefined if absorbs else absorbed(body, tested=tested)
         return exists(variables, absorbed(where, tested=tested)) | exists(variables, extended(where).real & inside)
     parts = [extended(arg).undefined if absorbs else absorbed(arg, tested=tested) for arg in term.args]
-    parts += [extended(term.args[0]).infinite] if absorbs and term.op == "function" else []
-    return parts[0] | select(extended(term.args[0]).real, *parts[1:]) if term.op == "select" else any_of(parts)
+    parts += [extended(term.args[0]).infinite] if absorbs and term.op is TermOp.FUNCTION else []
+    return parts[0] | select(extended(term.args[0]).real, *parts[1:]) if term.op is TermOp.SELECT else any_of(parts)

@@ -21,7 +21,7 @@ from formalera.domains.normal.summands import named_alike
 from formalera.domains.normal.underflow import Underflowing
 from formalera.domains.normal.unrolling import Unrolled
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ZERO, Term, select
+from formalera.domains.terms import FALSE, ZERO, Term, TermOp, select
 from formalera.domains.terms.core import subterms, unbind
 from formalera.domains.terms.integers import with_unsigned_alike
 from formalera.domains.terms.logic import exists
@@ -67,7 +67,7 @@ class Comparison:
     def holds_after_underflow(self, sizes: Mapping[str, float]) -> bool:
         """Whether the two are equal but for weights that floats cannot hold, given the sizes of the inputs."""
         normal = Underflowing(self._normal, sizes)
-        return "exp" in self._term.real.ops and self._holds(normal, solver=False) and normal.is_justified
+        return TermOp.EXP in self._term.real.ops and self._holds(normal, solver=False) and normal.is_justified
 
     def _holds_term_by_term(self) -> bool:
         def equal(facts: Facts, term: Term, formula: Term, *, lemma: bool = True) -> bool:
@@ -83,7 +83,7 @@ class Comparison:
         staged = Staged(plain, partial(gaps.vanishes, plain))
         if depth > _MAX_DEPTH:
             yield staged, True
-        if "read" in self._formula.real.ops:
+        if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
         if plain.reductions.met_a_short_one and _reads(self._term.real) > _reads(self._formula.real):
             yield Unrolled(plain.literals, plain.given, plain.formula), True
@@ -128,17 +128,22 @@ class Comparison:
 def _depth(term: Term) -> int:
     """How deeply nonlinear functions of the inputs nest. A sum between two counts as well."""
     below = max(map(_depth, term.args), default=0)
-    is_nonlinear = term.op in ("exp", "log", "greatest", "compare", "power", "function") and "read" in term.ops
-    return below + (is_nonlinear or (term.op == "sum" and below > 0))
+    is_nonlinear = (
+        term.op in (TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.POWER, TermOp.FUNCTION)
+        and TermOp.READ in term.ops
+    )
+    return below + (is_nonlinear or (term.op is TermOp.SUM_OVER and below > 0))
 
 
 def _reads(term: Term) -> int:
-    return sum(1 for _ in subterms(term, "read"))
+    return sum(1 for _ in subterms(term, TermOp.READ))
 
 
 def _set_differences(facts: Facts, gap: Term) -> Iterator[Term]:
     """Conditions under which a reduction has points, or two of one body have different ones."""
-    reductions = [t for t in subterms(gap, "sum", "most", "prod") if not has_bound_variable(t)]
+    reductions = [
+        t for t in subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER) if not has_bound_variable(t)
+    ]
     for a, b in combinations(reductions, 2):
         if pair := alike(facts, a, b):
             r, other = pair

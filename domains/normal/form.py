@@ -21,7 +21,7 @@ from formalera.domains.normal.reductions import Reductions
 from formalera.domains.normal.reindex import Reduction
 from formalera.domains.normal.signs import signs
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, reals, select
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, reals, select
 from formalera.domains.terms.core import rebuild, subterms, unbind
 from formalera.domains.terms.logic import truth
 from formalera.domains.terms.polynomials import atoms, combine, factors, monomials
@@ -65,9 +65,9 @@ class Normaliser:
         """A kernel may branch on a rounded value only where the formula draws the same line."""
         if self._exact_gaps is None:
             self._exact_gaps = set()
-            for term in subterms(self.formula, "compare", "greatest"):
+            for term in subterms(self.formula, TermOp.COMPARE, TermOp.REAL_MAX):
                 gap = self.closed(self.given, outline(reals.subtract(term.args[0], term.args[-1])))
-                self._exact_gaps |= {gap, -gap} if gap.op != "const" else set()
+                self._exact_gaps |= {gap, -gap} if gap.op is not TermOp.CONST else set()
         return bool(self._exact_gaps) and self.closed(facts, outline(difference)) in self._exact_gaps
 
     def _function(self, facts: Facts, term: Term) -> Term:
@@ -85,22 +85,22 @@ class Normaliser:
     def _wrap(self, facts: Facts, term: Term) -> Term:
         """Before the ranges of its parts are dropped."""
         plain = facts.simplify(term) if term.args[0].sort is Sort.INT else term
-        return self._atom(facts, plain) if plain.op == "wrap" else self.loose(facts, plain)
+        return self._atom(facts, plain) if plain.op is TermOp.WRAP else self.loose(facts, plain)
 
     def _extreme(self, facts: Facts, term: Term) -> Term:
         """Of integers. It joins the maxima over sets among its operands."""
-        if "most" not in term.ops:
+        if TermOp.MAX_OVER not in term.ops:
             return self._atom(facts, term)
-        sign = 1 if term.op == "max" else -1
+        sign = 1 if term.op is TermOp.MAX else -1
         return self.loose(facts, reals.maximum(*(arg * sign for arg in term.args))) * sign
 
     def _multiply(self, facts: Facts, a: Term, b: Term) -> Term:
-        if all(any(atom.op == "sum" for atom in atoms(side)) for side in (a, b)):
+        if all(any(atom.op is TermOp.SUM_OVER for atom in atoms(side)) for side in (a, b)):
             a, b = self.reductions.close(facts, a), self.reductions.close(facts, b)  # Merge, then expand.
         return powers.times(powers.bracketed(facts, a, b), powers.bracketed(facts, b, a))
 
     def _product(self, facts: Facts, term: Term) -> Term:
-        if term.op == "multiply":
+        if term.op is TermOp.MULTIPLY:
             parts = [self.loose(facts, arg) for arg in term.args]
         else:
             parts = [
@@ -110,7 +110,9 @@ class Normaliser:
         return reduce(lambda a, b: self._multiply(facts, a, b), parts, ONE)
 
     def _linear(self, facts: Facts, term: Term) -> Term:
-        weights = term.data if term.op == "poly" else [-1 if term.op == "negative" else 1] * len(term.args)
+        weights = (
+            term.data if term.op is TermOp.POLYNOMIAL else [-1 if term.op is TermOp.NEGATIVE else 1] * len(term.args)
+        )
         return combine(zip((self.loose(facts, arg) for arg in term.args), weights, strict=True))
 
     def _select(self, facts: Facts, term: Term) -> Term:
@@ -122,7 +124,7 @@ class Normaliser:
 
     def _connective(self, facts: Facts, term: Term) -> Term:
         """Each part matters only where the integer parts before it have not settled the outcome."""
-        join, settled = (all_of, FALSE) if term.op == "and" else (any_of, TRUE)
+        join, settled = (all_of, FALSE) if term.op is TermOp.AND else (any_of, TRUE)
         parts, inner = [], facts
         for raw in sorted(term.args, key=lambda part: (not is_integer_only(part), len(part.ops))):
             part = self.loose(inner, raw)
@@ -130,7 +132,7 @@ class Normaliser:
                 return settled
             parts.append(part)
             if is_integer_only(part):
-                inner = inner.assume(part if term.op == "and" else ~part)
+                inner = inner.assume(part if term.op is TermOp.AND else ~part)
         return _decided(facts, join(parts))
 
     def _integer_condition(self, facts: Facts, term: Term) -> Term:
@@ -156,7 +158,7 @@ def _unreduced(angle: Term) -> Term:
     Any other multiple of p would magnify the error of the literal that was read as pi.
     """
     for monomial, c in monomials(angle).items():
-        for count in (a for a in factors(monomial) if a.op == "function" and a.data in ("floor", "rint")):
+        for count in (a for a in factors(monomial) if a.op is TermOp.FUNCTION and a.data in ("floor", "rint")):
             if c % 2 == 0 and monomial is count * reals.PI:
                 rest = angle - monomial * c
                 if set(monomials(rest + powers.times(count.args[0], reals.PI * c))) <= {reals.PI}:
@@ -172,11 +174,13 @@ def _decided(facts: Facts, condition: Term) -> Term:
 @lru_cache(maxsize=1 << 10)
 def outline(term: Term) -> Term:
     """A term without its indices, its masks and the extents of its reductions."""
-    if term.op == "read":
+    if term.op is TermOp.READ:
         return reals.read(term.data, (), term.sort)
-    if term.op in ("sum", "most", "prod") or (term.op == "select" and is_integer_only(term.args[0])):
+    if term.op in (TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER) or (
+        term.op is TermOp.SELECT and is_integer_only(term.args[0])
+    ):
         return outline(term.args[1])
-    return term if term.op in ("exists", "unknown") else rebuild(term, [outline(arg) for arg in term.args])
+    return term if term.op in (TermOp.EXISTS, TermOp.UNKNOWN) else rebuild(term, [outline(arg) for arg in term.args])
 
 
 def _unary(function: Callable[[Facts, Term], Term]) -> _Rule:

@@ -10,7 +10,7 @@ from formalera.domains.normal import powers
 from formalera.domains.normal.cases import has_bound_variable, is_integer_only
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, equal, reals
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
 
 _MAX_CHOICES = 4
@@ -46,28 +46,34 @@ def settle(
 
 def _hidden_choice(gap: Term) -> Term | None:
     """One inside exp or log, whose identities Z3 does not know. They apply once it is made."""
-    inside = (t for outer in subterms(gap, "exp", "log", "function") for t in subterms(outer, "greatest", "compare"))
-    return next((t for t in inside if not has_bound_variable(t) and all(arg.op != "most" for arg in t.args)), None)
+    inside = (
+        t
+        for outer in subterms(gap, TermOp.EXP, TermOp.LOG, TermOp.FUNCTION)
+        for t in subterms(outer, TermOp.REAL_MAX, TermOp.COMPARE)
+    )
+    return next(
+        (t for t in inside if not has_bound_variable(t) and all(arg.op is not TermOp.MAX_OVER for arg in t.args)), None
+    )
 
 
 def _ways(choice: Term) -> Iterator[tuple[dict[Term, Term], Term]]:
     """What a maximum or a comparison may come to, and when."""
-    if choice.op == "compare":
+    if choice.op is TermOp.COMPARE:
         yield from (({choice: TRUE}, choice), ({choice: FALSE}, ~choice))
-    for arg in choice.args if choice.op == "greatest" else ():
+    for arg in choice.args if choice.op is TermOp.REAL_MAX else ():
         yield {choice: arg}, all_of(~reals.compare("<", arg, other) for other in choice.args if other is not arg)
 
 
 def _unified(normal: Normaliser, facts: Facts, gap: Term) -> Term:
     """Gives one spelling to indices that isl finds equal, and to reductions that Z3 does."""
     spelling: dict[Term, Term] = {}
-    reads = list(subterms(gap, "read"))
+    reads = list(subterms(gap, TermOp.READ))
     indices = sorted({i for r in reads for i in r.args if not has_bound_variable(i)}, key=lambda i: len(i.ops))
     for a, b in combinations(indices, 2):
-        if b not in spelling and (a - b).op != "const" and facts.proves(equal(a, b)):
+        if b not in spelling and (a - b).op is not TermOp.CONST and facts.proves(equal(a, b)):
             spelling[b] = spelling.get(a, a)
     gap = replace(gap, {r: rebuild(r, [spelling.get(i, i) for i in r.args]) for r in reads})
-    piecewise = [t for t in subterms(gap, "sum", "most") if not has_bound_variable(t)]
+    piecewise = [t for t in subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER) if not has_bound_variable(t)]
     for a, b in combinations(piecewise, 2):
         same_set = a.op == b.op and a.data == b.data and a.args[0] is b.args[0]
         if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & {"select", "greatest", "group"}:
@@ -79,4 +85,4 @@ def _unified(normal: Normaliser, facts: Facts, gap: Term) -> Term:
 
 
 def _tensors(term: Term) -> set[str]:
-    return {read.data for read in subterms(term, "read") if read.sort is Sort.REAL}
+    return {read.data for read in subterms(term, TermOp.READ) if read.sort is Sort.REAL}

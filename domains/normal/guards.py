@@ -6,7 +6,7 @@ there, so it is no worse than with no guard at all, and the test can be read ove
 
 from __future__ import annotations
 
-from formalera.domains.terms import ZERO, Term, reals, select
+from formalera.domains.terms import ZERO, Term, TermOp, reals, select
 from formalera.domains.terms.core import replace, subterms
 
 _STRICT = frozenset({"add", "multiply", "negative", "rounded"})
@@ -15,8 +15,8 @@ _STRICT = frozenset({"add", "multiply", "negative", "rounded"})
 def _tested(choice: Term) -> tuple[Term, Term, Term] | None:
     """(x, the arm for x != 0 or x > 0, the same choice over the reals), if it compares a computed x with 0."""
     condition, then, otherwise = choice.args
-    test = condition.args[0] if condition.op == "not" else condition
-    if test.op != "compare" or not test.data[1] or ZERO not in test.args:
+    test = condition.args[0] if condition.op is TermOp.NOT else condition
+    if test.op is not TermOp.COMPARE or not test.data[1] or ZERO not in test.args:
         return None
     (relation, _), x = test.data, test.args[test.args[0] is ZERO]
     means_clear = relation == "<" and test.args[0] is ZERO
@@ -28,7 +28,7 @@ def _tested(choice: Term) -> tuple[Term, Term, Term] | None:
 
 
 def _is_pole(term: Term) -> bool:
-    return term.op == "log" or (term.op == "power" and term.data < 0)
+    return term.op is TermOp.LOG or (term.op is TermOp.POWER and term.data < 0)
 
 
 def _has_pole_at(term: Term, x: Term) -> bool:
@@ -36,11 +36,11 @@ def _has_pole_at(term: Term, x: Term) -> bool:
 
 
 def with_exact_guards(term: Term) -> Term:
-    while "compare" in term.ops:
+    while TermOp.COMPARE in term.ops:
         exact: dict[Term, Term] = {}
-        for t in subterms(term, "select", "power", "log"):
+        for t in subterms(term, TermOp.SELECT, TermOp.POWER, TermOp.LOG):
             choice = t.args[0] if _is_pole(t) else t
-            if choice.op == "select" and (tested := _tested(choice)):
+            if choice.op is TermOp.SELECT and (tested := _tested(choice)):
                 x, clear, real = tested
                 if _has_pole_at(clear, x) if choice is t else clear is x:
                     exact[t] = real if choice is t else replace(t, {choice: real})

@@ -17,7 +17,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from formalera.domains.core.dtypes import F32, DType
-from formalera.domains.terms import Term, const, reals
+from formalera.domains.terms import Term, TermOp, const, reals
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 
@@ -30,9 +30,13 @@ _NAMED = (reals.LN2, reals.PI, reals.power(reals.PI, _HALF), reals.power(const(2
 def _written_in(formula: Term) -> Iterator[Term]:
     """The constants of a formula, with those that it computes from others."""
     for term in subterms(formula):
-        is_number = term.op in ("const", "literal", "power", "multiply", "log", "exp")
-        if is_number and not term.free and term.ops.isdisjoint({"read", "unknown", "infinity", "nan"}):
-            yield const(Fraction(repr(term.data[0]))) if term.op == "literal" else term
+        is_number = term.op in (TermOp.CONST, TermOp.LITERAL, TermOp.POWER, TermOp.MULTIPLY, TermOp.LOG, TermOp.EXP)
+        if (
+            is_number
+            and not term.free
+            and term.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN, TermOp.INFINITY, TermOp.NAN})
+        ):
+            yield const(Fraction(repr(term.data[0]))) if term.op is TermOp.LITERAL else term
 
 
 def _rounds_to(value: float, written: float, dtype: DType) -> bool:
@@ -56,7 +60,7 @@ class Literals:
     @cached_property
     def _shared(self) -> set[tuple[float, DType]]:
         """The formula's own literals. Whatever one stands for, it does on both sides."""
-        return {(abs(literal.data[0]), literal.data[1]) for literal in subterms(self._formula, "literal")}
+        return {(abs(literal.data[0]), literal.data[1]) for literal in subterms(self._formula, TermOp.LITERAL)}
 
     @cached_property
     def _constants(self) -> list[_Constant]:

@@ -15,7 +15,7 @@ from formalera.domains.normal.reindex import (
 )
 from formalera.domains.normal.signs import is_positive, signs
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, all_of, any_of, equal, reals, substitute
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, equal, reals, substitute
 from formalera.domains.terms.core import fresh, node, ordered, unbind
 from formalera.domains.terms.logic import conjuncts, disjuncts, exists
 from formalera.domains.terms.polynomials import factors, from_factors, monomials, separate
@@ -28,16 +28,16 @@ class Maxima:
     def _pieces(self, facts: Facts, reduction: Reduction) -> Iterator[Reduction]:
         """Flat maxima whose greatest is the maximum of `reduction`."""
         nested = reduction.body
-        if nested.op == "greatest":
+        if nested.op is TermOp.REAL_MAX:
             for arg in nested.args:
                 yield from self._pieces(facts, Reduction(reduction.variables, reduction.where, arg))
-        elif nested.op == "most":
+        elif nested.op is TermOp.MAX_OVER:
             more, where, body = unbind(nested, facts.free | reduction.free)
             yield from self._pieces(facts, Reduction(reduction.variables + more, reduction.where & where, body))
         else:
             for inner, r in self.sets.cases(facts, reduction):
                 mask = self.sets.mask(inner, r.variables, r.body)
-                if r.body.op in ("greatest", "most"):
+                if r.body.op in (TermOp.REAL_MAX, TermOp.MAX_OVER):
                     yield from self._pieces(facts, r)
                 elif mask is None and (lifted := _lifted(inner, r.body)) is not None:
                     yield from self._pieces(facts, Reduction(r.variables, r.where, lifted))
@@ -75,7 +75,11 @@ class Maxima:
         for a, b in permutations(ordered(args), 2):
             args -= {b} if a in args and b in args and _dominates(facts, a, b) else set()
         # A maximum over no points is never used: the term that had it is -inf.
-        return node("greatest", Sort.REAL, ordered(args)) if len(args) > 1 else _lowered(facts, next(iter(args), ZERO))
+        return (
+            node(TermOp.REAL_MAX, Sort.REAL, ordered(args))
+            if len(args) > 1
+            else _lowered(facts, next(iter(args), ZERO))
+        )
 
     def somewhere(self, facts: Facts, term: Term) -> Term:
         if is_integer_only(term):
@@ -88,10 +92,10 @@ class Maxima:
             points = all_of(filter(is_integer_only, conjuncts(option)))
             test = all_of(part for part in conjuncts(option) if not is_integer_only(part))
             mask = self.sets.mask(facts.assume(points), variables, test)
-            if test.op == "or" or mask is not None:
+            if test.op is TermOp.OR or mask is not None:
                 for side in test.args if mask is None else (test & mask, test & ~mask):
                     yield from self._somewhere(facts, variables, points & side)
-            elif test.op == "exists":
+            elif test.op is TermOp.EXISTS:
                 more, inside, _ = unbind(test, facts.free | where.free | set(variables))
                 yield from self._somewhere(facts, variables + more, points & inside)
             else:
@@ -102,9 +106,9 @@ class Maxima:
 def _dominates(facts: Facts, a: Term, b: Term) -> bool:
     """Whether b is one number, such as a padding, and a has a point that is no less wherever b counts."""
     (points, where, high), (others, counts, low) = (
-        unbind(t, facts.free | a.free | b.free) if t.op == "most" else ((), TRUE, t) for t in (a, b)
+        unbind(t, facts.free | a.free | b.free) if t.op is TermOp.MAX_OVER else ((), TRUE, t) for t in (a, b)
     )
-    if others or not all(t.sort is Sort.INT or t.op == "const" for t in (high, low)):
+    if others or not all(t.sort is Sort.INT or t.op is TermOp.CONST for t in (high, low)):
         return False
     facts = facts.assume(counts)
     return -1 not in signs(facts.assume(where), high - low) and facts.proves(exists(points, where))
@@ -112,7 +116,12 @@ def _dominates(facts: Facts, a: Term, b: Term) -> bool:
 
 def _lifted(facts: Facts, poly: Term) -> Term | None:
     """s * max(f) + c is max(s * f + c), for s > 0."""
-    found = [(m, a) for m in monomials(poly) for a in factors(m) if a.op in ("most", "greatest") and "most" in a.ops]
+    found = [
+        (m, a)
+        for m in monomials(poly)
+        for a in factors(m)
+        if a.op in (TermOp.MAX_OVER, TermOp.REAL_MAX) and TermOp.MAX_OVER in a.ops
+    ]
     if len(found) != 1 or factors(found[0][0])[found[0][1]] != 1:
         return None
     ((monomial, maximum),) = found
@@ -120,9 +129,9 @@ def _lifted(facts: Facts, poly: Term) -> Term | None:
     shift = poly - monomial * monomials(poly)[monomial]
 
     def inside(term: Term) -> Term:
-        if term.op == "greatest":
-            return node("greatest", Sort.REAL, ordered(map(inside, term.args)))
-        if term.op != "most":
+        if term.op is TermOp.REAL_MAX:
+            return node(TermOp.REAL_MAX, Sort.REAL, ordered(map(inside, term.args)))
+        if term.op is not TermOp.MAX_OVER:
             return powers.times(scale, term) + shift
         variables, where, body = unbind(term, facts.free | poly.free)
         return reals.most(variables, where, inside(body))
@@ -132,7 +141,7 @@ def _lifted(facts: Facts, poly: Term) -> Term | None:
 
 def _lowered(facts: Facts, most: Term) -> Term:
     """The other way, for a maximum that stands alone."""
-    if most.op != "most" or not most.data[0]:
+    if most.op is not TermOp.MAX_OVER or not most.data[0]:
         return most
     variables, where, body = unbind(most, facts.free)
     moving, shift = separate(body, frozenset(variables))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import outline
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, Sort, Term, reals, select
+from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, reals, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, replace, subterms, unbind
 
 _SMALL = reals.exp(reals.opaque("small"))
@@ -35,14 +35,14 @@ def with_keys(facts: Facts, term: Term, equal: Equal) -> Term:
 
     def visit(t: Term) -> Term:
         if t not in done:
-            done[t] = rewritten(t) if {"most", "compare"} <= t.ops and t.op not in _STEERS else t
+            done[t] = rewritten(t) if {TermOp.MAX_OVER, TermOp.COMPARE} <= t.ops and t.op not in _STEERS else t
         return done[t]
 
     def rewritten(t: Term) -> Term:
         if t.op not in BINDERS:
             return rebuild(t, [visit(arg) for arg in t.args])
         variables, where, body = unbind(t, facts.free)
-        found = _position(facts, t, equal) if t.op == "most" and t.sort is Sort.INT else None
+        found = _position(facts, t, equal) if t.op is TermOp.MAX_OVER and t.sort is Sort.INT else None
         return rebind(t, variables, where, with_keys(facts.assume(where), body, equal)) if found is None else found
 
     return visit(term)
@@ -51,13 +51,13 @@ def with_keys(facts: Facts, term: Term, equal: Equal) -> Term:
 def _position(facts: Facts, most: Term, equal: Equal) -> Term | None:
     """The most of p where x equals its own maximum, if what the other points offer is no greater."""
     variables, where, body = unbind(most, facts.free)
-    tests = (t for part in (where, body) for t in subterms(part, "compare") if t.data[0] == "==")
+    tests = (t for part in (where, body) for t in subterms(part, TermOp.COMPARE) if t.data[0] == "==")
     for test in tests:
         x, best = sorted(test.args, key=lambda side: side.free.isdisjoint(variables))
         (points, position), (others, filler) = ([replace(t, {test: v}) for t in (where, body)] for v in (TRUE, FALSE))
-        if not best.free.isdisjoint(variables) or "compare" in points.ops:
+        if not best.free.isdisjoint(variables) or TermOp.COMPARE in points.ops:
             continue
-        if others is not FALSE and not (filler.op == "const" and facts.assume(points).proves(position >= filler)):
+        if others is not FALSE and not (filler.op is TermOp.CONST and facts.assume(points).proves(position >= filler)):
             continue
         for sign in (lambda t: t, reals.negative):
             greatest = reals.most(variables, points, sign(x))

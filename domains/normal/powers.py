@@ -13,7 +13,7 @@ from fractions import Fraction
 
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, const, reals
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals
 from formalera.domains.terms.core import Number, node, ordered
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 
@@ -41,21 +41,21 @@ def _primes(number: Number) -> Counter[int]:
 
 def settle(poly: Term) -> Term:
     """Multiplies out the whole part of each power of a group: 2^(3/2) is 2 * 2^(1/2)."""
-    if "group" not in poly.ops:
+    if TermOp.GROUP not in poly.ops:
         return poly
     parts = []
     for monomial, c in monomials(poly).items():
         exponents, scale = factors(monomial), const(c)
         for atom, exponent in list(exponents.items()):
             whole = math.floor(exponent)
-            if atom.op == "group" and atom.args[0].op == "const":
+            if atom.op is TermOp.GROUP and atom.args[0].op is TermOp.CONST:
                 exponents[atom] -= whole
                 scale *= Fraction(atom.args[0].data) ** whole
-            elif atom.op == "group" and whole > 0:
+            elif atom.op is TermOp.GROUP and whole > 0:
                 exponents[atom] -= whole
                 scale *= _expand_power(atom.args[0], whole)
         rest = from_factors(exponents)
-        parts.append(rest * scale if scale.op == "const" else times(rest, scale))
+        parts.append(rest * scale if scale.op is TermOp.CONST else times(rest, scale))
     return add_up(parts)
 
 
@@ -89,7 +89,7 @@ def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[T
     settled = settle(rest)
     if settled is ZERO:
         return 1, {}, ZERO
-    if settled is not rest and any(atom.op == "group" and atom.args[0].op != "const" for atom in common):
+    if settled is not rest and any(atom.op is TermOp.GROUP and atom.args[0].op is not TermOp.CONST for atom in common):
         c, more, primitive = content(facts, settled, positive=positive)
         return c, {atom: common.get(atom, 0) + more.get(atom, 0) for atom in {**common, **more}}, primitive
     lead = next(iter(monomials(settled).values()))
@@ -99,9 +99,9 @@ def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[T
 
 def bracketed(facts: Facts, poly: Term, other: Term) -> Term:
     """`poly`, as a multiple of a group that `other` divides by if it is one, so that their product cancels."""
-    if poly.op != "poly" or "group" not in other.ops:
+    if poly.op is not TermOp.POLYNOMIAL or TermOp.GROUP not in other.ops:
         return poly
-    divisors = {a for m in monomials(other) for a, e in factors(m).items() if a.op == "group" and e <= -1}
+    divisors = {a for m in monomials(other) for a, e in factors(m).items() if a.op is TermOp.GROUP and e <= -1}
     if not any(len(monomials(group.args[0])) == len(poly.args) for group in divisors):
         return poly
     c, common, rest = content(facts, poly, positive=False)
@@ -131,16 +131,18 @@ def _prime_atoms(number: Number) -> dict[Term, int]:
 
 def _root_base(poly: Term) -> tuple[Term, Number]:
     """(atom, k) with poly = atom^k, and atom >= 0 wherever poly is."""
-    if poly.op == "product" and len(poly.args) == 1:
+    if poly.op is TermOp.MONOMIAL and len(poly.args) == 1:
         (atom,), (k,) = poly.args, poly.data
-        return (node("greatest", Sort.REAL, ordered((atom, -atom))) if k % 2 == 0 else atom), k
+        return (node(TermOp.REAL_MAX, Sort.REAL, ordered((atom, -atom))) if k % 2 == 0 else atom), k
     return as_atom(poly), 1
 
 
 def exp(facts: Facts, poly: Term) -> Term:
     result = ONE
     for monomial, c in monomials(poly).items():
-        factor = power(facts, monomial.args[0], c) if monomial.op == "log" else from_factors({reals.exp(monomial): c})
+        factor = (
+            power(facts, monomial.args[0], c) if monomial.op is TermOp.LOG else from_factors({reals.exp(monomial): c})
+        )
         result = times(result, factor)
     return result
 
@@ -151,8 +153,8 @@ def log(facts: Facts, poly: Term) -> Term:
     c, common, rest = content(facts, poly, positive=True)
     parts = [reals.log(const(prime)) * e for prime, e in _primes(c).items()]
     for atom, e in common.items():
-        inner = atom.args[0] if atom.op in ("exp", "group") else atom
-        parts.append((inner if atom.op == "exp" else reals.log(inner)) * e)
+        inner = atom.args[0] if atom.op in (TermOp.EXP, TermOp.GROUP) else atom
+        parts.append((inner if atom.op is TermOp.EXP else reals.log(inner)) * e)
     return add_up(parts) + (ZERO if rest is ONE else reals.log(rest))
 
 
@@ -160,5 +162,5 @@ def numerator(poly: Term) -> Term:
     """A polynomial that is 0 wherever `poly` is defined and 0, and the other way round."""
     parts = [factors(monomial) for monomial in monomials(poly)]
     least = {atom: min(part.get(atom, 0) for part in parts) for part in parts for atom in part}
-    clearing = from_factors({atom: -math.floor(e) for atom, e in least.items() if e < 0 and atom.op == "group"})
+    clearing = from_factors({atom: -math.floor(e) for atom, e in least.items() if e < 0 and atom.op is TermOp.GROUP})
     return poly if clearing is ONE else numerator(times(poly, clearing))

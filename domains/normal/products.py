@@ -13,7 +13,7 @@ from formalera.domains.normal import powers
 from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, interval_length
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, Term, reals, scans
+from formalera.domains.terms import ONE, Term, TermOp, reals, scans
 from formalera.domains.terms.core import Number, fresh, is_size, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
@@ -38,13 +38,13 @@ def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iter
             continue
         c, common, rest = powers.content(inner, body, positive=False)
         for atom, e in (*common.items(), *((as_atom(t), 1) for t in (rest, ONE * c) if t is not ONE)):
-            if atom.op == "exp":
+            if atom.op is TermOp.EXP:
                 yield powers.exp(
                     facts, reductions.normal.closed(facts, reals.total(r.variables, r.where, atom.args[0])) * e
                 )
             elif e.denominator != 1:
                 yield _plain(reductions, facts, Reduction(r.variables, r.where, as_atom(from_factors({atom: e}))))
-            elif atom.op == "prod":
+            elif atom.op is TermOp.PRODUCT_OVER:
                 more, where, each = unbind(atom, inner.free | r.free)
                 yield powers.power(
                     facts, product(reductions, facts, Reduction(r.variables + more, r.where & where, each)), e
@@ -63,7 +63,7 @@ def _repeats(facts: Facts, r: Reduction) -> Term | None:
 
 def _repeated(reductions: Reductions, facts: Facts, base: Term, count: Term) -> Term:
     """base^count, for count >= 0. A base that may be 0 or negative has no logarithm."""
-    if count.op == "const":
+    if count.op is TermOp.CONST:
         return powers.power(facts, base, count.data)
     if is_positive(facts, base):
         return powers.exp(facts, powers.times(count, powers.log(facts, base)))
@@ -76,7 +76,7 @@ def _one_power(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Nu
     """a^m * a^n is a^(m + n)."""
     counts: dict[Term, list[tuple[Term, Term]]] = {}
     for atom, e in exponents.items():
-        r = Reduction(*unbind(atom, facts.free)) if atom.op == "prod" else None
+        r = Reduction(*unbind(atom, facts.free)) if atom.op is TermOp.PRODUCT_OVER else None
         count = _repeats(facts, r) if r else ONE
         if count is not None and e > 0 and e.denominator == 1:
             counts.setdefault(r.body if r else atom, []).append((atom, count * e))
@@ -95,24 +95,30 @@ def _plain(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
 
 
 def _tensors(term: Term) -> frozenset[str]:
-    return frozenset(read.data for read in subterms(term, "read"))
+    return frozenset(read.data for read in subterms(term, TermOp.READ))
 
 
 def _is_long(atom: Term) -> bool:
     """Over a set that moves with some index. A fixed one has nothing to merge with."""
-    sums = (a for a, e in factors(atom.args[0]).items() if a.op == "sum" and e == 1) if atom.op == "exp" else ()
-    return atom.op == "prod" or any(not is_size(v) for a in sums for v in a.args[0].free & a.free)
+    sums = (
+        (a for a, e in factors(atom.args[0]).items() if a.op is TermOp.SUM_OVER and e == 1)
+        if atom.op is TermOp.EXP
+        else ()
+    )
+    return atom.op is TermOp.PRODUCT_OVER or any(not is_size(v) for a in sums for v in a.args[0].free & a.free)
 
 
 def _related(exponents: Mapping[Term, Number], long: Term) -> dict[Term, Number]:
     """The factors that might merge with a long one."""
-    same_kind = (a for a in exponents if (a.op == "exp") == (long.op == "exp") and a.op != "sum")
+    same_kind = (
+        a for a in exponents if (a.op is TermOp.EXP) == (long.op is TermOp.EXP) and a.op is not TermOp.SUM_OVER
+    )
     return {a: exponents[a] for a in same_kind if _tensors(a) == _tensors(long)}
 
 
 def _merged(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Number]) -> Term | None:
     """The product of related factors in fewer of them, if two merge."""
-    if all(atom.op == "exp" for atom in exponents):
+    if all(atom.op is TermOp.EXP for atom in exponents):
         merged = reductions.merge_once(facts, add_up(atom.args[0] * e for atom, e in exponents.items()))
         return None if merged is None else powers.exp(facts, merged)
     if (power := _one_power(reductions, facts, exponents)) is not None:
@@ -121,15 +127,15 @@ def _merged(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Numbe
         return None
     logs: dict[Term, Number] = {}
     for atom, e in exponents.items():
-        variables, where, body = unbind(atom, facts.free) if atom.op == "prod" else ((), ONE, atom)
-        marked = reals.formal_log(body.args[0] if body.op == "group" else body)
+        variables, where, body = unbind(atom, facts.free) if atom.op is TermOp.PRODUCT_OVER else ((), ONE, atom)
+        marked = reals.formal_log(body.args[0] if body.op is TermOp.GROUP else body)
         logs[reals.total(variables, where, marked) if variables else marked] = e
     merged = reductions.merge_once(facts, add_up(t * e for t, e in logs.items()))
     if merged is None:
         return None
     result = ONE
     for log, e in monomials(merged).items():
-        variables, where, marked = unbind(log, facts.free) if log.op == "sum" else ((), ONE, log)
+        variables, where, marked = unbind(log, facts.free) if log.op is TermOp.SUM_OVER else ((), ONE, log)
         factor = scans.product(variables, where, marked.args[0]) if variables else marked.args[0]
         result = powers.times(result, powers.power(facts, factor, e))
     return result
@@ -142,7 +148,7 @@ def merge_factors(reductions: Reductions, facts: Facts, monomial: Term) -> Term 
         related = _related(exponents, long)
         if len(related) > 1 and (merged := _merged(reductions, facts, related)) is not None:
             return powers.times(from_factors({a: e for a, e in exponents.items() if a not in related}), merged)
-    for total in (a for a, e in exponents.items() if a.op == "sum" and e == 1 and len(exponents) > 1):
+    for total in (a for a, e in exponents.items() if a.op is TermOp.SUM_OVER and e == 1 and len(exponents) > 1):
         variables, where, body = unbind(total, facts.free | monomial.free)
         for long in filter(_is_long, factors(body)):
             outer, inner = _related(exponents, long), _related(factors(body), long)

@@ -21,7 +21,7 @@ from formalera.domains.normal.reindex import (
 )
 from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, equal, reals, select, substitute
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals, select, substitute
 from formalera.domains.terms.core import bind, bound_variables, fresh, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
@@ -67,7 +67,7 @@ class Reductions:
 
     def total(self, facts: Facts, variables: tuple[Term, ...], where: Term, body: Term) -> Term:
         """Splits by linearity, pulls out what does not move, moves masks into the set, and flattens."""
-        while body.op == "select" and body.args[2] is ZERO and is_integer_only(body.args[0]) and variables:
+        while body.op is TermOp.SELECT and body.args[2] is ZERO and is_integer_only(body.args[0]) and variables:
             where, body = where & body.args[0], body.args[1]
         parts = []
         for inner, r in self.cases(facts, Reduction(variables, where, body)):
@@ -87,7 +87,7 @@ class Reductions:
         mask = self.mask(inner, r.variables, moving)
         if mask is not None:
             return add_up(self.total(facts, r.variables, r.where & side, moving) for side in (mask, ~mask))
-        nested = [(atom, e) for atom, e in factors(moving).items() if atom.op == "sum"]
+        nested = [(atom, e) for atom, e in factors(moving).items() if atom.op is TermOp.SUM_OVER]
         if len(nested) == 1 and nested[0][1] == 1:
             more, where, body = unbind(nested[0][0], inner.free | r.free)
             rest = from_factors({**factors(moving), nested[0][0]: 0})
@@ -96,13 +96,13 @@ class Reductions:
 
     def close(self, facts: Facts, poly: Term) -> Term:
         """Re-indexes each sum of a loose form, and merges sums of one body."""
-        if "sum" not in poly.ops and "prod" not in poly.ops:
+        if TermOp.SUM_OVER not in poly.ops and TermOp.PRODUCT_OVER not in poly.ops:
             return poly
         parts = []
         for monomial, c in monomials(poly).items():
             product = ONE * c
             for atom, e in factors(monomial).items():
-                closed = self._close_sum(facts, atom) if atom.op == "sum" else atom
+                closed = self._close_sum(facts, atom) if atom.op is TermOp.SUM_OVER else atom
                 factor = from_factors({atom: e}) if closed is atom else powers.power(facts, closed, e)
                 product = powers.times(product, factor)
             parts.append(product)
@@ -115,7 +115,7 @@ class Reductions:
         return result
 
     def _shortened(self, facts: Facts, monomial: Term) -> Term | None:
-        if monomial.op != "product" or monomial.ops.isdisjoint({"exp", "prod"}):
+        if monomial.op is not TermOp.MONOMIAL or monomial.ops.isdisjoint({TermOp.EXP, TermOp.PRODUCT_OVER}):
             return None
         if (facts, monomial) not in self._shorter:
             self._shorter[facts, monomial] = merge_factors(self, facts, monomial)
@@ -129,7 +129,7 @@ class Reductions:
             if not r.variables:
                 result = self.normal.closed(facts, select(r.where, body, ZERO))
             elif body is not r.body and (
-                body.op in ("poly", "const") or any(a.free.isdisjoint(r.variables) for a in atoms(body))
+                body.op in (TermOp.POLYNOMIAL, TermOp.CONST) or any(a.free.isdisjoint(r.variables) for a in atoms(body))
             ):  # The new indices let it simplify, so linearity applies again.
                 self._closed[facts, atom] = atom  # That may lead back here.
                 result = self.close(facts, self.total(facts, r.variables, r.where, body))
@@ -152,7 +152,7 @@ class Reductions:
                 other = _opened(known, variables)[0]
                 if other is where or (facts.assume(where).proves(other) and facts.assume(other).proves(where)):
                     return Reduction(variables, other, body)
-        if (name := bind("exists", Sort.BOOL, variables, where, TRUE)).op == "exists":
+        if (name := bind(TermOp.EXISTS, Sort.BOOL, variables, where, TRUE)).op is TermOp.EXISTS:
             self._sets[name] = None
         return Reduction(variables, where, body)
 
@@ -168,7 +168,7 @@ class Reductions:
         by_cofactor: dict[Term, list[tuple[Term, Term]]] = {}
         for monomial in parts:
             for atom, e in factors(monomial).items():
-                if atom.op == "sum" and e == 1:
+                if atom.op is TermOp.SUM_OVER and e == 1:
                     by_cofactor.setdefault(from_factors({**factors(monomial), atom: 0}), []).append((monomial, atom))
         for cofactor, sums in by_cofactor.items():
             for (m, a), (n, b) in combinations(sums, 2):

@@ -12,7 +12,7 @@ from itertools import product
 
 from formalera.domains.normal.cases import has_bound_variable
 from formalera.domains.polyhedra import Facts, by_digits, segments, solve
-from formalera.domains.terms import ONE, ZERO, Term, all_of, any_of, equal, substitute
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.core import fresh, is_size, subterms
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
@@ -36,7 +36,7 @@ def without_pinned(reduction: Reduction) -> Reduction:
     """Substitutes each variable that an equation of the set determines."""
     parts = conjuncts(reduction.where)
     for part in parts:
-        is_equation = part.op == "zero" or (part.op == "nonnegative" and (part.args[0] <= 0) in parts)
+        is_equation = part.op is TermOp.ZERO or (part.op is TermOp.NONNEGATIVE and (part.args[0] <= 0) in parts)
         for variable in reduction.variables if is_equation else ():
             c = monomials(part.args[0]).get(variable)
             if c in (1, -1) and variable not in (value := variable - part.args[0] * c).free:
@@ -48,7 +48,7 @@ def without_pinned(reduction: Reduction) -> Reduction:
 
 def without_segments(facts: Facts, r: Reduction) -> Reduction:
     """Substitutes each variable that numbers the segment of an outer index. Those of the result come first."""
-    if "within" not in r.where.ops:
+    if TermOp.BOUNDED not in r.where.ops:
         return r
     outer = sorted((v for v in r.where.free - set(r.variables) if not is_size(v)), key=lambda v: v.data)
     found = segments(facts.assume(r.where).proves, r.variables, r.where, outer)
@@ -62,21 +62,23 @@ def _indices(reduction: Reduction) -> list[Term]:
     moving = frozenset(reduction.variables)
     ranked = [
         ((read.data, dim, constant_part(index), separate(index, moving)[1].key), index)
-        for read in subterms(reduction.body, "read")
+        for read in subterms(reduction.body, TermOp.READ)
         for dim, index in enumerate(read.args)
         if index.free & moving and not has_bound_variable(index)
-        if not any(inner.free & moving for inner in subterms(index, "read"))
+        if not any(inner.free & moving for inner in subterms(index, TermOp.READ))
     ]
     indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])]
     if not indices:  # A count, or a sum of positions: the set says how the variables are fused.
-        forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op == "nonnegative")
-        indices = [f * (1 if f.data[0] > 0 else -1) for f in forms if f.op == "poly" and len(f.free & moving) > 1]
+        forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op is TermOp.NONNEGATIVE)
+        indices = [
+            f * (1 if f.data[0] > 0 else -1) for f in forms if f.op is TermOp.POLYNOMIAL and len(f.free & moving) > 1
+        ]
     return list({separate(index, moving)[0]: index for index in reversed(indices)}.values())[::-1]
 
 
 def _unrotated(index: Term, indices: Sequence[Term], moving: frozenset[Term]) -> Term:
     """(j + k) % N alone does not say which j it came from, so j stands for it."""
-    if index.op != "mod" or index.args[1].op == "const":
+    if index.op is not TermOp.MOD or index.args[1].op is TermOp.CONST:
         return index
     position, shift = separate(index.args[0], moving)
     others = (other for other in indices if other is not index)
@@ -85,7 +87,7 @@ def _unrotated(index: Term, indices: Sequence[Term], moving: frozenset[Term]) ->
 
 def _evident_range(facts: Facts, index: Term, target: Term, moving: frozenset[Term]) -> Term:
     """Implied bounds on a new variable, which let its `//` and `%` simplify."""
-    if index.op == "mod" and moving.isdisjoint(index.args[1].free) and facts.proves(index.args[1] > 0):
+    if index.op is TermOp.MOD and moving.isdisjoint(index.args[1].free) and facts.proves(index.args[1] > 0):
         return (target >= 0) & (target < index.args[1])
     return all_of([target >= 0] if facts.proves(index >= 0) else [])
 
@@ -94,7 +96,7 @@ def _without_quotient(facts: Facts, r: Reduction, block: Term) -> Reduction:
     """c * block <= t < c * block + c determines the block: it is t // c."""
     inner = facts.assume(r.where)
     for part in conjuncts(r.where):
-        slope, t = divide(part.args[0], block) if part.op == "nonnegative" else (ZERO, block)
+        slope, t = divide(part.args[0], block) if part.op is TermOp.NONNEGATIVE else (ZERO, block)
         is_start = block not in slope.free | t.free and not t.free.isdisjoint(r.body.free.intersection(r.variables))
         if is_start and facts.proves(slope < 0) and inner.proves(part.args[0] < -slope):
             where = facts.simplify(substitute(r.where, {block: t // -slope}) & _evident_sign(inner, t))
@@ -128,7 +130,7 @@ def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term,
 
 def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
     """A variable that takes only a few values, as the taps of a filter do, and values that include those."""
-    bounds = [part.args[0] for part in conjuncts(r.where) if part.op == "nonnegative"]
+    bounds = [part.args[0] for part in conjuncts(r.where) if part.op is TermOp.NONNEGATIVE]
     for variable in r.variables:
         for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
             least, slack = variable - lower, lower + upper
@@ -140,7 +142,7 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
 
 def interval_length(variable: Term, parts: Sequence[Term]) -> Term | None:
     """hi - lo + 1, if `parts` say just lo <= variable <= hi. It may be 0 or negative."""
-    if len(parts) != 2 or any(part.op != "nonnegative" for part in parts):
+    if len(parts) != 2 or any(part.op is not TermOp.NONNEGATIVE for part in parts):
         return None
     length = parts[0].args[0] + parts[1].args[0] + 1
     unit = monomials(parts[0].args[0]).get(variable) in (1, -1)
@@ -169,8 +171,8 @@ def count_idle(facts: Facts, reduction: Reduction, idle: Sequence[Term]) -> tupl
 
 def points_read(r: Reduction, poly: Term) -> Iterator[dict[Term, Term]]:
     """Points at which the body of `r` would read what `poly` reads outside any sum."""
-    patterns = [read for read in subterms(r.body, "read") if set(r.variables) <= set(read.args)]
+    patterns = [read for read in subterms(r.body, TermOp.READ) if set(r.variables) <= set(read.args)]
     for pattern in patterns[:1]:
-        for read in subterms(poly, "read"):
+        for read in subterms(poly, TermOp.READ):
             if read.data == pattern.data and read.free <= poly.free:
                 yield {v: read.args[pattern.args.index(v)] for v in r.variables}

@@ -17,7 +17,7 @@ from formalera.domains import proof_log
 from formalera.domains.normal import powers
 from formalera.domains.normal.signs import NONNEGATIVE, POSITIVE, signs
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Sort, Term, reals
+from formalera.domains.terms import FALSE, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import Number, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
@@ -44,14 +44,14 @@ class _Translation:
     def __call__(self, term: Term) -> Any:
         if term not in self.done:
             self.done[term] = value = self.translate(term)
-            if term.sort is not Sort.BOOL and term.op not in ("const", "poly", "product"):
+            if term.sort is not Sort.BOOL and term.op not in (TermOp.CONST, TermOp.POLYNOMIAL, TermOp.MONOMIAL):
                 possible = signs(self.facts, term)
                 if possible <= NONNEGATIVE:
                     self.axioms.append(value > 0 if possible <= POSITIVE else value >= 0)
         return self.done[term]
 
     def power(self, atom: Term, exponent: Number) -> Any:
-        if atom.op == "exp":
+        if atom.op is TermOp.EXP:
             argument = self(atom.args[0]) * self.number(exponent)
             value = self.apply("exp", argument)
             self.axioms += [value > 0, value * self.apply("exp", -argument) == 1]
@@ -69,36 +69,36 @@ class _Translation:
 
     def translate(self, term: Term) -> Any:
         match term.op:
-            case "true" | "false":
-                return z3.BoolVal(term.op == "true", self.context)
-            case "const":
+            case TermOp.TRUE | TermOp.FALSE:
+                return z3.BoolVal(term.op is TermOp.TRUE, self.context)
+            case TermOp.CONST:
                 return self.number(term.data)
-            case "poly":
+            case TermOp.POLYNOMIAL:
                 return z3.Sum([self(m) * self.number(c) for m, c in monomials(term).items()])
-            case "product":
-                if len(exponentials := {a: e for a, e in factors(term).items() if a.op == "exp"}) > 1:
+            case TermOp.MONOMIAL:
+                if len(exponentials := {a: e for a, e in factors(term).items() if a.op is TermOp.EXP}) > 1:
                     total = z3.Sum([self(atom.args[0]) * self.number(e) for atom, e in exponentials.items()])
                     value = z3.Product([self.power(atom, e) for atom, e in exponentials.items()])
                     self.axioms += [(total > 0) == (value > 1), (total < 0) == (value < 1)]
                 return z3.Product([self.power(atom, e) for atom, e in factors(term).items()])
-            case "exp":
+            case TermOp.EXP:
                 return self.power(term, 1)
-            case "log":
+            case TermOp.LOG:
                 argument = self(term.args[0])
                 value = self.apply("log", argument)
                 self.axioms.append(
                     z3.Implies(argument > 0, z3.And((argument > 1) == (value > 0), (argument < 1) == (value < 0)))
                 )
                 return value
-            case "function":
+            case TermOp.FUNCTION:
                 argument = self(term.args[0])
                 value = self.apply(term.data, argument)
                 if term.data in ("floor", "rint"):
                     self.axioms += [value > argument - 1, value <= argument + int(term.data == "rint")]
                 return value
-            case "compare" if not term.data[1]:
+            case TermOp.COMPARE if not term.data[1]:
                 return _RELATIONS[term.data[0]](*map(self, term.args))
-            case "greatest" if all(arg.op != "most" or self.is_total(arg) for arg in term.args):
+            case TermOp.REAL_MAX if all(arg.op is not TermOp.MAX_OVER or self.is_total(arg) for arg in term.args):
                 return reduce(lambda a, b: z3.If(a >= b, a, b), map(self, term.args))
             case op if op in _DIRECT:
                 return _DIRECT[op](*map(self, term.args))
@@ -107,7 +107,7 @@ class _Translation:
 
     def bound_sums(self) -> None:
         """A sum of exponentials is at least its greatest term."""
-        for most in [t for t in self.done if t.op == "most" and self.is_total(t)]:
+        for most in [t for t in self.done if t.op is TermOp.MAX_OVER and self.is_total(t)]:
             variables, where, body = unbind(most, self.facts.free)
             total = reals.total(variables, where, powers.exp(self.facts, body))
             if total in self.done:
@@ -148,5 +148,5 @@ def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]
     if outcome != z3.sat:
         return outcome == z3.unsat, {}
     model = solver.model()
-    values = {t: model.eval(v, model_completion=True) for t, v in translation.done.items() if t.op == "read"}
+    values = {t: model.eval(v, model_completion=True) for t, v in translation.done.items() if t.op is TermOp.READ}
     return False, {read: value.as_fraction() for read, value in values.items() if z3.is_rational_value(value)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term
+from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
@@ -30,17 +30,17 @@ def _of_integer(facts: Facts, term: Term) -> Signs:
 
 @lru_cache(maxsize=1 << 12)
 def signs(facts: Facts, term: Term) -> Signs:
-    if term.op == "const":
+    if term.op is TermOp.CONST:
         return frozenset({(term.data > 0) - (term.data < 0)})
     if term.sort is Sort.INT and term.height == 0:
         return _of_integer(facts, term)
     match term.op:
-        case "poly":
+        case TermOp.POLYNOMIAL:
             total = frozenset({0})
             for monomial, c in monomials(term).items():
                 total = _of_sum(total, _of_product(signs(facts, monomial), frozenset({1 if c > 0 else -1})))
             return total
-        case "product":
+        case TermOp.MONOMIAL:
             total = POSITIVE
             for atom, exponent in factors(term).items():
                 # A power that is undefined at some sign says nothing there: a condition under which
@@ -52,25 +52,25 @@ def signs(facts: Facts, term: Term) -> Signs:
                     base = frozenset(map(abs, base))
                 total = _of_product(total, base)
             return total
-        case "exp" | "pi":
+        case TermOp.EXP | TermOp.PI:
             return POSITIVE
-        case "log" if term.args[0].op == "const" and term.args[0].data > 1:
+        case TermOp.LOG if term.args[0].op is TermOp.CONST and term.args[0].data > 1:
             return POSITIVE
-        case "group":
+        case TermOp.GROUP:
             return signs(facts, term.args[0])
-        case "select":
+        case TermOp.SELECT:
             return signs(facts, term.args[1]) | signs(facts, term.args[2])
-        case "greatest":
-            always = [arg for arg in term.args if arg.op != "most"]
+        case TermOp.REAL_MAX:
+            always = [arg for arg in term.args if arg.op is not TermOp.MAX_OVER]
             floor = max((min(signs(facts, arg)) for arg in always), default=-1)
             floor = max(floor, min(min(signs(facts, arg)) for arg in term.args))
             absolute = any(-arg in always for arg in always)
             return frozenset(range(max(floor, 0 if absolute else -1), 2))
-        case "prod":
+        case TermOp.PRODUCT_OVER:
             _, where, body = unbind(term, facts.free)
             each = signs(facts.assume(where), body)
             return each | POSITIVE if each <= NONNEGATIVE else ANY
-        case "sum" | "most":
+        case TermOp.SUM_OVER | TermOp.MAX_OVER:
             variables, where, body = unbind(term, facts.free)
             each = signs(facts.assume(where), body)
             if not (each <= NONNEGATIVE or 1 not in each):

@@ -17,7 +17,7 @@ import numpy as np
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reindex import Reduction, by_reads
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ZERO, Sort, Term, reals, substitute, var
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, replace, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
@@ -29,7 +29,7 @@ _SCALES = np.geomspace(0.1, 8, 24)
 
 def _template(term: Term) -> tuple[Term, tuple[Term, ...]]:
     """`term` over parameters in place of the variables of the reductions around it, and those variables."""
-    reads = sorted(subterms(term, "read"), key=lambda read: read.data)
+    reads = sorted(subterms(term, TermOp.READ), key=lambda read: read.data)
     used = [v for read in reads for index in read.args for v in sorted(index.free, key=lambda v: v.data)]
     opened = (v for v in (*used, *sorted(term.free, key=lambda v: v.data)) if v.data.startswith("'") and v in term.free)
     variables = tuple(dict.fromkeys(opened))
@@ -39,7 +39,7 @@ def _template(term: Term) -> tuple[Term, tuple[Term, ...]]:
 def _leaves(term: Term, seen: set[Term]) -> Iterator[Term]:
     if term not in seen:
         seen.add(term)
-        if term.op in BINDERS or term.op in ("read", "opaque", "unknown", "var"):
+        if term.op in BINDERS or term.op in (TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.VAR):
             yield term
         else:
             yield from (leaf for arg in term.args for leaf in _leaves(arg, seen))
@@ -70,10 +70,10 @@ class Staged(Normaliser):
         self._meanings: dict[str, Term] = {}
 
     def normalised(self, facts: Facts, term: Term) -> Term:
-        if term.op == "sum" and term.sort is Sort.REAL and not _NONLINEAR.isdisjoint(term.args[1].ops):
+        if term.op is TermOp.SUM_OVER and term.sort is Sort.REAL and not _NONLINEAR.isdisjoint(term.args[1].ops):
             return self._total(facts, Reduction(*unbind(term, facts.free)))
         form = super().normalised(facts, term)
-        if term.op == "add" and _NONLINEAR.isdisjoint(form.ops):
+        if term.op is TermOp.ADD and _NONLINEAR.isdisjoint(form.ops):
             return self._affine(facts, form)
         return self._respelt(facts, form) if term.op in _JOINS and not _NONLINEAR.isdisjoint(form.ops) else form
 
@@ -107,10 +107,14 @@ class Staged(Normaliser):
     def _cut(self, facts: Facts, r: Reduction, body: Term) -> Term:
         parts = [factors(monomial) for monomial in monomials(body)]
         common = {a: e for a, e in (parts[0] if parts else {}).items() if all(part.get(a) == e for part in parts)}
-        outside = {a: e for a, e in common.items() if a.op == "read" or a.free.isdisjoint(r.variables)}
+        outside = {a: e for a, e in common.items() if a.op is TermOp.READ or a.free.isdisjoint(r.variables)}
         weighted = any(not atom.free.isdisjoint(r.variables) for atom in outside)
         stage = body * from_factors({atom: -e for atom, e in outside.items()})
-        is_stage = weighted and stage.op != "read" and any(map(_is_layer, subterms(stage, "sum", "read")))
+        is_stage = (
+            weighted
+            and stage.op is not TermOp.READ
+            and any(map(_is_layer, subterms(stage, TermOp.SUM_OVER, TermOp.READ)))
+        )
         return from_factors(outside) * self._atom_for(stage, "~stage") if is_stage else body
 
     def _atom_for(self, form: Term, kind: str) -> Term:
@@ -122,14 +126,20 @@ class Staged(Normaliser):
 
     def _affine(self, facts: Facts, form: Term) -> Term:
         """A sum with its biases is one atom too, so that its powers stay short."""
-        named = [atom for atom in monomials(form) if atom.op == "read" and atom.data.startswith("~affine")]
+        named = [atom for atom in monomials(form) if atom.op is TermOp.READ and atom.data.startswith("~affine")]
         if not all(
-            m.op in ("sum", "read", "const") and not _reads_affine(m) for m in monomials(form) if m not in named
+            m.op in (TermOp.SUM_OVER, TermOp.READ, TermOp.CONST) and not _reads_affine(m)
+            for m in monomials(form)
+            if m not in named
         ):
             return form
         spelt = replace(form, {atom: _at(self._meanings[atom.data], atom.args) for atom in named})
         spelt = self.reductions.close(facts, spelt)
-        return self._atom_for(spelt, "~affine") if spelt.op == "poly" and "sum" in spelt.ops else spelt
+        return (
+            self._atom_for(spelt, "~affine")
+            if spelt.op is TermOp.POLYNOMIAL and TermOp.SUM_OVER in spelt.ops
+            else spelt
+        )
 
 
 def _at(template: Term, indices: Sequence[Term]) -> Term:
@@ -137,8 +147,8 @@ def _at(template: Term, indices: Sequence[Term]) -> Term:
 
 
 def _is_layer(term: Term) -> bool:
-    return term.op == "sum" or term.data.startswith("~")
+    return term.op is TermOp.SUM_OVER or term.data.startswith("~")
 
 
 def _reads_affine(term: Term) -> bool:
-    return any(read.data.startswith("~affine") for read in subterms(term, "read"))
+    return any(read.data.startswith("~affine") for read in subterms(term, TermOp.READ))

@@ -16,7 +16,20 @@ from formalera.domains import proof_log
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.definedness import extended
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, all_of, integers, reals, select, substitute, var
+from formalera.domains.terms import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Sort,
+    Term,
+    TermOp,
+    all_of,
+    integers,
+    reals,
+    select,
+    substitute,
+    var,
+)
 from formalera.domains.terms.core import BINDERS, bound_variables, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
@@ -45,7 +58,9 @@ def _is_awkward(reduction: Term) -> bool:
     (position,) = bound_variables(reduction)
 
     def counts(term: Term) -> bool:
-        return term is position or (term.op != "read" and position in term.free and any(map(counts, term.args)))
+        return term is position or (
+            term.op is not TermOp.READ and position in term.free and any(map(counts, term.args))
+        )
 
     if position not in body.free:
         return False
@@ -55,9 +70,9 @@ def _is_awkward(reduction: Term) -> bool:
 def _slots(term: Term, moving: frozenset[Term]) -> Iterator[tuple[object, Term]]:
     """The polynomials in the moving variables that a term uses, each with the role that it has there."""
     for user in subterms(term):
-        for place, arg in enumerate(user.args if user.op not in ("poly", "product") else ()):
+        for place, arg in enumerate(user.args if user.op not in (TermOp.POLYNOMIAL, TermOp.MONOMIAL) else ()):
             if arg.sort is Sort.INT and not moving.isdisjoint(monomials(arg)):
-                yield (user.op, (user.data, place) if user.op == "read" else None), arg
+                yield (user.op, (user.data, place) if user.op is TermOp.READ else None), arg
 
 
 def _positions(summand: _Summand, body: Term, moving: frozenset[Term]) -> list[Term]:
@@ -71,11 +86,11 @@ def _positions(summand: _Summand, body: Term, moving: frozenset[Term]) -> list[T
 
 
 def _inputs(term: Term) -> set[str]:
-    return {read.data for read in subterms(term, "read")}
+    return {read.data for read in subterms(term, TermOp.READ)}
 
 
 def _plain_part(condition: Term) -> Term:
-    return all_of(part for part in conjuncts(condition) if is_integer_only(part) and "unknown" not in part.ops)
+    return all_of(part for part in conjuncts(condition) if is_integer_only(part) and TermOp.UNKNOWN not in part.ops)
 
 
 def _with_summands(root: Term, path: Term, moving: frozenset[Term], taken: frozenset[Term], change: _Change) -> Term:
@@ -83,7 +98,7 @@ def _with_summands(root: Term, path: Term, moving: frozenset[Term], taken: froze
 
     @cache
     def visit(term: Term) -> Term:
-        if term.ops.isdisjoint(_FOLDS) or term.op in BINDERS - _FOLDS or term.op == "unknown":
+        if term.ops.isdisjoint(_FOLDS) or term.op in BINDERS - _FOLDS or term.op is TermOp.UNKNOWN:
             return term
         if term.op in _FOLDS:
             variables, where, body = unbind(term, taken | moving)
@@ -91,7 +106,7 @@ def _with_summands(root: Term, path: Term, moving: frozenset[Term], taken: froze
             if BINDERS.isdisjoint(body.ops):
                 return rebind(term, variables, where, change(term, *inside, body))
             return rebind(term, variables, where, _with_summands(body, *inside, taken, change))
-        if term.op == "select" and _plain_part(test := term.args[0]) is test:
+        if term.op is TermOp.SELECT and _plain_part(test := term.args[0]) is test:
             arms = zip(term.args[1:], (test, ~test), strict=True)
             return select(test, *(_with_summands(arm, path & side, moving, taken, change) for arm, side in arms))
         return rebuild(term, [*map(visit, term.args)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache, reduce
 
 from formalera.domains.normal.cases import is_integer_only
-from formalera.domains.terms import ONE, ZERO, Sort, Term, const, reals
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.polynomials import factors, monomials
 
@@ -15,14 +15,14 @@ def spelt_out(term: Term) -> Term:
     if is_integer_only(term) or not term.args:
         return term
     match term.op:
-        case "poly":
+        case TermOp.POLYNOMIAL:
             parts = (reals.multiply(const(c), spelt_out(m)) for m, c in monomials(term).items())
             return reduce(reals.add, parts, ZERO)
-        case "product":
+        case TermOp.MONOMIAL:
             return reduce(reals.multiply, (reals.power(spelt_out(a), e) for a, e in factors(term).items()), ONE)
-        case "group":
+        case TermOp.GROUP:
             return spelt_out(term.args[0])
-        case "nonnegative" | "zero":
+        case TermOp.NONNEGATIVE | TermOp.ZERO:
             return term
         case op if op in BINDERS:
             variables, where, body = unbind(term)

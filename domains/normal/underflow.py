@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ZERO, Sort, Term
+from formalera.domains.terms import ZERO, Sort, Term, TermOp
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import exists
@@ -34,9 +34,9 @@ class Underflowing(Normaliser):
 
     def normalised(self, facts: Facts, term: Term) -> Term:
         form = super().normalised(facts, term)
-        if term.op not in ("exp", "power") or len(monomials(form)) != 1:
+        if term.op not in (TermOp.EXP, TermOp.POWER) or len(monomials(form)) != 1:
             return form
-        exponents = {a.args[0]: e for m in monomials(form) for a, e in factors(m).items() if a.op == "exp"}
+        exponents = {a.args[0]: e for m in monomials(form) for a, e in factors(m).items() if a.op is TermOp.EXP}
         constant = sum(float(evaluate(m, {})) * e for m, e in exponents.items() if _is_number(m))
         # One with a mask in it comes by again, once for each side of the mask.
         moving = (
@@ -56,20 +56,20 @@ class Underflowing(Normaliser):
             span = facts.bounds(form)
             return max(-span.lo, span.hi)
         match form.op:
-            case "read":
+            case TermOp.READ:
                 return self._sizes.get(form.data, math.inf)
-            case "poly":
+            case TermOp.POLYNOMIAL:
                 return sum(float(max(c, -c)) * self._size(facts, m) for m, c in monomials(form).items())
-            case "product":
+            case TermOp.MONOMIAL:
                 return math.prod(self._power(facts, atom, float(e)) for atom, e in factors(form).items())
-            case "select":
+            case TermOp.SELECT:
                 return max(self._size(facts, arm) for arm in form.args[1:])
-            case "sum" | "most":
+            case TermOp.SUM_OVER | TermOp.MAX_OVER:
                 variables, where, body = unbind(form, facts.free)
                 inside = facts.assume(where)
-                spans = (inside.bounds(v) for v in variables if form.op == "sum")
+                spans = (inside.bounds(v) for v in variables if form.op is TermOp.SUM_OVER)
                 return math.prod(span.hi - span.lo + 1 for span in spans) * self._size(inside, body)
-            case "greatest":  # An operand that is always there hides those that are far below it.
+            case TermOp.REAL_MAX:  # An operand that is always there hides those that are far below it.
                 floor = min((self._size(facts, a) for a in form.args if _is_total(facts, a)), default=math.inf)
                 return max(floor, *(self._ceiling(facts, arg) for arg in form.args))
         return math.inf
@@ -80,7 +80,7 @@ class Underflowing(Normaliser):
         return 1.0 if atom.sort is Sort.INT and facts.proves(atom >= 1) else math.inf
 
     def _ceiling(self, facts: Facts, form: Term) -> float:
-        if form.op == "most":
+        if form.op is TermOp.MAX_OVER:
             _, where, body = unbind(form, facts.free)
             return self._ceiling(facts.assume(where), body)
         constant = sum(float(evaluate(m, {})) * c for m, c in monomials(form).items() if _is_number(m))
@@ -90,12 +90,22 @@ class Underflowing(Normaliser):
 
 
 def _is_number(term: Term) -> bool:
-    return not term.free and term.ops.isdisjoint({"read", "opaque", "unknown", "sum", "most", "prod", "state"})
+    return not term.free and term.ops.isdisjoint(
+        {
+            TermOp.READ,
+            TermOp.OPAQUE,
+            TermOp.UNKNOWN,
+            TermOp.SUM_OVER,
+            TermOp.MAX_OVER,
+            TermOp.PRODUCT_OVER,
+            TermOp.STATE,
+        }
+    )
 
 
 def _is_masked(term: Term) -> bool:
-    return term.op == "select" and is_integer_only(term.args[0])
+    return term.op is TermOp.SELECT and is_integer_only(term.args[0])
 
 
 def _is_total(facts: Facts, form: Term) -> bool:
-    return form.op != "most" or facts.proves(exists(*unbind(form, facts.free)[:2]))
+    return form.op is not TermOp.MAX_OVER or facts.proves(exists(*unbind(form, facts.free)[:2]))

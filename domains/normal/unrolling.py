@@ -10,7 +10,7 @@ from formalera.domains.normal import powers
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reindex import Reduction, short_range
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, reals, scans, substitute
+from formalera.domains.terms import Term, TermOp, reals, scans, substitute
 from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
 
 _MAX_POINTS = 512
@@ -39,16 +39,16 @@ class Unrolled(Normaliser):
         return form
 
     def _written_out(self, facts: Facts, term: Term) -> Term:
-        if term.op in ("poly", "product", "greatest"):
+        if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.REAL_MAX):
             return rebuild(term, [self._written_out(facts, arg) for arg in term.args])
-        if term.op not in BINDERS or term.op in ("exists", "scan"):
+        if term.op not in BINDERS or term.op in (TermOp.EXISTS, TermOp.SCAN):
             return term
         slices = list(islice(_slices(facts, whole := Reduction(*unbind(term, facts.free))), _MAX_POINTS + 1))
         if len(slices) > _MAX_POINTS:
             raise powers.TooLarge
         if slices == [whole] or not slices:
             return term
-        if term.op == "most":
-            return node("greatest", term.sort, ordered(reals.most(r.variables, r.where, r.body) for r in slices))
+        if term.op is TermOp.MAX_OVER:
+            return node(TermOp.REAL_MAX, term.sort, ordered(reals.most(r.variables, r.where, r.body) for r in slices))
         over, combine = _FOLDS[term.op]
         return reduce(combine, (over(r.variables, r.where, r.body) for r in slices))

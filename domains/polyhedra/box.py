@@ -9,7 +9,7 @@ from math import inf
 from operator import mul
 
 from formalera.domains.core.interval import EVERYTHING, Interval, exactly
-from formalera.domains.terms import ONE, Sort, Term, substitute
+from formalera.domains.terms import ONE, Sort, Term, TermOp, substitute
 from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
@@ -27,7 +27,7 @@ _BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
 
 def _shadow(claim: Term) -> Iterator[Term]:
     """If some j has j + a >= 0 and b - j >= 0, then a + b >= 0."""
-    bounds = [part.args[0] for part in conjuncts(claim.args[0]) if part.op == "nonnegative"]
+    bounds = [part.args[0] for part in conjuncts(claim.args[0]) if part.op is TermOp.NONNEGATIVE]
     sums = (a + b for a, b in combinations(bounds, 2) if not (a.free <= claim.free or b.free <= claim.free))
     return (total for total in sums if total.free <= claim.free)
 
@@ -43,28 +43,28 @@ class Box:
 
     def _compute(self, term: Term) -> Interval:
         match term.op:
-            case "const":
+            case TermOp.CONST:
                 return exactly(term.data)
-            case "poly":
+            case TermOp.POLYNOMIAL:
                 total = exactly(0)
                 for monomial, c in zip(term.args, term.data, strict=True):
                     total += self.bounds(monomial) * exactly(c)
                 return total
-            case "product":
+            case TermOp.MONOMIAL:
                 total = exactly(1)
                 for atom, exponent in factors(term).items():
                     for _ in range(int(exponent)):
                         total *= self.bounds(atom)
                 return self._cancelled(term, total)
-            case "select":
+            case TermOp.SELECT:
                 return self.bounds(term.args[1]) | self.bounds(term.args[2])
-            case "wrap":
+            case TermOp.WRAP:
                 return self.bounds(term.args[0]).wrapped(term.data)
-            case "within":
+            case TermOp.BOUNDED:
                 declared = Interval(self.bounds(term.args[1]).lo, self.bounds(term.args[2]).hi)
                 declared &= self.bounds(term.args[0]) if term.height else EVERYTHING
                 return EVERYTHING if declared.is_empty else declared
-            case "sum" | "most" if term.sort is Sort.INT:
+            case TermOp.SUM_OVER | TermOp.MAX_OVER if term.sort is Sort.INT:
                 return self._reduced(term)
             case op if op in _BINARY:
                 return _BINARY[op](*map(self.bounds, term.args))
@@ -74,7 +74,7 @@ class Box:
         """An integer maximum is used only where it has a point. A sum has at most the points of its box."""
         inner = self.narrowed(conjuncts(reduction.args[0]))
         each = inner.bounds(reduction.args[1])
-        if reduction.op == "most":
+        if reduction.op is TermOp.MAX_OVER:
             return each
         spans = map(inner.bounds, bound_variables(reduction))
         return reduce(mul, (Interval(0, max(span.hi - span.lo + 1, 0)) for span in spans), each)
@@ -83,7 +83,7 @@ class Box:
         """n // d * d lies in 0..n, which the intervals of its factors miss."""
         exponents = factors(product)
         for quotient in exponents:
-            if quotient.op == "floordiv" and (d := quotient.args[1]) in exponents:
+            if quotient.op is TermOp.FLOORDIV and (d := quotient.args[1]) in exponents:
                 n = self.bounds(quotient.args[0])
                 if n.lo >= 0 and self.bounds(d).lo > 0:
                     rest = from_factors({**exponents, quotient: exponents[quotient] - 1, d: exponents[d] - 1})
@@ -93,25 +93,31 @@ class Box:
 
     def decide(self, condition: Term) -> bool | None:
         match condition.op:
-            case "true" | "false":
-                return condition.op == "true"
-            case "nonnegative":
+            case TermOp.TRUE | TermOp.FALSE:
+                return condition.op is TermOp.TRUE
+            case TermOp.NONNEGATIVE:
                 span = self.bounds(condition.args[0])
                 return True if span.lo >= 0 else False if span.hi < 0 else None
-            case "zero":
+            case TermOp.ZERO:
                 span = self.bounds(condition.args[0])
                 return True if span == exactly(0) else None if span.lo <= 0 <= span.hi else False
-            case "not":
+            case TermOp.NOT:
                 inner = self.decide(condition.args[0])
                 return None if inner is None else not inner
-            case "and" | "or":
-                outcomes, decisive = set(map(self.decide, condition.args)), condition.op == "or"
+            case TermOp.AND | TermOp.OR:
+                outcomes, decisive = set(map(self.decide, condition.args)), condition.op is TermOp.OR
                 return decisive if decisive in outcomes else None if None in outcomes else not decisive
         return None
 
     def refutes_from_its_corner(self, condition: Term) -> bool:
         """With each variable counted from its least value, (T - 2048) * V no longer expands into terms that cancel."""
-        if condition.op != "nonnegative" or not condition.ops <= {"nonnegative", "poly", "product", "var", "const"}:
+        if condition.op is not TermOp.NONNEGATIVE or not condition.ops <= {
+            TermOp.NONNEGATIVE,
+            TermOp.POLYNOMIAL,
+            TermOp.MONOMIAL,
+            TermOp.VAR,
+            TermOp.CONST,
+        }:
             return False
         spans = {v: span for v in condition.free if (span := self.bounds(v)).lo != -inf}
         shifted = substitute(condition, {v: v + int(span.lo) for v, span in spans.items()})
@@ -119,9 +125,9 @@ class Box:
 
     def narrowed(self, conditions: Iterable[Term]) -> Box:
         """Two rounds of constraint propagation: enough for `0 <= pid < T` in either order."""
-        nonnegative = [c.args[0] for c in conditions if c.op in ("nonnegative", "zero")]
-        nonnegative += [-c.args[0] for c in conditions if c.op == "zero"]
-        nonnegative += [term for c in conditions if c.op == "exists" for term in _shadow(c)]
+        nonnegative = [c.args[0] for c in conditions if c.op in (TermOp.NONNEGATIVE, TermOp.ZERO)]
+        nonnegative += [-c.args[0] for c in conditions if c.op is TermOp.ZERO]
+        nonnegative += [term for c in conditions if c.op is TermOp.EXISTS for term in _shadow(c)]
         box = Box(self._known)
         nonnegative.sort(key=lambda term: len(term.free))
         for term in nonnegative + [term for term in nonnegative if len(term.free) > 1]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-from formalera.domains.terms import Term, all_of, substitute
+from formalera.domains.terms import Term, TermOp, all_of, substitute
 from formalera.domains.terms.core import is_size, ordered, replace, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
@@ -22,9 +22,9 @@ def _solved(equation: Term, is_wanted: Callable[[Term], bool]) -> tuple[Term, Te
 def defined_sizes(known: Mapping[Term, Term], conditions: Iterable[Term]) -> Mapping[Term, Term]:
     """Adds each size that is a formula of others, such as C == (T + 63) // 64. No formula has a defined size."""
     for condition in conditions:
-        if condition.op == "zero" and len(condition.free) > 1 and all(map(is_size, condition.free)):
+        if condition.op is TermOp.ZERO and len(condition.free) > 1 and all(map(is_size, condition.free)):
             equation = substitute(condition, known)
-            if equation.op == "zero" and (solved := _solved(equation, is_size)):
+            if equation.op is TermOp.ZERO and (solved := _solved(equation, is_size)):
                 new = dict([solved])
                 known = {size: substitute(value, new) for size, value in known.items()} | new
     return known
@@ -34,9 +34,11 @@ def with_equal_factors_merged(condition: Term) -> Term:
     """An equivalent condition, in which no atom that a linear equation determines is a factor."""
     pending, used = list(conjuncts(condition)), list[Term]()
     while True:
-        scaled = {atom for part in pending for product in subterms(part, "product") for atom in product.args}
+        scaled = {atom for part in pending for product in subterms(part, TermOp.MONOMIAL) for atom in product.args}
         linear = (
-            p for p in ordered(pending) if p.op == "zero" and all(m.op != "product" for m in monomials(p.args[0]))
+            p
+            for p in ordered(pending)
+            if p.op is TermOp.ZERO and all(m.op is not TermOp.MONOMIAL for m in monomials(p.args[0]))
         )
         found = next(((p, solved) for p in linear if (solved := _solved(p, scaled.__contains__))), None)
         if found is None:

@@ -14,7 +14,7 @@ from formalera.domains.polyhedra.equations import defined_sizes, with_equal_fact
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes, probe
 from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.polyhedra.simplify import simplify
-from formalera.domains.terms import FALSE, TRUE, Term, all_of, equal
+from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.core import is_size, ordered, replace, subterms
 from formalera.domains.terms.logic import conjuncts
 
@@ -77,7 +77,11 @@ class Facts:
     def proves(self, condition: Term) -> bool:
         parts = conjuncts(condition)
         # A part that is true and hard must not be tried before one that a sample refutes.
-        if len(parts) > 1 and "product" in condition.ops and self.samples.restricted(~condition, self.box).has_point:
+        if (
+            len(parts) > 1
+            and TermOp.MONOMIAL in condition.ops
+            and self.samples.restricted(~condition, self.box).has_point
+        ):
             return False
         return all(_proves(self, part) for part in parts)
 
@@ -121,7 +125,7 @@ def _extend(parent: Facts | None, added: Term) -> Facts:
 
 
 def has_large_constant(condition: Term) -> bool:
-    return any(abs(c) > 1 << 16 for poly in subterms(condition, "poly") for c in poly.data)
+    return any(abs(c) > 1 << 16 for poly in subterms(condition, TermOp.POLYNOMIAL) for c in poly.data)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -152,7 +156,7 @@ def _proves(facts: Facts, condition: Term) -> bool:
 
 def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
     """A quotient is defined by a product, so its sign, which scaling needs, has to come from the intervals."""
-    quotients = (d for d in relaxation.dimensions if d.op == "floordiv" and d.args[1].op != "const")
+    quotients = (d for d in relaxation.dimensions if d.op is TermOp.FLOORDIV and d.args[1].op is not TermOp.CONST)
     signs = all_of(q >= 0 for q in quotients if box.bounds(q).lo >= 0)
     return scaling.refutes(relaxation if signs is TRUE else relaxation.restricted(signs), large=large)
 
@@ -160,10 +164,10 @@ def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
 def _by_cases(condition: Term, relaxation: Relaxation) -> bool:
     """Refutes a condition that multiplies by a minimum or a maximum, which is a polynomial in each case."""
     factors = (
-        atom for d in relaxation.dimensions if d.op == "product" for atom in d.args if atom.free <= condition.free
+        atom for d in relaxation.dimensions if d.op is TermOp.MONOMIAL for atom in d.args if atom.free <= condition.free
     )
-    extreme = next((atom for atom in factors if atom.op in ("min", "max")), None)
-    if extreme is None or sum(d.op in ("min", "max") for d in relaxation.dimensions) > _MAX_EXTREMES:
+    extreme = next((atom for atom in factors if atom.op in (TermOp.MIN, TermOp.MAX)), None)
+    if extreme is None or sum(d.op in (TermOp.MIN, TermOp.MAX) for d in relaxation.dimensions) > _MAX_EXTREMES:
         return False
-    cases = [(a, a <= b if extreme.op == "min" else a >= b) for a, b in (extreme.args, extreme.args[::-1])]
+    cases = [(a, a <= b if extreme.op is TermOp.MIN else a >= b) for a, b in (extreme.args, extreme.args[::-1])]
     return all(Facts.of(replace(condition, {extreme: value}) & side).is_empty() for value, side in cases)

@@ -9,7 +9,7 @@ import islpy as isl
 
 from formalera.domains.polyhedra.facts import Facts, has_large_constant
 from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
-from formalera.domains.terms import Term, all_of, any_of, const, equal, substitute
+from formalera.domains.terms import Term, TermOp, all_of, any_of, const, equal, substitute
 from formalera.domains.terms.core import ordered, replace, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up
@@ -22,12 +22,12 @@ def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
     for variable in (*variables, *ordered(condition.free)):
         if variable in condition.free:
             return variable
-    return next((atom for atom in subterms(condition, "within") if not atom.free), None)
+    return next((atom for atom in subterms(condition, TermOp.BOUNDED) if not atom.free), None)
 
 
 def _is_dead_end(facts: Facts) -> bool:
     """Scaling a long product by large bounds is too slow to repeat. Intervals find nearly the same least sizes."""
-    products = (p for part in facts.conditions if has_large_constant(part) for p in subterms(part, "product"))
+    products = (p for part in facts.conditions if has_large_constant(part) for p in subterms(part, TermOp.MONOMIAL))
     return facts.is_evidently_empty() if any(sum(p.data) > 2 for p in products) else facts.is_empty()
 
 
@@ -78,7 +78,7 @@ def _complete(condition: Term, variables: Sequence[Term], failures: int) -> tupl
 def _slices(condition: Term, variables: Sequence[Term]) -> Iterator[Term]:
     """The condition; then, if it multiplies variables, the edges of their box, along which isl is exact."""
     yield condition
-    if "product" not in condition.ops or (facts := Facts.of(condition)).is_evidently_empty():
+    if TermOp.MONOMIAL not in condition.ops or (facts := Facts.of(condition)).is_evidently_empty():
         return
     spans = {v: facts.box.bounds(v) for v in variables if v in condition.free}
     for end in "lo", "hi":
@@ -118,10 +118,12 @@ def _affine(aff: isl.Aff | isl.Constraint, terms: Mapping[str, Term]) -> Term:
 def project(condition: Term, variables: Sequence[Term]) -> Term | None:
     """Exactly the values of `variables` at which `condition` has a point; None if isl cannot tell."""
     relaxation = Facts.of(condition).relaxation
-    terms = {name(d): d for d in relaxation.dimensions if d.op in ("var", "product") and d.free <= set(variables)}
+    terms = {
+        name(d): d for d in relaxation.dimensions if d.op in (TermOp.VAR, TermOp.MONOMIAL) and d.free <= set(variables)
+    }
     hidden = [d for d in relaxation.dimensions if name(d) not in terms]
-    nested = any(inner is not t for t in subterms(condition, "exists") for inner in subterms(t, "exists"))
-    if nested or not relaxation.complete or not all(is_exact(d) or d.op == "holder" for d in hidden):
+    nested = any(inner is not t for t in subterms(condition, TermOp.EXISTS) for inner in subterms(t, TermOp.EXISTS))
+    if nested or not relaxation.complete or not all(is_exact(d) or d.op is TermOp.HOLDER for d in hidden):
         return None
     pieces: list[Term] = []
 

@@ -14,7 +14,7 @@ from functools import lru_cache, reduce
 import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, substitute, var
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute, var
 from formalera.domains.terms.core import Number, bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
@@ -71,7 +71,7 @@ class Relaxation:
             pending = list(constraints[-1].dimensions)
             for dimension in pending:
                 if dimension not in dimensions:
-                    if dimension.op == "within":
+                    if dimension.op is TermOp.BOUNDED:
                         parts.extend(c for other in dimensions if (c := relation(other, dimension)) is not TRUE)
                     dimensions[dimension] = None
                     parts.extend(conjuncts(_definition(dimension)))
@@ -111,43 +111,43 @@ def _encode(condition: Term) -> Relaxation:
     """The condition alone, without definitions."""
     inner = condition.args[0] if condition.args else condition
     match condition.op:
-        case "true" | "false":
+        case TermOp.TRUE | TermOp.FALSE:
             return UNIVERSE if condition is TRUE else Relaxation(())
-        case "nonnegative":
+        case TermOp.NONNEGATIVE:
             return _constraint(monomials(inner), ">= 0")
-        case "zero":
+        case TermOp.ZERO:
             return _constraint(monomials(inner), "= 0")
-        case "not" if inner.op == "zero":
+        case TermOp.NOT if inner.op is TermOp.ZERO:
             return _constraint(monomials(inner.args[0]), "> 0", "< 0")
-        case "remainder":  # Spelt out here, since polynomial arithmetic would cancel it to 0 = 0.
+        case TermOp.REMAINDER:  # Spelt out here, since polynomial arithmetic would cancel it to 0 = 0.
             n, d = inner.args
-            return _constraint({**monomials(d * node("floordiv", Sort.INT, (n, d)) - n), inner: 1}, "= 0")
-        case "and" | "or":
+            return _constraint({**monomials(d * node(TermOp.FLOORDIV, Sort.INT, (n, d)) - n), inner: 1}, "= 0")
+        case TermOp.AND | TermOp.OR:
             parts = [_encode(part) for part in condition.args]
             dimensions = tuple({d: None for part in parts for d in part.dimensions})
-            if condition.op == "and":
+            if condition.op is TermOp.AND:
                 return _intersect(Relaxation(UNIVERSE.pieces, dimensions), parts)
             pieces = tuple(piece for part in parts for piece in part.pieces)
             return Relaxation(pieces, dimensions, all(part.complete for part in parts))
-        case "exists":  # It stands under no negation, so a witness may be named.
+        case TermOp.EXISTS:  # It stands under no negation, so a witness may be named.
             return _encode(_instance(condition)[1])
-        case "not" if inner.op == "exists":
+        case TermOp.NOT if inner.op is TermOp.EXISTS:
             return _no_instance(inner)
-        case "not":
+        case TermOp.NOT:
             return _constraint({inner: 1}, "<= 0")
     return _constraint({condition: 1}, ">= 1")
 
 
 def _instance(exists: Term) -> tuple[frozenset[Term], Term]:
-    witnesses = {v: node("var", Sort.INT, data=f"?{id(exists)}{v.data}") for v in bound_variables(exists)}
+    witnesses = {v: node(TermOp.VAR, Sort.INT, data=f"?{id(exists)}{v.data}") for v in bound_variables(exists)}
     # The name is safe only while `exists` lives, so the instance holds on to it.
-    holder = node("holder", Sort.BOOL, (exists,))
+    holder = node(TermOp.HOLDER, Sort.BOOL, (exists,))
     return frozenset(witnesses.values()), substitute(exists.args[0], witnesses) & holder
 
 
 def _no_instance(exists: Term) -> Relaxation:
     witnesses, body = _instance(exists)
-    holder = node("holder", Sort.BOOL, (exists,))
+    holder = node(TermOp.HOLDER, Sort.BOOL, (exists,))
     body = all_of(part for part in conjuncts(body) if part is not holder)
     # The other dimensions are defined where the complement is used. Their definitions would only multiply it.
     outer = tuple(d for d in _encode(body).dimensions if d.free.isdisjoint(witnesses))
@@ -185,15 +185,15 @@ def eliminate(relaxation: Relaxation, hidden: Iterable[Term]) -> isl.Set:
 
 def is_exact(dimension: Term) -> bool:
     """Whether its definition admits only its true value, given the values of its arguments."""
-    if dimension.op in ("floordiv", "mod", "truncdiv", "truncmod"):
+    if dimension.op in (TermOp.FLOORDIV, TermOp.MOD, TermOp.TRUNCDIV, TermOp.TRUNCMOD):
         divisor = dimension.args[1]
-        return divisor.op == "const" and divisor.data > 0
-    return dimension.op in ("var", "min", "max", "select")
+        return divisor.op is TermOp.CONST and divisor.data > 0
+    return dimension.op in (TermOp.VAR, TermOp.MIN, TermOp.MAX, TermOp.SELECT)
 
 
 def cofactors(dimension: Term) -> list[Term]:
     """For a product, each atom and what is left without it."""
-    if dimension.op != "product":
+    if dimension.op is not TermOp.MONOMIAL:
         return []
     exponents = factors(dimension)
     return [part for atom, e in exponents.items() for part in (atom, from_factors({**exponents, atom: e - 1}))]
@@ -205,12 +205,12 @@ def _definition(atom: Term) -> Term:
     match atom.op, atom.args:
         case "floordiv", (n, d):
             nested = (
-                n.op == "floordiv" and n.args[1].op == "const" and n.args[1].data > 0
+                n.op is TermOp.FLOORDIV and n.args[1].op is TermOp.CONST and n.args[1].data > 0
             )  # a // b // d is a // (b * d).
             flat = equal(atom, floordiv(n.args[0], n.args[1] * d)) if nested else TRUE
             return (d <= 0) | ((d * atom <= n) & (n < d * atom + d) & flat)
         case "mod", _:
-            return node("remainder", Sort.BOOL, (atom,))
+            return node(TermOp.REMAINDER, Sort.BOOL, (atom,))
         case "truncdiv", (n, d):
             return (d <= 0) | ((n >= 0) & equal(atom, floordiv(n, d))) | ((n < 0) & equal(atom, -floordiv(-n, d)))
         case "truncmod", (n, d):
@@ -222,7 +222,7 @@ def _definition(atom: Term) -> Term:
         case "select", (condition, a, b):
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
         case "within", (_, least, greatest, *_):
-            return (least <= atom) & (atom <= greatest) & all_of(map(segment_holds, subterms(atom, "segment")))
+            return (least <= atom) & (atom <= greatest) & all_of(map(segment_holds, subterms(atom, TermOp.SEGMENT)))
         case "segment", _:
             return segment_holds(atom)
         case "wrap", (value,):

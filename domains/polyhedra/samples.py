@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.polyhedra.box import Box
-from formalera.domains.terms import Term, all_of
+from formalera.domains.terms import Term, TermOp, all_of
 from formalera.domains.terms.core import is_size, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
@@ -49,7 +49,7 @@ class Samples:
 
     def restricted(self, condition: Term, box: Box, high: frozenset[Term] = frozenset()) -> Samples:
         """New variables are drawn near their least values, and those in `high` near their greatest."""
-        if "exists" in condition.ops or not self.has_point:
+        if TermOp.EXISTS in condition.ops or not self.has_point:
             return Samples(has_point=False)
         values = dict(self.values)
         try:
@@ -58,11 +58,11 @@ class Samples:
                 step = _step(variable, condition)
                 drawn = _draw(variable.data, *_limits(variable, condition, box, values), high=variable in high)
                 values[variable] = -(-drawn // step) * step
-            for atom in subterms(condition, "within", "compare"):
+            for atom in subterms(condition, TermOp.BOUNDED, TermOp.COMPARE):
                 if atom not in values and atom.free <= values.keys():
-                    ends = (evaluate(end, values) for end in atom.args[1:3]) if atom.op == "within" else (0, 1)
+                    ends = (evaluate(end, values) for end in atom.args[1:3]) if atom.op is TermOp.BOUNDED else (0, 1)
                     values[atom] = _draw(str(atom.key), *ends)
-            loaded = [atom for atom in values if atom.op == "within"]
+            loaded = [atom for atom in values if atom.op is TermOp.BOUNDED]
             related = all_of(relation(a, b) for a, b in combinations(loaded, 2))
             kept = np.flatnonzero(np.broadcast_to(evaluate(condition & related, values), _COUNT))
         except (NotEvaluable, OverflowError):
@@ -74,8 +74,12 @@ class Samples:
 
 def _step(variable: Term, condition: Term) -> int:
     """What the variable must be a multiple of."""
-    remainders = (part.args[0] for part in conjuncts(condition) if part.op == "zero" and part.args[0].op == "mod")
-    return max((r.args[1].data for r in remainders if r.args[0] is variable and r.args[1].op == "const"), default=1)
+    remainders = (
+        part.args[0] for part in conjuncts(condition) if part.op is TermOp.ZERO and part.args[0].op is TermOp.MOD
+    )
+    return max(
+        (r.args[1].data for r in remainders if r.args[0] is variable and r.args[1].op is TermOp.CONST), default=1
+    )
 
 
 def _limits(variable: Term, condition: Term, box: Box, values: Mapping[Term, Any]) -> tuple[Any, Any]:
@@ -83,9 +87,9 @@ def _limits(variable: Term, condition: Term, box: Box, values: Mapping[Term, Any
     span = box.bounds(variable)
     least, greatest = (0 if span.lo == -inf else span.lo), min(span.hi, 1 << 40)
     for part in conjuncts(condition):
-        c = monomials(part.args[0]).get(variable) if part.op in ("nonnegative", "zero") else None
-        if c and (rest := part.args[0] - variable * c).free <= values.keys() and "within" not in rest.ops:
-            for scale, offset in ((c, value := evaluate(rest, values)), (-c, -value))[: 1 + (part.op == "zero")]:
+        c = monomials(part.args[0]).get(variable) if part.op in (TermOp.NONNEGATIVE, TermOp.ZERO) else None
+        if c and (rest := part.args[0] - variable * c).free <= values.keys() and TermOp.BOUNDED not in rest.ops:
+            for scale, offset in ((c, value := evaluate(rest, values)), (-c, -value))[: 1 + (part.op is TermOp.ZERO)]:
                 least = np.maximum(least, -(offset // scale)) if scale > 0 else least
                 greatest = np.minimum(greatest, offset // -scale) if scale < 0 else greatest
     return least, greatest

@@ -18,7 +18,7 @@ import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, linear_text, name, parse, within_budget
-from formalera.domains.terms import ONE, Term
+from formalera.domains.terms import ONE, Term, TermOp
 from formalera.domains.terms.polynomials import factors, from_factors, monomial_product
 
 _Form = dict[Term, int]  # A nonnegative linear form.
@@ -41,7 +41,7 @@ def _pairings(dimensions: tuple[Term, ...]) -> tuple[list[_Pairing], list[_Pairi
     """Those of one atom, and those of two. Atoms that scale more terms come first: the sizes and strides."""
     table: dict[Term, list[Term]] = defaultdict(list)
     for product in reversed(dimensions):  # The claim's own come first.
-        exponents = factors(product) if product.op == "product" else {}
+        exponents = factors(product) if product.op is TermOp.MONOMIAL else {}
         for atom, exponent in exponents.items():
             table[atom].append(from_factors({**exponents, atom: exponent - 1}))
     single = sorted((((atom,), tuple(scaled)) for atom, scaled in table.items()), key=lambda pair: -len(pair[1]))
@@ -93,7 +93,7 @@ def _small(form: _Form) -> _Form | None:
 
 def _floors(form: _Form) -> _Form | None:
     """Like `_small`, but it keeps a quotient's lower bound: row // N >= 264 must give row >= 264 * N."""
-    of_quotient = all(m is ONE or m.op == "floordiv" for m in form)
+    of_quotient = all(m is ONE or m.op is TermOp.FLOORDIV for m in form)
     return form if of_quotient and -_LARGEST_LEMMA <= form.get(ONE, 0) < 0 else _small(form)
 
 
@@ -130,7 +130,7 @@ def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: 
 
 
 def is_linear(relaxation: Relaxation) -> bool:
-    return all(dimension.op != "product" for dimension in relaxation.dimensions)
+    return all(dimension.op is not TermOp.MONOMIAL for dimension in relaxation.dimensions)
 
 
 def refutes(relaxation: Relaxation, *, large: bool) -> bool:
@@ -141,7 +141,7 @@ def refutes(relaxation: Relaxation, *, large: bool) -> bool:
     stages: list[tuple[list[_Pairing], _Choice]] = [(single, _relative), (double, _relative), (single, _floors)]
     if large:
         stages = [(single, _small), (single, dict)]
-    elif any(d.op == "wrap" for d in relaxation.dimensions):  # Its limits would meet the bounds on the sizes.
+    elif any(d.op is TermOp.WRAP for d in relaxation.dimensions):  # Its limits would meet the bounds on the sizes.
         del stages[1:]
     work = Work()
 

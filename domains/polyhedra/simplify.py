@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from formalera.domains import proof_log
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, all_of, const, equal, select
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, all_of, const, equal, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
 from formalera.domains.terms.logic import conjuncts, exists, truth
@@ -43,7 +43,7 @@ def _top_digits(facts: Facts, n: Term, radix: Term) -> Term | None:
 
 def _by_one_factor(facts: Facts, op: str, n: Term, d: Term) -> Term | None:
     """n // (a * b) is n // a // b, and n % (a * b) is a * (n // a % b) + n % a."""
-    for a in atoms(d) if len(monomials(d)) == 1 and "product" in n.ops else ():
+    for a in atoms(d) if len(monomials(d)) == 1 and TermOp.MONOMIAL in n.ops else ():
         b = divide(d, a)[0]
         if b is not ONE and (high := _top_digits(facts, n, a)) is not None:
             return facts.simplify(high // b) if op == "floordiv" else a * facts.simplify(high % b) + n - a * high
@@ -52,10 +52,10 @@ def _by_one_factor(facts: Facts, op: str, n: Term, d: Term) -> Term | None:
 
 def _without_floor(part: Term) -> Term:
     """n // d >= 0 and n - n % d >= 0 both say n >= 0, for d > 0."""
-    for atom in monomials(part.args[0]) if part.op == "nonnegative" else ():
-        if atom.op in ("floordiv", "mod") and atom.args[1].op == "const" and atom.args[1].data > 0:
+    for atom in monomials(part.args[0]) if part.op is TermOp.NONNEGATIVE else ():
+        if atom.op in (TermOp.FLOORDIV, TermOp.MOD) and atom.args[1].op is TermOp.CONST and atom.args[1].data > 0:
             n = atom.args[0]
-            if part.args[0] is (atom if atom.op == "floordiv" else n - atom):
+            if part.args[0] is (atom if atom.op is TermOp.FLOORDIV else n - atom):
                 return n >= 0
     return part
 
@@ -64,10 +64,10 @@ def by_digits(facts: Facts, condition: Term) -> Term:
     """q * d + r >= 0 is q >= 0 when 0 <= r < d. It rids the parts of a conjunction of products."""
     parts = tuple(map(_without_floor, conjuncts(condition)))
     condition = all_of(parts)
-    for part in (part for part in parts if part.op == "nonnegative" and "product" in part.ops):
+    for part in (part for part in parts if part.op is TermOp.NONNEGATIVE and TermOp.MONOMIAL in part.ops):
         others = all_of(other for other in parts if other is not part)
-        plain = facts.assume(all_of(other for other in conjuncts(others) if "product" not in other.ops))
-        products = [factors(m) for m in monomials(part.args[0]) if m.op == "product"]
+        plain = facts.assume(all_of(other for other in conjuncts(others) if TermOp.MONOMIAL not in other.ops))
+        products = [factors(m) for m in monomials(part.args[0]) if m.op is TermOp.MONOMIAL]
         for radix in ordered({atom for exponents in products for atom in exponents if atom.free <= facts.free}):
             if (high := _top_digits(plain, part.args[0], radix)) is not None:
                 return by_digits(facts, others & (high >= 0))
@@ -80,14 +80,14 @@ def take_digit(facts: Facts, term: Term) -> Term:
     if not facts.proves(d > 0):
         return term
     q, r = divide(n, d)
-    if term.op == "mod" and d.op == "const":  # isl cannot see that row * N is a multiple of d when N is.
-        products = ((m, c) for m, c in monomials(r).items() if m.op == "product")
+    if term.op is TermOp.MOD and d.op is TermOp.CONST:  # isl cannot see that row * N is a multiple of d when N is.
+        products = ((m, c) for m, c in monomials(r).items() if m.op is TermOp.MONOMIAL)
         r -= add_up(m * c for m, c in products if any(facts.proves(equal(a * c % d, 0)) for a in m.args))
     carry = _constant_quotient(facts, r, d)
     if carry is None and (stepwise := _by_one_factor(facts, term.op, r, d)) is not None:
-        return stepwise + q if term.op == "floordiv" else stepwise
-    if term.op == "floordiv":
-        if carry is None and r.op == "floordiv" and facts.proves(r.args[1] > 0):  # n // a // b is n // (a * b).
+        return stepwise + q if term.op is TermOp.FLOORDIV else stepwise
+    if term.op is TermOp.FLOORDIV:
+        if carry is None and r.op is TermOp.FLOORDIV and facts.proves(r.args[1] > 0):  # n // a // b is n // (a * b).
             return q + floordiv(r.args[0], r.args[1] * d)
         return q + (floordiv(r, d) if carry is None else carry)
     return mod(r, d) if carry is None else r - carry * d
@@ -97,9 +97,9 @@ def joined_digits(poly: Term) -> Term:
     """b * (n // (a * b)) + (n % (a * b)) // a is n // a, for constants a, b > 0."""
     parts = monomials(poly)
     for low, c in parts.items():
-        if low.op == "floordiv" and low.args[0].op == "mod":
+        if low.op is TermOp.FLOORDIV and low.args[0].op is TermOp.MOD:
             (n, radix), a = low.args[0].args, low.args[1]
-            if radix.op == a.op == "const" and min(radix.data, a.data) > 0 and radix.data % a.data == 0:
+            if radix.op is a.op is TermOp.CONST and min(radix.data, a.data) > 0 and radix.data % a.data == 0:
                 high, b = floordiv(n, radix), radix.data // a.data
                 if parts.get(high) == b * c:
                     return joined_digits(poly + (floordiv(n, a) - high * b - low) * c)
@@ -110,7 +110,7 @@ def truncation_is_floor(facts: Facts, term: Term) -> Term:
     """C's division is Python's when n >= 0 and d > 0."""
     n, d = term.args
     if facts.proves(d > 0) and facts.proves(n >= 0):
-        return facts.simplify(floordiv(n, d) if term.op == "truncdiv" else mod(n, d))
+        return facts.simplify(floordiv(n, d) if term.op is TermOp.TRUNCDIV else mod(n, d))
     return term
 
 
@@ -127,7 +127,7 @@ def known_extreme(facts: Facts, term: Term) -> Term:
     """min(a, b) is a when a <= b."""
     for a, b in (term.args, term.args[::-1]):
         if facts.proves(a <= b):
-            return a if term.op == "min" else b
+            return a if term.op is TermOp.MIN else b
     return term
 
 
@@ -182,7 +182,7 @@ def _choice(facts: Facts, term: Term) -> Term:
 def _reduction(facts: Facts, term: Term) -> Term:
     variables, where, body = unbind(term, facts.free)
     where = facts.simplify(where)
-    if term.op == "exists":
+    if term.op is TermOp.EXISTS:
         result = exists(variables, where)
         return {True: TRUE, False: FALSE, None: result}[facts.decide(result)]
     return rebind(term, variables, where, facts.assume(where).simplify(body))
@@ -192,18 +192,18 @@ def _reduction(facts: Facts, term: Term) -> Term:
 def simplify(facts: Facts, term: Term) -> Term:
     if _REWRITTEN.isdisjoint(term.ops) and facts.pinned.isdisjoint(term.free) and term.free.isdisjoint(facts.defined):
         return term
-    if term.op == "var":
+    if term.op is TermOp.VAR:
         return const(int(facts.box.bounds(term).lo)) if term in facts.pinned else simplify(facts, facts.defined[term])
     if term.op in BINDERS:
         return _reduction(facts, term)
-    if term.op == "select":
+    if term.op is TermOp.SELECT:
         return _choice(facts, term)
-    if term.op == "and":
+    if term.op is TermOp.AND:
         return _conjunction(facts, term)
     rebuilt = rebuild(term, [simplify(facts, arg) for arg in term.args])
     if rebuilt.op != term.op:  # The constructor made something else of it, which may simplify further.
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt
-    if term.op == "poly" and "mod" in rebuilt.ops:
+    if term.op is TermOp.POLYNOMIAL and TermOp.MOD in rebuilt.ops:
         return joined_digits(rebuilt)
     return (
         proof_log.step(rule.__name__, facts, rebuilt, rule(facts, rebuilt)) if (rule := RULES.get(term.op)) else rebuilt

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import inf
 
 from formalera.domains.polyhedra.facts import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, const, equal, substitute
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
 from formalera.domains.terms.core import node, replace
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, divide, factors, from_factors, monomials
@@ -63,7 +63,7 @@ class _Elimination:
     def step(self, equation: _Equation) -> list[_Equation] | None:
         """Simpler equations that follow from this one, or None if it is stuck for now."""
         left, right = equation
-        if left.op == "digits":  # n % d is known, and waits for n // d.
+        if left.op is TermOp.DIGITS:  # n % d is known, and waits for n // d.
             n, d = left.args[0].args
             quotient = n // d if self.is_known(n // d) else self.facts.simplify(n // d)
             ready = self.is_known(d) and self.is_known(quotient)
@@ -83,7 +83,7 @@ class _Elimination:
 
     def learn(self, atom: Term, value: Term) -> list[_Equation]:
         self.values[atom] = value
-        return [(node("digits", Sort.INT, (atom,)), value)] if atom.op == "mod" else []
+        return [(node(TermOp.DIGITS, Sort.INT, (atom,)), value)] if atom.op is TermOp.MOD else []
 
     def split(self, coefficients: Mapping[Term, Term], right: Term) -> list[_Equation] | None:
         """radix * high + low, with low confined to `radix` consecutive values, has unique digits."""
@@ -107,7 +107,7 @@ class _Elimination:
 
     def pivot(self, equation: _Equation) -> bool:
         """The last resort: gives up on the other variables of an equation, so as to solve for one."""
-        form = None if equation[0].op == "digits" else self.linear_form(equation[0])
+        form = None if equation[0].op is TermOp.DIGITS else self.linear_form(equation[0])
         coefficients = form[0] if form else {}
         for variable in reversed(self.variables):
             others = frozenset().union(*(self.resolved(a).free for a in coefficients if a is not variable))
@@ -133,7 +133,9 @@ def solve(
 ) -> Solution:
     """Solves `indices == targets` for the `variables` that satisfy `where`. No target may contain them."""
     elimination = _Elimination(facts.assume(where), variables)
-    pinned = [(part.args[0], ZERO) for part in conjuncts(where) if part.op == "zero" and part.free & set(variables)]
+    pinned = [
+        (part.args[0], ZERO) for part in conjuncts(where) if part.op is TermOp.ZERO and part.free & set(variables)
+    ]
     box = elimination.facts.box
     pinned += [(v, const(int(box.bounds(v).lo))) for v in variables if v in elimination.facts.pinned]
     elimination.run([*zip(indices, targets, strict=True), *pinned])

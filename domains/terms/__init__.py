@@ -8,6 +8,7 @@ lives with the facts that prove it, in `polyhedra` and `normal`.
 from formalera.domains.terms import scans
 from formalera.domains.terms.core import Sort, Term, const, substitute, var
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, equal, select, within_box
+from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "ZERO",
     "Sort",
     "Term",
+    "TermOp",
     "all_of",
     "any_of",
     "const",

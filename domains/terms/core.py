@@ -15,6 +15,8 @@ from itertools import count, islice
 from typing import Any
 from weakref import WeakValueDictionary
 
+from formalera.domains.terms.ops import TermOp
+
 Number = int | Fraction
 
 
@@ -29,12 +31,12 @@ class Term:
 
     __slots__ = ("__weakref__", "args", "data", "free", "height", "key", "op", "ops", "sort")
 
-    op: str
+    op: TermOp
     args: tuple[Term, ...]
     data: Any
     sort: Sort
     free: frozenset[Term]  # The variables that occur unbound.
-    ops: frozenset[str]  # Every op at or below this node, so that walks can stop early.
+    ops: frozenset[TermOp]  # Every op at or below this node, so that walks can stop early.
     height: int  # How deeply binders nest inside.
     key: int  # Orders terms by structure alone, the same in every process.
 
@@ -95,7 +97,7 @@ class Term:
         return show(self)
 
 
-BINDERS = frozenset({"sum", "most", "exists", "prod", "scan"})
+BINDERS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.EXISTS, TermOp.PRODUCT_OVER, TermOp.SCAN})
 _NOTHING: frozenset[Any] = frozenset()
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 
@@ -114,7 +116,7 @@ def node(op: str, sort: Sort, args: tuple[Term, ...] = (), data: Any = None) -> 
     identity = (op, sort.value, args, data)
     term = _INTERNED.get(identity)
     if term is None:
-        term = Term()
+        term, op = Term(), TermOp(op)
         term.op, term.sort, term.args, term.data = op, sort, args, data
         term.key = hash((zlib.crc32(f"{op}{data}".encode()), *[arg.key for arg in args]))
         term.free = frozenset((term,)) if op == "var" else _union([arg.free for arg in args])
@@ -131,8 +133,8 @@ def node(op: str, sort: Sort, args: tuple[Term, ...] = (), data: Any = None) -> 
 @lru_cache(maxsize=4096)
 def const(value: Number) -> Term:
     if value.denominator == 1:
-        return node("const", Sort.INT, data=int(value))
-    return node("const", Sort.REAL, data=value)
+        return node(TermOp.CONST, Sort.INT, data=int(value))
+    return node(TermOp.CONST, Sort.REAL, data=value)
 
 
 def lift(value: Term | Number) -> Term:
@@ -142,12 +144,12 @@ def lift(value: Term | Number) -> Term:
 @lru_cache(maxsize=4096)
 def var(name: str) -> Term:
     """An integer variable. Names that start with a punctuation mark belong to the engine."""
-    return node("var", Sort.INT, data=name)
+    return node(TermOp.VAR, Sort.INT, data=name)
 
 
 def is_size(term: Term) -> bool:
     """A variable that the user named. An index or a bound variable starts with a sign."""
-    return term.op == "var" and term.data[0].isalpha()
+    return term.op is TermOp.VAR and term.data[0].isalpha()
 
 
 def fresh(number: int, taken: frozenset[Term]) -> tuple[Term, ...]:

@@ -14,6 +14,7 @@ from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms.core import BINDERS, Sort, Term, bound_variables
 from formalera.domains.terms.integers import BITWISE
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import monomials
 
 Reader = Callable[[str, Sequence[Any]], Any]
@@ -161,10 +162,10 @@ class _Evaluation:
         """The range that the constraints with no other unknown variable allow, over all outer points."""
         lows, highs = [], []
         for part in conjuncts(where):
-            c = monomials(part.args[0]).get(variable) if part.op in ("nonnegative", "zero") else None
+            c = monomials(part.args[0]).get(variable) if part.op in (TermOp.NONNEGATIVE, TermOp.ZERO) else None
             if c and (rest := part.args[0] - variable * c).free <= known.keys():
                 value = _Evaluation(known, self.read, self.real)(rest)  # c * variable + value >= 0
-                for scale, offset in ((c, value), (-c, -value))[: 1 + (part.op == "zero")]:
+                for scale, offset in ((c, value), (-c, -value))[: 1 + (part.op is TermOp.ZERO)]:
                     if scale > 0:
                         lows.append(int(np.min(-(offset // scale))))
                     else:
@@ -190,7 +191,7 @@ class _Evaluation:
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
         inner = _Evaluation(values, self.read, self.real, self.tap, self.states)
         fold, neutral = _REDUCTIONS[term.op]
-        neutral = np.int64(_LEAST) if term.op == "most" and term.sort is Sort.INT else neutral
+        neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
         shape = np.broadcast_shapes(*map(np.shape, values.values()))
         if math.prod(shape) > _MAX_POINTS:
             return inner.contraction(term, shape)
@@ -204,7 +205,7 @@ class _Evaluation:
         def is_small(part: Term) -> bool:
             return math.prod(np.broadcast_shapes(*(np.shape(self.values[v]) for v in part.free))) <= _MAX_POINTS
 
-        fits = term.op == "sum" and body.op == "multiply" and math.prod(shape) <= _MAX_PRODUCTS
+        fits = term.op is TermOp.SUM_OVER and body.op is TermOp.MULTIPLY and math.prod(shape) <= _MAX_PRODUCTS
         conditions = conjuncts(where)
         if not (fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)):
             raise NotEvaluable("a reduction is too large")
@@ -259,7 +260,7 @@ def evaluate(
     tap: Tap | None = None,
 ) -> Any:
     """Variables may be arrays, which broadcast. Both arms of a select are read, in bounds or not."""
-    if term.op == "const" and term.sort is Sort.INT:
+    if term.op is TermOp.CONST and term.sort is Sort.INT:
         return term.data
     with np.errstate(all="ignore"):
         result = _Evaluation(values, read, real, tap)(term)

@@ -10,12 +10,13 @@ from functools import lru_cache
 
 from formalera.domains.terms import core, polynomials
 from formalera.domains.terms.core import Sort, Term, const, lift, node, ordered, rebuild, rebuilds, replace, subterms
+from formalera.domains.terms.ops import TermOp
 
 _WORD = 1 << 32
 
 
 def _is_positive_constant(term: Term) -> bool:
-    return term.op == "const" and term.data > 0
+    return term.op is TermOp.CONST and term.data > 0
 
 
 def _whole_part(n: Term, d: int) -> tuple[Term, Term]:
@@ -28,29 +29,29 @@ def _whole_part(n: Term, d: int) -> tuple[Term, Term]:
 def floordiv(n: Term, d: Term) -> Term:
     """Python's `n // d`. It is some unspecified integer where d is 0."""
     if not _is_positive_constant(d):
-        if n.op == d.op == "const" and d.data:
+        if n.op is d.op is TermOp.CONST and d.data:
             return const(n.data // d.data)
-        return node("floordiv", Sort.INT, (n, d))
+        return node(TermOp.FLOORDIV, Sort.INT, (n, d))
     q, r = _whole_part(n, d.data)
-    if r.op == "const":
+    if r.op is TermOp.CONST:
         return q
-    for remainder in (m for m in polynomials.monomials(r) if m.op == "mod" and m.args[1] is d):
-        if (whole := _whole_part(r + remainder - remainder.args[0], d.data))[1].op == "const":  # (n - n % d) // d
+    for remainder in (m for m in polynomials.monomials(r) if m.op is TermOp.MOD and m.args[1] is d):
+        if (whole := _whole_part(r + remainder - remainder.args[0], d.data))[1].op is TermOp.CONST:  # (n - n % d) // d
             return q + whole[0] + floordiv(remainder.args[0], d)
-    if r.op == "floordiv" and _is_positive_constant(r.args[1]):
+    if r.op is TermOp.FLOORDIV and _is_positive_constant(r.args[1]):
         return q + floordiv(r.args[0], r.args[1] * d)
-    return q + node("floordiv", Sort.INT, (r, d))
+    return q + node(TermOp.FLOORDIV, Sort.INT, (r, d))
 
 
 def mod(n: Term, d: Term) -> Term:
     """Python's `n % d`, which is n - d * (n // d)."""
     if _is_positive_constant(d):
         n = _whole_part(n, d.data)[1]
-        if n.op == "mod" and _is_positive_constant(n.args[1]) and n.args[1].data % d.data == 0:
+        if n.op is TermOp.MOD and _is_positive_constant(n.args[1]) and n.args[1].data % d.data == 0:
             return mod(n.args[0], d)
-    if n.op == d.op == "const" and d.data:
+    if n.op is d.op is TermOp.CONST and d.data:
         return const(n.data % d.data)
-    return node("mod", Sort.INT, (n, d))
+    return node(TermOp.MOD, Sort.INT, (n, d))
 
 
 def ceildiv(n: Term, d: Term) -> Term:
@@ -62,44 +63,44 @@ def truncdiv(n: Term, d: Term) -> Term:
     """C's `n / d`, which rounds toward zero."""
     if d is const(1):
         return n
-    if n.op == d.op == "const" and d.data:
+    if n.op is d.op is TermOp.CONST and d.data:
         return const(math.trunc(Fraction(n.data, d.data)))
-    return node("truncdiv", Sort.INT, (n, d))
+    return node(TermOp.TRUNCDIV, Sort.INT, (n, d))
 
 
 def truncmod(n: Term, d: Term) -> Term:
     """C's `n % d`, which has the sign of n."""
-    if d is const(1) or (n.op == d.op == "const" and d.data):
+    if d is const(1) or (n.op is d.op is TermOp.CONST and d.data):
         return n - d * truncdiv(n, d)
-    return node("truncmod", Sort.INT, (n, d))
+    return node(TermOp.TRUNCMOD, Sort.INT, (n, d))
 
 
 def _extreme(op: str, a: Term, b: Term) -> Term:
     gap = a - b
-    if gap.op == "const":
+    if gap.op is TermOp.CONST:
         return a if (gap.data >= 0) == (op == "max") else b
     return node(op, Sort.INT, ordered((a, b)))
 
 
 def minimum(a: Term | int, b: Term | int) -> Term:
-    return _extreme("min", lift(a), lift(b))
+    return _extreme(TermOp.MIN, lift(a), lift(b))
 
 
 def maximum(a: Term | int, b: Term | int) -> Term:
-    return _extreme("max", lift(a), lift(b))
+    return _extreme(TermOp.MAX, lift(a), lift(b))
 
 
 def wrap(value: Term, limits: tuple[int, int]) -> Term:
     """What a machine integer with these limits holds in place of `value`."""
     least, greatest = limits
-    if value.op == "const":
+    if value.op is TermOp.CONST:
         return const((value.data - least) % (greatest - least + 1) + least)
-    return node("wrap", Sort.INT, (value,), limits)
+    return node(TermOp.WRAP, Sort.INT, (value,), limits)
 
 
 def unwrapped(term: Term) -> Term:
     """As it would be if no signed integer overflowed."""
-    while wraps := {t: t.args[0] for t in subterms(term, "wrap") if t.data[0]}:
+    while wraps := {t: t.args[0] for t in subterms(term, TermOp.WRAP) if t.data[0]}:
         if (plainer := replace(term, wraps)) is term:
             break
         term = plainer
@@ -109,13 +110,13 @@ def unwrapped(term: Term) -> Term:
 @lru_cache(maxsize=1 << 10)
 def congruent(term: Term, modulus: int) -> Term:
     """Equal to `term` modulo `modulus`, without the wraps that cannot change that."""
-    if "wrap" not in term.ops or term.sort is not Sort.INT:
+    if TermOp.WRAP not in term.ops or term.sort is not Sort.INT:
         return term
-    if term.op == "wrap" and (term.data[1] - term.data[0] + 1) % modulus == 0:
+    if term.op is TermOp.WRAP and (term.data[1] - term.data[0] + 1) % modulus == 0:
         return congruent(term.args[0], modulus)
-    if term.op == "within" and (inner := congruent(term.args[0], modulus)) is not term.args[0]:
+    if term.op is TermOp.BOUNDED and (inner := congruent(term.args[0], modulus)) is not term.args[0]:
         return inner
-    if term.op in ("poly", "product", "select", "sum"):
+    if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.SELECT, TermOp.SUM_OVER):
         return rebuild(term, [congruent(arg, modulus) for arg in term.args])
     return term
 
@@ -126,23 +127,25 @@ def with_unsigned_alike(term: Term) -> Term:
     def narrow(t: Term) -> bool:
         return bool(t.data[0] == 0 and t.data[1] < _WORD - 1)
 
-    if any(map(narrow, subterms(term, "wrap"))):
-        term = core.rewritten(term, "wrap", lambda t: congruent(t.args[0], n := t.data[1] + 1) % n if narrow(t) else t)
-    if any(t.args[1] is const(_WORD) for t in subterms(term, "mod")):
+    if any(map(narrow, subterms(term, TermOp.WRAP))):
         term = core.rewritten(
-            term, "mod", lambda t: wrap(t.args[0], (0, _WORD - 1)) if t.args[1] is const(_WORD) else t
+            term, TermOp.WRAP, lambda t: congruent(t.args[0], n := t.data[1] + 1) % n if narrow(t) else t
+        )
+    if any(t.args[1] is const(_WORD) for t in subterms(term, TermOp.MOD)):
+        term = core.rewritten(
+            term, TermOp.MOD, lambda t: wrap(t.args[0], (0, _WORD - 1)) if t.args[1] is const(_WORD) else t
         )
     return term
 
 
 def within(value: Term, least: Term | int, greatest: Term | int) -> Term:
     """`value`, with the knowledge that least <= value <= greatest."""
-    return node("within", Sort.INT, (value, lift(least), lift(greatest)))
+    return node(TermOp.BOUNDED, Sort.INT, (value, lift(least), lift(greatest)))
 
 
 def element_of(kind: str, read: Term, least: Term, greatest: Term, length: Term) -> Term:
     """A ranged element of a vector whose elements are all "distinct", or are "offsets", which never fall."""
-    return node("within", Sort.INT, (read, least, greatest, length), kind)
+    return node(TermOp.BOUNDED, Sort.INT, (read, least, greatest, length), kind)
 
 
 BITWISE: dict[str, Callable[[int, int], int]] = {
@@ -154,19 +157,19 @@ BITWISE: dict[str, Callable[[int, int], int]] = {
 
 def bitwise(name: str, a: Term, b: Term) -> Term:
     """A bitwise operation on two's complement integers of unlimited width."""
-    if a.op == b.op == "const":
+    if a.op is b.op is TermOp.CONST:
         return const(BITWISE[name](a.data, b.data))
     for value, mask in ((a, b), (b, a)):
-        if name == "and" and mask.op == "const":
+        if name == "and" and mask.op is TermOp.CONST:
             if mask.data >= 0 and (mask.data + 1).bit_count() == 1:
                 return mod(value, mask + 1)
             if mask.data < 0 and mask.data.bit_count() == 1:
                 return floordiv(value, -mask) * -mask
-        if mask.op == "const" and mask.data > 0 and mask.data.bit_count() == 1:
+        if mask.op is TermOp.CONST and mask.data > 0 and mask.data.bit_count() == 1:
             # With one bit: a | b = a + b - (a & b), and a ^ b = a + b - 2 (a & b).
             both = mod(floordiv(value, mask), const(2)) * mask
             return {"and": both, "or": value + mask - both, "xor": value + mask - both * 2}[name]
-    return node("bitwise", Sort.INT, ordered((a, b)), name)
+    return node(TermOp.BITWISE, Sort.INT, ordered((a, b)), name)
 
 
 _BINARY = {
@@ -178,8 +181,10 @@ _BINARY = {
     "max": maximum,
 }
 rebuilds(*_BINARY)(lambda old, a, b: _BINARY[old.op](a, b))
-rebuilds("wrap")(lambda old, value: wrap(value, old.data))
-rebuilds("bitwise")(lambda old, a, b: bitwise(old.data, a, b))
-rebuilds("within")(
-    lambda old, value, *ends: value if value.op == "const" else node("within", Sort.INT, (value, *ends), old.data)
+rebuilds(TermOp.WRAP)(lambda old, value: wrap(value, old.data))
+rebuilds(TermOp.BITWISE)(lambda old, a, b: bitwise(old.data, a, b))
+rebuilds(TermOp.BOUNDED)(
+    lambda old, value, *ends: (
+        value if value.op is TermOp.CONST else node(TermOp.BOUNDED, Sort.INT, (value, *ends), old.data)
+    )
 )

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 from formalera.domains.terms import polynomials
 from formalera.domains.terms.core import Sort, Term, bind, node, ordered, rebuilds, unbind
+from formalera.domains.terms.ops import TermOp
 
-TRUE, FALSE = node("true", Sort.BOOL), node("false", Sort.BOOL)
+TRUE, FALSE = node(TermOp.TRUE, Sort.BOOL), node(TermOp.FALSE, Sort.BOOL)
 
 
 def truth(value: bool) -> Term:
@@ -19,42 +20,42 @@ def truth(value: bool) -> Term:
 @lru_cache(maxsize=1 << 14)
 def nonnegative(term: Term) -> Term:
     """term >= 0 over the integers, with common factors divided out."""
-    if term.op == "const":
+    if term.op is TermOp.CONST:
         return truth(term.data >= 0)
     parts = polynomials.monomials(term)
-    common = math.gcd(*(int(c) for m, c in parts.items() if m.op != "const"))
+    common = math.gcd(*(int(c) for m, c in parts.items() if m.op is not TermOp.CONST))
     if common > 1:
         term = polynomials.from_monomials({m: c // common for m, c in parts.items()})
-    return node("nonnegative", Sort.BOOL, (term,))
+    return node(TermOp.NONNEGATIVE, Sort.BOOL, (term,))
 
 
 def equal(a: Term, b: Term | int) -> Term:
     """a == b over the integers."""
     gap = a - b
-    if gap.op == "const":
+    if gap.op is TermOp.CONST:
         return truth(gap.data == 0)
     parts = polynomials.monomials(gap)
-    moving = [int(c) for m, c in parts.items() if m.op != "const"]
+    moving = [int(c) for m, c in parts.items() if m.op is not TermOp.CONST]
     common = math.gcd(*moving) * (1 if moving[0] > 0 else -1)
     if polynomials.constant_part(gap) % common:
         return FALSE
-    return node("zero", Sort.BOOL, (polynomials.from_monomials({m: c // common for m, c in parts.items()}),))
+    return node(TermOp.ZERO, Sort.BOOL, (polynomials.from_monomials({m: c // common for m, c in parts.items()}),))
 
 
 @lru_cache(maxsize=1 << 14)
 def negate(condition: Term) -> Term:
     match condition.op:
-        case "true" | "false":
+        case TermOp.TRUE | TermOp.FALSE:
             return truth(condition is FALSE)
-        case "nonnegative":
+        case TermOp.NONNEGATIVE:
             return nonnegative(-1 - condition.args[0])
-        case "not":
+        case TermOp.NOT:
             return condition.args[0]
-        case "and":
+        case TermOp.AND:
             return any_of(map(negate, condition.args))
-        case "or":
+        case TermOp.OR:
             return all_of(map(negate, condition.args))
-    return node("not", Sort.BOOL, (condition,))
+    return node(TermOp.NOT, Sort.BOOL, (condition,))
 
 
 def _connect(op: str, neutral: Term, absorbing: Term, conditions: Iterable[Term]) -> Term:
@@ -66,25 +67,25 @@ def _connect(op: str, neutral: Term, absorbing: Term, conditions: Iterable[Term]
     parts.discard(neutral)
     if len(parts) < 2:
         return parts.pop() if parts else neutral
-    if any(negate(part) in parts for part in parts if not part.ops & {"and", "or"}):
+    if any(negate(part) in parts for part in parts if not part.ops & {TermOp.AND, TermOp.OR}):
         return absorbing
     return node(op, Sort.BOOL, ordered(parts))
 
 
 def all_of(conditions: Iterable[Term]) -> Term:
-    return _connect("and", TRUE, FALSE, conditions)
+    return _connect(TermOp.AND, TRUE, FALSE, conditions)
 
 
 def any_of(conditions: Iterable[Term]) -> Term:
-    return _connect("or", FALSE, TRUE, conditions)
+    return _connect(TermOp.OR, FALSE, TRUE, conditions)
 
 
 def conjuncts(condition: Term) -> tuple[Term, ...]:
-    return condition.args if condition.op == "and" else () if condition is TRUE else (condition,)
+    return condition.args if condition.op is TermOp.AND else () if condition is TRUE else (condition,)
 
 
 def disjuncts(condition: Term) -> tuple[Term, ...]:
-    return condition.args if condition.op == "or" else () if condition is FALSE else (condition,)
+    return condition.args if condition.op is TermOp.OR else () if condition is FALSE else (condition,)
 
 
 def within_box(indices: Sequence[Term], sizes: Sequence[Term | int]) -> Term:
@@ -97,12 +98,12 @@ def select(condition: Term, then: Term, otherwise: Term) -> Term:
     if condition is TRUE or condition is FALSE:
         return then if condition is TRUE else otherwise
     # Equal arms hide the condition only if it cannot itself be undefined.
-    if then is otherwise and not condition.ops & {"compare", "unknown"}:
+    if then is otherwise and not condition.ops & {TermOp.COMPARE, TermOp.UNKNOWN}:
         return then
     if then.sort is Sort.BOOL:
         return (condition & then) | (~condition & otherwise)
     sort = Sort.INT if then.sort is otherwise.sort is Sort.INT else Sort.REAL
-    return node("select", sort, (condition, then, otherwise))
+    return node(TermOp.SELECT, sort, (condition, then, otherwise))
 
 
 def exists(variables: Sequence[Term], where: Term) -> Term:
@@ -111,22 +112,22 @@ def exists(variables: Sequence[Term], where: Term) -> Term:
     if not used:
         return where
     for part in conjuncts(where):
-        if part.op == "exists" and not part.free.isdisjoint(used):
+        if part.op is TermOp.EXISTS and not part.free.isdisjoint(used):
             more, inner, _ = unbind(part, where.free)
             return exists([*used, *more], all_of(other for other in conjuncts(where) if other is not part) & inner)
     inside = [part for part in conjuncts(where) if not part.free.isdisjoint(used)]
     outside = [part for part in conjuncts(where) if part.free.isdisjoint(used)]
-    return all_of([*outside, bind("exists", Sort.BOOL, used, all_of(inside), TRUE)])
+    return all_of([*outside, bind(TermOp.EXISTS, Sort.BOOL, used, all_of(inside), TRUE)])
 
 
-@rebuilds("exists")
+@rebuilds(TermOp.EXISTS)
 def _rebuild_exists(old: Term, where: Term, body: Term) -> Term:
-    return where if where in (TRUE, FALSE) else node("exists", Sort.BOOL, (where, body), old.data)
+    return where if where in (TRUE, FALSE) else node(TermOp.EXISTS, Sort.BOOL, (where, body), old.data)
 
 
-rebuilds("nonnegative")(lambda old, term: nonnegative(term))
-rebuilds("zero")(lambda old, term: equal(term, 0))
-rebuilds("not")(lambda old, condition: negate(condition))
-rebuilds("and")(lambda old, *parts: all_of(parts))
-rebuilds("or")(lambda old, *parts: any_of(parts))
-rebuilds("select")(lambda old, *parts: select(*parts))
+rebuilds(TermOp.NONNEGATIVE)(lambda old, term: nonnegative(term))
+rebuilds(TermOp.ZERO)(lambda old, term: equal(term, 0))
+rebuilds(TermOp.NOT)(lambda old, condition: negate(condition))
+rebuilds(TermOp.AND)(lambda old, *parts: all_of(parts))
+rebuilds(TermOp.OR)(lambda old, *parts: any_of(parts))
+rebuilds(TermOp.SELECT)(lambda old, *parts: select(*parts))

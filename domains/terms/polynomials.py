@@ -12,6 +12,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from formalera.domains.terms.core import Number, Sort, Term, const, node, ordered, rebuilds
+from formalera.domains.terms.ops import TermOp
 
 ZERO, ONE = const(0), const(1)
 _MAX_EXPANDED = 1 << 12
@@ -23,16 +24,16 @@ def _plain(number: Number) -> Number:
 
 def monomials(term: Term) -> dict[Term, Number]:
     """Each monomial of `term`, with its coefficient."""
-    if term.op == "poly":
+    if term.op is TermOp.POLYNOMIAL:
         return dict(zip(term.args, term.data, strict=True))
-    if term.op == "const":
+    if term.op is TermOp.CONST:
         return {ONE: term.data} if term.data else {}
     return {term: 1}
 
 
 def factors(monomial: Term) -> dict[Term, Number]:
     """Each atom of `monomial`, with its exponent."""
-    if monomial.op == "product":
+    if monomial.op is TermOp.MONOMIAL:
         return dict(zip(monomial.args, monomial.data, strict=True))
     return {} if monomial is ONE else {monomial: 1}
 
@@ -51,7 +52,7 @@ def from_factors(exponents: Mapping[Term, Number]) -> Term:
     if data in ((), (1,)):
         return args[0] if args else ONE
     whole = all(a.sort is Sort.INT for a in args) and all(type(e) is int and e > 0 for e in data)
-    return node("product", Sort.INT if whole else Sort.REAL, args, data)
+    return node(TermOp.MONOMIAL, Sort.INT if whole else Sort.REAL, args, data)
 
 
 def from_monomials(coefficients: Mapping[Term, Number]) -> Term:
@@ -62,8 +63,8 @@ def from_monomials(coefficients: Mapping[Term, Number]) -> Term:
     if data == (1,):
         return args[0]
     whole = all(m.sort is Sort.INT for m in args) and all(type(c) is int for c in data)
-    result = node("poly", Sort.INT if whole else Sort.REAL, args, data)
-    return _join_digits(result) if "mod" in result.ops and "floordiv" in result.ops else result
+    result = node(TermOp.POLYNOMIAL, Sort.INT if whole else Sort.REAL, args, data)
+    return _join_digits(result) if TermOp.MOD in result.ops and TermOp.FLOORDIV in result.ops else result
 
 
 def _join_digits(poly: Term) -> Term:
@@ -72,11 +73,11 @@ def _join_digits(poly: Term) -> Term:
     present = {atom for monomial in coefficients for atom in factors(monomial)}
     for monomial, c in coefficients.items():
         for atom, exponent in factors(monomial).items():
-            if atom.op != "mod" or exponent != 1:
+            if atom.op is not TermOp.MOD or exponent != 1:
                 continue
             n, d = atom.args
             scale = from_factors({**factors(monomial), atom: 0}) * c
-            quotient = node("floordiv", Sort.INT, (n, d))
+            quotient = node(TermOp.FLOORDIV, Sort.INT, (n, d))
             if quotient not in present:
                 continue
             high = monomials(scale * d * quotient)
@@ -163,17 +164,17 @@ def separate(term: Term, variables: frozenset[Term]) -> tuple[Term, Term]:
     return moving, term - moving
 
 
-@rebuilds("poly")
+@rebuilds(TermOp.POLYNOMIAL)
 def _rebuild_poly(old: Term, *args: Term) -> Term:
     return combine(zip(args, old.data, strict=True))
 
 
-@rebuilds("product")
+@rebuilds(TermOp.MONOMIAL)
 def _rebuild_product(old: Term, *args: Term) -> Term:
     result = ONE
     for arg, exponent in zip(args, old.data, strict=True):
-        if arg.op not in ("poly", "const"):
-            scaled = type(exponent) is int or arg.op != "product"
+        if arg.op not in (TermOp.POLYNOMIAL, TermOp.CONST):
+            scaled = type(exponent) is int or arg.op is not TermOp.MONOMIAL
             result *= from_factors(
                 {a: e * exponent for a, e in factors(arg).items()} if scaled else {as_atom(arg): exponent}
             )
@@ -186,4 +187,8 @@ def _rebuild_product(old: Term, *args: Term) -> Term:
 
 def as_atom(term: Term) -> Term:
     """Brackets a polynomial, so that it can take any exponent."""
-    return node("group", Sort.REAL, (term,)) if term.op in ("poly", "product", "const") else term
+    return (
+        node(TermOp.GROUP, Sort.REAL, (term,))
+        if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.CONST)
+        else term
+    )

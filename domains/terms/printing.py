@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from formalera.domains.terms.core import BINDERS, Number, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import ONE, factors, from_monomials, monomials
 
 _OR, _AND, _RELATION, _SUM, _PRODUCT, _POWER, _ATOM = range(7)
@@ -26,10 +27,10 @@ def _number(value: Number) -> _Shown:
 
 
 def _call(term: Term) -> _Shown:
-    name = term.data if term.op in ("function", "bitwise") else term.op
+    name = term.data if term.op in (TermOp.FUNCTION, TermOp.BITWISE) else term.op
     if term.op in BINDERS:
         variables = ", ".join(map(show, bound_variables(term)))
-        body = "" if term.op == "exists" else f"; {show(term.args[1])}"
+        body = "" if term.op is TermOp.EXISTS else f"; {show(term.args[1])}"
         return f"{name}({variables}: {show(term.args[0])}{body})", _ATOM
     return (f"{name}({', '.join(map(show, term.args))})" if term.args else name), _ATOM
 
@@ -53,8 +54,8 @@ def _poly(term: Term) -> _Shown:
         size = _number(max(c, -c))[0]
         scaled = (
             show(monomial, _PRODUCT)
-            if c == 1 or (c == -1 and monomial.op not in ("floordiv", "mod"))
-            else f"{size}*{show(monomial, _PRODUCT + (monomial.op != 'product'))}"
+            if c == 1 or (c == -1 and monomial.op not in (TermOp.FLOORDIV, TermOp.MOD))
+            else f"{size}*{show(monomial, _PRODUCT + (monomial.op is not TermOp.MONOMIAL))}"
         )
         parts.append((monomial is ONE, c < 0, size if monomial is ONE else scaled))
     text = "".join(f" {'-' if minus else '+'} {part}" for _, minus, part in sorted(parts))
@@ -70,15 +71,15 @@ def _sides(difference: Term) -> tuple[Term, Term]:
 
 def _relation(difference: Term, symbol: str, mirrored: str) -> _Shown:
     left, right = _sides(difference)
-    if left.op == "const":
+    if left.op is TermOp.CONST:
         (left, right), symbol = _sides(-difference), mirrored
     return f"{show(left, _SUM)} {symbol} {show(right, _SUM)}", _RELATION
 
 
 def _range(term: Term, constraints: Sequence[Term]) -> str:
     """Constant bounds on one term, as `1 <= T <= 8`."""
-    lows = [(term - c.args[0]).data for c in constraints if (term - c.args[0]).op == "const"]
-    highs = [(term + c.args[0]).data for c in constraints if (term + c.args[0]).op == "const"]
+    lows = [(term - c.args[0]).data for c in constraints if (term - c.args[0]).op is TermOp.CONST]
+    highs = [(term + c.args[0]).data for c in constraints if (term + c.args[0]).op is TermOp.CONST]
     text = show(term, _SUM)
     if not (lows and highs):
         return f"{text} >= {max(lows)}" if lows else f"{text} <= {min(highs)}"
@@ -89,7 +90,7 @@ def _conjunction(term: Term) -> _Shown:
     bounds: dict[Term, list[Term]] = {}
     others = []
     for part in conjuncts(term):
-        moving = [m for m in monomials(part.args[0]) if m is not ONE] if part.op == "nonnegative" else []
+        moving = [m for m in monomials(part.args[0]) if m is not ONE] if part.op is TermOp.NONNEGATIVE else []
         if len(moving) == 1:
             bounds.setdefault(moving[0], []).append(part)
         else:
@@ -110,7 +111,7 @@ def _state(name: str, count: Term, *indices: Term) -> _Shown:
 
 def _negation(term: Term) -> _Shown:
     (inner,) = term.args
-    return _relation(inner.args[0], "!=", "!=") if inner.op == "zero" else (f"not {show(inner, _ATOM)}", _RELATION)
+    return _relation(inner.args[0], "!=", "!=") if inner.op is TermOp.ZERO else (f"not {show(inner, _ATOM)}", _RELATION)
 
 
 _SHOW: dict[str, Callable[[Term], _Shown]] = {

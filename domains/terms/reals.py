@@ -16,12 +16,13 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered, rebuilds
 from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select
+from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
-INFINITY = node("infinity", Sort.REAL, data=1)
-MINUS_INFINITY = node("infinity", Sort.REAL, data=-1)
-NAN = node("nan", Sort.REAL)
-PI = node("pi", Sort.REAL)
+INFINITY = node(TermOp.INFINITY, Sort.REAL, data=1)
+MINUS_INFINITY = node(TermOp.INFINITY, Sort.REAL, data=-1)
+NAN = node(TermOp.NAN, Sort.REAL)
+PI = node(TermOp.PI, Sort.REAL)
 
 
 def literal(written: float, dtype: DType = F32) -> Term:
@@ -33,12 +34,12 @@ def literal(written: float, dtype: DType = F32) -> Term:
     numerator = Fraction(held).numerator
     if held == 0 or (held == written and (held.is_integer() or abs(numerator) < 1 << 12)):
         return const(Fraction(held))
-    return node("literal", Sort.REAL, data=(written, dtype))
+    return node(TermOp.LITERAL, Sort.REAL, data=(written, dtype))
 
 
 def read(tensor: str, indices: Sequence[Term], sort: Sort = Sort.REAL) -> Term:
     """An element of an input. It is finite."""
-    return node("read", sort, tuple(indices), tensor)
+    return node(TermOp.READ, sort, tuple(indices), tensor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,32 +61,32 @@ UNMODELLED = "unmodelled"  # A proper value that the engine cannot describe.
 
 def unknown(cause: Cause, sort: Sort, indices: Sequence[Term], tainted: Term = FALSE) -> Term:
     """Some value for each of `indices`. Where `tainted`, it may come from an undefined one."""
-    return node("unknown", sort, (tainted, *indices), cause)
+    return node(TermOp.UNKNOWN, sort, (tainted, *indices), cause)
 
 
 def opaque(name: str, indices: Sequence[Term] = (), sort: Sort = Sort.REAL) -> Term:
     """Some finite number for each of `indices`, which a proof reasons about without knowing it."""
-    return node("opaque", sort, tuple(indices), name)
+    return node(TermOp.OPAQUE, sort, tuple(indices), name)
 
 
 def add(a: Term, b: Term) -> Term:
     if a is ZERO or b is ZERO:
         return b if a is ZERO else a
-    return node("add", Sort.REAL, ordered((a, b)))
+    return node(TermOp.ADD, Sort.REAL, ordered((a, b)))
 
 
 def multiply(a: Term, b: Term) -> Term:
     if a is ONE or b is ONE:
         return b if a is ONE else a
-    return node("multiply", Sort.REAL, ordered((a, b)))
+    return node(TermOp.MULTIPLY, Sort.REAL, ordered((a, b)))
 
 
 def negative(a: Term) -> Term:
-    if a.op == "infinity":
+    if a.op is TermOp.INFINITY:
         return MINUS_INFINITY if a is INFINITY else INFINITY
-    if a.op == "negative":
+    if a.op is TermOp.NEGATIVE:
         return a.args[0]
-    return -a if a.op == "const" else node("negative", Sort.REAL, (a,))
+    return -a if a.op is TermOp.CONST else node(TermOp.NEGATIVE, Sort.REAL, (a,))
 
 
 def subtract(a: Term, b: Term) -> Term:
@@ -94,26 +95,26 @@ def subtract(a: Term, b: Term) -> Term:
 
 def power(base: Term, exponent: Number) -> Term:
     """Undefined for a root of a negative base, and for a negative power of 0."""
-    return base if exponent == 1 else node("power", Sort.REAL, (base,), Fraction(exponent))
+    return base if exponent == 1 else node(TermOp.POWER, Sort.REAL, (base,), Fraction(exponent))
 
 
 def divide(a: Term, b: Term) -> Term:
-    if b.op == "const" and b.data:
+    if b.op is TermOp.CONST and b.data:
         return multiply(a, const(1 / Fraction(b.data)))
     return multiply(a, power(b, -1))
 
 
 def exp(a: Term) -> Term:
-    return node("exp", Sort.REAL, (a,))
+    return node(TermOp.EXP, Sort.REAL, (a,))
 
 
 def log(a: Term) -> Term:
-    return node("log", Sort.REAL, (a,))
+    return node(TermOp.LOG, Sort.REAL, (a,))
 
 
 def formal_log(a: Term) -> Term:
     """Marks a factor while products are merged as sums. It has no value."""
-    return node("formal_log", Sort.REAL, (a,))
+    return node(TermOp.FORMAL_LOG, Sort.REAL, (a,))
 
 
 def maximum(a: Term, b: Term) -> Term:
@@ -122,7 +123,7 @@ def maximum(a: Term, b: Term) -> Term:
 
 def _greatest(*parts: Term) -> Term:
     kept = set(parts) - {MINUS_INFINITY}
-    return node("greatest", Sort.REAL, ordered(kept)) if len(kept) > 1 else next(iter(kept), MINUS_INFINITY)
+    return node(TermOp.REAL_MAX, Sort.REAL, ordered(kept)) if len(kept) > 1 else next(iter(kept), MINUS_INFINITY)
 
 
 def minimum(a: Term, b: Term) -> Term:
@@ -135,23 +136,23 @@ def absolute(a: Term) -> Term:
 
 def rounded(a: Term, dtype: DType) -> Term:
     """A narrowing cast. It is the identity over the reals, but no longer exact in a comparison."""
-    if a.op == "literal" and a.data[1].holds(dtype):
+    if a.op is TermOp.LITERAL and a.data[1].holds(dtype):
         return literal(a.data[0], dtype)
-    if a.op == "const" and not dtype.holds(F32):
+    if a.op is TermOp.CONST and not dtype.holds(F32):
         return literal(float(a.data), dtype)
-    return a if a in (ZERO, ONE) or a.op == "infinity" else node("rounded", Sort.REAL, (a,), dtype)
+    return a if a in (ZERO, ONE) or a.op is TermOp.INFINITY else node(TermOp.ROUNDED, Sort.REAL, (a,), dtype)
 
 
 def truncate(a: Term, dtype: DType) -> Term:
     """The integer part of a real. It is undefined if `dtype` cannot hold it."""
     lo, hi = dtype.limits
-    if a.op == "const" and lo <= math.trunc(a.data) <= hi:
+    if a.op is TermOp.CONST and lo <= math.trunc(a.data) <= hi:
         return const(math.trunc(a.data))
-    return within(node("truncate", Sort.INT, (a,), dtype.limits), lo, hi)
+    return within(node(TermOp.TRUNCATE, Sort.INT, (a,), dtype.limits), lo, hi)
 
 
 def _named(name: str) -> Callable[[Term], Term]:
-    return lambda a: node("function", Sort.REAL, (a,), name)
+    return lambda a: node(TermOp.FUNCTION, Sort.REAL, (a,), name)
 
 
 LN2 = log(const(2))
@@ -172,22 +173,24 @@ FUNCTIONS: dict[str, Callable[[Term], Term]] = {
 
 def choose(condition: Term, then: Term, otherwise: Term) -> Term:
     """`select`, except that choosing the greater or the lesser of two values is their maximum or minimum."""
-    if condition.op == "compare" and condition.data[0] == "==" and then is ZERO:  # Equal floats differ by 0.
+    if condition.op is TermOp.COMPARE and condition.data[0] == "==" and then is ZERO:  # Equal floats differ by 0.
         a, b = condition.args
         if otherwise in (subtract(a, b), subtract(b, a)):
             return otherwise
-    if condition.op == "or":  # A test of either for NaN changes nothing: the maximum is undefined there.
-        tests = {~node("compare", Sort.BOOL, (v, v), ("==", flag)) for v in (then, otherwise) for flag in (False, True)}
+    if condition.op is TermOp.OR:  # A test of either for NaN changes nothing: the maximum is undefined there.
+        tests = {
+            ~node(TermOp.COMPARE, Sort.BOOL, (v, v), ("==", flag)) for v in (then, otherwise) for flag in (False, True)
+        }
         rest = [part for part in condition.args if part not in tests]
-        if len(rest) == 1 and (extreme := choose(rest[0], then, otherwise)).op != "select":
+        if len(rest) == 1 and (extreme := choose(rest[0], then, otherwise)).op is not TermOp.SELECT:
             return extreme
-    if condition.op == "not":
+    if condition.op is TermOp.NOT:
         return (
             choose(condition.args[0], otherwise, then)
-            if condition.args[0].op == "compare"
+            if condition.args[0].op is TermOp.COMPARE
             else select(condition, then, otherwise)
         )
-    if condition.op == "compare" and condition.data[0] != "==" and set(condition.args) == {then, otherwise}:
+    if condition.op is TermOp.COMPARE and condition.data[0] != "==" and set(condition.args) == {then, otherwise}:
         return (maximum if then is condition.args[1] else minimum)(then, otherwise)
     return select(condition, then, otherwise)
 
@@ -197,19 +200,19 @@ def compare(relation: str, a: Term, b: Term, *, on_machine: bool = False) -> Ter
 
     A comparison `on_machine` sees operands that floats have rounded, so real algebra must not decide it.
     """
-    if relation == "<=" and {a.op, b.op} <= {"read", "const", "literal"}:  # Neither can be NaN.
+    if relation == "<=" and {a.op, b.op} <= {TermOp.READ, TermOp.CONST, TermOp.LITERAL}:  # Neither can be NaN.
         return ~compare("<", b, a, on_machine=on_machine)
-    return node("compare", Sort.BOOL, (a, b), (relation, on_machine))
+    return node(TermOp.COMPARE, Sort.BOOL, (a, b), (relation, on_machine))
 
 
 def total(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
     """The sum of `body` over the finitely many integer points that satisfy `where`."""
-    return bind("sum", sort, variables, where, body) if variables else select(where, body, ZERO)
+    return bind(TermOp.SUM_OVER, sort, variables, where, body) if variables else select(where, body, ZERO)
 
 
 def most(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
     """The maximum of `body` over the points that satisfy `where`; -inf if there are none."""
-    return bind("most", sort, variables, where, body)
+    return bind(TermOp.MAX_OVER, sort, variables, where, body)
 
 
 def least(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
@@ -220,15 +223,15 @@ def least(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.
 FOLDS = {"sum": total, "max": most, "min": least}
 
 
-@rebuilds("sum", "most")
+@rebuilds(TermOp.SUM_OVER, TermOp.MAX_OVER)
 def _rebuild_reduction(old: Term, where: Term, body: Term) -> Term:
-    if old.op == "sum" and (where is FALSE or body is ZERO):
+    if old.op is TermOp.SUM_OVER and (where is FALSE or body is ZERO):
         return ZERO
     return node(old.op, old.sort, (where, body), old.data)
 
 
-rebuilds("compare")(lambda old, a, b: compare(old.data[0], a, b, on_machine=old.data[1]))
-rebuilds("add")(lambda old, a, b: add(a, b))
-rebuilds("multiply")(lambda old, a, b: multiply(a, b))
-rebuilds("negative")(lambda old, a: negative(a))
-rebuilds("greatest")(lambda old, *parts: _greatest(*parts))
+rebuilds(TermOp.COMPARE)(lambda old, a, b: compare(old.data[0], a, b, on_machine=old.data[1]))
+rebuilds(TermOp.ADD)(lambda old, a, b: add(a, b))
+rebuilds(TermOp.MULTIPLY)(lambda old, a, b: multiply(a, b))
+rebuilds(TermOp.NEGATIVE)(lambda old, a: negative(a))
+rebuilds(TermOp.REAL_MAX)(lambda old, *parts: _greatest(*parts))

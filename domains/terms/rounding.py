@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from formalera.domains.core.dtypes import F64
 from formalera.domains.terms import reals
 from formalera.domains.terms.core import BINDERS, Sort, Term, node, rebind, rebuild, unbind
+from formalera.domains.terms.ops import TermOp
 
 
 def _is_unrounded(value: Term) -> bool:
     """Whether floats hold this value exactly. An unknown one is asked about again if it is `filled` in."""
-    if value.op in ("negative", "greatest", "most", "select"):
+    if value.op in (TermOp.NEGATIVE, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.SELECT):
         return all(_is_unrounded(arg) for arg in value.args if arg.sort is not Sort.BOOL)
-    return value.op in ("const", "literal", "infinity", "nan", "read", "unknown")
+    return value.op in (TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY, TermOp.NAN, TermOp.READ, TermOp.UNKNOWN)
 
 
 def float_comparison(relation: str, a: Term, b: Term) -> Term:
@@ -22,7 +23,7 @@ def float_comparison(relation: str, a: Term, b: Term) -> Term:
 
 def inexact(value: Term) -> Term:
     """A value that equals what the kernel computes over the reals only, however plain it looks."""
-    return node("rounded", Sort.REAL, (value,), F64)
+    return node(TermOp.ROUNDED, Sort.REAL, (value,), F64)
 
 
 def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unknown", free: Iterable[Term] = ()) -> Term:
@@ -47,7 +48,7 @@ def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unkno
                 value = value_of(t)
                 return t if value is None else value
             args = tuple(map(visit, t.args))
-            if t.op == "compare" and not t.data[1] and args != t.args:
+            if t.op is TermOp.COMPARE and not t.data[1] and args != t.args:
                 return float_comparison(t.data[0], *args)
             return rebuild(t, args)
 

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from formalera.domains.terms import reals
 from formalera.domains.terms.core import Sort, Term, bind, fresh, node, rebuilds, substitute
 from formalera.domains.terms.logic import FALSE, select, within_box
+from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import ONE
 
 
 def product(variables: Sequence[Term], where: Term, body: Term) -> Term:
     """The product of `body` over the finitely many integer points that satisfy `where`."""
-    return bind("prod", Sort.REAL, variables, where, body) if variables else select(where, body, ONE)
+    return bind(TermOp.PRODUCT_OVER, Sort.REAL, variables, where, body) if variables else select(where, body, ONE)
 
 
 def first_greatest(variable: Term, where: Term, body: Term) -> Term:
@@ -24,7 +25,7 @@ def first_greatest(variable: Term, where: Term, body: Term) -> Term:
 
 def previous(counter: Term, indices: Sequence[Term]) -> Term:
     """Inside a step of the scan that `counter` counts: an element of the state before that step."""
-    return node("previous", Sort.REAL, (counter, *indices))
+    return node(TermOp.PREVIOUS, Sort.REAL, (counter, *indices))
 
 
 def scan(counter: Term, indices: Sequence[Term], sizes: Sequence[Term], initial: Term, step: Term) -> Term:
@@ -34,16 +35,18 @@ def scan(counter: Term, indices: Sequence[Term], sizes: Sequence[Term], initial:
     Several variables that are carried together are told apart by one more index.
     """
     where = (counter >= 0) & within_box(indices, sizes)
-    return bind("scan", Sort.REAL, (counter, *indices), where, node("recurrence", Sort.REAL, (initial, step)))
+    return bind(TermOp.SCAN, Sort.REAL, (counter, *indices), where, node(TermOp.RECURRENCE, Sort.REAL, (initial, step)))
 
 
 def state(scanned: Term, count: Term, indices: Sequence[Term]) -> Term:
     """s(count)[indices] of a `scan`, for count >= 0."""
-    return node("state", Sort.REAL, (scanned, count, *indices))
+    return node(TermOp.STATE, Sort.REAL, (scanned, count, *indices))
 
 
-@rebuilds("prod", "scan")
+@rebuilds(TermOp.PRODUCT_OVER, TermOp.SCAN)
 def _rebuild(old: Term, where: Term, body: Term) -> Term:
     return (
-        ONE if old.op == "prod" and (where is FALSE or body is ONE) else node(old.op, old.sort, (where, body), old.data)
+        ONE
+        if old.op is TermOp.PRODUCT_OVER and (where is FALSE or body is ONE)
+        else node(old.op, old.sort, (where, body), old.data)
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from formalera.domains.terms import TRUE, ZERO, Sort, Term, equal, substitute, within_box
+from formalera.domains.terms import TRUE, ZERO, Sort, Term, TermOp, equal, substitute, within_box
 from formalera.domains.terms.core import node, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import monomials, separate
@@ -13,7 +13,7 @@ from formalera.domains.terms.polynomials import monomials, separate
 
 def relation(a: Term, b: Term) -> Term:
     """What the declaration says about two elements."""
-    if not (a.op == b.op == "within" and a.data and a.args[0].data == b.args[0].data):
+    if not (a.op is b.op is TermOp.BOUNDED and a.data and a.args[0].data == b.args[0].data):
         return TRUE
     (i,), (j,) = a.args[0].args, b.args[0].args
     same = equal(i, j) & equal(a, b)
@@ -26,8 +26,13 @@ def partition_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
     """For `exists b: offsets[b] <= t and ...`: the segment that holds t, and the body at it."""
     variables, where, _ = unbind(quantified)
     for part in conjuncts(where):
-        for start, c in monomials(part.args[0]).items() if part.op == "nonnegative" else ():
-            if start.op == "within" and start.data == "offsets" and c == -1 and start.args[0].args[0] in variables:
+        for start, c in monomials(part.args[0]).items() if part.op is TermOp.NONNEGATIVE else ():
+            if (
+                start.op is TermOp.BOUNDED
+                and start.data == "offsets"
+                and c == -1
+                and start.args[0].args[0] in variables
+            ):
                 (b,) = start.args[0].args
                 segment = segment_of(start, separate(part.args[0], frozenset(variables))[1])
                 yield segment, exists([v for v in variables if v is not b], substitute(where, {b: segment}))
@@ -35,12 +40,12 @@ def partition_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
 
 def segment_of(start: Term, position: Term) -> Term:
     """The segment that holds a position, for the offsets of which `start` is an element."""
-    return node("segment", Sort.INT, (position, _element(start, ZERO)))
+    return node(TermOp.SEGMENT, Sort.INT, (position, _element(start, ZERO)))
 
 
 def _element(start: Term, index: Term) -> Term:
     read, *declared = start.args
-    return node("within", Sort.INT, (node("read", Sort.INT, (index,), read.data), *declared), start.data)
+    return node(TermOp.BOUNDED, Sort.INT, (node(TermOp.READ, Sort.INT, (index,), read.data), *declared), start.data)
 
 
 def segment_holds(segment: Term) -> Term:
@@ -56,7 +61,7 @@ def segments(
 ) -> dict[Term, Term]:
     """The variables that are proved to number the segment of one of the `positions`, which determines them."""
     found: dict[Term, Term] = {}
-    for start in subterms(where, "within"):
+    for start in subterms(where, TermOp.BOUNDED):
         if start.data == "offsets" and (b := start.args[0].args[0]) in variables:
             inside = within_box([b], [start.args[3] - 1])
             held = (t for t in positions if proves(inside & (start <= t) & (t < _element(start, b + 1))))

@@ -13,7 +13,7 @@ from typing import Literal, Protocol
 
 from formalera.domains.core.dtypes import DTYPES, F64, DType
 from formalera.domains.core.primitives import Location, Op, Primitive
-from formalera.domains.terms import Sort, Term
+from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS
 from formalera.domains.values.domain import Context, Domain
 
@@ -235,16 +235,16 @@ def of_term(
 
     @cache
     def visit(t: Term) -> Format:
-        if t.op == "read":
+        if t.op is TermOp.READ:
             return read(t.data)
-        if t.ops.isdisjoint({"read", "rounded"}):
+        if t.ops.isdisjoint({TermOp.READ, TermOp.ROUNDED}):
             return Format(fits=FLOATS if t.sort is not Sort.REAL or not t.args else stored_as(F64).fits)
         value = joined(map(visit, t.args))
-        if t.op == "rounded":
+        if t.op is TermOp.ROUNDED:
             return rounded(value, t.data, working, location, site)
-        if t.op in ("select", "negative", "greatest", "most") or t.sort is not Sort.REAL:
+        if t.op in (TermOp.SELECT, TermOp.NEGATIVE, TermOp.REAL_MAX, TermOp.MAX_OVER) or t.sort is not Sort.REAL:
             return value
-        if t.op == "scan":  # Whatever its step rounds to holds the state.
+        if t.op is TermOp.SCAN:  # Whatever its step rounds to holds the state.
             value = replace(
                 value, roundings=value.roundings.union(replace(r, role="accumulator") for r in value.roundings)
             )

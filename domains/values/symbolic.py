@@ -15,7 +15,20 @@ from functools import partial
 from formalera.domains.core.dtypes import F32
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Op, Primitive, Register
-from formalera.domains.terms import ONE, ZERO, Sort, Term, const, equal, integers, reals, select, substitute, var
+from formalera.domains.terms import (
+    ONE,
+    ZERO,
+    Sort,
+    Term,
+    TermOp,
+    const,
+    equal,
+    integers,
+    reals,
+    select,
+    substitute,
+    var,
+)
 from formalera.domains.terms.core import fresh
 from formalera.domains.terms.logic import truth, within_box
 from formalera.domains.terms.polynomials import add_up
@@ -129,7 +142,7 @@ def elementwise(context: Context, op: Op, *operands: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.SHIFT_LEFT, Primitive.SHIFT_RIGHT)
 def shift(context: Context, op: Op, value: Term, count: Term) -> Symbolic:
-    if count.op != "const" or not 0 <= count.data < op.operands[0].dtype.bits:
+    if count.op is not TermOp.CONST or not 0 <= count.data < op.operands[0].dtype.bits:
         return Flat.TOP
     scale = const(1 << count.data)
     return value * scale if op.primitive is Primitive.SHIFT_LEFT else exact(context, op.operands[0], value) // scale
@@ -147,9 +160,12 @@ def choose(context: Context, op: Op, condition: Term, then: Term, otherwise: Ter
 
 def _scaled_integer(context: Context, source: Register, value: Term) -> Term | None:
     """The integer part of n * c, where c is a binary fraction and float32 holds n and the product exactly."""
-    for n, c in (value.args, value.args[::-1]) if value.op == "multiply" else ():
-        was_cast = n.sort is Sort.INT and n.op not in ("const", "select")  # To a narrower format, it is `rounded`.
-        is_binary = c.op == "const" and c.data > 0 and c.data.denominator.bit_count() == 1
+    for n, c in (value.args, value.args[::-1]) if value.op is TermOp.MULTIPLY else ():
+        was_cast = n.sort is Sort.INT and n.op not in (
+            TermOp.CONST,
+            TermOp.SELECT,
+        )  # To a narrower format, it is `rounded`.
+        is_binary = c.op is TermOp.CONST and c.data > 0 and c.data.denominator.bit_count() == 1
         if was_cast and is_binary and _bounds(context, source, n * c.data.numerator) <= Interval(0, 1 << 24):
             return n * int(c.data.numerator) // int(c.data.denominator)
     return None
@@ -176,7 +192,7 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
     value = exact(context, op.operands[0], value)
     if target.is_float:
         # A constant that the format cannot hold is rounded as a literal is.
-        if value.op == "const":
+        if value.op is TermOp.CONST:
             return reals.literal(float(value.data), target)
         return value if target.holds(F32) else reals.rounded(value, target)
     return value if target.is_integer else ~equal(value, 0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Block, Branch, Op, Primitive, While, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term
+from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import subterms
 from formalera.domains.values import formats
 from formalera.domains.values.formats import FORMATS, Format, Rounding
@@ -85,7 +85,7 @@ class Allowance:
         values = {r.dtype for r in found.roundings} | ({output.dtype} if output.dtype.is_float else set())
         accumulators = {r.dtype for r in found.roundings if r.role == "accumulator"}
         # torch scatters with atomics, in the dtype of its result.
-        scatters = any("read" in total.args[0].ops for total in subterms(output.formula, "sum"))
+        scatters = any(TermOp.READ in total.args[0].ops for total in subterms(output.formula, TermOp.SUM_OVER))
         operands = frozenset(dtype for dtype in inputs.values() if dtype.is_float)
         return Allowance(frozenset(values), frozenset(values if scatters else accumulators), operands)
 

@@ -20,6 +20,7 @@ from formalera.domains.terms import (
     ZERO,
     Sort,
     Term,
+    TermOp,
     any_of,
     equal,
     reals,
@@ -79,8 +80,10 @@ class OutputElement:
 
     def _thresholds(self) -> tuple[float, ...]:
         """The constants that the kernel compares or pads with, and values on both sides of each."""
-        sides = (side for t in subterms(self.value, "compare", "greatest", "select") for side in t.args)
-        found = {float(evaluate(side, {})) for side in sides if side.op in ("const", "literal") and side is not ONE}
+        sides = (side for t in subterms(self.value, TermOp.COMPARE, TermOp.REAL_MAX, TermOp.SELECT) for side in t.args)
+        found = {
+            float(evaluate(side, {})) for side in sides if side.op in (TermOp.CONST, TermOp.LITERAL) and side is not ONE
+        }
         return tuple(c * scale for c in sorted(found - {0.0})[:8] for scale in (1, 1.02, 0.98, 2, -1, -2))
 
     def _blame(self, cause: reals.Cause) -> Blame:
@@ -96,7 +99,7 @@ class OutputElement:
         if divisions and (bad := self.facts.simplify(divides_by_zero(self.value))) is not FALSE:
             blame = undefined(self.element, self.suspect, "an integer is divided by zero")
             yield from unless_impossible(self.facts, bad, *blame)
-        for cause in dict.fromkeys(t.data for t in subterms(self.value, "unknown")):
+        for cause in dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN)):
             bad = self.facts.simplify(taint(self.value, cause))
             if bad is not FALSE and not self.facts.proves(~bad):
                 kind, message, location, witness = self._blame(cause)

@@ -13,7 +13,7 @@ from itertools import combinations_with_replacement
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
+from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, within_box
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
@@ -121,8 +121,10 @@ def _follows_its_read(facts: Facts, program: Block, read: Access, write: Access,
 def _keeps_its_read(facts: Facts, read: Access, write: Access) -> bool:
     """The compiler drops an operand that cancels, and so does a term."""
     value = facts.assume(write.where).simplify(write.value)
-    sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), "read")}
-    return "unknown" in value.ops or bool(sources and sources <= {term.data for term in subterms(value, "read")})
+    sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), TermOp.READ)}
+    return TermOp.UNKNOWN in value.ops or bool(
+        sources and sources <= {term.data for term in subterms(value, TermOp.READ)}
+    )
 
 
 @dataclass(frozen=True, slots=True)

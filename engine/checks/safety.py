@@ -9,7 +9,7 @@ from functools import partial
 from formalera.domains.core.primitives import Location, Loop, Op, While
 from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, within_box
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, within_box
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import atoms, multiply_out
@@ -50,13 +50,13 @@ def _ranges_needed(facts: Facts, access: MemoryAccess, tensor: Buffer) -> Iterat
     """For an index that is a loaded integer plus a term of the sizes, the range that would make it safe."""
     inside = facts.assume(access.where)
     ideal = access.offset
-    while (wrapped := next(subterms(ideal, "wrap"), None)) is not None:
+    while (wrapped := next(subterms(ideal, TermOp.WRAP), None)) is not None:
         ideal = terms.replace(ideal, {wrapped: wrapped.args[0]})
     for index, size in zip(coordinates(inside, tensor, ideal), tensor.sizes, strict=True):
         for atom in atoms(index):
             shift = index - atom
-            is_loaded = atom.op == "within" and atom.args[0].op == "read" and shift.free <= facts.free
-            if is_loaded and "read" not in shift.ops and not inside.proves(within_box([index], [size])):
+            is_loaded = atom.op is TermOp.BOUNDED and atom.args[0].op is TermOp.READ and shift.free <= facts.free
+            if is_loaded and TermOp.READ not in shift.ops and not inside.proves(within_box([index], [size])):
                 yield f"the elements of {atom.args[0].data} must lie in {show(-shift)}..{show(size - 1 - shift)}"
 
 
@@ -74,13 +74,13 @@ def _hazards(term: Term, where: Term, modular: bool | None = False) -> Iterator[
         return
     inner = modular if modular is None else modular or term.op in _TAKES_RESIDUES
     for position, arg in enumerate(term.args):
-        if term.op == "select" and position:
+        if term.op is TermOp.SELECT and position:
             yield from _hazards(arg, where & (term.args[0] if position == 1 else ~term.args[0]), inner)
-        elif term.op == "and":
+        elif term.op is TermOp.AND:
             yield from _hazards(arg, where & all_of(a for a in term.args if _MACHINE.isdisjoint(a.ops)), inner)
         else:
             yield from _hazards(arg, where, inner)
-    if term.op == "wrap":
+    if term.op is TermOp.WRAP:
         (value,), (least, greatest) = term.args, term.data
         description = f"{'int' if least else 'uint'}{(greatest - least).bit_length()} overflow"
         if least or not modular:
@@ -94,7 +94,7 @@ def _hazards(term: Term, where: Term, modular: bool | None = False) -> Iterator[
 
 def _divisors_positive(facts: Facts, control: Control) -> bool:
     return facts.assume(control.where).proves(
-        all_of(t.args[1] > 0 for t in subterms(control.term, "truncdiv", "truncmod"))
+        all_of(t.args[1] > 0 for t in subterms(control.term, TermOp.TRUNCDIV, TermOp.TRUNCMOD))
     )
 
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, reals
+from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.terms.core import subterms
 from formalera.engine.ir.verdict import Kind
 from formalera.engine.refute.replay import PATTERNS, Pattern
@@ -45,7 +45,7 @@ class Suspicion:
 
 def unmodelled_in(*terms: Term) -> Undecided | None:
     """Where precision was lost, if these terms depend on a value that is not modelled."""
-    causes = (t.data for term in terms for t in subterms(term, "unknown"))
+    causes = (t.data for term in terms for t in subterms(term, TermOp.UNKNOWN))
     return next(
         (Undecided(c.reason, c.location) for c in causes if c.kind in (reals.UNMODELLED, reals.UNTRACKED)), None
     )

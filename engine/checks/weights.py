@@ -10,7 +10,7 @@ import numpy as np
 
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, ZERO, Term, reals, within_box
+from formalera.domains.terms import TRUE, ZERO, Term, TermOp, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import OutputElement
@@ -34,10 +34,10 @@ def _ignores(facts: Facts, output: SpecOutput, name: str) -> bool:
     def renamed(read: Term) -> Term:
         return reals.read(f"{name}'" if read.data == name else read.data, read.args, read.sort)
 
-    if all(read.data != name for read in subterms(output.formula, "read")):
+    if all(read.data != name for read in subterms(output.formula, TermOp.READ)):
         return True
     inside = facts.assume(within_box(output.indices, output.sizes))
-    return not Comparison(inside, rewritten(output.formula, "read", renamed), output.formula).open_cases()
+    return not Comparison(inside, rewritten(output.formula, TermOp.READ, renamed), output.formula).open_cases()
 
 
 def check_starts(analysis: Analysis, spec: Spec) -> Iterator[Suspicion]:
@@ -74,7 +74,7 @@ def _is_restored(analysis: Analysis, name: str, fill: int) -> bool:
     first, last = (
         OutputElement(analysis.facts, m, view, name, None) for m in (analysis.memory.before(fill + 1), analysis.memory)
     )
-    return "unknown" not in last.value.ops and not Comparison(last.facts, last.value, first.value).open_cases()
+    return TermOp.UNKNOWN not in last.value.ops and not Comparison(last.facts, last.value, first.value).open_cases()
 
 
 def check_kept(analysis: Analysis, spec: Spec, is_proved: Callable[[Analysis], bool]) -> Iterator[Suspicion]:

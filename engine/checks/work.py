@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, any_of, equal, reals, substitute
+from formalera.domains.terms import Term, TermOp, any_of, equal, reals, substitute
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.plan import Compute, KernelLaunch, View
@@ -19,18 +19,18 @@ Test = Callable[[MemoryAccess, Sequence[MemoryAccess]], bool]  # Of a write, giv
 
 
 def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
-    if is_source(value) or value.op in (*_VALUES, "unknown"):
-        return value.op != "unknown" or value.data.kind != reals.UNMODELLED or is_source(value)
-    arms = value.args[1:] if value.op == "select" and "compare" not in value.args[0].ops else value.args
-    return value.op in ("rounded", "select") and all(_copies(arm, is_source) for arm in arms)
+    if is_source(value) or value.op in (*_VALUES, TermOp.UNKNOWN):
+        return value.op is not TermOp.UNKNOWN or value.data.kind != reals.UNMODELLED or is_source(value)
+    arms = value.args[1:] if value.op is TermOp.SELECT and TermOp.COMPARE not in value.args[0].ops else value.args
+    return value.op in (TermOp.ROUNDED, TermOp.SELECT) and all(_copies(arm, is_source) for arm in arms)
 
 
 def _is_computed(output: SpecOutput) -> bool:
-    return not _copies(output.formula, lambda t: t.op in ("read", "within"))
+    return not _copies(output.formula, lambda t: t.op in (TermOp.READ, TermOp.BOUNDED))
 
 
 def _proved_equal(facts: Facts, a: Term, b: Term) -> bool:
-    if "unknown" in facts.simplify(b).ops:  # A comparison asks nothing where `b` may be undefined.
+    if TermOp.UNKNOWN in facts.simplify(b).ops:  # A comparison asks nothing where `b` may be undefined.
         return False
     return a.sort is b.sort and not Comparison(facts, facts.simplify(a), facts.simplify(b)).open_cases()
 

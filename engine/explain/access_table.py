@@ -11,7 +11,7 @@ from typing import Literal
 from formalera.domains.core.budget import OutOfTime
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ZERO, Term
+from formalera.domains.terms import ZERO, Term, TermOp
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.polynomials import divide
 from formalera.domains.terms.printing import show
@@ -116,7 +116,7 @@ def _stays(uses: Sequence[Use], side: int, end: Term) -> bool:
 
 def _unwrapped(term: Term) -> Term:
     """As it would be if nothing overflowed."""
-    while wraps := {wrap: wrap.args[0] for wrap in subterms(term, "wrap")}:
+    while wraps := {wrap: wrap.args[0] for wrap in subterms(term, TermOp.WRAP)}:
         if (plainer := replace(term, wraps)) is term:
             break
         term = plainer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import isfinite
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, Term, const
+from formalera.domains.terms import ONE, Term, TermOp, const
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, factors, monomials, multiply_out
 
@@ -25,13 +25,13 @@ class Use:
 
 
 def _is_formula(term: Term, sizes: frozenset[Term]) -> bool:
-    return term.free <= sizes and term.ops.isdisjoint({"read", "unknown"})
+    return term.free <= sizes and term.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})
 
 
 def _stated(use: Use, term: Term, side: int, sizes: frozenset[Term]) -> Iterator[Term]:
     """Bounds that the grid, a loop or a mask puts on this very term."""
     for part in conjuncts(use.where):
-        if part.op == "nonnegative" and _is_formula(bound := term + part.args[0] * side, sizes):
+        if part.op is TermOp.NONNEGATIVE and _is_formula(bound := term + part.args[0] * side, sizes):
             yield bound
 
 
@@ -48,14 +48,14 @@ def _guess(use: Use, term: Term, side: int, sizes: frozenset[Term]) -> Term | No
     if stated := sorted(_stated(use, term, side, sizes), key=lambda bound: not bound.free):
         return stated[0]
     match term.op:
-        case "within":
+        case TermOp.BOUNDED:
             return _guess(use, term.args[2 if side == UP else 1], side, sizes)
-        case "mod" if _is_formula(term.args[1], sizes):
+        case TermOp.MOD if _is_formula(term.args[1], sizes):
             return term.args[1] - 1 if side == UP else const(0)
-        case "floordiv" if _is_formula(term.args[1], sizes):
+        case TermOp.FLOORDIV if _is_formula(term.args[1], sizes):
             dividend = _guess(use, term.args[0], side, sizes)
             return None if dividend is None else dividend // term.args[1]
-        case "poly" | "product":
+        case TermOp.POLYNOMIAL | TermOp.MONOMIAL:
             parts = []
             for monomial, c in monomials(term).items():
                 atoms = [atom for atom, n in factors(monomial).items() for _ in range(int(n)) if atom is not ONE]

@@ -8,7 +8,20 @@ from typing import TYPE_CHECKING
 from formalera.domains.core.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable, fused
 from formalera.domains.normal.definedness import improper
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, any_of, equal, integers, reals, substitute, var
+from formalera.domains.terms import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Sort,
+    Term,
+    TermOp,
+    any_of,
+    equal,
+    integers,
+    reals,
+    substitute,
+    var,
+)
 from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
@@ -132,7 +145,7 @@ class Summary:
         for variable in candidates:
             others = {self.cause(other) for other in unsolved if other is not variable}
             step = values[variable.next]
-            if not any(t.data in others for t in subterms(step, "unknown")):
+            if not any(t.data in others for t in subterms(step, TermOp.UNKNOWN)):
                 register = variable.current
                 parts = (values[variable.initial], values[register], step, self.counter, self.cause(variable))
                 facts = self.run.facts.assume(in_tile(register.shape))
@@ -155,13 +168,13 @@ class Summary:
         """By induction, an unsolved variable is tainted only if a taint enters some unsolved variable."""
         values, unsolved = self.run.values, self.unsolved()
         causes = {self.cause(variable): values[variable.current] for variable in unsolved}
-        uses = [t for v in unsolved for t in subterms(values[v.next], "unknown") if t.data in causes]
-        own_lane = all(t in set(subterms(causes[t.data], "unknown")) for t in uses)
+        uses = [t for v in unsolved for t in subterms(values[v.next], TermOp.UNKNOWN) if t.data in causes]
+        own_lane = all(t in set(subterms(causes[t.data], TermOp.UNKNOWN)) for t in uses)
         j = var(f"{self.counter.data}.any")
         entering = []
         for variable in unsolved:
             whole = improper(values[variable.next])  # Its binders rename the lanes, so `uses` need not occur in it.
-            own = (t for t in subterms(whole, "unknown") if t.data in causes and t.args[0] is FALSE)
+            own = (t for t in subterms(whole, TermOp.UNKNOWN) if t.data in causes and t.args[0] is FALSE)
             fresh_taint = replace(whole, dict.fromkeys(own, ZERO))
             shape, later = variable.current.shape, substitute(fresh_taint, {self.counter: j})
             enters = improper(values[variable.initial]) | exists([j], everything.contains(j) & later)
@@ -186,7 +199,10 @@ class Summary:
                 if not self.solve(self.unsolved()):
                     self.give_up(everything)
                 seen = (
-                    t for event in run.events[start:] for term in _terms_of(event) for t in subterms(term, "unknown")
+                    t
+                    for event in run.events[start:]
+                    for term in _terms_of(event)
+                    for t in subterms(term, TermOp.UNKNOWN)
                 )
                 if len(self.unsolved()) == len(self.tainted) and not any(t.data in placeholders for t in seen):
                     break
@@ -216,10 +232,10 @@ def counted_loop(run: SymbolicRun, loop: Loop) -> None:
 
 def _without_checked_wraps(term: Term) -> Term:
     """The safety check of a loop's bound rules these out. It does not look into an index, a float or a reduction."""
-    if "wrap" not in term.ops or term.op in UNCHECKED | BINDERS:
+    if TermOp.WRAP not in term.ops or term.op in UNCHECKED | BINDERS:
         return term
     args = [*map(_without_checked_wraps, term.args)]
-    return args[0] if term.op == "wrap" else rebuild(term, args)
+    return args[0] if term.op is TermOp.WRAP else rebuild(term, args)
 
 
 def while_loop(run: SymbolicRun, loop: While) -> None:
@@ -231,7 +247,7 @@ def while_loop(run: SymbolicRun, loop: While) -> None:
         run.block(loop.test)
     condition = run.values[loop.condition]
     ideal = _without_checked_wraps(condition)
-    slope, room = divide(ideal.args[0], summary.counter) if ideal.op == "nonnegative" else (ZERO, ZERO)
+    slope, room = divide(ideal.args[0], summary.counter) if ideal.op is TermOp.NONNEGATIVE else (ZERO, ZERO)
     stride, touches_memory = -slope, len(run.events) > start
     if touches_memory or summary.counter in stride.free | room.free or not run.facts.proves(stride > 0):
         raise Unsupported("this `while` does not count steadily toward a bound", loop.location)

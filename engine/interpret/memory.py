@@ -15,6 +15,7 @@ from formalera.domains.terms import (
     ZERO,
     Sort,
     Term,
+    TermOp,
     all_of,
     const,
     equal,
@@ -164,7 +165,7 @@ class KnownWrite:
         if self.write.kind in OVERWRITING:
             return select(where, value, old)
         # The atomic reads what was there, so it is to blame if that was never initialised.
-        blanks = [t for t in terms.subterms(old, "unknown") if t.data is NEVER_WRITTEN]
+        blanks = [t for t in terms.subterms(old, TermOp.UNKNOWN) if t.data is NEVER_WRITTEN]
         read = terms.replace(old, {t: reals.unknown(uninitialised(self.write), t.sort, t.args[1:]) for t in blanks})
         if self._combine is not None:
             combined, dtype = self._combine(read, value), self.tensor.dtype

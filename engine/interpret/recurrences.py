@@ -12,7 +12,7 @@ from functools import partial
 
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, equal, integers, reals, select, substitute
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, equal, integers, reals, select, substitute
 from formalera.domains.terms.core import fresh, subterms
 
 
@@ -27,7 +27,7 @@ class Recurrence:
     facts: Facts  # What holds in each iteration and lane.
 
     def is_in(self, term: Term) -> bool:
-        return any(t.data == self.cause for t in subterms(term, "unknown"))
+        return any(t.data == self.cause for t in subterms(term, TermOp.UNKNOWN))
 
     def folded(self, fold: Callable[..., Term], increment: Term, iterations: Iterations) -> Term:
         (j,) = fresh(1, increment.free | iterations.count.free)
@@ -38,16 +38,18 @@ def _increment(r: Recurrence, step: Term, current: Term, op: str, neutral: Term)
     """b, if `step` is op(current, b), perhaps in parts and under conditions, and b is free of the state."""
     if step is current:
         return neutral
-    flipped = current.op == "negative"
-    if step.op == "rounded" or (step.op == "negative" and step.args[0].op in ("select", "rounded") and flipped):
-        inner = step if step.op == "rounded" else step.args[0]
+    flipped = current.op is TermOp.NEGATIVE
+    if step.op is TermOp.ROUNDED or (
+        step.op is TermOp.NEGATIVE and step.args[0].op in (TermOp.SELECT, TermOp.ROUNDED) and flipped
+    ):
+        inner = step if step.op is TermOp.ROUNDED else step.args[0]
         args = [a if a.sort is Sort.BOOL or inner is step else reals.negative(a) for a in inner.args]
-        return _increment(r, select(*args) if inner.op == "select" else args[0], current, op, neutral)
-    if step.op == "select" and step.args[0] is equal(r.counter, 0) and not r.is_in(step.args[1]):
+        return _increment(r, select(*args) if inner.op is TermOp.SELECT else args[0], current, op, neutral)
+    if step.op is TermOp.SELECT and step.args[0] is equal(r.counter, 0) and not r.is_in(step.args[1]):
         # The first iteration starts afresh, which is the same as adding to a neutral initial value.
         later = _increment(r, step.args[2], current, op, neutral) if r.initial is neutral and not flipped else None
         return None if later is None else select(step.args[0], step.args[1], later)
-    if step.op == "select" and not r.is_in(step.args[0]):
+    if step.op is TermOp.SELECT and not r.is_in(step.args[0]):
         a, b = (_increment(r, arm, current, op, neutral) for arm in step.args[1:])
         return None if a is None or b is None else select(step.args[0], a, b)
     if step.op == op and len(step.args) == 2:
@@ -66,7 +68,7 @@ _COMBINE: dict[str, Callable[[Term, Term], Term]] = {
 
 
 def _change(step: Term, current: Term) -> Term:
-    if step.op == "select" and step is not current:
+    if step.op is TermOp.SELECT and step is not current:
         return select(step.args[0], *(_change(arm, current) for arm in step.args[1:]))
     return step - current
 
@@ -82,7 +84,7 @@ def integer_sum(r: Recurrence) -> ClosedForm | None:
 
 def integer_extreme(r: Recurrence) -> ClosedForm | None:
     """v = max(v, b(k)), or min. The placeholder stands for the machine value, and has its limits."""
-    if r.sort is not Sort.INT or r.current.op != "within":
+    if r.sort is not Sort.INT or r.current.op is not TermOp.BOUNDED:
         return None
     least, greatest = r.current.args[1:]
     start = integers.wrap(r.initial, (least.data, greatest.data))
@@ -114,7 +116,7 @@ def last_value(r: Recurrence) -> ClosedForm | None:
     if r.is_in(r.next):
         return None
     # The prologue may be iteration -1 of a pipeline. The range of a reduction was found for the others only.
-    ranged = any(r.counter in t.free and t.args[0].op != "read" for t in subterms(r.next, "within"))
+    ranged = any(r.counter in t.free and t.args[0].op is not TermOp.READ for t in subterms(r.next, TermOp.BOUNDED))
     if not ranged and substitute(r.next, {r.counter: -ONE}) is r.initial:
         return lambda done: substitute(r.next, {r.counter: done.count - 1})
     return lambda done: select(equal(done.count, 0), r.initial, substitute(r.next, {r.counter: done.count - 1}))

@@ -27,7 +27,7 @@ from formalera.domains.core.primitives import (
     statements,
 )
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Sort, Term, all_of, any_of, equal, integers, reals, select, var
+from formalera.domains.terms import FALSE, Sort, Term, TermOp, all_of, any_of, equal, integers, reals, select, var
 from formalera.domains.terms.core import BINDERS, ordered
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 from formalera.domains.values.symbolic import exact, in_tile, lanes
@@ -322,10 +322,10 @@ def _ignores(facts: Facts, term: Term, stride: Term) -> bool:
         return True
     if term is stride or term.op in BINDERS:
         return False
-    if term.op == "select" and stride not in term.args[0].free:
+    if term.op is TermOp.SELECT and stride not in term.args[0].free:
         condition, then, otherwise = term.args
         return _ignores(facts.assume(condition), then, stride) and _ignores(facts.assume(~condition), otherwise, stride)
-    if term.op not in ("poly", "product") or term.sort is not Sort.INT:
+    if term.op not in (TermOp.POLYNOMIAL, TermOp.MONOMIAL) or term.sort is not Sort.INT:
         return all(_ignores(facts, part, stride) for part in term.args)
     weights: dict[tuple[Term, ...], list[Term]] = defaultdict(list)
     for monomial, c in monomials(term).items():

@@ -6,7 +6,20 @@ from collections.abc import Sequence
 
 from formalera.domains.normal.definedness import improper
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, any_of, equal, reals, select, substitute, var, within_box
+from formalera.domains.terms import (
+    ONE,
+    ZERO,
+    Sort,
+    Term,
+    TermOp,
+    any_of,
+    equal,
+    reals,
+    select,
+    substitute,
+    var,
+    within_box,
+)
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.logic import exists
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
@@ -40,13 +53,13 @@ def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list
         return memory.read_view(facts, view, at, blame)
 
     def resolve(facts: Facts, term: Term) -> Term:
-        if "read" not in term.ops:
+        if TermOp.READ not in term.ops:
             return term
         if term.op in BINDERS:
             variables, where, body = unbind(term, facts.free)
             return rebind(term, variables, resolve(facts, where), resolve(facts.assume(where), body))
         args = [resolve(facts, arg) for arg in term.args]
-        if term.op != "read":
+        if term.op is not TermOp.READ:
             return rebuild(term, args)
         value = source(facts, step.sources[int(term.data)], args)
         return select(value, ONE, ZERO) if value.sort is Sort.BOOL and term.sort is not Sort.BOOL else value

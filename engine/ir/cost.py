@@ -9,7 +9,7 @@ from math import isfinite, prod
 import numpy as np
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, Term, all_of, const, substitute, within_box
+from formalera.domains.terms import TRUE, Term, TermOp, all_of, const, substitute, within_box
 from formalera.domains.terms.core import BINDERS, ordered, unbind
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
@@ -50,7 +50,9 @@ def _about(facts: Facts, variables: frozenset[Term]) -> Facts:
 
 
 def _on_indices(condition: Term) -> Term:
-    return all_of(part for part in conjuncts(condition) if part.ops.isdisjoint({"read", "compare", "exists"}))
+    return all_of(
+        part for part in conjuncts(condition) if part.ops.isdisjoint({TermOp.READ, TermOp.COMPARE, TermOp.EXISTS})
+    )
 
 
 class _Tally:
@@ -60,19 +62,19 @@ class _Tally:
         self._seen: set[tuple[Facts, Term]] = set()
 
     def visit(self, facts: Facts, term: Term) -> None:
-        if "read" not in term.ops or (facts, term) in self._seen or facts.is_evidently_empty():
+        if TermOp.READ not in term.ops or (facts, term) in self._seen or facts.is_evidently_empty():
             return
         self._seen.add((facts, term))
-        if term.op == "state":
+        if term.op is TermOp.STATE:
             steps = facts.bounds(term.args[1]).hi
             self._open(facts, term.args[0], int(steps) if isfinite(steps) else 0)
         elif term.op in BINDERS:
             self._open(facts, term)
-        elif term.op == "select":
+        elif term.op is TermOp.SELECT:
             for side, arg in zip((TRUE, term.args[0], ~term.args[0]), term.args, strict=True):
                 self.visit(facts.assume(_on_indices(side)), arg)
         else:
-            if term.op == "read":
+            if term.op is TermOp.READ:
                 elements = min(prod(_width(facts, part) for part in parts) for parts in (term.args, term.free))
                 self.reads.setdefault(term.data, {})[tuple(map(facts.bounds, term.args))] = elements
             for arg in term.args:
@@ -80,11 +82,16 @@ class _Tally:
 
     def _open(self, facts: Facts, binder: Term, steps: int | None = None) -> None:
         variables, where, body = unbind(binder)
-        outer = facts if "previous" in binder.ops and steps is None else _about(facts, binder.free)
+        outer = facts if TermOp.PREVIOUS in binder.ops and steps is None else _about(facts, binder.free)
         inner = outer.assume(_on_indices(where) & (TRUE if steps is None else variables[0] < steps))
         moving = [arg for arg in body.args if not arg.free.isdisjoint(variables)]
         # A set that depends on the data has no known size, and so adds nothing to the floor.
-        if binder.op == "sum" and body.op == "multiply" and len(moving) == 2 and _on_indices(where) is where:
+        if (
+            binder.op is TermOp.SUM_OVER
+            and body.op is TermOp.MULTIPLY
+            and len(moving) == 2
+            and _on_indices(where) is where
+        ):
             self.products[binder] = max(self.products.get(binder, 0), _points(inner))
         self.visit(inner, where)
         self.visit(inner, body)

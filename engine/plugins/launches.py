@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from formalera.domains.core.primitives import Block, Op, Register, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, reals
+from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.events import READ
 from formalera.engine.interpret.fixpoint import Product
@@ -57,7 +57,9 @@ class Launch(Product):
             return {}
         analysis, stage = self._origin
         loads = (access for access in analysis.accesses[stage] if access.kind == READ)
-        lost = (a.site.statement for a in loads if a.value.op == "unknown" and a.value.data.kind == reals.UNTRACKED)
+        lost = (
+            a.site.statement for a in loads if a.value.op is TermOp.UNKNOWN and a.value.data.kind == reals.UNTRACKED
+        )
         run = SymbolicRun(
             self._program, self.grid, self.facts, analysis.memory.before(stage), stage, frozenset(filter(None, lost))
         )

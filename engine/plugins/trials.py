@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.primitives import Primitive
-from formalera.domains.terms import Term, all_of
+from formalera.domains.terms import Term, TermOp, all_of
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks import suspicion as engine
 from formalera.engine.ir.signature import Signature
@@ -52,7 +52,9 @@ class _Trial(SearchTask):
             return None
         scene, seen, self.budget.gave_up = None, None, None
         try:
-            loaded = {t.args[0]: value for t, value in point.items() if t.op == "within" and t.args[0].op == "read"}
+            loaded = {
+                t.args[0]: value for t, value in point.items() if t.op is TermOp.BOUNDED and t.args[0].op is TermOp.READ
+            }
             chosen = [(read.data, read.args, value) for read, value in loaded.items()]
             overrides = {
                 (name, tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in indices)): value
@@ -75,14 +77,14 @@ def _expected(element: Element, formula: Term, scene: ConcreteCall, mesh: Mesh) 
 
         def tap(term: Term, value: Any) -> Any:
             seen[term] = value
-            for operand in term.args if term.op == "compare" else ():
+            for operand in term.args if term.op is TermOp.COMPARE else ():
                 value = np.where(np.isnan(np.asarray(seen.get(operand, 0), float)), answer, value)
             return value
 
         return float(element.expected(formula, scene, mesh, tap=tap).item())
 
     value = on_nan(False)
-    if "compare" in formula.ops and not np.array_equal(value, on_nan(True), equal_nan=True):
+    if TermOp.COMPARE in formula.ops and not np.array_equal(value, on_nan(True), equal_nan=True):
         raise Inconclusive("the spec compares a NaN")
     return value
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from formalera.domains.core.primitives import Block, Location, Op, Primitive, statements
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, Term, any_of, reals
+from formalera.domains.terms import TRUE, Term, TermOp, any_of, reals
 from formalera.engine.checks.builds import Fit, check_builds, fit_of
 from formalera.engine.checks.races import Races
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
@@ -134,7 +134,7 @@ def _written(
     memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
     for write, piece in list(pieces.items()):
         # Where an address that may overflow lands is slow to work out, and no pass rests on it.
-        if "wrap" in write.offset.ops and write.site.location in overflows:
+        if TermOp.WRAP in write.offset.ops and write.site.location in overflows:
             reason, serial = "the address of this store may overflow", (index, write.site.order)
             cause = reals.Cause(reals.UNMODELLED, reason, write.site.location, serial)
             memory = memory.with_layer(UnknownWrite(cause, pieces.pop(write).tensor, TRUE))

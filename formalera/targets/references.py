@@ -16,7 +16,7 @@ from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, Term, any_of, const, equal, reals, within_box
+from formalera.domains.terms import ONE, TRUE, Term, TermOp, any_of, const, equal, reals, within_box
 from formalera.domains.terms.core import rebind, rewritten, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
@@ -84,17 +84,20 @@ def _thinned(reduction: Term) -> Term:
     variables, where, body = unbind(reduction)
     for variable in variables:
         ends = [
-            end for part in conjuncts(where) if part.op == "nonnegative" if not (end := part.args[0] + variable).free
+            end
+            for part in conjuncts(where)
+            if part.op is TermOp.NONNEGATIVE
+            if not (end := part.args[0] + variable).free
         ]
-        if ends and ends[0].op == "const" and ends[0].data > 1 and (variable >= 0) in conjuncts(where):
-            scale = const(Fraction(ends[0].data + 1, 2)) if reduction.op == "sum" else ONE
+        if ends and ends[0].op is TermOp.CONST and ends[0].data > 1 and (variable >= 0) in conjuncts(where):
+            scale = const(Fraction(ends[0].data + 1, 2)) if reduction.op is TermOp.SUM_OVER else ONE
             where, body = where & (variable < 2), reals.multiply(scale, body)
     return rebind(reduction, variables, where, body)
 
 
 def _seems_to_vary(output: SpecOutput) -> bool:
     """A quick guess, since a proof that fails is slow."""
-    formula = rewritten(rewritten(output.formula, "sum", _thinned), "most", _thinned)
+    formula = rewritten(rewritten(output.formula, TermOp.SUM_OVER, _thinned), TermOp.MAX_OVER, _thinned)
 
     def sample(seed: int) -> Any:
         def read(name: str, at: Sequence[Any]) -> Any:
@@ -113,10 +116,10 @@ def _seems_to_vary(output: SpecOutput) -> bool:
 @deep_recursion()
 def _is_constant(spec: Spec, output: SpecOutput) -> bool:
     """Proved so: it equals itself on other inputs."""
-    if "read" not in output.formula.ops or _seems_to_vary(output):
-        return "read" not in output.formula.ops
+    if TermOp.READ not in output.formula.ops or _seems_to_vary(output):
+        return TermOp.READ not in output.formula.ops
     facts = Facts.of(spec.signature.domain & within_box(output.indices, output.sizes))
-    other = rewritten(output.formula, "read", lambda read: reals.read(f"{read.data}'", read.args, read.sort))
+    other = rewritten(output.formula, TermOp.READ, lambda read: reals.read(f"{read.data}'", read.args, read.sort))
     return not Comparison(facts, other, output.formula).open_cases()
 
 

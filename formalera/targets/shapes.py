@@ -11,7 +11,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from formalera.domains.core.dtypes import DTYPES, DType
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, all_of, const, equal, substitute, var
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, equal, substitute, var
 from formalera.domains.terms.core import ordered, subterms
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.engine.ir.signature import Buffer, Contents, Layout, Scalar, Signature
@@ -137,7 +137,7 @@ def _check_zeros(zeros: Collection[Term], base: Signature, implied: Term) -> Non
 
 
 def _check_divisors(term: Term, zeros: Collection[Term]) -> None:
-    for division in subterms(term, "floordiv", "mod"):
+    for division in subterms(term, TermOp.FLOORDIV, TermOp.MOD):
         if least_value(division.args[1], zeros) == 0:
             raise UsageError(f"the divisor {division.args[1]} must be positive at every size")
 
@@ -246,9 +246,9 @@ def _range(ends: list[ast.expr], dtype: DType) -> tuple[Term, Term]:
     least, greatest = map(_real if dtype.is_float else integer, ends)
     low, high = (-dtype.largest, dtype.largest) if dtype.is_float else dtype.limits
     for end, node in zip((least, greatest), ends, strict=True):
-        if end.op == "const" and not low <= end.data <= high:
+        if end.op is TermOp.CONST and not low <= end.data <= high:
             raise UsageError(f"{dtype} cannot hold {ast.unparse(node)}")
-    if (gap := greatest - least).op == "const" and gap.data < 0:
+    if (gap := greatest - least).op is TermOp.CONST and gap.data < 0:
         raise UsageError("the range is empty")
     return least, greatest
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 from functools import reduce
 from itertools import pairwise
 
-from formalera.domains.terms import ONE, Term, all_of, any_of, const, equal, var
+from formalera.domains.terms import ONE, Term, TermOp, all_of, any_of, const, equal, var
 from formalera.domains.terms.polynomials import monomials
 from formalera.runtime.errors import UsageError
 
@@ -24,9 +24,9 @@ _MOST_MONOMIALS = 1024
 
 
 def _degree(term: Term) -> int:
-    if term.op == "product":
+    if term.op is TermOp.MONOMIAL:
         return sum(exponent * _degree(atom) for exponent, atom in zip(term.data, term.args, strict=True))
-    return max(map(_degree, term.args), default=int(term.op == "var"))
+    return max(map(_degree, term.args), default=int(term.op is TermOp.VAR))
 
 
 def _bounded(term: Term) -> Term:
@@ -100,7 +100,7 @@ def least_value(term: Term, zeros: Collection[Term] = ()) -> int | None:
     """A lower bound that follows at a glance from every size being at least 1, but for the `zeros`."""
     parts = monomials(term)
     rising = all(c > 0 for monomial, c in parts.items() if monomial is not ONE)
-    if rising and term.ops <= {"const", "var", "poly", "product"}:
+    if rising and term.ops <= {TermOp.CONST, TermOp.VAR, TermOp.POLYNOMIAL, TermOp.MONOMIAL}:
         return int(sum(c for monomial, c in parts.items() if monomial.free.isdisjoint(zeros)))
     return None
 
@@ -110,9 +110,9 @@ def admitted_zeros(condition: Term) -> frozenset[Term]:
 
     A comparison that is always true or always false of positive sizes can have no other purpose.
     """
-    if condition.op in ("and", "or"):
+    if condition.op in (TermOp.AND, TermOp.OR):
         return frozenset().union(*map(admitted_zeros, condition.args))
-    for side in (condition.args[0], -condition.args[0]) if condition.op in ("nonnegative", "zero") else ():
+    for side in (condition.args[0], -condition.args[0]) if condition.op in (TermOp.NONNEGATIVE, TermOp.ZERO) else ():
         if (least := least_value(side, side.free)) is not None and least >= 0:
             if least:
                 raise UsageError("a size is never negative; to admit empty tensors, compare it with 0, as in 0 <= N")
@@ -155,7 +155,7 @@ def _integer(node: ast.expr) -> Term:
         case ast.BinOp(left=left, op=ast.Pow(), right=right):
             base, exponent = integer(left), integer(right)
             limit = _LARGEST_DEGREE if base.free else _LARGEST_EXPONENT
-            if exponent.op != "const" or not 0 <= exponent.data <= limit:
+            if exponent.op is not TermOp.CONST or not 0 <= exponent.data <= limit:
                 raise UsageError(f"the exponent {ast.unparse(right)} must be a number from 0 to {limit}")
             return reduce(_times, [base] * exponent.data, ONE)
         case ast.BinOp(op=op) if type(op) in _MISTAKEN:

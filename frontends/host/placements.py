@@ -14,7 +14,7 @@ from typing import Any
 from formalera.domains.core.dtypes import I32
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ZERO, Term, all_of, any_of, equal, substitute
+from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.interpret.strides import dependence
 from formalera.engine.ir.placement import RULED_OUT, UNUSUAL, Freedom, freedoms, widened
@@ -169,7 +169,7 @@ class _Unusual:
                 replace(step, loose_key=False) if isinstance(step, KernelLaunch) else step for step in other.steps
             )
             simplified = rewritten(replace(other, region=FALSE, example={}, steps=steps), facts.simplify, unmoving)
-            return rewritten(simplified, lambda term: term.data if term.op == "const" else term)
+            return rewritten(simplified, lambda term: term.data if term.op is TermOp.CONST else term)
 
         own = normal(plan)
         near = (other for other in self._usual if not facts.assume(other.region).is_empty())

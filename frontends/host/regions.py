@@ -14,7 +14,7 @@ from itertools import count, islice
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts, smallest_point
-from formalera.domains.terms import FALSE, Term, all_of, any_of, equal
+from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import constant_part, multiply_out
@@ -41,7 +41,7 @@ def _tidy(condition: Term) -> Term:
     tightest: dict[Term, Term] = {}
     others = []
     for part in conjuncts(condition):
-        if part.op != "nonnegative":
+        if part.op is not TermOp.NONNEGATIVE:
             others.append(part)
             continue
         slack = constant_part(part.args[0])

@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import ZERO, Sort, Term, const, equal, reals, select, var
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, const, equal, reals, select, var
 from formalera.domains.terms.polynomials import add_up
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.signature import Buffer, Contents
@@ -32,7 +32,7 @@ def _indices(tensor: Buffer) -> tuple[Term, ...]:
 
 def _rewrite(tensor: Buffer, formula: Term | None, location: Location) -> tuple[Compute]:
     whole = View(tensor.name, ZERO, tensor.sizes, tensor.strides)
-    sources = (whole,) if formula is not None and "read" in formula.ops else ()
+    sources = (whole,) if formula is not None and TermOp.READ in formula.ops else ()
     return (Compute(f"that gives {tensor.name} its values", whole, sources, _indices(tensor), formula, location),)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from formalera.domains.terms import Term, all_of, equal, substitute, var
+from formalera.domains.terms import Term, TermOp, all_of, equal, substitute, var
 from formalera.domains.terms.core import subterms
 from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
 from formalera.frontends.references.recurrences import LoopVariable, Uneven, placeholder, resolved, solved
@@ -47,7 +47,7 @@ class Loops:
 
     def escapes(self, term: Term) -> bool:
         """Whether the term still refers to a counter or a placeholder."""
-        names = (read.data for read in subterms(term, "read"))
+        names = (read.data for read in subterms(term, TermOp.READ))
         return not term.free.isdisjoint(self._counters) or any(name.startswith("@t") for name in names)
 
     def __call__(self, *bounds: Any) -> Iterator[Any] | None:

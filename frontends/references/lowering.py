@@ -14,7 +14,20 @@ import torch
 from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, any_of, equal, select, substitute, var, within_box
+from formalera.domains.terms import (
+    ONE,
+    ZERO,
+    Sort,
+    Term,
+    TermOp,
+    all_of,
+    any_of,
+    equal,
+    select,
+    substitute,
+    var,
+    within_box,
+)
 from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.interpret.memory import input_element
 from formalera.engine.ir.errors import Unsupported
@@ -94,7 +107,7 @@ def lower(
             updates = _outputs(signature, leaves, [*written], ideal)
             return Spec(name, signature, _outputs(signature, returns, names, ideal), updates=updates)
 
-        cuts_off = any("cut off" in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
+        cuts_off = any(TermOp.CUT_OFF in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
         return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None, next(iter(lines), None))
 
 
@@ -274,7 +287,7 @@ def _outputs(
         marked = _formula(domain, arrays, indices)
         formula = rewriting.plain(rewriting.settled(marked, ideal=ideal))
         stable = rewriting.stable(rewriting.settled(marked))
-        if "unknown" in formula.ops:
+        if TermOp.UNKNOWN in formula.ops:
             raise Unsupported("the reference may return memory that it never wrote")
         outputs.append(SpecOutput(name, first.dtype, sizes, indices, formula, None if stable is formula else stable))
     return tuple(outputs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import networkx
 
-from formalera.domains.terms import ONE, Term, all_of, const, equal, reals, scans, select, substitute, var
+from formalera.domains.terms import ONE, Term, TermOp, all_of, const, equal, reals, scans, select, substitute, var
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
@@ -31,7 +31,7 @@ def placeholder(name: str, like: Formula) -> Formula:
 
 
 def resolved(term: Term, known: Mapping[str, Formula]) -> Term:
-    return rewritten(term, "read", lambda read: known[read.data][read.args] if read.data in known else read)
+    return rewritten(term, TermOp.READ, lambda read: known[read.data][read.args] if read.data in known else read)
 
 
 def solved(carried: Mapping[str, LoopVariable], counter: Term) -> dict[str, Formula]:
@@ -51,7 +51,7 @@ def solved(carried: Mapping[str, LoopVariable], counter: Term) -> dict[str, Form
 
 
 def _reads(term: Term, names: Sequence[str] | Mapping[str, object]) -> list[Term]:
-    return [read for read in subterms(term, "read") if read.data in names]
+    return [read for read in subterms(term, TermOp.READ) if read.data in names]
 
 
 def _filled(name: str, initial: Formula, step: Term, counter: Term) -> Formula | None:
@@ -59,10 +59,14 @@ def _filled(name: str, initial: Formula, step: Term, counter: Term) -> Formula |
     if not _reads(step, [name]):
         latest = substitute(step, {counter: counter - 1})
         return Formula(initial.sizes, initial.dtype, select(counter >= 1, latest, initial.element))
-    if step.op != "select" or step.args[2] is not placeholder(name, initial).element or _reads(step.args[1], [name]):
+    if (
+        step.op is not TermOp.SELECT
+        or step.args[2] is not placeholder(name, initial).element
+        or _reads(step.args[1], [name])
+    ):
         return None
     for part in conjuncts(step.args[0]):
-        sign = monomials(part.args[0]).get(counter) if part.op == "zero" else None
+        sign = monomials(part.args[0]).get(counter) if part.op is TermOp.ZERO else None
         if sign in (1, -1) and counter not in (writer := counter - part.args[0] * sign).free:
             where, value = (substitute(term, {counter: writer}) for term in step.args[:2])
             written = all_of([where, writer >= 0, writer < counter])
@@ -94,7 +98,7 @@ def _scanned(
         [*which, *(indices[d] for d in mixing)],
         [*[const(len(names))] * len(which), *(sizes[d] for d in mixing)],
         joined([initial.element for initial in initials]),
-        joined([rewritten(step, "read", earlier) for step in steps]),
+        joined([rewritten(step, TermOp.READ, earlier) for step in steps]),
     )
     return {
         name: Formula(sizes, initial.dtype, scans.state(scan, counter, place(name, indices)))

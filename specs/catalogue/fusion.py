@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from formalera.domains.core.dtypes import F32
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term, all_of, const, reals, substitute, within_box
+from formalera.domains.terms import Sort, Term, TermOp, all_of, const, reals, substitute, within_box
 from formalera.domains.terms.core import node as term_node
 from formalera.domains.terms.core import rewritten
 from formalera.engine.ir.signature import Buffer, Signature
@@ -58,7 +58,7 @@ def _connected(formula: Term, sources: Mapping[str, Buffer | SpecOutput]) -> Ter
         # Apart, the nodes would round here, so a kernel may.
         return reals.rounded(value, source.dtype) if source.dtype.is_float and not source.dtype.holds(F32) else value
 
-    return rewritten(formula, "read", element)
+    return rewritten(formula, TermOp.READ, element)
 
 
 def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:

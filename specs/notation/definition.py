@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from formalera.domains.terms import FALSE, Term, all_of
+from formalera.domains.terms import FALSE, Term, TermOp, all_of
 from formalera.domains.terms.core import subterms
 from formalera.engine.ir import signature
 from formalera.engine.ir.spec import Spec, SpecOutput
@@ -134,4 +134,4 @@ def _terms(expressions: Sequence[Expr]) -> tuple[Term, ...]:
 
 
 def _tensors_read(term: Term) -> set[str]:
-    return {read.data for read in subterms(term, "read")}
+    return {read.data for read in subterms(term, TermOp.READ)}

@@ -11,7 +11,7 @@ from fractions import Fraction
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from formalera.domains.terms import FALSE, TRUE, Sort, Term, const, logic, reals, var, within_box
+from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, const, logic, reals, var, within_box
 from formalera.specs.notation.slips import SpecError, Symbolic, named, refusing
 
 if TYPE_CHECKING:
@@ -74,18 +74,18 @@ class Expr(Symbolic):
         )
 
     def __index__(self) -> int:
-        if self.term.op != "const":
+        if self.term.op is not TermOp.CONST:
             raise SpecError(_NO_PYTHON_NUMBER.format(self))
         return int(integer(self).term.data)
 
     def __float__(self) -> float:
-        if self.term.op != "const":
+        if self.term.op is not TermOp.CONST:
             raise SpecError(_NO_PYTHON_NUMBER.format(self))
         return float(self.term.data)
 
     def __hash__(self) -> int:
         """Only a constant integer is a key. Otherwise `i in {0, 1}` would be false for every i."""
-        if self.term.op != "const" or self.term.sort is not Sort.INT:
+        if self.term.op is not TermOp.CONST or self.term.sort is not Sort.INT:
             raise SpecError(
                 f"`{self}` cannot be a key of a set, a dict or a cache: to choose by its value write "
                 f"where(equal({self}, 0) | equal({self}, 1), a, b), and to look it up by name write str({self})"
@@ -144,7 +144,7 @@ class Expr(Symbolic):
 
     def __pow__(self, exponent: int | float | Fraction) -> Expr:
         power = number(exponent)
-        if power.term.op != "const":
+        if power.term.op is not TermOp.CONST:
             raise SpecError(f"the exponent `{power}` is not a constant: write exp(exponent * log(base))")
         text = f"{self.shown(ATOM)}^{power.shown(ATOM)}"
         return combine(reals.power(number(self).term, power.term.data), text, POWER, self)
@@ -185,7 +185,7 @@ class Size(Expr):
     def __init__(self, name: str, *, at_most: int | None = None) -> None:
         super().__init__(var(named(name, 'Size("T", at_most=4096)')), name, symbols=(self,))
         if at_most is not None:
-            if (limit := integer(at_most)).term.op != "const":
+            if (limit := integer(at_most)).term.op is not TermOp.CONST:
                 raise SpecError(f"at_most takes a number: write Definition(..., given=[{name} <= {limit}])")
             at_most = int(limit)
         if at_most is not None and at_most < 1:
@@ -254,7 +254,7 @@ def of_sizes(value: Expr | int, role: str = "bound") -> Expr:
 
 def dimension(value: Expr | int) -> Expr:
     result = of_sizes(value, "dimension")
-    if result.term.op == "const" and result.term.data < 1:
+    if result.term.op is TermOp.CONST and result.term.data < 1:
         raise SpecError(f"the dimension {result} is not at least 1")
     return result
 

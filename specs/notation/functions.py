@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from formalera.domains.terms import ONE, ZERO, Sort, Term, const, integers, logic, reals, select, substitute
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, integers, logic, reals, select, substitute
 from formalera.domains.terms.core import fresh, ordered
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.specs.notation.expressions import (
@@ -52,7 +52,7 @@ def minimum(left: Operand, right: Operand) -> Expr:
 
 def _guarded(value: Expr, guard: Term) -> Expr:
     """`value`, evaluated only where `guard` holds. A guard on the data keeps no read in range."""
-    known = logic.all_of(part for part in logic.conjuncts(guard) if "read" not in part.ops)
+    known = logic.all_of(part for part in logic.conjuncts(guard) if TermOp.READ not in part.ops)
     reads = tuple(replace(read, outside=read.outside & known) for read in value.reads)
     return Expr(value.term, value.text, value.binding, value.symbols, reads)
 

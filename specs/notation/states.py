@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from formalera.domains.terms import ZERO, Term, reals, scans, substitute
+from formalera.domains.terms import ZERO, Term, TermOp, reals, scans, substitute
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.specs.notation.arrays import Array
 from formalera.specs.notation.expressions import Expr, Index, Operand, distinct_indices, integer
@@ -58,17 +58,17 @@ class State(Array):
             return scans.previous(own[0], [read.args[d] for d in mixing]) if read.data == self.name else read
 
         indices, sizes = [own[d] for d in mixing], [self.shape[d].term for d in mixing]
-        step = rewritten(self.equation.value.term, "read", earlier)
+        step = rewritten(self.equation.value.term, TermOp.READ, earlier)
         element = scans.state(scans.scan(own[0], indices, sizes, self.first._element(own[1:]), step), own[0], indices)
 
         def scanned(read: Term) -> Term:
             return substitute(element, dict(zip(own, read.args, strict=True))) if read.data == self.name else read
 
-        return rewritten(formula, "read", scanned)
+        return rewritten(formula, TermOp.READ, scanned)
 
     def _own_reads(self) -> list[Term]:
         assert self.equation is not None
-        return [read for read in subterms(self.equation.value.term, "read") if read.data == self.name]
+        return [read for read in subterms(self.equation.value.term, TermOp.READ) if read.data == self.name]
 
     @property
     def _is_readable(self) -> bool:

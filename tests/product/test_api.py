@@ -42,7 +42,10 @@ def test_marking_loads_nothing_else_and_changes_nothing():
         "print(*sorted(m for m in sys.modules if m.startswith(('formalera', 'torch', 'triton', 'typer'))))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert loaded == ["formalera", "formalera.runtime.errors", "formalera.targets.marks"]
+    assert loaded == [
+        "formalera",
+        *(f"formalera.{m}" for m in ("runtime", "runtime.errors", "targets", "targets.marks")),
+    ]
 
 
 @pytest.mark.parametrize("decorator", [formalera.implements, formalera.shapes])

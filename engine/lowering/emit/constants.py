@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from formalera.domains.core.dtypes import F64
-from formalera.domains.terms import ONE, ZERO, Sort, Term, const, equal, integers, logic, reals, select
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, equal, integers, logic, reals, select
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Foreign
@@ -145,7 +145,7 @@ def _on_terms(b: Builder, symbol: str, x: Value, y: Value) -> Value:
 
 def as_real(term: Term) -> Term | float:
     """`n / 1` and `n * 1.0` simplify to an integer term, but Python's result is a float."""
-    if term.op == "const":
+    if term.op is TermOp.CONST:
         return float(term.data)
     return term if term.sort is Sort.REAL else reals.rounded(term, F64)
 

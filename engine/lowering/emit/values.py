@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Pointee, Register
-from formalera.domains.terms import FALSE, TRUE, Sort, Term
+from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Builtin, Foreign, Function
 
@@ -95,7 +95,7 @@ def plain(value: Value) -> Value:
         return value
     if value is TRUE or value is FALSE:
         return value is TRUE
-    return value.data if value.op == "const" and value.sort is Sort.INT else value
+    return value.data if value.op is TermOp.CONST and value.sort is Sort.INT else value
 
 
 def leaves(value: Value) -> Iterator[Value]:

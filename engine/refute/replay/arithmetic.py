@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from formalera.domains.core.dtypes import DTYPES, F8E5M2, F32, F64, DType
-from formalera.domains.terms import Term, const, reals
+from formalera.domains.terms import Term, TermOp, const, reals
 from formalera.domains.terms.core import replace, subterms
 from formalera.engine.refute.replay.tiles import Array
 
@@ -51,7 +51,7 @@ class Arithmetic:
 
     def with_literals(self, term: Term) -> Term:
         """`term` with each inexact literal read in this way."""
-        read = {t: const(Fraction(self.literal(*t.data))) for t in subterms(term, "literal")}
+        read = {t: const(Fraction(self.literal(*t.data))) for t in subterms(term, TermOp.LITERAL)}
         return replace(term, read) if read and self.literals != "written" else term
 
 
@@ -66,7 +66,7 @@ def held_in(dtype: DType, values: Array, *, saturating: bool = True) -> Array:
 
 def rounding(term: Term, value: Any) -> Any:
     """The tap with which `evaluate` rounds where a formula does. As in torch, e5m2 overflows to infinity."""
-    return held_in(term.data, value, saturating=term.data != F8E5M2) if term.op == "rounded" else value
+    return held_in(term.data, value, saturating=term.data != F8E5M2) if term.op is TermOp.ROUNDED else value
 
 
 def machine_type(dtype: DType) -> np.dtype[Any]:
@@ -80,7 +80,7 @@ def _read_literal(written: float, dtype: DType, mode: str) -> float:
     survives = abs(held - written) <= abs(written) * 2.0 ** (1 - dtype.precision)
     if mode == "rounded" or not survives:
         return held
-    if mode == "nudged" and reals.literal(written, dtype).op == "literal":
+    if mode == "nudged" and reals.literal(written, dtype).op is TermOp.LITERAL:
         # The direction depends on the magnitude alone, so that c - c stays 0.
         upward = zlib.crc32(abs(written).hex().encode()) & 1
         return written * (1 + NUDGE if upward else 1 - NUDGE)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.dtypes import F64, DType
-from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, any_of, reals, select
+from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of, reals, select
 from formalera.domains.terms.core import BINDERS, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.ir.plan import Compute, View
@@ -31,7 +31,7 @@ def computed(
 ) -> Tile:
     """The `count` elements of the target at `indices`."""
     storage = arithmetic.storage(dtype)
-    if step.formula is None or "unknown" in step.formula.ops:
+    if step.formula is None or TermOp.UNKNOWN in step.formula.ops:
         return Tile(np.zeros(count, storage), tainted(np.ones(count, bool), Flaw.UNMODELLED, step.name, step.location))
     formula = arithmetic.with_literals(step.formula)
     variables: dict[Term, Any] = {**sizes, **dict(zip(step.indices, indices, strict=True))}
@@ -63,15 +63,15 @@ def _reads_a_flag(formula: Term, taken: frozenset[Term]) -> Term:
 
     @cache
     def visit(term: Term) -> Term:
-        if "read" not in term.ops:
+        if TermOp.READ not in term.ops:
             return FALSE
-        if term.op == "select":
+        if term.op is TermOp.SELECT:
             condition, then, otherwise = term.args
             return visit(condition) | select(condition, visit(then), visit(otherwise))
         if term.op in BINDERS:
             variables, where, body = unbind(term, taken)
             return reals.total(variables, where, select(visit(body), ONE, ZERO), Sort.INT) >= 1
-        own = reals.read(_FLAG + term.data, term.args, Sort.INT) >= 1 if term.op == "read" else FALSE
+        own = reals.read(_FLAG + term.data, term.args, Sort.INT) >= 1 if term.op is TermOp.READ else FALSE
         return any_of([own, *map(visit, term.args)])
 
     return visit(formula)

@@ -22,7 +22,7 @@ from formalera.domains.core.primitives import (
     While,
     statements,
 )
-from formalera.domains.terms import Sort, Term
+from formalera.domains.terms import Sort, Term, TermOp
 from formalera.engine.ir.plan import Compute
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.records import pointee_of
@@ -123,8 +123,8 @@ def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: C
     found: dict[bool, list[Array]] = {True: [np.empty(0)], False: [np.empty(0)]}
 
     def collect(term: Term, value: Any) -> Any:
-        if term.sort is Sort.REAL and "read" in term.ops:
-            found[term.op == "read"].append(_fingerprints(value))
+        if term.sort is Sort.REAL and TermOp.READ in term.ops:
+            found[term.op is TermOp.READ].append(_fingerprints(value))
         return value
 
     element.expected(formula, scene, np.ix_(*([i] for i in at)), tap=collect)

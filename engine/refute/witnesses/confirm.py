@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.primitives import Primitive
-from formalera.domains.terms import ZERO, Term
+from formalera.domains.terms import ZERO, Term, TermOp
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.interpret.events import EXCHANGE, MemoryAccess, Site, program_at
 from formalera.engine.ir.plan import KernelLaunch, View
@@ -223,7 +223,7 @@ def _differs(element: Element, formula: Term, scene: ConcreteCall, mesh: Mesh) -
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
         evident = scene.brief and np.all(gap > 1e-5 * np.abs(theirs))
         spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
-        if not evident and "literal" in formula.ops:
+        if not evident and TermOp.LITERAL in formula.ops:
             spread = spread + np.abs(element.expected(_NUDGED.with_literals(formula), scene, mesh) - theirs)
         literals = _OTHER_READINGS if not evident and search_hints.has_inexact_literals(scene.setting) else ()
         for arithmetic in () if evident else (*literals, Arithmetic(extended=True)):

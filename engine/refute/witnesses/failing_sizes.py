@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, islice, product
 
 from formalera.domains.polyhedra import Facts, project
-from formalera.domains.terms import FALSE, TRUE, Term, all_of, any_of, const, equal, substitute
+from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, any_of, const, equal, substitute
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
@@ -55,7 +55,7 @@ def _point_with(lead: SearchTask, sizes: Point, earlier: list[Point]) -> Point |
     if not all((span := box.bounds(size)).lo <= value <= span.hi for size, value in sizes.items()):
         return None
     trend = [{v: 2 * n - earlier[-2].get(v, n) for v, n in earlier[-1].items()}] if len(earlier) > 1 else []
-    for guess in [earlier[-1], *trend] if lead.condition.ops.isdisjoint({"read", "unknown"}) else ():
+    for guess in [earlier[-1], *trend] if lead.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}) else ():
         with suppress(NotEvaluable):
             if lead.condition.free <= guess.keys() and evaluate(lead.condition, {**guess, **sizes}):
                 return {**guess, **sizes}
@@ -137,7 +137,7 @@ def only_when(
     shadows = []
     for lead in leads:
         # Leaving out what depends on data widens the set of suspect sizes.
-        plain = [part for part in conjuncts(lead.condition) if part.ops.isdisjoint({"read", "unknown"})]
+        plain = [part for part in conjuncts(lead.condition) if part.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})]
         proved &= len(plain) == len(conjuncts(lead.condition)) and not lead.suspicion.about_values
         shadows.append(project(all_of(plain), signature.sizes))
     if None in shadows:
@@ -146,7 +146,7 @@ def only_when(
     absent = project(signature.domain & ~suspect, signature.sizes)
     if absent is None:
         return None, False
-    options = [domain.gist(option) for option in (absent.args if absent.op == "or" else (absent,))]
+    options = [domain.gist(option) for option in (absent.args if absent.op is TermOp.OR else (absent,))]
     # Where the proof was left open and yet the replays saw nothing.
     filled = list(islice(_filled_tiles(leads, typical), _MOST_TILES + 1))
     harmless = [(equal(size, at[size]), at, size) for size, at, shows in filled if not shows]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.dtypes import F32, F64, DType
-from formalera.domains.terms import Sort, Term
+from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import subterms
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.arithmetic import held_in, rounding
@@ -48,7 +48,7 @@ class ErrorBaseline:
                 resolved &= 4 * np.count_nonzero(sizes > _UNRESOLVED) <= 3 * sizes.size
             return value
 
-        arguments = {call.args[0] for call in subterms(self.formula, "exp", "function") if call.data != "erf"}
+        arguments = {call.args[0] for call in subterms(self.formula, TermOp.EXP, TermOp.FUNCTION) if call.data != "erf"}
         values = self.element.expected(self.formula, scene, mesh, np.float64, watch).astype(np.float64)
         return values, (np.abs(values) < (self.dtype.largest / headroom if self.dtype.is_float else np.inf)) & resolved
 
@@ -66,7 +66,7 @@ class ErrorBaseline:
                 return _shaken(values, F64 if self.dtype == F64 else F32, shake) if values.dtype.kind == "f" else values
 
             def tap(term: Term, value: Any) -> Any:
-                is_inner = term.op == "rounded" and term is not self.formula and term.args[0].sort is Sort.REAL
+                is_inner = term.op is TermOp.ROUNDED and term is not self.formula and term.args[0].sort is Sort.REAL
                 return rounding(term, _shaken(value, term.data, shake) if is_inner else value)
 
             values = self.element.expected(self.formula, scene, mesh, real, tap, read)

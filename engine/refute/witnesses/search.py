@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from formalera.domains.polyhedra import Facts, smallest_point
-from formalera.domains.terms import TRUE, Term, all_of, equal
+from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.suspicion import Suspicion
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
@@ -62,7 +62,9 @@ class SearchTask:
         return smallest_point(self.condition & further, self.sizes)
 
     def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
-        reads = {t.args[0]: value for t, value in point.items() if t.op == "within" and t.args[0].op == "read"}
+        reads = {
+            t.args[0]: value for t, value in point.items() if t.op is TermOp.BOUNDED and t.args[0].op is TermOp.READ
+        }
         chosen: Mapping[Term, float] = {**reads, **{t: float(v) for t, v in self.suspicion.hint.items() if hinted}}
         if self.budget.left <= 0:
             return None
@@ -80,7 +82,7 @@ class SearchTask:
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         suspicion = self.suspicion
-        if suspicion.kind in ("UNSAFE", "RACE") and self.condition.ops.isdisjoint({"read", "unknown"}):
+        if suspicion.kind in ("UNSAFE", "RACE") and self.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}):
             # No input value matters, except to whether two stores are of equal values.
             yield from ((pattern, False) for pattern in PATTERNS[: 1 if suspicion.kind == "UNSAFE" else 3])
             return
@@ -110,7 +112,9 @@ class SearchTask:
     def grown(self, least: Point, sizes: Sequence[Term], amount: int, given: Term = TRUE) -> Point | None:
         """The least point with each of `sizes` larger by `amount`, as far as the condition and `given` allow."""
         guess = {**least, **{size: least.get(size, 0) + amount for size in sizes}}
-        if self.condition.ops.isdisjoint({"read", "unknown"}) and search_hints.holds(self.condition & given, guess):
+        if self.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}) and search_hints.holds(
+            self.condition & given, guess
+        ):
             return guess
         floor = given
         for size in sizes:
@@ -152,7 +156,7 @@ class SearchTask:
 
     def anywhere(self, least: Point) -> Evidence | None:
         """What `nearby` leaves out: odd values at small sizes, and large sizes."""
-        if "unknown" in self.condition.ops:  # The condition then says little about where to look.
+        if TermOp.UNKNOWN in self.condition.ops:  # The condition then says little about where to look.
             self.budget.left //= 10
         small = [*self._further(least)]
         return (

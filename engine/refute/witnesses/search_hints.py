@@ -8,7 +8,7 @@ from math import inf, isfinite
 
 from formalera.domains.core.primitives import Op, Primitive, Register, statements
 from formalera.domains.polyhedra import Facts, smallest_point
-from formalera.domains.terms import Term, all_of, equal
+from formalera.domains.terms import Term, TermOp, all_of, equal
 from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.interpret.events import READ
@@ -33,7 +33,7 @@ def loops(setting: ReplayProgram) -> bool:
 
 
 def exponentiates(setting: ReplayProgram) -> bool:
-    return any("exp" in formula.ops for formula in _formulas(setting)) or any(
+    return any(TermOp.EXP in formula.ops for formula in _formulas(setting)) or any(
         op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in operations(setting)
     )
 
@@ -54,7 +54,7 @@ def _formulas(setting: ReplayProgram) -> list[Term]:
 
 def has_inexact_literals(setting: ReplayProgram) -> bool:
     floats = (op for op in operations(setting) if op.result and op.result.dtype.is_float)
-    return any("literal" in formula.ops for formula in _formulas(setting)) or any(
+    return any(TermOp.LITERAL in formula.ops for formula in _formulas(setting)) or any(
         op.primitive is Primitive.SCALAR or (op.primitive is Primitive.LITERAL and op.attribute not in _EXACT)
         for op in floats
     )
@@ -89,16 +89,20 @@ def paths(setting: ReplayProgram, trips: int) -> list[Term]:
     """For each way to an access, the condition that it is taken and that each loop around it runs `trips` times."""
     sites = (access.site for accesses in setting.accesses for access in accesses if access.site.statement)
     found = (site.path & all_of(counter >= trips - 1 for counter in site.counters) for site in sites)
-    return [path for path in dict.fromkeys(found) if "unknown" not in path.ops]
+    return [path for path in dict.fromkeys(found) if TermOp.UNKNOWN not in path.ops]
 
 
 def size_branches(setting: ReplayProgram) -> list[Term]:
     """Conditions on the sizes alone that choose a value, or whether it is written."""
     sizes = frozenset(setting.signature.sizes)
     writes = [access for accesses in setting.accesses for access in accesses if access.kind != READ]
-    found = [choice.args[0] for write in writes for choice in subterms(write.value, "select")]
-    found += [part for write in writes for part in subterms(write.site.path, "nonnegative", "zero")]
-    return [c for c in dict.fromkeys(found) if c.free and c.free <= sizes and c.ops.isdisjoint({"read", "unknown"})]
+    found = [choice.args[0] for write in writes for choice in subterms(write.value, TermOp.SELECT)]
+    found += [part for write in writes for part in subterms(write.site.path, TermOp.NONNEGATIVE, TermOp.ZERO)]
+    return [
+        c
+        for c in dict.fromkeys(found)
+        if c.free and c.free <= sizes and c.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})
+    ]
 
 
 def wanted(

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-from formalera.domains.terms import ZERO, Sort, Term, reals
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import node, rewritten
 
 
 def shift(value: Term) -> Term:
     """Marks a value that cancels over the reals, and is there to keep floats in range."""
-    return node("shift", Sort.REAL, (value,))
+    return node(TermOp.SHIFT, Sort.REAL, (value,))
 
 
 def cut_off(actual: Term, ideal: Term) -> Term:
     """Marks where torch departs from a function's definition, by less than a float32 can show."""
-    return node("cut off", Sort.REAL, (actual, ideal))
+    return node(TermOp.CUT_OFF, Sort.REAL, (actual, ideal))
 
 
 def settled(formula: Term, *, ideal: bool = False) -> Term:
-    return rewritten(formula, "cut off", lambda marked: marked.args[ideal])
+    return rewritten(formula, TermOp.CUT_OFF, lambda marked: marked.args[ideal])
 
 
 def plain(formula: Term) -> Term:
     """As the mathematical definition."""
-    return rewritten(formula, "shift", lambda marked: ZERO)
+    return rewritten(formula, TermOp.SHIFT, lambda marked: ZERO)
 
 
 def stable(formula: Term) -> Term:
     """As torch computes it."""
-    return rewritten(formula, "shift", lambda marked: marked.args[0])
+    return rewritten(formula, TermOp.SHIFT, lambda marked: marked.args[0])
 
 
 def on_machine(formula: Term) -> Term:
     """As a step of the function under test, whose comparisons see rounded operands."""
-    return rewritten(stable(settled(formula)), "compare", lambda t: reals.compare(t.data[0], *t.args, on_machine=True))
+    return rewritten(
+        stable(settled(formula)), TermOp.COMPARE, lambda t: reals.compare(t.data[0], *t.args, on_machine=True)
+    )

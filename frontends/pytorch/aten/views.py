@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, const, equal, select
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, const, equal, select
 from formalera.domains.terms.polynomials import add_up, divide, multiply_out
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, shape_text, tabulate
 from formalera.frontends.pytorch.aten.table import rules
@@ -163,7 +163,7 @@ def _position(number: Any, size: Term) -> Term:
 
 
 def _between(value: Term, least: Term, greatest: Term) -> Term:
-    if (value.op == "const" and value.data >= _TO_THE_END) or not holds(value <= greatest):
+    if (value.op is TermOp.CONST and value.data >= _TO_THE_END) or not holds(value <= greatest):
         return greatest
     return value if holds(value >= least) else least
 

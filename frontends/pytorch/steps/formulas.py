@@ -11,7 +11,7 @@ import torch
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import ONE, ZERO, Sort, Term, all_of, equal, reals, select
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, all_of, equal, reals, select
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.ir.plan import Compute, TorchCall, View
 from formalera.frontends.pytorch.aten import RULES, layers, name_of, rewriting
@@ -49,10 +49,10 @@ class _Operands:
 
     def read_by(self, formula: Term) -> tuple[Term, tuple[View, ...]]:
         """The formula over just the sources that it reads."""
-        used = sorted({int(read.data) for read in subterms(formula, "read")})
+        used = sorted({int(read.data) for read in subterms(formula, TermOp.READ)})
         if used != list(range(len(used))):
             formula = rewritten(
-                formula, "read", lambda read: reals.read(str(used.index(int(read.data))), read.args, read.sort)
+                formula, TermOp.READ, lambda read: reals.read(str(used.index(int(read.data))), read.args, read.sort)
             )
         return formula, tuple(self.views[number] for number in used)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp
 from formalera.domains.terms.core import ordered, rebuild
 from formalera.domains.terms.logic import conjuncts, truth
 from formalera.frontends.standins.base.recording import here, refuse
@@ -51,7 +51,7 @@ class Guards:
 
     def _open_part(self, condition: Term) -> Term:
         """Without what the domain decides. torch's tests of strides are long, and say little."""
-        if condition.op in ("and", "or"):
+        if condition.op in (TermOp.AND, TermOp.OR):
             condition = rebuild(condition, [self._open_part(part) for part in condition.args])
         outcome = self.decide(condition)
         return condition if outcome is None else truth(outcome)
