@@ -10,13 +10,14 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from formalera.domains.dtypes import BF16, F16, F32
+from formalera.domains.core.dtypes import BF16, F16, F32
+from formalera.domains.core.primitives import Block, Call, Loop, Op, Primitive, Register, Statement, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.primitives import Block, Call, Loop, Op, Primitive, Register, Statement, statements
 from formalera.domains.terms import equal
-from formalera.engine import dataflow
-from formalera.engine.compiler import Unit
-from formalera.engine.interpreter.symbolic import accesses_in_isolation
+from formalera.engine.interpret.symbolic import accesses_in_isolation
+from formalera.engine.ir import dataflow
+from formalera.engine.ir.compiler import Unit
+from formalera.engine.ir.plan import Target
 from formalera.engine.lowering import Lowered
 
 DEFAULTS: Mapping[str, int] = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}  # Triton's.

@@ -32,7 +32,10 @@ from formalera.engine.interpret.events import (
     same_element,
     shared_loops,
 )
-from formalera.engine.interpreter.symbolic import accesses_in_isolation
+from formalera.engine.interpret.memory import KnownWrite
+from formalera.engine.interpret.symbolic import accesses_in_isolation
+from formalera.engine.ir.compiler import Unit
+from formalera.engine.ir.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
 from formalera.engine.lowering import Lowered
 from formalera.engine.refute.replay.records import pointee_of
 from formalera.engine.refute.witnesses import confirm
@@ -110,7 +113,7 @@ def _may_wait(program: Block, a: MemoryAccess, b: MemoryAccess, units: Sequence[
     return exchanges or reaches(program, _op(read), _op(write))
 
 
-def _follows_its_read(facts: Facts, program: Block, read: Access, write: Access, meeting: Term) -> bool:
+def _follows_its_read(facts: Facts, program: Block, read: MemoryAccess, write: MemoryAccess, meeting: Term) -> bool:
     """Whether the text computes the write of a lane from its read, in the same iteration."""
     if read.site.order > write.site.order or not waits_for(program, _op(write), _op(read)):
         return False
@@ -118,7 +121,7 @@ def _follows_its_read(facts: Facts, program: Block, read: Access, write: Access,
     return not loops or facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty()
 
 
-def _keeps_its_read(facts: Facts, read: Access, write: Access) -> bool:
+def _keeps_its_read(facts: Facts, read: MemoryAccess, write: MemoryAccess) -> bool:
     """The compiler drops an operand that cancels, and so does a term."""
     value = facts.assume(write.where).simplify(write.value)
     sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), TermOp.READ)}
@@ -230,7 +233,7 @@ class Races:
             return FALSE
         return later & all_of(equal(primed(trip), trip) for trip in read.site.counters[:-1])
 
-    def _needs_what_it_read(self, read: Access, write: Access, meeting: Term) -> bool:
+    def _needs_what_it_read(self, read: MemoryAccess, write: MemoryAccess, meeting: Term) -> bool:
         program, unit = self.lowered.program, self.units[0]
         if not _follows_its_read(self.facts, program, read, write, meeting):
             return False
@@ -241,7 +244,7 @@ class Races:
             read, write = alone[_op(read)], alone[_op(write)]
         return _keeps_its_read(self.facts, read, write)
 
-    def _in_one_lane(self, first: Access, second: Access, meeting: Term) -> Iterator[Suspicion | str]:
+    def _in_one_lane(self, first: MemoryAccess, second: MemoryAccess, meeting: Term) -> Iterator[Suspicion | str]:
         """One statement has one layout, and so do all scalars."""
         program = self.lowered.program
         read = next((access for access in (first, second) if access.kind == READ), None)

@@ -40,9 +40,17 @@ from formalera.engine.interpret.events import (
     precedes,
     same_element,
 )
-from formalera.engine.interpreter.fixpoint import Product
-from formalera.engine.memory import Memory, Piece, coordinates, generic_element, uninitialised, unknown_value
-from formalera.engine.signature import Tensor
+from formalera.engine.interpret.fixpoint import Product
+from formalera.engine.interpret.memory import (
+    KnownWrite,
+    Memory,
+    coordinates,
+    generic_element,
+    uninitialised,
+    unknown_value,
+)
+from formalera.engine.ir.dataflow import is_used
+from formalera.engine.ir.signature import Buffer
 
 Grid = tuple[Term, Term, Term]
 
@@ -294,9 +302,9 @@ def run_launch(
 
 @lru_cache(maxsize=16)
 def accesses_in_isolation(
-    program: Block, grid: Grid, sizes: Facts, buffers: tuple[Tensor, ...]
-) -> Mapping[Statement | None, Access]:
+    program: Block, grid: Grid, sizes: Facts, buffers: tuple[Buffer, ...]
+) -> Mapping[Statement | None, MemoryAccess]:
     """With every buffer an input: the compiler too knows nothing of what earlier steps wrote."""
     memory = Memory({tensor.name: tensor for tensor in buffers}, frozenset(tensor.name for tensor in buffers))
     events = run_launch(program, grid, sizes, memory, 0)
-    return {event.site.statement: event for event in events if isinstance(event, Access)}
+    return {event.site.statement: event for event in events if isinstance(event, MemoryAccess)}

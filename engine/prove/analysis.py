@@ -118,7 +118,7 @@ def _launched(
     if not _overflows(strays):
         barriers = [event.site for event in events if isinstance(event, Barrier)]
         races = Races(facts, len(state.stages), lowered, units, pieces, barriers, bool(state.memory.layers))
-        state = state.noting(races.among([event for event in events if isinstance(event, Access)]))
+        state = state.noting(races.among([event for event in events if isinstance(event, MemoryAccess)]))
     return _written(state, stage, events, pieces, overflows)
 
 
