@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfTime, deadline, deep_recursion
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, any_of
 from formalera.domains.terms.printing import show
-from formalera.domains.values.domain import Domain
 from formalera.engine.checks import precision
 from formalera.engine.checks.contract import check_results
 from formalera.engine.checks.probe import SmokeRun
@@ -26,10 +24,11 @@ from formalera.engine.explain.derivation import inferences
 from formalera.engine.ir.compiler import Backend, Compiler
 from formalera.engine.ir.placement import UNUSUAL, by_placement, is_unusual
 from formalera.engine.ir.plan import Gap, KernelLaunch, Plan, Trace, identical
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Verdict
-from formalera.engine.plugins.registry import Registry
+from formalera.engine.plugins.checks import PluginChecks
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.prove.past_faults import hidden_by_faults
 from formalera.engine.prove.paths import along_paths
@@ -55,7 +54,7 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
 
 
 class _Judgement:
-    def __init__(self, spec: Spec | None, panel: Registry, compiler: Compiler) -> None:
+    def __init__(self, spec: Spec | None, panel: PluginChecks, compiler: Compiler) -> None:
         self.spec, self.panel, self.compiler = spec, panel, compiler
         self.weighed: list[tuple[Analysis, bool]] = []  # For the panel; and whether inputs are known to run it.
         self.cases: dict[object, FaultEvidence] = {}
@@ -170,7 +169,7 @@ class _Judgement:
         self.doubts += self.panel.doubts
 
     def weigh_hidden(self, plan: Plan, signature: Signature) -> None:
-        for analysis, suspicion in hidden_by_faults(plan, signature, self.spec, self.compiler):
+        for analysis, suspicion in hidden_by_faults(plan, signature, self.spec, self.compiler, self.panel.registry):
             self._pursue(analysis, [suspicion], urgent=True)
 
     def _follow_narrow(self, review: precision.OutputPrecision, leads: Sequence[SearchTask]) -> bool:
@@ -247,12 +246,12 @@ def _faults_stand(judgement: _Judgement) -> Iterator[None]:
 
 
 def _weighed(
-    trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: Registry, compiler: Compiler
+    trace: Trace, signature: Signature, spec: Spec | None, thorough: bool, panel: PluginChecks, compiler: Compiler
 ) -> _Judgement:
     judgement = _Judgement(spec, panel, compiler)
     with _faults_stand(judgement):
         for plan in _shared(trace.plans):
-            for analysis in proof_log.toward("safety", along_paths(plan, signature, spec, compiler)):
+            for analysis in proof_log.toward("safety", along_paths(plan, signature, spec, compiler, panel.registry)):
                 judgement.weigh(analysis, real=not plan.paths or analysis.plan.halt is not None)
         judgement.search_far()
         for plan in _shared(trace.plans) if thorough and judgement.failed else ():
@@ -273,17 +272,17 @@ def judge(
     *,
     thorough: bool = False,
     sweep: bool = True,
-    domains: Sequence[Domain[Any]] = (),
+    registry: Registry = BUILT_IN_ONLY,
     dump: bool = False,
     proof: bool = False,
 ) -> Verdict:
     """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
 
     Without a `backend`, a launch that only Triton's compiler can settle is UNKNOWN.
-    Without `sweep`, a fault does not say at which sizes it is absent. `domains` are the user's, and `dump`
+    Without `sweep`, a fault does not say at which sizes it is absent. `registry` has the user's plug-ins, and `dump`
     adds every domain's values to the verdict, as `proof` does the steps of a pass.
     """
-    panel, compiler = Registry(domains, spec, dumps=dump), Compiler(backend)
+    panel, compiler = PluginChecks(registry, spec, dumps=dump), Compiler(backend)
     with proof_log.recording(proof) as steps:
         unusual = by_placement(trace.plans, signature)
         trace = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
@@ -292,12 +291,13 @@ def judge(
             for wide, plans in unusual:
                 if thorough or not judgement.failed:
                     judgement.include(
-                        _weighed(Trace(plans), wide, spec, thorough, Registry((), spec, dumps=False), compiler)
+                        _weighed(
+                            Trace(plans), wide, spec, thorough, PluginChecks(BUILT_IN_ONLY, spec, dumps=False), compiler
+                        )
                     )
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
-    names = tuple(domain.name for domain in domains)
-    verdict = replace(verdict, domains=names, remarks=panel.remarks(), readings=tuple(panel.readings))
+    verdict = replace(verdict, domains=registry.names, remarks=panel.remarks(), readings=tuple(panel.readings))
     faults, places = distinct([case.fault(sweep) for case in judgement.cases.values() if case.found])
     # Only a pass narrows its domain to the sizes that were traced.
     complete = not judgement.stops and (trace.uncovered is FALSE or not (faults or judgement.doubts))

@@ -15,7 +15,6 @@ from formalera.runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from formalera.gate.gate import Gate
-    from formalera.gate.taskset import GateTaskset as GateTaskset
 
 __all__ = ["compute_score", "trl_reward"]  # And GateTaskset, which imports verifiers.
 

@@ -89,7 +89,7 @@ def check_kept(analysis: Analysis, spec: Spec, is_proved: Callable[[Analysis], b
     later = replace(
         plan, region=analysis.facts.condition, steps=unfilled, kept=plan.kept.difference(changed), starts=()
     )
-    if all(map(is_proved, analyses(later, analysis.signature, analysis.compiler))):
+    if all(map(is_proved, analyses(later, analysis.signature, analysis.compiler, analysis.registry))):
         return
     message = "keeps state: a call reads what the one before it wrote to a tensor of the module"
     at = last_write(analysis, changed[0])

@@ -24,6 +24,7 @@ from formalera.engine.interpret.tuning import cached_choices
 from formalera.engine.ir.compiler import Compiler, Unit
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, buffers_in, identical
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.lowering import Lowered, lower
 from formalera.engine.refute.replay import Stage
@@ -42,6 +43,7 @@ class Analysis:
     facts: Facts
     memory: Memory
     compiler: Compiler
+    registry: Registry = BUILT_IN_ONLY
     stages: tuple[Stage, ...] = ()
     accesses: tuple[tuple[MemoryAccess, ...], ...] = ()  # Of each stage.
     suspicions: tuple[Suspicion, ...] = ()
@@ -292,7 +294,12 @@ def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -
 
 
 def analyses(
-    plan: Plan, signature: Signature, compiler: Compiler | None = None, *, past_faults: bool = False
+    plan: Plan,
+    signature: Signature,
+    compiler: Compiler | None = None,
+    registry: Registry = BUILT_IN_ONLY,
+    *,
+    past_faults: bool = False,
 ) -> Iterator[Analysis]:
     """Together, they cover every size of the Plan's region and every choice of configs."""
     facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
@@ -300,7 +307,14 @@ def analyses(
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors))
     start = Analysis(
-        plan, signature, facts, memory, compiler or Compiler(), assumptions=plan.assumptions, past_faults=past_faults
+        plan,
+        signature,
+        facts,
+        memory,
+        compiler or Compiler(),
+        registry,
+        assumptions=plan.assumptions,
+        past_faults=past_faults,
     )
 
     def explore(state: Analysis) -> Iterator[Analysis]:

@@ -17,6 +17,7 @@ from formalera.reports import terminal
 from formalera.reports.results import SCHEMA, Result, plain
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Progress
+from formalera.specs import UnknownSpec
 from formalera.specs.catalogue import graph, library, running
 from formalera.specs.notation.model import Model, Node, Step
 
@@ -124,7 +125,7 @@ def check(
     try:
         with running.limited(timeout):
             model = library.model_named(name)
-    except library.UnknownSpec as error:
+    except UnknownSpec as error:
         raise UsageError(str(error)) from None
 
     def claims(spec: str | None) -> bool:

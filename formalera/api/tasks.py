@@ -21,10 +21,11 @@ from formalera.domains.terms import TRUE, Term
 from formalera.engine import judge
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Trace
+from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Verdict
-from formalera.engine.plugins.registry import raised_at
+from formalera.engine.plugins.checks import raised_at
 from formalera.engine.system.encoding import encoding_hint
 from formalera.runtime.cache import recall, remember, verdict_key, verifier_digest
 from formalera.runtime.errors import DEBUG, UsageError, describe, internal, suggestion
@@ -298,7 +299,7 @@ def _judged(context: RunState, trace: Trace, signature: Signature, spec: Spec | 
         spec,
         frontends.BUILDS,
         thorough=context.thorough,
-        domains=context.domains,
+        registry=Registry(context.domains),
         dump=context.dump,
         proof=context.proof,
     )

@@ -18,7 +18,7 @@ from formalera.domains.values.domain import Domain
 from formalera.domains.values.formats import FORMATS
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.symbolic import SYMBOLIC
-from formalera.engine.plugins.registry import raised_at
+from formalera.engine.plugins.checks import raised_at
 from formalera.engine.system.encoding import encoding_hint
 from formalera.runtime.errors import UsageError, describe, suggestion
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from formalera.domains.terms.printing import show
 from formalera.domains.values.domain import Domain
 from formalera.engine.checks.suspicion import Undecided
 from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Reading, Remark
 from formalera.engine.plugins import dump, findings
@@ -38,9 +39,9 @@ def raised_at(error: BaseException) -> Location | None:
     return Location(frames[-1].filename, frames[-1].lineno or 0, frames[-1].line or "") if frames else None
 
 
-class Registry:
-    def __init__(self, domains: Sequence[Domain[Any]], spec: Spec | None, *, dumps: bool) -> None:
-        self.domains, self.spec, self.dumps = domains, spec, dumps
+class PluginChecks:
+    def __init__(self, registry: Registry, spec: Spec | None, *, dumps: bool) -> None:
+        self.registry, self.domains, self.spec, self.dumps = registry, registry.domains, spec, dumps
         self.readings: list[Reading] = []
         self.doubts: list[Undecided] = []
         self._labels: list[str] = []  # Of each analysis so far.

@@ -1,0 +1,1 @@
+"""Rules: named rewrites that the normal form applies."""
