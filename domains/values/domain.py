@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Op, Primitive, Register
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term
+from formalera.domains.terms import Term, TermOp
 
 V = TypeVar("V")
+F = TypeVar("F")
 
 
 class Context(Protocol):
@@ -29,6 +31,7 @@ class Context(Protocol):
 
 
 Transfer = Callable[..., V]  # (context, op, *operand values) -> the value of op.result
+TermTransfer = Callable[[Any, Term], V | None]  # (a `TermValues`, term) -> the value of the term
 Check = Callable[[Any], Iterable[object] | None]  # (subject) -> its findings
 
 
@@ -46,6 +49,7 @@ class Domain(Generic[V]):
     show: Callable[[V], str] = str  # For `--dump`.
     transfers: dict[Primitive, Transfer[V]] = field(default_factory=dict, repr=False)
     checks: list[Check] = field(default_factory=list, repr=False)
+    term_transfers: dict[TermOp | None, TermTransfer[V]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip()):
@@ -63,15 +67,23 @@ class Domain(Generic[V]):
         """Registers `function(context, op, *operand values)`, which gives the value of `op.result`."""
         if not primitives or not all(isinstance(primitive, Primitive) for primitive in primitives):
             raise TypeError("`transfer` takes the primitives, as in @DOMAIN.transfer(Primitive.ADD)")
+        return partial(self._register, self.transfers, primitives)
 
-        def register(function: Transfer[V]) -> Transfer[V]:
-            for primitive in primitives:
-                if primitive in self.transfers:
-                    raise ValueError(f"{self.name} already has a transfer function for {primitive.name}")
-                self.transfers[primitive] = function
-            return function
+    def term(self, *ops: TermOp) -> Callable[[TermTransfer[V]], TermTransfer[V]]:
+        """Registers `function(value_of, term)`, which gives the value of a term with one of these ops.
 
-        return register
+        With no ops, the function is tried first on every term, and returns None to leave it to the others.
+        """
+        if not all(isinstance(op, TermOp) for op in ops):
+            raise TypeError("`term` takes the ops, as in @DOMAIN.term(TermOp.ADD)")
+        return partial(self._register, self.term_transfers, ops or (None,))
+
+    def _register(self, table: dict[Any, F], keys: Iterable[Primitive | TermOp | None], function: F) -> F:
+        for key in keys:
+            if key in table:
+                raise ValueError(f"{self.name} already has a transfer function for {key.name if key else 'any term'}")
+            table[key] = function
+        return function
 
     def apply(self, context: Context, op: Op, operands: Sequence[V]) -> V:
         """Bottom in gives bottom out, and a primitive that the domain lacks gives top."""
