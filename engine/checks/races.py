@@ -13,8 +13,8 @@ from itertools import combinations_with_replacement
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, within_box
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, var, within_box
+from formalera.domains.terms.core import BINDERS, replace, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
 from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impossible
@@ -122,8 +122,9 @@ def _follows_its_read(facts: Facts, program: Block, read: MemoryAccess, write: M
 
 
 def _keeps_its_read(facts: Facts, read: MemoryAccess, write: MemoryAccess) -> bool:
-    """The compiler drops an operand that cancels, and so does a term."""
-    value = facts.assume(write.where).simplify(write.value)
+    """The compiler drops an operand that cancels, and so does a term. A reduction is no one lane's."""
+    names = {term: var(f"?{n}") for n, term in enumerate(subterms(write.value, *BINDERS - {TermOp.EXISTS}))}
+    value = facts.assume(write.where).simplify(replace(write.value, names))
     sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), TermOp.READ)}
     return TermOp.UNKNOWN in value.ops or bool(
         sources and sources <= {term.data for term in subterms(value, TermOp.READ)}
