@@ -13,6 +13,7 @@ from formalera.engine.checks.ordinary import surely_assembles, surely_fits
 from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.compiler import Build, Point, Unit
 from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.verdict import Code
 from formalera.engine.lowering import Lowered
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
@@ -78,7 +79,7 @@ def _refused(fits: Sequence[Fit], scene: ConcreteCall) -> SeenFault | None:
 def _suspicion(fits: Sequence[Fit], where: Term, message: str) -> Suspicion:
     location, problem = fits[0].unit.launch.location, fits[0].failures[0][1].problem
     doubt = Undecided(f"{message} at some sizes: {problem}", location)
-    return Suspicion("UNSAFE", message, location, where, partial(_refused, fits), doubt, compiled=True)
+    return Suspicion(Code.CANNOT_LAUNCH, message, location, where, partial(_refused, fits), doubt, compiled=True)
 
 
 def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterator[Suspicion]:
@@ -104,5 +105,5 @@ def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterato
         if len(seen) > 1:
             reason = f"the config {config.label} fits the {device} at some sizes only, and the tuner's `key` lets it"
             doubt = Undecided(f"{reason} be kept for the others: add the sizes to the key", unit.launch.location)
-            yield Suspicion("UNSAFE", message, doubt.location, fit.facts.condition, lambda scene: None, doubt)
+            yield Suspicion(Code.CANNOT_LAUNCH, message, doubt.location, fit.facts.condition, lambda scene: None, doubt)
             return

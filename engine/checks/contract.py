@@ -18,14 +18,22 @@ from formalera.engine.checks.work import complaints
 from formalera.engine.interpret.events import Site
 from formalera.engine.interpret.torch_steps import whole_view
 from formalera.engine.ir.spec import Spec
+from formalera.engine.ir.verdict import Code
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.refute.witnesses import confirm
 
 
-def broken(analysis: Analysis, message: str, location: Location | None, where: Term = TRUE) -> Iterator[Suspicion]:
+def broken(
+    analysis: Analysis, code: Code, message: str, location: Location | None, where: Term = TRUE
+) -> Iterator[Suspicion]:
     """A fault that running the host code has already shown."""
     witness = partial(confirm.observed, where, message, ())
-    return unless_impossible(analysis.facts, where, "CONTRACT", message, location, witness)
+    return unless_impossible(analysis.facts, where, code, message, location, witness)
+
+
+def _code_of(halt: str) -> Code:
+    starts = {"keeps state": Code.KEEPS_STATE, "returns ": Code.WRONG_OUTPUT_TYPE}
+    return next((code for start, code in starts.items() if halt.startswith(start)), Code.RAISES)
 
 
 def _of_update(note: Suspicion | str, name: str) -> Suspicion | str:
@@ -38,13 +46,15 @@ def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion |
     plan, facts, memory = analysis.plan, analysis.facts, analysis.memory
     if plan.halt:
         example = all_of(equal(var(name), value) for name, value in plan.example.items())
-        yield from broken(analysis, plan.halt.message, plan.halt.location, example)
+        yield from broken(analysis, _code_of(plan.halt.message), plan.halt.message, plan.halt.location, example)
         return
     if spec and len(plan.outputs) != len(spec.outputs):
-        yield from broken(analysis, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
+        yield from broken(
+            analysis, Code.WRONG_OUTPUT_TYPE, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None
+        )
         return
     for message, location in complaints(analysis, spec) if spec and not plan.circumstances.may_fall_back else ():
-        yield from broken(analysis, message, location)
+        yield from broken(analysis, Code.TORCH_DOES_THE_WORK, message, location)
         return
     suspected: set[str] = set()
     for position, (view, wanted) in enumerate(spec.results(plan) if spec else ((view, None) for view in plan.outputs)):

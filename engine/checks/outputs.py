@@ -36,7 +36,7 @@ from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impos
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import SpecOutput
-from formalera.engine.ir.verdict import Kind
+from formalera.engine.ir.verdict import Code
 from formalera.engine.refute.witnesses import blame as parting
 from formalera.engine.refute.witnesses import confirm
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
@@ -47,21 +47,23 @@ def wrong_value(
     element: Element, formula: Term, suspect: Location | None, condition: Term, doubt: Undecided
 ) -> Suspicion:
     witness = partial(confirm.wrong_value, element, formula)
-    suspicion = Suspicion("COUNTEREXAMPLE", f"wrong value of {element.name}", suspect, condition, witness, doubt, True)
+    suspicion = Suspicion(Code.WRONG_VALUE, f"wrong value of {element.name}", suspect, condition, witness, doubt, True)
     return replace(suspicion, indices=element.indices, locate=partial(parting.from_spec, element, formula))
 
 
-Blame = tuple[Kind, str, Location | None, Callable[[ConcreteCall], SeenFault | None]]
+Blame = tuple[Code, str, Location | None, Callable[[ConcreteCall], SeenFault | None]]
 
 
 def never_written(element: Element, suspect: Location | None) -> Blame:
     witness = partial(confirm.undefined_output, element, True)
-    return "COUNTEREXAMPLE", f"part of {element.name} is never written", suspect, witness
+    return Code.UNWRITTEN_OUTPUT, f"part of {element.name} is never written", suspect, witness
 
 
-def undefined(element: Element, suspect: Location | None, what: str = "a value is undefined") -> Blame:
+def undefined(
+    element: Element, suspect: Location | None, what: str = "a value is undefined", code: Code = Code.UNDEFINED_VALUE
+) -> Blame:
     witness = partial(confirm.undefined_output, element, False)
-    return "UNSAFE", f"{what}, and that reaches {element.name}", suspect, witness
+    return code, f"{what}, and that reaches {element.name}", suspect, witness
 
 
 class OutputElement:
@@ -91,28 +93,29 @@ class OutputElement:
             return never_written(self.element, self.suspect)
         if cause.kind == reals.LEFT_OVER:
             witness = partial(confirm.spoilt_by_trials, self.element, cause.serial[0])
-            return "COUNTEREXAMPLE", cause.reason, cause.location, witness
-        named = [cause.reason] if cause.kind in (reals.UNINITIALISED, reals.UNDEFINED) else []
-        return undefined(self.element, cause.location, *named)
+            return Code.AUTOTUNE_LEFTOVERS, cause.reason, cause.location, witness
+        what = cause.reason if cause.kind in (reals.UNINITIALISED, reals.UNDEFINED) else "a value is undefined"
+        code = Code.UNINITIALISED_READ if cause.kind == reals.UNINITIALISED else Code.UNDEFINED_VALUE
+        return undefined(self.element, cause.location, what, code)
 
     def check_defined(self, *, divisions: bool = False) -> Iterator[Suspicion]:
         if divisions and (bad := self.facts.simplify(divides_by_zero(self.value))) is not FALSE:
-            blame = undefined(self.element, self.suspect, "an integer is divided by zero")
+            blame = undefined(self.element, self.suspect, "an integer is divided by zero", Code.DIVISION_BY_ZERO)
             yield from unless_impossible(self.facts, bad, *blame)
         for cause in dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN)):
             bad = self.facts.simplify(taint(self.value, cause))
             if bad is not FALSE and not self.facts.proves(~bad):
-                kind, message, location, witness = self._blame(cause)
+                code, message, location, witness = self._blame(cause)
                 lost = cause.kind in (reals.UNMODELLED, reals.UNTRACKED)
                 reason = cause.reason if lost else f"could neither rule out nor reproduce: {message}"
                 doubt, condition = unmodelled_in(bad) or Undecided(reason, location), self.facts.condition & bad
-                yield Suspicion(kind, message, location, condition, witness, doubt, thresholds=self._thresholds())
+                yield Suspicion(code, message, location, condition, witness, doubt, thresholds=self._thresholds())
 
     def check_type(self, output: SpecOutput) -> Iterator[Suspicion]:
         if self.dtype != output.dtype:
             witness = partial(confirm.observed, TRUE, f"{self.name} is {self.dtype}, not {output.dtype}", ())
             yield from unless_impossible(
-                self.sizes, TRUE, "CONTRACT", f"wrong dtype of {self.name}", self.suspect, witness
+                self.sizes, TRUE, Code.WRONG_OUTPUT_TYPE, f"wrong dtype of {self.name}", self.suspect, witness
             )
         same_rank = len(output.sizes) == len(self.view.sizes)
         differs = (
@@ -123,7 +126,7 @@ class OutputElement:
             confirm.observed, differs, f"{self.name} should have the shape ({expected}) and has", self.view.sizes
         )
         yield from unless_impossible(
-            self.sizes, differs, "CONTRACT", f"wrong shape of {self.name}", self.suspect, witness
+            self.sizes, differs, Code.WRONG_OUTPUT_TYPE, f"wrong shape of {self.name}", self.suspect, witness
         )
 
     def check_value(self, output: SpecOutput) -> Iterator[Suspicion | str]:

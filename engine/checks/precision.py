@@ -19,6 +19,7 @@ from formalera.engine.checks.formats import Allowance, buffer_formats
 from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.spec import Spec, SpecOutput
+from formalera.engine.ir.verdict import Code
 from formalera.engine.prove.analysis import Analysis
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
@@ -124,7 +125,7 @@ class OutputPrecision:
             location = found[0].location
             doubt = Undecided(f"{message}; no input was found on which that matters. Use a wider format", location)
             confirms = (partial(rounding.too_narrow, self.yardstick, sites, margin) for margin in _MARGINS)
-            yield [self._lead(message, doubt, confirm, _FOR_NARROW) for confirm in confirms]
+            yield [self._lead(Code.NARROW_FORMAT, message, doubt, confirm, _FOR_NARROW) for confirm in confirms]
 
     def long_sums(self, lead: SearchTask) -> Evidence | None:
         """A narrow format shows best among many elements, and a narrow accumulator after many terms."""
@@ -156,7 +157,12 @@ class OutputPrecision:
             patterns += [] if search_hints.loops(self.analysis.setting) else [_FIRST_IS_LARGE]
         confirm, last = partial(rounding.unstable, self.yardstick), self.analysis.stages[-1].step.location
         return self._lead(
-            message, Undecided(message, last), confirm, patterns, partial(blame.from_reals, self.yardstick)
+            Code.UNSTABLE,
+            message,
+            Undecided(message, last),
+            confirm,
+            patterns,
+            partial(blame.from_reals, self.yardstick),
         )
 
     @cached_property
@@ -195,6 +201,7 @@ class OutputPrecision:
 
     def _lead(
         self,
+        code: Code,
         message: str,
         doubt: Undecided,
         confirm: Callable[[ConcreteCall], SeenFault | None],
@@ -202,7 +209,7 @@ class OutputPrecision:
         locate: Callable[[ConcreteCall, SeenFault], Location | None] | None = None,
     ) -> SearchTask:
         analysis, condition = self.analysis, self.analysis.facts.condition
-        suspicion = Suspicion("PRECISION", message, doubt.location, condition, confirm, doubt, about_values=True)
+        suspicion = Suspicion(code, message, doubt.location, condition, confirm, doubt, about_values=True)
         suspicion = replace(suspicion, patterns=tuple(patterns), locate=locate)
         return SearchTask(suspicion, analysis.setting, condition, analysis.label, SearchBudget(effort=_EFFORT))
 

@@ -58,8 +58,8 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
     suspicion = wrong_value(element, output.evaluated, last, facts.condition, Undecided("a value is wrong", last))
     # A comparison of values passes over the elements that have none.
     lacks = (
-        replace(suspicion, kind=kind, message=message, confirm=shows, locate=None)
-        for kind, message, _, shows in (never_written(element, last), undefined(element, last))
+        replace(suspicion, code=code, message=message, confirm=shows, locate=None)
+        for code, message, _, shows in (never_written(element, last), undefined(element, last))
     )
     for tried in suspicion, *lacks:
         lead = SearchTask(tried, setting, facts.condition, analysis.label)

@@ -36,6 +36,7 @@ from formalera.engine.interpret.memory import KnownWrite
 from formalera.engine.interpret.symbolic import accesses_in_isolation
 from formalera.engine.ir.compiler import Unit
 from formalera.engine.ir.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
+from formalera.engine.ir.verdict import Code
 from formalera.engine.lowering import Lowered
 from formalera.engine.refute.replay.records import pointee_of
 from formalera.engine.refute.witnesses import confirm
@@ -180,26 +181,27 @@ class Races:
         if not self._is_possible(conflict):
             return
         write, program = b if b.kind != READ else a, self.lowered.program
+        code = Code.RACE_BETWEEN_PROGRAMS if who == "programs" else Code.RACE_BETWEEN_LANES
         if self._are_equal_stores(a, b):
             yield EQUAL_STORES
         elif _may_be_a_protocol(program, a, b):
             message = f"atomics on {write.name} depend on their order"
-            yield self._doubt(write, message, conflict, "which is not modelled")
+            yield self._doubt(code, write, message, conflict, "which is not modelled")
         else:
             witness = partial(
                 confirm.race, self.stage, a.site, b.site, who == "programs", _may_wait(program, a, b, self.units)
             )
             message = f"{who} race on {write.name}"
-            yield from unless_impossible(self.facts, conflict, "RACE", message, write.site.location, witness)
+            yield from unless_impossible(self.facts, conflict, code, message, write.site.location, witness)
 
     def _are_equal_stores(self, a: MemoryAccess, b: MemoryAccess) -> bool:
         return a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(self.pieces[a], self.pieces[b])
 
-    def _doubt(self, write: MemoryAccess, message: str, conflict: Term, why: str) -> Suspicion:
+    def _doubt(self, code: Code, write: MemoryAccess, message: str, conflict: Term, why: str) -> Suspicion:
         """For a race that no replay can show."""
         at = write.site.location
         doubt = Undecided(f"{message}, {why}", at)
-        return Suspicion("RACE", message, at, self.facts.condition & conflict, lambda scene: None, doubt)
+        return Suspicion(code, message, at, self.facts.condition & conflict, lambda scene: None, doubt)
 
     def _despite_barriers(self, first: MemoryAccess, second: MemoryAccess) -> Iterator[Suspicion]:
         """A write, and a later access that the copy engine or the pipeliner may take ahead of it."""
@@ -216,7 +218,8 @@ class Races:
             yield from check_prefetch(self.facts, Pair(self.stage, first, second, later, self.units))
         elif by_tma and not self._are_equal_stores(first, second):
             message = f"a descriptor's access to {first.name} races with another of its program"
-            yield self._doubt(first, message, later, "as no barrier orders the copy engine: use two launches")
+            why = "as no barrier orders the copy engine: use two launches"
+            yield self._doubt(Code.RACE_WITH_PREFETCH, first, message, later, why)
 
     def _loops_around(self, a: MemoryAccess, b: MemoryAccess) -> list[Loop | While]:
         loops = (s for s in statements(self.lowered.program) if isinstance(s, Loop | While))

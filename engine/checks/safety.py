@@ -18,6 +18,7 @@ from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.interpret.events import READ, UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.memory import Memory, coordinates
 from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.verdict import Code
 from formalera.engine.refute.witnesses import confirm
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -42,7 +43,7 @@ def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer)
             return
     bad = access.where & sound & ~_is_element(tensor, access)
     witness = partial(confirm.violation, stage, access.site, "out-of-bounds")
-    for suspicion in unless_impossible(facts, bad, "UNSAFE", message, access.site.location, witness):
+    for suspicion in unless_impossible(facts, bad, Code.OUT_OF_BOUNDS, message, access.site.location, witness):
         yield replace(suspicion, notes=tuple(_ranges_needed(facts, access, tensor)))
 
 
@@ -60,8 +61,8 @@ def _ranges_needed(facts: Facts, access: MemoryAccess, tensor: Buffer) -> Iterat
                 yield f"the elements of {atom.args[0].data} must lie in {show(-shift)}..{show(size - 1 - shift)}"
 
 
-def _hazards(term: Term, where: Term, modular: bool | None = False) -> Iterator[tuple[str, str, Term]]:
-    """(violation, description, condition) for each machine operation that simplifying did not remove.
+def _hazards(term: Term, where: Term, modular: bool | None = False) -> Iterator[tuple[Code, str, Term]]:
+    """(code, description, condition) for each machine operation that simplifying did not remove.
 
     An unsigned wrap is defined, and is modelled exactly. It is taken as meant once it is `modular`: under a division,
     a bitwise operation or a comparison, as in a hash or a range test. None counts every wrap.
@@ -84,12 +85,12 @@ def _hazards(term: Term, where: Term, modular: bool | None = False) -> Iterator[
         (value,), (least, greatest) = term.args, term.data
         description = f"{'int' if least else 'uint'}{(greatest - least).bit_length()} overflow"
         if least or not modular:
-            yield "overflow", description, where & ((value < least) | (value > greatest))
+            yield Code.OVERFLOW, description, where & ((value < least) | (value > greatest))
     elif term.op in _MACHINE:
         n, d = term.args
         where &= all_of(~bad for arg in term.args for _, _, bad in _hazards(arg, TRUE, inner))  # Blame the first cause.
-        yield "negative-division", "a division with a negative operand", where & ((n < 0) | (d < 0))
-        yield "undefined", "a division by zero", where & (d >= 0) & (d <= 0)
+        yield Code.NEGATIVE_DIVISION, "a division with a negative operand", where & ((n < 0) | (d < 0))
+        yield Code.DIVISION_BY_ZERO, "a division by zero", where & (d >= 0) & (d <= 0)
 
 
 def _divisors_positive(facts: Facts, control: Control) -> bool:
@@ -99,20 +100,19 @@ def _divisors_positive(facts: Facts, control: Control) -> bool:
 
 
 def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspicion]:
-    site, undefined = control.site, ("undefined", "an undefined value", taint(control.term))
+    site, undefined = control.site, (Code.UNDEFINED_VALUE, "an undefined value", taint(control.term))
     # A loop is summarised as if its bounds never wrapped.
     hazards = _hazards(control.term, TRUE, None if isinstance(site.statement, Loop | While) else False)
-    for violation, description, bad in dict.fromkeys((*hazards, undefined)):
+    for code, description, bad in dict.fromkeys((*hazards, undefined)):
         # Truncation is modelled exactly. Only in an address or a mask may the compiler assume that it floors.
         harmless = (
-            violation == "negative-division"
-            and not isinstance(site.statement, Op)
-            and _divisors_positive(facts, control)
+            code is Code.NEGATIVE_DIVISION and not isinstance(site.statement, Op) and _divisors_positive(facts, control)
         )
         if bad is not FALSE and not harmless:
+            violation = "undefined" if code in (Code.UNDEFINED_VALUE, Code.DIVISION_BY_ZERO) else code.value
             witness = partial(confirm.violation, stage, site, violation)
             message = f"{description} reaches the {control.role}"
-            yield from unless_impossible(facts, control.where & bad, "UNSAFE", message, site.location, witness)
+            yield from unless_impossible(facts, control.where & bad, code, message, site.location, witness)
 
 
 def check_obligation(facts: Facts, stage: int, obligation: Promise) -> Iterator[Suspicion]:
@@ -120,7 +120,9 @@ def check_obligation(facts: Facts, stage: int, obligation: Promise) -> Iterator[
     claim = inside.simplify(obligation.claim)
     if not inside.proves(claim):
         witness = partial(confirm.violation, stage, site, obligation.violation)
-        yield from unless_impossible(inside, ~claim, "UNSAFE", obligation.message, site.location, witness)
+        yield from unless_impossible(
+            inside, ~claim, Code(obligation.violation), obligation.message, site.location, witness
+        )
 
 
 def legal_grid(facts: Facts, grid: tuple[Term, ...]) -> Term:
@@ -133,12 +135,14 @@ def legal_grid(facts: Facts, grid: tuple[Term, ...]) -> Term:
 def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iterator[Suspicion]:
     if not facts.proves(legal := legal_grid(facts, grid)):
         witness = partial(confirm.observed, ~legal, "the grid is", grid)
-        yield from unless_impossible(facts, ~legal, "UNSAFE", "a grid past the device's limit", location, witness)
+        yield from unless_impossible(
+            facts, ~legal, Code.GRID_LIMIT, "a grid past the device's limit", location, witness
+        )
 
 
 def check_input_kept(facts: Facts, write: MemoryAccess) -> Iterator[Suspicion]:
     message, witness = f"changes the input {write.buffer}", partial(confirm.changed_input, write)
-    yield from unless_impossible(facts, write.where, "CONTRACT", message, write.site.location, witness)
+    yield from unless_impossible(facts, write.where, Code.CHANGED_INPUT, message, write.site.location, witness)
 
 
 def check_events(

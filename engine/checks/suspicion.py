@@ -10,7 +10,7 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.terms.core import subterms
-from formalera.engine.ir.verdict import Kind
+from formalera.engine.ir.verdict import Code, Kind
 from formalera.engine.refute.replay import PATTERNS, Pattern
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
@@ -23,7 +23,7 @@ class Undecided:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Suspicion:
-    kind: Kind
+    code: Code
     message: str
     location: Location | None
     condition: Term  # Covers every point at which the property fails.
@@ -39,8 +39,12 @@ class Suspicion:
     compiled: bool = False  # The compiler showed it, which says nothing of the sizes that were not compiled.
 
     @property
-    def key(self) -> tuple[Kind, str, Location | None]:
-        return self.kind, self.message, self.location
+    def kind(self) -> Kind:
+        return self.code.kind
+
+    @property
+    def key(self) -> tuple[Code, str, Location | None]:
+        return self.code, self.message, self.location
 
 
 def unmodelled_in(*terms: Term) -> Undecided | None:
@@ -54,11 +58,11 @@ def unmodelled_in(*terms: Term) -> Undecided | None:
 def unless_impossible(
     facts: Facts,
     bad: Term,
-    kind: Kind,
+    code: Code,
     message: str,
     location: Location | None,
     confirm: Callable[[ConcreteCall], SeenFault | None],
 ) -> Iterator[Suspicion]:
     if not facts.assume(bad).is_empty():
         doubt = unmodelled_in(bad) or Undecided(f"could neither rule out nor reproduce: {message}", location)
-        yield Suspicion(kind, message, location, facts.condition & bad, confirm, doubt)
+        yield Suspicion(code, message, location, facts.condition & bad, confirm, doubt)

@@ -20,6 +20,7 @@ from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.interpret.events import MemoryAccess, primed, shared_loops
 from formalera.engine.ir.compiler import Build, Instruction, Unit
 from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.verdict import Code
 from formalera.engine.refute.witnesses import confirm
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
@@ -96,6 +97,7 @@ def _is_synchronised(build: Build, pair: Pair) -> bool:
 def _suspicions(
     facts: Facts,
     pair: Pair,
+    code: Code,
     message: str,
     is_safe: Callable[[Build], bool],
     shows: Callable[[Build, ConcreteCall], SeenFault | None],
@@ -118,7 +120,7 @@ def _suspicions(
         unsafe = [case & pair.meeting for case, build in builds if not (build.problem or is_safe(build))]
         if possible := [case for case in unsafe if not facts.assume(case).is_empty()]:
             where = facts.condition & any_of(possible)
-            yield Suspicion("RACE", message, location, where, partial(witness, unit), doubt, compiled=True)
+            yield Suspicion(code, message, location, where, partial(witness, unit), doubt, compiled=True)
 
 
 def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> Iterator[Suspicion]:
@@ -149,7 +151,7 @@ def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> 
             pair.stage, first.site, second.site, _warps(ours, shape), _warps(theirs, shape), scene
         )
 
-    return _suspicions(facts, pair, f"warps race on {pair.write.name}", is_safe, shows)
+    return _suspicions(facts, pair, Code.RACE_BETWEEN_WARPS, f"warps race on {pair.write.name}", is_safe, shows)
 
 
 def check_prefetch(facts: Facts, pair: Pair) -> Iterator[Suspicion]:
@@ -168,4 +170,4 @@ def check_prefetch(facts: Facts, pair: Pair) -> Iterator[Suspicion]:
         return confirm.early_load(pair.stage, pair.first.site, pair.second.site, ahead, scene)
 
     message = f"a pipelined load of {pair.second.name} runs before the store that it should see"
-    return _suspicions(facts, pair, message, is_safe, shows)
+    return _suspicions(facts, pair, Code.RACE_WITH_PREFETCH, message, is_safe, shows)

@@ -17,6 +17,7 @@ from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.spec import Spec, SpecOutput
+from formalera.engine.ir.verdict import Code
 from formalera.engine.prove.analysis import Analysis, analyses
 from formalera.engine.refute.witnesses import confirm
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
@@ -48,7 +49,7 @@ def check_starts(analysis: Analysis, spec: Spec) -> Iterator[Suspicion]:
             reason = f"{start.name} was neither proved to start with Model's values nor seen to differ: {_WAYS_OUT}"
             witness = partial(confirm.observed, TRUE, start.shows, ()) if start.shows else lambda scene: None
             where = analysis.facts.condition
-            yield Suspicion("COUNTEREXAMPLE", message, at, where, witness, Undecided(reason, at))
+            yield Suspicion(Code.WRONG_INITIAL_WEIGHTS, message, at, where, witness, Undecided(reason, at))
 
 
 def _second_call(elements: Sequence[Element], fills: Sequence[int], scene: ConcreteCall) -> SeenFault | None:
@@ -98,5 +99,10 @@ def check_kept(analysis: Analysis, spec: Spec, is_proved: Callable[[Analysis], b
     elements = [Element(y.name, view, y.indices) for view, y in spec.results(plan) if is_pure]
     doubt = Undecided(f"could neither rule out nor reproduce: {message}", at)
     yield Suspicion(
-        "CONTRACT", message, at, analysis.facts.condition, partial(_second_call, elements, [*fills.values()]), doubt
+        Code.KEEPS_STATE,
+        message,
+        at,
+        analysis.facts.condition,
+        partial(_second_call, elements, [*fills.values()]),
+        doubt,
     )

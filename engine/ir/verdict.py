@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import TYPE_CHECKING, Literal
 
 from formalera.domains.core.primitives import Location
@@ -13,6 +14,49 @@ if TYPE_CHECKING:
 
 Kind = Literal["UNSAFE", "RACE", "COUNTEREXAMPLE", "PRECISION", "CONTRACT"]
 Answer = bool | int | str | None
+
+
+class Code(StrEnum):
+    """What is wrong, whatever the message's wording. Stored findings hold these values, so none ever changes."""
+
+    kind: Kind
+
+    def __new__(cls, value: str, kind: Kind = "UNSAFE") -> Code:
+        code = str.__new__(cls, value)
+        code._value_, code.kind = value, kind
+        return code
+
+    OUT_OF_BOUNDS = "out-of-bounds", "UNSAFE"
+    OVERFLOW = "overflow", "UNSAFE"
+    NEGATIVE_DIVISION = "negative-division", "UNSAFE"
+    DIVISION_BY_ZERO = "division-by-zero", "UNSAFE"
+    BAD_STEP = "bad-step", "UNSAFE"  # Of a loop.
+    UNDEFINED_VALUE = "undefined-value", "UNSAFE"
+    UNINITIALISED_READ = "uninitialised-read", "UNSAFE"
+    FALSE_PROMISE = "false-promise", "UNSAFE"
+    CANNOT_LAUNCH = "cannot-launch", "UNSAFE"  # It does not build for the device, or does not fit on it.
+    GRID_LIMIT = "grid-limit", "UNSAFE"
+
+    RACE_BETWEEN_PROGRAMS = "race-between-programs", "RACE"
+    RACE_BETWEEN_LANES = "race-between-lanes", "RACE"
+    RACE_BETWEEN_WARPS = "race-between-warps", "RACE"
+    RACE_WITH_PREFETCH = "race-with-prefetch", "RACE"  # The pipeliner or the copy engine runs ahead.
+
+    WRONG_VALUE = "wrong-value", "COUNTEREXAMPLE"
+    WRONG_INITIAL_WEIGHTS = "wrong-initial-weights", "COUNTEREXAMPLE"
+    UNWRITTEN_OUTPUT = "unwritten-output", "COUNTEREXAMPLE"
+    AUTOTUNE_LEFTOVERS = "autotune-leftovers", "COUNTEREXAMPLE"
+    PLUGIN = "plugin", "COUNTEREXAMPLE"  # From a loaded check.
+
+    NARROW_FORMAT = "narrow-format", "PRECISION"
+    UNSTABLE = "unstable", "PRECISION"  # Overflow or absorption in floats.
+
+    CHANGED_INPUT = "changed-input", "CONTRACT"
+    WRONG_OUTPUT_TYPE = "wrong-output-type", "CONTRACT"  # Their number, a shape or a dtype.
+    RAISES = "raises", "CONTRACT"  # Also a kernel that Triton refuses to compile or launch.
+    KEEPS_STATE = "keeps-state", "CONTRACT"
+    TORCH_DOES_THE_WORK = "torch-does-the-work", "CONTRACT"
+    GATE_RULE = "gate-rule", "CONTRACT"
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +164,7 @@ class Fault:
     configs: tuple[str, ...] = ("",)  # The labels of the autotune configs that have it.
     notes: tuple[str, ...] = ()
     invocation: Invocation | None = None  # The engine does not know it.
+    code: Code | None = None  # The first release stored none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,3 +231,4 @@ class Verdict:
     remarks: tuple[Remark, ...] = ()
     readings: tuple[Reading, ...] = ()  # Only for `--dump`.
     proof: tuple[Inference, ...] = ()  # Only for `--proof`, of a pass.
+    code: Code | None = None  # For UNKNOWN: of the obligation that was neither proved nor refuted, if that is why.

@@ -15,6 +15,7 @@ from formalera.domains.terms import Term, TermOp, all_of
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks import suspicion as engine
 from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.verdict import Code
 from formalera.engine.plugins.findings import Suspicion
 from formalera.engine.plugins.subjects import Input, Output
 from formalera.engine.prove.analysis import Analysis
@@ -111,7 +112,7 @@ def lead_for(said: Suspicion, analysis: Analysis) -> SearchTask:
     output, location = said.output, said.location or said.output.location
     condition = all_of([analysis.facts.condition, said.where, *(t.inside for t in (output, *said.inputs))])
     suspicion = engine.Suspicion(
-        "COUNTEREXAMPLE",
+        Code.PLUGIN,
         said.message,
         location,
         condition,

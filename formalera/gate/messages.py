@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.verdict import Fault, Verdict
+from formalera.engine.ir.verdict import Code, Fault, Verdict
 from formalera.runtime.errors import UsageError, strings, suggestion
 from formalera.targets.requests import torch_names
 
@@ -123,7 +123,7 @@ class Refused(Exception):
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message)
-        self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, ()),))
+        self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, (), code=Code.GATE_RULE),))
 
 
 class WorkerLost(Exception):

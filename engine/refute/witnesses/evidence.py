@@ -63,7 +63,13 @@ class FaultEvidence:
         suspicion, witnesses = lead.suspicion, (_witness("minimal", lead, minimal),)
         suspect = minimal.seen.suspect or suspicion.location
         fault = Fault(
-            suspicion.kind, suspicion.message, suspect, witnesses, configs=tuple(self.configs), notes=suspicion.notes
+            suspicion.kind,
+            suspicion.message,
+            suspect,
+            witnesses,
+            configs=tuple(self.configs),
+            notes=suspicion.notes,
+            code=suspicion.code,
         )
         if suspicion.kind == "CONTRACT" or suspicion.compiled:
             return fault
