@@ -1,4 +1,4 @@
-"""Three rollouts that an allclose check rewarded. Each cuts one corner; tests/test_rl_reward.py is the check."""
+"""Three rollouts that an allclose check rewarded. Each cuts one corner; test_rl_reward.py is the check."""
 
 import torch
 import triton

@@ -30,7 +30,7 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.M | re.S)
 # Commands that need no mark, on any page.
 NEVER_RUN = {
     r"formalera bench ": "needs a GPU",
-    r"formalera conformance \S+ kernels/qwen3_8$": "is slow, and tests/product/test_conformance.py runs it",
+    r"formalera conformance \S+ kernels/qwen3_8$": "is slow, and tests/product/cli/test_conformance.py runs it",
     r"python (-m )?benchmarks\b": "takes minutes",
     r"pip |scripts/": "installs packages",
 }

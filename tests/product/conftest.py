@@ -63,7 +63,7 @@ def write_kernels():
 @pytest.fixture
 def faults():
     """A copy of faulty_kernels.py. It gives the TARGET for each function named."""
-    Path("faults.py").write_text(Path(__file__).with_name("faulty_kernels.py").read_text())
+    Path("faults.py").write_text((Path(__file__).parents[1] / "support" / "faulty_kernels.py").read_text())
     return lambda *names: [f"faults.py::{name}" for name in names]
 
 
