@@ -28,9 +28,9 @@ from formalera.targets.requests import (
 )
 
 if TYPE_CHECKING:
-    from formalera.extend import Domain
+    from formalera.targets.plugins import Plugin
 
-    DomainSource = Domain[Any] | str | os.PathLike[str]
+    DomainSource = Plugin | str | os.PathLike[str]
     Domains = DomainSource | Sequence[DomainSource]
 
 Strings = str | Sequence[str]
@@ -55,6 +55,7 @@ def analyze(
     bounded: bool = False,
     domains: Domains = (),
     installed_domains: bool = True,
+    trust: Strings = (),
     dump: bool = False,
     proof: bool = False,
 ) -> Report:
@@ -65,7 +66,7 @@ def analyze(
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"backward": backward, "script": script, "script_args": script_args, "strict": strict}
     options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
-    return _warn(*check(False, *given, **options, bounded=bounded))
+    return _warn(*check(False, *given, **options, bounded=bounded, trust=trust))
 
 
 def verify(
@@ -88,6 +89,7 @@ def verify(
     copy_weights: bool = False,
     domains: Domains = (),
     installed_domains: bool = True,
+    trust: Strings = (),
     nan: bool = False,
     dump: bool = False,
     proof: bool = False,
@@ -100,7 +102,9 @@ def verify(
     given = target, spec, args, where, mutates, targets, timeout, jobs, no_cache, baseline, device
     options: dict[str, Any] = {"reference": reference, "backward": backward, "allow_torch": allow_torch, "eval": eval}
     options |= {"domains": domains, "installed_domains": installed_domains, "dump": dump, "proof": proof}
-    return _warn(*check(True, *given, **options, strict=strict, nan=nan, copy_weights=copy_weights, bounded=bounded))
+    return _warn(
+        *check(True, *given, **options, strict=strict, nan=nan, copy_weights=copy_weights, bounded=bounded, trust=trust)
+    )
 
 
 def _warn(report: Report, problems: list[str]) -> Report:
@@ -133,6 +137,7 @@ def check(
     copy_weights: bool = False,
     domains: Domains = (),
     installed_domains: bool = True,
+    trust: Strings = (),
     nan: bool = False,
     dump: bool = False,
     proof: bool = False,
@@ -179,7 +184,6 @@ def check(
     with specs.limited(timeout):
         requests = gather(target, None if targets is None else Path(targets), options, recorded, verifying=verifying)
     shared = domain_sources(domains, Path()) + ((NAN_DOMAIN,) if nan else ())
-    requests = [replace(request, domains=request.domains + shared) for request in requests]
 
     from formalera.api.run import run  # Imports torch, which a slip above need not wait for.
 
@@ -193,6 +197,8 @@ def check(
         progress=progress,
         thorough=baseline is not None,
         wanted=wanted,
+        domains=shared,
+        trust=strings(trust, "`trust`"),
         installed_domains=bool(installed_domains),
         dump=bool(dump),
         proof=bool(proof),

@@ -34,7 +34,7 @@ from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Lost, Pool, Progress, Task
 from formalera.runtime.store import Record, Store, StoreError
 from formalera.targets.jobs import Job
-from formalera.targets.plugins import Loader
+from formalera.targets.plugins import PluginSource, registries
 from formalera.targets.requests import Module, Options, Request, Script, Source
 
 _DEFAULT_DEVICE = "h100"
@@ -67,6 +67,8 @@ def run(
     progress: Progress | None = None,
     thorough: bool = False,
     wanted: Callable[[str | None], bool] = lambda spec: True,
+    domains: Sequence[PluginSource] = (),
+    trust: Sequence[str] = (),
     installed_domains: bool = True,
     dump: bool = False,
     proof: bool = False,
@@ -80,10 +82,10 @@ def run(
     references = [request.options.reference.source for request in requests if request.options.reference]
     # A target that we import stays out of this process: it was imported for a stand-in device.
     forked = timeout is not None or (jobs or 1) > 1 or not all(map(callable, [*sources, *references]))
-    loader = Loader(installed=installed_domains)
-    domains = [loader.domains(request.domains) for request in requests for _ in request.sources]
+    tables = [request.domains for request in requests for _ in request.sources]
+    loaded = registries(domains, tables, trust, installed=installed_domains)
     context = RunState(
-        sources, devices, domains, Store(Path.cwd()), cached, verifying, timeout, forked, thorough, dump, proof, keep
+        sources, devices, loaded, Store(Path.cwd()), cached, verifying, timeout, forked, thorough, dump, proof, keep
     )
     warm_up()
     with Pool(context, jobs or min(_cores(), _MOST_WORKERS), progress) as pool:

@@ -21,7 +21,7 @@ from formalera.domains.terms import TRUE, Term
 from formalera.engine import judge
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Trace
-from formalera.engine.ir.registry import Registry
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Verdict
@@ -34,7 +34,6 @@ from formalera.targets.bounded import unless_bounded
 from formalera.targets.calls import Binding, by_name, like
 from formalera.targets.jobs import Job, jobs_for
 from formalera.targets.marks import marks_of
-from formalera.targets.plugins import Domains
 from formalera.targets.references import against, strictly, unless_failed, warned
 from formalera.targets.requests import Function, Module, Options, ReferenceSource, Script, Source
 from formalera.targets.scripts import recorded_script
@@ -50,7 +49,7 @@ class RunState:
 
     sources: list[Source]
     devices: list[str]  # For each source,
-    extensions: list[Domains]  # as are these.
+    registries: list[Registry]  # as are these.
     store: Store
     cached: bool
     verifying: bool
@@ -63,7 +62,7 @@ class RunState:
     # Only the latest: loading a file changes what `import helper` means inside the files before it.
     loaded: tuple[Path | Module, ModuleType] | None = None
     device: str = ""  # Of the step that is running. A worker serves only one.
-    domains: Domains = ()  # Of that step.
+    registry: Registry = BUILT_IN_ONLY  # Of that step.
     warnings: list[str] = field(default_factory=list)
     judged: list[Judged] = field(default_factory=list)
 
@@ -100,7 +99,7 @@ def attempt(
     context: RunState, step: Callable[..., T], source: int, seconds: float | None, *args: object
 ) -> TaskResult[T]:
     """Runs a step. Whatever goes wrong in it becomes a value."""
-    start, context.device, context.domains = time.perf_counter(), context.devices[source], context.extensions[source]
+    start, context.device, context.registry = time.perf_counter(), context.devices[source], context.registries[source]
     value: T | Verdict | UsageError | InternalError
     try:
         with _surroundings(context.sources[source]), deadline(seconds):
@@ -288,8 +287,8 @@ def _judged(context: RunState, trace: Trace, signature: Signature, spec: Spec | 
     if spec and options.allow_torch is not None:
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
     context.judged += [(trace, signature, spec)] if context.keep else []
-    # A domain is code that may read anything, so no key could cover it.
-    cached = context.cached and not (context.domains or context.dump or context.proof)
+    # A plug-in is code that may read anything, so no key could cover it.
+    cached = context.cached and not (context.registry.names or context.dump or context.proof)
     key = verdict_key(trace, signature, spec, thorough=context.thorough) if cached else None
     if key and (known := recall(key)):
         return known
@@ -299,7 +298,7 @@ def _judged(context: RunState, trace: Trace, signature: Signature, spec: Spec | 
         spec,
         frontends.BUILDS,
         thorough=context.thorough,
-        registry=Registry(context.domains),
+        registry=context.registry,
         dump=context.dump,
         proof=context.proof,
     )

@@ -58,8 +58,9 @@ Script = Annotated[
 ]
 ScriptArgs = Annotated[list[str] | None, typer.Option(metavar="WORD", help="One argument for the script.")]
 Domain = Annotated[
-    list[str] | None, typer.Option(metavar="FILE.py", help="Also run an abstract domain: a file, or a module's name.")
+    list[str] | None, typer.Option(metavar="FILE.py", help="Load the plug-ins of a file, or of a module.")
 ]
+Trust = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Let a proof rest on this loaded plug-in.")]
 NoInstalled = Annotated[bool, typer.Option("--no-installed-domains", help="Skip the domains that packages register.")]
 Nan = Annotated[bool, typer.Option("--nan", help="Also prove that a NaN input reaches what it does in the spec.")]
 Dump = Annotated[bool, typer.Option("--dump", help="Show each domain's value at each line.")]

@@ -1,4 +1,4 @@
-"""Finds and imports the domains of a run. That happens once, before any fork, so workers inherit them."""
+"""Finds and imports the plug-ins of a run. That happens once, before any fork, so workers inherit them."""
 
 from __future__ import annotations
 
@@ -7,74 +7,105 @@ import importlib
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from formalera.domains.rules.rule import Rule
+from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
 from formalera.domains.values.formats import FORMATS
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.symbolic import SYMBOLIC
+from formalera.engine.ir.registry import Registry
 from formalera.engine.plugins.checks import raised_at
 from formalera.engine.system.encoding import encoding_hint
 from formalera.runtime.errors import UsageError, describe, suggestion
 
 GROUP = "formalera.domains"
-_BUILT_IN = frozenset(domain.name for domain in (FORMATS, INTERVALS, SYMBOLIC))
 
-Domains = tuple[Domain[Any], ...]
-Wanted = Domain[Any] | Path | str  # A string names an installed domain or a module.
-
-
-class Loader:
-    """For one run: a file that several targets name is imported once."""
-
-    def __init__(self, *, installed: bool) -> None:
-        self._installed = installed
-        self._load = functools.cache(self._domains_of)
-
-    @functools.cached_property
-    def _entries(self) -> dict[str, metadata.EntryPoint]:
-        return {entry.name: entry for entry in sorted(metadata.entry_points(group=GROUP), key=lambda e: e.name)}
-
-    def domains(self, wanted: Sequence[Wanted]) -> Domains:
-        """One that is asked for takes the place of an installed one with its name, as while it is being edited."""
-        asked = _by_name(domain for source in wanted for domain in self._load(source))
-        names = [name for name in self._entries if name not in asked] if self._installed else []
-        return tuple((_by_name(domain for name in names for domain in self._load(name)) | asked).values())
-
-    def _domains_of(self, source: Wanted) -> Domains:
-        if isinstance(source, Domain):
-            return (source,)
-        if isinstance(source, Path):
-            return _defined(f"the domain file {source.name}", functools.partial(_run_file, source), file=source)
-        if entry := self._entries.get(source):
-            return _defined(f"the installed domain {source!r}", entry.load, "; --no-installed-domains skips it")
-        return _defined(f"the domain module {source}", functools.partial(self._module, source))
-
-    def _module(self, name: str) -> ModuleType:
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
-                raise
-            hint = suggestion(name, self._entries) or "; a file's name ends in .py"
-            raise UsageError(f"there is no installed domain or module {name!r}{hint}") from None
+Plugin = Domain[Any] | Theory | Rule
+PluginSource = Plugin | Path | str  # A string names an installed plug-in or a module.
+KINDS = {"domains": Domain, "theories": Theory, "rules": Rule}  # By the field of a Registry that holds them.
+_CLASSES = tuple(KINDS.values())
+_ANY_KIND = "formalera.extend." + " or ".join(", ".join(kind.__name__ for kind in _CLASSES).rsplit(", ", 1))
+_BUILT_IN: dict[str, Plugin] = {plugin.name: plugin for plugin in (FORMATS, INTERVALS, SYMBOLIC)}
 
 
-def _by_name(domains: Iterator[Domain[Any]]) -> dict[str, Domain[Any]]:
-    named: dict[str, Domain[Any]] = {}
-    for domain in domains:
-        if domain.name in _BUILT_IN or named.setdefault(domain.name, domain) is not domain:
-            raise UsageError(f"two domains are named {domain.name!r}")
-    return named
+def as_plugin(given: object) -> Plugin:
+    if not isinstance(given, _CLASSES):
+        raise UsageError(f"a domain is a file, a name or a {_ANY_KIND}, not {given!r}")
+    return given
 
 
-def _defined(what: str, load: Callable[[], object], remedy: str = "", file: Path | None = None) -> Domains:
-    """A Domain, or those that a module holds under names with no leading underscore."""
+def registries(
+    shared: Sequence[PluginSource], tables: Sequence[Sequence[PluginSource]], trust: Sequence[str], *, installed: bool
+) -> list[Registry]:
+    """One for each of `tables`, which a targets file gives. `shared` and `trust` come from the caller.
+
+    A plug-in that is asked for takes the place of an installed one with its name, as while it is being edited.
+    """
+    entries = {entry.name: entry for entry in sorted(metadata.entry_points(group=GROUP), key=lambda e: e.name)}
+    load = functools.cache(functools.partial(_load, entries))  # A file that several tables name is imported once.
+    found = []
+    for own in tables:
+        asked = _by_name(plugin for source in (*own, *shared) for plugin in load(source))
+        # The caller may mean to trust the installed one, so a targets file cannot put another in its place.
+        guarded = set(trust).difference(plugin.name for source in shared for plugin in load(source))
+        names = [name for name in entries if installed and (name not in asked or name in guarded)]
+        from_packages = _by_name(plugin for name in names for plugin in load(name))
+        for name in sorted(guarded & asked.keys() & from_packages.keys()):
+            if asked[name] is not from_packages[name]:
+                raise UsageError(f"--trust: the targets file replaces the installed {name!r}; choose one with --domain")
+        loaded = from_packages | asked
+        kinds: dict[str, Any] = {
+            field: tuple(plugin for plugin in loaded.values() if isinstance(plugin, kind))
+            for field, kind in KINDS.items()
+        }
+        found.append(Registry(**kinds, trusted=frozenset(trust).intersection(loaded)))
+    known = [name for registry in found for name in registry.names]
+    for name in (name for name in trust if name not in known):
+        hint = suggestion(name, known) or (f"; the loaded ones are {', '.join(sorted({*known}))}" if known else "")
+        raise UsageError(f"--trust: no loaded plug-in is named {name!r}{hint or '; load it with --domain'}")
+    return found
+
+
+def _load(entries: dict[str, metadata.EntryPoint], source: PluginSource) -> tuple[Plugin, ...]:
+    if isinstance(source, Path):
+        return _defined(f"the domain file {source.name}", functools.partial(_run_file, source), file=source)
+    if not isinstance(source, str):
+        return (source,)
+    if entry := entries.get(source):
+        return _defined(f"the installed domain {source!r}", entry.load, "; --no-installed-domains skips it")
+    return _defined(f"the domain module {source}", functools.partial(_module, source, entries))
+
+
+def _module(name: str, installed: Iterable[str]) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        hint = suggestion(name, installed) or "; a file's name ends in .py"
+        raise UsageError(f"there is no installed domain or module {name!r}{hint}") from None
+
+
+def _by_name(plugins: Iterable[Plugin]) -> dict[str, Plugin]:
+    """All kinds share one set of names, since `--trust` gives only a name."""
+    named = dict(_BUILT_IN)
+    for plugin in plugins:
+        if (other := named.setdefault(plugin.name, plugin)) is not plugin:
+            kind = next((field for field, k in KINDS.items() if type(plugin) is type(other) is k), "plug-ins")
+            built_in = ", and one is built in" if plugin.name in _BUILT_IN else ""
+            raise UsageError(f"two {kind} are named {plugin.name!r}{built_in}")
+    return {name: plugin for name, plugin in named.items() if name not in _BUILT_IN}
+
+
+def _defined(what: str, load: Callable[[], object], remedy: str = "", file: Path | None = None) -> tuple[Plugin, ...]:
+    """A plug-in, or those that a module holds under names with no leading underscore."""
     try:
         with redirect_stdout(sys.stderr):  # Standard output belongs to the report.
             loaded = load()
@@ -86,8 +117,8 @@ def _defined(what: str, load: Callable[[], object], remedy: str = "", file: Path
             f"importing {what} raised {describe(error)}{place}{encoding_hint(error, file)}{remedy}"
         ) from None
     members = [v for name, v in vars(loaded).items() if name[:1] != "_"] if isinstance(loaded, ModuleType) else [loaded]
-    if not (found := tuple(member for member in members if isinstance(member, Domain))):
-        raise UsageError(f"{what} defines no formalera.extend.Domain{remedy}")
+    if not (found := tuple(member for member in members if isinstance(member, _CLASSES))):
+        raise UsageError(f"{what} defines no {_ANY_KIND}{remedy}")
     return found
 
 

@@ -20,7 +20,7 @@ from formalera.targets.folders import marking_files
 from formalera.targets.shapes import check_syntax
 
 if TYPE_CHECKING:
-    from formalera.domains.values.domain import Domain
+    from formalera.targets.plugins import PluginSource
 
 DEFAULT_TARGETS = Path("formalera.toml")
 _TEXT_KEYS, _LIST_KEYS = (
@@ -145,7 +145,7 @@ class Request:
     attribute: str | None  # None for every marked function of a file, and for a function given as an object.
     options: Options
     name: str | None = None  # The table's.
-    domains: tuple[Domain[Any] | Path | str, ...] = ()  # Its own, besides those of the whole run.
+    domains: tuple[PluginSource, ...] = ()  # Its own, besides those of the whole run.
 
 
 def _name(arg: str) -> str:
@@ -230,18 +230,16 @@ def referent(reference: Target, folder: Path) -> ReferenceSource:
     return ReferenceSource(request.text, source, request.attribute)
 
 
-def domain_sources(given: object, folder: Path) -> tuple[Domain[Any] | Path | str, ...]:
+def domain_sources(given: object, folder: Path) -> tuple[PluginSource, ...]:
     """Of `--domain`. A string that is left names an installed domain or a module."""
     return tuple(_domain_source(item, folder) for item in (given if isinstance(given, list | tuple) else [given]))
 
 
-def _domain_source(given: object, folder: Path) -> Domain[Any] | Path | str:
+def _domain_source(given: object, folder: Path) -> PluginSource:
     if not isinstance(given, str | os.PathLike):
-        from formalera.domains.values.domain import Domain
+        from formalera.targets.plugins import as_plugin
 
-        if not isinstance(given, Domain):
-            raise UsageError(f"a domain is a file, a name or a formalera.extend.Domain, not {given!r}")
-        return given
+        return as_plugin(given)
     text: str = os.fspath(given)
     if not text.endswith(".py") and _is_dotted(text.replace("-", "_")):
         return text

@@ -1,0 +1,62 @@
+"""Which plug-ins a run loads, and who may trust them."""
+
+import operator
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import formalera
+from formalera.engine.ir.registry import Registry
+from formalera.extend import Domain
+from formalera.targets import plugins
+
+FLAT = Domain("flat", True, False, operator.le, operator.or_, operator.or_)
+FLAT_FILE = 'from formalera.extend import Domain\nFLAT = Domain("flat", True, False, lambda a, b: a <= b, max, max)\n'
+
+
+@formalera.shapes("x=f32[N]")
+def identity(x):
+    return x
+
+
+def test_every_kind_that_a_registry_holds_can_be_loaded():
+    assert {field.name for field in fields(Registry)} == {*plugins.KINDS, "trusted"}
+
+
+def test_a_name_is_trusted_only_where_it_is_loaded():
+    loaded, plain = plugins.registries([], [[FLAT], []], ["flat"], installed=False)
+    assert (loaded.trusted_domains, plain.trusted) == ((FLAT,), frozenset())
+    assert plugins.registries([FLAT], [[]], [], installed=False) == [Registry(domains=(FLAT,))]
+
+
+@pytest.mark.parametrize(
+    ("domains", "trust", "message"),
+    [
+        ([FLAT], "falt", "no loaded plug-in is named 'falt'; did you mean 'flat'"),
+        ([FLAT], "intervals", "the loaded ones are flat"),
+        ([], "flat", "load it with --domain"),
+        ([FLAT], [FLAT], "`trust` must be a list of strings"),
+    ],
+)
+def test_trusting_what_is_not_loaded_is_a_usage_error(domains, trust, message):
+    with pytest.raises(formalera.UsageError, match=message):
+        formalera.analyze(identity, domains=domains, trust=trust, installed_domains=False)
+
+
+def test_a_targets_file_cannot_grant_trust():
+    Path("t.toml").write_text(f'[t]\ntarget = "{__file__}::identity"\ntrust = ["flat"]')
+    with pytest.raises(formalera.UsageError, match="trust"):
+        formalera.analyze(targets="t.toml")
+
+
+def test_a_targets_file_cannot_replace_an_installed_plugin_that_is_trusted(monkeypatch):
+    entry = metadata.EntryPoint("flat", f"{__name__}:FLAT", plugins.GROUP)
+    monkeypatch.setattr(metadata, "entry_points", lambda group: [entry])
+    (file := Path("flat.py").absolute()).write_text(FLAT_FILE)
+    with pytest.raises(formalera.UsageError, match="replaces the installed 'flat'"):
+        plugins.registries([], [[file]], ["flat"], installed=True)
+    assert plugins.registries([], [["flat"]], ["flat"], installed=True)[0].trusted_domains == (FLAT,)
+    (chosen,) = plugins.registries([file], [[file]], ["flat"], installed=True)[0].trusted_domains
+    assert chosen is not FLAT
