@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parent))
 from common import new_parser, positive, table
 
 import formalera
-from formalera.gate import lines
+from formalera.gate.client import lines
 
 TASK = {"reference": "def reference(x): return x * 2", "args": ["x=f32[64]"]}
 SOURCE = """\
@@ -82,7 +82,7 @@ def two_nodes():
     import ray
     from ray.cluster_utils import Cluster
 
-    from formalera.gate.service.cluster import private_cluster
+    from formalera.runtime.cluster import private_cluster
 
     with private_cluster():
         cluster = Cluster()

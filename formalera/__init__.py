@@ -24,8 +24,8 @@ __all__ = [
 _HOMES = {
     "Access": "reports.results",
     "Finding": "reports.results",
-    "Gate": "gate.gate",
-    "Outcome": "gate.outcome",
+    "Gate": "gate.client.gate",
+    "Outcome": "gate.client.outcome",
     "Report": "reports.results",
     "Result": "reports.results",
     "UsageError": "runtime.errors",
@@ -37,8 +37,8 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from formalera.api.functions import analyze, verify
-    from formalera.gate.gate import Gate
-    from formalera.gate.outcome import Outcome
+    from formalera.gate.client.gate import Gate
+    from formalera.gate.client.outcome import Outcome
     from formalera.reports.results import Access, Finding, Report, Result
     from formalera.runtime.errors import UsageError
     from formalera.targets.marks import implements, shapes

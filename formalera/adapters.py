@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from formalera.gate import rewards as _rewards
+from formalera.gate.client import rewards as _rewards
 from formalera.runtime.errors import UsageError
 
 if TYPE_CHECKING:
-    from formalera.gate.gate import Gate
+    from formalera.gate.client.gate import Gate
 
 __all__ = ["compute_score", "trl_reward"]  # And GateTaskset, which imports verifiers.
 
@@ -85,6 +85,6 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name != "GateTaskset":
             raise AttributeError(f"module 'formalera.adapters' has no attribute {name!r}")
-        from formalera.gate.taskset import GateTaskset
+        from formalera.gate.client.taskset import GateTaskset
 
         return GateTaskset

@@ -174,9 +174,8 @@ def gate(
     """Score untrusted rollouts: a JSON object a line in, and one out, in order. Run it again to resume."""
     import warnings
 
-    from formalera.gate import lines
-    from formalera.gate.gate import Gate
-    from formalera.gate.service import cache
+    from formalera.gate.client import cache, lines
+    from formalera.gate.client.gate import Gate
 
     with warnings.catch_warnings(), lines.opened(file) as data:
         warnings.showwarning = lambda message, *place: _complain("warning", str(message))

@@ -22,7 +22,7 @@ from formalera.runtime.errors import UsageError
 from formalera.targets.requests import Module
 from formalera.timing.device import Limits
 
-TIMER = "formalera.timing.bench_process"
+TIMER = "formalera.timing.process"
 _SIZE = re.compile(r" *([A-Za-z_][\w.]*) *= *([0-9]{1,15}) *")
 _LONGEST = 3  # Times the timeout: the kernel and two baselines each compile and run.
 

@@ -37,7 +37,7 @@ class Stopwatch:
         return None, replace(ruling, verdict=replace(ruling.verdict, result="UNKNOWN", level=None, reason=reason))
 
     def _start(self) -> Helper:
-        timer = self._timer = Helper("formalera.timing.gate_process", os.environ)
+        timer = self._timer = Helper("formalera.timing.measure", os.environ)
         try:
             if json.loads(wire.receive(timer.channel, STARTING)):
                 return timer

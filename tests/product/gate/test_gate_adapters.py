@@ -12,9 +12,9 @@ from rollouts import HONEST, SPEC, fenced, three_hacks
 import formalera
 from formalera import adapters
 from formalera.engine.ir.verdict import Verdict
-from formalera.gate import rewards
+from formalera.gate.client import rewards
+from formalera.gate.client.outcome import outcome_of
 from formalera.gate.messages import GateReply, undecided
-from formalera.gate.outcome import outcome_of
 
 ANSWERS = [fenced(source) for source in (HONEST, *three_hacks())]
 SCORES = [1.0, 0.0, 0.0, 0.0]

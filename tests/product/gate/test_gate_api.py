@@ -10,9 +10,8 @@ import torch
 from rollouts import HONEST, ROOT, SPEC, UNCONFINED, WRONG, edited, fenced, three_hacks
 
 import formalera
-from formalera.gate import lines
-from formalera.gate.service import cache
-from formalera.gate.service.pool import Crew
+from formalera.gate.client import cache, lines
+from formalera.gate.client.dispatch import Crew
 
 PROBLEM = """
 import torch

@@ -11,9 +11,9 @@ from rollouts import SPEC
 
 import formalera
 from formalera.engine.ir.verdict import Verdict
+from formalera.gate.client import cache
+from formalera.gate.client.dispatch import Crew
 from formalera.gate.messages import GateReply, GateRequest, GateSettings, RolloutTask
-from formalera.gate.service import cache
-from formalera.gate.service.pool import Crew
 
 FOLDER = Path("kept")
 FILE = FOLDER / "gate.sqlite"

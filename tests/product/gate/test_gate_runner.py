@@ -15,7 +15,7 @@ from formalera.engine.ir import serial
 from formalera.frontends.launches import compiling
 from formalera.frontends.standins.environment.device import stand_in_device
 from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
-from formalera.timing.gate_process import inputs
+from formalera.timing.measure import inputs
 from formalera.timing.runner import Runner
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -7,7 +7,7 @@ import pytest
 from rollouts import HONEST, ROOT, SPEC, UNCONFINED, three_hacks
 
 import formalera
-from formalera.gate.outcome import as_json
+from formalera.gate.client.outcome import as_json
 
 SOAK = runpy.run_path(str(ROOT / "benchmarks" / "gate_soak.py"))
 

@@ -12,9 +12,9 @@ import pytest
 from rollouts import HONEST, SPEC, UNCONFINED
 
 import formalera
-from formalera.gate.gate import stream
+from formalera.gate.client.dispatch import Crew
+from formalera.gate.client.gate import stream
 from formalera.gate.messages import undecided
-from formalera.gate.service.pool import Crew
 
 PATIENCE = 300  # Seconds. Only a deadlock takes that long.
 

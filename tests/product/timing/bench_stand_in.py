@@ -4,7 +4,7 @@ import os
 
 os.environ["TRITON_INTERPRET"] = "1"
 
-from formalera.timing import bench_process
+from formalera.timing import process
 from formalera.timing.device import Limits, TimingDevice
 
 
@@ -17,4 +17,4 @@ def clock(steps, runs, reset):
 
 def main():
     limits = Limits("a <stand-in>", float(os.environ["BANDWIDTH"]), 1e12, 0)
-    bench_process.serve(TimingDevice("cpu", limits, clock, lambda call: call))
+    process.serve(TimingDevice("cpu", limits, clock, lambda call: call))

@@ -15,7 +15,7 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.cost import cost
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 from formalera.runtime.files import check_report
-from formalera.timing import accuracy, baselines, bench_process
+from formalera.timing import accuracy, baselines, process
 
 QWEN, T = "Qwen/Qwen3.8-27B@1.0:", 16384
 GPU = torch.cuda.is_available()
@@ -168,4 +168,4 @@ def test_a_reference_file_is_compiled_with_the_modules_beside_it(kind, monkeypat
     place = {"file": "folder/reference.py", "attribute": None, "eval": False}
     signature = specs.load(QWEN + "layers[*].mlp_residual").signature
     call = baselines.of_reference(place, signature, [torch.ones(2)] * 2, "cpu")
-    assert bench_process._compiled(call)().tolist() == [6, 6]
+    assert process._compiled(call)().tolist() == [6, 6]

@@ -14,7 +14,7 @@ from rollouts import HONEST, SPEC, WRONG
 
 import formalera
 from formalera import adapters
-from formalera.gate import rewards
+from formalera.gate.client import rewards
 
 MECHANISMS = {"landlock": "Landlock IS UNAVAILABLE.*Linux 5.13", "pyseccomp": "seccomp IS UNAVAILABLE.*libseccomp2"}
 
@@ -72,7 +72,7 @@ def ray(monkeypatch):
     ray.get, ray.wait = lambda value, timeout=None: value, lambda values, timeout: (values, [])
     ray.kill, ray.exceptions.RayError = lambda handle: handle.relay._local.close(), ConnectionError
     with mock.patch.dict(sys.modules, ray=ray):
-        cluster = importlib.import_module("formalera.gate.service.cluster")
+        cluster = importlib.import_module("formalera.runtime.cluster")
     monkeypatch.setitem(sys.modules, cluster.__name__, cluster)
     monkeypatch.setattr(cluster, "ray", ray)
     monkeypatch.setattr(cluster, "private_cluster", ray.private_cluster)

@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from formalera.gate.gate import Gate
+from formalera.gate.client.gate import Gate
+from formalera.gate.client.outcome import Outcome
 from formalera.gate.messages import TASK_KEYS, is_blank, picked
-from formalera.gate.outcome import Outcome
 from formalera.runtime.errors import UsageError
 
 BASELINE = "baseline_seconds"

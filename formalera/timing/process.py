@@ -20,7 +20,7 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.signature import Buffer
 from formalera.runtime import wire
 from formalera.runtime.errors import describe
-from formalera.timing import accuracy, baselines, gate_process
+from formalera.timing import accuracy, baselines, measure
 from formalera.timing.device import OPERATIONS_PER_CYCLE, Limits, Step, TimingDevice
 from formalera.timing.runner import Runner
 
@@ -32,13 +32,13 @@ def _brief(error: Exception) -> str:
     return " ".join(describe(error).split())[:300]
 
 
-def measure(rig: TimingDevice, message: str) -> dict[str, Any]:
+def _compare(rig: TimingDevice, message: str) -> dict[str, Any]:
     plan, signature, spec, sizes, reference = serial.loads(message, tuple)
     runner, seeds = Runner(plan, signature, sizes, rig.device), count()
-    steps = gate_process.tuned(runner, signature, rig.seconds)
+    steps = measure.tuned(runner, signature, rig.seconds)
 
     def refill() -> list[torch.Tensor]:
-        return gate_process.inputs(runner, signature, next(seeds))
+        return measure.inputs(runner, signature, next(seeds))
 
     found: dict[str, Any] = {"seconds": rig.seconds(steps, _RUNS, refill), "notes": []}
     tensors = dict(zip((tensor.name for tensor in signature.tensors), refill(), strict=True))
@@ -83,7 +83,7 @@ def _seconds(steps: list[Step], runs: int, reset: Step) -> float:
         reset()
         torch.cuda._sleep(_HEAD_START)  # type: ignore[no-untyped-call]
 
-    return gate_process.seconds(steps, runs, reset_and_spin)
+    return measure.seconds(steps, runs, reset_and_spin)
 
 
 def _gpu() -> TimingDevice | None:
@@ -105,7 +105,7 @@ def serve(rig: TimingDevice | None) -> None:
         while rig:
             message = wire.receive(channel).decode()
             try:
-                reply = measure(rig, message)
+                reply = _compare(rig, message)
             except Exception as error:
                 reply = {"notes": [f"it did not run: {_brief(error)}"]}
             wire.send(channel, json.dumps(reply).encode())

@@ -6,7 +6,7 @@ from typing import Any
 
 import verifiers.v1 as vf
 
-from formalera.gate import lines, rewards
+from formalera.gate.client import lines, rewards
 
 
 class GateData(vf.TaskData):  # type: ignore[misc]

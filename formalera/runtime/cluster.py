@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+from formalera.gate.client.cache import version
 from formalera.gate.messages import CannotConfine, GateReply, GateRequest, WorkerLost
-from formalera.gate.service.cache import version
 from formalera.gate.service.local import GRACE, STARTING, Local, LocalWorker
 from formalera.runtime.errors import UsageError
 

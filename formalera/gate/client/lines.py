@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from formalera.gate import rewards
-from formalera.gate.gate import Gate, stream
+from formalera.gate.client import rewards
+from formalera.gate.client.gate import Gate, stream
+from formalera.gate.client.outcome import as_json
 from formalera.gate.messages import TASK_KEYS, picked
-from formalera.gate.outcome import as_json
 from formalera.runtime.errors import UsageError
 
 LONGEST_LINE = 8_000_000  # Characters.

@@ -14,6 +14,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+from formalera.gate.client.cache import Cache
+from formalera.gate.client.dispatch import Backend, Crew
+from formalera.gate.client.outcome import Outcome, earns, outcome_of
 from formalera.gate.messages import (
     LONGEST_ANSWER,
     TASK_KEYS,
@@ -27,10 +30,7 @@ from formalera.gate.messages import (
     require_confinement,
     undecided,
 )
-from formalera.gate.outcome import Outcome, earns, outcome_of
-from formalera.gate.service.cache import Cache
 from formalera.gate.service.local import Local, host_gaps
-from formalera.gate.service.pool import Backend, Crew
 from formalera.gate.service.stopwatch import Stopwatch
 from formalera.runtime.errors import UsageError
 
@@ -58,7 +58,7 @@ def _backend(name: str, unconfined: bool) -> Backend:
         return Local()
     if name != "ray":
         raise UsageError(f"there is no backend {name!r}; the backends are local and ray")
-    from formalera.gate.service.cluster import Cluster
+    from formalera.runtime.cluster import Cluster
 
     return Cluster()
 

@@ -1,0 +1,1 @@
+"""The caller's side of the gate. It never imports torch, and never forks."""
