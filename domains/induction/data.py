@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import System
-from formalera.domains.normal.cases import is_integer_only
-from formalera.domains.normal.definedness import extended
-from formalera.domains.normal.to_term import spelt_out
+from formalera.domains.induction.to_term import spelt_out
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, reals, select, substitute, var
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.rounding import filled
+from formalera.domains.values.definedness import extended
 
 
 class Data:

@@ -12,14 +12,14 @@ from formalera.domains.induction.matching import Match, atom_of, unfolded
 from formalera.domains.induction.ranking import best_so_far
 from formalera.domains.induction.solving import by_induction, without_scans
 from formalera.domains.induction.system import ClosedForm, System, Variable
-from formalera.domains.normal.cases import has_bound_variable
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.positions import with_keys
-from formalera.domains.normal.powers import TooLarge
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.powers import TooLarge
 from formalera.domains.terms import Sort, Term, TermOp, substitute
+from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.rounding import filled
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from formalera.domains.induction.system import Iterations
-from formalera.domains.normal.definedness import extended
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
     FALSE,
@@ -32,6 +31,7 @@ from formalera.domains.terms import (
 )
 from formalera.domains.terms.core import fresh, unbind
 from formalera.domains.terms.logic import exists, truth
+from formalera.domains.values.definedness import extended
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +97,7 @@ def over(counter: Term, steps: Iterations) -> Span:
     def span(fold: Fold) -> Part:
         j, i = fresh(2, fold.term.free | fold.scale.free | steps.count.free)
         term, scale = substitute(fold.term, {counter: j}), substitute(fold.scale, {counter: i})
-        value = (reals.most if fold.kind == "max" else reals.total)(
+        value = (reals.max_over if fold.kind == "max" else reals.total)(
             [j], steps.contains(j), reals.multiply(term, scans.product([i], steps.contains(i) & (i > j), scale))
         )
         present, spoilt = (somewhere(counter, steps, condition) for condition in (fold.present, fold.spoilt))

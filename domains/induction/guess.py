@@ -10,16 +10,16 @@ from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.folds import Fold, Span, scaled, support
 from formalera.domains.induction.invariants import Invariant, Invariants, atoms_in
 from formalera.domains.induction.system import System
-from formalera.domains.normal.cases import case_conditions, is_integer_only
-from formalera.domains.normal.definedness import extended
+from formalera.domains.induction.to_term import spelt_out
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.guards import with_exact_guards
-from formalera.domains.normal.signs import is_positive
-from formalera.domains.normal.to_term import spelt_out
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, reals, select
+from formalera.domains.terms.cases import case_conditions, is_integer_only
 from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
+from formalera.domains.values.definedness import extended
+from formalera.domains.values.signs import is_positive
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,21 +60,21 @@ class Guess:
         return self.forms
 
     def _loose(self, term: Term) -> Term:
-        return self.normal.loose(self.facts, extended(term).real)
+        return self.normal.normalise_tiled(self.facts, extended(term).real)
 
     def _of_step(self, term: Term) -> Term:
         """A combiner's second operand is the step's element."""
         return term if self.is_loop else replace(term, {cell.right: cell.initial for cell in self.cells})
 
     def _condition(self, condition: Term) -> Term:
-        return self.normal.loose(self.facts, condition)
+        return self.normal.normalise_tiled(self.facts, condition)
 
     def _fold(self, term: Term, scale: Term = ONE) -> Fold:
         present = self._condition(support(term))
         present = present if is_integer_only(present) else TRUE
         spoilt = self._condition(extended(reals.multiply(ZERO, reals.add(term, scale))).undefined)
         inside = self.facts.assume(present)
-        value = self.normal.loose(inside, extended(term).real)
+        value = self.normal.normalise_tiled(inside, extended(term).real)
         if scale is not ONE or not is_positive(inside, value):
             return Fold("sum", term, present, spoilt, scale)
         return Fold("sum", term, present, spoilt, least="count" if _is_whole(value) else "positive")
@@ -95,7 +95,7 @@ class Guess:
     @cached_property
     def _steps(self) -> dict[Term, Term]:
         return {
-            cell.state: self.normal.closed(self._later, extended(with_exact_guards(cell.next)).real)
+            cell.state: self.normal.normalise(self._later, extended(with_exact_guards(cell.next)).real)
             for cell in self.cells
         }
 
@@ -124,14 +124,20 @@ class Guess:
 
     def _stateless(self, facts: Facts, change: Term, depth: int = 3) -> Term:
         """The change of an invariant. The state may cancel only case by case, or only as a fraction."""
-        normal = self.normal.loose(facts, extended(with_exact_guards(change)).real)
+        normal = self.normal.normalise_tiled(facts, extended(with_exact_guards(change)).real)
         split = next((c for c in case_conditions(normal) if facts.decide(c) is None), None)
         if not atoms_in(normal, self.state):
             return normal
         if split is None or not depth:
-            return self.normal.loose(facts, extended(replace(spelt_out(normal), dict.fromkeys(self.state, ZERO))).real)
+            return self.normal.normalise_tiled(
+                facts, extended(replace(spelt_out(normal), dict.fromkeys(self.state, ZERO))).real
+            )
         a, b = (self._stateless(facts.assume(side), change, depth - 1) for side in (split, ~split))
-        covers = (x for x, y, side in ((a, b, ~split), (b, a, split)) if self.normal.loose(facts.assume(side), x) is y)
+        covers = (
+            x
+            for x, y, side in ((a, b, ~split), (b, a, split))
+            if self.normal.normalise_tiled(facts.assume(side), x) is y
+        )
         return next(covers, select(split, a, b))
 
     def _solved(

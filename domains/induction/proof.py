@@ -9,13 +9,13 @@ from formalera.domains.induction import folds
 from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.guess import CellValue, Form
 from formalera.domains.induction.system import Iterations, System
-from formalera.domains.normal.definedness import extended
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ZERO, Term, all_of, equal, reals, select
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled, inexact
+from formalera.domains.values.definedness import extended
 
 Forms = Mapping[Cell, Form | None]
 _NO_STEPS = Iterations(ZERO, lambda j: FALSE)

@@ -138,7 +138,7 @@ def _closed(
     def best(first: Term, each: Term) -> Term:
         (j,) = fresh(1, each.free | c.active.free | done.count.free)
         where, body = (substitute(t, {system.counter: j}) for t in (c.active, each))
-        return reals.maximum(first, reals.most([j], done.contains(j) & where, body))
+        return reals.maximum(first, reals.max_over([j], done.contains(j) & where, body))
 
     greatest = best(start, rival)
     if not of_position:

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from formalera.domains.normal import powers
-from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, reals
 from formalera.domains.terms.core import replace, rewritten, subterms
 from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.values.definedness import extended
 
 ASYMPTOTE = "a function is swapped for its asymptote only where float32 cannot tell them apart"
 
@@ -68,7 +68,7 @@ def _is_tail(tail: Tail, tested: Term, near: Term, far: Term) -> bool:
         return False
     gap = reals.subtract(reals.multiply(near, tail.asymptote(u)), reals.multiply(far, tail.function(u)))
     try:
-        return powers.numerator(Normaliser(Literals(ZERO)).closed(Facts.of(TRUE), extended(gap).real)) is ZERO
+        return powers.numerator(Normaliser(Literals(ZERO)).normalise(Facts.of(TRUE), extended(gap).real)) is ZERO
     except powers.TooLarge:
         return False
 

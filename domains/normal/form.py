@@ -12,19 +12,19 @@ from functools import lru_cache, reduce
 
 from formalera.domains import proof_log
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.normal import powers
-from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.literals import Literals
-from formalera.domains.normal.maxima import Maxima
-from formalera.domains.normal.products import product
-from formalera.domains.normal.reductions import Reductions
-from formalera.domains.normal.reindex import Reduction
-from formalera.domains.normal.signs import signs
+from formalera.domains.normal.reductions.maxima import Maxima
+from formalera.domains.normal.reductions.products import product
+from formalera.domains.normal.reductions.reindex import Reduction
+from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, reals, select
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import rebuild, subterms, unbind
 from formalera.domains.terms.logic import truth
 from formalera.domains.terms.polynomials import atoms, combine, factors, monomials
+from formalera.domains.values.signs import signs
 
 _PARITY = {"erf": -1, "sin": -1, "cos": 1}
 _TRUE_AT = {"<": {1}, "<=": {0, 1}, "==": {0}}  # The signs of b - a at which each relation holds.
@@ -45,10 +45,10 @@ class Normaliser:
         """One for a lemma, whose sets need not be named like this proof's."""
         return Normaliser(self.literals, self.given, self.formula)
 
-    def closed(self, facts: Facts, term: Term) -> Term:
-        return self.reductions.close(facts, self.loose(facts, term))
+    def normalise(self, facts: Facts, term: Term) -> Term:
+        return self.reductions.close(facts, self.normalise_tiled(facts, term))
 
-    def loose(self, facts: Facts, term: Term) -> Term:
+    def normalise_tiled(self, facts: Facts, term: Term) -> Term:
         """Also of a condition, which comes back TRUE or FALSE if it is decided."""
         result = self._done.get((facts, term))
         if result is None:
@@ -66,13 +66,13 @@ class Normaliser:
         if self._exact_gaps is None:
             self._exact_gaps = set()
             for term in subterms(self.formula, TermOp.COMPARE, TermOp.REAL_MAX):
-                gap = self.closed(self.given, outline(reals.subtract(term.args[0], term.args[-1])))
+                gap = self.normalise(self.given, outline(reals.subtract(term.args[0], term.args[-1])))
                 self._exact_gaps |= {gap, -gap} if gap.op is not TermOp.CONST else set()
-        return bool(self._exact_gaps) and self.closed(facts, outline(difference)) in self._exact_gaps
+        return bool(self._exact_gaps) and self.normalise(facts, outline(difference)) in self._exact_gaps
 
     def _function(self, facts: Facts, term: Term) -> Term:
         """f(-x) is f(x) or -f(x) for an even or an odd function, so the argument gets a standard sign."""
-        argument = self.closed(facts, term.args[0])
+        argument = self.normalise(facts, term.args[0])
         if term.data in ("sin", "cos"):
             argument = _unreduced(argument)
         if term.data in _PARITY and next(iter(monomials(argument).values()), 0) < 0:
@@ -80,19 +80,19 @@ class Normaliser:
         return rebuild(term, [argument])
 
     def _atom(self, facts: Facts, term: Term) -> Term:
-        return rebuild(term, [self.closed(facts, arg) for arg in term.args])
+        return rebuild(term, [self.normalise(facts, arg) for arg in term.args])
 
     def _wrap(self, facts: Facts, term: Term) -> Term:
         """Before the ranges of its parts are dropped."""
         plain = facts.simplify(term) if term.args[0].sort is Sort.INT else term
-        return self._atom(facts, plain) if plain.op is TermOp.WRAP else self.loose(facts, plain)
+        return self._atom(facts, plain) if plain.op is TermOp.WRAP else self.normalise_tiled(facts, plain)
 
     def _extreme(self, facts: Facts, term: Term) -> Term:
         """Of integers. It joins the maxima over sets among its operands."""
         if TermOp.MAX_OVER not in term.ops:
             return self._atom(facts, term)
         sign = 1 if term.op is TermOp.MAX else -1
-        return self.loose(facts, reals.maximum(*(arg * sign for arg in term.args))) * sign
+        return self.normalise_tiled(facts, reals.maximum(*(arg * sign for arg in term.args))) * sign
 
     def _multiply(self, facts: Facts, a: Term, b: Term) -> Term:
         if all(any(atom.op is TermOp.SUM_OVER for atom in atoms(side)) for side in (a, b)):
@@ -101,10 +101,10 @@ class Normaliser:
 
     def _product(self, facts: Facts, term: Term) -> Term:
         if term.op is TermOp.MULTIPLY:
-            parts = [self.loose(facts, arg) for arg in term.args]
+            parts = [self.normalise_tiled(facts, arg) for arg in term.args]
         else:
             parts = [
-                self.loose(facts, atom) if e == 1 else powers.power(facts, self.closed(facts, atom), e)
+                self.normalise_tiled(facts, atom) if e == 1 else powers.power(facts, self.normalise(facts, atom), e)
                 for atom, e in factors(term).items()
             ]
         return reduce(lambda a, b: self._multiply(facts, a, b), parts, ONE)
@@ -113,13 +113,16 @@ class Normaliser:
         weights = (
             term.data if term.op is TermOp.POLYNOMIAL else [-1 if term.op is TermOp.NEGATIVE else 1] * len(term.args)
         )
-        return combine(zip((self.loose(facts, arg) for arg in term.args), weights, strict=True))
+        return combine(zip((self.normalise_tiled(facts, arg) for arg in term.args), weights, strict=True))
 
     def _select(self, facts: Facts, term: Term) -> Term:
-        condition = self.loose(facts, term.args[0])
+        condition = self.normalise_tiled(facts, term.args[0])
         if condition in (TRUE, FALSE):
-            return self.loose(facts, term.args[1 if condition is TRUE else 2])
-        a, b = self.closed(facts.assume(condition), term.args[1]), self.closed(facts.assume(~condition), term.args[2])
+            return self.normalise_tiled(facts, term.args[1 if condition is TRUE else 2])
+        a, b = (
+            self.normalise(facts.assume(condition), term.args[1]),
+            self.normalise(facts.assume(~condition), term.args[2]),
+        )
         return a if a is b else select(condition, a, b)
 
     def _connective(self, facts: Facts, term: Term) -> Term:
@@ -127,7 +130,7 @@ class Normaliser:
         join, settled = (all_of, FALSE) if term.op is TermOp.AND else (any_of, TRUE)
         parts, inner = [], facts
         for raw in sorted(term.args, key=lambda part: (not is_integer_only(part), len(part.ops))):
-            part = self.loose(inner, raw)
+            part = self.normalise_tiled(inner, raw)
             if part is settled:
                 return settled
             parts.append(part)
@@ -142,7 +145,7 @@ class Normaliser:
         (relation, on_machine), difference = term.data, reals.subtract(term.args[1], term.args[0])
         if on_machine and not self._is_trusted(facts, difference):
             return facts.simplify(term)  # Either outcome is possible, whatever the reals say.
-        gap = self.closed(facts, difference)
+        gap = self.normalise(facts, difference)
         possible = signs(facts, gap)
         if possible <= _TRUE_AT[relation] or possible.isdisjoint(_TRUE_AT[relation]):
             return truth(possible <= _TRUE_AT[relation])
@@ -184,26 +187,28 @@ def outline(term: Term) -> Term:
 
 
 def _unary(function: Callable[[Facts, Term], Term]) -> _Rule:
-    return lambda self, facts, term: function(facts, self.closed(facts, term.args[0]))
+    return lambda self, facts, term: function(facts, self.normalise(facts, term.args[0]))
 
 
 _Rule = Callable[[Normaliser, Facts, Term], Term]
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("add", "negative", "poly"), Normaliser._linear),
     **dict.fromkeys(("multiply", "product"), Normaliser._product),
-    **dict.fromkeys(("rounded", "group", "within"), lambda self, facts, term: self.loose(facts, term.args[0])),
+    **dict.fromkeys(
+        ("rounded", "group", "within"), lambda self, facts, term: self.normalise_tiled(facts, term.args[0])
+    ),
     **dict.fromkeys(("read", "unknown", "opaque"), lambda self, facts, term: facts.simplify(term)),
     **dict.fromkeys(("and", "or"), Normaliser._connective),
     **dict.fromkeys(("nonnegative", "zero"), Normaliser._integer_condition),
     **dict.fromkeys(("greatest", "most"), lambda self, facts, term: self.maxima.greatest(facts, term)),
-    "not": lambda self, facts, term: ~self.loose(facts, term.args[0]),
+    "not": lambda self, facts, term: ~self.normalise_tiled(facts, term.args[0]),
     **dict.fromkeys(("min", "max"), Normaliser._extreme),
     "wrap": Normaliser._wrap,
     "compare": Normaliser._compare,
     "select": Normaliser._select,
     "function": Normaliser._function,
-    "literal": lambda self, facts, term: self.loose(facts, self.literals.read(term)),
-    "power": lambda self, facts, term: powers.power(facts, self.closed(facts, term.args[0]), term.data),
+    "literal": lambda self, facts, term: self.normalise_tiled(facts, self.literals.read(term)),
+    "power": lambda self, facts, term: powers.power(facts, self.normalise(facts, term.args[0]), term.data),
     "exp": _unary(powers.exp),
     "log": _unary(powers.log),
     "sum": lambda self, facts, term: self.reductions.total(facts, *unbind(term, facts.free)),

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from formalera.domains.normal.definedness import extended
 from formalera.domains.normal.form import outline
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, reals, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, replace, subterms, unbind
+from formalera.domains.values.definedness import extended
 
 _SMALL = reals.exp(reals.opaque("small"))
 _STEERS = frozenset({"read", "unknown", "opaque", "nonnegative", "zero", "floordiv", "mod", "min", "max", "wrap"})
@@ -60,10 +60,10 @@ def _position(facts: Facts, most: Term, equal: Equal) -> Term | None:
         if others is not FALSE and not (filler.op is TermOp.CONST and facts.assume(points).proves(position >= filler)):
             continue
         for sign in (lambda t: t, reals.negative):
-            greatest = reals.most(variables, points, sign(x))
+            greatest = reals.max_over(variables, points, sign(x))
             # Rounded values are equal in floats only if they are computed alike.
             alike = not test.data[1] or outline(sign(best)) is outline(greatest)
             if sign(best) is greatest or (alike and equal(facts, sign(best), greatest)):
                 anywhere = reals.opaque(f"position{most.key}", ordered(most.free), Sort.INT)
-                return position_from(reals.most(variables, points, key(sign(x), position)), sign(best), anywhere)
+                return position_from(reals.max_over(variables, points, key(sign(x), position)), sign(best), anywhere)
     return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Sort, Term, TermOp
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import exists

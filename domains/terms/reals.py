@@ -1,6 +1,6 @@
 """Terms over the extended reals, kept as written.
 
-Nothing here cancels or distributes, since `x / x` and `0 * x` may be undefined: `normal.definedness`
+Nothing here cancels or distributes, since `x / x` and `0 * x` may be undefined: `values.definedness`
 reads that off first. An integer term is a real term too.
 """
 
@@ -210,17 +210,17 @@ def total(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.
     return bind(TermOp.SUM_OVER, sort, variables, where, body) if variables else select(where, body, ZERO)
 
 
-def most(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
+def max_over(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
     """The maximum of `body` over the points that satisfy `where`; -inf if there are none."""
     return bind(TermOp.MAX_OVER, sort, variables, where, body)
 
 
-def least(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
+def min_over(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
     flip = Term.__neg__ if sort is Sort.INT else negative
-    return flip(most(variables, where, flip(body), sort))
+    return flip(max_over(variables, where, flip(body), sort))
 
 
-FOLDS = {"sum": total, "max": most, "min": least}
+FOLDS = {"sum": total, "max": max_over, "min": min_over}
 
 
 @rebuilds(TermOp.SUM_OVER, TermOp.MAX_OVER)

@@ -19,8 +19,8 @@ def product(variables: Sequence[Term], where: Term, body: Term) -> Term:
 def first_greatest(variable: Term, where: Term, body: Term) -> Term:
     """The least `variable` in `where`, which is not empty, at which `body` is greatest."""
     (other,) = fresh(1, where.free | body.free | {variable})
-    greatest = reals.most([other], substitute(where, {variable: other}), substitute(body, {variable: other}))
-    return -reals.most([variable], where & reals.compare("==", body, greatest), -variable, Sort.INT)
+    greatest = reals.max_over([other], substitute(where, {variable: other}), substitute(body, {variable: other}))
+    return -reals.max_over([variable], where & reals.compare("==", body, greatest), -variable, Sort.INT)
 
 
 def previous(counter: Term, indices: Sequence[Term]) -> Term:

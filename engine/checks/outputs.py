@@ -10,7 +10,6 @@ from formalera.domains.core.dtypes import F64
 from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
 from formalera.domains.normal.asymptotes import ASYMPTOTE, without_asymptotes
-from formalera.domains.normal.definedness import divides_by_zero, taint
 from formalera.domains.normal.underflow import UNDERFLOW
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
@@ -32,6 +31,7 @@ from formalera.domains.terms import (
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
+from formalera.domains.values.definedness import divides_by_zero, taint
 from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impossible, unmodelled_in
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
 from formalera.engine.ir.plan import View

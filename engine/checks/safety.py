@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from formalera.domains.core.primitives import Location, Loop, Op, While
-from formalera.domains.normal.definedness import taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, within_box
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import atoms, multiply_out
 from formalera.domains.terms.printing import show
+from formalera.domains.values.definedness import taint
 from formalera.engine.checks.suspicion import Suspicion, unless_impossible
 from formalera.engine.interpret.events import READ, UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.memory import Memory, coordinates

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, ZERO, Term, TermOp, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms

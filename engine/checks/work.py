@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from formalera.domains.core.primitives import Location
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, any_of, equal, reals, substitute
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess

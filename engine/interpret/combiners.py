@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Combiner, Op, Register
 from formalera.domains.induction import Iterations, System, Variable
-from formalera.domains.normal.definedness import taint
 from formalera.domains.terms import FALSE, Term, any_of, const, reals, var, within_box
 from formalera.domains.terms.logic import exists
+from formalera.domains.values.definedness import taint
 from formalera.domains.values.symbolic import at, exact, in_tile, lanes, sort_of
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable, fused
-from formalera.domains.normal.definedness import improper
 from formalera.domains.terms import (
     FALSE,
     TRUE,
@@ -25,6 +24,7 @@ from formalera.domains.terms import (
 from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
+from formalera.domains.values.definedness import improper
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
 from formalera.engine.interpret.events import UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.recurrences import Recurrence, closed_form

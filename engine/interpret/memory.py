@@ -8,7 +8,6 @@ from functools import cached_property
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.induction import System
-from formalera.domains.normal.definedness import improper
 from formalera.domains.polyhedra import Facts, Solution, segments, solve
 from formalera.domains.terms import (
     FALSE,
@@ -29,6 +28,7 @@ from formalera.domains.terms import (
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up
+from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.signature import Buffer

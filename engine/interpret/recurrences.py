@@ -88,7 +88,7 @@ def integer_extreme(r: Recurrence) -> ClosedForm | None:
         return None
     least, greatest = r.current.args[1:]
     start = integers.wrap(r.initial, (least.data, greatest.data))
-    for op, neutral, fold in ("max", least, reals.most), ("min", greatest, reals.least):
+    for op, neutral, fold in ("max", least, reals.max_over), ("min", greatest, reals.min_over):
         b = _increment(r, r.next, r.current, op, neutral)
         if b is not None and r.facts.proves((b >= least) & (b <= greatest)):  # Else a step's cast may wrap it.
             over = partial(r.folded, partial(fold, sort=Sort.INT), b)
@@ -107,7 +107,7 @@ def real_extreme(r: Recurrence) -> ClosedForm | None:
     for sign in (lambda t: t, reals.negative) if r.sort is Sort.REAL else ():
         b = _increment(r, sign(r.next), sign(r.current), "greatest", reals.MINUS_INFINITY)
         if b is not None:
-            return lambda done: sign(reals.maximum(sign(r.initial), r.folded(reals.most, b, done)))
+            return lambda done: sign(reals.maximum(sign(r.initial), r.folded(reals.max_over, b, done)))
     return None
 
 

@@ -22,10 +22,10 @@ from formalera.domains.core.primitives import (
     While,
     statements,
 )
-from formalera.domains.normal.definedness import improper, taint
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
 from formalera.domains.terms.logic import conjuncts, exists
+from formalera.domains.values.definedness import improper, taint
 from formalera.domains.values.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
 from formalera.engine.interpret import combiners, loops
 from formalera.engine.interpret.events import (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from formalera.domains.normal.definedness import improper
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
     ONE,
@@ -22,6 +21,7 @@ from formalera.domains.terms import (
 )
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.logic import exists
+from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
 from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value
 from formalera.engine.ir.plan import Compute, View

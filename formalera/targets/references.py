@@ -14,7 +14,7 @@ import numpy as np
 from formalera import frontends
 from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.primitives import Location
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, Term, TermOp, any_of, const, equal, reals, within_box
 from formalera.domains.terms.core import rebind, rewritten, unbind

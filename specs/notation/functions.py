@@ -97,7 +97,7 @@ def total(over: Index | tuple[Index, ...], value: Operand, *, only: Expr | None 
 
 def greatest(over: Index | tuple[Index, ...], value: Operand, *, only: Expr | None = None) -> Expr:
     """The maximum, which is -inf where `only` leaves nothing."""
-    return _reduce("max", reals.most, over, value, only)
+    return _reduce("max", reals.max_over, over, value, only)
 
 
 def mean(over: Index | tuple[Index, ...], value: Operand) -> Expr:
@@ -120,7 +120,7 @@ def ranked(over: Index, value: Operand, place: Expr | int) -> Expr:
         competes, theirs = (substitute(part, {index.term: rival}) for part in (inside, own))
         is_ahead = reals.compare("<", own, theirs) | (reals.compare("==", own, theirs) & (rival < index.term))
         ahead = reals.total([rival], competes, select(is_ahead, ONE, ZERO), Sort.INT)
-        found = reals.most(variables, inside, select(logic.equal(ahead, wanted.term), index.term, ZERO), Sort.INT)
+        found = reals.max_over(variables, inside, select(logic.equal(ahead, wanted.term), index.term, ZERO), Sort.INT)
         return integers.within(found, 0, index.extent.term - 1)
 
     whole = _reduce("ranked", position, index, body, None)

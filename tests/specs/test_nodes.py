@@ -13,7 +13,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from formalera import frontends, specs
 from formalera.domains.induction.matching import atom_of, unfolded
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, substitute, within_box
 from formalera.domains.terms.rounding import filled

@@ -151,7 +151,7 @@ class Reals:
             return self.leaf(scope)
         kind = self.shape.choice("++-**//^^elgsscSSSMM" if len(scope) < 3 else "++-**//^^elgssc")
         if kind in "SM":
-            fold = (reals.total, ZERO) if kind == "S" else (reals.most, reals.MINUS_INFINITY)
+            fold = (reals.total, ZERO) if kind == "S" else (reals.max_over, reals.MINUS_INFINITY)
             return self.reduction(*fold, depth, scope)
         a = self.term(depth - 1, scope)
         if kind == "^":
@@ -216,6 +216,8 @@ def odd_reductions(rng):
     x = reals.read("x", [index()])
     other = rng.choice((ONE, ONE, index(), reals.read("y", [index()]), reals.power(N, -1)))
     body = rng.choice((reals.multiply(x, other), reals.read("xx", [index(), index()]), other))
-    fold, combine = rng.choice(((reals.total, reals.add), (reals.total, reals.subtract), (reals.most, reals.maximum)))
+    fold, combine = rng.choice(
+        ((reals.total, reals.add), (reals.total, reals.subtract), (reals.max_over, reals.maximum))
+    )
     second = rng.choice((fold([p, q], where(), body), substitute(body, {p: ZERO, q: ZERO})))
     return combine(fold([p, q], where(), body), second)

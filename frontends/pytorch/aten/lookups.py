@@ -108,7 +108,7 @@ def _scattered(x: Formula, values: Formula, target: Callable[[Index], Index], *,
         only = reals.total(variables, hits, values[index], sort_of(x.dtype))
         flip = reals.negative if x.dtype.is_float else Term.__neg__
         greatest, least = (
-            reals.most(variables, hits, v, sort_of(x.dtype)) for v in (values[index], flip(values[index]))
+            reals.max_over(variables, hits, v, sort_of(x.dtype)) for v in (values[index], flip(values[index]))
         )
         agree = reals.compare("==", greatest, flip(least)) if x.dtype.is_float else equal(greatest, flip(least))
         return select(count >= 1, select(count <= 1, only, select(agree, greatest, undefined(x.dtype))), x[at])

@@ -85,7 +85,7 @@ def _position(x: Formula, fold: Fold, dim: int | None, keepdim: bool) -> Formula
     if not x.rank or x.sizes[dim] is ONE:
         return Formula(x.fold(reals.total, x.axes(dim), keepdim).sizes, I64, ZERO)
     x = x if x.dtype.is_float else x.to(I64)
-    keys = x if fold is reals.most else pointwise.negative(x)
+    keys = x if fold is reals.max_over else pointwise.negative(x)
     found = keys.fold(lambda js, where, body, _: scans.first_greatest(js[0], where, body), x.axes(dim), keepdim)
     return Formula(found.sizes, I64, integers.within(found.element, 0, x.sizes[dim] - 1))
 
@@ -98,7 +98,7 @@ def _running_extreme(x: Formula, fold: Fold, dim: int) -> tuple[Formula, Formula
 
     def last(at: Index) -> Term:
         wins = (j >= 0) & (j <= at[axis]) & reals.compare("==", x[views.put(at, axis, j)], values[at])
-        return integers.within(reals.most([j], wins, j, Sort.INT), 0, x.sizes[axis] - 1)
+        return integers.within(reals.max_over([j], wins, j, Sort.INT), 0, x.sizes[axis] - 1)
 
     return Formula(x.sizes, x.dtype, values.element), tabulate(x.sizes, I64, last)
 
@@ -159,7 +159,7 @@ def norm(x: Formula, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtyp
     size = x.map(reals.absolute)
     if ord in (float("inf"), -float("inf")):
         _require_elements(x, dims)
-        return size.fold(reals.most if ord > 0 else reals.least, dims, keepdim).to(x.dtype)
+        return size.fold(reals.max_over if ord > 0 else reals.min_over, dims, keepdim).to(x.dtype)
     p = Fraction(ord)
     if p <= 0 or p.denominator > 2:
         raise NoFormula(f"of order {ord}")
@@ -168,7 +168,7 @@ def norm(x: Formula, ord: Any = 2, dim: Dims = None, keepdim: bool = False, dtyp
 
 def shift(x: Formula, dims: Sequence[int], keep: bool = True) -> Formula:
     """The maximum that torch subtracts before it exponentiates. Over the reals, any number would do."""
-    return x.fold(reals.most, dims, keep).map(rewriting.shift)
+    return x.fold(reals.max_over, dims, keep).map(rewriting.shift)
 
 
 def log_sum_exp(x: Formula, dims: Sequence[int], keep: bool = True) -> Formula:
@@ -205,8 +205,8 @@ rules(
         "cumsum": _scanning(reals.total),
         "cumprod": _scanning(_product),
         "logcumsumexp": lambda x, dim: _prefixes(x.map("exp"), reals.total, dim).map("log").to(x.dtype),
-        **_extremes("max", reals.most, pointwise.maximum),
-        **_extremes("min", reals.least, pointwise.minimum),
+        **_extremes("max", reals.max_over, pointwise.maximum),
+        **_extremes("min", reals.min_over, pointwise.minimum),
         "any": some,
         "all": lambda x, dim=None, keepdim=False: pointwise.negation(some(pointwise.negation(x), dim, keepdim)),
         "var": _spread(root=False, with_mean=False),

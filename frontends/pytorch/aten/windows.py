@@ -181,7 +181,7 @@ def _pool(
 
 
 def _greatest(variables: Sequence[Term], where: Term, body: Term) -> Term:
-    return reals.most(variables, where, body) if variables else body
+    return reals.max_over(variables, where, body) if variables else body
 
 
 def _max_pool(
@@ -203,7 +203,7 @@ def _max_pool_with_indices(
         source = [axis.under(i, k) for axis, i, k in zip(axes, at[-rank:], taps, strict=True)]
         flat = add_up(i * multiply_out(lengths[d + 1 :]) for d, i in enumerate(source))
         wins = box & within_box(source, lengths) & reals.compare("==", x[[*at[:-rank], *source]], greatest[at])
-        first = -reals.most(variables, wins, -flat, Sort.INT) if variables else flat
+        first = -reals.max_over(variables, wins, -flat, Sort.INT) if variables else flat
         return integers.within(first, 0, multiply_out(lengths) - 1)
 
     return greatest, tabulate(greatest.sizes, I64, element)

@@ -8,12 +8,12 @@ import pytest
 from term_generators import SIZES, Reals, algebra, odd_reductions, real_inputs
 from term_oracle import TooLarge, close, value
 
-from formalera.domains.normal.definedness import extended
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, reals, select
+from formalera.domains.values.definedness import extended
 
 SEEDS = range(50)
 
@@ -62,7 +62,7 @@ def test_a_choice_between_algebraic_terms_is_proved_only_if_it_holds(seed):
 
 def assert_keeps_its_value(term):
     parts, normal, facts = extended(term), Normaliser(Literals(term)), Facts.of(SIZES)
-    form, undefined = normal.closed(facts, parts.real), normal.loose(facts, parts.undefined)
+    form, undefined = normal.normalise(facts, parts.real), normal.normalise_tiled(facts, parts.undefined)
     for point, read in real_inputs():
         with suppress(TooLarge):
             assert value(undefined, point, read, total=True) == is_undefined(term, point, read), (term, point)

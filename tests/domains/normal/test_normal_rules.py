@@ -9,7 +9,7 @@ from term_generators import I, M, N, real_inputs
 from term_oracle import TooLarge, close, value
 
 from formalera.domains.core.dtypes import F16
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, TRUE, ZERO, const, equal, reals, select, var, within_box
@@ -33,7 +33,7 @@ def total(v, size, body, start=0):
 
 
 def most(v, size, body):
-    return reals.most([v], within_box([v], [size]), body)
+    return reals.max_over([v], within_box([v], [size]), body)
 
 
 def tiled(fold, mask, padding):

@@ -3,13 +3,13 @@
 from term_generators import A, B, C, N
 from term_oracle import value
 
-from formalera.domains.normal.definedness import extended
-from formalera.domains.normal.equality import Comparison
+from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts, project, smallest_point
 from formalera.domains.terms import FALSE, ZERO, Sort, const, equal, integers, reals, select, substitute, var
 from formalera.domains.terms.core import fresh
 from formalera.domains.terms.logic import exists, within_box
 from formalera.domains.terms.printing import show
+from formalera.domains.values.definedness import extended
 
 J, K = var("j"), var("k")
 

@@ -11,13 +11,13 @@ import term_oracle as oracle
 from term_generators import VARIABLES, A, B, C, N, Reals, box, condition, integer, real_inputs
 from term_oracle import value
 
-from formalera.domains.normal.definedness import extended
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, const, integers, reals, substitute, var, within_box
 from formalera.domains.terms.core import fresh, rebind, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import divide
 from formalera.domains.terms.printing import show
+from formalera.domains.values.definedness import extended
 
 SEEDS = range(40)
 J, K = var("j"), var("k")

@@ -9,22 +9,23 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from itertools import chain, combinations, count, islice
 
-from formalera.domains.normal import gaps, powers
-from formalera.domains.normal.cases import case_conditions, has_bound_variable
-from formalera.domains.normal.definedness import absorbed, extended
+from formalera.domains.normal.equality import gaps
+from formalera.domains.normal.equality.stages import Staged
+from formalera.domains.normal.equality.summands import named_alike
+from formalera.domains.normal.equality.unrolling import Unrolled
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.normal.literals import Literals
-from formalera.domains.normal.reductions import alike
-from formalera.domains.normal.stages import Staged
-from formalera.domains.normal.summands import named_alike
+from formalera.domains.normal.reductions.sums import alike
 from formalera.domains.normal.underflow import Underflowing
-from formalera.domains.normal.unrolling import Unrolled
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, select
+from formalera.domains.terms.cases import case_conditions, has_bound_variable
 from formalera.domains.terms.core import subterms, unbind
 from formalera.domains.terms.integers import with_unsigned_alike
 from formalera.domains.terms.logic import exists
+from formalera.domains.values.definedness import absorbed, extended
 
 _MAX_CASES = 200
 _MAX_OPEN = 8  # Past this many open cases, one stands for all the others.
@@ -98,17 +99,19 @@ class Comparison:
     def _compare(self, normal: Normaliser, facts: Facts, cases: Iterator[int], *, solver: bool) -> Iterator[OpenCase]:
         term, formula = self._term, self._formula
         # The formula goes first, so that sets get its plain names.
-        expected = normal.closed(facts, formula.real)
-        gap = normal.reductions.close(facts, normal.closed(facts, term.real) - expected)
-        finite = normal.loose(facts, ~formula.infinite)
+        expected = normal.normalise(facts, formula.real)
+        gap = normal.reductions.close(facts, normal.normalise(facts, term.real) - expected)
+        finite = normal.normalise_tiled(facts, ~formula.infinite)
         astray = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
-        fault = normal.loose(facts, term.undefined | astray)
-        if (unknown := normal.loose(facts, self._unknown)) is not FALSE and not gaps.is_impossible(facts, unknown):
+        fault = normal.normalise_tiled(facts, term.undefined | astray)
+        if (unknown := normal.normalise_tiled(facts, self._unknown)) is not FALSE and not gaps.is_impossible(
+            facts, unknown
+        ):
             yield OpenCase(facts.condition, "the spec goes on after a division by 0 or a NaN, which is not modelled")
             return
         if gap is ZERO and fault is FALSE:
             return
-        defined = normal.loose(facts, ~formula.undefined)
+        defined = normal.normalise_tiled(facts, ~formula.undefined)
         if (gap is ZERO or finite is FALSE) and facts.assume(defined).proves(~fault):
             return
         splits = chain(case_conditions(gap), case_conditions(fault), _set_differences(facts, gap))
@@ -118,7 +121,7 @@ class Comparison:
             yield from self._compare(normal, facts.assume(~split), cases, solver=solver)
             return
         tried = solver or powers.numerator(gap) is ZERO
-        proved, hint = gaps.settle(normal, facts, gap, defined & fault, defined & finite) if tried else (False, {})
+        proved, hint = gaps.prove_zero(normal, facts, gap, defined & fault, defined & finite) if tried else (False, {})
         if not proved:
             reason = "it may be undefined where the spec is not" if gap is ZERO else "its formula is not the spec's"
             yield OpenCase(facts.condition, reason, hint)

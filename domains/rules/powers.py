@@ -11,11 +11,11 @@ import math
 from collections import Counter
 from fractions import Fraction
 
-from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals
 from formalera.domains.terms.core import Number, node, ordered
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
+from formalera.domains.values.signs import is_positive
 
 _MAX_MONOMIALS = 4000
 
@@ -39,7 +39,7 @@ def _primes(number: Number) -> Counter[int]:
     return exponents
 
 
-def settle(poly: Term) -> Term:
+def reduce_groups(poly: Term) -> Term:
     """Multiplies out the whole part of each power of a group: 2^(3/2) is 2 * 2^(1/2)."""
     if TermOp.GROUP not in poly.ops:
         return poly
@@ -62,12 +62,12 @@ def settle(poly: Term) -> Term:
 def times(a: Term, b: Term) -> Term:
     if len(monomials(a)) * len(monomials(b)) > _MAX_MONOMIALS:
         raise TooLarge
-    return settle(a * b)
+    return reduce_groups(a * b)
 
 
 def _expand_power(base: Term, exponent: int) -> Term:
     if monomials(base) == {base: 1}:
-        return settle(from_factors({atom: e * exponent for atom, e in factors(base).items()}))
+        return reduce_groups(from_factors({atom: e * exponent for atom, e in factors(base).items()}))
     if exponent > _MAX_MONOMIALS:
         raise TooLarge
     result = base
@@ -86,15 +86,15 @@ def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[T
     common = {atom: e for atom, e in least.items() if e and (not positive or is_positive(facts, atom))}
     # Dividing out a negative power of a group leaves a positive one, which may have more in common.
     rest = poly * from_factors({atom: -e for atom, e in common.items()})
-    settled = settle(rest)
-    if settled is ZERO:
+    reduced = reduce_groups(rest)
+    if reduced is ZERO:
         return 1, {}, ZERO
-    if settled is not rest and any(atom.op is TermOp.GROUP and atom.args[0].op is not TermOp.CONST for atom in common):
-        c, more, primitive = content(facts, settled, positive=positive)
+    if reduced is not rest and any(atom.op is TermOp.GROUP and atom.args[0].op is not TermOp.CONST for atom in common):
+        c, more, primitive = content(facts, reduced, positive=positive)
         return c, {atom: common.get(atom, 0) + more.get(atom, 0) for atom in {**common, **more}}, primitive
-    lead = next(iter(monomials(settled).values()))
-    lead = max(lead, -lead) if positive else lead
-    return lead, common, settled * (1 / Fraction(lead))
+    leading = next(iter(monomials(reduced).values()))
+    leading = max(leading, -leading) if positive else leading
+    return leading, common, reduced * (1 / Fraction(leading))
 
 
 def bracketed(facts: Facts, poly: Term, other: Term) -> Term:
@@ -122,7 +122,7 @@ def power(facts: Facts, base: Term, exponent: Number) -> Term:
     if rest is not ONE:
         atom, multiple = _root_base(rest)
         exponents[atom] = exponents.get(atom, 0) + multiple * exponent
-    return settle(from_factors(exponents) * (Fraction(c) ** int(exponent) if whole else 1))
+    return reduce_groups(from_factors(exponents) * (Fraction(c) ** int(exponent) if whole else 1))
 
 
 def _prime_atoms(number: Number) -> dict[Term, int]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
 
-from formalera.domains.normal import powers
 from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.reindex import Reduction, short_range
+from formalera.domains.normal.reductions.reindex import Reduction, short_range
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import Term, TermOp, reals, scans, substitute
 from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
 
@@ -30,10 +30,10 @@ def _slices(facts: Facts, r: Reduction) -> Iterator[Reduction]:
 class Unrolled(Normaliser):
     """It unrolls closed forms, whose variables no longer depend on the tiling."""
 
-    def closed(self, facts: Facts, term: Term) -> Term:
-        form = super().closed(facts, term)
+    def normalise(self, facts: Facts, term: Term) -> Term:
+        form = super().normalise(facts, term)
         while (written := self._written_out(facts, form)) is not form:
-            previous, form = form, super().closed(facts, written)
+            previous, form = form, super().normalise(facts, written)
             if form is previous:  # Its points merged again.
                 break
         return form
@@ -49,6 +49,8 @@ class Unrolled(Normaliser):
         if slices == [whole] or not slices:
             return term
         if term.op is TermOp.MAX_OVER:
-            return node(TermOp.REAL_MAX, term.sort, ordered(reals.most(r.variables, r.where, r.body) for r in slices))
+            return node(
+                TermOp.REAL_MAX, term.sort, ordered(reals.max_over(r.variables, r.where, r.body) for r in slices)
+            )
         over, combine = _FOLDS[term.op]
         return reduce(combine, (over(r.variables, r.where, r.body) for r in slices))

@@ -14,13 +14,13 @@ from typing import Any
 import z3
 
 from formalera.domains import proof_log
-from formalera.domains.normal import powers
-from formalera.domains.normal.signs import NONNEGATIVE, POSITIVE, signs
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import Number, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
+from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 
 _RESOURCE_LIMIT = 2_000_000  # Counts steps, not seconds, so a verdict does not depend on the machine.
 _BACKSTOP_MS = 10_000  # Z3 does not count its work on algebraic numbers.

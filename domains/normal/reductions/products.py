@@ -9,17 +9,17 @@ from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import TYPE_CHECKING
 
-from formalera.domains.normal import powers
-from formalera.domains.normal.reindex import Reduction, by_reads, count_idle, interval_length
-from formalera.domains.normal.signs import is_positive
+from formalera.domains.normal.reductions.reindex import Reduction, by_reads, count_idle, interval_length
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, Term, TermOp, reals, scans
 from formalera.domains.terms.core import Number, fresh, is_size, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
+from formalera.domains.values.signs import is_positive
 
 if TYPE_CHECKING:
-    from formalera.domains.normal.reductions import Reductions
+    from formalera.domains.normal.reductions.sums import Reductions
 
 
 def product(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
@@ -40,7 +40,7 @@ def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iter
         for atom, e in (*common.items(), *((as_atom(t), 1) for t in (rest, ONE * c) if t is not ONE)):
             if atom.op is TermOp.EXP:
                 yield powers.exp(
-                    facts, reductions.normal.closed(facts, reals.total(r.variables, r.where, atom.args[0])) * e
+                    facts, reductions.normal.normalise(facts, reals.total(r.variables, r.where, atom.args[0])) * e
                 )
             elif e.denominator != 1:
                 yield _plain(reductions, facts, Reduction(r.variables, r.where, as_atom(from_factors({atom: e}))))
@@ -91,7 +91,7 @@ def _plain(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
     r, idle = by_reads(facts, reduction)
     count, counted = count_idle(facts, r, idle)
     r = reductions.named(facts, counted if count is ONE else Reduction(r.variables + idle, r.where, r.body))
-    return scans.product(r.variables, r.where, reductions.normal.closed(facts.assume(r.where), r.body))
+    return scans.product(r.variables, r.where, reductions.normal.normalise(facts.assume(r.where), r.body))
 
 
 def _tensors(term: Term) -> frozenset[str]:
@@ -155,5 +155,5 @@ def merge_factors(reductions: Reductions, facts: Facts, monomial: Term) -> Term 
             if outer and (merged := _merged(reductions, facts.assume(where), inner | outer)) is not None:
                 moved = powers.times(from_factors({a: e for a, e in factors(body).items() if a not in inner}), merged)
                 rest = from_factors({a: e for a, e in exponents.items() if a not in outer and a is not total})
-                return powers.times(rest, reductions.normal.closed(facts, reals.total(variables, where, moved)))
+                return powers.times(rest, reductions.normal.normalise(facts, reals.total(variables, where, moved)))
     return None

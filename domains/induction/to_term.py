@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache, reduce
 
-from formalera.domains.normal.cases import is_integer_only
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.polynomials import factors, monomials
 

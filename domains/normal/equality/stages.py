@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.reindex import Reduction, by_reads
+from formalera.domains.normal.reductions.reindex import Reduction, by_reads
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, replace, subterms, unbind
@@ -91,7 +91,7 @@ class Staged(Normaliser):
 
     def _total(self, facts: Facts, raw: Reduction) -> Term:
         """Masks and tiling go first, so that the stages of the body come out as the other side's do."""
-        where = self.loose(facts, raw.where)
+        where = self.normalise_tiled(facts, raw.where)
         inner = facts.assume(where)
         if inner.is_empty():
             return ZERO
@@ -101,7 +101,7 @@ class Staged(Normaliser):
         r, idle = by_reads(facts, Reduction(raw.variables, where, body))
         inner = facts.assume(r.where)
         return self.reductions.total(
-            facts, r.variables + idle, r.where, self._cut(inner, r, self.closed(inner, r.body))
+            facts, r.variables + idle, r.where, self._cut(inner, r, self.normalise(inner, r.body))
         )
 
     def _cut(self, facts: Facts, r: Reduction, body: Term) -> Term:

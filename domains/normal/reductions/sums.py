@@ -7,10 +7,8 @@ from itertools import combinations
 from typing import TYPE_CHECKING
 
 from formalera.domains import proof_log
-from formalera.domains.normal import powers
-from formalera.domains.normal.cases import case_conditions, is_integer_only
-from formalera.domains.normal.products import merge_factors
-from formalera.domains.normal.reindex import (
+from formalera.domains.normal.reductions.products import merge_factors
+from formalera.domains.normal.reductions.reindex import (
     Reduction,
     by_reads,
     count_idle,
@@ -19,12 +17,14 @@ from formalera.domains.normal.reindex import (
     without_pinned,
     without_segments,
 )
-from formalera.domains.normal.signs import is_positive
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals, select, substitute
+from formalera.domains.terms.cases import case_conditions, is_integer_only
 from formalera.domains.terms.core import bind, bound_variables, fresh, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
+from formalera.domains.values.signs import is_positive
 
 if TYPE_CHECKING:
     from formalera.domains.normal.form import Normaliser
@@ -55,10 +55,10 @@ class Reductions:
     def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
         """The nonempty reduction with a loose body, or nothing; with the facts inside it."""
         reduction = without_segments(facts, without_pinned(reduction))
-        where = self.normal.loose(facts, reduction.where)
+        where = self.normal.normalise_tiled(facts, reduction.where)
         inner = facts.assume(where)
         if not inner.is_empty():
-            yield inner, Reduction(reduction.variables, where, self.normal.loose(inner, reduction.body))
+            yield inner, Reduction(reduction.variables, where, self.normal.normalise_tiled(inner, reduction.body))
 
     def mask(self, inner: Facts, variables: Sequence[Term], body: Term) -> Term | None:
         """A condition in the body that belongs in the set."""
@@ -125,9 +125,9 @@ class Reductions:
         if (facts, atom) not in self._closed:
             count, r = count_idle(facts, *by_reads(facts, Reduction(*unbind(atom, facts.free))))
             r = self.named(facts, r)
-            body = self.normal.closed(facts.assume(r.where), r.body)
+            body = self.normal.normalise(facts.assume(r.where), r.body)
             if not r.variables:
-                result = self.normal.closed(facts, select(r.where, body, ZERO))
+                result = self.normal.normalise(facts, select(r.where, body, ZERO))
             elif body is not r.body and (
                 body.op in (TermOp.POLYNOMIAL, TermOp.CONST) or any(a.free.isdisjoint(r.variables) for a in atoms(body))
             ):  # The new indices let it simplify, so linearity applies again.
@@ -181,7 +181,7 @@ class Reductions:
             for m, atom in sums:
                 r = Reduction(*unbind(atom, facts.free | poly.free))
                 for point in points_read(r, poly):
-                    single = powers.times(cofactor, self.normal.closed(facts, substitute(r.body, point)))
+                    single = powers.times(cofactor, self.normal.normalise(facts, substitute(r.body, point)))
                     if abs(parts.get(single, 0)) == abs(parts[m]):
                         where = all_of(equal(v, value) for v, value in point.items())
                         joint = self._joint(facts, r, where, same_sign=parts[single] == parts[m])

@@ -116,7 +116,7 @@ def _power(term: Term, a: Extended) -> Extended:
 
 def _greatest(term: Term, *parts: Extended) -> Extended:
     # An operand that is -inf takes no part: it becomes a maximum over no points.
-    finite = {p.real if p.minus is FALSE else reals.most((), ~p.minus, p.real) for p in parts}
+    finite = {p.real if p.minus is FALSE else reals.max_over((), ~p.minus, p.real) for p in parts}
     real = node(TermOp.REAL_MAX, Sort.REAL, ordered(finite))
     return Extended(real, all_of(p.minus for p in parts), any_of(p.plus for p in parts))
 

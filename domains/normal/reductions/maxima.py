@@ -5,20 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import permutations
 
-from formalera.domains.normal import powers
-from formalera.domains.normal.cases import is_integer_only
-from formalera.domains.normal.reductions import Reductions
-from formalera.domains.normal.reindex import (
-    Reduction,
-    by_reads,
-    points_read,
-)
-from formalera.domains.normal.signs import is_positive, signs
+from formalera.domains.normal.reductions.reindex import Reduction, by_reads, points_read
+from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, equal, reals, substitute
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import fresh, node, ordered, unbind
 from formalera.domains.terms.logic import conjuncts, disjuncts, exists
 from formalera.domains.terms.polynomials import factors, from_factors, monomials, separate
+from formalera.domains.values.signs import is_positive, signs
 
 
 class Maxima:
@@ -51,7 +47,7 @@ class Maxima:
         r, idle = by_reads(facts, reduction)
         where = facts.gist(exists(idle, r.where))
         r = self.sets.named(facts, Reduction(r.variables, where, r.body))
-        return Reduction(r.variables, r.where, self.normal.closed(facts.assume(r.where), r.body))
+        return Reduction(r.variables, r.where, self.normal.normalise(facts.assume(r.where), r.body))
 
     def greatest(self, facts: Facts, term: Term) -> Term:
         merged: dict[tuple[tuple[Term, ...], Term], Term] = {}
@@ -65,13 +61,13 @@ class Maxima:
         for (variables, body), where in list(merged.items()):
             for single in [b for vs, b in merged if variables and not vs]:  # An element taken by itself joins the set.
                 for point in points_read(Reduction(variables, where, body), single):
-                    if ((), single) in merged and self.normal.closed(facts, substitute(body, point)) is single:
+                    if ((), single) in merged and self.normal.normalise(facts, substitute(body, point)) is single:
                         merged[variables, body] |= merged.pop(((), single)) & all_of(map(equal, point, point.values()))
         args = set()
         for (variables, body), where in merged.items():
             r = self.sets.named(facts, Reduction(variables, where, body))
             always = not variables and facts.proves(r.where)
-            args.add(body if always else reals.most(r.variables, r.where, r.body))
+            args.add(body if always else reals.max_over(r.variables, r.where, r.body))
         for a, b in permutations(ordered(args), 2):
             args -= {b} if a in args and b in args and _dominates(facts, a, b) else set()
         # A maximum over no points is never used: the term that had it is -inf.
@@ -88,7 +84,7 @@ class Maxima:
         return any_of(self._somewhere(facts, variables, where))
 
     def _somewhere(self, facts: Facts, variables: tuple[Term, ...], where: Term) -> Iterator[Term]:
-        for option in disjuncts(self.normal.loose(facts, where)):
+        for option in disjuncts(self.normal.normalise_tiled(facts, where)):
             points = all_of(filter(is_integer_only, conjuncts(option)))
             test = all_of(part for part in conjuncts(option) if not is_integer_only(part))
             mask = self.sets.mask(facts.assume(points), variables, test)
@@ -134,7 +130,7 @@ def _lifted(facts: Facts, poly: Term) -> Term | None:
         if term.op is not TermOp.MAX_OVER:
             return powers.times(scale, term) + shift
         variables, where, body = unbind(term, facts.free | poly.free)
-        return reals.most(variables, where, inside(body))
+        return reals.max_over(variables, where, inside(body))
 
     return inside(maximum) if is_positive(facts, scale) else None
 
@@ -152,5 +148,6 @@ def _lowered(facts: Facts, most: Term) -> Term:
     if shift is ZERO and scale is ONE:
         return most
     return (
-        powers.times(scale, reals.most(variables, where, powers.times(moving, powers.power(facts, scale, -1)))) + shift
+        powers.times(scale, reals.max_over(variables, where, powers.times(moving, powers.power(facts, scale, -1))))
+        + shift
     )

@@ -13,8 +13,6 @@ from math import inf
 from typing import NamedTuple
 
 from formalera.domains import proof_log
-from formalera.domains.normal.cases import is_integer_only
-from formalera.domains.normal.definedness import extended
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
     FALSE,
@@ -30,9 +28,11 @@ from formalera.domains.terms import (
     substitute,
     var,
 )
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, bound_variables, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
+from formalera.domains.values.definedness import extended
 
 Lemma = Callable[[Facts, Term, Term], bool]  # Whether a term is defined and equals a formula, where that is defined.
 _Change = Callable[[Term, Term, frozenset[Term], Term], Term]

@@ -6,40 +6,40 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import combinations
 
-from formalera.domains.normal import powers
-from formalera.domains.normal.cases import has_bound_variable, is_integer_only
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
+from formalera.domains.terms.cases import has_bound_variable, is_integer_only
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
 
 _MAX_CHOICES = 4
 
 
 def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
-    return settle(normal, facts, gap, FALSE, TRUE)[0]
+    return prove_zero(normal, facts, gap, FALSE, TRUE)[0]
 
 
 def is_impossible(facts: Facts, condition: Term) -> bool:
-    from formalera.domains.normal.residue import refute
+    from formalera.domains.normal.equality.residue import refute
 
     return facts.proves(~condition) or refute(facts, condition)[0]
 
 
-def settle(
+def prove_zero(
     normal: Normaliser, facts: Facts, gap: Term, fault: Term, given: Term, choices: int = _MAX_CHOICES
 ) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `fault` is impossible and `gap` is 0 where `given` holds; if not, perhaps values that show it."""
     if powers.numerator(gap) is not ZERO:
-        gap = normal.closed(facts, _unified(normal, facts, gap))
+        gap = normal.normalise(facts, _unified(normal, facts, gap))
     wrong = FALSE if powers.numerator(gap) is ZERO else given & ~reals.compare("==", gap, ZERO)
     if facts.proves(~(fault | wrong)) or (is_integer_only(gap) and facts.proves(~fault & equal(gap, 0))):
         return True, {}
     if wrong is not FALSE and choices and (choice := _hidden_choice(gap)) is not None:
-        arms = ((normal.closed(facts, replace(gap, made)), given & test) for made, test in _ways(choice))
-        outcomes = (settle(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
+        arms = ((normal.normalise(facts, replace(gap, made)), given & test) for made, test in _ways(choice))
+        outcomes = (prove_zero(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
         return next((outcome for outcome in outcomes if not outcome[0]), (True, {}))
-    from formalera.domains.normal.residue import refute  # Most proofs never load Z3.
+    from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
 
     return refute(facts, fault | wrong)
 
