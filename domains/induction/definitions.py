@@ -52,7 +52,7 @@ class Definitions:
                 return None
             counts.add((pair[0], match.count))
             value = match.value(*pair, match.count, unknown.args[len(unknown.args) - len(variable.lanes) :])
-            return proof_log.step("loop_is_the_specs_scan", facts, unknown, value)
+            return proof_log.step("loop_is_the_specs_scan", facts.conditions, unknown, value)
 
         def state(t: Term) -> Term | None:
             scan, *place = t.args
@@ -78,7 +78,7 @@ class Definitions:
         names = (*system.scope, *([system.counter] if running else []), *variable.lanes)
         place = {name: index for name, index in zip(names, unknown.args[1:], strict=True) if name.op is TermOp.VAR}
         value = substitute(form(system.so_far if running else system.everything), place)
-        return proof_log.step("closed_form_by_induction", system.facts, unknown, value)
+        return proof_log.step("closed_form_by_induction", system.facts.conditions, unknown, value)
 
     def _solve(self, system: System, variable: Variable) -> ClosedForm | None:
         cells = cells_of(system, variable, self.resolved)

@@ -59,7 +59,7 @@ class Normaliser:
     def normalised(self, facts: Facts, term: Term) -> Term:
         if term.sort is Sort.INT and is_integer_only(term):
             return facts.simplify(term)
-        return proof_log.step(term.op, facts, term, _RULES.get(term.op, Normaliser._atom)(self, facts, term))
+        return proof_log.step(term.op, facts.conditions, term, _RULES.get(term.op, Normaliser._atom)(self, facts, term))
 
     def _is_trusted(self, facts: Facts, difference: Term) -> bool:
         """A kernel may branch on a rounded value only where the formula draws the same line."""

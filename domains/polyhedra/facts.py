@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import inf
 
 from formalera.domains import proof_log
 from formalera.domains.core.interval import NOTHING, Interval
+from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
@@ -119,7 +120,7 @@ class Facts:
         return hull & quick
 
 
-@lru_cache(maxsize=1 << 11)
+@memoised(1 << 11)
 def _extend(parent: Facts | None, added: Term) -> Facts:
     return Facts(parent, added)
 
@@ -128,11 +129,16 @@ def has_large_constant(condition: Term) -> bool:
     return any(abs(c) > 1 << 16 for poly in subterms(condition, TermOp.POLYNOMIAL) for c in poly.data)
 
 
-@lru_cache(maxsize=1 << 14)
-@proof_log.by_isl
+@memoised(1 << 14)
 def _proves(facts: Facts, condition: Term) -> bool:
     if condition in facts.conditions or facts.box.decide(condition):
         return True
+    if holds := _by_isl(facts, condition):
+        proof_log.step("", facts.conditions, condition, TRUE, "isl")
+    return holds
+
+
+def _by_isl(facts: Facts, condition: Term) -> bool:
     relaxation = facts.relaxation.restricted(~condition)
     if not relaxation.pieces or scaling.is_linear(relaxation):
         return not relaxation.pieces

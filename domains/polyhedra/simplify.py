@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from formalera.domains import proof_log
+from formalera.domains.core.memo import memoised
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, all_of, const, equal, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
@@ -188,7 +188,7 @@ def _reduction(facts: Facts, term: Term) -> Term:
     return rebind(term, variables, where, facts.assume(where).simplify(body))
 
 
-@lru_cache(maxsize=1 << 15)
+@memoised(1 << 15)
 def simplify(facts: Facts, term: Term) -> Term:
     if _REWRITTEN.isdisjoint(term.ops) and facts.pinned.isdisjoint(term.free) and term.free.isdisjoint(facts.defined):
         return term
@@ -206,5 +206,7 @@ def simplify(facts: Facts, term: Term) -> Term:
     if term.op is TermOp.POLYNOMIAL and TermOp.MOD in rebuilt.ops:
         return joined_digits(rebuilt)
     return (
-        proof_log.step(rule.__name__, facts, rebuilt, rule(facts, rebuilt)) if (rule := RULES.get(term.op)) else rebuilt
+        proof_log.step(rule.__name__, facts.conditions, rebuilt, rule(facts, rebuilt))
+        if (rule := RULES.get(term.op))
+        else rebuilt
     )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
+from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import unbind
@@ -28,7 +27,7 @@ def _of_integer(facts: Facts, term: Term) -> Signs:
     return ANY
 
 
-@lru_cache(maxsize=1 << 12)
+@memoised(1 << 12)
 def signs(facts: Facts, term: Term) -> Signs:
     if term.op is TermOp.CONST:
         return frozenset({(term.data > 0) - (term.data < 0)})

@@ -36,5 +36,5 @@ def inferences(steps: Iterable[ProofStep]) -> tuple[Inference, ...]:
     rows: dict[Inference, None] = {}
     for step in steps:
         if (rule := _NORMAL_FORM.get(step.rule, step.rule.replace("_", " "))) is not None:
-            rows[Inference(step.goal, step.method, rule, _claim(step), brief(all_of(step.given.conditions)))] = None
+            rows[Inference(step.goal, step.method, rule, _claim(step), brief(all_of(step.given)))] = None
     return tuple(rows)

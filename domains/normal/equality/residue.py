@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any
 
 import z3
 
 from formalera.domains import proof_log
+from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import FALSE, Sort, Term, TermOp, reals
@@ -133,7 +134,7 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 }
 
 
-@lru_cache(maxsize=1 << 8)  # Autotune configs mostly leave the same residue.
+@memoised(1 << 8)  # Autotune configs mostly leave the same residue.
 def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
     translation = _Translation(facts)
@@ -144,7 +145,7 @@ def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]
     translation.bound_sums()
     solver.add(*translation.axioms)
     outcome = solver.check()
-    proof_log.step("", facts, condition, FALSE if outcome == z3.unsat else condition, "z3")
+    proof_log.step("", facts.conditions, condition, FALSE if outcome == z3.unsat else condition, "z3")
     if outcome != z3.sat:
         return outcome == z3.unsat, {}
     model = solver.model()

@@ -143,7 +143,7 @@ class _Pairing:
                 if not inside.is_empty() and self.lemma(inside, inside.simplify(body), inside.simplify(term)):
                     self.paired.add(summand)
                     named = self.facts.assume(where).simplify(select(counts, name, body))
-                    body = proof_log.step("term_by_term", inside, body, named)
+                    body = proof_log.step("term_by_term", inside.conditions, body, named)
                     break
         return body
 

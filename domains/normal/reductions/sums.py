@@ -111,7 +111,7 @@ class Reductions:
             if (shorter := self._shortened(facts, monomial)) is not None:
                 return self.close(facts, result + (shorter - monomial) * c)
         while (merged := self.merge_once(facts, result)) is not None:
-            result = proof_log.step("merge_sums", facts, result, merged)
+            result = proof_log.step("merge_sums", facts.conditions, result, merged)
         return result
 
     def _shortened(self, facts: Facts, monomial: Term) -> Term | None:
@@ -136,7 +136,7 @@ class Reductions:
             else:
                 result = reals.total(r.variables, r.where, body)
                 self._closed[facts, result] = result
-            self._closed[facts, atom] = proof_log.step("reindex_sum", facts, atom, count * result)
+            self._closed[facts, atom] = proof_log.step("reindex_sum", facts.conditions, atom, count * result)
         return self._closed[facts, atom]
 
     def named(self, facts: Facts, r: Reduction) -> Reduction:

@@ -40,6 +40,6 @@ def test_only_a_pass_has_a_proof():
 
 
 def test_nothing_is_recorded_unless_it_is_asked_for(monkeypatch):
-    monkeypatch.setattr(proof_log, "Step", pytest.fail)
-    monkeypatch.setattr(proof_log, "_forget", pytest.fail)
+    monkeypatch.setattr(proof_log, "ProofStep", pytest.fail)
+    monkeypatch.setattr(proof_log, "clear_memos", pytest.fail)
     assert formalera.verify(kernels.relu("halved"), reference=lambda x: x.relu(), args="x=f32[K]", where="K <= 999")
