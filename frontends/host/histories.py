@@ -1,15 +1,16 @@
 """Traces a function after the calls that may have come before. One that keeps nothing is traced once.
 
-A cache is traced empty at every region, and then as other regions leave it, until it no longer changes. HostState that
+A cache is traced empty at every region, and then as other regions leave it, until it no longer changes. State that
 goes on changing is never passed: the calls go on, in search of one that does something else.
 """
 
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import all_of
@@ -23,13 +24,22 @@ from formalera.frontends.host.regions import MOST_STEPS, cover
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.environment.state import RANDOM, WATCHING, Change, HostState
 from formalera.frontends.standins.python import NUMBER_PATCHES, SUBSTITUTE_IDS
-from formalera.frontends.standins.sizes.guards import Guards
+from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 
 MOST_CALLS = 1024
 _LEAST_CALLS = 128  # A function of many steps gets fewer, down to these.
 SETTLING = 4  # Calls, or passes over the domain, in which a cache has to fill.
 GOES_ON = "so a later call may do something else"
 _MOST_STARTS = 4  # States that a first call leaves. Of more, only the first and the last are followed.
+
+
+class _Traced(NamedTuple):
+    """A region whose calls left the state as they found it."""
+
+    state: object
+    context: Mapping[Any, Any]
+    guards: Guards
+    plan: Plan
 
 
 class History:
@@ -45,6 +55,7 @@ class History:
         self.can_restart = True
         self.left: list[Any] = []  # By the first call at each region, if that can be undone.
         self.starts: list[Guards] = []  # Of the first calls whose states are followed.
+        self.traced: dict[Hashable, _Traced] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -97,6 +108,25 @@ def _afresh(guards: Guards) -> Guards:
     return Guards(guards.domain, guards.example, guards.decided)
 
 
+def _plan(tracer: Tracer, guards: Guards, most_steps: int) -> Plan:
+    """A region is not traced twice from one state, as it would be after the first had filled a package's cache."""
+    history, key = tracer.history, (tracer, guards.domain, *guards.example.items(), most_steps)
+    state, earlier = history.state.snapshot(), history.earlier
+    context = {variable: value for variable, value in history.context.items() if variable is not GUARDS}
+    known = history.traced.get(key)
+    if known and known.state == state and _by_identity(known.context) == _by_identity(context):
+        vars(guards).update(vars(known.guards))
+        return known.plan
+    plan = tracer.plan(guards, most_steps)
+    if history.earlier is earlier and not history.is_restless:
+        history.traced[key] = _Traced(state, context, guards, plan)
+    return plan
+
+
+def _by_identity(context: Mapping[Any, Any]) -> dict[Any, int]:
+    return {variable: id(value) for variable, value in context.items()}
+
+
 def _check_restart(tracer: Tracer, guards: Guards, first: Plan) -> None:
     """What a first call imports or registers is not undone with the variables that say so. Then those must stay."""
     history = tracer.history
@@ -130,7 +160,7 @@ def _settle(tracer: Tracer, signature: Signature) -> Iterator[Trace]:
     history = tracer.history
     for _ in range(SETTLING):
         before = history.state.snapshot()
-        yield (trace := cover(signature, tracer.plan))
+        yield (trace := cover(signature, partial(_plan, tracer)))
         is_undecided = trace.gap and any(map(is_placement, signature.sizes))
         if history.state.snapshot() == before or history.is_restless or is_undecided:
             return
@@ -169,7 +199,7 @@ def after_any_calls(
 
     def first_call(guards: Guards, most_steps: int) -> Plan:
         tracer.start(_afresh(guards))
-        plan = tracer.plan(guards, most_steps)
+        plan = _plan(tracer, guards, most_steps)
         if history.earlier:
             starts.append((history.state.snapshot(), guards))
             if len(starts) == 1 and not plan.halt and not history.is_restless:

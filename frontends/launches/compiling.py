@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ _COMPILED: set[tuple[str, ...]] = set()
 @cache
 def _backend(target: Any) -> Any:
     return make_backend(target)
+
+
+@lru_cache(maxsize=256)
+def _binder(parameters: tuple[Any, ...], backend: Any) -> Any:
+    """Triton too makes it once for each function. Hashing the function itself would read its globals."""
+    return create_function_from_signature(inspect.Signature([p._param for p in parameters]), parameters, backend)
 
 
 def _at_example(value: Any) -> Any:
@@ -69,8 +76,7 @@ def specialised(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         "enable_fp_fusion": True,
         **kwargs,
     }  # Left out, the second draws a warning.
-    binder = create_function_from_signature(function.signature, function.params, backend)
-    bound, specialisation, options = binder(*args, **keywords)
+    bound, specialisation, options = _binder(tuple(function.params), backend)(*args, **keywords)
     options, *typed = function._pack_args(backend, keywords, bound, specialisation, options)
     return Specialised(backend, options, ASTSource(function, *typed))
 

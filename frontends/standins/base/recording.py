@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from types import FrameType
 from typing import Any, Literal, NoReturn
 
@@ -109,12 +110,16 @@ def describing(what: object) -> Iterator[None]:
 
 def package_of(namespace: Mapping[str, Any]) -> str:
     """Files that share only a folder count as apart."""
-    name = str(namespace.get("__name__", ""))
+    return _package(str(namespace.get("__name__", "")))
+
+
+@cache
+def _package(name: str) -> str:
     return name if name.startswith(PLAIN_FOLDER) else name.partition(".")[0]
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
-    return package_of(namespace) not in _NOT_USERS
+    return _package(str(namespace.get("__name__", ""))) not in _NOT_USERS  # It runs for every frame that is entered.
 
 
 def is_installed(namespace: Mapping[str, Any]) -> bool:

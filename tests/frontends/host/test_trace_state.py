@@ -111,6 +111,23 @@ def test_a_cache_is_traced_as_other_sizes_leave_it(body, first, then, tmp_path):
     assert ([sizes[T.data] for sizes, _ in wrong.circumstances.earlier], wrong.example) == (first, {"T": then})
 
 
+def installed(tmp_path, body):
+    (folder := tmp_path / "site-packages").mkdir()
+    return traced(folder, "S = {}", body)
+
+
+def test_a_region_is_traced_once_from_each_state(tmp_path, capsys):
+    body = "S.setdefault(0, 4)\nprint('late' if len(x) > 9 else 'early')\ncopy[(1,)](x, x, 0)"
+    assert len(installed(tmp_path, body).plans) == 2
+    assert capsys.readouterr().out.count("late") == 3  # The call, its repetition, and one with plain sizes.
+
+
+def test_a_region_is_traced_again_once_a_package_has_other_state(tmp_path):
+    body = "if len(x) > 9:\n    S[0] = 4\ncopy[(1,)](x, x, len(x) <= 9 and 0 in S)"
+    (wrong,) = filter(argument, installed(tmp_path, body).plans)
+    assert wrong.example == {"T": 1}
+
+
 @pytest.mark.parametrize("reading", ["time.time()", "perf_counter()", "datetime.now().year", "os.getpid()"])
 def test_the_clock_decides_nothing(reading, tmp_path):
     (plan,) = traced(tmp_path, "", f"copy[(1,)](x, x, {reading} > 0)").plans
