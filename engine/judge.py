@@ -21,6 +21,7 @@ from formalera.engine.checks.probe import SmokeRun
 from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.explain.access_table import AccessTable
 from formalera.engine.explain.derivation import inferences
+from formalera.engine.interpret.memory import with_theories
 from formalera.engine.ir.compiler import Backend, Compiler
 from formalera.engine.ir.placement import UNUSUAL, by_placement, is_unusual
 from formalera.engine.ir.plan import Gap, KernelLaunch, Plan, Trace, identical
@@ -282,6 +283,7 @@ def judge(
     Without `sweep`, a fault does not say at which sizes it is absent. `registry` has the user's plug-ins, and `dump`
     adds every domain's values to the verdict, as `proof` does the steps of a pass.
     """
+    spec = spec and with_theories(spec, signature, registry)
     panel, compiler = PluginChecks(registry, spec, dumps=dump), Compiler(backend)
     with proof_log.recording(proof) as steps:
         unusual = by_placement(trace.plans, signature)
@@ -290,11 +292,8 @@ def judge(
         with _faults_stand(judgement):
             for wide, plans in unusual:
                 if thorough or not judgement.failed:
-                    judgement.include(
-                        _weighed(
-                            Trace(plans), wide, spec, thorough, PluginChecks(BUILT_IN_ONLY, spec, dumps=False), compiler
-                        )
-                    )
+                    checks = PluginChecks(replace(registry, domains=()), spec, dumps=False)
+                    judgement.include(_weighed(Trace(plans), wide, spec, thorough, checks, compiler))
     passed, total = judgement.configs()
     verdict = Verdict("UNKNOWN", domain=show(signature.domain), configs_passed=passed, configs_total=total)
     verdict = replace(verdict, domains=registry.names, remarks=panel.remarks(), readings=tuple(panel.readings))

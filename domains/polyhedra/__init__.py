@@ -9,6 +9,5 @@ from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.points import project, smallest_point
 from formalera.domains.polyhedra.simplify import by_digits
 from formalera.domains.polyhedra.solve import Solution, solve
-from formalera.domains.theories.contents import segments
 
-__all__ = ["Facts", "Solution", "by_digits", "project", "segments", "smallest_point", "solve"]
+__all__ = ["Facts", "Solution", "by_digits", "project", "smallest_point", "solve"]

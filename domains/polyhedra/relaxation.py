@@ -19,7 +19,8 @@ from formalera.domains.terms.core import Number, bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
-from formalera.domains.theories.contents import partition_instances, relation, segment_holds
+from formalera.domains.theories.axioms import about_one, about_two
+from formalera.domains.theories.offsets import segment_holds, segment_instances
 
 PARAM = isl.dim_type.param
 IslError = isl.Error
@@ -72,7 +73,8 @@ class Relaxation:
             for dimension in pending:
                 if dimension not in dimensions:
                     if dimension.op is TermOp.BOUNDED:
-                        parts.extend(c for other in dimensions if (c := relation(other, dimension)) is not TRUE)
+                        axioms = about_one(dimension), *(about_two(other, dimension) for other in dimensions)
+                        parts.extend(part for axiom in axioms for part in conjuncts(axiom))
                     dimensions[dimension] = None
                     parts.extend(conjuncts(_definition(dimension)))
                     pending.extend(cofactors(dimension))
@@ -165,7 +167,7 @@ def _no_instance(exists: Term) -> Relaxation:
     if shadow is not None and within_budget(complement):
         rest = Relaxation(tuple(outside), tuple(d for d in inside.dimensions if d not in hidden))
     else:  # What holds at no point does not hold at a chosen one.
-        lemmas = [segment_holds(segment) & ~instance for segment, instance in partition_instances(exists)]
+        lemmas = [segment_holds(segment) & ~instance for segment, instance in segment_instances(exists)]
         origin = ~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO))
         some = _encode(all_of(lemmas) if lemmas else origin)
         rest = Relaxation(some.pieces, some.dimensions, complete=False)

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, starmap
 from math import inf
 from typing import Any
 
@@ -21,7 +21,7 @@ from formalera.domains.terms.core import is_size, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
-from formalera.domains.theories.contents import relation
+from formalera.domains.theories.axioms import about_one, about_two
 
 _COUNT = 512
 _SPANS = np.array([1, 2, 3, 4, 4, 8, 40, 70, 300, 5000])  # A variable lies this close to its least value.
@@ -63,8 +63,8 @@ class Samples:
                     ends = (evaluate(end, values) for end in atom.args[1:3]) if atom.op is TermOp.BOUNDED else (0, 1)
                     values[atom] = _draw(str(atom.key), *ends)
             loaded = [atom for atom in values if atom.op is TermOp.BOUNDED]
-            related = all_of(relation(a, b) for a, b in combinations(loaded, 2))
-            kept = np.flatnonzero(np.broadcast_to(evaluate(condition & related, values), _COUNT))
+            axioms = all_of([*map(about_one, loaded), *starmap(about_two, combinations(loaded, 2))])
+            kept = np.flatnonzero(np.broadcast_to(evaluate(condition & axioms, values), _COUNT))
         except (NotEvaluable, OverflowError):
             return Samples(has_point=False)
         # The survivors multiply, so that the next variables are drawn for a full population.

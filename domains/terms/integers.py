@@ -143,11 +143,6 @@ def within(value: Term, least: Term | int, greatest: Term | int) -> Term:
     return node(TermOp.BOUNDED, Sort.INT, (value, lift(least), lift(greatest)))
 
 
-def element_of(kind: str, read: Term, least: Term, greatest: Term, length: Term) -> Term:
-    """A ranged element of a vector whose elements are all "distinct", or are "offsets", which never fall."""
-    return node(TermOp.BOUNDED, Sort.INT, (read, least, greatest, length), kind)
-
-
 BITWISE: dict[str, Callable[[int, int], int]] = {
     "and": operator.and_,
     "or": operator.or_,

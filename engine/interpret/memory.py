@@ -8,7 +8,7 @@ from functools import cached_property
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.induction import System
-from formalera.domains.polyhedra import Facts, Solution, segments, solve
+from formalera.domains.polyhedra import Facts, Solution, solve
 from formalera.domains.terms import (
     FALSE,
     ZERO,
@@ -28,10 +28,15 @@ from formalera.domains.terms import (
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up
+from formalera.domains.theories.axioms import element_under
+from formalera.domains.theories.offsets import segments
+from formalera.domains.theories.theory import Theory
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
+from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.spec import Spec, SpecOutput
 
 
 def coordinates(facts: Facts, tensor: Buffer, offset: Term) -> tuple[Term, ...]:
@@ -66,7 +71,7 @@ def _typed(value: Term, dtype: DType, least: Term | int, greatest: Term | int) -
 
 def within_dtype(facts: Facts, tensor: Buffer) -> Buffer:
     """With its declared range cut to what its dtype holds, at the sizes where it is wider."""
-    if not (contents := tensor.contents) or contents.offsets or not tensor.dtype.is_integer:
+    if not (contents := tensor.contents) or not tensor.dtype.is_integer:
         return tensor
     lo, hi = tensor.dtype.limits
     least = contents.least if facts.proves(contents.least >= lo) else integers.maximum(contents.least, lo)
@@ -74,15 +79,31 @@ def within_dtype(facts: Facts, tensor: Buffer) -> Buffer:
     return replace(tensor, contents=replace(contents, least=least, greatest=greatest))
 
 
-def input_element(tensor: Buffer, indices: Sequence[Term]) -> Term:
+def input_element(tensor: Buffer, indices: Sequence[Term], theory: Theory | None = None) -> Term:
     if tensor.dtype.is_float:
         return reals.read(tensor.name, indices)
-    contents = tensor.contents
-    if contents and (contents.offsets or contents.distinct) and len(indices) == 1 and tensor.dtype.is_integer:
-        kind, read = "offsets" if contents.offsets else "distinct", reals.read(tensor.name, indices, Sort.INT)
-        return integers.element_of(kind, read, contents.least, contents.greatest, tensor.sizes[0])
-    declared = (tensor.contents.least, tensor.contents.greatest) if tensor.contents else tensor.dtype.limits
-    return _typed(reals.read(tensor.name, indices, Sort.INT), tensor.dtype, *declared)
+    contents, read = tensor.contents, reals.read(tensor.name, indices, Sort.INT)
+    if theory and contents:
+        return element_under(theory, read, contents.least, contents.greatest, *tensor.sizes)
+    return _typed(read, tensor.dtype, *((contents.least, contents.greatest) if contents else tensor.dtype.limits))
+
+
+def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
+    """A spec is plain data, which knows only its inputs' ranges. This one reads them as a kernel does."""
+    facts = Facts.of(signature.domain)
+    tensors = {t.name: within_dtype(facts, t) for t in signature.tensors if registry.trusted_theory(t)}
+
+    def element(bounded: Term) -> Term:
+        tensor = tensors.get(read.data) if (read := bounded.args[0]).op is TermOp.READ else None
+        return input_element(tensor, read.args, registry.trusted_theory(tensor)) if tensor else bounded
+
+    def output(old: SpecOutput) -> SpecOutput:
+        stable = None if old.stable is None else terms.rewritten(old.stable, TermOp.BOUNDED, element)
+        return replace(old, formula=terms.rewritten(old.formula, TermOp.BOUNDED, element), stable=stable)
+
+    if not tensors:
+        return spec
+    return replace(spec, outputs=tuple(map(output, spec.outputs)), updates=tuple(map(output, spec.updates)))
 
 
 @dataclass(frozen=True)
@@ -213,6 +234,7 @@ class Memory:
 
     buffers: Mapping[str, Buffer]
     inputs: frozenset[str]
+    registry: Registry = BUILT_IN_ONLY  # It has the theories that the inputs name.
     layers: Mapping[str, tuple[KnownWrite | UnknownWrite, ...]] = field(default_factory=dict)  # Oldest first.
     systems: tuple[System, ...] = ()  # They define some of the unknown values in the layers.
 
@@ -232,7 +254,8 @@ class Memory:
         """The element at in-bounds `indices`. `blame` is the cause to give if nothing has written it."""
         tensor = self.buffers[buffer]
         place = (const(list(self.buffers).index(buffer)), *indices)
-        value = input_element(tensor, indices) if buffer in self.inputs else unknown_value(blame, tensor.dtype, place)
+        given = input_element(tensor, indices, self.registry.trusted_theory(tensor)) if buffer in self.inputs else None
+        value = unknown_value(blame, tensor.dtype, place) if given is None else given
         for layer in self.layers.get(buffer, ()):
             value = layer.over(value, indices)
         return value

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from formalera.domains.rules.rule import Rule
+from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
+from formalera.engine.ir.signature import Buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,14 @@ class Registry:
     @property
     def trusted_rules(self) -> tuple[Rule, ...]:
         return tuple(rule for rule in self.rules if rule.name in self.trusted)
+
+    def theory(self, name: str) -> Theory | None:
+        return BUILT_IN.get(name) or next((theory for theory in self.theories if theory.name == name), None)
+
+    def trusted_theory(self, tensor: Buffer) -> Theory | None:
+        """The one whose axioms a proof may use for this input."""
+        name = tensor.contents and tensor.dtype.is_integer and tensor.contents.theory
+        return self.theory(name) if name and (name in BUILT_IN or name in self.trusted) else None
 
 
 BUILT_IN_ONLY = Registry()

@@ -22,6 +22,22 @@ class Contents:
     offsets: bool = False  # They also start at `least`, never fall, and end at `greatest`.
     distinct: bool = False
 
+    @property
+    def theory(self) -> str | None:
+        """The name of what is promised beyond the range."""
+        return ("offsets " * self.offsets + "distinct" * self.distinct).strip() or None
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedContents(Contents):
+    """The elements also satisfy a theory that the user loads. Signatures are stored, so this has only its name."""
+
+    name: str = ""
+
+    @property
+    def theory(self) -> str:
+        return self.name
+
 
 @dataclass(frozen=True, slots=True)
 class Buffer:

@@ -14,6 +14,7 @@ from formalera.domains.core.primitives import Primitive
 from formalera.domains.terms import Term, TermOp, all_of
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks import suspicion as engine
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.verdict import Code
 from formalera.engine.plugins.findings import Suspicion
@@ -28,11 +29,19 @@ from formalera.engine.refute.witnesses.search import Evidence, Point, SearchTask
 Overrides = Mapping[tuple[str, tuple[int, ...]], float | int]
 
 
-def planted_inputs(signature: Signature, sizes: Mapping[Term, int], pattern: Pattern, overrides: Overrides) -> Inputs:
+def planted_inputs(
+    signature: Signature,
+    sizes: Mapping[Term, int],
+    pattern: Pattern,
+    overrides: Overrides,
+    registry: Registry = BUILT_IN_ONLY,
+) -> Inputs:
     """Here a float may also be set to NaN or an infinity. Its declared range speaks of the finite values."""
     floats = {tensor.name for tensor in signature.tensors if tensor.dtype.is_float}
     odd = {key: value for key, value in overrides.items() if key[0] in floats and not math.isfinite(value)}
-    inputs = Inputs(signature, sizes, pattern, {key: value for key, value in overrides.items() if key not in odd})
+    inputs = Inputs(
+        signature, sizes, pattern, {key: value for key, value in overrides.items() if key not in odd}, registry
+    )
     for (name, index), value in odd.items():
         inputs.tensors[name].fixed[index] = value
     return inputs
@@ -41,7 +50,7 @@ def planted_inputs(signature: Signature, sizes: Mapping[Term, int], pattern: Pat
 class _Scene(ConcreteCall):
     @cached_property
     def inputs(self) -> Inputs:
-        return planted_inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
+        return planted_inputs(self.setting.signature, self.sizes, self.pattern, self.overrides, self.setting.registry)
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,7 +63,9 @@ class Analysis:
 
     @property
     def setting(self) -> ReplayProgram:
-        return ReplayProgram(self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances)
+        return ReplayProgram(
+            self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances, self.registry
+        )
 
     def noting(self, notes: Iterable[Suspicion | str]) -> Analysis:
         found = list(notes)
@@ -156,7 +158,7 @@ def _written(
 def memory_after(analysis: Analysis, programs: Mapping[int, Block]) -> Memory:
     """What the steps would leave if the launch at each stage ran another program. Nothing is checked."""
     facts = analysis.facts
-    state = replace(analysis, memory=Memory(analysis.memory.buffers, analysis.memory.inputs), stages=(), accesses=())
+    state = replace(analysis, memory=replace(analysis.memory, layers={}, systems=()), stages=(), accesses=())
     for index, stage in enumerate(analysis.stages):
         events: Sequence[Event]
         if isinstance(stage.step, Compute):
@@ -305,7 +307,7 @@ def analyses(
     facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
     signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
-    memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors))
+    memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors), registry)
     start = Analysis(
         plan,
         signature,

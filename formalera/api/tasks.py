@@ -155,21 +155,23 @@ def find(context: RunState, source: Source, attribute: str | None, options: Opti
     reference = _reference(context, options.reference, options) if options.reference else None
     if isinstance(reference, frontends.Problem):
         attribute = attribute or (None if callable(source) else _SOLUTION)
-        jobs = jobs_for(_solution(context, source, attribute, reference), attribute, options, reference.signature)
+        jobs = jobs_for(
+            _solution(context, source, attribute, reference), attribute, options, reference.signature, context.registry
+        )
         is_class = isinstance(_function(context, source, attribute, classes=True), type)
         return [replace(job, is_class=is_class, mode=reference.mode) for job in jobs]
     if options.eval or options.copy_weights:
         flag = "--eval" if options.eval else "--copy-weights"
         raise UsageError(f"{flag} is for a --reference that is a KernelBench problem")
     if callable(source) or attribute is not None:
-        jobs = jobs_for(_function(context, source, attribute), attribute, options)
+        jobs = jobs_for(_function(context, source, attribute), attribute, options, registry=context.registry)
         if reference:
             like(reference, jobs[0].call.signature)  # So that a mismatch is found before any verdict.
         return jobs
     jobs = []
     for name, function in _marked(_module(context, source)):
         try:
-            jobs += jobs_for(function, name, options)
+            jobs += jobs_for(function, name, options, registry=context.registry)
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
     return jobs

@@ -7,6 +7,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Term, all_of, any_of, equal, substitute
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.logic import exists
+from formalera.domains.theories.theory import DrawRequest, TensorElement, Theory
 from formalera.domains.values.domain import Domain
 from formalera.domains.values.symbolic import lanes
 from formalera.engine.plugins.findings import Doubt, Note, Suspicion
@@ -19,6 +20,7 @@ __all__ = [
     "DType",
     "Domain",
     "Doubt",
+    "DrawRequest",
     "Facts",
     "Input",
     "Interval",
@@ -31,7 +33,9 @@ __all__ = [
     "Register",
     "Subject",
     "Suspicion",
+    "TensorElement",
     "Term",
+    "Theory",
     "all_of",
     "any_of",
     "equal",

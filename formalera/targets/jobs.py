@@ -10,6 +10,7 @@ from formalera.domains.terms import Term, all_of
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.plan import Trace
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.runtime.errors import UsageError
@@ -41,14 +42,18 @@ class Job:
 
 
 def jobs_for(
-    function: Function, attribute: str | None, options: Options, problem: Signature | None = None
+    function: Function,
+    attribute: str | None,
+    options: Options,
+    problem: Signature | None = None,
+    registry: Registry = BUILT_IN_ONLY,
 ) -> list[Job]:
     """A problem supplies inputs as a spec does."""
     if type(function).__module__.startswith("triton."):
         raise UsageError("this is a kernel; name the Python function that launches it")
     if problem:
-        return [_job(function, attribute, options, problem)]
-    return [_job(function, attribute, case, None) for case in _cases(function, options)]
+        return [_job(function, attribute, options, problem, registry)]
+    return [_job(function, attribute, case, None, registry) for case in _cases(function, options)]
 
 
 def _cases(function: Function, options: Options) -> list[Options]:
@@ -66,12 +71,14 @@ def _cases(function: Function, options: Options) -> list[Options]:
     return list(dict.fromkeys(case.under(options) for case in marked))
 
 
-def _job(function: Function, attribute: str | None, options: Options, problem: Signature | None) -> Job:
+def _job(
+    function: Function, attribute: str | None, options: Options, problem: Signature | None, registry: Registry
+) -> Job:
     spec = load_spec(options.spec)
     if spec is None:
-        signature = parse_signature(options.args, options.where, *([problem] if problem else []))
+        signature = parse_signature(options.args, options.where, *([problem] if problem else []), registry=registry)
     else:
-        signature = parse_signature(options.args, options.where, spec.signature)
+        signature = parse_signature(options.args, options.where, spec.signature, registry=registry)
         for index in (index for output in spec.outputs for index in output.indices if index in signature.sizes):
             raise UsageError(f"the spec uses {show(index)} as an index; give the size another name")
     inputs = len(spec.signature.parameters) if spec else len(problem.parameters) if problem else 0

@@ -11,10 +11,14 @@ from dataclasses import replace
 from fractions import Fraction
 
 from formalera.domains.core.dtypes import DTYPES, DType
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, equal, substitute, var
-from formalera.domains.terms.core import ordered, subterms
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, substitute, var
+from formalera.domains.terms.core import ordered, rebuild, subterms
 from formalera.domains.terms.polynomials import multiply_out
-from formalera.engine.ir.signature import Buffer, Contents, Layout, Scalar, Signature
+from formalera.domains.theories import BUILT_IN
+from formalera.domains.theories.axioms import stated
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
+from formalera.engine.ir.signature import Buffer, Contents, Layout, LoadedContents, Scalar, Signature
 from formalera.runtime.errors import UsageError, suggestion
 from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
 
@@ -33,17 +37,26 @@ _ALIASES = {
 
 _TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
 _SUFFIX = re.compile(
-    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>.*?))?\s*(?P<distinct>\bdistinct)?", re.DOTALL
+    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>.*?))?"
+    r"((^|(?<=[\w)]))\s*\b(?P<word>[A-Za-z_][\w-]*))?",  # A word that follows an operator is part of the range.
+    re.DOTALL,
+)
+_SUFFIX_HELP = (
+    "after the dimensions come :strided or :transposed, then `in LOW..HIGH` or `offsets LOW..HIGH`, "
+    "then `distinct` or the name of a loaded theory"
 )
 
 
-def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signature = _NOTHING) -> Signature:
+def parse_signature(
+    args: Sequence[str], where: Sequence[str] = (), base: Signature = _NOTHING, *, registry: Registry = BUILT_IN_ONLY
+) -> Signature:
     """The parameters of `base`, then those of `args` in the order given, over the sizes that `where` leaves."""
     parameters = {parameter.name: parameter for parameter in base.parameters}
     mentions: dict[str, list[str]] = {}
     for text in args:
         with _blaming("--arg", text):
             parameter, mentions[text] = _parameter(text)
+            _check_theory(parameter, registry)
             if parameter.name in parameters:
                 supplied = any(parameter.name == other.name for other in base.parameters)
                 raise UsageError(f"{parameter.name} is {'supplied by the spec' if supplied else 'given twice'}")
@@ -74,11 +87,11 @@ def parse_signature(args: Sequence[str], where: Sequence[str] = (), base: Signat
 
     sizes = tuple(map(var, names))
     zeros = frozenset().union(*map(admitted_zeros, conditions.values()))
-    implied = all_of(part for tensor in tensors for part in _implied(tensor, zeros))
-    for text, stated in conditions.items():
+    implied = all_of(part for tensor in tensors for part in _implied(tensor, zeros, registry))
+    for text, wanted in conditions.items():
         with _blaming("--where", text):
-            _check_zeros(admitted_zeros(stated), base, implied)
-            _check_divisors(stated, zeros)
+            _check_zeros(admitted_zeros(wanted), base, implied)
+            _check_divisors(wanted, zeros)
     for text, parameter in zip(args, added, strict=True):
         with _blaming("--arg", text):
             for term in _terms_of(parameter):
@@ -115,6 +128,18 @@ def _check_size(name: str, known: set[str]) -> None:
         hint = suggestion(name, [*sorted(known), "True", "False", "None"])
         hint = hint or f"; a string needs quotes of its own, as in --arg \"NAME='{name}'\""
         raise UsageError(f"{name} is neither a Python literal nor a size of a tensor{hint}")
+
+
+def _check_theory(parameter: Buffer | Scalar, registry: Registry) -> None:
+    if not (isinstance(parameter, Buffer) and parameter.contents and (name := parameter.contents.theory)):
+        return
+    if not (theory := registry.theory(name)):
+        known = [*BUILT_IN, *(loaded.name for loaded in registry.theories)]
+        hint = suggestion(name, known) or f"; the theories here are {', '.join(known)}"
+        raise UsageError(f"no theory named {name!r} is loaded{hint}")
+    if theory.rank not in (None, len(parameter.sizes)):
+        wanted = "one dimension" if theory.rank == 1 else f"{theory.rank} dimensions"
+        raise UsageError(f"`{theory}` needs a tensor of {wanted}")
 
 
 def _check_declared(name: str, names: list[str]) -> None:
@@ -154,8 +179,8 @@ def _condition(text: str) -> tuple[Term, list[str]]:
     if re.search(r"(?<![<>=!])=(?!=)", text):
         raise UsageError("compare with ==, <= or >=")
     node = parse_expression(text)
-    admitted_zeros(stated := condition(node))  # It refuses negative sizes.
-    return stated, names_in(node)
+    admitted_zeros(wanted := condition(node))  # It refuses negative sizes.
+    return wanted, names_in(node)
 
 
 def _parameter(text: str) -> tuple[Buffer | Scalar, list[str]]:
@@ -192,11 +217,8 @@ def _tensor(name: str, match: re.Match[str]) -> tuple[Buffer, list[str]]:
     sizes = tuple(map(_dimension, dims))
 
     suffix = _SUFFIX.fullmatch(match["suffix"].strip())
-    if suffix is None:
-        raise UsageError(
-            f"cannot read {match['suffix'].strip()!r}: after the dimensions come :strided or :transposed, "
-            "then `in LOW..HIGH` or `offsets LOW..HIGH`, then `distinct`"
-        )
+    if suffix is None or (suffix["word"] not in (None, "distinct") and not dtype.is_integer):
+        raise UsageError(f"cannot read {match['suffix'].strip()!r}: {_SUFFIX_HELP}")
     layout = _LAYOUTS.get("contiguous" if suffix["layout"] is None else suffix["layout"])
     if layout is None:
         raise UsageError(f"unknown layout {suffix['layout']!r}; the layouts are {', '.join(_LAYOUTS)}")
@@ -204,12 +226,15 @@ def _tensor(name: str, match: re.Match[str]) -> tuple[Buffer, list[str]]:
         raise UsageError(f"a {layout} tensor needs at least two dimensions")
 
     ends = _ends(suffix["range"]) if suffix["promise"] else []
-    offsets, distinct = suffix["promise"] == "offsets", bool(suffix["distinct"])
-    if (offsets or distinct) and not dtype.is_integer:
-        raise UsageError(f"`{'offsets' if offsets else 'distinct'}` needs an integer dtype")
-    if offsets and len(sizes) != 1:
-        raise UsageError("`offsets` needs a tensor of one dimension")
-    contents = Contents(*_range(ends, dtype), offsets, distinct) if ends or distinct else None
+    offsets, word = suffix["promise"] == "offsets", suffix["word"]
+    if (offsets or word) and not dtype.is_integer:
+        raise UsageError(f"`{'offsets' if offsets else word}` needs an integer dtype")
+    if word in (None, "distinct"):
+        contents = Contents(*_range(ends, dtype), offsets, bool(word)) if ends or word else None
+    elif offsets or word in BUILT_IN:
+        raise UsageError(f"cannot read {match['suffix'].strip()!r}: a tensor has one theory, and {_SUFFIX_HELP}")
+    else:
+        contents = LoadedContents(*_range(ends, dtype), name=word)
     return Buffer(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
 
 
@@ -266,26 +291,25 @@ def _real(node: ast.expr) -> Term:
     return integer(node)
 
 
-def _implied(tensor: Buffer, zeros: Collection[Term]) -> Iterator[Term]:
+def _implied(tensor: Buffer, zeros: Collection[Term], registry: Registry) -> Iterator[Term]:
     """Leaves out the sizes at which no such tensor exists: a claim about them would be vacuous."""
     if tensor.layout == "strided":
         yield (tensor.pitch >= tensor.sizes[-1]) & (tensor.pitch >= 1) & (tensor.pitch <= _LARGEST_STRIDE)
     contents = tensor.contents
     if contents is None or tensor.dtype.is_float:
         return
-    span, count = contents.greatest - contents.least, multiply_out(tensor.sizes)
-    may_be_empty = not count.free.isdisjoint(zeros)
-    if contents.distinct:
-        yield _nonnegative(span + 1 - count, zeros)
-    if may_be_empty or not contents.distinct:  # Even a masked-off load is taken to lie in the range.
-        yield _nonnegative(span, zeros)
-    if contents.offsets:
-        low, high = tensor.dtype.limits
-        yield _nonnegative(count - 1, zeros) & (_nonnegative(count - 2, zeros) | equal(span, 0))
-        yield _nonnegative(contents.least - low, zeros) & (contents.greatest <= high)
+    ends, count = (contents.least, contents.greatest), multiply_out(tensor.sizes)
+    theory = registry.trusted_theory(tensor)
+    possible = stated(theory, theory.possible, tensor.sizes, *ends, tensor.dtype) if theory else TRUE
+    yield _without_evident(possible, zeros)
+    has_values = contents.greatest >= contents.least  # Even a masked-off load is taken to lie in the range.
+    if not (theory and count.free.isdisjoint(zeros) and Facts.of(possible & (count >= 1)).proves(has_values)):
+        yield _without_evident(has_values, zeros)
 
 
-def _nonnegative(term: Term, zeros: Collection[Term]) -> Term:
-    """term >= 0, unless that goes without saying."""
-    least = least_value(term, zeros)
-    return TRUE if least is not None and least >= 0 else term >= 0
+def _without_evident(claim: Term, zeros: Collection[Term]) -> Term:
+    """Leaves out the inequalities that go without saying."""
+    if claim.op in (TermOp.AND, TermOp.OR):
+        return rebuild(claim, [_without_evident(part, zeros) for part in claim.args])
+    least = least_value(claim.args[0], zeros) if claim.op is TermOp.NONNEGATIVE else None
+    return TRUE if least is not None and least >= 0 else claim

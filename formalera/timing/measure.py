@@ -16,6 +16,9 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from formalera.domains.terms import ZERO
+from formalera.domains.theories import BUILT_IN
+from formalera.domains.theories.drawing import drawn_whole
+from formalera.domains.theories.theory import DrawRequest
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.signature import Buffer, Signature
@@ -36,10 +39,11 @@ def _drawn(runner: Runner, tensor: Buffer, shape: torch.Size) -> torch.Tensor:
     greatest: int = runner.number(contents.greatest)
     if tensor.dtype.is_float:
         return torch.randn(shape).clamp(least, greatest)
-    if contents.offsets:
-        return (least + torch.arange(shape.numel()) * (greatest - least) // max(shape.numel() - 1, 1)).view(shape)
-    if contents.distinct:
-        return (least + torch.randperm(shape.numel())).view(shape)
+    if contents.theory:
+        theory = BUILT_IN.get(contents.theory)
+        if theory is None or (drawn := drawn_whole(theory, DrawRequest(tuple(shape), least, greatest, 0, {}))) is None:
+            raise ValueError(f"the timer cannot draw contents for {tensor.name} that satisfy `{contents.theory}`")
+        return torch.as_tensor(drawn)
     return torch.randint(least, greatest + 1, shape)
 
 

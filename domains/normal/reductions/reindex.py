@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from formalera.domains.polyhedra import Facts, by_digits, segments, solve
+from formalera.domains.polyhedra import Facts, by_digits, solve
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import fresh, is_size, subterms
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
+from formalera.domains.theories.offsets import segments
 
 _SHORT = 16
 _SHORT_PREFIX = 7  # A length that moves with an index splits into a case for each value: taps, but not a block.

@@ -13,6 +13,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, const, substitute
 from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.interpret.events import READ, MemoryAccess
+from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.verdict import Circumstances
 from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay, Stage
@@ -32,6 +33,7 @@ class ReplayProgram:
     stages: tuple[Stage, ...]
     accesses: tuple[tuple[MemoryAccess, ...], ...]  # Of each stage that was analysed.
     circumstances: Circumstances = field(default_factory=Circumstances)
+    registry: Registry = BUILT_IN_ONLY  # It has the theories that the inputs must satisfy.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +64,7 @@ class ConcreteCall:
 
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides)
+        return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides, self.setting.registry)
 
     def redrawn(self, pattern: Pattern) -> ConcreteCall:
         """With other inputs. Its replays count as this scene's."""

@@ -124,7 +124,9 @@ def _witness(label: Literal["minimal", "typical"], lead: SearchTask, evidence: E
     pattern, drawn = scene.pattern, None
     with suppress(OutOfTime):
         drawn = picture(lead.suspicion, scene)
-    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, dict(scene.overrides))
+    draw = Draw(
+        pattern.shape, pattern.scale, pattern.factors, pattern.seed, {**scene.overrides, **scene.inputs.listed()}
+    )
     inputs = ", ".join([pattern.description, *chosen])
     extreme = evidence.hinted or not pattern.is_ordinary
     witness = Witness(label, sizes, evidence.seen.text, inputs, draw, lead.label, programs_of(scene), drawn, extreme)

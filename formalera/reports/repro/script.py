@@ -20,7 +20,7 @@ import numpy as np
 from formalera.domains.terms import Term, const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
-from formalera.engine.ir.signature import Buffer, Scalar, Signature
+from formalera.engine.ir.signature import Buffer, LoadedContents, Scalar, Signature
 from formalera.engine.ir.verdict import Fault, Invocation, Witness
 from formalera.engine.plugins.trials import planted_inputs
 from formalera.engine.refute.replay import Pattern
@@ -193,10 +193,18 @@ def _data(
     for tensor in invocation.signature.tensors:
         shape = numbers(tensor.sizes, sizes)
         if not math.prod(shape):
-            data[tensor.name] = base64.b85encode(zlib.compress(b"")).decode()
+            data[tensor.name] = _packed(b"")
+        elif isinstance(tensor.contents, LoadedContents):  # Only the theory could draw them again.
+            listed = sorted((at, value) for (name, at), value in draw.overrides.items() if name == tensor.name)
+            if len(listed) < math.prod(shape):
+                raise UsageError(
+                    f"the witness needs the {math.prod(shape)} elements that `{tensor.contents.name}` drew for "
+                    f"{tensor.name}: too many for a finding to keep"
+                )
+            data[tensor.name] = _packed(np.array([value for _, value in listed], _stored(tensor)).tobytes())
         elif math.prod(shape) <= _MOST_ELEMENTS:
             elements = np.broadcast_to(inputs.read(tensor.name, np.ix_(*map(range, shape))), shape)
-            data[tensor.name] = base64.b85encode(zlib.compress(elements.astype(_stored(tensor)).tobytes())).decode()
+            data[tensor.name] = _packed(elements.astype(_stored(tensor)).tobytes())
         elif invocation.harness:
             continue  # The problem has its own.
         elif floats_matter or any(name == tensor.name for name, _ in draw.overrides) or _is_constrained(tensor):
@@ -204,6 +212,10 @@ def _data(
                 f"the witness needs the {math.prod(shape)} elements of {tensor.name}: too many for a script"
             )
     return data
+
+
+def _packed(data: bytes) -> str:
+    return base64.b85encode(zlib.compress(data)).decode()
 
 
 def _is_constrained(tensor: Buffer) -> bool:

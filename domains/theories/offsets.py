@@ -1,0 +1,111 @@
+"""`offsets`: a vector that starts at its least value, never falls, and ends at its greatest.
+
+It cuts its range into segments. The lemmas about those belong to this theory alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from formalera.domains.core.dtypes import DType
+from formalera.domains.core.hashing import random_bits, uniform
+from formalera.domains.terms import TRUE, ZERO, Sort, Term, TermOp, equal, substitute, within_box
+from formalera.domains.terms.core import node, rebuild, subterms, unbind
+from formalera.domains.terms.logic import conjuncts, exists
+from formalera.domains.terms.polynomials import monomials, separate
+from formalera.domains.theories.distinct import DISTINCT
+from formalera.domains.theories.theory import DrawRequest, LazyContents, TensorElement, Theory
+
+
+@dataclass(frozen=True, eq=False)
+class Offsets(Theory):
+    rise: int = 0  # The least step from one element to the next: 1 if they are also distinct.
+    extends = True  # Past its ends, think of the vector as constant.
+
+    def holds(self, contents: NDArray[Any], least: int, greatest: int) -> bool:
+        values = contents.tolist()
+        return values[:1] == [least] and values[-1] == greatest and all(b - a >= self.rise for a, b in pairwise(values))
+
+    def pair(self, a: TensorElement, b: TensorElement) -> Term:
+        (i,), (j,) = a.indices, b.indices
+        return ((i < j) & (a.value <= b.value)) | ((i > j) & (a.value >= b.value))
+
+    def possible(self, sizes: tuple[Term, ...], least: Term, greatest: Term, dtype: DType) -> Term:
+        (length,), (low, high) = sizes, dtype.limits
+        room = DISTINCT.possible(sizes, least, greatest, dtype) if self.rise else TRUE
+        return room & (length >= 1) & ((length >= 2) | equal(greatest, least)) & (least >= low) & (greatest <= high)
+
+    def draw(self, request: DrawRequest) -> LazyContents | None:
+        """Each element has its own share of the range, and stays between the pinned ones around it."""
+        least, greatest, last, pinned = request.least, request.greatest, request.elements - 1, dict(request.pinned)
+        if last < 0 or any(pinned.setdefault(at, end) != end for at, end in ((0, least), (last, greatest))):
+            return None
+        pins = sorted(pinned)
+        heights = [pinned[pin] - self.rise * pin for pin in pins]  # With the rise taken out, they need only not fall.
+        if heights != sorted(heights):
+            return None
+        steps = max(last, 1)
+        slack = min(greatest - least - self.rise * steps, 1 << 53)
+
+        def at(positions: NDArray[Any]) -> NDArray[Any]:
+            fractions = {"least": positions * 0.0, "greatest": positions * 0.0 + 1, "ends": np.rint(positions / steps)}
+            jittered = (positions - 0.5 + uniform(random_bits(request.seed, [positions]))) / steps
+            levels = least + np.floor(np.clip(fractions.get(request.pattern, jittered), 0, 1) * slack).astype(np.int64)
+            below, above = np.searchsorted(pins, positions, "right") - 1, np.searchsorted(pins, positions, "left")
+            return np.asarray(np.clip(levels, np.take(heights, below), np.take(heights, above)) + self.rise * positions)
+
+        return at
+
+
+def _is_offset(term: Term, variables: Sequence[Term]) -> bool:
+    """Whether it is `offsets[b]`, for one of the variables b."""
+    return term.op is TermOp.BOUNDED and isinstance(term.data, Offsets) and term.args[0].args[0] in variables
+
+
+def _element(start: Term, index: Term) -> Term:
+    """Of the offsets of which `start` is an element too."""
+    read, *declared = start.args
+    return rebuild(start, [rebuild(read, [index]), *declared])
+
+
+def _segment_of(start: Term, position: Term) -> Term:
+    return node(TermOp.SEGMENT, Sort.INT, (position, _element(start, ZERO)))
+
+
+def segment_holds(segment: Term) -> Term:
+    """Each position in the range has a segment that holds it."""
+    t, start = segment.args
+    least, greatest, length = start.args[1:]
+    holds = within_box([segment], [length - 1]) & (_element(start, segment) <= t) & (t < _element(start, segment + 1))
+    return (t < least) | (t >= greatest) | (length < 2) | holds
+
+
+def segment_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
+    """For `exists b: offsets[b] <= t and ...`: the segment that holds t, and the body at it."""
+    variables, where, _ = unbind(quantified)
+    for part in conjuncts(where):
+        for start, c in monomials(part.args[0]).items() if part.op is TermOp.NONNEGATIVE else ():
+            if c == -1 and _is_offset(start, variables):
+                (b,) = start.args[0].args
+                segment = _segment_of(start, separate(part.args[0], frozenset(variables))[1])
+                yield segment, exists([v for v in variables if v is not b], substitute(where, {b: segment}))
+
+
+def segments(
+    proves: Callable[[Term], bool], variables: Sequence[Term], where: Term, positions: Sequence[Term]
+) -> dict[Term, Term]:
+    """The variables that are proved to number the segment of one of the `positions`, which determines them."""
+    found: dict[Term, Term] = {}
+    for start in subterms(where, TermOp.BOUNDED):
+        if _is_offset(start, variables):
+            (b,) = start.args[0].args
+            inside = within_box([b], [start.args[3] - 1])
+            held = (t for t in positions if proves(inside & (start <= t) & (t < _element(start, b + 1))))
+            found.update((b, _segment_of(start, t)) for t in islice(held, 1))
+    return found
