@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import Any
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.enums import quick_members
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class Register:
     shape: tuple[int, ...]
 
 
+@quick_members
 class Primitive(Enum):
     """Comments give `(operands; attribute)`.
 

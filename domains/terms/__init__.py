@@ -1,11 +1,12 @@
 """Immutable, hash-consed terms over the booleans, the integers and the extended reals.
 
-`core` has the node, substitution and binders. `polynomials`, `integers`, `logic`, `reals` and `scans`
+`ops` names the operations, and `table` says what each does. `core` has the node, substitution and binders.
+`polynomials`, `integers`, `logic`, `reals` and `scans`
 have the constructors, which apply only identities that hold everywhere. Whatever needs a side condition
 lives with the facts that prove it, in `polyhedra` and `normal`.
 """
 
-from formalera.domains.terms import scans
+from formalera.domains.terms import operators, scans, table  # noqa: F401  # Importing two of them completes `Term`.
 from formalera.domains.terms.core import Sort, Term, const, substitute, var
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, equal, select, within_box
 from formalera.domains.terms.ops import TermOp

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS
 
-_FROM_FLOATS = frozenset({"compare", "truncate", "sum", "most", "prod", "state"})
+_FROM_FLOATS = frozenset(
+    {TermOp.COMPARE, TermOp.TRUNCATE, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER, TermOp.STATE}
+)
 
 
 def is_integer_only(term: Term) -> bool:
@@ -15,7 +17,7 @@ def is_integer_only(term: Term) -> bool:
 
 
 def has_bound_variable(term: Term) -> bool:
-    return any(variable.data.startswith("#") for variable in term.free)
+    return any(variable.name.startswith("#") for variable in term.free)
 
 
 def case_conditions(term: Term) -> Iterator[Term]:
@@ -31,4 +33,4 @@ def case_conditions(term: Term) -> Iterator[Term]:
             if not has_bound_variable(condition):
                 yield condition
         elif t.op is not TermOp.UNKNOWN:
-            pending.extend(t.args[1:] if t.op in BINDERS and t.data[0] else t.args)
+            pending.extend(t.args[1:] if t.op in BINDERS and t.binder.arity else t.args)

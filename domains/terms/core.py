@@ -8,22 +8,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from enum import Enum
-from fractions import Fraction
 from functools import lru_cache
 from itertools import count, islice
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from formalera.domains.terms.ops import TermOp
-
-Number = int | Fraction
-
-
-class Sort(Enum):
-    BOOL = "bool"
-    INT = "int"
-    REAL = "real"
+from formalera.domains.terms.ops import Binder, Cause, FloatComparison, FloatLiteral, TermOp
+from formalera.domains.terms.ops import Number as Number
+from formalera.domains.terms.ops import Sort as Sort
 
 
 class Term:
@@ -40,63 +32,57 @@ class Term:
     height: int  # How deeply binders nest inside.
     key: int  # Orders terms by structure alone, the same in every process.
 
-    def __add__(self, other: Term | Number) -> Term:
-        return polynomials.combine(((self, 1), (lift(other), 1)))
+    # `data` again, under the name and type that it has for some ops. Test the op first: these check nothing.
+    name: str  # VAR, READ, OPAQUE, FUNCTION, BITWISE
+    number: Number  # CONST, POWER
+    integer: int  # A CONST of the sort INT; INFINITY
+    numbers: tuple[Number, ...]  # POLYNOMIAL, MONOMIAL
+    limits: tuple[int, int]  # WRAP, TRUNCATE
+    binder: Binder  # BINDERS
+    comparison: FloatComparison  # COMPARE
+    literal: FloatLiteral  # LITERAL
+    cause: Cause  # UNKNOWN
 
-    def __sub__(self, other: Term | Number) -> Term:
-        return polynomials.combine(((self, 1), (lift(other), -1)))
-
-    def __rsub__(self, other: Number) -> Term:
-        return lift(other) - self
-
-    def __neg__(self) -> Term:
-        return polynomials.combine(((self, -1),))
-
-    def __mul__(self, other: Term | Number) -> Term:
-        return polynomials.multiply(self, lift(other))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __floordiv__(self, other: Term | int) -> Term:
-        return integers.floordiv(self, lift(other))
-
-    def __mod__(self, other: Term | int) -> Term:
-        return integers.mod(self, lift(other))
-
-    def __ge__(self, other: Term | int) -> Term:
-        return logic.nonnegative(self - other)
-
-    def __gt__(self, other: Term | int) -> Term:
-        return logic.nonnegative(polynomials.combine(((self, 1), (lift(other), -1), (const(1), -1))))
-
-    def __le__(self, other: Term | int) -> Term:
-        return lift(other) >= self
-
-    def __lt__(self, other: Term | int) -> Term:
-        return lift(other) > self
-
-    def __and__(self, other: Term) -> Term:
-        return logic.all_of((self, other))
-
-    def __or__(self, other: Term) -> Term:
-        return logic.any_of((self, other))
-
-    def __invert__(self) -> Term:
-        return logic.negate(self)
+    # `operators` defines these.
+    __add__: ClassVar[Callable[[Term, Term | Number], Term]]
+    __radd__: ClassVar[Callable[[Term, Term | Number], Term]]
+    __sub__: ClassVar[Callable[[Term, Term | Number], Term]]
+    __rsub__: ClassVar[Callable[[Term, Number], Term]]
+    __mul__: ClassVar[Callable[[Term, Term | Number], Term]]
+    __rmul__: ClassVar[Callable[[Term, Term | Number], Term]]
+    __floordiv__: ClassVar[Callable[[Term, Term | int], Term]]
+    __mod__: ClassVar[Callable[[Term, Term | int], Term]]
+    __ge__: ClassVar[Callable[[Term, Term | int], Term]]
+    __gt__: ClassVar[Callable[[Term, Term | int], Term]]
+    __le__: ClassVar[Callable[[Term, Term | int], Term]]
+    __lt__: ClassVar[Callable[[Term, Term | int], Term]]
+    __and__: ClassVar[Callable[[Term, Term], Term]]
+    __or__: ClassVar[Callable[[Term, Term], Term]]
+    __neg__: ClassVar[Callable[[Term], Term]]
+    __invert__: ClassVar[Callable[[Term], Term]]
 
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth value: compare it with TRUE, or ask Facts to prove it")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_parts, (self.op, self.args, self.data, self.sort)
-
-    def __repr__(self) -> str:
-        from formalera.domains.terms.printing import show
-
-        return show(self)
+        return node, (self.op, self.sort, self.args, self.data)
 
 
+for _view in ("name", "number", "integer", "numbers", "limits", "binder", "comparison", "literal", "cause"):
+    setattr(Term, _view, vars(Term)["data"])  # The same slot, so that it is as quick to read.
+
+
+class OpRow(NamedTuple):
+    """What an op must supply."""
+
+    sort: Sort | None  # None if it varies.
+    data: Any  # The type of `Term.data`.
+    build: Callable[..., Term | None] | None  # (data, *args) -> the simplified term. None leaves the node as it is.
+    value: Callable[[Any, Term], Any] | None  # (evaluation, term) -> its value in numpy. None if it has none.
+    text: Callable[[Term], tuple[str, int]]  # The text, and how tightly it binds.
+
+
+TABLE: dict[TermOp, OpRow] = {}  # `table` fills it, since constructors both stand in it and rebuild through it.
 BINDERS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.EXISTS, TermOp.PRODUCT_OVER, TermOp.SCAN})
 _NOTHING: frozenset[Any] = frozenset()
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
@@ -111,20 +97,21 @@ def _union(sets: Iterable[frozenset[Any]]) -> frozenset[Any]:
     return result
 
 
-def node(op: str, sort: Sort, args: tuple[Term, ...] = (), data: Any = None) -> Term:
+def node(op: TermOp, sort: Sort, args: tuple[Term, ...] = (), data: Any = None) -> Term:
     """The one term with these parts. Only constructors call this: it simplifies nothing."""
-    identity = (op, sort.value, args, data)
+    identity = (op, sort, args, data)
     term = _INTERNED.get(identity)
     if term is None:
-        term, op = Term(), TermOp(op)
+        term = Term()
         term.op, term.sort, term.args, term.data = op, sort, args, data
-        term.key = hash((zlib.crc32(f"{op}{data}".encode()), *[arg.key for arg in args]))
-        term.free = frozenset((term,)) if op == "var" else _union([arg.free for arg in args])
+        fields = tuple(data) if isinstance(data, tuple) else data  # A record's names have no part in the order.
+        term.key = hash((zlib.crc32(f"{op}{fields}".encode()), *[arg.key for arg in args]))
+        term.free = frozenset((term,)) if op is TermOp.VAR else _union([arg.free for arg in args])
         below = _union([arg.ops for arg in args])
         term.ops = below if op in below else below | {op}
         term.height = max([arg.height for arg in args], default=0)
         if op in BINDERS:
-            term.height = data[1]
+            term.height = term.binder.height
             term.free = term.free.difference(bound_variables(term))
         _INTERNED[identity] = term
     return term
@@ -149,7 +136,7 @@ def var(name: str) -> Term:
 
 def is_size(term: Term) -> bool:
     """A variable that the user named. An index or a bound variable starts with a sign."""
-    return term.op is TermOp.VAR and term.data[0].isalpha()
+    return term.op is TermOp.VAR and term.name[0].isalpha()
 
 
 def fresh(number: int, taken: frozenset[Term]) -> tuple[Term, ...]:
@@ -162,31 +149,17 @@ def ordered(terms: Iterable[Term]) -> tuple[Term, ...]:
     return tuple(sorted(terms, key=lambda term: term.key))
 
 
-Constructor = Callable[..., Term]
-_CONSTRUCTORS: dict[str, Constructor] = {}
-
-
-def rebuilds(*ops: str) -> Callable[[Constructor], Constructor]:
-    """Registers `f(old, *args)` as the way to rebuild these ops. Other ops are rebuilt as they are."""
-
-    def register(constructor: Constructor) -> Constructor:
-        _CONSTRUCTORS.update(dict.fromkeys(ops, constructor))
-        return constructor
-
-    return register
+def build(op: TermOp, sort: Sort, args: tuple[Term, ...], data: Any) -> Term:
+    """The term with these parts, simplified by its op's constructor."""
+    row = TABLE[op]
+    built = row.build(data, *args) if row.build else None
+    return node(op, row.sort or sort, args, data) if built is None else built
 
 
 def rebuild(term: Term, args: Sequence[Term]) -> Term:
     """`term` with new arguments, simplified."""
     args = tuple(args)
-    if args == term.args:
-        return term
-    constructor = _CONSTRUCTORS.get(term.op)
-    return constructor(term, *args) if constructor else node(term.op, term.sort, args, term.data)
-
-
-def rebuild_parts(op: str, args: tuple[Term, ...], data: Any, sort: Sort) -> Term:
-    return node(op, sort, args, data)
+    return term if args == term.args else build(term.op, term.sort, args, term.data)
 
 
 def substitute(term: Term, values: Mapping[Term, Term]) -> Term:
@@ -234,7 +207,7 @@ def _rewrite(
     return walk(term, taken)
 
 
-def subterms(term: Term, *ops: str) -> Iterator[Term]:
+def subterms(term: Term, *ops: TermOp) -> Iterator[Term]:
     """Each subterm once, children first; with `ops`, only those. Bound variables stay unopened."""
     wanted, seen = frozenset(ops), set[Term]()
     stack = [(term, False)]
@@ -249,36 +222,32 @@ def subterms(term: Term, *ops: str) -> Iterator[Term]:
             stack.extend((arg, False) for arg in reversed(t.args))
 
 
-def bound_variables(binder: Term) -> tuple[Term, ...]:
-    number, height = binder.data
-    return tuple(var(f"#{height}.{i}") for i in range(number))
+def bound_variables(term: Term) -> tuple[Term, ...]:
+    arity, height = term.binder
+    return tuple(var(f"#{height}.{i}") for i in range(arity))
 
 
-def bind(op: str, sort: Sort, variables: Sequence[Term], where: Term, body: Term) -> Term:
+def bind(op: TermOp, sort: Sort, variables: Sequence[Term], where: Term, body: Term) -> Term:
     """The reduction `op` of `body` over the integer points `variables` that satisfy `where`."""
     height = 1 + max(where.height, body.height)
     names = {v: var(f"#{height}.{i}") for i, v in enumerate(variables)}
     parts = (substitute(where, names), substitute(body, names))
-    return _CONSTRUCTORS[op](node(op, sort, parts, (len(variables), height)), *parts)
+    return build(op, sort, parts, Binder(len(variables), height))
 
 
-def unbind(binder: Term, taken: frozenset[Term] = _NOTHING) -> tuple[tuple[Term, ...], Term, Term]:
+def unbind(term: Term, taken: frozenset[Term] = _NOTHING) -> tuple[tuple[Term, ...], Term, Term]:
     """(variables, where, body) of a reduction, with variables that are new to it and to `taken`."""
-    variables = fresh(binder.data[0], taken | binder.free)
-    names = dict(zip(bound_variables(binder), variables, strict=True))
-    where, body = binder.args
+    variables = fresh(term.binder.arity, taken | term.free)
+    names = dict(zip(bound_variables(term), variables, strict=True))
+    where, body = term.args
     return variables, substitute(where, names), substitute(body, names)
 
 
-def rebind(binder: Term, variables: Sequence[Term], where: Term, body: Term) -> Term:
-    return bind(binder.op, binder.sort, variables, where, body)
+def rebind(term: Term, variables: Sequence[Term], where: Term, body: Term) -> Term:
+    return bind(term.op, term.sort, variables, where, body)
 
 
-# The operators above need these modules, and they need the node.
-from formalera.domains.terms import integers, logic, polynomials  # noqa: E402
-
-
-def rewritten(root: Term, op: str, rewrite: Callable[[Term], Term]) -> Term:
+def rewritten(root: Term, op: TermOp, rewrite: Callable[[Term], Term]) -> Term:
     """Innermost first. Each binder is bound again, since its height may change."""
     done: dict[Term, Term] = {}
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.terms.core import BINDERS, Sort, Term, bound_variables
-from formalera.domains.terms.integers import BITWISE
+from formalera.domains.terms.core import BINDERS, TABLE, Number, Sort, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import monomials
@@ -23,68 +22,11 @@ _MAX_POINTS = 1 << 25
 _MAX_PRODUCTS = 1 << 30
 _MAX_STEPPED, _LEAST_STEP = 1 << 28, 1 << 13  # Elements that a scan may compute, and what one step counts as at least.
 _LEAST = -(1 << 62)  # Stands for the greatest of no integers.
+_FUNCTIONS = {"sin": np.sin, "cos": np.cos, "floor": np.floor, "rint": np.rint}
 
 
 class NotEvaluable(Exception):
     """The term has an unknown value in it, or a reduction that is unbounded or too large."""
-
-
-def _floordiv(n: Any, d: Any) -> Any:
-    return n // (d + (d == 0))
-
-
-def _truncdiv(n: Any, d: Any) -> Any:
-    return _floordiv(abs(n), abs(d)) * (1 - 2 * ((n < 0) != (d < 0)))
-
-
-def _erf(x: Any) -> Any:
-    return np.vectorize(math.erf, otypes=[np.float64])(x)
-
-
-FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    "erf": _erf,
-    "sin": np.sin,
-    "cos": np.cos,
-    "floor": np.floor,
-    "rint": np.rint,
-}
-_RELATIONS = {"<": np.less, "<=": np.less_equal, "==": np.equal}
-_PLAIN: dict[str, Callable[..., Any]] = {
-    "true": lambda: True,
-    "false": lambda: False,
-    "nan": lambda: math.nan,
-    "pi": lambda: math.pi,
-    "floordiv": _floordiv,
-    "mod": lambda n, d: n - d * _floordiv(n, d),
-    "truncdiv": _truncdiv,
-    "truncmod": lambda n, d: n - d * _truncdiv(n, d),
-    "min": np.minimum,
-    "max": np.maximum,
-    "within": lambda value, *ends: value,
-    "nonnegative": lambda a: a >= 0,
-    "zero": lambda a: a == 0,
-    "not": np.logical_not,
-    "and": lambda *parts: reduce(np.logical_and, parts),
-    "or": lambda *parts: reduce(np.logical_or, parts),
-    "select": np.where,
-    "group": lambda a: a,
-    "rounded": lambda a: a,
-    "truncate": lambda a: np.trunc(a).astype(np.int64),
-}
-_REAL: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "multiply": np.multiply,
-    "negative": np.negative,
-    "exp": np.exp,
-    "log": np.log,
-    "greatest": lambda *parts: reduce(np.maximum, parts),
-}
-_REDUCTIONS: dict[str, tuple[Callable[..., Any], Any]] = {
-    "sum": (np.sum, 0),
-    "most": (np.max, -np.inf),
-    "prod": (np.prod, 1),
-    "exists": (np.any, False),
-}
 
 
 class _State(NamedTuple):
@@ -97,7 +39,9 @@ class _State(NamedTuple):
         return self.elements[(*inside, *np.indices(self.elements.shape[self.rank :], sparse=True))]
 
 
-class _Evaluation:
+class Evaluation:
+    """Gives each subterm's value once. The rows of `table` call the methods."""
+
     def __init__(
         self,
         values: Mapping[Term, Any],
@@ -112,51 +56,48 @@ class _Evaluation:
 
     def __call__(self, term: Term) -> Any:
         if term not in self.done:
-            value = self.reduction(term) if term.op in _REDUCTIONS else self.compute(term)
+            if (function := TABLE[term.op].value) is None:
+                raise NotEvaluable(f"no value for {term}")
+            value = function(self, term)
             self.done[term] = self.tap(term, value) if self.tap else value
         return self.done[term]
 
-    def number(self, value: Any) -> Any:
+    def number(self, value: Number) -> Any:
         return value if isinstance(value, int) else self.real(value.numerator) / self.real(value.denominator)
 
-    def compute(self, term: Term) -> Any:
-        op, data = term.op, term.data
-        if op == "state":
-            return self.scan(*term.args)
-        args = [self(arg) for arg in term.args] if op != "unknown" else []
-        if op in _PLAIN:
-            return _PLAIN[op](*args)
-        if op in _REAL:
-            return _REAL[op](*(np.asarray(arg, self.real) for arg in args))
-        match op:
-            case "const":
-                return self.number(data)
-            case "poly":
-                return sum(self.number(c) * arg for arg, c in zip(args, data, strict=True))
-            case "product" | "power":
-                exponents = data if op == "product" else (data,)
-                bases = args if term.sort is Sort.INT else [np.asarray(arg, self.real) for arg in args]
-                return math.prod(base ** self.number(e) for base, e in zip(bases, exponents, strict=True))
-            case "wrap":
-                least, greatest = data
-                wide = greatest - least >= 1 << 63 and not isinstance(args[0], int)  # numpy has wrapped it.
-                return args[0] if wide else (args[0] - least) % (greatest - least + 1) + least
-            case "bitwise":
-                return BITWISE[data](*args)
-            case "literal":
-                return self.real(data[0])
-            case "infinity":
-                return data * math.inf
-            case "function":
-                return FUNCTIONS[data](np.asarray(args[0], self.real))
-            case "compare":
-                return _RELATIONS[data[0]](*args)
-            case "previous":
-                return self.states[term.args[0]].at(args[1:])
-            case "read" if self.read:
-                found = self.read(data, [np.asarray(arg) for arg in args])
-                return np.asarray(found, self.real) if term.sort is Sort.REAL else found
-        raise NotEvaluable(f"no value for {term}")
+    def floats(self, value: Any) -> Any:
+        return np.asarray(value, self.real)
+
+    def numpy(self, name: str, *args: Any) -> Any:
+        """A function of two arguments takes any number."""
+        function = getattr(np, name)
+        return reduce(function, args) if getattr(function, "nin", 0) == 2 else function(*args)
+
+    def function(self, term: Term) -> Any:
+        function = np.vectorize(math.erf, otypes=[np.float64]) if term.name == "erf" else _FUNCTIONS[term.name]
+        return function(self.floats(self(term.args[0])))
+
+    def polynomial(self, term: Term) -> Any:
+        values = [*map(self, term.args)]
+        return sum(self.number(c) * value for value, c in zip(values, term.numbers, strict=True))
+
+    def monomial(self, term: Term, exponents: Sequence[Number]) -> Any:
+        bases = [*map(self, term.args)] if term.sort is Sort.INT else [*map(self.floats, map(self, term.args))]
+        return math.prod(base ** self.number(e) for base, e in zip(bases, exponents, strict=True))
+
+    def wrap(self, term: Term) -> Any:
+        value, (least, greatest) = self(term.args[0]), term.limits
+        wide = greatest - least >= 1 << 63 and not isinstance(value, int)  # numpy has wrapped it.
+        return value if wide else (value - least) % (greatest - least + 1) + least
+
+    def element(self, term: Term) -> Any:
+        if self.read is None:
+            raise NotEvaluable(f"no value for {term}")
+        found = self.read(term.name, [*map(np.asarray, map(self, term.args))])
+        return self.floats(found) if term.sort is Sort.REAL else found
+
+    def previous(self, counter: Term, *indices: Term) -> Any:
+        return self.states[counter].at([*map(self, indices)])
 
     def extent(self, variable: Term, where: Term, known: Mapping[Term, Any]) -> tuple[int, int] | None:
         """The range that the constraints with no other unknown variable allow, over all outer points."""
@@ -164,7 +105,7 @@ class _Evaluation:
         for part in conjuncts(where):
             c = monomials(part.args[0]).get(variable) if part.op in (TermOp.NONNEGATIVE, TermOp.ZERO) else None
             if c and (rest := part.args[0] - variable * c).free <= known.keys():
-                value = _Evaluation(known, self.read, self.real)(rest)  # c * variable + value >= 0
+                value = Evaluation(known, self.read, self.real)(rest)  # c * variable + value >= 0
                 for scale, offset in ((c, value), (-c, -value))[: 1 + (part.op is TermOp.ZERO)]:
                     if scale > 0:
                         lows.append(int(np.min(-(offset // scale))))
@@ -172,7 +113,7 @@ class _Evaluation:
                         highs.append(int(np.max(offset // -scale)))
         return (max(lows), min(highs)) if lows and highs else None
 
-    def reduction(self, term: Term) -> Any:
+    def reduction(self, term: Term, fold: str, neutral: Any) -> Any:
         """Gives each bound variable an axis in front of those in use, and folds them away."""
         where, body = term.args
         values = {v: self.values[v] for v in term.free}
@@ -189,14 +130,13 @@ class _Evaluation:
             ) > _MAX_PRODUCTS or greatest - least > _MAX_POINTS:
                 raise NotEvaluable("a reduction is too large")
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
-        inner = _Evaluation(values, self.read, self.real, self.tap, self.states)
-        fold, neutral = _REDUCTIONS[term.op]
+        inner = Evaluation(values, self.read, self.real, self.tap, self.states)
         neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
         shape = np.broadcast_shapes(*map(np.shape, values.values()))
         if math.prod(shape) > _MAX_POINTS:
             return inner.contraction(term, shape)
         points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
-        return fold(points, axis=tuple(range(term.data[0])))
+        return getattr(np, fold)(points, axis=tuple(range(term.binder.arity)))
 
     def contraction(self, term: Term, shape: tuple[int, ...]) -> Any:
         """A large sum of products, whose factors each vary along fewer axes, as a matrix product's do."""
@@ -210,10 +150,10 @@ class _Evaluation:
         if not (fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)):
             raise NotEvaluable("a reduction is too large")
         operands: list[Any] = []
-        for factor in (np.asarray(self(arg), self.real) for arg in body.args):
+        for factor in (self.floats(self(arg)) for arg in body.args):
             axes = [axis for axis, size in enumerate(factor.shape, len(shape) - factor.ndim) if size != 1]
             operands += [factor.squeeze(), axes]
-        summed, seen = term.data[0], {*operands[1], *operands[3]}
+        summed, seen = term.binder.arity, {*operands[1], *operands[3]}
         total = np.einsum(*operands, sorted(axis for axis in seen if axis >= summed), optimize=True)
         repeats = math.prod(shape[axis] for axis in range(summed) if axis not in seen)
         kept = [size if axis in seen else 1 for axis, size in enumerate(shape)][summed:]
@@ -234,8 +174,8 @@ class _Evaluation:
         def advanced(term: Term, number: int, states: Mapping[Term, _State]) -> _State:
             # The counter has the state's shape, so that a reduction over `previous` leaves room for its axes.
             known = {**values, counter: np.broadcast_to(number, shape) if term.ops & BINDERS else number}
-            found = _Evaluation(known, self.read, self.real, self.tap, {**self.states, **states})(term)
-            return _State(np.broadcast_to(np.asarray(found, self.real), shape), len(variables))
+            found = Evaluation(known, self.read, self.real, self.tap, {**self.states, **states})(term)
+            return _State(np.broadcast_to(self.floats(found), shape), len(variables))
 
         state = advanced(initial, 0, {})
         positions = _State(np.arange(math.prod(shape)).reshape(shape), len(variables)).at([*map(self, indices)])
@@ -261,7 +201,7 @@ def evaluate(
 ) -> Any:
     """Variables may be arrays, which broadcast. Both arms of a select are read, in bounds or not."""
     if term.op is TermOp.CONST and term.sort is Sort.INT:
-        return term.data
+        return term.integer
     with np.errstate(all="ignore"):
-        result = _Evaluation(values, read, real, tap)(term)
+        result = Evaluation(values, read, real, tap)(term)
     return result.item() if isinstance(result, np.generic | np.ndarray) and np.ndim(result) == 0 else result

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from formalera.domains.terms import polynomials
-from formalera.domains.terms.core import Sort, Term, bind, node, ordered, rebuilds, unbind
+from formalera.domains.terms.core import Sort, Term, bind, node, ordered, unbind
 from formalera.domains.terms.ops import TermOp
 
 TRUE, FALSE = node(TermOp.TRUE, Sort.BOOL), node(TermOp.FALSE, Sort.BOOL)
@@ -21,7 +21,7 @@ def truth(value: bool) -> Term:
 def nonnegative(term: Term) -> Term:
     """term >= 0 over the integers, with common factors divided out."""
     if term.op is TermOp.CONST:
-        return truth(term.data >= 0)
+        return truth(term.number >= 0)
     parts = polynomials.monomials(term)
     common = math.gcd(*(int(c) for m, c in parts.items() if m.op is not TermOp.CONST))
     if common > 1:
@@ -33,7 +33,7 @@ def equal(a: Term, b: Term | int) -> Term:
     """a == b over the integers."""
     gap = a - b
     if gap.op is TermOp.CONST:
-        return truth(gap.data == 0)
+        return truth(gap.number == 0)
     parts = polynomials.monomials(gap)
     moving = [int(c) for m, c in parts.items() if m.op is not TermOp.CONST]
     common = math.gcd(*moving) * (1 if moving[0] > 0 else -1)
@@ -58,12 +58,12 @@ def negate(condition: Term) -> Term:
     return node(TermOp.NOT, Sort.BOOL, (condition,))
 
 
-def _connect(op: str, neutral: Term, absorbing: Term, conditions: Iterable[Term]) -> Term:
+def _connect(op: TermOp, neutral: Term, absorbing: Term, conditions: Iterable[Term]) -> Term:
     parts: set[Term] = set()
     for condition in conditions:
         if condition is absorbing:
             return absorbing
-        parts.update(condition.args if condition.op == op else (condition,))
+        parts.update(condition.args if condition.op is op else (condition,))
     parts.discard(neutral)
     if len(parts) < 2:
         return parts.pop() if parts else neutral
@@ -118,16 +118,3 @@ def exists(variables: Sequence[Term], where: Term) -> Term:
     inside = [part for part in conjuncts(where) if not part.free.isdisjoint(used)]
     outside = [part for part in conjuncts(where) if part.free.isdisjoint(used)]
     return all_of([*outside, bind(TermOp.EXISTS, Sort.BOOL, used, all_of(inside), TRUE)])
-
-
-@rebuilds(TermOp.EXISTS)
-def _rebuild_exists(old: Term, where: Term, body: Term) -> Term:
-    return where if where in (TRUE, FALSE) else node(TermOp.EXISTS, Sort.BOOL, (where, body), old.data)
-
-
-rebuilds(TermOp.NONNEGATIVE)(lambda old, term: nonnegative(term))
-rebuilds(TermOp.ZERO)(lambda old, term: equal(term, 0))
-rebuilds(TermOp.NOT)(lambda old, condition: negate(condition))
-rebuilds(TermOp.AND)(lambda old, *parts: all_of(parts))
-rebuilds(TermOp.OR)(lambda old, *parts: any_of(parts))
-rebuilds(TermOp.SELECT)(lambda old, *parts: select(*parts))

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache
 
-from formalera.domains.terms.core import Number, Sort, Term, const, node, ordered, rebuilds
+from formalera.domains.terms.core import Number, Sort, Term, const, node, ordered
 from formalera.domains.terms.ops import TermOp
 
 ZERO, ONE = const(0), const(1)
+NOT_ATOMS = frozenset({TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.CONST})
 _MAX_EXPANDED = 1 << 12
 
 
@@ -25,16 +26,16 @@ def _plain(number: Number) -> Number:
 def monomials(term: Term) -> dict[Term, Number]:
     """Each monomial of `term`, with its coefficient."""
     if term.op is TermOp.POLYNOMIAL:
-        return dict(zip(term.args, term.data, strict=True))
+        return dict(zip(term.args, term.numbers, strict=True))
     if term.op is TermOp.CONST:
-        return {ONE: term.data} if term.data else {}
+        return {ONE: term.number} if term.number else {}
     return {term: 1}
 
 
 def factors(monomial: Term) -> dict[Term, Number]:
     """Each atom of `monomial`, with its exponent."""
     if monomial.op is TermOp.MONOMIAL:
-        return dict(zip(monomial.args, monomial.data, strict=True))
+        return dict(zip(monomial.args, monomial.numbers, strict=True))
     return {} if monomial is ONE else {monomial: 1}
 
 
@@ -164,15 +165,15 @@ def separate(term: Term, variables: frozenset[Term]) -> tuple[Term, Term]:
     return moving, term - moving
 
 
-@rebuilds(TermOp.POLYNOMIAL)
-def _rebuild_poly(old: Term, *args: Term) -> Term:
-    return combine(zip(args, old.data, strict=True))
+def weighted(weights: Iterable[Number], *args: Term) -> Term:
+    """The sum of `args`, each times its weight."""
+    return combine(zip(args, weights, strict=True))
 
 
-@rebuilds(TermOp.MONOMIAL)
-def _rebuild_product(old: Term, *args: Term) -> Term:
+def raised(exponents: Iterable[Number], *args: Term) -> Term:
+    """The product of `args`, each to its exponent."""
     result = ONE
-    for arg, exponent in zip(args, old.data, strict=True):
+    for arg, exponent in zip(args, exponents, strict=True):
         if arg.op not in (TermOp.POLYNOMIAL, TermOp.CONST):
             scaled = type(exponent) is int or arg.op is not TermOp.MONOMIAL
             result *= from_factors(
@@ -187,8 +188,4 @@ def _rebuild_product(old: Term, *args: Term) -> Term:
 
 def as_atom(term: Term) -> Term:
     """Brackets a polynomial, so that it can take any exponent."""
-    return (
-        node(TermOp.GROUP, Sort.REAL, (term,))
-        if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.CONST)
-        else term
-    )
+    return node(TermOp.GROUP, Sort.REAL, (term,)) if term.op in NOT_ATOMS else term

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 from formalera.domains.core.dtypes import F32, DType
-from formalera.domains.core.primitives import Location
-from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered, rebuilds
+from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered
 from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.ops import Cause as Cause
+from formalera.domains.terms.ops import FloatComparison, FloatLiteral, TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
 INFINITY = node(TermOp.INFINITY, Sort.REAL, data=1)
@@ -34,7 +33,7 @@ def literal(written: float, dtype: DType = F32) -> Term:
     numerator = Fraction(held).numerator
     if held == 0 or (held == written and (held.is_integer() or abs(numerator) < 1 << 12)):
         return const(Fraction(held))
-    return node(TermOp.LITERAL, Sort.REAL, data=(written, dtype))
+    return node(TermOp.LITERAL, Sort.REAL, data=FloatLiteral(written, dtype))
 
 
 def read(tensor: str, indices: Sequence[Term], sort: Sort = Sort.REAL) -> Term:
@@ -42,16 +41,7 @@ def read(tensor: str, indices: Sequence[Term], sort: Sort = Sort.REAL) -> Term:
     return node(TermOp.READ, sort, tuple(indices), tensor)
 
 
-@dataclass(frozen=True, slots=True)
-class Cause:
-    """Why a value is not known. Equal causes at equal indices stand for equal values."""
-
-    kind: str  # One of those below.
-    reason: str
-    location: Location | None = None
-    serial: tuple[int, ...] = ()
-
-
+# The kinds of `Cause`.
 UNINITIALISED = "uninitialised"  # Memory that nothing wrote.
 UNDEFINED = "undefined"  # A masked-off lane with no `other`.
 LEFT_OVER = "left over"  # What an autotuner's trial runs wrote. The serial starts with the launch's stage.
@@ -99,8 +89,8 @@ def power(base: Term, exponent: Number) -> Term:
 
 
 def divide(a: Term, b: Term) -> Term:
-    if b.op is TermOp.CONST and b.data:
-        return multiply(a, const(1 / Fraction(b.data)))
+    if b.op is TermOp.CONST and b.number:
+        return multiply(a, const(1 / Fraction(b.number)))
     return multiply(a, power(b, -1))
 
 
@@ -117,11 +107,7 @@ def formal_log(a: Term) -> Term:
     return node(TermOp.FORMAL_LOG, Sort.REAL, (a,))
 
 
-def maximum(a: Term, b: Term) -> Term:
-    return _greatest(a, b)
-
-
-def _greatest(*parts: Term) -> Term:
+def maximum(*parts: Term) -> Term:
     kept = set(parts) - {MINUS_INFINITY}
     return node(TermOp.REAL_MAX, Sort.REAL, ordered(kept)) if len(kept) > 1 else next(iter(kept), MINUS_INFINITY)
 
@@ -136,18 +122,18 @@ def absolute(a: Term) -> Term:
 
 def rounded(a: Term, dtype: DType) -> Term:
     """A narrowing cast. It is the identity over the reals, but no longer exact in a comparison."""
-    if a.op is TermOp.LITERAL and a.data[1].holds(dtype):
-        return literal(a.data[0], dtype)
+    if a.op is TermOp.LITERAL and a.literal.dtype.holds(dtype):
+        return literal(a.literal.written, dtype)
     if a.op is TermOp.CONST and not dtype.holds(F32):
-        return literal(float(a.data), dtype)
+        return literal(float(a.number), dtype)
     return a if a in (ZERO, ONE) or a.op is TermOp.INFINITY else node(TermOp.ROUNDED, Sort.REAL, (a,), dtype)
 
 
 def truncate(a: Term, dtype: DType) -> Term:
     """The integer part of a real. It is undefined if `dtype` cannot hold it."""
     lo, hi = dtype.limits
-    if a.op is TermOp.CONST and lo <= math.trunc(a.data) <= hi:
-        return const(math.trunc(a.data))
+    if a.op is TermOp.CONST and lo <= math.trunc(a.number) <= hi:
+        return const(math.trunc(a.number))
     return within(node(TermOp.TRUNCATE, Sort.INT, (a,), dtype.limits), lo, hi)
 
 
@@ -173,24 +159,19 @@ FUNCTIONS: dict[str, Callable[[Term], Term]] = {
 
 def choose(condition: Term, then: Term, otherwise: Term) -> Term:
     """`select`, except that choosing the greater or the lesser of two values is their maximum or minimum."""
-    if condition.op is TermOp.COMPARE and condition.data[0] == "==" and then is ZERO:  # Equal floats differ by 0.
+    relation = condition.comparison.relation if condition.op is TermOp.COMPARE else None
+    if relation == "==" and then is ZERO:  # Equal floats differ by 0.
         a, b = condition.args
         if otherwise in (subtract(a, b), subtract(b, a)):
             return otherwise
     if condition.op is TermOp.OR:  # A test of either for NaN changes nothing: the maximum is undefined there.
-        tests = {
-            ~node(TermOp.COMPARE, Sort.BOOL, (v, v), ("==", flag)) for v in (then, otherwise) for flag in (False, True)
-        }
+        tests = {~compare("==", v, v, on_machine=flag) for v in (then, otherwise) for flag in (False, True)}
         rest = [part for part in condition.args if part not in tests]
         if len(rest) == 1 and (extreme := choose(rest[0], then, otherwise)).op is not TermOp.SELECT:
             return extreme
-    if condition.op is TermOp.NOT:
-        return (
-            choose(condition.args[0], otherwise, then)
-            if condition.args[0].op is TermOp.COMPARE
-            else select(condition, then, otherwise)
-        )
-    if condition.op is TermOp.COMPARE and condition.data[0] != "==" and set(condition.args) == {then, otherwise}:
+    if condition.op is TermOp.NOT and condition.args[0].op is TermOp.COMPARE:
+        return choose(condition.args[0], otherwise, then)
+    if relation in ("<", "<=") and set(condition.args) == {then, otherwise}:
         return (maximum if then is condition.args[1] else minimum)(then, otherwise)
     return select(condition, then, otherwise)
 
@@ -202,7 +183,7 @@ def compare(relation: str, a: Term, b: Term, *, on_machine: bool = False) -> Ter
     """
     if relation == "<=" and {a.op, b.op} <= {TermOp.READ, TermOp.CONST, TermOp.LITERAL}:  # Neither can be NaN.
         return ~compare("<", b, a, on_machine=on_machine)
-    return node(TermOp.COMPARE, Sort.BOOL, (a, b), (relation, on_machine))
+    return node(TermOp.COMPARE, Sort.BOOL, (a, b), FloatComparison(relation, on_machine))
 
 
 def total(variables: Sequence[Term], where: Term, body: Term, sort: Sort = Sort.REAL) -> Term:
@@ -221,17 +202,3 @@ def min_over(variables: Sequence[Term], where: Term, body: Term, sort: Sort = So
 
 
 FOLDS = {"sum": total, "max": max_over, "min": min_over}
-
-
-@rebuilds(TermOp.SUM_OVER, TermOp.MAX_OVER)
-def _rebuild_reduction(old: Term, where: Term, body: Term) -> Term:
-    if old.op is TermOp.SUM_OVER and (where is FALSE or body is ZERO):
-        return ZERO
-    return node(old.op, old.sort, (where, body), old.data)
-
-
-rebuilds(TermOp.COMPARE)(lambda old, a, b: compare(old.data[0], a, b, on_machine=old.data[1]))
-rebuilds(TermOp.ADD)(lambda old, a, b: add(a, b))
-rebuilds(TermOp.MULTIPLY)(lambda old, a, b: multiply(a, b))
-rebuilds(TermOp.NEGATIVE)(lambda old, a: negative(a))
-rebuilds(TermOp.REAL_MAX)(lambda old, *parts: _greatest(*parts))

@@ -26,7 +26,9 @@ def inexact(value: Term) -> Term:
     return node(TermOp.ROUNDED, Sort.REAL, (value,), F64)
 
 
-def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unknown", free: Iterable[Term] = ()) -> Term:
+def filled(
+    term: Term, value_of: Callable[[Term], Term | None], op: TermOp = TermOp.UNKNOWN, free: Iterable[Term] = ()
+) -> Term:
     """`term` with the values that are given for its nodes of one `op`. They may have been rounded.
 
     `free` has the variables of those values that the nodes do not show.
@@ -48,8 +50,8 @@ def filled(term: Term, value_of: Callable[[Term], Term | None], op: str = "unkno
                 value = value_of(t)
                 return t if value is None else value
             args = tuple(map(visit, t.args))
-            if t.op is TermOp.COMPARE and not t.data[1] and args != t.args:
-                return float_comparison(t.data[0], *args)
+            if t.op is TermOp.COMPARE and not t.comparison.on_machine and args != t.args:
+                return float_comparison(t.comparison.relation, *args)
             return rebuild(t, args)
 
         return visit(root)

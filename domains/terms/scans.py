@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from formalera.domains.terms import reals
-from formalera.domains.terms.core import Sort, Term, bind, fresh, node, rebuilds, substitute
-from formalera.domains.terms.logic import FALSE, select, within_box
+from formalera.domains.terms.core import Sort, Term, bind, fresh, node, substitute
+from formalera.domains.terms.logic import select, within_box
 from formalera.domains.terms.ops import TermOp
 from formalera.domains.terms.polynomials import ONE
 
@@ -41,12 +41,3 @@ def scan(counter: Term, indices: Sequence[Term], sizes: Sequence[Term], initial:
 def state(scanned: Term, count: Term, indices: Sequence[Term]) -> Term:
     """s(count)[indices] of a `scan`, for count >= 0."""
     return node(TermOp.STATE, Sort.REAL, (scanned, count, *indices))
-
-
-@rebuilds(TermOp.PRODUCT_OVER, TermOp.SCAN)
-def _rebuild(old: Term, where: Term, body: Term) -> Term:
-    return (
-        ONE
-        if old.op is TermOp.PRODUCT_OVER and (where is FALSE or body is ONE)
-        else node(old.op, old.sort, (where, body), old.data)
-    )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from fractions import Fraction
 from numbers import Integral
@@ -17,9 +18,10 @@ from typing import Any, TypeVar
 
 from formalera.domains.core.dtypes import DTYPES, DType
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms.core import Sort, Term, node
+from formalera.domains.terms.core import Term
 from formalera.domains.terms.reals import Cause
 from formalera.engine.ir import plan, signature, spec, verdict
+from formalera.engine.ir.vocabulary import EVERY_TERM, Vocabulary, conforms
 
 FORMAT = 1
 
@@ -41,13 +43,6 @@ class FormatError(ValueError):
     """A value that has no JSON form, or text that is not a document of this format."""
 
 
-def _term(op: str, sort: Sort, args: tuple[Term, ...], data: Any) -> Term:
-    """Terms are interned, and 1 == 1.0 == True: a damaged constant would stand for the true one from then on."""
-    if op == "const":
-        _exactly(int if sort is Sort.INT else Fraction, data)
-    return node(op, sort, args, data)
-
-
 def dumps(value: object) -> str:
     """The same value gives the same text in every process."""
     writer = _Writer()
@@ -55,16 +50,16 @@ def dumps(value: object) -> str:
     return json.dumps({"format": FORMAT, "terms": writer.rows, "value": encoded}, separators=(",", ":"))
 
 
-def loads(text: str, expected: type[T], build: Callable[..., Term] = _term) -> T:
+def loads(text: str, expected: type[T], vocabulary: Vocabulary = EVERY_TERM) -> T:
     """Checks the document's form and the outermost type, but not that the fields make sense together.
 
-    `build` makes each term from its op, sort, arguments and data. The default takes them on trust.
+    Each term is checked against `vocabulary`, and made by its op's constructor.
     """
     try:
         document = json.loads(text)
         if document["format"] != FORMAT:
             raise FormatError(f"the document has format {document['format']!r}, and this release reads {FORMAT}")
-        value = _Reader(document["terms"], build).decode(document["value"])
+        value = _Reader(document["terms"], vocabulary).decode(document["value"])
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
@@ -72,6 +67,14 @@ def loads(text: str, expected: type[T], build: Callable[..., Term] = _term) -> T
     if not isinstance(value, expected):
         raise FormatError(f"the document holds a {type(value).__name__}, not a {expected.__name__}")
     return value
+
+
+def loads_untrusted(message: bytes, hint: Any, vocabulary: Vocabulary, what: str) -> Any:
+    """As `loads`, but every value has the type that its field declares. `what` names the whole in an error."""
+    with suppress(UnicodeError, RecursionError, AttributeError):
+        if conforms(sent := loads(message.decode(), object, vocabulary), hint):
+            return sent
+    raise FormatError(f"it is not {what}")
 
 
 class _Writer:
@@ -128,7 +131,7 @@ def _exactly(kind: type[T], value: Any) -> T:
 
 
 class _Reader:
-    def __init__(self, rows: list[list[Any]], build: Callable[..., Term]) -> None:
+    def __init__(self, rows: list[list[Any]], vocabulary: Vocabulary) -> None:
         terms: dict[int, Term] = {}
         self._tags: dict[str, Callable[[Any], Any]] = {
             "term": lambda number: terms[_exactly(int, number)],
@@ -141,7 +144,7 @@ class _Reader:
             "mapping": lambda pairs: dict(self.decode(pairs)),
         }
         for number, (op, sort, args, data) in enumerate(rows):
-            terms[number] = build(op, Sort(sort), tuple(terms[arg] for arg in args), self.decode(data))
+            terms[number] = vocabulary.decode(op, sort, tuple(terms[arg] for arg in args), self.decode(data))
 
     def decode(self, value: Any) -> Any:
         if isinstance(value, list):

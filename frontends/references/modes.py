@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from formalera.domains.terms import FALSE, all_of, equal
+from formalera.domains.terms import FALSE, TermOp, all_of, equal
 from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
@@ -131,7 +131,7 @@ class Operators(TorchDispatchMode):
             tensors = self._tensors(result, args[0], name)
             operands = lowered["tensors"] if name == "einsum" else []
             # With nothing to sum, it gives a view of its one operand.
-            if len(operands) == 1 and "sum" not in result.element.ops - operands[0].element.ops:
+            if len(operands) == 1 and TermOp.SUM_OVER not in result.element.ops - operands[0].element.ops:
                 relate(self._values.of(args[1][0]).cell, self._values.of(tensors).cell)
             return tensors
         return self._into(args[0] if out is None else out, result)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from formalera.domains.core.dtypes import F32
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, TermOp, all_of, const, reals, substitute, within_box
-from formalera.domains.terms.core import node as term_node
 from formalera.domains.terms.core import rewritten
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.spec import Spec, SpecOutput
@@ -51,9 +50,9 @@ def _range(tensor: Buffer) -> tuple[Term, Term]:
 
 def _connected(formula: Term, sources: Mapping[str, Buffer | SpecOutput]) -> Term:
     def element(read: Term) -> Term:
-        source = sources[read.data]
+        source = sources[read.name]
         if isinstance(source, Buffer):
-            return term_node("read", read.sort, read.args, source.name)
+            return reals.read(source.name, read.args, read.sort)
         value = substitute(source.formula, dict(zip(source.indices, read.args, strict=True)))
         # Apart, the nodes would round here, so a kernel may.
         return reals.rounded(value, source.dtype) if source.dtype.is_float and not source.dtype.holds(F32) else value

@@ -9,36 +9,21 @@ import base64
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
-from formalera.domains.core.dtypes import DType
-from formalera.domains.terms import Sort, Term
-from formalera.domains.terms.core import BINDERS, node
+from formalera.domains.terms import Sort, Term, TermOp
 from formalera.engine.ir import serial
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt
 from formalera.engine.ir.signature import Scalar
+from formalera.engine.ir.vocabulary import Vocabulary, fields_of
 from formalera.gate.messages import RolloutTask
-from formalera.gate.sandbox.decoding import records
 from formalera.gate.sandbox.processes import Ended
 from formalera.gate.sandbox.tasks import Goal, goal_of
 from formalera.runtime.errors import UsageError, describe
 
 _MOST_KEPT = 64
-_MOST_BOUND = 1024  # Variables of one binder.
-
-# Terms are interned, and 1 == 1.0 == True: data of the wrong type would stand for the true term in every later task.
-_DATA: dict[str, Any] = {
-    **dict.fromkeys(("var", "read", "opaque", "function", "bitwise"), str),
-    **dict.fromkeys((*BINDERS, "wrap", "truncate"), tuple[int, int]),
-    "infinity": int,
-    "power": Fraction,
-    "rounded": DType,
-    "literal": tuple[float | int, DType],
-    "compare": tuple[str, bool],
-    "within": str | None,
-}
+_TERMS = Vocabulary({op: frozenset(Sort) for op in TermOp if op is not TermOp.UNKNOWN})
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +64,7 @@ def run(request: ReferenceJob) -> str:
         values = (p for p in goal.spec.signature.parameters if isinstance(p, Scalar) and not _is_plain(p.value))
         pickles = {p.name: base64.b64encode(pickle.dumps(p.value)).decode() for p in values}
         goal = _with_values(goal, dict.fromkeys(pickles))
-        return serial.dumps((tuple(getattr(goal, name) for name in records.fields_of(Goal)), pickles))
+        return serial.dumps((tuple(getattr(goal, name) for name in fields_of(Goal)), pickles))
     except UsageError as error:
         return serial.dumps(Halt("contract", str(error), None))
     except Unsupported as error:
@@ -88,26 +73,10 @@ def run(request: ReferenceJob) -> str:
         return serial.dumps(describe(error))
 
 
-def _is_number(value: object) -> bool:
-    return type(value) is int or (type(value) is Fraction and value.denominator != 1)
-
-
-def _term(op: str, sort: Sort, args: tuple[Term, ...], data: Any) -> Term:
-    if op == "const":
-        fits = _is_number(data)
-    elif op in ("poly", "product"):
-        fits = type(data) is tuple and all(map(_is_number, data))
-    else:
-        fits = records.conforms(data, _DATA.get(op, type(None))) and (op not in BINDERS or data[0] <= _MOST_BOUND)
-    if not fits or type(op) is not str:
-        raise serial.FormatError(f"a term `{str(op)[:20]}` is malformed")
-    return node(op, sort, args, data)
-
-
 def _validated(message: bytes) -> Goal | Halt:
-    whole: Any = tuple.__class_getitem__(tuple(records.fields_of(Goal).values()))
+    whole: Any = tuple.__class_getitem__(tuple(fields_of(Goal).values()))
     try:
-        sent = records.read(message, tuple[whole, Mapping[str, str]] | Halt | str, _term, "a spec")
+        sent = serial.loads_untrusted(message, tuple[whole, Mapping[str, str]] | Halt | str, _TERMS, "a spec")
         if isinstance(sent, tuple):
             parts, pickles = sent
             return _with_values(Goal(*parts), {key: _Pickled(base64.b64decode(text)) for key, text in pickles.items()})

@@ -15,8 +15,9 @@ from triton.runtime.jit import ConstexprFunction, JITFunction
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, Sort, Term, any_of, const, substitute
+from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
+from formalera.engine.ir import serial
 from formalera.engine.ir.placement import ALIGNMENT, RULED_OUT, freedoms, is_unusual, widened
 from formalera.engine.ir.plan import (
     HOST_DESCRIPTOR,
@@ -35,6 +36,7 @@ from formalera.engine.ir.plan import (
 from formalera.engine.ir.rewriting import terms_in
 from formalera.engine.ir.serial import FormatError
 from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.vocabulary import Vocabulary
 from formalera.frontends.host.regions import MOST_REGIONS, MOST_SAMPLES, MOST_STEPS
 from formalera.frontends.launches.capture import BUILTINS
 from formalera.frontends.launches.compiling import RELEASE
@@ -43,11 +45,23 @@ from formalera.frontends.pytorch.steps import formulas
 from formalera.frontends.standins.base.profiles import profile_of
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.gate.messages import Refused
-from formalera.gate.sandbox.decoding import records, terms
 from formalera.gate.screen import allowed, source
 from formalera.gate.screen.names import screen
 
 _MOST_TRACES = 8  # That differ: under other answers to what it asks, and after its caches fill.
+_HIGHEST_POWER = 64
+
+# A Plan needs only arithmetic on the sizes. It cannot spell a read, a binder, or a term that asserts a fact.
+_ARITHMETIC = {
+    TermOp[name]: sorts
+    for sorts, names in (
+        ((), "CONST VAR TRUE FALSE LITERAL"),
+        ((Sort.INT,), "POLYNOMIAL MONOMIAL FLOORDIV MOD MIN MAX BITWISE NONNEGATIVE ZERO"),
+        ((Sort.BOOL,), "NOT AND OR"),
+        ((Sort.INT, Sort.REAL), "ADD MULTIPLY NEGATIVE EXP LOG POWER ROUNDED"),
+    )
+    for name in names.split()
+}
 _LONGEST_TEXT = 300
 _PATH = re.compile(r"\w+(\.\w+)*")
 _TRITONS_OWN = {f.src for f in BUILTINS.values() if isinstance(f, JITFunction | ConstexprFunction)}
@@ -198,7 +212,8 @@ def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:
 
 def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt:
     """Raises FormatError."""
-    sent = records.read(message, Trace | Halt, terms.builder([*signature.sizes, *freedoms(signature)]), "a trace")
+    arithmetic = Vocabulary(_ARITHMETIC, {*signature.sizes, *freedoms(signature)}, _HIGHEST_POWER)
+    sent = serial.loads_untrusted(message, Trace | Halt, arithmetic, "a trace")
     if isinstance(sent, Halt):
         return sent
     assert isinstance(sent, Trace)

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from rollouts import HONEST, IN_TORCH, SPEC, WRONG, edited
 
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, const, integers, reals, var
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, TermOp, const, integers, reals, var
 from formalera.domains.terms.core import node
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import Builtin, Halt, Trace, View
@@ -99,7 +99,7 @@ FORGERIES = {
     "an unknown node": lambda: with_grid(reals.unknown(reals.Cause(reals.UNMODELLED, ""), Sort.INT, ())),
     "a read": lambda: with_grid(reals.read("x", (ZERO, ZERO), Sort.INT)),
     "a real grid": lambda: with_grid(reals.exp(T)),
-    "a fractional weight": lambda: with_grid(node("poly", Sort.INT, (T,), (0.5,))),
+    "a fractional weight": lambda: with_grid(node(TermOp.POLYNOMIAL, Sort.INT, (T,), (0.5,))),
     "a launch option": lambda: with_launch(
         variants=(replace(plan_of().steps[0].variants[0], options={"ir_override": 1}),)
     ),
@@ -134,7 +134,7 @@ def test_coverage_is_worked_out_again():
 
 
 def test_a_term_is_built_again_in_its_canonical_form():
-    message = serial.dumps(with_grid(node("poly", Sort.BOOL, (T, T), (2, -1)))).encode()
+    message = serial.dumps(with_grid(node(TermOp.POLYNOMIAL, Sort.BOOL, (T, T), (2, -1)))).encode()
     assert plans.validated(message, goal_of(TASK, "h100").spec.signature, "h100").plans[0].steps == plan_of().steps
 
 
