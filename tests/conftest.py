@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 # A bug in the engine should fail a test, not turn into UNKNOWN.
 os.environ["FORMALERA_DEBUG"] = "1"
+# As in the command's own workers. At the default rate, the collector walks torch's objects again and again.
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "seeded",

@@ -84,7 +84,7 @@ def trace(
 
         return [with_every_placement(signature, over), *later]
 
-    with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), _no_gc_callbacks():
+    with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), no_gc_callbacks():
         return merged(with_every_answer(traces_with), signature.domain)
 
 
@@ -98,7 +98,7 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _no_gc_callbacks() -> Iterator[None]:
+def no_gc_callbacks() -> Iterator[None]:
     """One would run in the middle of the call, and the globals that it changes would pass for the call's own."""
     callbacks, gc.callbacks[:] = gc.callbacks[:], []
     try:

@@ -84,7 +84,13 @@ def lower(
     With `backward`, the spec is that of `gradients.through(function)`: its signature ends with the outputs' gradients.
     """
     lines: list[Location | None] = []
-    with tracing.ONE_AT_A_TIME, stand_in_device(device), tracing.uncompiled(), deep_recursion():
+    with (
+        tracing.ONE_AT_A_TIME,
+        stand_in_device(device),
+        tracing.uncompiled(),
+        tracing.no_gc_callbacks(),
+        deep_recursion(),
+    ):
         signature = _where_it_returns(function, signature)
         cases, covered = _cover(function, signature, False, lines)
         returns = [(region, effect.returned) for region, effect in cases]

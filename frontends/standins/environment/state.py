@@ -51,6 +51,8 @@ _BY_IDENTITY = (CodeType, io.IOBase, logging.Handler)
 _BY_NAME = (ModuleType, JITCallable, logging.Logger)
 _REFLECTIONS = frozenset({"globals", "vars", "__dict__"})
 _PYTHONS = frozenset({"__builtins__", "__warningregistry__", "__spec__", "__loader__", "__dict__", ASKED_EARLY})
+# pytest runs these to word a failed `assert`. They name its config, which leads to every test of the session.
+_ASSERTION_WORDING = ("_pytest.assertion.rewrite", "_pytest.assertion.util")
 _CACHE = type(functools.cache(len))
 # What the collector cannot see of an object.
 _INSIDES: dict[type, Callable[[Any], Any]] = {
@@ -248,7 +250,7 @@ class HostState:
 
     def watch(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Before this code runs."""
-        if (code, id(namespace)) in self._codes:
+        if (code, id(namespace)) in self._codes or namespace.get("__name__") in _ASSERTION_WORDING:
             return
         self._codes.add((code, id(namespace)))
         # A function holds its defaults and its closure, and `getattr` takes a name from a string.

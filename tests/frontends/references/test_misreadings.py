@@ -1,5 +1,7 @@
 """References that are easy to misread. Each is refused, or lowers to what torch computes."""
 
+import gc
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -117,3 +119,18 @@ def test_a_reference_is_refused_or_read_rightly(reference):
 def test_a_lambda_is_a_reference_in_a_worker_too():
     args, where = ["a=f32[N]", "b=f32[N]"], ["N <= 4096"]
     assert formalera.verify(product, reference=lambda a, b: a * b, args=args, where=where, timeout=60).level == "PROVED"
+
+
+def test_a_callback_of_the_collector_is_no_part_of_the_reference():
+    """hypothesis has one that reads the clock."""
+
+    def reference(x):
+        gc.collect(0)
+        return x + 1
+
+    gc.callbacks.append(lambda phase, details: time.perf_counter())
+    try:
+        lowered = frontends.lower(reference, parse_signature(["x=f32[N]"], ["N <= 8"]), "reference")
+    finally:
+        gc.callbacks.pop()
+    assert len(lowered.spec.outputs) == 1
