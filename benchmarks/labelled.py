@@ -13,7 +13,9 @@ from common import RESULTS, table
 import formalera
 from formalera.engine.ir.verdict import Kind
 from formalera.runtime.errors import UsageError, strings, suggestion
-from formalera.targets.requests import Options, _read_tables
+from formalera.targets.options import Options
+from formalera.targets.requests import check_options
+from formalera.targets.targets_file import read_tables
 
 SHIPPED = Path(__file__).resolve().parents[1] / "tests" / "cases"
 _KEYS = (
@@ -64,7 +66,7 @@ def _case(path: Path, keys: object) -> Case:
     _one_of(keys["expect"], ("PASSED", *get_args(Kind)), "a value of `expect`")
     for kind in also:
         _one_of(kind, get_args(Kind), "a value of `also`")
-    Options(None, args, where).check()
+    check_options(Options(None, args, where))
     options = {key: keys[key] for key in ("mutates", "eval") if key in keys}
     if "problem" in keys:
         options |= {"target": str(path.absolute()), "reference": str(path.absolute().parent / str(keys["problem"]))}
@@ -79,7 +81,7 @@ def read_cases(folder: Path) -> dict[str, Case]:
         raise UsageError(f"{folder} {problem}")
     cases = {}
     for file in files:
-        for name, keys in _read_tables(file).items():
+        for name, keys in read_tables(file).items():
             try:
                 cases[str(file.parent.relative_to(folder) / name)] = _case(file.parent / f"{name}.py", keys)
             except UsageError as error:

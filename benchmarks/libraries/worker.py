@@ -30,7 +30,7 @@ from formalera.reports.repro.script import write_script
 from formalera.runtime.errors import UsageError
 from formalera.runtime.store import Record as Finding
 from formalera.targets.jobs import Job, jobs_for
-from formalera.targets.requests import Options
+from formalera.targets.options import Options
 
 Record = dict[str, Any]
 _GRACE = 2.0  # Seconds between the cooperative deadline and the kill.

@@ -20,8 +20,9 @@ from formalera.runtime.pool import Progress
 from formalera.specs import UnknownSpec
 from formalera.specs.catalogue import graph, library, running
 from formalera.specs.notation.model import Model, Node, Step
+from formalera.targets.options import Options
 
-Standing = Literal["PASSED", "FAILED", "UNKNOWN", "UNCOVERED"]
+NodeStatus = Literal["PASSED", "FAILED", "UNKNOWN", "UNCOVERED"]
 _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "UNCOVERED": "bold yellow"}
 _HEADINGS = ("node", "kernel", "result", "level / id")
 
@@ -34,22 +35,16 @@ class NodeRow:
     sizes_left: str | None = None  # The sizes at which no kernel is proved, though one claims the node.
 
     @property
-    def standing(self) -> Standing:
+    def status(self) -> NodeStatus:
         seen = {result.result for result in self.results}
-        return (
-            "FAILED"
-            if "FAILED" in seen
-            else "UNKNOWN"
-            if "UNKNOWN" in seen
-            else "UNCOVERED"
-            if self.missing or self.sizes_left
-            else "PASSED"
-        )
+        if seen & {"FAILED", "UNKNOWN"}:
+            return "FAILED" if "FAILED" in seen else "UNKNOWN"
+        return "UNCOVERED" if self.missing or self.sizes_left else "PASSED"
 
     @property
     def level(self) -> str | None:
         levels = {result.level for result in self.results}
-        return None if self.standing != "PASSED" else "PROVED" if levels == {"PROVED"} else "BOUNDED"
+        return None if self.status != "PASSED" else "PROVED" if levels == {"PROVED"} else "BOUNDED"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,14 +55,14 @@ class Conformance:
 
     @property
     def result(self) -> str:
-        seen = {*(row.standing for row in self.rows), *(result.result for result in self.results)}
+        seen = {*(row.status for row in self.rows), *(result.result for result in self.results)}
         return "FAILED" if "FAILED" in seen else "PASSED" if seen == {"PASSED"} else "UNKNOWN"
 
     def to_json(self) -> str:
         nodes = [
             {
                 "node": row.node,
-                "result": row.standing,
+                "result": row.status,
                 "level": row.level,
                 "kernels": [number for number, r in enumerate(self.results) if any(r is own for own in row.results)],
                 "uncovered_layers": [layer for layer in row.missing if layer is not None],
@@ -92,7 +87,7 @@ class Conformance:
             yield terminal.styled(("assumption: ", "dim"), assumption, (f" ({', '.join(kernels)})", "dim"))
         for result in (result for result in passed if _extras(result)):
             yield terminal.styled(("assumption: ", "dim"), f"{result.kernel} is also given {_extras(result)}")
-        counts = (f"{sum(row.standing == name for row in self.rows)} {name.lower()}" for name in _COLOURS)
+        counts = (f"{sum(row.status == name for row in self.rows)} {name.lower()}" for name in _COLOURS)
         yield terminal.styled(f"{self.model}: {len(self.rows)} nodes · {' · '.join(counts)}")
 
 
@@ -103,7 +98,7 @@ def _cells(row: NodeRow) -> Iterator[tuple[str, str, str, str]]:
     if row.missing:
         layers = ", ".join(map(str, row.missing))
         yield row.node, f"none in layer {layers}" if row.results else "none", "UNCOVERED", ""
-    elif row.sizes_left and row.standing == "UNCOVERED":
+    elif row.sizes_left and row.status == "UNCOVERED":
         yield row.node, f"none for {row.sizes_left}", "UNCOVERED", ""
 
 
@@ -112,18 +107,11 @@ def _extras(result: Result) -> str:
 
 
 def check(
-    name: str,
-    paths: Sequence[str],
-    device: str | None,
-    timeout: float,
-    jobs: int | None,
-    no_cache: bool,
-    progress: Progress | None,
-    bounded: bool = False,
+    name: str, paths: Sequence[str], options: Options, progress: Progress | None
 ) -> tuple[Conformance, list[str]]:
     """Functions that are marked for another model are left alone."""
     try:
-        with running.limited(timeout):
+        with running.limited(options.timeout):
             model = library.model_named(name)
     except UnknownSpec as error:
         raise UsageError(str(error)) from None
@@ -131,8 +119,7 @@ def check(
     def claims(spec: str | None) -> bool:
         return spec is not None and library.find(spec)[0] is model
 
-    given = paths, None, (), (), (), None, timeout, jobs, no_cache, None, device
-    report, problems = functions.check(True, *given, progress=progress, wanted=claims, bounded=bounded, keep=True)
+    report, problems = functions.check(paths, options, progress, claims, keep=True)
     claimed = [(result, _runs(model, result)) for result in report.results if claims(result.spec)]
     usable = graph.chainable(model, (run for _, runs in claimed for run in runs))
     rows = []

@@ -1,10 +1,11 @@
 """The command line. Each command imports what it needs, so that only a check waits for torch."""
 
 import io
+import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,16 @@ from rich.console import Console
 from rich.text import Text
 
 from formalera.cli import flags
+from formalera.cli.flags import DEFAULT_TIMEOUT
+from formalera.cli.progress_bar import progress_bar
+from formalera.runtime import files
 from formalera.runtime.errors import DEBUG, UsageError, internal
+from formalera.targets.options import DEFAULT_DEVICE, OPTIONS, Options
 
-DEFAULT_TIMEOUT = 120.0
 _EXIT_STATUS = {"PASSED": 0, "ACCEPTED": 0, "FAILED": 1, "UNKNOWN": 3}
 _USAGE_ERROR = 2
+_FOR_BENCH = [name for name, option in OPTIONS.items() if option.scope == "call" and name != "backward"]
+_FOR_BENCH += ["bounded", "targets", "timeout", "jobs", "no_cache"]
 
 # Spec ids and shapes are full of square brackets, which rich would take for markup.
 app = typer.Typer(
@@ -47,7 +53,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
@@ -55,89 +61,34 @@ def options(
     pass
 
 
-def _checker(verifying: bool) -> Callable[..., None]:
-    def command(
-        target: flags.Targets = None,
-        spec: flags.Spec = None,
-        reference: flags.Reference = None,
-        arg: flags.Args = None,
-        where: flags.Where = None,
-        mutates: flags.Mutates = None,
-        backward: flags.Backward = False,
-        allow_torch: flags.AllowTorch = None,
-        strict: flags.Strict = False,
-        bounded: flags.Bounded = False,
-        eval: flags.Eval = False,
-        copy_weights: flags.CopyWeights = False,
-        device: flags.Device = None,
-        script: flags.Script = None,
-        script_arg: flags.ScriptArgs = None,
-        domain: flags.Domain = None,
-        trust: flags.Trust = None,
-        no_installed_domains: flags.NoInstalled = False,
-        nan: flags.Nan = False,
-        dump: flags.Dump = False,
-        proof: flags.Proof = False,
-        targets: flags.TargetsFile = None,
-        json: flags.Json = False,
-        timeout: flags.Timeout = DEFAULT_TIMEOUT,
-        jobs: flags.Jobs = None,
-        no_cache: flags.NoCache = False,
-        baseline: flags.Baseline = None,
-        update_baseline: flags.UpdateBaseline = False,
-        sarif: flags.Sarif = None,
-        html: flags.Html = None,
-    ) -> None:
-        from formalera.api import functions
-        from formalera.reports import html as html_page
-        from formalera.reports import progress_bar, terminal
-        from formalera.reports import sarif as sarif_log
-        from formalera.runtime import files as _files
+def _check(
+    options: Options,
+    target: flags.Targets = None,
+    json: flags.Json = False,
+    sarif: flags.Sarif = None,
+    html: flags.Html = None,
+) -> None:
+    from formalera.api import functions
+    from formalera.reports import terminal
+    from formalera.reports.html import page
+    from formalera.reports.sarif import document
 
-        wanted = [("--sarif", sarif, sarif_log.document), ("--html", html, html_page.page)]
-        files = [(option, path, render) for option, path, render in wanted if path is not None]
-        _files.check_distinct({"--baseline": baseline, "--sarif": sarif, "--html": html})
-        for option, path, _ in files:
-            _files.check_report(path, option)
-        given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, baseline
-        with progress_bar.progress_bar() as progress:
-            report, problems = functions.check(
-                verifying,
-                *given,
-                device,
-                backward=backward,
-                script=script,
-                script_args=script_arg or (),
-                reference=reference,
-                allow_torch=allow_torch,
-                strict=strict,
-                bounded=bounded,
-                eval=eval,
-                copy_weights=copy_weights,
-                domains=domain or (),
-                trust=trust or (),
-                installed_domains=not no_installed_domains,
-                nan=nan,
-                dump=dump,
-                proof=proof,
-                update_baseline=update_baseline,
-                progress=progress,
-            )
-        if json:
-            print(report.to_json())
-        else:
-            _show(terminal.report(report))
-        for problem in problems:
-            _complain("warning", problem)
-        for option, path, render in files:
-            _files.write_report(path, option, render(report))
-        raise typer.Exit(_EXIT_STATUS[report.result])
-
-    return command
+    wanted = [("--sarif", sarif, document), ("--html", html, page)]
+    outputs = [(option, path, render) for option, path, render in wanted if path is not None]
+    files.check_distinct({"--baseline": options.baseline, "--sarif": sarif, "--html": html})
+    for option, path, _ in outputs:
+        files.check_report(path, option)
+    with progress_bar() as progress:
+        report, problems = functions.check(target or (), options, progress)
+    _print(report.to_json() if json else terminal.report(report), problems)
+    for option, path, render in outputs:
+        files.write_report(path, option, render(report))
+    raise typer.Exit(_EXIT_STATUS[report.result])
 
 
-app.command("analyze", help="Check memory safety, overflow and races. Needs no spec.")(_checker(verifying=False))
-app.command("verify", help="Analyze, and prove equal to a spec or reference.")(_checker(verifying=True))
+_analyze, _verify = flags.with_options(verifying=False)(_check), flags.with_options()(_check)
+app.command("analyze", help="Check memory safety, overflow and races. Needs no spec.")(_analyze)
+app.command("verify", help="Analyze, and prove equal to a spec or reference.")(_verify)
 
 
 @app.command()
@@ -157,7 +108,7 @@ def explain(
         from formalera.reports.repro import script as repro_script
 
         repro_script.write_script(repro, name, record)
-    _show(terminal.explanation(name, record))
+    _print(terminal.explanation(name, record))
 
 
 @app.command()
@@ -167,7 +118,7 @@ def gate(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each rollout.")] = 60.0,
     bounded: Annotated[bool, typer.Option("--bounded", help="Also reward a proof at some sizes only.")] = False,
     backend: Annotated[str, typer.Option(metavar="NAME", help="local or ray.")] = "local",
-    device: flags.Device = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="The GPU that kernels must build for.")] = DEFAULT_DEVICE,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep verdicts on disk.")] = False,
     unconfined: Annotated[bool, typer.Option("--unconfined", help="Go on without seccomp or Landlock.")] = False,
 ) -> None:
@@ -184,7 +135,7 @@ def gate(
             timeout=timeout,
             bounded=bounded,
             cache=None if no_cache else cache.default_folder(),
-            device=device or "h100",
+            device=device,
             backend=backend,
             unconfined=unconfined,
         ) as opened:
@@ -193,78 +144,40 @@ def gate(
     raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
 
 
-@app.command()
+@app.command("conformance")
+@flags.with_options("bounded", "device", "timeout", "jobs", "no_cache")
 def conformance(
+    options: Options,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="Such as Qwen/Qwen3.8-27B@1.0, or a spec file.")],
     paths: Annotated[list[str], typer.Argument(metavar="PATH", help="A file or folder of marked functions.")],
-    bounded: flags.Bounded = False,
-    device: flags.Device = None,
     json: flags.Json = False,
-    timeout: flags.Timeout = DEFAULT_TIMEOUT,
-    jobs: flags.Jobs = None,
-    no_cache: flags.NoCache = False,
 ) -> None:
     """Show each node of a model, and which kernel is proved to implement it."""
     from formalera.api import conformance
-    from formalera.reports import progress_bar
 
-    with progress_bar.progress_bar() as progress:
-        coverage, problems = conformance.check(model, paths, device, timeout, jobs, no_cache, progress, bounded)
-    if json:
-        print(coverage.to_json())
-    else:
-        _show(coverage.lines())
-    for problem in problems:
-        _complain("warning", problem)
+    with progress_bar() as progress:
+        coverage, problems = conformance.check(model, paths, options, progress)
+    _print(coverage.to_json() if json else coverage.lines(), problems)
     raise typer.Exit(_EXIT_STATUS[coverage.result])
 
 
-@app.command()
+@app.command("bench")
+@flags.with_options(*_FOR_BENCH)
 def bench(
+    options: Options,
     target: flags.Targets = None,
-    spec: flags.Spec = None,
-    reference: flags.Reference = None,
-    arg: flags.Args = None,
-    where: flags.Where = None,
-    mutates: flags.Mutates = None,
-    allow_torch: flags.AllowTorch = None,
-    eval: flags.Eval = False,
-    copy_weights: flags.CopyWeights = False,
-    bounded: flags.Bounded = False,
-    targets: flags.TargetsFile = None,
     size: flags.Size = None,
     plot: flags.Plot = None,
     json: flags.Json = False,
-    timeout: flags.Timeout = DEFAULT_TIMEOUT,
-    jobs: flags.Jobs = None,
-    no_cache: flags.NoCache = False,
 ) -> None:
     """Show each kernel's verdict and its speed on this machine's GPU."""
     from formalera.api import functions
     from formalera.cli import bench
-    from formalera.reports import progress_bar
 
-    given = target or (), spec, arg or (), where or (), mutates or (), targets, timeout, jobs, no_cache, None, None
-    with progress_bar.progress_bar() as progress:
-        check = partial(
-            functions.check,
-            True,
-            *given,
-            reference=reference,
-            allow_torch=allow_torch,
-            eval=eval,
-            copy_weights=copy_weights,
-            bounded=bounded,
-            progress=progress,
-            keep=True,
-        )
-        table, problems = bench.run(check, size or (), timeout, plot)
-    if json:
-        print(table.to_json())
-    else:
-        _show(table.lines())
-    for problem in problems:
-        _complain("warning", problem)
+    with progress_bar() as progress:
+        check = partial(functions.check, target or (), options, progress, keep=True)
+        table, problems = bench.run(check, size or (), options.timeout or math.inf, plot)
+    _print(table.to_json() if json else table.lines(), problems)
     raise typer.Exit(_EXIT_STATUS[table.result])
 
 
@@ -316,8 +229,13 @@ def _naming_specs() -> Iterator[None]:
         raise UsageError(str(error)) from None
 
 
-def _show(lines: Iterable[Text]) -> None:
-    Console(soft_wrap=True).print(Text("\n").join(lines))
+def _print(output: str | Iterable[Text], warnings: Iterable[str] = ()) -> None:
+    if isinstance(output, str):
+        print(output)
+    else:
+        Console(soft_wrap=True).print(Text("\n").join(output))
+    for warning in warnings:
+        _complain("warning", warning)
 
 
 def _complain(severity: str, message: str) -> None:

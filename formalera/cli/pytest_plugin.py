@@ -114,16 +114,14 @@ class _Recording:
             self._conclude(session)
 
     def _conclude(self, session: pytest.Session) -> None:
-        from itertools import repeat
-
-        from formalera.reports.results import assemble
+        from formalera.reports.results import Report, result_of
 
         judged, copies = [], Counter[str]()
         for name, verdict, seconds in self._launches.values():
             copies[name] += 1
             unique = f"{name} #{copies[name]}" if copies[name] > 1 else name
-            judged.append((str(session.path), unique, None, verdict, seconds))
-        self._report = assemble(judged, repeat(None))
+            judged.append(result_of(str(session.path), unique, None, verdict, seconds))
+        self._report = Report(results=tuple(judged))
         plugins = session.config.pluginmanager
         tell = plugins.subset_hook_caller(
             "pytest_runtest_logreport", [*filter(None, map(plugins.get_plugin, _NOT_TOLD))]

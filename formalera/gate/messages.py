@@ -10,7 +10,7 @@ from typing import Any, Literal
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Code, Fault, Verdict
 from formalera.runtime.errors import UsageError, strings, suggestion
-from formalera.targets.requests import torch_names
+from formalera.targets.options import torch_names
 
 FILE = "rollout.py"  # What reports call the rollout's code.
 MODULE = "rollout"  # What it is loaded as.

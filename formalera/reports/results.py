@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from formalera.engine.ir.verdict import AccessRow, Fault, Inference, Kind, Reading, Remark, Verdict, Witness
@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from formalera.engine.ir.plan import Trace
     from formalera.engine.ir.signature import Signature
     from formalera.engine.ir.spec import Spec
-    from formalera.targets.requests import Options
+    from formalera.targets.options import Options
 
 SCHEMA = 1
 
 Status = Literal["PASSED", "FAILED", "UNKNOWN", "ACCEPTED"]
+Judged = tuple["Trace", "Signature", "Spec | None"]  # What the engine was given.
 _WORST_FIRST: tuple[Status, ...] = ("FAILED", "UNKNOWN", "ACCEPTED", "PASSED")
 # The JSON has these fields only where they are not empty.
 _IF_ANY = frozenset({"domains", "notes", "dump", "proof", "circumstances"})
@@ -108,7 +109,7 @@ class Result:
     _reference: str | None = field(default=None, repr=False)  # The reference's file, if it was named by one.
     # Only where they are kept, for `bench`: the job's options, and what the engine was given.
     _options: Options | None = field(default=None, repr=False, compare=False)
-    _judged: tuple[tuple[Trace, Signature, Spec | None], ...] = field(default=(), repr=False, compare=False)
+    _judged: tuple[Judged, ...] = field(default=(), repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.result in ("PASSED", "ACCEPTED")
@@ -197,34 +198,36 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def assemble(judged: Iterable[tuple[str, str, str | None, Verdict, float]], ids: Iterable[str | None]) -> Report:
-    """From each target's (source, kernel, spec, verdict, seconds), and an id for each fault in turn."""
-    unused = iter(ids)
-    results = []
-    for source, kernel, spec, verdict, seconds in judged:
-        findings = tuple(_finding(next(unused), fault) for fault in verdict.faults)
-        result = Result(
-            kernel=kernel,
-            spec=spec,
-            result=verdict.result,
-            level=verdict.level,
-            reason=f"{verdict.location}: {verdict.reason}" if verdict.location and verdict.reason else verdict.reason,
-            domain=verdict.domain,
-            configs=Configs(verdict.configs_passed, verdict.configs_total),
-            assumptions=verdict.assumptions,
-            rounding=verdict.rounding,
-            seconds=round(seconds, 4),
-            findings=findings,
-            accesses=tuple(_access(row, findings) for row in verdict.accesses),
-            domains=verdict.domains,
-            notes=tuple(map(_note, verdict.remarks)),
-            dump=tuple(map(_value, verdict.readings)),
-            proof=verdict.proof,
-            _verdict=verdict,
-            _source=source,
-        )
-        results.append(result)
-    return Report(results=tuple(results))
+def result_of(source: str, kernel: str, spec: str | None, verdict: Verdict, seconds: float) -> Result:
+    """Its findings have no ids yet."""
+    findings = tuple(map(_finding, verdict.faults))
+    return Result(
+        kernel=kernel,
+        spec=spec,
+        result=verdict.result,
+        level=verdict.level,
+        reason=f"{verdict.location}: {verdict.reason}" if verdict.location and verdict.reason else verdict.reason,
+        domain=verdict.domain,
+        configs=Configs(verdict.configs_passed, verdict.configs_total),
+        assumptions=verdict.assumptions,
+        rounding=verdict.rounding,
+        seconds=round(seconds, 4),
+        findings=findings,
+        accesses=tuple(_access(row, findings) for row in verdict.accesses),
+        domains=verdict.domains,
+        notes=tuple(map(_note, verdict.remarks)),
+        dump=tuple(map(_value, verdict.readings)),
+        proof=verdict.proof,
+        _verdict=verdict,
+        _source=source,
+    )
+
+
+def with_ids(result: Result, ids: Iterator[str]) -> Result:
+    findings = tuple(replace(finding, id=next(ids)) for finding in result.findings)
+    return replace(
+        result, findings=findings, accesses=tuple(_access(row, findings) for row in result._verdict.accesses)
+    )
 
 
 def sizes_text(witness: Witness) -> str:
@@ -259,9 +262,9 @@ def _inputs(fault: Fault) -> Literal["ordinary", "extreme"] | None:
     return "extreme" if all(witness.extreme for witness in fault.witnesses) else "ordinary"
 
 
-def _finding(finding_id: str | None, fault: Fault) -> Finding:
+def _finding(fault: Fault) -> Finding:
     return Finding(
-        id=finding_id,
+        id=None,
         kind=fault.kind,
         message=fault.message,
         file=fault.location.file if fault.location else None,

@@ -17,8 +17,10 @@ from formalera.runtime.errors import UsageError
 from formalera.specs import beside
 from formalera.targets.calls import Binding, bind
 from formalera.targets.marks import marks_of
-from formalera.targets.requests import Function, Options, load_spec
+from formalera.targets.options import Options
+from formalera.targets.requests import load_spec
 from formalera.targets.shapes import parse_signature
+from formalera.targets.sources import Function
 
 # Without a limit, even 64-bit offsets overflow, at sizes that no memory holds.
 _MOST_ELEMENTS = 2**40
@@ -30,15 +32,12 @@ class Job:
 
     attribute: str | None  # The function's name in its module.
     call: Binding
-    spec: Spec | None
-    options: Options
+    spec: Spec | None = None
+    compared_with: str | None = None  # The spec's id, or the reference as it was named.
+    args: tuple[str, ...] = ()  # With those of its marks.
     recorded: Trace | None = None  # A launch of a script, which is not traced again.
     is_class: bool = False  # It has to be built before it is called.
     mode: str = ""  # Of a problem's modules.
-
-    @property
-    def compared_with(self) -> str | None:
-        return self.spec.id if self.spec else self.options.reference.text if self.options.reference else None
 
 
 def jobs_for(
@@ -86,7 +85,8 @@ def _job(
     call = bind(function, signature, inputs, [name for name in options.mutates if name not in gradients])
     call = replace(call, signature=replace(call.signature, mutable=call.signature.mutable.union(gradients)))
     call = replace(call, signature=replace(call.signature, domain=_finite_domain(signature, options)))
-    return Job(attribute, call, spec and replace(spec, signature=call.signature), options)
+    compared_with = spec.id if spec else options.reference.text if options.reference else None
+    return Job(attribute, call, spec and replace(spec, signature=call.signature), compared_with, options.args)
 
 
 def _finite_domain(signature: Signature, options: Options) -> Term:

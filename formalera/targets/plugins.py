@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from formalera.domains import theories
 from formalera.domains.rules.rule import Rule
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
@@ -24,39 +25,36 @@ from formalera.engine.ir.registry import Registry
 from formalera.engine.plugins.checks import raised_at
 from formalera.engine.system.encoding import encoding_hint
 from formalera.runtime.errors import UsageError, describe, suggestion
+from formalera.targets.options import Options
 
 GROUP = "formalera.domains"
+_NAN = "formalera.extend.nan"  # For `--nan`. It loads as any other does.
 
 Plugin = Domain[Any] | Theory | Rule
-PluginSource = Plugin | Path | str  # A string names an installed plug-in or a module.
 KINDS = {"domains": Domain, "theories": Theory, "rules": Rule}  # By the field of a Registry that holds them.
 _CLASSES = tuple(KINDS.values())
 _ANY_KIND = "formalera.extend." + " or ".join(", ".join(kind.__name__ for kind in _CLASSES).rsplit(", ", 1))
-_BUILT_IN: dict[str, Plugin] = {plugin.name: plugin for plugin in (FORMATS, INTERVALS, SYMBOLIC)}
+_BUILT_IN: dict[str, Plugin] = {
+    plugin.name: plugin for plugin in (FORMATS, INTERVALS, SYMBOLIC, *theories.BUILT_IN.values())
+}
 
 
-def as_plugin(given: object) -> Plugin:
-    if not isinstance(given, _CLASSES):
-        raise UsageError(f"a domain is a file, a name or a {_ANY_KIND}, not {given!r}")
-    return given
-
-
-def registries(
-    shared: Sequence[PluginSource], tables: Sequence[Sequence[PluginSource]], trust: Sequence[str], *, installed: bool
-) -> list[Registry]:
-    """One for each of `tables`, which a targets file gives. `shared` and `trust` come from the caller.
+def registries(run: Options, requests: Sequence[Options]) -> list[Registry]:
+    """One for each request, whose options are those of the `run` with any from a targets file.
 
     A plug-in that is asked for takes the place of an installed one with its name, as while it is being edited.
     """
     entries = {entry.name: entry for entry in sorted(metadata.entry_points(group=GROUP), key=lambda e: e.name)}
-    load = functools.cache(functools.partial(_load, entries))  # A file that several tables name is imported once.
-    found = []
-    for own in tables:
-        asked = _by_name(plugin for source in (*own, *shared) for plugin in load(source))
-        # The caller may mean to trust the installed one, so a targets file cannot put another in its place.
-        guarded = set(trust).difference(plugin.name for source in shared for plugin in load(source))
-        names = [name for name in entries if installed and (name not in asked or name in guarded)]
-        from_packages = _by_name(plugin for name in names for plugin in load(name))
+    imported = functools.cache(functools.partial(_imported, entries))  # Once, however many tables name it.
+
+    def load(sources: Iterable[object]) -> dict[str, Plugin]:
+        return _by_name(p for s in sources for p in (imported(s) if isinstance(s, Path | str) else [_checked(s)]))
+
+    # The caller may mean to trust an installed one, so a targets file cannot put another in its place.
+    guarded, found = set(run.trust).difference(load(run.domains)), []
+    for options in requests:
+        asked = load([*options.domains, *[_NAN] * options.nan])
+        from_packages = load(n for n in entries if run.installed_domains and (n not in asked or n in guarded))
         for name in sorted(guarded & asked.keys() & from_packages.keys()):
             if asked[name] is not from_packages[name]:
                 raise UsageError(f"--trust: the targets file replaces the installed {name!r}; choose one with --domain")
@@ -65,19 +63,23 @@ def registries(
             field: tuple(plugin for plugin in loaded.values() if isinstance(plugin, kind))
             for field, kind in KINDS.items()
         }
-        found.append(Registry(**kinds, trusted=frozenset(trust).intersection(loaded)))
+        found.append(Registry(**kinds, trusted=frozenset(run.trust).intersection(loaded)))
     known = [name for registry in found for name in registry.names]
-    for name in (name for name in trust if name not in known):
+    for name in (name for name in run.trust if name not in known):
         hint = suggestion(name, known) or (f"; the loaded ones are {', '.join(sorted({*known}))}" if known else "")
         raise UsageError(f"--trust: no loaded plug-in is named {name!r}{hint or '; load it with --domain'}")
     return found
 
 
-def _load(entries: dict[str, metadata.EntryPoint], source: PluginSource) -> tuple[Plugin, ...]:
+def _checked(given: object) -> Plugin:
+    if not isinstance(given, _CLASSES):
+        raise UsageError(f"a domain is a file, a name or a {_ANY_KIND}, not {given!r}")
+    return given
+
+
+def _imported(entries: dict[str, metadata.EntryPoint], source: Path | str) -> tuple[Plugin, ...]:
     if isinstance(source, Path):
         return _defined(f"the domain file {source.name}", functools.partial(_run_file, source), file=source)
-    if not isinstance(source, str):
-        return (source,)
     if entry := entries.get(source):
         return _defined(f"the installed domain {source!r}", entry.load, "; --no-installed-domains skips it")
     return _defined(f"the domain module {source}", functools.partial(_module, source, entries))

@@ -19,7 +19,7 @@ from formalera.gate.service.local import STARTING, Helper
 from formalera.reports.results import Report, Result
 from formalera.runtime import files, wire
 from formalera.runtime.errors import UsageError
-from formalera.targets.requests import Module
+from formalera.targets.sources import Module
 from formalera.timing.device import Limits
 
 TIMER = "formalera.timing.process"

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from formalera.api.policy import unless_bounded
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault, Verdict
 from formalera.gate.messages import FILE, GateReply
-from formalera.reports.results import Configs, Finding, assemble, plain, sizes_text
+from formalera.reports.results import Configs, Finding, plain, result_of, sizes_text
 from formalera.reports.terminal import printable
-from formalera.targets.bounded import unless_bounded
 
 _ADVICE = "launch alike for whole ranges of sizes, with no host loop or table over a size"
 _MOST_FAULTS = 2
@@ -47,7 +47,7 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
 
 def outcome_of(ruling: GateReply, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
     verdict = ruling.verdict if bounded else unless_bounded(ruling.verdict, _ADVICE)
-    (result,) = assemble([(FILE, ruling.entry, spec, verdict, ruling.seconds)], [None] * len(verdict.faults)).results
+    result = result_of(FILE, ruling.entry, spec, verdict, ruling.seconds)
     passed = earns(ruling, bounded)
     lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if ruling.blame else _feedback(verdict)
     shared = ("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings")

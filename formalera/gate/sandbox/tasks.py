@@ -20,7 +20,8 @@ from formalera.gate.messages import RolloutTask
 from formalera.runtime.errors import UsageError, describe
 from formalera.targets.calls import by_name, like
 from formalera.targets.jobs import jobs_for
-from formalera.targets.requests import Function, Options
+from formalera.targets.options import Options
+from formalera.targets.sources import Function
 
 _MODULE, _FILE = "reference", "reference.py"
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from formalera.api.references import unless_failed, warned
 from formalera.domains.core.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.domains.terms.printing import show
@@ -35,7 +36,6 @@ from formalera.gate.screen.names import screen
 from formalera.gate.screen.trimming import trimmed
 from formalera.runtime import wire
 from formalera.runtime.errors import UsageError, describe
-from formalera.targets.references import unless_failed, warned
 
 _MEMORY = 6 << 30  # Bytes of address space, beyond what is inherited.
 _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes way for a fresh one.

@@ -11,6 +11,7 @@ import formalera
 from formalera.engine.ir.registry import Registry
 from formalera.extend import Domain
 from formalera.targets import plugins
+from formalera.targets.options import Options
 
 FLAT = Domain("flat", True, False, operator.le, operator.or_, operator.or_)
 FLAT_FILE = 'from formalera.extend import Domain\nFLAT = Domain("flat", True, False, lambda a, b: a <= b, max, max)\n'
@@ -21,14 +22,19 @@ def identity(x):
     return x
 
 
+def loaded(tables, **run):
+    run = Options(**{"installed_domains": False, **run})
+    return plugins.registries(run, [Options(domains=own).under(run) for own in tables])
+
+
 def test_every_kind_that_a_registry_holds_can_be_loaded():
     assert {field.name for field in fields(Registry)} == {*plugins.KINDS, "trusted"}
 
 
 def test_a_name_is_trusted_only_where_it_is_loaded():
-    loaded, plain = plugins.registries([], [[FLAT], []], ["flat"], installed=False)
-    assert (loaded.trusted_domains, plain.trusted) == ((FLAT,), frozenset())
-    assert plugins.registries([FLAT], [[]], [], installed=False) == [Registry(domains=(FLAT,))]
+    having, plain = loaded([(FLAT,), ()], trust=("flat",))
+    assert (having.trusted_domains, plain.trusted) == ((FLAT,), frozenset())
+    assert loaded([()], domains=(FLAT,)) == [Registry(domains=(FLAT,))]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +53,7 @@ def test_trusting_what_is_not_loaded_is_a_usage_error(domains, trust, message):
 
 def test_a_targets_file_cannot_grant_trust():
     Path("t.toml").write_text(f'[t]\ntarget = "{__file__}::identity"\ntrust = ["flat"]')
-    with pytest.raises(formalera.UsageError, match="trust"):
+    with pytest.raises(formalera.UsageError, match="only the command line can give --trust"):
         formalera.analyze(targets="t.toml")
 
 
@@ -55,8 +61,9 @@ def test_a_targets_file_cannot_replace_an_installed_plugin_that_is_trusted(monke
     entry = metadata.EntryPoint("flat", f"{__name__}:FLAT", plugins.GROUP)
     monkeypatch.setattr(metadata, "entry_points", lambda group: [entry])
     (file := Path("flat.py").absolute()).write_text(FLAT_FILE)
+    run = {"trust": ("flat",), "installed_domains": True}
     with pytest.raises(formalera.UsageError, match="replaces the installed 'flat'"):
-        plugins.registries([], [[file]], ["flat"], installed=True)
-    assert plugins.registries([], [["flat"]], ["flat"], installed=True)[0].trusted_domains == (FLAT,)
-    (chosen,) = plugins.registries([file], [[file]], ["flat"], installed=True)[0].trusted_domains
+        loaded([(file,)], **run)
+    assert loaded([("flat",)], **run)[0].trusted_domains == (FLAT,)
+    (chosen,) = loaded([(file,)], domains=(file,), **run)[0].trusted_domains
     assert chosen is not FLAT

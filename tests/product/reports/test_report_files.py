@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera.reports import progress_bar, sarif
+from formalera.cli import progress_bar
+from formalera.reports import sarif
 
 
 def sarif_results(cli, *words):

@@ -1,4 +1,4 @@
-"""Verdicts against references, around the engine's: unrolled loops, the warning of a constant, and `--strict`."""
+"""Verdicts against references, around the engine's: unrolled loops, and the warning of a constant."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from formalera import frontends
+from formalera.api.policy import UNROLLED
 from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
@@ -26,21 +26,10 @@ from formalera.engine.ir.plan import KernelLaunch, Trace
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends import Reference
-from formalera.targets.bounded import UNROLLED
-from formalera.targets.requests import Options
 
 CONSTANT = "warning: the reference is constant, whatever its inputs"
 IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
 _MOST_VISITS = 12
-
-
-def strictly(verdict: Verdict, options: Options) -> Verdict:
-    """An assumption is no witness, so what needs one is undecided."""
-    allowed = {f"torch computes {name}" for name in frontends.operators_named(options.allow_torch or ())}
-    if listed := [assumption for assumption in verdict.assumptions if assumption not in allowed]:
-        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
-        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
-    return verdict
 
 
 def against(

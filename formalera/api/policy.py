@@ -1,7 +1,8 @@
-"""A proof at some sizes only. A kernel can be wrong at any other, so it passes only for a caller who says so."""
+"""Passes that a caller may refuse: a proof at some sizes only, and one that lists an assumption."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from formalera.engine.ir.verdict import Verdict
@@ -10,7 +11,17 @@ UNROLLED = "the reference needs a size as a plain number, as to unroll a loop"
 _LONGEST_DOMAIN = 60
 
 
+def unless_assumed(verdict: Verdict, left_to_torch: Iterable[str]) -> Verdict:
+    """For `--strict`. An assumption is no witness, so what needs one is undecided."""
+    allowed = {f"torch computes {name}" for name in left_to_torch}
+    if verdict.result == "PASSED" and (listed := [text for text in verdict.assumptions if text not in allowed]):
+        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
+        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
+    return verdict
+
+
 def unless_bounded(verdict: Verdict, advice: str) -> Verdict:
+    """A kernel can be wrong at any size that the proof leaves out."""
     if verdict.level != "BOUNDED":
         return verdict
     cause, location = verdict.undecided or (UNROLLED, None)
