@@ -16,14 +16,13 @@ from types import CodeType, ModuleType
 
 from triton.runtime._allocation import NullAllocator, _allocator
 
+from formalera.engine.system.imports import recorded_imports
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.base.questions import ASKED_EARLY
 from formalera.frontends.standins.base.recording import PLAIN_FOLDER, is_users
 from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, stand_in_device
 
-_NEIGHBOURS: set[str] = set()  # Modules that the last file imported from its own folder.
-_FORGOTTEN_FOR: set[str] = set()  # Packages that this process has imported afresh.
 _CACHED_CODE = SourceFileLoader.get_code
 
 
@@ -32,52 +31,75 @@ def import_module(name: str, device: str = DEFAULT_DEVICE) -> ModuleType:
         return importlib.import_module(name)
 
 
-def load_module(path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
-    """Runs the file afresh, and with it the neighbours that it imports. Its errors propagate."""
-    if path.is_symlink() and not path.exists():
-        raise FileNotFoundError(f"{path.name} is a link to {path.readlink()}, which leads to no file or folder")
-    path = path.resolve()
-    source = path.read_bytes()
-    root = _root(path)
-    _forget_neighbours()
-    known = set(sys.modules)
-    # Left on the path, since a wrapper may import a neighbour only when it is called.
-    folders = (root, path.parent)
-    for folder in folders:
-        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
-    try:
+class ModuleLoader:
+    """Owns the modules that came from beside a user's file, so that the next file does not take them for its own."""
+
+    def __init__(self) -> None:
+        self._folders: Sequence[Path] = ()  # Of the last file.
+        self._neighbours: set[str] = set()  # What it imported from them.
+        self._refreshed: set[str] = set()  # Packages that this process has imported afresh.
+
+    def load(self, path: Path, device: str = DEFAULT_DEVICE) -> ModuleType:
+        """Runs the file afresh, and with it the neighbours that it imports. Its errors propagate."""
+        if path.is_symlink() and not path.exists():
+            raise FileNotFoundError(f"{path.name} is a link to {path.readlink()}, which leads to no file or folder")
+        path = path.resolve()
+        source = path.read_bytes()
+        root = _root(path)
+        self._drop_neighbours()
+        # Left on the path, since a wrapper may import a neighbour only when it is called.
+        self._folders = folders = (root, path.parent)
+        for folder in folders:
+            sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
         # Bytecode is dated to the second, so it would hide a quick edit.
-        with stand_in_device(device), patched([(sys, "dont_write_bytecode", True)]):
-            package = _package(path.parent, root)
-            name = package if path.stem == "__init__" else f"{package}.{path.stem}"
-            module = ModuleType(name)
-            module.__file__, module.__package__ = str(path), package
-            if name == package:
-                module.__path__ = [str(path.parent)]
+        with recorded_imports() as imported, stand_in_device(device), patched([(sys, "dont_write_bytecode", True)]):
+            try:
+                package = _package(path.parent, root)
+                name = package if path.stem == "__init__" else f"{package}.{path.stem}"
+                module = ModuleType(name)
+                module.__file__, module.__package__ = str(path), package
+                if name == package:
+                    module.__path__ = [str(path.parent)]
+                ASKED_AT_IMPORT.pop(name, None)
+                imported.update(() if name in sys.modules else [name])
+                sys.modules[name] = module
+                exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+                return module
+            finally:
+                self._neighbours.update(name for name in imported if _is_neighbour(name, folders))
+
+    def forget(self, source: Path | str) -> None:
+        """For a forked worker, about to load a file or a module: what its parent imported of it may be out of date."""
+        SourceFileLoader.get_code = _current_code  # type: ignore[method-assign,assignment]
+        _forget_allocator(source)
+        folders: Sequence[Path]
+        if isinstance(source, Path):
+            real = Path(os.path.realpath(source))  # `resolve` raises on a link to itself.
+            folders = (_root(real), real.parent, *self._folders)
+        else:
+            top = source.partition(".")[0]
+            file = getattr(sys.modules.get(top), "__file__", None)
+            folders = (_root(Path(file)),) if file and (top not in self._refreshed or _has_asked(source)) else ()
+            self._refreshed.add(top)
+        if folders := [folder for folder in folders if not _is_installed(_root(folder / "__init__.py"))]:
+            # The user's program imported these, perhaps before Formalera and from files that are gone. So no hook
+            # and no listing of the folder can name them: only Python has the record.
+            self._neighbours.update(
+                n for n in [*sys.modules] if _is_neighbour(n, folders) and is_users({"__name__": n})
+            )
+            self._drop_neighbours()
+
+    def _drop_neighbours(self) -> None:
+        while self._neighbours:
+            name = self._neighbours.pop()
+            sys.modules.pop(name, None)
             ASKED_AT_IMPORT.pop(name, None)
-            sys.modules[name] = module
-            exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-            return module
-    finally:
-        _NEIGHBOURS.update(name for name in sys.modules.keys() - known if _is_neighbour(name, folders))
+        linecache.clearcache()
+        importlib.invalidate_caches()
 
 
-def forget(source: Path | str) -> None:
-    """For a forked worker, about to load a file or a module: what its parent imported of it may be out of date."""
-    SourceFileLoader.get_code = _current_code  # type: ignore[method-assign,assignment]
-    _forget_allocator(source)
-    folders: Sequence[Path]
-    if isinstance(source, Path):
-        real = Path(os.path.realpath(source))  # `resolve` raises on a link to itself.
-        folders = (_root(real), real.parent)
-    else:
-        top = source.partition(".")[0]
-        file = getattr(sys.modules.get(top), "__file__", None)
-        folders = (_root(Path(file)),) if file and (top not in _FORGOTTEN_FOR or _has_asked(source)) else ()
-        _FORGOTTEN_FOR.add(top)
-    if folders and not _is_installed(folders[0]):
-        _NEIGHBOURS.update(n for n in list(sys.modules) if _is_neighbour(n, folders) and is_users({"__name__": n}))
-        _forget_neighbours()
+_LOADER = ModuleLoader()  # One for the process, as `sys.modules` is.
+load_module, forget = _LOADER.load, _LOADER.forget
 
 
 def _has_asked(module: str) -> bool:
@@ -129,16 +151,7 @@ def _package(folder: Path, root: Path) -> str:
 
 def _is_neighbour(name: str, folders: Sequence[Path]) -> bool:
     """Whether the module was found through those folders, and not through an environment that lies below them."""
-    file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+    file = Path(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
     stem = file.parent if file.name == "__init__.py" else file.parent / file.stem
     beside = any(stem == folder.joinpath(*name.split(".")) for folder in folders) or name.startswith(PLAIN_FOLDER)
     return file.suffix == ".py" and beside and name.partition(".")[0] != "formalera"
-
-
-def _forget_neighbours() -> None:
-    while _NEIGHBOURS:
-        name = _NEIGHBOURS.pop()
-        sys.modules.pop(name, None)
-        ASKED_AT_IMPORT.pop(name, None)
-    linecache.clearcache()
-    importlib.invalidate_caches()

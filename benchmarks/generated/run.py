@@ -27,6 +27,7 @@ from soundness.report import Record
 from soundness.resuming import options_of_a_run, resumed
 
 from formalera.runtime.pool import Lost, Pool, Task
+from formalera.runtime.workers import Fork
 from generated import parts
 from generated.programs import generate
 
@@ -51,7 +52,7 @@ def records(names: Sequence[str], *, jobs: int = 1, timeout: float = 30) -> Iter
     for first in range(0, len(names), size):
         programs = [generate(name) for name in names[first : first + size]]
         judged = list(experiment.records(programs, jobs=jobs, timeout=timeout))
-        with tempfile.TemporaryDirectory() as root, Pool(None, jobs) as pool:
+        with tempfile.TemporaryDirectory() as root, Pool(Fork(), jobs) as pool:
             tasks = []
             for program in programs:
                 folder = Path(tempfile.mkdtemp(dir=root))
@@ -92,7 +93,7 @@ def _lines(found: Sequence[Record]) -> Iterator[str]:
 def _on_gpu(names: Sequence[str], jobs: int, timeout: float) -> int:
     """A mutation may race or stray, which says nothing of the evaluator, so mutated programs are left out."""
     programs = [program for program in map(generate, names) if not program.old]
-    with tempfile.TemporaryDirectory() as root, Pool(None, jobs) as pool:
+    with tempfile.TemporaryDirectory() as root, Pool(Fork(), jobs) as pool:
         folders = [Path(tempfile.mkdtemp(dir=root)) for _ in programs]
         check = partial(parts.check, on_gpu=True)
         tasks = [(check, p.subject, p.source, f) for p, f in zip(programs, folders, strict=True)]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
-import multiprocessing
+import json
 import re
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, reduce
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,7 +27,9 @@ from formalera.engine.ir.verdict import Invocation, Verdict
 from formalera.engine.judge import judge
 from formalera.reports.repro.script import write_script
 from formalera.runtime.errors import UsageError
+from formalera.runtime.pool import Lost, Pool, Task
 from formalera.runtime.store import Record as Finding
+from formalera.runtime.workers import Fork
 from formalera.targets.jobs import Job, jobs_for
 from formalera.targets.options import Options
 
@@ -97,36 +98,29 @@ def _summary(verdict: Verdict, scripts: Iterator[Record]) -> Record:
     return {"result": result, "reason": reason, "at": _place(location), "faults": faults, "domain": verdict.domain}
 
 
-def _analyse(target: Target, function: Callable[..., Any], seconds: float, scripts: Path, pipe: Connection) -> None:
-    """Reports the launches before it starts the proof, so that a kill does not lose them."""
-    start = time.perf_counter()
+def _analyse(state: None, target: Target, seconds: float, scripts: Path, launches: Path) -> Record:
+    """Writes the launches to a file before it starts the proof, so that a kill does not lose them."""
+    start, function = time.perf_counter(), _function(target)
     try:
         with deadline(seconds):
             (job,) = jobs_for(function, None, Options(None, target.args, target.where, target.mutates))
             signature = job.call.signature
             trace = frontends.trace(job.call.positional(function), signature, target.backward, target.device)
             traced = {"reason": "timed out in the proof", "trace_seconds": round(time.perf_counter() - start, 2)}
-            pipe.send(_launched(trace, target.package) | traced)
+            launches.write_text(json.dumps(_launched(trace, target.package) | traced))
             verdict = judge(trace, signature, None, frontends.BUILDS)
         spent = {"cpu_seconds": round(time.process_time(), 2)}
-        pipe.send(_summary(verdict, _scripts(target, job, verdict, scripts)) | spent)
+        return _summary(verdict, _scripts(target, job, verdict, scripts)) | spent
     except OutOfTime as error:
-        pipe.send({"stack": _stack(error)})
+        return {"stack": _stack(error)}
     except Unsupported as error:
-        pipe.send({"reason": error.reason, "at": _place(error.location)})
+        return {"reason": error.reason, "at": _place(error.location)}
     except Exception as error:
-        pipe.send({"reason": f"{type(error).__name__}: {error}", "stack": _stack(error)})
+        return {"reason": f"{type(error).__name__}: {error}", "stack": _stack(error)}
 
 
 def _stack(error: BaseException) -> list[str]:
     return [f"{Path(f.filename).name}:{f.lineno} {f.name}" for f in traceback.extract_tb(error.__traceback__)][:40]
-
-
-@dataclass
-class _Child:
-    process: BaseProcess
-    start: float
-    record: Record
 
 
 def _function(target: Target) -> Callable[..., Any]:
@@ -134,41 +128,23 @@ def _function(target: Target) -> Callable[..., Any]:
     return reduce(getattr, attribute.split("."), _module(module, target.device))
 
 
-def _start(target: Target, seconds: float, scripts: Path) -> tuple[Connection, _Child]:
-    """Imports are paid for here, once, and are not on the target's clock."""
-    record: Record = {"result": "UNKNOWN", "reason": "timed out in tracing", "at": "", "kernels": [], "faults": []}
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    arguments = target, _function(target), seconds, scripts, writer
-    process = multiprocessing.get_context("fork").Process(target=_analyse, args=arguments, daemon=True)
-    gc.freeze()  # Otherwise each child's first collection walks, and so copies, all of torch.
-    process.start()
-    writer.close()
-    return reader, _Child(process, time.monotonic(), record | {"name": target.name, "limit": seconds})
-
-
-def _is_over(reader: Connection, child: _Child, seconds: float) -> bool:
-    try:
-        while reader.poll():
-            child.record |= reader.recv()
-    except EOFError:
-        child.process.join(_GRACE)
-        if child.process.exitcode and child.record["result"] == "UNKNOWN":
-            child.record["reason"] = f"the process died with status {child.process.exitcode}"
-        return True
-    return time.monotonic() > child.start + seconds + _GRACE
-
-
 def analyse(targets: Sequence[Target], seconds: float, jobs: int, scripts: Path) -> Iterator[Record]:
     """The records in the order that they finish. Each fault's repro script is written to `scripts`."""
     frontends.warm_up()
-    waiting, running = list(reversed(targets)), dict[Connection, _Child]()
-    while waiting or running:
-        while waiting and len(running) < jobs:
-            running.update([_start(waiting.pop(), seconds, scripts)])
-        wait(list(running), timeout=_GRACE)
-        for reader in [reader for reader, child in running.items() if _is_over(reader, child, seconds)]:
-            child = running.pop(reader)
-            child.process.kill()
-            child.process.join()
-            reader.close()
-            yield child.record | {"seconds": round(time.monotonic() - child.start, 2)}
+    blank: Record = {"result": "UNKNOWN", "reason": "timed out in tracing", "at": "", "kernels": [], "faults": []}
+    starts = []
+
+    def task(number: int) -> Task[None, Record]:
+        _function(targets[number])  # Imports are paid for here, once, and are not on the target's clock.
+        starts.append(time.monotonic())
+        arguments = targets[number], seconds, scripts, Path(folder, str(number))
+        return Task(_analyse, arguments, seconds, group=number, grace=_GRACE)
+
+    with tempfile.TemporaryDirectory() as folder, Pool(Fork(), jobs) as pool:
+        for number, answer in pool.stream(map(task, range(len(targets)))):
+            record = blank | {"name": targets[number].name, "limit": seconds}
+            with suppress(FileNotFoundError, ValueError):
+                record |= json.loads(Path(folder, str(number)).read_text())
+            if isinstance(answer, Lost):
+                answer = {"reason": f"the process {answer.death}"} if answer.death else {}
+            yield record | answer | {"seconds": round(time.monotonic() - starts[number], 2)}

@@ -25,6 +25,7 @@ from formalera.engine.judge import judge
 from formalera.engine.refute.replay import Inputs, Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.runtime.pool import Lost, Pool, Task
+from formalera.runtime.workers import Fork
 from formalera.targets.shapes import parse_signature
 from soundness import machine, oracle
 from soundness.mutants import Mutant
@@ -141,7 +142,7 @@ def records(mutants: Iterable[Mutant], *, jobs: int = 1, timeout: float = 60) ->
 
     mutants = iter(mutants)
     while batch := list(islice(mutants, BATCH * jobs)):
-        with tempfile.TemporaryDirectory() as folder, Pool(None, jobs) as pool:
+        with tempfile.TemporaryDirectory() as folder, Pool(Fork(), jobs) as pool:
             paths = [Path(folder, f"mutant_{number}.py") for number in range(len(batch))]
             for mutant, path in zip(batch, paths, strict=True):
                 path.write_text(mutant.source)

@@ -21,6 +21,7 @@ from formalera.reports.repro.invocation import invocation_of
 from formalera.reports.results import Report, Result, result_of
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Lost, Pool, Progress, Task
+from formalera.runtime.workers import Fork
 from formalera.targets.jobs import Job
 from formalera.targets.options import Options
 from formalera.targets.plugins import registries
@@ -64,7 +65,7 @@ def run(
     forked = options.timeout is not None or (options.jobs or 1) > 1 or not all(map(callable, sources))
     state, directory = RunState(units, forked, keep), Path.cwd()
     warm_up()
-    with Pool(state, options.jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
+    with Pool(Fork(state), options.jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
         each: _Map = pool.map if forked else lambda tasks, _: [task.function(state, *task.args) for task in tasks]
         rows = [row for row in _find(requests, state, each) if isinstance(row.work, Verdict) or wanted(row.spec)]
         tasks = [_task(state, decide, row.unit, row.seconds, row.work) for row in rows if isinstance(row.work, Job)]

@@ -1,12 +1,11 @@
 """The reward gate. A rollout is untrusted code, so the work is split among processes.
 
-    caller   `gate`, `lines`, `cache`, `feedback`; `crew` hands orders to `local` or `cluster` workers
-    parent   `parent` imports torch once, and forks the workers
-    worker   `worker` reads and screens the answer (`source`, `screen`, `allowed`), validates what the sandboxes
-             send (`records`, `references`, `plans`, `terms`) and judges it
-    sandbox  `sandbox` forks one for each of `jobs`, under `confinement`: `tasks` lowers a reference to a Spec,
-             and `rollout` runs a rollout and sends a Plan
-    timer    `timing` runs a verified Plan on a GPU through `runner`
+    client/    The caller: `Gate`, its cache, and a pool of workers. It never imports torch, and never forks.
+    service/   A warm parent imports torch once and forks the workers. A worker screens an answer, has sandboxes
+               run it, validates what they send and judges that.
+    sandbox/   A confined process for each job: lowering a reference, tracing a rollout or compiling a kernel
+    screen/    What a rollout's text may contain
+    messages   What they all say to each other
 
-The caller's side never imports torch, and never forks.
+Imports run down this list. A verified Plan is timed by `formalera.timing`, in a process of its own.
 """

@@ -110,11 +110,9 @@ class GateReply:
     verdict: Verdict
     entry: str = ""
     seconds: float = 0.0
-    blame: Literal["task", "gate"] | None = (
-        None  # Set if there is no verdict on the rollout; `verdict.reason` says why.
-    )
-    lasting: bool = True  # Whether a second try would end alike.
-    timed: str | None = None  # For a pass that is to be timed: its Plan, signature and sizes, as JSON.
+    blame: Literal["task", "gate"] | None = None  # Set if there is no verdict on the rollout. Its reason says why.
+    cacheable: bool = True  # Whether a second try would end alike.
+    timed: str | None = None  # For a pass that is to be timed: the arguments of a `Runner`, as JSON.
     code: str | None = None  # For a pass: all that was screened and run.
 
 
@@ -126,25 +124,9 @@ class Refused(Exception):
         self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, (), code=Code.GATE_RULE),))
 
 
-class WorkerLost(Exception):
-    """A process of the gate has died or cannot be reached. Another may do its work."""
-
-
-class CannotConfine(UsageError):
-    """The host lacks seccomp or Landlock. Unlike a bad task, it stops a whole batch."""
-
-
-def require_confinement(gaps: Sequence[str]) -> None:
-    if gaps:
-        raise CannotConfine(
-            f"the gate will not run untrusted code unconfined. {' '.join(gaps)} "
-            "To take that risk instead, pass --unconfined (in Python, unconfined=True)."
-        )
-
-
 def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> GateReply:
     """For what says little of the rollout itself, and so is not remembered."""
-    return GateReply(Verdict("UNKNOWN", reason=reason), blame=blame, lasting=False)
+    return GateReply(Verdict("UNKNOWN", reason=reason), blame=blame, cacheable=False)
 
 
 def out_of_time(settings: GateSettings) -> GateReply:

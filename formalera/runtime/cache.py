@@ -1,28 +1,27 @@
 """Cached verdicts, each under a digest of everything that it is a function of.
 
-Whoever can write a verdict can forge one, so they are kept in the user's own folder and never with a project. Each
-is a file that is put in place whole: runs need no lock, and damage costs one verdict.
+Whoever can write a verdict can forge one, so they are kept in the user's own folder and never with a project.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
-import zlib
-from contextlib import suppress
+import sys
+from contextlib import closing, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import Trace
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Verdict
+from formalera.runtime.database import Cache
 
-_SOLVERS = frozenset({"islpy", "mpmath", "networkx", "numpy", "sympy", "z3-solver"})
-_VERDICTS_PER_FOLDER = 64  # There are 256 folders.
+_FILE = "verdicts.sqlite"
+_LIBRARIES = ("islpy", "mpmath", "networkx", "numpy", "sympy", "torch", "triton", "z3-solver")
 
 
 def user_folder() -> Path:
@@ -39,36 +38,37 @@ def user_folder() -> Path:
     return folder
 
 
-def _file(key: str) -> Path:
-    return user_folder() / "verdicts" / key[:2] / key
+def _refuse(cause: str) -> None:
+    raise OSError(cause)
 
 
 def recall(key: str) -> Verdict | None:
     """None too if it cannot be read or fails its checksum: it is then computed again, and overwritten."""
-    try:
-        return serial.loads(zlib.decompress(_file(key).read_bytes()).decode(), Verdict)
-    except (OSError, zlib.error, ValueError):
-        return None
+    with suppress(OSError, ValueError):
+        if (file := user_folder() / _FILE).exists():
+            with closing(Cache(file, _refuse)) as verdicts:
+                return serial.loads(text, Verdict) if (text := verdicts.get(key)) else None
+    return None
 
 
 def remember(key: str, verdict: Verdict) -> None:
     """Raises OSError."""
-    file = _file(key)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile(dir=file.parent, delete=False) as draft:
-        draft.write(zlib.compress(serial.dumps(verdict).encode()))
-    os.replace(draft.name, file)
-    with suppress(FileNotFoundError):  # Another run is dropping the same ones.
-        for old in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_VERDICTS_PER_FOLDER]:
-            old.unlink()
+    with suppress(FileExistsError):
+        (file := user_folder() / _FILE).touch(0o600, exist_ok=False)  # Verdicts quote the user's code.
+    with closing(Cache(file, _refuse)) as verdicts:
+        verdicts.put(key, serial.dumps(verdict))
+
+
+def digest(data: str | bytes) -> str:
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()
 
 
 def source_digest(package: Path) -> str:
-    digest = hashlib.sha256()
-    for part in "domains", "engine":
-        for file in sorted((package / part).rglob("*.py")):
-            digest.update(f"{file.relative_to(package)}\0".encode() + hashlib.sha256(file.read_bytes()).digest())
-    return digest.hexdigest()
+    """Of all its code, so that no list of folders can go stale. In a clone, some folders are links."""
+    files = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    return digest(
+        repr(sorted((str(f.relative_to(package)), digest(f.read_bytes())) for f in files if f.match("[!.]*.py")))
+    )
 
 
 def _release(name: str) -> str | None:
@@ -79,13 +79,14 @@ def _release(name: str) -> str | None:
 
 
 @cache
-def verifier_digest() -> tuple[str | None, ...]:
-    return source_digest(Path(__file__).parents[1]), *map(_release, sorted(_SOLVERS))
+def verifier_digest() -> str:
+    """Of Formalera, and of the releases that it computes with."""
+    return digest(repr((source_digest(Path(__file__).parents[1]), sys.version_info[:2], *map(_release, _LIBRARIES))))
 
 
 def verdict_key(trace: Trace, signature: Signature, spec: Spec | None, *, thorough: bool = False) -> str | None:
     """None if something has no JSON form, such as an `--arg` that is a set."""
     try:
-        return hashlib.sha256(serial.dumps((verifier_digest(), trace, signature, spec, thorough)).encode()).hexdigest()
+        return digest(serial.dumps((verifier_digest(), trace, signature, spec, thorough)))
     except serial.FormatError:
         return None

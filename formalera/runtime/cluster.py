@@ -1,18 +1,20 @@
-"""Workers as Ray actors. Each actor only relays to a local worker on its node, so the results are the same."""
+"""A way to start a worker as a Ray actor. It only relays to a worker on its node, so the results are the same."""
 
 from __future__ import annotations
 
 import os
+import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
-from formalera.gate.client.cache import version
-from formalera.gate.messages import CannotConfine, GateReply, GateRequest, WorkerLost
-from formalera.gate.service.local import GRACE, STARTING, Local, LocalWorker
+from formalera.runtime import wire
+from formalera.runtime.cache import verifier_digest
 from formalera.runtime.errors import UsageError
+from formalera.runtime.pool import Last, Pool, Task, Worker, WorkerLost
+from formalera.runtime.workers import STARTING, WarmParent
 
 try:
     import ray
@@ -22,47 +24,32 @@ except ImportError:
 _SLACK = 60.0  # Seconds, past the actor's own limit, before its node is taken for lost.
 
 
-class Relay:
-    def __init__(self) -> None:
-        self._local = Local()
-        self._worker: LocalWorker | None = None
-
-    def start(self) -> tuple[str, list[str]]:
-        self._worker = self._local.hire()
-        return version(), self._worker.gaps
-
-    def ask(self, order: GateRequest) -> GateReply | WorkerLost | CannotConfine:
-        try:
-            worker = self._worker = self._worker or self._local.hire()
-            return worker.ask(order)
-        except (WorkerLost, CannotConfine) as error:  # Ray would wrap it, and it would read as a lost actor.
-            return error
-        finally:
-            if self._worker and self._worker.spent:
-                self._worker.dismiss()
-                self._worker = None
-
-
 class _Actor:
-    def __init__(self, handle: Any) -> None:
-        self.handle, self.started, self.spent = handle, False, False
-        self.gaps: list[str] = []
+    def __init__(self, new_parent: Callable[[], WarmParent]) -> None:
+        self._parent = new_parent()
+        self._pool = Pool(self._parent, 1)
 
-    def ask(self, order: GateRequest) -> GateReply:
+    def start(self) -> str:
+        self._pool.start()
+        return verifier_digest()
+
+    def run(self, task: Task[Any, object]) -> object:
         try:
-            reply: GateReply | Exception = ray.get(
-                self.handle.ask.remote(order), timeout=order.settings.timeout + GRACE + _SLACK
-            )
-        except ray.exceptions.RayError as error:
-            self.spent = True
-            raise WorkerLost(f"a Ray actor was lost ({type(error).__name__})") from None
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+            return self._pool.run(task)
+        except WorkerLost as error:  # Ray would wrap it, and it would read as a lost actor.
+            return error
 
-    def dismiss(self) -> None:
-        if ray.is_initialized():
-            ray.kill(self.handle)
+
+def _relay(channel: socket.socket, actor: Any) -> None:
+    """On a thread of the driver, it makes an actor look like any other worker. A loss is answered with WorkerLost."""
+    with channel, suppress(EOFError, OSError):
+        while True:
+            task = wire.load(channel)
+            try:
+                answer = ray.get(actor.run.remote(task), timeout=None if task.seconds is None else task.limit + _SLACK)
+            except ray.exceptions.RayError as error:
+                answer = Last(WorkerLost(f"a Ray actor was lost ({type(error).__name__})"))
+            wire.dump(channel, answer)
 
 
 @contextmanager
@@ -92,43 +79,47 @@ def _connect() -> None:
         ray.init("local", include_dashboard=False, log_to_driver=False)
 
 
-class Cluster:
-    def __init__(self) -> None:
+class RayCluster:
+    def __init__(self, new_parent: Callable[[], WarmParent]) -> None:
+        """`new_parent` is called on each actor's node."""
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
             _connect()
-        self._relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Relay)
-        self._actors: list[_Actor] = []
+        self._kind, self._new_parent = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Actor), new_parent
+        self._started: dict[Any, bool] = {}  # For each actor.
         self._lock, self._closed = threading.Lock(), False
 
-    def hire(self) -> _Actor:
+    def __call__(self) -> Worker:
         """Waits for a free CPU for as long as some other actor is at work."""
         with self._lock:
             if self._closed:
-                raise WorkerLost("the gate was closed")
-            actor = _Actor(self._relay.remote())
-            self._actors = [*(other for other in self._actors if not other.spent), actor]
-            starting = actor.handle.start.remote()
+                raise WorkerLost("the cluster was closed")
+            actor = self._kind.remote(self._new_parent)
+            self._started[actor], starting = False, actor.start.remote()
         try:
             while not ray.wait([starting], timeout=STARTING)[0]:
-                if not any(other.started and not other.spent for other in self._actors):
+                if not any([*self._started.values()]):
                     raise WorkerLost("the Ray cluster has no free CPU")
-            theirs, actor.gaps = ray.get(starting)
-            if theirs != version():
+            if ray.get(starting) != verifier_digest():
                 raise WorkerLost(
                     "a Ray node has other releases of Formalera, torch, Triton or the solvers than the driver"
                 )
         except BaseException:
-            actor.spent = True
-            actor.dismiss()
+            self._kill(actor)
             raise
-        actor.started = True
-        return actor
+        self._started[actor], (ours, theirs) = True, wire.pair()
+        threading.Thread(target=_relay, args=(theirs, actor), daemon=True).start()
+        return Worker(ours, lambda busy: self._kill(actor), slack=2 * _SLACK)
+
+    def _kill(self, actor: Any) -> None:
+        self._started.pop(actor, None)
+        if ray.is_initialized():
+            ray.kill(actor)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for actor in self._actors:
-            actor.dismiss()
+        for actor in [*self._started]:
+            self._kill(actor)
         if self._owns_connection:
             ray.shutdown()

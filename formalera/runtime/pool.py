@@ -1,30 +1,53 @@
-"""Forked workers under a deadline. One that hangs or dies costs its own task and no other."""
+"""Worker processes under a deadline. One that hangs or dies costs its own task and no other, and is replaced.
+
+A pool is given a way to start a worker: see `workers` and `cluster`. Tasks and answers travel by pickle, so a worker
+must be trusted. The gate's sandboxes are not, and are not workers.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import gc
-import os
+import math
 import signal
+import socket
 import sys
+import threading
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection, wait
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from itertools import islice
+from multiprocessing.connection import wait
+from typing import Any, Generic, Self, TypeVar
+
+from formalera.runtime import wire
+from formalera.runtime.errors import describe
 
 State = TypeVar("State")
 Answer = TypeVar("Answer")
 Progress = Callable[[str, int, int], None]  # Told what is going on, and how many tasks of how many are done.
 
-_GRACE = 1.0  # Seconds for a task to notice its own deadline, and to say what it has found.
-_LONGEST_WAIT = 3600.0  # Timers overflow on a limit such as 1e300.
-_YOUNG_OBJECTS = 100_000
 _TICK = 0.5  # The longest that a progress bar stands still.
-_PR_SET_PDEATHSIG = 1
+_PATIENCE = 60.0  # Seconds for the rest of an answer that has begun to arrive.
+_MOST_FALSE_STARTS = 3
+
+
+class WorkerLost(Exception):
+    """A process has died, or cannot be started or reached. Another may do its work."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task(Generic[State, Answer]):
+    """`function(state, *args)`, where the state is the worker's own."""
+
+    function: Callable[..., Answer]
+    args: tuple[Any, ...]
+    seconds: float | None
+    group: Hashable = None  # Only tasks of one group share a worker.
+    grace: float = 1.0  # Seconds for it to notice its own deadline, and to say what it has found.
+
+    @property
+    def limit(self) -> float:
+        return math.inf if self.seconds is None else self.seconds + self.grace
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,146 +59,205 @@ class Lost:
 
 
 @dataclass(frozen=True, slots=True)
-class Task(Generic[State, Answer]):
-    """`function(state, *args)`. It travels by pickle, as does its answer; the state is inherited."""
+class Last:
+    """A task returns its answer in this to have its worker replaced."""
 
-    function: Callable[..., Answer]
-    args: tuple[Any, ...]
-    seconds: float | None
-    group: Hashable = None  # Only tasks of one group share a worker.
+    answer: object
 
 
-@dataclass(frozen=True, slots=True)
-class _Worker:
-    pid: int
-    connection: Connection
-    group: Hashable
+@dataclass(eq=False, slots=True)
+class Worker:
+    channel: socket.socket
+    end: Callable[[bool], int | None]  # Told whether it is in the middle of a task. Gives the exit code, if known.
+    slack: float = 0.0  # Seconds that its answers may take to travel.
+    group: Hashable = None
 
-    def stop(self) -> int:
-        """Its exit code, or minus the signal that ended it."""
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
-        self.connection.close()
-        try:
-            return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        except ChildProcessError:  # The host program ignores SIGCHLD.
-            return 0
+    def stop(self, busy: bool = False) -> int | None:
+        with self.channel:
+            return self.end(busy)
 
 
-class Pool(Generic[State]):
-    """Workers start on demand and serve many tasks, so that a slow import is paid once by each."""
-
-    def __init__(self, state: State, size: int, progress: Progress | None = None) -> None:
-        self._state, self._size, self._progress = state, size, progress
-        self._workers: list[_Worker] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        while self._workers:
-            self._workers.pop().stop()
-
-    def map(self, tasks: Sequence[Task[State, Answer]], activity: str = "") -> list[Answer | Lost]:
-        """The answers, in the order of the tasks."""
-        answers: dict[int, Answer | Lost] = {}
-        waiting = deque(enumerate(tasks))
-        busy: dict[_Worker, tuple[int, float, float]] = {}  # The task's number, its start and its deadline.
-        while waiting or busy:
-            while waiting and len(busy) < self._size:
-                number, task = waiting.popleft()
-                worker = self._assign(task, [worker for worker in self._workers if worker not in busy])
-                now = time.monotonic()
-                busy[worker] = number, now, float("inf") if task.seconds is None else now + task.seconds + _GRACE
-            pause = min(deadline for _, _, deadline in busy.values()) - time.monotonic()
-            if self._progress:
-                self._progress(activity, len(answers), len(tasks))
-                pause = min(pause, _TICK)
-            wait([worker.connection for worker in busy], min(max(pause, 0), _LONGEST_WAIT))
-            for worker, (number, start, deadline) in list(busy.items()):
-                if worker.connection.poll():
-                    try:
-                        answers[number] = worker.connection.recv()
-                    except (EOFError, OSError):
-                        answers[number] = Lost(time.monotonic() - start, _death(self._retire(worker)))
-                elif time.monotonic() >= deadline:
-                    self._retire(worker)
-                    answers[number] = Lost(time.monotonic() - start, None)
-                else:
-                    continue
-                del busy[worker]
-        return [answers[number] for number in range(len(tasks))]
-
-    def _assign(self, task: Task[State, Answer], idle: list[_Worker]) -> _Worker:
-        for worker in idle:
-            if worker.group == task.group:
-                with suppress(OSError):  # It may have died while idle.
-                    worker.connection.send(task)
-                    return worker
-        if len(self._workers) >= self._size:
-            self._retire(idle[0])
-        worker = self._start(task.group)
-        with suppress(OSError):  # Reading its answer reports the death.
-            worker.connection.send(task)
-        return worker
-
-    def _retire(self, worker: _Worker) -> int:
-        self._workers.remove(worker)
-        return worker.stop()
-
-    def _start(self, group: Hashable) -> _Worker:
-        ours, theirs = Pipe()
-        _flush()
-        parent, pid = os.getpid(), os.fork()
-        if pid == 0:
-            _serve(parent, self._state, theirs, [ours, *(worker.connection for worker in self._workers)])
-        theirs.close()
-        self._workers.append(_Worker(pid, ours, group))
-        return self._workers[-1]
-
-
-def _death(code: int) -> str | None:
-    if code == -signal.SIGALRM:
-        return None
-    return f"exited with status {code}" if code >= 0 else f"died of signal {-code} ({signal.strsignal(-code)})"
-
-
-def _flush() -> None:
+def flush_output() -> None:
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
 
 
-def _die_with(parent: int) -> None:
-    """The kernel sees to it, so it holds in C code too, and however the parent ends."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    if os.getppid() != parent:  # It died first.
-        os._exit(1)
+def serve(channel: socket.socket, state: object) -> None:
+    """The worker's side. It returns when the pool has no more tasks for it."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    while True:
+        try:
+            task = wire.load(channel)
+        except EOFError:
+            return
+        if task.limit < wire.LONGEST_WAIT:
+            signal.setitimer(signal.ITIMER_REAL, task.limit + 1)  # In case the pool's process is stopped.
+        answer = task.function(state, *task.args)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        flush_output()
+        with suppress(ConnectionError):
+            wire.dump(channel, answer)
 
 
-def _serve(parent: int, state: object, connection: Connection, foreign: list[Connection]) -> NoReturn:
-    try:
-        _die_with(parent)
-        for other in foreign:  # Held open here, they would hide the parent's death.
-            other.close()
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
-            signal.signal(number, signal.SIG_DFL)
-        # Standard output belongs to the report, whether user code prints from Python or from C.
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        sys.stdout = sys.stderr
-        gc.freeze()  # Collections would copy the parent's pages,
-        gc.set_threshold(_YOUNG_OBJECTS)  # and at the default rate they take a seventh of a proof.
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # The parent's thread pool does not survive the fork.
-        while True:
-            task = connection.recv()
-            if task.seconds is not None and task.seconds < _LONGEST_WAIT:
-                signal.setitimer(signal.ITIMER_REAL, task.seconds + 2 * _GRACE)  # In case the parent is stopped.
-            answer = task.function(state, *task.args)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            _flush()
-            connection.send(answer)
-    finally:
-        os._exit(1)  # Never return into the parent's stack, nor run its exit handlers.
+class Pool:
+    """Each worker serves many tasks, so that a slow import is paid once by each.
+
+    A worker is started when a task needs one, by that task's thread. An `eager` pool has no groups. From its first task
+    on, it starts all its workers in the background, and a task goes to whichever is ready first.
+    """
+
+    def __init__(
+        self, start: Callable[[], Worker], size: int, progress: Progress | None = None, *, eager: bool = False
+    ) -> None:
+        self._start, self._size, self._progress, self._eager = start, size, progress, eager
+        self._changed, self.closed = threading.Condition(), False
+        self._idle, self._busy = list[Worker](), set[Worker]()
+        self._starting, self._failures = 0, list[WorkerLost]()  # A failure holds its place until a task raises it.
+
+    def run(self, task: Task[State, Answer]) -> Answer | Lost:
+        """For any number of threads at once. Raises WorkerLost if it gets no worker."""
+        return self.map([task])[0]
+
+    def map(self, tasks: Sequence[Task[State, Answer]], activity: str = "") -> list[Answer | Lost]:
+        """The answers, in the order of the tasks."""
+        answers: dict[int, Answer | Lost] = {}
+        progress = self._progress or (lambda *_: None)
+        for number, answer in self.stream(tasks, lambda: progress(activity, len(answers), len(tasks))):
+            answers[number] = answer
+        return [answers[number] for number in range(len(tasks))]
+
+    def stream(
+        self, tasks: Iterable[Task[State, Answer]], tick: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[int, Answer | Lost]]:
+        """Each task's number and answer, as soon as it is ready. A task is drawn only when there is room for it."""
+        waiting = enumerate(tasks)
+        running: dict[Worker, tuple[int, float, float]] = {}  # The task's number, its start and its deadline.
+        try:
+            while True:
+                for number, task in islice(waiting, self._size - len(running)):
+                    worker, now = self._take(task.group), time.monotonic()
+                    running[worker] = number, now, now + task.limit + worker.slack
+                    with suppress(OSError):  # Reading its answer reports the death.
+                        wire.dump(worker.channel, task)
+                if not running:
+                    return
+                tick()
+                pause = min(deadline for _, _, deadline in running.values()) - time.monotonic()
+                wait([worker.channel for worker in running], min(max(pause, 0), _TICK))
+                for worker, (number, start, deadline) in list(running.items()):
+                    if (ready := _is_readable(worker)) or time.monotonic() >= deadline:
+                        answer = self._collect(worker, start, ready)
+                        del running[worker]
+                        yield number, answer
+        finally:
+            for worker in self._busy.intersection(running):
+                self._retire(worker, busy=True)
+
+    def start(self) -> None:
+        """Waits until there is a worker."""
+        self._release(self._take(None))
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            while self._idle:
+                self._retire(self._idle.pop())
+            for worker in self._busy:  # The thread that waits for it wakes, and ends it.
+                with suppress(OSError):
+                    worker.channel.shutdown(socket.SHUT_RDWR)
+            self._changed.notify_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _collect(self, worker: Worker, start: float, ready: bool) -> Any:
+        try:
+            answer = wire.load(worker.channel, _PATIENCE if ready else 0)
+        except TimeoutError:
+            self._retire(worker, busy=True)
+            return Lost(time.monotonic() - start, None)
+        except (EOFError, OSError):
+            return Lost(time.monotonic() - start, _death(self._retire(worker)))
+        if isinstance(answer, Last):
+            self._retire(worker)
+            return answer.answer
+        self._release(worker)
+        return answer
+
+    def _take(self, group: Hashable) -> Worker:
+        with self._changed:
+            while not self.closed:
+                self._fill()
+                if worker := next((worker for worker in self._idle if worker.group == group), None):
+                    self._idle.remove(worker)
+                    if not _is_readable(worker):
+                        self._busy.add(worker)
+                        return worker
+                    self._retire(worker)  # It died while idle.
+                elif self._failures:
+                    raise self._failures.pop()
+                elif self._has_room():
+                    self._busy.add(worker := self._start())
+                    worker.group = group
+                    return worker
+                elif self._idle:
+                    self._retire(self._idle.pop(0))
+                else:
+                    self._changed.wait()
+        raise WorkerLost("the pool is closed")
+
+    def _release(self, worker: Worker) -> None:
+        with self._changed:
+            self._busy.discard(worker)
+            if self.closed:
+                worker.stop()
+            else:
+                self._idle.append(worker)
+                self._changed.notify_all()
+
+    def _retire(self, worker: Worker, busy: bool = False) -> int | None:
+        with self._changed:
+            self._busy.discard(worker)
+            code = worker.stop(busy)
+            self._fill()
+            self._changed.notify_all()
+        return code
+
+    def _has_room(self) -> bool:
+        return len(self._idle) + len(self._busy) + len(self._failures) + self._starting < self._size
+
+    def _fill(self) -> None:
+        while self._eager and self._has_room() and not self.closed:
+            self._starting += 1
+            threading.Thread(target=self._start_in_background, daemon=True).start()
+
+    def _start_in_background(self) -> None:
+        worker, cause = None, ""
+        for _ in range(_MOST_FALSE_STARTS):
+            try:
+                worker = worker or (None if self.closed else self._start())
+            except Exception as error:
+                cause = str(error) if isinstance(error, WorkerLost) else describe(error)
+        with self._changed:
+            self._starting -= 1
+            if worker:
+                self._release(worker)
+            else:
+                self._failures.append(WorkerLost(f"no worker could be started: {cause}"))
+                self._changed.notify_all()
+
+
+def _is_readable(worker: Worker) -> bool:
+    return bool(wait([worker.channel], 0))
+
+
+def _death(code: int | None) -> str | None:
+    if code == -signal.SIGALRM:
+        return None
+    if code is None:
+        return "died"
+    return f"exited with status {code}" if code >= 0 else f"died of signal {-code} ({signal.strsignal(-code)})"

@@ -7,23 +7,21 @@ checkout, so nothing in it decides a verdict or leads a write elsewhere.
 
 from __future__ import annotations
 
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from formalera.engine.ir import serial
 from formalera.engine.ir.verdict import Fault
+from formalera.runtime.database import FAILURES, connect, diagnosis
 from formalera.runtime.errors import UsageError
 
 FORMAT = 1
 _FOLDER = ".formalera"
 _PATIENCE = 30.0  # Seconds to wait for another run's transaction.
-# A journal that ends so names a "super-journal", which SQLite deletes as it rolls back, whatever file that is.
-_NAMES_A_FILE = bytes.fromhex("d9d505f920a163d7")
 
 _SCHEMA = (
     """CREATE TABLE findings (
@@ -90,7 +88,7 @@ class Store:
         with self._explaining():
             if not self.path.exists():
                 return []
-            with closing(self._connect()) as database:
+            with closing(connect(self.path, _PATIENCE)) as database:
                 return database.execute(query, values).fetchall() if self._is_set_up(database) else []
 
     @contextmanager
@@ -102,19 +100,12 @@ class Store:
             if not self.path.exists():
                 self.path.parent.mkdir(exist_ok=True)
                 ignore.write_text("*\n")
-            with closing(self._connect()) as database:
+            with closing(connect(self.path, _PATIENCE)) as database:
                 database.execute("BEGIN IMMEDIATE")
                 for statement in () if self._is_set_up(database) else _SCHEMA:
                     database.execute(statement)
                 yield database
                 database.execute("COMMIT")
-
-    def _connect(self) -> sqlite3.Connection:
-        journal = Path(f"{os.path.realpath(self.path)}-journal")
-        with suppress(FileNotFoundError):  # Another run's comes and goes.
-            if journal.is_file() and journal.read_bytes().endswith(_NAMES_A_FILE):
-                raise self._error("Formalera did not write the journal beside it", f"delete {journal.name}")
-        return sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None)
 
     def _is_set_up(self, database: sqlite3.Connection) -> bool:
         (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -128,17 +119,8 @@ class Store:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise self._error(error.strerror or str(error), f"{_FOLDER} must be a folder that you can write") from None
-        except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-                raise self._error("another process keeps it locked", "try again") from None
-            if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
-                raise self._error("it is read-only, or cannot be opened", "check its permissions") from None
-            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-                raise self._error(str(error), "check the disk") from None
-            raise self._error(f"it is damaged ({error})", "move it away to start a new one") from None
+        except FAILURES as error:
+            raise self._error(*diagnosis(error, _FOLDER)) from None
 
     def _error(self, cause: str, remedy: str) -> StoreError:
         return StoreError(f"cannot use {self.path.relative_to(self.directory)}: {cause}; {remedy}")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import select
 import socket
 import time
+from typing import Any
 
 _HEADER = 8
-_LONGEST_WAIT = 3600.0  # Timers overflow on a limit such as 1e300.
+LONGEST_WAIT = 3600.0  # Timers overflow on a limit such as 1e300.
 
 
 def send(channel: socket.socket, message: bytes) -> None:
@@ -26,7 +28,7 @@ def receive(channel: socket.socket, seconds: float = math.inf, longest: float = 
         while len(data) < count:
             if (left := end - time.monotonic()) <= 0:
                 raise TimeoutError
-            if not poller.poll(1000 * min(left, _LONGEST_WAIT)):
+            if not poller.poll(1000 * min(left, LONGEST_WAIT)):
                 continue
             try:
                 part = os.read(channel.fileno(), min(count - len(data), 1 << 20))
@@ -41,6 +43,15 @@ def receive(channel: socket.socket, seconds: float = math.inf, longest: float = 
     if length > longest:
         raise OverflowError
     return read(length)
+
+
+def dump(channel: socket.socket, value: object) -> None:
+    send(channel, pickle.dumps(value))
+
+
+def load(channel: socket.socket, seconds: float = math.inf) -> Any:
+    """Only from a peer that is trusted, since a pickle is code."""
+    return pickle.loads(receive(channel, seconds))
 
 
 def pair() -> tuple[socket.socket, socket.socket]:

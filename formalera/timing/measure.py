@@ -1,32 +1,24 @@
-"""The timer's process: how long a verified Plan takes on the GPU."""
+"""How long a verified Plan takes on the GPU."""
 
 from __future__ import annotations
 
-import json
-import linecache
-import socket
 import statistics
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
 import torch
-import triton
 from triton.runtime.errors import OutOfResources
 
 from formalera.domains.terms import ZERO
 from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.drawing import drawn_whole
 from formalera.domains.theories.theory import DrawRequest
-from formalera.engine.ir import serial
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.signature import Buffer, Signature
-from formalera.runtime import wire
-from formalera.runtime.errors import describe
-from formalera.timing.runner import Runner, Step
+from formalera.timing.device import Step
+from formalera.timing.runner import Runner
 
-_TRIALS, _RUNS = 5, 25
+_TRIALS = 5
 _FLUSH = 256 << 20  # Bytes: several times any L2 cache.
 
 
@@ -90,27 +82,3 @@ def tuned(runner: Runner, signature: Signature, clock: Callable[[list[Step], int
                 times[number] = clock([choice], _TRIALS, replay)
         chosen.append(choices[min(times, key=times.__getitem__, default=0)])
     return chosen
-
-
-def _measured(message: str) -> float:
-    plan, signature, sizes = serial.loads(message, tuple)
-    runner = Runner(plan, signature, sizes, "cuda")
-    steps, reset = tuned(runner, signature, seconds), partial(inputs, runner, signature)
-    reset()
-    return seconds(steps, _RUNS, reset if signature.mutable else lambda: None)
-
-
-def main() -> None:
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
-    with suppress(EOFError, ConnectionError):
-        wire.send(channel, json.dumps(torch.cuda.is_available()).encode())
-        while True:
-            message = wire.receive(channel).decode()
-            reply: float | str
-            try:
-                reply = _measured(message)
-            except Exception as error:
-                reply = " ".join(describe(error).split())[:300]
-            linecache.clearcache()
-            wire.send(channel, json.dumps(reply).encode())

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
+import builtins
+import linecache
 import socket
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from itertools import count
 from typing import Any
@@ -20,6 +18,7 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.signature import Buffer
 from formalera.runtime import wire
 from formalera.runtime.errors import describe
+from formalera.runtime.pool import Last, serve
 from formalera.timing import accuracy, baselines, measure
 from formalera.timing.device import OPERATIONS_PER_CYCLE, Limits, Step, TimingDevice
 from formalera.timing.runner import Runner
@@ -32,15 +31,23 @@ def _brief(error: Exception) -> str:
     return " ".join(describe(error).split())[:300]
 
 
-def _compare(rig: TimingDevice, message: str) -> dict[str, Any]:
+def _time(gpu: TimingDevice, message: str) -> float:
+    plan, signature, sizes, allowed = serial.loads(message, tuple)
+    runner = Runner(plan, signature, sizes, allowed, gpu.device)
+    steps, reset = measure.tuned(runner, signature, measure.seconds), partial(measure.inputs, runner, signature)
+    reset()
+    return measure.seconds(steps, _RUNS, reset if signature.mutable else lambda: None)
+
+
+def _compare(gpu: TimingDevice, message: str) -> dict[str, Any]:
     plan, signature, spec, sizes, reference = serial.loads(message, tuple)
-    runner, seeds = Runner(plan, signature, sizes, rig.device), count()
-    steps = measure.tuned(runner, signature, rig.seconds)
+    runner, seeds = Runner(plan, signature, sizes, vars(builtins), gpu.device), count()
+    steps = measure.tuned(runner, signature, gpu.seconds)
 
     def refill() -> list[torch.Tensor]:
         return measure.inputs(runner, signature, next(seeds))
 
-    found: dict[str, Any] = {"seconds": rig.seconds(steps, _RUNS, refill), "notes": []}
+    found: dict[str, Any] = {"seconds": gpu.seconds(steps, _RUNS, refill), "notes": []}
     tensors = dict(zip((tensor.name for tensor in signature.tensors), refill(), strict=True))
     before = {name: tensor.clone() if name in signature.mutable else tensor for name, tensor in tensors.items()}
     for step in steps:
@@ -57,14 +64,14 @@ def _compare(rig: TimingDevice, message: str) -> dict[str, Any]:
 
     def baseline() -> Callable[[], object] | None:
         if reference:
-            return baselines.of_reference(reference, signature, [*map(value, signature.parameters)], rig.device)
+            return baselines.of_reference(reference, signature, [*map(value, signature.parameters)], gpu.device)
         function = baselines.of_spec(spec.id)
         return function and partial(function, *(tensors[name] for name in baselines.input_names(spec.id)))
 
-    for name, prepare in ("eager", lambda call: call), ("compiled", rig.compile):
+    for name, prepare in ("eager", lambda call: call), ("compiled", gpu.compile):
         try:
             with torch.no_grad():
-                found[name] = (call := baseline()) and rig.seconds([prepare(call)], _RUNS, refill)
+                found[name] = (call := baseline()) and gpu.seconds([prepare(call)], _RUNS, refill)
         except Exception as error:
             found["notes"].append(f"the {name} baseline did not run: {_brief(error)}")
     return found
@@ -98,18 +105,24 @@ def _gpu() -> TimingDevice | None:
     return TimingDevice("cuda", Limits(chip.name, bandwidth, throughput, chip.L2_cache_size), _seconds, _compiled)
 
 
-def serve(rig: TimingDevice | None) -> None:
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    with suppress(EOFError, ConnectionError):
-        wire.send(channel, json.dumps(rig and asdict(rig.limits)).encode())
-        while rig:
-            message = wire.receive(channel).decode()
-            try:
-                reply = _compare(rig, message)
-            except Exception as error:
-                reply = {"notes": [f"it did not run: {_brief(error)}"]}
-            wire.send(channel, json.dumps(reply).encode())
+def answer(gpu: TimingDevice, message: str, compare: bool, safe: bool) -> object:
+    """The seconds, or with `compare` a row for `bench`, or else why it did not run.
+
+    A CUDA error spoils the process, and so may a kernel that is not proved `safe`.
+    """
+    try:
+        found = _compare(gpu, message) if compare else _time(gpu, message)
+    except Exception as error:
+        return Last(_brief(error))
+    linecache.clearcache()
+    return found if safe and not (isinstance(found, dict) and found["notes"]) else Last(found)
 
 
-def main() -> None:
-    serve(_gpu())
+def run(channel: socket.socket, gpu: TimingDevice | None) -> None:
+    wire.dump(channel, gpu and gpu.limits)
+    if gpu:
+        serve(channel, partial(answer, gpu))
+
+
+def main(channel: socket.socket) -> None:
+    run(channel, _gpu())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from math import prod
 from typing import Any
@@ -18,18 +18,19 @@ from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.pytorch.steps import calls
 from formalera.frontends.pytorch.steps.schemas import WRITTEN_UNDECLARED
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
-from formalera.gate.screen import allowed
-
-Step = Callable[[], object]
+from formalera.timing.device import Step
 
 
 class Runner:
     """Every buffer is allocated ahead, so a run is the Plan's steps and nothing else."""
 
-    def __init__(self, plan: Plan, signature: Signature, sizes: Mapping[str, int], device: str) -> None:
+    def __init__(
+        self, plan: Plan, signature: Signature, sizes: Mapping[str, int], allowed: Collection[str], device: str
+    ) -> None:
+        """`allowed` names the builtins of Python that a kernel sees."""
         self._plan, self._device = plan, torch.device(device)
         self._point = {size: sizes[size.data] for size in signature.sizes}
-        self._kernels = Kernels(plan.kernels, self._data, allowed.BUILTINS)
+        self._kernels = Kernels(plan.kernels, self._data, allowed)
         self.buffers = {
             t.name: torch.zeros(prod(map(self.number, t.extents)), dtype=TORCH_DTYPES[t.dtype], device=device)
             for t in (*signature.tensors, *plan.buffers)

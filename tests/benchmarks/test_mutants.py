@@ -21,6 +21,7 @@ from soundness.subjects import subjects
 from formalera.engine.checks import safety
 from formalera.engine.ir.verdict import Draw, Fault, Verdict, Witness
 from formalera.runtime.pool import Pool, Task
+from formalera.runtime.workers import Fork
 
 pytestmark = pytest.mark.skipif(
     not experiment.machine.SUPPORTED, reason="the oracle mends the interpreter of one release of Triton"
@@ -89,7 +90,7 @@ FAULTS = [
 
 def opinion_on(mutant):
     Path("mutant.py").write_text(mutant.source)
-    with Pool(None, 1) as pool:
+    with Pool(Fork(), 1) as pool:
         return pool.map([Task(experiment.examine, (mutant.subject, Path("mutant.py"), None), 120)])[0]
 
 

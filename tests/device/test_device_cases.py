@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera.gate.service.local import host_gaps
+from formalera.gate.client.dispatch import host_gaps
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())

@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from formalera.cli.commands import main
-from formalera.gate.service.local import host_gaps
+from formalera.gate.client.dispatch import host_gaps
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from formalera.gate.service.local import host_gaps
+from formalera.gate.client.dispatch import host_gaps
 
 SPEC = "Qwen/Qwen3.8-27B@1.0:layers[*].input_norm"
 ROOT = Path(__file__).resolve().parents[2]

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,56 +12,16 @@ from formalera.cli.bench.table import BenchRow, Table
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.engine.ir import serial
 from formalera.engine.ir.cost import cost
-from formalera.gate.service.local import STARTING, Helper
 from formalera.reports.results import Report, Result
-from formalera.runtime import files, wire
+from formalera.runtime import files
 from formalera.runtime.errors import UsageError
+from formalera.runtime.pool import Lost
 from formalera.targets.sources import Module
-from formalera.timing.device import Limits
+from formalera.timing.timer import Timer
 
-TIMER = "formalera.timing.process"
+_NO_GPU = "bench needs a CUDA GPU, and torch finds none; `formalera verify` gives verdicts without"
 _SIZE = re.compile(r" *([A-Za-z_][\w.]*) *= *([0-9]{1,15}) *")
 _LONGEST = 3  # Times the timeout: the kernel and two baselines each compile and run.
-
-
-class _Timer:
-    def __init__(self) -> None:
-        self._helper: Helper | None = None
-        self.limits = self._start()
-
-    def _start(self) -> Limits:
-        self._helper = Helper(TIMER, os.environ)
-        try:
-            limits = json.loads(wire.receive(self._helper.channel, STARTING))
-        except (EOFError, OSError):
-            self.close()
-            raise UsageError("the process that times kernels on the GPU did not start") from None
-        if limits is None:
-            self.close()
-            raise UsageError("bench needs a CUDA GPU, and torch finds none; `formalera verify` gives verdicts without")
-        return Limits(**limits)
-
-    def ask(self, message: str, seconds: float, *, trusted: bool) -> dict[str, Any]:
-        """A CUDA error spoils the process, and so may a kernel that is not proved safe."""
-        if self._helper is None:
-            self._start()
-        assert self._helper is not None
-        reply: dict[str, Any]
-        try:
-            wire.send(self._helper.channel, message.encode())
-            reply = json.loads(wire.receive(self._helper.channel, seconds))
-        except TimeoutError:
-            reply = {"notes": [f"timing it took more than {seconds:g} s; raise --timeout"]}
-        except (EOFError, OSError):
-            reply = {"notes": ["the process that ran it died"]}
-        if reply["notes"] or not trusted:
-            self.close()
-        return reply
-
-    def close(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper:
-            helper.stop()
 
 
 def _point(text: str) -> dict[str, int]:
@@ -83,7 +40,7 @@ def _reference(result: Result) -> Mapping[str, Any] | None:
     return {**place, "attribute": options.reference.attribute, "eval": options.eval}
 
 
-def _rows(result: Result, points: Sequence[Mapping[str, int]], timer: _Timer, seconds: float) -> Iterator[BenchRow]:
+def _rows(result: Result, points: Sequence[Mapping[str, int]], timer: Timer, seconds: float) -> Iterator[BenchRow]:
     if not result._judged:
         yield BenchRow(result, {}, ("it has no Plan to time",))
         return
@@ -95,7 +52,7 @@ def _rows(result: Result, points: Sequence[Mapping[str, int]], timer: _Timer, se
         yield _row(result, dict(sizes), timer, seconds)
 
 
-def _row(result: Result, sizes: Mapping[str, int], timer: _Timer, seconds: float) -> BenchRow:
+def _row(result: Result, sizes: Mapping[str, int], timer: Timer, seconds: float) -> BenchRow:
     for trace, signature, spec in result._judged:
         point = {size: const(sizes[size.data]) for size in signature.sizes}
         plan = next((plan for plan in trace.plans if substitute(signature.domain & plan.region, point) is TRUE), None)
@@ -106,9 +63,12 @@ def _row(result: Result, sizes: Mapping[str, int], timer: _Timer, seconds: float
     if plan.halt or plan.paths:
         return BenchRow(result, sizes, ("its host code has no single Plan at these sizes",))
     message = serial.dumps((plan, signature, spec, sizes, _reference(result)))
-    found = timer.ask(message, seconds, trusted=result.result == "PASSED")
-    if "seconds" not in found:
-        return BenchRow(result, sizes, tuple(found["notes"]))
+    found = timer.measure(message, seconds, compare=True, safe=result.result == "PASSED")
+    if isinstance(found, Lost):
+        late = f"timing it took more than {seconds:g} s; raise --timeout"
+        return BenchRow(result, sizes, ("the process that ran it died" if found.death else late,))
+    if isinstance(found, str):
+        return BenchRow(result, sizes, (f"it did not run: {found}",))
     work, limits = cost(spec, {size: sizes[size.data] for size in signature.sizes}), timer.limits
     bits = min((t.dtype.bits for t in signature.tensors if t.dtype.is_float), default=8)
     roofline = limits.roofline(work, bits)
@@ -133,7 +93,8 @@ def run(
     points = [*map(_point, sizes)] or [{}]
     if plot:
         files.check_report(plot, "--plot")
-    with closing(_Timer()) as timer:
+    with Timer(_NO_GPU) as timer:
+        timer.start()
         report, problems = check()
         rows = [row for result in report.results for row in _rows(result, points, timer, _LONGEST * timeout)]
     table = Table(timer.limits, report, tuple(rows))

@@ -1,99 +1,98 @@
-"""Keeps a number of workers alive, and sees that each order gets one ruling whatever happens to them."""
+"""Sees that each request gets one reply, whatever happens to the workers."""
 
 from __future__ import annotations
 
-import queue
-import threading
+import operator
+import os
 import warnings
-from typing import Protocol
+from typing import Any
 
-from formalera.gate.messages import GateReply, GateRequest, WorkerLost, undecided
-from formalera.runtime.errors import describe
+from formalera.gate.messages import GateReply, GateRequest, out_of_time, undecided
+from formalera.runtime.errors import UsageError
+from formalera.runtime.pool import Lost, Pool, Task, WorkerLost
+from formalera.runtime.workers import WarmParent, greeting, spawn
 
-_MOST_LOSSES = 6  # Of workers, while they hold one order. Past that the order may be what kills them.
-_MOST_FALSE_STARTS = 3
+_GRACE = 5.0  # Seconds for a check to notice its own deadline.
+_MOST_LOSSES = 6  # Of workers, while they hold one request. Past that the request may be what kills them.
 
-
-class Worker(Protocol):
-    gaps: list[str]  # In its machine's confinement.
-    spent: bool
-
-    def ask(self, order: GateRequest) -> GateReply: ...  # Raises WorkerLost or CannotConfine.
-    def dismiss(self) -> None: ...
-
-
-class Backend(Protocol):
-    def hire(self) -> Worker: ...  # Waits until there is one. Raises WorkerLost.
-    def close(self) -> None: ...
+# A sandbox can read its own environment, so the trainer's tokens stay out of it.
+_INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "PYTHONHOME", "PYTHONDONTWRITE", "OPENBLAS_")
+_FIXED = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONHASHSEED": "0",
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+}
 
 
-class Crew:
-    """For as many threads as it has workers. Hiring goes on in the background, so it holds up no order."""
+class CannotConfine(UsageError):
+    """The host lacks seccomp or Landlock. Unlike a bad task, it stops a whole batch."""
 
-    def __init__(self, backend: Backend, size: int) -> None:
-        self._backend, self._size = backend, size
-        self._idle = queue.Queue[Worker | WorkerLost]()
-        self._lock, self._closed = threading.Lock(), False
-        self._hired = 0  # Those that are idle, busy or on their way, and failures that are yet to be reported.
-        self._announced: set[str] = set()
 
-    def rule(self, order: GateRequest) -> GateReply:
-        losses = 0
-        while not self._closed:
-            self._fill()
-            worker = self._idle.get()
-            if isinstance(worker, WorkerLost):
-                self._drop()
-                return undecided(str(worker), blame="gate")
-            try:
-                if order.settings.unconfined:
-                    self._announce(worker.gaps)
-                return worker.ask(order)
-            except WorkerLost as lost:
-                if (losses := losses + 1) == _MOST_LOSSES:
-                    return undecided(f"{lost}, on each of {losses} tries", blame="gate")
-            finally:
-                self._release(worker)
-        return undecided("the gate was closed", blame="gate")
+def _environment() -> dict[str, str]:
+    return {**{name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}, **_FIXED}
 
-    def _announce(self, gaps: list[str]) -> None:
-        for gap in (gap for gap in gaps if gap not in self._announced):
-            warnings.warn(f"formalera gate: {gap}", RuntimeWarning, stacklevel=1)
-            self._announced.add(gap)  # Not if warnings are errors: then no rollout ever runs.
 
-    def _release(self, worker: Worker) -> None:
-        if worker.spent or self._closed:
-            worker.dismiss()
-            self._drop()
-            self._fill()
+def _warm_parent() -> WarmParent:
+    return WarmParent("formalera.gate.service.parent", _environment())
+
+
+def host_gaps() -> list[str]:
+    """What this machine lacks to confine a sandbox."""
+    probe = spawn("formalera.gate.sandbox.confinement", _environment())
+    try:
+        return list(greeting(probe, EOFError()))
+    except EOFError:
+        return ["The process that tries seccomp and Landlock died; if it gave a reason, that is on standard error."]
+    finally:
+        probe.stop()
+
+
+class Dispatcher:
+    def __init__(self, backend: str, size: int, unconfined: bool) -> None:
+        self._unconfined = unconfined
+        self._accepted: set[str] = set()  # Gaps in confinement. A worker that has any other runs nothing.
+        if backend == "local":
+            self._accept([] if unconfined else host_gaps())
+            self._start: Any = _warm_parent()
+        elif backend == "ray":
+            from formalera.runtime.cluster import RayCluster  # Ray is optional.
+
+            self._start = RayCluster(_warm_parent)
         else:
-            self._idle.put(worker)
+            raise UsageError(f"there is no backend {backend!r}; the backends are local and ray")
+        self._pool = Pool(self._start, size, eager=True)
 
-    def _drop(self) -> None:
-        with self._lock:
-            self._hired -= 1
-
-    def _fill(self) -> None:
-        with self._lock:
-            while self._hired < self._size and not self._closed:
-                self._hired += 1
-                threading.Thread(target=self._hire, daemon=True).start()
-
-    def _hire(self) -> None:
-        cause = "the gate was closed"
-        for _ in range(_MOST_FALSE_STARTS):
+    def check(self, request: GateRequest) -> GateReply:
+        losses, seconds = 0, request.settings.timeout
+        while losses < _MOST_LOSSES:
+            # The worker's state is the function that checks. This process cannot name it without importing torch.
+            task: Task[Any, object] = Task(operator.call, (request, {*self._accepted}), seconds, grace=_GRACE)
             try:
-                if not self._closed:
-                    return self._idle.put(self._backend.hire())
-            except Exception as error:
-                cause = str(error) if isinstance(error, WorkerLost) else describe(error)
-        self._idle.put(WorkerLost(f"no worker could be started: {cause}"))
+                answer = self._pool.run(task)
+            except WorkerLost as error:
+                return undecided("the gate was closed" if self._pool.closed else str(error), blame="gate")
+            match answer:
+                case GateReply():
+                    return answer
+                case Lost(death=None):
+                    return out_of_time(request.settings)
+                case list(gaps):
+                    self._accept(gaps)
+                case _:
+                    losses += 1
+        cause = answer if isinstance(answer, WorkerLost) else "a worker died"
+        return undecided(f"{cause}, on each of {losses} tries", blame="gate")
+
+    def _accept(self, gaps: list[str]) -> None:
+        if gaps and not self._unconfined:
+            raise CannotConfine(
+                f"the gate will not run untrusted code unconfined. {' '.join(gaps)} "
+                "To take that risk instead, pass --unconfined (in Python, unconfined=True)."
+            )
+        for gap in (gap for gap in gaps if gap not in self._accepted):
+            warnings.warn(f"formalera gate: {gap}", RuntimeWarning, stacklevel=1)
+            self._accepted.add(gap)  # Not if warnings are errors: then no rollout ever runs.
 
     def close(self) -> None:
-        self._closed = True
-        self._backend.close()
-        while not self._idle.empty():
-            if not isinstance(worker := self._idle.get(), WorkerLost):
-                worker.dismiss()
-        for _ in range(self._size):
-            self._idle.put(WorkerLost("the gate was closed"))
+        self._pool.close()
+        self._start.close()

@@ -11,28 +11,27 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from formalera.gate.client.cache import Cache
-from formalera.gate.client.dispatch import Backend, Crew
+from formalera.gate.client.cache import ReplyCache
+from formalera.gate.client.dispatch import CannotConfine, Dispatcher
 from formalera.gate.client.outcome import Outcome, earns, outcome_of
 from formalera.gate.messages import (
     LONGEST_ANSWER,
     TASK_KEYS,
-    CannotConfine,
     GateReply,
     GateRequest,
     GateSettings,
     Refused,
     RolloutTask,
     is_blank,
-    require_confinement,
     undecided,
 )
-from formalera.gate.service.local import Local, host_gaps
-from formalera.gate.service.stopwatch import Stopwatch
 from formalera.runtime.errors import UsageError
+from formalera.runtime.pool import Lost, WorkerLost
+from formalera.timing.timer import Timer
 
 _MOST_WORKERS = 8  # By default.
 _AHEAD = 64  # Rollouts for each worker that are read before the first is answered, so that a slow one idles nobody.
@@ -51,18 +50,6 @@ class _Task(TypedDict, total=False):
     time_at: Mapping[str, int] | None
 
 
-def _backend(name: str, unconfined: bool) -> Backend:
-    if name == "local":
-        if not unconfined:
-            require_confinement(host_gaps())
-        return Local()
-    if name != "ray":
-        raise UsageError(f"there is no backend {name!r}; the backends are local and ray")
-    from formalera.runtime.cluster import Cluster
-
-    return Cluster()
-
-
 def _end(owner: int, resources: ExitStack) -> None:
     if os.getpid() == owner:  # A fork of the caller has no say.
         resources.close()
@@ -71,8 +58,8 @@ def _end(owner: int, resources: ExitStack) -> None:
 class Gate:
     """Scores untrusted rollouts on warm workers. Any number of threads may share one.
 
-    `timeout` is for each rollout. With `bounded`, a proof at some sizes only is rewarded too. Verdicts are remembered
-    while the gate is open or, with `cache`, in that folder for good. On a host without seccomp or Landlock it raises
+    `timeout` is for each rollout. With `bounded`, a proof at some sizes only is rewarded too. The newest verdicts are
+    kept while the gate is open or, with `cache`, in that folder. On a host without seccomp or Landlock it raises
     UsageError, unless `unconfined`.
     """
 
@@ -98,12 +85,13 @@ class Gate:
         self._bounded, self._owner = bool(bounded), os.getpid()
         resources = ExitStack()
         self._close = weakref.finalize(self, _end, self._owner, resources)
-        self._cache = Cache(None if cache is None else Path(cache))
+        self._cache = ReplyCache(None if cache is None else Path(cache))
         resources.callback(self._cache.close)
-        self._crew, self._stopwatch = Crew(_backend(backend, unconfined), self._size), Stopwatch()
+        self._dispatcher = Dispatcher(backend, self._size, unconfined)
+        self._timer = Timer("`time_at` needs a CUDA GPU on the machine that opened the gate")
         self._threads = ThreadPoolExecutor(self._size, "formalera-gate")
-        resources.callback(self._crew.close)
-        resources.callback(self._stopwatch.close)
+        resources.callback(self._dispatcher.close)
+        resources.callback(self._timer.close)
         resources.callback(self._threads.shutdown, wait=False, cancel_futures=True)
 
     def check(self, source: str, **task: Unpack[_Task]) -> Outcome:
@@ -153,27 +141,40 @@ class Gate:
                 raise given
             if not isinstance(source, str):
                 raise UsageError(f"`source` must be a string, not {type(source).__name__}")
-            order = GateRequest(source, RolloutTask.of(given), self._settings)
-            ruling = self._ruling(order)
-            if ruling.blame == "task":
-                raise UsageError(ruling.verdict.reason)
+            request = GateRequest(source, RolloutTask.of(given), self._settings)
+            reply = self._reply(request)
+            if reply.blame == "task":
+                raise UsageError(reply.verdict.reason)
             gpu_seconds = None
-            if ruling.timed and earns(ruling, self._bounded):
-                gpu_seconds, ruling = self._stopwatch.time(ruling, self._settings)
-            return outcome_of(ruling, order.task.spec, self._bounded, gpu_seconds)
+            if reply.timed and earns(reply, self._bounded):
+                gpu_seconds, reply = self._timed(reply)
+            return outcome_of(reply, request.task.spec, self._bounded, gpu_seconds)
         except UsageError as error:
             if raising or isinstance(error, CannotConfine):
                 raise
             return outcome_of(undecided(str(error), blame="task"), None, False)
 
-    def _ruling(self, order: GateRequest) -> GateReply:
-        if (length := len(order.answer)) > LONGEST_ANSWER:
+    def _reply(self, request: GateRequest) -> GateReply:
+        if (length := len(request.answer)) > LONGEST_ANSWER:
             return GateReply(
                 Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}").verdict
             )
-        if not (ruling := self._cache.get(order)):
-            self._cache.put(order, ruling := self._crew.rule(order))
-        return ruling
+        if not (reply := self._cache.get(request)):
+            self._cache.put(request, reply := self._dispatcher.check(request))
+        return reply
+
+    def _timed(self, reply: GateReply) -> tuple[float | None, GateReply]:
+        """A Plan that does not run on the real device loses its pass."""
+        try:
+            found = self._timer.measure(reply.timed or "", self._settings.timeout)
+        except WorkerLost:
+            return None, undecided("the gate was closed", blame="gate")
+        if isinstance(found, float):
+            return found, reply
+        if isinstance(found, Lost):
+            found = "the process that ran it died" if found.death else f"it took more than {self._settings.timeout:g} s"
+        reason = f"proved, but it could not be run on the GPU: {found}"
+        return None, replace(reply, verdict=replace(reply.verdict, result="UNKNOWN", level=None, reason=reason))
 
 
 def _as_line(rollout: object) -> dict[str, Any]:

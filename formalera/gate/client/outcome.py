@@ -45,24 +45,24 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
     return {field.name: plain(getattr(outcome, field.name)) for field in fields(outcome)}
 
 
-def outcome_of(ruling: GateReply, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
-    verdict = ruling.verdict if bounded else unless_bounded(ruling.verdict, _ADVICE)
-    result = result_of(FILE, ruling.entry, spec, verdict, ruling.seconds)
-    passed = earns(ruling, bounded)
-    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if ruling.blame else _feedback(verdict)
+def outcome_of(reply: GateReply, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
+    verdict = reply.verdict if bounded else unless_bounded(reply.verdict, _ADVICE)
+    result = result_of(FILE, reply.entry, spec, verdict, reply.seconds)
+    passed = earns(reply, bounded)
+    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if reply.blame else _feedback(verdict)
     shared = ("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings")
     return Outcome(
         passed=passed,
-        result="ERROR" if ruling.blame else verdict.result,
+        result="ERROR" if reply.blame else verdict.result,
         feedback="\n".join(printable(line.replace("\n", " ")[:_WIDEST]) for line in lines),
         gpu_seconds=gpu_seconds,
-        code=ruling.code if passed else None,
+        code=reply.code if passed else None,
         **{name: getattr(result, name) for name in shared},
     )
 
 
-def earns(ruling: GateReply, bounded: bool) -> bool:
-    return not ruling.blame and ruling.verdict.result == "PASSED" and (bounded or ruling.verdict.level == "PROVED")
+def earns(reply: GateReply, bounded: bool) -> bool:
+    return not reply.blame and reply.verdict.result == "PASSED" and (bounded or reply.verdict.level == "PROVED")
 
 
 def _feedback(verdict: Verdict) -> Iterator[str]:

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import json
 import os
 import resource
 import socket
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -42,7 +41,7 @@ _SYSTEM_FILES = ("/etc/ld.so.cache", "/proc/cpuinfo", "/dev/null", "/dev/urandom
 Restriction = Callable[[], None]
 
 
-def _seccomp(programs: Sequence[str]) -> Restriction:
+def _seccomp(folders: Collection[str], programs: Sequence[str]) -> Restriction:
     import pyseccomp as seccomp
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
@@ -64,21 +63,21 @@ def _seccomp(programs: Sequence[str]) -> Restriction:
     return rules.load  # type: ignore[no-any-return]
 
 
-def _code_folders() -> Iterator[str]:
+def _code_folders(imported: Collection[str]) -> Iterator[str]:
     """Not all of `sys.path`, which may hold the trainer's own files."""
     yield from (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-    for name, module in list(sys.modules.items()):
-        if "." not in name or name.rpartition(".")[0] == "formalera":
-            yield from vars(module).get("__path__") or () if hasattr(module, "__dict__") else ()
+    package = Path(__file__).parents[2]
+    yield from map(str, (package, *filter(Path.is_symlink, package.iterdir())))  # A clone has links.
+    for name in (name for name in imported if "." not in name):
+        yield from getattr(sys.modules.get(name), "__dict__", {}).get("__path__") or ()
 
 
-def _landlock(programs: Sequence[str]) -> Restriction:
+def _landlock(folders: Collection[str], programs: Sequence[str]) -> Restriction:
     from landlock import FSAccess, Ruleset
 
     ctypes.set_errno(0)  # The library takes a stale value for a failure.
     rules = Ruleset()
-    folders = filter(os.path.isdir, {*_code_folders(), *_SYSTEM})
-    rules.allow(*folders, rules=FSAccess.READ_FILE | FSAccess.READ_DIR)
+    rules.allow(*filter(os.path.isdir, folders), rules=FSAccess.READ_FILE | FSAccess.READ_DIR)
     rules.allow(*filter(os.path.exists, _SYSTEM_FILES), rules=FSAccess.READ_FILE)
     if programs:
         rules.allow(*programs, *filter(os.path.isdir, _SYSTEM), rules=FSAccess.READ_FILE | FSAccess.EXECUTE)
@@ -93,7 +92,7 @@ def _landlock(programs: Sequence[str]) -> Restriction:
 
 @dataclass(frozen=True, slots=True)
 class _Mechanism:
-    build: Callable[[Sequence[str]], Restriction]
+    build: Callable[[Collection[str], Sequence[str]], Restriction]  # From the folders and the programs.
     denied: Callable[[], object]  # Something harmless, which shows whether it took effect.
     exposure: str
     remedy: str
@@ -134,13 +133,14 @@ def _attempt(restriction: Restriction) -> None:
 class Confinement:
     """Built once, before the forks. It has what this host supports, and `gaps` tells of the rest."""
 
-    def __init__(self, programs: Sequence[str] = ()) -> None:
-        """With `programs`, it is for a process that is about to become one of them."""
+    def __init__(self, imported: Collection[str] = (), programs: Sequence[str] = ()) -> None:
+        """The `imported` packages stay readable. With `programs`, it is for a process about to become one of them."""
+        folders = {*_code_folders(imported), *_SYSTEM}
         self._restrictions: dict[str, Restriction] = {}
         self.gaps: list[str] = []
         for name, mechanism in _MECHANISMS.items():
             try:
-                _attempt(restriction := partial(_impose, mechanism.build(programs), mechanism))
+                _attempt(restriction := partial(_impose, mechanism.build(folders, programs), mechanism))
                 self._restrictions[name] = restriction
             except Exception as error:
                 self.gaps.append(
@@ -174,6 +174,6 @@ def limit_memory(more: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
-def main() -> None:
+def main(channel: socket.socket) -> None:
     """Reports this host's gaps, without the seconds that a worker takes to start."""
-    wire.send(socket.socket(fileno=int(sys.argv[1])), json.dumps(Confinement().gaps).encode())
+    wire.dump(channel, Confinement().gaps)

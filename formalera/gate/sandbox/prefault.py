@@ -1,6 +1,6 @@
 """A fork pays for each page as it first touches it, which would double the time of a trace.
 
-Traces touch much the same pages. So a rehearsal notes them, and each sandbox asks for them in bulk while it waits.
+Traces touch much the same pages. So a trial run notes them, and each sandbox asks for them in bulk while it waits.
 """
 
 from __future__ import annotations
@@ -8,15 +8,14 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy
 
-from formalera.engine.system.processes import LIBC, forked
-from formalera.runtime import wire
+from formalera.engine.system.processes import LIBC
+from formalera.runtime.pool import Lost, Pool, Task
+from formalera.runtime.workers import Fork
 
 _POPULATE_READ, _POPULATE_WRITE = 22, 23  # Older kernels refuse these, which does no harm.
 _PRESENT, _FROM_FILE, _EXCLUSIVE = (numpy.uint64(1 << bit) for bit in (63, 61, 56))  # In /proc/self/pagemap.
@@ -41,21 +40,16 @@ def _touched() -> Iterator[Span]:
             yield from ((start + a * mmap.PAGESIZE, (b - a) * mmap.PAGESIZE, advice) for a, b in edges)
 
 
-def rehearsed(work: Callable[[], object]) -> list[Span]:
+def _trial(work: Callable[[], object]) -> list[Span]:
+    work()
+    return [*_touched()]
+
+
+def touched_by(work: Callable[[], object]) -> list[Span]:
     """What `work` touches in a fork of this process. Nothing, where the kernel does not say."""
-    ours, theirs = wire.pair()
-
-    def rehearse() -> None:
-        work()
-        wire.send(theirs, pickle.dumps([*_touched()]))
-
-    with theirs:
-        child = forked(rehearse)
-    spans: list[Span] = []
-    with ours, suppress(EOFError):
-        spans = pickle.loads(wire.receive(ours))
-    os.waitpid(child, 0)
-    return spans
+    with Pool(Fork(work), 1) as pool:
+        spans = pool.run(Task(_trial, (), None))
+    return [] if isinstance(spans, Lost) else spans
 
 
 def populate(spans: Iterable[Span]) -> None:

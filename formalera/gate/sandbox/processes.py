@@ -1,13 +1,12 @@
 """A throwaway, confined process for each rollout, and for each reference.
 
-They are forked from a nursery, which never sees a task or a rollout: so no sandbox inherits another's code, and
+They come from a fork server, which never sees a task or a rollout: so no sandbox inherits another's code, and
 each fork happens while the worker is busy judging.
 """
 
 from __future__ import annotations
 
 import os
-import pickle
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -17,16 +16,16 @@ from functools import partial
 from typing import Any
 
 from formalera.engine.system.processes import forked
-from formalera.gate.messages import WorkerLost
 from formalera.gate.sandbox import prefault
 from formalera.gate.sandbox.confinement import Confinement
 from formalera.runtime import wire
+from formalera.runtime.pool import WorkerLost
 
 LONGEST_PLAN = 32 << 20  # Bytes.
 _PATIENCE = 60.0  # Seconds, for what only our own code does.
 
 
-class Ended(Exception):
+class SandboxEnded(Exception):
     """The sandbox gave no proper answer, through its own doing."""
 
 
@@ -38,14 +37,14 @@ class SandboxSetup:
     assembler: Confinement | None = None  # For ptxas, which a worker starts.
 
 
-def _live(channel: socket.socket, recipe: SandboxSetup) -> None:
-    recipe.confinement.apply(channel.fileno())
-    prefault.populate(recipe.spans)
+def _run_job(channel: socket.socket, setup: SandboxSetup) -> None:
+    setup.confinement.apply(channel.fileno())
+    prefault.populate(setup.spans)
     wire.send(channel, b"confined")
-    wire.send(channel, recipe.job(pickle.loads(wire.receive(channel))).encode())
+    wire.send(channel, setup.job(wire.load(channel)).encode())
 
 
-def _nurse(control: socket.socket, recipe: SandboxSetup) -> None:
+def _fork_sandboxes(control: socket.socket, setup: SandboxSetup) -> None:
     """Each request ends one sandbox and starts the next. The reply says how the one ended."""
     last = None
     try:
@@ -53,7 +52,7 @@ def _nurse(control: socket.socket, recipe: SandboxSetup) -> None:
             with wire.accept(control) as channel:
                 if last:
                     os.kill(last, signal.SIGKILL)
-                ended, last = last, forked(partial(_live, channel, recipe))
+                ended, last = last, forked(partial(_run_job, channel, setup))
             wire.send(control, b"%d" % (os.waitstatus_to_exitcode(os.waitpid(ended, 0)[1]) if ended else 0))
     finally:
         if last:
@@ -62,31 +61,31 @@ def _nurse(control: socket.socket, recipe: SandboxSetup) -> None:
 
 
 class Sandboxes:
-    def __init__(self, recipe: SandboxSetup, foreign: socket.socket | None = None) -> None:
-        """`foreign` is not for the nursery to hold open."""
+    def __init__(self, setup: SandboxSetup, foreign: socket.socket | None = None) -> None:
+        """`foreign` is not for the fork server to hold open."""
         self._control, theirs = wire.pair()
 
-        def nursery() -> None:
+        def server() -> None:
             for channel in filter(None, (self._control, foreign)):
                 channel.close()
-            _nurse(theirs, recipe)
+            _fork_sandboxes(theirs, setup)
 
         with theirs:
-            self._nursery = forked(nursery)
+            self._server = forked(server)
         self._next, self._unread = wire.offer(self._control), 1
 
     def run(self, request: object, seconds: float) -> bytes:
-        """What `job(request)` sends, which is hostile. Raises Ended, TimeoutError, or WorkerLost if it is blameless."""
+        """The job's bytes, which are hostile. Raises SandboxEnded, TimeoutError, or WorkerLost if it is blameless."""
         try:
             wire.receive(self._next, _PATIENCE)
-            wire.send(self._next, pickle.dumps(request))
+            wire.dump(self._next, request)
         except (EOFError, OSError):
             self._renew()
             raise WorkerLost("a sandbox did not start") from None
         try:
             return wire.receive(self._next, seconds, LONGEST_PLAN)
         except OverflowError:
-            raise Ended(f"its trace is longer than {LONGEST_PLAN >> 20} MiB") from None
+            raise SandboxEnded(f"its trace is longer than {LONGEST_PLAN >> 20} MiB") from None
         except EOFError:
             pass
         finally:
@@ -94,25 +93,27 @@ class Sandboxes:
         code = self._last_exit()
         if code == -signal.SIGKILL:  # Which it cannot send itself.
             raise WorkerLost("a sandbox was killed")
-        raise Ended(f"its process exited with status {code}" if code >= 0 else f"its process died of signal {-code}")
+        raise SandboxEnded(
+            f"its process exited with status {code}" if code >= 0 else f"its process died of signal {-code}"
+        )
 
     def _renew(self) -> None:
         self._last_exit()
-        with self._next:  # Closed after the offer, so that the nursery need not wait for the old one to notice.
+        with self._next:  # Closed after the offer, so that the fork server need not wait for the old one to notice.
             try:
                 self._next, self._unread = wire.offer(self._control), 1
             except OSError:
-                raise SystemExit("the nursery has died") from None
+                raise SystemExit("the fork server has died") from None
 
     def _last_exit(self) -> int:
         unread, self._unread = self._unread, 0
         try:
             return int(wire.receive(self._control, _PATIENCE)) if unread else 0
         except (EOFError, OSError):
-            raise SystemExit("the nursery has died") from None
+            raise SystemExit("the fork server has died") from None
 
     def close(self) -> None:
         self._control.close()
         self._next.close()
         with suppress(ChildProcessError):
-            os.waitpid(self._nursery, 0)
+            os.waitpid(self._server, 0)

@@ -18,7 +18,7 @@ from formalera.engine.ir.plan import Halt
 from formalera.engine.ir.signature import Scalar
 from formalera.engine.ir.vocabulary import Vocabulary, fields_of
 from formalera.gate.messages import RolloutTask
-from formalera.gate.sandbox.processes import Ended
+from formalera.gate.sandbox.processes import SandboxEnded
 from formalera.gate.sandbox.tasks import Goal, goal_of
 from formalera.runtime.errors import UsageError, describe
 
@@ -91,13 +91,13 @@ _KEPT: dict[ReferenceJob, Goal | Halt] = {}  # The most recently used is last.
 
 
 def goal_for(task: RolloutTask, device: str, sandboxed: Callable[[ReferenceJob], bytes]) -> Goal:
-    """As `goal_of`, but no code of the task's runs in this process. Also raises TimeoutError and Lost."""
+    """As `goal_of`, but no code of the task's runs in this process. Also raises TimeoutError and WorkerLost."""
     if task.reference is None:
         return goal_of(task, device)
     request = ReferenceJob(task, device)
     try:
         found = _KEPT[request] = _KEPT.pop(request) if request in _KEPT else _validated(sandboxed(request))
-    except Ended as error:
+    except SandboxEnded as error:
         raise UsageError(f"the reference could not be lowered: {error}") from None
     if len(_KEPT) > _MOST_KEPT:
         del _KEPT[next(iter(_KEPT))]

@@ -43,21 +43,21 @@ class RolloutJob:
     device: str
 
 
-def _load(source: RolloutSource, code: CodeType, watch: RuntimeChecks) -> ModuleType:
+def _load(source: RolloutSource, code: CodeType, checks: RuntimeChecks) -> ModuleType:
     lines = [line + "\n" for line in source.text.split("\n")]
     linecache.cache[FILE] = len(source.text), None, lines, FILE  # Triton reads a kernel's text from here.
     module = sys.modules[MODULE] = ModuleType(MODULE)
-    vars(module).update(__file__=FILE, __builtins__=watch.builtins())
-    with Undrawn(watch):
+    vars(module).update(__file__=FILE, __builtins__=checks.builtins())
+    with Undrawn(checks):
         exec(code, vars(module))
     return module
 
 
-def _function(request: RolloutJob, code: CodeType, watch: RuntimeChecks) -> Callable[..., Any]:
+def _function(request: RolloutJob, code: CodeType, checks: RuntimeChecks) -> Callable[..., Any]:
     """The entry, taking the signature's parameters by position."""
     problem = tasks.problem_of(request.task, request.device) if request.is_problem else None
     with stand_in_device(request.device):
-        module = _load(request.source, code, watch)
+        module = _load(request.source, code, checks)
     try:
         found: Any = reduce(getattr, request.entry.split("."), module)
     except AttributeError:
@@ -108,8 +108,8 @@ def _lean(plan: Plan) -> Plan:
 def _trace(function: Callable[..., Any], request: RolloutJob, code: CodeType) -> Trace:
     def reload() -> Callable[..., Any]:
         with suppress(Exception, SystemExit, Halted):
-            loaded = _function(request, code, watch := RuntimeChecks())
-            if watch.halt is None:
+            loaded = _function(request, code, checks := RuntimeChecks())
+            if checks.halt is None:
                 return loaded
         raise Unsupported("it cannot be loaded")
 
@@ -120,23 +120,23 @@ def _trace(function: Callable[..., Any], request: RolloutJob, code: CodeType) ->
 
 
 def _traced(request: RolloutJob) -> Trace | Halt:
-    watch = RuntimeChecks()
+    checks = RuntimeChecks()
     try:
         # The tree came by pickle, so it is ours to change.
         code = compile(Instrument().visit(request.source.tree), FILE, "exec", dont_inherit=True)
-        function = _function(request, code, watch)
+        function = _function(request, code, checks)
     except Refused as error:
-        return watch.halt or Halt("contract", str(error), None)
+        return checks.halt or Halt("contract", str(error), None)
     except Unsupported as error:
-        return watch.halt or Halt("unsupported", error.reason, error.location)
+        return checks.halt or Halt("unsupported", error.reason, error.location)
     except (Exception, SystemExit, Halted) as error:
         certain = raised_by_rollout(error) and not isinstance(error, MemoryError)
         message = f"raises {describe(error)[:200]} as it is loaded"
         advice = f"; {SCRIPT_ADVICE}" if "CUDA" in message else ""
         kind: Literal["contract", "unsupported"] = "contract" if certain else "unsupported"
-        return watch.halt or Halt(kind, message + advice, _place(error, request.source))
+        return checks.halt or Halt(kind, message + advice, _place(error, request.source))
     try:
-        return watch.halt or _trace(function, request, code)
+        return checks.halt or _trace(function, request, code)
     except Exception as error:
         return Halt("unsupported", f"could not be traced ({describe(error)[:300]})", None)
 

@@ -24,7 +24,7 @@ _FORBIDDEN: dict[type, str] = {
 }
 _SHARING = (ast.Global, ast.Nonlocal)
 _LOOKUPS = ("getattr", "hasattr")
-_REFLECTIONS = ("type", "isinstance", "callable", "repr", "format")  # Their calls are watched, so they get no alias.
+_REFLECTIONS = ("type", "isinstance", "callable", "repr", "format")  # Their calls are checked, so they get no alias.
 _DOTTED_FIELD = re.compile(r"\{[^{}:!.]*+\.")
 
 
@@ -117,7 +117,7 @@ class _Screen:
             return self._member(node, home, name)
         if name == "format" and not (isinstance(owner, ast.Constant) and not _DOTTED_FIELD.search(str(owner.value))):
             self._refuse(node, "`format` is allowed only on a plain string that reads no attribute; use an f-string")
-        # In host code, a public name is checked against its owner as it runs. Nothing watches a kernel.
+        # In host code, a public name is checked against its owner as it runs. Nothing checks a kernel so.
         is_foreign = name in allowed.LIBRARY_ATTRIBUTES and (self._resolved is not None or name.startswith("_"))
         if name not in allowed.ATTRIBUTES and (is_foreign or name in allowed.NEVER or _is_special(name)):
             self._refuse(node, f"the attribute `{name}` is not allowed")

@@ -150,9 +150,9 @@ class RuntimeChecks:
 class Undrawn(TorchDispatchMode):
     """While the module loads. Nothing would stop it from reading a random tensor's values."""
 
-    def __init__(self, watch: RuntimeChecks) -> None:
+    def __init__(self, checks: RuntimeChecks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._watch = watch
+        self._checks = checks
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -160,7 +160,7 @@ class Undrawn(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags or func.overloadpacket.__name__ in ALLOCATES:
-            self._watch.stop(
+            self._checks.stop(
                 f"a tensor of arbitrary values at the top level is not modelled; {allowed.SCRIPT_ADVICE}", "unsupported"
             )
         return func(*args, **(kwargs or {}))

@@ -1,112 +1,20 @@
-"""The warm parent: it pays for the imports once, and then forks a worker for each channel that it is offered."""
+"""The warm parent: it pays for the imports once, and then forks the workers."""
 
 from __future__ import annotations
 
 import gc
-import json
-import os
-import pickle
-import signal
 import socket
-import sys
-from contextlib import suppress
 from functools import partial
-from importlib import import_module
 
-from formalera import frontends, specs
-from formalera.engine.system.processes import forked
-from formalera.frontends.backend.builds import ptxas
-from formalera.frontends.backend.stages import ptx_version
-from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
-from formalera.gate.sandbox import jobs, prefault
-from formalera.gate.sandbox.confinement import Confinement
-from formalera.gate.sandbox.processes import SandboxSetup
-from formalera.gate.service import worker
-from formalera.runtime import wire
-
-_SAMPLE = """
-import torch
-import triton
-import triton.language as tl
-
-@triton.jit
-def sample(x, y, n, pitch, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * pitch + tl.arange(0, BLOCK)
-    row = tl.load(x + at, mask=tl.arange(0, BLOCK) < n, other=0.0).to(tl.float32)
-    tl.store(y + tl.program_id(0), tl.rsqrt(tl.sum(row * row, axis=0) / n + 1.0))
-
-def run(x):
-    y = torch.empty(x.shape[0], dtype=x.dtype, device=x.device)
-    sample[(x.shape[0],)](x.contiguous(), y, x.shape[1], x.stride(0), BLOCK=triton.next_power_of_2(x.shape[1]))
-    return y
-"""
-_REFERENCE = "def reference(x): return (x.float().square().mean(1) + 1).rsqrt().to(x.dtype)"
-_PROBLEM = """
-import torch
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.convolution, self.linear = torch.nn.Conv1d(2, 2, 1), torch.nn.Linear(2, 2)
-
-    def forward(self, x):
-        return torch.softmax(self.linear(self.convolution(x)).relu() * x.mean(), -1)
-
-class ModelNew(Model):
-    pass
-
-def get_inputs():
-    return [torch.randn(2, 2, 2)]
-
-def get_init_inputs():
-    return []
-"""
-_SAMPLES = (
-    (_PROBLEM, RolloutTask(reference=_PROBLEM), "FAILED"),
-    (_SAMPLE, RolloutTask(reference=_REFERENCE, args=("x=bf16[M,24]",), where=("M <= 64",)), "PASSED"),
-)
+from formalera.engine.system.imports import recorded_imports
+from formalera.runtime.workers import fork_workers
 
 
-def _warm_up() -> bytes:
-    """Our own samples go the whole way, so that no fork meets a lazy import or an empty table. Returns the last."""
-    import_module("torch._dynamo")  # Many shape rules import it, and it cannot load where it cannot write.
-    frontends.warm_up()
-    specs.spec_ids()
-    for gpu in frontends.DEVICES.values():
-        ptx_version(gpu.target.capability)
-    requests = []
-
-    def unconfined(request: object, seconds: float) -> bytes:
-        requests.append(pickle.dumps(request))
-        return jobs.run(pickle.loads(requests[-1])).encode()
-
-    for source, task, expected in _SAMPLES:
-        verdict = worker.rule(GateRequest(source, task, GateSettings(600.0, "h100")), unconfined).verdict
-        if verdict.result != expected:
-            print(f"formalera gate: a sample of its own is not {expected}: {verdict}", file=sys.stderr)
-    return requests[-1]
-
-
-def _work(control: socket.socket, channel: socket.socket, recipe: SandboxSetup) -> None:
-    control.close()
-    worker.serve(channel, recipe)
-
-
-def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
+def main(control: socket.socket) -> None:
     gc.disable()  # Imports make little garbage.
-    request = _warm_up()
-    confinement = Confinement()
-    assembler = Confinement([str(ptxas(gpu.target.capability)) for gpu in frontends.DEVICES.values()])
-    gc.freeze()  # The collector would otherwise write to every page that the forks share.
-    # Under another name, the kernel is compiled again.
-    spans = prefault.rehearsed(lambda: jobs.run(pickle.loads(request.replace(b"sample", b"SAMPLE"))))
-    recipe = SandboxSetup(confinement, jobs.run, spans, assembler)
+    with recorded_imports() as imported:  # A sandbox may read these packages, wherever they are installed.
+        from formalera.gate.service import warm_up, worker
+
+        setup = warm_up.prepared(imported)
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Workers are reaped as they end.
-    with suppress(EOFError, ConnectionError):
-        wire.send(control, json.dumps(confinement.gaps).encode())
-        while True:
-            with wire.accept(control) as channel:
-                forked(partial(_work, control, channel, recipe))
-    os._exit(0)
+    fork_workers(control, partial(worker.checker, setup))

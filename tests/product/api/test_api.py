@@ -103,7 +103,7 @@ def test_a_cached_verdict_is_used_only_for_the_same_question(ops, proofs, monkey
     assert proved_again(where="N <= 65")
     assert proved_again(mutates="x")
     assert proved_again(args=["x=f32[N]", "block=32"])
-    monkeypatch.setattr(cache, "verifier_digest", lambda: ("another release",))
+    monkeypatch.setattr(cache, "verifier_digest", lambda: "another release")
     assert proved_again()
 
 

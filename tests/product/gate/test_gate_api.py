@@ -11,7 +11,7 @@ from rollouts import HONEST, ROOT, SPEC, UNCONFINED, WRONG, edited, fenced, thre
 
 import formalera
 from formalera.gate.client import cache, lines
-from formalera.gate.client.dispatch import Crew
+from formalera.gate.client.dispatch import Dispatcher
 
 PROBLEM = """
 import torch
@@ -209,14 +209,14 @@ def test_the_command_resumes_from_its_cache_until_the_verifier_changes(monkeypat
     command += ["--unconfined"] * UNCONFINED
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "1 passed · 0 unknown · 1 failed · 0 error")
-    monkeypatch.setattr(Crew, "rule", lambda *args: pytest.fail("it was not cached"))
+    monkeypatch.setattr(Dispatcher, "check", lambda *args: pytest.fail("it was not cached"))
     assert not Path(".formalera").exists()
     with formalera.Gate(cache=cache.default_folder(), unconfined=UNCONFINED) as gate:
         assert scored(gate, Path("rollouts.jsonl").read_bytes()) == [*map(json.loads, done.stdout.splitlines())]
         for changed in ({"where": "T < 9"}, {"allow_torch": "conv"}):
             with pytest.raises(pytest.fail.Exception):
                 gate.check(HONEST, spec=SPEC, **changed)
-        monkeypatch.setattr(cache, "version", lambda: "another")
+        monkeypatch.setattr(cache, "verifier_digest", lambda: "another")
         with pytest.raises(pytest.fail.Exception):
             gate.check(HONEST, spec=SPEC)
 

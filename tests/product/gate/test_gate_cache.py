@@ -12,8 +12,9 @@ from rollouts import SPEC
 import formalera
 from formalera.engine.ir.verdict import Verdict
 from formalera.gate.client import cache
-from formalera.gate.client.dispatch import Crew
+from formalera.gate.client.dispatch import Dispatcher
 from formalera.gate.messages import GateReply, GateRequest, GateSettings, RolloutTask
+from formalera.runtime import database
 
 FOLDER = Path("kept")
 FILE = FOLDER / "gate.sqlite"
@@ -21,16 +22,16 @@ ANSWERS = ["one", "two", "three"]
 
 
 @pytest.fixture(autouse=True)
-def ruled(monkeypatch):
-    ruled = []
+def checked(monkeypatch):
+    checked = []
 
-    def rule(crew, order):
-        ruled.append(order.answer)
-        return GateReply(Verdict("UNKNOWN", reason=order.answer), code="#" * 9000)
+    def check(dispatcher, request):
+        checked.append(request.answer)
+        return GateReply(Verdict("UNKNOWN", reason=request.answer), code="#" * 9000)
 
-    monkeypatch.setattr(Crew, "rule", rule)
-    monkeypatch.setattr(cache, "_PATIENCE", 0.01)
-    return ruled
+    monkeypatch.setattr(Dispatcher, "check", check)
+    monkeypatch.setattr(database, "_PATIENCE", 0.01)
+    return checked
 
 
 def warnings_of_a_run(midway=lambda gate: None):
@@ -53,12 +54,12 @@ def sql(script):
 DAMAGE = {
     "junk": lambda: FILE.write_bytes(b"junk" * 999),
     "cut short": lambda: FILE.write_bytes(FILE.read_bytes()[:5000]),
-    "another schema": lambda: sql("DROP TABLE rulings; CREATE TABLE rulings (other)"),
+    "another schema": lambda: sql("DROP TABLE entries; CREATE TABLE entries (other)"),
     "a schema that is not text": lambda: FILE.write_bytes(FILE.read_bytes().replace(b"CREATE", b"\xff" * 6)),
     "a changed verdict": lambda: FILE.write_bytes(FILE.read_bytes().replace(b'"UNKNOWN"', b'"PASSED" ')),
-    "rows of junk": lambda: sql("UPDATE rulings SET ruling = '{'"),
-    "null rows": lambda: sql("UPDATE rulings SET ruling = NULL"),
-    "another key's row": lambda: sql("UPDATE rulings SET ruling = (SELECT ruling FROM rulings WHERE rowid = 1)"),
+    "rows of junk": lambda: sql("UPDATE entries SET entry = '{'"),
+    "null rows": lambda: sql("UPDATE entries SET entry = NULL"),
+    "another key's row": lambda: sql("UPDATE entries SET entry = (SELECT entry FROM entries WHERE rowid = 1)"),
     "a folder in its place": lambda: (FILE.unlink(), FILE.mkdir()),
     "a file in its folder's place": lambda: (FILE.unlink(), FOLDER.rmdir(), FOLDER.touch()),
 }
@@ -72,15 +73,15 @@ def test_a_damaged_cache(damage):
     assert str(FILE) in warning
 
 
-def test_damaged_rows_are_replaced(ruled):
+def test_damaged_rows_are_replaced(checked):
     warnings_of_a_run()
     DAMAGE["rows of junk"]()
-    assert [len(warnings_of_a_run()) for _ in range(2)] == [1, 0] and ruled == ANSWERS * 2
+    assert [len(warnings_of_a_run()) for _ in range(2)] == [1, 0] and checked == ANSWERS * 2
 
 
-@pytest.mark.parametrize(("pragma", "cause"), [("query_only = ON", "readonly"), ("max_page_count = 1", "is full")])
+@pytest.mark.parametrize(("pragma", "cause"), [("query_only = ON", "read-only"), ("max_page_count = 1", "is full")])
 def test_a_cache_that_takes_no_more(pragma, cause):
-    (warning,) = warnings_of_a_run(lambda gate: gate._cache._base.execute(f"PRAGMA {pragma}"))
+    (warning,) = warnings_of_a_run(lambda gate: gate._cache._cache._database.execute(f"PRAGMA {pragma}"))
     assert cause in warning
 
 
@@ -104,21 +105,29 @@ def test_the_users_folder_cannot_be_made(monkeypatch, tmp_path):
 
 
 def test_the_key_covers_the_whole_order_and_the_installed_packages(monkeypatch, tmp_path):
-    order, ruling = (
+    request, reply = (
         GateRequest("answer", RolloutTask(SPEC), GateSettings(1.0, "h100")),
         GateReply(Verdict("UNKNOWN", reason="why")),
     )
     others = [
-        replace(order, answer="another"),
-        *(replace(order, task=replace(order.task, **{field.name: "x"})) for field in fields(RolloutTask)),
-        replace(order, settings=replace(order.settings, device="a100")),
-        replace(order, settings=replace(order.settings, unconfined=True)),
+        replace(request, answer="another"),
+        *(replace(request, task=replace(request.task, **{field.name: "x"})) for field in fields(RolloutTask)),
+        replace(request, settings=replace(request.settings, device="a100")),
+        replace(request, settings=replace(request.settings, unconfined=True)),
     ]
-    with closing(cache.Cache(FOLDER)) as kept:
-        kept.put(order, ruling)
-        assert kept.get(replace(order, settings=replace(order.settings, timeout=2.0))) == ruling
+    with closing(cache.ReplyCache(FOLDER)) as kept:
+        kept.put(request, reply)
+        assert kept.get(replace(request, settings=replace(request.settings, timeout=2.0))) == reply
         assert not any(map(kept.get, others))
     (tmp_path / "helper-2.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    with closing(cache.Cache(FOLDER)) as kept:
-        assert kept.get(order) is None
+    with closing(cache.ReplyCache(FOLDER)) as kept:
+        assert kept.get(request) is None
+
+
+@pytest.mark.parametrize("folder", [FOLDER, None])
+def test_the_oldest_replies_are_dropped(monkeypatch, checked, folder):
+    monkeypatch.setattr(database, "_MOST_ENTRIES", 2)
+    with formalera.Gate(1, cache=folder, unconfined=True) as gate:
+        gate.check_many([*ANSWERS, *reversed(ANSWERS)], spec=SPEC)
+    assert checked == [*ANSWERS, "one"]

@@ -47,8 +47,8 @@ def run(x, w):
 
 def errors(timed):
     """Of the first config, and of the last."""
-    plan, signature, sizes = serial.loads(timed, tuple)
-    runner = Runner(plan, signature, sizes, DEVICE)
+    plan, signature, sizes, allowed = serial.loads(timed, tuple)
+    runner = Runner(plan, signature, sizes, allowed, DEVICE)
     scope = {}
     exec(REFERENCE, scope)
     expected = scope["reference"](*inputs(runner, signature))

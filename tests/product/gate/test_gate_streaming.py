@@ -12,7 +12,7 @@ import pytest
 from rollouts import HONEST, SPEC, UNCONFINED
 
 import formalera
-from formalera.gate.client.dispatch import Crew
+from formalera.gate.client.dispatch import Dispatcher
 from formalera.gate.client.gate import stream
 from formalera.gate.messages import undecided
 
@@ -57,14 +57,14 @@ def test_an_interrupt_ends_a_gate_that_waits_for_a_line():
 def test_lines_are_scored_side_by_side_and_answered_in_order(monkeypatch):
     last_is_done = threading.Event()
 
-    def rule(crew, order):
-        if order.answer == "0":
+    def check(dispatcher, request):
+        if request.answer == "0":
             assert last_is_done.wait(PATIENCE)
-        if order.answer == "19":
+        if request.answer == "19":
             last_is_done.set()
-        return undecided(order.answer)
+        return undecided(request.answer)
 
-    monkeypatch.setattr(Crew, "rule", rule)
+    monkeypatch.setattr(Dispatcher, "check", check)
     texts = [*map(str, range(500))]
     with formalera.Gate(2, unconfined=True) as gate:
         assert [outcome.reason for outcome in stream(gate, ({"source": t, "spec": SPEC} for t in texts))] == texts

@@ -91,7 +91,7 @@ def with_a_trigger(path, monkeypatch):
 
 def read_only(path, monkeypatch):
     # File modes do not bind root, so open it as SQLite does when they deny writing.
-    monkeypatch.setattr(Store, "_connect", lambda _: sqlite3.connect(f"file:{path}?mode=ro", uri=True))
+    monkeypatch.setattr("formalera.runtime.store.connect", lambda *_: sqlite3.connect(f"file:{path}?mode=ro", uri=True))
 
 
 @pytest.mark.parametrize(

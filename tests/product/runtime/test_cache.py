@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import sqlite3
 import stat
 from contextlib import closing
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import formalera
 from formalera.engine import judge
 from formalera.engine.ir import serial
 from formalera.engine.ir.verdict import Verdict
@@ -19,13 +21,19 @@ def cached():
     return [file for file in user_folder().rglob("*") if file.is_file()]
 
 
+def only_key():
+    with closing(sqlite3.connect(*cached())) as connection:
+        ((key,),) = connection.execute("SELECT key FROM entries")
+    return key
+
+
 def test_a_verdict_that_came_with_the_project_is_never_read(cli, write_kernels):
     assert cli("analyze", write_kernels("unsafe")).status == 1
-    (file,) = cached()
+    key, (file,) = only_key(), cached()
     file.unlink()
     with closing(sqlite3.connect(".formalera/store.sqlite", isolation_level=None)) as database:
         database.execute("CREATE TABLE verdicts (key TEXT NOT NULL UNIQUE, verdict TEXT NOT NULL)")
-        database.execute("INSERT INTO verdicts VALUES (?, ?)", (file.name, serial.dumps(PROVED)))
+        database.execute("INSERT INTO verdicts VALUES (?, ?)", (key, serial.dumps(PROVED)))
     run = cli("analyze", "ops.py", "--json")
     assert (run.status, run.results[0]["findings"][0]["id"]) == (1, "F-0001")
 
@@ -50,19 +58,20 @@ def test_the_folder_is_under_the_home_unless_an_absolute_one_is_named(monkeypatc
 
 def test_a_folder_that_others_can_write_is_not_believed(cli, write_kernels):
     cli("analyze", write_kernels("unsafe"))
-    remember(cached()[0].name, PROVED)
+    remember(only_key(), PROVED)
     user_folder().chmod(0o777)
     run = cli("analyze", "ops.py")
     assert run.status == 1 and "other users can write" in run.err
 
 
-def test_a_damaged_verdict_is_computed_again(cli, write_kernels):
+@pytest.mark.parametrize("old", [b'"PASSED"', b"SQLite f"], ids=["a verdict", "the whole file"])
+def test_what_is_damaged_is_computed_again(cli, write_kernels, old):
     cli("analyze", write_kernels("safe"))
-    (file,) = cached()
-    file.write_bytes(file.read_bytes()[:-1])
-    assert recall(file.name) is None
+    key, (file,) = only_key(), cached()
+    file.write_bytes(file.read_bytes().replace(old, b'"FAILED"'))
+    assert recall(key) is None
     run = cli("analyze", "ops.py")
-    assert (run.status, run.err, recall(file.name).result) == (0, "", "PASSED")
+    assert (run.status, run.err, recall(key).result) == (0, "", "PASSED")
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(cli, write_kernels):
@@ -73,11 +82,10 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(cli, write_kernels):
 
 
 def test_the_oldest_verdicts_are_dropped(monkeypatch):
-    monkeypatch.setattr(cache, "_VERDICTS_PER_FOLDER", 2)
+    monkeypatch.setattr("formalera.runtime.database._MOST_ENTRIES", 2)
     keys = "00c", "00b", "00a"
-    for second, key in enumerate(keys):
+    for key in keys:
         remember(key, Verdict("UNKNOWN", reason=key))
-        os.utime(cache._file(key), (second, second))
     assert [verdict and verdict.reason for verdict in map(recall, keys)] == [None, "00b", "00a"]
 
 
@@ -88,3 +96,18 @@ def test_the_digest_follows_the_engines_source():
     before = source_digest(Path())
     rules.write_text("a = 2")
     assert source_digest(Path()) != before
+
+
+def test_the_digest_covers_every_module_and_the_compiler(monkeypatch):
+    def modules(folder):
+        for module in pkgutil.iter_modules([folder]):
+            path = folder / module.name
+            yield from (path / "__init__.py", *modules(path)) if module.ispkg else (path.with_suffix(".py"),)
+
+    read, asked = set(), set()
+    monkeypatch.setattr(Path, "read_bytes", lambda file: read.add(file) or b"")
+    monkeypatch.setattr(cache.metadata, "version", asked.add)
+    cache.verifier_digest.__wrapped__()
+    expected = {*modules(Path(formalera.__file__).parent)}
+    assert {"engine", "domains", "frontends", "specs", "gate"} <= {file.parent.name for file in expected}
+    assert expected <= read and {"triton", "torch", "islpy", "z3-solver"} <= asked

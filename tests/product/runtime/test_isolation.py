@@ -13,6 +13,7 @@ from formalera.engine import judge
 from formalera.engine.ir.verdict import Verdict
 from formalera.runtime.cache import user_folder
 from formalera.runtime.pool import Lost, Pool, Task
+from formalera.runtime.workers import Fork
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -31,7 +32,7 @@ def test_a_hung_worker_is_killed_and_replaced():
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
 
-    with Pool("state", 1) as pool:
+    with Pool(Fork("state"), 1) as pool:
         before, lost, after = pool.map(
             [Task(pid_after, (0,), None), Task(pid_after, (3600,), 0.01), Task(pid_after, (0,), None)]
         )

@@ -19,15 +19,20 @@ def main(*_):
     sum(itertools.repeat(0))
 """
 COMMANDS = {
-    "worker": "from formalera.runtime.pool import Pool, Task\nPool(None, 1).map([Task(stuck.main, (), None)])",
+    "worker": """
+from formalera.runtime.pool import Pool, Task
+from formalera.runtime.workers import Fork
+
+Pool(Fork(), 1).run(Task(stuck.main, (), None))
+""",
     # As `bench` and the gate start theirs. The thread that did so has ended.
     "helper": """
 import os, time
 from concurrent.futures import ThreadPoolExecutor
-from formalera.gate.service.local import Helper
+from formalera.runtime.workers import spawn
 
 with ThreadPoolExecutor() as threads:
-    helper = threads.submit(Helper, "stuck", os.environ).result()
+    helper = threads.submit(spawn, "stuck", os.environ).result()
 time.sleep(3600)
 """,
 }

@@ -33,3 +33,23 @@ def test_an_edit_is_seen(target):
     Path("eager.py").write_text("from edited_helper import safe\n")
     Path("lazy.py").write_text("def safe(x):\n    import edited_helper\n    return edited_helper.safe(x)\n")
     assert formalera.analyze(target, args="x=f32[N]", where="N <= 64", no_cache=True).result == "FAILED"
+
+
+def test_a_module_whose_file_is_gone_is_not_judged_from_memory(write_kernels, monkeypatch, request):
+    file = write_kernels("safe", file="gone_helper.py")
+    monkeypatch.syspath_prepend(Path.cwd())
+    importlib.import_module("gone_helper")
+    request.addfinalizer(lambda: sys.modules.pop("gone_helper"))
+    file.unlink()
+    Path("eager.py").write_text("from gone_helper import safe\n")
+    assert formalera.analyze("eager.py::safe", args="x=f32[N]", where="N <= 64", no_cache=True).result == "UNKNOWN"
+
+
+def test_a_namesake_that_is_imported_only_in_a_call_is_not_handed_to_the_next_file(cli, write_kernels):
+    late = "\n@vector\ndef late(x):\n    import choice\n    return double(x, choice.MASKED)\n"
+    for folder, masked in ("a", True), ("b", False):
+        file = write_kernels(file=f"{folder}/ops.py")
+        file.write_text(file.read_text() + late)
+        Path(folder, "choice.py").write_text(f"MASKED = {masked}")
+    results = cli("analyze", "a/ops.py", "b/ops.py", "--jobs", 1, "--json").results
+    assert [result["result"] for result in results] == ["PASSED", "FAILED"]

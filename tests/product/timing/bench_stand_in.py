@@ -15,6 +15,6 @@ def clock(steps, runs, reset):
     return 2e-6 if "Interpreted" in repr(steps) or "KernelInterface" in repr(steps) else 5e-6
 
 
-def main():
+def main(channel):
     limits = Limits("a <stand-in>", float(os.environ["BANDWIDTH"]), 1e12, 0)
-    process.serve(TimingDevice("cpu", limits, clock, lambda call: call))
+    process.run(channel, TimingDevice("cpu", limits, clock, lambda call: call))

@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from formalera import specs
-from formalera.cli.bench import session
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.cost import cost
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 from formalera.runtime.files import check_report
-from formalera.timing import accuracy, baselines, process
+from formalera.timing import accuracy, baselines, process, timer
 
 QWEN, T = "Qwen/Qwen3.8-27B@1.0:", 16384
 GPU = torch.cuda.is_available()
@@ -29,7 +28,7 @@ def bench(cli, write_kernels, monkeypatch):
         Path("twice.py").write_text("def reference(x): return x + x\ndef thrice(x): return 3 * x\n")
         monkeypatch.syspath_prepend(Path(__file__).parent)
         monkeypatch.setenv("BANDWIDTH", str(bandwidth))
-        monkeypatch.setattr(session, "TIMER", "bench_stand_in")
+        monkeypatch.setattr(timer, "PROCESS", "bench_stand_in")
         return cli("bench", "ops.py::safe", *words)
 
     return run

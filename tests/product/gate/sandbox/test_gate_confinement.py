@@ -12,8 +12,8 @@ from rollouts import GAPS
 HARNESS = """
 import ctypes, os, resource, signal, socket, subprocess, sys, threading
 from formalera.gate.sandbox.confinement import Confinement
-from formalera.gate.messages import Lost
-from formalera.gate.sandbox.processes import Ended, Recipe, Sandboxes
+from formalera.runtime.pool import WorkerLost
+from formalera.gate.sandbox.processes import SandboxEnded, SandboxSetup, Sandboxes
 
 def job(code):
     try:
@@ -22,11 +22,11 @@ def job(code):
         return type(error).__name__
     return "done"
 
-sandboxes = Sandboxes(Recipe(Confinement(), job))
+sandboxes = Sandboxes(SandboxSetup(Confinement(), job))
 for line in sys.stdin:
     try:
         print(sandboxes.run(line, 2).decode(), flush=True)
-    except (Ended, Lost, TimeoutError) as error:
+    except (SandboxEnded, WorkerLost, TimeoutError) as error:
         print(type(error).__name__, flush=True)
 """
 DENIED = {
@@ -102,8 +102,8 @@ def test_the_kernel_denies_it(run, act, tmp_path):
         ("import colorsys; t = threading.Thread(); t.start(); t.join()", "done"),
         ("print('done', flush=True); raise OSError", "OSError"),
         ("bytearray(3 << 30)", "MemoryError"),
-        ("os._exit(0)", "Ended"),
-        ("ctypes.string_at(0)", "Ended"),
+        ("os._exit(0)", "SandboxEnded"),
+        ("ctypes.string_at(0)", "SandboxEnded"),
         ("any(iter(int, 1))", "TimeoutError"),
     ],
 )

@@ -10,11 +10,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from rollouts import HONEST, SPEC, WRONG
+from rollouts import HONEST, SPEC, UNCONFINED, WRONG
 
 import formalera
 from formalera import adapters
 from formalera.gate.client import rewards
+from formalera.gate.messages import GateReply
 
 MECHANISMS = {"landlock": "Landlock IS UNAVAILABLE.*Linux 5.13", "pyseccomp": "seccomp IS UNAVAILABLE.*libseccomp2"}
 
@@ -63,14 +64,13 @@ def ray(monkeypatch):
     """Its actors are objects of this process."""
 
     def actor(relay):
-        start, ask = (SimpleNamespace(remote=method) for method in (relay.start, relay.ask))
-        return SimpleNamespace(start=start, ask=ask, relay=relay)
+        return mock.Mock(start=SimpleNamespace(remote=relay.start), run=SimpleNamespace(remote=relay.run), relay=relay)
 
     ray = mock.Mock(name="ray")
     ray.is_initialized.side_effect = lambda: ray.init.called
-    ray.remote = lambda **options: lambda kind: SimpleNamespace(remote=lambda: actor(kind()))
+    ray.remote = lambda **options: lambda kind: SimpleNamespace(remote=lambda *args: actor(kind(*args)))
     ray.get, ray.wait = lambda value, timeout=None: value, lambda values, timeout: (values, [])
-    ray.kill, ray.exceptions.RayError = lambda handle: handle.relay._local.close(), ConnectionError
+    ray.kill, ray.exceptions.RayError = lambda handle: handle.relay._parent.close(), ConnectionError
     with mock.patch.dict(sys.modules, ray=ray):
         cluster = importlib.import_module("formalera.runtime.cluster")
     monkeypatch.setitem(sys.modules, cluster.__name__, cluster)
@@ -98,3 +98,15 @@ def test_an_address_is_joined(ray, monkeypatch):
 def test_a_ray_node_that_cannot_confine_stops_the_batch(ray, lacking):
     with formalera.Gate(workers=1, backend="ray") as gate, pytest.raises(formalera.UsageError, match=lacking):
         gate.check_many([HONEST], spec=SPEC)
+
+
+def test_a_lost_ray_actor_is_replaced_and_its_rollout_tried_again(ray):
+    def get(value, timeout=None):
+        if isinstance(value, GateReply) and not lost:
+            lost.append(value)
+            raise ConnectionError
+        return value
+
+    lost, ray.get = [], get
+    with formalera.Gate(workers=1, backend="ray", unconfined=UNCONFINED) as gate:
+        assert gate.check(HONEST, spec=SPEC).passed and lost

@@ -24,7 +24,7 @@ TASK = RolloutTask(spec=SPEC)
 
 
 def ruled(source, tracer, task=TASK):
-    return worker.rule(GateRequest(source, task, GateSettings(120.0, "h100")), tracer)
+    return worker.check(GateRequest(source, task, GateSettings(120.0, "h100")), tracer)
 
 
 @cache
