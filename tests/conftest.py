@@ -19,6 +19,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each trace searches the heap for interpreted kernels. What other files have imported or cached is set aside."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report whatever is not collected.
+
+
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):
     """Not even a fixture that outlives a test touches the user's cache."""
