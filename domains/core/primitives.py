@@ -7,9 +7,9 @@ Pointers are gone: an access names its buffer and takes an i64 offset, in elemen
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.enums import quick_members
@@ -57,7 +57,7 @@ class Primitive(Enum):
 
     ADD = auto()  # Never on bools.
     SUBTRACT = auto()
-    MULTIPLY = auto()  # (a, b; None, or a narrower format that the hardware rounds them to, such as "tf32")
+    MULTIPLY = auto()
     NEGATE = auto()
     ABS = auto()
     MINIMUM = auto()  # (a, b; whether a NaN operand gives NaN. If not, it gives the other one.)
@@ -78,13 +78,16 @@ class Primitive(Enum):
     SELECT = auto()  # (bool, then, otherwise)
     CAST = auto()  # (tile) By value. To bool: != 0. Float to integer: truncates; undefined out of range.
 
-    FOLD = auto()  # (tile; (kind, axis)) kind is "sum", "max" or "min"; the axis, >= 0, is dropped.
-    SCAN = auto()  # (tile; (kind, axis, reverse)) The inclusive prefix folds.
-    COMBINE = auto()  # (*tiles; (Combiner, position)) One result of a fold or scan by any function.
+    FOLD = auto()  # (tile; FoldAttribute) Drops the axis.
+    SCAN = auto()  # (tile; ScanAttribute) The inclusive prefix folds.
+    COMBINE = auto()  # (*tiles; CombineAttribute) One result of a fold or scan by any function.
+    # (left, right; None, or a narrower format that the hardware rounds them to, such as "tf32") The matrix product
+    # over the last two axes, summed in the result's dtype. `Op.definition` spells it in other primitives.
+    DOT = auto()
 
     LOAD = auto()  # (offset, mask[, other]; Pointee) Masked-off lanes hold `other`, or are undefined.
     STORE = auto()  # (offset, mask, value; Pointee) The value has the buffer's dtype. No result.
-    ATOMIC = auto()  # (offset, mask, value; (Pointee, kind)) "sum", "max", "min" or another name.
+    ATOMIC = auto()  # (offset, mask, value; AtomicAttribute)
     BARRIER = auto()  # () Orders this program's accesses. No result.
     PROMISE = auto()  # (bool; what the kernel told the compiler) Must hold in every lane. No result.
 
@@ -107,8 +110,34 @@ class Op:
     primitive: Primitive
     result: Register | None
     operands: tuple[Register, ...]
-    attribute: Any
+    attribute: Any  # ATTRIBUTES has its type.
     location: Location
+    # Other primitives that compute the same result, for whatever has no rule of its own for this one. Only DOT has any.
+    definition: tuple[Op, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if type(self.attribute) is tuple and hasattr(record := ATTRIBUTES.get(self.primitive), "_make"):
+            object.__setattr__(self, "attribute", record._make(self.attribute))  # A plug-in may give a bare tuple.
+        object.__setattr__(self, "definition", _sum_of_products(self) if self.primitive is Primitive.DOT else ())
+
+
+def _sum_of_products(dot: Op) -> tuple[Op, ...]:
+    """(m, k, 1) times (1, k, n), summed over k. The registers in between have negative numbers."""
+    result, (left, right), ops = dot.result, dot.operands, list[Op]()
+    assert result is not None
+
+    def emit(primitive: Primitive, dtype: DType, shape: tuple[int, ...], *operands: Register) -> Register:
+        register = Register(len(ops) - 8 * (result.number + 1), dtype, shape)
+        ops.append(Op(primitive, register, operands, None, dot.location))
+        return register
+
+    def factor(tile: Register, shape: tuple[int, ...]) -> Register:
+        tile = emit(Primitive.RESHAPE, tile.dtype, shape, tile)
+        return tile if tile.dtype == result.dtype else emit(Primitive.CAST, result.dtype, shape, tile)
+
+    rows, columns = factor(left, (*left.shape, 1)), factor(right, (*right.shape[:-2], 1, *right.shape[-2:]))
+    products = emit(Primitive.MULTIPLY, result.dtype, (*left.shape, right.shape[-1]), rows, columns)
+    return *ops, Op(Primitive.FOLD, result, (products,), FoldAttribute("sum", len(left.shape) - 1), dot.location)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -124,6 +153,44 @@ class Combiner:
     body: tuple[Op, ...]
     axis: int
     reverse: bool | None  # None for a fold, which drops the axis.
+
+
+class FoldAttribute(NamedTuple):
+    kind: str  # "sum", "max" or "min".
+    axis: int  # Never negative.
+
+
+class ScanAttribute(NamedTuple):
+    kind: str
+    axis: int
+    reverse: bool
+
+
+class CombineAttribute(NamedTuple):
+    combiner: Combiner
+    position: int  # Which of its results this is.
+
+
+class AtomicAttribute(NamedTuple):
+    pointee: Pointee
+    kind: str  # "sum", "max", "min" or another name.
+
+
+# The type of `Op.attribute`. That of any other primitive is None.
+ATTRIBUTES: dict[Primitive, Any] = {
+    Primitive.LITERAL: bool | int | float,
+    Primitive.SCALAR: Any,  # A Term, which is defined on top of this module.
+    Primitive.PERMUTE: tuple[int, ...],
+    Primitive.FOLD: FoldAttribute,
+    Primitive.SCAN: ScanAttribute,
+    Primitive.COMBINE: CombineAttribute,
+    Primitive.DOT: str | None,
+    Primitive.ATOMIC: AtomicAttribute,
+    **dict.fromkeys((Primitive.PROGRAM, Primitive.GATHER), int),
+    **dict.fromkeys((Primitive.MINIMUM, Primitive.MAXIMUM), bool | None),
+    **dict.fromkeys((Primitive.LOAD, Primitive.STORE), Pointee),
+    **dict.fromkeys((Primitive.MATH, Primitive.PROMISE, Primitive.OPAQUE), str),
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

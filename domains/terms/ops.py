@@ -38,7 +38,7 @@ class TermOp(StrEnum):
     MIN = "min"  # (a, b) Of integers.
     MAX = "max"  # (a, b) Of integers.
     WRAP = "wrap"  # (n; limits) What a machine integer with these limits holds in place of n.
-    BOUNDED = "within"  # (n, least, greatest, ...; what else is declared of it) n, known to lie in that range.
+    BOUNDED = "within"  # (n, least, greatest, *sizes; a Theory or None) n, known to lie in that range.
     BITWISE = "bitwise"  # (a, b; name) "and", "or" or "xor".
     TRUNCATE = "truncate"  # (x; limits) The integer part of a real. Undefined outside the limits.
 

@@ -96,7 +96,7 @@ _ROWS = {
     T.MIN: OpRow(INT, None, _by(integers.minimum), _numpy("minimum"), call),
     T.MAX: OpRow(INT, None, _by(integers.maximum), _numpy("maximum"), call),
     T.WRAP: OpRow(INT, _Limits, lambda limits, n: integers.wrap(n, limits), lambda e, t: e.wrap(t), call),
-    T.BOUNDED: OpRow(INT, str | None, _bounded, _FIRST, printing.bounded),
+    T.BOUNDED: OpRow(INT, object | None, _bounded, _FIRST, printing.bounded),  # A Theory, which no document holds.
     T.BITWISE: OpRow(INT, _Bitwise, integers.bitwise, lambda e, t: integers.BITWISE[t.name](*map(e, t.args)), call),
     T.TRUNCATE: OpRow(INT, _Limits, None, lambda e, t: e.numpy("trunc", e(t.args[0])).astype("int64"), call),
     T.TRUE: OpRow(BOOL, None, None, lambda e, t: True, call),

@@ -19,7 +19,7 @@ from formalera.domains.values.domain import Context, Domain
 
 ACCUMULATES = 16  # This many narrow roundings in a row make an accumulator, in a loop or unrolled.
 ARITHMETIC = frozenset(
-    Primitive[name] for name in ("ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN")
+    Primitive[name] for name in ("ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MATH", "CAST", "FOLD", "SCAN", "DOT")
 )
 FLOATS = frozenset(dtype for dtype in DTYPES.values() if dtype.is_float)
 
@@ -136,17 +136,11 @@ def _result(context: Surroundings, op: Op, value: Format, *, sums: bool = False)
     return rounded(value, op.result.dtype, context.working, op.location, op, sums=sums)
 
 
-def _is_dot(op: Op) -> bool:
-    """Whether it multiplies (m, k, 1) by (1, k, n), as `tl.dot` is lowered."""
-    left, right = (operand.shape for operand in op.operands)
-    return len(left) == len(right) >= 3 and left[-1] == right[-3] == 1 and left[-2] == right[-2]
-
-
 @FORMATS.transfer(Primitive.ADD, Primitive.SUBTRACT, Primitive.MULTIPLY, Primitive.DIVIDE)
 def arithmetic(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
     if not op.operands[0].dtype.is_float:
         return _join(a, b)
-    value = _used(_join(a, b), "operand" if op.primitive is Primitive.MULTIPLY and _is_dot(op) else "value")
+    value = _used(_join(a, b))
     if op.primitive is Primitive.SUBTRACT and (a.sums, b.sums) == (1, 2):
         value = replace(value, cancels=value.cancels | {op.location})
     sums = {Primitive.MULTIPLY: min(a.sums + b.sums, 2), Primitive.DIVIDE: a.sums}.get(op.primitive, value.sums)
@@ -167,17 +161,26 @@ def extreme(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
 
 @FORMATS.transfer(Primitive.FOLD, Primitive.SCAN)
 def fold(context: Surroundings, op: Op, a: Format) -> Format:
-    kind, axis = op.attribute[:2]
-    if kind != "sum" or not op.operands[0].dtype.is_float or op.operands[0].shape[axis] == 1:
+    (tile,), how = op.operands, op.attribute
+    if how.kind != "sum" or not tile.dtype.is_float or tile.shape[how.axis] == 1:
         return replace(a, run=0, sums=0)
     return _result(context, op, replace(_used(a), run=0, sums=1), sums=True)
+
+
+@FORMATS.transfer(Primitive.DOT)
+def dot(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
+    """The products are rounded to the result's dtype, and so is each partial sum."""
+    if not op.operands[0].dtype.is_float:
+        return replace(_join(a, b), run=0, sums=0)
+    products = _result(context, op, _used(_join(a, b), "operand"))
+    return _result(context, op, replace(_used(products), run=0, sums=1), sums=True)
 
 
 @FORMATS.transfer(Primitive.COMBINE)
 def combine(context: Surroundings, op: Op, *tiles: Format) -> Format:
     """What a combiner rounds, it rounds at every level of the tree."""
     value = replace(joined(tiles), run=0, sums=0)
-    for inner in op.attribute[0].body:
+    for inner in op.attribute.combiner.body:
         if inner.primitive in ARITHMETIC and inner.result.dtype.is_float and inner.operands[0].dtype.is_float:
             value = _result(context, inner, _used(value), sums=inner.primitive is not Primitive.CAST)
     return value
@@ -236,7 +239,7 @@ def of_term(
     @cache
     def visit(t: Term) -> Format:
         if t.op is TermOp.READ:
-            return read(t.data)
+            return read(t.name)
         if t.ops.isdisjoint({TermOp.READ, TermOp.ROUNDED}):
             return Format(fits=FLOATS if t.sort is not Sort.REAL or not t.args else stored_as(F64).fits)
         value = joined(map(visit, t.args))

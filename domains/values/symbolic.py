@@ -142,9 +142,9 @@ def elementwise(context: Context, op: Op, *operands: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.SHIFT_LEFT, Primitive.SHIFT_RIGHT)
 def shift(context: Context, op: Op, value: Term, count: Term) -> Symbolic:
-    if count.op is not TermOp.CONST or not 0 <= count.data < op.operands[0].dtype.bits:
+    if count.op is not TermOp.CONST or not 0 <= count.integer < op.operands[0].dtype.bits:
         return Flat.TOP
-    scale = const(1 << count.data)
+    scale = const(1 << count.integer)
     return value * scale if op.primitive is Primitive.SHIFT_LEFT else exact(context, op.operands[0], value) // scale
 
 
@@ -161,13 +161,11 @@ def choose(context: Context, op: Op, condition: Term, then: Term, otherwise: Ter
 def _scaled_integer(context: Context, source: Register, value: Term) -> Term | None:
     """The integer part of n * c, where c is a binary fraction and float32 holds n and the product exactly."""
     for n, c in (value.args, value.args[::-1]) if value.op is TermOp.MULTIPLY else ():
-        was_cast = n.sort is Sort.INT and n.op not in (
-            TermOp.CONST,
-            TermOp.SELECT,
-        )  # To a narrower format, it is `rounded`.
-        is_binary = c.op is TermOp.CONST and c.data > 0 and c.data.denominator.bit_count() == 1
-        if was_cast and is_binary and _bounds(context, source, n * c.data.numerator) <= Interval(0, 1 << 24):
-            return n * int(c.data.numerator) // int(c.data.denominator)
+        # Cast to a narrower format, it would be `rounded`.
+        was_cast = n.sort is Sort.INT and n.op not in (TermOp.CONST, TermOp.SELECT)
+        is_binary = c.op is TermOp.CONST and c.number > 0 and c.number.denominator.bit_count() == 1
+        if was_cast and is_binary and _bounds(context, source, n * c.number.numerator) <= Interval(0, 1 << 24):
+            return n * c.number.numerator // c.number.denominator
     return None
 
 
@@ -193,7 +191,7 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
     if target.is_float:
         # A constant that the format cannot hold is rounded as a literal is.
         if value.op is TermOp.CONST:
-            return reals.literal(float(value.data), target)
+            return reals.literal(float(value.number), target)
         return value if target.holds(F32) else reals.rounded(value, target)
     return value if target.is_integer else ~equal(value, 0)
 
@@ -263,7 +261,7 @@ def gather(context: Context, op: Op, tile: Term, position: Term) -> Symbolic:
 @SYMBOLIC.transfer(Primitive.FOLD, Primitive.SCAN)
 def fold(context: Context, op: Op, tile: Term) -> Symbolic:
     assert op.result is not None
-    (source,), (kind, axis, *reverse) = op.operands, op.attribute
+    (source,), kind, axis = op.operands, op.attribute.kind, op.attribute.axis
     sort, length, indices = sort_of(source), source.shape[axis], list(lanes(op.result.shape))
     if sort is Sort.BOOL:
         return Flat.TOP
@@ -272,7 +270,7 @@ def fold(context: Context, op: Op, tile: Term) -> Symbolic:
     where = within_box([j], [length])
     if op.primitive is Primitive.SCAN:
         own = indices.pop(axis)
-        where &= j >= own if reverse[0] else j <= own
+        where &= j >= own if op.attribute.reverse else j <= own
     body = at(tile, source.shape, [*indices[:axis], j, *indices[axis:]])
     result = reals.FOLDS[kind]([j], where, body, sort)
     span = _bounds(context, source, tile) * Interval(1, length if kind == "sum" else 1) if sort is Sort.INT else None

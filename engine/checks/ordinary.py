@@ -70,6 +70,10 @@ def _ops(block: Block) -> list[Op]:
     return [statement for statement in statements(block) if isinstance(statement, Op)]
 
 
+def _dots(block: Block) -> list[Op]:
+    return [op for op in _ops(block) if op.primitive is Primitive.DOT]
+
+
 def _is_fp8(tile: Register) -> bool:
     return tile.dtype.is_float and tile.dtype.bits == 8
 
@@ -87,8 +91,8 @@ def surely_assembles(lowered: Lowered, options: Mapping[str, int], target: Targe
     if "maxnreg" in options or options.get("num_ctas", 1) != 1 or threads > 1024:
         return False
     # A thread spills what it cannot hold, except for the accumulator of one matrix instruction.
-    for dot in lowered.dots if threads > 256 and target.capability >= 90 else ():
-        if min(dot.right.shape[-1], 256) // 2 + _SPARE_REGISTERS > _REGISTERS // threads:
+    for dot in _dots(lowered.program) if threads > 256 and target.capability >= 90 else ():
+        if min(dot.operands[1].shape[-1], 256) // 2 + _SPARE_REGISTERS > _REGISTERS // threads:
             return False
     return all(map(_is_listed, lowered.features)) and not any(map(_misuses_fp8, _ops(lowered.program)))
 
@@ -101,19 +105,15 @@ def may_pipeline(loop: Loop, lowered: Lowered) -> bool:
     """Without a `num_stages` of its own, a loop is pipelined only for the sake of a matrix product."""
     if loop.stages is not None:
         return loop.stages > 1
-    products = {dot.products for dot in lowered.dots}
-    return not products.isdisjoint(statements(loop.body)) or not {"flatten", "tl.dot_scaled"}.isdisjoint(
-        lowered.features
-    )
+    return bool(_dots(loop.body)) or not {"flatten", "tl.dot_scaled"}.isdisjoint(lowered.features)
 
 
 def _scratch(block: Block, lowered: Lowered, threads: int) -> Iterator[int]:
     """For each operation: the bytes that it takes to pass its tiles between threads, as to change their layout."""
-    imaginary = {tile for dot in lowered.dots for tile in (dot.products.result, *dot.products.operands)}
     reshapes = not _names(_RESHAPING).isdisjoint(lowered.features)
     for op in _ops(block):
-        if op.result in imaginary:
-            continue
+        if op.primitive is Primitive.DOT and op.result:  # An operand that it widens may be laid out anew first.
+            yield from (4 * math.prod(tile.shape) for tile in op.operands if tile.dtype != op.result.dtype)
         tiles = op.operands if op.primitive is Primitive.COMBINE else [op.result] if op.result else []
         for tile in tiles[:1]:
             # A plain address is computed anew in each layout that needs it.
@@ -154,9 +154,7 @@ def _live_operands(unit: Unit, lowered: Lowered, facts: Facts) -> int:
     for load in loads:
         start = next(moments[other] for other in loads if other is load or may_merge(other, load))
         starts.update({tile: min(start, starts.get(tile, start)) for tile in dataflow.carriers(program, load)})
-    lives = [
-        (starts.get(t, 0), moments[dot.products], _bytes(t)) for dot in lowered.dots for t in (dot.left, dot.right)
-    ]
+    lives = [(starts.get(t, 0), moments[dot], _bytes(t)) for dot in _dots(program) for t in dot.operands]
     return max(sum(size for start, end, size in lives if start <= now <= end) for _, now, _ in lives)
 
 
@@ -166,8 +164,9 @@ def surely_fits(unit: Unit, lowered: Lowered, facts: Facts) -> bool:
     if not all(map(_is_listed, lowered.features)):
         return False
     warps, stages = (options.get(name, DEFAULTS[name]) for name in ("num_warps", "num_stages"))
+    pairs = [dot.operands for dot in _dots(lowered.program)]
     # Each accumulator may be buffered twice, and a left operand may be kept there too.
-    columns = (-(-d.left.shape[-2] // 128) * (2 * d.right.shape[-1] + d.left.shape[-1]) for d in lowered.dots)
+    columns = (-(-left.shape[-2] // 128) * (2 * right.shape[-1] + left.shape[-1]) for left, right in pairs)
     if target.capability >= 100 and sum(columns) > _TENSOR_COLUMNS:
         return False
     peak = max(_scratch(lowered.program, lowered, 32 * warps), default=0)
@@ -175,10 +174,7 @@ def surely_fits(unit: Unit, lowered: Lowered, facts: Facts) -> bool:
         fetched = sum(_bytes(op.result) for op in _ops(loop.body) if op.primitive is Primitive.LOAD and op.result)
         buffers = fetched * max(loop.stages or stages, 1)
         peak = max(peak, buffers + max(_scratch(loop.body, lowered, 32 * warps), default=0))
-    operands, room = (
-        [_bytes(dot.left) + _bytes(dot.right) for dot in lowered.dots],
-        target.shared_memory - peak - _SLACK,
-    )
+    operands, room = [_bytes(left) + _bytes(right) for left, right in pairs], target.shared_memory - peak - _SLACK
     if sum(operands) <= room:
         return True
     # The products of an unrolled loop take turns in the same memory.

@@ -43,7 +43,7 @@ from formalera.engine.refute.witnesses import confirm
 
 EQUAL_STORES = "overlapping stores write equal values"
 ATOMIC_ORDER = "float atomics may be applied in any order"
-_EXCHANGING = frozenset({Primitive.FOLD, Primitive.SCAN, Primitive.COMBINE})
+_EXCHANGING = frozenset({Primitive.FOLD, Primitive.SCAN, Primitive.COMBINE, Primitive.DOT})
 
 
 def _unfenced(first: MemoryAccess, second: MemoryAccess, barriers: Sequence[Site]) -> Term:

@@ -41,8 +41,12 @@ class _Fixpoint(Generic[V]):
     def block(self, block: Block) -> None:
         for statement in block:
             match statement:
-                case Op():
+                case Op(definition=()):
                     self.op(statement)
+                case Op():  # The definition always runs, since another domain may ask about its registers.
+                    self.block(statement.definition)
+                    if statement.primitive in self.domain.transfers:
+                        self.op(statement)
                 case Branch():
                     self.block(statement.then)
                     self.block(statement.otherwise)

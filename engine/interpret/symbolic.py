@@ -184,6 +184,8 @@ class SymbolicRun:
             self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", tile, claim)
         elif op.primitive is Primitive.COMBINE:
             combiners.combine(self, op)
+        elif op.definition:
+            self.block(op.definition)
         elif op.result is not None:
             value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
             self.values[op.result] = value if isinstance(value, Term) else self.unmodelled(op, op.operands)

@@ -21,7 +21,9 @@ from formalera.domains.core.primitives import (
 )
 
 _MOST_THREADS = 1024  # In one program. A tile of fewer elements may be held whole by several warps.
-_MOVES_LANES = frozenset(Primitive[name] for name in ("RESHAPE", "PERMUTE", "GATHER", "FOLD", "COMBINE", "OPAQUE"))
+_MOVES_LANES = frozenset(
+    Primitive[name] for name in ("RESHAPE", "PERMUTE", "GATHER", "FOLD", "DOT", "COMBINE", "OPAQUE")
+)
 _ACCESSES = (Primitive.LOAD, Primitive.STORE, Primitive.ATOMIC)
 Node = Register | Op  # An Op stands for its effect.
 
@@ -149,15 +151,15 @@ def carriers(program: Block, load: Op) -> set[Register]:
 def _elements(node: Node) -> int:
     if isinstance(node, Register):
         return math.prod(node.shape)
-    return max(map(_elements, (*node.operands, node.result) if node.result else node.operands), default=1)
+    return max(map(_elements, (*node.operands, *node.definition, *filter(None, [node.result]))), default=1)
 
 
 def _is_exchanged(has_copies: bool, register: Register, user: Node) -> bool:
     """Whether warps get this operand from one another: a matrix of a `dot`, or a reduction that fills them all."""
     if not isinstance(user, Op) or user.result is None:
         return False
-    if user.primitive is Primitive.MULTIPLY and not has_copies:
-        return len(register.shape) >= 3 and sum(n > 1 for n in register.shape) >= 2 and 1 in register.shape[-3::2]
+    if user.primitive is Primitive.DOT:
+        return not has_copies and sum(n > 1 for n in register.shape) >= 2
     return user.primitive is Primitive.FOLD and _elements(register) >= _MOST_THREADS
 
 
@@ -178,4 +180,4 @@ def may_change_layout(program: Block, load: Op, store: Op, threads: int) -> bool
         return False
     tiles = (load.result, *(op.result for op in users if op.result))
     is_matrix = any(sum(n > 1 for n in tile.shape) > 1 for tile in tiles)
-    return is_matrix or any(op.primitive is Primitive.GATHER for op in users)
+    return is_matrix or any(op.primitive in (Primitive.GATHER, Primitive.DOT) for op in users)

@@ -20,12 +20,12 @@ from formalera.engine.ir.plan import KernelLaunch, Plan, Variant
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.lowering import arguments
 from formalera.engine.lowering.builtins.table import is_modelled
-from formalera.engine.lowering.emit.builder import Builder, Dot
+from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import registers
 from formalera.engine.lowering.promises import with_promises
 from formalera.engine.lowering.syntax import functions, statements
 
-__all__ = ["Dot", "Lowered", "is_modelled", "lower"]
+__all__ = ["Lowered", "is_modelled", "lower"]
 
 
 class Lowered(NamedTuple):
@@ -33,7 +33,6 @@ class Lowered(NamedTuple):
 
     program: Block
     features: Mapping[str, Location]  # Each builtin and each rare option, at its first use.
-    dots: tuple[Dot, ...]
 
 
 def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[str, Buffer], facts: Facts) -> Lowered:
@@ -63,4 +62,4 @@ def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[s
         raise
     except RecursionError:
         raise Unsupported("the kernel's code nests too deeply", b.location) from None
-    return Lowered(program, b.features, tuple(b.dots))
+    return Lowered(program, b.features)

@@ -173,6 +173,12 @@ class _Generator:
             attribute = Combiner((pair[0],), (pair[1],), (merge.result,), (merge,), axis, None), 0
         self.emit(primitive, a.dtype, a.shape[:axis] + a.shape[axis + 1 :], a, attribute=attribute)
 
+    def dot(self) -> None:
+        a = self.pick((F32, F16, I8))
+        rows, inner = (4 if n == 1 else n for n in (1, 1, *a.shape)[-2:])
+        left, right = (self.like(self.register(a.dtype, shape)) for shape in ((rows, inner), (inner, 4)))
+        self.emit(P.DOT, I32 if a.dtype == I8 else self.rng.choice((a.dtype, F32)), (rows, 4), left, right)
+
     def load(self, dtype: DType | None = None) -> None:
         dtype, index = dtype or self.rng.choice(_INTEGERS + _FLOATS), self.pick([I32], bool)
         inside = self.emit(P.AND, I32, index.shape, index, self.literal(I32, _ELEMENTS - 1))
@@ -245,6 +251,7 @@ _MAKERS: dict[Primitive, Callable[[_Generator], object]] = {
     P.FOLD: lambda g: g.reduce(P.FOLD),
     P.SCAN: lambda g: g.reduce(P.SCAN),
     P.COMBINE: lambda g: g.reduce(P.COMBINE),
+    P.DOT: _Generator.dot,
 }
 
 

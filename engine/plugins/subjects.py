@@ -93,4 +93,5 @@ def _rewritten(block: Block, rule: Callable[[Op], Op]) -> Block:
                 return replace(statement, body=_rewritten(statement.body, rule))
         return statement
 
-    return tuple(map(visit, block))
+    spelt_out = (part for s in block for part in (isinstance(s, Op) and s.definition) or (s,))
+    return tuple(map(visit, spelt_out))

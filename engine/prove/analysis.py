@@ -87,7 +87,7 @@ def _pieces(state: Analysis, events: Sequence[Event]) -> dict[MemoryAccess, Know
 
 def _roundings(program: Block) -> Iterator[str]:
     for op in statements(program):
-        if isinstance(op, Op) and op.primitive is Primitive.MULTIPLY and op.attribute:
+        if isinstance(op, Op) and op.primitive is Primitive.DOT and op.attribute:
             yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
 
 

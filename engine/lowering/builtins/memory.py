@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from functools import partial, reduce
 
 from formalera.domains.core.dtypes import BF16, BOOL, F16, I8, I64
-from formalera.domains.core.primitives import Primitive, Register
+from formalera.domains.core.primitives import AtomicAttribute, Primitive, Register
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit.builder import Builder
@@ -74,7 +74,7 @@ def update(
         raise Unsupported("an atomic with `scope='cta'` is not atomic between programs, which is not modelled")
     b.features.setdefault(f"atomic {kind} on {element}", b.location)
     result = b.register(element, pointer.offset.shape)
-    b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), (pointer.pointee, kind), result)
+    b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), AtomicAttribute(pointer.pointee, kind), result)
     return result
 
 

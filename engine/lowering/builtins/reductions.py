@@ -8,14 +8,24 @@ from dataclasses import dataclass
 from functools import partial
 
 from formalera.domains.core.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
-from formalera.domains.core.primitives import Block, Combiner, Op, Primitive, Register, Statement
+from formalera.domains.core.primitives import (
+    Block,
+    CombineAttribute,
+    Combiner,
+    FoldAttribute,
+    Op,
+    Primitive,
+    Register,
+    ScanAttribute,
+    Statement,
+)
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Function
 from formalera.engine.lowering.builtins.elementwise import fdiv, math_function
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
-from formalera.engine.lowering.emit.builder import Builder, Dot
+from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import checked_axis, checked_shape, is_signed
 from formalera.engine.lowering.emit.values import Shape, Value, describe, mismatch, require_alike
 
@@ -36,7 +46,7 @@ def _fold(b: Builder, kind: str, tile: Register, axis: int) -> Register:
         if kind == "sum":
             raise Unsupported("a sum in one bit is not modelled")
         return b.cast(_fold(b, kind, b.cast(tile, I32), axis), BOOL)
-    return b.emit(Primitive.FOLD, tile.dtype, _without(tile.shape, axis), (tile,), (kind, axis))
+    return b.emit(Primitive.FOLD, tile.dtype, _without(tile.shape, axis), (tile,), FoldAttribute(kind, axis))
 
 
 def _along(
@@ -120,7 +130,8 @@ for _name in ("tl.xor_sum", "tl.reduce_or"):
 def _scan(b: Builder, kind: str, tile: Register, axis: Value, reverse: Value) -> Register:
     if tile.dtype == BOOL:
         raise Unsupported("a scan in one bit is not modelled")
-    return b.emit(Primitive.SCAN, tile.dtype, tile.shape, (tile,), (kind, _axis(b, tile, axis), b.flag(reverse)))
+    attribute = ScanAttribute(kind, _axis(b, tile, axis), b.flag(reverse))
+    return b.emit(Primitive.SCAN, tile.dtype, tile.shape, (tile,), attribute)
 
 
 @builtin("tl.cumsum", method=True)
@@ -158,7 +169,9 @@ class _Function:
         if len(ops) < len(self.body):
             return tuple(b.opaque("a combiner with branches or tiles", t.dtype, *tiles, shape=shape) for t in tiles)
         combiner = Combiner(self.operands[: len(tiles)], self.operands[len(tiles) :], self.results, ops, axis, reverse)
-        return tuple(b.emit(Primitive.COMBINE, t.dtype, shape, tiles, (combiner, n)) for n, t in enumerate(tiles))
+        return tuple(
+            b.emit(Primitive.COMBINE, t.dtype, shape, tiles, CombineAttribute(combiner, n)) for n, t in enumerate(tiles)
+        )
 
 
 def _live(body: Sequence[Statement], results: Tiles) -> Block:
@@ -278,14 +291,9 @@ def dot(
     if acc is not None and not (tensor(acc).shape == shape and acc.dtype == dtype == out_dtype):
         raise Invalid(f"`tl.dot` gives {dtype}{list(shape)} for `out_dtype={out_dtype}`, but `acc` is {describe(acc)}")
 
-    rows = b.cast(b.reshape(input, (*left, 1)), dtype)
-    columns = b.cast(b.reshape(other, (*right[:-2], 1, *right[-2:])), dtype)
     precision = _precision(b, input_precision, allow_tf32)
     operands = precision if input.dtype == F32 and precision in _NARROW_PRECISIONS else None
-    products = b.register(dtype, (*left, right[-1]))
-    b.statements.append(product := Op(Primitive.MULTIPLY, products, (rows, columns), operands, b.location))
-    b.dots.append(Dot(input, other, product))
     mode = f" as {precision}" if input.dtype == F32 else ""
     b.features.setdefault(f"{'batched ' * (len(left) > 2)}dot of {input.dtype} into {dtype}{mode}", b.location)
-    result = _fold(b, "sum", products, len(left) - 1)
+    result = b.emit(Primitive.DOT, dtype, shape, (input, other), operands)
     return result if acc is None else b.map(Primitive.ADD, acc, result)

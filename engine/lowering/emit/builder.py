@@ -33,12 +33,6 @@ class Hint(NamedTuple):
         return f"{self.name}(..., {self.amounts[axis]})"
 
 
-class Dot(NamedTuple):
-    left: Register
-    right: Register
-    products: Op  # The MULTIPLY that it lowers to. No hardware holds that tile.
-
-
 class Builder:
     """The state of one lowering. Errors are raised without a location; `lower` adds the current one."""
 
@@ -57,7 +51,6 @@ class Builder:
         self.steps = 0  # Of the kernel's statements.
         self.copies: dict[Register, tuple[Register, ...]] = {}  # What control flow may pass into a register.
         self.features: dict[str, Location] = {}  # Each builtin and each rare option, at its first use.
-        self.dots: list[Dot] = []
         self.hints: dict[Register, list[Hint]] = {}
         self.formals: set[Register] = set()  # Parameters and loop variables. No operation defines them, to hold a hint.
         self.results: dict[Register, tuple[Register, ...]] = {}  # Of a builtin that has several, by each of them.

@@ -19,7 +19,9 @@ def emit_loop(b: Builder, loop: Loop, span: Range) -> None:
     bounds = [n for n in (span.start, span.stop, span.step) if type(n) is int and abs(n) < _SMALL]
     trips = range(*bounds) if len(bounds) == 3 else range(0)
     body = [op for op in loop.body if isinstance(op, Op) and op.primitive not in _NOT_PLAIN]
-    is_short = 0 < len(trips) <= _MOST_TRIPS and len(trips) * len(body) <= _MOST_OPERATIONS
+    is_short = (
+        0 < len(trips) <= _MOST_TRIPS and len(trips) * sum(len(op.definition) or 1 for op in body) <= _MOST_OPERATIONS
+    )
     defined = [*(op.result for op in body), *(variable.current for variable in loop.carried)]
     if not is_short or len(body) < len(loop.body) or not b.hints.keys().isdisjoint(defined):
         b.statements.append(loop)

@@ -218,12 +218,12 @@ _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin
 
 @_implements(Primitive.FOLD, Primitive.SCAN)
 def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
-    kind, axis, *reverse = op.attribute
+    kind, axis = op.attribute.kind, op.attribute.axis
 
     def along(combiner: np.ufunc, part: Array) -> Array:
         if op.primitive is Primitive.FOLD:
             return np.asarray(combiner.reduce(part, axis=axis, dtype=part.dtype))
-        if reverse[0]:
+        if op.attribute.reverse:
             return np.flip(combiner.accumulate(np.flip(part, axis), axis=axis, dtype=part.dtype), axis)
         return combiner.accumulate(part, axis=axis, dtype=part.dtype)
 
@@ -238,8 +238,8 @@ def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
 
 def narrow_sum(op: Op, tile: Tile) -> Tile:
     """A sum or its prefixes, with every addition rounded. They form a balanced tree, the order that loses least."""
-    _, axis, *reverse = op.attribute
-    dtype, order = result_of(op).dtype, slice(None, None, -1 if any(reverse) else 1)
+    axis, reverse = op.attribute.axis, op.primitive is Primitive.SCAN and op.attribute.reverse
+    dtype, order = result_of(op).dtype, slice(None, None, -1 if reverse else 1)
     values, step = np.moveaxis(tile.values, axis, 0)[order], 1
     while step < len(values):
         if op.primitive is Primitive.FOLD:
@@ -250,22 +250,13 @@ def narrow_sum(op: Op, tile: Tile) -> Tile:
     return _fold(op, values.dtype, tile)._replace(values=values)
 
 
-def contract(a: Tile, b: Tile, axis: int) -> Tile | None:
-    """The sum of the floats a * b along `axis`, if that is a matrix product. Both have one shape."""
-    left, right = (_compact(np.moveaxis(tile.values, axis, -1)) for tile in (a, b))
-    if left.shape[-2] != 1:
-        left, right = right, left
-    if left.shape[-2] != 1 or right.shape[-3] != 1:
-        return None
-    product = left[..., 0, :] @ right[..., 0, :, :].swapaxes(-1, -2)
-    taints = union(a.taints, b.taints)
-    return Tile(product, {taint: np.asarray(_compact(lanes, axis).any(axis)) for taint, lanes in taints.items()})
-
-
-def _compact(part: Array, keep: int = -1) -> Array:
-    """Undoes broadcasting, except along the axis `keep`."""
-    repeated = [stride == 0 and axis != keep % part.ndim for axis, stride in enumerate(part.strides)]
-    return part[tuple(slice(1) if once else slice(None) for once in repeated)]
+@_implements(Primitive.DOT)
+def _dot(op: Op, storage: Storage, a: Tile, b: Tile) -> Tile:
+    """Of floats. A taint spreads along its row or its column."""
+    sides = (
+        {t: lanes.any(axis, keepdims=True) for t, lanes in tile.taints.items()} for tile, axis in ((a, -1), (b, -2))
+    )
+    return Tile(a.values @ b.values, union(*sides))
 
 
 @_implements(Primitive.OPAQUE)

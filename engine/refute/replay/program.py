@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -116,17 +115,19 @@ class Program:
             self._effect(op, [registers[operand] for operand in op.operands])
         elif result in around.uniform:
             registers[result] = around.uniform[result]
-        elif (tile := self._value(op, result)) is None:
-            around.budget.spend(math.prod(result.shape) // 16, op.location)
         else:
+            tile = self._value(op)
             if around.watch and result.dtype.is_float:
                 around.watch(op, tile.values)
             registers[result] = tile = tile.spread(result.shape)
             if op.primitive not in _VARYING and all(operand in around.uniform for operand in op.operands):
                 around.uniform[result] = tile
             around.budget.spend(tile.values.size, op.location)
+            if op.primitive is Primitive.DOT:  # A matrix product of floats does about 16 lanes for the price of one.
+                products = tile.values.size * op.operands[0].shape[-1]
+                around.budget.spend(products // 16 if result.dtype.is_float else products, op.location)
 
-    def _value(self, op: Op, result: Register) -> Tile | None:
+    def _value(self, op: Op) -> Tile:
         registers = self._registers
         if op.primitive is Primitive.SCALAR:
             return registers.constant(self._around.scalar(op.attribute), op)
@@ -253,7 +254,7 @@ class Program:
         offset, mask, value = (tile.spread(shape) for tile in operands)
         landed = self._access(op, offset, mask, value)
         if landed.any():
-            atomic = op.attribute[1] if op.primitive is Primitive.ATOMIC else None
+            atomic = op.attribute.kind if op.primitive is Primitive.ATOMIC else None
             write = Write.of(offset.values[landed], value.moved(lambda part: part[landed]), atomic, op.location)
             if atomic and self._around.arithmetic.narrows(dtype := op.operands[2].dtype, op):
                 write = write._replace(narrow=dtype)

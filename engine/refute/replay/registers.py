@@ -11,22 +11,14 @@ from formalera.domains.core.primitives import Combiner, Op, Primitive, Register
 from formalera.domains.values.formats import ARITHMETIC
 from formalera.engine.refute.replay import ring
 from formalera.engine.refute.replay.arithmetic import Arithmetic, held_in
-from formalera.engine.refute.replay.operations import OPERATIONS, contract, narrow_sum, result_of
+from formalera.engine.refute.replay.operations import OPERATIONS, narrow_sum, result_of
 from formalera.engine.refute.replay.records import Inconclusive
-from formalera.engine.refute.replay.tiles import Tile, union
+from formalera.engine.refute.replay.tiles import Tile
 
 
 class Registers(dict[Register, Tile]):
-    """A product of float tiles waits until it is read, since a sum of it may be a matrix product."""
-
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._arithmetic = arithmetic
-        self._products: dict[Register, tuple[Op, Tile, Tile]] = {}
-
-    def __missing__(self, register: Register) -> Tile:
-        op, a, b = self._products[register]
-        self[register] = self._rounded(op, Tile(a.values * b.values, union(a.taints, b.taints)))
-        return self[register]
 
     def constant(self, number: int | float, op: Op) -> Tile:
         dtype = result_of(op).dtype
@@ -35,38 +27,31 @@ class Registers(dict[Register, Tile]):
         value = self._arithmetic.literal(float(number), dtype) if dtype.is_float else number
         return Tile(np.array(value, dtype=self._arithmetic.storage(dtype)))
 
-    def compute(self, op: Op) -> Tile | None:
-        """None for a product that waits."""
-        result, primitive = result_of(op), op.primitive
-        if primitive is Primitive.MULTIPLY and result.dtype.is_float and len(result.shape) >= 3:
-            a, b = (self[operand].spread(result.shape) for operand in op.operands)
-            self._products[result] = op, a, b
-            self.pop(result, None)
-            return None
-        if primitive is Primitive.FOLD and op.attribute[0] == "sum" and op.operands[0] in self._products:
-            _, a, b = self._products[op.operands[0]]
-            if tile := contract(a, b, op.attribute[1]):
-                return self._rounded(op, tile)
+    def compute(self, op: Op) -> Tile:
         return self._apply(op, [self[operand] for operand in op.operands])
 
     def _narrows(self, op: Op) -> bool:
         return op.primitive in ARITHMETIC and self._arithmetic.narrows(result_of(op).dtype, op)
 
-    def _rounded(self, op: Op, tile: Tile) -> Tile:
-        return tile._replace(values=held_in(result_of(op).dtype, tile.values)) if self._narrows(op) else tile
-
     def _apply(self, op: Op, operands: Sequence[Tile]) -> Tile:
         if op.primitive is Primitive.LITERAL:
             return self.constant(op.attribute, op)
         if op.primitive is Primitive.COMBINE:
-            combiner, position = op.attribute
-            return self._combine(combiner, operands)[int(position)]
-        if op.primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute[0] == "sum" and self._narrows(op):
+            position: int = op.attribute.position
+            return self._combine(op.attribute.combiner, operands)[position]
+        if op.definition and not result_of(op).dtype.is_float:  # Integers may wrap at each step.
+            values = dict(zip(op.operands, operands, strict=True))
+            for part in op.definition:
+                result = result_of(part)
+                values[result] = self._apply(part, [values[r] for r in part.operands]).spread(result.shape)
+            return values[result_of(op)]
+        if op.primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute.kind == "sum" and self._narrows(op):
             return narrow_sum(op, *operands)
         if op.primitive not in OPERATIONS:
             raise Inconclusive(f"{op.primitive.name} is not replayed", op.location)
         tile = OPERATIONS[op.primitive](op, self._arithmetic.storage(result_of(op).dtype), *operands)
-        return self._rounded(op, tile) if self._arithmetic.machine else tile
+        narrows = self._arithmetic.machine and self._narrows(op)
+        return tile._replace(values=held_in(result_of(op).dtype, tile.values)) if narrows else tile
 
     def _combine(self, combiner: Combiner, tiles: Sequence[Tile]) -> list[Tile]:
         """In a balanced tree of neighbours. A scan doubles the reach of every lane at each step."""

@@ -44,8 +44,8 @@ def maximises(setting: ReplayProgram) -> bool:
 
 def is_softmax_like(setting: ReplayProgram) -> bool:
     """Whether a maximum is taken along a tile, with no matrix product to magnify the mean of the inputs."""
-    folds = (op for op in operations(setting) if op.primitive is Primitive.FOLD)
-    return maximises(setting) and all(len(op.operands[0].shape) < 3 for op in folds)
+    folds = (op for op in operations(setting) if op.primitive in (Primitive.FOLD, Primitive.DOT))
+    return maximises(setting) and all(op.primitive is Primitive.FOLD and len(op.operands[0].shape) < 3 for op in folds)
 
 
 def _formulas(setting: ReplayProgram) -> list[Term]:

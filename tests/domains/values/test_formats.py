@@ -59,10 +59,10 @@ def test_float32_is_narrow_only_beside_float64():
     assert roles(cast(given(F64), F32, working=F64)) == {(F32, "last")}
 
 
-@pytest.mark.parametrize(("shape", "role"), [((1, 16, 8), "operand"), ((8, 16, 8), "value")])
-def test_only_a_dot_makes_an_operand(shape, role):
-    left = cast(cast(given(F32, (8, 16, 1)), BF16), F32)
-    assert roles(apply(Primitive.MULTIPLY, F32, left, given(F32, shape))) == {(BF16, role)}
+@pytest.mark.parametrize(("primitive", "role"), [(Primitive.DOT, "operand"), (Primitive.MULTIPLY, "value")])
+def test_only_a_dot_makes_an_operand(primitive, role):
+    left = cast(cast(given(F32, (16, 16)), BF16), F32)
+    assert roles(apply(primitive, F32, left, given(F32, (16, 16)))) == {(BF16, role)}
 
 
 def test_a_long_run_of_roundings_is_an_accumulator_in_a_kernel_and_in_a_formula():

@@ -15,13 +15,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompilationError, make_backend
 
 from formalera.domains.core.dtypes import DTYPES
-from formalera.domains.core.primitives import Branch, Call, Location, Loop, Op, Register, While
+from formalera.domains.core.primitives import ATTRIBUTES, Branch, Call, Location, Loop, Op, Register, While
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, equal, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.errors import Invalid, Split
 from formalera.engine.ir.plan import KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.vocabulary import conforms
 from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
 from formalera.engine.lowering.emit.values import Pointer, Unsettled
@@ -110,6 +111,7 @@ def check_registers(block, visible=frozenset(), defined=None):
     for s in block:
         if isinstance(s, Op):
             assert visible >= set(s.operands), s
+            assert conforms(s.attribute, ATTRIBUTES.get(s.primitive)), s
             visible |= define_all([s.result] if s.result else [])
         elif isinstance(s, Branch):
             then, otherwise = (check_registers(arm, visible, defined) for arm in (s.then, s.otherwise))

@@ -272,9 +272,9 @@ def test_an_endless_loop_spends_the_budget_but_keeps_earlier_violations():
 def test_a_matrix_product_has_the_taints_of_its_rows():
     b = Builder()
     x = b.load("x", b.lanes(64), b.below(b.lanes(64), 60))
-    left = b.op(P.RESHAPE, x, shape=(8, 8, 1))
-    right = b.op(P.RESHAPE, b.op(P.CAST, b.lanes(64), dtype=F32), shape=(1, 8, 8))
-    product = b.op(P.FOLD, b.op(P.MULTIPLY, left, right), attribute=("sum", 1), shape=(8, 8))
+    left = b.op(P.RESHAPE, x, shape=(8, 8))
+    right = b.op(P.RESHAPE, b.op(P.CAST, b.lanes(64), dtype=F32), shape=(8, 8))
+    product = b.op(P.DOT, left, right, shape=(8, 8))
     b.store("y", b.lanes(64), b.op(P.RESHAPE, product, shape=(64,)))
     replay, inputs = replay_of(b.stage(ONE), rows=8)
     grid = np.indices((8, 8))
