@@ -134,9 +134,8 @@ def _check_theory(parameter: Buffer | Scalar, registry: Registry) -> None:
     if not (isinstance(parameter, Buffer) and parameter.contents and (name := parameter.contents.theory)):
         return
     if not (theory := registry.theory(name)):
-        known = [*BUILT_IN, *(loaded.name for loaded in registry.theories)]
-        hint = suggestion(name, known) or f"; the theories here are {', '.join(known)}"
-        raise UsageError(f"no theory named {name!r} is loaded{hint}")
+        known = ", ".join(dict.fromkeys(other.name for other in (*BUILT_IN.values(), *registry.theories)))
+        raise UsageError(f"no theory named {name!r} is loaded, only {known}; --domain loads others, but not in the gate")
     if theory.rank not in (None, len(parameter.sizes)):
         wanted = "one dimension" if theory.rank == 1 else f"{theory.rank} dimensions"
         raise UsageError(f"`{theory}` needs a tensor of {wanted}")
