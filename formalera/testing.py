@@ -10,13 +10,14 @@ from itertools import product
 from typing import Any
 
 from formalera.domains.core.primitives import Loop, Op, Primitive, Register, statements
+from formalera.domains.theories.laws import check_theory
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
 from formalera.engine.plugins import programs as generated
 from formalera.engine.plugins.launches import Launch
 from formalera.engine.refute.replay.tiles import Array
 
-__all__ = ["check_domain"]
+__all__ = ["check_domain", "check_theory"]
 
 Contains = Callable[[V, Array, Mapping[Register, Array]], bool]
 _SAMPLES = 24  # The laws are tried on every triple of them.

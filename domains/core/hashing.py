@@ -28,4 +28,4 @@ def random_bits(seed: int, indices: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 def uniform(bits: NDArray[Any]) -> NDArray[Any]:
     """Strictly between 0 and 1."""
-    return ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    return np.asarray(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)

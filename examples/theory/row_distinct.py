@@ -1,6 +1,6 @@
 """A theory of matrices with no value twice in a row, such as the indices of a top-k.
 
-    formalera analyze scatter.py --domain row_distinct.py --trust row_distinct
+formalera analyze scatter.py --domain row_distinct.py --trust row_distinct
 """
 
 import numpy as np

@@ -13,6 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 from formalera import frontends
 from formalera.api.importer import Importer, surroundings
 from formalera.domains.core.budget import OutOfTime, deadline
+from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.registry import Registry
@@ -86,6 +87,8 @@ def attempt(run: RunState, step: Callable[..., T], number: int, seconds: float |
         result.value = out_of_time(unit.options.timeout)
     except Unsupported as error:
         result.value = unknown(error.reason, error.location)
+    except PluginError as error:
+        result.value = unknown(str(error), raised_at(error.cause))
     except SystemExit as error:
         result.value = unknown(f"the function called sys.exit({error.code!r})", raised_at(error))
     except Exception as error:

@@ -135,7 +135,7 @@ def _check_theory(parameter: Buffer | Scalar, registry: Registry) -> None:
         return
     if not (theory := registry.theory(name)):
         known = ", ".join(dict.fromkeys(other.name for other in (*BUILT_IN.values(), *registry.theories)))
-        raise UsageError(f"no theory named {name!r} is loaded, only {known}; --domain loads others, but not in the gate")
+        raise UsageError(f"no theory named {name!r} is loaded, only {known}; use --domain (the gate loads none)")
     if theory.rank not in (None, len(parameter.sizes)):
         wanted = "one dimension" if theory.rank == 1 else f"{theory.rank} dimensions"
         raise UsageError(f"`{theory}` needs a tensor of {wanted}")

@@ -134,7 +134,9 @@ class _Integers(_Source):
         )
         self.by_theory: LazyContents | None = None
         if self.theory:
-            pinned = {int(self._positions(index)): int(value) for index, value in self.fixed.items()}
+            pinned = {
+                int(self._positions([*map(np.asarray, index)])): int(value) for index, value in self.fixed.items()
+            }
             request = DrawRequest(self.dimensions, self.least, self.greatest, self.key, pinned, self.shape)
             theory = registry.theory(self.theory)
             self.by_theory = witness_contents(theory, request) if theory and self.legal else None
@@ -146,7 +148,7 @@ class _Integers(_Source):
         values = self.by_theory(self._positions(indices)) if self.by_theory else self._independent(indices)
         return np.asarray(values).astype(self.storage)
 
-    def _positions(self, indices: Sequence[Array] | Index) -> Array:
+    def _positions(self, indices: Sequence[Array]) -> Array:
         flat = np.zeros((), dtype=np.int64)
         for index, size in zip(indices, self.dimensions, strict=True):
             flat = flat * size + index
