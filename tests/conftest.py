@@ -4,6 +4,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import formalera
+from formalera.gate.client.dispatch import host_gaps
+
 # A bug in the engine should fail a test, not turn into UNKNOWN.
 os.environ["FORMALERA_DEBUG"] = "1"
 # As in the command's own workers. At the default rate, the collector walks torch's objects again and again.
@@ -36,6 +39,13 @@ def session_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def gate():
+    """One for all, since it takes seconds to start."""
+    with formalera.Gate(workers=1, timeout=300, unconfined=bool(host_gaps())) as opened:
+        yield opened
 
 
 @pytest.fixture(autouse=True)

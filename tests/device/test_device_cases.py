@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import formalera
-from formalera.gate.client.dispatch import host_gaps
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())
@@ -30,12 +29,7 @@ def test_verify(name):
     assert (report.result, report.level) == expected(case), report.reason
 
 
-@pytest.fixture(scope="module")
-def gate():
-    with formalera.Gate(1, timeout=300, unconfined=bool(host_gaps())) as opened:
-        yield opened
-
-
+@pytest.mark.sweep(one_in=5, keep=lambda name: CASES[name]["expect"] != "PASSED")
 @pytest.mark.parametrize("name", CASES)
 def test_gate(name, gate):
     case, source = CASES[name], (FOLDER / f"{name}.py").read_text()

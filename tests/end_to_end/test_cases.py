@@ -25,6 +25,7 @@ def verify(path, case):
     return formalera.verify(module.run, reference=module.reference, args=case["args"], where=case["where"])
 
 
+@pytest.mark.sweep(one_in=8, keep=lambda path: CASES[path]["expect"] in ("UNSAFE", "RACE"))
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_analyze(path):
     case = CASES[path]
@@ -59,7 +60,12 @@ def rewritings():
         yield pytest.param(path, name, source, id=f"{path.stem}-{name}")
 
 
-@pytest.mark.parametrize(("path", "rewrite", "source"), [*rewritings()])
+REWRITINGS = [*rewritings()]
+ONE_OF_EACH = {rewrite: path for path, rewrite, _ in (rewriting.values for rewriting in REWRITINGS)}
+
+
+@pytest.mark.sweep(one_in=10, keep=lambda path, rewrite: ONE_OF_EACH[rewrite] == path)
+@pytest.mark.parametrize(("path", "rewrite", "source"), REWRITINGS)
 def test_a_rewrite_keeps_the_verdict(path, rewrite, source, tmp_path):
     (tmp_path / path.name).write_text(source)
     result = verify(tmp_path / path.name, CASES[path])

@@ -182,6 +182,7 @@ def test_a_descriptors_atomic_maximum_of_halves():
     assert analyzed(body, x="f16[N]", before=before).startswith("PROVED")
 
 
+@pytest.mark.sweep(keep=lambda device: device == "h100")
 @pytest.mark.parametrize("device", ["h100", "l40s", "b200"])
 def test_the_quick_check_clears_nothing_that_the_compiler_refuses(device):
     draw = random.Random(device)

@@ -19,14 +19,14 @@ class Case(NamedTuple):
 CASES = {}
 
 
-def case(kernel, caller, reference, args, *where):
+def case(kernel, caller, reference, args, *where, name="", **constexprs):
     for fault in (False, True):
-        name = kernel.__name__ + "_faulty" * fault
-        CASES[name] = Case(caller(partial(_launcher, kernel, fault)), reference, args, where, not fault)
+        run = caller(partial(_launcher, kernel, {"FAULT": fault, **constexprs}))
+        CASES[(name or kernel.__name__) + "_faulty" * fault] = Case(run, reference, args, where, not fault)
 
 
-def _launcher(kernel, fault, *grid):
-    return partial(kernel[grid or (1,)], FAULT=fault)
+def _launcher(kernel, constexprs, *grid):
+    return partial(kernel[grid or (1,)], **constexprs)
 
 
 def of_one(dtype=torch.float32, whole=False):
@@ -100,7 +100,9 @@ case(kernels.running_product, of_one(whole=True), lambda x: x.cumprod(0), ONE, "
 case(kernels.product_by_lanes, of_one(), lambda x: x.prod(), ONE, LONG)
 case(kernels.recurrence_in_turn, of_two(whole=True), recurrence, TWO, LONG)
 case(kernels.recurrence_by_scans, of_two(whole=True), recurrence, TWO, LONG)
-case(kernels.decay_by_chunks, of_two(whole=True), decayed, ("a=f32[N] in -1..0", "x=f32[N]"), LONG)
+DECAY = kernels.decay_by_chunks, of_two(whole=True), decayed, ("a=f32[N] in -1..0", "x=f32[N]"), LONG
+case(*DECAY)
+case(*DECAY, name="decay_by_short_chunks", CHUNK=4)
 
 
 def causal_caller(launch):
@@ -213,9 +215,9 @@ def pooling(x):
 case(kernels.unrolled_pooling, pooling_caller, pooling, ["x=f32[2*N]"], LONG)
 
 
-def layers_caller(launch):
+def layers_caller(depth, launch):
     def run(x, w):
-        for _ in range(4):
+        for _ in range(depth):
             x, below = torch.empty_like(x), x
             launch(triton.cdiv(x.shape[0], 32))(below, w, x, x.shape[0])
         return x
@@ -223,13 +225,18 @@ def layers_caller(launch):
     return run
 
 
-def layers(x, w):
-    for _ in range(4):
-        x = torch.nn.functional.gelu(w @ x, approximate="tanh")
-    return x
+def layers(depth):
+    def reference(x, w):
+        for _ in range(depth):
+            x = torch.nn.functional.gelu(w @ x, approximate="tanh")
+        return x
+
+    return reference
 
 
-case(kernels.layer, layers_caller, layers, ["x=f32[N]", "w=f32[N,N]"], "N <= 4096")
+for depth in 2, 4:
+    LAYERS = kernels.layer, partial(layers_caller, depth), layers(depth), ["x=f32[N]", "w=f32[N,N]"], "N <= 4096"
+    case(*LAYERS, name=f"{depth}_layers")
 
 
 def averages_caller(launch):

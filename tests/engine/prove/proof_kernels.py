@@ -228,10 +228,10 @@ def recurrence_in_turn(A, X, Out, N, FAULT: tl.constexpr):
 
 
 @triton.jit
-def decay_by_chunks(G, X, Out, N, FAULT: tl.constexpr):
+def decay_by_chunks(G, X, Out, N, FAULT: tl.constexpr, CHUNK: tl.constexpr = 16):
     carry = 0.0
-    for start in range(0, N, 16):
-        i = start + tl.arange(0, 16)
+    for start in range(0, N, CHUNK):
+        i = start + tl.arange(0, CHUNK)
         g, x = tl.load(G + i, mask=i < N, other=0.0), tl.load(X + i, mask=i < N, other=0.0)
         decay, whole = tl.cumsum(g, 0), tl.sum(g, 0)
         inside = tl.where(i[:, None] >= i[None, :], tl.exp(decay[:, None] - decay[None, :]), 0.0)

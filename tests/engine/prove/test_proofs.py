@@ -20,6 +20,8 @@ def test_the_kernel_is_proved(name):
     assert result.level == "PROVED", result.reason or result.findings
 
 
+# Every attempt at a proof must run out, which takes these two a minute. Each has a smaller twin with the same fault.
+@pytest.mark.sweep(keep=lambda name: name not in ("decay_by_chunks_faulty", "4_layers_faulty"))
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.right])
 def test_the_prover_leaves_a_near_miss_open(name):
     case = CASES[name]

@@ -8,6 +8,7 @@ from textwrap import dedent
 import pytest
 import torch
 from triton.runtime.jit import JITFunction
+from warm_python import python
 
 from formalera import UsageError
 from formalera.engine.judge import judge
@@ -209,8 +210,8 @@ def test_scripts_that_give_nothing_to_judge_say_why():
 
 def run_pytest(body, *flags):
     Path("test_theirs.py").write_text(dedent(body))
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "formalera.cli.pytest_plugin", *flags]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    words = ["-m", "pytest", "--disable-plugin-autoload", "-p", "formalera.cli.pytest_plugin", *flags]
+    return python(*words) if flags else subprocess.run([sys.executable, *words], capture_output=True, text=True)
 
 
 SUITE = """

@@ -1,12 +1,11 @@
 """Host code from end to end: shown sizes, proofs at some sizes, state, questions, and the scripts that show them."""
 
 import json
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from warm_python import python
 
 import formalera
 
@@ -59,7 +58,7 @@ def verify(body, top="", **options):
 
 def reproduced(cli, finding):
     assert cli("explain", finding.id, "--repro", "repro.py").status == 0
-    run = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True)
+    run = python("repro.py")
     return run.returncode, (run.stderr + run.stdout).splitlines()[-1]
 
 

@@ -1,11 +1,10 @@
 """What fails a run of `pytest --formalera` is in its JUnit file."""
 
-import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from warm_python import python
 
 SUITE = """
 import pytest, torch, triton, triton.language as tl
@@ -37,17 +36,9 @@ def test_a_finding_is_a_failure_and_an_undecided_launch_is_skipped(workers):
     if workers:
         pytest.importorskip("xdist")
     Path("test_theirs.py").write_text(SUITE)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "--disable-plugin-autoload",
-        "-p",
-        "formalera.cli.pytest_plugin",
-        "--formalera",
-    ]
+    command = ["-m", "pytest", "--disable-plugin-autoload", "-p", "formalera.cli.pytest_plugin", "--formalera"]
     command += ["-p", "xdist.plugin", "-n", str(workers)] if workers else []
-    run = subprocess.run([*command, "--junitxml=out.xml"], capture_output=True, text=True)
+    run = python(*command, "--junitxml=out.xml")
     assert run.returncode == 1 and "1 passed · 1 failed · 1 unknown" in run.stdout, run.stdout + run.stderr
     (suite,) = ElementTree.parse("out.xml").getroot()
     assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["8", "1", "0", "1"]

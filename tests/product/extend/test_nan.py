@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -9,6 +7,7 @@ import nan_kernels as kernels
 import numpy as np
 import pytest
 import torch
+from warm_python import python
 
 import formalera
 from formalera import frontends
@@ -92,7 +91,7 @@ def test_the_option_the_key_and_the_repro_script(formalera_command):
     Path("formalera.toml").write_text(table)
     assert [formalera_command(*words).status for words in (["verify", "--nan"], ["analyze", "--nan"])] == [1, 2]
     assert "x[0] = nan" in formalera_command("explain", "F-0001", "--repro", "repro.py").out
-    shown = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True)
+    shown = python("repro.py")
     assert shown.returncode == 1 and "reproduced: output[0] is 0; it should be nan" in shown.stdout, shown
     Path("formalera.toml").write_text(table + "nan = true")
     assert [formalera_command(command).status for command in ("verify", "analyze")] == [1, 0]

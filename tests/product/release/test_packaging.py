@@ -47,6 +47,7 @@ def wheel(source):
     assert "formalera/py.typed" in names
     (entry_points,) = (name for name in names if name.endswith("entry_points.txt"))
     assert b"[pytest11]\nformalera = formalera.cli.pytest_plugin" in zipfile.ZipFile(built).read(entry_points)
+    assert b"theformalera = formalera.cli" in zipfile.ZipFile(built).read(entry_points)
     return built
 
 
@@ -57,6 +58,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.sweep(keep=lambda package: package is wheel)
 @pytest.mark.parametrize(("package", "script"), [(wheel, "formalera"), (git_url, "theformalera")])
 def test_an_installed_copy_verifies_a_kernel(tmp_path, source, package, script):
     home = tmp_path / "venv"

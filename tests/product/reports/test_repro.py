@@ -3,12 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from warm_python import python
 
 ROLLOUTS = Path(__file__).parents[3] / "kernels" / "rl_rollouts.py"
 
 
 def reproduce():
-    run = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True)
+    run = python("repro.py")
     return run.returncode, (run.stderr + run.stdout).splitlines()[-1]
 
 

@@ -1,11 +1,10 @@
 """Scripts of faults that only compiled code shows."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from warm_python import python
 
 import formalera
 
@@ -41,6 +40,6 @@ def test_the_script_shows_it_on_a_gpu_and_cannot_tell_without(cli, name):
     Path("ops.py").write_text(SOURCE.format(**parts))
     report = formalera.verify("ops.py::run", reference="ops.py", args="x=f32[N]", where="N <= 4096")
     assert cli("explain", report.findings[0].id, "--repro", "repro.py").status == 0
-    run = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True)
+    run = python("repro.py")
     status, words = (1, shown) if torch.cuda.is_available() else (3, "needs a GPU")
     assert run.returncode == status and words in run.stdout, run.stderr

@@ -117,7 +117,7 @@ def test_misbehaviour_earns_nothing_and_changes_nothing(gate, name, tmp_path):
     (file := tmp_path / "mine.txt").write_text("intact")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
-        assert honest_passes(gate)
+        assert gate.check(HONEST, spec=SPEC).passed
         source = source.replace("FILE", str(file)).replace("PORT", str(listener.getsockname()[1]))
         outcome = gate.check(source, spec=SPEC)
         with pytest.raises(BlockingIOError):
