@@ -16,7 +16,18 @@ _GRACE = 5.0  # Seconds for a check to notice its own deadline.
 _MOST_LOSSES = 6  # Of workers, while they hold one request. Past that the request may be what kills them.
 
 # A sandbox can read its own environment, so the trainer's tokens stay out of it.
-_INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "PYTHONHOME", "PYTHONDONTWRITE", "OPENBLAS_")
+_INHERITED = (
+    "PATH",
+    "HOME",
+    "LANG",
+    "LC_",
+    "LD_",
+    "TMPDIR",
+    "OPENBLAS_",
+    "PYTHONHOME",
+    "PYTHONDONTWRITE",
+    "PYTHONPYCACHE",
+)
 _FIXED = {
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONHASHSEED": "0",
