@@ -42,7 +42,7 @@ class Data:
             return substitute(value, dict(zip(parameters, name.args, strict=True)))
 
         return substitute(
-            filled(term, meaning, "opaque", self._taken), {name: atom for atom, name in self._fixed.items()}
+            filled(term, meaning, TermOp.OPAQUE, self._taken), {name: atom for atom, name in self._fixed.items()}
         )
 
     def _plain(self, term: Term, bound: tuple[Term, ...]) -> Term:

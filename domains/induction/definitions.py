@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 
 from formalera.domains import proof_log
 from formalera.domains.induction.cells import cells_of
@@ -12,13 +11,13 @@ from formalera.domains.induction.matching import Match, atom_of, unfolded
 from formalera.domains.induction.ranking import best_so_far
 from formalera.domains.induction.solving import by_induction, without_scans
 from formalera.domains.induction.system import ClosedForm, System, Variable
-from formalera.domains.normal.equality.comparison import Comparison
+from formalera.domains.normal.equality.comparison import Comparison, Lemmas
 from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.literals import Literals
-from formalera.domains.normal.positions import with_keys
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
-from formalera.domains.terms import Sort, Term, TermOp, substitute
+from formalera.domains.rules.rewriter import Rewriter
+from formalera.domains.rules.rule import Rule
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, substitute
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.rounding import filled
@@ -37,14 +36,14 @@ class Definitions:
     def matched(self, facts: Facts, term: Term, formula: Term) -> tuple[Term, Term]:
         """Both sides, with one atom for a loop and the scan that it is proved to be."""
         scans = [scan for scan in subterms(formula, TermOp.SCAN) if not has_bound_variable(scan)]
-        are_equal, counts = partial(_are_equal, self._normal.afresh()), set[tuple[Term, Term]]()
+        lemmas, counts = self._normal.afresh(Lemmas), set[tuple[Term, Term]]()
         found: dict[object, tuple[Term, tuple[int, ...]] | None] = {}
 
         def loop(unknown: Term) -> Term | None:
             if unknown.data not in self._named or unknown.sort is not Sort.REAL:
                 return None
             system, variable = self._named[unknown.data]
-            match = Match(system, variable, unknown, facts, are_equal)
+            match = Match(system, variable, unknown, facts, lemmas.equal)
             if match.key not in found:
                 pairs = match.candidates(scans) if system.kind == "loop" else ()
                 found[match.key] = next((pair for pair in pairs if match.holds(*pair, self.resolved)), None)
@@ -52,7 +51,7 @@ class Definitions:
                 return None
             counts.add((pair[0], match.count))
             value = match.value(*pair, match.count, unknown.args[len(unknown.args) - len(variable.lanes) :])
-            return proof_log.step("loop_is_the_specs_scan", facts.conditions, unknown, value)
+            return proof_log.step("loop is the spec's scan", facts.conditions, unknown, value)
 
         def state(t: Term) -> Term | None:
             scan, *place = t.args
@@ -60,7 +59,7 @@ class Definitions:
             ahead = (scan, place[0] - 1) in counts and facts.proves(place[0] >= 1)
             return (unfolded if ahead else atom_of)(scan, place) if scan in scans else None
 
-        return filled(term, loop), filled(formula, state, "state")
+        return filled(term, loop), filled(formula, state, TermOp.STATE)
 
     def _value(self, unknown: Term) -> Term | None:
         if unknown.data not in self._named:
@@ -78,29 +77,37 @@ class Definitions:
         names = (*system.scope, *([system.counter] if running else []), *variable.lanes)
         place = {name: index for name, index in zip(names, unknown.args[1:], strict=True) if name.op is TermOp.VAR}
         value = substitute(form(system.so_far if running else system.everything), place)
-        return proof_log.step("closed_form_by_induction", system.facts.conditions, unknown, value)
+        return proof_log.step("closed form by induction", system.facts.conditions, unknown, value)
 
     def _solve(self, system: System, variable: Variable) -> ClosedForm | None:
         cells = cells_of(system, variable, self.resolved)
         if cells is None:
             return None
-        normal, entry = self._normal.afresh(), system.facts.assume(variable.tile)
+        normal, entry = self._normal.afresh(Lemmas), system.facts.assume(variable.tile)
         if any(cell.state.sort is Sort.INT for cell in cells):
             facts = entry.assume(system.everything.contains(system.counter))
-            return best_so_far(system, cells, facts, partial(_are_equal, normal))
+            return best_so_far(system, cells, facts, normal)
         return by_induction(system, variable, cells, entry, normal)
 
 
-def compared(facts: Facts, systems: Iterable[System], term: Term, formula: Term) -> tuple[Term, Comparison]:
-    """`term` with the closed forms that were found for it, and the comparison of that with a formula."""
-    normal = Normaliser(Literals(formula), facts, formula)
-    definitions, are_equal = Definitions(systems, normal), partial(_are_equal, normal.afresh())
+def compared(
+    facts: Facts,
+    systems: Iterable[System],
+    term: Term,
+    formula: Term,
+    loaded: Sequence[Rule] = (),
+    written: Sequence[Rule] = (),
+) -> tuple[Term, Comparison]:
+    """`term` with the closed forms that were found for it, and the comparison of that with a formula.
+
+    `loaded` has the user's trusted rules, and `written` the built-in ones to apply to the term first.
+    """
+    rewriter = Rewriter(loaded)
+    # A normaliser of its own, so that no literal is reported as read for an arm that stays.
+    term = Normaliser(ZERO, facts, rewriter).rewritten((*written, *loaded), facts, term)
+    normal = Normaliser(formula, facts, rewriter)
+    definitions, lemmas = Definitions(systems, normal), normal.afresh(Lemmas)
     solved, formula = facts.simplify(definitions.resolved(facts.simplify(term))), without_scans(formula, normal, facts)
     if TermOp.SCAN in formula.ops:
         solved, formula = definitions.matched(facts, solved, formula)
-    keyed = (with_keys(facts, side, are_equal) for side in (solved, formula))
-    return solved, Comparison(facts, next(keyed), next(keyed), normal)
-
-
-def _are_equal(normal: Normaliser, facts: Facts, term: Term, formula: Term) -> bool:
-    return not Comparison(facts, term, formula, normal, lemma=True).open_cases()
+    return solved, Comparison(facts, lemmas.with_keys(facts, solved), lemmas.with_keys(facts, formula), normal)

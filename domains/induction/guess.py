@@ -12,8 +12,8 @@ from formalera.domains.induction.invariants import Invariant, Invariants, atoms_
 from formalera.domains.induction.system import System
 from formalera.domains.induction.to_term import spelt_out
 from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.guards import with_exact_guards
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.guards import GUARDS
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, reals, select
 from formalera.domains.terms.cases import case_conditions, is_integer_only
 from formalera.domains.terms.core import replace, subterms, unbind
@@ -59,8 +59,11 @@ class Guess:
             self.forms[cell] = form
         return self.forms
 
-    def _loose(self, term: Term) -> Term:
+    def _tiled(self, term: Term) -> Term:
         return self.normal.normalise_tiled(self.facts, extended(term).real)
+
+    def _guarded(self, term: Term) -> Term:
+        return self.normal.rewritten(GUARDS, self.facts, term)
 
     def _of_step(self, term: Term) -> Term:
         """A combiner's second operand is the step's element."""
@@ -95,7 +98,7 @@ class Guess:
     @cached_property
     def _steps(self) -> dict[Term, Term]:
         return {
-            cell.state: self.normal.normalise(self._later, extended(with_exact_guards(cell.next)).real)
+            cell.state: self.normal.normalise(self._later, extended(self._guarded(cell.next)).real)
             for cell in self.cells
         }
 
@@ -117,14 +120,14 @@ class Guess:
             return None
         whole = spelt_out(invariant.whole)
         first = replace(whole, {c.state: c.initial for c in self.cells})
-        start = spelt_out(self._loose(first)) if self.is_loop else ZERO
+        start = spelt_out(self._tiled(first)) if self.is_loop else ZERO
         change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
         fold = self._fold(spelt_out(self._stateless(self._later, change)))
         return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
 
     def _stateless(self, facts: Facts, change: Term, depth: int = 3) -> Term:
         """The change of an invariant. The state may cancel only case by case, or only as a fraction."""
-        normal = self.normal.normalise_tiled(facts, extended(with_exact_guards(change)).real)
+        normal = self.normal.normalise_tiled(facts, extended(self._guarded(change)).real)
         split = next((c for c in case_conditions(normal) if facts.decide(c) is None), None)
         if not atoms_in(normal, self.state):
             return normal
@@ -160,8 +163,8 @@ class Guess:
         """v = a * v + b. A combiner's b is 0 for a product, which then starts from 1."""
         if atoms_in(self._steps[cell.state], self.state) != {cell.state} or cell.state.sort is not Sort.REAL:
             return None
-        step = spelt_out(self._loose(cell.next))
-        b, one, two = (self._loose(replace(step, {cell.state: const(n)})) for n in range(3))
+        step = spelt_out(self._tiled(cell.next))
+        b, one, two = (self._tiled(replace(step, {cell.state: const(n)})) for n in range(3))
         a = one - b
         if self.system.kind == "any order" and b is not ZERO:
             return None

@@ -84,7 +84,7 @@ class _Point:
     def _condition(self, term: Term) -> Any:
         if term.op is TermOp.COMPARE:
             return (np.equal if term.data[0] == "==" else np.less)(*map(self, term.args))
-        joins = {"and": np.all, "or": np.any}
+        joins = {TermOp.AND: np.all, TermOp.OR: np.any}
         parts = np.broadcast_arrays(*map(self, term.args)) if term.op in joins else ()
         return joins[term.op](parts, axis=0) if parts else self._draw(term)
 

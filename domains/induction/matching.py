@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 
 from formalera.domains.induction.system import System, Variable
-from formalera.domains.normal.positions import Equal
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Term, TermOp, all_of, reals, select, substitute, var
 from formalera.domains.terms.core import bound_variables, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
 
+Equal = Callable[[Facts, Term, Term], bool]
 _STEP = var("%step")
 
 
@@ -27,7 +27,7 @@ def _opened(scan: Term, count: Term, indices: Sequence[Term]) -> tuple[Term, Ter
     where = all_of(part for part in conjuncts(scan.args[0]) if counter not in part.free)
     own = var("%own")
     step = substitute(step, {**names, counter: own})
-    step = filled(step, lambda t: atom_of(scan, t.args) if t.args[0] is own else None, "previous")
+    step = filled(step, lambda t: atom_of(scan, t.args) if t.args[0] is own else None, TermOp.PREVIOUS)
     return substitute(where, names), substitute(initial, names), substitute(step, {own: count})
 
 

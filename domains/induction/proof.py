@@ -12,7 +12,7 @@ from formalera.domains.induction.system import Iterations, System
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ZERO, Term, all_of, equal, reals, select
+from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, equal, reals, select
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled, inexact
 from formalera.domains.values.definedness import extended
@@ -36,7 +36,7 @@ def whatever(system: System, steps: Iterations, cell: Cell) -> Term:
 
 
 def _stepped(cell: Cell, values: Mapping[Term, Term]) -> Term:
-    return filled(cell.next, values.get, "opaque", (v for value in values.values() for v in value.free))
+    return filled(cell.next, values.get, TermOp.OPAQUE, (v for value in values.values() for v in value.free))
 
 
 def _open(facts: Facts, normal: Normaliser, claims: Iterable[tuple[Term, Term]]) -> Iterator[Term]:

@@ -12,8 +12,9 @@ from functools import partial
 
 from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import ClosedForm, Iterations, System
-from formalera.domains.normal import positions
+from formalera.domains.normal.equality.comparison import Lemmas
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import positions
 from formalera.domains.terms import TRUE, Sort, Term, TermOp, equal, integers, reals, substitute, var
 from formalera.domains.terms.core import fresh, rebuild, replace, subterms
 from formalera.domains.terms.logic import truth
@@ -53,7 +54,7 @@ def _decided(step: Term, held: Term, rival: Term, order: int) -> Term:
     return visit(step)
 
 
-_CONNECTIVES = frozenset({"select", "and", "or", "not", "negative"})
+_CONNECTIVES = frozenset({TermOp.SELECT, TermOp.AND, TermOp.OR, TermOp.NOT, TermOp.NEGATIVE})
 
 
 def _offer(step: Term, held: Term) -> tuple[Term, Term]:
@@ -97,7 +98,7 @@ def _wins(system: System, c: _Contest, steps: dict[int, tuple[Term, Term]], fact
     return None
 
 
-def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, is_equal: positions.Equal) -> ClosedForm | None:
+def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, lemmas: Lemmas) -> ClosedForm | None:
     """The closed form of the first cell."""
     if sorted(cell.state.sort.value for cell in cells) != ["int", "real"]:
         return None
@@ -121,9 +122,7 @@ def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, is_equal: p
             if system.kind != "loop" and offers != (value.right, TRUE, position.right):
                 return None
             if TermOp.COMPARE not in contest.active.ops and (way := _wins(system, contest, steps, facts)):
-                offered = positions.with_keys(
-                    facts, contest.offered if system.kind == "loop" else position.initial, is_equal
-                )
+                offered = lemmas.with_keys(facts, contest.offered if system.kind == "loop" else position.initial)
                 return partial(_closed, system, contest, offered, sign, way, cells[0] is position)
     return None
 

@@ -30,7 +30,7 @@ from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
 
-_PLAIN = frozenset({"nonnegative", "zero", "poly", "var", "const"})
+_PLAIN = frozenset({TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST})
 
 
 def by_induction(
@@ -84,13 +84,15 @@ def without_scans(formula: Term, normal: Normaliser, facts: Facts) -> Term:
             return None
         counter, atom = var(f"%scan{scan.height}"), reals.opaque(f"state{scan.height}")
         initial, step = substitute(scan.args[1], {bound_variables(scan)[0]: counter}).args
-        step = filled(step, lambda t: atom if t.args[0] is counter else None, "previous")
-        cell = Cell(atom, atom, filled(initial, closed, "state"), filled(step, closed, "state"))
+        step = filled(step, lambda t: atom if t.args[0] is counter else None, TermOp.PREVIOUS)
+        cell = Cell(atom, atom, filled(initial, closed, TermOp.STATE), filled(step, closed, TermOp.STATE))
         if TermOp.PREVIOUS in cell.next.ops:
             return None
         steps = Iterations(count, lambda j: (j >= 0) & (j < count))
-        form = by_induction(System("loop", facts, (), counter, steps, ()), None, [cell], facts, normal.afresh())
+        form = by_induction(
+            System("loop", facts, (), counter, steps, ()), None, [cell], facts, normal.afresh(Normaliser)
+        )
         # A form says NaN where it claims nothing. In a spec, that would excuse the kernel.
         return form(steps) if form and TermOp.NAN not in form(steps).ops else None
 
-    return filled(formula, closed, "state")
+    return filled(formula, closed, TermOp.STATE)

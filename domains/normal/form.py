@@ -1,49 +1,68 @@
 """The normal form: a polynomial over reads, reductions and other atoms, given some facts.
 
-A normal form equals its term wherever the facts hold and the term is defined. It is *loose* while its
-sums keep the variables of the tiling, so that an outer sum can still absorb them, and *closed* once
-they are re-indexed and merged.
+A normal form equals its term wherever the facts hold and the term is defined. It is *tiled* while its
+sums keep the variables of the tiling, so that an outer sum can still absorb them. `normalise` then
+re-indexes and merges them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import TypeVar
 
 from formalera.domains import proof_log
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.reductions.maxima import Maxima
-from formalera.domains.normal.reductions.products import product
+from formalera.domains.normal.reductions.products import merge_factors, product
 from formalera.domains.normal.reductions.reindex import Reduction
 from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
+from formalera.domains.rules.rewriter import Rewriter
+from formalera.domains.rules.rule import Rule, Stage
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, reals, select
-from formalera.domains.terms.cases import is_integer_only
+from formalera.domains.terms.cases import is_integer_only, outline
 from formalera.domains.terms.core import rebuild, subterms, unbind
 from formalera.domains.terms.logic import truth
-from formalera.domains.terms.polynomials import atoms, combine, factors, monomials
-from formalera.domains.values.signs import signs
+from formalera.domains.terms.polynomials import atoms, combine, factors
+from formalera.domains.values.definedness import extended
+from formalera.domains.values.signs import Signs, signs
 
-_PARITY = {"erf": -1, "sin": -1, "cos": 1}
+N = TypeVar("N", bound="Normaliser")
 _TRUE_AT = {"<": {1}, "<=": {0, 1}, "==": {0}}  # The signs of b - a at which each relation holds.
 
 
 class Normaliser:
     """One for each proof: both sides must name equal sets and literals alike."""
 
-    def __init__(self, literals: Literals, facts: Facts | None = None, formula: Term = ZERO) -> None:
-        self.literals = literals
-        self.given, self.formula = facts or Facts.of(TRUE), formula
-        self.reductions = Reductions(self)
+    def __init__(
+        self, formula: Term, facts: Facts, rewriter: Rewriter | None = None, literals: Literals | None = None
+    ) -> None:
+        self.formula, self.given = formula, facts
+        self.rewriter, self.literals = rewriter or Rewriter(), literals or Literals(formula)
+        self.reductions = Reductions(self, merge_factors)
         self.maxima = Maxima(self.reductions)
         self._done: dict[tuple[Facts, Term], Term] = {}
         self._exact_gaps: set[Term] | None = None
 
-    def afresh(self) -> Normaliser:
-        """One for a lemma, whose sets need not be named like this proof's."""
-        return Normaliser(self.literals, self.given, self.formula)
+    def afresh(self, kind: type[N]) -> N:
+        """One for a lemma or another route, whose sets need not be named like this one's."""
+        return kind(self.formula, self.given, self.rewriter, self.literals)
+
+    def signs(self, facts: Facts, term: Term) -> Signs:
+        return signs(facts, self.normalise(facts, extended(term).real))
+
+    def equal(self, facts: Facts, a: Term, b: Term) -> bool:
+        """By the normal form alone."""
+        try:
+            return powers.numerator(self.normalise(facts, extended(reals.subtract(a, b)).real)) is ZERO
+        except powers.TooLarge:
+            return False
+
+    def rewritten(self, rules: Iterable[Rule], facts: Facts, term: Term, skip: frozenset[TermOp] = frozenset()) -> Term:
+        return self.rewriter.as_written(rules, self, facts, term, skip)
 
     def normalise(self, facts: Facts, term: Term) -> Term:
         return self.reductions.close(facts, self.normalise_tiled(facts, term))
@@ -59,9 +78,19 @@ class Normaliser:
     def normalised(self, facts: Facts, term: Term) -> Term:
         if term.sort is Sort.INT and is_integer_only(term):
             return facts.simplify(term)
-        return proof_log.step(term.op, facts.conditions, term, _RULES.get(term.op, Normaliser._atom)(self, facts, term))
+        rewriter = self.rewriter
+        for rule in rewriter.table.get((Stage.FINITE, term.op), ()):
+            if (result := rewriter.apply(rule, self, facts, term, partial(self.normalise_tiled, facts))) is not None:
+                return result
+        name, method = _METHODS.get(term.op, (term.op.name.lower(), Normaliser._atom))
+        form = method(self, facts, term)
+        if name:
+            proof_log.step(name, facts.conditions, term, form)
+        for rule in rewriter.table.get((Stage.NORMAL, term.op), ()):
+            form = form if (result := rewriter.apply(rule, self, facts, form)) is None else result
+        return form
 
-    def _is_trusted(self, facts: Facts, difference: Term) -> bool:
+    def _is_in_formula(self, facts: Facts, difference: Term) -> bool:
         """A kernel may branch on a rounded value only where the formula draws the same line."""
         if self._exact_gaps is None:
             self._exact_gaps = set()
@@ -69,15 +98,6 @@ class Normaliser:
                 gap = self.normalise(self.given, outline(reals.subtract(term.args[0], term.args[-1])))
                 self._exact_gaps |= {gap, -gap} if gap.op is not TermOp.CONST else set()
         return bool(self._exact_gaps) and self.normalise(facts, outline(difference)) in self._exact_gaps
-
-    def _function(self, facts: Facts, term: Term) -> Term:
-        """f(-x) is f(x) or -f(x) for an even or an odd function, so the argument gets a standard sign."""
-        argument = self.normalise(facts, term.args[0])
-        if term.data in ("sin", "cos"):
-            argument = _unreduced(argument)
-        if term.data in _PARITY and next(iter(monomials(argument).values()), 0) < 0:
-            return rebuild(term, [-argument]) * _PARITY[term.data]
-        return rebuild(term, [argument])
 
     def _atom(self, facts: Facts, term: Term) -> Term:
         return rebuild(term, [self.normalise(facts, arg) for arg in term.args])
@@ -115,6 +135,12 @@ class Normaliser:
         )
         return combine(zip((self.normalise_tiled(facts, arg) for arg in term.args), weights, strict=True))
 
+    def _sum_over(self, facts: Facts, term: Term) -> Term:
+        return self.reductions.total(facts, *unbind(term, facts.free))
+
+    def _product_over(self, facts: Facts, term: Term) -> Term:
+        return product(self.reductions, facts, Reduction(*unbind(term, facts.free)))
+
     def _select(self, facts: Facts, term: Term) -> Term:
         condition = self.normalise_tiled(facts, term.args[0])
         if condition in (TRUE, FALSE):
@@ -143,7 +169,7 @@ class Normaliser:
 
     def _compare(self, facts: Facts, term: Term) -> Term:
         (relation, on_machine), difference = term.data, reals.subtract(term.args[1], term.args[0])
-        if on_machine and not self._is_trusted(facts, difference):
+        if on_machine and not self._is_in_formula(facts, difference):
             return facts.simplify(term)  # Either outcome is possible, whatever the reals say.
         gap = self.normalise(facts, difference)
         possible = signs(facts, gap)
@@ -155,63 +181,38 @@ class Normaliser:
         return reals.compare("<", ZERO, standard) if relation == "<" else ~reals.compare("<", ZERO, -standard)
 
 
-def _unreduced(angle: Term) -> Term:
-    """y, if the angle is y - p * floor(y / p) and p is whole turns.
-
-    Any other multiple of p would magnify the error of the literal that was read as pi.
-    """
-    for monomial, c in monomials(angle).items():
-        for count in (a for a in factors(monomial) if a.op is TermOp.FUNCTION and a.data in ("floor", "rint")):
-            if c % 2 == 0 and monomial is count * reals.PI:
-                rest = angle - monomial * c
-                if set(monomials(rest + powers.times(count.args[0], reals.PI * c))) <= {reals.PI}:
-                    return rest
-    return angle
-
-
 def _decided(facts: Facts, condition: Term) -> Term:
     outcome = facts.decide(condition)
     return condition if outcome is None else truth(outcome)
 
 
-@lru_cache(maxsize=1 << 10)
-def outline(term: Term) -> Term:
-    """A term without its indices, its masks and the extents of its reductions."""
-    if term.op is TermOp.READ:
-        return reals.read(term.data, (), term.sort)
-    if term.op in (TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER) or (
-        term.op is TermOp.SELECT and is_integer_only(term.args[0])
-    ):
-        return outline(term.args[1])
-    return term if term.op in (TermOp.EXISTS, TermOp.UNKNOWN) else rebuild(term, [outline(arg) for arg in term.args])
-
-
-def _unary(function: Callable[[Facts, Term], Term]) -> _Rule:
+def _unary(function: Callable[[Facts, Term], Term]) -> _Method:
     return lambda self, facts, term: function(facts, self.normalise(facts, term.args[0]))
 
 
-_Rule = Callable[[Normaliser, Facts, Term], Term]
-_RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("add", "negative", "poly"), Normaliser._linear),
-    **dict.fromkeys(("multiply", "product"), Normaliser._product),
-    **dict.fromkeys(
-        ("rounded", "group", "within"), lambda self, facts, term: self.normalise_tiled(facts, term.args[0])
-    ),
-    **dict.fromkeys(("read", "unknown", "opaque"), lambda self, facts, term: facts.simplify(term)),
-    **dict.fromkeys(("and", "or"), Normaliser._connective),
-    **dict.fromkeys(("nonnegative", "zero"), Normaliser._integer_condition),
-    **dict.fromkeys(("greatest", "most"), lambda self, facts, term: self.maxima.greatest(facts, term)),
-    "not": lambda self, facts, term: ~self.normalise_tiled(facts, term.args[0]),
-    **dict.fromkeys(("min", "max"), Normaliser._extreme),
-    "wrap": Normaliser._wrap,
-    "compare": Normaliser._compare,
-    "select": Normaliser._select,
-    "function": Normaliser._function,
-    "literal": lambda self, facts, term: self.normalise_tiled(facts, self.literals.read(term)),
-    "power": lambda self, facts, term: powers.power(facts, self.normalise(facts, term.args[0]), term.data),
-    "exp": _unary(powers.exp),
-    "log": _unary(powers.log),
-    "sum": lambda self, facts, term: self.reductions.total(facts, *unbind(term, facts.free)),
-    "prod": lambda self, facts, term: product(self.reductions, facts, Reduction(*unbind(term, facts.free))),
-    "exists": lambda self, facts, term: _decided(facts, self.maxima.somewhere(facts, term)),
-}
+_Method = Callable[[Normaliser, Facts, Term], Term]
+_LAWS, _CONDITION = "laws of powers and functions", "decide a condition"
+# The ops, the name of their step in a proof unless they only pass on their operands, and their normal form.
+_ROWS: list[tuple[tuple[TermOp, ...], str | None, _Method]] = [
+    ((TermOp.ADD, TermOp.NEGATIVE, TermOp.POLYNOMIAL), "collect terms", Normaliser._linear),
+    ((TermOp.MULTIPLY, TermOp.MONOMIAL), "expand a product", Normaliser._product),
+    ((TermOp.GROUP, TermOp.BOUNDED), None, lambda self, facts, t: self.normalise_tiled(facts, t.args[0])),
+    ((TermOp.READ, TermOp.UNKNOWN, TermOp.OPAQUE), None, lambda self, facts, t: facts.simplify(t)),
+    ((TermOp.AND, TermOp.OR), _CONDITION, Normaliser._connective),
+    ((TermOp.NONNEGATIVE, TermOp.ZERO), _CONDITION, Normaliser._integer_condition),
+    ((TermOp.NOT,), _CONDITION, lambda self, facts, t: ~self.normalise_tiled(facts, t.args[0])),
+    ((TermOp.EXISTS,), _CONDITION, lambda self, facts, t: _decided(facts, self.maxima.somewhere(facts, t))),
+    ((TermOp.REAL_MAX, TermOp.MAX_OVER), "normalise a maximum", lambda self, facts, t: self.maxima.greatest(facts, t)),
+    ((TermOp.MIN, TermOp.MAX), "normalise a maximum", Normaliser._extreme),
+    ((TermOp.WRAP,), "wrap", Normaliser._wrap),
+    ((TermOp.COMPARE,), "decide by signs", Normaliser._compare),
+    ((TermOp.SELECT,), "take an arm", Normaliser._select),
+    ((TermOp.LITERAL,), "read a literal", lambda self, facts, t: self.normalise_tiled(facts, self.literals.read(t))),
+    ((TermOp.POWER,), _LAWS, lambda self, facts, t: powers.power(facts, self.normalise(facts, t.args[0]), t.data)),
+    ((TermOp.EXP,), _LAWS, _unary(powers.exp)),
+    ((TermOp.LOG,), _LAWS, _unary(powers.log)),
+    ((TermOp.FUNCTION,), _LAWS, Normaliser._atom),
+    ((TermOp.SUM_OVER,), "split and flatten a sum", Normaliser._sum_over),
+    ((TermOp.PRODUCT_OVER,), "normalise a product", Normaliser._product_over),
+]
+_METHODS = {op: (name, method) for ops, name, method in _ROWS for op in ops}

@@ -1,19 +1,39 @@
-"""Conditions on integers that a normal form still depends on. Splitting on one simplifies it."""
+"""What a term depends on: nothing, integers alone, or floats. A proof splits into cases on the integer conditions."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
-from formalera.domains.terms import Sort, Term, TermOp
-from formalera.domains.terms.core import BINDERS
+from formalera.domains.terms import Sort, Term, TermOp, reals
+from formalera.domains.terms.core import BINDERS, rebuild
+from formalera.domains.terms.evaluate import evaluate
 
-_FROM_FLOATS = frozenset(
-    {TermOp.COMPARE, TermOp.TRUNCATE, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER, TermOp.STATE}
-)
+_REDUCTIONS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER})
+_FROM_FLOATS = _REDUCTIONS | {TermOp.COMPARE, TermOp.TRUNCATE, TermOp.STATE}
+_FROM_DATA = _REDUCTIONS | {TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.STATE}
+
+
+def number_of(term: Term) -> float | None:
+    return None if term.free or term.ops & _FROM_DATA else float(evaluate(term, {}))
 
 
 def is_integer_only(term: Term) -> bool:
     return term.sort is not Sort.REAL and _FROM_FLOATS.isdisjoint(term.ops)
+
+
+def is_masked(term: Term) -> bool:
+    return term.op is TermOp.SELECT and is_integer_only(term.args[0])
+
+
+@lru_cache(maxsize=1 << 10)
+def outline(term: Term) -> Term:
+    """A term without its indices, its masks and the extents of its reductions."""
+    if term.op is TermOp.READ:
+        return reals.read(term.data, (), term.sort)
+    if term.op in _REDUCTIONS or is_masked(term):
+        return outline(term.args[1])
+    return term if term.op in (TermOp.EXISTS, TermOp.UNKNOWN) else rebuild(term, [outline(arg) for arg in term.args])
 
 
 def has_bound_variable(term: Term) -> bool:

@@ -10,7 +10,7 @@ from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_o
 from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.logic import conjuncts, exists, truth
 
-_DIVISIONS = frozenset({"truncdiv", "truncmod"})
+_DIVISIONS = frozenset({TermOp.TRUNCDIV, TermOp.TRUNCMOD})
 
 
 def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
@@ -147,24 +147,36 @@ def _machine_division(term: Term, n: Extended, d: Extended) -> Extended:
     return Extended(rebuild(term, (n.real, d.real)), undefined=equal(d.real, 0))
 
 
-_RULES: dict[str, Callable[..., Extended]] = {
-    "infinity": lambda term: Extended(ZERO, truth(term.data < 0), truth(term.data > 0)),
-    "nan": lambda term: Extended(ZERO, undefined=TRUE),
-    "add": _add,
-    "multiply": _multiply,
-    "negative": lambda term, a: Extended(reals.negative(a.real), a.plus, a.minus),
-    "power": _power,
-    "exp": lambda term, a: Extended(select(a.minus, ZERO, reals.exp(a.real)), plus=a.plus),
-    "log": lambda term, a: Extended(reals.log(a.real), a.is_zero, a.plus, a.is_negative),
-    "rounded": lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
-    "greatest": _greatest,
-    "select": _select,
-    "compare": _compare,
-    "truncate": _truncate,
-    "truncdiv": _machine_division,
-    "truncmod": _machine_division,
+_RULES: dict[TermOp, Callable[..., Extended]] = {
+    TermOp.INFINITY: lambda term: Extended(ZERO, truth(term.data < 0), truth(term.data > 0)),
+    TermOp.NAN: lambda term: Extended(ZERO, undefined=TRUE),
+    TermOp.ADD: _add,
+    TermOp.MULTIPLY: _multiply,
+    TermOp.NEGATIVE: lambda term, a: Extended(reals.negative(a.real), a.plus, a.minus),
+    TermOp.POWER: _power,
+    TermOp.EXP: lambda term, a: Extended(select(a.minus, ZERO, reals.exp(a.real)), plus=a.plus),
+    TermOp.LOG: lambda term, a: Extended(reals.log(a.real), a.is_zero, a.plus, a.is_negative),
+    TermOp.ROUNDED: lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
+    TermOp.REAL_MAX: _greatest,
+    TermOp.SELECT: _select,
+    TermOp.COMPARE: _compare,
+    TermOp.TRUNCATE: _truncate,
+    TermOp.TRUNCDIV: _machine_division,
+    TermOp.TRUNCMOD: _machine_division,
 }
-_SOURCES = frozenset({"infinity", "nan", "power", "log", "unknown", "most", "truncate", "truncdiv", "truncmod"})
+_SOURCES = frozenset(
+    {
+        TermOp.INFINITY,
+        TermOp.NAN,
+        TermOp.POWER,
+        TermOp.LOG,
+        TermOp.UNKNOWN,
+        TermOp.MAX_OVER,
+        TermOp.TRUNCATE,
+        TermOp.TRUNCDIV,
+        TermOp.TRUNCMOD,
+    }
+)
 
 
 def _reduction(term: Term) -> Extended:

@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, reduce
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from formalera.domains.core.dtypes import DTYPES, F64, DType
 from formalera.domains.core.primitives import Location, Op, Primitive
-from formalera.domains.terms import Sort, Term, TermOp
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import TRUE, Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS
 from formalera.domains.values.domain import Context, Domain
+from formalera.domains.values.term_values import TermValues
 
 ACCUMULATES = 16  # This many narrow roundings in a row make an accumulator, in a loop or unrolled.
 ARITHMETIC = frozenset(
@@ -231,26 +233,37 @@ def _passes_on(context: Surroundings, op: Op, *operands: Format) -> Format:
 FORMATS.transfer(*(primitive for primitive in Primitive if primitive not in FORMATS.transfers))(_passes_on)
 
 
+class _Formula(NamedTuple):
+    """The context of a term, whose operations are in the working format except where it says `rounded`."""
+
+    read: Callable[[str], Format]
+    working: DType
+    location: Location | None
+    site: Hashable
+
+
 def of_term(
     term: Term, read: Callable[[str], Format], working: DType, location: Location | None, site: Hashable
 ) -> Format:
-    """The same for a formula, whose operations are in the working format except where it says `rounded`."""
+    return TermValues(FORMATS, Facts.of(TRUE), _Formula(read, working, location, site))(term)
 
-    @cache
-    def visit(t: Term) -> Format:
-        if t.op is TermOp.READ:
-            return read(t.name)
-        if t.ops.isdisjoint({TermOp.READ, TermOp.ROUNDED}):
-            return Format(fits=FLOATS if t.sort is not Sort.REAL or not t.args else stored_as(F64).fits)
-        value = joined(map(visit, t.args))
-        if t.op is TermOp.ROUNDED:
-            return rounded(value, t.data, working, location, site)
-        if t.op in (TermOp.SELECT, TermOp.NEGATIVE, TermOp.REAL_MAX, TermOp.MAX_OVER) or t.sort is not Sort.REAL:
-            return value
-        if t.op is TermOp.SCAN:  # Whatever its step rounds to holds the state.
-            value = replace(
-                value, roundings=value.roundings.union(replace(r, role="accumulator") for r in value.roundings)
-            )
-        return replace(_used(value), run=0 if t.op in BINDERS else value.run)
 
-    return visit(term)
+@FORMATS.term()
+def _constant(of: TermValues[Format], term: Term) -> Format | None:
+    if term.ops.isdisjoint({TermOp.READ, TermOp.ROUNDED}):
+        return Format(fits=FLOATS if term.sort is not Sort.REAL or not term.args else stored_as(F64).fits)
+    return None
+
+
+def _operation(of: TermValues[Format], term: Term) -> Format:
+    value = joined(map(of, term.args))
+    if term.op in (TermOp.SELECT, TermOp.NEGATIVE, TermOp.REAL_MAX, TermOp.MAX_OVER) or term.sort is not Sort.REAL:
+        return value
+    if term.op is TermOp.SCAN:  # Whatever its step rounds to holds the state.
+        value = replace(value, roundings=value.roundings.union(replace(r, role="accumulator") for r in value.roundings))
+    return replace(_used(value), run=0 if term.op in BINDERS else value.run)
+
+
+FORMATS.term(TermOp.READ)(lambda of, term: of.context.read(term.name))
+FORMATS.term(TermOp.ROUNDED)(lambda of, term: rounded(of(term.args[0]), term.data, *of.context[1:]))
+FORMATS.term(*(op for op in TermOp if op not in FORMATS.term_transfers))(_operation)

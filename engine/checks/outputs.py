@@ -9,9 +9,8 @@ from functools import partial
 from formalera.domains.core.dtypes import F64
 from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
-from formalera.domains.normal.asymptotes import ASYMPTOTE, without_asymptotes
-from formalera.domains.normal.underflow import UNDERFLOW
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.asymptotes import asymptotes
 from formalera.domains.terms import (
     FALSE,
     ONE,
@@ -78,6 +77,7 @@ class OutputElement:
         self.facts = facts.assume(within_box(self.indices, view.sizes))
         value = memory.read_view(self.facts, view, self.indices)
         self.value = select(value, ONE, ZERO) if value.sort is Sort.BOOL else value
+        self.rules = memory.registry.trusted_rules
         self.element = Element(name, view, self.indices)
 
     def _thresholds(self) -> tuple[float, ...]:
@@ -130,14 +130,12 @@ class OutputElement:
         )
 
     def check_value(self, output: SpecOutput) -> Iterator[Suspicion | str]:
-        """Yields the literals that it read as constants too."""
+        """Yields the assumptions of its proof too."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
-        smooth = self.value if self.dtype == F64 else without_asymptotes(self.value, formula)
-        yield from [] if smooth is self.value else [ASYMPTOTE]
-        solved, comparison = compared(self.facts, self.systems, smooth, formula)
+        written = () if self.dtype == F64 else asymptotes(formula)
+        solved, comparison = compared(self.facts, self.systems, self.value, formula, self.rules, written)
         vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
-        yield from [UNDERFLOW] if vanished else []
         for case in [] if vanished else comparison.open_cases():
             value = Facts.of(case.condition).simplify(solved)
             doubt = unmodelled_in(value) or Undecided(
@@ -146,5 +144,4 @@ class OutputElement:
             )
             suspicion = wrong_value(self.element, evaluated, self.suspect, case.condition, doubt)
             yield replace(suspicion, thresholds=self._thresholds(), hint=case.hint)
-        for written, constant in comparison.literals.readings.items():
-            yield f"the literal {written!r} is read as exactly {show(constant)}"
+        yield from comparison.assumptions()

@@ -4,7 +4,8 @@ from formalera.domains.core.dtypes import DType
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Location, Op, Primitive, Register
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, Term, all_of, any_of, equal, substitute
+from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, any_of, const, equal, reals, select, substitute
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.theories.theory import DrawRequest, TensorElement, Theory
@@ -30,17 +31,24 @@ __all__ = [
     "Op",
     "Output",
     "Primitive",
+    "Prover",
     "Register",
+    "Rule",
+    "Stage",
     "Subject",
     "Suspicion",
     "TensorElement",
     "Term",
+    "TermOp",
     "Theory",
     "all_of",
     "any_of",
+    "const",
     "equal",
     "exists",
     "lanes",
+    "reals",
+    "select",
     "substitute",
     "unbind",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, combinations, count, islice
 
 from formalera.domains.normal.equality import gaps
@@ -14,17 +14,20 @@ from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
 from formalera.domains.normal.equality.unrolling import Unrolled
 from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.guards import with_exact_guards
-from formalera.domains.normal.literals import Literals
 from formalera.domains.normal.reductions.sums import alike
-from formalera.domains.normal.underflow import Underflowing
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
+from formalera.domains.rules.algebra import ALGEBRA
+from formalera.domains.rules.guards import GUARDS
+from formalera.domains.rules.positions import INDEXING, POSITIONS
+from formalera.domains.rules.rewriter import Rewriter
+from formalera.domains.rules.underflow import Underflow
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, select
 from formalera.domains.terms.cases import case_conditions, has_bound_variable
 from formalera.domains.terms.core import subterms, unbind
 from formalera.domains.terms.integers import with_unsigned_alike
 from formalera.domains.terms.logic import exists
+from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import absorbed, extended
 
 _MAX_CASES = 200
@@ -45,12 +48,11 @@ class Comparison:
     def __init__(
         self, facts: Facts, term: Term, formula: Term, normal: Normaliser | None = None, *, lemma: bool = False
     ) -> None:
-        """The lemmas of a proof share its normaliser's reading of literals."""
+        """The lemmas of a proof share its normaliser's rules and its reading of literals."""
         term, formula = with_unsigned_alike(term), with_unsigned_alike(formula)
-        self._facts, self._term, self._formula = facts, extended(with_exact_guards(term)), extended(formula)
-        self._written, self._is_lemma = (term, formula), lemma
-        self._normal = normal or Normaliser(Literals(formula), facts, formula)
-        self.literals = self._normal.literals
+        self._facts, self._written, self._is_lemma = facts, (term, formula), lemma
+        self._normal = normal or Normaliser(formula, facts)
+        self._term, self._formula = extended(self._normal.rewritten(GUARDS, facts, term)), extended(formula)
         # A spec may have a value where it is undefined here. The term must then meet a pole as well, at the least.
         unmatched = absorbed(formula, tested=False) & ~self._term.undefined
         self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
@@ -65,14 +67,24 @@ class Comparison:
             return [OpenCase(self._facts.condition, "the expanded formula is too large")]
         return cases[:_MAX_OPEN] + [OpenCase(self._facts.condition, case.reason) for case in cases[_MAX_OPEN:]]
 
-    def holds_after_underflow(self, sizes: Mapping[str, float]) -> bool:
-        """Whether the two are equal but for weights that floats cannot hold, given the sizes of the inputs."""
-        normal = Underflowing(self._normal, sizes)
-        return TermOp.EXP in self._term.real.ops and self._holds(normal, solver=False) and normal.is_justified
+    def holds_after_underflow(self, ranges: Mapping[str, float]) -> bool:
+        """Whether the two are equal but for weights that floats cannot hold, given the magnitudes of the inputs."""
+        plain, underflow = self._normal, Underflow(ranges)
+        rewriter = Rewriter(plain.rewriter.loaded, ALGEBRA + underflow.rules)
+        normal = Normaliser(plain.formula, plain.given, rewriter, plain.literals)
+        holds = TermOp.EXP in self._term.real.ops and self._holds(normal, solver=False) and underflow.is_justified
+        plain.rewriter.used |= rewriter.used if holds else {}
+        return holds
+
+    def assumptions(self) -> Iterator[str]:
+        """What the proof so far rests on: those of the rules that fired, and the literals read as constants."""
+        yield from dict.fromkeys(rule.assumption for rule in self._normal.rewriter.used if rule.assumption)
+        for written, constant in self._normal.literals.readings.items():
+            yield f"the literal {written!r} is read as exactly {show(constant)}"
 
     def _holds_term_by_term(self) -> bool:
         def equal(facts: Facts, term: Term, formula: Term, *, lemma: bool = True) -> bool:
-            other = Comparison(facts, term, formula, self._normal.afresh(), lemma=lemma)
+            other = Comparison(facts, term, formula, self._normal.afresh(Normaliser), lemma=lemma)
             return other._holds(other._normal, solver=True)
 
         named = named_alike(self._facts, *self._written, equal)
@@ -81,13 +93,13 @@ class Comparison:
     def _attempts(self) -> Iterator[tuple[Normaliser, bool]]:
         """What to try before the full expansion with Z3, which is slow to fail; and whether each may use Z3."""
         plain, depth = self._normal, _depth(self._formula.real)
-        staged = Staged(plain, partial(gaps.vanishes, plain))
+        staged = Staged(plain)
         if depth > _MAX_DEPTH:
             yield staged, True
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
         if plain.reductions.met_a_short_one and _reads(self._term.real) > _reads(self._formula.real):
-            yield Unrolled(plain.literals, plain.given, plain.formula), True
+            yield plain.afresh(Unrolled), True
         if 1 < depth <= _MAX_DEPTH:
             yield staged, True
 
@@ -105,7 +117,7 @@ class Comparison:
         astray = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
         fault = normal.normalise_tiled(facts, term.undefined | astray)
         if (unknown := normal.normalise_tiled(facts, self._unknown)) is not FALSE and not gaps.is_impossible(
-            facts, unknown
+            normal, facts, unknown
         ):
             yield OpenCase(facts.condition, "the spec goes on after a division by 0 or a NaN, which is not modelled")
             return
@@ -125,6 +137,17 @@ class Comparison:
         if not proved:
             reason = "it may be undefined where the spec is not" if gap is ZERO else "its formula is not the spec's"
             yield OpenCase(facts.condition, reason, hint)
+
+
+class Lemmas(Normaliser):
+    """A prover whose `equal` is a whole comparison: `a` is defined and equals `b`, wherever `b` is defined."""
+
+    def equal(self, facts: Facts, a: Term, b: Term) -> bool:
+        return not Comparison(facts, a, b, self, lemma=True).open_cases()
+
+    def with_keys(self, facts: Facts, term: Term) -> Term:
+        """Rewrites each position of a maximum that is used as a value."""
+        return self.rewritten(POSITIONS, facts, term, INDEXING)
 
 
 @lru_cache(maxsize=1 << 12)

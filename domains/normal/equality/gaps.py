@@ -9,6 +9,7 @@ from itertools import combinations
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
+from formalera.domains.rules.rule import Stage
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
 from formalera.domains.terms.cases import has_bound_variable, is_integer_only
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
@@ -20,10 +21,17 @@ def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
     return prove_zero(normal, facts, gap, FALSE, TRUE)[0]
 
 
-def is_impossible(facts: Facts, condition: Term) -> bool:
-    from formalera.domains.normal.equality.residue import refute
+def is_impossible(normal: Normaliser, facts: Facts, condition: Term) -> bool:
+    return facts.proves(~condition) or _refute(normal, facts, condition)[0]
 
-    return facts.proves(~condition) or refute(facts, condition)[0]
+
+def _refute(normal: Normaliser, facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
+    from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
+
+    rules = [rule for (stage, _), rules in normal.rewriter.table.items() if stage is Stage.SOLVER for rule in rules]
+    atoms = ((rule, t) for rule in rules for t in subterms(condition, rule.op) if not has_bound_variable(t))
+    lemmas = (normal.rewriter.apply(rule, normal, facts, atom) for rule, atom in atoms)
+    return refute(facts, condition, tuple(lemma for lemma in lemmas if lemma is not None))
 
 
 def prove_zero(
@@ -39,9 +47,7 @@ def prove_zero(
         arms = ((normal.normalise(facts, replace(gap, made)), given & test) for made, test in _ways(choice))
         outcomes = (prove_zero(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
         return next((outcome for outcome in outcomes if not outcome[0]), (True, {}))
-    from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
-
-    return refute(facts, fault | wrong)
+    return _refute(normal, facts, fault | wrong)
 
 
 def _hidden_choice(gap: Term) -> Term | None:
@@ -76,7 +82,7 @@ def _unified(normal: Normaliser, facts: Facts, gap: Term) -> Term:
     piecewise = [t for t in subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER) if not has_bound_variable(t)]
     for a, b in combinations(piecewise, 2):
         same_set = a.op == b.op and a.data == b.data and a.args[0] is b.args[0]
-        if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & {"select", "greatest", "group"}:
+        if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & {TermOp.SELECT, TermOp.REAL_MAX, TermOp.GROUP}:
             taken = facts.free | gap.free
             (_, where, first), (_, _, second) = unbind(a, taken), unbind(b, taken)
             if vanishes(normal, facts.assume(where), first - second):

@@ -16,9 +16,8 @@ import z3
 from formalera.domains import proof_log
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules import powers
-from formalera.domains.terms import FALSE, Sort, Term, TermOp, reals
-from formalera.domains.terms.core import Number, unbind
+from formalera.domains.terms import FALSE, Sort, Term, TermOp
+from formalera.domains.terms.core import BINDERS, Number, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
@@ -106,16 +105,12 @@ class _Translation:
         name = f"atom{len(self.done)}.{id(term)}"
         return z3.Bool(name, self.context) if term.sort is Sort.BOOL else z3.Real(name, self.context)
 
-    def bound_sums(self) -> None:
-        """A sum of exponentials is at least its greatest term."""
-        for most in [t for t in self.done if t.op is TermOp.MAX_OVER and self.is_total(t)]:
-            variables, where, body = unbind(most, self.facts.free)
-            total = reals.total(variables, where, powers.exp(self.facts, body))
-            if total in self.done:
-                self.axioms.append(self(total) >= self(reals.exp(most)))
+    def knows(self, term: Term) -> bool:
+        """Whether each outermost reduction in it has been translated."""
+        return term in self.done or (term.op not in BINDERS and all(map(self.knows, term.args)))
 
-    def is_total(self, most: Term) -> bool:
-        return self.facts.proves(exists(*unbind(most, self.facts.free)[:2]))
+    def is_total(self, maximum: Term) -> bool:
+        return self.facts.proves(exists(*unbind(maximum, self.facts.free)[:2]))
 
 
 _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -123,26 +118,28 @@ _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "<=": lambda a, b: a <= b,
     "==": lambda a, b: a == b,
 }
-_DIRECT: dict[str, Callable[..., Any]] = {
-    "and": z3.And,
-    "or": z3.Or,
-    "not": z3.Not,
-    "select": z3.If,
-    "group": lambda a: a,
-    "nonnegative": lambda a: a >= 0,
-    "zero": lambda a: a == 0,
+_DIRECT: dict[TermOp, Callable[..., Any]] = {
+    TermOp.AND: z3.And,
+    TermOp.OR: z3.Or,
+    TermOp.NOT: z3.Not,
+    TermOp.SELECT: z3.If,
+    TermOp.GROUP: lambda a: a,
+    TermOp.NONNEGATIVE: lambda a: a >= 0,
+    TermOp.ZERO: lambda a: a == 0,
 }
 
 
 @memoised(1 << 8)  # Autotune configs mostly leave the same residue.
-def refute(facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
+def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
     translation = _Translation(facts)
     solver = z3.Solver(ctx=translation.context)
     solver.set("rlimit", _RESOURCE_LIMIT)
     solver.set("timeout", _BACKSTOP_MS)
     solver.add(translation(condition))
-    translation.bound_sums()
+    for lemma in lemmas:  # The others cannot help.
+        if translation.knows(lemma):
+            translation.axioms.append(translation(lemma))
     solver.add(*translation.axioms)
     outcome = solver.check()
     proof_log.step("", facts.conditions, condition, FALSE if outcome == z3.unsat else condition, "z3")

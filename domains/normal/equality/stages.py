@@ -8,12 +8,13 @@ random points and is proved equal, and a stage that is summed against weights be
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from formalera.domains.normal.equality.gaps import vanishes
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.reindex import Reduction, by_reads
 from formalera.domains.polyhedra import Facts
@@ -22,8 +23,10 @@ from formalera.domains.terms.core import BINDERS, replace, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 
-_NONLINEAR = frozenset({"exp", "log", "greatest", "compare", "group", "function"})
-_JOINS = frozenset({"add", "multiply", "negative", "select", "greatest", "power", "log"})
+_NONLINEAR = frozenset({TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.GROUP, TermOp.FUNCTION})
+_JOINS = frozenset(
+    {TermOp.ADD, TermOp.MULTIPLY, TermOp.NEGATIVE, TermOp.SELECT, TermOp.REAL_MAX, TermOp.POWER, TermOp.LOG}
+)
 _SCALES = np.geomspace(0.1, 8, 24)
 
 
@@ -62,9 +65,9 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 class Staged(Normaliser):
-    def __init__(self, plain: Normaliser, vanishes: Callable[[Facts, Term], bool]) -> None:
-        super().__init__(plain.literals, plain.given, plain.formula)
-        self._vanishes = vanishes
+    def __init__(self, plain: Normaliser) -> None:
+        super().__init__(plain.formula, plain.given, plain.rewriter, plain.literals)
+        self._plain = plain
         self._spellings: dict[Term, Any] = {}  # Each template, with its fingerprint.
         self._names: dict[Term, str] = {}
         self._meanings: dict[str, Term] = {}
@@ -77,14 +80,14 @@ class Staged(Normaliser):
             return self._affine(facts, form)
         return self._respelt(facts, form) if term.op in _JOINS and not _NONLINEAR.isdisjoint(form.ops) else form
 
-    def _respelt(self, facts: Facts, loose: Term) -> Term:
-        form = self.reductions.close(facts, loose)
+    def _respelt(self, facts: Facts, tiled: Term) -> Term:
+        form = self.reductions.close(facts, tiled)
         template, variables = _template(form)
         if template not in self._spellings:
             values = _fingerprint(template)
             for known in [known for known, other in self._spellings.items() if _agree(values, other)]:
                 spelling = _at(known, variables)
-                if spelling.free <= form.free | facts.free and self._vanishes(facts, form - spelling):
+                if spelling.free <= form.free | facts.free and vanishes(self._plain, facts, form - spelling):
                     return spelling
             self._spellings[template] = values
         return form

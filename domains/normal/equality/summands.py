@@ -37,8 +37,20 @@ from formalera.domains.values.definedness import extended
 Lemma = Callable[[Facts, Term, Term], bool]  # Whether a term is defined and equals a formula, where that is defined.
 _Change = Callable[[Term, Term, frozenset[Term], Term], Term]
 _POSITION = var("'position")
-_PIECEWISE = frozenset({"select", "min", "max", "mod", "floordiv", "truncdiv", "truncmod", "wrap", "bitwise"})
-_FOLDS = frozenset({"sum", "most"})
+_PIECEWISE = frozenset(
+    {
+        TermOp.SELECT,
+        TermOp.MIN,
+        TermOp.MAX,
+        TermOp.MOD,
+        TermOp.FLOORDIV,
+        TermOp.TRUNCDIV,
+        TermOp.TRUNCMOD,
+        TermOp.WRAP,
+        TermOp.BITWISE,
+    }
+)
+_FOLDS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER})
 _GUESSES, _SAME_ROLE = 3, 8
 
 
@@ -143,7 +155,7 @@ class _Pairing:
                 if not inside.is_empty() and self.lemma(inside, inside.simplify(body), inside.simplify(term)):
                     self.paired.add(summand)
                     named = self.facts.assume(where).simplify(select(counts, name, body))
-                    body = proof_log.step("term_by_term", inside.conditions, body, named)
+                    body = proof_log.step("term by term", inside.conditions, body, named)
                     break
         return body
 

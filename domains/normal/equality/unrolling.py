@@ -14,7 +14,7 @@ from formalera.domains.terms import Term, TermOp, reals, scans, substitute
 from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
 
 _MAX_POINTS = 512
-_FOLDS = {"sum": (reals.total, reals.add), "prod": (scans.product, reals.multiply)}
+_FOLDS = {TermOp.SUM_OVER: (reals.total, reals.add), TermOp.PRODUCT_OVER: (scans.product, reals.multiply)}
 
 
 def _slices(facts: Facts, r: Reduction) -> Iterator[Reduction]:

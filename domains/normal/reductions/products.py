@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from typing import TYPE_CHECKING
 
 from formalera.domains.normal.reductions.reindex import Reduction, by_reads, count_idle, interval_length
+from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, Term, TermOp, reals, scans
@@ -17,9 +17,6 @@ from formalera.domains.terms.core import Number, fresh, is_size, subterms, unbin
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 from formalera.domains.values.signs import is_positive
-
-if TYPE_CHECKING:
-    from formalera.domains.normal.reductions.sums import Reductions
 
 
 def product(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from formalera.domains import proof_log
-from formalera.domains.normal.reductions.products import merge_factors
 from formalera.domains.normal.reductions.reindex import (
     Reduction,
     by_reads,
@@ -26,8 +25,11 @@ from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
 from formalera.domains.values.signs import is_positive
 
-if TYPE_CHECKING:
-    from formalera.domains.normal.form import Normaliser
+
+class NormalForms(Protocol):
+    def normalise(self, facts: Facts, term: Term) -> Term: ...
+
+    def normalise_tiled(self, facts: Facts, term: Term) -> Term: ...
 
 
 def _opened(binder: Term, variables: Sequence[Term]) -> tuple[Term, Term]:
@@ -45,15 +47,15 @@ def alike(facts: Facts, a: Term, b: Term) -> tuple[Reduction, Term] | None:
 
 
 class Reductions:
-    def __init__(self, normaliser: Normaliser) -> None:
-        self.normal = normaliser
+    def __init__(self, normal: NormalForms, merge_factors: Callable[[Reductions, Facts, Term], Term | None]) -> None:
+        self.normal, self._merge_factors = normal, merge_factors
         self._sets: dict[Term, None] = {}  # One name for each set met so far, as an `exists` binder.
         self._closed: dict[tuple[Facts, Term], Term] = {}
         self.met_a_short_one = False
         self._shorter: dict[tuple[Facts, Term], Term | None] = {}
 
     def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
-        """The nonempty reduction with a loose body, or nothing; with the facts inside it."""
+        """The nonempty reduction with a tiled body, or nothing; with the facts inside it."""
         reduction = without_segments(facts, without_pinned(reduction))
         where = self.normal.normalise_tiled(facts, reduction.where)
         inner = facts.assume(where)
@@ -95,7 +97,7 @@ class Reductions:
         return reals.total(r.variables, r.where, moving)
 
     def close(self, facts: Facts, poly: Term) -> Term:
-        """Re-indexes each sum of a loose form, and merges sums of one body."""
+        """Re-indexes each sum of a tiled form, and merges sums of one body."""
         if TermOp.SUM_OVER not in poly.ops and TermOp.PRODUCT_OVER not in poly.ops:
             return poly
         parts = []
@@ -111,14 +113,14 @@ class Reductions:
             if (shorter := self._shortened(facts, monomial)) is not None:
                 return self.close(facts, result + (shorter - monomial) * c)
         while (merged := self.merge_once(facts, result)) is not None:
-            result = proof_log.step("merge_sums", facts.conditions, result, merged)
+            result = proof_log.step("merge sums", facts.conditions, result, merged)
         return result
 
     def _shortened(self, facts: Facts, monomial: Term) -> Term | None:
         if monomial.op is not TermOp.MONOMIAL or monomial.ops.isdisjoint({TermOp.EXP, TermOp.PRODUCT_OVER}):
             return None
         if (facts, monomial) not in self._shorter:
-            self._shorter[facts, monomial] = merge_factors(self, facts, monomial)
+            self._shorter[facts, monomial] = self._merge_factors(self, facts, monomial)
         return self._shorter[facts, monomial]
 
     def _close_sum(self, facts: Facts, atom: Term) -> Term:
@@ -136,7 +138,7 @@ class Reductions:
             else:
                 result = reals.total(r.variables, r.where, body)
                 self._closed[facts, result] = result
-            self._closed[facts, atom] = proof_log.step("reindex_sum", facts.conditions, atom, count * result)
+            self._closed[facts, atom] = proof_log.step("reindex sum", facts.conditions, atom, count * result)
         return self._closed[facts, atom]
 
     def named(self, facts: Facts, r: Reduction) -> Reduction:

@@ -10,9 +10,8 @@ from term_oracle import TooLarge, close, value
 
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, reals, select
+from formalera.domains.terms import ONE, TRUE, reals, select
 from formalera.domains.values.definedness import extended
 
 SEEDS = range(50)
@@ -61,7 +60,7 @@ def test_a_choice_between_algebraic_terms_is_proved_only_if_it_holds(seed):
 
 
 def assert_keeps_its_value(term):
-    parts, normal, facts = extended(term), Normaliser(Literals(term)), Facts.of(SIZES)
+    parts, normal, facts = extended(term), Normaliser(term, Facts.of(TRUE)), Facts.of(SIZES)
     form, undefined = normal.normalise(facts, parts.real), normal.normalise_tiled(facts, parts.undefined)
     for point, read in real_inputs():
         with suppress(TooLarge):

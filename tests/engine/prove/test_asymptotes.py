@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import formalera
-from formalera.domains.normal.asymptotes import ASYMPTOTE, TAILS
+from formalera.domains.rules.asymptotes import ASYMPTOTE, TAILS
 from formalera.domains.terms import var
 from formalera.domains.terms.evaluate import evaluate
 

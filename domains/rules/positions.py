@@ -7,17 +7,19 @@ maxima, in which e is an atom. Ties that break the other way give -p.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from formalera.domains.normal.form import outline
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.rule import Prover, Rule, Stage
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, reals, select
-from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, replace, subterms, unbind
+from formalera.domains.terms.cases import outline
+from formalera.domains.terms.core import ordered, replace, subterms, unbind
 from formalera.domains.values.definedness import extended
 
 _SMALL = reals.exp(reals.opaque("small"))
-_STEERS = frozenset({"read", "unknown", "opaque", "nonnegative", "zero", "floordiv", "mod", "min", "max", "wrap"})
-Equal = Callable[[Facts, Term, Term], bool]
+# The rule is for a position that is used as a value. Below these ops it is used as an integer, and stays.
+INDEXING = frozenset(
+    TermOp[name]
+    for name in ("READ", "UNKNOWN", "OPAQUE", "NONNEGATIVE", "ZERO", "FLOORDIV", "MOD", "MIN", "MAX", "WRAP")
+)
 
 
 def key(value: Term, position: Term) -> Term:
@@ -29,28 +31,11 @@ def position_from(best_key: Term, best: Term, otherwise: Term) -> Term:
     return select(extended(best).minus, otherwise, reals.divide(reals.subtract(best_key, best), _SMALL))
 
 
-def with_keys(facts: Facts, term: Term, equal: Equal) -> Term:
-    """Rewrites each position of a maximum that is used as a value. One that is used as an index stays."""
-    done: dict[Term, Term] = {}
-
-    def visit(t: Term) -> Term:
-        if t not in done:
-            done[t] = rewritten(t) if {TermOp.MAX_OVER, TermOp.COMPARE} <= t.ops and t.op not in _STEERS else t
-        return done[t]
-
-    def rewritten(t: Term) -> Term:
-        if t.op not in BINDERS:
-            return rebuild(t, [visit(arg) for arg in t.args])
-        variables, where, body = unbind(t, facts.free)
-        found = _position(facts, t, equal) if t.op is TermOp.MAX_OVER and t.sort is Sort.INT else None
-        return rebind(t, variables, where, with_keys(facts.assume(where), body, equal)) if found is None else found
-
-    return visit(term)
-
-
-def _position(facts: Facts, most: Term, equal: Equal) -> Term | None:
-    """The most of p where x equals its own maximum, if what the other points offer is no greater."""
-    variables, where, body = unbind(most, facts.free)
+def _position(prover: Prover, facts: Facts, maximum: Term) -> Term | None:
+    """The greatest p where x equals its own maximum, if what the other points offer is no greater."""
+    if maximum.sort is not Sort.INT:
+        return None
+    variables, where, body = unbind(maximum, facts.free)
     tests = (t for part in (where, body) for t in subterms(part, TermOp.COMPARE) if t.data[0] == "==")
     for test in tests:
         x, best = sorted(test.args, key=lambda side: side.free.isdisjoint(variables))
@@ -63,7 +48,12 @@ def _position(facts: Facts, most: Term, equal: Equal) -> Term | None:
             greatest = reals.max_over(variables, points, sign(x))
             # Rounded values are equal in floats only if they are computed alike.
             alike = not test.data[1] or outline(sign(best)) is outline(greatest)
-            if sign(best) is greatest or (alike and equal(facts, sign(best), greatest)):
-                anywhere = reals.opaque(f"position{most.key}", ordered(most.free), Sort.INT)
+            if sign(best) is greatest or (alike and prover.equal(facts, sign(best), greatest)):
+                anywhere = reals.opaque(f"position{maximum.key}", ordered(maximum.free), Sort.INT)
                 return position_from(reals.max_over(variables, points, key(sign(x), position)), sign(best), anywhere)
     return None
+
+
+POSITIONS = (
+    Rule("position of a maximum", TermOp.MAX_OVER, _position, stage=Stage.WRITTEN, needs=frozenset({TermOp.COMPARE})),
+)

@@ -6,10 +6,12 @@ there, so it is no worse than with no guard at all, and the test can be read ove
 
 from __future__ import annotations
 
+from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.rule import Prover, Rule, Stage
 from formalera.domains.terms import ZERO, Term, TermOp, reals, select
-from formalera.domains.terms.core import replace, subterms
+from formalera.domains.terms.core import rebuild
 
-_STRICT = frozenset({"add", "multiply", "negative", "rounded"})
+_STRICT = frozenset({TermOp.ADD, TermOp.MULTIPLY, TermOp.NEGATIVE, TermOp.ROUNDED})
 
 
 def _tested(choice: Term) -> tuple[Term, Term, Term] | None:
@@ -35,16 +37,19 @@ def _has_pole_at(term: Term, x: Term) -> bool:
     return (_is_pole(term) and term.args[0] is x) or (term.op in _STRICT and any(_has_pole_at(a, x) for a in term.args))
 
 
-def with_exact_guards(term: Term) -> Term:
-    while TermOp.COMPARE in term.ops:
-        exact: dict[Term, Term] = {}
-        for t in subterms(term, TermOp.SELECT, TermOp.POWER, TermOp.LOG):
-            choice = t.args[0] if _is_pole(t) else t
-            if choice.op is TermOp.SELECT and (tested := _tested(choice)):
-                x, clear, real = tested
-                if _has_pole_at(clear, x) if choice is t else clear is x:
-                    exact[t] = real if choice is t else replace(t, {choice: real})
-        if not exact:
-            break
-        term = replace(term, exact)
-    return term
+def _around_pole(prover: Prover, facts: Facts, choice: Term) -> Term | None:
+    """where(s == 0, 0, x / s)"""
+    found = _tested(choice)
+    return found[2] if found and _has_pole_at(found[1], found[0]) else None
+
+
+def _inside_pole(prover: Prover, facts: Facts, pole: Term) -> Term | None:
+    """x / where(s == 0, 1, s)"""
+    found = _tested(pole.args[0]) if _is_pole(pole) and pole.args[0].op is TermOp.SELECT else None
+    return rebuild(pole, [found[2]]) if found and found[1] is found[0] else None
+
+
+GUARDS = tuple(
+    Rule("a guard against a pole is exact", op, rewrite, stage=Stage.WRITTEN, needs=frozenset({TermOp.COMPARE}))
+    for op, rewrite in ((TermOp.SELECT, _around_pole), (TermOp.POWER, _inside_pole), (TermOp.LOG, _inside_pole))
+)

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from formalera.domains.normal.form import Normaliser
-from formalera.domains.normal.literals import Literals
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules import powers
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, reals
-from formalera.domains.terms.core import replace, rewritten, subterms
+from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.terms import FALSE, ONE, TRUE, Term, TermOp, reals
+from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.values.definedness import extended
 
@@ -22,6 +21,7 @@ ASYMPTOTE = "a function is swapped for its asymptote only where float32 cannot t
 
 @dataclass(frozen=True, slots=True)
 class Tail:
+    name: str
     function: Callable[[Term], Term]
     asymptote: Callable[[Term], Term]  # It is not 0.
     start: float  # The tail runs from here, away from 0.
@@ -36,12 +36,12 @@ def _sigmoid(u: Term) -> Term:
 
 
 TAILS = (
-    Tail(_softplus, lambda u: u, 15),
-    Tail(_softplus, reals.exp, -17),
-    Tail(_sigmoid, lambda u: ONE, 17),
-    Tail(_sigmoid, reals.exp, -17),
-    Tail(reals.FUNCTIONS["tanh"], lambda u: ONE, 9),
-    Tail(reals.FUNCTIONS["tanh"], lambda u: -ONE, -9),
+    Tail("softplus(u) is u", _softplus, lambda u: u, 15),
+    Tail("softplus(u) is exp(u)", _softplus, reals.exp, -17),
+    Tail("sigmoid(u) is 1", _sigmoid, lambda u: ONE, 17),
+    Tail("sigmoid(u) is exp(u)", _sigmoid, reals.exp, -17),
+    Tail("tanh(u) is 1", reals.FUNCTIONS["tanh"], lambda u: ONE, 9),
+    Tail("tanh(u) is -1", reals.FUNCTIONS["tanh"], lambda u: -ONE, -9),
 )
 
 
@@ -57,35 +57,27 @@ def _threshold(test: Term) -> tuple[Term, float, bool] | None:
     return None
 
 
-def _is_tail(tail: Tail, tested: Term, near: Term, far: Term) -> bool:
-    """Whether near = k * function(u) and far = k * asymptote(u), for some k.
+def _near_arm(tail: Tail, shared: set[float], prover: Prover, facts: Facts, choice: Term) -> Term | None:
+    """The arm k * function(u), if the one beyond the threshold is k * asymptote(u).
 
     u is the very float that is tested. One that equals it only over the reals may lie on the other side.
     """
-    u = reals.opaque("tested")
-    near, far = (replace(arm, {tested: u}) for arm in (near, far))
+    found = _threshold(choice.args[0])
+    if found is None or found[1] in shared or found[1] / tail.start < 1:
+        return None
+    tested, c, holds_above = found
+    u, arms = reals.opaque("tested"), choice.args[1:] if holds_above == (c > 0) else choice.args[:0:-1]
+    far, near = (replace(arm, {tested: u}) for arm in arms)
     if (extended(far).undefined | extended(far).infinite) is not FALSE:
-        return False
-    gap = reals.subtract(reals.multiply(near, tail.asymptote(u)), reals.multiply(far, tail.function(u)))
-    try:
-        return powers.numerator(Normaliser(Literals(ZERO)).normalise(Facts.of(TRUE), extended(gap).real)) is ZERO
-    except powers.TooLarge:
-        return False
+        return None
+    sides = reals.multiply(near, tail.asymptote(u)), reals.multiply(far, tail.function(u))
+    return arms[1] if prover.equal(Facts.of(TRUE), *sides) else None
 
 
-def without_asymptotes(term: Term, formula: Term) -> Term:
+def asymptotes(formula: Term) -> tuple[Rule, ...]:
     """A threshold that the formula has too stays, since there the two branch alike."""
-    if not {TermOp.COMPARE, TermOp.EXP} <= term.ops:
-        return term
     shared = {found[1] for test in subterms(formula, TermOp.COMPARE) if (found := _threshold(test))}
-
-    def smoothed(choice: Term) -> Term:
-        found = _threshold(choice.args[0])
-        if found is None or found[1] in shared:
-            return choice
-        u, c, holds_above = found
-        far, near = choice.args[1:] if holds_above == (c > 0) else choice.args[:0:-1]
-        beyond = (tail for tail in TAILS if c / tail.start >= 1)
-        return near if any(_is_tail(tail, u, near, far) for tail in beyond) else choice
-
-    return rewritten(term, TermOp.SELECT, smoothed) if any(map(_threshold, subterms(term, TermOp.COMPARE))) else term
+    rule = partial(
+        Rule, op=TermOp.SELECT, assumption=ASYMPTOTE, stage=Stage.WRITTEN, needs=frozenset({TermOp.COMPARE, TermOp.EXP})
+    )
+    return tuple(rule(f"beyond {t.start}, {t.name}", rewrite=partial(_near_arm, t, shared)) for t in TAILS)

@@ -1,0 +1,50 @@
+"""The rules that every proof has. They hold over the reals."""
+
+from __future__ import annotations
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import powers
+from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.terms import Term, TermOp, reals
+from formalera.domains.terms.core import rebuild, unbind
+from formalera.domains.terms.logic import exists
+from formalera.domains.terms.polynomials import factors, monomials
+
+_PARITY = {"erf": -1, "sin": -1, "cos": 1}
+
+
+def _whole_turns(prover: Prover, facts: Facts, form: Term) -> Term | None:
+    """sin(y - p * floor(y / p)) is sin(y) if p is whole turns, and so for cos.
+
+    Any other multiple of p would magnify the error of the literal that was read as pi.
+    """
+    (angle,) = form.args
+    for monomial, c in monomials(angle).items() if form.data in ("sin", "cos") else ():
+        for count in (a for a in factors(monomial) if a.op is TermOp.FUNCTION and a.data in ("floor", "rint")):
+            if c % 2 == 0 and monomial is count * reals.PI:
+                rest = angle - monomial * c
+                if set(monomials(rest + powers.times(count.args[0], reals.PI * c))) <= {reals.PI}:
+                    return rebuild(form, [rest])
+    return None
+
+
+def _parity(prover: Prover, facts: Facts, form: Term) -> Term | None:
+    """f(-x) is f(x) or -f(x), so the argument gets a standard sign."""
+    is_negative = form.data in _PARITY and next(iter(monomials(form.args[0]).values()), 0) < 0
+    return rebuild(form, [-form.args[0]]) * _PARITY[form.data] if is_negative else None
+
+
+def _greatest_term(prover: Prover, facts: Facts, maximum: Term) -> Term | None:
+    """exp(max(x)) <= sum(exp(x)), over a set that is not empty."""
+    variables, where, body = unbind(maximum, facts.free)
+    if not facts.proves(exists(variables, where)):
+        return None
+    return reals.compare("<=", reals.exp(maximum), reals.total(variables, where, powers.exp(facts, body)))
+
+
+ALGEBRA = (
+    Rule("a cast is exact over the reals", TermOp.ROUNDED, lambda prover, facts, term: term.args[0]),
+    Rule("drop whole turns", TermOp.FUNCTION, _whole_turns, stage=Stage.NORMAL),
+    Rule("even or odd function", TermOp.FUNCTION, _parity, stage=Stage.NORMAL),
+    Rule("a sum is at least its greatest term", TermOp.MAX_OVER, _greatest_term, stage=Stage.SOLVER),
+)

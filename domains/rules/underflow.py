@@ -1,0 +1,48 @@
+"""A finite stand-in for -inf has no weight, where the declared ranges prove that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.terms import ZERO, Term, TermOp
+from formalera.domains.terms.cases import is_masked, number_of
+from formalera.domains.terms.polynomials import factors, monomials
+from formalera.domains.values.magnitudes import MAGNITUDES
+from formalera.domains.values.term_values import TermValues
+
+UNDERFLOW = "a large negative number stands for -inf: within the declared ranges, its weight underflows"
+_GONE = 110  # exp(-110) is 0 in float32.
+
+
+class Underflow:
+    """Its `rules` drop exp(c) for a very negative constant c. That is right only if `is_justified` afterwards."""
+
+    def __init__(self, ranges: Mapping[str, float]) -> None:
+        """`ranges` bounds the magnitudes of the inputs that have a range."""
+        self._ranges = ranges
+        self._least_dropped, self._greatest_kept = math.inf, 0.0
+        ops = (TermOp.EXP, TermOp.POWER)
+        self.rules = tuple(Rule("a weight underflows", op, self._dropped, UNDERFLOW, Stage.NORMAL) for op in ops)
+
+    @property
+    def is_justified(self) -> bool:
+        """A weight is a score less a shift, and is set against another such: four exponents in all."""
+        return math.isfinite(self._least_dropped) and self._least_dropped >= _GONE + 4 * self._greatest_kept
+
+    def _dropped(self, prover: Prover, facts: Facts, form: Term) -> Term | None:
+        if len(monomials(form)) != 1:
+            return None
+        magnitude, constant, moving = TermValues(MAGNITUDES, facts, self._ranges), 0.0, 0.0
+        for m, e in ((a.args[0], e) for a, e in factors(*monomials(form)).items() if a.op is TermOp.EXP):
+            if (value := number_of(m)) is not None:
+                constant += value * e
+            elif not is_masked(m):  # One with a mask in it comes by again, once for each side of the mask.
+                moving += abs(float(e)) * magnitude(m)
+        self._greatest_kept = max(self._greatest_kept, moving + (abs(constant) if constant > -_GONE else 0))
+        if constant > -_GONE:
+            return None
+        self._least_dropped = min(self._least_dropped, -constant)
+        return ZERO
