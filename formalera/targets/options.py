@@ -43,12 +43,17 @@ def _require(holds: bool, value: Any, what: str) -> Any:
     return value
 
 
-def _text(value: object, name: str, folder: Path) -> object:
-    return _require(isinstance(value, str), value, f"{name} must be a string")
+def _text(what: str) -> ValueType:
+    return ValueType(
+        str, None, lambda value, name, _: _require(isinstance(value, str), value, f"{name} must be {what}")
+    )
 
 
-def _path(value: object, name: str, folder: Path) -> object:
-    return folder / _require(isinstance(value, str | os.PathLike), value, f"{name} must be the path of a file")
+def _path(what: str) -> ValueType:
+    def read(value: object, name: str, folder: Path) -> object:
+        return folder / _require(isinstance(value, str | os.PathLike), value, f"{name} must be the path of {what}")
+
+    return ValueType(str, None, read)
 
 
 def _seconds(value: object, name: str, folder: Path) -> object:
@@ -70,7 +75,6 @@ def torch_names(names: object) -> tuple[str, ...]:
 
 _OFF = ValueType(bool, False, lambda value, *_: bool(value))
 _ON = _OFF._replace(default=True)  # Its flag turns it off.
-_TEXT, _PATH = ValueType(str, None, _text), ValueType(str, None, _path)
 _SECONDS, _COUNT = ValueType(float, None, _seconds), ValueType(int, None, _count)
 _LIST = ValueType(list[str], (), lambda value, name, _: strings(value, name))
 _NAMES = ValueType(str, None, lambda value, *_: torch_names(value))
@@ -84,7 +88,7 @@ def _option(kind: ValueType, scope: Scope, usage: str, help: str, *, verify_only
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    spec: str | None = _option(_TEXT, "call", "--spec ID", "A spec from `formalera spec list`.")
+    spec: str | None = _option(_text("a spec id"), "call", "--spec ID", "A spec from `formalera spec list`.")
     args: tuple[str, ...] = _option(
         _LIST, "call", "--arg NAME=VALUE", "A parameter that no spec supplies: 'x=bf16[T,5120]', eps=1e-6."
     )
@@ -108,10 +112,13 @@ class Options:
     strict: bool = _option(_OFF, "target", "--strict", "Pass nothing that lists an assumption or a warning.")
     bounded: bool = _option(_OFF, "target", "--bounded", "Also pass a proof at some sizes only.")
     device: str | None = _option(
-        _TEXT, "target", "--device NAME", f"The GPU that kernels must build for. By default {DEFAULT_DEVICE}."
+        _text("the name of a device"),
+        "target",
+        "--device NAME",
+        f"The GPU that kernels must build for. By default {DEFAULT_DEVICE}.",
     )
     script: Path | None = _option(
-        _PATH, "target", "--script FILE", "Run a script, and check its launches (analyze only)."
+        _path("a script"), "target", "--script FILE", "Run a script, and check its launches (analyze only)."
     )
     script_args: tuple[str, ...] = _option(_LIST, "target", "--script-arg WORD", "One argument for the script.")
     nan: bool = _option(
@@ -126,12 +133,17 @@ class Options:
     dump: bool = _option(_OFF, "run", "--dump", "Show each domain's value at each line.")
     proof: bool = _option(_OFF, "run", "--proof", "List the rules, isl queries and Z3 obligations behind a pass.")
     targets: Path | None = _option(
-        _PATH, "run", "--targets FILE.toml", "Many targets, a table each. With no TARGET: formalera.toml."
+        _path("a targets file"),
+        "run",
+        "--targets FILE.toml",
+        "Many targets, a table each. With no TARGET: formalera.toml.",
     )
     timeout: float | None = _option(_SECONDS, "run", "--timeout SECONDS", "The limit for each target; inf for none.")
     jobs: int | None = _option(_COUNT, "run", "--jobs N", "Targets at a time. By default one a core, up to 8.")
     no_cache: bool = _option(_OFF, "run", "--no-cache", "Skip cached verdicts. Findings are still stored.")
-    baseline: Path | None = _option(_PATH, "run", "--baseline FILE", "Accepted findings, which do not fail the run.")
+    baseline: Path | None = _option(
+        _path("a baseline file"), "run", "--baseline FILE", "Accepted findings, which do not fail the run."
+    )
     update_baseline: bool = _option(
         _OFF, "run", "--update-baseline", "Accept this run's findings: write them to the --baseline file."
     )

@@ -1,4 +1,4 @@
-"""Writes a script that shows a finding on real Triton: `standalone.py`, with the witness filled in."""
+"""Writes a script that shows a finding on real Triton: the files of `standalone/`, with the witness filled in."""
 
 from __future__ import annotations
 
@@ -59,6 +59,19 @@ def write_script(path: Path, finding_id: str, record: Record) -> None:
     write(path, _script(finding_id, record))
 
 
+def _template() -> str:
+    """The parts as one module: the last one's docstring, their imports of libraries, and each one's code."""
+    imports, bodies = set[tuple[bool, str]](), []
+    for name in "case", "callee", "interpreter", "main":
+        source = (Path(__file__).with_name("standalone") / f"{name}.py").read_text()
+        tree = ast.parse(source)
+        header = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        imports |= {(isinstance(node, ast.ImportFrom), ast.unparse(node)) for node in header}
+        bodies.append(source.split("\n", header[-1].end_lineno or 0)[-1].strip())
+    kept = "\n".join(text for _, text in sorted(imports) if not text.startswith("from formalera"))
+    return f'"""{ast.get_docstring(tree, clean=False)}"""\n\n{kept}\n\n' + "\n\n\n".join(bodies) + "\n"
+
+
 def _literal(value: object) -> str:
     """The store may have come with a checkout, so what it holds enters a script as data or not at all."""
     text = pprint.pformat(value, width=116, sort_dicts=False)
@@ -110,7 +123,7 @@ def _script(finding_id: str, record: Record) -> str:
     if harness and check["check"] == "value" and len(data) < len(signature.tensors):
         case["check"] = "differs"  # On the problem's own inputs.
     entries = "".join(f"    {_literal(name)}: (\n{_quoted(text)}    ),\n" for name, text in data.items())
-    before, _, after = Path(__file__).with_name("standalone.py").read_text().partition("CASE: dict[str, Any] = {}")
+    before, _, after = _template().partition("CASE: dict[str, Any] = {}")
     filled = _literal(case)
     # The data goes last, so that the script can be read from the top.
     after = after.replace('if __name__ == "__main__":', f'DATA |= {{\n{entries}}}\n\nif __name__ == "__main__":')
