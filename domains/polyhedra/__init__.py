@@ -1,8 +1,8 @@
 """The polyhedral domain: what holds of indices, masks and addresses. Only this package uses isl.
 
-`facts` is the abstract value and answers queries. Behind it, `box` is the quick interval test,
-`relaxation` turns conditions into isl sets and `scaling` makes up for products of variables. On top
-of it, `simplify` rewrites terms, `solve` inverts address maps and `points` finds witnesses.
+A `conjunction` answers queries. Below it, `box` is the quick interval test, `relaxation` turns conditions into
+isl sets, and `scaling` makes up for products of variables. Above it, `simplify` rewrites terms. `facts` is the
+abstract value, which does both. With it, `solve` inverts address maps and `points` finds witnesses.
 """
 
 from formalera.domains.polyhedra.facts import Facts

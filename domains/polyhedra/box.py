@@ -14,18 +14,18 @@ from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
-_BINARY: dict[str, Callable[[Interval, Interval], Interval]] = {
-    "floordiv": Interval.floordiv,
-    "mod": Interval.mod,
-    "truncdiv": Interval.truncdiv,
-    "truncmod": Interval.truncmod,
-    "min": Interval.minimum,
-    "max": Interval.maximum,
-    "bitwise": Interval.bitwise,
+_BINARY: dict[TermOp, Callable[[Interval, Interval], Interval]] = {
+    TermOp.FLOORDIV: Interval.floordiv,
+    TermOp.MOD: Interval.mod,
+    TermOp.TRUNCDIV: Interval.truncdiv,
+    TermOp.TRUNCMOD: Interval.truncmod,
+    TermOp.MIN: Interval.minimum,
+    TermOp.MAX: Interval.maximum,
+    TermOp.BITWISE: Interval.bitwise,
 }
 
 
-def _shadow(claim: Term) -> Iterator[Term]:
+def _eliminated(claim: Term) -> Iterator[Term]:
     """If some j has j + a >= 0 and b - j >= 0, then a + b >= 0."""
     bounds = [part.args[0] for part in conjuncts(claim.args[0]) if part.op is TermOp.NONNEGATIVE]
     sums = (a + b for a, b in combinations(bounds, 2) if not (a.free <= claim.free or b.free <= claim.free))
@@ -109,7 +109,7 @@ class Box:
                 return decisive if decisive in outcomes else None if None in outcomes else not decisive
         return None
 
-    def refutes_from_its_corner(self, condition: Term) -> bool:
+    def refutes_after_shifting(self, condition: Term) -> bool:
         """With each variable counted from its least value, (T - 2048) * V no longer expands into terms that cancel."""
         if condition.op is not TermOp.NONNEGATIVE or not condition.ops <= {
             TermOp.NONNEGATIVE,
@@ -127,7 +127,7 @@ class Box:
         """Two rounds of constraint propagation: enough for `0 <= pid < T` in either order."""
         nonnegative = [c.args[0] for c in conditions if c.op in (TermOp.NONNEGATIVE, TermOp.ZERO)]
         nonnegative += [-c.args[0] for c in conditions if c.op is TermOp.ZERO]
-        nonnegative += [term for c in conditions if c.op is TermOp.EXISTS for term in _shadow(c)]
+        nonnegative += [term for c in conditions if c.op is TermOp.EXISTS for term in _eliminated(c)]
         box = Box(self._known)
         nonnegative.sort(key=lambda term: len(term.free))
         for term in nonnegative + [term for term in nonnegative if len(term.free) > 1]:

@@ -1,4 +1,4 @@
-"""Points of a condition, and its shadow on some of its variables. Both feed reports, never proofs."""
+"""Points of a condition, and its projection on some of its variables. Both feed reports, never proofs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from math import inf
 
 import islpy as isl
 
-from formalera.domains.polyhedra.facts import Facts, has_large_constant
+from formalera.domains.polyhedra.conjunction import has_large_constant
+from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
 from formalera.domains.terms import Term, TermOp, all_of, any_of, const, equal, substitute
 from formalera.domains.terms.core import ordered, replace, subterms

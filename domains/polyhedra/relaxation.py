@@ -14,7 +14,7 @@ from functools import lru_cache, reduce
 import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute, var
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
 from formalera.domains.terms.core import Number, bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
@@ -23,7 +23,6 @@ from formalera.domains.theories.axioms import about_one, about_two
 from formalera.domains.theories.offsets import segment_holds, segment_instances
 
 PARAM = isl.dim_type.param
-IslError = isl.Error
 _MAX_PIECES = 96  # Past this, a disjunction is left out, which only loses precision.
 _MAX_OPERATIONS = 100_000  # For one isl query.
 _CONTEXT = isl.DEFAULT_CONTEXT
@@ -43,13 +42,13 @@ def parse(text: str, dimensions: Iterable[Term]) -> isl.Set:
 
 
 def within_budget(query: Callable[[], bool]) -> bool:
-    """The answer of an isl query, or False if it runs away."""
+    """The answer of an isl query, or False if it takes too many operations."""
     check_deadline()
     _CONTEXT.reset_operations()
     _CONTEXT.set_max_operations(_MAX_OPERATIONS)
     try:
         return query()
-    except IslError:
+    except isl.Error:
         return False
     finally:
         _CONTEXT.set_max_operations(0)
@@ -156,15 +155,15 @@ def _no_instance(exists: Term) -> Relaxation:
     inside = Relaxation(UNIVERSE.pieces, outer).restricted(body)
     hidden = [d for d in inside.dimensions if d.free & witnesses]
     absent = _constraint({holder: 1}, "<= 0")
-    shadow = eliminate(inside, hidden) if inside.complete and all(map(is_exact, hidden)) else None
+    projection = eliminate(inside, hidden) if inside.complete and all(map(is_exact, hidden)) else None
     outside: list[isl.Set] = []
 
     def complement() -> bool:
-        assert shadow is not None
-        outside.extend(map(isl.Set.from_basic_set, shadow.complement().get_basic_sets()))
+        assert projection is not None
+        outside.extend(map(isl.Set.from_basic_set, projection.complement().get_basic_sets()))
         return True
 
-    if shadow is not None and within_budget(complement):
+    if projection is not None and within_budget(complement):
         rest = Relaxation(tuple(outside), tuple(d for d in inside.dimensions if d not in hidden))
     else:  # What holds at no point does not hold at a chosen one.
         lemmas = [segment_holds(segment) & ~instance for segment, instance in segment_instances(exists)]
@@ -205,47 +204,40 @@ def cofactors(dimension: Term) -> list[Term]:
 def _definition(atom: Term) -> Term:
     """What is true of `atom` whatever its arguments are."""
     match atom.op, atom.args:
-        case "floordiv", (n, d):
-            nested = (
-                n.op is TermOp.FLOORDIV and n.args[1].op is TermOp.CONST and n.args[1].data > 0
-            )  # a // b // d is a // (b * d).
+        case TermOp.FLOORDIV, (n, d):
+            # a // b // d is a // (b * d).
+            nested = n.op is TermOp.FLOORDIV and n.args[1].op is TermOp.CONST and n.args[1].data > 0
             flat = equal(atom, floordiv(n.args[0], n.args[1] * d)) if nested else TRUE
             return (d <= 0) | ((d * atom <= n) & (n < d * atom + d) & flat)
-        case "mod", _:
+        case TermOp.MOD, _:
             return node(TermOp.REMAINDER, Sort.BOOL, (atom,))
-        case "truncdiv", (n, d):
+        case TermOp.TRUNCDIV, (n, d):
             return (d <= 0) | ((n >= 0) & equal(atom, floordiv(n, d))) | ((n < 0) & equal(atom, -floordiv(-n, d)))
-        case "truncmod", (n, d):
+        case TermOp.TRUNCMOD, (n, d):
             return (d <= 0) | ((n >= 0) & equal(atom, mod(n, d))) | ((n < 0) & equal(atom, -mod(-n, d)))
-        case "min", (a, b):
+        case TermOp.MIN, (a, b):
             return (equal(atom, a) & (a <= b)) | (equal(atom, b) & (b < a))
-        case "max", (a, b):
+        case TermOp.MAX, (a, b):
             return (equal(atom, a) & (a >= b)) | (equal(atom, b) & (b > a))
-        case "select", (condition, a, b):
+        case TermOp.SELECT, (condition, a, b):
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
-        case "within", (_, least, greatest, *_):
+        case TermOp.BOUNDED, (_, least, greatest, *_):
             return (least <= atom) & (atom <= greatest) & all_of(map(segment_holds, subterms(atom, TermOp.SEGMENT)))
-        case "segment", _:
+        case TermOp.SEGMENT, _:
             return segment_holds(atom)
-        case "wrap", (value,):
+        case TermOp.WRAP, (value,):
             least, greatest = map(const, atom.data)
             # Its exact value, modulo 2^32, makes a lattice that isl can take minutes to search.
             outside = (value < least) | (value > greatest)
             held = (least <= atom) & (atom <= greatest) & (equal(atom, value) | outside)
             if atom.data[0]:
                 return held
-            # A negative number cast to unsigned, as in a range test, is one turn away.
+            # A negative number cast to unsigned, as in a range test, is off by one modulus.
             return held & (equal(atom, value + greatest + 1) | (value >= 0) | (value < -greatest - 1))
-        case "bitwise", (a, b):
+        case TermOp.BITWISE, (a, b):
             greatest = (atom <= a) & (atom <= b) if atom.data == "and" else atom <= a + b
             return (a < 0) | (b < 0) | ((atom >= 0) & greatest)
     return TRUE
-
-
-def probe(term: Term) -> tuple[Term, Term]:
-    """A variable, and the condition that makes it equal to `term`."""
-    variable = var("?value")
-    return variable, equal(variable, term)
 
 
 def extremes(piece: isl.Set, dimension: Term) -> tuple[int | None, int | None]:

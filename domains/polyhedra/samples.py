@@ -67,9 +67,9 @@ class Samples:
             kept = np.flatnonzero(np.broadcast_to(evaluate(condition & axioms, values), _COUNT))
         except (NotEvaluable, OverflowError):
             return Samples(has_point=False)
-        # The survivors multiply, so that the next variables are drawn for a full population.
-        parents = np.resize(kept, _COUNT)
-        return Samples({term: column[parents] for term, column in values.items()}, bool(kept.size))
+        # The samples that are left are repeated, so that the next variables are drawn as often.
+        repeated = np.resize(kept, _COUNT)
+        return Samples({term: column[repeated] for term, column in values.items()}, bool(kept.size))
 
 
 def _step(variable: Term, condition: Term) -> int:

@@ -1,7 +1,7 @@
 """Products of variables, by one lemma: the product of two nonnegative linear forms is nonnegative.
 
 Take an atom p, and the terms m for which m * p is a dimension. Project the set onto p, and onto those
-m. A face of the one shadow times a face of the other is again linear in existing dimensions. So
+m. A face of one projection times a face of the other is again linear in existing dimensions. So
 row < M gives row * N <= M * N - N, and q * N < M * N gives q < M, since the opposite would scale to a
 contradiction. Two atoms that scale the same terms are also projected together.
 """
@@ -30,7 +30,7 @@ _LARGEST_LEMMA = 1 << 13  # Each round multiplies coefficients. Only a claim abo
 
 
 @dataclass(slots=True)
-class Work:
+class _Budget:
     """What one query may still spend on large eliminations, in pairs of constraints."""
 
     left: int = 30_000
@@ -49,29 +49,29 @@ def _pairings(dimensions: tuple[Term, ...]) -> tuple[list[_Pairing], list[_Pairi
     return list(single), [(atoms, scaled) for atoms, scaled in shared if len(scaled) > 1]
 
 
-def _eliminated(shadow: isl.BasicSet, position: int, work: Work) -> isl.BasicSet:
+def _eliminated(projection: isl.BasicSet, position: int, budget: _Budget) -> isl.BasicSet:
     """Elimination pairs up the constraints on a dimension, and isl's own budget does not see it. Dropping is free."""
     check_deadline()
-    if shadow.n_constraint() > _FEW_CONSTRAINTS:
-        without = shadow.drop_constraints_involving_dims(PARAM, position, 1)
-        involved = shadow.n_constraint() - without.n_constraint()
+    if projection.n_constraint() > _FEW_CONSTRAINTS:
+        without = projection.drop_constraints_involving_dims(PARAM, position, 1)
+        involved = projection.n_constraint() - without.n_constraint()
         if involved > _FEW_CONSTRAINTS:
-            work.left -= involved**2
-            shadow = shadow if involved <= _MAX_CONSTRAINTS and work.left > 0 else without
-    return shadow.remove_dims(PARAM, position, 1)
+            budget.left -= involved**2
+            projection = projection if involved <= _MAX_CONSTRAINTS and budget.left > 0 else without
+    return projection.remove_dims(PARAM, position, 1)
 
 
-def faces(piece: isl.Set, kept: Sequence[Term], work: Work) -> list[_Form]:
-    """The forms that bound the rational shadow of `piece` on the `kept` dimensions."""
+def _faces(piece: isl.Set, kept: Sequence[Term], budget: _Budget) -> list[_Form]:
+    """The forms that bound the rational projection of `piece` on the `kept` dimensions."""
     names: dict[object, Term] = {name(m): m for m in kept}
     found: list[_Form] = []
 
     def eliminate() -> bool:
-        shadow = piece.remove_divs().simple_hull()  # A piece is convex already.
-        for position in reversed(range(shadow.dim(PARAM))):
-            if shadow.get_dim_name(PARAM, position) not in names:
-                shadow = _eliminated(shadow, position, work)
-        for constraint in shadow.remove_divs().remove_redundancies().get_constraints():
+        projection = piece.remove_divs().simple_hull()  # A piece is convex already.
+        for position in reversed(range(projection.dim(PARAM))):
+            if projection.get_dim_name(PARAM, position) not in names:
+                projection = _eliminated(projection, position, budget)
+        for constraint in projection.remove_divs().remove_redundancies().get_constraints():
             form = {names.get(key, ONE): c.to_python() for key, c in constraint.get_coefficients_by_name().items()}
             found.extend([form, {m: -c for m, c in form.items()}] if constraint.is_equality() else [form])
         return True
@@ -97,9 +97,9 @@ def _floors(form: _Form) -> _Form | None:
     return form if of_quotient and -_LARGEST_LEMMA <= form.get(ONE, 0) < 0 else _small(form)
 
 
-def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, work: Work) -> Iterator[_Form]:
+def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, budget: _Budget) -> Iterator[_Form]:
     def usable(kept: Sequence[Term]) -> list[_Form]:
-        return list(filter(None, map(choose, faces(piece, kept, work))))
+        return list(filter(None, map(choose, _faces(piece, kept, budget))))
 
     left = [form for form in usable(pairing[0]) if all(atom in form for atom in pairing[0])]
     for b in usable(pairing[1]) if left else ():
@@ -112,14 +112,16 @@ def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, work: Work) -> I
                 yield lemma
 
 
-def _tighten(piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: _Choice, work: Work) -> isl.Set | None:
+def _tighten(
+    piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: _Choice, budget: _Budget
+) -> isl.Set | None:
     """A tighter piece, or None if it has no true point."""
     for _ in range(rounds):
         before = piece
         for pairing in pairings:
-            if work.left <= 0:
+            if budget.left <= 0:
                 return piece
-            lemmas = list(_lemmas(piece, pairing, choose, work))
+            lemmas = list(_lemmas(piece, pairing, choose, budget))
             used = {m: None for lemma in lemmas for m in lemma if m is not ONE}
             piece = piece.intersect(parse(" and ".join(f"{linear_text(lemma)} >= 0" for lemma in lemmas), used))
             if within_budget(piece.is_empty):
@@ -143,11 +145,11 @@ def refutes(relaxation: Relaxation, *, large: bool) -> bool:
         stages = [(single, _small), (single, dict)]
     elif any(d.op is TermOp.WRAP for d in relaxation.dimensions):  # Its limits would meet the bounds on the sizes.
         del stages[1:]
-    work = Work()
+    budget = _Budget()
 
     def refuted(piece: isl.Set | None) -> bool:
         for pairings, choose in stages:
-            piece = None if piece is None else _tighten(piece, pairings, degree, choose, work)
+            piece = None if piece is None else _tighten(piece, pairings, degree, choose, budget)
         return piece is None
 
     return all(map(refuted, relaxation.pieces))

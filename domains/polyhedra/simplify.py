@@ -8,23 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from formalera.domains import proof_log
 from formalera.domains.core.memo import memoised
+from formalera.domains.polyhedra.conjunction import Conjunction
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, all_of, const, equal, select
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
 from formalera.domains.terms.logic import conjuncts, exists, truth
 from formalera.domains.terms.polynomials import add_up, atoms, divide, factors, monomials
 
-if TYPE_CHECKING:
-    from formalera.domains.polyhedra.facts import Facts
 
-Rule = Callable[["Facts", Term], Term]
-
-
-def _constant_quotient(facts: Facts, n: Term, d: Term) -> int | None:
+def _constant_quotient(facts: Conjunction, n: Term, d: Term) -> int | None:
     """n // d for d > 0, if it is the same small number everywhere."""
     quick = facts.box.bounds(n).floordiv(facts.box.bounds(d))
     if quick.lo == quick.hi:
@@ -34,19 +29,19 @@ def _constant_quotient(facts: Facts, n: Term, d: Term) -> int | None:
     return -1 if facts.proves(n < 0) and facts.proves(n >= -d) else None
 
 
-def _top_digits(facts: Facts, n: Term, radix: Term) -> Term | None:
+def _top_digits(facts: Conjunction, n: Term, radix: Term) -> Term | None:
     """n // radix, if n is evidently a multiple of it plus one digit."""
     q, r = divide(n, radix)
     carry = _constant_quotient(facts, r, radix) if q is not ZERO and facts.proves(radix > 0) else None
     return None if carry is None else q + carry
 
 
-def _by_one_factor(facts: Facts, op: str, n: Term, d: Term) -> Term | None:
+def _by_one_factor(facts: Conjunction, op: TermOp, n: Term, d: Term) -> Term | None:
     """n // (a * b) is n // a // b, and n % (a * b) is a * (n // a % b) + n % a."""
     for a in atoms(d) if len(monomials(d)) == 1 and TermOp.MONOMIAL in n.ops else ():
         b = divide(d, a)[0]
         if b is not ONE and (high := _top_digits(facts, n, a)) is not None:
-            return facts.simplify(high // b) if op == "floordiv" else a * facts.simplify(high % b) + n - a * high
+            return simplify(facts, high // b) if op is TermOp.FLOORDIV else a * simplify(facts, high % b) + n - a * high
     return None
 
 
@@ -60,7 +55,7 @@ def _without_floor(part: Term) -> Term:
     return part
 
 
-def by_digits(facts: Facts, condition: Term) -> Term:
+def by_digits(facts: Conjunction, condition: Term) -> Term:
     """q * d + r >= 0 is q >= 0 when 0 <= r < d. It rids the parts of a conjunction of products."""
     parts = tuple(map(_without_floor, conjuncts(condition)))
     condition = all_of(parts)
@@ -74,7 +69,7 @@ def by_digits(facts: Facts, condition: Term) -> Term:
     return condition
 
 
-def take_digit(facts: Facts, term: Term) -> Term:
+def take_digit(facts: Conjunction, term: Term) -> Term:
     """(q * d + r) // d is q + r // d, and (q * d + r) % d is r % d, when d > 0."""
     n, d = term.args
     if not facts.proves(d > 0):
@@ -106,24 +101,24 @@ def joined_digits(poly: Term) -> Term:
     return poly
 
 
-def truncation_is_floor(facts: Facts, term: Term) -> Term:
+def truncation_is_floor(facts: Conjunction, term: Term) -> Term:
     """C's division is Python's when n >= 0 and d > 0."""
     n, d = term.args
     if facts.proves(d > 0) and facts.proves(n >= 0):
-        return facts.simplify(floordiv(n, d) if term.op is TermOp.TRUNCDIV else mod(n, d))
+        return simplify(facts, floordiv(n, d) if term.op is TermOp.TRUNCDIV else mod(n, d))
     return term
 
 
-def no_overflow(facts: Facts, term: Term) -> Term:
+def no_overflow(facts: Conjunction, term: Term) -> Term:
     """A value that fits its machine type does not wrap. One that may is wrapped once, however it was computed."""
     (value,), (least, greatest) = term.args, term.data
     if facts.proves(value >= least) and facts.proves(value <= greatest):
         return value
     plain = congruent(value, greatest - least + 1)
-    return term if plain is value else facts.simplify(wrap(plain, term.data))
+    return term if plain is value else simplify(facts, wrap(plain, term.data))
 
 
-def known_extreme(facts: Facts, term: Term) -> Term:
+def known_extreme(facts: Conjunction, term: Term) -> Term:
     """min(a, b) is a when a <= b."""
     for a, b in (term.args, term.args[::-1]):
         if facts.proves(a <= b):
@@ -131,7 +126,7 @@ def known_extreme(facts: Facts, term: Term) -> Term:
     return term
 
 
-def disjoint_bits(facts: Facts, term: Term) -> Term:
+def disjoint_bits(facts: Conjunction, term: Term) -> Term:
     """a | b and a ^ b are a + b when a is a multiple of a power of two that exceeds b >= 0."""
     for a, b in (term.args, term.args[::-1]) if term.data != "and" else ():
         common = math.gcd(*map(int, monomials(a).values()))
@@ -140,56 +135,56 @@ def disjoint_bits(facts: Facts, term: Term) -> Term:
     return term
 
 
-def known_by_intervals(facts: Facts, term: Term) -> Term:
+def known_by_intervals(facts: Conjunction, term: Term) -> Term:
     outcome = facts.box.decide(term)
     return term if outcome is None else truth(outcome)
 
 
-RULES: dict[str, Rule] = {
-    "floordiv": take_digit,
-    "mod": take_digit,
-    "truncdiv": truncation_is_floor,
-    "truncmod": truncation_is_floor,
-    "wrap": no_overflow,
-    "bitwise": disjoint_bits,
-    "min": known_extreme,
-    "max": known_extreme,
-    "nonnegative": known_by_intervals,
-    "zero": known_by_intervals,
+RULES: dict[TermOp, Callable[[Conjunction, Term], Term]] = {
+    TermOp.FLOORDIV: take_digit,
+    TermOp.MOD: take_digit,
+    TermOp.TRUNCDIV: truncation_is_floor,
+    TermOp.TRUNCMOD: truncation_is_floor,
+    TermOp.WRAP: no_overflow,
+    TermOp.BITWISE: disjoint_bits,
+    TermOp.MIN: known_extreme,
+    TermOp.MAX: known_extreme,
+    TermOp.NONNEGATIVE: known_by_intervals,
+    TermOp.ZERO: known_by_intervals,
 }
 _REWRITTEN = frozenset(RULES)
-_COSTLY = _REWRITTEN - {"nonnegative", "zero"}  # Their definitions make isl sets larger.
+_COSTLY = _REWRITTEN - {TermOp.NONNEGATIVE, TermOp.ZERO}  # Their definitions make isl sets larger.
 
 
-def _conjunction(facts: Facts, term: Term) -> Term:
+def _conjunction(facts: Conjunction, term: Term) -> Term:
     """Each part matters only where the plainer parts before it hold."""
     parts = sorted(term.args, key=lambda part: len(part.ops & _COSTLY))
     done: list[Term] = []
     for part in parts:
-        done.append((facts.assume(all_of(done)) if part.ops & _COSTLY else facts).simplify(part))
+        done.append(simplify(facts.assume(all_of(done)) if part.ops & _COSTLY else facts, part))
     return all_of(done)
 
 
-def _choice(facts: Facts, term: Term) -> Term:
+def _choice(facts: Conjunction, term: Term) -> Term:
     condition, then, otherwise = term.args
-    condition = facts.simplify(condition)
+    condition = simplify(facts, condition)
     outcome = facts.decide(condition)
     if outcome is not None:
-        return facts.simplify(then if outcome else otherwise)
-    return select(condition, facts.assume(condition).simplify(then), facts.assume(~condition).simplify(otherwise))
+        return simplify(facts, then if outcome else otherwise)
+    return select(condition, simplify(facts.assume(condition), then), simplify(facts.assume(~condition), otherwise))
 
 
-def _reduction(facts: Facts, term: Term) -> Term:
+def _reduction(facts: Conjunction, term: Term) -> Term:
     variables, where, body = unbind(term, facts.free)
-    where = facts.simplify(where)
+    where = simplify(facts, where)
     if term.op is TermOp.EXISTS:
         result = exists(variables, where)
         return {True: TRUE, False: FALSE, None: result}[facts.decide(result)]
-    return rebind(term, variables, where, facts.assume(where).simplify(body))
+    return rebind(term, variables, where, simplify(facts.assume(where), body))
 
 
 @memoised(1 << 15)
-def simplify(facts: Facts, term: Term) -> Term:
+def simplify(facts: Conjunction, term: Term) -> Term:
     if _REWRITTEN.isdisjoint(term.ops) and facts.pinned.isdisjoint(term.free) and term.free.isdisjoint(facts.defined):
         return term
     if term.op is TermOp.VAR:
@@ -201,12 +196,9 @@ def simplify(facts: Facts, term: Term) -> Term:
     if term.op is TermOp.AND:
         return _conjunction(facts, term)
     rebuilt = rebuild(term, [simplify(facts, arg) for arg in term.args])
-    if rebuilt.op != term.op:  # The constructor made something else of it, which may simplify further.
+    if rebuilt.op is not term.op:  # The constructor made something else of it, which may simplify further.
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt
     if term.op is TermOp.POLYNOMIAL and TermOp.MOD in rebuilt.ops:
         return joined_digits(rebuilt)
-    return (
-        proof_log.step(rule.__name__, facts.conditions, rebuilt, rule(facts, rebuilt))
-        if (rule := RULES.get(term.op))
-        else rebuilt
-    )
+    rule = RULES.get(term.op)
+    return proof_log.step(rule.__name__, facts.conditions, rebuilt, rule(facts, rebuilt)) if rule else rebuilt

@@ -1,0 +1,164 @@
+"""What a conjunction of conditions implies: by intervals, then isl, then scaling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from math import inf
+from typing import Self, TypeVar
+
+from formalera.domains import proof_log
+from formalera.domains.core.interval import NOTHING, Interval
+from formalera.domains.core.memo import memoised
+from formalera.domains.polyhedra import scaling
+from formalera.domains.polyhedra.box import Box
+from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
+from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes
+from formalera.domains.polyhedra.samples import Samples
+from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal, var
+from formalera.domains.terms.core import is_size, ordered, replace, subterms
+from formalera.domains.terms.logic import conjuncts
+
+_MAX_EXTREMES = 3
+C = TypeVar("C", bound="Conjunction")
+
+
+class Conjunction:
+    """It is immutable. Every answer errs one way: "proved" is true, and the rest says nothing."""
+
+    def __init__(self, parent: Conjunction | None, added: Term) -> None:
+        self._parent, self._added = parent, added
+        self.conditions: frozenset[Term] = frozenset(conjuncts(added)).union(parent.conditions if parent else ())
+        self.free: frozenset[Term] = added.free | parent.free if parent else added.free
+
+    @classmethod
+    def of(cls, condition: Term) -> Self:
+        return _extend(cls, None, condition)
+
+    def assume(self, condition: Term) -> Self:
+        new = [part for part in conjuncts(condition) if part not in self.conditions]
+        return _extend(type(self), self, all_of(new)) if new else self
+
+    @property
+    def condition(self) -> Term:
+        return all_of(self.conditions)
+
+    @cached_property
+    def box(self) -> Box:
+        before = self._parent.box if self._parent else Box({})
+        box = before.narrowed(conjuncts(self._added))
+        # With M == 1, an earlier row < M says more.
+        fixed = (v for v in self._added.free if is_size(v) and (span := box.bounds(v)).lo == span.hi)
+        return box.narrowed(ordered(self.conditions)) if any(box.bounds(v) != before.bounds(v) for v in fixed) else box
+
+    @cached_property
+    def pinned(self) -> frozenset[Term]:
+        """The variables that evidently have one value."""
+        return frozenset(v for v in self.free if (span := self.box.bounds(v)).lo == span.hi)
+
+    @cached_property
+    def defined(self) -> Mapping[Term, Term]:
+        """The sizes that are formulas of other sizes."""
+        return defined_sizes(self._parent.defined if self._parent else {}, conjuncts(self._added))
+
+    @cached_property
+    def relaxation(self) -> Relaxation:
+        return (self._parent.relaxation if self._parent else UNIVERSE).restricted(self._added)
+
+    @cached_property
+    def samples(self) -> Samples:
+        return (self._parent.samples if self._parent else Samples()).restricted(self._added, self.box)
+
+    def is_empty(self) -> bool:
+        return self.proves(FALSE)
+
+    def is_evidently_empty(self) -> bool:
+        """By intervals and linear reasoning alone."""
+        return any(self.box.decide(part) is False for part in self.conditions) or not self.relaxation.pieces
+
+    def proves(self, condition: Term) -> bool:
+        parts = conjuncts(condition)
+        # A part that is true and hard must not be tried before one that a sample refutes.
+        if (
+            len(parts) > 1
+            and TermOp.MONOMIAL in condition.ops
+            and self.samples.restricted(~condition, self.box).has_point
+        ):
+            return False
+        return all(_proves(self, part) for part in parts)
+
+    def decide(self, condition: Term) -> bool | None:
+        quick = self.box.decide(condition)
+        if quick is not None:
+            return quick
+        return True if self.proves(condition) else False if self.proves(~condition) else None
+
+    def bounds(self, term: Term) -> Interval:
+        """A range for an integer term: the exact one where the facts are linear."""
+        quick = self.box.bounds(term)
+        if quick.lo == quick.hi:
+            return quick
+        variable, hull = var("?value"), NOTHING
+        for piece in self.relaxation.restricted(equal(variable, term)).pieces:
+            least, greatest = extremes(piece, variable)
+            hull |= Interval(-inf if least is None else least, inf if greatest is None else greatest)
+        return hull & quick
+
+
+@memoised(1 << 11)
+def _extend(kind: type[C], parent: C | None, added: Term) -> C:
+    return kind(parent, added)
+
+
+def has_large_constant(condition: Term) -> bool:
+    return any(abs(c) > 1 << 16 for poly in subterms(condition, TermOp.POLYNOMIAL) for c in poly.data)
+
+
+@memoised(1 << 14)
+def _proves(facts: Conjunction, condition: Term) -> bool:
+    if condition in facts.conditions or facts.box.decide(condition):
+        return True
+    if holds := _by_isl(facts, condition):
+        proof_log.step("", facts.conditions, condition, TRUE, "isl")
+    return holds
+
+
+def _by_isl(facts: Conjunction, condition: Term) -> bool:
+    relaxation = facts.relaxation.restricted(~condition)
+    if not relaxation.pieces or scaling.is_linear(relaxation):
+        return not relaxation.pieces
+    if facts.samples.restricted(~condition, facts.box).has_point:
+        return False
+    negation = facts.condition & ~condition
+    if any(map(facts.box.refutes_after_shifting, conjuncts(negation))):
+        return True
+    huge = all_of(filter(has_large_constant, facts.conditions if condition is FALSE else [condition]))
+    large = huge is not TRUE
+    if large and facts.is_evidently_empty():
+        return True
+    if large and Samples().restricted(negation, facts.box, high=huge.free).has_point:  # Overflow is in a corner.
+        return False
+    values = (equal(v, int(facts.box.bounds(v).lo)) for v in facts.pinned)
+    merged = with_equal_factors_merged(negation & all_of(values))
+    if merged is not negation and _by_scaling(facts.of(merged).relaxation, facts.box, large=large):
+        return True
+    return _by_scaling(relaxation, facts.box, large=large) or _by_cases(facts, negation, relaxation)
+
+
+def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
+    """A quotient is defined by a product, so its sign, which scaling needs, has to come from the intervals."""
+    quotients = (d for d in relaxation.dimensions if d.op is TermOp.FLOORDIV and d.args[1].op is not TermOp.CONST)
+    signs = all_of(q >= 0 for q in quotients if box.bounds(q).lo >= 0)
+    return scaling.refutes(relaxation if signs is TRUE else relaxation.restricted(signs), large=large)
+
+
+def _by_cases(facts: Conjunction, condition: Term, relaxation: Relaxation) -> bool:
+    """Refutes a condition that multiplies by a minimum or a maximum, which is a polynomial in each case."""
+    factors = (
+        atom for d in relaxation.dimensions if d.op is TermOp.MONOMIAL for atom in d.args if atom.free <= condition.free
+    )
+    extreme = next((atom for atom in factors if atom.op in (TermOp.MIN, TermOp.MAX)), None)
+    if extreme is None or sum(d.op in (TermOp.MIN, TermOp.MAX) for d in relaxation.dimensions) > _MAX_EXTREMES:
+        return False
+    cases = [(a, a <= b if extreme.op is TermOp.MIN else a >= b) for a, b in (extreme.args, extreme.args[::-1])]
+    return all(facts.of(replace(condition, {extreme: value}) & side).is_empty() for value, side in cases)
