@@ -22,7 +22,7 @@ import traceback
 from pathlib import Path
 
 from common import new_parser, table
-from gate_rollouts import SPEC, rollouts
+from gate.rollouts import SPEC, rollouts
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import formalera

@@ -52,17 +52,18 @@ _KERNELBENCH = Checkout("ScalingIntelligence/KernelBench at 423217d", "KernelBen
 _PAIRS = Checkout("Laurawly/kernelagent-artifacts at 14ed07a", "L[12]/*/kernel_code.py", 23)
 _SOUNDNESS = {"takes": ("--jobs", "--results"), "packages": ("triton==3.9.*",)}
 SUITES = (
-    Suite("proof", "1 min", "proof_speed.py --allow-misses"),
-    Suite("scaling", "1 min", "scaling.py --allow-misses"),
+    Suite("proof", "1 min", "speed/proof_speed.py --allow-misses"),
+    Suite("scaling", "1 min", "speed/scaling.py --allow-misses"),
     Suite("gate-speed", "2 min", "gate_speed.py --seconds 120", takes=("--unconfined",)),
-    Suite("cases", "5 min", "cases.py --allow-misses"),
+    Suite("cases", "5 min", "speed/cases.py --allow-misses"),
+    Suite("sweep", "10 min", "soundness/sweep.py", takes=("--jobs",), packages=("pytest-xdist",)),
     Suite("inductor", "5 min", "inductor/run.py", "--timeout 60", takes=("--jobs",)),
-    Suite("gate-soak", "5 min", "gate_soak.py", takes=("--unconfined",)),
-    Suite("gate-soak-ray", "5 min", "gate_soak.py --backend ray", takes=("--unconfined",), packages=("ray",)),
+    Suite("gate-soak", "5 min", "gate/soak.py", takes=("--unconfined",)),
+    Suite("gate-soak-ray", "5 min", "gate/soak.py --backend ray", takes=("--unconfined",), packages=("ray",)),
     Suite(
         "tilelens",
         "2 min",
-        "beside_tilelens.py --allow-misses",
+        "speed/beside_tilelens.py --allow-misses",
         regions=("tilelens", "tilelens-faults"),
         packages=("tilelens==3.1.1", "triton==3.8.0"),
     ),
@@ -75,7 +76,7 @@ SUITES = (
         takes=("--jobs",),
         packages=("liger-kernel==0.8.7", "fla-core==0.6.2"),
     ),
-    Suite("builds", "1 hour", "builds.py", "--count 200 --seed 1", takes=("--jobs",)),
+    Suite("builds", "1 hour", "soundness/builds.py", "--count 200 --seed 1", takes=("--jobs",)),
     Suite("kernelbench", "10 min", "kernelbench.py", checkout=_KERNELBENCH),
     Suite("llm-pairs", "10 min", "llm_pairs.py", "--timeout 120", checkout=_PAIRS),
     Suite("mutants", "hours", "soundness/run.py --markdown", "--count 5000 --seed 2", **_SOUNDNESS),

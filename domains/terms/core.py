@@ -13,9 +13,7 @@ from itertools import count, islice
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from formalera.domains.terms.ops import Binder, Cause, FloatComparison, FloatLiteral, TermOp
-from formalera.domains.terms.ops import Number as Number
-from formalera.domains.terms.ops import Sort as Sort
+from formalera.domains.terms.ops import Binder, Cause, FloatComparison, FloatLiteral, Number, Sort, TermOp
 
 
 class Term:

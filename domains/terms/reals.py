@@ -14,8 +14,7 @@ from formalera.domains.core.dtypes import F32, DType
 from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered
 from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select
-from formalera.domains.terms.ops import Cause as Cause
-from formalera.domains.terms.ops import FloatComparison, FloatLiteral, TermOp
+from formalera.domains.terms.ops import Cause, FloatComparison, FloatLiteral, TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
 INFINITY = node(TermOp.INFINITY, Sort.REAL, data=1)

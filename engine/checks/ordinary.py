@@ -1,6 +1,7 @@
 """The quick test that a kernel builds and fits, so that only the rest are compiled.
 
-It lists what is known to build, and bounds shared memory from above. `benchmarks/builds.py` holds it to the compiler.
+It lists what is known to build, and bounds shared memory from above.
+`benchmarks/soundness/builds.py` holds it to the compiler.
 """
 
 from __future__ import annotations

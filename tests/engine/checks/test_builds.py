@@ -13,7 +13,7 @@ from formalera import frontends
 from formalera.frontends.backend.builds import Builds
 
 sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
-import builds as benchmark
+from soundness import builds as benchmark
 
 MATMUL = """
     r, k = tl.arange(0, 128), tl.arange(0, BK)

@@ -1,4 +1,4 @@
-"""A small run of benchmarks/gate_soak.py, and the Ray backend."""
+"""A small run of benchmarks/gate/soak.py, and the Ray backend."""
 
 import runpy
 import time
@@ -9,7 +9,7 @@ from rollouts import HONEST, ROOT, SPEC, UNCONFINED, three_hacks
 import formalera
 from formalera.gate.client.outcome import as_json
 
-SOAK = runpy.run_path(str(ROOT / "benchmarks" / "gate_soak.py"))
+SOAK = runpy.run_path(str(ROOT / "benchmarks" / "gate" / "soak.py"))
 
 
 @pytest.mark.parametrize("backend", ["local", "ray"])

@@ -1,6 +1,6 @@
 """Times proofs of a kernel, of one ten times as long, and of the first over ten times the sizes.
 
-    python benchmarks/scaling.py [--rounds N]
+    python benchmarks/speed/scaling.py [--rounds N]
 
 Needs no GPU. Exits 1 if a target is missed. Each proof starts with Formalera's caches empty.
 """
@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from common import Figure, clear_caches, new_parser, positive, print_figures
 

@@ -1,6 +1,6 @@
 """Times `verify` on the labelled cases against compiling their kernels, and measures its memory on large matmuls.
 
-    python benchmarks/cases.py [--allow-misses] [--cpu] [--no-memory] [NAME ...]
+    python benchmarks/speed/cases.py [--allow-misses] [--cpu] [--no-memory] [NAME ...]
 
 Needs no GPU. Exits 1 if a verdict is not the label's or a target is missed. Each case is verified once for its
 whole domain, in a warm process with Formalera's caches empty. Compiling is `triton.compile` for an H100, with an
@@ -16,10 +16,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import triton
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
 from common import Figure, clear_caches, new_parser, print_figures
 from labelled import SHIPPED, Case, read_cases, verdict
 

@@ -1,6 +1,6 @@
 """Distinct rollouts through `formalera gate`'s loop while its processes are killed at random.
 
-    python benchmarks/gate_soak.py [--rollouts 2000] [--backend ray]
+    python benchmarks/gate/soak.py [--rollouts 2000] [--backend ray]
 
 Each must get its own answer, in order. With Ray there are two nodes on this machine, and one is removed halfway.
 Memory is the proportional set size of this process and the gate's.
@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parent))
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from common import new_parser, positive, table
 

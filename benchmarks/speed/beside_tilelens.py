@@ -1,6 +1,6 @@
 """Compares `formalera.analyze` with tilelens's sanitizer: the time that each takes, and the faults that each finds.
 
-    python benchmarks/beside_tilelens.py [--rounds N]
+    python benchmarks/speed/beside_tilelens.py [--rounds N]
 
 Needs tilelens 3.1.1 and no GPU. docs/tilelens.md gives the method. Exits 1 if a target is missed.
 """
@@ -24,6 +24,9 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
 from common import MISSED, clear_caches, new_parser, positive, table
 from proof_speed import SOURCE
 

@@ -1,6 +1,6 @@
 """Times a warm proof of the one-block RMSNorm against compiling it, and against the proof for T <= 8.
 
-    python benchmarks/proof_speed.py [--rounds N]
+    python benchmarks/speed/proof_speed.py [--rounds N]
 
 Needs no GPU. Exits 1 if a target is missed. The engine memoises by content, so every timed proof is of a
 source that the process has not seen, and starts with all of Formalera's `functools` caches empty.
@@ -20,6 +20,9 @@ from pathlib import Path
 from typing import Any
 
 import triton
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
 from common import Figure, clear_caches, new_parser, positive, print_figures
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
