@@ -10,6 +10,7 @@ from itertools import product
 from typing import Any
 
 from formalera.domains.core.primitives import Loop, Op, Primitive, Register, statements
+from formalera.domains.normal.laws import check_rule, check_term_transfers
 from formalera.domains.theories.laws import check_theory
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
@@ -17,7 +18,7 @@ from formalera.engine.plugins import programs as generated
 from formalera.engine.plugins.launches import Launch
 from formalera.engine.refute.replay.tiles import Array
 
-__all__ = ["check_domain", "check_theory"]
+__all__ = ["check_domain", "check_rule", "check_term_transfers", "check_theory"]
 
 Contains = Callable[[V, Array, Mapping[Register, Array]], bool]
 _SAMPLES = 24  # The laws are tried on every triple of them.

@@ -200,5 +200,6 @@ def simplify(facts: Conjunction, term: Term) -> Term:
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt
     if term.op is TermOp.POLYNOMIAL and TermOp.MOD in rebuilt.ops:
         return joined_digits(rebuilt)
-    rule = RULES.get(term.op)
-    return proof_log.step(rule.__name__, facts.conditions, rebuilt, rule(facts, rebuilt)) if rule else rebuilt
+    if (rule := RULES.get(term.op)) is None:
+        return rebuilt
+    return proof_log.step(rule.__name__.replace("_", " "), facts.conditions, rebuilt, rule(facts, rebuilt))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -15,7 +16,8 @@ _FROM_DATA = _REDUCTIONS | {TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.S
 
 
 def number_of(term: Term) -> float | None:
-    return None if term.free or term.ops & _FROM_DATA else float(evaluate(term, {}))
+    value = math.nan if term.free or term.ops & _FROM_DATA else float(evaluate(term, {}))
+    return None if math.isnan(value) else value
 
 
 def is_integer_only(term: Term) -> bool:

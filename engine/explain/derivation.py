@@ -17,5 +17,5 @@ def _claim(step: ProofStep) -> str:
 
 
 def inferences(steps: Iterable[ProofStep]) -> tuple[Inference, ...]:
-    rows = (Inference(s.goal, s.method, s.rule.replace("_", " "), _claim(s), brief(all_of(s.given))) for s in steps)
+    rows = (Inference(s.goal, s.method, s.rule, _claim(s), brief(all_of(s.given))) for s in steps)
     return tuple(dict.fromkeys(rows))

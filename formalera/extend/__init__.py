@@ -11,6 +11,7 @@ from formalera.domains.terms.logic import exists
 from formalera.domains.theories.theory import DrawRequest, TensorElement, Theory
 from formalera.domains.values.domain import Domain
 from formalera.domains.values.symbolic import lanes
+from formalera.domains.values.term_values import TermValues
 from formalera.engine.plugins.findings import Doubt, Note, Suspicion
 from formalera.engine.plugins.launches import Launch
 from formalera.engine.plugins.subjects import Input, Output, Subject
@@ -40,6 +41,7 @@ __all__ = [
     "TensorElement",
     "Term",
     "TermOp",
+    "TermValues",
     "Theory",
     "all_of",
     "any_of",
