@@ -36,7 +36,7 @@ from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
 from formalera.engine.lowering.emit.values import Unsettled
 from formalera.engine.plugins.launches import Launch
-from formalera.engine.plugins.programs import _Watched
+from formalera.engine.plugins.programs import ObservedRegisters
 from formalera.engine.refute.replay import PATTERNS, Arithmetic, Cells, Inconclusive, Inputs, Replay, Stage, program
 from formalera.engine.refute.replay.layout import numbers
 from formalera.targets.shapes import parse_signature
@@ -164,7 +164,7 @@ def _intervals(lowered: _Lowered) -> int:
     for index, stage in enumerate(lowered.stages or ()):
         if stage.variant and stage.program is not None:
             launch = Launch(stage.program, stage.variant.grid, lowered.facts)
-            with mock.patch.object(program, "Registers", partial(_Watched, observe=partial(observe, launch))):
+            with mock.patch.object(program, "Registers", partial(ObservedRegisters, observe=partial(observe, launch))):
                 for pid in product(*map(range, replay.grid(index))):
                     replay.run(index, pid)
     return checked.total()

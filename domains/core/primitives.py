@@ -116,15 +116,20 @@ class Op:
     definition: tuple[Op, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if type(self.attribute) is tuple and hasattr(record := ATTRIBUTES.get(self.primitive), "_make"):
+        if type(self.attribute) is tuple and hasattr(record := ATTRIBUTES.get(self.primitive, tuple), "_make"):
             object.__setattr__(self, "attribute", record._make(self.attribute))  # A plug-in may give a bare tuple.
         object.__setattr__(self, "definition", _sum_of_products(self) if self.primitive is Primitive.DOT else ())
+
+    @property
+    def out(self) -> Register:
+        """The result, of a primitive that has one."""
+        assert self.result is not None
+        return self.result
 
 
 def _sum_of_products(dot: Op) -> tuple[Op, ...]:
     """(m, k, 1) times (1, k, n), summed over k. The registers in between have negative numbers."""
-    result, (left, right), ops = dot.result, dot.operands, list[Op]()
-    assert result is not None
+    result, (left, right), ops = dot.out, dot.operands, list[Op]()
 
     def emit(primitive: Primitive, dtype: DType, shape: tuple[int, ...], *operands: Register) -> Register:
         register = Register(len(ops) - 8 * (result.number + 1), dtype, shape)
@@ -285,3 +290,8 @@ def statements(block: Block) -> Iterator[Statement]:
                 yield from statements(statement.test + statement.body)
             case Loop() | Call():
                 yield from statements(statement.body)
+
+
+def ops_in(block: Block, *primitives: Primitive) -> list[Op]:
+    """Every operation at any depth, in the order of the text; with `primitives`, only those."""
+    return [s for s in statements(block) if isinstance(s, Op) and (not primitives or s.primitive in primitives)]

@@ -32,7 +32,7 @@ def is_masked(term: Term) -> bool:
 def outline(term: Term) -> Term:
     """A term without its indices, its masks and the extents of its reductions."""
     if term.op is TermOp.READ:
-        return reals.read(term.data, (), term.sort)
+        return reals.read(term.name, (), term.sort)
     if term.op in _REDUCTIONS or is_masked(term):
         return outline(term.args[1])
     return term if term.op in (TermOp.EXISTS, TermOp.UNKNOWN) else rebuild(term, [outline(arg) for arg in term.args])

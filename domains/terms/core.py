@@ -13,6 +13,7 @@ from itertools import count, islice
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
+from formalera.domains.core.dtypes import DType
 from formalera.domains.terms.ops import Binder, Cause, FloatComparison, FloatLiteral, Number, Sort, TermOp
 
 
@@ -40,6 +41,7 @@ class Term:
     comparison: FloatComparison  # COMPARE
     literal: FloatLiteral  # LITERAL
     cause: Cause  # UNKNOWN
+    rounding: DType  # ROUNDED
 
     # `operators` defines these.
     __add__: ClassVar[Callable[[Term, Term | Number], Term]]
@@ -66,7 +68,7 @@ class Term:
         return node, (self.op, self.sort, self.args, self.data)
 
 
-for _view in ("name", "number", "integer", "numbers", "limits", "binder", "comparison", "literal", "cause"):
+for _view in ("name", "number", "integer", "numbers", "limits", "binder", "comparison", "literal", "cause", "rounding"):
     setattr(Term, _view, vars(Term)["data"])  # The same slot, so that it is as quick to read.
 
 

@@ -67,7 +67,7 @@ class TermOp(StrEnum):
     EXP = "exp"  # (x)
     LOG = "log"  # (x)
     REAL_MAX = "greatest"  # (*reals)
-    ROUNDED = "rounded"  # (x; dtype) A narrowing cast, which is x over the reals.
+    ROUNDED = "rounded"  # (x; rounding) A narrowing cast, which is x over the reals.
     FUNCTION = "function"  # (x; name) "erf", "sin", "cos", "floor" or "rint".
 
     SUM_OVER = "sum"  # (where, body; binder) Over the integer points that satisfy `where`.

@@ -171,8 +171,7 @@ def _scaled_integer(context: Context, source: Register, value: Term) -> Term | N
 
 @SYMBOLIC.transfer(Primitive.CAST)
 def cast(context: Context, op: Op, value: Term) -> Symbolic:
-    assert op.result is not None
-    source, target = op.operands[0].dtype, op.result.dtype
+    source, target = op.operands[0].dtype, op.out.dtype
     if source.kind == "bool":
         return value if target.kind == "bool" else select(value, ONE, ZERO)
     if source.is_float:
@@ -198,8 +197,7 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.LITERAL)
 def literal(context: Context, op: Op) -> Symbolic:
-    assert op.result is not None
-    dtype = op.result.dtype
+    dtype = op.out.dtype
     if dtype.is_float:
         return reals.literal(float(op.attribute), dtype)
     return const(int(op.attribute)) if dtype.is_integer else truth(bool(op.attribute))
@@ -207,9 +205,8 @@ def literal(context: Context, op: Op) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.SCALAR)
 def scalar(context: Context, op: Op) -> Symbolic:
-    assert op.result is not None
     value: Term = op.attribute
-    return value if (value.sort is Sort.BOOL) == (op.result.dtype.kind == "bool") else Flat.TOP
+    return value if (value.sort is Sort.BOOL) == (op.out.dtype.kind == "bool") else Flat.TOP
 
 
 @SYMBOLIC.transfer(Primitive.PROGRAM)
@@ -220,8 +217,7 @@ def program(context: Context, op: Op) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.INDEX)
 def index(context: Context, op: Op) -> Symbolic:
-    assert op.result is not None
-    return lanes(op.result.shape)[0]
+    return lanes(op.out.shape)[0]
 
 
 @SYMBOLIC.transfer(Primitive.BROADCAST)
@@ -231,15 +227,13 @@ def broadcast(context: Context, op: Op, tile: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.PERMUTE)
 def permute(context: Context, op: Op, tile: Term) -> Symbolic:
-    assert op.result is not None
-    source = dict(zip(op.attribute, lanes(op.result.shape), strict=True))
+    source = dict(zip(op.attribute, lanes(op.out.shape), strict=True))
     return at(tile, op.operands[0].shape, [source[axis] for axis in sorted(source)])
 
 
 @SYMBOLIC.transfer(Primitive.RESHAPE)
 def reshape(context: Context, op: Op, tile: Term) -> Symbolic:
-    assert op.result is not None
-    old, new = op.operands[0].shape, op.result.shape
+    old, new = op.operands[0].shape, op.out.shape
     if [n for n in old if n > 1] == [n for n in new if n > 1]:
         return substitute(tile, dict(zip(lane_variables(old), lane_variables(new), strict=True)))
     flat = add_up(lane * math.prod(new[axis + 1 :]) for axis, lane in enumerate(lanes(new)))
@@ -249,10 +243,9 @@ def reshape(context: Context, op: Op, tile: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.GATHER)
 def gather(context: Context, op: Op, tile: Term, position: Term) -> Symbolic:
-    assert op.result is not None
     shape, axis = op.operands[0].shape, op.attribute
-    position, indices = exact(context, op.operands[1], position), list(lanes(op.result.shape))
-    if not context.facts.assume(in_tile(op.result.shape)).proves(within_box([position], [shape[axis]])):
+    position, indices = exact(context, op.operands[1], position), list(lanes(op.out.shape))
+    if not context.facts.assume(in_tile(op.out.shape)).proves(within_box([position], [shape[axis]])):
         return Flat.TOP
     indices[axis] = position
     return at(tile, shape, indices)
@@ -260,9 +253,8 @@ def gather(context: Context, op: Op, tile: Term, position: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.FOLD, Primitive.SCAN)
 def fold(context: Context, op: Op, tile: Term) -> Symbolic:
-    assert op.result is not None
     (source,), kind, axis = op.operands, op.attribute.kind, op.attribute.axis
-    sort, length, indices = sort_of(source), source.shape[axis], list(lanes(op.result.shape))
+    sort, length, indices = sort_of(source), source.shape[axis], list(lanes(op.out.shape))
     if sort is Sort.BOOL:
         return Flat.TOP
     tile = tile if kind == "sum" else exact(context, source, tile)

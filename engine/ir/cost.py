@@ -76,7 +76,7 @@ class _Tally:
         else:
             if term.op is TermOp.READ:
                 elements = min(prod(_width(facts, part) for part in parts) for parts in (term.args, term.free))
-                self.reads.setdefault(term.data, {})[tuple(map(facts.bounds, term.args))] = elements
+                self.reads.setdefault(term.name, {})[tuple(map(facts.bounds, term.args))] = elements
             for arg in term.args:
                 self.visit(facts, arg)
 

@@ -17,6 +17,7 @@ from formalera.domains.core.primitives import (
     Register,
     Return,
     While,
+    ops_in,
     statements,
 )
 
@@ -26,10 +27,6 @@ _MOVES_LANES = frozenset(
 )
 _ACCESSES = (Primitive.LOAD, Primitive.STORE, Primitive.ATOMIC)
 Node = Register | Op  # An Op stands for its effect.
-
-
-def _ops_in(block: Block) -> Iterator[Op]:
-    return (statement for statement in statements(block) if isinstance(statement, Op))
 
 
 def _edges(block: Block, results: Sequence[Register], after: Block) -> Iterator[tuple[Register, Node]]:
@@ -45,7 +42,7 @@ def _edges(block: Block, results: Sequence[Register], after: Block) -> Iterator[
             case Branch():
                 arms, rest = statement.then + statement.otherwise, block[position + 1 :] + after
                 leaves = any(isinstance(inner, Return) for inner in statements(arms))
-                steered: list[Node] = [*_ops_in(arms + rest), *results] if leaves else [*_ops_in(arms)]
+                steered: list[Node] = [*ops_in(arms + rest), *results] if leaves else [*ops_in(arms)]
                 yield from ((statement.condition, node) for node in steered)
                 for merge in statement.merges:
                     yield from ((source, merge.result) for source in (statement.condition, merge.then, merge.otherwise))
@@ -56,7 +53,7 @@ def _edges(block: Block, results: Sequence[Register], after: Block) -> Iterator[
                     bounds, body = [statement.start, statement.stop, statement.step], statement.body
                 else:
                     bounds, body = [statement.condition], statement.test + statement.body
-                steered = [*_ops_in(body), *(variable.final for variable in statement.carried)]
+                steered = [*ops_in(body), *(variable.final for variable in statement.carried)]
                 yield from ((bound, node) for bound in bounds for node in steered)
                 for v in statement.carried:
                     yield from ((v.initial, v.current), (v.next, v.current), (v.current, v.final))
@@ -108,8 +105,7 @@ def _reached(
     program: Block, load: Op, stops: Callable[[Register, Node], bool] = lambda register, user: False
 ) -> Iterator[Node]:
     """All that the loaded value flows to, short of the edges at which it `stops`."""
-    assert load.result is not None
-    users, pending, seen = _users(program), [load.result], {load.result}
+    users, pending, seen = _users(program), [load.out], {load.out}
     while pending:
         for user in users.get(register := pending.pop(), ()):
             if stops(register, user):
@@ -124,7 +120,7 @@ def _reached(
 def loaded(program: Block) -> frozenset[Register]:
     """The registers that depend on memory."""
     users = _users(program)
-    pending = [op.result for op in _ops_in(program) if op.primitive in (Primitive.LOAD, Primitive.ATOMIC) and op.result]
+    pending = [op.out for op in ops_in(program, Primitive.LOAD, Primitive.ATOMIC) if op.result]
     found = set(pending)
     while pending:
         results = {user.result if isinstance(user, Op) else user for user in users.get(pending.pop(), ())}
@@ -151,7 +147,8 @@ def carriers(program: Block, load: Op) -> set[Register]:
 def _elements(node: Node) -> int:
     if isinstance(node, Register):
         return math.prod(node.shape)
-    return max(map(_elements, (*node.operands, *node.definition, *filter(None, [node.result]))), default=1)
+    parts: list[Node] = [*node.operands, *node.definition]
+    return max(map(_elements, [*parts, node.result] if node.result else parts), default=1)
 
 
 def _is_exchanged(has_copies: bool, register: Register, user: Node) -> bool:
@@ -165,19 +162,17 @@ def _is_exchanged(has_copies: bool, register: Register, user: Node) -> bool:
 
 def fans_out(program: Block, load: Op, threads: int) -> bool:
     """Whether the loaded value reaches a tile of more elements, so that several warps each load and use a copy."""
-    assert load.result is not None
-    own = _elements(load.result)
+    own = _elements(load.out)
     return any(_elements(user) > own for user in _reached(program, load, partial(_is_exchanged, own < threads)))
 
 
 def may_change_layout(program: Block, load: Op, store: Op, threads: int) -> bool:
     """Whether a tile too small for the threads may reach another access in another layout, by way of a copy."""
-    assert load.result is not None
-    if (own := _elements(load.result)) >= threads:
+    if (own := _elements(load.out)) >= threads:
         return False
     users = [user for user in _reached(program, load) if isinstance(user, Op) and user is not store]
     if not any(op.primitive in _ACCESSES and _elements(op) == own for op in users):
         return False
-    tiles = (load.result, *(op.result for op in users if op.result))
+    tiles = (load.out, *(op.result for op in users if op.result))
     is_matrix = any(sum(n > 1 for n in tile.shape) > 1 for tile in tiles)
     return is_matrix or any(op.primitive in (Primitive.GATHER, Primitive.DOT) for op in users)

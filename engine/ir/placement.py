@@ -49,7 +49,7 @@ def freedoms(signature: Signature) -> dict[Term, Freedom]:
 
 
 def is_placement(size: Term) -> bool:
-    return bool(size.data.endswith(")"))
+    return size.name.endswith(")")
 
 
 def is_unusual(plan: Plan) -> bool:
@@ -58,7 +58,7 @@ def is_unusual(plan: Plan) -> bool:
 
 def widened(signature: Signature, names: Collection[str]) -> Signature:
     """With the strides and offsets among `names` as further sizes."""
-    chosen = [freedom for size, freedom in freedoms(signature).items() if size.data in names]
+    chosen = [freedom for size, freedom in freedoms(signature).items() if size.name in names]
     sizes = (*signature.sizes, *(freedom.size for freedom in chosen))
     return replace(signature, sizes=sizes, domain=signature.domain & all_of(freedom.values for freedom in chosen))
 

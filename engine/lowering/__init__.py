@@ -2,10 +2,10 @@
 
 It evaluates constexprs, types every value as compiled Triton does, and inlines calls.
 
-- `arguments` receives a launch; `functions`, `statements`, `loops` and `expressions` walk the syntax tree.
-- `operators`, `constants`, `attributes` and `builtins` give each operation its meaning.
+- `arguments` receives a launch, and `syntax` walks the kernel's syntax tree.
+- `builtins` gives each of Triton's functions its meaning.
+- `emit` holds the values, the operators, Triton's typing rules and the `Builder` that collects the primitives.
 - `promises` places the compiler's hints, by what `contiguity` finds.
-- `promotion` and `releases` hold Triton's rules; `values`, `frame` and `builder` hold the state.
 """
 
 from __future__ import annotations

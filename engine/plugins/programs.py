@@ -70,7 +70,7 @@ def _values_of(dtype: DType) -> list[Any]:
     return [n for n in (*_SMALL, least, greatest, greatest // 2 + 1) if least <= n <= greatest]
 
 
-class _Generator:
+class _ProgramMaker:
     def __init__(self, rng: random.Random, favoured: Collection[Primitive]) -> None:
         self.rng, self.numbers = rng, itertools.count(1)
         self.statements: list[Statement] = []
@@ -87,9 +87,8 @@ class _Generator:
 
     def emit(self, *parts: Any, attribute: Any = None) -> Register:
         self.statements.append(op := self.op(*parts, attribute=attribute))
-        assert op.result is not None
-        self.visible.append(op.result)
-        return op.result
+        self.visible.append(op.out)
+        return op.out
 
     def literal(self, dtype: DType, value: Any = None) -> Register:
         return self.emit(P.LITERAL, dtype, (), attribute=self.rng.choice(_values_of(dtype)) if value is None else value)
@@ -169,8 +168,7 @@ class _Generator:
         if primitive is P.COMBINE:
             pair, how = [self.register(a.dtype, ()) for _ in "ab"], self.rng.choice((P.ADD, P.MULTIPLY, P.MAXIMUM))
             merge = self.op(how, a.dtype, (), *pair, attribute=reverse if how is P.MAXIMUM else None)
-            assert merge.result is not None
-            attribute = Combiner((pair[0],), (pair[1],), (merge.result,), (merge,), axis, None), 0
+            attribute = Combiner((pair[0],), (pair[1],), (merge.out,), (merge,), axis, None), 0
         self.emit(primitive, a.dtype, a.shape[:axis] + a.shape[axis + 1 :], a, attribute=attribute)
 
     def dot(self) -> None:
@@ -237,21 +235,21 @@ class _Generator:
                 _MAKERS[primitive](self)
 
 
-_MAKERS: dict[Primitive, Callable[[_Generator], object]] = {
-    P.SELECT: _Generator.select,
-    P.CAST: _Generator.cast,
-    P.BROADCAST: _Generator.broadcast,
-    P.RESHAPE: _Generator.reshape,
-    P.PERMUTE: _Generator.permute,
-    P.GATHER: _Generator.gather,
-    P.LOAD: _Generator.load,
-    P.SCALAR: _Generator.scalar,
+_MAKERS: dict[Primitive, Callable[[_ProgramMaker], object]] = {
+    P.SELECT: _ProgramMaker.select,
+    P.CAST: _ProgramMaker.cast,
+    P.BROADCAST: _ProgramMaker.broadcast,
+    P.RESHAPE: _ProgramMaker.reshape,
+    P.PERMUTE: _ProgramMaker.permute,
+    P.GATHER: _ProgramMaker.gather,
+    P.LOAD: _ProgramMaker.load,
+    P.SCALAR: _ProgramMaker.scalar,
     P.PROGRAM: lambda g: g.emit(P.PROGRAM, I32, (), attribute=g.rng.randrange(2)),
     P.INDEX: lambda g: g.emit(P.INDEX, I32, (g.rng.choice((2, 4, 4, 8)),)),
     P.FOLD: lambda g: g.reduce(P.FOLD),
     P.SCAN: lambda g: g.reduce(P.SCAN),
     P.COMBINE: lambda g: g.reduce(P.COMBINE),
-    P.DOT: _Generator.dot,
+    P.DOT: _ProgramMaker.dot,
 }
 
 
@@ -263,7 +261,7 @@ def _common(a: Shape, b: Shape) -> Shape | None:
 
 
 def generate(rng: random.Random, favoured: Collection[Primitive]) -> Generated:
-    generator = _Generator(rng, favoured)
+    generator = _ProgramMaker(rng, favoured)
     for primitive in (P.INDEX, P.PROGRAM, P.SCALAR):
         _MAKERS[primitive](generator)
     generator.load(F32)
@@ -277,7 +275,7 @@ def generate(rng: random.Random, favoured: Collection[Primitive]) -> Generated:
 Observer = Callable[[Register, Mapping[Register, Array]], None]  # Is shown each register as it gets a defined value.
 
 
-class _Watched(Registers):
+class ObservedRegisters(Registers):
     def __init__(self, arithmetic: Arithmetic, observe: Observer) -> None:
         super().__init__(arithmetic)
         self._observe, self._defined = observe, dict[Register, Array]()
@@ -303,7 +301,7 @@ def run(generated: Generated, rng: random.Random, observe: Observer) -> None:
         for dtype in dict.fromkeys(_INTEGERS + _FLOATS)
     }
     contents[F16.name] = F16.round(contents[F16.name]).astype(np.float32)
-    around = LaunchState(
+    launch = LaunchState(
         (size, 3, 1),
         arithmetic,
         Budget(20_000),
@@ -311,7 +309,7 @@ def run(generated: Generated, rng: random.Random, observe: Observer) -> None:
         lambda buffer: Layout(0, (_ELEMENTS,), (1,)),
         lambda buffer, offsets, reader: CellRange(Tile(contents[buffer][offsets])),
     )
-    program = Program(around, (rng.choice((0, size - 1, rng.randrange(size))), rng.randrange(3), 0))
-    program._registers = _Watched(arithmetic, observe)
+    program = Program(launch, (rng.choice((0, size - 1, rng.randrange(size))), rng.randrange(3), 0))
+    program._registers = ObservedRegisters(arithmetic, observe)
     with suppress(Inconclusive):
         program.run(generated.program)

@@ -125,7 +125,7 @@ class _Unusual:
         pending = [frozenset(group) for group in self._groups(known[size] for size in known if size in suspects)]
         for count, chosen in enumerate(pending):  # It grows as it is read.
             opened = [freedom for freedom in known.values() if freedom in chosen]
-            wide = widened(self._signature, [freedom.size.data for freedom in opened])
+            wide = widened(self._signature, [freedom.size.name for freedom in opened])
             some = (any_of(self._domain.simplify(freedom.unusual) for freedom in g) for g in self._groups(opened))
             domain = all_of([wide.domain, *(self._domain.simplify(freedom.when) for freedom in opened), *some])
             trace = self._tracer(survey := Survey(replace(wide, domain=domain)))
@@ -169,7 +169,7 @@ class _Unusual:
                 replace(step, loose_key=False) if isinstance(step, KernelLaunch) else step for step in other.steps
             )
             simplified = rewritten(replace(other, region=FALSE, example={}, steps=steps), facts.simplify, unmoving)
-            return rewritten(simplified, lambda term: term.data if term.op is TermOp.CONST else term)
+            return rewritten(simplified, lambda term: term.number if term.op is TermOp.CONST else term)
 
         own = normal(plan)
         near = (other for other in self._usual if not facts.assume(other.region).is_empty())

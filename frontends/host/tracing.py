@@ -89,7 +89,7 @@ def trace(
 
 
 def _example(guards: Guards) -> dict[str, int]:
-    return {size.data: value for size, value in guards.example.items() if not size.data.startswith(PROBED)}
+    return {size.name: value for size, value in guards.example.items() if not size.name.startswith(PROBED)}
 
 
 def uncompiled() -> AbstractContextManager[Any]:

@@ -154,7 +154,7 @@ def _stores(block: Block) -> Iterator[str]:
             case Op(primitive=Primitive.STORE):
                 yield statement.attribute.buffer
             case Op(primitive=Primitive.ATOMIC):
-                yield statement.attribute[0].buffer
+                yield statement.attribute.pointee.buffer
             case Branch():
                 yield from _stores((*statement.then, *statement.otherwise))
             case While():

@@ -47,7 +47,7 @@ class Loops:
 
     def escapes(self, term: Term) -> bool:
         """Whether the term still refers to a counter or a placeholder."""
-        names = (read.data for read in subterms(term, TermOp.READ))
+        names = (read.name for read in subterms(term, TermOp.READ))
         return not term.free.isdisjoint(self._counters) or any(name.startswith("@t") for name in names)
 
     def __call__(self, *bounds: Any) -> Iterator[Any] | None:
@@ -57,7 +57,7 @@ class Loops:
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         step = pinned(step)
         trips = (term_of(stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
-        if not step or (not trips.free and trips.data <= _MOST_UNROLLED) or not holds(trips >= 1):
+        if not step or (not trips.free and trips.number <= _MOST_UNROLLED) or not holds(trips >= 1):
             return None
         frame = next(users_frames())
         body, visible = body_at(frame), {**frame.f_globals, **frame.f_locals}

@@ -127,7 +127,7 @@ class _Raises(Unsupported):
 
 def _where_it_returns(function: Callable[..., Any], signature: Signature) -> Signature:
     def attempt(guards: Guards, most_steps: int) -> Plan:
-        plan = Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
+        plan = Plan(signature.domain, {size.name: value for size, value in guards.example.items()})
         try:
             contextvars.copy_context().run(_Call(function, signature, guards, backward=False).unrolled)
         except _Raises as error:
@@ -179,7 +179,7 @@ def _cover(
         if few:
             raise _Pinned(all_of(few), next(iter(guards.lines.values()), None))
         results[tuple(guards.example.values())] = effect
-        return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
+        return Plan(signature.domain, {size.name: value for size, value in guards.example.items()})
 
     try:
         trace = cover(signature, attempt)

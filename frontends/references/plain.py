@@ -78,7 +78,7 @@ def with_writes_of(function: Callable[..., Any], signature: Signature, device: s
             written.update(n for n in names if any(arguments[n].untyped_storage() is x for x in writing.written))
         except Exception:
             written.update(names)
-        return Plan(signature.domain, {size.data: value for size, value in guards.example.items()})
+        return Plan(signature.domain, {size.name: value for size, value in guards.example.items()})
 
     with ONE_AT_A_TIME, stand_in_device(device):
         cover(signature, attempt)

@@ -31,7 +31,7 @@ def placeholder(name: str, like: Formula) -> Formula:
 
 
 def resolved(term: Term, known: Mapping[str, Formula]) -> Term:
-    return rewritten(term, TermOp.READ, lambda read: known[read.data][read.args] if read.data in known else read)
+    return rewritten(term, TermOp.READ, lambda read: known[read.name][read.args] if read.name in known else read)
 
 
 def solved(carried: Mapping[str, LoopVariable], counter: Term) -> dict[str, Formula]:
@@ -39,7 +39,7 @@ def solved(carried: Mapping[str, LoopVariable], counter: Term) -> dict[str, Form
     uses = networkx.DiGraph()
     uses.add_nodes_from(carried)
     for name, variable in carried.items():
-        uses.add_edges_from((read.data, name) for read in _reads(variable.step.element, carried))
+        uses.add_edges_from((read.name, name) for read in _reads(variable.step.element, carried))
     groups, known = networkx.condensation(uses), dict[str, Formula]()
     for number in networkx.topological_sort(groups):
         names = sorted(groups.nodes[number]["members"])
@@ -51,7 +51,7 @@ def solved(carried: Mapping[str, LoopVariable], counter: Term) -> dict[str, Form
 
 
 def _reads(term: Term, names: Sequence[str] | Mapping[str, object]) -> list[Term]:
-    return [read for read in subterms(term, TermOp.READ) if read.data in names]
+    return [read for read in subterms(term, TermOp.READ) if read.name in names]
 
 
 def _filled(name: str, initial: Formula, step: Term, counter: Term) -> Formula | None:
@@ -91,7 +91,7 @@ def _scanned(
         return terms[0] if len(terms) == 1 else select(equal(which[0], len(terms) - 1), terms[-1], joined(terms[:-1]))
 
     def earlier(read: Term) -> Term:
-        return scans.previous(counter, place(read.data, read.args)) if read.data in names else read
+        return scans.previous(counter, place(read.name, read.args)) if read.name in names else read
 
     scan = scans.scan(
         counter,

@@ -134,4 +134,4 @@ def _terms(expressions: Sequence[Expr]) -> tuple[Term, ...]:
 
 
 def _tensors_read(term: Term) -> set[str]:
-    return {read.data for read in subterms(term, TermOp.READ)}
+    return {read.name for read in subterms(term, TermOp.READ)}

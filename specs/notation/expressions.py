@@ -76,12 +76,12 @@ class Expr(Symbolic):
     def __index__(self) -> int:
         if self.term.op is not TermOp.CONST:
             raise SpecError(_NO_PYTHON_NUMBER.format(self))
-        return int(integer(self).term.data)
+        return int(integer(self).term.number)
 
     def __float__(self) -> float:
         if self.term.op is not TermOp.CONST:
             raise SpecError(_NO_PYTHON_NUMBER.format(self))
-        return float(self.term.data)
+        return float(self.term.number)
 
     def __hash__(self) -> int:
         """Only a constant integer is a key. Otherwise `i in {0, 1}` would be false for every i."""
@@ -147,7 +147,7 @@ class Expr(Symbolic):
         if power.term.op is not TermOp.CONST:
             raise SpecError(f"the exponent `{power}` is not a constant: write exp(exponent * log(base))")
         text = f"{self.shown(ATOM)}^{power.shown(ATOM)}"
-        return combine(reals.power(number(self).term, power.term.data), text, POWER, self)
+        return combine(reals.power(number(self).term, power.term.number), text, POWER, self)
 
     def __abs__(self) -> Expr:
         return combine(reals.absolute(number(self).term), f"|{self}|", ATOM, self)
@@ -254,7 +254,7 @@ def of_sizes(value: Expr | int, role: str = "bound") -> Expr:
 
 def dimension(value: Expr | int) -> Expr:
     result = of_sizes(value, "dimension")
-    if result.term.op is TermOp.CONST and result.term.data < 1:
+    if result.term.op is TermOp.CONST and result.term.number < 1:
         raise SpecError(f"the dimension {result} is not at least 1")
     return result
 

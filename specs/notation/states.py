@@ -55,20 +55,20 @@ class State(Array):
         mixing = [d for d in range(1, len(own)) if any(read.args[d] is not own[d] for read in reads)]
 
         def earlier(read: Term) -> Term:
-            return scans.previous(own[0], [read.args[d] for d in mixing]) if read.data == self.name else read
+            return scans.previous(own[0], [read.args[d] for d in mixing]) if read.name == self.name else read
 
         indices, sizes = [own[d] for d in mixing], [self.shape[d].term for d in mixing]
         step = rewritten(self.equation.value.term, TermOp.READ, earlier)
         element = scans.state(scans.scan(own[0], indices, sizes, self.first._element(own[1:]), step), own[0], indices)
 
         def scanned(read: Term) -> Term:
-            return substitute(element, dict(zip(own, read.args, strict=True))) if read.data == self.name else read
+            return substitute(element, dict(zip(own, read.args, strict=True))) if read.name == self.name else read
 
         return rewritten(formula, TermOp.READ, scanned)
 
     def _own_reads(self) -> list[Term]:
         assert self.equation is not None
-        return [read for read in subterms(self.equation.value.term, TermOp.READ) if read.data == self.name]
+        return [read for read in subterms(self.equation.value.term, TermOp.READ) if read.name == self.name]
 
     @property
     def _is_readable(self) -> bool:

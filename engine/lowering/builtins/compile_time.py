@@ -60,7 +60,7 @@ def scheduled_span(
     unrolls = loop_unroll_factor is not None and b.integer(loop_unroll_factor) > 1
     options = {"warp_specialize": b.flag(warp_specialize), "flatten": b.flag(flatten), "loop_unroll_factor": unrolls}
     for name in filter(options.get, options):
-        b.features.setdefault(name, b.location)
+        b.uses(name)
     return replace(span(b, arg1, arg2, step), stages=None if num_stages is None else b.integer(num_stages))
 
 

@@ -15,7 +15,6 @@ from formalera.engine.lowering.emit import operators
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import is_signed, promote
 from formalera.engine.lowering.emit.values import NUMBERS, Pointer, PointerType, Unsettled, Value, mismatch, settled
-from formalera.engine.lowering.syntax.frame import as_runtime
 
 _DROP_NAN, _PROPAGATE_NAN = Builtin("tl.PropagateNan.NONE"), Builtin("tl.PropagateNan.ALL")
 
@@ -74,7 +73,7 @@ def cast(b: Builder, input: Value, dtype: Value, fp_downcast_rounding: Value = N
         if not narrows or fp_downcast_rounding not in ("rtne", "rtz"):
             raise Invalid(f"the rounding {fp_downcast_rounding!r} does not apply to a cast from {source} to {target}")
         if fp_downcast_rounding == "rtz":  # A CAST rounds to nearest, as torch's does.
-            b.features.setdefault("rounding toward zero", b.location)
+            b.uses("rounding toward zero")
             return b.opaque(f"a cast to {target} that rounds toward zero", target, tile)
     return b.cast(tile, target)
 
@@ -161,4 +160,4 @@ def div_rn(b: Builder, x: Value, y: Value) -> Value:
 def cdiv(b: Builder, x: Value, div: Value) -> Value:
     """Not a ceiling for a negative runtime `x`, and the sum may wrap."""
     result = operators.binary(b, "//", operators.binary(b, "+", x, operators.binary(b, "-", div, 1)), div)
-    return result if b.rules.returns_constexprs else as_runtime(b, result)
+    return result if b.rules.returns_constexprs else b.runtime(result)

@@ -11,7 +11,7 @@ from formalera.engine.lowering.builtins.elementwise import restricted
 from formalera.engine.lowering.builtins.shapes import tensor
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit.builder import Builder, Hint
-from formalera.engine.lowering.emit.values import Pointer, Value, describe
+from formalera.engine.lowering.emit.values import Pointer, Value, as_tuple, describe
 
 _ALLOCATION_ALIGNMENT, _INPUT_ALIGNMENT = 256, 16  # In bytes: CUDA's allocator gives the one, and a view the other.
 
@@ -19,7 +19,7 @@ _ALLOCATION_ALIGNMENT, _INPUT_ALIGNMENT = 256, 16  # In bytes: CUDA's allocator 
 def _hint(name: str, b: Builder, input: Value, values: Value) -> Value:
     """`promises` states it, once the whole kernel is lowered."""
     tile = input.offset if isinstance(input, Pointer) else tensor(input)
-    amounts = b.integers(values if isinstance(values, tuple) else (values,))
+    amounts = b.integers(as_tuple(values))
     if len(amounts) != max(len(tile.shape), name == "tl.multiple_of"):
         raise Invalid(f"a hint about {describe(input)} needs one value for each dimension, got {list(amounts)}")
     if tile in b.formals:

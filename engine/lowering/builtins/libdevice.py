@@ -8,6 +8,7 @@ from functools import partial, reduce
 from formalera.domains.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
 from formalera.domains.core.primitives import Primitive, Register
 from formalera.engine.ir.errors import Invalid
+from formalera.engine.lowering.builtins.elementwise import fma
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import Value
@@ -47,10 +48,6 @@ def _math(name: str) -> _Meaning:
     return _primitive(Primitive.MATH, name)
 
 
-def _fma(b: Builder, x: Register, y: Register, z: Register) -> Register:
-    return b.map(Primitive.ADD, b.map(Primitive.MULTIPLY, x, y), z)
-
-
 def _tan(b: Builder, x: Register) -> Register:
     return b.map(Primitive.DIVIDE, _math("sin")(b, x), _math("cos")(b, x))
 
@@ -60,12 +57,8 @@ def _trunc(b: Builder, x: Register) -> Register:
     return b.map(Primitive.SELECT, negative, _math("ceil")(b, x), _math("floor")(b, x))
 
 
-def _is_infinite(b: Builder, x: Register) -> Register:
-    return b.map(Primitive.EQUAL, b.map(Primitive.ABS, x), b.number(float("inf"), x.dtype))
-
-
-def _is_finite(b: Builder, x: Register) -> Register:
-    return b.map(Primitive.LESS, b.map(Primitive.ABS, x), b.number(float("inf"), x.dtype))
+def _against_infinity(comparison: Primitive) -> _Meaning:
+    return lambda b, x: b.map(comparison, b.map(Primitive.ABS, x), b.number(float("inf"), x.dtype))
 
 
 for _name in "exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf sin cos floor ceil rint".split():  # noqa: SIM905
@@ -79,16 +72,16 @@ _define("fast_dividef", _uniform(2, [F32]), _primitive(Primitive.DIVIDE))
 _define(_rounded("sqrt"), _uniform(1), _math("sqrt"))
 _define("rsqrt_rn", _uniform(1, [F32]), _math("rsqrt"))
 _define(_rounded("rcp"), _uniform(1), lambda b, x: b.map(Primitive.DIVIDE, b.number(1, x.dtype), x))
-_define(f"fma {_rounded('fma')}", _uniform(3), _fma)
+_define(f"fma {_rounded('fma')}", _uniform(3), fma)
 _define("nearbyint", _uniform(1), _math("rint"))
 _define("erfc", _uniform(1), lambda b, x: b.map(Primitive.SUBTRACT, b.number(1, x.dtype), _math("erf")(b, x)))
 _define("tan", _uniform(1), _tan)
 _define("trunc", _uniform(1), _trunc)
 _define("abs", _uniform(1, [I32, I64, F32, F64]), _primitive(Primitive.ABS))
 _define("isnan", _uniform(1, result=BOOL), lambda b, x: b.map(Primitive.NOT, b.map(Primitive.EQUAL, x, x)))
-_define("isinf", _uniform(1, result=BOOL), _is_infinite)
-_define("finitef", _uniform(1, [F32], BOOL), _is_finite)
-_define("isfinited", _uniform(1, [F64], BOOL), _is_finite)
+_define("isinf", _uniform(1, result=BOOL), _against_infinity(Primitive.EQUAL))
+_define("finitef", _uniform(1, [F32], BOOL), _against_infinity(Primitive.LESS))
+_define("isfinited", _uniform(1, [F64], BOOL), _against_infinity(Primitive.LESS))
 
 
 @builtin("libdevice.pow")

@@ -12,7 +12,7 @@ from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import common_shape
-from formalera.engine.lowering.emit.values import Pointer, Value, Window, describe, mismatch
+from formalera.engine.lowering.emit.values import Pointer, Value, Window, as_tuple, describe, mismatch
 
 
 def _pointer(value: Value) -> Pointer:
@@ -72,7 +72,7 @@ def update(
         raise Invalid(f"there is no atomic {kind} on {element}")
     if scope == "cta":
         raise Unsupported("an atomic with `scope='cta'` is not atomic between programs, which is not modelled")
-    b.features.setdefault(f"atomic {kind} on {element}", b.location)
+    b.uses(f"atomic {kind} on {element}")
     result = b.register(element, pointer.offset.shape)
     b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), AtomicAttribute(pointer.pointee, kind), result)
     return result
@@ -95,7 +95,7 @@ def atomic_cas(b: Builder, pointer: Value, cmp: Value, val: Value, sem: Value = 
 def _note_caching(b: Builder, access: str, **options: Value) -> None:
     """They change no value, but ptxas refuses some of them together."""
     if given := [f"{name}={b.constant(value)}" for name, value in options.items() if b.flag(value)]:
-        b.features.setdefault(f"{access} with {', '.join(given)}", b.location)
+        b.uses(f"{access} with {', '.join(given)}")
 
 
 @builtin("tl.load")
@@ -152,7 +152,7 @@ def debug_barrier(b: Builder) -> None:
 def _checked_axes(b: Builder, window: Window, boundary_check: Value) -> tuple[int, ...]:
     if not b.flag(boundary_check):  # So a bare 0 checks nothing.
         return ()
-    axes = b.integers(boundary_check if isinstance(boundary_check, tuple) else (boundary_check,))
+    axes = b.integers(as_tuple(boundary_check))
     if len(set(axes)) != len(axes) or not set(axes) <= set(range(len(window.tile))):
         raise Invalid(f"{list(axes)} are not distinct axes of {describe(window)}")
     return axes

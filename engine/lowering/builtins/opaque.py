@@ -13,7 +13,7 @@ from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import checked_shape, with_sign
-from formalera.engine.lowering.emit.values import Pointer, Value, describe, mismatch
+from formalera.engine.lowering.emit.values import Pointer, Value, as_tuple, describe, mismatch
 
 # PTX instructions that read and write nothing but registers.
 _REGISTER_INSTRUCTIONS = frozenset(
@@ -117,6 +117,6 @@ def inline_asm(
     if any(isinstance(argument, Pointer) for argument in args):
         raise Unsupported("inline assembly on a pointer is not modelled")
     inputs = [b.tile(argument) for argument in args]
-    dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
+    dtypes = as_tuple(dtype)
     results = tuple(b.opaque("inline assembly", dtype_argument(each), *inputs) for each in dtypes)
     return results if isinstance(dtype, tuple) else results[0]

@@ -27,7 +27,7 @@ from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import checked_axis, checked_shape, is_signed
-from formalera.engine.lowering.emit.values import Shape, Value, describe, mismatch, require_alike
+from formalera.engine.lowering.emit.values import Shape, Value, as_tuple, describe, mismatch, require_alike
 
 Tiles = tuple[Register, ...]
 _KINDS = {Primitive.ADD: "sum", Primitive.MAXIMUM: "max", Primitive.MINIMUM: "min"}
@@ -159,11 +159,8 @@ class _Function:
 
     def applied(self, b: Builder, tiles: Tiles, axis: int, reverse: bool | None) -> Tiles:
         if self.kind:
-            return (
-                _fold(b, self.kind, tiles[0], axis)
-                if reverse is None
-                else _scan(b, self.kind, tiles[0], axis, reverse),
-            )
+            parts = b, self.kind, tiles[0], axis
+            return (_fold(*parts) if reverse is None else _scan(*parts, reverse),)
         shape = _without(tiles[0].shape, axis) if reverse is None else tiles[0].shape
         ops = tuple(s for s in self.body if isinstance(s, Op) and s.result is not None and not s.result.shape)
         if len(ops) < len(self.body):
@@ -190,7 +187,7 @@ def _lowered(b: Builder, tiles: Tiles, combine: Callable[[Tiles], Value]) -> _Fu
     operands, effects = tuple(b.register(tile.dtype, ()) for tile in tiles * 2), b.effects
     with b.block() as body:
         result = combine(operands)
-    results = result if isinstance(result, tuple) else (result,)
+    results = as_tuple(result)
     require_alike("a combiner's result", operands[: len(tiles)], results)
     if b.effects != effects:
         raise Unsupported("a combiner that touches memory or makes promises is not modelled")
@@ -198,7 +195,7 @@ def _lowered(b: Builder, tiles: Tiles, combine: Callable[[Tiles], Value]) -> _Fu
 
 
 def _combiner(b: Builder, input: Value, function: Value) -> tuple[Tiles, _Function]:
-    tiles = tuple(map(tensor, input if isinstance(input, tuple) else (input,)))
+    tiles = tuple(map(tensor, as_tuple(input)))
     if not isinstance(function, Function):
         raise Unsupported(f"{describe(function)} is not modelled as a combiner")
     if len({tile.shape for tile in tiles}) != 1:
@@ -294,6 +291,6 @@ def dot(
     precision = _precision(b, input_precision, allow_tf32)
     operands = precision if input.dtype == F32 and precision in _NARROW_PRECISIONS else None
     mode = f" as {precision}" if input.dtype == F32 else ""
-    b.features.setdefault(f"{'batched ' * (len(left) > 2)}dot of {input.dtype} into {dtype}{mode}", b.location)
+    b.uses(f"{'batched ' * (len(left) > 2)}dot of {input.dtype} into {dtype}{mode}")
     result = b.emit(Primitive.DOT, dtype, shape, (input, other), operands)
     return result if acc is None else b.map(Primitive.ADD, acc, result)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from formalera.domains.core import tables
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import Value, registers
@@ -17,18 +18,9 @@ _COMPILE_TIME: set[str] = set()
 
 def builtin(*names: str, method: bool = False, compile_time: bool = False) -> Callable[[_Entry], _Entry]:
     """With `method`, `tl.f(x, ...)` is also `x.f(...)`. With `compile_time`, constexpr functions may call it."""
-
-    def register(entry: _Entry) -> _Entry:
-        methods = [name.replace("tl.", "tensor.") for name in names if method and name.startswith("tl.")]
-        for name in (*names, *methods):
-            if name in _TABLE:
-                raise ValueError(f"the builtin {name} is registered twice")
-            _TABLE[name] = entry
-        if compile_time:
-            _COMPILE_TIME.update(names)
-        return entry
-
-    return register
+    methods = [name.replace("tl.", "tensor.") for name in names if method and name.startswith("tl.")]
+    _COMPILE_TIME.update(names if compile_time else ())
+    return tables.entry(_TABLE, *names, *methods)
 
 
 def is_modelled(name: str) -> bool:
@@ -44,7 +36,7 @@ def call(b: Builder, name: str, positional: Sequence[Value], keywords: Mapping[s
     entry = _TABLE.get(name)
     if entry is None:
         raise Unsupported(f"`{name}` is not modelled")
-    b.features.setdefault(name, b.location)
+    b.uses(name)
     try:
         result = entry(b, *positional, **keywords)
     except TypeError:

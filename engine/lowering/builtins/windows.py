@@ -12,7 +12,7 @@ from formalera.engine.lowering.builtins import memory
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
 from formalera.engine.lowering.emit.builder import Builder
-from formalera.engine.lowering.emit.values import Pointer, Value, Window, describe, mismatch, settled
+from formalera.engine.lowering.emit.values import Pointer, Value, Window, as_tuple, describe, mismatch, settled
 
 ALIGNMENT = 16  # In bytes.
 _STRIDE_BITS = 40  # TMA hardware holds a stride as an unsigned number of bytes.
@@ -20,7 +20,7 @@ _STRIDE_BITS = 40  # TMA hardware holds a stride as an unsigned number of bytes.
 
 def _scalars(b: Builder, values: Value, rank: int, dtype: DType, strict: bool = False) -> tuple[Register, ...]:
     """One i64 for each dimension, by way of `dtype`. With `strict`, a wider tensor is refused, not narrowed."""
-    items = values if isinstance(values, tuple) else (values,)
+    items = as_tuple(values)
     if len(items) != rank:
         raise mismatch(f"{rank} integers", values)
     for item in items:
@@ -55,9 +55,9 @@ def make_block_ptr(
 ) -> Value:
     if not b.rules.block_pointers:
         raise Invalid("this release of Triton has no block pointers")
-    tile = b.shape(block_shape if isinstance(block_shape, tuple) else (block_shape,))
+    tile = b.shape(as_tuple(block_shape))
     rank = len(tile)
-    if not rank or sorted(b.integers(order if isinstance(order, tuple) else (order,))) != list(range(rank)):
+    if not rank or sorted(b.integers(as_tuple(order))) != list(range(rank)):
         raise mismatch(f"an order of {rank} axes", order)
     if _base(base).element.kind == "bool":
         raise Unsupported("a block pointer to bools is not modelled")
@@ -109,7 +109,7 @@ def require_encodable(b: Builder, window: Window) -> None:
 
 
 def _locate(b: Builder, desc: Value, offsets: Value, value: Value = None) -> tuple[Pointer, Register | None]:
-    b.features.setdefault("descriptor", b.location)
+    b.uses("descriptor")
     window = _window(desc, descriptor=True)
     require_encodable(b, window)
     rank = len(window.tile)

@@ -15,7 +15,7 @@ from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Function, Plan
 from formalera.engine.lowering.emit.promotion import checked_shape, common_shape, float_dtype
 from formalera.engine.lowering.emit.releases import rules_of
-from formalera.engine.lowering.emit.values import NUMBERS, Shape, Unsettled, Value, mismatch, plain, settled
+from formalera.engine.lowering.emit.values import NUMBERS, Shape, Unsettled, Value, map_leaves, mismatch, plain, settled
 
 MAX_REGISTERS = 500_000
 _LOOSENESS = 64  # How far below a term's least value its lower bound may be, when pinning it.
@@ -149,6 +149,10 @@ class Builder:
             return value
         return value.register if isinstance(value, Unsettled) else self.number(value, self.dtype_of(value))
 
+    def runtime(self, value: Value) -> Value:
+        """The value with every number in it as a register."""
+        return map_leaves(lambda leaf: self.tile(leaf) if isinstance(leaf, (*NUMBERS, Unsettled)) else leaf, value)
+
     def number(self, value: bool | int | float | Term, dtype: DType) -> Register:
         """A compile-time number in a dtype that the caller has checked can take it."""
         known = plain(value)
@@ -189,6 +193,9 @@ class Builder:
     ) -> None:
         self.effects += 1
         self.statements.append(Op(primitive, result, operands, attribute, self.location))
+
+    def uses(self, feature: str) -> None:
+        self.features.setdefault(feature, self.location)
 
     @contextmanager
     def block(self) -> Iterator[list[Statement]]:

@@ -146,7 +146,7 @@ def _on_terms(b: Builder, symbol: str, x: Value, y: Value) -> Value:
 def as_real(term: Term) -> Term | float:
     """`n / 1` and `n * 1.0` simplify to an integer term, but Python's result is a float."""
     if term.op is TermOp.CONST:
-        return float(term.data)
+        return float(term.number)
     return term if term.sort is Sort.REAL else reals.rounded(term, F64)
 
 

@@ -95,7 +95,12 @@ def plain(value: Value) -> Value:
         return value
     if value is TRUE or value is FALSE:
         return value is TRUE
-    return value.data if value.op is TermOp.CONST and value.sort is Sort.INT else value
+    return value.number if value.op is TermOp.CONST and value.sort is Sort.INT else value
+
+
+def as_tuple(value: Value) -> tuple[Value, ...]:
+    """For an argument that may be one item or several."""
+    return value if isinstance(value, tuple) else (value,)
 
 
 def leaves(value: Value) -> Iterator[Value]:

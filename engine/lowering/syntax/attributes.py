@@ -22,6 +22,7 @@ from formalera.engine.lowering.emit.values import (
     Unsettled,
     Value,
     Window,
+    as_tuple,
     describe,
     mismatch,
 )
@@ -142,7 +143,7 @@ def subscript(b: Builder, value: Value, index: Value) -> Value:
             position = b.integer(index)
         return constants.python(value.__getitem__, position)
     shape, kept = list(shapes.shape_of(value)), 0
-    for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
+    for axis, part in enumerate(as_tuple(index)):
         if part is None:
             shape.insert(axis, 1)
         elif part == slice(None) and kept < len(shapes.shape_of(value)):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, DType
 from formalera.domains.core.primitives import Branch, Merge, Primitive, Register
+from formalera.domains.core.tables import entry
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Builtin, Foreign, Function
 from formalera.engine.lowering.builtins import table
@@ -40,16 +41,8 @@ SYMBOLS: dict[type[ast.AST], str] = {
 
 _PLAIN_PYTHON_ONLY = frozenset({"python.abs", "python.bool", "python.tuple"})
 
-_Rule = Callable[[Frame, Any], Value]
-_RULES: dict[type[ast.AST], _Rule] = {}
-
-
-def _rule(*kinds: type[ast.AST]) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
+_RULES: dict[type[ast.AST], Callable[[Frame, Any], Value]] = {}
+_rule = partial(entry, _RULES)
 
 
 def evaluate(frame: Frame, node: ast.expr) -> Value:

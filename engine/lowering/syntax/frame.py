@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Foreign, Kernel, View
 from formalera.engine.lowering.emit.builder import Builder
-from formalera.engine.lowering.emit.values import NUMBERS, RUNTIME, TYPES, Poison, Unsettled, Value, map_leaves, plain
+from formalera.engine.lowering.emit.values import RUNTIME, TYPES, Poison, Unsettled, Value, map_leaves, plain
 from formalera.engine.lowering.syntax.source import KernelSource
 
 
@@ -50,8 +50,3 @@ class Frame:
 
     def _assignable(self, value: Value) -> Value:
         return value if value is None or isinstance(value, (*RUNTIME, *TYPES)) else self.b.tile(value)
-
-
-def as_runtime(b: Builder, value: Value) -> Value:
-    """The value with every number in it as a register."""
-    return map_leaves(lambda leaf: b.tile(leaf) if isinstance(leaf, (*NUMBERS, Unsettled)) else leaf, value)

@@ -25,7 +25,7 @@ from formalera.engine.lowering.emit.values import (
 )
 from formalera.engine.lowering.syntax import loops  # noqa: F401 - importing `loops` registers its statements
 from formalera.engine.lowering.syntax.expressions import evaluate
-from formalera.engine.lowering.syntax.frame import Frame, as_runtime
+from formalera.engine.lowering.syntax.frame import Frame
 from formalera.engine.lowering.syntax.source import parse
 from formalera.engine.lowering.syntax.statements import run
 
@@ -65,10 +65,10 @@ def inline(b: Builder, function: Function, positional: Sequence[Value], keywords
         b.statements.extend(body)
         if len(frame.returned) < 2:
             return _called(frame, frame.returned[0]) if frame.returned else None
-    first = as_runtime(b, frame.returned[0])
+    first = b.runtime(frame.returned[0])
     with b.block():  # Only their types matter.
         for other in frame.returned[1:]:
-            require_alike(f"the result of `{frame.kernel.name}`", first, as_runtime(b, other))
+            require_alike(f"the result of `{frame.kernel.name}`", first, b.runtime(other))
     if frame.returns_early:
         results = tuple(b.register(register.dtype, register.shape) for register in registers(first))
         b.statements.append(Call(results, tuple(body), location))

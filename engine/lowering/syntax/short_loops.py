@@ -22,7 +22,7 @@ def emit_loop(b: Builder, loop: Loop, span: Range) -> None:
     is_short = (
         0 < len(trips) <= _MOST_TRIPS and len(trips) * sum(len(op.definition) or 1 for op in body) <= _MOST_OPERATIONS
     )
-    defined = [*(op.result for op in body), *(variable.current for variable in loop.carried)]
+    defined = [*(op.out for op in body), *(variable.current for variable in loop.carried)]
     if not is_short or len(body) < len(loop.body) or not b.hints.keys().isdisjoint(defined):
         b.statements.append(loop)
         return
@@ -31,10 +31,9 @@ def emit_loop(b: Builder, loop: Loop, span: Range) -> None:
         names: dict[Register, Register] = {v.current: held for v, held in zip(loop.carried, state, strict=True)}
         names[loop.index] = b.number(index, loop.index.dtype)
         for op in body:
-            assert op.result is not None
             operands = tuple(names.get(operand, operand) for operand in op.operands)
-            names[op.result] = b.register(op.result.dtype, op.result.shape)
-            b.statements.append(replace(op, result=names[op.result], operands=operands))
+            names[op.out] = b.register(op.out.dtype, op.out.shape)
+            b.statements.append(replace(op, result=names[op.out], operands=operands))
         state = [names.get(variable.next, variable.next) for variable in loop.carried]
     for variable, held in zip(loop.carried, state, strict=True):
         b.statements.append(Op(Primitive.BROADCAST, variable.final, (held,), None, loop.location))

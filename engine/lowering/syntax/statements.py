@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.primitives import Branch, Merge, Register, Return
+from formalera.domains.core.tables import entry
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Builtin
 from formalera.engine.lowering.emit import operators
@@ -21,20 +23,12 @@ from formalera.engine.lowering.emit.values import (
     with_registers,
 )
 from formalera.engine.lowering.syntax.expressions import bind, condition, evaluate, guarded_by, merge, symbol
-from formalera.engine.lowering.syntax.frame import Frame, as_runtime
+from formalera.engine.lowering.syntax.frame import Frame
 
 MAX_STEPS = 200_000
 
-_Rule = Callable[[Frame, Any], bool]
-_RULES: dict[type[ast.stmt], _Rule] = {}
-
-
-def rule(kind: type[ast.stmt]) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
-        _RULES[kind] = function
-        return function
-
-    return register
+_RULES: dict[type[ast.stmt], Callable[[Frame, Any], bool]] = {}
+rule = partial(entry, _RULES)
 
 
 def locate(frame: Frame, node: ast.stmt) -> None:
@@ -137,11 +131,11 @@ def _return(frame: Frame, node: ast.Return) -> bool:
         raise Invalid("Triton has no `return` inside a runtime loop")
     value = node.value and evaluate(frame, node.value)
     if not (b.rules.returns_constexprs or frame.kernel.compile_time):
-        value = as_runtime(b, value)
+        value = b.runtime(value)
     frame.returned.append(value)
     if frame.reachable and (frame.branches or frame.returns_early):
         frame.returns_early = True
-        results = registers(as_runtime(b, value)) if b.depth else ()
+        results = registers(b.runtime(value)) if b.depth else ()
         b.statements.append(Return(tuple(results), b.location))
     return True
 

@@ -51,7 +51,7 @@ class Arithmetic:
 
     def with_literals(self, term: Term) -> Term:
         """`term` with each inexact literal read in this way."""
-        read = {t: const(Fraction(self.literal(*t.data))) for t in subterms(term, TermOp.LITERAL)}
+        read = {t: const(Fraction(self.literal(*t.literal))) for t in subterms(term, TermOp.LITERAL)}
         return replace(term, read) if read and self.literals != "written" else term
 
 
@@ -66,7 +66,7 @@ def held_in(dtype: DType, values: Array, *, saturating: bool = True) -> Array:
 
 def rounding(term: Term, value: Any) -> Any:
     """The tap with which `evaluate` rounds where a formula does. As in torch, e5m2 overflows to infinity."""
-    return held_in(term.data, value, saturating=term.data != F8E5M2) if term.op is TermOp.ROUNDED else value
+    return held_in(term.rounding, value, saturating=term.rounding != F8E5M2) if term.op is TermOp.ROUNDED else value
 
 
 def machine_type(dtype: DType) -> np.dtype[Any]:

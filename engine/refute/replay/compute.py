@@ -71,7 +71,7 @@ def _reads_a_flag(formula: Term, taken: frozenset[Term]) -> Term:
         if term.op in BINDERS:
             variables, where, body = unbind(term, taken)
             return reals.total(variables, where, select(visit(body), ONE, ZERO), Sort.INT) >= 1
-        own = reals.read(_FLAG + term.data, term.args, Sort.INT) >= 1 if term.op is TermOp.READ else FALSE
+        own = reals.read(_FLAG + term.name, term.args, Sort.INT) >= 1 if term.op is TermOp.READ else FALSE
         return any_of([own, *map(visit, term.args)])
 
     return visit(formula)

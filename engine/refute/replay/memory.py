@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.core.primitives import Block, Location, Op, Primitive, statements
+from formalera.domains.core.primitives import Block, Location, Primitive, ops_in
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.plan import Compute, KernelLaunch, Variant, View
@@ -98,7 +98,7 @@ class Replay:
         self._budget = Budget(operations)
         self._written = [_written_buffers(stage) for stage in stages]
         self._layouts: dict[str | View, Layout] = {}
-        self._surroundings: dict[int, LaunchState] = {}
+        self._launches: dict[int, LaunchState] = {}
         self._candidates: dict[tuple[int, str, int, int], list[Pid]] = {}
         self._runs: dict[tuple[int, Pid], tuple[ProgramRecord, Mapping[str, Sequence[Write]]]] = {}
 
@@ -132,7 +132,7 @@ class Replay:
         return self._layouts[source]
 
     def _launch(self, index: int) -> LaunchState:
-        if index not in self._surroundings:
+        if index not in self._launches:
             variant, sizes = self._stages[index].variant, self._inputs.sizes
             assert variant is not None
 
@@ -142,10 +142,10 @@ class Replay:
                 return value
 
             grid, memory = numbers(variant.grid, sizes), partial(self._cells, index)
-            self._surroundings[index] = LaunchState(
+            self._launches[index] = LaunchState(
                 grid, self._arithmetic, self._budget, scalar, self._layout, memory, self._watch
             )
-        return self._surroundings[index]
+        return self._launches[index]
 
     def _execute(self, index: int, pid: Pid) -> tuple[ProgramRecord, Mapping[str, Sequence[Write]]]:
         if (index, pid) not in self._runs:
@@ -306,6 +306,5 @@ def _written_buffers(stage: Stage) -> Mapping[str, bool]:
 
 @lru_cache(maxsize=64)
 def _written_by(program: Block) -> Mapping[str, bool]:
-    ops = [op for op in statements(program) if isinstance(op, Op)]
     kinds = (Primitive.STORE, Primitive.ATOMIC)
-    return {pointee_of(op).buffer: kind is Primitive.ATOMIC for kind in kinds for op in ops if op.primitive is kind}
+    return {pointee_of(op).buffer: kind is Primitive.ATOMIC for kind in kinds for op in ops_in(program, kind)}

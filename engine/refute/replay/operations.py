@@ -4,32 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.core.primitives import Op, Primitive, Register
+from formalera.domains.core.primitives import Op, Primitive
+from formalera.domains.core.tables import entry
 from formalera.engine.refute.replay import ring
 from formalera.engine.refute.replay.arithmetic import held_in
 from formalera.engine.refute.replay.tiles import CLEAN, Array, Flaw, Taints, Tile, restricted, tainted, union
 
-Operation = Callable[..., Tile]  # (op, the numpy type of its result, *operands)
-OPERATIONS: dict[Primitive, Operation] = {}
 Storage = np.dtype[Any]
-
-
-def _implements(*primitives: Primitive) -> Callable[[Operation], Operation]:
-    def register(operation: Operation) -> Operation:
-        OPERATIONS.update(dict.fromkeys(primitives, operation))
-        return operation
-
-    return register
-
-
-def result_of(op: Op) -> Register:
-    assert op.result is not None
-    return op.result
+OPERATIONS: dict[Primitive, Callable[..., Tile]] = {}  # (op, the numpy type of its result, *operands)
+_implements = partial(entry, OPERATIONS)
 
 
 def _settled(*tiles: Tile) -> Taints:
@@ -42,17 +31,17 @@ def _undefined(lanes: Array, cause: str, op: Op) -> Taints:
 
 @_implements(Primitive.INDEX)
 def _index(op: Op, storage: Storage) -> Tile:
-    return Tile(np.arange(result_of(op).shape[0], dtype=storage), reach=result_of(op).shape[0])
+    return Tile(np.arange(op.out.shape[0], dtype=storage), reach=op.out.shape[0])
 
 
 @_implements(Primitive.BROADCAST)
 def _broadcast(op: Op, storage: Storage, tile: Tile) -> Tile:
-    return tile.spread(result_of(op).shape)
+    return tile.spread(op.out.shape)
 
 
 @_implements(Primitive.RESHAPE)
 def _reshape(op: Op, storage: Storage, tile: Tile) -> Tile:
-    return tile.moved(lambda part: part.reshape(result_of(op).shape))
+    return tile.moved(lambda part: part.reshape(op.out.shape))
 
 
 @_implements(Primitive.PERMUTE)
@@ -85,7 +74,7 @@ _ABSORBING = {Primitive.AND: False, Primitive.OR: True}
 @_implements(*_RING)
 def _ring(op: Op, storage: Storage, *tiles: Tile) -> Tile:
     function, bound = _RING[op.primitive]
-    dtype = result_of(op).dtype
+    dtype = op.out.dtype
     taints = union(*[tile.taints for tile in tiles])
     if not dtype.is_integer:
         if taints and op.primitive in _ABSORBING:
@@ -107,7 +96,7 @@ def _ring(op: Op, storage: Storage, *tiles: Tile) -> Tile:
 
 @_implements(Primitive.SHIFT_LEFT, Primitive.SHIFT_RIGHT)
 def _shift(op: Op, storage: Storage, tile: Tile, count: Tile) -> Tile:
-    dtype = result_of(op).dtype
+    dtype = op.out.dtype
     outside = (count.values < 0) | (count.values >= dtype.bits)
     bits = np.where(outside, 0, count.values).astype(storage)
     taints = union(count.settled, _undefined(outside, "a shift count outside the width", op))
@@ -119,7 +108,7 @@ def _shift(op: Op, storage: Storage, tile: Tile, count: Tile) -> Tile:
 
 @_implements(Primitive.ABS)
 def _absolute(op: Op, storage: Storage, tile: Tile) -> Tile:
-    dtype = result_of(op).dtype
+    dtype = op.out.dtype
     if dtype.kind != "int":
         return Tile(np.abs(tile.values), tile.settled)
     return ring.apply(np.abs, (Tile(tile.values),), ring.magnitude(tile.values), tile.settled, dtype, op.location)
@@ -193,7 +182,7 @@ def select(condition: Tile, then: Tile, otherwise: Tile) -> Tile:
 
 @_implements(Primitive.CAST)
 def _cast(op: Op, storage: Storage, tile: Tile) -> Tile:
-    source, target = op.operands[0].dtype, result_of(op).dtype
+    source, target = op.operands[0].dtype, op.out.dtype
     if source.is_integer and target.is_integer:
         if tile.ideal is None and np.can_cast(tile.values.dtype, storage):
             return Tile(tile.values.astype(storage), tile.taints, None, tile.reach)
@@ -227,7 +216,7 @@ def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
             return np.flip(combiner.accumulate(np.flip(part, axis), axis=axis, dtype=part.dtype), axis)
         return combiner.accumulate(part, axis=axis, dtype=part.dtype)
 
-    dtype = result_of(op).dtype
+    dtype = op.out.dtype
     in_ring = kind == "sum" and dtype.is_integer
     taints = {t: along(np.logical_or, lanes) for t, lanes in (tile.taints if in_ring else tile.settled).items()}
     if not in_ring:
@@ -239,7 +228,7 @@ def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
 def narrow_sum(op: Op, tile: Tile) -> Tile:
     """A sum or its prefixes, with every addition rounded. They form a balanced tree, the order that loses least."""
     axis, reverse = op.attribute.axis, op.primitive is Primitive.SCAN and op.attribute.reverse
-    dtype, order = result_of(op).dtype, slice(None, None, -1 if reverse else 1)
+    dtype, order = op.out.dtype, slice(None, None, -1 if reverse else 1)
     values, step = np.moveaxis(tile.values, axis, 0)[order], 1
     while step < len(values):
         if op.primitive is Primitive.FOLD:
@@ -253,10 +242,9 @@ def narrow_sum(op: Op, tile: Tile) -> Tile:
 @_implements(Primitive.DOT)
 def _dot(op: Op, storage: Storage, a: Tile, b: Tile) -> Tile:
     """Of floats. A taint spreads along its row or its column."""
-    sides = (
-        {t: lanes.any(axis, keepdims=True) for t, lanes in tile.taints.items()} for tile, axis in ((a, -1), (b, -2))
-    )
-    return Tile(a.values @ b.values, union(*sides))
+    rows = {taint: np.asarray(lanes.any(-1, keepdims=True)) for taint, lanes in a.taints.items()}
+    columns = {taint: np.asarray(lanes.any(-2, keepdims=True)) for taint, lanes in b.taints.items()}
+    return Tile(a.values @ b.values, union(rows, columns))
 
 
 @_implements(Primitive.OPAQUE)

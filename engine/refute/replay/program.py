@@ -27,7 +27,7 @@ from formalera.engine.ir.dataflow import is_used
 from formalera.engine.refute.replay import ring
 from formalera.engine.refute.replay.arithmetic import Arithmetic
 from formalera.engine.refute.replay.layout import Layout
-from formalera.engine.refute.replay.operations import result_of, select, unmodelled
+from formalera.engine.refute.replay.operations import select, unmodelled
 from formalera.engine.refute.replay.records import (
     Budget,
     ConcreteAccess,
@@ -68,11 +68,11 @@ class LaunchState:
 
 
 class Program:
-    def __init__(self, surroundings: LaunchState, pid: Pid) -> None:
+    def __init__(self, launch: LaunchState, pid: Pid) -> None:
         self.writes: dict[str, list[Write]] = {}
-        self._around = surroundings
+        self._launch = launch
         self._pid = pid
-        self._registers = Registers(surroundings.arithmetic)
+        self._registers = Registers(launch.arithmetic)
         self._accesses: list[ConcreteAccess] = []
         self._violations: dict[tuple[ViolationKind, Statement], Violation] = {}
         self._barriers = 0
@@ -109,28 +109,28 @@ class Program:
         return None
 
     def _op(self, op: Op) -> None:
-        registers, result, around = self._registers, op.result, self._around
+        registers, result, launch = self._registers, op.result, self._launch
         if result is None:
-            around.budget.spend(0, op.location)
+            launch.budget.spend(0, op.location)
             self._effect(op, [registers[operand] for operand in op.operands])
-        elif result in around.uniform:
-            registers[result] = around.uniform[result]
+        elif result in launch.uniform:
+            registers[result] = launch.uniform[result]
         else:
             tile = self._value(op)
-            if around.watch and result.dtype.is_float:
-                around.watch(op, tile.values)
+            if launch.watch and result.dtype.is_float:
+                launch.watch(op, tile.values)
             registers[result] = tile = tile.spread(result.shape)
-            if op.primitive not in _VARYING and all(operand in around.uniform for operand in op.operands):
-                around.uniform[result] = tile
-            around.budget.spend(tile.values.size, op.location)
+            if op.primitive not in _VARYING and all(operand in launch.uniform for operand in op.operands):
+                launch.uniform[result] = tile
+            launch.budget.spend(tile.values.size, op.location)
             if op.primitive is Primitive.DOT:  # A matrix product of floats does about 16 lanes for the price of one.
                 products = tile.values.size * op.operands[0].shape[-1]
-                around.budget.spend(products // 16 if result.dtype.is_float else products, op.location)
+                launch.budget.spend(products // 16 if result.dtype.is_float else products, op.location)
 
     def _value(self, op: Op) -> Tile:
         registers = self._registers
         if op.primitive is Primitive.SCALAR:
-            return registers.constant(self._around.scalar(op.attribute), op)
+            return registers.constant(self._launch.scalar(op.attribute), op)
         if op.primitive not in _VARYING:
             return registers.compute(op)
         if op.primitive is Primitive.PROGRAM:
@@ -180,7 +180,7 @@ class Program:
             raise Inconclusive("a loop counter overflows", loop.location)
         self._carry(loop.carried, "initial", "current")
         for index in range(start, stop, step):
-            self._around.budget.spend(0, loop.location)
+            self._launch.budget.spend(0, loop.location)
             self._registers[loop.index] = ring.constant(index, loop.index.dtype, loop.location)
             self._block(loop.body)
             self._carry(loop.carried, "next", "current")
@@ -192,7 +192,7 @@ class Program:
         while self._control(loop.condition, loop, "a loop condition"):
             if ("overflow", loop) in self._violations:  # It may never end.
                 raise Inconclusive("a loop counter overflows", loop.location)
-            self._around.budget.spend(0, loop.location)
+            self._launch.budget.spend(0, loop.location)
             self._block(loop.body)
             self._carry(loop.carried, "next", "current")
             self._block(loop.test)
@@ -210,8 +210,8 @@ class Program:
     # Memory.
 
     def _load(self, op: Op, offset: Tile, mask: Tile, other: Tile | None = None) -> Tile:
-        shape, pointee = result_of(op).shape, pointee_of(op)
-        storage = self._around.arithmetic.storage(result_of(op).dtype)
+        shape, pointee = op.out.shape, pointee_of(op)
+        storage = self._launch.arithmetic.storage(op.out.dtype)
         offset, mask = offset.spread(shape), mask.spread(shape)
         landed = self._access(op, offset, mask, None)
         loaded = Tile(np.zeros(shape, storage))
@@ -219,7 +219,7 @@ class Program:
             held = overlay(
                 offset.values[landed],
                 self.writes.get(pointee.buffer, ()),
-                lambda offsets: self._around.memory(pointee.buffer, offsets, op.location),
+                lambda offsets: self._launch.memory(pointee.buffer, offsets, op.location),
                 storage,
             )
             loaded.values[landed] = held.tile.values
@@ -239,8 +239,8 @@ class Program:
 
     def _atomic(self, op: Op, offset: Tile, mask: Tile, value: Tile) -> Tile:
         """What it returns depends on timing, but is undefined for the first to find an undefined element."""
-        result = result_of(op)
-        old = unmodelled(self._around.arithmetic.storage(result.dtype), "the value that an atomic returns", op)
+        result = op.out
+        old = unmodelled(self._launch.arithmetic.storage(result.dtype), "the value that an atomic returns", op)
         if is_used(self._program, op):
             found = self._load(op, offset, mask).spread(result.shape)
             self._accesses.pop()  # The write below is the access.
@@ -256,7 +256,7 @@ class Program:
         if landed.any():
             atomic = op.attribute.kind if op.primitive is Primitive.ATOMIC else None
             write = Write.of(offset.values[landed], value.moved(lambda part: part[landed]), atomic, op.location)
-            if atomic and self._around.arithmetic.narrows(dtype := op.operands[2].dtype, op):
+            if atomic and self._launch.arithmetic.narrows(dtype := op.operands[2].dtype, op):
                 write = write._replace(narrow=dtype)
             self.writes.setdefault(pointee_of(op).buffer, []).append(write)
 
@@ -267,10 +267,10 @@ class Program:
             self._check(mask, op, f"a mask for {name}")
             self._check(offset._replace(taints=restricted(offset.taints, active)), op, f"an address in {name}")
             active = active & ~mask.lanes(Flaw.UNDEFINED) & ~offset.lanes(Flaw.UNDEFINED)
-        self._around.budget.keep(offsets.size, op.location)
+        self._launch.budget.keep(offsets.size, op.location)
         written = () if value is None else (value.values, value.lanes(Flaw.UNDEFINED, Flaw.UNMODELLED))
         self._accesses.append(ConcreteAccess(op, len(self._accesses), self._barriers, offsets, active, *written))
-        layout = self._around.layout(pointee_of(op).buffer)
+        layout = self._launch.layout(pointee_of(op).buffer)
         inside = layout.contains(offsets)
         if (stray := active & ~inside).any():
             lane = first_lane(stray)
@@ -305,7 +305,7 @@ class Program:
         what: str,
         origin: Location | None = None,
     ) -> None:
-        axes = max((axis + 1 for axis, size in enumerate(self._around.grid) if size > 1), default=1)
+        axes = max((axis + 1 for axis, size in enumerate(self._launch.grid) if size > 1), default=1)
         who = f"program {_point(self._pid[:axes])}" + (f", lane {_point(lane)}" if lane else "")
         self._violations.setdefault((kind, statement), Violation(kind, statement, lane, f"{who} {what}", origin))
 

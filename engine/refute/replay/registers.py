@@ -11,7 +11,7 @@ from formalera.domains.core.primitives import Combiner, Op, Primitive, Register
 from formalera.domains.values.formats import ARITHMETIC
 from formalera.engine.refute.replay import ring
 from formalera.engine.refute.replay.arithmetic import Arithmetic, held_in
-from formalera.engine.refute.replay.operations import OPERATIONS, narrow_sum, result_of
+from formalera.engine.refute.replay.operations import OPERATIONS, narrow_sum
 from formalera.engine.refute.replay.records import Inconclusive
 from formalera.engine.refute.replay.tiles import Tile
 
@@ -21,7 +21,7 @@ class Registers(dict[Register, Tile]):
         self._arithmetic = arithmetic
 
     def constant(self, number: int | float, op: Op) -> Tile:
-        dtype = result_of(op).dtype
+        dtype = op.out.dtype
         if dtype.is_integer:
             return ring.constant(int(number), dtype, op.location)
         value = self._arithmetic.literal(float(number), dtype) if dtype.is_float else number
@@ -31,7 +31,7 @@ class Registers(dict[Register, Tile]):
         return self._apply(op, [self[operand] for operand in op.operands])
 
     def _narrows(self, op: Op) -> bool:
-        return op.primitive in ARITHMETIC and self._arithmetic.narrows(result_of(op).dtype, op)
+        return op.primitive in ARITHMETIC and self._arithmetic.narrows(op.out.dtype, op)
 
     def _apply(self, op: Op, operands: Sequence[Tile]) -> Tile:
         if op.primitive is Primitive.LITERAL:
@@ -39,19 +39,19 @@ class Registers(dict[Register, Tile]):
         if op.primitive is Primitive.COMBINE:
             position: int = op.attribute.position
             return self._combine(op.attribute.combiner, operands)[position]
-        if op.definition and not result_of(op).dtype.is_float:  # Integers may wrap at each step.
+        if op.definition and not op.out.dtype.is_float:  # Integers may wrap at each step.
             values = dict(zip(op.operands, operands, strict=True))
             for part in op.definition:
-                result = result_of(part)
+                result = part.out
                 values[result] = self._apply(part, [values[r] for r in part.operands]).spread(result.shape)
-            return values[result_of(op)]
+            return values[op.out]
         if op.primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute.kind == "sum" and self._narrows(op):
             return narrow_sum(op, *operands)
         if op.primitive not in OPERATIONS:
             raise Inconclusive(f"{op.primitive.name} is not replayed", op.location)
-        tile = OPERATIONS[op.primitive](op, self._arithmetic.storage(result_of(op).dtype), *operands)
+        tile = OPERATIONS[op.primitive](op, self._arithmetic.storage(op.out.dtype), *operands)
         narrows = self._arithmetic.machine and self._narrows(op)
-        return tile._replace(values=held_in(result_of(op).dtype, tile.values)) if narrows else tile
+        return tile._replace(values=held_in(op.out.dtype, tile.values)) if narrows else tile
 
     def _combine(self, combiner: Combiner, tiles: Sequence[Tile]) -> list[Tile]:
         """In a balanced tree of neighbours. A scan doubles the reach of every lane at each step."""
@@ -72,7 +72,7 @@ class Registers(dict[Register, Tile]):
         values = dict(zip(combiner.first + combiner.second, (*first, *second), strict=True))
         shape = first[0].values.shape
         for op in combiner.body:
-            values[result_of(op)] = self._apply(op, [values[operand] for operand in op.operands]).spread(shape)
+            values[op.out] = self._apply(op, [values[operand] for operand in op.operands]).spread(shape)
         return [values[register] for register in combiner.merged]
 
 

@@ -16,7 +16,7 @@ from formalera.engine.refute.replay.arithmetic import machine_type
 from formalera.engine.refute.replay.tiles import CLEAN, Array, Flaw, Taints, Tile, restricted, tainted, union
 
 # A hash multiplies without end. Past this size a value is taken never to come back into range.
-HOPELESS = 1 << 192
+_MOST_TRACKED = 1 << 192
 
 
 def magnitude(values: Array) -> int:
@@ -66,7 +66,7 @@ def compared(values: Array, exact: Array, taints: Taints, dtype: DType, location
     tile = Tile(
         values, union(others, earlier, tainted(fresh, Flaw.WRAPPED, f"an overflow of {dtype}", location)), exact
     )
-    return Tile(values, tile.settled) if exact.dtype == object and magnitude(exact) > HOPELESS else tile
+    return Tile(values, tile.settled) if exact.dtype == object and magnitude(exact) > _MOST_TRACKED else tile
 
 
 def constant(number: int, dtype: DType, location: Location) -> Tile:

@@ -75,7 +75,7 @@ def overlay(
         if write.atomic is None:
             exposed[positions[lanes]] = False
 
-    cells = _Cells(len(offsets), storage)
+    cells = _Accumulator(len(offsets), storage)
     if exposed.any():
         old = below(offsets[exposed])
         cells.put(np.flatnonzero(exposed), old.tile, None, old.writers)
@@ -86,7 +86,7 @@ def overlay(
     return CellRange(Tile(cells.values, {t: lanes for t, lanes in cells.taints.items() if lanes.any()}), cells.writers)
 
 
-class _Cells:
+class _Accumulator:
     def __init__(self, count: int, storage: np.dtype[Any]) -> None:
         self.values = np.zeros(count, storage)
         self.taints: dict[Taint, Array] = {}

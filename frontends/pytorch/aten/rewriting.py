@@ -33,5 +33,7 @@ def stable(formula: Term) -> Term:
 def on_machine(formula: Term) -> Term:
     """As a step of the function under test, whose comparisons see rounded operands."""
     return rewritten(
-        stable(settled(formula)), TermOp.COMPARE, lambda t: reals.compare(t.data[0], *t.args, on_machine=True)
+        stable(settled(formula)),
+        TermOp.COMPARE,
+        lambda t: reals.compare(t.comparison.relation, *t.args, on_machine=True),
     )

@@ -163,7 +163,7 @@ def _position(number: Any, size: Term) -> Term:
 
 
 def _between(value: Term, least: Term, greatest: Term) -> Term:
-    if (value.op is TermOp.CONST and value.data >= _TO_THE_END) or not holds(value <= greatest):
+    if (value.op is TermOp.CONST and value.number >= _TO_THE_END) or not holds(value <= greatest):
         return greatest
     return value if holds(value >= least) else least
 

@@ -49,10 +49,10 @@ class _Operands:
 
     def read_by(self, formula: Term) -> tuple[Term, tuple[View, ...]]:
         """The formula over just the sources that it reads."""
-        used = sorted({int(read.data) for read in subterms(formula, TermOp.READ)})
+        used = sorted({int(read.name) for read in subterms(formula, TermOp.READ)})
         if used != list(range(len(used))):
             formula = rewritten(
-                formula, TermOp.READ, lambda read: reals.read(str(used.index(int(read.data))), read.args, read.sort)
+                formula, TermOp.READ, lambda read: reals.read(str(used.index(int(read.name))), read.args, read.sort)
             )
         return formula, tuple(self.views[number] for number in used)
 

@@ -153,7 +153,7 @@ class _Checker:
         if step.call is None:
             raise FormatError("a torch operation has no call")
         self._argument((step.target, *step.call.arguments.values()), (HOST_TENSOR,))
-        example = {size: self._plan.example[size.data] for size in self._signature.sizes}
+        example = {size: self._plan.example[size.name] for size in self._signature.sizes}
         guards = Guards(Facts.of(self._signature.domain), example, {})
         token = GUARDS.set(guards)
         try:
@@ -171,8 +171,8 @@ class _Checker:
 def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     signature = widened(signature, plan.example)
     _require(plan.region.sort is Sort.BOOL, "a region is not a condition")
-    _require(plan.example.keys() == {size.data for size in signature.sizes}, "its sizes are not the task's")
-    example = {size: const(plan.example[size.data]) for size in signature.sizes}
+    _require(plan.example.keys() == {size.name for size in signature.sizes}, "its sizes are not the task's")
+    example = {size: const(plan.example[size.name]) for size in signature.sizes}
     _require(substitute(signature.domain & plan.region, example) is TRUE, "it was traced outside its region")
     known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes")
     assumptions = tuple(text for text in known if text in plan.assumptions)
