@@ -37,8 +37,9 @@ _ALIASES = {
 
 _TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
 _SUFFIX = re.compile(
-    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>.*?))?"
-    r"((^|(?<=[\w)]))\s*\b(?P<word>[A-Za-z_][\w-]*))?",  # A word that follows an operator is part of the range.
+    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>(\s*\S.*?)?))?"
+    # A name that follows an operator is a size, and so part of the range.
+    r"((^|(?<=[\w)])|(?=\s*distinct$))\s*\b(?P<word>[A-Za-z_][\w-]*))?",
     re.DOTALL,
 )
 _SUFFIX_HELP = (

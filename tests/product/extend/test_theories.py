@@ -145,6 +145,7 @@ def test_no_fault_is_reported_on_contents_that_the_theory_rules_out():
         ("x=i32[N] row_distinct", "needs a tensor of 2 dimensions"),
         ("x=f32[M,N] row_distinct", "cannot read"),
         ("x=i32[N] offsets 0..N row_distinct", "a tensor has one theory"),
+        ("x=i32[N] in 0.. distinct", "a range is LOW..HIGH"),
         ("x=i32[N] in 0..N offsets", "a tensor has one theory"),
     ],
 )
