@@ -41,7 +41,7 @@ def test_a_reference_is_confined(gate, act, tmp_path):
 
 
 def test_a_reference_changes_nothing_for_other_tasks(gate):
-    patching = "from formalera.engine import verifier\nverifier.judge = None\nimport torch\ntorch.Tensor.relu = abs\n"
+    patching = "from formalera.engine import judge\njudge.judge = None\nimport torch\ntorch.Tensor.relu = abs\n"
     gate.check(SOLUTION, reference=patching + RELU.format("pass"), **TASK)
     assert gate.check(SOLUTION, reference=RELU.format("'another task'"), **TASK).passed
 
