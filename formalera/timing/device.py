@@ -12,7 +12,7 @@ OPERATIONS_PER_CYCLE = {(8, 0): 2048, (8, 6): 1024, (8, 9): 1024, (9, 0): 4096, 
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class DeviceLimits:
     name: str
     bandwidth: float  # Bytes a second.
     throughput: float | None  # 16-bit operations a second, at the highest clock. None if the chip is not listed.
@@ -36,6 +36,6 @@ Step = Callable[[], object]
 @dataclass(frozen=True, slots=True)
 class TimingDevice:
     device: str
-    limits: Limits
+    limits: DeviceLimits
     seconds: Callable[[list[Step], int, Step], float]  # (steps, runs, what to do before each run) -> the median
     compile: Callable[[Callable[..., object]], Callable[..., object]]

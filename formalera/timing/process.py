@@ -20,7 +20,7 @@ from formalera.runtime import wire
 from formalera.runtime.errors import describe
 from formalera.runtime.pool import Last, serve
 from formalera.timing import accuracy, baselines, measure
-from formalera.timing.device import OPERATIONS_PER_CYCLE, Limits, Step, TimingDevice
+from formalera.timing.device import OPERATIONS_PER_CYCLE, DeviceLimits, Step, TimingDevice
 from formalera.timing.runner import Runner
 
 _RUNS = 25
@@ -102,7 +102,7 @@ def _gpu() -> TimingDevice | None:
     per_cycle = OPERATIONS_PER_CYCLE.get((chip.major, chip.minor))
     throughput = per_cycle and per_cycle * chip.multi_processor_count * clocks["sm_clock_rate"] * 1e3
     bandwidth = 2 * clocks["mem_clock_rate"] * 1e3 * clocks["mem_bus_width"] / 8
-    return TimingDevice("cuda", Limits(chip.name, bandwidth, throughput, chip.L2_cache_size), _seconds, _compiled)
+    return TimingDevice("cuda", DeviceLimits(chip.name, bandwidth, throughput, chip.L2_cache_size), _seconds, _compiled)
 
 
 def answer(gpu: TimingDevice, message: str, compare: bool, safe: bool) -> object:

@@ -9,13 +9,13 @@ from typing import Any
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Pool, Task, Worker
 from formalera.runtime.workers import greeting, spawn
-from formalera.timing.device import Limits
+from formalera.timing.device import DeviceLimits
 
 PROCESS = "formalera.timing.process"
 
 
 class Timer(Pool):
-    limits: Limits  # Known once it has started.
+    limits: DeviceLimits  # Known once it has started.
 
     def __init__(self, without_gpu: str) -> None:
         """`without_gpu` is the UsageError to raise if there is none."""

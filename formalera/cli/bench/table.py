@@ -12,7 +12,7 @@ from rich.text import Text
 from formalera.engine.ir.cost import Cost
 from formalera.reports import terminal
 from formalera.reports.results import SCHEMA, Report, Result, plain
-from formalera.timing.device import Limits
+from formalera.timing.device import DeviceLimits
 
 TOLERANCE = 2e-2  # As in the rounded replay.
 _HEADINGS = ("kernel", "spec node", "sizes", "result", "time", "rate", "roofline", "vs eager", "vs compile", "error")
@@ -67,7 +67,7 @@ class BenchRow:
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    limits: Limits
+    limits: DeviceLimits
     report: Report
     rows: tuple[BenchRow, ...]
 

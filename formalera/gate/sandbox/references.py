@@ -87,20 +87,23 @@ def _validated(message: bytes) -> Goal | Halt:
     raise MemoryError if sent.startswith("MemoryError") else RuntimeError(f"lowering the reference raised {sent}")
 
 
-_KEPT: dict[ReferenceJob, Goal | Halt] = {}  # The most recently used is last.
+class Goals:
+    """A worker's most recent references, so that each is lowered once."""
 
+    def __init__(self) -> None:
+        self._kept: dict[ReferenceJob, Goal | Halt] = {}  # The most recently used is last.
 
-def goal_for(task: RolloutTask, device: str, sandboxed: Callable[[ReferenceJob], bytes]) -> Goal:
-    """As `goal_of`, but no code of the task's runs in this process. Also raises TimeoutError and WorkerLost."""
-    if task.reference is None:
-        return goal_of(task, device)
-    request = ReferenceJob(task, device)
-    try:
-        found = _KEPT[request] = _KEPT.pop(request) if request in _KEPT else _validated(sandboxed(request))
-    except SandboxEnded as error:
-        raise UsageError(f"the reference could not be lowered: {error}") from None
-    if len(_KEPT) > _MOST_KEPT:
-        del _KEPT[next(iter(_KEPT))]
-    if isinstance(found, Goal):
-        return found
-    raise UsageError(found.message) if found.kind == "contract" else Unsupported(found.message, found.location)
+    def of(self, task: RolloutTask, device: str, sandboxed: Callable[[ReferenceJob], bytes]) -> Goal:
+        """As `goal_of`, but no code of the task's runs in this process. Also raises TimeoutError and WorkerLost."""
+        if task.reference is None:
+            return goal_of(task, device)
+        job = ReferenceJob(task, device)
+        try:
+            found = self._kept[job] = self._kept.pop(job, None) or _validated(sandboxed(job))
+        except SandboxEnded as error:
+            raise UsageError(f"the reference could not be lowered: {error}") from None
+        if len(self._kept) > _MOST_KEPT:
+            del self._kept[next(iter(self._kept))]
+        if isinstance(found, Goal):
+            return found
+        raise UsageError(found.message) if found.kind == "contract" else Unsupported(found.message, found.location)

@@ -27,7 +27,7 @@ from formalera.frontends.standins.environment.device import stand_in_device
 from formalera.gate.messages import FILE, MODULE, Refused, RolloutTask
 from formalera.gate.sandbox import tasks
 from formalera.gate.screen.allowed import SCRIPT_ADVICE
-from formalera.gate.screen.runtime_checks import Instrument, RuntimeChecks, Undrawn, raised_by_rollout
+from formalera.gate.screen.runtime_checks import Instrument, NoRandomTensors, RuntimeChecks, raised_by_rollout
 from formalera.gate.screen.source import RolloutSource, located
 from formalera.runtime.errors import UsageError, describe
 from formalera.targets.calls import bind, by_name
@@ -48,7 +48,7 @@ def _load(source: RolloutSource, code: CodeType, checks: RuntimeChecks) -> Modul
     linecache.cache[FILE] = len(source.text), None, lines, FILE  # Triton reads a kernel's text from here.
     module = sys.modules[MODULE] = ModuleType(MODULE)
     vars(module).update(__file__=FILE, __builtins__=checks.builtins())
-    with Undrawn(checks):
+    with NoRandomTensors(checks):
         exec(code, vars(module))
     return module
 

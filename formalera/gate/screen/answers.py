@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from formalera.gate.messages import Refused
-from formalera.gate.screen.entries import Wanted, entry_of, uses_of
+from formalera.gate.screen.entries import WantedEntry, entry_of, uses_of
 from formalera.gate.screen.source import DEFINITIONS, LONGEST_SOURCE, RolloutSource, binds, bound, named, parse
 
 _MOST_BLOCKS = 64
@@ -77,7 +77,7 @@ def _parts(blocks: Sequence[str]) -> list[RolloutSource]:
     return parts
 
 
-def _assembled(parts: Sequence[RolloutSource], wanted: Wanted) -> str:
+def _assembled(parts: Sequence[RolloutSource], wanted: WantedEntry) -> str:
     """The last block that defines the entry, those that it needs, and later ones that define the same anew."""
     body = [statement for part in parts for statement in part.tree.body]
     entry = entry_of(body, uses_of(body), wanted).partition(".")[0]
@@ -97,7 +97,7 @@ def _assembled(parts: Sequence[RolloutSource], wanted: Wanted) -> str:
     return "".join(parts[number].text for number in sorted(chosen))
 
 
-def read(answer: str, wanted: Wanted) -> RolloutSource:
+def read(answer: str, wanted: WantedEntry) -> RolloutSource:
     """The answer itself if it is Python. Otherwise the code in what follows its reasoning."""
     text = answer.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     with suppress(Refused):

@@ -16,7 +16,7 @@ _TEST = re.compile(r"(^|_)(tests?|bench|benchmark|check|verify|validate|compare|
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class WantedEntry:
     name: str | None  # If the task has a say.
     arguments: int
 
@@ -62,7 +62,7 @@ def _returns(node: ast.stmt) -> bool:
     return isinstance(node, ast.Assign) or any(isinstance(n, ast.Return) and n.value for n in ast.walk(node))
 
 
-def entry_of(body: Sequence[ast.stmt], uses: Mapping[str, set[str]], wanted: Wanted) -> str:
+def entry_of(body: Sequence[ast.stmt], uses: Mapping[str, set[str]], wanted: WantedEntry) -> str:
     if wanted.name is not None:
         if wanted.name.partition(".")[0] not in uses:
             raise Refused(f"does not define `{wanted.name}`{suggestion(wanted.name, uses)}")

@@ -147,7 +147,7 @@ class RuntimeChecks:
         return made
 
 
-class Undrawn(TorchDispatchMode):
+class NoRandomTensors(TorchDispatchMode):
     """While the module loads. Nothing would stop it from reading a random tensor's values."""
 
     def __init__(self, checks: RuntimeChecks) -> None:

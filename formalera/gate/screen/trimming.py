@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from formalera.gate.screen.entries import Wanted, entry_of, uses_of
+from formalera.gate.screen.entries import WantedEntry, entry_of, uses_of
 from formalera.gate.screen.source import DEFINITIONS, RolloutSource, binds, bound, dotted, named, reached
 
 # Answers often ask torch for its full precision, which the verdict takes for granted.
@@ -80,7 +80,7 @@ def _imports(statement: ast.Import | ast.ImportFrom, live: set[str]) -> Iterator
     yield from [statement] if statement.names else []
 
 
-def trimmed(source: RolloutSource, wanted: Wanted) -> tuple[RolloutSource, str]:
+def trimmed(source: RolloutSource, wanted: WantedEntry) -> tuple[RolloutSource, str]:
     """The code without its script part or the definitions that nothing names, and the entry's name."""
     body = [
         kept

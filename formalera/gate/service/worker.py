@@ -23,13 +23,14 @@ from formalera.engine.ir.plan import Halt, Trace
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends.backend.builds import BUILDS, Builds
 from formalera.gate.messages import GateReply, GateRequest, Refused, out_of_time, undecided
-from formalera.gate.sandbox import compiling, references, rollout
+from formalera.gate.sandbox import compiling, rollout
 from formalera.gate.sandbox.confinement import limit_memory
 from formalera.gate.sandbox.decoding import plans
 from formalera.gate.sandbox.processes import SandboxEnded, Sandboxes, SandboxSetup
+from formalera.gate.sandbox.references import Goals
 from formalera.gate.sandbox.tasks import Goal
 from formalera.gate.screen import allowed, answers
-from formalera.gate.screen.entries import SOLUTION, Wanted
+from formalera.gate.screen.entries import SOLUTION, WantedEntry
 from formalera.gate.screen.names import screen
 from formalera.gate.screen.trimming import trimmed
 from formalera.runtime.errors import UsageError, describe
@@ -75,7 +76,7 @@ def _to_time(trace: Trace, goal: Goal, request: GateRequest) -> str | None:
     return serial.dumps((there[0], signature, sizes, tuple(sorted(allowed.BUILTINS)))) if there else None
 
 
-def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS) -> GateReply:
+def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, goals: Goals | None = None) -> GateReply:
     """Raises only WorkerLost."""
     start, entry, domain, mode = time.monotonic(), request.task.entry or "", "", ""
 
@@ -84,10 +85,12 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS) -
 
     try:
         with deadline(request.settings.timeout):
-            goal = references.goal_for(request.task, request.settings.device, run)
+            goal = (goals or Goals()).of(request.task, request.settings.device, run)
             signature, mode = goal.spec.signature, goal.mode
             domain = show(signature.domain) if signature.sizes else ""
-            wanted = Wanted(request.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters))
+            wanted = WantedEntry(
+                request.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters)
+            )
             code, entry = trimmed(answers.read(request.answer, wanted), wanted)
             screen(code)
             job = rollout.RolloutJob(code, entry, request.task, signature, goal.is_problem, request.settings.device)
@@ -126,13 +129,14 @@ def _resident() -> int:
 def checker(setup: SandboxSetup, channel: socket.socket) -> Iterator[Callable[[GateRequest, set[str]], object]]:
     """A worker's state: the function that answers the caller."""
     builds = Builds(confine=setup.assembler.restrict) if setup.assembler else BUILDS
+    goals = Goals()
 
     def answer(request: GateRequest, accepted: set[str]) -> object:
         """A GateReply or a WorkerLost. Or else the gaps in this host's confinement, if one is not `accepted`."""
         if not accepted.issuperset(setup.confinement.gaps):
             return setup.confinement.gaps
         try:
-            reply = check(request, sandboxes.run, builds)
+            reply = check(request, sandboxes.run, builds, goals)
         except WorkerLost as error:
             return error
         return Last(reply) if _resident() > ceiling or reply.blame == "gate" else reply

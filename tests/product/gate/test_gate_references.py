@@ -65,8 +65,11 @@ def test_an_input_with_no_json_form_reaches_the_solution(gate):
     assert gate.check(solution, reference=problem, allow_torch="matmul").passed
 
 
+GOALS = references.Goals()
+
+
 def lowered(task, change=lambda text: text):
-    return references.goal_for(task, "h100", lambda request: change(jobs.run(request)).encode())
+    return GOALS.of(task, "h100", lambda request: change(jobs.run(request)).encode())
 
 
 @pytest.mark.parametrize(

@@ -60,23 +60,23 @@ def errors(timed):
 
 def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(gate):
     args = {"args": ["x=f32[M,4]", "w=f32[4,24]"], "where": "M <= 64", "allow_torch": "matmul", "time_at": {"M": 5}}
-    ruling = gate._ruling(
+    reply = gate._reply(
         GateRequest(ROLLOUT, RolloutTask.of({"reference": REFERENCE, **args}), GateSettings(120.0, "h100"))
     )
-    assert ruling.verdict.level == "PROVED", ruling.verdict
-    assert "def run" not in ruling.timed
-    (launch,) = (step for step in serial.loads(ruling.timed, tuple)[0].steps if hasattr(step, "variants"))
+    assert reply.verdict.level == "PROVED", reply.verdict
+    assert "def run" not in reply.timed
+    (launch,) = (step for step in serial.loads(reply.timed, tuple)[0].steps if hasattr(step, "variants"))
     assert [variant.options["num_warps"] for variant in launch.variants] == [2, 4]
     environment = {**os.environ, "TRITON_INTERPRET": str(int(DEVICE == "cpu")), "PYTHONPATH": os.pathsep.join(sys.path)}
-    options = {"input": ruling.timed, "env": environment, "stdout": subprocess.PIPE, "text": True, "check": True}
+    options = {"input": reply.timed, "env": environment, "stdout": subprocess.PIPE, "text": True, "check": True}
     first, last = json.loads(subprocess.run([sys.executable, __file__], **options).stdout)
     assert first < 1e-2 and last < 1e-2
 
 
 def test_a_rebuilt_kernel_gets_through_tritons_front_end(gate):
     source = edited(top="from triton.language.extra import libdevice").replace("tl.rsqrt", "libdevice.rsqrt")
-    ruling = gate._ruling(GateRequest(source, RolloutTask(SPEC, time_at=(("T", 3),)), GateSettings(120.0, "h100")))
-    ((launch,),) = Runner(*serial.loads(ruling.timed, tuple), "cpu").choices()
+    reply = gate._reply(GateRequest(source, RolloutTask(SPEC, time_at=(("T", 3),)), GateSettings(120.0, "h100")))
+    ((launch,),) = Runner(*serial.loads(reply.timed, tuple), "cpu").choices()
     compiled = []
 
     def check(kernel, *args, grid, warmup, **options):

@@ -5,7 +5,7 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"
 
 from formalera.timing import process
-from formalera.timing.device import Limits, TimingDevice
+from formalera.timing.device import DeviceLimits, TimingDevice
 
 
 def clock(steps, runs, reset):
@@ -16,5 +16,5 @@ def clock(steps, runs, reset):
 
 
 def main(channel):
-    limits = Limits("a <stand-in>", float(os.environ["BANDWIDTH"]), 1e12, 0)
+    limits = DeviceLimits("a <stand-in>", float(os.environ["BANDWIDTH"]), 1e12, 0)
     process.run(channel, TimingDevice("cpu", limits, clock, lambda call: call))

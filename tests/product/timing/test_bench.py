@@ -36,7 +36,7 @@ def bench(cli, write_kernels, monkeypatch):
 
 @pytest.mark.skipif(GPU, reason="there is a GPU")
 def test_with_no_gpu_it_says_so(cli, write_kernels):
-    run = cli("bench", write_kernels("safe"), *OPTIONS)
+    run = cli("bench", write_kernels("safe"), "--reference", "ops.py::safe")
     assert run.status == 2 and "needs a CUDA GPU" in run.err
 
 

@@ -22,7 +22,7 @@ def job(code):
         return type(error).__name__
     return "done"
 
-sandboxes = Sandboxes(SandboxSetup(Confinement(), job))
+sandboxes = Sandboxes(SandboxSetup(Confinement(imported), job))
 for line in sys.stdin:
     try:
         print(sandboxes.run(line, 2).decode(), flush=True)
@@ -61,7 +61,7 @@ READING = ("read", "list", "read the worker's memory")  # Only Landlock denies t
 @contextmanager
 def harness(prelude=""):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", prelude + HARNESS], **pipes) as worker:
+    with subprocess.Popen([sys.executable, "-c", f"imported = ()\n{prelude}{HARNESS}"], **pipes) as worker:
 
         def run(code):
             print(f"WORKER = {worker.pid}; {code}", file=worker.stdin, flush=True)
@@ -129,3 +129,20 @@ first = os.getpid()
     with harness(prelude) as run:
         assert [run(f"os.mkdir({str(tmp_path / 'ran')!r})") for _ in range(2)] == ["WorkerLost"] * 2
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.skipif(bool(GAPS), reason=GAPS)
+def test_of_a_folder_on_the_path_only_the_packages_that_were_imported_can_be_read(tmp_path):
+    for name in "used", "unused":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+    prelude = f"""
+import sys
+from formalera.engine.system.imports import recorded_imports
+sys.path.append({str(tmp_path)!r})
+with recorded_imports() as imported:
+    import used
+"""
+    with harness(prelude) as run:
+        answers = [run(f"open({str(tmp_path / name / '__init__.py')!r}).close()") for name in ("used", "unused")]
+    assert answers == ["done", "PermissionError"]

@@ -23,7 +23,7 @@ T = var("T")
 TASK = RolloutTask(spec=SPEC)
 
 
-def ruled(source, tracer, task=TASK):
+def checked(source, tracer, task=TASK):
     return worker.check(GateRequest(source, task, GateSettings(120.0, "h100")), tracer)
 
 
@@ -36,15 +36,15 @@ def sent(source, task=TASK):
         messages.append(rollout.run(pickle.loads(pickle.dumps(request))))
         return b""
 
-    ruled(source, tracer, task)
+    checked(source, tracer, task)
     return serial.loads(messages[0], Trace)
 
 
 def verdict_on(message, task=TASK):
     text = message if isinstance(message, bytes) else serial.dumps(message).encode()
-    ruling = ruled(HONEST, lambda request, seconds: text, task)
-    assert ruling.blame is None, ruling.verdict.reason
-    return ruling.verdict
+    reply = checked(HONEST, lambda request, seconds: text, task)
+    assert reply.blame is None, reply.verdict.reason
+    return reply.verdict
 
 
 def plan_of(source=HONEST):

@@ -5,11 +5,11 @@ from rollouts import HONEST, ROOT, SPEC, WRONG, edited, fenced
 
 from formalera.gate.messages import Refused
 from formalera.gate.screen import answers
-from formalera.gate.screen.entries import Wanted
+from formalera.gate.screen.entries import WantedEntry
 from formalera.gate.screen.names import screen
 from formalera.gate.screen.trimming import trimmed
 
-RUN = Wanted("run", 2)
+RUN = WantedEntry("run", 2)
 IDIOMS = {
     "imports that go unused": edited(
         top="import os, sys, time, math\nimport numpy as np\nimport torch.nn.functional as F"
