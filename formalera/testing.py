@@ -14,8 +14,8 @@ from formalera.domains.normal.laws import check_rule, check_term_transfers
 from formalera.domains.theories.laws import check_theory
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
+from formalera.engine.interpret.launches import Launch
 from formalera.engine.plugins import programs as generated
-from formalera.engine.plugins.launches import Launch
 from formalera.engine.refute.replay.tiles import Array
 
 __all__ = ["check_domain", "check_rule", "check_term_transfers", "check_theory"]
@@ -48,7 +48,7 @@ def check_domain(
         case = generated.generate(rng, domain.transfers)
         launch = Launch(case.program, case.grid, case.facts, (domain, *beside))
         try:
-            found = list(launch._solved(domain).values())
+            found = list(launch.values(domain).values())
         except EndlessChain as error:
             raise AssertionError(f"{domain.name}: widening does not stop: {error}") from None
         reached += rng.sample(found, 3)

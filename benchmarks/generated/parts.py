@@ -30,14 +30,15 @@ from formalera.domains.core.primitives import Register
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import var
 from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.interpret.launches import Launch
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Compute
+from formalera.engine.ir.stage import Stage
 from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
 from formalera.engine.lowering.emit.values import Unsettled
-from formalera.engine.plugins.launches import Launch
 from formalera.engine.plugins.programs import ObservedRegisters
-from formalera.engine.refute.replay import PATTERNS, Arithmetic, Cells, Inconclusive, Inputs, Replay, Stage, program
+from formalera.engine.refute.replay import PATTERNS, Arithmetic, Cells, Inconclusive, Inputs, Replay, program
 from formalera.engine.refute.replay.layout import numbers
 from formalera.targets.shapes import parse_signature
 
@@ -101,7 +102,9 @@ class _Lowered:
             return [
                 Stage(step)
                 if isinstance(step, Compute)
-                else Stage(step, step.variants[0], lower(self.plan, step, step.variants[0], self.buffers, self.facts))
+                else Stage(
+                    step, step.variants[0], lower(self.plan, step, step.variants[0], self.buffers, self.facts).program
+                )
                 for step in self.plan.steps
             ]
         except Split as split:

@@ -279,6 +279,11 @@ Statement = Op | Branch | Loop | While | Call | Return
 Block = tuple[Statement, ...]
 
 
+def pointee_of(op: Op) -> Pointee:
+    pointee: Pointee = op.attribute[0] if op.primitive is Primitive.ATOMIC else op.attribute
+    return pointee
+
+
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement at any depth, in the order of the text."""
     for statement in block:

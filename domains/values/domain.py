@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from formalera.domains.core.dtypes import DType
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Op, Primitive, Register
 from formalera.domains.polyhedra import Facts
@@ -29,8 +30,12 @@ class Context(Protocol):
     def range_of(self, register: Register) -> Interval:
         """The interval domain's value for an integer register, after convergence."""
 
+    def contents(self, domain: Domain[V], buffer: str) -> V:
+        """A value that covers each element that a load may find in the buffer."""
+
 
 Transfer = Callable[..., V]  # (context, op, *operand values) -> the value of op.result
+Refiner = Callable[..., Sequence[V]]  # (context, op, outcome, *operand values) -> narrower values of the operands
 TermTransfer = Callable[[Any, Term], V | None]  # (a `TermValues`, term) -> the value of the term
 Check = Callable[[Any], Iterable[object] | None]  # (subject) -> its findings
 
@@ -47,14 +52,22 @@ class Domain(Generic[V]):
     widen: Callable[[V, V], V]  # (old, new). Covers both, and every chain of widenings stops.
     strict: bool = False  # Whether top in gives top out, so that no transfer function sees it.
     show: Callable[[V], str] = str  # For `--dump`.
+    # Whether a value is a set of numbers, in which each lane lies. Then tests refine it, and it goes through memory.
+    lanewise: bool = False
+    of_range: Callable[[DType, Interval], V] | None = None  # Covers these integers: an input's, or a fill's.
+    implies: Callable[[V, Term], Term] | None = None  # A condition on an integer that has this value.
     transfers: dict[Primitive, Transfer[V]] = field(default_factory=dict, repr=False)
+    refiners: dict[Primitive, Refiner[V]] = field(default_factory=dict, repr=False)
     checks: list[Check] = field(default_factory=list, repr=False)
     term_transfers: dict[TermOp | None, TermTransfer[V]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip()):
             raise TypeError(f"a domain's name must be a string that is not empty, not {self.name!r}")
-        for name in ("leq", "join", "widen", "show"):
+        given = [name for name in ("of_range", "implies") if getattr(self, name) is not None]
+        if given and not self.lanewise:
+            raise TypeError(f"`{given[0]}` of {self.name} is about single numbers, so it needs lanewise=True")
+        for name in ("leq", "join", "widen", "show", *given):
             if not callable(getattr(self, name)):
                 raise TypeError(f"`{name}` of {self.name} must be a function, not {getattr(self, name)!r}")
 
@@ -68,6 +81,15 @@ class Domain(Generic[V]):
         if not primitives or not all(isinstance(primitive, Primitive) for primitive in primitives):
             raise TypeError("`transfer` takes the primitives, as in @DOMAIN.transfer(Primitive.ADD)")
         return partial(self._register, self.transfers, primitives)
+
+    def refine(self, *primitives: Primitive) -> Callable[[Refiner[V]], Refiner[V]]:
+        """Registers `function(context, op, outcome, *operand values)` for a comparison.
+
+        It returns a value for each operand, which covers the lanes where the comparison has that outcome.
+        """
+        if not (self.lanewise and primitives and all(isinstance(primitive, Primitive) for primitive in primitives)):
+            raise TypeError("`refine` needs lanewise=True, and the primitives, as in @DOMAIN.refine(Primitive.LESS)")
+        return partial(self._register, self.refiners, primitives)
 
     def term(self, *ops: TermOp) -> Callable[[TermTransfer[V]], TermTransfer[V]]:
         """Registers `function(value_of, term)`, which gives the value of a term with one of these ops.

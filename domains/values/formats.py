@@ -51,8 +51,6 @@ class Surroundings(Context, Protocol):
     @property
     def working(self) -> DType: ...
 
-    def format_of(self, buffer: str) -> Format: ...
-
 
 NOTHING = Format(fits=FLOATS, run=-1)
 ANYTHING = Format(run=ACCUMULATES + 1)
@@ -221,7 +219,7 @@ def select(context: Surroundings, op: Op, condition: Format, then: Format, other
 
 @FORMATS.transfer(Primitive.LOAD)
 def load(context: Surroundings, op: Op, offset: Format, mask: Format, *other: Format) -> Format:
-    return steered(joined([context.format_of(op.attribute.buffer), *other]), offset, mask)
+    return steered(joined([context.contents(FORMATS, op.attribute.buffer), *other]), offset, mask)
 
 
 def _passes_on(context: Surroundings, op: Op, *operands: Format) -> Format:

@@ -57,9 +57,13 @@ def _join(a: Symbolic, b: Symbolic) -> Symbolic:
 SYMBOLIC: Domain[Symbolic] = Domain("symbolic", Flat.TOP, Flat.BOTTOM, _leq, _join, widen=_join, strict=True)
 
 
+def lane_variable(axis: int, extent: int) -> Term:
+    return var(f"@{axis}:{extent}")
+
+
 def lanes(shape: Shape) -> tuple[Term, ...]:
     """The index of the generic lane along each axis."""
-    return tuple(ZERO if n == 1 else var(f"@{len(shape) - axis}:{n}") for axis, n in enumerate(shape))
+    return tuple(ZERO if n == 1 else lane_variable(len(shape) - axis, n) for axis, n in enumerate(shape))
 
 
 def lane_variables(shape: Shape) -> tuple[Term, ...]:

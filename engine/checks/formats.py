@@ -6,36 +6,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.core.primitives import Block, Branch, Op, Primitive, While, statements
+from formalera.domains.core.primitives import Block, Branch, Op, Primitive, While, pointee_of, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import subterms
 from formalera.domains.values import formats
 from formalera.domains.values.formats import FORMATS, Format, Rounding
-from formalera.engine.interpret.fixpoint import Product
+from formalera.engine.interpret.product import Product
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.prove.analysis import Analysis
-from formalera.engine.refute.replay.records import pointee_of
 
 
-class _Launch(Product):
+class FormatsOfLaunch(Product):
     """The format domain's view of one launch."""
 
     def __init__(
-        self, grid: tuple[Term, Term, Term], facts: Facts, program: Block, working: DType, buffers: Mapping[str, Format]
+        self, program: Block, grid: tuple[Term, Term, Term], facts: Facts, working: DType, buffers: Mapping[str, Format]
     ) -> None:
-        super().__init__(program, grid, facts)
+        super().__init__(program, grid, facts, lambda _, buffer: buffers[buffer])
         self.working, self.buffers = working, buffers
-
-    def format_of(self, buffer: str) -> Format:
-        return self.buffers[buffer]
 
     def written(self) -> dict[str, Format]:
         """The buffers afterwards. A store may cover only a part, so it adds to what was there."""
-        values, after = self._solved(FORMATS), dict(self.buffers)
-        conditions = [s.condition for s in statements(self._program) if isinstance(s, Branch | While)]
-        for op in _accesses(self._program, Primitive.STORE, Primitive.ATOMIC):
+        values, after = self.values(FORMATS), dict(self.buffers)
+        conditions = [s.condition for s in statements(self.program) if isinstance(s, Branch | While)]
+        for op in _accesses(self.program, Primitive.STORE, Primitive.ATOMIC):
             buffer, stored = pointee_of(op).buffer, op.operands[2]
             value = formats.steered(values[stored], *(values[r] for r in (*op.operands[:2], *conditions)))
             if op.primitive is Primitive.ATOMIC and op.attribute[1] == "sum" and stored.dtype.is_float:
@@ -67,7 +63,7 @@ def buffer_formats(analysis: Analysis, working: DType) -> Mapping[str, Format]:
             # Each further run carries values through one more store that the launch reads back.
             read_back = [op for op in _accesses(program, Primitive.STORE) if pointee_of(op).buffer in loaded]
             for _ in range(1 + min(len(read_back), 4)):
-                held = _Launch(stage.variant.grid, analysis.facts, program, working, held).written()
+                held = FormatsOfLaunch(program, stage.variant.grid, analysis.facts, working, held).written()
     return held
 
 

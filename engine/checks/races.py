@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from itertools import combinations_with_replacement
 
 from formalera.domains.core.interval import Interval
-from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, statements
+from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, pointee_of, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, var, within_box
 from formalera.domains.terms.core import BINDERS, replace, subterms
@@ -38,7 +38,6 @@ from formalera.engine.ir.compiler import Unit
 from formalera.engine.ir.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
 from formalera.engine.ir.verdict import Code
 from formalera.engine.lowering import Lowered
-from formalera.engine.refute.replay.records import pointee_of
 from formalera.engine.refute.witnesses import confirm
 
 EQUAL_STORES = "overlapping stores write equal values"

@@ -32,6 +32,7 @@ def _is_element(tensor: Buffer, access: MemoryAccess) -> Term:
 
 
 def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer) -> Iterator[Suspicion]:
+    access = replace(access, where=access.where & access.lemma)
     if tensor.sizes and facts.assume(access.where).proves(within_box(access.coordinates, tensor.sizes)):
         return
     message = f"out-of-bounds {'read' if access.kind == READ else 'write'} of {access.name}"

@@ -41,6 +41,7 @@ class MemoryAccess:
     offset: Term
     coordinates: tuple[Term, ...]  # The offset as indices of the buffer.
     value: Term  # What is read or written.
+    lemma: Term = TRUE  # What trusted domains imply, wherever `where` holds.
 
     @property
     def programs(self) -> tuple[Term, ...]:
@@ -53,11 +54,22 @@ class MemoryAccess:
         def each(terms: tuple[Term, ...]) -> tuple[Term, ...]:
             return tuple(substitute(term, names) for term in terms)
 
-        where, offset, value = each((self.where, self.offset, self.value))
+        where, offset, value, lemma = each((self.where, self.offset, self.value, self.lemma))
         site = replace(self.site, counters=each(self.site.counters))
         lanes, variables, coordinates = each(self.lanes), tuple(names.values()), each(self.coordinates)
         return MemoryAccess(
-            site, self.kind, self.buffer, self.name, self.shape, lanes, variables, where, offset, coordinates, value
+            site,
+            self.kind,
+            self.buffer,
+            self.name,
+            self.shape,
+            lanes,
+            variables,
+            where,
+            offset,
+            coordinates,
+            value,
+            lemma,
         )
 
 
@@ -121,4 +133,6 @@ def precedes(first: Site, second: Site) -> Term:
 
 
 def same_element(a: MemoryAccess, b: MemoryAccess) -> Term:
-    return a.where & b.where & equal(a.offset, b.offset) & all_of(map(equal, a.coordinates, b.coordinates))
+    return all_of((a.where, b.where, a.lemma, b.lemma, equal(a.offset, b.offset))) & all_of(
+        map(equal, a.coordinates, b.coordinates)
+    )

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic
+from collections.abc import Mapping, Sequence
+from typing import Generic
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.core.interval import EVERYTHING, Interval
-from formalera.domains.core.primitives import Block, Branch, Call, Loop, Op, Primitive, Register, Return, While
-from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term
+from formalera.domains.core.primitives import (
+    Block,
+    Branch,
+    Call,
+    Loop,
+    Op,
+    Primitive,
+    Register,
+    Return,
+    Statement,
+    While,
+)
 from formalera.domains.values.domain import Context, Domain, V
-from formalera.domains.values.intervals import INTERVALS, machine_range
+from formalera.engine.interpret.refinement import Lane, Refinement, Structure
 
 _JOINS_BEFORE_WIDENING = 2
 _MOST_ROUNDS = 500  # For each variable of a loop. A widening that needs more is taken to be none.
@@ -21,22 +29,41 @@ class EndlessChain(Exception):
     """A domain's `widen` lets a chain ascend for ever."""
 
 
+def grown(domain: Domain[V], invariant: list[V], reached: list[V], rounds: int) -> list[V]:
+    """The next guess at an invariant: by joins at first, and then by widening."""
+    if rounds > _MOST_ROUNDS * len(invariant):
+        raise EndlessChain(f"the values of {domain.name} still grow after {rounds} rounds of a loop")
+    return list(map(domain.join if rounds < _JOINS_BEFORE_WIDENING else domain.widen, invariant, reached))
+
+
 def counter_of(loop: Loop) -> Op:
     return Op(Primitive.COUNTER, loop.index, (loop.start, loop.stop, loop.step), None, loop.location)
 
 
 class _Fixpoint(Generic[V]):
-    def __init__(self, domain: Domain[V], context: Context) -> None:
+    def __init__(self, domain: Domain[V], program: Block, context: Context) -> None:
         self.domain, self.context = domain, context
         self.values: dict[Register, V] = {}
         self.results: Sequence[Register] = ()  # Of the Call being run.
+        self.structure = Structure(program) if domain.lanewise else None
 
     def get(self, register: Register) -> V:
         return self.values.get(register, self.domain.bottom)
 
     def op(self, op: Op) -> None:
-        if op.result is not None:
+        if op.result is not None and self.structure and op in self.structure.tests:
+            self.values[op.result] = self.at(op).result(op)
+        elif op.result is not None:
             self.values[op.result] = self.domain.apply(self.context, op, [self.get(r) for r in op.operands])
+
+    def at(self, statement: Statement) -> Refinement[V]:
+        assert self.structure
+        return Refinement(self.domain, self.context, self.structure, self.values, self.structure.tests[statement])
+
+    def leaving(self, branch: Branch, outcome: bool, register: Register) -> V:
+        if not self.structure:
+            return self.get(register)
+        return self.at(branch).given(branch.condition, outcome).value(Lane.of(register))
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -51,7 +78,11 @@ class _Fixpoint(Generic[V]):
                     self.block(statement.then)
                     self.block(statement.otherwise)
                     for merge in statement.merges:
-                        self.values[merge.result] = self.domain.join(self.get(merge.then), self.get(merge.otherwise))
+                        sides = (
+                            self.leaving(statement, True, merge.then),
+                            self.leaving(statement, False, merge.otherwise),
+                        )
+                        self.values[merge.result] = self.domain.join(*sides)
                 case Loop() | While():
                     self.loop(statement)
                 case Call():
@@ -77,10 +108,7 @@ class _Fixpoint(Generic[V]):
 
         invariant, rounds = [self.get(c.initial) for c in loop.carried], 0
         while not all(map(domain.leq, reached := after(invariant), invariant)):
-            if rounds > _MOST_ROUNDS * len(invariant):
-                raise EndlessChain(f"the values of {domain.name} still grow after {rounds} rounds of a loop")
-            grow: Callable[[V, V], V] = domain.join if rounds < _JOINS_BEFORE_WIDENING else domain.widen
-            invariant, rounds = list(map(grow, invariant, reached)), rounds + 1
+            invariant, rounds = grown(domain, invariant, reached, rounds), rounds + 1
         if not all(map(domain.leq, invariant, reached)):
             after(reached)
         self.values.update(zip((c.final for c in loop.carried), reached, strict=True))
@@ -88,33 +116,6 @@ class _Fixpoint(Generic[V]):
 
 def interpret(domain: Domain[V], program: Block, context: Context) -> Mapping[Register, V]:
     """A value for each register that covers every execution of it."""
-    run = _Fixpoint(domain, context)
+    run = _Fixpoint(domain, program, context)
     run.block(program)
     return run.values
-
-
-class Product:
-    """The context of a transfer function. A domain runs to its fixpoint the first time that it is asked about."""
-
-    def __init__(self, program: Block, grid: tuple[Term, Term, Term], facts: Facts) -> None:
-        self.grid = grid
-        self.facts = facts  # What holds of the sizes.
-        self._program = program
-        self._values: dict[Domain[Any], Mapping[Register, Any] | None] = {}  # None while it runs.
-
-    def range_of(self, register: Register) -> Interval:
-        """The interval domain's value, within the dtype. Floats are unbounded."""
-        found = machine_range(register, self._solved(INTERVALS).get(register, EVERYTHING))
-        return machine_range(register, EVERYTHING) if found.is_empty else found
-
-    def _solved(self, domain: Domain[V]) -> Mapping[Register, V]:
-        if domain not in self._values:
-            self._values[domain] = None
-            try:
-                self._values[domain] = interpret(domain, self._program, self)
-            finally:
-                if self._values[domain] is None:
-                    del self._values[domain]
-        if (values := self._values[domain]) is None:
-            raise RecursionError(f"`{domain.name}` is asked for a value while it runs: queries may not form a cycle")
-        return values

@@ -63,7 +63,7 @@ def _defined_in_regions(body: Block) -> Iterator[Register]:
 def _terms_of(event: Event) -> tuple[Term, ...]:
     match event:
         case MemoryAccess():
-            return (event.where, event.offset, event.value)
+            return (event.where, event.offset, event.value, event.lemma)
         case Control():
             return (event.where, event.term)
         case Promise():

@@ -26,6 +26,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.values.definedness import improper, taint
+from formalera.domains.values.domain import Domain, V
 from formalera.domains.values.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
 from formalera.engine.interpret import combiners, loops
 from formalera.engine.interpret.events import (
@@ -40,7 +41,7 @@ from formalera.engine.interpret.events import (
     precedes,
     same_element,
 )
-from formalera.engine.interpret.fixpoint import Product
+from formalera.engine.interpret.lemmas import Lemmas, with_known_values
 from formalera.engine.interpret.memory import (
     KnownWrite,
     Memory,
@@ -49,6 +50,7 @@ from formalera.engine.interpret.memory import (
     uninitialised,
     unknown_value,
 )
+from formalera.engine.interpret.product import Product
 from formalera.engine.ir.dataflow import is_used
 from formalera.engine.ir.signature import Buffer
 
@@ -67,6 +69,7 @@ class SymbolicRun:
         self.facts = sizes.assume(self.path)
         self.counters: tuple[Term, ...] = ()
         self.ideal = False  # Whether addresses and masks are taken not to overflow.
+        self.lemmas: Lemmas | None = None
         self.values: dict[Register, Term] = {}
         self.events: list[Event] = []
         self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
@@ -75,6 +78,9 @@ class SymbolicRun:
 
     def range_of(self, register: Register) -> Interval:
         return self._others.range_of(register)
+
+    def contents(self, domain: Domain[V], buffer: str) -> V:
+        return self._others.contents(domain, buffer)
 
     @property
     def scope(self) -> tuple[Term, ...]:
@@ -107,9 +113,23 @@ class SymbolicRun:
             return integers.within(value.args[0], int(span.lo), int(span.hi))
         return value
 
-    def control(self, statement: Statement, role: str, register: Register, where: Term = TRUE) -> Term:
+    def lemma(self, statement: Statement, register: Register, where: Term, mask: Register | None = None) -> Term:
+        """What trusted domains add to the facts about a register."""
+        if not self.lemmas:
+            return TRUE
+        facts = self.facts.assume(where)
+        found = self.lemmas.about(statement, register, mask, lambda r: exact(self, r, self.values[r]))
+        return all_of(part for lemma in found for part in conjuncts(facts.simplify(lemma)) if not facts.proves(part))
+
+    def control(
+        self, statement: Statement, role: str, register: Register, where: Term = TRUE, lemma: Term | None = None
+    ) -> Term:
         """The exact value of a register that steers the kernel, simplified for `where`."""
+        lemma = self.lemma(statement, register, where) if lemma is None else lemma
+        where &= lemma
         term = self.facts.assume(where).simplify(exact(self, register, self.values[register]))
+        if lemma is not TRUE and register.dtype.is_integer:
+            term = with_known_values(self.facts.assume(where), term)
         self.events.append(Control(self.site(statement), role, self.path & where, term))
         return self.facts.assume(where).simplify(integers.unwrapped(term)) if self.ideal else term
 
@@ -181,7 +201,8 @@ class SymbolicRun:
             self.events.append(Barrier(self.site(op)))
         elif op.primitive is Primitive.PROMISE:
             tile, claim = in_tile(op.operands[0].shape), self.values[op.operands[0]]
-            self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", tile, claim)
+            where = tile & self.lemma(op, op.operands[0], tile)
+            self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", where, claim)
         elif op.primitive is Primitive.COMBINE:
             combiners.combine(self, op)
         elif op.definition:
@@ -207,8 +228,9 @@ class SymbolicRun:
         shape, tensor = offset_register.shape, self.memory.buffers[pointee.buffer]
         mask = self.control(op, "mask", mask_register, in_tile(shape))
         active = in_tile(shape) & mask
-        offset = self.control(op, f"address in {pointee.parameter}", offset_register, active)
-        element = coordinates(self.facts.assume(active), tensor, offset)
+        lemma = self.lemma(op, offset_register, active, mask_register)
+        offset = self.control(op, f"address in {pointee.parameter}", offset_register, active, lemma)
+        element = coordinates(self.facts.assume(active & lemma), tensor, offset)
         given = exact(self, data[0], self.values[data[0]]) if data else None
         variables, where = self.scope + lane_variables(shape), self.path & active
         access = MemoryAccess(
@@ -223,6 +245,7 @@ class SymbolicRun:
             offset,
             element,
             ONE if given is None else given,
+            lemma,
         )
         if op.result is not None and op.primitive is Primitive.ATOMIC:
             self.values[op.result] = self.returned(op, access, mask)
@@ -281,13 +304,20 @@ def overtakes(sizes: Facts, late: MemoryAccess, early: MemoryAccess) -> bool:
 
 
 def run_launch(
-    program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, *, ideal: bool = False
+    program: Block,
+    grid: Grid,
+    sizes: Facts,
+    memory: Memory,
+    stage: int,
+    *,
+    ideal: bool = False,
+    lemmas: Lemmas | None = None,
 ) -> list[Event]:
     """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
     stale: frozenset[Statement] = frozenset()
     while True:
         run = SymbolicRun(program, grid, sizes, memory, stage, stale)
-        run.ideal = ideal
+        run.ideal, run.lemmas = ideal, lemmas
         run.block(program)
         accesses = [event for event in run.events if isinstance(event, MemoryAccess)]
         writes = [access for access in accesses if access.kind != READ]

@@ -15,12 +15,12 @@ from formalera.domains.core.primitives import Location, Register
 from formalera.domains.terms.printing import show
 from formalera.domains.values.domain import Domain
 from formalera.engine.checks.suspicion import Undecided
+from formalera.engine.interpret.launches import Launch
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Reading, Remark
 from formalera.engine.plugins import dump, findings
-from formalera.engine.plugins.launches import Launch
 from formalera.engine.plugins.subjects import Subject
 from formalera.engine.plugins.trials import lead_for
 from formalera.engine.prove.analysis import Analysis
@@ -55,7 +55,7 @@ class PluginChecks:
         for domain in self.domains:
             with self._blaming(domain):
                 for launch in subject.launches:
-                    launch._solved(domain)
+                    launch.values(domain)
                 solved.append(domain)
                 for said in (said for check in domain.checks for said in check(subject) or ()):
                     leads += self._heard(domain, said, analysis)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import groupby
 
-from formalera.domains.core.dtypes import F32, DType
+from formalera.domains.core.dtypes import F32
 from formalera.domains.core.primitives import (
     Block,
     Branch,
@@ -23,9 +23,10 @@ from formalera.domains.terms import Term
 from formalera.domains.terms.printing import show
 from formalera.domains.values import formats
 from formalera.domains.values.intervals import INTERVALS
+from formalera.engine.checks.formats import FormatsOfLaunch
+from formalera.engine.interpret.launches import Launch
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Reading
-from formalera.engine.plugins.launches import Launch
 
 Column = Callable[[Register], str | None]  # One domain's value as text, or None if it has nothing to say.
 _ROLES = {
@@ -33,16 +34,6 @@ _ROLES = {
     **dict.fromkeys((Primitive.STORE, Primitive.ATOMIC), ("address", "mask", "stored")),
 }
 _LONGEST = 120  # Nodes of a term that is written out.
-
-
-class _Rounding(Launch):
-    """The format domain's surroundings, if the launch found each buffer unrounded."""
-
-    working: DType = F32
-    buffers: Mapping[str, Buffer]
-
-    def format_of(self, buffer: str) -> formats.Format:
-        return formats.stored_as(self.buffers[buffer].dtype)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -56,11 +47,11 @@ def brief(term: Term) -> str:
 
 
 def built_in_columns(launch: Launch, buffers: Mapping[str, Buffer]) -> dict[str, Column]:
-    rounding = _Rounding(launch._program, launch.grid, launch.facts)
-    rounding.buffers = buffers
+    unrounded = {name: formats.stored_as(tensor.dtype) for name, tensor in buffers.items()}
+    rounding = FormatsOfLaunch(launch.program, launch.grid, launch.facts, F32, unrounded).values(formats.FORMATS)
 
     def narrow(register: Register) -> str | None:
-        names = sorted({r.dtype.name for r in rounding.value_of(formats.FORMATS, register).roundings})
+        names = sorted({r.dtype.name for r in rounding.get(register, formats.ANYTHING).roundings})
         return f"rounded to {', '.join(names)}" if names else None
 
     return {
@@ -95,6 +86,6 @@ def _lines(program: Block) -> Iterator[tuple[Location, str, Register]]:
 
 
 def readings(launch: Launch, case: str, columns: Mapping[str, Column]) -> Iterator[Reading]:
-    for location, name, register in _lines(launch._program):
+    for location, name, register in _lines(launch.program):
         values = {domain: text for domain, column in columns.items() if (text := column(register)) is not None}
         yield Reading(case, location, name, f"{register.dtype}{list(register.shape) or ''}", values)

@@ -13,10 +13,10 @@ from formalera.domains.terms import Term, substitute, var, within_box
 from formalera.domains.values.domain import Domain
 from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import OutputElement
+from formalera.engine.interpret.launches import Launch, Launches
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import Spec
-from formalera.engine.plugins.launches import Launch, launches_of
 from formalera.engine.prove.analysis import Analysis, memory_after
 
 
@@ -50,7 +50,7 @@ class Subject:
 
     def __init__(self, analysis: Analysis, spec: Spec | None, loaded: Sequence[Domain[Any]], *, sound: bool) -> None:
         self._analysis, self._spec, self._sound = analysis, spec, sound
-        self._launches = launches_of(analysis, loaded)
+        self._launches = Launches(analysis.stages, analysis.accesses, analysis.facts, analysis.memory, loaded).by_stage
         self.facts = analysis.facts
         self.launches = tuple(self._launches.values())
         self.inputs = tuple(
@@ -64,7 +64,7 @@ class Subject:
         if not self._sound:
             raise Unsupported("the outputs cannot be checked until the rest is proved safe")
         if rewrite:
-            programs = {n: _rewritten(one._program, partial(rewrite, one)) for n, one in self._launches.items()}
+            programs = {n: _rewritten(one.program, partial(rewrite, one)) for n, one in self._launches.items()}
             memory = memory_after(analysis, programs)
         outputs, views = [], analysis.plan.outputs
         results = self._spec.results(analysis.plan) if self._spec else ((view, None) for view in views)

@@ -17,6 +17,8 @@ from formalera.engine.checks.races import Races
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
 from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.interpret.events import COMMUTING, READ, Barrier, Event, MemoryAccess
+from formalera.engine.interpret.launches import Launches
+from formalera.engine.interpret.lemmas import Lemmas
 from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, within_dtype
 from formalera.engine.interpret.symbolic import overtakes, run_launch
 from formalera.engine.interpret.torch_steps import run_compute
@@ -26,8 +28,8 @@ from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, buffers_in, identical
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.stage import Stage
 from formalera.engine.lowering import Lowered, lower
-from formalera.engine.refute.replay import Stage
 from formalera.engine.refute.witnesses.calls import ReplayProgram
 
 _MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
@@ -254,6 +256,13 @@ def _cases(state: Analysis, step: KernelLaunch, group: Sequence[Variant]) -> Ite
         yield _Case(facts, lowered, tuple(fit_of(unit, lowered, facts) for unit in units))
 
 
+def _lemmas(state: Analysis, stage: Stage) -> Lemmas | None:
+    if not (trusted := state.registry.trusted_domains):
+        return None
+    launches = Launches((*state.stages, stage), state.accesses, state.facts, state.memory, trusted)
+    return Lemmas(trusted, launches.by_stage[len(state.stages)])
+
+
 def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -> Iterator[Analysis]:
     """`cached` has the labels of what the tuner chose at an earlier launch with this key."""
     index, tunes = len(state.stages), len(step.variants) > 1 and not cached
@@ -288,8 +297,10 @@ def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -
             if any(fit.failures for fit in case.fits) or not any(fit.failures for fit in fits):
                 chosen = chosen.noting(refusals)
             program, grid = case.lowered.program, variants[0].grid
-            events = run_launch(program, grid, case.facts, chosen.memory, index, ideal=state.past_faults)
-            yield _launched(chosen, Stage(step, variants[0], program), events, case.lowered, units)
+            stage = Stage(step, variants[0], program)
+            lemmas = _lemmas(chosen, stage)
+            events = run_launch(program, grid, case.facts, chosen.memory, index, ideal=state.past_faults, lemmas=lemmas)
+            yield _launched(chosen, stage, events, case.lowered, units)
         except Unsupported as error:
             yield _stopped(choosing(state, variants), Stage(step, variants[0]), error)
     yield from stops

@@ -7,7 +7,7 @@ wide format, and a cast between floats changes nothing. Only the machine's `Arit
 
 from formalera.engine.refute.replay.arithmetic import Arithmetic
 from formalera.engine.refute.replay.inputs import Inputs
-from formalera.engine.refute.replay.memory import Cells, Origin, Replay, Stage, Writers
+from formalera.engine.refute.replay.memory import Cells, Origin, Replay, Writers
 from formalera.engine.refute.replay.patterns import PATTERNS, Pattern, constant_pattern
 from formalera.engine.refute.replay.records import ConcreteAccess, Inconclusive, Pid, ProgramRecord, Violation
 
@@ -23,7 +23,6 @@ __all__ = [
     "Pid",
     "ProgramRecord",
     "Replay",
-    "Stage",
     "Violation",
     "Writers",
     "constant_pattern",

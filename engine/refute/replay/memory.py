@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import chain, product
 from typing import NamedTuple
@@ -12,17 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.core.primitives import Block, Location, Primitive, ops_in
+from formalera.domains.core.primitives import Block, Location, Primitive, ops_in, pointee_of
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.plan import Compute, KernelLaunch, Variant, View
+from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.stage import Stage
 from formalera.engine.refute.replay.arithmetic import Arithmetic
 from formalera.engine.refute.replay.compute import computed
 from formalera.engine.refute.replay.inputs import Inputs
 from formalera.engine.refute.replay.layout import Layout, numbers
 from formalera.engine.refute.replay.program import LaunchState, Program, Watch
-from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, ProgramRecord, pointee_of
+from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, ProgramRecord
 from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, tainted
 from formalera.engine.refute.replay.writes import UNINITIALISED, CellRange, Write, overlay
 
@@ -34,15 +34,6 @@ SMALL_GRID = 8  # Running this many programs costs less than asking which are ne
 FEW_OFFSETS = 8  # These are asked about one by one.
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately,
 MOST_RANGES = 32  # in at most this many ranges.
-
-
-@dataclass(frozen=True, slots=True)
-class Stage:
-    """A step of a Plan. A launch has its config chosen and its kernel lowered."""
-
-    step: KernelLaunch | Compute
-    variant: Variant | None = None
-    program: Block | None = None
 
 
 class Origin(NamedTuple):

@@ -21,6 +21,7 @@ from formalera.domains.core.primitives import (
     Return,
     Statement,
     While,
+    pointee_of,
 )
 from formalera.domains.terms import Term
 from formalera.engine.ir.dataflow import is_used
@@ -36,7 +37,6 @@ from formalera.engine.refute.replay.records import (
     ProgramRecord,
     Violation,
     ViolationKind,
-    pointee_of,
 )
 from formalera.engine.refute.replay.registers import Registers
 from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, union

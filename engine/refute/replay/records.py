@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from formalera.domains.core.primitives import Location, Op, Pointee, Primitive, Statement
+from formalera.domains.core.primitives import Location, Op, Statement, pointee_of
 from formalera.engine.refute.replay.tiles import Array
 
 Pid = tuple[int, int, int]
@@ -19,11 +19,6 @@ class Inconclusive(Exception):
         super().__init__(reason)
         self.reason = reason
         self.location = location
-
-
-def pointee_of(op: Op) -> Pointee:
-    pointee: Pointee = op.attribute[0] if op.primitive is Primitive.ATOMIC else op.attribute
-    return pointee
 
 
 @dataclass(frozen=True, slots=True, eq=False)

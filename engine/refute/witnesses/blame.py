@@ -20,12 +20,12 @@ from formalera.domains.core.primitives import (
     Return,
     Statement,
     While,
+    pointee_of,
     statements,
 )
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.engine.ir.plan import Compute
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
-from formalera.engine.refute.replay.records import pointee_of
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, ReplayProgram, SeenFault

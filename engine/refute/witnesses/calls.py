@@ -15,8 +15,9 @@ from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.interpret.events import READ, MemoryAccess
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.stage import Stage
 from formalera.engine.ir.verdict import Circumstances
-from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay, Stage
+from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay
 from formalera.engine.refute.replay.memory import OPERATIONS
 from formalera.engine.refute.replay.program import Watch
 

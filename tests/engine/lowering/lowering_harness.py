@@ -22,11 +22,12 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.errors import Invalid, Split
 from formalera.engine.ir.plan import KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.signature import Buffer, Signature
+from formalera.engine.ir.stage import Stage
 from formalera.engine.ir.vocabulary import conforms
 from formalera.engine.lowering import lower
 from formalera.engine.lowering.builtins import table
 from formalera.engine.lowering.emit.values import Pointer, Unsettled
-from formalera.engine.refute.replay import PATTERNS, Inputs, Replay, Stage
+from formalera.engine.refute.replay import PATTERNS, Inputs, Replay
 from formalera.frontends.launches.capture import Capture
 
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))

@@ -25,8 +25,9 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.errors import Split
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.signature import Buffer, Contents, Signature
+from formalera.engine.ir.stage import Stage
 from formalera.engine.lowering import lower
-from formalera.engine.refute.replay import PATTERNS, Inputs, Replay, Stage
+from formalera.engine.refute.replay import PATTERNS, Inputs, Replay
 
 RELEASE = tuple(map(int, version("triton").split(".")[:2]))
 CASES = [case for case in RULES + BUILTINS if case.since <= RELEASE < case.before]

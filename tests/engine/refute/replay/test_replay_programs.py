@@ -11,7 +11,8 @@ from formalera.domains.core.primitives import Primitive as P
 from formalera.domains.terms import ONE, TRUE, ZERO, const, reals, select, var, within_box
 from formalera.engine.ir.plan import Compute, KernelLaunch, Variant, View
 from formalera.engine.ir.signature import Buffer, Signature
-from formalera.engine.refute.replay import PATTERNS, Arithmetic, Inconclusive, Inputs, Replay, Stage
+from formalera.engine.ir.stage import Stage
+from formalera.engine.refute.replay import PATTERNS, Arithmetic, Inconclusive, Inputs, Replay
 
 T, i, j = var("T"), var("i"), var("j")
 HOST = Location("host.py", 1)

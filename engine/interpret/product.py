@@ -1,0 +1,98 @@
+"""The product of the domains over one launch. Each may ask about the others, and about the buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, reduce
+from itertools import count
+from typing import Any
+
+from formalera.domains.core.interval import EVERYTHING, Interval
+from formalera.domains.core.primitives import Block, Op, Primitive, Register, Statement, pointee_of, statements
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term
+from formalera.domains.values.domain import Domain, V
+from formalera.domains.values.intervals import INTERVALS, machine_range
+from formalera.engine.interpret.fixpoint import grown, interpret
+from formalera.engine.interpret.refinement import Lane, Refinement, Structure
+
+Before = Callable[[Domain[Any], str], Any]  # A domain's value for the elements of a buffer, as a launch finds them.
+_KEEPS_AN_OPERAND = ("max", "min", "exchange")  # These atomics leave the old value or the new one.
+
+
+def unknown_contents(domain: Domain[V], buffer: str) -> V:
+    return domain.top
+
+
+class Product:
+    """The context of a transfer function. A domain runs to its fixpoint the first time that it is asked about."""
+
+    def __init__(
+        self, program: Block, grid: tuple[Term, Term, Term], facts: Facts, before: Before = unknown_contents
+    ) -> None:
+        self.program, self.grid = program, grid
+        self.facts = facts  # What holds of the sizes.
+        self._before = before
+        self._values: dict[Domain[Any], Mapping[Register, Any] | None] = {}  # None while it runs.
+        self._contents: dict[tuple[Domain[Any], str], Any] = {}
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        """In the order of the text, with calls inlined."""
+        return tuple(statement for statement in statements(self.program) if isinstance(statement, Op))
+
+    @cached_property
+    def structure(self) -> Structure:
+        return Structure(self.program)
+
+    def range_of(self, register: Register) -> Interval:
+        """The interval domain's value, within the dtype. Floats are unbounded."""
+        found = machine_range(register, self.values(INTERVALS).get(register, EVERYTHING))
+        return machine_range(register, EVERYTHING) if found.is_empty else found
+
+    def contents(self, domain: Domain[V], buffer: str) -> V:
+        """What the launch finds in a buffer. For a lanewise domain, also what it stores there."""
+        if (domain, buffer) not in self._contents:
+            self._contents[domain, buffer] = self._before(domain, buffer)
+        value: V = self._contents[domain, buffer]
+        return value
+
+    def values(self, domain: Domain[V]) -> Mapping[Register, V]:
+        """A value for each register that covers every execution of it."""
+        if domain not in self._values:
+            self._values[domain] = None
+            try:
+                self._values[domain] = self._solve(domain)
+            finally:
+                if self._values[domain] is None:
+                    del self._values[domain]
+        if (values := self._values[domain]) is None:
+            raise RecursionError(f"`{domain.name}` is asked for a value while it runs: queries may not form a cycle")
+        return values
+
+    def at(self, domain: Domain[V], statement: Statement) -> Refinement[V]:
+        """A lanewise domain's values, under the branches that lead to a statement."""
+        return Refinement(domain, self, self.structure, self.values(domain), self.structure.tests[statement])
+
+    def stored(self, domain: Domain[V], buffer: str) -> Iterator[V]:
+        """A lanewise domain's value for each write to the buffer."""
+        return self._stored(domain, self.values(domain), buffer)
+
+    def _stored(self, domain: Domain[V], values: Mapping[Register, V], buffer: str) -> Iterator[V]:
+        for op in self.ops:
+            if op.primitive in (Primitive.STORE, Primitive.ATOMIC) and pointee_of(op).buffer == buffer:
+                here = Refinement(domain, self, self.structure, values, self.structure.tests[op])
+                is_kept = op.primitive is Primitive.STORE or op.attribute[1] in _KEEPS_AN_OPERAND
+                yield here.given(op.operands[1]).value(Lane.of(op.operands[2])) if is_kept else domain.top
+
+    def _solve(self, domain: Domain[V]) -> Mapping[Register, V]:
+        """A load may see any store of its launch, so the buffers are variables of a loop around the program."""
+        for rounds in count():
+            values = interpret(domain, self.program, self)
+            read = [buffer for owner, buffer in self._contents if owner is domain and domain.lanewise]
+            held = [self.contents(domain, buffer) for buffer in read]
+            reached = [reduce(domain.join, self._stored(domain, values, b), v) for b, v in zip(read, held, strict=True)]
+            if all(map(domain.leq, reached, held)):
+                break
+            self._contents.update(zip(((domain, b) for b in read), grown(domain, held, reached, rounds), strict=True))
+        return values
