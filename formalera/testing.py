@@ -9,8 +9,10 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Loop, Op, Primitive, Register, statements
 from formalera.domains.normal.laws import check_rule, check_term_transfers
+from formalera.domains.terms import FALSE, const
 from formalera.domains.theories.laws import check_theory
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
@@ -107,10 +109,24 @@ def _observe(
         what = f"{op.primitive.name}({'' if op.attribute is None else op.attribute})" if op else "a loop or a branch"
         lines = _tiles(domain, launch, registers, register, *(op.operands if op else ()))
         _require(False, domain, f"the value of {what} misses a concrete run" + "".join(lines))
+    if domain.lanewise and register.dtype.is_integer and tile.size:
+        _check_hooks(domain, contains, value, register, registers)
     if domain.leq(value, other := others[checked.total() % len(others)]):
         _require(contains(other, tile, registers), domain, "a <= b, but b lacks a tile of a", a=value, b=other)
     if op and not domain.leq(domain.top, value):
         checked[op.primitive] += 1
+
+
+def _check_hooks(
+    domain: Domain[V], contains: Contains[V], value: V, register: Register, registers: Mapping[Register, Array]
+) -> None:
+    numbers = sorted(set(map(int, registers[register].flat)))
+    if domain.of_range:
+        covering = domain.of_range(register.dtype, Interval(numbers[0], numbers[-1]))
+        _require(contains(covering, registers[register], registers), domain, f"`of_range` misses one of {numbers}")
+    for number in numbers if domain.implies else ():
+        assert domain.implies
+        _require(domain.implies(value, const(number)) is not FALSE, domain, f"`implies` is false of {number}", a=value)
 
 
 def _tiles(domain: Domain[V], launch: Launch, held: Mapping[Register, Array], *registers: Register) -> Iterator[str]:

@@ -6,7 +6,7 @@ computed again, so `tl.where(x < 0, 0, 2 * x)` and `tl.store(p + 2 * x, v, mask=
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple
 
 from formalera.domains.core.primitives import (
@@ -30,6 +30,7 @@ _ELEMENTWISE = frozenset(
     | {P.AND, P.OR, P.XOR, P.NOT, P.SHIFT_LEFT, P.SHIFT_RIGHT, P.LESS, P.LESS_EQUAL, P.EQUAL}
     | {P.SELECT, P.CAST, P.BROADCAST, P.LOAD}
 )
+_PURE = _ELEMENTWISE - {P.LOAD} | {P.LITERAL, P.SCALAR, P.PROGRAM, P.INDEX, P.RESHAPE}
 
 
 def long_axes(register: Register) -> tuple[int, ...]:
@@ -57,6 +58,8 @@ class Structure:
     def __init__(self, program: Block) -> None:
         self.definitions: dict[Register, Op] = {}
         self.tests: dict[Statement, frozenset[Test]] = {}
+        self._numbers: dict[Register, Register] = {}  # Value numbering: each `i < n` is the same test.
+        self._firsts: dict[Hashable, Register] = {}
         self._read(program, frozenset())
 
     def _read(self, block: Block, tests: frozenset[Test]) -> None:
@@ -65,6 +68,10 @@ class Structure:
             match statement:
                 case Op(result=Register() as result):
                     self.definitions[result] = statement
+                    if statement.primitive in _PURE:
+                        operands = (self._numbers.get(r, r) for r in statement.operands)
+                        key = statement.primitive, result.dtype, result.shape, repr(statement.attribute), *operands
+                        self._numbers[result] = self._firsts.setdefault(key, result)
                 case Branch():
                     condition, outer = Lane.of(statement.condition), tests
                     for outcome, arm in ((True, statement.then), (False, statement.otherwise)):
@@ -92,6 +99,11 @@ class Structure:
         while (operands := self.operands(lane)) and self.definitions[lane.register].primitive in _MOVES:
             lane = operands[0]
         return lane
+
+    def key(self, lane: Lane) -> Lane:
+        """Lanes with one key hold one number."""
+        register, axes = self.source(lane)
+        return Lane(self._numbers.get(register, register), axes)
 
     def slice(self, register: Register) -> list[Lane]:
         """Its own lane, and all that this is computed from since the loads."""
@@ -126,10 +138,10 @@ class Refinement(Generic[V]):
         return Refinement(self._domain, self._context, self._structure, self._values, tests)
 
     def _assume(self, lane: Lane, outcome: bool) -> None:
-        lane = self._structure.source(lane)
-        if lane in self._outcomes:
+        lane, key = self._structure.source(lane), self._structure.key(lane)
+        if key in self._outcomes:
             return
-        self._outcomes[lane] = outcome
+        self._outcomes[key] = outcome
         if not (operands := self._structure.operands(lane)):
             return
         op = self._structure.definitions[lane.register]
@@ -140,22 +152,21 @@ class Refinement(Generic[V]):
             values = [*map(self.value, operands)]
             if not any(self._domain.leq(value, self._domain.bottom) for value in values):
                 narrowed = self._domain.refiners[op.primitive](self._context, op, outcome, *values)
-                self._narrowed.update(zip(map(self._structure.source, operands), narrowed, strict=True))
+                self._narrowed.update(zip(map(self._structure.key, operands), narrowed, strict=True))
         self._known.clear()
 
     def _outcome(self, lane: Lane) -> bool | None:
-        lane = self._structure.source(lane)
+        lane, key = self._structure.source(lane), self._structure.key(lane)
         op = self._structure.definitions.get(lane.register)
-        if lane in self._outcomes or op is None:
-            return self._outcomes.get(lane)
+        if key in self._outcomes or op is None:
+            return self._outcomes.get(key)
         if op.primitive is P.AND and all(map(self._outcome, self._structure.operands(lane))):
             return True
         return bool(op.attribute) if op.primitive is P.LITERAL else None
 
     def value(self, lane: Lane) -> V:
-        lane = self._structure.source(lane) if self._structure.source(lane) in self._narrowed else lane
-        if lane in self._narrowed:
-            return self._narrowed[lane]
+        if (key := self._structure.key(lane)) in self._narrowed:
+            return self._narrowed[key]
         if lane not in self._known:
             value = self._values.get(lane.register, self._domain.top)
             op, operands = self._structure.definitions.get(lane.register), self._structure.operands(lane)
