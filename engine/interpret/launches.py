@@ -84,11 +84,7 @@ class Launches:
         return run.values
 
     def _before(self, stage: int, domain: Domain[V], buffer: str) -> V:
-        """The join of all that was ever put there.
-
-        An element that was never written may be anything. But the symbolic run taints what depends on it, and of a
-        tainted value nothing is implied. So any one value can stand for it, as long as there is one.
-        """
+        """The join of all that was ever put there. Any value can stand for an unwritten element, but one has to."""
         if not domain.lanewise:
             return domain.top
         value = reduce(domain.join, self._put(stage, domain, buffer), domain.bottom)

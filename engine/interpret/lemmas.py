@@ -1,4 +1,8 @@
-"""What trusted domains imply, as a condition that joins the facts where a value steers the kernel."""
+"""What trusted domains imply, as a condition that joins the facts where a value steers the kernel.
+
+Domains leave out undefined values: unwritten elements, and masked-off lanes with no `other`. A result either depends on
+one, and then its term is tainted and nothing is implied of it, or it is the same whatever value stands in its place.
+"""
 
 from __future__ import annotations
 

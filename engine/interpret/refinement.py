@@ -70,7 +70,8 @@ class Structure:
                     self.definitions[result] = statement
                     if statement.primitive in _PURE:
                         operands = (self._numbers.get(r, r) for r in statement.operands)
-                        key = statement.primitive, result.dtype, result.shape, repr(statement.attribute), *operands
+                        attribute = statement.attribute, str(statement.attribute)  # 0.0 == -0.0
+                        key = statement.primitive, result.dtype, result.shape, attribute, *operands
                         self._numbers[result] = self._firsts.setdefault(key, result)
                 case Branch():
                     condition, outer = Lane.of(statement.condition), tests
@@ -194,6 +195,8 @@ class Refinement(Generic[V]):
             test, then, otherwise = operands[0], values[1], values[2]
         else:
             test, then = operands[1], self._context.contents(domain, op.attribute.buffer)
-            otherwise = values[2] if len(values) > 2 else domain.top
+            otherwise = (
+                values[2] if len(values) > 2 else then
+            )  # Any value can stand for an undefined one: see `lemmas`.
         outcome = self._outcome(test)
         return domain.join(then, otherwise) if outcome is None else then if outcome else otherwise
