@@ -38,8 +38,9 @@ class Product:
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:
-        """In the order of the text, with calls inlined."""
-        return tuple(statement for statement in statements(self.program) if isinstance(statement, Op))
+        """In the order of the text, with calls inlined. A DOT follows the operations that define it."""
+        ops = (statement for statement in statements(self.program) if isinstance(statement, Op))
+        return tuple(part for op in ops for part in (*op.definition, op))
 
     @cached_property
     def structure(self) -> Structure:
