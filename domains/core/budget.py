@@ -12,6 +12,7 @@ from contextvars import ContextVar
 _MAX_DEPTH = 12_000  # Frames. They fit the usual 8 MB stack.
 _LONGEST_WAIT = 1e6  # Seconds.
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
+_STEPS_LEFT: ContextVar[list[int] | None] = ContextVar("steps left", default=None)
 
 
 class OutOfTime(BaseException):
@@ -26,6 +27,16 @@ def deadline(seconds: float | None) -> Iterator[None]:
         yield
     finally:
         _DEADLINE.reset(token)
+
+
+@contextmanager
+def work_limit(steps: int) -> Iterator[None]:
+    """A deadline that does not depend on the machine or its load. It counts the calls of `check_deadline`."""
+    token = _STEPS_LEFT.set([steps])
+    try:
+        yield
+    finally:
+        _STEPS_LEFT.reset(token)
 
 
 @contextmanager
@@ -45,6 +56,13 @@ def seconds_left() -> float | None:
     return max(left, 0.0) if left < _LONGEST_WAIT else None
 
 
+def spend(steps: int) -> bool:
+    """Whether the work limit still holds. One step is about a query of isl."""
+    if left := _STEPS_LEFT.get():
+        left[0] -= steps
+    return not left or left[0] >= 0
+
+
 def check_deadline() -> None:
-    if time.monotonic() > _DEADLINE.get():
+    if not spend(1) or time.monotonic() > _DEADLINE.get():
         raise OutOfTime

@@ -5,17 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Term, all_of, any_of, equal
 from formalera.engine.checks.ordinary import surely_assembles, surely_fits
-from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.ir.compiler import Build, Point, Unit
 from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.obligations import Obligation, Symptom, Undecided
 from formalera.engine.ir.verdict import Code
 from formalera.engine.lowering import Lowered
-from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 _ASSEMBLED = 2  # Cases: the most aligned and the least.
 # A kernel's name is its symbol in the PTX, where these have a meaning already.
@@ -37,6 +35,16 @@ class Fit:
     def is_skipped(self) -> bool:
         """Whether a tuner never picks it."""
         return not self.ever_runs and all(build.skipped for _, build in self.failures)
+
+    def build(self, point: Point) -> Build:
+        return _built(self.unit, point, assemble=self.assemble)
+
+
+@dataclass(frozen=True)
+class NoConfigBuilds(Symptom):
+    """At the sizes of the call, the compiler leaves none of these configs to run."""
+
+    fits: Sequence[Fit]
 
 
 def _built(unit: Unit, point: Point, *, assemble: bool) -> Build:
@@ -67,36 +75,27 @@ def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
     return Fit(unit, facts, tuple(failures), runs, assemble)
 
 
-def _refused(fits: Sequence[Fit], scene: ConcreteCall) -> SeenFault | None:
-    """Whether the compiler, at the scene's sizes, leaves none of these configs to run."""
-    try:
-        builds = [_built(fit.unit, scene.point, assemble=fit.assemble) for fit in fits]
-    except Unsupported:
-        return None
-    return SeenFault(str(builds[0].problem)) if all(build.problem for build in builds) else None
-
-
-def _suspicion(fits: Sequence[Fit], where: Term, message: str) -> Suspicion:
+def _refusal(fits: Sequence[Fit], where: Term, message: str) -> Obligation:
     location, problem = fits[0].unit.launch.location, fits[0].failures[0][1].problem
     doubt = Undecided(f"{message} at some sizes: {problem}", location)
-    return Suspicion(Code.CANNOT_LAUNCH, message, location, where, partial(_refused, fits), doubt, compiled=True)
+    return Obligation(Code.CANNOT_LAUNCH, message, location, where, NoConfigBuilds(fits), doubt)
 
 
-def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterator[Suspicion]:
+def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterator[Obligation]:
     """Of one launch. If `complete`, `fits` has every config at all the sizes."""
     unit = fits[0].unit
     name, device = unit.plan.kernels[unit.launch.kernel].name, unit.plan.target.name
     message = f"`{name}` cannot be launched on the {device}"
     for fit in fits:
         if fatal := [case for case, build in fit.failures if not (tuned and build.skipped)]:
-            yield _suspicion([fit], fit.facts.condition & any_of(fatal), message)
+            yield _refusal([fit], fit.facts.condition & any_of(fatal), message)
             return
     if not (tuned and complete):
         return
     failing = [fit for fit in fits if fit.failures]
     if {repr(fit.unit.variant) for fit in failing} == {repr(fit.unit.variant) for fit in fits}:
         where = any_of(fit.facts.condition & case for fit in failing for case, _ in fit.failures)
-        yield _suspicion(failing, where, f"no config of `{name}` can be launched on the {device}")
+        yield _refusal(failing, where, f"no config of `{name}` can be launched on the {device}")
         return
     for fit in fits if unit.launch.loose_key else ():
         config = fit.unit.variant
@@ -105,5 +104,5 @@ def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterato
         if len(seen) > 1:
             reason = f"the config {config.label} fits the {device} at some sizes only, and the tuner's `key` lets it"
             doubt = Undecided(f"{reason} be kept for the others: add the sizes to the key", unit.launch.location)
-            yield Suspicion(Code.CANNOT_LAUNCH, message, doubt.location, fit.facts.condition, lambda scene: None, doubt)
+            yield Obligation(Code.CANNOT_LAUNCH, message, doubt.location, fit.facts.condition, None, doubt)
             return

@@ -1,85 +1,88 @@
-"""What a function owes its caller besides values: that it returns, returns the right things, and uses a kernel."""
+"""What a function owes its caller: that it returns, uses a kernel, and leaves the right tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from functools import partial
 
 from formalera.domains.core.dtypes import BF16, F16
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import TRUE, Term, all_of, equal, var
-from formalera.engine.checks.observed import check_observed, last_write
+from formalera.domains.terms import TRUE, ZERO, Term, all_of, equal, var
 from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.checks.safety import check_bounds
-from formalera.engine.checks.suspicion import Suspicion, unless_impossible
-from formalera.engine.checks.weights import check_kept, check_starts
+from formalera.engine.checks.symptoms import AtSizes
 from formalera.engine.checks.work import complaints
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import Site
 from formalera.engine.interpret.torch_steps import whole_view
-from formalera.engine.ir.spec import Spec
+from formalera.engine.ir.obligations import Obligation, unless_impossible
+from formalera.engine.ir.plan import Observation, View
 from formalera.engine.ir.verdict import Code
-from formalera.engine.prove.analysis import Analysis
-from formalera.engine.refute.witnesses import confirm
+
+NO_ALIASING = "the inputs do not alias one another"
+_HALTS = {"keeps state": Code.KEEPS_STATE, "returns ": Code.WRONG_OUTPUT_TYPE}  # By how the message starts.
 
 
-def broken(
-    analysis: Analysis, code: Code, message: str, location: Location | None, where: Term = TRUE
-) -> Iterator[Suspicion]:
-    """A fault that running the host code has already shown."""
-    witness = partial(confirm.observed, where, message, ())
-    return unless_impossible(analysis.facts, where, code, message, location, witness)
+def broken_call(analysis: Analysis) -> list[Obligation] | None:
+    """A fault that running the host code has already shown. Unless this is None, there are no outputs to check."""
+    plan, spec = analysis.plan, analysis.spec
 
+    def broken(code: Code, message: str, location: Location | None, where: Term = TRUE) -> list[Obligation]:
+        return [*unless_impossible(analysis.facts, where, code, message, location, AtSizes(where, message))]
 
-def _code_of(halt: str) -> Code:
-    starts = {"keeps state": Code.KEEPS_STATE, "returns ": Code.WRONG_OUTPUT_TYPE}
-    return next((code for start, code in starts.items() if halt.startswith(start)), Code.RAISES)
-
-
-def _of_update(note: Suspicion | str, name: str) -> Suspicion | str:
-    remark = f"the reference updates {name} in place, so what {name} holds after the call is part of the result"
-    return note if isinstance(note, str) else replace(note, notes=(*note.notes, remark))
-
-
-def check_results(analysis: Analysis, spec: Spec | None) -> Iterator[Suspicion | str]:
-    """Everything about what the function returns and updates, in an analysis that reached the end of its Plan."""
-    plan, facts, memory = analysis.plan, analysis.facts, analysis.memory
-    if plan.halt:
-        example = all_of(equal(var(name), value) for name, value in plan.example.items())
-        yield from broken(analysis, _code_of(plan.halt.message), plan.halt.message, plan.halt.location, example)
-        return
+    if halt := plan.halt:
+        code = next((code for start, code in _HALTS.items() if halt.message.startswith(start)), Code.RAISES)
+        return broken(code, halt.message, halt.location, all_of(equal(var(k), n) for k, n in plan.example.items()))
     if spec and len(plan.outputs) != len(spec.outputs):
-        yield from broken(
-            analysis, Code.WRONG_OUTPUT_TYPE, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None
-        )
-        return
+        return broken(Code.WRONG_OUTPUT_TYPE, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
     for message, location in complaints(analysis, spec) if spec and not plan.circumstances.may_fall_back else ():
-        yield from broken(analysis, Code.TORCH_DOES_THE_WORK, message, location)
-        return
+        return broken(Code.TORCH_DOES_THE_WORK, message, location)
+    return None
+
+
+def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
+    """Everything that the function returns and updates."""
+    plan, facts, memory = analysis.plan, analysis.facts, analysis.memory
     suspected: set[str] = set()
-    for position, (view, wanted) in enumerate(spec.results(plan) if spec else ((view, None) for view in plan.outputs)):
-        name = wanted.name if wanted else "output" if len(plan.outputs) == 1 else f"output{position}"
-        suspect = last_write(analysis, view.buffer)
+    for position, (name, view, wanted) in enumerate(analysis.outputs()):
+        suspect = analysis.last_write(view.buffer)
         returned = whole_view(facts, memory, view, Site(None, suspect or Location("", 0)))
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
-        result = OutputElement(facts, memory, view, name, suspect)
-        if wanted and wanted.dtype.is_float and result.dtype in (F16, BF16) and plan.circumstances.may_narrow:
-            wanted = replace(wanted, dtype=result.dtype)
-        mistyped = list(result.check_type(wanted)) if wanted else []
+        output = OutputElement(facts, memory, view, name, suspect)
+        if wanted and wanted.dtype.is_float and output.dtype in (F16, BF16) and plan.circumstances.may_narrow:
+            wanted = replace(wanted, dtype=output.dtype)
+        mistyped = list(output.check_type(wanted)) if wanted else []
         # A spec may divide by zero too, so with one that is left to the comparison.
-        unfit = mistyped or list(result.check_defined(divisions=not spec))
+        unfit = mistyped or list(output.check_defined(divisions=not analysis.spec))
         suspected.update([view.buffer] if unfit else [])
         yield from unfit
         if wanted and not mistyped:
-            notes = result.check_value(wanted)
-            yield from notes if position < len(plan.outputs) else (_of_update(note, name) for note in notes)
-    yield from check_observed(analysis, suspected, divisions=not spec)
-    if spec:
-        yield from check_starts(analysis, spec)
-        yield from check_kept(analysis, spec, partial(_is_proved, spec))
+            results = output.check_value(wanted)
+            yield from results if position < len(plan.outputs) else (_of_update(result, name) for result in results)
+    yield from _check_observed(analysis, suspected)
 
 
-def _is_proved(spec: Spec, analysis: Analysis) -> bool:
-    if analysis.stopped or analysis.suspicions:
-        return False
-    return not any(isinstance(note, Suspicion) for note in check_results(analysis, spec))
+def _of_update(result: Obligation | str, name: str) -> Obligation | str:
+    note = f"the reference updates {name} in place, so what {name} holds after the call is part of the result"
+    return result if isinstance(result, str) else replace(result, notes=(*result.notes, note))
+
+
+def _check_observed(analysis: Analysis, spared: Container[str]) -> Iterator[Obligation]:
+    """Values that leave in a changed input, or to the host on the way. `spared` buffers are suspect as outputs."""
+    plan, memory, end = analysis.plan, analysis.memory, len(analysis.stages)
+    mutable = analysis.signature.mutable - plan.given
+    changed = (t for t in analysis.signature.tensors if t.name in mutable and t.name in memory.layers)
+    left = [Observation(t.name, View(t.name, ZERO, t.sizes, t.strides), end) for t in changed]
+    for seen in (*plan.observed, *left):
+        buffer, then = seen.view.buffer, memory.before(seen.steps)
+        is_final = len(then.layers.get(buffer, ())) == len(memory.layers.get(buffer, ()))
+        if not (is_final and (seen.view in plan.outputs or buffer in spared)):
+            output = OutputElement(analysis.facts, then, seen.view, seen.name, analysis.last_write(buffer, seen.steps))
+            for obligation in output.check_defined(divisions=not analysis.spec):
+                yield replace(obligation, steps=seen.steps)
+
+
+def check_aliasing(analysis: Analysis) -> Iterator[str]:
+    inputs = analysis.memory.inputs
+    if len(inputs) > 1 and not inputs.isdisjoint(analysis.memory.layers):
+        yield NO_ALIASING

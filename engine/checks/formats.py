@@ -12,10 +12,10 @@ from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import subterms
 from formalera.domains.values import formats
 from formalera.domains.values.formats import FORMATS, Format, Rounding
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.product import Product
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.spec import SpecOutput
-from formalera.engine.prove.analysis import Analysis
 
 
 class FormatsOfLaunch(Product):

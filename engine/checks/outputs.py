@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from formalera.domains.core.dtypes import F64
 from formalera.domains.core.primitives import Location
@@ -31,38 +30,35 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
-from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impossible, unmodelled_in
+from formalera.engine.checks.symptoms import (
+    AtSizes,
+    ChangedByTrials,
+    Element,
+    UndefinedOutput,
+    WrongValue,
+)
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
+from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible, unmodelled_in
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.ir.verdict import Code
-from formalera.engine.refute.witnesses import blame as parting
-from formalera.engine.refute.witnesses import confirm
-from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
-from formalera.engine.refute.witnesses.elements import Element
 
 
-def wrong_value(
-    element: Element, formula: Term, suspect: Location | None, condition: Term, doubt: Undecided
-) -> Suspicion:
-    witness = partial(confirm.wrong_value, element, formula)
-    suspicion = Suspicion(Code.WRONG_VALUE, f"wrong value of {element.name}", suspect, condition, witness, doubt, True)
-    return replace(suspicion, indices=element.indices, locate=partial(parting.from_spec, element, formula))
+def wrong_value(element: Element, formula: Term, suspect: Location | None, where: Term) -> Obligation:
+    message, symptom = f"wrong value of {element.name}", WrongValue(element, formula)
+    return Obligation(Code.WRONG_VALUE, message, suspect, where, symptom, about_values=True, indices=element.indices)
 
 
-Blame = tuple[Code, str, Location | None, Callable[[ConcreteCall], SeenFault | None]]
-
-
-def never_written(element: Element, suspect: Location | None) -> Blame:
-    witness = partial(confirm.undefined_output, element, True)
-    return Code.UNWRITTEN_OUTPUT, f"part of {element.name} is never written", suspect, witness
+def never_written(element: Element, suspect: Location | None, where: Term) -> Obligation:
+    message = f"part of {element.name} is never written"
+    return Obligation(Code.UNWRITTEN_OUTPUT, message, suspect, where, UndefinedOutput(element, unwritten=True))
 
 
 def undefined(
-    element: Element, suspect: Location | None, what: str = "a value is undefined", code: Code = Code.UNDEFINED_VALUE
-) -> Blame:
-    witness = partial(confirm.undefined_output, element, False)
-    return code, f"{what}, and that reaches {element.name}", suspect, witness
+    element: Element, suspect: Location | None, where: Term, what: str = "a value is undefined"
+) -> Obligation:
+    message = f"{what}, and that reaches {element.name}"
+    return Obligation(Code.UNDEFINED_VALUE, message, suspect, where, UndefinedOutput(element, unwritten=False))
 
 
 class OutputElement:
@@ -88,48 +84,42 @@ class OutputElement:
         }
         return tuple(c * scale for c in sorted(found - {0.0})[:8] for scale in (1, 1.02, 0.98, 2, -1, -2))
 
-    def _blame(self, cause: reals.Cause) -> Blame:
+    def _caused_by(self, cause: reals.Cause, where: Term) -> Obligation:
         if cause is NEVER_WRITTEN:
-            return never_written(self.element, self.suspect)
+            return never_written(self.element, self.suspect, where)
         if cause.kind == reals.LEFT_OVER:
-            witness = partial(confirm.spoilt_by_trials, self.element, cause.serial[0])
-            return Code.AUTOTUNE_LEFTOVERS, cause.reason, cause.location, witness
-        what = cause.reason if cause.kind in (reals.UNINITIALISED, reals.UNDEFINED) else "a value is undefined"
+            symptom = ChangedByTrials(self.element, cause.serial[0])
+            return Obligation(Code.AUTOTUNE_LEFTOVERS, cause.reason, cause.location, where, symptom)
+        if cause.kind not in (reals.UNINITIALISED, reals.UNDEFINED):  # It is not modelled.
+            why = Undecided(cause.reason, cause.location)
+            return replace(undefined(self.element, cause.location, where), why_open=why)
         code = Code.UNINITIALISED_READ if cause.kind == reals.UNINITIALISED else Code.UNDEFINED_VALUE
-        return undefined(self.element, cause.location, what, code)
+        return replace(undefined(self.element, cause.location, where, cause.reason), code=code)
 
-    def check_defined(self, *, divisions: bool = False) -> Iterator[Suspicion]:
-        if divisions and (bad := self.facts.simplify(divides_by_zero(self.value))) is not FALSE:
-            blame = undefined(self.element, self.suspect, "an integer is divided by zero", Code.DIVISION_BY_ZERO)
-            yield from unless_impossible(self.facts, bad, *blame)
+    def check_defined(self, *, divisions: bool = False) -> Iterator[Obligation]:
+        facts = self.facts
+        if divisions and (bad := facts.simplify(divides_by_zero(self.value))) is not FALSE:
+            message = f"an integer is divided by zero, and that reaches {self.name}"
+            symptom = UndefinedOutput(self.element, unwritten=False)
+            yield from unless_impossible(facts, bad, Code.DIVISION_BY_ZERO, message, self.suspect, symptom)
         for cause in dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN)):
-            bad = self.facts.simplify(taint(self.value, cause))
-            if bad is not FALSE and not self.facts.proves(~bad):
-                code, message, location, witness = self._blame(cause)
-                lost = cause.kind in (reals.UNMODELLED, reals.UNTRACKED)
-                reason = cause.reason if lost else f"could neither rule out nor reproduce: {message}"
-                doubt, condition = unmodelled_in(bad) or Undecided(reason, location), self.facts.condition & bad
-                yield Suspicion(code, message, location, condition, witness, doubt, thresholds=self._thresholds())
+            bad = facts.simplify(taint(self.value, cause))
+            if bad is not FALSE and not facts.proves(~bad):
+                found = self._caused_by(cause, facts.condition & bad)
+                yield replace(found, why_open=unmodelled_in(bad) or found.why_open, thresholds=self._thresholds())
 
-    def check_type(self, output: SpecOutput) -> Iterator[Suspicion]:
+    def check_type(self, output: SpecOutput) -> Iterator[Obligation]:
+        name, sizes, code = self.name, self.view.sizes, Code.WRONG_OUTPUT_TYPE
         if self.dtype != output.dtype:
-            witness = partial(confirm.observed, TRUE, f"{self.name} is {self.dtype}, not {output.dtype}", ())
-            yield from unless_impossible(
-                self.sizes, TRUE, Code.WRONG_OUTPUT_TYPE, f"wrong dtype of {self.name}", self.suspect, witness
-            )
-        same_rank = len(output.sizes) == len(self.view.sizes)
-        differs = (
-            any_of(~equal(a, b) for a, b in zip(output.sizes, self.view.sizes, strict=True)) if same_rank else TRUE
-        )
+            symptom = AtSizes(TRUE, f"{name} is {self.dtype}, not {output.dtype}")
+            yield from unless_impossible(self.sizes, TRUE, code, f"wrong dtype of {name}", self.suspect, symptom)
+        same_rank = len(output.sizes) == len(sizes)
+        differs = any_of(~equal(a, b) for a, b in zip(output.sizes, sizes, strict=True)) if same_rank else TRUE
         expected = ", ".join(map(show, output.sizes))
-        witness = partial(
-            confirm.observed, differs, f"{self.name} should have the shape ({expected}) and has", self.view.sizes
-        )
-        yield from unless_impossible(
-            self.sizes, differs, Code.WRONG_OUTPUT_TYPE, f"wrong shape of {self.name}", self.suspect, witness
-        )
+        symptom = AtSizes(differs, f"{name} should have the shape ({expected}) and has", sizes)
+        yield from unless_impossible(self.sizes, differs, code, f"wrong shape of {name}", self.suspect, symptom)
 
-    def check_value(self, output: SpecOutput) -> Iterator[Suspicion | str]:
+    def check_value(self, output: SpecOutput) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
@@ -138,10 +128,10 @@ class OutputElement:
         vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
         for case in [] if vanished else comparison.open_cases():
             value = Facts.of(case.condition).simplify(solved)
-            doubt = unmodelled_in(value) or Undecided(
+            why = unmodelled_in(value) or Undecided(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",
                 self.suspect,
             )
-            suspicion = wrong_value(self.element, evaluated, self.suspect, case.condition, doubt)
-            yield replace(suspicion, thresholds=self._thresholds(), hint=case.hint)
+            obligation = wrong_value(self.element, evaluated, self.suspect, case.condition)
+            yield replace(obligation, why_open=why, thresholds=self._thresholds(), hint=case.hint)
         yield from comparison.assumptions()

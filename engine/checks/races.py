@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import combinations_with_replacement
 
 from formalera.domains.core.interval import Interval
@@ -17,7 +17,9 @@ from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, 
 from formalera.domains.terms.core import BINDERS, replace, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
-from formalera.engine.checks.suspicion import Suspicion, Undecided, unless_impossible
+from formalera.engine.checks.symptoms import (
+    Collision,
+)
 from formalera.engine.checks.threads import Pair, check_prefetch, check_same_lane
 from formalera.engine.interpret.events import (
     COMMUTING,
@@ -36,9 +38,9 @@ from formalera.engine.interpret.memory import KnownWrite
 from formalera.engine.interpret.symbolic import accesses_in_isolation
 from formalera.engine.ir.compiler import Unit
 from formalera.engine.ir.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
+from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible
 from formalera.engine.ir.verdict import Code
 from formalera.engine.lowering import Lowered
-from formalera.engine.refute.witnesses import confirm
 
 EQUAL_STORES = "overlapping stores write equal values"
 ATOMIC_ORDER = "float atomics may be applied in any order"
@@ -139,18 +141,18 @@ class Races:
     stage: int
     lowered: Lowered
     units: Sequence[Unit]  # The configs that run it.
-    pieces: Mapping[MemoryAccess, KnownWrite]
+    writes: Mapping[MemoryAccess, KnownWrite]
     barriers: Sequence[Site]
     follows_writes: bool  # Whether its values may hold those of earlier steps.
 
-    def among(self, accesses: Sequence[MemoryAccess]) -> Iterator[Suspicion | str]:
+    def among(self, accesses: Sequence[MemoryAccess]) -> Iterator[Obligation | str]:
         """Yields the assumptions that it makes too."""
-        pieces = self.pieces
+        writes = self.writes
         for a, b in combinations_with_replacement(accesses, 2):
-            if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and pieces[a].has_one_writer):
+            if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and writes[a].has_one_writer):
                 continue
             if a.kind == b.kind and a.kind in COMMUTING:
-                if a.kind == "sum" and pieces[a].tensor.dtype.is_float:
+                if a.kind == "sum" and writes[a].tensor.dtype.is_float:
                     yield ATOMIC_ORDER
             elif not _lie_apart(self.facts, a, b):
                 yield from self._between(a, b)
@@ -158,10 +160,10 @@ class Races:
     def _is_possible(self, conflict: Term) -> bool:
         return conflict is not FALSE and not self.facts.assume(conflict).is_empty()
 
-    def _between(self, a: MemoryAccess, b: MemoryAccess) -> Iterator[Suspicion | str]:
+    def _between(self, a: MemoryAccess, b: MemoryAccess) -> Iterator[Obligation | str]:
         """In each conflict, one of the two accesses is a twin."""
         write = b if b.kind != READ else a
-        in_step = _stays_in_step(a if write is b else b, self.pieces[write])
+        in_step = _stays_in_step(a if write is b else b, self.writes[write])
         elsewhere = any_of(~equal(axis, primed(axis)) for axis in a.programs)
         if not in_step:
             yield from self._race("programs", a, b, elsewhere & same_element(a.twin(same_program=False), b))
@@ -170,13 +172,13 @@ class Races:
             one_lane = all_of(map(equal, twin.lanes, second.lanes)) if a.shape == b.shape else FALSE
             together = all_of(map(equal, twin.site.counters, second.site.counters)) if a is b else FALSE
             meeting = (_unfenced(first, second, self.barriers) | together) & same_element(twin, second)
-            notes = [*self._race("lanes", a, b, FALSE if in_step and a.shape == b.shape else meeting & ~one_lane)]
-            yield from notes
-            if not any(isinstance(note, Suspicion) for note in notes):
+            results = [*self._race("lanes", a, b, FALSE if in_step and a.shape == b.shape else meeting & ~one_lane)]
+            yield from results
+            if not any(isinstance(result, Obligation) for result in results):
                 early = [*self._despite_barriers(first, second)]
                 yield from early or self._in_one_lane(first, second, meeting & one_lane)
 
-    def _race(self, who: str, a: MemoryAccess, b: MemoryAccess, conflict: Term) -> Iterator[Suspicion | str]:
+    def _race(self, who: str, a: MemoryAccess, b: MemoryAccess, conflict: Term) -> Iterator[Obligation | str]:
         if not self._is_possible(conflict):
             return
         write, program = b if b.kind != READ else a, self.lowered.program
@@ -185,24 +187,22 @@ class Races:
             yield EQUAL_STORES
         elif _may_be_a_protocol(program, a, b):
             message = f"atomics on {write.name} depend on their order"
-            yield self._doubt(code, write, message, conflict, "which is not modelled")
+            yield self._unreplayable(code, write, message, conflict, "which is not modelled")
         else:
-            witness = partial(
-                confirm.race, self.stage, a.site, b.site, who == "programs", _may_wait(program, a, b, self.units)
-            )
+            symptom = Collision(self.stage, a.site, b.site, who == "programs", _may_wait(program, a, b, self.units))
             message = f"{who} race on {write.name}"
-            yield from unless_impossible(self.facts, conflict, code, message, write.site.location, witness)
+            yield from unless_impossible(self.facts, conflict, code, message, write.site.location, symptom)
 
     def _are_equal_stores(self, a: MemoryAccess, b: MemoryAccess) -> bool:
-        return a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(self.pieces[a], self.pieces[b])
+        return a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(self.writes[a], self.writes[b])
 
-    def _doubt(self, code: Code, write: MemoryAccess, message: str, conflict: Term, why: str) -> Suspicion:
+    def _unreplayable(self, code: Code, write: MemoryAccess, message: str, conflict: Term, why: str) -> Obligation:
         """For a race that no replay can show."""
         at = write.site.location
         doubt = Undecided(f"{message}, {why}", at)
-        return Suspicion(code, message, at, self.facts.condition & conflict, lambda scene: None, doubt)
+        return Obligation(code, message, at, self.facts.condition & conflict, None, doubt)
 
-    def _despite_barriers(self, first: MemoryAccess, second: MemoryAccess) -> Iterator[Suspicion]:
+    def _despite_barriers(self, first: MemoryAccess, second: MemoryAccess) -> Iterator[Obligation]:
         """A write, and a later access that the copy engine or the pipeliner may take ahead of it."""
         if first.kind == READ:
             return
@@ -218,7 +218,7 @@ class Races:
         elif by_tma and not self._are_equal_stores(first, second):
             message = f"a descriptor's access to {first.name} races with another of its program"
             why = "as no barrier orders the copy engine: use two launches"
-            yield self._doubt(Code.RACE_WITH_PREFETCH, first, message, later, why)
+            yield self._unreplayable(Code.RACE_WITH_PREFETCH, first, message, later, why)
 
     def _loops_around(self, a: MemoryAccess, b: MemoryAccess) -> list[Loop | While]:
         loops = (s for s in statements(self.lowered.program) if isinstance(s, Loop | While))
@@ -247,7 +247,7 @@ class Races:
             read, write = alone[_op(read)], alone[_op(write)]
         return _keeps_its_read(self.facts, read, write)
 
-    def _in_one_lane(self, first: MemoryAccess, second: MemoryAccess, meeting: Term) -> Iterator[Suspicion | str]:
+    def _in_one_lane(self, first: MemoryAccess, second: MemoryAccess, meeting: Term) -> Iterator[Obligation | str]:
         """One statement has one layout, and so do all scalars."""
         program = self.lowered.program
         read = next((access for access in (first, second) if access.kind == READ), None)

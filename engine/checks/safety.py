@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from formalera.domains.core.primitives import Location, Loop, Op, While
 from formalera.domains.polyhedra import Facts
@@ -14,12 +13,16 @@ from formalera.domains.terms.core import BINDERS, subterms, unbind
 from formalera.domains.terms.polynomials import atoms, multiply_out
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import taint
-from formalera.engine.checks.suspicion import Suspicion, unless_impossible
+from formalera.engine.checks.symptoms import (
+    AtSizes,
+    ChangedInput,
+    UnsafeStatement,
+)
 from formalera.engine.interpret.events import READ, UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.memory import Memory, coordinates
+from formalera.engine.ir.obligations import Obligation, unless_impossible
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.verdict import Code
-from formalera.engine.refute.witnesses import confirm
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MACHINE = frozenset({"wrap", "truncdiv", "truncmod"})
@@ -31,7 +34,7 @@ def _is_element(tensor: Buffer, access: MemoryAccess) -> Term:
     return inside & (access.coordinates[-1] < tensor.sizes[-1]) if tensor.layout == "strided" else inside
 
 
-def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer) -> Iterator[Suspicion]:
+def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer) -> Iterator[Obligation]:
     access = replace(access, where=access.where & access.lemma)
     if tensor.sizes and facts.assume(access.where).proves(within_box(access.coordinates, tensor.sizes)):
         return
@@ -43,9 +46,9 @@ def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer)
         if inside.proves(within_box(coordinates(inside, tensor, inside.simplify(access.offset)), tensor.sizes)):
             return
     bad = access.where & sound & ~_is_element(tensor, access)
-    witness = partial(confirm.violation, stage, access.site, "out-of-bounds")
-    for suspicion in unless_impossible(facts, bad, Code.OUT_OF_BOUNDS, message, access.site.location, witness):
-        yield replace(suspicion, notes=tuple(_ranges_needed(facts, access, tensor)))
+    symptom = UnsafeStatement(stage, access.site, Code.OUT_OF_BOUNDS)
+    for obligation in unless_impossible(facts, bad, Code.OUT_OF_BOUNDS, message, access.site.location, symptom):
+        yield replace(obligation, notes=tuple(_ranges_needed(facts, access, tensor)))
 
 
 def _ranges_needed(facts: Facts, access: MemoryAccess, tensor: Buffer) -> Iterator[str]:
@@ -100,7 +103,7 @@ def _divisors_positive(facts: Facts, control: Control) -> bool:
     )
 
 
-def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspicion]:
+def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Obligation]:
     site, undefined = control.site, (Code.UNDEFINED_VALUE, "an undefined value", taint(control.term))
     # A loop is summarised as if its bounds never wrapped.
     hazards = _hazards(control.term, TRUE, None if isinstance(site.statement, Loop | While) else False)
@@ -110,20 +113,15 @@ def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Suspic
             code is Code.NEGATIVE_DIVISION and not isinstance(site.statement, Op) and _divisors_positive(facts, control)
         )
         if bad is not FALSE and not harmless:
-            violation = "undefined" if code in (Code.UNDEFINED_VALUE, Code.DIVISION_BY_ZERO) else code.value
-            witness = partial(confirm.violation, stage, site, violation)
-            message = f"{description} reaches the {control.role}"
-            yield from unless_impossible(facts, control.where & bad, code, message, site.location, witness)
+            message, symptom = f"{description} reaches the {control.role}", UnsafeStatement(stage, site, code)
+            yield from unless_impossible(facts, control.where & bad, code, message, site.location, symptom)
 
 
-def check_obligation(facts: Facts, stage: int, obligation: Promise) -> Iterator[Suspicion]:
-    site, inside = obligation.site, facts.assume(obligation.where)
-    claim = inside.simplify(obligation.claim)
+def check_promise(facts: Facts, stage: int, promise: Promise) -> Iterator[Obligation]:
+    site, inside, code = promise.site, facts.assume(promise.where), Code(promise.violation)
+    claim, symptom = inside.simplify(promise.claim), UnsafeStatement(stage, site, code)
     if not inside.proves(claim):
-        witness = partial(confirm.violation, stage, site, obligation.violation)
-        yield from unless_impossible(
-            inside, ~claim, Code(obligation.violation), obligation.message, site.location, witness
-        )
+        yield from unless_impossible(inside, ~claim, code, promise.message, site.location, symptom)
 
 
 def legal_grid(facts: Facts, grid: tuple[Term, ...]) -> Term:
@@ -133,22 +131,20 @@ def legal_grid(facts: Facts, grid: tuple[Term, ...]) -> Term:
     return within_box(grid, [limit + 1 for limit in GRID_LIMITS]) & (multiply_out(grid) <= GRID_LIMITS[0])
 
 
-def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iterator[Suspicion]:
+def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iterator[Obligation]:
     if not facts.proves(legal := legal_grid(facts, grid)):
-        witness = partial(confirm.observed, ~legal, "the grid is", grid)
-        yield from unless_impossible(
-            facts, ~legal, Code.GRID_LIMIT, "a grid past the device's limit", location, witness
-        )
+        message, symptom = "a grid past the device's limit", AtSizes(~legal, "the grid is", grid)
+        yield from unless_impossible(facts, ~legal, Code.GRID_LIMIT, message, location, symptom)
 
 
-def check_input_kept(facts: Facts, write: MemoryAccess) -> Iterator[Suspicion]:
-    message, witness = f"changes the input {write.buffer}", partial(confirm.changed_input, write)
-    yield from unless_impossible(facts, write.where, Code.CHANGED_INPUT, message, write.site.location, witness)
+def check_input_kept(facts: Facts, write: MemoryAccess) -> Iterator[Obligation]:
+    message, symptom = f"changes the input {write.buffer}", ChangedInput(write)
+    yield from unless_impossible(facts, write.where, Code.CHANGED_INPUT, message, write.site.location, symptom)
 
 
 def check_events(
     facts: Facts, signature: Signature, memory: Memory, stage: int, events: Iterable[Event]
-) -> Iterator[Suspicion]:
+) -> Iterator[Obligation]:
     for event in events:
         match event:
             case MemoryAccess():
@@ -158,4 +154,4 @@ def check_events(
             case Control():
                 yield from check_control(facts, stage, event)
             case Promise():
-                yield from check_obligation(facts, stage, event)
+                yield from check_promise(facts, stage, event)

@@ -7,22 +7,18 @@ starts the loads of a loop some iterations early.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, all_of, any_of, equal
-from formalera.engine.checks.suspicion import Suspicion, Undecided
 from formalera.engine.interpret.events import MemoryAccess, primed, shared_loops
 from formalera.engine.ir.compiler import Build, Instruction, Unit
-from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.obligations import Obligation, Symptom, Undecided
 from formalera.engine.ir.verdict import Code
-from formalera.engine.refute.witnesses import confirm
-from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 _KINDS = {Primitive.LOAD: ("load", "prefetch"), Primitive.STORE: ("store",), Primitive.ATOMIC: ("atomic",)}
 _Layout = tuple[tuple[int, ...], ...]
@@ -94,80 +90,82 @@ def _is_synchronised(build: Build, pair: Pair) -> bool:
     return False
 
 
-def _suspicions(
-    facts: Facts,
-    pair: Pair,
-    code: Code,
-    message: str,
-    is_safe: Callable[[Build], bool],
-    shows: Callable[[Build, ConcreteCall], SeenFault | None],
-) -> Iterator[Suspicion]:
-    location = pair.write.site.location
-    doubt = Undecided(
-        f"could neither rule out nor reproduce: {message}; `tl.debug_barrier()` would order them", location
-    )
+@dataclass(frozen=True)
+class CompiledRace(Symptom):
+    """It shows only if the compiler, at the sizes of the call, leaves the pair unordered."""
 
-    def witness(unit: Unit, scene: ConcreteCall) -> SeenFault | None:
-        try:
-            build = unit.build(scene.point)
-        except Unsupported:
-            return None
-        return None if build.problem or is_safe(build) else shows(build, scene)
+    pair: Pair
+    unit: Unit
 
-    for unit in pair.units:
-        builds = ((case, unit.build(point)) for case, point in unit.every_case(facts))
-        # One that does not run is reported as such, or is passed over by the tuner.
-        unsafe = [case & pair.meeting for case, build in builds if not (build.problem or is_safe(build))]
-        if possible := [case for case in unsafe if not facts.assume(case).is_empty()]:
-            where = facts.condition & any_of(possible)
-            yield Suspicion(code, message, location, where, partial(witness, unit), doubt, compiled=True)
+    def is_safe(self, build: Build) -> bool:
+        raise NotImplementedError
+
+    def is_risky(self, build: Build) -> bool:
+        """One that does not run is reported as such, or is passed over by the tuner."""
+        return not (build.problem or self.is_safe(build))
 
 
-def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> Iterator[Suspicion]:
-    """A thread uses its own copy of a loaded lane, though another stores that lane, if the value `spreads`.
+@dataclass(frozen=True)
+class WarpCollision(CompiledRace):
+    """The two accesses give one lane to different warps."""
 
-    If it `moves`, an exchange between threads may take the lane from any copy.
-    """
-    first, second, shape = pair.first, pair.second, pair.first.shape
-    loops = shared_loops(first.site, second.site)
-    one_trip = all_of(equal(primed(counter), counter) for counter in second.site.counters[:loops])
-    in_one_trip = facts.assume(pair.meeting & ~one_trip).is_empty()
+    spreads: bool  # A thread uses its own copy of a loaded lane, though another stores that lane.
+    moves: bool  # An exchange between threads may take the lane from any copy.
+    in_one_trip: bool
 
-    def is_safe(build: Build) -> bool:
-        layout, *others = _layouts(build, first) | _layouts(build, second)
-        uses_copies = spreads or (moves and any(i.kind in ("sync", "exchange") for i in build.code))
-        if layout and not others and not (uses_copies and _has_copies(layout, shape)):
+    def is_safe(self, build: Build) -> bool:
+        layout, *others = _layouts(build, self.pair.first) | _layouts(build, self.pair.second)
+        uses_copies = self.spreads or (self.moves and any(i.kind in ("sync", "exchange") for i in build.code))
+        if layout and not others and not (uses_copies and _has_copies(layout, self.pair.first.shape)):
             return True
-        return in_one_trip and _is_synchronised(build, pair)
+        return self.in_one_trip and _is_synchronised(build, self.pair)
 
-    def shows(build: Build, scene: ConcreteCall) -> SeenFault | None:
+    def warps(self, build: Build) -> tuple[np.ndarray, np.ndarray] | None:
+        """The warp that runs each lane of the two, if that is known and nothing between them may order the warps."""
+        first, second = self.pair.first, self.pair.second
         (ours, *more), (theirs, *others) = _layouts(build, first), _layouts(build, second)
-        if more or others or not (ours and theirs):
+        if more or others or not (ours and theirs and self.in_one_trip):
             return None
         places = _places(build, first) + _places(build, second)
-        if any(i.kind in ("sync", "exchange") for i in build.code[min(places) : max(places)]) or not in_one_trip:
+        if any(i.kind in ("sync", "exchange") for i in build.code[min(places) : max(places)]):
             return None
-        return confirm.race_of_warps(
-            pair.stage, first.site, second.site, _warps(ours, shape), _warps(theirs, shape), scene
-        )
-
-    return _suspicions(facts, pair, Code.RACE_BETWEEN_WARPS, f"warps race on {pair.write.name}", is_safe, shows)
+        return _warps(ours, first.shape), _warps(theirs, first.shape)
 
 
-def check_prefetch(facts: Facts, pair: Pair) -> Iterator[Suspicion]:
-    """`second` is a load that should see `first`, in a loop that may be pipelined."""
+@dataclass(frozen=True)
+class EarlyLoad(CompiledRace):
+    """The second is a load that should see the first, and the pipeliner starts it too soon."""
 
-    def is_safe(build: Build) -> bool:
-        loads = _instructions(build, pair.second)
+    def is_safe(self, build: Build) -> bool:
+        loads = _instructions(build, self.pair.second)
         return len({i.regions for i in loads}) == 1 and all(i.kind == "load" for i in loads)
 
-    def shows(build: Build, scene: ConcreteCall) -> SeenFault | None:
-        loads = _instructions(build, pair.second)
+    def trips_ahead(self, build: Build) -> int | None:
+        loads = _instructions(build, self.pair.second)
         if not loads or any(i.kind != "prefetch" for i in loads):
             return None
         depth = max(len(i.regions) for i in loads)
-        ahead = sum(len(i.regions) < depth for i in loads)  # One is started before the loop for each trip.
-        return confirm.early_load(pair.stage, pair.first.site, pair.second.site, ahead, scene)
+        return sum(len(i.regions) < depth for i in loads)  # One is started before the loop for each trip.
 
+
+def _unless_ordered(facts: Facts, code: Code, message: str, race: CompiledRace) -> Iterator[Obligation]:
+    pair, unit, location = race.pair, race.unit, race.pair.write.site.location
+    risky = [case & pair.meeting for case, point in unit.every_case(facts) if race.is_risky(unit.build(point))]
+    if possible := [case for case in risky if not facts.assume(case).is_empty()]:
+        reason = f"could neither rule out nor reproduce: {message}; `tl.debug_barrier()` would order them"
+        yield Obligation(code, message, location, facts.condition & any_of(possible), race, Undecided(reason, location))
+
+
+def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> Iterator[Obligation]:
+    loops = shared_loops(pair.first.site, pair.second.site)
+    one_trip = all_of(equal(primed(counter), counter) for counter in pair.second.site.counters[:loops])
+    in_one_trip = facts.assume(pair.meeting & ~one_trip).is_empty()
+    for unit in pair.units:
+        race = WarpCollision(pair, unit, spreads, moves, in_one_trip)
+        yield from _unless_ordered(facts, Code.RACE_BETWEEN_WARPS, f"warps race on {pair.write.name}", race)
+
+
+def check_prefetch(facts: Facts, pair: Pair) -> Iterator[Obligation]:
     message = f"a pipelined load of {pair.second.name} runs before the store that it should see"
-    return _suspicions(facts, pair, Code.RACE_WITH_PREFETCH, message, is_safe, shows)
+    for unit in pair.units:
+        yield from _unless_ordered(facts, Code.RACE_WITH_PREFETCH, message, EarlyLoad(pair, unit))

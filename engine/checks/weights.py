@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, ZERO, Term, TermOp, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms
-from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import OutputElement
-from formalera.engine.checks.suspicion import Suspicion, Undecided
+from formalera.engine.checks.symptoms import (
+    AtSizes,
+    ChangedBySecondCall,
+    Element,
+)
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import Obligation, Undecided
 from formalera.engine.ir.plan import Compute, View
-from formalera.engine.ir.spec import Spec, SpecOutput
+from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.ir.verdict import Code
-from formalera.engine.prove.analysis import Analysis, analyses
-from formalera.engine.refute.witnesses import confirm
-from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
-from formalera.engine.refute.witnesses.elements import Element, first_of
 
 _WAYS_OUT = (
     "make it as Model does, with the same random draws in the same order, "
@@ -41,32 +39,15 @@ def _ignores(facts: Facts, output: SpecOutput, name: str) -> bool:
     return not Comparison(inside, rewritten(output.formula, TermOp.READ, renamed), output.formula).open_cases()
 
 
-def check_starts(analysis: Analysis, spec: Spec) -> Iterator[Suspicion]:
+def check_starts(analysis: Analysis) -> Iterator[Obligation]:
     """A weight that no result depends on may start anywhere."""
+    results = (*analysis.spec.outputs, *analysis.spec.updates) if analysis.spec else ()
     for start in analysis.plan.starts:
-        if not all(_ignores(analysis.facts, y, start.name) for y in (*spec.outputs, *spec.updates)):
+        if not all(_ignores(analysis.facts, y, start.name) for y in results):
             message, at = f"{start.name} does not start with Model's values: {_WAYS_OUT}", start.location
             reason = f"{start.name} was neither proved to start with Model's values nor seen to differ: {_WAYS_OUT}"
-            witness = partial(confirm.observed, TRUE, start.shows, ()) if start.shows else lambda scene: None
-            where = analysis.facts.condition
-            yield Suspicion(Code.WRONG_INITIAL_WEIGHTS, message, at, where, witness, Undecided(reason, at))
-
-
-def _second_call(elements: Sequence[Element], fills: Sequence[int], scene: ConcreteCall) -> SeenFault | None:
-    """Runs the steps again, on what they left in the module's own tensors, and compares with running them once."""
-    setting = scene.setting
-    again = [number for number in range(len(setting.stages)) if number not in fills]
-    stages, accesses = [setting.stages[n] for n in again], [setting.accesses[n] for n in again]
-    twice = replace(setting, stages=(*setting.stages, *stages), accesses=(*setting.accesses, *accesses))
-    for element in elements:
-        mesh = element.sample(scene)
-        a, b = (s.replay().read(element.view, mesh) for s in (scene, replace(scene, setting=twice, _writers={})))
-        proper = ~(a.undefined | a.unmodelled | b.undefined | b.unmodelled)
-        if (at := first_of(proper & ~np.isclose(a.values, b.values, rtol=1e-6, atol=0, equal_nan=True))) is not None:
-            return SeenFault(
-                f"{element.label(mesh, at)}: {a.values[at]:.6g} from one call, {b.values[at]:.6g} from the next"
-            )
-    return None
+            where, symptom = analysis.facts.condition, AtSizes(TRUE, start.shows) if start.shows else None
+            yield Obligation(Code.WRONG_INITIAL_WEIGHTS, message, at, where, symptom, Undecided(reason, at))
 
 
 def _is_restored(analysis: Analysis, name: str, fill: int) -> bool:
@@ -78,9 +59,11 @@ def _is_restored(analysis: Analysis, name: str, fill: int) -> bool:
     return TermOp.UNKNOWN not in last.value.ops and not Comparison(last.facts, last.value, first.value).open_cases()
 
 
-def check_kept(analysis: Analysis, spec: Spec, is_proved: Callable[[Analysis], bool]) -> Iterator[Suspicion]:
+def check_kept(analysis: Analysis) -> Iterator[Obligation]:
     """The Plan is the first call. It stands for the later ones if each kept buffer ends as it began, or is scratch."""
     plan, memory = analysis.plan, analysis.memory
+    if not analysis.spec:
+        return
     steps = reversed(list(enumerate(plan.steps)))
     fills = {s.target.buffer: n for n, s in steps if isinstance(s, Compute) and s.target.buffer in plan.kept}
     changed = [b for b, n in fills.items() if len(memory.layers.get(b, ())) > 1 and not _is_restored(analysis, b, n)]
@@ -90,19 +73,9 @@ def check_kept(analysis: Analysis, spec: Spec, is_proved: Callable[[Analysis], b
     later = replace(
         plan, region=analysis.facts.condition, steps=unfilled, kept=plan.kept.difference(changed), starts=()
     )
-    if all(map(is_proved, analyses(later, analysis.signature, analysis.compiler, analysis.registry))):
-        return
     message = "keeps state: a call reads what the one before it wrote to a tensor of the module"
-    at = last_write(analysis, changed[0])
     # A call that also changes its inputs may rightly give something else the next time.
     is_pure = memory.inputs.isdisjoint(memory.layers)
-    elements = [Element(y.name, view, y.indices) for view, y in spec.results(plan) if is_pure]
-    doubt = Undecided(f"could neither rule out nor reproduce: {message}", at)
-    yield Suspicion(
-        Code.KEEPS_STATE,
-        message,
-        at,
-        analysis.facts.condition,
-        partial(_second_call, elements, [*fills.values()]),
-        doubt,
-    )
+    elements = tuple(Element(y.name, view, y.indices) for view, y in analysis.spec.results(plan) if is_pure)
+    symptom = ChangedBySecondCall(elements, tuple(fills.values()), later)
+    yield Obligation(Code.KEEPS_STATE, message, analysis.last_write(changed[0]), analysis.facts.condition, symptom)

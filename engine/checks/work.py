@@ -8,11 +8,11 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, any_of, equal, reals, substitute
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.spec import Spec, SpecOutput
-from formalera.engine.prove.analysis import Analysis
 
 _VALUES = ("const", "literal", "infinity")
 Test = Callable[[MemoryAccess, Sequence[MemoryAccess]], bool]  # Of a write, given the reads of its launch.

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from formalera.domains.core.budget import OutOfTime
+from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Term, TermOp
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.polynomials import divide
 from formalera.domains.terms.printing import show
-from formalera.engine.checks.suspicion import Suspicion
+from formalera.engine.checks.symptoms import (
+    sites_of,
+)
 from formalera.engine.explain.ranges import DOWN, UP, Use, bound
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.interpret.memory import coordinates
+from formalera.engine.ir.obligations import Obligation
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import AccessRow
-from formalera.engine.prove.analysis import Analysis
-from formalera.engine.refute.witnesses.picture import sites_of
 
 Operation = Literal["load", "store", "atomic"]
 _OPERATIONS: dict[str, Operation] = {READ: "load", STORE: "store"}
@@ -35,60 +38,59 @@ class _Entry:
 
     tensor: Buffer
     uses: dict[tuple[Facts, Term, Term], MemoryAccess] = field(default_factory=dict)
-    suspicions: dict[object, None] = field(default_factory=dict)  # Their keys.
+    obligations: set[Hashable] = field(default_factory=set)  # Their keys.
     undermined: bool = False  # Its proof leans on something that was not proved.
 
 
-def _concerns(suspicion: Suspicion, access: MemoryAccess) -> bool:
-    if sites := sites_of(suspicion):
+def _concerns(obligation: Obligation, access: MemoryAccess) -> bool:
+    if sites := sites_of(obligation.symptom):
         return any(site.statement is access.site.statement for site in sites)
     # A wrong or missing output is the store's, not that of a load on its line.
-    return suspicion.location == access.site.location and not (
-        suspicion.kind == "COUNTEREXAMPLE" and access.kind == READ
+    return obligation.location == access.site.location and not (
+        obligation.code.kind == "COUNTEREXAMPLE" and access.kind == READ
     )
 
 
-class AccessTable:
-    def __init__(self) -> None:
-        self._entries: dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry] = {}
-
-    def enter(self, analysis: Analysis) -> None:
+def _entries(analyses: Iterable[Analysis]) -> dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry]:
+    entries: dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry] = {}
+    for analysis in (analysis for analysis in analyses if analysis.spec is None):
         accesses = [access for stage in analysis.accesses for access in stage if access.site.statement]
+        obligations = analysis.obligations
         # A false promise or a loop counter that overflows is a premise of the accesses around it.
-        undermined = any(
-            suspicion.kind == "UNSAFE" and sites_of(suspicion) and not any(_concerns(suspicion, a) for a in accesses)
-            for suspicion in analysis.suspicions
-        )
+        unsafe = (o for o in obligations if o.code.kind == "UNSAFE" and sites_of(o.symptom))
+        undermined = any(not any(_concerns(o, access) for access in accesses) for o in unsafe)
         for access in accesses:
             tensor = analysis.memory.buffers[access.buffer]
             key = access.site.location, _OPERATIONS.get(access.kind, "atomic"), access.name, tensor.sizes
-            entry = self._entries.setdefault(key, _Entry(tensor))
+            entry = entries.setdefault(key, _Entry(tensor))
             entry.uses.setdefault((analysis.facts, access.where, access.offset), access)
-            entry.suspicions.update({s.key: None for s in analysis.suspicions if _concerns(s, access)})
+            entry.obligations.update(o.key for o in obligations if _concerns(o, access))
             entry.undermined |= undermined
+    return entries
 
-    def include(self, other: AccessTable) -> None:
-        """Only what it suspects: the ranges stay those of this one's sizes."""
-        for key, entry in other._entries.items():
-            if own := self._entries.get(key):
-                own.suspicions.update(entry.suspicions)
-                own.undermined |= entry.undermined
 
-    def rows(self, domain: Term, faults: Mapping[object, int], *, complete: bool) -> tuple[AccessRow, ...]:
-        """`faults` gives each confirmed suspicion's fault, by its key. `complete`: every size and step was analysed."""
-        rows = []
-        for (location, operation, name, sizes), entry in self._entries.items():
-            found = tuple(sorted({position for key, position in faults.items() if key in entry.suspicions}))
-            safe = complete and not (entry.suspicions or entry.undermined)
-            indices = tuple(map(_expression, next(iter(entry.uses.values())).coordinates))
-            with suppress(OutOfTime):  # The verdict stands without the ranges.
-                indices = _ranges(Facts.of(domain), entry)
-            rows.append(AccessRow(location, operation, name, indices, tuple(map(_formula, sizes)), safe, found))
-        return tuple(rows)
+def access_rows(
+    usual: Iterable[Analysis], unusual: Iterable[Analysis], domain: Term, faults: Mapping[Hashable, int], complete: bool
+) -> tuple[AccessRow, ...]:
+    """Only without a spec. The ranges are those of the `usual` strides.
+
+    `faults` gives each confirmed obligation's fault, by its key. `complete`: every size and step was analysed.
+    """
+    rows, others = [], _entries(unusual)
+    for key, entry in _entries(usual).items():
+        (location, operation, name, sizes), other = key, others.get(key, entry)
+        entry.obligations |= other.obligations
+        found = tuple(sorted({faults[one] for one in entry.obligations if one in faults}))
+        safe = complete and not (entry.obligations or entry.undermined or other.undermined)
+        indices = tuple(map(_expression, next(iter(entry.uses.values())).coordinates))
+        with suppress(OutOfTime, PluginError):  # The verdict stands without the ranges.
+            indices = _ranges(Facts.of(domain), entry)
+        rows.append(AccessRow(location, operation, name, indices, tuple(map(_formula, sizes)), safe, found))
+    return tuple(rows)
 
 
 def _ranges(domain: Facts, entry: _Entry) -> tuple[str, ...]:
-    inside, tensor = not entry.suspicions, entry.tensor
+    inside, tensor = not entry.obligations, entry.tensor
     if inside and len(entry.uses) > _MOST_USES:
         return tuple(_span(ZERO, size - 1) for size in tensor.sizes)
     uses = []

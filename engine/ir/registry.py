@@ -9,6 +9,7 @@ from formalera.domains.rules.rule import Rule
 from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
+from formalera.engine.ir.obligations import Check
 from formalera.engine.ir.signature import Buffer
 
 
@@ -19,11 +20,12 @@ class Registry:
     domains: tuple[Domain[Any], ...] = ()
     theories: tuple[Theory, ...] = ()
     rules: tuple[Rule, ...] = ()
+    checks: tuple[Check[Any], ...] = ()
     trusted: frozenset[str] = frozenset()  # Names.
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(plugin.name for plugins in (self.domains, self.theories, self.rules) for plugin in plugins)
+        return tuple(p.name for plugins in (self.domains, self.theories, self.rules, self.checks) for p in plugins)
 
     @property
     def trusted_domains(self) -> tuple[Domain[Any], ...]:

@@ -1,31 +1,32 @@
-"""The loaded domains, and what they say over the analyses of one function. One that raises leaves a doubt."""
+"""Runs the loaded checks, and puts what they yield in the engine's terms. One that raises leaves it undecided."""
 
 from __future__ import annotations
 
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from formalera.domains.core.errors import PluginError, blaming
 from formalera.domains.core.primitives import Location, Register
+from formalera.domains.terms import all_of
 from formalera.domains.terms.printing import show
 from formalera.domains.values.domain import Domain
-from formalera.engine.checks.suspicion import Undecided
+from formalera.engine.checks.symptoms import Element, RejectedValue
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.launches import Launch
 from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.obligations import Check, CheckResult, Obligation, Undecided
 from formalera.engine.ir.registry import Registry
-from formalera.engine.ir.spec import Spec
-from formalera.engine.ir.verdict import Reading, Remark
-from formalera.engine.plugins import dump, findings
+from formalera.engine.ir.verdict import Code, Reading, Remark
+from formalera.engine.plugins.dump import built_in_columns, readings
+from formalera.engine.plugins.findings import Doubt, Note, Suspicion
 from formalera.engine.plugins.subjects import Subject
-from formalera.engine.plugins.trials import lead_for
-from formalera.engine.prove.analysis import Analysis
-from formalera.engine.refute.witnesses.search import SearchTask
 
+Report = Callable[[Iterable[CheckResult | Reading]], object]
 _NOT_THEIRS = (f"{Path(__file__).parents[2]}/", "<")
 _LIBRARIES = tuple({f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")})
 
@@ -39,77 +40,74 @@ def raised_at(error: BaseException) -> Location | None:
     return Location(frames[-1].filename, frames[-1].lineno or 0, frames[-1].line or "") if frames else None
 
 
-class PluginChecks:
-    def __init__(self, registry: Registry, spec: Spec | None, *, dumps: bool) -> None:
-        self.registry, self.domains, self.spec, self.dumps = registry, registry.domains, spec, dumps
-        self.readings: list[Reading] = []
-        self.doubts: list[Undecided] = []
-        self._labels: list[str] = []  # Of each analysis so far.
-        self._notes: dict[Remark, set[int]] = {}  # The analyses that have each.
+def undecided_by(error: PluginError, registry: Registry) -> Undecided:
+    if isinstance(cause := error.cause, Unsupported):
+        return Undecided(f"{error.name}: {cause.reason}", cause.location, Code.PLUGIN)
+    is_domain = any(domain.name == error.name for domain in registry.domains)
+    return Undecided(f"the {'domain' if is_domain else 'plug-in'} {error}", raised_at(cause), Code.PLUGIN)
 
-    def review(self, analysis: Analysis, *, sound: bool) -> list[SearchTask]:
-        """What is to be replayed. `sound` says that the engine found the outputs written, safely and in shape."""
-        subject, leads = Subject(analysis, self.spec, self.domains, sound=sound), []
-        self._labels.append(analysis.label)
-        solved = []
-        for domain in self.domains:
-            with self._blaming(domain):
-                for launch in subject.launches:
-                    launch.values(domain)
-                solved.append(domain)
-                for said in (said for check in domain.checks for said in check(subject) or ()):
-                    leads += self._heard(domain, said, analysis)
-        for stage, launch in subject._launches.items() if self.dumps else ():
-            columns = dump.built_in_columns(launch, analysis.memory.buffers)
-            columns |= {domain.name: partial(self._shown, domain, launch) for domain in solved}
-            step = analysis.stages[stage].step
-            parts = f"launch at line {step.location.line}", analysis.label, show(analysis.facts.condition)
-            self.readings += dump.readings(
-                launch, "; ".join(part for part in parts if part not in ("", "true")), columns
-            )
-        return leads
 
-    def _shown(self, domain: Domain[Any], launch: Launch, register: Register) -> str | None:
-        with self._blaming(domain):
+def check_loaded(analysis: Analysis, report: Report, *, dump: bool) -> None:
+    registry = analysis.registry
+    if not (registry.domains or registry.checks or dump):
+        return
+
+    @contextmanager
+    def guard(name: str) -> Iterator[None]:
+        try:
+            with blaming(name):
+                yield
+        except PluginError as error:
+            report([undecided_by(error, registry)])
+
+    def run(check: Check[Subject]) -> None:
+        for said in check.function(subject) or ():
+            if isinstance(result := _translated(check.name, said, analysis, guard), Obligation):
+                obligations.append(result)  # They are replayed outside the guard.
+            else:
+                report([result])
+
+    def shown(domain: Domain[Any], launch: Launch, register: Register) -> str | None:
+        with guard(domain.name):
             value = launch.value_of(domain, register)
             return None if domain.leq(domain.top, value) else str(domain.show(value))
         return None
 
-    def _heard(self, domain: Domain[Any], said: object, analysis: Analysis) -> list[SearchTask]:
-        match said:
-            case findings.Note():
-                remark = Remark(domain.name, said.message, said.location)
-                self._notes.setdefault(remark, set()).add(len(self._labels) - 1)
-            case findings.Doubt():
-                self.doubts.append(Undecided(f"{domain.name}: {said.message}", said.location))
-            case findings.Suspicion():
-                judged = partial(self._judged, domain, said.wrong)
-                return [lead_for(replace(said, message=f"{domain.name}: {said.message}", wrong=judged), analysis)]
-            case _:
-                raise TypeError(f"a check may yield a Note, a Doubt or a Suspicion, not {said!r}")
-        return []
+    subject, obligations, solved = Subject(analysis), list[Obligation](), []
+    for domain in registry.domains:
+        with guard(domain.name):
+            for launch in subject.launches:
+                launch.values(domain)
+            solved.append(domain)
+            for function in domain.checks:
+                run(Check(domain.name, function))
+    for check in registry.checks:
+        with guard(check.name):
+            run(check)
+    for stage, launch in subject._launches.items() if dump else ():
+        columns = built_in_columns(launch, analysis.memory.buffers)
+        columns |= {domain.name: partial(shown, domain, launch) for domain in solved}
+        line = analysis.stages[stage].step.location.line
+        parts = f"launch at line {line}", analysis.label, show(analysis.facts.condition)
+        report(readings(launch, "; ".join(part for part in parts if part not in ("", "true")), columns))
+    report(obligations)
 
-    def _judged(self, domain: Domain[Any], wrong: Callable[..., bool], *values: float | None) -> bool:
-        with self._blaming(domain):
-            return bool(wrong(*values))
+
+def _translated(name: str, said: object, analysis: Analysis, guard: Callable[[str], Any]) -> CheckResult:
+    if isinstance(said, Note):
+        return Remark(name, said.message, said.location)
+    if isinstance(said, Doubt):
+        return Undecided(f"{name}: {said.message}", said.location, Code.PLUGIN)
+    if not isinstance(said, Suspicion):
+        raise TypeError(f"a check may yield a Note, a Doubt or a Suspicion, not {said!r}")
+
+    def is_wrong(value: float, expected: float | None) -> bool:
+        with guard(name):
+            return bool(said.wrong(value, expected))
         return False
 
-    @contextmanager
-    def _blaming(self, domain: Domain[Any]) -> Iterator[None]:
-        try:
-            yield
-        except Unsupported as error:
-            self.doubts.append(Undecided(f"{domain.name}: {error.reason}", error.location))
-        except (Exception, SystemExit) as error:
-            reason = f"the domain `{domain.name}` raised {type(error).__name__}: {error}".removesuffix(": ")
-            self.doubts.append(Undecided(reason, raised_at(error)))
-
-    def remarks(self) -> tuple[Remark, ...]:
-        return tuple(replace(remark, only=self._only(having)) for remark, having in self._notes.items())
-
-    def _only(self, having: set[int]) -> str | None:
-        """The configs that have a note, unless all do."""
-        labels = dict.fromkeys(self._labels[n] for n in sorted(having))
-        at_some_sizes = any(label in labels for n, label in enumerate(self._labels) if n not in having)
-        configs = " | ".join(filter(None, labels)) if len(labels) < len(set(self._labels)) else ""
-        return ", ".join(filter(None, (configs, "at some sizes" * at_some_sizes))) or None
+    y, inputs = said.output, {(x.name, x.indices): value for x, value in said.inputs.items()}
+    where = all_of([analysis.facts.condition, said.where, *(tensor.inside for tensor in (y, *said.inputs))])
+    symptom = RejectedValue(Element(y.name, y._view, y.indices), y.expected, is_wrong, inputs)
+    message, at = f"{name}: {said.message}", said.location or y.location
+    return Obligation(Code.PLUGIN, message, at, where, symptom, about_values=True, indices=y.indices)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Block, Branch, Call, Location, Loop, Op, Statement, While
 from formalera.domains.terms import Term, substitute, var, within_box
-from formalera.domains.values.domain import Domain
-from formalera.engine.checks.observed import last_write
 from formalera.engine.checks.outputs import OutputElement
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.launches import Launch, Launches
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.spec import Spec
-from formalera.engine.prove.analysis import Analysis, memory_after
+from formalera.engine.prove.driver import memory_after
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +45,8 @@ class Output(Input):
 class Subject:
     """A check runs once for each of these, and together they cover all that the verdict is about."""
 
-    def __init__(self, analysis: Analysis, spec: Spec | None, loaded: Sequence[Domain[Any]], *, sound: bool) -> None:
-        self._analysis, self._spec, self._sound = analysis, spec, sound
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis, loaded = analysis, analysis.registry.domains
         self._launches = Launches(analysis.stages, analysis.accesses, analysis.facts, analysis.memory, loaded).by_stage
         self.facts = analysis.facts
         self.launches = tuple(self._launches.values())
@@ -61,16 +58,14 @@ class Subject:
     def outputs(self, rewrite: Callable[[Launch, Op], Op] | None = None) -> tuple[Output, ...]:
         """With `rewrite`, their values are those of kernels in which each operation is replaced by what it gives."""
         analysis, memory = self._analysis, self._analysis.memory
-        if not self._sound:
+        if not analysis.outputs_valid:
             raise Unsupported("the outputs cannot be checked until the rest is proved safe")
         if rewrite:
             programs = {n: _rewritten(one.program, partial(rewrite, one)) for n, one in self._launches.items()}
             memory = memory_after(analysis, programs)
-        outputs, views = [], analysis.plan.outputs
-        results = self._spec.results(analysis.plan) if self._spec else ((view, None) for view in views)
-        for position, (view, wanted) in enumerate(results):
-            name = wanted.name if wanted else "output" if len(views) == 1 else f"output{position}"
-            r = OutputElement(self.facts, memory, view, name, last_write(analysis, view.buffer))
+        outputs = []
+        for name, view, wanted in analysis.outputs():
+            r = OutputElement(self.facts, memory, view, name, analysis.last_write(view.buffer))
             renamed = dict(zip(wanted.indices, r.indices, strict=True)) if wanted else {}
             expected = substitute(wanted.evaluated, renamed) if wanted else None
             outputs.append(Output(name, r.dtype, view.sizes, r.indices, r.value, expected, r.suspect, view))

@@ -5,17 +5,15 @@ No input is known to take a given path, so the paths can prove a function, but r
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from formalera.engine.checks.contract import check_results
-from formalera.engine.checks.suspicion import Suspicion, Undecided
-from formalera.engine.ir.compiler import Compiler
+from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.plan import Halt, Plan
-from formalera.engine.ir.registry import Registry
-from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
-from formalera.engine.prove.analysis import Analysis, analyses
+from formalera.engine.prove.results import first_undecided
+
+Analyser = Callable[..., Iterator[Analysis]]  # `analyses`, with all but the Plan given.
 
 
 def _is_deliberate(halt: Halt) -> bool:
@@ -33,34 +31,21 @@ def _unless_rejected(path: Plan, spec: Spec | None) -> Plan:
     return replace(path, halt=None, assumptions=(*path.assumptions, f"some values make it raise: `{at.text}`"))
 
 
-def _doubt(analysis: Analysis, spec: Spec | None) -> Undecided | None:
-    if halt := analysis.plan.halt:
-        return Undecided(halt.message, halt.location)
-    if analysis.stopped:
-        return analysis.stopped
-    notes = analysis.suspicions or check_results(analysis, spec)
-    return next((note.doubt for note in notes if isinstance(note, Suspicion)), None)
-
-
-def along_paths(
-    plan: Plan, signature: Signature, spec: Spec | None, compiler: Compiler, registry: Registry
-) -> Iterator[Analysis]:
+def along_paths(plan: Plan, spec: Spec | None, analyse: Analyser) -> Iterator[Analysis]:
     """Those of the Plan's paths if all are proved, and otherwise its own, which end where it first reads."""
     halts = [path.halt for path in plan.paths if path.halt and path.halt.kind == "contract"]
     if halts and len(halts) == len(plan.paths):  # At these sizes, no values make it return.
         furthest = max(halts, key=lambda halt: (not _is_deliberate(halt), halt.location.line if halt.location else 0))
-        yield from analyses(replace(plan, halt=furthest), signature, compiler, registry)
+        yield from analyse(replace(plan, halt=furthest))
         return
     proved: list[Analysis] = []
     for path in plan.paths:
-        for analysis in analyses(
-            replace(_unless_rejected(path, spec), region=plan.region & path.region), signature, compiler, registry
-        ):
-            if doubt := _doubt(analysis, spec):
+        for analysis in analyse(replace(_unless_rejected(path, spec), region=plan.region & path.region)):
+            if doubt := first_undecided(analysis):
                 assert plan.halt is not None
                 reason = f"host code reads a tensor's values at {plan.halt.location}, and after that: {doubt.reason}"
                 halt = replace(plan.halt, message=reason, location=doubt.location or plan.halt.location)
-                yield from analyses(replace(plan, halt=halt), signature, compiler, registry)
+                yield from analyse(replace(plan, halt=halt))
                 return
-            proved.append(analysis)
-    yield from proved or analyses(plan, signature, compiler, registry)
+            proved.append(replace(analysis, reachable=False))
+    yield from proved or analyse(plan)

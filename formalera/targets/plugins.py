@@ -21,6 +21,7 @@ from formalera.domains.values.domain import Domain
 from formalera.domains.values.formats import FORMATS
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.symbolic import SYMBOLIC
+from formalera.engine.ir.obligations import Check
 from formalera.engine.ir.registry import Registry
 from formalera.engine.plugins.checks import raised_at
 from formalera.engine.system.encoding import encoding_hint
@@ -30,13 +31,13 @@ from formalera.targets.options import Options
 GROUP = "formalera.domains"
 _NAN = "formalera.extend.nan"  # For `--nan`. It loads as any other does.
 
-Plugin = Domain[Any] | Theory | Rule
-KINDS = {"domains": Domain, "theories": Theory, "rules": Rule}  # By the field of a Registry that holds them.
+Plugin = Domain[Any] | Theory | Rule | Check[Any]
+# By the field of a Registry that holds them.
+KINDS: dict[str, type[Plugin]] = {"domains": Domain, "theories": Theory, "rules": Rule, "checks": Check}
 _CLASSES = tuple(KINDS.values())
 _ANY_KIND = "formalera.extend." + " or ".join(", ".join(kind.__name__ for kind in _CLASSES).rsplit(", ", 1))
-_BUILT_IN: dict[str, Plugin] = {
-    plugin.name: plugin for plugin in (FORMATS, INTERVALS, SYMBOLIC, *theories.BUILT_IN.values())
-}
+_OWN: tuple[Plugin, ...] = (FORMATS, INTERVALS, SYMBOLIC, *theories.BUILT_IN.values())
+_BUILT_IN = {plugin.name: plugin for plugin in _OWN}
 
 
 def registries(run: Options, requests: Sequence[Options]) -> list[Registry]:

@@ -14,6 +14,7 @@ from typing import Any
 import z3
 
 from formalera.domains import proof_log
+from formalera.domains.core.budget import spend
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Sort, Term, TermOp
@@ -23,6 +24,7 @@ from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 
 _RESOURCE_LIMIT = 2_000_000  # Counts steps, not seconds, so a verdict does not depend on the machine.
+_RESOURCES_PER_STEP = 100  # Of a work limit.
 _BACKSTOP_MS = 10_000  # Z3 does not count its work on algebraic numbers.
 _MAX_EXPONENT = 16
 
@@ -142,6 +144,7 @@ def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[boo
             translation.axioms.append(translation(lemma))
     solver.add(*translation.axioms)
     outcome = solver.check()
+    spend(solver.statistics().get_key_value("rlimit count") // _RESOURCES_PER_STEP)
     proof_log.step("", facts.conditions, condition, FALSE if outcome == z3.unsat else condition, "z3")
     if outcome != z3.sat:
         return outcome == z3.unsat, {}

@@ -1,10 +1,11 @@
-"""The line at which a kernel first parts from its spec, on a witness. It names a suspect, and decides nothing."""
+"""The line at which a kernel first departs from its spec, on a witness. It names a suspect, and decides nothing."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,13 +25,20 @@ from formalera.domains.core.primitives import (
     statements,
 )
 from formalera.domains.terms import Sort, Term, TermOp
+from formalera.domains.terms.evaluate import NotEvaluable
+from formalera.engine.checks.symptoms import (
+    Element,
+    RoundingLoss,
+    WrongValue,
+)
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import Symptom
 from formalera.engine.ir.plan import Compute
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.tiles import Array
-from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.calls import ConcreteCall, ReplayProgram, SeenFault
-from formalera.engine.refute.witnesses.elements import Element
-from formalera.engine.refute.witnesses.rounding import TOLERANCE, ErrorBaseline
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
+from formalera.engine.refute.witnesses.elements import expected
+from formalera.engine.refute.witnesses.rounding import TOLERANCE
 
 Edges = Mapping[Hashable, Sequence[Hashable]]  # Between registers and the names of buffers.
 _MOST_LANES = 1 << 23
@@ -59,10 +67,10 @@ def _flows(statement: Statement) -> Iterator[tuple[Hashable, Hashable]]:
                 yield from zip(statement.results, leaving.values, strict=False)
 
 
-def _edges(setting: ReplayProgram) -> tuple[Edges, Edges]:
+def _edges(analysis: Analysis) -> tuple[Edges, Edges]:
     """To the sources of each value, and to its uses."""
     sources, uses = defaultdict[Hashable, list[Hashable]](list), defaultdict[Hashable, list[Hashable]](list)
-    for stage in setting.stages:
+    for stage in analysis.stages:
         flows = [flow for statement in statements(stage.program or ()) for flow in _flows(statement)]
         if isinstance(stage.step, Compute):
             flows = [(stage.step.target.buffer, source.buffer) for source in stage.step.sources]
@@ -82,16 +90,14 @@ def _reached(edges: Edges, starts: Iterable[Hashable]) -> set[Hashable]:
     return found
 
 
-def _between(element: Element, scene: ConcreteCall) -> set[Hashable]:
-    sources, uses = _edges(scene.setting)
-    return _reached(sources, [element.view.buffer]) & _reached(uses, scene.inputs.tensors)
+def _between(element: Element, call: ConcreteCall) -> set[Hashable]:
+    sources, uses = _edges(call.analysis)
+    return _reached(sources, [element.view.buffer]) & _reached(uses, call.inputs.tensors)
 
 
-def _history(
-    element: Element, at: Sequence[int], scene: ConcreteCall, arithmetic: Arithmetic
-) -> list[tuple[Op, Array]]:
+def _history(element: Element, at: Sequence[int], call: ConcreteCall, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
     """The floats between the inputs and an element, in the order in which they were computed."""
-    between, room = _between(element, scene), _MOST_LANES
+    between, room = _between(element, call), _MOST_LANES
     history: list[tuple[Op, Array]] = []
 
     def watch(op: Op, values: Array) -> None:
@@ -99,7 +105,7 @@ def _history(
         if op.result in between and op.primitive not in _MOVES and (room := room - values.size) >= 0:
             history.append((op, values))
 
-    scene.replay(arithmetic, watch=watch).read(element.view, np.ix_(*([i] for i in at)))
+    call.replay(arithmetic, watch=watch).read(element.view, np.ix_(*([i] for i in at)))
     if room < 0:
         raise Inconclusive("there are too many values to compare")
     return history
@@ -118,7 +124,7 @@ def _shares_a_value(ours: Array, theirs: Array, tolerance: float) -> bool:
     return bool(np.any(below < above))
 
 
-def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: ConcreteCall) -> tuple[Array, Array]:
+def _values_in_spec(element: Element, formula: Term, at: Sequence[int], call: ConcreteCall) -> tuple[Array, Array]:
     """What the spec reads for one element, and what else it computes. Both are sorted."""
     found: dict[bool, list[Array]] = {True: [np.empty(0)], False: [np.empty(0)]}
 
@@ -127,14 +133,14 @@ def _values_in_spec(element: Element, formula: Term, at: Sequence[int], scene: C
             found[term.op is TermOp.READ].append(_fingerprints(value))
         return value
 
-    element.expected(formula, scene, np.ix_(*([i] for i in at)), tap=collect)
+    expected(element, formula, call, np.ix_(*([i] for i in at)), tap=collect)
     reads = np.unique(np.concatenate(found[True]))
     return reads, np.setdiff1d(np.concatenate(found[False]), reads)
 
 
-def _chooser(op: Op, setting: ReplayProgram) -> Op:
+def _chooser(op: Op, analysis: Analysis) -> Op:
     """A reduction of the right values has the wrong lanes, and they were chosen where its operand was masked."""
-    makers, source = {maker.result: maker for maker in search_hints.operations(setting)}, op
+    makers, source = {maker.result: maker for maker in analysis.operations()}, op
     while source.primitive in _MOVES | {Primitive.CAST} or source is op:
         if op.primitive is not Primitive.FOLD or source.operands[0] not in makers:
             return op
@@ -142,39 +148,39 @@ def _chooser(op: Op, setting: ReplayProgram) -> Op:
     return source if source.primitive in (Primitive.SELECT, Primitive.LOAD) else op
 
 
-def _idle_loop(setting: ReplayProgram, between: Set[Hashable], ran: Set[Op]) -> Location | None:
+def _idle_loop(analysis: Analysis, between: Set[Hashable], ran: Set[Op]) -> Location | None:
     """One that the element depends on, and that computed nothing."""
-    every = (statement for stage in setting.stages for statement in statements(stage.program or ()))
+    every = (statement for stage in analysis.stages for statement in statements(stage.program or ()))
     loops = (s for s in every if isinstance(s, Loop | While) and any(c.final in between for c in s.carried))
     return next((loop.location for loop in loops if ran.isdisjoint(statements(loop.body))), None)
 
 
-def from_spec(element: Element, formula: Term, scene: ConcreteCall, seen: SeenFault) -> Location | None:
-    """The earliest value that is none of the spec's for this element, and leads to none. Or the first NaN."""
+def _from_spec(element: Element, formula: Term, call: ConcreteCall, seen: SeenFault) -> Location | None:
+    """The earliest value that is none of the spec's for this element, and tasks to none. Or the first NaN."""
     if seen.element is None:
         return None
-    scene = scene.redrawn(replace(scene.pattern, distinct=not scene.overrides and scene.pattern.is_random))
-    history, setting = _history(element, seen.element, scene, Arithmetic()), scene.setting
+    call = call.redrawn(replace(call.pattern, distinct=not call.overrides and call.pattern.is_random))
+    history, analysis = _history(element, seen.element, call, Arithmetic()), call.analysis
     if math.isnan(seen.gap):
         return next((op.location for op, values in history if np.isnan(values).any()), None)
-    reads, computed = _values_in_spec(element, formula, seen.element, scene)
+    reads, computed = _values_in_spec(element, formula, seen.element, call)
     tolerance = min(_LITERAL_ERROR, seen.gap / 64)
     prints = [(op, _fingerprints(values)) for op, values in history]
     right = {op.result for op, ours in prints if _shares_a_value(ours, computed, tolerance)}
     # To equal an input shows nothing about what came before: a weight may have been 1.
-    cleared = _reached(_edges(setting)[0], right)
+    cleared = _reached(_edges(analysis)[0], right)
     cleared |= {op.result for op, ours in prints if op.result not in cleared and _shares_a_value(ours, reads, 1e-15)}
     if blamed := next((op for op, _ in history if op.result not in cleared), None):
-        return _chooser(blamed, setting).location
-    return _idle_loop(setting, _between(element, scene), {op for op, _ in history})
+        return _chooser(blamed, analysis).location
+    return _idle_loop(analysis, _between(element, call), {op for op, _ in history})
 
 
-def from_reals(yardstick: ErrorBaseline, scene: ConcreteCall, seen: SeenFault) -> Location | None:
+def _from_reals(loss: RoundingLoss, call: ConcreteCall, seen: SeenFault) -> Location | None:
     """The earliest value that rounding has spoilt."""
     if seen.element is None:
         return None
-    machine = Arithmetic(machine=True, spared=yardstick.spared)
-    runs = (_history(yardstick.element, seen.element, scene, arithmetic) for arithmetic in (machine, Arithmetic()))
+    machine = Arithmetic(machine=True, spared=loss.spared)
+    runs = (_history(loss.element, seen.element, call, arithmetic) for arithmetic in (machine, Arithmetic()))
     for (op, ours), (same, exact) in zip(*runs, strict=False):
         if op is not same:
             break
@@ -184,4 +190,13 @@ def from_reals(yardstick: ErrorBaseline, scene: ConcreteCall, seen: SeenFault) -
         if np.any(np.isfinite(exact) & ~(error <= TOLERANCE * scale)) or np.any(overflows & (exact > 0)):
             location: Location = op.location
             return location
+    return None
+
+
+def first_wrong_line(symptom: Symptom | None, call: ConcreteCall, seen: SeenFault) -> Location | None:
+    with suppress(Inconclusive, NotEvaluable):
+        if isinstance(symptom, WrongValue):
+            return _from_spec(symptom.element, symptom.formula, call, seen)
+        if type(symptom) is RoundingLoss:  # A narrow format names its own line.
+            return _from_reals(symptom, call, seen)
     return None

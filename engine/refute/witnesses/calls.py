@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -12,29 +12,17 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, const, substitute
 from formalera.domains.values.symbolic import PROGRAMS
-from formalera.engine.interpret.events import READ, MemoryAccess
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.interpret.events import READ
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
-from formalera.engine.ir.signature import Buffer, Signature
-from formalera.engine.ir.stage import Stage
-from formalera.engine.ir.verdict import Circumstances
+from formalera.engine.ir.signature import Signature
 from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay
 from formalera.engine.refute.replay.memory import OPERATIONS
 from formalera.engine.refute.replay.program import Watch
 
+Overrides = Mapping[tuple[str, tuple[int, ...]], float | int]
 _MAX_WRITERS = 4096
 _SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in operations.
-
-
-@dataclass(frozen=True, slots=True)
-class ReplayProgram:
-    """What a replay runs."""
-
-    signature: Signature
-    buffers: Mapping[str, Buffer]
-    stages: tuple[Stage, ...]
-    accesses: tuple[tuple[MemoryAccess, ...], ...]  # Of each stage that was analysed.
-    circumstances: Circumstances = field(default_factory=Circumstances)
-    registry: Registry = BUILT_IN_ONLY  # It has the theories that the inputs must satisfy.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,18 +30,35 @@ class SeenFault:
     """What a replay showed."""
 
     text: str
-    suspect: Location | None = None  # If it is not the suspicion's.
+    suspect: Location | None = None  # If it is not the obligation's.
     element: tuple[int, ...] | None = None  # Of an output that has a wrong value,
     gap: float = 0.0  # and its relative error.
 
 
+def planted_inputs(
+    signature: Signature,
+    sizes: Mapping[Term, int],
+    pattern: Pattern,
+    overrides: Overrides,
+    registry: Registry = BUILT_IN_ONLY,
+) -> Inputs:
+    """Here a float may also be set to NaN or an infinity. Its declared range speaks of the finite values."""
+    floats = {tensor.name for tensor in signature.tensors if tensor.dtype.is_float}
+    odd = {key: value for key, value in overrides.items() if key[0] in floats and not math.isfinite(value)}
+    finite = {key: value for key, value in overrides.items() if key not in odd}
+    inputs = Inputs(signature, sizes, pattern, finite, registry)
+    for (name, index), value in odd.items():
+        inputs.tensors[name].fixed[index] = value
+    return inputs
+
+
 @dataclass(frozen=True)
 class ConcreteCall:
-    setting: ReplayProgram
+    analysis: Analysis
     point: Mapping[Term, int]  # The sizes, and the program or element to look at.
     pattern: Pattern
-    overrides: Mapping[tuple[str, tuple[int, ...]], float | int] = field(default_factory=dict)
-    brief: bool = False  # The fault is already confirmed: this scene only asks whether it shows here too.
+    overrides: Overrides = field(default_factory=dict)
+    brief: bool = False  # The fault is already confirmed: this call only asks whether it shows here too.
     effort: int = OPERATIONS  # That one replay may spend.
     _replays: list[Replay] = field(default_factory=list, repr=False)
     _spent: list[int] = field(default_factory=list, repr=False)
@@ -61,18 +66,27 @@ class ConcreteCall:
 
     @cached_property
     def sizes(self) -> dict[Term, int]:
-        return {size: self.point[size] for size in self.setting.signature.sizes}
+        return {size: self.point[size] for size in self.analysis.signature.sizes}
 
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(self.setting.signature, self.sizes, self.pattern, self.overrides, self.setting.registry)
+        return planted_inputs(self.analysis.signature, self.sizes, self.pattern, self.overrides, self.analysis.registry)
 
     def redrawn(self, pattern: Pattern) -> ConcreteCall:
-        """With other inputs. Its replays count as this scene's."""
+        """With other inputs. Its replays count as this call's."""
         return replace(self, pattern=pattern)
 
+    def running(self, order: Sequence[int]) -> ConcreteCall:
+        """With these stages in this order. Its replays count as this call's."""
+        stages, accesses = self.analysis.stages, self.analysis.accesses
+        analysis = replace(
+            self.analysis, stages=tuple(stages[n] for n in order), accesses=tuple(accesses[n] for n in order)
+        )
+        keeps_numbers = all(new == old for new, old in enumerate(order))
+        return replace(self, analysis=analysis, _writers=self._writers if keeps_numbers else {})
+
     def replay(self, arithmetic: Arithmetic | None = None, watch: Watch | None = None) -> Replay:
-        buffers, stages = self.setting.buffers, self.setting.stages[: len(self.setting.accesses)]
+        buffers, stages = self.analysis.memory.buffers, self.analysis.stages[: len(self.analysis.accesses)]
         arithmetic = arithmetic or Arithmetic()
         self._replays.append(Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch))
         return self._replays[-1]
@@ -81,7 +95,7 @@ class ConcreteCall:
         self._spent.append(operations)
 
     def settle(self) -> int:
-        """Lets go of the replays so far, and says what the scene has cost, in operations on a small tile."""
+        """Lets go of the replays so far, and says what the call has cost, in operations on a small tile."""
         cost = sum(_SETTING_UP + replay.spent for replay in self._replays) + _QUERY * len(self._writers)
         self._replays.clear()
         return cost + sum(self._spent)
@@ -95,7 +109,7 @@ class ConcreteCall:
     def _find_writers(self, stage: int, buffer: str, lo: int, hi: int) -> list[Pid] | None:
         sizes = {size: const(value) for size, value in self.sizes.items()}
         found: list[Pid] = []
-        for write in self.setting.accesses[stage]:
+        for write in self.analysis.accesses[stage]:
             if write.buffer == buffer and write.kind != READ:
                 facts = Facts.of(substitute(write.where & (write.offset >= lo) & (write.offset <= hi), sizes))
                 spans = [facts.bounds(p if p in write.programs else const(0)) for p in PROGRAMS]

@@ -8,85 +8,89 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from formalera.domains.core.budget import OutOfTime
+from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms.evaluate import NotEvaluable
 from formalera.engine.ir.placement import is_placement
-from formalera.engine.ir.verdict import Draw, Fault, Witness
-from formalera.engine.refute.replay import Inconclusive
+from formalera.engine.ir.verdict import Code, Draw, Fault, Witness
 from formalera.engine.refute.witnesses import failing_sizes
+from formalera.engine.refute.witnesses.blame import first_wrong_line
 from formalera.engine.refute.witnesses.picture import picture, programs_of
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
 _BUDGET, _LEAST_BUDGET = 100_000, 4_000
+# The compiler says nothing of the sizes that were not compiled.
+_SHOWN_BY_COMPILER = (Code.CANNOT_LAUNCH, Code.RACE_BETWEEN_WARPS, Code.RACE_WITH_PREFETCH)
 _MAX_MISSES = 24  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
 
 
 @dataclass
 class FaultEvidence:
-    """All the suspicions of one fault, in every region and config, and the evidence for them."""
+    """All the obligations of one fault, in every region and config, and the evidence for them."""
 
-    leads: list[SearchTask] = field(default_factory=list)
+    tasks: list[SearchTask] = field(default_factory=list)
     found: dict[str, tuple[SearchTask, Evidence]] = field(default_factory=dict)  # The least, by config.
     configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
     misses: int = 0
 
-    def pursue(self, lead: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
-        """Whether this fault is now confirmed for the lead's config. `known` is evidence at any sizes.
+    def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
+        """Whether this fault is now confirmed for the task's config. `known` is evidence at any sizes.
 
-        A lead is first pursued near its least sizes, and only after that `far` from them.
+        A task is first searched near its least sizes, and only after that `far` from them.
         """
-        self.leads += [] if far else [lead]
-        best = self.found.get(lead.label)
+        self.tasks += [] if far else [task]
+        self._improve(task, known, far)
+        if confirmed := task.label in self.found:
+            self.configs.update(dict.fromkeys(task.analysis.labels))
+        return confirmed
+
+    def _improve(self, task: SearchTask, known: Evidence | None, far: bool) -> None:
+        best = self.found.get(task.label)
         if known and not best:
-            self.found[lead.label] = lead, known
+            self.found[task.label] = task, known
         elif self.misses >= _MAX_MISSES:
-            return lead.label in self.found
-        floor = tuple(Facts.of(lead.condition).box.bounds(size).lo for size in lead.sizes)
-        least = None if best and floor >= best[1].sizes else lead.point()
-        if least is not None and (best is None or tuple(least[size] for size in lead.sizes) < best[1].sizes):
+            return
+        floor = tuple(Facts.of(task.condition).box.bounds(size).lo for size in task.sizes)
+        least = None if best and floor >= best[1].sizes else task.point()
+        if least is not None and (best is None or tuple(least[size] for size in task.sizes) < best[1].sizes):
             # Each search that found nothing makes the next less likely to, and a smaller witness is a luxury.
-            lead.budget.left = _LEAST_BUDGET if best else max(_LEAST_BUDGET, _BUDGET >> self.misses // 2)
+            task.budget.left = _LEAST_BUDGET if best else max(_LEAST_BUDGET, _BUDGET >> self.misses // 2)
             if known:
-                lead.budget.left //= 5
-                evidence: Evidence | None = lead.at(least) or lead.shrunk(known, least)
+                task.budget.left //= 5
+                evidence: Evidence | None = task.at(least) or task.shrunk(known, least)
             else:
-                evidence = lead.anywhere(least) if far else lead.nearby(least)
-            lead.budget.left = _LEAST_BUDGET
+                evidence = task.anywhere(least) if far else task.nearby(least)
+            task.budget.left = _LEAST_BUDGET
             self.misses += evidence is None
             if evidence and (best is None or evidence.sizes < best[1].sizes):
-                self.found[lead.label] = lead, evidence
-        return lead.label in self.found
+                self.found[task.label] = task, evidence
 
     def fault(self, sweep: bool = True) -> Fault:
-        lead, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
-        suspicion, witnesses = lead.suspicion, (_witness("minimal", lead, minimal),)
-        suspect = minimal.seen.suspect or suspicion.location
+        task, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
+        obligation, witnesses = task.obligation, (_witness("minimal", task, minimal),)
+        suspect = minimal.seen.suspect or obligation.location
+        code, configs = obligation.code, tuple(self.configs)
         fault = Fault(
-            suspicion.kind,
-            suspicion.message,
-            suspect,
-            witnesses,
-            configs=tuple(self.configs),
-            notes=suspicion.notes,
-            code=suspicion.code,
+            code.kind, obligation.message, suspect, witnesses, configs=configs, notes=obligation.notes, code=code
         )
-        if suspicion.kind == "CONTRACT" or suspicion.compiled:
+        if obligation.code.kind == "CONTRACT" or obligation.code in _SHOWN_BY_COMPILER:
             return fault
-        if any(map(is_placement, lead.sizes)):
-            return replace(fault, location=_parting(lead, minimal) or suspect, only_when=failing_sizes.as_usual(lead))
-        with suppress(OutOfTime):  # The fault stands without the rest.
-            leads = [other for other in self.leads if other.label in self.found]
-            attempts = ((other, failing_sizes.typical(other, minimal)) for other in (lead, *leads[:4]))
-            shown, typical = next((pair for pair in attempts if pair[1]), (lead, None))
+        if any(map(is_placement, task.sizes)):
+            return replace(fault, location=_suspect(task, minimal) or suspect, only_when=failing_sizes.as_usual(task))
+        with suppress(OutOfTime, PluginError):  # The fault stands without the rest.
+            tasks = [other for other in self.tasks if other.label in self.found]
+            attempts = ((other, failing_sizes.typical(other, minimal)) for other in (task, *tasks[:4]))
+            shown, typical = next((pair for pair in attempts if pair[1]), (task, None))
             if typical:
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
-            fault = replace(fault, location=_parting(shown, typical or minimal) or suspect)
-            sweep = sweep and not str(lead.setting.circumstances)  # Then the sizes alone do not decide it.
-            if sweep and suspicion.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
-                swept = list(failing_sizes.sweeps(leads, typical or minimal))
+            fault = replace(fault, location=_suspect(shown, typical or minimal) or suspect)
+            sweep = sweep and not str(task.analysis.plan.circumstances)  # Then the sizes alone do not decide it.
+            if (
+                sweep and obligation.code.kind != "PRECISION"
+            ):  # A loss shows by chance, so sizes without one are not right.
+                swept = list(failing_sizes.sweeps(tasks, typical or minimal))
                 others = [evidence for _, evidence in self.found.values()]
-                condition, proved = failing_sizes.only_when(leads, minimal, typical or minimal, swept, others)
+                condition, proved = failing_sizes.only_when(tasks, minimal, typical or minimal, swept, others)
                 notes = (*fault.notes, *map(str, swept))
                 fault = replace(fault, only_when=condition, only_when_proved=proved, notes=notes)
         return fault
@@ -95,7 +99,7 @@ class FaultEvidence:
 def distinct(faults: Sequence[Fault]) -> tuple[tuple[Fault, ...], list[int]]:
     """One for each that a reader can tell apart, and which of those each has become.
 
-    Suspicions of different lines come to the same finding once their witnesses name the same suspect.
+    Obligations of different lines come to the same finding once their witnesses name the same suspect.
     """
     keys = [(f.kind, f.message, f.location and (f.location.file, f.location.line)) for f in faults]
     order = list(dict.fromkeys(keys))
@@ -111,23 +115,19 @@ def _merged(faults: Sequence[Fault]) -> Fault:
     return replace(least, configs=configs, only_when=None, only_when_proved=False)
 
 
-def _parting(lead: SearchTask, evidence: Evidence) -> Location | None:
-    with suppress(Inconclusive, NotEvaluable):
-        return lead.suspicion.locate(evidence.scene, evidence.seen) if lead.suspicion.locate else None
-    return None
+def _suspect(task: SearchTask, evidence: Evidence) -> Location | None:
+    return first_wrong_line(task.obligation.symptom, evidence.call, evidence.seen)
 
 
-def _witness(label: Literal["minimal", "typical"], lead: SearchTask, evidence: Evidence) -> Witness:
-    scene = evidence.scene
-    chosen = [f"{name}[{', '.join(map(str, at))}] = {value:g}" for (name, at), value in scene.overrides.items()]
-    sizes = {size.data: value for size, value in scene.sizes.items()}
-    pattern, drawn = scene.pattern, None
-    with suppress(OutOfTime):
-        drawn = picture(lead.suspicion, scene)
-    draw = Draw(
-        pattern.shape, pattern.scale, pattern.factors, pattern.seed, {**scene.overrides, **scene.inputs.listed()}
-    )
+def _witness(label: Literal["minimal", "typical"], task: SearchTask, evidence: Evidence) -> Witness:
+    call = evidence.call
+    chosen = [f"{name}[{', '.join(map(str, at))}] = {value:g}" for (name, at), value in call.overrides.items()]
+    sizes = {size.data: value for size, value in call.sizes.items()}
+    pattern, drawn = call.pattern, None
+    with suppress(OutOfTime, PluginError):
+        drawn = picture(task.obligation, call)
+    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, {**call.overrides, **call.inputs.listed()})
     inputs = ", ".join([pattern.description, *chosen])
     extreme = evidence.hinted or not pattern.is_ordinary
-    witness = Witness(label, sizes, evidence.seen.text, inputs, draw, lead.label, programs_of(scene), drawn, extreme)
-    return replace(witness, circumstances=lead.setting.circumstances)
+    witness = Witness(label, sizes, evidence.seen.text, inputs, draw, task.label, programs_of(call), drawn, extreme)
+    return replace(witness, circumstances=task.analysis.plan.circumstances)

@@ -14,7 +14,6 @@ from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.placement import freedoms
 from formalera.engine.refute.replay import PATTERNS
-from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.search import Evidence, Point, SearchBudget, SearchTask
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
@@ -25,12 +24,12 @@ _MOST_TILES = 4
 _SWEPT = {True: 64, False: 16}  # Values in all, by whether it is about values. Else the proof has said more.
 
 
-def typical(lead: SearchTask, minimal: Evidence) -> Evidence | None:
-    lead = replace(lead, budget=SearchBudget(_TYPICAL_EFFORT, _TYPICAL_EFFORT))
-    point = lead.grown(minimal.scene.point, lead.sizes, _TYPICAL)
-    if point is None or all(point[size] == value for size, value in minimal.scene.sizes.items()):
+def typical(task: SearchTask, minimal: Evidence) -> Evidence | None:
+    task = replace(task, budget=SearchBudget(_TYPICAL_EFFORT, _TYPICAL_EFFORT))
+    point = task.grown(minimal.call.point, task.sizes, _TYPICAL)
+    if point is None or all(point[size] == value for size, value in minimal.call.sizes.items()):
         return None
-    return lead.attempt(point, replace(PATTERNS[0], seed=1)) or lead.like(minimal, point)
+    return task.attempt(point, replace(PATTERNS[0], seed=1)) or task.like(minimal, point)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,44 +48,44 @@ class Sweep:
         return f"swept {span}: {len(self.wrong) - wrong} correct, {wrong} wrong"
 
 
-def _point_with(lead: SearchTask, sizes: Point, earlier: list[Point]) -> Point | None:
-    """A point of the lead at these sizes. Most stay put or move in step with a size, which saves a search."""
-    box = Facts.of(lead.condition).box
+def _point_with(task: SearchTask, sizes: Point, earlier: list[Point]) -> Point | None:
+    """A point of the task at these sizes. Most stay put or move in step with a size, which saves a search."""
+    box = Facts.of(task.condition).box
     if not all((span := box.bounds(size)).lo <= value <= span.hi for size, value in sizes.items()):
         return None
     trend = [{v: 2 * n - earlier[-2].get(v, n) for v, n in earlier[-1].items()}] if len(earlier) > 1 else []
-    for guess in [earlier[-1], *trend] if lead.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}) else ():
+    for guess in [earlier[-1], *trend] if task.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}) else ():
         with suppress(NotEvaluable):
-            if lead.condition.free <= guess.keys() and evaluate(lead.condition, {**guess, **sizes}):
+            if task.condition.free <= guess.keys() and evaluate(task.condition, {**guess, **sizes}):
                 return {**guess, **sizes}
-    fixed = substitute(lead.condition, {size: const(value) for size, value in sizes.items()})
-    lead.budget.left -= 0 if fixed is FALSE else _SEARCH
-    return None if fixed is FALSE else lead.point(_sizes_at(sizes))
+    fixed = substitute(task.condition, {size: const(value) for size, value in sizes.items()})
+    task.budget.left -= 0 if fixed is FALSE else _SEARCH
+    return None if fixed is FALSE else task.point(_sizes_at(sizes))
 
 
-def _shows(lead: SearchTask, witness: Evidence, point: Point, *, try_everything: bool) -> bool:
+def _shows(task: SearchTask, witness: Evidence, point: Point, *, try_everything: bool) -> bool:
     return bool(
-        lead.attempt(point, witness.scene.pattern, witness.hinted, brief=True)
-        or (lead.at(point) if try_everything else lead.like(witness, point))
+        task.attempt(point, witness.call.pattern, witness.hinted, brief=True)
+        or (task.at(point) if try_everything else task.like(witness, point))
     )
 
 
-def sweeps(leads: Sequence[SearchTask], witness: Evidence) -> Iterator[Sweep]:
-    scene = witness.scene
-    for size in scene.sizes:
-        share = _SWEEP_BUDGET // len(scene.sizes) if len(scene.sizes) > 1 else 6 * _SWEEP_BUDGET
+def sweeps(tasks: Sequence[SearchTask], witness: Evidence) -> Iterator[Sweep]:
+    call = witness.call
+    for size in call.sizes:
+        share = _SWEEP_BUDGET // len(call.sizes) if len(call.sizes) > 1 else 6 * _SWEEP_BUDGET
         budget = SearchBudget(share, effort=share)
-        leads = [replace(lead, budget=budget) for lead in leads]
-        held = {other: value for other, value in scene.sizes.items() if other is not size}
+        tasks = [replace(task, budget=budget) for task in tasks]
+        held = {other: value for other, value in call.sizes.items() if other is not size}
         wrong, cleared = {}, list[int]()
-        earlier = [scene.point]
-        for value in range(max(4, _SWEPT[leads[0].suspicion.about_values] // len(scene.sizes)) + 1):
+        earlier = [call.point]
+        for value in range(max(4, _SWEPT[tasks[0].obligation.about_values] // len(call.sizes)) + 1):
             sizes = {**held, size: value}
-            if evaluate(scene.setting.signature.domain, sizes):
-                points = [(lead, point) for lead in leads if (point := _point_with(lead, sizes, earlier))]
+            if evaluate(call.analysis.signature.domain, sizes):
+                points = [(task, point) for task in tasks if (point := _point_with(task, sizes, earlier))]
                 earlier += [point for _, point in points[:1]]
-                thorough = value >= scene.sizes[size] - _TYPICAL and len(cleared) < 4
-                wrong[value] = any(_shows(lead, witness, point, try_everything=thorough) for lead, point in points)
+                thorough = value >= call.sizes[size] - _TYPICAL and len(cleared) < 4
+                wrong[value] = any(_shows(task, witness, point, try_everything=thorough) for task, point in points)
                 if (budget.left <= 0 or (points and budget.gave_up)) and not wrong[value]:
                     del wrong[value]
                     break
@@ -95,13 +94,13 @@ def sweeps(leads: Sequence[SearchTask], witness: Evidence) -> Iterator[Sweep]:
             yield Sweep(size, held, wrong, cleared)
 
 
-def _filled_tiles(leads: Sequence[SearchTask], witness: Evidence) -> Iterator[tuple[Term, Point, bool]]:
+def _filled_tiles(tasks: Sequence[SearchTask], witness: Evidence) -> Iterator[tuple[Term, Point, bool]]:
     """Sizes that fill a tile exactly, where a slip in padding does no harm; and whether the fault shows there."""
-    for lead in leads if leads[0].suspicion.about_values else ():
-        widths = {n for op in search_hints.operations(lead.setting) if op.result for n in op.result.shape if n > 1}
-        for size, width in product(witness.scene.sizes, sorted(widths)):
-            trial = replace(lead, budget=SearchBudget(_TYPICAL_EFFORT, _SWEEP_BUDGET))
-            if point := _point_with(trial, sizes := {**witness.scene.sizes, size: width}, [witness.scene.point]):
+    for task in tasks if tasks[0].obligation.about_values else ():
+        widths = {n for op in task.analysis.operations() if op.result for n in op.result.shape if n > 1}
+        for size, width in product(witness.call.sizes, sorted(widths)):
+            trial = replace(task, budget=SearchBudget(_TYPICAL_EFFORT, _SWEEP_BUDGET))
+            if point := _point_with(trial, sizes := {**witness.call.sizes, size: width}, [witness.call.point]):
                 shows = _shows(trial, witness, point, try_everything=False)
                 yield size, sizes, shows or bool(trial.budget.gave_up)
 
@@ -111,9 +110,9 @@ def _runs(size: Term, values: Sequence[int]) -> Term:
     return any_of((size >= run[0]) & (size <= run[-1]) for run in groups)
 
 
-def as_usual(lead: SearchTask) -> str:
+def as_usual(task: SearchTask) -> str:
     """For a fault that needs an unusual stride or offset, the usual ones."""
-    opened = (freedom for size, freedom in freedoms(lead.setting.signature).items() if size in lead.sizes)
+    opened = (freedom for size, freedom in freedoms(task.analysis.signature).items() if size in task.sizes)
     return " and ".join(f"{show(freedom.size)} == {show(freedom.usual)}" for freedom in opened)
 
 
@@ -122,7 +121,7 @@ def _sizes_at(point: Point) -> Term:
 
 
 def only_when(
-    leads: Sequence[SearchTask],
+    tasks: Sequence[SearchTask],
     minimal: Evidence,
     typical: Evidence,
     swept: Sequence[Sweep],
@@ -132,13 +131,13 @@ def only_when(
 
     It holds at no sizes at which a replay has shown the fault: those of the witnesses, the sweeps and the `others`.
     """
-    signature = leads[0].setting.signature
+    signature = tasks[0].analysis.signature
     domain, proved = Facts.of(signature.domain), True
     shadows = []
-    for lead in leads:
+    for task in tasks:
         # Leaving out what depends on data widens the set of suspect sizes.
-        plain = [part for part in conjuncts(lead.condition) if part.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})]
-        proved &= len(plain) == len(conjuncts(lead.condition)) and not lead.suspicion.about_values
+        plain = [part for part in conjuncts(task.condition) if part.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})]
+        proved &= len(plain) == len(conjuncts(task.condition)) and not task.obligation.about_values
         shadows.append(project(all_of(plain), signature.sizes))
     if None in shadows:
         return None, False
@@ -148,11 +147,11 @@ def only_when(
         return None, False
     options = [domain.gist(option) for option in (absent.args if absent.op is TermOp.OR else (absent,))]
     # Where the proof was left open and yet the replays saw nothing.
-    filled = list(islice(_filled_tiles(leads, typical), _MOST_TILES + 1))
+    filled = list(islice(_filled_tiles(tasks, typical), _MOST_TILES + 1))
     harmless = [(equal(size, at[size]), at, size) for size, at, shows in filled if not shows]
     if harmless and len(filled) > _MOST_TILES:  # There may be more such sizes than were tried.
         return None, False
-    faulty: list[Point] = [evidence.scene.sizes for evidence in (minimal, typical, *others)]
+    faulty: list[Point] = [evidence.call.sizes for evidence in (minimal, typical, *others)]
     faulty += [{**s.held, s.size: value} for s in swept for value, wrong in s.wrong.items() if wrong]
     faulty += [at for _, at, shows in filled if shows]
 
@@ -163,7 +162,7 @@ def only_when(
         return None, False
     # Each was tested along one size, with the others held. It is said of all their values unless one refutes that.
     tested = [*harmless, *((_runs(sweep.size, sweep.cleared), sweep.held, sweep.size) for sweep in swept)]
-    least = minimal.scene.sizes
+    least = minimal.call.sizes
     tested += [] if proved else [(size < value, least, size) for size, value in least.items()]
     for general, at, size in reversed(tested):
         narrow = general & _sizes_at({other: value for other, value in at.items() if other is not size})

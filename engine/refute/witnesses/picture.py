@@ -8,8 +8,11 @@ from itertools import product
 import numpy as np
 
 from formalera.domains.values.symbolic import PROGRAMS
-from formalera.engine.checks.suspicion import Suspicion
-from formalera.engine.interpret.events import MemoryAccess, Site, primed, program_at
+from formalera.engine.checks.symptoms import (
+    sites_of,
+)
+from formalera.engine.interpret.events import primed, program_at
+from formalera.engine.ir.obligations import Obligation
 from formalera.engine.ir.verdict import Patch, Picture
 from formalera.engine.refute import replay
 from formalera.engine.refute.replay.layout import Layout, numbers
@@ -20,33 +23,27 @@ _MOST_PATCHES = 512
 _MOST_EXECUTIONS = 64
 
 
-def sites_of(suspicion: Suspicion) -> list[Site]:
-    """The places in a kernel that its replay looks at: two for a race, none for a fault of the outputs."""
-    given = getattr(suspicion.confirm, "args", ())
-    return [arg.site if isinstance(arg, MemoryAccess) else arg for arg in given if isinstance(arg, Site | MemoryAccess)]
-
-
-def programs_of(scene: ConcreteCall) -> tuple[replay.Pid, ...]:
+def programs_of(call: ConcreteCall) -> tuple[replay.Pid, ...]:
     """The program that shows the fault, then the one that it races with."""
-    twins = (False, True) if any(primed(program) in scene.point for program in PROGRAMS) else (False,)
-    return tuple(dict.fromkeys(program_at(scene.point, twin=twin) for twin in twins))
+    twins = (False, True) if any(primed(program) in call.point for program in PROGRAMS) else (False,)
+    return tuple(dict.fromkeys(program_at(call.point, twin=twin) for twin in twins))
 
 
-def picture(suspicion: Suspicion, scene: ConcreteCall) -> Picture | None:
+def picture(obligation: Obligation, call: ConcreteCall) -> Picture | None:
     """None unless some lanes of one access are to blame."""
-    sites = sites_of(suspicion)
-    if suspicion.kind not in ("UNSAFE", "RACE") or not sites:
+    sites = sites_of(obligation.symptom)
+    if obligation.code.kind not in ("UNSAFE", "RACE") or not sites:
         return None
-    stages = enumerate(scene.setting.accesses)
+    stages = enumerate(call.analysis.accesses)
     found = [(stage, a) for stage, accesses in stages for a in accesses if a.site.statement is sites[-1].statement]
     if not found or sites[-1].statement is None:
         return None
-    (stage, access), programs, run = found[-1], programs_of(scene), scene.replay().run
-    tensor = scene.setting.buffers[access.buffer]
-    layout = Layout.of(tensor, scene.sizes)
+    (stage, access), programs, run = found[-1], programs_of(call), call.replay().run
+    tensor = call.analysis.memory.buffers[access.buffer]
+    layout = Layout.of(tensor, call.sizes)
     try:
         ours = [a for a in run(stage, programs[0]).accesses if a.op is sites[-1].statement]
-        if suspicion.kind == "RACE":
+        if obligation.code.kind == "RACE":
             theirs = [a for a in run(stage, programs[-1]).accesses if a.op is sites[0].statement]
             pairs = product(ours[:_MOST_EXECUTIONS], theirs[:_MOST_EXECUTIONS])
             marked = ((a, _shared(a, b)) for a, b in pairs)
@@ -58,7 +55,7 @@ def picture(suspicion: Suspicion, scene: ConcreteCall) -> Picture | None:
     if execution is None or bad is None:
         return None
     inner = tensor.order[-1] if tensor.sizes else None
-    width, pitch = (1, 1) if inner is None else numbers((tensor.sizes[inner], tensor.extents[inner]), scene.sizes)
+    width, pitch = (1, 1) if inner is None else numbers((tensor.sizes[inner], tensor.extents[inner]), call.sizes)
     height = layout.count // width if width else 0
     rows, columns = _positions(execution.offsets, pitch if len(tensor.sizes) > 1 else 0)
     lanes = {"offending": bad, "active": execution.active & ~bad, "masked": ~execution.active}

@@ -1,23 +1,29 @@
-"""Proposes sizes and inputs for a suspicion until a replay confirms it, smallest first."""
+"""Proposes sizes and inputs for an obligation until a replay confirms it, smallest first."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.engine.checks.suspicion import Suspicion
+from formalera.engine.checks.symptoms import (
+    RejectedValue,
+)
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
 from formalera.engine.refute.replay.memory import OPERATIONS
 from formalera.engine.refute.replay.patterns import clustered_at
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.calls import ConcreteCall, ReplayProgram, SeenFault
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
+from formalera.engine.refute.witnesses.confirm import confirm
 
 Point = Mapping[Term, int]
-_FIRST_PATTERNS = 2
+_FIRST_PATTERNS, _PLUGIN_PATTERNS = 2, 9
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
 _LONG_REPLAY = 10_000
 _FAR = 1 << 14
@@ -26,13 +32,13 @@ _NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, 
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    scene: ConcreteCall
+    call: ConcreteCall
     seen: SeenFault
-    hinted: bool  # Whether the inputs have the values that the suspicion hinted at.
+    hinted: bool  # Whether the inputs have the values that the obligation hinted at.
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(self.scene.sizes.values())
+        return tuple(self.call.sizes.values())
 
 
 @dataclass(slots=True)
@@ -44,55 +50,65 @@ class SearchBudget:
     gave_up: str | None = None  # Why the latest attempt could not finish, if it could not.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SearchTask:
-    """A suspicion, with what it takes to replay it."""
+    """The search for a witness to one obligation."""
 
-    suspicion: Suspicion
-    setting: ReplayProgram
-    condition: Term
-    label: str  # Of the autotune configs.
+    obligation: Obligation
+    analysis: Analysis
     budget: SearchBudget = field(default_factory=SearchBudget)
+    patterns: Sequence[Pattern] = PATTERNS  # The kinds of input to try.
+
+    @cached_property
+    def condition(self) -> Term:
+        return self.obligation.condition & self.analysis.facts.condition
+
+    @property
+    def label(self) -> str:
+        return self.analysis.label
 
     @property
     def sizes(self) -> tuple[Term, ...]:
-        return self.setting.signature.sizes
+        return self.analysis.signature.sizes
 
     def point(self, further: Term = TRUE) -> Point | None:
         return smallest_point(self.condition & further, self.sizes)
 
     def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
-        reads = {
-            t.args[0]: value for t, value in point.items() if t.op is TermOp.BOUNDED and t.args[0].op is TermOp.READ
-        }
-        chosen: Mapping[Term, float] = {**reads, **{t: float(v) for t, v in self.suspicion.hint.items() if hinted}}
+        loaded = (t for t in point if t.op is TermOp.BOUNDED and t.args[0].op is TermOp.READ)
+        chosen: dict[tuple[str, tuple[Term, ...]], float] = {(t.args[0].data, t.args[0].args): point[t] for t in loaded}
+        chosen |= {(read.data, read.args): float(value) for read, value in self.obligation.hint.items() if hinted}
+        planted = symptom.inputs if isinstance(symptom := self.obligation.symptom, RejectedValue) else {}
         if self.budget.left <= 0:
             return None
-        scene, seen, self.budget.gave_up = None, None, None
+        call, seen, self.budget.gave_up = None, None, None
         try:
-            at = {read: [int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in read.args] for read in chosen}
-            overrides = {(read.data, tuple(at[read])): value for read, value in chosen.items()}
-            scene = ConcreteCall(self.setting, point, pattern, overrides, brief, self.budget.effort)
-            legal = evaluate(self.setting.signature.domain, scene.sizes) and scene.inputs.legal
-            seen = self.suspicion.confirm(scene) if legal else None
-        except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the suspicion stands.
+            overrides = {
+                (name, tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in indices)): value
+                for (name, indices), value in {**chosen, **planted}.items()
+            }
+            call = ConcreteCall(self.analysis, point, pattern, overrides, brief, self.budget.effort)
+            legal = evaluate(self.analysis.signature.domain, call.sizes) and call.inputs.legal
+            seen = confirm(self.obligation, call) if legal else None
+        except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the obligation stands.
             self.budget.gave_up = str(reason)
-        self.budget.left -= scene.settle() if scene else 0
-        return Evidence(scene, seen, hinted) if scene and seen else None
+        self.budget.left -= call.settle() if call else 0
+        return Evidence(call, seen, hinted or bool(planted)) if call and seen else None
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
-        suspicion = self.suspicion
-        if suspicion.kind in ("UNSAFE", "RACE") and self.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}):
+        obligation = self.obligation
+        if obligation.code.kind in ("UNSAFE", "RACE") and self.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}):
             # No input value matters, except to whether two stores are of equal values.
-            yield from ((pattern, False) for pattern in PATTERNS[: 1 if suspicion.kind == "UNSAFE" else 3])
+            yield from ((pattern, False) for pattern in PATTERNS[: 1 if obligation.code.kind == "UNSAFE" else 3])
             return
-        yield from ((pattern, False) for pattern in suspicion.patterns)
-        if suspicion.patterns is not PATTERNS:
+        patterns = PATTERNS[:_PLUGIN_PATTERNS] if isinstance(obligation.symptom, RejectedValue) else self.patterns
+        yield from ((pattern, False) for pattern in patterns)
+        if patterns is not PATTERNS:
             return
-        hinted = [float(value) for value in suspicion.hint.values()]
+        hinted = [float(value) for value in obligation.hint.values()]
         yield from [(PATTERNS[0], True)] if hinted else []
-        tested = search_hints.thresholds(self.setting) if suspicion.about_values else []
-        values = (*suspicion.thresholds, *tested, *(1.02 * value for value in tested), *hinted[:4])
+        tested = search_hints.thresholds(self.analysis) if obligation.about_values else []
+        values = (*obligation.thresholds, *tested, *(1.02 * value for value in tested), *hinted[:4])
         yield from ((constant_pattern(value), False) for value in dict.fromkeys(values))
         yield from ((clustered_at(value), False) for value in tested)
 
@@ -107,7 +123,7 @@ class SearchTask:
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
         """Tries the inputs that showed the fault elsewhere."""
-        return self.attempt(point, known.scene.pattern, known.hinted)
+        return self.attempt(point, known.call.pattern, known.hinted)
 
     def grown(self, least: Point, sizes: Sequence[Term], amount: int, given: Term = TRUE) -> Point | None:
         """The least point with each of `sizes` larger by `amount`, as far as the condition and `given` allow."""
@@ -124,17 +140,17 @@ class SearchTask:
 
     def _further(self, least: Point) -> Iterator[Point | None]:
         """The nearest first."""
-        sizes, suspicion = self.sizes, self.suspicion
+        sizes, obligation = self.sizes, self.obligation
         yield from (self.grown(least, [size], 1) for size in reversed(sizes))
         yield from (self.grown(least, sizes, amount) for amount in _NEAR)
-        if suspicion.about_values:
-            aimed = [*search_hints.paths(self.setting, 3), *search_hints.size_branches(self.setting)]
+        if obligation.about_values:
+            aimed = [*search_hints.paths(self.analysis, 3), *search_hints.size_branches(self.analysis)]
             yield from (self.grown(least, sizes, 1, aim) for aim in aimed)
-            yield self.grown(least, suspicion.indices, 1 << 40)  # Where the sizes are fixed, this is all that moves.
+            yield self.grown(least, obligation.indices, 1 << 40)  # Where the sizes are fixed, this is all that moves.
 
     def _furthest(self, least: Point) -> Iterator[Point | None]:
-        if self.suspicion.about_values:
-            marks = search_hints.landmarks(self.setting, self.suspicion.indices)
+        if self.obligation.about_values:
+            marks = search_hints.landmarks(self.analysis, self.obligation.indices)
             yield from (self.grown(least, self.sizes, 1, mark) for mark in marks)
         yield from (self.grown(least, self.sizes, amount) for amount in _FURTHER)
         yield from (self.grown(least, [size], _FAR) for size in reversed(self.sizes))
@@ -168,15 +184,15 @@ class SearchTask:
 
     def shrunk(self, found: Evidence, least: Point) -> Evidence:
         """Bisects each size in turn, with the others held."""
-        plain = self.suspicion.patterns[0]
+        plain = self.patterns[0]
         for size in self.sizes:
             lo = least[size]
-            while lo < (hi := found.scene.point[size]):
+            while lo < (hi := found.call.point[size]):
                 middle = min((lo + hi) // 2, 2 * lo)
-                held = all_of(equal(s, found.scene.point[s]) for s in self.sizes if s is not size)
+                held = all_of(equal(s, found.call.point[s]) for s in self.sizes if s is not size)
                 point = self.point(held & (size >= middle) & (size < hi))
                 smaller = point and self.like(found, point)
-                if point and not smaller and (found.scene.pattern, found.hinted) != (plain, False):
+                if point and not smaller and (found.call.pattern, found.hinted) != (plain, False):
                     smaller = self.attempt(point, plain)
                 found, lo = (smaller, lo) if smaller else (found, middle + 1)
         return found

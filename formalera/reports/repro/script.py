@@ -22,10 +22,10 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.signature import Buffer, LoadedContents, Scalar, Signature
 from formalera.engine.ir.verdict import Fault, Invocation, Witness
-from formalera.engine.plugins.trials import planted_inputs
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import Shape
+from formalera.engine.refute.witnesses.calls import planted_inputs
 from formalera.reports.results import sizes_text
 from formalera.runtime.errors import UsageError
 from formalera.runtime.files import check_report, write

@@ -9,7 +9,7 @@ from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import equal, var
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.judge import judge
-from formalera.engine.prove.analysis import analyses
+from formalera.engine.prove.driver import analyses
 
 N = var("N")
 SIGNATURE = Signature((Buffer("x", F32, (N,)),), (N,), (N >= 32) & (N <= 4096) & equal(N % 32, 0))

@@ -7,9 +7,9 @@ from proof_cases import CASES
 import formalera
 from formalera import frontends
 from formalera.domains.core.budget import deadline, deep_recursion
-from formalera.engine.checks.contract import check_results
-from formalera.engine.checks.suspicion import Suspicion
-from formalera.engine.prove.analysis import analyses
+from formalera.engine.ir.obligations import Obligation
+from formalera.engine.prove.driver import analyses
+from formalera.engine.prove.results import check_results
 from formalera.targets.shapes import parse_signature
 
 
@@ -28,6 +28,6 @@ def test_the_prover_leaves_a_near_miss_open(name):
     signature = parse_signature(list(case.args), list(case.where))
     spec = frontends.lower(case.reference, signature, name).spec
     with deep_recursion(), deadline(300):  # A prover that runs away fails the test, and does not hang it.
-        runs = [run for plan in frontends.trace(case.run, signature).plans for run in analyses(plan, signature)]
+        runs = [run for plan in frontends.trace(case.run, signature).plans for run in analyses(plan, signature, spec)]
         assert not any(run.stopped or run.plan.halt for run in runs)
-        assert any(isinstance(note, Suspicion) for run in runs for note in check_results(run, spec))
+        assert any(isinstance(note, Obligation) for run in runs for note in check_results(run))

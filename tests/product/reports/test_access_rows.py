@@ -53,8 +53,8 @@ def test_the_rows_in_the_terminal_and_in_json(cli):
     assert "store Y 0..T-1, 0..5119 T, 5120 safe" in text
 
 
-def test_verify_keeps_no_ledger(monkeypatch):
-    monkeypatch.setattr(access_table.AccessTable, "enter", lambda *_: 1 / 0)
+def test_verify_keeps_no_access_table(monkeypatch):
+    monkeypatch.setattr(access_table, "_Entry", lambda *_: 1 / 0)
     assert formalera.verify(f"{ROLLOUTS}::rollout_0977_rmsnorm").accesses == ()
 
 

@@ -57,7 +57,7 @@ def test_an_empty_split_gives_nan():
 
 @pytest.fixture
 def endless_proofs(monkeypatch):
-    def endless(analysis, spec):
+    def endless(analysis):
         raise OutOfTime
 
     monkeypatch.setattr(judge, "check_results", endless)

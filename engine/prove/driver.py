@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import permutations, product
+from dataclasses import replace
+from itertools import permutations
 from math import prod
 from typing import NamedTuple
 
-from formalera.domains.core.primitives import Block, Location, Op, Primitive, statements
+from formalera.domains.core.primitives import Block, Location
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Term, TermOp, any_of, reals
 from formalera.engine.checks.builds import Fit, check_builds, fit_of
-from formalera.engine.checks.races import Races
-from formalera.engine.checks.safety import check_events, check_grid, legal_grid
-from formalera.engine.checks.suspicion import Suspicion, Undecided
-from formalera.engine.interpret.events import COMMUTING, READ, Barrier, Event, MemoryAccess
+from formalera.engine.checks.table import STEP_CHECKS, ExecutedStep, run_checks
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAccess
 from formalera.engine.interpret.launches import Launches
 from formalera.engine.interpret.lemmas import Lemmas
 from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, within_dtype
@@ -25,150 +24,78 @@ from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.interpret.tuning import cached_choices
 from formalera.engine.ir.compiler import Compiler, Unit
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
+from formalera.engine.ir.obligations import Undecided
 from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, buffers_in, identical
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.stage import Stage
 from formalera.engine.lowering import Lowered, lower
-from formalera.engine.refute.witnesses.calls import ReplayProgram
 
 _MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
 _MAX_LABELS = 1 << 16  # Choices of configs that share one of those paths.
 
 
-@dataclass(frozen=True, slots=True)
-class Analysis:
-    """The state after some steps of a Plan, for some sizes and one config of each launch."""
-
-    plan: Plan
-    signature: Signature
-    facts: Facts
-    memory: Memory
-    compiler: Compiler
-    registry: Registry = BUILT_IN_ONLY
-    stages: tuple[Stage, ...] = ()
-    accesses: tuple[tuple[MemoryAccess, ...], ...] = ()  # Of each stage.
-    suspicions: tuple[Suspicion, ...] = ()
-    assumptions: tuple[str, ...] = ()
-    stopped: Undecided | None = None  # Why it did not reach the end of the Plan.
-    choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that run just as the chosen one does.
-    past_faults: bool = False  # Safety was checked before: addresses are taken not to overflow, and the rest goes on.
-
-    @property
-    def label(self) -> str:
-        return "; ".join(stage.variant.label for stage in self.stages if stage.variant and stage.variant.label)
-
-    @property
-    def labels(self) -> list[str]:
-        """Of every choice of configs that this stands for."""
-        return ["; ".join(filter(None, choice)) for choice in product(*self.choices)]
-
-    @property
-    def setting(self) -> ReplayProgram:
-        return ReplayProgram(
-            self.signature, self.memory.buffers, self.stages, self.accesses, self.plan.circumstances, self.registry
+def _run(state: Analysis, stage: Stage, lowered: Lowered | None = None, units: Sequence[Unit] = ()) -> ExecutedStep:
+    """The symbolic run of the next stage. Nothing is checked yet."""
+    facts, memory, index = state.facts, state.memory, len(state.stages)
+    events: Sequence[Event]
+    if isinstance(stage.step, Compute):
+        events = run_compute(stage.step, facts, memory, index)
+    else:
+        assert stage.variant is not None and stage.program is not None
+        lemmas = _lemmas(state, stage) if lowered else None
+        events = run_launch(
+            stage.program, stage.variant.grid, facts, memory, index, ideal=state.past_faults, lemmas=lemmas
         )
-
-    def noting(self, notes: Iterable[Suspicion | str]) -> Analysis:
-        found = list(notes)
-        return replace(
-            self,
-            suspicions=self.suspicions + tuple(note for note in found if isinstance(note, Suspicion)),
-            assumptions=self.assumptions + tuple(note for note in found if isinstance(note, str)),
-        )
+    writes = {}
+    for write in (event for event in events if isinstance(event, MemoryAccess) and event.kind != READ):
+        tensor = memory.buffers[write.buffer]
+        writes[write] = KnownWrite(facts, write, tensor, generic_element(tensor), (index, write.site.order))
+    return ExecutedStep(state, stage, events, writes, lowered, units)
 
 
-def _pieces(state: Analysis, events: Sequence[Event]) -> dict[MemoryAccess, KnownWrite]:
-    writes = [event for event in events if isinstance(event, MemoryAccess) and event.kind != READ]
-    tensors = [state.memory.buffers[write.buffer] for write in writes]
-    return {
-        write: KnownWrite(state.facts, write, tensor, generic_element(tensor), (len(state.stages), write.site.order))
-        for write, tensor in zip(writes, tensors, strict=True)
-    }
+def _lemmas(state: Analysis, stage: Stage) -> Lemmas | None:
+    if not (trusted := state.registry.trusted_domains):
+        return None
+    launches = Launches((*state.stages, stage), state.accesses, state.facts, state.memory, trusted)
+    return Lemmas(trusted, launches.by_stage[len(state.stages)])
 
 
-def _roundings(program: Block) -> Iterator[str]:
-    for op in statements(program):
-        if isinstance(op, Op) and op.primitive is Primitive.DOT and op.attribute:
-            yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
+def _checked(step: ExecutedStep) -> Analysis:
+    results = [*run_checks(STEP_CHECKS, step)]
+    return _written(step, step.unsafe_lines).with_results(results)
 
 
-def _strays(state: Analysis, facts: Facts, events: Sequence[Event]) -> list[Suspicion]:
-    return [] if state.past_faults else [*check_events(facts, state.signature, state.memory, len(state.stages), events)]
-
-
-def _overflows(strays: Iterable[Suspicion]) -> set[Location | None]:
-    return {suspicion.location for suspicion in strays if suspicion.kind == "UNSAFE"}
-
-
-def _computed(state: Analysis, step: Compute) -> Analysis:
-    events = run_compute(step, state.facts, state.memory, len(state.stages))
-    strays = _strays(state, state.facts, events)
-    state = state.noting([f"torch computes {step.name}"] if step.arithmetic else []).noting(strays)
-    return _written(state, Stage(step), events, _pieces(state, events), _overflows(strays))
-
-
-def _launched(
-    state: Analysis, stage: Stage, events: Sequence[Event], lowered: Lowered, units: Sequence[Unit]
-) -> Analysis:
-    grid, pieces = units[0].variant.grid, _pieces(state, events)
-    too_large = [*check_grid(state.facts, grid, stage.step.location)]
-    facts, strays = state.facts, _strays(state, state.facts, events)
-    overflows = _overflows(strays)
-    if too_large:  # No program of such a grid runs, so what only those would do is no further fault.
-        facts = facts.assume(legal_grid(facts, grid))
-        remaining = {suspicion.key for suspicion in _strays(state, facts, events)}
-        strays = [suspicion for suspicion in strays if suspicion.key in remaining]
-    state = state.noting(strays).noting(_roundings(lowered.program)).noting(too_large)
-    # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
-    if not _overflows(strays):
-        barriers = [event.site for event in events if isinstance(event, Barrier)]
-        races = Races(facts, len(state.stages), lowered, units, pieces, barriers, bool(state.memory.layers))
-        state = state.noting(races.among([event for event in events if isinstance(event, MemoryAccess)]))
-    return _written(state, stage, events, pieces, overflows)
-
-
-def _written(
-    state: Analysis,
-    stage: Stage,
-    events: Sequence[Event],
-    pieces: dict[MemoryAccess, KnownWrite],
-    overflows: Container[Location | None] = (),
-) -> Analysis:
+def _written(step: ExecutedStep, overflows: Container[Location | None] = ()) -> Analysis:
+    state, stage, events, writes = step.before, step.stage, step.events, dict(step.writes)
     index, facts, memory = len(state.stages), state.facts, state.memory
     accesses = tuple(event for event in events if isinstance(event, MemoryAccess))
     memory = replace(memory, systems=(*memory.systems, *(event for event in events if isinstance(event, System))))
-    for write, piece in list(pieces.items()):
+    for write, known in list(writes.items()):
         # Where an address that may overflow lands is slow to work out, and no pass rests on it.
         if TermOp.WRAP in write.offset.ops and write.site.location in overflows:
             reason, serial = "the address of this store may overflow", (index, write.site.order)
             cause = reals.Cause(reals.UNMODELLED, reason, write.site.location, serial)
-            memory = memory.with_layer(UnknownWrite(cause, pieces.pop(write).tensor, TRUE))
+            memory = memory.with_layer(UnknownWrite(cause, writes.pop(write).tensor, TRUE))
         else:
-            memory = memory.with_layer(piece)
+            memory = memory.with_layer(known)
     # Layers stack in the order of the text, which a loop can reverse.
-    for late, early in permutations(pieces, 2):
+    for late, early in permutations(writes, 2):
         if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
             cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
             memory = memory.with_layer(
-                UnknownWrite(cause, pieces[late].tensor, pieces[late].where & pieces[early].where)
+                UnknownWrite(cause, writes[late].tensor, writes[late].where & writes[early].where)
             )
     return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
 
 
 def memory_after(analysis: Analysis, programs: Mapping[int, Block]) -> Memory:
     """What the steps would leave if the launch at each stage ran another program. Nothing is checked."""
-    facts = analysis.facts
     state = replace(analysis, memory=replace(analysis.memory, layers={}, systems=()), stages=(), accesses=())
     for index, stage in enumerate(analysis.stages):
-        events: Sequence[Event]
-        if isinstance(stage.step, Compute):
-            events = run_compute(stage.step, facts, state.memory, index)
-        else:
-            assert stage.variant is not None
-            events = run_launch(programs[index], stage.variant.grid, facts, state.memory, index)
-        state = _written(state, stage, events, _pieces(state, events))
+        state = _written(_run(state, replace(stage, program=programs.get(index))))
     return state.memory
 
 
@@ -213,11 +140,12 @@ def _after_trials(state: Analysis, launch: KernelLaunch) -> Analysis:
     spoilt: dict[str, list[Term]] = {}
     for variant, *_ in _distinct(launch) if exposed else ():
         for facts, lowered in _lowered(state, launch, variant):
-            events = run_launch(lowered.program, variant.grid, facts, memory, index, ideal=state.past_faults)
-            for write, piece in _pieces(replace(state, facts=facts), events).items():
+            for write, known in _run(
+                replace(state, facts=facts), Stage(launch, variant, lowered.program)
+            ).writes.items():
                 if write.buffer in exposed:
                     spoilt.setdefault(write.buffer, []).append(
-                        piece.where & (TRUE if facts is state.facts else facts.condition)
+                        known.where & (TRUE if facts is state.facts else facts.condition)
                     )
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
@@ -234,7 +162,7 @@ def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
 
 def _step(state: Analysis, step: KernelLaunch | Compute) -> Iterator[Analysis]:
     if isinstance(step, Compute):
-        yield _computed(state, step)
+        yield _checked(_run(state, Stage(step)))
         return
     earlier = [stage.step for stage in state.stages if isinstance(stage.step, KernelLaunch)]
     for facts, first in cached_choices(state.facts, earlier, step):
@@ -256,16 +184,9 @@ def _cases(state: Analysis, step: KernelLaunch, group: Sequence[Variant]) -> Ite
         yield _Case(facts, lowered, tuple(fit_of(unit, lowered, facts) for unit in units))
 
 
-def _lemmas(state: Analysis, stage: Stage) -> Lemmas | None:
-    if not (trusted := state.registry.trusted_domains):
-        return None
-    launches = Launches((*state.stages, stage), state.accesses, state.facts, state.memory, trusted)
-    return Lemmas(trusted, launches.by_stage[len(state.stages)])
-
-
 def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -> Iterator[Analysis]:
     """`cached` has the labels of what the tuner chose at an earlier launch with this key."""
-    index, tunes = len(state.stages), len(step.variants) > 1 and not cached
+    tunes = len(step.variants) > 1 and not cached
     if cached and not set(cached) <= {variant.label for variant in step.variants}:
         error = Unsupported("the tuner keeps a config from an earlier launch that it would prune here", step.location)
         yield _stopped(state, Stage(step), error)
@@ -295,12 +216,8 @@ def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -
             tuned = tuned or _after_trials(state, step)
             chosen = replace(choosing(tuned, variants), facts=case.facts)
             if any(fit.failures for fit in case.fits) or not any(fit.failures for fit in fits):
-                chosen = chosen.noting(refusals)
-            program, grid = case.lowered.program, variants[0].grid
-            stage = Stage(step, variants[0], program)
-            lemmas = _lemmas(chosen, stage)
-            events = run_launch(program, grid, case.facts, chosen.memory, index, ideal=state.past_faults, lemmas=lemmas)
-            yield _launched(chosen, stage, events, case.lowered, units)
+                chosen = chosen.with_results(refusals)
+            yield _checked(_run(chosen, Stage(step, variants[0], case.lowered.program), case.lowered, units))
         except Unsupported as error:
             yield _stopped(choosing(state, variants), Stage(step, variants[0]), error)
     yield from stops
@@ -309,6 +226,7 @@ def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -
 def analyses(
     plan: Plan,
     signature: Signature,
+    spec: Spec | None = None,
     compiler: Compiler | None = None,
     registry: Registry = BUILT_IN_ONLY,
     *,
@@ -319,20 +237,13 @@ def analyses(
     signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors), registry)
-    start = Analysis(
-        plan,
-        signature,
-        facts,
-        memory,
-        compiler or Compiler(),
-        registry,
-        assumptions=plan.assumptions,
-        past_faults=past_faults,
-    )
+    start = Analysis(plan, signature, spec, compiler or Compiler(), registry, facts, memory, past_faults=past_faults)
+    start, halt = start.with_results(plan.assumptions), plan.halt
+    untraced = Undecided(halt.message, halt.location) if halt and halt.kind == "unsupported" else None
 
     def explore(state: Analysis) -> Iterator[Analysis]:
         if state.stopped or len(state.stages) == len(plan.steps):
-            yield state
+            yield replace(state, stopped=state.stopped or untraced)
         else:
             for successor in _step(state, plan.steps[len(state.stages)]):
                 yield from explore(successor)

@@ -1,0 +1,40 @@
+"""Checks what an analysis leaves at the end of its Plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from formalera.engine.checks.contract import broken_call
+from formalera.engine.checks.symptoms import ChangedBySecondCall
+from formalera.engine.checks.table import RESULT_CHECKS, run_checks
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import CheckResult, Obligation, Undecided
+from formalera.engine.prove.driver import analyses
+
+
+def check_results(analysis: Analysis) -> Iterator[CheckResult]:
+    broken = broken_call(analysis)
+    for result in run_checks(RESULT_CHECKS, analysis) if broken is None else broken:
+        if isinstance(result, Obligation) and isinstance(symptom := result.symptom, ChangedBySecondCall):
+            later = analyses(symptom.later, analysis.signature, analysis.spec, analysis.compiler, analysis.registry)
+            if not any(map(first_undecided, later)):
+                continue
+        yield result
+
+
+def first_undecided(analysis: Analysis) -> Undecided | None:
+    """None if all is proved. No witness is looked for."""
+    if halt := analysis.plan.halt:
+        return Undecided(halt.message, halt.location)
+    for result in chain([analysis.stopped], analysis.results, check_results(analysis)):
+        if isinstance(result, Obligation | Undecided):
+            return result.undecided if isinstance(result, Obligation) else result
+    return None
+
+
+def hidden_by_faults(past_faults: Iterable[Analysis]) -> Iterator[tuple[Analysis, Obligation]]:
+    """Races and results are not checked after a fault, so a baseline that accepts the fault must look again."""
+    for analysis in past_faults:
+        results = (*analysis.results, *(() if analysis.stopped else check_results(analysis)))
+        yield from ((analysis, result) for result in results if isinstance(result, Obligation))

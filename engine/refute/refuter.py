@@ -1,0 +1,57 @@
+"""Looks for a witness to each obligation, and keeps the evidence by fault."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from formalera.engine.checks.symptoms import NarrowLoss
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import Obligation
+from formalera.engine.refute import precision
+from formalera.engine.refute.witnesses.evidence import FaultEvidence
+from formalera.engine.refute.witnesses.search import Evidence, SearchTask
+
+_NARROW_MISSES = 6
+
+
+class Refuter:
+    def __init__(self) -> None:
+        self.evidence: dict[Hashable, FaultEvidence] = {}  # By the obligations' key.
+        self._postponed: list[SearchTask] = []
+
+    @property
+    def failed(self) -> bool:
+        return any(evidence.found for evidence in self.evidence.values())
+
+    def refute(self, analysis: Analysis, obligation: Obligation, *, urgent: bool) -> bool:
+        """Whether it is a fault. Unless it is `urgent`, the long search waits for `search_postponed`."""
+        if not analysis.reachable:  # A replay would not show that any input takes this path.
+            return False
+        if isinstance(obligation.symptom, NarrowLoss):
+            return self._refute_narrow(analysis, obligation, obligation.symptom)
+        task = SearchTask(obligation, analysis)
+        if self.search(task):
+            return True
+        self._postponed += [] if urgent else [task]
+        return urgent and self.search(task, far=True)
+
+    def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
+        return self.evidence.setdefault(task.obligation.key, FaultEvidence()).search(task, known, far=far)
+
+    def search_postponed(self) -> None:
+        """For the configs that have no fault yet."""
+        postponed, self._postponed = self._postponed, []
+        for task in postponed:
+            if not any(task.label in evidence.found for evidence in self.evidence.values()):
+                self.search(task, far=True)
+
+    def _refute_narrow(self, analysis: Analysis, obligation: Obligation, loss: NarrowLoss) -> bool:
+        tasks, evidence = precision.narrow_tasks(analysis, obligation, loss), self.evidence.get(obligation.key)
+        if evidence and analysis.label in evidence.found:
+            return self.search(tasks[0])
+        if evidence and evidence.misses >= _NARROW_MISSES:
+            return False
+        for task in tasks:
+            if known := precision.in_long_sums(task, loss):
+                return self.search(task, known)
+        return self.search(tasks[-1]) or self.search(tasks[-1], far=True)

@@ -1,0 +1,169 @@
+"""Looks for a missing, changed or wrong element of a tensor in a replay."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from formalera.domains.core.primitives import Primitive
+from formalera.domains.terms import ZERO, Term, TermOp
+from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.checks.symptoms import (
+    ChangedBySecondCall,
+    ChangedByTrials,
+    ChangedInput,
+    Element,
+    RejectedValue,
+    UndefinedOutput,
+    WrongValue,
+)
+from formalera.engine.ir.plan import KernelLaunch, View
+from formalera.engine.refute.replay import Arithmetic, Inconclusive
+from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
+from formalera.engine.refute.witnesses.elements import Mesh, expected, first_of, indices_at, label, sample
+
+_NOISE = 1e-11  # For inputs of size 1.
+_MARGIN = 16  # A gap must be this many times the spread between readings.
+_NUDGED = Arithmetic(literals="nudged")
+_OTHER_READINGS = (Arithmetic(literals="rounded"), _NUDGED)
+
+
+def changed_input(symptom: ChangedInput, call: ConcreteCall) -> SeenFault | None:
+    tensor = call.analysis.memory.buffers[symptom.write.buffer]
+    element = [
+        np.array([evaluate(c, dict.fromkeys(c.free, 0) | {**call.point}, call.inputs.read)])
+        for c in symptom.write.coordinates
+    ]
+    view = View(tensor.name, ZERO, tensor.sizes, tensor.strides)
+    cells, before = call.replay().read(view, element), call.inputs.read(tensor.name, element)
+    if np.any(cells.undefined | cells.unmodelled) or np.allclose(cells.values, before, rtol=1e-6, atol=0):
+        return None
+    at = ", ".join(str(index[0]) for index in element)
+    return SeenFault(f"{tensor.name}[{at}] was {np.ravel(before)[0]:.6g} and is now {cells.values.flat[0]:.6g}")
+
+
+def undefined_output(symptom: UndefinedOutput, call: ConcreteCall) -> SeenFault | None:
+    element, unwritten, mesh = symptom.element, symptom.unwritten, sample(symptom.element, call)
+    cells = call.replay().read(element.view, mesh)
+    position = first_of(cells.unwritten if unwritten else cells.undefined & ~cells.unwritten)
+    if position is None:
+        return None
+    if unwritten:
+        return SeenFault(f"{label(element, mesh, position)} is never written")
+    origin = cells.origin(position)
+    return SeenFault(f"{label(element, mesh, position)} comes from {origin.cause}", origin.location) if origin else None
+
+
+def _changed_by(order: Sequence[int], element: Element, text: str, call: ConcreteCall) -> SeenFault | None:
+    """Compares running each stage once with running them in this order. `text` has a place for each value."""
+    mesh = sample(element, call)
+    a, b = (one.replay().read(element.view, mesh) for one in (call, call.running(order)))
+    proper = ~(a.undefined | a.unmodelled | b.undefined | b.unmodelled)
+    at = first_of(proper & ~np.isclose(a.values, b.values, rtol=1e-6, atol=0, equal_nan=True))
+    return None if at is None else SeenFault(f"{label(element, mesh, at)}: {text.format(a.values[at], b.values[at])}")
+
+
+def changed_by_trials(symptom: ChangedByTrials, call: ConcreteCall) -> SeenFault | None:
+    """One trial is the least that the tuner does."""
+    stages, launch = call.analysis.stages, call.analysis.stages[symptom.stage].step
+    if not isinstance(launch, KernelLaunch) or launch.zeroed or launch.restored:
+        return None
+    order = sorted([*range(len(stages)), symptom.stage])
+    return _changed_by(order, symptom.element, "{:.6g} after one run, {:.6g} after a trial and a run", call)
+
+
+def changed_by_second_call(symptom: ChangedBySecondCall, call: ConcreteCall) -> SeenFault | None:
+    first, text = range(len(call.analysis.stages)), "{:.6g} from one call, {:.6g} from the next"
+    order = [*first, *(stage for stage in first if stage not in symptom.fills)]
+    return next(filter(None, (_changed_by(order, element, text, call) for element in symptom.elements)), None)
+
+
+def wrong_value(symptom: WrongValue, call: ConcreteCall) -> SeenFault | None:
+    return _differs(symptom.element, symptom.formula, call, sample(symptom.element, call))
+
+
+def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> SeenFault | None:
+    cells = call.replay().read(element.view, mesh)
+    spec = partial(expected, element, formula, call, mesh)
+    with np.errstate(all="ignore"):
+        ours, theirs = cells.values.astype(np.float64), spec(np.float64)
+        comparable = ~(cells.undefined | cells.unmodelled) & np.isfinite(theirs)
+        gap = np.abs(ours - theirs)
+        wrong = comparable & ~(gap <= 1e-9 * np.maximum(np.abs(ours), np.abs(theirs))) | (comparable & np.isinf(ours))
+        # Below this, a cancellation may have lost the value in every precision alike.
+        wrong &= ~(gap < _NOISE * max(1.0, abs(call.pattern.scale) * max(map(abs, call.pattern.factors))))
+        if (position := first_of(wrong)) is None:
+            return None
+        # One element is cheaper to run again, and most often is enough.
+        alone = np.ix_(*([i] for i in indices_at(mesh, position)))
+        if math.prod(wrong.shape[:-1] or wrong.shape) > 1 and (seen := _differs(element, formula, call, alone)):
+            return seen
+        # What changes with the reading of a literal or with the precision of the replay is not evidence.
+        evident = call.brief and np.all(gap > 1e-5 * np.abs(theirs))
+        spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
+        if not evident and TermOp.LITERAL in formula.ops:
+            spread = spread + np.abs(expected(element, _NUDGED.with_literals(formula), call, mesh) - theirs)
+        literals = _OTHER_READINGS if not evident and search_hints.has_inexact_literals(call.analysis) else ()
+        for arithmetic in () if evident else (*literals, Arithmetic(extended=True)):
+            again = call.replay(arithmetic).read(element.view, mesh).values
+            wrong &= np.isfinite(again) == np.isfinite(ours)
+            spread = spread + np.abs(again - ours)
+        position = first_of(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(call)))
+    if position is None:
+        return None
+    digits = 6 if not gap[position] < 1e-4 * abs(theirs[position]) else 12
+    text = f"kernel {ours[position]:.{digits}g}, spec {theirs[position]:.{digits}g}"
+    relative = float(gap[position]) / (abs(float(theirs[position])) or 1.0)
+    return SeenFault(
+        f"{label(element, mesh, position)}: {text}", cells.writer(position), indices_at(mesh, position), relative
+    )
+
+
+def _is_moderate(call: ConcreteCall) -> bool:
+    """Whether an infinity or a NaN in a replay is the kernel's own, and not `exp` leaving the range of floats."""
+    pattern = call.pattern
+    small = pattern.shape != "heavy-tailed" and all(abs(pattern.scale * factor) <= 10 for factor in pattern.factors)
+    return small or not call.analysis.exponentiates()
+
+
+def _expected_with_nan(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> float:
+    """A formula does not keep which way torch's comparisons go on a NaN, so that must make no difference."""
+
+    def on_nan(answer: bool) -> float:
+        seen: dict[Term, Any] = {}
+
+        def tap(term: Term, value: Any) -> Any:
+            seen[term] = value
+            for operand in term.args if term.op is TermOp.COMPARE else ():
+                value = np.where(np.isnan(np.asarray(seen.get(operand, 0), float)), answer, value)
+            return value
+
+        return float(expected(element, formula, call, mesh, tap=tap).item())
+
+    value = on_nan(False)
+    if TermOp.COMPARE in formula.ops and not np.array_equal(value, on_nan(True), equal_nan=True):
+        raise Inconclusive("the spec compares a NaN")
+    return value
+
+
+def rejected_value(symptom: RejectedValue, call: ConcreteCall) -> SeenFault | None:
+    if not all(map(math.isfinite, call.overrides.values())):
+        atomics = (op for op in call.analysis.operations() if op.primitive is Primitive.ATOMIC)
+        if any(op.attribute[1] in ("max", "min") and op.operands[2].dtype.is_float for op in atomics):
+            raise Inconclusive("what an atomic maximum makes of a NaN is not modelled")
+    element, formula = symptom.element, symptom.formula
+    mesh, first = np.ix_(*([call.point.get(index, 0)] for index in element.indices)), (0,) * len(element.indices)
+    cells = call.replay().read(element.view, mesh)
+    if cells.undefined[first] or cells.unmodelled[first]:
+        return None
+    value = float(cells.values[first])
+    spec = None if formula is None else _expected_with_nan(element, formula, call, mesh)
+    if not symptom.is_wrong(value, spec):
+        return None
+    text = f"{label(element, mesh, first)}: kernel {value:.6g}" + ("" if spec is None else f", spec {spec:.6g}")
+    return SeenFault(text, element=indices_at(mesh, first))

@@ -1,0 +1,151 @@
+"""What the checks and the witness search have found, and the Verdict that it adds up to."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, any_of
+from formalera.domains.terms.printing import show
+from formalera.engine.explain.access_table import access_rows
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import CheckResult, Obligation, Undecided
+from formalera.engine.ir.placement import UNUSUAL
+from formalera.engine.ir.plan import Gap, KernelLaunch, Trace
+from formalera.engine.ir.registry import Registry
+from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.verdict import Code, Reading, Remark, Verdict
+from formalera.engine.refute.refuter import Refuter
+from formalera.engine.refute.witnesses.evidence import FaultEvidence, distinct
+
+T = TypeVar("T")
+
+
+@dataclass
+class Tally:
+    """For one placement of the inputs."""
+
+    refuter: Refuter = field(default_factory=Refuter)
+    analyses: list[Analysis] = field(default_factory=list)
+    results: list[tuple[Analysis, CheckResult | Reading]] = field(default_factory=list)
+    scales: set[float] = field(default_factory=set)  # Of the inputs that rounded replays were run on.
+    interrupted: Undecided | None = None
+
+    def add(self, analysis: Analysis, results: Iterable[CheckResult | Reading], *, urgent: bool = False) -> bool:
+        """Whether one of them is a fault. An obligation that gets no witness is kept as undecided."""
+        faulty = False
+        for result in results:
+            if not isinstance(result, Obligation):
+                self.results.append((analysis, result))
+            elif self.refuter.refute(analysis, result, urgent=urgent):
+                faulty = True
+            else:
+                self.results.append((analysis, result.undecided))
+        return faulty
+
+    def all(self, kind: type[T]) -> list[T]:
+        return [result for _, result in self.results if isinstance(result, kind)]
+
+    def stops(self) -> list[Undecided]:
+        return [stop for stop in (self.interrupted, *(analysis.stopped for analysis in self.analyses)) if stop]
+
+    def failing_configs(self) -> set[str]:
+        failing = {analysis for analysis, result in self.results if isinstance(result, Undecided)}
+        failing.update(analysis for analysis in self.analyses if analysis.stopped or analysis.obligations)
+        faulted = (label for evidence in self.refuter.evidence.values() for label in evidence.configs)
+        return {*faulted, *(label for analysis in failing for label in analysis.labels)}
+
+
+def verdict_of(
+    tallies: Sequence[Tally], trace: Trace, signature: Signature, registry: Registry, *, sweep: bool
+) -> Verdict:
+    """The first tally is that of the usual strides and offsets."""
+    usual, evidence, doubts = tallies[0], _merged_evidence(tallies), [*_doubts(tallies)]
+    found = {key: one.fault(sweep) for key, one in evidence.items() if one.found}
+    faults, places = distinct([*found.values()])
+    stops, (passed, total) = [stop for tally in tallies for stop in tally.stops()], _configs(tallies)
+    # Only a pass narrows its domain to the sizes that were traced.
+    complete = not stops and (trace.uncovered is FALSE or not (faults or doubts))
+    unusual = [analysis for tally in tallies[1:] for analysis in tally.analyses]
+    rows = access_rows(usual.analyses, unusual, signature.domain, dict(zip(found, places, strict=True)), complete)
+    verdict = Verdict("UNKNOWN", None, show(signature.domain), faults, configs_passed=passed, configs_total=total)
+    verdict = replace(verdict, accesses=rows, domains=registry.names)
+    verdict = replace(verdict, remarks=_remarks(usual), readings=tuple(usual.all(Reading)))
+    if faults:
+        loaded = [doubt for doubt in usual.all(Undecided) if doubt.code is Code.PLUGIN]
+        left = next(iter((*stops, *_unconfirmed(evidence.values()), *loaded)), None)
+        return replace(verdict, result="FAILED", undecided=(left.reason, left.location) if left else None)
+    if not any(isinstance(step, KernelLaunch) for plan in trace.plans for p in (plan, *plan.paths) for step in p.steps):
+        doubts.append(Undecided("no kernel is launched, so there is nothing to prove", None))
+    if doubts:
+        first, passed = usual.interrupted or doubts[0], min(passed, total - 1)
+        return replace(verdict, reason=first.reason, location=first.location, code=first.code, configs_passed=passed)
+    assumptions = [assumption for tally in tallies for assumption in tally.all(str)]
+    assumptions += [f"the plug-in `{name}` is trusted" for name in sorted(registry.trusted)]
+    verdict = replace(verdict, assumptions=tuple(dict.fromkeys(assumptions)), rounding=_searched(usual.scales))
+    return _passed(verdict, trace, signature)
+
+
+def _passed(verdict: Verdict, trace: Trace, signature: Signature) -> Verdict:
+    if trace.uncovered is FALSE:
+        return replace(verdict, result="PASSED", level="PROVED")
+    domain = Facts.of(signature.domain)
+    gap = trace.gap or Gap("the host code was not traced at the others", None)
+    covered = any_of(domain.gist(plan.region) for plan in trace.plans) if gap.covered is TRUE else gap.covered
+    sizes = show(signature.domain & covered)
+    return replace(verdict, result="PASSED", level="BOUNDED", domain=sizes, undecided=(gap.reason, gap.location))
+
+
+def _doubts(tallies: Sequence[Tally]) -> Iterator[Undecided]:
+    for tally in tallies:
+        for doubt in (*reversed(tally.stops()), *tally.all(Undecided)):
+            yield doubt if tally is tallies[0] else replace(doubt, reason=f"for {UNUSUAL}: {doubt.reason}")
+
+
+def _merged_evidence(tallies: Iterable[Tally]) -> dict[Hashable, FaultEvidence]:
+    """A fault that the usual inputs have is reported with those."""
+    merged: dict[Hashable, FaultEvidence] = {}
+    for key, evidence in (pair for tally in tallies for pair in tally.refuter.evidence.items()):
+        if key not in merged or (evidence.found and not merged[key].found):
+            merged[key] = evidence
+    return merged
+
+
+def _unconfirmed(evidence: Iterable[FaultEvidence]) -> list[Undecided]:
+    """What no fault accounts for. One statement's race is suspected between programs and again between lanes."""
+    obligations = [(one.tasks[0].obligation, one.found) for one in evidence]
+    races = {o.location for o, found in obligations if found and o.code.kind == "RACE"}
+    return [o.undecided for o, found in obligations if not (found or (o.code.kind == "RACE" and o.location in races))]
+
+
+def _configs(tallies: Sequence[Tally]) -> tuple[int, int]:
+    """How many pass, of how many. Sizes at which nothing is tuned have the empty label, and count for every config."""
+    failing = {label for tally in tallies for label in tally.failing_configs()}
+    labels = failing.union(*(analysis.labels for analysis in tallies[0].analyses))
+    configs = labels - {""} or labels
+    return 0 if "" in failing else len(configs - failing), len(configs) or 1
+
+
+def _remarks(tally: Tally) -> tuple[Remark, ...]:
+    """Each once, with the configs that have it, unless all do."""
+    having: dict[Remark, list[Analysis]] = {}
+    for analysis, result in tally.results:
+        if isinstance(result, Remark):
+            having.setdefault(result, []).append(analysis)
+    return tuple(replace(remark, only=_only(some, tally.analyses)) for remark, some in having.items())
+
+
+def _only(some: Sequence[Analysis], every: Sequence[Analysis]) -> str | None:
+    labels = dict.fromkeys(analysis.label for analysis in some)
+    at_some_sizes = any(analysis.label in labels for analysis in set(every).difference(some))
+    configs = " | ".join(filter(None, labels)) if len(labels) < len({analysis.label for analysis in every}) else ""
+    return ", ".join(filter(None, (configs, "at some sizes" * at_some_sizes))) or None
+
+
+def _searched(scales: set[float]) -> str | None:
+    if not scales:
+        return None
+    span = f"scales 1 to {max(scales):g}"
+    return f"a replay in floats found no overflow or absorption on inputs of {span}; that is a search, not a proof"
