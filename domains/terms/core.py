@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import count, islice
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -84,6 +85,7 @@ class OpRow(NamedTuple):
 
 TABLE: dict[TermOp, OpRow] = {}  # `table` fills it, since constructors both stand in it and rebuild through it.
 BINDERS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.EXISTS, TermOp.PRODUCT_OVER, TermOp.SCAN})
+_KEY = attrgetter("key")
 _NOTHING: frozenset[Any] = frozenset()
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 
@@ -146,7 +148,7 @@ def fresh(number: int, taken: frozenset[Term]) -> tuple[Term, ...]:
 
 
 def ordered(terms: Iterable[Term]) -> tuple[Term, ...]:
-    return tuple(sorted(terms, key=lambda term: term.key))
+    return tuple(sorted(terms, key=_KEY))
 
 
 def build(op: TermOp, sort: Sort, args: tuple[Term, ...], data: Any) -> Term:

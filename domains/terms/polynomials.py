@@ -19,8 +19,14 @@ NOT_ATOMS = frozenset({TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.CONST})
 _MAX_EXPANDED = 1 << 12
 
 
-def _plain(number: Number) -> Number:
-    return number.numerator if number.denominator == 1 else number
+def _in_order(numbers: Mapping[Term, Number]) -> tuple[tuple[Term, ...], tuple[Number, ...], bool]:
+    """The terms whose number is not 0; those numbers, each an int if it is whole; and whether all are integers."""
+    args, data, whole = ordered([term for term, n in numbers.items() if n]), [], True
+    for term in args:  # A loop, since a proof spends much of its time here.
+        n = numbers[term]
+        data.append(n := n if type(n) is int or n.denominator != 1 else n.numerator)
+        whole = whole and type(n) is int and term.sort is Sort.INT
+    return args, tuple(data), whole
 
 
 def monomials(term: Term) -> dict[Term, Number]:
@@ -48,22 +54,18 @@ def constant_part(term: Term) -> Number:
 
 
 def from_factors(exponents: Mapping[Term, Number]) -> Term:
-    args = ordered(atom for atom, exponent in exponents.items() if exponent)
-    data = tuple(_plain(exponents[atom]) for atom in args)
+    args, data, whole = _in_order(exponents)
     if data in ((), (1,)):
         return args[0] if args else ONE
-    whole = all(a.sort is Sort.INT for a in args) and all(type(e) is int and e > 0 for e in data)
-    return node(TermOp.MONOMIAL, Sort.INT if whole else Sort.REAL, args, data)
+    return node(TermOp.MONOMIAL, Sort.INT if whole and min(data) > 0 else Sort.REAL, args, data)
 
 
 def from_monomials(coefficients: Mapping[Term, Number]) -> Term:
-    args = ordered(monomial for monomial, c in coefficients.items() if c)
-    data = tuple(_plain(coefficients[monomial]) for monomial in args)
+    args, data, whole = _in_order(coefficients)
     if args in ((), (ONE,)):
         return const(data[0]) if args else ZERO
     if data == (1,):
         return args[0]
-    whole = all(m.sort is Sort.INT for m in args) and all(type(c) is int for c in data)
     result = node(TermOp.POLYNOMIAL, Sort.INT if whole else Sort.REAL, args, data)
     return _join_digits(result) if TermOp.MOD in result.ops and TermOp.FLOORDIV in result.ops else result
 
