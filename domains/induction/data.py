@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import System
-from formalera.domains.induction.to_term import spelt_out
+from formalera.domains.normal.to_term import to_term
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, reals, select, substitute, var
 from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
@@ -18,7 +18,7 @@ from formalera.domains.terms.rounding import filled
 from formalera.domains.values.definedness import extended
 
 
-class Data:
+class HiddenInputs:
     def __init__(self, system: System, cells: Sequence[Cell]) -> None:
         self._counter = counter = system.counter
         self._loops = system.kind == "loop"
@@ -79,7 +79,7 @@ class Data:
             and self._counter in term.free
             and term.ops <= {TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST}
         ):
-            return spelt_out(substitute(term, {self._counter: self._count}))
+            return to_term(substitute(term, {self._counter: self._count}))
         if term.sort is not Sort.REAL:
             return self._plain(term, bound) if term.sort is Sort.BOOL else term
         if (term, bound) not in self._done:

@@ -41,7 +41,7 @@ class Fold:
     kind: Literal["max", "sum"]
     term: Term
     present: Term  # Where this is false, `term` is -inf or 0.
-    spoilt: Term  # Where this is false, `term` and `scale` are otherwise finite.
+    nonfinite: Term  # Where this is false, `term` and `scale` are otherwise finite.
     scale: Term = ONE
     least: Literal["any", "positive", "count"] = "any"  # What a present term is, if the scale is 1.
 
@@ -78,12 +78,14 @@ def support(term: Term) -> Term:
     return TRUE
 
 
-def _part(value: Term, present: Term, scale: Term, spoilt: Term) -> Part:
-    return Part(select(spoilt, reals.NAN, value), present, scale if scale is ONE else select(spoilt, reals.NAN, scale))
+def _part(value: Term, present: Term, scale: Term, nonfinite: Term) -> Part:
+    return Part(
+        select(nonfinite, reals.NAN, value), present, scale if scale is ONE else select(nonfinite, reals.NAN, scale)
+    )
 
 
 def one_step(fold: Fold) -> Part:
-    return _part(fold.term, fold.present, fold.scale, fold.spoilt)
+    return _part(fold.term, fold.present, fold.scale, fold.nonfinite)
 
 
 def somewhere(counter: Term, steps: Iterations, condition: Term) -> Term:
@@ -100,13 +102,13 @@ def over(counter: Term, steps: Iterations) -> Span:
         value = (reals.max_over if fold.kind == "max" else reals.total)(
             [j], steps.contains(j), reals.multiply(term, scans.product([i], steps.contains(i) & (i > j), scale))
         )
-        present, spoilt = (somewhere(counter, steps, condition) for condition in (fold.present, fold.spoilt))
-        return _part(ZERO if term is ZERO else value, present, scans.product([i], steps.contains(i), scale), spoilt)
+        present, nonfinite = (somewhere(counter, steps, condition) for condition in (fold.present, fold.nonfinite))
+        return _part(ZERO if term is ZERO else value, present, scans.product([i], steps.contains(i), scale), nonfinite)
 
     return span
 
 
-class Named:
+class NamedSpan:
     """A span that stands for any set of steps, or for any but the empty one.
 
     Each fold is an atom, and a flag says whether a condition holds at one of the steps.
@@ -149,7 +151,7 @@ class Named:
             else atom
         )
         scale = ONE if fold.scale is ONE else self._atom(fold.scale)
-        return _part(select(present, value, _NEUTRAL[fold.kind]), present, scale, self._flag(fold.spoilt))
+        return _part(select(present, value, _NEUTRAL[fold.kind]), present, scale, self._flag(fold.nonfinite))
 
     @property
     def depends_on_order(self) -> bool:

@@ -10,8 +10,8 @@ from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.folds import Fold, Span, scaled, support
 from formalera.domains.induction.invariants import Invariant, Invariants, atoms_in
 from formalera.domains.induction.system import System
-from formalera.domains.induction.to_term import spelt_out
 from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.to_term import to_term
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.guards import GUARDS
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, reals, select
@@ -75,12 +75,12 @@ class Guess:
     def _fold(self, term: Term, scale: Term = ONE) -> Fold:
         present = self._condition(support(term))
         present = present if is_integer_only(present) else TRUE
-        spoilt = self._condition(extended(reals.multiply(ZERO, reals.add(term, scale))).undefined)
+        nonfinite = self._condition(extended(reals.multiply(ZERO, reals.add(term, scale))).undefined)
         inside = self.facts.assume(present)
         value = self.normal.normalise_tiled(inside, extended(term).real)
         if scale is not ONE or not is_positive(inside, value):
-            return Fold("sum", term, present, spoilt, scale)
-        return Fold("sum", term, present, spoilt, least="count" if _is_whole(value) else "positive")
+            return Fold("sum", term, present, nonfinite, scale)
+        return Fold("sum", term, present, nonfinite, least="count" if _is_whole(value) else "positive")
 
     def _extreme(self, cell: Cell) -> Form | None:
         """v = max(v, b), or the same of the negatives."""
@@ -118,11 +118,11 @@ class Guess:
             return None
         if not self.may_divide and invariant.weight * invariant.feature is not cell.state:
             return None
-        whole = spelt_out(invariant.whole)
+        whole = to_term(invariant.whole)
         first = replace(whole, {c.state: c.initial for c in self.cells})
-        start = spelt_out(self._tiled(first)) if self.is_loop else ZERO
+        start = to_term(self._tiled(first)) if self.is_loop else ZERO
         change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
-        fold = self._fold(spelt_out(self._stateless(self._later, change)))
+        fold = self._fold(to_term(self._stateless(self._later, change)))
         return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
 
     def _stateless(self, facts: Facts, change: Term, depth: int = 3) -> Term:
@@ -133,7 +133,7 @@ class Guess:
             return normal
         if split is None or not depth:
             return self.normal.normalise_tiled(
-                facts, extended(replace(spelt_out(normal), dict.fromkeys(self.state, ZERO))).real
+                facts, extended(replace(to_term(normal), dict.fromkeys(self.state, ZERO))).real
             )
         a, b = (self._stateless(facts.assume(side), change, depth - 1) for side in (split, ~split))
         covers = (
@@ -147,13 +147,13 @@ class Guess:
         self, cell: Cell, i: Invariant, start: Term, fold: Fold, span: Span, held: Mapping[Term, CellValue]
     ) -> CellValue:
         values, part = {atom: h.value for atom, h in held.items()}, span(fold)
-        weight, rest = (replace(spelt_out(t), values) for t in (i.weight, -i.rest))
+        weight, rest = (replace(to_term(t), values) for t in (i.weight, -i.rest))
         value = reals.divide(reals.add(reals.add(start, part.value), rest), weight)
         weighted = all_of(held[atom].live for atom in atoms_in(i.weight, self.state))
         live = weighted & (support(start) | part.present)
         if i.feature is not cell.state:
             rate = from_factors({**factors(i.feature.args[0]), cell.state: 0})
-            return CellValue(select(live, reals.divide(reals.log(value), spelt_out(rate)), reals.MINUS_INFINITY), live)
+            return CellValue(select(live, reals.divide(reals.log(value), to_term(rate)), reals.MINUS_INFINITY), live)
         idle = cell.initial if self.is_loop else ZERO
         if self.idle is not None:
             idle = select(span(self._fold(ONE)).present, self.idle, idle)
@@ -163,14 +163,14 @@ class Guess:
         """v = a * v + b. A combiner's b is 0 for a product, which then starts from 1."""
         if atoms_in(self._steps[cell.state], self.state) != {cell.state} or cell.state.sort is not Sort.REAL:
             return None
-        step = spelt_out(self._tiled(cell.next))
+        step = to_term(self._tiled(cell.next))
         b, one, two = (self._tiled(replace(step, {cell.state: const(n)})) for n in range(3))
         a = one - b
         if self.system.kind == "any order" and b is not ZERO:
             return None
         if TermOp.SELECT not in step.ops and two - one is not a:
             return None
-        fold = self._fold(self._of_step(spelt_out(b)), self._of_step(spelt_out(a)))
+        fold = self._fold(self._of_step(to_term(b)), self._of_step(to_term(a)))
         start = cell.initial if self.is_loop else ONE if b is ZERO else ZERO
         return lambda span, held: CellValue(reals.add(scaled(start, span(fold).scale), span(fold).value))
 

@@ -16,10 +16,10 @@ def fused(outer: System, inner: System, passes: Mapping[Variable, Variable]) -> 
 
     With at most n inner iterations, step c is iteration c % n of iteration c // n, and idles if there is none.
     """
-    most = inner.facts.bounds(inner.everything.count).hi
-    if not passes or any(v.sort is Sort.BOOL for v in passes) or not 0 < most < inf:
+    greatest = inner.facts.bounds(inner.everything.count).hi
+    if not passes or any(v.sort is Sort.BOOL for v in passes) or not 0 < greatest < inf:
         return None
-    counter, n = outer.counter, int(most)
+    counter, n = outer.counter, int(greatest)
     digits = {counter: counter // n, inner.counter: counter % n}
     # Values within the nest keep their names, which count the iterations differently.
     names = {v.running: replace(v.running, serial=(*v.running.serial, n)) for v in passes.values()}

@@ -29,7 +29,7 @@ def holding(forms: Forms, span: folds.Span, free: Callable[[Cell], Term]) -> dic
     return {atom: inexact(h.value) for atom, h in held.items()}
 
 
-def whatever(system: System, steps: Iterations, cell: Cell) -> Term:
+def opaque_value(system: System, steps: Iterations, cell: Cell) -> Term:
     """The true value of a cell with no form, if every step leaves it finite."""
     value = reals.opaque(f"{cell.state.data} after", (*system.scope, steps.count, *cell.state.args), cell.state.sort)
     return select(equal(steps.count, 0), cell.initial, value)
@@ -54,8 +54,8 @@ def open_starts(system: System, forms: Forms, facts: Facts, normal: Normaliser) 
 
 def open_steps(system: System, forms: Forms, facts: Facts, normal: Normaliser) -> Iterator[Term]:
     """The iterations that may not keep the forms true. A cell with no form must stay finite."""
-    prefix = folds.Named("prefix", facts, may_be_empty=True)
-    before = holding(forms, prefix, partial(whatever, system, system.so_far))
+    prefix = folds.NamedSpan("prefix", facts, may_be_empty=True)
+    before = holding(forms, prefix, partial(opaque_value, system, system.so_far))
     after = holding(forms, folds.joined(prefix, folds.one_step), lambda cell: _stepped(cell, before))
     claims = (
         (_stepped(cell, before), after[cell.state]) if form else (reals.multiply(ZERO, after[cell.state]), ZERO)
@@ -71,7 +71,7 @@ def holds_on_every_tree(system: System, forms: Forms, facts: Facts, normal: Norm
     """The forms give each leaf, and combining their values on any two sets gives their value on the union."""
     if not all(forms.values()):
         return False
-    first, second = (folds.Named(name, facts, may_be_empty=False) for name in ("first", "second"))
+    first, second = (folds.NamedSpan(name, facts, may_be_empty=False) for name in ("first", "second"))
     spans = (folds.one_step, first, second, folds.joined(first, second))
     leaf, left, right, both = (holding(forms, span, lambda cell: reals.NAN) for span in spans)
     if system.kind == "any order" and first.depends_on_order:

@@ -1,7 +1,7 @@
 """A value and its position, carried together: a step keeps the pair with the greater value, or the lesser.
 
 If ties always go to the lesser position, or always to the greater, that is a maximum of keys (see
-`normal.positions`). Keeping the earlier of two counts as that, if positions only grow.
+`rules.positions`). Keeping the earlier of two counts as that, if positions only grow.
 """
 
 from __future__ import annotations
@@ -24,20 +24,20 @@ _Sign = Callable[[Term], Term]
 
 
 @dataclass(frozen=True, slots=True)
-class _Contest:
-    """Where `active`, the pair (`rival`, `offered`) challenges the state."""
+class _Update:
+    """Where `active`, the pair (`candidate`, `offered`) may replace the state."""
 
     value: Cell
     position: Cell
-    rival: Term
+    candidate: Term
     active: Term
     offered: Term
 
 
-def _decided(step: Term, held: Term, rival: Term, order: int) -> Term:
-    """`step`, given the sign of rival - held. Neither is NaN, or else the closed form claims nothing."""
-    ranks = {held: 0, rival: order, reals.negative(held): 0, reals.negative(rival): -order}
-    signed = ({held, rival}, {reals.negative(held), reals.negative(rival)})
+def _decided(step: Term, held: Term, candidate: Term, order: int) -> Term:
+    """`step`, given the sign of candidate - held. Neither is NaN, or else the closed form claims nothing."""
+    ranks = {held: 0, candidate: order, reals.negative(held): 0, reals.negative(candidate): -order}
+    signed = ({held, candidate}, {reals.negative(held), reals.negative(candidate)})
 
     def visit(t: Term) -> Term:
         if t in ranks or not (TermOp.COMPARE in t.ops or TermOp.REAL_MAX in t.ops) or t.op is TermOp.BOUNDED:
@@ -70,7 +70,7 @@ def _chooses_among(term: Term, options: Sequence[Term]) -> bool:
     return term in options or (term.op is TermOp.SELECT and all(_chooses_among(arm, options) for arm in term.args[1:]))
 
 
-def _ties_go_to(system: System, c: _Contest, tied: Term, facts: Facts) -> int | None:
+def _ties_go_to(system: System, c: _Update, tied: Term, facts: Facts) -> int | None:
     """-1 for the lesser position, 1 for the greater."""
     held, inside = c.position.state, facts.assume(c.active)
     if system.kind == "loop":
@@ -87,11 +87,11 @@ def _ties_go_to(system: System, c: _Contest, tied: Term, facts: Facts) -> int | 
     return next((way for way, end in ends.items() if inside.proves(equal(tied, end))), None)
 
 
-def _wins(system: System, c: _Contest, steps: dict[int, tuple[Term, Term]], facts: Facts) -> int | None:
-    """How ties go, if `steps`, by whether the rival is better, are those of a contest."""
+def _tie_rule(system: System, c: _Update, steps: dict[int, tuple[Term, Term]], facts: Facts) -> int | None:
+    """How ties go, if `steps`, by whether the candidate is better, are those of such an update."""
     kept, inside, outside = (c.value.state, c.position.state), facts.assume(c.active), facts.assume(~c.active)
     (lost, tied, won) = (tuple(map(inside.simplify, steps[order])) for order in (-1, 0, 1))
-    offer = (inside.simplify(c.rival), inside.simplify(c.offered))
+    offer = (inside.simplify(c.candidate), inside.simplify(c.offered))
     idle = outside.is_empty() or all(tuple(map(outside.simplify, step)) == kept for step in steps.values())
     if idle and lost == kept and won == offer and _chooses_among(tied[0], (kept[0], offer[0])):
         return _ties_go_to(system, c, steps[0][1], facts)
@@ -108,30 +108,32 @@ def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, lemmas: Lem
         replace(c.next, {t: t.args[0] for t in subterms(c.next, TermOp.BOUNDED) if t.args[0] in own}) for c in cells
     ]
     value_step, position_step = plain if cells[0] is value else plain[::-1]
-    rivals = (t.args for t in subterms(position_step, TermOp.COMPARE) if value.state in t.args)
-    rival = next((side for sides in rivals for side in sides if side is not value.state), None)
-    for direction, sign in ((1, lambda t: t), (-1, reals.negative)) if rival is not None else ():
-        assert rival is not None
-        decide = partial(_decided, held=value.state, rival=rival)
+    candidates = (t.args for t in subterms(position_step, TermOp.COMPARE) if value.state in t.args)
+    candidate = next((side for sides in candidates for side in sides if side is not value.state), None)
+    for direction, sign in ((1, lambda t: t), (-1, reals.negative)) if candidate is not None else ():
+        assert candidate is not None
+        decide = partial(_decided, held=value.state, candidate=candidate)
         steps = {
             o: (decide(value_step, order=o * direction), decide(position_step, order=o * direction)) for o in (-1, 0, 1)
         }
-        contest = _Contest(value, position, rival, *_offer(steps[1][1], position.state))
-        offers = (contest.rival, contest.active, contest.offered)
+        update = _Update(value, position, candidate, *_offer(steps[1][1], position.state))
+        offers = (update.candidate, update.active, update.offered)
         if {value.state, position.state}.isdisjoint(t for term in offers for t in subterms(term, TermOp.OPAQUE)):
             if system.kind != "loop" and offers != (value.right, TRUE, position.right):
                 return None
-            if TermOp.COMPARE not in contest.active.ops and (way := _wins(system, contest, steps, facts)):
-                offered = lemmas.with_keys(facts, contest.offered if system.kind == "loop" else position.initial)
-                return partial(_closed, system, contest, offered, sign, way, cells[0] is position)
+            if TermOp.COMPARE not in update.active.ops and (way := _tie_rule(system, update, steps, facts)):
+                offered = lemmas.with_keys(facts, update.offered if system.kind == "loop" else position.initial)
+                return partial(_closed, system, update, offered, sign, way, cells[0] is position)
     return None
 
 
 def _closed(
-    system: System, c: _Contest, offered: Term, sign: _Sign, way: int, of_position: bool, done: Iterations
+    system: System, c: _Update, offered: Term, sign: _Sign, way: int, of_position: bool, done: Iterations
 ) -> Term:
     is_loop = system.kind == "loop"
-    rival, start = (sign(c.rival), sign(c.value.initial)) if is_loop else (sign(c.value.initial), reals.MINUS_INFINITY)
+    candidate, start = (
+        (sign(c.candidate), sign(c.value.initial)) if is_loop else (sign(c.value.initial), reals.MINUS_INFINITY)
+    )
     ordered = (lambda t: t) if way > 0 else reals.negative
 
     def best(first: Term, each: Term) -> Term:
@@ -139,10 +141,10 @@ def _closed(
         where, body = (substitute(t, {system.counter: j}) for t in (c.active, each))
         return reals.maximum(first, reals.max_over([j], done.contains(j) & where, body))
 
-    greatest = best(start, rival)
+    greatest = best(start, candidate)
     if not of_position:
         return sign(greatest)
     first = start if start is reals.MINUS_INFINITY else positions.key(start, ordered(c.position.initial))
     place = (*system.scope, done.count, *c.position.state.args)
     anywhere = reals.opaque(f"{c.position.state.data} after", place, Sort.INT)
-    return ordered(positions.position_from(best(first, positions.key(rival, ordered(offered))), greatest, anywhere))
+    return ordered(positions.position_from(best(first, positions.key(candidate, ordered(offered))), greatest, anywhere))

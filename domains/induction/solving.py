@@ -7,7 +7,7 @@ from functools import partial
 
 from formalera.domains.induction import folds, proof
 from formalera.domains.induction.cells import Cell
-from formalera.domains.induction.data import Data
+from formalera.domains.induction.data import HiddenInputs
 from formalera.domains.induction.guess import Guess
 from formalera.domains.induction.system import ClosedForm, Iterations, System, Variable
 from formalera.domains.normal.form import Normaliser
@@ -40,7 +40,7 @@ def by_induction(
 
     With no `variable` to stand for what is left open, the form must be exact.
     """
-    data = Data(system, cells)
+    data = HiddenInputs(system, cells)
     target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
     bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _PLAIN)
     facts = Facts.of(all_of(bounds) & (system.counter >= 0))
@@ -52,7 +52,7 @@ def by_induction(
         return any_of(case for case in shown if not given.assume(case).is_empty())
 
     def closed(unfounded: Term, unproved: Term, done: Iterations) -> Term:
-        values = proof.holding(forms, folds.over(system.counter, done), partial(proof.whatever, system, done))
+        values = proof.holding(forms, folds.over(system.counter, done), partial(proof.opaque_value, system, done))
         if variable is None:
             return data.shown(values[target.state])
         unknown = reals.unknown(variable.running, Sort.REAL, (*system.scope, done.count, *variable.lanes))

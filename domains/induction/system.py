@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term, reals
+from formalera.domains.terms import Sort, Term
+from formalera.domains.terms.ops import Cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +29,12 @@ class Variable:
     sort: Sort
     lanes: tuple[Term, ...]
     tile: Term  # The range of the lanes.
-    running: reals.Cause  # Names its value before an iteration, at (*scope, counter, *lanes).
-    final: reals.Cause  # Names its value at the end, at (*scope, *lanes).
+    running: Cause  # Names its value before an iteration, at (*scope, counter, *lanes).
+    final: Cause  # Names its value at the end, at (*scope, *lanes).
     initial: Term  # For a combiner: the element at position `counter`.
     next: Term
     known: ClosedForm | None = None
-    right: reals.Cause | None = None  # Names a combiner's second operand, as `running` does its first.
+    right: Cause | None = None  # Names a combiner's second operand, as `running` does its first.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -21,7 +21,7 @@ from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.rules.rewriter import Rewriter
-from formalera.domains.rules.rule import Rule, Stage
+from formalera.domains.rules.rule import Phase, Rule
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, reals, select
 from formalera.domains.terms.cases import is_integer_only, outline
 from formalera.domains.terms.core import rebuild, subterms, unbind
@@ -79,14 +79,14 @@ class Normaliser:
         if term.sort is Sort.INT and is_integer_only(term):
             return facts.simplify(term)
         rewriter = self.rewriter
-        for rule in rewriter.table.get((Stage.FINITE, term.op), ()):
+        for rule in rewriter.table.get((Phase.FINITE, term.op), ()):
             if (result := rewriter.apply(rule, self, facts, term, partial(self.normalise_tiled, facts))) is not None:
                 return result
         name, method = _METHODS.get(term.op, (term.op.name.lower(), Normaliser._atom))
         form = method(self, facts, term)
         if name:
             proof_log.step(name, facts.conditions, term, form)
-        for rule in rewriter.table.get((Stage.NORMAL, term.op), ()):
+        for rule in rewriter.table.get((Phase.NORMAL, term.op), ()):
             form = form if (result := rewriter.apply(rule, self, facts, form)) is None else result
         return form
 

@@ -17,7 +17,7 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
 from formalera.domains.rules.rewriter import Rewriter
-from formalera.domains.rules.rule import Rule, Stage
+from formalera.domains.rules.rule import Phase, Rule
 from formalera.domains.terms import ZERO, Term, TermOp, const, reals, scans, select, var
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import subterms
@@ -102,9 +102,9 @@ def check_rule(
         with suppress(TooLarge), deep_recursion():
             for term, given, result in _rewrites(rule, whole):
                 before, after = inputs.value(given), inputs.value(result)
-                if rule.stage is Stage.SOLVER:  # Only rounding could break a tie.
-                    sides = map(inputs.value, result.args) if result.op is TermOp.COMPARE else (0, 1)
-                    right = (after == 1) | np.isclose(*sides, rtol=tolerance, atol=tolerance)
+                if rule.phase is Phase.SOLVER:  # Only rounding could break a tie.
+                    a, b = map(inputs.value, result.args) if result.op is TermOp.COMPARE else (0, 1)
+                    right = (after == 1) | np.isclose(a, b, rtol=tolerance, atol=tolerance)
                 else:
                     right = np.isclose(after, before, rtol=tolerance, atol=tolerance)
                 counts = inputs.is_ordinary(term) & inputs.is_stable(given) & inputs.is_stable(result)
@@ -122,10 +122,10 @@ def check_rule(
 def _rewrites(rule: Rule, whole: Term) -> Iterator[tuple[Term, Term, Term]]:
     """(a subterm, what the rule gets for it, what the rule gives)."""
     prover = Normaliser(whole, _FACTS, Rewriter(built_in=()))
-    for term in subterms(whole if rule.stage is Stage.WRITTEN else extended(whole).real, rule.op):
+    for term in subterms(whole if rule.phase is Phase.WRITTEN else extended(whole).real, rule.op):
         if not has_bound_variable(term) and rule.needs <= term.ops:
-            given = prover.normalise(_FACTS, term) if rule.stage in (Stage.NORMAL, Stage.SOLVER) else term
-            if rule.stage is Stage.SOLVER and given.op is not rule.op:
+            given = prover.normalise(_FACTS, term) if rule.phase in (Phase.NORMAL, Phase.SOLVER) else term
+            if rule.phase is Phase.SOLVER and given.op is not rule.op:
                 continue
             if (result := rule.rewrite(prover, _FACTS, given)) is not None:
                 if not isinstance(result, Term):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.terms.core import rebuild, unbind
 from formalera.domains.terms.logic import exists
@@ -44,7 +44,7 @@ def _greatest_term(prover: Prover, facts: Facts, maximum: Term) -> Term | None:
 
 ALGEBRA = (
     Rule("a cast is exact over the reals", TermOp.ROUNDED, lambda prover, facts, term: term.args[0]),
-    Rule("drop whole turns", TermOp.FUNCTION, _whole_turns, stage=Stage.NORMAL),
-    Rule("even or odd function", TermOp.FUNCTION, _parity, stage=Stage.NORMAL),
-    Rule("a sum is at least its greatest term", TermOp.MAX_OVER, _greatest_term, stage=Stage.SOLVER),
+    Rule("drop whole turns", TermOp.FUNCTION, _whole_turns, phase=Phase.NORMAL),
+    Rule("even or odd function", TermOp.FUNCTION, _parity, phase=Phase.NORMAL),
+    Rule("a sum is at least its greatest term", TermOp.MAX_OVER, _greatest_term, phase=Phase.SOLVER),
 )

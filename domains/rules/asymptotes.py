@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, TermOp, reals
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.evaluate import evaluate
@@ -78,6 +78,6 @@ def asymptotes(formula: Term) -> tuple[Rule, ...]:
     """A threshold that the formula has too stays, since there the two branch alike."""
     shared = {found[1] for test in subterms(formula, TermOp.COMPARE) if (found := _threshold(test))}
     rule = partial(
-        Rule, op=TermOp.SELECT, assumption=ASYMPTOTE, stage=Stage.WRITTEN, needs=frozenset({TermOp.COMPARE, TermOp.EXP})
+        Rule, op=TermOp.SELECT, assumption=ASYMPTOTE, phase=Phase.WRITTEN, needs=frozenset({TermOp.COMPARE, TermOp.EXP})
     )
     return tuple(rule(f"beyond {t.start}, {t.name}", rewrite=partial(_near_arm, t, shared)) for t in TAILS)

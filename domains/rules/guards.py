@@ -7,7 +7,7 @@ there, so it is no worse than with no guard at all, and the test can be read ove
 from __future__ import annotations
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import ZERO, Term, TermOp, reals, select
 from formalera.domains.terms.core import rebuild
 
@@ -50,6 +50,6 @@ def _inside_pole(prover: Prover, facts: Facts, pole: Term) -> Term | None:
 
 
 GUARDS = tuple(
-    Rule("a guard against a pole is exact", op, rewrite, stage=Stage.WRITTEN, needs=frozenset({TermOp.COMPARE}))
+    Rule("a guard against a pole is exact", op, rewrite, phase=Phase.WRITTEN, needs=frozenset({TermOp.COMPARE}))
     for op, rewrite in ((TermOp.SELECT, _around_pole), (TermOp.POWER, _inside_pole), (TermOp.LOG, _inside_pole))
 )

@@ -8,7 +8,7 @@ maxima, in which e is an atom. Ties that break the other way give -p.
 from __future__ import annotations
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, reals, select
 from formalera.domains.terms.cases import outline
 from formalera.domains.terms.core import ordered, replace, subterms, unbind
@@ -55,5 +55,5 @@ def _position(prover: Prover, facts: Facts, maximum: Term) -> Term | None:
 
 
 POSITIONS = (
-    Rule("position of a maximum", TermOp.MAX_OVER, _position, stage=Stage.WRITTEN, needs=frozenset({TermOp.COMPARE})),
+    Rule("position of a maximum", TermOp.MAX_OVER, _position, phase=Phase.WRITTEN, needs=frozenset({TermOp.COMPARE})),
 )

@@ -13,7 +13,8 @@ from fractions import Fraction
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals
-from formalera.domains.terms.core import Number, node, ordered
+from formalera.domains.terms.core import node, ordered
+from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 from formalera.domains.values.signs import is_positive
 

@@ -11,20 +11,20 @@ from formalera.domains.core.errors import PluginError, blaming
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.algebra import ALGEBRA
 from formalera.domains.rules.powers import TooLarge
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import TRUE, Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 
-_MAX_NESTED = 64  # Rewrites by loaded rules, each within the result of the last.
+_MAX_NESTED = 200  # Rewrites by loaded rules, each within the result of the last.
 
 
 class Rewriter:
     def __init__(self, loaded: Iterable[Rule] = (), built_in: Iterable[Rule] = ALGEBRA) -> None:
         self.loaded = tuple(loaded)
         self.used: dict[Rule, None] = {}
-        self.table: dict[tuple[Stage, TermOp], list[Rule]] = {}
+        self.table: dict[tuple[Phase, TermOp], list[Rule]] = {}
         for rule in (*built_in, *self.loaded):
-            self.table.setdefault((rule.stage, rule.op), []).append(rule)
+            self.table.setdefault((rule.phase, rule.op), []).append(rule)
         self._asking: set[tuple[Rule, Term]] = set()  # A rule may ask the prover about the term that it was given.
         self._nested = 0
 
@@ -41,7 +41,7 @@ class Rewriter:
             if result is None or result is term:
                 return None
             self.used[rule] = None
-            before, after = (result, TRUE) if rule.stage is Stage.SOLVER else (term, result)
+            before, after = (result, TRUE) if rule.phase is Phase.SOLVER else (term, result)
             proof_log.step(rule.name, facts.conditions, before, after)
             return then(result)
         finally:
@@ -54,8 +54,8 @@ class Rewriter:
             with blaming(rule.name):
                 if self._nested > _MAX_NESTED:
                     raise RecursionError(f"it does not settle within {_MAX_NESTED} rewrites")
-                if rule.stage in (Stage.WRITTEN, Stage.SOLVER) and rule.assumption is None:
-                    raise ValueError(f"at {rule.stage} it may hide a NaN, so it must state an assumption")
+                if rule.phase in (Phase.WRITTEN, Phase.SOLVER) and rule.assumption is None:
+                    raise ValueError(f"at {rule.phase} it may hide a NaN, so it must state an assumption")
                 result = rule.rewrite(prover, facts, term)
                 return None if result is None else _fitting(rule, facts, term, result)
         except PluginError as error:
@@ -68,8 +68,8 @@ class Rewriter:
     def as_written(
         self, rules: Iterable[Rule], prover: Prover, facts: Facts, term: Term, skip: frozenset[TermOp] = frozenset()
     ) -> Term:
-        """Applies those of Stage.WRITTEN until none fires, outermost first, but not below the ops in `skip`."""
-        rules = [rule for rule in rules if rule.stage is Stage.WRITTEN]
+        """Applies those of Phase.WRITTEN until none fires, outermost first, but not below the ops in `skip`."""
+        rules = [rule for rule in rules if rule.phase is Phase.WRITTEN]
 
         @cache
         def visit(facts: Facts, t: Term) -> Term:
@@ -95,13 +95,13 @@ def _unchecked(rule: Rule, prover: Prover, facts: Facts, term: Term) -> Term | N
 
 def _fitting(rule: Rule, facts: Facts, term: Term, result: object) -> Term:
     """The result of a loaded rule, if it can stand where the term does."""
-    wants_condition = rule.stage is Stage.SOLVER or term.sort is Sort.BOOL
+    wants_condition = rule.phase is Phase.SOLVER or term.sort is Sort.BOOL
     if not isinstance(result, Term) or (result.sort is Sort.BOOL) != wants_condition:
         raise TypeError(
             f"it must return a {'condition' if wants_condition else 'numeric term'} or None, not {result!r}"
         )
     if not result.free <= term.free | facts.free:
         raise ValueError(f"its result {result!r} has a variable that means nothing here")
-    if rule.stage is not Stage.WRITTEN and {TermOp.INFINITY, TermOp.NAN} & (result.ops - term.ops):
+    if rule.phase is not Phase.WRITTEN and {TermOp.INFINITY, TermOp.NAN} & (result.ops - term.ops):
         raise ValueError(f"each part of its result must be finite, and that is {result!r}")
     return result

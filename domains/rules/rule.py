@@ -24,7 +24,7 @@ class Prover(Protocol):
         """True is a proof. False says nothing."""
 
 
-class Stage(Enum):
+class Phase(Enum):
     """When a rule fires, in the order of a proof. At the first and the last it could hide an undefined value."""
 
     WRITTEN = auto()  # On the kernel's term, before its NaNs and infinities are read off.
@@ -41,7 +41,7 @@ class Rule:
     op: TermOp
     rewrite: Callable[[Prover, Facts, Term], Term | None]
     assumption: str | None = None  # None if it holds over the reals. Otherwise a pass that used it lists this.
-    stage: Stage = Stage.FINITE
+    phase: Phase = Phase.FINITE
     needs: frozenset[TermOp] = frozenset()  # It fires only on a term that has all these in it, which saves time.
 
     def __post_init__(self) -> None:
@@ -51,7 +51,7 @@ class Rule:
             ("op", isinstance(self.op, TermOp), "a TermOp"),
             ("rewrite", callable(self.rewrite), "a function"),
             ("assumption", self.assumption is None or (isinstance(self.assumption, str) and self.assumption), "text"),
-            ("stage", isinstance(self.stage, Stage), "a Stage"),
+            ("phase", isinstance(self.phase, Phase), "a Phase"),
             ("needs", isinstance(self.needs, set | frozenset), "a set of TermOps"),
         )
         for name, fits, kind in kinds:

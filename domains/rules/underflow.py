@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import ZERO, Term, TermOp
 from formalera.domains.terms.cases import is_masked, number_of
 from formalera.domains.terms.polynomials import factors, monomials
@@ -25,7 +25,7 @@ class Underflow:
         self._ranges = ranges
         self._least_dropped, self._greatest_kept = math.inf, 0.0
         ops = (TermOp.EXP, TermOp.POWER)
-        self.rules = tuple(Rule("a weight underflows", op, self._dropped, UNDERFLOW, Stage.NORMAL) for op in ops)
+        self.rules = tuple(Rule("a weight underflows", op, self._dropped, UNDERFLOW, Phase.NORMAL) for op in ops)
 
     @property
     def is_justified(self) -> bool:

@@ -9,26 +9,29 @@ from functools import lru_cache
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, const, equal, reals, select
 from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
 from formalera.domains.terms.logic import conjuncts, exists, truth
+from formalera.domains.terms.ops import Cause
 
 _DIVISIONS = frozenset({TermOp.TRUNCDIV, TermOp.TRUNCMOD})
 
 
-def _spoilt(term: Term, parts: Sequence[Term], spoilt: Sequence[Term]) -> Term:
-    """When a bad operand spoils `term`. One that a select or a connective ignores does not."""
+def _inherited(term: Term, parts: Sequence[Term], undefined: Sequence[Term]) -> Term:
+    """When an undefined operand makes `term` undefined. One that a select or a connective ignores does not."""
     if term.op is TermOp.SELECT:
-        return spoilt[0] | select(parts[0], spoilt[1], spoilt[2])
+        return undefined[0] | select(parts[0], undefined[1], undefined[2])
     if term.op in (TermOp.AND, TermOp.OR):
-        undecided = (bad | (part if term.op is TermOp.AND else ~part) for part, bad in zip(parts, spoilt, strict=True))
-        return any_of(spoilt) & all_of(undecided)
+        undecided = (
+            bad | (part if term.op is TermOp.AND else ~part) for part, bad in zip(parts, undefined, strict=True)
+        )
+        return any_of(undefined) & all_of(undecided)
     if term.sort is Sort.INT and (term.op is TermOp.MONOMIAL or (term.op is TermOp.BITWISE and term.data == "and")):
         # An integer has no NaN, so a proper 0 absorbs it.
-        proper = (part for part, bad in zip(parts, spoilt, strict=True) if bad is FALSE)
-        return FALSE if any_of(spoilt) is FALSE else any_of(spoilt) & all_of(~equal(part, 0) for part in proper)
-    return any_of(spoilt)
+        proper = (part for part, bad in zip(parts, undefined, strict=True) if bad is FALSE)
+        return FALSE if any_of(undefined) is FALSE else any_of(undefined) & all_of(~equal(part, 0) for part in proper)
+    return any_of(undefined)
 
 
 @lru_cache(maxsize=1 << 12)
-def taint(term: Term, cause: reals.Cause | None = None) -> Term:
+def taint(term: Term, cause: Cause | None = None) -> Term:
     """When the value of `term` comes from an uninitialised or undefined one; or, from just `cause`."""
     if TermOp.UNKNOWN not in term.ops:
         return FALSE
@@ -39,7 +42,7 @@ def taint(term: Term, cause: reals.Cause | None = None) -> Term:
     if term.op in BINDERS:
         variables, where, body = unbind(term)
         return exists(variables, taint(where, cause)) | exists(variables, where & taint(body, cause))
-    return _spoilt(term, term.args, [taint(arg, cause) for arg in term.args])
+    return _inherited(term, term.args, [taint(arg, cause) for arg in term.args])
 
 
 @lru_cache(maxsize=1 << 12)
@@ -51,7 +54,7 @@ def divides_by_zero(term: Term) -> Term:
         variables, where, body = unbind(term)
         return exists(variables, divides_by_zero(where)) | exists(variables, where & divides_by_zero(body))
     own = equal(term.args[1], 0) if term.op in _DIVISIONS else FALSE
-    return own | _spoilt(term, term.args, [divides_by_zero(arg) for arg in term.args])
+    return own | _inherited(term, term.args, [divides_by_zero(arg) for arg in term.args])
 
 
 def improper(term: Term) -> Term:
@@ -214,7 +217,7 @@ def extended(term: Term) -> Extended:
         return _reduction(term)
     parts = [extended(arg) for arg in term.args]
     result = _RULES.get(term.op, _finite_only)(term, *parts)
-    inherited = _spoilt(term, [p.real for p in parts], [p.undefined for p in parts])
+    inherited = _inherited(term, [p.real for p in parts], [p.undefined for p in parts])
     return Extended(result.real, result.minus, result.plus, result.undefined | inherited)
 
 

@@ -12,8 +12,8 @@ from formalera.domains.core.memo import memoised
 from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, TermOp
-from formalera.domains.terms.core import Number
 from formalera.domains.terms.logic import exists
+from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.domain import Context, Domain
 from formalera.domains.values.term_values import TermValues

@@ -23,6 +23,7 @@ from formalera.domains.terms import Term
 from formalera.domains.terms.printing import show
 from formalera.domains.values import formats
 from formalera.domains.values.intervals import INTERVALS
+from formalera.domains.values.signs import SIGNS
 from formalera.engine.checks.formats import FormatsOfLaunch
 from formalera.engine.interpret.launches import Launch
 from formalera.engine.ir.signature import Buffer
@@ -58,6 +59,7 @@ def built_in_columns(launch: Launch, buffers: Mapping[str, Buffer]) -> dict[str,
         "intervals": lambda r: INTERVALS.show(launch.range_of(r)) if r.dtype.is_integer else None,
         "symbolic": lambda r: None if (term := launch.term_of(r)) is None else brief(term),
         "formats": narrow,
+        "signs": lambda r: None if (value := launch.value_of(SIGNS, r)) == SIGNS.top else SIGNS.show(value),
     }
 
 

@@ -4,7 +4,7 @@ from formalera.domains.core.dtypes import DType
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Location, Op, Primitive, Register
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules.rule import Prover, Rule, Stage
+from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, any_of, const, equal, reals, select, substitute
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.logic import exists
@@ -33,11 +33,11 @@ __all__ = [
     "Note",
     "Op",
     "Output",
+    "Phase",
     "Primitive",
     "Prover",
     "Register",
     "Rule",
-    "Stage",
     "Subject",
     "Suspicion",
     "TensorElement",

@@ -114,8 +114,8 @@ class Comparison:
         expected = normal.normalise(facts, formula.real)
         gap = normal.reductions.close(facts, normal.normalise(facts, term.real) - expected)
         finite = normal.normalise_tiled(facts, ~formula.infinite)
-        astray = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
-        fault = normal.normalise_tiled(facts, term.undefined | astray)
+        wrong_infinity = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
+        fault = normal.normalise_tiled(facts, term.undefined | wrong_infinity)
         if (unknown := normal.normalise_tiled(facts, self._unknown)) is not FALSE and not gaps.is_impossible(
             normal, facts, unknown
         ):

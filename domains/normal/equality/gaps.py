@@ -9,7 +9,7 @@ from itertools import combinations
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
-from formalera.domains.rules.rule import Stage
+from formalera.domains.rules.rule import Phase
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
 from formalera.domains.terms.cases import has_bound_variable, is_integer_only
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
@@ -28,7 +28,7 @@ def is_impossible(normal: Normaliser, facts: Facts, condition: Term) -> bool:
 def _refute(normal: Normaliser, facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
     from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
 
-    rules = [rule for (stage, _), rules in normal.rewriter.table.items() if stage is Stage.SOLVER for rule in rules]
+    rules = [rule for (phase, _), rules in normal.rewriter.table.items() if phase is Phase.SOLVER for rule in rules]
     atoms = ((rule, t) for rule in rules for t in subterms(condition, rule.op) if not has_bound_variable(t))
     lemmas = (normal.rewriter.apply(rule, normal, facts, atom) for rule, atom in atoms)
     return refute(facts, condition, tuple(lemma for lemma in lemmas if lemma is not None))
@@ -71,14 +71,14 @@ def _ways(choice: Term) -> Iterator[tuple[dict[Term, Term], Term]]:
 
 
 def _unified(normal: Normaliser, facts: Facts, gap: Term) -> Term:
-    """Gives one spelling to indices that isl finds equal, and to reductions that Z3 does."""
-    spelling: dict[Term, Term] = {}
+    """Gives one form to indices that isl finds equal, and to reductions that Z3 does."""
+    same_as: dict[Term, Term] = {}
     reads = list(subterms(gap, TermOp.READ))
     indices = sorted({i for r in reads for i in r.args if not has_bound_variable(i)}, key=lambda i: len(i.ops))
     for a, b in combinations(indices, 2):
-        if b not in spelling and (a - b).op is not TermOp.CONST and facts.proves(equal(a, b)):
-            spelling[b] = spelling.get(a, a)
-    gap = replace(gap, {r: rebuild(r, [spelling.get(i, i) for i in r.args]) for r in reads})
+        if b not in same_as and (a - b).op is not TermOp.CONST and facts.proves(equal(a, b)):
+            same_as[b] = same_as.get(a, a)
+    gap = replace(gap, {r: rebuild(r, [same_as.get(i, i) for i in r.args]) for r in reads})
     piecewise = [t for t in subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER) if not has_bound_variable(t)]
     for a, b in combinations(piecewise, 2):
         same_set = a.op == b.op and a.data == b.data and a.args[0] is b.args[0]

@@ -18,8 +18,9 @@ from formalera.domains.core.budget import spend
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Sort, Term, TermOp
-from formalera.domains.terms.core import BINDERS, Number, unbind
+from formalera.domains.terms.core import BINDERS, unbind
 from formalera.domains.terms.logic import exists
+from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 

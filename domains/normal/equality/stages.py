@@ -1,7 +1,7 @@
 """A normal form that matches two terms stage by stage, for when expanding them whole is too much.
 
-Four small layers expand to thousands of monomials, and two spellings of one activation part for good once
-a sum is split over them. So each stage takes the spelling of an earlier one that has the same values at
+Four small layers expand to thousands of monomials, and two forms of one activation no longer match once
+a sum is split over them. So each stage takes the form of an earlier one that has the same values at
 random points and is proved equal, and a stage that is summed against weights becomes an atom.
 """
 
@@ -68,7 +68,7 @@ class Staged(Normaliser):
     def __init__(self, plain: Normaliser) -> None:
         super().__init__(plain.formula, plain.given, plain.rewriter, plain.literals)
         self._plain = plain
-        self._spellings: dict[Term, Any] = {}  # Each template, with its fingerprint.
+        self._templates: dict[Term, Any] = {}  # Each template, with its fingerprint.
         self._names: dict[Term, str] = {}
         self._meanings: dict[str, Term] = {}
 
@@ -78,18 +78,18 @@ class Staged(Normaliser):
         form = super().normalised(facts, term)
         if term.op is TermOp.ADD and _NONLINEAR.isdisjoint(form.ops):
             return self._affine(facts, form)
-        return self._respelt(facts, form) if term.op in _JOINS and not _NONLINEAR.isdisjoint(form.ops) else form
+        return self._representative(facts, form) if term.op in _JOINS and not _NONLINEAR.isdisjoint(form.ops) else form
 
-    def _respelt(self, facts: Facts, tiled: Term) -> Term:
+    def _representative(self, facts: Facts, tiled: Term) -> Term:
         form = self.reductions.close(facts, tiled)
         template, variables = _template(form)
-        if template not in self._spellings:
+        if template not in self._templates:
             values = _fingerprint(template)
-            for known in [known for known, other in self._spellings.items() if _agree(values, other)]:
-                spelling = _at(known, variables)
-                if spelling.free <= form.free | facts.free and vanishes(self._plain, facts, form - spelling):
-                    return spelling
-            self._spellings[template] = values
+            for known in [known for known, other in self._templates.items() if _agree(values, other)]:
+                earlier = _at(known, variables)
+                if earlier.free <= form.free | facts.free and vanishes(self._plain, facts, form - earlier):
+                    return earlier
+            self._templates[template] = values
         return form
 
     def _total(self, facts: Facts, raw: Reduction) -> Term:
@@ -136,12 +136,12 @@ class Staged(Normaliser):
             if m not in named
         ):
             return form
-        spelt = replace(form, {atom: _at(self._meanings[atom.data], atom.args) for atom in named})
-        spelt = self.reductions.close(facts, spelt)
+        expanded = replace(form, {atom: _at(self._meanings[atom.data], atom.args) for atom in named})
+        expanded = self.reductions.close(facts, expanded)
         return (
-            self._atom_for(spelt, "~affine")
-            if spelt.op is TermOp.POLYNOMIAL and TermOp.SUM_OVER in spelt.ops
-            else spelt
+            self._atom_for(expanded, "~affine")
+            if expanded.op is TermOp.POLYNOMIAL and TermOp.SUM_OVER in expanded.ops
+            else expanded
         )
 
 

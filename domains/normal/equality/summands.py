@@ -62,7 +62,7 @@ class _Summand(NamedTuple):
     name: Term
 
 
-def _is_awkward(reduction: Term) -> bool:
+def _is_irregular(reduction: Term) -> bool:
     """Whether its terms are more than a smooth function of reads at affine indices."""
     body = reduction.args[1]
     if reduction.data[0] != 1 or not BINDERS.isdisjoint(body.ops):
@@ -134,7 +134,7 @@ class _Pairing:
 
     def note(self, reduction: Term, where: Term, moving: frozenset[Term], body: Term) -> Term:
         """A name stands for a finite number, so the spec's term must be one."""
-        if len(moving) == 1 and _is_awkward(reduction) and _plain_part(reduction.args[0]) is reduction.args[0]:
+        if len(moving) == 1 and _is_irregular(reduction) and _plain_part(reduction.args[0]) is reduction.args[0]:
             points, term = (substitute(part, dict.fromkeys(moving, _POSITION)) for part in (where, body))
             inside, value = self.facts.assume(points), extended(term)
             if (value.undefined | value.infinite) is FALSE or self.lemma(inside, reals.multiply(ZERO, term), ZERO):
@@ -166,7 +166,7 @@ class _Pairing:
 
 def named_alike(facts: Facts, term: Term, formula: Term, lemma: Lemma) -> tuple[Term, Term] | None:
     """A term and a formula that are equal only if these are. None if no reduction was paired."""
-    if not any(map(_is_awkward, subterms(formula, *_FOLDS))):
+    if not any(map(_is_irregular, subterms(formula, *_FOLDS))):
         return None
     pairing, taken = _Pairing(facts, lemma), facts.free | term.free | formula.free
     term, formula = facts.simplify(term), facts.simplify(formula)

@@ -135,18 +135,18 @@ def _lifted(facts: Facts, poly: Term) -> Term | None:
     return inside(maximum) if is_positive(facts, scale) else None
 
 
-def _lowered(facts: Facts, most: Term) -> Term:
+def _lowered(facts: Facts, maximum: Term) -> Term:
     """The other way, for a maximum that stands alone."""
-    if most.op is not TermOp.MAX_OVER or not most.data[0]:
-        return most
-    variables, where, body = unbind(most, facts.free)
+    if maximum.op is not TermOp.MAX_OVER or not maximum.data[0]:
+        return maximum
+    variables, where, body = unbind(maximum, facts.free)
     moving, shift = separate(body, frozenset(variables))
     if moving is ZERO:
         return shift
     c, common, _ = powers.content(facts, moving, positive=True)
     scale = from_factors({atom: e for atom, e in common.items() if atom.free.isdisjoint(variables)}) * c
     if shift is ZERO and scale is ONE:
-        return most
+        return maximum
     return (
         powers.times(scale, reals.max_over(variables, where, powers.times(moving, powers.power(facts, scale, -1))))
         + shift

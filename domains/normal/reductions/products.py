@@ -13,8 +13,9 @@ from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, Term, TermOp, reals, scans
-from formalera.domains.terms.core import Number, fresh, is_size, subterms, unbind
+from formalera.domains.terms.core import fresh, is_size, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 from formalera.domains.values.signs import is_positive
 

@@ -136,8 +136,8 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
         for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
             least, slack = variable - lower, lower + upper
             limit = _SHORT if all(map(is_size, slack.free)) else _SHORT_PREFIX
-            if (least.free | slack.free).isdisjoint(r.variables) and (most := facts.box.bounds(slack).hi) < limit:
-                return variable, [least + n for n in range(int(max(most, -1)) + 1)]
+            if (least.free | slack.free).isdisjoint(r.variables) and (greatest := facts.box.bounds(slack).hi) < limit:
+                return variable, [least + n for n in range(int(max(greatest, -1)) + 1)]
     return None
 
 

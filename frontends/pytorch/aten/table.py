@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class AtenRule:
     """Takes the schema's first argument by position, and the others by name."""
 
     function: Callable[..., Any]
@@ -40,7 +40,7 @@ class Rule:
         return self.function(given[first.name], **named)
 
 
-RULES: dict[str, Rule] = {}  # By the operator's name, without the underscore of its in-place form.
+RULES: dict[str, AtenRule] = {}  # By the operator's name, without the underscore of its in-place form.
 _SIGNATURES: dict[Any, inspect.Signature] = {}
 
 
@@ -52,7 +52,7 @@ def rule(*names: str, arithmetic: bool = True) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in names:
             assert name not in RULES, name
-            RULES[name] = Rule(function, frozenset(list(_signature(function).parameters)[1:]), arithmetic)
+            RULES[name] = AtenRule(function, frozenset(list(_signature(function).parameters)[1:]), arithmetic)
         return function
 
     return register

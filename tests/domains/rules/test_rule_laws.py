@@ -17,7 +17,7 @@ from formalera.domains.terms import ONE, ZERO, scans, var
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.values.magnitudes import MAGNITUDES
 from formalera.domains.values.signs import SIGNS
-from formalera.extend import Domain, Rule, Stage, TermOp, const, reals, select
+from formalera.extend import Domain, Phase, Rule, TermOp, const, reals, select
 from formalera.testing import check_domain, check_rule, check_term_transfers
 
 sin, cos, floor = (reals.FUNCTIONS[name] for name in ("sin", "cos", "floor"))
@@ -110,7 +110,7 @@ SHAPES = [lambda a, b: reals.power(reals.power(a, 2), Fraction(1, 2)), lambda a,
         Rule("false for a negative number", TermOp.POWER, _root_of_square),
         Rule("undefined for two negative numbers", TermOp.LOG, _split_log),
         Rule("slightly off", TermOp.EXP, lambda prover, facts, t: reals.multiply(t, const(Fraction(1000001, 1000000)))),
-        Rule("a false bound", TermOp.FUNCTION, lambda p, f, t: reals.compare("<", t, ONE), stage=Stage.SOLVER),
+        Rule("a false bound", TermOp.FUNCTION, lambda p, f, t: reals.compare("<", t, ONE), phase=Phase.SOLVER),
     ]
 )
 def test_a_false_rule_is_caught(rule):

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import formalera
-from formalera.extend import Rule, Stage, TermOp, const, reals
+from formalera.extend import Phase, Rule, TermOp, const, reals
 from formalera.testing import check_rule
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "rule"
@@ -101,23 +101,37 @@ def _raises(prover, facts, term):
 
 
 @pytest.mark.parametrize(
-    ("rewrite", "stage", "reason"),
+    ("rewrite", "phase", "reason"),
     [
-        (_raises, Stage.FINITE, "KeyError"),
-        (lambda prover, facts, term: 1.0, Stage.FINITE, "must return a numeric term"),
-        (lambda prover, facts, term: const(1) > 0, Stage.NORMAL, "must return a numeric term"),
-        (lambda prover, facts, term: reals.INFINITY, Stage.FINITE, "must be finite"),
-        (lambda prover, facts, term: reals.negative(reals.add(term, const(1))), Stage.FINITE, "does not settle"),
-        (lambda prover, facts, term: prover.normalise(facts, sin(term)), Stage.FINITE, "does not settle"),
-        (lambda prover, facts, term: const(0), Stage.WRITTEN, "must state an assumption"),
+        (_raises, Phase.FINITE, "KeyError"),
+        (lambda prover, facts, term: 1.0, Phase.FINITE, "must return a numeric term"),
+        (lambda prover, facts, term: const(1) > 0, Phase.NORMAL, "must return a numeric term"),
+        (lambda prover, facts, term: reals.INFINITY, Phase.FINITE, "must be finite"),
+        (lambda prover, facts, term: reals.negative(reals.add(term, const(1))), Phase.FINITE, "does not settle"),
+        (lambda prover, facts, term: prover.normalise(facts, sin(term)), Phase.FINITE, "does not settle"),
+        (lambda prover, facts, term: const(0), Phase.WRITTEN, "must state an assumption"),
     ],
 )
-def test_a_broken_rule_gives_unknown_with_its_name(rewrite, stage, reason):
-    report = verdict(Rule("broken", TermOp.FUNCTION, rewrite, stage=stage))
+def test_a_broken_rule_gives_unknown_with_its_name(rewrite, phase, reason):
+    report = verdict(Rule("broken", TermOp.FUNCTION, rewrite, phase=phase))
     assert report.result == "UNKNOWN" and "broken" in report.reason and reason in report.reason
 
 
-@pytest.mark.parametrize("wrong", [{"name": ""}, {"op": "add"}, {"rewrite": None}, {"assumption": ""}, {"stage": 1}])
+@pytest.mark.parametrize("wrong", [{"name": ""}, {"op": "add"}, {"rewrite": None}, {"assumption": ""}, {"phase": 1}])
 def test_a_malformed_rule_is_refused_where_it_is_made(wrong):
     with pytest.raises(TypeError, match="must be"):
         Rule(**{"name": "rule", "op": TermOp.ADD, "rewrite": _pythagoras, **wrong})
+
+
+def test_the_dump_shows_the_signs_of_a_tile():
+    @triton.jit
+    def squares(X, Y):
+        x = tl.load(X)
+        square = x * x
+        tl.store(Y, square)
+
+    def run(x):
+        squares[(1,)](x, y := torch.empty_like(x))
+        return y
+
+    assert '"0 or > 0"' in formalera.analyze(run, args="x=f32[1]", dump=True, no_cache=True).to_json()

@@ -11,20 +11,20 @@ from formalera.domains.terms.polynomials import factors, monomials
 
 
 @lru_cache(maxsize=1 << 10)
-def spelt_out(term: Term) -> Term:
+def to_term(term: Term) -> Term:
     if is_integer_only(term) or not term.args:
         return term
     match term.op:
         case TermOp.POLYNOMIAL:
-            parts = (reals.multiply(const(c), spelt_out(m)) for m, c in monomials(term).items())
+            parts = (reals.multiply(const(c), to_term(m)) for m, c in monomials(term).items())
             return reduce(reals.add, parts, ZERO)
         case TermOp.MONOMIAL:
-            return reduce(reals.multiply, (reals.power(spelt_out(a), e) for a, e in factors(term).items()), ONE)
+            return reduce(reals.multiply, (reals.power(to_term(a), e) for a, e in factors(term).items()), ONE)
         case TermOp.GROUP:
-            return spelt_out(term.args[0])
+            return to_term(term.args[0])
         case TermOp.NONNEGATIVE | TermOp.ZERO:
             return term
         case op if op in BINDERS:
             variables, where, body = unbind(term)
-            return rebind(term, variables, spelt_out(where), spelt_out(body))
-    return term if term.sort is Sort.INT else rebuild(term, [spelt_out(arg) for arg in term.args])
+            return rebind(term, variables, to_term(where), to_term(body))
+    return term if term.sort is Sort.INT else rebuild(term, [to_term(arg) for arg in term.args])
