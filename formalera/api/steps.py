@@ -10,8 +10,6 @@ from pathlib import Path
 
 from formalera import frontends
 from formalera.api.importer import marked_functions
-from formalera.api.policy import unless_assumed, unless_bounded
-from formalera.api.references import against, unless_failed, warned
 from formalera.api.tasks import TaskResult, Unit, unknown
 from formalera.domains.core.budget import OutOfTime, check_deadline
 from formalera.domains.terms import TRUE, Term
@@ -25,6 +23,8 @@ from formalera.runtime.cache import recall, remember, verdict_key
 from formalera.runtime.errors import UsageError
 from formalera.targets.calls import Binding, by_name, like
 from formalera.targets.jobs import Job, jobs_for
+from formalera.targets.policy import unless_assumed, unless_bounded
+from formalera.targets.references import against, unless_failed, warned
 from formalera.targets.scripts import recorded_script
 from formalera.targets.sources import Function, Module, ReferenceSource, Script
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from formalera.api.policy import unless_bounded
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault, Verdict
 from formalera.gate.messages import FILE, GateReply
 from formalera.reports.results import Configs, Finding, plain, result_of, sizes_text
 from formalera.reports.terminal import printable
+from formalera.targets.policy import unless_bounded
 
 _ADVICE = "launch alike for whole ranges of sizes, with no host loop or table over a size"
 _MOST_FAULTS = 2

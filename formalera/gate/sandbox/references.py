@@ -99,7 +99,7 @@ class Goals:
             return goal_of(task, device)
         job = ReferenceJob(task, device)
         try:
-            found = self._kept[job] = self._kept.pop(job, None) or _validated(sandboxed(job))
+            found = self._kept[job] = self._kept.pop(job) if job in self._kept else _validated(sandboxed(job))
         except SandboxEnded as error:
             raise UsageError(f"the reference could not be lowered: {error}") from None
         if len(self._kept) > _MOST_KEPT:

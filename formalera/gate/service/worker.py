@@ -11,7 +11,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from formalera.api.references import unless_failed, warned
 from formalera.domains.core.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.domains.terms.printing import show
@@ -35,6 +34,7 @@ from formalera.gate.screen.names import screen
 from formalera.gate.screen.trimming import trimmed
 from formalera.runtime.errors import UsageError, describe
 from formalera.runtime.pool import Last, WorkerLost
+from formalera.targets.references import unless_failed, warned
 
 _MEMORY = 6 << 30  # Bytes of address space, beyond what is inherited.
 _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes way for a fresh one.

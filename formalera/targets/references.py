@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from formalera.api.policy import UNROLLED
 from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
@@ -26,6 +25,7 @@ from formalera.engine.ir.plan import KernelLaunch, Trace
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends import Reference
+from formalera.targets.policy import UNROLLED
 
 CONSTANT = "warning: the reference is constant, whatever its inputs"
 IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
