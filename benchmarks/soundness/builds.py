@@ -22,7 +22,7 @@ from common import new_parser, positive, table
 
 from formalera import frontends
 from formalera.domains.polyhedra import Facts
-from formalera.engine.checks.ordinary import surely_assembles, surely_fits
+from formalera.engine.checks.compiled.ordinary import surely_assembles, surely_fits
 from formalera.engine.ir.compiler import Compiler, Unit
 from formalera.engine.ir.errors import Split, Unsupported
 from formalera.engine.lowering import lower

@@ -99,9 +99,9 @@ def wrap(value: Term, limits: tuple[int, int]) -> Term:
     return node(TermOp.WRAP, Sort.INT, (value,), limits)
 
 
-def unwrapped(term: Term) -> Term:
-    """As it would be if no signed integer overflowed."""
-    while wraps := {t: t.args[0] for t in subterms(term, TermOp.WRAP) if t.limits[0]}:
+def unwrapped(term: Term, *, unsigned: bool = False) -> Term:
+    """As it would be if no signed integer overflowed, nor an `unsigned` one if that is set."""
+    while wraps := {t: t.args[0] for t in subterms(term, TermOp.WRAP) if unsigned or t.limits[0]}:
         if (plainer := replace(term, wraps)) is term:
             break
         term = plainer

@@ -1,1 +1,1 @@
-"""The checks. Each proves its property, or yields a Suspicion that says where it might fail."""
+"""The checks, which `table` lists. Each proves its property, or yields an Obligation that says where it may fail."""

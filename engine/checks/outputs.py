@@ -30,13 +30,7 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
-from formalera.engine.checks.symptoms import (
-    AtSizes,
-    ChangedByTrials,
-    Element,
-    UndefinedOutput,
-    WrongValue,
-)
+from formalera.engine.checks.symptoms import AtSizes, ChangedByTrials, Element, UndefinedOutput, WrongValue
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
 from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible, unmodelled_in
 from formalera.engine.ir.plan import View

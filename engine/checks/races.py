@@ -16,11 +16,9 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, var, within_box
 from formalera.domains.terms.core import BINDERS, replace, subterms
 from formalera.domains.terms.logic import conjuncts
-from formalera.engine.checks.ordinary import DEFAULTS, may_pipeline
-from formalera.engine.checks.symptoms import (
-    Collision,
-)
-from formalera.engine.checks.threads import Pair, check_prefetch, check_same_lane
+from formalera.engine.checks.compiled.ordinary import DEFAULTS, may_pipeline
+from formalera.engine.checks.compiled.threads import Pair, check_prefetch, check_same_lane, op_of
+from formalera.engine.checks.symptoms import Collision
 from formalera.engine.interpret.events import (
     COMMUTING,
     OVERWRITING,
@@ -72,14 +70,9 @@ def _equal_stores(a: KnownWrite, b: KnownWrite) -> bool:
     return a is b or both.simplify(a.value) is both.simplify(b.value)
 
 
-def _op(access: MemoryAccess) -> Op:
-    assert isinstance(access.site.statement, Op)
-    return access.site.statement
-
-
 def _may_be_a_protocol(program: Block, a: MemoryAccess, b: MemoryAccess) -> bool:
     """Atomics that look at what they find, as a lock or a ticket does, may be right in every order."""
-    looks = (x.kind == "cas" or is_used(program, _op(x)) for x in (a, b))
+    looks = (x.kind == "cas" or is_used(program, op_of(x)) for x in (a, b))
     return {a.kind, b.kind}.isdisjoint({READ, STORE}) and any(looks)
 
 
@@ -102,7 +95,7 @@ def _lie_apart(facts: Facts, a: MemoryAccess, b: MemoryAccess) -> bool:
 
 
 def _is_tma(access: MemoryAccess) -> bool:
-    return pointee_of(_op(access)).tma
+    return pointee_of(op_of(access)).tma
 
 
 def _may_wait(program: Block, a: MemoryAccess, b: MemoryAccess, units: Sequence[Unit]) -> bool:
@@ -112,12 +105,12 @@ def _may_wait(program: Block, a: MemoryAccess, b: MemoryAccess, units: Sequence[
     read, write = (a, b) if a.kind == READ else (b, a)
     between = [*statements(program)][read.site.order : write.site.order if write.site.order > read.site.order else None]
     exchanges = any(isinstance(op, Op) and op.primitive in _EXCHANGING for op in between)
-    return exchanges or reaches(program, _op(read), _op(write))
+    return exchanges or reaches(program, op_of(read), op_of(write))
 
 
 def _follows_its_read(facts: Facts, program: Block, read: MemoryAccess, write: MemoryAccess, meeting: Term) -> bool:
     """Whether the text computes the write of a lane from its read, in the same iteration."""
-    if read.site.order > write.site.order or not waits_for(program, _op(write), _op(read)):
+    if read.site.order > write.site.order or not waits_for(program, op_of(write), op_of(read)):
         return False
     loops = write.site.counters[: shared_loops(read.site, write.site)]
     return not loops or facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty()
@@ -222,7 +215,7 @@ class Races:
 
     def _loops_around(self, a: MemoryAccess, b: MemoryAccess) -> list[Loop | While]:
         loops = (s for s in statements(self.lowered.program) if isinstance(s, Loop | While))
-        return [loop for loop in loops if {_op(a), _op(b)} <= {*statements((loop,))}]
+        return [loop for loop in loops if {op_of(a), op_of(b)} <= {*statements((loop,))}]
 
     def _is_pipelined(self, write: MemoryAccess, read: MemoryAccess) -> bool:
         loops = self._loops_around(write, read) if shared_loops(write.site, read.site) else ()
@@ -242,24 +235,24 @@ class Races:
             return False
         if self.follows_writes:
             alone = accesses_in_isolation(program, unit.variant.grid, self.facts, tuple(unit.buffers.values()))
-            if not {_op(read), _op(write)} <= alone.keys():
+            if not {op_of(read), op_of(write)} <= alone.keys():
                 return False
-            read, write = alone[_op(read)], alone[_op(write)]
+            read, write = alone[op_of(read)], alone[op_of(write)]
         return _keeps_its_read(self.facts, read, write)
 
     def _in_one_lane(self, first: MemoryAccess, second: MemoryAccess, meeting: Term) -> Iterator[Obligation | str]:
         """One statement has one layout, and so do all scalars."""
         program = self.lowered.program
         read = next((access for access in (first, second) if access.kind == READ), None)
-        if first is second or meeting is FALSE or (read and not is_used(program, _op(read))):
+        if first is second or meeting is FALSE or (read and not is_used(program, op_of(read))):
             return
         # One thread stores an element, but every warp that it is broadcast to loads it.
         threads = 32 * max(unit.variant.options.get("num_warps", DEFAULTS["num_warps"]) for unit in self.units)
-        spreads = read is not None and fans_out(program, _op(read), threads)
+        spreads = read is not None and fans_out(program, op_of(read), threads)
         if not spreads and max(first.shape, default=1) == 1:
             return
         moves = read is not None and may_change_layout(
-            program, _op(read), _op(second if read is first else first), threads
+            program, op_of(read), op_of(second if read is first else first), threads
         )
         if not (spreads or moves) and first is read and self._needs_what_it_read(first, second, meeting):
             return

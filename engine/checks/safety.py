@@ -8,16 +8,12 @@ from dataclasses import replace
 from formalera.domains.core.primitives import Location, Loop, Op, While
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, within_box
-from formalera.domains.terms import core as terms
 from formalera.domains.terms.core import BINDERS, subterms, unbind
+from formalera.domains.terms.integers import unwrapped
 from formalera.domains.terms.polynomials import atoms, multiply_out
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import taint
-from formalera.engine.checks.symptoms import (
-    AtSizes,
-    ChangedInput,
-    UnsafeStatement,
-)
+from formalera.engine.checks.symptoms import AtSizes, ChangedInput, UnsafeStatement
 from formalera.engine.interpret.events import READ, UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.memory import Memory, coordinates
 from formalera.engine.ir.obligations import Obligation, unless_impossible
@@ -25,8 +21,14 @@ from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.verdict import Code
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_MACHINE = frozenset({"wrap", "truncdiv", "truncmod"})
-_TAKES_RESIDUES = frozenset({"floordiv", "mod", "truncdiv", "truncmod", "bitwise", "nonnegative", "zero"})
+_MACHINE = frozenset({TermOp.WRAP, TermOp.TRUNCDIV, TermOp.TRUNCMOD})
+_TAKES_RESIDUES = (_MACHINE - {TermOp.WRAP}) | {
+    TermOp.FLOORDIV,
+    TermOp.MOD,
+    TermOp.BITWISE,
+    TermOp.NONNEGATIVE,
+    TermOp.ZERO,
+}
 
 
 def _is_element(tensor: Buffer, access: MemoryAccess) -> Term:
@@ -54,10 +56,9 @@ def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer)
 def _ranges_needed(facts: Facts, access: MemoryAccess, tensor: Buffer) -> Iterator[str]:
     """For an index that is a loaded integer plus a term of the sizes, the range that would make it safe."""
     inside = facts.assume(access.where)
-    ideal = access.offset
-    while (wrapped := next(subterms(ideal, TermOp.WRAP), None)) is not None:
-        ideal = terms.replace(ideal, {wrapped: wrapped.args[0]})
-    for index, size in zip(coordinates(inside, tensor, ideal), tensor.sizes, strict=True):
+    for index, size in zip(
+        coordinates(inside, tensor, unwrapped(access.offset, unsigned=True)), tensor.sizes, strict=True
+    ):
         for atom in atoms(index):
             shift = index - atom
             is_loaded = atom.op is TermOp.BOUNDED and atom.args[0].op is TermOp.READ and shift.free <= facts.free

@@ -10,11 +10,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, ZERO, Term, TermOp, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.checks.outputs import OutputElement
-from formalera.engine.checks.symptoms import (
-    AtSizes,
-    ChangedBySecondCall,
-    Element,
-)
+from formalera.engine.checks.symptoms import AtSizes, ChangedBySecondCall, Element
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation, Undecided
 from formalera.engine.ir.plan import Compute, View

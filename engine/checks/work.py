@@ -14,7 +14,7 @@ from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.spec import Spec, SpecOutput
 
-_VALUES = ("const", "literal", "infinity")
+_VALUES = (TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY)
 Test = Callable[[MemoryAccess, Sequence[MemoryAccess]], bool]  # Of a write, given the reads of its launch.
 
 

@@ -12,13 +12,11 @@ from formalera.domains.core.budget import OutOfTime
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ZERO, Term, TermOp
-from formalera.domains.terms.core import replace, subterms
+from formalera.domains.terms import ZERO, Term
+from formalera.domains.terms.integers import unwrapped
 from formalera.domains.terms.polynomials import divide
 from formalera.domains.terms.printing import show
-from formalera.engine.checks.symptoms import (
-    sites_of,
-)
+from formalera.engine.checks.symptoms import sites_of
 from formalera.engine.explain.ranges import DOWN, UP, Use, bound
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
@@ -95,9 +93,9 @@ def _ranges(domain: Facts, entry: _Entry) -> tuple[str, ...]:
         return tuple(_span(ZERO, size - 1) for size in tensor.sizes)
     uses = []
     for (facts, where, offset), access in entry.uses.items():
-        where = where if inside else _unwrapped(where)
+        where = where if inside else unwrapped(where, unsigned=True)
         if not (there := facts.assume(where)).is_empty():
-            indices = access.coordinates if inside else _as_written(there, tensor, _unwrapped(offset))
+            indices = access.coordinates if inside else _as_written(there, tensor, unwrapped(offset, unsigned=True))
             uses.append([Use(there, where, index) for index in indices])
     if not uses:
         return ("none",)
@@ -114,15 +112,6 @@ def _ranges(domain: Facts, entry: _Entry) -> tuple[str, ...]:
 
 def _stays(uses: Sequence[Use], side: int, end: Term) -> bool:
     return all(use.facts.proves((end - use.index) * side >= 0) for use in uses)
-
-
-def _unwrapped(term: Term) -> Term:
-    """As it would be if nothing overflowed."""
-    while wraps := {wrap: wrap.args[0] for wrap in subterms(term, TermOp.WRAP)}:
-        if (plainer := replace(term, wraps)) is term:
-            break
-        term = plainer
-    return term
 
 
 def _as_written(facts: Facts, tensor: Buffer, offset: Term) -> tuple[Term, ...]:

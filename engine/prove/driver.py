@@ -12,7 +12,7 @@ from formalera.domains.core.primitives import Block, Location
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Term, TermOp, any_of, reals
-from formalera.engine.checks.builds import Fit, check_builds, fit_of
+from formalera.engine.checks.compiled.builds import Fit, check_builds, fit_of
 from formalera.engine.checks.table import STEP_CHECKS, ExecutedStep, run_checks
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAccess
@@ -44,10 +44,8 @@ def _run(state: Analysis, stage: Stage, lowered: Lowered | None = None, units: S
         events = run_compute(stage.step, facts, memory, index)
     else:
         assert stage.variant is not None and stage.program is not None
-        lemmas = _lemmas(state, stage) if lowered else None
-        events = run_launch(
-            stage.program, stage.variant.grid, facts, memory, index, ideal=state.past_faults, lemmas=lemmas
-        )
+        grid, lemmas = stage.variant.grid, _lemmas(state, stage) if lowered else None  # Only checks use lemmas.
+        events = run_launch(stage.program, grid, facts, memory, index, ideal=state.past_faults, lemmas=lemmas)
     writes = {}
     for write in (event for event in events if isinstance(event, MemoryAccess) and event.kind != READ):
         tensor = memory.buffers[write.buffer]
@@ -85,9 +83,8 @@ def _written(step: ExecutedStep, overflows: Container[Location | None] = ()) -> 
         if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
             cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
-            memory = memory.with_layer(
-                UnknownWrite(cause, writes[late].tensor, writes[late].where & writes[early].where)
-            )
+            both = writes[late].where & writes[early].where
+            memory = memory.with_layer(UnknownWrite(cause, writes[late].tensor, both))
     return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
 
 
@@ -109,9 +106,8 @@ def _lowered(state: Analysis, launch: KernelLaunch, variant: Variant) -> Iterato
         except Split as split:
             sides = [facts.assume(side) for side in (~split.condition, split.condition)]
             if facts in sides:
-                raise Unsupported(
-                    "how this compiles depends on the sizes in a way that is not modelled", split.location
-                ) from None
+                reason = "how this compiles depends on the sizes in a way that is not modelled"
+                raise Unsupported(reason, split.location) from None
             pending += [side for side in sides if not side.is_empty()]
 
 
@@ -140,13 +136,11 @@ def _after_trials(state: Analysis, launch: KernelLaunch) -> Analysis:
     spoilt: dict[str, list[Term]] = {}
     for variant, *_ in _distinct(launch) if exposed else ():
         for facts, lowered in _lowered(state, launch, variant):
-            for write, known in _run(
-                replace(state, facts=facts), Stage(launch, variant, lowered.program)
-            ).writes.items():
+            trial = _run(replace(state, facts=facts), Stage(launch, variant, lowered.program))
+            sizes = TRUE if facts is state.facts else facts.condition
+            for write, known in trial.writes.items():
                 if write.buffer in exposed:
-                    spoilt.setdefault(write.buffer, []).append(
-                        known.where & (TRUE if facts is state.facts else facts.condition)
-                    )
+                    spoilt.setdefault(write.buffer, []).append(known.where & sizes)
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
         cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number))

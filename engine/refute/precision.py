@@ -19,7 +19,8 @@ from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import normal
 from formalera.engine.refute.witnesses import rounding, search_hints
-from formalera.engine.refute.witnesses.search import Evidence, Point, SearchBudget, SearchTask
+from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
+from formalera.engine.refute.witnesses.search_hints import Point
 
 # A narrow format is already against the spec, so any input may show what it costs.
 _FOR_NARROW = (

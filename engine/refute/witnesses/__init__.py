@@ -1,1 +1,1 @@
-"""From a suspicion to a fault: `search` proposes scenes, `confirm` replays them, `extent` says how far it goes."""
+"""From an obligation to a fault: `search` proposes calls, `confirm` replays them, and `evidence` words the finding."""

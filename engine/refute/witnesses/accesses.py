@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.primitives import Primitive
-from formalera.engine.checks.symptoms import (
-    Collision,
-    UnsafeStatement,
-)
-from formalera.engine.checks.threads import CompiledRace, EarlyLoad, Pair, WarpCollision
+from formalera.engine.checks.compiled.threads import CompiledRace, EarlyLoad, Pair, WarpCollision
+from formalera.engine.checks.symptoms import Collision, UnsafeStatement
 from formalera.engine.interpret.events import EXCHANGE, program_at
 from formalera.engine.ir.compiler import Build
 from formalera.engine.ir.errors import Unsupported

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import (
     Branch,
     Call,
@@ -26,11 +27,7 @@ from formalera.domains.core.primitives import (
 )
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.evaluate import NotEvaluable
-from formalera.engine.checks.symptoms import (
-    Element,
-    RoundingLoss,
-    WrongValue,
-)
+from formalera.engine.checks.symptoms import Element, RoundingLoss, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Symptom
 from formalera.engine.ir.plan import Compute
@@ -194,7 +191,7 @@ def _from_reals(loss: RoundingLoss, call: ConcreteCall, seen: SeenFault) -> Loca
 
 
 def first_wrong_line(symptom: Symptom | None, call: ConcreteCall, seen: SeenFault) -> Location | None:
-    with suppress(Inconclusive, NotEvaluable):
+    with suppress(Inconclusive, NotEvaluable, PluginError):
         if isinstance(symptom, WrongValue):
             return _from_spec(symptom.element, symptom.formula, call, seen)
         if type(symptom) is RoundingLoss:  # A narrow format names its own line.

@@ -78,10 +78,8 @@ class ConcreteCall:
 
     def running(self, order: Sequence[int]) -> ConcreteCall:
         """With these stages in this order. Its replays count as this call's."""
-        stages, accesses = self.analysis.stages, self.analysis.accesses
-        analysis = replace(
-            self.analysis, stages=tuple(stages[n] for n in order), accesses=tuple(accesses[n] for n in order)
-        )
+        stages = tuple(self.analysis.stages[n] for n in order)
+        analysis = replace(self.analysis, stages=stages, accesses=tuple(self.analysis.accesses[n] for n in order))
         keeps_numbers = all(new == old for new, old in enumerate(order))
         return replace(self, analysis=analysis, _writers=self._writers if keeps_numbers else {})
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.checks import symptoms
-from formalera.engine.checks.builds import NoConfigBuilds
-from formalera.engine.checks.threads import EarlyLoad, WarpCollision
+from formalera.engine.checks.compiled.builds import NoConfigBuilds
+from formalera.engine.checks.compiled.threads import EarlyLoad, WarpCollision
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.obligations import Obligation, Symptom
 from formalera.engine.refute.witnesses import accesses, rounding, values
@@ -49,5 +49,5 @@ CONFIRMERS: Mapping[type[Symptom], Callable[[Any, ConcreteCall], SeenFault | Non
 
 def confirm(obligation: Obligation, call: ConcreteCall) -> SeenFault | None:
     if obligation.steps is not None:
-        call = call.running(range(obligation.steps))
+        call = call.running(range(len(call.analysis.stages))[: obligation.steps])
     return CONFIRMERS[type(obligation.symptom)](obligation.symptom, call) if obligation.symptom else None

@@ -11,9 +11,7 @@ import numpy as np
 
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import Reader, Tap, evaluate
-from formalera.engine.checks.symptoms import (
-    Element,
-)
+from formalera.engine.checks.symptoms import Element
 from formalera.engine.refute.replay import Inconclusive
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.memory import SMALL_GRID

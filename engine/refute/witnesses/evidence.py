@@ -67,13 +67,11 @@ class FaultEvidence:
 
     def fault(self, sweep: bool = True) -> Fault:
         task, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
-        obligation, witnesses = task.obligation, (_witness("minimal", task, minimal),)
+        obligation, code, witnesses = task.obligation, task.obligation.code, (_witness("minimal", task, minimal),)
         suspect = minimal.seen.suspect or obligation.location
-        code, configs = obligation.code, tuple(self.configs)
-        fault = Fault(
-            code.kind, obligation.message, suspect, witnesses, configs=configs, notes=obligation.notes, code=code
-        )
-        if obligation.code.kind == "CONTRACT" or obligation.code in _SHOWN_BY_COMPILER:
+        fault = Fault(code.kind, obligation.message, suspect, witnesses, code=code)
+        fault = replace(fault, configs=tuple(self.configs), notes=obligation.notes)
+        if code.kind == "CONTRACT" or code in _SHOWN_BY_COMPILER:
             return fault
         if any(map(is_placement, task.sizes)):
             return replace(fault, location=_suspect(task, minimal) or suspect, only_when=failing_sizes.as_usual(task))
@@ -85,9 +83,7 @@ class FaultEvidence:
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
             fault = replace(fault, location=_suspect(shown, typical or minimal) or suspect)
             sweep = sweep and not str(task.analysis.plan.circumstances)  # Then the sizes alone do not decide it.
-            if (
-                sweep and obligation.code.kind != "PRECISION"
-            ):  # A loss shows by chance, so sizes without one are not right.
+            if sweep and code.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
                 swept = list(failing_sizes.sweeps(tasks, typical or minimal))
                 others = [evidence for _, evidence in self.found.values()]
                 condition, proved = failing_sizes.only_when(tasks, minimal, typical or minimal, swept, others)
@@ -123,10 +119,11 @@ def _witness(label: Literal["minimal", "typical"], task: SearchTask, evidence: E
     call = evidence.call
     chosen = [f"{name}[{', '.join(map(str, at))}] = {value:g}" for (name, at), value in call.overrides.items()]
     sizes = {size.data: value for size, value in call.sizes.items()}
-    pattern, drawn = call.pattern, None
+    pattern, drawn, elements = call.pattern, None, dict(call.overrides)
     with suppress(OutOfTime, PluginError):
+        elements |= call.inputs.listed()
         drawn = picture(task.obligation, call)
-    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, {**call.overrides, **call.inputs.listed()})
+    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, elements)
     inputs = ", ".join([pattern.description, *chosen])
     extreme = evidence.hinted or not pattern.is_ordinary
     witness = Witness(label, sizes, evidence.seen.text, inputs, draw, task.label, programs_of(call), drawn, extreme)

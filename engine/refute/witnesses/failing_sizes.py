@@ -14,7 +14,8 @@ from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.placement import freedoms
 from formalera.engine.refute.replay import PATTERNS
-from formalera.engine.refute.witnesses.search import Evidence, Point, SearchBudget, SearchTask
+from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
+from formalera.engine.refute.witnesses.search_hints import Point, ignores_data
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
 _SWEEP_BUDGET = 1_500  # Operations, shared among the sizes. A single size gets a longer sweep.
@@ -54,7 +55,7 @@ def _point_with(task: SearchTask, sizes: Point, earlier: list[Point]) -> Point |
     if not all((span := box.bounds(size)).lo <= value <= span.hi for size, value in sizes.items()):
         return None
     trend = [{v: 2 * n - earlier[-2].get(v, n) for v, n in earlier[-1].items()}] if len(earlier) > 1 else []
-    for guess in [earlier[-1], *trend] if task.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}) else ():
+    for guess in [earlier[-1], *trend] if ignores_data(task.condition) else ():
         with suppress(NotEvaluable):
             if task.condition.free <= guess.keys() and evaluate(task.condition, {**guess, **sizes}):
                 return {**guess, **sizes}
@@ -136,7 +137,7 @@ def only_when(
     shadows = []
     for task in tasks:
         # Leaving out what depends on data widens the set of suspect sizes.
-        plain = [part for part in conjuncts(task.condition) if part.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})]
+        plain = [part for part in conjuncts(task.condition) if ignores_data(part)]
         proved &= len(plain) == len(conjuncts(task.condition)) and not task.obligation.about_values
         shadows.append(project(all_of(plain), signature.sizes))
     if None in shadows:

@@ -8,9 +8,7 @@ from itertools import product
 import numpy as np
 
 from formalera.domains.values.symbolic import PROGRAMS
-from formalera.engine.checks.symptoms import (
-    sites_of,
-)
+from formalera.engine.checks.symptoms import sites_of
 from formalera.engine.interpret.events import primed, program_at
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.ir.verdict import Patch, Picture

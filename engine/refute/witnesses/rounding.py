@@ -15,10 +15,7 @@ import numpy as np
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.core import subterms
-from formalera.engine.checks.symptoms import (
-    NarrowLoss,
-    RoundingLoss,
-)
+from formalera.engine.checks.symptoms import NarrowLoss, RoundingLoss
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.replay.arithmetic import held_in, rounding
 from formalera.engine.refute.replay.tiles import Array

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -10,9 +10,7 @@ from itertools import islice
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.engine.checks.symptoms import (
-    RejectedValue,
-)
+from formalera.engine.checks.symptoms import RejectedValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
@@ -21,8 +19,8 @@ from formalera.engine.refute.replay.patterns import clustered_at
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.confirm import confirm
+from formalera.engine.refute.witnesses.search_hints import Point, ignores_data
 
-Point = Mapping[Term, int]
 _FIRST_PATTERNS, _PLUGIN_PATTERNS = 2, 9
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
 _LONG_REPLAY = 10_000
@@ -97,7 +95,7 @@ class SearchTask:
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         obligation = self.obligation
-        if obligation.code.kind in ("UNSAFE", "RACE") and self.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}):
+        if obligation.code.kind in ("UNSAFE", "RACE") and ignores_data(self.condition):
             # No input value matters, except to whether two stores are of equal values.
             yield from ((pattern, False) for pattern in PATTERNS[: 1 if obligation.code.kind == "UNSAFE" else 3])
             return
@@ -128,9 +126,7 @@ class SearchTask:
     def grown(self, least: Point, sizes: Sequence[Term], amount: int, given: Term = TRUE) -> Point | None:
         """The least point with each of `sizes` larger by `amount`, as far as the condition and `given` allow."""
         guess = {**least, **{size: least.get(size, 0) + amount for size in sizes}}
-        if self.condition.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN}) and search_hints.holds(
-            self.condition & given, guess
-        ):
+        if ignores_data(self.condition) and search_hints.holds(self.condition & given, guess):
             return guess
         floor = given
         for size in sizes:

@@ -80,11 +80,7 @@ def size_branches(analysis: Analysis) -> list[Term]:
     writes = [access for accesses in analysis.accesses for access in accesses if access.kind != READ]
     found = [choice.args[0] for write in writes for choice in subterms(write.value, TermOp.SELECT)]
     found += [part for write in writes for part in subterms(write.site.path, TermOp.NONNEGATIVE, TermOp.ZERO)]
-    return [
-        c
-        for c in dict.fromkeys(found)
-        if c.free and c.free <= sizes and c.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})
-    ]
+    return [c for c in dict.fromkeys(found) if c.free and c.free <= sizes and ignores_data(c)]
 
 
 def wanted(
@@ -115,6 +111,10 @@ def ordinary_point(analysis: Analysis, facts: Facts, floor: Point, trips: int) -
                 point[size] = value
                 break
     return point
+
+
+def ignores_data(term: Term) -> bool:
+    return term.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN})
 
 
 def holds(condition: Term, point: Point) -> bool:

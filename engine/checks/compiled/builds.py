@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Term, all_of, any_of, equal
-from formalera.engine.checks.ordinary import surely_assembles, surely_fits
+from formalera.engine.checks.compiled.ordinary import surely_assembles, surely_fits
 from formalera.engine.ir.compiler import Build, Point, Unit
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.obligations import Obligation, Symptom, Undecided

@@ -36,17 +36,17 @@ class Pair:
 
     @property
     def write(self) -> MemoryAccess:
-        return self.first if _op(self.second).primitive is Primitive.LOAD else self.second
+        return self.first if op_of(self.second).primitive is Primitive.LOAD else self.second
 
 
-def _op(access: MemoryAccess) -> Op:
+def op_of(access: MemoryAccess) -> Op:
     assert isinstance(access.site.statement, Op)
     return access.site.statement
 
 
 def _places(build: Build, access: MemoryAccess) -> list[int]:
     """Of every instruction that may be this access."""
-    op = _op(access)
+    op = op_of(access)
     return [
         place
         for place, i in enumerate(build.code)
