@@ -47,7 +47,7 @@ class Format:
     computed: bool = False  # Whether any float arithmetic lies on a path.
 
 
-class Surroundings(Context, Protocol):
+class FormatContext(Context, Protocol):
     @property
     def working(self) -> DType: ...
 
@@ -129,15 +129,14 @@ def rounded(
     return replace(value, roundings=value.roundings.union(Rounding(dtype, r, location, site) for r in roles), run=run)
 
 
-def _result(context: Surroundings, op: Op, value: Format, *, sums: bool = False) -> Format:
-    assert op.result is not None
-    if not op.result.dtype.is_float:
+def _result(context: FormatContext, op: Op, value: Format, *, sums: bool = False) -> Format:
+    if not op.out.dtype.is_float:
         return value
-    return rounded(value, op.result.dtype, context.working, op.location, op, sums=sums)
+    return rounded(value, op.out.dtype, context.working, op.location, op, sums=sums)
 
 
 @FORMATS.transfer(Primitive.ADD, Primitive.SUBTRACT, Primitive.MULTIPLY, Primitive.DIVIDE)
-def arithmetic(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
+def arithmetic(context: FormatContext, op: Op, a: Format, b: Format) -> Format:
     if not op.operands[0].dtype.is_float:
         return _join(a, b)
     value = _used(_join(a, b))
@@ -148,19 +147,19 @@ def arithmetic(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
 
 
 @FORMATS.transfer(Primitive.MATH)
-def function(context: Surroundings, op: Op, a: Format) -> Format:
+def function(context: FormatContext, op: Op, a: Format) -> Format:
     return _result(context, op, replace(_used(a), run=0, sums=0))
 
 
 @FORMATS.transfer(Primitive.MINIMUM, Primitive.MAXIMUM)
-def extreme(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
+def extreme(context: FormatContext, op: Op, a: Format, b: Format) -> Format:
     """A running maximum rounds again to no effect. One with a constant such as -inf hides no accumulator."""
     both = _join(a, b)
     return replace(both, run=both.run if FLOATS in (a.fits, b.fits) else 0, sums=0)
 
 
 @FORMATS.transfer(Primitive.FOLD, Primitive.SCAN)
-def fold(context: Surroundings, op: Op, a: Format) -> Format:
+def fold(context: FormatContext, op: Op, a: Format) -> Format:
     (tile,), how = op.operands, op.attribute
     if how.kind != "sum" or not tile.dtype.is_float or tile.shape[how.axis] == 1:
         return replace(a, run=0, sums=0)
@@ -168,7 +167,7 @@ def fold(context: Surroundings, op: Op, a: Format) -> Format:
 
 
 @FORMATS.transfer(Primitive.DOT)
-def dot(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
+def dot(context: FormatContext, op: Op, a: Format, b: Format) -> Format:
     """The products are rounded to the result's dtype, and so is each partial sum."""
     if not op.operands[0].dtype.is_float:
         return replace(_join(a, b), run=0, sums=0)
@@ -177,7 +176,7 @@ def dot(context: Surroundings, op: Op, a: Format, b: Format) -> Format:
 
 
 @FORMATS.transfer(Primitive.COMBINE)
-def combine(context: Surroundings, op: Op, *tiles: Format) -> Format:
+def combine(context: FormatContext, op: Op, *tiles: Format) -> Format:
     """What a combiner rounds, it rounds at every level of the tree."""
     value = replace(joined(tiles), run=0, sums=0)
     for inner in op.attribute.combiner.body:
@@ -187,12 +186,11 @@ def combine(context: Surroundings, op: Op, *tiles: Format) -> Format:
 
 
 @FORMATS.transfer(Primitive.CAST)
-def cast(context: Surroundings, op: Op, a: Format) -> Format:
+def cast(context: FormatContext, op: Op, a: Format) -> Format:
     (source,) = op.operands
-    assert op.result is not None
-    if not source.dtype.is_float and op.result.dtype.is_float:
+    if not source.dtype.is_float and op.out.dtype.is_float:
         fits = stored_as(source.dtype).fits
-        if op.result.dtype not in fits and not op.result.dtype.holds(context.working):
+        if op.out.dtype not in fits and not op.out.dtype.holds(context.working):
             span = context.range_of(source)
             fits = _integers(max(-span.lo, span.hi)).fits
         a = replace(a, fits=fits)
@@ -200,10 +198,9 @@ def cast(context: Surroundings, op: Op, a: Format) -> Format:
 
 
 @FORMATS.transfer(Primitive.LITERAL)
-def literal(context: Surroundings, op: Op) -> Format:
+def literal(context: FormatContext, op: Op) -> Format:
     """The prover has already read it in its own dtype."""
-    assert op.result is not None
-    return _number(op.attribute, op.result.dtype)
+    return _number(op.attribute, op.out.dtype)
 
 
 @cache
@@ -213,19 +210,18 @@ def _number(value: float, dtype: DType) -> Format:
 
 
 @FORMATS.transfer(Primitive.SELECT)
-def select(context: Surroundings, op: Op, condition: Format, then: Format, otherwise: Format) -> Format:
+def select(context: FormatContext, op: Op, condition: Format, then: Format, otherwise: Format) -> Format:
     return steered(_join(then, otherwise), condition)
 
 
 @FORMATS.transfer(Primitive.LOAD)
-def load(context: Surroundings, op: Op, offset: Format, mask: Format, *other: Format) -> Format:
+def load(context: FormatContext, op: Op, offset: Format, mask: Format, *other: Format) -> Format:
     return steered(joined([context.contents(FORMATS, op.attribute.buffer), *other]), offset, mask)
 
 
-def _passes_on(context: Surroundings, op: Op, *operands: Format) -> Format:
+def _passes_on(context: FormatContext, op: Op, *operands: Format) -> Format:
     """Moves, comparisons and integer operations round nothing."""
-    assert op.result is not None
-    return joined(operands) if operands else stored_as(op.result.dtype)
+    return joined(operands) if operands else stored_as(op.out.dtype)
 
 
 FORMATS.transfer(*(primitive for primitive in Primitive if primitive not in FORMATS.transfers))(_passes_on)

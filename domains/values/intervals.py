@@ -35,8 +35,7 @@ def machine_range(register: Register, value: Interval) -> Interval:
 
 def _fitted(op: Op, exact: Interval) -> Interval:
     """The exact result if it fits the type; one that may wrap can be anything."""
-    assert op.result is not None
-    return EVERYTHING if op.result.dtype.is_float else exact.wrapped(op.result.dtype.limits)
+    return EVERYTHING if op.out.dtype.is_float else exact.wrapped(op.out.dtype.limits)
 
 
 def _arithmetic(primitive: Primitive, function: Callable[..., Interval]) -> None:
@@ -92,8 +91,7 @@ def program(context: Context, op: Op) -> Interval:
 
 @INTERVALS.transfer(Primitive.INDEX)
 def index(context: Context, op: Op) -> Interval:
-    assert op.result is not None
-    return Interval(0, op.result.shape[0] - 1)
+    return Interval(0, op.out.shape[0] - 1)
 
 
 @INTERVALS.transfer(Primitive.FOLD, Primitive.SCAN)

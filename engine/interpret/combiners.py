@@ -21,9 +21,8 @@ def _cause(run: SymbolicRun, op: Op, register: Register, *final: int) -> reals.C
 
 
 def combine(run: SymbolicRun, op: Op) -> None:
-    assert op.result is not None
     combiner: Combiner = op.attribute[0]
-    shape, own, axis = op.operands[0].shape, lanes(op.result.shape), combiner.axis
+    shape, own, axis = op.operands[0].shape, lanes(op.out.shape), combiner.axis
     counter, others, count = var(f"@leaf{combiner.first[0].number}"), list(own), const(shape[axis])
     position = shape[axis] - 1 - counter if combiner.reverse else counter
     if combiner.reverse is not None:  # Lane i of a scan is a fold of i + 1 leaves.
@@ -33,15 +32,14 @@ def combine(run: SymbolicRun, op: Op) -> None:
     leaves = [at(exact(run, tile, run.values[tile]), shape, place) for tile in op.operands]
     causes = [_cause(run, op, register, 0) for register in combiner.first]
     tainted = exists([counter], everything.contains(counter) & any_of(map(taint, leaves)))
-    run.values[op.result] = run.unknown(causes[op.attribute[1]], op.result, (*run.scope, *own), tainted)
+    run.values[op.out] = run.unknown(causes[op.attribute[1]], op.out, (*run.scope, *own), tainted)
     if op.attribute[1] == 0:
         _record(run, op, counter, everything, leaves)
 
 
 def _record(run: SymbolicRun, op: Op, counter: Term, everything: Iterations, leaves: list[Term]) -> None:
-    assert op.result is not None
     combiner: Combiner = op.attribute[0]
-    own, tile = lanes(op.result.shape), in_tile(op.result.shape)
+    own, tile = lanes(op.out.shape), in_tile(op.out.shape)
     for operand in (*combiner.first, *combiner.second):
         indices = (*run.scope, counter, *own)
         run.values[operand] = run.unknown(_cause(run, op, operand), operand, indices, FALSE, bounded=False)

@@ -67,6 +67,7 @@ class Structure:
             self.tests[statement] = tests
             match statement:
                 case Op(result=Register() as result):
+                    self._read(statement.definition, tests)
                     self.definitions[result] = statement
                     if statement.primitive in _PURE:
                         operands = (self._numbers.get(r, r) for r in statement.operands)

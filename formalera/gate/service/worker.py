@@ -22,9 +22,8 @@ from formalera.engine.ir.plan import Halt, Trace
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends.backend.builds import BUILDS, Builds
 from formalera.gate.messages import GateReply, GateRequest, Refused, out_of_time, undecided
-from formalera.gate.sandbox import compiling, rollout
+from formalera.gate.sandbox import compiling, plans, rollout
 from formalera.gate.sandbox.confinement import limit_memory
-from formalera.gate.sandbox.decoding import plans
 from formalera.gate.sandbox.processes import SandboxEnded, Sandboxes, SandboxSetup
 from formalera.gate.sandbox.references import Goals
 from formalera.gate.sandbox.tasks import Goal

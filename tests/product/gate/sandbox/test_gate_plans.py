@@ -14,8 +14,7 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.plan import Builtin, Halt, Trace, View
 from formalera.engine.ir.signature import Contents
 from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
-from formalera.gate.sandbox import rollout
-from formalera.gate.sandbox.decoding import plans
+from formalera.gate.sandbox import plans, rollout
 from formalera.gate.sandbox.tasks import goal_of
 from formalera.gate.service import worker
 

@@ -1,1 +1,0 @@
-"""Reads what a sandbox sent, as if the rollout had written every byte of it."""
