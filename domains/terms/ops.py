@@ -1,6 +1,6 @@
 """The operations that terms are built from, and the records that they hold. `table` says what each one does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from fractions import Fraction
 from typing import NamedTuple
@@ -111,3 +111,4 @@ class Cause:
     reason: str
     location: Location | None = None
     serial: tuple[int, ...] = ()
+    subject: str = field(default="", repr=False)  # The name in `reason`. It has no part in the order of terms.

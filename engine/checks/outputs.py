@@ -40,19 +40,20 @@ from formalera.engine.ir.verdict import Code
 
 def wrong_value(element: Element, formula: Term, suspect: Location | None, where: Term) -> Obligation:
     message, symptom = f"wrong value of {element.name}", WrongValue(element, formula)
-    return Obligation(Code.WRONG_VALUE, message, suspect, where, symptom, about_values=True, indices=element.indices)
+    obligation = Obligation(Code.WRONG_VALUE, message, suspect, where, symptom, subject=element.name)
+    return replace(obligation, about_values=True, indices=element.indices)
 
 
 def never_written(element: Element, suspect: Location | None, where: Term) -> Obligation:
-    message = f"part of {element.name} is never written"
-    return Obligation(Code.UNWRITTEN_OUTPUT, message, suspect, where, UndefinedOutput(element, unwritten=True))
+    message, symptom = f"part of {element.name} is never written", UndefinedOutput(element, unwritten=True)
+    return Obligation(Code.UNWRITTEN_OUTPUT, message, suspect, where, symptom, subject=element.name)
 
 
 def undefined(
     element: Element, suspect: Location | None, where: Term, what: str = "a value is undefined"
 ) -> Obligation:
-    message = f"{what}, and that reaches {element.name}"
-    return Obligation(Code.UNDEFINED_VALUE, message, suspect, where, UndefinedOutput(element, unwritten=False))
+    message, symptom = f"{what}, and that reaches {element.name}", UndefinedOutput(element, unwritten=False)
+    return Obligation(Code.UNDEFINED_VALUE, message, suspect, where, symptom, subject=element.name)
 
 
 class OutputElement:
@@ -83,19 +84,22 @@ class OutputElement:
             return never_written(self.element, self.suspect, where)
         if cause.kind == reals.LEFT_OVER:
             symptom = ChangedByTrials(self.element, cause.serial[0])
-            return Obligation(Code.AUTOTUNE_LEFTOVERS, cause.reason, cause.location, where, symptom)
+            return Obligation(
+                Code.AUTOTUNE_LEFTOVERS, cause.reason, cause.location, where, symptom, subject=cause.subject
+            )
         if cause.kind not in (reals.UNINITIALISED, reals.UNDEFINED):  # It is not modelled.
             why = Undecided(cause.reason, cause.location)
             return replace(undefined(self.element, cause.location, where), why_open=why)
         code = Code.UNINITIALISED_READ if cause.kind == reals.UNINITIALISED else Code.UNDEFINED_VALUE
-        return replace(undefined(self.element, cause.location, where, cause.reason), code=code)
+        subject = f"{cause.subject} {self.name}"
+        return replace(undefined(self.element, cause.location, where, cause.reason), code=code, subject=subject)
 
     def check_defined(self, *, divisions: bool = False) -> Iterator[Obligation]:
         facts = self.facts
         if divisions and (bad := facts.simplify(divides_by_zero(self.value))) is not FALSE:
             message = f"an integer is divided by zero, and that reaches {self.name}"
             symptom = UndefinedOutput(self.element, unwritten=False)
-            yield from unless_impossible(facts, bad, Code.DIVISION_BY_ZERO, message, self.suspect, symptom)
+            yield from unless_impossible(facts, bad, Code.DIVISION_BY_ZERO, message, self.suspect, symptom, self.name)
         for cause in dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN)):
             bad = facts.simplify(taint(self.value, cause))
             if bad is not FALSE and not facts.proves(~bad):
@@ -105,13 +109,14 @@ class OutputElement:
     def check_type(self, output: SpecOutput) -> Iterator[Obligation]:
         name, sizes, code = self.name, self.view.sizes, Code.WRONG_OUTPUT_TYPE
         if self.dtype != output.dtype:
-            symptom = AtSizes(TRUE, f"{name} is {self.dtype}, not {output.dtype}")
-            yield from unless_impossible(self.sizes, TRUE, code, f"wrong dtype of {name}", self.suspect, symptom)
+            message, symptom = f"wrong dtype of {name}", AtSizes(TRUE, f"{name} is {self.dtype}, not {output.dtype}")
+            yield from unless_impossible(self.sizes, TRUE, code, message, self.suspect, symptom, f"dtype {name}")
         same_rank = len(output.sizes) == len(sizes)
         differs = any_of(~equal(a, b) for a, b in zip(output.sizes, sizes, strict=True)) if same_rank else TRUE
         expected = ", ".join(map(show, output.sizes))
         symptom = AtSizes(differs, f"{name} should have the shape ({expected}) and has", sizes)
-        yield from unless_impossible(self.sizes, differs, code, f"wrong shape of {name}", self.suspect, symptom)
+        message = f"wrong shape of {name}"
+        yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
     def check_value(self, output: SpecOutput) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""

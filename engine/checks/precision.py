@@ -75,8 +75,10 @@ class OutputPrecision:
                 message = f"{self.output.name} {what} {dtype}, which is narrower than the spec allows"
                 why = Undecided(f"{message}; no input was found on which that matters. Use a wider format", r.location)
                 symptom = NarrowLoss(self.view, self.output, self.loss.spared, frozenset(r.site for r in forbidden))
-                where = self.analysis.facts.condition
-                yield Obligation(Code.NARROW_FORMAT, message, r.location, where, symptom, why, about_values=True)
+                where, subject = self.analysis.facts.condition, f"{self.output.name} {dtype}"
+                yield Obligation(
+                    Code.NARROW_FORMAT, message, r.location, where, symptom, why, about_values=True, subject=subject
+                )
 
 
 def is_float(op: Op) -> bool:

@@ -184,7 +184,7 @@ class Races:
         else:
             symptom = Collision(self.stage, a.site, b.site, who == "programs", _may_wait(program, a, b, self.units))
             message = f"{who} race on {write.name}"
-            yield from unless_impossible(self.facts, conflict, code, message, write.site.location, symptom)
+            yield from unless_impossible(self.facts, conflict, code, message, write.site.location, symptom, write.name)
 
     def _are_equal_stores(self, a: MemoryAccess, b: MemoryAccess) -> bool:
         return a.kind == b.kind and a.kind in OVERWRITING and _equal_stores(self.writes[a], self.writes[b])

@@ -40,7 +40,8 @@ def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer)
     access = replace(access, where=access.where & access.lemma)
     if tensor.sizes and facts.assume(access.where).proves(within_box(access.coordinates, tensor.sizes)):
         return
-    message = f"out-of-bounds {'read' if access.kind == READ else 'write'} of {access.name}"
+    verb = "read" if access.kind == READ else "write"
+    message, subject = f"out-of-bounds {verb} of {access.name}", f"{verb} {access.name}"
     # An address that has gone wrong before it gets here is reported there.
     sound = all_of(~bad for _, _, bad in _hazards(access.offset, TRUE))
     if sound is not TRUE and tensor.sizes:  # Where nothing wraps, the address splits into coordinates after all.
@@ -50,7 +51,7 @@ def check_bounds(facts: Facts, stage: int, access: MemoryAccess, tensor: Buffer)
     bad = access.where & sound & ~_is_element(tensor, access)
     symptom = UnsafeStatement(stage, access.site, Code.OUT_OF_BOUNDS)
     for obligation in unless_impossible(facts, bad, Code.OUT_OF_BOUNDS, message, access.site.location, symptom):
-        yield replace(obligation, notes=tuple(_ranges_needed(facts, access, tensor)))
+        yield replace(obligation, subject=subject, notes=tuple(_ranges_needed(facts, access, tensor)))
 
 
 def _ranges_needed(facts: Facts, access: MemoryAccess, tensor: Buffer) -> Iterator[str]:
@@ -115,14 +116,16 @@ def check_control(facts: Facts, stage: int, control: Control) -> Iterator[Obliga
         )
         if bad is not FALSE and not harmless:
             message, symptom = f"{description} reaches the {control.role}", UnsafeStatement(stage, site, code)
-            yield from unless_impossible(facts, control.where & bad, code, message, site.location, symptom)
+            yield from unless_impossible(
+                facts, control.where & bad, code, message, site.location, symptom, control.role
+            )
 
 
 def check_promise(facts: Facts, stage: int, promise: Promise) -> Iterator[Obligation]:
     site, inside, code = promise.site, facts.assume(promise.where), Code(promise.violation)
     claim, symptom = inside.simplify(promise.claim), UnsafeStatement(stage, site, code)
     if not inside.proves(claim):
-        yield from unless_impossible(inside, ~claim, code, promise.message, site.location, symptom)
+        yield from unless_impossible(inside, ~claim, code, promise.message, site.location, symptom, promise.subject)
 
 
 def legal_grid(facts: Facts, grid: tuple[Term, ...]) -> Term:
@@ -140,7 +143,9 @@ def check_grid(facts: Facts, grid: tuple[Term, ...], location: Location) -> Iter
 
 def check_input_kept(facts: Facts, write: MemoryAccess) -> Iterator[Obligation]:
     message, symptom = f"changes the input {write.buffer}", ChangedInput(write)
-    yield from unless_impossible(facts, write.where, Code.CHANGED_INPUT, message, write.site.location, symptom)
+    yield from unless_impossible(
+        facts, write.where, Code.CHANGED_INPUT, message, write.site.location, symptom, write.buffer
+    )
 
 
 def check_events(

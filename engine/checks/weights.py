@@ -43,7 +43,9 @@ def check_starts(analysis: Analysis) -> Iterator[Obligation]:
             message, at = f"{start.name} does not start with Model's values: {_WAYS_OUT}", start.location
             reason = f"{start.name} was neither proved to start with Model's values nor seen to differ: {_WAYS_OUT}"
             where, symptom = analysis.facts.condition, AtSizes(TRUE, start.shows) if start.shows else None
-            yield Obligation(Code.WRONG_INITIAL_WEIGHTS, message, at, where, symptom, Undecided(reason, at))
+            yield Obligation(
+                Code.WRONG_INITIAL_WEIGHTS, message, at, where, symptom, Undecided(reason, at), subject=start.name
+            )
 
 
 def _is_restored(analysis: Analysis, name: str, fill: int) -> bool:

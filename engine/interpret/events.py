@@ -78,7 +78,7 @@ class Control:
     """An integer or a condition that steers the kernel: an address, a mask, a branch or a loop bound."""
 
     site: Site
-    role: str
+    role: str  # Also the subject of a fault in it.
     where: Term
     term: Term
 
@@ -92,6 +92,7 @@ class Promise:
     message: str
     where: Term
     claim: Term
+    subject: str = ""  # The hint.
 
 
 @dataclass(frozen=True, slots=True)

@@ -208,7 +208,8 @@ NEVER_WRITTEN = reals.Cause(reals.UNINITIALISED, "never written")
 
 
 def uninitialised(reader: MemoryAccess) -> reals.Cause:
-    return reals.Cause(reals.UNINITIALISED, f"uninitialised read of {reader.name}", reader.site.location)
+    reason = f"uninitialised read of {reader.name}"
+    return reals.Cause(reals.UNINITIALISED, reason, reader.site.location, subject=reader.name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -133,8 +133,10 @@ class SymbolicRun:
         self.events.append(Control(self.site(statement), role, self.path & where, term))
         return self.facts.assume(where).simplify(integers.unwrapped(term)) if self.ideal else term
 
-    def oblige(self, statement: Statement, violation: str, message: str, where: Term, claim: Term) -> None:
-        self.events.append(Promise(self.site(statement), violation, message, self.path & where, claim))
+    def oblige(
+        self, statement: Statement, violation: str, message: str, where: Term, claim: Term, hint: str = ""
+    ) -> None:
+        self.events.append(Promise(self.site(statement), violation, message, self.path & where, claim, hint))
 
     def block(self, block: Block) -> None:
         """Afterwards the path is that of the programs that did not return."""
@@ -202,7 +204,9 @@ class SymbolicRun:
         elif op.primitive is Primitive.PROMISE:
             tile, claim = in_tile(op.operands[0].shape), self.values[op.operands[0]]
             where = tile & self.lemma(op, op.operands[0], tile)
-            self.oblige(op, "false-promise", f"a false promise to the compiler: {op.attribute}", where, claim)
+            self.oblige(
+                op, "false-promise", f"a false promise to the compiler: {op.attribute}", where, claim, op.attribute
+            )
         elif op.primitive is Primitive.COMBINE:
             combiners.combine(self, op)
         elif op.definition:
@@ -253,7 +257,9 @@ class SymbolicRun:
             access = replace(access, kind=READ, value=self.loaded(op, access))
             if given is None:
                 reason = f"a masked-off lane of {pointee.parameter} has no `other`"
-                cause = reals.Cause(reals.UNDEFINED, reason, op.location, (self.stage, op.result.number))
+                cause = reals.Cause(
+                    reals.UNDEFINED, reason, op.location, (self.stage, op.result.number), pointee.parameter
+                )
                 given = unknown_value(cause, tensor.dtype, self.scope + lanes(shape))
             self.values[op.result] = select(mask, access.value, given)
         self.events.append(access)
@@ -267,7 +273,8 @@ class SymbolicRun:
         serial, indices = (self.stage, op.result.number), self.scope + atomic.lanes
         given = exists(atomic.variables, atomic.where & improper(atomic.value))
         value = self.unknown(reals.Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
-        off = reals.Cause(reals.UNDEFINED, f"a masked-off lane of an atomic on {atomic.name}", op.location, serial)
+        reason = f"a masked-off lane of an atomic on {atomic.name}"
+        off = reals.Cause(reals.UNDEFINED, reason, op.location, serial, atomic.name)
         old = self.loaded(op, atomic)
         return select(mask, select(taint(old), old, value), unknown_value(off, op.result.dtype, indices))
 

@@ -47,7 +47,7 @@ def _indices(view: View) -> tuple[Term, ...]:
 def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list[MemoryAccess]:
     """The reads, then the one write."""
     site, indices, dtype = Site(None, step.location), _indices(step.target), memory.buffers[step.target.buffer].dtype
-    blame = reals.Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location)
+    blame = reals.Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location, (), step.name)
 
     def source(facts: Facts, view: View, at: Sequence[Term]) -> Term:
         return memory.read_view(facts, view, at, blame)

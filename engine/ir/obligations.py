@@ -45,6 +45,8 @@ class Obligation:
     indices: tuple[Term, ...] = ()  # Of the output's element, if it is about one.
     steps: int | None = None  # How many steps of the Plan to replay, if not all.
     notes: tuple[str, ...] = ()  # For the report, if it is confirmed.
+    # Tells apart faults with one code on one statement, as by the tensor. Baselines hold it, so it is never reworded.
+    subject: str = ""
 
     @property
     def key(self) -> tuple[Code, str, Location | None]:
@@ -81,7 +83,7 @@ def unmodelled_in(term: Term) -> Undecided | None:
 
 
 def unless_impossible(
-    facts: Facts, bad: Term, code: Code, message: str, location: Location | None, symptom: Symptom
+    facts: Facts, bad: Term, code: Code, message: str, location: Location | None, symptom: Symptom, subject: str = ""
 ) -> Iterator[Obligation]:
     if not facts.assume(bad).is_empty():
-        yield Obligation(code, message, location, facts.condition & bad, symptom, unmodelled_in(bad))
+        yield Obligation(code, message, location, facts.condition & bad, symptom, unmodelled_in(bad), subject=subject)

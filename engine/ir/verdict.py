@@ -165,6 +165,7 @@ class Fault:
     notes: tuple[str, ...] = ()
     invocation: Invocation | None = None  # The engine does not know it.
     code: Code | None = None  # The first release stored none.
+    subject: str = ""  # As in an Obligation.
 
 
 @dataclass(frozen=True, slots=True)

@@ -143,7 +143,7 @@ def _after_trials(state: Analysis, launch: KernelLaunch) -> Analysis:
                     spoilt.setdefault(write.buffer, []).append(known.where & sizes)
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
-        cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number))
+        cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number), buffer)
         memory = memory.with_layer(UnknownWrite(cause, memory.buffers[buffer], any_of(places)))
     return replace(state, memory=memory)
 

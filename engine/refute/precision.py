@@ -132,6 +132,7 @@ def _task(output: OutputPrecision, positive: bool = False) -> SearchTask:
     analysis, message = output.analysis, f"{output.output.name} is far less accurate in floats than the spec"
     at, where = analysis.stages[-1].step.location, analysis.facts.condition
     obligation = Obligation(Code.UNSTABLE, message, at, where, output.loss, Undecided(message, at), about_values=True)
+    obligation = replace(obligation, subject=output.output.name)
     return SearchTask(obligation, analysis, SearchBudget(effort=_EFFORT), _patterns(output, positive))
 
 

@@ -147,8 +147,8 @@ class _Recording:
 
 def _test_reports(report: Report) -> Iterator[pytest.TestReport]:
     """For the JUnit file and its like: a finding is a failed test, and an undecided launch is a skipped one."""
+    from formalera.reports.findings import record_of
     from formalera.reports.terminal import explanation, printable
-    from formalera.runtime.store import Record
 
     def phases(name: str, outcome: Literal["failed", "skipped"], why: Any) -> Iterator[pytest.TestReport]:
         node, place = f"formalera::{name}", ("formalera", None, name)
@@ -158,8 +158,7 @@ def _test_reports(report: Report) -> Iterator[pytest.TestReport]:
 
     for result in report.results:
         for number, finding in enumerate(result.findings, 1):
-            record = Record(result.kernel, None, result.domain, result.configs.total, finding._fault)
-            text = "\n".join(line.plain for line in explanation("formalera:", record))
+            text = "\n".join(line.plain for line in explanation("formalera:", record_of(result, finding._fault)))
             yield from phases(f"{result.kernel}[{finding.kind}-{number}]", "failed", text)
         if result.result == "UNKNOWN":
             yield from phases(result.kernel, "skipped", ("formalera", 0, printable(f"UNKNOWN: {result.reason}")))

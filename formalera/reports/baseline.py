@@ -8,17 +8,21 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from formalera.reports.results import Finding, Report, Result
 from formalera.runtime.errors import UsageError
 from formalera.runtime.files import is_stream, write
+from formalera.runtime.identity import key_from_message, key_of
 
 VERSION = 1
 # Without this, an entry's paths start at the working directory of the run that wrote it, which nothing records.
 _ANCHOR = {"relative_to": "baseline"}
 _FILE_OF_SPEC = re.compile(r".+?\.py(?=:|$)")
+_REQUIRED = ("source", "kernel", "spec", "kind", "message", "statement")
+_KEY = ("fault_code", "fault_subject")  # Release 0.1 wrote neither.
 
 Item = Mapping[str, Any]  # An entry as the file has it, with any keys that the user added.
 
@@ -40,20 +44,6 @@ class BaselineTarget(NamedTuple):
         return self.renamed(lambda name: os.path.realpath(name) if os.path.isabs(name) else name)
 
 
-class Entry(NamedTuple):
-    source: str
-    kernel: str
-    spec: str
-    kind: str
-    message: str
-    statement: str
-
-    @property
-    def key(self) -> Entry:
-        """The same, however the statement is spaced."""
-        return self._replace(statement="".join(self.statement.split()))
-
-
 class Baseline(NamedTuple):
     folder: Path
     items: list[Item]
@@ -61,7 +51,10 @@ class Baseline(NamedTuple):
 
     def readings(self, item: Item) -> dict[BaselineTarget, set[BaselineTarget]]:
         """Each target that the entry may be about, with the names under which a result has it."""
-        written, anchored = BaselineTarget(*_entry(item)[:3]), _ANCHOR.items() <= item.items()
+        written, anchored = (
+            BaselineTarget(item["source"], item["kernel"], item["spec"]),
+            _ANCHOR.items() <= item.items(),
+        )
         # Where its files are: the baseline may have been written from above, or be a copy from another revision.
         placed = [written.under(home) for home in (self.folder, *self.folder.parents, Path.cwd())]
         nearest, here = max(placed, key=lambda t: (os.path.isabs(t.source), os.path.isabs(t.spec))), placed[-1]
@@ -90,14 +83,24 @@ def _names(result: Result) -> set[BaselineTarget]:
     return {target, target._replace(spec=result.spec or "")}
 
 
-def entry_for(result: Result, finding: Finding) -> Entry:
-    """With paths from the working directory."""
+def _item(result: Result, finding: Finding) -> Item:
+    """With paths from the working directory. The kind and the message are for a reader."""
     statement = finding._fault.location.text if finding._fault.location else ""
-    return Entry(result._source, result.kernel, result.spec or "", finding.kind, finding.message, statement)
+    values = result._source, result.kernel, result.spec or "", finding.kind, finding.message, statement
+    return dict(zip((*_REQUIRED, *_KEY), (*values, *key_of(finding._fault)), strict=True))
 
 
-def _entry(item: Item) -> Entry:
-    return Entry(*(item[name] for name in Entry._fields))
+def _is_same_fault(entry: Item, found: Item) -> bool:
+    key = [found[name] for name in _KEY]
+    if _KEY[0] in entry:
+        return [entry.get(name) for name in _KEY] == key
+    worded = entry["kind"], entry["message"]
+    return worded == (found["kind"], found["message"]) or [*key_from_message(*worded)] == key
+
+
+def _place(item: Item) -> tuple[str, str]:
+    """The same, however the statement is spaced."""
+    return item["kernel"], "".join(item["statement"].split())
 
 
 def read(path: Path, *, may_be_absent: bool) -> Baseline:
@@ -124,7 +127,7 @@ def read(path: Path, *, may_be_absent: bool) -> Baseline:
 
 def _checked(item: object, place: str) -> Item:
     given = item if isinstance(item, dict) else {}
-    for name in Entry._fields:
+    for name in _REQUIRED:
         if not isinstance(given.get(name), str):
             raise UsageError(f"{place} needs a string `{name}`")
     return given
@@ -134,13 +137,15 @@ def _matches(baseline: Baseline, report: Report) -> list[Item | None]:
     """For each finding, the entry that accepts it. An entry accepts one, so a second copy of its statement is new."""
     unused = defaultdict[tuple[str, ...], dict[int, set[BaselineTarget]]](dict)
     for number, item in enumerate(baseline.items):
-        unused[item["kernel"], *_entry(item).key[3:]][number] = set().union(*baseline.readings(item).values())
+        unused[_place(item)][number] = set().union(*baseline.readings(item).values())
     matches: list[Item | None] = []
     for result in report.results:
         own = _names(result)
-        for finding in result.findings:
-            alike = unused[result.kernel, *entry_for(result, finding).key[3:]]
-            found = next((number for number, names in alike.items() if names & own), None)
+        for item in (_item(result, finding) for finding in result.findings):
+            alike = unused[_place(item)]
+            found = next(
+                (n for n, names in alike.items() if names & own and _is_same_fault(baseline.items[n], item)), None
+            )
             matches.append(None if found is None else baseline.items[found])
             if found is not None:
                 del alike[found]
@@ -158,8 +163,8 @@ def update(path: Path, report: Report) -> Baseline:
         items += [item] if len(left) == len(readings) else [baseline.anchored(item, target) for target in left]
     found = ((result, finding) for result in report.results for finding in result.findings)
     for (result, finding), old in zip(found, _matches(baseline, report), strict=True):
-        items.append(baseline.anchored({**(old or {}), **entry_for(result, finding)._asdict()}, _target(result)))
-    items.sort(key=_entry)
+        items.append(baseline.anchored({**(old or {}), **_item(result, finding)}, _target(result)))
+    items.sort(key=itemgetter(*_REQUIRED))
     write(path, json.dumps({"formalera_baseline": VERSION, **baseline.others, "accepted": items}, indent=2) + "\n")
     return baseline._replace(items=items)
 

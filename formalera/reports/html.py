@@ -104,7 +104,9 @@ def _result(result: Result) -> Iterator[_Markup]:
 
 def _finding(result: Result, finding: Finding) -> Iterator[_Markup]:
     fault = finding._fault
-    yield _tag("h3", f"{finding.id or ''} ", _toned(finding.kind), " (accepted)" * finding.accepted)
+    yield _tag(
+        "h3", f"{finding.id or ''} ", _toned(finding.kind, terminal.title(fault)), " (accepted)" * finding.accepted
+    )
     suspect = [str(fault.location), fault.location.text] if fault.location else []
     yield _fields([*terminal.facts(fault, result.configs.total), ("suspect", suspect)])
     yield from (_figure(witness) for witness in fault.witnesses if witness.picture)
@@ -137,7 +139,8 @@ def _notes(result: Result) -> dict[str, _Notes]:
             found.append((note.file, note.line, "dim", f"{note.domain}: {terminal.note_text(note, placed=False)}"))
     for finding in result.findings:
         if finding.file and finding.line:
-            found.append((finding.file, finding.line, "bad", f"{finding.id or ''} {finding.kind}: {finding.message}"))
+            text = f"{finding.id or ''} {terminal.title(finding._fault)}: {finding.message}"
+            found.append((finding.file, finding.line, "bad", text))
     if (location := result._verdict.location) and result.reason:
         found.append((location.file, location.line, "open", result.reason))
     files: dict[str, _Notes] = {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from formalera.engine.ir.verdict import AccessRow, Fault, Inference, Kind, Reading, Remark, Verdict, Witness
+from formalera.runtime.identity import key_of
 
 if TYPE_CHECKING:
     from formalera.engine.ir.plan import Trace
@@ -35,6 +36,7 @@ class Finding:
 
     id: str | None  # For `formalera explain`. None if the store could not be written.
     kind: Kind
+    code: str  # Such as "out-of-bounds". Unlike the message, it stays the same from release to release.
     message: str
     file: str | None
     line: int | None
@@ -266,6 +268,7 @@ def _finding(fault: Fault) -> Finding:
     return Finding(
         id=None,
         kind=fault.kind,
+        code=key_of(fault)[0],
         message=fault.message,
         file=fault.location.file if fault.location else None,
         line=fault.location.line if fault.location else None,

@@ -11,42 +11,38 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache, reduce
 from importlib import metadata
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from formalera.domains.core.primitives import Location
-from formalera.reports.baseline import entry_for
+from formalera.engine.ir.verdict import Code
+from formalera.reports.findings import identity_of
+from formalera.reports.help import HELP
 from formalera.reports.results import Finding, Report, Result, sizes_text
+from formalera.runtime.identity import numbered
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _ROOT = "%SRCROOT%"
-_RULES = {
-    "UNSAFE": "An access out of bounds, an integer overflow, an illegal grid or an uninitialised value.",
-    "RACE": "The result depends on the order of programs or lanes.",
-    "COUNTEREXAMPLE": "A wrong value, or output left unwritten.",
-    "PRECISION": "Rounding takes the result too far from the spec.",
-    "CONTRACT": "The function changes an input, returns the wrong shape or dtype, does not compile, or raises.",
-    "UNKNOWN": "The function was neither proved nor refuted.",
-}
-_HELP_IF_FOUND = "Run the check again, and then `formalera explain` with the finding's id, to see its smallest input."
-_HELP_IF_UNKNOWN = "The message gives the reason. Nothing is known to be wrong, and nothing is proved."
+_UNKNOWN = "UNKNOWN"
+_RULES = {**HELP, _UNKNOWN: "The message gives the reason. Nothing is known to be wrong, and nothing is proved."}
 _HASHED = 100  # Characters, from the start of a line.
 
 
 def document(report: Report) -> str:
     run = {
-        "tool": {"driver": {"name": "Formalera", **_version(), "rules": [_rule(kind) for kind in _RULES]}},
+        "tool": {"driver": {"name": "Formalera", **_version(), "rules": [*map(_rule, _RULES)]}},
         "originalUriBaseIds": {_ROOT: {"uri": Path.cwd().as_uri().rstrip("/") + "/"}},
         "results": list(_results(report)),
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _rule(kind: str) -> dict[str, Any]:
+def _rule(rule: str) -> dict[str, Any]:
     """GitHub requires all three texts."""
-    described, helped = {"text": _RULES[kind]}, {"text": _HELP_IF_UNKNOWN if kind == "UNKNOWN" else _HELP_IF_FOUND}
-    return {"id": kind, "shortDescription": described, "fullDescription": described, "help": helped}
+    name = {"text": "Neither proved nor refuted" if rule == _UNKNOWN else f"{Code(rule).kind} [{rule}]"}
+    return {"id": rule, "shortDescription": name, "fullDescription": name, "help": {"text": _RULES[rule]}}
 
 
 def _version() -> dict[str, str]:
@@ -57,38 +53,33 @@ def _version() -> dict[str, str]:
 
 
 def _results(report: Report) -> Iterator[dict[str, Any]]:
-    repeats, hashes = Counter[object](), cache(line_hashes)
-
-    def described(
-        rule: str, text: str, result: Result, location: Location | None, key: tuple[object, ...]
-    ) -> dict[str, Any]:
-        repeats[key] += 1
-        file, line = _place(result, location)
-        digest = hashlib.sha256(json.dumps([*key, repeats[key]]).encode()).hexdigest()
+    """One for each finding and each UNKNOWN function."""
+    alerts = [(r, f) for r in report.results for f in (*r.findings, *[None] * (r.result == "UNKNOWN"))]
+    hashes = cache(line_hashes)
+    for (result, finding), identity in zip(alerts, numbered(starmap(_key, alerts)), strict=True):
+        rule = finding.code if finding else _UNKNOWN
+        file, line = _place(result, (finding._fault if finding else result._verdict).location)
+        digest = hashlib.sha256(identity.encode()).hexdigest()
         hashed = hashes(file).get(line, f"{digest[:16]}:1")
-        return {
+        text = _message(result, finding) if finding else f"{result.kernel} is undecided: {result.reason}"
+        alert = {
             "ruleId": rule,
             "ruleIndex": [*_RULES].index(rule),
-            "level": "warning" if rule == "UNKNOWN" else "error",
+            "level": "error" if finding else "warning",
             "message": {"text": _escaped(text)},
             "locations": [_location(file, line, result.kernel)],
-            "partialFingerprints": {"formalera/v1": digest, "primaryLocationLineHash": hashed},
+            "partialFingerprints": {"formalera/v2": digest, "primaryLocationLineHash": hashed},
             "suppressions": [],  # All results must have it, or none.
         }
+        if finding:
+            alert["properties"] = {name: getattr(finding, name) for name in ("id", "kind", "sizes", "only_when")}
+        if finding and finding.accepted:  # GitHub ignores suppressions, so only the level keeps a check from failing.
+            alert |= {"level": "note", "suppressions": [{"kind": "external", "status": "accepted"}]}
+        yield alert
 
-    for result in report.results:
-        for finding in result.findings:
-            key = entry_for(result, finding).key
-            found = described(finding.kind, _message(result, finding), result, finding._fault.location, key)
-            if finding.accepted:  # GitHub ignores suppressions, so only the level keeps it from failing a check.
-                found |= {"level": "note", "suppressions": [{"kind": "external", "status": "accepted"}]}
-            yield {**found, "properties": {"id": finding.id, "sizes": finding.sizes, "only_when": finding.only_when}}
-        if result.result == "UNKNOWN":
-            text, target = (
-                f"{result.kernel} is undecided: {result.reason}",
-                (result._source, result.kernel, result.spec),
-            )
-            yield described("UNKNOWN", text, result, result._verdict.location, target)
+
+def _key(result: Result, finding: Finding | None) -> tuple[object, ...]:
+    return identity_of(result, finding._fault) if finding else (result._source, result.kernel, result.spec)
 
 
 def _message(result: Result, finding: Finding) -> str:

@@ -12,7 +12,10 @@ from rich.text import Text
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault, Inference, Reading
+from formalera.reports.findings import record_of
+from formalera.reports.help import HELP
 from formalera.reports.results import Access, DomainNote, Report, Result, sizes_text
+from formalera.runtime.identity import key_of
 from formalera.runtime.store import Record
 
 _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow", "ACCEPTED": "bold magenta"}
@@ -33,6 +36,10 @@ def printable(text: str) -> str:
 def styled(*parts: str | tuple[str, str]) -> Text:
     """Each part is text, or (text, style)."""
     return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
+
+
+def title(fault: Fault) -> str:
+    return f"{fault.kind} [{key_of(fault)[0]}]"
 
 
 def report(outcome: Report) -> Iterator[Text]:
@@ -102,12 +109,12 @@ def details_of(result: Result) -> Iterator[Text]:
     for finding in result.findings:
         accepted = " (accepted)" * finding.accepted
         if finding.id is None:  # `explain` will not have it, so this is the one chance to show it.
-            record = Record(result.kernel, result.spec, result.domain, result.configs.total, finding._fault)
+            record = record_of(result, finding._fault)
             yield from (Text("  ") + line if line else line for line in explanation(f"(not stored){accepted}", record))
             continue
         place = f"{finding.file}:{finding.line}: " if finding.file else ""
         text = f"{finding.message} ({finding.circumstances})" if finding.circumstances else finding.message
-        yield styled(f"  {finding.id}  ", (finding.kind, "red"), f"{accepted}  {place}{text}")
+        yield styled(f"  {finding.id}  ", (title(finding._fault), "red"), f"{accepted}  {place}{text}")
     if result.reason:
         yield styled("  ", result.reason.replace("\n", "\n  "))
         if (location := result._verdict.location) and location.text:
@@ -157,7 +164,7 @@ def note_text(note: DomainNote, *, placed: bool = True) -> str:
 def explanation(finding_id: str, record: Record) -> Iterator[Text]:
     fault = record.fault
     target = f"{record.kernel} -> {record.spec}" if record.spec else record.kernel
-    yield styled((finding_id, "bold"), "  ", (fault.kind, "bold red"), f"  {target}")
+    yield styled((finding_id, "bold"), "  ", (title(fault), "bold red"), f"  {target}")
     for label, lines in facts(fault, record.configs, record.domain):
         yield from _field(label, *lines)
     if fault.location:
@@ -179,6 +186,7 @@ def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, S
         yield label, [f"{fault.only_when} ({'proved' if fault.only_when_proved else 'tested'})"]
     yield "domain", [domain]
     yield "notes", fault.notes
+    yield "help", [HELP.get(key_of(fault)[0], "")]
 
 
 def _field(label: str, *lines: str) -> Iterator[Text]:

@@ -7,9 +7,10 @@ checkout, so nothing in it decides a verdict or leads a write elsewhere.
 
 from __future__ import annotations
 
+import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,17 +19,15 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.verdict import Fault
 from formalera.runtime.database import FAILURES, connect, diagnosis
 from formalera.runtime.errors import UsageError
+from formalera.runtime.identity import key_from_message, numbered
 
-FORMAT = 1
+FORMAT = 2  # In 1, an identity held the kind and the message in place of the code and the subject.
 _FOLDER = ".formalera"
 _PATIENCE = 30.0  # Seconds to wait for another run's transaction.
 
-_SCHEMA = (
-    """CREATE TABLE findings (
-        number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
-        kernel TEXT NOT NULL, spec TEXT, domain TEXT NOT NULL, configs INTEGER NOT NULL, fault TEXT NOT NULL)""",
-    f"PRAGMA user_version = {FORMAT}",
-)
+_SCHEMA = """CREATE TABLE IF NOT EXISTS findings (
+    number INTEGER PRIMARY KEY, identity TEXT NOT NULL UNIQUE,
+    kernel TEXT NOT NULL, spec TEXT, domain TEXT NOT NULL, configs INTEGER NOT NULL, fault TEXT NOT NULL)"""
 
 
 class StoreError(UsageError):
@@ -89,7 +88,7 @@ class Store:
             if not self.path.exists():
                 return []
             with closing(connect(self.path, _PATIENCE)) as database:
-                return database.execute(query, values).fetchall() if self._is_set_up(database) else []
+                return database.execute(query, values).fetchall() if self._format(database) else []
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
@@ -102,18 +101,19 @@ class Store:
                 ignore.write_text("*\n")
             with closing(connect(self.path, _PATIENCE)) as database:
                 database.execute("BEGIN IMMEDIATE")
-                for statement in () if self._is_set_up(database) else _SCHEMA:
-                    database.execute(statement)
+                if self._format(database) < FORMAT:
+                    _upgrade(database)
                 yield database
                 database.execute("COMMIT")
 
-    def _is_set_up(self, database: sqlite3.Connection) -> bool:
+    def _format(self, database: sqlite3.Connection) -> int:
+        """0 for a new store."""
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise self._error(f"it has format {version}, from a newer release", "upgrade Formalera, or move it away")
         if database.execute("SELECT 1 FROM sqlite_master WHERE lower(type) IN ('trigger', 'view')").fetchone():
             raise self._error("it holds SQL that Formalera did not write", "move it away to start a new one")
-        return bool(version)
+        return int(version)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -124,6 +124,20 @@ class Store:
 
     def _error(self, cause: str, remedy: str) -> StoreError:
         return StoreError(f"cannot use {self.path.relative_to(self.directory)}: {cause}; {remedy}")
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    """From nothing, or from format 1. Each finding keeps its number and its record."""
+    database.execute(_SCHEMA)
+    keys = {}
+    for number, identity in database.execute("SELECT number, identity FROM findings ORDER BY number").fetchall():
+        with suppress(ValueError, TypeError, AttributeError, RecursionError):  # No run has a damaged identity.
+            source, kernel, spec, kind, message, *suspect, _ = json.loads(identity)
+            key = (source, kernel, spec, *key_from_message(kind, message), *suspect)
+            keys[number] = tuple(part if part is None else str(part) for part in key)
+    renamed = zip(numbered(keys.values()), keys, strict=True)
+    database.executemany("UPDATE OR IGNORE findings SET identity = ? WHERE number = ?", renamed)
+    database.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def _text(name: str) -> str:

@@ -11,7 +11,7 @@ from manual import CHECKOUT, FENCE, PAGES, follow, steps, words_of
 
 from formalera import frontends
 from formalera.cli.commands import app
-from formalera.engine.ir.verdict import Kind
+from formalera.engine.ir.verdict import Code, Kind
 
 HELP = (CHECKOUT / "docs" / "help.md").read_text()
 RUNNABLE = [page for page in PAGES if any(not step.excuse for step in steps(page.read_text()))]
@@ -67,6 +67,7 @@ def test_links_lead_somewhere_and_the_readme_has_every_page():
 def test_help_has_every_kind_of_finding():
     failed = HELP.partition("\n## FAILED\n")[2].partition("\n## ")[0]
     assert re.findall(r"^### (.*)", failed, re.M) == list(get_args(Kind))
+    assert re.findall(r"^#### `(.*)`", failed, re.M) == list(Code)
 
 
 def test_the_messages_that_help_quotes_are_in_the_source():
@@ -75,6 +76,7 @@ def test_the_messages_that_help_quotes_are_in_the_source():
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
     source = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
     cells = re.findall(r"^\| (.*?) \|", HELP.partition("\n## What `explain` shows")[0], re.M)
+    cells += re.findall(r"^The message has (.*)", HELP, re.M)
     quoted = [part.strip() for cell in cells for span in re.findall("`(.*?)`", cell) for part in span.split("...")]
     assert len(quoted) > 100 and [part for part in quoted if part not in source] == []
 

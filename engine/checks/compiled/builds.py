@@ -78,7 +78,8 @@ def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
 def _refusal(fits: Sequence[Fit], where: Term, message: str) -> Obligation:
     location, problem = fits[0].unit.launch.location, fits[0].failures[0][1].problem
     doubt = Undecided(f"{message} at some sizes: {problem}", location)
-    return Obligation(Code.CANNOT_LAUNCH, message, location, where, NoConfigBuilds(fits), doubt)
+    device = fits[0].unit.plan.target.name
+    return Obligation(Code.CANNOT_LAUNCH, message, location, where, NoConfigBuilds(fits), doubt, subject=device)
 
 
 def check_builds(fits: Sequence[Fit], *, tuned: bool, complete: bool) -> Iterator[Obligation]:

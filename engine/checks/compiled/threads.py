@@ -148,12 +148,13 @@ class EarlyLoad(CompiledRace):
         return sum(len(i.regions) < depth for i in loads)  # One is started before the loop for each trip.
 
 
-def _unless_ordered(facts: Facts, code: Code, message: str, race: CompiledRace) -> Iterator[Obligation]:
+def _unless_ordered(facts: Facts, code: Code, message: str, tensor: str, race: CompiledRace) -> Iterator[Obligation]:
     pair, unit, location = race.pair, race.unit, race.pair.write.site.location
     risky = [case & pair.meeting for case, point in unit.every_case(facts) if race.is_risky(unit.build(point))]
     if possible := [case for case in risky if not facts.assume(case).is_empty()]:
         reason = f"could neither rule out nor reproduce: {message}; `tl.debug_barrier()` would order them"
-        yield Obligation(code, message, location, facts.condition & any_of(possible), race, Undecided(reason, location))
+        where = facts.condition & any_of(possible)
+        yield Obligation(code, message, location, where, race, Undecided(reason, location), subject=tensor)
 
 
 def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> Iterator[Obligation]:
@@ -161,11 +162,11 @@ def check_same_lane(facts: Facts, pair: Pair, *, spreads: bool, moves: bool) -> 
     one_trip = all_of(equal(primed(counter), counter) for counter in pair.second.site.counters[:loops])
     in_one_trip = facts.assume(pair.meeting & ~one_trip).is_empty()
     for unit in pair.units:
-        race = WarpCollision(pair, unit, spreads, moves, in_one_trip)
-        yield from _unless_ordered(facts, Code.RACE_BETWEEN_WARPS, f"warps race on {pair.write.name}", race)
+        race, name = WarpCollision(pair, unit, spreads, moves, in_one_trip), pair.write.name
+        yield from _unless_ordered(facts, Code.RACE_BETWEEN_WARPS, f"warps race on {name}", name, race)
 
 
 def check_prefetch(facts: Facts, pair: Pair) -> Iterator[Obligation]:
     message = f"a pipelined load of {pair.second.name} runs before the store that it should see"
     for unit in pair.units:
-        yield from _unless_ordered(facts, Code.RACE_WITH_PREFETCH, message, EarlyLoad(pair, unit))
+        yield from _unless_ordered(facts, Code.RACE_WITH_PREFETCH, message, pair.second.name, EarlyLoad(pair, unit))

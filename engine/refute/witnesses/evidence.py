@@ -69,7 +69,7 @@ class FaultEvidence:
         task, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
         obligation, code, witnesses = task.obligation, task.obligation.code, (_witness("minimal", task, minimal),)
         suspect = minimal.seen.suspect or obligation.location
-        fault = Fault(code.kind, obligation.message, suspect, witnesses, code=code)
+        fault = Fault(code.kind, obligation.message, suspect, witnesses, code=code, subject=obligation.subject)
         fault = replace(fault, configs=tuple(self.configs), notes=obligation.notes)
         if code.kind == "CONTRACT" or code in _SHOWN_BY_COMPILER:
             return fault

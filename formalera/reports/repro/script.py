@@ -21,12 +21,13 @@ from formalera.domains.terms import Term, const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.signature import Buffer, LoadedContents, Scalar, Signature
-from formalera.engine.ir.verdict import Fault, Invocation, Witness
+from formalera.engine.ir.verdict import Code, Fault, Invocation, Witness
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import Shape
 from formalera.engine.refute.witnesses.calls import planted_inputs
 from formalera.reports.results import sizes_text
+from formalera.reports.terminal import title
 from formalera.runtime.errors import UsageError
 from formalera.runtime.files import check_report, write
 from formalera.runtime.store import Record
@@ -98,7 +99,7 @@ def _script(finding_id: str, record: Record) -> str:
     usual = {size: n for size, n in sizes.items() if not is_placement(size)}
     case: dict[str, Any] = {
         "finding": [
-            f"{finding_id}  {fault.kind}  {record.kernel}: {fault.message}",
+            f"{finding_id}  {title(fault)}  {record.kernel}: {fault.message}",
             f"expected at {sizes_text(witness) or 'the given sizes'}: {witness.shows}",
             *filter(None, [str(circumstances)]),
         ],
@@ -152,7 +153,7 @@ def _quoted(text: str) -> str:
 
 
 def _check(fault: Fault, witness: Witness, invocation: Invocation) -> dict[str, Any]:
-    if " be launched on " in fault.message:
+    if fault.code == Code.CANNOT_LAUNCH:
         return {"check": "launch"}
     for check, pattern in _CHECKS:
         if (match := re.match(pattern, witness.shows)) and (fault.kind != "RACE" or check == "compiled"):

@@ -28,9 +28,9 @@ def test_sarif_validates_against_its_schema(cli, write_kernels, faults):
     file = write_kernels("safe", "unsafe", "crashes")
     results = sarif_results(cli, file, *faults("races", "half_traced"), "--baseline", "accepted.json")
     assert [(r["ruleId"], r["level"], bool(r["suppressions"])) for r in results] == [
-        ("UNSAFE", "error", False),
+        ("out-of-bounds", "error", False),
         ("UNKNOWN", "warning", False),
-        ("RACE", "note", True),
+        ("race-between-programs", "note", True),
         ("UNKNOWN", "warning", False),
     ]
     assert all(re.fullmatch(r"[0-9a-f]+:\d+", r["partialFingerprints"]["primaryLocationLineHash"]) for r in results)

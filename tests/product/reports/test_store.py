@@ -12,7 +12,8 @@ import pytest
 
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import var
-from formalera.engine.ir.verdict import Fault, Witness
+from formalera.engine.ir.verdict import Code, Fault, Witness
+from formalera.reports.help import HELP
 from formalera.runtime.store import Record, Store
 
 WRITER = """
@@ -56,9 +57,10 @@ def test_explain_has_the_documented_layout_and_keeps_text_as_text(cli):
     )
     where = Location("a.py", 28, "x[/bold] = :smile: \x1b[2J")
     fault = Fault("COUNTEREXAMPLE", "wrong [red]y", where, witnesses, "never", configs=("B=2",), notes=("one", "two"))
+    fault = replace(fault, code=Code.WRONG_VALUE)
     Store(Path.cwd()).keep([("'", Record("k'); DROP TABLE findings; --", "M@1:layers[*].norm", "T >= 1", 2, fault))])
     assert cli("explain", "f-1").out.splitlines() == [
-        "F-0001  COUNTEREXAMPLE  k'); DROP TABLE findings; -- -> M@1:layers[*].norm",
+        "F-0001  COUNTEREXAMPLE [wrong-value]  k'); DROP TABLE findings; -- -> M@1:layers[*].norm",
         "problem            wrong [red]y",
         "failing configs    1 of 2",
         "                   B=2",
@@ -69,6 +71,7 @@ def test_explain_has_the_documented_layout_and_keeps_text_as_text(cli):
         "domain             T >= 1",
         "notes              one",
         "                   two",
+        f"help               {HELP[Code.WRONG_VALUE]}",
         "",
         "  suspect  a.py:28",
         r"           x[/bold] = :smile: \x1b[2J",
