@@ -20,6 +20,7 @@ from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Verdict
 from formalera.runtime.database import Cache
 
+_CAPACITY = 1 << 14
 _FILE = "verdicts.sqlite"
 _LIBRARIES = ("islpy", "mpmath", "networkx", "numpy", "sympy", "torch", "triton", "z3-solver")
 
@@ -46,7 +47,7 @@ def recall(key: str) -> Verdict | None:
     """None too if it cannot be read or fails its checksum: it is then computed again, and overwritten."""
     with suppress(OSError, ValueError):
         if (file := user_folder() / _FILE).exists():
-            with closing(Cache(file, _refuse)) as verdicts:
+            with closing(Cache(file, _CAPACITY, _refuse)) as verdicts:
                 return serial.loads(text, Verdict) if (text := verdicts.get(key)) else None
     return None
 
@@ -55,7 +56,7 @@ def remember(key: str, verdict: Verdict) -> None:
     """Raises OSError."""
     with suppress(FileExistsError):
         (file := user_folder() / _FILE).touch(0o600, exist_ok=False)  # Verdicts quote the user's code.
-    with closing(Cache(file, _refuse)) as verdicts:
+    with closing(Cache(file, _CAPACITY, _refuse)) as verdicts:
         verdicts.put(key, serial.dumps(verdict))
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 FAILURES = (OSError, sqlite3.Error, UnicodeError)  # A damaged schema may not be text.
 _PATIENCE = 5.0  # Seconds, for another process's lock on a cache. A write takes milliseconds.
-_MOST_ENTRIES = 16_384
 _CHECKSUM = hashlib.sha256().digest_size
 # A journal that ends so names a "super-journal", which SQLite deletes as it rolls back, whatever file that is.
 _NAMES_A_FILE = bytes.fromhex("d9d505f920a163d7")
@@ -61,8 +60,8 @@ class Cache:
     It only saves time. If its file fails, it tells `on_failure` why, and goes on in a temporary one.
     """
 
-    def __init__(self, file: Path | None, on_failure: Callable[[str], object]) -> None:
-        self._file, self._on_failure, self._lock = file, on_failure, threading.RLock()
+    def __init__(self, file: Path | None, capacity: int, on_failure: Callable[[str], object]) -> None:
+        self._file, self._capacity, self._on_failure, self._lock = file, capacity, on_failure, threading.RLock()
         self._database: sqlite3.Connection | None = None
         self._open()
 
@@ -77,7 +76,7 @@ class Cache:
 
     def put(self, key: str, text: str) -> None:
         self._run("REPLACE INTO entries (key, entry) VALUES (?, ?)", key, _sealed(key, text.encode()))
-        self._run("DELETE FROM entries WHERE rowid <= (SELECT max(rowid) FROM entries) - ?", _MOST_ENTRIES)
+        self._run("DELETE FROM entries WHERE rowid <= (SELECT max(rowid) FROM entries) - ?", self._capacity)
 
     def close(self) -> None:
         with self._lock:

@@ -16,6 +16,7 @@ from formalera.gate.messages import GateReply, GateRequest
 from formalera.runtime.cache import digest, user_folder, verifier_digest
 from formalera.runtime.database import Cache
 
+_CAPACITY = 1 << 20  # An interrupted run resumes only if its verdicts are all still there.
 _UNUSABLE = "cannot be used ({}), so rollouts are scored without it"
 
 
@@ -43,7 +44,7 @@ class ReplyCache:
     def __init__(self, folder: Path | None) -> None:
         file, self._installation = folder and folder / "gate.sqlite", _installation()
         self._unwarned = [file or "in a temporary file"]  # Only one thread can pop it.
-        self._cache = Cache(file, lambda cause: self._warn(_UNUSABLE.format(cause)))
+        self._cache = Cache(file, _CAPACITY, lambda cause: self._warn(_UNUSABLE.format(cause)))
         self.close = self._cache.close
 
     def get(self, request: GateRequest) -> GateReply | None:

@@ -127,7 +127,7 @@ def test_the_key_covers_the_whole_order_and_the_installed_packages(monkeypatch, 
 
 @pytest.mark.parametrize("folder", [FOLDER, None])
 def test_the_oldest_replies_are_dropped(monkeypatch, checked, folder):
-    monkeypatch.setattr(database, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(cache, "_CAPACITY", 2)
     with formalera.Gate(1, cache=folder, unconfined=True) as gate:
         gate.check_many([*ANSWERS, *reversed(ANSWERS)], spec=SPEC)
     assert checked == [*ANSWERS, "one"]

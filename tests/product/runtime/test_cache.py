@@ -82,7 +82,7 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(cli, write_kernels):
 
 
 def test_the_oldest_verdicts_are_dropped(monkeypatch):
-    monkeypatch.setattr("formalera.runtime.database._MOST_ENTRIES", 2)
+    monkeypatch.setattr("formalera.runtime.cache._CAPACITY", 2)
     keys = "00c", "00b", "00a"
     for key in keys:
         remember(key, Verdict("UNKNOWN", reason=key))
