@@ -102,7 +102,7 @@ case(kernels.recurrence_in_turn, of_two(whole=True), recurrence, TWO, LONG)
 case(kernels.recurrence_by_scans, of_two(whole=True), recurrence, TWO, LONG)
 DECAY = kernels.decay_by_chunks, of_two(whole=True), decayed, ("a=f32[N] in -1..0", "x=f32[N]"), LONG
 case(*DECAY)
-case(*DECAY, name="decay_by_short_chunks", CHUNK=4)
+case(*DECAY, name="decay_by_short_chunks", CHUNK=2)
 
 
 def causal_caller(launch):
