@@ -280,7 +280,7 @@ Block = tuple[Statement, ...]
 
 
 def pointee_of(op: Op) -> Pointee:
-    pointee: Pointee = op.attribute[0] if op.primitive is Primitive.ATOMIC else op.attribute
+    pointee: Pointee = op.attribute.pointee if op.primitive is Primitive.ATOMIC else op.attribute
     return pointee
 
 

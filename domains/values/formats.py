@@ -259,5 +259,5 @@ def _operation(of: TermValues[Format], term: Term) -> Format:
 
 
 FORMATS.term(TermOp.READ)(lambda of, term: of.context.read(term.name))
-FORMATS.term(TermOp.ROUNDED)(lambda of, term: rounded(of(term.args[0]), term.data, *of.context[1:]))
+FORMATS.term(TermOp.ROUNDED)(lambda of, term: rounded(of(term.args[0]), term.rounding, *of.context[1:]))
 FORMATS.term(*(op for op in TermOp if op not in FORMATS.term_transfers))(_operation)

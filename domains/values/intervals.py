@@ -96,6 +96,5 @@ def index(context: Context, op: Op) -> Interval:
 
 @INTERVALS.transfer(Primitive.FOLD, Primitive.SCAN)
 def fold(context: Context, op: Op, a: Interval) -> Interval:
-    kind, axis = op.attribute[:2]
-    count = Interval(1, op.operands[0].shape[axis] if kind == "sum" else 1)
+    count = Interval(1, op.operands[0].shape[op.attribute.axis] if op.attribute.kind == "sum" else 1)
     return _fitted(op, machine_range(op.operands[0], a) * count)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.core.primitives import Block, Branch, Op, Primitive, While, pointee_of, statements
+from formalera.domains.core.primitives import Block, Branch, Primitive, While, ops_in, pointee_of, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import subterms
@@ -31,18 +31,14 @@ class FormatsOfLaunch(Product):
         """The buffers afterwards. A store may cover only a part, so it adds to what was there."""
         values, after = self.values(FORMATS), dict(self.buffers)
         conditions = [s.condition for s in statements(self.program) if isinstance(s, Branch | While)]
-        for op in _accesses(self.program, Primitive.STORE, Primitive.ATOMIC):
+        for op in ops_in(self.program, Primitive.STORE, Primitive.ATOMIC):
             buffer, stored = pointee_of(op).buffer, op.operands[2]
             value = formats.steered(values[stored], *(values[r] for r in (*op.operands[:2], *conditions)))
-            if op.primitive is Primitive.ATOMIC and op.attribute[1] == "sum" and stored.dtype.is_float:
+            if op.primitive is Primitive.ATOMIC and op.attribute.kind == "sum" and stored.dtype.is_float:
                 value = replace(value, fits=frozenset())
                 value = formats.rounded(value, stored.dtype, self.working, op.location, op, sums=True)
             after[buffer] = formats.joined((after[buffer], value))
         return after
-
-
-def _accesses(program: Block, *primitives: Primitive) -> list[Op]:
-    return [op for op in statements(program) if isinstance(op, Op) and op.primitive in primitives]
 
 
 def buffer_formats(analysis: Analysis, working: DType) -> Mapping[str, Format]:
@@ -59,9 +55,9 @@ def buffer_formats(analysis: Analysis, working: DType) -> Mapping[str, Format]:
                 value = formats.of_term(step.formula, read, working, step.location, step)
             held[target] = formats.joined((held[target], value))
         elif stage.variant and program:
-            loaded = {pointee_of(op).buffer for op in _accesses(program, Primitive.LOAD)}
+            loaded = {pointee_of(op).buffer for op in ops_in(program, Primitive.LOAD)}
             # Each further run carries values through one more store that the launch reads back.
-            read_back = [op for op in _accesses(program, Primitive.STORE) if pointee_of(op).buffer in loaded]
+            read_back = [op for op in ops_in(program, Primitive.STORE) if pointee_of(op).buffer in loaded]
             for _ in range(1 + min(len(read_back), 4)):
                 held = FormatsOfLaunch(program, stage.variant.grid, analysis.facts, working, held).written()
     return held

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from formalera.domains.core.primitives import Location, Op, Primitive, statements
+from formalera.domains.core.primitives import Location, Op, Primitive, ops_in
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
 from formalera.engine.interpret.events import READ, MemoryAccess
@@ -68,8 +68,8 @@ class Analysis:
         return writes[-1].site.location if writes else self.stages[-1].step.location if self.stages else None
 
     def operations(self) -> Iterator[Op]:
-        for op in (op for stage in self.stages for op in statements(stage.program or ()) if isinstance(op, Op)):
-            yield from (*op.attribute[0].body, op) if op.primitive is Primitive.COMBINE else (op,)
+        for op in (op for stage in self.stages for op in ops_in(stage.program or ())):
+            yield from (*op.attribute.combiner.body, op) if op.primitive is Primitive.COMBINE else (op,)
 
     def torch_formulas(self) -> list[Term]:
         return [s.step.formula for s in self.stages if isinstance(s.step, Compute) and s.step.formula is not None]
@@ -80,4 +80,4 @@ class Analysis:
         )
 
     def maximises(self) -> bool:
-        return any(op.primitive is Primitive.FOLD and op.attribute[0] == "max" for op in self.operations())
+        return any(op.primitive is Primitive.FOLD and op.attribute.kind == "max" for op in self.operations())

@@ -21,7 +21,7 @@ def _cause(run: SymbolicRun, op: Op, register: Register, *final: int) -> reals.C
 
 
 def combine(run: SymbolicRun, op: Op) -> None:
-    combiner: Combiner = op.attribute[0]
+    combiner: Combiner = op.attribute.combiner
     shape, own, axis = op.operands[0].shape, lanes(op.out.shape), combiner.axis
     counter, others, count = var(f"@leaf{combiner.first[0].number}"), list(own), const(shape[axis])
     position = shape[axis] - 1 - counter if combiner.reverse else counter
@@ -32,13 +32,13 @@ def combine(run: SymbolicRun, op: Op) -> None:
     leaves = [at(exact(run, tile, run.values[tile]), shape, place) for tile in op.operands]
     causes = [_cause(run, op, register, 0) for register in combiner.first]
     tainted = exists([counter], everything.contains(counter) & any_of(map(taint, leaves)))
-    run.values[op.out] = run.unknown(causes[op.attribute[1]], op.out, (*run.scope, *own), tainted)
-    if op.attribute[1] == 0:
+    run.values[op.out] = run.unknown(causes[op.attribute.position], op.out, (*run.scope, *own), tainted)
+    if op.attribute.position == 0:
         _record(run, op, counter, everything, leaves)
 
 
 def _record(run: SymbolicRun, op: Op, counter: Term, everything: Iterations, leaves: list[Term]) -> None:
-    combiner: Combiner = op.attribute[0]
+    combiner: Combiner = op.attribute.combiner
     own, tile = lanes(op.out.shape), in_tile(op.out.shape)
     for operand in (*combiner.first, *combiner.second):
         indices = (*run.scope, counter, *own)

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from formalera.domains.core.interval import EVERYTHING, Interval
-from formalera.domains.core.primitives import Block, Op, Primitive, Register, Statement, pointee_of, statements
+from formalera.domains.core.primitives import Block, Op, Primitive, Register, Statement, ops_in, pointee_of
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term
 from formalera.domains.values.domain import Domain, V
@@ -39,8 +39,7 @@ class Product:
     @cached_property
     def ops(self) -> tuple[Op, ...]:
         """In the order of the text, with calls inlined. A DOT follows the operations that define it."""
-        ops = (statement for statement in statements(self.program) if isinstance(statement, Op))
-        return tuple(part for op in ops for part in (*op.definition, op))
+        return tuple(part for op in ops_in(self.program) for part in (*op.definition, op))
 
     @cached_property
     def structure(self) -> Structure:
@@ -83,7 +82,7 @@ class Product:
         for op in self.ops:
             if op.primitive in (Primitive.STORE, Primitive.ATOMIC) and pointee_of(op).buffer == buffer:
                 here = Refinement(domain, self, self.structure, values, self.structure.tests[op])
-                is_kept = op.primitive is Primitive.STORE or op.attribute[1] in _KEEPS_AN_OPERAND
+                is_kept = op.primitive is Primitive.STORE or op.attribute.kind in _KEEPS_AN_OPERAND
                 yield here.given(op.operands[1]).value(Lane.of(op.operands[2])) if is_kept else domain.top
 
     def _solve(self, domain: Domain[V]) -> Mapping[Register, V]:

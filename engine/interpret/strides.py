@@ -24,6 +24,7 @@ from formalera.domains.core.primitives import (
     Return,
     Statement,
     While,
+    ops_in,
     statements,
 )
 from formalera.domains.polyhedra import Facts
@@ -143,7 +144,7 @@ class _Passing:
         for register in _steering(program):
             self._matter(taints.get(register, _NONE))
         self._found.ruled_out.update(dict.fromkeys(_too_narrow(program, taints)))
-        uses = [s for s in statements(program) if isinstance(s, Op) and _is_use(s) and s.operands[0] in taints]
+        uses = [s for s in ops_in(program) if _is_use(s) and s.operands[0] in taints]
         for op in uses if _may_rest_on_layouts(program) else ():  # A stride's alignment moves those.
             self._matter(taints[op.operands[0]])
         run = _Addresses(_sliced(program, uses), self._variant.grid, facts, memory, taints, frozenset(uses))
@@ -168,7 +169,7 @@ def _is_use(op: Op) -> bool:
 
 def _may_rest_on_layouts(program: Block) -> bool:
     """Whether a lane may be both loaded and stored, in an order that neither a barrier nor its value fixes."""
-    ops = [statement for statement in statements(program) if isinstance(statement, Op)]
+    ops = ops_in(program)
     tiles = [op for op in ops if op.primitive in (Primitive.LOAD, Primitive.STORE) and op.operands[0].shape]
     for first, second in combinations(tiles, 2):
         alike = (first.attribute.buffer, first.operands[0].shape) == (second.attribute.buffer, second.operands[0].shape)
@@ -213,7 +214,7 @@ def _reached(edges: Iterator[tuple[Register, Register]], starts: Sequence[Sequen
 
 
 def _taints(program: Block, names: frozenset[Term]) -> Taints:
-    scalars = [s for s in statements(program) if isinstance(s, Op) and s.primitive is Primitive.SCALAR]
+    scalars = ops_in(program, Primitive.SCALAR)
     starts = [[op.result for op in scalars if op.result and name in op.attribute.free] for name in names]
     taints: dict[Register, frozenset[Term]] = {}
     for name, registers in zip(names, _reached(_flows(program), starts), strict=True):
@@ -251,7 +252,7 @@ def _sliced(program: Block, uses: Sequence[Op]) -> Block:
     roots = [register for op in uses for register in op.operands[:2]]
     for statement in statements(program):
         roots += statement.values if isinstance(statement, Return) else _control(statement)
-    loads = (s for s in statements(program) if isinstance(s, Op) and s.primitive is Primitive.LOAD and s.result)
+    loads = ops_in(program, Primitive.LOAD)
     indices = ((s.result, operand) for s in loads if s.result and s.result.dtype.is_integer for operand in s.operands)
     (needed,) = _reached(iter([*((target, source) for source, target in _flows(program)), *indices]), [roots])
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 
 from formalera.domains.core.dtypes import BF16, F16, F32
-from formalera.domains.core.primitives import Block, Call, Loop, Op, Primitive, Register, Statement, statements
+from formalera.domains.core.primitives import Block, Call, Loop, Op, Primitive, Register, Statement, ops_in, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import equal
 from formalera.engine.interpret.symbolic import accesses_in_isolation
@@ -67,14 +67,6 @@ def _is_listed(feature: str) -> bool:
     return feature in _LISTED or feature.startswith(_PURE)
 
 
-def _ops(block: Block) -> list[Op]:
-    return [statement for statement in statements(block) if isinstance(statement, Op)]
-
-
-def _dots(block: Block) -> list[Op]:
-    return [op for op in _ops(block) if op.primitive is Primitive.DOT]
-
-
 def _is_fp8(tile: Register) -> bool:
     return tile.dtype.is_float and tile.dtype.bits == 8
 
@@ -92,10 +84,10 @@ def surely_assembles(lowered: Lowered, options: Mapping[str, int], target: Targe
     if "maxnreg" in options or options.get("num_ctas", 1) != 1 or threads > 1024:
         return False
     # A thread spills what it cannot hold, except for the accumulator of one matrix instruction.
-    for dot in _dots(lowered.program) if threads > 256 and target.capability >= 90 else ():
+    for dot in ops_in(lowered.program, Primitive.DOT) if threads > 256 and target.capability >= 90 else ():
         if min(dot.operands[1].shape[-1], 256) // 2 + _SPARE_REGISTERS > _REGISTERS // threads:
             return False
-    return all(map(_is_listed, lowered.features)) and not any(map(_misuses_fp8, _ops(lowered.program)))
+    return all(map(_is_listed, lowered.features)) and not any(map(_misuses_fp8, ops_in(lowered.program)))
 
 
 def _bytes(tile: Register) -> int:
@@ -106,13 +98,13 @@ def may_pipeline(loop: Loop, lowered: Lowered) -> bool:
     """Without a `num_stages` of its own, a loop is pipelined only for the sake of a matrix product."""
     if loop.stages is not None:
         return loop.stages > 1
-    return bool(_dots(loop.body)) or not {"flatten", "tl.dot_scaled"}.isdisjoint(lowered.features)
+    return bool(ops_in(loop.body, Primitive.DOT)) or not {"flatten", "tl.dot_scaled"}.isdisjoint(lowered.features)
 
 
 def _scratch(block: Block, lowered: Lowered, threads: int) -> Iterator[int]:
     """For each operation: the bytes that it takes to pass its tiles between threads, as to change their layout."""
     reshapes = not _names(_RESHAPING).isdisjoint(lowered.features)
-    for op in _ops(block):
+    for op in ops_in(block):
         if op.primitive is Primitive.DOT and op.result:  # An operand that it widens may be laid out anew first.
             yield from (4 * math.prod(tile.shape) for tile in op.operands if tile.dtype != op.result.dtype)
         tiles = op.operands if op.primitive is Primitive.COMBINE else [op.result] if op.result else []
@@ -141,7 +133,7 @@ def _live_operands(unit: Unit, lowered: Lowered, facts: Facts) -> int:
     The compiler merges equal loads, so a load counts from the first that may be equal to it.
     """
     program, moments = lowered.program, dict(_moments(lowered.program, itertools.count()))
-    loads = [op for op in _ops(program) if op.primitive is Primitive.LOAD]
+    loads = ops_in(program, Primitive.LOAD)
     accesses = accesses_in_isolation(program, unit.variant.grid, facts, tuple(unit.buffers.values()))
 
     def may_merge(a: Op, b: Op) -> bool:
@@ -155,7 +147,9 @@ def _live_operands(unit: Unit, lowered: Lowered, facts: Facts) -> int:
     for load in loads:
         start = next(moments[other] for other in loads if other is load or may_merge(other, load))
         starts.update({tile: min(start, starts.get(tile, start)) for tile in dataflow.carriers(program, load)})
-    lives = [(starts.get(t, 0), moments[dot], _bytes(t)) for dot in _dots(program) for t in dot.operands]
+    lives = [
+        (starts.get(t, 0), moments[dot], _bytes(t)) for dot in ops_in(program, Primitive.DOT) for t in dot.operands
+    ]
     return max(sum(size for start, end, size in lives if start <= now <= end) for _, now, _ in lives)
 
 
@@ -165,14 +159,14 @@ def surely_fits(unit: Unit, lowered: Lowered, facts: Facts) -> bool:
     if not all(map(_is_listed, lowered.features)):
         return False
     warps, stages = (options.get(name, DEFAULTS[name]) for name in ("num_warps", "num_stages"))
-    pairs = [dot.operands for dot in _dots(lowered.program)]
+    pairs = [dot.operands for dot in ops_in(lowered.program, Primitive.DOT)]
     # Each accumulator may be buffered twice, and a left operand may be kept there too.
     columns = (-(-left.shape[-2] // 128) * (2 * right.shape[-1] + left.shape[-1]) for left, right in pairs)
     if target.capability >= 100 and sum(columns) > _TENSOR_COLUMNS:
         return False
     peak = max(_scratch(lowered.program, lowered, 32 * warps), default=0)
     for loop in (s for s in statements(lowered.program) if isinstance(s, Loop) and may_pipeline(s, lowered)):
-        fetched = sum(_bytes(op.result) for op in _ops(loop.body) if op.primitive is Primitive.LOAD and op.result)
+        fetched = sum(_bytes(op.out) for op in ops_in(loop.body, Primitive.LOAD))
         buffers = fetched * max(loop.stages or stages, 1)
         peak = max(peak, buffers + max(_scratch(loop.body, lowered, 32 * warps), default=0))
     operands, room = [_bytes(left) + _bytes(right) for left, right in pairs], target.shared_memory - peak - _SLACK

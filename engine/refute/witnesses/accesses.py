@@ -36,7 +36,7 @@ def unsafe_statement(symptom: UnsafeStatement, call: ConcreteCall) -> SeenFault 
 
 def _overwrites(access: replay.ConcreteAccess) -> bool:
     op = access.op
-    return op.primitive is Primitive.STORE or (op.primitive is Primitive.ATOMIC and op.attribute[1] == EXCHANGE)
+    return op.primitive is Primitive.STORE or (op.primitive is Primitive.ATOMIC and op.attribute.kind == EXCHANGE)
 
 
 def _clash(a: replay.ConcreteAccess, b: replay.ConcreteAccess, *, other_lanes: bool) -> int | None:

@@ -154,7 +154,7 @@ def _expected_with_nan(element: Element, formula: Term, call: ConcreteCall, mesh
 def rejected_value(symptom: RejectedValue, call: ConcreteCall) -> SeenFault | None:
     if not all(map(math.isfinite, call.overrides.values())):
         atomics = (op for op in call.analysis.operations() if op.primitive is Primitive.ATOMIC)
-        if any(op.attribute[1] in ("max", "min") and op.operands[2].dtype.is_float for op in atomics):
+        if any(op.attribute.kind in ("max", "min") and op.operands[2].dtype.is_float for op in atomics):
             raise Inconclusive("what an atomic maximum makes of a NaN is not modelled")
     element, formula = symptom.element, symptom.formula
     mesh, first = np.ix_(*([call.point.get(index, 0)] for index in element.indices)), (0,) * len(element.indices)

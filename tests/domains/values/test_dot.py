@@ -37,6 +37,12 @@ def test_a_transfer_for_dot_takes_its_place():
     assert interpret(exact, PROGRAM, LAUNCH)[RESULT] == Interval(288, 288)
 
 
+def test_a_lanewise_domain_needs_no_transfer_for_the_moves_in_the_definition():
+    transfers = {primitive: f for primitive, f in INTERVALS.transfers.items() if primitive is not P.RESHAPE}
+    lanewise = replace(INTERVALS, lanewise=True, transfers=transfers)
+    assert interpret(lanewise, PROGRAM, LAUNCH)[RESULT] == Interval(9, 9 * 32)
+
+
 def test_the_definition_follows_a_replaced_operand():
     other = Register(4, I8, (32, 32))
     assert replace(DOT, operands=(other, MATRIX)).definition[0].operands == (other,)
