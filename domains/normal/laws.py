@@ -83,7 +83,7 @@ class _Inputs:
         tests = [self.value(parts.undefined | parts.infinite) == 0, np.isfinite(self.value(term)), self.is_stable(term)]
         return np.all([*tests, *(~(abs(self.value(t)) > 500) for t in exponents)], axis=0)
 
-    def at(self, point: int) -> str:
+    def at(self, point: np.intp) -> str:
         return f"i = {point}, " + ", ".join(f"{n}[i:] = {v[point : point + 3]}" for n, v in self.vectors.items())
 
 

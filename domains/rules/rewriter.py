@@ -37,7 +37,7 @@ class Rewriter:
         is_loaded = rule in self.loaded
         self._nested += is_loaded
         try:
-            result = (self._checked if is_loaded else _unchecked)(rule, prover, facts, term)
+            result = self._checked(rule, prover, facts, term) if is_loaded else rule.rewrite(prover, facts, term)
             if result is None or result is term:
                 return None
             self.used[rule] = None
@@ -87,10 +87,6 @@ class Rewriter:
             return t if rebuilt is t else visit(facts, rebuilt)
 
         return visit(facts, term)
-
-
-def _unchecked(rule: Rule, prover: Prover, facts: Facts, term: Term) -> Term | None:
-    return rule.rewrite(prover, facts, term)
 
 
 def _fitting(rule: Rule, facts: Facts, term: Term, result: object) -> Term:

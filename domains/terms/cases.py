@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from formalera.domains.terms import Sort, Term, TermOp, reals
-from formalera.domains.terms.core import BINDERS, rebuild
+from formalera.domains.terms.core import BINDERS, rebuild, subterms
 from formalera.domains.terms.evaluate import evaluate
 
 _REDUCTIONS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER})
@@ -22,6 +22,10 @@ def number_of(term: Term) -> float | None:
 
 def is_integer_only(term: Term) -> bool:
     return term.sort is not Sort.REAL and _FROM_FLOATS.isdisjoint(term.ops)
+
+
+def tensors_read(term: Term) -> set[str]:
+    return {read.name for read in subterms(term, TermOp.READ)}
 
 
 def is_masked(term: Term) -> bool:

@@ -28,7 +28,7 @@ from formalera.domains.terms import (
     substitute,
     var,
 )
-from formalera.domains.terms.cases import is_integer_only
+from formalera.domains.terms.cases import is_integer_only, tensors_read
 from formalera.domains.terms.core import BINDERS, bound_variables, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials
@@ -97,10 +97,6 @@ def _positions(summand: _Summand, body: Term, moving: frozenset[Term]) -> list[T
     return [position for position, _ in votes.most_common() if body.free & moving <= position.free][:_GUESSES]
 
 
-def _inputs(term: Term) -> set[str]:
-    return {read.data for read in subterms(term, TermOp.READ)}
-
-
 def _plain_part(condition: Term) -> Term:
     return all_of(part for part in conjuncts(condition) if is_integer_only(part) and TermOp.UNKNOWN not in part.ops)
 
@@ -148,7 +144,7 @@ class _Pairing:
         for summand in self.summands.values():
             fits = body.sort is Sort.REAL or reduction.sort is Sort.REAL or summand.name.sort is Sort.INT
             for position in (
-                _positions(summand, body, moving) if fits and _inputs(summand.body) <= _inputs(body) else ()
+                _positions(summand, body, moving) if fits and tensors_read(summand.body) <= tensors_read(body) else ()
             ):
                 counts, term, name = (substitute(part, {_POSITION: position}) for part in summand)
                 inside = self.facts.assume(where & counts)

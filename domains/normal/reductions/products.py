@@ -13,7 +13,8 @@ from formalera.domains.normal.reductions.sums import Reductions
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, Term, TermOp, reals, scans
-from formalera.domains.terms.core import fresh, is_size, subterms, unbind
+from formalera.domains.terms.cases import tensors_read
+from formalera.domains.terms.core import fresh, is_size, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
@@ -92,10 +93,6 @@ def _plain(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
     return scans.product(r.variables, r.where, reductions.normal.normalise(facts.assume(r.where), r.body))
 
 
-def _tensors(term: Term) -> frozenset[str]:
-    return frozenset(read.data for read in subterms(term, TermOp.READ))
-
-
 def _is_long(atom: Term) -> bool:
     """Over a set that moves with some index. A fixed one has nothing to merge with."""
     sums = (
@@ -111,7 +108,7 @@ def _related(exponents: Mapping[Term, Number], long: Term) -> dict[Term, Number]
     same_kind = (
         a for a in exponents if (a.op is TermOp.EXP) == (long.op is TermOp.EXP) and a.op is not TermOp.SUM_OVER
     )
-    return {a: exponents[a] for a in same_kind if _tensors(a) == _tensors(long)}
+    return {a: exponents[a] for a in same_kind if tensors_read(a) == tensors_read(long)}
 
 
 def _merged(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Number]) -> Term | None:

@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 
 from formalera.domains.core.dtypes import F16
+from formalera.domains.normal.equality.comparison import Comparison
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.algebra import ALGEBRA
 from formalera.domains.rules.asymptotes import TAILS, asymptotes
 from formalera.domains.rules.guards import GUARDS
 from formalera.domains.rules.positions import POSITIONS
+from formalera.domains.rules.rewriter import Rewriter
 from formalera.domains.rules.underflow import Underflow
 from formalera.domains.terms import ONE, ZERO, scans, var
 from formalera.domains.terms.core import replace, subterms
@@ -161,3 +165,11 @@ def test_a_false_transfer_function_is_caught():
     domain.term(TermOp.POWER)(lambda of, term: frozenset({1}) if term.number == 2 else None)
     with pytest.raises(AssertionError, match=r"hasty: .* but is 0"):
         check_term_transfers(domain, has_sign)
+
+
+def test_a_proof_needs_the_bound_on_a_sum_of_exponentials():
+    weights = reals.total([J], IN_ROW, reals.exp(reals.subtract(ROW, reals.max_over([J], IN_ROW, ROW))))
+    facts, clamped = Facts.of(I >= 0), reals.maximum(weights, ONE)
+    for rules, is_proved in ((ALGEBRA, True), ((), False), (ALGEBRA, True)):
+        normal = Normaliser(weights, facts, Rewriter(built_in=rules))
+        assert (not Comparison(facts, clamped, weights, normal).open_cases()) == is_proved

@@ -29,6 +29,7 @@ def test_the_example_is_proved_only_under_trust(formalera_command):
     load, trust = ["--domain", "double_angle.py"], ["--trust", "double_angle"]
     trusted = formalera_command(*verify, *load, *trust, "--proof")
     assert trusted.status == 0 and "PROVED" in trusted.out and "by rule double_angle" in trusted.out
+    assert "`double_angle` is trusted" in trusted.out
     for words in (load, []):
         assert formalera_command(*verify, "--json", *words).results[0]["result"] == "UNKNOWN"
 
@@ -94,6 +95,14 @@ def test_a_rule_that_drops_an_operand_does_not_hide_its_pole():
         return sin(prover.normalise(facts, term.args[0])) if TermOp.POWER in term.ops else None
 
     assert verdict(Rule("cancel", TermOp.FUNCTION, rewrite), how="pole").result != "PASSED"
+
+
+def test_a_rule_on_the_written_term_may_hide_a_pole_and_the_pass_says_so():
+    def rewrite(prover, facts, term):
+        return sin(prover.normalise(facts, term.args[0])) if TermOp.POWER in term.ops else None
+
+    report = verdict(Rule("cancel", TermOp.FUNCTION, rewrite, "no divisor is 0", Phase.WRITTEN), how="pole")
+    assert "no divisor is 0" in report.assumptions
 
 
 def _raises(prover, facts, term):
