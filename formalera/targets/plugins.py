@@ -15,12 +15,16 @@ from types import ModuleType
 from typing import Any
 
 from formalera.domains import theories
+from formalera.domains.rules.algebra import ALGEBRA
+from formalera.domains.rules.guards import GUARDS
+from formalera.domains.rules.positions import POSITIONS
 from formalera.domains.rules.rule import Rule
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
 from formalera.domains.values.formats import FORMATS
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.symbolic import SYMBOLIC
+from formalera.engine.checks.table import PRECISION_CHECKS, RESULT_CHECKS, STEP_CHECKS
 from formalera.engine.ir.obligations import Check
 from formalera.engine.ir.registry import Registry
 from formalera.engine.plugins.checks import raised_at
@@ -36,8 +40,9 @@ Plugin = Domain[Any] | Theory | Rule | Check[Any]
 KINDS: dict[str, type[Plugin]] = {"domains": Domain, "theories": Theory, "rules": Rule, "checks": Check}
 _CLASSES = tuple(KINDS.values())
 _ANY_KIND = "formalera.extend." + " or ".join(", ".join(kind.__name__ for kind in _CLASSES).rsplit(", ", 1))
-_OWN: tuple[Plugin, ...] = (FORMATS, INTERVALS, SYMBOLIC, *theories.BUILT_IN.values())
-_BUILT_IN = {plugin.name: plugin for plugin in _OWN}
+# `signs` and `magnitudes` are left out, since a domain that was written for release 0.1 may have either name.
+_BUILT_IN: tuple[Plugin, ...] = (FORMATS, INTERVALS, SYMBOLIC, *theories.BUILT_IN.values())
+_BUILT_IN += (*ALGEBRA, *GUARDS, *POSITIONS, *STEP_CHECKS, *RESULT_CHECKS, *PRECISION_CHECKS)
 
 
 def registries(run: Options, requests: Sequence[Options]) -> list[Registry]:
@@ -97,14 +102,14 @@ def _module(name: str, installed: Iterable[str]) -> ModuleType:
 
 
 def _by_name(plugins: Iterable[Plugin]) -> dict[str, Plugin]:
-    """All kinds share one set of names, since `--trust` gives only a name."""
-    named = dict(_BUILT_IN)
-    for plugin in plugins:
-        if (other := named.setdefault(plugin.name, plugin)) is not plugin:
+    """Loaded ones of all kinds share one set of names, since `--trust` gives only a name."""
+    named: dict[str, Plugin] = {}
+    for plugin in (plugin for plugin in plugins if plugin not in _BUILT_IN):  # A file may import a built-in one.
+        own = (other for other in _BUILT_IN if type(other) is type(plugin) and other.name == plugin.name)
+        if (other := next(own, None) or named.setdefault(plugin.name, plugin)) is not plugin:
             kind = next((field for field, k in KINDS.items() if type(plugin) is type(other) is k), "plug-ins")
-            built_in = ", and one is built in" if plugin.name in _BUILT_IN else ""
-            raise UsageError(f"two {kind} are named {plugin.name!r}{built_in}")
-    return {name: plugin for name, plugin in named.items() if name not in _BUILT_IN}
+            raise UsageError(f"two {kind} are named {plugin.name!r}" + ", and one is built in" * (other in _BUILT_IN))
+    return named
 
 
 def _defined(what: str, load: Callable[[], object], remedy: str = "", file: Path | None = None) -> tuple[Plugin, ...]:

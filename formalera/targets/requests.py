@@ -10,7 +10,6 @@ from formalera import specs
 from formalera.engine.ir.spec import Spec
 from formalera.runtime.errors import UsageError
 from formalera.targets.options import Options
-from formalera.targets.shapes import check_syntax
 from formalera.targets.sources import Located, Target, locate, locate_script
 from formalera.targets.targets_file import read_table, read_tables
 
@@ -43,7 +42,10 @@ def check_options(options: Options) -> None:
     if options.spec is not None and options.reference is not None:
         raise UsageError("give a spec or a reference, not both")
     load_spec(options.spec)
-    check_syntax(options.args, options.where)
+    if options.args or options.where:
+        from formalera.targets.shapes import check_syntax  # Imports isl.
+
+        check_syntax(options.args, options.where)
 
 
 def gather(targets: Sequence[Target], options: Options) -> list[Request]:

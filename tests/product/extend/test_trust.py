@@ -1,13 +1,20 @@
 """Which plug-ins a run loads, and who may trust them."""
 
+import copy
 import operator
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+import triton
+import triton.language as tl
 
 import formalera
+from formalera.domains import theories
+from formalera.domains.rules.algebra import ALGEBRA
+from formalera.domains.values.intervals import INTERVALS
+from formalera.engine.checks.table import STEP_CHECKS
 from formalera.engine.ir.registry import Registry
 from formalera.extend import Domain
 from formalera.targets import plugins
@@ -17,9 +24,16 @@ FLAT = Domain("flat", True, False, operator.le, operator.or_, operator.or_)
 FLAT_FILE = 'from formalera.extend import Domain\nFLAT = Domain("flat", True, False, lambda a, b: a <= b, max, max)\n'
 
 
-@formalera.shapes("x=f32[N]")
-def identity(x):
-    return x
+@triton.jit
+def copy_one(X, Y):
+    tl.store(Y, tl.load(X))
+
+
+@formalera.shapes("x=f32[4]")
+def first(x):
+    y = x.new_empty(1)
+    copy_one[(1,)](x, y)
+    return y
 
 
 def loaded(tables, **run):
@@ -48,11 +62,11 @@ def test_a_name_is_trusted_only_where_it_is_loaded():
 )
 def test_trusting_what_is_not_loaded_is_a_usage_error(domains, trust, message):
     with pytest.raises(formalera.UsageError, match=message):
-        formalera.analyze(identity, domains=domains, trust=trust, installed_domains=False)
+        formalera.analyze(first, domains=domains, trust=trust, installed_domains=False)
 
 
 def test_a_targets_file_cannot_grant_trust():
-    Path("t.toml").write_text(f'[t]\ntarget = "{__file__}::identity"\ntrust = ["flat"]')
+    Path("t.toml").write_text(f'[t]\ntarget = "{__file__}::first"\ntrust = ["flat"]')
     with pytest.raises(formalera.UsageError, match="only the command line can give --trust"):
         formalera.analyze(targets="t.toml")
 
@@ -67,3 +81,22 @@ def test_a_targets_file_cannot_replace_an_installed_plugin_that_is_trusted(monke
     assert loaded([("flat",)], **run)[0].trusted_domains == (FLAT,)
     (chosen,) = loaded([(file,)], domains=(file,), **run)[0].trusted_domains
     assert chosen is not FLAT
+
+
+@pytest.mark.parametrize(
+    "own", [INTERVALS, theories.BUILT_IN["distinct"], ALGEBRA[0], STEP_CHECKS[0]], ids=lambda own: own.name
+)
+def test_a_built_in_name_cannot_be_taken(own):
+    assert loaded([(own,)]) == [Registry()]
+    with pytest.raises(formalera.UsageError, match=f"named {own.name!r}, and one is built in"):
+        loaded([(copy.copy(own),)])
+
+
+def test_a_pass_names_what_it_trusts_everywhere_and_strict_refuses_it(formalera_command):
+    Path("flat.py").write_text(FLAT_FILE)
+    given, listed = ("analyze", f"{__file__}::first", "--domain", "flat.py"), "the plug-in `flat` is trusted"
+    assert formalera_command(*given, "--strict").status == 0
+    done = formalera_command(*given, "--trust", "flat", "--html", "page.html")
+    assert done.status == 0 and f"assumption: {listed}" in done.out and listed in Path("page.html").read_text()
+    (result,) = formalera_command(*given, "--trust", "flat", "--strict", "--json").results
+    assert (result["result"], result["assumptions"]) == ("UNKNOWN", [listed]) and listed in result["reason"]
