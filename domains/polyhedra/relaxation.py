@@ -15,9 +15,10 @@ import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
-from formalera.domains.terms.core import Number, bound_variables, node, subterms
+from formalera.domains.terms.core import bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 from formalera.domains.theories.axioms import about_one, about_two
 from formalera.domains.theories.offsets import segment_holds, segment_instances

@@ -7,9 +7,9 @@ lives with the facts that prove it, in `polyhedra` and `normal`.
 """
 
 from formalera.domains.terms import operators, scans, table  # noqa: F401  # Importing two of them completes `Term`.
-from formalera.domains.terms.core import Sort, Term, const, substitute, var
+from formalera.domains.terms.core import Term, const, substitute, var
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, equal, select, within_box
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.ops import Cause, Sort, TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "ONE",
     "TRUE",
     "ZERO",
+    "Cause",
     "Sort",
     "Term",
     "TermOp",

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.terms.core import BINDERS, TABLE, Number, Sort, Term, bound_variables
+from formalera.domains.terms.core import BINDERS, TABLE, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.ops import Number, Sort, TermOp
 from formalera.domains.terms.polynomials import monomials
 
 Reader = Callable[[str, Sequence[Any]], Any]

@@ -9,8 +9,8 @@ from fractions import Fraction
 from functools import lru_cache
 
 from formalera.domains.terms import core, polynomials
-from formalera.domains.terms.core import Sort, Term, const, lift, node, ordered, rebuild, replace, subterms
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.core import Term, const, lift, node, ordered, rebuild, replace, subterms
+from formalera.domains.terms.ops import Sort, TermOp
 
 _WORD = 1 << 32
 

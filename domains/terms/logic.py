@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from formalera.domains.terms import polynomials
-from formalera.domains.terms.core import Sort, Term, bind, node, ordered, unbind
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.core import Term, bind, node, ordered, unbind
+from formalera.domains.terms.ops import Sort, TermOp
 
 TRUE, FALSE = node(TermOp.TRUE, Sort.BOOL), node(TermOp.FALSE, Sort.BOOL)
 

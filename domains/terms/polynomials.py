@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache
 
-from formalera.domains.terms.core import Number, Sort, Term, const, node, ordered
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.core import Term, const, node, ordered
+from formalera.domains.terms.ops import Number, Sort, TermOp
 
 ZERO, ONE = const(0), const(1)
 NOT_ATOMS = frozenset({TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.CONST})

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from formalera.domains.terms.core import TABLE, Number, Term, bound_variables
+from formalera.domains.terms.core import TABLE, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.ops import Number, TermOp
 from formalera.domains.terms.polynomials import ONE, factors, from_monomials, monomials
 
 _OR, _AND, _RELATION, SUM, PRODUCT, _POWER, _ATOM = range(7)

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from formalera.domains.core.dtypes import F32, DType
-from formalera.domains.terms.core import Number, Sort, Term, bind, const, node, ordered
+from formalera.domains.terms.core import Term, bind, const, node, ordered
 from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select
-from formalera.domains.terms.ops import Cause, FloatComparison, FloatLiteral, TermOp
+from formalera.domains.terms.ops import Cause, FloatComparison, FloatLiteral, Number, Sort, TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
 INFINITY = node(TermOp.INFINITY, Sort.REAL, data=1)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from formalera.domains.core.dtypes import F64
 from formalera.domains.terms import reals
-from formalera.domains.terms.core import BINDERS, Sort, Term, node, rebind, rebuild, unbind
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.core import BINDERS, Term, node, rebind, rebuild, unbind
+from formalera.domains.terms.ops import Sort, TermOp
 
 
 def _is_unrounded(value: Term) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from formalera.domains.terms import reals
-from formalera.domains.terms.core import Sort, Term, bind, fresh, node, substitute
+from formalera.domains.terms.core import Term, bind, fresh, node, substitute
 from formalera.domains.terms.logic import select, within_box
-from formalera.domains.terms.ops import TermOp
+from formalera.domains.terms.ops import Sort, TermOp
 from formalera.domains.terms.polynomials import ONE
 
 

@@ -15,6 +15,7 @@ from formalera.domains.terms import (
     ONE,
     TRUE,
     ZERO,
+    Cause,
     Sort,
     Term,
     TermOp,
@@ -79,7 +80,7 @@ class OutputElement:
         }
         return tuple(c * scale for c in sorted(found - {0.0})[:8] for scale in (1, 1.02, 0.98, 2, -1, -2))
 
-    def _caused_by(self, cause: reals.Cause, where: Term) -> Obligation:
+    def _caused_by(self, cause: Cause, where: Term) -> Obligation:
         if cause is NEVER_WRITTEN:
             return never_written(self.element, self.suspect, where)
         if cause.kind == reals.LEFT_OVER:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Combiner, Op, Register
 from formalera.domains.induction import Iterations, System, Variable
-from formalera.domains.terms import FALSE, Term, any_of, const, reals, var, within_box
+from formalera.domains.terms import FALSE, Cause, Term, any_of, const, reals, var, within_box
 from formalera.domains.terms.logic import exists
 from formalera.domains.values.definedness import taint
 from formalera.domains.values.symbolic import at, exact, in_tile, lanes, sort_of
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from formalera.engine.interpret.symbolic import SymbolicRun
 
 
-def _cause(run: SymbolicRun, op: Op, register: Register, *final: int) -> reals.Cause:
+def _cause(run: SymbolicRun, op: Op, register: Register, *final: int) -> Cause:
     reason = "no closed form was found for this combiner that holds in whatever order it is applied"
-    return reals.Cause(reals.UNMODELLED, reason, op.location, (run.stage, register.number, *final))
+    return Cause(reals.UNMODELLED, reason, op.location, (run.stage, register.number, *final))
 
 
 def combine(run: SymbolicRun, op: Op) -> None:

@@ -11,6 +11,7 @@ from formalera.domains.terms import (
     FALSE,
     TRUE,
     ZERO,
+    Cause,
     Sort,
     Term,
     TermOp,
@@ -83,10 +84,10 @@ class Summary:
         self.solved: dict[Carried, ClosedForm] = {}
         self.tainted: dict[Carried, Term] = {}  # For each variable that has no closed form.
 
-    def cause(self, variable: Carried, *, final: bool = False) -> reals.Cause:
+    def cause(self, variable: Carried, *, final: bool = False) -> Cause:
         reason = f"no closed form was found for `{variable.name}`, which this loop carries"
         register = variable.final if final else variable.current
-        return reals.Cause(reals.UNMODELLED, reason, self.loop.location, (self.run.stage, register.number))
+        return Cause(reals.UNMODELLED, reason, self.loop.location, (self.run.stage, register.number))
 
     def final_value(self, variable: Carried, everything: Iterations) -> Term:
         if variable not in self.tainted:

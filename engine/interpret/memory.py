@@ -12,6 +12,7 @@ from formalera.domains.polyhedra import Facts, Solution, solve
 from formalera.domains.terms import (
     FALSE,
     ZERO,
+    Cause,
     Sort,
     Term,
     TermOp,
@@ -57,7 +58,7 @@ def generic_element(tensor: Buffer) -> tuple[Term, ...]:
     return tuple(var(f"${dim}") for dim in range(len(tensor.sizes)))
 
 
-def unknown_value(cause: reals.Cause, dtype: DType, indices: Sequence[Term], tainted: Term = FALSE) -> Term:
+def unknown_value(cause: Cause, dtype: DType, indices: Sequence[Term], tainted: Term = FALSE) -> Term:
     """Any value of a dtype."""
     if dtype.is_float:
         return reals.unknown(cause, Sort.REAL, indices, tainted)
@@ -174,7 +175,7 @@ class KnownWrite:
             return reals.FOLDS[self.write.kind](leftover, where, value, sort)
         overwrites = self.write.kind in OVERWRITING
         reason = "an element is written more than once" if overwrites else "this atomic is not modelled"
-        cause = reals.Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
+        cause = Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
         return unknown_value(
             cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & improper(value))
         )
@@ -193,7 +194,7 @@ class KnownWrite:
             combined = combined if dtype.is_float else integers.wrap(combined, dtype.limits)
             is_neutral_elsewhere = dtype.is_float or self.write.kind == "sum"  # No integer is -inf.
             return combined if is_neutral_elsewhere and not blanks else select(where, combined, old)
-        cause = reals.Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
+        cause = Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
         return select(
             where,
             unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), improper(read) | improper(value)),
@@ -204,19 +205,19 @@ class KnownWrite:
 _Combiners = dict[str, Callable[[Term, Term], Term]]
 _ON_FLOATS: _Combiners = {"sum": reals.add, "max": reals.maximum, "min": reals.minimum}
 _ON_INTEGERS: _Combiners = {"sum": Term.__add__, "max": integers.maximum, "min": integers.minimum}
-NEVER_WRITTEN = reals.Cause(reals.UNINITIALISED, "never written")
+NEVER_WRITTEN = Cause(reals.UNINITIALISED, "never written")
 
 
-def uninitialised(reader: MemoryAccess) -> reals.Cause:
+def uninitialised(reader: MemoryAccess) -> Cause:
     reason = f"uninitialised read of {reader.name}"
-    return reals.Cause(reals.UNINITIALISED, reason, reader.site.location, subject=reader.name)
+    return Cause(reals.UNINITIALISED, reason, reader.site.location, subject=reader.name)
 
 
 @dataclass(frozen=True, slots=True)
 class UnknownWrite:
     """Elements whose value is not known from here on."""
 
-    cause: reals.Cause
+    cause: Cause
     tensor: Buffer
     where: Term  # Over the tensor's generic element.
 
@@ -251,7 +252,7 @@ class Memory:
     def is_blank(self, buffer: str) -> bool:
         return buffer not in self.inputs and buffer not in self.layers
 
-    def read(self, buffer: str, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
+    def read(self, buffer: str, indices: Sequence[Term], blame: Cause = NEVER_WRITTEN) -> Term:
         """The element at in-bounds `indices`. `blame` is the cause to give if nothing has written it."""
         tensor = self.buffers[buffer]
         place = (const(list(self.buffers).index(buffer)), *indices)
@@ -261,7 +262,7 @@ class Memory:
             value = layer.over(value, indices)
         return value
 
-    def read_view(self, facts: Facts, view: View, indices: Sequence[Term], blame: reals.Cause = NEVER_WRITTEN) -> Term:
+    def read_view(self, facts: Facts, view: View, indices: Sequence[Term], blame: Cause = NEVER_WRITTEN) -> Term:
         element = coordinates(facts, self.buffers[view.buffer], facts.simplify(offset_in(view, indices)))
         return self.read(view.buffer, element, blame)
 

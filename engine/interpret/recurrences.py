@@ -12,7 +12,7 @@ from functools import partial
 
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, equal, integers, reals, select, substitute
+from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, equal, integers, reals, select, substitute
 from formalera.domains.terms.core import fresh, subterms
 
 
@@ -23,7 +23,7 @@ class Recurrence:
     current: Term
     next: Term
     counter: Term
-    cause: reals.Cause  # Of the placeholder, in any lane.
+    cause: Cause  # Of the placeholder, in any lane.
     facts: Facts  # What holds in each iteration and lane.
 
     def is_in(self, term: Term) -> bool:

@@ -28,7 +28,20 @@ from formalera.domains.core.primitives import (
     statements,
 )
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Sort, Term, TermOp, all_of, any_of, equal, integers, reals, select, var
+from formalera.domains.terms import (
+    FALSE,
+    Cause,
+    Sort,
+    Term,
+    TermOp,
+    all_of,
+    any_of,
+    equal,
+    integers,
+    reals,
+    select,
+    var,
+)
 from formalera.domains.terms.core import BINDERS, ordered
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 from formalera.domains.values.symbolic import exact, in_tile, lanes
@@ -285,7 +298,7 @@ class _Addresses(SymbolicRun):
         self.uses, self._taints = uses, taints
 
     def unknown(
-        self, cause: reals.Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
+        self, cause: Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
     ) -> Term:
         """A value that is not known may depend on any stride that reaches it."""
         indices = (*indices, *ordered(self._taints.get(register, _NONE)))
@@ -301,7 +314,7 @@ class _Addresses(SymbolicRun):
         result = op.result
         is_index = result is not None and result.dtype.is_integer and op.primitive is Primitive.LOAD
         if result is not None:
-            cause = reals.Cause(reals.UNMODELLED, "loaded", op.location, (result.number,))
+            cause = Cause(reals.UNMODELLED, "loaded", op.location, (result.number,))
             self.values[result] = self.unknown(cause, result, self.scope + lanes(result.shape), FALSE)
         if op not in self.uses and not is_index:
             return

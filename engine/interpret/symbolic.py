@@ -23,7 +23,7 @@ from formalera.domains.core.primitives import (
     statements,
 )
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, integers, reals, select, within_box
+from formalera.domains.terms import FALSE, ONE, TRUE, Cause, Term, all_of, any_of, integers, reals, select, within_box
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.values.definedness import improper, taint
 from formalera.domains.values.domain import Domain, V
@@ -104,7 +104,7 @@ class SymbolicRun:
         self.path, self.facts, self.counters = outer
 
     def unknown(
-        self, cause: reals.Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
+        self, cause: Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
     ) -> Term:
         """A name for a value that is top in the symbolic domain, within what the intervals found."""
         value = unknown_value(cause, register.dtype, indices, tainted)
@@ -221,7 +221,7 @@ class SymbolicRun:
         what = op.attribute if op.primitive is Primitive.OPAQUE else f"this {op.primitive.name.lower()}"
         reason = reason or f"the value of {what} is not modelled"
         kind = reals.UNTRACKED if op.primitive is Primitive.GATHER else reals.UNMODELLED  # Its index may be astray.
-        cause = reals.Cause(kind, reason, op.location, (self.stage, op.result.number))
+        cause = Cause(kind, reason, op.location, (self.stage, op.result.number))
         taints = ((r.shape, improper(self.values[r])) for r in inputs)
         tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
         return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
@@ -257,9 +257,7 @@ class SymbolicRun:
             access = replace(access, kind=READ, value=self.loaded(op, access))
             if given is None:
                 reason = f"a masked-off lane of {pointee.parameter} has no `other`"
-                cause = reals.Cause(
-                    reals.UNDEFINED, reason, op.location, (self.stage, op.result.number), pointee.parameter
-                )
+                cause = Cause(reals.UNDEFINED, reason, op.location, (self.stage, op.result.number), pointee.parameter)
                 given = unknown_value(cause, tensor.dtype, self.scope + lanes(shape))
             self.values[op.result] = select(mask, access.value, given)
         self.events.append(access)
@@ -272,9 +270,9 @@ class SymbolicRun:
             return self.unmodelled(op, (), reason)
         serial, indices = (self.stage, op.result.number), self.scope + atomic.lanes
         given = exists(atomic.variables, atomic.where & improper(atomic.value))
-        value = self.unknown(reals.Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
+        value = self.unknown(Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
         reason = f"a masked-off lane of an atomic on {atomic.name}"
-        off = reals.Cause(reals.UNDEFINED, reason, op.location, serial, atomic.name)
+        off = Cause(reals.UNDEFINED, reason, op.location, serial, atomic.name)
         old = self.loaded(op, atomic)
         return select(mask, select(taint(old), old, value), unknown_value(off, op.result.dtype, indices))
 
@@ -283,7 +281,7 @@ class SymbolicRun:
         tensor = self.memory.buffers[load.buffer]
         if op in self.stale:
             reason = "this load may read what an earlier iteration stored, which is not modelled"
-            cause = reals.Cause(reals.UNTRACKED, reason, op.location, (self.stage, self._order[op]))
+            cause = Cause(reals.UNTRACKED, reason, op.location, (self.stage, self._order[op]))
             return unknown_value(cause, tensor.dtype, load.variables)
         value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
         for write in self.events:

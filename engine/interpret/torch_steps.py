@@ -8,6 +8,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
     ONE,
     ZERO,
+    Cause,
     Sort,
     Term,
     TermOp,
@@ -47,7 +48,7 @@ def _indices(view: View) -> tuple[Term, ...]:
 def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list[MemoryAccess]:
     """The reads, then the one write."""
     site, indices, dtype = Site(None, step.location), _indices(step.target), memory.buffers[step.target.buffer].dtype
-    blame = reals.Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location, (), step.name)
+    blame = Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location, (), step.name)
 
     def source(facts: Facts, view: View, at: Sequence[Term]) -> Term:
         return memory.read_view(facts, view, at, blame)
@@ -66,9 +67,7 @@ def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list
 
     reads = [whole_view(facts, memory, view, site) for view in step.sources]
     if step.formula is None:
-        cause = reals.Cause(
-            reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,)
-        )
+        cause = Cause(reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,))
         taints = (exists(r.variables, r.where & improper(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
         value = unknown_value(cause, dtype, indices, any_of(taints))
     else:

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from formalera.domains.core.dtypes import DTYPES, DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms.core import Term
-from formalera.domains.terms.reals import Cause
+from formalera.domains.terms.ops import Cause
 from formalera.engine.ir import plan, signature, spec, verdict
 from formalera.engine.ir.vocabulary import EVERY_TERM, Vocabulary, conforms
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from formalera.domains.core.primitives import Block, Location
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, Term, TermOp, any_of, reals
+from formalera.domains.terms import TRUE, Cause, Term, TermOp, any_of, reals
 from formalera.engine.checks.compiled.builds import Fit, check_builds, fit_of
 from formalera.engine.checks.table import STEP_CHECKS, ExecutedStep, run_checks
 from formalera.engine.interpret.analysis import Analysis
@@ -74,7 +74,7 @@ def _written(step: ExecutedStep, overflows: Container[Location | None] = ()) -> 
         # Where an address that may overflow lands is slow to work out, and no pass rests on it.
         if TermOp.WRAP in write.offset.ops and write.site.location in overflows:
             reason, serial = "the address of this store may overflow", (index, write.site.order)
-            cause = reals.Cause(reals.UNMODELLED, reason, write.site.location, serial)
+            cause = Cause(reals.UNMODELLED, reason, write.site.location, serial)
             memory = memory.with_layer(UnknownWrite(cause, writes.pop(write).tensor, TRUE))
         else:
             memory = memory.with_layer(known)
@@ -82,7 +82,7 @@ def _written(step: ExecutedStep, overflows: Container[Location | None] = ()) -> 
     for late, early in permutations(writes, 2):
         if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
-            cause = reals.Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
+            cause = Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
             both = writes[late].where & writes[early].where
             memory = memory.with_layer(UnknownWrite(cause, writes[late].tensor, both))
     return replace(state, memory=memory, stages=(*state.stages, stage), accesses=(*state.accesses, accesses))
@@ -143,7 +143,7 @@ def _after_trials(state: Analysis, launch: KernelLaunch) -> Analysis:
                     spoilt.setdefault(write.buffer, []).append(known.where & sizes)
     for number, (buffer, places) in enumerate(spoilt.items()):
         reason = f"the autotuner's trial runs leave their writes in {buffer}, which it neither resets nor restores"
-        cause = reals.Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number), buffer)
+        cause = Cause(reals.LEFT_OVER, reason, launch.location, (index, -1 - number), buffer)
         memory = memory.with_layer(UnknownWrite(cause, memory.buffers[buffer], any_of(places)))
     return replace(state, memory=memory)
 

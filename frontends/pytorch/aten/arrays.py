@@ -11,8 +11,8 @@ import torch
 
 from formalera.domains.core.dtypes import BOOL, F32, F64, I64, DType
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, const, equal, integers, reals, select, substitute, var
-from formalera.domains.terms.core import Number
 from formalera.domains.terms.logic import truth, within_box
+from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.standins.sizes.symbolic import holds, node_of, number_for, pinned
 from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES

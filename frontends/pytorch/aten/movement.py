@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, F32, I64, DType
-from formalera.domains.terms import ONE, ZERO, Term, all_of, equal, integers, reals, select, within_box
+from formalera.domains.terms import ONE, ZERO, Cause, Term, all_of, equal, integers, reals, select, within_box
 from formalera.frontends.pytorch.aten import views
 from formalera.frontends.pytorch.aten.arrays import (
     Formula,
@@ -26,7 +26,7 @@ from formalera.frontends.pytorch.aten.table import rules
 from formalera.frontends.pytorch.aten.views import put, reshaped
 from formalera.frontends.standins.sizes.symbolic import holds, node_of, number_for, term_of
 
-UNWRITTEN = reals.Cause(reals.UNINITIALISED, "memory that nothing wrote")
+UNWRITTEN = Cause(reals.UNINITIALISED, "memory that nothing wrote")
 
 
 def full(size: Sequence[Any], fill_value: Operand, dtype: DType | None = None) -> Formula:

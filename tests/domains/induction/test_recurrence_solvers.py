@@ -8,13 +8,13 @@ from term_oracle import close, tensors, value
 
 from formalera.domains.core.dtypes import F16
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Sort, const, equal, integers, reals, select, var, within_box
+from formalera.domains.terms import ONE, ZERO, Cause, Sort, const, equal, integers, reals, select, var, within_box
 from formalera.domains.terms.core import replace
 from formalera.domains.terms.reals import add, maximum, minimum, multiply, negative, subtract
 from formalera.engine.interpret import recurrences
 from formalera.engine.interpret.recurrences import Iterations, Recurrence, closed_form
 
-K, CAUSE = var("k"), reals.Cause(reals.UNMODELLED, "carried")
+K, CAUSE = var("k"), Cause(reals.UNMODELLED, "carried")
 v, acc = integers.within(reals.unknown(CAUSE, Sort.INT, [K]), -128, 127), reals.unknown(CAUSE, Sort.REAL, [K])
 SHORT = Facts.of(within_box([K], [6]))
 x, y, odd = reals.read("x", [K]), reals.read("y", [K]), equal(K % 2, 1)

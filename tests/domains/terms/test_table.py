@@ -7,7 +7,7 @@ from fractions import Fraction
 import pytest
 
 from formalera.domains.core.dtypes import BF16, I32
-from formalera.domains.terms import Sort, Term, TermOp, const, integers, logic, reals, scans, var
+from formalera.domains.terms import Cause, Sort, Term, TermOp, const, integers, logic, reals, scans, var
 from formalera.domains.terms.core import TABLE, subterms
 from formalera.engine.ir import serial
 from formalera.engine.ir.vocabulary import Vocabulary, conforms
@@ -19,7 +19,7 @@ SAMPLES = (
     integers.bitwise("xor", integers.wrap(N * N * 3 + 1, I32.limits), reals.truncate(X, I32)),
     reals.total([J], WHERE, reals.multiply(reals.literal(0.1), reals.power(reals.rounded(X, BF16), Fraction(1, 2)))),
     reals.choose(reals.compare("<", X, reals.INFINITY), reals.FUNCTIONS["erf"](X), reals.opaque("o")),
-    reals.unknown(reals.Cause(reals.UNMODELLED, "why"), Sort.INT, [N]),
+    reals.unknown(Cause(reals.UNMODELLED, "why"), Sort.INT, [N]),
     scans.state(scans.scan(J, [], [], const(0), reals.add(scans.previous(J, []), X)), N, []),
     logic.exists([J], WHERE & logic.equal(J % N, 2)),
 )

@@ -10,7 +10,7 @@ import pytest
 from formalera import frontends, specs
 from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import Sort, reals, var
+from formalera.domains.terms import Cause, Sort, reals, var
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import Plan, Trace
 from formalera.engine.ir.signature import Signature
@@ -26,7 +26,7 @@ SIGNATURE = parse_signature(
 VERDICT = Verdict("FAILED", faults=(Fault("UNSAFE", "read", HERE, (Witness("minimal", {"T": 1, "B": 2}, "x[1]"),)),))
 TERM = reals.add(
     reals.rounded(reals.literal(1e-6), BF16),
-    reals.unknown(reals.Cause(reals.UNDEFINED, "masked", HERE, (1, 2)), Sort.REAL, [var("i")]),
+    reals.unknown(Cause(reals.UNDEFINED, "masked", HERE, (1, 2)), Sort.REAL, [var("i")]),
 )
 
 

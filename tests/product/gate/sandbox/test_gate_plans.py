@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from rollouts import HONEST, IN_TORCH, SPEC, WRONG, edited
 
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, TermOp, const, integers, reals, var
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Cause, Sort, TermOp, const, integers, reals, var
 from formalera.domains.terms.core import node
 from formalera.engine.ir import serial
 from formalera.engine.ir.plan import Builtin, Halt, Trace, View
@@ -95,7 +95,7 @@ FORGERIES = {
     "a free variable": lambda: with_grid(var("U")),
     "a within node": lambda: with_grid(integers.within(T, 1, 1)),
     "an opaque node": lambda: with_grid(reals.opaque("n", (), Sort.INT)),
-    "an unknown node": lambda: with_grid(reals.unknown(reals.Cause(reals.UNMODELLED, ""), Sort.INT, ())),
+    "an unknown node": lambda: with_grid(reals.unknown(Cause(reals.UNMODELLED, ""), Sort.INT, ())),
     "a read": lambda: with_grid(reals.read("x", (ZERO, ZERO), Sort.INT)),
     "a real grid": lambda: with_grid(reals.exp(T)),
     "a fractional weight": lambda: with_grid(node(TermOp.POLYNOMIAL, Sort.INT, (T,), (0.5,))),
