@@ -40,7 +40,7 @@ TermTransfer = Callable[[Any, Term], V | None]  # (a `TermValues`, term) -> the 
 Check = Callable[[Any], Iterable[object] | None]  # (subject) -> its findings
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)  # With slots, `Domain[V](...)` raises on Python 3.11.
 class Domain(Generic[V]):
     """A lattice of immutable values, each of which describes every lane of a tile."""
 
