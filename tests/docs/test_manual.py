@@ -67,7 +67,7 @@ def test_links_lead_somewhere_and_the_readme_has_every_page():
 def test_help_has_every_kind_of_finding():
     failed = HELP.partition("\n## FAILED\n")[2].partition("\n## ")[0]
     assert re.findall(r"^### (.*)", failed, re.M) == list(get_args(Kind))
-    assert re.findall(r"^#### `(.*)`", failed, re.M) == list(Code)
+    assert re.findall(r"^\| `(.*?)` \|", failed, re.M) == list(Code)
 
 
 def test_the_messages_that_help_quotes_are_in_the_source():
@@ -75,8 +75,7 @@ def test_the_messages_that_help_quotes_are_in_the_source():
     files = {file.resolve() for folder in folders for file in (CHECKOUT / folder).rglob("*.py")}
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
     source = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    cells = re.findall(r"^\| (.*?) \|", HELP.partition("\n## What `explain` shows")[0], re.M)
-    cells += re.findall(r"^The message has (.*)", HELP, re.M)
+    cells = re.findall(r"^\| (.*?) \|", HELP.partition("\n## UNKNOWN\n")[2].partition("\n## ")[0], re.M)
     quoted = [part.strip() for cell in cells for span in re.findall("`(.*?)`", cell) for part in span.split("...")]
     assert len(quoted) > 100 and [part for part in quoted if part not in source] == []
 
