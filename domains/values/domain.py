@@ -37,7 +37,7 @@ class Context(Protocol):
 Transfer = Callable[..., V]  # (context, op, *operand values) -> the value of op.result
 Refiner = Callable[..., Sequence[V]]  # (context, op, outcome, *operand values) -> narrower values of the operands
 TermTransfer = Callable[[Any, Term], V | None]  # (a `TermValues`, term) -> the value of the term
-Check = Callable[[Any], Iterable[object] | None]  # (subject) -> its findings
+CheckFunction = Callable[[Any], Iterable[object] | None]  # (subject) -> its findings
 
 
 @dataclass(frozen=True, eq=False)  # With slots, `Domain[V](...)` raises on Python 3.11.
@@ -58,7 +58,7 @@ class Domain(Generic[V]):
     implies: Callable[[V, Term], Term] | None = None  # A condition on an integer that has this value.
     transfers: dict[Primitive, Transfer[V]] = field(default_factory=dict, repr=False)
     refiners: dict[Primitive, Refiner[V]] = field(default_factory=dict, repr=False)
-    checks: list[Check] = field(default_factory=list, repr=False)
+    checks: list[CheckFunction] = field(default_factory=list, repr=False)
     term_transfers: dict[TermOp | None, TermTransfer[V]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class Domain(Generic[V]):
             if not callable(getattr(self, name)):
                 raise TypeError(f"`{name}` of {self.name} must be a function, not {getattr(self, name)!r}")
 
-    def check(self, function: Check) -> Check:
+    def check(self, function: CheckFunction) -> CheckFunction:
         """Registers a function that reads the converged values, and yields findings."""
         self.checks.append(function)
         return function
