@@ -5,8 +5,8 @@ from formalera.frontends.host.gradients import through
 from formalera.frontends.host.tracing import trace, warm_up
 from formalera.frontends.kernelbench.problems import Problem, is_problem
 from formalera.frontends.loading import forget, import_module, load_module
-from formalera.frontends.pytorch.aten.families import operators_named
-from formalera.frontends.references import Reference, lower
+from formalera.frontends.pytorch.aten.table import operators_named
+from formalera.frontends.references.lowering import Reference, lower
 from formalera.frontends.references.plain import with_writes_of
 from formalera.frontends.standins.base.profiles import DEVICES
 

@@ -6,8 +6,10 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+
+from formalera.domains.core.context import scoped
 
 _MAX_DEPTH = 12_000  # Frames. They fit the usual 8 MB stack.
 _LONGEST_WAIT = 1e6  # Seconds.
@@ -19,24 +21,14 @@ class OutOfTime(BaseException):
     """Not an Exception, so that no `except Exception` in traced code can swallow it."""
 
 
-@contextmanager
-def deadline(seconds: float | None) -> Iterator[None]:
+def deadline(seconds: float | None) -> AbstractContextManager[None]:
     end = math.inf if seconds is None else time.monotonic() + seconds
-    token = _DEADLINE.set(min(end, _DEADLINE.get()))
-    try:
-        yield
-    finally:
-        _DEADLINE.reset(token)
+    return scoped(_DEADLINE, min(end, _DEADLINE.get()))
 
 
-@contextmanager
-def work_limit(steps: int) -> Iterator[None]:
+def work_limit(steps: int) -> AbstractContextManager[None]:
     """A deadline that does not depend on the machine or its load. It counts the calls of `check_deadline`."""
-    token = _STEPS_LEFT.set([steps])
-    try:
-        yield
-    finally:
-        _STEPS_LEFT.reset(token)
+    return scoped(_STEPS_LEFT, [steps])
 
 
 @contextmanager

@@ -60,9 +60,9 @@ class _Recording:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         """A test that could not check its values has not passed."""
-        before = self._recorder.ledger.skipped_comparisons
+        before = self._recorder.marks.skipped_comparisons
         yield from self.pytest_runtest_setup(item)
-        if self._recorder.ledger.skipped_comparisons > before:
+        if self._recorder.marks.skipped_comparisons > before:
             pytest.skip("its launches were recorded, but comparing their results needs a GPU")
 
     @pytest.hookimpl(wrapper=True, trylast=True)

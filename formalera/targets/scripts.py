@@ -10,10 +10,10 @@ from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
 from formalera.engine.system.encoding import encoding_hint
-from formalera.frontends.host.tracing import origin_of
 from formalera.frontends.recording import NeedsGpu, Recorded, Recorder, undecided
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.base.recording import origin_of
 from formalera.runtime.errors import UsageError, describe
 
 __all__ = ["Recorded", "recorded_script"]

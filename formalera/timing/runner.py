@@ -16,7 +16,7 @@ from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.signature import Signature
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.pytorch.steps import calls
-from formalera.frontends.pytorch.steps.schemas import WRITTEN_UNDECLARED
+from formalera.frontends.pytorch.steps.dispatch import WRITTEN_UNDECLARED
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 from formalera.timing.device import Step
 

@@ -23,6 +23,7 @@ from formalera.engine.ir.compiler import Build, BuildRequest
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.system.processes import die_with, forked
 from formalera.frontends.backend.stages import Compiled, compiled, ptx_version
+from formalera.frontends.standins.base.recording import one_line
 
 _MOST_KEPT = 1 << 12
 _REGISTERS = 65536  # For one program. A thread gets them eight at a time.
@@ -34,7 +35,7 @@ def ptxas(capability: int) -> Path:
 
 
 def _complaint(log: str) -> str | None:
-    return " ".join(found[1].split())[:300] if (found := _COMPLAINT.search(log)) else None
+    return one_line(found[1]) if (found := _COMPLAINT.search(log)) else None
 
 
 def _answer(request: BuildRequest, answer: IO[bytes], log: IO[bytes]) -> None:
@@ -62,7 +63,7 @@ def in_a_child(request: BuildRequest) -> Compiled:
         log.seek(0)
         data, text = answer.read(), log.read().decode(errors="replace")
     if not data:
-        return Compiled(Build(), failure=f"the compiler crashed: {_complaint(text) or ' '.join(text.split())[:200]}")
+        return Compiled(Build(), failure=f"the compiler crashed: {_complaint(text) or one_line(text, 200)}")
     result: Compiled = pickle.loads(data)
     if result.build.problem and not result.build.skipped and (complaint := _complaint(text)):
         return Compiled(Build(f"Triton's back end refuses it: {complaint}"))

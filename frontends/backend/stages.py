@@ -19,6 +19,7 @@ from formalera.engine.ir.compiler import Address, Build, BuildRequest
 from formalera.frontends.backend import ttgir
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.launches import compiling
+from formalera.frontends.standins.base.recording import one_line
 from formalera.frontends.standins.environment import interpreted
 from formalera.frontends.standins.environment.device import stand_in_device
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
@@ -34,7 +35,7 @@ class Compiled:
     failure: str | None = None  # Why nothing can be said.
 
 
-class _Pointer(MockTensor):  # type: ignore[misc]
+class _MockPointer(MockTensor):  # type: ignore[misc]
     def __init__(self, address: Address) -> None:
         super().__init__(TORCH_DTYPES[address.dtype])
         self._number = 0 if address.aligned else 8
@@ -46,10 +47,10 @@ class _Pointer(MockTensor):  # type: ignore[misc]
 def _data(value: Any) -> Any:
     match value:
         case Address():
-            return _Pointer(value)
+            return _MockPointer(value)
         case (_, base, block, padding):
             descriptor = TensorDescriptor.__new__(TensorDescriptor)  # Only its type is compiled in.
-            vars(descriptor).update(base=_Pointer(base), block_shape=list(block), padding=padding)
+            vars(descriptor).update(base=_MockPointer(base), block_shape=list(block), padding=padding)
             vars(descriptor).update(shape=list(block), strides=[1] * len(block))
             return descriptor
     return value
@@ -82,10 +83,6 @@ def _shortage(module: Any, threads: int, request: BuildRequest) -> str | None:
     return next(lacks, None)
 
 
-def _one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
-
-
 def compiled(request: BuildRequest, python: Collection[str] = vars(builtins)) -> Compiled:
     """`python` names the builtins that a kernel sees."""
     capability, kernels = request.target.capability, Kernels(request.kernels, _data, python)
@@ -95,7 +92,7 @@ def compiled(request: BuildRequest, python: Collection[str] = vars(builtins)) ->
             unit = compiling.specialised(kernels.function(request.kernel), kernels.value(request.arguments), options)
             module = unit.module()
         except Exception as error:  # The tracer has run the front end on the real function, so this may be our slip.
-            return Compiled(Build(), failure=_one_line(error))
+            return Compiled(Build(), failure=one_line(f"{type(error).__name__}: {error}"))
     stages: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     unit.backend.add_stages(stages, unit.options, unit.source.language)
@@ -107,7 +104,7 @@ def compiled(request: BuildRequest, python: Collection[str] = vars(builtins)) ->
         else:
             _allocate(module, capability)
     except RuntimeError as error:
-        return Compiled(Build(f"Triton's back end refuses it: {_one_line(error)}"))
+        return Compiled(Build(f"Triton's back end refuses it: {one_line(f'{type(error).__name__}: {error}')}"))
     threads = 32 * (module.get_int_attr("ttg.total-num-warps") or unit.options.num_warps)
     if shortage := _shortage(module, threads, request):
         return Compiled(Build(shortage, skipped=True))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from formalera.domains.core.context import scoped
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, all_of, any_of
 from formalera.engine.ir.errors import Unsupported
@@ -66,13 +67,13 @@ def _is_done(given: Given, done: Iterable[Answers]) -> bool:
     return any(_got(answers) == _got(replace(wanted, asked=answers.asked)) for answers in done)
 
 
-def _has_leeway(question: Question, answer: Answer) -> bool:
+def _excuses(question: Question, answer: Answer) -> bool:
     return answer != question.answers[0] if question.scarce is None else int(answer or 0) <= question.scarce
 
 
 def _under(answers: Answers, trace: Trace) -> Trace:
     got = [(answers.asked[text], answer) for text, answer in _got(answers).items()]
-    questions = [question for question, answer in got if _has_leeway(question, answer)]
+    questions = [question for question, answer in got if _excuses(question, answer)]
     statements = tuple((q.text, answer) for q, answer in got if q.is_arbitrary or answer != q.answers[0])
 
     def is_excused(halt: Halt | None) -> bool:
@@ -163,11 +164,8 @@ def with_every_answer(traces_with: Callable[[Answers], Iterable[Trace]]) -> list
             reason = f"its questions have more than {MOST_SETS} sets of answers: {', '.join(q.text for q in asked)}"
             first = traces[0].plans[0]
             return [*traces, Trace((stopped(first, Halt("unsupported", reason, asked[-1].location)),))]
-        token = ANSWERS.set(answers := Answers(given))
-        try:
+        with scoped(ANSWERS, answers := Answers(given)):
             found = list(traces_with(answers))
-        finally:
-            ANSWERS.reset(token)
         traces += (_under(answers, trace) for trace in found)
         done.append(answers)
         pending += _alternatives(answers)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
 from torch.autograd.graph import _engine_run_backward
 
 from formalera.domains.core.primitives import Location
-from formalera.frontends.standins.base.recording import ACTIVE, Recording, refuse
+from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 CONTIGUOUS = "the gradients of the outputs are contiguous"
@@ -64,8 +65,7 @@ def through(function: Callable[..., Any], count: int) -> Callable[..., list[torc
 
     @wraps(function)
     def call(*values: Any) -> list[torch.Tensor]:
-        recording = ACTIVE.get()
-        assert recording is not None
+        recording = active_recording()
         recording.assumptions.add(CONTIGUOUS)
         recording.differentiates = True
         with enabled():
@@ -82,28 +82,22 @@ def through(function: Callable[..., Any], count: int) -> Callable[..., list[torc
             found = _engine_run_backward(
                 *zip(*roots, strict=True), False, False, tuple(leaves), True, accumulate_grad=False
             )
-        zeros = (partial(torch.zeros, leaf.shape, dtype=leaf.dtype, device="cuda") for leaf in leaves)
-        return [
-            *results,
-            *(zero() if gradient is None else gradient for gradient, zero in zip(found, zeros, strict=True)),
-        ]
+        for leaf, gradient in zip(leaves, found, strict=True):
+            results.append(torch.zeros(leaf.shape, dtype=leaf.dtype, device="cuda") if gradient is None else gradient)
+        return results
 
     return call
 
 
 def backward(
-    outputs: Sequence[torch.Tensor],
-    leaves: Sequence[Any],
-    recording: Recording,
-    memory: DeviceMemory,
-    at: Location | None,
+    outputs: Sequence[torch.Tensor], leaves: Sequence[Any], memory: DeviceMemory, at: Location | None
 ) -> list[torch.Tensor]:
     """The gradients of the inputs that get one, in order."""
-    roots = tuple(output for output in outputs if output.requires_grad)
+    recording, roots = active_recording(), tuple(output for output in outputs if output.requires_grad)
     if not roots or not leaves:
         refuse(_NO_BACKWARD)
     recording.assumptions.add(CONTIGUOUS)
-    with memory.naming("grad_output"):
+    with patched([(memory, "stem", "grad_output")]):
         incoming = tuple(torch.empty(root.shape, dtype=root.dtype, device="cuda") for root in roots)
     with recording.running(host_code=False):
         recording.given.update(memory.view(gradient).buffer for gradient in incoming)

@@ -50,7 +50,7 @@ class History:
         self.earlier: tuple[tuple[Mapping[str, int], int], ...] = ()
         self.change: Change | None = None  # The latest.
         self.has_moved = False  # Whether the latest call made it.
-        self.is_restless = False
+        self.never_settles = False
         self.is_counting = False  # Whether every call is taken to change it, which spares looking.
         self.can_restart = True
         self.left: list[Any] = []  # By the first call at each region, if that can be undone.
@@ -104,10 +104,6 @@ class Tracer(Protocol):
         """From one call, on new tensors."""
 
 
-def _afresh(guards: Guards) -> Guards:
-    return Guards(guards.domain, guards.example, guards.decided)
-
-
 def _plan(tracer: Tracer, guards: Guards, most_steps: int) -> Plan:
     """A region is not traced twice from one state, as it would be after the first had filled a package's cache."""
     history, key = tracer.history, (tracer, guards.domain, *guards.example.items(), most_steps)
@@ -118,7 +114,7 @@ def _plan(tracer: Tracer, guards: Guards, most_steps: int) -> Plan:
         vars(guards).update(vars(known.guards))
         return known.plan
     plan = tracer.plan(guards, most_steps)
-    if history.earlier is earlier and not history.is_restless:
+    if history.earlier is earlier and not history.never_settles:
         history.traced[key] = _Traced(state, context, guards, plan)
     return plan
 
@@ -132,8 +128,8 @@ def _check_restart(tracer: Tracer, guards: Guards, first: Plan) -> None:
     history = tracer.history
     with patched(NUMBER_PATCHES):
         resume, before = history.state.checkpoint(), (history.context, history.earlier)
-    tracer.start(_afresh(guards))
-    if not crosscheck.repeats(first, tracer.once(_afresh(guards), MOST_STEPS)):
+    tracer.start(guards.afresh())
+    if not crosscheck.repeats(first, tracer.once(guards.afresh(), MOST_STEPS)):
         with patched(NUMBER_PATCHES):
             resume()
         (history.context, history.earlier), history.can_restart = before, False
@@ -143,10 +139,10 @@ def _later_calls(tracer: Tracer, guards: Guards, signature: Signature, most_call
     """The first call that differs, and one more at every region."""
     tracer.history.restart()
     tracer.history.is_counting = True
-    first = tracer.once(relied := _afresh(guards), MOST_STEPS)
+    first = tracer.once(relied := guards.afresh(), MOST_STEPS)
     for _ in range(min(most_calls, max(_LEAST_CALLS, MOST_STEPS // max(len(first.steps), 1)))):
         check_deadline()
-        later = tracer.once(guards := _afresh(guards), MOST_STEPS)
+        later = tracer.once(guards := guards.afresh(), MOST_STEPS)
         if later.halt and later.halt.kind == "unsupported" and not first.halt:
             message = "keeps state: a later call does something else"
             later = replace(later, halt=Halt("contract", message, later.halt.location))
@@ -162,21 +158,21 @@ def _settle(tracer: Tracer, signature: Signature) -> Iterator[Trace]:
         before = history.state.snapshot()
         yield (trace := cover(signature, partial(_plan, tracer)))
         is_undecided = trace.gap and any(map(is_placement, signature.sizes))
-        if history.state.snapshot() == before or history.is_restless or is_undecided:
+        if history.state.snapshot() == before or history.never_settles or is_undecided:
             return
-    history.is_restless = True
+    history.never_settles = True
 
 
-def _spread(starts: Sequence[tuple[Any, Guards]]) -> list[Guards]:
+def _distinct_starts(starts: Sequence[tuple[Any, Guards]]) -> list[Guards]:
     distinct = [guards for n, (state, guards) in enumerate(starts) if all(state != other for other, _ in starts[:n])]
     return distinct if len(distinct) <= _MOST_STARTS else [distinct[0], distinct[-1]]
 
 
 def _after_first_calls(first: Tracer, starts: Sequence[Guards], later: Tracer, signature: Signature) -> Iterator[Trace]:
     for guards in starts:
-        if not first.history.is_restless:
-            first.start(_afresh(guards))
-            first.plan(_afresh(guards), MOST_STEPS)
+        if not first.history.never_settles:
+            first.start(guards.afresh())
+            first.plan(guards.afresh(), MOST_STEPS)
             yield from _settle(later, signature)
 
 
@@ -198,30 +194,28 @@ def after_any_calls(
     starts: list[tuple[Any, Guards]] = []
 
     def first_call(guards: Guards, most_steps: int) -> Plan:
-        tracer.start(_afresh(guards))
+        tracer.start(guards.afresh())
         plan = _plan(tracer, guards, most_steps)
         if history.earlier:
             starts.append((history.state.snapshot(), guards))
-            if len(starts) == 1 and not plan.halt and not history.is_restless:
+            if len(starts) == 1 and not plan.halt and not history.never_settles:
                 _check_restart(tracer, guards, plan)
         return plan
 
     try:
         traces = [cover(signature, first_call)]
-        history.starts = _spread(starts)
+        history.starts = _distinct_starts(starts)
         if len(traces[0].plans) > 1:
             traces += _after_first_calls(tracer, history.starts, tracer, signature)
         if other:
             traces += _after_first_calls(other.tracer, other.starts, tracer, signature)
             if any(state not in other.left for state, _ in starts):
                 other.traces += _after_first_calls(tracer, history.starts, other.tracer, other.signature)
-        if history.is_restless:
+        if history.never_settles:
             change, first = history.change or Change("keeps state", None), traces[0].plans[0]
             location = change.location or next((step.location for step in first.steps), None)
-            traces.insert(
-                int(first.halt is not None),
-                Trace((stopped(first, Halt("unsupported", f"{change.text}, {GOES_ON}", location)),)),
-            )
+            halt = Halt("unsupported", f"{change.text}, {GOES_ON}", location)
+            traces.insert(int(first.halt is not None), Trace((stopped(first, halt),)))
             if most_calls and starts and change.text != RANDOM:  # No witness could repeat a draw.
                 traces += _later_calls(tracer, starts[-1][1], signature, most_calls)
         yield from traces
@@ -229,4 +223,4 @@ def after_any_calls(
         if history.is_counting:
             history.state.change()
         history.restart()
-        history.left = [] if history.earlier or history.is_restless else [state for state, _ in starts]
+        history.left = [] if history.earlier or history.never_settles else [state for state, _ in starts]

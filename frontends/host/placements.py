@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from formalera.domains.core.context import scoped
 from formalera.domains.core.dtypes import I32
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
@@ -25,7 +26,7 @@ from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import Storage
-from formalera.frontends.standins.tensors.placement import Inquiry, StrideProbe, inquiring
+from formalera.frontends.standins.tensors.placement import INQUIRY, Inquiry, StrideProbe
 
 MOST_COMBINATIONS = 32
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
@@ -59,11 +60,11 @@ class Survey:
         }
         if not still_open:
             return
-        GUARDS.set(probing := Guards(guards.domain, guards.example, guards.decided))
+        GUARDS.set(probing := guards.afresh())
         arguments, storages = inputs()
         declared = zip(arguments, self.signature.parameters, strict=True)
         tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Buffer)}
-        with inquiring(probe := StrideProbe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
+        with scoped(INQUIRY, probe := StrideProbe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
             probed, kept = call(probing, arguments, storages)
         # What only a first call asks, it may have kept.
         self.suspects.update(probe.suspects if asked.lines <= probe.lines else still_open)
@@ -79,7 +80,7 @@ class Survey:
             tested = set(probe.when)
         self.suspects.update(origin for stride in tested for origin in probe.origins[stride])
 
-    def weigh(self, plan: Plan, guards: Guards) -> None:
+    def note_dependence(self, plan: Plan, guards: Guards) -> None:
         """Notes which of the strides among the sizes the Plan depends on."""
         if not self._strides:
             return
@@ -99,13 +100,13 @@ class Survey:
         return replace(rewritten(plan, lambda term: substitute(term, usual)), region=plan.region)
 
 
-Tracer = Callable[[Survey], Trace]  # It traces over the survey's signature, and shows the survey each call.
+TraceOver = Callable[[Survey], Trace]  # It traces over the survey's signature, and shows the survey each call.
 
 
-def with_every_placement(signature: Signature, tracer: Tracer) -> Trace:
+def with_every_placement(signature: Signature, tracer: TraceOver) -> Trace:
     """The usual Plans, and after them any that differ for inputs that lie otherwise."""
     trace = tracer(survey := Survey(signature))
-    unusual = _Unusual(signature, tracer, trace.plans, survey.ruled_out)
+    unusual = _Unusual(survey, tracer, trace.plans)
     plans = [*unusual.plans(survey.suspects)] if survey.suspects else []
     listed = tuple(f"{RULED_OUT}`{location.text}`" for location in unusual.ruled_out)
     usual = (replace(plan, assumptions=plan.assumptions + listed) if listed else plan for plan in trace.plans)
@@ -113,11 +114,9 @@ def with_every_placement(signature: Signature, tracer: Tracer) -> Trace:
 
 
 class _Unusual:
-    def __init__(
-        self, signature: Signature, tracer: Tracer, usual: Sequence[Plan], ruled_out: dict[Location, None]
-    ) -> None:
-        self._signature, self._tracer, self._usual, self.ruled_out = signature, tracer, usual, ruled_out
-        self._domain = Facts.of(signature.domain)
+    def __init__(self, survey: Survey, tracer: TraceOver, usual: Sequence[Plan]) -> None:
+        self._signature, self._tracer, self._usual, self.ruled_out = survey.signature, tracer, usual, survey.ruled_out
+        self._domain = Facts.of(survey.signature.domain)
 
     def plans(self, suspects: set[Term]) -> Iterator[Plan]:
         """A call that goes another way may depend on further strides, which are then left open too."""

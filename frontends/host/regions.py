@@ -77,25 +77,25 @@ class _Cover:
         self._decided: dict[Term, bool | None] = {}
         self._plans: list[Plan] = []
         self._cells: list[_Cell] = []  # A heap.
-        self._pointless: list[Term] = []  # Not shown empty, yet with no point to trace at.
+        self._without_point: list[Term] = []  # Not shown empty, yet with no point to trace at.
         self._serial = count()
         self._pinned: set[frozenset[tuple[Term, int]]] = set()  # Values of sizes that a trace holds for alone.
-        self._culprit: tuple[Term, Location] | None = None  # One of those sizes, and the line that needed its value.
+        self._pinned_by: tuple[Term, Location] | None = None  # One of those sizes, and the line that needed its value.
         self._add(signature.domain)
 
     def run(self) -> Trace:
         while self._cells and len(self._plans) < MOST_REGIONS and len(self._pinned) < MOST_PINNED:
             values, _, cell = heapq.heappop(self._cells)
             self._keep(cell, *self._trace(dict(zip(self._sizes, values, strict=True)), MOST_STEPS))
-        is_about_strides = self._culprit and is_placement(self._culprit[0])  # No bounded proof is given for those.
+        is_about_strides = self._pinned_by and is_placement(self._pinned_by[0])  # No bounded proof is given for those.
         if self._cells and not is_about_strides and not any(plan.halt for plan in self._plans):
             self._sample()
-        uncovered = any_of([*self._pointless, *(cell for *_, cell in self._cells)])
+        uncovered = any_of([*self._without_point, *(cell for *_, cell in self._cells)])
         return Trace(tuple(self._plans), uncovered, None if uncovered is FALSE else self._gap())
 
     def _gap(self) -> Gap:
-        if self._cells and self._culprit:
-            size, line = self._culprit
+        if self._cells and self._pinned_by:
+            size, line = self._pinned_by
             return Gap(f"Python needs {show(size)} as a plain number here, so each of its values is traced apart", line)
         last = next((step.location for plan in reversed(self._plans) for step in plan.steps), None)
         if self._cells:
@@ -108,7 +108,7 @@ class _Cover:
             return False
         point = smallest_point(cell, self._sizes) if self._sizes else {}
         if point is None or not self._fits(point):
-            self._pointless.append(cell)
+            self._without_point.append(cell)
         else:
             heapq.heappush(self._cells, (tuple(point[size] for size in self._sizes), next(self._serial), cell))
         return True
@@ -137,7 +137,7 @@ class _Cover:
         if many := frozenset((size, point[size]) for size in single if self._span(size) > _FEW_VALUES):
             self._pinned.add(many)
             lines = ((size, line) for size, line in guards.lines.items() if size in dict(many) and line.line)
-            self._culprit = next(lines, self._culprit)
+            self._pinned_by = next(lines, self._pinned_by)
 
     def _span(self, size: Term) -> float:
         bounds = self._domain.bounds(size)

@@ -6,10 +6,9 @@ import gc
 import inspect
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +16,11 @@ import torch
 import triton
 import triton.language as tl
 
+from formalera.domains.core.context import scoped
 from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import Term, const, substitute, var
-from formalera.engine.ir.plan import Function, Halt, Kernel, Plan, Trace
+from formalera.domains.terms import Term, const, var
+from formalera.engine.ir.plan import Halt, Kernel, Plan, Trace
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
@@ -29,19 +29,18 @@ from formalera.frontends.host.placements import Repeat, Survey, with_every_place
 from formalera.frontends.host.regions import MOST_STEPS, cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launches.compiling import RELEASE
-from formalera.frontends.launches.launches import Launches
+from formalera.frontends.launches.launches import LaunchRecorder
 from formalera.frontends.pytorch.steps.operations import AsCuda, Writes
 from formalera.frontends.standins.base.patching import patched
-from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
-from formalera.frontends.standins.base.questions import ANSWERS, Answers, unnoted
-from formalera.frontends.standins.base.recording import ACTIVE, Halted, Recording, is_users, line_at, refuse
+from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE, current_gpu
+from formalera.frontends.standins.base.questions import ANSWERS, Answers, current_answers, unnoted
+from formalera.frontends.standins.base.recording import ACTIVE, Halted, Recording, line_at, one_line, origin_of, refuse
 from formalera.frontends.standins.environment import autograd, interpreted
-from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, CALL_PATCHES, current, stand_in_device
+from formalera.frontends.standins.environment.device import CALL_PATCHES, check_imports, stand_in_device
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
-from formalera.frontends.standins.sizes.symbolic import number_for
-from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, stand_in, storage_of
-from formalera.frontends.standins.tensors.placement import PROBED, Inquiry, inquiring
+from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, scalar_for, stand_in, storage_of
+from formalera.frontends.standins.tensors.placement import INQUIRY, Inquiry
 from formalera.frontends.standins.tensors.readings import MOST_PATHS, UNREAD, Readings
 
 ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
@@ -68,13 +67,13 @@ def trace(
     def traces_with(answers: Answers) -> Iterable[Trace]:
         loaded = reloaded(function, reload, answers)
         if isinstance(loaded, Halt):
-            return [cover(signature, lambda guards, _: Plan(signature.domain, _example(guards), halt=loaded))]
+            return [cover(signature, lambda guards, _: Plan(signature.domain, guards.named, halt=loaded))]
         before = precedents.before(answers)
         usual, later = History(loaded), list[Trace]()
 
         def over(survey: Survey) -> Trace:
             history, other = usual if survey.signature is signature else History(loaded), None
-            tracer = partial(_Tracer, loaded, backward=backward, answers=answers, before=before, history=history)
+            tracer = partial(_HostTracer, loaded, backward, before, history)
             if history is not usual:
                 other = OtherCalls(tracer(Survey(signature)), signature, usual.starts, usual.left, later)
             traces = [*after_any_calls(tracer(survey), survey.signature, most_calls, other)]
@@ -84,53 +83,41 @@ def trace(
 
         return [with_every_placement(signature, over), *later]
 
-    with ONE_AT_A_TIME, stand_in_device(device), interpreted.as_compiled(), uncompiled(), no_gc_callbacks():
+    with isolated(device), interpreted.as_compiled():
         return merged(with_every_answer(traces_with), signature.domain)
 
 
-def _example(guards: Guards) -> dict[str, int]:
-    return {size.name: value for size, value in guards.example.items() if not size.name.startswith(PROBED)}
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Makes `torch.compile` run the function as written."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
 @contextmanager
-def no_gc_callbacks() -> Iterator[None]:
-    """One would run in the middle of the call, and the globals that it changes would pass for the call's own."""
-    callbacks, gc.callbacks[:] = gc.callbacks[:], []
-    try:
-        yield
-    finally:
-        gc.callbacks[:0] = callbacks
+def isolated(device: str) -> Iterator[None]:
+    """Where a user's function is traced: alone, on the stand-in device, and as written despite `torch.compile`."""
+    with ONE_AT_A_TIME, stand_in_device(device), ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # A callback would run in the middle of the call, and the globals that it changes would pass for the call's own.
+        callbacks, gc.callbacks[:] = gc.callbacks[:], []
+        try:
+            yield
+        finally:
+            gc.callbacks[:0] = callbacks
 
 
-class _Tracer:
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        survey: Survey,
-        backward: bool,
-        answers: Answers,
-        before: Answers | None,
-        history: History,
-    ) -> None:
-        self._function, self._survey, self._signature, self._backward = function, survey, survey.signature, backward
-        self._answers, self._before, self.history = answers, before, history
-        self._compiled: dict[int, tuple[Any, Kernel]] = {}
+@dataclass(eq=False)
+class _HostTracer:
+    function: Callable[..., Any]
+    backward: bool
+    before: Answers | None  # Those of a call that comes before the traced ones.
+    history: History
+    survey: Survey
+    compiled: dict[int, tuple[Any, Kernel]] = field(default_factory=dict)  # Each kernel as it was first launched.
 
     def start(self, guards: Guards) -> None:
+        def earlier_call() -> None:
+            with scoped(ANSWERS, self.before):
+                self._once(guards, MOST_STEPS)
+
         self.history.restart()
-        if self._before:
-            own, self._answers = self._answers, self._before
-            token = self.history.context.run(ANSWERS.set, self._before)
-            try:
-                self.once(guards, MOST_STEPS)
-            finally:
-                self._answers = own
-                self.history.context.run(ANSWERS.reset, token)
+        if self.before:
+            self.history.context.run(earlier_call)
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
         def attempt(readings: Readings | None) -> Plan:
@@ -150,11 +137,11 @@ class _Tracer:
         return plan if scripts else replace(plan, paths=tuple(paths))
 
     def once(self, guards: Guards, most_steps: int) -> Plan:
-        def call() -> Plan:
-            GUARDS.set(guards)
-            return self._call(guards, most_steps, *self._inputs(guards.sizes), None)[0]
+        return self.history.context.run(self._once, guards, most_steps)
 
-        return self.history.context.run(call)
+    def _once(self, guards: Guards, most_steps: int) -> Plan:
+        GUARDS.set(guards)
+        return self._call(guards, most_steps, *self._inputs(guards.sizes), None)[0]
 
     def _settle(self, plan: Plan, arguments: Sequence[Any], again: Callable[[], Plan]) -> bool:
         """The first few calls may fill a cache. False if the second does something else."""
@@ -170,24 +157,24 @@ class _Tracer:
                     break
         finally:
             history.state.release(kept)
-        history.is_restless = True
+        history.never_settles = True
         return True
 
     def _surveyed(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         def again(probing: Guards, arguments: list[Any], inputs: list[Storage]) -> Repeat:
             def call() -> Plan:
-                return self._call(probing, most_steps, arguments, inputs, readings and Readings(readings.script))[0]
+                return self._call(probing, most_steps, arguments, inputs, readings and readings.again())[0]
 
-            has_filled = is_first and history.earlier and history.can_restart and not history.is_restless
+            has_filled = is_first and history.earlier and history.can_restart and not history.never_settles
             plan = history.as_first(call) if has_filled else call()
             return plan, [vars(number)["node"].term for number in history.state.numbers()]
 
         history, is_first = self.history, not self.history.earlier
-        with inquiring(asked := Inquiry()):
+        with scoped(INQUIRY, asked := Inquiry()):
             plan = self._plan(guards, most_steps, readings)
         if not plan.halt or (readings and plan.halt.kind == "contract"):  # A path that raises may yet be safe.
-            self._survey.examine(plan, guards, asked, partial(self._inputs, guards.sizes), again)
-        self._survey.weigh(plan, guards)
+            self.survey.examine(plan, guards, asked, partial(self._inputs, guards.sizes), again)
+        self.survey.note_dependence(plan, guards)
         return plan
 
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
@@ -197,22 +184,20 @@ class _Tracer:
         plan, raised = call(*inputs, readings)
         if plan.halt and not raised:
             return plan
-        if not raised and not self._settle(
-            plan, inputs[0], lambda: call(*inputs, readings and Readings(readings.script))[0]
-        ):
+        if not raised and not self._settle(plan, inputs[0], lambda: call(*inputs, readings and readings.again())[0]):
             message = "keeps state: a second call on the same tensors does something else"
             return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
-        if self.history.is_restless:  # It cannot pass, and another call would not compare.
+        if self.history.never_settles:  # It cannot pass, and another call would not compare.
             return plan
         constants = {size: const(value) for size, value in guards.example.items()}
         GUARDS.set(replace(guards, conditions={}, pinned=set()))  # The Plan does not rest on this call.
         fresh = [self._inputs(constants)]  # They are kept, so that none has the id of another.
         with unnoted():
-            plain, _ = call(*fresh[0], readings and Readings(readings.script, plain=True))
+            plain, _ = call(*fresh[0], readings and readings.again(plain=True))
             if self.history.has_moved:  # Once may be for the plain sizes. Twice is for every new tensor.
                 fresh.append(self._inputs(constants))
-                call(*fresh[1], readings and Readings(readings.script, plain=True))
-                self.history.is_restless = self.history.has_moved
+                call(*fresh[1], readings and readings.again(plain=True))
+                self.history.never_settles = self.history.has_moved
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):
@@ -224,75 +209,72 @@ class _Tracer:
 
     def _inputs(self, sizes: Mapping[Term, Term]) -> tuple[list[Any], list[Storage]]:
         arguments, storages = [], []
-        for p in self._signature.parameters:
+        for p in self.survey.signature.parameters:
             if isinstance(p, Scalar):
-                arguments.append(number_for(substitute(p.value, sizes)) if isinstance(p.value, Term) else p.value)
+                arguments.append(scalar_for(p, sizes))
             else:
                 arguments.append(stand_in(p, sizes))
                 storages.append(storage_of(arguments[-1], p))
-        autograd.set_types(self._answers, self._named(arguments).values())
-        if not self._backward:
-            gradients.require(self._named(arguments), autograd.flagged(self._answers, self._signature.mutable))
+        autograd.set_types(current_answers(), self._named(arguments).values())
+        if not self.backward:
+            gradients.require(
+                self._named(arguments), autograd.flagged(current_answers(), self.survey.signature.mutable)
+            )
         return arguments, storages
 
     def _named(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
-        pairs = zip(self._signature.parameters, arguments, strict=True)
+        pairs = zip(self.survey.signature.parameters, arguments, strict=True)
         return {parameter.name: argument for parameter, argument in pairs if isinstance(parameter, Buffer)}
 
     def _call(
-        self,
-        guards: Guards,
-        most_steps: int,
-        arguments: Sequence[Any],
-        inputs: Sequence[Storage],
-        readings: Readings | None,
+        self, guards: Guards, most_steps: int, arguments: list[Any], inputs: list[Storage], readings: Readings | None
     ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
-        recording = Recording(sys._getframe(), most_steps, inputs=self._named(arguments), differentiates=self._backward)
+        recording = Recording(sys._getframe(), most_steps, inputs=self._named(arguments), differentiates=self.backward)
         memory, substitutions = DeviceMemory(recording, inputs), Substitutions(recording, self.history.state)
-        launches = Launches(recording, memory, substitutions)
+        launches = LaunchRecorder(recording, memory, substitutions)
         outputs, raised = [], False
         token = ACTIVE.set(recording)
         try:
             with ExitStack() as stack:
                 if interpreted.left_patched():
                     refuse("Triton's interpreter has run in this process and left `tl` patched; verify in another one")
-                stack.enter_context(self._answers.holding())
-                if self._backward:
+                stack.enter_context(current_answers().holding())
+                if self.backward:
                     stack.enter_context(gradients.enabled())
-                leaves = gradients.attach(arguments) if self._backward else []
+                leaves = gradients.attach(arguments) if self.backward else []
                 stack.enter_context(patched([*CALL_PATCHES, *launches.patches()]))
                 stack.enter_context(Writes(recording, memory))
                 stack.enter_context(AsCuda(recording, memory, readings))
                 stack.enter_context(substitutions.installed())
-                results = [*returned(self._function(*arguments))]
-                if self._backward:
-                    results += gradients.backward(results, leaves, recording, memory, self._definition())
+                results = [*returned(self.function(*arguments))]
+                if self.backward:
+                    results += gradients.backward(results, leaves, memory, self._definition())
             outputs = [*map(memory.view, results)]
             recording.halt = recording.halt or recording.doubt
-            self._check_globals(recording, launches)
+            launches.capture.check_unchanged(self.compiled, recording)
         except Halted:
             pass
         except (Exception, SystemExit) as error:
             raised = recording.halt is None
-            text = " ".join(str(error).split())[:300]
+            text = one_line(error)
             recording.note("contract", f"raises {type(error).__name__}{': ' if text else ''}{text}", origin_of(error))
         finally:
             ACTIVE.reset(token)
-        _check_imports(recording)
+        check_imports(recording)
         halt = recording.halt
         if halt and (halt.location is None or not halt.location.line):
             halt = replace(halt, location=self._definition())
         plan = Plan(
-            region=self._signature.domain,
-            example=_example(guards),
+            region=self.survey.signature.domain,
+            example=guards.named,
             buffers=memory.allocated,
             kernels=launches.capture.kernels,
             steps=tuple(recording.steps),
             outputs=() if halt else tuple(outputs),
             halt=halt,
             triton=RELEASE,
-            target=current().target,
+            target=current_gpu().target,
             assumptions=tuple(sorted(recording.assumptions)),
             observed=tuple(recording.observed),
             given=frozenset(recording.given),
@@ -301,35 +283,9 @@ class _Tracer:
         )
         return self.history.after(plan), raised
 
-    def _check_globals(self, recording: Recording, launches: Launches) -> None:
-        """Triton compiles a kernel once, and refuses to launch it after a global has changed."""
-        for key, kernel in launches.capture.kernels.items():
-            function = launches.capture.functions[key]
-            _, first = self._compiled.setdefault(id(function), (function, kernel))
-            if _constants(first) != _constants(kernel):
-                message = f"keeps state: the source or a global of `{kernel.name}` changes between calls"
-                recording.note("contract", message, line_at(kernel.file, kernel.line))
-
     def _definition(self) -> Location | None:
-        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
         return line_at(code.co_filename, code.co_firstlineno) if code else None
-
-
-def _check_imports(recording: Recording) -> None:
-    for package in sorted(recording.packages & ASKED_AT_IMPORT.keys()):
-        recording.assumptions.add(current().assumption)
-        if ASKED_AT_IMPORT[package] != {current()}:
-            reason = "the code asked about another device when it was imported; use a process for each device"
-            recording.halt = Halt("unsupported", reason, None)
-
-
-def _constants(kernel: Kernel) -> str:
-    return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
-
-
-def origin_of(error: BaseException) -> Location | None:
-    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_globals)]
-    return line_at(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
 
 
 def warm_up() -> None:

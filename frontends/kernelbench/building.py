@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from formalera.frontends.kernelbench.placing import Placing, key_of
+from formalera.frontends.kernelbench.placing import Placing
 from formalera.frontends.pytorch.aten.arrays import LARGEST_TABLE
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
-from formalera.frontends.standins.tensors.memory import tensors_in
+from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
-class Building(Placing):  # type: ignore[no-untyped-call]
+class Building(Placing):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self._made: dict[int, tuple[int, torch.UntypedStorage]] = {}  # Ages. A storage keeps its key from reuse.

@@ -12,7 +12,7 @@ from torch import nn
 
 from formalera.frontends.standins.base.recording import is_users
 from formalera.frontends.standins.environment.device import DEVICE
-from formalera.frontends.standins.environment.state import Fingerprint, fingerprint
+from formalera.frontends.standins.environment.objects import Fingerprint, fingerprint
 
 _LOADERS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
 

@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_map_only
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Compute
 from formalera.frontends.kernelbench.building import Building
-from formalera.frontends.kernelbench.placing import key_of
 from formalera.frontends.kernelbench.recipes import Recipe, Recipes
-from formalera.frontends.pytorch.steps.operations import attributes_of, pose
+from formalera.frontends.pytorch.steps.operations import attributes_of, set_attributes
 from formalera.frontends.standins.base.patching import patched
-from formalera.frontends.standins.base.recording import ACTIVE, refuse
+from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.environment import state
+from formalera.frontends.standins.tensors.memory import key_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -129,8 +129,7 @@ class Instance:
         """
         for part in self.module.modules():
             state.watch_attributes(part)
-        recording = ACTIVE.get()
-        assert recording is not None
+        recording = active_recording()
         # Each weight is given memory of its own, so a write through one would not show in another.
         for weight in (w for w in self._aliased if w in updated or (placed and w in self._constants and w.on_gpu)):
             refuse(f"{weight.name} shares its memory with another of the module's tensors, which is not modelled")
@@ -146,13 +145,11 @@ class Instance:
             watching.hold(self._attributes, "changes an attribute of a weight on every call")
         theirs = {weight: vars(tensor).keys() - self._attributes[weight.name].keys() for weight, tensor in held.items()}
         for weight, tensor in held.items():
-            pose(tensor, self._attributes[weight.name])
+            set_attributes(tensor, self._attributes[weight.name])
         keys = {weight: _memory(tensor) for weight, tensor in held.items()}
         with patched((place.holder, place.key, tensor) for weight, tensor in held.items() for place in weight.places):
             result = self.module(*inputs)
-            left: dict[Weight, list[Any]] = {
-                weight: [place.holder.get(place.key) for place in weight.places] for weight in held
-            }
+            left: dict[Weight, list[Any]] = {w: [place.holder.get(place.key) for place in w.places] for w in held}
         for weight, tensor in held.items() if placed else ():
             self._attributes[weight.name] = {k: v for k, v in vars(tensor).items() if k not in theirs[weight]}
         for weight in (weight for weight in self._constants if placed and not weight.on_gpu):

@@ -8,22 +8,14 @@ from typing import Any, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from formalera.frontends.pytorch.steps.dispatch import DispatchMode, kind_of
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import is_users
 from formalera.frontends.standins.environment.device import DEVICE, stand_in_device
-from formalera.frontends.standins.tensors.memory import tensors_in
+from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 _ANOTHER_STREAM = 0x5BD1E995  # Under one seed, a GPU draws other numbers than the CPU.
-
-
-def key_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _kind(device: Any) -> str:
-    return "cuda" if isinstance(device, int) else torch.device(device).type
 
 
 def _only_one_is_meta(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -56,13 +48,13 @@ class _OnOneDevice(TorchFunctionMode):
             elif isinstance(target, torch.Tensor):
                 device, args = placing.place(target), (args[0], target.dtype)
             args = tuple(arg for arg in args if not isinstance(arg, bool | None))  # Such as `non_blocking`.
-        before, placing.wanted = placing.wanted, None if device is None else _kind(device)
+        before, placing.wanted = placing.wanted, None if device is None else kind_of(device)
         try:
             result = args[0] if name == "to" and len(args) == 1 and not kwargs else func(*args, **kwargs)
         finally:
             placing.wanted = before
         is_placed = device is not None and isinstance(result, torch.Tensor)
-        return placing.moved(result, _kind(device)) if is_placed else result
+        return placing.moved(result, kind_of(device)) if is_placed else result
 
     def _attribute(self, getter: Any, tensor: torch.Tensor, caller: Any) -> Any:
         name = getattr(getter.__self__, "__name__", "")
@@ -74,19 +66,15 @@ class _OnOneDevice(TorchFunctionMode):
         return getter(tensor)
 
 
-class Placing(TorchDispatchMode):
+class Placing(DispatchMode):
     """Each kind of device has its own generator. The process's own is left as it was."""
 
     def __init__(self, device: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device, self._stack = device, ExitStack()
         self._places: dict[int, str] = {}
         self.generators = {"cpu": torch.default_generator, "cuda": torch.Generator(), "meta": torch.Generator()}
         self.wanted: str | None = None  # The kind of device that the running call names.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
 
     def __enter__(self) -> Self:
         self._stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())

@@ -18,10 +18,10 @@ from formalera.engine.ir.signature import Buffer, Contents, Scalar, Signature
 from formalera.engine.ir.verdict import Answer
 from formalera.frontends.kernelbench import harness, seeding
 from formalera.frontends.kernelbench.building import Building
+from formalera.frontends.kernelbench.dry_run import Uses, dry_run
 from formalera.frontends.kernelbench.instances import Instance, Maker, Weight
-from formalera.frontends.kernelbench.rehearsal import Uses, rehearse
 from formalera.frontends.standins.base.questions import Question, ask
-from formalera.frontends.standins.base.recording import ACTIVE, refuse
+from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.tensors.memory import DTYPES
 
 _COUNTER = "num_batches_tracked"
@@ -55,14 +55,14 @@ class Problem:
         self._model = model = Instance(make, device)
         uses = Uses(), Uses()
         if not all(weight.is_parameter for weight in model.weights):
-            uses = rehearse(replace(make, set_mode=_as_built), module.get_inputs, device)
+            uses = dry_run(replace(make, set_mode=_as_built), module.get_inputs, device)
         own, read, written = uses[not training], uses[0].read | uses[1].read, uses[0].written | uses[1].written
         self._weights = [
             w for w in model.weights if _is_declared(w) or w.name in written or (w.recipe.draws and w.name in own.read)
         ]
         self._updated = [weight for weight in self._weights if weight.name in own.written]
         self._unread = [w for w in self._weights if w.places[0].key == _COUNTER and w.name not in read]
-        # A write to a constant would be lost, so one is trusted only after a whole rehearsal.
+        # A write to a constant would be lost, so one is trusted only after a whole dry run.
         self._doubt = own.error if len(self._weights) < len(model.weights) else None
         model.take(self._weights)
         with Building(device) as building:
@@ -130,14 +130,12 @@ class Problem:
         updated = [own for own, wanted in partners.items() if wanted in self._updated]
         seeded = [pair for pair in partners.items() if not (self._copy_weights and all(w.is_saved for w in pair))]
         names = {weight.name: name for weight, name in self._names.items()}
-        starts = [
-            replace(s, name=names[s.name]) for s in seeding.differences(built, self._model, seeded, is_repeatable)
-        ]
+        found = seeding.differences(built, self._model, seeded, is_repeatable)
+        starts = tuple(replace(start, name=names[start.name]) for start in found)
 
         def call(*values: Any) -> Any:
-            recording, given = ACTIVE.get(), dict(zip(self._weights, values[self.inputs :], strict=True))
-            assert recording is not None
-            recording.starts = tuple(starts)
+            given = dict(zip(self._weights, values[self.inputs :], strict=True))
+            active_recording().starts = starts
             return built(values[: self.inputs], {own: given[w] for own, w in partners.items()}, updated, placed=True)
 
         return call

@@ -17,12 +17,11 @@ import torch
 
 from formalera.domains.core.primitives import Location
 from formalera.frontends.kernelbench.building import Building
-from formalera.frontends.kernelbench.placing import key_of
 from formalera.frontends.pytorch.aten import name_of
+from formalera.frontends.pytorch.steps.dispatch import arguments_of
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
-from formalera.frontends.pytorch.steps.schemas import arguments_of
 from formalera.frontends.standins.base.recording import here
-from formalera.frontends.standins.tensors.memory import tensors_in
+from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 TOLERANCE = 1e-6  # Two ways to compute a bound or a scale differ in their last bits.
 _ANY_SEED = secrets.token_hex()  # No constructor can seed a generator to the state that stands for every seed.
@@ -64,6 +63,7 @@ class Recipe:
 
 
 UNINITIALISED = Recipe("empty")
+_Operands = dict[int, Recipe]  # Of a call, by their ids.
 
 
 def _rounded(number: Any) -> str:
@@ -112,7 +112,7 @@ def _transformed(recipe: Recipe, scale: float, shift: float) -> Recipe | None:
 
 
 @dataclass(frozen=True, slots=True)
-class _Memory:
+class _LastWrite:
     whole: Recipe
     dtype: torch.dtype
     window: object  # Of the last write,
@@ -120,10 +120,10 @@ class _Memory:
     location: Location  # and its line.
 
 
-class Recipes(Building):  # type: ignore[no-untyped-call]
+class Recipes(Building):
     def __init__(self, device: str) -> None:
         super().__init__(device)
-        self._memories: dict[int, _Memory] = {}
+        self._memories: dict[int, _LastWrite] = {}
 
     def seed_arbitrarily(self) -> None:
         for place, generator in self.generators.items():
@@ -154,7 +154,7 @@ class Recipes(Building):  # type: ignore[no-untyped-call]
             old = old or Recipe(secrets.token_hex())
             whole = Recipe(_digest("write", old.text, _window(tensor), recipe.text), draws=old.draws | recipe.draws)
         self.age(tensor)
-        self._memories[key] = _Memory(whole, tensor.dtype, _window(tensor), recipe, at or here())
+        self._memories[key] = _LastWrite(whole, tensor.dtype, _window(tensor), recipe, at or here())
 
     def moved(self, tensor: torch.Tensor, place: str) -> torch.Tensor:
         if (copy := super().moved(tensor, place)) is not tensor:
@@ -178,16 +178,15 @@ class Recipes(Building):  # type: ignore[no-untyped-call]
         before = {id(tensor): self.of(tensor) for tensor in tensors_in(given)}
         result = super().run(func, args, kwargs, place)
         for position, tensor in enumerate(tensors_in(result)):
-            recipe = (
-                _spelt_out(tensor) if self.is_constant(tensor) else self._made_by(func, given, before, tensor, place)
-            )
-            recipe = recipe or self._opaque((name_of(func), position), func, given, before, tensor, place)
+            call = func, given, before, tensor, place
+            recipe = _spelt_out(tensor) if self.is_constant(tensor) else self._made_by(*call)
+            recipe = recipe or self._opaque((name_of(func), position), *call)
             is_copy = name_of(func) in _COPIES and not func._schema.is_mutable
             self._write(tensor, recipe, fresh=id(tensor) not in before, at=self.location(args[0]) if is_copy else None)
         return result
 
     def _made_by(
-        self, func: Any, given: dict[str, Any], before: dict[int, Recipe], result: torch.Tensor, place: str
+        self, func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor, place: str
     ) -> Recipe | None:
         """In the form that the usual spellings share, if the operator is one of those."""
         name = name_of(func).removeprefix("new_").removesuffix("_like")
@@ -208,13 +207,7 @@ class Recipes(Building):  # type: ignore[no-untyped-call]
         return _affine(func, given, before, result) if name in _AFFINE and result.dtype in _WIDE else None
 
     def _opaque(
-        self,
-        name: object,
-        func: Any,
-        given: dict[str, Any],
-        before: dict[int, Recipe],
-        result: torch.Tensor,
-        place: str,
+        self, name: object, func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor, place: str
     ) -> Recipe:
         draws = frozenset[str]().union(*(recipe.draws for recipe in before.values()))
         call = name, self._plain(given, before), tuple(result.shape), result.dtype
@@ -230,9 +223,8 @@ class Recipes(Building):  # type: ignore[no-untyped-call]
         return [self._plain(part, before) for part in value] if isinstance(value, list | tuple) else repr(value)
 
     def _drawn(self, given: dict[str, Any], place: str, taken: object) -> Recipe:
-        return Recipe(
-            _advance(given.get("generator") or self.generators[place], place, taken), draws=frozenset({place})
-        )
+        generator = given.get("generator") or self.generators[place]
+        return Recipe(_advance(generator, place, taken), draws=frozenset({place}))
 
 
 def _advance(generator: torch.Generator, *taken: object) -> str:
@@ -245,7 +237,7 @@ def _advance(generator: torch.Generator, *taken: object) -> str:
     return name
 
 
-def _affine(func: Any, given: dict[str, Any], before: dict[int, Recipe], result: torch.Tensor) -> Recipe | None:
+def _affine(func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor) -> Recipe | None:
     """Of one operand, where the others are numbers or fills."""
     operands = {key: x for key, x in given.items() if isinstance(x, torch.Tensor) and key != "out"}
     varying = [key for key, x in operands.items() if before[id(x)].source is not None]

@@ -25,7 +25,7 @@ _Pair = tuple[Weight, Weight]  # The solution's, and the problem's.
 _Tensors = dict[str, torch.Tensor]
 
 
-class _Drawing(Placing):  # type: ignore[no-untyped-call]
+class _Drawing(Placing):
     """Builds for real, on the CPU. Memory that nothing has written holds NaN."""
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
@@ -63,18 +63,15 @@ def _first_gap(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[int | None, bo
 
 
 def _shown(pair: _Pair, seed: int, position: int, ours: float, theirs: float) -> Start:
+    def said(weight: Weight, value: float) -> str:
+        if math.isnan(value):
+            return "is never initialised"
+        return "comes from the GPU's generator" if "cuda" in weight.recipe.draws else f"is {value:.6g}"
+
     own, wanted = pair
     at = ", ".join(map(str, np.unravel_index(position, tuple(wanted.tensor.shape))))
-    values = [
-        "is never initialised"
-        if math.isnan(value)
-        else "comes from the GPU's generator"
-        if on_gpu
-        else f"is {value:.6g}"
-        for value, on_gpu in ((ours, "cuda" in own.recipe.draws), (theirs, "cuda" in wanted.recipe.draws))
-    ]
-    text = f"built after torch.manual_seed({seed}), {wanted.name}[{at}] {values[0]}, and in Model it {values[1]}"
-    return Start(wanted.name, own.location, text)
+    text = f"{wanted.name}[{at}] {said(own, ours)}, and in Model it {said(wanted, theirs)}"
+    return Start(wanted.name, own.location, f"built after torch.manual_seed({seed}), {text}")
 
 
 def _replayed(pairs: Sequence[_Pair], build: Callable[[int], tuple[_Tensors, _Tensors]]) -> Iterator[Start]:

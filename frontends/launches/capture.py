@@ -25,7 +25,7 @@ from formalera.domains.core import dtypes
 from formalera.domains.terms import Sort, Term, reals
 from formalera.engine import lowering
 from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Builtin, Foreign, Function, Kernel, Parameter, View
-from formalera.frontends.standins.base.recording import refuse
+from formalera.frontends.standins.base.recording import Recording, line_at, refuse
 from formalera.frontends.standins.environment.interpreted import JIT_CLASSES, is_interpreted
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.frontends.standins.tensors.memory import DataPointer
@@ -135,6 +135,10 @@ def _parameters(function: Any) -> tuple[Parameter, ...]:
     )
 
 
+def _constants(kernel: Kernel) -> str:
+    return repr((kernel.source, [value for value in kernel.globals.values() if not isinstance(value, Function)]))
+
+
 def definition_line(function: Any) -> int:
     above = next(n for n, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
     return int(function.starting_line_number + above)
@@ -145,7 +149,7 @@ class Capture:
 
     def __init__(self, view: Callable[[torch.Tensor], View]) -> None:
         self.kernels: dict[str, Kernel] = {}
-        self.functions: dict[str, Any] = {}
+        self._functions: dict[str, Any] = {}
         self._view = view
         self._reached: dict[int, str] = {}
         self._content: list[Any] = []
@@ -162,7 +166,7 @@ class Capture:
         if id(function) in self._reached:
             return self._reached[id(function)]
         names = (function.__name__ if n == 1 else f"{function.__name__}#{n}" for n in count(1))
-        key = next(name for name in names if self.functions.setdefault(name, function) is function)
+        key = next(name for name in names if self._functions.setdefault(name, function) is function)
         self._reached[id(function)] = key
         found = _globals(function)
         values = {path: self.value(value) for path, value in found.items()}
@@ -173,6 +177,14 @@ class Capture:
             refuse(f"keeps state: the source or a global of `{kernel.name}` changes between launches", "contract")
         self._content.append((kernel.source, kernel.parameters, values, [type(value) for value in found.values()]))
         return key
+
+    def check_unchanged(self, compiled: dict[int, tuple[Any, Kernel]], recording: Recording) -> None:
+        """Triton compiles a kernel once, and refuses to launch it after a global has changed."""
+        for key, kernel in self.kernels.items():
+            _, first = compiled.setdefault(id(self._functions[key]), (self._functions[key], kernel))
+            if _constants(first) != _constants(kernel):
+                message = f"keeps state: the source or a global of `{kernel.name}` changes between calls"
+                recording.note("contract", message, line_at(kernel.file, kernel.line))
 
     def _descriptor(self, descriptor: Any) -> Argument:
         if getattr(descriptor, "round_f32_to_tf32", False):

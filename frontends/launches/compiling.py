@@ -20,7 +20,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Kernel
-from formalera.frontends.standins.base.recording import line_at
+from formalera.frontends.standins.base.profiles import current_gpu
+from formalera.frontends.standins.base.recording import line_at, one_line
 from formalera.frontends.standins.environment import device
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 
@@ -70,12 +71,8 @@ class Specialised:
 
 def specialised(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialised:
     """As a launch on the stand-in device would have it compiled."""
-    backend = _backend(device.target_of(device.current()))
-    keywords = {
-        "debug": bool(function.debug),
-        "enable_fp_fusion": True,
-        **kwargs,
-    }  # Left out, the second draws a warning.
+    backend = _backend(device.target_of(current_gpu()))
+    keywords = {"debug": bool(function.debug), "enable_fp_fusion": True, **kwargs}  # Triton warns without the second.
     bound, specialisation, options = _binder(tuple(function.params), backend)(*args, **keywords)
     options, *typed = function._pack_args(backend, keywords, bound, specialisation, options)
     return Specialised(backend, options, ASTSource(function, *typed))
@@ -109,4 +106,4 @@ def explain(error: BaseException, kernels: Iterable[Kernel]) -> tuple[str, Locat
             break
         error = error.__cause__
     text = (error.error_message if isinstance(error, CompilationError) else str(error)) or type(error).__name__
-    return " ".join(text.split())[:300], location
+    return one_line(text), location

@@ -22,11 +22,11 @@ from formalera.engine.ir.plan import Argument, Builtin, Compute, KernelLaunch, V
 from formalera.frontends.launches import compiling, ordering, pruning
 from formalera.frontends.launches.capture import Capture
 from formalera.frontends.standins.base.patching import Patch
+from formalera.frontends.standins.base.profiles import current_gpu
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
-from formalera.frontends.standins.environment.device import current
 from formalera.frontends.standins.environment.interpreted import JIT_CLASSES
 from formalera.frontends.standins.python import Substitutions
-from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, pinned, term_of
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
@@ -46,7 +46,7 @@ _HARMLESS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-class _Compiled:
+class _UnusableKernel:
     """What a launch returns."""
 
     def _refuse(self, *args: Any) -> NoReturn:
@@ -61,7 +61,7 @@ class _Tuning:
     may_skip: bool = False  # Whether the tuner would pass over a config that fails a static_assert.
 
 
-class Launches:
+class LaunchRecorder:
     def __init__(self, recording: Recording, memory: DeviceMemory, substitutions: Substitutions) -> None:
         self._recording, self._memory, self._substitutions = recording, memory, substitutions
         self.capture = Capture(memory.view)
@@ -80,11 +80,11 @@ class Launches:
         ]
 
     @contextmanager
-    def _behind_the_scenes(self) -> Iterator[None]:
+    def _as_tracer(self) -> Iterator[None]:
         with self._recording.running(host_code=False), self._substitutions.lifted(), torch._C.DisableTorchFunction():
             yield
 
-    def _launch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
+    def _launch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _UnusableKernel:
         check_deadline()
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
         if type(function) not in JIT_CLASSES:
@@ -96,7 +96,7 @@ class Launches:
             _check_warps([options.get("num_warps")])
         if options.get("ir_override") or options.get("extern_libs"):
             refuse("a launch with `ir_override` or `extern_libs` is not modelled")
-        with self._behind_the_scenes():
+        with self._as_tracer():
             bound = function.signature.bind(*args, **{k: v for k, v in kwargs.items() if k not in options})
             bound.apply_defaults()
             for tensor in tensors_in(bound.arguments):
@@ -117,12 +117,12 @@ class Launches:
             launch = KernelLaunch(key, (Variant("", axes, arguments, tuning),), here(), allocator=self._has_allocator())
             ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
-        return _Compiled()
+        return _UnusableKernel()
 
     def _has_allocator(self) -> bool:
         """With TMA hardware, a descriptor that a kernel makes lives in memory that the launch must allocate."""
         makes = any(_MAKE_DESCRIPTOR in kernel.globals.values() for kernel in self.capture.kernels.values())
-        if not makes or current().capability < (9, 0) or isinstance(allocator := _allocator.get(), NullAllocator):
+        if not makes or current_gpu().capability < (9, 0) or isinstance(allocator := _allocator.get(), NullAllocator):
             return False
         steps = len(self._recording.steps)
         for size in _SCRATCH:
@@ -154,12 +154,10 @@ class Launches:
             if isinstance(extent, torch.SymFloat):
                 raise TypeError("'float' object cannot be interpreted as an integer")
         x, y, z, *_ = *(term_of(n if isinstance(n, torch.SymInt) else +operator.index(n)) for n in extents), ONE, ONE
-        guards = GUARDS.get()
-        return (
-            (guards.domain.simplify(x), guards.domain.simplify(y), guards.domain.simplify(z)) if guards else (x, y, z)
-        )
+        simplify = active_guards().domain.simplify
+        return simplify(x), simplify(y), simplify(z)
 
-    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
+    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _UnusableKernel:
         if self._tuning:
             refuse("one autotuner inside another is not modelled")
         named = dict(zip(tuner.arg_names, args, strict=False))
@@ -195,12 +193,12 @@ class Launches:
             preparation, launch = trials[0]
             steps += preparation
             self._recording.add(self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch)
-        return _Compiled()
+        return _UnusableKernel()
 
     def _tuned(self, tuner: Any, named: Mapping[str, Any], trials: Sequence[tuple[Any, KernelLaunch]]) -> KernelLaunch:
         preparation, first = trials[0]
         variants = tuple(launch.variants[0] for _, launch in trials)
-        with self._behind_the_scenes():
+        with self._as_tracer():
             refills = all(not s.sources and not s.arithmetic and self._memory.is_whole(s.target) for s in preparation)
             if not refills or any(steps != preparation for steps, _ in trials):
                 refuse("a config's `pre_hook` is modelled only if every config has it fill the same whole tensors")
@@ -240,8 +238,7 @@ def _fixes(key: tuple[Argument, ...], variants: Sequence[Variant]) -> bool:
 
 def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> None:
     """Keeps to the sizes at which the kernel compiles as it does at the example."""
-    guards = GUARDS.get()
-    assert guards is not None
+    guards = active_guards()
 
     def visit(argument: Argument, constexpr: bool) -> None:
         if isinstance(argument, tuple):

@@ -9,8 +9,8 @@ from typing import Any
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.engine.checks.safety import GRID_LIMITS
 from formalera.engine.ir.plan import Argument, Builtin, Kernel, Variant
+from formalera.frontends.standins.base.profiles import current_gpu
 from formalera.frontends.standins.base.recording import Recording, refuse
-from formalera.frontends.standins.environment import device
 from formalera.frontends.standins.sizes.symbolic import holds
 
 _WAIT = Builtin("cuda.gdc_wait")
@@ -22,7 +22,7 @@ _AWAY_FROM_MEMORY = frozenset(
 def check(
     options: Mapping[str, Any], key: str, kernels: Mapping[str, Kernel], variant: Variant, recording: Recording
 ) -> None:
-    programs, gpu = multiply_out(variant.grid), device.current()
+    programs, gpu = multiply_out(variant.grid), current_gpu()
     if options.get("clc"):
         refuse("a launch with `clc` is not modelled")
     if options.get("launch_pdl") and not _waits_first(kernels[key], variant.arguments):

@@ -14,7 +14,7 @@ import torch
 from formalera.domains.terms.polynomials import ONE, monomials
 from formalera.engine.ir.placement import is_placement
 from formalera.frontends.standins.base.patching import patched
-from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import term_of
 
 _IN_EVERY_KEY = ("dtype", "device", "element_size", "itemsize")
@@ -40,8 +40,7 @@ class _Hidden:
 
 
 def _key_fixes_sizes(tuner: Any, arguments: Mapping[str, Any]) -> bool:
-    guards = GUARDS.get()
-    assert guards is not None
+    guards = active_guards()
     terms = [term_of(arguments[name]) for name in tuner.keys if isinstance(arguments.get(name), torch.SymInt)]
     moving = [monomials(term).keys() - {ONE} for term in terms]
     has_zero = any(type(arguments.get(name)) is int and not arguments[name] for name in tuner.keys)

@@ -11,10 +11,11 @@ import numpy
 import torch
 
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import ZERO, Sort, Term, TermOp, const, equal, reals, select, var
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, const, equal, reals, select
 from formalera.domains.terms.polynomials import add_up
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.signature import Buffer, Contents
+from formalera.frontends.pytorch.aten.arrays import indices_for
 
 MOST_LISTED = 16  # Elements of a tensor whose values are spelt out.
 
@@ -26,14 +27,14 @@ class Described:
     assumptions: tuple[str, ...] = ()
 
 
-def _indices(tensor: Buffer) -> tuple[Term, ...]:
-    return tuple(var(f"@{d}") for d in range(len(tensor.sizes)))
-
-
 def _rewrite(tensor: Buffer, formula: Term | None, location: Location) -> tuple[Compute]:
     whole = View(tensor.name, ZERO, tensor.sizes, tensor.strides)
     sources = (whole,) if formula is not None and TermOp.READ in formula.ops else ()
-    return (Compute(f"that gives {tensor.name} its values", whole, sources, _indices(tensor), formula, location),)
+    return (
+        Compute(
+            f"that gives {tensor.name} its values", whole, sources, indices_for(len(tensor.sizes)), formula, location
+        ),
+    )
 
 
 def described(tensor: Buffer, values: torch.Tensor | None, location: Location) -> Described:
@@ -48,7 +49,7 @@ def described(tensor: Buffer, values: torch.Tensor | None, location: Location) -
         return Described(ranged)
     if not tensor.dtype.is_integer and len(numbers) > MOST_LISTED:  # A mask says which of the other values count.
         return described(tensor, None, location)
-    position = add_up(i * stride for i, stride in zip(_indices(tensor), tensor.strides, strict=True))
+    position = add_up(i * stride for i, stride in zip(indices_for(len(tensor.sizes)), tensor.strides, strict=True))
     first, step = int(numbers[0]), int(numbers[1]) - int(numbers[0])
     if abs(step) * (len(numbers) - 1) == greatest - least and len(numpy.unique(numpy.diff(numbers))) == 1:
         return Described(ranged, _rewrite(tensor, position * step + first, location))
@@ -71,6 +72,6 @@ def described(tensor: Buffer, values: torch.Tensor | None, location: Location) -
     # Each marker has a negative value of its own, so that the rest may be distinct.
     lowest = max(len(rest) - len(numbers), tensor.dtype.limits[0]) if distinct else -1
     contents = Contents(const(lowest), const(greatest), distinct=distinct and greatest - lowest + 1 >= len(numbers))
-    element = reals.read("0", _indices(tensor), Sort.INT)
+    element = reals.read("0", indices_for(len(tensor.sizes)), Sort.INT)
     steps = _rewrite(tensor, select(element < 0, const(least), element), location)
     return Described(replace(tensor, contents=contents), steps, (f"{claim}, or {least}",))

@@ -18,15 +18,15 @@ from triton.runtime.jit import JITFunction, KernelInterface
 from formalera.frontends.recording.snapshots import Recorded, Snapshot, undecided, written
 from formalera.frontends.recording.tensors import MarkingMode, NeedsGpu, OnCpu, Stop, TensorMarks, unwatched
 from formalera.frontends.standins.base.patching import Patch, patched
-from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
+from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE, current_gpu
 from formalera.frontends.standins.base.recording import ACTIVE, here, package_of, users_frames
-from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, current, stand_in_device
-from formalera.frontends.standins.tensors.memory import tensors_in
+from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, stand_in_device
+from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 _PLAIN = (bool, int, float, str, type(None), tl.dtype, torch.dtype)
 
 
-class _Compiled:
+class _KernelNeedingGpu:
     """What a launch returns."""
 
     def _refuse(self, *args: Any) -> NoReturn:
@@ -61,7 +61,7 @@ def _summary(value: Any, storages: dict[int, int], depth: int = 4) -> Hashable:
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, torch.Tensor):
-        storage = storages.setdefault(value.untyped_storage()._cdata, len(storages))
+        storage = storages.setdefault(key_of(value), len(storages))
         return storage, value.dtype, value.shape, value.stride(), value.storage_offset()
     if type(value) in (tuple, list, torch.Size):
         return type(value).__name__, each(value)
@@ -87,7 +87,7 @@ def _settings(kernel: Any) -> Iterator[Any]:
 
 class Recorder:
     def __init__(self, device: str = DEFAULT_DEVICE) -> None:
-        self._device, self.ledger = device, TensorMarks()
+        self._device, self.marks = device, TensorMarks()
         self.stops: list[Stop] = []  # Wherever the code needed a GPU, even if it caught that and went on.
         self._distinct: dict[str, Recorded] = {}
         self._seen: dict[Hashable, tuple[Any, frozenset[str]]] = {}  # Holds the kernel, whose id is in the key.
@@ -107,12 +107,8 @@ class Recorder:
     @contextmanager
     def installed(self) -> Iterator[None]:
         default = torch.utils._device.CURRENT_DEVICE
-        with (
-            stand_in_device(self._device, recorded=True),
-            patched(self._patches()),
-            MarkingMode(self.ledger),
-            OnCpu(self.ledger),
-        ):
+        device = stand_in_device(self._device, recorded=True)
+        with device, patched(self._patches()), MarkingMode(self.marks), OnCpu(self.marks):
             try:
                 yield
             finally:
@@ -126,8 +122,8 @@ class Recorder:
             )
 
         def assert_close(actual: Any, expected: Any, **options: Any) -> None:
-            if self.ledger.lacks_values((actual, expected)):
-                self.ledger.skipped_comparisons += 1
+            if self.marks.lacks_values((actual, expected)):
+                self.marks.skipped_comparisons += 1
             else:
                 compare(actual, expected, **options)
 
@@ -139,10 +135,8 @@ class Recorder:
             raise NeedsGpu("this use of torch.cuda needs the device itself")
 
         # A subclass's own `run` is reached only through the brackets.
-        run, compare = (
-            intercepted(lambda kernel, /, *args, **kwargs: kernel.run(*args, **kwargs)),
-            torch.testing.assert_close,
-        )
+        run = intercepted(lambda kernel, /, *args, **kwargs: kernel.run(*args, **kwargs))
+        compare, on_gpu = torch.testing.assert_close, (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph)
         yield KernelInterface, "__getitem__", lambda k, grid: lambda *a, **kw: run(k, *a, grid=grid, warmup=False, **kw)
         yield from ((kind, "run", intercepted(kind.run)) for kind in (JITFunction, Autotuner, Heuristics))
         yield NeedsGpu, "made", self.stops
@@ -151,34 +145,32 @@ class Recorder:
         yield torch.testing, "assert_close", assert_close
         yield from ((triton.testing, name, do_bench) for name in ("do_bench", "do_bench_cudagraph"))
         yield torch.cuda, "_lazy_init", needs_gpu
-        yield from (
-            (kind, "__new__", needs_gpu) for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph)
-        )
+        yield from ((kind, "__new__", needs_gpu) for kind in on_gpu)
 
-    def _launch(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Compiled:
+    def _launch(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _KernelNeedingGpu:
         if kwargs.get("warmup"):
-            return _Compiled()
+            return _KernelNeedingGpu()
         with unwatched():
             snapshot = Snapshot(kernel, args, kwargs, here())
             changed = self._record(snapshot, kernel, args, kwargs)
             # `triton.reinterpret` and the like wrap a tensor in an object that is not modelled.
             wrapped = [getattr(v, "base", None) for v in (*args, *kwargs.values()) if not [*tensors_in(v)]]
             for tensor in (*(snapshot.tensors[name] for name in changed), *tensors_in(wrapped)):
-                self.ledger.valueless.mark(tensor)
-        return _Compiled()
+                self.marks.valueless.mark(tensor)
+        return _KernelNeedingGpu()
 
     def _record(self, snapshot: Snapshot, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> frozenset[str]:
         """Returns the names of the tensors that the launch may write."""
         if reason := snapshot.refusal():
             self._keep(undecided(snapshot.name, reason, here()))
             return frozenset(snapshot.tensors)
-        inputs = snapshot.inputs(self.ledger)
-        on_host = snapshot.on_host(self.ledger)
+        inputs = snapshot.inputs(self.marks)
+        on_host = snapshot.on_host(self.marks)
         settings = tuple(_summary(setting, {}) for setting in _settings(kernel))
         key = id(kernel), here(), inputs, on_host, settings, tuple(kwargs), _summary((*args, *kwargs.values()), {})
         if key not in self._seen:
             asked = any(package_of(frame.f_globals) in ASKED_AT_IMPORT for frame in users_frames())
-            entry = snapshot.recorded(inputs, self._device, [current().assumption] if asked else [])
+            entry = snapshot.recorded(inputs, self._device, [current_gpu().assumption] if asked else [])
             reason = f"{on_host} is a CPU tensor, which Triton refuses on a GPU unless it is pinned"
             self._keep(entry.in_doubt(reason, here()) if on_host else entry)
             self._seen[key] = kernel, written(entry, sum(len(described.steps) for described in inputs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from formalera.domains.core.primitives import Block, Branch, Call, Location, Loop, Op, Primitive, While
+from formalera.domains.core.primitives import Location, Primitive, ops_in, pointee_of
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, const
 from formalera.engine.ir.errors import Split, Unsupported
@@ -22,7 +22,7 @@ from formalera.engine.lowering import lower
 from formalera.frontends.host.tracing import trace
 from formalera.frontends.recording.contents import Described, described
 from formalera.frontends.recording.tensors import TensorMarks, covers_storage, in_memory_order
-from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
+from formalera.frontends.standins.tensors.memory import DTYPES, key_of, tensors_in
 
 _NO_SIGNATURE = Signature((), (), TRUE)
 
@@ -46,10 +46,6 @@ def undecided(name: str, reason: str, location: Location | None) -> Recorded:
     return Recorded(name, Trace((Plan(TRUE, {}, halt=Halt("unsupported", reason, location)),)), _NO_SIGNATURE)
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 class Snapshot:
     """Each storage among the arguments is an input, named after the first parameter that points into it."""
 
@@ -59,9 +55,9 @@ class Snapshot:
         self._names: dict[int, str] = {}
         for parameter, value in (*zip(kernel.arg_names, args, strict=False), *kwargs.items()):
             for tensor in tensors_in(value):
-                if _memory(tensor) not in self._names:
+                if key_of(tensor) not in self._names:
                     names = (parameter if n == 1 else f"{parameter}_{n}" for n in count(1))
-                    name = self._names[_memory(tensor)] = next(name for name in names if name not in self.tensors)
+                    name = self._names[key_of(tensor)] = next(name for name in names if name not in self.tensors)
                     self.tensors[name] = tensor
 
     @property
@@ -76,25 +72,25 @@ class Snapshot:
         for tensor in tensors_in((self._args, self._kwargs)):
             if tensor.dtype not in DTYPES:
                 return f"{tensor.dtype} is not modelled"
-            if tensor.dtype != self.tensors[self._names[_memory(tensor)]].dtype:
+            if tensor.dtype != self.tensors[self._names[key_of(tensor)]].dtype:
                 return "arguments that view one storage with two dtypes are not modelled"
         return None
 
-    def on_host(self, ledger: TensorMarks) -> str | None:
+    def on_host(self, marks: TensorMarks) -> str | None:
         """An argument that is not on the device, unless the code is meant for Triton's interpreter."""
-        strays = (name for name, tensor in self.tensors.items() if tensor.numel() and tensor not in ledger.on_device)
+        strays = (name for name, tensor in self.tensors.items() if tensor.numel() and tensor not in marks.on_device)
         return None if triton.knobs.runtime.interpret else next(strays, None)
 
-    def inputs(self, ledger: TensorMarks) -> tuple[Described, ...]:
-        return tuple(self._input(name, tensor.detach(), ledger) for name, tensor in self.tensors.items())
+    def inputs(self, marks: TensorMarks) -> tuple[Described, ...]:
+        return tuple(self._input(name, tensor.detach(), marks) for name, tensor in self.tensors.items())
 
-    def _input(self, name: str, tensor: torch.Tensor, ledger: TensorMarks) -> Described:
+    def _input(self, name: str, tensor: torch.Tensor, marks: TensorMarks) -> Described:
         elements = tensor.untyped_storage().nbytes() // tensor.element_size()
         sizes = [*in_memory_order(tensor).shape] if covers_storage(tensor) else [elements]
         buffer = Buffer(name, DTYPES[tensor.dtype], tuple(map(const, sizes)))
         if buffer.dtype.is_float or not elements:
             return Described(buffer)
-        known = tensor not in ledger.valueless and tensor not in ledger.blank
+        known = tensor not in marks.valueless and tensor not in marks.blank
         return described(buffer, tensor.as_strided([elements], [1], 0) if known else None, self._location)
 
     def recorded(self, inputs: Sequence[Described], device: str, assumptions: Sequence[str]) -> Recorded:
@@ -124,7 +120,7 @@ class Snapshot:
             if not isinstance(value, torch.Tensor):
                 return tuple(map(stand_in, value)) if type(value) is tuple else value
             # From the buffer's own start: with an absolute offset, the launch would depend on where the buffer lies.
-            buffer = buffers[self._names[_memory(value)]]
+            buffer = buffers[self._names[key_of(value)]]
             rest = buffer.as_strided([buffer.numel()], [1])[value.storage_offset() :]
             return rest.as_strided(value.shape, value.stride())
 
@@ -142,22 +138,8 @@ def written(entry: Recorded, prepared: int) -> frozenset[str]:
                 continue
             changed |= step.zeroed
             for variant in step.variants:
-                changed.update(_stores(lower(plan, step, variant, buffers, Facts.of(TRUE)).program))
+                program = lower(plan, step, variant, buffers, Facts.of(TRUE)).program
+                changed.update(pointee_of(op).buffer for op in ops_in(program, Primitive.STORE, Primitive.ATOMIC))
     except (Unsupported, Split):
         return frozenset(buffers)
     return frozenset(buffers if plan.halt else changed & buffers.keys())
-
-
-def _stores(block: Block) -> Iterator[str]:
-    for statement in block:
-        match statement:
-            case Op(primitive=Primitive.STORE):
-                yield statement.attribute.buffer
-            case Op(primitive=Primitive.ATOMIC):
-                yield statement.attribute.pointee.buffer
-            case Branch():
-                yield from _stores((*statement.then, *statement.otherwise))
-            case While():
-                yield from _stores((*statement.test, *statement.body))
-            case Loop() | Call():
-                yield from _stores(statement.body)

@@ -12,9 +12,10 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from formalera.domains.core.primitives import Location
+from formalera.frontends.pytorch.steps.dispatch import DispatchMode, function_name, is_composite, kind_of, passed_to
 from formalera.frontends.pytorch.steps.operations import ALLOCATES, python_body
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import here
@@ -82,33 +83,28 @@ def covers_storage(tensor: torch.Tensor) -> bool:
     return in_memory_order(tensor).is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _is_gpu(device: Any) -> bool:
-    return isinstance(device, int) or torch.device(device).type == "cuda"
-
-
 class OnCpu(TorchFunctionMode):
-    def __init__(self, ledger: TensorMarks) -> None:
-        self._ledger = ledger
+    def __init__(self, marks: TensorMarks) -> None:
+        self._marks = marks
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, ledger = dict(kwargs or {}), self._ledger
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        kwargs, marks = dict(kwargs or {}), self._marks
+        name = function_name(func)
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
-        if name in _ANSWERS and first is not None and first in ledger.on_device:
+        if name in _ANSWERS and first is not None and first in marks.on_device:
             return _ANSWERS[name]
         if isinstance(func, OpOverload | OpOverloadPacket):
-            on_device = any(tensor in ledger.on_device for tensor in tensors_in((args, kwargs)))
+            on_device = any(tensor in marks.on_device for tensor in tensors_in((args, kwargs)))
             if on_device and (body := python_body(func, args, kwargs)):
                 with self:
                     return body(*args, **kwargs)
         if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             return self._backward(func, args, kwargs)
-        if first is not None and ledger.lacks_values(args[:2] if name in _COMPARES else first):
+        if first is not None and marks.lacks_values(args[:2] if name in _COMPARES else first):
             if name in ("__repr__", "__format__"):
                 return NO_VALUE
             if name in _COMPARES and _ASSERTS_EQUAL.match(here().text):
-                ledger.skipped_comparisons += 1
+                marks.skipped_comparisons += 1
                 return True
             if name in _READS_UNDISPATCHED:
                 raise NeedsGpu(f"`{name}` reads a kernel's result")
@@ -135,54 +131,51 @@ class OnCpu(TorchFunctionMode):
 
     def _placed(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes the call on the CPU, and notes the device that it named."""
-        on_device, named = self._ledger.on_device, kwargs.get("device")
+        on_device, named = self._marks.on_device, kwargs.get("device")
         if name in ("cuda", "cpu"):
             named, func, args = name, torch.Tensor.to, args[:1]
             kwargs = {key: value for key, value in kwargs.items() if key == "memory_format"}
         elif name == "to" and len(args) > 1 and isinstance(args[1], torch.Tensor):
             named = DEVICE if args[1] in on_device else args[1].device
         elif name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
-            named, args = args[1], (args[0], "cpu" if _is_gpu(args[1]) else args[1], *args[2:])
+            named, args = args[1], (args[0], "cpu" if kind_of(args[1]) == "cuda" else args[1], *args[2:])
         elif named is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():
             named = kwargs["device"] = _device.CURRENT_DEVICE
         if named is None or name in ("device", "_parse_to"):
             return func(*args, **kwargs)
-        if kwargs.get("device") is not None and _is_gpu(named):
+        is_gpu = kind_of(named) == "cuda"
+        if kwargs.get("device") is not None and is_gpu:
             kwargs["device"] = "cpu"
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
-            if args and result is args[0] and (result in on_device) != _is_gpu(named):
+            if args and result is args[0] and (result in on_device) != is_gpu:
                 result = result.clone()
-            on_device.mark(result, _is_gpu(named))
+            on_device.mark(result, is_gpu)
         return result
 
 
-class MarkingMode(TorchDispatchMode):
+class MarkingMode(DispatchMode):
     """A result is on the device, or has no value, if that is so of an operand."""
 
-    def __init__(self, ledger: TensorMarks) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._ledger = ledger
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
+    def __init__(self, marks: TensorMarks) -> None:
+        super().__init__()
+        self._marks = marks
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             return self._run(func, args, kwargs or {})
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        ledger, name = self._ledger, func.overloadpacket.__name__
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        marks, name = self._marks, func.overloadpacket.__name__
+        if is_composite(func):
             with self:  # Inference mode hands these over whole.
                 return func.decompose(*args, **kwargs)
         operands = [*tensors_in((args, kwargs))]
         replaces = name in _OVERWRITES and covers_storage(args[0])
         read = [] if _SHAPE_ALONE.fullmatch(name) else operands[replaces:]
-        valueless = ledger.lacks_values(read)
+        valueless = marks.lacks_values(read)
         shaping = [t for t in read[1:] if t.dtype in (torch.bool, torch.uint8)] if name == "index" else read
-        if any(tag in func.tags for tag in _READS) and ledger.lacks_values(shaping):
+        if any(tag in func.tags for tag in _READS) and marks.lacks_values(shaping):
             raise NeedsGpu("this reads a kernel's result")
         try:
             result = func(*args, **kwargs)
@@ -190,17 +183,16 @@ class MarkingMode(TorchDispatchMode):
             if valueless:
                 raise NeedsGpu(f"`{name}` fails without a kernel's result") from None
             raise
-        parameters = func._schema.arguments
-        given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+        parameters, given = func._schema.arguments, passed_to(func, args, kwargs)
         written = [*tensors_in([given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write])]
         for tensor in written:
-            ledger.valueless.mark(tensor, valueless or (tensor in ledger.valueless and not replaces))
-            if tensor in ledger.blank and covers_storage(tensor):
-                ledger.blank.mark(tensor, False)
+            marks.valueless.mark(tensor, valueless or (tensor in marks.valueless and not replaces))
+            if tensor in marks.blank and covers_storage(tensor):
+                marks.blank.mark(tensor, False)
         for tensor in () if func.is_view or written else tensors_in(result):
-            ledger.on_device.mark(tensor, any(operand in ledger.on_device for operand in operands))
-            ledger.valueless.mark(tensor, valueless)
-            ledger.blank.mark(tensor, name in ALLOCATES)
+            marks.on_device.mark(tensor, any(operand in marks.on_device for operand in operands))
+            marks.valueless.mark(tensor, valueless)
+            marks.blank.mark(tensor, name in ALLOCATES)
         return result
 
 

@@ -1,5 +1,1 @@
 """PyTorch references become Specs."""
-
-from formalera.frontends.references.lowering import Reference, lower
-
-__all__ = ["Reference", "lower"]

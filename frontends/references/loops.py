@@ -17,10 +17,10 @@ from formalera.domains.terms import Term, TermOp, all_of, equal, substitute, var
 from formalera.domains.terms.core import subterms
 from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
 from formalera.frontends.references.recurrences import LoopVariable, Uneven, placeholder, resolved, solved
-from formalera.frontends.references.syntax import Body, body_at
-from formalera.frontends.references.values import SharedMemory, TensorValue, Values, relate, stand_in
+from formalera.frontends.references.syntax import LoopBody, body_at
+from formalera.frontends.references.values import SharedMemory, TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, users_frames
-from formalera.frontends.standins.environment.state import fingerprint
+from formalera.frontends.standins.environment.objects import fingerprint
 from formalera.frontends.standins.sizes.guards import Guards
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
@@ -31,9 +31,9 @@ _STALE = "a tensor from an earlier pass of a loop is not modelled"
 
 
 def _is_immutable(value: Any) -> bool:
-    return (
-        all(map(_is_immutable, value)) if isinstance(value, tuple) else callable(value) or isinstance(value, _IMMUTABLE)
-    )
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return callable(value) or isinstance(value, _IMMUTABLE)
 
 
 class Loops:
@@ -65,7 +65,7 @@ class Loops:
             return None
         counter = var(f"@t{self.count}")
         self._counters.append(counter)
-        loop = _Loop(frame, body, self._values, counter, trips)
+        loop = _SymbolicLoop(frame, body, self._values, counter, trips)
         return self._aside(loop.passes(term_of(start) + step * counter, self._guards))
 
     def _aside(self, indices: Iterator[Any]) -> Iterator[Any]:
@@ -79,9 +79,9 @@ class Loops:
 
 
 @dataclass
-class _Loop:
+class _SymbolicLoop:
     frame: FrameType
-    body: Body
+    body: LoopBody
     values: Values
     counter: Term
     trips: Term
@@ -125,11 +125,11 @@ class _Loop:
         for key, cell in cells.items():
             cell.contents = self._at(self.known[key], self.trips)
         for key, tensor in last.items():
-            relate(values.of(tensor).cell, final := SharedMemory(self._at(self.known[key], self.trips)))
+            may_alias(values.of(tensor).cell, final := SharedMemory(self._at(self.known[key], self.trips)))
             values.hold(tensor, TensorValue(final))
         for name, array in series.items():
             marker = stand_in(array.sizes[1:], TORCH_DTYPES[array.dtype])
-            relate(values.of(self.frame.f_locals[name][-1]).cell, appended := SharedMemory(_STALE, series=array))
+            may_alias(values.of(self.frame.f_locals[name][-1]).cell, appended := SharedMemory(_STALE, series=array))
             self.frame.f_locals[name][-2:] = [values.hold(marker, TensorValue(appended))]
 
     def _python_state(self) -> list[Any]:

@@ -10,16 +10,14 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import FALSE, TermOp, all_of, equal
 from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
-from formalera.frontends.pytorch.steps import legality
-from formalera.frontends.pytorch.steps.operations import ANSWERS, ESCAPES, READS_VALUES, on_stand_in, python_body
-from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
-from formalera.frontends.references.values import Values, relate, stand_in
+from formalera.frontends.pytorch.steps import dispatch, legality
+from formalera.frontends.pytorch.steps.operations import ESCAPES, ON_CUDA, READS_VALUES, on_stand_in, python_body
+from formalera.frontends.references.values import Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, refuse
 from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
 
@@ -48,14 +46,13 @@ class Calls(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if not self._recording.in_host_code:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        name = dispatch.function_name(func)
         if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and python_body(func, args, kwargs):
             refuse(f"the custom operator {func} is not modelled")
         with self._recording.running(host_code=False):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-                if name in ANSWERS:
-                    return ANSWERS[name]()
+                if name in ON_CUDA:
+                    return ON_CUDA[name]()
                 if name in READS_VALUES | ESCAPES | _ABOUT_LAYOUT:
                     refuse(f"`{name}` of a tensor is not modelled")
                 if name == "contiguous":  # torch would answer from the stand-in's strides.
@@ -70,14 +67,10 @@ class Calls(TorchFunctionMode):
             return func(*args, **kwargs)
 
 
-class Operators(TorchDispatchMode):
+class Operators(dispatch.DispatchMode):
     def __init__(self, recording: Recording, values: Values) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._recording, self._values, self._left = recording, values, recording.most_steps
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -103,7 +96,7 @@ class Operators(TorchDispatchMode):
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """By torch's own definition in other operators."""
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        if dispatch.is_composite(func):
             return func.decompose(*args, **kwargs)
         return decomposition_table[func](*args, **kwargs) if func in decomposition_table else NotImplemented
 
@@ -116,9 +109,9 @@ class Operators(TorchDispatchMode):
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         schema, name = func._schema, name_of(func)
-        given = {**dict(zip((p.name for p in schema.arguments), args, strict=False)), **kwargs}
+        given = dispatch.passed_to(func, args, kwargs)
         out = given.pop("out", None)
-        self._check(func, arguments_of(func, args, kwargs))
+        self._check(func, dispatch.arguments_of(func, args, kwargs))
         if name in ("stack", "cat"):
             return self._joined(args[0], given.get("dim", 0), out, stacking=name == "stack")
         if name.endswith("dropout") and not (given["train"] and given["p"]):
@@ -132,14 +125,14 @@ class Operators(TorchDispatchMode):
             operands = lowered["tensors"] if name == "einsum" else []
             # With nothing to sum, it gives a view of its one operand.
             if len(operands) == 1 and TermOp.SUM_OVER not in result.element.ops - operands[0].element.ops:
-                relate(self._values.of(args[1][0]).cell, self._values.of(tensors).cell)
+                may_alias(self._values.of(args[1][0]).cell, self._values.of(tensors).cell)
             return tensors
         return self._into(args[0] if out is None else out, result)
 
     def _check(self, func: Any, given: dict[str, Any]) -> None:
         if not func.is_view:
             legality.check_call(func, given)
-        for target in map(self._values.of, written_by(func, given) if legality.minds_overlap(func) else ()):
+        for target in map(self._values.of, dispatch.written_by(func, given) if legality.minds_overlap(func) else ()):
             sources = [x for x in map(self._values.of, tensors_in(given)) if x.cell is target.cell and x is not target]
             if sources:
                 legality.check_overlap(target.window(), [source.window() for source in sources])
@@ -174,11 +167,7 @@ class Operators(TorchDispatchMode):
         if isinstance(result, Formula):
             return self._values.tensor(result)
         if isinstance(result, Lens):
-            value = self._values.of(first)
-            viewed = (
-                value.viewed_or_copied(result, packed=name == "contiguous")
-                if name in MAY_COPY
-                else value.viewed(result)
-            )
+            value, packed = self._values.of(first), name == "contiguous"
+            viewed = value.viewed_or_copied(result, packed=packed) if name in MAY_COPY else value.viewed(result)
             return self._values.hold(stand_in(result.sizes, first.dtype), viewed)
         return result and type(result)(self._tensors(part, first, name) for part in result)

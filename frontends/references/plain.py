@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
@@ -16,31 +15,26 @@ from formalera.engine.ir.plan import Plan
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.tracing import ONE_AT_A_TIME
-from formalera.frontends.pytorch.steps.operations import ANSWERS, on_stand_in
-from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
+from formalera.frontends.pytorch.steps.dispatch import DispatchMode, arguments_of, function_name, written_by
+from formalera.frontends.pytorch.steps.operations import ON_CUDA, on_stand_in
 from formalera.frontends.standins.environment.device import stand_in_device
 from formalera.frontends.standins.sizes.guards import Guards
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 
 
-class _AsCuda(TorchFunctionMode):
+class _PlainAsCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if name in ANSWERS and args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-            return ANSWERS[name]()
+        name = function_name(func)
+        if name in ON_CUDA and args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+            return ON_CUDA[name]()
         func, args, kwargs = on_stand_in(name, func, args, dict(kwargs or {}))
         return func(*args, **kwargs)
 
 
-class _Writing(TorchDispatchMode):
+class _Writing(DispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.written: list[torch.UntypedStorage] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.written += [x.untyped_storage() for x in written_by(func, arguments_of(func, args, kwargs or {}))]
@@ -59,7 +53,7 @@ def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> dict[str, Any
 def raises_in_torch(function: Callable[..., Any], signature: Signature, sizes: Mapping[Term, int]) -> bool:
     arguments = _arguments(signature, sizes).values()
     try:
-        with torch.no_grad(), _AsCuda():
+        with torch.no_grad(), _PlainAsCuda():
             function(*arguments)
     except Exception as error:
         return not isinstance(error, NotImplementedError)
@@ -73,12 +67,12 @@ def with_writes_of(function: Callable[..., Any], signature: Signature, device: s
     def attempt(guards: Guards, most_steps: int) -> Plan:
         arguments = _arguments(signature, guards.example)
         try:
-            with torch.no_grad(), _Writing() as writing, _AsCuda():
+            with torch.no_grad(), _Writing() as writing, _PlainAsCuda():
                 function(*arguments.values())
             written.update(n for n in names if any(arguments[n].untyped_storage() is x for x in writing.written))
         except Exception:
             written.update(names)
-        return Plan(signature.domain, {size.name: value for size, value in guards.example.items()})
+        return Plan(signature.domain, guards.named)
 
     with ONE_AT_A_TIME, stand_in_device(device):
         cover(signature, attempt)

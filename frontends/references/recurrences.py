@@ -59,11 +59,8 @@ def _filled(name: str, initial: Formula, step: Term, counter: Term) -> Formula |
     if not _reads(step, [name]):
         latest = substitute(step, {counter: counter - 1})
         return Formula(initial.sizes, initial.dtype, select(counter >= 1, latest, initial.element))
-    if (
-        step.op is not TermOp.SELECT
-        or step.args[2] is not placeholder(name, initial).element
-        or _reads(step.args[1], [name])
-    ):
+    keeps_the_rest = step.op is TermOp.SELECT and step.args[2] is placeholder(name, initial).element
+    if not keeps_the_rest or _reads(step.args[1], [name]):
         return None
     for part in conjuncts(step.args[0]):
         sign = monomials(part.args[0]).get(counter) if part.op is TermOp.ZERO else None

@@ -8,15 +8,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import FrameType
+from typing import Any
 
 _PLAIN_STATEMENTS = (ast.Assign, ast.AugAssign, ast.Expr, ast.If, ast.For, ast.Pass)
 
 
 @dataclass(frozen=True, slots=True)
-class Body:
+class LoopBody:
     carried: tuple[str, ...]  # Names that it assigns, and may read before it does.
     collecting: tuple[str, ...]  # Lists that it appends to once, and that go only to `stack` or `cat`.
     others: tuple[str, ...]  # Names that it only reads.
+
+
+def _within(node: ast.AST, kinds: Any) -> list[Any]:
+    return [part for part in ast.walk(node) if isinstance(part, kinds)]
 
 
 def _names(node: ast.AST, context: type[ast.expr_context] = ast.expr_context) -> list[str]:
@@ -28,7 +33,7 @@ def _loop_at(frame: FrameType) -> tuple[ast.FunctionDef, ast.For] | None:
     line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
     tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     for function in (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == frame.f_code.co_name):
-        for loop in (n for n in ast.walk(function) if isinstance(n, ast.For)):
+        for loop in _within(function, ast.For):
             if isinstance(loop.iter, ast.Call) and (loop.iter.lineno, loop.iter.col_offset) == (line, column):
                 return (function, loop) if isinstance(loop.iter.func, ast.Name) else None
     return None
@@ -58,11 +63,11 @@ def _is_only_joined(function: ast.FunctionDef, name: str) -> bool:
 
 
 def _free_in(closure: ast.FunctionDef | ast.Lambda) -> set[str]:
-    own = {argument.arg for argument in ast.walk(closure.args) if isinstance(argument, ast.arg)}
+    own = {argument.arg for argument in _within(closure.args, ast.arg)}
     return set(_names(closure, ast.Load)) - own
 
 
-def body_at(frame: FrameType) -> Body | None:
+def body_at(frame: FrameType) -> LoopBody | None:
     """None if the body can leave early, or change anything but local names, tensors and those lists."""
     found = _loop_at(frame)
     if found is None or not isinstance(found[1].target, ast.Name) or found[1].orelse:
@@ -73,7 +78,7 @@ def body_at(frame: FrameType) -> Body | None:
         sets_attribute = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if leaves or sets_attribute or isinstance(node, ast.Yield | ast.YieldFrom):
             return None
-    if any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(function)):
+    if _within(function, ast.Global | ast.Nonlocal):
         return None
     collecting = [name for statement in loop.body for name in _appended_to(statement)]
     if not all(_names(loop).count(name) == 1 and _is_only_joined(function, name) for name in collecting):
@@ -81,24 +86,15 @@ def body_at(frame: FrameType) -> Body | None:
     nested = (n for n in ast.walk(function) if isinstance(n, ast.FunctionDef | ast.Lambda) and n is not function)
     if not set(_names(loop, ast.Store)).isdisjoint(name for closure in nested for name in _free_in(closure)):
         return None
-    bound = {
-        name
-        for n in ast.walk(function)
-        if isinstance(n, ast.Assign)
-        for target in n.targets
-        for name in _names(target, ast.Store)
-    }
-    bound |= {argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)}
+    bound = {name for n in _within(function, ast.Assign) for target in n.targets for name in _names(target, ast.Store)}
+    bound |= {argument.arg for argument in _within(function.args, ast.arg)}
     defined, incoming = {*_names(loop.target), *collecting}, dict[str, None]()
     for statement in loop.body:
-        local = {
-            name for n in ast.walk(statement) if isinstance(n, ast.For | ast.comprehension) for name in _names(n.target)
-        }
-        updated = [name for n in ast.walk(statement) if isinstance(n, ast.AugAssign) for name in _names(n.target)]
-        incoming.update(
-            (name, None) for name in (*_names(statement, ast.Load), *updated) if name not in defined | (local - bound)
-        )
+        local = {name for n in _within(statement, ast.For | ast.comprehension) for name in _names(n.target)}
+        updated = [name for n in _within(statement, ast.AugAssign) for name in _names(n.target)]
+        read = (*_names(statement, ast.Load), *updated)
+        incoming.update((name, None) for name in read if name not in defined | (local - bound))
         defined.update(_names(statement, ast.Store) if isinstance(statement, ast.Assign) else ())
     assigned = set(_names(loop, ast.Store))
     carried = tuple(name for name in incoming if name in assigned)
-    return Body(carried, tuple(collecting), tuple(name for name in incoming if name not in assigned))
+    return LoopBody(carried, tuple(collecting), tuple(name for name in incoming if name not in assigned))

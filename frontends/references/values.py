@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from formalera.domains.terms import ONE, ZERO, Term
-from formalera.domains.terms.polynomials import add_up, multiply_out
+from formalera.domains.terms.polynomials import add_up
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, table
 from formalera.frontends.pytorch.aten.views import Lens
 from formalera.frontends.pytorch.steps import shapes
 from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.standins.base.recording import refuse
 from formalera.frontends.standins.sizes import layouts
-from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import holds
-from formalera.frontends.standins.tensors.memory import TORCH_DTYPES, strided
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES, key_of, strided
 
 
 @dataclass(eq=False)
@@ -28,15 +28,15 @@ class SharedMemory:
     """The memory that a tensor and its views share."""
 
     contents: Formula | str  # Or why they are not known.
-    kin: list[SharedMemory] = field(default_factory=list)  # Those that may be the same memory, as the strides decide.
+    aliases: list[SharedMemory] = field(default_factory=list)  # What may be the same memory, by the strides.
     series: Formula | None = None  # In a list: all that a loop appended, along a first dimension.
 
 
-def relate(*cells: SharedMemory) -> None:
+def may_alias(*cells: SharedMemory) -> None:
     """These may be the same memory."""
-    family = list(dict.fromkeys(member for cell in cells for member in (cell, *cell.kin)))
-    for member in family:
-        member.kin = family
+    group = list(dict.fromkeys(member for cell in cells for member in (cell, *cell.aliases)))
+    for member in group:
+        member.aliases = group
 
 
 def _window(lens: Lens, outer: Sequence[Term]) -> Footprint:
@@ -73,22 +73,19 @@ class TensorValue:
         def inward(at: Index) -> Index:
             return reduce(lambda index, lens: lens.inward(index), reversed(self.lenses), at)
 
-        return _window(Lens(own.sizes, inward, None), [multiply_out(whole.sizes[d + 1 :]) for d in range(whole.rank)])
+        return _window(Lens(own.sizes, inward, None), layouts.row_major(whole.sizes))
 
     def write(self, array: Formula) -> None:
         for lens, outer in reversed(list(zip(self.lenses, self._along(), strict=False))):
             array = lens.write(outer, array)
-        for cell in self.cell.kin:
+        for cell in self.cell.aliases:
             cell.contents = "reading a tensor after a write to what may or may not be a view of it is not modelled"
             cell.series = None
         self.cell.contents = array
 
     def viewed(self, lens: Lens) -> TensorValue:
-        return TensorValue(
-            self.cell,
-            (*self.lenses, lens),
-            None if self.strides is None else tuple(_window(lens, self.strides).strides),
-        )
+        strides = None if self.strides is None else tuple(_window(lens, self.strides).strides)
+        return TensorValue(self.cell, (*self.lenses, lens), strides)
 
     def viewed_or_copied(self, lens: Lens, *, packed: bool = False) -> TensorValue:
         """As `reshape` or, if `packed`, as `contiguous`."""
@@ -98,19 +95,17 @@ class TensorValue:
             if strides is None or (packed and not holds(layouts.contiguous(x.sizes, self.strides))):
                 return TensorValue(SharedMemory(lens.read(x)))
             return TensorValue(self.cell, (*self.lenses, lens), tuple(strides))
-        self.cell.kin = self.cell.kin or [self.cell]
-        self.cell.kin.append(SharedMemory(lens.read(self.read()), self.cell.kin))
-        return TensorValue(self.cell.kin[-1])
+        self.cell.aliases = self.cell.aliases or [self.cell]
+        self.cell.aliases.append(SharedMemory(lens.read(self.read()), self.cell.aliases))
+        return TensorValue(self.cell.aliases[-1])
 
 
 class Values:
     def __init__(self) -> None:
-        self._held: dict[
-            int, tuple[TensorValue, torch.UntypedStorage]
-        ] = {}  # The storage keeps its key from being reused.
+        self._held: dict[int, tuple[TensorValue, torch.UntypedStorage]] = {}  # A storage keeps its key from reuse.
 
     def of(self, tensor: torch.Tensor) -> TensorValue:
-        if (key := tensor.untyped_storage()._cdata) in self._held:
+        if (key := key_of(tensor)) in self._held:
             return self._held[key][0]
         with suppress(NoFormula), torch._C._DisableTorchDispatch():
             if not tensor.is_meta:
@@ -121,20 +116,18 @@ class Values:
         return {value.cell: value.cell.contents for value, _ in self._held.values()}
 
     def hold(self, tensor: torch.Tensor, value: TensorValue) -> torch.Tensor:
-        self._held[tensor.untyped_storage()._cdata] = value, tensor.untyped_storage()
+        self._held[key_of(tensor)] = value, tensor.untyped_storage()
         return tensor
 
     def tensor(self, array: Formula, strides: tuple[Term, ...] | None = None) -> torch.Tensor:
-        return self.hold(
-            stand_in(array.sizes, TORCH_DTYPES[array.dtype]), TensorValue(SharedMemory(array), (), strides)
-        )
+        value = TensorValue(SharedMemory(array), (), strides)
+        return self.hold(stand_in(array.sizes, TORCH_DTYPES[array.dtype]), value)
 
 
 def stand_in(sizes: Sequence[Term], dtype: Any) -> torch.Tensor:
     """What torch asks about the sizes as it makes one bears on no value."""
-    guards = GUARDS.get()
-    assert guards is not None
+    guards = active_guards()
     before = dict(guards.conditions), set(guards.pinned)
-    tensor = strided(sizes, [multiply_out([ONE, *sizes[d + 1 :]]) for d in range(len(sizes))], dtype)
+    tensor = strided(sizes, layouts.row_major(sizes), dtype)
     guards.conditions, guards.pinned = before
     return tensor

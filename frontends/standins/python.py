@@ -30,6 +30,7 @@ from formalera.frontends.standins.base.recording import (
     here,
     in_host_code,
     is_users,
+    one_line,
     package_of,
     refuse,
 )
@@ -306,6 +307,6 @@ class Substitutions:
             text = " ".join(part for part in argument[1].args if isinstance(part, str))
             raiser = [frame, *(inner for inner, _ in traceback.walk_tb(argument[2]))][-1].f_globals.get("__name__", "")
             if _ABOUT_A_STAND_IN.search(text) or raiser.startswith(_NEED_A_GPU):
-                reason = f"this is not modelled on the stand-in device ({' '.join(text.split())[:160]})"
+                reason = f"this is not modelled on the stand-in device ({one_line(text, 160)})"
                 self._recording.note("unsupported", reason, here())
         return self._on_event

@@ -9,10 +9,12 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from contextvars import ContextVar
 
+from formalera.domains.core.context import scoped
 from formalera.engine.system.encoding import encoding_hint
+from formalera.engine.system.processes import forked
 from formalera.specs import language
 from formalera.specs.notation.slips import SpecError, spelling
 
@@ -77,14 +79,9 @@ def blaming(name: str, callers: Sequence[tuple[str, int]] = ()) -> Iterator[None
         raise UnknownSpec(f"{file}:{line}: {cause}" if line else f"{name}: {cause}") from None
 
 
-@contextmanager
-def limited(seconds: float | None) -> Iterator[None]:
+def limited(seconds: float | None) -> AbstractContextManager[None]:
     """Inside, a spec file that takes longer to load raises UnknownSpec."""
-    token = _LIMIT.set(seconds if seconds is not None and 0 < seconds < _LONGEST else None)
-    try:
-        yield
-    finally:
-        _LIMIT.reset(token)
+    return scoped(_LIMIT, seconds if seconds is not None and 0 < seconds < _LONGEST else None)
 
 
 def require_an_end(name: str, load: Callable[[], object]) -> None:
@@ -93,11 +90,7 @@ def require_an_end(name: str, load: Callable[[], object]) -> None:
     if file is None or seconds is None:
         return
     reading, writing = os.pipe()
-    if (pid := os.fork()) == 0:
-        try:
-            _try(load, seconds, writing)
-        finally:
-            os._exit(0)  # Never return into the parent's stack, nor run its exit handlers.
+    pid = forked(lambda: _try(load, seconds, writing))
     try:
         os.close(writing)
         with open(reading, errors="replace") as pipe:

@@ -9,20 +9,17 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, const, logic, reals, var, within_box
 from formalera.specs.notation.slips import SpecError, Symbolic, named, refusing
-
-if TYPE_CHECKING:
-    from formalera.specs.notation.arrays import Array
 
 OR, AND, RELATION, SUM, PRODUCT, POWER, ATOM = range(7)  # How tightly a piece of text binds.
 
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    array: Array
+    array: Any  # An Array. Those are built on expressions.
     text: str
     outside: Term  # Where it is evaluated and misses the array. Every variable but a size is existential.
 
@@ -32,6 +29,14 @@ _NO_PYTHON_NUMBER = (
     '`{}` varies, so Python cannot use it as a number. In place of range(N) or a list, use Index("i", N) and '
     "total() or where(); in place of math.exp, math.sqrt and the like, those of formalera.specs.language"
 )
+
+
+def _operator(symbol: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda a, b: _binary(a, symbol, b)
+
+
+def _reflected(symbol: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda b, a: _binary(a, symbol, b)
 
 
 @refusing(
@@ -98,41 +103,13 @@ class Expr(Symbolic):
     def __ne__(self, other: object) -> bool:
         return not _decided(self, "!=", other)
 
-    def __add__(self, other: Operand) -> Expr:
-        return _arithmetic(self, "+", other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return _arithmetic(other, "+", self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return _arithmetic(self, "-", other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return _arithmetic(other, "-", self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return _arithmetic(self, "*", other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return _arithmetic(other, "*", self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return _arithmetic(self, "/", other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return _arithmetic(other, "/", self)
-
-    def __floordiv__(self, other: Operand) -> Expr:
-        return _arithmetic(self, "//", other)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return _arithmetic(self, "%", other)
-
-    def __rfloordiv__(self, other: Operand) -> Expr:
-        return _arithmetic(other, "//", self)
-
-    def __rmod__(self, other: Operand) -> Expr:
-        return _arithmetic(other, "%", self)
+    __add__, __radd__ = _operator("+"), _reflected("+")
+    __sub__, __rsub__ = _operator("-"), _reflected("-")
+    __mul__, __rmul__ = _operator("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _operator("/"), _reflected("/")
+    __floordiv__, __rfloordiv__ = _operator("//"), _reflected("//")
+    __mod__, __rmod__ = _operator("%"), _reflected("%")
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
 
     def __pos__(self) -> Expr:
         return number(self)
@@ -151,18 +128,6 @@ class Expr(Symbolic):
 
     def __abs__(self) -> Expr:
         return combine(reals.absolute(number(self).term), f"|{self}|", ATOM, self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return _compare(self, "<", other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return _compare(self, "<=", other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return _compare(self, ">", other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return _compare(self, ">=", other)
 
     def __and__(self, other: Expr) -> Expr:
         return _infix(condition(self).term & condition(other).term, self, "and", other, AND)
@@ -285,26 +250,24 @@ def _infix(term: Term, a: Expr, symbol: str, b: Expr, binding: int) -> Expr:
 
 
 _Binary = Callable[[Term, Term], Term]
-_ARITHMETIC: dict[str, tuple[int, _Binary, _Binary | None]] = {  # Binding; on integers; on reals.
+_OPERATORS: dict[str, tuple[int, _Binary, _Binary | None]] = {  # Binding; on integers; on reals.
     "+": (SUM, operator.add, reals.add),
     "-": (SUM, operator.sub, reals.subtract),
     "*": (PRODUCT, operator.mul, reals.multiply),
     "/": (PRODUCT, reals.divide, reals.divide),
     "//": (PRODUCT, operator.floordiv, None),
     "%": (PRODUCT, operator.mod, None),
-}
-_RELATIONS: dict[str, tuple[_Binary, _Binary]] = {  # On integers; on reals.
-    "<": (operator.lt, lambda a, b: reals.compare("<", a, b)),
-    "<=": (operator.le, lambda a, b: reals.compare("<=", a, b)),
-    ">": (operator.gt, lambda a, b: reals.compare("<", b, a)),
-    ">=": (operator.ge, lambda a, b: reals.compare("<=", b, a)),
-    "==": (logic.equal, lambda a, b: reals.compare("==", a, b)),
+    "<": (RELATION, operator.lt, lambda a, b: reals.compare("<", a, b)),
+    "<=": (RELATION, operator.le, lambda a, b: reals.compare("<=", a, b)),
+    ">": (RELATION, operator.gt, lambda a, b: reals.compare("<", b, a)),
+    ">=": (RELATION, operator.ge, lambda a, b: reals.compare("<=", b, a)),
+    "==": (RELATION, logic.equal, lambda a, b: reals.compare("==", a, b)),
 }
 
 
-def _arithmetic(left: Operand, symbol: str, right: Operand) -> Expr:
+def _binary(left: Operand, symbol: str, right: Operand) -> Expr:
     a, b = number(left), number(right)
-    binding, on_integers, on_reals = _ARITHMETIC[symbol]
+    binding, on_integers, on_reals = _OPERATORS[symbol]
     build = on_integers if a.term.sort is b.term.sort is Sort.INT else on_reals
     if build is None:
         raise SpecError(f"`{symbol}` needs integers, not `{a}` and `{b}`")
@@ -313,15 +276,8 @@ def _arithmetic(left: Operand, symbol: str, right: Operand) -> Expr:
     return _infix(build(a.term, b.term), a, symbol, b, binding)
 
 
-def _compare(left: Operand, symbol: str, right: Operand) -> Expr:
-    a, b = number(left), number(right)
-    on_integers, on_reals = _RELATIONS[symbol]
-    build = on_integers if a.term.sort is b.term.sort is Sort.INT else on_reals
-    return _infix(build(a.term, b.term), a, symbol, b, RELATION)
-
-
 def equal(a: Operand, b: Operand) -> Expr:
-    return _compare(a, "==", b)
+    return _binary(a, "==", b)
 
 
 def _decided(a: Expr, symbol: str, b: Any) -> bool:

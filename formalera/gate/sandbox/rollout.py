@@ -21,8 +21,7 @@ from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Compute, Halt, Plan, Trace
 from formalera.engine.ir.signature import Signature
 from formalera.frontends.host.histories import GOES_ON
-from formalera.frontends.host.tracing import origin_of
-from formalera.frontends.standins.base.recording import Halted
+from formalera.frontends.standins.base.recording import Halted, origin_of
 from formalera.frontends.standins.environment.device import stand_in_device
 from formalera.gate.messages import FILE, MODULE, Refused, RolloutTask
 from formalera.gate.sandbox import tasks

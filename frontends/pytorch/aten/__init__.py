@@ -1,26 +1,7 @@
 """What ATen's operators compute, in index notation. It serves references and the torch operations of wrappers."""
 
-from formalera.frontends.pytorch.aten import (
-    contractions,
-    layers,
-    lookups,
-    movement,
-    pointwise,
-    reductions,
-    views,
-    windows,
-)
+# Importing these, with what they import, fills the table.
+from formalera.frontends.pytorch.aten import contractions, layers, lookups, movement, views, windows  # noqa: F401
 from formalera.frontends.pytorch.aten.table import RULES, name_of
 
-__all__ = [
-    "RULES",
-    "contractions",
-    "layers",
-    "lookups",
-    "movement",
-    "name_of",
-    "pointwise",
-    "reductions",
-    "views",
-    "windows",
-]
+__all__ = ["RULES", "name_of"]

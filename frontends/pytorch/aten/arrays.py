@@ -67,6 +67,10 @@ def running_over(sizes: Sequence[Term]) -> tuple[list[Term], list[Term], Term]:
     return index, [i for i in index if i is not ZERO], within_box(index, sizes)
 
 
+def _operator(operation: Callable[[Term, Term], Term], reflected: bool = False) -> Callable[[Any, Operand], Formula]:
+    return lambda a, b: elementwise(operation, floating(a, b), *((b, a) if reflected else (a, b)))
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Formula:
     """The operators are for floats. They round nothing, and give the working dtype."""
@@ -95,24 +99,19 @@ class Formula:
         return sorted({self.axis(d) for d in named}) if self.rank else []
 
     def to(self, dtype: DType | None) -> Formula:
-        return (
-            self if dtype in (None, self.dtype) else Formula(self.sizes, dtype, cast(self.element, self.dtype, dtype))
-        )
+        dtype = dtype or self.dtype
+        return self if dtype == self.dtype else Formula(self.sizes, dtype, cast(self.element, self.dtype, dtype))
 
     def spread(self, sizes: Sequence[Term]) -> Formula:
         """Broadcast to `sizes`."""
         if self.sizes == tuple(sizes):
             return self
         skipped = len(sizes) - self.rank
-        kept = [
-            own is not ONE and holds(equal(own, full)) for own, full in zip(self.sizes, sizes[skipped:], strict=False)
-        ]
+        kept = [n is not ONE and holds(equal(n, full)) for n, full in zip(self.sizes, sizes[skipped:], strict=False)]
         if skipped < 0 or not all(same or holds(equal(own, 1)) for same, own in zip(kept, self.sizes, strict=True)):
             raise RuntimeError(f"the shape {shape_text(self.sizes)} does not broadcast to {shape_text(sizes)}")
         return tabulate(
-            sizes,
-            self.dtype,
-            lambda at: self[[i if same else ZERO for i, same in zip(at[skipped:], kept, strict=True)]],
+            sizes, self.dtype, lambda at: self[[i if kept[d] else ZERO for d, i in enumerate(at[skipped:])]]
         )
 
     def map(self, function: Callable[[Term], Term] | str) -> Formula:
@@ -135,34 +134,16 @@ class Formula:
     def mean(self, dims: Sequence[int], keep: bool = True) -> Formula:
         return self.sum(dims, keep) / exactly(multiply_out(self.sizes[d] for d in dims))
 
-    def _with(self, operation: Callable[[Term, Term], Term], a: Operand, b: Operand) -> Formula:
-        return elementwise(operation, floating(a, b), a, b)
-
-    def __add__(self, other: Operand) -> Formula:
-        return self._with(reals.add, self, other)
-
-    def __sub__(self, other: Operand) -> Formula:
-        return self._with(reals.subtract, self, other)
-
-    def __rsub__(self, other: Operand) -> Formula:
-        return self._with(reals.subtract, other, self)
-
-    def __mul__(self, other: Operand) -> Formula:
-        return self._with(reals.multiply, self, other)
-
-    def __truediv__(self, other: Operand) -> Formula:
-        return self._with(reals.divide, self, other)
-
-    def __rtruediv__(self, other: Operand) -> Formula:
-        return self._with(reals.divide, other, self)
-
     def __neg__(self) -> Formula:
         return self.map(reals.negative)
 
     def __pow__(self, exponent: Number) -> Formula:
         return self.map(lambda x: reals.power(x, exponent))
 
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _operator(reals.add)
+    __mul__ = __rmul__ = _operator(reals.multiply)
+    __sub__, __rsub__ = _operator(reals.subtract), _operator(reals.subtract, reflected=True)
+    __truediv__, __rtruediv__ = _operator(reals.divide), _operator(reals.divide, reflected=True)
 
 
 def shape_text(sizes: Sequence[Term]) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -224,21 +225,19 @@ def _logistic(x: Formula, target: Formula, weight: Optional, pos_weight: Optiona
     return _reduced(_affine(x.map("exp").map("log1p") - x * target, weight, None), reduction, x)
 
 
+def _first_result(function: Callable[..., tuple[Formula, ...]]) -> Callable[..., Formula]:
+    return wraps(function)(lambda x, **named: function(x, **named)[0])
+
+
 rules(
     {
-        "layer_norm": lambda x, normalized_shape, weight, bias, eps: _layer_norm(
-            x, normalized_shape, weight, bias, eps
-        )[0],
+        "layer_norm": _first_result(_layer_norm),
         "group_norm": lambda x, num_groups, weight, bias, eps: _grouped(x, term_of(num_groups), weight, bias, eps)[0],
         "native_group_norm": lambda x, weight, bias, N, C, HxW, group, eps: _grouped(
             x, term_of(group), weight, bias, eps
         ),
-        "batch_norm": lambda x, weight, bias, running_mean, running_var, training, momentum, eps: _batch_norm(
-            x, weight, bias, running_mean, running_var, training, momentum, eps
-        )[0],
-        "nll_loss nll_loss_nd": lambda x, target, weight, reduction, ignore_index: _likelihood(
-            x, target, weight, reduction, ignore_index
-        )[0],
+        "batch_norm": _first_result(_batch_norm),
+        "nll_loss nll_loss_nd": _first_result(_likelihood),
         "mse_loss": lambda x, target, reduction: _reduced((x - target) ** 2, reduction, x),
         "l1_loss": lambda x, target, reduction: _reduced((x - target).map(reals.absolute), reduction, x),
         "smooth_l1_loss": lambda x, target, reduction, beta: _reduced(_huber(x, target, beta, beta), reduction, x),

@@ -62,20 +62,20 @@ def _advanced(x: Formula, indices: Sequence[Formula | None]) -> tuple[list[Term]
     given = {d: index for d, index in enumerate(indices) if index is not None}
     if not all(index.dtype.is_integer and index.dtype.limits[0] < 0 for index in given.values()):
         raise NoFormula("with a mask, whose result has a size that depends on data,")
-    axes, arrays = list(given), aligned(*given.values())
+    axes, spread = list(given), aligned(*given.values())
     others = [d for d in range(x.rank) if d not in given]
     start = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    end = start + arrays[0].rank
+    end = start + spread[0].rank
 
     def inward(at: Index) -> Index:
         found = dict(zip(others, (*at[:start], *at[end:]), strict=True))
-        for d, array in zip(axes, arrays, strict=True):
+        for d, array in zip(axes, spread, strict=True):
             i = array[at[start:end]]
             found[d] = select(i < 0, i + x.sizes[d], i)
         return [found[d] for d in range(x.rank)]
 
     sizes = [x.sizes[d] for d in others]
-    return [*sizes[:start], *arrays[0].sizes, *sizes[start:]], inward, axes
+    return [*sizes[:start], *spread[0].sizes, *sizes[start:]], inward, axes
 
 
 @rule("index", "_unsafe_index")

@@ -158,14 +158,10 @@ def _diagonal_matrix(x: Formula) -> Formula:
     return tabulate([*x.sizes, x.sizes[-1]], x.dtype, lambda at: select(equal(at[-2], at[-1]), x[at[:-1]], blank))
 
 
-def _embedded(lens: Callable[..., views.Lens]) -> Callable[..., Formula]:
+def _embedded(lens: Callable[..., views.Lens], gradient: Formula, sizes: Sequence[Any], *view: Any) -> Formula:
     """The gradient of a view: zero, except where the view lies."""
-
-    def embed(gradient: Formula, sizes: Sequence[Any], *view: Any) -> Formula:
-        zeros = full(sizes, 0, gradient.dtype)
-        return lens(zeros, *view).write(zeros, gradient)
-
-    return embed
+    zeros = full(sizes, 0, gradient.dtype)
+    return lens(zeros, *view).write(zeros, gradient)
 
 
 rules(
@@ -194,10 +190,10 @@ rules(
         "tril": lambda x, diagonal: _triangle(x, diagonal, lower=True),
         "triu": lambda x, diagonal: _triangle(x, diagonal, lower=False),
         "diag_embed": _diagonal_matrix,
-        "slice_backward": lambda g, input_sizes, dim, start, end, step: _embedded(views.sliced)(
-            g, input_sizes, dim, start, end, step
+        "slice_backward": lambda g, input_sizes, dim, start, end, step: _embedded(
+            views.sliced, g, input_sizes, dim, start, end, step
         ),
-        "select_backward": lambda g, input_sizes, dim, index: _embedded(views.selected)(g, input_sizes, dim, index),
+        "select_backward": lambda g, input_sizes, dim, index: _embedded(views.selected, g, input_sizes, dim, index),
     },
     arithmetic=False,
 )

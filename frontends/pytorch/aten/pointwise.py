@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from fractions import Fraction
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, DType
@@ -53,10 +53,6 @@ def _floored(a: Term, b: Term) -> Term:
 
 def _toward_zero(x: Term) -> Term:
     return select(reals.compare("<", x, ZERO), reals.FUNCTIONS["ceil"](x), reals.FUNCTIONS["floor"](x))
-
-
-def _bits(name: str) -> Function:
-    return lambda a, b: integers.bitwise(name, a, b)
 
 
 def _differ(a: Term, b: Term) -> Term:
@@ -185,9 +181,9 @@ rules(
         "logical_or": _logical(operator.or_),
         "logical_xor": _logical(_differ),
         "bitwise_not": lambda x: _by_kind(None, lambda a: -1 - a, operator.invert)(x),
-        "bitwise_and __and__": _binary(_by_kind(None, _bits("and"), operator.and_)),
-        "bitwise_or __or__": _binary(_by_kind(None, _bits("or"), operator.or_)),
-        "bitwise_xor __xor__": _binary(_by_kind(None, _bits("xor"), _differ)),
+        "bitwise_and __and__": _binary(_by_kind(None, partial(integers.bitwise, "and"), operator.and_)),
+        "bitwise_or __or__": _binary(_by_kind(None, partial(integers.bitwise, "or"), operator.or_)),
+        "bitwise_xor __xor__": _binary(_by_kind(None, partial(integers.bitwise, "xor"), _differ)),
         "where": lambda condition, self, other: where(condition, self, other),
         "masked_fill": lambda x, mask, value: where(mask, value, x, x.dtype),
         "relu": lambda x: maximum(x, 0),
@@ -233,10 +229,6 @@ def _prelu(x: Formula, weight: Formula) -> Formula:
     return _leaky(x, reshaped(weight, channels))
 
 
-def _named(name: str) -> Callable[[Formula], Formula]:
-    return lambda x: x.map(name)
-
-
 def rounding_once(function: Callable[..., Formula]) -> Callable[..., Formula]:
     """For a function of floats, which rounds to its operands' dtype at the end."""
 
@@ -248,9 +240,9 @@ def rounding_once(function: Callable[..., Formula]) -> Callable[..., Formula]:
     return rounded
 
 
+_ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
 _ON_FLOATS: dict[str, Callable[..., Formula]] = {
-    **{name: _named(name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt")},
-    **{name: _named(name) for name in ("tanh", "erf", "sin", "cos")},
+    **{name: partial(Formula.map, function=name) for name in _ELEMENTARY},
     "log10": lambda x: x.map("log") / exactly(reals.log(const(10))),
     "erfc": lambda x: 1 - x.map("erf"),
     "tan": lambda x: x.map("sin") / x.map("cos"),

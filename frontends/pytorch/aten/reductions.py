@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, F32, I64, U8, DType
@@ -42,18 +43,12 @@ def _accumulated(x: Formula, dtype: DType | None, operation: Callable[[Formula],
     return result if dtype.is_float else Formula(result.sizes, dtype, integers.wrap(result.element, dtype.limits))
 
 
-def _folding(fold: Fold) -> Callable[..., Formula]:
-    def reduction(x: Formula, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Formula:
-        return _accumulated(x, dtype, lambda y: y.fold(fold, y.axes(dim), keepdim))
-
-    return reduction
+def _folding(fold: Fold, x: Formula, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Formula:
+    return _accumulated(x, dtype, lambda y: y.fold(fold, y.axes(dim), keepdim))
 
 
-def _scanning(fold: Fold) -> Callable[..., Formula]:
-    def scan(x: Formula, dim: int, dtype: DType | None = None) -> Formula:
-        return _accumulated(x, dtype, lambda y: _prefixes(y, fold, dim))
-
-    return scan
+def _scanning(fold: Fold, x: Formula, dim: int, dtype: DType | None = None) -> Formula:
+    return _accumulated(x, dtype, lambda y: _prefixes(y, fold, dim))
 
 
 def _prefixes(x: Formula, fold: Fold, dim: int) -> Formula:
@@ -130,27 +125,17 @@ def _mean(x: Formula, dim: Dims = None, keepdim: bool = False, dtype: DType | No
     return x.to(dtype).mean(x.axes(dim), keepdim).to(dtype or x.dtype)
 
 
-def _moments(
-    x: Formula, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
-) -> tuple[Formula, Formula]:
-    """The variance and the mean."""
+def _spread(
+    name: str, x: Formula, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """`name` is var, std, var_mean or std_mean."""
     dims, lost = x.axes(dim), int(unbiased) if correction is None else correction
     if lost != int(lost):
         raise NoFormula("with a fractional correction")
     count = multiply_out(x.sizes[d] for d in dims) - int(lost)
-    squares = ((x - x.mean(dims)) ** 2).sum(dims, keepdim)
-    return squares / exactly(integers.maximum(count, 0) if lost else count), x.mean(dims, keepdim)
-
-
-def _spread(*, root: bool, with_mean: bool) -> Callable[..., Any]:
-    def spread(
-        x: Formula, dim: Dims = None, unbiased: bool = True, correction: Any = None, keepdim: bool = False
-    ) -> Any:
-        variance, mean = _moments(x, dim, unbiased, correction, keepdim)
-        result = (variance.map("sqrt") if root else variance).to(x.dtype)
-        return (result, mean.to(x.dtype)) if with_mean else result
-
-    return spread
+    variance = ((x - x.mean(dims)) ** 2).sum(dims, keepdim) / exactly(integers.maximum(count, 0) if lost else count)
+    result = (variance.map("sqrt") if name.startswith("std") else variance).to(x.dtype)
+    return (result, x.mean(dims, keepdim).to(x.dtype)) if name.endswith("_mean") else result
 
 
 @rule("linalg_vector_norm")
@@ -190,34 +175,28 @@ def _safe_softmax(x: Formula, dim: int) -> Formula:
     return where(some(pointwise.greater(x, -float("inf")), dim, True), softmax(x, dim), 0)
 
 
-def _normalising(function: Callable[[Formula, int], Formula]) -> Callable[..., Formula]:
-    def normalise(x: Formula, dim: int, dtype: DType | None = None, half_to_float: bool = False) -> Formula:
-        x = x.to(F32 if half_to_float else dtype)
-        return function(x, dim).to(x.dtype)
-
-    return normalise
+def _normalising(function: Any, x: Formula, dim: int, dtype: DType | None = None, half_to_float: bool = False) -> Any:
+    x = x.to(F32 if half_to_float else dtype)
+    return function(x, dim).to(x.dtype)
 
 
 rules(
     {
-        "sum": _folding(reals.total),
-        "prod": _folding(_product),
-        "cumsum": _scanning(reals.total),
-        "cumprod": _scanning(_product),
+        "sum": partial(_folding, reals.total),
+        "prod": partial(_folding, _product),
+        "cumsum": partial(_scanning, reals.total),
+        "cumprod": partial(_scanning, _product),
         "logcumsumexp": lambda x, dim: _prefixes(x.map("exp"), reals.total, dim).map("log").to(x.dtype),
         **_extremes("max", reals.max_over, pointwise.maximum),
         **_extremes("min", reals.min_over, pointwise.minimum),
         "any": some,
         "all": lambda x, dim=None, keepdim=False: pointwise.negation(some(pointwise.negation(x), dim, keepdim)),
-        "var": _spread(root=False, with_mean=False),
-        "std": _spread(root=True, with_mean=False),
-        "var_mean": _spread(root=False, with_mean=True),
-        "std_mean": _spread(root=True, with_mean=True),
+        **{name: partial(_spread, name) for name in ("var", "std", "var_mean", "std_mean")},
         "norm": lambda x, p=2, dim=None, keepdim=False, dtype=None: norm(x, 2 if p is None else p, dim, keepdim, dtype),
         "frobenius_norm": lambda x, dim, keepdim: norm(x, 2, dim, keepdim),
         "logsumexp": lambda x, dim, keepdim: log_sum_exp(x, x.axes(dim), keepdim).to(floating(x)),
-        "softmax _softmax": _normalising(softmax),
-        "_safe_softmax": _normalising(_safe_softmax),
-        "log_softmax _log_softmax": _normalising(log_softmax),
+        "softmax _softmax": partial(_normalising, softmax),
+        "_safe_softmax": partial(_normalising, _safe_softmax),
+        "log_softmax _log_softmax": partial(_normalising, log_softmax),
     }
 )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import torch
 
 from formalera.frontends.pytorch.aten.arrays import NoFormula
 
@@ -21,6 +23,7 @@ class AtenRule:
     """Takes the schema's first argument by position, and the others by name."""
 
     function: Callable[..., Any]
+    signature: inspect.Signature
     names: frozenset[str]
     arithmetic: bool  # Anything but a view, a copy, a cast or a fill.
 
@@ -34,25 +37,21 @@ class AtenRule:
             elif parameter.name not in _WITHOUT_EFFECT and value is not None and value != parameter.default_value:
                 raise NoFormula(f"with `{parameter.name}`")
         try:
-            _signature(self.function).bind(None, **named)
+            self.signature.bind(None, **named)
         except TypeError:
             raise NoFormula("in this form") from None
         return self.function(given[first.name], **named)
 
 
 RULES: dict[str, AtenRule] = {}  # By the operator's name, without the underscore of its in-place form.
-_SIGNATURES: dict[Any, inspect.Signature] = {}
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    return _SIGNATURES.get(function) or _SIGNATURES.setdefault(function, inspect.signature(function))
 
 
 def rule(*names: str, arithmetic: bool = True) -> Callable[[F], F]:
     def register(function: F) -> F:
+        signature = inspect.signature(function)
         for name in names:
             assert name not in RULES, name
-            RULES[name] = AtenRule(function, frozenset(list(_signature(function).parameters)[1:]), arithmetic)
+            RULES[name] = AtenRule(function, signature, frozenset(list(signature.parameters)[1:]), arithmetic)
         return function
 
     return register
@@ -70,3 +69,24 @@ def name_of(func: Any) -> str:
     if name.startswith("__"):
         return f"__{name[3:]}" if func._schema.is_mutable else name
     return name.removesuffix("_")
+
+
+# The names that `--allow-torch` takes, each with the operators that its functions reach a device as.
+FAMILIES = {
+    "conv": "convolution convolution_backward",
+    "matmul": "mm bmm mv dot addmm addmv baddbmm",
+    "norm": "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit "
+    "_native_batch_norm_legit_no_training",
+    "pool": " ".join(f"max_pool{n}d_with_indices avg_pool{n}d _adaptive_avg_pool{n}d" for n in (2, 3)),
+    "softmax": "_softmax _log_softmax _safe_softmax",
+    "reduce": "sum mean prod max min amax amin argmax argmin var std linalg_vector_norm logsumexp",
+}
+
+
+def operators_named(names: Iterable[str]) -> frozenset[str]:
+    """As steps are named. Raises KeyError, with a message, for what is neither a family nor an ATen operator."""
+    operators = [operator for name in names for operator in FAMILIES.get(name, name.removeprefix("aten.")).split()]
+    for name in operators:
+        if not isinstance(getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket):
+            raise KeyError(f"{name!r} is neither an ATen operator nor one of {', '.join(FAMILIES)}")
+    return frozenset(f"aten.{name}{suffix}" for name in operators for suffix in ("", "_"))

@@ -16,7 +16,7 @@ from formalera.frontends.standins.sizes.symbolic import holds, term_of
 
 
 @dataclass(frozen=True, slots=True)
-class _Axis:
+class _Window:
     """Tap k of window o lies over the element o * stride - padding + k * dilation."""
 
     taps: Term
@@ -42,18 +42,12 @@ def _each(values: Any, rank: int) -> list[Term]:
     return terms * rank if len(terms) == 1 else terms
 
 
-def _axes(rank: int, *options: Any) -> list[_Axis]:
-    return [_Axis(*parts) for parts in zip(*(_each(option, rank) for option in options), strict=True)]
+def _axes(rank: int, *options: Any) -> list[_Window]:
+    return [_Window(*parts) for parts in zip(*(_each(option, rank) for option in options), strict=True)]
 
 
 def _convolve(
-    x: Formula,
-    weight: Formula,
-    bias: Formula | None,
-    axes: Sequence[_Axis],
-    groups: Term,
-    sizes: Sequence[Term],
-    back: bool,
+    x: Formula, weight: Formula, bias: Formula | None, axes: list[_Window], groups: Term, sizes: Index, back: bool
 ) -> Formula:
     """`back` transposes it: then `x` has an element for each window, and the result is what they lie over."""
     if not x.dtype.is_float:
@@ -77,15 +71,14 @@ def _convolve(
             source = [axis.under(i, k) for axis, i, k in zip(axes, places, taps, strict=True)]
             inside = _inside(axes, source, sizes, lengths)
         tap = weight[[group * inputs + c, member, *taps] if back else [o, c, *taps]]
-        total = reals.total(
-            variables, box & inside, reals.multiply(x[[*at[: -rank - 1], group * inputs + c, *source]], tap)
-        )
+        body = reals.multiply(x[[*at[: -rank - 1], group * inputs + c, *source]], tap)
+        total = reals.total(variables, box & inside, body)
         return total if bias is None else reals.add(total, bias[[o]])
 
     return tabulate([*batch, channels, *sizes], working(x.dtype), element).to(x.dtype)
 
 
-def _inside(axes: Sequence[_Axis], source: Index, windows: Sequence[Term], lengths: Sequence[Term]) -> Term:
+def _inside(axes: Sequence[_Window], source: Index, windows: Sequence[Term], lengths: Sequence[Term]) -> Term:
     """That a tap lies over the input, in the dimensions where it may not."""
     return all_of(
         TRUE if axis.padding is ZERO and count is axis.windows(size) else (i >= 0) & (i < size)
@@ -116,20 +109,6 @@ def _convolution(
     else:
         sizes = [n if same else axis.windows(n) for axis, n in zip(axes, lengths, strict=True)]
     return _convolve(x, weight, bias, axes, term_of(groups), sizes, transposed)
-
-
-@rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def _transposed(
-    x: Formula,
-    weight: Formula,
-    bias: Formula | None,
-    stride: Any,
-    padding: Any,
-    output_padding: Any,
-    groups: Any,
-    dilation: Any,
-) -> Formula:
-    return _convolution(x, weight, bias, stride, padding, dilation, groups, True, output_padding)
 
 
 @rule("convolution_backward")
@@ -164,7 +143,11 @@ def _convolution_gradients(
 
 
 def _pool(
-    x: Formula, axes: Sequence[_Axis], ceiling: bool, dtype: Any, fold: Callable[[Index, list[Term], Term, Term], Term]
+    x: Formula,
+    axes: Sequence[_Window],
+    ceiling: bool,
+    dtype: Any,
+    fold: Callable[[Index, list[Term], Term, Term], Term],
 ) -> Formula:
     rank = len(axes)
     lengths = x.sizes[-rank:]
@@ -180,15 +163,11 @@ def _pool(
     return tabulate([*x.sizes[:-rank], *sizes], dtype, element).to(x.dtype)
 
 
-def _greatest(variables: Sequence[Term], where: Term, body: Term) -> Term:
-    return reals.max_over(variables, where, body) if variables else body
-
-
 def _max_pool(
     rank: int, x: Formula, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Formula:
     axes = _axes(rank, kernel_size, stride or kernel_size, padding, dilation)
-    return _pool(x, axes, ceil_mode, x.dtype, lambda _, *parts: _greatest(*parts))
+    return _pool(x, axes, ceil_mode, x.dtype, lambda _, js, where, x: reals.max_over(js, where, x) if js else x)
 
 
 def _max_pool_with_indices(
@@ -221,7 +200,7 @@ def _average_pool(
 ) -> Formula:
     axes = _axes(rank, kernel_size, stride or kernel_size, padding, 1)
 
-    def counted(axis: _Axis, window: Term, size: Term) -> Term:
+    def counted(axis: _Window, window: Term, size: Term) -> Term:
         if not ceil_mode and (count_include_pad or axis.padding is ZERO):
             return axis.taps
         margin, start = axis.padding if count_include_pad else ZERO, axis.under(window, ZERO)
@@ -251,5 +230,6 @@ def _adaptive_average(rank: int, x: Formula, output_size: Any) -> Formula:
 for _rank in (1, 2, 3):
     rule(f"max_pool{_rank}d")(partial(_max_pool, _rank))
     rule(f"max_pool{_rank}d_with_indices")(partial(_max_pool_with_indices, _rank))
+    rule(f"conv_transpose{_rank}d")(partial(_convolution, transposed=True))
     rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     rule(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average, _rank))

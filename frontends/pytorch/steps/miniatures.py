@@ -12,10 +12,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.frontends.pytorch.aten import name_of
-from formalera.frontends.pytorch.steps.schemas import arguments_of
+from formalera.frontends.pytorch.steps.dispatch import DispatchMode, arguments_of, is_composite
+from formalera.frontends.standins.base.recording import one_line
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.frontends.standins.tensors.memory import tensors_in
 
@@ -68,7 +68,7 @@ class _Raised(Exception):
     """Carries a Complaint."""
 
 
-class _Tensor(NamedTuple):
+class _Miniature(NamedTuple):
     dtype: torch.dtype
     rank: int
 
@@ -76,7 +76,7 @@ class _Tensor(NamedTuple):
 def _reduced(name: str, value: Any, rank: int) -> Any:
     """An argument as a key: all that is kept of it. Its type counts, since 1 == 1.0 == True."""
     if isinstance(value, torch.Tensor):
-        return _Tensor, _Tensor(value.dtype, value.dim())
+        return _Miniature, _Miniature(value.dtype, value.dim())
     if isinstance(value, list | tuple):
         return list, tuple(_reduced(name, part, rank) for part in value)
     if isinstance(value, SYMBOLIC):
@@ -90,7 +90,7 @@ def _reduced(name: str, value: Any, rank: int) -> Any:
 
 
 def _revived(kind: type, value: Any) -> Any:
-    if kind is _Tensor:
+    if kind is _Miniature:
         return torch.ones([_SIZE] * value.rank).to(value.dtype)
     return [_revived(*part) for part in value] if kind is list else value
 
@@ -102,14 +102,10 @@ def _is_usual(name: str, func: Any, given: Mapping[str, Any]) -> bool:
     return len(dtypes) == 1 and dtypes.pop() in _USUAL and not is_picky
 
 
-class _AsOnGpu(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
-
+class _AsOnGpu(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        if is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
         name, given = name_of(func), arguments_of(func, args, kwargs)
@@ -125,7 +121,7 @@ class _AsOnGpu(TorchDispatchMode):  # type: ignore[no-untyped-call]
         try:
             return func(*args, **kwargs)
         except Exception as error:
-            raise _Raised(_on_gpu(name, given, dtypes, " ".join(str(error).split()))) from None
+            raise _Raised(_on_gpu(name, given, dtypes, one_line(error, None))) from None
 
 
 def _on_gpu(name: str, given: Mapping[str, Any], dtypes: list[torch.dtype], text: str) -> Complaint | None:
@@ -150,12 +146,12 @@ def _complaint(func: Any, arguments: tuple[tuple[str, Any], ...]) -> Complaint |
     positional = [given.pop(p.name) for p in func._schema.arguments if not p.kwarg_only and p.name in given]
     try:
         with warnings.catch_warnings(action="ignore"):
-            _AsOnGpu().__torch_dispatch__(func, (), positional, given)  # type: ignore[no-untyped-call]
+            _AsOnGpu().__torch_dispatch__(func, (), positional, given)
     except _Raised as raised:
         found: Complaint | None = raised.args[0]
         return found
     except Exception as error:  # A composite operator's own check.
-        return _on_gpu(name_of(func), given, [], " ".join(str(error).split()))
+        return _on_gpu(name_of(func), given, [], one_line(error, None))
     finally:
         if state is not None:
             torch.set_rng_state(state)

@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from formalera.engine.ir.plan import Compute, Halt
-from formalera.frontends.pytorch.steps import formulas, legality, shapes
+from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes
 from formalera.frontends.pytorch.steps.legality import Footprint
-from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
 from formalera.frontends.standins.base.questions import is_users_question
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
 from formalera.frontends.standins.environment import autograd
@@ -25,12 +23,12 @@ from formalera.frontends.standins.environment.device import check_device
 from formalera.frontends.standins.environment.settings import gpu_index, is_callers_autocast
 from formalera.frontends.standins.python import real_type
 from formalera.frontends.standins.sizes.symbolic import pinned
-from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
+from formalera.frontends.standins.tensors.memory import FOREIGN, DeviceMemory, key_of, tensors_in
 from formalera.frontends.standins.tensors.placement import INQUIRY, QUESTIONS
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
 
 _META = torch.device("meta")
-ANSWERS: dict[str, Callable[[], Any]] = {
+ON_CUDA: dict[str, Callable[[], Any]] = {
     "device": lambda: torch.device("cuda", gpu_index()),
     "get_device": gpu_index,
     "is_cuda": lambda: True,
@@ -57,8 +55,7 @@ def _placed(device: Any) -> Any:
     """The device that stands for the one that host code names."""
     if device is None:
         return None
-    kind = "cuda" if isinstance(device, int) else torch.device(device).type
-    if kind == "cuda":
+    if (kind := dispatch.kind_of(device)) == "cuda":
         check_device(device)
     elif kind != "cpu":
         refuse(f"the device `{device}` is not modelled")
@@ -75,11 +72,11 @@ def _at_example(value: Any) -> Any:
 
 
 def attributes_of(weight: torch.Tensor) -> dict[str, Any]:
-    flags = {"_is_param": True, "_poses_as_trained": weight.requires_grad}
+    flags = {"_is_param": True, "_seems_trained": weight.requires_grad}
     return {**vars(weight), **(flags if isinstance(weight, torch.nn.Parameter) else {})}
 
 
-def pose(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     """Host code gets a parameter's answers from `type` and `requires_grad`, though autograd records nothing."""
     vars(tensor).update(attributes)
     if attributes.get("_is_param"):
@@ -101,22 +98,21 @@ class AsCuda(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if not self._recording.in_host_code:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        name = dispatch.function_name(func)
         if isinstance(func, OpOverload | OpOverloadPacket) and (body := python_body(func, args, kwargs)):
             with self:
                 return body(*args, **kwargs)
         is_asked = name in autograd.QUESTIONS and is_users_question(sys._getframe(1), name)
         with self._recording.running(host_code=False):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-                if name in ANSWERS:
-                    return ANSWERS[name]()
-                if name == "requires_grad" and any(hasattr(t, "_poses_as_trained") for t in (args[0], args[0]._base)):
-                    own = vars(args[0]).get("_poses_as_trained")
+                if name in ON_CUDA:
+                    return ON_CUDA[name]()
+                if name == "requires_grad" and any(hasattr(t, "_seems_trained") for t in (args[0], args[0]._base)):
+                    own = vars(args[0]).get("_seems_trained")
                     return refuse("`requires_grad` of a view of a parameter is not modelled") if own is None else own
                 flag = _flag_given(func, name, args, kwargs)
-                if flag is not None and "_poses_as_trained" in vars(args[0]):
-                    vars(args[0])["_poses_as_trained"] = flag
+                if flag is not None and "_seems_trained" in vars(args[0]):
+                    vars(args[0])["_seems_trained"] = flag
                     return None if name == "__set__" else args[0]
                 if is_asked:
                     return autograd.answer(name, args[0], lambda: func(*args, **kwargs), self._recording)
@@ -136,11 +132,8 @@ class AsCuda(TorchFunctionMode):
             steps = len(self._recording.steps)
             result = self._call(name, *on_stand_in(name, func, args, kwargs))
             # The caller's own autocast changes the reference too.
-            if (
-                torch.is_autocast_enabled("cuda")
-                and not is_callers_autocast()
-                and any(isinstance(step, Compute) and step.arithmetic for step in self._recording.steps[steps:])
-            ):
+            is_own = torch.is_autocast_enabled("cuda") and not is_callers_autocast()
+            if is_own and any(isinstance(step, Compute) and step.arithmetic for step in self._recording.steps[steps:]):
                 refuse("torch arithmetic under autocast is not modelled")
             return result
 
@@ -205,26 +198,22 @@ def python_body(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., A
     return lambda *a, **k: func.redispatch(on_gpu, *a, **k)
 
 
-class Writes(TorchDispatchMode):
+class Writes(dispatch.DispatchMode):
     def __init__(self, recording: Recording, memory: DeviceMemory) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._recording, self._memory = recording, memory
         self._on_host: dict[int, torch.UntypedStorage] = {}  # CPU tensors that this call made.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise torch imports its compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
-            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            if dispatch.is_composite(func):
                 with self:  # Inference mode hands these over whole.
                     return func.decompose(*args, **kwargs)
             name, operands = func.overloadpacket.__name__, [*tensors_in((args, kwargs))]
             for tensor in operands:
-                if not tensor.is_meta and name != "lift_fresh" and tensor.untyped_storage()._cdata not in self._on_host:
-                    refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
+                if not tensor.is_meta and name != "lift_fresh" and key_of(tensor) not in self._on_host:
+                    refuse(FOREIGN)
             if kwargs.get("device") == _META or any(tensor.is_meta for tensor in operands):
                 if name not in _TAKES_HOST_OPERANDS and any(t.dim() and not t.is_meta for t in operands):
                     refuse(f"{func} on tensors of two devices is not modelled")
@@ -237,7 +226,7 @@ class Writes(TorchDispatchMode):
                 refuse("random numbers on the host are not modelled")
             result = func(*tree_map(pinned, args), **tree_map(pinned, kwargs))
             if name not in ALLOCATES:  # Whatever those hold is no constant.
-                self._on_host.update((t.untyped_storage()._cdata, t.untyped_storage()) for t in tensors_in(result))
+                self._on_host.update((key_of(t), t.untyped_storage()) for t in tensors_in(result))
             return result
 
     def _on_device(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -246,16 +235,15 @@ class Writes(TorchDispatchMode):
         if func.is_view or torch.Tag.inplace_view in func.tags:
             result = shapes.run(func, args, kwargs)
             if not all(map(self._memory.owns, tensors_in(result))):
-                refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
+                refuse(FOREIGN)
             return result
         if name == "_to_copy" and kwargs.get("device") not in (None, _META):
             refuse("a copy from the device to the host is not modelled")
-        parameters = func._schema.arguments
-        given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
-        written = written_by(func, given)
+        given = dispatch.passed_to(func, args, kwargs)
+        written = dispatch.written_by(func, given)
         before = [self._memory.view(tensor) for tensor in written]
         if name not in ALLOCATES:
-            legality.check_call(func, arguments_of(func, args, kwargs))
+            legality.check_call(func, dispatch.arguments_of(func, args, kwargs))
         for target in before if legality.minds_overlap(func) else ():
             views = (self._memory.view(tensor) for tensor in tensors_in(given) if tensor.is_meta)
             sources = [Footprint(v.offset, v.sizes, v.strides) for v in views if v.buffer == target.buffer]

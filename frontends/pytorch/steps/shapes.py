@@ -20,29 +20,21 @@ from formalera.frontends.pytorch.aten.arrays import broadcast
 from formalera.frontends.standins.sizes import layouts
 from formalera.frontends.standins.sizes.guards import undone_on_error
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, node_of, number_for, term_of
-from formalera.frontends.standins.tensors.memory import strided, tensors_in
+from formalera.frontends.standins.tensors.memory import layout_of, strided, tensors_in
 
 aten = torch.ops.aten
 
 
-def _layout(tensor: torch.Tensor) -> tuple[list[Term], list[Term]]:
-    return [*map(term_of, tensor.shape)], [*map(term_of, tensor.stride())]
-
-
-def _row_major(sizes: Sequence[Term]) -> list[Term]:
-    return [multiply_out(sizes[d + 1 :]) for d in range(len(sizes))]
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
-    sizes, strides = _layout(tensor)
-    return strides == _row_major(sizes) and holds(all_of(size >= 1 for size in sizes))
+    sizes, strides = layout_of(tensor)
+    return strides == layouts.row_major(sizes) and holds(all_of(size >= 1 for size in sizes))
 
 
 def regrouped(tensor: torch.Tensor, sizes: Sequence[Term]) -> list[Term] | None:
     """Strides for new sizes: each run of old dimensions with no gap between them takes a run of new ones."""
     if _is_plain(tensor):
-        return _row_major(sizes)
-    old_sizes, old_strides = _layout(tensor)
+        return layouts.row_major(sizes)
+    old_sizes, old_strides = layout_of(tensor)
     strides: list[Term] = []
     left, step, run, taken = [*sizes], old_strides[-1], ONE, ONE
     for d in reversed(range(len(old_sizes))):
@@ -61,7 +53,7 @@ def regrouped(tensor: torch.Tensor, sizes: Sequence[Term]) -> list[Term] | None:
 def _view(func: Any, tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
     sizes, free = [*map(term_of, shape)], [d for d, size in enumerate(shape) if size == -1]
     known = [size for d, size in enumerate(sizes) if d not in free]
-    if len(free) > 1 or not holds(all_of(size >= 1 for size in (*known, *_layout(tensor)[0]))):
+    if len(free) > 1 or not holds(all_of(size >= 1 for size in (*known, *layout_of(tensor)[0]))):
         return None
     total, part = tensor.numel(), number_for(multiply_out(known))
     if (total % part if free else total - part) != 0:
@@ -75,7 +67,7 @@ def _view(func: Any, tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor
 
 
 def _expand(func: Any, tensor: torch.Tensor, shape: Sequence[Any], **implicit: Any) -> torch.Tensor | None:
-    (sizes, strides), added = _layout(tensor), len(shape) - tensor.dim()
+    (sizes, strides), added = layout_of(tensor), len(shape) - tensor.dim()
     if not sizes or added < 0 or any(n < (0 if d < added else -1) for d, n in enumerate(shape)):
         return None
     sizes, strides = [ONE] * added + sizes, [ZERO] * added + strides
@@ -94,9 +86,9 @@ def _following(sizes: Sequence[Term], operands: Sequence[torch.Tensor], dtype: t
     if not holds(all_of(size >= 1 for size in sizes)):
         return None
     if all(map(_is_plain, operands)):
-        return strided(sizes, _row_major(sizes), dtype)
+        return strided(sizes, layouts.row_major(sizes), dtype)
     aligned = []
-    for own, strides in map(_layout, operands):
+    for own, strides in map(layout_of, operands):
         pairs = zip(own, strides, sizes[len(sizes) - len(own) :], strict=True)
         aligned.append(
             [ZERO] * (len(sizes) - len(own)) + [s if holds(equal(n, full)) else ZERO for n, s, full in pairs]
@@ -125,12 +117,12 @@ def _following(sizes: Sequence[Term], operands: Sequence[torch.Tensor], dtype: t
 
 
 def _like(func: Any, tensor: torch.Tensor, *fill: Any, **options: Any) -> torch.Tensor | None:
-    sizes, strides = _layout(tensor)
+    sizes, strides = layout_of(tensor)
     wanted = options.get("memory_format") or torch.preserve_format
     if options.get("device") not in (None, torch.device("meta")) or options.get("layout") not in (None, torch.strided):
         return None
     if wanted == torch.contiguous_format and holds(all_of(size >= 1 for size in sizes)):
-        strides = _row_major(sizes)
+        strides = layouts.row_major(sizes)
     elif wanted != torch.preserve_format:
         return None
     elif not holds(layouts.dense(sizes, strides)):
@@ -150,23 +142,23 @@ def _pointwise(func: Any, *args: Any, **options: Any) -> torch.Tensor | None:
     in_place = func._schema.is_mutable
     if "out" in options or len(func._schema.returns) != 1 or any(t.dim() and not t.is_meta for t in operands):
         return None
-    sizes = reduce(broadcast, (_layout(tensor)[0] for tensor in operands))
+    sizes = reduce(broadcast, (layout_of(tensor)[0] for tensor in operands))
     dtype = func(*map(_miniature, args), **{name: _miniature(value) for name, value in options.items()}).dtype
     if in_place:
-        return args[0] if sizes == _layout(args[0])[0] else None
+        return args[0] if sizes == layout_of(args[0])[0] else None
     # TensorIterator takes a short cut if all are contiguous and of one shape, which a number in place of one is not.
     # With the usual strides, sorting them gives the same.
-    if any(is_placement(size) for tensor in operands for stride in _layout(tensor)[1] for size in stride.free):
+    if any(is_placement(size) for tensor in operands for stride in layout_of(tensor)[1] for size in stride.free):
         count = sum(isinstance(p.type, torch.TensorType) for p in func._schema.arguments)
-        alike = len(operands) >= count and all(_layout(tensor)[0] == sizes for tensor in operands)
-        if alike and holds(all_of(layouts.contiguous(*_layout(tensor)) for tensor in operands)):
-            return strided(sizes, _row_major([ONE if size is ZERO else size for size in sizes]), dtype)
+        alike = len(operands) >= count and all(layout_of(tensor)[0] == sizes for tensor in operands)
+        if alike and holds(all_of(layouts.contiguous(*layout_of(tensor)) for tensor in operands)):
+            return strided(sizes, layouts.row_major([ONE if size is ZERO else size for size in sizes]), dtype)
     return _following(sizes, operands, dtype)
 
 
 def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, *blocking: Any) -> torch.Tensor | None:
-    sizes = _layout(target)[0]
-    return target if target.is_meta and broadcast(sizes, _layout(source)[0]) == sizes else None
+    sizes = layout_of(target)[0]
+    return target if target.is_meta and broadcast(sizes, layout_of(source)[0]) == sizes else None
 
 
 def _convolution(func: Any, tensor: torch.Tensor, weight: torch.Tensor, *args: Any) -> torch.Tensor | None:
@@ -174,11 +166,11 @@ def _convolution(func: Any, tensor: torch.Tensor, weight: torch.Tensor, *args: A
     rank = tensor.dim()
     if rank not in (4, 5) or tensor.dtype == torch.float64:
         return None
-    if not any(holds(layouts.like_channels_last(rank)(*_layout(operand))) for operand in (tensor, weight)):
+    if not any(holds(layouts.like_channels_last(rank)(*layout_of(operand))) for operand in (tensor, weight)):
         return None
     with torch._C._EnablePythonDispatcher():
-        batch, channels, *space = _layout(func(tensor, weight, *args))[0]
-    step, *steps, _ = _row_major([batch, *space, channels])
+        batch, channels, *space = layout_of(func(tensor, weight, *args))[0]
+    step, *steps, _ = layouts.row_major([batch, *space, channels])
     return strided([batch, channels, *space], [step, ONE, *steps], tensor.dtype)
 
 
@@ -198,7 +190,7 @@ _RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
 def shortcut(name: str, tensor: torch.Tensor, *args: Any) -> Any:
     """The answer of a method that tests the layout before it dispatches, or None to leave it to torch."""
     if name == "is_contiguous" and not args:
-        return holds(layouts.contiguous(*_layout(tensor)))
+        return holds(layouts.contiguous(*layout_of(tensor)))
     if name == "contiguous" and not args:
         return tensor if shortcut("is_contiguous", tensor) else tensor.clone(memory_format=torch.contiguous_format)
     if name == "reshape" and _is_plain(tensor) and all(isinstance(n, int | torch.SymInt | Sequence) for n in args):

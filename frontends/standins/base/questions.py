@@ -11,18 +11,12 @@ from functools import wraps
 from types import FrameType
 from typing import Any
 
+from formalera.domains.core.context import scoped
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Answer
 from formalera.frontends.standins.base.patching import Patch
-from formalera.frontends.standins.base.recording import (
-    ACTIVE,
-    STANDING_IN,
-    here,
-    is_installed,
-    is_users,
-    refuse,
-    users_frames,
-)
+from formalera.frontends.standins.base.profiles import STANDING_IN
+from formalera.frontends.standins.base.recording import ACTIVE, here, is_installed, is_users, refuse, users_frames
 
 # Those that ask on their caller's behalf.
 _RELAYS = ("torch.backends", "formalera.gate.screen.runtime_checks", "collections.abc", "genericpath", "pathlib")
@@ -79,6 +73,10 @@ ANSWERS: ContextVar[Answers | None] = ContextVar("answers", default=None)
 ASKED_EARLY = "__formalera_asked__"  # Among a module's globals, since those may hold the answers.
 
 
+def current_answers() -> Answers:
+    return ANSWERS.get() or Answers()
+
+
 def note(asked: dict[str, Question], question: Question) -> None:
     known = asked.get(question.text) or replace(question, location=question.location or here())
     answers, subjects = (*known.answers, *question.answers), (*known.subjects, *question.subjects)
@@ -87,7 +85,7 @@ def note(asked: dict[str, Question], question: Question) -> None:
 
 
 def ask(question: Question) -> Answer:
-    answers = ANSWERS.get() or Answers()
+    answers = current_answers()
     if len(question.answers) > 1 or question.text in answers.given:
         note(answers.asked, question := replace(question, is_early=ACTIVE.get() is None))
         for frame in users_frames() if question.is_early else ():
@@ -95,14 +93,9 @@ def ask(question: Question) -> Answer:
     return answers.to(question.text, question.answers[0])
 
 
-@contextmanager
-def unnoted() -> Iterator[None]:
+def unnoted() -> AbstractContextManager[None]:
     """For a call that no Plan rests on."""
-    token = ANSWERS.set(replace(ANSWERS.get() or Answers(), asked={}))
-    try:
-        yield
-    finally:
-        ANSWERS.reset(token)
+    return scoped(ANSWERS, replace(current_answers(), asked={}))
 
 
 def recall(namespace: Mapping[str, Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,8 +15,7 @@ from types import FrameType
 from typing import Any, Literal, NoReturn
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.plan import Argument, Compute, Halt, KernelLaunch, Observation, Start, View
-from formalera.frontends.standins.base.profiles import Profile
+from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, Observation, Start, View, buffers_in
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
@@ -24,12 +24,6 @@ _NOT_USERS |= {"_frozen_importlib", "_frozen_importlib_external"}
 
 class Halted(BaseException):
     """Ends the call. The Recording keeps the reason, so it does not help a wrapper to catch this."""
-
-
-def _has(argument: Argument, buffers: set[str]) -> bool:
-    if isinstance(argument, tuple):
-        return any(_has(part, buffers) for part in argument)
-    return isinstance(argument, View) and argument.buffer in buffers
 
 
 @dataclass(eq=False)
@@ -61,11 +55,8 @@ class Recording:
     def add(self, step: KernelLaunch | Compute) -> None:
         if len(self.steps) >= self.most_steps:
             refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
-        if (
-            self.negated
-            and isinstance(step, KernelLaunch)
-            and any(_has(v.arguments, self.negated) for v in step.variants)
-        ):
+        variants = step.variants if self.negated and isinstance(step, KernelLaunch) else ()
+        if any(self.negated.intersection(buffers_in(variant.arguments)) for variant in variants):
             refuse("a launch on the memory of a negated view is not modelled; call `resolve_neg()` first")
         self.steps.append(step)
 
@@ -82,7 +73,13 @@ class Recording:
 
 
 ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
-STANDING_IN: ContextVar[Profile | None] = ContextVar("standing_in", default=None)
+
+
+def active_recording() -> Recording:
+    """For code that runs only during a traced call."""
+    recording = ACTIVE.get()
+    assert recording is not None
+    return recording
 
 
 def in_host_code() -> bool:
@@ -147,3 +144,12 @@ def here() -> Location:
     for frame in users_frames():
         return line_at(frame.f_code.co_filename, frame.f_lineno)
     return Location("<host>", 0)
+
+
+def origin_of(error: BaseException) -> Location | None:
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_globals)]
+    return line_at(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
+
+
+def one_line(text: object, most: int | None = 300) -> str:
+    return " ".join(str(text).split())[:most]

@@ -8,25 +8,23 @@ from __future__ import annotations
 
 import ast
 import inspect
-import linecache
 import logging
 import pprint
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from dis import opname
-from functools import lru_cache
-from itertools import islice
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from formalera.frontends.standins.base.patching import ABSENT
 from formalera.frontends.standins.base.recording import is_users, users_frames
+from formalera.frontends.standins.base.source import FUNCTIONS, Scope, defines, file_of
 
 _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _LOGS = [getattr(owner, level) for owner in (logging, logging.Logger, logging.LoggerAdapter) for level in _LEVELS]
@@ -41,59 +39,7 @@ _OF_NUMBERS = (round, float)  # Given text, these raise or not by what it says.
 _NESTED_FIELD = re.compile(r"\{[^{}]*:[^{}]*\{")
 _METHODS = frozenset({"format", "join", "strip", "upper", "lower", "ljust", "rjust", "center", "strftime", "isoformat"})
 _CARRIERS = (ast.JoinedStr, ast.Tuple, ast.List, ast.Starred)
-_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 _DESCRIBERS = ("__repr__", "__str__", "__format__", "<lambda>")  # Whoever shows a thing calls these for its text.
-_COMPREHENSIONS = ("<genexpr>", "<listcomp>")
-
-
-class _File:
-    def __init__(self, text: str) -> None:
-        with warnings.catch_warnings(action="ignore"):
-            self.nodes = [*ast.walk(ast.parse(text))]
-        self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
-        self.ending: dict[tuple[int | None, int | None], list[ast.expr]] = {}
-        # Python 3.11 gives the parts of an f-string the place of the whole.
-        specifications = {node.format_spec for node in self.nodes if isinstance(node, ast.FormattedValue)}
-        for node in (n for n in self.nodes if isinstance(n, ast.expr) and n not in specifications):
-            if isinstance(node, ast.Constant):
-                continue
-            self.ending.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
-        # Names and attributes that a call may bind to something else.
-        self.shared = {name for n in self.nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-        attributes = [node for node in self.nodes if isinstance(node, ast.Attribute)]
-        rebuilds = any(a.attr == "__init__" and ast.unparse(a.value).partition("(")[0] != "super" for a in attributes)
-        self.stored = {
-            node.attr
-            for node in attributes
-            if not isinstance(node.ctx, ast.Load) and (rebuilds or getattr(self.home(node), "name", "") != "__init__")
-        }
-
-    def home(self, node: ast.AST) -> ast.AST:
-        """The innermost function around it, or the module."""
-        while node in self.parents and not isinstance(node := self.parents[node], _FUNCTIONS):
-            pass
-        return node
-
-    def running(self, frame: FrameType) -> list[ast.expr]:
-        """The expressions that the frame's instruction may be of. That of a method's call may start at its name."""
-        line, end_line, column, end = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-        found = self.ending.get((end_line, end), [])
-        exact = [node for node in found if (node.lineno, node.col_offset) == (line, column)]
-        return exact or [node for node in found if isinstance(node, ast.Call)]
-
-
-@lru_cache(maxsize=32)
-def _parsed(text: str) -> _File:
-    return _File(text)
-
-
-def _file_of(code: CodeType) -> _File:
-    return _parsed("".join(linecache.getlines(code.co_filename)))
-
-
-def _defines(node: ast.AST, code: CodeType) -> bool:
-    first = min(getattr(part, "lineno", 0) for part in (node, *getattr(node, "decorator_list", ())))
-    return (first, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
 
 
 def _is_among(value: Any, choices: Sequence[Any]) -> bool:
@@ -105,80 +51,39 @@ def _is_among(value: Any, choices: Sequence[Any]) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Scope:
-    """A function of the user's, or the top of a module."""
+class _Flow(Scope):
+    """Follows a value through one scope."""
 
-    file: _File
-    node: ast.AST
-    names: Mapping[str, Any]  # What is known of its variables.
-    globals: Mapping[str, Any]
-    stack: Sequence[FrameType] = ()  # From its own frame outwards, if it is running.
     following: frozenset[tuple[ast.AST, str]] = frozenset()  # Variables whose other uses are being looked at.
     follows_text: bool = True  # Or a number, such as the time.
 
-    def _bindings(self, name: str) -> list[ast.AST]:
-        return [
-            node
-            for node in ast.walk(self.node)
-            if name in (getattr(node, field, None) for field in ("name", "asname", "rest"))
-            or (isinstance(node, ast.arg) and node.arg == name)
-            or (isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load))
-        ]
-
-    def _value(self, node: ast.AST) -> Any:
-        """Of a name with its attributes, if it cannot change during the call. None of the user's code is run."""
-        match node:
-            case ast.Constant(value):
-                return value
-            case ast.Name(name) if name not in self.file.shared:
-                bindings = self._bindings(name)
-                if bindings or name in self.names:
-                    is_fixed = len(bindings) <= 1 and not any(map(self._is_repeated, bindings))
-                    return self.names.get(name, ABSENT) if is_fixed else ABSENT
-                builtins = self.globals.get("__builtins__", {})
-                return self.globals.get(name, getattr(builtins, "__dict__", builtins).get(name, ABSENT))
-            case ast.Call(callee) if self._value(callee) is logging.getLogger:
-                return logging.root
-            case ast.Attribute(part, name) if name not in self.file.stored:
-                owner = self._value(part)
-                found = inspect.getattr_static(owner, name, ABSENT)
-                if isinstance(found, FunctionType) and not isinstance(owner, type | ModuleType):
-                    return found if name in getattr(owner, "__dict__", ()) else MethodType(found, owner)
-                return found.__func__ if isinstance(found, staticmethod) else found
-        return ABSENT
-
-    def _is_repeated(self, node: ast.AST) -> bool:
-        while node is not self.node and not isinstance(node, ast.For | ast.While | ast.comprehension):
-            node = self.file.parents[node]
-        return node is not self.node
-
     def _is_text(self, node: ast.AST) -> bool:
-        return isinstance(node, ast.JoinedStr) or type(self._value(node)) is str
+        return isinstance(node, ast.JoinedStr) or type(self.value(node)) is str
 
     def _is_sink(self, call: ast.Call) -> bool:
         streams = [sys.stdout, sys.stderr]
         if isinstance(call.func, ast.Attribute) and call.func.attr == "write":
-            return _is_among(self._value(call.func.value), streams)
-        elsewhere = (k.arg in (None, "file", "stream") and self._value(k.value) not in streams for k in call.keywords)
-        return _is_among(self._value(call.func), _SINKS) and not any(elsewhere)
+            return _is_among(self.value(call.func.value), streams)
+        elsewhere = (k.arg in (None, "file", "stream") and self.value(k.value) not in streams for k in call.keywords)
+        return _is_among(self.value(call.func), _SINKS) and not any(elsewhere)
 
     def _is_builder(self, call: ast.Call) -> bool:
         if isinstance(call.func, ast.Attribute) and call.func.attr in _METHODS:
             return self._is_template(call.func.value) if call.func.attr == "format" else self._is_text(call.func.value)
-        return _is_among(self._value(call.func), _BUILDERS + _OF_NUMBERS * (not self.follows_text))
+        return _is_among(self.value(call.func), _BUILDERS + _OF_NUMBERS * (not self.follows_text))
 
     def _is_template(self, node: ast.AST) -> bool:
         """One that takes no width or precision from its arguments."""
-        return type(text := self._value(node)) is str and not _NESTED_FIELD.search(text)
+        return type(text := self.value(node)) is str and not _NESTED_FIELD.search(text)
 
     def _is_eager(self, node: ast.expr) -> bool:
         """Whether going through it hands text to nothing else, as `map(keys.append, map(str, sizes))` does."""
         match node:
-            case ast.Call(callee, [function, items]) if self._value(callee) is map:
-                return _is_among(self._value(function), _BUILDERS) and self._is_eager(items)
-            case ast.Attribute(owner) | ast.Call(ast.Attribute(owner)) if isinstance(self._value(owner), torch.Tensor):
+            case ast.Call(callee, [function, items]) if self.value(callee) is map:
+                return _is_among(self.value(function), _BUILDERS) and self._is_eager(items)
+            case ast.Attribute(owner) | ast.Call(ast.Attribute(owner)) if isinstance(self.value(owner), torch.Tensor):
                 return True
-        return isinstance(node, ast.Tuple | ast.List) or isinstance(self._value(node), tuple | list)
+        return isinstance(node, ast.Tuple | ast.List) or isinstance(self.value(node), tuple | list)
 
     def makes_text(self, node: ast.expr) -> bool:
         """Whether whatever this expression formats as it runs ends up in its result, or is shown."""
@@ -186,7 +91,7 @@ class _Scope:
             return isinstance(node.op, ast.Mod) and self._is_template(node.left)
         if not isinstance(node, ast.Call) or not (self._is_sink(node) or self._is_builder(node)):
             return False
-        iterates = getattr(node.func, "attr", "") == "join" or _is_among(self._value(node.func), (list, tuple))
+        iterates = getattr(node.func, "attr", "") == "join" or _is_among(self.value(node.func), (list, tuple))
         return all(
             self._is_eager(arg.value) if isinstance(arg, ast.Starred) else self._is_eager(arg) or not iterates
             for arg in node.args
@@ -228,7 +133,7 @@ class _Scope:
 
     def _holds_only_text(self, name: str) -> bool:
         """`+=` would change a list in place."""
-        statements = [self.file.parents[binding] for binding in self._bindings(name)]
+        statements = [self.file.parents[binding] for binding in self.bindings(name)]
         return all(
             isinstance(s, ast.AugAssign) or (isinstance(s, ast.Assign) and self._is_text(s.value)) for s in statements
         )
@@ -242,12 +147,11 @@ class _Scope:
         if has_class or name in self.file.shared or any(node.id in ("locals", "vars", "eval") for node in used):
             return False
         uses = (node for node in used if node.id == name)
-        return isinstance(self.node, _FUNCTIONS) and all(
-            self.file.home(u) is self.node and inner.only_shows(u) for u in uses
-        )
+        is_function = isinstance(self.node, FUNCTIONS)
+        return is_function and all(self.file.home(use) is self.node and inner.only_shows(use) for use in uses)
 
     def _passes(self, call: ast.Call, argument: ast.AST) -> bool:
-        callee, is_first = self._value(call.func), argument in call.args[:1]
+        callee, is_first = self.value(call.func), argument in call.args[:1]
         # A log's template looks its fields up in its arguments, and a format's specification may not parse.
         is_template = _is_among(callee, _LOGS) and argument in call.args[:-1] and not self._is_template(call.args[0])
         if is_template or (callee is format and not is_first):
@@ -263,14 +167,12 @@ class _Scope:
         formals = inspect.signature(callee, follow_wrapped=False)
         bound = formals.bind(*call.args, **{str(k.arg): k for k in call.keywords}).arguments
         name = next(name for name, given in bound.items() if any(part is argument for part in _spread(given)))
-        file = _file_of(function.__code__)
-        found = [node for node in file.nodes if isinstance(node, _FUNCTIONS) and _defines(node, function.__code__)]
+        file = file_of(function.__code__)
+        found = [node for node in file.nodes if isinstance(node, FUNCTIONS) and defines(node, function.__code__)]
         known = dict.fromkeys(function.__code__.co_freevars, ABSENT)
         if isinstance(callee, MethodType):
             known[function.__code__.co_varnames[0]] = callee.__self__
-        scopes = [
-            _Scope(file, node, known, function.__globals__, (), self.following, self.follows_text) for node in found
-        ]
+        scopes = [replace(self, file=file, node=n, names=known, globals=function.__globals__, stack=()) for n in found]
         return bool(scopes) and all(s.only_shows_variable(name) and s.only_shows_errors() for s in scopes)
 
     def _returns(self, statement: ast.AST) -> bool:
@@ -279,7 +181,7 @@ class _Scope:
             return False
         code = self.stack[0].f_code
         for scope, node in _running(self.stack[1:]):
-            callee = scope._value(node.func) if isinstance(node, ast.Call) else None
+            callee = scope.value(node.func) if isinstance(node, ast.Call) else None
             is_direct = isinstance(callee, FunctionType | MethodType) and callee.__code__ is code
             is_asked = code.co_name in _DESCRIBERS and _formats(scope, node, self.stack[1])
             if not ((is_direct or is_asked) and replace(scope, follows_text=self.follows_text).only_shows(node)):
@@ -290,20 +192,15 @@ class _Scope:
         """The strings that this text is compared with, and "1" if it is taken for true or false."""
         match parent := self.file.parents[node]:
             case ast.Compare():
-                parts = (
-                    part.value
-                    for side in parent.comparators
-                    for part in ast.walk(side)
-                    if isinstance(part, ast.Constant)
-                )
+                parts = (n.value for side in parent.comparators for n in ast.walk(side) if isinstance(n, ast.Constant))
                 yield from ("1", "0", *(str(part) for part in parts if isinstance(part, str | int)))
             case ast.If() | ast.IfExp() | ast.UnaryOp() | ast.Assert():
                 yield from ("1", "0")
             case ast.BoolOp():
                 yield from self.tested_against(parent, is_variable)
-            case ast.Call(callee) if self._value(callee) is bool:
+            case ast.Call(callee) if self.value(callee) is bool:
                 yield from ("1", "0")
-            case ast.Call(callee) if _is_among(self._value(callee), [int]):
+            case ast.Call(callee) if _is_among(self.value(callee), [int]):
                 yield from (text for text in self.tested_against(parent, is_variable) if text.isdigit())
             case ast.Attribute(attr=method) if method in _METHODS:
                 yield from self.tested_against(self.file.parents[parent], is_variable)
@@ -321,18 +218,18 @@ def _spread(given: Any) -> Sequence[Any]:
     return [*given.values()] if isinstance(given, dict) else given if isinstance(given, tuple) else [given]
 
 
-def _running(stack: Sequence[FrameType]) -> Iterator[tuple[_Scope, ast.expr]]:
+def _running(stack: Sequence[FrameType]) -> Iterator[tuple[_Flow, ast.expr]]:
     """Raises LookupError if the source does not say what the innermost frame is doing."""
-    file = _file_of(stack[0].f_code)
+    file = file_of(stack[0].f_code)
     own = [*stack]
-    while own[0].f_code.co_name in _COMPREHENSIONS:
+    while own[0].f_code.co_name in ("<genexpr>", "<listcomp>"):
         del own[0]
     nodes = file.running(stack[0])
     for node in nodes:
         home = file.home(node)
-        if not (own[0].f_code.co_name == "<module>" if isinstance(home, ast.Module) else _defines(home, own[0].f_code)):
+        if not (own[0].f_code.co_name == "<module>" if isinstance(home, ast.Module) else defines(home, own[0].f_code)):
             raise LookupError(node)
-        yield _Scope(file, home, own[0].f_locals, own[0].f_globals, own), node
+        yield _Flow(file, home, own[0].f_locals, own[0].f_globals, own), node
     if not nodes:
         raise LookupError(stack[0])
 
@@ -341,7 +238,7 @@ def _operation(frame: FrameType) -> str:
     return opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def _formats(scope: _Scope, node: ast.expr, frame: FrameType) -> bool:
+def _formats(scope: _Flow, node: ast.expr, frame: FrameType) -> bool:
     return _operation(frame).startswith(("FORMAT_", "CONVERT_VALUE")) or scope.makes_text(node)
 
 
@@ -355,9 +252,8 @@ def _is_only_shown(is_text: bool) -> bool:
     stack = [frame for frame in users_frames() if not _only_relays(frame)]
     with suppress(LookupError, SyntaxError, TypeError, ValueError, RecursionError):
         for scope, node in _running(stack):
-            if (is_text and not _formats(scope, node, stack[0])) or not replace(scope, follows_text=is_text).only_shows(
-                node
-            ):
+            flow = replace(scope, follows_text=is_text)
+            if (is_text and not _formats(scope, node, stack[0])) or not flow.only_shows(node):
                 return False
         catching = [position for position, frame in enumerate(stack) if frame.f_code.co_exceptiontable]
         return all(scope.only_shows_errors() for position in catching for scope, _ in _running(stack[position:]))

@@ -13,6 +13,7 @@ from formalera.frontends.standins.base.questions import Answers, Question, ask
 from formalera.frontends.standins.base.recording import Recording
 from formalera.frontends.standins.environment.amounts import Amount, AmountAnswer
 from formalera.frontends.standins.environment.settings import AUTOCAST, GPU_INDEX, MODE
+from formalera.frontends.standins.tensors.memory import key_of
 
 _TRAINED = "parameters require gradients"
 _A_TENSOR = "a tensor"
@@ -66,9 +67,9 @@ def ask_what_is_named(code: CodeType, recording: Recording) -> None:
 
 def derive(name: str, operands: Sequence[torch.Tensor], result: Any, recording: Recording) -> None:
     """After each torch operation. Notes the results whose dtype would give autocast away."""
-    inherits = name in _KEEP_THE_DTYPE and operands[0].untyped_storage()._cdata in recording.narrowed
+    inherits = name in _KEEP_THE_DTYPE and key_of(operands[0]) in recording.narrowed
     if name in _NARROWED_BY_AUTOCAST or (inherits and result.dtype == operands[0].dtype):
-        recording.narrowed.add(result.untyped_storage()._cdata)
+        recording.narrowed.add(key_of(result))
 
 
 def _other_tensor() -> torch.Tensor:
@@ -118,12 +119,12 @@ QUESTIONS = _OF_THE_GRAPH | _OF_INPUTS.keys() | _OF_THE_DTYPE | {"is_neg", "reso
 
 def answer(question: str, tensor: torch.Tensor, real: Callable[[], Any], recording: Recording) -> Any:
     """The inputs' flags are really set, so torch works out those of every other tensor."""
-    storage = tensor.untyped_storage()._cdata
+    storage = key_of(tensor)
     if question in _OF_THE_DTYPE:  # Autocast does not act on stand-ins, so only the answer shows it.
         if storage in recording.narrowed and tensor.dtype in _CASTS and ask(_SEEN_AUTOCAST):
             return torch.get_autocast_dtype("cuda") if question == "dtype" else 2
         return real()
-    sharing = {name: t for name, t in recording.inputs.items() if t.untyped_storage()._cdata == storage}
+    sharing = {name: t for name, t in recording.inputs.items() if key_of(t) == storage}
     name = next((name for name, other in sharing.items() if other is tensor), None)
     if question == "is_neg" and sharing:
         return _is_negated(next(iter(sharing)), recording)

@@ -14,10 +14,12 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from formalera.domains.core.context import scoped
+from formalera.engine.ir.plan import Halt
 from formalera.frontends.standins.base.patching import Patch, patched
-from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE, Profile, profile_of
+from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE, STANDING_IN, Profile, current_gpu, profile_of
 from formalera.frontends.standins.base.questions import ask, is_users_question
-from formalera.frontends.standins.base.recording import ACTIVE, STANDING_IN, package_of, refuse, users_frames
+from formalera.frontends.standins.base.recording import ACTIVE, Recording, package_of, refuse, users_frames
 from formalera.frontends.standins.environment import outside, settings
 
 DEVICE = torch.device("cuda", 0)
@@ -69,10 +71,6 @@ def target_of(gpu: Profile) -> GPUTarget:
     return GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
 
 
-def current() -> Profile:
-    return STANDING_IN.get() or profile_of(DEFAULT_DEVICE)
-
-
 def _always(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
@@ -82,13 +80,22 @@ def _query(answer: Callable[[Profile], Any]) -> Callable[..., Any]:
 
     def answering(*args: Any, **kwargs: Any) -> Any:
         if (recording := ACTIVE.get()) is not None:
-            recording.assumptions.add(current().assumption)
+            recording.assumptions.add(current_gpu().assumption)
         else:
             for frame in users_frames():
-                ASKED_AT_IMPORT.setdefault(package_of(frame.f_globals), set()).add(current())
-        return answer(current())
+                ASKED_AT_IMPORT.setdefault(package_of(frame.f_globals), set()).add(current_gpu())
+        return answer(current_gpu())
 
     return answering
+
+
+def check_imports(recording: Recording) -> None:
+    """The packages whose code has run may hold what they were told of the device as they were imported."""
+    for package in sorted(recording.packages & ASKED_AT_IMPORT.keys()):
+        recording.assumptions.add(current_gpu().assumption)
+        if ASKED_AT_IMPORT[package] != {current_gpu()}:
+            reason = "the code asked about another device when it was imported; use a process for each device"
+            recording.halt = Halt("unsupported", reason, None)
 
 
 def _unmodelled(what: str) -> Callable[..., NoReturn]:
@@ -182,10 +189,6 @@ CALL_PATCHES: list[Patch] = [
 @contextmanager
 def stand_in_device(device: str = DEFAULT_DEVICE, *, recorded: bool = False) -> Iterator[None]:
     """`recorded` is for code that is run once, as it stands, and not traced."""
-    token, before = STANDING_IN.set(profile_of(device)), settings.RECORDED.set(recorded)
-    try:
-        with patched([*DEVICE_PATCHES, *ANSWERING_PATCHES, *settings.VERSION_PATCHES]):
-            yield
-    finally:
-        STANDING_IN.reset(token)
-        settings.RECORDED.reset(before)
+    patches = [*DEVICE_PATCHES, *ANSWERING_PATCHES, *settings.VERSION_PATCHES]
+    with scoped(STANDING_IN, profile_of(device)), scoped(settings.RECORDED, recorded), patched(patches):
+        yield

@@ -17,11 +17,11 @@ from formalera.frontends.standins.base.patching import Patch, patched
 _INTERPRETER = "triton.runtime.interpreter"
 
 
-class _Layout(KernelInterface):  # type: ignore[misc]
+class _FirstBase(KernelInterface):  # type: ignore[misc]
     """Python lets an object change class only if the two descend alike from their first bases."""
 
 
-class _AsCompiled(_Layout, JITFunction):  # type: ignore[misc]
+class _AsCompiled(_FirstBase, JITFunction):  # type: ignore[misc]
     pass
 
 

@@ -14,18 +14,11 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
+from formalera.frontends.standins.base import questions
 from formalera.frontends.standins.base.patching import ABSENT, Patch
-from formalera.frontends.standins.base.profiles import Profile
-from formalera.frontends.standins.base.questions import (
-    ANSWERS,
-    Answers,
-    Question,
-    Setting,
-    ask,
-    intercepted,
-    is_users_question,
-)
-from formalera.frontends.standins.base.recording import ACTIVE, STANDING_IN, refuse
+from formalera.frontends.standins.base.profiles import STANDING_IN, current_gpu
+from formalera.frontends.standins.base.questions import Question, Setting, ask, current_answers, intercepted
+from formalera.frontends.standins.base.recording import ACTIVE, refuse
 from formalera.frontends.standins.base.shown import result_is_only_shown
 from formalera.frontends.standins.environment.amounts import Amount, AmountAnswer
 
@@ -61,9 +54,9 @@ def _setting(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setting:
     return Setting(get, holding)
 
 
-def _flag(text: str, stem: str, usual: bool = False, **leeway: Any) -> Question:
+def _flag(text: str, stem: str, usual: bool = False, **excuses: Any) -> Question:
     setting = _setting(getattr(_C, f"_get_{stem}"), getattr(_C, f"_set_{stem}"))
-    return Question(text, (usual, not usual), setting=setting, **leeway)
+    return Question(text, (usual, not usual), setting=setting, **excuses)
 
 
 MODE = Question(
@@ -98,11 +91,11 @@ STREAM = Question("torch.cuda.current_stream().cuda_stream", (0, 1 << 46), may_f
 
 def gpu_index() -> int:
     """Of the GPU that has the inputs."""
-    return int((ANSWERS.get() or Answers()).to(GPU_INDEX.text, 0) or 0)
+    return int(current_answers().to(GPU_INDEX.text, 0) or 0)
 
 
 def is_callers_autocast() -> bool:
-    return bool((ANSWERS.get() or Answers()).to(AUTOCAST.text, False))
+    return bool(current_answers().to(AUTOCAST.text, False))
 
 
 def _either(text: str) -> Question:
@@ -130,11 +123,7 @@ _TABLE: tuple[tuple[Question, Any, str], ...] = (
     (_either("torch.compiler.is_exporting()"), torch.compiler, "is_exporting"),
     (_either("torch.jit.is_tracing()"), torch.jit, "is_tracing"),
     (_either("torch.cuda.is_current_stream_capturing()"), torch.cuda, "is_current_stream_capturing"),
-    (
-        Question("torch.cuda.device_count()", (*range(1, 9), 16), is_arbitrary=True),
-        torch.cuda,
-        "device_count",
-    ),
+    (Question("torch.cuda.device_count()", (*range(1, 9), 16), is_arbitrary=True), torch.cuda, "device_count"),
     (Question("torch.backends.cudnn.version()", (91002, 90100, 91900), is_arbitrary=True), _CUDNN, "version"),
     (GPU_INDEX, torch.cuda, "current_device"),
     (_always(True), torch.backends.cuda, "is_built"),
@@ -155,27 +144,21 @@ def _answer(question: Question, real: Callable[..., Any], *args: Any, **kwargs: 
     return real(*args, **kwargs) if question.setting else answer
 
 
-def _gpu() -> Profile:
-    gpu = STANDING_IN.get()
-    assert gpu is not None
-    return gpu
-
-
-def _amount(text: str, span: range, usual: int, **leeway: Any) -> Any:
-    question = Question(text, (usual,), is_arbitrary=True, **leeway)
+def _amount(text: str, span: range, usual: int, **excuses: Any) -> Any:
+    question = Question(text, (usual,), is_arbitrary=True, **excuses)
     if result_is_only_shown() or RECORDED.get():
         return usual
     return Amount(AmountAnswer(question, span))
 
 
 def _used(name: str, real: Any, *args: Any, **kwargs: Any) -> Any:
-    return _amount(f"torch.cuda.{name}()", range(_BLOCK, _gpu().memory - _CONTEXT), 2 << 20)
+    return _amount(f"torch.cuda.{name}()", range(_BLOCK, current_gpu().memory - _CONTEXT), 2 << 20)
 
 
 def _free(real: Any, *args: Any, **kwargs: Any) -> Any:
     """Running out of memory is no fault, and nor is sparing it."""
-    total, leeway = _gpu().memory, {"may_fall_back": True, "may_raise": True, "scarce": _SCARCE}
-    return _amount("torch.cuda.mem_get_info()[0]", range(total - _CONTEXT), total - 4 * _CONTEXT, **leeway), total
+    total, excuses = current_gpu().memory, {"may_fall_back": True, "may_raise": True, "scarce": _SCARCE}
+    return _amount("torch.cuda.mem_get_info()[0]", range(total - _CONTEXT), total - 4 * _CONTEXT, **excuses), total
 
 
 def _unmodelled(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -189,7 +172,7 @@ def _cuda_release(asker: FrameType, name: str) -> str | None:
         return _BUILT_FOR
     releases = [release for release in _CUDA_RELEASES if gpu.capability < (10, 0) or release != "12.6"]
     answers = tuple(dict.fromkeys(filter(None, (_BUILT_FOR, *releases))))
-    if is_users_question(asker, name):
+    if questions.is_users_question(asker, name):
         return str(ask(Question("torch.version.cuda", answers, is_arbitrary=True)))
     return answers[0] if ACTIVE.get() else _BUILT_FOR
 

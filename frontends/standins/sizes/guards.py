@@ -14,6 +14,8 @@ from formalera.domains.terms.core import ordered, rebuild
 from formalera.domains.terms.logic import conjuncts, truth
 from formalera.frontends.standins.base.recording import here, refuse
 
+PROBED = "?"  # Starts the name of a variable that a probing call makes.
+
 
 @dataclass
 class Guards:
@@ -33,6 +35,15 @@ class Guards:
     def sizes(self) -> dict[Term, Term]:
         """What stands for each size in a call: itself, or a plain 0, which has a domain of its own."""
         return {size: ZERO if not n and size in self.domain.pinned else size for size, n in self.example.items()}
+
+    @property
+    def named(self) -> dict[str, int]:
+        """The example, as a Plan has it."""
+        return {size.name: value for size, value in self.example.items() if not size.name.startswith(PROBED)}
+
+    def afresh(self) -> Guards:
+        """For another call at the same sizes, which has relied on nothing yet."""
+        return Guards(self.domain, self.example, self.decided)
 
     def _check_is_about_sizes(self, term: Term) -> None:
         if not term.free.isdisjoint(self.items):
@@ -75,11 +86,17 @@ class Guards:
 GUARDS: ContextVar[Guards | None] = ContextVar("guards", default=None)
 
 
+def active_guards() -> Guards:
+    """For code that runs only during a traced call."""
+    guards = GUARDS.get()
+    assert guards is not None
+    return guards
+
+
 @contextmanager
 def undone_on_error() -> Iterator[None]:
     """For an attempt whose failure changes nothing: what it relied on is then relied on no longer."""
-    guards = GUARDS.get()
-    assert guards is not None
+    guards = active_guards()
     before = dict(guards.conditions), set(guards.pinned)
     try:
         yield

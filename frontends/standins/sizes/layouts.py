@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import permutations
 
 from formalera.domains.terms import FALSE, ONE, TRUE, Term, all_of, any_of, equal
+from formalera.domains.terms.polynomials import multiply_out
 
 Test = Callable[[Sequence[Term], Sequence[Term]], Term]
 
@@ -16,6 +17,10 @@ def _packed(sizes: Sequence[Term], strides: Sequence[Term], inner_first: Sequenc
         conditions.append(equal(sizes[d], 1) | equal(strides[d], expected))
         expected *= sizes[d]
     return all_of(conditions)
+
+
+def row_major(sizes: Sequence[Term]) -> list[Term]:
+    return [multiply_out(sizes[d + 1 :]) for d in range(len(sizes))]
 
 
 def memory_order(sizes: Sequence[Term], strides: Sequence[Term]) -> tuple[int, ...] | None:

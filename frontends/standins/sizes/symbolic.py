@@ -220,10 +220,8 @@ class SizeNode:
         if self.ratio and rounding is not round:
             n, d = self.ratio
             # A quotient of such integers is never rounded onto or across a whole number.
-            if all(
-                c.guard_bool()
-                for c in (n.ge(SizeNode(0)), n.lt(SizeNode(_EXACT)), d.gt(SizeNode(0)), d.lt(SizeNode(_EXACT)))
-            ):
+            zero, end = SizeNode(0), SizeNode(_EXACT)
+            if all(test.guard_bool() for test in (n.ge(zero), n.lt(end), d.gt(zero), d.lt(end))):
                 return (n.add(d).add(SizeNode(-1)) if rounding is math.ceil else n).int_floordiv(d)
         if self.curve and self.term.free and self._has_many_steps():
             base, curve = self.curve
@@ -254,11 +252,9 @@ class SizeNode:
 
     def float_pow(self, other: SizeNode) -> SizeNode:
         exponent = other.value()
-        if Fraction(exponent).denominator > 64 or not self.gt(SizeNode(0.0)).guard_bool():
+        if (ratio := Fraction(exponent)).denominator > 64 or not self.gt(SizeNode(0.0)).guard_bool():
             return self._by_value(other, operator.pow)
-        return self.sym_float()._real(
-            SizeNode(exponent), _power_of_positive, lambda a, _: reals.power(a, Fraction(exponent))
-        )
+        return self.sym_float()._real(SizeNode(exponent), _power_of_positive, lambda a, _: reals.power(a, ratio))
 
     def function(self, name: builtins.str) -> SizeNode:
         """One of `math`'s, of one argument."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NoReturn
@@ -13,11 +12,11 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.core import dtypes
-from formalera.domains.terms import ONE, ZERO, Term, any_of, equal
+from formalera.domains.terms import ONE, ZERO, Term, any_of, equal, substitute
 from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.engine.ir.placement import ALIGNMENT
 from formalera.engine.ir.plan import View
-from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.signature import Buffer, Scalar
 from formalera.frontends.standins.base.questions import Sealed
 from formalera.frontends.standins.base.recording import Recording, here, refuse
 from formalera.frontends.standins.sizes import layouts
@@ -33,6 +32,7 @@ DTYPES = {
     torch.float8_e5m2: dtypes.F8E5M2,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+FOREIGN = "a tensor that is neither an argument nor allocated in this call is not modelled"
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)\s*=[^=]")
 _SERIALS = count()
 
@@ -45,6 +45,16 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def key_of(tensor: torch.Tensor) -> int:
+    """Identifies its storage, for as long as that lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[list[Term], list[Term]]:
+    """Its sizes and its strides."""
+    return [*map(term_of, tensor.shape)], [*map(term_of, tensor.stride())]
 
 
 def strided(sizes: Sequence[Term], strides: Sequence[Term], dtype: torch.dtype) -> torch.Tensor:
@@ -61,6 +71,10 @@ def stand_in(tensor: Buffer, sizes: Mapping[Term, Term]) -> torch.Tensor:
     return storage.as_strided([*map(number_for, shape)], [*map(number_for, strides)], number_for(offset)).detach()
 
 
+def scalar_for(scalar: Scalar, sizes: Mapping[Term, Term]) -> Any:
+    return number_for(substitute(scalar.value, sizes)) if isinstance(scalar.value, Term) else scalar.value
+
+
 @dataclass(frozen=True)
 class Storage:
     buffer: Buffer
@@ -73,7 +87,7 @@ class DeviceMemory:
     def __init__(self, recording: Recording, inputs: Sequence[Storage]) -> None:
         self._recording = recording
         self._inputs = len(inputs)
-        self._unassigned = "temporary"
+        self.stem = "temporary"  # Of the names of buffers that no line of the user's assigns.
         self._storages = {storage.owner._cdata: storage for storage in inputs}
 
     @property
@@ -81,12 +95,12 @@ class DeviceMemory:
         return tuple(storage.buffer for storage in self._storages.values())[self._inputs :]
 
     def owns(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage()._cdata in self._storages
+        return key_of(tensor) in self._storages
 
     def allocate(self, tensor: torch.Tensor) -> None:
         if tensor.dtype not in DTYPES:
             refuse(f"{tensor.dtype} is not modelled")
-        sizes, strides = [*map(term_of, tensor.shape)], [*map(term_of, tensor.stride())]
+        sizes, strides = layout_of(tensor)
         order = layouts.memory_order(sizes, strides)
         if order is not None:
             extents = tuple(sizes[d] for d in order)
@@ -97,25 +111,16 @@ class DeviceMemory:
         storage = storage_of(tensor, Buffer(self._new_name(), DTYPES[tensor.dtype], extents))
         self._storages[storage.owner._cdata] = storage
 
-    @contextmanager
-    def naming(self, stem: str) -> Iterator[None]:
-        """For buffers that no line of the user's allocates."""
-        before, self._unassigned = self._unassigned, stem
-        try:
-            yield
-        finally:
-            self._unassigned = before
-
     def _new_name(self) -> str:
         """Reports read best with the name of the variable that the line assigns."""
         assigned = _ASSIGNED.match(here().text)
-        stem, taken = assigned[1] if assigned else self._unassigned, {s.buffer.name for s in self._storages.values()}
+        stem, taken = assigned[1] if assigned else self.stem, {s.buffer.name for s in self._storages.values()}
         return next(name for n in count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in taken)
 
     def _storage(self, tensor: torch.Tensor) -> Storage:
-        storage = self._storages.get(tensor.untyped_storage()._cdata)
+        storage = self._storages.get(key_of(tensor))
         if storage is None:
-            refuse("a tensor that is neither an argument nor allocated in this call is not modelled")
+            refuse(FOREIGN)
         if DTYPES.get(tensor.dtype) != storage.buffer.dtype or tensor.is_neg():
             refuse(f"a view that reinterprets {storage.buffer.dtype} memory as {tensor.dtype} is not modelled")
         return storage
@@ -125,7 +130,7 @@ class DeviceMemory:
 
     def view(self, tensor: torch.Tensor) -> View:
         storage = self._storage(tensor)
-        sizes, strides = tuple(map(term_of, tensor.shape)), tuple(map(term_of, tensor.stride()))
+        sizes, strides = map(tuple, layout_of(tensor))
         return View(storage.buffer.name, term_of(tensor.storage_offset()) - storage.start, sizes, strides)
 
     def is_whole(self, view: View) -> bool:

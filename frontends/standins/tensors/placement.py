@@ -6,8 +6,7 @@ may differ from the usual one, so the Plan shows where the stride goes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,12 +20,11 @@ from formalera.engine.ir.placement import Freedom, when_free
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.signature import Buffer
 from formalera.frontends.standins.base.recording import here, refuse
-from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.guards import PROBED, active_guards
 from formalera.frontends.standins.sizes.symbolic import node_of, number_for, pinned
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 Origins = frozenset[Term]  # The inputs' strides that a stride may be inherited from.
-PROBED = "?"  # Starts the name of a variable that a probing call makes.
 _NONE: Origins = frozenset()
 _STRIDES, _OFFSETS = frozenset({"stride", "sym_stride"}), frozenset({"storage_offset", "sym_storage_offset"})
 # The position of the argument that is an offset from the start of the storage.
@@ -140,20 +138,10 @@ class StrideProbe(Inquiry):
         when = self.facts.simplify(when_free(view.sizes, view.sizes[dim])) if origins else None
         if when is None or self.facts.proves(~when):
             return usual
-        guards, stride = GUARDS.get(), var(f"{PROBED}stride({len(self.when)})")
-        assert guards is not None
+        guards, stride = active_guards(), var(f"{PROBED}stride({len(self.when)})")
         guards.example = {**guards.example, stride: node_of(usual).hint}
         self.when[stride], self.origins[stride] = when, origins
         return number_for(stride)
 
 
 INQUIRY: ContextVar[Inquiry | None] = ContextVar("inquiry", default=None)
-
-
-@contextmanager
-def inquiring(inquiry: Inquiry) -> Iterator[None]:
-    token = INQUIRY.set(inquiry)
-    try:
-        yield
-    finally:
-        INQUIRY.reset(token)

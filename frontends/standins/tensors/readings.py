@@ -12,7 +12,7 @@ from formalera.domains.terms import TRUE, Term, equal, var
 from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, buffers_in
 from formalera.engine.ir.signature import Contents
 from formalera.frontends.standins.base.recording import Recording, here, refuse
-from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import holds, number_for, term_of
 from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory
 
@@ -36,6 +36,9 @@ class Readings:
     tests: list[bool] = field(default_factory=list)
     integers: int = 0
     bounds: Term = TRUE
+
+    def again(self, *, plain: bool = False) -> Readings:
+        return Readings(self.script, plain)
 
     def alternatives(self) -> Iterator[tuple[bool, ...]]:
         """The scripts that part from this call at a test which its own script left open."""
@@ -70,8 +73,7 @@ class Readings:
         return self.tests[-1]
 
     def _integer(self, limits: tuple[int, int], declared: Contents | None) -> Any:
-        guards = GUARDS.get()
-        assert guards is not None
+        guards = active_guards()
         self.integers += 1
         item = var(f"item.{self.integers}")
         guards.items[item] = _EXAMPLE

@@ -16,6 +16,7 @@ from formalera.domains.terms import const
 from formalera.engine.ir.plan import KernelLaunch
 from formalera.engine.ir.signature import Buffer
 from formalera.frontends import import_module, load_module, trace
+from formalera.frontends.standins.base.profiles import current_gpu
 from formalera.frontends.standins.environment import device
 
 
@@ -88,7 +89,7 @@ def test_tensors_are_on_the_gpu_without_an_assumption():
 )
 def test_device_queries_answer_as_an_h100_and_say_so(query, answer):
     plan = only_plan(lambda x: copy[(1,)](x, x, query()))
-    assert (argument(plan), plan.assumptions) == (answer, (device.current().assumption,))
+    assert (argument(plan), plan.assumptions) == (answer, (current_gpu().assumption,))
 
 
 class Copy(torch.autograd.Function):
@@ -186,7 +187,7 @@ def test_a_query_at_import_is_answered_and_listed(tmp_path):
     source = "import torch\nSMS = torch.cuda.get_device_properties(0).multi_processor_count\nrun = lambda x: x[:SMS]"
     (tmp_path / "main.py").write_text(source)
     plan = only_plan(load_module(tmp_path / "main.py").run, signature(500))
-    assert (plan.outputs[0].sizes, plan.assumptions) == ((const(132),), (device.current().assumption,))
+    assert (plan.outputs[0].sizes, plan.assumptions) == ((const(132),), (current_gpu().assumption,))
 
 
 INTERPRETED = """

@@ -10,9 +10,8 @@ import torch
 
 from formalera.frontends.kernelbench.building import Building
 from formalera.frontends.kernelbench.instances import tensors_of
-from formalera.frontends.kernelbench.placing import key_of
-from formalera.frontends.pytorch.steps.schemas import arguments_of, written_by
-from formalera.frontends.standins.tensors.memory import tensors_in
+from formalera.frontends.pytorch.steps.dispatch import arguments_of, written_by
+from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +23,7 @@ class Uses:
     error: str | None = None  # What cut the call short.
 
 
-class _Watching(Building):  # type: ignore[no-untyped-call]
+class _Watching(Building):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self.read: set[int] = set()
@@ -38,7 +37,7 @@ class _Watching(Building):  # type: ignore[no-untyped-call]
         return super().run(func, args, kwargs, place)
 
 
-def rehearse(make: Callable[[], Any], inputs: Callable[[], Sequence[Any]], device: str) -> tuple[Uses, Uses]:
+def dry_run(make: Callable[[], Any], inputs: Callable[[], Sequence[Any]], device: str) -> tuple[Uses, Uses]:
     """In training mode, and then in evaluation mode."""
     found = []
     with _Watching(device) as watching, torch.no_grad():
