@@ -15,10 +15,12 @@ PROGRAMS = ("bias_relu", "transpose", "row_max", "short_cumsum")
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="the benchmark patches this release's Inductor")
 
 
-def test_generated_code_is_proved_and_a_slip_in_it_is_found(tmp_path, monkeypatch):
-    command = [sys.executable, BENCHMARK / "run.py", "--folder", tmp_path, "--jobs", "1", *PROGRAMS]
+@pytest.mark.sweep(keep=lambda programs: len(programs) == 1)
+@pytest.mark.parametrize("programs", [("row_max",), PROGRAMS], ids=" ".join)
+def test_generated_code_is_proved_and_a_slip_in_it_is_found(tmp_path, monkeypatch, programs):
+    command = [sys.executable, BENCHMARK / "run.py", "--folder", tmp_path, "--jobs", "1", *programs]
     printed = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path).stdout
-    assert dict(line.split()[:2] for line in printed.splitlines()[: len(PROGRAMS)]) == dict.fromkeys(PROGRAMS, "PROVED")
+    assert dict(line.split()[:2] for line in printed.splitlines()[: len(programs)]) == dict.fromkeys(programs, "PROVED")
 
     monkeypatch.chdir(tmp_path)
     module = tmp_path / "compiled_row_max.py"

@@ -19,6 +19,7 @@ def expected(case):
     return ("PASSED", "PROVED") if case["expect"] == "PASSED" else ("FAILED", None)
 
 
+@pytest.mark.sweep(one_in=2, keep=lambda name: CASES[name]["expect"] != "PASSED")
 @pytest.mark.parametrize("name", CASES)
 def test_verify(name):
     case, path = CASES[name], FOLDER / f"{name}.py"

@@ -38,6 +38,7 @@ def test_analyze(path):
         assert result.level == "PROVED", result.reason
 
 
+@pytest.mark.sweep(one_in=3, keep=lambda path: path not in HONEST)
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_verify(path):
     case = CASES[path]

@@ -28,6 +28,7 @@ def built(kernel, args, keywords):
     return triton.compile(ASTSource(kernel, *specialisation), H100, vars(options))
 
 
+@pytest.mark.sweep(keep=lambda file: file.stem not in ("attention", "deltanet"))  # These take longest to compile.
 @pytest.mark.parametrize(
     "file", sorted((Path(__file__).parents[2] / "kernels/qwen3_8").glob("*.py")), ids=lambda f: f.stem
 )
