@@ -151,7 +151,10 @@ def _package(folder: Path, root: Path) -> str:
 
 def _is_neighbour(name: str, folders: Sequence[Path]) -> bool:
     """Whether the module was found through those folders, and not through an environment that lies below them."""
-    file = Path(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
+    text = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
+    if not (name.startswith(PLAIN_FOLDER) or any(folder.name in text for folder in folders)):
+        return False  # Thousands of modules are asked about, and a Path is slow to make.
+    file = Path(text)
     stem = file.parent if file.name == "__init__.py" else file.parent / file.stem
     beside = any(stem == folder.joinpath(*name.split(".")) for folder in folders) or name.startswith(PLAIN_FOLDER)
     return file.suffix == ".py" and beside and name.partition(".")[0] != "formalera"
