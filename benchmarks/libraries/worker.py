@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tempfile
 import time
@@ -109,7 +110,7 @@ def _analyse(state: None, target: Target, seconds: float, scripts: Path, launche
             traced = {"reason": "timed out in the proof", "trace_seconds": round(time.perf_counter() - start, 2)}
             launches.write_text(json.dumps(_launched(trace, target.package) | traced))
             verdict = judge(trace, signature, None, frontends.BUILDS)
-        spent = {"cpu_seconds": round(time.process_time(), 2)}
+        spent = {"cpu_seconds": round(sum(os.times()[:4]), 2)}  # With the compilers that it has run.
         return _summary(verdict, _scripts(target, job, verdict, scripts)) | spent
     except OutOfTime as error:
         return {"stack": _stack(error)}
