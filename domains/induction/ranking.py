@@ -12,7 +12,7 @@ from functools import partial
 
 from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import ClosedForm, Iterations, System
-from formalera.domains.normal.equality.comparison import Lemmas
+from formalera.domains.normal.equality.comparison import LemmaProver
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import positions
 from formalera.domains.terms import TRUE, Sort, Term, TermOp, equal, integers, reals, substitute, var
@@ -98,7 +98,7 @@ def _tie_rule(system: System, c: _Update, steps: dict[int, tuple[Term, Term]], f
     return None
 
 
-def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, lemmas: Lemmas) -> ClosedForm | None:
+def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, lemmas: LemmaProver) -> ClosedForm | None:
     """The closed form of the first cell."""
     if sorted(cell.state.sort.value for cell in cells) != ["int", "real"]:
         return None

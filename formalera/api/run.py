@@ -12,7 +12,7 @@ from typing import Any
 from formalera import frontends
 from formalera.api.importer import Importer
 from formalera.api.steps import decide, find
-from formalera.api.tasks import InternalError, RunState, TaskResult, Unit, attempt, out_of_time, unknown, warm_up
+from formalera.api.tasks import InternalError, RunState, SourceUnit, TaskResult, attempt, out_of_time, unknown, warm_up
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.verdict import Verdict
@@ -56,7 +56,7 @@ def run(
     for device in (r.options.device_name for r in requests if r.options.device_name not in importers):
         raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
     units = [
-        Unit(source, r.target.attribute, r.options, registry, importers[r.options.device_name])
+        SourceUnit(source, r.target.attribute, r.options, registry, importers[r.options.device_name])
         for r, registry in zip(requests, registries(options, [r.options for r in requests]), strict=True)
         for source in r.target.sources
     ]
@@ -93,7 +93,7 @@ def _task(state: RunState, step: Callable[..., Any], number: int, spent: float, 
     return Task(attempt, (step, number, seconds, *args), seconds, (place, importer.device))
 
 
-def _received(answer: TaskResult[Any] | Lost, unit: Unit, target: str) -> TaskResult[Any]:
+def _received(answer: TaskResult[Any] | Lost, unit: SourceUnit, target: str) -> TaskResult[Any]:
     if isinstance(answer, Lost):
         died = unknown(f"the process that was checking it {answer.death}")
         return TaskResult(died if answer.death else out_of_time(unit.options.timeout), answer.seconds)
@@ -135,7 +135,7 @@ def _find(requests: Sequence[Request], state: RunState, each: _Map) -> Iterator[
             yield row if name is None else replace(row, kernel=f"{name}::{row.kernel}" if several else name)
 
 
-def _result(row: _Row, unit: Unit, outcome: TaskResult[Verdict], keep: bool) -> Result:
+def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: bool) -> Result:
     source, options, verdict = unit.source, unit.options, outcome.value
     assert isinstance(verdict, Verdict)
     if isinstance(job := row.work, Job):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from formalera import frontends
 from formalera.api.importer import marked_functions
-from formalera.api.tasks import TaskResult, Unit, unknown
+from formalera.api.tasks import SourceUnit, TaskResult, unknown
 from formalera.domains.core.budget import OutOfTime, check_deadline
 from formalera.domains.terms import TRUE, Term
 from formalera.engine import judge
@@ -32,7 +32,7 @@ _SOLUTION = "ModelNew"
 _Judge = Callable[[Trace, Signature, Spec | None], Verdict]
 
 
-def find(unit: Unit, result: TaskResult[list[Job]]) -> list[Job]:
+def find(unit: SourceUnit, result: TaskResult[list[Job]]) -> list[Job]:
     source, attribute, options, registry, importer = unit
     if isinstance(source, Script):
         launches = recorded_script(source.path, source.argv, importer.device)
@@ -65,7 +65,7 @@ def find(unit: Unit, result: TaskResult[list[Job]]) -> list[Job]:
     return jobs
 
 
-def decide(unit: Unit, result: TaskResult[Verdict], job: Job) -> Verdict:
+def decide(unit: SourceUnit, result: TaskResult[Verdict], job: Job) -> Verdict:
     source, options, judged = unit.source, unit.options, partial(_judged, unit, result)
     if options.verifying and job.compared_with is None:
         return unknown("verify needs a spec: mark the function with @formalera.implements, or run analyze")
@@ -87,14 +87,14 @@ def decide(unit: Unit, result: TaskResult[Verdict], job: Job) -> Verdict:
     return unless_assumed(verdict, frontends.operators_named(options.allow_torch or ())) if options.strict else verdict
 
 
-def _trace(unit: Unit, load: Callable[[], Function], signature: Signature, backward: bool) -> Trace:
+def _trace(unit: SourceUnit, load: Callable[[], Function], signature: Signature, backward: bool) -> Trace:
     return frontends.trace(
         load(), signature, backward, unit.importer.device, reload=partial(unit.importer.afresh, load)
     )
 
 
 def _against_reference(
-    unit: Unit, source: Path | Module | Function, job: Job, named: ReferenceSource, judged: _Judge
+    unit: SourceUnit, source: Path | Module | Function, job: Job, named: ReferenceSource, judged: _Judge
 ) -> Verdict:
     signature, backward, importer = job.call.signature, unit.options.backward, unit.importer
     found = importer.reference(named, unit.options)
@@ -127,7 +127,9 @@ def _against_reference(
     return warned(verdict, whole.spec) if isinstance(found, frontends.Problem) else verdict
 
 
-def _judged(unit: Unit, result: TaskResult[Verdict], trace: Trace, signature: Signature, spec: Spec | None) -> Verdict:
+def _judged(
+    unit: SourceUnit, result: TaskResult[Verdict], trace: Trace, signature: Signature, spec: Spec | None
+) -> Verdict:
     options = unit.options
     if spec and options.allow_torch is not None:
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))

@@ -28,7 +28,7 @@ from formalera.targets.sources import Source
 T = TypeVar("T")
 
 
-class Unit(NamedTuple):
+class SourceUnit(NamedTuple):
     """One file, module, script or function of a request, with all that it takes to check it."""
 
     source: Source
@@ -41,7 +41,7 @@ class Unit(NamedTuple):
 class RunState(NamedTuple):
     """What a run's tasks share. A worker inherits it, so a function that cannot be pickled is no obstacle."""
 
-    units: list[Unit]
+    units: list[SourceUnit]
     forked: bool
     keep: bool  # Whether a result says what was judged.
 

@@ -139,7 +139,7 @@ class Comparison:
             yield OpenCase(facts.condition, reason, hint)
 
 
-class Lemmas(Normaliser):
+class LemmaProver(Normaliser):
     """A prover whose `equal` is a whole comparison: `a` is defined and equals `b`, wherever `b` is defined."""
 
     def equal(self, facts: Facts, a: Term, b: Term) -> bool:

@@ -61,7 +61,18 @@ def test_json_is_alone_on_standard_output(cli, write_kernels):
         "findings": [],
     }
     (finding,) = failed["findings"]
-    assert list(finding) == ["id", "kind", "code", "message", "file", "line", "sizes", "only_when", "inputs", "accepted"]
+    assert list(finding) == [
+        "id",
+        "kind",
+        "code",
+        "message",
+        "file",
+        "line",
+        "sizes",
+        "only_when",
+        "inputs",
+        "accepted",
+    ]
     assert (finding["kind"], finding["file"], finding["sizes"]) == ("UNSAFE", "sub/ops.py", {"N": 1})
     assert file.read_text().splitlines()[finding["line"] - 1].strip() == "x = tl.load(X + i)"
 
