@@ -1,6 +1,6 @@
 """A domain of the bits that may be set. isl knows sums and products, but nothing of `|` and `^`."""
 
-from formalera.extend import TRUE, Domain, Primitive
+from formalera.extend import TRUE, Domain, Note, Primitive
 
 # A value is a Python integer: 0b0110 stands for 0, 2, 4 and 6. A negative one lets the sign be set. None is bottom.
 ANY = -1
@@ -60,6 +60,11 @@ def either(launch, op, a, b):
     return fitted(op.result.dtype, a | b)
 
 
+@BITS.transfer(Primitive.ADD)
+def add(launch, op, a, b):
+    return ANY if a < 0 or b < 0 else fitted(op.result.dtype, up_to(a + b))
+
+
 @BITS.transfer(Primitive.CAST)
 def cast(launch, op, a):
     return fitted(op.result.dtype, a)
@@ -80,3 +85,11 @@ def compared(launch, op, outcome, a, b):
         return a, b
     strictly = (op.primitive is Primitive.LESS) == outcome
     return (a & up_to(max(b - strictly, 0)), b) if outcome else (a, b & up_to(max(a - strictly, 0)))
+
+
+@BITS.check
+def addresses(subject):
+    for launch in subject.launches:
+        for op in launch.ops:
+            if op.primitive is Primitive.STORE and (value := launch.value_of(BITS, op.operands[0])) not in (None, ANY):
+                yield Note(f"an offset into {op.attribute.parameter} has at most the bits {bin(value)}", op.location)

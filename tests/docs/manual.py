@@ -3,6 +3,7 @@
 | A fenced block | Is |
 |---|---|
 | After a sentence that ends "as `name`:" | Saved as that file. |
+| After a sentence that ends "end of `name`:" | Added to that file, after two blank lines. |
 | `diff` | An edit to the file that was saved last. |
 | `sh`, or any that starts with `$ ` | Commands. In the second form, each is followed by lines that it prints. |
 | `python` | A program. A `text` block right after it has lines that it prints. |
@@ -56,6 +57,10 @@ def steps(page):
         if named := re.search(r"\bas\s`([\w./-]+\.\w+)`:\Z", before):
             file = named[1]
             found.append(Step(line, "save", text, file, excuse=excuse))
+        elif named := re.search(r"\bend\sof\s`([\w./-]+\.\w+)`:\Z", before):
+            file = named[1]
+            *_, saved = (step.text for step in found if (step.action, step.file) == ("save", file))
+            found.append(Step(line, "save", f"{saved}\n\n{text}", file, excuse=excuse))
         elif language in ("diff", "python"):
             found.append(Step(line, "edit" if language == "diff" else "python", text, file, excuse=excuse))
         elif language in ("sh", "bash", "console") or text.startswith("$ "):
@@ -108,6 +113,11 @@ def _forked(program, words, file=None):
         return status, terminal.read()
 
 
+def _run_script():
+    sys.path.insert(0, os.getcwd())  # As `python file.py` does.
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
 def _typed(command, last_status):
     words, file = words_of(command)
     if words[:2] == ["formalera", "gate"] and host_gaps():
@@ -153,7 +163,7 @@ def follow(page, name="page"):
             continue
         if step.action == "python":
             (file := Path(f"line_{step.line}.py")).write_text(step.text)
-            status, printed = _forked(lambda: runpy.run_path(sys.argv[0], run_name="__main__"), [str(file)])
+            status, printed = _forked(_run_script, [str(file)])
         else:
             status, printed = _typed(step.text, status)
         place, missing = f"{name}:{step.line}", first_missing(step.shown, printed)
