@@ -1,6 +1,7 @@
 """What a loaded domain may ask and say, how it is found, and that it can only take a pass away."""
 
 import operator
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 
 import formalera
-from formalera import extend
+from formalera import extend, testing
 from formalera.extend import Domain, Doubt, Note, Primitive, Suspicion
 
 
@@ -40,8 +41,8 @@ def stores(subject):
 
 
 def test_the_public_names_are_documented():
-    page = (Path(__file__).parents[3] / "docs" / "domains.md").read_text()
-    assert [name for name in extend.__all__ if f"`{name}" not in page] == []
+    pages = "".join((Path(__file__).parents[3] / "docs" / name).read_text() for name in ("domains.md", "plugins.md"))
+    assert [name for name in (*extend.__all__, *testing.__all__) if not re.search(rf"`{name}\b", pages)] == []
 
 
 def test_a_note_changes_no_verdict_and_says_where_it_holds():

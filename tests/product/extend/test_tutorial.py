@@ -1,4 +1,4 @@
-"""docs/domains.md runs as printed, and `--dump` shows what it says."""
+"""The pages on plug-ins and on the architecture print the examples as they are. tests/docs runs their commands."""
 
 import ast
 import re
@@ -15,18 +15,61 @@ import triton.language as tl
 import formalera
 
 CHECKOUT = Path(__file__).parents[3]
-TUTORIAL = (CHECKOUT / "docs" / "domains.md").read_text().partition("## Loading")[0]
-DOMAIN = CHECKOUT / "examples" / "alignment" / "formalera_alignment.py"
+EXAMPLES = CHECKOUT / "examples"
+DOMAIN = EXAMPLES / "alignment" / "formalera_alignment.py"
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 
-def blocks(*languages):
-    return re.findall(rf"```(?:{'|'.join(languages)})\n(.*?)```", TUTORIAL, re.S)
+def page(name):
+    return (CHECKOUT / "docs" / name).read_text()
 
 
-def test_the_code_on_the_page_is_the_examples(example):
-    source = "".join(file.read_text() for file in example.iterdir() if file.is_file())
-    assert len(blocks("python", "toml")) > 5 and [b for b in blocks("python", "toml") if b not in source] == []
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
+
+
+def typed_in(text):
+    """The files that a reader has after saving each block, and adding each addition."""
+    files = {}
+    for name, block in re.findall(r"(?:as|end\sof)\s`(\w+\.py)`:\n\n```python\n(.*?)```", text, re.S):
+        files[name] = f"{files[name]}\n\n{block}" if name in files else block
+    return files
+
+
+def test_the_tutorial_prints_the_whole_example_and_needs_nothing_else():
+    tutorial = page("domains.md").partition("## A second example")[0]
+    assert typed_in(tutorial) == {file.name: file.read_text() for file in (EXAMPLES / "bits").glob("*.py")}
+    assert "examples/" not in "".join(blocks(tutorial, "console")) and "not run" not in tutorial
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("plugins.md", "theory/row_distinct.py"),
+        ("plugins.md", "rule/double_angle.py"),
+        ("architecture.md", "walkthrough/mean.py"),
+    ],
+)
+def test_a_printed_file_is_the_examples(name, file):
+    assert typed_in(page(name))[Path(file).name] == (EXAMPLES / file).read_text()
+
+
+def test_the_walkthrough_shows_real_data(capsys):
+    source = (EXAMPLES / "walkthrough" / "mean.py").read_text()
+    twins = source.replace("cols < N", "cols <= N"), source.replace("range(0, N,", "range(0, N - 1,")
+    for number, text in enumerate((source, *twins)):
+        Path(f"mean_{number}.py").write_text(text)
+        runpy.run_path(EXAMPLES / "walkthrough" / "steps.py")["main"](f"mean_{number}.py")
+    shown = blocks(page("architecture.md").partition("## One kernel")[2].partition("## Coupled state")[0], "text")
+    assert len(shown) == 7 and set("".join(shown).splitlines()) <= set(capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "../CONTRIBUTING.md"])
+def test_the_files_and_definitions_that_a_page_names_exist(name):
+    paths = re.findall(r"`((?:formalera|frontends|engine|domains|tests|docs)/[\w/.]+)`", page(name))
+    assert len(paths) > 20 and [path for path in paths if not (CHECKOUT / path).exists()] == []
+    for defined, path in re.findall(r"`(\w+)`\sin\s`(\w+/[\w/]+\.py)`", page(name)):
+        assert re.search(rf"^(def |class )?{defined}\b", (CHECKOUT / path).read_text(), re.M), (defined, path)
 
 
 def test_the_example_needs_only_the_public_api():
@@ -34,9 +77,11 @@ def test_the_example_needs_only_the_public_api():
     assert {name for name in imports if name.startswith("formalera")} == {"formalera.extend"}
 
 
-def test_the_commands_print_what_the_page_says(example, formalera_command, monkeypatch, tmp_path):
-    sessions = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks("console")), re.M)
-    assert len(sessions) == 4
+def test_an_installed_domain_does_what_the_page_says(example, formalera_command, monkeypatch, tmp_path):
+    section = page("plugins.md").partition("## Installing")[2]
+    assert blocks(section, "toml")[0] in (example / "pyproject.toml").read_text()
+    sessions = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(section, "console")), re.M)
+    assert len(sessions) == 2
     for command, shown in sessions:
         program, *words = shlex.split(command)
         if program == "pip":
