@@ -1,4 +1,4 @@
-"""What it takes to write an abstract domain. docs/domains.md is the tutorial and the reference."""
+"""What it takes to write a domain, a theory, a rule or a check. See docs/plugins.md and docs/domains.md."""
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.interval import Interval
