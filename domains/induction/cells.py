@@ -41,11 +41,8 @@ def cells_of(system: System, target: Variable, resolve: Callable[[Term], Term]) 
         variable, lanes = named[placeholder.data], placeholder.args[len(system.scope) + 2 :]
         mixes = any(not lane.free <= set(target.lanes) for lane in lanes)
         accumulates = any(t.data == variable.running for t in subterms(variable.next, TermOp.UNKNOWN))
-        if (
-            variable.known
-            and variable.sort is not Sort.BOOL
-            and (mixes or variable.sort is Sort.INT or not accumulates)
-        ):
+        is_inlined = mixes or variable.sort is Sort.INT or not accumulates
+        if variable.known and variable.sort is not Sort.BOOL and is_inlined:
             return at(variable, variable.known(system.so_far), lanes)
         if mixes or variable.sort is Sort.BOOL:
             return None

@@ -34,16 +34,15 @@ class HiddenInputs:
             self.cells.append(Cell(self._count, self._count, ZERO, reals.add(self._count, ONE)))
         self.free = frozenset().union(*(cell.next.free | cell.initial.free for cell in self.cells))
 
-    def shown(self, term: Term) -> Term:
+    def restored(self, term: Term) -> Term:
         def meaning(name: Term) -> Term | None:
             if name.data not in self._meanings:
                 return None
             parameters, value = self._meanings[name.data]
             return substitute(value, dict(zip(parameters, name.args, strict=True)))
 
-        return substitute(
-            filled(term, meaning, TermOp.OPAQUE, self._taken), {name: atom for atom, name in self._fixed.items()}
-        )
+        values = filled(term, meaning, TermOp.OPAQUE, self._taken)
+        return substitute(values, {name: atom for atom, name in self._fixed.items()})
 
     def _plain(self, term: Term, bound: tuple[Term, ...]) -> Term:
         """A condition, with only sums and multiples of variables where it can be."""
@@ -54,11 +53,8 @@ class HiddenInputs:
             return rebind(term, variables, self._plain(where, bound + variables), body)
         if term.op is TermOp.POLYNOMIAL or (term.sort is Sort.BOOL and term.op is not TermOp.READ):
             return rebuild(term, [self._plain(arg, bound) for arg in term.args])
-        if (
-            term.op in (TermOp.VAR, TermOp.CONST)
-            or TermOp.OPAQUE in term.ops
-            or not term.free.isdisjoint((self._counter, *bound))
-        ):
+        varies = TermOp.OPAQUE in term.ops or not term.free.isdisjoint((self._counter, *bound))
+        if varies or term.op in (TermOp.VAR, TermOp.CONST):
             return term
         is_plain_integer = term.sort is Sort.INT and is_integer_only(term) and extended(term).undefined is FALSE
         return self._fixed.setdefault(term, var(f"%fixed{len(self._fixed)}")) if is_plain_integer else term
@@ -73,12 +69,8 @@ class HiddenInputs:
 
     def _hidden(self, term: Term, bound: tuple[Term, ...] = ()) -> Term:
         """Reads, maxima, and the sums inside a reduction. An outermost sum may be empty, which matters."""
-        if (
-            self._loops
-            and term.sort is Sort.INT
-            and self._counter in term.free
-            and term.ops <= {TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST}
-        ):
+        is_affine = term.sort is Sort.INT and term.ops <= {TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST}
+        if self._loops and is_affine and self._counter in term.free:
             return to_term(substitute(term, {self._counter: self._count}))
         if term.sort is not Sort.REAL:
             return self._plain(term, bound) if term.sort is Sort.BOOL else term
@@ -87,9 +79,8 @@ class HiddenInputs:
         return self._done[term, bound]
 
     def _hide(self, term: Term, bound: tuple[Term, ...]) -> Term:
-        nameable = term.op in (TermOp.READ, TermOp.MAX_OVER) or (
-            term.op is TermOp.SUM_OVER and not term.free.isdisjoint(bound)
-        )
+        is_inner_sum = term.op is TermOp.SUM_OVER and not term.free.isdisjoint(bound)
+        nameable = is_inner_sum or term.op in (TermOp.READ, TermOp.MAX_OVER)
         if nameable and TermOp.READ in term.ops and self._state.isdisjoint(subterms(term, TermOp.OPAQUE)):
             e = extended(term)
             if e.plus is e.undefined is FALSE and TermOp.COMPARE not in e.minus.ops:
@@ -97,8 +88,6 @@ class HiddenInputs:
         if term.op in BINDERS:
             variables, where, body = unbind(term, self._taken.union(bound))
             return rebind(term, variables, *(self._hidden(part, bound + variables) for part in (where, body)))
-        return (
-            term
-            if term.op in (TermOp.OPAQUE, TermOp.UNKNOWN)
-            else rebuild(term, [self._hidden(a, bound) for a in term.args])
-        )
+        if term.op in (TermOp.OPAQUE, TermOp.UNKNOWN):
+            return term
+        return rebuild(term, [self._hidden(a, bound) for a in term.args])

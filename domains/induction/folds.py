@@ -79,9 +79,8 @@ def support(term: Term) -> Term:
 
 
 def _part(value: Term, present: Term, scale: Term, nonfinite: Term) -> Part:
-    return Part(
-        select(nonfinite, reals.NAN, value), present, scale if scale is ONE else select(nonfinite, reals.NAN, scale)
-    )
+    scale = scale if scale is ONE else select(nonfinite, reals.NAN, scale)
+    return Part(select(nonfinite, reals.NAN, value), present, scale)
 
 
 def one_step(fold: Fold) -> Part:
@@ -123,19 +122,15 @@ class NamedSpan:
 
     def _flag(self, condition: Term) -> Term:
         if condition not in self._known:
-            holds, weaker, stronger = self._facts.assume(condition), [], []
-            for other, flag in self._known.items():
-                weaker += [flag] if holds.proves(other) else []
-                stronger += [flag] if self._facts.assume(other).proves(condition) else []
+            holds, known = self._facts.assume(condition), self._known.items()
+            weaker = [flag for other, flag in known if holds.proves(other)]
+            stronger = [flag for other, flag in known if self._facts.assume(other).proves(condition)]
             variable = var(f"%{self._name}{len(self._known)}")
             flag = self._known[condition] = next((f for f in weaker if f in stronger), variable <= 0)
             if variable in flag.free:
                 self.flags[variable] = condition
-                implied = [
-                    *(variable >= v for f in weaker for v in f.free),
-                    *(variable <= v for f in stronger for v in f.free),
-                ]
-                self.related &= all_of(implied)
+                implied = [variable >= v for f in weaker for v in f.free]
+                self.related &= all_of(implied + [variable <= v for f in stronger for v in f.free])
         return self._known[condition]
 
     def _atom(self, key: object, sort: Sort = Sort.REAL) -> Term:
@@ -143,13 +138,8 @@ class NamedSpan:
 
     def __call__(self, fold: Fold) -> Part:
         atom, present = self._atom(fold, Sort.INT if fold.least == "count" else Sort.REAL), self._flag(fold.present)
-        value = (
-            integers.maximum(atom, 1)
-            if fold.least == "count"
-            else reals.exp(atom)
-            if fold.least == "positive"
-            else atom
-        )
+        value = reals.exp(atom) if fold.least == "positive" else atom
+        value = integers.maximum(value, 1) if fold.least == "count" else value
         scale = ONE if fold.scale is ONE else self._atom(fold.scale)
         return _part(select(present, value, _NEUTRAL[fold.kind]), present, scale, self._flag(fold.nonfinite))
 

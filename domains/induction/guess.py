@@ -59,8 +59,8 @@ class Guess:
             self.forms[cell] = form
         return self.forms
 
-    def _tiled(self, term: Term) -> Term:
-        return self.normal.normalise_tiled(self.facts, extended(term).real)
+    def _tiled(self, facts: Facts, term: Term) -> Term:
+        return self.normal.normalise_tiled(facts, extended(term).real)
 
     def _guarded(self, term: Term) -> Term:
         return self.normal.rewritten(GUARDS, self.facts, term)
@@ -77,7 +77,7 @@ class Guess:
         present = present if is_integer_only(present) else TRUE
         nonfinite = self._condition(extended(reals.multiply(ZERO, reals.add(term, scale))).undefined)
         inside = self.facts.assume(present)
-        value = self.normal.normalise_tiled(inside, extended(term).real)
+        value = self._tiled(inside, term)
         if scale is not ONE or not is_positive(inside, value):
             return Fold("sum", term, present, nonfinite, scale)
         return Fold("sum", term, present, nonfinite, least="count" if _is_whole(value) else "positive")
@@ -97,17 +97,14 @@ class Guess:
 
     @cached_property
     def _steps(self) -> dict[Term, Term]:
-        return {
-            cell.state: self.normal.normalise(self._later, extended(self._guarded(cell.next)).real)
-            for cell in self.cells
-        }
+        return {c.state: self.normal.normalise(self._later, extended(self._guarded(c.next)).real) for c in self.cells}
 
     @cached_property
     def _invariants(self) -> Invariants:
-        return Invariants(self._steps, frozenset({self.system.counter}))
+        return Invariants(self._steps, self.system.counter)
 
     def _constant(self, cell: Cell) -> Form | None:
-        """As is the correction of a compensated sum, over the reals."""
+        """v stays at its initial constant, as the correction of a compensated sum does over the reals."""
         same = self._steps[cell.state] is cell.initial and cell.initial.op is TermOp.CONST
         return (lambda span, held: CellValue(cell.initial)) if same else None
 
@@ -120,28 +117,24 @@ class Guess:
             return None
         whole = to_term(invariant.whole)
         first = replace(whole, {c.state: c.initial for c in self.cells})
-        start = to_term(self._tiled(first)) if self.is_loop else ZERO
+        start = to_term(self._tiled(self.facts, first)) if self.is_loop else ZERO
         change = reals.subtract(replace(whole, {c.state: c.next for c in self.cells}), whole) if self.is_loop else first
         fold = self._fold(to_term(self._stateless(self._later, change)))
         return lambda span, held: self._solved(cell, invariant, start, fold, span, held)
 
     def _stateless(self, facts: Facts, change: Term, depth: int = 3) -> Term:
         """The change of an invariant. The state may cancel only case by case, or only as a fraction."""
-        normal = self.normal.normalise_tiled(facts, extended(self._guarded(change)).real)
+        normal = self._tiled(facts, self._guarded(change))
         split = next((c for c in case_conditions(normal) if facts.decide(c) is None), None)
         if not atoms_in(normal, self.state):
             return normal
         if split is None or not depth:
-            return self.normal.normalise_tiled(
-                facts, extended(replace(to_term(normal), dict.fromkeys(self.state, ZERO))).real
-            )
+            return self._tiled(facts, replace(to_term(normal), dict.fromkeys(self.state, ZERO)))
         a, b = (self._stateless(facts.assume(side), change, depth - 1) for side in (split, ~split))
-        covers = (
-            x
-            for x, y, side in ((a, b, ~split), (b, a, split))
-            if self.normal.normalise_tiled(facts.assume(side), x) is y
-        )
-        return next(covers, select(split, a, b))
+        for arm, other, side in (a, b, ~split), (b, a, split):
+            if self.normal.normalise_tiled(facts.assume(side), arm) is other:
+                return arm
+        return select(split, a, b)
 
     def _solved(
         self, cell: Cell, i: Invariant, start: Term, fold: Fold, span: Span, held: Mapping[Term, CellValue]
@@ -163,8 +156,8 @@ class Guess:
         """v = a * v + b. A combiner's b is 0 for a product, which then starts from 1."""
         if atoms_in(self._steps[cell.state], self.state) != {cell.state} or cell.state.sort is not Sort.REAL:
             return None
-        step = to_term(self._tiled(cell.next))
-        b, one, two = (self._tiled(replace(step, {cell.state: const(n)})) for n in range(3))
+        step = to_term(self._tiled(self.facts, cell.next))
+        b, one, two = (self._tiled(self.facts, replace(step, {cell.state: const(n)})) for n in range(3))
         a = one - b
         if self.system.kind == "any order" and b is not ZERO:
             return None

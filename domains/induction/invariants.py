@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from formalera.domains.terms import ONE, Sort, Term, TermOp, reals
+from formalera.domains.terms import Sort, Term, TermOp, reals
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import add_up, factors, monomials, multiply_out
@@ -94,13 +94,13 @@ class _Point:
 
 
 class Invariants:
-    def __init__(self, steps: Mapping[Term, Term], moving: frozenset[Term]) -> None:
-        """`steps` has the next value of each state atom, as a normal form. Steps differ in `moving`."""
+    def __init__(self, steps: Mapping[Term, Term], counter: Term) -> None:
+        """`steps` has the next value of each state atom, as a normal form."""
         exponentials = (t for step in steps.values() for t in subterms(step, TermOp.EXP))
         self.features = {atom: atom for atom in steps}
         for t in exponentials:
             own = [atom for atom, e in factors(t.args[0]).items() if atom in steps and e == 1]
-            if len(own) == 1 and set(subterms(t, TermOp.OPAQUE)) == set(own) and moving.isdisjoint(t.free):
+            if len(own) == 1 and set(subterms(t, TermOp.OPAQUE)) == set(own) and counter not in t.free:
                 self.features[t] = own[0]
         for atom, step in steps.items():  # A logarithm is carried: its exponential may be what adds up.
             if TermOp.LOG in step.ops and list(self.features.values()).count(atom) == 1:
@@ -137,7 +137,7 @@ class Invariants:
                     if solution is not None:
                         shares = (Fraction(float(-c)).limit_denominator(1000) for c in solution)
                         rest = add_up(multiply_out(m) * c for m, c in zip(kept, shares, strict=True))
-                        return Invariant(feature, multiply_out(weight) if weight else ONE, rest)
+                        return Invariant(feature, multiply_out(weight), rest)
         return None
 
 

@@ -46,10 +46,10 @@ class Match:
         given = unknown.args[len(unknown.args) - len(lanes) :]
         self.fixed = dict(zip(system.scope, unknown.args[1:], strict=False))
         self.fixed |= {lane: given[d] for d, lane in enumerate(lanes) if d not in self.mixed and lane is not ZERO}
-        running = unknown.data == variable.running
-        self.count = (
-            unknown.args[skipped - 1] if running else facts.simplify(substitute(system.everything.count, self.fixed))
-        )
+        if unknown.data == variable.running:
+            self.count = unknown.args[skipped - 1]
+        else:
+            self.count = facts.simplify(substitute(system.everything.count, self.fixed))
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -78,10 +78,8 @@ class Match:
         tile = self.facts.assume(substitute(variable.tile, names))
         running = tile.assume((_STEP >= 0) & (self.count > _STEP))
         claims = [(tile, initial, first), (running, own, step)]
-        agree = (self.equal(f.assume(where), f.assume(where).simplify(term), formula) for f, term, formula in claims)
-        finite = (
-            self.equal(f, reals.multiply(ZERO, select(where, formula, term)), ZERO) for f, term, formula in claims
-        )
+        agree = (self.equal(f.assume(where), f.assume(where).simplify(term), spec) for f, term, spec in claims)
+        finite = (self.equal(f, reals.multiply(ZERO, select(where, spec, term)), ZERO) for f, term, spec in claims)
         return all(agree) and all(finite)
 
 

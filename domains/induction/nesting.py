@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import inf
 
 from formalera.domains.induction.system import Iterations, System, Variable
-from formalera.domains.terms import Sort, Term, reals, select, substitute, within_box
+from formalera.domains.terms import Sort, Term, reals, select, substitute
 from formalera.domains.terms.rounding import filled
 
 
@@ -32,9 +32,7 @@ def fused(outer: System, inner: System, passes: Mapping[Variable, Variable]) -> 
         step = filled(substitute(within.next, digits), renamed)
         runs = substitute(inner.everything.contains(inner.counter), digits)
         idle = reals.unknown(names[within.running], within.sort, (*outer.scope, counter, *within.lanes))
-        step = select(runs, step, idle)
-        return replace(around, running=names[within.running], next=step, known=None)
+        return replace(around, running=names[within.running], next=select(runs, step, idle), known=None)
 
-    count = outer.everything.count * n
-    everything = Iterations(count, lambda c: within_box([c], [count]))
+    everything = Iterations.first(outer.everything.count * n)
     return replace(outer, everything=everything, variables=tuple(variable(*pair) for pair in passes.items()))

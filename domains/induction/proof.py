@@ -21,7 +21,7 @@ Forms = Mapping[Cell, Form | None]
 _NO_STEPS = Iterations(ZERO, lambda j: FALSE)
 
 
-def holding(forms: Forms, span: folds.Span, free: Callable[[Cell], Term]) -> dict[Term, Term]:
+def values_after(forms: Forms, span: folds.Span, free: Callable[[Cell], Term]) -> dict[Term, Term]:
     """The value of each state atom after a span. `free` gives those that have no form."""
     held: dict[Term, CellValue] = {}
     for cell, form in forms.items():
@@ -48,15 +48,15 @@ def _open(facts: Facts, normal: Normaliser, claims: Iterable[tuple[Term, Term]])
 
 def open_starts(system: System, forms: Forms, facts: Facts, normal: Normaliser) -> Iterator[Term]:
     """Where the forms may not give the initial values."""
-    first = holding(forms, folds.over(system.counter, _NO_STEPS), lambda cell: cell.initial)
+    first = values_after(forms, folds.over(system.counter, _NO_STEPS), lambda cell: cell.initial)
     return _open(facts, normal, ((cell.initial, first[cell.state]) for cell in forms))
 
 
 def open_steps(system: System, forms: Forms, facts: Facts, normal: Normaliser) -> Iterator[Term]:
     """The iterations that may not keep the forms true. A cell with no form must stay finite."""
     prefix = folds.NamedSpan("prefix", facts, may_be_empty=True)
-    before = holding(forms, prefix, partial(opaque_value, system, system.so_far))
-    after = holding(forms, folds.joined(prefix, folds.one_step), lambda cell: _stepped(cell, before))
+    before = values_after(forms, prefix, partial(opaque_value, system, system.so_far))
+    after = values_after(forms, folds.joined(prefix, folds.one_step), lambda cell: _stepped(cell, before))
     claims = (
         (_stepped(cell, before), after[cell.state]) if form else (reals.multiply(ZERO, after[cell.state]), ZERO)
         for cell, form in forms.items()
@@ -73,7 +73,7 @@ def holds_on_every_tree(system: System, forms: Forms, facts: Facts, normal: Norm
         return False
     first, second = (folds.NamedSpan(name, facts, may_be_empty=False) for name in ("first", "second"))
     spans = (folds.one_step, first, second, folds.joined(first, second))
-    leaf, left, right, both = (holding(forms, span, lambda cell: reals.NAN) for span in spans)
+    leaf, left, right, both = (values_after(forms, span, lambda cell: reals.NAN) for span in spans)
     if system.kind == "any order" and first.depends_on_order:
         return False
     operands = left | {cell.right: right[cell.state] for cell in forms}

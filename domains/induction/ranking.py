@@ -20,6 +20,7 @@ from formalera.domains.terms.core import fresh, rebuild, replace, subterms
 from formalera.domains.terms.logic import truth
 
 _HOLDS = {"<": int.__lt__, "<=": int.__le__, "==": int.__eq__}
+_CONNECTIVES = frozenset({TermOp.SELECT, TermOp.AND, TermOp.OR, TermOp.NOT, TermOp.NEGATIVE})
 _Sign = Callable[[Term], Term]
 
 
@@ -44,17 +45,12 @@ def _decided(step: Term, held: Term, candidate: Term, order: int) -> Term:
             return t
         if t.op in (TermOp.COMPARE, TermOp.REAL_MAX) and any(set(t.args) <= pair for pair in signed):
             a, b = t.args
-            return (
-                truth(_HOLDS[t.data[0]](ranks[a], ranks[b]))
-                if t.op is TermOp.COMPARE
-                else max(a, b, key=ranks.__getitem__)
-            )
+            if t.op is TermOp.REAL_MAX:
+                return max(a, b, key=ranks.__getitem__)
+            return truth(_HOLDS[t.data[0]](ranks[a], ranks[b]))
         return rebuild(t, [visit(arg) for arg in t.args]) if t.op in _CONNECTIVES else t
 
     return visit(step)
-
-
-_CONNECTIVES = frozenset({TermOp.SELECT, TermOp.AND, TermOp.OR, TermOp.NOT, TermOp.NEGATIVE})
 
 
 def _offer(step: Term, held: Term) -> tuple[Term, Term]:
@@ -104,18 +100,17 @@ def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, lemmas: Lem
         return None
     position, value = sorted(cells, key=lambda cell: cell.state.sort.value)
     own = {position.state, position.right}
-    plain = [
-        replace(c.next, {t: t.args[0] for t in subterms(c.next, TermOp.BOUNDED) if t.args[0] in own}) for c in cells
-    ]
-    value_step, position_step = plain if cells[0] is value else plain[::-1]
+    value_step, position_step = (
+        replace(step, {t: t.args[0] for t in subterms(step, TermOp.BOUNDED) if t.args[0] in own})
+        for step in (value.next, position.next)
+    )
     candidates = (t.args for t in subterms(position_step, TermOp.COMPARE) if value.state in t.args)
     candidate = next((side for sides in candidates for side in sides if side is not value.state), None)
-    for direction, sign in ((1, lambda t: t), (-1, reals.negative)) if candidate is not None else ():
-        assert candidate is not None
-        decide = partial(_decided, held=value.state, candidate=candidate)
-        steps = {
-            o: (decide(value_step, order=o * direction), decide(position_step, order=o * direction)) for o in (-1, 0, 1)
-        }
+    if candidate is None:
+        return None
+    decide = partial(_decided, held=value.state, candidate=candidate)
+    for direction, sign in (1, lambda t: t), (-1, reals.negative):
+        steps = {o * direction: (decide(value_step, order=o), decide(position_step, order=o)) for o in (-1, 0, 1)}
         update = _Update(value, position, candidate, *_offer(steps[1][1], position.state))
         offers = (update.candidate, update.active, update.offered)
         if {value.state, position.state}.isdisjoint(t for term in offers for t in subterms(term, TermOp.OPAQUE)):
@@ -130,10 +125,9 @@ def best_so_far(system: System, cells: Sequence[Cell], facts: Facts, lemmas: Lem
 def _closed(
     system: System, c: _Update, offered: Term, sign: _Sign, way: int, of_position: bool, done: Iterations
 ) -> Term:
-    is_loop = system.kind == "loop"
-    candidate, start = (
-        (sign(c.candidate), sign(c.value.initial)) if is_loop else (sign(c.value.initial), reals.MINUS_INFINITY)
-    )
+    candidate, start = sign(c.candidate), sign(c.value.initial)
+    if system.kind != "loop":  # A combiner's elements are its "initial" values, and nothing comes before them.
+        candidate, start = start, reals.MINUS_INFINITY
     ordered = (lambda t: t) if way > 0 else reals.negative
 
     def best(first: Term, each: Term) -> Term:

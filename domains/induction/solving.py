@@ -30,7 +30,7 @@ from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
 
-_PLAIN = frozenset({TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST})
+_LINEAR = frozenset({TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST})
 
 
 def by_induction(
@@ -42,37 +42,35 @@ def by_induction(
     """
     data = HiddenInputs(system, cells)
     target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
-    bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _PLAIN)
+    bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _LINEAR)
     facts = Facts.of(all_of(bounds) & (system.counter >= 0))
     guess = Guess(system, data.cells, facts, normal, may_divide=variable is not None)
     forms = guess.run()
 
     def possible(given: Facts, cases: Iterable[Term]) -> Term:
-        shown = (all_of(c for c in conjuncts(data.shown(case)) if TermOp.OPAQUE not in c.ops) for case in cases)
-        return any_of(case for case in shown if not given.assume(case).is_empty())
+        restored = (all_of(c for c in conjuncts(data.restored(case)) if TermOp.OPAQUE not in c.ops) for case in cases)
+        return any_of(case for case in restored if not given.assume(case).is_empty())
 
-    def closed(unfounded: Term, unproved: Term, done: Iterations) -> Term:
-        values = proof.holding(forms, folds.over(system.counter, done), partial(proof.opaque_value, system, done))
+    def closed(open_base: Term, open_step: Term, done: Iterations) -> Term:
+        values = proof.values_after(forms, folds.over(system.counter, done), partial(proof.opaque_value, system, done))
         if variable is None:
-            return data.shown(values[target.state])
+            return data.restored(values[target.state])
         unknown = reals.unknown(variable.running, Sort.REAL, (*system.scope, done.count, *variable.lanes))
-        lost = unfounded | folds.somewhere(system.counter, done, unproved)
-        return select(lost, unknown, data.shown(values[target.state]))
+        lost = open_base | folds.somewhere(system.counter, done, open_step)
+        return select(lost, unknown, data.restored(values[target.state]))
 
     is_shift = variable is not None and target.next.op is TermOp.REAL_MAX and any(forms.values())  # It may cancel.
-    if forms[target] is None and not is_shift:
-        return None
-    if variable is None and not all(forms.values()):
+    if (forms[target] is None and not is_shift) or (variable is None and not all(forms.values())):
         return None
     if system.kind != "loop":
         return partial(closed, FALSE, FALSE) if proof.holds_on_every_tree(system, forms, facts, normal) else None
-    unproved = possible(running, proof.open_steps(system, forms, facts, normal))
-    if unproved is not FALSE and target.initial is not ZERO:
+    open_step = possible(running, proof.open_steps(system, forms, facts, normal))
+    if open_step is not FALSE and target.initial is not ZERO:
         guess.idle = ZERO
-        unproved = possible(running, proof.open_steps(system, forms, facts, normal))
-    unfounded = possible(entry, proof.open_starts(system, forms, facts, normal))
-    useless = TRUE in (unproved, unfounded) if variable else (unproved | unfounded) is not FALSE
-    return None if useless else partial(closed, unfounded, unproved)
+        open_step = possible(running, proof.open_steps(system, forms, facts, normal))
+    open_base = possible(entry, proof.open_starts(system, forms, facts, normal))
+    useless = TRUE in (open_step, open_base) if variable else (open_step | open_base) is not FALSE
+    return None if useless else partial(closed, open_base, open_step)
 
 
 def without_scans(formula: Term, normal: Normaliser, facts: Facts) -> Term:
@@ -88,10 +86,8 @@ def without_scans(formula: Term, normal: Normaliser, facts: Facts) -> Term:
         cell = Cell(atom, atom, filled(initial, closed, TermOp.STATE), filled(step, closed, TermOp.STATE))
         if TermOp.PREVIOUS in cell.next.ops:
             return None
-        steps = Iterations(count, lambda j: (j >= 0) & (j < count))
-        form = by_induction(
-            System("loop", facts, (), counter, steps, ()), None, [cell], facts, normal.afresh(Normaliser)
-        )
+        system = System("loop", facts, (), counter, steps := Iterations.first(count), ())
+        form = by_induction(system, None, [cell], facts, normal.afresh(Normaliser))
         # A form says NaN where it claims nothing. In a spec, that would excuse the kernel.
         return form(steps) if form and TermOp.NAN not in form(steps).ops else None
 

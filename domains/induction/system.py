@@ -18,6 +18,10 @@ class Iterations:
     count: Term
     contains: Callable[[Term], Term]  # The same as 0 <= j < count, but perhaps plainer.
 
+    @staticmethod
+    def first(count: Term) -> Iterations:
+        return Iterations(count, lambda j: (j >= 0) & (j < count))
+
 
 ClosedForm = Callable[[Iterations], Term]  # A variable after those iterations.
 
@@ -52,4 +56,4 @@ class System:
 
     @property
     def so_far(self) -> Iterations:
-        return Iterations(self.counter, lambda j: (j >= 0) & (j < self.counter))
+        return Iterations.first(self.counter)

@@ -48,7 +48,7 @@ class Normaliser:
         self._exact_gaps: set[Term] | None = None
 
     def afresh(self, kind: type[N]) -> N:
-        """One for a lemma or another route, whose sets need not be named like this one's."""
+        """A new normaliser with the same rules and literals. It need not name sets as this one does."""
         return kind(self.formula, self.given, self.rewriter, self.literals)
 
     def signs(self, facts: Facts, term: Term) -> Signs:
@@ -91,7 +91,7 @@ class Normaliser:
         return form
 
     def _is_in_formula(self, facts: Facts, difference: Term) -> bool:
-        """A kernel may branch on a rounded value only where the formula draws the same line."""
+        """A kernel may branch on a rounded value only where the formula tests the same difference."""
         if self._exact_gaps is None:
             self._exact_gaps = set()
             for term in subterms(self.formula, TermOp.COMPARE, TermOp.REAL_MAX):
@@ -103,12 +103,12 @@ class Normaliser:
         return rebuild(term, [self.normalise(facts, arg) for arg in term.args])
 
     def _wrap(self, facts: Facts, term: Term) -> Term:
-        """Before the ranges of its parts are dropped."""
+        """Simplifies it first, since the normal form drops the ranges that show that it fits."""
         plain = facts.simplify(term) if term.args[0].sort is Sort.INT else term
         return self._atom(facts, plain) if plain.op is TermOp.WRAP else self.normalise_tiled(facts, plain)
 
     def _extreme(self, facts: Facts, term: Term) -> Term:
-        """Of integers. It joins the maxima over sets among its operands."""
+        """An integer `min` or `max`. Maxima over sets among its operands are merged with it."""
         if TermOp.MAX_OVER not in term.ops:
             return self._atom(facts, term)
         sign = 1 if term.op is TermOp.MAX else -1
@@ -127,12 +127,11 @@ class Normaliser:
                 self.normalise_tiled(facts, atom) if e == 1 else powers.power(facts, self.normalise(facts, atom), e)
                 for atom, e in factors(term).items()
             ]
-        return reduce(lambda a, b: self._multiply(facts, a, b), parts, ONE)
+        return reduce(partial(self._multiply, facts), parts, ONE)
 
     def _linear(self, facts: Facts, term: Term) -> Term:
-        weights = (
-            term.data if term.op is TermOp.POLYNOMIAL else [-1 if term.op is TermOp.NEGATIVE else 1] * len(term.args)
-        )
+        sign = -1 if term.op is TermOp.NEGATIVE else 1
+        weights = term.data if term.op is TermOp.POLYNOMIAL else [sign] * len(term.args)
         return combine(zip((self.normalise_tiled(facts, arg) for arg in term.args), weights, strict=True))
 
     def _sum_over(self, facts: Facts, term: Term) -> Term:
@@ -145,10 +144,8 @@ class Normaliser:
         condition = self.normalise_tiled(facts, term.args[0])
         if condition in (TRUE, FALSE):
             return self.normalise_tiled(facts, term.args[1 if condition is TRUE else 2])
-        a, b = (
-            self.normalise(facts.assume(condition), term.args[1]),
-            self.normalise(facts.assume(~condition), term.args[2]),
-        )
+        a = self.normalise(facts.assume(condition), term.args[1])
+        b = self.normalise(facts.assume(~condition), term.args[2])
         return a if a is b else select(condition, a, b)
 
     def _connective(self, facts: Facts, term: Term) -> Term:

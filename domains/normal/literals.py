@@ -23,6 +23,7 @@ from formalera.domains.terms.evaluate import evaluate
 
 _HALF = Fraction(1, 2)
 _MAX_DENOMINATOR = 1 << 20  # Of 1/N and 1/sqrt(N). Far beyond it, every float32 is near one of them.
+_NOT_CONSTANT = frozenset({TermOp.READ, TermOp.UNKNOWN, TermOp.INFINITY, TermOp.NAN})
 _Constant = tuple[float, Term]
 _NAMED = (reals.LN2, reals.PI, reals.power(reals.PI, _HALF), reals.power(const(2), _HALF), const(2))
 
@@ -31,11 +32,7 @@ def _written_in(formula: Term) -> Iterator[Term]:
     """The constants of a formula, with those that it computes from others."""
     for term in subterms(formula):
         is_number = term.op in (TermOp.CONST, TermOp.LITERAL, TermOp.POWER, TermOp.MULTIPLY, TermOp.LOG, TermOp.EXP)
-        if (
-            is_number
-            and not term.free
-            and term.ops.isdisjoint({TermOp.READ, TermOp.UNKNOWN, TermOp.INFINITY, TermOp.NAN})
-        ):
+        if is_number and not term.free and term.ops.isdisjoint(_NOT_CONSTANT):
             yield const(Fraction(repr(term.data[0]))) if term.op is TermOp.LITERAL else term
 
 
@@ -44,9 +41,8 @@ def _rounds_to(value: float, written: float, dtype: DType) -> bool:
         return False
     digits = len(Decimal(repr(written)).normalize().as_tuple().digits)
     exact = dtype if dtype.holds(F32) else F32
-    return bool(exact.round(value) == exact.round(written)) or (
-        digits >= 6 and float(f"{value:.{digits - 1}e}") == written
-    )
+    to_its_digits = digits >= 6 and float(f"{value:.{digits - 1}e}") == written
+    return to_its_digits or bool(exact.round(value) == exact.round(written))
 
 
 class Literals:
@@ -77,10 +73,8 @@ class Literals:
             if 1 < n <= _MAX_DENOMINATOR >> (4 if exponent.denominator == 2 else 0):
                 yield n ** float(exponent), reals.power(const(n), exponent)
         # Products of up to four, as when the host folds 2 * log2(e) * sqrt(2 / pi) * 0.044715.
-        pairs: list[tuple[float, tuple[Term, ...]]] = [
-            (a * b, (s, t)) for (a, s), (b, t) in combinations_with_replacement(single, 2)
-        ]
         ones: list[tuple[float, tuple[Term, ...]]] = [(a, (s,)) for a, s in single]
+        pairs = [(a * b, s + t) for (a, s), (b, t) in combinations_with_replacement(ones, 2)]
         for left, right in ((ones, ones), (ones, pairs), (pairs, pairs)):
             products = np.outer([a for a, _ in left], [b for b, _ in right])
             for i, j in np.argwhere(np.abs(products / size - 1) < 1e-5)[:64]:

@@ -14,6 +14,7 @@ from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
+_POLYNOMIAL = frozenset({TermOp.NONNEGATIVE, TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.VAR, TermOp.CONST})
 _BINARY: dict[TermOp, Callable[[Interval, Interval], Interval]] = {
     TermOp.FLOORDIV: Interval.floordiv,
     TermOp.MOD: Interval.mod,
@@ -111,13 +112,7 @@ class Box:
 
     def refutes_after_shifting(self, condition: Term) -> bool:
         """With each variable counted from its least value, (T - 2048) * V no longer expands into terms that cancel."""
-        if condition.op is not TermOp.NONNEGATIVE or not condition.ops <= {
-            TermOp.NONNEGATIVE,
-            TermOp.POLYNOMIAL,
-            TermOp.MONOMIAL,
-            TermOp.VAR,
-            TermOp.CONST,
-        }:
+        if condition.op is not TermOp.NONNEGATIVE or not condition.ops <= _POLYNOMIAL:
             return False
         spans = {v: span for v in condition.free if (span := self.bounds(v)).lo != -inf}
         shifted = substitute(condition, {v: v + int(span.lo) for v, span in spans.items()})

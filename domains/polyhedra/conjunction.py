@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from math import inf
 from typing import Self, TypeVar
 
 from formalera.domains import proof_log
@@ -79,11 +78,8 @@ class Conjunction:
     def proves(self, condition: Term) -> bool:
         parts = conjuncts(condition)
         # A part that is true and hard must not be tried before one that a sample refutes.
-        if (
-            len(parts) > 1
-            and TermOp.MONOMIAL in condition.ops
-            and self.samples.restricted(~condition, self.box).has_point
-        ):
+        may_be_hard = len(parts) > 1 and TermOp.MONOMIAL in condition.ops
+        if may_be_hard and self.samples.restricted(~condition, self.box).has_point:
             return False
         return all(_proves(self, part) for part in parts)
 
@@ -100,8 +96,7 @@ class Conjunction:
             return quick
         variable, hull = var("?value"), NOTHING
         for piece in self.relaxation.restricted(equal(variable, term)).pieces:
-            least, greatest = extremes(piece, variable)
-            hull |= Interval(-inf if least is None else least, inf if greatest is None else greatest)
+            hull |= extremes(piece, variable)
         return hull & quick
 
 
@@ -125,7 +120,7 @@ def _proves(facts: Conjunction, condition: Term) -> bool:
 
 def _by_isl(facts: Conjunction, condition: Term) -> bool:
     relaxation = facts.relaxation.restricted(~condition)
-    if not relaxation.pieces or scaling.is_linear(relaxation):
+    if not relaxation.pieces or all(d.op is not TermOp.MONOMIAL for d in relaxation.dimensions):
         return not relaxation.pieces
     if facts.samples.restricted(~condition, facts.box).has_point:
         return False
@@ -154,9 +149,8 @@ def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
 
 def _by_cases(facts: Conjunction, condition: Term, relaxation: Relaxation) -> bool:
     """Refutes a condition that multiplies by a minimum or a maximum, which is a polynomial in each case."""
-    factors = (
-        atom for d in relaxation.dimensions if d.op is TermOp.MONOMIAL for atom in d.args if atom.free <= condition.free
-    )
+    products = (d for d in relaxation.dimensions if d.op is TermOp.MONOMIAL)
+    factors = (atom for product in products for atom in product.args if atom.free <= condition.free)
     extreme = next((atom for atom in factors if atom.op in (TermOp.MIN, TermOp.MAX)), None)
     if extreme is None or sum(d.op in (TermOp.MIN, TermOp.MAX) for d in relaxation.dimensions) > _MAX_EXTREMES:
         return False

@@ -35,11 +35,8 @@ def with_equal_factors_merged(condition: Term) -> Term:
     pending, used = list(conjuncts(condition)), list[Term]()
     while True:
         scaled = {atom for part in pending for product in subterms(part, TermOp.MONOMIAL) for atom in product.args}
-        linear = (
-            p
-            for p in ordered(pending)
-            if p.op is TermOp.ZERO and all(m.op is not TermOp.MONOMIAL for m in monomials(p.args[0]))
-        )
+        equations = (p for p in ordered(pending) if p.op is TermOp.ZERO)
+        linear = (p for p in equations if all(m.op is not TermOp.MONOMIAL for m in monomials(p.args[0])))
         found = next(((p, solved) for p in linear if (solved := _solved(p, scaled.__contains__))), None)
         if found is None:
             return all_of([*used, *pending])

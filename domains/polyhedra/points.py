@@ -119,19 +119,16 @@ def _affine(aff: isl.Aff | isl.Constraint, terms: Mapping[str, Term]) -> Term:
 def project(condition: Term, variables: Sequence[Term]) -> Term | None:
     """Exactly the values of `variables` at which `condition` has a point; None if isl cannot tell."""
     relaxation = Facts.of(condition).relaxation
-    terms = {
-        name(d): d for d in relaxation.dimensions if d.op in (TermOp.VAR, TermOp.MONOMIAL) and d.free <= set(variables)
-    }
+    plain = (d for d in relaxation.dimensions if d.op in (TermOp.VAR, TermOp.MONOMIAL))
+    terms = {name(d): d for d in plain if d.free <= set(variables)}
     hidden = [d for d in relaxation.dimensions if name(d) not in terms]
     nested = any(inner is not t for t in subterms(condition, TermOp.EXISTS) for inner in subterms(t, TermOp.EXISTS))
     if nested or not relaxation.complete or not all(is_exact(d) or d.op is TermOp.HOLDER for d in hidden):
         return None
-    pieces: list[Term] = []
 
-    def read_back() -> bool:
+    def read_back() -> Iterator[Term]:
         for piece in eliminate(relaxation, hidden).compute_divs().coalesce().get_basic_sets():
             forms = [(_affine(c, terms), c.is_equality()) for c in piece.get_constraints()]
-            pieces.append(all_of(equal(form, 0) if is_zero else form >= 0 for form, is_zero in forms))
-        return True
+            yield all_of(equal(form, 0) if is_zero else form >= 0 for form, is_zero in forms)
 
-    return any_of(pieces) if within_budget(read_back) else None
+    return within_budget(lambda: any_of([*read_back()]))

@@ -10,10 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from math import inf
+from typing import TypeVar
 
 import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.interval import EVERYTHING, Interval
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
 from formalera.domains.terms.core import bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
@@ -23,6 +26,7 @@ from formalera.domains.terms.polynomials import factors, from_factors, monomials
 from formalera.domains.theories.axioms import about_one, about_two
 from formalera.domains.theories.offsets import segment_holds, segment_instances
 
+T = TypeVar("T")
 PARAM = isl.dim_type.param
 _MAX_PIECES = 96  # Past this, a disjunction is left out, which only loses precision.
 _MAX_OPERATIONS = 100_000  # For one isl query.
@@ -42,15 +46,15 @@ def parse(text: str, dimensions: Iterable[Term]) -> isl.Set:
     return isl.Set(f"[{', '.join(map(name, dimensions))}] -> {{ : {text} }}")
 
 
-def within_budget(query: Callable[[], bool]) -> bool:
-    """The answer of an isl query, or False if it takes too many operations."""
+def within_budget(query: Callable[[], T]) -> T | None:
+    """The answer of an isl query, or None if it takes too many operations."""
     check_deadline()
     _CONTEXT.reset_operations()
     _CONTEXT.set_max_operations(_MAX_OPERATIONS)
     try:
         return query()
     except isl.Error:
-        return False
+        return None
     finally:
         _CONTEXT.set_max_operations(0)
 
@@ -156,16 +160,12 @@ def _no_instance(exists: Term) -> Relaxation:
     inside = Relaxation(UNIVERSE.pieces, outer).restricted(body)
     hidden = [d for d in inside.dimensions if d.free & witnesses]
     absent = _constraint({holder: 1}, "<= 0")
-    projection = eliminate(inside, hidden) if inside.complete and all(map(is_exact, hidden)) else None
-    outside: list[isl.Set] = []
-
-    def complement() -> bool:
-        assert projection is not None
-        outside.extend(map(isl.Set.from_basic_set, projection.complement().get_basic_sets()))
-        return True
-
-    if projection is not None and within_budget(complement):
-        rest = Relaxation(tuple(outside), tuple(d for d in inside.dimensions if d not in hidden))
+    outside = None
+    if inside.complete and all(map(is_exact, hidden)):
+        projection = eliminate(inside, hidden)
+        outside = within_budget(lambda: tuple(map(isl.Set.from_basic_set, projection.complement().get_basic_sets())))
+    if outside is not None:
+        rest = Relaxation(outside, tuple(d for d in inside.dimensions if d not in hidden))
     else:  # What holds at no point does not hold at a chosen one.
         lemmas = [segment_holds(segment) & ~instance for segment, instance in segment_instances(exists)]
         origin = ~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO))
@@ -241,18 +241,15 @@ def _definition(atom: Term) -> Term:
     return TRUE
 
 
-def extremes(piece: isl.Set, dimension: Term) -> tuple[int | None, int | None]:
-    """The least and greatest value of a dimension on a piece; None where unbounded or too costly."""
-    ends: list[int | None] = [None, None]
+def extremes(piece: isl.Set, dimension: Term) -> Interval:
+    """The range of a dimension on a piece. An end is infinite where it is unbounded or too costly."""
 
-    def optimise() -> bool:
+    def optimise() -> Interval:
         objective = _objective(name(dimension))
-        for side, value in enumerate((piece.min_val(objective), piece.max_val(objective))):
-            ends[side] = value.to_python() if value.is_int() else None
-        return True
+        lo, hi = piece.min_val(objective), piece.max_val(objective)
+        return Interval(lo.to_python() if lo.is_int() else -inf, hi.to_python() if hi.is_int() else inf)
 
-    within_budget(optimise)
-    return ends[0], ends[1]
+    return within_budget(optimise) or EVERYTHING
 
 
 @lru_cache(maxsize=1 << 10)

@@ -74,12 +74,9 @@ class Samples:
 
 def _step(variable: Term, condition: Term) -> int:
     """What the variable must be a multiple of."""
-    remainders = (
-        part.args[0] for part in conjuncts(condition) if part.op is TermOp.ZERO and part.args[0].op is TermOp.MOD
-    )
-    return max(
-        (r.args[1].data for r in remainders if r.args[0] is variable and r.args[1].op is TermOp.CONST), default=1
-    )
+    zeros = (part.args[0] for part in conjuncts(condition) if part.op is TermOp.ZERO)
+    divisors = (r.args[1] for r in zeros if r.op is TermOp.MOD and r.args[0] is variable)
+    return max((d.data for d in divisors if d.op is TermOp.CONST), default=1)
 
 
 def _limits(variable: Term, condition: Term, box: Box, values: Mapping[Term, Any]) -> tuple[Any, Any]:

@@ -66,7 +66,7 @@ def _faces(piece: isl.Set, kept: Sequence[Term], budget: _Budget) -> list[_Form]
     names: dict[object, Term] = {name(m): m for m in kept}
     found: list[_Form] = []
 
-    def eliminate() -> bool:
+    def eliminate() -> None:
         projection = piece.remove_divs().simple_hull()  # A piece is convex already.
         for position in reversed(range(projection.dim(PARAM))):
             if projection.get_dim_name(PARAM, position) not in names:
@@ -74,7 +74,6 @@ def _faces(piece: isl.Set, kept: Sequence[Term], budget: _Budget) -> list[_Form]
         for constraint in projection.remove_divs().remove_redundancies().get_constraints():
             form = {names.get(key, ONE): c.to_python() for key, c in constraint.get_coefficients_by_name().items()}
             found.extend([form, {m: -c for m, c in form.items()}] if constraint.is_equality() else [form])
-        return True
 
     within_budget(eliminate)
     return found
@@ -129,10 +128,6 @@ def _tighten(
         if within_budget(partial(before.is_subset, piece)):
             break
     return piece
-
-
-def is_linear(relaxation: Relaxation) -> bool:
-    return all(dimension.op is not TermOp.MONOMIAL for dimension in relaxation.dimensions)
 
 
 def refutes(relaxation: Relaxation, *, large: bool) -> bool:

@@ -133,9 +133,8 @@ def solve(
 ) -> Solution:
     """Solves `indices == targets` for the `variables` that satisfy `where`. No target may contain them."""
     elimination = _Elimination(facts.assume(where), variables)
-    pinned = [
-        (part.args[0], ZERO) for part in conjuncts(where) if part.op is TermOp.ZERO and part.free & set(variables)
-    ]
+    zeros = (part.args[0] for part in conjuncts(where) if part.op is TermOp.ZERO and part.free & set(variables))
+    pinned = [(zero, ZERO) for zero in zeros]
     box = elimination.facts.box
     pinned += [(v, const(int(box.bounds(v).lo))) for v in variables if v in elimination.facts.pinned]
     elimination.run([*zip(indices, targets, strict=True), *pinned])

@@ -77,7 +77,6 @@ def _near_arm(tail: Tail, shared: set[float], prover: Prover, facts: Facts, choi
 def asymptotes(formula: Term) -> tuple[Rule, ...]:
     """A threshold that the formula has too stays, since there the two branch alike."""
     shared = {found[1] for test in subterms(formula, TermOp.COMPARE) if (found := _threshold(test))}
-    rule = partial(
-        Rule, op=TermOp.SELECT, assumption=ASYMPTOTE, phase=Phase.WRITTEN, needs=frozenset({TermOp.COMPARE, TermOp.EXP})
-    )
+    needs = frozenset({TermOp.COMPARE, TermOp.EXP})
+    rule = partial(Rule, op=TermOp.SELECT, assumption=ASYMPTOTE, phase=Phase.WRITTEN, needs=needs)
     return tuple(rule(f"beyond {t.start}, {t.name}", rewrite=partial(_near_arm, t, shared)) for t in TAILS)

@@ -119,15 +119,12 @@ def power(facts: Facts, base: Term, exponent: Number) -> Term:
     c, common, rest = content(facts, base, positive=not whole)
     exponents = {atom: e * exponent for atom, e in common.items()}
     if not whole:
-        exponents.update({a: exponents.get(a, 0) + e * exponent for a, e in _prime_atoms(c).items()})
+        primes = {as_atom(const(prime)): e for prime, e in _primes(c).items()}
+        exponents.update({a: exponents.get(a, 0) + e * exponent for a, e in primes.items()})
     if rest is not ONE:
         atom, multiple = _root_base(rest)
         exponents[atom] = exponents.get(atom, 0) + multiple * exponent
     return reduce_groups(from_factors(exponents) * (Fraction(c) ** int(exponent) if whole else 1))
-
-
-def _prime_atoms(number: Number) -> dict[Term, int]:
-    return {as_atom(const(prime)): e for prime, e in _primes(number).items()}
 
 
 def _root_base(poly: Term) -> tuple[Term, Number]:
@@ -141,9 +138,8 @@ def _root_base(poly: Term) -> tuple[Term, Number]:
 def exp(facts: Facts, poly: Term) -> Term:
     result = ONE
     for monomial, c in monomials(poly).items():
-        factor = (
-            power(facts, monomial.args[0], c) if monomial.op is TermOp.LOG else from_factors({reals.exp(monomial): c})
-        )
+        is_log = monomial.op is TermOp.LOG
+        factor = power(facts, monomial.args[0], c) if is_log else from_factors({reals.exp(monomial): c})
         result = times(result, factor)
     return result
 

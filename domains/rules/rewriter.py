@@ -31,7 +31,7 @@ class Rewriter:
     def apply(
         self, rule: Rule, prover: Prover, facts: Facts, term: Term, then: Callable[[Term], Term] = lambda t: t
     ) -> Term | None:
-        """`then` of the rule's result, if it fires."""
+        """`then(result)` if the rule fires, else None."""
         if not rule.needs <= term.ops or (rule, term) in self._asking:
             return None
         is_loaded = rule in self.loaded
@@ -93,9 +93,8 @@ def _fitting(rule: Rule, facts: Facts, term: Term, result: object) -> Term:
     """The result of a loaded rule, if it can stand where the term does."""
     wants_condition = rule.phase is Phase.SOLVER or term.sort is Sort.BOOL
     if not isinstance(result, Term) or (result.sort is Sort.BOOL) != wants_condition:
-        raise TypeError(
-            f"it must return a {'condition' if wants_condition else 'numeric term'} or None, not {result!r}"
-        )
+        kind = "condition" if wants_condition else "numeric term"
+        raise TypeError(f"it must return a {kind} or None, not {result!r}")
     if not result.free <= term.free | facts.free:
         raise ValueError(f"its result {result!r} has a variable that means nothing here")
     if rule.phase is not Phase.WRITTEN and {TermOp.INFINITY, TermOp.NAN} & (result.ops - term.ops):

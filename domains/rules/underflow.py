@@ -1,4 +1,4 @@
-"""A finite stand-in for -inf has no weight, where the declared ranges prove that."""
+"""A large negative number in place of -inf: its exponential is 0 in floats, if the declared ranges prove that."""
 
 from __future__ import annotations
 

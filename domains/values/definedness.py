@@ -19,9 +19,8 @@ def _inherited(term: Term, parts: Sequence[Term], undefined: Sequence[Term]) -> 
     if term.op is TermOp.SELECT:
         return undefined[0] | select(parts[0], undefined[1], undefined[2])
     if term.op in (TermOp.AND, TermOp.OR):
-        undecided = (
-            bad | (part if term.op is TermOp.AND else ~part) for part, bad in zip(parts, undefined, strict=True)
-        )
+        neutral = (part if term.op is TermOp.AND else ~part for part in parts)
+        undecided = (bad | part for part, bad in zip(neutral, undefined, strict=True))
         return any_of(undefined) & all_of(undecided)
     if term.sort is Sort.INT and (term.op is TermOp.MONOMIAL or (term.op is TermOp.BITWISE and term.data == "and")):
         # An integer has no NaN, so a proper 0 absorbs it.
@@ -98,14 +97,14 @@ def _multiply(term: Term, a: Extended, b: Extended) -> Extended:
     if infinite is FALSE:
         return Extended(real)
 
-    def sign(x: Extended, y: Extended) -> Term:
+    def same(x: Extended, y: Extended) -> Term:
         return (x.plus & y.is_positive) | (x.minus & y.is_negative)
 
     def opposite(x: Extended, y: Extended) -> Term:
         return (x.minus & y.is_positive) | (x.plus & y.is_negative)
 
     clash = (a.infinite & b.is_zero) | (b.infinite & a.is_zero)
-    return Extended(real, opposite(a, b) | opposite(b, a), sign(a, b) | sign(b, a), clash)
+    return Extended(real, opposite(a, b) | opposite(b, a), same(a, b) | same(b, a), clash)
 
 
 def _power(term: Term, a: Extended) -> Extended:
@@ -167,19 +166,8 @@ _RULES: dict[TermOp, Callable[..., Extended]] = {
     TermOp.TRUNCDIV: _machine_division,
     TermOp.TRUNCMOD: _machine_division,
 }
-_SOURCES = frozenset(
-    {
-        TermOp.INFINITY,
-        TermOp.NAN,
-        TermOp.POWER,
-        TermOp.LOG,
-        TermOp.UNKNOWN,
-        TermOp.MAX_OVER,
-        TermOp.TRUNCATE,
-        TermOp.TRUNCDIV,
-        TermOp.TRUNCMOD,
-    }
-)
+_PARTIAL = _DIVISIONS | {TermOp.POWER, TermOp.LOG, TermOp.TRUNCATE, TermOp.MAX_OVER}
+_SOURCES = _PARTIAL | {TermOp.INFINITY, TermOp.NAN, TermOp.UNKNOWN}  # Only these make a term infinite or undefined.
 
 
 def _reduction(term: Term) -> Extended:
@@ -222,15 +210,13 @@ def extended(term: Term) -> Extended:
 
 
 def _tests_finiteness(term: Term) -> bool:
-    return term.op is TermOp.COMPARE and (
-        term.args[0] is term.args[1] or any(a.op is TermOp.INFINITY for a in term.args)
-    )
+    is_compare = term.op is TermOp.COMPARE
+    return is_compare and (term.args[0] is term.args[1] or any(a.op is TermOp.INFINITY for a in term.args))
 
 
 def _may_absorb(term: Term) -> bool:
-    return term.op in (TermOp.EXP, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.COMPARE, TermOp.FUNCTION) or (
-        term.op is TermOp.POWER and term.data < 0
-    )
+    divides = term.op is TermOp.POWER and term.data < 0
+    return divides or term.op in (TermOp.EXP, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.COMPARE, TermOp.FUNCTION)
 
 
 @lru_cache(maxsize=1 << 12)

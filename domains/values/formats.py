@@ -61,14 +61,8 @@ def _join(a: Format, b: Format) -> Format:
         return b
     if b is NOTHING or a is ANYTHING:
         return a
-    return Format(
-        a.roundings | b.roundings,
-        a.fits & b.fits,
-        max(a.run, b.run),
-        max(a.sums, b.sums),
-        a.cancels | b.cancels,
-        a.computed or b.computed,
-    )
+    run, sums, computed = max(a.run, b.run), max(a.sums, b.sums), a.computed or b.computed
+    return Format(a.roundings | b.roundings, a.fits & b.fits, run, sums, a.cancels | b.cancels, computed)
 
 
 def _leq(a: Format, b: Format) -> bool:

@@ -38,13 +38,6 @@ def _fitted(op: Op, exact: Interval) -> Interval:
     return EVERYTHING if op.out.dtype.is_float else exact.wrapped(op.out.dtype.limits)
 
 
-def _arithmetic(primitive: Primitive, function: Callable[..., Interval]) -> None:
-    def transfer(context: Context, op: Op, *operands: Interval) -> Interval:
-        return _fitted(op, function(*map(machine_range, op.operands, operands)))
-
-    INTERVALS.transfer(primitive)(transfer)
-
-
 def _bitwise_and(a: Interval, b: Interval) -> Interval:
     ceilings = [side.hi for side in (a, b) if side.lo >= 0]
     return Interval(0, min(ceilings)) if ceilings else EVERYTHING
@@ -63,15 +56,13 @@ _ARITHMETIC: dict[Primitive, Callable[..., Interval]] = {
     Primitive.AND: _bitwise_and,
     Primitive.SELECT: lambda condition, a, b: a | b,
     Primitive.COUNTER: lambda start, stop, step: start | stop,
-    **dict.fromkeys((Primitive.BROADCAST, Primitive.RESHAPE, Primitive.PERMUTE), lambda a: a),
+    **dict.fromkeys((Primitive.BROADCAST, Primitive.RESHAPE, Primitive.PERMUTE, Primitive.CAST), lambda a: a),
 }
-for _primitive, _function in _ARITHMETIC.items():
-    _arithmetic(_primitive, _function)
 
 
-@INTERVALS.transfer(Primitive.CAST)
-def cast(context: Context, op: Op, a: Interval) -> Interval:
-    return _fitted(op, machine_range(op.operands[0], a))
+@INTERVALS.transfer(*_ARITHMETIC)
+def arithmetic(context: Context, op: Op, *operands: Interval) -> Interval:
+    return _fitted(op, _ARITHMETIC[op.primitive](*map(machine_range, op.operands, operands)))
 
 
 @INTERVALS.transfer(Primitive.LITERAL)

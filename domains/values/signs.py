@@ -26,9 +26,7 @@ def _show(value: Signs) -> str:
     return " or ".join(("< 0", "0", "> 0")[sign + 1] for sign in sorted(value)) or "unreachable"
 
 
-SIGNS: Domain[Signs] = Domain(
-    "signs", ANY, frozenset(), frozenset.issubset, frozenset.union, frozenset.union, show=_show
-)
+SIGNS = Domain[Signs]("signs", ANY, frozenset(), frozenset.issubset, frozenset.union, frozenset.union, show=_show)
 
 
 @memoised(1 << 9)
@@ -109,8 +107,7 @@ def reduction(of: TermValues[Signs], term: Term) -> Signs:
 
 @SIGNS.transfer(Primitive.LITERAL)
 def literal(context: Context, op: Op) -> Signs:
-    assert op.result is not None
-    return _of_number(float(op.result.dtype.round(op.attribute))) if op.result.dtype.is_float else ANY
+    return _of_number(float(op.out.dtype.round(op.attribute))) if op.out.dtype.is_float else ANY
 
 
 @SIGNS.transfer(Primitive.ADD, Primitive.MULTIPLY)

@@ -33,6 +33,7 @@ from formalera.domains.values.definedness import absorbed, extended
 _MAX_CASES = 200
 _MAX_OPEN = 8  # Past this many open cases, one stands for all the others.
 _MAX_DEPTH = 4  # Deeper terms are matched stage by stage before they are expanded.
+_NONLINEAR = frozenset({TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.POWER, TermOp.FUNCTION})
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,7 @@ class Comparison:
         self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
 
     def open_cases(self) -> list[OpenCase]:
-        """None at all is a proof."""
+        """An empty list is a proof."""
         if self._holds_term_by_term() or any(self._holds(normal, solver=solver) for normal, solver in self._attempts()):
             return []
         try:
@@ -98,7 +99,7 @@ class Comparison:
             yield staged, True
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
-        if plain.reductions.met_a_short_one and _reads(self._term.real) > _reads(self._formula.real):
+        if plain.reductions.has_short_range and _reads(self._term.real) > _reads(self._formula.real):
             yield plain.afresh(Unrolled), True
         if 1 < depth <= _MAX_DEPTH:
             yield staged, True
@@ -116,9 +117,8 @@ class Comparison:
         finite = normal.normalise_tiled(facts, ~formula.infinite)
         wrong_infinity = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
         fault = normal.normalise_tiled(facts, term.undefined | wrong_infinity)
-        if (unknown := normal.normalise_tiled(facts, self._unknown)) is not FALSE and not gaps.is_impossible(
-            normal, facts, unknown
-        ):
+        unknown = normal.normalise_tiled(facts, self._unknown)
+        if unknown is not FALSE and not gaps.is_impossible(normal, facts, unknown):
             yield OpenCase(facts.condition, "the spec goes on after a division by 0 or a NaN, which is not modelled")
             return
         if gap is ZERO and fault is FALSE:
@@ -154,10 +154,7 @@ class LemmaProver(Normaliser):
 def _depth(term: Term) -> int:
     """How deeply nonlinear functions of the inputs nest. A sum between two counts as well."""
     below = max(map(_depth, term.args), default=0)
-    is_nonlinear = (
-        term.op in (TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.POWER, TermOp.FUNCTION)
-        and TermOp.READ in term.ops
-    )
+    is_nonlinear = term.op in _NONLINEAR and TermOp.READ in term.ops
     return below + (is_nonlinear or (term.op is TermOp.SUM_OVER and below > 0))
 
 
@@ -167,9 +164,8 @@ def _reads(term: Term) -> int:
 
 def _set_differences(facts: Facts, gap: Term) -> Iterator[Term]:
     """Conditions under which a reduction has points, or two of one body have different ones."""
-    reductions = [
-        t for t in subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER) if not has_bound_variable(t)
-    ]
+    found = subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER)
+    reductions = [t for t in found if not has_bound_variable(t)]
     for a, b in combinations(reductions, 2):
         if pair := alike(facts, a, b):
             r, other = pair

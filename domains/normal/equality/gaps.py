@@ -44,26 +44,23 @@ def prove_zero(
     if facts.proves(~(fault | wrong)) or (is_integer_only(gap) and facts.proves(~fault & equal(gap, 0))):
         return True, {}
     if wrong is not FALSE and choices and (choice := _hidden_choice(gap)) is not None:
-        arms = ((normal.normalise(facts, replace(gap, made)), given & test) for made, test in _ways(choice))
+        arms = ((normal.normalise(facts, replace(gap, made)), given & test) for made, test in _outcomes(choice))
         outcomes = (prove_zero(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
         return next((outcome for outcome in outcomes if not outcome[0]), (True, {}))
     return _refute(normal, facts, fault | wrong)
 
 
 def _hidden_choice(gap: Term) -> Term | None:
-    """One inside exp or log, whose identities Z3 does not know. They apply once it is made."""
-    inside = (
-        t
-        for outer in subterms(gap, TermOp.EXP, TermOp.LOG, TermOp.FUNCTION)
-        for t in subterms(outer, TermOp.REAL_MAX, TermOp.COMPARE)
-    )
-    return next(
-        (t for t in inside if not has_bound_variable(t) and all(arg.op is not TermOp.MAX_OVER for arg in t.args)), None
-    )
+    """A maximum or comparison inside a function, whose identities Z3 lacks. They apply once it is split by cases."""
+    for outer in subterms(gap, TermOp.EXP, TermOp.LOG, TermOp.FUNCTION):
+        for t in subterms(outer, TermOp.REAL_MAX, TermOp.COMPARE):
+            if not has_bound_variable(t) and all(arg.op is not TermOp.MAX_OVER for arg in t.args):
+                return t
+    return None
 
 
-def _ways(choice: Term) -> Iterator[tuple[dict[Term, Term], Term]]:
-    """What a maximum or a comparison may come to, and when."""
+def _outcomes(choice: Term) -> Iterator[tuple[dict[Term, Term], Term]]:
+    """Each value that a maximum or a comparison may take, with the condition for it."""
     if choice.op is TermOp.COMPARE:
         yield from (({choice: TRUE}, choice), ({choice: FALSE}, ~choice))
     for arg in choice.args if choice.op is TermOp.REAL_MAX else ():

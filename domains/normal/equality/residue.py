@@ -6,6 +6,7 @@ proof, and a model is only a hint of where to look for a witness.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import reduce
@@ -89,9 +90,8 @@ class _Translation:
             case TermOp.LOG:
                 argument = self(term.args[0])
                 value = self.apply("log", argument)
-                self.axioms.append(
-                    z3.Implies(argument > 0, z3.And((argument > 1) == (value > 0), (argument < 1) == (value < 0)))
-                )
+                same_sign = z3.And((argument > 1) == (value > 0), (argument < 1) == (value < 0))
+                self.axioms.append(z3.Implies(argument > 0, same_sign))
                 return value
             case TermOp.FUNCTION:
                 argument = self(term.args[0])
@@ -116,11 +116,7 @@ class _Translation:
         return self.facts.proves(exists(*unbind(maximum, self.facts.free)[:2]))
 
 
-_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "<": lambda a, b: a < b,
-    "<=": lambda a, b: a <= b,
-    "==": lambda a, b: a == b,
-}
+_RELATIONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
 _DIRECT: dict[TermOp, Callable[..., Any]] = {
     TermOp.AND: z3.And,
     TermOp.OR: z3.Or,

@@ -102,22 +102,17 @@ class Staged(Normaliser):
         if (mask := self.reductions.mask(inner, raw.variables, body)) is not None:
             return add_up(self._total(facts, Reduction(raw.variables, where & c, body)) for c in (mask, ~mask))
         r, idle = by_reads(facts, Reduction(raw.variables, where, body))
-        inner = facts.assume(r.where)
-        return self.reductions.total(
-            facts, r.variables + idle, r.where, self._cut(inner, r, self.normalise(inner, r.body))
-        )
+        body = self._with_named_stage(r, self.normalise(facts.assume(r.where), r.body))
+        return self.reductions.total(facts, r.variables + idle, r.where, body)
 
-    def _cut(self, facts: Facts, r: Reduction, body: Term) -> Term:
+    def _with_named_stage(self, r: Reduction, body: Term) -> Term:
+        """Names the part of a body that is summed against weights, if it has an earlier layer in it."""
         parts = [factors(monomial) for monomial in monomials(body)]
         common = {a: e for a, e in (parts[0] if parts else {}).items() if all(part.get(a) == e for part in parts)}
         outside = {a: e for a, e in common.items() if a.op is TermOp.READ or a.free.isdisjoint(r.variables)}
         weighted = any(not atom.free.isdisjoint(r.variables) for atom in outside)
         stage = body * from_factors({atom: -e for atom, e in outside.items()})
-        is_stage = (
-            weighted
-            and stage.op is not TermOp.READ
-            and any(map(_is_layer, subterms(stage, TermOp.SUM_OVER, TermOp.READ)))
-        )
+        is_stage = weighted and stage.op is not TermOp.READ and (TermOp.SUM_OVER in stage.ops or _reads(stage, "~"))
         return from_factors(outside) * self._atom_for(stage, "~stage") if is_stage else body
 
     def _atom_for(self, form: Term, kind: str) -> Term:
@@ -130,28 +125,18 @@ class Staged(Normaliser):
     def _affine(self, facts: Facts, form: Term) -> Term:
         """A sum with its biases is one atom too, so that its powers stay short."""
         named = [atom for atom in monomials(form) if atom.op is TermOp.READ and atom.data.startswith("~affine")]
-        if not all(
-            m.op in (TermOp.SUM_OVER, TermOp.READ, TermOp.CONST) and not _reads_affine(m)
-            for m in monomials(form)
-            if m not in named
-        ):
+        others = (m for m in monomials(form) if m not in named)
+        if any(m.op not in (TermOp.SUM_OVER, TermOp.READ, TermOp.CONST) or _reads(m, "~affine") for m in others):
             return form
         expanded = replace(form, {atom: _at(self._meanings[atom.data], atom.args) for atom in named})
         expanded = self.reductions.close(facts, expanded)
-        return (
-            self._atom_for(expanded, "~affine")
-            if expanded.op is TermOp.POLYNOMIAL and TermOp.SUM_OVER in expanded.ops
-            else expanded
-        )
+        is_long = expanded.op is TermOp.POLYNOMIAL and TermOp.SUM_OVER in expanded.ops
+        return self._atom_for(expanded, "~affine") if is_long else expanded
 
 
 def _at(template: Term, indices: Sequence[Term]) -> Term:
     return substitute(template, {var(f"~{n}"): index for n, index in enumerate(indices)})
 
 
-def _is_layer(term: Term) -> bool:
-    return term.op is TermOp.SUM_OVER or term.data.startswith("~")
-
-
-def _reads_affine(term: Term) -> bool:
-    return any(read.data.startswith("~affine") for read in subterms(term, TermOp.READ))
+def _reads(term: Term, prefix: str) -> bool:
+    return any(read.data.startswith(prefix) for read in subterms(term, TermOp.READ))

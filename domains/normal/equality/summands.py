@@ -37,19 +37,8 @@ from formalera.domains.values.definedness import extended
 Lemma = Callable[[Facts, Term, Term], bool]  # Whether a term is defined and equals a formula, where that is defined.
 _Change = Callable[[Term, Term, frozenset[Term], Term], Term]
 _POSITION = var("'position")
-_PIECEWISE = frozenset(
-    {
-        TermOp.SELECT,
-        TermOp.MIN,
-        TermOp.MAX,
-        TermOp.MOD,
-        TermOp.FLOORDIV,
-        TermOp.TRUNCDIV,
-        TermOp.TRUNCMOD,
-        TermOp.WRAP,
-        TermOp.BITWISE,
-    }
-)
+_DIVISIONS = frozenset({TermOp.MOD, TermOp.FLOORDIV, TermOp.TRUNCDIV, TermOp.TRUNCMOD})
+_PIECEWISE = _DIVISIONS | {TermOp.SELECT, TermOp.MIN, TermOp.MAX, TermOp.WRAP, TermOp.BITWISE}
 _FOLDS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER})
 _GUESSES, _SAME_ROLE = 3, 8
 
@@ -69,14 +58,14 @@ def _is_irregular(reduction: Term) -> bool:
         return False
     (position,) = bound_variables(reduction)
 
-    def counts(term: Term) -> bool:
-        return term is position or (
-            term.op is not TermOp.READ and position in term.free and any(map(counts, term.args))
-        )
+    def is_value(term: Term) -> bool:
+        """Whether the position is used other than in an index."""
+        args = term.args if term.op is not TermOp.READ and position in term.free else ()
+        return term is position or any(map(is_value, args))
 
     if position not in body.free:
         return False
-    return body.sort is Sort.INT or any(position in t.free for t in subterms(body, *_PIECEWISE)) or counts(body)
+    return body.sort is Sort.INT or any(position in t.free for t in subterms(body, *_PIECEWISE)) or is_value(body)
 
 
 def _slots(term: Term, moving: frozenset[Term]) -> Iterator[tuple[object, Term]]:
@@ -143,9 +132,8 @@ class _Pairing:
     def in_kernel(self, reduction: Term, where: Term, moving: frozenset[Term], body: Term) -> Term:
         for summand in self.summands.values():
             fits = body.sort is Sort.REAL or reduction.sort is Sort.REAL or summand.name.sort is Sort.INT
-            for position in (
-                _positions(summand, body, moving) if fits and tensors_read(summand.body) <= tensors_read(body) else ()
-            ):
+            fits = fits and tensors_read(summand.body) <= tensors_read(body)
+            for position in _positions(summand, body, moving) if fits else ():
                 counts, term, name = (substitute(part, {_POSITION: position}) for part in summand)
                 inside = self.facts.assume(where & counts)
                 if not inside.is_empty() and self.lemma(inside, inside.simplify(body), inside.simplify(term)):

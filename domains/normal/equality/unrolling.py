@@ -10,7 +10,7 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.reindex import Reduction, short_range
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
-from formalera.domains.terms import Term, TermOp, reals, scans, substitute
+from formalera.domains.terms import Term, TermOp, reals, scans
 from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
 
 _MAX_POINTS = 512
@@ -22,9 +22,8 @@ def _slices(facts: Facts, r: Reduction) -> Iterator[Reduction]:
         yield r
         return
     variable, values = short
-    rest = tuple(v for v in r.variables if v is not variable)
     for value in values:
-        yield from _slices(facts, Reduction(rest, *(substitute(t, {variable: value}) for t in (r.where, r.body))))
+        yield from _slices(facts, r.at({variable: value}))
 
 
 class Unrolled(Normaliser):
@@ -49,8 +48,6 @@ class Unrolled(Normaliser):
         if slices == [whole] or not slices:
             return term
         if term.op is TermOp.MAX_OVER:
-            return node(
-                TermOp.REAL_MAX, term.sort, ordered(reals.max_over(r.variables, r.where, r.body) for r in slices)
-            )
+            return node(TermOp.REAL_MAX, term.sort, ordered(reals.max_over(*r) for r in slices))
         over, combine = _FOLDS[term.op]
-        return reduce(combine, (over(r.variables, r.where, r.body) for r in slices))
+        return reduce(combine, (over(*r) for r in slices))

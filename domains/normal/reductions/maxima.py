@@ -13,7 +13,7 @@ from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, 
 from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import fresh, node, ordered, unbind
 from formalera.domains.terms.logic import conjuncts, disjuncts, exists
-from formalera.domains.terms.polynomials import factors, from_factors, monomials, separate
+from formalera.domains.terms.polynomials import atoms, factors, from_factors, monomials, separate
 from formalera.domains.values.signs import is_positive, signs
 
 
@@ -67,15 +67,13 @@ class Maxima:
         for (variables, body), where in merged.items():
             r = self.sets.named(facts, Reduction(variables, where, body))
             always = not variables and facts.proves(r.where)
-            args.add(body if always else reals.max_over(r.variables, r.where, r.body))
+            args.add(body if always else reals.max_over(*r))
         for a, b in permutations(ordered(args), 2):
             args -= {b} if a in args and b in args and _dominates(facts, a, b) else set()
+        if len(args) > 1:
+            return node(TermOp.REAL_MAX, Sort.REAL, ordered(args))
         # A maximum over no points is never used: the term that had it is -inf.
-        return (
-            node(TermOp.REAL_MAX, Sort.REAL, ordered(args))
-            if len(args) > 1
-            else _lowered(facts, next(iter(args), ZERO))
-        )
+        return _lowered(facts, next(iter(args), ZERO))
 
     def somewhere(self, facts: Facts, term: Term) -> Term:
         if is_integer_only(term):
@@ -112,12 +110,8 @@ def _dominates(facts: Facts, a: Term, b: Term) -> bool:
 
 def _lifted(facts: Facts, poly: Term) -> Term | None:
     """s * max(f) + c is max(s * f + c), for s > 0."""
-    found = [
-        (m, a)
-        for m in monomials(poly)
-        for a in factors(m)
-        if a.op in (TermOp.MAX_OVER, TermOp.REAL_MAX) and TermOp.MAX_OVER in a.ops
-    ]
+    maxima = {a for a in atoms(poly) if a.op in (TermOp.MAX_OVER, TermOp.REAL_MAX) and TermOp.MAX_OVER in a.ops}
+    found = [(m, a) for m in monomials(poly) for a in factors(m) if a in maxima]
     if len(found) != 1 or factors(found[0][0])[found[0][1]] != 1:
         return None
     ((monomial, maximum),) = found
@@ -136,7 +130,7 @@ def _lifted(facts: Facts, poly: Term) -> Term | None:
 
 
 def _lowered(facts: Facts, maximum: Term) -> Term:
-    """The other way, for a maximum that stands alone."""
+    """max(s * f + c) is s * max(f) + c, for s > 0. This is for a maximum that stands alone."""
     if maximum.op is not TermOp.MAX_OVER or not maximum.data[0]:
         return maximum
     variables, where, body = unbind(maximum, facts.free)
@@ -147,7 +141,5 @@ def _lowered(facts: Facts, maximum: Term) -> Term:
     scale = from_factors({atom: e for atom, e in common.items() if atom.free.isdisjoint(variables)}) * c
     if shift is ZERO and scale is ONE:
         return maximum
-    return (
-        powers.times(scale, reals.max_over(variables, where, powers.times(moving, powers.power(facts, scale, -1))))
-        + shift
-    )
+    unscaled = powers.times(moving, powers.power(facts, scale, -1))
+    return powers.times(scale, reals.max_over(variables, where, unscaled)) + shift

@@ -38,16 +38,14 @@ def _factors(reductions: Reductions, facts: Facts, reduction: Reduction) -> Iter
         c, common, rest = powers.content(inner, body, positive=False)
         for atom, e in (*common.items(), *((as_atom(t), 1) for t in (rest, ONE * c) if t is not ONE)):
             if atom.op is TermOp.EXP:
-                yield powers.exp(
-                    facts, reductions.normal.normalise(facts, reals.total(r.variables, r.where, atom.args[0])) * e
-                )
+                total = reals.total(r.variables, r.where, atom.args[0])
+                yield powers.exp(facts, reductions.normal.normalise(facts, total) * e)
             elif e.denominator != 1:
                 yield _plain(reductions, facts, Reduction(r.variables, r.where, as_atom(from_factors({atom: e}))))
             elif atom.op is TermOp.PRODUCT_OVER:
                 more, where, each = unbind(atom, inner.free | r.free)
-                yield powers.power(
-                    facts, product(reductions, facts, Reduction(r.variables + more, r.where & where, each)), e
-                )
+                flat = Reduction(r.variables + more, r.where & where, each)
+                yield powers.power(facts, product(reductions, facts, flat), e)
             else:
                 yield powers.power(facts, _plain(reductions, facts, Reduction(r.variables, r.where, atom)), e)
 
@@ -67,8 +65,7 @@ def _repeated(reductions: Reductions, facts: Facts, base: Term, count: Term) -> 
     if is_positive(facts, base):
         return powers.exp(facts, powers.times(count, powers.log(facts, base)))
     (j,) = fresh(1, facts.free | base.free | count.free)
-    r = reductions.named(facts, Reduction((j,), (j >= 0) & (j < count), base))
-    return scans.product(r.variables, r.where, r.body)
+    return scans.product(*reductions.named(facts, Reduction((j,), (j >= 0) & (j < count), base)))
 
 
 def _one_power(reductions: Reductions, facts: Facts, exponents: Mapping[Term, Number]) -> Term | None:
@@ -94,20 +91,16 @@ def _plain(reductions: Reductions, facts: Facts, reduction: Reduction) -> Term:
 
 
 def _is_long(atom: Term) -> bool:
-    """Over a set that moves with some index. A fixed one has nothing to merge with."""
-    sums = (
-        (a for a, e in factors(atom.args[0]).items() if a.op is TermOp.SUM_OVER and e == 1)
-        if atom.op is TermOp.EXP
-        else ()
-    )
+    """A product, or the exponential of a sum whose set moves with an index. A fixed sum has nothing to merge with."""
+    inside = factors(atom.args[0]) if atom.op is TermOp.EXP else {}
+    sums = (a for a, e in inside.items() if a.op is TermOp.SUM_OVER and e == 1)
     return atom.op is TermOp.PRODUCT_OVER or any(not is_size(v) for a in sums for v in a.args[0].free & a.free)
 
 
 def _related(exponents: Mapping[Term, Number], long: Term) -> dict[Term, Number]:
     """The factors that might merge with a long one."""
-    same_kind = (
-        a for a in exponents if (a.op is TermOp.EXP) == (long.op is TermOp.EXP) and a.op is not TermOp.SUM_OVER
-    )
+    is_exp = long.op is TermOp.EXP
+    same_kind = (a for a in exponents if (a.op is TermOp.EXP) == is_exp and a.op is not TermOp.SUM_OVER)
     return {a: exponents[a] for a in same_kind if tensors_read(a) == tensors_read(long)}
 
 

@@ -6,12 +6,12 @@ reductions are equal if their bodies are the same term and isl finds their sets 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 from formalera.domains.polyhedra import Facts, by_digits, solve
-from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import fresh, is_size, subterms
 from formalera.domains.terms.logic import conjuncts, exists
@@ -22,8 +22,7 @@ _SHORT = 16
 _SHORT_PREFIX = 7  # A length that moves with an index splits into a case for each value: taps, but not a block.
 
 
-@dataclass(frozen=True, slots=True)
-class Reduction:
+class Reduction(NamedTuple):
     variables: tuple[Term, ...]
     where: Term
     body: Term
@@ -31,6 +30,11 @@ class Reduction:
     @property
     def free(self) -> frozenset[Term]:
         return self.where.free | self.body.free | set(self.variables)
+
+    def at(self, values: Mapping[Term, Term]) -> Reduction:
+        """With some of its variables replaced by their values."""
+        rest = tuple(v for v in self.variables if v not in values)
+        return Reduction(rest, substitute(self.where, values), substitute(self.body, values))
 
 
 def without_pinned(reduction: Reduction) -> Reduction:
@@ -41,21 +45,16 @@ def without_pinned(reduction: Reduction) -> Reduction:
         for variable in reduction.variables if is_equation else ():
             c = monomials(part.args[0]).get(variable)
             if c in (1, -1) and variable not in (value := variable - part.args[0] * c).free:
-                rest = tuple(v for v in reduction.variables if v is not variable)
-                where, body = (substitute(t, {variable: value}) for t in (reduction.where, reduction.body))
-                return without_pinned(Reduction(rest, where, body))
+                return without_pinned(reduction.at({variable: value}))
     return reduction
 
 
 def without_segments(facts: Facts, r: Reduction) -> Reduction:
-    """Substitutes each variable that numbers the segment of an outer index. Those of the result come first."""
+    """Substitutes each variable that numbers the segment of an outer index."""
     if TermOp.BOUNDED not in r.where.ops:
         return r
     outer = sorted((v for v in r.where.free - set(r.variables) if not is_size(v)), key=lambda v: v.data)
-    found = segments(facts.assume(r.where).proves, r.variables, r.where, outer)
-    return Reduction(
-        tuple(v for v in r.variables if v not in found), substitute(r.where, found), substitute(r.body, found)
-    )
+    return r.at(segments(facts.assume(r.where).proves, r.variables, r.where, outer))
 
 
 def _indices(reduction: Reduction) -> list[Term]:
@@ -71,9 +70,8 @@ def _indices(reduction: Reduction) -> list[Term]:
     indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])]
     if not indices:  # A count, or a sum of positions: the set says how the variables are fused.
         forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op is TermOp.NONNEGATIVE)
-        indices = [
-            f * (1 if f.data[0] > 0 else -1) for f in forms if f.op is TermOp.POLYNOMIAL and len(f.free & moving) > 1
-        ]
+        fused = (f for f in forms if f.op is TermOp.POLYNOMIAL and len(f.free & moving) > 1)
+        indices = [f if f.data[0] > 0 else f * -1 for f in fused]
     return list({separate(index, moving)[0]: index for index in reversed(indices)}.values())[::-1]
 
 
@@ -90,7 +88,7 @@ def _evident_range(facts: Facts, index: Term, target: Term, moving: frozenset[Te
     """Implied bounds on a new variable, which let its `//` and `%` simplify."""
     if index.op is TermOp.MOD and moving.isdisjoint(index.args[1].free) and facts.proves(index.args[1] > 0):
         return (target >= 0) & (target < index.args[1])
-    return all_of([target >= 0] if facts.proves(index >= 0) else [])
+    return target >= 0 if facts.proves(index >= 0) else TRUE
 
 
 def _without_quotient(facts: Facts, r: Reduction, block: Term) -> Reduction:
@@ -100,13 +98,9 @@ def _without_quotient(facts: Facts, r: Reduction, block: Term) -> Reduction:
         slope, t = divide(part.args[0], block) if part.op is TermOp.NONNEGATIVE else (ZERO, block)
         is_start = block not in slope.free | t.free and not t.free.isdisjoint(r.body.free.intersection(r.variables))
         if is_start and facts.proves(slope < 0) and inner.proves(part.args[0] < -slope):
-            where = facts.simplify(substitute(r.where, {block: t // -slope}) & _evident_sign(inner, t))
-            return Reduction(tuple(v for v in r.variables if v is not block), where, r.body)
+            variables, where, body = r.at({block: t // -slope})
+            return Reduction(variables, facts.simplify(where & (t >= 0 if inner.proves(t >= 0) else TRUE)), body)
     return r
-
-
-def _evident_sign(facts: Facts, term: Term) -> Term:
-    return all_of([term >= 0] if facts.proves(term >= 0) else [])
 
 
 def by_reads(facts: Facts, reduction: Reduction) -> tuple[Reduction, tuple[Term, ...]]:

@@ -51,7 +51,7 @@ class Reductions:
         self.normal, self._merge_factors = normal, merge_factors
         self._sets: dict[Term, None] = {}  # One name for each set met so far, as an `exists` binder.
         self._closed: dict[tuple[Facts, Term], Term] = {}
-        self.met_a_short_one = False
+        self.has_short_range = False
         self._shorter: dict[tuple[Facts, Term], Term | None] = {}
 
     def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
@@ -143,7 +143,7 @@ class Reductions:
 
     def named(self, facts: Facts, r: Reduction) -> Reduction:
         """`r` over standard variables, its set replaced by the first equal one that this proof met."""
-        self.met_a_short_one = self.met_a_short_one or bool(short_range(facts, r))
+        self.has_short_range = self.has_short_range or bool(short_range(facts, r))
         variables = fresh(len(r.variables), facts.free | (r.free - set(r.variables)))
         names = dict(zip(r.variables, variables, strict=True))
         where, body = substitute(r.where, names), substitute(r.body, names)
@@ -157,12 +157,6 @@ class Reductions:
         if (name := bind(TermOp.EXISTS, Sort.BOOL, variables, where, TRUE)).op is TermOp.EXISTS:
             self._sets[name] = None
         return Reduction(variables, where, body)
-
-    def _sum_over(self, facts: Facts, r: Reduction, where: Term) -> Term:
-        if facts.assume(where).is_empty():
-            return ZERO
-        named = self.named(facts, Reduction(r.variables, where, r.body))
-        return reals.total(named.variables, named.where, named.body)
 
     def merge_once(self, facts: Facts, poly: Term) -> Term | None:
         """Replaces two monomials that differ only in the set of one sum by one, if it can."""
@@ -193,8 +187,13 @@ class Reductions:
 
     def _joint(self, facts: Facts, r: Reduction, other: Term, *, same_sign: bool) -> Term | None:
         """sum(r) + or - the same sum over `other`, as one sum: for disjoint or for nested sets."""
+
+        def over(where: Term) -> Term:
+            is_empty = facts.assume(where).is_empty()
+            return ZERO if is_empty else reals.total(*self.named(facts, Reduction(r.variables, where, r.body)))
+
         if same_sign:
-            return self._sum_over(facts, r, r.where | other) if facts.assume(r.where).proves(~other) else None
+            return over(r.where | other) if facts.assume(r.where).proves(~other) else None
         if facts.assume(other).proves(r.where):
-            return self._sum_over(facts, r, r.where & ~other)
-        return -self._sum_over(facts, r, other & ~r.where) if facts.assume(r.where).proves(other) else None
+            return over(r.where & ~other)
+        return -over(other & ~r.where) if facts.assume(r.where).proves(other) else None
