@@ -124,9 +124,9 @@ def _check_hooks(
     if domain.of_range:
         covering = domain.of_range(register.dtype, Interval(numbers[0], numbers[-1]))
         _require(contains(covering, registers[register], registers), domain, f"`of_range` misses one of {numbers}")
-    for number in numbers if domain.implies else ():
-        assert domain.implies
-        _require(domain.implies(value, const(number)) is not FALSE, domain, f"`implies` is false of {number}", a=value)
+    if implies := domain.implies:
+        for number in numbers:
+            _require(implies(value, const(number)) is not FALSE, domain, f"`implies` is false of {number}", a=value)
 
 
 def _tiles(domain: Domain[V], launch: Launch, held: Mapping[Register, Array], *registers: Register) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Combiner, Op, Register
 from formalera.domains.induction import Iterations, System, Variable
-from formalera.domains.terms import FALSE, Cause, Term, any_of, const, reals, var, within_box
+from formalera.domains.terms import FALSE, Cause, Term, any_of, const, reals, var
 from formalera.domains.terms.logic import exists
 from formalera.domains.values.definedness import taint
 from formalera.domains.values.symbolic import at, exact, in_tile, lanes, sort_of
@@ -27,7 +27,7 @@ def combine(run: SymbolicRun, op: Op) -> None:
     position = shape[axis] - 1 - counter if combiner.reverse else counter
     if combiner.reverse is not None:  # Lane i of a scan is a fold of i + 1 leaves.
         count = shape[axis] - others.pop(axis) if combiner.reverse else others.pop(axis) + 1
-    everything = Iterations(count, lambda j: within_box([j], [count]))
+    everything = Iterations.first(count)
     place = [*others[:axis], position, *others[axis:]]
     leaves = [at(exact(run, tile, run.values[tile]), shape, place) for tile in op.operands]
     causes = [_cause(run, op, register, 0) for register in combiner.first]
@@ -44,18 +44,9 @@ def _record(run: SymbolicRun, op: Op, counter: Term, everything: Iterations, lea
         indices = (*run.scope, counter, *own)
         run.values[operand] = run.unknown(_cause(run, op, operand), operand, indices, FALSE, bounded=False)
     run.block(combiner.body)
-    variables = tuple(
-        Variable(
-            sort_of(a),
-            own,
-            tile,
-            _cause(run, op, a),
-            _cause(run, op, a, 0),
-            leaf,
-            run.values[merged],
-            right=_cause(run, op, b),
-        )
-        for a, b, merged, leaf in zip(combiner.first, combiner.second, combiner.merged, leaves, strict=True)
-    )
+    variables = []
+    for a, b, merged, leaf in zip(combiner.first, combiner.second, combiner.merged, leaves, strict=True):
+        running, final, right = _cause(run, op, a), _cause(run, op, a, 0), _cause(run, op, b)
+        variables.append(Variable(sort_of(a), own, tile, running, final, leaf, run.values[merged], right=right))
     kind = "any order" if combiner.reverse is None else "in order"
-    run.events.append(System(kind, run.facts, run.scope, counter, everything, variables))  # type: ignore[arg-type]
+    run.events.append(System(kind, run.facts, run.scope, counter, everything, (*variables,)))  # type: ignore[arg-type]

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from formalera.domains.core.primitives import Location, Statement
 from formalera.domains.induction import System
-from formalera.domains.terms import TRUE, Term, all_of, any_of, equal, substitute, var
+from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, any_of, equal, substitute, var
 from formalera.domains.values.symbolic import PROGRAMS, Shape
 
 READ, STORE = "read", "store"  # Any other kind of access is an atomic, named by how it combines.
 EXCHANGE = "exchange"
 OVERWRITING = frozenset({STORE, EXCHANGE})
-UNCHECKED = frozenset({"read", "unknown", "compare", "truncate"})  # The check of a Control stops at these.
+UNCHECKED = frozenset({TermOp.READ, TermOp.UNKNOWN, TermOp.COMPARE, TermOp.TRUNCATE})  # A Control's check stops here.
 COMMUTING = frozenset({"sum", "max", "min", "and", "or", "xor"})  # Atomics of one such kind apply in any order.
 
 
@@ -56,21 +56,9 @@ class MemoryAccess:
 
         where, offset, value, lemma = each((self.where, self.offset, self.value, self.lemma))
         site = replace(self.site, counters=each(self.site.counters))
-        lanes, variables, coordinates = each(self.lanes), tuple(names.values()), each(self.coordinates)
-        return MemoryAccess(
-            site,
-            self.kind,
-            self.buffer,
-            self.name,
-            self.shape,
-            lanes,
-            variables,
-            where,
-            offset,
-            coordinates,
-            value,
-            lemma,
-        )
+        points = each(self.lanes), tuple(names.values()), where
+        element = offset, each(self.coordinates)
+        return MemoryAccess(site, self.kind, self.buffer, self.name, self.shape, *points, *element, value, lemma)
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +113,7 @@ def orderings(first: Site, second: Site) -> list[Term]:
     """
     pairs = list(zip(first.counters, second.counters, strict=False))[: shared_loops(first, second)]
     same = [equal(a, b) for a, b in pairs]
-    in_text = all_of(same) if first.order < second.order else ~TRUE
+    in_text = all_of(same) if first.order < second.order else FALSE
     return [*(all_of(same[:j]) & (a < b) for j, (a, b) in enumerate(pairs)), in_text]
 
 
@@ -134,6 +122,5 @@ def precedes(first: Site, second: Site) -> Term:
 
 
 def same_element(a: MemoryAccess, b: MemoryAccess) -> Term:
-    return all_of((a.where, b.where, a.lemma, b.lemma, equal(a.offset, b.offset))) & all_of(
-        map(equal, a.coordinates, b.coordinates)
-    )
+    same_place = all_of((equal(a.offset, b.offset), *map(equal, a.coordinates, b.coordinates)))
+    return all_of((a.where, b.where, a.lemma, b.lemma, same_place))

@@ -29,7 +29,7 @@ class EndlessChain(Exception):
     """A domain's `widen` lets a chain ascend for ever."""
 
 
-def grown(domain: Domain[V], invariant: list[V], reached: list[V], rounds: int) -> list[V]:
+def next_invariant(domain: Domain[V], invariant: list[V], reached: list[V], rounds: int) -> list[V]:
     """The next guess at an invariant: by joins at first, and then by widening."""
     if rounds > _MOST_ROUNDS * len(invariant):
         raise EndlessChain(f"the values of {domain.name} still grow after {rounds} rounds of a loop")
@@ -60,7 +60,7 @@ class _Fixpoint(Generic[V]):
         assert self.structure
         return Refinement(self.domain, self.context, self.structure, self.values, self.structure.tests[statement])
 
-    def leaving(self, branch: Branch, outcome: bool, register: Register) -> V:
+    def after_arm(self, branch: Branch, outcome: bool, register: Register) -> V:
         if not self.structure:
             return self.get(register)
         return self.at(branch).given(branch.condition, outcome).value(Lane.of(register))
@@ -78,11 +78,9 @@ class _Fixpoint(Generic[V]):
                     self.block(statement.then)
                     self.block(statement.otherwise)
                     for merge in statement.merges:
-                        sides = (
-                            self.leaving(statement, True, merge.then),
-                            self.leaving(statement, False, merge.otherwise),
-                        )
-                        self.values[merge.result] = self.domain.join(*sides)
+                        then = self.after_arm(statement, True, merge.then)
+                        otherwise = self.after_arm(statement, False, merge.otherwise)
+                        self.values[merge.result] = self.domain.join(then, otherwise)
                 case Loop() | While():
                     self.loop(statement)
                 case Call():
@@ -108,7 +106,7 @@ class _Fixpoint(Generic[V]):
 
         invariant, rounds = [self.get(c.initial) for c in loop.carried], 0
         while not all(map(domain.leq, reached := after(invariant), invariant)):
-            invariant, rounds = grown(domain, invariant, reached, rounds), rounds + 1
+            invariant, rounds = next_invariant(domain, invariant, reached, rounds), rounds + 1
         if not all(map(domain.leq, invariant, reached)):
             after(reached)
         self.values.update(zip((c.final for c in loop.carried), reached, strict=True))

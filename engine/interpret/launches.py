@@ -64,21 +64,17 @@ class Launches:
     ) -> None:
         self._stages, self._accesses, self._facts, self._memory = stages, accesses, facts, memory
         self.by_stage = {
-            n: Launch(
-                stage.program, stage.variant.grid, facts, loaded, partial(self._before, n), partial(self._terms, n)
-            )
-            for n, stage in enumerate(stages)
-            if stage.variant and stage.program is not None
+            n: Launch(s.program, s.variant.grid, facts, loaded, partial(self._before, n), partial(self._terms, n))
+            for n, s in enumerate(stages)
+            if s.variant and s.program is not None
         }
 
     def _terms(self, stage: int) -> Mapping[Register, Term]:
         if stage >= len(self._accesses):
             return {}
         launch, loads = self.by_stage[stage], (access for access in self._accesses[stage] if access.kind == READ)
-        lost = (
-            a.site.statement for a in loads if a.value.op is TermOp.UNKNOWN and a.value.data.kind == reals.UNTRACKED
-        )
-        memory, stale = self._memory.before(stage), frozenset(filter(None, lost))
+        unknown = (a for a in loads if a.value.op is TermOp.UNKNOWN and a.value.data.kind == reals.UNTRACKED)
+        memory, stale = self._memory.before(stage), frozenset(a.site.statement for a in unknown if a.site.statement)
         run = SymbolicRun(launch.program, launch.grid, self._facts, memory, stage, stale)
         run.block(launch.program)
         return run.values
@@ -87,10 +83,10 @@ class Launches:
         """The join of all that was ever put there. Any value can stand for an unwritten element, but one has to."""
         if not domain.lanewise:
             return domain.top
-        value = reduce(domain.join, self._put(stage, domain, buffer), domain.bottom)
+        value = reduce(domain.join, self._written(stage, domain, buffer), domain.bottom)
         return domain.top if domain.leq(value, domain.bottom) else value
 
-    def _put(self, stage: int, domain: Domain[V], buffer: str) -> Iterator[V]:
+    def _written(self, stage: int, domain: Domain[V], buffer: str) -> Iterator[V]:
         tensor = self._memory.buffers[buffer]
 
         def within(span: Interval) -> V:

@@ -80,7 +80,7 @@ class Summary:
     def __init__(self, run: SymbolicRun, loop: Loop | While) -> None:
         self.run, self.loop = run, loop
         self.body = loop.body if isinstance(loop, Loop) else loop.test + loop.body
-        self.counter = var(f"@loop{run.order_of(loop)}")
+        self.counter = var(f"@loop{run.order[loop]}")
         self.solved: dict[Carried, ClosedForm] = {}
         self.tainted: dict[Carried, Term] = {}  # For each variable that has no closed form.
 
@@ -97,20 +97,12 @@ class Summary:
 
     def system(self, everything: Iterations, steps: Mapping[Carried, Term]) -> System:
         """What is left unsolved here is solved if an output needs it, when the spec can say what literals mean."""
-        variables = tuple(
-            Variable(
-                sort_of(v.current),
-                lanes(v.current.shape),
-                in_tile(v.current.shape),
-                self.cause(v),
-                self.cause(v, final=True),
-                self.run.values[v.initial],
-                step,
-                self.solved.get(v),
-            )
-            for v, step in steps.items()
-        )
-        return System("loop", self.run.facts, self.run.scope, self.counter, everything, variables)
+        variables = []
+        for v, step in steps.items():
+            tile = sort_of(v.current), lanes(v.current.shape), in_tile(v.current.shape)
+            causes = self.cause(v), self.cause(v, final=True)
+            variables.append(Variable(*tile, *causes, self.run.values[v.initial], step, self.solved.get(v)))
+        return System("loop", self.run.facts, self.run.scope, self.counter, everything, tuple(variables))
 
     def nested(self, system: System, carried: Sequence[Carried], events: Sequence[Event]) -> list[System]:
         """This loop's system, then one for each loop in it that carries its state. The last to name a value counts."""
@@ -136,7 +128,7 @@ class Summary:
         return self.run.unknown(self.cause(variable), register, indices, tainted, bounded=False)
 
     def enter(self) -> None:
-        so_far = Iterations(self.counter, lambda j: (j >= 0) & (j < self.counter))
+        so_far = Iterations.first(self.counter)
         for variable in self.loop.carried:
             self.run.values[variable.current] = self.value_after(variable, so_far)
 
@@ -165,7 +157,7 @@ class Summary:
         self.run.block(tuple(statement for statement in self.body if statement in needed))
         self.solve(list(slices))
 
-    def give_up(self, everything: Iterations) -> None:
+    def leave_unsolved(self, everything: Iterations) -> None:
         """By induction, an unsolved variable is tainted only if a taint enters some unsolved variable."""
         values, unsolved = self.run.values, self.unsolved()
         causes = {self.cause(variable): values[variable.current] for variable in unsolved}
@@ -198,13 +190,9 @@ class Summary:
                 if not placeholders:
                     break
                 if not self.solve(self.unsolved()):
-                    self.give_up(everything)
-                seen = (
-                    t
-                    for event in run.events[start:]
-                    for term in _terms_of(event)
-                    for t in subterms(term, TermOp.UNKNOWN)
-                )
+                    self.leave_unsolved(everything)
+                terms = (term for event in run.events[start:] for term in _terms_of(event))
+                seen = (t for term in terms for t in subterms(term, TermOp.UNKNOWN))
                 if len(self.unsolved()) == len(self.tainted) and not any(t.data in placeholders for t in seen):
                     break
             else:

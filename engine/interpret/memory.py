@@ -176,9 +176,8 @@ class KnownWrite:
         overwrites = self.write.kind in OVERWRITING
         reason = "an element is written more than once" if overwrites else "this atomic is not modelled"
         cause = Cause(reals.UNMODELLED, reason, self.write.site.location, self.serial)
-        return unknown_value(
-            cause, self.tensor.dtype, self.reader + self.targets, exists(leftover, where & improper(value))
-        )
+        tainted = exists(leftover, where & improper(value))
+        return unknown_value(cause, self.tensor.dtype, self.reader + self.targets, tainted)
 
     def over(self, old: Term, indices: Sequence[Term]) -> Term:
         """The element `indices` after this write."""
@@ -195,11 +194,8 @@ class KnownWrite:
             is_neutral_elsewhere = dtype.is_float or self.write.kind == "sum"  # No integer is -inf.
             return combined if is_neutral_elsewhere and not blanks else select(where, combined, old)
         cause = Cause(reals.UNMODELLED, "this atomic is not modelled", self.write.site.location, self.serial)
-        return select(
-            where,
-            unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), improper(read) | improper(value)),
-            old,
-        )
+        tainted = improper(read) | improper(value)
+        return select(where, unknown_value(cause, self.tensor.dtype, (*self.reader, *indices), tainted), old)
 
 
 _Combiners = dict[str, Callable[[Term, Term], Term]]

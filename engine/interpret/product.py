@@ -13,7 +13,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term
 from formalera.domains.values.domain import Domain, V
 from formalera.domains.values.intervals import INTERVALS, machine_range
-from formalera.engine.interpret.fixpoint import grown, interpret
+from formalera.engine.interpret.fixpoint import interpret, next_invariant
 from formalera.engine.interpret.refinement import Lane, Refinement, Structure
 
 Before = Callable[[Domain[Any], str], Any]  # A domain's value for the elements of a buffer, as a launch finds them.
@@ -94,5 +94,7 @@ class Product:
             reached = [reduce(domain.join, self._stored(domain, values, b), v) for b, v in zip(read, held, strict=True)]
             if all(map(domain.leq, reached, held)):
                 break
-            self._contents.update(zip(((domain, b) for b in read), grown(domain, held, reached, rounds), strict=True))
+            self._contents.update(
+                zip(((domain, b) for b in read), next_invariant(domain, held, reached, rounds), strict=True)
+            )
         return values

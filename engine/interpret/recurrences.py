@@ -34,14 +34,13 @@ class Recurrence:
         return fold([j], iterations.contains(j), substitute(increment, {self.counter: j}))
 
 
-def _increment(r: Recurrence, step: Term, current: Term, op: str, neutral: Term) -> Term | None:
+def _increment(r: Recurrence, step: Term, current: Term, op: TermOp, neutral: Term) -> Term | None:
     """b, if `step` is op(current, b), perhaps in parts and under conditions, and b is free of the state."""
     if step is current:
         return neutral
     flipped = current.op is TermOp.NEGATIVE
-    if step.op is TermOp.ROUNDED or (
-        step.op is TermOp.NEGATIVE and step.args[0].op in (TermOp.SELECT, TermOp.ROUNDED) and flipped
-    ):
+    is_negated = flipped and step.op is TermOp.NEGATIVE and step.args[0].op in (TermOp.SELECT, TermOp.ROUNDED)
+    if step.op is TermOp.ROUNDED or is_negated:
         inner = step if step.op is TermOp.ROUNDED else step.args[0]
         args = [a if a.sort is Sort.BOOL or inner is step else reals.negative(a) for a in inner.args]
         return _increment(r, select(*args) if inner.op is TermOp.SELECT else args[0], current, op, neutral)
@@ -52,18 +51,18 @@ def _increment(r: Recurrence, step: Term, current: Term, op: str, neutral: Term)
     if step.op is TermOp.SELECT and not r.is_in(step.args[0]):
         a, b = (_increment(r, arm, current, op, neutral) for arm in step.args[1:])
         return None if a is None or b is None else select(step.args[0], a, b)
-    if step.op == op and len(step.args) == 2:
+    if step.op is op and len(step.args) == 2:
         for state, addend in (step.args, step.args[::-1]):
             if not r.is_in(addend) and (rest := _increment(r, state, current, op, neutral)) is not None:
                 return addend if rest is neutral else _COMBINE[op](rest, addend)
     return None
 
 
-_COMBINE: dict[str, Callable[[Term, Term], Term]] = {
-    "add": reals.add,
-    "greatest": reals.maximum,
-    "max": integers.maximum,
-    "min": integers.minimum,
+_COMBINE: dict[TermOp, Callable[[Term, Term], Term]] = {
+    TermOp.ADD: reals.add,
+    TermOp.REAL_MAX: reals.maximum,
+    TermOp.MAX: integers.maximum,
+    TermOp.MIN: integers.minimum,
 }
 
 
@@ -88,7 +87,7 @@ def integer_extreme(r: Recurrence) -> ClosedForm | None:
         return None
     least, greatest = r.current.args[1:]
     start = integers.wrap(r.initial, (least.data, greatest.data))
-    for op, neutral, fold in ("max", least, reals.max_over), ("min", greatest, reals.min_over):
+    for op, neutral, fold in (TermOp.MAX, least, reals.max_over), (TermOp.MIN, greatest, reals.min_over):
         b = _increment(r, r.next, r.current, op, neutral)
         if b is not None and r.facts.proves((b >= least) & (b <= greatest)):  # Else a step's cast may wrap it.
             over = partial(r.folded, partial(fold, sort=Sort.INT), b)
@@ -98,14 +97,14 @@ def integer_extreme(r: Recurrence) -> ClosedForm | None:
 
 def real_sum(r: Recurrence) -> ClosedForm | None:
     """a = a + b(k)."""
-    increment = _increment(r, r.next, r.current, "add", ZERO) if r.sort is Sort.REAL else None
+    increment = _increment(r, r.next, r.current, TermOp.ADD, ZERO) if r.sort is Sort.REAL else None
     return None if increment is None else lambda done: reals.add(r.initial, r.folded(reals.total, increment, done))
 
 
 def real_extreme(r: Recurrence) -> ClosedForm | None:
     """a = max(a, b(k)); or min, which is the maximum of the negatives."""
     for sign in (lambda t: t, reals.negative) if r.sort is Sort.REAL else ():
-        b = _increment(r, sign(r.next), sign(r.current), "greatest", reals.MINUS_INFINITY)
+        b = _increment(r, sign(r.next), sign(r.current), TermOp.REAL_MAX, reals.MINUS_INFINITY)
         if b is not None:
             return lambda done: sign(reals.maximum(sign(r.initial), r.folded(reals.max_over, b, done)))
     return None

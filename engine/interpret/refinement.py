@@ -196,8 +196,6 @@ class Refinement(Generic[V]):
             test, then, otherwise = operands[0], values[1], values[2]
         else:
             test, then = operands[1], self._context.contents(domain, op.attribute.buffer)
-            otherwise = (
-                values[2] if len(values) > 2 else then
-            )  # Any value can stand for an undefined one: see `lemmas`.
+            otherwise = values[2] if len(values) > 2 else then  # An undefined value may be any: see `lemmas`.
         outcome = self._outcome(test)
         return domain.join(then, otherwise) if outcome is None else then if outcome else otherwise

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from formalera.domains.core.dtypes import I32
+from formalera.domains.core.graphs import reachable, successors
 from formalera.domains.core.primitives import (
     Block,
     Branch,
@@ -74,20 +75,15 @@ def dependence(plan: Plan, signature: Signature, facts: Facts, free: Mapping[Ter
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors) - signature.mutable)
     launches = [step for step in plan.steps if isinstance(step, KernelLaunch)]
-    keys = [launch.key for launch in launches if launch.key]
-    # A key decides only which launches share a config.
-    others = (
-        [step for step in plan.steps if not isinstance(step, KernelLaunch)],
-        plan.buffers,
-        plan.outputs,
-        plan.observed,
-    )
+    keys = [launch.key for launch in launches if launch.key]  # A key decides only which launches share a config.
+    torch_steps = [step for step in plan.steps if not isinstance(step, KernelLaunch)]
+    others = torch_steps, plan.buffers, plan.outputs, plan.observed
     _outside_kernels((others, keys if len(keys) > 1 else ()), facts, free, found)
     for launch in launches:
         # Configs that differ only in their options run the same arithmetic.
         for variant in {repr((v.grid, v.arguments)): v for v in launch.variants}.values():
             _outside_kernels(variant.grid, facts, free, found)
-            _Passing(plan, launch, variant, facts, free, found).follow(memory)
+            _LaunchDependence(plan, launch, variant, facts, free, found).follow(memory)
     return found
 
 
@@ -100,7 +96,7 @@ def _outside_kernels(value: object, facts: Facts, free: Mapping[Term, Term], fou
     found.strides.update(v for term in terms_in(value, moving) for v in term.free if v in free)
 
 
-class _Passing:
+class _LaunchDependence:
     """One launch. Each argument that is computed from the strides becomes a variable of its own."""
 
     def __init__(
@@ -132,7 +128,7 @@ class _Passing:
         _outside_kernels(argument, self._facts, self._free, self._found)
         return argument
 
-    def _matter(self, names: frozenset[Term]) -> None:
+    def _depends_on(self, names: frozenset[Term]) -> None:
         self._found.strides.update(stride for name in names for stride in self._sources[name])
 
     def follow(self, memory: Memory) -> None:
@@ -141,25 +137,24 @@ class _Passing:
         while pending:
             facts = pending.pop()
             try:
-                self._follow(
-                    lower(self._plan, self._launch, self._variant, memory.buffers, facts).program, facts, memory
-                )
+                program = lower(self._plan, self._launch, self._variant, memory.buffers, facts).program
+                self._follow(program, facts, memory)
             except Split as split:
                 sides = [facts.assume(side) for side in (~split.condition, split.condition)]
                 if facts in sides or not names.isdisjoint(split.condition.free):
-                    return self._matter(names)
+                    return self._depends_on(names)
                 pending += [side for side in sides if not side.is_empty()]
             except Unsupported:
-                return self._matter(names)
+                return self._depends_on(names)
 
     def _follow(self, program: Block, facts: Facts, memory: Memory) -> None:
         taints = _taints(program, frozenset(self._sources))
-        for register in _steering(program):
-            self._matter(taints.get(register, _NONE))
+        for register in _with_effect(program):
+            self._depends_on(taints.get(register, _NONE))
         self._found.ruled_out.update(dict.fromkeys(_too_narrow(program, taints)))
         uses = [s for s in ops_in(program) if _is_use(s) and s.operands[0] in taints]
-        for op in uses if _may_rest_on_layouts(program) else ():  # A stride's alignment moves those.
-            self._matter(taints[op.operands[0]])
+        for op in uses if _may_rest_on_layouts(program) else ():  # A stride's alignment can change a layout.
+            self._depends_on(taints[op.operands[0]])
         run = _Addresses(_sliced(program, uses), self._variant.grid, facts, memory, taints, frozenset(uses))
         run.block(run.program)
         for event in run.events:
@@ -170,13 +165,13 @@ class _Passing:
                     if _ignores(there, term, name):
                         continue
                     if isinstance(event, Control):
-                        self._matter(frozenset({name}))
+                        self._depends_on(frozenset({name}))
                     elif not there.proves(term):
                         self._found.ruled_out[event.site.location] = None
 
 
 def _is_use(op: Op) -> bool:
-    """Its first operand may be computed from a stride."""
+    """An access or a promise: its first operand may be computed from a stride without depending on it."""
     return op.primitive in _ACCESSES or op.primitive is Primitive.PROMISE
 
 
@@ -212,26 +207,12 @@ def _flows(block: Block, results: Sequence[Register] = ()) -> Iterator[tuple[Reg
                     yield from ((v.initial, v.current), (v.next, v.current), (v.current, v.final))
 
 
-def _reached(edges: Iterator[tuple[Register, Register]], starts: Sequence[Sequence[Register]]) -> list[set[Register]]:
-    successors = defaultdict(list)
-    for source, target in edges:
-        successors[source].append(target)
-    found = [set(start) for start in starts]
-    for seen in found:
-        pending = list(seen)
-        while pending:
-            new = [register for register in successors[pending.pop()] if register not in seen]
-            seen.update(new)
-            pending += new
-    return found
-
-
 def _taints(program: Block, names: frozenset[Term]) -> Taints:
-    scalars = ops_in(program, Primitive.SCALAR)
-    starts = [[op.result for op in scalars if op.result and name in op.attribute.free] for name in names]
+    scalars, flows = ops_in(program, Primitive.SCALAR), successors(_flows(program))
     taints: dict[Register, frozenset[Term]] = {}
-    for name, registers in zip(names, _reached(_flows(program), starts), strict=True):
-        taints.update({register: taints.get(register, _NONE) | {name} for register in registers})
+    for name in names:
+        for register in reachable((op.out for op in scalars if name in op.attribute.free), flows):
+            taints[register] = taints.get(register, _NONE) | {name}
     return taints
 
 
@@ -244,8 +225,8 @@ def _control(statement: Statement) -> tuple[Register, ...]:
     return ()
 
 
-def _steering(program: Block) -> Iterator[Register]:
-    """What has an effect, other than as an address or a promise."""
+def _with_effect(program: Block) -> Iterator[Register]:
+    """The registers that have an effect, other than as an address or a promise."""
     for statement in statements(program):
         yield from _control(statement)
         yield from statement.operands[1:] if isinstance(statement, Op) and _is_use(statement) else ()
@@ -267,7 +248,7 @@ def _sliced(program: Block, uses: Sequence[Op]) -> Block:
         roots += statement.values if isinstance(statement, Return) else _control(statement)
     loads = ops_in(program, Primitive.LOAD)
     indices = ((s.result, operand) for s in loads if s.result and s.result.dtype.is_integer for operand in s.operands)
-    (needed,) = _reached(iter([*((target, source) for source, target in _flows(program)), *indices]), [roots])
+    needed = reachable(roots, successors([*((target, source) for source, target in _flows(program)), *indices]))
 
     def kept(block: Block) -> Iterator[Statement]:
         for s in block:
@@ -305,8 +286,8 @@ class _Addresses(SymbolicRun):
         return super().unknown(cause, register, indices, tainted, bounded=bounded)
 
     def op(self, op: Op) -> None:
-        if op.primitive is Primitive.COMBINE and op.result:
-            self.values[op.result] = self.unmodelled(op, ())
+        if op.primitive is Primitive.COMBINE:
+            self.values[op.out] = self.unmodelled(op, ())
         else:
             super().op(op)
 
@@ -344,9 +325,8 @@ def _ignores(facts: Facts, term: Term, stride: Term) -> bool:
     weights: dict[tuple[Term, ...], list[Term]] = defaultdict(list)
     for monomial, c in monomials(term).items():
         moving = {atom: n for atom, n in factors(monomial).items() if stride in atom.free}
-        weights[from_factors(moving), *moving].append(
-            from_factors({**factors(monomial), **dict.fromkeys(moving, 0)}) * c
-        )
+        weight = from_factors({**factors(monomial), **dict.fromkeys(moving, 0)}) * c
+        weights[from_factors(moving), *moving].append(weight)
     return all(
         all(_ignores(facts, atom, stride) for atom in atoms) or facts.proves(equal(facts.simplify(add_up(parts)), 0))
         for (_, *atoms), parts in weights.items()

@@ -74,7 +74,7 @@ class SymbolicRun:
         self.events: list[Event] = []
         self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
         self._others = Product(program, grid, sizes)
-        self._order = {statement: order for order, statement in enumerate(statements(program))}
+        self.order = {statement: order for order, statement in enumerate(statements(program))}
 
     def range_of(self, register: Register) -> Interval:
         return self._others.range_of(register)
@@ -86,11 +86,8 @@ class SymbolicRun:
     def scope(self) -> tuple[Term, ...]:
         return self.programs + self.counters
 
-    def order_of(self, statement: Statement) -> int:
-        return self._order[statement]
-
     def site(self, statement: Statement) -> Site:
-        return Site(statement, statement.location, self._order[statement], self.path, self.counters)
+        return Site(statement, statement.location, self.order[statement], self.path, self.counters)
 
     def assume(self, condition: Term) -> None:
         self.path, self.facts = self.path & condition, self.facts.assume(condition)
@@ -204,9 +201,8 @@ class SymbolicRun:
         elif op.primitive is Primitive.PROMISE:
             tile, claim = in_tile(op.operands[0].shape), self.values[op.operands[0]]
             where = tile & self.lemma(op, op.operands[0], tile)
-            self.oblige(
-                op, "false-promise", f"a false promise to the compiler: {op.attribute}", where, claim, op.attribute
-            )
+            message = f"a false promise to the compiler: {op.attribute}"
+            self.oblige(op, "false-promise", message, where, claim, op.attribute)
         elif op.primitive is Primitive.COMBINE:
             combiners.combine(self, op)
         elif op.definition:
@@ -217,14 +213,13 @@ class SymbolicRun:
 
     def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:
         """Any lane of an input may reach any lane of the result."""
-        assert op.result is not None
         what = op.attribute if op.primitive is Primitive.OPAQUE else f"this {op.primitive.name.lower()}"
         reason = reason or f"the value of {what} is not modelled"
         kind = reals.UNTRACKED if op.primitive is Primitive.GATHER else reals.UNMODELLED  # Its index may be astray.
-        cause = Cause(kind, reason, op.location, (self.stage, op.result.number))
+        cause = Cause(kind, reason, op.location, (self.stage, op.out.number))
         taints = ((r.shape, improper(self.values[r])) for r in inputs)
         tainted = any_of(exists(lane_variables(shape), in_tile(shape) & t) for shape, t in taints if t is not FALSE)
-        return self.unknown(cause, op.result, self.scope + lanes(op.result.shape), tainted)
+        return self.unknown(cause, op.out, self.scope + lanes(op.out.shape), tainted)
 
     def access(self, op: Op) -> None:
         offset_register, mask_register, *data = op.operands
@@ -236,21 +231,9 @@ class SymbolicRun:
         offset = self.control(op, f"address in {pointee.parameter}", offset_register, active, lemma)
         element = coordinates(self.facts.assume(active & lemma), tensor, offset)
         given = exact(self, data[0], self.values[data[0]]) if data else None
-        variables, where = self.scope + lane_variables(shape), self.path & active
-        access = MemoryAccess(
-            self.site(op),
-            kind,
-            tensor.name,
-            pointee.parameter,
-            shape,
-            lanes(shape),
-            variables,
-            where,
-            offset,
-            element,
-            ONE if given is None else given,
-            lemma,
-        )
+        points = shape, lanes(shape), self.scope + lane_variables(shape), self.path & active
+        site, value = self.site(op), ONE if given is None else given
+        access = MemoryAccess(site, kind, tensor.name, pointee.parameter, *points, offset, element, value, lemma)
         if op.result is not None and op.primitive is Primitive.ATOMIC:
             self.values[op.result] = self.returned(op, access, mask)
         elif op.result is not None:
@@ -264,24 +247,23 @@ class SymbolicRun:
 
     def returned(self, op: Op, atomic: MemoryAccess, mask: Term) -> Term:
         """An atomic's result depends on timing. It is undefined if the element or anyone's operand is."""
-        assert op.result is not None
         reason = "the value that an atomic returns depends on timing"
         if not is_used(self.program, op):
             return self.unmodelled(op, (), reason)
-        serial, indices = (self.stage, op.result.number), self.scope + atomic.lanes
+        serial, indices = (self.stage, op.out.number), self.scope + atomic.lanes
         given = exists(atomic.variables, atomic.where & improper(atomic.value))
-        value = self.unknown(Cause(reals.UNMODELLED, reason, op.location, serial), op.result, indices, given)
+        value = self.unknown(Cause(reals.UNMODELLED, reason, op.location, serial), op.out, indices, given)
         reason = f"a masked-off lane of an atomic on {atomic.name}"
         off = Cause(reals.UNDEFINED, reason, op.location, serial, atomic.name)
         old = self.loaded(op, atomic)
-        return select(mask, select(taint(old), old, value), unknown_value(off, op.result.dtype, indices))
+        return select(mask, select(taint(old), old, value), unknown_value(off, op.out.dtype, indices))
 
     def loaded(self, op: Op, load: MemoryAccess) -> Term:
         """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
         tensor = self.memory.buffers[load.buffer]
         if op in self.stale:
             reason = "this load may read what an earlier iteration stored, which is not modelled"
-            cause = Cause(reals.UNTRACKED, reason, op.location, (self.stage, self._order[op]))
+            cause = Cause(reals.UNTRACKED, reason, op.location, (self.stage, self.order[op]))
             return unknown_value(cause, tensor.dtype, load.variables)
         value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
         for write in self.events:
@@ -289,10 +271,8 @@ class SymbolicRun:
                 twin = write.twin(same_program=True)
                 earlier = replace(twin, where=twin.where & precedes(twin.site, load.site))
                 if not self.sizes.assume(same_element(earlier, load)).is_empty():
-                    serial = (self.stage, write.site.order, load.site.order)
-                    piece = KnownWrite(
-                        self.sizes.assume(load.where), earlier, tensor, generic_element(tensor), serial, self.scope
-                    )
+                    facts, serial = self.sizes.assume(load.where), (self.stage, write.site.order, load.site.order)
+                    piece = KnownWrite(facts, earlier, tensor, generic_element(tensor), serial, self.scope)
                     value = piece.over(value, load.coordinates)
         return value
 
@@ -306,6 +286,13 @@ def overtakes(sizes: Facts, late: MemoryAccess, early: MemoryAccess) -> bool:
     twin = late.twin(same_program=True)
     before = precedes(twin.site, early.site)
     return before is not FALSE and not sizes.assume(before & same_element(twin, early)).is_empty()
+
+
+def _is_stale(sizes: Facts, load: MemoryAccess, accesses: Sequence[MemoryAccess]) -> bool:
+    """Whether it is a load, and a write later in the text may come before it or before a write that it sees."""
+    writes = [w for w in accesses if w.kind != READ and w.buffer == load.buffer] if load.kind == READ else []
+    seen = [w for w in writes if w.site.order < load.site.order]
+    return any(overtakes(sizes, write, early) for write in writes for early in (load, *seen))
 
 
 def run_launch(
@@ -325,13 +312,7 @@ def run_launch(
         run.ideal, run.lemmas = ideal, lemmas
         run.block(program)
         accesses = [event for event in run.events if isinstance(event, MemoryAccess)]
-        writes = [access for access in accesses if access.kind != READ]
-
-        def is_stale(load: MemoryAccess, writes: list[MemoryAccess] = writes) -> bool:
-            seen = [w for w in writes if w.site.order < load.site.order and w.buffer == load.buffer]
-            return any(overtakes(sizes, write, early) for write in writes for early in (load, *seen))
-
-        found = {a.site.statement for a in accesses if a.kind == READ and a.site.statement and is_stale(a)}
+        found = {a.site.statement for a in accesses if a.site.statement and _is_stale(sizes, a, accesses)}
         if found <= stale:
             return run.events
         stale |= found

@@ -67,9 +67,8 @@ def digest(data: str | bytes) -> str:
 def source_digest(package: Path) -> str:
     """Of all its code, so that no list of folders can go stale. In a clone, some folders are links."""
     files = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
-    return digest(
-        repr(sorted((str(f.relative_to(package)), digest(f.read_bytes())) for f in files if f.match("[!.]*.py")))
-    )
+    code = (file for file in files if file.match("[!.]*.py"))
+    return digest(repr(sorted((str(file.relative_to(package)), digest(file.read_bytes())) for file in code)))
 
 
 def _release(name: str) -> str | None:

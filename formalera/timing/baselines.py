@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -95,11 +95,8 @@ def of_node(node: Node) -> Function | None:
     bound = inspect.signature(node.define.func).bind(*node.define.args, **node.define.keywords)
     bound.apply_defaults()
     settings = bound.arguments
-    if (
-        settings.get("window")
-        or callable(settings.get("scaled"))
-        or settings.get("activation", sigmoid) not in _ACTIVATIONS
-    ):
+    is_unusual = settings.get("window") or callable(settings.get("scaled"))
+    if is_unusual or settings.get("activation", sigmoid) not in _ACTIVATIONS:
         return None
     return partial(_BY_DEFINITION[node.define.func], **settings)
 
@@ -120,9 +117,8 @@ def of_spec(spec_id: str) -> Function | None:
         for number, (function, wires) in enumerate(zip(functions, wiring.sources, strict=True)):
             for wire in (wire for wire in wires if wire not in values):
                 values[wire] = unused.pop(0)
-            results = function(
-                *(values[w] for w in wires), *(unused.pop(0) for _ in range(arities[number] - len(wires)))
-            )
+            weights = [unused.pop(0) for _ in range(arities[number] - len(wires))]
+            results = function(*(values[w] for w in wires), *weights)
             for place, result in enumerate(results if isinstance(results, tuple) else (results,)):
                 values[number, place] = result
                 made += [] if (number, place) in wiring.hidden else [result]
@@ -149,9 +145,7 @@ def of_reference(
         model = scope["Model"](*scope["get_init_inputs"]()).to(device).train(not place["eval"])
         return partial(model, *(x.to(device) if isinstance(x, Tensor) else x for x in scope["get_inputs"]()))
     first, *rest = (place["attribute"] or "reference").split(".")
-    function = scope[first]
-    for name in rest:
-        function = getattr(function, name)
+    function = reduce(getattr, rest, scope[first])
     return partial(like(function, signature), *values)
 
 

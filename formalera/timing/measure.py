@@ -27,8 +27,7 @@ def _drawn(runner: Runner, tensor: Buffer, shape: torch.Size) -> torch.Tensor:
     contents = tensor.contents
     if contents is None:
         return torch.randn(shape) if tensor.dtype.is_float else torch.randint(0, 2, shape)
-    least: int = runner.number(contents.least)
-    greatest: int = runner.number(contents.greatest)
+    least, greatest = runner.number(contents.least), runner.number(contents.greatest)
     if tensor.dtype.is_float:
         return torch.randn(shape).clamp(least, greatest)
     if contents.theory:

@@ -46,10 +46,8 @@ class Runner:
     def choices(self) -> list[list[Step]]:
         """For each step, the ways that it may run. All of them are verified."""
         return [
-            [self._compute(step)]
-            if isinstance(step, Compute)
-            else [self._launch(step, variant) for variant in step.variants]
-            for step in self._plan.steps
+            [self._compute(s)] if isinstance(s, Compute) else [self._launch(s, variant) for variant in s.variants]
+            for s in self._plan.steps
         ]
 
     def _data(self, value: Any) -> Any:

@@ -47,7 +47,6 @@ def svg(table: Table) -> str:
     for number, (name, colour) in enumerate(_SERIES):
         parts += [_bar(left + 130 * number, 30, 10, colour), _label(left + 130 * number + 14, 39, name)]
     parts += [part for number, row in enumerate(table.rows) for part in _bars(row, left, _TOP + _ROW * number)]
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" style="font: 12px monospace">'
-    )
+    size = f'width="{width:.0f}" height="{height}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font: 12px monospace">'
     return "\n".join([opening, *parts, "</svg>\n"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,19 +73,10 @@ def _row(result: Result, sizes: Mapping[str, int], timer: Timer, seconds: float)
     work, limits = cost(spec, {size: sizes[size.data] for size in signature.sizes}), timer.limits
     bits = min((t.dtype.bits for t in signature.tensors if t.dtype.is_float), default=8)
     roofline = limits.roofline(work, bits)
-    return BenchRow(
-        result,
-        sizes,
-        tuple(found["notes"]),
-        found["seconds"],
-        work,
-        roofline,
-        compute_bound=limits.arithmetic_time(work, bits) >= roofline,
-        below_floor=found["seconds"] < limits.floor(work, bits),
-        eager=found.get("eager"),
-        compiled=found.get("compiled"),
-        error=found.get("error"),
-    )
+    compute_bound = limits.arithmetic_time(work, bits) >= roofline
+    below_floor = found["seconds"] < limits.floor(work, bits)
+    row = BenchRow(result, sizes, tuple(found.pop("notes")), **found)
+    return replace(row, cost=work, roofline=roofline, compute_bound=compute_bound, below_floor=below_floor)
 
 
 def run(

@@ -86,9 +86,8 @@ class Table:
         for row in self.rows:
             yield from (terminal.styled((row.result.kernel, "bold"), f" {row.at}: {text}") for text in row.remarks)
         peak = f", {self.limits.throughput / 1e12:,.0f} TFLOP/s" if self.limits.throughput else ""
-        yield terminal.styled(
-            f"{terminal.summary(self.report)}        {self.limits.name}: {self.limits.bandwidth / 1e9:,.0f} GB/s{peak}"
-        )
+        device = f"{self.limits.name}: {self.limits.bandwidth / 1e9:,.0f} GB/s{peak}"
+        yield terminal.styled(f"{terminal.summary(self.report)}        {device}")
 
     def to_json(self) -> str:
         results = [

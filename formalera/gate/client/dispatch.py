@@ -16,18 +16,8 @@ _GRACE = 5.0  # Seconds for a check to notice its own deadline.
 _MOST_LOSSES = 6  # Of workers, while they hold one request. Past that the request may be what kills them.
 
 # A sandbox can read its own environment, so the trainer's tokens stay out of it.
-_INHERITED = (
-    "PATH",
-    "HOME",
-    "LANG",
-    "LC_",
-    "LD_",
-    "TMPDIR",
-    "OPENBLAS_",
-    "PYTHONHOME",
-    "PYTHONDONTWRITE",
-    "PYTHONPYCACHE",
-)
+_OF_PYTHON = ("PYTHONHOME", "PYTHONDONTWRITE", "PYTHONPYCACHE")
+_INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "OPENBLAS_", *_OF_PYTHON)
 _FIXED = {
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONHASHSEED": "0",

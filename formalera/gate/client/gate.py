@@ -51,7 +51,7 @@ class _Task(TypedDict, total=False):
 
 
 def _end(owner: int, resources: ExitStack) -> None:
-    if os.getpid() == owner:  # A fork of the caller has no say.
+    if os.getpid() == owner:  # A fork of the caller must not close the caller's workers.
         resources.close()
 
 
@@ -156,9 +156,8 @@ class Gate:
 
     def _reply(self, request: GateRequest) -> GateReply:
         if (length := len(request.answer)) > LONGEST_ANSWER:
-            return GateReply(
-                Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}").verdict
-            )
+            refusal = Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}")
+            return GateReply(refusal.verdict)
         if not (reply := self._cache.get(request)):
             self._cache.put(request, reply := self._dispatcher.check(request))
         return reply
@@ -180,9 +179,7 @@ class Gate:
 def _as_line(rollout: object) -> dict[str, Any]:
     if not isinstance(rollout, Mapping):
         return {"source": rollout}
-    return {
-        key: value for key, value in rollout.items() if key == "source" or (key in TASK_KEYS and not is_blank(value))
-    }
+    return {k: value for k, value in rollout.items() if k == "source" or (k in TASK_KEYS and not is_blank(value))}
 
 
 def _submitted(gate: Gate, line: Mapping[str, Any] | UsageError) -> Future[Outcome]:

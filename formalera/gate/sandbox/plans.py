@@ -133,9 +133,8 @@ class _Checker:
                 _require(not any(isinstance(n, ast.Import | ast.ImportFrom) for n in ast.walk(definition)), "an import")
                 names = [a.arg for a in (*formal.posonlyargs, *formal.args, formal.vararg, *formal.kwonlyargs) if a]
                 names += [formal.kwarg.arg] if formal.kwarg else []
-                _require(
-                    names == [p.name for p in kernel.parameters], "a kernel's parameters are not those it declares"
-                )
+                declared = [p.name for p in kernel.parameters]
+                _require(names == declared, "a kernel's parameters are not those it declares")
             case _:
                 raise FormatError("a kernel is not one function")
 
@@ -157,9 +156,8 @@ class _Checker:
         guards = Guards(Facts.of(self._signature.domain), example, {})
         token = GUARDS.set(guards)
         try:
-            derived = formulas.derived(
-                Compute(step.name, step.target, (), (), None, step.location, call=step.call), self._dtypes
-            )
+            bare = Compute(step.name, step.target, (), (), None, step.location, call=step.call)
+            derived = formulas.derived(bare, self._dtypes)
         except Exception:  # The rules expect calls that torch has accepted.
             raise FormatError(f"the call of {step.name[:40]} is not modelled") from None
         finally:
@@ -207,7 +205,7 @@ def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:
                     remaining.append(outside)
                     cell = cell.assume(part)
         cells = remaining
-    return any_of(cell.condition for cell in cells) if cells else FALSE
+    return any_of(cell.condition for cell in cells)
 
 
 def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt:

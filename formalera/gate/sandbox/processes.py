@@ -93,9 +93,8 @@ class Sandboxes:
         code = self._last_exit()
         if code == -signal.SIGKILL:  # Which it cannot send itself.
             raise WorkerLost("a sandbox was killed")
-        raise SandboxEnded(
-            f"its process exited with status {code}" if code >= 0 else f"its process died of signal {-code}"
-        )
+        how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
+        raise SandboxEnded(f"its process {how}")
 
     def _renew(self) -> None:
         self._last_exit()

@@ -93,8 +93,8 @@ def _place(error: BaseException, source: RolloutSource) -> Location | None:
     return located(source.text, found.line) if found and found.file == FILE else None
 
 
-def _lean(plan: Plan) -> Plan:
-    """Without what the worker would not believe."""
+def _without_claims(plan: Plan) -> Plan:
+    """Drops the formulas and paths, which the worker does not trust and works out itself."""
     steps = (replace(s, sources=(), indices=(), formula=None) if isinstance(s, Compute) else s for s in plan.steps)
     halt = plan.halt
     if halt and GOES_ON in halt.message:
@@ -115,7 +115,7 @@ def _trace(function: Callable[..., Any], request: RolloutJob, code: CodeType) ->
     # A forward pass is run without gradients. State that goes on changing is refused, so no later call is tried.
     with torch.no_grad():
         trace = frontends.trace(function, request.signature, False, request.device, reload=reload, most_calls=0)
-    return replace(trace, plans=tuple(map(_lean, trace.plans)))
+    return replace(trace, plans=tuple(map(_without_claims, trace.plans)))
 
 
 def _traced(request: RolloutJob) -> Trace | Halt:

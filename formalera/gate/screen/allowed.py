@@ -152,7 +152,7 @@ ATTRIBUTES = (
 """)
 
 
-def _specimens() -> Iterable[object]:
+def _library_instances() -> Iterable[object]:
     @triton.jit  # type: ignore[untyped-decorator]
     def kernel(n: int) -> None:
         pass
@@ -170,7 +170,7 @@ NEVER = (
     | _words("mro get_capture_scope used_global_vals raw_src is_meta")
 ) - _words("clear close send replace")
 _LIBRARY = (
-    *_specimens(),
+    *_library_instances(),
     *(torch.Tensor, nn.Module(), torch.SymInt, torch.Generator, functools.partial, collections.OrderedDict),
 )
 _OF_ARRAYS = _words("dump tofile ctypes")  # `Tensor.numpy()` leads to these, which reach files and raw memory.

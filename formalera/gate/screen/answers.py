@@ -52,10 +52,8 @@ def _unfenced(reply: str) -> str:
 
 
 def _is_excerpt(tree: ast.Module) -> bool:
-    return any(
-        isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and node.value.value is ...
-        for node in ast.walk(tree)
-    )
+    values = (node.value for node in ast.walk(tree) if isinstance(node, ast.Expr))
+    return any(isinstance(value, ast.Constant) and value.value is ... for value in values)
 
 
 def _parts(blocks: Sequence[str]) -> list[RolloutSource]:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from formalera.domains.core.graphs import reachable, successors
 from formalera.gate.messages import Refused
-from formalera.gate.screen.source import bound, dotted, named, reached
+from formalera.gate.screen.source import bound, dotted, named
 from formalera.runtime.errors import suggestion
 
 SOLUTION = "ModelNew"
@@ -72,11 +73,7 @@ def entry_of(body: Sequence[ast.stmt], uses: Mapping[str, set[str]], wanted: Wan
     if len(marked) > 1:
         raise Refused(f"marks {len(marked)} functions with `implements`; mark one, or let the task name its `entry`")
     kernels = {name for name, node in defined.items() if _decorated(node, "jit")}
-    users: dict[str, set[str]] = {}
-    for user, names in uses.items():
-        for used in names:
-            users.setdefault(used, set()).add(user)
-    launching = reached(kernels, users)
+    launching = reachable(kernels, successors((used, user) for user, names in uses.items() for used in names))
     hosts = marked or [name for name in defined if name not in kernels]
     if not hosts:
         raise Refused("defines no function that takes the inputs and launches a kernel")
@@ -89,6 +86,6 @@ def entry_of(body: Sequence[ast.stmt], uses: Mapping[str, set[str]], wanted: Wan
     )
     for prefers in preferences:
         hosts = list(filter(prefers, hosts)) or hosts
-    inner = reached((used for name in hosts for used in uses[name] if used != name), uses)
+    inner = reachable((used for name in hosts for used in uses[name] if used != name), uses)
     name = ([name for name in hosts if name not in inner] or hosts)[-1]
     return f"{name}.apply" if isinstance(defined[name], ast.ClassDef) else name

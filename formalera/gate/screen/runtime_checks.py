@@ -160,9 +160,8 @@ class NoRandomTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags or func.overloadpacket.__name__ in ALLOCATES:
-            self._checks.stop(
-                f"a tensor of arbitrary values at the top level is not modelled; {allowed.SCRIPT_ADVICE}", "unsupported"
-            )
+            message = f"a tensor of arbitrary values at the top level is not modelled; {allowed.SCRIPT_ADVICE}"
+            self._checks.stop(message, "unsupported")
         return func(*args, **(kwargs or {}))
 
 
@@ -173,9 +172,8 @@ def _name(check: Callable[..., Any]) -> str:
 def _through(check: Callable[..., Any], value: ast.expr, *details: str) -> ast.expr:
     if isinstance(value, ast.Starred):
         return ast.copy_location(ast.Starred(_through(check, value.value), ast.Load()), value)
-    callee, *constants = (
-        ast.copy_location(node, value) for node in (ast.Name(_name(check), ast.Load()), *map(ast.Constant, details))
-    )
+    nodes = ast.Name(_name(check), ast.Load()), *map(ast.Constant, details)
+    callee, *constants = (ast.copy_location(node, value) for node in nodes)
     return ast.copy_location(ast.Call(callee, [value, *constants], []), value)
 
 

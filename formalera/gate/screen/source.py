@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from formalera.domains.core.primitives import Location
@@ -75,12 +75,3 @@ def bound(statement: ast.stmt) -> Iterator[str]:
 
 def named(*roots: ast.AST) -> set[str]:
     return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
-
-
-def reached(start: Iterable[str], uses: Mapping[str, set[str]]) -> set[str]:
-    found, pending = set[str](), list(start)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += uses.get(name, ())
-    return found

@@ -7,8 +7,9 @@ import re
 import sys
 from collections.abc import Iterator
 
+from formalera.domains.core.graphs import reachable
 from formalera.gate.screen.entries import WantedEntry, entry_of, uses_of
-from formalera.gate.screen.source import DEFINITIONS, RolloutSource, binds, bound, dotted, named, reached
+from formalera.gate.screen.source import DEFINITIONS, RolloutSource, binds, bound, dotted, named
 
 # Answers often ask torch for its full precision, which the verdict takes for granted.
 _HARMLESS = re.compile(
@@ -95,7 +96,7 @@ def trimmed(source: RolloutSource, wanted: WantedEntry) -> tuple[RolloutSource, 
     own.update(*shared if "global" in source.text else ())
     optional = [isinstance(s, imports) or (isinstance(s, DEFINITIONS) and _is_inert(s, own)) for s in body]
     running = [statement for statement, may_go in zip(body, optional, strict=True) if not may_go]
-    live = reached([entry.partition(".")[0], *named(*running), *(n for s in running for n in bound(s))], uses)
+    live = reachable([entry.partition(".")[0], *named(*running), *(n for s in running for n in bound(s))], uses)
     kept: list[ast.stmt] = []
     for statement in body:
         if isinstance(statement, imports):

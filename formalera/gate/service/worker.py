@@ -53,9 +53,8 @@ def judged(message: bytes, goal: Goal, request: GateRequest, backend: Backend | 
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
     if gap := goal.unsupported:
-        return GateReply(
-            unless_failed(judge.judge(trace, signature, None, backend, sweep=False), gap.message, gap.location)
-        )
+        safety = judge.judge(trace, signature, None, backend, sweep=False)
+        return GateReply(unless_failed(safety, gap.message, gap.location))
     # Sweeps would triple the cost of a failure.
     verdict = judge.judge(trace, signature, goal.spec, backend, sweep=False)
     if verdict.result != "PASSED":
@@ -87,9 +86,8 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
             goal = (goals or Goals()).of(request.task, request.settings.device, run)
             signature, mode = goal.spec.signature, goal.mode
             domain = show(signature.domain) if signature.sizes else ""
-            wanted = WantedEntry(
-                request.task.entry or (SOLUTION if goal.is_problem else None), len(signature.parameters)
-            )
+            name = request.task.entry or (SOLUTION if goal.is_problem else None)
+            wanted = WantedEntry(name, len(signature.parameters))
             code, entry = trimmed(answers.read(request.answer, wanted), wanted)
             screen(code)
             job = rollout.RolloutJob(code, entry, request.task, signature, goal.is_problem, request.settings.device)
@@ -114,9 +112,8 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
         raise
     except Exception as error:
         reply = undecided(f"internal error: {describe(error)}", blame="gate")
-    verdict = replace(
-        reply.verdict, domain=", ".join(filter(None, (domain and (reply.verdict.domain or domain), mode)))
-    )
+    sizes = domain and (reply.verdict.domain or domain)
+    verdict = replace(reply.verdict, domain=", ".join(filter(None, (sizes, mode))))
     return replace(reply, verdict=verdict, entry=entry, seconds=time.monotonic() - start)
 
 
