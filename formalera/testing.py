@@ -16,7 +16,7 @@ from formalera.domains.terms import FALSE, const
 from formalera.domains.theories.laws import check_theory
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
-from formalera.engine.interpret.launches import Launch
+from formalera.engine.interpret.product import Launch
 from formalera.engine.plugins import programs as generated
 from formalera.engine.refute.replay.tiles import Array
 

@@ -30,7 +30,7 @@ from formalera.domains.core.primitives import Register
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import var
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.interpret.launches import Launch
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.stage import Stage

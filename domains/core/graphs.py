@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 N = TypeVar("N")
+M = TypeVar("M")
 
 
-def successors(edges: Iterable[tuple[N, N]]) -> dict[N, list[N]]:
-    found: dict[N, list[N]] = {}
+def successors(edges: Iterable[tuple[N, M]]) -> dict[N, list[M]]:
+    found: dict[N, list[M]] = {}
     for source, target in edges:
         found.setdefault(source, []).append(target)
     return found

@@ -4,7 +4,7 @@ The interpreter leaves such a value unknown and records its `system`; `nesting` 
 `definitions` solves one when a comparison needs it. `cells` finds the scalars that one lane depends on, and `data`
 hides what they read. `invariants` and `guess` propose forms built from `folds`, and `proof` checks the base and
 the step, so those two need no trust. `ranking` solves a value carried with its position. State whose lanes mix
-has no closed form, and is `matching`'s.
+has no closed form: `matching` proves it equal to a scan of the spec.
 """
 
 from formalera.domains.induction.definitions import compared

@@ -68,7 +68,7 @@ class HiddenInputs:
         return reals.opaque(name, arguments)
 
     def _hidden(self, term: Term, bound: tuple[Term, ...] = ()) -> Term:
-        """Reads, maxima, and the sums inside a reduction. An outermost sum may be empty, which matters."""
+        """Names reads, maxima, and sums inside a reduction. An outermost sum stays, since it may be empty."""
         is_affine = term.sort is Sort.INT and term.ops <= {TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST}
         if self._loops and is_affine and self._counter in term.free:
             return to_term(substitute(term, {self._counter: self._count}))

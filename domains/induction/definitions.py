@@ -36,7 +36,7 @@ class Definitions:
     def matched(self, facts: Facts, term: Term, formula: Term) -> tuple[Term, Term]:
         """Both sides, with one atom for a loop and the scan that it is proved to be."""
         scans = [scan for scan in subterms(formula, TermOp.SCAN) if not has_bound_variable(scan)]
-        lemmas, counts = self._normal.afresh(LemmaProver), set[tuple[Term, Term]]()
+        lemmas, counts = self._normal.new(LemmaProver), set[tuple[Term, Term]]()
         found: dict[object, tuple[Term, tuple[int, ...]] | None] = {}
 
         def loop(unknown: Term) -> Term | None:
@@ -83,7 +83,7 @@ class Definitions:
         cells = cells_of(system, variable, self.resolved)
         if cells is None:
             return None
-        normal, entry = self._normal.afresh(LemmaProver), system.facts.assume(variable.tile)
+        normal, entry = self._normal.new(LemmaProver), system.facts.assume(variable.tile)
         if any(cell.state.sort is Sort.INT for cell in cells):
             facts = entry.assume(system.everything.contains(system.counter))
             return best_so_far(system, cells, facts, normal)
@@ -106,7 +106,7 @@ def compared(
     # A normaliser of its own, so that no literal is reported as read for an arm that stays.
     term = Normaliser(ZERO, facts, rewriter).rewritten((*written, *loaded), facts, term)
     normal = Normaliser(formula, facts, rewriter)
-    definitions, lemmas = Definitions(systems, normal), normal.afresh(LemmaProver)
+    definitions, lemmas = Definitions(systems, normal), normal.new(LemmaProver)
     solved, formula = facts.simplify(definitions.resolved(facts.simplify(term))), without_scans(formula, normal, facts)
     if TermOp.SCAN in formula.ops:
         solved, formula = definitions.matched(facts, solved, formula)

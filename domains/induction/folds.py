@@ -12,25 +12,9 @@ from typing import Literal
 
 from formalera.domains.induction.system import Iterations
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import (
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Sort,
-    Term,
-    TermOp,
-    all_of,
-    any_of,
-    integers,
-    reals,
-    scans,
-    select,
-    substitute,
-    var,
-)
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, integers, reals, scans, substitute, var
 from formalera.domains.terms.core import fresh, unbind
-from formalera.domains.terms.logic import exists, truth
+from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, exists, select, truth
 from formalera.domains.values.definedness import extended
 
 

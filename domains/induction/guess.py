@@ -30,7 +30,7 @@ class CellValue:
     live: Term = TRUE  # Whether it can serve as a weight: it is not 0, or its exponential is not.
 
 
-Form = Callable[[Span, Mapping[Term, CellValue]], CellValue]  # Given what the cells before it hold.
+Form = Callable[[Span, Mapping[Term, CellValue]], CellValue]  # From the values of the cells solved before it.
 
 
 class Guess:
@@ -42,7 +42,7 @@ class Guess:
         self.may_divide = may_divide
         self.system, self.cells, self.facts, self.normal = system, cells, facts, normal
         self.is_loop = system.kind == "loop"
-        # A first iteration may start afresh. The later ones show the pattern.
+        # The first iteration may be a special case, so the guess is made from the later ones.
         singled_out = any(equal(system.counter, 0) in subterms(cell.next, TermOp.ZERO) for cell in cells)
         self._later = facts.assume(system.counter >= 1) if singled_out else facts
         self.state = {cell.state: cell for cell in cells}

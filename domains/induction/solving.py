@@ -12,22 +12,9 @@ from formalera.domains.induction.guess import Guess
 from formalera.domains.induction.system import ClosedForm, Iterations, System, Variable
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Sort,
-    Term,
-    TermOp,
-    all_of,
-    any_of,
-    reals,
-    select,
-    substitute,
-    var,
-)
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.core import bound_variables
-from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, conjuncts, select
 from formalera.domains.terms.rounding import filled
 
 _LINEAR = frozenset({TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST})
@@ -36,9 +23,9 @@ _LINEAR = frozenset({TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.POLYNOMIAL, TermOp.
 def by_induction(
     system: System, variable: Variable | None, cells: Sequence[Cell], entry: Facts, normal: Normaliser
 ) -> ClosedForm | None:
-    """The proof assumes next to nothing, which keeps it quick. The full facts then rule out its open cases.
+    """The proof assumes only simple bounds, which keeps it quick. The full facts then rule out its open cases.
 
-    With no `variable` to stand for what is left open, the form must be exact.
+    Where a case stays open, the form gives the unknown value of `variable`. Without one, no case may stay open.
     """
     data = HiddenInputs(system, cells)
     target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
@@ -87,7 +74,7 @@ def without_scans(formula: Term, normal: Normaliser, facts: Facts) -> Term:
         if TermOp.PREVIOUS in cell.next.ops:
             return None
         system = System("loop", facts, (), counter, steps := Iterations.first(count), ())
-        form = by_induction(system, None, [cell], facts, normal.afresh(Normaliser))
+        form = by_induction(system, None, [cell], facts, normal.new(Normaliser))
         # A form says NaN where it claims nothing. In a spec, that would excuse the kernel.
         return form(steps) if form and TermOp.NAN not in form(steps).ops else None
 

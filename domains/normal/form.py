@@ -47,7 +47,7 @@ class Normaliser:
         self._done: dict[tuple[Facts, Term], Term] = {}
         self._exact_gaps: set[Term] | None = None
 
-    def afresh(self, kind: type[N]) -> N:
+    def new(self, kind: type[N]) -> N:
         """A new normaliser with the same rules and literals. It need not name sets as this one does."""
         return kind(self.formula, self.given, self.rewriter, self.literals)
 

@@ -55,7 +55,7 @@ class Literals:
 
     @cached_property
     def _shared(self) -> set[tuple[float, DType]]:
-        """The formula's own literals. Whatever one stands for, it does on both sides."""
+        """The formula's own literals. Each means the same on both sides, so no reading of it is reported."""
         return {(abs(literal.data[0]), literal.data[1]) for literal in subterms(self._formula, TermOp.LITERAL)}
 
     @cached_property

@@ -23,7 +23,7 @@ C = TypeVar("C", bound="Conjunction")
 
 
 class Conjunction:
-    """It is immutable. Every answer errs one way: "proved" is true, and the rest says nothing."""
+    """Immutable. Its answers are sound but incomplete: what is not proved may still be true."""
 
     def __init__(self, parent: Conjunction | None, added: Term) -> None:
         self._parent, self._added = parent, added
@@ -131,7 +131,7 @@ def _by_isl(facts: Conjunction, condition: Term) -> bool:
     large = huge is not TRUE
     if large and facts.is_evidently_empty():
         return True
-    if large and Samples().restricted(negation, facts.box, high=huge.free).has_point:  # Overflow is in a corner.
+    if large and Samples().restricted(negation, facts.box, high=huge.free).has_point:  # Try the largest sizes.
         return False
     values = (equal(v, int(facts.box.bounds(v).lo)) for v in facts.pinned)
     merged = with_equal_factors_merged(negation & all_of(values))

@@ -106,7 +106,7 @@ class _Elimination:
         return None
 
     def pivot(self, equation: _Equation) -> bool:
-        """The last resort: gives up on the other variables of an equation, so as to solve for one."""
+        """The last resort: treats the other variables of an equation as known, so as to solve for one."""
         form = None if equation[0].op is TermOp.DIGITS else self.linear_form(equation[0])
         coefficients = form[0] if form else {}
         for variable in reversed(self.variables):

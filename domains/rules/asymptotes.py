@@ -75,7 +75,7 @@ def _near_arm(tail: Tail, shared: set[float], prover: Prover, facts: Facts, choi
 
 
 def asymptotes(formula: Term) -> tuple[Rule, ...]:
-    """A threshold that the formula has too stays, since there the two branch alike."""
+    """The rules skip a threshold that the formula also tests, since both sides then branch alike."""
     shared = {found[1] for test in subterms(formula, TermOp.COMPARE) if (found := _threshold(test))}
     needs = frozenset({TermOp.COMPARE, TermOp.EXP})
     rule = partial(Rule, op=TermOp.SELECT, assumption=ASYMPTOTE, phase=Phase.WRITTEN, needs=needs)

@@ -29,7 +29,7 @@ class Underflow:
 
     @property
     def is_justified(self) -> bool:
-        """A weight is a score less a shift, and is set against another such: four exponents in all."""
+        """Two weights exp(score - shift) are compared, so four kept exponents may offset a dropped one."""
         return math.isfinite(self._least_dropped) and self._least_dropped >= _GONE + 4 * self._greatest_kept
 
     def _dropped(self, prover: Prover, facts: Facts, form: Term) -> Term | None:

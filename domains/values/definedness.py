@@ -57,7 +57,7 @@ def divides_by_zero(term: Term) -> Term:
 
 
 def improper(term: Term) -> Term:
-    """When it is undefined for either reason: what a value that is not modelled inherits from an operand."""
+    """When it is tainted or divides by zero. A value that is not modelled inherits this from its operands."""
     return taint(term) | divides_by_zero(term)
 
 

@@ -147,7 +147,7 @@ def function(context: FormatContext, op: Op, a: Format) -> Format:
 
 @FORMATS.transfer(Primitive.MINIMUM, Primitive.MAXIMUM)
 def extreme(context: FormatContext, op: Op, a: Format, b: Format) -> Format:
-    """A running maximum rounds again to no effect. One with a constant such as -inf hides no accumulator."""
+    """A maximum ends a run of roundings, unless one operand is a constant such as -inf."""
     both = _join(a, b)
     return replace(both, run=both.run if FLOATS in (a.fits, b.fits) else 0, sums=0)
 

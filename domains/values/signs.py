@@ -55,7 +55,7 @@ def _multiply(a: Signs, b: Signs) -> Signs:
 
 
 def _power(base: Signs, exponent: Number) -> Signs:
-    """One that is undefined at some sign says nothing there: when it is undefined may be what is being decided."""
+    """Top if the base may be outside its domain, since the caller may be deciding just that."""
     if exponent.denominator != 1 or exponent < 0:
         return base if base <= POSITIVE or (exponent > 0 and base <= NONNEGATIVE) else ANY
     return base if exponent % 2 else frozenset(map(abs, base))

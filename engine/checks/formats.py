@@ -13,18 +13,18 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.values import formats
 from formalera.domains.values.formats import FORMATS, Format, Rounding
 from formalera.engine.interpret.analysis import Analysis
-from formalera.engine.interpret.product import Product
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.spec import SpecOutput
 
 
-class FormatsOfLaunch(Product):
+class FormatsOfLaunch(Launch):
     """The format domain's view of one launch."""
 
     def __init__(
         self, program: Block, grid: tuple[Term, Term, Term], facts: Facts, working: DType, buffers: Mapping[str, Format]
     ) -> None:
-        super().__init__(program, grid, facts, lambda _, buffer: buffers[buffer])
+        super().__init__(program, grid, facts, before=lambda _, buffer: buffers[buffer])
         self.working, self.buffers = working, buffers
 
     def written(self) -> dict[str, Format]:

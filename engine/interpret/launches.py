@@ -2,56 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial, reduce
-from typing import Any, overload
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
 
 from formalera.domains.core.interval import Interval, exactly
-from formalera.domains.core.primitives import Block, Register
+from formalera.domains.core.primitives import Register
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.events import READ, MemoryAccess
 from formalera.engine.interpret.memory import Memory
-from formalera.engine.interpret.product import Before, Product, unknown_contents
+from formalera.engine.interpret.product import Launch
 from formalera.engine.interpret.symbolic import SymbolicRun
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.stage import Stage
 
 
-class Launch(Product):
-    """The context of a transfer function. It also reaches the loaded domains, and the terms."""
-
-    def __init__(
-        self,
-        program: Block,
-        grid: tuple[Term, Term, Term],
-        facts: Facts,
-        loaded: Sequence[Domain[Any]] = (),
-        before: Before = unknown_contents,
-        terms: Callable[[], Mapping[Register, Term]] = dict,
-    ) -> None:
-        super().__init__(program, grid, facts, before)
-        self._loaded, self._terms = {domain.name: domain for domain in loaded}, cache(terms)
-
-    @overload
-    def value_of(self, domain: Domain[V], register: Register) -> V: ...
-    @overload
-    def value_of(self, domain: str, register: Register) -> Any: ...
-    def value_of(self, domain: Domain[Any] | str, register: Register) -> Any:
-        """A value that covers every execution of the register. A loaded domain may be given by its name."""
-        if isinstance(domain, str):
-            if domain not in self._loaded:
-                raise LookupError(f"no domain named {domain!r} is loaded")
-            domain = self._loaded[domain]
-        return self.values(domain).get(register, domain.top)
-
-    def term_of(self, register: Register) -> Term | None:
-        """The symbolic domain's value, if it has one. An integer is right modulo 2**bits."""
-        return self._terms().get(register)
-
-
-class Launches:
+class PlanLaunches:
     """`accesses` are those of the stages that have run. Only those stages have terms."""
 
     def __init__(
@@ -80,7 +48,7 @@ class Launches:
         return run.values
 
     def _before(self, stage: int, domain: Domain[V], buffer: str) -> V:
-        """The join of all that was ever put there. Any value can stand for an unwritten element, but one has to."""
+        """The join of every earlier write. An unwritten element may take any value, so with no write it is top."""
         if not domain.lanewise:
             return domain.top
         value = reduce(domain.join, self._written(stage, domain, buffer), domain.bottom)

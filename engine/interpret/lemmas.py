@@ -19,15 +19,15 @@ from formalera.domains.terms.polynomials import atoms
 from formalera.domains.values.definedness import improper
 from formalera.domains.values.domain import Domain
 from formalera.domains.values.symbolic import lane_variable, lane_variables
-from formalera.engine.interpret.product import Product
+from formalera.engine.interpret.product import Launch
 
 _VALUE = var("$value")  # What `implies` is asked about.
 
 
 @dataclass(frozen=True, slots=True)
-class Lemmas:
+class DomainLemmas:
     domains: Sequence[Domain[Any]]
-    launch: Product
+    launch: Launch
 
     def about(
         self, statement: Statement, register: Register, mask: Register | None, term_of: Callable[[Register], Term]

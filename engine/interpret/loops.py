@@ -7,23 +7,9 @@ from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable, fused
-from formalera.domains.terms import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Cause,
-    Sort,
-    Term,
-    TermOp,
-    any_of,
-    equal,
-    integers,
-    reals,
-    substitute,
-    var,
-)
+from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, integers, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
-from formalera.domains.terms.logic import exists
+from formalera.domains.terms.logic import FALSE, TRUE, any_of, equal, exists
 from formalera.domains.terms.polynomials import divide
 from formalera.domains.values.definedness import improper
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
@@ -105,7 +91,7 @@ class Summary:
         return System("loop", self.run.facts, self.run.scope, self.counter, everything, tuple(variables))
 
     def nested(self, system: System, carried: Sequence[Carried], events: Sequence[Event]) -> list[System]:
-        """This loop's system, then one for each loop in it that carries its state. The last to name a value counts."""
+        """This loop's system, then one for each loop in it that carries its state. A later one overrides an earlier."""
         systems = [system]
         for loop in (statement for statement in self.body if isinstance(statement, Loop)):
             finals = {(c.initial, c.final): Summary(self.run, loop).cause(c, final=True) for c in loop.carried}
@@ -123,7 +109,7 @@ class Summary:
         indices = (*outer, done.count, *lanes(register.shape))
         if variable in self.tainted:
             return self.run.unknown(self.cause(variable), register, indices, self.tainted[variable])
-        # Its taint is a placeholder too, so whatever is computed from it shows that it was.
+        # Its taint is a placeholder too, so that every value computed from it mentions it.
         tainted = ~equal(reals.unknown(self.cause(variable), Sort.INT, indices), 0)
         return self.run.unknown(self.cause(variable), register, indices, tainted, bounded=False)
 
@@ -208,7 +194,7 @@ def counted_loop(run: SymbolicRun, loop: Loop) -> None:
     direction = -1 if loop.descending else 1
     stride, span = step * direction, (stop - start) * direction
     run.oblige(loop, "bad-step", "a loop step that is not positive", TRUE, stride > 0)
-    if not run.facts.proves(stride > 0):  # The obligation stands for the rest.
+    if not run.facts.proves(stride > 0):  # The obligation covers a step that is not positive.
         stride = integers.maximum(stride, 1)
     count = run.facts.simplify(integers.maximum(integers.ceildiv(span, stride), 0))
     everything, summary = Iterations(count, lambda j: (j >= 0) & (j * stride < span)), Summary(run, loop)

@@ -9,25 +9,9 @@ from functools import cached_property
 from formalera.domains.core.dtypes import DType
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts, Solution, solve
-from formalera.domains.terms import (
-    FALSE,
-    ZERO,
-    Cause,
-    Sort,
-    Term,
-    TermOp,
-    all_of,
-    const,
-    equal,
-    integers,
-    reals,
-    select,
-    substitute,
-    var,
-    within_box,
-)
+from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, const, integers, reals, substitute, var
 from formalera.domains.terms import core as terms
-from formalera.domains.terms.logic import exists
+from formalera.domains.terms.logic import FALSE, all_of, equal, exists, select, within_box
 from formalera.domains.terms.polynomials import add_up
 from formalera.domains.theories.axioms import element_under
 from formalera.domains.theories.offsets import segments
@@ -116,7 +100,7 @@ class KnownWrite:
     tensor: Buffer
     targets: tuple[Term, ...]
     serial: tuple[int, ...]  # Tells this piece from every other of the analysis.
-    reader: tuple[Term, ...] = ()  # Within a launch, what has been written depends on who looks, and when.
+    reader: tuple[Term, ...] = ()  # The reader's program ids and counters, which decide what is written so far.
 
     @cached_property
     def _at_element(self) -> Facts:

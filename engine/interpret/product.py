@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, reduce
 from itertools import count
-from typing import Any
+from typing import Any, overload
 
 from formalera.domains.core.interval import EVERYTHING, Interval
 from formalera.domains.core.primitives import Block, Op, Primitive, Register, Statement, ops_in, pointee_of
@@ -20,19 +20,21 @@ Before = Callable[[Domain[Any], str], Any]  # A domain's value for the elements 
 _KEEPS_AN_OPERAND = ("max", "min", "exchange")  # These atomics leave the old value or the new one.
 
 
-def unknown_contents(domain: Domain[V], buffer: str) -> V:
-    return domain.top
-
-
-class Product:
+class Launch:
     """The context of a transfer function. A domain runs to its fixpoint the first time that it is asked about."""
 
     def __init__(
-        self, program: Block, grid: tuple[Term, Term, Term], facts: Facts, before: Before = unknown_contents
+        self,
+        program: Block,
+        grid: tuple[Term, Term, Term],
+        facts: Facts,
+        loaded: Sequence[Domain[Any]] = (),
+        before: Before = lambda domain, buffer: domain.top,
+        terms: Callable[[], Mapping[Register, Term]] = dict,
     ) -> None:
         self.program, self.grid = program, grid
         self.facts = facts  # What holds of the sizes.
-        self._before = before
+        self._loaded, self._before, self._terms = {domain.name: domain for domain in loaded}, before, cache(terms)
         self._values: dict[Domain[Any], Mapping[Register, Any] | None] = {}  # None while it runs.
         self._contents: dict[tuple[Domain[Any], str], Any] = {}
 
@@ -49,6 +51,22 @@ class Product:
         """The interval domain's value, within the dtype. Floats are unbounded."""
         found = machine_range(register, self.values(INTERVALS).get(register, EVERYTHING))
         return machine_range(register, EVERYTHING) if found.is_empty else found
+
+    @overload
+    def value_of(self, domain: Domain[V], register: Register) -> V: ...
+    @overload
+    def value_of(self, domain: str, register: Register) -> Any: ...
+    def value_of(self, domain: Domain[Any] | str, register: Register) -> Any:
+        """A value that covers every execution of the register. A loaded domain may be given by its name."""
+        if isinstance(domain, str):
+            if domain not in self._loaded:
+                raise LookupError(f"no domain named {domain!r} is loaded")
+            domain = self._loaded[domain]
+        return self.values(domain).get(register, domain.top)
+
+    def term_of(self, register: Register) -> Term | None:
+        """The symbolic domain's value, if it has one. An integer is right modulo 2**bits."""
+        return self._terms().get(register)
 
     def contents(self, domain: Domain[V], buffer: str) -> V:
         """What the launch finds in a buffer. For a lanewise domain, also what it stores there."""

@@ -7,6 +7,7 @@ computed again, so `tl.where(x < 0, 0, 2 * x)` and `tl.store(p + 2 * x, v, mask=
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
 from formalera.domains.core.primitives import (
@@ -116,65 +117,62 @@ class Structure:
         return lanes
 
 
+@dataclass(eq=False)
 class Refinement(Generic[V]):
     """A view of `values`, each of which covers every execution of its register, from where the `tests` hold."""
 
-    def __init__(
-        self,
-        domain: Domain[V],
-        context: Context,
-        structure: Structure,
-        values: Mapping[Register, V],
-        tests: frozenset[Test],
-    ) -> None:
-        self._domain, self._context, self._structure, self._values = domain, context, structure, values
-        self._tests = tests
+    domain: Domain[V]
+    context: Context
+    structure: Structure
+    values: Mapping[Register, V]
+    tests: frozenset[Test]
+
+    def __post_init__(self) -> None:
         self._outcomes: dict[Lane, bool] = {}
         self._narrowed: dict[Lane, V] = {}
         self._known: dict[Lane, V] = {}
-        for lane, outcome in sorted(tests, key=lambda test: (test[0].register.number, test[1])):
+        for lane, outcome in sorted(self.tests, key=lambda test: (test[0].register.number, test[1])):
             self._assume(lane, outcome)
 
     def given(self, condition: Register, outcome: bool = True) -> Refinement[V]:
-        tests = self._tests | {(Lane.of(condition), outcome)}
-        return Refinement(self._domain, self._context, self._structure, self._values, tests)
+        return replace(self, tests=self.tests | {(Lane.of(condition), outcome)})
 
     def _assume(self, lane: Lane, outcome: bool) -> None:
-        lane, key = self._structure.source(lane), self._structure.key(lane)
+        lane, key = self.structure.source(lane), self.structure.key(lane)
         if key in self._outcomes:
             return
         self._outcomes[key] = outcome
-        if not (operands := self._structure.operands(lane)):
+        if not (operands := self.structure.operands(lane)):
             return
-        op = self._structure.definitions[lane.register]
+        op = self.structure.definitions[lane.register]
         if op.primitive in (P.NOT, P.AND if outcome else P.OR):
             for operand in operands:
                 self._assume(operand, outcome != (op.primitive is P.NOT))
-        elif op.primitive in self._domain.refiners:
+        elif op.primitive in self.domain.refiners:
             values = [*map(self.value, operands)]
-            if not any(self._domain.leq(value, self._domain.bottom) for value in values):
-                narrowed = self._domain.refiners[op.primitive](self._context, op, outcome, *values)
-                self._narrowed.update(zip(map(self._structure.key, operands), narrowed, strict=True))
+            if not any(self.domain.leq(value, self.domain.bottom) for value in values):
+                narrowed = self.domain.refiners[op.primitive](self.context, op, outcome, *values)
+                self._narrowed.update(zip(map(self.structure.key, operands), narrowed, strict=True))
         self._known.clear()
 
     def _outcome(self, lane: Lane) -> bool | None:
-        lane, key = self._structure.source(lane), self._structure.key(lane)
-        op = self._structure.definitions.get(lane.register)
+        lane, key = self.structure.source(lane), self.structure.key(lane)
+        op = self.structure.definitions.get(lane.register)
         if key in self._outcomes or op is None:
             return self._outcomes.get(key)
-        if op.primitive is P.AND and all(map(self._outcome, self._structure.operands(lane))):
+        if op.primitive is P.AND and all(map(self._outcome, self.structure.operands(lane))):
             return True
         return bool(op.attribute) if op.primitive is P.LITERAL else None
 
     def value(self, lane: Lane) -> V:
-        if (key := self._structure.key(lane)) in self._narrowed:
+        if (key := self.structure.key(lane)) in self._narrowed:
             return self._narrowed[key]
         if lane not in self._known:
-            value = self._values.get(lane.register, self._domain.top)
-            op, operands = self._structure.definitions.get(lane.register), self._structure.operands(lane)
-            if op and operands and not self._tests <= self._structure.tests[op]:
+            value = self.values.get(lane.register, self.domain.top)
+            op, operands = self.structure.definitions.get(lane.register), self.structure.operands(lane)
+            if op and operands and not self.tests <= self.structure.tests[op]:
                 again = self._apply(op, operands, [*map(self.value, operands)])
-                value = again if self._domain.leq(again, value) else value
+                value = again if self.domain.leq(again, value) else value
             self._known[lane] = value
         return self._known[lane]
 
@@ -182,20 +180,20 @@ class Refinement(Generic[V]):
         """The value of an operation that runs here. Each side of a choice is seen under its own outcome."""
         lanes = [*map(Lane.of, op.operands)]
         views = [self] * len(lanes)
-        if op.primitive is P.SELECT and op.primitive not in self._domain.transfers:
+        if op.primitive is P.SELECT and op.primitive not in self.domain.transfers:
             views[1:] = (self.given(op.operands[0], outcome) for outcome in (True, False))
         return self._apply(op, lanes, [view.value(lane) for view, lane in zip(views, lanes, strict=True)])
 
     def _apply(self, op: Op, operands: Sequence[Lane], values: list[V]) -> V:
-        domain = self._domain
+        domain = self.domain
         if op.primitive in domain.transfers or op.primitive not in (*_MOVES, P.SELECT, P.LOAD):
-            return domain.apply(self._context, op, values)
+            return domain.apply(self.context, op, values)
         if op.primitive in _MOVES:
             return values[0]
         if op.primitive is P.SELECT:
             test, then, otherwise = operands[0], values[1], values[2]
         else:
-            test, then = operands[1], self._context.contents(domain, op.attribute.buffer)
+            test, then = operands[1], self.context.contents(domain, op.attribute.buffer)
             otherwise = values[2] if len(values) > 2 else then  # An undefined value may be any: see `lemmas`.
         outcome = self._outcome(test)
         return domain.join(then, otherwise) if outcome is None else then if outcome else otherwise

@@ -29,21 +29,9 @@ from formalera.domains.core.primitives import (
     statements,
 )
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import (
-    FALSE,
-    Cause,
-    Sort,
-    Term,
-    TermOp,
-    all_of,
-    any_of,
-    equal,
-    integers,
-    reals,
-    select,
-    var,
-)
+from formalera.domains.terms import Cause, Sort, Term, TermOp, integers, reals, var
 from formalera.domains.terms.core import BINDERS, ordered
+from formalera.domains.terms.logic import FALSE, all_of, any_of, equal, select
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 from formalera.domains.values.symbolic import exact, in_tile, lanes
 from formalera.engine.interpret.events import Control, Promise
@@ -65,50 +53,43 @@ Taints = Mapping[Register, frozenset[Term]]  # The strides that each register is
 class Dependence:
     """The Plan is the same whatever the other strides are, but for what its kernels rule out."""
 
+    facts: Facts
+    free: Mapping[Term, Term]  # The variable for each stride, and the sizes at which it may take any value.
     strides: set[Term] = field(default_factory=set)
     ruled_out: dict[Location, None] = field(default_factory=dict)  # By a promise, or a variable too narrow for it.
 
 
 def dependence(plan: Plan, signature: Signature, facts: Facts, free: Mapping[Term, Term]) -> Dependence:
-    """`free` has the variable for each stride, and the sizes at which it may take any value."""
-    found = Dependence()
+    found = Dependence(facts, free)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors) - signature.mutable)
     launches = [step for step in plan.steps if isinstance(step, KernelLaunch)]
     keys = [launch.key for launch in launches if launch.key]  # A key decides only which launches share a config.
     torch_steps = [step for step in plan.steps if not isinstance(step, KernelLaunch)]
     others = torch_steps, plan.buffers, plan.outputs, plan.observed
-    _outside_kernels((others, keys if len(keys) > 1 else ()), facts, free, found)
+    _outside_kernels((others, keys if len(keys) > 1 else ()), found)
     for launch in launches:
         # Configs that differ only in their options run the same arithmetic.
         for variant in {repr((v.grid, v.arguments)): v for v in launch.variants}.values():
-            _outside_kernels(variant.grid, facts, free, found)
-            _LaunchDependence(plan, launch, variant, facts, free, found).follow(memory)
+            _outside_kernels(variant.grid, found)
+            _LaunchDependence(plan, launch, variant, found).follow(memory)
     return found
 
 
-def _outside_kernels(value: object, facts: Facts, free: Mapping[Term, Term], found: Dependence) -> None:
+def _outside_kernels(value: object, found: Dependence) -> None:
     def moving(view: View) -> object:
         pairs = zip(view.sizes, view.strides, strict=True)
-        strides = [s for n, s in pairs if not s.free.isdisjoint(free) and not facts.proves(n <= 1)]
+        strides = [s for n, s in pairs if not s.free.isdisjoint(found.free) and not found.facts.proves(n <= 1)]
         return view.offset, view.sizes, strides
 
-    found.strides.update(v for term in terms_in(value, moving) for v in term.free if v in free)
+    found.strides.update(v for term in terms_in(value, moving) for v in term.free if v in found.free)
 
 
 class _LaunchDependence:
     """One launch. Each argument that is computed from the strides becomes a variable of its own."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        launch: KernelLaunch,
-        variant: Variant,
-        facts: Facts,
-        free: Mapping[Term, Term],
-        found: Dependence,
-    ) -> None:
-        self._launch, self._facts, self._free, self._found = launch, facts, free, found
+    def __init__(self, plan: Plan, launch: KernelLaunch, variant: Variant, found: Dependence) -> None:
+        self._launch, self._facts, self._free, self._found = launch, found.facts, found.free, found
         self._sources: dict[Term, frozenset[Term]] = {}
         self._variant = replace(variant, arguments=tuple(map(self._renamed, variant.arguments)))
         # As a runtime value, a constexpr shows in the program wherever it is used.
@@ -125,7 +106,7 @@ class _LaunchDependence:
         if isinstance(argument, Term) and argument.sort is Sort.INT and not argument.free.isdisjoint(self._free):
             self._sources[name := var(f"?{len(self._sources)}")] = argument.free.intersection(self._free)
             return name
-        _outside_kernels(argument, self._facts, self._free, self._found)
+        _outside_kernels(argument, self._found)
         return argument
 
     def _depends_on(self, names: frozenset[Term]) -> None:

@@ -28,20 +28,9 @@ from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.values.definedness import improper, taint
 from formalera.domains.values.domain import Domain, V
 from formalera.domains.values.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
-from formalera.engine.interpret import combiners, loops
-from formalera.engine.interpret.events import (
-    READ,
-    STORE,
-    Barrier,
-    Control,
-    Event,
-    MemoryAccess,
-    Promise,
-    Site,
-    precedes,
-    same_element,
-)
-from formalera.engine.interpret.lemmas import Lemmas, with_known_values
+from formalera.engine.interpret import combiners, events, loops
+from formalera.engine.interpret.events import READ, STORE, Barrier, Control, Event, MemoryAccess, Promise, Site
+from formalera.engine.interpret.lemmas import DomainLemmas, with_known_values
 from formalera.engine.interpret.memory import (
     KnownWrite,
     Memory,
@@ -50,7 +39,7 @@ from formalera.engine.interpret.memory import (
     uninitialised,
     unknown_value,
 )
-from formalera.engine.interpret.product import Product
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.dataflow import is_used
 from formalera.engine.ir.signature import Buffer
 
@@ -69,11 +58,11 @@ class SymbolicRun:
         self.facts = sizes.assume(self.path)
         self.counters: tuple[Term, ...] = ()
         self.ideal = False  # Whether addresses and masks are taken not to overflow.
-        self.lemmas: Lemmas | None = None
+        self.lemmas: DomainLemmas | None = None
         self.values: dict[Register, Term] = {}
         self.events: list[Event] = []
         self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
-        self._others = Product(program, grid, sizes)
+        self._others = Launch(program, grid, sizes)
         self.order = {statement: order for order, statement in enumerate(statements(program))}
 
     def range_of(self, register: Register) -> Interval:
@@ -259,7 +248,7 @@ class SymbolicRun:
         return select(mask, select(taint(old), old, value), unknown_value(off, op.out.dtype, indices))
 
     def loaded(self, op: Op, load: MemoryAccess) -> Term:
-        """Memory from before the launch, under this program's own earlier writes. Other programs' are races."""
+        """Memory from before the launch, under this program's own earlier writes. Another program's would race."""
         tensor = self.memory.buffers[load.buffer]
         if op in self.stale:
             reason = "this load may read what an earlier iteration stored, which is not modelled"
@@ -269,30 +258,30 @@ class SymbolicRun:
         for write in self.events:
             if isinstance(write, MemoryAccess) and write.buffer == load.buffer and write.kind != READ:
                 twin = write.twin(same_program=True)
-                earlier = replace(twin, where=twin.where & precedes(twin.site, load.site))
-                if not self.sizes.assume(same_element(earlier, load)).is_empty():
+                earlier = replace(twin, where=twin.where & events.precedes(twin.site, load.site))
+                if not self.sizes.assume(events.same_element(earlier, load)).is_empty():
                     facts, serial = self.sizes.assume(load.where), (self.stage, write.site.order, load.site.order)
                     piece = KnownWrite(facts, earlier, tensor, generic_element(tensor), serial, self.scope)
                     value = piece.over(value, load.coordinates)
         return value
 
 
-def overtakes(sizes: Facts, late: MemoryAccess, early: MemoryAccess) -> bool:
+def may_write_first(sizes: Facts, late: MemoryAccess, early: MemoryAccess) -> bool:
     """Whether `late`, which is later in the text, may touch an element in an iteration before `early` does."""
     if late.buffer != early.buffer or late.site.order <= early.site.order or late.kind == READ:
         return False
     if not (late.site.counters and early.site.counters):
         return False
     twin = late.twin(same_program=True)
-    before = precedes(twin.site, early.site)
-    return before is not FALSE and not sizes.assume(before & same_element(twin, early)).is_empty()
+    before = events.precedes(twin.site, early.site)
+    return before is not FALSE and not sizes.assume(before & events.same_element(twin, early)).is_empty()
 
 
 def _is_stale(sizes: Facts, load: MemoryAccess, accesses: Sequence[MemoryAccess]) -> bool:
     """Whether it is a load, and a write later in the text may come before it or before a write that it sees."""
     writes = [w for w in accesses if w.kind != READ and w.buffer == load.buffer] if load.kind == READ else []
     seen = [w for w in writes if w.site.order < load.site.order]
-    return any(overtakes(sizes, write, early) for write in writes for early in (load, *seen))
+    return any(may_write_first(sizes, write, early) for write in writes for early in (load, *seen))
 
 
 def run_launch(
@@ -303,7 +292,7 @@ def run_launch(
     stage: int,
     *,
     ideal: bool = False,
-    lemmas: Lemmas | None = None,
+    lemmas: DomainLemmas | None = None,
 ) -> list[Event]:
     """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
     stale: frozenset[Statement] = frozenset()

@@ -5,23 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import (
-    ONE,
-    ZERO,
-    Cause,
-    Sort,
-    Term,
-    TermOp,
-    any_of,
-    equal,
-    reals,
-    select,
-    substitute,
-    var,
-    within_box,
-)
+from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
-from formalera.domains.terms.logic import exists
+from formalera.domains.terms.logic import any_of, equal, exists, select, within_box
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
 from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 
+from formalera.domains.core.graphs import successors
 from formalera.domains.core.primitives import (
     Block,
     Branch,
@@ -62,10 +62,7 @@ def _edges(block: Block, results: Sequence[Register], after: Block) -> Iterator[
 
 @lru_cache(maxsize=64)
 def _users(program: Block) -> Mapping[Register, Sequence[Node]]:
-    users = defaultdict(list)
-    for register, user in _edges(program, (), ()):
-        users[register].append(user)
-    return dict(users)
+    return successors(_edges(program, (), ()))
 
 
 def is_used(program: Block, op: Op) -> bool:

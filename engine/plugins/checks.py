@@ -17,7 +17,7 @@ from formalera.domains.terms.printing import show
 from formalera.domains.values.domain import Domain
 from formalera.engine.checks.symptoms import Element, RejectedValue
 from formalera.engine.interpret.analysis import Analysis
-from formalera.engine.interpret.launches import Launch
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.obligations import Check, CheckResult, Obligation, Undecided
 from formalera.engine.ir.registry import Registry

@@ -25,7 +25,7 @@ from formalera.domains.values import formats
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.signs import SIGNS
 from formalera.engine.checks.formats import FormatsOfLaunch
-from formalera.engine.interpret.launches import Launch
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Reading
 

@@ -11,7 +11,8 @@ from formalera.domains.core.primitives import Block, Branch, Call, Location, Loo
 from formalera.domains.terms import Term, substitute, var, within_box
 from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.interpret.analysis import Analysis
-from formalera.engine.interpret.launches import Launch, Launches
+from formalera.engine.interpret.launches import PlanLaunches
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import View
 from formalera.engine.prove.driver import memory_after
@@ -47,7 +48,9 @@ class Subject:
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, loaded = analysis, analysis.registry.domains
-        self._launches = Launches(analysis.stages, analysis.accesses, analysis.facts, analysis.memory, loaded).by_stage
+        self._launches = PlanLaunches(
+            analysis.stages, analysis.accesses, analysis.facts, analysis.memory, loaded
+        ).by_stage
         self.facts = analysis.facts
         self.launches = tuple(self._launches.values())
         self.inputs = tuple(

@@ -16,10 +16,10 @@ from formalera.engine.checks.compiled.builds import Fit, check_builds, fit_of
 from formalera.engine.checks.table import STEP_CHECKS, ExecutedStep, run_checks
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAccess
-from formalera.engine.interpret.launches import Launches
-from formalera.engine.interpret.lemmas import Lemmas
+from formalera.engine.interpret.launches import PlanLaunches
+from formalera.engine.interpret.lemmas import DomainLemmas
 from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, within_dtype
-from formalera.engine.interpret.symbolic import overtakes, run_launch
+from formalera.engine.interpret.symbolic import may_write_first, run_launch
 from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.interpret.tuning import cached_choices
 from formalera.engine.ir.compiler import Compiler, Unit
@@ -53,11 +53,11 @@ def _run(state: Analysis, stage: Stage, lowered: Lowered | None = None, units: S
     return ExecutedStep(state, stage, events, writes, lowered, units)
 
 
-def _lemmas(state: Analysis, stage: Stage) -> Lemmas | None:
+def _lemmas(state: Analysis, stage: Stage) -> DomainLemmas | None:
     if not (trusted := state.registry.trusted_domains):
         return None
-    launches = Launches((*state.stages, stage), state.accesses, state.facts, state.memory, trusted)
-    return Lemmas(trusted, launches.by_stage[len(state.stages)])
+    launches = PlanLaunches((*state.stages, stage), state.accesses, state.facts, state.memory, trusted)
+    return DomainLemmas(trusted, launches.by_stage[len(state.stages)])
 
 
 def _checked(step: ExecutedStep) -> Analysis:
@@ -80,7 +80,7 @@ def _written(step: ExecutedStep, overflows: Container[Location | None] = ()) -> 
             memory = memory.with_layer(known)
     # Layers stack in the order of the text, which a loop can reverse.
     for late, early in permutations(writes, 2):
-        if not (late.kind == early.kind in COMMUTING) and overtakes(facts, late, early):
+        if not (late.kind == early.kind in COMMUTING) and may_write_first(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
             cause = Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))
             both = writes[late].where & writes[early].where

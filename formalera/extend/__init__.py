@@ -12,7 +12,7 @@ from formalera.domains.theories.theory import DrawRequest, TensorElement, Theory
 from formalera.domains.values.domain import Domain
 from formalera.domains.values.symbolic import lanes
 from formalera.domains.values.term_values import TermValues
-from formalera.engine.interpret.launches import Launch
+from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.obligations import Check
 from formalera.engine.plugins.findings import Doubt, Note, Suspicion
 from formalera.engine.plugins.subjects import Input, Output, Subject

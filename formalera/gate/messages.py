@@ -74,7 +74,7 @@ def _stem(key: object) -> str:
 
 
 def picked(row: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    """Other keys are the caller's business, unless one looks like a slip: a lost `where` would change the task."""
+    """Other keys are the caller's business, unless one looks like a typo: a lost `where` would change the task."""
     missing = {_stem(key): key for key in keys if key not in row}
     for key in row:
         if meant := missing.get(_stem(key)):
@@ -125,7 +125,7 @@ class Refused(Exception):
 
 
 def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> GateReply:
-    """For what says little of the rollout itself, and so is not remembered."""
+    """An UNKNOWN that a second try may not repeat, and so is not cached."""
     return GateReply(Verdict("UNKNOWN", reason=reason), blame=blame, cacheable=False)
 
 

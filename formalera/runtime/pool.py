@@ -28,7 +28,7 @@ Progress = Callable[[str, int, int], None]  # Told what is going on, and how man
 
 _TICK = 0.5  # The longest that a progress bar stands still.
 _PATIENCE = 60.0  # Seconds for the rest of an answer that has begun to arrive.
-_MOST_FALSE_STARTS = 3
+_MOST_FAILED_STARTS = 3
 
 
 class WorkerLost(Exception):
@@ -237,7 +237,7 @@ class Pool:
 
     def _start_in_background(self) -> None:
         worker, cause = None, ""
-        for _ in range(_MOST_FALSE_STARTS):
+        for _ in range(_MOST_FAILED_STARTS):
             try:
                 worker = worker or (None if self.closed else self._start())
             except Exception as error:

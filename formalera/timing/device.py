@@ -1,4 +1,4 @@
-"""The GPU as an instrument: its clock, and the limits that nothing on it can beat."""
+"""A GPU's timer, and its peak bandwidth and throughput."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ class Comparison:
         self._facts, self._written, self._is_lemma = facts, (term, formula), lemma
         self._normal = normal or Normaliser(formula, facts)
         self._term, self._formula = extended(self._normal.rewritten(GUARDS, facts, term)), extended(formula)
-        # A spec may have a value where it is undefined here. The term must then meet a pole as well, at the least.
+        # A spec may have a value where it is undefined here. The term must then at least be undefined too.
         unmatched = absorbed(formula, tested=False) & ~self._term.undefined
         self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
 
@@ -85,7 +85,7 @@ class Comparison:
 
     def _holds_term_by_term(self) -> bool:
         def equal(facts: Facts, term: Term, formula: Term, *, lemma: bool = True) -> bool:
-            other = Comparison(facts, term, formula, self._normal.afresh(Normaliser), lemma=lemma)
+            other = Comparison(facts, term, formula, self._normal.new(Normaliser), lemma=lemma)
             return other._holds(other._normal, solver=True)
 
         named = named_alike(self._facts, *self._written, equal)
@@ -100,7 +100,7 @@ class Comparison:
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
         if plain.reductions.has_short_range and _reads(self._term.real) > _reads(self._formula.real):
-            yield plain.afresh(Unrolled), True
+            yield plain.new(Unrolled), True
         if 1 < depth <= _MAX_DEPTH:
             yield staged, True
 
@@ -111,7 +111,7 @@ class Comparison:
 
     def _compare(self, normal: Normaliser, facts: Facts, cases: Iterator[int], *, solver: bool) -> Iterator[OpenCase]:
         term, formula = self._term, self._formula
-        # The formula goes first, so that sets get its plain names.
+        # The formula goes first, so that equal sets are written as it writes them.
         expected = normal.normalise(facts, formula.real)
         gap = normal.reductions.close(facts, normal.normalise(facts, term.real) - expected)
         finite = normal.normalise_tiled(facts, ~formula.infinite)

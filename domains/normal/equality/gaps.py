@@ -1,4 +1,4 @@
-"""The difference of two normal forms, where it is not 0 as it stands."""
+"""Proves that the *gap*, the difference of two normal forms, is 0 when it is not the term 0."""
 
 from __future__ import annotations
 

@@ -14,23 +14,10 @@ from typing import NamedTuple
 
 from formalera.domains import proof_log
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Sort,
-    Term,
-    TermOp,
-    all_of,
-    integers,
-    reals,
-    select,
-    substitute,
-    var,
-)
+from formalera.domains.terms import ZERO, Sort, Term, TermOp, integers, reals, substitute, var
 from formalera.domains.terms.cases import is_integer_only, tensors_read
 from formalera.domains.terms.core import BINDERS, bound_variables, rebind, rebuild, subterms, unbind
-from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.logic import FALSE, TRUE, all_of, conjuncts, select
 from formalera.domains.terms.polynomials import monomials
 from formalera.domains.values.definedness import extended
 
@@ -117,8 +104,8 @@ class _Pairing:
         self.summands: dict[tuple[Term, Term], _Summand] = {}  # By the reduction, and the points that count.
         self.paired: set[_Summand] = set()
 
-    def note(self, reduction: Term, where: Term, moving: frozenset[Term], body: Term) -> Term:
-        """A name stands for a finite number, so the spec's term must be one."""
+    def record(self, reduction: Term, where: Term, moving: frozenset[Term], body: Term) -> Term:
+        """Records a summand of the spec if it is finite, as the read that replaces it will be."""
         if len(moving) == 1 and _is_irregular(reduction) and _plain_part(reduction.args[0]) is reduction.args[0]:
             points, term = (substitute(part, dict.fromkeys(moving, _POSITION)) for part in (where, body))
             inside, value = self.facts.assume(points), extended(term)
@@ -154,6 +141,6 @@ def named_alike(facts: Facts, term: Term, formula: Term, lemma: Lemma) -> tuple[
         return None
     pairing, taken = _Pairing(facts, lemma), facts.free | term.free | formula.free
     term, formula = facts.simplify(term), facts.simplify(formula)
-    _with_summands(formula, TRUE, frozenset(), taken, pairing.note)
+    _with_summands(formula, TRUE, frozenset(), taken, pairing.record)
     term = _with_summands(term, TRUE, frozenset(), taken, pairing.in_kernel)
     return (term, _with_summands(formula, TRUE, frozenset(), taken, pairing.in_formula)) if pairing.paired else None

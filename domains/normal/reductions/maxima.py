@@ -1,4 +1,4 @@
-"""The normal form of maxima and of `exists`, for which it does not matter how often a point counts."""
+"""The normal form of maxima and of `exists`. Both are idempotent: a point may count any number of times."""
 
 from __future__ import annotations
 

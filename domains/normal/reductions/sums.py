@@ -7,15 +7,8 @@ from itertools import combinations
 from typing import Protocol
 
 from formalera.domains import proof_log
-from formalera.domains.normal.reductions.reindex import (
-    Reduction,
-    by_reads,
-    count_idle,
-    points_read,
-    short_range,
-    without_pinned,
-    without_segments,
-)
+from formalera.domains.normal.reductions import reindex
+from formalera.domains.normal.reductions.reindex import Reduction
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals, select, substitute
@@ -56,7 +49,7 @@ class Reductions:
 
     def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
         """The nonempty reduction with a tiled body, or nothing; with the facts inside it."""
-        reduction = without_segments(facts, without_pinned(reduction))
+        reduction = reindex.without_segments(facts, reindex.without_pinned(reduction))
         where = self.normal.normalise_tiled(facts, reduction.where)
         inner = facts.assume(where)
         if not inner.is_empty():
@@ -125,7 +118,7 @@ class Reductions:
 
     def _close_sum(self, facts: Facts, atom: Term) -> Term:
         if (facts, atom) not in self._closed:
-            count, r = count_idle(facts, *by_reads(facts, Reduction(*unbind(atom, facts.free))))
+            count, r = reindex.count_idle(facts, *reindex.by_reads(facts, Reduction(*unbind(atom, facts.free))))
             r = self.named(facts, r)
             body = self.normal.normalise(facts.assume(r.where), r.body)
             if not r.variables:
@@ -143,7 +136,7 @@ class Reductions:
 
     def named(self, facts: Facts, r: Reduction) -> Reduction:
         """`r` over standard variables, its set replaced by the first equal one that this proof met."""
-        self.has_short_range = self.has_short_range or bool(short_range(facts, r))
+        self.has_short_range = self.has_short_range or bool(reindex.short_range(facts, r))
         variables = fresh(len(r.variables), facts.free | (r.free - set(r.variables)))
         names = dict(zip(r.variables, variables, strict=True))
         where, body = substitute(r.where, names), substitute(r.body, names)
@@ -176,7 +169,7 @@ class Reductions:
         for cofactor, sums in by_cofactor.items():
             for m, atom in sums:
                 r = Reduction(*unbind(atom, facts.free | poly.free))
-                for point in points_read(r, poly):
+                for point in reindex.points_read(r, poly):
                     single = powers.times(cofactor, self.normal.normalise(facts, substitute(r.body, point)))
                     if abs(parts.get(single, 0)) == abs(parts[m]):
                         where = all_of(equal(v, value) for v, value in point.items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.errors import PluginError
+from formalera.domains.core.graphs import reachable
 from formalera.domains.core.primitives import (
     Branch,
     Call,
@@ -77,19 +78,9 @@ def _edges(analysis: Analysis) -> tuple[Edges, Edges]:
     return sources, uses
 
 
-def _reached(edges: Edges, starts: Iterable[Hashable]) -> set[Hashable]:
-    pending = list(starts)
-    found = set(pending)
-    while pending:
-        new = set(edges.get(pending.pop(), ())) - found
-        found |= new
-        pending += new
-    return found
-
-
 def _between(element: Element, call: ConcreteCall) -> set[Hashable]:
     sources, uses = _edges(call.analysis)
-    return _reached(sources, [element.view.buffer]) & _reached(uses, call.inputs.tensors)
+    return reachable([element.view.buffer], sources) & reachable(call.inputs.tensors, uses)
 
 
 def _history(element: Element, at: Sequence[int], call: ConcreteCall, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
@@ -165,7 +156,7 @@ def _from_spec(element: Element, formula: Term, call: ConcreteCall, seen: SeenFa
     prints = [(op, _fingerprints(values)) for op, values in history]
     right = {op.result for op, ours in prints if _shares_a_value(ours, computed, tolerance)}
     # To equal an input shows nothing about what came before: a weight may have been 1.
-    cleared = _reached(_edges(analysis)[0], right)
+    cleared = reachable(right, _edges(analysis)[0])
     cleared |= {op.result for op, ours in prints if op.result not in cleared and _shares_a_value(ours, reads, 1e-15)}
     if blamed := next((op for op, _ in history if op.result not in cleared), None):
         return _chooser(blamed, analysis).location

@@ -39,7 +39,7 @@ def default_folder() -> Path | None:
 
 
 class ReplyCache:
-    """Whatever goes wrong with it costs one warning."""
+    """A failure of the cache gives one warning, and scoring goes on without it."""
 
     def __init__(self, folder: Path | None) -> None:
         file, self._installation = folder and folder / "gate.sqlite", _installation()

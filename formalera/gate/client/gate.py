@@ -15,20 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+from formalera.gate import messages
 from formalera.gate.client.cache import ReplyCache
 from formalera.gate.client.dispatch import CannotConfine, Dispatcher
 from formalera.gate.client.outcome import Outcome, earns, outcome_of
-from formalera.gate.messages import (
-    LONGEST_ANSWER,
-    TASK_KEYS,
-    GateReply,
-    GateRequest,
-    GateSettings,
-    Refused,
-    RolloutTask,
-    is_blank,
-    undecided,
-)
+from formalera.gate.messages import LONGEST_ANSWER, TASK_KEYS, GateReply, GateRequest, GateSettings, RolloutTask
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Lost, WorkerLost
 from formalera.timing.timer import Timer
@@ -152,11 +143,11 @@ class Gate:
         except UsageError as error:
             if raising or isinstance(error, CannotConfine):
                 raise
-            return outcome_of(undecided(str(error), blame="task"), None, False)
+            return outcome_of(messages.undecided(str(error), blame="task"), None, False)
 
     def _reply(self, request: GateRequest) -> GateReply:
         if (length := len(request.answer)) > LONGEST_ANSWER:
-            refusal = Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}")
+            refusal = messages.Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}")
             return GateReply(refusal.verdict)
         if not (reply := self._cache.get(request)):
             self._cache.put(request, reply := self._dispatcher.check(request))
@@ -167,7 +158,7 @@ class Gate:
         try:
             found = self._timer.measure(reply.timed or "", self._settings.timeout)
         except WorkerLost:
-            return None, undecided("the gate was closed", blame="gate")
+            return None, messages.undecided("the gate was closed", blame="gate")
         if isinstance(found, float):
             return found, reply
         if isinstance(found, Lost):
@@ -179,7 +170,9 @@ class Gate:
 def _as_line(rollout: object) -> dict[str, Any]:
     if not isinstance(rollout, Mapping):
         return {"source": rollout}
-    return {k: value for k, value in rollout.items() if k == "source" or (k in TASK_KEYS and not is_blank(value))}
+    return {
+        k: value for k, value in rollout.items() if k == "source" or (k in TASK_KEYS and not messages.is_blank(value))
+    }
 
 
 def _submitted(gate: Gate, line: Mapping[str, Any] | UsageError) -> Future[Outcome]:

@@ -125,7 +125,7 @@ def _impose(restriction: Restriction, mechanism: _Mechanism) -> None:
 
 
 def _attempt(restriction: Restriction) -> None:
-    """In a child, since it is for good."""
+    """Tries it in a child process, since it cannot be undone."""
     if os.waitpid(forked(restriction), 0)[1]:
         raise OSError("the kernel refused it, or does not enforce it")
 

@@ -62,7 +62,7 @@ def _fork_sandboxes(control: socket.socket, setup: SandboxSetup) -> None:
 
 class Sandboxes:
     def __init__(self, setup: SandboxSetup, foreign: socket.socket | None = None) -> None:
-        """`foreign` is not for the fork server to hold open."""
+        """`foreign` is a socket of the worker's that the fork server must close."""
         self._control, theirs = wire.pair()
 
         def server() -> None:

@@ -18,7 +18,7 @@ _TEST = re.compile(r"(^|_)(tests?|bench|benchmark|check|verify|validate|compare|
 
 @dataclass(frozen=True, slots=True)
 class WantedEntry:
-    name: str | None  # If the task has a say.
+    name: str | None  # If the task names one.
     arguments: int
 
 
