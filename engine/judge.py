@@ -14,6 +14,7 @@ from functools import partial
 from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfTime, deep_recursion, work_limit
 from formalera.domains.core.errors import PluginError
+from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.precision import float_outputs
 from formalera.engine.checks.table import PRECISION_CHECKS, run_checks
 from formalera.engine.explain.derivation import inferences
@@ -35,7 +36,6 @@ from formalera.engine.refute.precision import instability_searches, remoteness
 from formalera.engine.refute.smoke import SmokeRun
 from formalera.engine.tally import Tally, verdict_of
 
-_PATIENCE = 8_000  # Steps of a proof, before the kernel is tried. It changes what a finding says, never the verdict.
 _OUT_OF_TIME = Undecided("the time ran out before the rest was checked", None)
 
 
@@ -113,7 +113,7 @@ def _prove_results(analysis: Analysis, smoke: SmokeRun) -> list[CheckResult]:
     if analysis.memory.systems:  # Induction is apt to be slow, and would have to start again.
         smoke.run(analysis)
     if smoke.applies_to(analysis):
-        with suppress(OutOfTime), work_limit(_PATIENCE):
+        with suppress(OutOfTime), work_limit(LIMITS.steps_before_replay):
             return [*proof_log.toward("outputs", check_results(analysis))]
         if smoke.run(analysis):
             return [Undecided("a run showed a wrong value", None)]

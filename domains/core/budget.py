@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from formalera.domains.core.context import scoped
+from formalera.domains.core.limits import LIMITS
 
-_MAX_DEPTH = 12_000  # Frames. They fit the usual 8 MB stack.
 _LONGEST_WAIT = 1e6  # Seconds.
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 _STEPS_LEFT: ContextVar[list[int] | None] = ContextVar("steps left", default=None)
@@ -35,7 +35,7 @@ def work_limit(steps: int) -> AbstractContextManager[None]:
 def deep_recursion() -> Iterator[None]:
     """Terms are walked recursively, and are as deep as the longest chain of operations in a kernel."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, _MAX_DEPTH))
+    sys.setrecursionlimit(max(limit, LIMITS.recursion_depth))
     try:
         yield
     finally:

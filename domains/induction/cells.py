@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.induction.system import System, Variable
 from formalera.domains.terms import Sort, Term, TermOp, reals, substitute
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.rounding import filled
-
-_MAX_CELLS = 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,7 +51,7 @@ def cells_of(system: System, target: Variable, resolve: Callable[[Term], Term]) 
 
     for variable, lanes in wanted:  # Grows as it is read.
         step = filled(at(variable, variable.next, lanes), value_of)
-        if len(wanted) > _MAX_CELLS or any(t.data in named for t in subterms(step, TermOp.UNKNOWN)):
+        if len(wanted) > LIMITS.state_cells or any(t.data in named for t in subterms(step, TermOp.UNKNOWN)):
             return None
         atoms = (_atom(variable, side, lanes) for side in ("state", "right"))
         cells.append(Cell(next(atoms), next(atoms), resolve(at(variable, variable.initial, lanes)), resolve(step)))

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Sort, Term, TermOp, reals
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import add_up, factors, monomials, multiply_out
 
-_DEGREE = 3
 _SAMPLES = 256
 _TOLERANCE = 1e-9
 
@@ -127,11 +127,11 @@ class Invariants:
         """The simplest invariant that determines `atom` from the `given` ones."""
         with np.errstate(all="ignore"):
             kept, basis = list[tuple[Term, ...]](), np.zeros((_SAMPLES, 0))
-            for monomial in list(self._monomials(given, _DEGREE))[1:]:
+            for monomial in list(self._monomials(given, LIMITS.invariant_degree))[1:]:
                 column, size = self._column(monomial)
                 if np.isfinite(size) and _solve(basis, column, size) is None:
                     kept, basis = [*kept, monomial], np.column_stack([basis, column])
-            for weight in self._monomials(given, _DEGREE - 1):
+            for weight in self._monomials(given, LIMITS.invariant_degree - 1):
                 for feature in (f for f, own in self.features.items() if own is atom and (f is atom or not weight)):
                     solution = _solve(basis, *self._column((*weight, feature)))
                     if solution is not None:

@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 
 from formalera.domains import proof_log
 from formalera.domains.core.interval import NOTHING, Interval
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
@@ -18,7 +19,6 @@ from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal, va
 from formalera.domains.terms.core import is_size, ordered, replace, subterms
 from formalera.domains.terms.logic import conjuncts
 
-_MAX_EXTREMES = 3
 C = TypeVar("C", bound="Conjunction")
 
 
@@ -152,7 +152,7 @@ def _by_cases(facts: Conjunction, condition: Term, relaxation: Relaxation) -> bo
     products = (d for d in relaxation.dimensions if d.op is TermOp.MONOMIAL)
     factors = (atom for product in products for atom in product.args if atom.free <= condition.free)
     extreme = next((atom for atom in factors if atom.op in (TermOp.MIN, TermOp.MAX)), None)
-    if extreme is None or sum(d.op in (TermOp.MIN, TermOp.MAX) for d in relaxation.dimensions) > _MAX_EXTREMES:
+    if extreme is None or sum(d.op in (TermOp.MIN, TermOp.MAX) for d in relaxation.dimensions) > LIMITS.split_extremes:
         return False
     cases = [(a, a <= b if extreme.op is TermOp.MIN else a >= b) for a, b in (extreme.args, extreme.args[::-1])]
     return all(facts.of(replace(condition, {extreme: value}) & side).is_empty() for value, side in cases)

@@ -7,6 +7,7 @@ from math import inf
 
 import islpy as isl
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra.conjunction import has_large_constant
 from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
@@ -14,8 +15,6 @@ from formalera.domains.terms import Term, TermOp, all_of, any_of, const, equal, 
 from formalera.domains.terms.core import ordered, replace, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up
-
-_FAILURES = 60  # Dead ends that one search may meet.
 
 
 def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
@@ -96,7 +95,7 @@ def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int
     The point also has the other variables, and a value for each loaded integer that matters.
     Conditions on floats are taken to be satisfiable.
     """
-    points = (_complete(part, variables, _FAILURES)[0] for part in _slices(condition, variables))
+    points = (_complete(part, variables, LIMITS.dead_ends)[0] for part in _slices(condition, variables))
     point = next((found for found in points if found is not None), None)
     return None if point is None else dict.fromkeys(variables, 0) | point
 

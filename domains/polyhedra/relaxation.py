@@ -17,6 +17,7 @@ import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.interval import EVERYTHING, Interval
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
 from formalera.domains.terms.core import bound_variables, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
@@ -28,8 +29,6 @@ from formalera.domains.theories.offsets import segment_holds, segment_instances
 
 T = TypeVar("T")
 PARAM = isl.dim_type.param
-_MAX_PIECES = 96  # Past this, a disjunction is left out, which only loses precision.
-_MAX_OPERATIONS = 100_000  # For one isl query.
 _CONTEXT = isl.DEFAULT_CONTEXT
 
 
@@ -50,7 +49,7 @@ def within_budget(query: Callable[[], T]) -> T | None:
     """The answer of an isl query, or None if it takes too many operations."""
     check_deadline()
     _CONTEXT.reset_operations()
-    _CONTEXT.set_max_operations(_MAX_OPERATIONS)
+    _CONTEXT.set_max_operations(LIMITS.isl_operations)
     try:
         return query()
     except isl.Error:
@@ -97,7 +96,7 @@ def _intersect(start: Relaxation, constraints: Iterable[Relaxation]) -> Relaxati
         branches = len(constraint.pieces) > 1
         if branches and not pruned:
             pieces, pruned = prune(pieces), True
-        if len(pieces) * len(constraint.pieces) > _MAX_PIECES:
+        if len(pieces) * len(constraint.pieces) > LIMITS.disjuncts:
             complete = False
             continue
         pieces = [a.intersect(b) for a in pieces for b in constraint.pieces]

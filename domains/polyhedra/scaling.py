@@ -17,6 +17,7 @@ from itertools import combinations
 import islpy as isl
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra.relaxation import PARAM, Relaxation, linear_text, name, parse, within_budget
 from formalera.domains.terms import ONE, Term, TermOp
 from formalera.domains.terms.polynomials import factors, from_factors, monomial_product
@@ -24,9 +25,8 @@ from formalera.domains.terms.polynomials import factors, from_factors, monomial_
 _Form = dict[Term, int]  # A nonnegative linear form.
 _Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times each right one is a dimension.
 _Choice = Callable[[_Form], _Form | None]  # Which faces to multiply.
-_FEW_CONSTRAINTS, _MAX_CONSTRAINTS = 16, 40
+_FEW_CONSTRAINTS = 16
 _SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
-_LARGEST_LEMMA = 1 << 13  # Each round multiplies coefficients. Only a claim about overflow needs them to grow.
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ def _eliminated(projection: isl.BasicSet, position: int, budget: _Budget) -> isl
         involved = projection.n_constraint() - without.n_constraint()
         if involved > _FEW_CONSTRAINTS:
             budget.left -= involved**2
-            projection = projection if involved <= _MAX_CONSTRAINTS and budget.left > 0 else without
+            projection = projection if involved <= LIMITS.projected_constraints and budget.left > 0 else without
     return projection.remove_dims(PARAM, position, 1)
 
 
@@ -93,7 +93,7 @@ def _small(form: _Form) -> _Form | None:
 def _floors(form: _Form) -> _Form | None:
     """Like `_small`, but it keeps a quotient's lower bound: row // N >= 264 must give row >= 264 * N."""
     of_quotient = all(m is ONE or m.op is TermOp.FLOORDIV for m in form)
-    return form if of_quotient and -_LARGEST_LEMMA <= form.get(ONE, 0) < 0 else _small(form)
+    return form if of_quotient and -LIMITS.lemma_coefficient <= form.get(ONE, 0) < 0 else _small(form)
 
 
 def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, budget: _Budget) -> Iterator[_Form]:
@@ -107,7 +107,7 @@ def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, budget: _Budget)
             for m, c in a.items():
                 for n, d in b.items():
                     lemma[monomial_product(m, n)] += c * d
-            if choose in (_small, dict) or max(map(abs, lemma.values())) <= _LARGEST_LEMMA:
+            if choose in (_small, dict) or max(map(abs, lemma.values())) <= LIMITS.lemma_coefficient:
                 yield lemma
 
 

@@ -11,14 +11,13 @@ import math
 from collections import Counter
 from fractions import Fraction
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals
 from formalera.domains.terms.core import node, ordered
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import add_up, as_atom, factors, from_factors, monomials
 from formalera.domains.values.signs import is_positive
-
-_MAX_MONOMIALS = 4000
 
 
 class TooLarge(Exception):
@@ -61,7 +60,7 @@ def reduce_groups(poly: Term) -> Term:
 
 
 def times(a: Term, b: Term) -> Term:
-    if len(monomials(a)) * len(monomials(b)) > _MAX_MONOMIALS:
+    if len(monomials(a)) * len(monomials(b)) > LIMITS.monomials:
         raise TooLarge
     return reduce_groups(a * b)
 
@@ -69,7 +68,7 @@ def times(a: Term, b: Term) -> Term:
 def _expand_power(base: Term, exponent: int) -> Term:
     if monomials(base) == {base: 1}:
         return reduce_groups(from_factors({atom: e * exponent for atom, e in factors(base).items()}))
-    if exponent > _MAX_MONOMIALS:
+    if exponent > LIMITS.monomials:
         raise TooLarge
     result = base
     for _ in range(exponent - 1):

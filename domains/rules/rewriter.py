@@ -8,14 +8,13 @@ from functools import cache
 from formalera.domains import proof_log
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.errors import PluginError, blaming
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.algebra import ALGEBRA
 from formalera.domains.rules.powers import TooLarge
 from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import TRUE, Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
-
-_MAX_NESTED = 200  # Rewrites by loaded rules, each within the result of the last.
 
 
 class Rewriter:
@@ -52,8 +51,8 @@ class Rewriter:
         self._asking.add((rule, term))
         try:
             with blaming(rule.name):
-                if self._nested > _MAX_NESTED:
-                    raise RecursionError(f"it does not settle within {_MAX_NESTED} rewrites")
+                if self._nested > LIMITS.nested_rewrites:
+                    raise RecursionError(f"it does not settle {LIMITS.cite('nested_rewrites')}")
                 if rule.phase in (Phase.WRITTEN, Phase.SOLVER) and rule.assumption is None:
                     raise ValueError(f"at {rule.phase} it may hide a NaN, so it must state an assumption")
                 result = rule.rewrite(prover, facts, term)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms.core import BINDERS, TABLE, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import Number, Sort, TermOp
@@ -18,9 +19,7 @@ from formalera.domains.terms.polynomials import monomials
 
 Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
-_MAX_POINTS = 1 << 25
-_MAX_PRODUCTS = 1 << 30
-_MAX_STEPPED, _LEAST_STEP = 1 << 28, 1 << 13  # Elements that a scan may compute, and what one step counts as at least.
+_LEAST_STEP = 1 << 13  # Elements that one step of a scan counts as.
 _LEAST = -(1 << 62)  # Stands for the greatest of no integers.
 _FUNCTIONS = {"sin": np.sin, "cos": np.cos, "floor": np.floor, "rint": np.rint}
 
@@ -125,15 +124,15 @@ class Evaluation:
                 raise NotEvaluable("a reduction has no evident bounds")
             variable, (least, greatest) = found
             pending.remove(variable)
-            if (greatest - least) * math.prod(
-                np.broadcast_shapes(*map(np.shape, values.values()))
-            ) > _MAX_PRODUCTS or greatest - least > _MAX_POINTS:
-                raise NotEvaluable("a reduction is too large")
+            outer = math.prod(np.broadcast_shapes(*map(np.shape, values.values())))
+            if (greatest - least) * outer > LIMITS.evaluated_products or greatest - least > LIMITS.evaluated_points:
+                limit = "evaluated_points" if greatest - least > LIMITS.evaluated_points else "evaluated_products"
+                raise NotEvaluable(f"a reduction is too large {LIMITS.cite(limit)}")
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
         inner = Evaluation(values, self.read, self.real, self.tap, self.states)
         neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
         shape = np.broadcast_shapes(*map(np.shape, values.values()))
-        if math.prod(shape) > _MAX_POINTS:
+        if math.prod(shape) > LIMITS.evaluated_points:
             return inner.contraction(term, shape)
         points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
         return getattr(np, fold)(points, axis=tuple(range(term.binder.arity)))
@@ -143,12 +142,15 @@ class Evaluation:
         where, body = term.args
 
         def is_small(part: Term) -> bool:
-            return math.prod(np.broadcast_shapes(*(np.shape(self.values[v]) for v in part.free))) <= _MAX_POINTS
+            own = np.broadcast_shapes(*(np.shape(self.values[v]) for v in part.free))
+            return math.prod(own) <= LIMITS.evaluated_points
 
-        fits = term.op is TermOp.SUM_OVER and body.op is TermOp.MULTIPLY and math.prod(shape) <= _MAX_PRODUCTS
+        is_few = math.prod(shape) <= LIMITS.evaluated_products
+        fits = term.op is TermOp.SUM_OVER and body.op is TermOp.MULTIPLY and is_few
         conditions = conjuncts(where)
         if not (fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)):
-            raise NotEvaluable("a reduction is too large")
+            limit = "evaluated_points" if is_few else "evaluated_products"
+            raise NotEvaluable(f"a reduction is too large {LIMITS.cite(limit)}")
         operands: list[Any] = []
         for factor in (self.floats(self(arg)) for arg in body.args):
             axes = [axis for axis, size in enumerate(factor.shape, len(shape) - factor.ndim) if size != 1]
@@ -167,8 +169,8 @@ class Evaluation:
         outer = np.broadcast_shapes(*map(np.shape, values.values()))
         lengths = [max((self.extent(v, where, values) or (0, 0))[1], 0) + 1 for v in variables]
         shape = (*lengths, *outer)
-        if math.prod(shape) > _MAX_POINTS:
-            raise NotEvaluable("a scan's state is too large")
+        if math.prod(shape) > LIMITS.evaluated_points:
+            raise NotEvaluable(f"a scan's state is too large {LIMITS.cite('evaluated_points')}")
         values.update(zip(variables, np.indices(shape, sparse=True), strict=False))
 
         def advanced(term: Term, number: int, states: Mapping[Term, _State]) -> _State:
@@ -182,8 +184,8 @@ class Evaluation:
         counts, positions = np.broadcast_arrays(np.maximum(self(count), 0), positions)
         order = np.argsort(counts, axis=None)
         ends = np.cumsum(np.bincount(counts.ravel()))
-        if len(ends) * max(math.prod(shape), _LEAST_STEP) > _MAX_STEPPED:
-            raise NotEvaluable("a scan is too long")
+        if len(ends) * max(math.prod(shape), _LEAST_STEP) > LIMITS.scanned_elements:
+            raise NotEvaluable(f"a scan is too long {LIMITS.cite('scanned_elements')}")
         result, positions = np.empty(counts.size, self.real), positions.ravel()
         for number, (start, end) in enumerate(pairwise([0, *ends])):
             check_deadline()

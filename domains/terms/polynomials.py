@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms.core import Term, const, node, ordered
 from formalera.domains.terms.ops import Number, Sort, TermOp
 
 ZERO, ONE = const(0), const(1)
 NOT_ATOMS = frozenset({TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.CONST})
-_MAX_EXPANDED = 1 << 12
 
 
 def _in_order(numbers: Mapping[Term, Number]) -> tuple[tuple[Term, ...], tuple[Number, ...], bool]:
@@ -181,7 +181,7 @@ def raised(exponents: Iterable[Number], *args: Term) -> Term:
             result *= from_factors(
                 {a: e * exponent for a, e in factors(arg).items()} if scaled else {as_atom(arg): exponent}
             )
-        elif type(exponent) is int and 0 < exponent <= _MAX_EXPANDED:
+        elif type(exponent) is int and 0 < exponent <= LIMITS.expanded_power:
             result = multiply_out([result, *[arg] * exponent])
         else:
             result *= from_factors({as_atom(arg): exponent})

@@ -9,11 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from formalera.domains.core.errors import blaming
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.theory import DrawRequest, LazyContents, Theory
-
-_MAX_ELEMENTS = 1 << 20
-_MAX_DRAWS, _MAX_REDRAWN = 32, 1 << 10  # Only a small tensor has a fair chance at a second draw.
 
 
 def drawn_whole(theory: Theory, request: DrawRequest) -> NDArray[Any] | None:
@@ -49,8 +47,8 @@ def witness_contents(theory: Theory, request: DrawRequest) -> LazyContents | Non
     """They satisfy the theory, the range and the pins. None if no such contents were found."""
     if theory in BUILT_IN.values():  # Their draws are exact and lazy, so they serve at any size.
         return lazy if callable(lazy := theory.draw(request)) else None
-    draws = min(_MAX_DRAWS, 1 + _MAX_REDRAWN // max(request.elements, 1))
-    for attempt in range(draws if request.elements <= _MAX_ELEMENTS else 0):
+    draws = min(LIMITS.draws, 1 + LIMITS.redrawn_elements // max(request.elements, 1))
+    for attempt in range(draws if request.elements <= LIMITS.drawn_elements else 0):
         drawn = drawn_whole(theory, request._replace(seed=request.seed + attempt))
         for contents in () if drawn is None else _with_pins(drawn, request.pinned):
             if admits(theory, contents, request.least, request.greatest):

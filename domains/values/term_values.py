@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Generic
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term
 from formalera.domains.terms.core import unbind
 from formalera.domains.values.domain import Domain, V
-
-_MAX_REMEMBERED = 1 << 14
 
 
 class TermValues(Generic[V]):
@@ -29,7 +28,7 @@ class TermValues(Generic[V]):
             value = table[None](self, term) if None in table else None
             if value is None and term.op in table:
                 value = table[term.op](self, term)
-            if len(self._done) > _MAX_REMEMBERED:
+            if len(self._done) > LIMITS.kept_values:
                 self._done.clear()
             value = self._done[term] = self.domain.top if value is None else value
         return value

@@ -10,6 +10,7 @@ from typing import Literal
 
 from formalera.domains.core.budget import OutOfTime
 from formalera.domains.core.errors import PluginError
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Term
@@ -27,7 +28,6 @@ from formalera.engine.ir.verdict import AccessRow
 
 Operation = Literal["load", "store", "atomic"]
 _OPERATIONS: dict[str, Operation] = {READ: "load", STORE: "store"}
-_MOST_USES = 12  # Past this many regions and configs, a safe access is given the whole extent as its range.
 
 
 @dataclass
@@ -89,7 +89,7 @@ def access_rows(
 
 def _ranges(domain: Facts, entry: _Entry) -> tuple[str, ...]:
     inside, tensor = not entry.obligations, entry.tensor
-    if inside and len(entry.uses) > _MOST_USES:
+    if inside and len(entry.uses) > LIMITS.tabled_uses:
         return tuple(_span(ZERO, size - 1) for size in tensor.sizes)
     uses = []
     for (facts, where, offset), access in entry.uses.items():

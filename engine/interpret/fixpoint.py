@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Generic
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import (
     Block,
     Branch,
@@ -21,9 +22,6 @@ from formalera.domains.core.primitives import (
 from formalera.domains.values.domain import Context, Domain, V
 from formalera.engine.interpret.refinement import Lane, Refinement, Structure
 
-_JOINS_BEFORE_WIDENING = 2
-_MOST_ROUNDS = 500  # For each variable of a loop. A widening that needs more is taken to be none.
-
 
 class EndlessChain(Exception):
     """A domain's `widen` lets a chain ascend for ever."""
@@ -31,9 +29,10 @@ class EndlessChain(Exception):
 
 def next_invariant(domain: Domain[V], invariant: list[V], reached: list[V], rounds: int) -> list[V]:
     """The next guess at an invariant: by joins at first, and then by widening."""
-    if rounds > _MOST_ROUNDS * len(invariant):
-        raise EndlessChain(f"the values of {domain.name} still grow after {rounds} rounds of a loop")
-    return list(map(domain.join if rounds < _JOINS_BEFORE_WIDENING else domain.widen, invariant, reached))
+    if rounds > LIMITS.widenings * len(invariant):
+        growth = f"the values of {domain.name} still grow after {rounds} rounds of a loop"
+        raise EndlessChain(f"{growth} {LIMITS.cite('widenings')}")
+    return list(map(domain.join if rounds < LIMITS.joins else domain.widen, invariant, reached))
 
 
 def counter_of(loop: Loop) -> Op:

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Sort, Term, all_of, equal, var
 from formalera.domains.terms.evaluate import evaluate
@@ -32,7 +33,6 @@ from formalera.engine.ir.signature import Buffer
 
 Point = Mapping[Term, int]  # The sizes. It may also give a runtime argument outright, under `term * _PASSED`.
 _PASSED = var("?passed")
-_MOST_SPECIALISATIONS = 100
 _LONG = 1 << 24  # A constexpr size at which no loop is left with a single trip.
 
 
@@ -167,8 +167,8 @@ class Unit:
         cases: list[tuple[_Class, ...]] = [()]
         for classes in self._classes():
             cases = [(*case, way) for case in cases for way in classes if _is_possible(facts, (*case, way))]
-            if len(cases) > _MOST_SPECIALISATIONS:
-                reason = f"it has more than {_MOST_SPECIALISATIONS} specialisations to compile"
+            if len(cases) > LIMITS.specialisations:
+                reason = f"it has {LIMITS.more_than('specialisations', 'specialisations to compile')}"
                 raise Unsupported(reason, self.launch.location)
         return self._placed(facts, cases)
 

@@ -8,6 +8,7 @@ from itertools import permutations
 from math import prod
 from typing import NamedTuple
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Block, Location
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
@@ -31,9 +32,6 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.stage import Stage
 from formalera.engine.lowering import Lowered, lower
-
-_MAX_PATHS = 2048  # Choices of configs, times the cases of sizes that compile differently.
-_MAX_LABELS = 1 << 16  # Choices of configs that share one of those paths.
 
 
 def _run(state: Analysis, stage: Stage, lowered: Lowered | None = None, units: Sequence[Unit] = ()) -> ExecutedStep:
@@ -243,7 +241,8 @@ def analyses(
                 yield from explore(successor)
 
     for count, analysis in enumerate(explore(start)):
-        if count > _MAX_PATHS or prod(map(len, analysis.choices)) > _MAX_LABELS:
-            yield replace(start, stopped=Undecided(f"more than {_MAX_PATHS} combinations of configs and sizes", None))
+        if count > LIMITS.config_paths or prod(map(len, analysis.choices)) > LIMITS.config_choices:
+            limit = "config_paths" if count > LIMITS.config_paths else "config_choices"
+            yield replace(start, stopped=Undecided(LIMITS.more_than(limit, "combinations of configs and sizes"), None))
             return
         yield analysis

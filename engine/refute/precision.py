@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.terms import TRUE
 from formalera.domains.values.formats import ARITHMETIC
@@ -35,18 +36,16 @@ _FAR_BELOW_ZERO = Pattern("normal - 128", "shifted", -128.0)  # For a running ma
 _OPPOSED = Pattern("positive and negative * 8, tensor by tensor", "positive", 8.0, (1.0, -1.0))
 # Where every input is large, the spec may overflow too, and so set no standard.
 _FIRST_IS_LARGE = Pattern("normal * 1e2 in the first tensor, and normal in the rest", "normal", 1e2, (1, *[1e-2] * 15))
-_EFFORT, _SEARCH = 60_000, 1_000_000  # Operations, for one replay and for all at one point.
 _COSTLY = 4_000  # After this many, every other scale will do.
 _MARGINS = (8, 1.5)  # A glaring witness if there is one. Else any output that is clearly rounded the wrong way.
 _LENGTHS = (37, 1024)
 _ROWS = 4  # In each, a later block may or may not hold the maximum.
-_MOST_BRANCHES = 4
 
 
 def narrow_tasks(analysis: Analysis, obligation: Obligation, loss: NarrowLoss) -> list[SearchTask]:
     """They ask for less and less."""
     obligations = (replace(obligation, symptom=replace(loss, margin=margin)) for margin in _MARGINS)
-    return [SearchTask(one, analysis, SearchBudget(effort=_EFFORT), _FOR_NARROW) for one in obligations]
+    return [SearchTask(one, analysis, SearchBudget(effort=LIMITS.precision_work), _FOR_NARROW) for one in obligations]
 
 
 def in_long_sums(task: SearchTask, loss: NarrowLoss) -> Evidence | None:
@@ -133,13 +132,13 @@ def _task(output: OutputPrecision, positive: bool = False) -> SearchTask:
     at, where = analysis.stages[-1].step.location, analysis.facts.condition
     obligation = Obligation(Code.UNSTABLE, message, at, where, output.loss, Undecided(message, at), about_values=True)
     obligation = replace(obligation, subject=output.output.name)
-    return SearchTask(obligation, analysis, SearchBudget(effort=_EFFORT), _patterns(output, positive))
+    return SearchTask(obligation, analysis, SearchBudget(effort=LIMITS.precision_work), _patterns(output, positive))
 
 
 def _search(output: OutputPrecision, *, positive: bool = False) -> InstabilitySearch:
     """On each side of what the kernels ask about the sizes."""
     analysis, task, floor = output.analysis, _task(output, positive), _floor(output)
-    branches = search_hints.size_branches(analysis)[:_MOST_BRANCHES]
+    branches = search_hints.size_branches(analysis)[: LIMITS.precision_branches]
     trips = 3 if analysis.exponentiates() else 1  # A running maximum that is out of date shows only after a few.
     points: list[Point] = []
     for side in (TRUE, *branches, *(~branch for branch in branches)):
@@ -151,9 +150,9 @@ def _search(output: OutputPrecision, *, positive: bool = False) -> InstabilitySe
         # The first row is the likeliest to be trivial, as in anything causal.
         rows = zip(output.output.indices[:-1], numbers(output.output.sizes, point), strict=False)
         at = {**point, **{index: size - 1 for index, size in rows}}
-        task.budget.left = _SEARCH
+        task.budget.left = LIMITS.precision_search_work
         for pattern in task.patterns:
-            if pattern.scale in (1e1, 1e3) and task.budget.left < _SEARCH - _COSTLY:
+            if pattern.scale in (1e1, 1e3) and task.budget.left < LIMITS.precision_search_work - _COSTLY:
                 continue
             if (evidence := task.attempt(at, pattern)) or task.budget.gave_up:
                 return InstabilitySearch(task, evidence, task.budget.gave_up)

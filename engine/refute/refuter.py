@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.symptoms import NarrowLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute import precision
 from formalera.engine.refute.witnesses.evidence import FaultEvidence
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
-
-_NARROW_MISSES = 6
 
 
 class Refuter:
@@ -49,7 +48,7 @@ class Refuter:
         tasks, evidence = precision.narrow_tasks(analysis, obligation, loss), self.evidence.get(obligation.key)
         if evidence and analysis.label in evidence.found:
             return self.search(tasks[0])
-        if evidence and evidence.misses >= _NARROW_MISSES:
+        if evidence and evidence.misses >= LIMITS.narrow_misses:
             return False
         for task in tasks:
             if known := precision.in_long_sums(task, loss):

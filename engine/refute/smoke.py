@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
+from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.outputs import never_written, undefined, wrong_value
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.interpret.analysis import Analysis
@@ -16,7 +17,7 @@ from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
 
 _GROSS = 1e-4  # A smaller gap may be a literal that the prover would read as a constant.
-_EFFORT, _ROWS, _TRIPS = 20_000, 4, 3
+_ROWS, _TRIPS = 4, 3
 
 
 class SmokeRun:
@@ -55,7 +56,7 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
     # A comparison of values passes over the elements that have none.
     for obligation in wrong, never_written(element, last, where), undefined(element, last, where):
         task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
-        evidence = replace(task, budget=SearchBudget(effort=_EFFORT)).attempt(point, PATTERNS[0])
+        evidence = replace(task, budget=SearchBudget(effort=LIMITS.smoke_work)).attempt(point, PATTERNS[0])
         if evidence and (obligation is not wrong or not evidence.seen.gap < _GROSS):
             return task, evidence
     return None

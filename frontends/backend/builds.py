@@ -19,13 +19,13 @@ from typing import IO
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
 from formalera.domains.core.budget import OutOfTime, seconds_left
+from formalera.domains.core.limits import LIMITS
 from formalera.engine.ir.compiler import Build, BuildRequest
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.system.processes import die_with, forked
 from formalera.frontends.backend.stages import Compiled, compiled, ptx_version
 from formalera.frontends.standins.base.recording import one_line
 
-_MOST_KEPT = 1 << 12
 _REGISTERS = 65536  # For one program. A thread gets them eight at a time.
 _COMPLAINT = re.compile(r"\b(?:error|fatal)\s*: (.*)")
 
@@ -84,7 +84,7 @@ class Builds:
             result = self.stages(request)
             if result.failure:
                 raise Unsupported(f"it could not be compiled, to check that it builds ({result.failure})")
-            if len(self.known) >= _MOST_KEPT:
+            if len(self.known) >= LIMITS.kept_builds:
                 self.known.clear()
             self.known[key] = self._assembled(result, request.target.capability) if result.ptx else result.build
         return self.known[key]

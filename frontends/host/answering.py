@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from formalera.domains.core.context import scoped
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, all_of, any_of
 from formalera.engine.ir.errors import Unsupported
@@ -16,7 +17,6 @@ from formalera.engine.ir.plan import Gap, Halt, Plan, Trace, identical
 from formalera.engine.ir.verdict import Answer, Circumstances
 from formalera.frontends.standins.base.questions import ANSWERS, Answers, Question, note
 
-MOST_SETS = 128
 Function = Callable[..., Any]
 Given = Mapping[str, tuple[Question, Answer]]
 
@@ -159,9 +159,10 @@ def with_every_answer(traces_with: Callable[[Answers], Iterable[Trace]]) -> list
     while pending:
         if _is_done(given := pending.popleft(), done):
             continue
-        if len(done) == MOST_SETS:
+        if len(done) == LIMITS.answer_sets:
             asked = [q for q in done[-1].asked.values() if q.answers != (None,)]
-            reason = f"its questions have more than {MOST_SETS} sets of answers: {', '.join(q.text for q in asked)}"
+            excess = LIMITS.more_than("answer_sets", "sets of answers")
+            reason = f"its questions have {excess}: {', '.join(q.text for q in asked)}"
             first = traces[0].plans[0]
             return [*traces, Trace((stopped(first, Halt("unsupported", reason, asked[-1].location)),))]
         with scoped(ANSWERS, answers := Answers(given)):

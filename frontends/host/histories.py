@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import all_of
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.plan import Halt, Plan, Trace
@@ -20,17 +21,13 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.verdict import Circumstances
 from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
-from formalera.frontends.host.regions import MOST_STEPS, cover
+from formalera.frontends.host.regions import cover
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.environment.state import RANDOM, WATCHING, Change, HostState
 from formalera.frontends.standins.python import NUMBER_PATCHES, SUBSTITUTE_IDS
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 
-MOST_CALLS = 1024
-_LEAST_CALLS = 128  # A function of many steps gets fewer, down to these.
-SETTLING = 4  # Calls, or passes over the domain, in which a cache has to fill.
 GOES_ON = "so a later call may do something else"
-_MOST_STARTS = 4  # States that a first call leaves. Of more, only the first and the last are followed.
 
 
 class _Traced(NamedTuple):
@@ -129,7 +126,7 @@ def _check_restart(tracer: Tracer, guards: Guards, first: Plan) -> None:
     with patched(NUMBER_PATCHES):
         resume, before = history.state.checkpoint(), (history.context, history.earlier)
     tracer.start(guards.afresh())
-    if not crosscheck.repeats(first, tracer.once(guards.afresh(), MOST_STEPS)):
+    if not crosscheck.repeats(first, tracer.once(guards.afresh(), LIMITS.plan_steps)):
         with patched(NUMBER_PATCHES):
             resume()
         (history.context, history.earlier), history.can_restart = before, False
@@ -139,10 +136,10 @@ def _later_calls(tracer: Tracer, guards: Guards, signature: Signature, most_call
     """The first call that differs, and one more at every region."""
     tracer.history.restart()
     tracer.history.is_counting = True
-    first = tracer.once(relied := guards.afresh(), MOST_STEPS)
-    for _ in range(min(most_calls, max(_LEAST_CALLS, MOST_STEPS // max(len(first.steps), 1)))):
+    first = tracer.once(relied := guards.afresh(), LIMITS.plan_steps)
+    for _ in range(min(most_calls, max(LIMITS.long_later_calls, LIMITS.plan_steps // max(len(first.steps), 1)))):
         check_deadline()
-        later = tracer.once(guards := guards.afresh(), MOST_STEPS)
+        later = tracer.once(guards := guards.afresh(), LIMITS.plan_steps)
         if later.halt and later.halt.kind == "unsupported" and not first.halt:
             message = "keeps state: a later call does something else"
             later = replace(later, halt=Halt("contract", message, later.halt.location))
@@ -154,7 +151,7 @@ def _later_calls(tracer: Tracer, guards: Guards, signature: Signature, most_call
 
 def _settle(tracer: Tracer, signature: Signature) -> Iterator[Trace]:
     history = tracer.history
-    for _ in range(SETTLING):
+    for _ in range(LIMITS.settling_calls):
         before = history.state.snapshot()
         yield (trace := cover(signature, partial(_plan, tracer)))
         is_undecided = trace.gap and any(map(is_placement, signature.sizes))
@@ -165,14 +162,14 @@ def _settle(tracer: Tracer, signature: Signature) -> Iterator[Trace]:
 
 def _distinct_starts(starts: Sequence[tuple[Any, Guards]]) -> list[Guards]:
     distinct = [guards for n, (state, guards) in enumerate(starts) if all(state != other for other, _ in starts[:n])]
-    return distinct if len(distinct) <= _MOST_STARTS else [distinct[0], distinct[-1]]
+    return distinct if len(distinct) <= LIMITS.first_states else [distinct[0], distinct[-1]]
 
 
 def _after_first_calls(first: Tracer, starts: Sequence[Guards], later: Tracer, signature: Signature) -> Iterator[Trace]:
     for guards in starts:
         if not first.history.never_settles:
             first.start(guards.afresh())
-            first.plan(guards.afresh(), MOST_STEPS)
+            first.plan(guards.afresh(), LIMITS.plan_steps)
             yield from _settle(later, signature)
 
 

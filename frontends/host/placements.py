@@ -13,6 +13,7 @@ from typing import Any
 
 from formalera.domains.core.context import scoped
 from formalera.domains.core.dtypes import I32
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
@@ -28,7 +29,6 @@ from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import Storage
 from formalera.frontends.standins.tensors.placement import INQUIRY, Inquiry, StrideProbe
 
-MOST_COMBINATIONS = 32
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
 Inputs = tuple[list[Any], list[Storage]]
 Repeat = tuple[Plan, list[Term]]  # With the numbers that the call keeps for later ones.
@@ -133,8 +133,9 @@ class _Unusual:
             yield from (plan for plan in plans if not (self._is_refusal(plan) or self._is_usual(plan)))
             further = self._groups(known[size] for size in known if size in survey.suspects)
             pending += [both for group in further if (both := chosen.union(group)) not in pending]
-            if trace.uncovered is not FALSE or count + 1 == MOST_COMBINATIONS < len(pending):
-                gap = trace.gap or Gap("the host code depends on too many of them", None)
+            if trace.uncovered is not FALSE or count + 1 == LIMITS.stride_combinations < len(pending):
+                reason = f"the host code depends on too many of them {LIMITS.cite('stride_combinations')}"
+                gap = trace.gap or Gap(reason, None)
                 yield stopped(self._usual[0], Halt("unsupported", f"for {UNUSUAL}: {gap.reason}", gap.location))
                 return
 

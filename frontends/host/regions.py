@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import count, islice
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal
@@ -24,11 +25,6 @@ from formalera.engine.ir.plan import Gap, Plan, Trace
 from formalera.engine.ir.signature import Signature
 from formalera.frontends.standins.sizes.guards import Guards
 
-MOST_REGIONS = 200
-MOST_PINNED = 16  # Values of sizes that each need traces of their own, before the rest is only sampled.
-MOST_SAMPLES = 48
-MOST_STEPS = 4096  # In one Plan.
-_MOST_SAMPLED_STEPS = 64  # A loop on the host makes a Plan at a large size too long to be worth proving.
 _MOST_ELEMENTS = 1 << 52  # Far past any memory, and short of where torch's own arithmetic overflows.
 _FEW_VALUES = 64  # A size with no more values than this is worth tracing at every one.
 
@@ -84,22 +80,24 @@ class _Cover:
         self._add(signature.domain)
 
     def run(self) -> Trace:
-        while self._cells and len(self._plans) < MOST_REGIONS and len(self._pinned) < MOST_PINNED:
+        while self._cells and len(self._plans) < LIMITS.regions and len(self._pinned) < LIMITS.pinned_values:
             values, _, cell = heapq.heappop(self._cells)
-            self._keep(cell, *self._trace(dict(zip(self._sizes, values, strict=True)), MOST_STEPS))
+            self._keep(cell, *self._trace(dict(zip(self._sizes, values, strict=True)), LIMITS.plan_steps))
+        limit = LIMITS.cite("regions" if len(self._plans) >= LIMITS.regions else "pinned_values")  # If cells are left.
         is_about_strides = self._pinned_by and is_placement(self._pinned_by[0])  # No bounded proof is given for those.
         if self._cells and not is_about_strides and not any(plan.halt for plan in self._plans):
             self._sample()
         uncovered = any_of([*self._without_point, *(cell for *_, cell in self._cells)])
-        return Trace(tuple(self._plans), uncovered, None if uncovered is FALSE else self._gap())
+        return Trace(tuple(self._plans), uncovered, None if uncovered is FALSE else self._gap(limit))
 
-    def _gap(self) -> Gap:
+    def _gap(self, limit: str) -> Gap:
         if self._cells and self._pinned_by:
             size, line = self._pinned_by
-            return Gap(f"Python needs {show(size)} as a plain number here, so each of its values is traced apart", line)
+            reason = f"Python needs {show(size)} as a plain number here, so each of its values is traced apart"
+            return Gap(f"{reason} {limit}", line)
         last = next((step.location for plan in reversed(self._plans) for step in plan.steps), None)
         if self._cells:
-            return Gap("the host code treats too many ranges of sizes differently", last)
+            return Gap(f"the host code treats too many ranges of sizes differently {limit}", last)
         return Gap("the host code branches on sizes at which it could not be traced", last)
 
     def _add(self, cell: Term) -> bool:
@@ -144,9 +142,9 @@ class _Cover:
         return float(bounds.hi - bounds.lo + 1)
 
     def _sample(self) -> None:
-        most_steps = max(_MOST_SAMPLED_STEPS, *(len(plan.steps) for plan in self._plans))
+        most_steps = max(LIMITS.sampled_plan_steps, *(len(plan.steps) for plan in self._plans))
         found = (hit for wanted in self._boundaries() for hit in self._find(wanted))
-        for entry, point in islice(found, MOST_SAMPLES):
+        for entry, point in islice(found, LIMITS.sampled_sizes):
             plan, guards = self._trace(point, most_steps)
             if plan.halt is None or plan.halt.kind == "contract":
                 self._cells.remove(entry)

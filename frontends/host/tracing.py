@@ -18,15 +18,16 @@ import triton.language as tl
 
 from formalera.domains.core.context import scoped
 from formalera.domains.core.dtypes import BF16
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import Term, const, var
 from formalera.engine.ir.plan import Halt, Kernel, Plan, Trace
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
-from formalera.frontends.host.histories import MOST_CALLS, SETTLING, History, OtherCalls, after_any_calls
+from formalera.frontends.host.histories import History, OtherCalls, after_any_calls
 from formalera.frontends.host.placements import Repeat, Survey, with_every_placement
-from formalera.frontends.host.regions import MOST_STEPS, cover
+from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launches.compiling import RELEASE
 from formalera.frontends.launches.launches import LaunchRecorder
@@ -41,7 +42,7 @@ from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, scalar_for, stand_in, storage_of
 from formalera.frontends.standins.tensors.placement import INQUIRY, Inquiry
-from formalera.frontends.standins.tensors.readings import MOST_PATHS, UNREAD, Readings
+from formalera.frontends.standins.tensors.readings import UNREAD, Readings
 
 ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 
@@ -53,7 +54,7 @@ def trace(
     device: str = DEFAULT_DEVICE,
     *,
     reload: Callable[[], Callable[..., Any]] | None = None,
-    most_calls: int = MOST_CALLS,
+    most_calls: int = LIMITS.later_calls,
 ) -> Trace:
     """Plans that say what `function` does, region by region, over the signature's domain.
 
@@ -113,7 +114,7 @@ class _HostTracer:
     def start(self, guards: Guards) -> None:
         def earlier_call() -> None:
             with scoped(ANSWERS, self.before):
-                self._once(guards, MOST_STEPS)
+                self._once(guards, LIMITS.plan_steps)
 
         self.history.restart()
         if self.before:
@@ -128,7 +129,7 @@ class _HostTracer:
             return plan
         paths: list[Plan] = []
         scripts: list[tuple[bool, ...]] = [()]
-        while scripts and len(paths) < MOST_PATHS:
+        while scripts and len(paths) < LIMITS.value_paths:
             path = attempt(readings := Readings(scripts.pop()))
             if path.halt and path.halt.kind == "unsupported":
                 return replace(plan, halt=path.halt)
@@ -149,7 +150,7 @@ class _HostTracer:
         kept = [vars(value) if isinstance(value, torch.Tensor) else value for value in arguments]
         history.state.hold(kept, "changes an argument's attributes on every call")
         try:
-            for number in range(SETTLING):
+            for number in range(LIMITS.settling_calls):
                 repeats = crosscheck.repeats(plan, again())
                 if (repeats and not history.has_moved) or (not repeats and not number):
                     return repeats

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+from formalera.domains.core.limits import LIMITS
 from formalera.frontends.kernelbench.placing import Placing
-from formalera.frontends.pytorch.aten.arrays import LARGEST_TABLE
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
 from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
@@ -23,7 +23,8 @@ class Building(Placing):
         self._ranges: dict[int, tuple[int, int]] = {}
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_meta and key_of(tensor) not in self._arbitrary and tensor.numel() <= LARGEST_TABLE
+        is_known = not tensor.is_meta and key_of(tensor) not in self._arbitrary
+        return is_known and tensor.numel() <= LIMITS.constant_elements
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Its values, and those of its views, are arbitrary from here on."""
@@ -72,7 +73,7 @@ class Building(Placing):
             result = func(*args, **kwargs)
         else:
             result = _on(_META, func, args, kwargs)
-            if known and all(tensor.numel() <= LARGEST_TABLE for tensor in tensors_in(result)):
+            if known and all(tensor.numel() <= LIMITS.constant_elements for tensor in tensors_in(result)):
                 result = _on(_CPU, func, args, kwargs)
         for tensor in tensors_in(result):
             self.age(tensor)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from formalera.domains.core.limits import LIMITS
 from formalera.engine.ir.plan import Start
 from formalera.frontends.kernelbench.instances import Instance, Weight, tensors_of
 from formalera.frontends.kernelbench.placing import Placing
@@ -18,7 +19,6 @@ from formalera.frontends.pytorch.steps.operations import ALLOCATES
 from formalera.frontends.standins.tensors.memory import tensors_in
 
 _SEEDS = (0, 42)  # A constructor that seeds torch itself agrees under one of them at most.
-_MOST_BYTES = 300 << 20  # Of a module that is built in full.
 _MARGIN = 100  # Times the tolerance, for a difference that is not rounding.
 _CHUNK = 1 << 20  # Elements that are compared at a time.
 _Pair = tuple[Weight, Weight]  # The solution's, and the problem's.
@@ -102,7 +102,7 @@ def starts_alike(own: Weight, wanted: Weight) -> bool:
 def differences(solution: Instance, model: Instance, pairs: Sequence[_Pair], is_repeatable: bool) -> tuple[Start, ...]:
     """The weights that are not proved to start alike. Only a repeatable solution is built again."""
     doubted = [pair for pair in pairs if not starts_alike(*pair)]
-    if is_repeatable and max(solution.bytes, model.bytes) <= _MOST_BYTES:
+    if is_repeatable and max(solution.bytes, model.bytes) <= LIMITS.module_bytes:
         return tuple(_replayed(doubted, lambda seed: (_built(solution, seed), _built(model, seed))))
 
     def unbuilt(own: Weight, wanted: Weight) -> Start:

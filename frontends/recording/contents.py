@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 import numpy
 import torch
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, const, equal, reals, select
 from formalera.domains.terms.polynomials import add_up
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.signature import Buffer, Contents
 from formalera.frontends.pytorch.aten.arrays import indices_for
-
-MOST_LISTED = 16  # Elements of a tensor whose values are spelt out.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +46,13 @@ def described(tensor: Buffer, values: torch.Tensor | None, location: Location) -
     ranged = replace(tensor, contents=Contents(const(least), const(greatest)))
     if least == greatest:
         return Described(ranged)
-    if not tensor.dtype.is_integer and len(numbers) > MOST_LISTED:  # A mask says which of the other values count.
-        return described(tensor, None, location)
+    if not tensor.dtype.is_integer and len(numbers) > LIMITS.recorded_elements:
+        return described(tensor, None, location)  # A mask says which of the other values count.
     position = add_up(i * stride for i, stride in zip(indices_for(len(tensor.sizes)), tensor.strides, strict=True))
     first, step = int(numbers[0]), int(numbers[1]) - int(numbers[0])
     if abs(step) * (len(numbers) - 1) == greatest - least and len(numpy.unique(numpy.diff(numbers))) == 1:
         return Described(ranged, _rewrite(tensor, position * step + first, location))
-    if len(numbers) <= MOST_LISTED:
+    if len(numbers) <= LIMITS.recorded_elements:
         formula = const(int(numbers[-1]))
         for place, number in enumerate(numbers[:-1]):
             formula = select(equal(position, place), const(int(number)), formula)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term, TermOp, all_of, equal, substitute, var
 from formalera.domains.terms.core import subterms
 from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
@@ -25,7 +26,6 @@ from formalera.frontends.standins.sizes.guards import Guards
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 
-_MOST_UNROLLED = 16  # Passes of a loop with a constant count.
 _IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, ModuleType, int, float, str, type(None), *SYMBOLIC)
 _STALE = "a tensor from an earlier pass of a loop is not modelled"
 
@@ -57,7 +57,7 @@ class Loops:
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         step = pinned(step)
         trips = (term_of(stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
-        if not step or (not trips.free and trips.number <= _MOST_UNROLLED) or not holds(trips >= 1):
+        if not step or (not trips.free and trips.number <= LIMITS.reference_trips) or not holds(trips >= 1):
             return None
         frame = next(users_frames())
         body, visible = body_at(frame), {**frame.f_globals, **frame.f_locals}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from formalera.domains.core.budget import deep_recursion
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, all_of, any_of, equal
@@ -39,9 +40,6 @@ from formalera.frontends.standins.environment.device import CALL_PATCHES
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import scalar_for
-
-_FIRST_FEW = 8  # Values of a size that Python needs as a plain number, as to unroll a loop.
-_MOST_OPERATIONS = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +154,11 @@ def _cover(
         except _Aliased:  # Strides split the domain, so they are followed only now.
             effect = effect_of(_ReferenceCall(function, signature, guards, backward, with_strides=True))
         spans = {size: guards.domain.bounds(size) for size in guards.pinned}
-        few = [size < int(span.lo) + _FIRST_FEW for size, span in spans.items() if span.hi >= span.lo + _FIRST_FEW]
+        few = [
+            size < int(span.lo) + LIMITS.reference_sizes
+            for size, span in spans.items()
+            if span.hi >= span.lo + LIMITS.reference_sizes
+        ]
         if few:
             raise _Pinned(all_of(few), next(iter(guards.lines.values()), None))
         results[tuple(guards.example.values())] = effect
@@ -187,17 +189,17 @@ class _ReferenceCall:
 
     def unrolled(self) -> _Effect:
         try:
-            return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
+            return self._run(Recording(sys._getframe(), LIMITS.reference_operations), Values())
         except Unsupported as error:
             if not error.reason.endswith(NEEDS_PLAIN_SIZES):
                 raise
         # Autograd takes composite operators apart itself. Some, like matmul in torch 2.11, have a twin in Python.
         with torch._C._EnablePythonDispatcher():
-            return self._run(Recording(sys._getframe(), _MOST_OPERATIONS), Values())
+            return self._run(Recording(sys._getframe(), LIMITS.reference_operations), Values())
 
     def with_scans(self) -> _Effect | None:
         """None if a loop has to be unrolled after all."""
-        recording, values, guards = Recording(sys._getframe(), _MOST_OPERATIONS), Values(), self.guards
+        recording, values, guards = Recording(sys._getframe(), LIMITS.reference_operations), Values(), self.guards
         before = guards.domain, guards.example, guards.decided
         loops = recording.loops = Loops(recording, values, guards)
         try:

@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, TermOp, all_of, equal
 from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
@@ -77,7 +78,7 @@ class Operators(dispatch.DispatchMode):
         with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
             detail, self._left = "", self._left - 1
             if self._left < 0:
-                refuse("a call with this many operations is not modelled")
+                refuse(f"a call with this many operations is not modelled {LIMITS.cite('reference_operations')}")
             if func is torch.ops.aten.size.default:
                 refuse(NEEDS_PLAIN_SIZES)
             if func.overloadpacket.__name__ in ("lift_fresh", "detach_"):

@@ -9,6 +9,7 @@ import formalera
 from formalera import frontends
 from formalera.domains.core.budget import OutOfTime, check_deadline, spend, work_limit
 from formalera.domains.core.errors import blaming
+from formalera.domains.core.limits import LIMITS
 from formalera.engine import judge as judging
 from formalera.engine.ir.obligations import Symptom
 from formalera.engine.ir.registry import Registry
@@ -115,7 +116,7 @@ def test_a_plugin_that_raises_in_a_proof_gives_unknown(monkeypatch):
 
 
 def test_running_out_of_patience_changes_no_verdict(monkeypatch):
-    monkeypatch.setattr(judging, "_PATIENCE", -1)
+    monkeypatch.setitem(vars(LIMITS), "steps_before_replay", -1)
     assert [judged(slip).result for slip in ("", "wrong-value")] == ["PASSED", "FAILED"]
 
 

@@ -9,6 +9,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, combinations, count, islice
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.equality import gaps
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
@@ -30,9 +31,6 @@ from formalera.domains.terms.logic import exists
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import absorbed, extended
 
-_MAX_CASES = 200
-_MAX_OPEN = 8  # Past this many open cases, one stands for all the others.
-_MAX_DEPTH = 4  # Deeper terms are matched stage by stage before they are expanded.
 _NONLINEAR = frozenset({TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.POWER, TermOp.FUNCTION})
 
 
@@ -63,10 +61,12 @@ class Comparison:
         if self._holds_term_by_term() or any(self._holds(normal, solver=solver) for normal, solver in self._attempts()):
             return []
         try:
-            cases = list(islice(self._compare(self._normal, self._facts, count(), solver=True), _MAX_OPEN + 1))
+            cases = list(islice(self._compare(self._normal, self._facts, count(), solver=True), LIMITS.open_cases + 1))
         except powers.TooLarge:
-            return [OpenCase(self._facts.condition, "the expanded formula is too large")]
-        return cases[:_MAX_OPEN] + [OpenCase(self._facts.condition, case.reason) for case in cases[_MAX_OPEN:]]
+            return [OpenCase(self._facts.condition, f"the expanded formula is too large {LIMITS.cite('monomials')}")]
+        return cases[: LIMITS.open_cases] + [
+            OpenCase(self._facts.condition, case.reason) for case in cases[LIMITS.open_cases :]
+        ]
 
     def holds_after_underflow(self, ranges: Mapping[str, float]) -> bool:
         """Whether the two are equal but for weights that floats cannot hold, given the magnitudes of the inputs."""
@@ -95,13 +95,13 @@ class Comparison:
         """What to try before the full expansion with Z3, which is slow to fail; and whether each may use Z3."""
         plain, depth = self._normal, _depth(self._formula.real)
         staged = Staged(plain)
-        if depth > _MAX_DEPTH:
+        if depth > LIMITS.expanded_depth:
             yield staged, True
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
         if plain.reductions.has_short_range and _reads(self._term.real) > _reads(self._formula.real):
             yield plain.new(Unrolled), True
-        if 1 < depth <= _MAX_DEPTH:
+        if 1 < depth <= LIMITS.expanded_depth:
             yield staged, True
 
     def _holds(self, normal: Normaliser, *, solver: bool) -> bool:
@@ -128,7 +128,7 @@ class Comparison:
             return
         splits = chain(case_conditions(gap), case_conditions(fault), _set_differences(facts, gap))
         split = next((c for c in splits if facts.decide(c) is None), None)
-        if split is not None and next(cases) < _MAX_CASES:
+        if split is not None and next(cases) < LIMITS.case_splits:
             yield from self._compare(normal, facts.assume(split), cases, solver=solver)
             yield from self._compare(normal, facts.assume(~split), cases, solver=solver)
             return

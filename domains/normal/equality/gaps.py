@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import combinations
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
@@ -13,8 +14,6 @@ from formalera.domains.rules.rule import Phase
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
 from formalera.domains.terms.cases import has_bound_variable, is_integer_only
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
-
-_MAX_CHOICES = 4
 
 
 def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
@@ -35,7 +34,7 @@ def _refute(normal: Normaliser, facts: Facts, condition: Term) -> tuple[bool, Ma
 
 
 def prove_zero(
-    normal: Normaliser, facts: Facts, gap: Term, fault: Term, given: Term, choices: int = _MAX_CHOICES
+    normal: Normaliser, facts: Facts, gap: Term, fault: Term, given: Term, choices: int = LIMITS.split_choices
 ) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `fault` is impossible and `gap` is 0 where `given` holds; if not, perhaps values that show it."""
     if powers.numerator(gap) is not ZERO:

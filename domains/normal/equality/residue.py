@@ -16,6 +16,7 @@ import z3
 
 from formalera.domains import proof_log
 from formalera.domains.core.budget import spend
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Sort, Term, TermOp
@@ -25,10 +26,7 @@ from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 
-_RESOURCE_LIMIT = 2_000_000  # Counts steps, not seconds, so a verdict does not depend on the machine.
 _RESOURCES_PER_STEP = 100  # Of a work limit.
-_BACKSTOP_MS = 10_000  # Z3 does not count its work on algebraic numbers.
-_MAX_EXPONENT = 16
 
 
 class _Translation:
@@ -62,7 +60,7 @@ class _Translation:
             self.axioms += [(argument > 0) == (value > 1), (argument < 0) == (value < 1)]
             return value
         base, degree = self(atom), exponent.denominator
-        if max(abs(exponent.numerator), degree) > _MAX_EXPONENT:
+        if max(abs(exponent.numerator), degree) > LIMITS.z3_power:
             return self.apply(f"power{exponent}", base)
         if degree > 1:
             root = self.apply(f"root{degree}", base)
@@ -133,8 +131,8 @@ def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[boo
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
     translation = _Translation(facts)
     solver = z3.Solver(ctx=translation.context)
-    solver.set("rlimit", _RESOURCE_LIMIT)
-    solver.set("timeout", _BACKSTOP_MS)
+    solver.set("rlimit", LIMITS.z3_steps)
+    solver.set("timeout", LIMITS.z3_milliseconds)
     solver.add(translation(condition))
     for lemma in lemmas:  # The others cannot help.
         if translation.knows(lemma):

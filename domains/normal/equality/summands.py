@@ -13,6 +13,7 @@ from math import inf
 from typing import NamedTuple
 
 from formalera.domains import proof_log
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, integers, reals, substitute, var
 from formalera.domains.terms.cases import is_integer_only, tensors_read
@@ -27,7 +28,7 @@ _POSITION = var("'position")
 _DIVISIONS = frozenset({TermOp.MOD, TermOp.FLOORDIV, TermOp.TRUNCDIV, TermOp.TRUNCMOD})
 _PIECEWISE = _DIVISIONS | {TermOp.SELECT, TermOp.MIN, TermOp.MAX, TermOp.WRAP, TermOp.BITWISE}
 _FOLDS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER})
-_GUESSES, _SAME_ROLE = 3, 8
+_SAME_ROLE = 8
 
 
 class _Summand(NamedTuple):
@@ -70,7 +71,9 @@ def _positions(summand: _Summand, body: Term, moving: frozenset[Term]) -> list[T
         if (sign := monomials(ours)[_POSITION]) in (1, -1) and _POSITION not in (rest := ours - _POSITION * sign).free:
             for other, index in theirs:  # Roles may differ, as where the kernel's facts have settled a minimum.
                 votes[(index - rest) * sign] += _SAME_ROLE if other == role else 1
-    return [position for position, _ in votes.most_common() if body.free & moving <= position.free][:_GUESSES]
+    return [position for position, _ in votes.most_common() if body.free & moving <= position.free][
+        : LIMITS.summand_positions
+    ]
 
 
 def _plain_part(condition: Term) -> Term:

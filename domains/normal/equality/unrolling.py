@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.reindex import Reduction, short_range
 from formalera.domains.polyhedra import Facts
@@ -13,7 +14,6 @@ from formalera.domains.rules import powers
 from formalera.domains.terms import Term, TermOp, reals, scans
 from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
 
-_MAX_POINTS = 512
 _FOLDS = {TermOp.SUM_OVER: (reals.total, reals.add), TermOp.PRODUCT_OVER: (scans.product, reals.multiply)}
 
 
@@ -42,8 +42,8 @@ class Unrolled(Normaliser):
             return rebuild(term, [self._written_out(facts, arg) for arg in term.args])
         if term.op not in BINDERS or term.op in (TermOp.EXISTS, TermOp.SCAN):
             return term
-        slices = list(islice(_slices(facts, whole := Reduction(*unbind(term, facts.free))), _MAX_POINTS + 1))
-        if len(slices) > _MAX_POINTS:
+        slices = list(islice(_slices(facts, whole := Reduction(*unbind(term, facts.free))), LIMITS.unrolled_points + 1))
+        if len(slices) > LIMITS.unrolled_points:
             raise powers.TooLarge
         if slices == [whole] or not slices:
             return term

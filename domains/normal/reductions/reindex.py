@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, by_digits, solve
 from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.cases import has_bound_variable
@@ -17,9 +18,6 @@ from formalera.domains.terms.core import fresh, is_size, subterms
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import constant_part, divide, monomials, separate
 from formalera.domains.theories.offsets import segments
-
-_SHORT = 16
-_SHORT_PREFIX = 7  # A length that moves with an index splits into a case for each value: taps, but not a block.
 
 
 class Reduction(NamedTuple):
@@ -129,7 +127,7 @@ def short_range(facts: Facts, r: Reduction) -> tuple[Term, list[Term]] | None:
     for variable in r.variables:
         for lower, upper in product(*([b for b in bounds if monomials(b).get(variable) == c] for c in (1, -1))):
             least, slack = variable - lower, lower + upper
-            limit = _SHORT if all(map(is_size, slack.free)) else _SHORT_PREFIX
+            limit = LIMITS.short_reduction if all(map(is_size, slack.free)) else LIMITS.short_prefix
             if (least.free | slack.free).isdisjoint(r.variables) and (greatest := facts.box.bounds(slack).hi) < limit:
                 return variable, [least + n for n in range(int(max(greatest, -1)) + 1)]
     return None

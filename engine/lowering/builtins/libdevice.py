@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from formalera.domains.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Primitive, Register
 from formalera.engine.ir.errors import Invalid
 from formalera.engine.lowering.builtins.elementwise import fma
@@ -15,7 +16,6 @@ from formalera.engine.lowering.emit.values import Value
 
 _Overloads = dict[tuple[DType, ...], DType]
 _Meaning = Callable[..., Register]  # Of the Builder and the operands.
-_MAX_EXPONENT = 8
 
 
 def _uniform(arity: int, dtypes: Sequence[DType] = (F32, F64), result: DType | None = None) -> _Overloads:
@@ -86,7 +86,7 @@ _define("isfinited", _uniform(1, [F64], BOOL), _against_infinity(Primitive.LESS)
 
 @builtin("libdevice.pow")
 def power(b: Builder, base: Value, exponent: Value) -> Value:
-    small = isinstance(exponent, (int, float)) and exponent in range(1, _MAX_EXPONENT + 1)
+    small = isinstance(exponent, (int, float)) and exponent in range(1, LIMITS.libdevice_power + 1)
 
     def product(b: Builder, x: Register, _: Register) -> Register:
         return reduce(partial(b.map, Primitive.MULTIPLY), [x] * int(exponent))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from formalera.domains.core.dtypes import BOOL, F32, I32, I64, U32, U64, DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location, Op, Primitive, Register, Statement
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, equal
@@ -17,7 +18,6 @@ from formalera.engine.lowering.emit.promotion import checked_shape, common_shape
 from formalera.engine.lowering.emit.releases import rules_of
 from formalera.engine.lowering.emit.values import NUMBERS, Shape, Unsettled, Value, map_leaves, mismatch, plain, settled
 
-MAX_REGISTERS = 500_000
 _LOOSENESS = 64  # How far below a term's least value its lower bound may be, when pinning it.
 
 Inliner = Callable[["Builder", Function, Sequence[Value], Mapping[str, Value]], Value]
@@ -171,8 +171,8 @@ class Builder:
 
     def register(self, dtype: DType, shape: Shape) -> Register:
         self._registers += 1
-        if self._registers > MAX_REGISTERS:
-            raise Unsupported(f"the kernel unrolls to more than {MAX_REGISTERS} operations")
+        if self._registers > LIMITS.operations:
+            raise Unsupported(f"the kernel unrolls to {LIMITS.more_than('operations', 'operations')}")
         return Register(self._registers, dtype, shape)
 
     def copy_of(self, *sources: Register) -> Register:

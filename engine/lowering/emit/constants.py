@@ -7,15 +7,13 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from formalera.domains.core.dtypes import F64
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, equal, integers, logic, reals, select
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Foreign
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import NUMBERS, RUNTIME, Value, describe, leaves, mismatch, plain, settled
-
-_MAX_BITS = 1 << 12  # Of an integer, and also the longest tuple or string.
-_MAX_DEGREE = 8
 
 _PYTHON: dict[str, Callable[[Value, Value], Value]] = {
     "+": operator.add,
@@ -92,8 +90,8 @@ def binary(b: Builder, symbol: str, x: Value, y: Value) -> Value:
         return _on_objects(b, symbol, x, y)
     if isinstance(x, Term) or isinstance(y, Term):
         return plain(_on_terms(b, symbol, x, y))
-    if isinstance(x, int) and isinstance(y, int) and _result_bits(symbol, x, y) > _MAX_BITS:
-        raise Unsupported(f"a compile-time integer grows past {_MAX_BITS} bits")
+    if isinstance(x, int) and isinstance(y, int) and _result_bits(symbol, x, y) > LIMITS.constant_size:
+        raise Unsupported(f"a compile-time integer grows past {LIMITS.constant_size} bits (limit `constant_size`)")
     return python(_PYTHON[symbol], x, y)
 
 
@@ -157,7 +155,7 @@ def _with_exponent(b: Builder, symbol: str, x: Value, exponent: int | float) -> 
         if is_real(x):
             raise mismatch("an integer", x)
         return binary(b, "*" if symbol == "<<" else "//", x, binary(b, "<<", 1, exponent))
-    if isinstance(exponent, int) and 0 <= exponent <= _MAX_DEGREE and not is_real(x):
+    if isinstance(exponent, int) and 0 <= exponent <= LIMITS.size_power and not is_real(x):
         return multiply_out([as_term(x)] * exponent)
     if not is_real(x) and b.proves(as_term(x) > 0) and (isinstance(exponent, float) or exponent < 0):
         return as_real(reals.power(as_term(x), python(Fraction, exponent)))
@@ -176,8 +174,8 @@ def _on_objects(b: Builder, symbol: str, x: Value, y: Value) -> Value:
         length = len(x) + len(y)
     else:
         raise Unsupported(f"`{symbol}` on {describe(x)} and {describe(y)} is not modelled")
-    if length > _MAX_BITS:
-        raise Unsupported(f"a compile-time sequence grows past {_MAX_BITS} items")
+    if length > LIMITS.constant_size:
+        raise Unsupported(f"a compile-time sequence grows past {LIMITS.constant_size} items (limit `constant_size`)")
     return _PYTHON[symbol](x, y)
 
 

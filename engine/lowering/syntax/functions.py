@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping, Sequence
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Call, Return
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Function
@@ -29,8 +30,6 @@ from formalera.engine.lowering.syntax.frame import Frame
 from formalera.engine.lowering.syntax.source import parse
 from formalera.engine.lowering.syntax.statements import run
 
-MAX_DEPTH = 32
-
 
 def enter(b: Builder, key: str) -> Frame:
     if key not in b.kernels:
@@ -41,8 +40,8 @@ def enter(b: Builder, key: str) -> Frame:
 
 def inline(b: Builder, function: Function, positional: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
     frame, location = enter(b, function.key), b.location
-    if b.depth >= MAX_DEPTH:
-        raise Unsupported(f"calls nest more than {MAX_DEPTH} deep")
+    if b.depth >= LIMITS.call_depth:
+        raise Unsupported(f"calls nest {LIMITS.more_than('call_depth', 'deep')}")
     frame.scope = _bind(frame, positional, keywords)
     if frame.kernel.compile_time:
         for leaf in leaves(settled(tuple(frame.scope.values()))):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Loop, Op, Primitive, Register
 from formalera.engine.lowering.builtins.compile_time import Range
 from formalera.engine.lowering.emit.builder import Builder
 
-_MOST_TRIPS, _MOST_OPERATIONS = 8, 400
 _SMALL = 1 << 30  # A counter within this cannot overflow.
 # Accesses keep their one row in a report, and a combiner has registers of its own.
 _NOT_PLAIN = frozenset(Primitive[name] for name in ("LOAD", "STORE", "ATOMIC", "BARRIER", "PROMISE", "COMBINE"))
@@ -20,7 +20,8 @@ def emit_loop(b: Builder, loop: Loop, span: Range) -> None:
     trips = range(*bounds) if len(bounds) == 3 else range(0)
     body = [op for op in loop.body if isinstance(op, Op) and op.primitive not in _NOT_PLAIN]
     is_short = (
-        0 < len(trips) <= _MOST_TRIPS and len(trips) * sum(len(op.definition) or 1 for op in body) <= _MOST_OPERATIONS
+        0 < len(trips) <= LIMITS.unrolled_trips
+        and len(trips) * sum(len(op.definition) or 1 for op in body) <= LIMITS.unrolled_operations
     )
     defined = [*(op.out for op in body), *(variable.current for variable in loop.carried)]
     if not is_short or len(body) < len(loop.body) or not b.hints.keys().isdisjoint(defined):

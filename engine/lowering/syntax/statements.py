@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Branch, Merge, Register, Return
 from formalera.domains.core.tables import entry
 from formalera.engine.ir.errors import Invalid, Unsupported
@@ -25,8 +26,6 @@ from formalera.engine.lowering.emit.values import (
 from formalera.engine.lowering.syntax.expressions import bind, condition, evaluate, guarded_by, merge, symbol
 from formalera.engine.lowering.syntax.frame import Frame
 
-MAX_STEPS = 200_000
-
 _RULES: dict[type[ast.stmt], Callable[[Frame, Any], bool]] = {}
 rule = partial(entry, _RULES)
 
@@ -42,8 +41,8 @@ def run(frame: Frame, body: Sequence[ast.stmt]) -> bool:
     for position, node in enumerate(body):
         locate(frame, node)
         b.steps += 1
-        if b.steps > MAX_STEPS:
-            raise Unsupported(f"the kernel unrolls to more than {MAX_STEPS} statements")
+        if b.steps > LIMITS.statements:
+            raise Unsupported(f"the kernel unrolls to {LIMITS.more_than('statements', 'statements')}")
         if type(node) not in _RULES:
             raise Unsupported(f"a `{type(node).__name__.lower()}` statement is not modelled")
         if _RULES[type(node)](frame, node):

@@ -12,6 +12,7 @@ import numpy as np
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.hashing import ODD, mixed, random_bits, uniform
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.theories.drawing import witness_contents
@@ -26,7 +27,6 @@ from formalera.engine.refute.replay.tiles import Array
 Index = tuple[int, ...]
 TABLE_BITS = 14  # A float is drawn from a table of this many bits, rounded once for all tensors.
 INTEGER_SPREAD = 8  # An integer with no declared range is this times a float, rounded.
-_MAX_LISTED = 1 << 12
 
 
 class Inputs:
@@ -59,7 +59,7 @@ class Inputs:
         """All that a loaded theory drew for a small tensor: a finding is read without the theory."""
         listed: dict[tuple[str, Index], float | int] = {}
         for name, source in self.tensors.items():
-            if isinstance(source.contents, LoadedContents) and math.prod(source.dimensions) <= _MAX_LISTED:
+            if isinstance(source.contents, LoadedContents) and math.prod(source.dimensions) <= LIMITS.listed_elements:
                 values = self.read(name, np.indices(source.dimensions, sparse=True))
                 listed.update(((name, index), int(value)) for index, value in np.ndenumerate(values))
         return listed

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Block, Location, Primitive, ops_in, pointee_of
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
@@ -29,11 +30,9 @@ from formalera.engine.refute.replay.writes import UNINITIALISED, CellRange, Writ
 # (stage, buffer, lo, hi): a superset of the programs that may write offsets lo..hi. None if too many.
 Writers = Callable[[int, str, int, int], Iterable[Pid] | None]
 
-OPERATIONS = 400_000  # That one replay may run.
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
 FEW_OFFSETS = 8  # These are asked about one by one.
-WIDE_GAP = 1024  # Offsets further apart than this are asked about separately,
-MOST_RANGES = 32  # in at most this many ranges.
+WIDE_GAP = 1024  # Offsets further apart than this are asked about separately.
 
 
 class Origin(NamedTuple):
@@ -81,7 +80,7 @@ class Replay:
         inputs: Inputs,
         writers: Writers | None = None,
         arithmetic: Arithmetic = Arithmetic(),  # noqa: B008
-        operations: int = OPERATIONS,
+        operations: int = LIMITS.replay_work,
         watch: Watch | None = None,
     ) -> None:
         self._buffers, self._stages, self._inputs = buffers, stages, inputs
@@ -261,7 +260,8 @@ class Replay:
         if key not in self._candidates:
             pids = self._writers(*key) if self._writers else None
             if pids is None:
-                raise Inconclusive(f"too many programs may write {buffer}", self._stages[index].step.location)
+                reason = f"too many programs may write {buffer} {LIMITS.cite('writers')}"
+                raise Inconclusive(reason, self._stages[index].step.location)
             self._candidates[key] = [pid for pid in pids if self._in_grid(index, pid)]
         return self._candidates[key]
 
@@ -283,7 +283,7 @@ def _ranges(offsets: Array) -> list[tuple[int, int]]:
     ordered = np.sort(offsets)
     gaps = np.diff(ordered)
     wide = np.flatnonzero(gaps > WIDE_GAP)
-    cuts = np.sort(wide[np.argsort(-gaps[wide], kind="stable")[: MOST_RANGES - 1]])
+    cuts = np.sort(wide[np.argsort(-gaps[wide], kind="stable")[: LIMITS.writer_queries - 1]])
     return [(int(part[0]), int(part[-1])) for part in np.split(ordered, cuts + 1)]
 
 

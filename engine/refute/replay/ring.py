@@ -11,12 +11,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.engine.refute.replay.arithmetic import machine_type
 from formalera.engine.refute.replay.tiles import CLEAN, Array, Flaw, Taints, Tile, restricted, tainted, union
-
-# A hash multiplies without end. Past this size a value is taken never to come back into range.
-_MOST_TRACKED = 1 << 192
 
 
 def magnitude(values: Array) -> int:
@@ -66,7 +64,7 @@ def compared(values: Array, exact: Array, taints: Taints, dtype: DType, location
     tile = Tile(
         values, union(others, earlier, tainted(fresh, Flaw.WRAPPED, f"an overflow of {dtype}", location)), exact
     )
-    return Tile(values, tile.settled) if exact.dtype == object and magnitude(exact) > _MOST_TRACKED else tile
+    return Tile(values, tile.settled) if exact.dtype == object and magnitude(exact) > LIMITS.tracked_integer else tile
 
 
 def constant(number: int, dtype: DType, location: Location) -> Tile:

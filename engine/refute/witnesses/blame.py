@@ -13,6 +13,7 @@ import numpy as np
 
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.graphs import reachable
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import (
     Branch,
     Call,
@@ -39,7 +40,6 @@ from formalera.engine.refute.witnesses.elements import expected
 from formalera.engine.refute.witnesses.rounding import TOLERANCE
 
 Edges = Mapping[Hashable, Sequence[Hashable]]  # Between registers and the names of buffers.
-_MOST_LANES = 1 << 23
 _LITERAL_ERROR = 1e-6
 _MOVES = {Primitive.BROADCAST, Primitive.RESHAPE, Primitive.PERMUTE}
 
@@ -85,7 +85,7 @@ def _between(element: Element, call: ConcreteCall) -> set[Hashable]:
 
 def _history(element: Element, at: Sequence[int], call: ConcreteCall, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
     """The floats between the inputs and an element, in the order in which they were computed."""
-    between, room = _between(element, call), _MOST_LANES
+    between, room = _between(element, call), LIMITS.blamed_lanes
     history: list[tuple[Op, Array]] = []
 
     def watch(op: Op, values: Array) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, const, substitute
@@ -17,11 +18,9 @@ from formalera.engine.interpret.events import READ
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay
-from formalera.engine.refute.replay.memory import OPERATIONS
 from formalera.engine.refute.replay.program import Watch
 
 Overrides = Mapping[tuple[str, tuple[int, ...]], float | int]
-_MAX_WRITERS = 4096
 _SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in operations.
 
 
@@ -59,7 +58,7 @@ class ConcreteCall:
     pattern: Pattern
     overrides: Overrides = field(default_factory=dict)
     brief: bool = False  # The fault is already confirmed: this call only asks whether it shows here too.
-    effort: int = OPERATIONS  # That one replay may spend.
+    effort: int = LIMITS.replay_work  # That one replay may spend.
     _replays: list[Replay] = field(default_factory=list, repr=False)
     _spent: list[int] = field(default_factory=list, repr=False)
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
@@ -113,7 +112,7 @@ class ConcreteCall:
                 spans = [facts.bounds(p if p in write.programs else const(0)) for p in PROGRAMS]
                 if facts.is_empty() or any(span.is_empty for span in spans):
                     continue
-                if math.prod(span.hi - span.lo + 1 for span in spans) > _MAX_WRITERS:
+                if math.prod(span.hi - span.lo + 1 for span in spans) > LIMITS.writers:
                     return None
                 found += [(x, y, z) for x, y, z in product(*(range(int(s.lo), int(s.hi) + 1) for s in spans))]
         return found

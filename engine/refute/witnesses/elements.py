@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
@@ -20,8 +21,6 @@ from formalera.engine.refute.witnesses.calls import ConcreteCall
 
 _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
 _LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
-_MOST_ROWS = 128
-_MOST_ELEMENTS = 2048
 _READS_PER_OPERATION = 128
 _READ = 4  # Operations that a spec spends around each read.
 
@@ -31,7 +30,7 @@ Mesh = Sequence[Array]
 def sample(element: Element, call: ConcreteCall) -> Mesh:
     """An open mesh that starts at the call's element, with others that cost few programs."""
     shape = numbers(element.view.sizes, call.sizes)
-    cheap = not call.brief and _is_small(call) and math.prod(shape[:-1]) <= _MOST_ROWS
+    cheap = not call.brief and _is_small(call) and math.prod(shape[:-1]) <= LIMITS.compared_rows
     costly = not call.brief and _is_large(call)
     axes = []
     for dim, (index, n) in enumerate(zip(element.indices, shape, strict=True)):
@@ -40,7 +39,7 @@ def sample(element: Element, call: ConcreteCall) -> Mesh:
             others = []
         elif costly:
             others = [*range(own, own + (8 if dim else 3))]
-        elif cheap and (not last or math.prod(shape) <= _MOST_ELEMENTS):
+        elif cheap and (not last or math.prod(shape) <= LIMITS.compared_elements):
             others = [*range(n)]
         else:
             others = [*range(own, own + 8), *range(0, n, n // 8 + 1), n - 1] if last else [_other(call, dim, n)]

@@ -9,6 +9,7 @@ from typing import Literal
 
 from formalera.domains.core.budget import OutOfTime
 from formalera.domains.core.errors import PluginError
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.engine.ir.placement import is_placement
@@ -18,10 +19,8 @@ from formalera.engine.refute.witnesses.blame import first_wrong_line
 from formalera.engine.refute.witnesses.picture import picture, programs_of
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
-_BUDGET, _LEAST_BUDGET = 100_000, 4_000
 # The compiler says nothing of the sizes that were not compiled.
 _SHOWN_BY_COMPILER = (Code.CANNOT_LAUNCH, Code.RACE_BETWEEN_WARPS, Code.RACE_WITH_PREFETCH)
-_MAX_MISSES = 24  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
 
 
 @dataclass
@@ -48,19 +47,19 @@ class FaultEvidence:
         best = self.found.get(task.label)
         if known and not best:
             self.found[task.label] = task, known
-        elif self.misses >= _MAX_MISSES:
+        elif self.misses >= LIMITS.misses:
             return
         floor = tuple(Facts.of(task.condition).box.bounds(size).lo for size in task.sizes)
         least = None if best and floor >= best[1].sizes else task.point()
         if least is not None and (best is None or tuple(least[size] for size in task.sizes) < best[1].sizes):
             # Each search that found nothing makes the next less likely to, and a smaller witness is a luxury.
-            task.budget.left = _LEAST_BUDGET if best else max(_LEAST_BUDGET, _BUDGET >> self.misses // 2)
+            task.budget.left = max(LIMITS.late_search_work, 0 if best else LIMITS.search_work >> self.misses // 2)
             if known:
                 task.budget.left //= 5
                 evidence: Evidence | None = task.at(least) or task.shrunk(known, least)
             else:
                 evidence = task.anywhere(least) if far else task.nearby(least)
-            task.budget.left = _LEAST_BUDGET
+            task.budget.left = LIMITS.late_search_work
             self.misses += evidence is None
             if evidence and (best is None or evidence.sizes < best[1].sizes):
                 self.found[task.label] = task, evidence

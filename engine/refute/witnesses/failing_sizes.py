@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, islice, product
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, project
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, any_of, const, equal, substitute
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
@@ -18,15 +19,12 @@ from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, Sea
 from formalera.engine.refute.witnesses.search_hints import Point, ignores_data
 
 _TYPICAL = 8  # How far past the minimal sizes a typical witness lies.
-_SWEEP_BUDGET = 1_500  # Operations, shared among the sizes. A single size gets a longer sweep.
-_TYPICAL_EFFORT = 10_000
 _SEARCH = 100  # What finding a point costs, in operations.
-_MOST_TILES = 4
 _SWEPT = {True: 64, False: 16}  # Values in all, by whether it is about values. Else the proof has said more.
 
 
 def typical(task: SearchTask, minimal: Evidence) -> Evidence | None:
-    task = replace(task, budget=SearchBudget(_TYPICAL_EFFORT, _TYPICAL_EFFORT))
+    task = replace(task, budget=SearchBudget(LIMITS.typical_work, LIMITS.typical_work))
     point = task.grown(minimal.call.point, task.sizes, _TYPICAL)
     if point is None or all(point[size] == value for size, value in minimal.call.sizes.items()):
         return None
@@ -74,7 +72,7 @@ def _shows(task: SearchTask, witness: Evidence, point: Point, *, try_everything:
 def sweeps(tasks: Sequence[SearchTask], witness: Evidence) -> Iterator[Sweep]:
     call = witness.call
     for size in call.sizes:
-        share = _SWEEP_BUDGET // len(call.sizes) if len(call.sizes) > 1 else 6 * _SWEEP_BUDGET
+        share = LIMITS.sweep_work // len(call.sizes) if len(call.sizes) > 1 else 6 * LIMITS.sweep_work
         budget = SearchBudget(share, effort=share)
         tasks = [replace(task, budget=budget) for task in tasks]
         held = {other: value for other, value in call.sizes.items() if other is not size}
@@ -100,7 +98,7 @@ def _filled_tiles(tasks: Sequence[SearchTask], witness: Evidence) -> Iterator[tu
     for task in tasks if tasks[0].obligation.about_values else ():
         widths = {n for op in task.analysis.operations() if op.result for n in op.result.shape if n > 1}
         for size, width in product(witness.call.sizes, sorted(widths)):
-            trial = replace(task, budget=SearchBudget(_TYPICAL_EFFORT, _SWEEP_BUDGET))
+            trial = replace(task, budget=SearchBudget(LIMITS.typical_work, LIMITS.sweep_work))
             if point := _point_with(trial, sizes := {**witness.call.sizes, size: width}, [witness.call.point]):
                 shows = _shows(trial, witness, point, try_everything=False)
                 yield size, sizes, shows or bool(trial.budget.gave_up)
@@ -148,9 +146,9 @@ def only_when(
         return None, False
     options = [domain.gist(option) for option in (absent.args if absent.op is TermOp.OR else (absent,))]
     # Where the proof was left open and yet the replays saw nothing.
-    filled = list(islice(_filled_tiles(tasks, typical), _MOST_TILES + 1))
+    filled = list(islice(_filled_tiles(tasks, typical), LIMITS.filled_tiles + 1))
     harmless = [(equal(size, at[size]), at, size) for size, at, shows in filled if not shows]
-    if harmless and len(filled) > _MOST_TILES:  # There may be more such sizes than were tried.
+    if harmless and len(filled) > LIMITS.filled_tiles:  # There may be more such sizes than were tried.
         return None, False
     faulty: list[Point] = [evidence.call.sizes for evidence in (minimal, typical, *others)]
     faulty += [{**s.held, s.size: value} for s in swept for value, wrong in s.wrong.items() if wrong]

@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.checks.symptoms import sites_of
 from formalera.engine.interpret.events import primed, program_at
@@ -16,9 +17,6 @@ from formalera.engine.refute import replay
 from formalera.engine.refute.replay.layout import Layout, numbers
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.calls import ConcreteCall
-
-_MOST_PATCHES = 512
-_MOST_EXECUTIONS = 64
 
 
 def programs_of(call: ConcreteCall) -> tuple[replay.Pid, ...]:
@@ -43,7 +41,7 @@ def picture(obligation: Obligation, call: ConcreteCall) -> Picture | None:
         ours = [a for a in run(stage, programs[0]).accesses if a.op is sites[-1].statement]
         if obligation.code.kind == "RACE":
             theirs = [a for a in run(stage, programs[-1]).accesses if a.op is sites[0].statement]
-            pairs = product(ours[:_MOST_EXECUTIONS], theirs[:_MOST_EXECUTIONS])
+            pairs = product(ours[: LIMITS.picture_executions], theirs[: LIMITS.picture_executions])
             marked = ((a, _shared(a, b)) for a, b in pairs)
         else:
             marked = ((a, a.active & ~layout.contains(a.offsets)) for a in ours)
@@ -60,7 +58,12 @@ def picture(obligation: Obligation, call: ConcreteCall) -> Picture | None:
     patches = [patch for state, flags in lanes.items() for patch in _patches(state, rows[flags], columns[flags])]
     counts = {state: int(np.sum(flags)) for state, flags in lanes.items()}
     return Picture(
-        access.name, layout.sizes, (height, width), execution.offsets.shape, counts, tuple(patches[:_MOST_PATCHES])
+        access.name,
+        layout.sizes,
+        (height, width),
+        execution.offsets.shape,
+        counts,
+        tuple(patches[: LIMITS.picture_patches]),
     )
 
 

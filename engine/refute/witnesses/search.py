@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
@@ -14,7 +15,6 @@ from formalera.engine.checks.symptoms import RejectedValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
-from formalera.engine.refute.replay.memory import OPERATIONS
 from formalera.engine.refute.replay.patterns import clustered_at
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
@@ -44,7 +44,7 @@ class SearchBudget:
     """The operations that replays may still run. Counting work, not time, keeps verdicts the same on every machine."""
 
     left: int = 100_000
-    effort: int = OPERATIONS  # For each replay.
+    effort: int = LIMITS.replay_work  # For each replay.
     gave_up: str | None = None  # Why the latest attempt could not finish, if it could not.
 
 

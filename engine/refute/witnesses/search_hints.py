@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import inf, isfinite
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Op, Primitive, Register
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import Term, TermOp, all_of, equal
@@ -15,7 +16,6 @@ from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
 
 Point = Mapping[Term, int]
-_MOST_MARKS = 6
 _COMPARING = {Primitive.LESS, Primitive.LESS_EQUAL, Primitive.EQUAL, Primitive.MINIMUM, Primitive.MAXIMUM}
 _CARRYING = {Primitive.CAST, Primitive.BROADCAST, Primitive.RESHAPE, Primitive.NEGATE}
 _EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
@@ -56,13 +56,13 @@ def _compared(analysis: Analysis) -> Iterator[tuple[Op, int | float]]:
 
 def thresholds(analysis: Analysis) -> list[float]:
     found = (float(c) for op, c in _compared(analysis) if op.operands[0].dtype.is_float and c and isfinite(c))
-    return list(dict.fromkeys(found))[:_MOST_MARKS]
+    return list(dict.fromkeys(found))[: LIMITS.landmarks]
 
 
 def landmarks(analysis: Analysis, indices: Sequence[Term]) -> Iterator[Term]:
     """Conditions that put a size, or an index of the output, at an integer that a kernel tests for or just past it."""
     found = ((op.primitive is Primitive.EQUAL, c) for op, c in _compared(analysis) if op.operands[0].dtype.is_integer)
-    for exactly, c in sorted({(exactly, int(c)) for exactly, c in found if c > 2}, reverse=True)[:_MOST_MARKS]:
+    for exactly, c in sorted({(exactly, int(c)) for exactly, c in found if c > 2}, reverse=True)[: LIMITS.landmarks]:
         for variable in (*reversed(analysis.signature.sizes), *(indices if exactly else ())):
             yield equal(variable, c) if exactly else variable >= c + 2
 

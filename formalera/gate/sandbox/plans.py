@@ -14,6 +14,7 @@ from dataclasses import replace
 from triton.runtime.jit import ConstexprFunction, JITFunction
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
@@ -37,7 +38,6 @@ from formalera.engine.ir.rewriting import terms_in
 from formalera.engine.ir.serial import FormatError
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.vocabulary import Vocabulary
-from formalera.frontends.host.regions import MOST_REGIONS, MOST_SAMPLES, MOST_STEPS
 from formalera.frontends.launches.capture import BUILTINS
 from formalera.frontends.launches.compiling import RELEASE
 from formalera.frontends.launches.launches import TUNING
@@ -80,7 +80,7 @@ class _Checker:
 
     def steps(self) -> tuple[KernelLaunch | Compute, ...]:
         plan = self._plan
-        _require(len(plan.steps) <= MOST_STEPS, "it has too many steps")
+        _require(len(plan.steps) <= LIMITS.plan_steps, "it has too many steps")
         _require(len(self._dtypes) == len(self._signature.tensors) + len(plan.buffers), "two buffers share a name")
         for buffer in plan.buffers:
             _require(buffer.name.isidentifier(), "a buffer's name is not a name")
@@ -215,7 +215,8 @@ def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt
     if isinstance(sent, Halt):
         return sent
     assert isinstance(sent, Trace)
-    _require(0 < len(sent.plans) <= _MOST_TRACES * (MOST_REGIONS + MOST_SAMPLES), "it has no regions, or too many")
+    most = _MOST_TRACES * (LIMITS.regions + LIMITS.sampled_sizes)
+    _require(0 < len(sent.plans) <= most, "it has no regions, or too many")
     plans = tuple(_checked(plan, signature, device) for plan in sent.plans)
     # A Plan that claims some leeway covers nothing, and a Gap is believed since it can only cost the rollout.
     strict = (plan for plan in plans if not (plan.circumstances.may_fall_back or plan.circumstances.may_narrow))

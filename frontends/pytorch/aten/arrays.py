@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from formalera.domains.core.dtypes import BOOL, F32, F64, I64, DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, const, equal, integers, reals, select, substitute, var
 from formalera.domains.terms.logic import truth, within_box
 from formalera.domains.terms.ops import Number
@@ -20,7 +21,6 @@ from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES
 Index = Sequence[Term]
 Fold = Callable[[Sequence[Term], Term, Term, Sort], Term]
 Operand = Any  # A Formula, or a Python number, which may be symbolic.
-LARGEST_TABLE = 256  # Elements of a CPU tensor that a formula spells out.
 
 
 class NoFormula(Exception):
@@ -178,7 +178,7 @@ def as_array(value: Operand, dtype: DType) -> Formula:
 
 def table(tensor: torch.Tensor) -> Formula:
     """A small CPU tensor, spelt out."""
-    if not 0 < tensor.numel() <= LARGEST_TABLE or tensor.dtype not in DTYPES:
+    if not 0 < tensor.numel() <= LIMITS.constant_elements or tensor.dtype not in DTYPES:
         raise NoFormula
     dtype = DTYPES[tensor.dtype]
 

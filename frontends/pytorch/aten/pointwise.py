@@ -9,6 +9,7 @@ from functools import partial, wraps
 from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ONE, ZERO, Term, const, equal, integers, reals, select
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.pytorch.aten.arrays import (
@@ -30,7 +31,6 @@ from formalera.frontends.standins.sizes.symbolic import pinned
 Function = Callable[..., Term]
 _HALF = Fraction(1, 2)
 _LEAST_UNSEEN = 20  # Past it, softplus(x) is within a relative 1.1e-10 of x.
-_MOST_FACTORS = 8  # Of an integer power.
 
 
 def _by_kind(
@@ -130,7 +130,7 @@ def power(x: Operand, exponent: Operand) -> Formula:
         return Formula(x.sizes, dtype, ONE)
     if dtype.is_float and float(ratio) == written:
         return elementwise(lambda a: reals.power(a, ratio), dtype, x).to(dtype)
-    if not dtype.is_integer or not 0 < ratio <= _MOST_FACTORS:
+    if not dtype.is_integer or not 0 < ratio <= LIMITS.torch_power:
         raise NoFormula("with this exponent")
     return _by_kind(None, lambda a: multiply_out([a] * int(ratio)))(x.to(dtype))
 

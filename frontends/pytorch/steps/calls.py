@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term
 from formalera.engine.ir.plan import HOST_TENSOR, Argument, Foreign, TorchCall, View
-from formalera.frontends.pytorch.aten.arrays import LARGEST_TABLE
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES, DeviceMemory
 
@@ -27,7 +27,7 @@ def described(func: Any, given: Mapping[str, Any], result: int | None, memory: D
             return DTYPES[value]
         if isinstance(value, torch.Tensor) and value.is_meta:
             return memory.view(value)
-        if isinstance(value, torch.Tensor) and 0 < value.numel() <= LARGEST_TABLE:
+        if isinstance(value, torch.Tensor) and 0 < value.numel() <= LIMITS.constant_elements:
             return HOST_TENSOR, plain(value.tolist()), plain(value.dtype)
         is_literal = value is None or type(value) in (bool, int, float, str)
         return value if is_literal else Foreign(type(value).__name__)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from formalera.domains.core.limits import LIMITS
 from formalera.frontends.pytorch.aten import name_of
 from formalera.frontends.pytorch.steps.dispatch import DispatchMode, arguments_of, is_composite
 from formalera.frontends.standins.base.recording import one_line
@@ -20,7 +21,6 @@ from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.frontends.standins.tensors.memory import tensors_in
 
 _SIZE = 2  # Of every dimension. torch takes shortcuts for one element, which skip its checks.
-_MOST_DIMENSIONS = 10
 # What an argument of this name becomes, so that the shapes still fit.
 _GEOMETRY = {
     **dict.fromkeys(("size", "normalized_shape", "output_size", "N", "C"), _SIZE),
@@ -161,7 +161,7 @@ def _complaint(func: Any, arguments: tuple[tuple[str, Any], ...]) -> Complaint |
 def complaint(func: Any, given: Mapping[str, Any]) -> Complaint | None:
     """Why a GPU would refuse the dtypes or scalars of this call. `given` has all its arguments."""
     ranks = [tensor.dim() for tensor in tensors_in(given)]
-    if _is_usual(name_of(func), func, given) or max([*ranks, len(given.get("size") or ())]) > _MOST_DIMENSIONS:
+    if _is_usual(name_of(func), func, given) or max([*ranks, len(given.get("size") or ())]) > LIMITS.checked_rank:
         return None
     kept = {name: None if name in _LEFT_OUT else value for name, value in given.items()}
     arguments = tuple((name, _reduced(name, value, ranks[0] if ranks else 0)) for name, value in kept.items())

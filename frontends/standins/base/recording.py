@@ -14,6 +14,7 @@ from functools import cache
 from types import FrameType
 from typing import Any, Literal, NoReturn
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, Observation, Start, View, buffers_in
 
@@ -54,7 +55,7 @@ class Recording:
 
     def add(self, step: KernelLaunch | Compute) -> None:
         if len(self.steps) >= self.most_steps:
-            refuse(f"more than {self.most_steps} launches and torch operations in one call are not modelled")
+            refuse(LIMITS.more_than("plan_steps", "launches and torch operations in one call are not modelled"))
         variants = step.variants if self.negated and isinstance(step, KernelLaunch) else ()
         if any(self.negated.intersection(buffers_in(variant.arguments)) for variant in variants):
             refuse("a launch on the memory of a negated view is not modelled; call `resolve_neg()` first")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import TRUE, Term, equal, var
 from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, buffers_in
 from formalera.engine.ir.signature import Contents
@@ -17,8 +18,6 @@ from formalera.frontends.standins.sizes.symbolic import holds, number_for, term_
 from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory
 
 UNREAD = "host code that reads a tensor's values"
-MOST_PATHS = 32
-_MOST_TESTS = 12  # On one path.
 _EXAMPLE = 2  # Triton compiles 0 and 1 as special cases.
 
 
@@ -67,8 +66,8 @@ class Readings:
         return self._integer(DTYPES[tensor.dtype].limits, declared if is_intact else None)
 
     def _test(self) -> bool:
-        if len(self.tests) == _MOST_TESTS:
-            refuse(f"more than {_MOST_TESTS} tests of tensors' values in one call are not modelled")
+        if len(self.tests) == LIMITS.value_tests:
+            refuse(LIMITS.more_than("value_tests", "tests of tensors' values in one call are not modelled"))
         self.tests.append(self.script[len(self.tests)] if len(self.tests) < len(self.script) else True)
         return self.tests[-1]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from hosting import argument, copy, signature
 
+from formalera.domains.core.limits import LIMITS
 from formalera.frontends import load_module, trace
-from formalera.frontends.host import answering
 
 HEAD = """
 import os, torch
@@ -157,6 +157,6 @@ def test_raising_with_memory_to_spare_is_a_fault():
 
 
 def test_too_many_sets_of_answers_are_not_passed(tmp_path, monkeypatch):
-    monkeypatch.setattr(answering, "MOST_SETS", 3)
+    monkeypatch.setitem(vars(LIMITS), "answer_sets", 3)
     *_, last = traced(tmp_path, "torch.cuda.device_count() > 99")
     assert last.halt.kind == "unsupported" and "device_count" in last.halt.message

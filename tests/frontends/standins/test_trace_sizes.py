@@ -11,11 +11,11 @@ import torch
 import triton
 from hosting import N, T, argument, copy, halt_of, only_plan, plan_at, signature
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, Sort, Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.signature import Scalar
 from formalera.frontends import trace
-from formalera.frontends.host import regions
 
 MOST = 200
 # Each with the most regions that it may take.
@@ -119,16 +119,16 @@ def test_regions_partition_two_sizes_under_a_product():
 
 
 def test_regions_are_capped(monkeypatch):
-    monkeypatch.setattr(regions, "MOST_REGIONS", 3)
-    monkeypatch.setattr(regions, "MOST_SAMPLES", 1)
+    monkeypatch.setitem(vars(LIMITS), "regions", 3)
+    monkeypatch.setitem(vars(LIMITS), "sampled_sizes", 1)
     result = trace(passing(triton.next_power_of_2), signature())
     assert [plan.example["T"] for plan in result.plans] == [1, 2, 3, 1000]
     assert plan_at(result, {T: 100}) is None
 
 
 def test_a_launch_for_each_row_is_not_followed_to_the_largest_size(monkeypatch):
-    monkeypatch.setattr(regions, "MOST_PINNED", 3)
-    monkeypatch.setattr(regions, "MOST_SAMPLES", 1)
+    monkeypatch.setitem(vars(LIMITS), "pinned_values", 3)
+    monkeypatch.setitem(vars(LIMITS), "sampled_sizes", 1)
 
     def host(x):
         for row in x:
