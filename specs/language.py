@@ -3,6 +3,7 @@
 from formalera.domains.core.dtypes import BF16, F16, F32, I32, I64
 from formalera.specs.notation.arrays import Array, Tensor
 from formalera.specs.notation.definition import Definition
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.expressions import Expr, Index, Operand, Size, equal
 from formalera.specs.notation.functions import (
     PI,
@@ -24,7 +25,6 @@ from formalera.specs.notation.functions import (
     where,
 )
 from formalera.specs.notation.model import Model, Node
-from formalera.specs.notation.slips import SpecError
 from formalera.specs.notation.states import State
 
 __all__ = [

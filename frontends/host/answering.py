@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 Given = Mapping[str, tuple[Question, Answer]]
 
 
-class Precedents:
+class FirstCallAnswers:
     """The answers under which a first call leaves a state of its own. A later call may get any others."""
 
     _TEXT = "the first call's answers"
@@ -31,7 +31,7 @@ class Precedents:
         self._given: dict[Answer, Given] = {}
 
     def before(self, answers: Answers) -> Answers | None:
-        """Those of the call that comes before the traced ones, if there is one."""
+        """The answers of the call that comes before the traced ones, if there is one."""
         label = answers.to(self._TEXT, None)
         answers.asked[self._TEXT] = Question(self._TEXT, (*dict.fromkeys((None, label)),))
         return Answers(self._given[label]) if label else None
@@ -53,7 +53,7 @@ def _got(answers: Answers) -> dict[str, Answer]:
 
 
 def _alternatives(answers: Answers) -> Iterator[Given]:
-    """Each differs in one answer."""
+    """The sets of answers that differ from this one in a single answer."""
     kept = {
         text: (question, answers.given[text][1]) for text, question in answers.asked.items() if text in answers.given
     }

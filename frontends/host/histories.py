@@ -45,12 +45,12 @@ class History:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.state = HostState(function, SUBSTITUTE_IDS)
         self.earlier: tuple[tuple[Mapping[str, int], int], ...] = ()
-        self.change: Change | None = None  # The latest.
-        self.has_moved = False  # Whether the latest call made it.
-        self.never_settles = False
+        self.change: Change | None = None  # The latest change of state.
+        self.has_changed = False  # Whether the latest call made it.
+        self.never_settles = False  # Whether calls go on changing the state.
         self.is_counting = False  # Whether every call is taken to change it, which spares looking.
         self.can_restart = True
-        self.left: list[Any] = []  # By the first call at each region, if that can be undone.
+        self.left: list[Any] = []  # The state after the first call at each region, if that can be undone.
         self.starts: list[Guards] = []  # Of the first calls whose states are followed.
         self.traced: dict[Hashable, _Traced] = {}
         self.restart()
@@ -84,7 +84,7 @@ class History:
             repeats = self.earlier[-1][1] if self.earlier and self.earlier[-1][0] == sizes else 0
             self.earlier = (*self.earlier[: -1 if repeats else None], (sizes, repeats + 1))
             self.change = change
-        self.has_moved = change is not None
+        self.has_changed = change is not None
         return plan
 
 
@@ -95,10 +95,10 @@ class Tracer(Protocol):
         """Puts the state back to what the first traced call finds."""
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
-        """From as many calls as it takes to trust it."""
+        """The Plan at these sizes, checked by repeating the call."""
 
     def once(self, guards: Guards, most_steps: int) -> Plan:
-        """From one call, on new tensors."""
+        """The Plan of a single call on new tensors."""
 
 
 def _plan(tracer: Tracer, guards: Guards, most_steps: int) -> Plan:
@@ -175,13 +175,13 @@ def _after_first_calls(first: Tracer, starts: Sequence[Guards], later: Tracer, s
 
 @dataclass
 class OtherCalls:
-    """Those over another signature. They share the function's state, so either kind may come first."""
+    """Calls over another signature. They share the function's state, so either kind may come first."""
 
     tracer: Tracer
     signature: Signature
     starts: Sequence[Guards]
     left: Sequence[Any]
-    traces: list[Trace]  # Gets those that come after a first call of the other kind.
+    traces: list[Trace]  # Collects their traces after a first call of the other kind.
 
 
 def after_any_calls(

@@ -27,26 +27,31 @@ from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import Storage
-from formalera.frontends.standins.tensors.placement import INQUIRY, Inquiry, StrideProbe
+from formalera.frontends.standins.tensors.placement import QUERIES, LayoutQueries, StrideProbe
 
 _REFUSAL = re.compile(r"\b(raise|static_assert|torch\._(check|assert))\b")
 Inputs = tuple[list[Any], list[Storage]]
 Repeat = tuple[Plan, list[Term]]  # With the numbers that the call keeps for later ones.
 
 
-class Survey:
+class PlacementUse:
     """What the calls over one signature depend on, of the inputs' strides and offsets."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature, self._freedoms = signature, freedoms(signature)
-        self.suspects: set[Term] = set()  # Of those that are not among its sizes.
+        self.suspects: set[Term] = set()  # Strides and offsets that may matter, and are not among its sizes.
         self.ruled_out: dict[Location, None] = {}
         opened = (freedom for size, freedom in self._freedoms.items() if size in signature.sizes)
         self._strides = {freedom.size: freedom.when for freedom in opened if freedom.usual is not ZERO}
-        self._matter: dict[tuple[int, ...], set[Term]] = {}  # Of those that are, by the sizes of the trace.
+        self._matter: dict[tuple[int, ...], set[Term]] = {}  # Strides among its sizes that do, by example.
 
     def examine(
-        self, plan: Plan, guards: Guards, asked: Inquiry, inputs: Callable[[], Inputs], call: Callable[..., Repeat]
+        self,
+        plan: Plan,
+        guards: Guards,
+        asked: LayoutQueries,
+        inputs: Callable[[], Inputs],
+        call: Callable[..., Repeat],
     ) -> None:
         """Looks for suspects. `call` takes guards and new inputs, and repeats the call that gave the Plan."""
         if not (asked.strides or asked.offsets):
@@ -64,7 +69,7 @@ class Survey:
         arguments, storages = inputs()
         declared = zip(arguments, self.signature.parameters, strict=True)
         tensors = {p.name: (argument, p) for argument, p in declared if isinstance(p, Buffer)}
-        with scoped(INQUIRY, probe := StrideProbe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
+        with scoped(QUERIES, probe := StrideProbe(facts=facts, sizes=guards.sizes, inputs=tensors, open=still_open)):
             probed, kept = call(probing, arguments, storages)
         # What only a first call asks, it may have kept.
         self.suspects.update(probe.suspects if asked.lines <= probe.lines else still_open)
@@ -100,23 +105,23 @@ class Survey:
         return replace(rewritten(plan, lambda term: substitute(term, usual)), region=plan.region)
 
 
-TraceOver = Callable[[Survey], Trace]  # It traces over the survey's signature, and shows the survey each call.
+TraceOver = Callable[[PlacementUse], Trace]  # Traces over its argument's signature, and has it examine each call.
 
 
 def with_every_placement(signature: Signature, tracer: TraceOver) -> Trace:
     """The usual Plans, and after them any that differ for inputs that lie otherwise."""
-    trace = tracer(survey := Survey(signature))
-    unusual = _Unusual(survey, tracer, trace.plans)
-    plans = [*unusual.plans(survey.suspects)] if survey.suspects else []
+    trace = tracer(usage := PlacementUse(signature))
+    unusual = _Unusual(usage, tracer, trace.plans)
+    plans = [*unusual.plans(usage.suspects)] if usage.suspects else []
     listed = tuple(f"{RULED_OUT}`{location.text}`" for location in unusual.ruled_out)
     usual = (replace(plan, assumptions=plan.assumptions + listed) if listed else plan for plan in trace.plans)
     return replace(trace, plans=(*usual, *plans))
 
 
 class _Unusual:
-    def __init__(self, survey: Survey, tracer: TraceOver, usual: Sequence[Plan]) -> None:
-        self._signature, self._tracer, self._usual, self.ruled_out = survey.signature, tracer, usual, survey.ruled_out
-        self._domain = Facts.of(survey.signature.domain)
+    def __init__(self, usage: PlacementUse, tracer: TraceOver, usual: Sequence[Plan]) -> None:
+        self._signature, self._tracer, self._usual, self.ruled_out = usage.signature, tracer, usual, usage.ruled_out
+        self._domain = Facts.of(usage.signature.domain)
 
     def plans(self, suspects: set[Term]) -> Iterator[Plan]:
         """A call that goes another way may depend on further strides, which are then left open too."""
@@ -127,11 +132,11 @@ class _Unusual:
             wide = widened(self._signature, [freedom.size.name for freedom in opened])
             some = (any_of(self._domain.simplify(freedom.unusual) for freedom in g) for g in self._groups(opened))
             domain = all_of([wide.domain, *(self._domain.simplify(freedom.when) for freedom in opened), *some])
-            trace = self._tracer(survey := Survey(replace(wide, domain=domain)))
-            self.ruled_out.update(survey.ruled_out)
-            plans = map(survey.settled, trace.plans)
+            trace = self._tracer(usage := PlacementUse(replace(wide, domain=domain)))
+            self.ruled_out.update(usage.ruled_out)
+            plans = map(usage.settled, trace.plans)
             yield from (plan for plan in plans if not (self._is_refusal(plan) or self._is_usual(plan)))
-            further = self._groups(known[size] for size in known if size in survey.suspects)
+            further = self._groups(known[size] for size in known if size in usage.suspects)
             pending += [both for group in further if (both := chosen.union(group)) not in pending]
             if trace.uncovered is not FALSE or count + 1 == LIMITS.stride_combinations < len(pending):
                 reason = f"the host code depends on too many of them {LIMITS.cite('stride_combinations')}"

@@ -24,9 +24,9 @@ from formalera.domains.terms import Term, const, var
 from formalera.engine.ir.plan import Halt, Kernel, Plan, Trace
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.frontends.host import crosscheck, gradients
-from formalera.frontends.host.answering import Precedents, merged, reloaded, with_every_answer
+from formalera.frontends.host.answering import FirstCallAnswers, merged, reloaded, with_every_answer
 from formalera.frontends.host.histories import History, OtherCalls, after_any_calls
-from formalera.frontends.host.placements import Repeat, Survey, with_every_placement
+from formalera.frontends.host.placements import PlacementUse, Repeat, with_every_placement
 from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.launches.compiling import RELEASE
@@ -41,7 +41,7 @@ from formalera.frontends.standins.environment.device import CALL_PATCHES, check_
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, scalar_for, stand_in, storage_of
-from formalera.frontends.standins.tensors.placement import INQUIRY, Inquiry
+from formalera.frontends.standins.tensors.placement import QUERIES, LayoutQueries
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
 
 ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
@@ -63,24 +63,24 @@ def trace(
     followed for `most_calls`.
     """
 
-    precedents = Precedents()
+    first_answers = FirstCallAnswers()
 
     def traces_with(answers: Answers) -> Iterable[Trace]:
         loaded = reloaded(function, reload, answers)
         if isinstance(loaded, Halt):
             return [cover(signature, lambda guards, _: Plan(signature.domain, guards.named, halt=loaded))]
-        before = precedents.before(answers)
+        before = first_answers.before(answers)
         usual, later = History(loaded), list[Trace]()
 
-        def over(survey: Survey) -> Trace:
-            history, other = usual if survey.signature is signature else History(loaded), None
+        def over(usage: PlacementUse) -> Trace:
+            history, other = usual if usage.signature is signature else History(loaded), None
             tracer = partial(_HostTracer, loaded, backward, before, history)
             if history is not usual:
-                other = OtherCalls(tracer(Survey(signature)), signature, usual.starts, usual.left, later)
-            traces = [*after_any_calls(tracer(survey), survey.signature, most_calls, other)]
+                other = OtherCalls(tracer(PlacementUse(signature)), signature, usual.starts, usual.left, later)
+            traces = [*after_any_calls(tracer(usage), usage.signature, most_calls, other)]
             if history is usual:
-                precedents.offer(answers, history.left)
-            return merged(traces, survey.signature.domain)
+                first_answers.offer(answers, history.left)
+            return merged(traces, usage.signature.domain)
 
         return [with_every_placement(signature, over), *later]
 
@@ -108,7 +108,7 @@ class _HostTracer:
     backward: bool
     before: Answers | None  # Those of a call that comes before the traced ones.
     history: History
-    survey: Survey
+    usage: PlacementUse
     compiled: dict[int, tuple[Any, Kernel]] = field(default_factory=dict)  # Each kernel as it was first launched.
 
     def start(self, guards: Guards) -> None:
@@ -122,7 +122,7 @@ class _HostTracer:
 
     def plan(self, guards: Guards, most_steps: int) -> Plan:
         def attempt(readings: Readings | None) -> Plan:
-            return self.history.context.run(self._surveyed, guards, most_steps, readings)
+            return self.history.context.run(self._examined, guards, most_steps, readings)
 
         plan = attempt(None)
         if not (plan.halt and plan.halt.message.startswith(UNREAD)):
@@ -152,7 +152,7 @@ class _HostTracer:
         try:
             for number in range(LIMITS.settling_calls):
                 repeats = crosscheck.repeats(plan, again())
-                if (repeats and not history.has_moved) or (not repeats and not number):
+                if (repeats and not history.has_changed) or (not repeats and not number):
                     return repeats
                 if not repeats:
                     break
@@ -161,7 +161,7 @@ class _HostTracer:
         history.never_settles = True
         return True
 
-    def _surveyed(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
+    def _examined(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         def again(probing: Guards, arguments: list[Any], inputs: list[Storage]) -> Repeat:
             def call() -> Plan:
                 return self._call(probing, most_steps, arguments, inputs, readings and readings.again())[0]
@@ -171,11 +171,11 @@ class _HostTracer:
             return plan, [vars(number)["node"].term for number in history.state.numbers()]
 
         history, is_first = self.history, not self.history.earlier
-        with scoped(INQUIRY, asked := Inquiry()):
+        with scoped(QUERIES, asked := LayoutQueries()):
             plan = self._plan(guards, most_steps, readings)
         if not plan.halt or (readings and plan.halt.kind == "contract"):  # A path that raises may yet be safe.
-            self.survey.examine(plan, guards, asked, partial(self._inputs, guards.sizes), again)
-        self.survey.note_dependence(plan, guards)
+            self.usage.examine(plan, guards, asked, partial(self._inputs, guards.sizes), again)
+        self.usage.note_dependence(plan, guards)
         return plan
 
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
@@ -195,10 +195,10 @@ class _HostTracer:
         fresh = [self._inputs(constants)]  # They are kept, so that none has the id of another.
         with unnoted():
             plain, _ = call(*fresh[0], readings and readings.again(plain=True))
-            if self.history.has_moved:  # Once may be for the plain sizes. Twice is for every new tensor.
+            if self.history.has_changed:  # Once may be for the plain sizes. Twice is for every new tensor.
                 fresh.append(self._inputs(constants))
                 call(*fresh[1], readings and readings.again(plain=True))
-                self.history.never_settles = self.history.has_moved
+                self.history.never_settles = self.history.has_changed
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):
@@ -210,7 +210,7 @@ class _HostTracer:
 
     def _inputs(self, sizes: Mapping[Term, Term]) -> tuple[list[Any], list[Storage]]:
         arguments, storages = [], []
-        for p in self.survey.signature.parameters:
+        for p in self.usage.signature.parameters:
             if isinstance(p, Scalar):
                 arguments.append(scalar_for(p, sizes))
             else:
@@ -218,13 +218,11 @@ class _HostTracer:
                 storages.append(storage_of(arguments[-1], p))
         autograd.set_types(current_answers(), self._named(arguments).values())
         if not self.backward:
-            gradients.require(
-                self._named(arguments), autograd.flagged(current_answers(), self.survey.signature.mutable)
-            )
+            gradients.require(self._named(arguments), autograd.flagged(current_answers(), self.usage.signature.mutable))
         return arguments, storages
 
     def _named(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
-        pairs = zip(self.survey.signature.parameters, arguments, strict=True)
+        pairs = zip(self.usage.signature.parameters, arguments, strict=True)
         return {parameter.name: argument for parameter, argument in pairs if isinstance(parameter, Buffer)}
 
     def _call(
@@ -267,7 +265,7 @@ class _HostTracer:
         if halt and (halt.location is None or not halt.location.line):
             halt = replace(halt, location=self._definition())
         plan = Plan(
-            region=self.survey.signature.domain,
+            region=self.usage.signature.domain,
             example=guards.named,
             buffers=memory.allocated,
             kernels=launches.capture.kernels,

@@ -36,12 +36,12 @@ class Building(Placing):
         return self._made.setdefault(key_of(tensor), (len(self._made), tensor.untyped_storage()))[0]
 
     def range_of(self, value: Any) -> tuple[int, int] | None:
-        """Of what `randint` made."""
+        """The least and greatest values of a tensor that `randint` made."""
         return self._ranges.get(key_of(value)) if isinstance(value, torch.Tensor) else None
 
     @staticmethod
     def values(tensor: torch.Tensor) -> Any:
-        """Of a constant, unseen by a trace that is running."""
+        """The elements of a constant, read without a running trace seeing it."""
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return tensor.tolist()
 

@@ -16,7 +16,7 @@ from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 @dataclass(frozen=True, slots=True)
 class Uses:
-    """By the tensors' names."""
+    """The names of the tensors that one call reads and writes."""
 
     read: frozenset[str] = frozenset()  # Other than to update that same tensor.
     written: frozenset[str] = frozenset()

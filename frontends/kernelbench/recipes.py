@@ -238,7 +238,7 @@ def _advance(generator: torch.Generator, *taken: object) -> str:
 
 
 def _affine(func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor) -> Recipe | None:
-    """Of one operand, where the others are numbers or fills."""
+    """The recipe of an affine function of one operand, where the others are numbers or fills."""
     operands = {key: x for key, x in given.items() if isinstance(x, torch.Tensor) and key != "out"}
     varying = [key for key, x in operands.items() if before[id(x)].source is not None]
     if len(varying) > 1 or given.get("rounding_mode") or (name_of(func) == "div" and varying == ["other"]):

@@ -1,7 +1,7 @@
 """Runs `for t in range(n)` for every n at once.
 
 The body runs twice, with a symbolic t. The first pass shows what it changes. Those tensors then become
-placeholders, so the second pass gives one step of a recurrence. Whatever does not fit raises Uneven.
+placeholders, so the second pass gives one step of a recurrence. Whatever does not fit raises NeedsUnrolling.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term, TermOp, all_of, equal, substitute, var
 from formalera.domains.terms.core import subterms
 from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
-from formalera.frontends.references.recurrences import LoopVariable, Uneven, placeholder, resolved, solved
+from formalera.frontends.references.recurrences import LoopVariable, NeedsUnrolling, placeholder, resolved, solved
 from formalera.frontends.references.syntax import LoopBody, body_at
 from formalera.frontends.references.values import SharedMemory, TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, users_frames
@@ -66,9 +66,9 @@ class Loops:
         counter = var(f"@t{self.count}")
         self._counters.append(counter)
         loop = _SymbolicLoop(frame, body, self._values, counter, trips)
-        return self._aside(loop.passes(term_of(start) + step * counter, self._guards))
+        return self._as_tracer(loop.passes(term_of(start) + step * counter, self._guards))
 
-    def _aside(self, indices: Iterator[Any]) -> Iterator[Any]:
+    def _as_tracer(self, indices: Iterator[Any]) -> Iterator[Any]:
         """The work between the passes is the tracer's own."""
         while True:
             with self._recording.running(host_code=False), torch._C._DisableTorchDispatch():
@@ -99,7 +99,7 @@ class _SymbolicLoop:
         cells = {f"{self.counter}.{number}": cell for number, cell in enumerate(written)}
         initial |= {key: TensorValue(SharedMemory(older[cell])).read() for key, cell in cells.items()}
         if not all(_alike(values.of(tensor).read(), initial[key]) for key, tensor in rebound.items()):
-            raise Uneven
+            raise NeedsUnrolling
         for cell in values.contents().keys() - older.keys():
             cell.contents = _STALE
         for key, cell in cells.items():
@@ -111,11 +111,11 @@ class _SymbolicLoop:
         yield index
         written_again, last = self._changes(between, entering)
         if written_again != written or last.keys() != rebound.keys() or self._python_state() != python_state:
-            raise Uneven
+            raise NeedsUnrolling
         steps = {key: values.of(tensor).read() for key, tensor in last.items()}
         steps |= {key: TensorValue(cell).read() for key, cell in cells.items()}
         if not all(_alike(step, initial[key]) for key, step in steps.items()):
-            raise Uneven
+            raise NeedsUnrolling
         guards.domain, guards.example, guards.decided = before
         self.known = solved({key: LoopVariable(initial[key], step) for key, step in steps.items()}, self.counter)
 
@@ -143,7 +143,7 @@ class _SymbolicLoop:
         found = {f"{self.counter}:{name}": self.frame.f_locals.get(name) for name in self.body.carried}
         tensors = {key: value for key, value in found.items() if isinstance(value, torch.Tensor) and value.is_meta}
         if len(tensors) < len(found):
-            raise Uneven
+            raise NeedsUnrolling
         return tensors
 
     def _changes(
@@ -152,7 +152,7 @@ class _SymbolicLoop:
         """The older cells that a pass wrote, and the names that it bound to new tensors, which share no memory."""
         rebound = {key: tensor for key, tensor in self._carried().items() if tensor is not entering[key]}
         if len({*before, *(self.values.of(tensor).cell for tensor in rebound.values())}) < len(before) + len(rebound):
-            raise Uneven
+            raise NeedsUnrolling
         return [cell for cell, old in before.items() if cell.contents is not old], rebound
 
     def _at(self, x: Formula, number: Term) -> Formula:
@@ -160,7 +160,7 @@ class _SymbolicLoop:
 
     def _series(self, item: Any, written: Sequence[SharedMemory], steps: Mapping[str, Formula]) -> Formula:
         if not isinstance(item, torch.Tensor) or self.values.of(item).cell in written:
-            raise Uneven
+            raise NeedsUnrolling
         x = self.values.of(item).read()
         key = next((key for key, step in steps.items() if step is x), None)
         x = self._at(x, self.counter) if key is None else self._at(self.known[key], self.counter + 1)

@@ -31,7 +31,7 @@ from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.outputs import spec_outputs
 from formalera.frontends.references.plain import raises_in_torch
-from formalera.frontends.references.recurrences import Uneven
+from formalera.frontends.references.recurrences import NeedsUnrolling
 from formalera.frontends.references.values import Values
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
@@ -204,7 +204,7 @@ class _ReferenceCall:
         loops = recording.loops = Loops(recording, values, guards)
         try:
             effect = self._run(recording, values)
-        except (Uneven, Unsupported):
+        except (NeedsUnrolling, Unsupported):
             if not loops.count:
                 raise
             return None

@@ -14,7 +14,7 @@ from formalera.domains.terms.polynomials import monomials
 from formalera.frontends.pytorch.aten.arrays import Formula, indices_for, tabulate
 
 
-class Uneven(BaseException):
+class NeedsUnrolling(BaseException):
     """The passes of a loop are not alike, so it has to be unrolled."""
 
 
@@ -26,7 +26,7 @@ class LoopVariable:
 
 def placeholder(name: str, like: Formula) -> Formula:
     if not like.dtype.is_float:
-        raise Uneven
+        raise NeedsUnrolling
     return tabulate(like.sizes, like.dtype, lambda at: reals.read(name, at))
 
 
@@ -76,7 +76,7 @@ def _scanned(
 ) -> dict[str, Formula]:
     sizes, indices = initials[0].sizes, indices_for(initials[0].rank)
     if any(initial.sizes != sizes for initial in initials):
-        raise Uneven
+        raise NeedsUnrolling
     reads = [read for step in steps for read in _reads(step, names)]
     mixing = [d for d, i in enumerate(indices) if sizes[d] is not ONE and any(read.args[d] is not i for read in reads)]
     which = [var("@which")] if len(names) > 1 else []

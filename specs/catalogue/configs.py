@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from formalera.specs import models
 from formalera.specs.catalogue.running import UnknownSpec
 from formalera.specs.catalogue.settings import ModelConfig, quoted
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.model import Model
-from formalera.specs.notation.slips import SpecError
 
 _Arguments = dict[str, Any]  # Numbers, flags, and collections of numbers: none of the config's text.
 _MOST_LAYERS = 4096

@@ -12,8 +12,8 @@ from formalera.domains.terms.core import rewritten
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.catalogue.graph import Wiring
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.model import Node
-from formalera.specs.notation.slips import SpecError
 
 
 def _own_name(node: Node, name: str) -> str:

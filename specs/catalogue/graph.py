@@ -8,8 +8,8 @@ from functools import cache
 
 import networkx
 
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.model import Model, Node, Step
-from formalera.specs.notation.slips import SpecError
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,8 @@ from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.catalogue.running import UnknownSpec, blaming, is_file, limited, require_an_end
 from formalera.specs.models import MODELS
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.model import Model, Node
-from formalera.specs.notation.slips import SpecError
 
 _PUBLISHED = {model.id: model for model in MODELS}
 _LAYER = re.compile(r"\[(-?[0-9]{1,18})\]")

@@ -16,7 +16,7 @@ from formalera.domains.core.context import scoped
 from formalera.engine.system.encoding import encoding_hint
 from formalera.engine.system.processes import forked
 from formalera.specs import language
-from formalera.specs.notation.slips import SpecError, spelling
+from formalera.specs.notation.errors import SpecError, spelling
 
 _LIMIT: ContextVar[float | None] = ContextVar("limit", default=None)
 _LONGEST = 1e8  # Seconds. Timers overflow on a limit such as 1e300.

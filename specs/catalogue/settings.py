@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.expressions import number
-from formalera.specs.notation.slips import SpecError
 
 _LONGEST_QUOTE = 60
 

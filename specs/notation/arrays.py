@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.terms import Sort, Term, const, integers, logic, reals, substitute, within_box
+from formalera.specs.notation.errors import SpecError, Symbolic, named, refusing
 from formalera.specs.notation.expressions import (
     ATOM,
     Expr,
@@ -21,7 +22,6 @@ from formalera.specs.notation.expressions import (
     number,
     of_sizes,
 )
-from formalera.specs.notation.slips import SpecError, Symbolic, named, refusing
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from formalera.domains.terms.core import subterms
 from formalera.engine.ir import signature
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.notation.arrays import Array, Equation, Tensor
+from formalera.specs.notation.errors import SpecError, listed
 from formalera.specs.notation.expressions import Expr, Index, Size, condition, distinct_symbols
-from formalera.specs.notation.slips import SpecError, listed
 from formalera.specs.notation.states import State
 
 

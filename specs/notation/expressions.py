@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any
 
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, const, logic, reals, var, within_box
-from formalera.specs.notation.slips import SpecError, Symbolic, named, refusing
+from formalera.specs.notation.errors import SpecError, Symbolic, named, refusing
 
 OR, AND, RELATION, SUM, PRODUCT, POWER, ATOM = range(7)  # How tightly a piece of text binds.
 

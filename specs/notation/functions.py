@@ -8,6 +8,7 @@ from dataclasses import replace
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, integers, logic, reals, select, substitute
 from formalera.domains.terms.core import fresh, ordered
 from formalera.domains.terms.polynomials import multiply_out
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.expressions import (
     ATOM,
     Expr,
@@ -19,7 +20,6 @@ from formalera.specs.notation.expressions import (
     integer,
     number,
 )
-from formalera.specs.notation.slips import SpecError
 
 
 def _function(name: str, build: Callable[[Term], Term]) -> Callable[[Operand], Expr]:

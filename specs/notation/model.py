@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby, islice
 
 from formalera.specs.notation.definition import Definition
-from formalera.specs.notation.slips import SpecError, listed
+from formalera.specs.notation.errors import SpecError, listed
 
 _PATH = re.compile(r"(\w+\[\*\]\.)?\w+(\.\w+)*")
 _FLOW = re.compile(r" *(\w+( *, *\w+)*)? *-> *\w+( *, *\w+)* *")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from formalera.domains.terms import ZERO, Term, TermOp, reals, scans, substitute
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.specs.notation.arrays import Array
+from formalera.specs.notation.errors import SpecError
 from formalera.specs.notation.expressions import Expr, Index, Operand, distinct_indices, integer
-from formalera.specs.notation.slips import SpecError
 
 
 class _First(Array):

@@ -39,7 +39,7 @@ def is_rejection(error: BaseException) -> bool:
 
 
 def check_call(func: Any, given: Mapping[str, Any]) -> None:
-    """Of its dtypes and scalars. `given` has all its arguments."""
+    """Checks the dtypes and scalars of a call. `given` has all its arguments."""
     name = name_of(func)
     shapes = (*(tensor.shape for tensor in tensors_in(given)), given.get("size") or ())
     # On empty tensors, most operators return before they look.
@@ -55,7 +55,7 @@ def check_call(func: Any, given: Mapping[str, Any]) -> None:
 
 
 def _check_range(value: Term, dtype: torch.dtype) -> None:
-    """Of a fill with a size."""
+    """Checks that a size which a tensor is filled with fits its dtype."""
     ours = DTYPES.get(dtype)
     if ours is None or dtype == torch.bool or ours.bits == 64 or (ours.is_float and ours.largest > 2.0**63):
         return
@@ -73,7 +73,7 @@ def minds_overlap(func: Any) -> bool:
 
 
 def check_overlap(target: Footprint, sources: Sequence[Footprint]) -> None:
-    """Of an elementwise write, and its sources in the same memory. torch looks only at what is cheap to tell."""
+    """Checks an elementwise write against its sources in the same memory, as far as torch does."""
     pairs = list(zip(target.sizes, target.strides, strict=True))
     count = multiply_out(target.sizes)
     if holds((count >= 1) & any_of(equal(stride, 0) & (size >= 2) for size, stride in pairs)):

@@ -24,7 +24,7 @@ from formalera.frontends.standins.environment.settings import gpu_index, is_call
 from formalera.frontends.standins.python import real_type
 from formalera.frontends.standins.sizes.symbolic import pinned
 from formalera.frontends.standins.tensors.memory import FOREIGN, DeviceMemory, key_of, tensors_in
-from formalera.frontends.standins.tensors.placement import INQUIRY, QUESTIONS
+from formalera.frontends.standins.tensors.placement import QUERIES, QUESTIONS
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
 
 _META = torch.device("meta")
@@ -125,9 +125,9 @@ class AsCuda(TorchFunctionMode):
                     refuse(f"`{name}` of a tensor is not modelled")
                 if not kwargs and (answer := shapes.shortcut(name, *args)) is not None:
                     return answer
-            if (asked := name.partition(".")[0]) in QUESTIONS and (inquiry := INQUIRY.get()):
+            if (asked := name.partition(".")[0]) in QUESTIONS and (queries := QUERIES.get()):
                 is_ours = any(t.is_meta and self._memory.owns(t) for t in islice(tensors_in((args, kwargs)), 1))
-                if is_ours and (answer := inquiry.answer(asked, args, kwargs, self._memory)) is not None:
+                if is_ours and (answer := queries.answer(asked, args, kwargs, self._memory)) is not None:
                     return answer
             steps = len(self._recording.steps)
             result = self._call(name, *on_stand_in(name, func, args, kwargs))
@@ -219,8 +219,8 @@ class Writes(dispatch.DispatchMode):
                     refuse(f"{func} on tensors of two devices is not modelled")
                 result = self._on_device(func, name, args, kwargs)
                 autograd.derive(name, operands, result, self._recording)
-                if inquiry := INQUIRY.get():
-                    inquiry.derive(func, operands, result, self._memory)
+                if queries := QUERIES.get():
+                    queries.derive(func, operands, result, self._memory)
                 return result
             if torch.Tag.nondeterministic_seeded in func.tags:
                 refuse("random numbers on the host are not modelled")

@@ -18,7 +18,7 @@ from formalera.frontends.standins.base.patching import Patch
 from formalera.frontends.standins.base.profiles import STANDING_IN
 from formalera.frontends.standins.base.recording import ACTIVE, here, is_installed, is_users, refuse, users_frames
 
-# Those that ask on their caller's behalf.
+# Modules that ask on their caller's behalf.
 _RELAYS = ("torch.backends", "formalera.gate.screen.runtime_checks", "collections.abc", "genericpath", "pathlib")
 
 
@@ -52,7 +52,7 @@ class Question:
 
 @dataclass
 class Answers:
-    """Those of one trace."""
+    """The answers that one trace is given, and the questions that it has asked."""
 
     given: Mapping[str, tuple[Question, Answer]] = field(default_factory=dict)  # The rest have their defaults.
     asked: dict[str, Question] = field(default_factory=dict)

@@ -37,7 +37,7 @@ class Recording:
     starts: tuple[Start, ...] = ()
     kept: set[str] = field(default_factory=set)
     assumptions: set[str] = field(default_factory=set)
-    packages: set[str] = field(default_factory=set)  # Those of the user whose code has run.
+    packages: set[str] = field(default_factory=set)  # The user's packages whose code has run.
     inputs: dict[str, Any] = field(default_factory=dict)  # The tensors, by name.
     differentiates: bool = False  # Whether the call is for a backward pass, which settles autograd's flags and mode.
     negated: set[str] = field(default_factory=set)  # Inputs said to have torch's lazy negation.

@@ -98,7 +98,7 @@ class _Flow(Scope):
         )
 
     def only_shows(self, node: ast.AST) -> bool:
-        """The value of this expression."""
+        """Whether the value of this expression goes nowhere but into a message."""
         if isinstance(node, ast.Call) and self._is_sink(node):
             return True
         match parent := self.file.parents[node]:
@@ -261,12 +261,12 @@ def _is_only_shown(is_text: bool) -> bool:
 
 
 def text_is_only_shown() -> bool:
-    """Of the text that the user's running expression is making."""
+    """Whether the text that the user's running expression is making can only be shown."""
     return _is_only_shown(is_text=True)
 
 
 def result_is_only_shown() -> bool:
-    """Of the call that the user's code is making."""
+    """Whether the result of the call that the user's code is making can only be shown."""
     return _is_only_shown(is_text=False)
 
 

@@ -22,7 +22,7 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 _READ_BY_LIBRARIES = ("TRITON_", "TORCH", "PYTORCH_", "CUDA_")  # Another value would have to reach those too.
 
 
-def _passing(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _changing(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if ACTIVE.get() and not result_is_only_shown():
         refuse(f"depends on `{real.__name__}()`, which is not the same in every call")
     return real(*args, **kwargs)
@@ -35,7 +35,7 @@ def _dated(real: type) -> type:
 
     clocks = [name for name in ("now", "utcnow", "today") if hasattr(real, name)]
     return Substitute(
-        real.__name__, (real,), {name: staticmethod(partial(_passing, getattr(real, name))) for name in clocks}
+        real.__name__, (real,), {name: staticmethod(partial(_changing, getattr(real, name))) for name in clocks}
     )
 
 
@@ -78,20 +78,16 @@ def _has_write_flag(flags: int, *args: Any, **kwargs: Any) -> bool:
     return bool(flags & (os.O_WRONLY | os.O_RDWR))
 
 
-def _only_looks(*args: Any, **kwargs: Any) -> bool:
-    return False
-
-
 _FILES: tuple[tuple[ModuleType, str, Callable[..., bool]], ...] = (
     *((owner, "open", _opens_to_write) for owner in (builtins, io)),
     (os, "open", _has_write_flag),
-    *((os, name, _only_looks) for name in ("stat", "listdir", "access")),
+    *((os, name, lambda *args, **kwargs: False) for name in ("stat", "listdir", "access")),
 )
 _directly = partial(intercepted, is_on=ACTIVE.get, relayed=False)
 CALL_PATCHES: list[Patch] = [
-    *(_directly(time, name + unit, _passing) for name in _CLOCKS for unit in ("", "_ns")),
-    *(_directly(time, name, _passing) for name in ("localtime", "gmtime", "strftime", "ctime", "clock_gettime")),
-    *(_directly(os, name, _passing) for name in ("getpid", "urandom", "times")),
+    *(_directly(time, name + unit, _changing) for name in _CLOCKS for unit in ("", "_ns")),
+    *(_directly(time, name, _changing) for name in ("localtime", "gmtime", "strftime", "ctime", "clock_gettime")),
+    *(_directly(os, name, _changing) for name in ("getpid", "urandom", "times")),
     *(_directly(owner, name, partial(_file, is_written)) for owner, name, is_written in _FILES),
 ]
 ENVIRONMENT_PATCH = intercepted(type(os.environ), "__getitem__", _variable, relayed=False)

@@ -101,7 +101,7 @@ class HostState:
         self._holders.pop(id(value), None)
 
     def watch(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Before this code runs."""
+        """Starts to watch the variables that this code names, before it runs."""
         if (code, id(namespace)) in self._codes or namespace.get("__name__") in _ASSERTION_WORDING:
             return
         self._codes.add((code, id(namespace)))
@@ -120,7 +120,7 @@ class HostState:
         self._read_namespaces()
 
     def change(self) -> Change | None:
-        """Since this was last asked."""
+        """What has changed since this was last asked."""
         changed = []
         for holder in list(self._holders.values()):
             if (value := holder.read()) is not ABSENT or holder.latest:
@@ -131,11 +131,11 @@ class HostState:
         return Change(named.text, self._line_naming(named.name)) if named else None
 
     def snapshot(self) -> dict[Hashable, Fingerprint]:
-        """As of the latest `change`."""
+        """The state that differs from the first, as of the latest `change`."""
         return {key: holder.latest for key, holder in self._holders.items() if holder.latest != holder.first}
 
     def numbers(self) -> Iterator[Any]:
-        """The symbolic ones that the calls have kept."""
+        """The symbolic numbers that the calls have kept."""
         for holder in [holder for holder in self._holders.values() if holder.latest != holder.first]:
             reached: list[Any] = []
             self._fingerprint(holder.read(), reached)
@@ -143,7 +143,7 @@ class HostState:
             yield from (value for value in [holder.read()] if type(value) in SYMBOLIC)
 
     def checkpoint(self) -> Undo:
-        """What comes back to the present state."""
+        """A function that restores the present state."""
         steps: list[Undo] = []
         saved: dict[int, Any] = {}
         for holder in [holder for holder in self._holders.values() if holder.undo]:

@@ -50,8 +50,8 @@ def _follows_channels(func: Any, operands: Sequence[torch.Tensor]) -> bool:
 
 
 @dataclass
-class Inquiry:
-    """What has been asked."""
+class LayoutQueries:
+    """Whether a call has asked for strides or offsets, and on which lines."""
 
     strides: bool = False
     offsets: bool = False
@@ -72,7 +72,7 @@ class Inquiry:
 
 
 @dataclass
-class StrideProbe(Inquiry):
+class StrideProbe(LayoutQueries):
     facts: Facts = field(kw_only=True)
     sizes: Mapping[Term, Term] = field(kw_only=True)  # What stands for each.
     inputs: Mapping[str, tuple[torch.Tensor, Buffer]] = field(kw_only=True)  # Each stand-in, and its declaration.
@@ -144,4 +144,4 @@ class StrideProbe(Inquiry):
         return number_for(stride)
 
 
-INQUIRY: ContextVar[Inquiry | None] = ContextVar("inquiry", default=None)
+QUERIES: ContextVar[LayoutQueries | None] = ContextVar("queries", default=None)
