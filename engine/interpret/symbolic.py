@@ -62,14 +62,14 @@ class SymbolicRun:
         self.values: dict[Register, Term] = {}
         self.events: list[Event] = []
         self._returns: list[tuple[Term, Sequence[Term]]] = []  # Of the Call being run.
-        self._others = Launch(program, grid, sizes)
+        self._launch = Launch(program, grid, sizes)
         self.order = {statement: order for order, statement in enumerate(statements(program))}
 
     def range_of(self, register: Register) -> Interval:
-        return self._others.range_of(register)
+        return self._launch.range_of(register)
 
     def contents(self, domain: Domain[V], buffer: str) -> V:
-        return self._others.contents(domain, buffer)
+        return self._launch.contents(domain, buffer)
 
     @property
     def scope(self) -> tuple[Term, ...]:

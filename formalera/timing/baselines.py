@@ -147,7 +147,3 @@ def of_reference(
     first, *rest = (place["attribute"] or "reference").split(".")
     function = reduce(getattr, rest, scope[first])
     return partial(like(function, signature), *values)
-
-
-def input_names(spec_id: str) -> list[str]:
-    return [tensor.name for tensor in library.load(spec_id).signature.tensors]

@@ -19,6 +19,7 @@ from formalera.engine.ir.signature import Buffer
 from formalera.runtime import wire
 from formalera.runtime.errors import describe
 from formalera.runtime.pool import Last, serve
+from formalera.specs.catalogue import library
 from formalera.timing import accuracy, baselines, measure
 from formalera.timing.device import OPERATIONS_PER_CYCLE, DeviceLimits, Step, TimingDevice
 from formalera.timing.runner import Runner
@@ -66,7 +67,7 @@ def _compare(gpu: TimingDevice, message: str) -> dict[str, Any]:
         if reference:
             return baselines.of_reference(reference, signature, [*map(value, signature.parameters)], gpu.device)
         function = baselines.of_spec(spec.id)
-        return function and partial(function, *(tensors[name] for name in baselines.input_names(spec.id)))
+        return function and partial(function, *(tensors[t.name] for t in library.load(spec.id).signature.tensors))
 
     for name, prepare in ("eager", lambda call: call), ("compiled", gpu.compile):
         try:

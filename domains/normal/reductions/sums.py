@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import combinations
 from typing import Protocol
 
@@ -17,6 +18,8 @@ from formalera.domains.terms.core import bind, bound_variables, fresh, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.polynomials import add_up, atoms, factors, from_factors, monomials
 from formalera.domains.values.signs import is_positive
+
+_PRODUCTS = frozenset({TermOp.EXP, TermOp.PRODUCT_OVER})
 
 
 class NormalForms(Protocol):
@@ -41,11 +44,10 @@ def alike(facts: Facts, a: Term, b: Term) -> tuple[Reduction, Term] | None:
 
 class Reductions:
     def __init__(self, normal: NormalForms, merge_factors: Callable[[Reductions, Facts, Term], Term | None]) -> None:
-        self.normal, self._merge_factors = normal, merge_factors
+        self.normal, self._merge_factors = normal, cache(partial(merge_factors, self))
         self._sets: dict[Term, None] = {}  # One name for each set met so far, as an `exists` binder.
         self._closed: dict[tuple[Facts, Term], Term] = {}
         self.has_short_range = False
-        self._shorter: dict[tuple[Facts, Term], Term | None] = {}
 
     def cases(self, facts: Facts, reduction: Reduction) -> Iterator[tuple[Facts, Reduction]]:
         """The nonempty reduction with a tiled body, or nothing; with the facts inside it."""
@@ -103,18 +105,12 @@ class Reductions:
             parts.append(product)
         result = add_up(parts)
         for monomial, c in monomials(result).items():
-            if (shorter := self._shortened(facts, monomial)) is not None:
+            may_merge = monomial.op is TermOp.MONOMIAL and not monomial.ops.isdisjoint(_PRODUCTS)
+            if may_merge and (shorter := self._merge_factors(facts, monomial)) is not None:
                 return self.close(facts, result + (shorter - monomial) * c)
         while (merged := self.merge_once(facts, result)) is not None:
             result = proof_log.step("merge sums", facts.conditions, result, merged)
         return result
-
-    def _shortened(self, facts: Facts, monomial: Term) -> Term | None:
-        if monomial.op is not TermOp.MONOMIAL or monomial.ops.isdisjoint({TermOp.EXP, TermOp.PRODUCT_OVER}):
-            return None
-        if (facts, monomial) not in self._shorter:
-            self._shorter[facts, monomial] = self._merge_factors(self, facts, monomial)
-        return self._shorter[facts, monomial]
 
     def _close_sum(self, facts: Facts, atom: Term) -> Term:
         if (facts, atom) not in self._closed:
