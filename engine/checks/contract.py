@@ -20,7 +20,6 @@ from formalera.engine.ir.plan import Observation, View
 from formalera.engine.ir.verdict import Code
 
 NO_ALIASING = "the inputs do not alias one another"
-_HALTS = {"keeps state": Code.KEEPS_STATE, "returns ": Code.WRONG_OUTPUT_TYPE}  # By how the message starts.
 
 
 def broken_call(analysis: Analysis) -> list[Obligation] | None:
@@ -31,8 +30,7 @@ def broken_call(analysis: Analysis) -> list[Obligation] | None:
         return [*unless_impossible(analysis.facts, where, code, message, location, AtSizes(where, message))]
 
     if halt := plan.halt:
-        code = next((code for start, code in _HALTS.items() if halt.message.startswith(start)), Code.RAISES)
-        return broken(code, halt.message, halt.location, all_of(equal(var(k), n) for k, n in plan.example.items()))
+        return broken(halt.code, halt.message, halt.location, all_of(equal(var(k), n) for k, n in plan.example.items()))
     if spec and len(plan.outputs) != len(spec.outputs):
         return broken(Code.WRONG_OUTPUT_TYPE, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
     for message, location in complaints(analysis, spec) if spec and not plan.circumstances.may_fall_back else ():

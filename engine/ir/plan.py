@@ -13,7 +13,7 @@ from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import FALSE, TRUE, Term
 from formalera.engine.ir.signature import Buffer
-from formalera.engine.ir.verdict import Circumstances
+from formalera.engine.ir.verdict import Circumstances, Code
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +150,7 @@ class Halt:
     kind: Literal["contract", "unsupported"]
     message: str
     location: Location | None
+    code: Code = Code.RAISES  # Of a broken contract.
 
 
 @dataclass(frozen=True, slots=True)

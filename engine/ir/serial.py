@@ -84,6 +84,8 @@ class _Writer:
 
     def encode(self, value: Any) -> Any:
         match value:
+            case verdict.Code():
+                return {"code": value.value}
             case None | bool() | str():
                 return value
             case Term():
@@ -138,6 +140,7 @@ class _Reader:
             "float": {name: float(name) for name in ("inf", "-inf", "nan")}.__getitem__,
             # Fraction would read a string too, and work out every digit of "1e999999999".
             "fraction": lambda parts: Fraction(*(_exactly(int, part) for part in parts)),
+            "code": verdict.Code,
             "dtype": DTYPES.__getitem__,
             "list": lambda items: list(self.decode(items)),
             "frozenset": lambda items: frozenset(self.decode(items)),

@@ -12,6 +12,7 @@ import torch
 from torch.autograd.graph import _engine_run_backward
 
 from formalera.domains.core.primitives import Location
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
@@ -77,7 +78,7 @@ def through(function: Callable[..., Any], count: int) -> Callable[..., list[torc
             if not roots or not leaves:
                 refuse(_NO_BACKWARD)
             if any(root.shape != given.shape or root.dtype != given.dtype for root, given in roots):
-                refuse("returns a tensor of the wrong shape or dtype", "contract")
+                refuse("returns a tensor of the wrong shape or dtype", Code.WRONG_OUTPUT_TYPE)
             results = [result.detach().clone() for result in results]  # The backward pass may overwrite them.
             found = _engine_run_backward(
                 *zip(*roots, strict=True), False, False, tuple(leaves), True, accumulate_grad=False

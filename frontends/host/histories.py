@@ -18,7 +18,7 @@ from formalera.domains.terms import all_of
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.plan import Halt, Plan, Trace
 from formalera.engine.ir.signature import Signature
-from formalera.engine.ir.verdict import Circumstances
+from formalera.engine.ir.verdict import Circumstances, Code
 from formalera.frontends.host import crosscheck
 from formalera.frontends.host.answering import stopped
 from formalera.frontends.host.regions import cover
@@ -142,7 +142,7 @@ def _later_calls(tracer: Tracer, guards: Guards, signature: Signature, most_call
         later = tracer.once(guards := guards.afresh(), LIMITS.plan_steps)
         if later.halt and later.halt.kind == "unsupported" and not first.halt:
             message = "keeps state: a later call does something else"
-            later = replace(later, halt=Halt("contract", message, later.halt.location))
+            later = replace(later, halt=Halt("contract", message, later.halt.location, Code.KEEPS_STATE))
         if not crosscheck.repeats(first, later) or guards.conditions != relied.conditions:
             yield Trace((replace(later, region=all_of([guards.domain.condition, *guards.conditions])),))
             break

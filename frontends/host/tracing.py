@@ -23,6 +23,7 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.terms import Term, const, var
 from formalera.engine.ir.plan import Halt, Kernel, Plan, Trace
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.host import crosscheck, gradients
 from formalera.frontends.host.answering import FirstCallAnswers, merged, reloaded, with_every_answer
 from formalera.frontends.host.histories import History, OtherCalls, after_any_calls
@@ -187,7 +188,7 @@ class _HostTracer:
             return plan
         if not raised and not self._settle(plan, inputs[0], lambda: call(*inputs, readings and readings.again())[0]):
             message = "keeps state: a second call on the same tensors does something else"
-            return replace(plan, outputs=(), halt=Halt("contract", message, self._definition()))
+            return replace(plan, outputs=(), halt=Halt("contract", message, self._definition(), Code.KEEPS_STATE))
         if self.history.never_settles:  # It cannot pass, and another call would not compare.
             return plan
         constants = {size: const(value) for size, value in guards.example.items()}

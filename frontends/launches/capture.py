@@ -25,6 +25,7 @@ from formalera.domains.core import dtypes
 from formalera.domains.terms import Sort, Term, reals
 from formalera.engine import lowering
 from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Builtin, Foreign, Function, Kernel, Parameter, View
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.standins.base.recording import Recording, line_at, refuse
 from formalera.frontends.standins.environment.interpreted import JIT_CLASSES, is_interpreted
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
@@ -174,7 +175,7 @@ class Capture:
         kinds = isinstance(function, ConstexprFunction), bool(getattr(function, "noinline", False))
         kernel = Kernel(function.__name__, function.src, file, line, _parameters(function), values, *kinds)
         if repr(self.kernels.setdefault(key, kernel)) != repr(kernel):
-            refuse(f"keeps state: the source or a global of `{kernel.name}` changes between launches", "contract")
+            refuse(f"keeps state: the source or a global of `{kernel.name}` changes between launches", Code.KEEPS_STATE)
         self._content.append((kernel.source, kernel.parameters, values, [type(value) for value in found.values()]))
         return key
 
@@ -184,7 +185,7 @@ class Capture:
             _, first = compiled.setdefault(id(self._functions[key]), (self._functions[key], kernel))
             if _constants(first) != _constants(kernel):
                 message = f"keeps state: the source or a global of `{kernel.name}` changes between calls"
-                recording.note("contract", message, line_at(kernel.file, kernel.line))
+                recording.note("contract", message, line_at(kernel.file, kernel.line), Code.KEEPS_STATE)
 
     def _descriptor(self, descriptor: Any) -> Argument:
         if getattr(descriptor, "round_f32_to_tf32", False):

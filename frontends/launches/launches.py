@@ -19,6 +19,7 @@ from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
 from formalera.domains.terms.polynomials import monomials
 from formalera.engine.ir.plan import Argument, Builtin, Compute, KernelLaunch, Variant, received
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.launches import compiling, ordering, pruning
 from formalera.frontends.launches.capture import Capture
 from formalera.frontends.standins.base.patching import Patch
@@ -257,7 +258,7 @@ def _rely_on_specialisation(function: Any, arguments: tuple[Argument, ...]) -> N
 def _check_warps(choices: Sequence[int | None]) -> None:
     """A tuner passes over the configs that cannot be launched, so one that can is enough."""
     if choices and all(warps and warps > _MOST_WARPS for warps in choices):
-        refuse(f"cannot be launched: a program has at most {_MOST_WARPS} warps", "contract")
+        refuse(f"cannot be launched: a program has at most {_MOST_WARPS} warps", Code.RAISES)
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

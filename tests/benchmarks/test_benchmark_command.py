@@ -200,6 +200,6 @@ def test_a_verdict_that_is_not_as_labelled_is_listed(run):
 
 
 def test_a_domain_is_compared_with_its_absence(run):
-    status, printed = run("--cases", cases(), "--domain", str(ROOT / "formalera" / "_nan.py"))
+    status, printed = run("--cases", cases(), "--domain", str(ROOT / "formalera" / "extend" / "nan.py"))
     assert status == 0 and "| PROVED | 1 | 0 |" in printed and "| Seconds in all |" in printed
     assert "| relu | PROVED | FAILED (COUNTEREXAMPLE at line 8: " in printed

@@ -20,6 +20,7 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Compute, Halt, Plan, Trace
 from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.host.histories import GOES_ON
 from formalera.frontends.standins.base.recording import Halted, origin_of
 from formalera.frontends.standins.environment.device import stand_in_device
@@ -98,7 +99,7 @@ def _without_claims(plan: Plan) -> Plan:
     steps = (replace(s, sources=(), indices=(), formula=None) if isinstance(s, Compute) else s for s in plan.steps)
     halt = plan.halt
     if halt and GOES_ON in halt.message:
-        halt = replace(halt, kind="contract", message=f"keeps state: {halt.message}")
+        halt = replace(halt, kind="contract", message=f"keeps state: {halt.message}", code=Code.KEEPS_STATE)
     if halt and halt.message.startswith("raises MemoryError"):
         halt = replace(halt, kind="unsupported", message="ran out of memory")
     return replace(plan, steps=tuple(steps), paths=(), halt=halt)

@@ -20,6 +20,7 @@ from torch.autograd.function import FunctionCtx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from formalera.engine.ir.plan import Halt
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
 from formalera.frontends.standins.base.recording import ACTIVE, Halted, here, refuse
 from formalera.frontends.standins.environment.amounts import Amount
@@ -86,7 +87,7 @@ class RuntimeChecks:
 
     def stop(self, message: str, kind: Literal["contract", "unsupported"] = "contract") -> NoReturn:
         if ACTIVE.get():
-            refuse(message, kind)
+            refuse(message, Code.RAISES if kind == "contract" else None)
         self.halt = self.halt or Halt(kind, message, here())
         raise Halted
 

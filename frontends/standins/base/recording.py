@@ -17,6 +17,7 @@ from typing import Any, Literal, NoReturn
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, Observation, Start, View, buffers_in
+from formalera.engine.ir.verdict import Code
 
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
@@ -49,9 +50,15 @@ class Recording:
     loops: Callable[..., Iterator[Any] | None] | None = None  # Has the first say on each `range`.
     in_host_code: bool = True  # False while torch, Triton or the tracer works on its behalf.
 
-    def note(self, kind: Literal["contract", "unsupported"], message: str, location: Location | None) -> None:
+    def note(
+        self,
+        kind: Literal["contract", "unsupported"],
+        message: str,
+        location: Location | None,
+        code: Code = Code.RAISES,
+    ) -> None:
         """Only the first reason counts: what follows it is no longer the real program."""
-        self.halt = self.halt or Halt(kind, message, location)
+        self.halt = self.halt or Halt(kind, message, location, code)
 
     def add(self, step: KernelLaunch | Compute) -> None:
         if len(self.steps) >= self.most_steps:
@@ -88,12 +95,12 @@ def in_host_code() -> bool:
     return recording is None or recording.in_host_code
 
 
-def refuse(reason: str, kind: Literal["contract", "unsupported"] = "unsupported") -> NoReturn:
-    """Stops the call, by default at a limit of the tracer."""
+def refuse(reason: str, fault: Code | None = None) -> NoReturn:
+    """Stops the call: at a `fault` of the wrapper's, or else at a limit of the tracer."""
     recording = ACTIVE.get()
     if recording is None:
         raise RuntimeError(reason)
-    recording.note(kind, reason, here())
+    recording.note("contract" if fault else "unsupported", reason, here(), fault or Code.RAISES)
     raise Halted
 
 
