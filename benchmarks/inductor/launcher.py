@@ -10,7 +10,7 @@ class _Tuned:
 
     def grid(self, arguments):
         scope = {"max": max, "min": min, **arguments}
-        exec(self.grid_source, globals(), scope)
+        exec(self.grid_source, scope)
         return scope["grid"]
 
     def run(self, *args, stream):

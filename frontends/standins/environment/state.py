@@ -28,6 +28,7 @@ from formalera.frontends.standins.sizes.symbolic import SYMBOLIC
 WATCHING: ContextVar[HostState | None] = ContextVar("state", default=None)
 RANDOM = "draws random numbers on the host"
 _REFLECTIONS = frozenset({"globals", "vars", "__dict__"})
+_HIDDEN_GLOBALS = frozenset({"__globals__", "f_globals", "globals"})  # No fingerprint follows these.
 _PYTHONS = frozenset({"__builtins__", "__warningregistry__", "__spec__", "__loader__", "__dict__", ASKED_EARLY})
 # pytest runs these to word a failed `assert`. They name its config, which leads to every test of the session.
 _ASSERTION_WORDING = ("_pytest.assertion.rewrite", "_pytest.assertion.util")
@@ -78,6 +79,7 @@ class HostState:
         self._namespaces: dict[int, tuple[Any, bool]] = {}  # Their owners, and whether those are the user's own.
         self._unread: list[int] = []  # Namespaces that have no holders yet.
         self._codes: set[tuple[CodeType, int]] = set()
+        self._scratch: dict[int, dict[str, Any]] = {}
         self._saved: dict[int, Any] = {}  # Objects that some holder can put back.
         self._add(RANDOM, RANDOM, None, _generators, is_own=False)
         self.hold(function, "changes what it holds in its closure, defaults or attributes on every call")
@@ -104,10 +106,11 @@ class HostState:
         """Starts to watch the variables that this code names, before it runs."""
         if (code, id(namespace)) in self._codes or namespace.get("__name__") in _ASSERTION_WORDING:
             return
-        self._codes.add((code, id(namespace)))
         # A function holds its defaults and its closure, and `getattr` takes a name from a string.
         names = [*code.co_names, code.co_name, *(c for c in code.co_consts if type(c) is str and c.isidentifier())]
-        self._note(namespace, not is_installed(namespace))
+        if not self._is_scratch(code, namespace):
+            self._codes.add((code, id(namespace)))
+            self._note(namespace, not is_installed(namespace))
         for name in code.co_names:  # It may import them.
             if type(module := sys.modules.get(name)) is ModuleType:
                 self._note_owner(module)
@@ -119,8 +122,16 @@ class HostState:
             self._add_variables(key, new)
         self._read_namespaces()
 
+    def _is_scratch(self, code: CodeType, namespace: dict[str, Any]) -> bool:
+        """Whether this call gave the dict to `exec`. If it outlives the call, a watched holder leads to it."""
+        is_plain = "__name__" not in namespace and _HIDDEN_GLOBALS.isdisjoint(self._names)
+        if is_plain and code.co_name == "<module>" and id(namespace) not in self._namespaces:
+            self._scratch[id(namespace)] = namespace
+        return id(namespace) in self._scratch
+
     def change(self) -> Change | None:
         """What has changed since this was last asked."""
+        self._scratch.clear()
         changed = []
         for holder in list(self._holders.values()):
             if (value := holder.read()) is not ABSENT or holder.latest:

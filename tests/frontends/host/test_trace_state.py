@@ -43,6 +43,17 @@ COUNTERS = {
     "buffer": ("S = io.StringIO()", "S.write('.')\ncalls = S.tell()"),
     "helper's function": ("", "calls = helper.tick()"),
     "helper's variable": ("", "import helper as h\nh.count = calls = h.count + 1"),
+    "exec": ("S = {'n': 0}", "exec('n += 1', S)\ncalls = S['n']"),
+    "exec in a helper": ("", "exec('h.count += 1', {'h': helper})\ncalls = helper.count"),
+    "exec in a function's globals": (
+        "S = {'n': 0}\nexec('def f(): return n', S)\nf = S.pop('f')\ndel S",
+        "exec('n += 1', f.__globals__)\ncalls = f()",
+    ),
+    "function made by exec": (
+        "S = {}",
+        "if not S:\n    exec('n = 0\\ndef f():\\n global n\\n n += 1\\n return n', s := {})\n    S[0] = s['f']\n"
+        "calls = S[0]()",
+    ),
     "addresses": ("S = set()", "S.add(x.data_ptr())\ncalls = len(S)"),
 }
 
@@ -59,6 +70,11 @@ def test_a_counter_is_followed_to_the_call_that_differs(name, tmp_path):
     stop, *plans = traced(tmp_path, top, f"{tick}\ncopy[(1,)](x, x, int(calls > 12))", most_calls=20).plans
     assert stop.halt.kind == "unsupported" and stop.halt.message.endswith("a later call may do something else")
     assert [(argument(plan), plan.circumstances.call) for plan in plans] == [(0, 1), (1, 13)]
+
+
+def test_what_exec_leaves_in_a_new_dict_is_no_state(tmp_path):
+    (plan,) = traced(tmp_path, "", "exec('n = 3', scope := {})\ncopy[(1,)](x, x, scope['n'])", most_calls=5).plans
+    assert not plan.halt and argument(plan) == 3
 
 
 def test_state_that_never_shows_is_named_with_its_line(tmp_path):

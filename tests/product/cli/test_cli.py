@@ -31,7 +31,7 @@ def test_the_rollouts_from_table_to_explanation(cli):
     line, store = next(pair for pair in enumerate(ROLLOUTS.read_text().splitlines(), 1) if "* w," in pair[1])
     text = " ".join(cli("explain", "F-0001").out.split())
     for expected in (
-        f"F-0001 COUNTEREXAMPLE rollout_0412_rmsnorm -> {NODE}",
+        f"F-0001 COUNTEREXAMPLE [wrong-value] rollout_0412_rmsnorm -> {NODE}",
         "failing configs 1 of 1",
         "witness (minimal) T=1 ",
         "witness (typical) T=",
