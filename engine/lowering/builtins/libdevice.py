@@ -57,6 +57,12 @@ def _trunc(b: Builder, x: Register) -> Register:
     return b.map(Primitive.SELECT, negative, _math("ceil")(b, x), _math("floor")(b, x))
 
 
+def _saturate(b: Builder, x: Register) -> Register:
+    """Clamps to 0..1. A NaN gives 0, as in PTX's `cvt.sat`, so the maximum comes first and drops it."""
+    not_negative = b.map(Primitive.MAXIMUM, x, b.number(0, x.dtype), attribute=False)
+    return b.map(Primitive.MINIMUM, not_negative, b.number(1, x.dtype), attribute=False)
+
+
 def _against_infinity(comparison: Primitive) -> _Meaning:
     return lambda b, x: b.map(comparison, b.map(Primitive.ABS, x), b.number(float("inf"), x.dtype))
 
@@ -77,6 +83,7 @@ _define("nearbyint", _uniform(1), _math("rint"))
 _define("erfc", _uniform(1), lambda b, x: b.map(Primitive.SUBTRACT, b.number(1, x.dtype), _math("erf")(b, x)))
 _define("tan", _uniform(1), _tan)
 _define("trunc", _uniform(1), _trunc)
+_define("saturatef", _uniform(1, [F32]), _saturate)
 _define("abs", _uniform(1, [I32, I64, F32, F64]), _primitive(Primitive.ABS))
 _define("isnan", _uniform(1, result=BOOL), lambda b, x: b.map(Primitive.NOT, b.map(Primitive.EQUAL, x, x)))
 _define("isinf", _uniform(1, result=BOOL), _against_infinity(Primitive.EQUAL))
@@ -111,7 +118,7 @@ _define(
     " cyl_bessel_i1 erfinv erfcx erfcinv normcdfinv normcdf lgamma tgamma round logb",
     _uniform(1),
 )
-_define("saturatef fast_tanf fast_exp10f fast_log10f", _uniform(1, [F32]))
+_define("fast_tanf fast_exp10f fast_log10f", _uniform(1, [F32]))
 _define("copysign nextafter atan2 hypot rhypot fmod remainder fdim", _uniform(2))
 _define("fast_powf", _uniform(2, [F32]))
 _define("norm3d rnorm3d", _uniform(3))

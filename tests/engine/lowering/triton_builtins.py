@@ -37,6 +37,12 @@ ELEMENTWISE = [
             *("x**-0.5", "x**0.5", "np.rint(x)", "x**2", "np.exp(x)", "x / y"),
         ),
     ),
+    real(
+        "saturatef",
+        *(f"libdevice.saturatef({x})" for x in ("x * 3", "tl.sqrt(x)", "x / 0.0")),
+        x="f32 -1 1",
+        reference=("np.clip(x * 3, 0, 1)", "np.sqrt(np.maximum(x, 0))", "x > 0"),
+    ),
     real("a power of a positive base", "libdevice.pow(x, y)", x="f32 1 3", reference=("x**y",)),
     real(
         "libdevice by other names",
