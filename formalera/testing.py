@@ -12,10 +12,11 @@ from typing import Any
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Loop, Op, Primitive, Register, statements
 from formalera.domains.normal.laws import check_rule, check_term_transfers
-from formalera.domains.terms import FALSE, const
+from formalera.domains.terms import FALSE, const, substitute
 from formalera.domains.theories.laws import check_theory
 from formalera.domains.values.domain import Domain, V
 from formalera.engine.interpret.fixpoint import EndlessChain, counter_of
+from formalera.engine.interpret.lemmas import VALUE, implied
 from formalera.engine.interpret.product import Launch
 from formalera.engine.plugins import programs as generated
 from formalera.engine.refute.replay.tiles import Array
@@ -57,7 +58,10 @@ def check_domain(
         counters = [counter_of(loop) for loop in statements(case.program) if isinstance(loop, Loop)]
         definitions = {op.result: op for op in (*launch.ops, *counters)}
         for _ in range(2):
-            generated.run(case, rng, partial(_observe, domain, contains, launch, definitions, found, checked))
+            size = rng.choice((case.sizes[0], rng.choice(case.sizes)))
+            generated.run(
+                case, size, rng, partial(_observe, domain, contains, launch, size, definitions, found, checked)
+            )
     distinct: list[V] = []
     for value in reached:
         if len(distinct) < _SAMPLES and not any(_same(domain, value, other) for other in distinct):
@@ -96,6 +100,7 @@ def _observe(
     domain: Domain[V],
     contains: Contains[V],
     launch: Launch,
+    size: int,
     definitions: Mapping[Register | None, Op],
     others: Sequence[V],
     checked: Counter[Primitive],
@@ -110,7 +115,7 @@ def _observe(
         lines = _tiles(domain, launch, registers, register, *(op.operands if op else ()))
         _require(False, domain, f"the value of {what} misses a concrete run" + "".join(lines))
     if domain.lanewise and register.dtype.is_integer and tile.size:
-        _check_hooks(domain, contains, value, register, registers)
+        _check_hooks(domain, contains, launch, size, register, registers)
     if domain.leq(value, other := others[checked.total() % len(others)]):
         _require(contains(other, tile, registers), domain, "a <= b, but b lacks a tile of a", a=value, b=other)
     if op and not domain.leq(domain.top, value):
@@ -118,19 +123,27 @@ def _observe(
 
 
 def _check_hooks(
-    domain: Domain[V], contains: Contains[V], value: V, register: Register, registers: Mapping[Register, Array]
+    domain: Domain[V],
+    contains: Contains[V],
+    launch: Launch,
+    size: int,
+    register: Register,
+    registers: Mapping[Register, Array],
 ) -> None:
     numbers = sorted(set(map(int, registers[register].flat)))
     if domain.of_range:
         covering = domain.of_range(register.dtype, Interval(numbers[0], numbers[-1]))
         _require(contains(covering, registers[register], registers), domain, f"`of_range` misses one of {numbers}")
-    if implies := domain.implies:
+    if domain.implies:
+        value = launch.value_of(domain, register)
+        condition = implied(domain, value, launch.facts)
         for number in numbers:
-            _require(implies(value, const(number)) is not FALSE, domain, f"`implies` is false of {number}", a=value)
+            holds = substitute(condition, {VALUE: const(number), generated.SIZE: const(size)}) is not FALSE
+            _require(holds, domain, f"`implies` is false of {number}, where {generated.SIZE} = {size}", value=value)
 
 
 def _tiles(domain: Domain[V], launch: Launch, held: Mapping[Register, Array], *registers: Register) -> Iterator[str]:
     for position, register in enumerate(registers):
         role, tile = "operand" if position else "result ", held[register].tolist() if register in held else "undefined"
         value = domain.show(launch.value_of(domain, register))
-        yield f"\n  {role} {register.dtype}{list(register.shape)} is {tile}, and has the value {value}"
+        yield f"\n  {role} {register.dtype}{list(register.shape)} is {tile} in the run, and {value} in the domain"

@@ -13,15 +13,26 @@ from typing import Any
 from formalera.domains.core.errors import blaming
 from formalera.domains.core.primitives import Register, Statement
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Sort, Term, TermOp, const, substitute, var
+from formalera.domains.terms import TRUE, Sort, Term, TermOp, const, substitute, var
 from formalera.domains.terms.core import replace
 from formalera.domains.terms.polynomials import atoms
 from formalera.domains.values.definedness import improper
-from formalera.domains.values.domain import Domain
+from formalera.domains.values.domain import Domain, V
 from formalera.domains.values.symbolic import lane_variable, lane_variables
 from formalera.engine.interpret.product import Launch
 
-_VALUE = var("$value")  # What `implies` is asked about.
+VALUE = var("$value")  # What `implies` is asked about.
+
+
+def implied(domain: Domain[V], value: V, facts: Facts) -> Term:
+    """What the domain says of an integer, VALUE, that has this value."""
+    condition: object = domain.implies(value, VALUE) if domain.implies else TRUE
+    if not (isinstance(condition, Term) and condition.sort is Sort.BOOL):
+        hint = "; compare terms with `equal(a, b)`, not `==` or `!=`" if isinstance(condition, bool) else ""
+        raise TypeError(f"`implies` must return a condition, such as `term >= 0` or TRUE, not {condition!r}{hint}")
+    if not condition.free <= facts.free | {VALUE}:
+        raise TypeError(f"`implies` may speak only of its term and the sizes, not as in {condition!r}")
+    return condition
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,18 +51,11 @@ class DomainLemmas:
             with blaming(domain.name):
                 known = self.launch.at(domain, statement)
                 known = known.given(mask) if mask else known
-                conditions = [self._checked(domain.implies(known.value(lane), _VALUE)) for lane in lanes]
+                conditions = [implied(domain, known.value(lane), self.launch.facts) for lane in lanes]
             for (source, axes), condition in zip(lanes, conditions, strict=True):
                 moved = map(lane_variable, axes, (n for n in source.shape if n > 1))
                 term = substitute(term_of(source), dict(zip(lane_variables(source.shape), moved, strict=True)))
-                yield improper(term) | substitute(condition, {_VALUE: term})  # An undefined value obeys no domain.
-
-    def _checked(self, condition: object) -> Term:
-        if not (isinstance(condition, Term) and condition.sort is Sort.BOOL):
-            raise TypeError(f"`implies` must return a condition, such as `term >= 0` or TRUE, not {condition!r}")
-        if not condition.free <= self.launch.facts.free | {_VALUE}:
-            raise TypeError(f"`implies` may speak only of its term and the sizes, not as in {condition!r}")
-        return condition
+                yield improper(term) | substitute(condition, {VALUE: term})  # An undefined value obeys no domain.
 
 
 def with_known_values(facts: Facts, term: Term) -> Term:

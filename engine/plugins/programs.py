@@ -293,9 +293,9 @@ class ObservedRegisters(Registers):
             self._observe(register, self._defined)
 
 
-def run(generated: Generated, rng: random.Random, observe: Observer) -> None:
+def run(generated: Generated, size: int, rng: random.Random, observe: Observer) -> None:
     """One program at one size, with integers that wrap and floats that round."""
-    size, arithmetic = rng.choice((generated.sizes[0], rng.choice(generated.sizes))), Arithmetic(machine=True)
+    arithmetic = Arithmetic(machine=True)
     contents = {
         dtype.name: np.array(rng.choices(_values_of(dtype), k=_ELEMENTS), arithmetic.storage(dtype))
         for dtype in dict.fromkeys(_INTEGERS + _FLOATS)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 import formalera
+from formalera.domains.terms import var
 from formalera.extend import TRUE, Primitive
 from formalera.testing import check_domain
 
@@ -147,6 +148,7 @@ def test_the_example_obeys_the_laws():
     ("change", "message"),
     [
         ({"implies": lambda value, term: TRUE if value is None else term > 0}, "`implies` is false"),
+        ({"implies": lambda value, term: term < var("N")}, "`implies` is false"),
         ({"of_range": lambda dtype, span: 1}, "`of_range` misses"),
         ({"refiners": {Primitive.LESS: lambda launch, op, outcome, a, b: (0, 0)}}, "misses a concrete run"),
     ],
@@ -154,3 +156,8 @@ def test_the_example_obeys_the_laws():
 def test_the_laws_cover_the_hooks(change, message):
     with pytest.raises(AssertionError, match=message):
         check_domain(replace(BITS, **change), contains)
+
+
+def test_the_laws_refuse_a_comparison_that_python_decided():
+    with pytest.raises(TypeError, match=r"not False; compare terms with `equal\(a, b\)`"):
+        check_domain(replace(BITS, implies=lambda value, term: term % 2 == 0), contains)
