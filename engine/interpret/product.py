@@ -35,7 +35,8 @@ class Launch:
         self.program, self.grid = program, grid
         self.facts = facts  # What holds of the sizes.
         self._loaded, self._before, self._terms = {domain.name: domain for domain in loaded}, before, cache(terms)
-        self._values: dict[Domain[Any], Mapping[Register, Any] | None] = {}  # None while it runs.
+        self._values: dict[Domain[Any], Mapping[Register, Any]] = {}
+        self._running: list[Domain[Any]] = []  # Each has asked about the next.
         self._contents: dict[tuple[Domain[Any], str], Any] = {}
 
     @cached_property
@@ -70,23 +71,25 @@ class Launch:
 
     def contents(self, domain: Domain[V], buffer: str) -> V:
         """What the launch finds in a buffer. For a lanewise domain, also what it stores there."""
+        # A domain that is being solved sees its own guess so far. Anyone else waits for the fixpoint.
+        values = self.values(domain) if domain.lanewise and domain not in self._running[-1:] else None
         if (domain, buffer) not in self._contents:
-            self._contents[domain, buffer] = self._before(domain, buffer)
+            stored = () if values is None else self._stored(domain, values, buffer)
+            self._contents[domain, buffer] = reduce(domain.join, stored, self._before(domain, buffer))
         value: V = self._contents[domain, buffer]
         return value
 
     def values(self, domain: Domain[V]) -> Mapping[Register, V]:
         """A value for each register that covers every execution of it."""
+        if domain in self._running:
+            raise RecursionError(f"`{domain.name}` is asked for a value while it runs: queries may not form a cycle")
         if domain not in self._values:
-            self._values[domain] = None
+            self._running.append(domain)
             try:
                 self._values[domain] = self._solve(domain)
             finally:
-                if self._values[domain] is None:
-                    del self._values[domain]
-        if (values := self._values[domain]) is None:
-            raise RecursionError(f"`{domain.name}` is asked for a value while it runs: queries may not form a cycle")
-        return values
+                self._running.pop()
+        return self._values[domain]
 
     def at(self, domain: Domain[V], statement: Statement) -> Refinement[V]:
         """A lanewise domain's values, under the branches that lead to a statement."""

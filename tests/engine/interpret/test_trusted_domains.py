@@ -161,3 +161,25 @@ def test_the_laws_cover_the_hooks(change, message):
 def test_the_laws_refuse_a_comparison_that_python_decided():
     with pytest.raises(TypeError, match=r"not False; compare terms with `equal\(a, b\)`"):
         check_domain(replace(BITS, implies=lambda value, term: term % 2 == 0), contains)
+
+
+@triton.jit
+def relay_kernel(A, B, SEEN):
+    tl.store(B, tl.load(A))
+    tl.debug_barrier()
+    tl.store(SEEN + tl.load(B), 1)
+
+
+def relay(a, b):
+    seen = torch.zeros(16, dtype=a.dtype, device=a.device)
+    relay_kernel[(1,)](a, b, seen)
+    return seen
+
+
+def test_another_domains_contents_include_the_stores_of_the_launch():
+    def load(launch, op, *_):
+        return launch.contents(BITS, op.attribute.buffer)
+
+    asking = replace(BITS, name="asking", transfers={**BITS.transfers, Primitive.LOAD: load}, checks=[])
+    report = formalera.analyze(relay, args=WIDE, where="N <= 4", mutates="b", domains=[asking, BITS], trust="asking")
+    assert [finding.code for finding in report.findings] == ["out-of-bounds"]
