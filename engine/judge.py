@@ -27,7 +27,7 @@ from formalera.engine.ir.plan import Plan, Trace, identical
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
-from formalera.engine.ir.verdict import Verdict
+from formalera.engine.ir.verdict import Code, Verdict
 from formalera.engine.plugins.checks import check_loaded, undecided_by
 from formalera.engine.prove.driver import analyses
 from formalera.engine.prove.paths import Analyser, along_paths
@@ -91,8 +91,8 @@ def _examine(tally: Tally, plans: Sequence[Plan], analyse: Analyser, spec: Spec 
         _examine_precision(tally)
     elif thorough:
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.
-            for analysis, obligation in hidden_by_faults(analyse(plan, past_faults=True)):
-                tally.add(analysis, [obligation], urgent=True)
+            for analysis in analyse(plan, past_faults=True):
+                tally.add(analysis, hidden_by_faults(analysis), urgent=True)
 
 
 def _shared(plans: Iterable[Plan]) -> list[Plan]:
@@ -116,7 +116,7 @@ def _prove_results(analysis: Analysis, smoke: SmokeRun) -> list[CheckResult]:
         with suppress(OutOfTime), work_limit(LIMITS.steps_before_replay):
             return [*proof_log.toward("outputs", check_results(analysis))]
         if smoke.run(analysis):
-            return [Undecided("a run showed a wrong value", None)]
+            return [Undecided("a run showed a wrong value", None, Code.WRONG_VALUE)]
     return [*proof_log.toward("outputs", check_results(analysis))]
 
 

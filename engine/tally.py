@@ -21,6 +21,7 @@ from formalera.engine.refute.refuter import Refuter
 from formalera.engine.refute.witnesses.evidence import FaultEvidence, distinct
 
 T = TypeVar("T")
+_UNTRACED = Gap("the host code was not traced at the others", None)
 
 
 @dataclass
@@ -48,6 +49,12 @@ class Tally:
     def all(self, kind: type[T]) -> list[T]:
         return [result for _, result in self.results if isinstance(result, kind)]
 
+    def unsearched(self) -> Iterator[Undecided]:
+        """The doubts that the refuter has no record of."""
+        for analysis, result in self.results:
+            if isinstance(result, Undecided) and (result.code in (None, Code.PLUGIN) or not analysis.reachable):
+                yield result
+
     def stops(self) -> list[Undecided]:
         return [stop for stop in (self.interrupted, *(analysis.stopped for analysis in self.analyses)) if stop]
 
@@ -73,29 +80,29 @@ def verdict_of(
     verdict = Verdict("UNKNOWN", None, show(signature.domain), faults, configs_passed=passed, configs_total=total)
     verdict = replace(verdict, accesses=rows, domains=registry.names)
     verdict = replace(verdict, remarks=_remarks(usual), readings=tuple(usual.all(Reading)))
+    assumed = [assumption for tally in tallies for assumption in tally.all(str)]
+    assumed += [f"the plug-in `{name}` is trusted" for name in sorted(registry.trusted)]
+    assumptions, gap = tuple(dict.fromkeys(assumed)), trace.gap or _UNTRACED
     if faults:
-        loaded = [doubt for doubt in usual.all(Undecided) if doubt.code is Code.PLUGIN]
-        left = next(iter((*stops, *_unconfirmed(evidence.values()), *loaded)), None)
-        return replace(verdict, result="FAILED", undecided=(left.reason, left.location) if left else None)
+        unsearched = (doubt for tally in tallies for doubt in tally.unsearched())
+        left = next(iter((*stops, *_unconfirmed(evidence.values()), *unsearched)), None)
+        verdict = replace(verdict, undecided=(left.reason, left.location) if left else None, assumptions=assumptions)
+        return replace(verdict, result="FAILED", gap=None if trace.uncovered is FALSE else (gap.reason, gap.location))
     if not any(isinstance(step, KernelLaunch) for plan in trace.plans for p in (plan, *plan.paths) for step in p.steps):
         doubts.append(Undecided("no kernel is launched, so there is nothing to prove", None))
     if doubts:
         first, passed = usual.interrupted or doubts[0], min(passed, total - 1)
         return replace(verdict, reason=first.reason, location=first.location, code=first.code, configs_passed=passed)
-    assumptions = [assumption for tally in tallies for assumption in tally.all(str)]
-    assumptions += [f"the plug-in `{name}` is trusted" for name in sorted(registry.trusted)]
-    verdict = replace(verdict, assumptions=tuple(dict.fromkeys(assumptions)), rounding=_searched(usual.scales))
-    return _passed(verdict, trace, signature)
+    return _passed(replace(verdict, assumptions=assumptions, rounding=_searched(usual.scales)), trace, gap, signature)
 
 
-def _passed(verdict: Verdict, trace: Trace, signature: Signature) -> Verdict:
+def _passed(verdict: Verdict, trace: Trace, gap: Gap, signature: Signature) -> Verdict:
     if trace.uncovered is FALSE:
         return replace(verdict, result="PASSED", level="PROVED")
     domain = Facts.of(signature.domain)
-    gap = trace.gap or Gap("the host code was not traced at the others", None)
     covered = any_of(domain.gist(plan.region) for plan in trace.plans) if gap.covered is TRUE else gap.covered
     sizes = show(signature.domain & covered)
-    return replace(verdict, result="PASSED", level="BOUNDED", domain=sizes, undecided=(gap.reason, gap.location))
+    return replace(verdict, result="PASSED", level="BOUNDED", domain=sizes, gap=(gap.reason, gap.location))
 
 
 def _doubts(tallies: Sequence[Tally]) -> Iterator[Undecided]:

@@ -80,7 +80,7 @@ def _scripts(target: Target, job: Job, verdict: Verdict, folder: Path) -> Iterat
 
 
 def _summary(verdict: Verdict, scripts: Iterator[Record]) -> Record:
-    reason, location = verdict.undecided or (verdict.reason, verdict.location)
+    reason, location = verdict.undecided or verdict.gap or (verdict.reason, verdict.location)
     if verdict.level == "BOUNDED":
         reason = "the trace covers only some of the sizes"
     faults = [

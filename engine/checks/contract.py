@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from formalera.domains.core.dtypes import BF16, F16
 from formalera.domains.core.primitives import Location
@@ -33,9 +34,18 @@ def broken_call(analysis: Analysis) -> list[Obligation] | None:
         return broken(halt.code, halt.message, halt.location, all_of(equal(var(k), n) for k, n in plan.example.items()))
     if spec and len(plan.outputs) != len(spec.outputs):
         return broken(Code.WRONG_OUTPUT_TYPE, f"returns {len(plan.outputs)} tensors, not {len(spec.outputs)}", None)
-    for message, location in complaints(analysis, spec) if spec and not plan.circumstances.may_fall_back else ():
-        return broken(Code.TORCH_DOES_THE_WORK, message, location)
-    return None
+    return None if analysis.past_faults else [*islice(_work_of_torch(analysis), 1)] or None
+
+
+def _work_of_torch(analysis: Analysis) -> Iterator[Obligation]:
+    spec, code = analysis.spec, Code.TORCH_DOES_THE_WORK
+    for message, at in complaints(analysis, spec) if spec and not analysis.plan.circumstances.may_fall_back else ():
+        yield from unless_impossible(analysis.facts, TRUE, code, message, at, AtSizes(TRUE, message))
+
+
+def check_work(analysis: Analysis) -> Iterable[Obligation]:
+    """Past faults, every complaint counts, and the outputs are checked too. Otherwise the first ends the checks."""
+    return _work_of_torch(analysis) if analysis.past_faults else ()
 
 
 def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
@@ -48,6 +58,9 @@ def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
         yield from check_bounds(facts, len(plan.steps), returned, memory.buffers[view.buffer])
         output = OutputElement(facts, memory, view, name, suspect)
         if wanted and wanted.dtype.is_float and output.dtype in (F16, BF16) and plan.circumstances.may_narrow:
+            wanted = replace(wanted, dtype=output.dtype)
+        if wanted and analysis.past_faults:  # The values may be wrong beside the dtype.
+            yield from output.check_type(wanted)
             wanted = replace(wanted, dtype=output.dtype)
         mistyped = list(output.check_type(wanted)) if wanted else []
         # A spec may divide by zero too, so with one that is left to the comparison.

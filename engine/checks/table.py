@@ -88,8 +88,9 @@ STEP_CHECKS: tuple[Check[ExecutedStep], ...] = (
     Check("grid", lambda step: step.illegal_grid),
     Check("races", _races),
 )
-# These run once the call is known to return the right number of tensors, and to use a kernel.
+# These run once the call is known to return the right number of tensors.
 RESULT_CHECKS: tuple[Check[Analysis], ...] = (
+    Check("work of torch", contract.check_work),
     Check("outputs", contract.check_outputs),
     Check("initial weights", weights.check_starts),
     Check("kept state", weights.check_kept),

@@ -223,10 +223,10 @@ class Verdict:
     location: Location | None = None  # Where it became UNKNOWN.
     configs_passed: int = 0
     configs_total: int = 1
-    assumptions: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()  # For FAILED: of all that was proved beside the faults.
     accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
-    # For FAILED: what would be UNKNOWN without the faults. For BOUNDED: why the other sizes are not covered.
-    undecided: tuple[str, Location | None] | None = None
+    undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.
+    gap: tuple[str, Location | None] | None = None  # For BOUNDED and FAILED: why some sizes are not covered.
     rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
     remarks: tuple[Remark, ...] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 
 from formalera.engine.checks.contract import broken_call
@@ -33,8 +33,6 @@ def first_undecided(analysis: Analysis) -> Undecided | None:
     return None
 
 
-def hidden_by_faults(past_faults: Iterable[Analysis]) -> Iterator[tuple[Analysis, Obligation]]:
+def hidden_by_faults(past_faults: Analysis) -> list[CheckResult]:
     """Races and results are not checked after a fault, so a baseline that accepts the fault must look again."""
-    for analysis in past_faults:
-        results = (*analysis.results, *(() if analysis.stopped else check_results(analysis)))
-        yield from ((analysis, result) for result in results if isinstance(result, Obligation))
+    return [*past_faults.results, *(() if past_faults.stopped else check_results(past_faults))]

@@ -181,7 +181,8 @@ def apply(baseline: Baseline, report: Report) -> Report:
 
 
 def _without_failure(result: Result) -> Result:
-    """Accepting a fault must not hide what was left undecided beside it."""
+    """Accepting a fault must not hide what was left undecided or assumed beside it."""
+    result = replace(result, assumptions=result._verdict.assumptions)
     if result._verdict.undecided is None:
         return replace(result, result="ACCEPTED")
     reason, location = result._verdict.undecided

@@ -211,7 +211,7 @@ def result_of(source: str, kernel: str, spec: str | None, verdict: Verdict, seco
         reason=f"{verdict.location}: {verdict.reason}" if verdict.location and verdict.reason else verdict.reason,
         domain=verdict.domain,
         configs=Configs(verdict.configs_passed, verdict.configs_total),
-        assumptions=verdict.assumptions,
+        assumptions=() if verdict.result == "FAILED" else verdict.assumptions,  # Until a baseline accepts it.
         rounding=verdict.rounding,
         seconds=round(seconds, 4),
         findings=findings,

@@ -14,17 +14,22 @@ _LONGEST_DOMAIN = 60
 def unless_assumed(verdict: Verdict, left_to_torch: Iterable[str]) -> Verdict:
     """For `--strict`. An assumption is no witness, so what needs one is undecided."""
     allowed = {f"torch computes {name}" for name in left_to_torch}
-    if verdict.result == "PASSED" and (listed := [text for text in verdict.assumptions if text not in allowed]):
-        reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
-        return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
-    return verdict
+    if not (listed := [text for text in verdict.assumptions if text not in allowed]):
+        return verdict
+    reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
+    if verdict.result == "FAILED":  # A baseline may yet accept its faults.
+        return replace(verdict, undecided=verdict.undecided or (reason, None))
+    return replace(verdict, result="UNKNOWN", level=None, reason=reason, configs_passed=0)
 
 
 def unless_bounded(verdict: Verdict, advice: str) -> Verdict:
     """A kernel can be wrong at any size that the proof leaves out."""
+    cause, location = verdict.gap or (UNROLLED, None)
+    if verdict.result == "FAILED" and verdict.gap:  # A baseline may yet accept its faults.
+        left = f"checked only for some sizes: {cause}; {advice}", location
+        return replace(verdict, undecided=verdict.undecided or left)
     if verdict.level != "BOUNDED":
         return verdict
-    cause, location = verdict.undecided or (UNROLLED, None)
     sizes = verdict.domain if len(verdict.domain) <= _LONGEST_DOMAIN else "some sizes"
     return Verdict(
         "UNKNOWN",

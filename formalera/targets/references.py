@@ -134,10 +134,10 @@ def _singled_out(trace: Trace, size: Term) -> list[int]:
 def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict]) -> Verdict:
     """`judge` gives the verdict on a part of the domain. Past the covered part, a fault counts and so does a pass."""
     domain = Facts.of(reference.spec.signature.domain)
-    covered = [reference.covered]
+    covered, gap = [reference.covered], (UNROLLED, reference.pinned_at)
     verdict = judge(reference.covered)
     if verdict.result == "FAILED":
-        return verdict
+        return replace(verdict, gap=gap)
     left = domain.assume(~reference.covered)
     unrolled = [size for size in reference.spec.signature.sizes if size in reference.covered.free]
     visits = [equal(size, value) for size in unrolled for value in _singled_out(trace, size)]
@@ -146,9 +146,9 @@ def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict
         with suppress(Unsupported):
             there = judge(visit)
             if there.result == "FAILED":
-                return there
+                undecided = (verdict.reason, verdict.location) if verdict.reason else there.undecided
+                return replace(there, undecided=undecided, gap=gap)
             covered += [visit] * (there.level == "PROVED")
     if verdict.level != "PROVED":
         return verdict
-    verdict = replace(verdict, undecided=(UNROLLED, reference.pinned_at))
-    return replace(verdict, level="BOUNDED", domain=show(domain.condition & any_of(covered)))
+    return replace(verdict, level="BOUNDED", gap=gap, domain=show(domain.condition & any_of(covered)))

@@ -169,3 +169,51 @@ def test_an_update_keeps_what_the_user_added(cli, write_kernels):
     Path("accepted.json").write_text(json.dumps(document))
     cli("analyze", "ops.py::unsafe_a", *BASELINE, "--update-baseline")
     assert json.loads(Path("accepted.json").read_text()) == document
+
+
+@pytest.fixture
+def accepting(cli):
+    return lambda *given: cli(*given, *BASELINE, "--update-baseline", "--json").results[0]
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def test_an_accepted_result_lists_its_assumptions_and_strict_refuses_it(cli, accepting, write_kernels):
+    file, listed = write_kernels("unsafe"), "the plug-in `flat` is trusted"
+    Path("flat.py").write_text("from formalera.extend import Domain\nD = Domain('flat', 1, 0, int.__le__, max, max)")
+    trusting = ("analyze", file, "--domain", "flat.py", "--trust", "flat")
+    assert cli(*trusting, "--json").results[0]["assumptions"] == []
+    result = accepting(*trusting)
+    assert (result["result"], result["assumptions"]) == ("ACCEPTED", [listed])
+    result = accepting(*trusting, "--strict")
+    assert (result["result"], result["assumptions"]) == ("UNKNOWN", [listed]) and listed in result["reason"]
+    assert accepting("analyze", file, "--strict")["result"] == "ACCEPTED"
+
+
+@pytest.mark.parametrize("pinned_by", ["host", "reference"])
+def test_accepting_a_fault_does_not_hide_the_sizes_that_were_left_out(accepting, write_kernels, pinned_by):
+    file = write_kernels("unsafe", top="def reference(x):\n    return x * 2 + 0 * sum(x.unbind())\n")
+    given = ("verify", f"{file}::unsafe", "--reference", f"{file}::reference", "--where", "N <= 200")
+    if pinned_by == "host":
+        edit(file, "return double(x, m", "{}.get(str(len(x))); return double(x, m")
+        given = ("analyze", file, "--where", "N <= 200")
+    result = accepting(*given)
+    assert result["result"] == "UNKNOWN" and "--bounded" in result["reason"]
+    assert accepting(*given, "--bounded")["result"] == "ACCEPTED"
+
+
+@pytest.mark.parametrize(
+    ("last", "wanted", "code"), [(".double()", "", "wrong-output-type"), (".exp()", ".exp()", "torch-does-the-work")]
+)
+def test_an_accepted_breach_of_contract_hides_no_wrong_value(cli, accepting, write_kernels, last, wanted, code):
+    file = write_kernels("safe", top=f"def reference(x):\n    return (x * 2){wanted}\n")
+    edit(file, "return double(x)", f"return double(x){last}")
+    given = ("verify", f"{file}::safe", "--reference", f"{file}::reference", "--allow-torch", "matmul")
+    result = accepting(*given)
+    assert (result["result"], [finding["code"] for finding in result["findings"]]) == ("ACCEPTED", [code])
+    edit(file, "x * 2, mask", "x * 30, mask")
+    findings = cli(*given, *BASELINE, "--json").results[0]["findings"]
+    assert [finding["code"] for finding in findings if not finding["accepted"]] == ["wrong-value"]
