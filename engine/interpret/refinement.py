@@ -187,7 +187,10 @@ class Refinement(Generic[V]):
     def _apply(self, op: Op, operands: Sequence[Lane], values: list[V]) -> V:
         domain = self.domain
         if op.primitive in domain.transfers or op.primitive not in (*_MOVES, P.SELECT, P.LOAD):
-            return domain.apply(self.context, op, values)
+            value = domain.apply(self.context, op, values)
+            # Numbers give a number, if only an undefined one. Bottom here would prove anything.
+            is_lost = domain.leq(value, domain.bottom) and not any(domain.leq(v, domain.bottom) for v in values)
+            return domain.top if is_lost else value
         if op.primitive in _MOVES:
             return values[0]
         if op.primitive is P.SELECT:

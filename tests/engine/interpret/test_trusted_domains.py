@@ -183,3 +183,8 @@ def test_another_domains_contents_include_the_stores_of_the_launch():
     asking = replace(BITS, name="asking", transfers={**BITS.transfers, Primitive.LOAD: load}, checks=[])
     report = formalera.analyze(relay, args=WIDE, where="N <= 4", mutates="b", domains=[asking, BITS], trust="asking")
     assert [finding.code for finding in report.findings] == ["out-of-bounds"]
+
+
+def test_a_transfer_function_that_forgets_to_return_proves_nothing():
+    forgetful = replace(BITS, transfers={**BITS.transfers, Primitive.OR: lambda *_: None})
+    assert verdict(lambda a, b: guarded(a, b, "wrong side"), WIDE, forgetful).result == "FAILED"
