@@ -35,4 +35,4 @@ def first_undecided(analysis: Analysis) -> Undecided | None:
 
 def hidden_by_faults(past_faults: Analysis) -> list[CheckResult]:
     """Races and results are not checked after a fault, so a baseline that accepts the fault must look again."""
-    return [*past_faults.results, *(() if past_faults.stopped else check_results(past_faults))]
+    return [*past_faults.results, *([past_faults.stopped] if past_faults.stopped else check_results(past_faults))]

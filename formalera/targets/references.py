@@ -148,7 +148,9 @@ def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict
             if there.result == "FAILED":
                 undecided = (verdict.reason, verdict.location) if verdict.reason else there.undecided
                 return replace(there, undecided=undecided, gap=gap)
-            covered += [visit] * (there.level == "PROVED")
+            if there.level == verdict.level == "PROVED":
+                covered.append(visit)
+                verdict = replace(verdict, assumptions=tuple(dict.fromkeys(verdict.assumptions + there.assumptions)))
     if verdict.level != "PROVED":
         return verdict
     return replace(verdict, level="BOUNDED", gap=gap, domain=show(domain.condition & any_of(covered)))

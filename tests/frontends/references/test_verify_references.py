@@ -179,3 +179,12 @@ def test_modules_are_in_training_mode_unless_told():
 def test_a_constant_reference_gets_a_warning():
     assert not solved(None).assumptions
     assert any("constant" in text for text in solved("Zero", "(x - x).tanh() * self.scale").assumptions)
+
+
+def test_a_bounded_pass_lists_the_assumptions_of_the_sizes_that_it_visits():
+    def target(x):
+        return solutions.summed(x.neg().neg() if len(x) == 77 else x, -1)
+
+    options = {"args": "x=f32[T]", "where": "T <= 500", "bounded": True}
+    report = formalera.verify(target, reference=solutions.summed_in_python, **options)
+    assert "T == 77" in report.domain and report.assumptions == ("torch computes aten.neg",)
