@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import combinations_with_replacement
 
 from formalera.domains.core.interval import Interval
-from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, pointee_of, statements
+from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, ops_in, pointee_of, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, var, within_box
 from formalera.domains.terms.core import BINDERS, replace, subterms
@@ -116,14 +116,18 @@ def _follows_its_read(facts: Facts, program: Block, read: MemoryAccess, write: M
     return not loops or facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty()
 
 
-def _keeps_its_read(facts: Facts, read: MemoryAccess, write: MemoryAccess) -> bool:
+def _keeps_its_read(facts: Facts, program: Block, read: MemoryAccess, write: MemoryAccess) -> bool:
     """The compiler drops an operand that cancels, and so does a term. A reduction is no one lane's."""
     names = {term: var(f"?{n}") for n, term in enumerate(subterms(write.value, *BINDERS - {TermOp.EXISTS}))}
-    value = facts.assume(write.where).simplify(replace(write.value, names))
-    sources = {term.data for term in subterms(facts.assume(read.where).simplify(read.value), TermOp.READ)}
-    return TermOp.UNKNOWN in value.ops or bool(
-        sources and sources <= {term.data for term in subterms(value, TermOp.READ)}
-    )
+    value = (facts := facts.assume(write.where)).simplify(replace(write.value, names))
+    alike = (op for op in ops_in(program, Primitive.LOAD) if pointee_of(op).buffer == read.buffer)
+    by_name = not any(op is not op_of(read) and reaches(program, op, op_of(write)) for op in alike)
+
+    def sources(term: Term) -> set[object]:
+        return {element.data if by_name else element for element in subterms(term, TermOp.READ)}
+
+    needed = sources(facts.assume(read.where).simplify(read.value))
+    return TermOp.UNKNOWN in value.ops or bool(needed and needed <= sources(value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,12 +237,12 @@ class Races:
         program, unit = self.lowered.program, self.units[0]
         if not _follows_its_read(self.facts, program, read, write, meeting):
             return False
-        if self.follows_writes:
+        if self.follows_writes or any(earlier.site.order < read.site.order for earlier in self.writes):
             alone = accesses_in_isolation(program, unit.variant.grid, self.facts, tuple(unit.buffers.values()))
             if not {op_of(read), op_of(write)} <= alone.keys():
                 return False
             read, write = alone[op_of(read)], alone[op_of(write)]
-        return _keeps_its_read(self.facts, read, write)
+        return _keeps_its_read(self.facts, program, read, write)
 
     def _in_one_lane(self, first: MemoryAccess, second: MemoryAccess, meeting: Term) -> Iterator[Obligation | str]:
         """One statement has one layout, and so do all scalars."""

@@ -58,6 +58,7 @@ class SymbolicRun:
         self.facts = sizes.assume(self.path)
         self.counters: tuple[Term, ...] = ()
         self.ideal = False  # Whether addresses and masks are taken not to overflow.
+        self.isolated = False  # Whether loads miss the launch's own writes.
         self.lemmas: DomainLemmas | None = None
         self.values: dict[Register, Term] = {}
         self.events: list[Event] = []
@@ -255,7 +256,7 @@ class SymbolicRun:
             cause = Cause(reals.UNTRACKED, reason, op.location, (self.stage, self.order[op]))
             return unknown_value(cause, tensor.dtype, load.variables)
         value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
-        for write in self.events:
+        for write in () if self.isolated else self.events:
             if isinstance(write, MemoryAccess) and write.buffer == load.buffer and write.kind != READ:
                 twin = write.twin(same_program=True)
                 earlier = replace(twin, where=twin.where & events.precedes(twin.site, load.site))
@@ -311,7 +312,9 @@ def run_launch(
 def accesses_in_isolation(
     program: Block, grid: Grid, sizes: Facts, buffers: tuple[Buffer, ...]
 ) -> Mapping[Statement | None, MemoryAccess]:
-    """With every buffer an input: the compiler too knows nothing of what earlier steps wrote."""
+    """With every buffer an input: the compiler too knows nothing of what earlier steps or stores wrote."""
     memory = Memory({tensor.name: tensor for tensor in buffers}, frozenset(tensor.name for tensor in buffers))
-    events = run_launch(program, grid, sizes, memory, 0)
-    return {event.site.statement: event for event in events if isinstance(event, MemoryAccess)}
+    run = SymbolicRun(program, grid, sizes, memory, 0, frozenset())
+    run.isolated = True
+    run.block(program)
+    return {event.site.statement: event for event in run.events if isinstance(event, MemoryAccess)}

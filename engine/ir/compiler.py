@@ -6,9 +6,10 @@ Triton compiles a kernel once for each *specialisation*: each way in which its i
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 from formalera.domains.core.dtypes import DType
@@ -21,8 +22,10 @@ from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import (
     HOST_DESCRIPTOR,
     Argument,
+    Builtin,
     Kernel,
     KernelLaunch,
+    Parameter,
     Plan,
     Target,
     Variant,
@@ -34,6 +37,7 @@ from formalera.engine.ir.signature import Buffer
 Point = Mapping[Term, int]  # The sizes. It may also give a runtime argument outright, under `term * _PASSED`.
 _PASSED = var("?passed")
 _LONG = 1 << 24  # A constexpr size at which no loop is left with a single trip.
+_LOOP = re.compile(r"\b(for|while)\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,33 @@ class BuildRequest:
     options: Mapping[str, int]
     target: Target
     assemble: bool  # Whether to go on to a binary. Layouts and memory are settled long before.
+
+
+@dataclass(frozen=True, slots=True)
+class Assembly:
+    """One call of `tl.inline_asm_elementwise`."""
+
+    text: str
+    constraints: object
+    inputs: tuple[DType, ...]
+    outputs: tuple[DType, ...]
+    pack: object
+
+    def alone(self, target: Target) -> BuildRequest:
+        """A kernel in which each thread has several copies of it, and nothing else."""
+        reads, writes = [f"x{n}" for n in range(len(self.inputs))], [f"y{n}" for n in range(len(self.outputs))]
+        operands = "".join(f"load({x} + i), " for x in reads)
+        lines = [
+            f"def alone({', '.join(reads + writes)}):",
+            "i = arange(0, 128)",
+            f"values = asm({self.text!r}, {self.constraints!r}, ({operands}), DTYPES, False, {self.pack!r})",
+            *(f"store({y} + i, values[{n}])" for n, y in enumerate(writes)),
+        ]
+        names: dict[str, Argument] = {name: Builtin(f"tl.{name}") for name in ("arange", "load", "store")}
+        names.update(asm=Builtin("tl.inline_asm_elementwise"), DTYPES=self.outputs)
+        kernel = Kernel("alone", "\n    ".join(lines), "", 1, tuple(map(Parameter, reads + writes)), names)
+        pointers = tuple(Address(dtype, aligned=True) for dtype in self.inputs + self.outputs)
+        return BuildRequest({"": kernel}, "", pointers, {"num_warps": 1}, target, assemble=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,16 +137,26 @@ class Unit:
     sizes: tuple[Term, ...]
 
     def build(self, point: Point, *, assemble: bool = False) -> Build:
-        if self.compiler.backend is None:
-            raise Unsupported("only Triton's compiler can settle this launch, and none was given", self.launch.location)
+        """Requests that compile alike are made equal, so that a backend does each once."""
         pairs = zip(self.plan.kernels[self.launch.kernel].parameters, self.variant.arguments, strict=True)
-        arguments = tuple(self._at(point, value, exactly=p.constexpr) for p, value in pairs)
+        arguments = tuple(self._passed(point, p, value) for p, value in pairs)
         kernels = {
             key: replace(k, globals={name: self._at(point, value, exactly=True) for name, value in k.globals.items()})
             for key, k in self.plan.kernels.items()
         }
-        request = BuildRequest(kernels, self.launch.kernel, arguments, self.variant.options, self.plan.target, assemble)
+        options = dict(self.variant.options)
+        if options.get("num_stages", 0) > 0 and not any(_LOOP.search(k.source) for k in kernels.values()):
+            del options["num_stages"]  # Only a loop has stages.
+        return self.ask(BuildRequest(kernels, self.launch.kernel, arguments, options, self.plan.target, assemble))
+
+    def ask(self, request: BuildRequest) -> Build:
+        if self.compiler.backend is None:
+            raise Unsupported("only Triton's compiler can settle this launch, and none was given", self.launch.location)
         return self.compiler.backend(request)
+
+    def _passed(self, point: Point, parameter: Parameter, value: Argument) -> Any:
+        passed = self._at(point, value, exactly=parameter.constexpr)
+        return passed - passed % 32 + 17 if type(passed) is int and _is_opaque(parameter, value) else passed
 
     def _at(self, point: Point, value: Argument, *, exactly: bool) -> Any:
         """Unless `exactly`, one number stands for all that compile alike."""
@@ -160,7 +201,8 @@ class Unit:
                     yield _Class(aligned, value, 16), _Class(one, value, 1), _Class(~aligned & ~one, value, 17)
 
         pairs = zip(self.plan.kernels[self.launch.kernel].parameters, self.variant.arguments, strict=True)
-        return [*map(list, dict.fromkeys(classes for p, value in pairs for classes in visit(value, p.constexpr)))]
+        seen = (visit(value, p.constexpr) for p, value in pairs if not _is_opaque(p, value))
+        return [*map(list, dict.fromkeys(chain.from_iterable(seen)))]
 
     def every_case(self, facts: Facts) -> list[tuple[Term, Point]]:
         """Each specialisation that the facts may allow: its condition, and what to compile it at."""
@@ -209,6 +251,11 @@ class Unit:
         moved = {size for p, value in pairs if p.constexpr for term in received(value) for size in term.free}
         part = case & all_of(equal(size, point.get(size, 0)) for size in moved)
         return case if facts.assume(part).is_empty() else part
+
+
+def _is_opaque(parameter: Parameter, value: Argument) -> bool:
+    """Whether it is a number of which the compiler sees only the type."""
+    return isinstance(value, int | Term) and not (parameter.constexpr or parameter.specialised)
 
 
 def _examples(case: Sequence[_Class], point: Point) -> Point:

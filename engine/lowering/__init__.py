@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from formalera.domains.core.primitives import Block, Location
 from formalera.domains.polyhedra import Facts
+from formalera.engine.ir.compiler import Assembly
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import KernelLaunch, Plan, Variant
 from formalera.engine.ir.signature import Buffer
@@ -33,6 +34,7 @@ class Lowered(NamedTuple):
 
     program: Block
     features: Mapping[str, Location]  # Each builtin and each rare option, at its first use.
+    assembly: tuple[Assembly, ...]
 
 
 def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[str, Buffer], facts: Facts) -> Lowered:
@@ -62,4 +64,4 @@ def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[s
         raise
     except RecursionError:
         raise Unsupported("the kernel's code nests too deeply", b.location) from None
-    return Lowered(program, b.features)
+    return Lowered(program, b.features, tuple(b.assembly))

@@ -54,9 +54,8 @@ def _built(unit: Unit, point: Point, *, assemble: bool) -> Build:
 
 
 def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
-    options, target = unit.variant.options, unit.plan.target
-    name = unit.plan.kernels[unit.launch.kernel].name
-    assemble = not (name.isascii() and not _RESERVED.fullmatch(name) and surely_assembles(lowered, options, target))
+    name, target = unit.plan.kernels[unit.launch.kernel].name, unit.plan.target
+    assemble = not (name.isascii() and not _RESERVED.fullmatch(name) and surely_assembles(unit, lowered))
     if not assemble and surely_fits(unit, lowered, facts):
         for _, point in unit.extreme_cases(facts)[:_ASSEMBLED] if target.compile_all else ():
             if problem := unit.build(point, assemble=True).problem:

@@ -8,17 +8,29 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 
 from formalera.domains.core.dtypes import BF16, F16, F32
-from formalera.domains.core.primitives import Block, Call, Loop, Op, Primitive, Register, Statement, ops_in, statements
+from formalera.domains.core.primitives import (
+    Block,
+    Call,
+    Loop,
+    Op,
+    Primitive,
+    Register,
+    Statement,
+    ops_in,
+    pointee_of,
+    statements,
+)
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import equal
 from formalera.engine.interpret.symbolic import accesses_in_isolation
 from formalera.engine.ir import dataflow
-from formalera.engine.ir.compiler import Unit
-from formalera.engine.ir.plan import Target
+from formalera.engine.ir.compiler import Assembly, Unit
+from formalera.engine.ir.errors import Unsupported
 from formalera.engine.lowering import Lowered
 
 DEFAULTS: Mapping[str, int] = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}  # Triton's.
@@ -44,8 +56,14 @@ _OPTIONS = frozenset(
         "atomic sum on f16",
         *(f"dot of {dtype} into f32" for dtype in (F16, BF16)),
         *(f"dot of {F32} into f32 as {precision}" for precision in ("tf32", "ieee")),
+        "dot of i8 into i32",
+        # `_is_known` looks closer at these. A descriptor is the host's, since making one is not listed.
+        *("descriptor", "descriptor.load", "descriptor.store", "tl.inline_asm_elementwise"),
     }
 )
+_IN_REGISTERS = re.compile(r"(=[hrlfd],)+([hrlfd],)*")  # The constraints of inline assembly.
+_BOX = range(16, 257)  # The sides of a descriptor's block.
+_ALIGNMENT = 1024  # Of a block that the copy engine fills.
 # Eight-bit floats have conversions and no arithmetic.
 _MOVES = frozenset(Primitive[name] for name in ("LOAD", "STORE", "BROADCAST", "RESHAPE", "PERMUTE", "CAST"))
 _REGISTERS, _SPARE_REGISTERS = 65536, 48  # For one program; and for one thread, beside an accumulator.
@@ -63,8 +81,36 @@ def _names(words: str) -> frozenset[str]:
 _LISTED = _OPTIONS | _names(_PLAIN) | _names(_RESHAPING)
 
 
-def _is_listed(feature: str) -> bool:
-    return feature in _LISTED or feature.startswith(_PURE)
+def _copies(block: Block) -> list[Op]:
+    """The accesses that the copy engine makes."""
+    return [op for op in ops_in(block, Primitive.LOAD, Primitive.STORE) if pointee_of(op).tma]
+
+
+def _is_a_matrix(copy: Op, unit: Unit) -> bool:
+    shape, dtype = copy.operands[0].shape, unit.buffers[pointee_of(copy).buffer].dtype
+    is_flat = len(shape) >= 2 and shape[:-2] in ((), (1,))
+    return is_flat and all(side in _BOX for side in shape[-2:]) and dtype in (F16, BF16, F32)
+
+
+def _is_known(unit: Unit, lowered: Lowered) -> bool:
+    """Whether it uses only what is listed."""
+    if not all(feature in _LISTED or feature.startswith(_PURE) for feature in lowered.features):
+        return False
+    if "descriptor" not in lowered.features:
+        return True
+    return unit.plan.target.has_tma and all(_is_a_matrix(copy, unit) for copy in _copies(lowered.program))
+
+
+def _assembles_anywhere(unit: Unit, assembly: Assembly) -> bool:
+    """What takes one lane in registers, and names none of the kernel's own, is the same text in every kernel."""
+    if not (assembly.pack == 1 and _IN_REGISTERS.fullmatch(f"{assembly.constraints},")) or "%" in assembly.text:
+        return False
+    if any(dtype.bits < 16 for dtype in assembly.inputs + assembly.outputs):
+        return False
+    try:
+        return not unit.ask(assembly.alone(unit.plan.target)).problem
+    except Unsupported:
+        return False
 
 
 def _is_fp8(tile: Register) -> bool:
@@ -78,8 +124,9 @@ def _misuses_fp8(op: Op) -> bool:
     return op.primitive not in _MOVES and any(map(_is_fp8, tiles))
 
 
-def surely_assembles(lowered: Lowered, options: Mapping[str, int], target: Target) -> bool:
+def surely_assembles(unit: Unit, lowered: Lowered) -> bool:
     """Whether LLVM and ptxas accept it, and its threads have enough registers."""
+    options, target = unit.variant.options, unit.plan.target
     threads = 32 * options.get("num_warps", DEFAULTS["num_warps"])
     if "maxnreg" in options or options.get("num_ctas", 1) != 1 or threads > 1024:
         return False
@@ -87,7 +134,9 @@ def surely_assembles(lowered: Lowered, options: Mapping[str, int], target: Targe
     for dot in ops_in(lowered.program, Primitive.DOT) if threads > 256 and target.capability >= 90 else ():
         if min(dot.operands[1].shape[-1], 256) // 2 + _SPARE_REGISTERS > _REGISTERS // threads:
             return False
-    return all(map(_is_listed, lowered.features)) and not any(map(_misuses_fp8, ops_in(lowered.program)))
+    if not _is_known(unit, lowered) or any(map(_misuses_fp8, ops_in(lowered.program))):
+        return False
+    return all(_assembles_anywhere(unit, assembly) for assembly in lowered.assembly)
 
 
 def _bytes(tile: Register) -> int:
@@ -156,7 +205,7 @@ def _live_operands(unit: Unit, lowered: Lowered, facts: Facts) -> int:
 def surely_fits(unit: Unit, lowered: Lowered, facts: Facts) -> bool:
     """Whether it asks for no more shared memory, or tensor memory, than the device has."""
     options, target = unit.variant.options, unit.plan.target
-    if not all(map(_is_listed, lowered.features)):
+    if not _is_known(unit, lowered):
         return False
     warps, stages = (options.get(name, DEFAULTS[name]) for name in ("num_warps", "num_stages"))
     pairs = [dot.operands for dot in ops_in(lowered.program, Primitive.DOT)]
@@ -165,10 +214,14 @@ def surely_fits(unit: Unit, lowered: Lowered, facts: Facts) -> bool:
     if target.capability >= 100 and sum(columns) > _TENSOR_COLUMNS:
         return False
     peak = max(_scratch(lowered.program, lowered, 32 * warps), default=0)
+    copies = _copies(lowered.program)
+    staged = set(copies)  # Each has a buffer of its own, unless the pipeliner gives it several.
     for loop in (s for s in statements(lowered.program) if isinstance(s, Loop) and may_pipeline(s, lowered)):
         fetched = sum(_bytes(op.out) for op in ops_in(loop.body, Primitive.LOAD))
+        staged.difference_update(ops_in(loop.body, Primitive.LOAD))
         buffers = fetched * max(loop.stages or stages, 1)
         peak = max(peak, buffers + max(_scratch(loop.body, lowered, 32 * warps), default=0))
+    peak += sum(_bytes(op.result or op.operands[2]) for op in staged) + _ALIGNMENT * len(copies)
     operands, room = [_bytes(left) + _bytes(right) for left, right in pairs], target.shared_memory - peak - _SLACK
     if sum(operands) <= room:
         return True

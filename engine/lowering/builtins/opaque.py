@@ -6,6 +6,7 @@ import re
 from functools import partial
 
 from formalera.domains.core.dtypes import F32, I32, I64, U32, U64, DType
+from formalera.engine.ir.compiler import Assembly
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.elementwise import restricted
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
@@ -117,6 +118,7 @@ def inline_asm(
     if any(isinstance(argument, Pointer) for argument in args):
         raise Unsupported("inline assembly on a pointer is not modelled")
     inputs = [b.tile(argument) for argument in args]
-    dtypes = as_tuple(dtype)
-    results = tuple(b.opaque("inline assembly", dtype_argument(each), *inputs) for each in dtypes)
+    dtypes = tuple(map(dtype_argument, as_tuple(dtype)))
+    b.assembly.append(Assembly(asm, constraints, tuple(tile.dtype for tile in inputs), dtypes, pack))
+    results = tuple(b.opaque("inline assembly", each, *inputs) for each in dtypes)
     return results if isinstance(dtype, tuple) else results[0]

@@ -12,6 +12,7 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location, Op, Primitive, Register, Statement
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, equal
+from formalera.engine.ir.compiler import Assembly
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Function, Plan
 from formalera.engine.lowering.emit.promotion import checked_shape, common_shape, float_dtype
@@ -51,6 +52,7 @@ class Builder:
         self.steps = 0  # Of the kernel's statements.
         self.copies: dict[Register, tuple[Register, ...]] = {}  # What control flow may pass into a register.
         self.features: dict[str, Location] = {}  # Each builtin and each rare option, at its first use.
+        self.assembly: list[Assembly] = []
         self.hints: dict[Register, list[Hint]] = {}
         self.formals: set[Register] = set()  # Parameters and loop variables. No operation defines them, to hold a hint.
         self.results: dict[Register, tuple[Register, ...]] = {}  # Of a builtin that has several, by each of them.

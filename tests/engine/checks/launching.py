@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 {top}
 {decorator}
-@triton.jit
+@triton.jit{jit}
 def kernel(X, Y, Z, N{parameters}):
 {body}
 
@@ -25,8 +25,8 @@ def run(x):
 _SERIALS = itertools.count()
 
 
-def function(body, *, top="", decorator="", parameters="", before="", grid="(1,)", options=""):
-    parts = {"top": textwrap.dedent(top), "decorator": decorator, "before": before, "grid": grid}
+def function(body, *, top="", decorator="", jit="", parameters="", before="", grid="(1,)", options=""):
+    parts = {"top": textwrap.dedent(top), "decorator": decorator, "jit": jit, "before": before, "grid": grid}
     text = _FILE.format(
         body=textwrap.indent(textwrap.dedent(body).strip("\n"), "    "),
         parameters=parameters and f", {parameters}",

@@ -10,7 +10,7 @@ from launching import analyzed, function
 
 import formalera
 from formalera import frontends
-from formalera.frontends.backend.builds import Builds
+from formalera.frontends.backend.builds import Builds, in_a_child
 
 sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
 from soundness import builds as benchmark
@@ -33,10 +33,59 @@ def tuned(*configs, key='["N"]'):
     return f"@triton.autotune([{listed}], key={key})"
 
 
-def test_an_ordinary_kernel_is_not_compiled(monkeypatch):
+@pytest.fixture
+def requests(monkeypatch):
+    """Those that reach the compiler."""
+    seen = []
     monkeypatch.delenv("FORMALERA_COMPILE_ALL", raising=False)
-    monkeypatch.setattr(frontends, "BUILDS", Builds(stages=pytest.fail))
+    monkeypatch.setattr(frontends, "BUILDS", Builds(stages=lambda request: seen.append(request) or in_a_child(request)))
+    return seen
+
+
+def test_a_product_of_bytes_is_not_compiled(requests):
+    body = MATMUL.replace("tl.float32", "tl.int32").replace(", acc)", ", acc, out_dtype=tl.int32)", 1)
+    assert analyzed(body, **{**HALVES, "x": "i8[N]"}, options="BK=64, SLIP=0").startswith("PROVED")
+    assert not requests
+
+
+@pytest.mark.parametrize(("side", "compiles", "expected"), [(64, False, "PROVED"), (256, True, "of shared memory")])
+def test_a_descriptor_from_the_host_is_compiled_only_if_its_block_is_large(side, compiles, expected, requests):
+    parts = {
+        "top": "from triton.tools.tensor_descriptor import TensorDescriptor",
+        "parameters": "D",
+        "options": f"TensorDescriptor(y, [256, 256], [256, 1], [{side}, {side}])",
+    }
+    assert expected in analyzed("D.store([0, 0], tl.full(D.block_shape, 1.0, tl.float32))", **parts)
+    assert bool(requests) == compiles
+
+
+def _with_assembly(text):
+    return COPY.format(f'tl.inline_asm_elementwise("{text}", "=f,f", [tl.load(X + i)], tl.float32, True, 1)')
+
+
+def test_inline_assembly_is_assembled_once_for_all_configs(requests):
+    body, decorator = _with_assembly("{ .reg .f32 t; abs.f32 t, $1; neg.f32 $0, t; }"), tuned((32, 2, 0), (64, 3, 0))
+    assert analyzed(body, parameters=HALVES["parameters"], decorator=decorator).startswith("PROVED")
+    assert len(requests) == 1
+
+
+@pytest.mark.parametrize(("warps", "expected"), [(8, "PROVED"), (4, "ptxas refuses")])
+def test_inline_assembly_that_a_thread_can_have_only_once(warps, expected):
+    body = _with_assembly(".reg .f32 t; abs.f32 t, $1; neg.f32 $0, t;")
+    assert expected in analyzed(body, options=f"num_warps={warps}")
+
+
+def test_what_compiles_alike_is_compiled_once(requests):
+    """Here, each number of stages without a loop, and each value of an argument that is not specialised."""
+    body = "tl.store(Y + tl.arange(0, 64), tl.sort(tl.load(X + tl.arange(0, 64))) + N)"
+    parts = {"parameters": HALVES["parameters"], "decorator": tuned((32, 2, 0), (32, 3, 0))}
+    assert analyzed(body, jit="(do_not_specialize=['N'])", **parts).startswith("PROVED")
+    assert len(requests) == 1
+
+
+def test_an_ordinary_kernel_is_not_compiled(requests):
     assert analyzed(MATMUL, **HALVES, options="BK=64, SLIP=0").startswith("PROVED")
+    assert not requests
 
 
 UNROLLED = """

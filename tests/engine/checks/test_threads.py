@@ -48,6 +48,18 @@ def test_an_update_in_place_is_judged_without_what_earlier_steps_wrote(monkeypat
     assert analyzed(LANES + "tl.store(Y + j, tl.load(Y + i) + x)").startswith("PROVED")
 
 
+def test_an_update_in_place_is_judged_without_what_its_own_launch_wrote(monkeypatch):
+    monkeypatch.delenv("FORMALERA_COMPILE_ALL", raising=False)
+    monkeypatch.setattr(frontends, "BUILDS", Builds(stages=pytest.fail))
+    body = "tl.store(Y + i, tl.sum(x))\ntl.debug_barrier()\ntl.store(Y + j, tl.load(Y + i) + x)"
+    assert analyzed(LANES + body).startswith("PROVED")
+
+
+def test_a_dropped_load_is_not_kept_by_another_of_the_same_tensor():
+    body = "old = tl.load(Y + i)\ntl.store(Y + j, tl.where(i < 4096, tl.load(Y + 4096 + j), old))\ntl.store(Z + i, old)"
+    assert "race on Y" in analyzed(LANES + body)
+
+
 def test_a_dropped_load_is_not_kept_by_another_of_the_same_values():
     body = "old = tl.load(Y + i)\ntl.store(Y + j, tl.where(i < 4096, x, old))\ntl.store(Z + i, old)"
     assert "race on Y" in analyzed(LANES + body, before="y = x.clone()")
