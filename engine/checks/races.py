@@ -250,6 +250,8 @@ class Races:
         read = next((access for access in (first, second) if access.kind == READ), None)
         if first is second or meeting is FALSE or (read and not is_used(program, op_of(read))):
             return
+        if first is read and _is_tma(first) and not self._is_pipelined(first, first):
+            return  # Every thread waits for the copy where it stands.
         # One thread stores an element, but every warp that it is broadcast to loads it.
         threads = 32 * max(unit.variant.options.get("num_warps", DEFAULTS["num_warps"]) for unit in self.units)
         spreads = read is not None and fans_out(program, op_of(read), threads)

@@ -26,6 +26,7 @@ from formalera.domains.core.primitives import (
     Statement,
     While,
     ops_in,
+    pointee_of,
     statements,
 )
 from formalera.domains.polyhedra import Facts
@@ -162,7 +163,8 @@ def _may_rest_on_layouts(program: Block) -> bool:
     tiles = [op for op in ops if op.primitive in (Primitive.LOAD, Primitive.STORE) and op.operands[0].shape]
     for first, second in combinations(tiles, 2):
         alike = (first.attribute.buffer, first.operands[0].shape) == (second.attribute.buffer, second.operands[0].shape)
-        if alike and first.primitive is not second.primitive:
+        by_threads = not (first.attribute.tma and second.attribute.tma)  # The copy engine has no layouts.
+        if alike and by_threads and first.primitive is not second.primitive:
             is_fenced = any(op.primitive is Primitive.BARRIER for op in ops[ops.index(first) : ops.index(second)])
             if not (is_fenced or (first.primitive is Primitive.LOAD and waits_for(program, second, first))):
                 return True
@@ -257,7 +259,8 @@ class _Addresses(SymbolicRun):
         self, program: Block, grid: Grid, facts: Facts, memory: Memory, taints: Taints, uses: frozenset[Statement]
     ) -> None:
         super().__init__(program, grid, facts, memory, 0, frozenset())
-        self.uses, self._taints = uses, taints
+        self.uses, self._taints, self._swizzled = uses, taints, set[Register]()
+        self._is_clipped = all(pointee_of(op).tma for op in ops_in(program, *_ACCESSES) if op in uses)
 
     def unknown(
         self, cause: Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
@@ -266,8 +269,16 @@ class _Addresses(SymbolicRun):
         indices = (*indices, *ordered(self._taints.get(register, _NONE)))
         return super().unknown(cause, register, indices, tainted, bounded=bounded)
 
+    def _swizzles(self, op: Op) -> bool:
+        """Whether it is `base + n % d`, with a `d` that varies between programs. That is slow to reason about."""
+        if op.primitive in (Primitive.QUOTIENT, Primitive.REMAINDER):
+            return not self.values[op.operands[1]].free.isdisjoint(self.programs)
+        return op.primitive is Primitive.ADD and not op.out.shape and not self._swizzled.isdisjoint(op.operands)
+
     def op(self, op: Op) -> None:
-        if op.primitive is Primitive.COMBINE:
+        if self._is_clipped and self._swizzles(op):  # A descriptor bounds any offset on both sides.
+            self._swizzled.add(op.out)
+        if op.primitive is Primitive.COMBINE or op.result in self._swizzled:
             self.values[op.out] = self.unmodelled(op, ())
         else:
             super().op(op)

@@ -103,6 +103,18 @@ def test_a_barrier_does_not_order_a_descriptors_store(device, expected):
     assert expected in analyzed(body, before=ALLOCATOR, device=device)
 
 
+@pytest.mark.parametrize(("stages", "expected"), [(1, "PROVED"), (3, "warps race on Y")])
+def test_a_descriptors_load_ends_before_the_next_access_unless_it_is_pipelined(stages, expected):
+    body = f"""
+        i, rows = tl.arange(0, 256), tl.make_tensor_descriptor(Y, [4096], [1], [256])
+        for trip in tl.range(16, num_stages={stages}):
+            old = rows.load([trip * 256])
+            rows.store([trip * 256], tl.load(X + i))
+            tl.store(Z + trip * 256 + i, old)
+    """
+    assert expected in analyzed(body, before=ALLOCATOR)
+
+
 def test_a_stride_of_a_single_row_moves_the_layouts_too():
     body = """
         i = tl.arange(0, 4096)

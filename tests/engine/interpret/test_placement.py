@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from row_kernels import BLOCK, asserts, double, double_kernel, doubled, row_sums, sum_rows
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import formalera
 from formalera import frontends
@@ -51,6 +52,22 @@ def width_of_a_new_tensor(x):
 def test_a_stride_that_only_meets_index_zero_needs_no_further_plan(function, layout):
     plans = frontends.trace(function, parse_signature([ARGS[0] + layout], WHERE)).plans
     assert not any(is_unusual(plan) or plan.assumptions or plan.halt for plan in plans)
+
+
+@triton.jit
+def swizzled_kernel(X, M, N):
+    i, j = tl.swizzle2d(tl.program_id(0), tl.program_id(1), tl.cdiv(M, 16), tl.cdiv(N, 16), 8)
+    X.store([i * 16, j * 16], X.load([i * 16, j * 16]).T.T * 2)
+
+
+def test_a_descriptor_of_a_single_row_needs_no_further_plan():
+    def run(x):
+        grid = triton.cdiv(x.shape[0], 16), triton.cdiv(x.shape[1], 16)
+        swizzled_kernel[grid](TensorDescriptor.from_tensor(x, [16, 16]), *x.shape)
+        return x
+
+    plans = frontends.trace(run, parse_signature(ARGS, [*WHERE, "N % 4 == 0"])).plans
+    assert not any(is_unusual(plan) or plan.halt for plan in plans)
 
 
 def made_contiguous(x):
