@@ -11,10 +11,9 @@ from functools import lru_cache
 from itertools import combinations_with_replacement
 
 from formalera.domains.core.interval import Interval
-from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, ops_in, pointee_of, statements
+from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, pointee_of, statements
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, Term, TermOp, all_of, any_of, equal, var, within_box
-from formalera.domains.terms.core import BINDERS, replace, subterms
+from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.compiled.ordinary import DEFAULTS, may_pipeline
 from formalera.engine.checks.compiled.threads import Pair, check_prefetch, check_same_lane, op_of
@@ -32,8 +31,8 @@ from formalera.engine.interpret.events import (
     same_element,
     shared_loops,
 )
+from formalera.engine.interpret.marks import keeps_load
 from formalera.engine.interpret.memory import KnownWrite
-from formalera.engine.interpret.symbolic import accesses_in_isolation
 from formalera.engine.ir.compiler import Unit
 from formalera.engine.ir.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
 from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible
@@ -116,20 +115,6 @@ def _follows_its_read(facts: Facts, program: Block, read: MemoryAccess, write: M
     return not loops or facts.assume(meeting & ~all_of(equal(primed(trip), trip) for trip in loops)).is_empty()
 
 
-def _keeps_its_read(facts: Facts, program: Block, read: MemoryAccess, write: MemoryAccess) -> bool:
-    """The compiler drops an operand that cancels, and so does a term. A reduction is no one lane's."""
-    names = {term: var(f"?{n}") for n, term in enumerate(subterms(write.value, *BINDERS - {TermOp.EXISTS}))}
-    value = (facts := facts.assume(write.where)).simplify(replace(write.value, names))
-    alike = (op for op in ops_in(program, Primitive.LOAD) if pointee_of(op).buffer == read.buffer)
-    by_name = not any(op is not op_of(read) and reaches(program, op, op_of(write)) for op in alike)
-
-    def sources(term: Term) -> set[object]:
-        return {element.data if by_name else element for element in subterms(term, TermOp.READ)}
-
-    needed = sources(facts.assume(read.where).simplify(read.value))
-    return TermOp.UNKNOWN in value.ops or bool(needed and needed <= sources(value))
-
-
 @dataclass(frozen=True, slots=True)
 class Races:
     """The accesses of one launch."""
@@ -140,7 +125,6 @@ class Races:
     units: Sequence[Unit]  # The configs that run it.
     writes: Mapping[MemoryAccess, KnownWrite]
     barriers: Sequence[Site]
-    follows_writes: bool  # Whether its values may hold those of earlier steps.
 
     def among(self, accesses: Sequence[MemoryAccess]) -> Iterator[Obligation | str]:
         """Yields the assumptions that it makes too."""
@@ -237,12 +221,8 @@ class Races:
         program, unit = self.lowered.program, self.units[0]
         if not _follows_its_read(self.facts, program, read, write, meeting):
             return False
-        if self.follows_writes or any(earlier.site.order < read.site.order for earlier in self.writes):
-            alone = accesses_in_isolation(program, unit.variant.grid, self.facts, tuple(unit.buffers.values()))
-            if not {op_of(read), op_of(write)} <= alone.keys():
-                return False
-            read, write = alone[op_of(read)], alone[op_of(write)]
-        return _keeps_its_read(self.facts, program, read, write)
+        buffers = tuple(unit.buffers.values())
+        return keeps_load(program, unit.variant.grid, self.facts, buffers, op_of(read), op_of(write))
 
     def _in_one_lane(self, first: MemoryAccess, second: MemoryAccess, meeting: Term) -> Iterator[Obligation | str]:
         """One statement has one layout, and so do all scalars."""

@@ -77,8 +77,7 @@ def _races(step: ExecutedStep) -> Iterator[CheckResult]:
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
     if step.lowered and not any(obligation.code.kind == "UNSAFE" for obligation in step.unsafe):
         barriers = [event.site for event in step.events if isinstance(event, Barrier)]
-        stage, follows_writes = len(step.before.stages), bool(step.before.memory.layers)
-        races = Races(step.facts, stage, step.lowered, step.units, step.writes, barriers, follows_writes)
+        races = Races(step.facts, len(step.before.stages), step.lowered, step.units, step.writes, barriers)
         yield from races.among([event for event in step.events if isinstance(event, MemoryAccess)])
 
 
