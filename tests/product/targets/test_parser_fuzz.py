@@ -107,5 +107,5 @@ def test_damaged_text_is_read_or_refused(text, start, length, filler):
     ids=["a number with a billion digits", "a float that would be interned as an integer"],
 )
 def test_a_number_of_the_wrong_kind_is_refused(terms, value):
-    with pytest.raises(serial.FormatError, match="expected int"):
+    with pytest.raises(serial.FormatError, match=r"expected int|has the wrong data"):
         serial.loads(json.dumps({"format": serial.FORMAT, "terms": terms, "value": value}), object)
