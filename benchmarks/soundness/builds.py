@@ -265,7 +265,7 @@ def main() -> int:
     parser.add_argument("--tiles-only", action="store_true", help="leave out the table of operations")
     known = sorted({*_TILED, *(probe.family for probe in operations())})
     parser.add_argument("--families", nargs="+", default=known, choices=known, metavar="NAME", help=", ".join(known))
-    parser.add_argument("--devices", nargs="+", default=["h100", "a100", "l40s", "b200"], choices=frontends.DEVICES)
+    parser.add_argument("--devices", nargs="+", default=["h100", "a100", "b200"], choices=frontends.DEVICES)
     parser.add_argument("--jobs", type=positive, default=1)
     options = parser.parse_args()
     draw = random.Random(options.seed)

@@ -128,6 +128,8 @@ def surely_assembles(unit: Unit, lowered: Lowered) -> bool:
     """Whether LLVM and ptxas accept it, and its threads have enough registers."""
     options, target = unit.variant.options, unit.plan.target
     threads = 32 * options.get("num_warps", DEFAULTS["num_warps"])
+    if target.capability == 89:  # There ptxas crashes on some kernels that use only what is listed.
+        return False
     if "maxnreg" in options or options.get("num_ctas", 1) != 1 or threads > 1024:
         return False
     # A thread spills what it cannot hold, except for the accumulator of one matrix instruction.

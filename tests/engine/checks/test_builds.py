@@ -232,9 +232,19 @@ def test_a_descriptors_atomic_maximum_of_halves():
 
 
 @pytest.mark.sweep(keep=lambda device: device == "h100")
-@pytest.mark.parametrize("device", ["h100", "l40s", "b200"])
+@pytest.mark.parametrize("device", ["h100", "a100", "b200"])
 def test_the_quick_check_clears_nothing_that_the_compiler_refuses(device):
     draw = random.Random(device)
     probes = [*draw.sample([*benchmark.operations()], 6), *(benchmark.shaped(draw) for _ in range(3))]
     outcomes = [benchmark.audit(probe, device) for probe in probes]
     assert ("cleared", None) in outcomes and not any(problem for _, problem in outcomes)
+
+
+def test_a_kernel_that_crashes_ptxas_for_one_capability_is_left_to_the_compiler():
+    body = """
+i = tl.arange(0, 4096)
+x = tl.load(X + i, mask=i < N, other=0.0)
+tl.store(Z + i * N, x / tl.sum(x) + tl.load(Y + i), mask=i < N)
+"""
+    probe = benchmark.Probe("vector", body, "f16", "f32", warps=2)
+    assert [benchmark.audit(probe, device)[0] for device in ("l40s", "h100")] == ["compiled", "cleared"]
