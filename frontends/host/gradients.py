@@ -18,6 +18,11 @@ from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 CONTIGUOUS = "the gradients of the outputs are contiguous"
+FORKED = "autograd's threading in combination with fork"  # From torch's error, which is no fault of the target's.
+CANNOT_FORK = (
+    "torch runs no backward pass in a fork of a process that has run one with a GPU present; use the command line, "
+    "or pass the function itself with no `timeout` or `jobs`"
+)
 _NO_BACKWARD = "no output requires a gradient, so there is no backward pass to analyse"
 
 

@@ -258,6 +258,8 @@ class _HostTracer:
         except (Exception, SystemExit) as error:
             raised = recording.halt is None
             text = one_line(error)
+            if gradients.FORKED in str(error):
+                recording.note("unsupported", gradients.CANNOT_FORK, self._definition())
             recording.note("contract", f"raises {type(error).__name__}{': ' if text else ''}{text}", origin_of(error))
         finally:
             ACTIVE.reset(token)

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from formalera.cli.commands import main
+from formalera.engine.system.processes import forked
 
 KERNELS = """\
 import os, signal, sys, time
@@ -65,6 +67,14 @@ def faults():
     """A copy of faulty_kernels.py. It gives the TARGET for each function named."""
     Path("faults.py").write_text((Path(__file__).parents[1] / "support" / "faulty_kernels.py").read_text())
     return lambda *names: [f"faults.py::{name}" for name in names]
+
+
+@pytest.fixture
+def backward_in_workers():
+    import torch
+
+    if os.waitpid(forked(lambda: torch.ones(1, requires_grad=True).backward()), 0)[1]:
+        pytest.skip("an earlier test has started autograd's threads for a GPU, which a fork cannot use")
 
 
 @pytest.fixture

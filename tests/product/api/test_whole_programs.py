@@ -1,5 +1,7 @@
 """Backward passes, devices and scripts, from the command line to the verdict."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,10 +32,23 @@ def outcomes(report):
     return [result.result for result in report.results]
 
 
+@pytest.mark.usefixtures("backward_in_workers")
 def test_backward(cli, faults):
     assert cli("analyze", *faults("bad_gradient")).status == 0
     assert cli("analyze", *faults("bad_gradient"), "--backward").status == 1
     assert formalera.analyze(*faults("bad_gradient"), backward=True).findings[0].kind == "UNSAFE"
+
+
+def test_a_backward_pass_that_torch_refuses_in_a_worker_is_no_fault(faults):
+    program = f"""
+import torch, formalera
+torch.utils.backend_registration._setup_privateuseone_for_python_backend()  # A device, as a GPU would be.
+torch.ones(1, requires_grad=True).sum().backward()
+(result,) = formalera.analyze({faults("bad_gradient")[0]!r}, backward=True).results
+print(result.result, result.reason)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.startswith("UNKNOWN") and "use the command line" in printed
 
 
 def test_device(cli, faults):
@@ -52,6 +67,7 @@ def test_a_script_with_no_annotation(cli):
     assert "IndexError" in formalera.analyze(script="train.py").reason
 
 
+@pytest.mark.usefixtures("backward_in_workers")
 def test_the_keys_of_a_targets_file(faults):
     faults()
     Path("train.py").write_text(SCRIPT)

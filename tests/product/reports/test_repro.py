@@ -24,7 +24,9 @@ def reproduce():
         ("bad_gradient", ["--backward"], "program (1, 0, 0) reads outside every tensor"),
     ],
 )
-def test_the_script_shows_the_fault_on_real_triton(cli, faults, name, options, shown):
+def test_the_script_shows_the_fault_on_real_triton(cli, faults, request, name, options, shown):
+    if "--backward" in options:
+        request.getfixturevalue("backward_in_workers")
     assert cli("analyze", *faults(name), *options).status == 1
     assert cli("explain", "F-0001", "--repro", "repro.py").status == 0
     status, last = reproduce()
