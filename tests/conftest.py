@@ -1,11 +1,14 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import formalera
 from formalera.gate.client.dispatch import host_gaps
+
+sys.modules["fla"] = None  # Where it is installed, transformers runs its kernels in place of the torch code.
 
 # A bug in the engine should fail a test, not turn into UNKNOWN.
 os.environ["FORMALERA_DEBUG"] = "1"
