@@ -72,9 +72,11 @@ def parts_of(value: Any) -> Iterable[Any]:
     if issubclass(kind, type):
         members = (part for item in vars(value).items() if item[0] != "_abc_impl" for part in item)
         return value.__name__, *members, *value.__bases__
-    if kind is FunctionType:  # Without its globals. A library's wrapper holds the user's function in its closure.
+    if kind is FunctionType:  # Without its module's globals. A wrapper holds the user's function in its closure.
         kept = value.__closure__, value.__defaults__, value.__kwdefaults__
-        return value.__code__, value.__name__, value.__doc__, vars(value), *kept
+        scope = {} if "__name__" in value.__globals__ else value.__globals__  # `exec` made it, and no module has these.
+        variables = (part for item in scope.items() if item[0] != "__builtins__" for part in item)
+        return value.__code__, value.__name__, value.__doc__, vars(value), *kept, *variables
     if kind is types.BuiltinFunctionType:
         return value.__name__, value.__self__
     if issubclass(kind, torch.Tensor):  # The tracer refuses to read or write one from an earlier call.

@@ -28,7 +28,7 @@ from formalera.frontends.standins.sizes.symbolic import SYMBOLIC
 WATCHING: ContextVar[HostState | None] = ContextVar("state", default=None)
 RANDOM = "draws random numbers on the host"
 _REFLECTIONS = frozenset({"globals", "vars", "__dict__"})
-_HIDDEN_GLOBALS = frozenset({"__globals__", "f_globals", "globals"})  # No fingerprint follows these.
+_HIDDEN_GLOBALS = frozenset({"__globals__", "f_globals", "globals"})  # These may reach a dict that is not watched.
 _PYTHONS = frozenset({"__builtins__", "__warningregistry__", "__spec__", "__loader__", "__dict__", ASKED_EARLY})
 # pytest runs these to word a failed `assert`. They name its config, which leads to every test of the session.
 _ASSERTION_WORDING = ("_pytest.assertion.rewrite", "_pytest.assertion.util")

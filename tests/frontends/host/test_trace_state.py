@@ -49,6 +49,10 @@ COUNTERS = {
         "S = {'n': 0}\nexec('def f(): return n', S)\nf = S.pop('f')\ndel S",
         "exec('n += 1', f.__globals__)\ncalls = f()",
     ),
+    "exec in globals that the code does not name": (
+        "S = {'n': 0}\nexec('def f(): return n', S)\nf = S.pop('f')\ndel S",
+        "exec('n += 1', getattr(f, '__%s__' % ''.join(reversed('slabolg'))))\ncalls = f()",
+    ),
     "function made by exec": (
         "S = {}",
         "if not S:\n    exec('n = 0\\ndef f():\\n global n\\n n += 1\\n return n', s := {})\n    S[0] = s['f']\n"
