@@ -32,6 +32,11 @@ class DType:
         least = -(1 << (self.bits - 1)) if self.kind == "int" else 0
         return least, least + (1 << self.bits) - 1
 
+    @property
+    def roundoff(self) -> float:
+        """The greatest relative error of a rounding to nearest, for a normal number."""
+        return 2.0**-self.precision
+
     def holds(self, other: DType) -> bool:
         """Whether every value of the float format `other` is a value of this one."""
         return (
@@ -64,6 +69,10 @@ F16 = DType("f16", "float", 16, 11, -14, 65504.0)
 BF16 = DType("bf16", "float", 16, 8, -126, (2 - 2.0**-7) * 2.0**127)
 F32 = DType("f32", "float", 32, 24, -126, (2 - 2.0**-23) * 2.0**127)
 F64 = DType("f64", "float", 64, 53, -1022, (2 - 2.0**-52) * 2.0**1023)
+# No tensor has these. A matrix product may round its operands to the first two, and sum fp8 products in the third.
+TF32 = DType("tf32", "float", 19, 11, -126, (2 - 2.0**-10) * 2.0**127)
+BF16X3 = DType("bf16x3", "float", 24, 16, -126, (2 - 2.0**-15) * 2.0**127)
+F22 = DType("f22", "float", 22, 14, -126, (2 - 2.0**-13) * 2.0**127)
 
 DTYPES = {
     dtype.name: dtype for dtype in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F8E4M3, F8E5M2, F16, BF16, F32, F64)

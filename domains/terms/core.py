@@ -15,7 +15,16 @@ from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.terms.ops import Binder, Cause, FloatComparison, FloatLiteral, Number, Sort, TermOp
+from formalera.domains.terms.ops import (
+    Binder,
+    Cause,
+    FloatComparison,
+    FloatLiteral,
+    FloatOperation,
+    Number,
+    Sort,
+    TermOp,
+)
 
 
 class Term:
@@ -43,6 +52,7 @@ class Term:
     literal: FloatLiteral  # LITERAL
     cause: Cause  # UNKNOWN
     rounding: DType  # ROUNDED
+    operation: FloatOperation  # FLOAT
 
     # `operators` defines these.
     __add__: ClassVar[Callable[[Term, Term | Number], Term]]
@@ -69,7 +79,7 @@ class Term:
         return node, (self.op, self.sort, self.args, self.data)
 
 
-for _view in ("name", "number", "integer", "numbers", "limits", "binder", "comparison", "literal", "cause", "rounding"):
+for _view in "name number integer numbers limits binder comparison literal cause rounding operation".split():  # noqa: SIM905
     setattr(Term, _view, vars(Term)["data"])  # The same slot, so that it is as quick to read.
 
 

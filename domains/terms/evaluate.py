@@ -21,7 +21,6 @@ Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
 _LEAST_STEP = 1 << 13  # Elements that one step of a scan counts as.
 _LEAST = -(1 << 62)  # Stands for the greatest of no integers.
-_FUNCTIONS = {"sin": np.sin, "cos": np.cos, "floor": np.floor, "rint": np.rint}
 
 
 class NotEvaluable(Exception):
@@ -73,7 +72,7 @@ class Evaluation:
         return reduce(function, args) if getattr(function, "nin", 0) == 2 else function(*args)
 
     def function(self, term: Term) -> Any:
-        function = np.vectorize(math.erf, otypes=[np.float64]) if term.name == "erf" else _FUNCTIONS[term.name]
+        function = np.vectorize(math.erf, otypes=[np.float64]) if term.name == "erf" else getattr(np, term.name)
         return function(self.floats(self(term.args[0])))
 
     def polynomial(self, term: Term) -> Any:

@@ -5,6 +5,7 @@ from enum import Enum, StrEnum
 from fractions import Fraction
 from typing import NamedTuple
 
+from formalera.domains.core.accuracy import Accuracy
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.enums import quick_members
 from formalera.domains.core.primitives import Location
@@ -68,7 +69,10 @@ class TermOp(StrEnum):
     LOG = "log"  # (x)
     REAL_MAX = "greatest"  # (*reals)
     ROUNDED = "rounded"  # (x; rounding) A narrowing cast, which is x over the reals.
-    FUNCTION = "function"  # (x; name) "erf", "sin", "cos", "floor" or "rint".
+    # (x; name) "erf", "sin", "cos", "floor" or "rint". Where floats matter, also "tanh", "expm1", "log1p", "exp2" and
+    # "log2", which a library computes more accurately than their formulas in `reals.FUNCTIONS` would be.
+    FUNCTION = "function"
+    FLOAT = "float"  # (x; operation) What a machine operation gives for the exact result x.
 
     SUM_OVER = "sum"  # (where, body; binder) Over the integer points that satisfy `where`.
     MAX_OVER = "most"  # (where, body; binder) -inf if there is no point.
@@ -101,6 +105,14 @@ class FloatComparison(NamedTuple):
 class FloatLiteral(NamedTuple):
     written: float
     dtype: DType  # That of the operation which reads it.
+
+
+class FloatOperation(NamedTuple):
+    dtype: DType  # The format that it rounds to.
+    accuracy: Accuracy
+    location: Location | None
+    count: int = 1  # How many such roundings one operand may pass through, as in a sum.
+    feeds_dot: bool = False  # Whether it is a rounding of a matrix product's operand, and of nothing else.
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from formalera.domains.core.dtypes import F32, DType
 from formalera.domains.terms.core import Term, bind, const, node, ordered
 from formalera.domains.terms.integers import within
 from formalera.domains.terms.logic import FALSE, select
-from formalera.domains.terms.ops import Cause, FloatComparison, FloatLiteral, Number, Sort, TermOp
+from formalera.domains.terms.ops import Cause, FloatComparison, FloatLiteral, FloatOperation, Number, Sort, TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
 INFINITY = node(TermOp.INFINITY, Sort.REAL, data=1)
@@ -154,6 +154,16 @@ FUNCTIONS: dict[str, Callable[[Term], Term]] = {
     "ceil": lambda a: negative(_named("floor")(negative(a))),
     **{name: _named(name) for name in ("erf", "sin", "cos", "floor", "rint")},
 }
+COMPOSITE = frozenset({"exp2", "expm1", "log2", "log1p", "tanh"})
+
+
+def library(name: str, a: Term) -> Term:
+    """One of FUNCTIONS as a single operation, where its formula has several."""
+    return FUNCTIONS[name](a) if name not in COMPOSITE else _named(name)(a)
+
+
+def computed(exact: Term, operation: FloatOperation) -> Term:
+    return node(TermOp.FLOAT, Sort.REAL, (exact,), operation)
 
 
 def choose(condition: Term, then: Term, otherwise: Term) -> Term:

@@ -14,7 +14,16 @@ from formalera.domains.core.dtypes import DType
 from formalera.domains.terms import integers, logic, polynomials, printing, reals
 from formalera.domains.terms.core import TABLE, OpRow, Term, const, var
 from formalera.domains.terms.logic import FALSE, TRUE
-from formalera.domains.terms.ops import Binder, Cause, FloatComparison, FloatLiteral, Number, Sort, TermOp
+from formalera.domains.terms.ops import (
+    Binder,
+    Cause,
+    FloatComparison,
+    FloatLiteral,
+    FloatOperation,
+    Number,
+    Sort,
+    TermOp,
+)
 from formalera.domains.terms.polynomials import ONE, ZERO
 from formalera.domains.terms.printing import PRODUCT, SUM, against_zero, call, infix
 
@@ -126,6 +135,7 @@ _ROWS = {
     T.LOG: OpRow(REAL, None, _by(reals.log), _floats("log"), call),
     T.REAL_MAX: OpRow(None, None, _by(reals.maximum), _floats("maximum"), call),
     T.ROUNDED: OpRow(REAL, DType, lambda dtype, x: None, _FIRST, printing.rounded),
+    T.FLOAT: OpRow(REAL, FloatOperation, None, _FIRST, printing.group),
     T.FUNCTION: OpRow(REAL, str, None, lambda e, t: e.function(t), call),
     T.SUM_OVER: OpRow(None, Binder, _neutral(ZERO), lambda e, t: e.reduction(t, "sum", 0), printing.reduction),
     T.MAX_OVER: OpRow(None, Binder, None, lambda e, t: e.reduction(t, "max", -math.inf), printing.reduction),

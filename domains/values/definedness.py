@@ -159,6 +159,7 @@ _RULES: dict[TermOp, Callable[..., Extended]] = {
     TermOp.EXP: lambda term, a: Extended(select(a.minus, ZERO, reals.exp(a.real)), plus=a.plus),
     TermOp.LOG: lambda term, a: Extended(reals.log(a.real), a.is_zero, a.plus, a.is_negative),
     TermOp.ROUNDED: lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
+    TermOp.FLOAT: lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
     TermOp.REAL_MAX: _greatest,
     TermOp.SELECT: _select,
     TermOp.COMPARE: _compare,

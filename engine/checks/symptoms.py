@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
+from formalera.domains.floats.hazards import Hazard
 from formalera.domains.terms import Term
 from formalera.engine.interpret.events import MemoryAccess, Site
 from formalera.engine.ir.obligations import Symptom
@@ -79,6 +80,20 @@ class ChangedBySecondCall(Symptom):
     elements: tuple[Element, ...]
     fills: tuple[int, ...]  # The stages that fill the module's own tensors, which only the first call runs.
     later: Plan  # Any later call, with those tensors undefined. If that is proved, no state is kept after all.
+
+
+@dataclass(frozen=True)
+class FloatLoss(Symptom):
+    """In floats, an element is further from its exact value than the reference's own bound allows."""
+
+    view: View
+    output: SpecOutput
+    hazard: Hazard
+    quantity: Term | None = None  # The kernel's value at which the proof stopped.
+
+    @property
+    def element(self) -> Element:
+        return Element(self.output.name, self.view, self.output.indices)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.terms import ZERO, Term
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.plan import Plan, View
 from formalera.engine.ir.signature import Signature
 
@@ -37,6 +38,7 @@ class Spec:
     updates: tuple[
         SpecOutput, ...
     ] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
+    claim: Claim = field(default_factory=Claim)
 
     def results(self, plan: Plan) -> list[tuple[View, SpecOutput]]:
         """Where the Plan leaves each output, and then each update."""

@@ -214,6 +214,27 @@ class Inference:
 
 
 @dataclass(frozen=True, slots=True)
+class ErrorStep:
+    """How large the rounding error may have grown by the end of one line."""
+
+    location: Location
+    roundings: float  # In roundings of float32 (or of float64), relative to the terms that the line's value is made of.
+    format: str  # The narrowest that the line rounds to.
+    note: str = ""  # What is wrong here, if the proof stopped at this line.
+
+
+@dataclass(frozen=True, slots=True)
+class FloatBound:
+    """What was proved of one output in floats."""
+
+    output: str
+    factor: float  # Its error is at most this many times the reference's own bound. Infinite if that was not proved.
+    roundings: int  # The longest chain of roundings that one input passes through.
+    steps: tuple[ErrorStep, ...] = ()  # In the order in which the lines run.
+    tolerance: float | None = None  # If set, it is not the spec's formula, but lies within this * (1 + |spec|).
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     result: Literal["PASSED", "FAILED", "UNKNOWN"]
     level: Literal["PROVED", "BOUNDED"] | None = None
@@ -228,6 +249,8 @@ class Verdict:
     undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.
     gap: tuple[str, Location | None] | None = None  # For BOUNDED and FAILED: why some sizes are not covered.
     rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.
+    envelope: str | None = None  # For a pass in floats: the values of the inputs that it covers, in words.
+    bounds: tuple[FloatBound, ...] = ()  # For each output that the float proof looked at, over all sizes and configs.
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
     remarks: tuple[Remark, ...] = ()
     readings: tuple[Reading, ...] = ()  # Only for `--dump`.

@@ -1,0 +1,1 @@
+"""The proof that a kernel is, in floats, as stable as its reference."""
