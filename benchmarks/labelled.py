@@ -13,17 +13,17 @@ from common import RESULTS, table
 import formalera
 from formalera.engine.ir.verdict import Kind
 from formalera.runtime.errors import UsageError, strings, suggestion
-from formalera.targets.options import Options
+from formalera.targets.options import read_options
 from formalera.targets.requests import check_options
 from formalera.targets.targets_file import read_tables
 
 SHIPPED = Path(__file__).resolve().parents[1] / "tests" / "cases"
+_OPTIONS = ("mutates", "eval", "allow_tf32", "tolerance", "reals")
 _KEYS = (
     "args",
     "where",
-    "mutates",
+    *_OPTIONS,
     "problem",
-    "eval",
     "expect",
     "also",
     "line",
@@ -66,8 +66,8 @@ def _case(path: Path, keys: object) -> Case:
     _one_of(keys["expect"], ("PASSED", *get_args(Kind)), "a value of `expect`")
     for kind in also:
         _one_of(kind, get_args(Kind), "a value of `also`")
-    check_options(Options(None, args, where))
-    options = {key: keys[key] for key in ("mutates", "eval") if key in keys}
+    options = {key: keys[key] for key in _OPTIONS if key in keys}
+    check_options(read_options({"args": args, "where": where, **options}, verifying=True))
     if "problem" in keys:
         options |= {"target": str(path.absolute()), "reference": str(path.absolute().parent / str(keys["problem"]))}
     return Case(path.absolute(), args, where, keys["expect"], also, options)

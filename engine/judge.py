@@ -88,7 +88,8 @@ def _examine(tally: Tally, plans: Sequence[Plan], analyse: Analyser, spec: Spec 
             tally.analyses.append(_examine_results(tally, analysis, smoke) if goes_on else analysis)
     tally.refuter.search_postponed()
     if not tally.refuter.failed:
-        _examine_precision(tally)
+        if not (spec and spec.claim.reals):
+            _examine_precision(tally)
     elif thorough:
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.
             for analysis in analyse(plan, past_faults=True):

@@ -80,8 +80,11 @@ def verify(
     dump: bool = False,
     proof: bool = False,
     bounded: bool = False,
+    reals: bool = False,
+    tolerance: float | None = None,
+    allow_tf32: bool = False,
 ) -> Report:
-    """Checks all that `analyze` does, and that the function equals its spec or reference over the reals.
+    """Checks all that `analyze` does, and that the function equals its spec or reference and is as stable in floats.
 
     Each target is a function, or what the command line takes; so are the options. Raises UsageError.
     """

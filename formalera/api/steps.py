@@ -131,6 +131,7 @@ def _judged(
     unit: SourceUnit, result: TaskResult[Verdict], trace: Trace, signature: Signature, spec: Spec | None
 ) -> Verdict:
     options = unit.options
+    spec = spec and replace(spec, claim=options.claim)
     if spec and options.allow_torch is not None:
         spec = replace(spec, allow_torch=frontends.operators_named(options.allow_torch))
     result.judged.append((trace, signature, spec))

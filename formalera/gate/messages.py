@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from formalera.domains.core.primitives import Location
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.verdict import Code, Fault, Verdict
 from formalera.runtime.errors import UsageError, strings, suggestion
-from formalera.targets.options import torch_names
+from formalera.targets.options import read_options, torch_names
 
 FILE = "rollout.py"  # What reports call the rollout's code.
 MODULE = "rollout"  # What it is loaded as.
@@ -36,6 +37,13 @@ class RolloutTask:
     eval: bool = False
     time_at: tuple[tuple[str, int], ...] | None = None  # The sizes at which a pass is timed on a GPU.
     copy_weights: bool = False
+    reals: bool = False
+    tolerance: float | None = None
+    allow_tf32: bool = False
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.reals, self.tolerance, self.allow_tf32)
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> RolloutTask:
@@ -57,6 +65,8 @@ class RolloutTask:
         for key in ("eval", "copy_weights"):
             if not isinstance(found.get(key, False), bool):
                 raise UsageError(f"`{key}` must be true or false, not {found[key]!r}")
+        claimed = read_options({field.name: found.get(field.name) for field in fields(Claim)}, verifying=True)
+        found.update(asdict(claimed.claim))
         found.update({key: strings(found.get(key, ()), f"`{key}`") for key in ("args", "where", "mutates")})
         found["allow_torch"] = torch_names(found.get("allow_torch", ()))
         if (sizes := found.get("time_at")) is not None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from formalera.engine.ir.claim import Claim
 from formalera.runtime.errors import UsageError, strings
 from formalera.targets.sources import ReferenceSource, locate_plugin, locate_reference
 
@@ -65,6 +66,17 @@ def _count(value: object, name: str, folder: Path) -> object:
     return _require(isinstance(value, int) and value > 0, value, "the number of jobs must be a positive integer")
 
 
+def _tolerance(value: object, name: str, folder: Path) -> object:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    what = "the tolerance must be a number above 0 and below 1, such as 1e-3"
+    return float(_require(is_number and 0 < value < 1, value, what))  # type: ignore[operator]
+
+
+def _consent(value: object, name: str, folder: Path) -> object:
+    """It weakens a claim, so the text "false" must not count as true."""
+    return _require(isinstance(value, bool), value, f"{name} must be true or false")
+
+
 def _plugins(value: object, name: str, folder: Path) -> object:
     return tuple(locate_plugin(item, folder) for item in (value if isinstance(value, list | tuple) else [value]))
 
@@ -76,6 +88,7 @@ def torch_names(names: object) -> tuple[str, ...]:
 _OFF = ValueType(bool, False, lambda value, *_: bool(value))
 _ON = _OFF._replace(default=True)  # Its flag turns it off.
 _SECONDS, _COUNT = ValueType(float, None, _seconds), ValueType(int, None, _count)
+_CONSENT, _TOLERANCE = ValueType(bool, False, _consent), ValueType(float, None, _tolerance)
 _LIST = ValueType(list[str], (), lambda value, name, _: strings(value, name))
 _NAMES = ValueType(str, None, lambda value, *_: torch_names(value))
 _REFERENCE = ValueType(str, None, lambda value, _, folder: locate_reference(value, folder))
@@ -109,6 +122,15 @@ class Options:
     )
     eval: bool = _option(_OFF, "call", "--eval", "Put a KernelBench problem's modules in evaluation mode.")
     copy_weights: bool = _option(_OFF, "call", "--copy-weights", "The harness copies Model's parameters into ModelNew.")
+    reals: bool = _option(
+        _CONSENT, "call", "--reals", "Prove equality over the reals only, and nothing about floats.", verify_only=True
+    )
+    tolerance: float | None = _option(
+        _TOLERANCE, "call", "--tolerance T", "Also pass what is proved within T * (1 + |spec|).", verify_only=True
+    )
+    allow_tf32: bool = _option(
+        _CONSENT, "call", "--allow-tf32", "Let a float32 matrix product round its operands to tf32.", verify_only=True
+    )
     strict: bool = _option(_OFF, "target", "--strict", "Pass nothing that lists an assumption or a warning.")
     bounded: bool = _option(_OFF, "target", "--bounded", "Also pass a proof at some sizes only.")
     device: str | None = _option(
@@ -155,6 +177,8 @@ class Options:
         given |= {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self) if f.default == ()}
         if given.keys() & {"spec", "reference"}:
             given |= {"spec": other.spec, "reference": other.reference}
+        if given.keys() & {"reals", "tolerance"}:  # They exclude each other too.
+            given |= {"reals": other.reals, "tolerance": other.tolerance}
         replaced = {_name(arg) for arg in other.args}
         given["args"] = (*(arg for arg in self.args if _name(arg) not in replaced), *other.args)
         return replace(self, **given)
@@ -165,6 +189,10 @@ class Options:
             name: option.type.default for name, option in OPTIONS.items() if option.scope == "call"
         }
         return replace(self, **unset)
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.reals, self.tolerance, self.allow_tf32)
 
     @property
     def device_name(self) -> str:
@@ -182,6 +210,8 @@ def read_options(given: Mapping[str, object], *, verifying: bool, folder: Path =
         if option.verify_only and not verifying and value not in (None, False):
             raise UsageError(f"{option.usage.split()[0]} is for verify: analyze compares with nothing")
         values |= {} if value is None else {name: option.type.read(value, f"`{name}`", folder)}
+    if values.get("reals") and "tolerance" in values:
+        raise UsageError("give `reals` or `tolerance`, not both: over the reals, the two sides must be equal")
     return Options(**values, verifying=verifying)
 
 

@@ -62,5 +62,5 @@ def _check_key(key: str, value: object) -> None:
         raise UsageError(f"unknown key {key!r}" + (suggestion(key, _KEYS) or f"; the keys are {', '.join(_KEYS)}"))
     if _KEYS[key] == list[str] or key == "allow_torch":
         strings(value, f"`{key}`")
-    elif not isinstance(value, _KEYS[key]):
+    elif _KEYS[key] is not float and not isinstance(value, _KEYS[key]):  # A number's own reader says what it needs.
         raise UsageError(f"`{key}` must be {'true or false' if _KEYS[key] is bool else 'a string'}, not {value!r}")

@@ -12,7 +12,8 @@ CASES = tomllib.loads((FOLDER / "cases.toml").read_text())
 
 
 def options(case):
-    return {key: case[key] for key in ("args", "where", "mutates", "eval") if key in case}
+    keys = ("args", "where", "mutates", "eval", "allow_tf32", "tolerance", "reals")
+    return {key: case[key] for key in keys if key in case}
 
 
 def expected(case):

@@ -22,7 +22,8 @@ LOST_BY_REWRITING = set()  # Likewise, as (case, rewrite).
 def verify(path, case):
     """In this process, which keeps what torch loads on first use."""
     module = frontends.load_module(path)
-    return formalera.verify(module.run, reference=module.reference, args=case["args"], where=case["where"])
+    options = {key: case[key] for key in ("args", "where", "allow_tf32", "tolerance", "reals") if key in case}
+    return formalera.verify(module.run, reference=module.reference, **options)
 
 
 @pytest.mark.sweep(one_in=8, keep=lambda path: CASES[path]["expect"] in ("UNSAFE", "RACE"))

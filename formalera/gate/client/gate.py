@@ -38,6 +38,9 @@ class _Task(TypedDict, total=False):
     allow_torch: str | Sequence[str] | None
     eval: bool | None
     copy_weights: bool | None
+    reals: bool | None
+    tolerance: float | None
+    allow_tf32: bool | None
     time_at: Mapping[str, int] | None
 
 

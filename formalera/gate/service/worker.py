@@ -55,8 +55,9 @@ def judged(message: bytes, goal: Goal, request: GateRequest, backend: Backend | 
     if gap := goal.unsupported:
         safety = judge.judge(trace, signature, None, backend, sweep=False)
         return GateReply(unless_failed(safety, gap.message, gap.location))
+    spec = replace(goal.spec, claim=request.task.claim)  # Never the claim that a reference's sandbox sent.
     # Sweeps would triple the cost of a failure.
-    verdict = judge.judge(trace, signature, goal.spec, backend, sweep=False)
+    verdict = judge.judge(trace, signature, spec, backend, sweep=False)
     if verdict.result != "PASSED":
         return GateReply(verdict)
     for halt in filter(None, (plan.halt for plan in trace.plans)):

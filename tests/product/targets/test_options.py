@@ -9,11 +9,13 @@ import formalera
 from formalera.targets.options import OPTIONS, Options, read_options
 from formalera.targets.requests import gather
 
+CLAIM = ("reals", "tolerance", "allow_tf32")
+
 
 @pytest.mark.parametrize(
     ("function", "absent"),
     [
-        (formalera.analyze, {"reference", "allow_torch", "nan", "eval", "copy_weights", "update_baseline"}),
+        (formalera.analyze, {"reference", "allow_torch", "nan", "eval", "copy_weights", "update_baseline", *CLAIM}),
         (formalera.verify, {"script", "script_args", "update_baseline"}),
     ],
 )
