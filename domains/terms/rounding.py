@@ -1,4 +1,4 @@
-"""Which comparisons of floats mean what they do over the reals."""
+"""Where floats and the reals read a term differently: comparisons, and functions that a library computes whole."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from formalera.domains.core.dtypes import F64
 from formalera.domains.terms import reals
-from formalera.domains.terms.core import BINDERS, Term, node, rebind, rebuild, unbind
+from formalera.domains.terms.core import BINDERS, Term, node, rebind, rebuild, rewritten, subterms, unbind
 from formalera.domains.terms.ops import Sort, TermOp
 
 
@@ -24,6 +24,16 @@ def float_comparison(relation: str, a: Term, b: Term) -> Term:
 def inexact(value: Term) -> Term:
     """A value that equals what the kernel computes over the reals only, however plain it looks."""
     return node(TermOp.ROUNDED, Sort.REAL, (value,), F64)
+
+
+def expanded(term: Term) -> Term:
+    """With the formula of each function that `reals.library` keeps whole, as the proof over the reals reads it."""
+
+    def formula(call: Term) -> Term:
+        return reals.FUNCTIONS[call.name](*call.args)
+
+    has_any = any(call.name in reals.COMPOSITE for call in subterms(term, TermOp.FUNCTION))
+    return rewritten(term, TermOp.FUNCTION, formula) if has_any else term
 
 
 def filled(

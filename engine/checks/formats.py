@@ -10,6 +10,7 @@ from formalera.domains.core.primitives import Block, Branch, Primitive, While, o
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import subterms
+from formalera.domains.terms.rounding import expanded
 from formalera.domains.values import formats
 from formalera.domains.values.formats import FORMATS, Format, Rounding
 from formalera.engine.interpret.analysis import Analysis
@@ -52,7 +53,7 @@ def buffer_formats(analysis: Analysis, working: DType) -> Mapping[str, Format]:
             value = formats.joined(sources)
             if step.formula is not None:
                 read = {str(number): source for number, source in enumerate(sources)}.__getitem__
-                value = formats.of_term(step.formula, read, working, step.location, step)
+                value = formats.of_term(expanded(step.formula), read, working, step.location, step)
             held[target] = formats.joined((held[target], value))
         elif stage.variant and program:
             loaded = {pointee_of(op).buffer for op in ops_in(program, Primitive.LOAD)}

@@ -9,6 +9,7 @@ from itertools import product
 from formalera.domains.core.primitives import Location, Op, Primitive, ops_in
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
+from formalera.domains.terms.rounding import expanded
 from formalera.engine.interpret.events import READ, MemoryAccess
 from formalera.engine.interpret.memory import Memory
 from formalera.engine.ir.compiler import Compiler
@@ -72,7 +73,8 @@ class Analysis:
             yield from (*op.attribute.combiner.body, op) if op.primitive is Primitive.COMBINE else (op,)
 
     def torch_formulas(self) -> list[Term]:
-        return [s.step.formula for s in self.stages if isinstance(s.step, Compute) and s.step.formula is not None]
+        steps = (stage.step for stage in self.stages if isinstance(stage.step, Compute))
+        return [expanded(step.formula) for step in steps if step.formula is not None]
 
     def exponentiates(self) -> bool:
         return any(TermOp.EXP in formula.ops for formula in self.torch_formulas()) or any(

@@ -8,6 +8,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.logic import any_of, equal, exists, select, within_box
+from formalera.domains.terms.rounding import expanded
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
 from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value
@@ -31,8 +32,10 @@ def _indices(view: View) -> tuple[Term, ...]:
     return tuple(ZERO if size is ONE else var(f"@view{dim}") for dim, size in enumerate(view.sizes))
 
 
-def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list[MemoryAccess]:
-    """The reads, then the one write."""
+def run_compute(
+    step: Compute, facts: Facts, memory: Memory, stage: int, *, whole_functions: bool = False
+) -> list[MemoryAccess]:
+    """The reads, then the one write. With `whole_functions`, its value is as torch computes it in floats."""
     site, indices, dtype = Site(None, step.location), _indices(step.target), memory.buffers[step.target.buffer].dtype
     blame = Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location, (), step.name)
 
@@ -57,7 +60,8 @@ def run_compute(step: Compute, facts: Facts, memory: Memory, stage: int) -> list
         taints = (exists(r.variables, r.where & improper(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
         value = unknown_value(cause, dtype, indices, any_of(taints))
     else:
-        formula = substitute(step.formula, dict(zip(step.indices, indices, strict=True)))
+        formula = step.formula if whole_functions else expanded(step.formula)
+        formula = substitute(formula, dict(zip(step.indices, indices, strict=True)))
         value = resolve(facts.assume(within_box(indices, step.target.sizes)), formula)
         if dtype.kind == "bool" and value.sort is not Sort.BOOL:
             value = ~equal(value, 0)

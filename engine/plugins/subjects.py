@@ -9,6 +9,7 @@ from functools import partial
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Block, Branch, Call, Location, Loop, Op, Statement, While
 from formalera.domains.terms import Term, substitute, var, within_box
+from formalera.domains.terms.rounding import expanded
 from formalera.engine.checks.outputs import OutputElement
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.launches import PlanLaunches
@@ -70,7 +71,7 @@ class Subject:
         for name, view, wanted in analysis.outputs():
             r = OutputElement(self.facts, memory, view, name, analysis.last_write(view.buffer))
             renamed = dict(zip(wanted.indices, r.indices, strict=True)) if wanted else {}
-            expected = substitute(wanted.evaluated, renamed) if wanted else None
+            expected = substitute(expanded(wanted.evaluated), renamed) if wanted else None
             outputs.append(Output(name, r.dtype, view.sizes, r.indices, r.value, expected, r.suspect, view))
         return tuple(outputs)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from formalera.domains.core.dtypes import F32
 from formalera.domains.polyhedra import Facts
@@ -48,16 +49,23 @@ def _range(tensor: Buffer) -> tuple[Term, Term]:
     return (tensor.contents.least, tensor.contents.greatest) if tensor.contents else (least, greatest)
 
 
-def _connected(formula: Term, sources: Mapping[str, Buffer | SpecOutput]) -> Term:
+def _joined(output: SpecOutput, sources: Mapping[str, Buffer | SpecOutput]) -> SpecOutput:
+    formula, stable = (_connected(output, attrgetter(form), sources) for form in ("formula", "evaluated"))
+    return replace(output, formula=formula, stable=None if stable is formula else stable)
+
+
+def _connected(
+    output: SpecOutput, form: Callable[[SpecOutput], Term], sources: Mapping[str, Buffer | SpecOutput]
+) -> Term:
     def element(read: Term) -> Term:
         source = sources[read.name]
         if isinstance(source, Buffer):
             return reals.read(source.name, read.args, read.sort)
-        value = substitute(source.formula, dict(zip(source.indices, read.args, strict=True)))
+        value = substitute(form(source), dict(zip(source.indices, read.args, strict=True)))
         # Apart, the nodes would round here, so a kernel may.
         return reals.rounded(value, source.dtype) if source.dtype.is_float and not source.dtype.holds(F32) else value
 
-    return rewritten(formula, TermOp.READ, element)
+    return rewritten(form(output), TermOp.READ, element)
 
 
 def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:
@@ -78,7 +86,7 @@ def fused(spec_id: str, nodes: Sequence[Node], wiring: Wiring) -> Spec:
             _check_fit(node, tensor, source, domain)
             sources[tensor.name] = source
         for place, (output, name) in enumerate(zip(spec.outputs, _names(node, node.writes, spec.outputs), strict=True)):
-            made[number, place] = replace(output, name=name, formula=_connected(output.formula, sources))
+            made[number, place] = replace(_joined(output, sources), name=name)
     outputs: dict[str, SpecOutput] = {}
     for output in (output for place, output in made.items() if place not in wiring.hidden):
         name = _unused(output.name, {**inputs, **outputs})

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from formalera.domains.terms import FALSE, Term, TermOp, all_of
 from formalera.domains.terms.core import subterms
+from formalera.domains.terms.rounding import expanded
 from formalera.engine.ir import signature
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.notation.arrays import Array, Equation, Tensor
@@ -46,7 +47,9 @@ class Definition:
         formula = equation.value.term
         for array in reversed(self.equations):
             formula = array.resolved(formula) if isinstance(array, State) else formula
-        return SpecOutput(tensor.name, tensor.dtype, _terms(tensor.shape), _terms(equation.indices), formula)
+        plain = expanded(formula)
+        sizes, indices = _terms(tensor.shape), _terms(equation.indices)
+        return SpecOutput(tensor.name, tensor.dtype, sizes, indices, plain, None if formula is plain else formula)
 
     def describe(self) -> str:
         rows = {

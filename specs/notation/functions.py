@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, integers, logic, reals, select, substitute
 from formalera.domains.terms.core import fresh, ordered
@@ -33,7 +34,8 @@ def _function(name: str, build: Callable[[Term], Term]) -> Callable[[Operand], E
 
 PI = Expr(reals.PI, "pi")
 exp, log, sqrt, rsqrt, erf, tanh, sin, cos = (
-    _function(name, reals.FUNCTIONS[name]) for name in ("exp", "log", "sqrt", "rsqrt", "erf", "tanh", "sin", "cos")
+    _function(name, partial(reals.library, name))
+    for name in ("exp", "log", "sqrt", "rsqrt", "erf", "tanh", "sin", "cos")
 )
 sigmoid = _function("sigmoid", lambda a: reals.power(reals.add(const(1), reals.exp(reals.negative(a))), -1))
 

@@ -29,6 +29,7 @@ from formalera.domains.core.primitives import (
 )
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.evaluate import NotEvaluable
+from formalera.domains.terms.rounding import expanded
 from formalera.engine.checks.symptoms import Element, RoundingLoss, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Symptom
@@ -184,7 +185,7 @@ def _from_reals(loss: RoundingLoss, call: ConcreteCall, seen: SeenFault) -> Loca
 def first_wrong_line(symptom: Symptom | None, call: ConcreteCall, seen: SeenFault) -> Location | None:
     with suppress(Inconclusive, NotEvaluable, PluginError):
         if isinstance(symptom, WrongValue):
-            return _from_spec(symptom.element, symptom.formula, call, seen)
+            return _from_spec(symptom.element, expanded(symptom.formula), call, seen)
         if type(symptom) is RoundingLoss:  # A narrow format names its own line.
             return _from_reals(symptom, call, seen)
     return None

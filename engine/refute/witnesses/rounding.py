@@ -27,6 +27,7 @@ UNDEFINED = "the spec is undefined on the inputs that were drawn"
 _FAR_BETTER = 8
 _HEADROOM = 16  # Nearer the top of the output's format, any order of operations may overflow.
 _UNRESOLVED = 5e4  # Float32 has too few digits left for exp or sin of what is mostly larger.
+_TAME = ("erf", "log1p", "log2")
 _SHAKES = 2
 _RECURRENCES, _REDRAWS = 2, 4  # A loss must show again on other draws: an unlucky cancellation or a near tie does not.
 
@@ -42,7 +43,7 @@ def _exact(loss: RoundingLoss, call: ConcreteCall, mesh: Mesh, headroom: float =
             resolved &= 4 * np.count_nonzero(sizes > _UNRESOLVED) <= 3 * sizes.size
         return value
 
-    arguments = {t.args[0] for t in subterms(formula, TermOp.EXP, TermOp.FUNCTION) if t.data != "erf"}
+    arguments = {t.args[0] for t in subterms(formula, TermOp.EXP, TermOp.FUNCTION) if t.data not in _TAME}
     values = expected(loss.element, formula, call, mesh, np.float64, watch).astype(np.float64)
     return values, (np.abs(values) < (dtype.largest / headroom if dtype.is_float else np.inf)) & resolved
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -115,7 +115,8 @@ class Formula:
         )
 
     def map(self, function: Callable[[Term], Term] | str) -> Formula:
-        return elementwise(reals.FUNCTIONS[function] if isinstance(function, str) else function, floating(self), self)
+        on_terms = partial(reals.library, function) if isinstance(function, str) else function
+        return elementwise(on_terms, floating(self), self)
 
     def fold(self, fold: Fold, dims: Sequence[int], keep: bool = True) -> Formula:
         index, variables, where = running_over([self.sizes[d] for d in dims])

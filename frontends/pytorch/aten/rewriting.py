@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import node, rewritten
+from formalera.domains.terms.rounding import expanded
 
 
 def shift(value: Term) -> Term:
@@ -22,7 +23,7 @@ def settled(formula: Term, *, ideal: bool = False) -> Term:
 
 def plain(formula: Term) -> Term:
     """As the mathematical definition."""
-    return rewritten(formula, TermOp.SHIFT, lambda marked: ZERO)
+    return expanded(rewritten(formula, TermOp.SHIFT, lambda marked: ZERO))
 
 
 def stable(formula: Term) -> Term:
