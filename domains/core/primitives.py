@@ -103,6 +103,25 @@ class Pointee:
     tma: bool = False  # Whether the copy engine makes the access, and not the program's threads.
 
 
+class Routine(NamedTuple):
+    """How the device computes a float operation. It changes nothing over the reals; `accuracy` says what it costs.
+
+    - "": as Triton's operator or function does by default.
+    - "rn", "rz", "rd", "ru": correctly rounded, in that direction.
+    - "library", "fast": by libdevice, or by the hardware's approximation.
+    - "fused": not rounded, as part of a later operation. "pow", "tan", "erfc": the last part of that function.
+    - "serial", "tensor", "split", "short": a matrix product, or the addition to its accumulator. By fused
+      multiply-adds, by tensor cores, by several of their products, or in their short accumulator for fp8.
+    """
+
+    name: str = ""
+    products: int = 0  # How many a matrix product sums in one run.
+    flushes: bool = False  # Whether a correctly rounded operation flushes float32's subnormals.
+
+
+PLAIN, FUSED = Routine(), Routine("fused")
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Op:
     """Where an access has a result, that and all its operands broadcast to the offset's shape."""
@@ -112,6 +131,7 @@ class Op:
     operands: tuple[Register, ...]
     attribute: Any  # ATTRIBUTES has its type.
     location: Location
+    routine: Routine = PLAIN
     # Other primitives that compute the same result, for whatever has no rule of its own for this one. Only DOT has any.
     definition: tuple[Op, ...] = field(init=False, repr=False)
 
@@ -133,7 +153,7 @@ def _sum_of_products(dot: Op) -> tuple[Op, ...]:
 
     def emit(primitive: Primitive, dtype: DType, shape: tuple[int, ...], *operands: Register) -> Register:
         register = Register(len(ops) - 8 * (result.number + 1), dtype, shape)
-        ops.append(Op(primitive, register, operands, None, dot.location))
+        ops.append(Op(primitive, register, operands, None, dot.location, FUSED))
         return register
 
     def factor(tile: Register, shape: tuple[int, ...]) -> Register:
@@ -142,7 +162,8 @@ def _sum_of_products(dot: Op) -> tuple[Op, ...]:
 
     rows, columns = factor(left, (*left.shape, 1)), factor(right, (*right.shape[:-2], 1, *right.shape[-2:]))
     products = emit(Primitive.MULTIPLY, result.dtype, (*left.shape, right.shape[-1]), rows, columns)
-    return *ops, Op(Primitive.FOLD, result, (products,), FoldAttribute("sum", len(left.shape) - 1), dot.location)
+    along = FoldAttribute("sum", len(left.shape) - 1)
+    return *ops, Op(Primitive.FOLD, result, (products,), along, dot.location, dot.routine)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

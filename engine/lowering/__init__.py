@@ -43,7 +43,7 @@ def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[s
     Raises Split where the kernel compiles differently among those sizes, Invalid where it does not
     compile, and Unsupported where it is not modelled.
     """
-    b = Builder(plan, variant.grid, facts, launch.location, functions.inline)
+    b = Builder(plan, variant, facts, launch.location, functions.inline)
     try:
         frame = functions.enter(b, launch.kernel)
         parameters, definition = frame.kernel.parameters, frame.source.definition

@@ -2,6 +2,7 @@
 
 from formalera.engine.lowering.builtins import (
     compile_time,
+    dot,
     elementwise,
     hints,
     libdevice,
@@ -12,4 +13,15 @@ from formalera.engine.lowering.builtins import (
     windows,
 )
 
-__all__ = ["compile_time", "elementwise", "hints", "libdevice", "memory", "opaque", "reductions", "shapes", "windows"]
+__all__ = [
+    "compile_time",
+    "dot",
+    "elementwise",
+    "hints",
+    "libdevice",
+    "memory",
+    "opaque",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from formalera.domains.core.dtypes import BOOL, F32, F64, DType
-from formalera.domains.core.primitives import Primitive, Register
+from formalera.domains.core.primitives import FUSED, PLAIN, Primitive, Register, Routine
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Builtin
 from formalera.engine.lowering.builtins.shapes import dtype_argument
@@ -36,7 +36,7 @@ for _name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sin", "cos"
 
 @builtin("tl.sqrt_rn", method=True)
 def sqrt_rn(b: Builder, x: Value) -> Value:
-    return math_function("sqrt", b, restricted(b, "sqrt_rn", x, [F32]))
+    return b.map(Primitive.MATH, restricted(b, "sqrt_rn", x, [F32]), attribute="sqrt", routine=Routine("rn"))
 
 
 @builtin("tl.sigmoid", method=True)
@@ -72,9 +72,9 @@ def cast(b: Builder, input: Value, dtype: Value, fp_downcast_rounding: Value = N
         narrows = source.is_float and target.is_float and target.bits < source.bits
         if not narrows or fp_downcast_rounding not in ("rtne", "rtz"):
             raise Invalid(f"the rounding {fp_downcast_rounding!r} does not apply to a cast from {source} to {target}")
-        if fp_downcast_rounding == "rtz":  # A CAST rounds to nearest, as torch's does.
+        if fp_downcast_rounding == "rtz":
             b.uses("rounding toward zero")
-            return b.opaque(f"a cast to {target} that rounds toward zero", target, tile)
+            return b.emit(Primitive.CAST, target, tile.shape, (tile,), routine=Routine("rz"))
     return b.cast(tile, target)
 
 
@@ -140,20 +140,25 @@ def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     left, right, addend = _unify_all(b, x, y, z)
     if not left.dtype.is_float:
         raise mismatch("floats", left)
-    return b.map(Primitive.ADD, b.map(Primitive.MULTIPLY, left, right), addend)
+    return b.map(Primitive.ADD, b.map(Primitive.MULTIPLY, left, right, routine=FUSED), addend)
+
+
+def _divide(b: Builder, x: Value, y: Value, routine: Routine) -> Register:
+    if not (b.dtype_of(x).is_float or b.dtype_of(y).is_float):
+        raise mismatch("floats", x)
+    return b.map(Primitive.DIVIDE, *operators.unify(b, x, y, dividing=True), routine=routine)
 
 
 @builtin("tl.fdiv")
 def fdiv(b: Builder, x: Value, y: Value, ieee_rounding: Value = False, approx: Value = False) -> Value:
-    if not (b.dtype_of(x).is_float or b.dtype_of(y).is_float):
-        raise mismatch("floats", x)
-    return operators.arithmetic(b, "/", x, y)
+    is_rounded = b.rules.ieee_fdiv and b.flag(ieee_rounding)
+    return _divide(b, x, y, Routine("fast") if b.flag(approx) else Routine("rn") if is_rounded else PLAIN)
 
 
 @builtin("tl.div_rn")
 def div_rn(b: Builder, x: Value, y: Value) -> Value:
-    operands = (v if isinstance(v, NUMBERS) else restricted(b, "div_rn", v, [F32]) for v in (x, y))
-    return fdiv(b, *operands)
+    left, right = (v if isinstance(v, NUMBERS) else restricted(b, "div_rn", v, [F32]) for v in (x, y))
+    return _divide(b, left, right, Routine("rn"))
 
 
 @builtin("tl.cdiv", method=True)

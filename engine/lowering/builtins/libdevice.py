@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from formalera.domains.core.accuracy import ROUNDINGS
 from formalera.domains.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, U64, DType
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.core.primitives import Primitive, Register
+from formalera.domains.core.primitives import FUSED, PLAIN, Primitive, Register, Routine
 from formalera.engine.ir.errors import Invalid
-from formalera.engine.lowering.builtins.elementwise import fma
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import Value
@@ -36,20 +36,31 @@ def _define(names: str, overloads: _Overloads, meaning: _Meaning | None = None) 
 
 
 def _rounded(name: str) -> str:
-    """The four rounding modes, which are one function over the reals."""
-    return " ".join(f"{name}_{mode}" for mode in ("rn", "rz", "rd", "ru"))
+    return " ".join(f"{name}_{mode}" for mode in ROUNDINGS)
 
 
-def _primitive(primitive: Primitive, attribute: str | None = None) -> _Meaning:
-    return lambda b, *tiles: b.map(primitive, *tiles, attribute=attribute)
+def _primitive(primitive: Primitive, routine: Routine = PLAIN) -> _Meaning:
+    return lambda b, *tiles: b.map(primitive, *tiles, routine=routine)
 
 
-def _math(name: str) -> _Meaning:
-    return _primitive(Primitive.MATH, name)
+def _math(name: str, routine: Routine = PLAIN) -> _Meaning:
+    return lambda b, x: b.map(Primitive.MATH, x, attribute=name, routine=routine)
+
+
+def _reciprocal(routine: Routine, b: Builder, x: Register) -> Register:
+    return b.map(Primitive.DIVIDE, b.number(1, x.dtype), x, routine=routine)
+
+
+def _fma(routine: Routine, b: Builder, x: Register, y: Register, z: Register) -> Register:
+    return b.map(Primitive.ADD, b.map(Primitive.MULTIPLY, x, y, routine=FUSED), z, routine=routine)
+
+
+def _erfc(b: Builder, x: Register) -> Register:
+    return b.map(Primitive.SUBTRACT, b.number(1, x.dtype), _math("erf", FUSED)(b, x), routine=Routine("erfc"))
 
 
 def _tan(b: Builder, x: Register) -> Register:
-    return b.map(Primitive.DIVIDE, _math("sin")(b, x), _math("cos")(b, x))
+    return b.map(Primitive.DIVIDE, _math("sin", FUSED)(b, x), _math("cos", FUSED)(b, x), routine=Routine("tan"))
 
 
 def _trunc(b: Builder, x: Register) -> Register:
@@ -68,19 +79,21 @@ def _against_infinity(comparison: Primitive) -> _Meaning:
 
 
 for _name in "exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf sin cos floor ceil rint".split():  # noqa: SIM905
-    _define(_name, _uniform(1), _math(_name))
+    _define(_name, _uniform(1), _math(_name, Routine("library")))
 for _name in ("exp", "log", "log2", "sin", "cos"):
-    _define(f"fast_{_name}f", _uniform(1, [F32]), _math(_name))
-for _name, _op in (("add", Primitive.ADD), ("sub", Primitive.SUBTRACT), ("mul", Primitive.MULTIPLY)):
-    _define(_rounded(_name), _uniform(2), _primitive(_op))
-_define(_rounded("div"), _uniform(2), _primitive(Primitive.DIVIDE))
-_define("fast_dividef", _uniform(2, [F32]), _primitive(Primitive.DIVIDE))
-_define(_rounded("sqrt"), _uniform(1), _math("sqrt"))
-_define("rsqrt_rn", _uniform(1, [F32]), _math("rsqrt"))
-_define(_rounded("rcp"), _uniform(1), lambda b, x: b.map(Primitive.DIVIDE, b.number(1, x.dtype), x))
-_define(f"fma {_rounded('fma')}", _uniform(3), fma)
+    _define(f"fast_{_name}f", _uniform(1, [F32]), _math(_name, Routine("fast")))
+for _mode in ROUNDINGS:
+    _routine = Routine(_mode, flushes=True)  # Triton links libdevice with flush-to-zero on.
+    for _name, _op in (("add", "ADD"), ("sub", "SUBTRACT"), ("mul", "MULTIPLY"), ("div", "DIVIDE")):
+        _define(f"{_name}_{_mode}", _uniform(2), _primitive(Primitive[_op], _routine))
+    _define(f"sqrt_{_mode}", _uniform(1), _math("sqrt", _routine))
+    _define(f"rcp_{_mode}", _uniform(1), partial(_reciprocal, _routine))
+    _define(f"fma_{_mode}", _uniform(3), partial(_fma, _routine))
+_define("fma", _uniform(3), partial(_fma, Routine("rn", flushes=True)))
+_define("rsqrt_rn", _uniform(1, [F32]), _math("rsqrt", Routine("rn", flushes=True)))
+_define("fast_dividef", _uniform(2, [F32]), _primitive(Primitive.DIVIDE, Routine("fast")))
 _define("nearbyint", _uniform(1), _math("rint"))
-_define("erfc", _uniform(1), lambda b, x: b.map(Primitive.SUBTRACT, b.number(1, x.dtype), _math("erf")(b, x)))
+_define("erfc", _uniform(1), _erfc)
 _define("tan", _uniform(1), _tan)
 _define("trunc", _uniform(1), _trunc)
 _define("saturatef", _uniform(1, [F32]), _saturate)
@@ -94,16 +107,21 @@ _define("isfinited", _uniform(1, [F64], BOOL), _against_infinity(Primitive.LESS)
 @builtin("libdevice.pow")
 def power(b: Builder, base: Value, exponent: Value) -> Value:
     small = isinstance(exponent, (int, float)) and exponent in range(1, LIMITS.libdevice_power + 1)
+    last = Routine("pow")
 
     def product(b: Builder, x: Register, _: Register) -> Register:
-        return reduce(partial(b.map, Primitive.MULTIPLY), [x] * int(exponent))
+        if exponent == 1:
+            return x
+        rest = reduce(partial(b.map, Primitive.MULTIPLY, routine=FUSED), [x] * (int(exponent) - 1))
+        return b.map(Primitive.MULTIPLY, rest, x, routine=last)
 
     def root(b: Builder, x: Register, _: Register) -> Register:
-        return b.map(Primitive.MATH, x, attribute="sqrt" if exponent == 0.5 else "rsqrt")
+        return _math("sqrt" if exponent == 0.5 else "rsqrt", last)(b, x)
 
     def general(b: Builder, x: Register, y: Register) -> Register:
         """exp(y * log x), for x > 0."""
-        value = _math("exp")(b, b.map(Primitive.MULTIPLY, b.cast(y, x.dtype), _math("log")(b, x)))
+        logarithm = b.map(Primitive.MULTIPLY, b.cast(y, x.dtype), _math("log", FUSED)(b, x), routine=FUSED)
+        value = _math("exp", last)(b, logarithm)
         rest = _call("pow", overloads, None, b, x, y)
         return b.map(Primitive.SELECT, b.map(Primitive.LESS, b.number(0, x.dtype), x), value, rest)
 

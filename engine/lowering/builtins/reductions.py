@@ -1,4 +1,4 @@
-"""Reductions, scans and `tl.dot`."""
+"""Reductions and scans."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from formalera.domains.core.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, U32, DType
+from formalera.domains.core.dtypes import BOOL, F32, I32, U32, DType
 from formalera.domains.core.primitives import (
     Block,
     CombineAttribute,
@@ -19,14 +19,14 @@ from formalera.domains.core.primitives import (
     ScanAttribute,
     Statement,
 )
-from formalera.engine.ir.errors import Invalid, Unsupported
+from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Function
 from formalera.engine.lowering.builtins.elementwise import fdiv, math_function
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
 from formalera.engine.lowering.emit.builder import Builder
-from formalera.engine.lowering.emit.promotion import checked_axis, checked_shape, is_signed
+from formalera.engine.lowering.emit.promotion import checked_axis, is_signed
 from formalera.engine.lowering.emit.values import Shape, Value, as_tuple, describe, mismatch, require_alike
 
 Tiles = tuple[Register, ...]
@@ -153,7 +153,7 @@ class _Function:
         """The kind of fold, if it is exactly one."""
         match self.body:
             # A fold drops NaN, as the operation does unless its attribute says otherwise.
-            case [Op(attribute=None | False) as op] if (op.result,) == self.results:
+            case [Op(attribute=None | False, routine=("" | "rn", *_)) as op] if (op.result,) == self.results:
                 return _KINDS.get(op.primitive) if set(op.operands) == set(self.operands) else None
         return None
 
@@ -238,59 +238,4 @@ def softmax(b: Builder, x: Value, dim: Value = None, keep_dims: Value = None, ie
     axis, keep = 0 if dim is None else dim, b.rules.softmax_keeps_axis or b.flag(keep_dims)
     shifted = operators.arithmetic(b, "-", x, _extreme("max", b, x, axis, keep_dims=keep))
     weights = math_function("exp", b, shifted)
-    return fdiv(b, weights, total(b, weights, axis, keep))
-
-
-def _dot_dtype(left: DType, right: DType, requested: DType) -> DType:
-    both_fp8 = left.is_float and right.is_float and left.bits == right.bits == 8
-    if not both_fp8 and (left != right or left not in (I8, F16, BF16, F32, F64)):
-        raise Invalid(f"`tl.dot` cannot multiply {left} by {right}")
-    if left == I8:
-        return I32
-    if requested == BF16 or (requested not in (F16, F32) and (both_fp8 or left == F16)):
-        raise Invalid(f"`tl.dot` cannot accumulate {left} in {requested}")
-    return {BF16: F32, F32: F32, F64: F64}.get(left, requested)
-
-
-_NARROW_PRECISIONS = ("tf32", "bf16x3")  # The others keep about as many bits as float32 has.
-
-
-def _precision(b: Builder, input_precision: Value, allow_tf32: Value) -> str:
-    """The environment's default overrides even `allow_tf32=False`."""
-    implied = "tf32" if allow_tf32 is None or b.flag(allow_tf32) else "ieee"
-    name = (b.target.f32_default or implied) if input_precision is None else input_precision
-    if not isinstance(name, str) or name.lower() not in ("ieee", "tf32x3", "bf16x6", *_NARROW_PRECISIONS):
-        raise mismatch("the name of a precision", name)
-    return name.lower()
-
-
-@builtin("tl.dot")
-def dot(
-    b: Builder,
-    input: Value,
-    other: Value,
-    acc: Value = None,
-    input_precision: Value = None,
-    allow_tf32: Value = None,
-    max_num_imprecise_acc: Value = None,
-    out_dtype: Value = None,
-) -> Value:
-    left, right = tensor(input).shape, tensor(other).shape
-    if not (len(left) == len(right) >= 2 and left[:-2] == right[:-2] and left[-1] == right[-2]):
-        raise Invalid(f"`tl.dot` cannot multiply {describe(input)} by {describe(other)}")
-    if out_dtype is None:
-        out_dtype = tensor(acc).dtype if acc is not None and b.rules.dot_follows_accumulator else F32
-    dtype = _dot_dtype(input.dtype, other.dtype, dtype_argument(out_dtype))
-    least = 256 // input.dtype.bits
-    if left[-1] < least:
-        raise Invalid(f"`tl.dot` on {input.dtype} needs an inner dimension of at least {least}, got {left[-1]}")
-    shape = checked_shape((*left[:-1], right[-1]))
-    if acc is not None and not (tensor(acc).shape == shape and acc.dtype == dtype == out_dtype):
-        raise Invalid(f"`tl.dot` gives {dtype}{list(shape)} for `out_dtype={out_dtype}`, but `acc` is {describe(acc)}")
-
-    precision = _precision(b, input_precision, allow_tf32)
-    operands = precision if input.dtype == F32 and precision in _NARROW_PRECISIONS else None
-    mode = f" as {precision}" if input.dtype == F32 else ""
-    b.uses(f"{'batched ' * (len(left) > 2)}dot of {input.dtype} into {dtype}{mode}")
-    result = b.emit(Primitive.DOT, dtype, shape, (input, other), operands)
-    return result if acc is None else b.map(Primitive.ADD, acc, result)
+    return fdiv(b, weights, total(b, weights, axis, keep), ieee_rounding)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from formalera.domains.core.dtypes import BOOL, F32, I32, I64, U32, U64, DType
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.core.primitives import Location, Op, Primitive, Register, Statement
+from formalera.domains.core.primitives import PLAIN, Location, Op, Primitive, Register, Routine, Statement
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, equal
 from formalera.engine.ir.compiler import Assembly
 from formalera.engine.ir.errors import Invalid, Split, Unsupported
-from formalera.engine.ir.plan import Function, Plan
+from formalera.engine.ir.plan import Function, Plan, Variant
 from formalera.engine.lowering.emit.promotion import checked_shape, common_shape, float_dtype
 from formalera.engine.lowering.emit.releases import rules_of
 from formalera.engine.lowering.emit.values import NUMBERS, Shape, Unsettled, Value, map_leaves, mismatch, plain, settled
@@ -37,12 +37,13 @@ class Hint(NamedTuple):
 class Builder:
     """The state of one lowering. Errors are raised without a location; `lower` adds the current one."""
 
-    def __init__(self, plan: Plan, grid: Sequence[Term], facts: Facts, location: Location, inline: Inliner) -> None:
+    def __init__(self, plan: Plan, variant: Variant, facts: Facts, location: Location, inline: Inliner) -> None:
         self.kernels = plan.kernels
         self.rules = rules_of(plan.triton)
         self.target = plan.target
         self.allocated = frozenset(buffer.name for buffer in plan.buffers) - plan.given
-        self.grid = grid
+        self.grid = variant.grid
+        self.warps = variant.options.get("num_warps", 4)
         self.facts = facts
         self.location = location
         self.inline = inline
@@ -57,6 +58,7 @@ class Builder:
         self.formals: set[Register] = set()  # Parameters and loop variables. No operation defines them, to hold a hint.
         self.results: dict[Register, tuple[Register, ...]] = {}  # Of a builtin that has several, by each of them.
         self.unspecialised: set[Register] = set()  # Arguments of which the compiler is told nothing.
+        self.products: dict[Register, Routine] = {}  # Matrix products that take over an addition to them.
         self._registers = 0
 
     # Questions about the sizes.
@@ -184,10 +186,16 @@ class Builder:
         return result
 
     def emit(
-        self, primitive: Primitive, dtype: DType, shape: Shape, operands: tuple[Register, ...], attribute: Any = None
+        self,
+        primitive: Primitive,
+        dtype: DType,
+        shape: Shape,
+        operands: tuple[Register, ...],
+        attribute: Any = None,
+        routine: Routine = PLAIN,
     ) -> Register:
         result = self.register(dtype, shape)
-        self.statements.append(Op(primitive, result, operands, attribute, self.location))
+        self.statements.append(Op(primitive, result, operands, attribute, self.location, routine))
         return result
 
     def effect(
@@ -206,11 +214,13 @@ class Builder:
         yield self.statements
         self.statements = outer
 
-    def map(self, primitive: Primitive, *operands: Register, attribute: Any = None) -> Register:
+    def map(
+        self, primitive: Primitive, *operands: Register, attribute: Any = None, routine: Routine = PLAIN
+    ) -> Register:
         """An elementwise primitive on operands that already have the dtypes that it needs."""
         compares = primitive in (Primitive.LESS, Primitive.LESS_EQUAL, Primitive.EQUAL)
         shape = common_shape(*[operand.shape for operand in operands])
-        return self.emit(primitive, BOOL if compares else operands[-1].dtype, shape, operands, attribute)
+        return self.emit(primitive, BOOL if compares else operands[-1].dtype, shape, operands, attribute, routine)
 
     def opaque(self, what: str, dtype: DType, *operands: Register, shape: Shape | None = None) -> Register:
         shape = common_shape(*[operand.shape for operand in operands]) if shape is None else shape

@@ -99,6 +99,8 @@ def arithmetic(b: Builder, symbol: str, x: Value, y: Value, propagate_nan: bool 
         if isinstance(x, Unsettled) and is_signed(chooser) != is_signed(b.dtype_of(y)):
             raise x.split()
         return _computed_in(b, with_sign(dtype, is_signed(chooser)), symbol, left, right)
+    if symbol == "+" and left.shape == right.shape and (routine := b.products.get(right) or b.products.get(left)):
+        return b.map(Primitive.ADD, left, right, routine=routine)
     return b.map(_PRIMITIVES[symbol], left, right, attribute=propagate_nan if symbol in _EXTREMES else None)
 
 

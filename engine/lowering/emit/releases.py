@@ -25,6 +25,7 @@ class Rules:
     stores_bools_as_bytes: bool  # An integer stored through a bool pointer keeps its low byte.
     chained_comparisons: bool
     clamps_integers: bool
+    ieee_fdiv: bool  # `tl.fdiv` heeds `ieee_rounding`.
 
 
 @cache
@@ -47,4 +48,5 @@ def rules_of(release: tuple[int, int]) -> Rules:
         stores_bools_as_bytes=release < (3, 9),
         chained_comparisons=release >= (3, 9),
         clamps_integers=release >= (3, 9),
+        ieee_fdiv=release >= (3, 9),
     )
