@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from formalera.domains.core.dtypes import DType
+from formalera.domains.core.dtypes import BOOL, DType
 from formalera.domains.core.primitives import Block, Branch, Primitive, While, ops_in, pointee_of, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
@@ -74,7 +74,9 @@ class Allowance:
 
     @staticmethod
     def of(output: SpecOutput, inputs: Mapping[str, DType], working: DType) -> Allowance:
-        found = formats.of_term(output.formula, lambda name: formats.stored_as(inputs[name]), working, None, None)
+        found = formats.of_term(
+            output.formula, lambda name: formats.stored_as(inputs.get(name, BOOL)), working, None, None
+        )
         values = {r.dtype for r in found.roundings} | ({output.dtype} if output.dtype.is_float else set())
         accumulators = {r.dtype for r in found.roundings if r.role == "accumulator"}
         # torch scatters with atomics, in the dtype of its result.

@@ -65,8 +65,11 @@ def within_dtype(facts: Facts, tensor: Buffer) -> Buffer:
 
 
 def input_element(tensor: Buffer, indices: Sequence[Term], theory: Theory | None = None) -> Term:
-    if tensor.dtype.is_float:
-        return reals.read(tensor.name, indices)
+    if tensor.dtype.is_float:  # A read is finite, so whether the element is infinite is a condition on integers.
+        value = reals.read(tensor.name, indices)
+        for flag, infinity in tensor.infinities.items():
+            value = select(integers.within(reals.read(flag, indices, Sort.INT), 0, 1) >= 1, infinity, value)
+        return value
     contents, read = tensor.contents, reals.read(tensor.name, indices, Sort.INT)
     if theory and contents:
         return element_under(theory, read, contents.least, contents.greatest, *tensor.sizes)
@@ -77,16 +80,23 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
     """A spec is plain data, which knows only its inputs' ranges. This one reads them as a kernel does."""
     facts = Facts.of(signature.domain)
     tensors = {t.name: within_dtype(facts, t) for t in signature.tensors if registry.trusted_theory(t)}
+    unbounded = {t.name: t for t in signature.tensors if t.infinities}
 
     def element(bounded: Term) -> Term:
         tensor = tensors.get(read.data) if (read := bounded.args[0]).op is TermOp.READ else None
         return input_element(tensor, read.args, registry.trusted_theory(tensor)) if tensor else bounded
 
-    def output(old: SpecOutput) -> SpecOutput:
-        stable = None if old.stable is None else terms.rewritten(old.stable, TermOp.BOUNDED, element)
-        return replace(old, formula=terms.rewritten(old.formula, TermOp.BOUNDED, element), stable=stable)
+    def extended(read: Term) -> Term:
+        return input_element(unbounded[read.name], read.args) if read.name in unbounded else read
 
-    if not tensors:
+    def reread(term: Term) -> Term:
+        term = terms.rewritten(term, TermOp.BOUNDED, element) if tensors else term
+        return terms.rewritten(term, TermOp.READ, extended) if unbounded else term
+
+    def output(old: SpecOutput) -> SpecOutput:
+        return replace(old, formula=reread(old.formula), stable=None if old.stable is None else reread(old.stable))
+
+    if not (tensors or unbounded):
         return spec
     return replace(spec, outputs=tuple(map(output, spec.outputs)), updates=tuple(map(output, spec.updates)))
 

@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.terms import ONE, ZERO, Term, substitute, var
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.polynomials import multiply_out
 
 Layout = Literal["contiguous", "strided", "transposed"]
+_TESTS = {reals.MINUS_INFINITY: "isneginf", reals.INFINITY: "isposinf"}
 
 
 @dataclass(frozen=True, slots=True)
 class Contents:
     """What the caller promises about a tensor's elements: least <= element <= greatest."""
 
-    least: Term  # Over the sizes for an integer tensor; a constant for a float one.
+    least: Term  # Over the sizes for an integer tensor; for a float one a constant, or an infinity that it may hold.
     greatest: Term
     offsets: bool = False  # They also start at `least`, never fall, and end at `greatest`.
     distinct: bool = False
@@ -48,6 +49,12 @@ class Buffer:
     sizes: tuple[Term, ...]
     layout: Layout = "contiguous"  # The other two need at least two dimensions.
     contents: Contents | None = None
+
+    @property
+    def infinities(self) -> dict[str, Term]:
+        """Those that an element may be, by the name of a flag: an integer tensor that is 1 at such elements, else 0."""
+        ends = (self.contents.least, self.contents.greatest) if self.contents else ()
+        return {f"{_TESTS[end]}({self.name})": end for end in ends if end.op is TermOp.INFINITY}
 
     @property
     def order(self) -> tuple[int, ...]:

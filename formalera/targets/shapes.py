@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
 
-from formalera.domains.core.dtypes import DTYPES, DType
+from formalera.domains.core.dtypes import DTYPES, F8E4M3, DType
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, substitute, var
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, reals, substitute, var
 from formalera.domains.terms.core import ordered, rebuild, subterms
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.theories import BUILT_IN
@@ -235,7 +235,8 @@ def _tensor(name: str, match: re.Match[str]) -> tuple[Buffer, list[str]]:
         raise UsageError(f"cannot read {match['suffix'].strip()!r}: a tensor has one theory, and {_SUFFIX_HELP}")
     else:
         contents = LoadedContents(*_range(ends, dtype), name=word)
-    return Buffer(name, dtype, sizes, layout, contents), [size for node in dims + ends for size in names_in(node)]
+    named = dims if dtype.is_float else dims + ends
+    return Buffer(name, dtype, sizes, layout, contents), [size for node in named for size in names_in(node)]
 
 
 def _dtype_named(name: str) -> DType | None:
@@ -268,12 +269,19 @@ def _ends(text: str) -> list[ast.expr]:
 def _range(ends: list[ast.expr], dtype: DType) -> tuple[Term, Term]:
     if not ends:
         return const(dtype.limits[0]), const(dtype.limits[1])
+    if not dtype.is_float and any("inf" in names_in(end) for end in ends):
+        raise UsageError(f"{dtype} has no infinities")
     least, greatest = map(_real if dtype.is_float else integer, ends)
     low, high = (-dtype.largest, dtype.largest) if dtype.is_float else dtype.limits
     for end, node in zip((least, greatest), ends, strict=True):
         if end.op is TermOp.CONST and not low <= end.data <= high:
             raise UsageError(f"{dtype} cannot hold {ast.unparse(node)}")
-    if (gap := greatest - least).op is TermOp.CONST and gap.data < 0:
+    if least is reals.INFINITY or greatest is reals.MINUS_INFINITY:
+        raise UsageError("a range may start at -inf and end at inf, but not the other way round")
+    if TermOp.INFINITY in (least.op, greatest.op):
+        if dtype == F8E4M3:
+            raise UsageError(f"{dtype} has no infinities")
+    elif (gap := greatest - least).op is TermOp.CONST and gap.data < 0:
         raise UsageError("the range is empty")
     return least, greatest
 
@@ -281,11 +289,15 @@ def _range(ends: list[ast.expr], dtype: DType) -> tuple[Term, Term]:
 def _real(node: ast.expr) -> Term:
     match node:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_real(operand)
+            return reals.negative(_real(operand))
+        case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+            return _real(operand)
+        case ast.Name(id="inf"):
+            return reals.INFINITY
         case ast.Constant(value=float(value)) if math.isfinite(value):
             return const(Fraction(repr(value)))
         case ast.Constant(value=float()):
-            raise UsageError("the ends of a range are finite")
+            raise UsageError("the number is too large; an infinite end is written inf or -inf")
     if names_in(node):
         raise UsageError(f"the range of a float tensor has numbers for ends, not {ast.unparse(node)}")
     return integer(node)

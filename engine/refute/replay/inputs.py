@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from types import MappingProxyType
 
@@ -27,6 +27,12 @@ from formalera.engine.refute.replay.tiles import Array
 Index = tuple[int, ...]
 TABLE_BITS = 14  # A float is drawn from a table of this many bits, rounded once for all tensors.
 INTEGER_SPREAD = 8  # An integer with no declared range is this times a float, rounded.
+
+_MASKS: dict[Shape, Callable[[Sequence[Array], Sequence[int]], Array]] = {  # The same elements of every tensor.
+    "masked rows": lambda indices, sizes: np.asarray(sum(indices[:-1]) % 2 == 0),
+    "masked start": lambda indices, sizes: indices[-1] < sizes[-1] - 1,
+    "masked end": lambda indices, sizes: indices[-1] > 0,
+}
 
 
 class Inputs:
@@ -51,6 +57,7 @@ class Inputs:
             )
             for position, tensor in enumerate(signature.tensors)
         }
+        self._flags = _flags(signature)
         for source in self.tensors.values():
             source.prepare(registry)
         self.legal = all(source.legal for source in self.tensors.values())
@@ -68,7 +75,21 @@ class Inputs:
         """float64, int64 (uint64 for u64) or bool. The indices broadcast; outside the tensor, any value."""
         indices = [np.asarray(index, dtype=np.int64) for index in indices]
         with np.errstate(all="ignore"):
+            if name in self._flags:
+                tensor, infinity = self._flags[name]
+                return np.asarray(self.tensors[tensor].read(indices) == infinity, np.int64)
             return self.tensors[name].read(indices)
+
+
+def _flags(signature: Signature) -> dict[str, tuple[str, float]]:
+    return {flag: (t.name, evaluate(end, {})) for t in signature.tensors for flag, end in t.infinities.items()}
+
+
+def without_flags(signature: Signature, chosen: Mapping[tuple[str, Index], float]) -> dict[tuple[str, Index], float]:
+    """The chosen elements, with an infinity in place of each flag that is set."""
+    flags = _flags(signature)
+    infinite = {(flags[name][0], at): flags[name][1] for (name, at), value in chosen.items() if name in flags and value}
+    return {key: value for key, value in chosen.items() if key[0] not in flags} | infinite
 
 
 class _Source:
@@ -109,12 +130,18 @@ class _Source:
 class _Floats(_Source):
     def prepare(self, registry: Registry) -> None:
         least, greatest = _representable(self.dtype, *(self.ends or (-math.inf, math.inf)))
-        self.table = _float_table(self.shape, self.scale, self.dtype, least, greatest, self.ends is not None)
+        self.infinities = [end for end in self.ends or () if math.isinf(end)]
+        if self.ends and self.infinities:
+            self.table = _unbounded_table(self.shape, self.scale, self.dtype, (least, greatest), self.ends)
+        else:
+            self.table = _float_table(self.shape, self.scale, self.dtype, least, greatest, self.ends is not None)
         self.fixed = {index: float(self.dtype.round(value)) for index, value in self.fixed.items()}
         self.legal &= least <= greatest and not self.theory and all(least <= v <= greatest for v in self.fixed.values())
 
     def generate(self, indices: Sequence[Array]) -> Array:
         values = self.draw(self.table, indices)
+        if self.infinities and indices and self.shape in _MASKS:
+            values = np.where(_MASKS[self.shape](indices, self.dimensions), self.infinities[0], values)
         return (
             values * (1 - uniform(random_bits(self.key, indices) << np.uint64(TABLE_BITS)) / 256)
             if self.distinct
@@ -220,3 +247,17 @@ def _float_table(shape: Shape, scale: float, dtype: DType, least: float, greates
         share = redrawn.get(shape, share)
         values = np.where(stays, values, least * (1 - share) + greatest * share)
     return dtype.round(np.clip(values, least, greatest))
+
+
+@lru_cache(maxsize=256)
+def _unbounded_table(
+    shape: Shape, scale: float, dtype: DType, finite: tuple[float, float], ends: tuple[float, float]
+) -> Array:
+    """For a range with an infinite end. An element past the other end is mirrored in it, and so stays moderate."""
+    values = _draws(shape) * scale
+    values = dtype.round(np.clip(2 * np.clip(values, *finite) - values, *finite))
+    low, high = (end if math.isinf(end) else held for end, held in zip(ends, finite, strict=True))
+    either, first = np.where(_uniforms(4) < 1 / 2, low, high), _uniforms(5) < 1 / 2
+    masked = np.where(np.isinf(either) & (first | (math.isinf(low) != math.isinf(high))), either, values)
+    at_ends = {"least": np.full_like(values, low), "greatest": np.full_like(values, high), "ends": either}
+    return {**at_ends, "masked": masked}.get(shape, values)

@@ -7,7 +7,7 @@ from typing import Literal
 
 Shape = Literal[
     "normal", "positive", "negative", "heavy-tailed", "sparse", "tied", "clustered", "shifted", "constant",
-    "least", "greatest", "ends",
+    "least", "greatest", "ends", "masked", "masked rows", "masked start", "masked end",
 ]  # fmt: skip
 
 
@@ -15,8 +15,8 @@ Shape = Literal[
 class Pattern:
     """Elements are `scale` times a draw from `shape`, then made to fit their dtype and declared contents.
 
-    The last three shapes are the ends of the declared range; for integers with none, of the dtype.
-    Floats with none are standard normal.
+    "least", "greatest" and "ends" are the ends of the declared range; for integers with none, of the dtype.
+    Floats with none are standard normal. So are the masked shapes, but for the infinities that a range admits.
     """
 
     description: str
@@ -52,6 +52,12 @@ def normal(exponent: int) -> Pattern:
     return Pattern(f"normal * 1e{exponent}" if exponent else "standard normal", scale=10.0**exponent)
 
 
+MASKED_PATTERNS = (
+    Pattern("standard normal, half of them infinite where the range allows", "masked"),
+    Pattern("standard normal, but infinite before the last of each row where the range allows", "masked start"),
+    Pattern("standard normal, but infinite in every other row where the range allows", "masked rows"),
+    Pattern("standard normal, but infinite after the first of each row where the range allows", "masked end"),
+)
 PATTERNS: tuple[Pattern, ...] = (
     normal(0),
     normal(-3),

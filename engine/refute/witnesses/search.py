@@ -15,7 +15,8 @@ from formalera.engine.checks.symptoms import RejectedValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
-from formalera.engine.refute.replay.patterns import clustered_at
+from formalera.engine.refute.replay.inputs import without_flags
+from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, clustered_at
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.confirm import confirm
@@ -85,6 +86,7 @@ class SearchTask:
                 (name, tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in indices)): value
                 for (name, indices), value in {**chosen, **planted}.items()
             }
+            overrides = without_flags(self.analysis.signature, overrides)
             call = ConcreteCall(self.analysis, point, pattern, overrides, brief, self.budget.effort)
             legal = evaluate(self.analysis.signature.domain, call.sizes) and call.inputs.legal
             seen = confirm(self.obligation, call) if legal else None
@@ -100,7 +102,8 @@ class SearchTask:
             yield from ((pattern, False) for pattern in PATTERNS[: 1 if obligation.code.kind == "UNSAFE" else 3])
             return
         patterns = PATTERNS[:_PLUGIN_PATTERNS] if isinstance(obligation.symptom, RejectedValue) else self.patterns
-        yield from ((pattern, False) for pattern in patterns)
+        masked = MASKED_PATTERNS if any(tensor.infinities for tensor in self.analysis.signature.tensors) else ()
+        yield from ((pattern, False) for pattern in (*patterns[:1], *masked, *patterns[1:]))
         if patterns is not PATTERNS:
             return
         hinted = [float(value) for value in obligation.hint.values()]
