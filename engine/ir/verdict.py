@@ -135,6 +135,7 @@ class Invocation:
     backward: bool = False
     reference: tuple[str, str | None, str] | None = None  # Its path, module and attribute, likewise.
     harness: Harness | None = None  # If the reference is a problem's `Model`.
+    tolerance: float | None = None  # The claim's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +167,7 @@ class Fault:
     invocation: Invocation | None = None  # The engine does not know it.
     code: Code | None = None  # The first release stored none.
     subject: str = ""  # As in an Obligation.
+    bound: FloatBound | None = None  # For PRECISION: the proof that stopped here. Reports take it from the Verdict.
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,6 +87,7 @@ class Conformance:
             yield terminal.styled(("assumption: ", "dim"), assumption, (f" ({', '.join(kernels)})", "dim"))
         for result in (result for result in passed if _extras(result)):
             yield terminal.styled(("assumption: ", "dim"), f"{result.kernel} is also given {_extras(result)}")
+        yield from terminal.weaker_claims(passed)
         counts = (f"{sum(row.status == name for row in self.rows)} {name.lower()}" for name in _COLOURS)
         yield terminal.styled(f"{self.model}: {len(self.rows)} nodes · {' · '.join(counts)}")
 

@@ -144,8 +144,9 @@ def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: boo
         faults = tuple(replace(fault, invocation=invocation) for fault in verdict.faults)
         verdict = replace(verdict, domain=", ".join(filter(None, (sizes, job.mode))), faults=faults)
     reference = options.reference.source if options.reference else None
+    asked = options.claim if options.verifying else None
     return replace(
-        result_of(_place(source), row.kernel, row.spec, _located(verdict), row.seconds + outcome.seconds),
+        result_of(_place(source), row.kernel, row.spec, _located(verdict), row.seconds + outcome.seconds, asked),
         _file=_relative(str(source.file)) if isinstance(source, Module) else None,
         _reference=str(reference) if isinstance(reference, Path) else None,
         _options=replace(options, args=job.args) if keep and isinstance(job, Job) else None,
@@ -168,6 +169,10 @@ def _located(verdict: Verdict) -> Verdict:
         accesses=tuple(replace(row, location=nearby(row.location)) for row in verdict.accesses),
         remarks=tuple(replace(note, location=note.location and nearby(note.location)) for note in verdict.remarks),
         readings=tuple(replace(row, location=nearby(row.location)) for row in verdict.readings),
+        bounds=tuple(
+            replace(bound, steps=tuple(replace(step, location=nearby(step.location)) for step in bound.steps))
+            for bound in verdict.bounds
+        ),
         undecided=None if reason is None else (reason, where and nearby(where)),
     )
 

@@ -145,7 +145,7 @@ def gate(
 
 
 @app.command("conformance")
-@flags.with_options("bounded", "device", "timeout", "jobs", "no_cache")
+@flags.with_options("reals", "tolerance", "allow_tf32", "bounded", "device", "timeout", "jobs", "no_cache")
 def conformance(
     options: Options,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="Such as Qwen/Qwen3.8-27B@1.0, or a spec file.")],

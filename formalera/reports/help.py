@@ -24,8 +24,10 @@ HELP: dict[str, str] = {
     Code.UNWRITTEN_OUTPUT: "Look for a grid that rounds down, or a mask that is too tight.",
     Code.AUTOTUNE_LEFTOVERS: "Name the tensor in the tuner's `reset_to_zero` or `restore_value`.",
     Code.PLUGIN: "See the plug-in that the message names.",
-    Code.NARROW_FORMAT: "Compute in float32, and cast once at the store.",
-    Code.UNSTABLE: "Look for an overflow or an absorption, such as a softmax that does not subtract its maximum.",
+    Code.NARROW_FORMAT: (
+        'Compute in float32, and cast once at the store. For tf32, use `input_precision="ieee"` or --allow-tf32.'
+    ),
+    Code.UNSTABLE: "Subtract a maximum before `exp`, and a mean before squaring. Or declare the inputs' ranges.",
     Code.CHANGED_INPUT: "Write to a new tensor, or allow it with --mutates.",
     Code.WRONG_OUTPUT_TYPE: "Return the shapes and dtypes that the spec or the reference does, in the same order.",
     Code.RAISES: "Fix the error, or leave out the sizes that the function rejects on purpose.",

@@ -6,8 +6,8 @@ import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from formalera.engine.ir.verdict import Witness
-from formalera.reports import drawing, terminal
+from formalera.engine.ir.verdict import FloatBound, Witness
+from formalera.reports import bounds, drawing, growth, terminal
 from formalera.reports.results import Access, Finding, Report, Result, sizes_text
 
 _CONTEXT_LINES = 12  # Around each line that has a note.
@@ -34,6 +34,8 @@ figure { margin: 1em 0 } svg { max-width: 100%; height: auto } svg text { fill: 
 .key { display: inline-block; width: .9em; height: .9em; margin: 0 .35em -.1em 1em }
 .offending { fill: #e0353f; background: #e0353f } .active { fill: #3d8be8; background: #3d8be8 }
 .masked { fill: #d9c58a80; background: #d9c58a80 }
+.growth .code { fill: currentColor } .growth .step { fill: #3d8be8 } .growth .stop { fill: #e0353f }
+.growth .tick { text-anchor: middle } .growth .grid { stroke: var(--rule); fill: none }
 """
 _TONES = {"PASSED": "good", "safe": "good", "UNKNOWN": "open", "unknown": "open", "ACCEPTED": "open"}
 
@@ -74,7 +76,7 @@ def page(report: Report) -> str:
     body = [
         _tag("h1", "Formalera report"),
         _tag("p", terminal.summary(report), class_="dim"),
-        _table(("kernel", "configs", "result", "sizes"), rows),
+        _table(("kernel", "configs", "result", "domain"), rows),
         *(_tag("section", *_result(result), id=f"result-{n}") for n, result in enumerate(report.results)),
     ]
     return f"<!DOCTYPE html>\n{_tag('html', _tag('head', head), _tag('body', *body), lang='en')}\n"
@@ -87,8 +89,11 @@ def _fields(fields: Iterable[tuple[str, Sequence[str]]]) -> _Markup:
 
 def _result(result: Result) -> Iterator[_Markup]:
     yield _tag("h2", result.kernel, "  ", _toned(result.result, " ".join(filter(None, (result.result, result.level)))))
-    facts = {"spec": result.spec, "sizes": result.domain, "reason": result.reason}
-    yield _fields([*((label, [text or ""]) for label, text in facts.items()), ("assumptions", result.assumptions)])
+    facts = {"spec": result.spec, "domain": result.domain, "reason": result.reason}
+    lists = {"assumptions": result.assumptions, "in floats": bounds.sentences(result._verdict, result._asked)}
+    yield _fields([*((label, [text or ""]) for label, text in facts.items()), *lists.items()])
+    explained = [finding._fault.bound for finding in result.findings]
+    yield from (_plot(bound) for bound in bounds.reported(result._verdict) if bound.steps and bound not in explained)
     yield from (_fields([(note.domain, [terminal.note_text(note)])]) for note in result.notes if not note.file)
     if result.accesses:
         rows = (
@@ -110,6 +115,15 @@ def _finding(result: Result, finding: Finding) -> Iterator[_Markup]:
     suspect = [str(fault.location), fault.location.text] if fault.location else []
     yield _fields([*terminal.facts(fault, result.configs.total), ("suspect", suspect)])
     yield from (_figure(witness) for witness in fault.witnesses if witness.picture)
+    yield from [_plot(fault.bound)] if fault.bound and fault.bound.steps else ()
+
+
+def _plot(bound: FloatBound) -> _Markup:
+    caption = (
+        f"How large the error of {bound.output} may be after each line, in roundings of float32 (of float64, in a "
+        "float64 kernel). The scale is logarithmic. In brackets: the narrowest format that the line rounds to."
+    )
+    return _tag("figure", _Markup(growth.svg(bound)), _tag("figcaption", caption))
 
 
 def _figure(witness: Witness) -> _Markup:

@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.verdict import AccessRow, Fault, Inference, Kind, Reading, Remark, Verdict, Witness
+from formalera.reports import bounds
+from formalera.reports.bounds import Bound, BoundStep, ClaimName
 from formalera.runtime.identity import key_of
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ Status = Literal["PASSED", "FAILED", "UNKNOWN", "ACCEPTED"]
 Judged = tuple["Trace", "Signature", "Spec | None"]  # What the engine was given.
 _WORST_FIRST: tuple[Status, ...] = ("FAILED", "UNKNOWN", "ACCEPTED", "PASSED")
 # The JSON has these fields only where they are not empty.
-_IF_ANY = frozenset({"domains", "notes", "dump", "proof", "circumstances"})
+_IF_ANY = frozenset({"domains", "notes", "dump", "proof", "circumstances", "claim", "envelope", "bounds"})
 
 
 class Configs(NamedTuple):
@@ -94,18 +97,22 @@ class Result:
     result: Status
     level: Literal["PROVED", "BOUNDED"] | None
     reason: str | None
-    domain: str
+    domain: str  # The sizes. After a "; ", the envelope, or that the claim is over the reals only.
     configs: Configs
     assumptions: tuple[str, ...]
-    rounding: str | None  # What the search for a loss of precision covered, if it passed.
+    rounding: str | None  # For a pass in floats: its bounds, in words.
     seconds: float
     findings: tuple[Finding, ...]
     accesses: tuple[Access, ...]  # Only from `analyze`.
+    claim: ClaimName | None = None  # For a pass of `verify`: what is proved.
+    envelope: str | None = None  # For a pass in floats: the values of the inputs that it covers.
+    bounds: tuple[Bound, ...] = ()  # Those of a pass, the worst first. Otherwise those that could not be proved.
     domains: tuple[str, ...] = ()  # The names of those that were loaded.
     notes: tuple[DomainNote, ...] = ()
     dump: tuple[DumpRow, ...] = ()
     proof: tuple[Inference, ...] = ()
     _verdict: Verdict = field(repr=False)
+    _asked: Claim | None = field(default=None, repr=False)  # None for `analyze`.
     _source: str = field(repr=False)  # The target's file or module.
     _file: str | None = field(default=None, repr=False)  # The module's file.
     _reference: str | None = field(default=None, repr=False)  # The reference's file, if it was named by one.
@@ -178,6 +185,22 @@ class Report:
     def configs(self) -> Configs:
         return self._only("configs").configs
 
+    @property
+    def claim(self) -> ClaimName | None:
+        return self._only("claim").claim
+
+    @property
+    def envelope(self) -> str | None:
+        return self._only("envelope").envelope
+
+    @property
+    def rounding(self) -> str | None:
+        return self._only("rounding").rounding
+
+    @property
+    def bounds(self) -> tuple[Bound, ...]:
+        return self._only("bounds").bounds
+
     def to_json(self) -> str:
         """What `--json` prints."""
         return json.dumps({"schema": SCHEMA, "results": plain(self.results)})
@@ -192,7 +215,7 @@ class Report:
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, Result | Finding | Access | DomainNote | DumpRow | Inference):
+    if isinstance(value, Result | Finding | Access | DomainNote | DumpRow | Inference | Bound | BoundStep):
         public = ((f.name, getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_"))
         return {name: plain(part) for name, part in public if part or name not in _IF_ANY}
     if isinstance(value, Configs):
@@ -200,27 +223,35 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def result_of(source: str, kernel: str, spec: str | None, verdict: Verdict, seconds: float) -> Result:
+def result_of(
+    source: str, kernel: str, spec: str | None, verdict: Verdict, seconds: float, asked: Claim | None = None
+) -> Result:
     """Its findings have no ids yet."""
-    findings = tuple(map(_finding, verdict.faults))
+    faults = tuple(replace(fault, bound=bounds.behind(fault, verdict)) for fault in verdict.faults)
+    verdict, findings = replace(verdict, faults=faults), tuple(map(_finding, faults))
+    envelope = verdict.envelope if verdict.result == "PASSED" else None
     return Result(
         kernel=kernel,
         spec=spec,
         result=verdict.result,
         level=verdict.level,
         reason=f"{verdict.location}: {verdict.reason}" if verdict.location and verdict.reason else verdict.reason,
-        domain=verdict.domain,
+        domain="; ".join(filter(None, (verdict.domain, bounds.REALS_ONLY if asked and asked.reals else envelope))),
         configs=Configs(verdict.configs_passed, verdict.configs_total),
         assumptions=() if verdict.result == "FAILED" else verdict.assumptions,  # Until a baseline accepts it.
-        rounding=verdict.rounding,
+        rounding="; ".join(bounds.sentences(verdict, asked)) or None,
         seconds=round(seconds, 4),
         findings=findings,
         accesses=tuple(_access(row, findings) for row in verdict.accesses),
+        claim=bounds.claim_name(verdict, asked),
+        envelope=envelope,
+        bounds=tuple(map(bounds.record_of, bounds.reported(verdict))),
         domains=verdict.domains,
         notes=tuple(map(_note, verdict.remarks)),
         dump=tuple(map(_value, verdict.readings)),
         proof=verdict.proof,
         _verdict=verdict,
+        _asked=asked,
         _source=source,
     )
 

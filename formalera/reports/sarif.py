@@ -17,7 +17,8 @@ from typing import Any
 from urllib.parse import quote
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.verdict import Code
+from formalera.engine.ir.verdict import Code, ErrorStep
+from formalera.reports.bounds import error_text
 from formalera.reports.findings import identity_of
 from formalera.reports.help import HELP
 from formalera.reports.results import Finding, Report, Result, sizes_text
@@ -73,9 +74,17 @@ def _results(report: Report) -> Iterator[dict[str, Any]]:
         }
         if finding:
             alert["properties"] = {name: getattr(finding, name) for name in ("id", "kind", "sizes", "only_when")}
+        if finding and (bound := finding._fault.bound) and bound.steps:
+            alert["codeFlows"] = [{"threadFlows": [{"locations": [_flow_step(result, step) for step in bound.steps]}]}]
         if finding and finding.accepted:  # GitHub ignores suppressions, so only the level keeps a check from failing.
             alert |= {"level": "note", "suppressions": [{"kind": "external", "status": "accepted"}]}
         yield alert
+
+
+def _flow_step(result: Result, step: ErrorStep) -> dict[str, Any]:
+    text = f"Error in roundings: {error_text(step)} ({step.format})" + (f"; {step.note}" if step.note else "")
+    place = _location(*_place(result, step.location), result.kernel)
+    return {"location": {**place, "message": {"text": _escaped(text)}}}
 
 
 def _key(result: Result, finding: Finding | None) -> tuple[object, ...]:

@@ -11,7 +11,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.verdict import Fault, Inference, Reading
+from formalera.engine.ir.verdict import Fault, FloatBound, Inference, Reading
+from formalera.reports import bounds
 from formalera.reports.findings import record_of
 from formalera.reports.help import HELP
 from formalera.reports.results import Access, DomainNote, Report, Result, sizes_text
@@ -22,9 +23,11 @@ _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yello
 _ACCESS_COLOURS = {"safe": "green", "failed": "red", "unknown": "yellow"}
 ACCESS_HEADINGS = ("line", "access", "tensor", "indices", "extent", "verdict")
 _HEADINGS = ("kernel", "spec node", "configs", "result", "level / id", "time")
-_RIGHT_ALIGNED = {"configs", "time"}
+_GROWTH_HEADINGS = ("line", "roundings", "format", "source")
+_RIGHT_ALIGNED = {"configs", "time", "roundings"}
 _METHODS = {"rule": "rule", "isl": "isl", "z3": "Z3"}
 _STEPS_SHOWN = 3  # Of each rule. The solvers get four times as many.
+_BOUNDS_SHOWN = 3
 _LABEL_WIDTH = len("correct only when  ")
 
 
@@ -104,7 +107,8 @@ def _cells(result: Result) -> tuple[str, ...]:
 
 
 def details_of(result: Result) -> Iterator[Text]:
-    yield styled((result.kernel, "bold"), (f"  for {result.domain}" if result.domain else "", "dim"))
+    scope = result.domain if result.domain in ("", bounds.REALS_ONLY) else f"for {result.domain}"
+    yield styled((result.kernel, "bold"), (scope and f"  {scope}", "dim"))
     yield from _accesses(result.accesses)
     for finding in result.findings:
         accepted = " (accepted)" * finding.accepted
@@ -121,12 +125,42 @@ def details_of(result: Result) -> Iterator[Text]:
             yield styled("      ", (location.text, "cyan"))
     yield from (styled((f"  {note.domain}: ", "dim"), note_text(note)) for note in result.notes)
     yield from (styled(("  assumption: ", "dim"), assumption) for assumption in result.assumptions)
-    if result.rounding:
-        yield styled(("  rounding: ", "dim"), result.rounding)
+    yield from (styled(f"  {text}") for text in bounds.sentences(result._verdict, result._asked, _BOUNDS_SHOWN))
     if result.domains:
         yield styled(("  domains: ", "dim"), ", ".join(result.domains))
     yield from _dump(result._verdict.readings)
     yield from _proof(result.proof)
+    for bound in bounds.reported(result._verdict) if result.proof else ():
+        yield from _growth(bound)
+
+
+def weaker_claims(results: Sequence[Result]) -> Iterator[Text]:
+    """For a table that gives no details of a pass: which ones claim less than a plain `verify` does."""
+    passed, kernels = [result for result in results if result.claim], dict[str, list[str]]()
+    for result in passed:
+        texts = [bounds.within(bound.tolerance) for bound in result.bounds[:1] if bound.tolerance]
+        texts += [bounds.TF32_ALLOWED] if result._asked and result._asked.allow_tf32 else []
+        for text in [bounds.REALS_ONLY] if result.claim == "reals" else texts:
+            kernels.setdefault(text, []).append(result.kernel)
+    for text, names in kernels.items():
+        some = f" ({', '.join(dict.fromkeys(names))})" if len(names) < len(passed) else ""
+        yield styled(("claim: ", "dim"), text, (some, "dim"))
+
+
+def _growth(bound: FloatBound) -> Iterator[Text]:
+    if not bound.steps:
+        return
+    cells = [
+        (f"{os.path.basename(s.location.file)}:{s.location.line}", bounds.error_text(s), s.format, s.location.text)
+        for s in bound.steps
+    ]
+    rows = [dict(zip(_GROWTH_HEADINGS, map(printable, row), strict=True)) for row in cells]
+    styles = [{"source": "cyan", "roundings": "red" if step.note else ""} for step in bound.steps]
+    heading, *lines = columns_of(_GROWTH_HEADINGS, rows, "dim", styles)
+    yield from (Text(), styled("  ", (f"how the error of {bound.output} grows", "bold")), Text("  ") + heading)
+    for step, line in zip(bound.steps, lines, strict=True):
+        yield Text("  ") + line
+        yield from [styled(" " * (2 + heading.plain.index("source")), (f"^ {step.note}", "red"))] if step.note else ()
 
 
 def _proof(steps: Sequence[Inference]) -> Iterator[Text]:
@@ -169,6 +203,8 @@ def explanation(finding_id: str, record: Record) -> Iterator[Text]:
         yield from _field(label, *lines)
     if fault.location:
         yield from _suspect(fault.location)
+    if fault.bound:
+        yield from _growth(fault.bound)
 
 
 def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, Sequence[str]]]:

@@ -23,7 +23,7 @@ from formalera.domains.terms.printing import show
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import KernelLaunch, Trace
 from formalera.engine.ir.spec import Spec, SpecOutput
-from formalera.engine.ir.verdict import Verdict
+from formalera.engine.ir.verdict import FloatBound, Verdict
 from formalera.frontends import Reference
 from formalera.targets.policy import UNROLLED
 
@@ -131,6 +131,19 @@ def _singled_out(trace: Trace, size: Term) -> list[int]:
     return sorted(branches | named | {number + 1 for number in named})
 
 
+def _loosest(bounds: Sequence[FloatBound]) -> tuple[FloatBound, ...]:
+    """For each output, one that holds wherever one of these does."""
+    merged: dict[str, FloatBound] = {}
+    for bound in bounds:
+        both = merged.get(bound.output, bound), bound
+        merged[bound.output] = replace(
+            max(both, key=lambda one: one.factor),
+            roundings=max(one.roundings for one in both),
+            tolerance=max((one.tolerance for one in both if one.tolerance), default=None),
+        )
+    return tuple(merged.values())
+
+
 def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict]) -> Verdict:
     """`judge` gives the verdict on a part of the domain. Past the covered part, a fault counts and so does a pass."""
     domain = Facts.of(reference.spec.signature.domain)
@@ -148,9 +161,10 @@ def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict
             if there.result == "FAILED":
                 undecided = (verdict.reason, verdict.location) if verdict.reason else there.undecided
                 return replace(there, undecided=undecided, gap=gap)
-            if there.level == verdict.level == "PROVED":
+            if there.level == verdict.level == "PROVED" and there.envelope == verdict.envelope:
                 covered.append(visit)
-                verdict = replace(verdict, assumptions=tuple(dict.fromkeys(verdict.assumptions + there.assumptions)))
+                assumptions = tuple(dict.fromkeys(verdict.assumptions + there.assumptions))
+                verdict = replace(verdict, assumptions=assumptions, bounds=_loosest(verdict.bounds + there.bounds))
     if verdict.level != "PROVED":
         return verdict
     return replace(verdict, level="BOUNDED", gap=gap, domain=show(domain.condition & any_of(covered)))

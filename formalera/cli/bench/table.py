@@ -14,7 +14,7 @@ from formalera.reports import terminal
 from formalera.reports.results import SCHEMA, Report, Result, plain
 from formalera.timing.device import DeviceLimits
 
-TOLERANCE = 2e-2  # As in the rounded replay.
+TOLERANCE = 2e-2  # A few roundings of bfloat16.
 _HEADINGS = ("kernel", "spec node", "sizes", "result", "time", "rate", "roofline", "vs eager", "vs compile", "error")
 _COLOURS = {"PASSED": "bold green", "FAILED": "bold red", "UNKNOWN": "bold yellow"}
 
@@ -85,6 +85,7 @@ class Table:
             yield from terminal.details_of(result)
         for row in self.rows:
             yield from (terminal.styled((row.result.kernel, "bold"), f" {row.at}: {text}") for text in row.remarks)
+        yield from terminal.weaker_claims(self.report.results)
         peak = f", {self.limits.throughput / 1e12:,.0f} TFLOP/s" if self.limits.throughput else ""
         device = f"{self.limits.name}: {self.limits.bandwidth / 1e9:,.0f} GB/s{peak}"
         yield terminal.styled(f"{terminal.summary(self.report)}        {device}")

@@ -142,11 +142,11 @@ class Gate:
             gpu_seconds = None
             if reply.timed and earns(reply, self._bounded):
                 gpu_seconds, reply = self._timed(reply)
-            return outcome_of(reply, request.task.spec, self._bounded, gpu_seconds)
+            return outcome_of(reply, request.task, self._bounded, gpu_seconds)
         except UsageError as error:
             if raising or isinstance(error, CannotConfine):
                 raise
-            return outcome_of(messages.undecided(str(error), blame="task"), None, False)
+            return outcome_of(messages.undecided(str(error), blame="task"), RolloutTask(), False)
 
     def _reply(self, request: GateRequest) -> GateReply:
         if (length := len(request.answer)) > LONGEST_ANSWER:

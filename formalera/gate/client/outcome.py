@@ -7,13 +7,19 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.verdict import Fault, Verdict
-from formalera.gate.messages import FILE, GateReply
-from formalera.reports.results import Configs, Finding, plain, result_of, sizes_text
+from formalera.engine.ir.verdict import Fault
+from formalera.gate.messages import FILE, GateReply, RolloutTask
+from formalera.reports import bounds
+from formalera.reports.bounds import Bound, ClaimName
+from formalera.reports.results import Configs, Finding, Result, plain, result_of, sizes_text
 from formalera.reports.terminal import printable
 from formalera.targets.policy import unless_bounded
 
 _ADVICE = "launch alike for whole ranges of sizes, with no host loop or table over a size"
+_SHARED = (
+    *("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings"),
+    *("claim", "envelope", "rounding", "bounds"),
+)
 _MOST_FAULTS = 2
 _WIDEST = 300  # Characters of a line. Some of the text is the rollout's own.
 
@@ -36,6 +42,10 @@ class Outcome:
     findings: tuple[Finding, ...]
     gpu_seconds: float | None  # Of one call, for a pass whose task has `time_at`.
     code: str | None  # Of a pass: the part of the answer that was proved.
+    claim: ClaimName | None
+    envelope: str | None
+    rounding: str | None
+    bounds: tuple[Bound, ...]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -45,19 +55,18 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
     return {field.name: plain(getattr(outcome, field.name)) for field in fields(outcome)}
 
 
-def outcome_of(reply: GateReply, spec: str | None, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
+def outcome_of(reply: GateReply, task: RolloutTask, bounded: bool, gpu_seconds: float | None = None) -> Outcome:
     verdict = reply.verdict if bounded else unless_bounded(reply.verdict, _ADVICE)
-    result = result_of(FILE, reply.entry, spec, verdict, reply.seconds)
+    result = result_of(FILE, reply.entry, task.spec, verdict, reply.seconds, task.claim)
     passed = earns(reply, bounded)
-    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if reply.blame else _feedback(verdict)
-    shared = ("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings")
+    lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if reply.blame else _feedback(result)
     return Outcome(
         passed=passed,
         result="ERROR" if reply.blame else verdict.result,
         feedback="\n".join(printable(line.replace("\n", " ")[:_WIDEST]) for line in lines),
         gpu_seconds=gpu_seconds,
         code=reply.code if passed else None,
-        **{name: getattr(result, name) for name in shared},
+        **{name: getattr(result, name) for name in _SHARED},
     )
 
 
@@ -65,12 +74,17 @@ def earns(reply: GateReply, bounded: bool) -> bool:
     return not reply.blame and reply.verdict.result == "PASSED" and (bounded or reply.verdict.level == "PROVED")
 
 
-def _feedback(verdict: Verdict) -> Iterator[str]:
-    sizes = f" for {verdict.domain}" if verdict.domain else ""
-    if verdict.level == "PROVED":
-        yield f"PASSED: proved for every input{sizes}"
-    elif verdict.result == "PASSED":
-        yield f"PASSED: proved at some sizes only,{sizes}"
+def _pass(result: Result) -> str:
+    sizes = f" for {result._verdict.domain}" if result._verdict.domain else ""
+    extent = "for every input" if result.level == "PROVED" else "at some sizes only,"
+    gap = f" {bounds.within(result.bounds[0].tolerance or 0)}" if result.claim == "tolerance" else ""
+    return f"PASSED: proved{gap} {extent}{sizes}" + (f", {bounds.REALS_ONLY}" if result.claim == "reals" else "")
+
+
+def _feedback(result: Result) -> Iterator[str]:
+    verdict = result._verdict
+    if verdict.result == "PASSED":
+        yield _pass(result)
     elif verdict.result == "UNKNOWN":
         yield f"UNKNOWN, neither proved nor refuted: {verdict.reason}"
         yield from _place(verdict.location)

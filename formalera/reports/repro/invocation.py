@@ -23,7 +23,7 @@ def invocation_of(source: Source, job: Job, options: Options) -> Invocation | No
     harness = Harness(not options.eval, options.copy_weights, job.is_class) if job.mode and reference else None
     outputs = tuple(output.name for output in job.spec.outputs) if job.spec else ()
     invocation = Invocation(
-        *target, job.call.signature, job.call.keywords, outputs, options.backward, reference, harness
+        *target, job.call.signature, job.call.keywords, outputs, options.backward, reference, harness, options.tolerance
     )
     try:
         serial.dumps(invocation)

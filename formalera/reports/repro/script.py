@@ -17,6 +17,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from formalera.domains.core.dtypes import BF16X3, F22, TF32
 from formalera.domains.terms import Term, const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
@@ -83,6 +84,13 @@ def _literal(value: object) -> str:
     raise UsageError("the finding holds something other than literals; check its target again to renew it")
 
 
+def _needs_tensor_cores(fault: Fault) -> bool:
+    """Triton's interpreter multiplies matrices in full precision, so it cannot show what their formats lose."""
+    stops = [step.format for step in fault.bound.steps if step.note] if fault.bound else []
+    words = re.findall(r"\w+", " ".join([fault.message, *stops]))
+    return fault.kind == "PRECISION" and any(dtype.name in words for dtype in (TF32, BF16X3, F22))
+
+
 def _script(finding_id: str, record: Record) -> str:
     fault, invocation = record.fault, record.fault.invocation
     if invocation is None or not fault.witnesses or fault.witnesses[0].draw is None:
@@ -115,6 +123,8 @@ def _script(finding_id: str, record: Record) -> str:
         "larger": [_arguments(signature, other) for other in others if can_draw and other != sizes],
         "keywords": invocation.keywords,
         "backward": invocation.backward,
+        "tolerance": invocation.tolerance or 0.0,
+        "tensor_cores": _needs_tensor_cores(fault),
         "config": witness.config,
         "programs": witness.programs,
         "line": fault.location.line if fault.location else None,

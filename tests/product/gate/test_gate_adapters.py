@@ -14,7 +14,7 @@ from formalera import adapters
 from formalera.engine.ir.verdict import Verdict
 from formalera.gate.client import rewards
 from formalera.gate.client.outcome import outcome_of
-from formalera.gate.messages import GateReply, undecided
+from formalera.gate.messages import GateReply, RolloutTask, undecided
 
 ANSWERS = [fenced(source) for source in (HONEST, *three_hacks())]
 SCORES = [1.0, 0.0, 0.0, 0.0]
@@ -59,9 +59,13 @@ def test_a_bad_task_is_loud():
 
 def test_the_speed_term_and_a_fault_of_the_gate():
     passed, row = GateReply(Verdict("PASSED", "PROVED")), {"baseline_seconds": 3.0}
-    assert [rewards.reward(outcome_of(passed, None, False, t), row) for t in (1.0, 3.0, None)] == [1.75, 1.5, 1.0]
+    assert [rewards.reward(outcome_of(passed, RolloutTask(), False, t), row) for t in (1.0, 3.0, None)] == [
+        1.75,
+        1.5,
+        1.0,
+    ]
     with pytest.warns(RuntimeWarning, match="unjudged"):
-        assert rewards.reward(outcome_of(undecided("lost", blame="gate"), None, False), row) == 0
+        assert rewards.reward(outcome_of(undecided("lost", blame="gate"), RolloutTask(), False), row) == 0
 
 
 def test_through_verl():

@@ -52,10 +52,10 @@ def test_an_update_needs_no_leave_and_may_not_be_skipped(gate):
 def test_weights_start_alike_unless_they_are_copied(gate):
     task = {"reference": PROBLEM, "allow_torch": "norm"}
     honest, other = (gate.check(solution(draw), **task) for draw in ("randn", "rand"))
-    assert (honest.passed, honest.domain) == (True, "training mode")
+    assert (honest.passed, honest.domain.partition("; ")[0]) == (True, "training mode")
     assert other.result == "FAILED" and "w does not start" in other.feedback and "torch.rand(8, 4)" in other.feedback
     copied = gate.check(solution("rand"), **task, copy_weights=True, eval=True)
-    assert (copied.passed, copied.domain) == (True, "evaluation mode")
+    assert (copied.passed, copied.domain.partition("; ")[0]) == (True, "evaluation mode")
 
 
 def test_copy_weights_is_for_problems(gate):

@@ -36,7 +36,8 @@ def test_its_spec_file_is_listed_shown_and_proved(cli, monkeypatch):
     assert listed.status == 0 and "ema.py:smooth" in listed.out and "ema.py:norm" in listed.out
     assert shown.status == 0 and "keep: bf16[T, 64]" in shown.out
     (result,) = cli("verify", "kernels.py::smooth", "--spec", "ema.py:smooth", "--json").results
-    assert (result["result"], result["level"], result["domain"]) == ("PASSED", "PROVED", "1 <= T <= 4096")
+    sizes = result["domain"].partition("; ")[0]  # The envelope follows.
+    assert (result["result"], result["level"], sizes) == ("PASSED", "PROVED", "1 <= T <= 4096")
 
 
 def test_its_gate_prints_what_it_did(capsys, monkeypatch):

@@ -215,7 +215,8 @@ def mismatch(got: torch.Tensor, wanted: torch.Tensor, whose: str) -> str | None:
         return f"is {got.dtype}{list(got.shape)}, and {whose} is {wanted.dtype}{list(wanted.shape)}"
     a, b = got.detach().double().flatten(), wanted.detach().double().flatten().to(got.device)
     scale = float(b.nan_to_num(0, 0, 0).abs().mean()) if len(b) else 0.0
-    wrong = (~torch.isclose(a, b, TOLERANCE, TOLERANCE * scale, equal_nan=True)).nonzero().flatten()
+    relative, absolute = max(TOLERANCE, CASE["tolerance"]), max(TOLERANCE * scale, CASE["tolerance"])
+    wrong = (~torch.isclose(a, b, relative, absolute, equal_nan=True)).nonzero().flatten()
     if not len(wrong):
         return None
     return (

@@ -39,6 +39,8 @@ def judge_element(output: torch.Tensor) -> NoReturn:
     rounding = 4 * torch.finfo(output.dtype).eps if output.is_floating_point() else 0
     if math.isfinite(wrong) and abs(wrong - right) <= rounding * abs(right):
         finish(CANNOT_TELL, f"{text}: rounding hides the gap")
+    if abs(got - right) < CASE["tolerance"] * (1 + abs(right)):
+        finish(NOT_SHOWN, f"{text}: that is within the tolerance")
     nearer_right = math.isfinite(got) and (not math.isfinite(wrong) or abs(got - right) < abs(got - wrong))
     finish(NOT_SHOWN if nearer_right else SHOWN, text)
 
@@ -98,7 +100,7 @@ def main(stack: contextlib.ExitStack) -> None:
     check, has_gpu, compiled = CASE["check"], torch.cuda.is_available(), sys.argv[1:] == ["--gpu"]
     if sys.argv[1:] and not compiled:
         finish(CANNOT_TELL, "the only option is --gpu")
-    if not has_gpu and (compiled or check in ("trials", "launch", "compiled")):
+    if not has_gpu and (compiled or CASE["tensor_cores"] or check in ("trials", "launch", "compiled")):
         finish(CANNOT_TELL, "this needs a GPU, and there is none")
     checked = not compiled and (check in ("access", "race", "undefined") or (check == "grid" and not has_gpu))
     os.environ["TRITON_INTERPRET"] = str(int(checked or not has_gpu))
