@@ -59,6 +59,7 @@ def svg(bound: FloatBound) -> str:
     ticks = {at_most(10.0**power): left + length(10.0**power) for power in range(0, decades + 1, stride)}
     lines = "".join(f"M{x:.1f} {_TOP - 6}V{y}" for x in ticks.values())
     axis = [f'<path class="grid" d="{lines}"/>', *(_text(x, _TOP - 12, text, "tick") for text, x in ticks.items())]
+    axis.append(_text(left + _BARS + 40, _TOP - 12, "roundings", "place"))
     note = min(max(len(step.note) for step in steps) + 2, _WIDEST_NOTE)
     width = max(left + _BARS + _LABELS, source + note * _LETTER)
     label = escape(printable(f"The rounding error of {bound.output}, line by line"))

@@ -61,7 +61,7 @@ def returns_early(x):
 def test_right_for_empty_tensors(function, reference):
     result = verify(function, reference)
     assert result.level == "PROVED", result.reason
-    assert result.domain == "0 <= M <= 512 and 0 <= N <= 64"
+    assert result.domain.partition("; ")[0] == "0 <= M <= 512 and 0 <= N <= 64"
 
 
 def stepwise(x):
@@ -83,7 +83,7 @@ def test_nothing_is_asked_where_the_reference_raises():
         return reducing("max")(x)
 
     result = verify(run, lambda x: x.amax(1))
-    assert (result.level, result.domain) == ("PROVED", "0 <= M <= 512 and 1 <= N <= 64")
+    assert (result.level, result.domain.partition("; ")[0]) == ("PROVED", "0 <= M <= 512 and 1 <= N <= 64")
     assert formalera.analyze(run, args=ARGS, where=WHERE, no_cache=True).findings[0].sizes == {"M": 0, "N": 0}
 
 

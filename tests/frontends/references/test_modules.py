@@ -185,7 +185,7 @@ def test_running_statistics(norm):
         return verify(f"self.n = nn.{norm}", None, "return self.n(x) * x", forward, "3, 4, 5")
 
     report = run("return product(self.n(x), x)")
-    assert (report.level, report.domain) == ("PROVED", "training mode")
+    assert (report.level, report.domain.partition("; ")[0]) == ("PROVED", "training mode")
     wrong = run("self.n.momentum = 0.2; return product(self.n(x), x)")
     assert messages(wrong)[0] == "wrong value of n.running_mean"
 

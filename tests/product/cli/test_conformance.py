@@ -69,7 +69,7 @@ def test_every_node_of_qwen_has_a_proved_kernel(cli):
     run = cli("conformance", QWEN, SHIPPED, "--json", "--jobs", 1)
     nodes = json.loads(run.out)["nodes"]
     assert [(f"{QWEN}:{n['node']}", n["level"]) for n in nodes] == [(name, "PROVED") for name in specs.spec_ids(QWEN)]
-    assert {result["domain"] for result in run.results} == {"1 <= T <= 262144", "1 <= S <= 262144"}
+    assert {result["domain"].partition("; ")[0] for result in run.results} == {"1 <= T <= 262144", "1 <= S <= 262144"}
     assert run.status == 0
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from warm_python import python
 
 import formalera
 from formalera import UsageError, adapters, frontends
@@ -17,6 +19,8 @@ from formalera.gate.messages import GateReply, GateRequest, GateSettings, Rollou
 from formalera.gate.sandbox import plans
 from formalera.gate.sandbox.tasks import goal_of
 from formalera.gate.service import worker
+from formalera.reports.repro.script import write_script
+from formalera.runtime.store import Store
 from formalera.targets.options import Options, read_options
 from formalera.targets.requests import gather
 
@@ -133,3 +137,24 @@ def test_so_does_the_gate(gate):
     assert gate.check(NARROW, **TASK, reals=True).feedback.endswith("for 1 <= N <= 8, over the reals only")
     columns = {key: [value] * 2 for key, value in TASK.items()}
     assert adapters.trl_reward([], [NARROW] * 2, gate=gate, reals=[None, True], **columns) == [0, 1]
+
+
+def test_a_repro_script_accepts_a_fix_within_the_tolerance(cli):
+    table("tolerance = 0.01")
+    right = Path("ops.py").read_text().replace(".to(tl.bfloat16)", "")
+    Path("ops.py").write_text(right.replace("* 3,", "* 30,"))
+    assert cli("verify").status == 1 and cli("explain", "F-0001", "--repro", "repro.py").status == 0
+    assert python("repro.py").returncode == 1
+    Path("ops.py").write_text(right.replace("* 3,", "* 3.003,"))
+    run = python("repro.py")
+    assert run.returncode == 0 and "within the tolerance" in run.stdout + run.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU can tell")
+def test_a_repro_script_does_not_ask_the_interpreter_about_tf32(cli):
+    table("")
+    cli("verify")
+    record = Store(Path.cwd()).finding(1)
+    write_script(Path("repro.py"), "F-0001", replace(record, fault=replace(record.fault, message="rounded to tf32")))
+    run = python("repro.py")
+    assert run.returncode == 3 and "needs a GPU" in run.stdout + run.stderr
