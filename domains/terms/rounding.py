@@ -26,8 +26,18 @@ def inexact(value: Term) -> Term:
     return node(TermOp.ROUNDED, Sort.REAL, (value,), F64)
 
 
+def computed_as(actual: Term, defined: Term) -> Term:
+    """One value in two forms, for `as_computed` and for `expanded`."""
+    return defined if actual is defined else node(TermOp.COMPUTED_AS, Sort.REAL, (actual, defined))
+
+
+def as_computed(term: Term) -> Term:
+    return rewritten(term, TermOp.COMPUTED_AS, lambda forms: forms.args[0])
+
+
 def expanded(term: Term) -> Term:
-    """With the formula of each function that `reals.library` keeps whole, as the proof over the reals reads it."""
+    """As the proof over the reals reads it: with definitions, and the formula of each `reals.library` function."""
+    term = rewritten(term, TermOp.COMPUTED_AS, lambda forms: forms.args[1])
 
     def formula(call: Term) -> Term:
         return reals.FUNCTIONS[call.name](*call.args)

@@ -136,6 +136,7 @@ _ROWS = {
     T.REAL_MAX: OpRow(None, None, _by(reals.maximum), _floats("maximum"), call),
     T.ROUNDED: OpRow(REAL, DType, lambda dtype, x: None, _FIRST, printing.rounded),
     T.FLOAT: OpRow(REAL, FloatOperation, None, _FIRST, printing.group),
+    T.COMPUTED_AS: OpRow(REAL, None, None, _FIRST, call),
     T.FUNCTION: OpRow(REAL, str, None, lambda e, t: e.function(t), call),
     T.SUM_OVER: OpRow(None, Binder, _neutral(ZERO), lambda e, t: e.reduction(t, "sum", 0), printing.reduction),
     T.MAX_OVER: OpRow(None, Binder, None, lambda e, t: e.reduction(t, "max", -math.inf), printing.reduction),

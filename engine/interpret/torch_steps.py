@@ -8,7 +8,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, unbind
 from formalera.domains.terms.logic import any_of, equal, exists, select, within_box
-from formalera.domains.terms.rounding import expanded
+from formalera.domains.terms.rounding import as_computed, expanded
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
 from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value
@@ -60,7 +60,7 @@ def run_compute(
         taints = (exists(r.variables, r.where & improper(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
         value = unknown_value(cause, dtype, indices, any_of(taints))
     else:
-        formula = step.formula if whole_functions else expanded(step.formula)
+        formula = as_computed(step.formula) if whole_functions else expanded(step.formula)
         formula = substitute(formula, dict(zip(step.indices, indices, strict=True)))
         value = resolve(facts.assume(within_box(indices, step.target.sizes)), formula)
         if dtype.kind == "bool" and value.sort is not Sort.BOOL:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, any_of, equal, select, var, within_box
 from formalera.engine.ir.errors import Unsupported
-from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.spec import SpecOutput
 from formalera.frontends.pytorch.aten import rewriting
 from formalera.frontends.pytorch.aten.arrays import Formula
@@ -21,17 +21,23 @@ def spec_outputs(
     if len({tuple((x.rank, x.dtype) for x in arrays) for _, arrays in cases}) != 1:
         raise Unsupported("the number, ranks or dtypes of the reference's results depend on the sizes; use --where")
     domain, outputs = Facts.of(signature.domain), []
+    infinite = frozenset(t.name for t in signature.tensors if _admits_infinity(t))
     for position, (name, first) in enumerate(zip(names, cases[0][1], strict=True)):
         indices = tuple(var(f"%{d}") for d in range(first.rank))
         arrays = [(region, results[position]) for region, results in cases]
         sizes = tuple(_size(signature, [(region, x.sizes[d]) for region, x in arrays]) for d in range(first.rank))
         marked = _formula(domain, arrays, indices)
         formula = rewriting.plain(rewriting.settled(marked, ideal=ideal))
-        stable = rewriting.stable(rewriting.settled(marked))
+        stable = rewriting.stable(rewriting.settled(marked), infinite)
         if TermOp.UNKNOWN in formula.ops:
             raise Unsupported("the reference may return memory that it never wrote")
         outputs.append(SpecOutput(name, first.dtype, sizes, indices, formula, None if stable is formula else stable))
     return tuple(outputs)
+
+
+def _admits_infinity(tensor: Buffer) -> bool:
+    ends = (tensor.contents.least, tensor.contents.greatest) if tensor.contents else ()
+    return any(end.op is TermOp.INFINITY for end in ends)
 
 
 def _size(signature: Signature, cases: Sequence[tuple[Term, Term]]) -> Term:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from formalera.domains.terms import FALSE, Term, TermOp, all_of
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.rounding import expanded
+from formalera.domains.terms.stability import stabilised
 from formalera.engine.ir import signature
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.specs.notation.arrays import Array, Equation, Tensor
@@ -47,9 +48,9 @@ class Definition:
         formula = equation.value.term
         for array in reversed(self.equations):
             formula = array.resolved(formula) if isinstance(array, State) else formula
-        plain = expanded(formula)
+        plain, stable = expanded(formula), stabilised(formula)
         sizes, indices = _terms(tensor.shape), _terms(equation.indices)
-        return SpecOutput(tensor.name, tensor.dtype, sizes, indices, plain, None if formula is plain else formula)
+        return SpecOutput(tensor.name, tensor.dtype, sizes, indices, plain, None if stable is plain else stable)
 
     def describe(self) -> str:
         rows = {

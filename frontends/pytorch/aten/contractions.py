@@ -24,6 +24,7 @@ from formalera.frontends.pytorch.aten.arrays import (
     where,
     working,
 )
+from formalera.frontends.pytorch.aten.floats import operand
 from formalera.frontends.pytorch.aten.table import rule, rules
 from formalera.frontends.standins.sizes.symbolic import holds, number_for
 
@@ -31,7 +32,7 @@ Labels = Sequence[str | int]  # A number labels a dimension that broadcasts, cou
 
 
 def contract(operands: Sequence[tuple[Formula, Labels]], result: Labels) -> Formula:
-    """Sums the operands' product over the labels that `result` lacks. It rounds nothing."""
+    """Sums the operands' product over the labels that `result` lacks. It does not round the result."""
     dtype = promoted(*(x for x, _ in operands))
     if not dtype.is_float:
         raise NoFormula("on integers")
@@ -40,6 +41,8 @@ def contract(operands: Sequence[tuple[Formula, Labels]], result: Labels) -> Form
         for label, size in zip(labels, x.sizes, strict=True):
             (sizes[label],) = broadcast([sizes.get(label, ONE)], [size])
     summed = [label for label in sizes if label not in result]
+    if summed and sum(x.rank > 1 for x, _ in operands) > 1:  # Only a product of matrices runs on tensor cores.
+        operands = [(operand(x, "matmul"), labels) for x, labels in operands]
     index, variables, box = running_over([sizes[label] for label in summed])
 
     def element(at: Index) -> Term:

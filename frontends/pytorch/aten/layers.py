@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from formalera.frontends.pytorch.aten.arrays import (
     where,
     working,
 )
+from formalera.frontends.pytorch.aten.floats import in_floats, stored
 from formalera.frontends.pytorch.aten.table import rule, rules
 from formalera.frontends.pytorch.aten.views import put, reshaped
 from formalera.frontends.standins.sizes.symbolic import term_of
@@ -141,6 +142,7 @@ def running_statistics(given: Mapping[str, Any]) -> dict[str, Formula]:
 
 def _reduced(losses: Formula, reduction: int, like: Formula) -> Formula:
     dims = range(losses.rank)
+    losses = stored(losses, floating(like)) if reduction in (_MEAN, _SUM) else losses
     return {_MEAN: losses.mean, _SUM: losses.sum}.get(reduction, lambda *_: losses)(dims, False).to(floating(like))
 
 
@@ -179,11 +181,11 @@ def _cross_entropy(
     x: Formula, target: Formula, weight: Optional, reduction: int, ignore_index: Any, label_smoothing: float
 ) -> Formula:
     axis = min(1, x.rank - 1)
-    logs, classes = reductions.log_softmax(x, axis), exactly(x.sizes[axis])
+    logs, classes = stored(reductions.log_softmax(x, axis), x.dtype), exactly(x.sizes[axis])
     scaled = _affine(logs, _by_channel(x, weight)[0], None)
     if target.dtype.is_float:
         target = target * (1 - label_smoothing) + label_smoothing / classes if label_smoothing else target
-        return _reduced(-(scaled * target).sum([axis], False), reduction, x)
+        return _reduced(-stored(scaled * target, x.dtype).sum([axis], False), reduction, x)
     losses, shares = _picked(logs, target, weight, ignore_index)
     if label_smoothing:
         spread = where(pointwise.same(target, ignore_index), 0, -scaled.sum([axis], False))
@@ -200,14 +202,17 @@ def _huber(x: Formula, target: Formula, delta: Any, scale: Any) -> Formula:
 
 @rule("kl_div")
 def _divergence(x: Formula, target: Formula, reduction: int, log_target: bool) -> Formula:
+    kept = partial(stored, dtype=floating(x, target))
     if log_target:
-        return _reduced(target.map("exp") * (target - x), reduction, x)
-    return _reduced(where(pointwise.same(target, 0), 0, target * target.map("log")) - target * x, reduction, x)
+        return _reduced(kept(target.map("exp")) * kept(target - x), reduction, x)
+    own = where(pointwise.same(target, 0), 0, target * target.map("log"))
+    return _reduced(kept(own) - kept(target * x), reduction, x)
 
 
 @rule("pairwise_distance")
 def _distance(x1: Formula, x2: Formula, p: float, eps: float, keepdim: bool = False) -> Formula:
-    return reductions.norm(x1 - x2 + eps, p, -1, keepdim).to(floating(x1, x2))
+    kept = partial(stored, dtype=floating(x1, x2))
+    return reductions.norm(kept(kept(x1 - x2) + eps), p, -1, keepdim).to(floating(x1, x2))
 
 
 @rule("triplet_margin_loss")
@@ -222,7 +227,9 @@ def _triplet(
 def _logistic(x: Formula, target: Formula, weight: Optional, pos_weight: Optional, reduction: int) -> Formula:
     if pos_weight is not None:
         raise NoFormula("with `pos_weight`")
-    return _reduced(_affine(x.map("exp").map("log1p") - x * target, weight, None), reduction, x)
+    kept = partial(stored, dtype=floating(x))
+    actual = kept(kept(1 - target) * x) - kept(pointwise.log_sigmoid(x))
+    return _reduced(_affine(in_floats(actual, x.map("exp").map("log1p") - x * target), weight, None), reduction, x)
 
 
 def _first_result(function: Callable[..., tuple[Formula, ...]]) -> Callable[..., Formula]:

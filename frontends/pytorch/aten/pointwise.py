@@ -12,6 +12,7 @@ from formalera.domains.core.dtypes import BOOL, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ONE, ZERO, Term, const, equal, integers, reals, select
 from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.terms.stability import log_add_exp, unless_infinite
 from formalera.frontends.pytorch.aten.arrays import (
     Formula,
     NoFormula,
@@ -23,6 +24,7 @@ from formalera.frontends.pytorch.aten.arrays import (
     promoted,
     where,
 )
+from formalera.frontends.pytorch.aten.floats import in_floats
 from formalera.frontends.pytorch.aten.rewriting import cut_off
 from formalera.frontends.pytorch.aten.table import rule, rules
 from formalera.frontends.pytorch.aten.views import reshaped
@@ -204,6 +206,25 @@ def _softplus(x: Formula, beta: Any = 1, threshold: Any = 20) -> Formula:
     return elementwise(cut_off, actual.dtype, actual, smooth) if threshold >= _LEAST_UNSEEN else actual
 
 
+def log_sigmoid(x: Formula) -> Formula:
+    return in_floats(minimum(x, 0) - (-absolute(x)).map("exp").map("log1p"), -(-x).map("exp").map("log1p"))
+
+
+def _log_add_exp(x: Formula, other: Formula) -> Formula:
+    actual = elementwise(
+        lambda a, b: unless_infinite(reals.maximum(a, b), log_add_exp(a, b)), floating(x, other), x, other
+    )
+    return in_floats(actual, (x.map("exp") + other.map("exp")).map("log"))
+
+
+def _lerp(x: Formula, end: Formula, weight: Operand) -> Formula:
+    """torch steps from the nearer end, so that a weight of 1 gives `end` itself."""
+    forward, back = x + (end - x) * weight, end - (end - x) * (1 - as_array(weight, floating(x, end, weight)))
+    if isinstance(weight, int | float):
+        return in_floats(forward if abs(weight) < 0.5 else back, forward)
+    return in_floats(where(less(absolute(as_array(weight, forward.dtype)), 0.5), forward, back), forward)
+
+
 def _gelu(x: Formula, approximate: str = "none") -> Formula:
     if approximate == "none":
         return x * 0.5 * (1 + (x * exactly(reals.power(const(2), -_HALF))).map("erf"))
@@ -246,11 +267,11 @@ _ON_FLOATS: dict[str, Callable[..., Formula]] = {
     "log10": lambda x: x.map("log") / exactly(reals.log(const(10))),
     "erfc": lambda x: 1 - x.map("erf"),
     "tan": lambda x: x.map("sin") / x.map("cos"),
-    "sinh": lambda x: (x.map("exp") - (-x).map("exp")) / 2,
+    "sinh": lambda x: in_floats(x.map("expm1") - (-x).map("expm1"), x.map("exp") - (-x).map("exp")) / 2,
     "cosh": lambda x: (x.map("exp") + (-x).map("exp")) / 2,
     "reciprocal": lambda x: x**-1,
     "sigmoid": sigmoid,
-    "log_sigmoid": lambda x: -(-x).map("exp").map("log1p"),
+    "log_sigmoid": log_sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "gelu": _gelu,
     "softplus": _softplus,
@@ -263,9 +284,9 @@ _ON_FLOATS: dict[str, Callable[..., Formula]] = {
     "_prelu_kernel": lambda x, weight: _leaky(x, weight),
     "hardsigmoid": _hard_sigmoid,
     "hardswish": lambda x: x * _hard_sigmoid(x),
-    "logaddexp": lambda x, other: (x.map("exp") + other.map("exp")).map("log"),
+    "logaddexp": _log_add_exp,
     "xlogy": lambda x, other: where(same(x, 0), 0, x * as_array(other, x.dtype).map("log")),
-    "lerp": lambda x, end, weight: x + (end - x) * weight,
+    "lerp": _lerp,
     "addcmul": lambda x, tensor1, tensor2, value: x + tensor1 * tensor2 * value,
     "addcdiv": lambda x, tensor1, tensor2, value: x + tensor1 / tensor2 * value,
 }

@@ -24,6 +24,7 @@ from formalera.frontends.pytorch.aten.arrays import (
     where,
     working,
 )
+from formalera.frontends.pytorch.aten.floats import in_floats, or_infinite, stored
 from formalera.frontends.pytorch.aten.table import rule, rules
 
 Dims = int | Sequence[int] | None
@@ -157,7 +158,24 @@ def shift(x: Formula, dims: Sequence[int], keep: bool = True) -> Formula:
 
 
 def log_sum_exp(x: Formula, dims: Sequence[int], keep: bool = True) -> Formula:
-    return (x - shift(x, dims)).map("exp").sum(dims, keep).map("log") + shift(x, dims, keep)
+    """torch composes it of five operators, in the dtype of `x`."""
+    kept = partial(stored, dtype=floating(x))
+    total = kept(kept(kept(x - shift(x, dims)).map("exp")).sum(dims, keep))
+    value = kept(total.map("log")) + shift(x, dims, keep)
+    return in_floats(or_infinite(shift(x, dims, keep), value), value)
+
+
+def _running_log_sum_exp(x: Formula, dim: int) -> Formula:
+    """torch scans with `logaddexp`, which subtracts the running maximum."""
+    defined = _prefixes(x.map("exp"), reals.total, dim).map("log")
+    axis, tops, j = x.axis(dim), _prefixes(x, reals.max_over, dim), var("@r0")
+
+    def total(at: Index) -> Term:
+        weight = reals.exp(reals.subtract(x[views.put(at, axis, j)], tops[at]))
+        return reals.total([j], (j >= 0) & (j <= at[axis]), weight)
+
+    actual = or_infinite(tops, tabulate(x.sizes, defined.dtype, total).map("log") + tops) if x.rank else x
+    return in_floats(actual, defined).to(x.dtype)
 
 
 def softmax(x: Formula, dim: int) -> Formula:
@@ -186,7 +204,7 @@ rules(
         "prod": partial(_folding, _product),
         "cumsum": partial(_scanning, reals.total),
         "cumprod": partial(_scanning, _product),
-        "logcumsumexp": lambda x, dim: _prefixes(x.map("exp"), reals.total, dim).map("log").to(x.dtype),
+        "logcumsumexp": _running_log_sum_exp,
         **_extremes("max", reals.max_over, pointwise.maximum),
         **_extremes("min", reals.min_over, pointwise.minimum),
         "any": some,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import node, rewritten
 from formalera.domains.terms.rounding import expanded
+from formalera.domains.terms.stability import without_idle_guard
 
 
 def shift(value: Term) -> Term:
@@ -26,15 +27,19 @@ def plain(formula: Term) -> Term:
     return expanded(rewritten(formula, TermOp.SHIFT, lambda marked: ZERO))
 
 
-def stable(formula: Term) -> Term:
-    """As torch computes it."""
+def stable(formula: Term, infinite: frozenset[str]) -> Term:
+    """As torch computes it, given the inputs that may be `infinite`."""
+    return rewritten(_shifted(formula), TermOp.COMPUTED_AS, lambda forms: without_idle_guard(forms.args[0], infinite))
+
+
+def _shifted(formula: Term) -> Term:
     return rewritten(formula, TermOp.SHIFT, lambda marked: marked.args[0])
 
 
 def on_machine(formula: Term) -> Term:
     """As a step of the function under test, whose comparisons see rounded operands."""
     return rewritten(
-        stable(settled(formula)),
+        _shifted(settled(formula)),
         TermOp.COMPARE,
         lambda t: reals.compare(t.comparison.relation, *t.args, on_machine=True),
     )

@@ -11,6 +11,7 @@ from formalera.domains.core.dtypes import I64
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, all_of, const, equal, integers, reals, var, within_box
 from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, running_over, tabulate, working
+from formalera.frontends.pytorch.aten.floats import operand, stored
 from formalera.frontends.pytorch.aten.table import rule
 from formalera.frontends.standins.sizes.symbolic import holds, term_of
 
@@ -52,7 +53,7 @@ def _convolve(
     """`back` transposes it: then `x` has an element for each window, and the result is what they lie over."""
     if not x.dtype.is_float:
         raise NoFormula("on integers")
-    rank = len(axes)
+    rank, x, weight = len(axes), operand(x, "conv"), operand(weight, "conv")
     batch, lengths = x.sizes[: -rank - 1], x.sizes[-rank:]
     inputs, outputs = (weight.sizes[0] // groups, weight.sizes[1])[:: 1 if back else -1]
     require(equal(x.sizes[-rank - 1], inputs * groups), "the input's channels do not match the weight's")
@@ -73,7 +74,10 @@ def _convolve(
         tap = weight[[group * inputs + c, member, *taps] if back else [o, c, *taps]]
         body = reals.multiply(x[[*at[: -rank - 1], group * inputs + c, *source]], tap)
         total = reals.total(variables, box & inside, body)
-        return total if bias is None else reals.add(total, bias[[o]])
+        if bias is None:
+            return total
+        # The bias is added to cuDNN's result, which has the dtype of `x`.
+        return reals.add(stored(Formula((), working(x.dtype), total), x.dtype).element, bias[[o]])
 
     return tabulate([*batch, channels, *sizes], working(x.dtype), element).to(x.dtype)
 
@@ -128,7 +132,7 @@ def _convolution_gradients(
     rank = weight.rank - 2
     axes = _axes(rank, weight.sizes[2:], stride, padding, dilation)
     of_input = _convolve(gradient, weight, None, axes, term_of(groups), input.sizes[2:], not transposed)
-    windows, covered = (input, gradient) if transposed else (gradient, input)
+    windows, covered = (operand(x, "conv") for x in ((input, gradient) if transposed else (gradient, input)))
     (n, *places), variables, box = running_over([windows.sizes[0], *windows.sizes[2:]])
 
     def of_weight(at: Index) -> Term:
