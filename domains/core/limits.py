@@ -56,6 +56,7 @@ class Limits:
     isl_operations: int = 100_000  # For one query.
     disjuncts: int = 96  # Past this, a disjunction is left out, which only loses precision.
     split_extremes: int = 3  # Minima and maxima in a claim that is proved by cases.
+    denied_instances: int = 8  # Named elements at which one query tries what holds at no element.
     projected_constraints: int = 40  # On a dimension that is eliminated exactly.
     lemma_coefficient: int = 1 << 13  # Each round multiplies them. Only a claim about overflow needs large ones.
     dead_ends: int = 60  # That one search for a least point may meet.

@@ -97,7 +97,17 @@ class Guess:
 
     @cached_property
     def _steps(self) -> dict[Term, Term]:
-        return {c.state: self.normal.normalise(self._later, extended(self._guarded(c.next)).real) for c in self.cells}
+        return {c.state: self._step(self._later, extended(self._guarded(c.next)).real) for c in self.cells}
+
+    def _step(self, facts: Facts, term: Term, depth: int = 2) -> Term:
+        """A normal form. A mask on a whole sum keeps the state inside that sum, so it is taken by cases."""
+        form = self.normal.normalise(facts, term)
+        masked = (t for total in subterms(form, TermOp.SUM_OVER) for t in subterms(total, TermOp.SELECT))
+        masks = (c for t in masked if atoms_in(t, self.state) for c in case_conditions(t.args[0]))
+        split = next((c for c in masks if facts.decide(c) is None), None) if depth else None
+        if split is None:
+            return form
+        return select(split, *(self._step(facts.assume(side), term, depth - 1) for side in (split, ~split)))
 
     @cached_property
     def _invariants(self) -> Invariants:

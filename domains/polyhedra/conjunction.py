@@ -13,6 +13,7 @@ from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
+from formalera.domains.polyhedra.instances import denies_an_element, instantiated
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes
 from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal, var
@@ -59,6 +60,11 @@ class Conjunction:
     def defined(self) -> Mapping[Term, Term]:
         """The sizes that are formulas of other sizes."""
         return defined_sizes(self._parent.defined if self._parent else {}, conjuncts(self._added))
+
+    @cached_property
+    def denies_elements(self) -> bool:
+        inherited = self._parent is not None and self._parent.denies_elements
+        return inherited or any(map(denies_an_element, conjuncts(self._added)))
 
     @cached_property
     def relaxation(self) -> Relaxation:
@@ -113,7 +119,7 @@ def has_large_constant(condition: Term) -> bool:
 def _proves(facts: Conjunction, condition: Term) -> bool:
     if condition in facts.conditions or facts.box.decide(condition):
         return True
-    if holds := _by_isl(facts, condition):
+    if holds := _by_isl(facts, condition) or _by_instances(facts, condition):
         proof_log.step("", facts.conditions, condition, TRUE, "isl")
     return holds
 
@@ -138,6 +144,13 @@ def _by_isl(facts: Conjunction, condition: Term) -> bool:
     if merged is not negation and _by_scaling(facts.of(merged).relaxation, facts.box, large=large):
         return True
     return _by_scaling(relaxation, facts.box, large=large) or _by_cases(facts, negation, relaxation)
+
+
+def _by_instances(facts: Conjunction, condition: Term) -> bool:
+    if not (facts.denies_elements or (TermOp.READ in condition.ops and TermOp.EXISTS in condition.ops)):
+        return False
+    weaker = instantiated(facts.condition & ~condition)
+    return weaker is not None and _by_isl(facts.of(weaker), FALSE)
 
 
 def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
