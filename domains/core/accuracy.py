@@ -76,7 +76,11 @@ DOUBLE: dict[str, Accuracy] = {
 }
 # Library functions that lower to several primitives, in float32 and in float64. The last one has the whole error.
 COMPOUND: dict[str, tuple[Accuracy, Accuracy]] = {
-    "pow": (_ulps(4, flushes=True), _ulps(2)),
+    # In float32, samples reach 22u, well over what NVIDIA gives. They cannot be exhaustive, so this leaves a margin.
+    "pow": (replace(_ulps(15, flushes=True), argument=1), _ulps(2)),
+    "small pow": (_ulps(4, flushes=True), _ulps(2)),  # To a small whole power, or a square root.
+    # The logarithm in a power to an integer n. Repeated squaring loses up to n u, as one rounding of the base does.
+    "squaring": (Accuracy(0, argument=1, mode="approx"),) * 2,
     "tan": (_ulps(4, flushes=True), _ulps(2)),
     "erfc": (_ulps(4, flushes=True), _ulps(5)),
 }

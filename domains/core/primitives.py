@@ -109,7 +109,9 @@ class Routine(NamedTuple):
     - "": as Triton's operator or function does by default.
     - "rn", "rz", "rd", "ru": correctly rounded, in that direction.
     - "library", "fast": by libdevice, or by the hardware's approximation.
-    - "fused": not rounded, as part of a later operation. "pow", "tan", "erfc": the last part of that function.
+    - "fused": not rounded, as part of a later operation.
+    - "pow", "small pow", "tan", "erfc": that function's last part.
+    - "squaring": the logarithm in a power whose exponent is an integer.
     - "serial", "tensor", "split", "short": a matrix product, or the addition to its accumulator. By fused
       multiply-adds, by tensor cores, by several of their products, or in their short accumulator for fp8.
     """

@@ -92,9 +92,10 @@ def dot(
     routine = _routine(b, input, dtype, precision, imprecise)
     result = b.emit(Primitive.DOT, dtype, shape, (input, other), operands, routine)
     on_hopper = on_fp8 and b.target.capability == 90
+    # These are summed from 0, and only then added to the accumulator.
+    is_apart = routine.name == "split" or (on_hopper and routine.name == "short" and imprecise is not None)
     if acc is not None:
-        is_promoted = on_hopper and routine.name == "short" and imprecise is not None
-        return b.map(Primitive.ADD, acc, result, routine=Routine() if is_promoted else routine)
-    if imprecise == 0 or (imprecise is None and not on_hopper):  # Triton then turns `acc + dot` into `dot(acc)`.
-        b.products[result] = routine
+        return b.map(Primitive.ADD, acc, result, routine=Routine() if is_apart else routine)
+    if not is_apart and (imprecise == 0 or (imprecise is None and not on_hopper)):
+        b.products[result] = routine  # Triton turns `acc + dot(a, b)` into `dot(a, b, acc)`.
     return result

@@ -107,12 +107,12 @@ _define("isfinited", _uniform(1, [F64], BOOL), _against_infinity(Primitive.LESS)
 @builtin("libdevice.pow")
 def power(b: Builder, base: Value, exponent: Value) -> Value:
     small = isinstance(exponent, (int, float)) and exponent in range(1, LIMITS.libdevice_power + 1)
-    last = Routine("pow")
+    last = Routine("small pow")
 
     def product(b: Builder, x: Register, _: Register) -> Register:
-        if exponent == 1:
-            return x
-        rest = reduce(partial(b.map, Primitive.MULTIPLY, routine=FUSED), [x] * (int(exponent) - 1))
+        rest = reduce(
+            partial(b.map, Primitive.MULTIPLY, routine=FUSED), [x] * (int(exponent) - 1) or [b.number(1, x.dtype)]
+        )
         return b.map(Primitive.MULTIPLY, rest, x, routine=last)
 
     def root(b: Builder, x: Register, _: Register) -> Register:
@@ -120,8 +120,9 @@ def power(b: Builder, base: Value, exponent: Value) -> Value:
 
     def general(b: Builder, x: Register, y: Register) -> Register:
         """exp(y * log x), for x > 0."""
-        logarithm = b.map(Primitive.MULTIPLY, b.cast(y, x.dtype), _math("log", FUSED)(b, x), routine=FUSED)
-        value = _math("exp", last)(b, logarithm)
+        of_base = _math("log", FUSED if y.dtype.is_float else Routine("squaring"))(b, x)
+        logarithm = b.map(Primitive.MULTIPLY, b.cast(y, x.dtype), of_base, routine=FUSED)
+        value = _math("exp", Routine("pow"))(b, logarithm)
         rest = _call("pow", overloads, None, b, x, y)
         return b.map(Primitive.SELECT, b.map(Primitive.LESS, b.number(0, x.dtype), x), value, rest)
 

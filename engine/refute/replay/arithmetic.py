@@ -30,8 +30,8 @@ class Arithmetic:
 
     extended: bool = False  # Floats are np.longdouble, not float64.
     literals: Literal["written", "rounded", "nudged"] = "written"
-    machine: bool = False  # Floats do not stand for the reals: every operation is rounded to its dtype,
-    spared: frozenset[Hashable] = frozenset()  # except that these keep float32.
+    machine: bool = False  # Floats do not stand for the reals: every operation is computed as on the device,
+    spared: frozenset[Hashable] = frozenset()  # except that these keep float32, and are accurate.
 
     @property
     def real(self) -> type[np.floating[Any]]:
@@ -42,9 +42,9 @@ class Arithmetic:
             return machine_type(dtype)
         return np.dtype(np.float32 if self.machine and dtype.bits < 64 else self.real)
 
-    def narrows(self, dtype: DType, site: Hashable) -> bool:
-        """Whether the storage is wider than what this operation keeps."""
-        return self.machine and dtype.is_float and dtype.bits < 32 and site not in self.spared
+    def rounds(self, dtype: DType, site: Hashable) -> bool:
+        """Whether this operation is computed as on the device."""
+        return self.machine and dtype.is_float and site not in self.spared
 
     def literal(self, written: float, dtype: DType) -> float:
         return _read_literal(written, dtype, "rounded" if self.machine else self.literals) if written else written

@@ -9,6 +9,7 @@ import numpy as np
 
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.primitives import (
+    PLAIN,
     Block,
     Branch,
     Call,
@@ -72,7 +73,7 @@ class Program:
         self.writes: dict[str, list[Write]] = {}
         self._launch = launch
         self._pid = pid
-        self._registers = Registers(launch.arithmetic)
+        self._registers = Registers(launch.arithmetic, launch.budget.spend)
         self._accesses: list[ConcreteAccess] = []
         self._violations: dict[tuple[ViolationKind, Statement], Violation] = {}
         self._barriers = 0
@@ -120,7 +121,8 @@ class Program:
             if launch.watch and result.dtype.is_float:
                 launch.watch(op, tile.values)
             registers[result] = tile = tile.spread(result.shape)
-            if op.primitive not in _VARYING and all(operand in launch.uniform for operand in op.operands):
+            is_whole = op.routine == PLAIN and op.primitive is not Primitive.DOT  # No later operation finishes it.
+            if is_whole and op.primitive not in _VARYING and all(operand in launch.uniform for operand in op.operands):
                 launch.uniform[result] = tile
             launch.budget.spend(tile.values.size, op.location)
             if op.primitive is Primitive.DOT:  # A matrix product of floats does about 16 lanes for the price of one.
@@ -256,8 +258,8 @@ class Program:
         if landed.any():
             atomic = op.attribute.kind if op.primitive is Primitive.ATOMIC else None
             write = Write.of(offset.values[landed], value.moved(lambda part: part[landed]), atomic, op.location)
-            if atomic and self._launch.arithmetic.narrows(dtype := op.operands[2].dtype, op):
-                write = write._replace(narrow=dtype)
+            if atomic == "sum" and self._launch.arithmetic.rounds(dtype := op.operands[2].dtype, op):
+                write = write._replace(rounding=dtype)
             self.writes.setdefault(pointee_of(op).buffer, []).append(write)
 
     def _access(self, op: Op, offset: Tile, mask: Tile, value: Tile | None) -> Array:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from formalera.domains.core.primitives import Combiner, Op, Primitive, Register
-from formalera.domains.values.formats import ARITHMETIC
+from formalera.domains.core.accuracy import PRODUCTS
+from formalera.domains.core.primitives import FUSED, PLAIN, Combiner, Location, Op, Primitive, Register
 from formalera.engine.refute.replay import ring
-from formalera.engine.refute.replay.arithmetic import Arithmetic, held_in
+from formalera.engine.refute.replay.arithmetic import Arithmetic
+from formalera.engine.refute.replay.device import LANEWISE, lanewise
 from formalera.engine.refute.replay.operations import OPERATIONS, narrow_sum
+from formalera.engine.refute.replay.products import product
 from formalera.engine.refute.replay.records import Inconclusive
-from formalera.engine.refute.replay.tiles import Tile
+from formalera.engine.refute.replay.tiles import Array, Tile
+
+_SUMS = frozenset({Primitive.FOLD, Primitive.SCAN})
 
 
 class Registers(dict[Register, Tile]):
-    def __init__(self, arithmetic: Arithmetic) -> None:
-        self._arithmetic = arithmetic
+    def __init__(self, arithmetic: Arithmetic, spend: Callable[[int, Location], None] = lambda *_: None) -> None:
+        self._arithmetic, self._spend = arithmetic, spend
+        # The operations that a later one may finish, with their operands: matrix products, and what is fused.
+        self._unfinished: dict[Register, tuple[Op, Sequence[Array]]] = {}
 
     def constant(self, number: int | float, op: Op) -> Tile:
         dtype = op.out.dtype
@@ -29,9 +35,6 @@ class Registers(dict[Register, Tile]):
 
     def compute(self, op: Op) -> Tile:
         return self._apply(op, [self[operand] for operand in op.operands])
-
-    def _narrows(self, op: Op) -> bool:
-        return op.primitive in ARITHMETIC and self._arithmetic.narrows(op.out.dtype, op)
 
     def _apply(self, op: Op, operands: Sequence[Tile]) -> Tile:
         if op.primitive is Primitive.LITERAL:
@@ -45,13 +48,36 @@ class Registers(dict[Register, Tile]):
                 result = part.out
                 values[result] = self._apply(part, [values[r] for r in part.operands]).spread(result.shape)
             return values[op.out]
-        if op.primitive in (Primitive.FOLD, Primitive.SCAN) and op.attribute.kind == "sum" and self._narrows(op):
+        rounds = self._arithmetic.rounds(op.out.dtype, op)
+        if rounds and op.primitive in _SUMS and op.attribute.kind == "sum" and op.out.dtype.bits < 32:
             return narrow_sum(op, *operands)
         if op.primitive not in OPERATIONS:
             raise Inconclusive(f"{op.primitive.name} is not replayed", op.location)
-        tile = OPERATIONS[op.primitive](op, self._arithmetic.storage(op.out.dtype), *operands)
-        narrows = self._arithmetic.machine and self._narrows(op)
-        return tile._replace(values=held_in(op.out.dtype, tile.values)) if narrows else tile
+        storage = self._arithmetic.storage(op.out.dtype)
+        tile = OPERATIONS[op.primitive](op, storage, *operands)
+        if rounds and not _is_native(op):
+            return tile._replace(values=self._on_device(op, [operand.values for operand in operands]))
+        if self._arithmetic.machine and op.primitive in LANEWISE:  # An operand may be fused, and so wider.
+            return tile._replace(values=tile.values.astype(storage, copy=False))
+        return tile
+
+    def _on_device(self, op: Op, operands: Sequence[Array]) -> Array:
+        def spend(lanes: int) -> None:
+            self._spend(lanes, op.location)
+
+        if op.primitive is Primitive.DOT or op.routine == FUSED:
+            self._unfinished[op.out] = op, operands
+        if op.primitive is Primitive.DOT:
+            return product(op, operands[0], operands[1], None, spend)
+        if op.routine.name == "erfc":
+            begun = self._unfinished.get(op.operands[1])
+            return lanewise(op, *begun[1]) if begun else np.asarray(operands[0] - operands[1])
+        if op.routine.name in PRODUCTS:
+            for side in (1, 0):
+                dot, factors = self._unfinished.get(op.operands[side], (op, ()))
+                if dot.primitive is Primitive.DOT:
+                    return product(dot, factors[0], factors[1], operands[1 - side], spend)
+        return lanewise(op, *operands)
 
     def _combine(self, combiner: Combiner, tiles: Sequence[Tile]) -> list[Tile]:
         """In a balanced tree of neighbours. A scan doubles the reach of every lane at each step."""
@@ -74,6 +100,13 @@ class Registers(dict[Register, Tile]):
         for op in combiner.body:
             values[op.out] = self._apply(op, [values[operand] for operand in op.operands]).spread(shape)
         return [values[register] for register in combiner.merged]
+
+
+def _is_native(op: Op) -> bool:
+    """Whether numpy computes it as the device does."""
+    if op.primitive in (Primitive.DIVIDE, Primitive.MATH, Primitive.DOT):
+        return False
+    return op.primitive not in LANEWISE or (op.routine == PLAIN and op.out.dtype.bits >= 32)
 
 
 def _lanes(tiles: Sequence[Tile], which: slice) -> list[Tile]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
-from formalera.engine.refute.replay.arithmetic import held_in
+from formalera.engine.refute.replay.device import add_in_turn
 from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile
 
 _ATOMICS: dict[str, np.ufunc] = {
@@ -32,7 +32,7 @@ class Write(NamedTuple):
     tile: Tile
     atomic: str | None  # How it combines with the old value. A store replaces it.
     location: Location
-    narrow: DType | None = None  # What the result of an atomic is rounded to.
+    rounding: DType | None = None  # What each atomic addition is rounded to.
 
     @staticmethod
     def of(offsets: Array, tile: Tile, atomic: str | None, location: Location) -> Write:
@@ -80,9 +80,7 @@ def overlay(
         old = below(offsets[exposed])
         cells.put(np.flatnonzero(exposed), old.tile, None, old.writers)
     for write, positions, tile in hits:
-        cells.put(positions, tile, write.atomic, write.location)
-        if write.narrow:
-            cells.values[positions] = held_in(write.narrow, cells.values[positions])
+        cells.put(positions, tile, write.atomic, write.location, write.rounding)
     return CellRange(Tile(cells.values, {t: lanes for t, lanes in cells.taints.items() if lanes.any()}), cells.writers)
 
 
@@ -92,12 +90,14 @@ class _Accumulator:
         self.taints: dict[Taint, Array] = {}
         self.writers = np.empty(count, dtype=object)
 
-    def put(self, positions: Array, tile: Tile, atomic: str | None, writer: Any) -> None:
+    def put(self, positions: Array, tile: Tile, atomic: str | None, writer: Any, rounding: DType | None = None) -> None:
         self.writers[positions] = writer
         if atomic is None:
             self.values[positions] = tile.values
             for lanes in self.taints.values():
                 lanes[positions] = False
+        elif rounding:
+            add_in_turn(rounding, self.values, positions, tile.values)
         elif atomic in _ATOMICS:
             _ATOMICS[atomic].at(self.values, positions, tile.values)
         else:

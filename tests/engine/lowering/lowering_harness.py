@@ -20,7 +20,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, equal, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.errors import Invalid, Split
-from formalera.engine.ir.plan import KernelLaunch, Plan, Variant, View
+from formalera.engine.ir.plan import KernelLaunch, Plan, Target, Variant, View
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.stage import Stage
 from formalera.engine.ir.vocabulary import conforms
@@ -62,13 +62,15 @@ def define(body, helpers=""):
     return module.kernel
 
 
-def staged(kernel, n=N, constexpr=4, where=(N >= 2) & (N <= 1000), release=RELEASE):
+def staged(kernel, n=N, constexpr=4, where=(N >= 2) & (N <= 1000), release=RELEASE, capability=90, **options):
     capture = Capture(view=None)
     key = capture.function(kernel)
     views = [View(name, ZERO, (N,), (ONE,)) for name in POINTERS]
-    variant = Variant("", (N, ONE, ONE), (*views, n, constexpr))
+    variant = Variant("", (N, ONE, ONE), (*views, n, constexpr), options)
     launch = KernelLaunch(key, (variant,), Location("host.py", 1))
-    plan = Plan(where, {}, kernels=capture.kernels, steps=(launch,), triton=release)
+    plan = Plan(
+        where, {}, kernels=capture.kernels, steps=(launch,), triton=release, target=Target(capability=capability)
+    )
     block = lower(plan, launch, variant, BUFFERS, Facts.of(where)).program
     check_registers(block)
     return Stage(launch, variant, block)
