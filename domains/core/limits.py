@@ -28,6 +28,7 @@ class Limits:
     reference_operations: int = 2048  # In one call of a reference.
     reference_sizes: int = 8  # Values of a size that a reference needs as a plain number.
     reference_trips: int = 16  # A reference's loop of up to this constant count is unrolled.
+    defining_inputs: int = 96  # That are tried, to show that a spec is defined somewhere.
     module_bytes: int = 300 << 20  # Of a module that is built in full, to compare its initial weights.
     kept_builds: int = 1 << 12  # In the memory of one process.
 

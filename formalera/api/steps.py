@@ -27,6 +27,7 @@ from formalera.targets.policy import unless_assumed, unless_bounded
 from formalera.targets.references import against, unless_failed, warned
 from formalera.targets.scripts import recorded_script
 from formalera.targets.sources import Function, Module, ReferenceSource, Script
+from formalera.targets.vacuity import require_defined
 
 _SOLUTION = "ModelNew"
 _Judge = Callable[[Trace, Signature, Spec | None], Verdict]
@@ -72,6 +73,8 @@ def decide(unit: SourceUnit, result: TaskResult[Verdict], job: Job) -> Verdict:
     signature, spec = job.call.signature, job.spec if options.verifying else None
     if spec and options.backward:
         raise UsageError("--backward needs a --reference: a spec describes one forward call")
+    if spec:
+        require_defined(spec)
     if isinstance(source, Script):
         assert job.recorded is not None
         verdict = judged(job.recorded, signature, None)
@@ -119,6 +122,7 @@ def _against_reference(
 
     try:
         whole = lowered(TRUE)
+        require_defined(whole.spec)
     except Unsupported as error:
         signature = frontends.with_writes_of(reference, signature, importer.device)
         safety = judged(_trace(unit, target, signature, backward), signature, None)

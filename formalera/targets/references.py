@@ -6,7 +6,6 @@ import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,9 @@ from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, Term, TermOp, any_of, const, equal, reals, within_box
-from formalera.domains.terms.core import rebind, rewritten, unbind
+from formalera.domains.terms import TRUE, Term, TermOp, any_of, equal, reals, within_box
+from formalera.domains.terms.core import rewritten
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import KernelLaunch, Trace
@@ -26,6 +24,7 @@ from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.ir.verdict import FloatBound, Verdict
 from formalera.frontends import Reference
 from formalera.targets.policy import UNROLLED
+from formalera.targets.vacuity import thinned
 
 CONSTANT = "warning: the reference is constant, whatever its inputs"
 IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
@@ -68,25 +67,9 @@ def warned(verdict: Verdict, spec: Spec) -> Verdict:
     return replace(verdict, assumptions=(*verdict.assumptions, CONSTANT))
 
 
-def _thinned(reduction: Term) -> Term:
-    """Over two values of each variable. A sum is scaled up to match, so a mean is still a mean."""
-    variables, where, body = unbind(reduction)
-    for variable in variables:
-        ends = [
-            end
-            for part in conjuncts(where)
-            if part.op is TermOp.NONNEGATIVE
-            if not (end := part.args[0] + variable).free
-        ]
-        if ends and ends[0].op is TermOp.CONST and ends[0].data > 1 and (variable >= 0) in conjuncts(where):
-            scale = const(Fraction(ends[0].data + 1, 2)) if reduction.op is TermOp.SUM_OVER else ONE
-            where, body = where & (variable < 2), reals.multiply(scale, body)
-    return rebind(reduction, variables, where, body)
-
-
 def _seems_to_vary(output: SpecOutput) -> bool:
     """A quick guess, since a proof that fails is slow."""
-    formula = rewritten(rewritten(output.formula, TermOp.SUM_OVER, _thinned), TermOp.MAX_OVER, _thinned)
+    formula = thinned(output.formula)
 
     def sample(seed: int) -> Any:
         def read(name: str, at: Sequence[Any]) -> Any:

@@ -22,6 +22,7 @@ from formalera.targets.calls import by_name, like
 from formalera.targets.jobs import jobs_for
 from formalera.targets.options import Options
 from formalera.targets.sources import Function
+from formalera.targets.vacuity import require_defined
 
 _MODULE, _FILE = "reference", "reference.py"
 
@@ -97,6 +98,7 @@ def goal_of(task: RolloutTask, device: str) -> Goal:
     if task.time_at is not None:
         _check_sizes(dict(task.time_at), signature.sizes, signature.domain)
     if job.spec:
+        require_defined(job.spec)
         return Goal(replace(job.spec, allow_torch=allow_torch))
     if problem:
         function = by_name(problem.reference, problem.signature, signature)
@@ -106,6 +108,7 @@ def goal_of(task: RolloutTask, device: str) -> Goal:
     mode = problem.mode if problem else ""
     try:
         lowered = frontends.lower(function, signature, "the reference", device)
+        require_defined(lowered.spec)
     except Unsupported as error:
         blank = Spec("the reference", frontends.with_writes_of(function, signature, device), ())
         return Goal(blank, bool(problem), mode=mode, unsupported=Halt("unsupported", error.reason, error.location))

@@ -112,3 +112,8 @@ def test_a_term_that_could_stand_for_another_is_refused(row):
 def test_what_is_no_goal_is_refused(text):
     with pytest.raises(formalera.UsageError, match="is not accepted"):
         lowered(RolloutTask(reference=RELU.format(repr(text)), args=("x=f32[N]",)), lambda honest: text)
+
+
+def test_a_reference_that_is_undefined_everywhere_is_a_bad_task(gate):
+    with pytest.raises(formalera.UsageError, match="any kernel would pass"):
+        gate.check(SOLUTION, reference=RELU.format("x = (-1 - x * x).sqrt()"), **TASK)
