@@ -80,6 +80,13 @@ class Limits:
     state_cells: int = 8  # Elements of a loop's state that are solved together.
     invariant_degree: int = 3  # Of a polynomial of that state.
 
+    # Functions of one variable.
+    cells: int = 3000  # Into which one proof cuts the range.
+    cell_runs: int = 16  # Ways in which the branches and overflows of one function may go on a cell.
+    shape_nodes: int = 160  # Of such a function.
+    sampled_shapes: int = 400  # Of a kernel or a spec, among which approximations are looked for.
+    gap_proofs: int = 16  # For one output.
+
     # Searching for witnesses. Work is counted in the operations of a replay.
     replay_work: int = 400_000  # For one replay.
     writer_queries: int = 32  # Ranges of offsets whose writers are asked for separately.

@@ -96,15 +96,14 @@ def compared(
     term: Term,
     formula: Term,
     loaded: Sequence[Rule] = (),
-    written: Sequence[Rule] = (),
 ) -> tuple[Term, Comparison]:
     """`term` with the closed forms that were found for it, and the comparison of that with a formula.
 
-    `loaded` has the user's trusted rules, and `written` the built-in ones to apply to the term first.
+    `loaded` has the user's trusted rules.
     """
     rewriter = Rewriter(loaded)
     # A normaliser of its own, so that no literal is reported as read for an arm that stays.
-    term = Normaliser(ZERO, facts, rewriter).rewritten((*written, *loaded), facts, term)
+    term = Normaliser(ZERO, facts, rewriter).rewritten(loaded, facts, term)
     normal = Normaliser(formula, facts, rewriter)
     definitions, lemmas = Definitions(systems, normal), normal.new(LemmaProver)
     solved, formula = facts.simplify(definitions.resolved(facts.simplify(term))), without_scans(formula, normal, facts)

@@ -23,7 +23,7 @@ from formalera.domains.terms.evaluate import evaluate
 
 _HALF = Fraction(1, 2)
 _MAX_DENOMINATOR = 1 << 20  # Of 1/N and 1/sqrt(N). Far beyond it, every float32 is near one of them.
-_NOT_CONSTANT = frozenset({TermOp.READ, TermOp.UNKNOWN, TermOp.INFINITY, TermOp.NAN})
+_NOT_CONSTANT = frozenset({TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.INFINITY, TermOp.NAN})
 _Constant = tuple[float, Term]
 _NAMED = (reals.LN2, reals.PI, reals.power(reals.PI, _HALF), reals.power(const(2), _HALF), const(2))
 

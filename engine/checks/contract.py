@@ -68,7 +68,7 @@ def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
         suspected.update([view.buffer] if unfit else [])
         yield from unfit
         if wanted and not mistyped:
-            results = output.check_value(wanted)
+            results = output.check_value(wanted, analysis.spec.claim.tolerance if analysis.spec else None)
             yield from results if position < len(plan.outputs) else (_of_update(result, name) for result in results)
     yield from _check_observed(analysis, suspected)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from formalera.domains.core.dtypes import F64
 from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
+from formalera.domains.normal.equality.comparison import Comparison, OpenCase
 from formalera.domains.polyhedra import Facts
-from formalera.domains.rules.asymptotes import asymptotes
 from formalera.domains.terms import (
     FALSE,
     ONE,
@@ -31,6 +30,7 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
+from formalera.engine.checks.approximations import aimed, approximated, assumptions_of
 from formalera.engine.checks.symptoms import AtSizes, ChangedByTrials, Element, UndefinedOutput, WrongValue
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
 from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible, unmodelled_in
@@ -69,7 +69,7 @@ class OutputElement:
         self.facts = facts.assume(within_box(self.indices, view.sizes))
         value = memory.read_view(self.facts, view, self.indices)
         self.value = select(value, ONE, ZERO) if value.sort is Sort.BOOL else value
-        self.rules = memory.registry.trusted_rules
+        self.rules, self.buffers = memory.registry.trusted_rules, memory.buffers
         self.element = Element(name, view, self.indices)
 
     def _thresholds(self) -> tuple[float, ...]:
@@ -119,19 +119,26 @@ class OutputElement:
         message = f"wrong shape of {name}"
         yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
-    def check_value(self, output: SpecOutput) -> Iterator[Obligation | str]:
+    def _compared(self, value: Term, formula: Term) -> tuple[Term, Comparison, list[OpenCase]]:
+        solved, comparison = compared(self.facts, self.systems, value, formula, self.rules)
+        vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
+        return solved, comparison, [] if vanished else comparison.open_cases()
+
+    def check_value(self, output: SpecOutput, tolerance: float | None = None) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
-        written = () if self.dtype == F64 else asymptotes(formula)
-        solved, comparison = compared(self.facts, self.systems, self.value, formula, self.rules, written)
-        vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
-        for case in [] if vanished else comparison.open_cases():
+        solved, comparison, cases = self._compared(self.value, formula)
+        near = approximated(solved, formula, self.facts, self.buffers, self.dtype, tolerance) if cases else None
+        if near and near.pieces:
+            solved, comparison, cases = self._compared(near.term, formula)
+            yield from assumptions_of(near)
+        for case in cases:
             value = Facts.of(case.condition).simplify(solved)
             why = unmodelled_in(value) or Undecided(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",
                 self.suspect,
             )
             obligation = wrong_value(self.element, evaluated, self.suspect, case.condition)
-            yield replace(obligation, why_open=why, thresholds=self._thresholds(), hint=case.hint)
+            yield aimed(replace(obligation, why_open=why, thresholds=self._thresholds(), hint=case.hint), near)
         yield from comparison.assumptions()

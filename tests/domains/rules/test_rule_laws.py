@@ -12,7 +12,6 @@ from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.algebra import ALGEBRA
-from formalera.domains.rules.asymptotes import TAILS, asymptotes
 from formalera.domains.rules.guards import GUARDS
 from formalera.domains.rules.positions import POSITIONS
 from formalera.domains.rules.rewriter import Rewriter
@@ -57,19 +56,6 @@ def test_guards(rule):
         lambda a, b: reals.log(select(on_machine("<", ZERO, a), a, b)),
     ]
     assert check_rule(rule, shapes=shapes, terms=60) > 3
-
-
-@pytest.mark.parametrize(("rule", "tail"), list(zip(asymptotes(ZERO), TAILS, strict=True)), ids=lambda r: r.name)
-def test_asymptotes(rule, tail):
-    def shape(a, b):
-        edge = const(tail.start)
-        beyond = on_machine("<", edge, X) if tail.start > 0 else on_machine("<", X, edge)
-        return select(beyond, tail.asymptote(X), tail.function(X))
-
-    assert check_rule(rule, shapes=[shape], tolerance=2**-24, terms=4)
-    if tail.asymptote is not reals.exp:  # That tail is below any absolute tolerance.
-        with pytest.raises(AssertionError, match="the rule gives"):
-            check_rule(rule, shapes=[shape], tolerance=1e-19, terms=4)
 
 
 @named(POSITIONS)

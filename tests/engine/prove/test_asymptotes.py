@@ -1,6 +1,5 @@
 """Branches that swap a function for its asymptote, and some that only look so."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,16 +8,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import formalera
-from formalera.domains.rules.asymptotes import ASYMPTOTE, TAILS
-from formalera.domains.terms import var
-from formalera.domains.terms.evaluate import evaluate
-
-
-@pytest.mark.parametrize("tail", TAILS)
-def test_a_tail_is_within_a_rounding_of_its_function(tail):
-    u, at = var("u"), tail.start * np.linspace(1, 1.2, 50, dtype=np.longdouble)
-    function, asymptote = (evaluate(side(u), {u: at}, real=np.longdouble) for side in (tail.function, tail.asymptote))
-    assert np.max(np.abs(asymptote / function - 1)) < 2**-24
+from formalera.engine.checks.approximations import WITHIN_ROUNDING
 
 
 @triton.jit
@@ -61,7 +51,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("how", "reference"), [("softplus", softplus), ("both tails", softplus), ("silu", F.silu)])
 def test_a_branch_far_enough_out_passes_as_an_assumption(how, reference):
     report = verdict(how, 20.0, reference)
-    assert report.level == "PROVED" and ASYMPTOTE in report.assumptions
+    assert report.level == "PROVED" and WITHIN_ROUNDING in report.assumptions
 
 
 @pytest.mark.parametrize(

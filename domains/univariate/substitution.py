@@ -1,0 +1,224 @@
+"""Puts the spec's function in place of each function of one value in the kernel that is proved close to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import takewhile
+
+from formalera.domains.core.accuracy import Accuracy
+from formalera.domains.core.dtypes import F32, F64, DType
+from formalera.domains.core.limits import LIMITS
+from formalera.domains.core.primitives import Location
+from formalera.domains.normal.form import Normaliser
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, core, reals
+from formalera.domains.terms.ops import FloatOperation
+from formalera.domains.univariate.constants import spec_constants
+from formalera.domains.univariate.guesses import ROUGH, Guesses, Likeness
+from formalera.domains.univariate.ranges import ANY, Range, Ranges
+from formalera.domains.univariate.shapes import Arguments, applied, ideal, is_pointwise, with_rounded_tests
+from formalera.domains.univariate.slack import Slack, passed_down
+from formalera.domains.values.definedness import extended
+
+_NEAR_MISS = 0.05  # A function this close to the spec's is meant as it, so its worst point is worth a replay.
+REAL_FACTOR, FLOAT_FACTOR = 4, 256  # Roundings that a gap may amount to, without and with the kernel's own.
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A part of the kernel, within `factor` roundings of what took its place. `gaps` states the claim."""
+
+    replacement: Term
+    factor: float
+    by_allowance: bool = False  # Whether that takes the absolute error of the spec's tanh, erf, expm1 or log.
+    by_tolerance: bool = False  # Whether it takes a share of the tolerance too.
+    location: Location | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    """A part that looks like the spec's, and is too far from it where `argument` is `at`."""
+
+    argument: Term
+    at: float
+    location: Location | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Substitution:
+    term: Term  # The kernel as it was, if there are no pieces.
+    pieces: tuple[Piece, ...]
+    misses: tuple[Miss, ...]
+
+    @property
+    def factor(self) -> float:
+        return max((piece.factor for piece in self.pieces), default=0)
+
+    @property
+    def by_tolerance(self) -> bool:
+        return any(piece.by_tolerance for piece in self.pieces)
+
+
+def substituted(
+    kernel: Term, spec: Term, ranges: Ranges, output: DType, tolerance: float | None = None, widest: DType = F32
+) -> Substitution | None:
+    """Over the reals. If the new term equals the spec, the old one is within rounding of it, or within the tolerance.
+
+    No value that is finite exceeds the format `widest`. None if nothing looks like a function of the spec.
+    """
+
+    def range_of(t: Term) -> Range:
+        # Floats may take a computed value out of its range over the reals, and a branch would see that.
+        lo, hi = ranges(t) if t.op is TermOp.READ else ANY
+        lo, hi, value = max(lo, -widest.largest), min(hi, widest.largest), extended(t)
+        return lo if value.minus is FALSE else -math.inf, hi if value.plus is FALSE else math.inf
+
+    arguments = Arguments(working := F64 if output == F64 else F32, rounds=False)
+    search = _Search(arguments.regrouped(spec), arguments, range_of, ranges, working, output, tolerance)
+    return search.run(kernel)
+
+
+def as_the_spec(
+    kernel: Term,
+    spec: Term,
+    range_of: Callable[[Term], Range],
+    working: DType,
+    output: DType,
+    tolerance: float | None = None,
+    facts: Facts | None = None,
+) -> Substitution | None:
+    """In floats: `kernel` has FLOAT nodes, and `spec` is as torch evaluates it.
+
+    A proved piece becomes FLOAT(phi(t)), where phi is the spec's, with no FLOAT in it, and t is the kernel's. Its
+    accuracy has `relative` = `argument` = the proved factor, which covers every rounding, underflow and overflow
+    between t and the result. So has `absolute` if the spec's allowance is needed: it counts that, and not 1. A gap
+    that a last rounding to `output` or the tolerance covers is left out. Nothing is claimed where phi(t) is undefined,
+    is too large for `working` or has a divisor under 2^-64.
+
+    `range_of` bounds the machine's value of a term, which may have bound variables; an infinite end is a value that it
+    may take. `facts` are about the sizes, and let a tolerance reach into a sum.
+    """
+    ranges = Ranges(facts or Facts.of(TRUE), range_of)
+    return _Search(spec, Arguments(working, rounds=True), range_of, ranges, working, output, tolerance).run(kernel)
+
+
+@lru_cache(maxsize=1 << 10)
+def _are_equal(kernel: Term, spec: Term) -> bool:
+    facts = Facts.of(TRUE)
+    return kernel is spec or Normaliser(spec, facts).equal(facts, kernel, spec)
+
+
+def _operands(term: Term) -> Iterator[bool]:
+    """For each, whether a piece may lie in it. None may where a small change can make the result jump."""
+    is_smooth = is_pointwise(term) or term.op in (TermOp.FLOAT, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER)
+    return (is_smooth and arg.sort is Sort.REAL for arg in term.args)
+
+
+def _location(term: Term) -> Location | None:
+    return next((t.operation.location for t in reversed([*core.subterms(term, TermOp.FLOAT)])), None)
+
+
+class _Search:
+    def __init__(
+        self,
+        spec: Term,
+        arguments: Arguments,
+        range_of: Callable[[Term], Range],
+        ranges: Ranges,
+        working: DType,
+        output: DType,
+        tolerance: float | None,
+    ) -> None:
+        self.spec, self.arguments, self.range_of, self.ranges = spec, arguments, range_of, ranges
+        self.working, self.tolerance = working, tolerance
+        narrow = 0 if output.holds(working) else output.roundoff
+        self.slack = Slack(min(tolerance, 0.5), tolerance) if tolerance else Slack(narrow)
+        far = max(_NEAR_MISS, tolerance) if tolerance else narrow
+        self.guesses = Guesses(spec, arguments, range_of, far, lines=bool(tolerance))
+        self.pieces: list[Piece] = []
+        self.misses: list[Miss] = []
+        self._proofs = LIMITS.gap_proofs
+        self._needs: dict[Term, int] = {}
+        self._done: dict[tuple[Term, Slack], Term] = {}
+
+    def run(self, kernel: Term) -> Substitution | None:
+        term = self._with_constants(kernel)
+        term = term if self.arguments.rounds else self.arguments.regrouped(term)
+        term = self._visit(term, self.slack)
+        if not (self.pieces or self.misses):
+            return None
+        return Substitution(term if self.pieces else kernel, tuple(self.pieces), tuple(dict.fromkeys(self.misses)))
+
+    def _with_constants(self, kernel: Term) -> Term:
+        found = {}
+        for term, (constant, gap) in spec_constants(kernel, self.spec, self.arguments).items():
+            factor = gap / self.working.roundoff + sum(5 for _ in core.subterms(term, TermOp.FLOAT))
+            found[term] = self._in_place(term, Piece(constant, factor))
+        return core.replace(kernel, found)
+
+    def _in_place(self, term: Term, piece: Piece) -> Term:
+        self.pieces.append(piece := replace(piece, location=_location(term)))
+        if not self.arguments.rounds:
+            return piece.replacement
+        factor = math.ceil(piece.factor)
+        accuracy = Accuracy(factor, factor * piece.by_allowance, factor, "approx", flushes=True)
+        return reals.computed(piece.replacement, FloatOperation(self.working, accuracy, piece.location))
+
+    def _is_the_spec(self, guess: Likeness) -> bool:
+        """Whether there is nothing to gain by a proof."""
+        if self.arguments.rounds:
+            is_single = sum(1 for _ in core.subterms(guess.kernel, TermOp.FLOAT)) < 2
+            return is_single and ideal(guess.kernel) is ideal(guess.spec)
+        return not guess.is_rough and _are_equal(guess.kernel, guess.spec)
+
+    def _need(self, term: Term) -> int:
+        """2 if there is an approximation in it, 1 if there may be a piece, and else 0."""
+        if term not in self._needs:
+            if any(map(self._is_the_spec, guesses := self.guesses(term)[:1])):
+                need = 0
+            else:
+                below = (self._need(arg) for arg, open_ in zip(term.args, _operands(term), strict=True) if open_)
+                need = 1 + guesses[0].is_rough if guesses else max(below, default=0)
+            self._needs[term] = need
+        return self._needs[term]
+
+    def _visit(self, term: Term, slack: Slack) -> Term:
+        if not self._need(term):
+            return term
+        if (term, slack) not in self._done:
+            guesses = takewhile(lambda guess: not self._is_the_spec(guess), self.guesses(term))
+            proved = (self._proved(term, guess, slack) for guess in guesses)
+            piece = next((piece for piece in proved if piece), None)
+            self._done[term, slack] = self._in_place(term, piece) if piece else self._below(term, slack)
+        return self._done[term, slack]
+
+    def _below(self, term: Term, slack: Slack) -> Term:
+        needs = [self._need(arg) if open_ else 0 for arg, open_ in zip(term.args, _operands(term), strict=True)]
+        if not any(needs):
+            return term
+        shares = passed_down(term, slack, [need == max(needs) for need in needs], self.ranges)
+        parts = zip(term.args, needs, shares, strict=True)
+        return core.rebuild(term, [self._visit(arg, share) if need else arg for arg, need, share in parts])
+
+    def _proved(self, term: Term, guess: Likeness, slack: Slack) -> Piece | None:
+        from formalera.domains.univariate.gaps import GapGoal, gap
+
+        rounds, worst = self.arguments.rounds, guess.at if guess.is_rough else None
+        if self._proofs > 0 and guess.distance <= max(slack.relative, slack.absolute) + ROUGH:
+            self._proofs -= 1
+            kernel = guess.kernel if rounds else with_rounded_tests(guess.kernel)
+            factor = FLOAT_FACTOR if rounds else REAL_FACTOR
+            # The claims that say most come first. Over the reals, it does not matter whether the allowance is used.
+            goal = GapGoal(*self.range_of(guess.argument), self.working, factor, allowance=False, enveloped=rounds)
+            goals = [goal] * rounds + [goal := replace(goal, allowance=slack.allowance)]
+            goals = [] if guess.is_rough else goals
+            for each in dict.fromkeys([*goals, replace(goal, relative=slack.relative, absolute=slack.absolute)]):
+                if (found := gap(kernel, ideal(guess.spec), each)).is_proved:
+                    by_tolerance = bool(self.tolerance and (each.relative or each.absolute))
+                    return Piece(applied(guess.spec, guess.argument), found.factor, each.allowance, by_tolerance)
+                worst = found.worst
+        self.misses += [] if worst is None else [Miss(guess.argument, worst, _location(term))]
+        return None
