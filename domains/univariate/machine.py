@@ -7,6 +7,7 @@ follows one formula with no branch, or is an infinity or NaN throughout.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
@@ -16,15 +17,16 @@ import numpy as np
 from flint import arb
 
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.terms import ZERO, Term, TermOp, const, reals
-from formalera.domains.terms.core import rebuild
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, const, reals
+from formalera.domains.terms.core import rebuild, replace, subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.univariate.models import RangeCell
-from formalera.domains.univariate.shapes import ARITHMETIC, T, local_derivative, name_of
+from formalera.domains.univariate.shapes import ARITHMETIC, T, derivative, local_derivative, name_of, near_one
 from formalera.domains.univariate.spans import NOUGHT, UNIT, Span, Unclear, above, between, hull, operate, product
 
 _POLES = {"log": 0, "log2": 0, "log1p": -1}
+_LARGE = 2.0**12
 
 
 class Finite(NamedTuple):
@@ -57,14 +59,29 @@ def _held(literal: Term) -> Term:
 def _crossing(a: Term, b: Term) -> float:
     """Where two lines meet, or NaN. It is only a good place to cut a cell."""
     gap = reals.subtract(a, b)
+    if any(t is not T for t in subterms(gap, TermOp.OPAQUE)):
+        return math.nan
     at = np.broadcast_to(evaluate(gap, {T: np.array([0.0, 1.0, 2.0])}), 3).tolist()
     is_line = at[0] != at[1] and math.isclose(at[2] - at[1], at[1] - at[0])
     slope = evaluate(gap, {T: 2.0**80}) / 2.0**80
     return -at[0] / slope if is_line and math.isclose(slope, at[1] - at[0], rel_tol=1e-3) else math.nan
 
 
+@lru_cache(maxsize=1 << 10)
+def _without(shape: Term, errors: tuple[Term, ...]) -> Term:
+    return replace(shape, dict.fromkeys(errors, ONE))
+
+
+@lru_cache(maxsize=1 << 8)
+def _shared_exponentials(shape: Term) -> frozenset[Term]:
+    uses = Counter(arg for term in subterms(shape) for arg in term.args if arg.op is TermOp.FLOAT)
+    return frozenset(term for term, count in uses.items() if count > 1 and name_of(term.args[0]) in ("exp", "exp2"))
+
+
 class Run:
-    def __init__(self, cell: RangeCell, lo: float, hi: float, answers: Sequence[bool]) -> None:
+    def __init__(self, cell: RangeCell, lo: float, hi: float, answers: Sequence[bool], shared: frozenset[Term]) -> None:
+        self._shared = shared
+        self._errors: list[Term] = []
         self.cell, self._ends, self.answers = cell, (lo, hi), list(answers)
         self._asked = 0
         self._values: dict[Term, Value] = {T: lo if math.isinf(lo) else Finite(T, cell.span(T))}
@@ -75,6 +92,27 @@ class Run:
         if found is None:
             found = self._values[shape] = self._value(shape)
         return found
+
+    def result(self, shape: Term) -> Value:
+        """With each named error taken out of the formula again, by the mean value theorem."""
+        value = self(shape)
+        if isinstance(value, float) or not self._errors:
+            return value
+        moved = NOUGHT
+        for error in self._errors:
+            slope = derivative(value.exact, error)
+            moved += min(self.cell.span(slope).most, self.cell.modelled(slope).most) * (self.cell.span(error).hi - 1)
+        absolute = above(value.absolute + moved * (1 + value.relative))
+        return value._replace(exact=_without(value.exact, tuple(self._errors)), absolute=absolute)
+
+    def _named_error(self, value: Value) -> Value:
+        """A large exp(x) has a large relative error, which cancels in e / (1 + e) if both uses have the same one."""
+        if isinstance(value, float) or not (value.span.lo > _LARGE and 0 < value.relative < 2.0**-8):
+            return value
+        if not value.absolute.is_zero():
+            return value
+        self._errors.append(near_one(-math.frexp(float(value.relative))[1], len(self._errors)))
+        return Finite(reals.multiply(value.exact, self._errors[-1]), value.span)
 
     def _either(self) -> bool:
         if self._asked == len(self.answers):
@@ -88,7 +126,8 @@ class Run:
     def _value(self, shape: Term) -> Value:
         match shape.op:
             case TermOp.FLOAT:
-                return self._computed(shape.args[0], shape.operation)
+                value = self._computed(shape.args[0], shape.operation)
+                return self._named_error(value) if shape in self._shared else value
             case TermOp.CONST | TermOp.PI:
                 return self._number(shape)
             case TermOp.LITERAL:
@@ -146,7 +185,7 @@ class Run:
         if (outside := _outside_domain(shape, finite[0].span)) is not None:
             return outside
         exact = _with_args(shape, tuple([arg.exact for arg in finite]))
-        if all(arg.relative.is_zero() and arg.absolute.is_zero() for arg in finite):
+        if not self._errors and all(arg.relative.is_zero() and arg.absolute.is_zero() for arg in finite):
             return self._number(exact)
         span, true = operate(shape, *[arg.span for arg in finite]), self.cell.span(exact)
         relative, absolute = map(above, self._error(shape, finite))
@@ -292,9 +331,9 @@ def runs(lo: float, hi: float, cell: RangeCell, shape: Term) -> Iterator[Value]:
     """Each value that the shape may have."""
     answers: list[bool] = []
     for _ in range(LIMITS.cell_runs):
-        run = Run(cell, lo, hi, answers)
+        run = Run(cell, lo, hi, answers, _shared_exponentials(shape))
         try:
-            yield run(shape)
+            yield run.result(shape)
         except _DividedByZero:
             yield math.nan
         answers = run.answers

@@ -70,7 +70,11 @@ class RangeCell:
     def span(self, shape: Term) -> Span:
         found = self._spans.get(shape)
         if found is None:
-            found = self._spans[shape] = operate(shape, *map(self.span, shape.args))
+            if shape.op is TermOp.OPAQUE:  # It is `near_one`.
+                found = between(1 - (radius := arb(2) ** -shape.args[0].integer), 1 + radius)
+            else:
+                found = operate(shape, *map(self.span, shape.args))
+            self._spans[shape] = found
         return found
 
     def size(self, shape: Term) -> Span:
@@ -78,8 +82,11 @@ class RangeCell:
         found = self.span(shape)
         if not found.most.is_finite():
             with suppress(Unclear):
-                return _span(self.model(shape))
+                return self.modelled(shape)
         return found
+
+    def modelled(self, shape: Term) -> Span:
+        return _span(self.model(shape))
 
     def difference(self, a: Term, b: Term) -> Span:
         return _span(self.model(a) - self.model(b))
@@ -95,7 +102,7 @@ class RangeCell:
     def _scaled_model(self, shape: Term) -> _Scaled:
         if shape not in self._scaled:
             span, found = self.span(shape), None
-            if TermOp.OPAQUE in shape.ops:
+            if TermOp.OPAQUE in shape.ops and shape.op is not TermOp.OPAQUE:
                 with suppress(Unclear):
                     found = self._operate(shape)
             if found is None or not (found[0].length() or _is_better(found[1], span)):

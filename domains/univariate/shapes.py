@@ -43,6 +43,11 @@ DERIVATIVES: dict[str, Callable[[Term], Term]] = {
 }
 
 
+def near_one(bits: int, serial: int) -> Term:
+    """Some number within 2^-bits of 1: one rounding error, which is the same wherever its value is used."""
+    return reals.opaque("near one", (const(bits), const(serial)))
+
+
 def name_of(term: Term) -> str:
     """Of an EXP, a LOG or a FUNCTION, as in `DERIVATIVES`."""
     return term.name if term.op is TermOp.FUNCTION else term.op.value
@@ -56,15 +61,16 @@ def local_derivative(term: Term, x: Term) -> Term:
 
 
 @lru_cache(maxsize=1 << 10)
-def derivative(shape: Term) -> Term:
+def derivative(shape: Term, by: Term = T) -> Term:
     """Of a shape with no branch."""
-    if TermOp.OPAQUE not in shape.ops or shape is T:
-        return ONE if shape is T else ZERO
+    if TermOp.OPAQUE not in shape.ops or shape.op is TermOp.OPAQUE:
+        return ONE if shape is by else ZERO
     if shape.op in (TermOp.ADD, TermOp.NEGATIVE):
-        return rebuild(shape, [*map(derivative, shape.args)])
+        return rebuild(shape, [derivative(arg, by) for arg in shape.args])
     x = shape.args[0]
     pairs = (shape.args, shape.args[::-1]) if shape.op is TermOp.MULTIPLY else ((x, local_derivative(shape, x)),)
-    return reduce(reals.add, (reals.multiply(derivative(a), b) for a, b in pairs if derivative(a) is not ZERO), ZERO)
+    slopes = ((derivative(a, by), b) for a, b in pairs)
+    return reduce(reals.add, (reals.multiply(slope, b) for slope, b in slopes if slope is not ZERO), ZERO)
 
 
 def is_pointwise(term: Term) -> bool:

@@ -118,6 +118,8 @@ def test_some_run_covers_what_float32_computes(seed):
     rng, checked = random.Random(seed), 0
     for _ in range(150):
         text, (lo, hi) = expression(rng, SMOOTH + BRANCHES, 3), cell_ends(rng)
+        if rng.random() < 0.3:  # Several uses of one large exponential share its error.
+            text, lo, hi = f"x = exp(x); {text}", *F32.round([t := rng.uniform(9, 90), t + rng.random()]).tolist()
         term, points = shape(text, rounded=True, accuracy=LOOSE), F32.round(np.linspace(lo, hi, 4))
         with suppress(Unclear, Kink, OverflowError):
             values = list(runs(lo, hi, RangeCell(lo, hi), term))

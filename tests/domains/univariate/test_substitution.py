@@ -59,7 +59,7 @@ def test_an_unstable_form_stays_and_says_where_it_fails(kernel, spec, least, gre
 
 
 def test_a_declared_range_saves_a_form_that_would_overflow():
-    result, expected = found("exp(x) / (1 + exp(x))", SIGMOID, most=30)
+    result, expected = found("exp(x) / (1 + exp(x))", SIGMOID, most=80)
     assert result.term.args[0] is expected and not result.misses and not result.pieces[0].by_allowance
 
 
