@@ -82,7 +82,7 @@ class Normaliser:
         for rule in rewriter.table.get((Phase.FINITE, term.op), ()):
             if (result := rewriter.apply(rule, self, facts, term, partial(self.normalise_tiled, facts))) is not None:
                 return result
-        name, method = _METHODS.get(term.op, (term.op.name.lower(), Normaliser._atom))
+        name, method = _METHODS[term.op]
         form = method(self, facts, term)
         if name:
             proof_log.step(name, facts.conditions, term, form)
@@ -212,4 +212,5 @@ _ROWS: list[tuple[tuple[TermOp, ...], str | None, _Method]] = [
     ((TermOp.SUM_OVER,), "split and flatten a sum", Normaliser._sum_over),
     ((TermOp.PRODUCT_OVER,), "normalise a product", Normaliser._product_over),
 ]
-_METHODS = {op: (name, method) for ops, name, method in _ROWS for op in ops}
+_METHODS: dict[TermOp, tuple[str | None, _Method]] = {op: (op.name.lower(), Normaliser._atom) for op in TermOp}
+_METHODS |= {op: (name, method) for ops, name, method in _ROWS for op in ops}

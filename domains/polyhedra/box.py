@@ -8,7 +8,7 @@ from itertools import combinations
 from math import inf
 from operator import mul
 
-from formalera.domains.core.interval import EVERYTHING, Interval, exactly
+from formalera.domains.core.interval import EVERYTHING, End, Interval, exactly
 from formalera.domains.terms import ONE, Sort, Term, TermOp, substitute
 from formalera.domains.terms.core import bound_variables
 from formalera.domains.terms.logic import conjuncts
@@ -33,24 +33,39 @@ def _eliminated(claim: Term) -> Iterator[Term]:
     return (total for total in sums if total.free <= claim.free)
 
 
+def _greatest(span: Interval, scale: int) -> End:
+    return max(span.lo * scale, span.hi * scale) if scale else 0
+
+
 class Box:
     def __init__(self, known: Mapping[Term, Interval]) -> None:
         self._known = dict(known)
+        self._bounds: dict[Term, Interval] = {}  # Of the atoms and products that were asked for.
 
     def bounds(self, term: Term) -> Interval:
-        computed = self._compute(term)
-        both = computed & self._known.get(term, EVERYTHING)
-        return computed if both.is_empty else both  # Contradictory facts are for isl to notice.
+        span = self._bounds.get(term)
+        if span is None:
+            known = self._known.get(term)
+            span = EVERYTHING if term.op is TermOp.VAR else self._compute(term)
+            if known is not None:
+                both = known if span is EVERYTHING else span & known
+                span = span if both.lo > both.hi else both  # Contradictory facts are for isl to notice.
+            if term.op is not TermOp.POLYNOMIAL:
+                self._bounds[term] = span
+        return span
 
     def _compute(self, term: Term) -> Interval:
         match term.op:
             case TermOp.CONST:
                 return exactly(term.data)
             case TermOp.POLYNOMIAL:
-                total = exactly(0)
+                lo: End = 0
+                hi: End = 0
                 for monomial, c in zip(term.args, term.data, strict=True):
-                    total += self.bounds(monomial) * exactly(c)
-                return total
+                    span = self.bounds(monomial)
+                    a, b = span.lo * c, span.hi * c
+                    lo, hi = (lo + a, hi + b) if a <= b else (lo + b, hi + a)
+                return Interval(lo, hi)
             case TermOp.MONOMIAL:
                 total = exactly(1)
                 for atom, exponent in factors(term).items():
@@ -84,10 +99,10 @@ class Box:
         """n // d * d lies in 0..n, which the intervals of its factors miss."""
         exponents = factors(product)
         for quotient in exponents:
-            if quotient.op is TermOp.FLOORDIV and (d := quotient.args[1]) in exponents:
-                n = self.bounds(quotient.args[0])
-                if n.lo >= 0 and self.bounds(d).lo > 0:
-                    rest = from_factors({**exponents, quotient: exponents[quotient] - 1, d: exponents[d] - 1})
+            if quotient.op is TermOp.FLOORDIV and (d := quotient.args[1]).op not in (TermOp.CONST, TermOp.POLYNOMIAL):
+                n, used = self.bounds(quotient.args[0]), {**factors(d), quotient: 1}
+                if n.lo >= 0 and self.bounds(d).lo > 0 and all(exponents.get(a, 0) >= e for a, e in used.items()):
+                    rest = from_factors({atom: e - used.get(atom, 0) for atom, e in exponents.items()})
                     both = span & (Interval(0, n.hi) * self.bounds(rest))
                     span = span if both.is_empty else both
         return span
@@ -131,9 +146,12 @@ class Box:
 
     def _propagate(self, nonnegative: Term) -> None:
         parts = {m: int(c) for m, c in monomials(nonnegative).items()}
-        greatest = {m: (self.bounds(m) * exactly(c)).hi for m, c in parts.items()}
+        greatest = {m: _greatest(self.bounds(m), c) for m, c in parts.items()}
         for monomial, c in parts.items():
             slack = sum(hi for m, hi in greatest.items() if m is not monomial)  # c * monomial >= -slack
             if monomial is not ONE and slack != inf:
                 implied = Interval(-(slack // c), inf) if c > 0 else Interval(-inf, slack // -c)
-                self._known[monomial] = self._known.get(monomial, EVERYTHING) & implied
+                known = self._known.get(monomial, EVERYTHING)
+                if implied.lo > known.lo or implied.hi < known.hi:
+                    self._known[monomial] = known & implied
+                    self._bounds.clear()

@@ -13,6 +13,7 @@ from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
+from formalera.domains.polyhedra.groups import Group, regrouped, related_to
 from formalera.domains.polyhedra.instances import denies_an_element, instantiated
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes
 from formalera.domains.polyhedra.samples import Samples
@@ -74,6 +75,11 @@ class Conjunction:
     def samples(self) -> Samples:
         return (self._parent.samples if self._parent else Samples()).restricted(self._added, self.box)
 
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        """The conditions, in sets that have no unknown in common."""
+        return regrouped(self._parent.groups if self._parent else (), conjuncts(self._added))
+
     def is_empty(self) -> bool:
         return self.proves(FALSE)
 
@@ -119,9 +125,25 @@ def has_large_constant(condition: Term) -> bool:
 def _proves(facts: Conjunction, condition: Term) -> bool:
     if condition in facts.conditions or facts.box.decide(condition):
         return True
-    if holds := _by_isl(facts, condition) or _by_instances(facts, condition):
+    # The other groups matter only if one has no point. So regions and configs that differ there share the answer.
+    related, others = related_to(facts.groups, condition)
+    holds = _follows(related, condition) or any(_follows(other, FALSE) for other in others)
+    if holds:
         proof_log.step("", facts.conditions, condition, TRUE, "isl")
     return holds
+
+
+@memoised(1 << 11)
+def _slice(conditions: frozenset[Term]) -> Conjunction:
+    """Bounds on single variables go first, so that many slices have them as one parent."""
+    bounds = all_of(part for part in conditions if part.op is TermOp.NONNEGATIVE and len(part.free) == 1)
+    return Conjunction.of(bounds).assume(all_of(conditions))
+
+
+@memoised(1 << 14)
+def _follows(conditions: frozenset[Term], condition: Term) -> bool:
+    facts = _slice(conditions)
+    return _by_isl(facts, condition) or _by_instances(facts, condition)
 
 
 def _by_isl(facts: Conjunction, condition: Term) -> bool:

@@ -9,10 +9,11 @@ contradiction. Two atoms that scale the same terms are also projected together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import combinations
+from math import inf
 
 import islpy as isl
 
@@ -26,6 +27,7 @@ _Form = dict[Term, int]  # A nonnegative linear form.
 _Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times each right one is a dimension.
 _Choice = Callable[[_Form], _Form | None]  # Which faces to multiply.
 _FEW_CONSTRAINTS = 16
+_NO_GROWTH = 4  # Eliminating a dimension from this many constraints leaves no more than there were.
 _SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
 
 
@@ -49,29 +51,42 @@ def _pairings(dimensions: tuple[Term, ...]) -> tuple[list[_Pairing], list[_Pairi
     return list(single), [(atoms, scaled) for atoms, scaled in shared if len(scaled) > 1]
 
 
-def _eliminated(projection: isl.BasicSet, position: int, budget: _Budget) -> isl.BasicSet:
-    """Elimination pairs up the constraints on a dimension, and isl's own budget does not see it. Dropping is free."""
-    check_deadline()
-    if projection.n_constraint() > _FEW_CONSTRAINTS:
-        without = projection.drop_constraints_involving_dims(PARAM, position, 1)
-        involved = projection.n_constraint() - without.n_constraint()
+def _projected(shadow: isl.BasicSet, kept: Iterable[Term], budget: _Budget, most: float = inf) -> isl.BasicSet:
+    """Eliminates the other dimensions over the rationals, while one is in at `most` so many constraints.
+
+    Elimination pairs up the constraints on a dimension, so the one with the fewest goes first. isl's own budget does
+    not see that work. Dropping constraints is free.
+    """
+    wanted = set(map(name, kept))
+    is_kept = [shadow.get_dim_name(PARAM, position) in wanted for position in range(shadow.dim(PARAM))]
+    while positions := [position for position, stays in enumerate(is_kept) if not stays]:
+        check_deadline()
+        total, involved, position = shadow.n_constraint(), 0, positions[-1]
+        if total > _FEW_CONSTRAINTS:
+            involved = total + 1
+            for other in reversed(positions):
+                count = total - shadow.drop_constraints_involving_dims(PARAM, other, 1).n_constraint()
+                involved, position = min((involved, position), (count, other))
+                if count <= _NO_GROWTH:
+                    break
+        if involved > most:
+            break
         if involved > _FEW_CONSTRAINTS:
             budget.left -= involved**2
-            projection = projection if involved <= LIMITS.projected_constraints and budget.left > 0 else without
-    return projection.remove_dims(PARAM, position, 1)
+            if involved > LIMITS.projected_constraints or budget.left <= 0:
+                shadow = shadow.drop_constraints_involving_dims(PARAM, position, 1)
+        shadow = shadow.remove_dims(PARAM, position, 1)
+        del is_kept[position]
+    return shadow
 
 
-def _faces(piece: isl.Set, kept: Sequence[Term], budget: _Budget) -> list[_Form]:
-    """The forms that bound the rational projection of `piece` on the `kept` dimensions."""
+def _faces(shadow: isl.BasicSet, kept: Sequence[Term], budget: _Budget) -> list[_Form]:
+    """The forms that bound the rational projection of `shadow` on the `kept` dimensions."""
     names: dict[object, Term] = {name(m): m for m in kept}
     found: list[_Form] = []
 
     def eliminate() -> None:
-        projection = piece.remove_divs().simple_hull()  # A piece is convex already.
-        for position in reversed(range(projection.dim(PARAM))):
-            if projection.get_dim_name(PARAM, position) not in names:
-                projection = _eliminated(projection, position, budget)
-        for constraint in projection.remove_divs().remove_redundancies().get_constraints():
+        for constraint in _projected(shadow, kept, budget).remove_divs().remove_redundancies().get_constraints():
             form = {names.get(key, ONE): c.to_python() for key, c in constraint.get_coefficients_by_name().items()}
             found.extend([form, {m: -c for m, c in form.items()}] if constraint.is_equality() else [form])
 
@@ -96,38 +111,60 @@ def _floors(form: _Form) -> _Form | None:
     return form if of_quotient and -LIMITS.lemma_coefficient <= form.get(ONE, 0) < 0 else _small(form)
 
 
-def _lemmas(piece: isl.Set, pairing: _Pairing, choose: _Choice, budget: _Budget) -> Iterator[_Form]:
-    def usable(kept: Sequence[Term]) -> list[_Form]:
-        return list(filter(None, map(choose, _faces(piece, kept, budget))))
-
-    left = [form for form in usable(pairing[0]) if all(atom in form for atom in pairing[0])]
-    for b in usable(pairing[1]) if left else ():
-        for a in left:
-            lemma: _Form = defaultdict(int)
-            for m, c in a.items():
-                for n, d in b.items():
-                    lemma[monomial_product(m, n)] += c * d
-            if choose in (_small, dict) or max(map(abs, lemma.values())) <= LIMITS.lemma_coefficient:
-                yield lemma
+def _met(a: isl.BasicSet, b: isl.BasicSet) -> isl.BasicSet:
+    """Intersecting two `Set`s would search the result for an integer point, with no budget."""
+    b = b.align_params(a.get_space())
+    return a.align_params(b.get_space()).intersect(b)
 
 
-def _tighten(
-    piece: isl.Set, pairings: Sequence[_Pairing], rounds: int, choose: _Choice, budget: _Budget
-) -> isl.Set | None:
-    """A tighter piece, or None if it has no true point."""
-    for _ in range(rounds):
-        before = piece
-        for pairing in pairings:
-            if budget.left <= 0:
-                return piece
-            lemmas = list(_lemmas(piece, pairing, choose, budget))
-            used = {m: None for lemma in lemmas for m in lemma if m is not ONE}
-            piece = piece.intersect(parse(" and ".join(f"{linear_text(lemma)} >= 0" for lemma in lemmas), used))
-            if within_budget(piece.is_empty):
-                return None
-        if within_budget(partial(before.is_subset, piece)):
-            break
-    return piece
+class _Piece:
+    """A convex set, as lemmas tighten it."""
+
+    def __init__(self, points: isl.Set, scaled: Iterable[Term], budget: _Budget) -> None:
+        self._points, self._budget = points.simple_hull(), budget
+        # Lemmas have only the `scaled` dimensions, so the others are eliminated once for all.
+        hull = points.remove_divs().simple_hull()
+        shadow = within_budget(lambda: _projected(hull, scaled, budget, _FEW_CONSTRAINTS))
+        self._shadow = hull if shadow is None else shadow
+        self._faces: dict[tuple[Term, ...], list[_Form]] = {}  # Of the shadow as it is now.
+        self._known: set[frozenset[tuple[Term, int]]] = set()
+
+    def _usable(self, kept: tuple[Term, ...], choose: _Choice) -> list[_Form]:
+        if kept not in self._faces:
+            self._faces[kept] = _faces(self._shadow, kept, self._budget)
+        return list(filter(None, map(choose, self._faces[kept])))
+
+    def _new_lemmas(self, pairing: _Pairing, choose: _Choice) -> Iterator[_Form]:
+        left = [form for form in self._usable(pairing[0], choose) if all(atom in form for atom in pairing[0])]
+        for b in self._usable(pairing[1], choose) if left else ():
+            for a in left:
+                lemma: _Form = defaultdict(int)
+                for m, c in a.items():
+                    for n, d in b.items():
+                        lemma[monomial_product(m, n)] += c * d
+                is_small = choose in (_small, dict) or max(map(abs, lemma.values())) <= LIMITS.lemma_coefficient
+                if is_small and (key := frozenset(lemma.items())) not in self._known:
+                    self._known.add(key)
+                    yield lemma
+
+    def is_refuted(self, pairings: Sequence[_Pairing], rounds: int, choose: _Choice) -> bool:
+        """Each lemma is tested over the rationals. The search for an integer point is far slower, and comes last."""
+        start = self._points
+        for _ in range(rounds):
+            before = self._shadow
+            for pairing in pairings:
+                if self._budget.left <= 0:
+                    return False
+                if lemmas := list(self._new_lemmas(pairing, choose)):
+                    used = {m: None for lemma in lemmas for m in lemma if m is not ONE}
+                    cut = parse(" and ".join(f"{linear_text(lemma)} >= 0" for lemma in lemmas), used).simple_hull()
+                    self._points, self._shadow = _met(self._points, cut), _met(self._shadow, cut).remove_redundancies()
+                    self._faces.clear()
+                    if self._shadow.plain_is_empty():
+                        return True
+            if before is self._shadow:
+                break
+        return self._points is not start and bool(within_budget(self._points.is_empty))
 
 
 def refutes(relaxation: Relaxation, *, large: bool) -> bool:
@@ -142,9 +179,7 @@ def refutes(relaxation: Relaxation, *, large: bool) -> bool:
         del stages[1:]
     budget = _Budget()
 
-    def refuted(piece: isl.Set | None) -> bool:
-        for pairings, choose in stages:
-            piece = None if piece is None else _tighten(piece, pairings, degree, choose, budget)
-        return piece is None
-
-    return all(map(refuted, relaxation.pieces))
+    scaled = [d for atoms, terms in single for d in (*atoms, *terms)]
+    scaled += [d for d in relaxation.dimensions if d.op is TermOp.MONOMIAL]
+    pieces = (_Piece(points, scaled, budget) for points in relaxation.pieces)
+    return all(any(piece.is_refuted(pairings, degree, choose) for pairings, choose in stages) for piece in pieces)

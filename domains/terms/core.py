@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import count, islice
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.terms.ops import (
@@ -97,35 +97,53 @@ TABLE: dict[TermOp, OpRow] = {}  # `table` fills it, since constructors both sta
 BINDERS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.EXISTS, TermOp.PRODUCT_OVER, TermOp.SCAN})
 _KEY = attrgetter("key")
 _NOTHING: frozenset[Any] = frozenset()
-_INTERNED: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 
 
-def _union(sets: Iterable[frozenset[Any]]) -> frozenset[Any]:
-    """Reuses an operand where it can: most nodes have the same sets as a child."""
-    result = _NOTHING
-    for other in sets:
-        if not other <= result:
-            result = other if result <= other else result | other
-    return result
+class _Entry(ref[Term]):
+    """As in a WeakValueDictionary, whose methods are Python code and took longer than the rest of `node`."""
+
+    __slots__ = ("identity",)
+    identity: tuple[Any, ...]
+
+
+_INTERNED: dict[tuple[Any, ...], _Entry] = {}
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _INTERNED) -> None:
+    if table.get(entry.identity) is entry:
+        del table[entry.identity]
+
+
+@lru_cache(maxsize=1 << 12)
+def _with_op(ops: frozenset[TermOp], op: TermOp) -> frozenset[TermOp]:
+    return ops | {op}
 
 
 def node(op: TermOp, sort: Sort, args: tuple[Term, ...] = (), data: Any = None) -> Term:
     """The one term with these parts. Only constructors call this: it simplifies nothing."""
     identity = (op, sort, args, data)
-    term = _INTERNED.get(identity)
-    if term is None:
-        term = Term()
-        term.op, term.sort, term.args, term.data = op, sort, args, data
-        fields = tuple(data) if isinstance(data, tuple) else data  # A record's names have no part in the order.
-        term.key = hash((zlib.crc32(f"{op}{fields}".encode()), *[arg.key for arg in args]))
-        term.free = frozenset((term,)) if op is TermOp.VAR else _union([arg.free for arg in args])
-        below = _union([arg.ops for arg in args])
-        term.ops = below if op in below else below | {op}
-        term.height = max([arg.height for arg in args], default=0)
-        if op in BINDERS:
-            term.height = term.binder.height
-            term.free = term.free.difference(bound_variables(term))
-        _INTERNED[identity] = term
+    entry = _INTERNED.get(identity)
+    if entry is not None and (term := entry()) is not None:
+        return term
+    term = Term()
+    term.op, term.sort, term.args, term.data = op, sort, args, data
+    fields = tuple(data) if isinstance(data, tuple) else data  # A record's names have no part in the order.
+    keys, free, ops, height = [zlib.crc32(f"{op}{fields}".encode())], _NOTHING, _NOTHING, 0
+    for arg in args:  # A set is reused where it can be: most nodes have the same sets as a child.
+        keys.append(arg.key)
+        if not arg.free <= free:
+            free = arg.free if free <= arg.free else free | arg.free
+        if not arg.ops <= ops:
+            ops = arg.ops if ops <= arg.ops else ops | arg.ops
+        if arg.height > height:
+            height = arg.height
+    if op in BINDERS:
+        height, free = term.binder.height, free.difference(bound_variables(term))
+    term.key, term.height, term.ops = hash(tuple(keys)), height, ops if op in ops else _with_op(ops, op)
+    term.free = frozenset((term,)) if op is TermOp.VAR else free
+    entry = _Entry(term, _forget)
+    entry.identity = identity
+    _INTERNED[identity] = entry
     return term
 
 
@@ -151,6 +169,7 @@ def is_size(term: Term) -> bool:
     return term.op is TermOp.VAR and term.name[0].isalpha()
 
 
+@lru_cache(maxsize=1 << 12)
 def fresh(number: int, taken: frozenset[Term]) -> tuple[Term, ...]:
     """The first variables not in `taken`. Equal inputs give equal names, so caches keep hitting."""
     unused = (v for v in (var(f"'{i}") for i in count()) if v not in taken)
@@ -176,8 +195,24 @@ def rebuild(term: Term, args: Sequence[Term]) -> Term:
 
 def substitute(term: Term, values: Mapping[Term, Term]) -> Term:
     """Replaces variables, all at once."""
-    names = frozenset(values)
-    return _rewrite(term, lambda t: names.isdisjoint(t.free), values)
+    if any(new.height for new in values.values()):
+        names = frozenset(values)
+        return _rewrite(term, lambda t: names.isdisjoint(t.free), values)
+    return term if term.free.isdisjoint(values) else _substituted(term, frozenset(values.items()))
+
+
+@lru_cache(maxsize=1 << 13)
+def _substituted(term: Term, pairs: frozenset[tuple[Term, Term]]) -> Term:
+    done = dict(pairs)
+    return _visit(term, frozenset(done), done)
+
+
+def _visit(term: Term, names: frozenset[Term], done: dict[Term, Term]) -> Term:
+    result = done.get(term)
+    if result is None:
+        args = [arg if names.isdisjoint(arg.free) else _visit(arg, names, done) for arg in term.args]
+        result = done[term] = rebuild(term, args)
+    return result
 
 
 def replace(term: Term, values: Mapping[Term, Term]) -> Term:
@@ -193,7 +228,8 @@ def _rewrite(
 ) -> Term:
     # A replacement with binders of its own raises the height of the binders above it.
     renames_binders = any(new.height for new in replacements.values())
-    taken = _union([t.free for t in (term, *replacements, *replacements.values())]) if renames_binders else _NOTHING
+    involved = (*replacements, *replacements.values()) if renames_binders else ()
+    taken = term.free.union(*[t.free for t in involved])
 
     def walk(root: Term, taken: frozenset[Term]) -> Term:
         done: dict[Term, Term] = {}
@@ -247,6 +283,7 @@ def bind(op: TermOp, sort: Sort, variables: Sequence[Term], where: Term, body: T
     return build(op, sort, parts, Binder(len(variables), height))
 
 
+@lru_cache(maxsize=1 << 12)
 def unbind(term: Term, taken: frozenset[Term] = _NOTHING) -> tuple[tuple[Term, ...], Term, Term]:
     """(variables, where, body) of a reduction, with variables that are new to it and to `taken`."""
     variables = fresh(term.binder.arity, taken | term.free)

@@ -11,6 +11,7 @@ from formalera.domains.terms.core import Term, bind, node, ordered, unbind
 from formalera.domains.terms.ops import Sort, TermOp
 
 TRUE, FALSE = node(TermOp.TRUE, Sort.BOOL), node(TermOp.FALSE, Sort.BOOL)
+_CONNECTIVES = frozenset({TermOp.AND, TermOp.OR})
 
 
 def truth(value: bool) -> Term:
@@ -29,6 +30,7 @@ def nonnegative(term: Term) -> Term:
     return node(TermOp.NONNEGATIVE, Sort.BOOL, (term,))
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def equal(a: Term, b: Term | int) -> Term:
     """a == b over the integers."""
     gap = a - b
@@ -63,11 +65,18 @@ def _connect(op: TermOp, neutral: Term, absorbing: Term, conditions: Iterable[Te
     for condition in conditions:
         if condition is absorbing:
             return absorbing
-        parts.update(condition.args if condition.op is op else (condition,))
-    parts.discard(neutral)
+        if condition.op is op:
+            parts.update(condition.args)
+        elif condition is not neutral:
+            parts.add(condition)
     if len(parts) < 2:
         return parts.pop() if parts else neutral
-    if any(negate(part) in parts for part in parts if not part.ops & {TermOp.AND, TermOp.OR}):
+    return _connected(op, absorbing, frozenset(parts))
+
+
+@lru_cache(maxsize=1 << 12)
+def _connected(op: TermOp, absorbing: Term, parts: frozenset[Term]) -> Term:
+    if any(negate(part) in parts for part in parts if _CONNECTIVES.isdisjoint(part.ops)):
         return absorbing
     return node(op, Sort.BOOL, ordered(parts))
 

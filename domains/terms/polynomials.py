@@ -94,8 +94,13 @@ def combine(parts: Iterable[tuple[Term, Number]]) -> Term:
     """The linear combination of (term, weight) pairs."""
     total: dict[Term, Number] = {}
     for term, weight in parts:
-        for monomial, c in monomials(term).items():
-            total[monomial] = total.get(monomial, 0) + c * weight
+        if term.op is TermOp.POLYNOMIAL:  # The cases of `monomials`, which would make a table for each.
+            for monomial, c in zip(term.args, term.numbers, strict=True):
+                total[monomial] = total.get(monomial, 0) + c * weight
+        elif term.op is TermOp.CONST:
+            total[ONE] = total.get(ONE, 0) + term.number * weight
+        else:
+            total[term] = total.get(term, 0) + weight
     return from_monomials(total)
 
 

@@ -1,0 +1,50 @@
+"""Splits conditions into groups that have no unknown in common, and so can be satisfied each by itself.
+
+A claim is proved from the groups that it shares an unknown with. Leaving a fact out can never prove a false claim.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from formalera.domains.terms import Term, TermOp, var
+
+_ARITHMETIC = frozenset(
+    {TermOp.CONST, TermOp.VAR, TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.MIN, TermOp.MAX, TermOp.SELECT}
+    | {TermOp.FLOORDIV, TermOp.MOD, TermOp.TRUNCDIV, TermOp.TRUNCMOD, TermOp.WRAP, TermOp.BITWISE}
+    | {TermOp.TRUE, TermOp.FALSE, TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.NOT, TermOp.AND, TermOp.OR, TermOp.EXISTS}
+)
+_CONTENTS = frozenset({var("?contents")})  # Stands for every tensor: a theory relates reads at unrelated indices.
+
+
+class Group(NamedTuple):
+    unknowns: frozenset[Term]
+    conditions: frozenset[Term]
+
+
+def _unknowns(condition: Term) -> frozenset[Term]:
+    return condition.free if condition.ops <= _ARITHMETIC else condition.free | _CONTENTS
+
+
+def regrouped(groups: tuple[Group, ...], added: Iterable[Term]) -> tuple[Group, ...]:
+    for condition in added:
+        unknowns, conditions, apart = _unknowns(condition), frozenset((condition,)), []
+        for group in groups:
+            if unknowns.isdisjoint(group.unknowns):
+                apart.append(group)
+            else:
+                unknowns, conditions = unknowns | group.unknowns, conditions | group.conditions
+        groups = (*apart, Group(unknowns, conditions))
+    return groups
+
+
+def related_to(groups: Iterable[Group], claim: Term) -> tuple[frozenset[Term], list[frozenset[Term]]]:
+    """The conditions that bear on the claim, and those of each other group."""
+    unknowns, related, others = _unknowns(claim), frozenset[Term](), []
+    for group in groups:
+        if unknowns.isdisjoint(group.unknowns):
+            others.append(group.conditions)
+        else:
+            related = related | group.conditions if related else group.conditions
+    return related, others
