@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 from formalera.domains import proof_log
@@ -135,9 +135,9 @@ def _proves(facts: Conjunction, condition: Term) -> bool:
 
 @memoised(1 << 11)
 def _slice(conditions: frozenset[Term]) -> Conjunction:
-    """Bounds on single variables go first, so that many slices have them as one parent."""
-    bounds = all_of(part for part in conditions if part.op is TermOp.NONNEGATIVE and len(part.free) == 1)
-    return Conjunction.of(bounds).assume(all_of(conditions))
+    """What is known of the sizes goes first, so that many slices have it as one parent."""
+    of_sizes = all_of(part for part in conditions if all(map(is_size, part.free)))
+    return Conjunction.of(of_sizes).assume(all_of(conditions))
 
 
 @memoised(1 << 14)
@@ -165,7 +165,7 @@ def _by_isl(facts: Conjunction, condition: Term) -> bool:
     merged = with_equal_factors_merged(negation & all_of(values))
     if merged is not negation and _by_scaling(facts.of(merged).relaxation, facts.box, large=large):
         return True
-    return _by_scaling(relaxation, facts.box, large=large) or _by_cases(facts, negation, relaxation)
+    return _by_scaling(relaxation, facts.box, partial(_by_cases, facts, negation, relaxation), large=large)
 
 
 def _by_instances(facts: Conjunction, condition: Term) -> bool:
@@ -175,11 +175,13 @@ def _by_instances(facts: Conjunction, condition: Term) -> bool:
     return weaker is not None and _by_isl(facts.of(weaker), FALSE)
 
 
-def _by_scaling(relaxation: Relaxation, box: Box, *, large: bool) -> bool:
+def _by_scaling(
+    relaxation: Relaxation, box: Box, otherwise: Callable[[], bool] = lambda: False, *, large: bool
+) -> bool:
     """A quotient is defined by a product, so its sign, which scaling needs, has to come from the intervals."""
     quotients = (d for d in relaxation.dimensions if d.op is TermOp.FLOORDIV and d.args[1].op is not TermOp.CONST)
     signs = all_of(q >= 0 for q in quotients if box.bounds(q).lo >= 0)
-    return scaling.refutes(relaxation if signs is TRUE else relaxation.restricted(signs), large=large)
+    return scaling.refutes(relaxation if signs is TRUE else relaxation.restricted(signs), otherwise, large=large)
 
 
 def _by_cases(facts: Conjunction, condition: Term, relaxation: Relaxation) -> bool:

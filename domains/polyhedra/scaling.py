@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import combinations
 from math import inf
 
@@ -148,8 +148,7 @@ class _Piece:
                     yield lemma
 
     def is_refuted(self, pairings: Sequence[_Pairing], rounds: int, choose: _Choice) -> bool:
-        """Each lemma is tested over the rationals. The search for an integer point is far slower, and comes last."""
-        start = self._points
+        """Each lemma is tested over the rationals. The search for an integer point is far slower, and ends a round."""
         for _ in range(rounds):
             before = self._shadow
             for pairing in pairings:
@@ -164,11 +163,16 @@ class _Piece:
                         return True
             if before is self._shadow:
                 break
-        return self._points is not start and bool(within_budget(self._points.is_empty))
+            if within_budget(self._points.is_empty):
+                return True
+        return False
 
 
-def refutes(relaxation: Relaxation, *, large: bool) -> bool:
-    """Whether the relaxation is proved to have no true point. `large` also scales by large bounds."""
+def refutes(relaxation: Relaxation, otherwise: Callable[[], bool], *, large: bool) -> bool:
+    """Whether the relaxation is proved to have no true point. `large` also scales by large bounds.
+
+    `otherwise` is another way to prove it. It is tried once the first stage has failed, as the rest are slower.
+    """
     single, double = _pairings(relaxation.dimensions)
     degree = max((int(sum(factors(d).values())) for d in relaxation.dimensions), default=1)
 
@@ -181,5 +185,10 @@ def refutes(relaxation: Relaxation, *, large: bool) -> bool:
 
     scaled = [d for atoms, terms in single for d in (*atoms, *terms)]
     scaled += [d for d in relaxation.dimensions if d.op is TermOp.MONOMIAL]
-    pieces = (_Piece(points, scaled, budget) for points in relaxation.pieces)
-    return all(any(piece.is_refuted(pairings, degree, choose) for pairings, choose in stages) for piece in pieces)
+    otherwise = cache(otherwise)
+    for points in relaxation.pieces:
+        piece = _Piece(points, scaled, budget)
+        outcomes = (piece.is_refuted(pairings, degree, choose) for pairings, choose in stages)
+        if not next(outcomes) and (otherwise() or not any(outcomes)):
+            return otherwise()
+    return True
