@@ -5,6 +5,7 @@ from formalera.frontends.host.gradients import through
 from formalera.frontends.host.tracing import trace, warm_up
 from formalera.frontends.kernelbench.problems import Problem, is_problem
 from formalera.frontends.loading import forget, import_module, load_module
+from formalera.frontends.pytorch.aten.floats import Tf32
 from formalera.frontends.pytorch.aten.table import operators_named
 from formalera.frontends.references.lowering import Reference, lower
 from formalera.frontends.references.plain import with_writes_of
@@ -15,6 +16,7 @@ __all__ = [
     "DEVICES",
     "Problem",
     "Reference",
+    "Tf32",
     "forget",
     "import_module",
     "is_problem",

@@ -24,10 +24,16 @@ class Importer:
         self.device = device
         # Only the latest: loading a file changes what `import helper` means inside the files before it.
         self._loaded: tuple[Path | Module, ModuleType] | None = None
+        self._callers_tf32, self._tf32 = frontends.Tf32.now(), dict[object, frontends.Tf32]()
+
+    def tf32_of(self, source: Source) -> frontends.Tf32:
+        """torch's settings as importing this source leaves them. No other file has a say."""
+        return self._callers_tf32 if callable(source) else self._tf32.get(source, self._callers_tf32)
 
     def module(self, source: Path | Module) -> ModuleType:
         if self._loaded is None or self._loaded[0] != source:
             self._loaded = None
+            self._callers_tf32.apply()
             try:
                 frontends.forget(source if isinstance(source, Path) else source.name)  # This is a forked worker.
                 if isinstance(source, Path):
@@ -40,7 +46,8 @@ class Importer:
                     raise UsageError(f"there is no module {absent[:-1]}") from None
                 cause = describe(error) + encoding_hint(error, source if isinstance(source, Path) else None)
                 raise Unsupported(f"importing {source.name} raised {cause}", raised_at(error)) from None
-            self._loaded = source, loaded
+            self._loaded, self._tf32[source] = (source, loaded), frontends.Tf32.now()
+        self.tf32_of(source).apply()
         return self._loaded[1]
 
     def function(self, source: Path | Module | Function, attribute: str | None, *, classes: bool = False) -> Function:
@@ -92,14 +99,15 @@ class Importer:
 
 @contextmanager
 def surroundings(source: Source) -> Iterator[None]:
-    """One target's `os.chdir` or `sys.argv` must not be another's problem."""
+    """One target's `os.chdir`, `sys.argv` or tf32 settings must not be another's problem."""
     directory, arguments = os.getcwd(), sys.argv
     near = [str(source.near)] if isinstance(source, Module) else []
     sys.path[:0] = near
     if not callable(source):
         sys.argv = [source.name]
     try:
-        yield
+        with frontends.Tf32.now().held():
+            yield
     finally:
         os.chdir(directory)
         sys.argv = arguments

@@ -115,7 +115,8 @@ def _against_reference(
 
     def lowered(part: Term) -> frontends.Reference:
         narrowed = replace(signature, domain=signature.domain & part)
-        return frontends.lower(reference, narrowed, named.text, importer.device, backward)
+        with importer.tf32_of(named.source).held():
+            return frontends.lower(reference, narrowed, named.text, importer.device, backward)
 
     def traced(spec: Spec) -> Trace:
         return _trace(unit, with_gradients if backward else target, spec.signature, False)

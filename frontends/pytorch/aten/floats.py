@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -14,6 +16,33 @@ from formalera.frontends.pytorch.aten.arrays import Formula, elementwise, floati
 
 # The setting itself. While a function is traced, torch's getter counts as a question that the function asks.
 _PRECISION_OF = torch._C._get_fp32_precision_getter
+
+
+class Tf32(NamedTuple):
+    """Where torch may round to tf32. These settings are the whole process's, and a user's file may change them."""
+
+    conv: bool
+    matmul: bool
+
+    @staticmethod
+    def now() -> Tf32:
+        return Tf32(*(_PRECISION_OF("cuda", kind) == "tf32" for kind in Tf32._fields))
+
+    def apply(self) -> None:
+        if self.conv != Tf32.now().conv:
+            torch._C._set_cudnn_allow_tf32(self.conv)
+        if self.matmul != Tf32.now().matmul:
+            torch._C._set_float32_matmul_precision("high" if self.matmul else "highest")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """They start as these, and end as they were."""
+        before = Tf32.now()
+        self.apply()
+        try:
+            yield
+        finally:
+            before.apply()
 
 
 def in_floats(actual: Formula, defined: Formula) -> Formula:
@@ -33,6 +62,7 @@ def stored(x: Formula, dtype: DType) -> Formula:
 
 def operand(x: Formula, of: Literal["conv", "matmul"]) -> Formula:
     """As cuDNN or cuBLAS reads it. By default the first rounds float32 to tf32, and the second does not."""
-    if x.dtype != F32 or x.element.op in (TermOp.CONST, TermOp.LITERAL) or _PRECISION_OF("cuda", of) != "tf32":
+    allowed = Tf32.now().conv if of == "conv" and torch._C._get_cudnn_enabled() else Tf32.now().matmul
+    if x.dtype != F32 or x.element.op in (TermOp.CONST, TermOp.LITERAL) or not allowed:
         return x
     return in_floats(x.map(lambda a: reals.rounded(a, TF32)), x)

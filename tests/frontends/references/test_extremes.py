@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from beside_torch import lowered
 
+from formalera.api.importer import Importer, surroundings
 from formalera.domains.core.dtypes import BF16, TF32
 from formalera.domains.terms import TermOp
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
+from formalera.frontends import Tf32
 from formalera.frontends.pytorch.aten import RULES
 
 aten, INF = torch.ops.aten, float("inf")
@@ -193,18 +195,28 @@ def test_float32_convolutions_take_tf32_operands():
     assert _roundings(F.conv1d, CONV, TF32, backward=True) == [2, 2, 2]
     assert _roundings(F.conv_transpose1d, CONV, TF32) == [2]
     assert _roundings(F.conv1d, [arg.replace("f32", "f64") for arg in CONV], TF32) == [0]
-    with torch.backends.cudnn.flags(allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert _roundings(F.conv1d, CONV, TF32) == [0]
 
 
 def test_matrix_products_take_them_only_when_asked():
     args = ["a=f32[M,K]", "b=f32[K,N]"]
     assert _roundings(torch.matmul, args, TF32) == [0]
-    torch.set_float32_matmul_precision("high")
-    try:
+    with Tf32.now().held():
+        torch.set_float32_matmul_precision("high")
         assert _roundings(torch.matmul, args, TF32) == [2]
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_one_files_settings_do_not_reach_another(tmp_path):
+    fast, plain, importer = tmp_path / "fast.py", tmp_path / "plain.py", Importer("h100")
+    fast.write_text("import torch\ntorch.backends.cuda.matmul.allow_tf32 = True\n")
+    plain.write_text("import torch\n")
+    for path in fast, fast, plain:
+        with surroundings(path):
+            importer.module(path)
+            assert Tf32.now() == importer.tf32_of(path) == Tf32(conv=True, matmul=path is fast)
+        assert not Tf32.now().matmul
 
 
 @pytest.mark.parametrize(
