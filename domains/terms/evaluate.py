@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import reduce
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -111,14 +112,19 @@ class Evaluation:
                         highs.append(int(np.max(offset // -scale)))
         return (max(lows), min(highs)) if lows and highs else None
 
-    def reduction(self, term: Term, fold: str, neutral: Any) -> Any:
-        """Gives each bound variable an axis in front of those in use, and folds them away."""
-        where, body = term.args
+    def within(self, values: Mapping[Term, Any], states: Mapping[Term, _State]) -> Self:
+        """The same evaluation, at other values of the variables."""
+        inner = copy(self)
+        inner.values, inner.states, inner.done = values, states, dict(values)
+        return inner
+
+    def inside(self, term: Term) -> tuple[Self, tuple[int, ...]]:
+        """Gives each variable that a reduction binds an axis, in front of those in use. Also the shape of them all."""
         values = {v: self.values[v] for v in term.free}
         rank = max((np.ndim(value) for value in values.values()), default=0)
         pending = list(bound_variables(term))
         for axis in range(len(pending)):
-            found = next(((v, span) for v in pending if (span := self.extent(v, where, values))), None)
+            found = next(((v, span) for v in pending if (span := self.extent(v, term.args[0], values))), None)
             if found is None:
                 raise NotEvaluable("a reduction has no evident bounds")
             variable, (least, greatest) = found
@@ -128,16 +134,23 @@ class Evaluation:
                 limit = "evaluated_points" if greatest - least > LIMITS.evaluated_points else "evaluated_products"
                 raise NotEvaluable(f"a reduction is too large {LIMITS.cite(limit)}")
             values[variable] = np.arange(least, max(least, greatest) + 1).reshape(-1, *[1] * (rank + axis))
-        inner = Evaluation(values, self.read, self.real, self.tap, self.states)
-        neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
-        shape = np.broadcast_shapes(*map(np.shape, values.values()))
-        if math.prod(shape) > LIMITS.evaluated_points:
-            return inner.contraction(term, shape)
-        points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
-        return getattr(np, fold)(points, axis=tuple(range(term.binder.arity)))
+        return self.within(values, self.states), np.broadcast_shapes(*map(np.shape, values.values()))
 
-    def contraction(self, term: Term, shape: tuple[int, ...]) -> Any:
-        """A large sum of products, whose factors each vary along fewer axes, as a matrix product's do."""
+    def reduction(self, term: Term, fold: str, neutral: Any) -> Any:
+        """A sum of floats is rounded once, as an accurate one is."""
+        (where, body), (inner, shape) = term.args, self.inside(term)
+        neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
+        if math.prod(shape) > LIMITS.evaluated_points:
+            inner.require_contraction(term, shape)
+            return self.floats(contraction([inner.floats(inner(arg)) for arg in body.args], term.binder.arity, shape))
+        points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
+        axes = tuple(range(term.binder.arity))
+        if fold == "sum" and points.dtype == np.float32:
+            return np.sum(points, axis=axes, dtype=np.float64).astype(np.float32)
+        return getattr(np, fold)(points, axis=axes)
+
+    def is_contraction(self, term: Term, shape: tuple[int, ...]) -> bool:
+        """Whether it is a sum of products whose factors are each small, as a matrix product's are."""
         where, body = term.args
 
         def is_small(part: Term) -> bool:
@@ -147,18 +160,16 @@ class Evaluation:
         is_few = math.prod(shape) <= LIMITS.evaluated_products
         fits = term.op is TermOp.SUM_OVER and body.op is TermOp.MULTIPLY and is_few
         conditions = conjuncts(where)
-        if not (fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)):
-            limit = "evaluated_points" if is_few else "evaluated_products"
+        return fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)
+
+    def require_contraction(self, term: Term, shape: tuple[int, ...]) -> None:
+        if not self.is_contraction(term, shape):
+            limit = "evaluated_points" if math.prod(shape) <= LIMITS.evaluated_products else "evaluated_products"
             raise NotEvaluable(f"a reduction is too large {LIMITS.cite(limit)}")
-        operands: list[Any] = []
-        for factor in (self.floats(self(arg)) for arg in body.args):
-            axes = [axis for axis, size in enumerate(factor.shape, len(shape) - factor.ndim) if size != 1]
-            operands += [factor.squeeze(), axes]
-        summed, seen = term.binder.arity, {*operands[1], *operands[3]}
-        total = np.einsum(*operands, sorted(axis for axis in seen if axis >= summed), optimize=True)
-        repeats = math.prod(shape[axis] for axis in range(summed) if axis not in seen)
-        kept = [size if axis in seen else 1 for axis, size in enumerate(shape)][summed:]
-        return np.broadcast_to(np.reshape(total * repeats, kept), shape[summed:])
+
+    def stored(self, term: Term) -> Any:
+        """As an element of a scan's state."""
+        return self.floats(self(term))
 
     def scan(self, scanned: Term, count: Term, *indices: Term) -> Any:
         """Steps the whole state, and copies out each element that is asked for as its step goes by."""
@@ -175,8 +186,8 @@ class Evaluation:
         def advanced(term: Term, number: int, states: Mapping[Term, _State]) -> _State:
             # The counter has the state's shape, so that a reduction over `previous` leaves room for its axes.
             known = {**values, counter: np.broadcast_to(number, shape) if term.ops & BINDERS else number}
-            found = Evaluation(known, self.read, self.real, self.tap, {**self.states, **states})(term)
-            return _State(np.broadcast_to(self.floats(found), shape), len(variables))
+            found = self.within(known, {**self.states, **states}).stored(term)
+            return _State(np.broadcast_to(found, shape), len(variables))
 
         state = advanced(initial, 0, {})
         positions = _State(np.arange(math.prod(shape)).reshape(shape), len(variables)).at([*map(self, indices)])
@@ -185,12 +196,25 @@ class Evaluation:
         ends = np.cumsum(np.bincount(counts.ravel()))
         if len(ends) * max(math.prod(shape), _LEAST_STEP) > LIMITS.scanned_elements:
             raise NotEvaluable(f"a scan is too long {LIMITS.cite('scanned_elements')}")
-        result, positions = np.empty(counts.size, self.real), positions.ravel()
+        result, positions = np.empty(counts.size, state.elements.dtype), positions.ravel()
         for number, (start, end) in enumerate(pairwise([0, *ends])):
             check_deadline()
             state = advanced(step, number - 1, {counter: state}) if number else state
             result[order[start:end]] = state.elements.flat[positions[order[start:end]]]
         return result.reshape(counts.shape)
+
+
+def contraction(factors: Sequence[Any], summed: int, shape: tuple[int, ...]) -> Any:
+    """The product of the factors, broadcast to `shape` and summed over its first axes, without forming it."""
+    operands: list[Any] = []
+    for factor in map(np.asarray, factors):
+        axes = [axis for axis, size in enumerate(factor.shape, len(shape) - factor.ndim) if size != 1]
+        operands += [factor.squeeze().astype(np.result_type(factor, np.float64), copy=False), axes]
+    seen = {axis for axes in operands[1::2] for axis in axes}
+    total = np.einsum(*operands, sorted(axis for axis in seen if axis >= summed), optimize=True)
+    repeats = math.prod(shape[axis] for axis in range(summed) if axis not in seen)
+    kept = [size if axis in seen else 1 for axis, size in enumerate(shape)][summed:]
+    return np.broadcast_to(np.reshape(total * repeats, kept), shape[summed:])
 
 
 def evaluate(

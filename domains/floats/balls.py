@@ -1,0 +1,389 @@
+"""The reference's bound at concrete inputs: its exact value, and how far its roundings may take it from there.
+
+This is ball arithmetic. Each input and each operation adds one rounding to the radius, and a sum of n terms adds
+log2(n) + 1. A value of NaN asks nothing of a kernel: the reference is undefined there, or overflows on the way, or
+divides by too little. Nor does an infinite radius, except that an infinite value asks for an infinity.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial, reduce
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from formalera.domains.core.dtypes import F8E4M3, F32, F64, DType
+from formalera.domains.core.limits import LIMITS
+from formalera.domains.core.tables import entry
+from formalera.domains.terms import Sort, Term, TermOp, const
+from formalera.domains.terms.core import TABLE
+from formalera.domains.terms.evaluate import Evaluation, NotEvaluable, Reader, contraction
+
+LEAST_DIVISOR = 2.0**-64
+_TINY_DIVISOR = 2.0**-12  # A function that is divided by less has to be accurate relative to its value.
+_HEADROOM = 16  # With an exponential this near the top of the format, any order of operations may overflow.
+_WORTH_CONTRACTING = 1 << 14
+_ABSOLUTE = ("tanh", "erf", "expm1", "log1p", "log", "log2", "sin", "cos")
+_WHOLE = ("floor", "rint", "trunc")
+_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE})
+
+
+class Ball(NamedTuple):
+    value: Any
+    radius: Any  # For a condition, 0 if it is certain.
+
+
+@dataclass(frozen=True, slots=True)
+class BallRules:
+    """The defaults give the reference's own bound. The margins widen it step by step, so a jump sees them too."""
+
+    working: DType = F32
+    margin: float = 1  # How many roundings each one in the working precision counts as,
+    narrow_margin: float = 1  # and each to a narrower format.
+    serial: int = 0  # A sum may add this many of its terms one by one, at a rounding each.
+    # Near a jump: cover both sides; do so unless a floor's operand is exactly whole; or take the exact value's side.
+    jumps: Literal["both", "landed", "exact"] = "both"
+    performed: int = 0  # A cast to at most so many bits is carried out, and so is a jump and not an error.
+    rounds_inputs: bool = True
+    absolute: bool = True  # Whether tanh, log and the like may be off by a rounding of 1.
+
+    def unit(self, dtype: DType) -> float:
+        return dtype.roundoff * (self.margin if dtype.holds(F32) else self.narrow_margin)
+
+    def tiny(self, dtype: DType) -> float:
+        """What underflow costs. The device may flush a subnormal float32."""
+        return math.ldexp(self.margin if dtype.holds(F32) else self.unit(dtype), dtype.min_exponent)
+
+
+class _Balls(Evaluation):
+    """Called, it gives a term's exact value."""
+
+    def __init__(self, values: Mapping[Term, Any], read: Reader | None, rules: BallRules) -> None:
+        super().__init__(values, read, np.longdouble if rules.working == F64 else np.float64)
+        self._start(rules)
+
+    def _start(self, rules: BallRules) -> None:
+        self.rules, self.unit = rules, rules.unit(rules.working)
+        self.balls: dict[Term, Ball] = {}
+        self.masses: dict[Term, Any] = {}  # Of each sum: that of its terms' magnitudes.
+        self.twins: dict[BallRules, _Balls] = {}
+
+    def within(self, values: Mapping[Term, Any], states: Mapping[Term, Any]) -> Self:
+        inner = super().within(values, states)
+        inner._start(self.rules)
+        return inner
+
+    def under(self, rules: BallRules) -> _Balls:
+        if rules != self.rules and rules not in self.twins:
+            self.twins[rules] = self.within(self.values, self.states)
+            self.twins[rules]._start(rules)
+        return self.twins.get(rules, self)
+
+    def __call__(self, term: Term) -> Any:
+        return super().__call__(term) if _is_exact(term) else self.ball(term).value
+
+    def ball(self, term: Term) -> Ball:
+        if _is_exact(term):
+            return Ball(super().__call__(term), 0.0)
+        if term not in self.balls:
+            if (plain := TABLE[term.op].value) is None:
+                raise NotEvaluable(f"no value for {term}")
+            rule = _RULES.get(term.op)
+            self.balls[term] = rule(self, term) if rule else Ball(plain(self, term), _if_unsure(self, *term.args))
+        return self.balls[term]
+
+    def operand(self, term: Term) -> Ball:
+        """An integer is rounded only if the working precision cannot hold it."""
+        value, radius = self.ball(term)
+        value = self.floats(value)
+        if term.sort is not Sort.REAL:
+            radius = radius + np.where(abs(value) > 2.0**self.rules.working.precision, self.unit * abs(value), 0)
+        return Ball(value, radius)
+
+    def rounded(self, value: Any, radius: Any, dtype: DType | None = None) -> Ball:
+        dtype, size = dtype or self.rules.working, abs(value)
+        total = radius + self.rules.unit(dtype) * size + self.rules.tiny(dtype)
+        if np.all(size <= dtype.largest):
+            return Ball(value, total)
+        infinite = np.isinf(value)  # Only an infinite operand or a pole gives one.
+        return Ball(np.where(infinite | (size <= dtype.largest), value, np.nan), np.where(infinite, radius, total))
+
+    def stored(self, term: Term) -> Any:
+        """A scan keeps one array, so the radius goes in the imaginary part."""
+        value, radius = np.broadcast_arrays(*self.operand(term))
+        packed = value.astype(np.result_type(self.real, np.complex64))
+        packed.imag = radius
+        return packed
+
+    def addends(self, term: Term) -> Any:
+        """The sum of the magnitudes of what the last sum adds."""
+        if term.op in (TermOp.ADD, TermOp.ROUNDED, TermOp.NEGATIVE):
+            return sum(map(self.addends, term.args))
+        if term.op is TermOp.SELECT:
+            return np.where(self(term.args[0]), *map(self.addends, term.args[1:]))
+        if term.op is TermOp.MULTIPLY and any(TermOp.READ not in arg.ops for arg in term.args):
+            return math.prod(map(self.addends, term.args))
+        size = abs(self.floats(self(term)))
+        return self.masses.get(term, size)
+
+
+_RULES: dict[TermOp, Callable[[_Balls, Term], Ball]] = {}
+_rule = partial(entry, _RULES)
+
+
+def _is_exact(term: Term) -> bool:
+    return term.sort is not Sort.REAL and term.ops.isdisjoint(_FROM_FLOATS)
+
+
+def _if_unsure(e: _Balls, *terms: Term) -> Any:
+    return np.where(sum(e.ball(term).radius for term in terms) == 0, 0.0, np.inf)
+
+
+def _apart(a: Any, b: Any) -> Any:
+    gap = abs(a - b)
+    return gap if np.all(gap < np.inf) else np.where(a == b, 0.0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def _between(value: Any, low: Any, high: Any) -> Ball:
+    return Ball(value, np.maximum(_apart(value, low), _apart(high, value)))
+
+
+def _monotone(function: Callable[[Any], Any], value: Any, radius: Any) -> Ball:
+    return _between(function(value), function(value - radius), function(value + radius))
+
+
+@_rule(TermOp.CONST, TermOp.PI, TermOp.LITERAL)
+def _constant(e: _Balls, term: Term) -> Ball:
+    plain, dtype = TABLE[term.op].value, term.literal.dtype if term.op is TermOp.LITERAL else e.rules.working
+    assert plain
+    value, dtype = e.floats(plain(e, term)), e.rules.working if dtype == F64 else dtype
+    held = dtype.round(value)
+    if dtype.bits <= e.rules.performed:
+        return Ball(e.floats(held), 0.0)
+    return Ball(value, np.where(held == value, 0.0, np.maximum(e.rules.unit(dtype) * abs(value), abs(held - value))))
+
+
+@_rule(TermOp.READ)
+def _read(e: _Balls, term: Term) -> Ball:
+    value, radius = e.element(term), _if_unsure(e, *term.args)
+    if term.sort is Sort.REAL and e.rules.rounds_inputs:
+        radius = radius + e.unit * np.where(np.isinf(value), 0, abs(value))
+    return Ball(value, radius)
+
+
+@_rule(TermOp.GROUP, TermOp.BOUNDED)
+def _same(e: _Balls, term: Term) -> Ball:
+    return e.ball(term.args[0])
+
+
+@_rule(TermOp.NEGATIVE)
+def _negative(e: _Balls, term: Term) -> Ball:
+    value, radius = e.operand(term.args[0])
+    return Ball(-value, radius)
+
+
+@_rule(TermOp.ADD)
+def _add(e: _Balls, term: Term) -> Ball:
+    a, b = map(e.operand, term.args)
+    return e.rounded(a.value + b.value, a.radius + b.radius)
+
+
+@_rule(TermOp.POLYNOMIAL)
+def _polynomial(e: _Balls, term: Term) -> Ball:
+    weighted = [(abs(e.number(c)), *e.ball(arg)) for arg, c in zip(term.args, term.numbers, strict=True)]
+    unit = e.unit * len(weighted) if term.sort is Sort.REAL else 0
+    return Ball(e.polynomial(term), sum(c * (radius + unit * abs(value)) for c, value, radius in weighted))
+
+
+def _times(e: _Balls, a: Ball, b: Ball) -> Ball:
+    value, radius = a.value * b.value, abs(a.value) * b.radius + (abs(b.value) + b.radius) * a.radius
+    if not np.all(radius < np.inf):
+        radius = np.where(np.isinf(value) & (a.radius + b.radius < np.inf), 0.0, radius)
+    return e.rounded(value, radius)
+
+
+@_rule(TermOp.MULTIPLY)
+def _multiply(e: _Balls, term: Term) -> Ball:
+    for inverse, other in (term.args, term.args[::-1]):
+        if (
+            inverse.op is TermOp.POWER
+            and inverse.number < 0
+            and not other.ops.isdisjoint((TermOp.FUNCTION, TermOp.LOG))
+        ):
+            factor, lax = e.operand(inverse), e.operand(other)
+            if np.any(is_tiny := abs(factor.value) * _TINY_DIVISOR > 1):
+                strict = e.under(replace(e.rules, absolute=False)).operand(other)
+                return _times(e, factor, Ball(lax.value, np.where(is_tiny, strict.radius, lax.radius)))
+    return _times(e, *map(e.operand, term.args))
+
+
+def _raised(e: _Balls, base: Ball, exponent: int | Fraction) -> Ball:
+    power, size = e.number(exponent), abs(base.value)
+    value, reach = base.value**power, (size + base.radius) ** power
+    near = reach if exponent > 0 and exponent % 1 == 0 else (size - base.radius) ** power
+    radius = _between(abs(value), near, reach).radius
+    if exponent < 0:
+        is_pole = (size == 0) & (base.radius == 0)
+        value = np.where(is_pole | (abs(value) * LEAST_DIVISOR <= 1), value, np.nan)
+        radius = np.where(size > base.radius, radius, np.inf)
+    return e.rounded(value, radius)
+
+
+@_rule(TermOp.POWER)
+def _power(e: _Balls, term: Term) -> Ball:
+    return _raised(e, e.operand(term.args[0]), term.number)
+
+
+@_rule(TermOp.MONOMIAL)
+def _monomial(e: _Balls, term: Term) -> Ball:
+    if term.sort is not Sort.REAL:
+        return Ball(e.monomial(term, term.numbers), _if_unsure(e, *term.args))
+    factors = (_raised(e, e.operand(base), power) for base, power in zip(term.args, term.numbers, strict=True))
+    return reduce(partial(_times, e), factors)
+
+
+def _jump(e: _Balls, name: str, operand: Term) -> Ball:
+    value, radius = e.operand(operand)
+    is_tie = name == "rint" or (operand.op is TermOp.ADD and const(Fraction(1, 2)) in operand.args)
+    if e.rules.jumps == "landed" and not is_tie:
+        radius = np.where((value % 1 == 0) & (radius < 1 / 2), 0.0, radius)
+    return _monotone(getattr(np, name), value, 0.0 if e.rules.jumps == "exact" else radius)
+
+
+@_rule(TermOp.TRUNCATE)
+def _truncate(e: _Balls, term: Term) -> Ball:
+    (value, radius), (least, greatest) = _jump(e, "trunc", term.args[0]), term.limits
+    fits = (value - radius >= least) & (value + radius <= greatest)
+    return Ball(np.where(fits, value, 0).astype(np.int64), np.where(fits, radius, np.inf))
+
+
+@_rule(TermOp.FUNCTION, TermOp.EXP, TermOp.LOG)
+def _function(e: _Balls, term: Term) -> Ball:
+    name, (operand,) = term.name if term.op is TermOp.FUNCTION else term.op.value, term.args
+    if name in _WHOLE:
+        return _jump(e, name, operand)
+    if name in ("sin", "cos"):
+        angle, error = e.under(replace(e.rules, rounds_inputs=False)).operand(operand)
+        value, slope = (np.sin(angle), np.cos(angle))[:: 1 if name == "sin" else -1]
+        radius = np.where(error < np.inf, np.minimum(2, error * (abs(slope) + error)), np.inf)
+    else:
+        given = e.operand(operand)
+        function = np.vectorize(math.erf, otypes=[np.float64]) if name == "erf" else getattr(np, name)
+        value, radius = _monotone(function, *given)
+        if name.startswith("exp"):
+            value = np.where(np.isfinite(given.value) & (value > e.rules.working.largest / _HEADROOM), np.nan, value)
+        else:  # What only comes near a pole need not be infinite in floats.
+            value = np.where(np.isinf(value) & (given.radius != 0), np.nan, value)
+    return e.rounded(value, radius + e.unit * (e.rules.absolute and name in _ABSOLUTE))
+
+
+@_rule(TermOp.ROUNDED)
+def _cast(e: _Balls, term: Term) -> Ball:
+    dtype, given = term.rounding, e.operand(term.args[0])
+    if dtype.bits > e.rules.performed:
+        return e.rounded(*given, dtype)
+    value, radius = _monotone(dtype.round, *given)
+    return Ball(np.where(np.isinf(value) & (dtype == F8E4M3), np.nan, e.floats(value)), radius)  # It has no infinity.
+
+
+@_rule(TermOp.REAL_MAX)
+def _greatest(e: _Balls, term: Term) -> Ball:
+    balls = [*map(e.ball, term.args)]
+    ends = ([ball.value + side * ball.radius if side else ball.value for ball in balls] for side in (0, -1, 1))
+    return _between(*(reduce(np.maximum, end) for end in ends))
+
+
+@_rule(TermOp.COMPARE)
+def _compare(e: _Balls, term: Term) -> Ball:
+    plain, (a, b) = TABLE[term.op].value, map(e.operand, term.args)
+    assert plain
+    reach = 0.0 if e.rules.jumps == "exact" else a.radius + b.radius
+    is_sure = ((abs(a.value - b.value) > reach) | (reach == 0)) & ~np.isnan(a.value) & ~np.isnan(b.value)
+    return Ball(plain(e, term), np.where(is_sure, 0.0, np.inf))
+
+
+@_rule(TermOp.SELECT)
+def _select(e: _Balls, term: Term) -> Ball:
+    chosen, doubt = e.ball(term.args[0])
+    arms = [*map(e.operand if term.sort is Sort.REAL else e.ball, term.args[1:])]
+    value, radius = (np.where(chosen, *pair) for pair in zip(*arms, strict=True))
+    if np.all(doubt == 0):
+        return Ball(value, radius)
+    both = np.maximum(*(_apart(e.floats(arm.value), e.floats(value)) + arm.radius for arm in arms))
+    value = np.where((doubt != 0) & np.isinf(value), np.nan, value) if term.sort is Sort.REAL else value
+    return Ball(value, np.where(doubt == 0, radius, both))
+
+
+def _count(e: _Balls, terms: Any) -> Any:
+    """The relative error of a sum of so many terms."""
+    serial = np.minimum(terms, e.rules.serial) * e.rules.working.roundoff
+    return e.unit * (np.log2(np.maximum(terms, 1)) + 1) + serial
+
+
+def _sum_of_products(e: _Balls, inner: _Balls, term: Term, shape: tuple[int, ...]) -> Ball:
+    (a, b), arity = map(inner.operand, term.args[1].args), term.binder.arity
+    total, count = partial(contraction, summed=arity, shape=shape), math.prod(shape[:arity])
+    mass = e.masses[term] = total([abs(a.value), abs(b.value)])
+    carried = total([abs(a.value), b.radius]) + total([a.radius, abs(b.value) + b.radius])
+    own = (_count(e, count) + e.unit) * mass + count * e.rules.tiny(e.rules.working)
+    return Ball(np.where(mass <= e.rules.working.largest, total([a.value, b.value]), np.nan), carried + own)
+
+
+@_rule(TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER, TermOp.EXISTS)
+def _reduction(e: _Balls, term: Term) -> Ball:
+    (where, body), (inner, shape) = term.args, e.inside(term)
+    axes, is_real = tuple(range(term.binder.arity)), term.sort is Sort.REAL
+    if math.prod(shape) > _WORTH_CONTRACTING and _is_exact(where) and is_real and inner.is_contraction(term, shape):
+        return _sum_of_products(e, inner, term, shape)
+    if math.prod(shape) > LIMITS.evaluated_points:
+        raise NotEvaluable(f"a reduction is too large {LIMITS.cite('evaluated_points')}")
+    (inside, doubt), (value, radius) = inner.ball(where), inner.operand(body)
+
+    def fold(name: str, points: Any, neutral: float) -> Any:
+        chosen = points if np.all(inside) else np.where(inside, points, neutral)
+        return getattr(np, name)(np.broadcast_to(chosen, shape), axis=axes)
+
+    unsure = np.where(np.broadcast_to(doubt, shape).any(axes), np.inf, 0.0) if np.any(doubt) else 0.0
+    if not is_real:
+        plain = TABLE[term.op].value
+        assert plain
+        return Ball(plain(e, term), unsure + fold("sum", radius, 0))
+    if term.op is TermOp.MAX_OVER:
+        found = _between(*(fold("max", end, -np.inf) for end in (value, value - radius, value + radius)))
+        return Ball(found.value, found.radius + unsure)
+    if term.op is TermOp.PRODUCT_OVER:
+        product = fold("prod", value, 1)
+        reach = fold("prod", (abs(value) + radius) * (1 + e.unit), 1)
+        return e.rounded(product, reach - abs(product) + unsure)
+    mass = e.masses[term] = fold("sum", np.where(np.isinf(value), 0, abs(value)), 0)
+    total = np.where(mass <= e.rules.working.largest, fold("sum", value, 0), np.nan)
+    return Ball(total, fold("sum", radius, 0) + _count(e, fold("sum", 1, 0)) * mass + unsure)
+
+
+@_rule(TermOp.PREVIOUS, TermOp.STATE)
+def _state(e: _Balls, term: Term) -> Ball:
+    packed = e.previous(*term.args) if term.op is TermOp.PREVIOUS else e.scan(*term.args)
+    return Ball(packed.real, packed.imag)
+
+
+def reference_ball(
+    formula: Term,
+    values: Mapping[Term, Any],
+    read: Reader | None,
+    rules: BallRules = BallRules(),
+    output: DType | None = None,
+) -> Ball:
+    """As `evaluate`, in arrays of floats. A rounding to `output` counts on each addend of the formula's last sum."""
+    with np.errstate(all="ignore"):
+        balls = _Balls(values, read, rules)
+        value, radius = balls.ball(formula)
+        value = balls.floats(value)
+        if output and output.is_float:
+            addends = np.maximum(balls.addends(formula), abs(value))
+            radius = radius + rules.unit(output) * addends + rules.tiny(output)
+            value = np.where(np.isinf(value) | (abs(value) <= output.largest), value, np.nan)
+        return Ball(*np.broadcast_arrays(value, np.where(np.isnan(radius + value), np.inf, radius)))
