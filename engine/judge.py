@@ -15,8 +15,7 @@ from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfTime, deep_recursion, work_limit
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.limits import LIMITS
-from formalera.engine.checks.precision import float_outputs
-from formalera.engine.checks.table import PRECISION_CHECKS, run_checks
+from formalera.engine.checks.table import FLOAT_CHECKS, run_checks
 from formalera.engine.explain.derivation import inferences
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.memory import with_theories
@@ -32,7 +31,6 @@ from formalera.engine.plugins.checks import check_loaded, undecided_by
 from formalera.engine.prove.driver import analyses
 from formalera.engine.prove.paths import Analyser, along_paths
 from formalera.engine.prove.results import check_results, hidden_by_faults
-from formalera.engine.refute.precision import instability_searches, remoteness
 from formalera.engine.refute.smoke import SmokeRun
 from formalera.engine.tally import Tally, verdict_of
 
@@ -79,7 +77,7 @@ def judge(
 
 
 def _examine(tally: Tally, plans: Sequence[Plan], analyse: Analyser, spec: Spec | None, thorough: bool) -> None:
-    """Safety before values, and values before precision. Long searches wait for the short ones in every region."""
+    """Safety before values, and the reals before floats. Long searches wait for the short ones in every region."""
     plans, smoke = _shared(plans), SmokeRun()
     for plan in plans:
         for analysis in proof_log.toward("safety", along_paths(plan, spec, analyse)):
@@ -89,7 +87,7 @@ def _examine(tally: Tally, plans: Sequence[Plan], analyse: Analyser, spec: Spec 
     tally.refuter.search_postponed()
     if not tally.refuter.failed:
         if not (spec and spec.claim.reals):
-            _examine_precision(tally)
+            _examine_floats(tally)
     elif thorough:
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.
             for analysis in analyse(plan, past_faults=True):
@@ -132,22 +130,10 @@ def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun) -> Analy
     return replace(analysis.with_results(results), outputs_valid=not (faulty or is_open or analysis.plan.halt))
 
 
-def _examine_precision(tally: Tally) -> None:
-    """Narrow formats first, since they name a cause."""
-    outputs = [output for analysis in tally.analyses for output in float_outputs(analysis)]
-    for output in sorted(outputs, key=remoteness):
-        tally.add(output.analysis, run_checks(PRECISION_CHECKS, output))
-    for (task, evidence, gave_up), alike in () if tally.refuter.failed else instability_searches(outputs):
-        if gave_up:
-            tally.add(task.analysis, [f"overflow and absorption were not searched for: {gave_up}"])
-        else:
-            tally.scales.update(pattern.scale for pattern in task.patterns)
-        if evidence and not task.analysis.reachable:
-            tally.add(task.analysis, [task.obligation])
-        elif evidence:
-            tally.refuter.search(task, evidence)
-            for other in alike:
-                tally.refuter.search(other)
+def _examine_floats(tally: Tally) -> None:
+    for analysis in tally.analyses:
+        tally.add(analysis, run_checks(FLOAT_CHECKS, analysis))
+    tally.refuter.search_postponed()
 
 
 def _run_loaded_checks(tally: Tally, dump: bool) -> None:

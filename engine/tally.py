@@ -9,6 +9,7 @@ from typing import TypeVar
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, any_of
 from formalera.domains.terms.printing import show
+from formalera.engine.checks.floats import envelope
 from formalera.engine.explain.access_table import access_rows
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import CheckResult, Obligation, Undecided
@@ -16,7 +17,7 @@ from formalera.engine.ir.placement import UNUSUAL
 from formalera.engine.ir.plan import Gap, KernelLaunch, Trace
 from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.signature import Signature
-from formalera.engine.ir.verdict import Code, Reading, Remark, Verdict
+from formalera.engine.ir.verdict import Code, FloatBound, Reading, Remark, Verdict
 from formalera.engine.refute.refuter import Refuter
 from formalera.engine.refute.witnesses.evidence import FaultEvidence, distinct
 
@@ -31,7 +32,6 @@ class Tally:
     refuter: Refuter = field(default_factory=Refuter)
     analyses: list[Analysis] = field(default_factory=list)
     results: list[tuple[Analysis, CheckResult | Reading]] = field(default_factory=list)
-    scales: set[float] = field(default_factory=set)  # Of the inputs that rounded replays were run on.
     interrupted: Undecided | None = None
 
     def add(self, analysis: Analysis, results: Iterable[CheckResult | Reading], *, urgent: bool = False) -> bool:
@@ -78,7 +78,7 @@ def verdict_of(
     unusual = [analysis for tally in tallies[1:] for analysis in tally.analyses]
     rows = access_rows(usual.analyses, unusual, signature.domain, dict(zip(found, places, strict=True)), complete)
     verdict = Verdict("UNKNOWN", None, show(signature.domain), faults, configs_passed=passed, configs_total=total)
-    verdict = replace(verdict, accesses=rows, domains=registry.names)
+    verdict = replace(verdict, accesses=rows, domains=registry.names, bounds=_bounds(tallies))
     verdict = replace(verdict, remarks=_remarks(usual), readings=tuple(usual.all(Reading)))
     assumed = [assumption for tally in tallies for assumption in tally.all(str)]
     assumed += [f"the plug-in `{name}` is trusted" for name in sorted(registry.trusted)]
@@ -93,7 +93,8 @@ def verdict_of(
     if doubts:
         first, passed = usual.interrupted or doubts[0], min(passed, total - 1)
         return replace(verdict, reason=first.reason, location=first.location, code=first.code, configs_passed=passed)
-    return _passed(replace(verdict, assumptions=assumptions, rounding=_searched(usual.scales)), trace, gap, signature)
+    covered = envelope(signature) if verdict.bounds else None
+    return _passed(replace(verdict, assumptions=assumptions, envelope=covered), trace, gap, signature)
 
 
 def _passed(verdict: Verdict, trace: Trace, gap: Gap, signature: Signature) -> Verdict:
@@ -151,8 +152,12 @@ def _only(some: Sequence[Analysis], every: Sequence[Analysis]) -> str | None:
     return ", ".join(filter(None, (configs, "at some sizes" * at_some_sizes))) or None
 
 
-def _searched(scales: set[float]) -> str | None:
-    if not scales:
-        return None
-    span = f"scales 1 to {max(scales):g}"
-    return f"a replay in floats found no overflow or absorption on inputs of {span}; that is a search, not a proof"
+def _bounds(tallies: Sequence[Tally]) -> tuple[FloatBound, ...]:
+    """For each output, the worst over all sizes and configs."""
+    worst: dict[str, FloatBound] = {}
+    for bound in (bound for tally in tallies for bound in tally.all(FloatBound)):
+        known = worst.get(bound.output, bound)
+        steps = max(known, bound, key=lambda b: b.factor)
+        roundings, tolerance = max(known.roundings, bound.roundings), known.tolerance or bound.tolerance
+        worst[bound.output] = replace(steps, roundings=roundings, tolerance=tolerance)
+    return tuple(worst.values())

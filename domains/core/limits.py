@@ -86,6 +86,10 @@ class Limits:
     shape_nodes: int = 160  # Of such a function.
     sampled_shapes: int = 400  # Of a kernel or a spec, among which approximations are looked for.
     gap_proofs: int = 16  # For one output.
+    # Proving a bound in floats.
+    index_orders: int = 24  # Ways to pair the indices of two values.
+    bound_expansions: int = 4  # Layers of names that are opened to compare two bounds.
+    mask_splits: int = 400  # Of reductions and of the whole proof, for one output.
 
     # Searching for witnesses. Work is counted in the operations of a replay.
     replay_work: int = 400_000  # For one replay.

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from enum import StrEnum
 
+from formalera.domains.core.primitives import Location
+from formalera.domains.terms import Term
+
 
 class Hazard(StrEnum):
     OVERFLOW = "overflow"  # A value may be too large for its format.
@@ -13,3 +16,15 @@ class Hazard(StrEnum):
     DEPTH = "depth"  # So many roundings follow one another that a sum may stall.
     JUMP = "jump"  # A rounded value decides a floor or a branch, and the reference's is rounded otherwise.
     UNMODELLED = "unmodelled"  # No rule bounds this value's error.
+
+
+class Undefined(Exception):
+    """The reference is NaN here, so nothing is asked."""
+
+
+class Unproved(Exception):
+    """Where the proof stopped, and why."""
+
+    def __init__(self, hazard: Hazard, reason: str, location: Location | None, quantity: Term | None = None) -> None:
+        super().__init__(reason)
+        self.hazard, self.reason, self.location, self.quantity = hazard, reason, location, quantity

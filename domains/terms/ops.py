@@ -112,7 +112,7 @@ class FloatOperation(NamedTuple):
     dtype: DType  # The format that it rounds to.
     accuracy: Accuracy
     location: Location | None
-    count: int = 1  # How many such roundings one operand may pass through, as in a sum.
+    repeats: int = 1  # How many such roundings one operand may pass through, as in a sum.
     feeds_dot: bool = False  # Whether it is a rounding of a matrix product's operand, and of nothing else.
 
 

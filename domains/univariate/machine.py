@@ -252,7 +252,7 @@ class Run:
 
     def _computed(self, exact: Term, operation: FloatOperation) -> Value:
         dtype, accuracy = operation.dtype, operation.accuracy
-        u, normal = arb(dtype.roundoff) * operation.count, arb(2.0**dtype.min_exponent)
+        u, normal = arb(dtype.roundoff) * operation.repeats, arb(2.0**dtype.min_exponent)
         lost = normal if accuracy.flushes else 2 * u * normal * max(accuracy.relative, 1)
 
         def operand(term: Term) -> Value:

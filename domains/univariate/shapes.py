@@ -75,7 +75,7 @@ def derivative(shape: Term, by: Term = T) -> Term:
 
 def is_pointwise(term: Term) -> bool:
     if term.op is TermOp.FLOAT:
-        return term.operation.count == 1
+        return term.operation.repeats == 1
     return term.op in _OPS and (term.op is not TermOp.FUNCTION or term.name in DERIVATIVES)
 
 

@@ -1,4 +1,4 @@
-"""The built-in checks, by what they look at: each step, the results, and the precision of each output."""
+"""The built-in checks, by what they look at: each step, the results, and those in floats."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import cached_property
 from formalera.domains.core.primitives import Location, Op, Primitive, statements
 from formalera.domains.polyhedra import Facts
 from formalera.engine.checks import contract, weights
-from formalera.engine.checks.precision import OutputPrecision
+from formalera.engine.checks.floats import check_floats
 from formalera.engine.checks.races import Races
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
 from formalera.engine.interpret.analysis import Analysis
@@ -95,11 +95,8 @@ RESULT_CHECKS: tuple[Check[Analysis], ...] = (
     Check("kept state", weights.check_kept),
     Check("aliasing", contract.check_aliasing),
 )
-PRECISION_CHECKS: tuple[Check[OutputPrecision], ...] = (
-    Check("risky idioms", OutputPrecision.warnings),
-    Check("omitted quantisation", OutputPrecision.omissions),
-    Check("narrow formats", OutputPrecision.narrow),
-)
+# These run last, if no fault was found.
+FLOAT_CHECKS: tuple[Check[Analysis], ...] = (Check("floats", check_floats),)
 
 
 def run_checks(checks: Iterable[Check[S]], subject: S) -> Iterator[CheckResult]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
+from formalera.domains.floats.loops import Companion
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable, fused
 from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, integers, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
@@ -121,6 +122,11 @@ class Summary:
     def solve(self, candidates: Sequence[Carried]) -> bool:
         """Whether some candidate, which depends on no unsolved variable but itself, now has a closed form."""
         values, unsolved = self.run.values, self.unsolved()
+        solved = tuple(
+            (Companion(lane_variables(v.current.shape), values[v.initial], values[v.current], values[v.next]), form)
+            for v, form in self.solved.items()
+            if v.current.dtype.is_float
+        )
         for variable in candidates:
             others = {self.cause(other) for other in unsolved if other is not variable}
             step = values[variable.next]
@@ -128,7 +134,8 @@ class Summary:
                 register = variable.current
                 parts = (values[variable.initial], values[register], step, self.counter, self.cause(variable))
                 facts = self.run.facts.assume(in_tile(register.shape))
-                if (form := closed_form(Recurrence(sort_of(register), *parts, facts))) is not None:
+                recurrence = Recurrence(sort_of(register), *parts, facts, lane_variables(register.shape), solved)
+                if (form := closed_form(recurrence)) is not None:
                     self.solved[variable] = form
         return len(self.unsolved()) < len(unsolved)
 

@@ -143,6 +143,10 @@ class KnownWrite:
         dtype = self.tensor.dtype
         return (_ON_FLOATS if dtype.is_float else _ON_INTEGERS if dtype.is_integer else {}).get(self.write.kind)
 
+    def combined(self, old: Term, contributions: Term) -> Term:
+        assert self._combine is not None
+        return self._combine(old, contributions)
+
     @property
     def has_one_writer(self) -> bool:
         return not self._solution.leftover
@@ -183,7 +187,7 @@ class KnownWrite:
         blanks = [t for t in terms.subterms(old, TermOp.UNKNOWN) if t.data is NEVER_WRITTEN]
         read = terms.replace(old, {t: reals.unknown(uninitialised(self.write), t.sort, t.args[1:]) for t in blanks})
         if self._combine is not None:
-            combined, dtype = self._combine(read, value), self.tensor.dtype
+            combined, dtype = self.combined(read, value), self.tensor.dtype
             combined = combined if dtype.is_float else integers.wrap(combined, dtype.limits)
             is_neutral_elsewhere = dtype.is_float or self.write.kind == "sum"  # No integer is -inf.
             return combined if is_neutral_elsewhere and not blanks else select(where, combined, old)

@@ -6,14 +6,28 @@ iteration `counter`. Each solver in SOLVERS knows one kind, and answers None for
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 
+from formalera.domains.floats.loops import Companion, linear_step, own_roundings, repeated, telescoping
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, equal, integers, reals, select, substitute
-from formalera.domains.terms.core import fresh, subterms
+from formalera.domains.terms import (
+    ONE,
+    ZERO,
+    Cause,
+    Sort,
+    Term,
+    TermOp,
+    equal,
+    integers,
+    reals,
+    select,
+    substitute,
+)
+from formalera.domains.terms.core import fresh, replace, subterms
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +39,8 @@ class Recurrence:
     counter: Term
     cause: Cause  # Of the placeholder, in any lane.
     facts: Facts  # What holds in each iteration and lane.
+    lanes: tuple[Term, ...] = ()
+    solved: tuple[tuple[Companion, ClosedForm], ...] = ()  # The loop's other floats that have a closed form.
 
     def is_in(self, term: Term) -> bool:
         return any(t.data == self.cause for t in subterms(term, TermOp.UNKNOWN))
@@ -121,7 +137,39 @@ def last_value(r: Recurrence) -> ClosedForm | None:
     return lambda done: select(equal(done.count, 0), r.initial, substitute(r.next, {r.counter: done.count - 1}))
 
 
-SOLVERS = (integer_sum, integer_extreme, real_sum, real_extreme, last_value)
+def rounded_sum(r: Recurrence) -> ClosedForm | None:
+    """s = a * s + b(k) in floats, where a is 1 or telescopes."""
+    step = linear_step(r.next, r.current, r.is_in) if r.sort is Sort.REAL and TermOp.FLOAT in r.next.ops else None
+    trips = r.facts.bounds(r.counter).hi + 1 if step else inf
+    if step is None or trips == inf:
+        return None
+    moving = [] if step.factor is ONE else telescoping(step, [c for c, _ in r.solved], r.lanes, r.counter)
+    if step.factor is not ONE and not moving:
+        return None
+
+    def weighted(value: Term, starts: Iterable[Term], done: Iterations) -> Term:
+        """`value` times the factors from where the companions are `starts`, up to the end."""
+        ends = {v.after: substitute(r.solved[v.position][1](done), v.lanes) for v in moving}
+        weight = replace(step.factor, {v.before: start for v, start in zip(moving, starts, strict=True)} | ends)
+        return ZERO if value is ZERO else reals.multiply(value, weight)
+
+    def form(done: Iterations) -> Term:
+        (j,) = fresh(1, r.next.free | r.initial.free | done.count.free)
+        # The end is put in after the counter is renamed, since it may be the counter itself.
+        ends = {v.after: reals.opaque(f"{r.counter.name} end {v.position}") for v in moving}
+        weight = replace(step.factor, {v.before: v.after for v in moving} | ends)
+        body = substitute(select(step.active, reals.multiply(step.addend, weight), ZERO), {r.counter: j})
+        finals = {ends[v.after]: substitute(r.solved[v.position][1](done), v.lanes) for v in moving}
+        total = reals.total([j], done.contains(j), replace(body, finals))
+        first = weighted(r.initial, (substitute(r.solved[v.position][0].initial, v.lanes) for v in moving), done)
+        first = select(done.count > 0, first, r.initial) if moving else first
+        roundings = (*step.roundings, *own_roundings(step.factor, moving))
+        return repeated(reals.add(first, total), roundings, int(trips))
+
+    return form
+
+
+SOLVERS = (integer_sum, integer_extreme, real_sum, real_extreme, last_value, rounded_sum)
 
 
 def closed_form(recurrence: Recurrence) -> ClosedForm | None:

@@ -47,6 +47,8 @@ Grid = tuple[Term, Term, Term]
 
 
 class SymbolicRun:
+    write_class = KnownWrite
+
     def __init__(
         self, program: Block, grid: Grid, sizes: Facts, memory: Memory, stage: int, stale: frozenset[Statement]
     ) -> None:
@@ -262,7 +264,7 @@ class SymbolicRun:
                 earlier = replace(twin, where=twin.where & events.precedes(twin.site, load.site))
                 if not self.sizes.assume(events.same_element(earlier, load)).is_empty():
                     facts, serial = self.sizes.assume(load.where), (self.stage, write.site.order, load.site.order)
-                    piece = KnownWrite(facts, earlier, tensor, generic_element(tensor), serial, self.scope)
+                    piece = self.write_class(facts, earlier, tensor, generic_element(tensor), serial, self.scope)
                     value = piece.over(value, load.coordinates)
         return value
 
@@ -294,11 +296,12 @@ def run_launch(
     *,
     ideal: bool = False,
     lemmas: DomainLemmas | None = None,
+    kind: type[SymbolicRun] = SymbolicRun,
 ) -> list[Event]:
     """A load cannot see the stores after it in a loop, so it assumes that they miss it; then that is checked."""
     stale: frozenset[Statement] = frozenset()
     while True:
-        run = SymbolicRun(program, grid, sizes, memory, stage, stale)
+        run = kind(program, grid, sizes, memory, stage, stale)
         run.ideal, run.lemmas = ideal, lemmas
         run.block(program)
         accesses = [event for event in run.events if isinstance(event, MemoryAccess)]

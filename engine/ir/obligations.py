@@ -11,7 +11,7 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.terms.core import subterms
-from formalera.engine.ir.verdict import Code, Remark
+from formalera.engine.ir.verdict import Code, FloatBound, Remark
 
 S = TypeVar("S")
 
@@ -59,7 +59,7 @@ class Obligation:
         return replace(self.why_open or plain, code=self.code)
 
 
-CheckResult = Obligation | Undecided | Remark | str  # A string is an assumption, which a pass lists.
+CheckResult = Obligation | Undecided | Remark | FloatBound | str  # A string is an assumption, which a pass lists.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

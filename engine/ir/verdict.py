@@ -250,7 +250,6 @@ class Verdict:
     accesses: tuple[AccessRow, ...] = ()  # Only without a spec.
     undecided: tuple[str, Location | None] | None = None  # For FAILED: what would be UNKNOWN without the faults.
     gap: tuple[str, Location | None] | None = None  # For BOUNDED and FAILED: why some sizes are not covered.
-    rounding: str | None = None  # For PASSED: what the rounded replay searched. It proves nothing.
     envelope: str | None = None  # For a pass in floats: the values of the inputs that it covers, in words.
     bounds: tuple[FloatBound, ...] = ()  # For each output that the float proof looked at, over all sizes and configs.
     domains: tuple[str, ...] = ()  # The names of those that were loaded.

@@ -24,7 +24,7 @@ from formalera.domains.values.domain import Domain
 from formalera.domains.values.formats import FORMATS
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.symbolic import SYMBOLIC
-from formalera.engine.checks.table import PRECISION_CHECKS, RESULT_CHECKS, STEP_CHECKS
+from formalera.engine.checks.table import FLOAT_CHECKS, RESULT_CHECKS, STEP_CHECKS
 from formalera.engine.ir.obligations import Check
 from formalera.engine.ir.registry import Registry
 from formalera.engine.plugins.checks import raised_at
@@ -42,7 +42,7 @@ _CLASSES = tuple(KINDS.values())
 _ANY_KIND = "formalera.extend." + " or ".join(", ".join(kind.__name__ for kind in _CLASSES).rsplit(", ", 1))
 # `signs` and `magnitudes` are left out, since a domain that was written for release 0.1 may have either name.
 _BUILT_IN: tuple[Plugin, ...] = (FORMATS, INTERVALS, SYMBOLIC, *theories.BUILT_IN.values())
-_BUILT_IN += (*ALGEBRA, *GUARDS, *POSITIONS, *STEP_CHECKS, *RESULT_CHECKS, *PRECISION_CHECKS)
+_BUILT_IN += (*ALGEBRA, *GUARDS, *POSITIONS, *STEP_CHECKS, *RESULT_CHECKS, *FLOAT_CHECKS)
 
 
 def registries(run: Options, requests: Sequence[Options]) -> list[Registry]:

@@ -1,0 +1,115 @@
+"""What the reference computes, stage by stage, and the claims of the kernel on that.
+
+The reference is evaluated first, and records each stage. Where intervals leave a doubt about one of its values, it
+records that too: the envelope then leaves out the inputs on which the doubt comes true. The kernel is evaluated by the
+same rules, and at each such point must find a record, or it stops.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from formalera.domains.floats.bounds import plus
+from formalera.domains.floats.dominance import Dominance, Excess
+from formalera.domains.floats.names import Names, abstracted, instance, symbol
+from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
+from formalera.domains.polyhedra import Facts, solve
+from formalera.domains.terms import ZERO, Term, all_of, equal, substitute
+from formalera.domains.terms.core import fresh, is_size
+from formalera.domains.terms.logic import exists
+
+
+class Stage(NamedTuple):
+    """The reference's bounds on the error of a named value, over its parameters."""
+
+    error: Term
+    slack: Term
+
+
+class Premise(NamedTuple):
+    """A limit on a named value, at the elements that the reference computes."""
+
+    where: Term
+    indices: tuple[Term, ...]
+    limit: float
+
+
+class Match(NamedTuple):
+    ratio: float
+    error: Term  # The symbols that now stand for the value's error.
+    slack: Term = ZERO
+
+
+@dataclass
+class Ledger:
+    names: Names
+    dominance: Dominance
+    stages: defaultdict[str, list[Stage]] = field(default_factory=lambda: defaultdict(list))
+    premises: defaultdict[tuple[str, str], list[Premise]] = field(default_factory=lambda: defaultdict(list))
+    marks: set[Hashable] = field(default_factory=set)  # Anything else that the reference does.
+
+    def record(self, name: Term, error: Term, slack: Term) -> Match:
+        """The symbols for a stage of the reference."""
+        stage = Stage(*(abstracted(term, list(name.args), extend=False) for term in (error, slack)))
+        if stage not in self.stages[name.name]:
+            self.stages[name.name].append(stage)
+        own, spare = symbol("error", name), symbol("slack", name)
+        self.dominance.definitions.setdefault(own.name, stage.error)
+        if slack is not ZERO:
+            self.dominance.definitions.setdefault(spare.name, stage.slack)
+        return Match(1.0, own, ZERO if slack is ZERO else spare)
+
+    def match(self, facts: Facts, name: Term, error: Term) -> Match | Excess | None:
+        """None if the reference has no such value."""
+        found: float | Excess | None = None
+        for stage in self.stages.get(name.name, ()):
+            theirs, slack = (instance(term, name.args) for term in stage)
+            if not isinstance(found := self.dominance.ratio(facts, error, theirs), Excess):
+                return Match(found, symbol("error", name))
+            if slack is not ZERO and not isinstance(
+                found := self.dominance.ratio(facts, error, plus(theirs, slack)), Excess
+            ):
+                return Match(found, plus(symbol("error", name), symbol("slack", name)))
+        assert found is None or isinstance(found, Excess)
+        return found
+
+    def assume(self, kind: str, facts: Facts, name: Term, limit: float) -> None:
+        self.premises[kind, name.name.strip("|")].append(Premise(facts.condition, name.args, limit))
+
+    def assumed(self, kind: str, facts: Facts, name: Term) -> Iterator[float]:
+        """The limits on this very element. One that the reference masks off has none."""
+        for premise in self.premises.get((kind, name.name.strip("|")), ()):
+            if _includes(facts, premise.where, premise.indices, name.args):
+                yield premise.limit
+
+
+def _includes(facts: Facts, where: Term, indices: Sequence[Term], wanted: Sequence[Term]) -> bool:
+    if tuple(indices) == tuple(wanted) and facts.proves(where):
+        return True
+    own = sorted({v for term in (where, *indices) for v in term.free if not is_size(v)}, key=lambda v: v.name)
+    taken = facts.free.union(own, *(index.free for index in wanted))
+    return is_among(facts, own, where, indices, wanted, taken)
+
+
+def is_among(
+    facts: Facts,
+    variables: Sequence[Term],
+    where: Term,
+    indices: Sequence[Term],
+    wanted: Sequence[Term],
+    taken: frozenset[Term],
+) -> bool:
+    """Whether `indices` are `wanted` at some point of the set."""
+    names = dict(zip(variables, fresh(len(variables), taken), strict=True))
+    equations = all_of(equal(substitute(index, names), goal) for index, goal in zip(indices, wanted, strict=True))
+    r = without_pinned(Reduction(tuple(names.values()), substitute(where, names) & equations, ZERO))
+    if r.variables and len(indices):
+        moved = [substitute(index, names) for index in indices]
+        if facts.proves(exists(r.variables, r.where)):
+            return True
+        solution = solve(facts, tuple(names.values()), substitute(where, names), moved, wanted)
+        return facts.proves(facts.simplify(exists(solution.leftover, solution.where)))
+    return facts.proves(facts.simplify(exists(r.variables, r.where)))

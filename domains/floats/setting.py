@@ -1,0 +1,45 @@
+"""The terms of the claim in floats: which inputs it covers, and how much worse than its reference a kernel may be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from formalera.domains.core.dtypes import BF16X3, F22, TF32, DType
+from formalera.domains.floats.ranges import Range
+
+# The envelope. An input with no declared range is at most ENVELOPE in magnitude. Where intervals cannot bound a value
+# of the reference, the claim is for inputs that keep it under HEADROOM, and keep a divisor above FOOTROOM.
+ENVELOPE, HEADROOM, FOOTROOM = 2.0**20, 2.0**64, 2.0**-90
+
+RATIO = 16  # At each stage, a term of the kernel's bound may be this many times the reference's.
+STALL = 3 / 16  # A chain of k roundings needs k * u under this. At 1, a sum stops growing.
+OPERAND_ROUNDINGS = 16  # Of a matrix product's operands to a narrow format, on one path.
+NEGLIGIBLE = 2.0**-40  # Underflow may cost this share of what the output is when the inputs are near 1.
+
+
+class Input(NamedTuple):
+    dtype: DType
+    span: Range  # Of its finite elements.
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    inputs: Mapping[str, Input]  # The float tensors.
+    working: DType  # The format of the reference's own arithmetic.
+    output: DType
+    allow_tf32: bool = False
+    tolerance: float | None = None
+    # Two ways to try again. The first reads a maximum of two values as a choice between them.
+    by_branches: bool = False
+    normal_halves: bool = False  # Whether what is rounded to float16 is assumed to lie in its normal range.
+
+    def excuses(self, dtype: DType) -> bool:
+        """Whether a matrix product may work in `dtype`: it is asked for, or is no coarser than an input."""
+        if self.allow_tf32 and dtype in (TF32, BF16X3):
+            return True
+        narrow = (own.dtype for own in self.inputs.values())
+        return any(
+            own.bits == 8 if dtype == F22 else dtype == own or (TF32.holds(own) and dtype.bits > 16) for own in narrow
+        )
