@@ -109,7 +109,7 @@ class Arguments:
 
     def regrouped(self, root: Term) -> Term:
         """Equal over the reals, with the factors of one value together: (x * y) * f(x) is (x * f(x)) * y."""
-        done: dict[Term, Term] = {}
+        done = {side: side for test in subterms(root, TermOp.COMPARE) for side in subterms(test)}  # Floats test these.
 
         def visit(term: Term) -> Term:
             if TermOp.MULTIPLY in term.ops and term.sort is Sort.REAL and term not in done:

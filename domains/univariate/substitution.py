@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import takewhile
+from itertools import compress, takewhile
 
 from formalera.domains.core.accuracy import Accuracy
 from formalera.domains.core.dtypes import F32, F64, DType
@@ -31,10 +31,9 @@ REAL_FACTOR, FLOAT_FACTOR = 4, 256  # Roundings that a gap may amount to, withou
 class Piece:
     """A part of the kernel, within `factor` roundings of what took its place. `gaps` states the claim."""
 
-    replacement: Term
     factor: float
     by_allowance: bool = False  # Whether that takes the absolute error of the spec's tanh, erf, expm1 or log.
-    by_tolerance: bool = False  # Whether it takes a share of the tolerance too.
+    by_slack: bool = False  # Whether it takes a share of the tolerance too, or else of a narrow output's rounding.
     location: Location | None = None
 
 
@@ -52,14 +51,11 @@ class Substitution:
     term: Term  # The kernel as it was, if there are no pieces.
     pieces: tuple[Piece, ...]
     misses: tuple[Miss, ...]
+    by_tolerance: bool
 
     @property
     def factor(self) -> float:
         return max((piece.factor for piece in self.pieces), default=0)
-
-    @property
-    def by_tolerance(self) -> bool:
-        return any(piece.by_tolerance for piece in self.pieces)
 
 
 def substituted(
@@ -135,12 +131,14 @@ class _Search:
         self.spec, self.arguments, self.range_of, self.ranges = spec, arguments, range_of, ranges
         self.working, self.tolerance = working, tolerance
         narrow = 0 if output.holds(working) else output.roundoff
-        self.slack = Slack(min(tolerance, 0.5), tolerance) if tolerance else Slack(narrow)
+        rounding = Slack(narrow, narrow * 2.0**output.min_exponent)
+        self.slack = Slack(min(tolerance, 0.5), tolerance) if tolerance else rounding
         far = max(_NEAR_MISS, tolerance) if tolerance else narrow
         self.guesses = Guesses(spec, arguments, range_of, far, lines=bool(tolerance))
         self.pieces: list[Piece] = []
         self.misses: list[Miss] = []
         self._proofs = LIMITS.gap_proofs
+        self._settled: set[Term] = set()
         self._needs: dict[Term, int] = {}
         self._done: dict[tuple[Term, Slack], Term] = {}
 
@@ -150,22 +148,24 @@ class _Search:
         term = self._visit(term, self.slack)
         if not (self.pieces or self.misses):
             return None
-        return Substitution(term if self.pieces else kernel, tuple(self.pieces), tuple(dict.fromkeys(self.misses)))
+        by_tolerance = bool(self.tolerance) and any(piece.by_slack for piece in self.pieces)
+        misses = tuple(dict.fromkeys(self.misses))
+        return Substitution(term if self.pieces else kernel, tuple(self.pieces), misses, by_tolerance)
 
     def _with_constants(self, kernel: Term) -> Term:
         found = {}
         for term, (constant, gap) in spec_constants(kernel, self.spec, self.arguments).items():
             factor = gap / self.working.roundoff + sum(5 for _ in core.subterms(term, TermOp.FLOAT))
-            found[term] = self._in_place(term, Piece(constant, factor))
+            found[term] = self._in_place(constant, Piece(factor, location=_location(term)))
         return core.replace(kernel, found)
 
-    def _in_place(self, term: Term, piece: Piece) -> Term:
-        self.pieces.append(piece := replace(piece, location=_location(term)))
+    def _in_place(self, replacement: Term, piece: Piece) -> Term:
+        self.pieces.append(piece)
         if not self.arguments.rounds:
-            return piece.replacement
+            return replacement
         factor = math.ceil(piece.factor)
         accuracy = Accuracy(factor, factor * piece.by_allowance, factor, "approx", flushes=True)
-        return reals.computed(piece.replacement, FloatOperation(self.working, accuracy, piece.location))
+        return reals.computed(replacement, FloatOperation(self.working, accuracy, piece.location))
 
     def _is_the_spec(self, guess: Likeness) -> bool:
         """Whether there is nothing to gain by a proof."""
@@ -174,26 +174,39 @@ class _Search:
             return is_single and ideal(guess.kernel) is ideal(guess.spec)
         return not guess.is_rough and _are_equal(guess.kernel, guess.spec)
 
+    def _settle(self, term: Term, argument: Term) -> None:
+        """Nothing from `term` down to `argument` is to change."""
+        if term is not argument and term not in self._settled:
+            self._settled.add(term)
+            for arg in term.args:
+                self._settle(arg, argument)
+
+    def _guesses(self, term: Term) -> list[Likeness]:
+        """Those that are worth a proof."""
+        found = [] if term in self._settled else self.guesses(term)
+        if found and self._is_the_spec(found[0]):
+            self._settle(term, found[0].argument)
+        return list(takewhile(lambda guess: not self._is_the_spec(guess), found))
+
     def _need(self, term: Term) -> int:
         """2 if there is an approximation in it, 1 if there may be a piece, and else 0."""
         if term not in self._needs:
-            if any(map(self._is_the_spec, guesses := self.guesses(term)[:1])):
-                need = 0
-            else:
-                below = (self._need(arg) for arg, open_ in zip(term.args, _operands(term), strict=True) if open_)
-                need = 1 + guesses[0].is_rough if guesses else max(below, default=0)
-            self._needs[term] = need
+            guesses = self._guesses(term)
+            below = (guesses[0].argument,) if guesses else compress(term.args, _operands(term))
+            self._needs[term] = max([*map(self._need, below), 1 + guesses[0].is_rough if guesses else 0])
         return self._needs[term]
 
     def _visit(self, term: Term, slack: Slack) -> Term:
-        if not self._need(term):
-            return term
-        if (term, slack) not in self._done:
-            guesses = takewhile(lambda guess: not self._is_the_spec(guess), self.guesses(term))
-            proved = (self._proved(term, guess, slack) for guess in guesses)
-            piece = next((piece for piece in proved if piece), None)
-            self._done[term, slack] = self._in_place(term, piece) if piece else self._below(term, slack)
-        return self._done[term, slack]
+        if self._need(term) and (term, slack) not in self._done:
+            self._done[term, slack] = self._replaced(term, slack)
+        return self._done.get((term, slack), term)
+
+    def _replaced(self, term: Term, slack: Slack) -> Term:
+        for guess in self._guesses(term):
+            if piece := self._proved(term, guess, slack):
+                self._settle(new := applied(guess.spec, guess.argument), guess.argument)
+                return self._in_place(self._below(new, slack.of() if piece.by_slack else slack), piece)
+        return self._below(term, slack)
 
     def _below(self, term: Term, slack: Slack) -> Term:
         needs = [self._need(arg) if open_ else 0 for arg, open_ in zip(term.args, _operands(term), strict=True)]
@@ -217,8 +230,7 @@ class _Search:
             goals = [] if guess.is_rough else goals
             for each in dict.fromkeys([*goals, replace(goal, relative=slack.relative, absolute=slack.absolute)]):
                 if (found := gap(kernel, ideal(guess.spec), each)).is_proved:
-                    by_tolerance = bool(self.tolerance and (each.relative or each.absolute))
-                    return Piece(applied(guess.spec, guess.argument), found.factor, each.allowance, by_tolerance)
+                    return Piece(found.factor, each.allowance, bool(each.relative or each.absolute), _location(term))
                 worst = found.worst
         self.misses += [] if worst is None else [Miss(guess.argument, worst, _location(term))]
         return None

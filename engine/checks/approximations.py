@@ -10,6 +10,8 @@ from fractions import Fraction
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
+from formalera.domains.terms.cases import number_of
+from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.univariate import Ranges, Substitution, substituted
 from formalera.domains.univariate.ranges import ANY, Range
@@ -19,6 +21,7 @@ from formalera.engine.ir.signature import Buffer
 WITHIN_ROUNDING = "a function or a constant differs from the spec's, by a gap that is proved to be a few roundings"
 WITHIN_TOLERANCE = "a function differs from the spec's, by a gap that is proved to be within the tolerance"
 _MISSES = 4
+_TAILS = (7, 1000)
 
 
 def approximated(
@@ -39,8 +42,21 @@ def approximated(
     return substituted(value, formula, Ranges(facts, declared), dtype, tolerance, widest) if dtype.is_float else None
 
 
+def _edges(term: Term) -> set[float]:
+    """The sizes of the numbers at which it may cut off the tail of a function."""
+    sides = (side for choice in subterms(term, TermOp.COMPARE, TermOp.REAL_MAX) for side in choice.args)
+    sizes = (abs(number) for side in sides if (number := number_of(side)))
+    return {size for size in sizes if _TAILS[0] <= size <= _TAILS[1]}
+
+
+def has_cut_tail(value: Term, formula: Term) -> bool:
+    """Such a value is hardly ever equal to the formula, and the solver is slow to give up on it."""
+    is_transcendental = not value.ops.isdisjoint((TermOp.EXP, TermOp.FUNCTION))
+    return is_transcendental and bool(edges := _edges(value)) and not edges <= _edges(formula)
+
+
 def assumptions_of(found: Substitution) -> Iterator[str]:
-    yield from dict.fromkeys(WITHIN_TOLERANCE if piece.by_tolerance else WITHIN_ROUNDING for piece in found.pieces)
+    yield WITHIN_TOLERANCE if found.by_tolerance else WITHIN_ROUNDING
 
 
 def aimed(obligation: Obligation, found: Substitution | None) -> Obligation:

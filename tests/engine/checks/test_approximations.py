@@ -33,6 +33,12 @@ def activation(x, y, HOW: tl.constexpr, C: tl.constexpr):
         return 0.5 * x * (1 + libdevice.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
     elif HOW == "geglu":
         return (0.5 * y * x) * (1 + libdevice.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+    elif HOW == "then a sigmoid":
+        return tl.sigmoid(activation(x, y, "gelu", C) + y)
+    elif HOW == "twice":
+        return activation(activation(x, y, "tanh", C) + y, y, "tanh", C)
+    elif HOW == "then an exponential":
+        return tl.exp(8 * activation(x, y, "gelu", C) + y)
     elif HOW == "quick gelu":
         return x * tl.sigmoid(1.702 * x)
     elif HOW == "spike":
@@ -103,6 +109,7 @@ def named(*cases):
     ("tanh", 10.0, lambda x, y: ((x * y).sum(1) + 1).tanh(), "after a dot", {}),
     ("tanh", 4.0, tanh, "store", {"x": "bf16[M,N]"}),
     ("tanh", 3.0, tanh, "store", {"x": "f32[M,N] in -3..3.0000001"}),
+    ("twice", 10.0, lambda x, y: (x.tanh() + y).tanh(), "store", {}),
     ("sigmoid", 20.0, lambda x, y: F.silu(x) * y, "store", {}),
     ("softplus", 18.0, lambda x, y: F.softplus(x) * y, "store", {}),
     ("blend", 0.999, lambda x, y: 0.999 * x + (1 - 0.999) * y, "store", {}),
@@ -119,6 +126,7 @@ def test_a_gap_within_rounding_passes(case):
     ("gelu", 0.0, mean_gelu, "mean", {}),
     ("gelu", 0.0, lambda x, y: F.gelu(x).sum(1), "sum", {"longest": 2}),
     ("geglu", 0.0, geglu, "store", {"y": "f32[M,N] in -2..2"}),
+    ("then a sigmoid", 0.0, lambda x, y: (F.gelu(x) + y).sigmoid(), "store", {}),
     ("entropy", 1e-5, lambda x, y: torch.xlogy(x, x), "store", {"x": "f32[M,N] in 0..1"}),
 )
 def test_a_gap_within_the_tolerance_passes(case):
@@ -136,6 +144,7 @@ def test_a_gap_within_the_tolerance_passes(case):
     ("gelu", 0.0, gelu, "store", {}),
     ("gelu", 0.0, gelu, "store", {"x": "bf16[M,N]"}),
     ("gelu", 0.0, gelu, "store", {"tolerance": 1e-4}),
+    ("then an exponential", 0.0, lambda x, y: (8 * F.gelu(x) + y).exp(), "store", {"tolerance": 1e-3}),
     ("quick gelu", 0.0, gelu, "store", {"tolerance": 1e-3}),
     ("geglu", 0.0, geglu, "store", {"tolerance": 1e-3}),
     ("gelu", 0.0, lambda x, y: F.gelu(x).sum(1), "sum", {"tolerance": 1e-3}),
