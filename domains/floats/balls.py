@@ -380,6 +380,8 @@ def reference_ball(
     """As `evaluate`, in arrays of floats. A rounding to `output` counts on each addend of the formula's last sum."""
     with np.errstate(all="ignore"):
         balls = _Balls(values, read, rules)
+        while formula.op is TermOp.ROUNDED and formula.rounding == output:
+            (formula,) = formula.args
         value, radius = balls.ball(formula)
         value = balls.floats(value)
         if output and output.is_float:

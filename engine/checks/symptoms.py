@@ -90,6 +90,9 @@ class FloatLoss(Symptom):
     output: SpecOutput
     hazard: Hazard
     quantity: Term | None = None  # The kernel's value at which the proof stopped.
+    # What a smaller witness has to keep: that the loss is glaring, and shows in so many elements.
+    glaring: bool = False
+    count: int = 1
 
     @property
     def element(self) -> Element:

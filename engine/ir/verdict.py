@@ -103,6 +103,33 @@ class Picture:
 
 
 @dataclass(frozen=True, slots=True)
+class Recipe:
+    """One tensor's elements: `mean`, plus `scale` times a draw from `shape`.
+
+    For the shapes "least" and "greatest", they lie that many positive draws inside that end of the range.
+    """
+
+    shape: str = "normal"
+    scale: float = 1.0
+    mean: float = 0.0
+    shared: float = 0.0  # Plus this times a standard normal, which is the same in every tensor.
+    height: float = 0.0  # Plus this, in a part of the longest dimension:
+    span: tuple[float, float] = (0.0, 0.0)  # between these shares of its length, and in one place at least.
+    alternates: bool = False  # Whether the sign flips from each element to the next.
+    whole: bool = False  # Whether they are rounded to whole numbers.
+    period: int = 0  # If set, only the last index matters, and the draws repeat along it. For a huge tensor.
+
+
+@dataclass(frozen=True, slots=True)
+class Band:
+    """The values that the reference's bound allows an element of an output."""
+
+    element: tuple[int, ...]
+    least: float
+    greatest: float
+
+
+@dataclass(frozen=True, slots=True)
 class Draw:
     """What it takes to generate a witness's inputs again: a replay's Pattern, and the elements that were set."""
 
@@ -111,6 +138,7 @@ class Draw:
     factors: tuple[float, ...]
     seed: int
     overrides: Mapping[tuple[str, tuple[int, ...]], float | int]
+    recipes: tuple[Recipe | None, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +180,7 @@ class Witness:
     picture: Picture | None = None
     extreme: bool = False  # Whether it needs values that a test with random inputs would not draw.
     circumstances: Circumstances = Circumstances()
+    bands: tuple[Band, ...] = ()  # For a loss in floats: some that the kernel was outside of, the worst first.
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from formalera.domains.core.limits import LIMITS
-from formalera.engine.checks.symptoms import NarrowLoss
+from formalera.engine.checks.symptoms import FloatLoss, NarrowLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute import precision
+from formalera.engine.refute.floats.search import LossSearch
 from formalera.engine.refute.witnesses.evidence import FaultEvidence
-from formalera.engine.refute.witnesses.search import Evidence, SearchTask
+from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
 
 
 class Refuter:
     def __init__(self) -> None:
         self.evidence: dict[Hashable, FaultEvidence] = {}  # By the obligations' key.
         self._postponed: list[SearchTask] = []
+        self._float_work = LIMITS.all_precision_work
 
     @property
     def failed(self) -> bool:
@@ -26,6 +29,8 @@ class Refuter:
         """Whether it is a fault. Unless it is `urgent`, the long search waits for `search_postponed`."""
         if not analysis.reachable:  # A replay would not show that any input takes this path.
             return False
+        if isinstance(obligation.symptom, FloatLoss):
+            return self._refute_loss(analysis, obligation, obligation.symptom)
         if isinstance(obligation.symptom, NarrowLoss):
             return self._refute_narrow(analysis, obligation, obligation.symptom)
         task = SearchTask(obligation, analysis)
@@ -43,6 +48,22 @@ class Refuter:
         for task in postponed:
             if not any(task.label in evidence.found for evidence in self.evidence.values()):
                 self.search(task, far=True)
+
+    def _refute_loss(self, analysis: Analysis, obligation: Obligation, loss: FloatLoss) -> bool:
+        """What showed the loss in one config is tried first in the next."""
+        evidence = self.evidence.setdefault(obligation.key, FaultEvidence())
+        if analysis.label in evidence.found:
+            task, _ = evidence.found[analysis.label]
+            again = replace(obligation, symptom=replace(loss, glaring=True))  # Only a smaller witness is of use.
+            return self.search(SearchTask(again, analysis, SearchBudget(effort=LIMITS.late_search_work), task.patterns))
+        earlier = [known for other in (evidence, *self.evidence.values()) for _, known in other.found.values()]
+        work = min(max(self._float_work // 2, LIMITS.late_search_work), LIMITS.precision_search_work)
+        search = LossSearch(obligation, analysis, loss, work)
+        found = search.run(earlier[:1])
+        if found is None:
+            self._float_work -= work - search.left
+            evidence.tasks.append(search.task)
+        return found is not None and self.search(*found)
 
     def _refute_narrow(self, analysis: Analysis, obligation: Obligation, loss: NarrowLoss) -> bool:
         tasks, evidence = precision.narrow_tasks(analysis, obligation, loss), self.evidence.get(obligation.key)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from formalera.domains.core.dtypes import F64, DType
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of, reals, select
-from formalera.domains.terms.core import BINDERS, unbind
+from formalera.domains.terms.core import BINDERS, rewritten, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
@@ -18,6 +18,16 @@ from formalera.engine.refute.replay.records import Inconclusive
 from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile, tainted, union
 
 _FLAG = "!"  # Before a source's name: whether its elements have a given taint.
+
+
+def at_first_rows(formula: Term, idle: Mapping[str, Set[int]]) -> Term:
+    """With index 0 along the axes where an index changes nothing, so that a reduction reads one row, not all."""
+
+    def moved(read: Term) -> Term:
+        axes = idle.get(read.name, ())
+        return reals.read(read.name, [ZERO if axis in axes else at for axis, at in enumerate(read.args)], read.sort)
+
+    return rewritten(formula, TermOp.READ, moved) if idle else formula
 
 
 def computed(
@@ -28,12 +38,14 @@ def computed(
     sizes: Mapping[Term, int],
     arithmetic: Arithmetic,
     read_view: Callable[[View, Sequence[Array]], Tile],
+    idle: Mapping[str, Set[int]],
 ) -> Tile:
-    """The `count` elements of the target at `indices`."""
+    """The `count` elements of the target at `indices`. Along its `idle` axes, a source does not change."""
     storage = arithmetic.storage(dtype)
     if step.formula is None or TermOp.UNKNOWN in step.formula.ops:
         return Tile(np.zeros(count, storage), tainted(np.ones(count, bool), Flaw.UNMODELLED, step.name, step.location))
-    formula = arithmetic.with_literals(step.formula)
+    formula = at_first_rows(arithmetic.with_literals(step.formula), idle)
+    indices = [index.flat[:1] if idle and np.all(index == index.flat[0]) else index for index in indices]
     variables: dict[Term, Any] = {**sizes, **dict(zip(step.indices, indices, strict=True))}
     met: dict[Taint, None] = {}
     real = np.float32 if arithmetic.machine and dtype != F64 else arithmetic.real

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import MappingProxyType
+from typing import cast
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from formalera.domains.theories.drawing import witness_contents
 from formalera.domains.theories.theory import DrawRequest, LazyContents
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, LoadedContents, Signature
+from formalera.engine.ir.verdict import Recipe
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import Pattern, Shape
 from formalera.engine.refute.replay.records import Inconclusive
@@ -26,6 +28,7 @@ from formalera.engine.refute.replay.tiles import Array
 
 Index = tuple[int, ...]
 TABLE_BITS = 14  # A float is drawn from a table of this many bits, rounded once for all tensors.
+ENVELOPE = 2.0**20  # A recipe stays within this, where no range is declared.
 INTEGER_SPREAD = 8  # An integer with no declared range is this times a float, rounded.
 
 _MASKS: dict[Shape, Callable[[Sequence[Array], Sequence[int]], Array]] = {  # The same elements of every tensor.
@@ -54,6 +57,7 @@ class Inputs:
                 pattern,
                 pattern.scale * pattern.factors[position % len(pattern.factors)],
                 {index: value for (name, index), value in overrides.items() if name == tensor.name},
+                pattern.recipes[position] if pattern.recipes else None,
             )
             for position, tensor in enumerate(signature.tensors)
         }
@@ -70,6 +74,11 @@ class Inputs:
                 values = self.read(name, np.indices(source.dimensions, sparse=True))
                 listed.update(((name, index), int(value)) for index, value in np.ndenumerate(values))
         return listed
+
+    @cached_property
+    def alike(self) -> frozenset[str]:
+        """The tensors whose rows are all the same."""
+        return frozenset(n for n, t in self.tensors.items() if t.recipe and t.recipe.period and not t.fixed)
 
     def read(self, name: str, indices: Sequence[Array]) -> Array:
         """float64, int64 (uint64 for u64) or bool. The indices broadcast; outside the tensor, any value."""
@@ -96,8 +105,15 @@ class _Source:
     legal: bool
 
     def __init__(
-        self, tensor: Buffer, sizes: Mapping[Term, int], pattern: Pattern, scale: float, fixed: Mapping[Index, float]
+        self,
+        tensor: Buffer,
+        sizes: Mapping[Term, int],
+        pattern: Pattern,
+        scale: float,
+        fixed: Mapping[Index, float],
+        recipe: Recipe | None,
     ) -> None:
+        self.recipe, self.seed = recipe, pattern.seed
         self.dtype, self.contents, self.shape, self.scale = tensor.dtype, tensor.contents, pattern.shape, scale
         self.dimensions, self.distinct = numbers(tensor.sizes, sizes), pattern.distinct
         self.theory = self.contents and self.contents.theory
@@ -123,13 +139,40 @@ class _Source:
             values = np.where(here, np.asarray(value).astype(values.dtype), values)
         return values
 
-    def draw(self, table: Array, indices: Sequence[Array]) -> Array:
-        return np.asarray(table.take((random_bits(self.key, indices) >> np.uint64(64 - TABLE_BITS)).astype(np.intp)))
+    def draw(self, table: Array, indices: Sequence[Array], key: int | None = None) -> Array:
+        bits = random_bits(self.key if key is None else key, indices)
+        return np.asarray(table.take((bits >> np.uint64(64 - TABLE_BITS)).astype(np.intp)))
+
+    def follow(self, recipe: Recipe, indices: Sequence[Array], least: float, greatest: float) -> Array:
+        """The elements before they are rounded to the dtype."""
+        shape, sizes = np.broadcast_shapes(*(index.shape for index in indices)), self.dimensions
+        if recipe.period:
+            indices, sizes = indices[-1:], sizes[-1:]
+        drawn = [index % recipe.period for index in indices] if recipe.period else indices
+        if recipe.shape in ("least", "greatest"):
+            inward = recipe.scale * self.draw(_draws("positive"), drawn)
+            values = least + inward if recipe.shape == "least" else greatest - inward
+        else:
+            values = recipe.mean + recipe.scale * self.draw(_draws(cast(Shape, recipe.shape)), drawn)
+        if recipe.shared:
+            values = values + recipe.shared * self.draw(_draws("normal"), drawn, self.seed)
+        if recipe.height and indices:
+            length, axis = max((size, axis) for axis, size in enumerate(sizes))
+            first = min(int(recipe.span[0] * length), length - 1)
+            last = max(first, int(recipe.span[1] * length) - 1)
+            values = values + recipe.height * ((indices[axis] >= first) & (indices[axis] <= last))
+        values = values * (1 - 2 * (sum(indices) % 2)) if recipe.alternates else values
+        values = np.rint(values) if recipe.whole else values
+        if self.ends and all(map(math.isfinite, self.ends)):  # As in `_float_table`.
+            share = self.draw(_uniforms(4), drawn)
+            values = np.where((values >= least) & (values <= greatest), values, least * (1 - share) + greatest * share)
+        return np.broadcast_to(np.clip(values, least, greatest), shape)
 
 
 class _Floats(_Source):
     def prepare(self, registry: Registry) -> None:
         least, greatest = _representable(self.dtype, *(self.ends or (-math.inf, math.inf)))
+        self.held = least, greatest
         self.infinities = [end for end in self.ends or () if math.isinf(end)]
         if self.ends and self.infinities:
             self.table = _unbounded_table(self.shape, self.scale, self.dtype, (least, greatest), self.ends)
@@ -139,6 +182,10 @@ class _Floats(_Source):
         self.legal &= least <= greatest and not self.theory and all(least <= v <= greatest for v in self.fixed.values())
 
     def generate(self, indices: Sequence[Array]) -> Array:
+        if self.recipe:
+            ends = zip(self.held, self.ends or (-math.inf, math.inf), strict=True)
+            least, greatest = (min(max(x, -ENVELOPE), ENVELOPE) if math.isinf(end) else x for x, end in ends)
+            return self.dtype.round(self.follow(self.recipe, indices, least, greatest))
         values = self.draw(self.table, indices)
         if self.infinities and indices and self.shape in _MASKS:
             values = np.where(_MASKS[self.shape](indices, self.dimensions), self.infinities[0], values)
@@ -186,6 +233,9 @@ class _Integers(_Source):
         return np.asarray(steps).astype(np.uint64) + np.uint64(self.least % (1 << 64))
 
     def _independent(self, indices: Sequence[Array]) -> Array:
+        if self.recipe:
+            reach = 1 << 52 if self.ends else 1 << 30
+            return np.rint(self.follow(self.recipe, indices, max(self.least, -reach), min(self.greatest, reach)))
         bits, top = random_bits(self.key, indices), np.uint64(self.span - 1)
         if self.shape in ("least", "greatest", "ends"):
             high = bits >> np.uint64(63) if self.shape == "ends" else np.full_like(bits, self.shape == "greatest")

@@ -203,8 +203,19 @@ class Replay:
             return held.tile.moved(lambda part: part.reshape(shape))
 
         dtype, sizes = self._buffers[step.target.buffer].dtype, self._inputs.sizes
-        tile = computed(step, target.indices(hit), len(hit), dtype, sizes, self._arithmetic, read_view)
+        idle = {str(number): axes for number, view in enumerate(step.sources) if (axes := self._idle_axes(index, view))}
+        tile = computed(step, target.indices(hit), len(hit), dtype, sizes, self._arithmetic, read_view, idle)
         yield Write.of(hit, tile, None, step.location)
+
+    def _idle_axes(self, version: int, view: View) -> set[int]:
+        """Those that step from row to row of an input whose rows are all the same."""
+        name = view.buffer
+        if name not in self._inputs.alike or self._buffers[name].layout != "contiguous":
+            return set()
+        if any(name in written for written in self._written[:version]):
+            return set()
+        row = self._layout(name).sizes[-1]
+        return {axis for axis, stride in enumerate(self._layout(view).strides) if stride % row == 0}
 
     def _launched(self, index: int, buffer: str, offsets: Array) -> Iterator[Write]:
         """The writes of the launch, program after program: that is one of the orders it may run in."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
+
+from formalera.engine.ir.verdict import Draw, Recipe
 
 Shape = Literal[
     "normal", "positive", "negative", "heavy-tailed", "sparse", "tied", "clustered", "shifted", "constant",
     "least", "greatest", "ends", "masked", "masked rows", "masked start", "masked end",
 ]  # fmt: skip
+_ORDINARY = ("normal", "positive", "negative")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,11 @@ class Pattern:
     factors: tuple[float, ...] = (1.0,)  # A further scale for each tensor in turn, repeating.
     seed: int = 0
     distinct: bool = False  # Floats are moved a little, off their dtype, so that a value tells its element.
+    recipes: tuple[Recipe | None, ...] = ()  # For each tensor in turn, in place of the shape and the scales.
+
+    @staticmethod
+    def of(draw: Draw) -> Pattern:
+        return Pattern("", cast(Shape, draw.shape), draw.scale, draw.factors, draw.seed, recipes=draw.recipes)
 
     @property
     def is_random(self) -> bool:
@@ -35,7 +43,12 @@ class Pattern:
     def is_ordinary(self) -> bool:
         """Whether a test that draws random inputs might have drawn these."""
         moderate = all(0.1 <= abs(self.scale * factor) <= 10 for factor in self.factors)
-        return moderate and self.shape in ("normal", "positive", "negative")
+        return moderate and self.shape in _ORDINARY and all(map(_is_ordinary, filter(None, self.recipes)))
+
+
+def _is_ordinary(recipe: Recipe) -> bool:
+    plain = Recipe(recipe.shape, recipe.scale, period=recipe.period)
+    return recipe == plain and recipe.shape in _ORDINARY and 0.1 <= abs(recipe.scale) <= 10
 
 
 def constant_pattern(value: float) -> Pattern:
@@ -85,4 +98,6 @@ PATTERNS: tuple[Pattern, ...] = (
     Pattern("the bottom of each range", "least"),
     normal(3),
     normal(-2),
+    normal(-7),
+    normal(-13),
 )

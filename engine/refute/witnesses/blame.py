@@ -66,7 +66,7 @@ def _flows(statement: Statement) -> Iterator[tuple[Hashable, Hashable]]:
                 yield from zip(statement.results, leaving.values, strict=False)
 
 
-def _edges(analysis: Analysis) -> tuple[Edges, Edges]:
+def edges(analysis: Analysis) -> tuple[Edges, Edges]:
     """To the sources of each value, and to its uses."""
     sources, uses = defaultdict[Hashable, list[Hashable]](list), defaultdict[Hashable, list[Hashable]](list)
     for stage in analysis.stages:
@@ -80,7 +80,7 @@ def _edges(analysis: Analysis) -> tuple[Edges, Edges]:
 
 
 def _between(element: Element, call: ConcreteCall) -> set[Hashable]:
-    sources, uses = _edges(call.analysis)
+    sources, uses = edges(call.analysis)
     return reachable([element.view.buffer], sources) & reachable(call.inputs.tensors, uses)
 
 
@@ -157,7 +157,7 @@ def _from_spec(element: Element, formula: Term, call: ConcreteCall, seen: SeenFa
     prints = [(op, _fingerprints(values)) for op, values in history]
     right = {op.result for op, ours in prints if _shares_a_value(ours, computed, tolerance)}
     # To equal an input shows nothing about what came before: a weight may have been 1.
-    cleared = reachable(right, _edges(analysis)[0])
+    cleared = reachable(right, edges(analysis)[0])
     cleared |= {op.result for op, ours in prints if op.result not in cleared and _shares_a_value(ours, reads, 1e-15)}
     if blamed := next((op for op, _ in history if op.result not in cleared), None):
         return _chooser(blamed, analysis).location

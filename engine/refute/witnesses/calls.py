@@ -15,8 +15,10 @@ from formalera.domains.terms import Term, const, substitute
 from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.verdict import Band
 from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay
 from formalera.engine.refute.replay.program import Watch
 
@@ -32,6 +34,8 @@ class SeenFault:
     suspect: Location | None = None  # If it is not the obligation's.
     element: tuple[int, ...] | None = None  # Of an output that has a wrong value,
     gap: float = 0.0  # and its relative error.
+    bands: tuple[Band, ...] = ()  # For a loss in floats: what the worst elements should have lain in,
+    glaring: bool = False  # and whether no other order of operations could hide it.
 
 
 def planted_inputs(
@@ -70,6 +74,10 @@ class ConcreteCall:
     @cached_property
     def inputs(self) -> Inputs:
         return planted_inputs(self.analysis.signature, self.sizes, self.pattern, self.overrides, self.analysis.registry)
+
+    @property
+    def claim(self) -> Claim:
+        return self.analysis.spec.claim if self.analysis.spec else Claim()
 
     def redrawn(self, pattern: Pattern) -> ConcreteCall:
         """With other inputs. Its replays count as this call's."""

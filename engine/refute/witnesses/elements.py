@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.floats.balls import Ball, BallRules, reference_ball
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.refute.replay import Inconclusive
+from formalera.engine.refute.replay.arithmetic import rounding
+from formalera.engine.refute.replay.compute import at_first_rows
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.memory import SMALL_GRID
 from formalera.engine.refute.replay.tiles import Array
@@ -22,7 +26,8 @@ from formalera.engine.refute.witnesses.calls import ConcreteCall
 _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
 _LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
 _READS_PER_OPERATION = 128
-_READ = 4  # Operations that a spec spends around each read.
+_READ = 4  # Operations that a spec spends around each read,
+_BALL = 8  # and how many times that its bound takes.
 
 Mesh = Sequence[Array]
 
@@ -64,19 +69,53 @@ def expected(
     tap: Tap | None = None,
     read: Reader | None = None,
 ) -> Array:
-    room = call.effort * _READS_PER_OPERATION
+    return _spread(evaluate(*_problem(element, formula, call, mesh, read), real, tap), mesh)
+
+
+def bounded(
+    element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, rules: BallRules, output: DType | None = None
+) -> Ball:
+    """The spec's exact values, and its bound."""
+    ball = reference_ball(*_problem(element, formula, call, mesh, cost=_BALL), rules, output)
+    return Ball(_spread(ball.value, mesh), _spread(ball.radius, mesh))
+
+
+def as_run(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> Array:
+    """The spec in its own dtypes."""
+    real, dtype = np.float64 if working_dtype(call) == F64 else np.float32, dtype_of(element, call)
+    values = expected(element, formula, call, mesh, real, rounding).astype(np.float64)
+    return dtype.round(values) if dtype.is_float else values
+
+
+def dtype_of(element: Element, call: ConcreteCall) -> DType:
+    return call.analysis.memory.buffers[element.view.buffer].dtype
+
+
+def working_dtype(call: ConcreteCall) -> DType:
+    spec = call.analysis.spec
+    return F64 if spec and any(output.dtype == F64 for output in (*spec.outputs, *spec.updates)) else F32
+
+
+def _problem(
+    element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, read: Reader | None = None, cost: int = 1
+) -> tuple[Term, dict[Term, Any], Reader]:
+    """A formula, the values of its variables, and a reader that counts the work."""
+    room, inputs = call.effort * _READS_PER_OPERATION, call.inputs
 
     def counted(name: str, indices: Sequence[Array]) -> Any:
         nonlocal room
         count = np.broadcast(0, *indices).size
-        call.spend(_READ + count // 1024)
+        call.spend(cost * (_READ + count // 1024))
         if (room := room - count) < 0:
             raise Inconclusive("the spec reads too many elements")
-        return (read or call.inputs.read)(name, indices)
+        return (read or inputs.read)(name, indices)
 
-    values = {**call.sizes, **dict(zip(element.indices, mesh, strict=True))}
-    found = evaluate(formula, values, counted, real, tap)
-    return np.broadcast_to(found, np.broadcast_shapes(*(axis.shape for axis in mesh)))
+    idle = {name: set(range(len(inputs.tensors[name].dimensions) - 1)) for name in inputs.alike}
+    return at_first_rows(formula, idle), {**call.sizes, **dict(zip(element.indices, mesh, strict=True))}, counted
+
+
+def _spread(values: Any, mesh: Mesh) -> Array:
+    return np.broadcast_to(values, np.broadcast_shapes(*(axis.shape for axis in mesh)))
 
 
 def _other(call: ConcreteCall, dim: int, size: int) -> int:

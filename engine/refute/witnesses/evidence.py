@@ -122,8 +122,8 @@ def _witness(label: Literal["minimal", "typical"], task: SearchTask, evidence: E
     with suppress(OutOfTime, PluginError):
         elements |= call.inputs.listed()
         drawn = picture(task.obligation, call)
-    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, elements)
+    draw = Draw(pattern.shape, pattern.scale, pattern.factors, pattern.seed, elements, pattern.recipes)
     inputs = ", ".join([pattern.description, *chosen])
     extreme = evidence.hinted or not pattern.is_ordinary
     witness = Witness(label, sizes, evidence.seen.text, inputs, draw, task.label, programs_of(call), drawn, extreme)
-    return replace(witness, circumstances=task.analysis.plan.circumstances)
+    return replace(witness, circumstances=task.analysis.plan.circumstances, bands=evidence.seen.bands)

@@ -59,6 +59,10 @@ def thresholds(analysis: Analysis) -> list[float]:
     return list(dict.fromkeys(found))[: LIMITS.landmarks]
 
 
+def compared_integers(analysis: Analysis) -> set[int]:
+    return {int(c) for op, c in _compared(analysis) if op.operands[0].dtype.is_integer}
+
+
 def landmarks(analysis: Analysis, indices: Sequence[Term]) -> Iterator[Term]:
     """Conditions that put a size, or an index of the output, at an integer that a kernel tests for or just past it."""
     found = ((op.primitive is Primitive.EQUAL, c) for op, c in _compared(analysis) if op.operands[0].dtype.is_integer)

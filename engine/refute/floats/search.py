@@ -1,0 +1,178 @@
+"""Looks for a witness to a loss in floats: first with the inputs that its hazard suggests, at sizes that grow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from formalera.domains.core.limits import LIMITS
+from formalera.domains.core.primitives import Primitive
+from formalera.domains.floats.hazards import Hazard
+from formalera.domains.terms import TRUE, Term, TermOp
+from formalera.domains.terms.core import BINDERS, subterms
+from formalera.engine.checks.symptoms import FloatLoss
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import Obligation
+from formalera.engine.refute.floats.families import Subject, for_huge, patterns_for, scaled
+from formalera.engine.refute.replay import Pattern
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.excuses import DEEPEST
+from formalera.engine.refute.witnesses.losses import OUTSIDE
+from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
+from formalera.engine.refute.witnesses.search_hints import Point
+
+_ROWS, _COLUMNS, _TRIPS = 4, 128, 3
+_LONG, _LONGER = 2500, (1 << 15) + 100
+_FURTHER = 12  # Attempts at a glaring witness, once there is a faint one.
+_AGREEING = 4  # Elements that show a loss. The device's last bits may spare any one.
+_EXPONENTS, _HALVINGS = (-80, 17), 9  # Of the scales between which the envelope's edge is sought.
+_PLAIN_CONSTANTS = (0, 1, -1, 2, 0.5)
+
+
+class LossSearch:
+    def __init__(self, obligation: Obligation, analysis: Analysis, loss: FloatLoss, work: int) -> None:
+        effort = min(LIMITS.precision_work, 2 * work)
+        self.task = SearchTask(obligation, analysis, SearchBudget(work, effort))
+        self._analysis, self._loss = analysis, loss
+        self._subject = Subject(analysis.signature.tensors, _constants(obligation, analysis, loss))
+        self._tried: set[tuple[tuple[int, ...], Pattern]] = set()
+        self._found: Evidence | None = None
+        self._further = _FURTHER
+
+    @property
+    def left(self) -> int:
+        return self.task.budget.left
+
+    def run(self, earlier: Sequence[Evidence] = ()) -> tuple[SearchTask, Evidence] | None:
+        """A witness, and the task of finding a smaller one that is as clear. `earlier` showed other losses."""
+        for known in earlier:
+            if search_hints.holds(self._analysis.facts.condition, known.call.sizes):
+                self._attempt(known.call.sizes, known.call.pattern)
+        for point, patterns, share in () if self._found else self._rounds():
+            floor = self.left - self.left // share
+            for pattern in patterns:
+                self._attempt(point, pattern)
+                if self._is_over or self.left <= floor or self.task.budget.gave_up not in (None, OUTSIDE):
+                    break
+            if self._is_over:
+                break
+        if (found := self._found) is None:
+            return None
+        loss = replace(self._loss, glaring=found.seen.glaring, count=min(len(found.seen.bands), _AGREEING))
+        budget = SearchBudget(effort=LIMITS.typical_work)
+        task = SearchTask(replace(self.task.obligation, symptom=loss), self._analysis, budget, [found.call.pattern])
+        return task, found
+
+    @property
+    def _is_over(self) -> bool:
+        return self.left <= 0 or (self._found is not None and (self._found.seen.glaring or self._further <= 0))
+
+    def _attempt(self, point: Point, pattern: Pattern) -> None:
+        self.task.budget.gave_up = None
+        if (key := (tuple(point[size] for size in self.task.sizes), pattern)) in self._tried:
+            return
+        self._tried.add(key)
+        if not any(recipe and recipe.period for recipe in pattern.recipes):
+            pattern = for_huge(pattern, [numbers(tensor.sizes, point) for tensor in self._subject.tensors])
+        self._further -= self._found is not None
+        found, best = self.task.attempt({size: point[size] for size in self.task.sizes}, pattern), self._found
+        if found and (best is None or (found.seen.glaring, found.seen.gap) > (best.seen.glaring, best.seen.gap)):
+            self._found = found
+
+    def _rounds(self) -> Iterator[tuple[Point, Iterable[Pattern], int]]:
+        """Sizes, inputs, and the share of the remaining work that they get."""
+        hazard, ordinary = self._loss.hazard, self._ordinary
+        aimed = patterns_for(self._subject, hazard)
+        others = patterns_for(self._subject, *(other for other in Hazard if other != hazard))
+        summed = patterns_for(self._subject, Hazard.DEPTH)
+        for point in ordinary[:1] if hazard is Hazard.FORMAT else ():  # In a short sum, no errors average out.
+            short = {**point, **dict.fromkeys(self._summed - {*self._loss.output.sizes}, _ROWS)}
+            if short != point and search_hints.holds(self._analysis.facts.condition, short):
+                yield short, aimed, 8
+        for point in ordinary:
+            yield point, aimed, 2
+            yield point, self._edges(point) if hazard in (Hazard.OVERFLOW, Hazard.UNDERFLOW) else (), 4
+        yield from ((point, aimed, 8) for point in self._grown(self._long))
+        if hazard in (Hazard.DEPTH, Hazard.FORMAT):
+            yield from self._long_sums(summed)
+        yield from ((point, others, 3) for point in ordinary)
+        yield from ((point, self._edges(point), 8) for point in ordinary)
+        yield from ((point, others, 8) for point in self._grown(self._long))
+        yield from ((point, aimed[:4], 8) for point in self._grown(_LONGER))
+        yield from ((point, aimed[:4], 8) for point in self._grown(1 << 26, summed=False))
+        yield from self._long_sums(summed)
+
+    def _long_sums(self, patterns: Sequence[Pattern]) -> Iterator[tuple[Point, Iterable[Pattern], int]]:
+        """Only atomics add more terms in a row than a replay's loop could."""
+        yield from ((point, patterns, 3) for point in self._grown(_LONGER, summed=True))
+        yield from ((point, patterns[:1], 3) for point in self._grown(8 * _LONGER, summed=True))
+        if any(op.primitive is Primitive.ATOMIC for op in self._analysis.operations()):
+            yield from ((point, patterns[1:2], 1) for point in self._grown(DEEPEST * 3 // 2, summed=True))
+
+    def _edges(self, point: Point) -> Iterator[Pattern]:
+        """The smallest and the largest scale at which the reference still asks something, by bisection."""
+        for end in _EXPONENTS:
+            inside, outside = 0.0, float(end)
+            for step in range(_HALVINGS + 1):
+                exponent = (inside + outside) / 2 if step else outside
+                yield scaled(self._subject, float(f"{2**exponent:.3g}"))
+                if self.task.budget.gave_up == OUTSIDE:
+                    outside = exponent
+                elif step:
+                    inside = exponent
+                else:
+                    break
+
+    @cached_property
+    def _ordinary(self) -> list[Point]:
+        """On each side of what the kernels ask about the sizes."""
+        analysis, output = self._analysis, self._loss.output
+        floor = search_hints.wanted(output.formula, output.sizes, self.task.sizes, _ROWS)
+        if len(output.sizes) == 1 and not self._summed:
+            floor = dict.fromkeys(floor, _COLUMNS)
+        branches, points = search_hints.size_branches(analysis)[: LIMITS.precision_branches], list[Point]()
+        for side in (TRUE, *branches, *(~branch for branch in branches)):
+            if not any(search_hints.holds(side, point) for point in points):
+                points += filter(
+                    None, [search_hints.ordinary_point(analysis, analysis.facts.assume(side), floor, _TRIPS)]
+                )
+        return points or [{}] * (not self.task.sizes)
+
+    @cached_property
+    def _summed(self) -> frozenset[Term]:
+        """The sizes that the reference reduces over."""
+        reductions = subterms(self._loss.output.formula, *BINDERS)
+        return frozenset(size for r in reductions for size in r.args[0].free if size in self.task.sizes)
+
+    @cached_property
+    def _long(self) -> int:
+        """Past the first programs, and past what the kernels compare an index with."""
+        tiles = (size for op in self._analysis.operations() if op.result for size in op.result.shape)
+        marks = (mark for mark in search_hints.compared_integers(self._analysis) if mark < _LONGER)
+        return max(_LONG, *(size * 5 // 2 for size in (0, *tiles, *marks)))
+
+    def _grown(self, length: int, summed: bool | None = None) -> Iterator[Point]:
+        """Each size in turn is that long, or as long as it can be: first those that are summed over."""
+        for size in sorted(self.task.sizes[::-1], key=lambda size: size not in self._summed):
+            if self._ordinary and summed in (None, size in self._summed):
+                base = {other: self._ordinary[0][other] for other in self.task.sizes}
+                target = int(min(length, self._analysis.facts.box.bounds(size).hi))
+                for value in (target, target // 256 * 256) if target > base[size] else ():
+                    if search_hints.holds(self._analysis.facts.condition, point := {**base, size: value}):
+                        yield point
+                        break
+                else:
+                    yield from filter(None, [self.task.grown(base, [size], max(target - base[size], 0))])
+
+
+def _constants(obligation: Obligation, analysis: Analysis, loss: FloatLoss) -> list[float]:
+    """Those of the failed quantity, what the kernels compare with, and the largest of the rest."""
+    leaves = subterms(loss.quantity, TermOp.CONST, TermOp.LITERAL) if loss.quantity is not None else ()
+    own = [float(leaf.number) if leaf.op is TermOp.CONST else leaf.literal.written for leaf in leaves]
+    literals = (op for op in analysis.operations() if op.primitive is Primitive.LITERAL and op.out.dtype.is_float)
+    large = sorted((float(op.attribute) for op in literals if abs(op.attribute) >= 16), key=abs, reverse=True)
+    found = (*obligation.thresholds, *search_hints.thresholds(analysis), *large, *own)
+    return [c for c in dict.fromkeys(found) if math.isfinite(c) and c not in _PLAIN_CONSTANTS][: LIMITS.landmarks]

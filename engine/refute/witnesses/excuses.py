@@ -1,0 +1,68 @@
+"""The errors that the claim in floats allows a kernel beyond its reference's. None of them may make a witness."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from functools import lru_cache
+
+import numpy as np
+
+from formalera.domains.core.accuracy import operand_format
+from formalera.domains.core.graphs import reachable
+from formalera.domains.core.primitives import Op, Primitive
+from formalera.domains.terms import TermOp
+from formalera.domains.terms.core import subterms
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.plan import Compute
+from formalera.engine.ir.spec import SpecOutput
+from formalera.engine.refute.replay import Replay
+from formalera.engine.refute.replay.tiles import Array
+from formalera.engine.refute.witnesses.blame import edges
+
+DEEPEST = 1 << 21  # Float32 roundings in a row.
+_CARRYING = frozenset(Primitive[name] for name in ("BROADCAST", "RESHAPE", "PERMUTE", "CAST", "SELECT", "LOAD"))
+
+
+@lru_cache(maxsize=4)
+def spared(analysis: Analysis, output: SpecOutput) -> frozenset[Hashable]:
+    """The operations that round a matrix product's operand to an input's dtype, or to a tf32 that is allowed."""
+    operations, spec = [*analysis.operations()], analysis.spec
+    dots = [op for op in operations if op.primitive is Primitive.DOT]
+    written = [cast.rounding for cast in subterms(output.evaluated, TermOp.ROUNDED)] + [output.dtype]
+    coarsest = min((dtype.precision for dtype in written if dtype.is_float), default=64)
+    is_allowed = spec is not None and spec.claim.allow_tf32
+    found: set[Hashable] = {
+        dot for dot in dots if (cut := operand_format(dot)) and (is_allowed or cut.precision >= coarsest)
+    }
+    computed = {op.result for op in operations if op.primitive not in _CARRYING}
+    sources = {value: earlier for value, earlier in edges(analysis)[0].items() if value not in computed}
+    fed = reachable([operand for dot in dots for operand in dot.operands], sources)
+    narrow = {tensor.dtype for tensor in analysis.signature.tensors if tensor.dtype.is_float and tensor.dtype.bits < 32}
+    found |= {op for op in operations if op.result and op.result in fed and op.result.dtype in narrow}
+    steps = (stage.step for stage in analysis.stages if isinstance(stage.step, Compute))
+    held = analysis.memory.buffers
+    found |= {step for step in steps if step.target.buffer in fed and held[step.target.buffer].dtype in narrow}
+    return frozenset(found)
+
+
+def serial_depth(analysis: Analysis, replay: Replay) -> int:
+    """How many additions one term may have passed through in a row. A run longer than the claim allows counts 0."""
+    trips, updates = 1, defaultdict[str, list[Array]](list)
+    for run in replay.runs.values():
+        trips = max([trips, *Counter(access.op for access in run.accesses).values()])
+        for access in run.accesses:
+            if access.op.primitive is Primitive.ATOMIC:
+                updates[access.buffer].append(access.offsets[access.active])
+    counts = (np.unique(np.concatenate(parts), return_counts=True)[1].max(initial=0) for parts in updates.values())
+    atomics, operations = int(max(counts, default=0)), [*analysis.operations()]
+    products = max((op.operands[0].shape[-1] for op in operations if op.primitive is Primitive.DOT), default=1)
+    return 0 if atomics > DEEPEST else trips * products + atomics + max(map(_lanes_in_turn, operations), default=0)
+
+
+def _lanes_in_turn(op: Op) -> int:
+    """numpy adds in a tree only along the last axis."""
+    if op.primitive not in (Primitive.FOLD, Primitive.SCAN):
+        return 0
+    shape, axis = op.operands[0].shape, op.attribute.axis
+    return 0 if op.primitive is Primitive.FOLD and axis == len(shape) - 1 else int(shape[axis])

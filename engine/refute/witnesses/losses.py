@@ -1,0 +1,133 @@
+"""Looks for a loss of precision, in a replay that computes as the device does.
+
+The standard is the reference's own bound at these inputs, widened so far that no honest order of operations reaches it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from formalera.domains.floats.balls import Ball, BallRules
+from formalera.domains.terms import Sort, TermOp, reals
+from formalera.domains.terms.core import subterms
+from formalera.engine.checks.symptoms import Element, FloatLoss
+from formalera.engine.ir.verdict import Band
+from formalera.engine.refute.replay import Arithmetic, Inconclusive
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.tiles import Array
+from formalera.engine.refute.witnesses import excuses
+from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
+from formalera.engine.refute.witnesses.elements import Mesh, as_run, bounded, indices_at, label, working_dtype
+
+OUTSIDE = "the reference is undefined on these inputs, or outside the envelope"
+_MARGIN, _NARROW_MARGIN = 32, 16  # Times the reference's bound.
+_DEFINED_MARGIN = 4  # For a kernel that gives no number at all, the reference need only be sure to give one.
+_OWN_MARGIN = 8  # Times the reference's actual error.
+_HEADROOM = 4  # Nearer the top of the output's format, a rounding decides whether it overflows.
+_GLARING_EXCESS, _GLARING_ERROR = 2, 1e-2  # Times what is allowed, and of the value.
+_FEW, _MANY = 16, 128  # Elements along one axis.
+_CHEAP = 1 << 13  # Elements that are read for those.
+_BANDS = 16
+
+
+def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
+    element, output, mesh = loss.element, loss.output, _mesh(loss.element, call)
+    replay = call.replay(Arithmetic(machine=True, spared=excuses.spared(call.analysis, output)))
+    cells, recipes = replay.read(element.view, mesh), [*filter(None, call.pattern.recipes)]
+    ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
+    jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
+    serial = excuses.serial_depth(call.analysis, replay)
+    rules = BallRules(working_dtype(call), _MARGIN, _NARROW_MARGIN, serial, jumps)
+    with np.errstate(all="ignore"):
+        ball = bounded(element, output.evaluated, call, mesh, rules, output.dtype)
+        if np.isnan(ball.value).all():
+            raise Inconclusive(OUTSIDE)
+        if not np.isfinite(ours).all():
+            near = replace(rules, margin=_DEFINED_MARGIN, narrow_margin=_DEFINED_MARGIN)
+            sure = bounded(element, output.evaluated, call, mesh, near, output.dtype)
+            ball = Ball(ball.value, np.where(np.isfinite(ours) | (ball.radius < np.inf), ball.radius, sure.radius))
+        allowed = _allowed(loss, call, ball)
+        if (outside := known & _is_outside(loss, ours, ball.value, allowed)).any():
+            theirs = as_run(element, output.evaluated, call, mesh)
+            own = np.where(theirs == ball.value, 0, np.nan_to_num(abs(theirs - ball.value), nan=np.inf, posinf=np.inf))
+            allowed = np.maximum(allowed, _OWN_MARGIN * own)
+            outside &= _is_outside(loss, ours, ball.value, allowed) & (own < np.inf)
+        if outside.any():
+            return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside)
+        return _rounds_otherwise(loss, call, mesh, np.where(known, ours, np.nan), ball.value, rules)
+
+
+def _allowed(loss: FloatLoss, call: ConcreteCall, ball: Ball) -> Array:
+    tolerated = (call.claim.tolerance or 0) * (1 + abs(ball.value))
+    return np.where(np.isinf(ball.value), 0, ball.radius + tolerated)
+
+
+def _is_outside(loss: FloatLoss, ours: Array, value: Array, allowed: Array) -> Array:
+    dtype = loss.output.dtype
+    overflows = ~np.isfinite(ours) & (abs(value) + allowed >= (dtype.largest / _HEADROOM if dtype.is_float else np.inf))
+    differs = np.isfinite(value) & (allowed < np.inf) & ~(abs(ours - value) <= allowed) & ~overflows
+    return np.asarray(differs | (np.isinf(value) & ~np.isinf(ours)))
+
+
+def _rounds_otherwise(
+    loss: FloatLoss, call: ConcreteCall, mesh: Mesh, ours: Array, exact: Array, rules: BallRules
+) -> SeenFault | None:
+    """Some casts are what the reference means: those that quantise, and any without which it would be a constant.
+
+    A kernel may take the other side at a tie, and so has to miss a large share of the elements.
+    """
+    formula, dtype = loss.output.evaluated, loss.output.dtype
+    formula = reals.rounded(formula, dtype) if dtype.is_float and formula.sort is Sort.REAL else formula
+    is_constant = call.pattern.is_random and exact.size >= _FEW and np.all(exact == exact.flat[0])
+    performed = 16 if is_constant else 8 if call.pattern.is_ordinary else 0
+    if exact.size < _FEW or all(cast.rounding.bits > performed for cast in subterms(formula, TermOp.ROUNDED)):
+        return None
+    ball = bounded(loss.element, formula, call, mesh, replace(rules, performed=performed))
+    allowed, theirs = _allowed(loss, call, ball), as_run(loss.element, formula, call, mesh)
+    outside = np.isfinite(ours) & _is_outside(loss, ours, ball.value, allowed)
+    outside &= np.isfinite(ball.value) & ~_is_outside(loss, theirs, ball.value, allowed)
+    if is_constant and (np.all(ball.value == ball.value.flat[0]) or np.any(ours != ours.flat[0])):
+        return None
+    is_often = 4 * np.count_nonzero(outside) >= outside.size
+    return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside) if is_often else None
+
+
+def _seen(loss: FloatLoss, mesh: Mesh, ours: Array, ball: Ball, outside: Array) -> SeenFault | None:
+    value, allowed = (np.asarray(part, np.float64) for part in ball)
+    error = np.nan_to_num(abs(ours - value), nan=np.inf, posinf=np.inf)
+    excess, relative = (np.nan_to_num(error / scale, nan=np.inf, posinf=np.inf) for scale in (allowed, abs(value)))
+    glaring = outside & (excess >= _GLARING_EXCESS) & (relative >= _GLARING_ERROR)
+    chosen = glaring if loss.glaring else outside
+    if np.count_nonzero(chosen) < loss.count:
+        return None
+    positions = [tuple(map(int, position)) for position in np.argwhere(np.atleast_1d(chosen))[:, : chosen.ndim]]
+    positions.sort(key=lambda at: (glaring[at], np.isinf(error[at]), min(relative[at], 1), error[at]), reverse=True)
+    ends = ((at, float(value[at]), float(allowed[at])) for at in positions[:_BANDS])
+    bands = tuple(Band(indices_at(mesh, at), middle - reach, middle + reach) for at, middle, reach in ends)
+    at = positions[0]
+    digits = 6 if relative[at] > 1e-4 else 9 if relative[at] > 1e-7 else 17
+    text = f"{label(loss.element, mesh, at)}: kernel {ours[at]:.{digits}g}, spec {value[at]:.{digits}g}"
+    return SeenFault(text, None, bands[0].element, float(relative[at]), bands, bool(glaring[at]))
+
+
+def _mesh(element: Element, call: ConcreteCall) -> Mesh:
+    """The first and above all the last elements, as many as cost few programs."""
+    shape = numbers(element.view.sizes, call.sizes)
+    if not math.prod(shape):
+        raise Inconclusive("the output has no elements")
+    inputs = [source.dimensions for source in call.inputs.tensors.values()]
+    each = max([1, *(math.prod(sizes) // math.prod(shape) for sizes in inputs)])
+    longest = max((size for sizes in inputs for size in sizes), default=1)
+    widest, axes = max(((size, axis) for axis, size in enumerate(shape)), default=(0, 0))[1], []
+    for axis, size in enumerate(shape):
+        if axis == len(shape) - 1:
+            count = min(_MANY if axis == widest else _FEW, max(_CHEAP // each, 1))
+        else:
+            row = max([each, *(sizes[-1] for sizes in inputs if sizes)])
+            count = max(1, min(_MANY // 2, _CHEAP // row) if axis == widest else min(2, _CHEAP // longest))
+        head = count // 2 if count < _FEW else count // 4
+        axes.append([*dict.fromkeys([*range(min(head, size)), *range(max(size - count + head, 0), size)])])
+    return np.ix_(*axes)
