@@ -30,7 +30,7 @@ class Refuter:
         if not analysis.reachable:  # A replay would not show that any input takes this path.
             return False
         if isinstance(obligation.symptom, FloatLoss):
-            return self._refute_loss(analysis, obligation, obligation.symptom)
+            return not analysis.stopped and self._refute_loss(analysis, obligation, obligation.symptom)
         if isinstance(obligation.symptom, NarrowLoss):
             return self._refute_narrow(analysis, obligation, obligation.symptom)
         task = SearchTask(obligation, analysis)

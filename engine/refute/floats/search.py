@@ -59,6 +59,10 @@ class LossSearch:
                     break
             if self._is_over:
                 break
+        for length in (self._long, _LONGER) if self._found else ():  # A faint loss may grow with the sum.
+            for point in self._grown(length, summed=True):
+                if self._found and not self._found.seen.glaring:
+                    self._attempt(point, self._found.call.pattern)
         if (found := self._found) is None:
             return None
         loss = replace(self._loss, glaring=found.seen.glaring, count=min(len(found.seen.bands), _AGREEING))
@@ -156,7 +160,7 @@ class LossSearch:
 
     def _grown(self, length: int, summed: bool | None = None) -> Iterator[Point]:
         """Each size in turn is that long, or as long as it can be: first those that are summed over."""
-        for size in sorted(self.task.sizes[::-1], key=lambda size: size not in self._summed):
+        for size in sorted(self.task.sizes, key=self._summed.__contains__)[::-1]:
             if self._ordinary and summed in (None, size in self._summed):
                 base = {other: self._ordinary[0][other] for other in self.task.sizes}
                 target = int(min(length, self._analysis.facts.box.bounds(size).hi))
