@@ -76,7 +76,7 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
         return parts[0] if parts else NOUGHT
     if ends := {part.span.sign for part in parts if part.is_infinite}:
         if len(ends) > 1:
-            raise side.stop(Hazard.UNMODELLED, "infinities of both signs are added")
+            raise side.undefined("infinities of both signs are added")
         for part in parts:
             side.finite(scope, part)
         return infinity(*ends)
@@ -130,6 +130,8 @@ def _shifts(parts: Sequence[Estimate]) -> tuple[Estimate, ...]:
 
 def multiply(side: Side, scope: Scope, a: Estimate, b: Estimate) -> Estimate:
     if a.is_infinite or b.is_infinite:
+        if a.is_zero or b.is_zero:
+            raise side.undefined("an infinity is multiplied by 0")
         if not (a.span.least and b.span.least):
             raise side.stop(Hazard.UNMODELLED, "an infinity is multiplied by a value of unknown sign")
         return infinity(a.span.sign * b.span.sign)
@@ -230,7 +232,8 @@ def _note(side: Side, e: Estimate, dtype: DType) -> None:
 def _in_range(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
     """Adds what the ends of the format's range may cost."""
     dtype, accuracy, working = operation.dtype, operation.accuracy, side.setting.working
-    least = 2.0 ** (dtype.min_exponent if accuracy.flushes else dtype.min_exponent - dtype.precision + 1)
+    flushes = accuracy.flushes or (side.is_reference and dtype == working)  # As torch's functions may.
+    least = 2.0 ** (dtype.min_exponent if flushes else dtype.min_exponent - dtype.precision + 1)
     is_short = dtype.min_exponent > F32.min_exponent
     is_operand = operation.feeds_dot and side.setting.excuses(dtype) and not side.is_reference
     if is_short and (is_operand or side.setting.normal_halves) and _HALF_RANGE.lo <= e.typical <= _HALF_RANGE.hi:
@@ -241,7 +244,7 @@ def _in_range(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
     elif e.span.least < 2.0**dtype.min_exponent and not e.is_whole:
         if is_short:  # Too much to neglect, so it is a term of the bound.
             e = _through(e, lambda bound: replace(bound, excess=plus(bound.excess, number(least / side.roundoff))))
-        elif accuracy.flushes or dtype != working:
+        elif flushes or dtype != working:
             e = replace(e, tiny=e.tiny + least)
     if e.span.largest * (2 if dtype.precision >= working.precision else 1) <= dtype.largest:
         return e

@@ -14,7 +14,7 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats import arithmetic, functions, jumps, maxima, ranges
 from formalera.domains.floats.bounds import Bound, plus
 from formalera.domains.floats.estimates import NOUGHT, Estimate, Scope, UndecidedMask, infinity
-from formalera.domains.floats.hazards import Hazard, Unproved
+from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.jumps import Test
 from formalera.domains.floats.maxima import Member
 from formalera.domains.floats.ranges import Range
@@ -61,10 +61,14 @@ class Evaluator:
     def _number(self, scope: Scope, term: Term) -> Estimate:
         return arithmetic.constant(self.side, term, number_of(term) or 0.0)
 
+    def _nan(self, scope: Scope, term: Term) -> Estimate:
+        raise Undefined
+
     def _element(self, scope: Scope, term: Term) -> Estimate:
         for index in term.args:
             self.check_inside(scope, index)
-        read = scope.facts.simplify(over_the_reals(term))
+        read = self.side.ledger.same_read(scope.facts, scope.facts.simplify(over_the_reals(term)))
+        self.side.ledger.reads[read.name][read] = None
         return arithmetic.element(self.side, read, self.side.setting.inputs[term.name])
 
     def _integer(self, scope: Scope, term: Term) -> Estimate:
@@ -239,6 +243,10 @@ class Evaluator:
             location = self.side.location
             try:
                 result = visit(inner, body)
+            except Undefined:  # If any point gets here, the whole is NaN.
+                self.side.location = location
+                if scope.facts.proves(scope.facts.simplify(exists(variables, where))):
+                    raise
             except UndecidedMask as mask:
                 if mask.condition.free.isdisjoint(variables):
                     raise
@@ -363,6 +371,7 @@ _RULES: dict[TermOp, _Rule] = {
     **dict.fromkeys((TermOp.EXP, TermOp.LOG, TermOp.FUNCTION), Evaluator._function),
     **dict.fromkeys((TermOp.REAL_MAX, TermOp.MAX_OVER), Evaluator._maximum),
     TermOp.INFINITY: lambda self, scope, term: infinity(term.integer),
+    TermOp.NAN: Evaluator._nan,
     TermOp.READ: Evaluator._element,
     TermOp.ADD: Evaluator._add,
     TermOp.MULTIPLY: Evaluator._multiply,

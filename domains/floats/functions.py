@@ -39,7 +39,10 @@ def away_from_zero(side: Side, scope: Scope, e: Estimate) -> Estimate:
     least = e.span.least
     if least < FOOTROOM:
         least = maxima.attained(side, scope, e) or max(least, side.least(scope, e))
-    if not side.is_reference and (e.tiny > least * side.roundoff or least < 2.0**side.setting.working.min_exponent):
+    is_lost = e.tiny > least * side.roundoff and side.cut(scope, e).estimate.tiny > least * side.roundoff
+    if not side.is_reference and (is_lost or least < 2.0**side.setting.working.min_exponent):
+        if not e.bound.tight:
+            raise side.stop(Hazard.CANCELLATION, "a divisor may cancel to 0 where the reference's does not", e)
         reason = "a divisor, or the argument of a root or a logarithm, may underflow where the reference's does not"
         raise side.stop(Hazard.UNDERFLOW, reason, e)
     span = Range(max(least, e.span.least), e.span.largest)
@@ -76,15 +79,13 @@ def power(side: Side, scope: Scope, e: Estimate, exponent: Number) -> Estimate:
     base, named = _not_negative(side, scope, e, cut) if is_root else cut.estimate, cut.named
     if not named.coefficient:
         raise side.stop(Hazard.CANCELLATION, "a value that is 0 over the reals is a divisor or a radicand", e)
-    least, tiny, overflow = max(base.span.least, e.least), e.tiny, e.overflow
+    least, tiny, overflow = max(base.span.least, e.least), base.tiny, e.overflow
     span = Range(least, base.span.largest).through(lambda end: ranges.raised(end, p))
     if p < 0 and overflow:  # 1 / inf is 0.
         tiny, overflow, span = ranges.raised(overflow.at, p), None, Range(0, span.hi)
     elif p > 0 and tiny:
-        is_shared = ("root", named.name.data) in side.ledger.marks and tiny < FOOTROOM * side.roundoff
-        tiny = 0.0 if is_shared else tiny * p * ranges.raised(span.hi, 1 - 1 / p) if p > 1 else ranges.raised(tiny, p)
-    if side.is_reference:
-        side.ledger.marks.add(("root", named.name.data))
+        steepest = ranges.raised(base.span.largest if p > 1 else least, p - 1)
+        tiny = min(ranges.product(tiny, p * steepest), ranges.raised(tiny, p) if p < 1 else math.inf)
     sign = 1 if is_root or exponent % 2 == 0 else base.span.sign
     atoms = {atom: k * exponent for atom, k in {**named.content, **factors(named.name)}.items()}
     size = side.names.magnitude(scope.facts, atoms) * number(ranges.raised(abs(float(named.coefficient)), p))

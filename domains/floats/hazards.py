@@ -19,7 +19,7 @@ class Hazard(StrEnum):
 
 
 class Undefined(Exception):
-    """The reference is NaN here, so nothing is asked."""
+    """A value is NaN. The proof over the reals has shown that a kernel's is so only where nothing is asked."""
 
 
 class Unproved(Exception):

@@ -10,14 +10,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, permutations
 from typing import NamedTuple
 
-from formalera.domains.floats.bounds import plus
+from formalera.domains.core.limits import LIMITS
+from formalera.domains.floats.bounds import Bound, plus
 from formalera.domains.floats.dominance import Dominance, Excess
 from formalera.domains.floats.names import Names, abstracted, instance, symbol
 from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
 from formalera.domains.polyhedra import Facts, solve
-from formalera.domains.terms import ZERO, Term, all_of, equal, substitute
+from formalera.domains.terms import ZERO, Term, TermOp, all_of, equal, substitute
 from formalera.domains.terms.core import fresh, is_size
 from formalera.domains.terms.logic import exists
 
@@ -49,6 +51,10 @@ class Ledger:
     dominance: Dominance
     stages: defaultdict[str, list[Stage]] = field(default_factory=lambda: defaultdict(list))
     premises: defaultdict[tuple[str, str], list[Premise]] = field(default_factory=lambda: defaultdict(list))
+    # Sums that come to a single product, or to 0, have no name. By that value, the bounds on them.
+    collapsed: defaultdict[Term, list[Bound]] = field(default_factory=lambda: defaultdict(list))
+    underflows: dict[str, float] = field(default_factory=dict)  # By a value's name, the most that underflow costs it.
+    reads: defaultdict[str, dict[Term, None]] = field(default_factory=lambda: defaultdict(dict))  # By tensor.
     marks: set[Hashable] = field(default_factory=set)  # Anything else that the reference does.
 
     def record(self, name: Term, error: Term, slack: Term) -> Match:
@@ -75,6 +81,16 @@ class Ledger:
                 return Match(found, plus(symbol("error", name), symbol("slack", name)))
         assert found is None or isinstance(found, Excess)
         return found
+
+    def same_read(self, facts: Facts, read: Term) -> Term:
+        """The reference's way to write an element, if it reads this one outside any reduction."""
+        known = self.reads[read.name]
+        for other in () if read in known or any(v.name[0] == "'" for v in read.free) else known:
+            gaps = [a - b for a, b in zip(read.args, other.args, strict=True) if a is not b]
+            is_apart = any(gap.op is TermOp.CONST for gap in gaps) or any(v.name[0] == "'" for v in other.free)
+            if not is_apart and facts.proves(all_of(equal(gap, 0) for gap in gaps)):
+                return other
+        return read
 
     def assume(self, kind: str, facts: Facts, name: Term, limit: float) -> None:
         self.premises[kind, name.name.strip("|")].append(Premise(facts.condition, name.args, limit))
@@ -103,6 +119,12 @@ def is_among(
     taken: frozenset[Term],
 ) -> bool:
     """Whether `indices` are `wanted` at some point of the set."""
+    # Mostly the point is plain: each variable is one of those that the wanted indices have.
+    present = sorted({v for goal in wanted for v in goal.free if not is_size(v)}, key=lambda v: v.name)
+    for chosen in islice(permutations(present, len(variables)), LIMITS.index_orders):
+        names = dict(zip(variables, chosen, strict=True))
+        if [substitute(index, names) for index in indices] == [*wanted] and facts.proves(substitute(where, names)):
+            return True
     names = dict(zip(variables, fresh(len(variables), taken), strict=True))
     equations = all_of(equal(substitute(index, names), goal) for index, goal in zip(indices, wanted, strict=True))
     r = without_pinned(Reduction(tuple(names.values()), substitute(where, names) & equations, ZERO))

@@ -17,9 +17,10 @@ from formalera.domains.floats.evaluation import Evaluator
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.ledger import Ledger
 from formalera.domains.floats.names import Names
-from formalera.domains.floats.setting import NEGLIGIBLE, RATIO, STALL, Setting
+from formalera.domains.floats.setting import NEGLIGIBLE, RATIO, STALL, UNDERFLOW_RATIO, Setting
 from formalera.domains.floats.side import Line, Side
 from formalera.domains.floats.terms import annotated, bare, over_the_reals
+from formalera.domains.normal.equality.unrolling import Unrolled
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
@@ -56,8 +57,12 @@ def stability(facts: Facts, kernel: Term, reference: Term, setting: Setting) -> 
 
     def attempts(term: Term) -> Stability:
         first = _Proof(setting, normal, term, rounded).run(facts)
-        others = (_Proof(other, normal, term, rounded).run(facts) for other in _other_settings(setting, term, rounded))
-        return next((again for again in others if not again.stopped), first) if first.stopped else first
+        if not first.stopped:
+            return first
+        normals = (normal.new(Unrolled), normal) if normal.reductions.has_short_range else (normal,)
+        ways = [(s, n) for s in (setting, *_other_settings(setting, term, rounded)) for n in normals]
+        others = (_Proof(s, n, term, rounded).run(facts) for s, n in ways if (s, n) != (setting, normal))
+        return next((again for again in others if not again.stopped), first)
 
     if not (result := attempts(kernel)).stopped or is_polynomial:
         return result
@@ -134,6 +139,8 @@ class _Proof:
                 self.result.stopped = sides[1].stop(
                     Hazard.UNMODELLED, LIMITS.more_than("mask_splits", "cases of masks")
                 )
+            except Undefined:
+                self.result.stopped = sides[1].stop(Hazard.UNMODELLED, "the kernel may give NaN")
             except TooLarge:
                 self.result.stopped = sides[1].stop(
                     Hazard.UNMODELLED, f"a bound is too large {LIMITS.cite('monomials')}"
@@ -169,7 +176,8 @@ class _Proof:
             )
             reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum stalls"
             raise Unproved(Hazard.DEPTH, reason, longest)
-        if ours.tiny > max(theirs.typical * NEGLIGIBLE, 2.0 ** (self.setting.working.min_exponent + 16)):
+        usual = max(theirs.tiny, 2.0**self.setting.working.min_exponent)
+        if ours.tiny > max(theirs.typical * NEGLIGIBLE, UNDERFLOW_RATIO * usual) or ours.tiny == math.inf:
             raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
         self.result.factor = max(self.result.factor, max(ours.count.factor, 1) * ratio)
         self.result.chain = max(self.result.chain, ours.count.chain)

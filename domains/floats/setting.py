@@ -16,7 +16,9 @@ ENVELOPE, HEADROOM, FOOTROOM = 2.0**20, 2.0**64, 2.0**-90
 RATIO = 16  # At each stage, a term of the kernel's bound may be this many times the reference's.
 STALL = 3 / 16  # A chain of k roundings needs k * u under this. At 1, a sum stops growing.
 OPERAND_ROUNDINGS = 16  # Of a matrix product's operands to a narrow format, on one path.
-NEGLIGIBLE = 2.0**-40  # Underflow may cost this share of what the output is when the inputs are near 1.
+# Underflow may cost a share of what the output is when the inputs are near 1, or a multiple of the most that it may
+# cost the reference.
+NEGLIGIBLE, UNDERFLOW_RATIO = 2.0**-40, 2.0**16
 
 
 class Input(NamedTuple):

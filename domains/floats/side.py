@@ -10,14 +10,14 @@ from typing import NamedTuple
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.floats import ranges
-from formalera.domains.floats.bounds import Bound, times
+from formalera.domains.floats.bounds import Bound, plus, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
-from formalera.domains.floats.hazards import Hazard, Unproved
+from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.ledger import Ledger, Match
 from formalera.domains.floats.names import Named, Names, abstracted
 from formalera.domains.floats.ranges import Range, around
-from formalera.domains.floats.setting import FOOTROOM, HEADROOM, NEGLIGIBLE, RATIO, Setting
+from formalera.domains.floats.setting import FOOTROOM, HEADROOM, RATIO, UNDERFLOW_RATIO, Setting
 from formalera.domains.terms import ONE, ZERO, Term, TermOp
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
@@ -44,7 +44,6 @@ class Side:
     lines: dict[Location, Line] = field(default_factory=dict)
     suspects: list[Unproved] = field(default_factory=list)  # What to blame if the final bound is too large.
     assumptions: dict[str, None] = field(default_factory=dict)
-    growth: float = 1.0  # The product of the ratios at which stages were matched.
 
     @property
     def names(self) -> Names:
@@ -57,6 +56,9 @@ class Side:
     def stop(self, hazard: Hazard, reason: str, about: Estimate | None = None) -> Unproved:
         return Unproved(hazard, reason, self.location, about and about.value)
 
+    def undefined(self, reason: str) -> Exception:
+        return Undefined() if self.is_reference else self.stop(Hazard.UNMODELLED, reason)
+
     def cut(self, scope: Scope, e: Estimate, *, whole: bool = False) -> Cut:
         """With `whole`, the bound's excess has all of the error, and the name all that is read."""
         facts, bound = scope.facts, e.bound
@@ -65,25 +67,44 @@ class Side:
         own = replace(e, value=named.value, as_factor=None, peak=None, addends=())
         if named.name.op is TermOp.READ and not named.content:
             self.names.within(self.names.magnitude(facts, {named.name: 1}), _over(e.span, named.coefficient))
+        own = replace(own, tiny=self._underflow(scope, e, named))
         if (e.is_relative and bound.slack is ZERO and not whole) or (e.is_exact and not self.is_reference):
             return Cut(replace(own, bound=Bound(size, drift=bound.drift)), named, True)
         error = bound.excess if kept is bound.drift else bound.error
-        inline = replace(own, bound=Bound(size, True, kept, error, bound.slack))
-        if named.name is ONE or (bound.tight and not whole and named.name.name[0] != "~"):
-            return Cut(inline, named, bound.tight)
-        scale = self.names.scale(facts, named)
-        if (match := self._match(scope, e, named, error, scale)) is None:
-            return Cut(inline, named, False)
-        count = e.count._replace(factor=max(e.count.factor, 1) * match.ratio)
-        tiny = 0.0 if e.tiny <= e.typical * NEGLIGIBLE and e.tiny < FOOTROOM * self.roundoff else e.tiny
-        shared = Bound(size, True, kept, times(scale, match.error), times(scale, match.slack))
-        return Cut(replace(own, bound=shared, count=count, tiny=tiny), named, True)
+        inline = Bound(size, True, kept, error, bound.slack)
+        if bound.tight and not whole and (named.name is ONE or named.name.name[0] != "~"):
+            return Cut(replace(own, bound=inline), named, True)
+        if named.name is ONE:
+            shared, ratio = inline if self._is_collapsed_alike(scope, named.value, inline) else None, 1.0
+        else:
+            scale = self.names.scale(facts, named)
+            match = self._match(scope, e, named, error, scale)
+            shared = match and Bound(size, True, kept, times(scale, match.error), times(scale, match.slack))
+            ratio = match.ratio if match else 1.0
+        count = e.count._replace(factor=max(e.count.factor, 1) * ratio)
+        return Cut(replace(own, bound=shared or inline, count=count), named, shared is not None)
+
+    def _underflow(self, scope: Scope, e: Estimate, named: Named) -> float:
+        """What underflow costs a value counts no more if it costs the reference's about as much."""
+        if not e.tiny or named.name is ONE:
+            return e.tiny
+        known, name, scale = self.ledger.underflows, named.name.name, self._scale(scope, named)
+        if self.is_reference:
+            known[name] = max(known.get(name, 0.0), e.tiny / scale.lo if scale.lo else 0.0)
+        return 0.0 if e.tiny <= UNDERFLOW_RATIO * ranges.product(known.get(name, 0.0), scale.hi) < math.inf else e.tiny
+
+    def _is_collapsed_alike(self, scope: Scope, value: Term, bound: Bound) -> bool:
+        if self.is_reference:
+            self.ledger.collapsed[value].append(bound)
+            return True
+        allowed = (plus(theirs.error, theirs.slack) for theirs in self.ledger.collapsed.get(value, ()))
+        return not all(isinstance(self.ledger.dominance.ratio(scope.facts, bound.error, a), Excess) for a in allowed)
 
     def _match(self, scope: Scope, e: Estimate, named: Named, error: Term, scale: Term) -> Match | None:
         per = inverse(scale)
         if self.is_reference:
             own = self.names.magnitude(scope.facts, {named.name: 1})
-            if e.as_factor and named.name.name[0] == "~":  # The magnitude of a sum is at most that of its terms.
+            if (e.as_factor or not e.bound.tight) and named.name.name[0] == "~":  # |a + b| <= |a| + |b|
                 terms = abstracted(times(e.bound.size, per), list(named.name.args), extend=False)
                 if e.bound.size is not times(scale, own):
                     self.ledger.dominance.upper_bounds.setdefault(own.name, terms)
