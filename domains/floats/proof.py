@@ -70,7 +70,7 @@ def stability(facts: Facts, kernel: Term, reference: Term, setting: Setting) -> 
     range_of = partial(_range_of, setting)
     near = as_the_spec(kernel, reference, range_of, setting.working, setting.output, setting.tolerance, facts)
     if near and near.pieces and not (again := attempts(near.term)).stopped:
-        return replace(again, by_tolerance=near.by_tolerance)
+        return replace(again, factor=max(again.factor, near.factor), by_tolerance=near.by_tolerance)
     return replace(result, thresholds=tuple(miss.at for miss in near.misses) if near else ())
 
 

@@ -5,7 +5,7 @@ The claim, for a kernel's shape K and a reference's S, at each float t where S i
     |K - S| <= factor * (u * (|S| + |t * S'| + allowance) + least normal number) + relative * |S| + absolute
 
 `relative` and `absolute` are the goal's slack. |t * S'| is what one rounding of t does to S; beside a kink, the
-steeper side counts. The allowance is an absolute error of 1 in each of `_ABSOLUTE`, carried to the result.
+steeper side counts. The allowance is the goal's, as an absolute error in each of `_ABSOLUTE`, carried to the result.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class GapGoal:
     factor: float  # The greatest that will do.
     relative: float = 0
     absolute: float = 0
-    allowance: bool = True
+    allowance: float = 0  # At most 1.
     # Whether to leave out each t where S is too large for `working`, or has a divisor under 2^-64.
     enveloped: bool = False
 
@@ -142,7 +142,7 @@ class _Prover:
         if value.exact is expected.exact and value.absolute.is_zero() and value.relative <= min(enough, 32) * self.u:
             return _float_above(value.relative / self.u)
         slope = self._slope(cell, expected.exact).lower()
-        rest = size.least + (_allowance(cell, expected.exact, {}) if goal.allowance else NOUGHT)
+        rest = size.least + (goal.allowance and goal.allowance * _allowance(cell, expected.exact, {}))
         slack = goal.relative * size.least + goal.absolute
 
         def needed(gap: arb) -> float:

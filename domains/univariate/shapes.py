@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 
-from formalera.domains.core.accuracy import Accuracy
+from formalera.domains.core.accuracy import NEAREST, Accuracy
 from formalera.domains.core.dtypes import F32, DType
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals, select
 from formalera.domains.terms.core import rebuild, subterms
@@ -170,6 +170,22 @@ def applied(shape: Term, argument: Term) -> Term:
         return float_comparison(term.comparison.relation, *term.args) if term.op is TermOp.COMPARE else term
 
     return _mapped(shape, tested, {T: argument})
+
+
+@lru_cache(maxsize=1 << 10)
+def as_torch_rounds(shape: Term, last: FloatOperation) -> Term:
+    """With one rounding to nearest for each operation, and `last` for those that give the result."""
+
+    @cache
+    def visit(term: Term, operation: FloatOperation | None) -> Term:
+        if term.op not in ARITHMETIC:
+            return rebuild(term, [visit(arg, nearest if arg.sort is Sort.BOOL else operation) for arg in term.args])
+        powers = [arg for arg in term.args if term.op is TermOp.MULTIPLY and arg.op is TermOp.POWER]
+        exact = rebuild(term, [visit(a, None if a in powers and a.number == -1 else nearest) for a in term.args])
+        return reals.computed(exact, operation) if operation else exact
+
+    nearest = last._replace(accuracy=NEAREST)
+    return visit(shape, last)
 
 
 def _contracted(term: Term) -> Term:

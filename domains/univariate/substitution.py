@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import compress, takewhile
 
+import numpy as np
+
 from formalera.domains.core.accuracy import Accuracy
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.limits import LIMITS
@@ -15,15 +17,25 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, core, reals
+from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.univariate.constants import spec_constants
 from formalera.domains.univariate.guesses import ROUGH, Guesses, Likeness
 from formalera.domains.univariate.ranges import ANY, Range, Ranges
-from formalera.domains.univariate.shapes import Arguments, applied, ideal, is_pointwise, with_rounded_tests
+from formalera.domains.univariate.shapes import (
+    Arguments,
+    T,
+    applied,
+    as_torch_rounds,
+    ideal,
+    is_pointwise,
+    with_rounded_tests,
+)
 from formalera.domains.univariate.slack import Slack, passed_down
 from formalera.domains.values.definedness import extended
 
 _NEAR_MISS = 0.05  # A function this close to the spec's is meant as it, so its worst point is worth a replay.
+_USUAL = 16  # How much greater a function may get than it is where the inputs are near 1.
 REAL_FACTOR, FLOAT_FACTOR = 4, 256  # Roundings that a gap may amount to, without and with the kernel's own.
 
 
@@ -88,11 +100,11 @@ def as_the_spec(
 ) -> Substitution | None:
     """In floats: `kernel` has FLOAT nodes, and `spec` is as torch evaluates it.
 
-    A proved piece becomes FLOAT(phi(t)), where phi is the spec's, with no FLOAT in it, and t is the kernel's. Its
-    accuracy has `relative` = `argument` = the proved factor, which covers every rounding, underflow and overflow
-    between t and the result. So has `absolute` if the spec's allowance is needed: it counts that, and not 1. A gap
-    that a last rounding to `output` or the tolerance covers is left out. Nothing is claimed where phi(t) is undefined,
-    is too large for `working` or has a divisor under 2^-64.
+    A proved piece becomes the spec's own formula for it, of the kernel's t, rounded as torch rounds it. So it has
+    the reference's bound. Its last operation has the proved factor as its `relative` accuracy, and that covers every
+    rounding, underflow and overflow between t and the result. A gap that the tolerance or a last rounding to `output`
+    covers is left out. Nothing is claimed where the formula is undefined, is too large for `working` or has a divisor
+    under 2^-64.
 
     `range_of` bounds the machine's value of a term, which may have bound variables; an infinite end is a value that it
     may take. `facts` are about the sizes, and let a tolerance reach into a sum.
@@ -111,6 +123,10 @@ def _operands(term: Term) -> Iterator[bool]:
     """For each, whether a piece may lie in it. None may where a small change can make the result jump."""
     is_smooth = is_pointwise(term) or term.op in (TermOp.FLOAT, TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER)
     return (is_smooth and arg.sort is Sort.REAL for arg in term.args)
+
+
+def _near_one(lo: float, hi: float) -> Range:
+    return min(max(lo, -1), hi), max(min(hi, 1), lo)
 
 
 def _location(term: Term) -> Location | None:
@@ -137,6 +153,7 @@ class _Search:
         self.guesses = Guesses(spec, arguments, range_of, far, lines=bool(tolerance))
         self.pieces: list[Piece] = []
         self.misses: list[Miss] = []
+        self._usual = Ranges(ranges.facts, lambda read: _near_one(*ranges(read)))
         self._proofs = LIMITS.gap_proofs
         self._settled: set[Term] = set()
         self._needs: dict[Term, int] = {}
@@ -159,13 +176,13 @@ class _Search:
             found[term] = self._in_place(constant, Piece(factor, location=_location(term)))
         return core.replace(kernel, found)
 
-    def _in_place(self, replacement: Term, piece: Piece) -> Term:
+    def _in_place(self, shape: Term, piece: Piece) -> Term:
         self.pieces.append(piece)
         if not self.arguments.rounds:
-            return replacement
-        factor = math.ceil(piece.factor)
-        accuracy = Accuracy(factor, factor * piece.by_allowance, factor, "approx", flushes=True)
-        return reals.computed(replacement, FloatOperation(self.working, accuracy, piece.location))
+            return shape
+        last = FloatOperation(self.working, Accuracy(max(math.ceil(piece.factor), 1), mode="approx"), piece.location)
+        rounded = as_torch_rounds(shape, last)
+        return rounded if TermOp.FLOAT in rounded.ops else reals.computed(shape, last)
 
     def _is_the_spec(self, guess: Likeness) -> bool:
         """Whether there is nothing to gain by a proof."""
@@ -204,8 +221,8 @@ class _Search:
     def _replaced(self, term: Term, slack: Slack) -> Term:
         for guess in self._guesses(term):
             if piece := self._proved(term, guess, slack):
-                self._settle(new := applied(guess.spec, guess.argument), guess.argument)
-                return self._in_place(self._below(new, slack.of() if piece.by_slack else slack), piece)
+                self._settle(new := applied(self._in_place(guess.spec, piece), guess.argument), guess.argument)
+                return self._below(new, slack.of() if piece.by_slack else slack)
         return self._below(term, slack)
 
     def _below(self, term: Term, slack: Slack) -> Term:
@@ -216,6 +233,14 @@ class _Search:
         parts = zip(term.args, needs, shares, strict=True)
         return core.rebuild(term, [self._visit(arg, share) if need else arg for arg, need, share in parts])
 
+    def _allowance(self, guess: Likeness) -> float:
+        """Less than 1 if the spec's functions are small where the inputs are no greater than 1."""
+        lo, hi = self._usual(guess.argument)
+        points = np.linspace(lo, hi, 5) if math.isfinite(hi - lo) else np.array([-1.0, 1.0])
+        calls = core.subterms(ideal(guess.spec), TermOp.FUNCTION)
+        sizes = (np.nan_to_num(np.abs(evaluate(call, {T: points})), nan=1).max() for call in calls)
+        return min([1.0, *(_USUAL * float(size) for size in sizes)])
+
     def _proved(self, term: Term, guess: Likeness, slack: Slack) -> Piece | None:
         from formalera.domains.univariate.gaps import GapGoal, gap
 
@@ -225,12 +250,13 @@ class _Search:
             kernel = guess.kernel if rounds else with_rounded_tests(guess.kernel)
             factor = FLOAT_FACTOR if rounds else REAL_FACTOR
             # The claims that say most come first. Over the reals, it does not matter whether the allowance is used.
-            goal = GapGoal(*self.range_of(guess.argument), self.working, factor, allowance=False, enveloped=rounds)
-            goals = [goal] * rounds + [goal := replace(goal, allowance=slack.allowance)]
+            goal = GapGoal(*self.range_of(guess.argument), self.working, factor, enveloped=rounds)
+            goals = [goal] * rounds + [goal := replace(goal, allowance=slack.allowance and self._allowance(guess))]
             goals = [] if guess.is_rough else goals
             for each in dict.fromkeys([*goals, replace(goal, relative=slack.relative, absolute=slack.absolute)]):
                 if (found := gap(kernel, ideal(guess.spec), each)).is_proved:
-                    return Piece(found.factor, each.allowance, bool(each.relative or each.absolute), _location(term))
+                    by_slack = bool(each.relative or each.absolute)
+                    return Piece(found.factor, bool(each.allowance), by_slack, _location(term))
                 worst = found.worst
         self.misses += [] if worst is None else [Miss(guess.argument, worst, _location(term))]
         return None

@@ -148,7 +148,7 @@ def test_float32_never_exceeds_a_proved_bound(seed):
         f, c = expression(rng, SMOOTH + BRANCHES[:2], 2), rng.choice([1, 3.25, 6, 12])
         text, top = rng.choice(CHANGES).format(f=f, c=c, e=2.0 ** -rng.randint(8, 24)), rng.choice([4, 16])
         kernel, spec = shape(text, rounded=True, accuracy=LOOSE), shape(f"{f} + 0 * sin(x)")
-        goal = GapGoal(rng.choice([-top, 0.5]), top, F32, 64, absolute=rng.choice([1e-6, 1e-4]), allowance=False)
+        goal = GapGoal(rng.choice([-top, 0.5]), top, F32, 64, absolute=rng.choice([1e-6, 1e-4]))
         if (found := gap(kernel, spec, goal)).is_proved:
             points = F32.round([*np.linspace(goal.lo, top, 4001), min(c, top), *np.geomspace(0.5, 1, 9)])
             expected, seen = evaluate(spec, {T: points}), on_machine(kernel, points, rng)

@@ -5,6 +5,7 @@ from written_shapes import shape
 
 from formalera.domains.core.accuracy import SINGLE
 from formalera.domains.core.dtypes import F32
+from formalera.domains.floats.terms import unwrapped
 from formalera.domains.terms import TermOp, reals, var
 from formalera.domains.terms.core import subterms
 from formalera.domains.univariate import as_the_spec
@@ -37,9 +38,8 @@ def found(kernel, spec, tolerance=None, t="x", most=2.0**20):
 )
 def test_a_stable_form_becomes_the_reference_s(kernel, spec):
     result, expected = found(kernel, spec, t="x * y + 1")
-    assert result.term.op is TermOp.FLOAT and result.factor <= result.term.operation.accuracy.relative <= 256
-    assert {t.op for t in subterms(result.term.args[0])} == {t.op for t in subterms(expected)}
-    assert sum(1 for _ in subterms(result.term, TermOp.FLOAT)) == 3
+    coarsest = max(term.operation.accuracy.relative for term in subterms(result.term, TermOp.FLOAT))
+    assert unwrapped(result.term) is unwrapped(expected) and result.factor <= coarsest <= 256
 
 
 @pytest.mark.parametrize(
@@ -60,12 +60,17 @@ def test_an_unstable_form_stays_and_says_where_it_fails(kernel, spec, least, gre
 
 def test_a_declared_range_saves_a_form_that_would_overflow():
     result, expected = found("exp(x) / (1 + exp(x))", SIGMOID, most=80)
-    assert result.term.args[0] is expected and not result.misses and not result.pieces[0].by_allowance
+    assert unwrapped(result.term) is expected and not result.misses and not result.pieces[0].by_allowance
+
+
+def test_a_function_that_is_always_small_has_no_absolute_allowance():
+    assert found("2 / (1 + exp(-2 * x)) - 1", TANH, most=0.5)[0].pieces[0].by_allowance
+    assert found("2 / (1 + exp(-2 * x)) - 1", TANH, most=1e-4)[0].misses
 
 
 def test_a_tolerance_is_used_only_where_it_is_needed():
     result, expected = found(TANH_GELU, GELU, 1e-3)
-    assert result.by_tolerance and result.term.args[0] is expected
+    assert result.by_tolerance and unwrapped(result.term) is expected
     assert not found("x / (1 + exp(-x))", f"x * ({SIGMOID})", 1e-3)[0].by_tolerance
     assert not found(TANH_GELU, GELU, 1e-5)[0].by_tolerance
 
