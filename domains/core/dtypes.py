@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
+DIRECTIONS = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}  # Each mode of rounding, and numpy's name.
+
 
 @dataclass(frozen=True, slots=True)
 class DType:
@@ -45,15 +47,15 @@ class DType:
             and self.largest >= other.largest
         )
 
-    def round(self, values: ArrayLike) -> NDArray[Any]:
-        """The nearest values of this float format, ties to even, as float64."""
+    def round(self, values: ArrayLike, mode: str = "rn") -> NDArray[Any]:
+        """The nearest values of this float format, ties to even, as float64; or those in one of the DIRECTIONS."""
         import numpy as np  # Reports name formats without needing numpy.
 
         exact = np.asarray(values, dtype=np.float64)
         with np.errstate(all="ignore"):
             exponent = np.maximum(np.frexp(exact)[1] - 1, self.min_exponent)
             ulp = np.ldexp(1.0, exponent + 1 - self.precision)
-            nearest = np.rint(exact / ulp) * ulp
+            nearest = getattr(np, DIRECTIONS[mode])(exact / ulp) * ulp
             return np.where(np.abs(nearest) > self.largest, np.copysign(np.inf, exact), nearest)
 
     def __str__(self) -> str:

@@ -70,6 +70,7 @@ class Limits:
     open_cases: int = 8  # Past this many, one stands for all the others.
     expanded_depth: int = 4  # Deeper terms are matched stage by stage before they are expanded.
     split_choices: int = 4  # Choices on floats that a proof splits on, one within another.
+    zero_cases: int = 8  # Ways for one divisor to be 0 that are told apart.
     summand_positions: int = 3  # Guesses at where a term of one sum lies in the other.
     short_reduction: int = 16  # Points of a reduction that may be written out,
     short_prefix: int = 7  # or, if its length moves with an index, these: taps, but not a block.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from formalera.domains import proof_log
@@ -96,10 +96,11 @@ def compared(
     term: Term,
     formula: Term,
     loaded: Sequence[Rule] = (),
+    reread: Callable[[Term], Term] = lambda term: term,
 ) -> tuple[Term, Comparison]:
     """`term` with the closed forms that were found for it, and the comparison of that with a formula.
 
-    `loaded` has the user's trusted rules.
+    `loaded` has the user's trusted rules. `reread` rewrites the term once it has its closed forms.
     """
     rewriter = Rewriter(loaded)
     # A normaliser of its own, so that no literal is reported as read for an arm that stays.
@@ -109,4 +110,5 @@ def compared(
     solved, formula = facts.simplify(definitions.resolved(facts.simplify(term))), without_scans(formula, normal, facts)
     if TermOp.SCAN in formula.ops:
         solved, formula = definitions.matched(facts, solved, formula)
+    solved = reread(solved)
     return solved, Comparison(facts, lemmas.with_keys(facts, solved), lemmas.with_keys(facts, formula), normal)

@@ -39,11 +39,11 @@ def _points(variables: Sequence[Term], where: Term, named: Sequence[Term]) -> It
         if not (has_bound_variable(read) or read.free.isdisjoint(variables)):
             for other in (other for other in named if other.name == read.name):
                 same = all_of(map(equal, read.args, other.args))
-                yield substitute(replace(where, {read: other}) & same, _solved(variables, read, other))
+                yield substitute(replace(where, {read: other}) & same, point_reading(variables, read, other))
 
 
-def _solved(variables: Sequence[Term], read: Term, other: Term) -> dict[Term, Term]:
-    """Takes each index as digits in a mixed radix. Any point would be sound."""
+def point_reading(variables: Sequence[Term], read: Term, other: Term) -> dict[Term, Term]:
+    """A guess at where `read` is `other`, which takes each index as digits in a mixed radix."""
     point = dict.fromkeys(variables, ZERO)
     for index, wanted in zip(read.args, other.args, strict=True):
         moving, fixed = separate(index, frozenset(variables))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.dtypes import DTYPES
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms.core import BINDERS, TABLE, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
@@ -73,6 +74,10 @@ class Evaluation:
         return reduce(function, args) if getattr(function, "nin", 0) == 2 else function(*args)
 
     def function(self, term: Term) -> Any:
+        name, _, mode = term.name.partition(" ")
+        if dtype := DTYPES.get(name):
+            largest = dtype.largest if dtype.bits == 8 else math.inf
+            return self.floats(dtype.round(np.clip(self.floats(self(term.args[0])), -largest, largest), mode or "rn"))
         function = np.vectorize(math.erf, otypes=[np.float64]) if term.name == "erf" else getattr(np, term.name)
         return function(self.floats(self(term.args[0])))
 

@@ -71,6 +71,7 @@ class TermOp(StrEnum):
     ROUNDED = "rounded"  # (x; rounding) A narrowing cast, which is x over the reals.
     # (x; name) "erf", "sin", "cos", "floor" or "rint". Where floats matter, also "tanh", "expm1", "log1p", "exp2" and
     # "log2", which a library computes more accurately than their formulas in `reals.FUNCTIONS` would be.
+    # In a comparison, also the name of a format: see `formats.rounding`.
     FUNCTION = "function"
     COMPUTED_AS = "computed as"  # (actual, defined) Equal over the reals. A torch operation computes the first.
     FLOAT = "float"  # (x; operation) What a machine operation gives for the exact result x.

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, any_of, const, equal, reals, select
 from formalera.domains.terms.core import BINDERS, node, ordered, rebind, rebuild, unbind
+from formalera.domains.terms.formats import rounds_to
 from formalera.domains.terms.logic import conjuncts, exists, truth
 from formalera.domains.terms.ops import Cause
 
@@ -139,6 +140,11 @@ def _finite_only(term: Term, *parts: Extended) -> Extended:
     return Extended(rebuild(term, [p.real for p in parts]), undefined=any_of(p.infinite for p in parts))
 
 
+def _function(term: Term, a: Extended) -> Extended:
+    """A rounding keeps an infinity. One that saturates is written with a choice around it."""
+    return Extended(rebuild(term, (a.real,)), a.minus, a.plus) if rounds_to(term) else _finite_only(term, a)
+
+
 def _truncate(term: Term, a: Extended) -> Extended:
     least, greatest = term.data
     fits = reals.compare("<", const(least - 1), a.real) & reals.compare("<", a.real, const(greatest + 1))
@@ -160,6 +166,7 @@ _RULES: dict[TermOp, Callable[..., Extended]] = {
     TermOp.LOG: lambda term, a: Extended(reals.log(a.real), a.is_zero, a.plus, a.is_negative),
     TermOp.ROUNDED: lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
     TermOp.FLOAT: lambda term, a: Extended(rebuild(term, (a.real,)), a.minus, a.plus),
+    TermOp.FUNCTION: _function,
     TermOp.REAL_MAX: _greatest,
     TermOp.SELECT: _select,
     TermOp.COMPARE: _compare,
@@ -217,7 +224,8 @@ def _tests_finiteness(term: Term) -> bool:
 
 def _may_absorb(term: Term) -> bool:
     divides = term.op is TermOp.POWER and term.data < 0
-    return divides or term.op in (TermOp.EXP, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.COMPARE, TermOp.FUNCTION)
+    is_function = term.op is TermOp.FUNCTION and not rounds_to(term)  # `poles` sees to a rounding.
+    return divides or is_function or term.op in (TermOp.EXP, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.COMPARE)
 
 
 @lru_cache(maxsize=1 << 12)

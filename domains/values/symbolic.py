@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 
+from formalera.domains.core.accuracy import accuracy_of
 from formalera.domains.core.dtypes import F32
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Op, Primitive, Register
@@ -30,6 +31,7 @@ from formalera.domains.terms import (
     var,
 )
 from formalera.domains.terms.core import fresh
+from formalera.domains.terms.formats import directed
 from formalera.domains.terms.logic import truth, within_box
 from formalera.domains.terms.polynomials import add_up
 from formalera.domains.terms.rounding import float_comparison
@@ -197,6 +199,15 @@ def cast(context: Context, op: Op, value: Term) -> Symbolic:
             return reals.literal(float(value.number), target)
         return value if target.holds(F32) else reals.rounded(value, target)
     return value if target.is_integer else ~equal(value, 0)
+
+
+def with_its_rounding(op: Op, value: Term) -> Term:
+    """The result of an operation, with what its term leaves out: the direction of a cast, and narrow arithmetic."""
+    dtype, accuracy = op.out.dtype, accuracy_of(op)
+    if op.primitive is Primitive.CAST and accuracy.relative and value.op is TermOp.ROUNDED:
+        return reals.rounded(value.args[0], directed(dtype, accuracy.mode))
+    is_narrow = op.primitive is not Primitive.CAST and op.operands and accuracy.relative and not dtype.holds(F32)
+    return reals.rounded(value, directed(dtype, accuracy.mode)) if is_narrow else value
 
 
 @SYMBOLIC.transfer(Primitive.LITERAL)

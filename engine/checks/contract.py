@@ -67,8 +67,8 @@ def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
         unfit = mistyped or list(output.check_defined(divisions=not analysis.spec))
         suspected.update([view.buffer] if unfit else [])
         yield from unfit
-        if wanted and not mistyped:
-            results = output.check_value(wanted, analysis.spec.claim.tolerance if analysis.spec else None)
+        if analysis.spec and wanted and not mistyped:
+            results = output.check_value(wanted, analysis.spec.claim)
             yield from results if position < len(plan.outputs) else (_of_update(result, name) for result in results)
     yield from _check_observed(analysis, suspected)
 

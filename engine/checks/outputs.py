@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from formalera.domains.core.primitives import Location
@@ -31,8 +31,10 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
 from formalera.engine.checks.approximations import aimed, approximated, assumptions_of
+from formalera.engine.checks.jumps import Jumps
 from formalera.engine.checks.symptoms import AtSizes, ChangedByTrials, Element, UndefinedOutput, WrongValue
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible, unmodelled_in
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import SpecOutput
@@ -119,26 +121,32 @@ class OutputElement:
         message = f"wrong shape of {name}"
         yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
-    def _compared(self, value: Term, formula: Term) -> tuple[Term, Comparison, list[OpenCase]]:
-        solved, comparison = compared(self.facts, self.systems, value, formula, self.rules)
+    def _compared(
+        self, value: Term, formula: Term, reread: Callable[[Term], Term] = lambda term: term
+    ) -> tuple[Term, Comparison, list[OpenCase]]:
+        solved, comparison = compared(self.facts, self.systems, value, formula, self.rules, reread)
         vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
         return solved, comparison, [] if vanished else comparison.open_cases()
 
-    def check_value(self, output: SpecOutput, tolerance: float | None = None) -> Iterator[Obligation | str]:
+    def check_value(self, output: SpecOutput, claim: Claim) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
-        solved, comparison, cases = self._compared(self.value, formula)
-        near = approximated(solved, formula, self.facts, self.buffers, self.dtype, tolerance) if cases else None
+        jumps = Jumps(self.facts, self.buffers, formula, in_floats=not claim.reals)
+        formula = jumps.of_spec(formula)
+        solved, comparison, cases = self._compared(self.value, formula, jumps.of_kernel)
+        rounded = (solved, formula) if jumps.matter_to(solved) and TermOp.UNKNOWN not in solved.ops else None
+        symptom, written = WrongValue(self.element, evaluated, not claim.reals, rounded), comparison
+        near = approximated(solved, formula, self.facts, self.buffers, self.dtype, claim.tolerance) if cases else None
         if near and near.pieces:
             solved, comparison, cases = self._compared(near.term, formula)
             yield from assumptions_of(near)
-        for case in cases:
+        for case in cases or ([] if claim.reals else written.open_poles()):
             value = Facts.of(case.condition).simplify(solved)
             why = unmodelled_in(value) or Undecided(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",
                 self.suspect,
             )
-            obligation = wrong_value(self.element, evaluated, self.suspect, case.condition)
+            obligation = replace(wrong_value(self.element, evaluated, self.suspect, case.condition), symptom=symptom)
             yield aimed(replace(obligation, why_open=why, thresholds=self._thresholds(), hint=case.hint), near)
         yield from comparison.assumptions()

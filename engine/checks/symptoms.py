@@ -65,6 +65,8 @@ class UndefinedOutput(Symptom):
 class WrongValue(Symptom):
     element: Element
     formula: Term
+    infinities: bool = False  # Whether an infinity of the formula counts, too.
+    rounded: tuple[Term, Term] | None = None  # The kernel's term and the spec's, if that means some of its roundings.
 
 
 @dataclass(frozen=True)

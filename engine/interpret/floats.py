@@ -96,7 +96,7 @@ def _events(analysis: Analysis, memory: Memory, index: int) -> Sequence[Event]:
 
 def float_memory(analysis: Analysis) -> Memory:
     """The analysis's memory, with FLOAT nodes in the values that it knows."""
-    memory = replace(analysis.memory, layers={}, systems=())
+    memory = replace(analysis.memory, layers={}, systems=(), meant=frozenset())
     for index in range(len(analysis.stages)):
         events = _events(analysis, memory, index)
         writes = {e.site.order: e for e in events if isinstance(e, MemoryAccess) and e.kind != READ}

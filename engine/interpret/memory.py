@@ -233,6 +233,7 @@ class Memory:
     registry: Registry = BUILT_IN_ONLY  # It has the theories that the inputs name.
     layers: Mapping[str, tuple[KnownWrite | UnknownWrite, ...]] = field(default_factory=dict)  # Oldest first.
     systems: tuple[System, ...] = ()  # They define some of the unknown values in the layers.
+    meant: frozenset[DType] = frozenset()  # The formats whose roundings the spec means. Values show each of those.
 
     def with_layer(self, layer: KnownWrite | UnknownWrite) -> Memory:
         name = layer.tensor.name

@@ -27,7 +27,15 @@ from formalera.domains.terms import FALSE, ONE, TRUE, Cause, Term, all_of, any_o
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.values.definedness import improper, taint
 from formalera.domains.values.domain import Domain, V
-from formalera.domains.values.symbolic import PROGRAMS, SYMBOLIC, exact, in_tile, lane_variables, lanes
+from formalera.domains.values.symbolic import (
+    PROGRAMS,
+    SYMBOLIC,
+    exact,
+    in_tile,
+    lane_variables,
+    lanes,
+    with_its_rounding,
+)
 from formalera.engine.interpret import combiners, events, loops
 from formalera.engine.interpret.events import READ, STORE, Barrier, Control, Event, MemoryAccess, Promise, Site
 from formalera.engine.interpret.lemmas import DomainLemmas, with_known_values
@@ -201,7 +209,8 @@ class SymbolicRun:
             self.block(op.definition)
         elif op.result is not None:
             value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
-            self.values[op.result] = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
+            value = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
+            self.values[op.result] = with_its_rounding(op, value) if op.result.dtype in self.memory.meant else value
 
     def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:
         """Any lane of an input may reach any lane of the result."""

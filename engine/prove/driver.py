@@ -14,6 +14,7 @@ from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import TRUE, Cause, Term, TermOp, any_of, reals
 from formalera.engine.checks.compiled.builds import Fit, check_builds, fit_of
+from formalera.engine.checks.jumps import meant_formats
 from formalera.engine.checks.table import STEP_CHECKS, ExecutedStep, run_checks
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAccess
@@ -228,7 +229,7 @@ def analyses(
     facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
     signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
-    memory = Memory(buffers, frozenset(tensor.name for tensor in signature.tensors), registry)
+    memory = Memory(buffers, frozenset(t.name for t in signature.tensors), registry, meant=meant_formats(spec))
     start = Analysis(plan, signature, spec, compiler or Compiler(), registry, facts, memory, past_faults=past_faults)
     start, halt = start.with_results(plan.assumptions), plan.halt
     untraced = Undecided(halt.message, halt.location) if halt and halt.kind == "unsupported" else None

@@ -176,7 +176,8 @@ def _cover(
 
 
 def _given(tensor: Buffer) -> Formula:
-    return tabulate(tensor.sizes, tensor.dtype, lambda at: input_element(tensor, at))
+    finite = replace(tensor, contents=None) if tensor.infinities else tensor  # `with_theories` adds those to any spec.
+    return tabulate(tensor.sizes, tensor.dtype, lambda at: input_element(finite, at))
 
 
 @dataclass(frozen=True, slots=True)

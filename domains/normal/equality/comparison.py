@@ -11,6 +11,7 @@ from itertools import chain, combinations, count, islice
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.equality import gaps
+from formalera.domains.normal.equality.poles import may_hide_a_pole
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
 from formalera.domains.normal.equality.unrolling import Unrolled
@@ -51,7 +52,8 @@ class Comparison:
         term, formula = with_unsigned_alike(term), with_unsigned_alike(formula)
         self._facts, self._written, self._is_lemma = facts, (term, formula), lemma
         self._normal = normal or Normaliser(formula, facts)
-        self._term, self._formula = extended(self._normal.rewritten(GUARDS, facts, term)), extended(formula)
+        self._guarded = self._normal.rewritten(GUARDS, facts, term)
+        self._term, self._formula = extended(self._guarded), extended(formula)
         # A spec may have a value where it is undefined here. The term must then at least be undefined too.
         unmatched = absorbed(formula, tested=False) & ~self._term.undefined
         self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
@@ -67,6 +69,13 @@ class Comparison:
         return cases[: LIMITS.open_cases] + [
             OpenCase(self._facts.condition, case.reason) for case in cases[LIMITS.open_cases :]
         ]
+
+    def open_poles(self) -> list[OpenCase]:
+        """`open_cases` asks nothing where the formula divides by 0. This asks for an infinity where that gives one."""
+        with suppress(powers.TooLarge):
+            if not may_hide_a_pole(self._normal, self._facts, self._guarded, self._written[1]):
+                return []
+        return [OpenCase(self._facts.condition, "it may be finite where the spec divides by 0 and is infinite")]
 
     def holds_after_underflow(self, ranges: Mapping[str, float]) -> bool:
         """Whether the two are equal but for weights that floats cannot hold, given the magnitudes of the inputs."""

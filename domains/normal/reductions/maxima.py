@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import combinations, permutations
 
 from formalera.domains.normal.reductions.reindex import Reduction, by_reads, points_read
 from formalera.domains.normal.reductions.sums import Reductions
@@ -70,6 +70,8 @@ class Maxima:
             args.add(body if always else reals.max_over(*r))
         for a, b in permutations(ordered(args), 2):
             args -= {b} if a in args and b in args and _dominates(facts, a, b) else set()
+        if any(map(_is_padding, args)) and any(_is_absolute(facts, a, b) for a, b in combinations(args, 2)):
+            args = {arg for arg in args if not _is_padding(arg)}
         if len(args) > 1:
             return node(TermOp.REAL_MAX, Sort.REAL, ordered(args))
         # A maximum over no points is never used: the term that had it is -inf.
@@ -106,6 +108,18 @@ def _dominates(facts: Facts, a: Term, b: Term) -> bool:
         return False
     facts = facts.assume(counts)
     return -1 not in signs(facts.assume(where), high - low) and facts.proves(exists(points, where))
+
+
+def _is_padding(piece: Term) -> bool:
+    value = piece.args[1] if piece.op is TermOp.MAX_OVER else piece
+    return value.op is TermOp.CONST and value.number <= 0
+
+
+def _is_absolute(facts: Facts, a: Term, b: Term) -> bool:
+    """Whether they are the maxima of f and of -f over one set, which has a point. Then one of them is at least 0."""
+    if not (a.op is b.op is TermOp.MAX_OVER and a.data == b.data and a.args == (b.args[0], -b.args[1])):
+        return False
+    return not _is_padding(a) and not _is_padding(b) and facts.proves(exists(*unbind(a, facts.free)[:2]))
 
 
 def _lifted(facts: Facts, poly: Term) -> Term | None:

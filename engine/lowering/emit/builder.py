@@ -59,6 +59,7 @@ class Builder:
         self.results: dict[Register, tuple[Register, ...]] = {}  # Of a builtin that has several, by each of them.
         self.unspecialised: set[Register] = set()  # Arguments of which the compiler is told nothing.
         self.products: dict[Register, Routine] = {}  # Matrix products that take over an addition to them.
+        self.float_ops: dict[Register, Op] = {}  # What defines each float register.
         self._registers = 0
 
     # Questions about the sizes.
@@ -195,7 +196,9 @@ class Builder:
         routine: Routine = PLAIN,
     ) -> Register:
         result = self.register(dtype, shape)
-        self.statements.append(Op(primitive, result, operands, attribute, self.location, routine))
+        self.statements.append(op := Op(primitive, result, operands, attribute, self.location, routine))
+        if dtype.is_float:
+            self.float_ops[result] = op
         return result
 
     def effect(

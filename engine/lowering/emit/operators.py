@@ -10,6 +10,7 @@ from formalera.domains.core.primitives import Primitive, Register
 from formalera.engine.ir.errors import Invalid
 from formalera.engine.lowering.emit import constants
 from formalera.engine.lowering.emit.builder import Builder
+from formalera.engine.lowering.emit.magic import with_magic_rounding
 from formalera.engine.lowering.emit.promotion import is_signed, promote, with_sign
 from formalera.engine.lowering.emit.values import NUMBERS, Pointer, Unsettled, Value, describe, mismatch
 
@@ -101,6 +102,8 @@ def arithmetic(b: Builder, symbol: str, x: Value, y: Value, propagate_nan: bool 
         return _computed_in(b, with_sign(dtype, is_signed(chooser)), symbol, left, right)
     if symbol == "+" and left.shape == right.shape and (routine := b.products.get(right) or b.products.get(left)):
         return b.map(Primitive.ADD, left, right, routine=routine)
+    if symbol in ("+", "-") and dtype.is_float:
+        return with_magic_rounding(b, b.map(_PRIMITIVES[symbol], left, right))
     return b.map(_PRIMITIVES[symbol], left, right, attribute=propagate_nan if symbol in _EXTREMES else None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from formalera.domains.core.primitives import Primitive
 from formalera.domains.terms import ZERO, Term, TermOp
-from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.symptoms import (
     ChangedBySecondCall,
     ChangedByTrials,
@@ -26,6 +27,7 @@ from formalera.engine.refute.replay import Arithmetic, Inconclusive
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Mesh, expected, first_of, indices_at, label, sample
+from formalera.engine.refute.witnesses.jumps import lost_infinity, wrong_rounding
 
 _NOISE = 1e-11  # For inputs of size 1.
 _MARGIN = 16  # A gap must be this many times the spread between readings.
@@ -84,7 +86,12 @@ def changed_by_second_call(symptom: ChangedBySecondCall, call: ConcreteCall) -> 
 
 
 def wrong_value(symptom: WrongValue, call: ConcreteCall) -> SeenFault | None:
-    return _differs(symptom.element, symptom.formula, call, sample(symptom.element, call))
+    if symptom.rounded:
+        with suppress(NotEvaluable):
+            return wrong_rounding(symptom, symptom.rounded, call)
+    mesh = sample(symptom.element, call)
+    seen = _differs(symptom.element, symptom.formula, call, mesh)
+    return seen or (lost_infinity(symptom, call, mesh) if symptom.infinities and _is_moderate(call) else None)
 
 
 def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> SeenFault | None:

@@ -11,6 +11,7 @@ from typing import Any
 from formalera.domains.core.dtypes import BOOL, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ONE, ZERO, Term, const, equal, integers, reals, select
+from formalera.domains.terms.formats import with_magic_rounding
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.terms.stability import log_add_exp, unless_infinite
 from formalera.frontends.pytorch.aten.arrays import (
@@ -104,6 +105,13 @@ def _logical(function: Function) -> Callable[..., Formula]:
     return lambda x, other: elementwise(function, BOOL, x, other)
 
 
+def _magic(total: Formula) -> Formula:
+    """Adding and subtracting 1.5 * 2^23 rounds to a whole number."""
+    if not total.dtype.is_float:
+        return total
+    return Formula(total.sizes, total.dtype, with_magic_rounding(total.element, total.dtype))
+
+
 def _is_nan(x: Formula) -> Formula:
     return negation(same(x, x)) if x.dtype.is_float else Formula(x.sizes, BOOL, FALSE)
 
@@ -153,8 +161,8 @@ def _rounding(function: Function) -> Callable[[Formula], Formula]:
 
 rules(
     {
-        "add": lambda x, other, alpha=1: add(x, other, _alpha(x, other, alpha)),
-        "sub subtract": lambda x, other, alpha=1: _subtract(x, other, alpha),
+        "add": lambda x, other, alpha=1: _magic(add(x, other, _alpha(x, other, alpha))),
+        "sub subtract": lambda x, other, alpha=1: _magic(_subtract(x, other, alpha)),
         "rsub": lambda x, other, alpha=1: _subtract(other, x, alpha),
         "mul multiply": _binary(multiply),
         "floor_divide": _binary(_floor_divide),

@@ -18,6 +18,7 @@ from formalera.domains.rules.rewriter import Rewriter
 from formalera.domains.rules.underflow import Underflow
 from formalera.domains.terms import ONE, ZERO, scans, var
 from formalera.domains.terms.core import replace, subterms
+from formalera.domains.terms.formats import rounding
 from formalera.domains.values.magnitudes import MAGNITUDES
 from formalera.domains.values.signs import SIGNS
 from formalera.extend import Domain, Phase, Rule, TermOp, const, reals, select
@@ -42,10 +43,12 @@ def test_algebra(rule):
     shapes = [
         lambda a, b: cos(reals.subtract(a, reals.multiply(TURN, floor(reals.divide(a, TURN))))),
         lambda a, b: reals.rounded(a, F16),
+        lambda a, b: rounding(reals.subtract(a, b), F16),
+        lambda a, b: reals.add(rounding(const(3), F16), a),
         lambda a, b: sin(reals.subtract(a, b)),
         lambda a, b: reals.max_over([J], IN_ROW, ROW),
     ]
-    assert check_rule(rule, shapes=shapes, terms=100) > 3
+    assert check_rule(rule, shapes=shapes, terms=160) > 3
 
 
 @named(GUARDS)
