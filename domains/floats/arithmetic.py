@@ -115,7 +115,7 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
 
 def with_factor(side: Side, scope: Scope, e: Estimate, *, always: bool = False) -> Estimate:
     """A sum that cannot cancel is its own bound, unless it may have to cancel against a divisor."""
-    if e.bound.tight and not (e.shifts or always):
+    if e.bound.tight and not (always or (e.shifts and side.setting.names_weights)):
         return e
     return replace(e, as_factor=cache(lambda: side.as_factor(scope, replace(e, as_factor=lambda: e.bound))))
 

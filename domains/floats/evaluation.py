@@ -11,6 +11,7 @@ from typing import TypeVar
 from formalera.domains.core.accuracy import Accuracy
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.core.memo import memoised
 from formalera.domains.floats import arithmetic, functions, jumps, maxima, ranges
 from formalera.domains.floats.bounds import Bound, plus
 from formalera.domains.floats.estimates import NOUGHT, Estimate, Scope, UndecidedMask, infinity
@@ -23,7 +24,7 @@ from formalera.domains.floats.terms import WHOLE, over_the_reals
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, reals, select
 from formalera.domains.terms.cases import is_integer_only, number_of, tensors_read
-from formalera.domains.terms.core import BINDERS, subterms, unbind
+from formalera.domains.terms.core import BINDERS, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.terms.polynomials import factors, monomials
@@ -67,7 +68,8 @@ class Evaluator:
     def _element(self, scope: Scope, term: Term) -> Estimate:
         for index in term.args:
             self.check_inside(scope, index)
-        read = self.side.ledger.same_read(scope.facts, scope.facts.simplify(over_the_reals(term)))
+        read = scope.facts.simplify(over_the_reals(term))
+        read = self.side.ledger.same_read(scope.facts, rebuild(read, [_plainest(scope.facts, i) for i in read.args]))
         self.side.ledger.reads[read.name][read] = None
         return arithmetic.element(self.side, read, self.side.setting.inputs[term.name])
 
@@ -266,7 +268,8 @@ class Evaluator:
         suspects = list(self.side.suspects)
         total = arithmetic.add(self.side, scope, parts)
         self.side.suspects[:] = suspects
-        return total if total.shifts and total.bound.tight else replace(total, as_factor=None)
+        # One with both signs counts as large as its terms, even as a factor.
+        return arithmetic.with_factor(self.side, scope, total) if total.bound.tight else replace(total, as_factor=None)
 
     def _total(self, scope: Scope, inner: Scope, variables: tuple[Term, ...], where: Term, e: Estimate) -> Estimate:
         if e.is_zero or (e.is_infinite and self._mask(scope, exists(variables, where))):
@@ -325,6 +328,16 @@ class Evaluator:
     def _order(self, scope: Scope, a: Estimate, b: Estimate, tensors: frozenset[str]) -> Test | bool:
         """A maximum is continuous, so its test may go either way."""
         return jumps.compare(self.side, scope, "<", a, b, tensors if self.side.is_reference else frozenset("~"))
+
+
+@memoised(1 << 10)
+def _plainest(facts: Facts, index: Term) -> Term:
+    """t - 3 for 16 * (t // 16) - 1, where t % 16 is 2."""
+    if TermOp.FLOORDIV in index.ops and index.op is TermOp.POLYNOMIAL and len(index.free) == 1:
+        (variable,) = index.free
+        if variable.name[0] == "$" and (gap := facts.bounds(index - variable)).lo == gap.hi:
+            return variable + int(gap.lo)
+    return index
 
 
 def _points(facts: Facts, variables: tuple[Term, ...]) -> float:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import chain, product
+from typing import NamedTuple
 
 from formalera.domains.core.accuracy import NEAREST
+from formalera.domains.core.dtypes import F16
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.floats.bounds import plus
@@ -27,7 +30,7 @@ from formalera.domains.rules.powers import TooLarge
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import is_size, subterms
 from formalera.domains.terms.ops import FloatOperation
-from formalera.domains.univariate import as_the_spec
+from formalera.domains.univariate import Substitution, as_the_spec
 from formalera.domains.values.definedness import extended
 
 
@@ -45,33 +48,147 @@ class Stability:
     by_tolerance: bool = False
 
 
+class _Way(NamedTuple):
+    """One attempt at a case. Most proofs need only the first."""
+
+    setting: Setting
+    normal: Normaliser
+    kernel: Term
+    # If both sides are polynomials, their equality holds at the inputs' magnitudes too, so they have the same size.
+    is_polynomial: bool = False
+    near: Substitution | None = None  # What made the kernel's term, if some functions in it are now the reference's.
+
+
 def stability(facts: Facts, kernel: Term, reference: Term, setting: Setting) -> Stability:
     """`kernel` has FLOAT nodes, and `reference` is a spec's formula as torch evaluates it."""
-    rounded = annotated(reference, setting.working)
-    if setting.output.is_float and setting.output.precision < setting.working.precision:
-        rounded = reals.computed(rounded, FloatOperation(setting.output, NEAREST, None))
-    normal = Normaliser(over_the_reals(rounded), facts)
-    is_polynomial = _is_polynomial(kernel) and _is_polynomial(rounded)
-    if is_polynomial and not (quick := _Proof(setting, normal, kernel, rounded, True).run(facts)).stopped:
-        return quick
+    return _Proof(facts, kernel, reference, setting).run()
 
-    def attempts(term: Term) -> Stability:
-        first = _Proof(setting, normal, term, rounded).run(facts)
-        if not first.stopped:
-            return first
-        normals = (normal.new(Unrolled), normal) if normal.reductions.has_short_range else (normal,)
-        ways = [(s, n) for s in (setting, *_other_settings(setting, term, rounded)) for n in normals]
-        others = (_Proof(s, n, term, rounded).run(facts) for s, n in ways if (s, n) != (setting, normal))
-        return next((again for again in others if not again.stopped), first)
 
-    if not (result := attempts(kernel)).stopped or is_polynomial:
-        return result
-    # A function of one value may be right for reasons that only its values show.
-    range_of = partial(_range_of, setting)
-    near = as_the_spec(kernel, reference, range_of, setting.working, setting.output, setting.tolerance, facts)
-    if near and near.pieces and not (again := attempts(near.term)).stopped:
-        return replace(again, factor=max(again.factor, near.factor), by_tolerance=near.by_tolerance)
-    return replace(result, thresholds=tuple(miss.at for miss in near.misses) if near else ())
+class _Proof:
+    def __init__(self, facts: Facts, kernel: Term, reference: Term, setting: Setting) -> None:
+        self.facts, self.kernel, self.reference, self.setting = facts, kernel, reference, setting
+        self.rounded, self.result = annotated(reference, setting.working), Stability()
+        if setting.output.is_float and setting.output.precision < setting.working.precision:
+            self.rounded = reals.computed(self.rounded, FloatOperation(setting.output, NEAREST, None))
+        self.normal = Normaliser(over_the_reals(self.rounded), facts)
+        self.latest: _Way | None = None  # That which proved the last case.
+
+    def run(self) -> Stability:
+        pending, splits = [self.facts], 0
+        while pending and not self.result.stopped:
+            case = pending.pop()
+            try:
+                self._case(case)
+            except UndecidedMask as mask:
+                halves = (case.assume(condition) for condition in (~mask.condition, mask.condition))
+                pending += [half for half in halves if not half.is_empty()]
+                if (splits := splits + 1) > LIMITS.mask_splits:
+                    reason = LIMITS.more_than("mask_splits", "cases of masks")
+                    self.result.stopped = Unproved(Hazard.UNMODELLED, reason, None)
+            self.result.where = case.condition
+        return self.result
+
+    def _case(self, facts: Facts) -> None:
+        """If no way proves it, the plain one says why."""
+        failures: list[tuple[bool, Side, Unproved]] = []
+        for way in chain([self.latest] if self.latest else [], (w for w in self._ways() if w != self.latest)):
+            ledger = Ledger(names := Names(way.normal), Dominance(names))
+            reference, kernel = (Side(way.setting, ledger, is_reference) for is_reference in (True, False))
+            try:
+                self._compare(facts, way, reference, kernel)
+            except (Unproved, Undefined, TooLarge) as error:
+                failures.append(
+                    (way != _Way(self.setting, self.normal, self.kernel), kernel, _explained(kernel, error))
+                )
+            else:
+                self.latest = way
+                if way.near:
+                    self.result.by_tolerance |= way.near.by_tolerance
+                    self.result.factor = max(self.result.factor, way.near.factor)
+                break
+        else:
+            _, kernel, self.result.stopped = min(failures, key=lambda failure: failure[0])
+        for location, line in kernel.lines.items():
+            self.result.lines[location] = max(line, self.result.lines.get(location, line), key=lambda x: x.roundings)
+        self.result.assumptions |= kernel.assumptions
+
+    def _ways(self) -> Iterator[_Way]:
+        if is_polynomial := _is_polynomial(self.kernel) and _is_polynomial(self.rounded):
+            yield _Way(self.setting, self.normal, self.kernel, is_polynomial=True)
+        yield from self._readings(self.kernel)
+        # A function of one value may be right for reasons that only its values show.
+        if not is_polynomial and (near := self._near) is not None:
+            self.result.thresholds = tuple(miss.at for miss in near.misses)
+            if near.pieces:
+                yield from (way._replace(near=near) for way in self._readings(near.term))
+
+    def _readings(self, kernel: Term) -> Iterator[_Way]:
+        ops, formats = kernel.ops | self.rounded.ops, {t.operation.dtype for t in subterms(kernel, TermOp.FLOAT)}
+        divisors = sum(t.number < 0 for t in subterms(kernel, TermOp.POWER))
+        helps = {
+            "normal_halves": F16 in formats and self.setting.output == F16,
+            "by_branches": TermOp.REAL_MAX in ops,
+            "names_weights": TermOp.MAX_OVER in ops and divisors > 1,
+        }
+        for chosen in product(*((False, True) if may else (False,) for may in helps.values())):
+            setting = replace(self.setting, **dict(zip(helps, chosen, strict=True)))  # type: ignore[arg-type]
+            yield _Way(setting, self.normal, kernel)
+            if self.normal.reductions.has_short_range:
+                yield _Way(setting, self._unrolling, kernel)
+
+    @cached_property
+    def _unrolling(self) -> Normaliser:
+        return self.normal.new(Unrolled)
+
+    @cached_property
+    def _near(self) -> Substitution | None:
+        s, range_of = self.setting, partial(_range_of, self.setting)
+        return as_the_spec(self.kernel, self.reference, range_of, s.working, s.output, s.tolerance, self.facts)
+
+    def _compare(self, facts: Facts, way: _Way, reference: Side, kernel: Side) -> None:
+        try:
+            theirs = Evaluator(reference, keeps_masks=way.is_polynomial)(Scope(facts), self.rounded)
+        except Undefined:
+            return
+        ours = Evaluator(kernel, keeps_masks=way.is_polynomial)(scope := Scope(facts), way.kernel)
+        output, last = self.setting.output, next(reversed(kernel.lines), None)
+        # A result that is past the output's range is so in the reference too.
+        if ours.overflow and not (output.is_float and ours.overflow.at >= output.largest / 2):
+            reference.finite(scope, theirs)
+            ours = kernel.finite(scope, ours)
+        ratio = _ratio(facts, kernel, ours, theirs, way.is_polynomial)
+        if ours.count.chain * kernel.roundoff > STALL and ours.count.chain > 4 * theirs.count.chain:
+            longest = next((at for at, line in kernel.lines.items() if line.roundings * 2 >= ours.count.chain), last)
+            reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum stalls"
+            raise Unproved(Hazard.DEPTH, reason, longest)
+        usual = max(theirs.tiny, 2.0**self.setting.working.min_exponent)
+        if ours.tiny > max(theirs.typical * NEGLIGIBLE, UNDERFLOW_RATIO * usual) or ours.tiny == math.inf:
+            raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
+        self.result.factor = max(self.result.factor, max(ours.count.factor, 1) * ratio)
+        self.result.chain = max(self.result.chain, ours.count.chain)
+
+
+def _explained(kernel: Side, error: Exception) -> Unproved:
+    if isinstance(error, Unproved):
+        return error
+    is_large = isinstance(error, TooLarge)
+    return kernel.stop(
+        Hazard.UNMODELLED, f"a bound is too large {LIMITS.cite('monomials')}" if is_large else "it may be NaN"
+    )
+
+
+def _ratio(facts: Facts, kernel: Side, ours: Estimate, theirs: Estimate, is_polynomial: bool) -> float:
+    if ours.is_exact or ours.is_infinite:
+        return 1.0
+    a, b = ours.bound, theirs.bound
+    if is_polynomial:
+        quick = (1 + a.drift.get(ONE, 0)) / (1 + b.drift.get(ONE, 0))
+        if quick > RATIO or not (a.excess is ZERO or a.excess.op is b.excess.op is TermOp.CONST):
+            raise kernel.stop(Hazard.UNMODELLED, "the bounds need a comparison")
+        return max(quick, 1.0)
+    if isinstance(ratio := kernel.ledger.dominance.ratio(facts, a.error, plus(b.error, b.slack)), Excess):
+        raise kernel.blame(ratio)
+    return max(ratio, 1.0)
 
 
 def _range_of(setting: Setting, term: Term) -> tuple[float, float]:
@@ -79,15 +196,6 @@ def _range_of(setting: Setting, term: Term) -> tuple[float, float]:
         return setting.inputs[term.name].span
     largest, value = setting.working.largest, extended(over_the_reals(term))
     return -largest if value.minus is FALSE else -math.inf, largest if value.plus is FALSE else math.inf
-
-
-def _other_settings(setting: Setting, kernel: Term, reference: Term) -> Iterator[Setting]:
-    has_half = any(t.operation.dtype.min_exponent > -126 for t in subterms(kernel, TermOp.FLOAT))
-    has_maximum = TermOp.REAL_MAX in kernel.ops | reference.ops
-    for halves in (False, True) if has_half and setting.output.min_exponent > -126 else (False,):
-        for branches in (False, True) if has_maximum else (False,):
-            if halves or branches:
-                yield replace(setting, by_branches=branches, normal_halves=halves)
 
 
 _NOT_POLYNOMIAL = frozenset(
@@ -110,88 +218,3 @@ def _is_polynomial(term: Term) -> bool:
         return number >= 0 or is_mean or t.op is TermOp.UNKNOWN
 
     return term.ops.isdisjoint(_NOT_POLYNOMIAL) and is_plain(term)
-
-
-@dataclass
-class _Proof:
-    setting: Setting
-    normal: Normaliser
-    kernel: Term
-    reference: Term
-    # Then equality holds at the inputs' magnitudes too, so the two sides have the same size.
-    is_polynomial: bool = False
-    result: Stability = field(default_factory=Stability)
-
-    def run(self, facts: Facts) -> Stability:
-        pending, splits = [facts], 0
-        while pending:
-            case = pending.pop()
-            ledger = Ledger(names := Names(self.normal), Dominance(names))
-            sides = Side(self.setting, ledger, is_reference=True), Side(self.setting, ledger, is_reference=False)
-            try:
-                self._case(case, *sides)
-            except UndecidedMask as mask:
-                splits += 1
-                if splits <= LIMITS.mask_splits:
-                    halves = (case.assume(condition) for condition in (~mask.condition, mask.condition))
-                    pending += [half for half in halves if not half.is_empty()]
-                    continue
-                self.result.stopped = sides[1].stop(
-                    Hazard.UNMODELLED, LIMITS.more_than("mask_splits", "cases of masks")
-                )
-            except Undefined:
-                self.result.stopped = sides[1].stop(Hazard.UNMODELLED, "the kernel may give NaN")
-            except TooLarge:
-                self.result.stopped = sides[1].stop(
-                    Hazard.UNMODELLED, f"a bound is too large {LIMITS.cite('monomials')}"
-                )
-            except Unproved as stopped:
-                self.result.stopped = stopped
-            for location, line in sides[1].lines.items():
-                self.result.lines[location] = max(
-                    line, self.result.lines.get(location, line), key=lambda x: x.roundings
-                )
-            self.result.assumptions |= sides[1].assumptions
-            if self.result.stopped:
-                self.result.where = case.condition
-                break
-        return self.result
-
-    def _case(self, facts: Facts, reference: Side, kernel: Side) -> None:
-        try:
-            theirs = Evaluator(reference, keeps_masks=self.is_polynomial)(Scope(facts), self.reference)
-        except Undefined:
-            return
-        ours = Evaluator(kernel, keeps_masks=self.is_polynomial)(scope := Scope(facts), self.kernel)
-        if (ours.overflow and ours.overflow.at < self.setting.output.largest / 2) or (
-            ours.overflow and not self.setting.output.is_float
-        ):
-            reference.finite(scope, theirs)
-            ours = kernel.finite(scope, ours)
-        ratio = self._ratio(facts, kernel, ours, theirs)
-        last = next(reversed(kernel.lines), None)
-        if ours.count.chain * kernel.roundoff > STALL and ours.count.chain > 4 * theirs.count.chain:
-            longest = next(
-                location for location, line in kernel.lines.items() if line.roundings * 2 >= ours.count.chain
-            )
-            reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum stalls"
-            raise Unproved(Hazard.DEPTH, reason, longest)
-        usual = max(theirs.tiny, 2.0**self.setting.working.min_exponent)
-        if ours.tiny > max(theirs.typical * NEGLIGIBLE, UNDERFLOW_RATIO * usual) or ours.tiny == math.inf:
-            raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
-        self.result.factor = max(self.result.factor, max(ours.count.factor, 1) * ratio)
-        self.result.chain = max(self.result.chain, ours.count.chain)
-
-    def _ratio(self, facts: Facts, kernel: Side, ours: Estimate, theirs: Estimate) -> float:
-        if ours.is_exact or ours.is_infinite:
-            return 1.0
-        a, b = ours.bound, theirs.bound
-        if self.is_polynomial:
-            ratio: float | Excess = (1 + a.drift.get(ONE, 0)) / (1 + b.drift.get(ONE, 0))
-            if not (a.excess is ZERO or a.excess.op is b.excess.op is TermOp.CONST) or ratio > RATIO:
-                raise kernel.stop(Hazard.UNMODELLED, "the bounds need a comparison")
-        else:
-            ratio = kernel.ledger.dominance.ratio(facts, a.error, plus(b.error, b.slack))
-        if isinstance(ratio, Excess):
-            raise kernel.blame(ratio)
-        return max(ratio, 1.0)

@@ -33,9 +33,10 @@ class Setting:
     output: DType
     allow_tf32: bool = False
     tolerance: float | None = None
-    # Two ways to try again. The first reads a maximum of two values as a choice between them.
-    by_branches: bool = False
-    normal_halves: bool = False  # Whether what is rounded to float16 is assumed to lie in its normal range.
+    # Other readings, for a second attempt.
+    by_branches: bool = False  # A maximum of two values is a choice between them.
+    names_weights: bool = False  # A sum of softmax weights is one factor, which may cancel against a divisor.
+    normal_halves: bool = False  # What is rounded to float16 is assumed to lie in its range of normal numbers.
 
     def excuses(self, dtype: DType) -> bool:
         """Whether a matrix product may work in `dtype`: it is asked for, or is no coarser than an input."""

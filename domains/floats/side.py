@@ -126,6 +126,10 @@ class Side:
     def as_factor(self, scope: Scope, e: Estimate) -> Bound:
         """A kernel's sum that the reference does not form counts as large as its terms."""
         cut = self.cut(scope, e)
+        if e.bound.tight and cut.named.name.op is TermOp.READ and e.shifts:
+            terms = times(e.bound.size, inverse(self.names.scale(scope.facts, cut.named)))
+            own = self.names.magnitude(scope.facts, {cut.named.name: 1})
+            self.ledger.dominance.definitions.setdefault(own.name, abstracted(terms, list(own.args), extend=False))
         return cut.estimate.bound if cut.is_shared or self.is_reference else e.bound
 
     def finite(self, scope: Scope, e: Estimate) -> Estimate:
