@@ -208,17 +208,14 @@ def _times(e: _Balls, a: Ball, b: Ball) -> Ball:
 
 @_rule(TermOp.MULTIPLY)
 def _multiply(e: _Balls, term: Term) -> Ball:
-    for inverse, other in (term.args, term.args[::-1]):
-        if (
-            inverse.op is TermOp.POWER
-            and inverse.number < 0
-            and not other.ops.isdisjoint((TermOp.FUNCTION, TermOp.LOG))
-        ):
-            factor, lax = e.operand(inverse), e.operand(other)
-            if np.any(is_tiny := abs(factor.value) * _TINY_DIVISOR > 1):
-                strict = e.under(replace(e.rules, absolute=False)).operand(other)
-                return _times(e, factor, Ball(lax.value, np.where(is_tiny, strict.radius, lax.radius)))
-    return _times(e, *map(e.operand, term.args))
+    other, last = sorted(term.args, key=lambda arg: arg.op is TermOp.POWER and arg.number < 0)
+    a, b = e.operand(other), e.operand(last)
+    if last.op is not TermOp.POWER or last.number > 0:
+        return _times(e, a, b)
+    if other.ops & {TermOp.FUNCTION, TermOp.LOG} and np.any(is_tiny := abs(b.value) * _TINY_DIVISOR > 1):
+        a = Ball(a.value, np.where(is_tiny, e.under(replace(e.rules, absolute=False)).operand(other).radius, a.radius))
+    value, radius = _times(e, a, b)
+    return Ball(np.where(np.isnan(value), value, e.product(term)), radius)  # So that a whole quotient is whole.
 
 
 def _raised(e: _Balls, base: Ball, exponent: int | Fraction) -> Ball:

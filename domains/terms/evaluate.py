@@ -89,6 +89,14 @@ class Evaluation:
         bases = [*map(self, term.args)] if term.sort is Sort.INT else [*map(self.floats, map(self, term.args))]
         return math.prod(base ** self.number(e) for base, e in zip(bases, exponents, strict=True))
 
+    def product(self, term: Term) -> Any:
+        """A product with a reciprocal is how a quotient is written, and that is rounded once."""
+        a, b = (self.floats(self(arg)) for arg in term.args)
+        for dividend, inverse in ((a, term.args[1]), (b, term.args[0])):
+            if inverse.op is TermOp.POWER and inverse.number == -1:
+                return dividend / self.floats(self(inverse.args[0]))
+        return a * b
+
     def wrap(self, term: Term) -> Any:
         value, (least, greatest) = self(term.args[0]), term.limits
         wide = greatest - least >= 1 << 63 and not isinstance(value, int)  # numpy has wrapped it.

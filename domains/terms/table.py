@@ -128,7 +128,7 @@ _ROWS = {
     T.UNKNOWN: OpRow(None, Cause, None, None, printing.unknown),
     T.OPAQUE: OpRow(None, str, None, None, call),
     T.ADD: OpRow(REAL, None, _by(reals.add), _floats("add"), infix("+", SUM)),
-    T.MULTIPLY: OpRow(REAL, None, _by(reals.multiply), _floats("multiply"), infix("*", PRODUCT)),
+    T.MULTIPLY: OpRow(REAL, None, _by(reals.multiply), lambda e, t: e.product(t), infix("*", PRODUCT)),
     T.NEGATIVE: OpRow(REAL, None, _by(reals.negative), _floats("negative"), printing.negative),
     T.POWER: OpRow(REAL, Fraction, _power, lambda e, t: e.monomial(t, [t.number]), printing.power),
     T.EXP: OpRow(REAL, None, _by(reals.exp), _floats("exp"), call),

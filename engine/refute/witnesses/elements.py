@@ -13,6 +13,7 @@ from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.balls import Ball, BallRules, reference_ball
 from formalera.domains.terms import Term
+from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.evaluate import Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.refute.replay import Inconclusive
@@ -82,7 +83,7 @@ def bounded(
 
 def as_run(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> Array:
     """The spec in its own dtypes."""
-    real, dtype = np.float64 if working_dtype(call) == F64 else np.float32, dtype_of(element, call)
+    real, dtype = np.float64 if working_dtype(element, formula, call) == F64 else np.float32, dtype_of(element, call)
     values = expected(element, formula, call, mesh, real, rounding).astype(np.float64)
     return dtype.round(values) if dtype.is_float else values
 
@@ -91,9 +92,11 @@ def dtype_of(element: Element, call: ConcreteCall) -> DType:
     return call.analysis.memory.buffers[element.view.buffer].dtype
 
 
-def working_dtype(call: ConcreteCall) -> DType:
-    spec = call.analysis.spec
-    return F64 if spec and any(output.dtype == F64 for output in (*spec.outputs, *spec.updates)) else F32
+def working_dtype(element: Element, formula: Term, call: ConcreteCall) -> DType:
+    """A formula does not say where it widens, so it is held to float64 only if it reads and gives nothing less."""
+    read = tensors_read(formula)
+    dtypes = (dtype_of(element, call), *(t.dtype for t in call.analysis.signature.tensors if t.name in read))
+    return F64 if {dtype for dtype in dtypes if dtype.is_float} == {F64} else F32
 
 
 def _problem(

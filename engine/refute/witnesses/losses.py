@@ -40,7 +40,7 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
     ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
     jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
     serial = excuses.serial_depth(call.analysis, replay)
-    rules = BallRules(working_dtype(call), _MARGIN, _NARROW_MARGIN, serial, jumps)
+    rules = BallRules(working_dtype(element, output.evaluated, call), _MARGIN, _NARROW_MARGIN, serial, jumps)
     with np.errstate(all="ignore"):
         ball = bounded(element, output.evaluated, call, mesh, rules, output.dtype)
         if np.isnan(ball.value).all():
