@@ -74,7 +74,7 @@ def _trial_of(witness: Witness, subject: Subject) -> Trial:
     if match := _CLAIM.match(witness.shows):
         claim = tuple(map(int, re.findall(r"\d+", match[1]))), float(match[2]), float(match[3])
     signature, sizes = parse_signature(subject.args, subject.where), {var(n): s for n, s in witness.sizes.items()}
-    inputs = Inputs(signature, sizes, Pattern("", draw.shape, draw.scale, draw.factors, draw.seed), draw.overrides)
+    inputs = Inputs(signature, sizes, Pattern.of(draw), draw.overrides)
     shapes = {tensor.name: numbers(tensor.sizes, sizes) for tensor in signature.tensors}
     given = {name: np.broadcast_to(inputs.read(name, np.ix_(*map(range, s))), s).copy() for name, s in shapes.items()}
     return Trial(witness.sizes, programs=witness.programs, given=given, claim=claim)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.primitives import Primitive
+from formalera.domains.floats.balls import BallRules
 from formalera.domains.terms import ZERO, Term, TermOp
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.symptoms import (
@@ -24,13 +25,26 @@ from formalera.engine.checks.symptoms import (
 )
 from formalera.engine.ir.plan import KernelLaunch, View
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
+from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
-from formalera.engine.refute.witnesses.elements import Mesh, expected, first_of, indices_at, label, sample
+from formalera.engine.refute.witnesses.elements import (
+    Mesh,
+    as_run,
+    bounded,
+    dtype_of,
+    expected,
+    first_of,
+    indices_at,
+    label,
+    sample,
+    working_dtype,
+)
 from formalera.engine.refute.witnesses.jumps import lost_infinity, wrong_rounding
 
 _NOISE = 1e-11  # For inputs of size 1.
 _MARGIN = 16  # A gap must be this many times the spread between readings.
+_GROSS = 2.0**-10
 _NUDGED = Arithmetic(literals="nudged")
 _OTHER_READINGS = (Arithmetic(literals="rounded"), _NUDGED)
 
@@ -104,6 +118,8 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
         wrong = comparable & ~(gap <= 1e-9 * np.maximum(np.abs(ours), np.abs(theirs))) | (comparable & np.isinf(ours))
         # Below this, a cancellation may have lost the value in every precision alike.
         wrong &= ~(gap < _NOISE * max(1.0, abs(call.pattern.scale) * max(map(abs, call.pattern.factors))))
+        if tolerance := call.claim.tolerance:
+            wrong &= ~(gap <= tolerance * (1 + np.abs(theirs)))
         if (position := first_of(wrong)) is None:
             return None
         # One element is cheaper to run again, and most often is enough.
@@ -120,8 +136,10 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
             again = call.replay(arithmetic).read(element.view, mesh).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)
-        position = first_of(wrong & np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(call)))
-    if position is None:
+        wrong &= np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(call))
+        if wrong.any() and not (call.brief or call.claim.reals):
+            wrong &= _shows_in_floats(element, formula, call, mesh, wrong, ours, theirs)
+    if (position := first_of(wrong)) is None:
         return None
     digits = 6 if not gap[position] < 1e-4 * abs(theirs[position]) else 12
     text = f"kernel {ours[position]:.{digits}g}, spec {theirs[position]:.{digits}g}"
@@ -129,6 +147,29 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
     return SeenFault(
         f"{label(element, mesh, position)}: {text}", cells.writer(position), indices_at(mesh, position), relative
     )
+
+
+def _shows_in_floats(
+    element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, wrong: Array, ours: Array, theirs: Array
+) -> Array:
+    """Where the gap is beyond the output's rounding and the reference's bound, over the reals and on the device.
+
+    The bound of a long formula in a narrow dtype is far above its error, so a gross gap need only be far above that.
+    """
+    cells, dtype = call.replay(Arithmetic(machine=True)).read(element.view, mesh), dtype_of(element, call)
+    machine, run = cells.values.astype(np.float64), as_run(element, formula, call, mesh)
+    gaps = [np.where(a == b, 0, np.abs(a - b)) for a, b in ((ours, theirs), (machine, theirs), (machine, run))]
+    gap = np.where(cells.unmodelled, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).min(axis=0))
+    size = np.where(np.isfinite(theirs), np.abs(theirs), 0)
+    rounding = dtype.roundoff * np.maximum(size, 2.0**dtype.min_exponent) if dtype.is_float else 0
+    allowed = rounding + (call.claim.tolerance or 0) * (1 + size)
+    own = np.where(run == theirs, 0, np.abs(run - theirs))
+    is_gross = gap > allowed + np.fmax(_MARGIN * own, size / _MARGIN + _GROSS)
+    if np.any(wrong & is_gross) or not np.any(wrong & (gap > allowed)):
+        return np.asarray(is_gross)
+    rules = BallRules(working_dtype(element, formula, call), margin=2, jumps="exact")
+    radius = bounded(element, formula, call, mesh, rules).radius
+    return np.asarray(gap > allowed + np.where(radius < np.inf, radius, _MARGIN * own))
 
 
 def _is_moderate(call: ConcreteCall) -> bool:

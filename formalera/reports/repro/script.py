@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,9 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.signature import Buffer, LoadedContents, Scalar, Signature
 from formalera.engine.ir.verdict import Code, Fault, Invocation, Witness
-from formalera.engine.refute.replay import Pattern
+from formalera.engine.refute.replay import Inputs, Pattern
 from formalera.engine.refute.replay.layout import numbers
-from formalera.engine.refute.replay.patterns import Shape
+from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.calls import planted_inputs
 from formalera.reports.results import sizes_text
 from formalera.reports.terminal import title
@@ -125,6 +125,7 @@ def _script(finding_id: str, record: Record) -> str:
         "backward": invocation.backward,
         "tolerance": invocation.tolerance or 0.0,
         "tensor_cores": _needs_tensor_cores(fault),
+        "bands": [(band.element, band.least, band.greatest) for band in witness.bands],
         "config": witness.config,
         "programs": witness.programs,
         "line": fault.location.line if fault.location else None,
@@ -212,8 +213,7 @@ def _data(
 ) -> dict[str, str]:
     draw = witness.draw
     assert draw is not None
-    pattern = Pattern(witness.inputs, cast(Shape, draw.shape), draw.scale, draw.factors, draw.seed)
-    inputs, data = planted_inputs(invocation.signature, sizes, pattern, draw.overrides), {}
+    inputs, data = planted_inputs(invocation.signature, sizes, Pattern.of(draw), draw.overrides), {}
     for tensor in invocation.signature.tensors:
         shape = numbers(tensor.sizes, sizes)
         if not math.prod(shape):
@@ -226,6 +226,8 @@ def _data(
                     f"{tensor.name}: too many for a finding to keep"
                 )
             data[tensor.name] = _packed(np.array([value for _, value in listed], _stored(tensor)).tobytes())
+        elif tensor.name in inputs.alike and (row := _repeated(inputs, tensor.name, shape)).size <= _MOST_ELEMENTS:
+            data[tensor.name] = _packed(row.astype(_stored(tensor)).tobytes())
         elif math.prod(shape) <= _MOST_ELEMENTS:
             elements = np.broadcast_to(inputs.read(tensor.name, np.ix_(*map(range, shape))), shape)
             data[tensor.name] = _packed(elements.astype(_stored(tensor)).tobytes())
@@ -236,6 +238,13 @@ def _data(
                 f"the witness needs the {math.prod(shape)} elements of {tensor.name}: too many for a script"
             )
     return data
+
+
+def _repeated(inputs: Inputs, name: str, shape: tuple[int, ...]) -> Array:
+    """The part of a row that fills the tensor when it is repeated."""
+    recipe = inputs.tensors[name].recipe
+    length = min(shape[-1], recipe.period) if recipe and not recipe.height else shape[-1]
+    return inputs.read(name, [*[np.array(0)] * (len(shape) - 1), np.arange(length)])
 
 
 def _packed(data: bytes) -> str:

@@ -37,7 +37,9 @@ def argument(given: dict[str, Any], device: str) -> Any:
         tensor.copy_(torch.randn(shape, device=device) if dtype.is_floating_point else torch.zeros(()))
     elif name in DATA:  # Otherwise it is large, and the fault does not depend on what it holds.
         elements = np.frombuffer(zlib.decompress(base64.b85decode(DATA[name])), given["stored"])
-        tensor.copy_(torch.from_numpy(elements.copy()).reshape(shape).to(dtype))
+        is_whole = elements.size == math.prod(shape)  # Else they repeat along a row, and every row is the same.
+        elements = elements.reshape(shape) if is_whole else np.resize(elements, shape[-1])
+        tensor.copy_(torch.from_numpy(elements.copy()).to(device).to(dtype))
     return with_origin(name, tensor.data)
 
 

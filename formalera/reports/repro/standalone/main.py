@@ -23,7 +23,21 @@ from formalera.reports.repro.standalone.interpreter import AccessChecker, mend_i
 TRIES = 20  # At each size, for a fault that is a matter of timing.
 
 
+def judge_bands(output: torch.Tensor) -> NoReturn:
+    """The device's last bits decide which elements show a loss in floats, so the finding lists several."""
+    for element, least, greatest in CASE["bands"]:
+        got = output[element].double().item()
+        if not (math.isinf(got) if math.isinf(least) else least <= got <= greatest):
+            allowed = f"the reference's roundings allow {least:.9g} to {greatest:.9g}"
+            finish(SHOWN, f"{CASE['output']}{list(element)} is {got:.9g}, and {allowed}")
+    if os.environ["TRITON_INTERPRET"] == "1":
+        finish(CANNOT_TELL, "it is accurate here, but the interpreter does not round as a GPU does")
+    finish(NOT_SHOWN, "it is as accurate as the reference")
+
+
 def judge_element(output: torch.Tensor) -> NoReturn:
+    if CASE["bands"]:
+        judge_bands(output)
     got, name = output[CASE["element"]].item(), f"{CASE['output']}{list(CASE['element'])}"
     if CASE["check"] == "undefined":
         if output.dtype == torch.bool:
