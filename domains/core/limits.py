@@ -104,7 +104,6 @@ class Limits:
     search_work: int = 100_000  # For the first search for a fault,
     late_search_work: int = 4_000  # and for one after many misses, or for a smaller witness.
     misses: int = 24  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
-    narrow_misses: int = 6  # Likewise, for a narrow format.
     landmarks: int = 6  # Constants of a kernel near which a search looks.
     compared_rows: int = 128  # Of an output that is compared row by row,
     compared_elements: int = 2048  # and its elements, if all are.
@@ -112,7 +111,7 @@ class Limits:
     precision_work: int = 250_000  # For one replay that looks for a loss of precision,
     precision_search_work: int = 400_000  # for one search,
     all_precision_work: int = 800_000  # and for all that find nothing. Each gets half of what is left.
-    precision_branches: int = 4  # On the sizes, each with such a search.
+    precision_branches: int = 4  # On the sizes, on each side of which it looks.
 
     # Explaining a finding.
     sweep_work: int = 1_500  # Shared among the sizes. A single size gets a longer sweep.

@@ -1,8 +1,8 @@
 """The reference's bound at concrete inputs: its exact value, and how far its roundings may take it from there.
 
 This is ball arithmetic. Each input and each operation adds one rounding to the radius, and a sum of n terms adds
-log2(n) + 1. A value of NaN asks nothing of a kernel: the reference is undefined there, or overflows on the way, or
-divides by too little. Nor does an infinite radius, except that an infinite value asks for an infinity.
+log2(n) + 1. A value of NaN asks nothing of a kernel: the reference is undefined there, or leaves the envelope on the
+way. Nor does an infinite radius, except that an infinite value asks for an infinity.
 """
 
 from __future__ import annotations
@@ -19,13 +19,12 @@ import numpy as np
 from formalera.domains.core.dtypes import F8E4M3, F32, F64, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.tables import entry
+from formalera.domains.floats.setting import FOOTROOM, HEADROOM
 from formalera.domains.terms import Sort, Term, TermOp, const
 from formalera.domains.terms.core import TABLE
 from formalera.domains.terms.evaluate import Evaluation, NotEvaluable, Reader, contraction
 
-LEAST_DIVISOR = 2.0**-64
 _TINY_DIVISOR = 2.0**-12  # A function that is divided by less has to be accurate relative to its value.
-_HEADROOM = 16  # With an exponential this near the top of the format, any order of operations may overflow.
 _WORTH_CONTRACTING = 1 << 14
 _ABSOLUTE = ("tanh", "erf", "expm1", "log1p", "log", "log2", "sin", "cos")
 _WHOLE = ("floor", "rint", "trunc")
@@ -203,7 +202,7 @@ def _times(e: _Balls, a: Ball, b: Ball) -> Ball:
     value, radius = a.value * b.value, abs(a.value) * b.radius + (abs(b.value) + b.radius) * a.radius
     if not np.all(radius < np.inf):
         radius = np.where(np.isinf(value) & (a.radius + b.radius < np.inf), 0.0, radius)
-    return e.rounded(value, radius)
+    return e.rounded(np.where(np.isfinite(value) & (abs(value) > HEADROOM), np.nan, value), radius)
 
 
 @_rule(TermOp.MULTIPLY)
@@ -225,7 +224,7 @@ def _raised(e: _Balls, base: Ball, exponent: int | Fraction) -> Ball:
     radius = _between(abs(value), near, reach).radius
     if exponent < 0:
         is_pole = (size == 0) & (base.radius == 0)
-        value = np.where(is_pole | (abs(value) * LEAST_DIVISOR <= 1), value, np.nan)
+        value = np.where(is_pole | (abs(value) * FOOTROOM <= 1), value, np.nan)
         radius = np.where(size > base.radius, radius, np.inf)
     return e.rounded(value, radius)
 
@@ -272,7 +271,7 @@ def _function(e: _Balls, term: Term) -> Ball:
         function = np.vectorize(math.erf, otypes=[np.float64]) if name == "erf" else getattr(np, name)
         value, radius = _monotone(function, *given)
         if name.startswith("exp"):
-            value = np.where(np.isfinite(given.value) & (value > e.rules.working.largest / _HEADROOM), np.nan, value)
+            value = np.where(np.isfinite(given.value) & (value > HEADROOM), np.nan, value)
         else:  # What only comes near a pole need not be infinite in floats.
             value = np.where(np.isinf(value) & (given.radius != 0), np.nan, value)
     return e.rounded(value, radius + e.unit * (e.rules.absolute and name in _ABSOLUTE))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from formalera.domains.floats.hazards import Hazard
@@ -99,27 +99,6 @@ class FloatLoss(Symptom):
     @property
     def element(self) -> Element:
         return Element(self.output.name, self.view, self.output.indices)
-
-
-@dataclass(frozen=True)
-class RoundingLoss(Symptom):
-    """In floats, the output is much further from the real value than the spec is in its own dtypes."""
-
-    view: View
-    output: SpecOutput
-    spared: frozenset[Hashable]  # The operations whose rounding is a listed assumption.
-
-    @property
-    def element(self) -> Element:
-        return Element(self.output.name, self.view, self.output.indices)
-
-
-@dataclass(frozen=True)
-class NarrowLoss(RoundingLoss):
-    """The roundings at `sites` make an element `margin` times worse than any other rounding explains."""
-
-    sites: frozenset[Hashable]
-    margin: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,3 @@ class Analysis:
         return any(TermOp.EXP in formula.ops for formula in self.torch_formulas()) or any(
             op.primitive is Primitive.MATH and op.attribute.startswith("exp") for op in self.operations()
         )
-
-    def maximises(self) -> bool:
-        return any(op.primitive is Primitive.FOLD and op.attribute.kind == "max" for op in self.operations())

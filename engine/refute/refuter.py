@@ -6,10 +6,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from formalera.domains.core.limits import LIMITS
-from formalera.engine.checks.symptoms import FloatLoss, NarrowLoss
+from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
-from formalera.engine.refute import precision
 from formalera.engine.refute.floats.search import LossSearch
 from formalera.engine.refute.witnesses.evidence import FaultEvidence
 from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
@@ -31,8 +30,6 @@ class Refuter:
             return False
         if isinstance(obligation.symptom, FloatLoss):
             return not analysis.stopped and self._refute_loss(analysis, obligation, obligation.symptom)
-        if isinstance(obligation.symptom, NarrowLoss):
-            return self._refute_narrow(analysis, obligation, obligation.symptom)
         task = SearchTask(obligation, analysis)
         if self.search(task):
             return True
@@ -64,14 +61,3 @@ class Refuter:
             self._float_work -= work - search.left
             evidence.tasks.append(search.task)
         return found is not None and self.search(*found)
-
-    def _refute_narrow(self, analysis: Analysis, obligation: Obligation, loss: NarrowLoss) -> bool:
-        tasks, evidence = precision.narrow_tasks(analysis, obligation, loss), self.evidence.get(obligation.key)
-        if evidence and analysis.label in evidence.found:
-            return self.search(tasks[0])
-        if evidence and evidence.misses >= LIMITS.narrow_misses:
-            return False
-        for task in tasks:
-            if known := precision.in_long_sums(task, loss):
-                return self.search(task, known)
-        return self.search(tasks[-1]) or self.search(tasks[-1], far=True)

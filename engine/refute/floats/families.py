@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from formalera.domains.core.dtypes import F64
 from formalera.domains.floats.hazards import Hazard
+from formalera.domains.floats.setting import ENVELOPE
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Recipe
 from formalera.engine.refute.replay import Pattern
-from formalera.engine.refute.replay.inputs import ENVELOPE
 from formalera.engine.refute.replay.patterns import MASKED_PATTERNS
 
 _NORMAL = Recipe()

@@ -19,16 +19,16 @@ from formalera.engine.refute.floats.families import Subject, for_huge, patterns_
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.excuses import DEEPEST
 from formalera.engine.refute.witnesses.losses import OUTSIDE
 from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
 from formalera.engine.refute.witnesses.search_hints import Point
 
 _ROWS, _COLUMNS, _TRIPS = 4, 128, 3
 _LONG, _LONGER = 2500, (1 << 15) + 100
+_STALLING = 1 << 22  # More float32 additions in a row than the claim allows.
 _FURTHER = 12  # Attempts at a glaring witness, once there is a faint one.
 _AGREEING = 4  # Elements that show a loss. The device's last bits may spare any one.
-_EXPONENTS, _HALVINGS = (-80, 17), 9  # Of the scales between which the envelope's edge is sought.
+_EXPONENTS, _HALVINGS = (-100, 17), 9  # Of the scales between which the envelope's edge is sought.
 _PLAIN_CONSTANTS = (0, 1, -1, 2, 0.5)
 
 
@@ -114,7 +114,7 @@ class LossSearch:
         yield from ((point, patterns, 3) for point in self._grown(_LONGER, summed=True))
         yield from ((point, patterns[:1], 3) for point in self._grown(8 * _LONGER, summed=True))
         if any(op.primitive is Primitive.ATOMIC for op in self._analysis.operations()):
-            yield from ((point, patterns[1:2], 1) for point in self._grown(DEEPEST * 3 // 2, summed=True))
+            yield from ((point, patterns[1:2], 1) for point in self._grown(_STALLING, summed=True))
 
     def _edges(self, point: Point) -> Iterator[Pattern]:
         """The smallest and the largest scale at which the reference still asks something, by bisection."""

@@ -14,6 +14,7 @@ import numpy as np
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.hashing import ODD, mixed, random_bits, uniform
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.floats.setting import ENVELOPE
 from formalera.domains.terms import Term
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.theories.drawing import witness_contents
@@ -28,7 +29,6 @@ from formalera.engine.refute.replay.tiles import Array
 
 Index = tuple[int, ...]
 TABLE_BITS = 14  # A float is drawn from a table of this many bits, rounded once for all tensors.
-ENVELOPE = 2.0**20  # A recipe stays within this, where no range is declared.
 INTEGER_SPREAD = 8  # An integer with no declared range is this times a float, rounded.
 
 _MASKS: dict[Shape, Callable[[Sequence[Array], Sequence[int]], Array]] = {  # The same elements of every tensor.

@@ -30,15 +30,14 @@ from formalera.domains.core.primitives import (
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.domains.terms.evaluate import NotEvaluable
 from formalera.domains.terms.rounding import expanded
-from formalera.engine.checks.symptoms import Element, RoundingLoss, WrongValue
+from formalera.engine.checks.symptoms import Element, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Symptom
 from formalera.engine.ir.plan import Compute
-from formalera.engine.refute.replay import Arithmetic, Inconclusive
+from formalera.engine.refute.replay import Inconclusive
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import expected
-from formalera.engine.refute.witnesses.rounding import TOLERANCE
 
 Edges = Mapping[Hashable, Sequence[Hashable]]  # Between registers and the names of buffers.
 _LITERAL_ERROR = 1e-6
@@ -84,7 +83,7 @@ def _between(element: Element, call: ConcreteCall) -> set[Hashable]:
     return reachable([element.view.buffer], sources) & reachable(call.inputs.tensors, uses)
 
 
-def _history(element: Element, at: Sequence[int], call: ConcreteCall, arithmetic: Arithmetic) -> list[tuple[Op, Array]]:
+def _history(element: Element, at: Sequence[int], call: ConcreteCall) -> list[tuple[Op, Array]]:
     """The floats between the inputs and an element, in the order in which they were computed."""
     between, room = _between(element, call), LIMITS.blamed_lanes
     history: list[tuple[Op, Array]] = []
@@ -94,7 +93,7 @@ def _history(element: Element, at: Sequence[int], call: ConcreteCall, arithmetic
         if op.result in between and op.primitive not in _MOVES and (room := room - values.size) >= 0:
             history.append((op, values))
 
-    call.replay(arithmetic, watch=watch).read(element.view, np.ix_(*([i] for i in at)))
+    call.replay(watch=watch).read(element.view, np.ix_(*([i] for i in at)))
     if room < 0:
         raise Inconclusive("there are too many values to compare")
     return history
@@ -149,7 +148,7 @@ def _from_spec(element: Element, formula: Term, call: ConcreteCall, seen: SeenFa
     if seen.element is None:
         return None
     call = call.redrawn(replace(call.pattern, distinct=not call.overrides and call.pattern.is_random))
-    history, analysis = _history(element, seen.element, call, Arithmetic()), call.analysis
+    history, analysis = _history(element, seen.element, call), call.analysis
     if math.isnan(seen.gap):
         return next((op.location for op, values in history if np.isnan(values).any()), None)
     reads, computed = _values_in_spec(element, formula, seen.element, call)
@@ -164,28 +163,8 @@ def _from_spec(element: Element, formula: Term, call: ConcreteCall, seen: SeenFa
     return _idle_loop(analysis, _between(element, call), {op for op, _ in history})
 
 
-def _from_reals(loss: RoundingLoss, call: ConcreteCall, seen: SeenFault) -> Location | None:
-    """The earliest value that rounding has spoilt."""
-    if seen.element is None:
-        return None
-    machine = Arithmetic(machine=True, spared=loss.spared)
-    runs = (_history(loss.element, seen.element, call, arithmetic) for arithmetic in (machine, Arithmetic()))
-    for (op, ours), (same, exact) in zip(*runs, strict=False):
-        if op is not same:
-            break
-        with np.errstate(all="ignore"):
-            error, scale = np.abs(ours - exact), np.max(np.abs(exact), where=np.isfinite(exact), initial=0)
-        overflows = np.isposinf(np.abs(ours)) & (op.primitive is Primitive.MATH)  # Then float64 may have, too.
-        if np.any(np.isfinite(exact) & ~(error <= TOLERANCE * scale)) or np.any(overflows & (exact > 0)):
-            location: Location = op.location
-            return location
-    return None
-
-
 def first_wrong_line(symptom: Symptom | None, call: ConcreteCall, seen: SeenFault) -> Location | None:
     with suppress(Inconclusive, NotEvaluable, PluginError):
         if isinstance(symptom, WrongValue):
             return _from_spec(symptom.element, expanded(symptom.formula), call, seen)
-        if type(symptom) is RoundingLoss:  # A narrow format names its own line.
-            return _from_reals(symptom, call, seen)
     return None

@@ -11,7 +11,7 @@ from formalera.engine.checks.compiled.builds import NoConfigBuilds
 from formalera.engine.checks.compiled.threads import EarlyLoad, WarpCollision
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.obligations import Obligation, Symptom
-from formalera.engine.refute.witnesses import accesses, losses, rounding, values
+from formalera.engine.refute.witnesses import accesses, losses, values
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 
 
@@ -43,8 +43,6 @@ CONFIRMERS: Mapping[type[Symptom], Callable[[Any, ConcreteCall], SeenFault | Non
     symptoms.ChangedBySecondCall: values.changed_by_second_call,
     symptoms.RejectedValue: values.rejected_value,
     symptoms.FloatLoss: losses.float_loss,
-    symptoms.RoundingLoss: rounding.unstable,
-    symptoms.NarrowLoss: rounding.too_narrow,
 }
 
 

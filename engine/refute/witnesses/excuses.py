@@ -9,8 +9,10 @@ from functools import lru_cache
 import numpy as np
 
 from formalera.domains.core.accuracy import operand_format
+from formalera.domains.core.dtypes import F22, F32
 from formalera.domains.core.graphs import reachable
 from formalera.domains.core.primitives import Op, Primitive
+from formalera.domains.floats.setting import STALL
 from formalera.domains.terms import TermOp
 from formalera.domains.terms.core import subterms
 from formalera.engine.interpret.analysis import Analysis
@@ -20,7 +22,6 @@ from formalera.engine.refute.replay import Replay
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.blame import edges
 
-DEEPEST = 1 << 21  # Float32 roundings in a row.
 _CARRYING = frozenset(Primitive[name] for name in ("BROADCAST", "RESHAPE", "PERMUTE", "CAST", "SELECT", "LOAD"))
 
 
@@ -29,7 +30,8 @@ def spared(analysis: Analysis, output: SpecOutput) -> frozenset[Hashable]:
     """The operations that round a matrix product's operand to an input's dtype, or to a tf32 that is allowed."""
     operations, spec = [*analysis.operations()], analysis.spec
     dots = [op for op in operations if op.primitive is Primitive.DOT]
-    written = [cast.rounding for cast in subterms(output.evaluated, TermOp.ROUNDED)] + [output.dtype]
+    written = [cast.rounding for cast in subterms(output.evaluated, TermOp.ROUNDED)]
+    written += [output.dtype, *(tensor.dtype for tensor in analysis.signature.tensors)]
     coarsest = min((dtype.precision for dtype in written if dtype.is_float), default=64)
     is_allowed = spec is not None and spec.claim.allow_tf32
     found: set[Hashable] = {
@@ -46,6 +48,14 @@ def spared(analysis: Analysis, output: SpecOutput) -> frozenset[Hashable]:
     return frozenset(found)
 
 
+def short_sums(analysis: Analysis, depth: int) -> frozenset[Hashable]:
+    """The products of fp8 inputs in the tensor core's short accumulator, unless their run is long enough to stall."""
+    found = frozenset(op for op in analysis.operations() if op.routine.name == "short")
+    stalls = depth * F22.roundoff > STALL and any(op.primitive is Primitive.ADD for op in found)
+    is_given = any(tensor.dtype.is_float and tensor.dtype.bits == 8 for tensor in analysis.signature.tensors)
+    return found if is_given and not stalls else frozenset()
+
+
 def serial_depth(analysis: Analysis, replay: Replay) -> int:
     """How many additions one term may have passed through in a row. A run longer than the claim allows counts 0."""
     trips, updates = 1, defaultdict[str, list[Array]](list)
@@ -57,7 +67,11 @@ def serial_depth(analysis: Analysis, replay: Replay) -> int:
     counts = (np.unique(np.concatenate(parts), return_counts=True)[1].max(initial=0) for parts in updates.values())
     atomics, operations = int(max(counts, default=0)), [*analysis.operations()]
     products = max((op.operands[0].shape[-1] for op in operations if op.primitive is Primitive.DOT), default=1)
-    return 0 if atomics > DEEPEST else trips * products + atomics + max(map(_lanes_in_turn, operations), default=0)
+    return (
+        0
+        if atomics * F32.roundoff > STALL
+        else trips * products + atomics + max(map(_lanes_in_turn, operations), default=0)
+    )
 
 
 def _lanes_in_turn(op: Op) -> int:

@@ -15,7 +15,7 @@ from formalera.domains.terms import Sort, TermOp, reals
 from formalera.domains.terms.core import subterms
 from formalera.engine.checks.symptoms import Element, FloatLoss
 from formalera.engine.ir.verdict import Band
-from formalera.engine.refute.replay import Arithmetic, Inconclusive
+from formalera.engine.refute.replay import Arithmetic, Cells, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses import excuses
@@ -35,11 +35,9 @@ _BANDS = 16
 
 def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
     element, output, mesh = loss.element, loss.output, _mesh(loss.element, call)
-    replay = call.replay(Arithmetic(machine=True, spared=excuses.spared(call.analysis, output)))
-    cells, recipes = replay.read(element.view, mesh), [*filter(None, call.pattern.recipes)]
+    (cells, serial), recipes = _replayed(loss, call, mesh), [*filter(None, call.pattern.recipes)]
     ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
     jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
-    serial = excuses.serial_depth(call.analysis, replay)
     rules = BallRules(working_dtype(element, output.evaluated, call), _MARGIN, _NARROW_MARGIN, serial, jumps)
     with np.errstate(all="ignore"):
         ball = bounded(element, output.evaluated, call, mesh, rules, output.dtype)
@@ -49,7 +47,7 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
             near = replace(rules, margin=_DEFINED_MARGIN, narrow_margin=_DEFINED_MARGIN)
             sure = bounded(element, output.evaluated, call, mesh, near, output.dtype)
             ball = Ball(ball.value, np.where(np.isfinite(ours) | (ball.radius < np.inf), ball.radius, sure.radius))
-        allowed = _allowed(loss, call, ball)
+        allowed = _allowed(call, ball)
         if (outside := known & _is_outside(loss, ours, ball.value, allowed)).any():
             theirs = as_run(element, output.evaluated, call, mesh)
             own = np.where(theirs == ball.value, 0, np.nan_to_num(abs(theirs - ball.value), nan=np.inf, posinf=np.inf))
@@ -60,7 +58,17 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
         return _rounds_otherwise(loss, call, mesh, np.where(known, ours, np.nan), ball.value, rules)
 
 
-def _allowed(loss: FloatLoss, call: ConcreteCall, ball: Ball) -> Array:
+def _replayed(loss: FloatLoss, call: ConcreteCall, mesh: Mesh) -> tuple[Cells, int]:
+    """The kernel's elements, without the roundings that are excused, and how many additions it makes in a row."""
+    spared = excuses.spared(call.analysis, loss.output)
+    replay = call.replay(Arithmetic(machine=True, spared=spared))
+    cells, serial = replay.read(loss.view, mesh), excuses.serial_depth(call.analysis, replay)
+    if short := excuses.short_sums(call.analysis, serial):
+        cells = call.replay(Arithmetic(machine=True, spared=spared | short)).read(loss.view, mesh)
+    return cells, serial
+
+
+def _allowed(call: ConcreteCall, ball: Ball) -> Array:
     tolerated = (call.claim.tolerance or 0) * (1 + abs(ball.value))
     return np.where(np.isinf(ball.value), 0, ball.radius + tolerated)
 
@@ -86,7 +94,7 @@ def _rounds_otherwise(
     if exact.size < _FEW or all(cast.rounding.bits > performed for cast in subterms(formula, TermOp.ROUNDED)):
         return None
     ball = bounded(loss.element, formula, call, mesh, replace(rules, performed=performed))
-    allowed, theirs = _allowed(loss, call, ball), as_run(loss.element, formula, call, mesh)
+    allowed, theirs = _allowed(call, ball), as_run(loss.element, formula, call, mesh)
     outside = np.isfinite(ours) & _is_outside(loss, ours, ball.value, allowed)
     outside &= np.isfinite(ball.value) & ~_is_outside(loss, theirs, ball.value, allowed)
     if is_constant and (np.all(ball.value == ball.value.flat[0]) or np.any(ours != ours.flat[0])):

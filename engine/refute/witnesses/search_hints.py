@@ -22,18 +22,6 @@ _EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
 _TERMS, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
 
 
-def loops(analysis: Analysis) -> bool:
-    return any(access.site.counters for accesses in analysis.accesses for access in accesses)
-
-
-def is_softmax_like(analysis: Analysis) -> bool:
-    """Whether a maximum is taken along a tile, with no matrix product to magnify the mean of the inputs."""
-    folds = (op for op in analysis.operations() if op.primitive in (Primitive.FOLD, Primitive.DOT))
-    return analysis.maximises() and all(
-        op.primitive is Primitive.FOLD and len(op.operands[0].shape) < 3 for op in folds
-    )
-
-
 def has_inexact_literals(analysis: Analysis) -> bool:
     floats = (op for op in analysis.operations() if op.result and op.result.dtype.is_float)
     return any(TermOp.LITERAL in formula.ops for formula in analysis.torch_formulas()) or any(

@@ -76,7 +76,7 @@ def test_a_jump_covers_both_sides():
 
 def test_nothing_is_asked_where_the_reference_overflows_or_divides_by_too_little():
     assert np.isnan(ball(reals.log(reals.exp(x)), [100]).value).all()
-    tiny, pole = ball(reals.divide(x, y), [1, 1], [1e-25, 0]).value
+    tiny, pole = ball(reals.divide(x, y), [1, 1], [1e-30, 0]).value
     assert np.isnan(tiny)
     assert pole == np.inf
     masked = ball(reals.exp(reals.add(x, y)), [1], [-np.inf])
