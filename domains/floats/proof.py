@@ -27,8 +27,8 @@ from formalera.domains.normal.equality.unrolling import Unrolled
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
-from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, reals
-from formalera.domains.terms.core import is_size, subterms
+from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, all_of, equal, reals
+from formalera.domains.terms.core import is_size, ordered, subterms
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.univariate import Substitution, as_the_spec
 from formalera.domains.values.definedness import extended
@@ -81,7 +81,7 @@ class _Proof:
                 self._case(case)
             except UndecidedMask as mask:
                 halves = (case.assume(condition) for condition in (~mask.condition, mask.condition))
-                pending += [half for half in halves if not half.is_empty()]
+                pending += [_pinned(half, mask.condition) for half in halves if not half.is_empty()]
                 if (splits := splits + 1) > LIMITS.mask_splits:
                     reason = LIMITS.more_than("mask_splits", "cases of masks")
                     self.result.stopped = Unproved(Hazard.UNMODELLED, reason, None)
@@ -166,6 +166,12 @@ class _Proof:
             raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
         self.result.factor = max(self.result.factor, max(ours.count.factor, 1) * ratio)
         self.result.chain = max(self.result.chain, ours.count.chain)
+
+
+def _pinned(facts: Facts, condition: Term) -> Facts:
+    """With the value of each variable that a new condition leaves only one, so that terms simplify alike."""
+    spans = {v: facts.bounds(v) for v in ordered(condition.free - facts.pinned)}
+    return facts.assume(all_of(equal(v, int(span.lo)) for v, span in spans.items() if span.lo == span.hi))
 
 
 def _explained(kernel: Side, error: Exception) -> Unproved:
