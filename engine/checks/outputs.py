@@ -65,7 +65,7 @@ class OutputElement:
     def __init__(self, facts: Facts, memory: Memory, view: View, name: str, suspect: Location | None) -> None:
         self.sizes, self.view, self.name, self.suspect = facts, view, name, suspect
         self.dtype, self.systems = memory.buffers[view.buffer].dtype, memory.systems
-        declared = ((name, t.contents) for name, t in memory.buffers.items() if t.dtype.is_float)
+        declared = ((name, t.contents) for name, t in memory.buffers.items() if t.dtype.is_float and not t.infinities)
         self.ranges = {name: max(abs(evaluate(end, {})) for end in (c.least, c.greatest)) for name, c in declared if c}
         self.indices = tuple(var(f"${name}.{dim}") for dim in range(len(view.sizes)))
         self.facts = facts.assume(within_box(self.indices, view.sizes))

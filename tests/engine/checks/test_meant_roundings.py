@@ -93,6 +93,5 @@ def test_extents_hold_every_value():
     def contains(span, value):
         return span.lo - 1e-9 <= value <= span.hi + 1e-9
 
-    assert (
-        check_term_transfers(EXTENTS, contains, context=dict.fromkeys("xy", Interval(-40, 40)), terms=100).total() > 30
-    )
+    ranges = dict.fromkeys("xy", Interval(-40, 40))
+    assert check_term_transfers(EXTENTS, contains, context=ranges, terms=100).total() > 30
