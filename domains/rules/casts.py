@@ -15,7 +15,7 @@ from functools import lru_cache
 from formalera.domains.core.dtypes import F8E4M3, F32, DType
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, const, reals, select
 from formalera.domains.terms.cases import number_of, outline
-from formalera.domains.terms.core import rewritten, subterms
+from formalera.domains.terms.core import rebuild, rewritten, subterms
 from formalera.domains.terms.formats import bare, rounding, rounds_to, undirected
 from formalera.domains.terms.polynomials import combine
 from formalera.domains.values.definedness import extended
@@ -139,13 +139,24 @@ def _is_binade(factor: Term, dtype: DType) -> bool:
 
 def _unclamped(value: Term, largest: float) -> Term:
     """Without the clamps that saturating at `largest` makes idle."""
-    value = bare(value)
-    if value.op is TermOp.NEGATIVE:
-        return reals.negative(_unclamped(value.args[0], largest))
+    if value.op in (TermOp.NEGATIVE, TermOp.ROUNDED, TermOp.FLOAT):
+        return rebuild(value, [_unclamped(value.args[0], largest)])
     if value.op is not TermOp.REAL_MAX:
         return value
     kept = [arg for arg in value.args if (number := number_of(arg)) is None or number > -largest]
     return reals.maximum(*(_unclamped(arg, largest) for arg in kept)) if kept else value
+
+
+def without_idle_clamps(term: Term) -> Term:
+    """A cast to eight bits saturates, so a clamp before it makes no difference. The term may have FLOAT nodes."""
+
+    def unclamped(cast: Term) -> Term:
+        dtype = cast.rounding if cast.op is TermOp.ROUNDED else cast.data.dtype
+        return rebuild(cast, [_unclamped(cast.args[0], dtype.largest)]) if dtype.bits == 8 else cast
+
+    if TermOp.REAL_MAX not in term.ops:
+        return term
+    return rewritten(rewritten(term, TermOp.ROUNDED, unclamped), TermOp.FLOAT, unclamped)
 
 
 def _saturated(value: Term, dtype: DType, *, is_torch: bool) -> Term:

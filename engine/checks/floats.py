@@ -11,6 +11,7 @@ from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.proof import Stability, stability
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.setting import ENVELOPE, FOOTROOM, HEADROOM, Input, Setting
+from formalera.domains.rules.casts import without_idle_clamps
 from formalera.domains.terms import ONE, ZERO, Sort, Term, select, substitute, var, within_box
 from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.evaluate import evaluate
@@ -71,6 +72,8 @@ def check_floats(analysis: Analysis) -> Iterator[Obligation | FloatBound | str]:
         value = memory.read_view(facts, view, indices)
         kernel = select(value, ONE, ZERO) if value.sort is Sort.BOOL else value
         reference = substitute(output.evaluated, dict(zip(output.indices, indices, strict=True)))
+        if any(dtype.bits == 8 for dtype in analysis.memory.meant):
+            kernel, reference = without_idle_clamps(kernel), without_idle_clamps(reference)
         result = stability(facts, kernel, reference, _setting(analysis, output, output.dtype))
         yield replace(
             _bound(output.name, result), tolerance=analysis.spec.claim.tolerance if result.by_tolerance else None
