@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import TypeVar
 
 from formalera.domains.core.accuracy import Accuracy
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.memo import memoised
-from formalera.domains.floats import arithmetic, functions, jumps, maxima, ranges
+from formalera.domains.floats import arithmetic, functions, jumps, maxima, products, ranges
 from formalera.domains.floats.bounds import Bound, plus
 from formalera.domains.floats.estimates import NOUGHT, Estimate, Scope, UndecidedMask, infinity
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
@@ -217,6 +217,12 @@ class Evaluator:
             jumps.check_whole(self.side, scope, "floor", term.args[0], self(scope, term.args[0]))
         elif term.op is TermOp.UNKNOWN:
             raise self._unmodelled(term)
+        elif term.op is TermOp.OPAQUE:  # The position of the best of some values, and what else decides it.
+            best = term.args[0].args[0] if term.args[0].op is TermOp.NEGATIVE else term.args[0]
+            for member in self._members(scope, best):
+                jumps.check_ranked(self.side, member.scope, member.estimate)
+            for index in term.args[1:]:
+                self.check_inside(scope, index)
         elif term.op is TermOp.SELECT and isinstance(test := self.test(scope, term.args[0]), bool):
             self.check_inside(scope, term.args[1 if test else 2])
         elif term.op in BINDERS:
@@ -233,7 +239,8 @@ class Evaluator:
         """Visits the body on each part of the set in which its masks are decided. Tests of floats join the body."""
         variables, where, body = unbind(reduction, scope.facts.free)
         tests = all_of(part for part in conjuncts(where) if not is_integer_only(part))
-        body = select(tests, body, _NEUTRAL[reduction.op]) if tests is not TRUE else body
+        neutral = ZERO if reduction.sort is Sort.INT else _NEUTRAL.get(reduction.op, ZERO)  # Only jumps matter in one.
+        body = select(tests, body, neutral) if tests is not TRUE else body
         pending = [scope.facts.simplify(all_of(filter(is_integer_only, conjuncts(where))))]
         while pending:
             where = pending.pop()
@@ -294,6 +301,14 @@ class Evaluator:
             is_steep=e.is_steep,
             shifts=tuple(shift for shift in e.shifts if shift.value.free.isdisjoint(variables)),
         )
+
+    def _product_over(self, scope: Scope, term: Term) -> Estimate:
+        parts = (
+            products.product(self.side, inner, variables, where, e, _points(inner.facts, variables))
+            for inner, variables, where, e in self.over(scope, term, self)
+            if e.value is not ONE or not e.is_exact
+        )
+        return reduce(partial(arithmetic.multiply, self.side, scope), parts, self._number(scope, ONE))
 
     def _members(self, scope: Scope, term: Term) -> list[Member]:
         if term.op is TermOp.REAL_MAX and not _is_absolute(term):
@@ -369,7 +384,7 @@ def _contains(term: Term, part: Term) -> bool:
     return term is part or (part.ops <= term.ops and any(_contains(arg, part) for arg in term.args))
 
 
-_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN})
+_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN, TermOp.OPAQUE})
 _NEUTRAL = {
     TermOp.SUM_OVER: ZERO,
     TermOp.MAX_OVER: reals.MINUS_INFINITY,
@@ -393,4 +408,5 @@ _RULES: dict[TermOp, _Rule] = {
     TermOp.FLOAT: Evaluator._float,
     TermOp.SELECT: Evaluator._select,
     TermOp.SUM_OVER: Evaluator._sum_over,
+    TermOp.PRODUCT_OVER: Evaluator._product_over,
 }

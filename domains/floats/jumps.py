@@ -65,6 +65,14 @@ def compare(side: Side, scope: Scope, relation: str, a: Estimate, b: Estimate, t
     return Test(value, times(above, below), ONE) if relation == "==" else Test(value, above, below)
 
 
+def check_ranked(side: Side, scope: Scope, e: Estimate) -> None:
+    """A value that competes for a position. At a near tie either may win, if each is as good as the reference's."""
+    if e.is_infinite or e.is_exact or e.is_scalar:
+        return
+    if not side.cut(scope, side.finite(scope, e), whole=True).is_shared:
+        raise side.stop(Hazard.JUMP, "the values that are ranked may be less accurate than the reference's", e)
+
+
 def _with_infinity(side: Side, scope: Scope, relation: str, a: Estimate, b: Estimate) -> Test | bool:
     if a.overflow or b.overflow:
         return Test(reals.compare(relation, a.value, b.value))

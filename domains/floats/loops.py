@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from formalera.domains.floats.terms import bare, over_the_reals
 from formalera.domains.normal.form import Normaliser
+from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, reals, select, substitute
-from formalera.domains.terms.core import replace, subterms
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, equal, reals, select, substitute
+from formalera.domains.terms.cases import is_masked
+from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.ops import FloatOperation
 
 
@@ -39,6 +41,8 @@ def linear_step(step: Term, state: Term, has_state: Callable[[Term], bool]) -> L
                 return None
             factor, addend = select(test, a.factor, b.factor), select(test, a.addend, b.addend)
             return LinearStep(factor, addend, a.roundings + b.roundings)
+        if term.op is TermOp.SUM_OVER and (only := _one_lane(term)) is not None:
+            return part(only)
         if term.op not in (TermOp.FLOAT, TermOp.ADD, TermOp.MULTIPLY, TermOp.NEGATIVE):
             return None
         (carrier, *more), others = [t for t in term.args if has_state(t)], [t for t in term.args if not has_state(t)]
@@ -57,6 +61,21 @@ def linear_step(step: Term, state: Term, has_state: Callable[[Term], bool]) -> L
         active, step = (active & test, step.args[1]) if step.args[2] is state else (active & ~test, step.args[2])
     found = part(step)
     return found and found._replace(active=active)
+
+
+def from_zero(step: LinearStep, facts: Facts, counter: Term) -> LinearStep:
+    """For a state that starts at 0, the first step's factor is of no account."""
+    starts_afresh = equal(counter, 0) in subterms(step.factor, TermOp.ZERO)
+    return step._replace(factor=facts.assume(counter >= 1).simplify(step.factor)) if starts_afresh else step
+
+
+def _one_lane(total: Term) -> Term | None:
+    """The only term of a sum, if it has just one."""
+    variables, where, body = unbind(total)
+    while is_masked(body) and body.args[2] is ZERO:
+        where, body = where & body.args[0], body.args[1]
+    r = without_pinned(Reduction(variables, where, body))
+    return None if r.variables else select(r.where, r.body, ZERO)
 
 
 def where_active(step: Term, active: Term) -> Term:

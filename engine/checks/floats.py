@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.floats.hazards import Hazard
-from formalera.domains.floats.proof import Stability, stability
+from formalera.domains.floats.proof import Stability
 from formalera.domains.floats.ranges import Range, around
+from formalera.domains.floats.recurrences.proof import stability_with_state
 from formalera.domains.floats.setting import ENVELOPE, FOOTROOM, HEADROOM, Input, Setting
 from formalera.domains.rules.casts import without_idle_clamps
 from formalera.domains.terms import ONE, ZERO, Sort, Term, select, substitute, var, within_box
@@ -74,7 +75,8 @@ def check_floats(analysis: Analysis) -> Iterator[Obligation | FloatBound | str]:
         reference = substitute(output.evaluated, dict(zip(output.indices, indices, strict=True)))
         if any(dtype.bits == 8 for dtype in analysis.memory.meant):
             kernel, reference = without_idle_clamps(kernel), without_idle_clamps(reference)
-        result = stability(facts, kernel, reference, _setting(analysis, output, output.dtype))
+        setting = _setting(analysis, output, output.dtype)
+        result = stability_with_state(facts, kernel, reference, setting, memory.systems)
         yield replace(
             _bound(output.name, result), tolerance=analysis.spec.claim.tolerance if result.by_tolerance else None
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from formalera.domains.floats.loops import Companion, linear_step, own_roundings, repeated, telescoping
+from formalera.domains.floats.loops import Companion, from_zero, linear_step, own_roundings, repeated, telescoping
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
@@ -143,6 +143,7 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
     trips = r.facts.bounds(r.counter).hi + 1 if step else inf
     if step is None or trips == inf:
         return None
+    step = from_zero(step, r.facts, r.counter) if r.initial is ZERO else step
     moving = [] if step.factor is ONE else telescoping(step, [c for c, _ in r.solved], r.lanes, r.counter)
     if step.factor is not ONE and not moving:
         return None

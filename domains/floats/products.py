@@ -1,0 +1,58 @@
+"""Estimates of a product over a set. Its factors' relative errors add up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from formalera.domains.floats import ranges
+from formalera.domains.floats.bounds import Bound, plus, summed, times
+from formalera.domains.floats.estimates import Count, Estimate, Scope
+from formalera.domains.floats.hazards import Hazard
+from formalera.domains.floats.ranges import Range
+from formalera.domains.floats.setting import HEADROOM
+from formalera.domains.floats.side import Side, inverse
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
+from formalera.domains.terms.core import subterms
+
+ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
+
+
+def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e: Estimate, count: float) -> Estimate:
+    """Of at most `count` factors `e`."""
+    if e.is_infinite or e.is_zero:
+        raise side.stop(Hazard.UNMODELLED, "a product over a set has 0 or an infinity among its factors")
+    e, over = side.finite(inner, e), partial(scans.product, variables, where)
+    bound = e.bound if e.is_relative else side.cut(inner, e).estimate.bound
+    drift = {part: weight * count for part, weight in bound.drift.items() if part.free.isdisjoint(variables)}
+    moving = summed({part: weight for part, weight in bound.drift.items() if part not in drift})
+    if (
+        relative := plus(moving, ZERO if bound.excess is ZERO else times(bound.excess, inverse(bound.size)))
+    ) is not ZERO:
+        drift[reals.total(variables, where, relative)] = 1
+    span = Range(ranges.raised(min(e.span.least, 1), count), ranges.raised(max(e.span.largest, 1), count))
+    tiny = count * (e.tiny + 2.0**side.setting.working.min_exponent)
+    if span.hi > HEADROOM:
+        _in_any_order(side, e)
+        span = span.meet(Range(0, HEADROOM))
+    else:
+        tiny *= span.hi
+    return Estimate(
+        over(e.value),
+        span.signed(int(e.span.sign > 0)),
+        Bound(ONE if bound.size is ONE else over(bound.size), drift=drift),
+        Count(e.count.factor * count, e.count.chain * count, e.count.excused * count),
+        tiny,
+        terms=count,
+    )
+
+
+def _in_any_order(side: Side, e: Estimate) -> None:
+    """A partial product may leave the range, though the whole does not. The envelope covers the reference's own."""
+    mark = "product", frozenset(read.name for read in subterms(e.value, TermOp.READ))
+    if side.is_reference:
+        side.ledger.marks.add(mark)
+    elif mark in side.ledger.marks:
+        side.assumptions[ANY_ORDER] = None
+    else:
+        raise side.stop(Hazard.OVERFLOW, "a product of many factors may overflow, where the reference forms none", e)
