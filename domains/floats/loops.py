@@ -16,7 +16,7 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, equal, reals, select, substitute
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, reals, select, substitute
 from formalera.domains.terms.cases import is_masked
 from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.ops import FloatOperation
@@ -63,10 +63,14 @@ def linear_step(step: Term, state: Term, has_state: Callable[[Term], bool]) -> L
     return found and found._replace(active=active)
 
 
-def from_zero(step: LinearStep, facts: Facts, counter: Term) -> LinearStep:
-    """For a state that starts at 0, the first step's factor is of no account."""
-    starts_afresh = equal(counter, 0) in subterms(step.factor, TermOp.ZERO)
-    return step._replace(factor=facts.assume(counter >= 1).simplify(step.factor)) if starts_afresh else step
+def started(step: LinearStep, initial: Term, facts: Facts, counter: Term) -> tuple[LinearStep, Term]:
+    """With the value that the first step builds on. A step that starts afresh there is a later one, from 0."""
+    if not any(counter in t.free for t in subterms(step.factor, TermOp.ZERO, TermOp.NONNEGATIVE)):
+        return step, initial
+    is_afresh = step.active is TRUE and facts.simplify(substitute(step.factor, {counter: ZERO})) is ZERO
+    if (is_afresh or initial is ZERO) and facts.assume(counter >= 1).simplify(step.factor) is ONE:
+        return step._replace(factor=ONE), ZERO
+    return step, initial
 
 
 def _one_lane(total: Term) -> Term | None:

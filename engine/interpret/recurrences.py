@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from formalera.domains.floats.loops import Companion, from_zero, linear_step, own_roundings, repeated, telescoping
+from formalera.domains.floats.loops import Companion, linear_step, own_roundings, repeated, started, telescoping
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
@@ -143,7 +143,7 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
     trips = r.facts.bounds(r.counter).hi + 1 if step else inf
     if step is None or trips == inf:
         return None
-    step = from_zero(step, r.facts, r.counter) if r.initial is ZERO else step
+    step, initial = started(step, r.initial, r.facts, r.counter)
     moving = [] if step.factor is ONE else telescoping(step, [c for c, _ in r.solved], r.lanes, r.counter)
     if step.factor is not ONE and not moving:
         return None
@@ -162,8 +162,8 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
         body = substitute(select(step.active, reals.multiply(step.addend, weight), ZERO), {r.counter: j})
         finals = {ends[v.after]: substitute(r.solved[v.position][1](done), v.lanes) for v in moving}
         total = reals.total([j], done.contains(j), replace(body, finals))
-        first = weighted(r.initial, (substitute(r.solved[v.position][0].initial, v.lanes) for v in moving), done)
-        first = select(done.count > 0, first, r.initial) if moving else first
+        first = weighted(initial, (substitute(r.solved[v.position][0].initial, v.lanes) for v in moving), done)
+        first = select(done.count > 0, first, r.initial) if moving or initial is not r.initial else first
         roundings = (*step.roundings, *own_roundings(step.factor, moving))
         return repeated(reals.add(first, total), roundings, int(trips))
 

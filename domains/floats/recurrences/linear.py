@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from formalera.domains.floats.loops import LinearStep, from_zero, linear_step, repeated
+from formalera.domains.floats.loops import LinearStep, linear_step, repeated
 from formalera.domains.floats.recurrences.steps import Problem
 from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm, Iterations
@@ -35,7 +35,6 @@ def linear_loop(p: Problem) -> ClosedForm | None:
     cell, *others = p.cells
     is_alone = p.is_loop and not others and cell.state.sort is Sort.REAL
     step = linear_step(cell.next, cell.state, p.has_state) if is_alone else None
-    step = from_zero(step, p.facts, p.system.counter) if step and cell.initial is ZERO else step
     return None if step is None else partial(_rounded, p, step, cell.initial)
 
 

@@ -17,7 +17,7 @@ from itertools import product
 from typing import NamedTuple
 
 from formalera.domains.core.accuracy import NEAREST, Accuracy
-from formalera.domains.floats.loops import from_zero, linear_step
+from formalera.domains.floats.loops import linear_step, started
 from formalera.domains.floats.recurrences.steps import Problem, addends, coarsest, signed
 from formalera.domains.floats.terms import bare, over_the_reals
 from formalera.domains.induction import Iterations
@@ -168,7 +168,7 @@ class Moments:
 
     def _increment(self, cell: Cell) -> Term | None:
         step = linear_step(cell.next, cell.state, self.p.has_state)
-        step = step and from_zero(step, self.p.facts, self.p.system.counter)
+        step = step and started(step, cell.initial, self.p.facts, self.p.system.counter)[0]
         return select(step.active, step.addend, ZERO) if step and step.factor is ONE else None
 
     def groups(self) -> Callable[[Iterations], Group] | None:
