@@ -23,7 +23,7 @@ def spec_constants(kernel: Term, spec: Term, arguments: Arguments) -> dict[Term,
     known = [*_constants(spec, arguments)] if sums else []
     values = [(float(evaluate(term, {})), term) for term in known]
     values += [(1 / value, reals.power(term, -1)) for value, term in values if value]
-    found = {}
+    found: dict[Term, tuple[Term, float]] = {}
     for term in (term for term in sums if term not in known):
         held = {x: float(x.literal.dtype.round(x.literal.written)) for x in subterms(term, TermOp.LITERAL)}
         value = float(evaluate(term, held))

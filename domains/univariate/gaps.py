@@ -19,7 +19,7 @@ from functools import lru_cache
 from flint import arb, ctx
 
 from formalera.domains.core.budget import check_deadline
-from formalera.domains.core.dtypes import DType
+from formalera.domains.core.dtypes import F64, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import subterms
@@ -192,7 +192,8 @@ def gap(kernel: Term, spec: Term, goal: GapGoal) -> GapBound:
 
 
 def _subdivided(prover: _Prover, goal: GapGoal) -> GapBound:
-    lo, hi = (math.copysign(goal.working.largest, end) if math.isinf(end) else end for end in (goal.lo, goal.hi))
+    largest = (goal.working if goal.enveloped else F64).largest
+    lo, hi = (math.copysign(largest, end) if math.isinf(end) else end for end in (goal.lo, goal.hi))
     probes = [*(t for size in _PROBES for t in (size, -size) if lo <= t <= hi), lo, hi]
     seen, worst = max(((prover.factor(t, t, goal.factor), t) for t in probes), key=lambda pair: pair[0])
     if seen > goal.factor:

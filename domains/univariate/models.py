@@ -6,18 +6,22 @@ constant one holds the remainder. A difference of models cancels, which a differ
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from fractions import Fraction
 
 from flint import arb, arb_poly, arb_series
 
 from formalera.domains.terms import Term, TermOp, reals
+from formalera.domains.terms.ops import Number
 from formalera.domains.univariate.shapes import T, name_of
 from formalera.domains.univariate.spans import Span, Unclear, ball, between, operate
 
 _ORDER = 8
 _ANY = arb(0, 1)
 _ONE, _NONE = arb_poly([1]), arb_poly([])
+_SERIES: dict[str, Callable[[arb_series], arb_series]] = {
+    name: getattr(arb_series, name) for name in ("exp", "log", "erf", "sin", "cos")
+}
 _Scaled = tuple[arb_poly, arb_poly]  # (g, m) stands for exp(g) * m, as no polynomial follows exp far.
 
 
@@ -36,17 +40,17 @@ def _is_better(model: arb_poly, span: Span) -> bool:
     return bool(model(_ANY).is_finite() and model[0].rad() * 2 <= (span.hi - span.lo).upper())
 
 
-def _series(function: str | Fraction, at: arb) -> arb_series:
+def _series(function: str | Number, at: arb) -> arb_series:
     x = arb_series([at, 1], prec=_ORDER + 1)
     if isinstance(function, str):
-        return getattr(x, function)()
+        return _SERIES[function](x)
     if function.denominator != 1:
         return (x.log() * ball(function)).exp()
     return (x if function > 0 else x.inv()) ** abs(function.numerator)
 
 
-def _composed(function: str | Fraction, model: arb_poly) -> arb_poly:
-    """Taylor's theorem about the model's centre, with Lagrange's remainder. A fraction is an exponent."""
+def _composed(function: str | Number, model: arb_poly) -> arb_poly:
+    """Taylor's theorem about the model's centre, with Lagrange's remainder. A number is an exponent."""
     span = _span(model)
     image = span.image(function) if isinstance(function, str) else span.power(function)
     if model.length() > 1:

@@ -66,7 +66,7 @@ def _share(term: Term, position: int, slack: Slack, wanting: int, ranges: Ranges
         case TermOp.LOG:
             return slack.of(-math.expm1(-min(a, 1)))
         case TermOp.POWER if term.number:
-            return slack.of(-math.expm1(-math.log1p(r) / max(abs(term.number), 1)))
+            return slack.of(-math.expm1(-math.log1p(r) / max(abs(float(term.number)), 1)))
         case TermOp.FUNCTION if term.name in _LIPSCHITZ:
             return slack.of(0, a / _LIPSCHITZ[term.name])
     return slack.of()

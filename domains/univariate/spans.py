@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import NamedTuple
 
 from flint import arb, fmpq
@@ -61,7 +60,7 @@ class Span(NamedTuple):
             return between(self.lo * other.lo, self.hi * other.hi)
         return hull(*[product(a, b) for a in self for b in other])
 
-    def power(self, exponent: Fraction) -> Span:
+    def power(self, exponent: Number) -> Span:
         whole = exponent.denominator == 1
         if (exponent < 0 and not self.least > 0) or not (whole or self.lo >= 0):
             raise Unclear
@@ -93,7 +92,7 @@ def product(a: arb, b: arb) -> arb:
     return ENDLESS if (a > 0) == (b > 0) else -ENDLESS
 
 
-def _power(base: arb, exponent: Fraction) -> arb:
+def _power(base: arb, exponent: Number) -> arb:
     if base.is_zero() or not exponent:
         return NOUGHT if exponent else UNIT
     if not base.is_finite():
@@ -140,7 +139,7 @@ def operate(shape: Term, *args: Span) -> Span:
         case TermOp.ADD:
             return args[0].plus(args[1])
         case TermOp.MULTIPLY:
-            return args[0].power(Fraction(2)) if shape.args[0] is shape.args[1] else args[0].times(args[1])
+            return args[0].power(2) if shape.args[0] is shape.args[1] else args[0].times(args[1])
         case TermOp.NEGATIVE:
             return args[0].negated()
         case TermOp.POWER:

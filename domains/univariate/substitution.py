@@ -148,7 +148,8 @@ class _Search:
         self.working, self.tolerance = working, tolerance
         narrow = 0 if output.holds(working) else output.roundoff
         rounding = Slack(narrow, narrow * 2.0**output.min_exponent)
-        self.slack = Slack(min(tolerance, 0.5), tolerance) if tolerance else rounding
+        # The ranges are those of the kernel's values, which are off by this much themselves.
+        self.slack = Slack(share := tolerance / (1 + tolerance), share) if tolerance else rounding
         far = max(_NEAR_MISS, tolerance) if tolerance else narrow
         self.guesses = Guesses(spec, arguments, range_of, far, lines=bool(tolerance))
         self.pieces: list[Piece] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 
@@ -15,6 +15,7 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.univariate import Ranges, Substitution, substituted
 from formalera.domains.univariate.ranges import ANY, Range
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.ir.signature import Buffer
 
@@ -25,7 +26,7 @@ _TAILS = (7, 1000)
 
 
 def approximated(
-    value: Term, formula: Term, facts: Facts, buffers: Mapping[str, Buffer], dtype: DType, tolerance: float | None
+    value: Term, formula: Term, facts: Facts, buffers: Mapping[str, Buffer], dtype: DType, claim: Claim
 ) -> Substitution | None:
     """`value` with the formula's own functions in place of those that are close enough to them."""
 
@@ -39,7 +40,8 @@ def approximated(
         return min(lo, float(buffer.dtype.round(lo))), max(hi, float(buffer.dtype.round(hi)))
 
     widest = F64 if any(buffer.dtype == F64 for buffer in buffers.values()) else F32
-    return substituted(value, formula, Ranges(facts, declared), dtype, tolerance, widest) if dtype.is_float else None
+    ranges = Ranges(facts, declared)
+    return substituted(value, formula, ranges, dtype, claim.tolerance, widest) if dtype.is_float else None
 
 
 def _edges(term: Term) -> set[float]:
@@ -55,8 +57,8 @@ def has_cut_tail(value: Term, formula: Term) -> bool:
     return is_transcendental and bool(edges := _edges(value)) and not edges <= _edges(formula)
 
 
-def assumptions_of(found: Substitution) -> Iterator[str]:
-    yield WITHIN_TOLERANCE if found.by_tolerance else WITHIN_ROUNDING
+def assumption_of(found: Substitution) -> str:
+    return WITHIN_TOLERANCE if found.by_tolerance else WITHIN_ROUNDING
 
 
 def aimed(obligation: Obligation, found: Substitution | None) -> Obligation:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from formalera.domains.core.primitives import Location
@@ -30,7 +30,7 @@ from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
-from formalera.engine.checks.approximations import aimed, approximated, assumptions_of
+from formalera.engine.checks.approximations import aimed, approximated, assumption_of, has_cut_tail
 from formalera.engine.checks.jumps import Jumps
 from formalera.engine.checks.symptoms import AtSizes, ChangedByTrials, Element, UndefinedOutput, WrongValue
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
@@ -121,12 +121,8 @@ class OutputElement:
         message = f"wrong shape of {name}"
         yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
-    def _compared(
-        self, value: Term, formula: Term, reread: Callable[[Term], Term] = lambda term: term
-    ) -> tuple[Term, Comparison, list[OpenCase]]:
-        solved, comparison = compared(self.facts, self.systems, value, formula, self.rules, reread)
-        vanished = bool(self.ranges) and comparison.holds_after_underflow(self.ranges)
-        return solved, comparison, [] if vanished else comparison.open_cases()
+    def _open_cases(self, comparison: Comparison) -> list[OpenCase]:
+        return [] if self.ranges and comparison.holds_after_underflow(self.ranges) else comparison.open_cases()
 
     def check_value(self, output: SpecOutput, claim: Claim) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""
@@ -134,13 +130,15 @@ class OutputElement:
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
         jumps = Jumps(self.facts, self.buffers, formula, in_floats=not claim.reals)
         formula = jumps.of_spec(formula)
-        solved, comparison, cases = self._compared(self.value, formula, jumps.of_kernel)
+        solved, comparison = compared(self.facts, self.systems, self.value, formula, self.rules, jumps.of_kernel)
         rounded = (solved, formula) if jumps.matter_to(solved) and TermOp.UNKNOWN not in solved.ops else None
         symptom, written = WrongValue(self.element, evaluated, not claim.reals, rounded), comparison
-        near = approximated(solved, formula, self.facts, self.buffers, self.dtype, claim.tolerance) if cases else None
+        cases = None if has_cut_tail(solved, formula) else self._open_cases(comparison)
+        near = None if cases == [] else approximated(solved, formula, self.facts, self.buffers, self.dtype, claim)
         if near and near.pieces:
-            solved, comparison, cases = self._compared(near.term, formula)
-            yield from assumptions_of(near)
+            cases, (solved, comparison) = None, compared(self.facts, self.systems, near.term, formula, self.rules)
+            yield assumption_of(near)
+        cases = self._open_cases(comparison) if cases is None else cases
         for case in cases or ([] if claim.reals else written.open_poles()):
             value = Facts.of(case.condition).simplify(solved)
             why = unmodelled_in(value) or Undecided(
