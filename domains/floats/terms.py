@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache, lru_cache
 
 from formalera.domains.core.accuracy import NEAREST
-from formalera.domains.core.dtypes import DType
+from formalera.domains.core.dtypes import F32, DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import Sort, Term, TermOp, reals
 from formalera.domains.terms.core import node, rebuild
@@ -94,6 +94,8 @@ def recipe(term: Term) -> Term | None:
             return None
         if inner.sort is Sort.INT or TermOp.READ not in inner.ops or not accuracy.relative:
             return args[0]
+        if term.operation.dtype.bits == 16 and accuracy.mode == "rn" and inner.op in (TermOp.ADD, TermOp.MULTIPLY):
+            args = (reals.opaque(f"{F32} rn", args),)  # torch rounds to float32 first, which gives the same bits.
         return reals.opaque(f"{term.operation.dtype} {'rn' if scales else accuracy.mode}", args)
     if term.op in (TermOp.CONST, TermOp.LITERAL):
         return node(TermOp.CONST, Sort.REAL, data=term.data) if term.op is TermOp.CONST else term

@@ -13,9 +13,9 @@ from formalera.domains.terms import Term, TermOp, reals
 from formalera.domains.terms.core import rebuild, rewritten
 from formalera.domains.terms.formats import rounds_to
 from formalera.engine.checks.symptoms import WrongValue
-from formalera.engine.refute.replay import Arithmetic
+from formalera.engine.refute.replay import Arithmetic, Cells
 from formalera.engine.refute.replay.arithmetic import rounding
-from formalera.engine.refute.replay.tiles import Array, Tile
+from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import Mesh, expected, first_of, indices_at, label, sample
 
@@ -36,7 +36,7 @@ def _apart(ours: Array, theirs: Array, tolerance: float) -> Any:
     return ~np.isnan(theirs) & ~np.isclose(ours, theirs, rtol=tolerance, atol=1e-11)
 
 
-def _seen(symptom: WrongValue, mesh: Mesh, cells: Tile, theirs: Array, wrong: Array) -> SeenFault | None:
+def _seen(symptom: WrongValue, mesh: Mesh, cells: Cells, theirs: Array, wrong: Array) -> SeenFault | None:
     if (at := first_of(wrong & ~(cells.undefined | cells.unmodelled))) is None:
         return None
     kernel, spec = float(cells.values[at]), float(theirs[at])

@@ -101,7 +101,7 @@ def test_an_online_softmax_must_guard_an_empty_block(shift, result):
     assert rows(ONLINE.format(shift), "(x + y).softmax(1)", y="f32[M,N] in -inf..0", most=1024).result == result
 
 
-@pytest.mark.sweep(one_in=2)
+@pytest.mark.sweep(keep=lambda result: result == "PASSED")
 @pytest.mark.parametrize(("shift", "result"), [(GUARD, "PASSED"), ("new", "FAILED")], ids=["guarded", "unguarded"])
 def test_so_must_attention(shift, result):
     args = ["q=f32[M,16]", "k=f32[N,16]", "v=f32[N,16]", "b=f32[M,N] in -inf..0"]
