@@ -50,6 +50,8 @@ def judge_element(output: torch.Tensor) -> NoReturn:
     text = f"{name} is {got:.6g}; it should be {right:.6g}, and the finding says {wrong:.6g}"
     if math.isnan(right):
         finish(NOT_SHOWN if math.isnan(got) else SHOWN, text)
+    if math.isinf(right):
+        finish(NOT_SHOWN if got == right else SHOWN, text)
     rounding = 4 * torch.finfo(output.dtype).eps if output.is_floating_point() else 0
     if math.isfinite(wrong) and abs(wrong - right) <= rounding * abs(right):
         finish(CANNOT_TELL, f"{text}: rounding hides the gap")
