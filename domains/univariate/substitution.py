@@ -21,6 +21,7 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.univariate.constants import spec_constants
 from formalera.domains.univariate.guesses import ROUGH, Guesses, Likeness
+from formalera.domains.univariate.products import regrouped_floats
 from formalera.domains.univariate.ranges import ANY, Range, Ranges
 from formalera.domains.univariate.shapes import (
     Arguments,
@@ -162,7 +163,10 @@ class _Search:
 
     def run(self, kernel: Term) -> Substitution | None:
         term = self._with_constants(kernel)
-        term = term if self.arguments.rounds else self.arguments.regrouped(term)
+        if self.arguments.rounds:
+            term = regrouped_floats(term, self.arguments, self.ranges, self.working)
+        else:
+            term = self.arguments.regrouped(term)
         term = self._visit(term, self.slack)
         if not (self.pieces or self.misses):
             return None

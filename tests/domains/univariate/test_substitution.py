@@ -68,6 +68,13 @@ def test_a_function_that_is_always_small_has_no_absolute_allowance():
     assert found("2 / (1 + exp(-2 * x)) - 1", TANH, most=1e-4)[0].misses
 
 
+def test_factors_are_gathered_only_if_no_partial_product_overflows():
+    text = "e = exp(2 * min(max(x, -{0}), {0})); y * (e - 1) / (e + 1)"
+    result, expected = found(text.format(10), "tanh(x) * y")
+    assert unwrapped(result.term) is expected
+    assert found(text.format(44), "tanh(x) * y")[0] is None
+
+
 def test_a_tolerance_is_used_only_where_it_is_needed():
     result, expected = found(TANH_GELU, GELU, 1e-3)
     assert result.by_tolerance and unwrapped(result.term) is expected
