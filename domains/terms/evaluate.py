@@ -93,7 +93,7 @@ class Evaluation:
         """A product with a reciprocal is how a quotient is written, and that is rounded once."""
         a, b = (self.floats(self(arg)) for arg in term.args)
         for dividend, inverse in ((a, term.args[1]), (b, term.args[0])):
-            if inverse.op is TermOp.POWER and inverse.number == -1:
+            if inverse.op is TermOp.POWER and inverse.number == -1 and inverse not in self.values:
                 return dividend / self.floats(self(inverse.args[0]))
         return a * b
 
