@@ -73,11 +73,11 @@ def _case(path: Path, keys: object) -> Case:
     return Case(path.absolute(), args, where, keys["expect"], also, options)
 
 
-def read_cases(folder: Path) -> dict[str, Case]:
+def read_cases(folder: Path, labels: str = "cases.toml") -> dict[str, Case]:
     """By each file's path from the folder, without the suffix."""
-    files = [*folder.glob("cases.toml"), *sorted(folder.glob("*/cases.toml"))]
+    files = [*folder.glob(labels), *sorted(folder.glob(f"*/{labels}"))]
     if not files:
-        problem = "has no cases.toml, nor has any folder directly in it" if folder.is_dir() else "is not a folder"
+        problem = f"has no {labels}, nor has any folder directly in it" if folder.is_dir() else "is not a folder"
         raise UsageError(f"{folder} {problem}")
     cases = {}
     for file in files:
@@ -93,7 +93,9 @@ def verdict(result: formalera.Result) -> str:
     return result.level or " ".join(sorted({finding.kind for finding in result.findings})) or result.result
 
 
-def _verify(cases: dict[str, Case], domains: Sequence[str], jobs: int, timeout: float) -> Sequence[formalera.Result]:
+def verify_cases(
+    cases: dict[str, Case], domains: Sequence[str], jobs: int, timeout: float
+) -> Sequence[formalera.Result]:
     """In new worker processes, so that one run leaves nothing in the caches of the next."""
     print(f"verifying the cases with {', '.join(domains) or 'no added domain'}", file=sys.stderr)
     lines = []
@@ -151,7 +153,9 @@ def _tables(cases: dict[str, Case], runs: dict[str, Sequence[formalera.Result]])
 def compare(folder: Path, domains: Sequence[str], jobs: int, timeout: float) -> bool:
     """Prints the tables. Returns whether every verdict without the domains is as labelled."""
     cases = read_cases(folder)
-    added = domains and _verify(cases, domains, jobs, timeout)  # First, so that a bad domain stops the run at once.
-    plain = _verify(cases, (), jobs, timeout)
+    added = domains and verify_cases(
+        cases, domains, jobs, timeout
+    )  # First, so that a bad domain stops the run at once.
+    plain = verify_cases(cases, (), jobs, timeout)
     print(*_tables(cases, {"Without": plain, "With": added} if added else {"Result": plain}), sep="\n")
     return all(cases[result.kernel].agrees(result) for result in plain)
