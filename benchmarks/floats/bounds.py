@@ -7,6 +7,7 @@
 The programs have the seeds from --seed on. Exits 1 if an error exceeds a proved bound, or the oracle fails a check.
 """
 
+import contextlib
 import json
 import math
 import multiprocessing
@@ -18,6 +19,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -31,6 +33,7 @@ from floats.real import written
 from floats.search import Search, twin_of
 from floats.sources import source
 from formalera.api.tasks import warm_up
+from formalera.engine.refute.refuter import Refuter
 
 HARM = 64  # An error of so many times the reference's bound is a loss.
 _BATCH, _INTERPRET_EVERY = 20, 5
@@ -146,13 +149,16 @@ def main() -> int:
     parser.add_argument("--show", type=int, metavar="SEED", help="print one program, and stop")
     parser.add_argument("--export", type=Path, metavar="FOLDER", help="write a sample of the proved programs for a GPU")
     parser.add_argument("--sample", type=positive, default=200, help="how many to export (200)")
+    parser.add_argument("--no-witnesses", action="store_true", help="leave a loss in floats UNKNOWN, which is quicker")
     options = parser.parse_args()
     if options.show is not None:
         print(source(generate(options.show)), end="")
         return 0
     names = [str(options.seed + at) for at in range(options.count)]
     run = partial(_run, jobs=options.jobs, timeout=options.timeout, generations=options.generations)
-    records = resumed(parser, options.results, names, warm_up, run)
+    skipping = mock.patch.object(Refuter, "_refute_loss", return_value=False)
+    with skipping if options.no_witnesses else contextlib.nullcontext():
+        records = resumed(parser, options.results, names, warm_up, run)
     if options.export:
         export(records, options.export, options.sample)
     return int(not report(records, lists=not options.markdown))
