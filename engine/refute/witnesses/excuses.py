@@ -67,11 +67,8 @@ def serial_depth(analysis: Analysis, replay: Replay) -> int:
     counts = (np.unique(np.concatenate(parts), return_counts=True)[1].max(initial=0) for parts in updates.values())
     atomics, operations = int(max(counts, default=0)), [*analysis.operations()]
     products = max((op.operands[0].shape[-1] for op in operations if op.primitive is Primitive.DOT), default=1)
-    return (
-        0
-        if atomics * F32.roundoff > STALL
-        else trips * products + atomics + max(map(_lanes_in_turn, operations), default=0)
-    )
+    lanes = max(map(_lanes_in_turn, operations), default=0)
+    return 0 if atomics * F32.roundoff > STALL else trips * products + atomics + lanes
 
 
 def _lanes_in_turn(op: Op) -> int:
