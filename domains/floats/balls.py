@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from formalera.domains.core.dtypes import F8E4M3, F32, F64, DType
+from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.tables import entry
 from formalera.domains.floats.setting import FOOTROOM, HEADROOM
@@ -24,6 +24,8 @@ from formalera.domains.terms import Sort, Term, TermOp, const
 from formalera.domains.terms.core import TABLE
 from formalera.domains.terms.evaluate import Evaluation, NotEvaluable, Reader, contraction
 
+# Near a jump: cover both sides; do so unless a floor's operand is exactly whole; or take the exact value's side.
+Jumps = Literal["both", "landed", "exact"]
 _TINY_DIVISOR = 2.0**-12  # A function that is divided by less has to be accurate relative to its value.
 _WORTH_CONTRACTING = 1 << 14
 _ABSOLUTE = ("tanh", "erf", "expm1", "log1p", "log", "log2", "sin", "cos")
@@ -44,9 +46,7 @@ class BallRules:
     margin: float = 1  # How many roundings each one in the working precision counts as,
     narrow_margin: float = 1  # and each to a narrower format.
     serial: int = 0  # A sum may add this many of its terms one by one, at a rounding each.
-    # Near a jump: cover both sides; do so unless a floor's operand is exactly whole; or take the exact value's side.
-    jumps: Literal["both", "landed", "exact"] = "both"
-    performed: int = 0  # A cast to at most so many bits is carried out, and so is a jump and not an error.
+    jumps: Jumps = "both"
     rounds_inputs: bool = True
     absolute: bool = True  # Whether tanh, log and the like may be off by a rounding of 1.
 
@@ -161,8 +161,6 @@ def _constant(e: _Balls, term: Term) -> Ball:
     assert plain
     value, dtype = e.floats(plain(e, term)), e.rules.working if dtype == F64 else dtype
     held = dtype.round(value)
-    if dtype.bits <= e.rules.performed:
-        return Ball(e.floats(held), 0.0)
     return Ball(value, np.where(held == value, 0.0, np.maximum(e.rules.unit(dtype) * abs(value), abs(held - value))))
 
 
@@ -279,11 +277,7 @@ def _function(e: _Balls, term: Term) -> Ball:
 
 @_rule(TermOp.ROUNDED)
 def _cast(e: _Balls, term: Term) -> Ball:
-    dtype, given = term.rounding, e.operand(term.args[0])
-    if dtype.bits > e.rules.performed:
-        return e.rounded(*given, dtype)
-    value, radius = _monotone(dtype.round, *given)
-    return Ball(np.where(np.isinf(value) & (dtype == F8E4M3), np.nan, e.floats(value)), radius)  # It has no infinity.
+    return e.rounded(*e.operand(term.args[0]), term.rounding)
 
 
 @_rule(TermOp.REAL_MAX)

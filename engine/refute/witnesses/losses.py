@@ -10,9 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from formalera.domains.floats.balls import Ball, BallRules
-from formalera.domains.terms import Sort, TermOp, reals
-from formalera.domains.terms.core import subterms
+from formalera.domains.floats.balls import Ball, BallRules, Jumps
 from formalera.engine.checks.symptoms import Element, FloatLoss
 from formalera.engine.ir.verdict import Band
 from formalera.engine.refute.replay import Arithmetic, Cells, Inconclusive
@@ -37,7 +35,7 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
     element, output, mesh = loss.element, loss.output, _mesh(loss.element, call)
     (cells, serial), recipes = _replayed(loss, call, mesh), [*filter(None, call.pattern.recipes)]
     ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
-    jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
+    jumps: Jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
     rules = BallRules(working_dtype(element, output.evaluated, call), _MARGIN, _NARROW_MARGIN, serial, jumps)
     with np.errstate(all="ignore"):
         ball = bounded(element, output.evaluated, call, mesh, rules, output.dtype)
@@ -53,9 +51,7 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
             own = np.where(theirs == ball.value, 0, np.nan_to_num(abs(theirs - ball.value), nan=np.inf, posinf=np.inf))
             allowed = np.maximum(allowed, _OWN_MARGIN * own)
             outside &= _is_outside(loss, ours, ball.value, allowed) & (own < np.inf)
-        if outside.any():
-            return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside)
-        return _rounds_otherwise(loss, call, mesh, np.where(known, ours, np.nan), ball.value, rules)
+        return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside) if outside.any() else None
 
 
 def _replayed(loss: FloatLoss, call: ConcreteCall, mesh: Mesh) -> tuple[Cells, int]:
@@ -78,29 +74,6 @@ def _is_outside(loss: FloatLoss, ours: Array, value: Array, allowed: Array) -> A
     overflows = ~np.isfinite(ours) & (abs(value) + allowed >= (dtype.largest / _HEADROOM if dtype.is_float else np.inf))
     differs = np.isfinite(value) & (allowed < np.inf) & ~(abs(ours - value) <= allowed) & ~overflows
     return np.asarray(differs | (np.isinf(value) & ~np.isinf(ours)))
-
-
-def _rounds_otherwise(
-    loss: FloatLoss, call: ConcreteCall, mesh: Mesh, ours: Array, exact: Array, rules: BallRules
-) -> SeenFault | None:
-    """Some casts are what the reference means: those that quantise, and any without which it would be a constant.
-
-    A kernel may take the other side at a tie, and so has to miss a large share of the elements.
-    """
-    formula, dtype = loss.output.evaluated, loss.output.dtype
-    formula = reals.rounded(formula, dtype) if dtype.is_float and formula.sort is Sort.REAL else formula
-    is_constant = call.pattern.is_random and exact.size >= _FEW and np.all(exact == exact.flat[0])
-    performed = 16 if is_constant else 8 if call.pattern.is_ordinary else 0
-    if exact.size < _FEW or all(cast.rounding.bits > performed for cast in subterms(formula, TermOp.ROUNDED)):
-        return None
-    ball = bounded(loss.element, formula, call, mesh, replace(rules, performed=performed))
-    allowed, theirs = _allowed(call, ball), as_run(loss.element, formula, call, mesh)
-    outside = np.isfinite(ours) & _is_outside(loss, ours, ball.value, allowed)
-    outside &= np.isfinite(ball.value) & ~_is_outside(loss, theirs, ball.value, allowed)
-    if is_constant and (np.all(ball.value == ball.value.flat[0]) or np.any(ours != ours.flat[0])):
-        return None
-    is_often = 4 * np.count_nonzero(outside) >= outside.size
-    return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside) if is_often else None
 
 
 def _seen(loss: FloatLoss, mesh: Mesh, ours: Array, ball: Ball, outside: Array) -> SeenFault | None:

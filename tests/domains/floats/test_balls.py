@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from formalera.domains.core.dtypes import BF16, F8E5M2, F32
+from formalera.domains.core.dtypes import BF16, F32
 from formalera.domains.floats.balls import BallRules, reference_ball
 from formalera.domains.terms import ONE, ZERO, const, reals, select, var
 from formalera.domains.terms.evaluate import evaluate
@@ -70,8 +70,6 @@ def test_a_jump_covers_both_sides():
     assert list(ball(quotient, [8, 9], [4, 4]).radius) == [1, 0]
     assert list(ball(quotient, [8, 9], [4, 4], jumps="landed").radius) == [0, 0]
     assert list(ball(select(reals.compare("<", x, y), ONE, ZERO), [1, 1], [1, 2]).radius) == [1, 0]
-    value, radius = ball(reals.rounded(x, F8E5M2), [1.125, 1.2], performed=8)
-    assert (list(value), list(radius)) == ([1, 1.25], [0.25, 0])
 
 
 def test_nothing_is_asked_where_the_reference_overflows_or_divides_by_too_little():
