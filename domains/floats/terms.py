@@ -29,6 +29,8 @@ def annotated(formula: Term, dtype: DType, location: Location | None = None) -> 
             return term
         is_quotient = term.op is TermOp.MULTIPLY  # a * b^-1 is one division.
         args = [visit(arg, not (is_quotient and arg.op is TermOp.POWER and arg.number == -1)) for arg in term.args]
+        if term.op is TermOp.ROUNDED and term.rounding == dtype and term.args[0].op is TermOp.POWER:
+            return args[0]  # A reciprocal, which is rounded once.
         if term.op is TermOp.ROUNDED:
             return reals.computed(args[0], FloatOperation(term.rounding, NEAREST, location))
         if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL):  # Arithmetic on sizes.

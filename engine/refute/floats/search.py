@@ -99,9 +99,10 @@ class LossSearch:
         for point in ordinary:
             yield point, aimed, 2
             yield point, self._edges(point) if hazard in (Hazard.OVERFLOW, Hazard.UNDERFLOW) else (), 4
-        yield from ((point, aimed, 8) for point in self._grown(self._long))
         if hazard in (Hazard.DEPTH, Hazard.FORMAT):
             yield from self._long_sums(summed)
+        yield from ((point, aimed, 8) for point in self._grown(self._long))
+        yield from ((point, summed[:2], 8) for point in self._grown(4 * self._long, summed=True))
         yield from ((point, others, 3) for point in ordinary)
         yield from ((point, self._edges(point), 8) for point in ordinary)
         yield from ((point, others, 8) for point in self._grown(self._long))

@@ -24,6 +24,7 @@ from formalera.frontends.pytorch.aten.arrays import (
     floating,
     promoted,
     where,
+    working,
 )
 from formalera.frontends.pytorch.aten.floats import in_floats
 from formalera.frontends.pytorch.aten.rewriting import cut_off
@@ -269,6 +270,12 @@ def rounding_once(function: Callable[..., Formula]) -> Callable[..., Formula]:
     return rounded
 
 
+def _reciprocal(x: Formula) -> Formula:
+    """Its own rounding is written out, since a product with a bare reciprocal stands for one division."""
+    inverse, dtype = x**-1, working(x.dtype)
+    return in_floats(elementwise(lambda a: reals.rounded(a, dtype), dtype, inverse), inverse)
+
+
 _ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
 _ON_FLOATS: dict[str, Callable[..., Formula]] = {
     **{name: partial(Formula.map, function=name) for name in _ELEMENTARY},
@@ -277,7 +284,7 @@ _ON_FLOATS: dict[str, Callable[..., Formula]] = {
     "tan": lambda x: x.map("sin") / x.map("cos"),
     "sinh": lambda x: in_floats(x.map("expm1") - (-x).map("expm1"), x.map("exp") - (-x).map("exp")) / 2,
     "cosh": lambda x: (x.map("exp") + (-x).map("exp")) / 2,
-    "reciprocal": lambda x: x**-1,
+    "reciprocal": _reciprocal,
     "sigmoid": sigmoid,
     "log_sigmoid": log_sigmoid,
     "silu": lambda x: x * sigmoid(x),
