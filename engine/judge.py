@@ -6,7 +6,7 @@ Everything else is UNKNOWN.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfTime, deep_recursion, work_limit
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.limits import LIMITS
-from formalera.engine.checks.table import FLOAT_CHECKS, run_checks
+from formalera.engine.checks.table import FLOAT_CHECKS, OUTPUTS, run_checks
 from formalera.engine.explain.derivation import inferences
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.memory import with_theories
@@ -29,6 +29,7 @@ from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Code, Verdict
 from formalera.engine.plugins.checks import check_loaded, undecided_by
 from formalera.engine.prove.driver import analyses
+from formalera.engine.prove.families import Family, with_families
 from formalera.engine.prove.paths import Analyser, along_paths
 from formalera.engine.prove.results import check_results, hidden_by_faults
 from formalera.engine.refute.smoke import SmokeRun
@@ -53,21 +54,25 @@ def judge(
     """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
 
     Without a `backend`, a launch that only Triton's compiler can settle is UNKNOWN.
-    Without `sweep`, a fault does not say at which sizes it is absent. `registry` has the user's plug-ins, and `dump`
-    adds every domain's values to the verdict, as `proof` does the steps of a pass.
+    Without `sweep`, a fault does not say at which sizes it is absent, and its config's other values are not proved.
+    `registry` has the user's plug-ins, and `dump` adds every domain's values to the verdict, as `proof` does the steps
+    of a pass.
     """
     usual = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
     tallies = [Tally()]  # For the usual strides and offsets, then for each other placement of the inputs.
     try:
         spec = spec and with_theories(spec, signature, registry)
         analyse = partial(analyses, spec=spec, compiler=Compiler(backend), registry=registry)
+        examine = partial(
+            _examine, spec=spec, thorough=thorough, apart=proof or dump or bool(registry.names), sweep=sweep
+        )
         with proof_log.recording(proof) as steps:
-            _examine(tallies[0], usual.plans, partial(analyse, signature=signature), spec, thorough)
+            examine(tallies[0], usual.plans, partial(analyse, signature=signature))
             _run_loaded_checks(tallies[0], dump)
             for wider, plans in by_placement(trace.plans, signature):
                 if thorough or not any(tally.refuter.failed for tally in tallies):
                     tallies.append(Tally())
-                    _examine(tallies[-1], plans, partial(analyse, signature=wider), spec, thorough)
+                    examine(tallies[-1], plans, partial(analyse, signature=wider))
     except (OutOfTime, PluginError) as error:  # The faults that were found stand.
         if isinstance(error, OutOfTime) and not any(tally.refuter.failed for tally in tallies):
             raise
@@ -76,18 +81,32 @@ def judge(
     return replace(verdict, proof=inferences(steps)) if verdict.result == "PASSED" else verdict
 
 
-def _examine(tally: Tally, plans: Sequence[Plan], analyse: Analyser, spec: Spec | None, thorough: bool) -> None:
-    """Safety before values, and the reals before floats. Long searches wait for the short ones in every region."""
-    plans, smoke = _shared(plans), SmokeRun()
-    for plan in plans:
-        for analysis in proof_log.toward("safety", along_paths(plan, spec, analyse)):
-            # After a stray access or a race, the values mean nothing.
-            goes_on = not (tally.add(analysis, analysis.results, urgent=True) or analysis.stopped)
-            tally.analyses.append(_examine_results(tally, analysis, smoke) if goes_on else analysis)
+def _examine(
+    tally: Tally,
+    plans: Sequence[Plan],
+    analyse: Analyser,
+    spec: Spec | None,
+    *,
+    thorough: bool,
+    apart: bool,
+    sweep: bool,
+) -> None:
+    """Safety before values, and the reals before floats. Long searches wait for the short ones in every region.
+
+    With `apart`, no proof stands for several blocks: `--proof` and plug-ins see the tiles as they are.
+    """
+    plans, smoke, families = _shared(plans), SmokeRun(), dict[Analysis, Family | None]()
+    found = proof_log.toward("safety", (analysis for plan in plans for analysis in along_paths(plan, spec, analyse)))
+    for analysis, family in ((analysis, None) for analysis in found) if apart else with_families(found):
+        # After a stray access or a race, the values mean nothing.
+        goes_on = not (tally.add(analysis, analysis.results, urgent=True) or analysis.stopped)
+        goes_on &= thorough or sweep or not tally.refuter.has_failed(analysis)
+        tally.analyses.append(_examine_results(tally, analysis, smoke, family) if goes_on else analysis)
+        families[tally.analyses[-1]] = family
     tally.refuter.search_postponed()
     if not tally.refuter.failed:
         if not (spec and spec.claim.reals):
-            _examine_floats(tally)
+            _examine_floats(tally, families)
     elif thorough:
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.
             for analysis in analyse(plan, past_faults=True):
@@ -107,10 +126,12 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
     return merged
 
 
-def _prove_results(analysis: Analysis, smoke: SmokeRun) -> list[CheckResult]:
+def _prove_results(analysis: Analysis, smoke: SmokeRun, family: Family | None) -> list[CheckResult]:
     """A slow proof is given up if a run shows that the kernel is wrong. The results then stay undecided."""
     if analysis.memory.systems:  # Induction is apt to be slow, and would have to start again.
         smoke.run(analysis)
+    if family and not smoke.has_found and (proof := family.proof(OUTPUTS)) is not None:
+        return [*check_results(analysis, proof)]
     if smoke.applies_to(analysis):
         with suppress(OutOfTime), work_limit(LIMITS.steps_before_replay):
             return [*proof_log.toward("outputs", check_results(analysis))]
@@ -119,20 +140,26 @@ def _prove_results(analysis: Analysis, smoke: SmokeRun) -> list[CheckResult]:
     return [*proof_log.toward("outputs", check_results(analysis))]
 
 
-def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun) -> Analysis:
-    results = _prove_results(analysis, smoke)
+def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: Family | None) -> Analysis:
+    shared = family.known_faults(analysis) if family and tally.refuter.has_failed(analysis) else None
+    results = _prove_results(analysis, smoke, family) if shared is None else [*check_results(analysis, shared)]
     values = [result for result in results if isinstance(result, Obligation) and result.about_values]
     others = [result for result in results if result not in values]
     is_open = any(isinstance(result, Obligation | Undecided) for result in others)
     faulty = tally.add(analysis, others) or tally.add(analysis, values)
     if not faulty and (is_open or values) and (found := smoke.run(analysis)):
         faulty = tally.refuter.search(*found)
+    if family and faulty:
+        family.note_faults(r.key for r in results if isinstance(r, Obligation) and tally.refuter.has_witness(r))
     return replace(analysis.with_results(results), outputs_valid=not (faulty or is_open or analysis.plan.halt))
 
 
-def _examine_floats(tally: Tally) -> None:
+def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None]) -> None:
     for analysis in tally.analyses:
-        tally.add(analysis, run_checks(FLOAT_CHECKS, analysis))
+        family = families[analysis] if analysis.outputs_valid else None
+        for check in FLOAT_CHECKS:
+            proof = family.proof(check) if family else None
+            tally.add(analysis, run_checks([check], analysis) if proof is None else proof)
     tally.refuter.search_postponed()
 
 

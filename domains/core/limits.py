@@ -64,6 +64,8 @@ class Limits:
 
     # Proving values equal.
     steps_before_replay: int = 8_000  # Of a proof. It changes what a finding says, never the verdict.
+    family_members: int = 256  # Analyses among which those that differ only in their blocks are looked for.
+    general_steps: int = 20_000  # Of the one proof for such a family. Past this, each member is proved.
     monomials: int = 4000  # In one expanded product.
     nested_rewrites: int = 200  # By loaded rules, each within the result of the last.
     case_splits: int = 200  # In one comparison.

@@ -31,7 +31,7 @@ class Register:
 
     number: int  # Unique in its program.
     dtype: DType
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # In a program that stands for several blocks, an extent above 1 may be a Term.
 
 
 @quick_members

@@ -10,8 +10,13 @@ from math import inf
 
 from formalera.domains.core.interval import EVERYTHING, NOTHING, Interval, exactly
 from formalera.domains.core.primitives import Op, Primitive, Register
-from formalera.domains.terms import Sort
+from formalera.domains.terms import Sort, Term
 from formalera.domains.values.domain import Context, Domain
+
+
+def longest(context: Context, extent: Term | int) -> int:
+    """The most lanes that an axis of a tile may have."""
+    return extent if isinstance(extent, int) else int(context.facts.box.bounds(extent).hi)
 
 
 def _widen(old: Interval, new: Interval) -> Interval:
@@ -82,10 +87,10 @@ def program(context: Context, op: Op) -> Interval:
 
 @INTERVALS.transfer(Primitive.INDEX)
 def index(context: Context, op: Op) -> Interval:
-    return Interval(0, op.out.shape[0] - 1)
+    return Interval(0, longest(context, op.out.shape[0]) - 1)
 
 
 @INTERVALS.transfer(Primitive.FOLD, Primitive.SCAN)
 def fold(context: Context, op: Op, a: Interval) -> Interval:
-    count = Interval(1, op.operands[0].shape[op.attribute.axis] if op.attribute.kind == "sum" else 1)
+    count = Interval(1, longest(context, op.operands[0].shape[op.attribute.axis]) if op.attribute.kind == "sum" else 1)
     return _fitted(op, machine_range(op.operands[0], a) * count)

@@ -34,8 +34,10 @@ from formalera.domains.terms.core import fresh
 from formalera.domains.terms.formats import directed
 from formalera.domains.terms.logic import truth, within_box
 from formalera.domains.terms.polynomials import add_up
+from formalera.domains.terms.printing import show
 from formalera.domains.terms.rounding import float_comparison
 from formalera.domains.values.domain import Context, Domain
+from formalera.domains.values.intervals import longest
 
 
 class Flat(Enum):
@@ -59,8 +61,8 @@ def _join(a: Symbolic, b: Symbolic) -> Symbolic:
 SYMBOLIC: Domain[Symbolic] = Domain("symbolic", Flat.TOP, Flat.BOTTOM, _leq, _join, widen=_join, strict=True)
 
 
-def lane_variable(axis: int, extent: int) -> Term:
-    return var(f"@{axis}:{extent}")
+def lane_variable(axis: int, extent: Term | int) -> Term:
+    return var(f"@{axis}:{extent if isinstance(extent, int) else show(extent)}")
 
 
 def lanes(shape: Shape) -> tuple[Term, ...]:
@@ -249,7 +251,7 @@ def permute(context: Context, op: Op, tile: Term) -> Symbolic:
 @SYMBOLIC.transfer(Primitive.RESHAPE)
 def reshape(context: Context, op: Op, tile: Term) -> Symbolic:
     old, new = op.operands[0].shape, op.out.shape
-    if [n for n in old if n > 1] == [n for n in new if n > 1]:
+    if [n for n in old if n != 1] == [n for n in new if n != 1]:
         return substitute(tile, dict(zip(lane_variables(old), lane_variables(new), strict=True)))
     flat = add_up(lane * math.prod(new[axis + 1 :]) for axis, lane in enumerate(lanes(new)))
     digits = [flat // math.prod(old[axis + 1 :]) % n for axis, n in enumerate(old)]
@@ -280,7 +282,8 @@ def fold(context: Context, op: Op, tile: Term) -> Symbolic:
         where &= j >= own if op.attribute.reverse else j <= own
     body = at(tile, source.shape, [*indices[:axis], j, *indices[axis:]])
     result = reals.FOLDS[kind]([j], where, body, sort)
-    span = _bounds(context, source, tile) * Interval(1, length if kind == "sum" else 1) if sort is Sort.INT else None
+    count = Interval(1, longest(context, length) if kind == "sum" else 1)
+    span = _bounds(context, source, tile) * count if sort is Sort.INT else None
     return (
         result if span is None or math.isinf(span.hi - span.lo) else integers.within(result, int(span.lo), int(span.hi))
     )

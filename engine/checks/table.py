@@ -87,16 +87,18 @@ STEP_CHECKS: tuple[Check[ExecutedStep], ...] = (
     Check("grid", lambda step: step.illegal_grid),
     Check("races", _races),
 )
+# These two read a tile's extent only as a term, so one proof may serve several blocks.
+OUTPUTS, FLOATS = Check("outputs", contract.check_outputs), Check("floats", check_floats)
 # These run once the call is known to return the right number of tensors.
 RESULT_CHECKS: tuple[Check[Analysis], ...] = (
     Check("work of torch", contract.check_work),
-    Check("outputs", contract.check_outputs),
+    OUTPUTS,
     Check("initial weights", weights.check_starts),
     Check("kept state", weights.check_kept),
     Check("aliasing", contract.check_aliasing),
 )
 # These run last, if no fault was found.
-FLOAT_CHECKS: tuple[Check[Analysis], ...] = (Check("floats", check_floats),)
+FLOAT_CHECKS: tuple[Check[Analysis], ...] = (FLOATS,)
 
 
 def run_checks(checks: Iterable[Check[S]], subject: S) -> Iterator[CheckResult]:

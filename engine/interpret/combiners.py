@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from formalera.domains.core.primitives import Combiner, Op, Register
 from formalera.domains.induction import Iterations, System, Variable
-from formalera.domains.terms import FALSE, Cause, Term, any_of, const, reals, var
+from formalera.domains.terms import FALSE, Cause, Term, any_of, reals, var
+from formalera.domains.terms.core import lift
 from formalera.domains.terms.logic import exists
 from formalera.domains.values.definedness import taint
 from formalera.domains.values.symbolic import at, exact, in_tile, lanes, sort_of
@@ -23,7 +24,7 @@ def _cause(run: SymbolicRun, op: Op, register: Register, *final: int) -> Cause:
 def combine(run: SymbolicRun, op: Op) -> None:
     combiner: Combiner = op.attribute.combiner
     shape, own, axis = op.operands[0].shape, lanes(op.out.shape), combiner.axis
-    counter, others, count = var(f"@leaf{combiner.first[0].number}"), list(own), const(shape[axis])
+    counter, others, count = var(f"@leaf{combiner.first[0].number}"), list(own), lift(shape[axis])
     position = shape[axis] - 1 - counter if combiner.reverse else counter
     if combiner.reverse is not None:  # Lane i of a scan is a fold of i + 1 leaves.
         count = shape[axis] - others.pop(axis) if combiner.reverse else others.pop(axis) + 1

@@ -12,6 +12,7 @@ from formalera.domains.floats.terms import EACH_TERM, WHOLE, annotated, as_opera
 from formalera.domains.induction import System
 from formalera.domains.terms import TRUE, Cause, Term, TermOp, reals
 from formalera.domains.terms.ops import FloatOperation
+from formalera.domains.values.intervals import longest
 from formalera.domains.values.symbolic import exact
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, Event, MemoryAccess
@@ -21,9 +22,8 @@ from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.ir.plan import Compute
 
 
-def _operation(op: Op) -> FloatOperation:
-    count = op.operands[0].shape[op.attribute.axis] if op.primitive in (Primitive.FOLD, Primitive.SCAN) else 1
-    return FloatOperation(format_of(op), accuracy_of(op), op.location, count * products_of(op))
+def _operation(op: Op, repeats: int) -> FloatOperation:
+    return FloatOperation(format_of(op), accuracy_of(op), op.location, repeats)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class FloatWrite(KnownWrite):
         total, atomic = super().combined(old, contributions), self.write.site.statement
         if not (self.write.kind == "sum" and self.tensor.dtype.is_float and isinstance(atomic, Op)):
             return total
-        return reals.computed(total, _operation(atomic)._replace(repeats=EACH_TERM))
+        return reals.computed(total, _operation(atomic, EACH_TERM))
 
 
 class FloatRun(SymbolicRun):
@@ -46,11 +46,15 @@ class FloatRun(SymbolicRun):
         elif op.primitive is Primitive.DOT:
             self.values[op.result] = self._dot(op)
         else:
-            value, operands, operation = self._exact(op), [self.values[r] for r in op.operands], _operation(op)
+            value, operands, operation = self._exact(op), [self.values[r] for r in op.operands], self._operation(op)
             is_exact = value in operands and op.primitive is not Primitive.CAST  # As x + 0 is.
             is_exact |= value.op in (TermOp.CONST, TermOp.INFINITY, TermOp.NAN) and op.primitive is Primitive.CAST
             rounds = operation.accuracy.relative or operation.accuracy.absolute
             self.values[op.result] = reals.computed(value, operation) if rounds and not is_exact else value
+
+    def _operation(self, op: Op) -> FloatOperation:
+        count = op.operands[0].shape[op.attribute.axis] if op.primitive in (Primitive.FOLD, Primitive.SCAN) else 1
+        return _operation(op, longest(self, count) * longest(self, products_of(op)))
 
     def _exact(self, op: Op) -> Term:
         """The result before it is rounded."""
@@ -75,8 +79,8 @@ class FloatRun(SymbolicRun):
             else:
                 super().op(part)
         self.values.update(given)
-        total = reals.computed(self.values[op.out], operation := _operation(op))
-        promoted = operation._replace(dtype=op.out.dtype, repeats=op.operands[0].shape[-1])
+        total = reals.computed(self.values[op.out], operation := self._operation(op))
+        promoted = operation._replace(dtype=op.out.dtype, repeats=longest(self, op.operands[0].shape[-1]))
         return total if operation.dtype == op.out.dtype else reals.computed(total, promoted)
 
 

@@ -25,6 +25,10 @@ class SmokeRun:
         self._cleared: set[Hashable] = set()  # The code that it found right, whatever the tile sizes.
         self._found: dict[Analysis, tuple[SearchTask, Evidence]] = {}
 
+    @property
+    def has_found(self) -> bool:
+        return bool(self._found)
+
     def applies_to(self, analysis: Analysis) -> bool:
         plan, spec = analysis.plan, analysis.spec
         if not (spec and analysis.reachable) or plan.halt or len(plan.outputs) != len(spec.outputs):
