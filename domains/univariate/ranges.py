@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, TermOp
+from formalera.domains.terms.cases import has_bound_variable, is_masked
 from formalera.domains.terms.core import unbind
 from formalera.domains.univariate.shapes import is_pointwise
 
@@ -24,6 +25,7 @@ class Ranges:
     def __init__(self, facts: Facts, of_read: Callable[[Term], Range]) -> None:
         self.facts, self._of_read = facts, of_read
         self._done: dict[Term, Range] = {}
+        self._magnitudes: dict[Term, float] = {}
 
     def __call__(self, term: Term) -> Range:
         if term not in self._done:
@@ -36,6 +38,30 @@ class Ranges:
     def least(self, term: Term) -> float:
         lo, hi = self(term)
         return max(lo, -hi, 0)
+
+    def magnitude(self, term: Term) -> float:
+        """A bound on sums and products of inputs in which nothing cancels, so that roundings hardly move it."""
+        if term not in self._magnitudes:
+            match term.op:
+                case TermOp.READ | TermOp.CONST | TermOp.LITERAL:
+                    found = self.most(term)
+                case TermOp.ADD | TermOp.FLOAT | TermOp.NEGATIVE:
+                    found = sum(map(self.magnitude, term.args))
+                case TermOp.MULTIPLY:
+                    found = math.prod(map(self.magnitude, term.args))
+                case TermOp.SELECT:
+                    found = max(map(self.magnitude, self.arms(term)))
+                case TermOp.SUM_OVER:
+                    found = self.magnitude(term.args[1]) * self.count(term)
+                case _:
+                    found = math.inf
+            self._magnitudes[term] = math.inf if math.isnan(found) else found
+        return self._magnitudes[term]
+
+    def arms(self, choice: Term) -> tuple[Term, ...]:
+        """Those that it may choose."""
+        outcome = self.facts.decide(choice.args[0]) if is_masked(choice) and not has_bound_variable(choice) else None
+        return choice.args[1:] if outcome is None else (choice.args[1 if outcome else 2],)
 
     def count(self, reduction: Term) -> float:
         """At least the number of its points."""
@@ -56,8 +82,7 @@ class Ranges:
             case TermOp.ROUNDED | TermOp.FLOAT:
                 return self(term.args[0])
             case TermOp.SELECT:
-                (a, b), (c, d) = map(self, term.args[1:])
-                return min(a, c), max(b, d)
+                return hull_of(map(self, self.arms(term)))
             case TermOp.REAL_MAX:
                 lows, highs = zip(*map(self, term.args), strict=True)
                 return max(lows), max(highs)
@@ -76,6 +101,11 @@ class Ranges:
         except spans.Unclear:
             return ANY
         return found.floats
+
+
+def hull_of(ranges: Iterable[Range]) -> Range:
+    lows, highs = zip(*ranges, strict=True)
+    return min(lows), max(highs)
 
 
 def _outward(lo: float, hi: float) -> Range:

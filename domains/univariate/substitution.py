@@ -17,12 +17,13 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, core, reals
+from formalera.domains.terms.cases import is_masked
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.univariate.constants import spec_constants
 from formalera.domains.univariate.guesses import ROUGH, Guesses, Likeness
 from formalera.domains.univariate.products import regrouped_floats
-from formalera.domains.univariate.ranges import ANY, Range, Ranges
+from formalera.domains.univariate.ranges import ANY, Range, Ranges, hull_of
 from formalera.domains.univariate.shapes import (
     Arguments,
     T,
@@ -37,6 +38,7 @@ from formalera.domains.values.definedness import extended
 
 _NEAR_MISS = 0.05  # A function this close to the spec's is meant as it, so its worst point is worth a replay.
 _USUAL = 16  # How much greater a function may get than it is where the inputs are near 1.
+_GROWTH = 16  # More than all the roundings that the proof in floats admits on one path can add to a magnitude.
 REAL_FACTOR, FLOAT_FACTOR = 4, 256  # Roundings that a gap may amount to, without and with the kernel's own.
 
 
@@ -111,7 +113,14 @@ def as_the_spec(
     may take. `facts` are about the sizes, and let a tolerance reach into a sum.
     """
     ranges = Ranges(facts or Facts.of(TRUE), range_of)
-    return _Search(spec, Arguments(working, rounds=True), range_of, ranges, working, output, tolerance).run(kernel)
+
+    def narrowed(t: Term) -> Range:
+        if is_masked(t) and t.args[1].op is TermOp.READ:
+            return hull_of(map(narrowed, ranges.arms(t)))
+        (lo, hi), most = range_of(t), _GROWTH * ranges.magnitude(t) + 1
+        return lo if math.isinf(lo) else max(lo, -most), hi if math.isinf(hi) else min(hi, most)
+
+    return _Search(spec, Arguments(working, rounds=True), narrowed, ranges, working, output, tolerance).run(kernel)
 
 
 @lru_cache(maxsize=1 << 10)
