@@ -98,6 +98,14 @@ class Evaluator:
         return arithmetic.add(side, scope, parts)
 
     def _add(self, scope: Scope, term: Term) -> Estimate:
+        for score, shift in (term.args, term.args[::-1]):  # A maximum of one score is that very float.
+            is_shift = shift.op is TermOp.NEGATIVE and shift.args[0].op is TermOp.REAL_MAX
+            if (
+                is_shift
+                and (e := self(scope, score)) is self(scope, shift.args[0])
+                and not (e.is_infinite or e.overflow)
+            ):
+                return NOUGHT
         return arithmetic.add(self.side, scope, [self(scope, arg) for arg in term.args])
 
     def _multiply(self, scope: Scope, term: Term) -> Estimate:
@@ -185,7 +193,15 @@ class Evaluator:
             if a is b:  # No value is NaN.
                 return relation != "<"
             tensors = frozenset(tensors_read(condition))
-            return jumps.compare(self.side, scope, relation, self(scope, a), self(scope, b), tensors)
+            x, y = self(scope, a), self(scope, b)
+            try:
+                return jumps.compare(self.side, scope, relation, x, y, tensors)
+            except Unproved as stopped:  # The reference has no maximum of a block, but it may rank the same values.
+                if stopped.hazard is not Hazard.JUMP or not (x.peak or y.peak):
+                    raise
+            self._check_ranked(scope, a)
+            self._check_ranked(scope, b)
+            return Test(reals.compare(relation, x.value, y.value))
         if (somewhere := _as_exists(condition)) is not None:
             found = [*self.over(scope, somewhere, lambda inner, body: self.test(inner, body), masks_only=True)]
             if all(isinstance(own, bool) for *_, own in found):
@@ -218,9 +234,7 @@ class Evaluator:
         elif term.op is TermOp.UNKNOWN:
             raise self._unmodelled(term)
         elif term.op is TermOp.OPAQUE:  # The position of the best of some values, and what else decides it.
-            best = term.args[0].args[0] if term.args[0].op is TermOp.NEGATIVE else term.args[0]
-            for member in self._members(scope, best):
-                jumps.check_ranked(self.side, member.scope, member.estimate)
+            self._check_ranked(scope, term.args[0])
             for index in term.args[1:]:
                 self.check_inside(scope, index)
         elif term.op is TermOp.SELECT and isinstance(test := self.test(scope, term.args[0]), bool):
@@ -230,6 +244,10 @@ class Evaluator:
         else:
             for arg in term.args:
                 self.check_inside(scope, arg)
+
+    def _check_ranked(self, scope: Scope, best: Term) -> None:
+        for member in self._members(scope, best.args[0] if best.op is TermOp.NEGATIVE else best):
+            jumps.check_ranked(self.side, member.scope, member.estimate)
 
     # Reductions.
 

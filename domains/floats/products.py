@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import Bound, plus, summed, times
+from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Count, Estimate, Scope
 from formalera.domains.floats.hazards import Hazard
+from formalera.domains.floats.names import symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.setting import HEADROOM
 from formalera.domains.floats.side import Side, inverse
@@ -16,6 +20,9 @@ from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
 from formalera.domains.terms.core import subterms
 
 ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
+# Where each factor is as accurate as the reference's, one symbol stands for the sum of their relative errors. A term of
+# the kernel has the same factors as the term that covers it, so the symbol needs no index.
+_SUMMED = "errors of factors "
 
 
 def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e: Estimate, count: float) -> Estimate:
@@ -24,12 +31,19 @@ def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e:
         raise side.stop(Hazard.UNMODELLED, "a product over a set has 0 or an infinity among its factors")
     e, over = side.finite(inner, e), partial(scans.product, variables, where)
     bound = e.bound if e.is_relative else side.cut(inner, e).estimate.bound
-    drift = {part: weight * count for part, weight in bound.drift.items() if part.free.isdisjoint(variables)}
+    fixed = {part: weight for part, weight in bound.drift.items() if part.free.isdisjoint(variables)}
+    drift = {part: weight * (1 if _is_summed(part) else count) for part, weight in fixed.items()}
     moving = summed({part: weight for part, weight in bound.drift.items() if part not in drift})
-    if (
-        relative := plus(moving, ZERO if bound.excess is ZERO else times(bound.excess, inverse(bound.size)))
-    ) is not ZERO:
-        drift[reals.total(variables, where, relative)] = 1
+    relative = plus(moving, ZERO if bound.excess is ZERO else times(bound.excess, inverse(bound.size)))
+    if relative is not ZERO:
+        cut = side.cut(inner, e, whole=True)
+        if cut.is_shared and cut.named.name.op is TermOp.READ:
+            e, drift = replace(e, count=cut.estimate.count), {part: 1.0 for part in drift if _is_summed(part)}
+            drift[reals.read(symbol(_SUMMED, cut.named.name).name, ())] = 1
+        elif cut.named.name.data in side.ledger.stages:
+            raise side.blame(Excess(relative, math.inf))
+        else:
+            drift[reals.total(variables, where, relative)] = 1
     span = Range(ranges.raised(min(e.span.least, 1), count), ranges.raised(max(e.span.largest, 1), count))
     tiny = count * (e.tiny + 2.0**side.setting.working.min_exponent)
     if span.hi > HEADROOM:
@@ -45,6 +59,10 @@ def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e:
         tiny,
         terms=count,
     )
+
+
+def _is_summed(part: Term) -> bool:
+    return part.op is TermOp.READ and part.name.startswith(f"|{_SUMMED}")
 
 
 def _in_any_order(side: Side, e: Estimate) -> None:

@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from formalera.domains.floats.loops import Companion, linear_step, own_roundings, repeated, started, telescoping
+from formalera.domains.floats.loops import (
+    Companion,
+    always_rescaled,
+    linear_step,
+    own_roundings,
+    repeated,
+    started,
+    telescoping,
+    where_active,
+)
+from formalera.domains.floats.recurrences.compensation import is_loss
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
@@ -144,7 +154,11 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
     if step is None or trips == inf:
         return None
     step, initial = started(step, r.initial, r.facts, r.counter)
-    moving = [] if step.factor is ONE else telescoping(step, [c for c, _ in r.solved], r.lanes, r.counter)
+    companions = [companion for companion, _ in r.solved]
+    if any(is_loss(step.addend, where_active(other.next, step.active)) for other in companions):
+        return None  # Its terms cancel, which only `gathered_losses` knows.
+    step = always_rescaled(step, companions, r.lanes, r.facts)
+    moving = [] if step.factor is ONE else telescoping(step, companions, r.lanes, r.counter)
     if step.factor is not ONE and not moving:
         return None
 

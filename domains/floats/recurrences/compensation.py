@@ -8,6 +8,7 @@ from itertools import permutations
 
 from formalera.domains.floats.loops import linear_step, repeated, where_active
 from formalera.domains.floats.recurrences.steps import Problem, addends, coarsest, signed
+from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.induction.cells import Cell
 from formalera.domains.terms import TRUE, ZERO, Term, TermOp, reals
@@ -32,7 +33,7 @@ def _active(p: Problem, cell: Cell) -> Term:
 
 def _nothing(total: Term) -> Term:
     """0, with the error of `total`."""
-    return reals.subtract(total, total)
+    return reals.subtract(total, bare(total))
 
 
 def kahan(p: Problem) -> ClosedForm | None:
@@ -63,6 +64,12 @@ def _arms(term: Term) -> Iterator[Term]:
     yield from (leaf for arm in term.args[1:] for leaf in _arms(arm)) if term.op is TermOp.SELECT else (term,)
 
 
+def is_loss(term: Term, total: Term) -> bool:
+    """Whether it is what rounding lost of the sum `total`, up to its sign."""
+    orders = [*permutations(addends(total), 2)]
+    return all(any(_lost(total, a, b, arm) for a, b in orders) for arm in _arms(signed(term)[1]))
+
+
 def gathered_losses(p: Problem) -> ClosedForm | None:
     """t = s + x; c += (s - t) + x, or with s and x swapped, as in Neumaier's sum. The sum itself is a plain one."""
     if not p.is_loop or len(p.cells) != 2 or p.cells[0].initial is not ZERO:
@@ -73,12 +80,9 @@ def gathered_losses(p: Problem) -> ClosedForm | None:
     if step is None or (1, total.state) not in addends(t) or len(addends(t)) != 2 or _active(p, lost) is not active:
         return None
 
-    def is_loss(term: Term) -> bool:
-        return all(any(_lost(t, a, b, arm) for a, b in permutations(addends(t))) for arm in _arms(signed(term)[1]))
-
     for arm in _arms(where_active(lost.next, active)):
         rest = addends(arm) - {(1, lost.state)}
-        if len(rest) != 1 or len(addends(arm)) != 2 or not is_loss(rest.pop()[1]):
+        if len(rest) != 1 or len(addends(arm)) != 2 or not is_loss(rest.pop()[1], t):
             return None
     worst = [coarsest(p.roundings(lost.next))]
     return lambda done: _nothing(

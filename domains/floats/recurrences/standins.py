@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
-from formalera.domains.floats.recurrences import compensation, folds, linear, positions
+from formalera.domains.floats.recurrences import compensation, folds, linear, positions, softmax
 from formalera.domains.floats.recurrences.moments import Group, Moments, moment
 from formalera.domains.floats.recurrences.steps import Problem
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable
@@ -24,6 +24,8 @@ _RULES = (
     positions.ranked,
     compensation.kahan,
     compensation.gathered_losses,
+    softmax.rescaled_fold,
+    softmax.carried_logarithm,
 )
 _CHOICES = frozenset({TermOp.READ, TermOp.SELECT, TermOp.NEGATIVE, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.INFINITY})
 
