@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
 _clearers: list[Callable[[], None]] = []
 
 
@@ -17,6 +18,17 @@ def memoised(size: int) -> Callable[[F], F]:
         return cast(F, table)
 
     return register
+
+
+class lazy(Generic[T]):
+    """`cached_property` without the lock that it takes in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 def clear_memos() -> None:

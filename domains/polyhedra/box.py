@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import combinations
 from math import inf
 from operator import mul
@@ -33,8 +33,15 @@ def _eliminated(claim: Term) -> Iterator[Term]:
     return (total for total in sums if total.free <= claim.free)
 
 
+@lru_cache(maxsize=1 << 12)
+def _linear(term: Term) -> tuple[int, list[tuple[Term, int]]]:
+    """Its constant, and its other monomials with their coefficients."""
+    parts = {m: int(c) for m, c in monomials(term).items()}
+    return parts.pop(ONE, 0), list(parts.items())
+
+
 def _greatest(span: Interval, scale: int) -> End:
-    return max(span.lo * scale, span.hi * scale) if scale else 0
+    return span.hi * scale if scale > 0 else span.lo * scale
 
 
 class Box:
@@ -145,13 +152,13 @@ class Box:
         return box
 
     def _propagate(self, nonnegative: Term) -> None:
-        parts = {m: int(c) for m, c in monomials(nonnegative).items()}
-        greatest = {m: _greatest(self.bounds(m), c) for m, c in parts.items()}
-        for monomial, c in parts.items():
-            slack = sum(hi for m, hi in greatest.items() if m is not monomial)  # c * monomial >= -slack
-            if monomial is not ONE and slack != inf:
-                implied = Interval(-(slack // c), inf) if c > 0 else Interval(-inf, slack // -c)
+        constant, parts = _linear(nonnegative)
+        greatest = [_greatest(self.bounds(m), c) for m, c in parts] if len(parts) > 1 else [0]
+        for position, (monomial, c) in enumerate(parts):
+            slack = constant + sum(greatest[:position]) + sum(greatest[position + 1 :])  # c * monomial >= -slack
+            if slack != inf:
                 known = self._known.get(monomial, EVERYTHING)
-                if implied.lo > known.lo or implied.hi < known.hi:
-                    self._known[monomial] = known & implied
+                lo, hi = (max(known.lo, -(slack // c)), known.hi) if c > 0 else (known.lo, min(known.hi, slack // -c))
+                if lo != known.lo or hi != known.hi:
+                    self._known[monomial] = Interval(lo, hi)
                     self._bounds.clear()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Self, TypeVar
 
 from formalera.domains import proof_log
 from formalera.domains.core.interval import NOTHING, Interval
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.core.memo import memoised
+from formalera.domains.core.memo import lazy, memoised
 from formalera.domains.polyhedra import scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
-from formalera.domains.polyhedra.groups import Group, regrouped, related_to
+from formalera.domains.polyhedra.groups import Group, regrouped, related_to, scope
 from formalera.domains.polyhedra.instances import denies_an_element, instantiated
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes
 from formalera.domains.polyhedra.samples import Samples
@@ -44,7 +44,7 @@ class Conjunction:
     def condition(self) -> Term:
         return all_of(self.conditions)
 
-    @cached_property
+    @lazy
     def box(self) -> Box:
         before = self._parent.box if self._parent else Box({})
         box = before.narrowed(conjuncts(self._added))
@@ -52,30 +52,30 @@ class Conjunction:
         fixed = (v for v in self._added.free if is_size(v) and (span := box.bounds(v)).lo == span.hi)
         return box.narrowed(ordered(self.conditions)) if any(box.bounds(v) != before.bounds(v) for v in fixed) else box
 
-    @cached_property
+    @lazy
     def pinned(self) -> frozenset[Term]:
         """The variables that evidently have one value."""
         return frozenset(v for v in self.free if (span := self.box.bounds(v)).lo == span.hi)
 
-    @cached_property
+    @lazy
     def defined(self) -> Mapping[Term, Term]:
         """The sizes that are formulas of other sizes."""
         return defined_sizes(self._parent.defined if self._parent else {}, conjuncts(self._added))
 
-    @cached_property
+    @lazy
     def denies_elements(self) -> bool:
         inherited = self._parent is not None and self._parent.denies_elements
         return inherited or any(map(denies_an_element, conjuncts(self._added)))
 
-    @cached_property
+    @lazy
     def relaxation(self) -> Relaxation:
         return (self._parent.relaxation if self._parent else UNIVERSE).restricted(self._added)
 
-    @cached_property
+    @lazy
     def samples(self) -> Samples:
         return (self._parent.samples if self._parent else Samples()).restricted(self._added, self.box)
 
-    @cached_property
+    @lazy
     def groups(self) -> tuple[Group, ...]:
         """The conditions, in sets that have no unknown in common."""
         return regrouped(self._parent.groups if self._parent else (), conjuncts(self._added))
@@ -135,9 +135,10 @@ def _proves(facts: Conjunction, condition: Term) -> bool:
 
 @memoised(1 << 11)
 def _slice(conditions: frozenset[Term]) -> Conjunction:
-    """What is known of the sizes goes first, so that many slices have it as one parent."""
-    of_sizes = all_of(part for part in conditions if all(map(is_size, part.free)))
-    return Conjunction.of(of_sizes).assume(all_of(conditions))
+    """Built from the outer scopes inward, so that slices which differ only within have one parent."""
+    inmost = max(map(scope, conditions), default=0)
+    outer = frozenset([part for part in conditions if scope(part) < inmost])
+    return _extend(Conjunction, _slice(outer) if outer else None, all_of(conditions - outer))
 
 
 @memoised(1 << 14)

@@ -5,16 +5,20 @@ A claim is proved from the groups that it shares an unknown with. Leaving a fact
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from formalera.domains.terms import Term, TermOp, var
+from formalera.domains.terms.core import is_size
 
 _ARITHMETIC = frozenset(
     {TermOp.CONST, TermOp.VAR, TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.MIN, TermOp.MAX, TermOp.SELECT}
     | {TermOp.FLOORDIV, TermOp.MOD, TermOp.TRUNCDIV, TermOp.TRUNCMOD, TermOp.WRAP, TermOp.BITWISE}
     | {TermOp.TRUE, TermOp.FALSE, TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.NOT, TermOp.AND, TermOp.OR, TermOp.EXISTS}
 )
+_OPENED = re.compile(r"'\d+")  # The names that `fresh` gives.
 _CONTENTS = frozenset({var("?contents")})  # Stands for every tensor: a theory relates reads at unrelated indices.
 
 
@@ -25,6 +29,14 @@ class Group(NamedTuple):
 
 def _unknowns(condition: Term) -> frozenset[Term]:
     return condition.free if condition.ops <= _ARITHMETIC else condition.free | _CONTENTS
+
+
+@lru_cache(maxsize=1 << 12)
+def scope(condition: Term) -> int:
+    """How far in its variables lie: sizes, then the indices of elements and programs, then those of each reduction."""
+    return max(
+        (2 + int(v.name[1:]) if _OPENED.fullmatch(v.name) else int(not is_size(v)) for v in condition.free), default=0
+    )
 
 
 def regrouped(groups: tuple[Group, ...], added: Iterable[Term]) -> tuple[Group, ...]:

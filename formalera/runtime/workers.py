@@ -153,6 +153,7 @@ def fork_workers(control: socket.socket, state: Callable[[socket.socket], Abstra
     def work(channel: socket.socket) -> None:
         control.close()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        gc.set_threshold(_YOUNG_OBJECTS)
         with state(channel) as own:
             wire.dump(channel, os.getpid())
             serve(channel, own)

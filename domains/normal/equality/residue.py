@@ -6,18 +6,15 @@ proof, and a model is only a hint of where to look for a witness.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from functools import reduce
-from typing import Any
+from functools import lru_cache, reduce
 
 import z3
 
 from formalera.domains import proof_log
 from formalera.domains.core.budget import spend
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Sort, Term, TermOp
 from formalera.domains.terms.core import BINDERS, unbind
@@ -29,82 +26,107 @@ from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 _RESOURCES_PER_STEP = 100  # Of a work limit.
 
 
+def _number(value: Number) -> str:
+    size = (
+        f"{abs(value.numerator)}.0" if value.denominator == 1 else f"(/ {abs(value.numerator)}.0 {value.denominator}.0)"
+    )
+    return f"(- {size})" if value < 0 else size
+
+
+def _call(head: str, operands: Iterable[str]) -> str:
+    return f"({head} {' '.join(operands)})"
+
+
 class _Translation:
+    """To SMT-LIB. Atoms are numbered as they are met, so the text is the same whatever indices and blocks they have."""
+
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        self.context = z3.Context()
-        self.axioms: list[Any] = []
-        self.done: dict[Term, Any] = {}
+        self.declarations: list[str] = []
+        self.axioms: list[str] = []
+        self.done: dict[Term, str] = {}
+        self._names: dict[str, str] = {}
 
-    def number(self, value: Number) -> Any:
-        return z3.RealVal(str(value), self.context)
+    def named(self, text: str, sort: str = "Real") -> str:
+        """Keeps the text as short as the term, whose parts are shared."""
+        if text not in self._names:
+            self._names[text] = name = f"e{len(self.declarations)}"
+            self.declarations.append(f"(define-fun {name} () {sort} {text})")
+        return self._names[text]
 
-    def apply(self, name: str, argument: Any) -> Any:
-        real = z3.RealSort(self.context)
-        return z3.Function(name, real, real)(argument)
+    def apply(self, function: str, argument: str) -> str:
+        if (key := f"function {function}") not in self._names:
+            self._names[key] = name = f"f{len(self.declarations)}"
+            self.declarations.append(f"(declare-fun {name} (Real) Real)")
+        return self.named(f"({self._names[key]} {argument})")
 
-    def __call__(self, term: Term) -> Any:
+    def __call__(self, term: Term) -> str:
         if term not in self.done:
-            self.done[term] = value = self.translate(term)
+            text = self.translate(term)
+            self.done[term] = value = self.named(text, _sort(term)) if text.startswith("(") else text
             if term.sort is not Sort.BOOL and term.op not in (TermOp.CONST, TermOp.POLYNOMIAL, TermOp.MONOMIAL):
                 possible = signs(self.facts, term)
                 if possible <= NONNEGATIVE:
-                    self.axioms.append(value > 0 if possible <= POSITIVE else value >= 0)
+                    self.axioms.append(f"({'>' if possible <= POSITIVE else '>='} {value} 0.0)")
         return self.done[term]
 
-    def power(self, atom: Term, exponent: Number) -> Any:
+    def weighted(self, weights: Iterable[tuple[Term, Number]]) -> str:
+        return self.named(_call("+", [f"(* {self(term)} {_number(weight)})" for term, weight in weights]))
+
+    def power(self, atom: Term, exponent: Number) -> str:
         if atom.op is TermOp.EXP:
-            argument = self(atom.args[0]) * self.number(exponent)
+            argument = self.named(f"(* {self(atom.args[0])} {_number(exponent)})")
             value = self.apply("exp", argument)
-            self.axioms += [value > 0, value * self.apply("exp", -argument) == 1]
-            self.axioms += [(argument > 0) == (value > 1), (argument < 0) == (value < 1)]
+            self.axioms += [f"(> {value} 0.0)", f"(= (* {value} {self.apply('exp', f'(- {argument})')}) 1.0)"]
+            self.axioms += _on_the_same_side(argument, value)
             return value
         base, degree = self(atom), exponent.denominator
         if max(abs(exponent.numerator), degree) > LIMITS.z3_power:
             return self.apply(f"power{exponent}", base)
         if degree > 1:
             root = self.apply(f"root{degree}", base)
-            self.axioms.append(z3.Implies(base >= 0, z3.And(root >= 0, z3.Product([root] * degree) == base)))
+            self.axioms.append(f"(=> (>= {base} 0.0) (and (>= {root} 0.0) (= {_call('*', [root] * degree)} {base})))")
             base = root
-        whole = z3.Product([base] * abs(exponent.numerator))
-        return whole if exponent > 0 else 1 / whole
+        whole = _call("*", [base] * abs(exponent.numerator))
+        return whole if exponent > 0 else f"(/ 1.0 {whole})"
 
-    def translate(self, term: Term) -> Any:
+    def translate(self, term: Term) -> str:
         match term.op:
             case TermOp.TRUE | TermOp.FALSE:
-                return z3.BoolVal(term.op is TermOp.TRUE, self.context)
+                return "true" if term.op is TermOp.TRUE else "false"
             case TermOp.CONST:
-                return self.number(term.data)
+                return _number(term.data)
             case TermOp.POLYNOMIAL:
-                return z3.Sum([self(m) * self.number(c) for m, c in monomials(term).items()])
+                return self.weighted(monomials(term).items())
             case TermOp.MONOMIAL:
                 if len(exponentials := {a: e for a, e in factors(term).items() if a.op is TermOp.EXP}) > 1:
-                    total = z3.Sum([self(atom.args[0]) * self.number(e) for atom, e in exponentials.items()])
-                    value = z3.Product([self.power(atom, e) for atom, e in exponentials.items()])
-                    self.axioms += [(total > 0) == (value > 1), (total < 0) == (value < 1)]
-                return z3.Product([self.power(atom, e) for atom, e in factors(term).items()])
+                    total = self.weighted((atom.args[0], e) for atom, e in exponentials.items())
+                    value = _call("*", [self.power(atom, e) for atom, e in exponentials.items()])
+                    self.axioms += _on_the_same_side(total, value)
+                return _call("*", [self.power(atom, e) for atom, e in factors(term).items()])
             case TermOp.EXP:
                 return self.power(term, 1)
             case TermOp.LOG:
                 argument = self(term.args[0])
                 value = self.apply("log", argument)
-                same_sign = z3.And((argument > 1) == (value > 0), (argument < 1) == (value < 0))
-                self.axioms.append(z3.Implies(argument > 0, same_sign))
+                self.axioms.append(f"(=> (> {argument} 0.0) {_call('and', _on_the_same_side(value, argument))})")
                 return value
             case TermOp.FUNCTION:
                 argument = self(term.args[0])
                 value = self.apply(term.data, argument)
                 if term.data in ("floor", "rint"):
-                    self.axioms += [value > argument - 1, value <= argument + int(term.data == "rint")]
+                    above = _number(int(term.data == "rint"))
+                    self.axioms += [f"(> {value} (- {argument} 1.0))", f"(<= {value} (+ {argument} {above}))"]
                 return value
             case TermOp.COMPARE if not term.data[1]:
-                return _RELATIONS[term.data[0]](*map(self, term.args))
+                return _call(_RELATIONS[term.data[0]], map(self, term.args))
             case TermOp.REAL_MAX if all(arg.op is not TermOp.MAX_OVER or self.is_total(arg) for arg in term.args):
-                return reduce(lambda a, b: z3.If(a >= b, a, b), map(self, term.args))
+                return reduce(lambda a, b: self.named(f"(ite (>= {a} {b}) {a} {b})"), map(self, term.args))
             case op if op in _DIRECT:
-                return _DIRECT[op](*map(self, term.args))
-        name = f"atom{len(self.done)}.{id(term)}"
-        return z3.Bool(name, self.context) if term.sort is Sort.BOOL else z3.Real(name, self.context)
+                return _DIRECT[op].format(" ".join(map(self, term.args)))
+        name = f"atom{len(self.declarations)}"
+        self.declarations.append(f"(declare-const {name} {_sort(term)})")
+        return name
 
     def knows(self, term: Term) -> bool:
         """Whether each outermost reduction in it has been translated."""
@@ -114,35 +136,56 @@ class _Translation:
         return self.facts.proves(exists(*unbind(maximum, self.facts.free)[:2]))
 
 
-_RELATIONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
-_DIRECT: dict[TermOp, Callable[..., Any]] = {
-    TermOp.AND: z3.And,
-    TermOp.OR: z3.Or,
-    TermOp.NOT: z3.Not,
-    TermOp.SELECT: z3.If,
-    TermOp.GROUP: lambda a: a,
-    TermOp.NONNEGATIVE: lambda a: a >= 0,
-    TermOp.ZERO: lambda a: a == 0,
+def _sort(term: Term) -> str:
+    return "Bool" if term.sort is Sort.BOOL else "Real"
+
+
+def _on_the_same_side(logarithm: str, value: str) -> list[str]:
+    return [f"(= ({side} {logarithm} 0.0) ({side} {value} 1.0))" for side in "><"]
+
+
+_RELATIONS = {"<": "<", "<=": "<=", "==": "="}
+_DIRECT = {
+    TermOp.AND: "(and {})",
+    TermOp.OR: "(or {})",
+    TermOp.NOT: "(not {})",
+    TermOp.SELECT: "(ite {})",
+    TermOp.GROUP: "{}",
+    TermOp.NONNEGATIVE: "(>= {} 0.0)",
+    TermOp.ZERO: "(= {} 0.0)",
 }
 
 
-@memoised(1 << 8)  # Autotune configs mostly leave the same residue.
 def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
     translation = _Translation(facts)
-    solver = z3.Solver(ctx=translation.context)
-    solver.set("rlimit", LIMITS.z3_steps)
-    solver.set("timeout", LIMITS.z3_milliseconds)
-    solver.add(translation(condition))
+    claim = translation(condition)
     for lemma in lemmas:  # The others cannot help.
         if translation.knows(lemma):
             translation.axioms.append(translation(lemma))
-    solver.add(*translation.axioms)
+    assertions = (f"(assert {part})" for part in (claim, *translation.axioms))
+    reads = {name: t for t, name in translation.done.items() if t.op is TermOp.READ and t.sort is not Sort.BOOL}
+    is_impossible, values, work = _solved("".join([*translation.declarations, *assertions]), tuple(reads))
+    spend(work // _RESOURCES_PER_STEP)
+    proof_log.step("", facts.conditions, condition, FALSE if is_impossible else condition, "z3")
+    return is_impossible, {reads[name]: value for name, value in values.items()}
+
+
+@lru_cache(maxsize=1 << 8)  # Regions and autotune configs mostly leave the same residue.
+def _solved(problem: str, wanted: tuple[str, ...]) -> tuple[bool, Mapping[str, Fraction], int]:
+    """Whether it has no model, the `wanted` values in one, and the work that it took.
+
+    Each problem has a new context: in a shared one, Z3's search would depend on the problems before it.
+    """
+    context = z3.Context()
+    solver = z3.Solver(ctx=context)
+    solver.set("rlimit", LIMITS.z3_steps)
+    solver.set("timeout", LIMITS.z3_milliseconds)
+    solver.from_string(problem)
     outcome = solver.check()
-    spend(solver.statistics().get_key_value("rlimit count") // _RESOURCES_PER_STEP)
-    proof_log.step("", facts.conditions, condition, FALSE if outcome == z3.unsat else condition, "z3")
+    work = solver.statistics().get_key_value("rlimit count")
     if outcome != z3.sat:
-        return outcome == z3.unsat, {}
+        return outcome == z3.unsat, {}, work
     model = solver.model()
-    values = {t: model.eval(v, model_completion=True) for t, v in translation.done.items() if t.op is TermOp.READ}
-    return False, {read: value.as_fraction() for read, value in values.items() if z3.is_rational_value(value)}
+    values = {name: model.eval(z3.Real(name, context), model_completion=True) for name in wanted}
+    return False, {name: value.as_fraction() for name, value in values.items() if z3.is_rational_value(value)}, work
