@@ -19,7 +19,7 @@ def test_regions_that_differ_in_another_size_share_an_answer(monkeypatch):
     asked, by_isl = [], conjunction._by_isl
     monkeypatch.setattr(conjunction, "_by_isl", lambda facts, claim: asked.append(claim) or by_isl(facts, claim))
     for limit in 2, 4, 8:
-        assert Facts.of(within_box([A, B], [B, M]) & (N >= 1) & (N <= limit)).proves(A < M)
+        assert Facts.of(within_box([A, B], [B, M]) & (N >= 1) & (limit >= N)).proves(A < M)
     assert asked == [A < M]
 
 
