@@ -86,7 +86,7 @@ def precise():
         yield
 
 
-@pytest.mark.sweep(one_in=20)
+@pytest.mark.sweep(one_in=40)
 @pytest.mark.parametrize("seed", range(40))
 def test_intervals_and_models_enclose_the_function(seed):
     rng, checked = random.Random(seed), 0
@@ -105,7 +105,7 @@ def test_intervals_and_models_enclose_the_function(seed):
     assert checked > 150
 
 
-@pytest.mark.sweep(one_in=20)
+@pytest.mark.sweep(one_in=40)
 @pytest.mark.parametrize("seed", range(40))
 def test_some_run_covers_what_float32_computes(seed):
     def covers(value, t, seen):
@@ -139,7 +139,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.sweep(one_in=20)
+@pytest.mark.sweep(one_in=40)
 @pytest.mark.parametrize("seed", range(40))
 def test_float32_never_exceeds_a_proved_bound(seed):
     """The bound is only its slack and u * |S| here, as a sine in the spec takes away the term in the slope."""

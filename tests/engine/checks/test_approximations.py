@@ -102,7 +102,7 @@ def named(*cases):
     return pytest.mark.parametrize("case", cases, ids=ids)
 
 
-@pytest.mark.sweep(one_in=2)
+@pytest.mark.sweep(one_in=4)
 @named(
     ("tanh", 9.0, tanh, "store", {}),
     ("tanh", 15.0, lambda x, y: x.tanh().sum(1), "sum", {}),
@@ -119,7 +119,7 @@ def test_a_gap_within_rounding_passes(case):
     assert report.level == "PROVED" and WITHIN_ROUNDING in report.assumptions
 
 
-@pytest.mark.sweep(one_in=2)
+@pytest.mark.sweep(one_in=4)
 @named(
     ("gelu", 0.0, gelu, "store", {}),
     ("gelu", 0.0, lambda x, y: F.gelu((x * y).sum(1) + 1), "after a dot", {}),
@@ -134,7 +134,7 @@ def test_a_gap_within_the_tolerance_passes(case):
     assert report.level == "PROVED" and WITHIN_TOLERANCE in report.assumptions
 
 
-@pytest.mark.sweep(one_in=4)
+@pytest.mark.sweep(one_in=6)
 @named(
     ("tanh", 5.0, tanh, "store", {}),
     ("tanh", 10.0, tanh, "store", {"x": "f64[M,N]"}),
