@@ -107,10 +107,12 @@ def generate(seed: int) -> Program:
     risky = chance.choice(candidates) if candidates and chance.random() < 0.65 else None
     value = builder.new_input()
     for at, form in enumerate(steps):
-        if form not in (*pointwise, forms.DETOURS) and not value.reference.is_wide:
-            value = builder.step(chance.choice(forms.ARITHMETIC[:3]), value)
         spellings = form.risky if at == risky else form.harmless if chance.random() < 0.7 else ""
-        value = builder.step(form, value, chance.choice(spellings.split(";")))
+        spelling = chance.choice(spellings.split(";"))
+        needs_row = "b" in _OPERAND.findall(spelling) if form is forms.DETOURS else form not in pointwise
+        if needs_row and not value.reference.is_wide:
+            value = builder.step(chance.choice(forms.ARITHMETIC[:3]), value)
+        value = builder.step(form, value, spelling)
     output = builder.dtype if chance.random() < 0.75 else "float32"
     texts = tuple(builder.lines), tuple(builder.spellings)
     return Program(seed, layout, builder.dtype, output, builder.ranges, *texts, value.reference, value.kernel)
