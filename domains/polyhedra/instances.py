@@ -22,7 +22,7 @@ def denies_an_element(part: Term) -> bool:
 
 def instantiated(condition: Term) -> Term | None:
     """A condition that has a point if this one has, with instances in place of its denials. None if there are none."""
-    taken, kept = condition.free, []
+    taken, kept = condition.free, list[Term]()
     for part in (part for part in conjuncts(condition) if not denies_an_element(part)):
         variables, where, _ = unbind(part, taken) if part.op is TermOp.EXISTS else ((), part, part)
         taken, kept = taken.union(variables), [*kept, where]
@@ -48,7 +48,7 @@ def point_reading(variables: Sequence[Term], read: Term, other: Term) -> dict[Te
     for index, wanted in zip(read.args, other.args, strict=True):
         moving, fixed = separate(index, frozenset(variables))
         weights, rest = monomials(moving), wanted - fixed
-        for variable in sorted(ordered(point.keys() & weights.keys()), key=lambda v: -abs(weights[v])):
+        for variable in sorted(ordered(point.keys() & weights.keys()), key=lambda v: -abs(int(weights[v]))):
             weight = int(weights[variable])
             point[variable] = rest // abs(weight) * (1 if weight > 0 else -1)
             rest %= abs(weight)
