@@ -118,7 +118,7 @@ def _opposed(subject: Subject) -> Iterator[Pattern]:
 
 def _positive(subject: Subject) -> Iterator[Pattern]:
     yield subject.every("positive, |normal|", Recipe("positive"))
-    yield subject.every("all 1.1", Recipe("constant", 1.1))
+    yield subject.every("all 1.06", Recipe("constant", 1.06))  # Once a sum's steps are 1/8, it rounds down each time.
 
 
 def _ends(subject: Subject) -> Iterator[Pattern]:

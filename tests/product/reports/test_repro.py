@@ -52,3 +52,17 @@ def test_repro_replaces_only_its_own_scripts(cli, write_kernels):
     cli("analyze", "ops.py")
     assert [cli("explain", "F-0001", "--repro", name).status for name in ("r.py", "r.py", "ops.py")] == [0, 0, 2]
     assert Path("ops.py").read_text() == source
+
+
+def test_the_script_holds_a_huge_input_as_one_row_and_checks_a_loss_against_the_bound(cli):
+    kernels = Path("kernels.py")
+    kernels.write_text((Path(__file__).parents[2] / "engine/refute/witnesses/loss_kernels.py").read_text())
+    arguments = ["x=f32[2,4096]", "w=f32[2048,4096]", "b=f32[2048]", "kind='layer'", "stable=False"]
+    options = [part for argument in arguments for part in ("--arg", argument)]
+    assert cli("verify", "kernels.py::layer", "--reference", "kernels.py::layer_reference", *options).status == 1
+    assert cli("explain", "F-0001", "--repro", "repro.py").status == 0
+    assert Path("repro.py").stat().st_size < 200_000
+    status, last = reproduce()
+    assert status == 1 and "the reference's roundings allow" in last
+    kernels.write_text(kernels.read_text().replace("if STABLE else s)", "if True else s)"))
+    assert reproduce()[0] != 1
