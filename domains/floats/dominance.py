@@ -142,12 +142,15 @@ class Dominance:
                     names = dict(zip(bound_variables(part), order, strict=True))
                     inside, own = (substitute(arg, names) for arg in part.args)
                     each = self._quotient(facts.assume(inside), own, body)
+                    if each == math.inf and body.height:  # A reduction in it may be empty there.
+                        there = self.normal.normalise(facts.assume(inside), body)
+                        each = self._quotient(facts.assume(inside), own, there) if _is_monomial(there) else each
                     if each < math.inf and facts.assume(inside).proves(where):
                         yield ranges.product(each, self._supremum(facts, _without_units(rest)))
         outside = from_factors({a: e for a, e in atoms.items() if not a.height})
         for place in points_read(Reduction(variables, where, body), outside):
             single = self.normal.normalise(facts, substitute(body, place))
-            if list(monomials(single).values()) == [1] and facts.proves(substitute(where, place)):
+            if _is_monomial(single) and facts.proves(substitute(where, place)):
                 own = factors(single)
                 yield self._supremum(
                     facts, _without_units({a: atoms.get(a, 0) - own.get(a, 0) for a in {**atoms, **own}})
@@ -172,6 +175,10 @@ class Dominance:
             span = facts.box.bounds(whole)
             return Range((own := Range(float(span.lo), float(span.hi))).least, own.largest)
         return unbounded
+
+
+def _is_monomial(form: Term) -> bool:
+    return list(monomials(form).values()) == [1]
 
 
 def _first(pair: tuple[float, Term]) -> float:

@@ -302,7 +302,7 @@ class Evaluator:
         if e.is_infinite:
             return NOUGHT
         e = e if e.span.sign else self.side.finite(inner, e)
-        count = _points(inner.facts, variables)
+        count = products.points(inner.facts, variables)
         least = float(bool(e.span.least) and scope.facts.proves(scope.facts.simplify(exists(variables, where))))
         fixed = {part: weight for part, weight in e.bound.drift.items() if part.free.isdisjoint(variables)}
         bound = e.bound.keeping(fixed).mapped(partial(reals.total, variables, where))
@@ -322,7 +322,7 @@ class Evaluator:
 
     def _product_over(self, scope: Scope, term: Term) -> Estimate:
         parts = (
-            products.product(self.side, inner, variables, where, e, _points(inner.facts, variables))
+            products.product(self.side, inner, variables, where, e, products.points(inner.facts, variables))
             for inner, variables, where, e in self.over(scope, term, self)
             if e.value is not ONE or not e.is_exact
         )
@@ -371,13 +371,6 @@ def _plainest(facts: Facts, index: Term) -> Term:
         if variable.name[0] == "$" and (gap := facts.bounds(index - variable)).lo == gap.hi:
             return variable + int(gap.lo)
     return index
-
-
-def _points(facts: Facts, variables: tuple[Term, ...]) -> float:
-    """At most how many points a reduction has."""
-    spans = (facts.box.bounds(v) for v in variables)
-    exact = (s if s.hi - s.lo < math.inf else facts.bounds(v) for s, v in zip(spans, variables, strict=True))
-    return math.prod(float(max(span.hi - span.lo + 1, 1)) for span in exact)
 
 
 def _is_absolute(term: Term) -> bool:

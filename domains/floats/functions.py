@@ -8,7 +8,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import partial, reduce
 
-from formalera.domains.floats import arithmetic, maxima, ranges
+from formalera.domains.floats import arithmetic, maxima, products, ranges
 from formalera.domains.floats.bounds import Bound, Drift, number, plus, summed, times
 from formalera.domains.floats.estimates import ARGUMENT, NOUGHT, Estimate, Scope, infinity
 from formalera.domains.floats.hazards import Hazard
@@ -142,6 +142,8 @@ def exp(side: Side, scope: Scope, e: Estimate) -> Estimate:
         error, slack, count = _absolute_error(side, own), times(ARGUMENT, own.bound.slack), own.count
         drift = {} if error is ZERO else {error: 1}
     facts, span = scope.facts, Range(e.span.lo, top).through(ranges.exp)
+    if not shifts and (as_product := products.exponential(side, scope, e, span)):
+        return as_product
     size, working = maxima.weight(side, facts, e.value), side.setting.working
     tiny = ranges.product(e.tiny, min(span.hi, 1.0)) + 2.0**working.min_exponent * (e.span.lo < -80)
     bound, typical = Bound(size, drift=drift, slack=times(size, slack)), min(max(1.0, span.lo), span.hi)

@@ -16,19 +16,24 @@ from formalera.domains.floats.names import symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.setting import HEADROOM
 from formalera.domains.floats.side import Side, inverse
+from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms.core import subterms, unbind
+from formalera.domains.terms.polynomials import factors, monomials
 
 ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
 # Where each factor is as accurate as the reference's, one symbol stands for the sum of their relative errors. A term of
 # the kernel has the same factors as the term that covers it, so the symbol needs no index.
 _SUMMED = "errors of factors "
+_OF_EXPONENTIALS = "a product of exponentials"
+_EXPONENT = 256  # The most that the terms of an exponent may add up to, for its error to count as a constant.
 
 
 def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e: Estimate, count: float) -> Estimate:
     """Of at most `count` factors `e`."""
     if e.is_infinite or e.is_zero:
         raise side.stop(Hazard.UNMODELLED, "a product over a set has 0 or an infinity among its factors")
+    side.ledger.marks.update([_OF_EXPONENTIALS] if side.is_reference and TermOp.EXP in e.value.ops else [])
     e, over = side.finite(inner, e), partial(scans.product, variables, where)
     bound = e.bound if e.is_relative else side.cut(inner, e).estimate.bound
     fixed = {part: weight for part, weight in bound.drift.items() if part.free.isdisjoint(variables)}
@@ -59,6 +64,36 @@ def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e:
         tiny,
         terms=count,
     )
+
+
+def exponential(side: Side, scope: Scope, e: Estimate, span: Range) -> Estimate | None:
+    """exp of a sum of small terms, where the reference multiplies their exponentials. The sum gets no name."""
+    if side.is_reference or _OF_EXPONENTIALS not in side.ledger.marks or TermOp.SUM_OVER not in e.value.ops:
+        return None
+    if (most := _largest(side, scope.facts, e.bound.error)) > _EXPONENT:
+        return None
+    value, count = reals.exp(e.value), e.count._replace(factor=e.count.factor * max(most, 1))
+    return Estimate(value, span, Bound(value), count, e.tiny * span.hi + 2.0**side.setting.working.min_exponent)
+
+
+def _largest(side: Side, facts: Facts, bound: Term) -> float:
+    """By intervals."""
+    if bound.op is TermOp.SUM_OVER:
+        variables, where, body = unbind(bound, facts.free)
+        inside = facts.assume(where)
+        return ranges.product(points(inside, variables), _largest(side, inside, body))
+    if bound.op in (TermOp.ADD, TermOp.MULTIPLY, TermOp.SELECT):
+        parts = [_largest(side, facts, arg) for arg in bound.args[-2:]]
+        return ranges.product(*parts) if bound.op is TermOp.MULTIPLY else sum(parts)
+    each = ((float(c), side.ledger.dominance.span(facts, factors(m)).hi) for m, c in monomials(bound).items())
+    return sum(ranges.product(*pair) for pair in each)
+
+
+def points(facts: Facts, variables: Sequence[Term]) -> float:
+    """At most how many points a reduction has."""
+    spans = (facts.box.bounds(v) for v in variables)
+    exact = (s if s.hi - s.lo < math.inf else facts.bounds(v) for s, v in zip(spans, variables, strict=True))
+    return math.prod(float(max(span.hi - span.lo + 1, 1)) for span in exact)
 
 
 def _is_summed(part: Term) -> bool:

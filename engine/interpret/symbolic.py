@@ -23,7 +23,20 @@ from formalera.domains.core.primitives import (
     statements,
 )
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, ONE, TRUE, Cause, Term, all_of, any_of, integers, reals, select, within_box
+from formalera.domains.terms import (
+    FALSE,
+    ONE,
+    TRUE,
+    Cause,
+    Sort,
+    Term,
+    all_of,
+    any_of,
+    integers,
+    reals,
+    select,
+    within_box,
+)
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.values.definedness import improper, taint
 from formalera.domains.values.domain import Domain, V
@@ -173,7 +186,9 @@ class SymbolicRun:
         for merge in branch.merges:
             a = self.values[merge.otherwise if then is FALSE else merge.then]
             b = self.values[merge.then if otherwise is FALSE else merge.otherwise]
-            self.values[merge.result] = a if a is b else reals.choose(condition, a, b)
+            extreme = reals.choose(self.values[branch.condition], a, b)  # The test as written shows a maximum.
+            is_extreme = a.sort is Sort.REAL and extreme in (reals.maximum(a, b), reals.minimum(a, b))
+            self.values[merge.result] = a if a is b else extreme if is_extreme else reals.choose(condition, a, b)
         survives = select(condition, then, otherwise)
         if not self.facts.proves(survives):
             self.assume(survives)

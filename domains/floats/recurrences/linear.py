@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
+from formalera.domains.core.dtypes import F32
+from formalera.domains.floats.hazards import Hazard, Unproved
 from formalera.domains.floats.loops import LinearStep, linear_step, repeated
 from formalera.domains.floats.recurrences.steps import Problem
+from formalera.domains.floats.setting import RATIO
 from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, scans, substitute, var
@@ -28,6 +31,8 @@ def _unrolled(step: LinearStep, initial: Term, counter: Term, done: Iterations) 
 
 
 def _rounded(p: Problem, step: LinearStep, initial: Term, done: Iterations) -> Term:
+    for narrow in (r for r in step.roundings if r.dtype.precision < F32.precision and p.depth > RATIO):
+        raise Unproved(Hazard.FORMAT, f"a state is rounded to {narrow.dtype} at each step", narrow.location)
     return repeated(_unrolled(step, initial, p.system.counter, done), step.roundings, p.depth)
 
 

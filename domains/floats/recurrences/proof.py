@@ -31,9 +31,13 @@ def stability_with_state(
     standins = StandIns(systems, Normaliser(over_the_reals(reference), facts))
     if standins.only_chooses(kernel):
         return Stability()
-    if TermOp.STATE in reference.ops and (claims := by_steps(standins, Claim(facts, kernel, reference))):
-        return _step_by_step(facts, claims, setting)
-    result = stability(facts, standins.resolved(kernel), without_linear_scans(reference), setting)
+    try:
+        if TermOp.STATE in reference.ops and (claims := by_steps(standins, Claim(facts, kernel, reference))):
+            return _step_by_step(facts, claims, setting)
+        kernel = standins.resolved(kernel)
+    except Unproved as stopped:
+        return Stability(stopped=stopped, where=facts.condition)
+    result = stability(facts, kernel, without_linear_scans(reference), setting)
     if ANY_ORDER in result.assumptions and TermOp.PRODUCT_OVER not in reference.ops:
         reason = "a product of many factors may overflow, and the reference's recurrence forms none"
         return replace(result, stopped=Unproved(Hazard.OVERFLOW, reason, None), where=facts.condition)

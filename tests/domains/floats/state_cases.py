@@ -278,3 +278,35 @@ def carried_logarithm(X, Out, N, FAULT: tl.constexpr):
         top = tl.maximum(lse, tl.load(X + start) if FAULT == 1 else tl.max(s, 0))
         lse = _narrowed(top + tl.log(tl.exp(lse - top) + tl.sum(tl.exp(s - top), 0)), FAULT == 2)
     tl.store(Out, lse)
+
+
+@triton.jit
+def _moments_of_parts(X, Parts, N, SHARE: tl.constexpr):
+    mean, m2, n = tl.zeros([16], tl.float32), tl.zeros([16], tl.float32), tl.zeros([16], tl.float32)
+    for start in range(0, SHARE, 16):
+        i = tl.program_id(0) * SHARE + start + tl.arange(0, 16)
+        new_mean, new_m2, new_n = triton_helpers.welford_reduce(tl.load(X + i, i < N, 0.0), mean, m2, n, start == 0)
+        mean, m2, n = tl.where(i < N, new_mean, mean), tl.where(i < N, new_m2, m2), tl.where(i < N, new_n, n)
+    mean, m2, n = triton_helpers.welford(mean, m2, n, 0)
+    tl.store(Parts + 3 * tl.program_id(0), mean)
+    tl.store(Parts + 3 * tl.program_id(0) + 1, m2)
+    tl.store(Parts + 3 * tl.program_id(0) + 2, n)
+
+
+@triton.jit
+def _merge_parts(Parts, Out, P):
+    p = tl.arange(0, 16)
+    mean, m2 = tl.load(Parts + 3 * p, p < P, 0.0), tl.load(Parts + 3 * p + 1, p < P, 0.0)
+    _, m2, n = triton_helpers.welford(mean, m2, tl.load(Parts + 3 * p + 2, p < P, 0.0), 0)
+    tl.store(Out, m2 / n)
+
+
+def across_programs(x):
+    count = triton.cdiv(x.shape[0], 256)
+    parts, out = x.new_empty(count, 3), x.new_empty(())
+    _moments_of_parts[(count,)](x, parts, x.shape[0], 256)
+    _merge_parts[(1,)](parts, out, count)
+    return out
+
+
+CASES["across_programs"] = Case(across_programs, variance, (X,), ("N <= 4096",), True)
