@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 
 from formalera.domains.core.dtypes import BF16, BF16X3, F8E5M2, F16, F22, F32, F64, TF32, DType
 from formalera.domains.floats import bounds, ranges
-from formalera.domains.floats.bounds import Bound, number, plus, times
+from formalera.domains.floats.bounds import Bound, number, plus, summed, times
 from formalera.domains.floats.estimates import NOUGHT, Count, Estimate, Overflow, Scope, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
@@ -56,9 +56,9 @@ def _through(e: Estimate, function: Callable[[Bound], Bound]) -> Estimate:
     return replace(e, bound=function(e.bound), as_factor=factor and cache(lambda: function(factor())))
 
 
-def _signs(e: Estimate) -> tuple[int, frozenset[int]]:
+def _signs(e: Estimate) -> tuple[int, frozenset[Term | int]]:
     if e.span.sign or e.odd is None:
-        return (e.span.sign, frozenset()) if e.span.sign else (1, frozenset({id(e)}))
+        return (e.span.sign, frozenset()) if e.span.sign else (1, frozenset({e.value if e.is_exact else id(e)}))
     return e.sign, e.odd
 
 
@@ -143,7 +143,11 @@ def multiply(side: Side, scope: Scope, a: Estimate, b: Estimate) -> Estimate:
     if a.is_zero or b.is_zero:
         return NOUGHT
     ours, theirs = (replace(e.factor, slack=ZERO) if other.is_steep else e.factor for e, other in ((a, b), (b, a)))
-    return _product(side, a, b, bounds.product(ours, theirs))
+    bound = bounds.product(ours, theirs)
+    for p, q in ((ours, theirs), (theirs, ours)) if side.is_reference and side.setting.distributes else ():
+        inherited = summed({part: weight for part, weight in q.drift.items() if part is not ONE})
+        bound = replace(bound, excess=plus(bound.excess, times(times(p.excess, q.size), inherited)))
+    return _product(side, a, b, bound)
 
 
 def _product(side: Side, a: Estimate, b: Estimate, bound: Bound) -> Estimate:

@@ -106,7 +106,8 @@ class Dominance:
         ours, theirs = factors(small), factors(large)
         if ARGUMENT in theirs and ARGUMENT not in ours:
             return math.inf
-        rest = {a: e for a in {**ours, **theirs} if (e := ours.get(a, 0) - theirs.get(a, 0)) and a is not ARGUMENT}
+        rest = {a: e for a in {**ours, **theirs} if (e := ours.get(a, 0) - theirs.get(a, 0))}
+        rest = {a: e for a, e in rest.items() if a is not ARGUMENT and not (_is_indicator(a) and a in ours)}
         return self._supremum(facts, rest)
 
     def _supremum(self, facts: Facts, atoms: _Atoms) -> float:
@@ -179,6 +180,11 @@ class Dominance:
 
 def _is_monomial(form: Term) -> bool:
     return list(monomials(form).values()) == [1]
+
+
+def _is_indicator(atom: Term) -> bool:
+    """It is 0 or 1, so its powers are all equal."""
+    return atom.op is TermOp.READ and atom.name.startswith(("|above", "|below"))
 
 
 def _first(pair: tuple[float, Term]) -> float:

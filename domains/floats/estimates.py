@@ -64,9 +64,9 @@ class Estimate:
     held: DType | None = None  # A format that holds the computed value.
     is_whole: bool = False
     terms: float = 1  # Of the sum that it ends in.
-    # Its sign is `sign` times those of the `odd` estimates, by id. So a square is not negative, however it is grouped.
+    # Its sign is `sign` times those of the `odd` estimates, by id or by exact value. So no square is negative.
     sign: int = 1
-    odd: frozenset[int] | None = None
+    odd: frozenset[Term | int] | None = None
     least: float = 0.0  # A lower bound on its magnitude, for one whose range has both signs.
     is_steep: bool = False  # Whether it has a divisor that may be tiny.
     peak: Peak | None = None

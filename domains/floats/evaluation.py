@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from typing import TypeVar
@@ -24,7 +25,7 @@ from formalera.domains.floats.terms import WHOLE, over_the_reals
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, reals, select
 from formalera.domains.terms.cases import is_integer_only, number_of, tensors_read
-from formalera.domains.terms.core import BINDERS, rebuild, subterms, unbind
+from formalera.domains.terms.core import BINDERS, ordered, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.terms.polynomials import factors, monomials
@@ -73,7 +74,14 @@ class Evaluator:
         self.side.ledger.reads[read.name][read] = None
         return arithmetic.element(self.side, read, self.side.setting.inputs[term.name])
 
+    def _unknown(self, scope: Scope, term: Term) -> Estimate:
+        if term.cause.kind in (reals.UNINITIALISED, reals.UNDEFINED):  # It was proved to reach no output.
+            raise Undefined
+        raise self._unmodelled(term)
+
     def _integer(self, scope: Scope, term: Term) -> Estimate:
+        if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL) and TermOp.COMPARE in term.ops and not term.height:
+            return self._of_sizes(scope, term)
         self.check_inside(scope, term)
         facts, names = scope.facts, self.side.names
         value = facts.simplify(over_the_reals(term))
@@ -157,9 +165,17 @@ class Evaluator:
         test = self.test(scope, condition)
         if isinstance(test, bool):
             return self(scope, arms[0 if test else 1])
-        a, b = (
-            self(self._refined(scope, side, arm), arm) for side, arm in zip((condition, ~condition), arms, strict=True)
-        )
+        defined = []
+        for holds, arm in zip((condition, ~condition), arms, strict=True):
+            location = self.side.location
+            with suppress(Undefined):
+                defined.append(self(self._refined(scope, holds, arm), arm))
+            self.side.location = location
+        if len(defined) < 2:
+            if not defined:
+                raise Undefined
+            return defined[0]
+        a, b = defined
         if a.is_infinite or b.is_infinite:
             raise self.side.stop(Hazard.UNMODELLED, "a test of floats chooses an infinity")
         return jumps.choose(test, a, b)
@@ -203,7 +219,7 @@ class Evaluator:
             self._check_ranked(scope, b)
             return Test(reals.compare(relation, x.value, y.value))
         if (somewhere := _as_exists(condition)) is not None:
-            found = [*self.over(scope, somewhere, lambda inner, body: self.test(inner, body), masks_only=True)]
+            found = [*self.over(scope, somewhere, lambda inner, body: self.test(inner, body))]
             if all(isinstance(own, bool) for *_, own in found):
                 return self._mask(scope, ~all_of(~exists(v, where) for _, v, where, own in found if own))
         self.check_inside(scope, condition)
@@ -252,7 +268,7 @@ class Evaluator:
     # Reductions.
 
     def over(
-        self, scope: Scope, reduction: Term, visit: Callable[[Scope, Term], T], *, masks_only: bool = False
+        self, scope: Scope, reduction: Term, visit: Callable[[Scope, Term], T]
     ) -> Iterator[tuple[Scope, tuple[Term, ...], Term, T]]:
         """Visits the body on each part of the set in which its masks are decided. Tests of floats join the body."""
         variables, where, body = unbind(reduction, scope.facts.free)
@@ -365,11 +381,11 @@ class Evaluator:
 
 @memoised(1 << 10)
 def _plainest(facts: Facts, index: Term) -> Term:
-    """t - 3 for 16 * (t // 16) - 1, where t % 16 is 2."""
-    if TermOp.FLOORDIV in index.ops and index.op is TermOp.POLYNOMIAL and len(index.free) == 1:
-        (variable,) = index.free
-        if variable.name[0] == "$" and (gap := facts.bounds(index - variable)).lo == gap.hi:
-            return variable + int(gap.lo)
+    """t - 3 for 16 * (t // 16) - 1, where t % 16 is 2. An output's index may have been taken apart so."""
+    if TermOp.FLOORDIV in index.ops and index.op is TermOp.POLYNOMIAL:
+        for variable in ordered(v for v in index.free if v.name[0] == "$"):
+            if (gap := facts.bounds(index - variable)).lo == gap.hi:
+                return variable + int(gap.lo)
     return index
 
 
@@ -410,6 +426,7 @@ _RULES: dict[TermOp, _Rule] = {
     **dict.fromkeys((TermOp.EXP, TermOp.LOG, TermOp.FUNCTION), Evaluator._function),
     **dict.fromkeys((TermOp.REAL_MAX, TermOp.MAX_OVER), Evaluator._maximum),
     TermOp.INFINITY: lambda self, scope, term: infinity(term.integer),
+    TermOp.UNKNOWN: Evaluator._unknown,
     TermOp.NAN: Evaluator._nan,
     TermOp.READ: Evaluator._element,
     TermOp.ADD: Evaluator._add,

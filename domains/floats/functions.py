@@ -34,6 +34,12 @@ def _absolute_error(side: Side, e: Estimate, *, sensitive: bool = True) -> Term:
     return ZERO if e.is_exact and not (side.is_reference and sensitive) else times(ARGUMENT, e.bound.error)
 
 
+def _argument(side: Side, scope: Scope, e: Estimate) -> Estimate:
+    """Cut, if the reference has the same value. Otherwise it stays as large as its terms."""
+    cut = side.cut(scope, e)
+    return cut.estimate if cut.is_shared else replace(cut.estimate, bound=e.bound)
+
+
 def away_from_zero(side: Side, scope: Scope, e: Estimate) -> Estimate:
     """With its range narrowed, for a divisor or the argument of a logarithm."""
     least = e.span.least
@@ -137,8 +143,11 @@ def exp(side: Side, scope: Scope, e: Estimate) -> Estimate:
         drift, slack = {times(ARGUMENT, part): weight for part, weight in errors.items()}, ZERO
         # With exact operands, the one subtraction is off by u times an exponent that is not past _GONE.
         count = count._replace(factor=count.factor * (1 if errors else _GONE))
+    elif _is_only_a_score(side, scope, e):
+        errors, count = maxima.score(side, scope, e, anywhere=True)
+        drift, slack = {times(ARGUMENT, part): weight for part, weight in errors.items()}, ZERO
     else:
-        own = side.cut(scope, e).estimate
+        own = _argument(side, scope, e)
         error, slack, count = _absolute_error(side, own), times(ARGUMENT, own.bound.slack), own.count
         drift = {} if error is ZERO else {error: 1}
     facts, span = scope.facts, Range(e.span.lo, top).through(ranges.exp)
@@ -148,6 +157,18 @@ def exp(side: Side, scope: Scope, e: Estimate) -> Estimate:
     tiny = ranges.product(e.tiny, min(span.hi, 1.0)) + 2.0**working.min_exponent * (e.span.lo < -80)
     bound, typical = Bound(size, drift=drift, slack=times(size, slack)), min(max(1.0, span.lo), span.hi)
     return Estimate(reals.exp(side.names.flat(facts, e.value)), span, bound, count, tiny, typical, shifts=tuple(shifts))
+
+
+def _is_only_a_score(side: Side, scope: Scope, e: Estimate) -> bool:
+    """Whether the reference exponentiates this value only under a shift, which the kernel does without."""
+    marks = side.ledger.marks
+    if not any(isinstance(mark, Term) for mark in marks):
+        return False
+    if (name := side.names.named(scope.facts, e.value, whole=True).name) is ONE:
+        return False
+    greatest = maxima.greatest_error(name)
+    marks.update([("local", greatest)] if side.is_reference else [])
+    return greatest in marks and ("local", greatest) not in marks
 
 
 def _greatest(side: Side, scope: Scope, e: Estimate, shift: Estimate) -> float:
@@ -235,7 +256,7 @@ def _tanh(side: Side, scope: Scope, e: Estimate) -> Estimate:
 def expm1(side: Side, scope: Scope, e: Estimate) -> Estimate:
     if e.is_zero or e.is_infinite:
         return e if e.span.sign > 0 else _number(side, -1)
-    own = side.cut(scope, side.finite(scope, e)).estimate
+    own = _argument(side, scope, side.finite(scope, e))
     grown = exp(side, scope, own)
     formula = _quietly(side, lambda: arithmetic.add(side, scope, [grown, _number(side, -1)]))
     slope, span = grown.bound.size, formula.span

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -51,14 +52,20 @@ def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool) -> Score:
         return Score(errors if body.is_exact or not e.addends else _worst(errors, {body.bound.error: 1}), e.count)
     cut = side.cut(scope, body, whole=True)
     name, own = cut.named.name, plus(cut.estimate.bound.excess, cut.estimate.bound.slack)
-    if name is not ONE and (anywhere or side.is_reference):
-        greatest = reals.read(symbol("greatest error", name).name, ())
+    if name is not ONE:
+        greatest, marks = greatest_error(name), side.ledger.marks
+        if side.is_reference:
+            marks.add(greatest if anywhere else ("local", greatest))
         if side.is_reference and anywhere:
-            side.ledger.marks.add(greatest)
             side.ledger.dominance.upper_bounds[symbol("error", name).name] = greatest
-        if anywhere and greatest in side.ledger.marks and cut.is_shared:
+        is_wanted = anywhere or not (side.is_reference or ("local", greatest) in marks)
+        if is_wanted and greatest in marks and cut.is_shared:
             own = times(side.names.scale(scope.facts, cut.named), greatest)
     return Score(_worst(errors, {} if own is ZERO else {own: 1}), e.count.join(cut.estimate.count))
+
+
+def greatest_error(name: Term) -> Term:
+    return reals.read(symbol("greatest error", name).name, ())
 
 
 def _is_logarithm(e: Estimate) -> bool:
@@ -73,7 +80,10 @@ def maximum(side: Side, scope: Scope, members: Sequence[Member]) -> Estimate:
     if not _holds(scope.facts, any_of(exists(m.variables, m.where) for m in members)):
         return infinity(-1)
     if len(members) == 1 and not members[0].variables:
-        return members[0].estimate
+        (only,), e = members, members[0].estimate
+        if e.peak or e.is_scalar or e.addends:
+            return e
+        return replace(e, peak=Peak((*_pieces(side, only),), score(side, only.scope, e, anywhere=False).errors, ONE, 1))
     moves, estimates = any(m.variables for m in members), [m.estimate for m in members]
     scores = [score(side, m.scope, m.estimate, anywhere=moves) for m in members]
     for m, own in zip(members, scores, strict=True):

@@ -28,6 +28,7 @@ from formalera.domains.terms.polynomials import (
     constant_part,
     factors,
     from_factors,
+    from_monomials,
     monomials,
     raised,
     separate,
@@ -75,13 +76,15 @@ def abstracted(term: Term, indices: list[Term], *, extend: bool = True) -> Term:
         return visit(index) if outer is None else visit(index - outer) + name(outer)
 
     def of_condition(poly: Term) -> Term:
-        moving = separate(poly, frozenset(v for v in poly.free if not is_size(v) and v.name[0] != "#"))[0]
+        outer = {m: c for m, c in monomials(poly).items() if not has_bound_variable(m) and not _is_scalar(m)}
+        moving = from_monomials(outer)
         for n, index in enumerate(indices):
-            own = separate(index, moving.free)[0]
-            if own is not ZERO and moving in (own, -own):
-                sign = 1 if moving is own else -1
+            for sign in (sign for sign in (1, -1) if outer and _is_scalar(moving - index * sign)):
                 return visit(poly - index * sign) + parameter(n) * sign
-        return visit(poly)
+        if not (outer and extend and has_bound_variable(poly)):
+            return visit(poly)
+        sign = 1 if max(outer.values(), key=abs) > 0 else -1
+        return visit(poly - moving) + name(moving * sign) * sign
 
     @cache
     def visit(t: Term, named: bool = True) -> Term:

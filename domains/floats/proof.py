@@ -10,7 +10,7 @@ from itertools import chain, product
 from typing import NamedTuple
 
 from formalera.domains.core.accuracy import NEAREST
-from formalera.domains.core.dtypes import F16
+from formalera.domains.core.dtypes import F16, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.floats.bounds import plus
@@ -28,7 +28,7 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, all_of, equal, reals
-from formalera.domains.terms.core import is_size, ordered, subterms
+from formalera.domains.terms.core import is_size, ordered, rebuild, subterms
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.univariate import Substitution, as_the_spec
 from formalera.domains.values.definedness import extended
@@ -66,7 +66,8 @@ def stability(facts: Facts, kernel: Term, reference: Term, setting: Setting) -> 
 
 class _Proof:
     def __init__(self, facts: Facts, kernel: Term, reference: Term, setting: Setting) -> None:
-        self.facts, self.kernel, self.reference, self.setting = facts, kernel, reference, setting
+        self.facts, self.reference, self.setting = facts, reference, setting
+        self.kernel = _before_output(kernel, setting.output) if setting.output.bits == 16 else kernel
         self.rounded, self.result = annotated(reference, setting.working), Stability()
         if setting.output.is_float and setting.output.precision < setting.working.precision:
             self.rounded = reals.computed(self.rounded, FloatOperation(setting.output, NEAREST, None))
@@ -127,6 +128,7 @@ class _Proof:
         divisors = sum(t.number < 0 for t in subterms(kernel, TermOp.POWER))
         helps = {
             "normal_halves": F16 in formats and self.setting.output == F16,
+            "distributes": TermOp.POWER in ops and TermOp.NEGATIVE in ops,
             "by_branches": TermOp.REAL_MAX in ops,
             "names_weights": TermOp.MAX_OVER in ops and divisors > 1,
         }
@@ -166,6 +168,16 @@ class _Proof:
             raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
         self.result.factor = max(self.result.factor, max(ours.count.factor, 1) * ratio)
         self.result.chain = max(self.result.chain, ours.count.chain)
+
+
+def _before_output(term: Term, dtype: DType) -> Term:
+    """Without a last rounding to nearest in the output's format, which the reference makes too."""
+    if term.op is TermOp.FLOAT:
+        last = term.operation
+        is_last = last.dtype == dtype and last.repeats == 1 and last.accuracy == NEAREST
+        return term.args[0] if is_last else term
+    is_choice = term.op in (TermOp.SELECT, TermOp.NEGATIVE) and term.sort is Sort.REAL
+    return rebuild(term, [_before_output(arg, dtype) for arg in term.args]) if is_choice else term
 
 
 def _pinned(facts: Facts, condition: Term) -> Facts:

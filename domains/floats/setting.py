@@ -36,6 +36,7 @@ class Setting:
     # Other readings, for a second attempt.
     by_branches: bool = False  # A maximum of two values is a choice between them.
     names_weights: bool = False  # A sum of softmax weights is one factor, which may cancel against a divisor.
+    distributes: bool = False  # In the reference's bound, the error of a factor counts on each term of a sum.
     normal_halves: bool = False  # What is rounded to float16 is assumed to lie in its range of normal numbers.
 
     def excuses(self, dtype: DType) -> bool:

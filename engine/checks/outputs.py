@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -26,11 +27,13 @@ from formalera.domains.terms import (
     var,
     within_box,
 )
+from formalera.domains.terms.cases import number_of
 from formalera.domains.terms.core import subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
 from formalera.engine.checks.approximations import aimed, approximated, assumption_of, has_cut_tail
+from formalera.engine.checks.floats import input_of
 from formalera.engine.checks.jumps import Jumps
 from formalera.engine.checks.symptoms import AtSizes, ChangedByTrials, Element, UndefinedOutput, WrongValue
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
@@ -59,14 +62,19 @@ def undefined(
     return Obligation(Code.UNDEFINED_VALUE, message, suspect, where, symptom, subject=element.name)
 
 
+def _stand_ins(term: Term) -> frozenset[float]:
+    """The large numbers that stand where -inf might: in a choice, or times one."""
+    users = (t for t in subterms(term, TermOp.SELECT, TermOp.MULTIPLY) if TermOp.SELECT in t.ops)
+    numbers = (number_of(arg) for t in users if t.sort is Sort.REAL or t.op is TermOp.SELECT for arg in t.args[-2:])
+    return frozenset(abs(n) for n in numbers if n is not None and 100 <= abs(n) < math.inf)
+
+
 class OutputElement:
     """One returned tensor, at a generic element."""
 
     def __init__(self, facts: Facts, memory: Memory, view: View, name: str, suspect: Location | None) -> None:
         self.sizes, self.view, self.name, self.suspect = facts, view, name, suspect
         self.dtype, self.systems = memory.buffers[view.buffer].dtype, memory.systems
-        declared = ((name, t.contents) for name, t in memory.buffers.items() if t.dtype.is_float and not t.infinities)
-        self.ranges = {name: max(abs(evaluate(end, {})) for end in (c.least, c.greatest)) for name, c in declared if c}
         self.indices = tuple(var(f"${name}.{dim}") for dim in range(len(view.sizes)))
         self.facts = facts.assume(within_box(self.indices, view.sizes))
         value = memory.read_view(self.facts, view, self.indices)
@@ -121,8 +129,12 @@ class OutputElement:
         message = f"wrong shape of {name}"
         yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
-    def _open_cases(self, comparison: Comparison) -> list[OpenCase]:
-        return [] if self.ranges and comparison.holds_after_underflow(self.ranges) else comparison.open_cases()
+    def _open_cases(self, comparison: Comparison, formula: Term, claim: Claim) -> list[OpenCase]:
+        """In floats, an input with no declared range lies in the envelope."""
+        floats = (t for t in self.buffers.values() if t.dtype.is_float and not t.infinities)
+        ranges = {t.name: input_of(t).span.largest for t in floats if t.contents or not claim.reals}
+        may_vanish = ranges and TermOp.EXP in self.value.ops and _stand_ins(self.value) != _stand_ins(formula)
+        return [] if may_vanish and comparison.holds_after_underflow(ranges) else comparison.open_cases()
 
     def check_value(self, output: SpecOutput, claim: Claim) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""
@@ -133,12 +145,12 @@ class OutputElement:
         solved, comparison = compared(self.facts, self.systems, self.value, formula, self.rules, jumps.of_kernel)
         rounded = (solved, formula) if jumps.matter_to(solved) and TermOp.UNKNOWN not in solved.ops else None
         symptom, written = WrongValue(self.element, evaluated, not claim.reals, rounded), comparison
-        cases = None if has_cut_tail(solved, formula) else self._open_cases(comparison)
+        cases = None if has_cut_tail(solved, formula) else self._open_cases(comparison, formula, claim)
         near = None if cases == [] else approximated(solved, formula, self.facts, self.buffers, self.dtype, claim)
         if near and near.pieces:
             cases, (solved, comparison) = None, compared(self.facts, self.systems, near.term, formula, self.rules)
             yield assumption_of(near)
-        cases = self._open_cases(comparison) if cases is None else cases
+        cases = self._open_cases(comparison, formula, claim) if cases is None else cases
         for case in cases or ([] if claim.reals else written.open_poles()):
             value = Facts.of(case.condition).simplify(solved)
             why = unmodelled_in(value) or Undecided(

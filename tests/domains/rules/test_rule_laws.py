@@ -131,7 +131,8 @@ def has_sign(value, number):
 
 def test_signs_of_terms():
     checked = check_term_transfers(SIGNS, has_sign, terms=400)
-    assert all(checked[op] for op in SIGNS.term_transfers if op not in (None, TermOp.PI, TermOp.GROUP, TermOp.LOG))
+    unmade = (None, TermOp.PI, TermOp.GROUP, TermOp.LOG, TermOp.READ)  # Only a bound in floats reads a magnitude.
+    assert all(checked[op] for op in SIGNS.term_transfers if op not in unmade)
 
 
 def test_signs_of_tiles():

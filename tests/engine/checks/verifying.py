@@ -8,6 +8,7 @@ import formalera
 
 _HEAD = """\
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
