@@ -13,7 +13,7 @@ from formalera.domains.floats.estimates import NOUGHT, Count, Estimate, Overflow
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
 from formalera.domains.floats.ranges import Range, point
-from formalera.domains.floats.setting import OPERAND_ROUNDINGS, Input
+from formalera.domains.floats.setting import OPERAND_ROUNDINGS, RATIO, FloatInput
 from formalera.domains.floats.side import Line, Side
 from formalera.domains.floats.terms import EACH_TERM
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals
@@ -44,7 +44,7 @@ def _holds(dtype: DType, constant: Term) -> bool:
     return bool(float(dtype.round(float(constant.number))) == constant.number)
 
 
-def element(side: Side, read: Term, given: Input) -> Estimate:
+def element(side: Side, read: Term, given: FloatInput) -> Estimate:
     size = side.names.within(symbol("", read), given.span)
     return Estimate(
         read, given.span, Bound(size), typical=min(max(1.0, given.span.least), given.span.largest), held=given.dtype
@@ -115,7 +115,7 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
 
 def with_factor(side: Side, scope: Scope, e: Estimate, *, always: bool = False) -> Estimate:
     """A sum that cannot cancel is its own bound, unless it may have to cancel against a divisor."""
-    if e.bound.tight and not (always or (e.shifts and side.setting.names_weights)):
+    if e.bound.tight and not (always or side.setting.names_sums):
         return e
     return replace(e, as_factor=cache(lambda: side.as_factor(scope, replace(e, as_factor=lambda: e.bound))))
 
@@ -222,7 +222,10 @@ def _narrowed(side: Side, e: Estimate, dtype: DType, weight: float, count: float
     if dtype in (TF32, BF16X3):
         what = f"`tl.dot` rounds its operands to {dtype}"
     side.suspects.insert(0 if count >= OPERAND_ROUNDINGS else len(side.suspects), side.stop(Hazard.FORMAT, what, e))
-    side.ledger.marks.update([dtype] if side.is_reference else [])
+    if side.is_reference:
+        side.ledger.formats.add(dtype)
+    elif all(dtype.precision < own.precision for own in side.ledger.formats):
+        weight *= RATIO  # Fewer digits than the reference keeps anywhere are not just a few more roundings.
     return replace(_through(e, lambda bound: bound.drifting({ONE: weight})), peak=None, addends=())
 
 
@@ -252,7 +255,7 @@ def _in_range(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
             e = replace(e, tiny=e.tiny + least)
     if e.span.largest * (2 if dtype.precision >= working.precision else 1) <= dtype.largest:
         return e
-    if dtype.bits == 8 and dtype in side.ledger.marks:  # Both sides saturate, as the proof of equality has shown.
+    if dtype.bits == 8 and dtype in side.ledger.formats:  # Both sides saturate, as the proof of equality has shown.
         return replace(e, span=e.span.meet(ranges.around(dtype.largest)))
     if e.overflow and e.overflow.at <= dtype.largest:
         return e

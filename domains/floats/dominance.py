@@ -97,6 +97,12 @@ class Dominance:
             )
             if ratio <= RATIO:
                 load[cover] = ratio
+            elif pair := _mean_of(monomial, covers):  # a * b <= (a^2 + b^2) / 2
+                loads = {m: load[m] + abs(float(c)) / 2 / float(covers[m]) for m in pair}
+                if max(loads.values()) <= RATIO:
+                    load.update(loads)
+                else:
+                    left, needed = [*left, monomial * abs(c)], max(needed, *loads.values())
             else:
                 left, needed = [*left, monomial * abs(c)], max(needed, ratio)
         return max(load.values(), default=0.0), Excess(add_up(left), needed)
@@ -180,6 +186,17 @@ class Dominance:
 
 def _is_monomial(form: Term) -> bool:
     return list(monomials(form).values()) == [1]
+
+
+def _mean_of(monomial: Term, covers: Mapping[Term, Number]) -> tuple[Term, Term] | None:
+    """Two monomials whose geometric mean it is."""
+    square = {atom: 2 * e for atom, e in factors(monomial).items()}
+    for cover in covers:
+        own = factors(cover)
+        other = from_factors({a: square.get(a, 0) - own.get(a, 0) for a in {**square, **own}})
+        if other in covers and other is not cover and min(covers[cover], covers[other]) > 0:
+            return cover, other
+    return None
 
 
 def _is_indicator(atom: Term) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import islice, permutations
 from typing import NamedTuple
 
+from formalera.domains.core.dtypes import DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.bounds import Bound, plus
 from formalera.domains.floats.dominance import Dominance, Excess
@@ -39,7 +40,7 @@ class Premise(NamedTuple):
     limit: float
 
 
-class Match(NamedTuple):
+class Matched(NamedTuple):
     ratio: float
     error: Term  # The symbols that now stand for the value's error.
     slack: Term = ZERO
@@ -55,9 +56,10 @@ class Ledger:
     collapsed: defaultdict[Term, list[Bound]] = field(default_factory=lambda: defaultdict(list))
     underflows: dict[str, float] = field(default_factory=dict)  # By a value's name, the most that underflow costs it.
     reads: defaultdict[str, dict[Term, None]] = field(default_factory=lambda: defaultdict(dict))  # By tensor.
+    formats: set[DType] = field(default_factory=set)  # The narrow ones that it rounds to.
     marks: set[Hashable] = field(default_factory=set)  # Anything else that the reference does.
 
-    def record(self, name: Term, error: Term, slack: Term) -> Match:
+    def record(self, name: Term, error: Term, slack: Term) -> Matched:
         """The symbols for a stage of the reference."""
         stage = Stage(*(abstracted(term, list(name.args), extend=False) for term in (error, slack)))
         if stage not in self.stages[name.name]:
@@ -66,19 +68,19 @@ class Ledger:
         self.dominance.definitions.setdefault(own.name, stage.error)
         if slack is not ZERO:
             self.dominance.definitions.setdefault(spare.name, stage.slack)
-        return Match(1.0, own, ZERO if slack is ZERO else spare)
+        return Matched(1.0, own, ZERO if slack is ZERO else spare)
 
-    def match(self, facts: Facts, name: Term, error: Term) -> Match | Excess | None:
+    def match(self, facts: Facts, name: Term, error: Term) -> Matched | Excess | None:
         """None if the reference has no such value."""
         found: float | Excess | None = None
         for stage in self.stages.get(name.name, ()):
             theirs, slack = (instance(term, name.args) for term in stage)
             if not isinstance(found := self.dominance.ratio(facts, error, theirs), Excess):
-                return Match(found, symbol("error", name))
+                return Matched(found, symbol("error", name))
             if slack is not ZERO and not isinstance(
                 found := self.dominance.ratio(facts, error, plus(theirs, slack)), Excess
             ):
-                return Match(found, plus(symbol("error", name), symbol("slack", name)))
+                return Matched(found, plus(symbol("error", name), symbol("slack", name)))
         assert found is None or isinstance(found, Excess)
         return found
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import chain, product
+from itertools import chain
 from typing import NamedTuple
 
 from formalera.domains.core.accuracy import NEAREST
@@ -75,7 +75,7 @@ class _Proof:
         self.latest: _Way | None = None  # That which proved the last case.
 
     def run(self) -> Stability:
-        pending, splits = [self.facts], 0
+        pending, splits = [] if self.facts.is_empty() else [self.facts], 0
         while pending and not self.result.stopped:
             case = pending.pop()
             try:
@@ -91,52 +91,58 @@ class _Proof:
 
     def _case(self, facts: Facts) -> None:
         """If no way proves it, the plain one says why."""
-        failures: list[tuple[bool, Side, Unproved]] = []
-        for way in chain([self.latest] if self.latest else [], (w for w in self._ways() if w != self.latest)):
+        failures: dict[_Way, tuple[Side, Unproved]] = {}
+        plain = _Way(self.setting, self.normal, self.kernel)
+        for way in chain([self.latest] if self.latest else [], self._ways(failures)):
+            if way in failures:
+                continue
             ledger = Ledger(names := Names(way.normal), Dominance(names))
             reference, kernel = (Side(way.setting, ledger, is_reference) for is_reference in (True, False))
             try:
                 self._compare(facts, way, reference, kernel)
             except (Unproved, Undefined, TooLarge) as error:
-                failures.append(
-                    (way != _Way(self.setting, self.normal, self.kernel), kernel, _explained(kernel, error))
-                )
-            else:
-                self.latest = way
-                if way.near:
-                    self.result.by_tolerance |= way.near.by_tolerance
-                    self.result.factor = max(self.result.factor, way.near.factor)
-                break
+                failures[way] = kernel, _explained(kernel, error)
+                continue
+            self.latest = way
+            if way.near:
+                self.result.by_tolerance |= way.near.by_tolerance
+                self.result.factor = max(self.result.factor, way.near.factor)
+            break
         else:
-            _, kernel, self.result.stopped = min(failures, key=lambda failure: failure[0])
+            kernel, self.result.stopped = failures[plain]
         for location, line in kernel.lines.items():
             self.result.lines[location] = max(line, self.result.lines.get(location, line), key=lambda x: x.roundings)
         self.result.assumptions |= kernel.assumptions
 
-    def _ways(self) -> Iterator[_Way]:
+    def _ways(self, failures: Mapping[_Way, tuple[Side, Unproved]]) -> Iterator[_Way]:
+        """Each is asked for once the one before it is among the `failures`."""
+        plain = _Way(self.setting, self.normal, self.kernel)
         if is_polynomial := _is_polynomial(self.kernel) and _is_polynomial(self.rounded):
-            yield _Way(self.setting, self.normal, self.kernel, is_polynomial=True)
-        yield from self._readings(self.kernel)
+            yield plain._replace(is_polynomial=True)
+        yield plain
+        yield from self._readings(plain, failures[plain][1].hazard)
         # A function of one value may be right for reasons that only its values show.
         if not is_polynomial and (near := self._near) is not None:
             self.result.thresholds = tuple(miss.at for miss in near.misses)
             if near.pieces:
-                yield from (way._replace(near=near) for way in self._readings(near.term))
+                yield (replaced := plain._replace(kernel=near.term, near=near))
+                yield from self._readings(replaced, failures[replaced][1].hazard)
 
-    def _readings(self, kernel: Term) -> Iterator[_Way]:
-        ops, formats = kernel.ops | self.rounded.ops, {t.operation.dtype for t in subterms(kernel, TermOp.FLOAT)}
-        divisors = sum(t.number < 0 for t in subterms(kernel, TermOp.POWER))
-        helps = {
-            "normal_halves": F16 in formats and self.setting.output == F16,
-            "distributes": TermOp.POWER in ops and TermOp.NEGATIVE in ops,
-            "by_branches": TermOp.REAL_MAX in ops,
-            "names_weights": TermOp.MAX_OVER in ops and divisors > 1,
-        }
-        for chosen in product(*((False, True) if may else (False,) for may in helps.values())):
-            setting = replace(self.setting, **dict(zip(helps, chosen, strict=True)))  # type: ignore[arg-type]
-            yield _Way(setting, self.normal, kernel)
-            if self.normal.reductions.has_short_range:
-                yield _Way(setting, self._unrolling, kernel)
+    def _readings(self, way: _Way, hazard: Hazard) -> Iterator[_Way]:
+        """Those that may get past a hazard."""
+        kernel, ops = way.kernel, way.kernel.ops | self.rounded.ops
+        reads = [sum(1 for _ in subterms(side, TermOp.READ)) for side in (kernel, self.rounded)]
+        if self.normal.reductions.has_short_range and reads[0] != reads[1]:
+            yield way._replace(normal=self._unrolling)
+        divides = any(t.number < 0 for t in subterms(kernel, TermOp.POWER))
+        lenient = replace(self.setting, distributes=divides and TermOp.NEGATIVE in ops)
+        if hazard not in (Hazard.CANCELLATION, Hazard.FORMAT, Hazard.JUMP):
+            return
+        has_half = self.setting.output == F16 and any(t.operation.dtype == F16 for t in subterms(kernel, TermOp.FLOAT))
+        for setting in (lenient, replace(lenient, normal_halves=has_half)):
+            yield way._replace(setting=setting)
+            yield way._replace(setting=replace(setting, by_branches=TermOp.REAL_MAX in ops))
+            yield way._replace(setting=replace(setting, names_sums=divides))
 
     @cached_property
     def _unrolling(self) -> Normaliser:

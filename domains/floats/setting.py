@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from formalera.domains.core.dtypes import BF16X3, F22, TF32, DType
@@ -21,21 +21,21 @@ OPERAND_ROUNDINGS = 16  # Of a matrix product's operands to a narrow format, on 
 NEGLIGIBLE, UNDERFLOW_RATIO = 2.0**-40, 2.0**16
 
 
-class Input(NamedTuple):
+class FloatInput(NamedTuple):
     dtype: DType
     span: Range  # Of its finite elements.
 
 
 @dataclass(frozen=True, slots=True)
 class Setting:
-    inputs: Mapping[str, Input]  # The float tensors.
+    inputs: Mapping[str, FloatInput] = field(hash=False)  # The float tensors.
     working: DType  # The format of the reference's own arithmetic.
     output: DType
     allow_tf32: bool = False
     tolerance: float | None = None
     # Other readings, for a second attempt.
     by_branches: bool = False  # A maximum of two values is a choice between them.
-    names_weights: bool = False  # A sum of softmax weights is one factor, which may cancel against a divisor.
+    names_sums: bool = False  # A sum of positive terms is one factor, which may cancel against a divisor.
     distributes: bool = False  # In the reference's bound, the error of a factor counts on each term of a sum.
     normal_halves: bool = False  # What is rounded to float16 is assumed to lie in its range of normal numbers.
 

@@ -14,7 +14,7 @@ from formalera.domains.floats.bounds import Bound, plus, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
-from formalera.domains.floats.ledger import Ledger, Match
+from formalera.domains.floats.ledger import Ledger, Matched
 from formalera.domains.floats.names import Named, Names, abstracted
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.setting import FOOTROOM, HEADROOM, RATIO, UNDERFLOW_RATIO, Setting
@@ -100,7 +100,7 @@ class Side:
         allowed = (plus(theirs.error, theirs.slack) for theirs in self.ledger.collapsed.get(value, ()))
         return not all(isinstance(self.ledger.dominance.ratio(scope.facts, bound.error, a), Excess) for a in allowed)
 
-    def _match(self, scope: Scope, e: Estimate, named: Named, error: Term, scale: Term) -> Match | None:
+    def _match(self, scope: Scope, e: Estimate, named: Named, error: Term, scale: Term) -> Matched | None:
         per = inverse(scale)
         if self.is_reference:
             own = self.names.magnitude(scope.facts, {named.name: 1})
@@ -112,7 +112,7 @@ class Side:
         match = self.ledger.match(scope.facts, named.name, times(error, per))
         if isinstance(match, Excess):
             self.suspects.append(self.blame(match))
-        return match if isinstance(match, Match) else None
+        return match if isinstance(match, Matched) else None
 
     def blame(self, excess: Excess) -> Unproved:
         """A term that the reference has too, but far smaller, comes of a narrow format."""
@@ -126,7 +126,12 @@ class Side:
     def as_factor(self, scope: Scope, e: Estimate) -> Bound:
         """A kernel's sum that the reference does not form counts as large as its terms."""
         cut = self.cut(scope, e)
-        if e.bound.tight and cut.named.name.op is TermOp.READ and e.shifts:
+        if (
+            e.bound.tight
+            and cut.named.name.op is TermOp.READ
+            and self.setting.names_sums
+            and cut.named.name.name[0] == "~"
+        ):
             terms = times(e.bound.size, inverse(self.names.scale(scope.facts, cut.named)))
             own = self.names.magnitude(scope.facts, {cut.named.name: 1})
             self.ledger.dominance.definitions.setdefault(own.name, abstracted(terms, list(own.args), extend=False))

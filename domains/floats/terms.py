@@ -25,7 +25,7 @@ def annotated(formula: Term, dtype: DType, location: Location | None = None) -> 
 
     @cache
     def visit(term: Term, wrapped: bool = True) -> Term:
-        if term.op is TermOp.READ or not term.args:
+        if not term.args or (term.op is TermOp.READ and term.ops.isdisjoint({TermOp.TRUNCATE, TermOp.COMPARE})):
             return term
         is_quotient = term.op is TermOp.MULTIPLY  # a * b^-1 is one division.
         args = [visit(arg, not (is_quotient and arg.op is TermOp.POWER and arg.number == -1)) for arg in term.args]

@@ -11,7 +11,7 @@ from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.proof import Stability
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.recurrences.proof import stability_with_state
-from formalera.domains.floats.setting import ENVELOPE, FOOTROOM, HEADROOM, Input, Setting
+from formalera.domains.floats.setting import ENVELOPE, FOOTROOM, HEADROOM, FloatInput, Setting
 from formalera.domains.rules.casts import without_idle_clamps
 from formalera.domains.terms import ONE, ZERO, Sort, Term, select, substitute, var, within_box
 from formalera.domains.terms.cases import tensors_read
@@ -35,13 +35,13 @@ _MESSAGES = {
 _TF32 = 'pass `input_precision="ieee"` to `tl.dot`, or accept tf32 with --allow-tf32 (the key `allow_tf32`)'
 
 
-def input_of(tensor: Buffer) -> Input:
+def input_of(tensor: Buffer) -> FloatInput:
     span = around(min(ENVELOPE, tensor.dtype.largest))
     if contents := tensor.contents:
         ends = (float(evaluate(end, {})) for end in (contents.least, contents.greatest))
         lo, hi = (end if math.isfinite(end) else math.copysign(span.hi, end) for end in ends)
         span = Range(min(lo, hi), max(lo, hi)).meet(around(tensor.dtype.largest))
-    return Input(tensor.dtype, span)
+    return FloatInput(tensor.dtype, span)
 
 
 def envelope(signature: Signature) -> str | None:

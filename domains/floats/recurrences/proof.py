@@ -13,7 +13,7 @@ from formalera.domains.floats.ranges import around
 from formalera.domains.floats.recurrences.linear import without_linear_scans
 from formalera.domains.floats.recurrences.standins import StandIns
 from formalera.domains.floats.recurrences.states import STATE, Claim, by_steps
-from formalera.domains.floats.setting import HEADROOM, Input, Setting
+from formalera.domains.floats.setting import HEADROOM, FloatInput, Setting
 from formalera.domains.floats.terms import over_the_reals
 from formalera.domains.induction import System
 from formalera.domains.normal.form import Normaliser
@@ -47,7 +47,7 @@ def stability_with_state(
 def _step_by_step(facts: Facts, claims: Sequence[Claim], setting: Setting) -> Stability:
     """A state is an input within the envelope. Its format is taken as wide, so that no cast of it counts as exact."""
     read = {name for claim in claims for name in tensors_read(claim.kernel) | tensors_read(claim.reference)}
-    states = {name: Input(F64, around(HEADROOM)) for name in read if name.startswith(STATE)}
+    states = {name: FloatInput(F64, around(HEADROOM)) for name in read if name.startswith(STATE)}
     setting, total = replace(setting, inputs={**setting.inputs, **states}), Stability()
     for claim in claims:
         own = setting if claim is claims[-1] else replace(setting, output=setting.working, tolerance=None)
