@@ -150,7 +150,7 @@ def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: 
     if not faulty and (is_open or values) and (found := smoke.run(analysis)):
         faulty = tally.refuter.search(*found)
     if family and faulty:
-        family.note_faults(r.key for r in results if isinstance(r, Obligation) and tally.refuter.has_witness(r))
+        family.note_faults(result.key for result in results if isinstance(result, Obligation))
     return replace(analysis.with_results(results), outputs_valid=not (faulty or is_open or analysis.plan.halt))
 
 

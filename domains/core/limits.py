@@ -13,6 +13,7 @@ class Limits:
     sampled_sizes: int = 48  # Points of that rest.
     plan_steps: int = 4096  # Launches and torch operations in one Plan.
     sampled_plan_steps: int = 64  # A loop on the host makes a Plan at a large size too long to be worth proving.
+    route_steps: int = 4096  # Python instructions of a call that is compared with those at other regions.
     answer_sets: int = 128  # To what a function asks about its environment.
     stride_combinations: int = 32  # Of unusual strides and offsets that are traced.
     later_calls: int = 1024  # Of a function whose state goes on changing.

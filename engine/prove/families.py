@@ -42,11 +42,11 @@ class Family:
         return self._proofs[check]
 
     def note_faults(self, keys: Iterable[Hashable]) -> None:
-        """Of one member: the obligations of its own proof that have a witness."""
+        """The obligations of a member whose outputs were shown to be wrong."""
         self._faults.update(set(keys))
 
     def known_faults(self, member: Analysis) -> Results | None:
-        """What the general proof leaves of its outputs, if that is just what two earlier members were wrong in.
+        """What the general proof leaves of its outputs, if two wrong members had just those obligations.
 
         The verdict is settled by then. The obligations only tell how far the fault goes, and they cover the member's.
         """
@@ -58,7 +58,7 @@ class Family:
 
     @cached_property
     def _leftovers(self) -> Results | None:
-        return self._attempt(OUTPUTS, self._faults)
+        return self._attempt(OUTPUTS, {key for key, members in self._faults.items() if members >= 2})
 
     def _attempt(self, check: Check[Analysis], accepted: Container[Hashable]) -> Results | None:
         results: list[CheckResult] = []

@@ -24,10 +24,6 @@ class Refuter:
     def failed(self) -> bool:
         return any(evidence.found for evidence in self.evidence.values())
 
-    def has_witness(self, obligation: Obligation) -> bool:
-        """At any sizes, and in any config."""
-        return obligation.key in self.evidence and bool(self.evidence[obligation.key].found)
-
     def has_failed(self, analysis: Analysis) -> bool:
         """Whether each of its configs has a fault, at any sizes."""
         return {*analysis.labels} <= {label for evidence in self.evidence.values() for label in evidence.configs}

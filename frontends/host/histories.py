@@ -212,8 +212,9 @@ def after_any_calls(
             change, first = history.change or Change("keeps state", None), traces[0].plans[0]
             location = change.location or next((step.location for step in first.steps), None)
             halt = Halt("unsupported", f"{change.text}, {GOES_ON}", location)
+            is_shown = any(plan.halt and plan.halt.code is Code.KEEPS_STATE for plan in traces[0].plans)
             traces.insert(int(first.halt is not None), Trace((stopped(first, halt),)))
-            if most_calls and starts and change.text != RANDOM:  # No witness could repeat a draw.
+            if most_calls and starts and not is_shown and change.text != RANDOM:  # No witness could repeat a draw.
                 traces += _later_calls(tracer, starts[-1][1], signature, most_calls)
         yield from traces
     finally:

@@ -6,7 +6,7 @@ import gc
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -111,6 +111,8 @@ class _HostTracer:
     history: History
     usage: PlacementUse
     compiled: dict[int, tuple[Any, Kernel]] = field(default_factory=dict)  # Each kernel as it was first launched.
+    routes: list[Hashable] = field(default_factory=list)  # Of the calls at this region. Empty for one that is too long.
+    steady: set[Hashable] = field(default_factory=set)  # Routes that a second and a plain call took too, with no state.
 
     def start(self, guards: Guards) -> None:
         def earlier_call() -> None:
@@ -142,6 +144,7 @@ class _HostTracer:
         return self.history.context.run(self._once, guards, most_steps)
 
     def _once(self, guards: Guards, most_steps: int) -> Plan:
+        self.routes.clear()
         GUARDS.set(guards)
         return self._call(guards, most_steps, *self._inputs(guards.sizes), None)[0]
 
@@ -180,11 +183,16 @@ class _HostTracer:
         return plan
 
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
-        """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model."""
+        """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model.
+
+        Those two are spared where the first runs the very instructions that all three ran at another region.
+        """
         GUARDS.set(guards)
         call, inputs = partial(self._call, guards, most_steps), self._inputs(guards.sizes)
+        attributes, self.routes = _attributes(inputs[0]), []
         plan, raised = call(*inputs, readings)
-        if plan.halt and not raised:
+        keeps_nothing = not (raised or readings or self.history.earlier) and _attributes(inputs[0]) == attributes
+        if (plan.halt and not raised) or (keeps_nothing and self.routes[0] in self.steady):
             return plan
         if not raised and not self._settle(plan, inputs[0], lambda: call(*inputs, readings and readings.again())[0]):
             message = "keeps state: a second call on the same tensors does something else"
@@ -203,6 +211,8 @@ class _HostTracer:
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):
+            if keeps_nothing and not self.history.earlier and len({*self.routes}) == 1:
+                self.steady.update(filter(None, self.routes))
             return plan
         message = "behaves differently when its sizes are symbolic, or keeps state"
         if plan.halt:
@@ -264,6 +274,7 @@ class _HostTracer:
         finally:
             ACTIVE.reset(token)
         check_imports(recording)
+        self.routes.append(tuple(substitutions.route or ()))
         halt = recording.halt
         if halt and (halt.location is None or not halt.location.line):
             halt = replace(halt, location=self._definition())
@@ -288,6 +299,12 @@ class _HostTracer:
     def _definition(self) -> Location | None:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         return line_at(code.co_filename, code.co_firstlineno) if code else None
+
+
+def _attributes(arguments: Iterable[Any]) -> list[dict[str, int]]:
+    """What a call may leave on its tensors for the next."""
+    tensors = (value for value in arguments if isinstance(value, torch.Tensor))
+    return [{name: id(value) for name, value in vars(tensor).items()} for tensor in tensors]
 
 
 def warm_up() -> None:

@@ -22,6 +22,7 @@ import numpy
 import torch
 import triton
 
+from formalera.domains.core.limits import LIMITS
 from formalera.frontends.standins.base import questions
 from formalera.frontends.standins.base.patching import ABSENT, Patch, exchange, patched
 from formalera.frontends.standins.base.recording import (
@@ -241,6 +242,8 @@ class Substitutions:
         self._seen: set[tuple[CodeType, int]] = set()
         self._undo: list[Patch] = []
         self._is_lifted = False
+        # Each instruction of the user's code that has run, by its code and offset. None once there are too many.
+        self.route: list[tuple[CodeType, int]] | None = [] if state else None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -291,7 +294,7 @@ class Substitutions:
                 substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))
                 if substitute is not None:
                     self._undo.append(exchange(namespace, name, substitute))
-        frame.f_trace_lines = False
+        frame.f_trace_lines = frame.f_trace_opcodes = self.route is not None
         return self._on_event
 
     def _is_importing(self, frame: FrameType | None) -> bool:
@@ -303,6 +306,10 @@ class Substitutions:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Sees each exception before the wrapper can catch it."""
+        if self.route is None or len(self.route) >= LIMITS.route_steps:
+            self.route, frame.f_trace_lines, frame.f_trace_opcodes = None, False, False
+        else:
+            self.route.append((frame.f_code, frame.f_lasti))
         if event == "exception" and isinstance(argument[1], Exception):
             text = " ".join(part for part in argument[1].args if isinstance(part, str))
             raiser = [frame, *(inner for inner, _ in traceback.walk_tb(argument[2]))][-1].f_globals.get("__name__", "")

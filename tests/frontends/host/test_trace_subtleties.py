@@ -10,6 +10,7 @@ import triton
 from hosting import T, argument, copy, halt_of, only_plan, plan_at, signature
 
 from formalera.frontends import trace
+from formalera.frontends.host import tracing
 
 CALLS, TICKETS, CACHE, TOTAL = [0], itertools.count(), {}, 0
 source = n = torch.ones(1)  # Named like the kernel's parameters.
@@ -77,3 +78,34 @@ def test_too_many_warps():
     only_plan(tuned(32, 64))
     for host in tuned(64, 128), lambda x: copy[(1,)](x, x, 1, num_warps=64):
         assert (halt_of(host).kind, "32 warps" in halt_of(host).message) == ("contract", True)
+
+
+def _blocked(x, block, scale=1):
+    out = torch.empty_like(x)
+    copy[(1,)](x, out, x.shape[0] * scale, block)
+    return out
+
+
+def test_a_region_that_differs_only_in_its_block_is_called_once(monkeypatch):
+    calls, call = [], tracing._HostTracer._call
+    monkeypatch.setattr(tracing._HostTracer, "_call", lambda *args: calls.append(None) or call(*args))
+    plans = trace(lambda x: _blocked(x, triton.next_power_of_2(x.shape[0])), signature(most=64)).plans
+    assert [argument(plan, 3) for plan in plans] == [1, 2, 4, 8, 16, 32, 64]
+    assert len(calls) <= len(plans) + 4
+
+
+def _keeps_state_at_one_block(x):
+    block = triton.next_power_of_2(x.shape[0])
+    scale, x.seen = 1 + getattr(x, "seen", 0) * (block == 16), 1
+    return _blocked(x, block, scale)
+
+
+def _tells_plain_sizes_at_one_block(x):
+    block = triton.next_power_of_2(x.shape[0])
+    return _blocked(x, block, 2 if x.shape[0].__class__ is (0).__class__ and block == 16 else 1)
+
+
+@pytest.mark.parametrize("function", [_keeps_state_at_one_block, _tells_plain_sizes_at_one_block])
+def test_what_only_another_call_shows_is_found_at_any_one_block(function):
+    plans = trace(function, signature(most=64)).plans
+    assert [plan.example for plan in plans if plan.halt] == [{"T": 9}]
