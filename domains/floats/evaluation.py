@@ -20,6 +20,7 @@ from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.jumps import Test
 from formalera.domains.floats.maxima import Member
 from formalera.domains.floats.ranges import Range
+from formalera.domains.floats.recurrences.positions import POSITION
 from formalera.domains.floats.side import Side
 from formalera.domains.floats.terms import WHOLE, over_the_reals
 from formalera.domains.polyhedra import Facts
@@ -249,7 +250,7 @@ class Evaluator:
             jumps.check_whole(self.side, scope, "floor", term.args[0], self(scope, term.args[0]))
         elif term.op is TermOp.UNKNOWN:
             raise self._unmodelled(term)
-        elif term.op is TermOp.OPAQUE:  # The position of the best of some values, and what else decides it.
+        elif term.op is TermOp.OPAQUE and term.name.startswith(POSITION):
             self._check_ranked(scope, term.args[0])
             for index in term.args[1:]:
                 self.check_inside(scope, index)

@@ -17,7 +17,7 @@ from formalera.domains.normal.reductions.reindex import Reduction, without_pinne
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
 from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, reals, select, substitute
-from formalera.domains.terms.cases import is_integer_only, is_masked
+from formalera.domains.terms.cases import is_masked
 from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.ops import FloatOperation
 
@@ -102,24 +102,6 @@ class Companion(NamedTuple):
         for chosen in permutations(lanes, len(self.lanes)):
             if all(a.name.split(":")[1] == b.name.split(":")[1] for a, b in zip(self.lanes, chosen, strict=True)):
                 yield dict(zip(self.lanes, chosen, strict=True))
-
-
-def always_rescaled(
-    step: LinearStep, companions: Sequence[Companion], lanes: Sequence[Term], facts: Facts
-) -> LinearStep:
-    """A rescaling may be skipped where a maximum stays, since a factor that telescopes is 1 there."""
-    if step.factor.op is not TermOp.SELECT or step.factor.args[2] is not ONE:
-        return step
-    test, factor, _ = step.factor.args
-    if is_integer_only(test) or test.op is not TermOp.COMPARE or test.comparison.relation == "==":
-        return step._replace(factor=factor) if is_integer_only(test) and facts.proves(test) else step
-    for other, names in ((own, names) for own in companions for names in own.placements(lanes)):
-        before, after = (substitute(term, names) for term in (other.current, other.next))
-        for score in after.args if after.op is TermOp.REAL_MAX else ():
-            is_tested = [*map(facts.simplify, test.args)] == [*map(facts.simplify, (before, score))]
-            if is_tested and after is reals.maximum(before, score):
-                return step._replace(factor=replace(factor, {before: before, score: after}))
-    return step
 
 
 class Moving(NamedTuple):

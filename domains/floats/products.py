@@ -18,7 +18,8 @@ from formalera.domains.floats.setting import HEADROOM
 from formalera.domains.floats.side import Side, inverse
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
-from formalera.domains.terms.core import subterms, unbind
+from formalera.domains.terms.cases import outline
+from formalera.domains.terms.core import unbind
 from formalera.domains.terms.polynomials import factors, monomials
 
 ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
@@ -102,7 +103,7 @@ def _is_summed(part: Term) -> bool:
 
 def _in_any_order(side: Side, e: Estimate) -> None:
     """A partial product may leave the range, though the whole does not. The envelope covers the reference's own."""
-    mark = "product", frozenset(read.name for read in subterms(e.value, TermOp.READ))
+    mark = "product", outline(e.value)
     if side.is_reference:
         side.ledger.marks.add(mark)
     elif mark in side.ledger.marks:

@@ -13,7 +13,6 @@ from math import inf
 
 from formalera.domains.floats.loops import (
     Companion,
-    always_rescaled,
     linear_step,
     own_roundings,
     repeated,
@@ -37,6 +36,7 @@ from formalera.domains.terms import (
     select,
     substitute,
 )
+from formalera.domains.terms.cases import is_masked
 from formalera.domains.terms.core import fresh, replace, subterms
 
 
@@ -157,7 +157,8 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
     companions = [companion for companion, _ in r.solved]
     if any(is_loss(step.addend, where_active(other.next, step.active)) for other in companions):
         return None  # Its terms cancel, which only `gathered_losses` knows.
-    step = always_rescaled(step, companions, r.lanes, r.facts)
+    if is_masked(step.factor) and r.facts.proves(step.factor.args[0]):  # An inner loop that always has a trip.
+        step = step._replace(factor=step.factor.args[1])
     moving = [] if step.factor is ONE else telescoping(step, companions, r.lanes, r.counter)
     if step.factor is not ONE and not moving:
         return None

@@ -28,7 +28,6 @@ from formalera.domains.terms import (
     ONE,
     TRUE,
     Cause,
-    Sort,
     Term,
     all_of,
     any_of,
@@ -186,9 +185,7 @@ class SymbolicRun:
         for merge in branch.merges:
             a = self.values[merge.otherwise if then is FALSE else merge.then]
             b = self.values[merge.then if otherwise is FALSE else merge.otherwise]
-            extreme = reals.choose(self.values[branch.condition], a, b)  # The test as written shows a maximum.
-            is_extreme = a.sort is Sort.REAL and extreme in (reals.maximum(a, b), reals.minimum(a, b))
-            self.values[merge.result] = a if a is b else extreme if is_extreme else reals.choose(condition, a, b)
+            self.values[merge.result] = a if a is b else reals.choose(condition, a, b)
         survives = select(condition, then, otherwise)
         if not self.facts.proves(survives):
             self.assume(survives)

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from formalera.domains.floats.loops import repeated
 from formalera.domains.floats.recurrences.steps import Problem
-from formalera.domains.floats.terms import bare, over_the_reals
+from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm
-from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, scans
-from formalera.domains.terms.cases import is_integer_only
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, reals, scans
+from formalera.domains.terms.cases import is_integer_only, is_masked
+from formalera.domains.terms.core import subterms, unbind
 
 _FOLDS = {TermOp.ADD: reals.total, TermOp.MULTIPLY: scans.product}
 
 
-def _counts(term: Term) -> bool:
-    """Whether it only adds up whole numbers that are not negative."""
-    if term.op in (TermOp.SELECT, TermOp.SUM_OVER):
-        return is_integer_only(term.args[0]) and all(map(_counts, term.args[1:]))
-    return term in (ZERO, ONE) or (term.op in (TermOp.FLOAT, TermOp.ADD) and all(map(_counts, term.args)))
-
-
 def _counted(p: Problem, total: Term) -> Term:
-    """A count as a formula of the sizes, if it has one. That shows its range."""
-    count = p.lemmas.normalise(p.facts, over_the_reals(total)) if _counts(total) else total
-    if count.sort is not Sort.INT or TermOp.SUM_OVER in count.ops:
+    """A count of counts as one count, so that its range shows."""
+    variables, where, each = tuple[Term, ...](), TRUE, bare(total)
+    while each.op is TermOp.SUM_OVER or (is_masked(each) and each.args[2] is ZERO):
+        if each.op is TermOp.SELECT:
+            more, inside, body = tuple[Term, ...](), *each.args[:2]
+        else:
+            more, inside, body = unbind(each, total.free.union(variables))
+        variables, where, each = (*variables, *more), where & inside, bare(body)
+    if each is not ONE or not is_integer_only(where):
         return total
+    count = p.count(p.facts, variables, where)
     return repeated(count, [t.operation for t in subterms(total, TermOp.FLOAT)], 1)
 
 

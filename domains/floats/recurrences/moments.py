@@ -22,7 +22,6 @@ from formalera.domains.floats.recurrences.steps import Problem, addends, coarses
 from formalera.domains.floats.terms import bare, over_the_reals
 from formalera.domains.induction import Iterations
 from formalera.domains.induction.cells import Cell
-from formalera.domains.normal.to_term import to_term
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, equal, reals, select, substitute, var
@@ -63,7 +62,7 @@ def moment(p: Problem, facts: Facts, group: Group, *, second: bool) -> Term:
     weight = 2 * max(r.accuracy.relative for r in group.roundings) * n * (math.log2(2 * n) if second else 1)
     once, somewhere = worst._replace(repeats=1, accuracy=NEAREST), exists(group.variables, group.where)
     often = once._replace(repeats=depth, accuracy=Accuracy(max(weight / depth, 1), mode="approx"))
-    count = to_term(p.lemmas.normalise(facts.assume(somewhere), group.count))
+    count = p.count(facts.assume(somewhere), group.variables, group.where)
     total = reals.computed(reals.total(group.variables, group.where, group.each), often)
     mean = reals.computed(reals.divide(total, count), once)
     if not second:
@@ -181,7 +180,9 @@ class Moments:
         with suppress(TooLarge):
             for leaf in self._leaves():
                 if (group := self._group(p.facts, leaf)) and self._is_merge(leaf, group):
-                    own = [r for cell in p.cells for r in p.roundings(cell.next)]
+                    hidden = {term: reals.opaque("leaf") for term in leaf[:2] if _is_data(term)}
+                    steps = [*(terms.replace(cell.next, hidden) for cell in p.cells), self.resolve(leaf.count)]
+                    own = [t.operation for t in {t: None for step in steps for t in subterms(step, TermOp.FLOAT)}]
                     cost = Accuracy(sum(r.accuracy.relative for r in own), mode="approx")
                     worst = coarsest(own)._replace(repeats=2 * p.depth, accuracy=cost)
                     return partial(self._union, group._replace(roundings=(*group.roundings, worst)))
@@ -240,6 +241,7 @@ class Moments:
         steps = [terms.replace(cell.next, names) if cell else None for cell in cells]
         counter, is_single = p.system.counter, p.is_loop and not group.variables
         n, m = var("%old") if self.count else counter, ONE if is_single else var("%new")
+        m = leaf.count if p.is_loop and leaf.count.op is TermOp.CONST else m
         olds = [(n >= 1, _OLD._replace(count=n)), (TRUE if self.count else equal(n, 0), _EMPTY)]
         if p.is_loop:  # The first step has an empty state.
             olds[0] = (olds[0][0] & (counter >= 1), olds[0][1])

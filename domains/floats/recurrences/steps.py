@@ -10,9 +10,11 @@ from formalera.domains.floats.terms import bare
 from formalera.domains.induction import Iterations, System
 from formalera.domains.induction.cells import Cell
 from formalera.domains.normal.equality.comparison import LemmaProver
+from formalera.domains.normal.to_term import to_term
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, Term, TermOp, substitute
+from formalera.domains.terms import ONE, TRUE, Term, TermOp, all_of, reals, substitute
 from formalera.domains.terms.core import fresh, subterms
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import FloatOperation
 
 
@@ -53,6 +55,16 @@ class Problem:
             yield term
         elif term not in self.atoms:
             yield from (part for arg in term.args for part in self.stateless_parts(arg))
+
+    def count(self, facts: Facts, variables: Sequence[Term], where: Term) -> Term:
+        """Of a set's points. The last variables are the innermost, and their tiles merge first."""
+        inner = frozenset(variables[-2:] if variables[2:] else ())
+        if not inner:
+            return to_term(self.lemmas.normalise(facts, reals.total(variables, where, ONE)))
+        outside = all_of(part for part in conjuncts(where) if part.free.isdisjoint(inner))
+        inside = all_of(part for part in conjuncts(where) if not part.free.isdisjoint(inner))
+        each = self.count(facts.assume(outside), variables[-2:], inside)
+        return to_term(self.lemmas.normalise(facts, reals.total(variables[:-2], outside, each)))
 
     def over(self, fold: Callable[..., Term], each: Term, done: Iterations, where: Term = TRUE) -> Term:
         (j,) = fresh(1, each.free | where.free | done.count.free)

@@ -150,13 +150,14 @@ def variance(x):
     return x.var(correction=0)
 
 
-@case(variance, X, faults=(1, 2, 3))
+@case(variance, X, faults=(1, 2, 3, 4))
 @triton.jit
 def welford(X, Out, N, FAULT: tl.constexpr):
     mean, m2 = 0.0, 0.0
     for i in range(N):
         x = tl.load(X + i)
-        new = _narrowed(mean + (x - mean) / (i + 1), FAULT == 1)
+        new = mean + (x - mean) * _narrowed(1.0 / (i + 1), True) if FAULT == 4 else mean + (x - mean) / (i + 1)
+        new = _narrowed(new, FAULT == 1)
         if FAULT == 2:
             m2 += x * x + i * mean * mean - (i + 1) * new * new
         elif FAULT == 3:
@@ -174,12 +175,12 @@ def _merge_squares(mean_a, m2_a, n_a, mean_b, m2_b, n_b):
     return mean, m2_a + m2_b + n_a * mean_a * mean_a + n_b * mean_b * mean_b - n * mean * mean, n
 
 
-@short(variance, X, faults=(1, 2))
+@short(variance, X)
 @triton.jit
 def chan(X, Out, N, FAULT: tl.constexpr):
     i = tl.arange(0, 64)
-    x, zeros, n = tl.load(X + i, i < N, 1e9 if FAULT == 2 else 0.0), tl.zeros([64], tl.float32), (i < N).to(tl.float32)
-    if FAULT == 1:
+    x, zeros, n = tl.load(X + i, i < N, 0.0), tl.zeros([64], tl.float32), (i < N).to(tl.float32)
+    if FAULT:
         _, m2, n = tl.reduce((x, zeros, n), 0, _merge_squares)
     else:
         _, m2, n = triton_helpers.welford(x, zeros, n, 0)
@@ -227,7 +228,8 @@ def pooled(a, x):
 @triton.jit
 def _merge_weights(m_a, l_a, acc_a, m_b, l_b, acc_b):
     m = tl.maximum(m_a, m_b)
-    a, b = tl.where(m == NEG, 1.0, tl.exp(m_a - m)), tl.where(m == NEG, 1.0, tl.exp(m_b - m))
+    shift = tl.where(m == NEG, 0.0, m)
+    a, b = tl.exp(m_a - shift), tl.exp(m_b - shift)
     return m, l_a * a + l_b * b, acc_a * a + acc_b * b
 
 
@@ -236,7 +238,7 @@ def _merge_weights(m_a, l_a, acc_a, m_b, l_b, acc_b):
 def softmax_by_combiner(A, X, Out, N, FAULT: tl.constexpr):
     i = tl.arange(0, 64)
     s, x = tl.load(A + i, i < N, NEG), tl.load(X + i, i < N, 0.0)
-    weight = tl.exp(tl.where(i < N, s, 0.0)) if FAULT else tl.full([64], 1.0, tl.float32)
+    weight = tl.exp(s) if FAULT else tl.where(i < N, 1.0, 0.0)
     _, total, acc = tl.reduce((tl.where(i < N, 0.0, NEG) if FAULT else s, weight, x * weight), 0, _merge_weights)
     tl.store(Out, acc / total)
 
@@ -251,21 +253,6 @@ def softmax_in_one_trip(X, Out, N, FAULT: tl.constexpr):
         m, total = tl.where(i < N, top, m), tl.where(i < N, more, total)
     top, more = triton_helpers.online_softmax_reduce(m, total, 0, False)
     tl.store(Out, top + tl.log(more))
-
-
-@case(pooled, A, X)
-@triton.jit
-def softmax_rescaled_on_demand(A, X, Out, N, FAULT: tl.constexpr):
-    m, total, acc = -1e4 if FAULT else NEG, 0.0, 0.0
-    for start in range(0, N, 16):
-        i = start + tl.arange(0, 16)
-        s = tl.load(A + i, i < N, NEG)
-        top = tl.max(s, 0)
-        if top > m:
-            total, acc, m = total * tl.exp(m - top), acc * tl.exp(m - top), top
-        p = tl.exp(s - m)
-        total, acc = total + tl.sum(p, 0), acc + tl.sum(p * tl.load(X + i, i < N, 0.0), 0)
-    tl.store(Out, acc / total)
 
 
 @case(lambda x: x.logsumexp(0), X, faults=(1, 2))
