@@ -72,7 +72,8 @@ def test_a_solver_matches_the_loop(solver, current, step):
 
 
 def test_every_solver_has_a_case():
-    assert set(recurrences.SOLVERS) == {solver for solver, *_ in SOLVED.values()}
+    in_floats = {recurrences.rounded_sum}  # The tests of `domains/floats` have its cases.
+    assert set(recurrences.SOLVERS) - in_floats == {solver for solver, *_ in SOLVED.values()}
 
 
 @pytest.mark.parametrize(("current", "step"), UNSOLVED.values(), ids=UNSOLVED)
