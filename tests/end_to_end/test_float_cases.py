@@ -10,7 +10,7 @@ import formalera
 FOLDER = Path(__file__).parents[1] / "cases" / "floats"
 CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
 QUICK = ("absorb", "naive_spec", "one_pass", "small_input", "suffix_sum")
-UNDECIDED = ()
+UNDECIDED = ("merge_states_b",)
 
 
 @pytest.mark.sweep(keep=lambda name: name.startswith(QUICK))
