@@ -9,6 +9,7 @@ from typing import TypeVar
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, any_of
 from formalera.domains.terms.printing import show
+from formalera.engine.checks.approximations import WITHIN_TOLERANCE
 from formalera.engine.checks.floats import envelope
 from formalera.engine.explain.access_table import access_rows
 from formalera.engine.interpret.analysis import Analysis
@@ -80,7 +81,7 @@ def verdict_of(
     verdict = Verdict("UNKNOWN", None, show(signature.domain), faults, configs_passed=passed, configs_total=total)
     verdict = replace(verdict, accesses=rows, domains=registry.names, bounds=_bounds(tallies))
     verdict = replace(verdict, remarks=_remarks(usual), readings=tuple(usual.all(Reading)))
-    assumed = [assumption for tally in tallies for assumption in tally.all(str)]
+    assumed = [assumption for tally in tallies for assumption in tally.all(str) if assumption != WITHIN_TOLERANCE]
     assumed += [f"the plug-in `{name}` is trusted" for name in sorted(registry.trusted)]
     assumptions, gap = tuple(dict.fromkeys(assumed)), trace.gap or _UNTRACED
     if faults:

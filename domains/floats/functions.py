@@ -43,6 +43,8 @@ def _argument(side: Side, scope: Scope, e: Estimate) -> Estimate:
 def away_from_zero(side: Side, scope: Scope, e: Estimate) -> Estimate:
     """With its range narrowed, for a divisor or the argument of a logarithm."""
     least = e.span.least
+    if side.is_reference and least >= FOOTROOM and TermOp.SUM_OVER in e.value.ops:
+        side.least(scope, e, least)  # The kernel's tiling may hide that the sum has a term.
     if least < FOOTROOM:
         least = maxima.attained(side, scope, e) or max(least, side.least(scope, e))
     is_lost = e.tiny > least * side.roundoff and side.cut(scope, e).estimate.tiny > least * side.roundoff

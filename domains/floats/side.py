@@ -103,16 +103,25 @@ class Side:
     def _match(self, scope: Scope, e: Estimate, named: Named, error: Term, scale: Term) -> Matched | None:
         per = inverse(scale)
         if self.is_reference:
-            own = self.names.magnitude(scope.facts, {named.name: 1})
-            if (e.as_factor or not e.bound.tight) and named.name.name[0] == "~":  # |a + b| <= |a| + |b|
-                terms = abstracted(times(e.bound.size, per), list(named.name.args), extend=False)
-                if e.bound.size is not times(scale, own):
-                    self.ledger.dominance.upper_bounds.setdefault(own.name, terms)
+            if not e.bound.tight:
+                self._define(scope, named, e.bound)
             return self.ledger.record(named.name, times(e.bound.error, per), times(e.bound.slack, per))
         match = self.ledger.match(scope.facts, named.name, times(error, per))
         if isinstance(match, Excess):
             self.suspects.append(self.blame(match))
         return match if isinstance(match, Matched) else None
+
+    def _define(self, scope: Scope, named: Named, bound: Bound) -> None:
+        """|a + b| <= |a| + |b|, with equality if they have one sign."""
+        if (
+            named.name is not ONE
+            and named.name.name[0] == "~"
+            and bound.size is not self.names.size(scope.facts, named)
+        ):
+            own, dominance = self.names.magnitude(scope.facts, {named.name: 1}), self.ledger.dominance
+            terms = times(bound.size, inverse(self.names.scale(scope.facts, named)))
+            table = dominance.definitions if bound.tight else dominance.upper_bounds
+            table.setdefault(own.name, abstracted(terms, list(own.args), extend=False))
 
     def blame(self, excess: Excess) -> Unproved:
         """A term that the reference has too, but far smaller, comes of a narrow format."""
@@ -126,15 +135,7 @@ class Side:
     def as_factor(self, scope: Scope, e: Estimate) -> Bound:
         """A kernel's sum that the reference does not form counts as large as its terms."""
         cut = self.cut(scope, e)
-        if (
-            e.bound.tight
-            and cut.named.name.op is TermOp.READ
-            and self.setting.names_sums
-            and cut.named.name.name[0] == "~"
-        ):
-            terms = times(e.bound.size, inverse(self.names.scale(scope.facts, cut.named)))
-            own = self.names.magnitude(scope.facts, {cut.named.name: 1})
-            self.ledger.dominance.definitions.setdefault(own.name, abstracted(terms, list(own.args), extend=False))
+        self._define(scope, cut.named, e.bound)
         return cut.estimate.bound if cut.is_shared or self.is_reference else e.bound
 
     def finite(self, scope: Scope, e: Estimate) -> Estimate:
@@ -164,7 +165,7 @@ class Side:
         ((monomial, c),) = monomials(self.names.scale(scope.facts, named)).items() or ((ONE, 0),)
         return self.ledger.dominance.span(scope.facts, factors(monomial)).times(ranges.point(float(c)))
 
-    def least(self, scope: Scope, e: Estimate) -> float:
+    def least(self, scope: Scope, e: Estimate, assumed: float = FOOTROOM) -> float:
         """A lower bound on the magnitude of a divisor, by the envelope. The reference's are assumed to have one."""
         facts = scope.facts
         whole, named = self.names.named(facts, e.value, whole=True), self.names.named(facts, e.value)
@@ -173,7 +174,7 @@ class Side:
         if whole.name is ONE:
             return scale.lo
         if self.is_reference:
-            self.ledger.assume("small", facts, whole.name, FOOTROOM / scale.hi if scale.hi else 0.0)
+            self.ledger.assume("small", facts, whole.name, assumed / scale.hi if scale.hi else 0.0)
             for atom, k in atoms.items():  # What stands under a root counts as a divisor too.
                 if atom.op is TermOp.READ and k > 0 and (len(atoms) == 1 or k.denominator != 1):
                     self.ledger.assume("small", facts, atom, ranges.raised(FOOTROOM, 1 / max(float(k), 1)))

@@ -34,7 +34,11 @@ def annotated(formula: Term, dtype: DType, location: Location | None = None) -> 
         if term.op is TermOp.ROUNDED:
             return reals.computed(args[0], FloatOperation(term.rounding, NEAREST, location))
         if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL):  # Arithmetic on sizes.
-            return reals.computed(term, FloatOperation(dtype, NEAREST, location)) if term.sort is Sort.REAL else term
+            return (
+                reals.computed(term, FloatOperation(dtype, NEAREST, location))
+                if term.sort is Sort.REAL
+                else rebuild(term, args)
+            )
         exact = rebuild(term, args)
         if term.sort is not Sort.REAL or not wrapped or (term.op is TermOp.FUNCTION and term.name in WHOLE):
             return exact

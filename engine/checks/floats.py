@@ -16,6 +16,7 @@ from formalera.domains.rules.casts import without_idle_clamps
 from formalera.domains.terms import ONE, ZERO, Sort, Term, select, substitute, var, within_box
 from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.evaluate import evaluate
+from formalera.engine.checks.approximations import WITHIN_TOLERANCE
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.floats import float_memory
@@ -77,9 +78,8 @@ def check_floats(analysis: Analysis) -> Iterator[Obligation | FloatBound | str]:
             kernel, reference = without_idle_clamps(kernel), without_idle_clamps(reference)
         setting = _setting(analysis, output, output.dtype)
         result = stability_with_state(facts, kernel, reference, setting, memory.systems)
-        yield replace(
-            _bound(output.name, result), tolerance=analysis.spec.claim.tolerance if result.by_tolerance else None
-        )
+        is_near = result.by_tolerance or WITHIN_TOLERANCE in analysis.results
+        yield replace(_bound(output.name, result), tolerance=setting.tolerance if is_near else None)
         if result.stopped:
             yield _obligation(analysis, view, output, indices, result)
         else:

@@ -68,7 +68,8 @@ def _idealised(step: ExecutedStep) -> Iterator[str]:
     """What the proof takes on trust, or reads as exact."""
     if isinstance(torch := step.stage.step, Compute) and torch.arithmetic:
         yield f"torch computes {torch.name}"
-    for op in statements(step.stage.program or ()):
+    in_floats = step.before.spec and not step.before.spec.claim.reals  # Then the proof counts each rounding.
+    for op in () if in_floats else statements(step.stage.program or ()):
         if isinstance(op, Op) and op.primitive is Primitive.DOT and op.attribute:
             yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
 

@@ -85,7 +85,7 @@ def check_loaded(analysis: Analysis, report: Report, *, dump: bool) -> None:
         with guard(check.name):
             run(check)
     for stage, launch in subject._launches.items() if dump else ():
-        columns = built_in_columns(launch, analysis.memory.buffers)
+        columns = built_in_columns(launch)
         columns |= {domain.name: partial(shown, domain, launch) for domain in solved}
         line = analysis.stages[stage].step.location.line
         parts = f"launch at line {line}", analysis.label, show(analysis.facts.condition)

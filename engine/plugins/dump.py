@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import groupby
 
-from formalera.domains.core.dtypes import F32
 from formalera.domains.core.primitives import (
     Block,
     Branch,
@@ -21,12 +20,10 @@ from formalera.domains.core.primitives import (
 )
 from formalera.domains.terms import Term
 from formalera.domains.terms.printing import show
-from formalera.domains.values import formats
+from formalera.domains.values.formats import FORMATS
 from formalera.domains.values.intervals import INTERVALS
 from formalera.domains.values.signs import SIGNS
-from formalera.engine.checks.formats import FormatsOfLaunch
 from formalera.engine.interpret.product import Launch
-from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Reading
 
 Column = Callable[[Register], str | None]  # One domain's value as text, or None if it has nothing to say.
@@ -47,18 +44,11 @@ def brief(term: Term) -> str:
     return show(term) if _length(term) <= _LONGEST else f"<a formula of {_length(term)} parts>"
 
 
-def built_in_columns(launch: Launch, buffers: Mapping[str, Buffer]) -> dict[str, Column]:
-    unrounded = {name: formats.stored_as(tensor.dtype) for name, tensor in buffers.items()}
-    rounding = FormatsOfLaunch(launch.program, launch.grid, launch.facts, F32, unrounded).values(formats.FORMATS)
-
-    def narrow(register: Register) -> str | None:
-        names = sorted({r.dtype.name for r in rounding.get(register, formats.ANYTHING).roundings})
-        return f"rounded to {', '.join(names)}" if names else None
-
+def built_in_columns(launch: Launch) -> dict[str, Column]:
     return {
         "intervals": lambda r: INTERVALS.show(launch.range_of(r)) if r.dtype.is_integer else None,
         "symbolic": lambda r: None if (term := launch.term_of(r)) is None else brief(term),
-        "formats": narrow,
+        "formats": lambda r: FORMATS.show(own) if (own := launch.value_of(FORMATS, r)) and r.dtype.is_float else None,
         "signs": lambda r: None if (value := launch.value_of(SIGNS, r)) == SIGNS.top else SIGNS.show(value),
     }
 

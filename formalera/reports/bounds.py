@@ -101,7 +101,7 @@ def within(tolerance: float) -> str:
 def in_words(bound: FloatBound) -> str:
     if not is_proved(bound):
         return f"{bound.output}: no bound on the rounding error was proved"
-    gap = [f"{within(bound.tolerance)} on every input"] if bound.tolerance else []
+    gap = [f"{within(bound.tolerance)} on every input, before rounding"] if bound.tolerance else []
     if not 0 < bound.factor < math.inf:
         return f"{bound.output}: {''.join(gap) or 'no rounding error'}"
     times = f"{at_most(bound.factor)} times " if bound.factor > 1 else ""
