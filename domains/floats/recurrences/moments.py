@@ -11,13 +11,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from formalera.domains.core.accuracy import NEAREST, Accuracy
 from formalera.domains.floats.loops import linear_step, started
+from formalera.domains.floats.recurrences.merges import NEW, OLD, Triple, is_well_built
 from formalera.domains.floats.recurrences.steps import Problem, addends, coarsest, signed
 from formalera.domains.floats.terms import bare, over_the_reals
 from formalera.domains.induction import Iterations
@@ -50,7 +50,7 @@ class Group(NamedTuple):
         return self._replace(where=substitute(self.where, names), each=substitute(self.each, names))
 
     @property
-    def count(self) -> Term:
+    def size(self) -> Term:
         return reals.total(self.variables, self.where, ONE)
 
 
@@ -72,86 +72,16 @@ def moment(p: Problem, facts: Facts, group: Group, *, second: bool) -> Term:
     return reals.computed(reals.total(group.variables, group.where, square), once._replace(repeats=depth))
 
 
-class Kind(Enum):
-    WEIGHT = auto()  # Made of counts, with no subtraction.
-    POINT = auto()  # One of the two means, or the new one.
-    MASS = auto()  # A sum of points, each times a weight.
-    GAP = auto()  # A difference of two points, times a weight.
-    SQUARE = auto()  # A product of two gaps, times a weight.
-    SPREAD = auto()  # A sum of the old sums of squares, and
-    GROWN = auto()  # that with one square added.
+def _merged(a: Triple, b: Triple) -> Triple:
+    if ZERO in (a.size, b.size):
+        return a if b.size is ZERO else b
+    count, gap = a.size + b.size, reals.subtract(b.mean, a.mean)
+    moved = reals.multiply(gap, reals.divide(b.size, count))
+    between = reals.multiply(reals.multiply(gap, moved), a.size)
+    return Triple(reals.add(a.mean, moved), reals.add(reals.add(a.spread, b.spread), between), count)
 
 
-_SUMS = {
-    (Kind.WEIGHT, Kind.WEIGHT): Kind.WEIGHT,
-    (Kind.POINT, Kind.GAP): Kind.POINT,
-    (Kind.MASS, Kind.MASS): Kind.MASS,
-    (Kind.POINT, Kind.MASS): Kind.MASS,
-    (Kind.SPREAD, Kind.SPREAD): Kind.SPREAD,
-    (Kind.SPREAD, Kind.SQUARE): Kind.GROWN,
-    (Kind.SPREAD, Kind.GROWN): Kind.GROWN,
-}
-_PRODUCTS = {
-    **{(Kind.WEIGHT, kind): kind for kind in (Kind.WEIGHT, Kind.MASS, Kind.GAP, Kind.SQUARE)},
-    (Kind.WEIGHT, Kind.POINT): Kind.MASS,
-    (Kind.GAP, Kind.GAP): Kind.SQUARE,
-}
-
-
-class _Triple(NamedTuple):
-    mean: Term
-    spread: Term
-    count: Term
-
-
-_OLD, _NEW = (_Triple(*(reals.opaque(f"{side} {part}") for part in _Triple._fields)) for side in ("old", "new"))
-
-
-def _is_well_built(mean: Term, spread: Term | None, is_single: bool) -> bool:
-    """A gap to the new mean is as small as it should be only if a first weight is exactly 1, as a single value's is."""
-    ends = {_OLD.mean, _NEW.mean}
-
-    @cache
-    def kind(t: Term) -> Kind | None:
-        if t.op is TermOp.OPAQUE:
-            return Kind.POINT if t in ends else Kind.SPREAD if t in (_OLD.spread, _NEW.spread) else Kind.WEIGHT
-        if t.sort is Sort.INT or t.op is TermOp.CONST:
-            return Kind.WEIGHT if t.op is not TermOp.CONST or t.number >= 0 else None
-        if t.op is TermOp.FLOAT:
-            return kind(t.args[0])
-        if t.op is TermOp.NEGATIVE:
-            return Kind.GAP if kind(t.args[0]) is Kind.GAP else None
-        if t.op is TermOp.ADD and {signed(arg)[0] for arg in t.args} == {1, -1}:
-            points = {signed(arg)[1] for arg in t.args}
-            if points == ends or (is_single and points == {_NEW.mean, mean}):
-                return Kind.GAP
-        if t.op is TermOp.ADD and Kind.POINT in map(kind, t.args) and ends.isdisjoint(t.args):
-            return None  # The mean moves once.
-        if t.op in (TermOp.ADD, TermOp.MULTIPLY):
-            (a, b), table = map(kind, t.args), _SUMS if t.op is TermOp.ADD else _PRODUCTS
-            return table.get((a, b)) or table.get((b, a)) if a and b else None
-        if t.op is TermOp.SELECT:  # A guard: against an empty group, or for equal means.
-            compared = {arg for test in subterms(t.args[0], TermOp.COMPARE) for arg in test.args}
-            kinds = {kind(arm) for arm in t.args[1:] if arm is not ZERO}
-            is_exact = compared <= ends or all(kind(arg) is Kind.WEIGHT for arg in compared)
-            return kinds.pop() if len(kinds) == 1 and is_exact else None
-        is_weight = t.op is TermOp.REAL_MAX or (t.op is TermOp.POWER and t.number == -1)
-        return Kind.WEIGHT if is_weight and all(kind(arg) is Kind.WEIGHT for arg in t.args) else None
-
-    is_mean = mean is ZERO or kind(mean) in (Kind.POINT, Kind.MASS)
-    return is_mean and (spread in (None, ZERO) or kind(spread) in (Kind.SPREAD, Kind.GROWN))
-
-
-def _merged(a: _Triple, b: _Triple) -> _Triple:
-    if ZERO in (a.count, b.count):
-        return a if b.count is ZERO else b
-    count, gap = a.count + b.count, reals.subtract(b.mean, a.mean)
-    moved = reals.multiply(gap, reals.divide(b.count, count))
-    between = reals.multiply(reals.multiply(gap, moved), a.count)
-    return _Triple(reals.add(a.mean, moved), reals.add(reals.add(a.spread, b.spread), between), count)
-
-
-_EMPTY = _Triple(ZERO, ZERO, ZERO)
+_EMPTY = Triple(ZERO, ZERO, ZERO)
 Known = Callable[[Facts, Term, Term | None], Group | None]  # The group whose mean and spread these unknowns are.
 
 
@@ -181,7 +111,7 @@ class Moments:
             for leaf in self._leaves():
                 if (group := self._group(p.facts, leaf)) and self._is_merge(leaf, group):
                     hidden = {term: reals.opaque("leaf") for term in leaf[:2] if _is_data(term)}
-                    steps = [*(terms.replace(cell.next, hidden) for cell in p.cells), self.resolve(leaf.count)]
+                    steps = [*(terms.replace(cell.next, hidden) for cell in p.cells), self.resolve(leaf.size)]
                     own = [t.operation for t in {t: None for step in steps for t in subterms(step, TermOp.FLOAT)}]
                     cost = Accuracy(sum(r.accuracy.relative for r in own), mode="approx")
                     worst = coarsest(own)._replace(repeats=2 * p.depth, accuracy=cost)
@@ -195,12 +125,12 @@ class Moments:
         group = group.at({counter: j})
         return group._replace(variables=(j, *group.variables), where=done.contains(j) & group.where)
 
-    def _leaves(self) -> Iterator[_Triple]:
+    def _leaves(self) -> Iterator[Triple]:
         """What a step may merge into the state."""
         p, (mean, *spread) = self.p, self.cells
         if not p.is_loop:
             assert self.count is not None
-            yield _Triple(mean.initial, spread[0].initial if spread else reals.NAN, self.count.initial)
+            yield Triple(mean.initial, spread[0].initial if spread else reals.NAN, self.count.initial)
             return
         count = self._increment(self.count) if self.count else ONE
         assert count is not None
@@ -210,9 +140,9 @@ class Moments:
         )
         for point in points:
             others = [t for t in squares if t is not point]
-            yield from (_Triple(point, own, count) for own in (others or [ZERO if spread else reals.NAN]))
+            yield from (Triple(point, own, count) for own in (others or [ZERO if spread else reals.NAN]))
 
-    def _group(self, facts: Facts, leaf: _Triple) -> Group | None:
+    def _group(self, facts: Facts, leaf: Triple) -> Group | None:
         """The values whose moments a leaf has. A spread of NaN is not asked about."""
         mean, spread, count = leaf
         count, mask = facts.simplify(over_the_reals(self.resolve(count))), TRUE
@@ -226,26 +156,26 @@ class Moments:
             return Group((), mask, self.resolve(mean))
         group = self.known(facts, mean, None if spread is reals.NAN else spread)
         group = group or _two_pass(self.p, facts, self.resolve(mean), self.resolve(spread))
-        if group and self.p.lemmas.equal(facts, count, group.count):
+        if group and self.p.lemmas.equal(facts, count, group.size):
             return group._replace(where=mask & group.where)
         return None
 
-    def _is_merge(self, leaf: _Triple, group: Group) -> bool:
+    def _is_merge(self, leaf: Triple, group: Group) -> bool:
         p, somewhere = self.p, exists(group.variables, group.where)
         cells = [self.cells[0], self.cells[1] if self.cells[1:] else None, self.count]
-        names = {cell.state: atom for cell, atom in zip(cells, _OLD, strict=True) if cell}
+        names = {cell.state: atom for cell, atom in zip(cells, OLD, strict=True) if cell}
         if p.is_loop:
-            names |= {own: atom for own, atom in zip(leaf, _NEW, strict=True) if _is_data(own) or own.height}
+            names |= {own: atom for own, atom in zip(leaf, NEW, strict=True) if _is_data(own) or own.height}
         else:
-            names |= {cell.right: atom for cell, atom in zip(cells, _NEW, strict=True) if cell}
+            names |= {cell.right: atom for cell, atom in zip(cells, NEW, strict=True) if cell}
         steps = [terms.replace(cell.next, names) if cell else None for cell in cells]
         counter, is_single = p.system.counter, p.is_loop and not group.variables
         n, m = var("%old") if self.count else counter, ONE if is_single else var("%new")
-        m = leaf.count if p.is_loop and leaf.count.op is TermOp.CONST else m
-        olds = [(n >= 1, _OLD._replace(count=n)), (TRUE if self.count else equal(n, 0), _EMPTY)]
+        m = leaf.size if p.is_loop and leaf.size.op is TermOp.CONST else m
+        olds = [(n >= 1, OLD._replace(size=n)), (TRUE if self.count else equal(n, 0), _EMPTY)]
         if p.is_loop:  # The first step has an empty state.
             olds[0] = (olds[0][0] & (counter >= 1), olds[0][1])
-        news = [(m >= 1, _NEW._replace(count=m, spread=ZERO if is_single else _NEW.spread)), (TRUE, _EMPTY)]
+        news = [(m >= 1, NEW._replace(size=m, spread=ZERO if is_single else NEW.spread)), (TRUE, _EMPTY)]
         for (first, a), (second, b) in product(olds, news):
             facts = p.facts.assume(somewhere if b is not _EMPTY else ~somewhere) if p.is_loop else Facts.of(TRUE)
             if (facts := facts.assume(first & second)).is_empty():
@@ -261,16 +191,16 @@ class Moments:
                 return False
         return True
 
-    def _holds(self, facts: Facts, steps: list[Term | None], a: _Triple, b: _Triple, is_single: bool) -> bool:
+    def _holds(self, facts: Facts, steps: list[Term | None], a: Triple, b: Triple, is_single: bool) -> bool:
         own = [None if step is None else facts.simplify(step) for step in steps]
         masks = (c for step in own if step is not None for c in case_conditions(step) if is_integer_only(c))
         if (split := next((c for c in masks if facts.decide(c) is None), None)) is not None:
             halves = (facts.assume(side) for side in (split, ~split))
             return all(half.is_empty() or self._holds(half, own, a, b, is_single) for half in halves)
         assert own[0] is not None
-        values = dict(zip((*_OLD, *_NEW), (*a, *b), strict=True))
+        values = dict(zip((*OLD, *NEW), (*a, *b), strict=True))
         claims = [(step, wanted) for step, wanted in zip(own, _merged(a, b), strict=True) if step is not None]
-        return _is_well_built(own[0], own[1], is_single) and all(
+        return is_well_built(own[0], own[1], is_single) and all(
             self.p.lemmas.equal(facts, _decided(facts, terms.replace(over_the_reals(step), values)), wanted)
             for step, wanted in claims
         )
@@ -326,6 +256,6 @@ def _two_pass(p: Problem, facts: Facts, mean: Term, spread: Term) -> Group | Non
             return None
         shell += [terms.replace(spread, {bare(spread): hidden}), terms.replace(squares.each, {bare(a): hidden})]
     weight = over_the_reals(next(part for part in parts if part is not totals[0]))
-    if number_of(weight) == 0 or not p.lemmas.equal(facts, reals.multiply(weight, group.count), ONE):
+    if number_of(weight) == 0 or not p.lemmas.equal(facts, reals.multiply(weight, group.size), ONE):
         return None
     return group._replace(roundings=tuple(t.operation for own in shell for t in subterms(own, TermOp.FLOAT)))
