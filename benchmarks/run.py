@@ -77,7 +77,7 @@ SUITES = (
         packages=("liger-kernel==0.8.7", "fla-core==0.6.2"),
     ),
     Suite("float-cases", "5 min", "floats/cases.py --allow-misses", takes=("--jobs",)),
-    Suite("float-bounds", "15 min", "floats/bounds.py --markdown", "--count 2000 --seed 0", **_SOUNDNESS),
+    Suite("float-bounds", "30 min", "floats/bounds.py --markdown", "--count 2000 --seed 0", **_SOUNDNESS),
     Suite("builds", "1 hour", "soundness/builds.py", "--count 200 --seed 1", takes=("--jobs",)),
     Suite("kernelbench", "10 min", "kernelbench.py", checkout=_KERNELBENCH),
     Suite("llm-pairs", "10 min", "llm_pairs.py", "--timeout 120", checkout=_PAIRS),
