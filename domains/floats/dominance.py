@@ -19,8 +19,8 @@ from formalera.domains.floats.setting import RATIO
 from formalera.domains.normal.reductions.reindex import Reduction, points_read
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals, select, substitute
-from formalera.domains.terms.cases import case_conditions, number_of
-from formalera.domains.terms.core import bound_variables, unbind
+from formalera.domains.terms.cases import case_conditions, has_bound_variable, number_of
+from formalera.domains.terms.core import bound_variables, replace, subterms, unbind
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 
@@ -73,7 +73,7 @@ class Dominance:
 
     def _opened(self, facts: Facts, small: Term, large: Term) -> tuple[Term, Term]:
         """Both with a layer of names replaced by what they stand for. The large side keeps the names too."""
-        resolved = [self.names.resolved(facts, side) for side in (small, large)]
+        resolved = [_pinned(facts, self.names.resolved(facts, side)) for side in (small, large)]
         if resolved != [small, large]:
             return self.normal.normalise(facts, resolved[0]), self.normal.normalise(facts, resolved[1])
         wider = _expanded(large, lambda s: self._definition(self.definitions, s), keep=True)
@@ -182,6 +182,13 @@ class Dominance:
             span = facts.box.bounds(whole)
             return Range((own := Range(float(span.lo), float(span.hi))).least, own.largest)
         return unbounded
+
+
+def _pinned(facts: Facts, form: Term) -> Term:
+    """With each remainder that has just one value here as that value."""
+    spans = {t: facts.bounds(t) for t in subterms(form, TermOp.MOD) if not has_bound_variable(t)}
+    values = {t: const(int(span.lo)) for t, span in spans.items() if span.lo == span.hi}
+    return replace(form, values) if values else form
 
 
 def _is_monomial(form: Term) -> bool:
