@@ -44,6 +44,7 @@ class Limits:
     unrolled_operations: int = 400  # and of all its trips together.
     joins: int = 2  # Rounds of a loop before widening starts.
     widenings: int = 500  # For each variable of a loop. A widening that needs more is taken to be none.
+    stacked_stores: int = 4  # To one buffer. More are read through a search tree.
     config_paths: int = 2048  # Choices of configs, times the cases of sizes that compile differently.
     config_choices: int = 1 << 16  # Choices of configs that share one of those paths.
     specialisations: int = 100  # Of one launch, that are compiled.
@@ -67,6 +68,7 @@ class Limits:
     steps_before_replay: int = 8_000  # Of a proof. It changes what a finding says, never the verdict.
     family_members: int = 256  # Analyses among which those that differ only in their blocks are looked for.
     general_steps: int = 20_000  # Of the one proof for such a family. Past this, each member is proved.
+    separate_causes: int = 4  # Of undefined values in one output. More are first ruled out together.
     monomials: int = 4000  # In one expanded product.
     nested_rewrites: int = 200  # By loaded rules, each within the result of the last.
     case_splits: int = 200  # In one comparison.

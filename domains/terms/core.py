@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 from weakref import ref
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms.ops import (
     Binder,
     Cause,
@@ -219,6 +220,22 @@ def replace(term: Term, values: Mapping[Term, Term]) -> Term:
     """Replaces whole subterms, outermost first."""
     ops = frozenset(old.op for old in values)
     return _rewrite(term, lambda t: ops.isdisjoint(t.ops), values)
+
+
+def moved(term: Term, values: Mapping[Term, Term]) -> Term:
+    """As `replace`, but keeps the image of each subterm. A term that grows at each launch is then walked once."""
+    if not values or any(new.height for new in values.values()) or not all(old.free for old in values):
+        return replace(term, values)
+    names, done = _images(frozenset(values.items()))
+    if len(done) > LIMITS.kept_values:
+        done.clear()
+    done.update(values)
+    return term if names.isdisjoint(term.free) else _visit(term, names, done)
+
+
+@lru_cache(maxsize=32)
+def _images(pairs: frozenset[tuple[Term, Term]]) -> tuple[frozenset[Term], dict[Term, Term]]:
+    return _NOTHING.union(*(old.free for old, _ in pairs)), {}
 
 
 def _rewrite(

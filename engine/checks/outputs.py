@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
 from formalera.domains.normal.equality.comparison import Comparison, OpenCase
@@ -111,7 +112,10 @@ class OutputElement:
             message = f"an integer is divided by zero, and that reaches {self.name}"
             symptom = UndefinedOutput(self.element, unwritten=False)
             yield from unless_impossible(facts, bad, Code.DIVISION_BY_ZERO, message, self.suspect, symptom, self.name)
-        for cause in dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN)):
+        causes = dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN))
+        if len(causes) > LIMITS.separate_causes and facts.simplify(taint(self.value)) is FALSE:
+            return
+        for cause in causes:
             bad = facts.simplify(taint(self.value, cause))
             if bad is not FALSE and not facts.proves(~bad):
                 found = self._caused_by(cause, facts.condition & bad)

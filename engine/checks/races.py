@@ -7,10 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import combinations_with_replacement
 
-from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import Block, Loop, Op, Primitive, While, pointee_of, statements
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Term, all_of, any_of, equal, within_box
@@ -33,6 +30,7 @@ from formalera.engine.interpret.events import (
 )
 from formalera.engine.interpret.marks import keeps_load
 from formalera.engine.interpret.memory import KnownWrite
+from formalera.engine.interpret.overlaps import meetings
 from formalera.engine.ir.compiler import Unit
 from formalera.engine.ir.dataflow import fans_out, is_used, may_change_layout, reaches, waits_for
 from formalera.engine.ir.obligations import Obligation, Undecided, unless_impossible
@@ -82,17 +80,6 @@ def _stays_in_step(other: MemoryAccess, write: KnownWrite) -> bool:
     return alike and set(conjuncts(mine.where)) <= set(conjuncts(other.where)) and write.has_one_writer
 
 
-@lru_cache(maxsize=1 << 10)
-def _spans(facts: Facts, where: Term, coordinates: tuple[Term, ...]) -> tuple[Interval, ...]:
-    return tuple(map(facts.assume(where).box.bounds, coordinates))
-
-
-def _lie_apart(facts: Facts, a: MemoryAccess, b: MemoryAccess) -> bool:
-    """By the intervals of one coordinate. That settles most pairs of an unrolled loop."""
-    first, second = (_spans(facts, access.where, access.coordinates) for access in (a, b))
-    return any((x & y).is_empty for x, y in zip(first, second, strict=True))
-
-
 def _is_tma(access: MemoryAccess) -> bool:
     return pointee_of(op_of(access)).tma
 
@@ -129,13 +116,13 @@ class Races:
     def among(self, accesses: Sequence[MemoryAccess]) -> Iterator[Obligation | str]:
         """Yields the assumptions that it makes too."""
         writes = self.writes
-        for a, b in combinations_with_replacement(accesses, 2):
-            if a.buffer != b.buffer or a.kind == b.kind == READ or (a is b and writes[a].has_one_writer):
+        for a, b in meetings(self.facts, accesses):
+            if a is b and writes[a].has_one_writer:
                 continue
             if a.kind == b.kind and a.kind in COMMUTING:
                 if a.kind == "sum" and writes[a].tensor.dtype.is_float:
                     yield ATOMIC_ORDER
-            elif not _lie_apart(self.facts, a, b):
+            else:
                 yield from self._between(a, b)
 
     def _is_possible(self, conflict: Term) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from formalera.domains.core.primitives import Location, Statement
 from formalera.domains.induction import System
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, any_of, equal, substitute, var
+from formalera.domains.terms.core import moved
 from formalera.domains.values.symbolic import PROGRAMS, Shape
 
 READ, STORE = "read", "store"  # Any other kind of access is an atomic, named by how it combines.
@@ -54,7 +55,7 @@ class MemoryAccess:
         def each(terms: tuple[Term, ...]) -> tuple[Term, ...]:
             return tuple(substitute(term, names) for term in terms)
 
-        where, offset, value, lemma = each((self.where, self.offset, self.value, self.lemma))
+        (where, offset, lemma), value = each((self.where, self.offset, self.lemma)), moved(self.value, names)
         site = replace(self.site, counters=each(self.site.counters))
         points = each(self.lanes), tuple(names.values()), where
         element = offset, each(self.coordinates)

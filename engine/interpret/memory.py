@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts, Solution, solve
 from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, const, integers, reals, substitute, var
 from formalera.domains.terms import core as terms
-from formalera.domains.terms.logic import FALSE, all_of, equal, exists, select, within_box
+from formalera.domains.terms.logic import FALSE, TRUE, all_of, equal, exists, select, within_box
 from formalera.domains.terms.polynomials import add_up
 from formalera.domains.theories.axioms import element_under
 from formalera.domains.theories.offsets import segments
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
+from formalera.engine.interpret.layers import Store, through
+from formalera.engine.interpret.overlaps import footprint
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, Signature
@@ -124,7 +128,7 @@ class KnownWrite:
     def _solved(self) -> tuple[tuple[Term, ...], Term, Term]:
         """(variables, where, value) of the points that write the element."""
         facts, solution = self._at_element, self._solution
-        where, value = facts.gist(solution.where), solution.apply(self.write.value)
+        where, value = facts.gist(solution.where), terms.moved(self.write.value, solution.values)
         may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
         return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
@@ -156,11 +160,11 @@ class KnownWrite:
         leftover, _, value = self._solved
         return value.free.isdisjoint(leftover)
 
-    @property
+    @cached_property
     def where(self) -> Term:
         return exists(*self._solved[:2])
 
-    @property
+    @cached_property
     def value(self) -> Term:
         """For a store, what it leaves. For an atomic, all its contributions combined."""
         leftover, where, value = self._solved
@@ -177,10 +181,16 @@ class KnownWrite:
         tainted = exists(leftover, where & improper(value))
         return unknown_value(cause, self.tensor.dtype, self.reader + self.targets, tainted)
 
+    @cached_property
+    def as_store(self) -> Store:
+        """Without their masks, the values of an unrolled loop's stores are often one term."""
+        facts = self._at_element
+        return Store(facts, footprint(self.facts, self.write), self.where, facts.simplify(self.value))
+
     def over(self, old: Term, indices: Sequence[Term]) -> Term:
         """The element `indices` after this write."""
         names = dict(zip(self.targets, indices, strict=True))
-        where, value = substitute(self.where, names), substitute(self.value, names)
+        where, value = substitute(self.where, names), terms.moved(self.value, names)
         if self.write.kind in OVERWRITING:
             return select(where, value, old)
         # The atomic reads what was there, so it is to blame if that was never initialised.
@@ -224,6 +234,19 @@ class UnknownWrite:
         return select(where, unknown_value(self.cause, self.tensor.dtype, indices), old)
 
 
+Layer = KnownWrite | UnknownWrite
+
+
+def _is_store(layer: Layer) -> bool:
+    return isinstance(layer, KnownWrite) and layer.write.kind in OVERWRITING
+
+
+def _visible(layers: Sequence[Layer]) -> Sequence[Layer]:
+    """From the last store that covers the whole buffer."""
+    covering = (n for n in reversed(range(len(layers))) if _is_store(layers[n]) and layers[n].where is TRUE)
+    return layers[next(covering, 0) :]
+
+
 @dataclass(frozen=True, slots=True)
 class Memory:
     """One version of every buffer."""
@@ -231,11 +254,11 @@ class Memory:
     buffers: Mapping[str, Buffer]
     inputs: frozenset[str]
     registry: Registry = BUILT_IN_ONLY  # It has the theories that the inputs name.
-    layers: Mapping[str, tuple[KnownWrite | UnknownWrite, ...]] = field(default_factory=dict)  # Oldest first.
+    layers: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # Oldest first.
     systems: tuple[System, ...] = ()  # They define some of the unknown values in the layers.
     meant: frozenset[DType] = frozenset()  # The formats whose roundings the spec means. Values show each of those.
 
-    def with_layer(self, layer: KnownWrite | UnknownWrite) -> Memory:
+    def with_layer(self, layer: Layer) -> Memory:
         name = layer.tensor.name
         return replace(self, layers={**self.layers, name: (*self.layers.get(name, ()), layer)})
 
@@ -253,8 +276,14 @@ class Memory:
         place = (const(list(self.buffers).index(buffer)), *indices)
         given = input_element(tensor, indices, self.registry.trusted_theory(tensor)) if buffer in self.inputs else None
         value = unknown_value(blame, tensor.dtype, place) if given is None else given
-        for layer in self.layers.get(buffer, ()):
-            value = layer.over(value, indices)
+        for are_stores, group in groupby(_visible(self.layers.get(buffer, ())), _is_store):
+            run = [*group]
+            if are_stores and len(run) > LIMITS.stacked_stores:
+                stores = [layer.as_store for layer in run if isinstance(layer, KnownWrite)]
+                value = through(stores, tensor, value, dict(zip(generic_element(tensor), indices, strict=True)))
+            else:
+                for layer in run:
+                    value = layer.over(value, indices)
         return value
 
     def read_view(self, facts: Facts, view: View, indices: Sequence[Term], blame: Cause = NEVER_WRITTEN) -> Term:

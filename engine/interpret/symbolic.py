@@ -48,7 +48,7 @@ from formalera.domains.values.symbolic import (
     lanes,
     with_its_rounding,
 )
-from formalera.engine.interpret import combiners, events, loops
+from formalera.engine.interpret import combiners, events, loops, overlaps
 from formalera.engine.interpret.events import READ, STORE, Barrier, Control, Event, MemoryAccess, Promise, Site
 from formalera.engine.interpret.lemmas import DomainLemmas, with_known_values
 from formalera.engine.interpret.memory import (
@@ -279,8 +279,9 @@ class SymbolicRun:
             cause = Cause(reals.UNTRACKED, reason, op.location, (self.stage, self.order[op]))
             return unknown_value(cause, tensor.dtype, load.variables)
         value = self.memory.read(load.buffer, load.coordinates, uninitialised(load))
-        for write in () if self.isolated else self.events:
-            if isinstance(write, MemoryAccess) and write.buffer == load.buffer and write.kind != READ:
+        accesses = () if self.isolated else (event for event in self.events if isinstance(event, MemoryAccess))
+        for write in accesses:
+            if write.kind != READ and not overlaps.lie_apart(self.sizes, write, load):
                 twin = write.twin(same_program=True)
                 earlier = replace(twin, where=twin.where & events.precedes(twin.site, load.site))
                 if not self.sizes.assume(events.same_element(earlier, load)).is_empty():
@@ -301,11 +302,20 @@ def may_write_first(sizes: Facts, late: MemoryAccess, early: MemoryAccess) -> bo
     return before is not FALSE and not sizes.assume(before & events.same_element(twin, early)).is_empty()
 
 
-def _is_stale(sizes: Facts, load: MemoryAccess, accesses: Sequence[MemoryAccess]) -> bool:
-    """Whether it is a load, and a write later in the text may come before it or before a write that it sees."""
-    writes = [w for w in accesses if w.kind != READ and w.buffer == load.buffer] if load.kind == READ else []
-    seen = [w for w in writes if w.site.order < load.site.order]
-    return any(may_write_first(sizes, write, early) for write in writes for early in (load, *seen))
+def _stale_loads(sizes: Facts, accesses: Sequence[MemoryAccess]) -> set[Statement]:
+    """Those that a write later in the text may come before, or that see a write which such a write may come before."""
+    loads = [access for access in accesses if access.kind == READ]
+    loaded = {load.buffer for load in loads}
+    pairs = overlaps.in_loops(sizes, [access for access in accesses if access.buffer in loaded])
+    last = {load.buffer: load.site.order for load in loads}
+    seen = ((early, late) for early, late in pairs if early.site.order <= last[early.buffer])
+    overtaken = {early for early, late in seen if may_write_first(sizes, late, early)}
+    writes = [write for write in overtaken if write.kind != READ]
+
+    def is_stale(load: MemoryAccess) -> bool:
+        return load in overtaken or any(w.buffer == load.buffer and w.site.order < load.site.order for w in writes)
+
+    return {load.site.statement for load in loads if load.site.statement and is_stale(load)}
 
 
 def run_launch(
@@ -326,7 +336,7 @@ def run_launch(
         run.ideal, run.lemmas = ideal, lemmas
         run.block(program)
         accesses = [event for event in run.events if isinstance(event, MemoryAccess)]
-        found = {a.site.statement for a in accesses if a.site.statement and _is_stale(sizes, a, accesses)}
+        found = _stale_loads(sizes, accesses)
         if found <= stale:
             return run.events
         stale |= found

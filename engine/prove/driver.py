@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import permutations
 from math import prod
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAcce
 from formalera.engine.interpret.launches import PlanLaunches
 from formalera.engine.interpret.lemmas import DomainLemmas
 from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, within_dtype
+from formalera.engine.interpret.overlaps import in_loops
 from formalera.engine.interpret.symbolic import may_write_first, run_launch
 from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.interpret.tuning import cached_choices
@@ -78,7 +78,7 @@ def _written(step: ExecutedStep, overflows: Container[Location | None] = ()) -> 
         else:
             memory = memory.with_layer(known)
     # Layers stack in the order of the text, which a loop can reverse.
-    for late, early in permutations(writes, 2):
+    for early, late in in_loops(facts, [*writes]):
         if not (late.kind == early.kind in COMMUTING) and may_write_first(facts, late, early):
             reason = "stores of different iterations overlap, which is not modelled"
             cause = Cause(reals.UNTRACKED, reason, late.site.location, (index, late.site.order))

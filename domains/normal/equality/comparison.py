@@ -60,6 +60,8 @@ class Comparison:
 
     def open_cases(self) -> list[OpenCase]:
         """An empty list is a proof."""
+        if self._is_written_alike():
+            return []
         if self._holds_term_by_term() or any(self._holds(normal, solver=solver) for normal, solver in self._attempts()):
             return []
         try:
@@ -91,6 +93,12 @@ class Comparison:
         yield from dict.fromkeys(rule.assumption for rule in self._normal.rewriter.used if rule.assumption)
         for written, constant in self._normal.literals.readings.items():
             yield f"the literal {written!r} is read as exactly {show(constant)}"
+
+    def _is_written_alike(self) -> bool:
+        """A long chain is often the spec's own, once its masks are gone."""
+        term, formula = self._written
+        is_long = _depth(formula) > LIMITS.expanded_depth
+        return is_long and self._unknown is FALSE and self._facts.simplify(term) is self._facts.simplify(formula)
 
     def _holds_term_by_term(self) -> bool:
         def equal(facts: Facts, term: Term, formula: Term, *, lemma: bool = True) -> bool:
