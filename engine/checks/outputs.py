@@ -113,7 +113,7 @@ class OutputElement:
             symptom = UndefinedOutput(self.element, unwritten=False)
             yield from unless_impossible(facts, bad, Code.DIVISION_BY_ZERO, message, self.suspect, symptom, self.name)
         causes = dict.fromkeys(t.data for t in subterms(self.value, TermOp.UNKNOWN))
-        if len(causes) > LIMITS.separate_causes and facts.simplify(taint(self.value)) is FALSE:
+        if len(causes) > LIMITS.separate_causes and facts.proves(~facts.simplify(taint(self.value))):
             return
         for cause in causes:
             bad = facts.simplify(taint(self.value, cause))

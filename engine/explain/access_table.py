@@ -52,7 +52,8 @@ def _concerns(obligation: Obligation, access: MemoryAccess) -> bool:
 def _entries(analyses: Iterable[Analysis]) -> dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry]:
     entries: dict[tuple[Location, Operation, str, tuple[Term, ...]], _Entry] = {}
     for analysis in (analysis for analysis in analyses if analysis.spec is None):
-        accesses = [access for stage in analysis.accesses for access in stage if access.site.statement]
+        stages = (*analysis.accesses, analysis.merged_accesses)
+        accesses = [access for stage in stages for access in stage if access.site.statement]
         obligations = analysis.obligations
         # A false promise or a loop counter that overflows is a premise of the accesses around it.
         unsafe = (o for o in obligations if o.code.kind == "UNSAFE" and sites_of(o.symptom))

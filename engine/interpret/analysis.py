@@ -34,7 +34,8 @@ class Analysis:
     memory: Memory
     stages: tuple[Stage, ...] = ()
     accesses: tuple[tuple[MemoryAccess, ...], ...] = ()  # Of each stage that has run.
-    choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that run just as the chosen one does.
+    choices: tuple[tuple[str, ...], ...] = ()  # For each launch, the configs that leave what the chosen one does.
+    merged_accesses: tuple[MemoryAccess, ...] = ()  # Of those of them that run another program.
     results: tuple[CheckResult, ...] = ()  # Of the checks so far.
     stopped: Undecided | None = None  # Why it did not reach the end of the function.
     past_faults: bool = False  # Safety was checked before: addresses are taken not to overflow, and the rest goes on.

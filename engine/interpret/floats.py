@@ -102,11 +102,17 @@ def float_memory(analysis: Analysis) -> Memory:
     """The analysis's memory, with FLOAT nodes in the values that it knows."""
     memory = replace(analysis.memory, layers={}, systems=(), meant=frozenset())
     for index in range(len(analysis.stages)):
-        events = _events(analysis, memory, index)
-        writes = {e.site.order: e for e in events if isinstance(e, MemoryAccess) and e.kind != READ}
-        memory = replace(memory, systems=(*memory.systems, *(e for e in events if isinstance(e, System))))
-        for layer in _layers(analysis.memory, index):
-            memory = memory.with_layer(_rewritten(layer, writes) if isinstance(layer, KnownWrite) else layer)
+        memory = with_stage(analysis, memory, index)
+    return memory
+
+
+def with_stage(analysis: Analysis, memory: Memory, index: int) -> Memory:
+    """`memory` is that in floats before the stage."""
+    events = _events(analysis, memory, index)
+    writes = {e.site.order: e for e in events if isinstance(e, MemoryAccess) and e.kind != READ}
+    memory = replace(memory, systems=(*memory.systems, *(e for e in events if isinstance(e, System))))
+    for layer in _layers(analysis.memory, index):
+        memory = memory.with_layer(_rewritten(layer, writes) if isinstance(layer, KnownWrite) else layer)
     return memory
 
 

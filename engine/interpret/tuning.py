@@ -21,6 +21,10 @@ def _same(a: Argument, b: Argument) -> Term:
     return TRUE if a is b else equal(*sides) if len(sides) == 2 else FALSE
 
 
+def may_share_key(a: KernelLaunch, b: KernelLaunch) -> bool:
+    return bool(b.key) and _same(b.key, a.key) is not FALSE
+
+
 def cached_choices(
     facts: Facts, earlier: Sequence[KernelLaunch], launch: KernelLaunch
 ) -> Iterator[tuple[Facts, int | None]]:

@@ -33,6 +33,7 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.stage import Stage
 from formalera.engine.lowering import Lowered, lower
+from formalera.engine.prove.merging import explored
 
 
 def _run(state: Analysis, stage: Stage, lowered: Lowered | None = None, units: Sequence[Unit] = ()) -> ExecutedStep:
@@ -153,8 +154,8 @@ def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
     return replace(state, stages=(*state.stages, stage), stopped=doubt)
 
 
-def _step(state: Analysis, step: KernelLaunch | Compute) -> Iterator[Analysis]:
-    if isinstance(step, Compute):
+def _step(state: Analysis) -> Iterator[Analysis]:
+    if isinstance(step := state.plan.steps[len(state.stages)], Compute):
         yield _checked(_run(state, Stage(step)))
         return
     earlier = [stage.step for stage in state.stages if isinstance(stage.step, KernelLaunch)]
@@ -224,8 +225,12 @@ def analyses(
     registry: Registry = BUILT_IN_ONLY,
     *,
     past_faults: bool = False,
+    apart: bool = False,
 ) -> Iterator[Analysis]:
-    """Together, they cover every size of the Plan's region and every choice of configs."""
+    """Together, they cover every size of the Plan's region and every choice of configs.
+
+    With `apart`, configs that run different programs share no analysis.
+    """
     facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
     signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
@@ -233,17 +238,10 @@ def analyses(
     start = Analysis(plan, signature, spec, compiler or Compiler(), registry, facts, memory, past_faults=past_faults)
     start, halt = start.with_results(plan.assumptions), plan.halt
     untraced = Undecided(halt.message, halt.location) if halt and halt.kind == "unsupported" else None
-
-    def explore(state: Analysis) -> Iterator[Analysis]:
-        if state.stopped or len(state.stages) == len(plan.steps):
-            yield replace(state, stopped=state.stopped or untraced)
-        else:
-            for successor in _step(state, plan.steps[len(state.stages)]):
-                yield from explore(successor)
-
-    for count, analysis in enumerate(explore(start)):
+    merges = not (apart or past_faults or registry.names)
+    for count, analysis in enumerate(explored(start, _step, merges=merges, forgets=not (spec or halt))):
         if count > LIMITS.config_paths or prod(map(len, analysis.choices)) > LIMITS.config_choices:
             limit = "config_paths" if count > LIMITS.config_paths else "config_choices"
             yield replace(start, stopped=Undecided(LIMITS.more_than(limit, "combinations of configs and sizes"), None))
             return
-        yield analysis
+        yield replace(analysis, stopped=analysis.stopped or untraced)
