@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from formalera.domains import proof_log
-from formalera.domains.core.budget import OutOfTime, deep_recursion, work_limit
+from formalera.domains.core.budget import OutOfTime, work_limit
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.table import FLOAT_CHECKS, OUTPUTS, run_checks
@@ -28,6 +28,7 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Code, Verdict
 from formalera.engine.plugins.checks import check_loaded, undecided_by
+from formalera.engine.prove.depth import however_deep
 from formalera.engine.prove.driver import analyses
 from formalera.engine.prove.families import Family, with_families
 from formalera.engine.prove.paths import Analyser, along_paths
@@ -38,7 +39,7 @@ from formalera.engine.tally import Tally, verdict_of
 _OUT_OF_TIME = Undecided("the time ran out before the rest was checked", None)
 
 
-@deep_recursion()
+@however_deep
 def judge(
     trace: Trace,
     signature: Signature,
@@ -62,7 +63,7 @@ def judge(
     tallies = [Tally()]  # For the usual strides and offsets, then for each other placement of the inputs.
     try:
         spec = spec and with_theories(spec, signature, registry)
-        analyse = partial(analyses, spec=spec, compiler=Compiler(backend), registry=registry)
+        analyse = partial(analyses, spec=spec, compiler=Compiler(backend), registry=registry, apart=dump)
         examine = partial(
             _examine, spec=spec, thorough=thorough, apart=proof or dump or bool(registry.names), sweep=sweep
         )

@@ -32,10 +32,10 @@ def work_limit(steps: int) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def deep_recursion() -> Iterator[None]:
+def deep_recursion(frames: int = LIMITS.recursion_depth) -> Iterator[None]:
     """Terms are walked recursively, and are as deep as the longest chain of operations in a kernel."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, LIMITS.recursion_depth))
+    sys.setrecursionlimit(max(limit, frames))
     try:
         yield
     finally:

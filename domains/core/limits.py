@@ -36,6 +36,7 @@ class Limits:
     # Lowering and interpreting a kernel.
     statements: int = 200_000  # After unrolling and inlining.
     operations: int = 500_000  # Likewise.
+    sampled_trips: int = 8  # Of a `static_range`. If they show that it will be far past `statements`, it is refused.
     call_depth: int = 32  # Of one @triton.jit function within another.
     constant_size: int = 1 << 12  # Bits of a compile-time integer, or items of a tuple or a string.
     size_power: int = 8  # The exponent of a size.
@@ -51,6 +52,7 @@ class Limits:
 
     # Terms and polyhedra.
     recursion_depth: int = 12_000  # Frames. They fit the usual 8 MB stack.
+    chain_depth: int = 200_000  # Frames, on a stack of its own, for a proof that those were too few for.
     expanded_power: int = 1 << 12  # An exponent that is multiplied out.
     evaluated_points: int = 1 << 25  # Of a reduction or a scan's state, in memory at once.
     evaluated_products: int = 1 << 30  # In one sum of products.

@@ -7,6 +7,7 @@ small polynomial. A read of `|t|` stands for the magnitude of the same element o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cache
@@ -199,7 +200,7 @@ class Names:
         for atom, exponent in atoms.items():
             if atom.op is TermOp.EXP or (atom.op is TermOp.READ and atom.name[0] == "|"):
                 own = atom
-            elif (value := number_of(atom)) is not None:
+            elif (value := number_of(atom)) is not None and not (value and abs(math.log(abs(value)) * exponent) > 700):
                 result *= number(abs(value) ** float(exponent))
                 continue
             elif atom.op is TermOp.GROUP and TermOp.READ not in atom.ops:

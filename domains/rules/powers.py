@@ -39,6 +39,12 @@ def _primes(number: Number) -> Counter[int]:
     return exponents
 
 
+def is_vast(base: Number, exponent: Number) -> bool:
+    """Whether a power of a constant is too long to write out, as the 2^-1000000 of a mask is."""
+    bits = max(base.numerator.bit_length(), base.denominator.bit_length()) - 1
+    return bits * abs(exponent) > LIMITS.expanded_power
+
+
 def reduce_groups(poly: Term) -> Term:
     """Multiplies out the whole part of each power of a group: 2^(3/2) is 2 * 2^(1/2)."""
     if TermOp.GROUP not in poly.ops:
@@ -49,6 +55,7 @@ def reduce_groups(poly: Term) -> Term:
         for atom, exponent in list(exponents.items()):
             whole = math.floor(exponent)
             if atom.op is TermOp.GROUP and atom.args[0].op is TermOp.CONST:
+                whole = 0 if is_vast(atom.args[0].number, whole) else whole
                 exponents[atom] -= whole
                 scale *= Fraction(atom.args[0].data) ** whole
             elif atom.op is TermOp.GROUP and whole > 0:
@@ -110,7 +117,8 @@ def bracketed(facts: Facts, poly: Term, other: Term) -> Term:
 
 
 def power(facts: Facts, base: Term, exponent: Number) -> Term:
-    whole = exponent.denominator == 1
+    is_left_standing = base.op is TermOp.CONST and base.number > 0 and is_vast(base.number, exponent)
+    whole = exponent.denominator == 1 and not is_left_standing
     if whole and exponent >= 0:
         return _expand_power(base, int(exponent)) if exponent else ONE
     if base is ZERO:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.powers import is_vast
 from formalera.domains.rules.rule import Phase, Prover, Rule
 from formalera.domains.terms import ZERO, Term, TermOp
 from formalera.domains.terms.cases import is_masked, number_of
@@ -36,10 +37,13 @@ class Underflow:
         if len(monomials(form)) != 1:
             return None
         magnitude, constant, moving = TermValues(MAGNITUDES, facts, self._ranges), 0.0, 0.0
-        for m, e in ((a.args[0], e) for a, e in factors(*monomials(form)).items() if a.op is TermOp.EXP):
+        atoms = factors(*monomials(form)).items()
+        for base, e in ((a.args[0], e) for a, e in atoms if a.op is TermOp.GROUP):  # As exp2 leaves them.
+            constant += math.log(base.number) * e if base.op is TermOp.CONST and is_vast(base.number, e) else 0
+        for m, e in ((a.args[0], e) for a, e in atoms if a.op is TermOp.EXP):
             if (value := number_of(m)) is not None:
                 constant += value * e
-            elif not is_masked(m):  # One with a mask in it comes by again, once for each side of the mask.
+            elif not any(map(is_masked, factors(m))):  # One with a mask comes by again, once for each side of it.
                 moving += abs(float(e)) * magnitude(m)
         self._greatest_kept = max(self._greatest_kept, moving + (abs(constant) if constant > -_GONE else 0))
         if constant > -_GONE:

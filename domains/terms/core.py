@@ -129,7 +129,11 @@ def node(op: TermOp, sort: Sort, args: tuple[Term, ...] = (), data: Any = None) 
     term = Term()
     term.op, term.sort, term.args, term.data = op, sort, args, data
     fields = tuple(data) if isinstance(data, tuple) else data  # A record's names have no part in the order.
-    keys, free, ops, height = [zlib.crc32(f"{op}{fields}".encode())], _NOTHING, _NOTHING, 0
+    try:
+        text = f"{op}{fields}"
+    except ValueError:  # Python refuses to print a number of thousands of digits.
+        text = f"{op}{hash(fields) if op in (TermOp.CONST, TermOp.POLYNOMIAL) else ''}"
+    keys, free, ops, height = [zlib.crc32(text.encode())], _NOTHING, _NOTHING, 0
     for arg in args:  # A set is reused where it can be: most nodes have the same sets as a child.
         keys.append(arg.key)
         if not arg.free <= free:

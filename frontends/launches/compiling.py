@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -18,10 +18,12 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.jit import MockTensor, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Kernel
+from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.profiles import current_gpu
-from formalera.frontends.standins.base.recording import line_at, one_line
+from formalera.frontends.standins.base.recording import line_at, one_line, refuse
 from formalera.frontends.standins.environment import device
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 
@@ -78,6 +80,22 @@ def specialised(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return Specialised(backend, options, ASTSource(function, *typed))
 
 
+def _counting_trips() -> Callable[..., None]:
+    """For `static_range`. Triton would take minutes to write out a loop that is then too long to prove."""
+    start, trips = tl.static_range.__init__, 0
+
+    def counted(span: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal trips
+        start(span, *args, **kwargs)
+        first, stop, step = span.start.value, span.end.value, span.step.value
+        if all(type(n) is int for n in (first, stop, step)) and step:
+            trips += max((stop - first) // step, 0)
+        if trips > LIMITS.statements:
+            refuse(f"the kernel unrolls to {LIMITS.more_than('statements', 'statements')}")
+
+    return counted
+
+
 def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content: str | None) -> None:
     """Raises what Triton would. `content` identifies the code, so that equal code is compiled once."""
     unit = specialised(function, [*map(_at_example, args)], {name: _at_example(v) for name, v in kwargs.items()})
@@ -90,7 +108,8 @@ def check(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], content
     except Exception:
         function.hash = None
         raise
-    unit.module()
+    with patched([(tl.static_range, "__init__", _counting_trips())]):
+        unit.module()
     _COMPILED.add(key)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from formalera.domains.core.dtypes import DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Block, Carried, Loop, Op, Primitive, Register, While
 from formalera.domains.terms import Sort, Term, const
 from formalera.domains.terms.integers import ceildiv
@@ -31,7 +32,7 @@ from formalera.engine.lowering.emit.values import (
 from formalera.engine.lowering.syntax.expressions import arguments, bind, condition, evaluate
 from formalera.engine.lowering.syntax.frame import Frame
 from formalera.engine.lowering.syntax.short_loops import emit_loop
-from formalera.engine.lowering.syntax.statements import rule, run, run_unreachable
+from formalera.engine.lowering.syntax.statements import locate, rule, run, run_unreachable
 
 _RANGES = (Builtin("python.range"), Builtin("tl.range"), Builtin("tl.static_range"))
 
@@ -66,9 +67,20 @@ def _values(b: Builder, span: Range) -> Iterable[int]:
     return values
 
 
+def _refuse_if_endless(frame: Frame, node: ast.For, statements: int) -> None:
+    """`statements` is what the loop will come to, if it goes on as it began."""
+    if statements > 2 * LIMITS.statements:
+        locate(frame, node)
+        raise Unsupported(f"the kernel unrolls to {LIMITS.more_than('statements', 'statements')}")
+
+
 def _unroll(frame: Frame, node: ast.For, items: Iterable[Value]) -> bool:
-    returned = False
-    for item in items:
+    returned, before = False, frame.b.steps
+    for trip, item in enumerate(items):
+        if trip == LIMITS.sampled_trips and isinstance(items, range) and not frame.kernel.compile_time:
+            _refuse_if_endless(
+                frame, node, (frame.b.steps - before) * ((items.stop - items.start) // items.step) // trip
+            )
         bind(node.target, item, frame.scope.__setitem__)
         if not returned:
             returned = run(frame, node.body)
