@@ -57,6 +57,7 @@ class Dependence:
     facts: Facts
     free: Mapping[Term, Term]  # The variable for each stride, and the sizes at which it may take any value.
     strides: set[Term] = field(default_factory=set)
+    aligning: set[Term] = field(default_factory=set)  # These may change a layout, and so which thread has a lane.
     ruled_out: dict[Location, None] = field(default_factory=dict)  # By a promise, or a variable too narrow for it.
 
 
@@ -136,7 +137,7 @@ class _LaunchDependence:
         self._found.ruled_out.update(dict.fromkeys(_too_narrow(program, taints)))
         uses = [s for s in ops_in(program) if _is_use(s) and s.operands[0] in taints]
         for op in uses if _may_rest_on_layouts(program) else ():  # A stride's alignment can change a layout.
-            self._depends_on(taints[op.operands[0]])
+            self._found.aligning.update(stride for name in taints[op.operands[0]] for stride in self._sources[name])
         run = _Addresses(_sliced(program, uses), self._variant.grid, facts, memory, taints, frozenset(uses))
         run.block(run.program)
         for event in run.events:

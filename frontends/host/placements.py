@@ -49,11 +49,15 @@ class PlacementUse:
         self,
         plan: Plan,
         guards: Guards,
+        read: Term,
         asked: LayoutQueries,
         inputs: Callable[[], Inputs],
         call: Callable[..., Repeat],
     ) -> None:
-        """Looks for suspects. `call` takes guards and new inputs, and repeats the call that gave the Plan."""
+        """Looks for suspects. `call` takes guards and new inputs, and repeats the call that gave the Plan.
+
+        `read` bounds the integers that the call read from tensors.
+        """
         if not (asked.strides or asked.offsets):
             return
         facts = guards.domain.assume(all_of(guards.conditions))
@@ -78,20 +82,22 @@ class PlacementUse:
         tested = {v for term in (*probing.conditions, *kept) for v in term.free if v in probe.when}
         same_way = all(facts.proves(c) for c in probing.conditions if c.free.isdisjoint(probe.when))
         if same_way and crosscheck.agree_at(probing.values, probed, plan):
-            found = dependence(probed, self.signature, facts, probe.when)
+            found = dependence(probed, self.signature, facts.assume(read), probe.when)
             self.ruled_out.update(found.ruled_out)
-            tested |= found.strides
+            tested |= found.strides | found.aligning
         else:
             tested = set(probe.when)
         self.suspects.update(origin for stride in tested for origin in probe.origins[stride])
 
-    def note_dependence(self, plan: Plan, guards: Guards) -> None:
+    def note_dependence(self, plan: Plan, guards: Guards, read: Term) -> None:
         """Notes which of the strides among the sizes the Plan depends on."""
         if not self._strides:
             return
-        found = dependence(plan, self.signature, guards.domain.assume(all_of(guards.conditions)), self._strides)
+        found = dependence(
+            plan, self.signature, guards.domain.assume(all_of([*guards.conditions, read])), self._strides
+        )
         self.ruled_out.update(found.ruled_out)
-        self._matter.setdefault(tuple(plan.example.values()), set()).update(found.strides)
+        self._matter.setdefault(tuple(plan.example.values()), set()).update(found.strides, found.aligning)
         # Triton compiles each of these cases apart. A launch that does not compile is in no Plan.
         fails = plan.halt and "does not compile" in plan.halt.message
         for stride in (stride for stride in self._strides if fails or stride in found.strides):

@@ -20,7 +20,7 @@ from formalera.domains.core.context import scoped
 from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
-from formalera.domains.terms import Term, const, var
+from formalera.domains.terms import TRUE, Term, const, var
 from formalera.engine.ir.plan import Halt, Kernel, Plan, Trace
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.engine.ir.verdict import Code
@@ -112,7 +112,7 @@ class _HostTracer:
     usage: PlacementUse
     compiled: dict[int, tuple[Any, Kernel]] = field(default_factory=dict)  # Each kernel as it was first launched.
     routes: list[Hashable] = field(default_factory=list)  # Of the calls at this region. Empty for one that is too long.
-    steady: set[Hashable] = field(default_factory=set)  # Routes that a second and a plain call took too, with no state.
+    steady: set[Hashable] = field(default_factory=set)  # Routes that all three calls took, each with the calls before.
 
     def start(self, guards: Guards) -> None:
         def earlier_call() -> None:
@@ -177,22 +177,24 @@ class _HostTracer:
         history, is_first = self.history, not self.history.earlier
         with scoped(QUERIES, asked := LayoutQueries()):
             plan = self._plan(guards, most_steps, readings)
+        read = readings.bounds if readings else TRUE
         if not plan.halt or (readings and plan.halt.kind == "contract"):  # A path that raises may yet be safe.
-            self.usage.examine(plan, guards, asked, partial(self._inputs, guards.sizes), again)
-        self.usage.note_dependence(plan, guards)
+            self.usage.examine(plan, guards, read, asked, partial(self._inputs, guards.sizes), again)
+        self.usage.note_dependence(plan, guards, read)
         return plan
 
     def _plan(self, guards: Guards, most_steps: int, readings: Readings | None) -> Plan:
         """The first call gives the Plan. A second looks for state, and one with plain sizes for a gap in our model.
 
-        Those two are spared where the first runs the very instructions that all three ran at another region.
+        Those two are spared where the first runs the very instructions that all three ran at another region,
+        and leaves the state as they found it.
         """
         GUARDS.set(guards)
         call, inputs = partial(self._call, guards, most_steps), self._inputs(guards.sizes)
-        attributes, self.routes = _attributes(inputs[0]), []
+        attributes, earlier, self.routes = _attributes(inputs[0]), self.history.earlier, []
         plan, raised = call(*inputs, readings)
-        keeps_nothing = not (raised or readings or self.history.earlier) and _attributes(inputs[0]) == attributes
-        if (plan.halt and not raised) or (keeps_nothing and self.routes[0] in self.steady):
+        keeps_nothing = not (raised or self.history.has_changed) and _attributes(inputs[0]) == attributes
+        if (plan.halt and not raised) or (keeps_nothing and (self.routes[0], repr(earlier)) in self.steady):
             return plan
         if not raised and not self._settle(plan, inputs[0], lambda: call(*inputs, readings and readings.again())[0]):
             message = "keeps state: a second call on the same tensors does something else"
@@ -211,8 +213,8 @@ class _HostTracer:
         if raised and plain.halt and plain.halt.kind == "contract":
             return replace(plan, halt=plain.halt)
         if not raised and crosscheck.agree_at(guards.values, plan, plain):
-            if keeps_nothing and not self.history.earlier and len({*self.routes}) == 1:
-                self.steady.update(filter(None, self.routes))
+            if keeps_nothing and self.history.earlier is earlier and len({*self.routes}) == 1 and self.routes[0]:
+                self.steady.add((self.routes[0], repr(earlier)))
             return plan
         message = "behaves differently when its sizes are symbolic, or keeps state"
         if plan.halt:

@@ -308,7 +308,7 @@ class Substitutions:
         """Sees each exception before the wrapper can catch it."""
         if self.route is None or len(self.route) >= LIMITS.route_steps:
             self.route, frame.f_trace_lines, frame.f_trace_opcodes = None, False, False
-        else:
+        elif frame.f_code.co_names != ("_tuple_new",):  # The tracer's own named tuples look like the user's code.
             self.route.append((frame.f_code, frame.f_lasti))
         if event == "exception" and isinstance(argument[1], Exception):
             text = " ".join(part for part in argument[1].args if isinstance(part, str))

@@ -8,6 +8,7 @@ from hosting import T, copy, signature
 
 from formalera.domains.core.dtypes import F32
 from formalera.domains.terms import reals, var
+from formalera.engine.ir.placement import is_unusual
 from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.judge import judge
 from formalera.frontends import trace
@@ -110,3 +111,17 @@ def endless(x):
 )
 def test_what_is_not_followed_is_named(host, named):
     assert named in verdict_of(host).reason
+
+
+@triton.jit
+def _fill_rows(target, stride, value):
+    tl.store(target + tl.program_id(0) * stride, value)
+
+
+def test_an_integer_that_was_read_does_not_make_a_stride_suspect():
+    def host(x):
+        y = torch.empty_like(x)
+        _fill_rows[(len(x),)](y, x.stride(0), (x > 0).sum().item())
+        return y
+
+    assert not any(map(is_unusual, trace(host, signature()).plans))
