@@ -16,7 +16,7 @@ from fractions import Fraction
 from numbers import Integral
 from typing import Any, TypeVar
 
-from formalera.domains.core.dtypes import DTYPES, DType
+from formalera.domains.core.dtypes import DTYPES, TF32, DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms.core import Term
 from formalera.domains.terms.ops import Cause
@@ -26,6 +26,8 @@ from formalera.engine.ir.vocabulary import EVERY_TERM, Vocabulary, conforms
 FORMAT = 1
 
 T = TypeVar("T")
+
+_TF32 = {"dtype": TF32.name}  # A term may round to it, but no tensor has it.
 
 # A record's tag is its class's name, but for these. Stored findings hold tags, so a tag never changes.
 _TAGS = {plan.KernelLaunch: "Launch", signature.Buffer: "Tensor", signature.Scalar: "Value", spec.SpecOutput: "Output"}
@@ -120,7 +122,8 @@ class _Writer:
             if missing := [arg for arg in term.args if arg not in self._numbers]:
                 stack += [term, *missing]
                 continue
-            row = [term.op, term.sort.value, [self._numbers[arg] for arg in term.args], self.encode(term.data)]
+            data = _TF32 if term.data is TF32 else self.encode(term.data)
+            row = [term.op, term.sort.value, [self._numbers[arg] for arg in term.args], data]
             self._numbers[term] = len(self.rows)
             self.rows.append(row)
         return self._numbers[root]
@@ -147,7 +150,8 @@ class _Reader:
             "mapping": lambda pairs: dict(self.decode(pairs)),
         }
         for number, (op, sort, args, data) in enumerate(rows):
-            terms[number] = vocabulary.decode(op, sort, tuple(terms[arg] for arg in args), self.decode(data))
+            decoded = TF32 if data == _TF32 else self.decode(data)
+            terms[number] = vocabulary.decode(op, sort, tuple(terms[arg] for arg in args), decoded)
 
     def decode(self, value: Any) -> Any:
         if isinstance(value, list):
