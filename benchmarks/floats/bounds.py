@@ -58,7 +58,7 @@ def _judge(seeds: Sequence[int], timeout: int, generations: int) -> list[dict]:
         with ProcessPoolExecutor(1, _FORK) as apart:  # The interpreter patches Triton.
             checks = list(apart.map(_cross_checked, seeds, paths))
         for program, path, result, disagrees in zip(programs, paths, results, checks, strict=True):
-            normal_halves = any("normal range" in assumption for assumption in result.assumptions)
+            normal_halves = any("normal numbers" in assumption for assumption in result.assumptions)
             worst = Search(program, twin_of(program), normal_halves=normal_halves).worst(generations)
             why = "; ".join(f"{f.kind}: {f.message}" for f in result.findings) or result.reason or ""
             records.append(
