@@ -94,7 +94,7 @@ def verdict_of(
     if doubts:
         first, passed = usual.interrupted or doubts[0], min(passed, total - 1)
         return replace(verdict, reason=first.reason, location=first.location, code=first.code, configs_passed=passed)
-    covered = envelope(signature) if verdict.bounds else None
+    covered = envelope(signature, usual.analyses[0].spec) if verdict.bounds else None
     return _passed(replace(verdict, assumptions=assumptions, envelope=covered), trace, gap, signature)
 
 

@@ -9,7 +9,7 @@ from functools import cache, partial, reduce
 from formalera.domains.core.dtypes import BF16, BF16X3, F8E5M2, F16, F22, F32, F64, TF32, DType
 from formalera.domains.floats import bounds, ranges
 from formalera.domains.floats.bounds import Bound, number, plus, summed, times
-from formalera.domains.floats.estimates import NOUGHT, Count, Estimate, Overflow, Scope, infinity
+from formalera.domains.floats.estimates import NOUGHT, SUBNORMAL, Count, Estimate, Overflow, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
 from formalera.domains.floats.ranges import Range, point
@@ -22,6 +22,9 @@ from formalera.domains.terms.ops import FloatOperation
 _BESIDE_CONSTANT = 8  # A term of up to this many times a constant beside it counts as that large.
 _CONSTANT_LOSS = 2.0**14  # How far constants may cancel, as in 1 - 0.9999.
 _HALF_RANGE = Range(2.0**-8, 2.0**8)  # Typical magnitudes that float16 has room around.
+
+
+IN_RANGE = "what is rounded to f16 is within its range of normal numbers"
 
 
 def constant(side: Side, term: Term, value: float) -> Estimate:
@@ -81,8 +84,10 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
             side.finite(scope, part)
         return infinity(*ends)
     same_sign = {part.span.sign for part in parts} in ({1}, {-1})
-    if not same_sign and sum(part.overflow is not None or part.span.largest > 2.0**64 for part in parts) > 1:
-        parts = [side.finite(scope, part) for part in parts]
+    if not same_sign:  # An overflow stays pending only if the other terms cannot bring the sum back in range.
+        rest = [sum(other.span.largest for other in parts if other is not part) for part in parts]
+        is_undone = [p.overflow and own > p.overflow.at * 2.0**-12 for p, own in zip(parts, rest, strict=True)]
+        parts = [side.finite(scope, part) if undone else part for part, undone in zip(parts, is_undone, strict=True)]
     span, count = reduce(Range.plus, (p.span for p in parts)), reduce(Count.join, (p.count for p in parts))
     value, terms = plus(*(part.value for part in parts)), [part.bound for part in parts]
     largest, is_scalar = sum(part.span.largest for part in parts), all(part.is_scalar for part in parts)
@@ -105,8 +110,9 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
         max(part.typical for part in parts),
         min(pending, key=lambda overflow: overflow.at, default=None),
         is_whole=all(part.is_whole for part in parts),
+        grid=parts[0].held if all(part.held == parts[0].held for part in parts) else None,
         terms=sum(part.terms for part in parts),
-        is_steep=any(part.is_steep for part in parts),
+        slope=max(part.slope for part in parts),
         shifts=_shifts(parts),
     )
     addends = tuple(own for part in parts for own in part.parts)
@@ -142,7 +148,7 @@ def multiply(side: Side, scope: Scope, a: Estimate, b: Estimate) -> Estimate:
     a, b = (side.finite(scope, a),) * 2 if a is b else (side.finite(scope, a), side.finite(scope, b))
     if a.is_zero or b.is_zero:
         return NOUGHT
-    ours, theirs = (replace(e.factor, slack=ZERO) if other.is_steep else e.factor for e, other in ((a, b), (b, a)))
+    ours, theirs = (replace(e.factor, slack=ZERO) if other.slope else e.factor for e, other in ((a, b), (b, a)))
     bound = bounds.product(ours, theirs)
     for p, q in ((ours, theirs), (theirs, ours)) if side.is_reference and side.setting.distributes else ():
         inherited = summed({part: weight for part, weight in q.drift.items() if part is not ONE})
@@ -158,8 +164,8 @@ def _product(side: Side, a: Estimate, b: Estimate, bound: Bound) -> Estimate:
     is_whole, working = a.is_whole and b.is_whole, side.setting.working
     if not (is_whole or span.least > 2.0**working.min_exponent):
         tiny += 2.0 ** (working.min_exponent - working.precision + 1)
-    value, typical, steep = times(a.value, b.value), a.typical * b.typical, a.is_steep or b.is_steep
-    result = Estimate(value, span, bound, a.count.times(b.count), tiny, typical, is_whole=is_whole, is_steep=steep)
+    value, typical, slope = times(a.value, b.value), a.typical * b.typical, max(a.slope, b.slope)
+    result = Estimate(value, span, bound, a.count.times(b.count), tiny, typical, is_whole=is_whole, slope=slope)
     return replace(result, sign=first * second, odd=ours ^ theirs, shifts=_shifts((a, b)))
 
 
@@ -188,28 +194,37 @@ def rounded(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
         return e
     count, unit = e.terms if operation.repeats == EACH_TERM else operation.repeats, dtype.roundoff / side.roundoff
     weight, was = count * accuracy.relative * unit, e.count
+    source = e.held if e.is_exact and e.value.op is TermOp.READ else None
+    is_operand = not side.is_reference and side.setting.excuses(operation, source)
+    grid = e.grid
     e = replace(
-        e, held=dtype if dtype not in (TF32, BF16X3, F22) else None, count=was._replace(chain=was.chain + count)
+        e,
+        grid=None,
+        held=dtype if dtype not in (TF32, BF16X3, F22) else None,
+        count=was._replace(chain=was.chain + count),
     )
     if dtype.precision >= working.precision:
         e = replace(e, count=e.count._replace(factor=was.factor + weight + accuracy.absolute * unit))
-    elif _is_excused(side, operation, was.excused + weight):
-        e = replace(e, count=Count(was.factor + weight, was.chain + 1, was.excused + weight))
+    elif is_operand and _is_excused(side, dtype, was.excused + weight):
+        e = replace(
+            e, count=was._replace(factor=was.factor + weight, chain=was.chain + 1, excused=was.excused + weight)
+        )
     else:
         e = _narrowed(
-            side, replace(e, count=Count(max(was.factor, 1), was.chain + 1, was.excused)), dtype, weight, count
+            side,
+            replace(e, count=was._replace(factor=max(was.factor, 1), chain=was.chain + 1, is_coarse=True)),
+            dtype,
+            weight,
+            count,
         )
     if accuracy.absolute:
         e = _through(e, lambda bound: replace(bound, excess=plus(bound.excess, number(max(unit, 1)))))
     if side.location and not side.is_reference:
         _note(side, e, dtype)
-    return _in_range(side, e, operation)
+    return _in_range(side, e, operation, is_operand, grid)
 
 
-def _is_excused(side: Side, operation: FloatOperation, total: float) -> bool:
-    dtype = operation.dtype
-    if side.is_reference or not ((operation.feeds_dot or dtype == F22) and side.setting.excuses(dtype)):
-        return False
+def _is_excused(side: Side, dtype: DType, total: float) -> bool:
     if total * side.roundoff > max(OPERAND_ROUNDINGS * dtype.roundoff, 2.0**-4):
         return False
     if dtype not in (TF32, BF16X3, F22) or (dtype != F22 and not side.setting.allow_tf32):
@@ -236,21 +251,20 @@ def _note(side: Side, e: Estimate, dtype: DType) -> None:
     side.lines[side.location] = Line(max(old.roundings, roundings), min(old.dtype, dtype, key=lambda d: d.precision))
 
 
-def _in_range(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
+def _in_range(side: Side, e: Estimate, operation: FloatOperation, is_operand: bool, grid: DType | None) -> Estimate:
     """Adds what the ends of the format's range may cost."""
-    dtype, accuracy, working = operation.dtype, operation.accuracy, side.setting.working
-    flushes = accuracy.flushes or (side.is_reference and dtype == working)  # As torch's functions may.
+    dtype, working = operation.dtype, side.setting.working
+    flushes = operation.accuracy.flushes or (side.is_reference and dtype == working)  # As torch's functions may.
     least = 2.0 ** (dtype.min_exponent if flushes else dtype.min_exponent - dtype.precision + 1)
     is_short = dtype.min_exponent > F32.min_exponent
-    is_operand = operation.feeds_dot and side.setting.excuses(dtype) and not side.is_reference
-    if is_short and (is_operand or side.setting.normal_halves) and _HALF_RANGE.lo <= e.typical <= _HALF_RANGE.hi:
-        if not side.is_reference:
-            side.assumptions[f"what is rounded to {dtype} is within its range of normal numbers"] = None
-        if is_operand:
-            return e
-    elif e.span.least < 2.0**dtype.min_exponent and not e.is_whole:
+    is_ordinary = is_short and not side.is_reference and _HALF_RANGE.lo <= e.typical <= _HALF_RANGE.hi
+    if is_ordinary and is_operand and e.slope is not Slope.SOARING:
+        side.assumptions[IN_RANGE] = None
+        return e
+    if e.span.least < 2.0**dtype.min_exponent and not e.is_whole and (flushes or grid != dtype):
         if is_short:  # Too much to neglect, so it is a term of the bound.
-            e = _through(e, lambda bound: replace(bound, excess=plus(bound.excess, number(least / side.roundoff))))
+            lost = times(number(least / side.roundoff), SUBNORMAL if is_ordinary and dtype == F16 else ONE)
+            e = _through(e, lambda bound: replace(bound, excess=plus(bound.excess, lost)))
         elif flushes or dtype != working:
             e = replace(e, tiny=e.tiny + least)
     if e.span.largest * (2 if dtype.precision >= working.precision else 1) <= dtype.largest:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import plus
-from formalera.domains.floats.estimates import ARGUMENT
+from formalera.domains.floats.estimates import ARGUMENT, SUBNORMAL
 from formalera.domains.floats.names import Names, instance
 from formalera.domains.floats.ranges import Range, point
-from formalera.domains.floats.setting import RATIO
+from formalera.domains.floats.setting import RATIO, STEEP
 from formalera.domains.normal.reductions.reindex import Reduction, points_read
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals, select, substitute
@@ -59,6 +59,17 @@ class Dominance:
                 break
             small, large = opened
         return left
+
+    def without_subnormals(self, facts: Facts, bound: Term) -> Term:
+        """Without the terms for float16's underflow that no divisor or exponential may magnify."""
+
+        def is_magnified(monomial: Term) -> bool:
+            parts = (factors(part) for part in (monomial, *subterms(monomial, TermOp.MONOMIAL)))
+            risky = ({a: e for a, e in atoms.items() if e < 0 or a.op is TermOp.EXP} for atoms in parts)
+            return any(self._supremum(facts, atoms) > STEEP for atoms in risky)
+
+        parts = monomials(self.normal.normalise(facts, bound))
+        return add_up(m * c for m, c in parts.items() if SUBNORMAL not in factors(m) or is_magnified(m))
 
     def _by_cases(self, facts: Facts, small: Term, large: Term) -> float | Excess | None:
         split = next(
@@ -110,6 +121,7 @@ class Dominance:
     def _quotient(self, facts: Facts, small: Term, large: Term) -> float:
         """An upper bound on small / large, of two monomials."""
         ours, theirs = factors(small), factors(large)
+        ours.pop(SUBNORMAL, None)
         if ARGUMENT in theirs and ARGUMENT not in ours:
             return math.inf
         rest = {a: e for a in {**ours, **theirs} if (e := ours.get(a, 0) - theirs.get(a, 0))}

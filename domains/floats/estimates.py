@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 from formalera.domains.core.dtypes import F8E5M2, DType
@@ -20,18 +21,35 @@ from formalera.domains.terms.core import is_size
 ARGUMENT = reals.read("|argument|", ())
 
 
+# It multiplies what float16's underflow costs a value of ordinary size, and is 1.
+SUBNORMAL = reals.read("|subnormal|", ())
+
+
+class Slope(IntEnum):
+    """Whether a value may be huge where the inputs are moderate."""
+
+    GENTLE = 0
+    SHIFTED = 1  # The exponential of a difference, which its author takes to be no greater than 0.
+    SOARING = 2  # Any other exponential, or a quotient by what may be tiny.
+
+
 class Count(NamedTuple):
     """The k of a Bound."""
 
     factor: float = 0
     chain: float = 0  # The most roundings on one path.
     excused: float = 0  # The part of the factor that comes of a matrix product's narrow operands.
+    degree: float = 1  # The power to which one rounding's error may be raised.
+    is_coarse: bool = False  # Whether it has passed through a narrow format.
 
     def join(self, other: Count) -> Count:
-        return Count(*map(max, self, other))
+        return Count._make(map(max, self, other))
 
     def times(self, other: Count) -> Count:
-        return Count(self.factor + other.factor, max(self.chain, other.chain), self.excused + other.excused)
+        degree = max(sum(own.degree for own in (self, other) if own.factor), 1)
+        return self.join(other)._replace(
+            factor=self.factor + other.factor, excused=self.excused + other.excused, degree=degree
+        )
 
 
 class Overflow(NamedTuple):
@@ -68,7 +86,8 @@ class Estimate:
     sign: int = 1
     odd: frozenset[Term | int] | None = None
     least: float = 0.0  # A lower bound on its magnitude, for one whose range has both signs.
-    is_steep: bool = False  # Whether it has a divisor that may be tiny.
+    slope: Slope = Slope.GENTLE
+    grid: DType | None = None  # For a sum of floats of one format, which has no error where it is subnormal.
     peak: Peak | None = None
     addends: tuple[Estimate, ...] = ()  # Of a sum in which some are peaks.
     shifts: tuple[Estimate, ...] = ()  # The negated peaks that its exponentials have in their arguments.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from typing import TypeVar
@@ -25,7 +25,7 @@ from formalera.domains.floats.side import Side
 from formalera.domains.floats.terms import WHOLE, over_the_reals
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, reals, select
-from formalera.domains.terms.cases import is_integer_only, number_of, tensors_read
+from formalera.domains.terms.cases import is_integer_only, number_of, outline, tensors_read
 from formalera.domains.terms.core import BINDERS, ordered, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.ops import FloatOperation
@@ -167,9 +167,9 @@ class Evaluator:
         if isinstance(test, bool):
             return self(scope, arms[0 if test else 1])
         defined = []
-        for holds, arm in zip((condition, ~condition), arms, strict=True):
+        for holds, own, arm in zip((condition, ~condition), (test, test.negated()), arms, strict=True):
             location = self.side.location
-            with suppress(Undefined):
+            with suppress(Undefined), self._under(scope, own):
                 defined.append(self(self._refined(scope, holds, arm), arm))
             self.side.location = location
         if len(defined) < 2:
@@ -180,6 +180,22 @@ class Evaluator:
         if a.is_infinite or b.is_infinite:
             raise self.side.stop(Hazard.UNMODELLED, "a test of floats chooses an infinity")
         return jumps.choose(test, a, b)
+
+    @contextmanager
+    def _under(self, scope: Scope, test: Test) -> Iterator[None]:
+        """The reference may discard an overflow with an arm. So what is assumed in one holds only under its test."""
+        ledger, scopes = self.side.ledger, [scope]
+        while scopes[-1].parent:
+            scopes.append(scopes[-1].parent)
+        uses, counts = ledger.guarded_uses, [len(own.estimates) for own in scopes]
+        ledger.guards.append(outline(test.value if test.yes is ONE else test.yes))
+        try:
+            yield
+        finally:
+            ledger.guards.pop()
+            for own, count in zip(scopes, counts, strict=True) if ledger.guarded_uses != uses else ():
+                while len(own.estimates) > count:
+                    own.estimates.popitem()
 
     def _refined(self, scope: Scope, condition: Term, arm: Term) -> Scope:
         """With the range that a comparison with a constant gives its operand."""
@@ -333,7 +349,7 @@ class Evaluator:
             e.overflow,
             is_whole=e.is_whole,
             terms=count,
-            is_steep=e.is_steep,
+            slope=e.slope,
             shifts=tuple(shift for shift in e.shifts if shift.value.free.isdisjoint(variables)),
         )
 
@@ -372,12 +388,12 @@ class Evaluator:
             if side.setting.by_branches and not isinstance(test := self._order(scope, a, b, tensors), bool):
                 return replace(result, bound=jumps.choose(test, b, a).bound)
             if side.is_reference:
-                side.ledger.marks.add(("tests", tensors))
+                side.ledger.tests.add(tensors)
         return result
 
     def _order(self, scope: Scope, a: Estimate, b: Estimate, tensors: frozenset[str]) -> Test | bool:
         """A maximum is continuous, so its test may go either way."""
-        return jumps.compare(self.side, scope, "<", a, b, tensors if self.side.is_reference else frozenset("~"))
+        return jumps.compare(self.side, scope, "<", a, b, tensors if self.side.is_reference else frozenset())
 
 
 @memoised(1 << 10)

@@ -10,17 +10,16 @@ from functools import partial, reduce
 
 from formalera.domains.floats import arithmetic, maxima, products, ranges
 from formalera.domains.floats.bounds import Bound, Drift, number, plus, summed, times
-from formalera.domains.floats.estimates import ARGUMENT, NOUGHT, Estimate, Scope, infinity
+from formalera.domains.floats.estimates import ARGUMENT, NOUGHT, Estimate, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.ranges import Range, around
-from formalera.domains.floats.setting import FOOTROOM
+from formalera.domains.floats.setting import FOOTROOM, STEEP
 from formalera.domains.floats.side import Cut, Side, inverse
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, const, reals
 from formalera.domains.terms.cases import number_of
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, from_factors
 
-_STEEP = 2.0**12  # A divisor under 1 / this magnifies an absolute error too much for the reference to be granted one.
 _GONE = 104  # exp(-104) is 0 in float32, so no exponent that matters is larger in magnitude.
 Function = Callable[[Side, Scope, Estimate], Estimate]
 
@@ -97,8 +96,8 @@ def power(side: Side, scope: Scope, e: Estimate, exponent: Number) -> Estimate:
     sign = 1 if is_root or exponent % 2 == 0 else base.span.sign
     atoms = {atom: k * exponent for atom, k in {**named.content, **factors(named.name)}.items()}
     size = side.names.magnitude(scope.facts, atoms) * number(ranges.raised(abs(float(named.coefficient)), p))
-    is_steep = p < 0 and span.hi > _STEEP
-    slack = ZERO if least < 1 / _STEEP else times(times(size, inverse(base.bound.size)), base.bound.slack)
+    slope = e.slope if p > 0 else Slope.SOARING if span.hi > STEEP else Slope.GENTLE
+    slack = ZERO if least < 1 / STEEP else times(times(size, inverse(base.bound.size)), base.bound.slack)
     drift = {part: weight * abs(p) for part, weight in _relative_error(base).items()}
     return Estimate(
         reals.power(_unsigned(side, scope, cut) if sign > 0 else named.value, exponent),
@@ -108,7 +107,7 @@ def power(side: Side, scope: Scope, e: Estimate, exponent: Number) -> Estimate:
         tiny,
         ranges.raised(e.typical, p),
         overflow and overflow._replace(at=ranges.raised(overflow.at, p)),
-        is_steep=is_steep or e.is_steep,
+        slope=slope,
     )
 
 
@@ -158,7 +157,15 @@ def exp(side: Side, scope: Scope, e: Estimate) -> Estimate:
     size, working = maxima.weight(side, facts, e.value), side.setting.working
     tiny = ranges.product(e.tiny, min(span.hi, 1.0)) + 2.0**working.min_exponent * (e.span.lo < -80)
     bound, typical = Bound(size, drift=drift, slack=times(size, slack)), min(max(1.0, span.lo), span.hi)
-    return Estimate(reals.exp(side.names.flat(facts, e.value)), span, bound, count, tiny, typical, shifts=tuple(shifts))
+    slope = Slope.GENTLE if span.hi <= STEEP else Slope.SHIFTED if _is_difference(e.value) else Slope.SOARING
+    value = reals.exp(side.names.flat(facts, e.value))
+    return Estimate(value, span, bound, count, tiny, typical, slope=slope, shifts=tuple(shifts))
+
+
+def _is_difference(value: Term) -> bool:
+    if value.op is TermOp.MULTIPLY:
+        return any(map(_is_difference, value.args))
+    return value.op is TermOp.ADD and any(arg.op is TermOp.NEGATIVE or _is_difference(arg) for arg in value.args)
 
 
 def _is_only_a_score(side: Side, scope: Scope, e: Estimate) -> bool:
@@ -193,7 +200,7 @@ def log(side: Side, scope: Scope, e: Estimate) -> Estimate:
     value = reals.log(_unsigned(side, scope, cut))
     # A relative error of the argument is an absolute one of the result.
     excess = plus(ZERO if e.is_exact and not side.is_reference else ONE, summed(_relative_error(own)))
-    slack = ZERO if span.lo < -math.log(_STEEP) else times(own.bound.slack, inverse(own.bound.size))
+    slack = ZERO if span.lo < -math.log(STEEP) else times(own.bound.slack, inverse(own.bound.size))
     # Most logarithms are of a sum of weights, and so small that their value need not be named.
     size = number(span.largest) if e.shifts and span.largest <= 64 else _size(side, scope, value, span)
     bound = Bound(size, size.op is not TermOp.CONST, excess=excess, slack=slack)

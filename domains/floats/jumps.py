@@ -52,10 +52,10 @@ def compare(side: Side, scope: Scope, relation: str, a: Estimate, b: Estimate, t
     cut = side.cut(scope, gap, whole=True)
     value = reals.compare(relation, ZERO, cut.named.value)
     if side.is_reference:
-        side.ledger.marks.add(("tests", tensors))
+        side.ledger.tests.add(tensors)
     elif not (is_exact or cut.is_shared):
         # The proof over the reals took either outcome as possible, unless the reference has a test like it.
-        if ("tests", tensors) in side.ledger.marks:
+        if any(theirs and theirs <= tensors for theirs in side.ledger.tests):
             raise side.stop(Hazard.JUMP, "a comparison may go the other way than the reference's", gap)
         return Test(value)
     if cut.named.name is ONE:
@@ -99,7 +99,7 @@ def choose(test: Test, a: Estimate, b: Estimate) -> Estimate:
         if b.held and a.held and b.held.holds(a.held)
         else None,
         is_whole=a.is_whole and b.is_whole,
-        is_steep=a.is_steep or b.is_steep,
+        slope=max(a.slope, b.slope),
         shifts=(*a.shifts, *b.shifts),
     )
 

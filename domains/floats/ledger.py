@@ -20,7 +20,7 @@ from formalera.domains.floats.dominance import Dominance, Excess
 from formalera.domains.floats.names import Names, abstracted, instance, symbol
 from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
 from formalera.domains.polyhedra import Facts, solve
-from formalera.domains.terms import ZERO, Term, TermOp, all_of, equal, substitute
+from formalera.domains.terms import ZERO, Term, TermOp, all_of, equal, reals, substitute
 from formalera.domains.terms.core import fresh, is_size
 from formalera.domains.terms.logic import exists
 
@@ -38,12 +38,19 @@ class Premise(NamedTuple):
     where: Term
     indices: tuple[Term, ...]
     limit: float
+    guards: frozenset[Term]  # The tests of floats under which it computes them.
+
+
+def staged(name: Term, is_coarse: bool) -> Term:
+    """The reference may have one value twice, with and without a narrow rounding. Each has an error of its own."""
+    return reals.read(f"{name.name} coarse", name.args) if is_coarse else name
 
 
 class Matched(NamedTuple):
     ratio: float
     error: Term  # The symbols that now stand for the value's error.
     slack: Term = ZERO
+    is_coarse: bool = False
 
 
 @dataclass
@@ -57,6 +64,9 @@ class Ledger:
     underflows: dict[str, float] = field(default_factory=dict)  # By a value's name, the most that underflow costs it.
     reads: defaultdict[str, dict[Term, None]] = field(default_factory=lambda: defaultdict(dict))  # By tensor.
     formats: set[DType] = field(default_factory=set)  # The narrow ones that it rounds to.
+    tests: set[frozenset[str]] = field(default_factory=set)  # For each comparison of floats, the tensors that it reads.
+    guards: list[Term] = field(default_factory=list)  # The tests of floats around what is being evaluated.
+    guarded_uses: int = 0  # Of premises that hold only under such tests.
     marks: set[Hashable] = field(default_factory=set)  # Anything else that the reference does.
 
     def record(self, name: Term, error: Term, slack: Term) -> Matched:
@@ -73,14 +83,15 @@ class Ledger:
     def match(self, facts: Facts, name: Term, error: Term) -> Matched | Excess | None:
         """None if the reference has no such value."""
         found: float | Excess | None = None
-        for stage in self.stages.get(name.name, ()):
-            theirs, slack = (instance(term, name.args) for term in stage)
-            if not isinstance(found := self.dominance.ratio(facts, error, theirs), Excess):
-                return Matched(found, symbol("error", name))
-            if slack is not ZERO and not isinstance(
-                found := self.dominance.ratio(facts, error, plus(theirs, slack)), Excess
-            ):
-                return Matched(found, plus(symbol("error", name), symbol("slack", name)))
+        for is_coarse in (False, True):
+            own = staged(name, is_coarse)
+            for stage in self.stages.get(own.name, ()):
+                theirs, slack = (instance(term, name.args) for term in stage)
+                if not isinstance(found := self.dominance.ratio(facts, error, theirs), Excess):
+                    return Matched(found, symbol("error", own), is_coarse=is_coarse)
+                found = found if slack is ZERO else self.dominance.ratio(facts, error, plus(theirs, slack))
+                if not isinstance(found, Excess):
+                    return Matched(found, plus(symbol("error", own), symbol("slack", own)), is_coarse=is_coarse)
         assert found is None or isinstance(found, Excess)
         return found
 
@@ -95,12 +106,16 @@ class Ledger:
         return read
 
     def assume(self, kind: str, facts: Facts, name: Term, limit: float) -> None:
-        self.premises[kind, name.name.strip("|")].append(Premise(facts.condition, name.args, limit))
+        self.guarded_uses += bool(self.guards)
+        self.premises[kind, name.name.strip("|")].append(
+            Premise(facts.condition, name.args, limit, frozenset(self.guards))
+        )
 
     def assumed(self, kind: str, facts: Facts, name: Term) -> Iterator[float]:
         """The limits on this very element. One that the reference masks off has none."""
         for premise in self.premises.get((kind, name.name.strip("|")), ()):
-            if _includes(facts, premise.where, premise.indices, name.args):
+            if premise.guards <= {*self.guards} and _includes(facts, premise.where, premise.indices, name.args):
+                self.guarded_uses += bool(premise.guards)
                 yield premise.limit
 
 

@@ -13,7 +13,7 @@ from formalera.domains.floats.bounds import Bound, Drift, plus, summed, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, Count, Estimate, Peak, Scope, UndecidedMask, infinity
 from formalera.domains.floats.hazards import Hazard
-from formalera.domains.floats.ledger import is_among
+from formalera.domains.floats.ledger import is_among, staged
 from formalera.domains.floats.names import symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.side import Side
@@ -53,6 +53,7 @@ def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool) -> Score:
     cut = side.cut(scope, body, whole=True)
     name, own = cut.named.name, plus(cut.estimate.bound.excess, cut.estimate.bound.slack)
     if name is not ONE:
+        name = staged(name, cut.is_coarse)
         greatest, marks = greatest_error(name), side.ledger.marks
         if side.is_reference:
             marks.add(greatest if anywhere else ("local", greatest))
@@ -117,7 +118,7 @@ def maximum(side: Side, scope: Scope, members: Sequence[Member]) -> Estimate:
         min(spoilt, key=lambda overflow: overflow.at, default=None),
         held=held if held and all(e.held and held.holds(e.held) for e in estimates) else None,
         is_whole=all(e.is_whole for e in estimates),
-        is_steep=any(e.is_steep for e in estimates),
+        slope=max(e.slope for e in estimates),
         peak=Peak(pieces, errors, ONE, 1),
     )
 

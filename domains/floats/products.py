@@ -10,7 +10,7 @@ from functools import partial
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import Bound, plus, summed, times
 from formalera.domains.floats.dominance import Excess
-from formalera.domains.floats.estimates import Count, Estimate, Scope
+from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
 from formalera.domains.floats.ranges import Range
@@ -61,7 +61,7 @@ def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e:
         over(e.value),
         span.signed(int(e.span.sign > 0)),
         Bound(ONE if bound.size is ONE else over(bound.size), drift=drift),
-        Count(e.count.factor * count, e.count.chain * count, e.count.excused * count),
+        e.count._replace(factor=e.count.factor * count, chain=e.count.chain * count, excused=e.count.excused * count),
         tiny,
         terms=count,
     )

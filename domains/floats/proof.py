@@ -13,14 +13,15 @@ from formalera.domains.core.accuracy import NEAREST
 from formalera.domains.core.dtypes import F16, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
+from formalera.domains.floats.arithmetic import IN_RANGE
 from formalera.domains.floats.bounds import plus
 from formalera.domains.floats.dominance import Dominance, Excess
-from formalera.domains.floats.estimates import Estimate, Scope, UndecidedMask
+from formalera.domains.floats.estimates import SUBNORMAL, Estimate, Scope, UndecidedMask
 from formalera.domains.floats.evaluation import Evaluator
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.ledger import Ledger
 from formalera.domains.floats.names import Names
-from formalera.domains.floats.setting import NEGLIGIBLE, RATIO, STALL, UNDERFLOW_RATIO, Setting
+from formalera.domains.floats.setting import DEGREE, NEGLIGIBLE, RATIO, STALL, UNDERFLOW_RATIO, Setting
 from formalera.domains.floats.side import Line, Side
 from formalera.domains.floats.terms import annotated, bare, over_the_reals
 from formalera.domains.normal.equality.unrolling import Unrolled
@@ -138,11 +139,9 @@ class _Proof:
         lenient = replace(self.setting, distributes=divides and TermOp.NEGATIVE in ops)
         if hazard not in (Hazard.CANCELLATION, Hazard.FORMAT, Hazard.JUMP):
             return
-        has_half = self.setting.output == F16 and any(t.operation.dtype == F16 for t in subterms(kernel, TermOp.FLOAT))
-        for setting in (lenient, replace(lenient, normal_halves=has_half)):
-            yield way._replace(setting=setting)
-            yield way._replace(setting=replace(setting, by_branches=TermOp.REAL_MAX in ops))
-            yield way._replace(setting=replace(setting, names_sums=divides))
+        yield way._replace(setting=lenient)
+        yield way._replace(setting=replace(lenient, by_branches=TermOp.REAL_MAX in ops))
+        yield way._replace(setting=replace(lenient, names_sums=divides))
 
     @cached_property
     def _unrolling(self) -> Normaliser:
@@ -161,7 +160,7 @@ class _Proof:
         ours = Evaluator(kernel, keeps_masks=way.is_polynomial)(scope := Scope(facts), way.kernel)
         output, last = self.setting.output, next(reversed(kernel.lines), None)
         # A result that is past the output's range is so in the reference too.
-        if ours.overflow and not (output.is_float and ours.overflow.at >= output.largest / 2):
+        if ours.overflow and not (output.is_float and ours.overflow.at >= output.largest * (1 - 2.0**-10)):
             reference.finite(scope, theirs)
             ours = kernel.finite(scope, ours)
         ratio = _ratio(facts, kernel, ours, theirs, way.is_polynomial)
@@ -169,6 +168,8 @@ class _Proof:
             longest = next((at for at, line in kernel.lines.items() if line.roundings * 2 >= ours.count.chain), last)
             reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum stalls"
             raise Unproved(Hazard.DEPTH, reason, longest)
+        if ours.count.degree > DEGREE * theirs.count.degree:
+            raise Unproved(Hazard.DEPTH, f"a rounding error may be raised to the power {ours.count.degree:.0f}", last)
         usual = max(theirs.tiny, 2.0**self.setting.working.min_exponent)
         if ours.tiny > max(theirs.typical * NEGLIGIBLE, UNDERFLOW_RATIO * usual) or ours.tiny == math.inf:
             raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
@@ -207,10 +208,15 @@ def _ratio(facts: Facts, kernel: Side, ours: Estimate, theirs: Estimate, is_poly
     a, b = ours.bound, theirs.bound
     if is_polynomial:
         quick = (1 + a.drift.get(ONE, 0)) / (1 + b.drift.get(ONE, 0))
-        if quick > RATIO or not (a.excess is ZERO or a.excess.op is b.excess.op is TermOp.CONST):
+        if quick > RATIO or a.excess is not ZERO:
             raise kernel.stop(Hazard.UNMODELLED, "the bounds need a comparison")
         return max(quick, 1.0)
-    if isinstance(ratio := kernel.ledger.dominance.ratio(facts, a.error, plus(b.error, b.slack)), Excess):
+    dominance, allowed = kernel.ledger.dominance, plus(b.error, b.slack)
+    ratio = dominance.ratio(facts, a.error, allowed)
+    if isinstance(ratio, Excess) and kernel.setting.output == F16 and SUBNORMAL in subterms(a.error, TermOp.READ):
+        ratio = dominance.ratio(facts, dominance.without_subnormals(facts, a.error), allowed)
+        kernel.assumptions[IN_RANGE] = None
+    if isinstance(ratio, Excess):
         raise kernel.blame(ratio)
     return max(ratio, 1.0)
 

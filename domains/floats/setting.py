@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from formalera.domains.core.dtypes import BF16X3, F22, TF32, DType
 from formalera.domains.floats.ranges import Range
+from formalera.domains.terms.ops import FloatOperation
 
 # The envelope. An input with no declared range is at most ENVELOPE in magnitude. Where intervals cannot bound a value
 # of the reference, the claim is for inputs that keep it under HEADROOM, and keep a divisor above FOOTROOM.
+# The terms of an exponent stay under ENVELOPE too, so that two roundings of one score are near each other.
 ENVELOPE, HEADROOM, FOOTROOM = 2.0**20, 2.0**64, 2.0**-90
 
 RATIO = 16  # At each stage, a term of the kernel's bound may be this many times the reference's.
+DEGREE = 64  # A rounding's error may be raised to a power this many times the reference's, as by squaring.
+STEEP = 2.0**12  # A factor past this magnifies an absolute error too much for that to be granted.
 STALL = 3 / 16  # A chain of k roundings needs k * u under this. At 1, a sum stops growing.
 OPERAND_ROUNDINGS = 16  # Of a matrix product's operands to a narrow format, on one path.
 # Underflow may cost a share of what the output is when the inputs are near 1, or a multiple of the most that it may
@@ -37,13 +41,18 @@ class Setting:
     by_branches: bool = False  # A maximum of two values is a choice between them.
     names_sums: bool = False  # A sum of positive terms is one factor, which may cancel against a divisor.
     distributes: bool = False  # In the reference's bound, the error of a factor counts on each term of a sum.
-    normal_halves: bool = False  # What is rounded to float16 is assumed to lie in its range of normal numbers.
 
-    def excuses(self, dtype: DType) -> bool:
-        """Whether a matrix product may work in `dtype`: it is asked for, or is no coarser than an input."""
-        if self.allow_tf32 and dtype in (TF32, BF16X3):
-            return True
-        narrow = (own.dtype for own in self.inputs.values())
-        return any(
-            own.bits == 8 if dtype == F22 else dtype == own or (TF32.holds(own) and dtype.bits > 16) for own in narrow
+    def excuses(self, operation: FloatOperation, source: DType | None) -> bool:
+        """Whether a matrix product may round so: it is asked for, or is no coarser than a tensor that goes into it.
+
+        `source` is the dtype of the value, if that is an input as it stands. Narrowing one is no mere convenience.
+        """
+        dtype, given = (
+            operation.dtype,
+            [self.inputs[name].dtype for name in operation.operand_of if name in self.inputs],
         )
+        if dtype == F22 or (self.allow_tf32 and dtype in (TF32, BF16X3)):
+            return dtype != F22 or any(own.dtype.bits == 8 for own in self.inputs.values())
+        if dtype.bits == 8 or (source and self.output.precision > dtype.precision):
+            return False
+        return any(own == dtype or (dtype.bits > 16 and TF32.holds(own)) for own in given)

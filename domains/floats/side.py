@@ -14,7 +14,7 @@ from formalera.domains.floats.bounds import Bound, plus, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
-from formalera.domains.floats.ledger import Ledger, Matched
+from formalera.domains.floats.ledger import Ledger, Matched, staged
 from formalera.domains.floats.names import Named, Names, abstracted
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.setting import FOOTROOM, HEADROOM, RATIO, UNDERFLOW_RATIO, Setting
@@ -28,6 +28,7 @@ class Cut(NamedTuple):
     estimate: Estimate
     named: Named
     is_shared: bool  # Whether its error is small, or no worse than that of the same value in the reference.
+    is_coarse: bool = False  # Whether that value of the reference has passed through a narrow format.
 
 
 class Line(NamedTuple):
@@ -74,6 +75,7 @@ class Side:
         inline = Bound(size, True, kept, error, bound.slack)
         if bound.tight and not whole and (named.name is ONE or named.name.name[0] != "~"):
             return Cut(replace(own, bound=inline), named, True)
+        match = None
         if named.name is ONE:
             shared, ratio = inline if self._is_collapsed_alike(scope, named.value, inline) else None, 1.0
         else:
@@ -82,7 +84,12 @@ class Side:
             shared = match and Bound(size, True, kept, times(scale, match.error), times(scale, match.slack))
             ratio = match.ratio if match else 1.0
         count = e.count._replace(factor=max(e.count.factor, 1) * ratio)
-        return Cut(replace(own, bound=shared or inline, count=count), named, shared is not None)
+        return Cut(
+            replace(own, bound=shared or inline, count=count),
+            named,
+            shared is not None,
+            bool(match and match.is_coarse),
+        )
 
     def _underflow(self, scope: Scope, e: Estimate, named: Named) -> float:
         """What underflow costs a value counts no more if it costs the reference's about as much."""
@@ -105,7 +112,9 @@ class Side:
         if self.is_reference:
             if not e.bound.tight:
                 self._define(scope, named, e.bound)
-            return self.ledger.record(named.name, times(e.bound.error, per), times(e.bound.slack, per))
+            name = staged(named.name, e.count.is_coarse)
+            recorded = self.ledger.record(name, times(e.bound.error, per), times(e.bound.slack, per))
+            return recorded._replace(is_coarse=e.count.is_coarse)
         match = self.ledger.match(scope.facts, named.name, times(error, per))
         if isinstance(match, Excess):
             self.suspects.append(self.blame(match))

@@ -70,12 +70,12 @@ def bare(term: Term) -> Term:
     return bare(term.args[0]) if term.op is TermOp.FLOAT else term
 
 
-def as_operand(term: Term) -> Term:
+def as_operand(term: Term, tensors: tuple[str, ...]) -> Term:
     """With its last rounding marked as that of a matrix product's operand."""
     if term.op is TermOp.FLOAT:
-        return reals.computed(term.args[0], term.operation._replace(feeds_dot=True))
+        return reals.computed(term.args[0], term.operation._replace(operand_of=tensors))
     if term.op in (TermOp.SELECT, TermOp.NEGATIVE) and TermOp.FLOAT in term.ops:
-        return rebuild(term, [arg if arg.sort is Sort.BOOL else as_operand(arg) for arg in term.args])
+        return rebuild(term, [arg if arg.sort is Sort.BOOL else as_operand(arg, tensors) for arg in term.args])
     return term
 
 
@@ -88,7 +88,8 @@ def recipe(term: Term) -> Term | None:
     if term.op is TermOp.READ or term.sort is not Sort.REAL:
         return reals.opaque(term.name if term.op is TermOp.READ else "integer")
     if term.op is TermOp.SELECT and TermOp.COMPARE not in term.args[0].ops:  # A mask.
-        return recipe(term.args[1])
+        arms = {recipe(arm) for arm in term.args[1:] if TermOp.READ in arm.ops} or {recipe(term.args[1])}
+        return arms.pop() if len(arms) == 1 else None
     parts = [recipe(arg) for arg in term.args[term.op is TermOp.MAX_OVER :]]
     args = tuple(part for part in parts if part is not None)
     if len(args) < len(parts) or term.op in (TermOp.SUM_OVER, TermOp.PRODUCT_OVER):

@@ -114,7 +114,8 @@ class FloatOperation(NamedTuple):
     accuracy: Accuracy
     location: Location | None
     repeats: int = 1  # How many such roundings one operand may pass through, as in a sum.
-    feeds_dot: bool = False  # Whether it is a rounding of a matrix product's operand, and of nothing else.
+    # If it rounds an operand of a matrix product: the tensors that the two operands are made from.
+    operand_of: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.recurrences.proof import stability_with_state
 from formalera.domains.floats.setting import ENVELOPE, FOOTROOM, HEADROOM, FloatInput, Setting
 from formalera.domains.rules.casts import without_idle_clamps
-from formalera.domains.terms import ONE, ZERO, Sort, Term, select, substitute, var, within_box
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, select, substitute, var, within_box
 from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.checks.approximations import WITHIN_TOLERANCE
@@ -23,7 +23,7 @@ from formalera.engine.interpret.floats import float_memory
 from formalera.engine.ir.obligations import Obligation, Undecided
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.signature import Buffer, Signature
-from formalera.engine.ir.spec import SpecOutput
+from formalera.engine.ir.spec import Spec, SpecOutput
 from formalera.engine.ir.verdict import Code, ErrorStep, FloatBound
 
 _MESSAGES = {
@@ -45,13 +45,15 @@ def input_of(tensor: Buffer) -> FloatInput:
     return FloatInput(tensor.dtype, span)
 
 
-def envelope(signature: Signature) -> str | None:
+def envelope(signature: Signature, spec: Spec | None) -> str | None:
     """The values that a pass covers."""
     floats = [t for t in signature.tensors if t.dtype.is_float]
     free = [t for t in floats if not t.contents or t.infinities]
     ranged = "inputs in their declared ranges" if any(t.contents for t in floats) else ""
     others = f"{'others' if ranged else 'inputs'} up to {ENVELOPE:.0e} in magnitude".replace("e+0", "e") if free else ""
     reference = f"the reference's values under {HEADROOM:.0e} and its divisors over {FOOTROOM:.0e}".replace("e+", "e")
+    if spec and any(TermOp.EXP in output.formula.ops for output in (*spec.outputs, *spec.updates)):
+        reference = reference.replace(" and ", f", its exponents under {ENVELOPE:.0e} and ".replace("e+0", "e"))
     return f"{', '.join(filter(None, (ranged, others)))} that keep {reference}" if floats else None
 
 

@@ -11,6 +11,7 @@ from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.floats.terms import EACH_TERM, WHOLE, annotated, as_operand
 from formalera.domains.induction import System
 from formalera.domains.terms import TRUE, Cause, Term, TermOp, reals
+from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.ops import FloatOperation
 from formalera.domains.values.intervals import longest
 from formalera.domains.values.symbolic import exact
@@ -70,9 +71,10 @@ class FloatRun(SymbolicRun):
 
     def _dot(self, op: Op) -> Term:
         given, narrow = {tile: self.values[tile] for tile in op.operands}, operand_format(op)
+        tensors = tuple(sorted(set[str]().union(*map(tensors_read, given.values())))) or ("",)
         for tile, value in given.items():
-            cut = narrow and FloatOperation(narrow, ROUNDINGS["rz"], op.location, feeds_dot=True)
-            self.values[tile] = reals.computed(value, cut) if cut else as_operand(value)
+            cut = narrow and FloatOperation(narrow, ROUNDINGS["rz"], op.location, operand_of=tensors)
+            self.values[tile] = reals.computed(value, cut) if cut else as_operand(value, tensors)
         for part in op.definition:
             if part.primitive is Primitive.CAST:  # A product of two narrower floats is exact.
                 self.values[part.out] = self.values[part.operands[0]]

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import formalera
-from formalera.engine.checks.approximations import WITHIN_ROUNDING, WITHIN_TOLERANCE
+from formalera.engine.checks.approximations import WITHIN_ROUNDING
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -131,7 +131,7 @@ def test_a_gap_within_rounding_passes(case):
 )
 def test_a_gap_within_the_tolerance_passes(case):
     report = verdict(*case[:4], **case[4], tolerance=1e-3)
-    assert report.level == "PROVED" and WITHIN_TOLERANCE in report.assumptions
+    assert report.level == "PROVED" and report.results[0].claim == "tolerance"
 
 
 @pytest.mark.sweep(one_in=6)

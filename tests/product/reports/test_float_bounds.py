@@ -61,7 +61,9 @@ def test_a_weaker_claim_says_so():
     assert (reals.claim, reals.domain, reals.rounding) == ("reals", "1 <= N <= 8; over the reals only", None)
     gap = report(GAP, tolerance=1e-3, allow_tf32=True)
     assert gap.claim == "tolerance"
-    assert gap.rounding == f"g: within 1e-3 * (1 + |reference|) on every input, before rounding; {WORDS}; tf32 is allowed"
+    assert (
+        gap.rounding == f"g: within 1e-3 * (1 + |reference|) on every input, before rounding; {WORDS}; tf32 is allowed"
+    )
     assert report(PASS, tolerance=1e-3).claim == "floats"  # It was not needed.
     assert shown(terminal.weaker_claims(reals.results * 2)) == ["claim: over the reals only"]
     assert shown(terminal.weaker_claims(gap.results + report(PASS).results)) == [
