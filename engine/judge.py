@@ -33,6 +33,7 @@ from formalera.engine.prove.driver import analyses
 from formalera.engine.prove.families import Family, with_families
 from formalera.engine.prove.paths import Analyser, along_paths
 from formalera.engine.prove.results import check_results, hidden_by_faults
+from formalera.engine.refute.refuter import Refuter
 from formalera.engine.refute.smoke import SmokeRun
 from formalera.engine.tally import Tally, verdict_of
 
@@ -47,7 +48,7 @@ def judge(
     backend: Backend | None = None,
     *,
     thorough: bool = False,
-    sweep: bool = True,
+    first_fault: bool = False,
     registry: Registry = BUILT_IN_ONLY,
     dump: bool = False,
     proof: bool = False,
@@ -55,30 +56,29 @@ def judge(
     """Without a spec, only safety is judged. If `thorough`, no fault spares the later checks.
 
     Without a `backend`, a launch that only Triton's compiler can settle is UNKNOWN.
-    Without `sweep`, a fault does not say at which sizes it is absent, and its config's other values are not proved.
+    With `first_fault`, it stops at the first witness, which need not be the least, and does not sweep the sizes.
     `registry` has the user's plug-ins, and `dump` adds every domain's values to the verdict, as `proof` does the steps
     of a pass.
     """
     usual = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
-    tallies = [Tally()]  # For the usual strides and offsets, then for each other placement of the inputs.
+    # For the usual strides and offsets, then for each other placement of the inputs.
+    tallies = [Tally(Refuter(first_fault=first_fault))]
     try:
         spec = spec and with_theories(spec, signature, registry)
         analyse = partial(analyses, spec=spec, compiler=Compiler(backend), registry=registry, apart=dump)
-        examine = partial(
-            _examine, spec=spec, thorough=thorough, apart=proof or dump or bool(registry.names), sweep=sweep
-        )
+        examine = partial(_examine, spec=spec, thorough=thorough, apart=proof or dump or bool(registry.names))
         with proof_log.recording(proof) as steps:
             examine(tallies[0], usual.plans, partial(analyse, signature=signature))
             _run_loaded_checks(tallies[0], dump)
             for wider, plans in by_placement(trace.plans, signature):
                 if thorough or not any(tally.refuter.failed for tally in tallies):
-                    tallies.append(Tally())
+                    tallies.append(Tally(Refuter(first_fault=first_fault)))
                     examine(tallies[-1], plans, partial(analyse, signature=wider))
     except (OutOfTime, PluginError) as error:  # The faults that were found stand.
         if isinstance(error, OutOfTime) and not any(tally.refuter.failed for tally in tallies):
             raise
         tallies[0].interrupted = _OUT_OF_TIME if isinstance(error, OutOfTime) else undecided_by(error, registry)
-    verdict = verdict_of(tallies, usual, signature, registry, sweep=sweep)
+    verdict = verdict_of(tallies, usual, signature, registry)
     return replace(verdict, proof=inferences(steps)) if verdict.result == "PASSED" else verdict
 
 
@@ -90,7 +90,6 @@ def _examine(
     *,
     thorough: bool,
     apart: bool,
-    sweep: bool,
 ) -> None:
     """Safety before values, and the reals before floats. Long searches wait for the short ones in every region.
 
@@ -101,9 +100,10 @@ def _examine(
     for analysis, family in ((analysis, None) for analysis in found) if apart else with_families(found):
         # After a stray access or a race, the values mean nothing.
         goes_on = not (tally.add(analysis, analysis.results, urgent=True) or analysis.stopped)
-        goes_on &= thorough or sweep or not tally.refuter.has_failed(analysis)
         tally.analyses.append(_examine_results(tally, analysis, smoke, family) if goes_on else analysis)
         families[tally.analyses[-1]] = family
+        if tally.refuter.is_done:
+            return
     tally.refuter.search_postponed()
     if not tally.refuter.failed:
         if not (spec and spec.claim.reals):
@@ -161,6 +161,8 @@ def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None]) ->
         for check in FLOAT_CHECKS:
             proof = family.proof(check) if family else None
             tally.add(analysis, run_checks([check], analysis) if proof is None else proof)
+            if tally.refuter.is_done:
+                return
     tally.refuter.search_postponed()
 
 

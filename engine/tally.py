@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import TypeVar
 
 from formalera.domains.polyhedra import Facts
@@ -15,7 +16,7 @@ from formalera.engine.explain.access_table import access_rows
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import CheckResult, Obligation, Undecided
 from formalera.engine.ir.placement import UNUSUAL
-from formalera.engine.ir.plan import Gap, KernelLaunch, Trace
+from formalera.engine.ir.plan import Gap, KernelLaunch, Plan, Trace
 from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.verdict import Code, FloatBound, Reading, Remark, Verdict
@@ -43,6 +44,8 @@ class Tally:
                 self.results.append((analysis, result))
             elif self.refuter.refute(analysis, result, urgent=urgent):
                 faulty = True
+                if self.refuter.is_done:
+                    break
             else:
                 self.results.append((analysis, result.undecided))
         return faulty
@@ -66,14 +69,14 @@ class Tally:
         return {*faulted, *(label for analysis in failing for label in analysis.labels)}
 
 
-def verdict_of(
-    tallies: Sequence[Tally], trace: Trace, signature: Signature, registry: Registry, *, sweep: bool
-) -> Verdict:
+def verdict_of(tallies: Sequence[Tally], trace: Trace, signature: Signature, registry: Registry) -> Verdict:
     """The first tally is that of the usual strides and offsets."""
     usual, evidence, doubts = tallies[0], _merged_evidence(tallies), [*_doubts(tallies)]
-    found = {key: one.fault(sweep) for key, one in evidence.items() if one.found}
+    found = {key: one.fault() for key, one in evidence.items() if one.found}
     faults, places = distinct([*found.values()])
     stops, (passed, total) = [stop for tally in tallies for stop in tally.stops()], _configs(tallies)
+    if any(tally.refuter.is_done for tally in tallies):  # No config was followed to its end.
+        passed, total = 0, max(total, *map(_combinations, trace.plans))
     # Only a pass narrows its domain to the sizes that were traced.
     complete = not stops and (trace.uncovered is FALSE or not (faults or doubts))
     unusual = [analysis for tally in tallies[1:] for analysis in tally.analyses]
@@ -135,6 +138,10 @@ def _configs(tallies: Sequence[Tally]) -> tuple[int, int]:
     labels = failing.union(*(analysis.labels for analysis in tallies[0].analyses))
     configs = labels - {""} or labels
     return 0 if "" in failing else len(configs - failing), len(configs) or 1
+
+
+def _combinations(plan: Plan) -> int:
+    return prod(len({v.label for v in step.variants}) for step in plan.steps if isinstance(step, KernelLaunch))
 
 
 def _remarks(tally: Tally) -> tuple[Remark, ...]:

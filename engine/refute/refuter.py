@@ -15,7 +15,8 @@ from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, Sea
 
 
 class Refuter:
-    def __init__(self) -> None:
+    def __init__(self, *, first_fault: bool = False) -> None:
+        self.first_fault = first_fault  # Whether one witness, of any size, is all that is wanted.
         self.evidence: dict[Hashable, FaultEvidence] = {}  # By the obligations' key.
         self._postponed: list[SearchTask] = []
         self._float_work = LIMITS.all_precision_work
@@ -23,6 +24,10 @@ class Refuter:
     @property
     def failed(self) -> bool:
         return any(evidence.found for evidence in self.evidence.values())
+
+    @property
+    def is_done(self) -> bool:
+        return self.first_fault and self.failed
 
     def has_failed(self, analysis: Analysis) -> bool:
         """Whether each of its configs has a fault, at any sizes."""
@@ -41,18 +46,21 @@ class Refuter:
         return urgent and self.search(task, far=True)
 
     def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
-        return self.evidence.setdefault(task.obligation.key, FaultEvidence()).search(task, known, far=far)
+        return self._evidence_for(task.obligation).search(task, known, far=far)
+
+    def _evidence_for(self, obligation: Obligation) -> FaultEvidence:
+        return self.evidence.setdefault(obligation.key, FaultEvidence(brief=self.first_fault))
 
     def search_postponed(self) -> None:
         """For the configs that have no fault yet."""
         postponed, self._postponed = self._postponed, []
         for task in postponed:
-            if not any(task.label in evidence.found for evidence in self.evidence.values()):
+            if not (self.is_done or any(task.label in evidence.found for evidence in self.evidence.values())):
                 self.search(task, far=True)
 
     def _refute_loss(self, analysis: Analysis, obligation: Obligation, loss: FloatLoss) -> bool:
         """What showed the loss in one config is tried first in the next."""
-        evidence = self.evidence.setdefault(obligation.key, FaultEvidence())
+        evidence = self._evidence_for(obligation)
         if analysis.label in evidence.found:
             task, _ = evidence.found[analysis.label]
             again = replace(obligation, symptom=replace(loss, glaring=True))  # Only a smaller witness is of use.

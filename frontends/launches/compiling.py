@@ -37,6 +37,15 @@ def _backend(target: Any) -> Any:
     return make_backend(target)
 
 
+@cache
+def _context(backend: Any) -> Any:
+    """It holds only dialects and interned types, which take as long to load as a small kernel does to check."""
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
 @lru_cache(maxsize=256)
 def _binder(parameters: tuple[Any, ...], backend: Any) -> Any:
     """Triton too makes it once for each function. Hashing the function itself would read its globals."""
@@ -64,9 +73,7 @@ class Specialised:
     source: Any
 
     def module(self) -> Any:
-        backend, context = self.backend, ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
+        backend, context = self.backend, _context(self.backend)
         codegen = backend.get_codegen_implementation(self.options)
         return self.source.make_ir(backend.target, self.options, codegen, backend.get_module_map(), context)
 

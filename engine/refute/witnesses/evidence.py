@@ -12,6 +12,7 @@ from formalera.domains.core.errors import PluginError
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
+from formalera.engine.checks.symptoms import WrongValue
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.verdict import Code, Draw, Fault, Witness
 from formalera.engine.refute.witnesses import failing_sizes
@@ -31,6 +32,8 @@ class FaultEvidence:
     found: dict[str, tuple[SearchTask, Evidence]] = field(default_factory=dict)  # The least, by config.
     configs: dict[str, None] = field(default_factory=dict)  # Those, and the ones that share their analyses.
     misses: int = 0
+    brief: bool = False  # Then any witness will do, and only its line is worked out.
+    is_ordinary: bool = False  # Whether the witness came from a run at ordinary sizes, and was not shrunk.
 
     def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
         """Whether this fault is now confirmed for the task's config. `known` is evidence at any sizes.
@@ -46,7 +49,9 @@ class FaultEvidence:
     def _improve(self, task: SearchTask, known: Evidence | None, far: bool) -> None:
         best = self.found.get(task.label)
         if known and not best:
-            self.found[task.label] = task, known
+            self.found[task.label], self.is_ordinary = (task, known), self.brief
+            if self.brief:
+                return
         elif self.misses >= LIMITS.misses:
             return
         floor = tuple(Facts.of(task.condition).box.bounds(size).lo for size in task.sizes)
@@ -64,9 +69,10 @@ class FaultEvidence:
             if evidence and (best is None or evidence.sizes < best[1].sizes):
                 self.found[task.label] = task, evidence
 
-    def fault(self, sweep: bool = True) -> Fault:
+    def fault(self) -> Fault:
         task, minimal = min(self.found.values(), key=lambda pair: pair[1].sizes)
-        obligation, code, witnesses = task.obligation, task.obligation.code, (_witness("minimal", task, minimal),)
+        obligation, code = task.obligation, task.obligation.code
+        witnesses = (_witness("typical" if self.is_ordinary else "minimal", task, minimal),)
         suspect = minimal.seen.suspect or obligation.location
         fault = Fault(code.kind, obligation.message, suspect, witnesses, code=code, subject=obligation.subject)
         fault = replace(fault, configs=tuple(self.configs), notes=obligation.notes)
@@ -75,13 +81,17 @@ class FaultEvidence:
         if any(map(is_placement, task.sizes)):
             return replace(fault, location=_suspect(task, minimal) or suspect, only_when=failing_sizes.as_usual(task))
         with suppress(OutOfTime, PluginError):  # The fault stands without the rest.
+            if self.is_ordinary or (self.brief and not isinstance(obligation.symptom, WrongValue)):
+                return replace(fault, location=_suspect(task, minimal) or suspect)
             tasks = [other for other in self.tasks if other.label in self.found]
             attempts = ((other, failing_sizes.typical(other, minimal)) for other in (task, *tasks[:4]))
             shown, typical = next((pair for pair in attempts if pair[1]), (task, None))
             if typical:
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
             fault = replace(fault, location=_suspect(shown, typical or minimal) or suspect)
-            sweep = sweep and not str(task.analysis.plan.circumstances)  # Then the sizes alone do not decide it.
+            sweep = not self.brief and not str(
+                task.analysis.plan.circumstances
+            )  # Then the sizes alone do not decide it.
             if sweep and code.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
                 swept = list(failing_sizes.sweeps(tasks, typical or minimal))
                 others = [evidence for _, evidence in self.found.values()]

@@ -20,7 +20,6 @@ _SHARED = (
     *("kernel", "spec", "level", "reason", "domain", "configs", "assumptions", "seconds", "findings"),
     *("claim", "envelope", "rounding", "bounds"),
 )
-_MOST_FAULTS = 2
 _WIDEST = 300  # Characters of a line. Some of the text is the rollout's own.
 
 
@@ -88,10 +87,8 @@ def _feedback(result: Result) -> Iterator[str]:
     elif verdict.result == "UNKNOWN":
         yield f"UNKNOWN, neither proved nor refuted: {verdict.reason}"
         yield from _place(verdict.location)
-    for fault in verdict.faults[:_MOST_FAULTS]:
+    for fault in verdict.faults[:1]:
         yield from _fault(fault, verdict.configs_total)
-    if len(verdict.faults) > _MOST_FAULTS:
-        yield f"and {len(verdict.faults) - _MOST_FAULTS} more"
 
 
 def _place(location: Location | None) -> Iterator[str]:
@@ -107,6 +104,6 @@ def _fault(fault: Fault, configs: int) -> Iterator[str]:
         parts = sizes_text(witness), shows, shows and witness.inputs and f"inputs: {witness.inputs}"
         yield from [f"  with {'; '.join(filter(None, parts))}"] if any(parts) else ()
         yield from [f"  {witness.circumstances}"] if str(witness.circumstances) else ()
-    if len(fault.configs) < configs:
-        yield f"  in {len(fault.configs)} of {configs} configs, such as {fault.configs[0]}"
+    if len(fault.configs) < configs and any(fault.configs[:1]):
+        yield f"  in the config {fault.configs[0]}"
     yield from (f"  {note}" for note in fault.notes[:2])

@@ -1,7 +1,7 @@
 """A throwaway, confined process for each rollout, and for each reference.
 
 They come from a fork server, which never sees a task or a rollout: so no sandbox inherits another's code, and
-each fork happens while the worker is busy judging.
+each fork happens ahead of its use. Two wait, since one takes longer to make than a quick proof.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import socket
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from formalera.runtime import wire
 from formalera.runtime.pool import WorkerLost
 
 LONGEST_PLAN = 32 << 20  # Bytes.
+_WAITING = 2
 _PATIENCE = 60.0  # Seconds, for what only our own code does.
 
 
@@ -45,19 +47,20 @@ def _run_job(channel: socket.socket, setup: SandboxSetup) -> None:
 
 
 def _fork_sandboxes(control: socket.socket, setup: SandboxSetup) -> None:
-    """Each request ends one sandbox and starts the next. The reply says how the one ended."""
-    last = None
+    """Each request starts a sandbox. After the first few it also ends the oldest, and the reply says how that ended."""
+    living = deque[int]()
     try:
         while True:
             with wire.accept(control) as channel:
-                if last:
-                    os.kill(last, signal.SIGKILL)
-                ended, last = last, forked(partial(_run_job, channel, setup))
-            wire.send(control, b"%d" % (os.waitstatus_to_exitcode(os.waitpid(ended, 0)[1]) if ended else 0))
+                if len(living) == _WAITING:
+                    os.kill(living[0], signal.SIGKILL)
+                living.append(forked(partial(_run_job, channel, setup)))
+            if len(living) > _WAITING:
+                wire.send(control, b"%d" % os.waitstatus_to_exitcode(os.waitpid(living.popleft(), 0)[1]))
     finally:
-        if last:
-            os.kill(last, signal.SIGKILL)
-            os.waitpid(last, 0)
+        for pid in living:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 class Sandboxes:
@@ -72,18 +75,19 @@ class Sandboxes:
 
         with theirs:
             self._server = forked(server)
-        self._next, self._unread = wire.offer(self._control), 1
+        self._waiting, self._unread = deque(wire.offer(self._control) for _ in range(_WAITING)), 0
 
     def run(self, request: object, seconds: float) -> bytes:
         """The job's bytes, which are hostile. Raises SandboxEnded, TimeoutError, or WorkerLost if it is blameless."""
+        channel = self._waiting[0]
         try:
-            wire.receive(self._next, _PATIENCE)
-            wire.dump(self._next, request)
+            wire.receive(channel, _PATIENCE)
+            wire.dump(channel, request)
         except (EOFError, OSError):
             self._renew()
             raise WorkerLost("a sandbox did not start") from None
         try:
-            return wire.receive(self._next, seconds, LONGEST_PLAN)
+            return wire.receive(channel, seconds, LONGEST_PLAN)
         except OverflowError:
             raise SandboxEnded(f"its trace is longer than {LONGEST_PLAN >> 20} MiB") from None
         except EOFError:
@@ -98,9 +102,10 @@ class Sandboxes:
 
     def _renew(self) -> None:
         self._last_exit()
-        with self._next:  # Closed after the offer, so that the fork server need not wait for the old one to notice.
+        with self._waiting.popleft():  # Closed after the offer, so that the fork server need not wait for it to notice.
             try:
-                self._next, self._unread = wire.offer(self._control), 1
+                self._waiting.append(wire.offer(self._control))
+                self._unread = 1
             except OSError:
                 raise SystemExit("the fork server has died") from None
 
@@ -112,7 +117,7 @@ class Sandboxes:
             raise SystemExit("the fork server has died") from None
 
     def close(self) -> None:
-        self._control.close()
-        self._next.close()
+        for channel in self._control, *self._waiting:
+            channel.close()
         with suppress(ChildProcessError):
             os.waitpid(self._server, 0)

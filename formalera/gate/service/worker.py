@@ -53,11 +53,10 @@ def judged(message: bytes, goal: Goal, request: GateRequest, backend: Backend | 
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
     if gap := goal.unsupported:
-        safety = judge.judge(trace, signature, None, backend, sweep=False)
+        safety = judge.judge(trace, signature, None, backend, first_fault=True)
         return GateReply(unless_failed(safety, gap.message, gap.location))
     spec = replace(goal.spec, claim=request.task.claim)  # Never the claim that a reference's sandbox sent.
-    # Sweeps would triple the cost of a failure.
-    verdict = judge.judge(trace, signature, spec, backend, sweep=False)
+    verdict = judge.judge(trace, signature, spec, backend, first_fault=True)
     if verdict.result != "PASSED":
         return GateReply(verdict)
     for halt in filter(None, (plan.halt for plan in trace.plans)):
