@@ -119,7 +119,8 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
     merged: list[Plan] = []
     for plan in plans:
         for position, other in enumerate(merged):
-            if not plan.halt and identical(replace(other, region=plan.region, example=plan.example), plan):
+            is_alike = not plan.halt and identical(other.steps, plan.steps)  # Most differ there, which is quick to see.
+            if is_alike and identical(replace(other, region=plan.region, example=plan.example), plan):
                 merged[position] = replace(other, region=other.region | plan.region)
                 break
         else:

@@ -63,7 +63,7 @@ class Family:
     def _attempt(self, check: Check[Analysis], accepted: Container[Hashable]) -> Results | None:
         results: list[CheckResult] = []
         with suppress(OutOfTime, Unsupported), work_limit(LIMITS.general_steps):
-            for result in check.function(self._general) or ():
+            for result in check.function(self._general.with_results(self._proofs.get(OUTPUTS) or ())) or ():
                 if isinstance(result, Undecided) or (isinstance(result, Obligation) and result.key not in accepted):
                     return None
                 results.append(result)

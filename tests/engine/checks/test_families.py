@@ -107,3 +107,14 @@ def test_a_report_is_that_of_the_blocks_one_by_one(body, apart):
 def test_a_fault_that_two_blocks_have_is_not_derived_for_the_others(comparisons):
     assert summed("total = tl.sum(x) * 2", sizes="2 <= N <= 1024").result == "FAILED"
     assert len(comparisons) <= 4
+
+
+def test_a_shared_proof_lists_the_tolerance_that_it_needs(comparisons):
+    source = _SOURCE.format(body="    total = x * tl.sigmoid(1.702 * x)", block=POWER)
+    source = source.replace("OUT + row, total", "OUT + row * N + i, total, mask=i < N").replace(
+        "(x.shape[0]), x", "(x.shape), x"
+    )
+    sizes = ["2 <= M <= 8", "2 <= N <= 32"]
+    result = verified(source, "torch.nn.functional.gelu(x)", ["x=f32[M,N]"], sizes, tolerance=0.05, no_cache=True)
+    assert result.level == "PROVED" and len(comparisons) <= 2
+    assert [bound.tolerance for bound in result._verdict.bounds] == [0.05]
