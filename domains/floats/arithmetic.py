@@ -100,6 +100,9 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
         beside = _BESIDE_CONSTANT * max((part.span.least for part in parts if part.is_scalar), default=0)
         terms = [_as_constant(part) if part.span.largest <= beside else part.bound for part in parts]
         side.suspects.append(side.stop(Hazard.CANCELLATION, "a sum may be far smaller than its terms"))
+        # At the end of the range where the terms cancel, their errors are not small beside the sum.
+        low, high = (sum(ranges.product(abs(part.span[end]), _share(side, part)) for part in parts) for end in (0, 1))
+        span = Range(span.lo - low, span.hi + high)
     pending = [part.overflow for part in parts if part.overflow]
     total = Estimate(
         value,
@@ -117,6 +120,11 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
     )
     addends = tuple(own for part in parts for own in part.parts)
     return with_factor(side, scope, replace(total, addends=addends if any(own.peak for own in addends) else ()))
+
+
+def _share(side: Side, e: Estimate) -> float:
+    """About how far rounding may take a value past its range, relatively."""
+    return min((e.count.factor + e.bound.drift.get(ONE, 0)) * side.roundoff, 0.25)
 
 
 def with_factor(side: Side, scope: Scope, e: Estimate, *, always: bool = False) -> Estimate:
@@ -148,7 +156,11 @@ def multiply(side: Side, scope: Scope, a: Estimate, b: Estimate) -> Estimate:
     a, b = (side.finite(scope, a),) * 2 if a is b else (side.finite(scope, a), side.finite(scope, b))
     if a.is_zero or b.is_zero:
         return NOUGHT
-    ours, theirs = (replace(e.factor, slack=ZERO) if other.slope else e.factor for e, other in ((a, b), (b, a)))
+    # A factor that grows as the other shrinks takes away its slack. One of other tensors is only a scale.
+    is_tied = (a.slope or b.slope) and side.names.tensors(a.value) & side.names.tensors(b.value)
+    ours, theirs = (
+        replace(e.factor, slack=ZERO) if is_tied and other.slope else e.factor for e, other in ((a, b), (b, a))
+    )
     bound = bounds.product(ours, theirs)
     for p, q in ((ours, theirs), (theirs, ours)) if side.is_reference and side.setting.distributes else ():
         inherited = summed({part: weight for part, weight in q.drift.items() if part is not ONE})

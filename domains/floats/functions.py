@@ -10,6 +10,7 @@ from functools import partial, reduce
 
 from formalera.domains.floats import arithmetic, maxima, products, ranges
 from formalera.domains.floats.bounds import Bound, Drift, number, plus, summed, times
+from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, NOUGHT, Estimate, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.ranges import Range, around
@@ -36,6 +37,9 @@ def _absolute_error(side: Side, e: Estimate, *, sensitive: bool = True) -> Term:
 def _argument(side: Side, scope: Scope, e: Estimate) -> Estimate:
     """Cut, if the reference has the same value. Otherwise it stays as large as its terms."""
     cut = side.cut(scope, e)
+    name = cut.named.name
+    if not cut.is_shared and (name is ONE or name.name[0] != "~" or side.ledger.has_stage(name)):
+        raise side.blame(Excess(e.bound.error, math.inf))  # No other function's error may make up for this one's.
     return cut.estimate if cut.is_shared else replace(cut.estimate, bound=e.bound)
 
 
@@ -140,7 +144,7 @@ def exp(side: Side, scope: Scope, e: Estimate) -> Estimate:
     top = min([e.span.hi, *(_greatest(side, scope, e, shift) for shift in shifts)])
     if shifts:
         moves = any(piece.binder.arity for shift in shifts if shift.peak for piece in shift.peak.members)
-        errors, count = maxima.score(side, scope, e, anywhere=moves)
+        errors, count = maxima.score(side, scope, e, anywhere=moves, is_exponent=True)
         drift, slack = {times(ARGUMENT, part): weight for part, weight in errors.items()}, ZERO
         # With exact operands, the one subtraction is off by u times an exponent that is not past _GONE.
         count = count._replace(factor=count.factor * (1 if errors else _GONE))
@@ -173,9 +177,9 @@ def _is_only_a_score(side: Side, scope: Scope, e: Estimate) -> bool:
     marks = side.ledger.marks
     if not any(isinstance(mark, Term) for mark in marks):
         return False
-    if (name := side.names.named(scope.facts, e.value, whole=True).name) is ONE:
+    if (named := side.names.named(scope.facts, e.value, whole=True)).name is ONE:
         return False
-    greatest = maxima.greatest_error(name)
+    greatest = maxima.greatest_error(named, is_coarse=e.count.is_coarse)
     marks.update([("local", greatest)] if side.is_reference else [])
     return greatest in marks and ("local", greatest) not in marks
 
@@ -229,7 +233,7 @@ def _bounded(name: str, shape: Callable[[Range], Range], side: Side, scope: Scop
             raise side.stop(Hazard.UNMODELLED, f"{name} is taken of an infinity")
         return _number(side, round(span.lo))
     is_periodic = name in ("sin", "cos")
-    own = side.cut(scope, side.finite(scope, e) if is_periodic or (e.overflow and e.overflow.at < 20) else e).estimate
+    own = _argument(side, scope, side.finite(scope, e) if is_periodic or (e.overflow and e.overflow.at < 20) else e)
     value, span = reals.FUNCTIONS[name](side.names.flat(scope.facts, own.value)), shape(own.span)
     excess, slack = _absolute_error(side, own, sensitive=not is_periodic), times(ARGUMENT, own.bound.slack)
     if name == "tanh":

@@ -106,7 +106,7 @@ def choose(test: Test, a: Estimate, b: Estimate) -> Estimate:
 
 def check_whole(side: Side, scope: Scope, name: str, operand: Term, e: Estimate) -> None:
     """Either neighbour is as near at a tie. But exact results land on whole numbers, where `floor` jumps."""
-    if e.is_whole or e.is_zero:
+    if e.is_whole and e.is_exact and not side.is_reference:
         return
     cut = side.cut(scope, side.finite(scope, e), whole=True)
     mark = "recipe", cut.named.name.data, recipe(operand)
@@ -114,7 +114,7 @@ def check_whole(side: Side, scope: Scope, name: str, operand: Term, e: Estimate)
         side.ledger.marks.add(mark)
     elif not e.is_exact:
         is_same = mark[2] is not None and mark in side.ledger.marks
-        if not (is_same or (cut.is_shared and (name == "rint" or _adds_half(operand)))):
+        if not (is_same or (cut.is_shared and (name == "rint" or e.is_whole or _adds_half(operand)))):
             reason = "what is rounded to a whole number may lie just on the other side of it than the reference's value"
             raise side.stop(Hazard.JUMP, reason, e)
 

@@ -80,6 +80,9 @@ class Ledger:
             self.dominance.definitions.setdefault(spare.name, stage.slack)
         return Matched(1.0, own, ZERO if slack is ZERO else spare)
 
+    def has_stage(self, name: Term) -> bool:
+        return any(staged(name, is_coarse).name in self.stages for is_coarse in (False, True))
+
     def match(self, facts: Facts, name: Term, error: Term) -> Matched | Excess | None:
         """None if the reference has no such value."""
         found: float | Excess | None = None

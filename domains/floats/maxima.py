@@ -14,7 +14,7 @@ from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, Count, Estimate, Peak, Scope, UndecidedMask, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.ledger import is_among, staged
-from formalera.domains.floats.names import symbol
+from formalera.domains.floats.names import Named, symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.side import Side
 from formalera.domains.polyhedra import Facts
@@ -40,13 +40,15 @@ class Score(NamedTuple):
     count: Count
 
 
-def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool) -> Score:
+def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool, is_exponent: bool = False) -> Score:
     """With `anywhere`, the errors are the greatest over all the elements of each named value, and have no index."""
     errors: Drift = {}
     rest = [part for part in e.parts if not part.peak]
     small = [part for part in rest if e.addends and _is_logarithm(part)]
     for part in e.parts:
         errors = _worst(errors, part.peak.errors if part.peak else {part.bound.excess: 1} if part in small else {})
+        if part.peak and not part.peak.errors and e.addends and not (is_exponent and len(e.addends) == 2):
+            errors = _worst(errors, {part.bound.size: 1})  # It is exact, but the sum with it is not.
     body = arithmetic.add(side, scope, [part for part in rest if part not in small])
     if body.is_zero or body.is_scalar:
         return Score(errors if body.is_exact or not e.addends else _worst(errors, {body.bound.error: 1}), e.count)
@@ -54,7 +56,7 @@ def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool) -> Score:
     name, own = cut.named.name, plus(cut.estimate.bound.excess, cut.estimate.bound.slack)
     if name is not ONE:
         name = staged(name, cut.is_coarse)
-        greatest, marks = greatest_error(name), side.ledger.marks
+        greatest, marks = greatest_error(cut.named, is_coarse=cut.is_coarse), side.ledger.marks
         if side.is_reference:
             marks.add(greatest if anywhere else ("local", greatest))
         if side.is_reference and anywhere:
@@ -65,8 +67,10 @@ def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool) -> Score:
     return Score(_worst(errors, {} if own is ZERO else {own: 1}), e.count.join(cut.estimate.count))
 
 
-def greatest_error(name: Term) -> Term:
-    return reals.read(symbol("greatest error", name).name, ())
+def greatest_error(named: Named, *, is_coarse: bool) -> Term:
+    """A minimum has a symbol of its own: it may be a masked score, whose error no weight shows."""
+    kind = "greatest error" if named.coefficient > 0 else "greatest error of -"
+    return reals.read(symbol(kind, staged(named.name, is_coarse)).name, ())
 
 
 def _is_logarithm(e: Estimate) -> bool:

@@ -21,7 +21,7 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, substitute, var
-from formalera.domains.terms.cases import has_bound_variable, number_of
+from formalera.domains.terms.cases import has_bound_variable, number_of, tensors_read
 from formalera.domains.terms.core import BINDERS, is_size, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import (
@@ -146,6 +146,7 @@ class Names:
         self.meanings: dict[str, Term] = {}  # Over parameters.
         self.spans: dict[str, Range] = {}  # For some symbols, a range that holds every element that a bound reads.
         self._names: dict[Term, tuple[str, Number]] = {}
+        self._tensors = cache(self._inputs_of)
         self._peaks: dict[Term, Term] = {}
         self._named: dict[tuple[Facts, Term, bool], Named] = {}
 
@@ -221,6 +222,13 @@ class Names:
 
     def size(self, facts: Facts, named: Named) -> Term:
         return self.scale(facts, named) * self.magnitude(facts, factors(named.name))
+
+    def tensors(self, value: Term) -> frozenset[str]:
+        """The inputs that a value is made from."""
+        return frozenset().union(*(self._tensors(name.strip("|")) for name in tensors_read(value)))
+
+    def _inputs_of(self, name: str) -> frozenset[str]:
+        return self.tensors(self.meanings[name]) if name in self.meanings else frozenset({name})
 
     def within(self, size: Term, span: Range) -> Term:
         """Records that a symbol's magnitude lies in `span` at this element."""

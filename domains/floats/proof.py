@@ -123,7 +123,7 @@ class _Proof:
         yield plain
         yield from self._readings(plain, failures[plain][1].hazard)
         # A function of one value may be right for reasons that only its values show.
-        if not is_polynomial and (near := self._near) is not None:
+        if not is_polynomial and failures[plain][1].hazard is not Hazard.DEPTH and (near := self._near) is not None:
             self.result.thresholds = tuple(miss.at for miss in near.misses)
             if near.pieces:
                 yield (replaced := plain._replace(kernel=near.term, near=near))

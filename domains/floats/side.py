@@ -104,7 +104,7 @@ class Side:
         if self.is_reference:
             self.ledger.collapsed[value].append(bound)
             return True
-        allowed = (plus(theirs.error, theirs.slack) for theirs in self.ledger.collapsed.get(value, ()))
+        allowed = (bound.size, *(plus(theirs.error, theirs.slack) for theirs in self.ledger.collapsed.get(value, ())))
         return not all(isinstance(self.ledger.dominance.ratio(scope.facts, bound.error, a), Excess) for a in allowed)
 
     def _match(self, scope: Scope, e: Estimate, named: Named, error: Term, scale: Term) -> Matched | None:

@@ -60,12 +60,14 @@ class GapBound:
 
 
 def _gain(cell: RangeCell, shape: Term) -> arb:
-    """At most the magnitude of a factor, leaving out what it owes to a small divisor."""
+    """At most the magnitude of a factor, leaving out what it owes to a small divisor or a large exponential."""
     if TermOp.OPAQUE in shape.ops:
         if shape.op in (TermOp.MULTIPLY, TermOp.NEGATIVE):
             return math.prod((_gain(cell, arg) for arg in shape.args), start=UNIT)
         if shape.op is TermOp.POWER and shape.number < 0:
             return min(cell.span(shape).least, UNIT)
+        if TermOp.EXP in shape.ops or _divisors(shape):
+            return min(cell.span(shape).least, UNIT * 2**10)
     return cell.span(shape).least
 
 

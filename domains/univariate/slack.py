@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, select
-from formalera.domains.terms.cases import is_masked
+from formalera.domains.terms.cases import is_masked, tensors_read
 from formalera.domains.terms.core import unbind
 from formalera.domains.univariate.ranges import Ranges
 from formalera.domains.univariate.shapes import name_of
@@ -102,18 +102,28 @@ def _unwrapped(term: Term) -> Term:
     return _unwrapped(term.args[0]) if term.op in _WRAPPERS else term
 
 
-def _may_divide(factor: Term, ranges: Ranges) -> bool:
-    """Whether a factor is a quotient by something that may be tiny."""
+def _may_divide(factor: Term, tensors: set[str], ranges: Ranges) -> bool:
+    """Whether a factor is a quotient by something that may be tiny, or a huge exponential of these tensors."""
     if factor.op is TermOp.POWER and factor.number < 0:
         return ranges.least(factor.args[0]) < _SMALL_DIVISOR
-    is_through = factor.op in (*_WRAPPERS, TermOp.MULTIPLY, TermOp.NEGATIVE, TermOp.SELECT, TermOp.POWER)
-    return is_through and any(_may_divide(arg, ranges) for arg in factor.args)
+    if factor.op is TermOp.EXP or name_of(factor) in ("exp2", "expm1"):
+        return bool(tensors & tensors_read(factor)) and ranges.most(factor) > 1 / _SMALL_DIVISOR
+    is_through = factor.op in (
+        *_WRAPPERS,
+        TermOp.ADD,
+        TermOp.REAL_MAX,
+        TermOp.MULTIPLY,
+        TermOp.NEGATIVE,
+        TermOp.SELECT,
+        TermOp.POWER,
+    )
+    return is_through and any(_may_divide(arg, tensors, ranges) for arg in factor.args)
 
 
 def _keeps_allowance(term: Term, position: int, slack: Slack, ranges: Ranges) -> bool:
     if term.op is TermOp.EXP:  # An absolute error becomes a relative one.
         return True
     if term.op is TermOp.MULTIPLY:
-        return slack.allowance and not _may_divide(term.args[position - 1], ranges)
+        return slack.allowance and not _may_divide(term.args[position - 1], tensors_read(term.args[position]), ranges)
     is_steep = term.number < 1 if term.op is TermOp.POWER else name_of(term) in ("log", "log2")
     return slack.allowance and not (is_steep and ranges.least(term.args[0]) < _SMALL_DIVISOR)

@@ -11,7 +11,7 @@ from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.proof import Stability
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.recurrences.proof import stability_with_state
-from formalera.domains.floats.setting import ENVELOPE, FOOTROOM, HEADROOM, FloatInput, Setting
+from formalera.domains.floats.setting import ENVELOPE, HEADROOM, FloatInput, Setting
 from formalera.domains.rules.casts import without_idle_clamps
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, select, substitute, var, within_box
 from formalera.domains.terms.cases import tensors_read
@@ -51,7 +51,7 @@ def envelope(signature: Signature, spec: Spec | None) -> str | None:
     free = [t for t in floats if not t.contents or t.infinities]
     ranged = "inputs in their declared ranges" if any(t.contents for t in floats) else ""
     others = f"{'others' if ranged else 'inputs'} up to {ENVELOPE:.0e} in magnitude".replace("e+0", "e") if free else ""
-    reference = f"the reference's values under {HEADROOM:.0e} and its divisors over {FOOTROOM:.0e}".replace("e+", "e")
+    reference = f"the reference's values under {HEADROOM:.0e} and its divisors clear of 0".replace("e+", "e")
     if spec and any(TermOp.EXP in output.formula.ops for output in (*spec.outputs, *spec.updates)):
         reference = reference.replace(" and ", f", its exponents under {ENVELOPE:.0e} and ".replace("e+0", "e"))
     return f"{', '.join(filter(None, (ranged, others)))} that keep {reference}" if floats else None
