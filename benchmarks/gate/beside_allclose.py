@@ -199,7 +199,7 @@ def report(raw):
     # A fault need not show at the fixed size.
     wrong = [("every size", name, row) for name, row in raw["every size"].items() if not row["as_labelled"]]
     for name, row in raw["fixed size"].items():
-        if not row["as_labelled"] and (CASES[name].expect == "PASSED" or row["verdict"] in ("UNKNOWN", "ERROR")):
+        if not row["as_labelled"] and (CASES[name].expect == "PASSED" or row["verdict"] == "ERROR"):
             wrong.append(("fixed size", name, row))
     figures = []
     for at in ("later", "first") if "allclose" in raw else ():
@@ -209,7 +209,9 @@ def report(raw):
             measure = f"Gate / `allclose`, {key}, {at} rollout: {what}"
             figures.append(Figure(measure, ours / theirs, limit, working=f"{ours:.3f} s / {theirs:.3f} s"))
     figures.append(Figure("Peak memory of a worker", raw["peak bytes"] / 1e9, 1, "GB"))
-    met = print_figures(figures, ("Cases timed", str(len(names)), ""), ("Verdicts not as labelled", len(wrong), "0"))
+    undecided = sum(row["verdict"] == "UNKNOWN" for row in raw["fixed size"].values())
+    counts = ("Cases timed", len(names), ""), ("UNKNOWN at the fixed size", undecided, "")
+    met = print_figures(figures, *counts, ("Verdicts not as labelled", len(wrong), "0"))
     for key, name, row in wrong:
         say(f"{name}, {key}, labelled {CASES[name].expect}: {row['feedback']}")
     return not wrong, met

@@ -54,6 +54,12 @@ def get_inputs():
 def get_init_inputs():
     return []
 """
+_LAZY = (
+    "torch._dynamo",  # Many shape rules import it, and it cannot load where it cannot write.
+    "formalera.domains.normal.equality.residue",  # With Z3.
+    "formalera.domains.univariate.gaps",  # With FLINT.
+    "numpy.ma",
+)
 _SAMPLES = (
     (_PROBLEM, RolloutTask(reference=_PROBLEM), "FAILED"),
     (_SAMPLE, RolloutTask(reference=_REFERENCE, args=("x=bf16[M,24]",), where=("M <= 64",)), "PASSED"),
@@ -62,7 +68,8 @@ _SAMPLES = (
 
 def _warm_up() -> bytes:
     """Our own samples go the whole way, so that no fork meets a lazy import or an empty table. Returns the last."""
-    import_module("torch._dynamo")  # Many shape rules import it, and it cannot load where it cannot write.
+    for name in _LAZY:
+        import_module(name)
     frontends.warm_up()
     specs.spec_ids()
     for gpu in frontends.DEVICES.values():
