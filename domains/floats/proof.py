@@ -17,7 +17,7 @@ from formalera.domains.floats.arithmetic import IN_RANGE
 from formalera.domains.floats.bounds import plus
 from formalera.domains.floats.dominance import Dominance, Excess
 from formalera.domains.floats.estimates import SUBNORMAL, Estimate, Scope, UndecidedMask
-from formalera.domains.floats.evaluation import Evaluator
+from formalera.domains.floats.evaluation import estimate
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.ledger import Ledger
 from formalera.domains.floats.names import Names
@@ -154,10 +154,10 @@ class _Proof:
 
     def _compare(self, facts: Facts, way: _Way, reference: Side, kernel: Side) -> None:
         try:
-            theirs = Evaluator(reference, keeps_masks=way.is_polynomial)(Scope(facts), self.rounded)
+            theirs = estimate(reference, Scope(facts), self.rounded, keeps_masks=way.is_polynomial)
         except Undefined:
             return
-        ours = Evaluator(kernel, keeps_masks=way.is_polynomial)(scope := Scope(facts), way.kernel)
+        ours = estimate(kernel, scope := Scope(facts), way.kernel, keeps_masks=way.is_polynomial)
         output, last = self.setting.output, next(reversed(kernel.lines), None)
         # A result that is past the output's range is so in the reference too.
         if ours.overflow and not (output.is_float and ours.overflow.at >= output.largest * (1 - 2.0**-10)):
