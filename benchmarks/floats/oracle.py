@@ -30,7 +30,7 @@ FORMATS = {
     "float16": Format(2.0**-11, 2.0**-14, 65504),
 }
 _WORKING = FORMATS["float32"]
-LEAST_DIVISOR, HEADROOM, FREE_UNDERFLOW = 2.0**-90, 2.0**64, 2.0**-40
+LEAST_DIVISOR, HEADROOM, LARGEST_EXPONENT, FREE_UNDERFLOW = 2.0**-90, 2.0**64, 2.0**20, 2.0**-40
 _TINY_DIVISOR = 2.0**-12  # Over a smaller one, a function's error is relative.
 _ABSOLUTE = ("tanh", "erf", "expm1", "log1p", "log", "sin", "cos")
 
@@ -45,7 +45,7 @@ def _product(a: Ball, b: Ball, times: Callable = np.multiply) -> Ball:
 
 
 def _inverse(a: Ball) -> Ball:
-    size = np.where(abs(a.centre) >= LEAST_DIVISOR, abs(a.centre), np.nan)
+    size = np.where(abs(a.centre) >= np.maximum(LEAST_DIVISOR, a.radius), abs(a.centre), np.nan)
     return Ball(np.sign(a.centre) / size, a.radius / (size * np.maximum(size - a.radius, 0)))
 
 
@@ -97,7 +97,7 @@ _ROUNDING = {
     "truediv": lambda a, b: _product(a, _inverse(b)),
     "sqrt": _root,
     "rsqrt": lambda a: _inverse(_root(a._replace(centre=np.where(a.centre >= LEAST_DIVISOR, a.centre, np.nan)))),
-    "exp": lambda a: _growing(np.exp(a.centre), a.radius),
+    "exp": lambda a: _growing(np.where(abs(a.centre) <= LARGEST_EXPONENT, np.exp(a.centre), np.nan), a.radius),
     "sigmoid": lambda a: _growing(1 / (1 + np.exp(-a.centre)), a.radius),
     "expm1": lambda a: Ball(np.expm1(a.centre), np.exp(a.centre) * np.expm1(a.radius)),
     "log": lambda a: _log(np.log(a.centre), *a),
@@ -127,11 +127,11 @@ class _Evaluation:
         if not at.args:
             centre = np.float64(self.inputs["x"].shape[-1] if at.op == "length" else at.option)
             return Ball(centre, abs(centre) * _WORKING.unit * (np.float32(centre) != centre))
-        args = [self.ball(arg, is_relative, is_angle or at.op in ("sin", "cos")) for arg in at.args]
+        args = [self.ball(arg, is_relative, arg.op == "input" and at.op in ("sin", "cos")) for arg in at.args]
         if at.op in _EXACT:
             return _EXACT[at.op](*args)
         if at.op == "truediv" and not is_relative and np.any(is_tiny := abs(args[1].centre) < _TINY_DIVISOR):
-            strict = self.ball(at.args[0], True, is_angle)
+            strict = self.ball(at.args[0], True)
             args[0] = Ball(strict.centre, np.where(is_tiny, strict.radius, args[0].radius))
         if at.op == "dot":  # An operand may be rounded to the inputs' dtype.
             centre, radius = _product(*(Ball(c, r + self.format.error(abs(c))) for c, r in args), np.matmul)

@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 
 from formalera.domains.core.dtypes import BF16, BF16X3, F8E5M2, F16, F22, F32, F64, TF32, DType
 from formalera.domains.floats import bounds, ranges
-from formalera.domains.floats.bounds import Bound, number, plus, summed, times
+from formalera.domains.floats.bounds import ErrorBound, number, plus, summed, times
 from formalera.domains.floats.estimates import NOUGHT, SUBNORMAL, Count, Estimate, Overflow, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
@@ -31,7 +31,7 @@ def constant(side: Side, term: Term, value: float) -> Estimate:
     """A literal is off by its own rounding, and by that of the digits that were written."""
     if value == 0:
         return NOUGHT
-    size, dtypes = Bound(number(abs(value))), (F8E5M2, BF16, F16, F32, F64)
+    size, dtypes = ErrorBound(number(abs(value))), (F8E5M2, BF16, F16, F32, F64)
     exact = Estimate(term, point(value), size, typical=abs(value), is_whole=value.is_integer())
     if term.op is TermOp.CONST and (held := next((d for d in dtypes if _holds(d, term)), None)):
         return replace(exact, held=held)
@@ -50,11 +50,15 @@ def _holds(dtype: DType, constant: Term) -> bool:
 def element(side: Side, read: Term, given: FloatInput) -> Estimate:
     size = side.names.within(symbol("", read), given.span)
     return Estimate(
-        read, given.span, Bound(size), typical=min(max(1.0, given.span.least), given.span.largest), held=given.dtype
+        read,
+        given.span,
+        ErrorBound(size),
+        typical=min(max(1.0, given.span.least), given.span.largest),
+        held=given.dtype,
     )
 
 
-def _through(e: Estimate, function: Callable[[Bound], Bound]) -> Estimate:
+def _through(e: Estimate, function: Callable[[ErrorBound], ErrorBound]) -> Estimate:
     factor = e.as_factor
     return replace(e, bound=function(e.bound), as_factor=factor and cache(lambda: function(factor())))
 
@@ -94,7 +98,7 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
     if is_scalar and not same_sign and span.lo == span.hi and largest <= _CONSTANT_LOSS * span.largest:
         drift = reduce(partial(bounds.merged, max), (term.drift for term in terms))
         loss = largest / span.largest
-        bound = Bound(number(span.largest), drift={part: weight * loss for part, weight in drift.items()})
+        bound = ErrorBound(number(span.largest), drift={part: weight * loss for part, weight in drift.items()})
         return Estimate(value, span, bound, count._replace(factor=count.factor * loss), typical=span.largest)
     if not same_sign:
         beside = _BESIDE_CONSTANT * max((part.span.least for part in parts if part.is_scalar), default=0)
@@ -134,7 +138,7 @@ def with_factor(side: Side, scope: Scope, e: Estimate, *, always: bool = False) 
     return replace(e, as_factor=cache(lambda: side.as_factor(scope, replace(e, as_factor=lambda: e.bound))))
 
 
-def _as_constant(e: Estimate) -> Bound:
+def _as_constant(e: Estimate) -> ErrorBound:
     return replace(e.bound, size=number(e.span.largest), tight=False)
 
 
@@ -168,7 +172,7 @@ def multiply(side: Side, scope: Scope, a: Estimate, b: Estimate) -> Estimate:
     return _product(side, a, b, bound)
 
 
-def _product(side: Side, a: Estimate, b: Estimate, bound: Bound) -> Estimate:
+def _product(side: Side, a: Estimate, b: Estimate, bound: ErrorBound) -> Estimate:
     (first, ours), (second, theirs), span = _signs(a), _signs(b), a.span.times(b.span)
     if ours == theirs:
         span = Range(a.span.least * b.span.least, span.largest).signed(first * second)

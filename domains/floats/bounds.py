@@ -35,7 +35,7 @@ def merged(how: Callable[[float, float], float], a: Drift, b: Drift) -> Drift:
 
 
 @dataclass(frozen=True, slots=True)
-class Bound:
+class ErrorBound:
     """|exact| <= size, and |computed - exact| <= k * u * (size * (1 + drift) + excess); k is kept beside it."""
 
     size: Term
@@ -48,38 +48,38 @@ class Bound:
     def error(self) -> Term:
         return plus(times(self.size, plus(ONE, summed(self.drift))), self.excess)
 
-    def mapped(self, function: Callable[[Term], Term]) -> Bound:
+    def mapped(self, function: Callable[[Term], Term]) -> ErrorBound:
         """Under a linear map with no negative weight."""
         size, excess, slack = (t if t is ZERO else function(t) for t in (self.size, self.excess, self.slack))
         return replace(self, size=size, excess=excess, slack=slack)
 
-    def scaled(self, by: Term) -> Bound:
+    def scaled(self, by: Term) -> ErrorBound:
         return self.mapped(lambda term: times(term, by))
 
-    def drifting(self, more: Drift) -> Bound:
+    def drifting(self, more: Drift) -> ErrorBound:
         return replace(self, drift=merged(operator.add, self.drift, more)) if more else self
 
-    def keeping(self, kept: Drift) -> Bound:
+    def keeping(self, kept: Drift) -> ErrorBound:
         """With the rest of its drift moved into the excess."""
         rest = merged(operator.sub, self.drift, kept)
         return replace(self, drift=kept, excess=plus(self.excess, times(self.size, summed(rest))))
 
 
-def product(a: Bound, b: Bound) -> Bound:
+def product(a: ErrorBound, b: ErrorBound) -> ErrorBound:
     excess = plus(times(a.excess, b.size), times(a.size, b.excess))
     slack = plus(times(a.slack, b.size), times(a.size, b.slack))
     drift = merged(operator.add, a.drift, b.drift)
-    return Bound(times(a.size, b.size), a.tight and b.tight, drift, excess, slack)
+    return ErrorBound(times(a.size, b.size), a.tight and b.tight, drift, excess, slack)
 
 
-def total(parts: Iterable[Bound], *, tight: bool) -> Bound:
+def total(parts: Iterable[ErrorBound], *, tight: bool) -> ErrorBound:
     """Terms that cannot cancel keep the worst of their relative errors. Others keep what they share."""
     parts = [part for part in parts if part.size is not ZERO or part.excess is not ZERO] or [NO_ERROR]
     tight = all(part.tight for part in parts) and (tight or len(parts) == 1)
     drift = reduce(lambda a, b: merged(max if tight else min, a, b), (part.drift for part in parts))
     parts = parts if tight else [part.keeping(drift) for part in parts]
     size, excess, slack = (plus(*terms) for terms in zip(*((p.size, p.excess, p.slack) for p in parts), strict=True))
-    return Bound(size, tight, drift, excess, slack)
+    return ErrorBound(size, tight, drift, excess, slack)
 
 
-NO_ERROR = Bound(ZERO)
+NO_ERROR = ErrorBound(ZERO)

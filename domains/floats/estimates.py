@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from formalera.domains.core.dtypes import F8E5M2, DType
 from formalera.domains.core.primitives import Location
-from formalera.domains.floats.bounds import NO_ERROR, Bound, Drift
+from formalera.domains.floats.bounds import NO_ERROR, Drift, ErrorBound
 from formalera.domains.floats.ranges import Range, point
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Term, TermOp, reals
@@ -34,7 +34,7 @@ class Slope(IntEnum):
 
 
 class Count(NamedTuple):
-    """The k of a Bound."""
+    """The k of an ErrorBound."""
 
     factor: float = 0
     chain: float = 0  # The most roundings on one path.
@@ -73,12 +73,14 @@ class Peak(NamedTuple):
 class Estimate:
     value: Term  # The exact one, over the inputs and names.
     span: Range  # It holds the exact value and the computed one.
-    bound: Bound  # A sum is as large as its terms here.
+    bound: ErrorBound  # A sum is as large as its terms here.
     count: Count = field(default_factory=Count)
     tiny: float = 0.0  # What underflow adds to the error.
     typical: float = 1.0  # Its magnitude where the inputs are near 1. Only allowances depend on this.
     overflow: Overflow | None = None
-    as_factor: Callable[[], Bound] | None = None  # A sum's bound in terms of its own magnitude, made when first needed.
+    as_factor: Callable[[], ErrorBound] | None = (
+        None  # A sum's bound in terms of its own magnitude, made when first needed.
+    )
     held: DType | None = None  # A format that holds the computed value.
     is_whole: bool = False
     terms: float = 1  # Of the sum that it ends in.
@@ -115,7 +117,7 @@ class Estimate:
         return self.bound.tight and self.bound.excess is ZERO
 
     @property
-    def factor(self) -> Bound:
+    def factor(self) -> ErrorBound:
         return self.as_factor() if self.as_factor else self.bound
 
     @property

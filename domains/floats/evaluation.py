@@ -8,7 +8,7 @@ from dataclasses import replace
 from formalera.domains.core.accuracy import Accuracy
 from formalera.domains.core.memo import memoised
 from formalera.domains.floats import arithmetic, choices, functions, jumps, reductions
-from formalera.domains.floats.bounds import Bound, plus
+from formalera.domains.floats.bounds import ErrorBound, plus
 from formalera.domains.floats.estimates import Estimate, Scope, infinity
 from formalera.domains.floats.evaluator import EstimateRule, Evaluator
 from formalera.domains.floats.hazards import Undefined
@@ -66,9 +66,9 @@ def _integer(of: Evaluator, scope: Scope, term: Term) -> Estimate:
     span = Range(float(box.lo), float(box.hi))
     span = span.meet(Range(1, math.inf)) if span.lo < 1 <= span.hi and facts.proves(value >= 1) else span
     if of.keeps_masks:
-        return Estimate(value, span, Bound(value), is_whole=True)
+        return Estimate(value, span, ErrorBound(value), is_whole=True)
     size = names.size(facts, names.named(facts, value, whole=True))
-    return Estimate(value, span, Bound(size), is_whole=True)
+    return Estimate(value, span, ErrorBound(size), is_whole=True)
 
 
 def _of_sizes(of: Evaluator, scope: Scope, term: Term) -> Estimate:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import partial, reduce
 
 from formalera.domains.floats import arithmetic, maxima, products, ranges
-from formalera.domains.floats.bounds import Bound, Drift, number, plus, summed, times
+from formalera.domains.floats.bounds import Drift, ErrorBound, number, plus, summed, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, NOUGHT, Estimate, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
@@ -106,7 +106,7 @@ def power(side: Side, scope: Scope, e: Estimate, exponent: Number) -> Estimate:
     return Estimate(
         reals.power(_unsigned(side, scope, cut) if sign > 0 else named.value, exponent),
         span.signed(sign),
-        Bound(size, drift=drift, slack=slack),
+        ErrorBound(size, drift=drift, slack=slack),
         base.count._replace(factor=base.count.factor * max(abs(p), 1)),
         tiny,
         ranges.raised(e.typical, p),
@@ -160,7 +160,7 @@ def exp(side: Side, scope: Scope, e: Estimate) -> Estimate:
         return as_product
     size, working = maxima.weight(side, facts, e.value), side.setting.working
     tiny = ranges.product(e.tiny, min(span.hi, 1.0)) + 2.0**working.min_exponent * (e.span.lo < -80)
-    bound, typical = Bound(size, drift=drift, slack=times(size, slack)), min(max(1.0, span.lo), span.hi)
+    bound, typical = ErrorBound(size, drift=drift, slack=times(size, slack)), min(max(1.0, span.lo), span.hi)
     slope = Slope.GENTLE if span.hi <= STEEP else Slope.SHIFTED if _is_difference(e.value) else Slope.SOARING
     value = reals.exp(side.names.flat(facts, e.value))
     return Estimate(value, span, bound, count, tiny, typical, slope=slope, shifts=tuple(shifts))
@@ -207,7 +207,7 @@ def log(side: Side, scope: Scope, e: Estimate) -> Estimate:
     slack = ZERO if span.lo < -math.log(STEEP) else times(own.bound.slack, inverse(own.bound.size))
     # Most logarithms are of a sum of weights, and so small that their value need not be named.
     size = number(span.largest) if e.shifts and span.largest <= 64 else _size(side, scope, value, span)
-    bound = Bound(size, size.op is not TermOp.CONST, excess=excess, slack=slack)
+    bound = ErrorBound(size, size.op is not TermOp.CONST, excess=excess, slack=slack)
     overflow = e.overflow and e.overflow._replace(at=math.log(e.overflow.at))
     return Estimate(value, span, bound, own.count, overflow=overflow, shifts=e.shifts)
 
@@ -241,7 +241,7 @@ def _bounded(name: str, shape: Callable[[Range], Range], side: Side, scope: Scop
         value, granted = formula.value, formula.bound.error
     else:
         granted = ONE
-    bound = Bound(_size(side, scope, value, span), excess=excess, slack=plus(slack, _granted(side, own, granted)))
+    bound = ErrorBound(_size(side, scope, value, span), excess=excess, slack=plus(slack, _granted(side, own, granted)))
     result = Estimate(value, span, bound, own.count, own.tiny, 1.0 if name == "cos" else min(1.0, own.typical))
     return arithmetic.with_factor(side, scope, result, always=name == "tanh")
 
@@ -275,7 +275,7 @@ def expm1(side: Side, scope: Scope, e: Estimate) -> Estimate:
     slope, span = grown.bound.size, formula.span
     excess = times(slope, _absolute_error(side, own))
     slack = plus(grown.bound.slack, _granted(side, own, formula.bound.error))
-    bound = Bound(_size(side, scope, formula.value, span), excess=excess, slack=slack)
+    bound = ErrorBound(_size(side, scope, formula.value, span), excess=excess, slack=slack)
     result = Estimate(formula.value, span, bound, own.count, own.tiny, min(1.0, own.typical))
     return arithmetic.with_factor(side, scope, result, always=True)
 
@@ -289,7 +289,7 @@ def log1p(side: Side, scope: Scope, e: Estimate) -> Estimate:
         error = times(plus(e.bound.excess, times(e.bound.size, summed(e.bound.drift))), _reciprocal(side, scope, whole))
     else:  # The 1 is added without rounding, so the sum is as far off as `e` is.
         own = side.cut(scope, e).estimate
-        inner = Bound(side.cut(scope, whole).estimate.bound.size, excess=_absolute_error(side, own))
+        inner = ErrorBound(side.cut(scope, whole).estimate.bound.size, excess=_absolute_error(side, own))
         formula = _quietly(side, lambda: log(side, scope, replace(whole, bound=inner)))
         error = times(inner.excess, inverse(inner.size))
     slack = plus(formula.bound.slack, _granted(side, e, formula.bound.error))
@@ -304,7 +304,7 @@ def _reciprocal(side: Side, scope: Scope, e: Estimate) -> Term:
 
 def _by_ln2(side: Side, scope: Scope, e: Estimate, exponent: int) -> Estimate:
     value = math.log(2) ** exponent
-    exact = Estimate(reals.power(reals.LN2, exponent), ranges.point(value), Bound(number(value)), typical=value)
+    exact = Estimate(reals.power(reals.LN2, exponent), ranges.point(value), ErrorBound(number(value)), typical=value)
     return arithmetic.multiply(side, scope, e, exact)
 
 

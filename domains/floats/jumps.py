@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from formalera.domains.floats import arithmetic, bounds, maxima
-from formalera.domains.floats.bounds import Bound, plus, times
+from formalera.domains.floats.bounds import ErrorBound, plus, times
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
@@ -142,7 +142,7 @@ def whole(side: Side, scope: Scope, name: str, e: Estimate) -> Estimate:
     span = e.span.through(lambda end: (math.floor if name == "floor" else round)(end) if math.isfinite(end) else end)
     size = side.names.size(scope.facts, side.names.named(scope.facts, value, whole=True))
     return Estimate(
-        value, span, Bound(size), typical=max(e.typical, 1.0), overflow=e.overflow, held=e.held, is_whole=True
+        value, span, ErrorBound(size), typical=max(e.typical, 1.0), overflow=e.overflow, held=e.held, is_whole=True
     )
 
 

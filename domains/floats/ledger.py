@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.floats.bounds import Bound, plus
+from formalera.domains.floats.bounds import ErrorBound, plus
 from formalera.domains.floats.dominance import Dominance, Excess
 from formalera.domains.floats.names import Names, abstracted, instance, symbol
 from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
@@ -25,7 +25,7 @@ from formalera.domains.terms.core import fresh, is_size
 from formalera.domains.terms.logic import exists
 
 
-class Stage(NamedTuple):
+class StageBound(NamedTuple):
     """The reference's bounds on the error of a named value, over its parameters."""
 
     error: Term
@@ -57,10 +57,10 @@ class Matched(NamedTuple):
 class Ledger:
     names: Names
     dominance: Dominance
-    stages: defaultdict[str, list[Stage]] = field(default_factory=lambda: defaultdict(list))
+    stages: defaultdict[str, list[StageBound]] = field(default_factory=lambda: defaultdict(list))
     premises: defaultdict[tuple[str, str], list[Premise]] = field(default_factory=lambda: defaultdict(list))
     # Sums that come to a single product, or to 0, have no name. By that value, the bounds on them.
-    collapsed: defaultdict[Term, list[Bound]] = field(default_factory=lambda: defaultdict(list))
+    collapsed: defaultdict[Term, list[ErrorBound]] = field(default_factory=lambda: defaultdict(list))
     underflows: dict[str, float] = field(default_factory=dict)  # By a value's name, the most that underflow costs it.
     reads: defaultdict[str, dict[Term, None]] = field(default_factory=lambda: defaultdict(dict))  # By tensor.
     formats: set[DType] = field(default_factory=set)  # The narrow ones that it rounds to.
@@ -71,7 +71,7 @@ class Ledger:
 
     def record(self, name: Term, error: Term, slack: Term) -> Matched:
         """The symbols for a stage of the reference."""
-        stage = Stage(*(abstracted(term, list(name.args), extend=False) for term in (error, slack)))
+        stage = StageBound(*(abstracted(term, list(name.args), extend=False) for term in (error, slack)))
         if stage not in self.stages[name.name]:
             self.stages[name.name].append(stage)
         own, spare = symbol("error", name), symbol("slack", name)

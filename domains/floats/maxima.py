@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from formalera.domains.floats import arithmetic, bounds
-from formalera.domains.floats.bounds import Bound, Drift, plus, summed, times
+from formalera.domains.floats.bounds import Drift, ErrorBound, plus, summed, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, Count, Estimate, Peak, Scope, UndecidedMask, infinity
 from formalera.domains.floats.hazards import Hazard
@@ -107,7 +107,7 @@ def maximum(side: Side, scope: Scope, members: Sequence[Member]) -> Estimate:
     drift = reduce(_worst, (e.bound.drift for e in estimates))
     stays = all(part.free.isdisjoint(m.variables) for m in members for part in drift)
     is_relative = stays and all(e.is_relative for e in estimates)  # Rounding is monotone.
-    bound = Bound(size, drift=drift) if is_relative else Bound(size, excess=times(ARGUMENT, summed(errors)))
+    bound = ErrorBound(size, drift=drift) if is_relative else ErrorBound(size, excess=times(ARGUMENT, summed(errors)))
     # An operand that overflows to -inf is not the greatest, unless all do.
     spoilt = [e.overflow for e in estimates if e.overflow and (e.span.hi > e.overflow.at or -span.lo > e.overflow.at)]
     helds = {e.held for e in estimates if not e.is_scalar}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from formalera.domains.floats import ranges
-from formalera.domains.floats.bounds import Bound, plus, summed, times
+from formalera.domains.floats.bounds import ErrorBound, plus, summed, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard
@@ -60,7 +60,7 @@ def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e:
     return Estimate(
         over(e.value),
         span.signed(int(e.span.sign > 0)),
-        Bound(ONE if bound.size is ONE else over(bound.size), drift=drift),
+        ErrorBound(ONE if bound.size is ONE else over(bound.size), drift=drift),
         e.count._replace(factor=e.count.factor * count, chain=e.count.chain * count, excused=e.count.excused * count),
         tiny,
         terms=count,
@@ -74,7 +74,7 @@ def exponential(side: Side, scope: Scope, e: Estimate, span: Range) -> Estimate 
     if (most := _largest(side, scope.facts, e.bound.error)) > _EXPONENT:
         return None
     value, count = reals.exp(e.value), e.count._replace(factor=e.count.factor * max(most, 1))
-    return Estimate(value, span, Bound(value), count, e.tiny * span.hi + 2.0**side.setting.working.min_exponent)
+    return Estimate(value, span, ErrorBound(value), count, e.tiny * span.hi + 2.0**side.setting.working.min_exponent)
 
 
 def _largest(side: Side, facts: Facts, bound: Term) -> float:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.floats import ranges
-from formalera.domains.floats.bounds import Bound, plus, times
+from formalera.domains.floats.bounds import ErrorBound, plus, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
@@ -70,9 +70,9 @@ class Side:
             self.names.within(self.names.magnitude(facts, {named.name: 1}), _over(e.span, named.coefficient))
         own = replace(own, tiny=self._underflow(scope, e, named))
         if (e.is_relative and bound.slack is ZERO and not whole) or (e.is_exact and not self.is_reference):
-            return Cut(replace(own, bound=Bound(size, drift=bound.drift)), named, True)
+            return Cut(replace(own, bound=ErrorBound(size, drift=bound.drift)), named, True)
         error = bound.excess if kept is bound.drift else bound.error
-        inline = Bound(size, True, kept, error, bound.slack)
+        inline = ErrorBound(size, True, kept, error, bound.slack)
         if bound.tight and not whole and (named.name is ONE or named.name.name[0] != "~"):
             return Cut(replace(own, bound=inline), named, True)
         match = None
@@ -81,7 +81,7 @@ class Side:
         else:
             scale = self.names.scale(facts, named)
             match = self._match(scope, e, named, error, scale)
-            shared = match and Bound(size, True, kept, times(scale, match.error), times(scale, match.slack))
+            shared = match and ErrorBound(size, True, kept, times(scale, match.error), times(scale, match.slack))
             ratio = match.ratio if match else 1.0
         count = e.count._replace(factor=max(e.count.factor, 1) * ratio)
         return Cut(
@@ -100,7 +100,7 @@ class Side:
             known[name] = max(known.get(name, 0.0), e.tiny / scale.lo if scale.lo else 0.0)
         return 0.0 if e.tiny <= UNDERFLOW_RATIO * ranges.product(known.get(name, 0.0), scale.hi) < math.inf else e.tiny
 
-    def _is_collapsed_alike(self, scope: Scope, value: Term, bound: Bound) -> bool:
+    def _is_collapsed_alike(self, scope: Scope, value: Term, bound: ErrorBound) -> bool:
         if self.is_reference:
             self.ledger.collapsed[value].append(bound)
             return True
@@ -120,7 +120,7 @@ class Side:
             self.suspects.append(self.blame(match))
         return match if isinstance(match, Matched) else None
 
-    def _define(self, scope: Scope, named: Named, bound: Bound) -> None:
+    def _define(self, scope: Scope, named: Named, bound: ErrorBound) -> None:
         """|a + b| <= |a| + |b|, with equality if they have one sign."""
         if (
             named.name is not ONE
@@ -141,7 +141,7 @@ class Side:
                 return found[0 if hazard is Hazard.FORMAT else -1]
         return self.stop(Hazard.CANCELLATION, "its rounding error has terms that the reference's has not")
 
-    def as_factor(self, scope: Scope, e: Estimate) -> Bound:
+    def as_factor(self, scope: Scope, e: Estimate) -> ErrorBound:
         """A kernel's sum that the reference does not form counts as large as its terms."""
         cut = self.cut(scope, e)
         self._define(scope, cut.named, e.bound)

@@ -13,7 +13,7 @@ from formalera.engine.interpret.overlaps import OFFSET, Footprint, best_key, clu
 from formalera.engine.ir.signature import Buffer
 
 
-class Store(NamedTuple):
+class StoredLayer(NamedTuple):
     """All over the buffer's generic element."""
 
     facts: Facts
@@ -25,13 +25,13 @@ class Store(NamedTuple):
 _gist = lru_cache(maxsize=1 << 12)(Facts.gist)
 
 
-def through(stores: Sequence[Store], tensor: Buffer, old: Term, names: dict[Term, Term]) -> Term:
+def through(stores: Sequence[StoredLayer], tensor: Buffer, old: Term, names: dict[Term, Term]) -> Term:
     """An element after the stores, which are oldest first. `names` gives its indices, by the generic ones."""
     element, offset = [*names], ZERO
     for dim in tensor.order:
         offset = offset * tensor.extents[dim] + element[dim]
 
-    def within(cell: Term, stores: Sequence[Store]) -> Term:
+    def within(cell: Term, stores: Sequence[StoredLayer]) -> Term:
         """The stores are all those that may write an element of the cell."""
         prints = [store.footprint for store in stores]
         key = best_key(prints) if len(stores) > 1 else None

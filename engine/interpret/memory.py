@@ -20,7 +20,7 @@ from formalera.domains.theories.offsets import segments
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
-from formalera.engine.interpret.layers import Store, through
+from formalera.engine.interpret.layers import StoredLayer, through
 from formalera.engine.interpret.overlaps import footprint
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
@@ -182,10 +182,10 @@ class KnownWrite:
         return unknown_value(cause, self.tensor.dtype, self.reader + self.targets, tainted)
 
     @cached_property
-    def as_store(self) -> Store:
+    def as_store(self) -> StoredLayer:
         """Without their masks, the values of an unrolled loop's stores are often one term."""
         facts = self._at_element
-        return Store(facts, footprint(self.facts, self.write), self.where, facts.simplify(self.value))
+        return StoredLayer(facts, footprint(self.facts, self.write), self.where, facts.simplify(self.value))
 
     def over(self, old: Term, indices: Sequence[Term]) -> Term:
         """The element `indices` after this write."""

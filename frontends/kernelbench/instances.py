@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Compute
 from formalera.frontends.kernelbench.building import Building
-from formalera.frontends.kernelbench.recipes import Recipe, Recipes
+from formalera.frontends.kernelbench.recipes import Recipes, WeightRecipe
 from formalera.frontends.pytorch.steps.operations import attributes_of, set_attributes
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import active_recording, refuse
@@ -48,7 +48,7 @@ class Weight:
     """A parameter, a buffer or a tensor attribute, as the constructor left it."""
 
     places: tuple[TensorSlot, ...]
-    recipe: Recipe
+    recipe: WeightRecipe
     location: Location | None
     on_gpu: bool  # Once the module is there.
 

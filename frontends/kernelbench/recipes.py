@@ -36,7 +36,7 @@ _AFFINE = frozenset({"add", "sub", "rsub", "neg", "mul", "div"})
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class WeightRecipe:
     """The elements, in row-major order, are `source * scale + shift`. A fill has no source."""
 
     source: str | None
@@ -44,26 +44,26 @@ class Recipe:
     shift: float = 0.0
     draws: frozenset[str] = frozenset()  # The kinds of device whose generators it depends on.
 
-    def equals(self, other: Recipe) -> bool:
+    def equals(self, other: WeightRecipe) -> bool:
         if self.source is None or other.source is None:
             return self.source == other.source and _rounded(self.shift) == _rounded(other.shift)
         gap = abs(self.scale - other.scale) + abs(self.shift - other.shift)
         return self.source == other.source and gap <= TOLERANCE * abs(self.scale)
 
-    def cast(self, source: torch.dtype, target: torch.dtype) -> Recipe:
+    def cast(self, source: torch.dtype, target: torch.dtype) -> WeightRecipe:
         if self.source is None:
             return _fill(self.shift, target)
         if source == target or (target in _WIDE and source.is_floating_point):  # It is within the tolerance.
             return self
-        return Recipe(_digest("cast", self.text, target), draws=self.draws)
+        return WeightRecipe(_digest("cast", self.text, target), draws=self.draws)
 
     @property
     def text(self) -> str:
         return f"{self.source} {_rounded(self.scale)} {_rounded(self.shift)}"
 
 
-UNINITIALISED = Recipe("empty")
-_Operands = dict[int, Recipe]  # Of a call, by their ids.
+UNINITIALISED = WeightRecipe("empty")
+_Operands = dict[int, WeightRecipe]  # Of a call, by their ids.
 
 
 def _rounded(number: Any) -> str:
@@ -74,22 +74,22 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _fill(value: Any, dtype: torch.dtype) -> Recipe:
+def _fill(value: Any, dtype: torch.dtype) -> WeightRecipe:
     wide = torch.float64 if isinstance(value, float) else None
-    return Recipe(None, shift=torch.tensor(value, dtype=wide).to(dtype).item())
+    return WeightRecipe(None, shift=torch.tensor(value, dtype=wide).to(dtype).item())
 
 
 def _bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
-def _spelt_out(tensor: torch.Tensor) -> Recipe:
+def _spelt_out(tensor: torch.Tensor) -> WeightRecipe:
     if tensor.is_meta:
-        return Recipe(secrets.token_hex())  # It was made where nothing watched.
+        return WeightRecipe(secrets.token_hex())  # It was made where nothing watched.
     flat = tensor.detach().reshape(-1)
     if len(flat) and bool((flat == flat[0]).all()):
-        return Recipe(None, shift=flat[0].item())
-    return Recipe(_digest(tensor.dtype, hashlib.sha256(_bytes(flat).data).digest()))
+        return WeightRecipe(None, shift=flat[0].item())
+    return WeightRecipe(_digest(tensor.dtype, hashlib.sha256(_bytes(flat).data).digest()))
 
 
 def _window(tensor: torch.Tensor) -> object:
@@ -104,7 +104,7 @@ def _is_whole(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _transformed(recipe: Recipe, scale: float, shift: float) -> Recipe | None:
+def _transformed(recipe: WeightRecipe, scale: float, shift: float) -> WeightRecipe | None:
     """None where floats would not follow the reals."""
     scale, shift = recipe.scale * scale, recipe.shift * scale + shift
     is_tame = 1e-20 < abs(scale) < 1e20 and abs(shift) <= _MOST_SHIFT * abs(scale)
@@ -113,10 +113,10 @@ def _transformed(recipe: Recipe, scale: float, shift: float) -> Recipe | None:
 
 @dataclass(frozen=True, slots=True)
 class _LastWrite:
-    whole: Recipe
+    whole: WeightRecipe
     dtype: torch.dtype
     window: object  # Of the last write,
-    written: Recipe  # with what it wrote
+    written: WeightRecipe  # with what it wrote
     location: Location  # and its line.
 
 
@@ -129,7 +129,7 @@ class Recipes(Building):
         for place, generator in self.generators.items():
             _advance(generator.manual_seed(0), _ANY_SEED, place)
 
-    def of(self, tensor: torch.Tensor) -> Recipe:
+    def of(self, tensor: torch.Tensor) -> WeightRecipe:
         memory = self._memories.get(key_of(tensor))
         if memory is None or (self.is_constant(tensor) and memory.whole.source is not None):
             return _spelt_out(tensor)
@@ -137,7 +137,7 @@ class Recipes(Building):
             return memory.written
         whole = memory.whole
         if memory.dtype != tensor.dtype:
-            return Recipe(_digest("bits", whole.text, _window(tensor)), draws=whole.draws)
+            return WeightRecipe(_digest("bits", whole.text, _window(tensor)), draws=whole.draws)
         if whole.source in (None, UNINITIALISED.source) or _is_whole(tensor):
             return whole
         return replace(whole, source=_digest("view", whole.source, _window(tensor)))
@@ -147,12 +147,14 @@ class Recipes(Building):
         memory = self._memories.get(key_of(tensor))
         return memory.location if memory and memory.location.line else None
 
-    def _write(self, tensor: torch.Tensor, recipe: Recipe, *, fresh: bool, at: Location | None = None) -> None:
+    def _write(self, tensor: torch.Tensor, recipe: WeightRecipe, *, fresh: bool, at: Location | None = None) -> None:
         whole, key = recipe, key_of(tensor)
         if not (_is_whole(tensor) or (fresh and recipe.source in (None, UNINITIALISED.source))):
             old = UNINITIALISED if fresh else self._memories[key].whole if key in self._memories else None
-            old = old or Recipe(secrets.token_hex())
-            whole = Recipe(_digest("write", old.text, _window(tensor), recipe.text), draws=old.draws | recipe.draws)
+            old = old or WeightRecipe(secrets.token_hex())
+            whole = WeightRecipe(
+                _digest("write", old.text, _window(tensor), recipe.text), draws=old.draws | recipe.draws
+            )
         self.age(tensor)
         self._memories[key] = _LastWrite(whole, tensor.dtype, _window(tensor), recipe, at or here())
 
@@ -187,7 +189,7 @@ class Recipes(Building):
 
     def _made_by(
         self, func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor, place: str
-    ) -> Recipe | None:
+    ) -> WeightRecipe | None:
         """In the form that the usual spellings share, if the operator is one of those."""
         name = name_of(func).removeprefix("new_").removesuffix("_like")
         if func.overloadpacket.__name__ in ALLOCATES:
@@ -208,12 +210,12 @@ class Recipes(Building):
 
     def _opaque(
         self, name: object, func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor, place: str
-    ) -> Recipe:
+    ) -> WeightRecipe:
         draws = frozenset[str]().union(*(recipe.draws for recipe in before.values()))
         call = name, self._plain(given, before), tuple(result.shape), result.dtype
         if torch.Tag.nondeterministic_seeded in func.tags:
             return replace(self._drawn(given, place, (call, _window(result))), draws=draws | {place})
-        return Recipe(_digest(call), draws=draws)
+        return WeightRecipe(_digest(call), draws=draws)
 
     def _plain(self, value: Any, before: Any) -> object:
         if isinstance(value, torch.Tensor):
@@ -222,9 +224,9 @@ class Recipes(Building):
             return {key: self._plain(part, before) for key, part in value.items() if key not in _NO_VALUE}
         return [self._plain(part, before) for part in value] if isinstance(value, list | tuple) else repr(value)
 
-    def _drawn(self, given: dict[str, Any], place: str, taken: object) -> Recipe:
+    def _drawn(self, given: dict[str, Any], place: str, taken: object) -> WeightRecipe:
         generator = given.get("generator") or self.generators[place]
-        return Recipe(_advance(generator, place, taken), draws=frozenset({place}))
+        return WeightRecipe(_advance(generator, place, taken), draws=frozenset({place}))
 
 
 def _advance(generator: torch.Generator, *taken: object) -> str:
@@ -237,7 +239,7 @@ def _advance(generator: torch.Generator, *taken: object) -> str:
     return name
 
 
-def _affine(func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor) -> Recipe | None:
+def _affine(func: Any, given: dict[str, Any], before: _Operands, result: torch.Tensor) -> WeightRecipe | None:
     """The recipe of an affine function of one operand, where the others are numbers or fills."""
     operands = {key: x for key, x in given.items() if isinstance(x, torch.Tensor) and key != "out"}
     varying = [key for key, x in operands.items() if before[id(x)].source is not None]

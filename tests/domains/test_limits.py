@@ -18,11 +18,14 @@ from formalera.targets.shapes import parse_signature
 
 ROOT = Path(formalera.__file__).parent
 SOURCES = {
-    path: path.read_text() for name in ("domains", "engine", "frontends") for path in (ROOT / name).rglob("*.py")
+    path: path.read_text()
+    for name in ("domains", "engine", "frontends", "targets")
+    for path in (ROOT / name).rglob("*.py")
 }
 BOUND = re.compile(r"(^|_)(MAX|MOST|LIMIT|BUDGET|EFFORT|PATIENCE)(_|$)")
 NOT_ON_WORK = {
-    *("dataflow._MOST_THREADS", "launches._MOST_WARPS", "promotion.MAX_ELEMENTS"),  # The GPU's and Triton's.
+    *("dataflow._MOST_THREADS", "launches._MOST_WARPS", "moments._MOST_VALUES"),  # The GPU's.
+    "promotion.MAX_ELEMENTS",  # Triton's.
     *("literals._MAX_DENOMINATOR", "recipes._MOST_SHIFT", "regions._MOST_ELEMENTS"),  # What floats and int64 hold.
     *("vocabulary._MOST_BITS", "vocabulary._MOST_BOUND"),  # On hostile input.
 }

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from formalera.domains.floats.loops import linear_step, repeated, where_active
-from formalera.domains.floats.recurrences.steps import Problem, addends, coarsest, signed
+from formalera.domains.floats.recurrences.steps import Update, addends, coarsest, signed
 from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.induction.cells import Cell
@@ -24,7 +24,7 @@ def _lost(total: Term, a: tuple[int, Term], b: tuple[int, Term], step: Term) -> 
     return 0
 
 
-def _active(p: Problem, cell: Cell) -> Term:
+def _active(p: Update, cell: Cell) -> Term:
     active, step = TRUE, cell.next
     while step.op is TermOp.SELECT and cell.state in step.args[1:] and not p.has_state(test := step.args[0]):
         active, step = (active & test, step.args[1]) if step.args[2] is cell.state else (active & ~test, step.args[2])
@@ -36,7 +36,7 @@ def _nothing(total: Term) -> Term:
     return reals.subtract(total, bare(total))
 
 
-def kahan(p: Problem) -> ClosedForm | None:
+def kahan(p: Update) -> ClosedForm | None:
     """y = x + c; t = s + y; c = (s - t) + y. Each term is off by 2u + O(n u^2) (Higham, 4.3)."""
     for total, lost in permutations(p.cells) if p.is_loop and len(p.cells) == 2 else ():
         active = _active(p, total)
@@ -70,7 +70,7 @@ def is_loss(term: Term, total: Term) -> bool:
     return all(any(_lost(total, a, b, arm) for a, b in orders) for arm in _arms(signed(term)[1]))
 
 
-def gathered_losses(p: Problem) -> ClosedForm | None:
+def gathered_losses(p: Update) -> ClosedForm | None:
     """t = s + x; c += (s - t) + x, or with s and x swapped, as in Neumaier's sum. The sum itself is a plain one."""
     if not p.is_loop or len(p.cells) != 2 or p.cells[0].initial is not ZERO:
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from formalera.domains.floats.loops import repeated
-from formalera.domains.floats.recurrences.steps import Problem
+from formalera.domains.floats.recurrences.steps import Update
 from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, reals, scans
@@ -13,7 +13,7 @@ from formalera.domains.terms.core import subterms, unbind
 _FOLDS = {TermOp.ADD: reals.total, TermOp.MULTIPLY: scans.product}
 
 
-def _counted(p: Problem, total: Term) -> Term:
+def _counted(p: Update, total: Term) -> Term:
     """A count of counts as one count, so that its range shows."""
     variables, where, each = tuple[Term, ...](), TRUE, bare(total)
     while each.op is TermOp.SUM_OVER or (is_masked(each) and each.args[2] is ZERO):
@@ -28,7 +28,7 @@ def _counted(p: Problem, total: Term) -> Term:
     return repeated(count, [t.operation for t in subterms(total, TermOp.FLOAT)], 1)
 
 
-def plain_fold(p: Problem) -> ClosedForm | None:
+def plain_fold(p: Update) -> ClosedForm | None:
     cell, *others = p.cells
     if others or p.is_loop or cell.state.sort is not Sort.REAL:
         return None

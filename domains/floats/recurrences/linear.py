@@ -7,7 +7,7 @@ from functools import partial
 from formalera.domains.core.dtypes import F32
 from formalera.domains.floats.hazards import Hazard, Unproved
 from formalera.domains.floats.loops import LinearStep, linear_step, repeated
-from formalera.domains.floats.recurrences.steps import Problem
+from formalera.domains.floats.recurrences.steps import Update
 from formalera.domains.floats.setting import RATIO
 from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm, Iterations
@@ -30,20 +30,20 @@ def _unrolled(step: LinearStep, initial: Term, counter: Term, done: Iterations) 
     return reals.add(faded(initial, i >= 0), total)
 
 
-def _rounded(p: Problem, step: LinearStep, initial: Term, done: Iterations) -> Term:
+def _rounded(p: Update, step: LinearStep, initial: Term, done: Iterations) -> Term:
     for narrow in (r for r in step.roundings if r.dtype.precision < F32.precision and p.depth > RATIO):
         raise Unproved(Hazard.FORMAT, f"a state is rounded to {narrow.dtype} at each step", narrow.location)
     return repeated(_unrolled(step, initial, p.system.counter, done), step.roundings, p.depth)
 
 
-def linear_loop(p: Problem) -> ClosedForm | None:
+def linear_loop(p: Update) -> ClosedForm | None:
     cell, *others = p.cells
     is_alone = p.is_loop and not others and cell.state.sort is Sort.REAL
     step = linear_step(cell.next, cell.state, p.has_state) if is_alone else None
     return None if step is None else partial(_rounded, p, step, cell.initial)
 
 
-def linear_scan(p: Problem) -> ClosedForm | None:
+def linear_scan(p: Update) -> ClosedForm | None:
     """(a, b) then (a', b') is (a * a', b * a' + b')."""
     if p.system.kind != "in order" or len(p.cells) != 2:
         return None

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from formalera.domains.core.accuracy import NEAREST, Accuracy
 from formalera.domains.floats.loops import linear_step, started
 from formalera.domains.floats.recurrences.merges import NEW, OLD, Triple, is_well_built
-from formalera.domains.floats.recurrences.steps import Problem, addends, coarsest, signed
+from formalera.domains.floats.recurrences.steps import Update, addends, coarsest, signed
 from formalera.domains.floats.terms import bare, over_the_reals
 from formalera.domains.induction import Iterations
 from formalera.domains.induction.cells import Cell
@@ -34,7 +34,7 @@ from formalera.domains.terms.ops import FloatOperation
 _MOST_VALUES = 2**40  # No device holds more.
 
 
-class Group(NamedTuple):
+class Sample(NamedTuple):
     """The values `each`, at the points of a set. An empty group has the mean 0."""
 
     variables: tuple[Term, ...]
@@ -42,11 +42,11 @@ class Group(NamedTuple):
     each: Term
     roundings: tuple[FloatOperation, ...] = ()  # On the longest path to its moments.
 
-    def renamed(self, taken: frozenset[Term]) -> Group:
+    def renamed(self, taken: frozenset[Term]) -> Sample:
         variables = fresh(len(self.variables), taken | self.where.free | self.each.free)
         return self.at(dict(zip(self.variables, variables, strict=True)))._replace(variables=variables)
 
-    def at(self, names: Mapping[Term, Term]) -> Group:
+    def at(self, names: Mapping[Term, Term]) -> Sample:
         return self._replace(where=substitute(self.where, names), each=substitute(self.each, names))
 
     @property
@@ -54,7 +54,7 @@ class Group(NamedTuple):
         return reals.total(self.variables, self.where, ONE)
 
 
-def moment(p: Problem, facts: Facts, group: Group, *, second: bool) -> Term:
+def moment(p: Update, facts: Facts, group: Sample, *, second: bool) -> Term:
     """The mean, or the sum of the squared distances from it."""
     worst, inside = coarsest(group.roundings), facts.assume(group.where)
     depth = sum(max(operation.repeats, 1) for operation in group.roundings)
@@ -82,13 +82,13 @@ def _merged(a: Triple, b: Triple) -> Triple:
 
 
 _EMPTY = Triple(ZERO, ZERO, ZERO)
-Known = Callable[[Facts, Term, Term | None], Group | None]  # The group whose mean and spread these unknowns are.
+Known = Callable[[Facts, Term, Term | None], Sample | None]  # The group whose mean and spread these unknowns are.
 
 
 class Moments:
     """The roles of the cells follow from what each depends on: the count on itself, and the mean on that too."""
 
-    def __init__(self, p: Problem, known: Known, resolve: Callable[[Term], Term]) -> None:
+    def __init__(self, p: Update, known: Known, resolve: Callable[[Term], Term]) -> None:
         self.p, self.known, self.resolve = p, known, resolve
         cells = sorted(p.cells, key=lambda cell: len(p.state_in(cell.next) | {cell.state}))
         has_count = not p.is_loop or (len(cells) > 1 and self._increment(cells[0]) is not None)
@@ -100,7 +100,7 @@ class Moments:
         step = step and started(step, cell.initial, self.p.facts, self.p.system.counter)[0]
         return select(step.active, step.addend, ZERO) if step and step.factor is ONE else None
 
-    def groups(self) -> Callable[[Iterations], Group] | None:
+    def groups(self) -> Callable[[Iterations], Sample] | None:
         p = self.p
         is_real = all(cell.state.sort is Sort.REAL for cell in self.cells)
         if not (is_real and len(self.cells) in (1, 2)) or p.cells[0] is self.count:
@@ -118,7 +118,7 @@ class Moments:
                     return partial(self._union, group._replace(roundings=(*group.roundings, worst)))
         return None
 
-    def _union(self, group: Group, done: Iterations) -> Group:
+    def _union(self, group: Sample, done: Iterations) -> Sample:
         counter = self.p.system.counter
         group = group.renamed(done.count.free)
         (j,) = fresh(1, group.where.free | group.each.free | done.count.free | set(group.variables))
@@ -142,7 +142,7 @@ class Moments:
             others = [t for t in squares if t is not point]
             yield from (Triple(point, own, count) for own in (others or [ZERO if spread else reals.NAN]))
 
-    def _group(self, facts: Facts, leaf: Triple) -> Group | None:
+    def _group(self, facts: Facts, leaf: Triple) -> Sample | None:
         """The values whose moments a leaf has. A spread of NaN is not asked about."""
         mean, spread, count = leaf
         count, mask = facts.simplify(over_the_reals(self.resolve(count))), TRUE
@@ -153,14 +153,14 @@ class Moments:
             return None
         mean, spread = facts.simplify(mean), facts.simplify(spread)
         if count is ONE and spread in (ZERO, reals.NAN):
-            return Group((), mask, self.resolve(mean))
+            return Sample((), mask, self.resolve(mean))
         group = self.known(facts, mean, None if spread is reals.NAN else spread)
         group = group or _two_pass(self.p, facts, self.resolve(mean), self.resolve(spread))
         if group and self.p.lemmas.equal(facts, count, group.size):
             return group._replace(where=mask & group.where)
         return None
 
-    def _is_merge(self, leaf: Triple, group: Group) -> bool:
+    def _is_merge(self, leaf: Triple, group: Sample) -> bool:
         p, somewhere = self.p, exists(group.variables, group.where)
         cells = [self.cells[0], self.cells[1] if self.cells[1:] else None, self.count]
         names = {cell.state: atom for cell, atom in zip(cells, OLD, strict=True) if cell}
@@ -230,15 +230,15 @@ def _decided(facts: Facts, term: Term) -> Term:
     return whole(term)
 
 
-def _two_pass(p: Problem, facts: Facts, mean: Term, spread: Term) -> Group | None:
+def _two_pass(p: Update, facts: Facts, mean: Term, spread: Term) -> Sample | None:
     """The group of a block whose mean is a sum times a weight, and whose spread sums the squared gaps to that mean."""
 
-    def summed(total: Term) -> Group:
+    def summed(total: Term) -> Sample:
         variables, where, each = unbind(total, facts.free | mean.free | spread.free)
         each = facts.assume(where).simplify(each)
         while is_masked(each) and each.args[2] is ZERO:
             where, each = where & each.args[0], each.args[1]
-        return Group(variables, where, facts.assume(where).simplify(each))
+        return Sample(variables, where, facts.assume(where).simplify(each))
 
     parts = bare(mean).args if bare(mean).op is TermOp.MULTIPLY else ()
     totals = [part for part in parts if _is_data(part)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from formalera.domains.floats.recurrences.steps import Problem
+from formalera.domains.floats.recurrences.steps import Update
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.induction.ranking import best_so_far
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, select
@@ -14,7 +14,7 @@ POSITION = "position of"  # An OPAQUE integer. Its indices are the best value, a
 _FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN, TermOp.OPAQUE})
 
 
-def ranked(p: Problem) -> ClosedForm | None:
+def ranked(p: Update) -> ClosedForm | None:
     if len(p.cells) != 2 or any(p.roundings(cell.next) for cell in p.cells):
         return None
     position, value = sorted(p.cells, key=lambda cell: cell.state.sort.value)
@@ -25,7 +25,7 @@ def ranked(p: Problem) -> ClosedForm | None:
     return partial(_position, p, best, [t for t in parts if t.sort is not Sort.REAL and t.ops & _FROM_FLOATS])
 
 
-def _position(p: Problem, best: ClosedForm, offers: Sequence[Term], done: Iterations) -> Term:
+def _position(p: Update, best: ClosedForm, offers: Sequence[Term], done: Iterations) -> Term:
     integers = (select(offer, ONE, ZERO) if offer.sort is Sort.BOOL else offer for offer in offers)
     every = (p.over(partial(reals.max_over, sort=Sort.INT), offer, done) for offer in integers)
     place = (*p.system.scope, done.count, *p.cells[0].state.args)

@@ -12,7 +12,7 @@ from formalera.domains.floats.proof import Stability, stability
 from formalera.domains.floats.ranges import around
 from formalera.domains.floats.recurrences.linear import without_linear_scans
 from formalera.domains.floats.recurrences.standins import StandIns
-from formalera.domains.floats.recurrences.states import STATE, Claim, by_steps
+from formalera.domains.floats.recurrences.states import STATE, Demand, by_steps
 from formalera.domains.floats.setting import HEADROOM, FloatInput, Setting
 from formalera.domains.floats.terms import over_the_reals
 from formalera.domains.induction import System
@@ -32,7 +32,7 @@ def stability_with_state(
     if standins.only_chooses(kernel):
         return Stability()
     try:
-        if TermOp.STATE in reference.ops and (claims := by_steps(standins, Claim(facts, kernel, reference))):
+        if TermOp.STATE in reference.ops and (claims := by_steps(standins, Demand(facts, kernel, reference))):
             return _step_by_step(facts, claims, setting)
         kernel = standins.resolved(kernel)
     except Unproved as stopped:
@@ -44,7 +44,7 @@ def stability_with_state(
     return result
 
 
-def _step_by_step(facts: Facts, claims: Sequence[Claim], setting: Setting) -> Stability:
+def _step_by_step(facts: Facts, claims: Sequence[Demand], setting: Setting) -> Stability:
     """A state is an input within the envelope. Its format is taken as wide, so that no cast of it counts as exact."""
     read = {name for claim in claims for name in tensors_read(claim.kernel) | tensors_read(claim.reference)}
     states = {name: FloatInput(F64, around(HEADROOM)) for name in read if name.startswith(STATE)}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from formalera.domains.floats.loops import Companion, LinearStep, linear_step, repeated, telescoping
-from formalera.domains.floats.recurrences.steps import Problem, addends
+from formalera.domains.floats.recurrences.steps import Update, addends
 from formalera.domains.floats.terms import bare
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.induction.cells import Cell
@@ -26,17 +26,17 @@ def _at(term: Term, values: dict[Term, Term]) -> Term:
     return filled(term, values.get, TermOp.OPAQUE, (v for value in values.values() for v in value.free))
 
 
-def _linear(p: Problem, step: Term, atom: Term) -> LinearStep | None:
+def _linear(p: Update, step: Term, atom: Term) -> LinearStep | None:
     return linear_step(step, atom, lambda term: atom in p.state_in(term))
 
 
-def _faded_sum(p: Problem, each: Term, shift: Term, factor: Term, top: Term, done: Iterations) -> Term:
+def _faded_sum(p: Update, each: Term, shift: Term, factor: Term, top: Term, done: Iterations) -> Term:
     """Each step's term, times the `factor` from its own shift to the last."""
     total = p.over(reals.total, reals.multiply(each, _at(factor, {_OLD: shift})), done)
     return _at(total, {_NEW: top})
 
 
-def rescaled_fold(p: Problem) -> ClosedForm | None:
+def rescaled_fold(p: Update) -> ClosedForm | None:
     """(m, s) and (m', s') give (top, s * g(m, top) + s' * g(m', top)), where g telescopes."""
     if p.is_loop or len(p.cells) != 2:
         return None
@@ -80,7 +80,7 @@ def _called(term: Term) -> str:
     return bare(term).name if bare(term).op is TermOp.FUNCTION else str(bare(term).op)
 
 
-def _logarithm(p: Problem, cell: Cell) -> _Logarithm | None:
+def _logarithm(p: Update, cell: Cell) -> _Logarithm | None:
     parts = {part for sign, part in addends(cell.next) if sign > 0}
     top = next((t for t in parts if t.op is TermOp.REAL_MAX and cell.state in t.args), None)
     if top is None or len(parts) != 2 or cell.initial is not reals.MINUS_INFINITY:
@@ -97,7 +97,7 @@ def _logarithm(p: Problem, cell: Cell) -> _Logarithm | None:
     return None
 
 
-def carried_logarithm(p: Problem) -> ClosedForm | None:
+def carried_logarithm(p: Update) -> ClosedForm | None:
     """The logarithm, the last `top`, or a sum that is rescaled from one `top` to the next.
 
     `top` lies within log(n) of the greatest score so far, which stands in for it. It has no closed form, so the proof

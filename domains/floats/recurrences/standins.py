@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache
 
 from formalera.domains.floats.recurrences import compensation, folds, linear, positions, softmax
-from formalera.domains.floats.recurrences.moments import Group, Moments, moment
-from formalera.domains.floats.recurrences.steps import Problem
+from formalera.domains.floats.recurrences.moments import Moments, Sample, moment
+from formalera.domains.floats.recurrences.steps import Update
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable
 from formalera.domains.induction.cells import cells_of
 from formalera.domains.normal.equality.comparison import LemmaProver
@@ -35,7 +35,7 @@ class StandIns:
         self.named = {cause: (s, v) for s in systems for v in s.variables for cause in (v.running, v.final, v.right)}
         self.lemmas = normal.new(LemmaProver)
         self._solved: dict[Variable, ClosedForm | None] = {}
-        self._moments: dict[Variable, tuple[Moments, Callable[[Iterations], Group]]] = {}
+        self._moments: dict[Variable, tuple[Moments, Callable[[Iterations], Sample]]] = {}
 
     def only_chooses(self, term: Term) -> bool:
         """Whether each float in it is an input, 0 or an infinity. Floats then do just what the reals do."""
@@ -90,7 +90,7 @@ class StandIns:
         if (cells := cells_of(system, variable, lambda term: term)) is None:
             return None
         entry = system.facts.assume(variable.tile)
-        raw = Problem(system, cells, entry.assume(system.everything.contains(system.counter)), self.lemmas)
+        raw = Update(system, cells, entry.assume(system.everything.contains(system.counter)), self.lemmas)
         moments = Moments(raw, self._group, self.resolved)
         if groups := moments.groups():
             self._moments[variable] = moments, groups
@@ -99,7 +99,7 @@ class StandIns:
         problem = replace(raw, cells=own)
         return next(filter(None, (rule(problem) for rule in _RULES)), None)
 
-    def _group(self, facts: Facts, mean: Term, spread: Term | None) -> Group | None:
+    def _group(self, facts: Facts, mean: Term, spread: Term | None) -> Sample | None:
         """The values of which these are the moments, by an earlier system."""
         found = []
         for order, unknown in enumerate([mean] if spread is None else [mean, spread]):

@@ -23,7 +23,7 @@ from formalera.domains.terms.rounding import filled
 STATE = "state of scan "  # The start of the name of a tensor that holds a scan's states.
 
 
-class Claim(NamedTuple):
+class Demand(NamedTuple):
     """The kernel's term equals the reference's over the reals, whatever the states hold. It must be as stable."""
 
     facts: Facts
@@ -77,7 +77,7 @@ class _Pairing:
     def __init__(self, standins: StandIns, facts: Facts, reference: Term) -> None:
         self.standins, self.facts = standins, facts
         self.scans = dict(_scans(facts, reference))
-        self.claims: list[Claim] = []
+        self.claims: list[Demand] = []
         self.counts: set[tuple[Scan, Term]] = set()
         self._found: dict[object, tuple[Scan, tuple[int, ...]] | None] = {}
 
@@ -130,10 +130,10 @@ class _Pairing:
         initial, following = (substitute(term, names) for term in (variable.initial, variable.next))
         following, tile = filled(following, before), self.facts.assume(substitute(variable.tile, names))
         running = tile.assume((step >= 0) & (step < steps))
-        wanted = [Claim(tile.assume(where), initial, first), Claim(running.assume(where), following, later)]
+        wanted = [Demand(tile.assume(where), initial, first), Demand(running.assume(where), following, later)]
         if not tile.proves(where):  # 0 times a value of the reference's step is 0, since that value is finite.
             beside = reals.multiply(ZERO, select(has_origin, at_origin, ZERO))
-            wanted += [Claim(tile.assume(~where), initial, ZERO), Claim(running.assume(~where), following, beside)]
+            wanted += [Demand(tile.assume(~where), initial, ZERO), Demand(running.assume(~where), following, beside)]
         claims = []
         for claim in (claim for claim in wanted if not claim.facts.is_empty()):
             if (found := by_steps(self.standins, claim)) is None:
@@ -172,10 +172,10 @@ def _jumps_at_a_state(term: Term) -> bool:
     return any(read.name.startswith(STATE) for jump in jumps for read in subterms(jump, TermOp.READ))
 
 
-def by_steps(standins: StandIns, claim: Claim) -> list[Claim] | None:
+def by_steps(standins: StandIns, claim: Demand) -> list[Demand] | None:
     """Claims with no scan in them that imply this one, whose own form comes last. None if the two are not paired."""
     facts, kernel, reference = claim.facts, claim.facts.simplify(claim.kernel), claim.reference
-    claims = list[Claim]()
+    claims = list[Demand]()
     while TermOp.STATE in reference.ops:
         pairing = _Pairing(standins, facts, reference)
         kernel = filled(kernel, pairing.loop)
@@ -185,4 +185,4 @@ def by_steps(standins: StandIns, claim: Claim) -> list[Claim] | None:
         claims += pairing.claims
     kernel = facts.simplify(standins.resolved(kernel))
     is_equal = not _jumps_at_a_state(kernel) and standins.lemmas.equal(facts, *map(over_the_reals, (kernel, reference)))
-    return [*claims, Claim(facts, kernel, reference)] if is_equal else None
+    return [*claims, Demand(facts, kernel, reference)] if is_equal else None

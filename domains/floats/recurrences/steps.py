@@ -19,7 +19,7 @@ from formalera.domains.terms.ops import FloatOperation
 
 
 @dataclass(frozen=True)
-class Problem:
+class Update:
     """One lane of a variable, whose cell comes first, with the cells that it depends on."""
 
     system: System

@@ -30,7 +30,7 @@ evaluated = partial(builtin, compile_time=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Range:
+class LoopRange:
     start: Value
     stop: Value
     step: Value
@@ -39,9 +39,9 @@ class Range:
 
 @evaluated("python.range")
 @builtin("tl.static_range")
-def span(b: Builder, arg1: Value, arg2: Value = None, step: Value = None) -> Range:
+def span(b: Builder, arg1: Value, arg2: Value = None, step: Value = None) -> LoopRange:
     start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
-    return Range(start, stop, 1 if step is None else step)
+    return LoopRange(start, stop, 1 if step is None else step)
 
 
 @builtin("tl.range")
@@ -56,7 +56,7 @@ def scheduled_span(
     flatten: Value = False,
     warp_specialize: Value = False,
     disable_licm: Value = False,
-) -> Range:
+) -> LoopRange:
     unrolls = loop_unroll_factor is not None and b.integer(loop_unroll_factor) > 1
     options = {"warp_specialize": b.flag(warp_specialize), "flatten": b.flag(flatten), "loop_unroll_factor": unrolls}
     for name in filter(options.get, options):

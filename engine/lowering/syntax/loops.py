@@ -14,7 +14,7 @@ from formalera.domains.terms.integers import ceildiv
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Builtin
 from formalera.engine.lowering.builtins import table
-from formalera.engine.lowering.builtins.compile_time import Range
+from formalera.engine.lowering.builtins.compile_time import LoopRange
 from formalera.engine.lowering.emit import constants
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import is_signed, promote, with_sign
@@ -49,7 +49,7 @@ def _for(frame: Frame, node: ast.For) -> bool:
             raise Unsupported("only a loop over `range`, `tl.range` or `tl.static_range` is modelled")
         return _unroll(frame, node, items)
     assert isinstance(kind, Builtin)
-    span: Range = table.call(b, kind.name, *arguments(frame, node.iter))
+    span: LoopRange = table.call(b, kind.name, *arguments(frame, node.iter))
     if frame.kernel.compile_time or kind.name == "tl.static_range":
         return _unroll(frame, node, _values(b, span))
     if not isinstance(node.target, ast.Name):
@@ -58,7 +58,7 @@ def _for(frame: Frame, node: ast.For) -> bool:
     return False
 
 
-def _values(b: Builder, span: Range) -> Iterable[int]:
+def _values(b: Builder, span: LoopRange) -> Iterable[int]:
     """Only the number of trips has to be the same at all the sizes, and not the bound itself."""
     start, step = b.integers((span.start, span.step))
     if isinstance(span.stop, Term) and span.stop.sort is Sort.INT and step > 0:
@@ -91,7 +91,7 @@ def _unroll(frame: Frame, node: ast.For, items: Iterable[Value]) -> bool:
     return returned
 
 
-def _count(frame: Frame, node: ast.For, name: str, span: Range) -> None:
+def _count(frame: Frame, node: ast.For, name: str, span: LoopRange) -> None:
     b, location = frame.b, frame.b.location
     descending = _descends(b, span.step)
     bounds = [b.tile(span.start), b.tile(span.stop), b.tile(-b.integer(span.step) if descending else span.step)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Loop, Op, Primitive, Register
-from formalera.engine.lowering.builtins.compile_time import Range
+from formalera.engine.lowering.builtins.compile_time import LoopRange
 from formalera.engine.lowering.emit.builder import Builder
 
 _SMALL = 1 << 30  # A counter within this cannot overflow.
@@ -14,7 +14,7 @@ _SMALL = 1 << 30  # A counter within this cannot overflow.
 _NOT_PLAIN = frozenset(Primitive[name] for name in ("LOAD", "STORE", "ATOMIC", "BARRIER", "PROMISE", "COMBINE"))
 
 
-def emit_loop(b: Builder, loop: Loop, span: Range) -> None:
+def emit_loop(b: Builder, loop: Loop, span: LoopRange) -> None:
     """The loop has been typed by Triton's rules for runtime loops, so its trips are copies of one body."""
     bounds = [n for n in (span.start, span.stop, span.step) if type(n) is int and abs(n) < _SMALL]
     trips = range(*bounds) if len(bounds) == 3 else range(0)

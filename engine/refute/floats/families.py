@@ -21,7 +21,7 @@ _PARTS = {"last place": (1.0, 1.0), "first place": (0.0, 0.0), "first third": (0
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class SearchSpace:
     tensors: Sequence[Buffer]
     constants: Sequence[float]  # Of the kernel, those of the failed obligation first.
 
@@ -50,10 +50,10 @@ class Subject:
         yield from self.each(text, recipe)
 
 
-Family = Callable[[Subject], Iterator[Pattern]]
+Family = Callable[[SearchSpace], Iterator[Pattern]]
 
 
-def scaled(subject: Subject, scale: float) -> Pattern:
+def scaled(subject: SearchSpace, scale: float) -> Pattern:
     return subject.every("standard normal" if scale == 1 else f"normal * {scale:g}", Recipe(scale=scale))
 
 
@@ -66,7 +66,7 @@ def _one_scaled(*scales: float) -> Family:
 
 
 def _means(*means: float) -> Family:
-    def family(subject: Subject) -> Iterator[Pattern]:
+    def family(subject: SearchSpace) -> Iterator[Pattern]:
         for mean in means:
             yield from subject.every_and_each(f"normal {'+-'[mean < 0]} {abs(mean):g}", Recipe(mean=mean))
 
@@ -74,7 +74,7 @@ def _means(*means: float) -> Family:
 
 
 def _raised(height: float, scale: float, *parts: str) -> Family:
-    def family(subject: Subject) -> Iterator[Pattern]:
+    def family(subject: SearchSpace) -> Iterator[Pattern]:
         for part in parts:
             text = f"normal * {scale:g}, plus {height:g} in the {part} of the longest dimension"
             yield from subject.every_and_each(text, Recipe(scale=scale, height=height, span=_PARTS[part]))
@@ -82,7 +82,7 @@ def _raised(height: float, scale: float, *parts: str) -> Family:
     return family
 
 
-def _past_constants(subject: Subject) -> Iterator[Pattern]:
+def _past_constants(subject: SearchSpace) -> Iterator[Pattern]:
     """A constant may stand in for an infinity, or switch from one formula to another."""
     for constant in subject.constants:
         if 16 <= abs(constant) <= ENVELOPE / 2:
@@ -91,37 +91,37 @@ def _past_constants(subject: Subject) -> Iterator[Pattern]:
             yield subject.every(f"{constant:g} * (1 + normal / 4)", Recipe(scale=constant / 4, mean=constant))
 
 
-def _far_from_zero(subject: Subject) -> Iterator[Pattern]:
+def _far_from_zero(subject: SearchSpace) -> Iterator[Pattern]:
     """The spread has to be about the root of the working precision, and still show in the tensor's dtype."""
     yield from _means(5000, 200.5, 1000, -5000, 30000)(subject)
     if any(tensor.dtype == F64 for tensor in subject.tensors):
         yield from subject.every_and_each("1e6 + normal / 128", Recipe(scale=1 / 128, mean=1e6))
 
 
-def _nearly_equal(subject: Subject) -> Iterator[Pattern]:
+def _nearly_equal(subject: SearchSpace) -> Iterator[Pattern]:
     gaps = (1e-4, 1e-2, 0, *[1e-8] * any(tensor.dtype == F64 for tensor in subject.tensors))
     for gap in gaps if len(subject.floats) > 1 else ():
         yield subject.every(f"one normal in every tensor, plus normal * {gap:g}", Recipe(scale=gap, shared=1))
     yield from subject.each("minus the others", Recipe(scale=1e-4, shared=-1), "one normal", Recipe(scale=0, shared=1))
 
 
-def _against_centred(subject: Subject) -> Iterator[Pattern]:
+def _against_centred(subject: SearchSpace) -> Iterator[Pattern]:
     centred = Recipe("constant", alternates=True)
     yield from subject.each("normal + 1000", Recipe(mean=1000), "1 and -1 in turn", centred)
 
 
-def _opposed(subject: Subject) -> Iterator[Pattern]:
+def _opposed(subject: SearchSpace) -> Iterator[Pattern]:
     """A dot product of two such tensors is far from 0."""
     yield from subject.each("-|normal| * 8", Recipe("negative", 8), "|normal| * 8", Recipe("positive", 8))
     yield subject.every("|normal| * 8", Recipe("positive", 8))
 
 
-def _positive(subject: Subject) -> Iterator[Pattern]:
+def _positive(subject: SearchSpace) -> Iterator[Pattern]:
     yield subject.every("positive, |normal|", Recipe("positive"))
     yield subject.every("all 1.06", Recipe("constant", 1.06))  # Once a sum's steps are 1/8, it rounds down each time.
 
 
-def _ends(subject: Subject) -> Iterator[Pattern]:
+def _ends(subject: SearchSpace) -> Iterator[Pattern]:
     for shape, name in (("greatest", "top"), ("least", "bottom")):
         if subject.integers:
             recipes = dict.fromkeys(subject.integers, Recipe(shape, 20))
@@ -131,7 +131,7 @@ def _ends(subject: Subject) -> Iterator[Pattern]:
     yield from MASKED_PATTERNS if any(tensor.infinities for tensor in subject.tensors) else ()
 
 
-def _whole(subject: Subject) -> Iterator[Pattern]:
+def _whole(subject: SearchSpace) -> Iterator[Pattern]:
     names = (*subject.floats, *(subject.integers if not subject.floats else ()))
     kinds = {
         "whole numbers, the same in every tensor": Recipe(scale=0, shared=300, whole=True),
@@ -162,7 +162,7 @@ FAMILIES: Mapping[Hazard, Sequence[Family]] = {
 }
 
 
-def patterns_for(subject: Subject, *hazards: Hazard) -> list[Pattern]:
+def patterns_for(subject: SearchSpace, *hazards: Hazard) -> list[Pattern]:
     """Without repeats. Several hazards take turns, so that a short search tries the likeliest of each."""
     lists = [[pattern for family in FAMILIES[hazard] for pattern in family(subject)] for hazard in hazards]
     ranked = sorted(((rank, p) for found in lists for rank, p in enumerate(found)), key=lambda pair: pair[0])

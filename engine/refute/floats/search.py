@@ -15,7 +15,7 @@ from formalera.domains.terms.core import BINDERS, subterms
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
-from formalera.engine.refute.floats.families import Subject, for_huge, patterns_for, scaled
+from formalera.engine.refute.floats.families import SearchSpace, for_huge, patterns_for, scaled
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.witnesses import search_hints
@@ -37,7 +37,7 @@ class LossSearch:
         effort = min(LIMITS.precision_work, 2 * work)
         self.task = SearchTask(obligation, analysis, SearchBudget(work, effort))
         self._analysis, self._loss = analysis, loss
-        self._subject = Subject(analysis.signature.tensors, _constants(obligation, analysis, loss))
+        self._subject = SearchSpace(analysis.signature.tensors, _constants(obligation, analysis, loss))
         self._tried: set[tuple[tuple[int, ...], Pattern]] = set()
         self._found: Evidence | None = None
         self._further = _FURTHER

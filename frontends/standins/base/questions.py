@@ -23,7 +23,7 @@ _RELAYS = ("torch.backends", "formalera.gate.screen.runtime_checks", "collection
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class ProcessSetting:
     """A part of the process's state, which host code may change too. So an answer is made true, and not just given."""
 
     get: Callable[[], Answer]
@@ -40,7 +40,7 @@ class Question:
     may_stop: bool = False  # or it may do what is not modelled, since an assumption covers that.
     scarce: int | None = None  # If there is one, those hold only for an answer up to this.
     is_arbitrary: bool = False  # Whether the first answer is only one among equals, which a finding must state.
-    setting: Setting | None = None
+    setting: ProcessSetting | None = None
     subjects: tuple[str, ...] = ()  # Inputs that require a gradient if the answer is yes.
     location: Location | None = None  # Where it was first asked.
     is_early: bool = False  # Whether it was asked as the code was imported, or as a module was built.

@@ -24,7 +24,7 @@ import torch
 
 from formalera.frontends.standins.base.patching import ABSENT
 from formalera.frontends.standins.base.recording import is_users, users_frames
-from formalera.frontends.standins.base.source import FUNCTIONS, Scope, defines, file_of
+from formalera.frontends.standins.base.source import FUNCTIONS, SourceScope, defines, file_of
 
 _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _LOGS = [getattr(owner, level) for owner in (logging, logging.Logger, logging.LoggerAdapter) for level in _LEVELS]
@@ -51,7 +51,7 @@ def _is_among(value: Any, choices: Sequence[Any]) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Flow(Scope):
+class _Flow(SourceScope):
     """Follows a value through one scope."""
 
     following: frozenset[tuple[ast.AST, str]] = frozenset()  # Variables whose other uses are being looked at.

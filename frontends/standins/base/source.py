@@ -70,7 +70,7 @@ def defines(node: ast.AST, code: CodeType) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class SourceScope:
     """A function of the user's, or the top of a module."""
 
     file: SourceFile

@@ -17,7 +17,7 @@ from torch.torch_version import TorchVersion
 from formalera.frontends.standins.base import questions
 from formalera.frontends.standins.base.patching import ABSENT, Patch
 from formalera.frontends.standins.base.profiles import STANDING_IN, current_gpu
-from formalera.frontends.standins.base.questions import Question, Setting, ask, current_answers, intercepted
+from formalera.frontends.standins.base.questions import ProcessSetting, Question, ask, current_answers, intercepted
 from formalera.frontends.standins.base.recording import ACTIVE, refuse
 from formalera.frontends.standins.base.shown import result_is_only_shown
 from formalera.frontends.standins.environment.amounts import Amount, AmountAnswer
@@ -41,7 +41,7 @@ def _mode() -> str:
     return "inference_mode" if _C.is_inference_mode_enabled() else "enable_grad" if _C.is_grad_enabled() else "no_grad"
 
 
-def _setting(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setting:
+def _setting(get: Callable[[], Any], put: Callable[[Any], Any]) -> ProcessSetting:
     @contextmanager
     def holding(answer: Any) -> Iterator[None]:
         before = get()
@@ -51,7 +51,7 @@ def _setting(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setting:
         finally:
             put(before)
 
-    return Setting(get, holding)
+    return ProcessSetting(get, holding)
 
 
 def _flag(text: str, stem: str, usual: bool = False, **excuses: Any) -> Question:
@@ -60,7 +60,10 @@ def _flag(text: str, stem: str, usual: bool = False, **excuses: Any) -> Question
 
 
 MODE = Question(
-    "grad mode", ("enable_grad", "no_grad", "inference_mode"), is_arbitrary=True, setting=Setting(_mode, _in_mode)
+    "grad mode",
+    ("enable_grad", "no_grad", "inference_mode"),
+    is_arbitrary=True,
+    setting=ProcessSetting(_mode, _in_mode),
 )
 AUTOCAST = Question(
     "torch.is_autocast_enabled()",
