@@ -174,11 +174,21 @@ def _convolution(func: Any, tensor: torch.Tensor, weight: torch.Tensor, *args: A
     return strided([batch, channels, *space], [step, ONE, *steps], tensor.dtype)
 
 
+def _scan(func: Any, tensor: torch.Tensor, dim: int, *, dtype: torch.dtype | None = None) -> torch.Tensor | None:
+    """torch's rule builds a square mask, and takes seconds to import what it needs."""
+    sizes = layout_of(tensor)[0]
+    if not (tensor.is_meta and -len(sizes) <= dim < len(sizes) and holds(all_of(size >= 1 for size in sizes))):
+        return None
+    return strided(sizes, layouts.row_major(sizes), func(_miniature(tensor), dim, dtype=dtype).dtype)
+
+
 _RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
     aten.expand.default: _expand,
     aten.copy_.default: _copy,
+    aten.cumsum.default: _scan,
+    aten.cumprod.default: _scan,
     aten.convolution.default: _convolution,
     **{
         getattr(aten, name).default: _like
