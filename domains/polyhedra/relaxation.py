@@ -30,6 +30,13 @@ from formalera.domains.theories.offsets import segment_holds, segment_instances
 T = TypeVar("T")
 PARAM = isl.dim_type.param
 _CONTEXT = isl.DEFAULT_CONTEXT
+_RELATIONS = {  # Each as `sign * form - margin` that is 0, or at least 0.
+    "= 0": (isl.Constraint.alloc_equality, 1, 0),
+    ">= 0": (isl.Constraint.alloc_inequality, 1, 0),
+    "<= 0": (isl.Constraint.alloc_inequality, -1, 0),
+    "> 0": (isl.Constraint.alloc_inequality, 1, 1),
+    "< 0": (isl.Constraint.alloc_inequality, -1, 1),
+}
 
 
 def name(dimension: Term) -> str:
@@ -105,10 +112,24 @@ def _intersect(start: Relaxation, constraints: Iterable[Relaxation]) -> Relaxati
     return Relaxation(tuple(pieces if pruned else prune(pieces)), start.dimensions, complete)
 
 
+def _value(number: Number) -> isl.Val | int:
+    return number if type(number) is int and abs(number) < 1 << 62 else isl.Val(str(number))
+
+
 def _constraint(coefficients: Mapping[Term, Number], *relations: str) -> Relaxation:
+    """Built by calls, which is four times as fast as parsing."""
     dimensions = tuple(m for m in coefficients if m is not ONE)
-    text = linear_text(coefficients)
-    return Relaxation(tuple(parse(f"{text} {relation}", dimensions) for relation in relations), dimensions)
+    space = isl.Space.params_alloc(_CONTEXT, len(dimensions))
+    for position, dimension in enumerate(dimensions):
+        space = space.set_dim_name(PARAM, position, name(dimension))
+    pieces = []
+    for allocate, sign, margin in map(_RELATIONS.__getitem__, relations):
+        constraint = allocate(isl.LocalSpace.from_space(space))
+        for position, dimension in enumerate(dimensions):
+            constraint = constraint.set_coefficient_val(PARAM, position, _value(sign * coefficients[dimension]))
+        constraint = constraint.set_constant_val(_value(sign * coefficients.get(ONE, 0) - margin))
+        pieces.append(isl.Set.from_basic_set(isl.BasicSet.from_constraint(constraint)))
+    return Relaxation(tuple(pieces), dimensions)
 
 
 @lru_cache(maxsize=1 << 13)
@@ -140,7 +161,7 @@ def _encode(condition: Term) -> Relaxation:
             return _no_instance(inner)
         case TermOp.NOT:
             return _constraint({inner: 1}, "<= 0")
-    return _constraint({condition: 1}, ">= 1")
+    return _constraint({condition: 1}, "> 0")
 
 
 def _instance(exists: Term) -> tuple[frozenset[Term], Term]:
