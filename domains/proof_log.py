@@ -58,6 +58,17 @@ def _toward(goal: str, work: Iterator[T]) -> Iterator[T]:
 
 
 @contextmanager
+def paused() -> Iterator[None]:
+    """For work in the middle of a proof that is no part of it."""
+    global _goal
+    outer, _goal = _goal, None
+    try:
+        yield
+    finally:
+        _goal = outer
+
+
+@contextmanager
 def recording(wanted: bool) -> Iterator[Iterable[ProofStep]]:
     global _steps
     if wanted:

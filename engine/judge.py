@@ -7,14 +7,12 @@ Everything else is UNKNOWN.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from formalera.domains import proof_log
-from formalera.domains.core.budget import OutOfTime, work_limit
+from formalera.domains.core.budget import OutOfTime, OutOfWork, Phase, has_run_out, in_phase, metered
 from formalera.domains.core.errors import PluginError
-from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.table import FLOAT_CHECKS, OUTPUTS, run_checks
 from formalera.engine.explain.derivation import inferences
 from formalera.engine.interpret.analysis import Analysis
@@ -60,6 +58,23 @@ def judge(
     `registry` has the user's plug-ins, and `dump` adds every domain's values to the verdict, as `proof` does the steps
     of a pass.
     """
+    options = {"thorough": thorough, "first_fault": first_fault, "dump": dump, "proof": proof}
+    task = partial(_judge, trace, signature, spec, backend, registry, **options)
+    return metered(task, lambda verdict: verdict.result != "UNKNOWN")
+
+
+def _judge(
+    trace: Trace,
+    signature: Signature,
+    spec: Spec | None,
+    backend: Backend | None,
+    registry: Registry,
+    *,
+    thorough: bool,
+    first_fault: bool,
+    dump: bool,
+    proof: bool,
+) -> Verdict:
     usual = replace(trace, plans=tuple(plan for plan in trace.plans if not is_unusual(plan)))
     # For the usual strides and offsets, then for each other placement of the inputs.
     tallies = [Tally(Refuter(first_fault=first_fault))]
@@ -74,11 +89,16 @@ def judge(
                 if thorough or not any(tally.refuter.failed for tally in tallies):
                     tallies.append(Tally(Refuter(first_fault=first_fault)))
                     examine(tallies[-1], plans, partial(analyse, signature=wider))
-    except (OutOfTime, PluginError) as error:  # The faults that were found stand.
+    except OutOfWork as error:  # What was shown so far stands.
+        tallies[0].interrupted = Undecided(error.reason, error.location)
+    except (OutOfTime, PluginError) as error:
         if isinstance(error, OutOfTime) and not any(tally.refuter.failed for tally in tallies):
             raise
         tallies[0].interrupted = _OUT_OF_TIME if isinstance(error, OutOfTime) else undecided_by(error, registry)
-    verdict = verdict_of(tallies, usual, signature, registry)
+    with in_phase(Phase.EXPLAINING):
+        verdict = verdict_of(tallies, usual, signature, registry)
+    if verdict.result == "UNKNOWN" and verdict.code and has_run_out(Phase.SEARCH):
+        return replace(verdict, reason=f"{verdict.reason}; {Phase.SEARCH.ran_out}")
     return replace(verdict, proof=inferences(steps)) if verdict.result == "PASSED" else verdict
 
 
@@ -128,23 +148,29 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
     return merged
 
 
-def _prove_results(analysis: Analysis, smoke: SmokeRun, family: Family | None) -> list[CheckResult]:
+def _prove_results(analysis: Analysis, smoke: SmokeRun, family: Family | None, *, brief: bool) -> list[CheckResult]:
     """A slow proof is given up if a run shows that the kernel is wrong. The results then stay undecided."""
-    if analysis.memory.systems:  # Induction is apt to be slow, and would have to start again.
-        smoke.run(analysis)
-    if family and not smoke.has_found and (proof := family.proof(OUTPUTS)) is not None:
-        return [*check_results(analysis, proof)]
-    if smoke.applies_to(analysis):
-        with suppress(OutOfTime), work_limit(LIMITS.steps_before_replay):
-            return [*proof_log.toward("outputs", check_results(analysis))]
-        if smoke.run(analysis):
-            return [Undecided("a run showed a wrong value", None, Code.WRONG_VALUE)]
-    return [*proof_log.toward("outputs", check_results(analysis))]
+    refuted: list[CheckResult] = [Undecided("a run showed a wrong value", None, Code.WRONG_VALUE)]
+    # Induction is apt to be slow. Of a wrong kernel, it could only tell how far the fault goes.
+    if analysis.memory.systems and brief and smoke.run(analysis):
+        return refuted
+    shared = smoke.beside(analysis, partial(family.proof, OUTPUTS)) if family and not smoke.has_found else None
+    if shared is not None:
+        return [*check_results(analysis, shared)]
+    results = smoke.beside(analysis, lambda: [*proof_log.toward("outputs", check_results(analysis))])
+    return refuted if results is None else results
 
 
 def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: Family | None) -> Analysis:
-    shared = family.known_faults(analysis) if family and tally.refuter.has_failed(analysis) else None
-    results = _prove_results(analysis, smoke, family) if shared is None else [*check_results(analysis, shared)]
+    try:
+        with in_phase(Phase.EQUALITY, analysis.result_line):
+            shared = family.known_faults(analysis) if family and tally.refuter.has_failed(analysis) else None
+            if shared is None:
+                results = _prove_results(analysis, smoke, family, brief=tally.refuter.first_fault)
+            else:
+                results = [*check_results(analysis, shared)]
+    except OutOfWork as error:  # A run may still show a fault, and the other regions may still be shown to be safe.
+        results = [Undecided(error.reason, error.location)]
     values = [result for result in results if isinstance(result, Obligation) and result.about_values]
     others = [result for result in results if result not in values]
     is_open = any(isinstance(result, Obligation | Undecided) for result in others)
@@ -159,11 +185,12 @@ def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: 
 def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None]) -> None:
     for analysis in tally.analyses:
         family = families[analysis] if analysis.outputs_valid else None
-        for check in FLOAT_CHECKS:
-            proof = family.proof(check) if family else None
-            tally.add(analysis, run_checks([check], analysis) if proof is None else proof)
-            if tally.refuter.is_done:
-                return
+        with in_phase(Phase.FLOATS, analysis.result_line):
+            for check in FLOAT_CHECKS:
+                proof = family.proof(check) if family else None
+                tally.add(analysis, run_checks([check], analysis) if proof is None else proof)
+        if tally.refuter.is_done:
+            return
     tally.refuter.search_postponed()
 
 

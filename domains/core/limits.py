@@ -7,6 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class Limits:
+    # The work on one target, by phase. A step is about a query of isl: see `budget.py`.
+    tracing_steps: int = 400_000
+    safety_steps: int = 500_000
+    equality_steps: int = 500_000
+    float_steps: int = 500_000
+    search_steps: int = 400_000
+    explaining_steps: int = 200_000
+    cached_steps: int = 100_000  # Of earlier targets, past which the caches are emptied. Well below each of those.
+
     # Tracing host code.
     regions: int = 200  # Of sizes, each with a Plan of its own.
     pinned_values: int = 16  # Values of sizes that each need a trace, before the rest is only sampled.
@@ -83,7 +92,7 @@ class Limits:
     short_prefix: int = 7  # or, if its length moves with an index, these: taps, but not a block.
     unrolled_points: int = 512  # Of all its variables together.
     z3_steps: int = 2_000_000  # Not seconds, so a verdict does not depend on the machine.
-    z3_milliseconds: int = 10_000  # Z3 does not count its work on algebraic numbers.
+    z3_cpu_seconds: int = 10  # Z3 does not count its work on algebraic numbers.
     z3_power: int = 16  # Z3 gets a higher power as an unknown function.
     state_cells: int = 8  # Elements of a loop's state that are solved together.
     invariant_degree: int = 3  # Of a polynomial of that state.

@@ -1,5 +1,6 @@
 """The memo tables that outlive a proof and hold proof steps. They are cleared before the steps are recorded."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
@@ -34,3 +35,14 @@ class lazy(Generic[T]):
 def clear_memos() -> None:
     for clear in _clearers:
         clear()
+
+
+def clear_caches() -> None:
+    """Every table that the prover keeps from one target to the next, with proof steps or without."""
+    clear_memos()
+    table = type(lru_cache(len))
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("formalera.domains.", "formalera.engine.")):
+            for value in vars(module).values():
+                if type(value) is table:
+                    value.cache_clear()

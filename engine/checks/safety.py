@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from formalera.domains.core.budget import working_on
 from formalera.domains.core.primitives import Location, Loop, Op, While
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, within_box
@@ -154,6 +155,7 @@ def check_events(
     for event in events:
         match event:
             case MemoryAccess():
+                working_on(event.site.location)
                 yield from check_bounds(facts, stage, event, memory.buffers[event.buffer])
                 if event.kind != READ and event.buffer in memory.inputs - signature.mutable:
                     yield from check_input_kept(facts, event)

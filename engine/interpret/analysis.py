@@ -69,6 +69,11 @@ class Analysis:
         writes = [a for accesses in self.accesses[:steps] for a in accesses if a.buffer == buffer and a.kind != READ]
         return writes[-1].site.location if writes else self.stages[-1].step.location if self.stages else None
 
+    @property
+    def result_line(self) -> Location | None:
+        """The last store to the first output."""
+        return self.last_write(self.plan.outputs[0].buffer if self.plan.outputs else "")
+
     def operations(self) -> Iterator[Op]:
         for op in (op for stage in self.stages for op in ops_in(stage.program or ())):
             yield from (*op.attribute.combiner.body, op) if op.primitive is Primitive.COMBINE else (op,)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 
-from formalera.domains.core.budget import check_deadline
+from formalera.domains.core.budget import check_deadline, working_on
 from formalera.domains.core.interval import Interval
 from formalera.domains.core.primitives import (
     Block,
@@ -205,6 +205,7 @@ class SymbolicRun:
             self.values[result] = value
 
     def op(self, op: Op) -> None:
+        working_on(op.location)
         check_deadline()
         if op.primitive in (Primitive.LOAD, Primitive.STORE, Primitive.ATOMIC):
             self.access(op)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from formalera.domains.core.budget import working_on
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Block, Location
 from formalera.domains.induction import System
@@ -155,7 +156,9 @@ def _stopped(state: Analysis, stage: Stage, error: Unsupported) -> Analysis:
 
 
 def _step(state: Analysis) -> Iterator[Analysis]:
-    if isinstance(step := state.plan.steps[len(state.stages)], Compute):
+    step = state.plan.steps[len(state.stages)]
+    working_on(step.location)
+    if isinstance(step, Compute):
         yield _checked(_run(state, Stage(step)))
         return
     earlier = [stage.step for stage in state.stages if isinstance(stage.step, KernelLaunch)]

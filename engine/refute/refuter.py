@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 
+from formalera.domains.core.budget import OutOfWork, Phase, in_phase
 from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
@@ -68,7 +70,9 @@ class Refuter:
         earlier = [known for other in (evidence, *self.evidence.values()) for _, known in other.found.values()]
         work = min(max(self._float_work // 2, LIMITS.late_search_work), LIMITS.precision_search_work)
         search = LossSearch(obligation, analysis, loss, work)
-        found = search.run(earlier[:1])
+        found = None
+        with suppress(OutOfWork), in_phase(Phase.SEARCH):
+            found = search.run(earlier[:1])
         if found is None:
             self._float_work -= work - search.left
             evidence.tasks.append(search.task)

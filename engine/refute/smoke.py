@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
+from formalera.domains import proof_log
+from formalera.domains.core.budget import OutOfWork, Phase, after_steps, in_phase
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.terms.evaluate import NotEvaluable
 from formalera.engine.checks.outputs import never_written, undefined, wrong_value
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import SpecOutput
-from formalera.engine.refute.replay import PATTERNS
+from formalera.engine.refute.replay import PATTERNS, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.witnesses import search_hints
-from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
+from formalera.engine.refute.witnesses.calls import ConcreteCall
+from formalera.engine.refute.witnesses.confirm import confirm
+from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
+T = TypeVar("T")
 _GROSS = 1e-4  # A smaller gap may be a literal that the prover would read as a constant.
 _ROWS, _TRIPS = 4, 3
+
+
+class _Refuted(BaseException):
+    """Ends a proof that is bound to fail."""
 
 
 class SmokeRun:
@@ -35,12 +47,24 @@ class SmokeRun:
             return False
         return not (self._cleared and _lines(analysis) in self._cleared)
 
+    def beside(self, analysis: Analysis, proof: Callable[[], T]) -> T | None:
+        """What the proof gives. If it is slow, it waits for a run, and is given up if that shows a fault."""
+
+        def interrupt() -> None:
+            if self.run(analysis):
+                raise _Refuted
+
+        with suppress(_Refuted), after_steps(LIMITS.steps_before_replay, interrupt):
+            return proof()
+        return None
+
     def run(self, analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
         if analysis not in self._found and self.applies_to(analysis):
             attempts = (_tried(analysis, view, wanted) for _, view, wanted in analysis.outputs() if wanted)
-            if found := next(filter(None, attempts), None):
-                self._found[analysis] = found
-            else:
+            with suppress(OutOfWork), in_phase(Phase.SEARCH), proof_log.paused():
+                if found := next(filter(None, attempts), None):
+                    self._found[analysis] = found
+            if analysis not in self._found:
                 self._cleared.add(_lines(analysis))
         return self._found.get(analysis)
 
@@ -57,10 +81,15 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
     element, last = Element(output.name, view, output.indices), analysis.last_write(view.buffer)
     where = analysis.facts.condition
     wrong = wrong_value(element, output.evaluated, last, where)
-    # A comparison of values passes over the elements that have none.
-    for obligation in wrong, never_written(element, last, where), undefined(element, last, where):
-        task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
-        evidence = replace(task, budget=SearchBudget(effort=LIMITS.smoke_work)).attempt(point, PATTERNS[0])
-        if evidence and (obligation is not wrong or not evidence.seen.gap < _GROSS):
-            return task, evidence
-    return None
+    call = ConcreteCall(analysis, point, PATTERNS[0], effort=LIMITS.smoke_work)
+    try:
+        # A comparison of values passes over the elements that have none.
+        for obligation in wrong, never_written(element, last, where), undefined(element, last, where):
+            with suppress(Inconclusive, NotEvaluable):
+                seen = confirm(obligation, call) if call.is_legal else None
+                if seen and (obligation is not wrong or not seen.gap < _GROSS):
+                    task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
+                    return task, Evidence(call, seen, False, call.longest)
+        return None
+    finally:
+        call.settle()

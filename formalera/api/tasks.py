@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from formalera import frontends
 from formalera.api.importer import Importer, surroundings
-from formalera.domains.core.budget import OutOfTime, deadline
+from formalera.domains.core.budget import OutOfTime, Phase, deadline
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.errors import Unsupported
@@ -22,6 +22,7 @@ from formalera.engine.plugins.checks import raised_at
 from formalera.reports.results import Judged
 from formalera.runtime.cache import verifier_digest
 from formalera.runtime.errors import DEBUG, UsageError, internal
+from formalera.runtime.workers import rare_collections
 from formalera.targets.options import Options
 from formalera.targets.sources import Source
 
@@ -71,20 +72,20 @@ def unknown(reason: str, location: Location | None = None) -> Verdict:
     return Verdict("UNKNOWN", reason=reason, location=location)
 
 
-def out_of_time(timeout: float | None) -> Verdict:
-    limit = "" if timeout is None else f" after {timeout:g} s"
-    return unknown(f"timed out{limit}; raise --timeout, or narrow the sizes with --where")
+def out_of_time(timeout: float | None, phase: Phase | None = None, location: Location | None = None) -> Verdict:
+    when = ("" if timeout is None else f" after {timeout:g} s") + (f" in {phase.activity}" if phase else "")
+    return unknown(f"timed out{when}; raise --timeout, or narrow the sizes with --where", location)
 
 
 def attempt(run: RunState, step: Callable[..., T], number: int, seconds: float | None, *args: object) -> TaskResult[T]:
     start, unit, result = time.perf_counter(), run.units[number], TaskResult[T]()
     try:
-        with surroundings(unit.source), deadline(seconds):
+        with surroundings(unit.source), deadline(seconds), rare_collections():
             result.value = step(unit, result, *args)
     except UsageError as error:
         result.value = error
-    except OutOfTime:
-        result.value = out_of_time(unit.options.timeout)
+    except OutOfTime as error:
+        result.value = out_of_time(unit.options.timeout, error.phase, error.location)
     except Unsupported as error:
         result.value = unknown(error.reason, error.location)
     except PluginError as error:

@@ -99,8 +99,8 @@ class GateSettings:
     unconfined: bool = False  # Whether to go on where seccomp or Landlock is missing.
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
-            raise UsageError(f"the timeout must be a positive, finite number of seconds, not {self.timeout!r}")
+        if not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise UsageError(f"the timeout must be a positive number of seconds, not {self.timeout!r}")
         if not isinstance(self.unconfined, bool):  # The text "false" would be true.
             raise UsageError(f"`unconfined` must be True or False, not {self.unconfined!r}")
         if not isinstance(self.device, str):

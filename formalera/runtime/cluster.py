@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import threading
@@ -46,7 +47,9 @@ def _relay(channel: socket.socket, actor: Any) -> None:
         while True:
             task = wire.load(channel)
             try:
-                answer = ray.get(actor.run.remote(task), timeout=None if task.seconds is None else task.limit + _SLACK)
+                answer = ray.get(
+                    actor.run.remote(task), timeout=None if math.isinf(task.limit) else task.limit + _SLACK
+                )
             except ray.exceptions.RayError as error:
                 answer = Last(WorkerLost(f"a Ray actor was lost ({type(error).__name__})"))
             wire.dump(channel, answer)

@@ -27,7 +27,7 @@ Answer = TypeVar("Answer")
 Progress = Callable[[str, int, int], None]  # Told what is going on, and how many tasks of how many are done.
 
 _TICK = 0.5  # The longest that a progress bar stands still.
-_PATIENCE = 60.0  # Seconds for the rest of an answer that has begun to arrive.
+_PATIENCE = 60.0  # Seconds for the rest of an answer that has begun to arrive, unless its task has more.
 _MOST_FAILED_STARTS = 3
 
 
@@ -147,7 +147,7 @@ class Pool:
                 wait([worker.channel for worker in running], min(max(pause, 0), _TICK))
                 for worker, (number, start, deadline) in list(running.items()):
                     if (ready := _is_readable(worker)) or time.monotonic() >= deadline:
-                        answer = self._collect(worker, start, ready)
+                        answer = self._collect(worker, start, max(_PATIENCE, deadline - start) if ready else 0)
                         del running[worker]
                         yield number, answer
         finally:
@@ -174,9 +174,9 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _collect(self, worker: Worker, start: float, ready: bool) -> Any:
+    def _collect(self, worker: Worker, start: float, patience: float) -> Any:
         try:
-            answer = wire.load(worker.channel, _PATIENCE if ready else 0)
+            answer = wire.load(worker.channel, patience)
         except TimeoutError:
             self._retire(worker, busy=True)
             return Lost(time.monotonic() - start, None)

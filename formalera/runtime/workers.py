@@ -10,8 +10,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -22,6 +22,17 @@ from formalera.runtime.pool import Worker, WorkerLost, flush_output, serve
 
 STARTING = 300.0  # Seconds. Importing torch from a network disk is slow.
 _YOUNG_OBJECTS = 100_000
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """For a proof in the caller's own process, as in a worker."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
+from formalera.domains.core.budget import OutOfWork, spend_tracing, tracing_budget
 from formalera.domains.core.context import scoped
 from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.limits import LIMITS
@@ -46,6 +47,7 @@ from formalera.frontends.standins.tensors.placement import QUERIES, LayoutQuerie
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
 
 ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
+_CALL_COST = 10  # Of one traced call without its launches, in steps of the budget.
 
 
 def trace(
@@ -85,8 +87,12 @@ def trace(
 
         return [with_every_placement(signature, over), *later]
 
-    with isolated(device), interpreted.as_compiled():
-        return merged(with_every_answer(traces_with), signature.domain)
+    try:
+        with isolated(device), interpreted.as_compiled(), tracing_budget():
+            return merged(with_every_answer(traces_with), signature.domain)
+    except OutOfWork as error:
+        halt = Halt("unsupported", error.reason, error.location)
+        return cover(signature, lambda guards, _: Plan(signature.domain, guards.named, halt=halt))
 
 
 @contextmanager
@@ -242,6 +248,7 @@ class _HostTracer:
         self, guards: Guards, most_steps: int, arguments: list[Any], inputs: list[Storage], readings: Readings | None
     ) -> tuple[Plan, bool]:
         """The Plan of one call, and whether its Halt is an exception that the function let out."""
+        spend_tracing(_CALL_COST)
         recording = Recording(sys._getframe(), most_steps, inputs=self._named(arguments), differentiates=self.backward)
         memory, substitutions = DeviceMemory(recording, inputs), Substitutions(recording, self.history.state)
         launches = LaunchRecorder(recording, memory, substitutions)

@@ -6,7 +6,10 @@ proof, and a model is only a hint of where to look for a witness.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache, reduce
 
@@ -24,6 +27,7 @@ from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 
 _RESOURCES_PER_STEP = 100  # Of a work limit.
+_POLL = 0.25  # Seconds.
 
 
 def _number(value: Number) -> str:
@@ -171,6 +175,25 @@ def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[boo
     return is_impossible, {reads[name]: value for name, value in values.items()}
 
 
+@contextmanager
+def _interrupted_when_slow(context: z3.Context) -> Iterator[None]:
+    """By this process's CPU time. Z3's own timeout reads the wall clock, which a busy machine runs down."""
+    done, start = threading.Event(), os.times().user
+
+    def watch() -> None:
+        while not done.wait(_POLL):
+            if os.times().user - start > LIMITS.z3_cpu_seconds:
+                context.interrupt()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
 @lru_cache(maxsize=1 << 8)  # Regions and autotune configs mostly leave the same residue.
 def _solved(problem: str, wanted: tuple[str, ...]) -> tuple[bool, Mapping[str, Fraction], int]:
     """Whether it has no model, the `wanted` values in one, and the work that it took.
@@ -180,10 +203,10 @@ def _solved(problem: str, wanted: tuple[str, ...]) -> tuple[bool, Mapping[str, F
     context = z3.Context()
     solver = z3.Solver(ctx=context)
     solver.set("rlimit", LIMITS.z3_steps)
-    solver.set("timeout", LIMITS.z3_milliseconds)
     solver.from_string(problem)
-    outcome = solver.check()
-    work = solver.statistics().get_key_value("rlimit count")
+    with _interrupted_when_slow(context):
+        outcome = solver.check()
+    work = LIMITS.z3_steps if outcome == z3.unknown else solver.statistics().get_key_value("rlimit count")
     if outcome != z3.sat:
         return outcome == z3.unsat, {}, work
     model = solver.model()

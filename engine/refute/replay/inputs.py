@@ -30,6 +30,7 @@ from formalera.engine.refute.replay.tiles import Array
 Index = tuple[int, ...]
 TABLE_BITS = 14  # A float is drawn from a table of this many bits, rounded once for all tensors.
 INTEGER_SPREAD = 8  # An integer with no declared range is this times a float, rounded.
+_SMALL = 1 << 12  # Elements.
 
 _MASKS: dict[Shape, Callable[[Sequence[Array], Sequence[int]], Array]] = {  # The same elements of every tensor.
     "masked rows": lambda indices, sizes: np.asarray(sum(indices[:-1]) % 2 == 0),
@@ -181,7 +182,23 @@ class _Floats(_Source):
         self.fixed = {index: float(self.dtype.round(value)) for index, value in self.fixed.items()}
         self.legal &= least <= greatest and not self.theory and all(least <= v <= greatest for v in self.fixed.values())
 
+    @cached_property
+    def _listed(self) -> Array | None:
+        """All of a small tensor, or the part of a row that repeats. To look an element up is faster than to draw it."""
+        if self.recipe and self.recipe.period:
+            repeats = self.dimensions and not self.recipe.height and self.recipe.period % 2 == 0
+            return self._drawn([np.arange(self.recipe.period)]) if repeats else None
+        is_small = self.dimensions and 0 < math.prod(self.dimensions) <= _SMALL
+        return self._drawn(np.indices(self.dimensions, sparse=True)) if is_small else None
+
     def generate(self, indices: Sequence[Array]) -> Array:
+        if (listed := self._listed) is None:
+            return self._drawn(indices)
+        if self.recipe and self.recipe.period:
+            return np.broadcast_to(listed[indices[-1] % len(listed)], np.broadcast(*indices).shape)
+        return listed.take(np.ravel_multi_index(tuple(indices), listed.shape, mode="clip"))
+
+    def _drawn(self, indices: Sequence[Array]) -> Array:
         if self.recipe:
             ends = zip(self.held, self.ends or (-math.inf, math.inf), strict=True)
             least, greatest = (min(max(x, -ENVELOPE), ENVELOPE) if math.isinf(end) else x for x, end in ends)

@@ -173,7 +173,7 @@ class Replay:
 
     def _cells(self, version: int, buffer: str, offsets: Array, reader: Location | None) -> CellRange:
         """`offsets` are elements of the buffer: at least one, in one dimension."""
-        check_deadline()
+        check_deadline(0)
         storage = self._arithmetic.storage(self._buffers[buffer].dtype)
         index = next((i for i in reversed(range(version)) if buffer in self._written[i]), None)
         if index is not None:

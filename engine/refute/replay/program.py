@@ -91,7 +91,7 @@ class Program:
         return ProgramRecord(tuple(self._accesses), tuple(self._violations.values()), stopped)
 
     def _block(self, block: Block) -> Returned:
-        check_deadline()
+        check_deadline(0)
         for statement in block:
             match statement:
                 case Op():

@@ -8,22 +8,27 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
+from formalera.domains.core.budget import spend
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, const, substitute
+from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
 from formalera.engine.ir.claim import Claim
+from formalera.engine.ir.plan import View
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.verdict import Band
-from formalera.engine.refute.replay import Arithmetic, Inputs, Pattern, Pid, Replay
+from formalera.engine.refute.replay import Arithmetic, Cells, Inputs, Pattern, Pid, Replay
 from formalera.engine.refute.replay.program import Watch
+from formalera.engine.refute.replay.tiles import Array
 
 Overrides = Mapping[tuple[str, tuple[int, ...]], float | int]
 _SETTING_UP, _QUERY = 20, 100  # What a replay and a search for writers cost, in operations.
+_OPERATIONS_PER_STEP = 4  # Of the budget.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +71,7 @@ class ConcreteCall:
     _replays: list[Replay] = field(default_factory=list, repr=False)
     _spent: list[int] = field(default_factory=list, repr=False)
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
+    _shared: dict[Arithmetic, Replay] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def sizes(self) -> dict[Term, int]:
@@ -74,6 +80,10 @@ class ConcreteCall:
     @cached_property
     def inputs(self) -> Inputs:
         return planted_inputs(self.analysis.signature, self.sizes, self.pattern, self.overrides, self.analysis.registry)
+
+    @property
+    def is_legal(self) -> bool:
+        return bool(evaluate(self.analysis.signature.domain, self.sizes) and self.inputs.legal)
 
     @property
     def claim(self) -> Claim:
@@ -96,14 +106,28 @@ class ConcreteCall:
         self._replays.append(Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch))
         return self._replays[-1]
 
+    def read(self, view: View, indices: Sequence[Array], arithmetic: Arithmetic = Arithmetic()) -> Cells:  # noqa: B008
+        """From one replay in each arithmetic, so that no program runs twice."""
+        if arithmetic not in self._shared:
+            self._shared[arithmetic] = self.replay(arithmetic)
+        return self._shared[arithmetic].read(view, indices)
+
     def spend(self, operations: int) -> None:
         self._spent.append(operations)
+
+    @property
+    def longest(self) -> int:
+        """The operations of the longest replay that is not yet settled."""
+        return max((replay.spent for replay in self._replays), default=0)
 
     def settle(self) -> int:
         """Lets go of the replays so far, and says what the call has cost, in operations on a small tile."""
         cost = sum(_SETTING_UP + replay.spent for replay in self._replays) + _QUERY * len(self._writers)
         self._replays.clear()
-        return cost + sum(self._spent)
+        self._shared.clear()
+        cost += sum(self._spent)
+        spend(cost // _OPERATIONS_PER_STEP, cached=False)
+        return cost
 
     def writers(self, stage: int, buffer: str, lo: int, hi: int) -> Iterable[Pid] | None:
         """A box of programs around those that may write these offsets. It only picks what to run."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from formalera.domains.core.budget import OutOfTime
+from formalera.domains.core.budget import OutOfTime, OutOfWork, Phase, in_phase
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
@@ -41,7 +41,8 @@ class FaultEvidence:
         A task is first searched near its least sizes, and only after that `far` from them.
         """
         self.tasks += [] if far else [task]
-        self._improve(task, known, far)
+        with suppress(OutOfWork), in_phase(Phase.SEARCH):
+            self._improve(task, known, far)
         if confirmed := task.label in self.found:
             self.configs.update(dict.fromkeys(task.analysis.labels))
         return confirmed
@@ -78,9 +79,10 @@ class FaultEvidence:
         fault = replace(fault, configs=tuple(self.configs), notes=obligation.notes)
         if code.kind == "CONTRACT" or code in _SHOWN_BY_COMPILER:
             return fault
-        if any(map(is_placement, task.sizes)):
-            return replace(fault, location=_suspect(task, minimal) or suspect, only_when=failing_sizes.as_usual(task))
         with suppress(OutOfTime, PluginError):  # The fault stands without the rest.
+            if any(map(is_placement, task.sizes)):
+                fault = replace(fault, only_when=failing_sizes.as_usual(task))
+                return replace(fault, location=_suspect(task, minimal) or suspect)
             if self.is_ordinary or (self.brief and not isinstance(obligation.symptom, WrongValue)):
                 return replace(fault, location=_suspect(task, minimal) or suspect)
             tasks = [other for other in self.tasks if other.label in self.found]

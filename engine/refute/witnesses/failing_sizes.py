@@ -24,6 +24,8 @@ _SWEPT = {True: 64, False: 16}  # Values in all, by whether it is about values. 
 
 
 def typical(task: SearchTask, minimal: Evidence) -> Evidence | None:
+    if minimal.work > LIMITS.typical_work:  # Larger sizes would take no less.
+        return None
     task = replace(task, budget=SearchBudget(LIMITS.typical_work, LIMITS.typical_work))
     point = task.grown(minimal.call.point, task.sizes, _TYPICAL)
     if point is None or all(point[size] == value for size, value in minimal.call.sizes.items()):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
+from formalera.domains.core.budget import OutOfTime
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
@@ -34,6 +36,7 @@ class Evidence:
     call: ConcreteCall
     seen: SeenFault
     hinted: bool  # Whether the inputs have the values that the obligation hinted at.
+    work: int  # Of the longest replay that it took.
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -88,12 +91,12 @@ class SearchTask:
             }
             overrides = without_flags(self.analysis.signature, overrides)
             call = ConcreteCall(self.analysis, point, pattern, overrides, brief, self.budget.effort)
-            legal = evaluate(self.analysis.signature.domain, call.sizes) and call.inputs.legal
-            seen = confirm(self.obligation, call) if legal else None
+            seen = confirm(self.obligation, call) if call.is_legal else None
         except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the obligation stands.
             self.budget.gave_up = str(reason)
+        found = Evidence(call, seen, hinted or bool(planted), call.longest) if call and seen else None
         self.budget.left -= call.settle() if call else 0
-        return Evidence(call, seen, hinted or bool(planted)) if call and seen else None
+        return found
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         obligation = self.obligation
@@ -118,7 +121,8 @@ class SearchTask:
             left = self.budget.left
             if found := self.attempt(point, *choice):
                 return found
-            if self.budget.gave_up and left - self.budget.left > _LONG_REPLAY:  # Other values would cost as much.
+            cost = left - self.budget.left  # Other values would cost as much.
+            if cost > _LONG_REPLAY and (self.budget.gave_up or cost > 2 * self.budget.left):
                 break
         return None
 
@@ -182,7 +186,13 @@ class SearchTask:
         )
 
     def shrunk(self, found: Evidence, least: Point) -> Evidence:
-        """Bisects each size in turn, with the others held."""
+        """Bisects each size in turn, with the others held. If the work runs out, the least so far stands."""
+        with suppress(OutOfTime):
+            for smaller in self._smaller(found, least):
+                found = smaller
+        return found
+
+    def _smaller(self, found: Evidence, least: Point) -> Iterator[Evidence]:
         plain = self.patterns[0]
         for size in self.sizes:
             lo = least[size]
@@ -194,4 +204,4 @@ class SearchTask:
                 if point and not smaller and (found.call.pattern, found.hinted) != (plain, False):
                     smaller = self.attempt(point, plain)
                 found, lo = (smaller, lo) if smaller else (found, middle + 1)
-        return found
+                yield found

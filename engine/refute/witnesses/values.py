@@ -65,7 +65,7 @@ def changed_input(symptom: ChangedInput, call: ConcreteCall) -> SeenFault | None
 
 def undefined_output(symptom: UndefinedOutput, call: ConcreteCall) -> SeenFault | None:
     element, unwritten, mesh = symptom.element, symptom.unwritten, sample(symptom.element, call)
-    cells = call.replay().read(element.view, mesh)
+    cells = call.read(element.view, mesh)
     position = first_of(cells.unwritten if unwritten else cells.undefined & ~cells.unwritten)
     if position is None:
         return None
@@ -109,7 +109,7 @@ def wrong_value(symptom: WrongValue, call: ConcreteCall) -> SeenFault | None:
 
 
 def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> SeenFault | None:
-    cells = call.replay().read(element.view, mesh)
+    cells = call.read(element.view, mesh)
     spec = partial(expected, element, formula, call, mesh)
     with np.errstate(all="ignore"):
         ours, theirs = cells.values.astype(np.float64), spec(np.float64)
@@ -133,7 +133,7 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
             spread = spread + np.abs(expected(element, _NUDGED.with_literals(formula), call, mesh) - theirs)
         literals = _OTHER_READINGS if not evident and search_hints.has_inexact_literals(call.analysis) else ()
         for arithmetic in () if evident else (*literals, Arithmetic(extended=True)):
-            again = call.replay(arithmetic).read(element.view, mesh).values
+            again = call.read(element.view, mesh, arithmetic).values
             wrong &= np.isfinite(again) == np.isfinite(ours)
             spread = spread + np.abs(again - ours)
         wrong &= np.where(np.isfinite(ours), gap > _MARGIN * spread, _is_moderate(call))
@@ -156,7 +156,7 @@ def _shows_in_floats(
 
     The bound of a long formula in a narrow dtype is far above its error, so a gross gap need only be far above that.
     """
-    cells, dtype = call.replay(Arithmetic(machine=True)).read(element.view, mesh), dtype_of(element, call)
+    cells, dtype = call.read(element.view, mesh, Arithmetic(machine=True)), dtype_of(element, call)
     machine, run = cells.values.astype(np.float64), as_run(element, formula, call, mesh)
     gaps = [np.where(a == b, 0, np.abs(a - b)) for a, b in ((ours, theirs), (machine, theirs), (machine, run))]
     gap = np.where(cells.unmodelled, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).min(axis=0))

@@ -81,7 +81,7 @@ class Sandboxes:
         """The job's bytes, which are hostile. Raises SandboxEnded, TimeoutError, or WorkerLost if it is blameless."""
         channel = self._waiting[0]
         try:
-            wire.receive(channel, _PATIENCE)
+            wire.receive(channel, max(_PATIENCE, seconds))
             wire.dump(channel, request)
         except (EOFError, OSError):
             self._renew()

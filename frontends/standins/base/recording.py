@@ -14,6 +14,7 @@ from functools import cache
 from types import FrameType
 from typing import Any, Literal, NoReturn
 
+from formalera.domains.core.budget import spend_tracing
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, Observation, Start, View, buffers_in
@@ -22,6 +23,7 @@ from formalera.engine.ir.verdict import Code
 PLAIN_FOLDER = "_folder_"  # Starts the package name of a file that is in no package.
 _NOT_USERS = sys.stdlib_module_names | {"formalera", "torch", "triton", "numpy", "sympy", "mpmath", "islpy"}
 _NOT_USERS |= {"_frozen_importlib", "_frozen_importlib_external"}
+_STEP_COST = 4  # Of recording a torch operation or one config of a launch, in steps of the budget.
 
 
 class Halted(BaseException):
@@ -67,6 +69,7 @@ class Recording:
         if any(self.negated.intersection(buffers_in(variant.arguments)) for variant in variants):
             refuse("a launch on the memory of a negated view is not modelled; call `resolve_neg()` first")
         self.steps.append(step)
+        spend_tracing(_STEP_COST * max(len(step.variants) if isinstance(step, KernelLaunch) else 0, 1), step.location)
 
     def observe(self, name: str, view: View) -> None:
         self.observed.append(Observation(name, view, len(self.steps)))

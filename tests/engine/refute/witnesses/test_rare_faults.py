@@ -6,7 +6,7 @@ import pytest
 
 import formalera
 from formalera import frontends
-from formalera.domains.core.budget import OutOfTime
+from formalera.domains.core.budget import check_deadline
 from formalera.engine import judge
 
 PATH = Path(__file__).with_name("rare_kernels.py")
@@ -58,7 +58,8 @@ def test_an_empty_split_gives_nan():
 @pytest.fixture
 def endless_proofs(monkeypatch):
     def endless(analysis):
-        raise OutOfTime
+        while True:
+            check_deadline(1000)
 
     monkeypatch.setattr(judge, "check_results", endless)
 
