@@ -10,11 +10,19 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from fractions import Fraction
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from formalera.domains.core import primitives
-from formalera.domains.core.primitives import Block, Op, Primitive, Register, Routine
+from formalera.domains.core.primitives import (
+    Block,
+    Carried,
+    Combiner,
+    Merge,
+    Op,
+    Primitive,
+    Register,
+    Routine,
+    Statement,
+)
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, all_of, const, substitute, var
 from formalera.domains.terms.logic import conjuncts
@@ -26,6 +34,8 @@ from formalera.engine.prove.driver import memory_after
 
 Column = tuple[int, ...]  # What one number is in each member.
 _EXTENT, _LITERAL, _COUNT = "extent", "literal", "count"
+_NODES = (Register, Combiner, Merge, Carried, *get_args(Statement))
+_PARTS = {kind: [part.name for part in fields(kind) if part.init] for kind in _NODES}
 
 
 class _Outline(NamedTuple):
@@ -33,12 +43,6 @@ class _Outline(NamedTuple):
 
     key: Hashable
     numbers: tuple[tuple[str, int], ...]
-
-
-@cache
-def _parts(kind: type) -> tuple[str, ...]:
-    is_node = kind.__module__ == primitives.__name__ and hasattr(kind, "__dataclass_fields__")
-    return tuple(part.name for part in fields(kind) if part.init) if is_node and kind.__eq__ is object.__eq__ else ()
 
 
 def _mapped(program: Block | None, number: Callable[[str, int], Any], make: Callable[..., Any]) -> Any:
@@ -54,7 +58,7 @@ def _mapped(program: Block | None, number: Callable[[str, int], Any], make: Call
             return make(kind, node.name, number(_COUNT, node.products), node.flushes)
         if isinstance(node, tuple):
             return tuple(map(visit, node)) if kind is tuple else make(kind, *map(visit, node))
-        if not (names := _parts(kind)):
+        if not (names := _PARTS.get(kind)):
             return node
         if node not in done:
             done[node] = build(node, names)
