@@ -115,7 +115,7 @@ def _examine(
 
     With `apart`, no proof stands for several blocks: `--proof` and plug-ins see the tiles as they are.
     """
-    plans, smoke, families = _shared(plans), SmokeRun(), dict[Analysis, Family | None]()
+    plans, smoke, families = _shared(plans), SmokeRun(eager=tally.refuter.first_fault), dict[Analysis, Family | None]()
     found = proof_log.toward("safety", (analysis for plan in plans for analysis in along_paths(plan, spec, analyse)))
     for analysis, family in ((analysis, None) for analysis in found) if apart else with_families(found):
         # After a stray access or a race, the values mean nothing.
@@ -148,27 +148,20 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
     return merged
 
 
-def _prove_results(analysis: Analysis, smoke: SmokeRun, family: Family | None, *, brief: bool) -> list[CheckResult]:
+def _prove_results(analysis: Analysis, smoke: SmokeRun, family: Family | None) -> list[CheckResult]:
     """A slow proof is given up if a run shows that the kernel is wrong. The results then stay undecided."""
-    refuted: list[CheckResult] = [Undecided("a run showed a wrong value", None, Code.WRONG_VALUE)]
-    # Induction is apt to be slow. Of a wrong kernel, it could only tell how far the fault goes.
-    if analysis.memory.systems and brief and smoke.run(analysis):
-        return refuted
     shared = smoke.beside(analysis, partial(family.proof, OUTPUTS)) if family and not smoke.has_found else None
     if shared is not None:
         return [*check_results(analysis, shared)]
     results = smoke.beside(analysis, lambda: [*proof_log.toward("outputs", check_results(analysis))])
-    return refuted if results is None else results
+    return [Undecided("a run showed a wrong value", None, Code.WRONG_VALUE)] if results is None else results
 
 
 def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: Family | None) -> Analysis:
     try:
         with in_phase(Phase.EQUALITY, analysis.result_line):
             shared = family.known_faults(analysis) if family and tally.refuter.has_failed(analysis) else None
-            if shared is None:
-                results = _prove_results(analysis, smoke, family, brief=tally.refuter.first_fault)
-            else:
-                results = [*check_results(analysis, shared)]
+            results = _prove_results(analysis, smoke, family) if shared is None else [*check_results(analysis, shared)]
     except OutOfWork as error:  # A run may still show a fault, and the other regions may still be shown to be safe.
         results = [Undecided(error.reason, error.location)]
     values = [result for result in results if isinstance(result, Obligation) and result.about_values]

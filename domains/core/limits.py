@@ -77,6 +77,7 @@ class Limits:
 
     # Proving values equal.
     steps_before_replay: int = 8_000  # Of a proof. It changes what a finding says, never the verdict.
+    steps_before_cheap_replay: int = 500  # The same, where the inputs are small and any one fault will do.
     family_members: int = 256  # Analyses among which those that differ only in their blocks are looked for.
     general_steps: int = 20_000  # Of the one proof for such a family. Past this, each member is proved.
     separate_causes: int = 4  # Of undefined values in one output. More are first ruled out together.

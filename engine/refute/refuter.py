@@ -72,7 +72,7 @@ class Refuter:
         search = LossSearch(obligation, analysis, loss, work)
         found = None
         with suppress(OutOfWork), in_phase(Phase.SEARCH):
-            found = search.run(earlier[:1])
+            found = search.run(earlier[:1], brief=self.first_fault)
         if found is None:
             self._float_work -= work - search.left
             evidence.tasks.append(search.task)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import TypeVar
 
 from formalera.domains import proof_log
@@ -26,6 +27,7 @@ from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 T = TypeVar("T")
 _GROSS = 1e-4  # A smaller gap may be a literal that the prover would read as a constant.
 _ROWS, _TRIPS = 4, 3
+_FEW_ELEMENTS = 1 << 14
 
 
 class _Refuted(BaseException):
@@ -33,13 +35,20 @@ class _Refuted(BaseException):
 
 
 class SmokeRun:
-    def __init__(self) -> None:
+    def __init__(self, *, eager: bool = False) -> None:
+        self._eager = eager
         self._cleared: set[Hashable] = set()  # The code that it found right, whatever the tile sizes.
         self._found: dict[Analysis, tuple[SearchTask, Evidence]] = {}
 
     @property
     def has_found(self) -> bool:
         return bool(self._found)
+
+    def _patience(self, analysis: Analysis) -> int:
+        """The steps that a proof gets first. An `eager` run comes sooner, where the inputs may be small."""
+        least = (prod(analysis.facts.box.bounds(size).lo for size in t.sizes) for t in analysis.signature.tensors)
+        is_cheap = self._eager and max(least, default=0) <= _FEW_ELEMENTS
+        return LIMITS.steps_before_cheap_replay if is_cheap else LIMITS.steps_before_replay
 
     def applies_to(self, analysis: Analysis) -> bool:
         plan, spec = analysis.plan, analysis.spec
@@ -54,7 +63,7 @@ class SmokeRun:
             if self.run(analysis):
                 raise _Refuted
 
-        with suppress(_Refuted), after_steps(LIMITS.steps_before_replay, interrupt):
+        with suppress(_Refuted), after_steps(self._patience(analysis), interrupt):
             return proof()
         return None
 

@@ -46,8 +46,12 @@ class LossSearch:
     def left(self) -> int:
         return self.task.budget.left
 
-    def run(self, earlier: Sequence[Evidence] = ()) -> tuple[SearchTask, Evidence] | None:
-        """A witness, and the task of finding a smaller one that is as clear. `earlier` showed other losses."""
+    def run(self, earlier: Sequence[Evidence] = (), *, brief: bool = False) -> tuple[SearchTask, Evidence] | None:
+        """A witness, and the task of finding a smaller one that is as clear. `earlier` showed other losses.
+
+        If `brief`, a faint witness will do.
+        """
+        self._further = 0 if brief else _FURTHER
         for known in earlier:
             if search_hints.holds(self._analysis.facts.condition, known.call.sizes):
                 self._attempt(known.call.sizes, known.call.pattern)
@@ -59,7 +63,7 @@ class LossSearch:
                     break
             if self._is_over:
                 break
-        for length in (self._long, _LONGER) if self._found else ():  # A faint loss may grow with the sum.
+        for length in (self._long, _LONGER) if self._found and not brief else ():  # A faint loss may grow with the sum.
             for point in self._grown(length, summed=True):
                 if self._found and not self._found.seen.glaring:
                     self._attempt(point, self._found.call.pattern)

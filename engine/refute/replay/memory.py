@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from itertools import chain, product
@@ -85,7 +86,7 @@ class Replay:
     ) -> None:
         self._buffers, self._stages, self._inputs = buffers, stages, inputs
         self._writers, self._arithmetic, self._watch = writers, arithmetic, watch
-        self._budget = Budget(operations)
+        self.budget = Budget(operations)
         self._written = [_written_buffers(stage) for stage in stages]
         self._layouts: dict[str | View, Layout] = {}
         self._launches: dict[int, LaunchState] = {}
@@ -113,7 +114,7 @@ class Replay:
     @property
     def spent(self) -> int:
         """In operations on a small tile."""
-        return self._budget.spent
+        return self.budget.spent
 
     def _layout(self, source: str | View) -> Layout:
         if source not in self._layouts:
@@ -131,9 +132,10 @@ class Replay:
                 value: int | float = evaluate(term, sizes)
                 return value
 
-            grid, memory = numbers(variant.grid, sizes), partial(self._cells, index)
+            replay = weakref.proxy(self)  # In a cycle, its arrays would wait for the collector.
+            layout, memory = partial(Replay._layout, replay), partial(Replay._cells, replay, index)
             self._launches[index] = LaunchState(
-                grid, self._arithmetic, self._budget, scalar, self._layout, memory, self._watch
+                numbers(variant.grid, sizes), self._arithmetic, self.budget, scalar, layout, memory, self._watch
             )
         return self._launches[index]
 
@@ -199,7 +201,7 @@ class Replay:
 
         def read_view(view: View, indices: Sequence[Array]) -> Tile:
             held, shape = self._view(index, view, indices, step.location)
-            self._budget.spend(math.prod(shape), step.location)
+            self.budget.spend(math.prod(shape), step.location)
             return held.tile.moved(lambda part: part.reshape(shape))
 
         dtype, sizes = self._buffers[step.target.buffer].dtype, self._inputs.sizes

@@ -24,6 +24,7 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.verdict import Band
 from formalera.engine.refute.replay import Arithmetic, Cells, Inputs, Pattern, Pid, Replay
 from formalera.engine.refute.replay.program import Watch
+from formalera.engine.refute.replay.records import Budget
 from formalera.engine.refute.replay.tiles import Array
 
 Overrides = Mapping[tuple[str, tuple[int, ...]], float | int]
@@ -68,7 +69,7 @@ class ConcreteCall:
     overrides: Overrides = field(default_factory=dict)
     brief: bool = False  # The fault is already confirmed: this call only asks whether it shows here too.
     effort: int = LIMITS.replay_work  # That one replay may spend.
-    _replays: list[Replay] = field(default_factory=list, repr=False)
+    _budgets: list[Budget] = field(default_factory=list, repr=False)  # Of its replays.
     _spent: list[int] = field(default_factory=list, repr=False)
     _writers: dict[tuple[int, str, int, int], list[Pid] | None] = field(default_factory=dict, repr=False)
     _shared: dict[Arithmetic, Replay] = field(default_factory=dict, init=False, repr=False)
@@ -103,8 +104,9 @@ class ConcreteCall:
     def replay(self, arithmetic: Arithmetic | None = None, watch: Watch | None = None) -> Replay:
         buffers, stages = self.analysis.memory.buffers, self.analysis.stages[: len(self.analysis.accesses)]
         arithmetic = arithmetic or Arithmetic()
-        self._replays.append(Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch))
-        return self._replays[-1]
+        replay = Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch)
+        self._budgets.append(replay.budget)
+        return replay
 
     def read(self, view: View, indices: Sequence[Array], arithmetic: Arithmetic = Arithmetic()) -> Cells:  # noqa: B008
         """From one replay in each arithmetic, so that no program runs twice."""
@@ -118,12 +120,12 @@ class ConcreteCall:
     @property
     def longest(self) -> int:
         """The operations of the longest replay that is not yet settled."""
-        return max((replay.spent for replay in self._replays), default=0)
+        return max((budget.spent for budget in self._budgets), default=0)
 
     def settle(self) -> int:
         """Lets go of the replays so far, and says what the call has cost, in operations on a small tile."""
-        cost = sum(_SETTING_UP + replay.spent for replay in self._replays) + _QUERY * len(self._writers)
-        self._replays.clear()
+        cost = sum(_SETTING_UP + budget.spent for budget in self._budgets) + _QUERY * len(self._writers)
+        self._budgets.clear()
         self._shared.clear()
         cost += sum(self._spent)
         spend(cost // _OPERATIONS_PER_STEP, cached=False)

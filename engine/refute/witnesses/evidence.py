@@ -22,6 +22,7 @@ from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
 # The compiler says nothing of the sizes that were not compiled.
 _SHOWN_BY_COMPILER = (Code.CANNOT_LAUNCH, Code.RACE_BETWEEN_WARPS, Code.RACE_WITH_PREFETCH)
+_SMALL = 64  # Past this size a witness is no longer degenerate, and a larger one is slow to replay.
 
 
 @dataclass
@@ -83,7 +84,8 @@ class FaultEvidence:
             if any(map(is_placement, task.sizes)):
                 fault = replace(fault, only_when=failing_sizes.as_usual(task))
                 return replace(fault, location=_suspect(task, minimal) or suspect)
-            if self.is_ordinary or (self.brief and not isinstance(obligation.symptom, WrongValue)):
+            needs_typical = isinstance(obligation.symptom, WrongValue) and max(minimal.sizes, default=0) <= _SMALL
+            if self.is_ordinary or (self.brief and not needs_typical):
                 return replace(fault, location=_suspect(task, minimal) or suspect)
             tasks = [other for other in self.tasks if other.label in self.found]
             attempts = ((other, failing_sizes.typical(other, minimal)) for other in (task, *tasks[:4]))
