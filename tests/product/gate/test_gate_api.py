@@ -67,6 +67,29 @@ def test_feedback_gives_the_fault_its_line_and_a_witness(gate):
     assert witness.startswith("  with T=1; program 0, lane 5120 reads X[5120]")
 
 
+def test_a_failure_has_its_first_fault_and_the_config_that_shows_it(gate):
+    source = """
+import torch, triton, triton.language as tl
+
+@triton.autotune([triton.Config({"BLOCK": block}) for block in (32, 64, 128)], key=[])
+@triton.jit
+def add(X, Y, OUT, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    x = tl.load(X + at)
+    y = tl.load(Y + at)
+    tl.store(OUT + at, x + y, mask=at < 32)
+
+def run(x, y):
+    out = torch.empty_like(x)
+    add[(1,)](x, y, out)
+    return out
+"""
+    outcome = gate.check(source, reference="def f(x, y): return x + y", args=["x=f32[32]", "y=f32[32]"])
+    assert [finding.message for finding in outcome.findings] == ["out-of-bounds read of X"]
+    assert outcome.configs == (0, 3)
+    assert outcome.feedback.splitlines()[-1].startswith("  in the config BLOCK=64")
+
+
 def test_a_problem_passes_only_with_the_torch_arithmetic_that_the_task_allows(gate):
     assert "torch computes aten.addmm" in gate.check(SOLUTION, reference=PROBLEM).feedback
     assert gate.check(SOLUTION, reference=PROBLEM, allow_torch="matmul").passed
