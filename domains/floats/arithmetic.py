@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
@@ -21,7 +22,7 @@ from formalera.domains.terms.ops import FloatOperation
 
 _BESIDE_CONSTANT = 8  # A term of up to this many times a constant beside it counts as that large.
 _CONSTANT_LOSS = 2.0**14  # How far constants may cancel, as in 1 - 0.9999.
-_HALF_RANGE = Range(2.0**-8, 2.0**8)  # Typical magnitudes that float16 has room around.
+_HALF_RANGE = Range(2.0**-6, 2.0**8)  # Typical magnitudes that float16 has room around.
 
 
 IN_RANGE = "what is rounded to f16 is within its range of normal numbers"
@@ -160,10 +161,11 @@ def multiply(side: Side, scope: Scope, a: Estimate, b: Estimate) -> Estimate:
     a, b = (side.finite(scope, a),) * 2 if a is b else (side.finite(scope, a), side.finite(scope, b))
     if a.is_zero or b.is_zero:
         return NOUGHT
-    # A factor that grows as the other shrinks takes away its slack. One of other tensors is only a scale.
+    # A factor that grows as the other shrinks takes away its slack. An exponential of other tensors is only a scale.
     is_tied = (a.slope or b.slope) and side.names.tensors(a.value) & side.names.tensors(b.value)
     ours, theirs = (
-        replace(e.factor, slack=ZERO) if is_tied and other.slope else e.factor for e, other in ((a, b), (b, a))
+        replace(e.factor, slack=ZERO) if other.slope >= (Slope.SHIFTED if is_tied else Slope.POLE) else e.factor
+        for e, other in ((a, b), (b, a))
     )
     bound = bounds.product(ours, theirs)
     for p, q in ((ours, theirs), (theirs, ours)) if side.is_reference and side.setting.distributes else ():
@@ -196,6 +198,9 @@ def _scaled(side: Side, e: Estimate, by: Estimate) -> Estimate:
     overflow = e.overflow and e.overflow._replace(at=e.overflow.at * by.span.least)
     addends = tuple(_scaled(side, part, by) for part in e.addends)
     result = _product(side, e, by, linear.bound)
+    is_binade = by.is_exact and by.span.lo == by.span.hi and abs(math.frexp(by.span.lo)[0]) == 0.5
+    if is_binade and e.is_whole and e.is_exact and e.span.largest <= 2**F32.precision and 2**-32 <= by.span.least < 1:
+        result = replace(result, tiny=0.0, held=F32)  # Only the exponent changes.
     if by.bound.drift:  # The peak's errors do not have this rounding.
         peak, addends = None, ()
     return replace(result, as_factor=linear.as_factor, peak=peak, addends=addends, overflow=overflow)
@@ -210,8 +215,8 @@ def rounded(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
         return e
     count, unit = e.terms if operation.repeats == EACH_TERM else operation.repeats, dtype.roundoff / side.roundoff
     weight, was = count * accuracy.relative * unit, e.count
-    source = e.held if e.is_exact and e.value.op is TermOp.READ else None
-    is_operand = not side.is_reference and side.setting.excuses(operation, source)
+    sources = side.names.tensors(e.value) if operation.operand_of else frozenset()
+    is_operand = not side.is_reference and side.setting.excuses(operation, sources)
     grid = e.grid
     e = replace(
         e,
@@ -226,13 +231,9 @@ def rounded(side: Side, e: Estimate, operation: FloatOperation) -> Estimate:
             e, count=was._replace(factor=was.factor + weight, chain=was.chain + 1, excused=was.excused + weight)
         )
     else:
-        e = _narrowed(
-            side,
-            replace(e, count=was._replace(factor=max(was.factor, 1), chain=was.chain + 1, is_coarse=True)),
-            dtype,
-            weight,
-            count,
-        )
+        e = replace(e, count=was._replace(factor=max(was.factor, 1), chain=was.chain + 1, is_coarse=True))
+        is_biased = accuracy.relative > 1 and dtype.bits <= 16  # Toward zero. Errors of one sign add up downstream.
+        e = _narrowed(side, e, dtype, weight * RATIO if is_biased else weight, count)
     if accuracy.absolute:
         e = _through(e, lambda bound: replace(bound, excess=plus(bound.excess, number(max(unit, 1)))))
     if side.location and not side.is_reference:
@@ -267,6 +268,14 @@ def _note(side: Side, e: Estimate, dtype: DType) -> None:
     side.lines[side.location] = Line(max(old.roundings, roundings), min(old.dtype, dtype, key=lambda d: d.precision))
 
 
+def _is_declared_beyond(side: Side, e: Estimate, dtype: DType) -> bool:
+    """Whether the declared ranges let it overflow, so that no assumption may say otherwise."""
+    if e.slope or e.span.largest <= dtype.largest:
+        return False
+    inputs = side.setting.inputs
+    return all(inputs[name].is_declared for name in side.names.tensors(e.value) if name in inputs)
+
+
 def _in_range(side: Side, e: Estimate, operation: FloatOperation, is_operand: bool, grid: DType | None) -> Estimate:
     """Adds what the ends of the format's range may cost."""
     dtype, working = operation.dtype, side.setting.working
@@ -274,7 +283,7 @@ def _in_range(side: Side, e: Estimate, operation: FloatOperation, is_operand: bo
     least = 2.0 ** (dtype.min_exponent if flushes else dtype.min_exponent - dtype.precision + 1)
     is_short = dtype.min_exponent > F32.min_exponent
     is_ordinary = is_short and not side.is_reference and _HALF_RANGE.lo <= e.typical <= _HALF_RANGE.hi
-    if is_ordinary and is_operand and e.slope is not Slope.SOARING:
+    if is_ordinary and is_operand and e.slope < Slope.SOARING and not _is_declared_beyond(side, e, dtype):
         side.assumptions[IN_RANGE] = None
         return e
     if e.span.least < 2.0**dtype.min_exponent and not e.is_whole and (flushes or grid != dtype):

@@ -13,6 +13,7 @@ from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.evaluator import Evaluator, contains
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.jumps import Test
+from formalera.domains.floats.ledger import IN_CHOICE
 from formalera.domains.floats.maxima import Member
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.recurrences.positions import POSITION
@@ -37,7 +38,7 @@ def choice(of: Evaluator, scope: Scope, term: Term) -> Estimate:
     defined = []
     for holds, own, arm in zip((condition, ~condition), (test, test.negated()), arms, strict=True):
         location = of.side.location
-        with suppress(Undefined), _under(of, scope, own):
+        with suppress(Undefined), _under(of, scope, IN_CHOICE, outline(own.value if own.yes is ONE else own.yes)):
             defined.append(of(_refined(of, scope, holds, arm), arm))
         of.side.location = location
     if len(defined) < 2:
@@ -51,18 +52,18 @@ def choice(of: Evaluator, scope: Scope, term: Term) -> Estimate:
 
 
 @contextmanager
-def _under(of: Evaluator, scope: Scope, test: Test) -> Iterator[None]:
-    """The reference may discard an overflow with an arm. So what is assumed in one holds only under its test."""
+def _under(of: Evaluator, scope: Scope, *guards: Term) -> Iterator[None]:
+    """The reference may discard an overflow with an arm. So what is assumed in one holds only under its guards."""
     ledger, scopes = of.side.ledger, [scope]
     while scopes[-1].parent:
         scopes.append(scopes[-1].parent)
-    uses, counts = ledger.guarded_uses, [len(own.estimates) for own in scopes]
-    ledger.guards.append(outline(test.value if test.yes is ONE else test.yes))
+    outer, uses, counts = ledger.guards, ledger.guarded_uses, [len(own.estimates) for own in scopes]
+    ledger.guards = inner = outer.union(guards)
     try:
         yield
     finally:
-        ledger.guards.pop()
-        for own, count in zip(scopes, counts, strict=True) if ledger.guarded_uses != uses else ():
+        ledger.guards = outer
+        for own, count in zip(scopes, counts, strict=True) if ledger.guarded_uses != uses and inner != outer else ():
             while len(own.estimates) > count:
                 own.estimates.popitem()
 
@@ -97,7 +98,8 @@ def decide(of: Evaluator, scope: Scope, condition: Term) -> Test | bool:
         if a is b:  # No value is NaN.
             return relation != "<"
         tensors = frozenset(tensors_read(condition))
-        x, y = of(scope, a), of(scope, b)
+        with _under(of, scope, IN_CHOICE):
+            x, y = of(scope, a), of(scope, b)
         try:
             return jumps.compare(of.side, scope, relation, x, y, tensors)
         except Unproved as stopped:  # The reference has no maximum of a block, but it may rank the same values.
@@ -146,7 +148,8 @@ def _check_ranked(of: Evaluator, scope: Scope, best: Term) -> None:
 
 def _members(of: Evaluator, scope: Scope, term: Term) -> list[Member]:
     if term.op is TermOp.REAL_MAX and not _is_absolute(term):
-        return [member for arg in term.args for member in _members(of, scope, arg)]
+        with _under(of, scope, IN_CHOICE):
+            return [member for arg in term.args for member in _members(of, scope, arg)]
     if term.op is TermOp.SELECT and isinstance(test := decide(of, scope, term.args[0]), bool):
         return _members(of, scope, term.args[1 if test else 2])
     if term.op is not TermOp.MAX_OVER or term.sort is not Sort.REAL:

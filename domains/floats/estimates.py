@@ -30,7 +30,8 @@ class Slope(IntEnum):
 
     GENTLE = 0
     SHIFTED = 1  # The exponential of a difference, which its author takes to be no greater than 0.
-    SOARING = 2  # Any other exponential, or a quotient by what may be tiny.
+    SOARING = 2  # Any other exponential.
+    POLE = 3  # A quotient by what may be tiny.
 
 
 class Count(NamedTuple):
@@ -78,9 +79,7 @@ class Estimate:
     tiny: float = 0.0  # What underflow adds to the error.
     typical: float = 1.0  # Its magnitude where the inputs are near 1. Only allowances depend on this.
     overflow: Overflow | None = None
-    as_factor: Callable[[], ErrorBound] | None = (
-        None  # A sum's bound in terms of its own magnitude, made when first needed.
-    )
+    as_factor: Callable[[], ErrorBound] | None = None  # A sum's bound by its own magnitude, made when first needed.
     held: DType | None = None  # A format that holds the computed value.
     is_whole: bool = False
     terms: float = 1  # Of the sum that it ends in.

@@ -11,7 +11,7 @@ from formalera.domains.floats import arithmetic, choices, functions, jumps, redu
 from formalera.domains.floats.bounds import ErrorBound, plus
 from formalera.domains.floats.estimates import Estimate, Scope, infinity
 from formalera.domains.floats.evaluator import EstimateRule, Evaluator
-from formalera.domains.floats.hazards import Undefined
+from formalera.domains.floats.hazards import Hazard, Undefined
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.side import Side
 from formalera.domains.floats.terms import WHOLE, over_the_reals
@@ -60,6 +60,8 @@ def _integer(of: Evaluator, scope: Scope, term: Term) -> Estimate:
     choices.check_inside(of, scope, term)
     facts, names = scope.facts, of.side.names
     value = facts.simplify(over_the_reals(term))
+    if of.keeps_masks and not facts.proves(value >= 0):
+        raise of.side.stop(Hazard.UNMODELLED, "an integer factor may be negative")
     if value.op is TermOp.CONST:
         return _number(of, scope, value)
     box = facts.box.bounds(value)

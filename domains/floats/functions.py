@@ -13,6 +13,7 @@ from formalera.domains.floats.bounds import Drift, ErrorBound, number, plus, sum
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, NOUGHT, Estimate, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
+from formalera.domains.floats.ledger import staged
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.setting import FOOTROOM, STEEP
 from formalera.domains.floats.side import Cut, Side, inverse
@@ -100,7 +101,7 @@ def power(side: Side, scope: Scope, e: Estimate, exponent: Number) -> Estimate:
     sign = 1 if is_root or exponent % 2 == 0 else base.span.sign
     atoms = {atom: k * exponent for atom, k in {**named.content, **factors(named.name)}.items()}
     size = side.names.magnitude(scope.facts, atoms) * number(ranges.raised(abs(float(named.coefficient)), p))
-    slope = e.slope if p > 0 else Slope.SOARING if span.hi > STEEP else Slope.GENTLE
+    slope = e.slope if p > 0 else Slope.POLE if span.hi > STEEP else Slope.GENTLE
     slack = ZERO if least < 1 / STEEP else times(times(size, inverse(base.bound.size)), base.bound.slack)
     drift = {part: weight * abs(p) for part, weight in _relative_error(base).items()}
     return Estimate(
@@ -179,7 +180,7 @@ def _is_only_a_score(side: Side, scope: Scope, e: Estimate) -> bool:
         return False
     if (named := side.names.named(scope.facts, e.value, whole=True)).name is ONE:
         return False
-    greatest = maxima.greatest_error(named, is_coarse=e.count.is_coarse)
+    greatest = maxima.greatest_error(named, staged(named.name, e.count.is_coarse))
     marks.update([("local", greatest)] if side.is_reference else [])
     return greatest in marks and ("local", greatest) not in marks
 

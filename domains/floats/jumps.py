@@ -35,6 +35,13 @@ class Test(NamedTuple):
 def compare(side: Side, scope: Scope, relation: str, a: Estimate, b: Estimate, tensors: frozenset[str]) -> Test | bool:
     if a.is_infinite or b.is_infinite:
         return _with_infinity(side, scope, relation, a, b)
+    if not side.is_reference:  # A narrow format's infinity is past values that the exact operand may be short of.
+        a, b = (
+            side.finite(scope, e)
+            if e.overflow and e.overflow.dtype.bits <= 16 and e.overflow.at < other.span.largest
+            else e
+            for e, other in ((a, b), (b, a))
+        )
     suspects = list(side.suspects)
     gap = arithmetic.add(side, scope, [replace(b, overflow=None), arithmetic.negative(replace(a, overflow=None))])
     side.suspects[:] = suspects

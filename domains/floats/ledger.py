@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, permutations
+from itertools import count, islice, permutations, takewhile
 from typing import NamedTuple
 
 from formalera.domains.core.dtypes import DType
@@ -23,6 +23,9 @@ from formalera.domains.polyhedra import Facts, solve
 from formalera.domains.terms import ZERO, Term, TermOp, all_of, equal, reals, substitute
 from formalera.domains.terms.core import fresh, is_size
 from formalera.domains.terms.logic import exists
+
+# The guard of a value that is compared or chosen from. An infinity there may leave no trace in the result.
+IN_CHOICE = reals.read("|choice|", ())
 
 
 class StageBound(NamedTuple):
@@ -41,16 +44,18 @@ class Premise(NamedTuple):
     guards: frozenset[Term]  # The tests of floats under which it computes them.
 
 
-def staged(name: Term, is_coarse: bool) -> Term:
-    """The reference may have one value twice, with and without a narrow rounding. Each has an error of its own."""
-    return reals.read(f"{name.name} coarse", name.args) if is_coarse else name
+def staged(name: Term, is_coarse: bool, variant: int = 0) -> Term:
+    """The reference may come by one value in several ways. Each has an error of its own."""
+    return (
+        reals.read(name.name + " coarse" * is_coarse + " again" * variant, name.args) if is_coarse or variant else name
+    )
 
 
 class Matched(NamedTuple):
     ratio: float
     error: Term  # The symbols that now stand for the value's error.
-    slack: Term = ZERO
-    is_coarse: bool = False
+    slack: Term
+    stage: Term  # The name, as that stage has it.
 
 
 @dataclass
@@ -65,38 +70,50 @@ class Ledger:
     reads: defaultdict[str, dict[Term, None]] = field(default_factory=lambda: defaultdict(dict))  # By tensor.
     formats: set[DType] = field(default_factory=set)  # The narrow ones that it rounds to.
     tests: set[frozenset[str]] = field(default_factory=set)  # For each comparison of floats, the tensors that it reads.
-    guards: list[Term] = field(default_factory=list)  # The tests of floats around what is being evaluated.
+    guards: frozenset[Term] = frozenset()  # The tests of floats around what is being evaluated.
     guarded_uses: int = 0  # Of premises that hold only under such tests.
     marks: set[Hashable] = field(default_factory=set)  # Anything else that the reference does.
 
-    def record(self, name: Term, error: Term, slack: Term) -> Matched:
+    def record(self, facts: Facts, name: Term, is_coarse: bool, error: Term, slack: Term) -> Matched:
         """The symbols for a stage of the reference."""
         stage = StageBound(*(abstracted(term, list(name.args), extend=False) for term in (error, slack)))
-        if stage not in self.stages[name.name]:
-            self.stages[name.name].append(stage)
-        own, spare = symbol("error", name), symbol("slack", name)
-        self.dominance.definitions.setdefault(own.name, stage.error)
+        for variant in count():
+            known = self.stages[(own := staged(name, is_coarse, variant)).name]
+            if not known or stage in known or self._are_alike(facts, error, instance(known[0].error, name.args)):
+                break
+        if stage not in known:
+            known.append(stage)
+        symbols = Matched(1.0, symbol("error", own), ZERO if slack is ZERO else symbol("slack", own), own)
+        self.dominance.definitions.setdefault(symbols.error.name, stage.error)
         if slack is not ZERO:
-            self.dominance.definitions.setdefault(spare.name, stage.slack)
-        return Matched(1.0, own, ZERO if slack is ZERO else spare)
+            self.dominance.definitions.setdefault(symbols.slack.name, stage.slack)
+        return symbols
+
+    def _are_alike(self, facts: Facts, a: Term, b: Term) -> bool:
+        return not any(isinstance(self.dominance.ratio(facts, *pair), Excess) for pair in ((a, b), (b, a)))
+
+    def _variants(self, name: Term, is_coarse: bool) -> list[Term]:
+        return [*takewhile(lambda own: own.name in self.stages, (staged(name, is_coarse, k) for k in count()))]
 
     def has_stage(self, name: Term) -> bool:
-        return any(staged(name, is_coarse).name in self.stages for is_coarse in (False, True))
+        return any(self._variants(name, is_coarse) for is_coarse in (False, True))
 
     def match(self, facts: Facts, name: Term, error: Term) -> Matched | Excess | None:
-        """None if the reference has no such value."""
-        found: float | Excess | None = None
+        """None if the reference has no such value. A stage that is no worse than the kernel's is tried first."""
+        excess = None
         for is_coarse in (False, True):
-            own = staged(name, is_coarse)
-            for stage in self.stages.get(own.name, ()):
+            stages = [(own, stage) for own in self._variants(name, is_coarse) for stage in self.stages[own.name]]
+            if stages and stages[0][0] is not stages[-1][0]:
+                stages.sort(key=lambda pair: not self._are_alike(facts, error, instance(pair[1].error, name.args)))
+            for own, stage in stages:
                 theirs, slack = (instance(term, name.args) for term in stage)
                 if not isinstance(found := self.dominance.ratio(facts, error, theirs), Excess):
-                    return Matched(found, symbol("error", own), is_coarse=is_coarse)
+                    return Matched(found, symbol("error", own), ZERO, own)
                 found = found if slack is ZERO else self.dominance.ratio(facts, error, plus(theirs, slack))
                 if not isinstance(found, Excess):
-                    return Matched(found, plus(symbol("error", own), symbol("slack", own)), is_coarse=is_coarse)
-        assert found is None or isinstance(found, Excess)
-        return found
+                    return Matched(found, plus(symbol("error", own), symbol("slack", own)), ZERO, own)
+                excess = found
+        return excess
 
     def same_read(self, facts: Facts, read: Term) -> Term:
         """The reference's way to write an element, if it reads this one outside any reduction."""
@@ -109,15 +126,14 @@ class Ledger:
         return read
 
     def assume(self, kind: str, facts: Facts, name: Term, limit: float) -> None:
-        self.guarded_uses += bool(self.guards)
-        self.premises[kind, name.name.strip("|")].append(
-            Premise(facts.condition, name.args, limit, frozenset(self.guards))
-        )
+        guards = self.guards if kind == "large" else self.guards - {IN_CHOICE}
+        self.guarded_uses += bool(guards)
+        self.premises[kind, name.name.strip("|")].append(Premise(facts.condition, name.args, limit, guards))
 
     def assumed(self, kind: str, facts: Facts, name: Term) -> Iterator[float]:
         """The limits on this very element. One that the reference masks off has none."""
         for premise in self.premises.get((kind, name.name.strip("|")), ()):
-            if premise.guards <= {*self.guards} and _includes(facts, premise.where, premise.indices, name.args):
+            if premise.guards <= self.guards and _includes(facts, premise.where, premise.indices, name.args):
                 self.guarded_uses += bool(premise.guards)
                 yield premise.limit
 

@@ -13,7 +13,7 @@ from formalera.domains.floats.bounds import Drift, ErrorBound, plus, summed, tim
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import ARGUMENT, Count, Estimate, Peak, Scope, UndecidedMask, infinity
 from formalera.domains.floats.hazards import Hazard
-from formalera.domains.floats.ledger import is_among, staged
+from formalera.domains.floats.ledger import is_among
 from formalera.domains.floats.names import Named, symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.side import Side
@@ -37,7 +37,7 @@ class Member(NamedTuple):
 
 class Score(NamedTuple):
     errors: Drift  # Their sum bounds its absolute error.
-    count: Count
+    roundings: Count
 
 
 def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool, is_exponent: bool = False) -> Score:
@@ -55,8 +55,8 @@ def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool, is_exponent:
     cut = side.cut(scope, body, whole=True)
     name, own = cut.named.name, plus(cut.estimate.bound.excess, cut.estimate.bound.slack)
     if name is not ONE:
-        name = staged(name, cut.is_coarse)
-        greatest, marks = greatest_error(cut.named, is_coarse=cut.is_coarse), side.ledger.marks
+        name = name if cut.stage is None else cut.stage
+        greatest, marks = greatest_error(cut.named, name), side.ledger.marks
         if side.is_reference:
             marks.add(greatest if anywhere else ("local", greatest))
         if side.is_reference and anywhere:
@@ -67,10 +67,10 @@ def score(side: Side, scope: Scope, e: Estimate, *, anywhere: bool, is_exponent:
     return Score(_worst(errors, {} if own is ZERO else {own: 1}), e.count.join(cut.estimate.count))
 
 
-def greatest_error(named: Named, *, is_coarse: bool) -> Term:
+def greatest_error(named: Named, stage: Term) -> Term:
     """A minimum has a symbol of its own: it may be a masked score, whose error no weight shows."""
     kind = "greatest error" if named.coefficient > 0 else "greatest error of -"
-    return reals.read(symbol(kind, staged(named.name, is_coarse)).name, ())
+    return reals.read(symbol(kind, stage).name, ())
 
 
 def _is_logarithm(e: Estimate) -> bool:
@@ -116,7 +116,7 @@ def maximum(side: Side, scope: Scope, members: Sequence[Member]) -> Estimate:
         value,
         span,
         bound,
-        reduce(Count.join, (own.count for own in scores)),
+        reduce(Count.join, (own.roundings for own in scores)),
         max(e.tiny for e in estimates),
         max((e.typical for e in estimates if not e.is_scalar), default=1.0),
         min(spoilt, key=lambda overflow: overflow.at, default=None),

@@ -235,7 +235,7 @@ _NOT_POLYNOMIAL = frozenset(
 
 
 def _is_polynomial(term: Term) -> bool:
-    """Whether it only adds and multiplies float inputs and positive constants."""
+    """Whether it only adds and multiplies float inputs and positive numbers."""
 
     @cache
     def is_plain(t: Term) -> bool:
@@ -245,6 +245,7 @@ def _is_polynomial(term: Term) -> bool:
             return all(map(is_plain, t.args[t.op in (TermOp.SELECT, TermOp.SUM_OVER) :]))
         number = t.literal.written if t.op is TermOp.LITERAL else t.number if t.op is TermOp.CONST else -1
         is_mean = t.op is TermOp.POWER and t.number == -1 and is_size(bare(t.args[0]))
-        return number >= 0 or is_mean or t.op is TermOp.UNKNOWN
+        is_index = t.sort is Sort.INT and t.op is not TermOp.CONST  # Its sign is checked where it is evaluated.
+        return number >= 0 or is_mean or is_index or t.op is TermOp.UNKNOWN
 
     return term.ops.isdisjoint(_NOT_POLYNOMIAL) and is_plain(term)

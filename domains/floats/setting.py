@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,10 @@ class FloatInput(NamedTuple):
     dtype: DType
     span: Range  # Of its finite elements.
 
+    @property
+    def is_declared(self) -> bool:
+        return self.span.largest < min(ENVELOPE, self.dtype.largest)
+
 
 @dataclass(frozen=True, slots=True)
 class Setting:
@@ -42,17 +46,21 @@ class Setting:
     names_sums: bool = False  # A sum of positive terms is one factor, which may cancel against a divisor.
     distributes: bool = False  # In the reference's bound, the error of a factor counts on each term of a sum.
 
-    def excuses(self, operation: FloatOperation, source: DType | None) -> bool:
+    def excuses(self, operation: FloatOperation, sources: Set[str]) -> bool:
         """Whether a matrix product may round so: it is asked for, or is no coarser than a tensor that goes into it.
 
-        `source` is the dtype of the value, if that is an input as it stands. Narrowing one is no mere convenience.
+        `sources` are the tensors that the operand itself comes of. To narrow them all for a wider output is a loss.
         """
-        dtype, given = (
-            operation.dtype,
-            [self.inputs[name].dtype for name in operation.operand_of if name in self.inputs],
+        dtype = operation.dtype
+        given, own = (
+            [self.inputs[n].dtype for n in names if n in self.inputs] for names in (operation.operand_of, sources)
         )
         if dtype == F22 or (self.allow_tf32 and dtype in (TF32, BF16X3)):
-            return dtype != F22 or any(own.dtype.bits == 8 for own in self.inputs.values())
-        if dtype.bits == 8 or (source and self.output.precision > dtype.precision):
+            return dtype != F22 or any(other.dtype.bits == 8 for other in self.inputs.values())
+
+        def is_as_wide(other: DType) -> bool:
+            return other == dtype or (dtype.bits > 16 and TF32.holds(other))
+
+        if dtype.bits == 8 or (own and not any(map(is_as_wide, own)) and self.output.precision > dtype.precision):
             return False
-        return any(own == dtype or (dtype.bits > 16 and TF32.holds(own)) for own in given)
+        return any(map(is_as_wide, given))

@@ -14,7 +14,7 @@ from formalera.domains.floats.bounds import ErrorBound, plus, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
-from formalera.domains.floats.ledger import Ledger, Matched, staged
+from formalera.domains.floats.ledger import Ledger, Matched
 from formalera.domains.floats.names import Named, Names, abstracted
 from formalera.domains.floats.ranges import Range, around
 from formalera.domains.floats.setting import FOOTROOM, HEADROOM, RATIO, UNDERFLOW_RATIO, Setting
@@ -28,7 +28,7 @@ class Cut(NamedTuple):
     estimate: Estimate
     named: Named
     is_shared: bool  # Whether its error is small, or no worse than that of the same value in the reference.
-    is_coarse: bool = False  # Whether that value of the reference has passed through a narrow format.
+    stage: Term | None = None  # That value of the reference, which may have several of one name.
 
 
 class Line(NamedTuple):
@@ -55,7 +55,7 @@ class Side:
         return self.setting.working.roundoff
 
     def stop(self, hazard: Hazard, reason: str, about: Estimate | None = None) -> Unproved:
-        return Unproved(hazard, reason, self.location, about and about.value)
+        return Unproved(hazard, reason, self.location, about.value if about else None)
 
     def undefined(self, reason: str) -> Exception:
         return Undefined() if self.is_reference else self.stop(Hazard.UNMODELLED, reason)
@@ -85,10 +85,7 @@ class Side:
             ratio = match.ratio if match else 1.0
         count = e.count._replace(factor=max(e.count.factor, 1) * ratio)
         return Cut(
-            replace(own, bound=shared or inline, count=count),
-            named,
-            shared is not None,
-            bool(match and match.is_coarse),
+            replace(own, bound=shared or inline, count=count), named, shared is not None, match.stage if match else None
         )
 
     def _underflow(self, scope: Scope, e: Estimate, named: Named) -> float:
@@ -112,9 +109,8 @@ class Side:
         if self.is_reference:
             if not e.bound.tight:
                 self._define(scope, named, e.bound)
-            name = staged(named.name, e.count.is_coarse)
-            recorded = self.ledger.record(name, times(e.bound.error, per), times(e.bound.slack, per))
-            return recorded._replace(is_coarse=e.count.is_coarse)
+            bounds = times(e.bound.error, per), times(e.bound.slack, per)
+            return self.ledger.record(scope.facts, named.name, e.count.is_coarse, *bounds)
         match = self.ledger.match(scope.facts, named.name, times(error, per))
         if isinstance(match, Excess):
             self.suspects.append(self.blame(match))
@@ -204,5 +200,5 @@ def inverse(monomial: Term) -> Term:
     return from_factors({atom: -e for atom, e in factors(atoms).items()}) * (1 / Fraction(c))
 
 
-def _over(span: Range, divisor: float) -> Range:
+def _over(span: Range, divisor: float | Fraction) -> Range:
     return span.times(ranges.point(1 / float(divisor))) if divisor else span
