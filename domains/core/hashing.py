@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ODD = np.uint64(0x9E3779B97F4A7C15)
+_CHUNK = 1 << 13  # Elements whose temporaries fit in the cache.
 
 
 def mixed(state: NDArray[Any]) -> NDArray[Any]:
@@ -23,7 +24,12 @@ def random_bits(seed: int, indices: Sequence[NDArray[Any]]) -> NDArray[Any]:
     state = np.asarray(seed, dtype=np.uint64)
     for index in indices:
         state = (state ^ (state >> np.uint64(32))) * ODD + index.astype(np.uint64)
-    return mixed(state * ODD)
+    if state.size <= _CHUNK:
+        return mixed(state * ODD)
+    flat = state.ravel()
+    for start in range(0, flat.size, _CHUNK):
+        flat[start : start + _CHUNK] = mixed(flat[start : start + _CHUNK] * ODD)
+    return flat.reshape(state.shape)
 
 
 def uniform(bits: NDArray[Any]) -> NDArray[Any]:

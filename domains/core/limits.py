@@ -126,8 +126,8 @@ class Limits:
     compared_elements: int = 2048  # and its elements, if all are.
     smoke_work: int = 20_000  # For the replay that comes before a long proof.
     precision_work: int = 250_000  # For one replay that looks for a loss of precision,
-    precision_search_work: int = 400_000  # for one search,
-    all_precision_work: int = 800_000  # and for all that find nothing. Each gets half of what is left.
+    precision_search_work: int = 240_000  # for one search,
+    all_precision_work: int = 300_000  # and for all that find nothing.
     precision_branches: int = 4  # On the sizes, on each side of which it looks.
 
     # Explaining a finding.

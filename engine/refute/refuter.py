@@ -68,7 +68,7 @@ class Refuter:
             again = replace(obligation, symptom=replace(loss, glaring=True))  # Only a smaller witness is of use.
             return self.search(SearchTask(again, analysis, SearchBudget(effort=LIMITS.late_search_work), task.patterns))
         earlier = [known for other in (evidence, *self.evidence.values()) for _, known in other.found.values()]
-        work = min(max(self._float_work // 2, LIMITS.late_search_work), LIMITS.precision_search_work)
+        work = min(max(self._float_work, LIMITS.late_search_work), LIMITS.precision_search_work)
         search = LossSearch(obligation, analysis, loss, work)
         found = None
         with suppress(OutOfWork), in_phase(Phase.SEARCH):

@@ -26,7 +26,8 @@ from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, signs
 
-_RESOURCES_PER_STEP = 100  # Of a work limit.
+_RESOURCES_PER_STEP = 500  # Of a budget.
+_RESOURCES_PER_SECOND = 2_500_000  # What a search that Z3 does not count is charged.
 _POLL = 0.25  # Seconds.
 
 
@@ -176,19 +177,20 @@ def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[boo
 
 
 @contextmanager
-def _interrupted_when_slow(context: z3.Context) -> Iterator[None]:
+def _interrupted_when_slow(context: z3.Context) -> Iterator[threading.Event]:
     """By this process's CPU time. Z3's own timeout reads the wall clock, which a busy machine runs down."""
-    done, start = threading.Event(), os.times().user
+    done, is_slow, start = threading.Event(), threading.Event(), os.times().user
 
     def watch() -> None:
         while not done.wait(_POLL):
             if os.times().user - start > LIMITS.z3_cpu_seconds:
+                is_slow.set()
                 context.interrupt()
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        yield
+        yield is_slow
     finally:
         done.set()
         watcher.join()
@@ -204,9 +206,11 @@ def _solved(problem: str, wanted: tuple[str, ...]) -> tuple[bool, Mapping[str, F
     solver = z3.Solver(ctx=context)
     solver.set("rlimit", LIMITS.z3_steps)
     solver.from_string(problem)
-    with _interrupted_when_slow(context):
+    with _interrupted_when_slow(context) as is_slow:
         outcome = solver.check()
-    work = LIMITS.z3_steps if outcome == z3.unknown else solver.statistics().get_key_value("rlimit count")
+    if is_slow.is_set():
+        return False, {}, LIMITS.z3_cpu_seconds * _RESOURCES_PER_SECOND
+    work = solver.statistics().get_key_value("rlimit count")
     if outcome != z3.sat:
         return outcome == z3.unsat, {}, work
     model = solver.model()

@@ -56,7 +56,7 @@ class LossSearch:
             if search_hints.holds(self._analysis.facts.condition, known.call.sizes):
                 self._attempt(known.call.sizes, known.call.pattern)
         for point, patterns, share in () if self._found else self._rounds():
-            floor = self.left - self.left // share
+            floor = self.left - self.left // share if self.task.sizes else 0  # Fixed sizes leave only the inputs.
             for pattern in patterns:
                 self._attempt(point, pattern)
                 if self._is_over or self.left <= floor or self.task.budget.gave_up not in (None, OUTSIDE):

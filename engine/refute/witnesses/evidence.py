@@ -93,9 +93,8 @@ class FaultEvidence:
             if typical:
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
             fault = replace(fault, location=_suspect(shown, typical or minimal) or suspect)
-            sweep = not self.brief and not str(
-                task.analysis.plan.circumstances
-            )  # Then the sizes alone do not decide it.
+            # Under circumstances, the sizes alone do not decide it.
+            sweep = not self.brief and not str(task.analysis.plan.circumstances)
             if sweep and code.kind != "PRECISION":  # A loss shows by chance, so sizes without one are not right.
                 swept = list(failing_sizes.sweeps(tasks, typical or minimal))
                 others = [evidence for _, evidence in self.found.values()]
