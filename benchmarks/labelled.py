@@ -118,7 +118,7 @@ def verify_cases(
         ).results
 
 
-def _outcome(result: formalera.Result) -> str:
+def outcome(result: formalera.Result) -> str:
     """All that two runs are compared on."""
     parts = [f"{f.kind}{f' at line {f.line}' if f.line else ''}: {f.message}" for f in result.findings]
     details = "; ".join(filter(None, [*sorted(parts), result.reason]))
@@ -142,10 +142,10 @@ def _tables(cases: dict[str, Case], runs: dict[str, Sequence[formalera.Result]])
     totals = [_totals(cases, results) for results in runs.values()]
     yield table(["", *runs], ([name, *(total[name] for total in totals)] for name in totals[0]))
     if wrong := [result for result in plain if not cases[result.kernel].agrees(result)]:
-        rows = ([result.kernel, cases[result.kernel].expect, _outcome(result)] for result in wrong)
+        rows = ([result.kernel, cases[result.kernel].expect, outcome(result)] for result in wrong)
         yield table(["Not as labelled", "Label", next(iter(runs))], rows)
     for other in others:
-        outcomes = [(a.kernel, _outcome(a), _outcome(b)) for a, b in zip(plain, other, strict=True)]
+        outcomes = [(a.kernel, outcome(a), outcome(b)) for a, b in zip(plain, other, strict=True)]
         changed = [(name, before, after) for name, before, after in outcomes if before != after]
         yield table(["Differs", *runs], changed) if changed else "\nNo verdict or finding differs."
 

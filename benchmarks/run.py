@@ -50,12 +50,15 @@ class Suite(NamedTuple):
 
 _KERNELBENCH = Checkout("ScalingIntelligence/KernelBench at 423217d", "KernelBench/level[12]/*.py", 200)
 _PAIRS = Checkout("Laurawly/kernelagent-artifacts at 14ed07a", "L[12]/*/kernel_code.py", 23)
+_RELEASE = Checkout("Formalera at 3bd5649", "tests/cases/*/*.py", 91)
 _SOUNDNESS = {"takes": ("--jobs", "--results"), "packages": ("triton==3.9.*",)}
 SUITES = (
     Suite("proof", "1 min", "speed/proof_speed.py --allow-misses"),
     Suite("scaling", "1 min", "speed/scaling.py --allow-misses"),
     Suite("gate-speed", "2 min", "gate_speed.py --seconds 120", takes=("--unconfined",)),
     Suite("cases", "5 min", "speed/cases.py --allow-misses"),
+    Suite("release", "10 min", "speed/release.py --allow-misses", checkout=_RELEASE),
+    Suite("starved", "3 min", "speed/starved.py", takes=("--unconfined",)),
     Suite("sweep", "10 min", "soundness/sweep.py", takes=("--jobs",), packages=("pytest-xdist",)),
     Suite("inductor", "5 min", "inductor/run.py", "--timeout 60", takes=("--jobs",)),
     Suite("gate-soak", "5 min", "gate/soak.py", takes=("--unconfined",)),
