@@ -14,7 +14,7 @@ from formalera.domains.normal.equality import gaps
 from formalera.domains.normal.equality.poles import may_hide_a_pole
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
-from formalera.domains.normal.equality.unrolling import Unrolled
+from formalera.domains.normal.equality.unrolling import Taps, Unrolled
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.sums import alike
 from formalera.domains.polyhedra import Facts
@@ -60,7 +60,7 @@ class Comparison:
 
     def open_cases(self) -> list[OpenCase]:
         """An empty list is a proof."""
-        if self._is_written_alike():
+        if self._is_written_alike() or self._holds_tap_by_tap():
             return []
         if self._holds_term_by_term() or any(self._holds(normal, solver=solver) for normal, solver in self._attempts()):
             return []
@@ -99,6 +99,16 @@ class Comparison:
         term, formula = self._written
         is_long = _depth(formula) > LIMITS.expanded_depth
         return is_long and self._unknown is FALSE and self._facts.simplify(term) is self._facts.simplify(formula)
+
+    def _holds_tap_by_tap(self) -> bool:
+        """For a kernel that has unrolled a padded window. It takes one pass, with no cases."""
+        term, formula = self._term.real, self._formula.real
+        if TermOp.SUM_OVER not in formula.ops or _reads(term) < _reads(formula) + LIMITS.unrolled_taps:
+            return False
+        with suppress(powers.TooLarge):
+            cases = self._compare(self._normal.new(Taps), self._facts, count(LIMITS.case_splits), solver=False)
+            return next(cases, None) is None
+        return False
 
     def _holds_term_by_term(self) -> bool:
         def equal(facts: Facts, term: Term, formula: Term, *, lemma: bool = True) -> bool:

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
+from operator import mul
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.reindex import Reduction, short_range
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
-from formalera.domains.terms import Term, TermOp, reals, scans
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, scans, select
+from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import factors, monomials
 
 _FOLDS = {TermOp.SUM_OVER: (reals.total, reals.add), TermOp.PRODUCT_OVER: (scans.product, reals.multiply)}
 
@@ -51,3 +55,18 @@ class Unrolled(Normaliser):
             return node(TermOp.REAL_MAX, term.sort, ordered(reals.max_over(*r) for r in slices))
         over, combine = _FOLDS[term.op]
         return reduce(combine, (over(*r) for r in slices))
+
+
+class Taps(Unrolled):
+    """A masked product of reads becomes a product with a 0 or 1 for each bound, so no border is a case of its own."""
+
+    def normalised(self, facts: Facts, term: Term) -> Term:
+        form = super().normalised(facts, term)
+        if form.op is not TermOp.SELECT or form.args[2] is not ZERO or not is_integer_only(form.args[0]):
+            return form
+        mask, value, _ = form.args
+        # Only what has a value outside the mask too may leave it.
+        is_total = all(a.op is TermOp.READ and e == 1 for m in monomials(value) for a, e in factors(m).items())
+        if not (is_total and value.sort is Sort.REAL):
+            return form
+        return reduce(mul, (select(bound, ONE, ZERO) for bound in conjuncts(facts.gist(mask))), value)

@@ -178,3 +178,25 @@ def test_a_chain_deeper_than_the_stack(frames, reason, monkeypatch):
 def test_a_power_of_two_too_long_to_write_out(sign, is_wrong):
     source = CHAIN.format(trips=1, step=f"x * tl.exp2(x * 0 + 1e6) * tl.exp2(x * 0 {sign} 1e6)")
     assert (checked(source, "x * 1", reals=True).level != "PROVED") == is_wrong
+
+
+WINDOW = """
+@triton.jit
+def kernel(X, Y, N):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    total = tl.zeros([64], tl.float32)
+    for k in tl.static_range(-6, 7):
+        total += tl.load(X + i + k, mask=(i + k >= {least}) & (i + k < N), other=0.0)
+    tl.store(Y + i, total, mask=i < N)
+
+def run(x):
+    y = torch.empty_like(x)
+    kernel[(triton.cdiv(len(x), 64),)](x, y, len(x))
+    return y
+"""
+
+
+@pytest.mark.parametrize(("least", "verdict"), [("0", "PASSED"), ("(1 if k == -2 else 0)", "FAILED")])
+def test_one_of_many_taps(least, verdict):
+    reference = "torch.nn.functional.pad(x, (6, 6)).unfold(0, 13, 1).sum(1)"
+    assert checked(WINDOW.format(least=least), reference).result == verdict
