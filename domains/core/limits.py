@@ -37,6 +37,7 @@ class Limits:
     recorded_elements: int = 16  # Of a recorded integer tensor whose values are spelt out.
     reference_operations: int = 2048  # In one call of a reference.
     reference_sizes: int = 8  # Values of a size that a reference needs as a plain number.
+    reference_visits: int = 12  # Sizes past those, that the kernel singles out, at which it is still compared.
     reference_trips: int = 16  # A reference's loop of up to this constant count is unrolled.
     defining_inputs: int = 96  # That are tried, to show that a spec is defined somewhere.
     module_bytes: int = 300 << 20  # Of a module that is built in full, to compare its initial weights.

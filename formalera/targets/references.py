@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.budget import deep_recursion
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
@@ -28,7 +29,6 @@ from formalera.targets.vacuity import thinned
 
 CONSTANT = "warning: the reference is constant, whatever its inputs"
 IDEAL = "softplus is read as log(1 + exp(x)) past its threshold too, where torch returns x"
-_MOST_VISITS = 12
 
 
 def against(
@@ -138,7 +138,7 @@ def _bounded(reference: Reference, trace: Trace, judge: Callable[[Term], Verdict
     unrolled = [size for size in reference.spec.signature.sizes if size in reference.covered.free]
     visits = [equal(size, value) for size in unrolled for value in _singled_out(trace, size)]
     visits = [visit for visit in visits if not left.assume(visit).is_empty()]
-    for visit in visits[:_MOST_VISITS]:
+    for visit in visits[: LIMITS.reference_visits]:
         with suppress(Unsupported):
             there = judge(visit)
             if there.result == "FAILED":

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 import formalera
+from formalera.domains.core.budget import Phase
 from formalera.domains.core.limits import LIMITS
 from formalera.engine.judge import judge
 from formalera.frontends import trace
@@ -27,7 +28,8 @@ NOT_ON_WORK = {
     *("dataflow._MOST_THREADS", "launches._MOST_WARPS", "moments._MOST_VALUES"),  # The GPU's.
     "promotion.MAX_ELEMENTS",  # Triton's.
     *("literals._MAX_DENOMINATOR", "recipes._MOST_SHIFT", "regions._MOST_ELEMENTS"),  # What floats and int64 hold.
-    *("vocabulary._MOST_BITS", "vocabulary._MOST_BOUND"),  # On hostile input.
+    "jobs._MOST_ELEMENTS",  # What memory holds. It is part of the domain.
+    *("vocabulary._MOST_BITS", "vocabulary._MOST_BOUND", "size_parser._MOST_MONOMIALS"),  # On hostile input.
 }
 
 
@@ -45,7 +47,8 @@ def test_no_module_has_a_bound_of_its_own():
 
 def test_each_limit_is_used_and_each_citation_names_one():
     text, names = "".join(SOURCES.values()), {field.name for field in dataclasses.fields(LIMITS)}
-    assert set(re.findall(r"\bLIMITS\.(\w+)", text)) == names | {"cite", "more_than"}
+    of_phases = {phase.value[1] for phase in Phase}
+    assert set(re.findall(r"\bLIMITS\.(\w+)", text)) | of_phases == names | {"cite", "more_than"}
     assert set(re.findall(r"""(?:\(limit `|LIMITS\.(?:cite|more_than)\(["'])(\w+)""", text)) <= names
 
 
