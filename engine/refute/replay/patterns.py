@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
+from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.verdict import Draw, Recipe
 
 Shape = Literal[
@@ -54,6 +56,13 @@ def _is_ordinary(recipe: Recipe) -> bool:
 def constant_pattern(value: float) -> Pattern:
     name = "zeros" if value == 0 else "ones" if value == 1 else repr(value)
     return Pattern(f"all {name}", "constant", value)
+
+
+def raised(tensors: Sequence[Buffer], span: tuple[float, float], length: int) -> Pattern:
+    """Far above the rest between these shares of each float tensor's longest dimension, which is at most `length`."""
+    text = f"normal * 0.001, plus 1 from {int(span[0] * length)} up to {int(span[1] * length)} in the longest dimension"
+    recipe = Recipe(scale=0.001, height=1, span=span)
+    return Pattern(text, recipes=tuple(recipe if tensor.dtype.is_float else None for tensor in tensors))
 
 
 def clustered_at(value: float) -> Pattern:

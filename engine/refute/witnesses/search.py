@@ -13,12 +13,13 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.engine.checks.symptoms import RejectedValue
+from formalera.engine.checks.symptoms import RejectedValue, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
 from formalera.engine.refute.replay.inputs import without_flags
-from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, clustered_at
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, clustered_at, raised
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.confirm import confirm
@@ -28,6 +29,7 @@ _FIRST_PATTERNS, _PLUGIN_PATTERNS = 2, 9
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
 _LONG_REPLAY = 10_000
 _FAR = 1 << 14
+_CLEAR_GAP = 0.05  # Of the value.
 _NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, where those hide a wrong value.
 
 
@@ -173,13 +175,35 @@ class SearchTask:
         """`least` is the least point of the condition, which may hold more than the fault."""
         return self.at(least) or self._among(self._further(least), slice(_FIRST_PATTERNS), least)
 
+    def magnified(self, point: Point) -> Evidence | None:
+        """A few wrong terms of a long sum are lost in the output's rounding, unless they are its largest.
+
+        So this raises a part of the inputs, and halves that part towards where the gap over the reals is greater.
+        """
+        if not isinstance(self.obligation.symptom, WrongValue):
+            return None
+        tensors, span, found = self.analysis.signature.tensors, (0.0, 1.0), None
+        length = max((size for tensor in tensors for size in numbers(tensor.sizes, point)), default=1)
+        for _ in range((length - 1).bit_length()):
+            middle = sum(span) / 2
+            halves = {half: raised(tensors, half, length) for half in ((span[0], middle), (middle, span[1]))}
+            seen = {half: self.attempt(point, pattern, brief=True) for half, pattern in halves.items()}
+            if not (gaps := {half: faint.seen.gap for half, faint in seen.items() if faint}):
+                break
+            span = max(gaps, key=gaps.__getitem__)
+            found = self.attempt(point, halves[span]) or found
+            if found and found.seen.gap > _CLEAR_GAP:
+                break
+        return found
+
     def anywhere(self, least: Point) -> Evidence | None:
         """What `nearby` leaves out: odd values at small sizes, and large sizes."""
         if TermOp.UNKNOWN in self.condition.ops:  # The condition then says little about where to look.
             self.budget.left //= 10
         small = [*self._further(least)]
         return (
-            self._among(small, slice(_FIRST_PATTERNS, _FEW_PATTERNS), least)
+            self.magnified(least)
+            or self._among(small, slice(_FIRST_PATTERNS, _FEW_PATTERNS), least)
             or self._among(self._furthest(least), slice(1), least)
             or self._among(reversed(small), slice(_FEW_PATTERNS, None), least)
             or self._among(self._furthest(least), slice(1, _FEW_PATTERNS), least)
