@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import linecache
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple
 from formalera.reports.results import Finding, Report, Result
 from formalera.runtime.errors import UsageError
 from formalera.runtime.files import is_stream, write
-from formalera.runtime.identity import key_from_message, key_of
+from formalera.runtime.identity import key_from_message, key_of, lasting
 
 VERSION = 1
 # Without this, an entry's paths start at the working directory of the run that wrote it, which nothing records.
@@ -91,16 +93,24 @@ def _item(result: Result, finding: Finding) -> Item:
 
 
 def _is_same_fault(entry: Item, found: Item) -> bool:
-    key = [found[name] for name in _KEY]
+    key = lasting(*(found[name] for name in _KEY))
     if _KEY[0] in entry:
-        return [entry.get(name) for name in _KEY] == key
+        return lasting(*(str(entry.get(name)) for name in _KEY)) == key
     worded = entry["kind"], entry["message"]
-    return worded == (found["kind"], found["message"]) or [*key_from_message(*worded)] == key
+    return worded == (found["kind"], found["message"]) or lasting(*key_from_message(*worded)) == key
 
 
 def _place(item: Item) -> tuple[str, str]:
     """The same, however the statement is spaced."""
     return item["kernel"], "".join(item["statement"].split())
+
+
+def _has_moved(entry: Item, finding: Finding) -> bool:
+    """Release 0.1 found a loss of precision by other means, and may have blamed another statement of the same file."""
+    if _KEY[0] in entry or entry["kind"] != "PRECISION" or finding.file is None:
+        return False
+    statement = _place(entry)[1]
+    return bool(statement) and statement in "".join("".join(linecache.getlines(finding.file)).split())
 
 
 def read(path: Path, *, may_be_absent: bool) -> Baseline:
@@ -135,17 +145,17 @@ def _checked(item: object, place: str) -> Item:
 
 def _matches(baseline: Baseline, report: Report) -> list[Item | None]:
     """For each finding, the entry that accepts it. An entry accepts one, so a second copy of its statement is new."""
-    unused = defaultdict[tuple[str, ...], dict[int, set[BaselineTarget]]](dict)
+    unused = defaultdict[str, dict[int, set[BaselineTarget]]](dict)
     for number, item in enumerate(baseline.items):
-        unused[_place(item)][number] = set().union(*baseline.readings(item).values())
+        unused[item["kernel"]][number] = set().union(*baseline.readings(item).values())
     matches: list[Item | None] = []
     for result in report.results:
-        own = _names(result)
-        for item in (_item(result, finding) for finding in result.findings):
-            alike = unused[_place(item)]
-            found = next(
-                (n for n, names in alike.items() if names & own and _is_same_fault(baseline.items[n], item)), None
-            )
+        own, alike = _names(result), unused[result.kernel]
+        for finding in result.findings:
+            item = _item(result, finding)
+            same = [n for n, names in alike.items() if names & own and _is_same_fault(baseline.items[n], item)]
+            here = (n for n in same if _place(baseline.items[n]) == _place(item))
+            found = next(chain(here, (n for n in same if _has_moved(baseline.items[n], finding))), None)
             matches.append(None if found is None else baseline.items[found])
             if found is not None:
                 del alike[found]

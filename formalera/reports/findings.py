@@ -7,7 +7,7 @@ from pathlib import Path
 
 from formalera.engine.ir.verdict import Fault
 from formalera.reports.results import Report, Result, with_ids
-from formalera.runtime.identity import key_of, numbered
+from formalera.runtime.identity import key_of, lasting, numbered
 from formalera.runtime.store import Record, Store, StoreError
 
 
@@ -30,4 +30,4 @@ def record_of(result: Result, fault: Fault) -> Record:
 def identity_of(result: Result, fault: Fault) -> tuple[str | None, ...]:
     """The suspect's text stands in for its line, which moves whenever the file is edited."""
     suspect = (fault.location.file, "".join(fault.location.text.split())) if fault.location else ()
-    return result._source, result.kernel, result.spec, *key_of(fault), *suspect
+    return result._source, result.kernel, result.spec, *lasting(*key_of(fault)), *suspect

@@ -11,6 +11,7 @@ from formalera.engine.ir.verdict import Code, Fault
 
 # Their messages quote an exception or a plug-in, and nothing else tells two of them apart.
 _QUOTING = (Code.RAISES, Code.PLUGIN)
+_LOSSES = (str(Code.NARROW_FORMAT), str(Code.UNSTABLE))
 _ROLE, _OUTPUT = " reaches the (.+)", ", and that reaches (.+)"
 # Release 0.1 stored no codes. This table has its messages, so it never changes. The groups make up the subject.
 _RELEASE_0_1 = {
@@ -52,6 +53,11 @@ def key_from_message(kind: str, message: str) -> tuple[str, str]:
         if code.kind == kind and (match := re.fullmatch(pattern, message)):
             return str(code), " ".join(filter(None, match.groups()))
     return str(next((code for code in _QUOTING if code.kind == kind), kind.lower())), message
+
+
+def lasting(code: str, subject: str) -> tuple[str, str]:
+    """What runs compare. A loss of precision is one fault of its output, whichever cause a proof meets first."""
+    return (str(Code.UNSTABLE), subject.partition(" ")[0]) if code in _LOSSES else (code, subject)
 
 
 def numbered(keys: Iterable[tuple[object, ...]]) -> Iterator[str]:

@@ -19,7 +19,7 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.verdict import Fault
 from formalera.runtime.database import FAILURES, connect, diagnosis
 from formalera.runtime.errors import UsageError
-from formalera.runtime.identity import key_from_message, numbered
+from formalera.runtime.identity import key_from_message, lasting, numbered
 
 FORMAT = 2  # In 1, an identity held the kind and the message in place of the code and the subject.
 _FOLDER = ".formalera"
@@ -133,7 +133,7 @@ def _upgrade(database: sqlite3.Connection) -> None:
     for number, identity in database.execute("SELECT number, identity FROM findings ORDER BY number").fetchall():
         with suppress(ValueError, TypeError, AttributeError, RecursionError):  # No run has a damaged identity.
             source, kernel, spec, kind, message, *suspect, _ = json.loads(identity)
-            key = (source, kernel, spec, *key_from_message(kind, message), *suspect)
+            key = (source, kernel, spec, *lasting(*key_from_message(kind, message)), *suspect)
             keys[number] = tuple(part if part is None else str(part) for part in key)
     renamed = zip(numbered(keys.values()), keys, strict=True)
     database.executemany("UPDATE OR IGNORE findings SET identity = ? WHERE number = ?", renamed)

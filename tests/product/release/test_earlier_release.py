@@ -83,6 +83,14 @@ def test_the_baseline_matches_and_the_ids_and_the_json_stay(cli):
     assert_holds(json.loads(analyzed.out), stored)
 
 
+@pytest.mark.parametrize(("statement", "status"), [("total = tl.zeros((), TYPE)", 0), ("total = gone()", 1)])
+def test_an_accepted_loss_may_blame_another_statement_that_is_still_there(cli, statement, status):
+    baseline = Path("baseline.json")
+    baseline.write_text(baseline.read_text().replace("total += tl.load(X + i).to(TYPE)", statement))
+    given = "--reference", "ops/faults.py::reference", "--arg", "x=f32[N]", "--where", "N <= 4096"
+    assert cli("verify", "ops/faults.py::rounds", *given, "--baseline", baseline).status == status
+
+
 def test_the_first_write_upgrades_each_identity_and_keeps_each_record():
     def add(number, identity):
         query(
@@ -99,7 +107,7 @@ def test_the_first_write_upgrades_each_identity_and_keeps_each_record():
     assert store.keep([("another", store.finding(1))]) == ["F-0010"]
     assert query("SELECT number, kernel, spec, domain, configs, fault FROM findings WHERE number < 10") == records
     identities = [text for (text,) in query("SELECT identity FROM findings ORDER BY number")]
-    assert [json.loads(text)[3] for text in identities[:6]] == CODES
+    assert [json.loads(text)[3] for text in identities[:6]] == [*CODES[:5], "unstable"]  # As each loss is.
     assert [json.loads(text)[3:] for text in identities[6:8]] == [["overflow", "mask", 1], ["overflow", "mask", 2]]
     assert query("PRAGMA user_version") == [(2,)]
 
