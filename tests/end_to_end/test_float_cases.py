@@ -10,7 +10,6 @@ import formalera
 FOLDER = Path(__file__).parents[1] / "cases" / "floats"
 CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
 QUICK = ("absorb", "naive_spec", "one_pass", "small_input", "suffix_sum")
-UNDECIDED = ("merge_states_b",)
 
 
 @pytest.mark.sweep(keep=lambda name: name.startswith(QUICK))
@@ -20,4 +19,4 @@ def test_verify(name):
     options = {key: case[key] for key in ("args", "where", "tolerance") if key in case}
     report = formalera.verify(f"{path}::run", reference=path, **options)
     right = "PROVED" if case["expect"] == "PASSED" else "FAILED"
-    assert (report.level or report.result) in (right, "UNKNOWN" if name in UNDECIDED else right), report.reason
+    assert (report.level or report.result) == right, report.reason

@@ -77,7 +77,7 @@ def layer_norm_kernel(X, W, B, Y, N, eps, FORM: tl.constexpr, BLOCK: tl.constexp
         squares += x * x
     mean = tl.sum(sums) / N
     if FORM == "one pass":
-        variance = tl.sum(squares) / N - mean * mean
+        variance = tl.sum(squares) / N - mean * mean  # suspect: layer_norm_one_pass
     else:
         spread = tl.zeros([BLOCK], dtype=tl.float32)
         for start in range(0, N, BLOCK):
@@ -87,7 +87,7 @@ def layer_norm_kernel(X, W, B, Y, N, eps, FORM: tl.constexpr, BLOCK: tl.constexp
             spread += d * d  # suspect: layer_norm_counts_padding
         count = tl.maximum(N - 1, 1) if FORM == "unbiased" else N
         variance = tl.sum(spread) / count  # suspect: layer_norm_unbiased, layer_norm_counts_padding
-    rstd = 1.0 / tl.sqrt(variance + eps)  # suspect: layer_norm_unbiased
+    rstd = 1.0 / tl.sqrt(variance + eps)  # suspect: layer_norm_unbiased, layer_norm_one_pass
     for start in range(0, N, BLOCK):
         cols = start + lanes
         x = tl.load(X + cols, mask=cols < N)
@@ -107,7 +107,7 @@ def layer_norm_two_passes(x, w, b):
 
 
 def layer_norm_one_pass(x, w, b):
-    """PROVED for layer_norm: the mean square less the squared mean."""
+    """PRECISION for layer_norm at M=2 N=3: the mean square less the squared mean cancels when the mean is large."""
     return layer_norm(x, w, b, "one pass")
 
 

@@ -170,7 +170,7 @@ def test_a_loop_too_long_to_unroll_is_refused():
 @pytest.mark.parametrize(("frames", "reason"), [(200_000, None), (1_500, "limit `chain_depth`")])
 def test_a_chain_deeper_than_the_stack(frames, reason, monkeypatch):
     monkeypatch.setattr(depth, "LIMITS", replace(depth.LIMITS, recursion_depth=1_000, chain_depth=frames))
-    result = checked(CHAIN.format(trips=400, step="tl.abs(x * 0.5 - 1)"))
+    result = checked(CHAIN.format(trips=400, step=f"tl.abs(x * 0.5 - {frames})"))  # A chain that no cache has seen.
     assert reason in result.reason if reason else result.level == "PROVED"
 
 

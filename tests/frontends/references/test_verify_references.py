@@ -125,7 +125,7 @@ def test_allow_torch_and_strict():
 
 def test_softplus_may_ignore_torchs_threshold_only_where_floats_cannot_tell():
     report = verify(solutions.softplus, lambda a, b: torch.nn.functional.softplus(a))
-    assert report.level == "PROVED" and any("softplus" in text for text in report.assumptions)
+    assert report.level == "PROVED" and any("proved to be a few roundings" in text for text in report.assumptions)
     assert verify(solutions.softplus, lambda a, b: torch.nn.functional.softplus(a, threshold=2)).result == "FAILED"
 
 

@@ -25,7 +25,7 @@ def test_the_example_is_short_and_keeps_the_laws():
 
 def test_the_example_is_proved_only_under_trust(formalera_command):
     shutil.copytree(EXAMPLE, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__", ".formalera"))
-    verify = ["verify", "hann.py", "--reference", "hann.py::reference"]
+    verify = ["verify", "hann.py", "--reference", "hann.py::reference", "--reals"]
     load, trust = ["--domain", "double_angle.py"], ["--trust", "double_angle"]
     trusted = formalera_command(*verify, *load, *trust, "--proof")
     assert trusted.status == 0 and "PROVED" in trusted.out and "by rule double_angle" in trusted.out
@@ -49,13 +49,14 @@ def kernel(X, Y, HOW: tl.constexpr):
     tl.store(Y + i, y)
 
 
-def verdict(*rules, how="plain", reference=lambda x: x * 1, trust=True):
+def verdict(*rules, how="plain", reference=lambda x: x * 1, trust=True, reals=True):
     def run(x):
         kernel[(1,)](x, y := torch.empty_like(x), how)
         return y
 
     names = [rule.name for rule in rules] * trust
-    return formalera.verify(run, reference=reference, args="x=f32[8]", domains=rules, trust=names, no_cache=True)
+    options = {"domains": rules, "trust": names, "reals": reals, "no_cache": True}
+    return formalera.verify(run, reference=reference, args="x=f32[8]", **options)
 
 
 def _pythagoras(prover, facts, term):
@@ -80,6 +81,16 @@ def test_an_assumption_is_listed_only_if_the_rule_fired():
 
 def test_a_rule_reaches_a_loop():
     assert verdict(PYTHAGORAS, how="loop", reference=lambda x: x * 20).level == "PROVED"
+
+
+def test_a_trusted_rule_does_not_vouch_for_floats():
+    def rewrite(prover, facts, term):
+        return sin(prover.normalise(facts, term.args[0])) if TermOp.POWER in term.ops else None
+
+    report = verdict(
+        Rule("cancel", TermOp.FUNCTION, rewrite, "no divisor is 0", Phase.WRITTEN), how="pole", reals=False
+    )
+    assert report.result == "UNKNOWN" and "not proved in floats" in report.reason
 
 
 def test_a_rule_may_ask_about_its_own_term():

@@ -37,6 +37,7 @@ def verify(name, dtypes, form, reference=None, **options):
         ("pointwise", "bf16", "f16", "x = x.to(tl.float16)"),
         ("pointwise", "f32", "host cast", "y.half()"),
         ("pointwise", "f32", "bf16 when long", "N > 50_000"),
+        ("pointwise", "f16", "own dtype", "x * y + x"),  # The product overflows, and the sum need not.
         ("pointwise", "f32", "absorbed", ""),
         ("pointwise", "f32", "absorbed when long", ""),
         ("pointwise", "f32", "absorbed by an input", ""),
@@ -67,7 +68,6 @@ def test_a_loss_is_found(name, dtypes, form, suspect):
     ("name", "dtypes", "form", "listed"),
     [
         ("pointwise", "f32", "plain", None),
-        ("pointwise", "f16", "own dtype", None),
         ("pointwise", "bf16", "own dtype", None),
         ("pointwise", "f16", "f16", None),
         ("pointwise", "f32", "bf16 and unused", None),
@@ -112,8 +112,13 @@ def test_a_narrow_format_with_no_witness_is_unknown():
 
 
 def test_a_declared_range_keeps_the_search_inside_it():
-    args, where = ["x=f32[M,N] in -20..20", "form='no maximum'"], CALLS["softmax"][1]
-    assert formalera.verify(KERNELS.softmax, reference=KERNELS.softmax_reference, args=args, where=where)
+    args, where = ["x=f32[M,N] in -20..20", "form='no maximum'"], ("M <= 4", "N <= 64")
+    assert not formalera.verify(KERNELS.softmax, reference=KERNELS.softmax_reference, args=args, where=where).findings
+
+
+def test_float16_arithmetic_passes_on_a_range_where_it_cannot_overflow():
+    args, where = ["x=f16[N] in -100..100", "y=f16[N] in -100..100", "form='own dtype'"], CALLS["pointwise"][1]
+    assert formalera.verify(KERNELS.pointwise, reference=KERNELS.pointwise_reference, args=args, where=where)
 
 
 def test_strict_allows_a_stable_kernel():

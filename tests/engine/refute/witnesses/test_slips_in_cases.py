@@ -35,7 +35,7 @@ def test_a_maximum_that_starts_at_a_finite_number(edited):
         "PRECISION"
     }
     far = edited("softmax_56", 'peak = float("-inf")', "peak = -1e30")
-    assert far.level == "PROVED" and "-1e+30 stands in for -inf, so each row needs a value above it" in far.assumptions
+    assert far.level == "PROVED" and not far.assumptions  # Each input of the envelope is above it.
 
 
 def test_an_undefined_value_is_found_though_the_proof_of_values_is_slow(edited):
