@@ -67,12 +67,12 @@ def by_verify(cases: dict[str, Case], share: float) -> dict[str, str]:
 
 
 def by_gate(cases: dict[str, Case], share: float, *, unconfined: bool) -> dict[str, str]:
-    def check(case: Case) -> str:
-        source = case.path.read_text("utf-8")
+    def check(case: Case, ending: str = "") -> str:
+        source = case.path.read_text("utf-8") + ending
         return gate.check(source, reference=source, entry="run", args=case.args, where=case.where).feedback
 
     with formalera.Gate(1, timeout=math.inf, unconfined=unconfined) as gate:
-        gate.check("", spec="relu")  # Starts the workers: their imports would take minutes, and decide nothing.
+        check(next(iter(cases.values())), "\n")  # Starved, the workers' imports would take minutes.
         with starving(share) if share < 1 else nullcontext():
             return {name: check(case) for name, case in cases.items() if not case.options}
 
@@ -85,8 +85,8 @@ def compared(name: str, run: Callable[[float], dict[str, str]], share: float) ->
         seconds.append(f"{time.monotonic() - start:.0f} s")
     idle, starved = outcomes
     changed = [case for case in idle if idle[case] != starved[case]]
-    for case in changed:
-        print(f"{name}, {case}:\n  {idle[case]}\n  {starved[case]}")
+    for case, found in idle.items():
+        print(f"{name}, {case}: {found.splitlines()[0]}" + f"\n  starved: {starved[case]}" * (case in changed))
     return len(changed), [name, *seconds, f"{len(changed)} of {len(idle)}", "0"]
 
 

@@ -54,7 +54,8 @@ class OutOfTime(BaseException):
 
     def __init__(self, account: Account | None = None) -> None:
         super().__init__()
-        self.phase, self.location = (account.phase, account.location) if account else (None, None)
+        self.phase: Phase | None = account.phase if account else None
+        self.location: Location | None = account.location if account else None
 
 
 class OutOfWork(OutOfTime):

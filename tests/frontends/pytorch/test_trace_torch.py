@@ -215,3 +215,18 @@ def test_a_call_that_torch_would_refuse_breaks_the_contract(action):
 def test_no_modelled_operation_pins_a_size(name):
     result = trace(MODELLED[name], signature(T, N))
     assert result.uncovered is FALSE and len(result.plans) <= 8
+
+
+@pytest.mark.parametrize(
+    ("scan", "dtype"),
+    [
+        (lambda x: x.cumsum(0), "f32"),
+        (lambda x: x.int().cumprod(-1), "i64"),
+        (lambda x: x.cumsum(1, dtype=torch.float16), "f16"),
+    ],
+)
+def test_a_scan_is_contiguous_and_widens_integers(scan, dtype):
+    plan = only_plan(scan, signature(T, N, layout="transposed"))
+    (view,) = plan.outputs
+    assert (view.sizes, view.strides) == ((T, N), (N, const(1)))
+    assert [str(buffer.dtype) for buffer in plan.buffers if buffer.name == view.buffer] == [dtype]

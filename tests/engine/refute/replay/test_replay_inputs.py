@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from formalera.domains.core.dtypes import BF16, DTYPES, F16, F32, I8, I32, I64
 from formalera.domains.terms import TRUE, const, var
 from formalera.engine.ir.signature import Buffer, Contents, Signature
-from formalera.engine.refute.replay import PATTERNS, Inputs, constant_pattern
+from formalera.engine.ir.verdict import Recipe
+from formalera.engine.refute.replay import PATTERNS, Inputs, Pattern, constant_pattern
 
 N = var("N")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -89,3 +90,13 @@ def test_overrides_are_rounded_and_checked():
     assert not inputs_of(F32, 3, between(0, 1), overrides={1: 2.0}).legal
     assert not inputs_of(I8, 3, overrides={1: 128}).legal
     assert not inputs_of(I32, 3, between(0, -1)).legal
+
+
+@pytest.mark.parametrize("recipe", [None, Recipe(mean=3, alternates=True), Recipe(period=16, alternates=True)])
+def test_an_element_is_the_same_whether_it_is_listed_drawn_alone_or_drawn_among_many(recipe):
+    pattern = Pattern("any", recipes=(recipe,))
+    small, large = (inputs_of(F32, n, pattern=pattern) for n in (100, 50_000))
+    at = np.array([0, 17, 99, 49_999])
+    assert (whole(small) == whole(large)[:100]).all()
+    with np.errstate(over="ignore"):
+        assert (large.tensors["x"]._drawn([at]) == whole(large)[at]).all()
