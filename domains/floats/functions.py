@@ -20,7 +20,7 @@ from formalera.domains.floats.side import Cut, Side, inverse
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, const, reals
 from formalera.domains.terms.cases import number_of
 from formalera.domains.terms.ops import Number
-from formalera.domains.terms.polynomials import factors, from_factors
+from formalera.domains.terms.polynomials import factors, from_factors, monomials
 
 _GONE = 104  # exp(-104) is 0 in float32, so no exponent that matters is larger in magnitude.
 Function = Callable[[Side, Scope, Estimate], Estimate]
@@ -101,6 +101,11 @@ def power(side: Side, scope: Scope, e: Estimate, exponent: Number) -> Estimate:
     sign = 1 if is_root or exponent % 2 == 0 else base.span.sign
     atoms = {atom: k * exponent for atom, k in {**named.content, **factors(named.name)}.items()}
     size = side.names.magnitude(scope.facts, atoms) * number(ranges.raised(abs(float(named.coefficient)), p))
+    if p == -1 and e.is_relative and e.value.op is TermOp.MULTIPLY and TermOp.REAL_MAX in e.value.ops:
+        own = side.names.normal.normalise(
+            scope.facts, e.bound.size
+        )  # A product of maxima has one name, which hides them.
+        size = inverse(own) if len(monomials(own)) == 1 else size
     slope = e.slope if p > 0 else Slope.POLE if span.hi > STEEP else Slope.GENTLE
     slack = ZERO if least < 1 / STEEP else times(times(size, inverse(base.bound.size)), base.bound.slack)
     drift = {part: weight * abs(p) for part, weight in _relative_error(base).items()}

@@ -92,6 +92,11 @@ STABLE_ROWS = {
     "a norm as scale and shift": (CENTRED + "v = x * r - mean * r", NORM),
     "a norm's slope": (CENTRED + "h = d * r\nv = (y - (h * (tl.sum(h * y) / N) + tl.sum(y) / N)) * r", NORM_SLOPE),
     "unit length": ("v = x * (1 / tl.maximum(tl.sqrt(tl.sum(x * x)), 1e-12))", "F.normalize(x)"),
+    "a product of clamped norms": (
+        "a, b = tl.sqrt(tl.sum(x * x)), tl.sqrt(tl.sum(y * y))\n"
+        "v = x * y / (tl.maximum(a, 1e-8) * tl.maximum(b, 1e-8))",
+        "F.normalize(x, eps=1e-8) * F.normalize(y, eps=1e-8)",
+    ),
     "scaled by the greatest": (
         "v = x * (127 / tl.maximum(tl.max(tl.abs(x)), 1e-8))",
         "x / (x.abs().amax(1, True).clamp(1e-8) / 127)",

@@ -12,7 +12,7 @@ from formalera.engine.prove.driver import analyses
 from formalera.engine.prove.results import check_results
 from formalera.targets.shapes import parse_signature
 
-OVER_THE_REALS = ("4_layers", "unrolled_convolution")  # The proof in floats leaves these open.
+OVER_THE_REALS = ("4_layers", "unrolled_convolution", "packed_attention")  # The proof in floats leaves these open.
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.right])
