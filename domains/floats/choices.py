@@ -30,8 +30,8 @@ _FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN, TermO
 def choice(of: Evaluator, scope: Scope, term: Term) -> Estimate:
     condition, *arms = term.args
     if of.keeps_masks and is_integer_only(condition) and TermOp.UNKNOWN not in term.ops:
-        test = Test(condition, select(condition, ONE, ZERO), select(condition, ZERO, ONE))
-        return jumps.choose(test, *(of(scope, arm) for arm in arms))
+        mask = Test(condition, select(condition, ONE, ZERO), select(condition, ZERO, ONE))
+        return jumps.choose(mask, *(of(scope, arm) for arm in arms))
     test = decide(of, scope, condition)
     if isinstance(test, bool):
         return of(scope, arms[0 if test else 1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from functools import reduce
 from itertools import chain, islice, permutations
 from typing import NamedTuple
@@ -99,23 +100,21 @@ class Dominance:
     def _matched(self, facts: Facts, small: Term, large: Term) -> tuple[float, Excess]:
         """Gives each monomial of `small` to the one of `large` that covers it best."""
         covers, load, left, needed = monomials(large), defaultdict[Term, float](float), list[Term](), 0.0
-        for monomial, c in sorted(monomials(small).items(), key=lambda pair: abs(pair[1])):
+        for monomial, c in sorted(((m, max(k, -k)) for m, k in monomials(small).items()), key=lambda pair: pair[1]):
             options = [(1 / float(covers[monomial]), monomial)] if monomial in covers else []
             if not options or load[monomial] + float(c) * options[0][0] > RATIO:
                 options += [(self._quotient(facts, monomial, m) / float(k), m) for m, k in covers.items() if k > 0]
-            ratio, cover = min(
-                ((load[m] + abs(float(c)) * r, m) for r, m in options), default=(math.inf, ONE), key=_first
-            )
+            ratio, cover = min(((load[m] + float(c) * r, m) for r, m in options), default=(math.inf, ONE), key=_first)
             if ratio <= RATIO:
                 load[cover] = ratio
             elif pair := _mean_of(monomial, covers):  # a * b <= (a^2 + b^2) / 2
-                loads = {m: load[m] + abs(float(c)) / 2 / float(covers[m]) for m in pair}
+                loads = {m: load[m] + float(c) / 2 / float(covers[m]) for m in pair}
                 if max(loads.values()) <= RATIO:
                     load.update(loads)
                 else:
-                    left, needed = [*left, monomial * abs(c)], max(needed, *loads.values())
+                    left, needed = [*left, monomial * c], max(needed, *loads.values())
             else:
-                left, needed = [*left, monomial * abs(c)], max(needed, ratio)
+                left, needed = [*left, monomial * c], max(needed, ratio)
         return max(load.values(), default=0.0), Excess(add_up(left), needed)
 
     def _quotient(self, facts: Facts, small: Term, large: Term) -> float:
@@ -138,7 +137,7 @@ class Dominance:
         # A sum of positive terms is at least each of them: exp(x) / (1 + exp(x)) <= 1.
         for atom, e in atoms.items():
             for part, c in self._positive_terms(atom) if e < 0 else ():
-                wanted = [atoms.get(a, 0) / k for a, k in factors(part).items()]
+                wanted: list[Number] = [Fraction(atoms.get(a, 0), k) for a, k in factors(part).items()]
                 if share := min([-e, *wanted]) if wanted and min(wanted) > 0 else 0:
                     moved = {a: atoms[a] - k * share for a, k in factors(part).items()} | {atom: e + share}
                     best = min(best, self._supremum(facts, _without_units({**atoms, **moved})) / float(c) ** share)
@@ -170,10 +169,9 @@ class Dominance:
         for place in points_read(Reduction(variables, where, body), outside):
             single = self.normal.normalise(facts, substitute(body, place))
             if _is_monomial(single) and facts.proves(substitute(where, place)):
-                own = factors(single)
-                yield self._supremum(
-                    facts, _without_units({a: atoms.get(a, 0) - own.get(a, 0) for a in {**atoms, **own}})
-                )
+                theirs = factors(single)
+                rest = {a: atoms.get(a, 0) - theirs.get(a, 0) for a in {**atoms, **theirs}}
+                yield self._supremum(facts, _without_units(rest))
 
     def span(self, facts: Facts, atoms: _Atoms) -> Range:
         """Of a product of magnitudes, by intervals."""

@@ -127,7 +127,7 @@ def _unsigned(side: Side, scope: Scope, cut: Cut) -> Term:
     constants = {atom: k for atom, k in content.items() if TermOp.READ not in atom.ops and not atom.free}
     rest = {atom: k for atom, k in {**content, **factors(name)}.items() if atom not in constants}
     sign = math.copysign(1, number_of(from_factors(constants)) or 1)
-    return side.names.magnitude(scope.facts, rest) * from_factors(constants) * (abs(c) * int(sign))
+    return side.names.magnitude(scope.facts, rest) * from_factors(constants) * (max(c, -c) * int(sign))
 
 
 def absolute(side: Side, scope: Scope, e: Estimate) -> Estimate:

@@ -84,7 +84,7 @@ def abstracted(term: Term, indices: list[Term], *, extend: bool = True) -> Term:
                 return visit(poly - index * sign) + parameter(n) * sign
         if not (outer and extend and has_bound_variable(poly)):
             return visit(poly)
-        sign = 1 if max(outer.values(), key=abs) > 0 else -1
+        sign = 1 if max(outer.values(), key=lambda c: c * c) > 0 else -1
         return visit(poly - moving) + name(moving * sign) * sign
 
     @cache

@@ -130,7 +130,7 @@ class Side:
 
     def blame(self, excess: Excess) -> Unproved:
         """A term that the reference has too, but far smaller, comes of a narrow format."""
-        is_narrow = any(abs(c) > RATIO for c in monomials(excess.terms).values())
+        is_narrow = any(max(c, -c) > RATIO for c in monomials(excess.terms).values())
         wanted = [Hazard.FORMAT, Hazard.CANCELLATION] if is_narrow else [Hazard.CANCELLATION, Hazard.FORMAT]
         for hazard in wanted:
             if found := [suspect for suspect in self.suspects if suspect.hazard is hazard]:

@@ -41,7 +41,9 @@ def _parity(prover: Prover, facts: Facts, form: Term) -> Term | None:
 def _held_constant(prover: Prover, facts: Facts, form: Term) -> Term | None:
     if not (dtype := rounds_to(form)) or (value := form.args[0]).op is not TermOp.CONST:
         return None
-    is_held = abs(value.number) <= dtype.largest and value.number == float(dtype.round(float(value.number)))
+    is_held = -dtype.largest <= value.number <= dtype.largest and value.number == float(
+        dtype.round(float(value.number))
+    )
     return value if is_held else None
 
 

@@ -126,14 +126,16 @@ class EssentialCasts:
         if value.op is TermOp.MULTIPLY and dtype.bits > 8:
             return any(_is_binade(c, dtype) and self._is_held(x, dtype) for c, x in (value.args, value.args[::-1]))
         if value.op in (TermOp.CONST, TermOp.INFINITY):
-            return (number := number_of(value)) == dtype.round(number) and (dtype.bits > 8 or value.op is TermOp.CONST)
+            return (number := number_of(value) or 0.0) == dtype.round(number) and (
+                dtype.bits > 8 or value.op is TermOp.CONST
+            )
         source = self.inputs.get(value.name) if value.op is TermOp.READ else rounds_to(value)
         return source is not None and source.is_float and dtype.holds(source)
 
 
 def _is_binade(factor: Term, dtype: DType) -> bool:
     """Whether it is a power of two that loses no digits. Only float16 underflows at ordinary magnitudes."""
-    size = abs(factor.number) if factor.op is TermOp.CONST else 0
+    size = max(factor.number, -factor.number) if factor.op is TermOp.CONST else 0
     return math.frexp(size)[0] == 0.5 and (size >= 1 or dtype.min_exponent <= F32.min_exponent)
 
 

@@ -133,11 +133,11 @@ class OutputElement:
         message = f"wrong shape of {name}"
         yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
-    def _open_cases(self, comparison: Comparison, formula: Term, claim: Claim) -> list[OpenCase]:
+    def _open_cases(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> list[OpenCase]:
         """In floats, an input with no declared range lies in the envelope."""
         floats = (t for t in self.buffers.values() if t.dtype.is_float and not t.infinities)
         ranges = {t.name: input_of(t).span.largest for t in floats if t.contents or not claim.reals}
-        may_vanish = ranges and TermOp.EXP in self.value.ops and _stand_ins(self.value) != _stand_ins(formula)
+        may_vanish = ranges and TermOp.EXP in solved.ops and _stand_ins(solved) != _stand_ins(formula)
         return [] if may_vanish and comparison.holds_after_underflow(ranges) else comparison.open_cases()
 
     def check_value(self, output: SpecOutput, claim: Claim) -> Iterator[Obligation | str]:
@@ -149,12 +149,12 @@ class OutputElement:
         solved, comparison = compared(self.facts, self.systems, self.value, formula, self.rules, jumps.of_kernel)
         rounded = (solved, formula) if jumps.matter_to(solved) and TermOp.UNKNOWN not in solved.ops else None
         symptom, written = WrongValue(self.element, evaluated, not claim.reals, rounded), comparison
-        cases = None if has_cut_tail(solved, formula) else self._open_cases(comparison, formula, claim)
+        cases = None if has_cut_tail(solved, formula) else self._open_cases(comparison, solved, formula, claim)
         near = None if cases == [] else approximated(solved, formula, self.facts, self.buffers, self.dtype, claim)
         if near and near.pieces:
             cases, (solved, comparison) = None, compared(self.facts, self.systems, near.term, formula, self.rules)
             yield assumption_of(near)
-        cases = self._open_cases(comparison, formula, claim) if cases is None else cases
+        cases = self._open_cases(comparison, solved, formula, claim) if cases is None else cases
         for case in cases or ([] if claim.reals else written.open_poles()):
             value = Facts.of(case.condition).simplify(solved)
             why = unmodelled_in(value) or Undecided(
