@@ -92,7 +92,7 @@ def task_of(case, fixed):
     sizes = fixed_sizes(parse_signature(case.args, case.where)) if fixed else {}
     pinned = [f"{size.data} == {n}" for size, n in sizes.items() if size.data.isidentifier()]
     task = {"reference": case.path.read_text(), "entry": "run", "args": case.args, "where": (*case.where, *pinned)}
-    return task | case.options
+    return task | {"allow_torch": "matmul"} | case.options  # As in `verify`, a case may leave a product to torch.
 
 
 def through_gate(gate, name, task):
