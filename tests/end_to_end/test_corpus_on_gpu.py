@@ -121,6 +121,8 @@ def test_a_faulty_kernel_is_wrong_at_its_sizes(case):
     if case.name in RAISES:
         with pytest.raises(RAISES[case.name]):
             right_configs(case, sizes)
+    elif case.kinds == ("PRECISION",):
+        assert not right_configs(case, sizes, [lambda x: x.add_(5000)])
     elif case.kinds == ("RACE",):
         if all(right_configs(case, sizes) for _ in range(20)):
             pytest.skip("the race did not show")
@@ -128,7 +130,10 @@ def test_a_faulty_kernel_is_wrong_at_its_sizes(case):
         assert right_configs(case, sizes) == (1 if case.name in RIGHT_BY_LUCK else case.configs[0])
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if max(case.sizes.values(), default=1) > 1], ids=str)
+SHARP = [case for case in CASES if "PRECISION" not in case.kinds]  # A loss shows by chance, so it has no least size.
+
+
+@pytest.mark.parametrize("case", [case for case in SHARP if max(case.sizes.values(), default=1) > 1], ids=str)
 def test_a_faulty_kernel_is_right_one_size_below(case):
     for name, size in case.sizes.items():
         if size > 1:
