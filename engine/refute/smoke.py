@@ -19,6 +19,7 @@ from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.refute.replay import PATTERNS, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.patterns import MASKED_PATTERNS
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall
 from formalera.engine.refute.witnesses.confirm import confirm
@@ -90,15 +91,18 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
     element, last = Element(output.name, view, output.indices), analysis.last_write(view.buffer)
     where = analysis.facts.condition
     wrong = wrong_value(element, output.evaluated, last, where)
-    call = ConcreteCall(analysis, point, PATTERNS[0], effort=LIMITS.smoke_work)
-    try:
-        # A comparison of values passes over the elements that have none.
-        for obligation in wrong, never_written(element, last, where), undefined(element, last, where):
+    # A comparison of values passes over the elements that have none.
+    trials = {PATTERNS[0]: [wrong, never_written(element, last, where), undefined(element, last, where)]}
+    if any(tensor.infinities for tensor in analysis.signature.tensors):
+        trials |= {pattern: [wrong] for pattern in MASKED_PATTERNS}
+    for pattern, obligations in trials.items():
+        call, found = ConcreteCall(analysis, point, pattern, effort=LIMITS.smoke_work), None
+        for obligation in obligations:
             with suppress(Inconclusive, NotEvaluable):
-                seen = confirm(obligation, call) if call.is_legal else None
+                seen = confirm(obligation, call) if not found and call.is_legal else None
                 if seen and (obligation is not wrong or not seen.gap < _GROSS):
                     task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
-                    return task, Evidence(call, seen, False, call.longest)
-        return None
-    finally:
-        call.settle()
+                    found = task, Evidence(call, seen, False, call.longest)
+        if call.settle() > LIMITS.smoke_work or found:  # Other values would cost as much.
+            return found
+    return None
