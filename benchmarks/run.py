@@ -63,6 +63,7 @@ SUITES = (
     Suite("inductor", "5 min", "inductor/run.py", "--timeout 60", takes=("--jobs",)),
     Suite("gate-soak", "5 min", "gate/soak.py", takes=("--unconfined",)),
     Suite("gate-soak-ray", "5 min", "gate/soak.py --backend ray", takes=("--unconfined",), packages=("ray",)),
+    Suite("gate-served", "10 min", "gate/served.py", takes=("--unconfined",), packages=("starlette", "uvicorn")),
     Suite(
         "tilelens",
         "2 min",

@@ -11,6 +11,7 @@ __all__ = [
     "Access",
     "Finding",
     "Gate",
+    "GateUnavailable",
     "Outcome",
     "Report",
     "Result",
@@ -25,6 +26,7 @@ _HOMES = {
     "Access": "reports.results",
     "Finding": "reports.results",
     "Gate": "gate.client.gate",
+    "GateUnavailable": "gate.messages",
     "Outcome": "gate.client.outcome",
     "Report": "reports.results",
     "Result": "reports.results",
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from formalera.api.functions import analyze, verify
     from formalera.gate.client.gate import Gate
     from formalera.gate.client.outcome import Outcome
+    from formalera.gate.messages import GateUnavailable
     from formalera.reports.results import Access, Finding, Report, Result
     from formalera.runtime.errors import UsageError
     from formalera.targets.marks import implements, shapes

@@ -109,10 +109,7 @@ class Watcher:
             return
         answer, number = json.loads(text), self.results.total()
         self.results[answer["result"]] += 1
-        if (answer["id"], answer["result"]) != (number, rollout(number)[1]) or answer["kernel"] not in (
-            "",
-            f"run_{number}",
-        ):
+        if not self.is_right(answer, number):
             self.mistakes.append(answer)
         if number == self.total // 2 and self.lose_node:
             self.lose_node()
@@ -120,6 +117,10 @@ class Watcher:
             self.memory.append((megabytes([os.getpid()]), megabytes(gate_processes(self.spared))))
         if self.random.randrange(self.kill_every) == 0:
             self.kill()
+
+    def is_right(self, answer, number):
+        is_its_own = answer["id"] == number and answer["kernel"] in ("", f"run_{number}")
+        return is_its_own and answer["result"] == rollout(number)[1]
 
     def kill(self):
         """A parent takes seconds to replace, so it is picked less often."""

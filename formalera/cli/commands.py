@@ -15,12 +15,13 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from formalera.cli import flags
+from formalera.cli import flags, gate_commands
+from formalera.cli.complaints import complain
 from formalera.cli.flags import DEFAULT_TIMEOUT
 from formalera.cli.progress_bar import progress_bar
 from formalera.runtime import files
 from formalera.runtime.errors import DEBUG, UsageError, internal
-from formalera.targets.options import DEFAULT_DEVICE, OPTIONS, Options
+from formalera.targets.options import OPTIONS, Options
 
 _EXIT_STATUS = {"PASSED": 0, "ACCEPTED": 0, "FAILED": 1, "UNKNOWN": 3}
 _USAGE_ERROR = 2
@@ -111,37 +112,8 @@ def explain(
     _print(terminal.explanation(name, record))
 
 
-@app.command()
-def gate(
-    file: Annotated[str, typer.Argument(metavar="FILE.jsonl", help="A rollout a line; - for standard input.")],
-    jobs: Annotated[int | None, typer.Option(metavar="N", help="Workers. By default one a core, up to 8.")] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each rollout.")] = 60.0,
-    bounded: Annotated[bool, typer.Option("--bounded", help="Also reward a proof at some sizes only.")] = False,
-    backend: Annotated[str, typer.Option(metavar="NAME", help="local or ray.")] = "local",
-    device: Annotated[str, typer.Option(metavar="NAME", help="The GPU that kernels must build for.")] = DEFAULT_DEVICE,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither use nor keep verdicts on disk.")] = False,
-    unconfined: Annotated[bool, typer.Option("--unconfined", help="Go on without seccomp or Landlock.")] = False,
-) -> None:
-    """Score untrusted rollouts: a JSON object a line in, and one out, in order. Run it again to resume."""
-    import warnings
-
-    from formalera.gate.client import cache, lines
-    from formalera.gate.client.gate import Gate
-
-    with warnings.catch_warnings(), lines.opened(file) as data:
-        warnings.showwarning = lambda message, *place: _complain("warning", str(message))
-        with Gate(
-            jobs,
-            timeout=timeout,
-            bounded=bounded,
-            cache=None if no_cache else cache.default_folder(),
-            device=device,
-            backend=backend,
-            unconfined=unconfined,
-        ) as opened:
-            counts = lines.score(opened, data, sys.stdout)
-    print(" · ".join(f"{counts[name]} {name.lower()}" for name in lines.STATUS), file=sys.stderr)
-    raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
+app.command("gate")(gate_commands.gate)
+app.command("serve")(gate_commands.serve)
 
 
 @app.command("conformance")
@@ -235,13 +207,7 @@ def _print(output: str | Iterable[Text], warnings: Iterable[str] = ()) -> None:
     else:
         Console(soft_wrap=True).print(Text("\n").join(output))
     for warning in warnings:
-        _complain("warning", warning)
-
-
-def _complain(severity: str, message: str) -> None:
-    from formalera.reports.terminal import printable
-
-    print(f"{severity}: {printable(message)}", file=sys.stderr)
+        complain("warning", warning)
 
 
 def main() -> None:
@@ -250,10 +216,10 @@ def main() -> None:
     try:
         app(prog_name="theformalera" if Path(sys.argv[0]).name == "theformalera" else "formalera")
     except UsageError as error:
-        _complain("error", str(error))
+        complain("error", str(error))
         sys.exit(_USAGE_ERROR)
     except Exception as error:  # Python's own status for it, 1, would read as FAILED.
         if os.environ.get(DEBUG):
             raise
-        _complain("error", internal(error))
+        complain("error", internal(error))
         sys.exit(_EXIT_STATUS["UNKNOWN"])

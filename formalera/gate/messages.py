@@ -18,6 +18,16 @@ MODULE = "rollout"  # What it is loaded as.
 LONGEST_ANSWER = 1_000_000  # Characters, prose included.
 
 
+class GateUnavailable(ConnectionError):
+    """A gate's server is lost or overloaded, and the rollout was not judged. It may be sent again."""
+
+    __module__ = "formalera"
+
+
+class UnusableGate(UsageError):
+    """The host cannot confine, or the server refuses this client. Unlike a bad task, it stops a whole batch."""
+
+
 def is_blank(value: object) -> bool:
     """What the libraries for tables put in an empty cell."""
     return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
@@ -44,6 +54,12 @@ class RolloutTask:
     @property
     def claim(self) -> Claim:
         return Claim(self.reals, self.tolerance, self.allow_tf32)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """What `of` makes it from, without the defaults."""
+        changed = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+        return changed if self.time_at is None else {**changed, "time_at": dict(self.time_at)}
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> RolloutTask:
@@ -137,6 +153,18 @@ class Refused(Exception):
 def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> GateReply:
     """An UNKNOWN that a second try may not repeat, and so is not cached."""
     return GateReply(Verdict("UNKNOWN", reason=reason), blame=blame, cacheable=False)
+
+
+def answer_of(source: object) -> str:
+    if not isinstance(source, str):
+        raise UsageError(f"`source` must be a string, not {type(source).__name__}")
+    return source
+
+
+def too_long(answer: str) -> GateReply | None:
+    if len(answer) <= LONGEST_ANSWER:
+        return None
+    return GateReply(Refused(f"the answer has {len(answer):,} characters, and the limit is {LONGEST_ANSWER:,}").verdict)
 
 
 def out_of_time(settings: GateSettings) -> GateReply:

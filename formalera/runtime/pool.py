@@ -115,6 +115,12 @@ class Pool:
         self._idle, self._busy = list[Worker](), set[Worker]()
         self._starting, self._failures = 0, list[WorkerLost]()  # A failure holds its place until a task raises it.
 
+    @property
+    def started(self) -> int:
+        """How many workers there are, idle or at work."""
+        with self._changed:
+            return len(self._idle) + len(self._busy)
+
     def run(self, task: Task[State, Answer]) -> Answer | Lost:
         """For any number of threads at once. Raises WorkerLost if it gets no worker."""
         return self.map([task])[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import platform
 import sys
@@ -62,7 +61,7 @@ class ReplyCache:
     def _key(self, request: GateRequest) -> str:
         settings = {**asdict(request.settings), "timeout": None}  # What ran out of time is not kept.
         parts = verifier_digest(), self._installation, request.answer, asdict(request.task), settings
-        return digest(json.dumps(parts))
+        return digest(ascii(parts))  # JSON would write a character and its two surrogates alike.
 
     def _warn(self, problem: str) -> None:
         with suppress(IndexError):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from formalera.gate.messages import GateReply, GateRequest, out_of_time, undecided
+from formalera.gate.messages import GateReply, GateRequest, GateUnavailable, UnusableGate, out_of_time, undecided
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Lost, Pool, Task, WorkerLost
 from formalera.runtime.workers import WarmParent, greeting, spawn
@@ -23,10 +24,6 @@ _FIXED = {
     "PYTHONHASHSEED": "0",
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
 }
-
-
-class CannotConfine(UsageError):
-    """The host lacks seccomp or Landlock. Unlike a bad task, it stops a whole batch."""
 
 
 def _environment() -> dict[str, str]:
@@ -62,8 +59,14 @@ class Dispatcher:
         else:
             raise UsageError(f"there is no backend {backend!r}; the backends are local and ray")
         self._pool = Pool(self._start, size, eager=True)
+        self.on_loss: Callable[[], None] = lambda: None
+
+    @property
+    def ready(self) -> int:
+        return self._pool.started
 
     def check(self, request: GateRequest) -> GateReply:
+        """Raises GateUnavailable if there is no worker to be had."""
         losses, seconds = 0, request.settings.timeout
         while losses < _MOST_LOSSES:
             # The worker's state is the function that checks. This process cannot name it without importing torch.
@@ -71,7 +74,7 @@ class Dispatcher:
             try:
                 answer = self._pool.run(task)
             except WorkerLost as error:
-                return undecided("the gate was closed" if self._pool.closed else str(error), blame="gate")
+                raise GateUnavailable("the gate was closed" if self._pool.closed else str(error)) from None
             match answer:
                 case GateReply():
                     return answer
@@ -81,12 +84,13 @@ class Dispatcher:
                     self._accept(gaps)
                 case _:
                     losses += 1
+                    self.on_loss()
         cause = answer if isinstance(answer, WorkerLost) else "a worker died"
         return undecided(f"{cause}, on each of {losses} tries", blame="gate")
 
     def _accept(self, gaps: list[str]) -> None:
         if gaps and not self._unconfined:
-            raise CannotConfine(
+            raise UnusableGate(
                 f"the gate will not run untrusted code unconfined. {' '.join(gaps)} "
                 "To take that risk instead, pass --unconfined (in Python, unconfined=True)."
             )

@@ -11,20 +11,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from formalera.gate import messages
-from formalera.gate.client.cache import ReplyCache
-from formalera.gate.client.dispatch import CannotConfine, Dispatcher
-from formalera.gate.client.outcome import Outcome, earns, outcome_of
-from formalera.gate.messages import LONGEST_ANSWER, TASK_KEYS, GateReply, GateRequest, GateSettings, RolloutTask
+from formalera.gate.client.local import LocalScorer
+from formalera.gate.client.outcome import Outcome, unjudged
+from formalera.gate.client.tokens import read_token
+from formalera.gate.messages import TASK_KEYS, GateUnavailable, RolloutTask, UnusableGate
 from formalera.runtime.errors import UsageError
-from formalera.runtime.pool import Lost, WorkerLost
-from formalera.timing.timer import Timer
 
-_MOST_WORKERS = 8  # By default.
+if TYPE_CHECKING:
+    from formalera.gate.client.remote import RemoteScorer
+
 _AHEAD = 64  # Rollouts for each worker that are read before the first is answered, so that a slow one idles nobody.
 
 
@@ -55,6 +53,10 @@ class Gate:
     `timeout` is for each rollout. With `bounded`, a proof at some sizes only is rewarded too. The newest verdicts are
     kept while the gate is open or, with `cache`, in that folder. On a host without seccomp or Landlock it raises
     UsageError, unless `unconfined`.
+
+    With `url`, a `formalera serve` does the work, under its own options, and `workers` is the number of requests at a
+    time. If it scores nothing for `patience` seconds, a check raises GateUnavailable. Its token is `token`, or in
+    `token_file` or the variable FORMALERA_TOKEN.
     """
 
     __module__ = "formalera"
@@ -63,29 +65,34 @@ class Gate:
         self,
         workers: int | None = None,
         *,
-        timeout: float = 60.0,
-        bounded: bool = False,
+        timeout: float | None = None,
+        bounded: bool | None = None,
         cache: str | os.PathLike[str] | None = None,
-        device: str = "h100",
-        backend: str = "local",
+        device: str | None = None,
+        backend: str | None = None,
         unconfined: bool = False,
+        url: str | None = None,
+        token: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        patience: float | None = None,
     ) -> None:
-        if workers is not None and not (type(workers) is int and workers > 0):
-            raise UsageError(f"the number of workers must be a positive integer, not {workers!r}")
-        if not isinstance(cache, str | os.PathLike | None):
-            raise UsageError(f"`cache` must be the path of a folder, not {cache!r}")
-        self._size = workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        self._settings = GateSettings(timeout, device, unconfined=unconfined)
-        self._bounded, self._owner = bool(bounded), os.getpid()
-        resources = ExitStack()
+        own = _given(timeout=timeout, bounded=bounded, cache=cache, device=device, backend=backend)
+        own |= {} if unconfined is False else {"unconfined": unconfined}
+        self._scorer: LocalScorer | RemoteScorer
+        if url is None:
+            for name in _given(token=token, token_file=token_file, patience=patience):
+                raise UsageError(f"`{name}` is for a gate with a `url`")
+            self._scorer = LocalScorer(workers, **own)
+        else:
+            from formalera.gate.client import remote
+
+            for name in own:
+                raise UsageError(f"a client cannot set `{name}`: that is for `formalera serve` to decide")
+            self._scorer = remote.RemoteScorer(url, read_token(token, token_file), workers, **_given(patience=patience))
+        self._size, self._owner, resources = self._scorer.size, os.getpid(), ExitStack()
         self._close = weakref.finalize(self, _end, self._owner, resources)
-        self._cache = ReplyCache(None if cache is None else Path(cache))
-        resources.callback(self._cache.close)
-        self._dispatcher = Dispatcher(backend, self._size, unconfined)
-        self._timer = Timer("`time_at` needs a CUDA GPU on the machine that opened the gate")
         self._threads = ThreadPoolExecutor(self._size, "formalera-gate")
-        resources.callback(self._dispatcher.close)
-        resources.callback(self._timer.close)
+        resources.callback(self._scorer.close)
         resources.callback(self._threads.shutdown, wait=False, cancel_futures=True)
 
     def check(self, source: str, **task: Unpack[_Task]) -> Outcome:
@@ -115,7 +122,7 @@ class Gate:
                 future.cancel()
 
     def close(self) -> None:
-        """Ends the workers."""
+        """Ends the workers, or the connections to the server."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -133,41 +140,19 @@ class Gate:
         try:
             if isinstance(given, UsageError):
                 raise given
-            if not isinstance(source, str):
-                raise UsageError(f"`source` must be a string, not {type(source).__name__}")
-            request = GateRequest(source, RolloutTask.of(given), self._settings)
-            reply = self._reply(request)
-            if reply.blame == "task":
-                raise UsageError(reply.verdict.reason)
-            gpu_seconds = None
-            if reply.timed and earns(reply, self._bounded):
-                gpu_seconds, reply = self._timed(reply)
-            return outcome_of(reply, request.task, self._bounded, gpu_seconds)
+            return self._scorer.outcome(messages.answer_of(source), RolloutTask.of(given))
         except UsageError as error:
-            if raising or isinstance(error, CannotConfine):
+            if raising or isinstance(error, UnusableGate):
                 raise
-            return outcome_of(messages.undecided(str(error), blame="task"), RolloutTask(), False)
+            return unjudged(str(error))
+        except GateUnavailable as error:
+            if not isinstance(self._scorer, LocalScorer):
+                raise
+            return unjudged(str(error))
 
-    def _reply(self, request: GateRequest) -> GateReply:
-        if (length := len(request.answer)) > LONGEST_ANSWER:
-            refusal = messages.Refused(f"the answer has {length:,} characters, and the limit is {LONGEST_ANSWER:,}")
-            return GateReply(refusal.verdict)
-        if not (reply := self._cache.get(request)):
-            self._cache.put(request, reply := self._dispatcher.check(request))
-        return reply
 
-    def _timed(self, reply: GateReply) -> tuple[float | None, GateReply]:
-        """A Plan that does not run on the real device loses its pass."""
-        try:
-            found = self._timer.measure(reply.timed or "", self._settings.timeout)
-        except WorkerLost:
-            return None, messages.undecided("the gate was closed", blame="gate")
-        if isinstance(found, float):
-            return found, reply
-        if isinstance(found, Lost):
-            found = "the process that ran it died" if found.death else f"it took more than {self._settings.timeout:g} s"
-        reason = f"proved, but it could not be run on the GPU: {found}"
-        return None, replace(reply, verdict=replace(reply.verdict, result="UNKNOWN", level=None, reason=reason))
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _as_line(rollout: object) -> dict[str, Any]:

@@ -31,9 +31,8 @@ def _texts(file: TextIO) -> Iterator[str | None]:
         yield None if too_long else text.strip("\ufeff\x1a \t\n")  # `cat` leaves each file's BOM in place.
 
 
-def _object(text: str | None) -> dict[str, Any]:
-    if text is None:
-        raise UsageError(f"it is longer than {LONGEST_LINE:,} characters")
+def object_of(text: str, advice: str = "") -> dict[str, Any]:
+    """`text` has a surrogate for each byte that was not UTF-8."""
     if "\0" in text:
         raise UsageError(_HAS_NUL)
     try:
@@ -42,12 +41,18 @@ def _object(text: str | None) -> dict[str, Any]:
     except UnicodeError:
         raise UsageError("it is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise UsageError(f"it is not JSON ({error.msg}, column {error.colno}); write one object a line") from None
+        raise UsageError(f"it is not JSON ({error.msg}, column {error.colno}){advice}") from None
     except (RecursionError, ValueError):
         raise UsageError("it nests too deeply, or has too long a number") from None
     if not isinstance(found, dict):
-        raise UsageError("it is not a JSON object; write one object a line")
+        raise UsageError(f"it is not a JSON object{advice}")
     return found
+
+
+def _object(text: str | None) -> dict[str, Any]:
+    if text is None:
+        raise UsageError(f"it is longer than {LONGEST_LINE:,} characters")
+    return object_of(text, "; write one object a line")
 
 
 def _rollout(line: dict[str, Any] | UsageError) -> dict[str, Any]:

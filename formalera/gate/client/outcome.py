@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault
-from formalera.gate.messages import FILE, GateReply, RolloutTask
+from formalera.gate.messages import FILE, GateReply, RolloutTask, undecided
 from formalera.reports import bounds
-from formalera.reports.bounds import Bound, ClaimName
+from formalera.reports.bounds import Bound, BoundStep, ClaimName
 from formalera.reports.results import Configs, Finding, Result, plain, result_of, sizes_text
 from formalera.reports.terminal import printable
 from formalera.targets.policy import unless_bounded
+
+T = TypeVar("T")
 
 _ADVICE = "launch alike for whole ranges of sizes, with no host loop or table over a size"
 _SHARED = (
@@ -52,6 +54,40 @@ class Outcome:
 
 def as_json(outcome: Outcome) -> dict[str, Any]:
     return {field.name: plain(getattr(outcome, field.name)) for field in fields(outcome)}
+
+
+def from_json(data: Mapping[str, Any]) -> Outcome:
+    """Undoes `as_json`. Keys that a later release adds are left out."""
+    outcome = _record(Outcome, data)
+    if outcome.passed is not (outcome.result == "PASSED"):
+        raise ValueError("it is not an outcome")
+    return outcome
+
+
+def _record(kind: type[T], data: Any, **private: Any) -> T:
+    names = (field.name for field in fields(kind) if field.name in data)  # type: ignore[arg-type]
+    return kind(**{name: _PARTS.get(name, _frozen)(data[name]) for name in names}, **private)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _finding(data: Any) -> Finding:
+    return _record(Finding, data, _fault=Fault(data["kind"], data["message"], None, ()))
+
+
+_PARTS: dict[str, Callable[[Any], Any]] = {
+    "configs": lambda data: Configs(data["passed"], data["total"]),
+    "findings": lambda items: tuple(map(_finding, items)),
+    "bounds": lambda items: tuple(_record(Bound, item) for item in items),
+    "steps": lambda items: tuple(_record(BoundStep, item) for item in items),
+}
+
+
+def unjudged(reason: str) -> Outcome:
+    """An ERROR."""
+    return outcome_of(undecided(reason, blame="task"), RolloutTask(), False)
 
 
 def outcome_of(reply: GateReply, task: RolloutTask, bounded: bool, gpu_seconds: float | None = None) -> Outcome:

@@ -30,7 +30,7 @@ def proofs(monkeypatch):
 
 
 def test_the_public_names():
-    classes = ["Access", "Finding", "Gate", "Outcome", "Report", "Result", "UsageError"]
+    classes = ["Access", "Finding", "Gate", "GateUnavailable", "Outcome", "Report", "Result", "UsageError"]
     assert dir(formalera) == [*classes, "analyze", "implements", "shapes", "verify"]
     assert all(getattr(formalera, name).__doc__ for name in formalera.__all__)
 

@@ -81,7 +81,7 @@ def test_damaged_rows_are_replaced(checked):
 
 @pytest.mark.parametrize(("pragma", "cause"), [("query_only = ON", "read-only"), ("max_page_count = 1", "is full")])
 def test_a_cache_that_takes_no_more(pragma, cause):
-    (warning,) = warnings_of_a_run(lambda gate: gate._cache._cache._database.execute(f"PRAGMA {pragma}"))
+    (warning,) = warnings_of_a_run(lambda gate: gate._scorer._cache._cache._database.execute(f"PRAGMA {pragma}"))
     assert cause in warning
 
 

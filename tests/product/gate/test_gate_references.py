@@ -53,7 +53,7 @@ def test_a_reference_that_exits_is_a_bad_task(gate):
 
 def test_a_reference_that_never_ends_is_stopped(gate, monkeypatch):
     with monkeypatch.context() as patch:  # Another gate would import torch again.
-        patch.setattr(gate, "_settings", replace(gate._settings, timeout=1))
+        patch.setattr(gate._scorer, "settings", replace(gate._scorer.settings, timeout=1))
         outcome = gate.check(SOLUTION, reference=f"while True: pass\n{RELU.format('pass')}", **TASK)
     assert (outcome.result, outcome.reason) == ("UNKNOWN", "timed out after 1 s")
     assert gate.check(SOLUTION, reference=RELU.format("'after a timeout'"), **TASK).passed

@@ -60,7 +60,7 @@ def errors(timed):
 
 def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(gate):
     args = {"args": ["x=f32[M,4]", "w=f32[4,24]"], "where": "M <= 64", "allow_torch": "matmul", "time_at": {"M": 5}}
-    reply = gate._reply(
+    reply = gate._scorer.reply(
         GateRequest(ROLLOUT, RolloutTask.of({"reference": REFERENCE, **args}), GateSettings(120.0, "h100"))
     )
     assert reply.verdict.level == "PROVED", reply.verdict
@@ -75,7 +75,7 @@ def test_a_verified_plan_computes_the_reference_without_the_rollouts_host_code(g
 
 def test_a_rebuilt_kernel_gets_through_tritons_front_end(gate):
     source = edited(top="from triton.language.extra import libdevice").replace("tl.rsqrt", "libdevice.rsqrt")
-    reply = gate._reply(GateRequest(source, RolloutTask(SPEC, time_at=(("T", 3),)), GateSettings(120.0, "h100")))
+    reply = gate._scorer.reply(GateRequest(source, RolloutTask(SPEC, time_at=(("T", 3),)), GateSettings(120.0, "h100")))
     ((launch,),) = Runner(*serial.loads(reply.timed, tuple), "cpu").choices()
     compiled = []
 

@@ -1,0 +1,1 @@
+"""`formalera serve`: one gate over HTTP. It needs the `serve` extra."""
