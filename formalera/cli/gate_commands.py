@@ -22,6 +22,9 @@ _SERVER_PACKAGES = ("starlette", "uvicorn", "prometheus_client")
 
 def gate(
     file: Annotated[str, typer.Argument(metavar="FILE.jsonl", help="A rollout a line; - for standard input.")],
+    check_tasks: Annotated[
+        bool, typer.Option("--check-tasks", help="Score nothing, and say which tasks can never be rewarded.")
+    ] = False,
     jobs: _Jobs = None,
     timeout: _Timeout = None,
     bounded: _Bounded = None,
@@ -59,11 +62,12 @@ def gate(
         ) as opened,
     ):
         try:
-            counts = lines.score(opened, data, sys.stdout)
+            counts = (lines.check_tasks if check_tasks else lines.score)(opened, data, sys.stdout)
         except GateUnavailable as error:
             raise UsageError(str(error)) from None
-    print(" · ".join(f"{counts[name]} {name.lower()}" for name in lines.STATUS), file=sys.stderr)
-    raise typer.Exit(next((status for name, status in reversed(lines.STATUS.items()) if counts[name]), 0))
+    statuses = lines.TASK_STATUS if check_tasks else lines.STATUS
+    print(" · ".join(f"{counts[name]} {name.lower()}" for name in statuses), file=sys.stderr)
+    raise typer.Exit(next((status for name, status in reversed(statuses.items()) if counts[name]), 0))
 
 
 def serve(

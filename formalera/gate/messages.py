@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.claim import Claim
@@ -16,6 +16,9 @@ from formalera.targets.options import read_options, torch_names
 FILE = "rollout.py"  # What reports call the rollout's code.
 MODULE = "rollout"  # What it is loaded as.
 LONGEST_ANSWER = 1_000_000  # Characters, prose included.
+
+RolloutStage = Literal["none", "parses", "builds", "safe", "equal", "stable"]
+STAGES: tuple[RolloutStage, ...] = get_args(RolloutStage)
 
 
 class GateUnavailable(ConnectionError):
@@ -50,6 +53,7 @@ class RolloutTask:
     reals: bool = False
     tolerance: float | None = None
     allow_tf32: bool = False
+    graded: bool = False  # Whether to work out how far a rollout got.
 
     @property
     def claim(self) -> Claim:
@@ -78,7 +82,7 @@ class RolloutTask:
                 f"the gate does not load a spec from a file ({found['spec']!r}); "
                 "give an id from `formalera spec list`, or source text as `reference`"
             )
-        for key in ("eval", "copy_weights"):
+        for key in ("eval", "copy_weights", "graded"):
             if not isinstance(found.get(key, False), bool):
                 raise UsageError(f"`{key}` must be true or false, not {found[key]!r}")
         claimed = read_options({field.name: found.get(field.name) for field in fields(Claim)}, verifying=True)
@@ -126,7 +130,7 @@ class GateSettings:
 
 @dataclass(frozen=True, slots=True)
 class GateRequest:
-    answer: str  # Source, or a model's whole answer.
+    answer: str | None  # Source, or a model's whole answer. None asks about the task alone, and is never PASSED.
     task: RolloutTask
     settings: GateSettings
 
@@ -140,6 +144,7 @@ class GateReply:
     cacheable: bool = True  # Whether a second try would end alike.
     timed: str | None = None  # For a pass that is to be timed: the arguments of a `Runner`, as JSON.
     code: str | None = None  # For a pass: all that was screened and run.
+    stage: RolloutStage = "none"  # For a graded task: the last that was shown.
 
 
 class Refused(Exception):

@@ -8,20 +8,24 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from formalera.gate import messages
 from formalera.gate.client.local import LocalScorer
 from formalera.gate.client.outcome import Outcome, unjudged
+from formalera.gate.client.tasks import TaskReport
 from formalera.gate.client.tokens import read_token
 from formalera.gate.messages import TASK_KEYS, GateUnavailable, RolloutTask, UnusableGate
 from formalera.runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from formalera.gate.client.remote import RemoteScorer
+
+T = TypeVar("T")
 
 _AHEAD = 64  # Rollouts for each worker that are read before the first is answered, so that a slow one idles nobody.
 
@@ -40,6 +44,7 @@ class _Task(TypedDict, total=False):
     tolerance: float | None
     allow_tf32: bool | None
     time_at: Mapping[str, int] | None
+    graded: bool | None
 
 
 def _end(owner: int, resources: ExitStack) -> None:
@@ -132,9 +137,22 @@ class Gate:
         self.close()
 
     def _submit(self, source: object, task: Mapping[str, Any] | UsageError, *, raising: bool) -> Future[Outcome]:
+        return self._start(partial(self._outcome, source, task, raising))
+
+    def _start(self, work: Callable[[], T]) -> Future[T]:
         if not self._close.alive or os.getpid() != self._owner:
             raise UsageError("this gate is closed, or belongs to another process")
-        return self._threads.submit(self._outcome, source, task, raising)
+        return self._threads.submit(work)
+
+    def _report(self, task: Mapping[str, Any] | UsageError) -> TaskReport:
+        try:
+            if isinstance(task, UsageError):
+                raise task
+            return self._scorer.examine(RolloutTask.of(task))
+        except UnusableGate:
+            raise
+        except UsageError as error:
+            return TaskReport(False, str(error))
 
     def _outcome(self, source: object, given: Mapping[str, Any] | UsageError, raising: bool) -> Outcome:
         try:
@@ -171,18 +189,31 @@ def _submitted(gate: Gate, line: Mapping[str, Any] | UsageError) -> Future[Outco
     return gate._submit(line.get("source"), task, raising=False)
 
 
-def stream(gate: Gate, lines: Iterable[Mapping[str, Any] | UsageError]) -> Iterator[Outcome]:
-    """In order, each as soon as it is ready, holding a bounded number at a time.
+def check_all(gate: Gate, rollouts: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Outcome]:
+    """Each is a source and its task. Unlike `check_many`, it raises for a bad task."""
+    return [*_in_order(gate, (gate._submit(source, task, raising=True) for source, task in rollouts))]
 
-    Another thread reads `lines`, since whoever writes them may wait for an outcome before writing the next.
+
+def stream(gate: Gate, lines: Iterable[Mapping[str, Any] | UsageError]) -> Iterator[Outcome]:
+    return _in_order(gate, (_submitted(gate, line) for line in lines))
+
+
+def reports(gate: Gate, tasks: Iterable[Mapping[str, Any] | UsageError]) -> Iterator[TaskReport]:
+    return _in_order(gate, (gate._start(partial(gate._report, task)) for task in tasks))
+
+
+def _in_order(gate: Gate, futures: Iterable[Future[T]]) -> Iterator[T]:
+    """Each as soon as it is ready, holding a bounded number at a time.
+
+    Another thread draws them, since whoever writes the lines may wait for an outcome before writing the next.
     """
-    pending = queue.Queue[Future[Outcome] | BaseException | None](_AHEAD * gate._size)
+    pending = queue.Queue[Future[T] | BaseException | None](_AHEAD * gate._size)
     stopped = threading.Event()
 
     def read() -> None:
         try:
-            for line in lines:
-                pending.put(_submitted(gate, line))
+            for future in futures:
+                pending.put(future)
                 if stopped.is_set():
                     return
             pending.put(None)

@@ -6,18 +6,22 @@ import io
 import json
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from formalera.gate.client import rewards
-from formalera.gate.client.gate import Gate, stream
+from formalera.gate.client.gate import Gate, reports, stream
 from formalera.gate.client.outcome import as_json
 from formalera.gate.messages import TASK_KEYS, picked
 from formalera.runtime.errors import UsageError
 
+Take = Callable[[dict[str, Any]], dict[str, Any]]
+
 LONGEST_LINE = 8_000_000  # Characters.
 STATUS = {"PASSED": 0, "UNKNOWN": 3, "FAILED": 1, "ERROR": 2}  # The last that occurs is the exit status.
+TASK_STATUS = {"rewardable": 0, "unknown": 3, "never rewarded": 1}
 _KEYS = ("source", *TASK_KEYS)
 _HAS_NUL = "it has NUL bytes, as UTF-16 and UTF-32 do; save the file as UTF-8"
 
@@ -55,9 +59,7 @@ def _object(text: str | None) -> dict[str, Any]:
     return object_of(text, "; write one object a line")
 
 
-def _rollout(line: dict[str, Any] | UsageError) -> dict[str, Any]:
-    if isinstance(line, UsageError):
-        raise line
+def _rollout(line: dict[str, Any]) -> dict[str, Any]:
     rollout = picked(line, _KEYS)
     if "source" not in rollout:
         raise UsageError("it has no `source`")
@@ -77,21 +79,38 @@ def read(data: BinaryIO) -> Iterator[tuple[int, dict[str, Any] | UsageError]]:
                 yield number, error
 
 
+def _task(line: dict[str, Any]) -> dict[str, Any]:
+    return rewards.task_of(rewards.row_of(line))
+
+
+def _taken(data: BinaryIO, take: Take, places: deque[tuple[int, Any]]) -> Iterator[dict[str, Any] | UsageError]:
+    """What `take` makes of each line, whose number and id go to `places`."""
+    for number, line in read(data):
+        places.append((number, None if isinstance(line, UsageError) else line.get("id")))
+        try:
+            if isinstance(line, UsageError):
+                raise line
+            yield take(line)
+        except UsageError as error:
+            yield UsageError(f"line {number}: {error}")
+
+
 def score(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
     """Returns how many lines had each result."""
-    ids, counts = deque[Any](), Counter[str]()
-
-    def rollouts() -> Iterator[dict[str, Any] | UsageError]:
-        for number, line in read(data):
-            ids.append(None if isinstance(line, UsageError) else line.get("id"))
-            try:
-                yield _rollout(line)
-            except UsageError as error:
-                yield UsageError(f"line {number}: {error}")
-
-    for outcome in stream(gate, rollouts()):
-        print(json.dumps({"id": ids.popleft(), **as_json(outcome)}), file=out, flush=True)
+    places, counts = deque[tuple[int, Any]](), Counter[str]()
+    for outcome in stream(gate, _taken(data, _rollout, places)):
+        print(json.dumps({"id": places.popleft()[1], **as_json(outcome)}), file=out, flush=True)
         counts[outcome.result] += 1
+    return counts
+
+
+def check_tasks(gate: Gate, data: BinaryIO, out: TextIO) -> Counter[str]:
+    """Returns how many lines had each key of TASK_STATUS."""
+    places, counts = deque[tuple[int, Any]](), Counter[str]()
+    for report in reports(gate, _taken(data, _task, places)):
+        number, name = places.popleft()
+        print(json.dumps({"id": name, "line": number, **asdict(report)}), file=out, flush=True)
+        counts[{True: "rewardable", None: "unknown", False: "never rewarded"}[report.rewardable]] += 1
     return counts
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from formalera.gate.client.cache import ReplyCache
 from formalera.gate.client.dispatch import Dispatcher
 from formalera.gate.client.outcome import Outcome, earns, outcome_of
+from formalera.gate.client.tasks import TaskReport, report_of
 from formalera.gate.messages import GateReply, GateRequest, GateSettings, GateUnavailable, RolloutTask, too_long
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Lost, WorkerLost
@@ -66,6 +67,12 @@ class LocalScorer:
         if reply.timed and earns(reply, self.bounded):
             gpu_seconds, reply = self._timed(reply)
         return outcome_of(reply, task, self.bounded, gpu_seconds)
+
+    def examine(self, task: RolloutTask) -> TaskReport:
+        report = report_of(self.dispatcher.check(GateRequest(None, task, self.settings)), self.bounded)
+        if report.rewardable and task.time_at is not None:
+            self._timer.start()
+        return report
 
     def reply(self, request: GateRequest) -> GateReply:
         if reply := self._cache.get(request):

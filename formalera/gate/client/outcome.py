@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.verdict import Fault
-from formalera.gate.messages import FILE, GateReply, RolloutTask, undecided
+from formalera.gate.messages import FILE, GateReply, RolloutStage, RolloutTask, undecided
 from formalera.reports import bounds
 from formalera.reports.bounds import Bound, BoundStep, ClaimName
 from formalera.reports.results import Configs, Finding, Result, plain, result_of, sizes_text
@@ -32,6 +32,7 @@ class Outcome:
     passed: bool
     result: Literal["PASSED", "FAILED", "UNKNOWN", "ERROR"]  # ERROR is a fault of the task or the gate.
     feedback: str
+    stage: RolloutStage | None = None  # If the task is `graded`: how far it got.
     kernel: str  # The function that was checked.
     spec: str | None
     level: Literal["PROVED", "BOUNDED"] | None
@@ -94,11 +95,13 @@ def outcome_of(reply: GateReply, task: RolloutTask, bounded: bool, gpu_seconds: 
     verdict = reply.verdict if bounded else unless_bounded(reply.verdict, _ADVICE)
     result = result_of(FILE, reply.entry, task.spec, verdict, reply.seconds, task.claim)
     passed = earns(reply, bounded)
+    stage: RolloutStage = reply.stage if not passed else "equal" if task.reals else "stable"
     lines = [f"ERROR, which is not the rollout's: {verdict.reason}"] if reply.blame else _feedback(result)
     return Outcome(
         passed=passed,
         result="ERROR" if reply.blame else verdict.result,
         feedback="\n".join(printable(line.replace("\n", " ")[:_WIDEST]) for line in lines),
+        stage=stage if task.graded and not reply.blame else None,
         gpu_seconds=gpu_seconds,
         code=reply.code if passed else None,
         **{name: getattr(result, name) for name in _SHARED},

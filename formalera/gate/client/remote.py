@@ -20,6 +20,7 @@ import urllib3
 
 from formalera.gate.client.local import worker_count
 from formalera.gate.client.outcome import Outcome, from_json, outcome_of
+from formalera.gate.client.tasks import TaskReport
 from formalera.gate.messages import GateUnavailable, RolloutTask, UnusableGate, too_long
 from formalera.runtime.errors import UsageError
 
@@ -76,6 +77,9 @@ class RemoteScorer:
         if refusal := too_long(source):  # The server would say the same, if it took so long a request.
             return outcome_of(refusal, task, False)
         return self._ask("/check", {"source": source, **task.given}, from_json)
+
+    def examine(self, task: RolloutTask) -> TaskReport:
+        return self._ask("/task", task.given, lambda r: TaskReport(r["rewardable"], r["reason"], tuple(r["warnings"])))
 
     def close(self) -> None:
         self._closed.set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -52,7 +53,7 @@ class GateApp:
         self._scorer, self._token, self._longest = scorer, token, longest
         self._metrics = ServerMetrics(scorer)
         self._backlog = Backlog(scorer.size, queue, self._metrics)
-        posts = {"/check": self._check, "/batch": self._batch}
+        posts = {"/check": self._check, "/batch": self._batch, "/task": self._task}
         routes = [Route(path, partial(self._post, answer), methods=["POST"]) for path, answer in posts.items()]
         routes += [Route("/health", self._health), Route("/metrics", self._scrape)]
         errors = (HTTPException, UsageError, GateUnavailable, ClientDisconnect)
@@ -109,6 +110,8 @@ class GateApp:
             line = body | {key: value for key, value in own.items() if not (key in TASK_KEYS and is_blank(value))}
             try:
                 return await self._check(line)
+            except UnusableGate:
+                raise
             except UsageError as error:
                 return self._answered(line, unjudged(str(error)))
 
@@ -123,10 +126,10 @@ class GateApp:
     def _outcome(self, line: Body) -> Outcome:
         # An unknown key is refused. To ignore it might be to judge by a weaker task than the client meant.
         task = RolloutTask.of({key: value for key, value in line.items() if key not in ("id", "source")})
-        try:
-            return self._scorer.outcome(answer_of(line.get("source")), task)
-        except UnusableGate as error:  # A node that cannot confine is no fault of the task.
-            raise GateUnavailable(str(error)) from None
+        return self._scorer.outcome(answer_of(line.get("source")), task)
+
+    async def _task(self, body: Body) -> Body:
+        return asdict(await self._backlog.run(lambda: self._scorer.examine(RolloutTask.of(body))))
 
     def _answered(self, line: Body, outcome: Outcome) -> Body:
         self._metrics.outcomes.labels(outcome.result).inc()
@@ -136,7 +139,7 @@ class GateApp:
         match error:
             case HTTPException():
                 status, text, headers = error.status_code, error.detail, error.headers
-            case GateUnavailable():
+            case GateUnavailable() | UnusableGate():  # A node that cannot confine is no fault of the task.
                 status, text, headers = 503, str(error), {"Retry-After": "1"}
             case ClientDisconnect():
                 status, text, headers = 499, "the client left", None

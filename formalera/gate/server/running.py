@@ -17,7 +17,7 @@ import uvicorn
 
 from formalera.gate.client.local import LocalScorer
 from formalera.gate.client.tokens import VARIABLE, read_token
-from formalera.gate.messages import GateRequest, GateUnavailable, RolloutTask
+from formalera.gate.messages import GateUnavailable, RolloutTask
 from formalera.gate.server.access import is_loopback
 from formalera.gate.server.app import GateApp
 from formalera.runtime.errors import UsageError
@@ -68,11 +68,11 @@ def _check_certificate(certificate: Path | None, key: Path | None) -> None:
 def _try_out(scorer: LocalScorer) -> None:
     """So that a wrong device, or a host on which no worker starts, stops the server and not each request."""
     try:
-        reply = scorer.dispatcher.check(GateRequest("", _TRIAL, scorer.settings))
+        report = scorer.examine(_TRIAL)
     except GateUnavailable as error:
         raise UsageError(str(error)) from None
-    if reply.blame:
-        raise UsageError(reply.verdict.reason)
+    if report.rewardable is False:
+        raise UsageError(report.reason)
 
 
 class _Server(uvicorn.Server):

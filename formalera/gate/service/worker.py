@@ -7,7 +7,7 @@ import resource
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -31,6 +31,7 @@ from formalera.gate.screen import allowed, answers
 from formalera.gate.screen.entries import SOLUTION, WantedEntry
 from formalera.gate.screen.names import screen
 from formalera.gate.screen.trimming import trimmed
+from formalera.gate.service import stages
 from formalera.runtime.errors import UsageError, describe
 from formalera.runtime.pool import Last, WorkerLost
 from formalera.targets.references import unless_failed, warned
@@ -74,24 +75,59 @@ def _to_time(trace: Trace, goal: Goal, request: GateRequest) -> str | None:
     return serial.dumps((there[0], signature, sizes, tuple(sorted(allowed.BUILTINS)))) if there else None
 
 
+def _on_the_task(goal: Goal) -> Verdict:
+    """Its reason or its gap says why no rollout would pass, if that is known."""
+    if gap := goal.unsupported:
+        return Verdict("UNKNOWN", reason=gap.message, location=gap.location)
+    partly = f"the reference is modelled only for {show(goal.spec.signature.domain)}", None
+    warnings = warned(Verdict("PASSED"), goal.spec).assumptions
+    return Verdict("UNKNOWN", gap=None if goal.whole else partly, assumptions=warnings)
+
+
+def _graded(
+    reply: GateReply, message: bytes, goal: Goal, request: GateRequest, backend: Backend, seconds: float
+) -> GateReply:
+    """Whatever happens here, the verdict stands."""
+    if reply.verdict.level == "PROVED":
+        return replace(reply, stage="equal" if request.task.reals else "stable")
+    reply = replace(reply, stage="parses")
+    try:
+        with suppress(serial.FormatError, Unsupported), deadline(seconds):
+            trace = plans.validated(message, goal.spec.signature, request.settings.device)
+            if isinstance(trace, Trace) and reply.cacheable:
+                for stage in stages.reached(reply.verdict, trace, goal, backend):
+                    reply = replace(reply, stage=stage)
+                check_deadline()
+    except WorkerLost:
+        raise
+    except (OutOfTime, Exception):
+        return replace(reply, cacheable=False)
+    return reply
+
+
 def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, goals: Goals | None = None) -> GateReply:
     """Raises only WorkerLost."""
     start, entry, domain, mode = time.monotonic(), request.task.entry or "", "", ""
+    is_screened, message = False, b""
 
     def run(job: object) -> bytes:
         return sandboxed(job, start + request.settings.timeout - time.monotonic())
 
+    backend = replace(builds, stages=partial(compiling.sandboxed, run))
     try:
         with deadline(request.settings.timeout):
             goal = (goals or Goals()).of(request.task, request.settings.device, run)
             signature, mode = goal.spec.signature, goal.mode
             domain = show(signature.domain) if signature.sizes else ""
+            if request.answer is None:
+                return GateReply(_on_the_task(goal))
             name = request.task.entry or (SOLUTION if goal.is_problem else None)
             wanted = WantedEntry(name, len(signature.parameters))
             code, entry = trimmed(answers.read(request.answer, wanted), wanted)
             screen(code)
+            is_screened = True
             job = rollout.RolloutJob(code, entry, request.task, signature, goal.is_problem, request.settings.device)
-            reply = judged(run(job), goal, request, replace(builds, stages=partial(compiling.sandboxed, run)))
+            reply = judged(message := run(job), goal, request, backend)
             if reply.verdict.result == "UNKNOWN":
                 check_deadline()
             elif reply.verdict.result == "PASSED":
@@ -112,6 +148,8 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
         raise
     except Exception as error:
         reply = undecided(f"internal error: {describe(error)}", blame="gate")
+    if request.task.graded and is_screened and not (reply.blame or stages.breaks_a_rule(reply.verdict)):
+        reply = _graded(reply, message, goal, request, backend, start + request.settings.timeout - time.monotonic())
     sizes = domain and (reply.verdict.domain or domain)
     verdict = replace(reply.verdict, domain=", ".join(filter(None, (sizes, mode))))
     return replace(reply, verdict=verdict, entry=entry, seconds=time.monotonic() - start)

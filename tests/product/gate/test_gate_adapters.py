@@ -1,28 +1,30 @@
-"""Each adapter as its trainer calls it, and through the real package where that is installed."""
+"""Each adapter as its trainer calls it. server/test_gate_trainers.py has the trainers themselves."""
 
-import asyncio
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy
 import pytest
-import torch
-from rollouts import HONEST, SPEC, fenced, three_hacks
+from rollouts import HONEST, SPEC, WRONG, edited, fenced, three_hacks
 
 import formalera
 from formalera import adapters
 from formalera.engine.ir.verdict import Verdict
 from formalera.gate.client import rewards
+from formalera.gate.client.dispatch import Dispatcher
 from formalera.gate.client.outcome import outcome_of
-from formalera.gate.messages import GateReply, RolloutTask, undecided
+from formalera.gate.messages import STAGES, GateReply, GateSettings, RolloutTask, undecided
 
+UNDECIDED = edited(before="if w[0] > 9:\n    return x")
 ANSWERS = [fenced(source) for source in (HONEST, *three_hacks())]
 SCORES = [1.0, 0.0, 0.0, 0.0]
 
 
 @pytest.fixture(autouse=True)
 def one_gate(gate, monkeypatch):
-    monkeypatch.setattr(rewards, "shared_gate", lambda unconfined: gate)
+    real = rewards.shared_gate
+    monkeypatch.setattr(rewards, "shared_gate", lambda unconfined, given: real(unconfined, given) if given else gate)
 
 
 @pytest.mark.parametrize(
@@ -68,61 +70,64 @@ def test_the_speed_term_and_a_fault_of_the_gate():
         assert rewards.reward(outcome_of(undecided("lost", blame="gate"), RolloutTask(), False), row) == 0
 
 
-def test_through_verl():
-    verl = pytest.importorskip("verl")
-    from omegaconf import OmegaConf
-    from verl.trainer.ppo.reward import get_custom_reward_fn
-    from verl.workers.reward_manager.naive import NaiveRewardManager
-
-    class Tokenizer:
-        def decode(self, ids, skip_special_tokens):
-            return ANSWERS[ids[0]]
-
-    function = {"path": "pkg://formalera.adapters", "name": "compute_score"}
-    score = get_custom_reward_fn(OmegaConf.create({"reward": {"custom_reward_function": function}}))
-    ids = torch.arange(4)[:, None]
-    batch = verl.DataProto.from_dict(
-        {"prompts": ids, "responses": ids, "attention_mask": torch.ones(4, 2, dtype=torch.long)},
-        {"data_source": ["triton"] * 4, "reward_model": [{"ground_truth": SPEC}] * 4},
-    )
-    assert NaiveRewardManager(Tokenizer(), 0, score)(batch).flatten().tolist() == SCORES
+def test_unknown_scores_zero_unless_it_is_masked_or_given_a_score():
+    logged, answers = {}, [HONEST, WRONG, UNDECIDED, UNDECIDED]
+    score = partial(adapters.trl_reward, [""] * 4, answers, spec=SPEC, log_metric=logged.__setitem__)
+    assert [score(unknown=unknown)[1:3] for unknown in (None, "mask", 0.1)] == [[0, 0], [0, None], [0, 0.1]]
+    assert logged == {
+        "formalera/passed": 0.25,
+        "formalera/failed": 0.25,
+        "formalera/unknown": 0.5,
+        "formalera/error": 0,
+    }
+    assert score(graded=True) == [1, pytest.approx(0.3), None, None] and logged["formalera/stage"] == 2.5
+    measures = {"score": 0.1, "acc": 0, "failed": 0, "unknown": 1, "error": 0}
+    assert adapters.verl_reward("triton", UNDECIDED, SPEC, unknown=0.1) == measures
 
 
-def test_through_trl():
-    trl = pytest.importorskip("trl")
-    import datasets
-    import tokenizers
-    import transformers
+@pytest.mark.parametrize("unknown", [0.0, 0.05, 0.999, None])
+def test_no_wrong_kernel_outscores_one_that_may_be_right(unknown):
+    def scores(verdict):
+        outcomes = (outcome_of(GateReply(verdict, stage=s), RolloutTask(graded=True), False) for s in STAGES[:-1])
+        return [rewards.reward(outcome, {}, unknown) for outcome in outcomes]
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "write": 1}, "end"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=2, n_embd=8, n_layer=1, n_head=1))
-    rows = datasets.Dataset.from_list([{"prompt": "write", "spec": SPEC}] * 4)
-    config = trl.GRPOConfig("out", use_cpu=True, bf16=False, num_generations=4, report_to=[])
-    trainer = trl.GRPOTrainer(model, adapters.trl_reward, config, rows, processing_class=tokenizer)
-    assert trainer._calculate_rewards([*rows], ["write"] * 4, ANSWERS, [[0]] * 4).flatten().tolist() == SCORES
+    failed, unsure, passed = map(scores, (Verdict("FAILED"), Verdict("UNKNOWN"), Verdict("PASSED", "PROVED")))
+    assert failed == sorted(failed) and failed[0] == 0 and {*unsure} == {unknown} and {*passed} == {1}
+    assert failed[-1] <= (0.4 if unknown is None else unknown)
 
 
-def test_through_verifiers(monkeypatch, tmp_path):
-    vf = pytest.importorskip("verifiers.v1")
-    from verifiers.v1.graph import MessageNode
-    from verifiers.v1.trace import AgentInfo, TraceTask
-    from verifiers.v1.utils import loaders
+def test_an_error_is_masked_where_it_can_be(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "check", lambda *args: undecided("lost", blame="gate"))
+    with pytest.warns(RuntimeWarning, match="unjudged"):
+        assert adapters.trl_reward([""], ["unseen"], spec=SPEC) == [None]
+        rows = adapters.verl_batch_reward([""] * 2, ["unseen", "#" * 2**20], [SPEC] * 2, graded=True, unknown=0)
+    assert [row["error"] for row in rows] == [1, 0] and rows[0].keys() == rows[1].keys()
 
-    Path("mine.jsonl").write_text(json.dumps({"prompt": "Write RMSNorm.", "spec": SPEC}) + "\n")
-    Path("my_kernels.py").write_text('from formalera.adapters import GateTaskset\n__all__ = ["GateTaskset"]\n')
-    monkeypatch.syspath_prepend(tmp_path)
-    config = loaders.taskset_config_type("my_kernels")(id="my_kernels", file="mine.jsonl")
-    (task,) = loaders.load_taskset(config)
-    traces = [
-        vf.Trace(
-            task=TraceTask(type="GateTask", data=task.data),
-            agent=AgentInfo(config=vf.AgentConfig()),
-            nodes=[MessageNode(message=vf.AssistantMessage(content=answer), sampled=True)],
-        )
-        for answer in ANSWERS
-    ]
-    for trace in traces:
-        asyncio.run(task.score(trace))
-    assert [trace.reward for trace in traces] == SCORES
-    assert traces[2].info["feedback"].startswith("FAILED UNSAFE")
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"unknown": "mask"}, "verl cannot mask"),
+        ({"graded": True}, "A graded task needs one"),
+        *(({"unknown": score}, "from 0 to under 1") for score in (1, -1, "0", False, float("nan"))),
+        ({"workers": 2}, "give it inside `gate`"),
+        ({"gate": {"worker": 2}}, "did you mean 'workers'"),
+        ({"gate": {"token": "0123456789abcdef"}}, "give `token_file`"),
+        ({"gate": "shared"}, "a mapping of its options"),
+    ],
+)
+def test_a_bad_config_is_loud(options, words):
+    with pytest.raises(formalera.UsageError, match=words):
+        adapters.compute_score("triton", HONEST, SPEC, **options)
+
+
+def test_a_config_sets_the_gates_options_and_a_column_does_not(monkeypatch):
+    monkeypatch.setattr(rewards, "_SHARED", {})
+    monkeypatch.setattr(Dispatcher, "check", lambda dispatcher, request: GateReply(Verdict("FAILED")))
+    options = {"workers": 3, "timeout": 7, "cache": "kept", "device": "a100", "url": None, "unconfined": True}
+    assert adapters.compute_score("triton", HONEST, SPEC, gate=options) == 0
+    assert adapters.trl_reward([""], [HONEST], spec=SPEC, gate=options, url=["its source"], device=["h100"]) == [0]
+    (opened,) = rewards._SHARED.values()
+    with opened:
+        assert (opened._size, opened._scorer.settings) == (3, GateSettings(7, "a100", True))
+    assert Path("kept/gate.sqlite").exists()

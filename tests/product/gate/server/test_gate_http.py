@@ -16,6 +16,7 @@ import uvicorn
 from rollouts import SPEC
 
 import formalera
+from formalera import adapters
 from formalera.engine.ir.verdict import Verdict
 from formalera.gate.client import remote
 from formalera.gate.client.cache import ReplyCache
@@ -275,6 +276,14 @@ def test_a_lost_server_raises_and_one_that_comes_back_answers(silent, serving):
         waiting = threads.submit(gate.check, "right", spec=SPEC)
         serving(listener=silent)
         assert waiting.result()
+
+
+def test_a_lost_server_gives_a_trainer_no_score(silent):
+    options = {"gate": {"url": url_of(silent), "patience": 0.1}, "unknown": 0.5}
+    with pytest.raises(formalera.GateUnavailable):
+        adapters.verl_reward("triton", "right", SPEC, **options)
+    with pytest.raises(formalera.GateUnavailable):
+        adapters.trl_reward([""] * 200, ["right"] * 200, spec=SPEC, **options)
 
 
 def test_a_server_that_hangs_raises(silent):

@@ -18,6 +18,7 @@ from rollouts import HONEST, ROOT, SPEC, UNCONFINED, WRONG, edited, three_hacks
 
 import formalera
 from formalera.gate import server as package
+from formalera.gate.client.gate import reports
 from formalera.gate.client.outcome import as_json
 from formalera.gate.server import running
 
@@ -30,9 +31,11 @@ def test_a_server_answers_as_a_gate_does_and_ends_without_a_score(gate):
     with ThreadPoolExecutor() as threads, closing(SERVED["Server"](*OPTIONS)) as server:
         assert urllib3.request("GET", f"{server.url}/health").status == 200
         with formalera.Gate(url=server.url, token=server.token) as client:
-            ours, theirs = (each.check_many(rollouts, spec=SPEC) for each in (gate, client))
+            ours, theirs = (each.check_many(rollouts, spec=SPEC, graded=True) for each in (gate, client))
             assert [as_json(o) | {"seconds": 0} for o in theirs] == [as_json(o) | {"seconds": 0} for o in ours]
             assert (theirs[0].bounds, theirs[0].configs) == (ours[0].bounds, ours[0].configs) and ours[0].bounds
+            tasks = [{"spec": SPEC}, {"spec": "none"}, {"spec": SPEC, "time_at": {"T": 0}}]
+            assert [*reports(client, tasks)] == [*reports(gate, tasks)]
             assert asyncio.run(client.check_async(HONEST, spec=SPEC))
             with pytest.raises(formalera.UsageError, match="no spec is named"):
                 client.check(HONEST, spec="none")
