@@ -72,7 +72,8 @@ class Account:
     __slots__ = ("left", "location", "phase")
 
     def __init__(self, phase: Phase) -> None:
-        self.phase, self.left = phase, phase.limit
+        self.phase: Phase = phase
+        self.left = phase.limit
         self.location: Location | None = None
 
     def charge(self, steps: int) -> None:

@@ -16,8 +16,7 @@ from formalera.domains.floats.jumps import Test
 from formalera.domains.floats.ledger import IN_CHOICE
 from formalera.domains.floats.maxima import Member
 from formalera.domains.floats.ranges import Range
-from formalera.domains.floats.recurrences.positions import POSITION
-from formalera.domains.floats.terms import over_the_reals
+from formalera.domains.floats.terms import POSITION, over_the_reals
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, reals, select
 from formalera.domains.terms.cases import is_integer_only, number_of, outline, tensors_read
 from formalera.domains.terms.core import BINDERS, unbind

@@ -18,6 +18,7 @@ _ROUNDING = frozenset(
     TermOp[name] for name in ("ADD", "MULTIPLY", "POWER", "EXP", "LOG", "FUNCTION", "POLYNOMIAL", "MONOMIAL")
 )
 WHOLE = frozenset({"floor", "rint"})
+POSITION = "position of"  # An OPAQUE integer. Its indices are the best value, and what else decides it.
 
 
 def annotated(formula: Term, dtype: DType, location: Location | None = None) -> Term:

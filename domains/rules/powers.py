@@ -42,7 +42,7 @@ def _primes(number: Number) -> Counter[int]:
 def is_vast(base: Number, exponent: Number) -> bool:
     """Whether a power of a constant is too long to write out, as the 2^-1000000 of a mask is."""
     bits = max(base.numerator.bit_length(), base.denominator.bit_length()) - 1
-    return bits * max(exponent, -exponent) > LIMITS.expanded_power
+    return not -LIMITS.expanded_power <= bits * exponent <= LIMITS.expanded_power
 
 
 def reduce_groups(poly: Term) -> Term:

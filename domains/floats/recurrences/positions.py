@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from formalera.domains.floats.recurrences.steps import Update
+from formalera.domains.floats.terms import POSITION
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.induction.ranking import best_so_far
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, select
 
-POSITION = "position of"  # An OPAQUE integer. Its indices are the best value, and what else decides it.
 _FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN, TermOp.OPAQUE})
 
 
