@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from formalera.domains import proof_log
-from formalera.domains.core.budget import OutOfTime, OutOfWork, Phase, has_run_out, in_phase, metered
+from formalera.domains.core.budget import OutOfTime, OutOfWork, WorkPhase, has_run_out, in_phase, metered
 from formalera.domains.core.errors import PluginError
 from formalera.engine.checks.table import FLOAT_CHECKS, OUTPUTS, run_checks
 from formalera.engine.explain.derivation import inferences
@@ -95,10 +95,10 @@ def _judge(
         if isinstance(error, OutOfTime) and not any(tally.refuter.failed for tally in tallies):
             raise
         tallies[0].interrupted = _OUT_OF_TIME if isinstance(error, OutOfTime) else undecided_by(error, registry)
-    with in_phase(Phase.EXPLAINING):
+    with in_phase(WorkPhase.EXPLAINING):
         verdict = verdict_of(tallies, usual, signature, registry)
-    if verdict.result == "UNKNOWN" and verdict.code and has_run_out(Phase.SEARCH):
-        return replace(verdict, reason=f"{verdict.reason}; {Phase.SEARCH.ran_out}")
+    if verdict.result == "UNKNOWN" and verdict.code and has_run_out(WorkPhase.SEARCH):
+        return replace(verdict, reason=f"{verdict.reason}; {WorkPhase.SEARCH.ran_out}")
     return replace(verdict, proof=inferences(steps)) if verdict.result == "PASSED" else verdict
 
 
@@ -159,7 +159,7 @@ def _prove_results(analysis: Analysis, smoke: SmokeRun, family: Family | None) -
 
 def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: Family | None) -> Analysis:
     try:
-        with in_phase(Phase.EQUALITY, analysis.result_line):
+        with in_phase(WorkPhase.EQUALITY, analysis.result_line):
             shared = family.known_faults(analysis) if family and tally.refuter.has_failed(analysis) else None
             results = _prove_results(analysis, smoke, family) if shared is None else [*check_results(analysis, shared)]
     except OutOfWork as error:  # A run may still show a fault, and the other regions may still be shown to be safe.
@@ -178,7 +178,7 @@ def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: 
 def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None]) -> None:
     for analysis in tally.analyses:
         family = families[analysis] if analysis.outputs_valid else None
-        with in_phase(Phase.FLOATS, analysis.result_line):
+        with in_phase(WorkPhase.FLOATS, analysis.result_line):
             for check in FLOAT_CHECKS:
                 proof = family.proof(check) if family else None
                 tally.add(analysis, run_checks([check], analysis) if proof is None else proof)

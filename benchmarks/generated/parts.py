@@ -167,10 +167,15 @@ def _intervals(lowered: _Lowered) -> int:
     for index, stage in enumerate(lowered.stages or ()):
         if stage.variant and stage.program is not None:
             launch = Launch(stage.program, stage.variant.grid, lowered.facts)
-            with mock.patch.object(program, "Registers", partial(ObservedRegisters, observe=partial(observe, launch))):
+            observed = partial(_observed, partial(observe, launch))
+            with mock.patch.object(program, "Registers", observed):
                 for pid in product(*map(range, replay.grid(index))):
                     replay.run(index, pid)
     return checked.total()
+
+
+def _observed(observe: Callable[..., None], arithmetic: Arithmetic, _spend: object) -> ObservedRegisters:
+    return ObservedRegisters(arithmetic, observe)
 
 
 def _values(lowered: _Lowered, call: Callable[[str], Any], on_gpu: bool) -> int:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Phase(Enum):
+class WorkPhase(Enum):
     """Each has its name in a reason, and its field of `Limits`."""
 
     TRACING = "tracing the host code", "tracing_steps"
@@ -54,7 +54,7 @@ class OutOfTime(BaseException):
 
     def __init__(self, account: Account | None = None) -> None:
         super().__init__()
-        self.phase: Phase | None = account.phase if account else None
+        self.phase: WorkPhase | None = account.phase if account else None
         self.location: Location | None = account.location if account else None
 
 
@@ -71,8 +71,8 @@ class Account:
 
     __slots__ = ("left", "location", "phase")
 
-    def __init__(self, phase: Phase) -> None:
-        self.phase: Phase = phase
+    def __init__(self, phase: WorkPhase) -> None:
+        self.phase: WorkPhase = phase
         self.left = phase.limit
         self.location: Location | None = None
 
@@ -86,10 +86,10 @@ class Meter:
     """The work on one target."""
 
     def __init__(self) -> None:
-        self.accounts = {phase: Account(phase) for phase in Phase}
+        self.accounts = {phase: Account(phase) for phase in WorkPhase}
 
     @property
-    def spent(self) -> dict[Phase, int]:
+    def spent(self) -> dict[WorkPhase, int]:
         return {phase: phase.limit - account.left for phase, account in self.accounts.items()}
 
 
@@ -118,9 +118,9 @@ def metered(task: Callable[[], T], is_decided: Callable[[T], bool]) -> T:
         _forget()
     while True:
         spared, meter = _in_caches, Meter()
-        with scoped(_METER, meter), in_phase(Phase.SAFETY):
+        with scoped(_METER, meter), in_phase(WorkPhase.SAFETY):
             result = task()
-        deciding = (account for account in meter.accounts.values() if account.phase is not Phase.EXPLAINING)
+        deciding = (account for account in meter.accounts.values() if account.phase is not WorkPhase.EXPLAINING)
         is_close = any(account.left < min(spared, account.phase.limit) for account in deciding)
         if not (spared and is_close and is_decided(result)) or _is_late():
             return result
@@ -133,7 +133,7 @@ def _forget() -> None:
     _in_caches = 0
 
 
-def in_phase(phase: Phase, location: Location | None = None) -> AbstractContextManager[None]:
+def in_phase(phase: WorkPhase, location: Location | None = None) -> AbstractContextManager[None]:
     """Its steps are charged to this phase and no other. It must not span a `yield`."""
     account = meter.accounts[phase] if (meter := _METER.get()) else None
     if account:
@@ -141,7 +141,7 @@ def in_phase(phase: Phase, location: Location | None = None) -> AbstractContextM
     return scoped(_ACCOUNT, account)
 
 
-def has_run_out(phase: Phase) -> bool:
+def has_run_out(phase: WorkPhase) -> bool:
     return (meter := _METER.get()) is not None and meter.accounts[phase].left < 0
 
 
@@ -154,7 +154,7 @@ def working_on(location: Location | None) -> None:
 @contextmanager
 def tracing_budget() -> Iterator[None]:
     """User code cannot run again as if for the first time. So this counts only what it does, which no cache spares."""
-    with scoped(_TRACING, account := Account(Phase.TRACING)):
+    with scoped(_TRACING, account := Account(WorkPhase.TRACING)):
         yield
     account.charge(0)  # The code may have swallowed it.
 

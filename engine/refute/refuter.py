@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 
-from formalera.domains.core.budget import OutOfWork, Phase, in_phase
+from formalera.domains.core.budget import OutOfWork, WorkPhase, in_phase
 from formalera.domains.core.limits import LIMITS
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
@@ -71,7 +71,7 @@ class Refuter:
         work = min(max(self._float_work, LIMITS.late_search_work), LIMITS.precision_search_work)
         search = LossSearch(obligation, analysis, loss, work)
         found = None
-        with suppress(OutOfWork), in_phase(Phase.SEARCH):
+        with suppress(OutOfWork), in_phase(WorkPhase.SEARCH):
             found = search.run(earlier[:1], brief=self.first_fault)
         if found is None:
             self._float_work -= work - search.left

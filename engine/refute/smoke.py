@@ -9,7 +9,7 @@ from math import prod
 from typing import TypeVar
 
 from formalera.domains import proof_log
-from formalera.domains.core.budget import OutOfWork, Phase, after_steps, in_phase
+from formalera.domains.core.budget import OutOfWork, WorkPhase, after_steps, in_phase
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms.evaluate import NotEvaluable
 from formalera.engine.checks.outputs import never_written, undefined, wrong_value
@@ -71,7 +71,7 @@ class SmokeRun:
     def run(self, analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
         if analysis not in self._found and self.applies_to(analysis):
             attempts = (_tried(analysis, view, wanted) for _, view, wanted in analysis.outputs() if wanted)
-            with suppress(OutOfWork), in_phase(Phase.SEARCH), proof_log.paused():
+            with suppress(OutOfWork), in_phase(WorkPhase.SEARCH), proof_log.paused():
                 if found := next(filter(None, attempts), None):
                     self._found[analysis] = found
             if analysis not in self._found:

@@ -1,6 +1,6 @@
 """A rewrite rule that the normal form lacks: cos(2u) = 1 - 2 sin(u)^2.
 
-formalera verify hann.py --reference hann.py::reference --domain double_angle.py --trust double_angle
+formalera verify hann.py --reference hann.py::reference --domain double_angle.py --trust double_angle --reals
 """
 
 from fractions import Fraction

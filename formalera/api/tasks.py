@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from formalera import frontends
 from formalera.api.importer import Importer, surroundings
-from formalera.domains.core.budget import OutOfTime, Phase, deadline
+from formalera.domains.core.budget import OutOfTime, WorkPhase, deadline
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.errors import Unsupported
@@ -72,7 +72,7 @@ def unknown(reason: str, location: Location | None = None) -> Verdict:
     return Verdict("UNKNOWN", reason=reason, location=location)
 
 
-def out_of_time(timeout: float | None, phase: Phase | None = None, location: Location | None = None) -> Verdict:
+def out_of_time(timeout: float | None, phase: WorkPhase | None = None, location: Location | None = None) -> Verdict:
     when = ("" if timeout is None else f" after {timeout:g} s") + (f" in {phase.activity}" if phase else "")
     return unknown(f"timed out{when}; raise --timeout, or narrow the sizes with --where", location)
 

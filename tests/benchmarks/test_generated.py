@@ -35,7 +35,8 @@ def test_a_slice_agrees_with_triton():
 def test_a_rounding_before_a_step_is_no_fault_of_the_formula(name, step):
     assert step in generate(name).source
     (record,) = run.records([name])
-    assert (record["verdict"], record["oracle"]) == ("PASSED", "not shown wrong")
+    # In floats it may take the other side of the step, so it does not pass either.
+    assert (record["verdict"], record["oracle"]) == ("UNKNOWN", "not shown wrong")
 
 
 def test_the_oracle_confirms_a_cast_of_an_infinity_to_an_integer():

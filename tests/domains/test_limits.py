@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import formalera
-from formalera.domains.core.budget import Phase
+from formalera.domains.core.budget import WorkPhase
 from formalera.domains.core.limits import LIMITS
 from formalera.engine.judge import judge
 from formalera.frontends import trace
@@ -47,7 +47,7 @@ def test_no_module_has_a_bound_of_its_own():
 
 def test_each_limit_is_used_and_each_citation_names_one():
     text, names = "".join(SOURCES.values()), {field.name for field in dataclasses.fields(LIMITS)}
-    of_phases = {phase.value[1] for phase in Phase}
+    of_phases = {phase.value[1] for phase in WorkPhase}
     assert set(re.findall(r"\bLIMITS\.(\w+)", text)) | of_phases == names | {"cite", "more_than"}
     assert set(re.findall(r"""(?:\(limit `|LIMITS\.(?:cite|more_than)\(["'])(\w+)""", text)) <= names
 

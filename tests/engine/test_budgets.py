@@ -6,7 +6,7 @@ from test_judge import SIGNATURE, halve_kernel, halving, judged
 
 from formalera import frontends
 from formalera.domains.core import budget
-from formalera.domains.core.budget import OutOfWork, Phase, after_steps, check_deadline, in_phase, metered, spend
+from formalera.domains.core.budget import OutOfWork, WorkPhase, after_steps, check_deadline, in_phase, metered, spend
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.equality import residue
 from formalera.engine.judge import judge
@@ -21,9 +21,9 @@ def limits(monkeypatch):
     return set_limits
 
 
-@pytest.mark.parametrize("phase", [Phase.TRACING, Phase.SAFETY, Phase.EQUALITY, Phase.FLOATS])
+@pytest.mark.parametrize("phase", [WorkPhase.TRACING, WorkPhase.SAFETY, WorkPhase.EQUALITY, WorkPhase.FLOATS])
 def test_a_proof_that_runs_out_names_its_phase_and_its_line(phase, limits):
-    steps = 12 if phase is Phase.TRACING else 3
+    steps = 12 if phase is WorkPhase.TRACING else 3
     limits(**{phase.value[1]: steps})
     verdict = judged()
     assert verdict.result == "UNKNOWN"
@@ -37,7 +37,7 @@ def test_a_fault_stands_if_the_work_runs_out_in_a_later_region(limits):
         limits(safety_steps=steps)
         if (verdict := judge(trace, SIGNATURE, None)).faults:
             break
-    assert (verdict.result, verdict.undecided[0]) == ("FAILED", Phase.SAFETY.ran_out)
+    assert (verdict.result, verdict.undecided[0]) == ("FAILED", WorkPhase.SAFETY.ran_out)
 
 
 @pytest.mark.parametrize("limit", ["equality_steps", "explaining_steps"])
@@ -50,7 +50,7 @@ def test_the_search_takes_nothing_from_the_proof(limits):
     limits(search_steps=0)
     assert judged().result == "PASSED"
     verdict = judged("out-of-bounds")
-    assert verdict.result == "UNKNOWN" and verdict.reason.endswith(Phase.SEARCH.ran_out)
+    assert verdict.result == "UNKNOWN" and verdict.reason.endswith(WorkPhase.SEARCH.ran_out)
 
 
 def test_full_caches_decide_nothing_that_empty_ones_would_not(limits):
@@ -77,7 +77,7 @@ def test_a_task_far_from_its_limits_keeps_the_caches(monkeypatch):
 def test_a_phase_that_has_run_out_stays_so(limits):
     def task():
         for _ in range(2):
-            with pytest.raises(OutOfWork), in_phase(Phase.SEARCH):
+            with pytest.raises(OutOfWork), in_phase(WorkPhase.SEARCH):
                 check_deadline(2)
         check_deadline()
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from formalera.domains.core.budget import OutOfTime, OutOfWork, Phase, in_phase
+from formalera.domains.core.budget import OutOfTime, OutOfWork, WorkPhase, in_phase
 from formalera.domains.core.errors import PluginError
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
@@ -42,7 +42,7 @@ class FaultEvidence:
         A task is first searched near its least sizes, and only after that `far` from them.
         """
         self.tasks += [] if far else [task]
-        with suppress(OutOfWork), in_phase(Phase.SEARCH):
+        with suppress(OutOfWork), in_phase(WorkPhase.SEARCH):
             self._improve(task, known, far)
         if confirmed := task.label in self.found:
             self.configs.update(dict.fromkeys(task.analysis.labels))
