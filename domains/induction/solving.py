@@ -27,10 +27,21 @@ def by_induction(
 
     Where a case stays open, the form gives the unknown value of `variable`. Without one, no case may stay open.
     """
+    trips = entry.box.bounds(system.everything.count)
+    form = _under(TRUE, system, variable, cells, entry, normal)
+    if form is None and system.kind == "loop" and 0 < trips.lo == trips.hi:
+        # A mask that holds in every trip then goes.
+        return _under(system.counter < int(trips.hi), system, variable, cells, entry, normal)
+    return form
+
+
+def _under(
+    given: Term, system: System, variable: Variable | None, cells: Sequence[Cell], entry: Facts, normal: Normaliser
+) -> ClosedForm | None:
     data = HiddenInputs(system, cells)
     target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
     bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _LINEAR)
-    facts = Facts.of(all_of(bounds) & (system.counter >= 0))
+    facts = Facts.of(all_of(bounds) & (system.counter >= 0) & given)
     guess = Guess(system, data.cells, facts, normal, may_divide=variable is not None)
     forms = guess.run()
 

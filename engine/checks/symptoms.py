@@ -95,6 +95,7 @@ class FloatLoss(Symptom):
     # What a smaller witness has to keep: that the loss is glaring, and shows in so many elements.
     glaring: bool = False
     count: int = 1
+    last_only: bool = False  # Only the last few elements are compared, which one program mostly writes.
 
     @property
     def element(self) -> Element:

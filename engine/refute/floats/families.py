@@ -119,6 +119,7 @@ def _opposed(subject: SearchSpace) -> Iterator[Pattern]:
 def _positive(subject: SearchSpace) -> Iterator[Pattern]:
     yield subject.every("positive, |normal|", Recipe("positive"))
     yield subject.every("all 1.06", Recipe("constant", 1.06))  # Once a sum's steps are 1/8, it rounds down each time.
+    yield subject.every("all 1.24", Recipe("constant", 1.24))  # The same for steps of 1/2, and by more.
 
 
 def _ends(subject: SearchSpace) -> Iterator[Pattern]:

@@ -25,6 +25,7 @@ from formalera.engine.refute.witnesses.search_hints import Point
 
 _ROWS, _COLUMNS, _TRIPS = 4, 128, 3
 _LONG, _LONGER = 2500, (1 << 15) + 100
+_LARGE = 1 << 15  # Elements of an input.
 _STALLING = 1 << 22  # More float32 additions in a row than the claim allows.
 _FURTHER = 12  # Attempts at a glaring witness, once there is a faint one.
 _AGREEING = 4  # Elements that show a loss. The device's last bits may spare any one.
@@ -36,9 +37,10 @@ class LossSearch:
     def __init__(self, obligation: Obligation, analysis: Analysis, loss: FloatLoss, work: int) -> None:
         effort = min(LIMITS.precision_work, 2 * work)
         self.task = SearchTask(obligation, analysis, SearchBudget(work, effort))
+        self._glance = replace(self.task, obligation=replace(obligation, symptom=replace(loss, last_only=True)))
         self._analysis, self._loss = analysis, loss
         self._subject = SearchSpace(analysis.signature.tensors, _constants(obligation, analysis, loss))
-        self._tried: set[tuple[tuple[int, ...], Pattern]] = set()
+        self._tried: set[tuple[tuple[int, ...], Pattern, bool]] = set()
         self._found: Evidence | None = None
         self._further = _FURTHER
 
@@ -55,14 +57,13 @@ class LossSearch:
         for known in earlier:
             if search_hints.holds(self._analysis.facts.condition, known.call.sizes):
                 self._attempt(known.call.sizes, known.call.pattern)
-        for point, patterns, share in () if self._found else self._rounds():
-            floor = self.left - self.left // share if self.task.sizes else 0  # Fixed sizes leave only the inputs.
-            for pattern in patterns:
-                self._attempt(point, pattern)
-                if self._is_over or self.left <= floor or self.task.budget.gave_up not in (None, OUTSIDE):
-                    break
+        self._further *= self._found is None
+        for point in self._ordinary[:1] if self._is_large else ():
+            self._round(point, patterns_for(self._subject, self._loss.hazard), 1, glance=True)
+        for point, patterns, share in self._rounds():
             if self._is_over:
                 break
+            self._round(point, patterns, share)
         for length in (self._long, _LONGER) if self._found and not brief else ():  # A faint loss may grow with the sum.
             for point in self._grown(length, summed=True):
                 if self._found and not self._found.seen.glaring:
@@ -78,15 +79,29 @@ class LossSearch:
     def _is_over(self) -> bool:
         return self.left <= 0 or (self._found is not None and (self._found.seen.glaring or self._further <= 0))
 
-    def _attempt(self, point: Point, pattern: Pattern) -> None:
+    @property
+    def _is_large(self) -> bool:
+        """Whether even the ordinary sizes make a replay slow, as fixed ones may."""
+        shapes = (numbers(tensor.sizes, point) for point in self._ordinary[:1] for tensor in self._subject.tensors)
+        return any(math.prod(shape) > _LARGE for shape in shapes)
+
+    def _round(self, point: Point, patterns: Iterable[Pattern], share: int, *, glance: bool = False) -> None:
+        floor = self.left - self.left // share if self.task.sizes else 0  # Fixed sizes leave only the inputs.
+        for pattern in () if self._is_over else patterns:
+            self._attempt(point, pattern, glance=glance)
+            if self._is_over or self.left <= floor or self.task.budget.gave_up not in (None, OUTSIDE):
+                break
+
+    def _attempt(self, point: Point, pattern: Pattern, *, glance: bool = False) -> None:
         self.task.budget.gave_up = None
-        if (key := (tuple(point[size] for size in self.task.sizes), pattern)) in self._tried:
+        if (key := (tuple(point[size] for size in self.task.sizes), pattern, glance)) in self._tried:
             return
         self._tried.add(key)
         if not any(recipe and recipe.period for recipe in pattern.recipes):
             pattern = for_huge(pattern, [numbers(tensor.sizes, point) for tensor in self._subject.tensors])
         self._further -= self._found is not None
-        found, best = self.task.attempt({size: point[size] for size in self.task.sizes}, pattern), self._found
+        task = self._glance if glance else self.task
+        found, best = task.attempt({size: point[size] for size in self.task.sizes}, pattern), self._found
         if found and (best is None or (found.seen.glaring, found.seen.gap) > (best.seen.glaring, best.seen.gap)):
             self._found = found
 

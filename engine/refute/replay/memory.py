@@ -15,6 +15,7 @@ from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Block, Location, Primitive, ops_in, pointee_of
 from formalera.domains.terms import Term
+from formalera.domains.terms.core import BINDERS
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.signature import Buffer
@@ -30,9 +31,10 @@ from formalera.engine.refute.replay.writes import UNINITIALISED, CellRange, Writ
 
 # (stage, buffer, lo, hi): a superset of the programs that may write offsets lo..hi. None if too many.
 Writers = Callable[[int, str, int, int], Iterable[Pid] | None]
+Writer = Callable[[int, str, int], Iterable[Pid]]  # (stage, buffer, offset): guesses at a program that writes it.
 
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
-FEW_OFFSETS = 8  # These are asked about one by one.
+FEW_OFFSETS = 64  # These are asked about one by one.
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately.
 
 
@@ -83,9 +85,10 @@ class Replay:
         arithmetic: Arithmetic = Arithmetic(),  # noqa: B008
         operations: int = LIMITS.replay_work,
         watch: Watch | None = None,
+        writer: Writer = lambda *_: (),
     ) -> None:
         self._buffers, self._stages, self._inputs = buffers, stages, inputs
-        self._writers, self._arithmetic, self._watch = writers, arithmetic, watch
+        self._writers, self._writer, self._arithmetic, self._watch = writers, writer, arithmetic, watch
         self.budget = Budget(operations)
         self._written = [_written_buffers(stage) for stage in stages]
         self._layouts: dict[str | View, Layout] = {}
@@ -181,6 +184,9 @@ class Replay:
         if index is not None:
             step = self._stages[index].step
             is_launch = isinstance(step, KernelLaunch)
+            if isinstance(step, Compute) and _is_lanewise(step) and self._layout(step.target).contains(offsets).all():
+                write = self._computed_at(index, offsets)  # To compute a cell twice is cheaper than to sort them.
+                return CellRange(write.tile, np.broadcast_to(np.array(write.location), offsets.shape))
             writes = self._launched(index, buffer, offsets) if is_launch else self._computed(index, offsets)
             return overlay(offsets, writes, lambda rest: self._cells(index, buffer, rest, reader), storage)
         if buffer in self._inputs.tensors:
@@ -194,10 +200,13 @@ class Replay:
     def _computed(self, index: int, offsets: Array) -> Iterator[Write]:
         step = self._stages[index].step
         assert isinstance(step, Compute)
+        if len(hit := np.unique(offsets[self._layout(step.target).contains(offsets)])):
+            yield self._computed_at(index, hit)
+
+    def _computed_at(self, index: int, hit: Array) -> Write:
+        step = self._stages[index].step
+        assert isinstance(step, Compute)
         target = self._layout(step.target)
-        hit = np.unique(offsets[target.contains(offsets)])
-        if not len(hit):
-            return
 
         def read_view(view: View, indices: Sequence[Array]) -> Tile:
             held, shape = self._view(index, view, indices, step.location)
@@ -207,7 +216,7 @@ class Replay:
         dtype, sizes = self._buffers[step.target.buffer].dtype, self._inputs.sizes
         idle = {str(number): axes for number, view in enumerate(step.sources) if (axes := self._idle_axes(index, view))}
         tile = computed(step, target.indices(hit), len(hit), dtype, sizes, self._arithmetic, read_view, idle)
-        yield Write.of(hit, tile, None, step.location)
+        return Write.of(hit, tile, None, step.location)
 
     def _idle_axes(self, version: int, view: View) -> set[int]:
         """Those that step from row to row of an input whose rows are all the same."""
@@ -228,10 +237,11 @@ class Replay:
         last: dict[Pid, Sequence[Write]] = {}
         if self._writers and not self._written[index][buffer]:
             offsets = self._cover(index, buffer, offsets, self._guesses(index, buffer, offsets), last)
-            # The writer of one element is pinned down more tightly than those of a range.
-            while 0 < (left := len(offsets)) <= FEW_OFFSETS and math.prod(grid) > SMALL_GRID:
-                first = int(offsets[0])
-                offsets = self._cover(index, buffer, offsets, self._may_write(index, buffer, first, first), last)
+            # A box around the writers of a range may hold the whole grid, as with grouped tiles. One point does not.
+            for _ in range(LIMITS.writer_queries if math.prod(grid) > SMALL_GRID else 0):
+                if not 0 < (left := len(offsets)) <= FEW_OFFSETS:
+                    break
+                offsets = self._cover(index, buffer, offsets, self._writer(index, buffer, int(offsets[0])), last)
                 if len(offsets) == left:
                     break
         pids: Iterable[Pid] = ()
@@ -246,7 +256,7 @@ class Replay:
         self, index: int, buffer: str, offsets: Array, pids: Iterable[Pid], ran: dict[Pid, Sequence[Write]]
     ) -> Array:
         """Runs programs until they have stored all the offsets, and gives those that are left."""
-        for pid in pids:
+        for pid in filter(partial(self._in_grid, index), pids):
             ran[pid] = self._writes(index, pid, buffer)
             for write in ran[pid]:
                 offsets = _without(offsets, write)
@@ -277,6 +287,10 @@ class Replay:
                 raise Inconclusive(reason, self._stages[index].step.location)
             self._candidates[key] = [pid for pid in pids if self._in_grid(index, pid)]
         return self._candidates[key]
+
+
+def _is_lanewise(step: Compute) -> bool:
+    return step.formula is not None and not step.formula.ops & BINDERS
 
 
 def _programs(grid: Sequence[int]) -> Iterator[Pid]:

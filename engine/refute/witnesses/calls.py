@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 
 from formalera.domains.core.budget import spend
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
-from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, const, substitute
+from formalera.domains.polyhedra import Facts, smallest_point
+from formalera.domains.terms import Term, const, equal, substitute
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.values.symbolic import PROGRAMS
 from formalera.engine.interpret.analysis import Analysis
@@ -61,6 +61,11 @@ def planted_inputs(
     return inputs
 
 
+@lru_cache(maxsize=256)
+def _some_point(condition: Term) -> Mapping[Term, int] | None:
+    return smallest_point(condition, PROGRAMS)
+
+
 @dataclass(frozen=True)
 class ConcreteCall:
     analysis: Analysis
@@ -104,7 +109,7 @@ class ConcreteCall:
     def replay(self, arithmetic: Arithmetic | None = None, watch: Watch | None = None) -> Replay:
         buffers, stages = self.analysis.memory.buffers, self.analysis.stages[: len(self.analysis.accesses)]
         arithmetic = arithmetic or Arithmetic()
-        replay = Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch)
+        replay = Replay(buffers, stages, self.inputs, self.writers, arithmetic, self.effort, watch, self.writer)
         self._budgets.append(replay.budget)
         return replay
 
@@ -136,6 +141,16 @@ class ConcreteCall:
         if (key := (stage, buffer, lo, hi)) not in self._writers:
             self._writers[key] = self._find_writers(*key)
         return self._writers[key]
+
+    def writer(self, stage: int, buffer: str, offset: int) -> Iterator[Pid]:
+        """For each store, a program that seems to write this offset."""
+        sizes = {size: const(value) for size, value in self.sizes.items()}
+        for write in self.analysis.accesses[stage]:
+            if write.buffer == buffer and write.kind != READ:
+                self.spend(_QUERY)
+                if point := _some_point(substitute(write.where & equal(write.offset, offset), sizes)):
+                    x, y, z = (point[p] for p in PROGRAMS)
+                    yield x, y, z
 
     def _find_writers(self, stage: int, buffer: str, lo: int, hi: int) -> list[Pid] | None:
         sizes = {size: const(value) for size, value in self.sizes.items()}

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from formalera.domains.core.accuracy import operand_format
-from formalera.domains.core.dtypes import F22, F32
+from formalera.domains.core.dtypes import F22, F32, DType
 from formalera.domains.core.graphs import reachable
 from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.floats.setting import STALL
@@ -38,13 +38,23 @@ def spared(analysis: Analysis, output: SpecOutput) -> frozenset[Hashable]:
         dot for dot in dots if (cut := operand_format(dot)) and (is_allowed or cut.precision >= coarsest)
     }
     computed = {op.result for op in operations if op.primitive not in _CARRYING}
-    sources = {value: earlier for value, earlier in edges(analysis)[0].items() if value not in computed}
+    flows = edges(analysis)[0]
+    sources = {value: earlier for value, earlier in flows.items() if value not in computed}
     fed = reachable([operand for dot in dots for operand in dot.operands], sources)
     narrow = {tensor.dtype for tensor in analysis.signature.tensors if tensor.dtype.is_float and tensor.dtype.bits < 32}
-    found |= {op for op in operations if op.result and op.result in fed and op.result.dtype in narrow}
+    dtypes = {tensor.name: tensor.dtype for tensor in analysis.signature.tensors}
+
+    def is_excused(value: Hashable, dtype: DType) -> bool:
+        """To narrow wider tensors alone, for a wider output, is a loss."""
+        if value not in fed or dtype not in narrow:
+            return False
+        own = {dtypes[name] for name in reachable([value], flows) if isinstance(name, str) and name in dtypes}
+        return not own or dtype in own or output.dtype.precision <= dtype.precision
+
+    found |= {op for op in operations if op.result and is_excused(op.result, op.result.dtype)}
     steps = (stage.step for stage in analysis.stages if isinstance(stage.step, Compute))
     held = analysis.memory.buffers
-    found |= {step for step in steps if step.target.buffer in fed and held[step.target.buffer].dtype in narrow}
+    found |= {step for step in steps if is_excused(step.target.buffer, held[step.target.buffer].dtype)}
     return frozenset(found)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from formalera.domains.floats.balls import Ball, BallRules, Jumps
-from formalera.engine.checks.symptoms import Element, FloatLoss
+from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.ir.verdict import Band
 from formalera.engine.refute.replay import Arithmetic, Cells, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
@@ -26,13 +26,13 @@ _DEFINED_MARGIN = 4  # For a kernel that gives no number at all, the reference n
 _OWN_MARGIN = 8  # Times the reference's actual error.
 _HEADROOM = 4  # Nearer the top of the output's format, a rounding decides whether it overflows.
 _GLARING_EXCESS, _GLARING_ERROR = 2, 1e-2  # Times what is allowed, and of the value.
-_FEW, _MANY = 16, 128  # Elements along one axis.
+_LAST_ROWS, _FEW, _MANY = 2, 16, 128  # Elements along one axis.
 _CHEAP = 1 << 13  # Elements that are read for those.
 _BANDS = 16
 
 
 def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
-    element, output, mesh = loss.element, loss.output, _mesh(loss.element, call)
+    element, output, mesh = loss.element, loss.output, _mesh(loss, call)
     (cells, serial), recipes = _replayed(loss, call, mesh), [*filter(None, call.pattern.recipes)]
     ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
     jumps: Jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
@@ -94,9 +94,9 @@ def _seen(loss: FloatLoss, mesh: Mesh, ours: Array, ball: Ball, outside: Array) 
     return SeenFault(text, None, bands[0].element, float(relative[at]), bands, bool(glaring[at]))
 
 
-def _mesh(element: Element, call: ConcreteCall) -> Mesh:
+def _mesh(loss: FloatLoss, call: ConcreteCall) -> Mesh:
     """The first and above all the last elements, as many as cost few programs."""
-    shape = numbers(element.view.sizes, call.sizes)
+    shape = numbers(loss.view.sizes, call.sizes)
     if not math.prod(shape):
         raise Inconclusive("the output has no elements")
     inputs = [source.dimensions for source in call.inputs.tensors.values()]
@@ -109,6 +109,8 @@ def _mesh(element: Element, call: ConcreteCall) -> Mesh:
         else:
             row = max([each, *(sizes[-1] for sizes in inputs if sizes)])
             count = max(1, min(_MANY // 2, _CHEAP // row) if axis == widest else min(2, _CHEAP // longest))
-        head = count // 2 if count < _FEW else count // 4
+        if loss.last_only:
+            count = min(count, _FEW) if axis == len(shape) - 1 else min(count, _LAST_ROWS)
+        head = 0 if loss.last_only else count // 2 if count < _FEW else count // 4
         axes.append([*dict.fromkeys([*range(min(head, size)), *range(max(size - count + head, 0), size)])])
     return np.ix_(*axes)

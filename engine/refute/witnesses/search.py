@@ -51,6 +51,7 @@ class SearchBudget:
 
     left: int = 100_000
     effort: int = LIMITS.replay_work  # For each replay.
+    costs: dict[tuple[int, ...], int] = field(default_factory=dict)  # Of the cheapest attempt, by its sizes.
     gave_up: str | None = None  # Why the latest attempt could not finish, if it could not.
 
 
@@ -97,8 +98,14 @@ class SearchTask:
         except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the obligation stands.
             self.budget.gave_up = str(reason)
         found = Evidence(call, seen, hinted or bool(planted), call.longest) if call and seen else None
-        self.budget.left -= call.settle() if call else 0
+        if call:
+            cost, sizes = call.settle(), self._at(point)
+            self.budget.left -= cost
+            self.budget.costs[sizes] = min(cost, self.budget.costs.get(sizes, cost))
         return found
+
+    def _at(self, point: Point) -> tuple[int, ...]:
+        return tuple(point[size] for size in self.sizes)
 
     def _patterns(self) -> Iterator[tuple[Pattern, bool]]:
         obligation = self.obligation
@@ -187,6 +194,8 @@ class SearchTask:
         for _ in range((length - 1).bit_length()):
             middle = sum(span) / 2
             halves = {half: raised(tensors, half, length) for half in ((span[0], middle), (middle, span[1]))}
+            if 2 * self.budget.costs.get(self._at(point), 0) >= self.budget.left:  # None would be left to confirm it.
+                break
             seen = {half: self.attempt(point, pattern, brief=True) for half, pattern in halves.items()}
             if not (gaps := {half: faint.seen.gap for half, faint in seen.items() if faint}):
                 break

@@ -49,6 +49,7 @@ def verify(name, dtypes, form, reference=None, **options):
         ("matmul", "f16", "f16 accumulator", "tl.dot"),
         ("matmul", "f16", "fp8 operands", "float8e5"),
         ("matmul", "f32", "plain", "tl.dot"),
+        ("matmul", "f32 bf16", "plain", "tl.dot"),  # It narrows `a` alone, for an output as wide as `a`.
         ("softmax", "f32", "maximum from 0", "tl.exp"),
         ("softmax", "f32", "no maximum", "tl.exp"),
         ("softmax", "f32", "first block's maximum", "tl.exp"),
@@ -75,7 +76,6 @@ def test_a_loss_is_found(name, dtypes, form, suspect):
         ("row_sum", "bf16", "plain", None),
         ("row_sum", "f16", "atomics in f32", "any order"),
         ("matmul", "f16", "plain", None),
-        ("matmul", "f32 bf16", "plain", "an operand of `tl.dot` is rounded to bf16"),
         ("softmax", "f32", "plain", None),
         ("softmax", "f32", "log-sum-exp", None),
         ("softmax_in_torch", "f32", "plain", "torch computes"),
