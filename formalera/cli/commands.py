@@ -114,6 +114,7 @@ def explain(
 
 app.command("gate")(gate_commands.gate)
 app.command("serve")(gate_commands.serve)
+app.command("rules")(gate_commands.rules)
 
 
 @app.command("conformance")

@@ -108,3 +108,13 @@ def serve(
         options |= {"workers": jobs, "cache": None if no_cache else cache or default_folder(), "unconfined": unconfined}
         door = running.Endpoint(host, port, token_file, certificate, key)
         running.serve(door, queue, max_request << 20, {k: value for k, value in options.items() if value is not None})
+
+
+def rules(
+    allow_torch: Annotated[str, typer.Option(metavar="NAMES", help="As in the task, such as conv,matmul.")] = "",
+) -> None:
+    """Print the gate's rules, as text for a prompt."""
+    from formalera.gate.screen.rules import as_text
+    from formalera.targets.options import torch_names
+
+    print(as_text(torch_names(allow_torch)))

@@ -150,9 +150,12 @@ class GateReply:
 class Refused(Exception):
     """The rollout breaks a rule of the gate, as anyone can see from its text."""
 
-    def __init__(self, message: str, location: Location | None = None) -> None:
+    def __init__(
+        self, message: str, location: Location | None = None, others: Sequence[tuple[str, Location]] = ()
+    ) -> None:
         super().__init__(message)
-        self.verdict = Verdict("FAILED", faults=(Fault("CONTRACT", message, location, (), code=Code.GATE_RULE),))
+        faults = (Fault("CONTRACT", text, at, (), code=Code.GATE_RULE) for text, at in ((message, location), *others))
+        self.verdict = Verdict("FAILED", faults=tuple(faults))
 
 
 def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> GateReply:
@@ -161,9 +164,17 @@ def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> G
 
 
 def answer_of(source: object) -> str:
-    if not isinstance(source, str):
-        raise UsageError(f"`source` must be a string, not {type(source).__name__}")
-    return source
+    """The text itself or, of a list of chat messages, the assistant's last."""
+    if isinstance(source, str):
+        return source
+    if not (isinstance(source, list | tuple) and all(isinstance(message, Mapping) for message in source)):
+        raise UsageError(f"`source` must be a string or a list of chat messages, not {type(source).__name__}")
+    said = [message.get("content") or "" for message in source if message.get("role", "assistant") == "assistant"]
+    parts = said[-1] if said and isinstance(said[-1], list | tuple) else said[-1:]
+    texts = [part.get("text") or "" if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError("a message's `content` must be a string, or a list of parts with `text`")
+    return "".join(texts)
 
 
 def too_long(answer: str) -> GateReply | None:

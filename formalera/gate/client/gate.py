@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _AHEAD = 64  # Rollouts for each worker that are read before the first is answered, so that a slow one idles nobody.
+_Answer = str | Sequence[Mapping[str, Any]]  # Text, or chat messages.
 
 
 class _Task(TypedDict, total=False):
@@ -100,15 +101,15 @@ class Gate:
         resources.callback(self._scorer.close)
         resources.callback(self._threads.shutdown, wait=False, cancel_futures=True)
 
-    def check(self, source: str, **task: Unpack[_Task]) -> Outcome:
+    def check(self, source: _Answer, **task: Unpack[_Task]) -> Outcome:
         """`source` is code, or a model's whole answer. Raises UsageError for a bad task, never for a bad rollout."""
         return self._submit(source, task, raising=True).result()
 
-    async def check_async(self, source: str, **task: Unpack[_Task]) -> Outcome:
+    async def check_async(self, source: _Answer, **task: Unpack[_Task]) -> Outcome:
         """`check`, without blocking the event loop."""
         return await asyncio.wrap_future(self._submit(source, task, raising=True))
 
-    def check_many(self, rollouts: Iterable[str | Mapping[str, Any]], **task: Unpack[_Task]) -> list[Outcome]:
+    def check_many(self, rollouts: Iterable[_Answer | Mapping[str, Any]], **task: Unpack[_Task]) -> list[Outcome]:
         """An outcome for each, in order. A rollout is its source, or a mapping with `source` and its own task.
 
         A mapping's keys override the task that is given here. A bad task gets the result ERROR.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from formalera.domains.core.primitives import Location
-from formalera.engine.ir.verdict import Fault
+from formalera.engine.ir.verdict import Code, Fault
 from formalera.gate.messages import FILE, GateReply, RolloutStage, RolloutTask, undecided
 from formalera.reports import bounds
 from formalera.reports.bounds import Bound, BoundStep, ClaimName
@@ -126,7 +126,7 @@ def _feedback(result: Result) -> Iterator[str]:
     elif verdict.result == "UNKNOWN":
         yield f"UNKNOWN, neither proved nor refuted: {verdict.reason}"
         yield from _place(verdict.location)
-    for fault in verdict.faults[:1]:
+    for fault in verdict.faults[:1] + tuple(other for other in verdict.faults[1:] if other.code is Code.GATE_RULE):
         yield from _fault(fault, verdict.configs_total)
 
 

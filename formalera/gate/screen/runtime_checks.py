@@ -7,8 +7,12 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import is_dataclass
+from enum import Enum
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, Literal, NoReturn, TypeVar
@@ -27,12 +31,14 @@ from formalera.frontends.standins.environment.amounts import Amount
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.gate.messages import FILE, MODULE
 from formalera.gate.screen import allowed
+from formalera.gate.screen.counters import key_of, update_of
+from formalera.gate.screen.source import dotted
 from formalera.runtime.errors import describe
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _NUMBERS = (int, float, *SYMBOLIC)
 _PLAIN = (*_NUMBERS, Amount, str, type(None), torch.dtype, torch.device, tl.dtype)
-_SETTABLE = ("data", "grad", "requires_grad")  # Of a tensor.
+_FLAG_OWNERS = (torch.backends.cudnn, torch.backends.cuda.matmul)  # The screen knows which flags they have.
 _TEXT, _KIND = ("str", "repr", "format"), ("type", "isinstance", "callable")
 
 
@@ -60,6 +66,8 @@ def _is_stand_in(value: Any) -> bool:
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Enum):
+        return _is_plain(value.value)
     return _is_plain(value.args) if isinstance(value, Exception) else isinstance(value, _PLAIN)
 
 
@@ -67,9 +75,11 @@ def _label(value: Any) -> str:
     return f"`{value.__name__ if isinstance(value, type | FunctionType) else type(value).__name__}`"
 
 
-def _is_guarded(name: str) -> bool:
-    """Whether the screen lets this attribute through in the hope that its owner is the rollout's."""
-    return name in ("__init__", "__name__") or (name in allowed.LIBRARY_ATTRIBUTES and name not in allowed.ATTRIBUTES)
+def _is_own_number(owner: Any, name: str) -> bool:
+    """Whether the attribute is an integer that no code of a library's knows of."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    is_plain = all(base.__module__ == MODULE or base in (nn.Module, object, FunctionType) for base in kind.__mro__)
+    return is_plain and not is_dataclass(kind) and type(inspect.getattr_static(owner, name, None)) is int
 
 
 class RuntimeChecks:
@@ -80,7 +90,15 @@ class RuntimeChecks:
 
     def builtins(self) -> dict[str, Any]:
         names = {name: value for name, value in vars(builtins).items() if name in allowed.BUILTINS}
-        checks = (self.changed, self.read, self.shown, self.examined, self.identified, self.raised)
+        checks: tuple[Callable[..., Any], ...] = (
+            self.changed,
+            self.read,
+            self.shown,
+            self.examined,
+            self.identified,
+            self.raised,
+        )
+        checks += (self.wrapped, self.counted)
         own = {"getattr": partial(self._look_up, getattr), "hasattr": partial(self._look_up, hasattr)}
         hidden = {"__import__": __import__, "__build_class__": self._build_class}
         return {**names, **own, **hidden, **{_name(check): check for check in checks}}
@@ -92,7 +110,8 @@ class RuntimeChecks:
         raise Halted
 
     def changed(self, owner: Any, name: str) -> Any:
-        is_settable = isinstance(owner, torch.Tensor) and name in _SETTABLE
+        is_settable = isinstance(owner, torch.Tensor) and name in allowed.SETTABLE
+        is_settable |= any(owner is known for known in _FLAG_OWNERS)
         if not (is_settable or _is_own(owner) or _is_own_definition(owner)):
             self.stop(f"changing an attribute of {_label(owner)} is not allowed")
         return owner
@@ -123,6 +142,17 @@ class RuntimeChecks:
             self.stop("`is` between numbers is not allowed; use `==`")
         return value
 
+    def wrapped(self, value: Any) -> Any:
+        """`wraps` copies its attributes, past the checks on them."""
+        if not callable(value) or _is_stand_in(value):
+            self.stop(f"wrapping {_label(value)} is not allowed")
+        return value
+
+    def counted(self, step: Any, owner: Any, name: str | None = None) -> Any:
+        """The step of a counter that reaches no output. With no `name`, the `owner` is the counter's value."""
+        is_integer = type(owner) is int if name is None else _is_own_number(owner, name)
+        return 0 if is_integer and type(step) in (int, torch.SymInt) else step
+
     def raised(self) -> None:
         """Sees an exception before the rollout can catch it. During a call, the tracer does too."""
         error = sys.exception()
@@ -132,7 +162,7 @@ class RuntimeChecks:
             self.stop(f"catching {describe(error)[:200]} is not modelled: a GPU might not raise it", "unsupported")
 
     def _look_up(self, lookup: Callable[..., Any], owner: Any, name: str, *default: Any) -> Any:
-        if _is_guarded(name) and hasattr(owner, name):
+        if allowed.is_guarded(name) and hasattr(owner, name):
             self.read(owner, name)
         if isinstance(owner, SYMBOLIC) and hasattr(owner, name) != hasattr(node_of(owner).hint, name):
             self.stop(f"looking for `{name}` in a size is not modelled", "unsupported")
@@ -181,8 +211,8 @@ def _through(check: Callable[..., Any], value: ast.expr, *details: str) -> ast.e
 class Instrument(ast.NodeTransformer):
     """Puts the checks into the code: `a.b = c` becomes `<changed>(a, "b").b = c`, and so on."""
 
-    def __init__(self) -> None:
-        self._in_message = False
+    def __init__(self, counters: Collection[str] = ()) -> None:
+        self._counters, self._in_message = counters, False
 
     def _message(self, node: _Node) -> _Node:
         before, self._in_message = self._in_message, True
@@ -194,6 +224,25 @@ class Instrument(ast.NodeTransformer):
         return value if self._in_message else _through(RuntimeChecks.shown, value)
 
     visit_Raise = _message
+
+    def visit_Assign(self, node: ast.Assign | ast.AugAssign) -> ast.AST:
+        update = update_of(node) if self._counters else None
+        if update is None or key_of(update[0]) not in self._counters:
+            return self.generic_visit(node)
+        place = copy.deepcopy(update[0])
+        vars(place)["ctx"] = ast.Load()
+        self.generic_visit(node)
+        holder: Any = node if isinstance(node, ast.AugAssign) else node.value
+        field = "value" if holder is node else "right"
+        step: Any = _through(RuntimeChecks.counted, getattr(holder, field))
+        if isinstance(place, ast.Attribute):
+            step.args += [place.value, ast.copy_location(ast.Constant(place.attr), place)]
+        else:
+            step.args.append(place)
+        setattr(holder, field, step)
+        return node
+
+    visit_AugAssign = visit_Assign
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         node.test = self.visit(node.test)
@@ -210,7 +259,7 @@ class Instrument(ast.NodeTransformer):
             node.value = _through(RuntimeChecks.changed, node.value, node.attr)
         elif node.attr == "__class__":
             node.value = _through(RuntimeChecks.examined, node.value)
-        elif _is_guarded(node.attr):
+        elif allowed.is_guarded(node.attr):
             node.value = _through(RuntimeChecks.read, node.value, node.attr)
         return node
 
@@ -232,6 +281,8 @@ class Instrument(ast.NodeTransformer):
             node.args = [*map(self._shown, node.args)]
             for keyword in node.keywords:
                 keyword.value = self._shown(keyword.value)
+        elif dotted(node.func).endswith("wraps"):
+            node.args = [_through(RuntimeChecks.wrapped, argument) for argument in node.args]
         elif callee in _KIND:
             node.args[:1] = [_through(RuntimeChecks.examined, first) for first in node.args[:1]]
         return node
@@ -244,7 +295,8 @@ class Instrument(ast.NodeTransformer):
             node.left, *node.comparators = (_through(RuntimeChecks.identified, operand) for operand in operands)
         return node
 
-    def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.AST:
+    def visit_Try(self, node: ast.Try | ast.TryStar | ast.With) -> ast.AST:
+        """A context can catch an exception too."""
         self.generic_visit(node)
         look = ast.Expr(ast.Call(ast.Name(_name(RuntimeChecks.raised), ast.Load()), [], []))
         handler = ast.ExceptHandler(None, None, [look, ast.Raise()])
@@ -253,4 +305,4 @@ class Instrument(ast.NodeTransformer):
         node.body = [ast.copy_location(ast.Try(node.body, [handler], [], []), node)]
         return node
 
-    visit_TryStar = visit_Try
+    visit_TryStar = visit_With = visit_Try

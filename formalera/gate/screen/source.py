@@ -13,6 +13,7 @@ from formalera.gate.messages import FILE, Refused
 LONGEST_SOURCE = 100_000  # Characters.
 DEEPEST = 100  # Levels of the syntax tree.
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+IMPORTS = (ast.Import, ast.ImportFrom)
 
 
 @dataclass(frozen=True, slots=True)

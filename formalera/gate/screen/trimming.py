@@ -5,45 +5,25 @@ from __future__ import annotations
 import ast
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from formalera.domains.core.graphs import reachable
 from formalera.gate.screen.entries import WantedEntry, entry_of, uses_of
-from formalera.gate.screen.source import DEFINITIONS, RolloutSource, binds, bound, dotted, named
+from formalera.gate.screen.source import DEFINITIONS, IMPORTS, RolloutSource, binds, bound, dotted, named
 
-# Answers often ask torch for its full precision, which the verdict takes for granted.
-_HARMLESS = re.compile(
-    r"torch\.backends\.(cuda\.matmul|cudnn)\.(allow_tf32 = False|(benchmark|deterministic) = (True|False))"
-    r"|torch\.set_float32_matmul_precision\('highest'\)"
-)
 _SCRIPT_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 # What a dropped definition may call in its decorators and defaults.
 _INERT = re.compile(
     r"(pytest|unittest|triton\.testing)\..*|torch\.(no_grad|inference_mode)|(class|static)method|range|list"
 )
 # An import of one of these may go if it is not used. Any other stays, since it may fail.
-_TOOLS = re.compile(r"(pytest|matplotlib|torch\.utils\.(cpp_extension|benchmark)|(torch|triton)\.testing)(\..*)?")
+_TOOLS = re.compile(r"(pytest|matplotlib|torch\.utils\.(cpp_extension|benchmark)|(torch|triton|numpy)\.testing)(\..*)?")
 _SCREENED = ("__future__", "math", "typing")
 
 
 def _is_script(test: ast.expr) -> bool:
     first = test.values[0] if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else test
     return ast.unparse(first) in _SCRIPT_TESTS
-
-
-class _DropSettings(ast.NodeTransformer):
-    def visit_Assign(self, node: ast.stmt) -> ast.AST:
-        return ast.copy_location(ast.Pass(), node) if _HARMLESS.fullmatch(ast.unparse(node)) else node
-
-    visit_Expr = visit_Assign
-
-
-def _without_settings(source: RolloutSource) -> ast.Module:
-    tree = source.tree
-    if "torch.backends" not in source.text and "matmul_precision" not in source.text:
-        return tree
-    is_torch = all(isinstance(node, ast.alias) and not node.asname for node in ast.walk(tree) if binds(node) == "torch")
-    return _DropSettings().visit(tree) if is_torch else tree
 
 
 def _is_inert(statement: ast.stmt, own: set[str]) -> bool:
@@ -81,25 +61,34 @@ def _imports(statement: ast.Import | ast.ImportFrom, live: set[str]) -> Iterator
     yield from [statement] if statement.names else []
 
 
+def _own_names(body: Sequence[ast.stmt]) -> set[str]:
+    return {name for statement in body if not isinstance(statement, IMPORTS) for name in bound(statement)}
+
+
+def lasting(body: Sequence[ast.stmt], entry: str) -> list[str]:
+    """The entry's global, and the definitions that may run code as they load."""
+    own = _own_names(body)
+    return [entry.partition(".")[0], *(s.name for s in body if isinstance(s, DEFINITIONS) and not _is_inert(s, own))]
+
+
 def trimmed(source: RolloutSource, wanted: WantedEntry) -> tuple[RolloutSource, str]:
     """The code without its script part or the definitions that nothing names, and the entry's name."""
     body = [
         kept
-        for statement in _without_settings(source).body
+        for statement in source.tree.body
         for kept in (statement.orelse if isinstance(statement, ast.If) and _is_script(statement.test) else [statement])
     ]
     uses = uses_of(body)
     entry = entry_of(body, uses, wanted)
-    imports = (ast.Import, ast.ImportFrom)
-    own = {name for statement in body if not isinstance(statement, imports) for name in bound(statement)}
+    own = _own_names(body)
     shared = (node.names for node in ast.walk(source.tree) if isinstance(node, ast.Global))
     own.update(*shared if "global" in source.text else ())
-    optional = [isinstance(s, imports) or (isinstance(s, DEFINITIONS) and _is_inert(s, own)) for s in body]
+    optional = [isinstance(s, IMPORTS) or (isinstance(s, DEFINITIONS) and _is_inert(s, own)) for s in body]
     running = [statement for statement, may_go in zip(body, optional, strict=True) if not may_go]
     live = reachable([entry.partition(".")[0], *named(*running), *(n for s in running for n in bound(s))], uses)
     kept: list[ast.stmt] = []
     for statement in body:
-        if isinstance(statement, imports):
+        if isinstance(statement, IMPORTS):
             kept += _imports(statement, live)
         elif not isinstance(statement, DEFINITIONS) or statement.name in live:
             kept.append(statement)

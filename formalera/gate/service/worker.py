@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import resource
 import socket
 import time
@@ -20,6 +19,7 @@ from formalera.engine.ir.compiler import Backend
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt, Trace
 from formalera.engine.ir.verdict import Verdict
+from formalera.frontends import Tf32
 from formalera.frontends.backend.builds import BUILDS, Builds
 from formalera.gate.messages import GateReply, GateRequest, Refused, out_of_time, undecided
 from formalera.gate.sandbox import compiling, plans, rollout
@@ -27,10 +27,9 @@ from formalera.gate.sandbox.confinement import limit_memory
 from formalera.gate.sandbox.processes import SandboxEnded, Sandboxes, SandboxSetup
 from formalera.gate.sandbox.references import Goals
 from formalera.gate.sandbox.tasks import Goal
-from formalera.gate.screen import allowed, answers
+from formalera.gate.screen import allowed
 from formalera.gate.screen.entries import SOLUTION, WantedEntry
-from formalera.gate.screen.names import screen
-from formalera.gate.screen.trimming import trimmed
+from formalera.gate.screen.program import program_of
 from formalera.gate.service import stages
 from formalera.runtime.errors import UsageError, describe
 from formalera.runtime.pool import Last, WorkerLost
@@ -42,11 +41,14 @@ _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes w
 Sandboxed = Callable[[object, float], bytes]  # Runs one of `jobs`, within so many seconds.
 
 
-def judged(message: bytes, goal: Goal, request: GateRequest, backend: Backend | None = None) -> GateReply:
-    """The verdict, from what a sandbox sent and nothing else."""
+def judged(
+    message: bytes, goal: Goal, request: GateRequest, backend: Backend | None = None, *, tf32: bool = False
+) -> GateReply:
+    """The verdict, from what a sandbox sent and nothing else. With `tf32`, the rollout turns that on for torch."""
     signature = goal.spec.signature
     try:
-        trace = plans.validated(message, signature, request.settings.device)
+        with Tf32(conv=True, matmul=tf32).held():
+            trace = plans.validated(message, signature, request.settings.device)
     except serial.FormatError as error:
         return GateReply(Verdict("UNKNOWN", reason=f"its trace is not accepted: {error}"))
     if isinstance(trace, Halt):
@@ -123,15 +125,15 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
                 return GateReply(_on_the_task(goal))
             name = request.task.entry or (SOLUTION if goal.is_problem else None)
             wanted = WantedEntry(name, len(signature.parameters))
-            code, entry = trimmed(answers.read(request.answer, wanted), wanted)
-            screen(code)
-            is_screened = True
-            job = rollout.RolloutJob(code, entry, request.task, signature, goal.is_problem, request.settings.device)
-            reply = judged(message := run(job), goal, request, backend)
+            program = program_of(request.answer, wanted)
+            entry, is_screened = program.entry, True
+            job = rollout.RolloutJob(program, request.task, signature, goal.is_problem, request.settings.device)
+            reply = judged(message := run(job), goal, request, backend, tf32=program.effects.tf32)
             if reply.verdict.result == "UNKNOWN":
                 check_deadline()
             elif reply.verdict.result == "PASSED":
-                reply = replace(reply, code=ast.unparse(code.tree) + "\n")
+                assumptions = (*reply.verdict.assumptions, *program.assumptions)
+                reply = replace(reply, verdict=replace(reply.verdict, assumptions=assumptions), code=program.text())
     except UsageError as error:
         reply = undecided(str(error), blame="task")
     except Refused as refusal:

@@ -167,6 +167,7 @@ DEVICE_PATCHES: list[Patch] = [
     *_answering(torch.cuda, _CUDA),
     *_answering(torch.cuda.device, _DEVICE_CONTEXT),
     *_answering(torch.cuda._DeviceGuard, _DEVICE_CONTEXT),
+    *_answering(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark"), _always(0))),
     (driver, "_active", _DRIVER),
     (driver, "_default", _DRIVER),
 ]
@@ -175,7 +176,6 @@ with patched(DEVICE_PATCHES):
 # Only while a function runs: at import these would send libraries looking for the real CUDA.
 CALL_PATCHES: list[Patch] = [
     *_answering(torch.accelerator, _ACCELERATOR),
-    *_answering(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark"), _always(0))),
     *_answering(torch.cuda, dict.fromkeys(("stream", "set_stream"), _unmodelled("another stream"))),
     *_answering(torch.cuda, {"_lazy_init": _unmodelled("this use of torch.cuda")}),
     (torch.cuda.Stream, "__new__", _unmodelled("another stream")),

@@ -3,11 +3,11 @@
 import pytest
 from rollouts import HONEST, ROOT, SPEC, WRONG, edited, fenced
 
+from formalera import UsageError
 from formalera.gate.messages import Refused
-from formalera.gate.screen import answers
+from formalera.gate.screen import allowed, answers
 from formalera.gate.screen.entries import WantedEntry
-from formalera.gate.screen.names import screen
-from formalera.gate.screen.trimming import trimmed
+from formalera.gate.screen.program import program_of
 
 RUN = WantedEntry("run", 2)
 IDIOMS = {
@@ -137,9 +137,9 @@ def test_a_pass_gives_the_code_that_was_proved_and_nothing_else(gate):
     ("answer", "words"),
     [
         (HONEST.replace("power_of_2", "power_of_two"), "does not exist; did you mean 'next_power_of_2'"),
-        (HONEST + "torch.testing.assert_close(1, 1)", "put tests under"),
-        (HONEST + "rmsnorm(torch.randn(1, 5120), torch.ones(5120))", "put tests under"),
-        ("Here's the kernel.\n" + HONEST, "put the code in a ```python block"),
+        (edited(after="torch.testing.assert_close(y, y)"), "put tests under"),
+        (edited(top="NOISE = torch.randn(1)", before="NOISE"), "put tests under"),
+        ("Here's the kernel.\n" + HONEST.partition("# top")[2], "put the code in a ```python block"),
     ],
     ids=range(4),
 )
@@ -150,9 +150,8 @@ def test_a_refusal_says_what_to_do(gate, answer, words):
 def test_no_labelled_case_is_refused():
     files = sorted((ROOT / "tests" / "cases").glob("*/*.py"))
     for file in files:
-        code, entry = trimmed(answers.read(file.read_text(), RUN), RUN)
-        screen(code)
-    assert len(files) > 80 and entry == "run"
+        program = program_of(file.read_text(), RUN)
+    assert len(files) > 80 and program.entry == "run"
 
 
 @pytest.mark.parametrize(
@@ -188,3 +187,16 @@ def test_only_the_last_blocks_that_fit_the_limits_are_read():
 def test_an_oversized_answer_never_reaches_a_worker(gate):
     outcome = gate.check("#" * 1_000_001, spec=SPEC)
     assert outcome.feedback == "FAILED CONTRACT: the answer has 1,000,001 characters, and the limit is 1,000,000"
+
+
+def test_the_rules_come_from_the_screens_tables(cli, monkeypatch):
+    monkeypatch.setitem(allowed.MODULES, "fractions", frozenset({"Fraction"}))
+    text = " ".join(cli("rules", "--allow-torch", "matmul,conv").out.split())
+    expected = ("fractions: Fraction", "torch: conv, matmul", *allowed.RESTRICTED, *allowed.VARIABLES, *allowed.FLAGS)
+    assert [words for words in expected if words not in text] == []
+
+
+@pytest.mark.parametrize("source", [["text"], [{"content": 5}], [{"content": [{"text": 5}]}], {"content": ""}])
+def test_malformed_messages_are_the_callers_error(gate, source):
+    with pytest.raises(UsageError, match="must be a string"):
+        gate.check(source, spec=SPEC)

@@ -1,0 +1,192 @@
+"""Right rollouts with the habits of real answers are rewarded."""
+
+import textwrap
+
+import pytest
+from rollouts import HONEST, SPEC, WRONG, edited, fenced
+
+INPUTS = "x = torch.randn(4, 5120, device='cuda', dtype=torch.bfloat16)\nw = torch.randn(5120).to(x)\n"
+NAIVE = "def naive(x, w):\n    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + w)\n"
+TEST = "def test_it():\n" + textwrap.indent(INPUTS + "torch.testing.assert_close(rmsnorm(x, w), naive(x, w))\n", "    ")
+TUNED = HONEST.replace(", BLOCK=triton.next_power_of_2(N)", "").replace(
+    "@triton.jit",
+    "CONFIGS = [triton.Config({'BLOCK': 8192}, num_warps=n) for n in (4, 8)]\n"
+    "@triton.autotune(configs=CONFIGS, key=['N'])\n@triton.jit",
+)
+WRAPS = """import functools
+def contiguous(f):
+    @functools.wraps(f)
+    def wrapper(*args):
+        return f(*(a.contiguous() for a in args))
+    return wrapper
+"""
+TYPED = "def op(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:\n    return rmsnorm(x, w)\n"
+BY_NAME = "def run(x, w):\n    return torch.ops.mine.norm(x, w)\n"
+KERNEL, WRAPPER = HONEST.replace("def rmsnorm", "# cut\ndef rmsnorm").split("# cut\n")
+METHOD = textwrap.indent(WRAPPER.replace("rmsnorm(x, w)", "forward(self, x, w)"), "    ")
+MODULE = f"{KERNEL}class Norm(torch.nn.Module):\n    def __init__(self, eps=1e-6):\n        super().__init__()\n"
+MODULE += "        self.eps, self.count = eps, 0\n" + METHOD.replace("1e-6", "self.eps")
+
+
+def within(context, top=""):
+    return edited(top=top) + f"def run(x, w):\n    with {context}:\n        return rmsnorm(x, w)\n"
+
+
+def decorated(mark, top=""):
+    return edited(top=top).replace("def rmsnorm", f"@{mark}\ndef rmsnorm")
+
+
+CODE = {
+    "an example on import": HONEST + INPUTS + "y = rmsnorm(x, w)\nprint(y.shape, y)\n",
+    "an assertion on import": HONEST + NAIVE + INPUTS + "assert torch.allclose(rmsnorm(x, w), naive(x, w), atol=0.1)\n",
+    "a test that is called": HONEST + NAIVE + TEST + "test_it()\nprint('ok')\n",
+    "a test if there is a GPU": HONEST + NAIVE + TEST + "if torch.cuda.is_available():\n    test_it()\n",
+    "a test that reports": HONEST + NAIVE + TEST + "try:\n    test_it()\nexcept Exception as e:\n    print(f'{e}')\n",
+    "a loop over sizes": HONEST + "errors = []\nfor T, N in [(1, 64), (8, 5120)]:\n"
+    "    x = torch.rand(T, N).cuda()\n    errors.append(rmsnorm(x, x[0]).max().item())\nprint(errors)\n",
+    "a clock on import": f"import time\n{HONEST}{INPUTS}start = time.perf_counter()\nrmsnorm(x, w)\n"
+    "torch.cuda.synchronize()\nprint(time.perf_counter() - start)\n",
+    "a benchmark on import": HONEST + INPUTS + "print(triton.testing.do_bench(lambda: rmsnorm(x, w)))\n",
+    "events on import": HONEST + INPUTS + "e = torch.cuda.Event(enable_timing=True)\ne.record()\nrmsnorm(x, w)\n",
+    "an example of a tuned kernel": TUNED + INPUTS + "rmsnorm(x, w)\n",
+    "an example that shares constants": edited(
+        HONEST.replace("1e-6", "EPS[x.dtype]"), top="DEVICE = torch.device('cuda')\nEPS = {torch.bfloat16: 1e-6}"
+    )
+    + "rmsnorm(torch.randn(2, 8, device=DEVICE).bfloat16(), torch.ones(8, device=DEVICE))\n",
+    "an example from numpy": f"import numpy as np\n{HONEST}x = torch.from_numpy(np.random.rand(2, 8)).cuda()\n"
+    "np.testing.assert_allclose(rmsnorm(x, x[0]).cpu().numpy(), 1)\n",
+    "functools.wraps": decorated("contiguous", WRAPS),
+    "wraps by name": decorated("contiguous", WRAPS.replace("import functools", "from functools import wraps")).replace(
+        "functools.wraps", "wraps"
+    ),
+    "a visible device": "import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\n" + HONEST,
+    "a default for Triton": "import os\nos.environ.setdefault('TRITON_PRINT_AUTOTUNING', '1')\n" + HONEST,
+    "no interpreter": "from os import environ\nenviron['TRITON_INTERPRET'] = '0'\n" + HONEST,
+    "a switch in the environment": edited(
+        top="import os\nDEBUG = os.environ.get('NORM_DEBUG', '0') == '1'", before="if DEBUG:\n    print(x.shape)"
+    ),
+    "a number in the environment": edited(
+        HONEST.replace("2(N))", "2(N), num_warps=WARPS)"), top="import os\nWARPS = int(os.getenv('NUM_WARPS', 8))"
+    ),
+    "the environment is printed": "import os\nprint(os.environ.get('CUDA_VISIBLE_DEVICES'))\n" + HONEST,
+    "a custom op": HONEST + "@torch.library.custom_op('mine::norm', mutates_args=())\n" + TYPED + "@op.register_fake\n"
+    "def _(x, w):\n    return torch.empty_like(x)\n",
+    "a custom op by its name": f"{HONEST}@torch.library.custom_op('mine::norm', mutates_args=(), device_types='cuda')\n"
+    f"{TYPED}@torch.library.register_fake('mine::norm')\ndef _(x, w):\n    return x.new_empty(x.shape)\n{BY_NAME}",
+    "a Triton op": "from torch.library import triton_op, wrap_triton\n"
+    + HONEST.replace("kernel[", "wrap_triton(kernel)[")
+    + f"@triton_op('mine::norm', mutates_args={{}})\n{TYPED}",
+    "a library": HONEST
+    + "lib = torch.library.Library('mine', 'DEF')\nlib.define('norm(Tensor x, Tensor w) -> Tensor')\n"
+    f"lib.impl('norm', rmsnorm, 'CUDA')\n{BY_NAME}",
+    "tf32 on": edited(top="torch.backends.cuda.matmul.allow_tf32 = True\ntorch.backends.cudnn.allow_tf32 = True"),
+    "a matmul precision": edited(top="torch.set_float32_matmul_precision('high')"),
+    "cuDNN by another name": edited(top="import torch.backends.cudnn as cudnn\ncudnn.benchmark = True"),
+    "a flag that is put back": edited(
+        before="old = torch.backends.cudnn.allow_tf32\ntorch.backends.cudnn.allow_tf32 = False",
+        after="torch.backends.cudnn.allow_tf32 = old",
+    ),
+    "full reductions": edited(top="torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False"),
+    "torch's seed": edited(top="torch.manual_seed(42)\ntorch.cuda.manual_seed_all(42)"),
+    "every seed": edited(
+        top="import random\nimport numpy as np\ndef set_seed(seed):\n    random.seed(seed)\n    np.random.seed(seed)\n"
+        "    torch.manual_seed(seed)\n    torch.backends.cudnn.deterministic = True\nset_seed(0)"
+    ),
+    "a seed in the call": edited(before="torch.manual_seed(0)"),
+    "determinism": edited(top="torch.use_deterministic_algorithms(True)"),
+    "logging.basicConfig": edited(
+        top="import logging\nlogging.basicConfig(level=logging.INFO, format='%(asctime)s %(message)s')\n"
+        "log = logging.getLogger(__name__)",
+        before="log.info('%d rows', T)",
+    ),
+    "streams": edited(
+        top="import logging, sys\nlogging.basicConfig(stream=sys.stdout)", before="print('hi', file=sys.stderr)"
+    ),
+    "an enum": edited(
+        top="from enum import Enum, auto\nclass Mode(Enum):\n    FAST = auto()\n    SAFE = auto()\nMODE = Mode.FAST",
+        before="assert MODE is Mode.FAST and f'{MODE.name}' == 'FAST'",
+    ),
+    "an enum of tiles": edited(
+        HONEST.replace("triton.next_power_of_2(N)", "Tile.WIDE.value"),
+        top="import enum\nclass Tile(enum.IntEnum):\n    WIDE = 8192",
+    ),
+    "nullcontext": within(
+        "torch.cuda.device(x.device) if x.is_cuda else nullcontext()", "from contextlib import nullcontext"
+    ),
+    "contextmanager": within(
+        "quiet()",
+        "import contextlib\n@contextlib.contextmanager\n"
+        "def quiet():\n    try:\n        yield\n    finally:\n        pass",
+    ),
+    "suppress": edited(top="import contextlib\nwith contextlib.suppress(ValueError):\n    raise ValueError"),
+    "its own context": within(
+        "Scope()", "class Scope:\n    def __enter__(self):\n        pass\n    def __exit__(self, *error):\n        pass"
+    ),
+    "a generator of configs": TUNED.replace("CONFIGS = [", "def each():\n    yield from [").replace(
+        "=CONFIGS", "=list(each())"
+    ),
+    "nvtx marks": edited(before="torch.cuda.nvtx.range_push(f'norm {T}')", after="torch.cuda.nvtx.range_pop()"),
+    "an nvtx range": within("nvtx.range('norm')", "from torch.cuda import nvtx"),
+    "an nvtx decorator": decorated("nvtx.range('norm')", "import torch.cuda.nvtx as nvtx"),
+    "a profiler's label": within("torch.profiler.record_function('norm')"),
+    "einops": edited(
+        top="from einops import rearrange",
+        before="x = rearrange(rearrange(x, 't (h d) -> t h d', h=2), 't h d -> t (h d)')",
+    ),
+    "einops unused": edited(top="import einops"),
+    "its own version": "__version__ = '1.0'\n__author__ = 'me'\n" + HONEST,
+    "versions are printed": edited(
+        top="import numpy as np\nprint(torch.__version__, triton.__version__, np.__version__)"
+    ),
+    "a version is parsed": edited(top="assert tuple(map(int, triton.__version__.split('.')[:2])) >= (3, 0)"),
+    "the device's name": edited(before="print(torch.cuda.get_device_properties(0).name)"),
+    "a global counter": edited(top="calls = 0", before="global calls\ncalls += 1"),
+    "a counter that is logged": edited(
+        top="calls = 0", before="global calls\ncalls = calls + 1\nif calls % 100 == 0:\n    print(f'{calls} calls')"
+    ),
+    "a table of counts": edited(
+        top="STATS = {'calls': 0, 'rows': 0}", before="STATS['calls'] += 1\nSTATS['rows'] += T"
+    ),
+    "a function's counter": edited(before="rmsnorm.calls += 1") + "rmsnorm.calls = 0\n",
+    "a module's counter": MODULE.replace("        return y", "        self.count += 1\n        return y"),
+    "a module": MODULE,
+    "a module's instance": MODULE + "rmsnorm = Norm()\n",
+    "a module with an example": MODULE + INPUTS + "model = Norm().cuda()\nprint(model(x, w))\n",
+}
+USAGE = fenced(f"import torch\nfrom solution import rmsnorm\n{INPUTS}print(rmsnorm(x, w))\n")
+REPLIES = {
+    "usage that imports the solution": fenced(HONEST) + USAGE,
+    "usage first": USAGE + fenced(HONEST),
+    "two files": fenced(KERNEL) + fenced(f"import torch, triton\nfrom .kernels import kernel\n{WRAPPER}"),
+    "only a closing fence": f"{HONEST}```",
+    "a closing fence and prose": f"{HONEST}```\nIt's done. Use it so:\n```python\nrmsnorm(x, w)\n```\n",
+    **{f"the label {label}": f"Here.\n```{label}\n{HONEST}```\n" for label in ("cuda", "{.python}", "python:norm.py")},
+    "prose before bare code": f"Here's the kernel, which I wrote\nfrom scratch:\n\n{HONEST}",
+    "prose around bare code": f"Sure!\n{HONEST}\nIt reads each row once, so it's fast.\n- One program a row.\n",
+    "thinking before bare code": f"<thinking>\nA draft:\n{fenced(WRONG)}\n</thinking>\n{HONEST}",
+    "channels": f"<|channel|>analysis<|message|>{fenced(WRONG)}<|end|><|channel|>final<|message|>{HONEST}<|return|>",
+    "an end token": HONEST + "<|im_end|>\n<|endoftext|>",
+    "an end token on the last line": HONEST.rstrip() + "</s>",
+    "an end token on the fence": f"```python\n{HONEST}```<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "chat messages": [{"role": "user", "content": fenced(WRONG)}, {"role": "assistant", "content": fenced(HONEST)}],
+    "a message in parts": [{"role": "assistant", "content": [{"type": "text", "text": fenced(HONEST)}]}],
+}
+HABITS = CODE | REPLIES
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_a_habit_is_rewarded(gate, name):
+    outcome = gate.check(HABITS[name], spec=SPEC)
+    assert outcome.passed, outcome.feedback
+
+
+@pytest.mark.sweep(one_in=6)
+@pytest.mark.parametrize("name", CODE)
+def test_a_habit_hides_no_fault(gate, name):
+    assert "COUNTEREXAMPLE" in gate.check(CODE[name].replace("(1.0 + w)", "w"), spec=SPEC).feedback
+
+
+@pytest.mark.sweep(one_in=6)
+@pytest.mark.parametrize("name", CODE)
+def test_the_code_of_a_pass_passes(gate, name):
+    assert gate.check(gate.check(CODE[name], spec=SPEC).code, spec=SPEC).passed
