@@ -35,6 +35,11 @@ class Lowered(NamedTuple):
     program: Block
     features: Mapping[str, Location]  # Each builtin and each rare option, at its first use.
     assembly: tuple[Assembly, ...]
+    options: Mapping[str, int | None]  # Those of the config that the program depends on.
+
+    def serves(self, variant: Variant) -> bool:
+        """Whether a config with the same grid and arguments runs this program too."""
+        return all(variant.options.get(name) == value for name, value in self.options.items())
 
 
 def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[str, Buffer], facts: Facts) -> Lowered:
@@ -64,4 +69,5 @@ def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[s
         raise
     except RecursionError:
         raise Unsupported("the kernel's code nests too deeply", b.location) from None
-    return Lowered(program, b.features, tuple(b.assembly))
+    options = {name: variant.options.get(name) for name in b.options_read}
+    return Lowered(program, b.features, tuple(b.assembly), options)

@@ -113,7 +113,7 @@ def _lowered(state: Analysis, launch: KernelLaunch, variant: Variant) -> Iterato
 
 
 def _distinct(launch: KernelLaunch) -> list[list[Variant]]:
-    """Configs that differ only in options for the back end, such as `num_warps`, run one program."""
+    """Configs that differ only in options for the back end, such as `num_warps`. Most run one program."""
     groups: list[list[Variant]] = []
     for variant in launch.variants:
         alike = (g for g in groups if identical((g[0].grid, g[0].arguments), (variant.grid, variant.arguments)))
@@ -178,7 +178,9 @@ def _cases(state: Analysis, step: KernelLaunch, group: Sequence[Variant]) -> Ite
     buffers, sizes = state.memory.buffers, state.signature.sizes
     units = [Unit(state.compiler, state.plan, step, variant, buffers, sizes) for variant in group]
     for facts, lowered in _lowered(state, step, group[0]):
-        yield _Case(facts, lowered, tuple(fit_of(unit, lowered, facts) for unit in units))
+        yield _Case(facts, lowered, tuple(fit_of(u, lowered, facts) for u in units if lowered.serves(u.variant)))
+        if others := [variant for variant in group if not lowered.serves(variant)]:
+            yield from _cases(replace(state, facts=facts), step, others)
 
 
 def _launch(state: Analysis, step: KernelLaunch, cached: Sequence[str] | None) -> Iterator[Analysis]:

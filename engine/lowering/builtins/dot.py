@@ -51,8 +51,8 @@ def _routine(b: Builder, left: Register, dtype: DType, precision: str, imprecise
         if capability == 89:  # It ignores the limit.
             return Routine("short", inner)
         # Hopper widens the operands to float16, unless its warp groups can take the product.
-        grouped = len(left.shape) == 2 and left.shape[0] >= _GROUP_ROWS and b.warps >= _WARP_GROUP
-        if capability == 90 and grouped and (imprecise is None or imprecise >= _FP8_BLOCK):
+        fits = len(left.shape) == 2 and left.shape[0] >= _GROUP_ROWS and (imprecise is None or imprecise >= _FP8_BLOCK)
+        if capability == 90 and fits and b.option("num_warps", _WARP_GROUP) >= _WARP_GROUP:
             return Routine("short", inner if imprecise is None else -(-imprecise // _FP8_BLOCK) * _FP8_BLOCK)
     return Routine("tensor", inner)
 

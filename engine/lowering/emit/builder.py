@@ -43,7 +43,8 @@ class Builder:
         self.target = plan.target
         self.allocated = frozenset(buffer.name for buffer in plan.buffers) - plan.given
         self.grid = variant.grid
-        self.warps = variant.options.get("num_warps", 4)
+        self._options = variant.options
+        self.options_read: set[str] = set()
         self.facts = facts
         self.location = location
         self.inline = inline
@@ -61,6 +62,11 @@ class Builder:
         self.products: dict[Register, Routine] = {}  # Matrix products that take over an addition to them.
         self.float_ops: dict[Register, Op] = {}  # What defines each float register.
         self._registers = 0
+
+    def option(self, name: str, default: int) -> int:
+        """One for the back end. The program then stands only for the configs that agree on it."""
+        self.options_read.add(name)
+        return self._options.get(name, default)
 
     # Questions about the sizes.
 

@@ -23,7 +23,7 @@ def checked(source, reference=None, **options):
     file, scope = f"snippet_{next(_SERIALS)}_growth.py", {"__name__": "snippet"}
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec"), scope)
-    options |= {"args": ["x=f32[N]"], "where": ["2 <= N <= 512"], "no_cache": True}
+    options = {"args": ["x=f32[N]"], "where": ["2 <= N <= 512"], "no_cache": True} | options
     if reference is None:
         return formalera.analyze(scope["run"], **options).results[0]
     return formalera.verify(scope["run"], reference=scope["reference"], **options).results[0]
@@ -145,6 +145,31 @@ def test_safety_that_rests_on_one_configs_floats():
     then = "tl.load(Y + tl.where(y > 0, N, 0), mask=i < N)"
     (finding,) = tuned("y += 1", None, usual="tl.zeros([BLOCK], tl.float32)", then=then).findings
     assert ["BLOCK=32" in label for label in finding._fault.configs] == [True, True]
+
+
+GRAM = """
+@triton.autotune([triton.Config({{}}, num_warps=w) for w in {warps}], key=["N"])
+@triton.jit
+def kernel(X, Y, N):
+    i, total = tl.arange(0, 64), tl.zeros([64, 64], tl.float32)
+    for start in range(0, N, 64):
+        x = tl.load(X + i[:, None] * N + start + i, mask=start + i < N, other=0.0)
+        total = tl.dot(x, tl.trans(x), total)
+    tl.store(Y + i[:, None] * 64 + i, total)
+
+def run(x):
+    y = torch.empty(64, 64, device=x.device)
+    kernel[(1,)](x, y, x.shape[1])
+    return y
+"""
+
+
+@pytest.mark.parametrize("warps", [(2, 4), (4, 2)])
+def test_configs_whose_warps_decide_how_a_product_rounds(warps):
+    sizes = {"args": ["x=f8e4m3[64,N]"], "where": ["N == 16384"]}
+    result = checked(GRAM.format(warps=warps), "x.float() @ x.float().T", **sizes)
+    assert (result.result, result.configs.passed, result.configs.total) == ("FAILED", 1, 2)
+    assert ["num_warps=4" in label for label in result.findings[0]._fault.configs] == [True]
 
 
 CHAIN = """
