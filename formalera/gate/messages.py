@@ -11,6 +11,7 @@ from formalera.domains.core.primitives import Location
 from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.verdict import Code, Fault, Verdict
 from formalera.runtime.errors import UsageError, strings, suggestion
+from formalera.runtime.pool import WorkerLost
 from formalera.targets.options import read_options, torch_names
 
 FILE = "rollout.py"  # What reports call the rollout's code.
@@ -29,6 +30,10 @@ class GateUnavailable(ConnectionError):
 
 class UnusableGate(UsageError):
     """The host cannot confine, or the server refuses this client. Unlike a bad task, it stops a whole batch."""
+
+
+class NoSandbox(WorkerLost):
+    """It was dead before it got its job, so the rollout is not the cause."""
 
 
 def is_blank(value: object) -> bool:

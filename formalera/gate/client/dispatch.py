@@ -8,7 +8,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from formalera.gate.messages import GateReply, GateRequest, GateUnavailable, UnusableGate, out_of_time, undecided
+from formalera.gate.messages import (
+    GateReply,
+    GateRequest,
+    GateUnavailable,
+    NoSandbox,
+    UnusableGate,
+    out_of_time,
+    undecided,
+)
 from formalera.runtime.errors import UsageError
 from formalera.runtime.pool import Lost, Pool, Task, WorkerLost
 from formalera.runtime.workers import WarmParent, greeting, spawn
@@ -67,7 +75,7 @@ class Dispatcher:
 
     def check(self, request: GateRequest) -> GateReply:
         """Raises GateUnavailable if there is no worker to be had."""
-        losses, seconds = 0, request.settings.timeout
+        losses, false_starts, seconds = 0, 0, request.settings.timeout
         while losses < _MOST_LOSSES:
             # The worker's state is the function that checks. This process cannot name it without importing torch.
             task: Task[Any, object] = Task(operator.call, (request, {*self._accepted}), seconds, grace=_GRACE)
@@ -82,6 +90,10 @@ class Dispatcher:
                     return out_of_time(request.settings)
                 case list(gaps):
                     self._accept(gaps)
+                case NoSandbox():
+                    self.on_loss()
+                    if (false_starts := false_starts + 1) == _MOST_LOSSES:
+                        raise GateUnavailable(f"{answer}, on each of {false_starts} tries")
                 case _:
                     losses += 1
                     self.on_loss()

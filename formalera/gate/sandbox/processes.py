@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 from formalera.engine.system.processes import forked
+from formalera.gate.messages import NoSandbox
 from formalera.gate.sandbox import prefault
 from formalera.gate.sandbox.confinement import Confinement
 from formalera.runtime import wire
@@ -85,7 +86,7 @@ class Sandboxes:
             wire.dump(channel, request)
         except (EOFError, OSError):
             self._renew()
-            raise WorkerLost("a sandbox did not start") from None
+            raise NoSandbox("a sandbox did not start") from None
         try:
             return wire.receive(channel, seconds, LONGEST_PLAN)
         except OverflowError:

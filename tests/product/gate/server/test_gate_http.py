@@ -24,11 +24,21 @@ from formalera.gate.client.dispatch import Dispatcher
 from formalera.gate.client.local import LocalScorer
 from formalera.gate.client.outcome import as_json, unjudged
 from formalera.gate.client.tokens import read_token
-from formalera.gate.messages import LONGEST_ANSWER, GateReply, GateRequest, GateSettings, GateUnavailable, RolloutTask
+from formalera.gate.messages import (
+    LONGEST_ANSWER,
+    GateReply,
+    GateRequest,
+    GateSettings,
+    GateUnavailable,
+    NoSandbox,
+    RolloutTask,
+)
 from formalera.gate.server import app
+from formalera.runtime.pool import Lost, Pool
 
 TOKEN = "a-token-for-these-tests"
 PATIENCE = 300  # Seconds. Only a deadlock takes that long.
+REAL_CHECK = Dispatcher.check
 LINE = {"source": "right", "spec": SPEC}
 
 pytestmark = pytest.mark.filterwarnings("ignore:formalera gate. http.* does not answer")
@@ -248,6 +258,15 @@ def test_a_server_without_workers_gives_no_outcome(serving):
     assert post(f"{url}/check", line).status == post(f"{url}/batch", {"rollouts": [LINE, line]}).status == 503
     with formalera.Gate(1, unconfined=True) as own:
         assert own.check(**line).result == "ERROR"
+
+
+def test_only_a_death_that_the_rollout_may_have_caused_counts_against_it(serving, monkeypatch):
+    monkeypatch.setattr(Dispatcher, "check", REAL_CHECK)
+    dead, early, passed = Lost(0, "died"), NoSandbox("it did not start"), GateReply(Verdict("PASSED", "PROVED"))
+    answers = iter([*[early] * 6, *[dead] * 6, *[dead, early] * 5, passed])
+    monkeypatch.setattr(Pool, "run", lambda pool, task: next(answers))
+    url = f"{serving()}/check"
+    assert post(url).status == 503 and [post(url).json()["result"] for _ in range(2)] == ["ERROR", "PASSED"]
 
 
 def test_what_waits_for_a_client_that_left_is_dropped(serving, workers):
