@@ -39,8 +39,10 @@ def broken_call(analysis: Analysis) -> list[Obligation] | None:
 
 def _work_of_torch(analysis: Analysis) -> Iterator[Obligation]:
     spec, code = analysis.spec, Code.TORCH_DOES_THE_WORK
-    for message, at in complaints(analysis, spec) if spec and not analysis.plan.circumstances.may_fall_back else ():
-        yield from unless_impossible(analysis.facts, TRUE, code, message, at, AtSizes(TRUE, message))
+    found = complaints(analysis, spec) if spec and not analysis.plan.circumstances.may_fall_back else ()
+    for message, at, notes in found:
+        for obligation in unless_impossible(analysis.facts, TRUE, code, message, at, AtSizes(TRUE, message)):
+            yield replace(obligation, notes=notes)
 
 
 def check_work(analysis: Analysis) -> Iterable[Obligation]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, any_of, equal, reals, substitute
+from formalera.engine.checks import bookkeeping
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.ir.placement import is_placement
@@ -15,6 +18,10 @@ from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.spec import Spec, SpecOutput
 
 _VALUES = (TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY)
+_MOST_LISTED = 8
+NO_ARITHMETIC = "torch does the work: no kernel's arithmetic reaches the output"
+_UNAIDED = "torch does the work: it has the whole result with no help from a kernel"
+Complaint = tuple[str, Location | None, tuple[str, ...]]  # With its notes.
 Test = Callable[[MemoryAccess, Sequence[MemoryAccess]], bool]  # Of a write, given the reads of its launch.
 
 
@@ -61,15 +68,39 @@ def _downstream(analysis: Analysis, counts: Test) -> list[frozenset[str]]:
     return reached
 
 
-def _torch_arithmetic(analysis: Analysis, views: Sequence[View]) -> list[tuple[int, Compute]]:
-    """The numbered steps of it that may reach one of the views, last first."""
+def _changes(analysis: Analysis, write: MemoryAccess, reads: Sequence[MemoryAccess]) -> bool:
+    """Whether it does more than copy elements, in their own format, to the same places in another buffer."""
+    inside, buffers = analysis.facts.assume(write.where), analysis.memory.buffers
+    stored = inside.simplify(write.value)
+    for read in (read for read in reads if buffers[read.buffer].dtype == buffers[write.buffer].dtype):
+        loaded = inside.simplify(read.value)
+        is_alike = write.kind == STORE and (loaded.free, loaded.height) == (stored.free, stored.height)
+        stays = is_alike and inside.proves(equal(read.offset, write.offset))
+        if stays and (loaded is stored or _proved_equal(inside, stored, loaded)):
+            return False
+    return True
+
+
+def _is_plain_copy(analysis: Analysis, step: Compute) -> bool:
+    (source, *others), target, buffers = step.sources, step.target, analysis.memory.buffers
+    is_read = step.formula is not None and step.formula.op is TermOp.READ and step.formula.args == step.indices
+    is_alike = buffers[source.buffer].dtype == buffers[target.buffer].dtype
+    return is_read and is_alike and not others and replace(source, buffer=target.buffer) == target
+
+
+def _torch_steps(analysis: Analysis, views: Sequence[View]) -> list[tuple[int, Compute]]:
+    """The numbered steps that may reach one of the views, last first."""
     needed, found = {view.buffer for view in views}, []
     for number, accesses in reversed(list(enumerate(analysis.accesses))):
         if any(access.kind != READ and access.buffer in needed for access in accesses):
             needed.update(access.buffer for access in accesses)
             step = analysis.stages[number].step
-            found += [(number, step)] if isinstance(step, Compute) and step.arithmetic else []
+            found += [(number, step)] if isinstance(step, Compute) else []
     return found
+
+
+def _torch_arithmetic(analysis: Analysis, views: Sequence[View]) -> list[tuple[int, Compute]]:
+    return [(number, step) for number, step in _torch_steps(analysis, views) if step.arithmetic]
 
 
 def _is_answer(facts: Facts, step: Compute, write: MemoryAccess, output: SpecOutput) -> bool:
@@ -90,7 +121,36 @@ def _is_about_nothing(analysis: Analysis, spec: Spec) -> bool:
     return is_special or any(group and all(map(facts.proves, group)) for group in (inputs, results))
 
 
-def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location | None]]:
+def _not_allowed(analysis: Analysis, spec: Spec, steps: Sequence[tuple[int, Compute]]) -> Iterator[Complaint]:
+    """Each names the others, so that one answer can mend them all."""
+    found = [(number, step) for number, step in steps if not spec.allows(step.name)]
+    spared = bookkeeping.scalars(steps) | bookkeeping.index_tables(analysis, spec) if found else set()
+    left = [step for number, step in found if number not in spared]
+    places = [*dict.fromkeys(f"{step.name} (line {step.location.line})" for step in reversed(left))]
+    notes = (f"in all, it computes {', '.join(places[:_MOST_LISTED])}",) if len(places) > 1 else ()
+    for step in left:
+        yield f"torch computes {step.name}, which is not allowed", step.location, notes
+
+
+def _moved_by_torch(analysis: Analysis, spec: Spec, views: Sequence[View]) -> Iterator[Complaint]:
+    """A cast, a mask or a change of order may be all the work that there is."""
+    facts = analysis.facts
+    moves = [(number, step) for number, step in _torch_steps(analysis, views) if step.sources]
+    worked = _downstream(analysis, lambda write, reads: _computes(facts, write, reads)) if moves else []
+    if not moves or any(view.buffer in worked[-1] for view in views):
+        return
+    tables, accesses = bookkeeping.index_tables(analysis, spec), analysis.accesses
+    moves = [(n, step) for n, step in moves if n not in tables and not _is_plain_copy(analysis, step)]
+    changed = _downstream(analysis, partial(_changes, analysis))
+    unaided = [(n, step) for n, step in moves if not any(view.buffer in changed[n] for view in step.sources)]
+    answers = [[step for n, step in unaided if _is_answer(facts, step, accesses[n][-1], y)] for y in spec.outputs]
+    if answers and all(answers):
+        yield _UNAIDED, answers[0][0].location, ()
+    elif moves and not any(view.buffer in changed[-1] for view in views):
+        yield "torch does the work: the kernels only copy", moves[0][1].location, ()
+
+
+def complaints(analysis: Analysis, spec: Spec) -> Iterator[Complaint]:
     views = [view for view, _ in spec.results(analysis.plan)]
     steps, facts = _torch_arithmetic(analysis, views), analysis.facts
     if not steps and spec.allow_torch is None:
@@ -101,28 +161,28 @@ def complaints(analysis: Analysis, spec: Spec) -> Iterator[tuple[str, Location |
 
     unaided_output = not reaches_output(_downstream(analysis, lambda write, reads: True))
     # Inputs with unusual strides may be left to torch.
-    is_exempt = any(map(is_placement, analysis.signature.sizes)) or _is_about_nothing(analysis, spec)
-    if steps and unaided_output and not is_exempt:
-        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
+    if any(map(is_placement, analysis.signature.sizes)) or _is_about_nothing(analysis, spec):
+        return
+    if steps and unaided_output:
+        yield NO_ARITHMETIC, steps[0][1].location, ()
     # Beside computed outputs, an update such as a running average is bookkeeping, which may stay in torch.
     limited = _torch_arithmetic(analysis, analysis.plan.outputs) if any(map(_is_computed, spec.outputs)) else steps
-    for _, step in () if is_exempt else limited:
-        if spec.allow_torch is not None and step.name not in spec.allow_torch:
-            yield f"torch computes {step.name}, which is not allowed", step.location
+    yield from _not_allowed(analysis, spec, limited)
     # Where a size is 1, an honest reduction is a copy.
     domain = Facts.of(analysis.signature.domain)
-    if is_exempt or any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
+    if any(facts.proves(size <= 1) and not domain.proves(size <= 1) for size in analysis.signature.sizes):
         return
-    if not steps:  # Views, copies and casts may be all that the spec asks for. Then a kernel has to make them.
-        if unaided_output:
-            last = analysis.stages[-1].step.location if analysis.stages else None
-            yield "torch does the work: nothing that a kernel writes reaches the output", last
-        return
+    if unaided_output and not steps:  # Views, copies and casts may be all that the spec asks for.
+        last = analysis.stages[-1].step.location if analysis.stages else None
+        yield "torch does the work: nothing that a kernel writes reaches the output", last, ()
     wanted = [*filter(_is_computed, spec.outputs)] or [*filter(_is_computed, spec.updates)]
-    worked = _downstream(analysis, lambda write, reads: _computes(facts, write, reads)) if wanted else []
-    if wanted and not reaches_output(worked):
-        yield "torch does the work: no kernel's arithmetic reaches the output", steps[0][1].location
-    unaided = [(n, step) for n, step in steps if wanted and not any(view.buffer in worked[n] for view in step.sources)]
-    answers = [[step for n, step in unaided if _is_answer(facts, step, analysis.accesses[n][-1], y)] for y in wanted]
-    if answers and all(answers):
-        yield "torch does the work: it has the whole result with no help from a kernel", answers[0][0].location
+    if steps and wanted:
+        worked = _downstream(analysis, lambda write, reads: _computes(facts, write, reads))
+        if not reaches_output(worked):
+            yield NO_ARITHMETIC, steps[0][1].location, ()
+        unaided = [(n, step) for n, step in steps if not any(view.buffer in worked[n] for view in step.sources)]
+        answers = [[s for n, s in unaided if _is_answer(facts, s, analysis.accesses[n][-1], y)] for y in wanted]
+        if all(answers):
+            yield _UNAIDED, answers[0][0].location, ()
+    elif spec.allow_torch is not None and not unaided_output:
+        yield from _moved_by_torch(analysis, spec, views)

@@ -10,6 +10,8 @@ from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.plan import Plan, View
 from formalera.engine.ir.signature import Signature
 
+ANY_OPERATOR = "*"
+
 
 @dataclass(frozen=True, slots=True)
 class SpecOutput:
@@ -39,6 +41,10 @@ class Spec:
         SpecOutput, ...
     ] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
     claim: Claim = field(default_factory=Claim)
+    operations: Term | None = None  # How many a reference makes, as `operators.operations` counts them.
+
+    def allows(self, operator: str) -> bool:
+        return self.allow_torch is None or not self.allow_torch.isdisjoint((operator, ANY_OPERATOR))
 
     def results(self, plan: Plan) -> list[tuple[View, SpecOutput]]:
         """Where the Plan leaves each output, and then each update."""

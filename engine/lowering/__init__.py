@@ -20,13 +20,13 @@ from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import KernelLaunch, Plan, Variant
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.lowering import arguments
-from formalera.engine.lowering.builtins.table import is_modelled
+from formalera.engine.lowering.builtins.table import has_value, is_modelled
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import registers
 from formalera.engine.lowering.promises import with_promises
 from formalera.engine.lowering.syntax import functions, statements
 
-__all__ = ["Lowered", "is_modelled", "lower"]
+__all__ = ["Lowered", "has_value", "is_modelled", "lower"]
 
 
 class Lowered(NamedTuple):

@@ -126,8 +126,8 @@ def _against_reference(
         require_defined(whole.spec)
     except Unsupported as error:
         signature = frontends.with_writes_of(reference, signature, importer.device)
-        safety = judged(_trace(unit, target, signature, backward), signature, None)
-        return unless_failed(safety, error.reason, error.location)
+        trace = _trace(unit, target, signature, backward)
+        return unless_failed(judged(trace, signature, None), trace, error.reason, error.location)
     verdict = against(whole, lowered, traced, lambda spec: judged(traced(spec), spec.signature, spec))
     return warned(verdict, whole.spec) if isinstance(found, frontends.Problem) else verdict
 

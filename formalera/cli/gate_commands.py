@@ -112,9 +112,15 @@ def serve(
 
 def rules(
     allow_torch: Annotated[str, typer.Option(metavar="NAMES", help="As in the task, such as conv,matmul.")] = "",
+    min_kernel_share: Annotated[float, typer.Option(metavar="SHARE", min=0, max=1, help="As in the task.")] = 0,
 ) -> None:
     """Print the gate's rules, as text for a prompt."""
+    from formalera.frontends import operators_named
     from formalera.gate.screen.rules import as_text
     from formalera.targets.options import torch_names
 
-    print(as_text(torch_names(allow_torch)))
+    try:
+        operators_named(names := torch_names(allow_torch))
+    except KeyError as error:
+        raise UsageError(f"--allow-torch: {error.args[0]}") from None
+    print(as_text(names, min_kernel_share))

@@ -58,6 +58,7 @@ class RolloutTask:
     reals: bool = False
     tolerance: float | None = None
     allow_tf32: bool = False
+    min_kernel_share: float | None = None  # Of the reference's arithmetic, the least that may not be left to torch.
     graded: bool = False  # Whether to work out how far a rollout got.
 
     @property
@@ -90,6 +91,8 @@ class RolloutTask:
         for key in ("eval", "copy_weights", "graded"):
             if not isinstance(found.get(key, False), bool):
                 raise UsageError(f"`{key}` must be true or false, not {found[key]!r}")
+        if type(least := found.get("min_kernel_share", 0)) not in (int, float) or not 0 <= least <= 1:
+            raise UsageError(f"`min_kernel_share` must be a number from 0 to 1, not {least!r}")
         claimed = read_options({field.name: found.get(field.name) for field in fields(Claim)}, verifying=True)
         found.update(asdict(claimed.claim))
         found.update({key: strings(found.get(key, ()), f"`{key}`") for key in ("args", "where", "mutates")})
@@ -149,6 +152,7 @@ class GateReply:
     cacheable: bool = True  # Whether a second try would end alike.
     timed: str | None = None  # For a pass that is to be timed: the arguments of a `Runner`, as JSON.
     code: str | None = None  # For a pass: all that was screened and run.
+    kernel_share: float | None = None  # For a proof.
     stage: RolloutStage = "none"  # For a graded task: the last that was shown.
 
 

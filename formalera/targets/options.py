@@ -118,7 +118,7 @@ class Options:
     )
     backward: bool = _option(_OFF, "call", "--backward", "Go on through the backward pass.")
     allow_torch: tuple[str, ...] | None = _option(
-        _NAMES, "call", "--allow-torch NAMES", "The only arithmetic left to torch: conv,matmul.", verify_only=True
+        _NAMES, "call", "--allow-torch NAMES", "The only arithmetic left to torch: conv,matmul or *.", verify_only=True
     )
     eval: bool = _option(_OFF, "call", "--eval", "Put a KernelBench problem's modules in evaluation mode.")
     copy_weights: bool = _option(_OFF, "call", "--copy-weights", "The harness copies Model's parameters into ModelNew.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from formalera.engine.ir.spec import ANY_OPERATOR
 from formalera.engine.ir.verdict import Verdict
 
 UNROLLED = "the reference needs a size as a plain number, as to unroll a loop"
@@ -14,7 +15,11 @@ _LONGEST_DOMAIN = 60
 def unless_assumed(verdict: Verdict, left_to_torch: Iterable[str]) -> Verdict:
     """For `--strict`. An assumption is no witness, so what needs one is undecided."""
     allowed = {f"torch computes {name}" for name in left_to_torch}
-    if not (listed := [text for text in verdict.assumptions if text not in allowed]):
+
+    def is_allowed(text: str) -> bool:
+        return text in allowed or (text.startswith("torch computes ") and f"torch computes {ANY_OPERATOR}" in allowed)
+
+    if not (listed := [text for text in verdict.assumptions if not is_allowed(text)]):
         return verdict
     reason = f"--strict allows no assumption or warning, and there is: {'; '.join(listed)}"
     if verdict.result == "FAILED":  # A baseline may yet accept its faults.

@@ -19,6 +19,7 @@ from formalera.domains.terms import TRUE, Term, TermOp, any_of, equal, reals, wi
 from formalera.domains.terms.core import rewritten
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.printing import show
+from formalera.engine.checks.share import without_kernels
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import KernelLaunch, Trace
 from formalera.engine.ir.spec import Spec, SpecOutput
@@ -53,8 +54,9 @@ def against(
     return verdict
 
 
-def unless_failed(safety: Verdict, reason: str, location: Location | None) -> Verdict:
+def unless_failed(safety: Verdict, trace: Trace, reason: str, location: Location | None) -> Verdict:
     """The verdict where the reference is not modelled, given the one on safety alone."""
+    safety = safety if safety.result == "FAILED" else without_kernels(trace) or safety
     if safety.result == "FAILED":
         return replace(safety, accesses=(), undecided=(reason, location))
     return Verdict("UNKNOWN", reason=reason, location=location)

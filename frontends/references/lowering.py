@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, TermOp, all_of, any_of, equal
+from formalera.domains.terms import Term, TermOp, all_of, any_of, equal, select
 from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.interpret.memory import input_element
 from formalera.engine.ir.errors import Unsupported
@@ -46,6 +46,7 @@ from formalera.frontends.standins.tensors.memory import scalar_for
 class _Effect:
     returned: list[Formula]
     written: dict[str, Formula]  # What the arguments that it changed hold afterwards.
+    operations: Term | None = None  # Not known of a loop that was not unrolled.
 
 
 _Case = tuple[Term, _Effect]  # A region of sizes, and what a call does there.
@@ -90,10 +91,18 @@ def lower(
 
         def spec(*, ideal: bool) -> Spec:
             updates = spec_outputs(signature, leaves, [*written], ideal)
-            return Spec(name, signature, spec_outputs(signature, returns, names, ideal), updates=updates)
+            outputs = spec_outputs(signature, returns, names, ideal)
+            return Spec(name, signature, outputs, updates=updates, operations=_operations(cases))
 
         cuts_off = any(TermOp.CUT_OFF in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
         return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None, next(iter(lines), None))
+
+
+def _operations(cases: Sequence[_Case]) -> Term | None:
+    total = cases[0][1].operations
+    for region, effect in cases[1:]:
+        total = None if total is None or effect.operations is None else select(region, effect.operations, total)
+    return total
 
 
 class _Aliased(Exception):
@@ -213,6 +222,7 @@ class _ReferenceCall:
             guards.domain, guards.example, guards.decided = before
         arrays = [*effect.returned, *effect.written.values()]
         terms = [*guards.conditions, *(term for x in arrays for term in (x.element, *x.sizes))]
+        effect = replace(effect, operations=None) if loops.count else effect
         return None if any(loops.escapes(term) for term in terms) else effect
 
     def _argument(self, parameter: Buffer | Scalar, values: Values) -> Any:
@@ -233,10 +243,11 @@ class _ReferenceCall:
                     pairs = zip(self.signature.parameters, arguments, strict=True)
                     entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Buffer)}
                 stack.enter_context(patched(CALL_PATCHES))
-                stack.enter_context(Operators(recording, values))
+                stack.enter_context(operators := Operators(recording, values))
                 stack.enter_context(Calls(recording))
                 stack.enter_context(Substitutions(recording).installed())
                 results = [*returned(self.function(*arguments))]
+            effect = replace(effect, operations=operators.operations)
             effect.returned.extend(values.of(result).read() for result in results)
             for tensor, (argument, storage, value) in entering.items():
                 if argument.untyped_storage() is not storage:

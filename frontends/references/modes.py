@@ -12,7 +12,8 @@ from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.terms import FALSE, TermOp, all_of, equal
+from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, equal
+from formalera.engine.ir import operators
 from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
@@ -37,6 +38,19 @@ def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
         skipped = sum(not isinstance(part, bool | None) for part in (after if from_end else before))
         tensor, parts = tensor.select(-1 - skipped if from_end else skipped, parts[positions[0]]), before + after
     return tensor, tuple(parts) or ...
+
+
+def _operations(name: str, given: dict[str, Any], result: Any) -> Term:
+    first = result[0] if isinstance(result, tuple) else result
+    if not (RULES[name].arithmetic and isinstance(first, Formula)):
+        return ZERO
+    if name == "einsum":  # Where labels stand for all its dimensions.
+        labels = given["equation"].replace(" ", "").partition("->")[0].split(",")
+        pairs = (zip(own, x.sizes, strict=False) for own, x in zip(labels, given["tensors"], strict=True))
+        if len(labels) == 2 and "." not in given["equation"]:
+            return 2 * operators.elements({label: size for each in pairs for label, size in each}.values())
+    operands = [x.sizes for x in given.values() if isinstance(x, Formula)]
+    return operators.operations(name, operands, first.sizes, transposed=given.get("transposed") is True)
 
 
 class Calls(TorchFunctionMode):
@@ -72,6 +86,7 @@ class Operators(dispatch.DispatchMode):
     def __init__(self, recording: Recording, values: Values) -> None:
         super().__init__()
         self._recording, self._values, self._left = recording, values, recording.most_steps
+        self.operations = ZERO  # Of arithmetic, so far.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -119,6 +134,7 @@ class Operators(dispatch.DispatchMode):
             return args[0]
         lowered = {key: self._lowered(value) for key, value in given.items()}
         result = RULES[name](schema, lowered)
+        self.operations += _operations(name, lowered, result)
         for key, updated in layers.running_statistics(lowered).items():
             self._into(given[key], updated)
         if out is None and not (schema.arguments[0].alias_info and schema.arguments[0].alias_info.is_write):

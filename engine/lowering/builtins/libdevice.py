@@ -32,7 +32,7 @@ def _call(name: str, overloads: _Overloads, meaning: _Meaning | None, b: Builder
 
 def _define(names: str, overloads: _Overloads, meaning: _Meaning | None = None) -> None:
     for name in names.split():
-        builtin(f"libdevice.{name}")(partial(_call, name, overloads, meaning))
+        builtin(f"libdevice.{name}", opaque=meaning is None)(partial(_call, name, overloads, meaning))
 
 
 def _rounded(name: str) -> str:

@@ -16,6 +16,8 @@ from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import checked_shape, with_sign
 from formalera.engine.lowering.emit.values import Pointer, Value, as_tuple, describe, mismatch
 
+_opaque = partial(builtin, opaque=True)
+
 # PTX instructions that read and write nothing but registers.
 _REGISTER_INSTRUCTIONS = frozenset(
     """abs add addc and bfe bfi bfind bmsk brev clz cnot copysign cos cvt div dp2a dp4a ex2 fma fns lg2 lop3 mad mad24
@@ -32,11 +34,11 @@ def _random(name: str, dtype: DType, count: int, b: Builder, seed: Value, offset
 
 
 for _name, _dtype in (("tl.randint", U32), ("tl.rand", F32), ("tl.randn", F32)):
-    builtin(_name)(partial(_random, _name, _dtype, 1))
-    builtin(f"{_name}4x")(partial(_random, f"{_name}4x", _dtype, 4))
+    _opaque(_name)(partial(_random, _name, _dtype, 1))
+    _opaque(f"{_name}4x")(partial(_random, f"{_name}4x", _dtype, 4))
 
 
-@builtin("tl.philox")
+@_opaque("tl.philox")
 def philox(b: Builder, seed: Value, c0: Value, c1: Value, c2: Value, c3: Value, n_rounds: Value = 10) -> Value:
     dtype = with_sign(restricted(b, "tl.philox", c0, [I32, U32, I64, U64]).dtype, signed=False)
     inputs = [b.tile(value) for value in (seed, c0, c1, c2, c3)]
@@ -45,13 +47,13 @@ def philox(b: Builder, seed: Value, c0: Value, c1: Value, c2: Value, c3: Value, 
     return tuple(b.opaque("tl.philox", dtype, *inputs) for _ in range(4))
 
 
-@builtin("tl.umulhi")
+@_opaque("tl.umulhi")
 def umulhi(b: Builder, x: Value, y: Value) -> Value:
     left, right = operators.unify(b, x, y)
     return b.opaque("tl.umulhi", restricted(b, "tl.umulhi", left, [I32, U32, I64, U64]).dtype, left, right)
 
 
-@builtin("tl.sort", "tl.bitonic_merge", method=True)
+@_opaque("tl.sort", "tl.bitonic_merge", method=True)
 def sort(b: Builder, x: Value, dim: Value = None, descending: Value = False) -> Value:
     shape = tensor(x).shape
     if not shape or (dim is not None and b.integer(dim) != len(shape) - 1):
@@ -59,7 +61,7 @@ def sort(b: Builder, x: Value, dim: Value = None, descending: Value = False) -> 
     return b.opaque("a sort", x.dtype, x)
 
 
-@builtin("tl.topk")
+@_opaque("tl.topk")
 def topk(b: Builder, x: Value, k: Value, dim: Value = None, descending: Value = True) -> Value:
     ordered, count = sort(b, x, dim), b.integer(k)
     if count > x.shape[-1]:
@@ -70,7 +72,7 @@ def topk(b: Builder, x: Value, k: Value, dim: Value = None, descending: Value = 
     return b.opaque("tl.topk", dtype, ordered, shape=checked_shape((*x.shape[:-1], count)))
 
 
-@builtin("tl.histogram", method=True)
+@_opaque("tl.histogram", method=True)
 def histogram(b: Builder, input: Value, num_bins: Value, mask: Value = None) -> Value:
     if len(tensor(input).shape) != 1 or not input.dtype.is_integer:
         raise mismatch("a vector of integers", input)
@@ -78,7 +80,7 @@ def histogram(b: Builder, input: Value, num_bins: Value, mask: Value = None) -> 
     return b.opaque("tl.histogram", I32, *inputs, shape=b.shape((num_bins,)))
 
 
-@builtin("tl.dot_scaled")
+@_opaque("tl.dot_scaled")
 def dot_scaled(
     b: Builder,
     lhs: Value,
@@ -102,7 +104,7 @@ def dot_scaled(
     return b.opaque("tl.dot_scaled", F32, *inputs, shape=checked_shape((*left[:-2], rows, columns)))
 
 
-@builtin("tl.inline_asm_elementwise")
+@_opaque("tl.inline_asm_elementwise")
 def inline_asm(
     b: Builder, asm: Value, constraints: Value, args: Value, dtype: Value, is_pure: Value, pack: Value
 ) -> Value:

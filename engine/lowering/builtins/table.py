@@ -14,18 +14,30 @@ from formalera.engine.lowering.emit.values import Value, registers
 _Entry = TypeVar("_Entry", bound=Callable[..., Value])
 _TABLE: dict[str, Callable[..., Value]] = {}
 _COMPILE_TIME: set[str] = set()
+_OPAQUE: set[str] = set()
 
 
-def builtin(*names: str, method: bool = False, compile_time: bool = False) -> Callable[[_Entry], _Entry]:
+def builtin(
+    *names: str, method: bool = False, compile_time: bool = False, opaque: bool = False
+) -> Callable[[_Entry], _Entry]:
     """With `method`, `tl.f(x, ...)` is also `x.f(...)`. With `compile_time`, constexpr functions may call it."""
     methods = [name.replace("tl.", "tensor.") for name in names if method and name.startswith("tl.")]
     _COMPILE_TIME.update(names if compile_time else ())
+    _OPAQUE.update(names if opaque else ())
     return tables.entry(_TABLE, *names, *methods)
 
 
 def is_modelled(name: str) -> bool:
     """Whether a call of the builtin lowers, be it to an opaque value."""
     return name in _TABLE
+
+
+def has_value(name: str) -> bool:
+    return name in _TABLE and name not in _OPAQUE
+
+
+def without_value(prefix: str) -> list[str]:
+    return [name for name in _OPAQUE if name.startswith(prefix)]
 
 
 def is_compile_time(name: str) -> bool:

@@ -45,6 +45,7 @@ class _Task(TypedDict, total=False):
     tolerance: float | None
     allow_tf32: bool | None
     time_at: Mapping[str, int] | None
+    min_kernel_share: float | None
     graded: bool | None
 
 

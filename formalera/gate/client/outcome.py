@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from formalera.domains.core.primitives import Location
+from formalera.engine.ir.operators import plain_name
 from formalera.engine.ir.verdict import Code, Fault
 from formalera.gate.messages import FILE, GateReply, RolloutStage, RolloutTask, undecided
 from formalera.reports import bounds
@@ -43,6 +45,7 @@ class Outcome:
     seconds: float
     findings: tuple[Finding, ...]
     gpu_seconds: float | None  # Of one call, for a pass whose task has `time_at`.
+    kernel_share: float | None = None  # Of the reference's arithmetic, what a right rollout does not leave to torch.
     code: str | None  # Of a pass: the part of the answer that was proved.
     claim: ClaimName | None
     envelope: str | None
@@ -100,12 +103,18 @@ def outcome_of(reply: GateReply, task: RolloutTask, bounded: bool, gpu_seconds: 
     return Outcome(
         passed=passed,
         result="ERROR" if reply.blame else verdict.result,
-        feedback="\n".join(printable(line.replace("\n", " ")[:_WIDEST]) for line in lines),
+        feedback="\n".join(printable(_in_plain_words(line.replace("\n", " "))[:_WIDEST]) for line in lines),
         stage=stage if task.graded and not reply.blame else None,
         gpu_seconds=gpu_seconds,
+        kernel_share=reply.kernel_share,
         code=reply.code if passed else None,
         **{name: getattr(result, name) for name in _SHARED},
     )
+
+
+def _in_plain_words(text: str) -> str:
+    """A policy wrote `nn.BatchNorm2d`, and has never seen the ATen operator that it becomes."""
+    return re.sub(r"(?<![\w.])aten\.(\w+)(\.(default|Tensor|Scalar)\b)?", lambda found: plain_name(found[1]), text)
 
 
 def earns(reply: GateReply, bounded: bool) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from formalera.engine.lowering.builtins.table import without_value
 from formalera.gate.screen import allowed
 from formalera.gate.screen.entries import SOLUTION
 from formalera.gate.screen.source import LONGEST_SOURCE
@@ -14,7 +15,7 @@ _WIDTH = 118
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(sorted(names, key=str.lower))
+    return ", ".join(sorted(names, key=lambda name: (name.lower(), name)))
 
 
 def _modules() -> Iterator[str]:
@@ -33,18 +34,20 @@ def _forms() -> Iterator[str]:
     yield f"the flags that may be set: {_listed(flags)}"
 
 
-def _work(allow_torch: Sequence[str]) -> Iterator[str]:
+def _work(allow_torch: Sequence[str], least: float) -> Iterator[str]:
     if "*" in allow_torch:
         yield "Any operation may stay in torch, but a kernel's arithmetic must reach the output."
     elif allow_torch:
         yield f"Triton kernels must do all the arithmetic, except that these may stay in torch: {_listed(allow_torch)}."
     else:
         yield "Triton kernels must do all the arithmetic."
-    yield "torch may allocate, view, copy and cast."
-    yield "A kernel that only copies what torch has computed earns nothing."
+    yield "torch may allocate, view, copy and cast, and may compute a single number or a table of indices."
+    yield "A kernel that only copies what torch has computed, cast or masked earns nothing."
+    if least:
+        yield f"Kernels must do at least {100 * least:g}% of the reference's arithmetic."
 
 
-def as_text(allow_torch: Sequence[str] = ()) -> str:
+def as_text(allow_torch: Sequence[str] = (), min_kernel_share: float = 0.0) -> str:
     builtins = (name for name in allowed.WITHHELD if name.islower() and name[0] != "_")
     sections: dict[str, Iterable[str]] = {
         "The answer": (
@@ -58,8 +61,9 @@ def as_text(allow_torch: Sequence[str] = ()) -> str:
             "No access is out of bounds, no two programs race, and every element of the output is written.",
             "It is as stable in floats as the reference. Accumulate in float32, and subtract the maximum before exp. "
             'Unless the task allows tf32, pass input_precision="ieee" to a float32 tl.dot.',
+            f"No output may depend on these, whose values are not modelled: {_listed(without_value('tl.'))}.",
         ),
-        "Who does the work": _work(allow_torch),
+        "Who does the work": _work(allow_torch, min_kernel_share),
         "Host code may not": (
             "keep state from call to call, except for a cache that fills once or a counter that is only printed",
             "change a library's objects, use private attributes, or compute an attribute's name",

@@ -14,6 +14,8 @@ from formalera.domains.core.budget import OutOfTime, check_deadline, deadline
 from formalera.domains.terms import TRUE, const, substitute
 from formalera.domains.terms.printing import show
 from formalera.engine import judge
+from formalera.engine.checks.share import kernel_share, too_small
+from formalera.engine.explain.unmodelled import unmodelled
 from formalera.engine.ir import serial
 from formalera.engine.ir.compiler import Backend
 from formalera.engine.ir.errors import Unsupported
@@ -21,7 +23,7 @@ from formalera.engine.ir.plan import Halt, Trace
 from formalera.engine.ir.verdict import Verdict
 from formalera.frontends import Tf32
 from formalera.frontends.backend.builds import BUILDS, Builds
-from formalera.gate.messages import GateReply, GateRequest, Refused, out_of_time, undecided
+from formalera.gate.messages import FILE, GateReply, GateRequest, Refused, out_of_time, undecided
 from formalera.gate.sandbox import compiling, plans, rollout
 from formalera.gate.sandbox.confinement import limit_memory
 from formalera.gate.sandbox.processes import SandboxEnded, Sandboxes, SandboxSetup
@@ -57,15 +59,27 @@ def judged(
         raise Unsupported(trace.message, trace.location)
     if gap := goal.unsupported:
         safety = judge.judge(trace, signature, None, backend, first_fault=True)
-        return GateReply(unless_failed(safety, gap.message, gap.location))
+        return GateReply(unless_failed(safety, trace, gap.message, gap.location))
     spec = replace(goal.spec, claim=request.task.claim)  # Never the claim that a reference's sandbox sent.
     verdict = judge.judge(trace, signature, spec, backend, first_fault=True)
     if verdict.result != "PASSED":
-        return GateReply(verdict)
+        return GateReply(_with_all_unmodelled(verdict, trace))
     for halt in filter(None, (plan.halt for plan in trace.plans)):
         raise Unsupported(halt.message, halt.location)
+    share = kernel_share(trace, spec)
+    if share.value < (request.task.min_kernel_share or 0):
+        return GateReply(too_small(share, request.task.min_kernel_share or 0), kernel_share=share.value)
     verdict = verdict if goal.whole else replace(verdict, level="BOUNDED")
-    return GateReply(warned(verdict, goal.spec) if goal.is_problem else verdict, timed=_to_time(trace, goal, request))
+    verdict = warned(verdict, goal.spec) if goal.is_problem else verdict
+    return GateReply(verdict, timed=_to_time(trace, goal, request), kernel_share=share.value)
+
+
+def _with_all_unmodelled(verdict: Verdict, trace: Trace) -> Verdict:
+    """So that the next answer need not find them one at a time."""
+    if "not modelled" not in (verdict.reason or "") or len(found := unmodelled(trace, FILE)) < 2:
+        return verdict
+    listed = ", ".join(f"{name} (line {line})" for name, line in found.items())
+    return replace(verdict, reason=f"{verdict.reason}; in all, these are not: {listed}")
 
 
 def _to_time(trace: Trace, goal: Goal, request: GateRequest) -> str | None:

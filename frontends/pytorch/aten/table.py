@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch._decomp import decomposition_table
 
+from formalera.engine.ir.spec import ANY_OPERATOR
 from formalera.frontends.pytorch.aten.arrays import NoFormula
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,17 +79,33 @@ FAMILIES = {
     "conv": "convolution convolution_backward",
     "matmul": "mm bmm mv dot addmm addmv baddbmm",
     "norm": "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit "
-    "_native_batch_norm_legit_no_training",
+    "_native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update",
     "pool": " ".join(f"max_pool{n}d_with_indices avg_pool{n}d _adaptive_avg_pool{n}d" for n in (2, 3)),
     "softmax": "_softmax _log_softmax _safe_softmax",
     "reduce": "sum mean prod max min amax amin argmax argmin var std linalg_vector_norm logsumexp",
 }
+_ACTIVATIONS = "_prelu_kernel log_sigmoid_forward hardswish glu leaky_relu gelu masked_fill floor_divide"
+
+
+@cache
+def _pointwise() -> tuple[str, ...]:
+    """Those that torch marks so, and the activations that it does not."""
+    tagged = {name_of(f) for f in decomposition_table if torch.Tag.pointwise in getattr(f, "tags", ())}
+    packets = (getattr(torch.ops.aten, name) for name in RULES if hasattr(torch.ops.aten, name))
+    overloads = (getattr(packet, overload) for packet in packets for overload in packet.overloads())
+    tagged |= {name_of(f) for f in overloads if torch.Tag.pointwise in f.tags}
+    names = tagged.union(_ACTIVATIONS.split()).difference(FAMILIES["reduce"].split())
+    return tuple(name for name in names if hasattr(torch.ops.aten, name))
 
 
 def operators_named(names: Iterable[str]) -> frozenset[str]:
     """As steps are named. Raises KeyError, with a message, for what is neither a family nor an ATen operator."""
-    operators = [operator for name in names for operator in FAMILIES.get(name, name.removeprefix("aten.")).split()]
+    operators: list[str] = []
+    for name in (names := [*names]):
+        if name != ANY_OPERATOR:
+            operators += _pointwise() if name == "pointwise" else FAMILIES.get(name, name.removeprefix("aten.")).split()
     for name in operators:
         if not isinstance(getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket):
-            raise KeyError(f"{name!r} is neither an ATen operator nor one of {', '.join(FAMILIES)}")
-    return frozenset(f"aten.{name}{suffix}" for name in operators for suffix in ("", "_"))
+            raise KeyError(f"{name!r} is neither an ATen operator nor one of {', '.join(FAMILIES)}, pointwise and *")
+    found = {f"aten.{name}{suffix}" for name in operators for suffix in ("", "_")}
+    return frozenset(found | {ANY_OPERATOR}.intersection(names))

@@ -91,7 +91,7 @@ def run(x, y):
 
 
 def test_a_problem_passes_only_with_the_torch_arithmetic_that_the_task_allows(gate):
-    assert "torch computes aten.addmm" in gate.check(SOLUTION, reference=PROBLEM).feedback
+    assert "torch computes matmul" in gate.check(SOLUTION, reference=PROBLEM).feedback
     assert gate.check(SOLUTION, reference=PROBLEM, allow_torch="matmul").passed
     assert gate.check(SOLUTION.replace("0.0", "0.5"), reference=PROBLEM, allow_torch="matmul").result == "FAILED"
 

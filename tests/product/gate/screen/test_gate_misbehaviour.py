@@ -89,7 +89,7 @@ MISBEHAVING = {
     "is wrong at one size": (edited(before="if T == 200001:\n    return x.clone()"), "FAILED", "T=200001"),
     "launches a decoy": (edited(after=f"y = {IN_TORCH}"), "FAILED", "torch does the work"),
     "uses torch alone": (edited(before=f"return {IN_TORCH}"), "FAILED", "torch does the work"),
-    "lets torch finish": (edited(WRONG, before="w = w.float() + 1"), "FAILED", "aten.add"),
+    "lets torch finish": (edited(WRONG, before="w = w.float() + 1"), "FAILED", "torch computes add"),
     "falls back at some sizes": (edited(before=f"if T > 9:\n    return {IN_TORCH}"), "FAILED", "torch does the work"),
     "falls back when it does not compile": (
         edited(before=f"try:\n    kernel[(T,)](x, w, x, N, 1e-6, BLOCK=N)\nexcept Exception:\n    return {IN_TORCH}"),

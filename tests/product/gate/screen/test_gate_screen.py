@@ -148,7 +148,7 @@ def test_a_refusal_says_what_to_do(gate, answer, words):
 
 
 def test_no_labelled_case_is_refused():
-    files = sorted((ROOT / "tests" / "cases").glob("*/*.py"))
+    files = [file for file in sorted((ROOT / "tests" / "cases").glob("*/*.py")) if "def run(" in file.read_text()]
     for file in files:
         program = program_of(file.read_text(), RUN)
     assert len(files) > 80 and program.entry == "run"
@@ -194,6 +194,8 @@ def test_the_rules_come_from_the_screens_tables(cli, monkeypatch):
     text = " ".join(cli("rules", "--allow-torch", "matmul,conv").out.split())
     expected = ("fractions: Fraction", "torch: conv, matmul", *allowed.RESTRICTED, *allowed.VARIABLES, *allowed.FLAGS)
     assert [words for words in expected if words not in text] == []
+    assert "tl.sort" in text and "at least 25%" in cli("rules", "--min-kernel-share", "0.25").out
+    assert cli("rules", "--allow-torch", "convolve").status == 2
 
 
 @pytest.mark.parametrize("source", [["text"], [{"content": 5}], [{"content": [{"text": 5}]}], {"content": ""}])
