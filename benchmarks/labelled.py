@@ -18,7 +18,7 @@ from formalera.targets.requests import check_options
 from formalera.targets.targets_file import read_tables
 
 SHIPPED = Path(__file__).resolve().parents[1] / "tests" / "cases"
-_OPTIONS = ("mutates", "eval", "allow_tf32", "tolerance", "reals")
+_OPTIONS = ("mutates", "eval", "allow_torch", "allow_tf32", "tolerance", "reals")
 _KEYS = (
     "args",
     "where",

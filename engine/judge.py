@@ -124,9 +124,10 @@ def _examine(
         families[tally.analyses[-1]] = family
         if tally.refuter.is_done:
             return
-    tally.refuter.search_postponed()
+    in_floats = not (spec and spec.claim.reals)
+    tally.refuter.search_postponed(slow_too=not in_floats)
     if not tally.refuter.failed:
-        if not (spec and spec.claim.reals):
+        if in_floats:
             _examine_floats(tally, families)
     elif thorough:
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.

@@ -1,4 +1,4 @@
-"""The gate beside compile, run and `allclose`, on every labelled case in tests/cases.
+"""The gate beside compile, run and `allclose`, on the labelled cases of tests/cases and those in floats.
 
     python benchmarks/gate/beside_allclose.py [--jobs 8] [--json PATH] [--allow-misses] [NAME ...]
 
@@ -40,7 +40,7 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.signature import Scalar
 from formalera.targets.shapes import parse_signature
 
-CASES = {c.path.stem: c for labels in ("cases.toml", "labels.toml") for c in read_cases(SHIPPED, labels).values()}
+CASES = {c.path.stem: c for c in (read_cases(SHIPPED) | read_cases(SHIPPED / "floats", "labels.toml")).values()}
 WARM_UP = Path(__file__).with_name("warm_up.py"), ("x=f32[N]",), ("N <= 4096",)
 LONGEST, MOST_ELEMENTS = 1024, 1 << 20  # Of a dimension and of an input, at the fixed size.
 TORCH_NAMES = {"bf16": "bfloat16", "f8e4m3": "float8_e4m3fn", "f16": "float16", "f32": "float32", "f64": "float64"}

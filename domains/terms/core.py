@@ -250,30 +250,32 @@ def _rewrite(
     # A replacement with binders of its own raises the height of the binders above it.
     renames_binders = any(new.height for new in replacements.values())
     involved = (*replacements, *replacements.values()) if renames_binders else ()
-    taken = term.free.union(*[t.free for t in involved])
+    taken = term.free.union(*[t.free for t in involved]) if renames_binders else None
+    return _rewritten(term, untouched, replacements, taken, {})
 
-    def walk(root: Term, taken: frozenset[Term]) -> Term:
-        done: dict[Term, Term] = {}
 
-        def visit(t: Term) -> Term:
-            if untouched(t):
-                return t
-            result = done.get(t)
-            if result is None:
-                result = replacements.get(t)
-            if result is None:
-                if renames_binders and t.op in BINDERS:
-                    variables, *parts = unbind(t, taken)
-                    inner = taken.union(variables)
-                    result = rebind(t, variables, *(walk(part, inner) for part in parts))
-                else:
-                    result = rebuild(t, [visit(arg) for arg in t.args])
-            done[t] = result
-            return result
-
-        return visit(root)
-
-    return walk(term, taken)
+def _rewritten(
+    t: Term,
+    untouched: Callable[[Term], bool],
+    replacements: Mapping[Term, Term],
+    taken: frozenset[Term] | None,
+    done: dict[Term, Term],
+) -> Term:
+    """Binders are opened only if names are `taken`. A closure that called itself would wait for the collector."""
+    if untouched(t):
+        return t
+    result = done.get(t)
+    if result is None:
+        result = replacements.get(t)
+    if result is None:
+        if taken is not None and t.op in BINDERS:
+            variables, *parts = unbind(t, taken)
+            inner = taken.union(variables)
+            result = rebind(t, variables, *(_rewritten(part, untouched, replacements, inner, {}) for part in parts))
+        else:
+            result = rebuild(t, [_rewritten(arg, untouched, replacements, taken, done) for arg in t.args])
+    done[t] = result
+    return result
 
 
 def subterms(term: Term, *ops: TermOp) -> Iterator[Term]:

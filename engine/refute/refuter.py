@@ -53,11 +53,13 @@ class Refuter:
     def _evidence_for(self, obligation: Obligation) -> FaultEvidence:
         return self.evidence.setdefault(obligation.key, FaultEvidence(brief=self.first_fault))
 
-    def search_postponed(self) -> None:
-        """For the configs that have no fault yet."""
+    def search_postponed(self, *, slow_too: bool = True) -> None:
+        """For the configs that have no fault yet. A search is slow if its work buys only a replay or two."""
         postponed, self._postponed = self._postponed, []
         for task in postponed:
-            if not (self.is_done or any(task.label in evidence.found for evidence in self.evidence.values())):
+            if not slow_too and 2 * min(task.budget.costs.values(), default=0) > LIMITS.search_work:
+                self._postponed.append(task)
+            elif not (self.is_done or any(task.label in evidence.found for evidence in self.evidence.values())):
                 self.search(task, far=True)
 
     def _refute_loss(self, analysis: Analysis, obligation: Obligation, loss: FloatLoss) -> bool:

@@ -93,7 +93,7 @@ def _past_constants(subject: SearchSpace) -> Iterator[Pattern]:
 
 def _far_from_zero(subject: SearchSpace) -> Iterator[Pattern]:
     """The spread has to be about the root of the working precision, and still show in the tensor's dtype."""
-    yield from _means(5000, 200.5, 1000, -5000, 30000)(subject)
+    yield from _means(200.5, 5000, 1000, -5000, 30000)(subject)
     if any(tensor.dtype == F64 for tensor in subject.tensors):
         yield from subject.every_and_each("1e6 + normal / 128", Recipe(scale=1 / 128, mean=1e6))
 
