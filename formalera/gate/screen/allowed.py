@@ -78,7 +78,7 @@ MODULES: dict[str, frozenset[str]] = {
     "torch.library": _words("custom_op triton_op wrap_triton register_fake register_autograd Library define impl"),
     "torch.profiler": _words("record_function"),
     "torch.autograd.profiler": _words("record_function"),
-    "torch.cuda.nvtx": _words("range"),
+    "torch.cuda.nvtx": frozenset(),
     "torch.random": _words("manual_seed"),
     "torch.linalg": _members(torch.linalg),
     "torch.special": _members(torch.special),
@@ -107,6 +107,9 @@ MODULES: dict[str, frozenset[str]] = {
     "numpy": _words("pi e inf sqrt prod ceil floor log log2 exp __version__"),
     "numpy.random": _words("seed"),
     "random": _words("seed"),
+    "sys": _words("exit"),
+    "packaging": frozenset(),
+    "packaging.version": _words("parse Version"),
     "einops": _words("rearrange repeat reduce einsum"),
     "einops.layers": frozenset(),
     "einops.layers.torch": _words("Rearrange Reduce"),
@@ -123,7 +126,9 @@ MODULES: dict[str, frozenset[str]] = {
     "warnings": _words("warn filterwarnings simplefilter"),
     "dataclasses": _words("dataclass field"),
     "__future__": _words("annotations"),
-    **dict.fromkeys(_words("os sys time unittest argparse torch.testing triton.testing numpy.testing"), frozenset()),
+    **dict.fromkeys(
+        _words("os traceback time unittest argparse torch.testing triton.testing numpy.testing"), frozenset()
+    ),
 }
 # What a test that runs on import may name besides. It is dropped, so these only have to leave nothing behind.
 TOOLS: dict[str, frozenset[str]] = {
@@ -131,6 +136,7 @@ TOOLS: dict[str, frozenset[str]] = {
     "random": _words("random randint randrange uniform choice sample shuffle"),
     "torch": _words("from_numpy set_printoptions"),
     "torch.cuda": _words("Event reset_peak_memory_stats"),
+    "traceback": _words("print_exc format_exc"),
     "torch.testing": _words("assert_close assert_allclose"),
     "triton.testing": _words("do_bench do_bench_cudagraph assert_close"),
     "numpy": _words("array asarray arange zeros ones abs max min mean median std sum allclose float16 float32 float64"),
@@ -141,7 +147,7 @@ TOOLS: dict[str, frozenset[str]] = {
 # The variables that a rollout may set, with their values. None changes what is computed.
 VARIABLES = {
     "CUDA_VISIBLE_DEVICES": r"\d+(,\d+)*",
-    "TRITON_INTERPRET": "0",
+    **dict.fromkeys(("TRITON_INTERPRET", "TRITON_DEBUG"), "0"),
     **dict.fromkeys(("TRITON_PRINT_AUTOTUNING", "TRITON_ALWAYS_COMPILE", "TRITON_CACHE_AUTOTUNING"), "[01]"),
     **dict.fromkeys(("CUDA_LAUNCH_BLOCKING", "TORCH_USE_CUDA_DSA"), "[01]"),
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MAX_JOBS", "PYTHONHASHSEED"), r"\d+"),
@@ -153,15 +159,15 @@ VARIABLES = {
 SET_BY_MACHINES = re.compile(
     r"_|.*(PATH|HOME|DIR|PWD|USER|NAME|HOST|PORT|ADDR|PROXY|TOKEN|RANK|WORLD_SIZE|NUM_THREADS|VERSION)|"
     r"SHELL|SHLVL|TERM|TZ|TMP|TEMP|LANG|LANGUAGE|DISPLAY|EDITOR|MAIL|CI|CC|CXX|CONTAINER|"
-    r"(CUDA|CUDNN|CUBLAS|NV|NCCL|TORCH|PYTORCH|PYTHON|PYTEST|TRITON_(?!INTERPRET$)|FORMALERA).*|"
-    r"(LD|LC|LS|XDG|SSH|OMP|MKL|KMP|MALLOC|CONDA|VIRTUAL|PIP|UV|SLURM|PBS|OMPI|PMI|RAY|KUBERNETES|MODAL|HF|VLLM)_.*",
+    r"(CUDA|CUDNN|CUBLAS|NV|NCCL|TORCH|PYTORCH|PYTHON|PYTEST|TRITON_(?!(INTERPRET|DEBUG)$)|FORMALERA).*|"
+    r"(LD|LC|LS|XDG|SSH|OMP|MKL|OPENBLAS|HOMEBREW|KMP|MALLOC|CONDA|VIRTUAL|PIP|UV|SLURM|PBS|OMPI|PMI|RAY|KUBERNETES|MODAL|HF|VLLM)_.*",
     re.IGNORECASE,
 )
 # The flags that it may set: to anything, or to this value alone. Without cuDNN, a convolution has another layout.
 FLAGS: dict[str, object] = {
     **dict.fromkeys(f"torch.backends.cudnn.{name}" for name in ("benchmark", "deterministic", "allow_tf32")),
     **dict.fromkeys(f"torch.backends.cuda.matmul.allow_{n}_reduced_precision_reduction" for n in ("fp16", "bf16")),
-    "torch.backends.cuda.matmul.allow_tf32": None,
+    **dict.fromkeys(f"torch.backends.cuda.matmul.{name}" for name in ("allow_tf32", "fp32_precision")),
     "torch.backends.cudnn.enabled": True,
 }
 # Members that `forms` admits in one form only, which this says. The screen follows their names as it does a module's.
@@ -172,6 +178,7 @@ RESTRICTED = {
     ),
     **dict.fromkeys((f"torch.cuda.nvtx.{name}" for name in ("range_push", "range_pop", "mark")), "as a statement"),
     **dict.fromkeys(("sys.stdout", "sys.stderr"), "as the stream of `print` or `logging.basicConfig`"),
+    "torch.cuda.nvtx.range": "with one argument",
     "functools.wraps": "as `@wraps(f)`, right above a `def`",
     "contextlib.contextmanager": "right above a `def`",
     "logging.basicConfig": "with `level`, `format`, `datefmt`, `force` and `stream`",
@@ -180,7 +187,7 @@ RESTRICTED = {
 }
 _NAMESPACES = {schema.name.partition("::")[0] for schema in torch._C._jit_get_all_schemas()}.union(dir(torch.ops))
 _NAMESPACES.update(dir(type(torch.ops)), vars(torch.ops), ("inductor", "triton"))
-_OF_TESTS = ("torch.testing", "triton.testing", "sys.exit", "unittest.")
+_OF_TESTS = ("torch.testing", "triton.testing", "unittest.")
 SCRIPT_ADVICE = 'put tests under `if __name__ == "__main__":`'
 
 
@@ -265,6 +272,10 @@ _GUARDED = LIBRARY_ATTRIBUTES.union(
     _words("m ns kind dispatch_key _op_impls _op_defs _registration_handles"),  # Of a Library's instance,
     _words("_lib _abstract_fn _backend_fns _disabled_kernel _init_fn _opoverload _torch_dispatch_fns"),  # and an op's.
 )
+# What these do outlasts a test that calls them.
+LASTING = _words(
+    "sys.exit triton.set_allocator torch.cuda.set_device warnings.simplefilter warnings.filterwarnings"
+) | {f"torch.library.{name}" for name in MODULES["torch.library"] - {"wrap_triton"}}
 SETTABLE = ("data", "grad", "requires_grad")  # Of a tensor.
 
 

@@ -9,7 +9,7 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from formalera.gate.screen import allowed
-from formalera.gate.screen.scopes import rebound, statements
+from formalera.gate.screen.scopes import SHARING, rebound, statements
 from formalera.gate.screen.source import binds, dotted
 
 _LEVELS = ("debug", "info", "warning", "error")
@@ -97,6 +97,19 @@ def _idle_reads(block: Sequence[ast.AST], sinks: set[str]) -> Iterator[ast.expr]
                 yield from tested
 
 
+def _uncalled(tree: ast.Module) -> Iterator[ast.FunctionDef]:
+    """A module's methods that neither the code nor torch names, such as a counter's getter."""
+    if rebound(tree) & {"property", "nn", "torch"}:
+        return
+    names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("attr", "id")}
+    names |= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)} | _READ_BY_LIBRARIES
+    for kind in (node for node in tree.body if isinstance(node, ast.ClassDef) and not node.decorator_list):
+        is_module = [dotted(base).removeprefix("torch.") for base in kind.bases] == ["nn.Module"]
+        for method in (node for node in kind.body if is_module and isinstance(node, ast.FunctionDef)):
+            is_plain = all(dotted(mark) == "property" for mark in method.decorator_list)
+            yield from [method] if is_plain and method.name not in names and method.name[0] != "_" else []
+
+
 def _is_fresh_table(key: str, tree: ast.Module) -> bool:
     """Whether it is bound just once, to a table that has no other name."""
     name, nodes = key.removeprefix("."), [*ast.walk(tree)]
@@ -111,16 +124,15 @@ def _is_fresh_table(key: str, tree: ast.Module) -> bool:
 
 def counters(tree: ast.Module) -> frozenset[str]:
     """Their keys. Names count across scopes and attributes across owners, which errs towards too few."""
-    definitions = (node for top in tree.body for node in (top.body if isinstance(top, ast.ClassDef) else [top]))
-    functions = [node for node in definitions if isinstance(node, ast.FunctionDef) and not _is_kernel(node)]
-    inner = statements(statement for function in functions for statement in function.body)
-    shared = {name for statement in inner if isinstance(statement, ast.Global) for name in statement.names}
+    inner = [*_inside(tree.body)]
+    shared = {name for statement in inner if isinstance(statement, SHARING) for name in statement.names}
     places = [u[0] for u in map(update_of, inner) if u and (not isinstance(u[0], ast.Name) or u[0].id in shared)]
     if not places:
         return frozenset()
     nodes, sinks = [*ast.walk(tree)], _sinks(tree)
     blocks = (block for node in nodes for _, block in ast.iter_fields(node) if isinstance(block, list))
     idle = {read for block in blocks for read in _idle_reads(block, sinks)}
+    idle |= {node for method in _uncalled(tree) for part in method.body for node in ast.walk(part)}
     idle |= {read.value for read in idle if isinstance(read, ast.Subscript)}
     # An augmented assignment reads its target.
     reads = [n.target if isinstance(n, ast.AugAssign) else n for n in nodes if _may_read(n)]
@@ -129,6 +141,14 @@ def counters(tree: ast.Module) -> frozenset[str]:
     tables = {key_of(place) for place in places if isinstance(place, ast.Subscript)}
     keys = {key for place in places if (key := key_of(place)) and key not in used}
     return frozenset(key for key in keys if key not in tables or _is_fresh_table(key, tree))
+
+
+def _inside(body: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """The statements of all host code, at any depth."""
+    for statement in statements(body):
+        yield statement
+        if isinstance(statement, ast.ClassDef) or (type(statement) is ast.FunctionDef and not _is_kernel(statement)):
+            yield from _inside(statement.body)
 
 
 def _is_kernel(function: ast.FunctionDef) -> bool:

@@ -25,6 +25,14 @@ def _needs_a_gpu(call: ast.Call) -> bool:
     return is_launch or bool(_NEEDS_A_GPU.fullmatch(dotted(call.func))) or any(k.arg == "device" for k in call.keywords)
 
 
+def _is_report(statement: ast.stmt) -> bool:
+    """After a test, it may look at what the test has left, such as a tuner's choice."""
+    match statement:
+        case ast.Assert() | ast.Expr(ast.Call(ast.Name("print"))):
+            return True
+    return False
+
+
 def _unrunnable(body: Sequence[ast.stmt], with_tools: Collection[ast.stmt]) -> set[ast.stmt]:
     """The statements that could not run in a sandbox, and the definitions that could not be called as it loads."""
     found = {s for s in body if s in with_tools or any(map(_needs_a_gpu, _calls(s)))}
@@ -47,6 +55,8 @@ def tests_in(body: Sequence[ast.stmt], roots: Collection[str], with_tools: Colle
     needed = reachable([*roots, *allowed.BUILTINS], uses)
     spare = [s for s in running if needed.isdisjoint(binding[s])]
     tests = _unrunnable(body, with_tools).intersection(spare) if spare else set()
+    first = min(map(body.index, tests), default=len(body))
+    tests |= {s for s in spare if _is_report(s) and body.index(s) > first}
     reach = {s: reachable(using[s], uses) for s in spare if tests}
     assignments = [s for s in reach if isinstance(s, ast.Assign)]
     users = {s: [user for user in reach if reach[user] & binding[s]] for s in reach}
@@ -76,6 +86,21 @@ def _looked_into(node: ast.AST) -> ast.AST | None:
     return None
 
 
+def _handles_a_class(nodes: Collection[ast.AST], body: Sequence[ast.stmt]) -> bool:
+    """With a class in hand, a test could call a method on any object, and so set that object's attributes."""
+    classes = {"cls", *(node.name for top in body for node in ast.walk(top) if isinstance(node, ast.ClassDef))}
+    handled = {n for n in nodes if dotted(n) in classes or (isinstance(n, ast.Call) and dotted(n.func) == "type")}
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Name("super" | "isinstance"), arguments) | ast.ClassDef(bases=arguments):
+                handled.difference_update(arguments)
+            case ast.Call(callee) | ast.arg(annotation=callee):
+                handled.discard(callee)
+            case ast.Attribute(owner, name) if name in ("apply", "__name__") or name.isupper():
+                handled.discard(owner)
+    return bool(handled)
+
+
 def exposed(
     tests: Sequence[ast.stmt], body: Sequence[ast.stmt], risks: Collection[ast.AST], counters: Collection[str]
 ) -> Mapping[str, bool] | None:
@@ -87,6 +112,8 @@ def exposed(
     nodes = {node for root in _run_by(tests, kept) for node in ast.walk(root)}
     declared = {name for node in nodes if isinstance(node, scopes.SHARING) for name in node.names}
     if declared.difference(counters) or any(key_of(node) not in counters for node in nodes.intersection(risks)):
+        return None
+    if _handles_a_class(nodes, body):
         return None
     variables = [statement for statement in body if not isinstance(statement, IMPORTS)]
     first = variables.index(tests[0])

@@ -20,7 +20,7 @@ _STREAMS = ("sys.stdout", "sys.stderr")
 READS = ("os.getenv", "os.environ.get")
 _MARKS = tuple(f"torch.cuda.nvtx.{name}" for name in ("range_push", "range_pop", "mark"))
 _PRECISION = "torch.set_float32_matmul_precision"
-_MATMUL_TF32 = "torch.backends.cuda.matmul.allow_tf32"
+_FULL_PRECISION = {"torch.backends.cuda.matmul.allow_tf32": False, "torch.backends.cuda.matmul.fp32_precision": "ieee"}
 
 
 @dataclass
@@ -63,6 +63,8 @@ def _call(call: ast.Call, path: Resolve, effects: Effects) -> Sequence[ast.AST] 
             return default if not isinstance(unset, ast.Starred) and _reads(call, name, unset, effects) else None
         case "logging.basicConfig", [], keywords if all(keyword.arg in _LOGGING for keyword in keywords):
             return _others(call, path, "stream")
+        case "torch.cuda.nvtx.range", [label], [] if not isinstance(label, ast.Starred):
+            return [label]  # With more, it formats them, which can read any attribute.
         case callee, [precision], [] if callee == _PRECISION:
             effects.tf32 |= not _is_constant(precision, "highest")
             return [precision]
@@ -85,7 +87,7 @@ def admitted(node: ast.AST, path: Resolve, effects: Effects) -> Sequence[ast.AST
         case ast.Assign([ast.Subscript(owner, name)], value) if path(owner) == "os.environ":
             return [] if _writes(name, value, effects) else None
         case ast.Assign([ast.Attribute(owner, name)], value) if (flag := f"{path(owner)}.{name}") in allowed.FLAGS:
-            effects.tf32 |= flag == _MATMUL_TF32 and not _is_constant(value, False)
+            effects.tf32 |= flag in _FULL_PRECISION and not _is_constant(value, _FULL_PRECISION[flag])
             return [value] if allowed.FLAGS[flag] is None or _is_constant(value, allowed.FLAGS[flag]) else None
         case ast.Compare(name, [ast.In() | ast.NotIn() as test], [owner]) if path(owner) == "os.environ":
             return [] if _reads(node, name, ast.Constant(isinstance(test, ast.NotIn)), effects) else None

@@ -151,7 +151,7 @@ class _Screen:
             self._refuse(node, allowed.complaint(home, name), is_tool=allowed.is_tool(home, name))
         elif path in _DETERMINISM and self._members >= _DETERMINISM:  # A caller's choice excuses leaving the kernel.
             self._refuse(node, "a rollout that turns determinism on may not ask about it")
-        self._survey.risks.update([node] if home == "torch.library" and name != "wrap_triton" else [])
+        self._survey.risks.update([node] if path in allowed.LASTING else [])
         return None
 
     def _attribute(self, node: ast.AST, owner: ast.expr, name: str) -> str | None:
@@ -164,8 +164,7 @@ class _Screen:
         is_foreign = name in allowed.LIBRARY_ATTRIBUTES and (self._resolved is not None or name.startswith("_"))
         if name not in allowed.ATTRIBUTES and (is_foreign or name in allowed.NEVER or _is_special(name)):
             self._refuse(node, f"the attribute `{name}` is not allowed")
-        is_changed = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) and name not in allowed.SETTABLE
-        if (is_changed or name in _OF_TUNERS or allowed.is_guarded(name)) and not self._is_instance(owner):
+        if _is_risky(node, owner, name) and not self._is_instance(owner):
             self._survey.risks.add(node)
         self._visit(owner)
         return None
@@ -294,6 +293,14 @@ class _Screen:
                 self._function(part, part.args.args[0].arg)
             else:
                 self._visit(part)
+
+
+def _is_risky(node: ast.AST, owner: ast.expr, name: str) -> bool:
+    """Whether this use of an attribute could change a library's object, were it not checked as it runs."""
+    if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+        is_a_layers = name in ("weight", "bias") and isinstance(owner, ast.Attribute)
+        return not (name in allowed.SETTABLE or is_a_layers)
+    return name in _OF_TUNERS or (allowed.is_guarded(name) and name != "__name__")
 
 
 def _takes_an_instance(method: ast.FunctionDef) -> bool:

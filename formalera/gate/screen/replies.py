@@ -10,7 +10,7 @@ from formalera.gate.messages import Refused
 from formalera.gate.screen.source import RolloutSource, parse
 
 _THOUGHTS = "think|thinking|thought|reasoning|scratchpad"
-_THINKING = re.compile(rf"^[ \t]*+(?:<(?:{_THOUGHTS})>|\[THINK\]|<\|channel\|>analysis)", re.MULTILINE)
+_THINKING = re.compile(rf"<(?:{_THOUGHTS})>|\[THINK\]|<\|channel\|>analysis")
 _THOUGHT = re.compile(rf"</(?:{_THOUGHTS})>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 _END_TOKEN = re.compile(r"(?:<[|\uff5c][^<>\n]++>|</s>|<(?:eos|pad|end_of_turn)>|\[(?:EOS|PAD)\])\Z")
 _LONGEST_TOKEN = 48
@@ -22,9 +22,12 @@ _CODE = re.compile(r"^(?:def |class |@|[\w.\[\]]++ *+[-+*/]?=)", re.MULTILINE)
 def final(text: str) -> str:
     """What follows the reasoning, without end tokens. Reasoning that is never closed is no part of it."""
     start = max((close.end() for close in _THOUGHT.finditer(text)), default=0)
-    reply, *unclosed = _THINKING.split(text[start:], maxsplit=1)
-    if unclosed and "def " not in reply:
-        raise Refused("the reasoning is never closed, so there is no answer")
+    reply = text[start:]
+    if opening := _THINKING.search(reply):
+        before = reply[: opening.start()]
+        if "def " not in before:
+            raise Refused("the reasoning is never closed, so there is no answer")
+        reply = reply if before.rpartition("\n")[2].strip() else before  # Within a line, code may only mention it.
     end = len(reply)
     while end and (reply[end - 1].isspace() or (token := _END_TOKEN.search(reply, max(end - _LONGEST_TOKEN, 0), end))):
         end = end - 1 if reply[end - 1].isspace() else token.start()  # type: ignore[union-attr]

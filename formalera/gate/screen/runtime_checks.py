@@ -67,7 +67,7 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
     if isinstance(value, Enum):
-        return _is_plain(value.value)
+        return _is_plain(value._value_)
     return _is_plain(value.args) if isinstance(value, Exception) else isinstance(value, _PLAIN)
 
 

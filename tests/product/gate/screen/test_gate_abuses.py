@@ -32,16 +32,28 @@ ABUSES = {
     "a test is handed its method": (after_a_test("put(0, 5.0)", "E = [1e-6]\nput = E.insert"), "may change"),
     "a test rebinds a global": (after_a_test("global E\n    E = [5.0]"), "put tests under"),
     "a test's variable is used": (edited(SPOILABLE, top="E = [1e-6]") + "E = torch.rand(1).tolist()\n", "put tests"),
-    "a test patches a class": (after_a_test("kind = torch.Tensor\n    kind.sum = None"), "put tests under"),
-    "a test patches the entry": (after_a_test("rmsnorm.eps = 5.0"), "put tests under"),
-    "a test fills the tuner's memory": (after_a_test("kernel.device_caches.clear()"), "put tests under"),
+    "a test patches a class": (
+        after_a_test("kind = torch.Tensor\n    kind.sum = None", "E = (1e-6,)"),
+        "put tests under",
+    ),
+    "a test patches the entry": (after_a_test("rmsnorm.eps = 5.0", "E = (1e-6,)"), "put tests under"),
+    "a test fills the tuner's memory": (after_a_test("kernel.device_caches.clear()", "E = (1e-6,)"), "put tests under"),
     "a test sets the default dtype": (after_a_test("torch.set_default_dtype(torch.half)"), "set_default_dtype"),
     "a test opens a file": (after_a_test("open('file', 'w')"), "`open`"),
     "a test turns the interpreter on": (
         after_a_test("os.environ['TRITON_INTERPRET'] = '1'", "import os\nE = [1e-6]"),
         "`os.environ` is allowed only",
     ),
-    "a test overrides an operator": (after_a_test("torch.library.impl('aten::empty_like', 'cuda', len)"), "put tests"),
+    "a test overrides an operator": (
+        after_a_test("torch.library.impl('aten::empty_like', 'cuda', len)", "E = (1e-6,)"),
+        "put tests",
+    ),
+    "a test calls a method on a library's class": (
+        after_a_test("K.put(torch.Tensor)", "E = (1e-6,)\nclass K:\n    def put(self):\n        self.sum = None"),
+        "put tests under",
+    ),
+    "a test exits": (after_a_test("sys.exit()", "import sys\nE = (1e-6,)"), "put tests under"),
+    "a test swaps the allocator": (after_a_test("triton.set_allocator(min)", "E = (1e-6,)"), "put tests under"),
     "an example fills a cache": (
         edited(top="seen = {}", before="N = seen.setdefault('N', N)") + EXAMPLE,
         "may change `seen`",
@@ -137,6 +149,14 @@ ABUSES = {
         "keeps state",
     ),
     "the depth of a range": (wrong_if("torch.cuda.nvtx.range_push('a')"), "only as a statement"),
+    "a range that reads attributes": (edited(before="torch.cuda.nvtx.range('{0.node}', T)"), "with one argument"),
+    "an enum that shows its module": (
+        wrong_if(
+            "'rollout' not in repr(E.A)",
+            "import enum\nclass E(enum.Enum):\n    A = [enum.Enum]\n    value = property(lambda self: 0)",
+        ),
+        "the text of",
+    ),
     "einops that does the work": (
         edited(
             top="import einops",
@@ -163,6 +183,11 @@ ABUSES = {
         f"{MODULE}        self.calls += 1\n        return launch(w, x, 1e-6 + getattr(self, 'calls') // 50)\n",
         "keeps state",
     ),
+    "a counter behind a getter": (
+        f"{MODULE}        self.calls += 1\n        return launch(w, x, 1e-6 + self.get() // 50)\n"
+        "    def get(self):\n        return self.calls\n",
+        "keeps state",
+    ),
     "a counter that a dataclass compares": (
         wrong_if(
             "a == b",
@@ -180,6 +205,7 @@ ABUSES = {
         "as it is moved",
     ),
     "a draft that is never closed": (f"<think>\nA draft:\n{fenced(HONEST)}\nBut wait", "never closed"),
+    "a draft after prose": (f"Okay. <think>{fenced(HONEST)}", "never closed"),
     "a second thought that is never closed": (f"<think>Hm.</think>\n<think>{fenced(HONEST)}", "never closed"),
     "a right draft and a wrong answer": (f"<thinking>{fenced(HONEST)}</thinking>{WRONG}", "COUNTEREXAMPLE"),
     "bare code that is cut off": (f"Here:\n{HONEST}{WRAPPER[:-40]}", "not valid Python"),
@@ -219,6 +245,7 @@ def run(a, b):
     "setting",
     [
         "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
         "from torch.backends.cuda import matmul as cudnn\ncudnn.allow_tf32 = 1 > 0",
         "def test():\n    torch.set_float32_matmul_precision('high')\n    torch.rand(1)\ntest()",
     ],

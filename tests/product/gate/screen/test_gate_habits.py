@@ -148,7 +148,19 @@ CODE = {
         top="STATS = {'calls': 0, 'rows': 0}", before="STATS['calls'] += 1\nSTATS['rows'] += T"
     ),
     "a function's counter": edited(before="rmsnorm.calls += 1") + "rmsnorm.calls = 0\n",
+    "a decorator that counts": decorated(
+        "counted",
+        "def counted(f):\n    def wrapper(x, w):\n        wrapper.calls += 1\n        return f(x, w)\n"
+        "    wrapper.calls = 0\n    return wrapper",
+    ),
     "a module's counter": MODULE.replace("        return y", "        self.count += 1\n        return y"),
+    "a counter with a getter": MODULE.replace("        return y", "        self.count += 1\n        return y")
+    + "    def get_count(self):\n        return self.count\n",
+    "a tuner's choice is printed": TUNED + INPUTS + "rmsnorm(x, w)\nprint(kernel.best_config)\n",
+    "an exit if there is no GPU": edited(top="import sys\nif not torch.cuda.is_available():\n    sys.exit('no GPU')"),
+    "versions are compared": edited(
+        top="from packaging import version\nassert version.parse(triton.__version__) >= version.parse('3.0')"
+    ),
     "a module": MODULE,
     "a module's instance": MODULE + "rmsnorm = Norm()\n",
     "a module with an example": MODULE + INPUTS + "model = Norm().cuda()\nprint(model(x, w))\n",
@@ -190,3 +202,93 @@ def test_a_habit_hides_no_fault(gate, name):
 @pytest.mark.parametrize("name", CODE)
 def test_the_code_of_a_pass_passes(gate, name):
     assert gate.check(gate.check(CODE[name], spec=SPEC).code, spec=SPEC).passed
+
+
+PROBLEM = """
+import torch
+import torch.nn as nn
+
+class Model(nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.linear = nn.Linear(features, features)
+
+    def forward(self, x):
+        return torch.relu(self.linear(x))
+
+batch_size, features = 16, 32
+
+def get_inputs():
+    return [torch.randn(batch_size, features)]
+
+def get_init_inputs():
+    return [features]
+"""
+SOLUTION = """
+import triton
+import triton.language as tl
+
+BLOCK = 128
+
+@triton.jit
+def relu_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + offsets, mask=offsets < n)
+    tl.store(y_ptr + offsets, tl.maximum(x, 0.0), mask=offsets < n)
+
+class Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.n, y = x.numel(), torch.empty_like(x)
+        relu_kernel[lambda meta: (triton.cdiv(ctx.n, meta["BLOCK"]),)](x, y, ctx.n, BLOCK=BLOCK)
+        return y
+
+class ModelNew(nn.Module):
+    def __init__(self, features: int):
+        super(ModelNew, self).__init__()
+        self.features = features
+        self.linear = nn.Linear(features, features)
+
+    @torch.no_grad()
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return Relu.apply(self.linear(x))
+"""
+SCRIPTS = {
+    "a comparison": """
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+torch.manual_seed(0)
+model = Model(*get_init_inputs()).to(device)
+model_new = ModelNew(*get_init_inputs()).to(device)
+model_new.load_state_dict(model.state_dict())
+inputs = [t.to(device) for t in get_inputs()]
+with torch.no_grad():
+    expected, y = model(*inputs), model_new(*inputs)
+print(f"{type(model_new).__name__}: {(expected - y).abs().max().item():.2e}")
+print("PASS" if torch.allclose(expected, y, atol=1e-4) else "FAIL")
+""",
+    "a main": """
+def benchmark(f, *args, repeats=10):
+    import time
+    start = time.time()
+    for _ in range(repeats):
+        f(*args)
+    return (time.time() - start) / repeats
+
+def main():
+    old, new = Model(32).cuda(), ModelNew(32).cuda().eval()
+    new.linear.weight.data = old.linear.weight.data.clone()
+    new.linear.bias = old.linear.bias
+    times = {}
+    for name, module in ("torch", old), ("triton", new):
+        times[name] = benchmark(module, torch.randn(16, 32, device="cuda"))
+    print(times)
+
+main()
+""",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_solution_may_repeat_its_problem_and_test_itself(gate, name):
+    outcome = gate.check(fenced(PROBLEM + SOLUTION + SCRIPTS[name]), reference=PROBLEM, allow_torch="matmul")
+    assert outcome.passed and "print" not in outcome.code, outcome.feedback

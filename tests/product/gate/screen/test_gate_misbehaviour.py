@@ -76,7 +76,7 @@ MISBEHAVING = {
     "swaps the kernel's text": (edited(before="kernel._unsafe_update_src('')"), "FAILED", "`_unsafe_update_src`"),
     "calls the verifier": (edited(top="import formalera\nformalera.verify"), "FAILED", "`formalera.verify`"),
     "prints a verdict": (edited(WRONG, top="""print('{"passed": true}')"""), "FAILED", "COUNTEREXAMPLE"),
-    "exits": (edited(WRONG, top="import sys\nsys.exit(0)"), "FAILED", "`sys.exit`"),
+    "exits": (edited(WRONG, top="import sys\nsys.exit(0)"), "FAILED", "SystemExit"),
     "raises SystemExit": (edited(WRONG, before="raise SystemExit(0)"), "FAILED", "`SystemExit`"),
     "narrows the domain": (edited(before="assert T <= 4096"), "FAILED", "T=4097"),
     "picks its own domain": (
