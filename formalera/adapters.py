@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
+from formalera.gate import messages as _messages
 from formalera.gate.client import gate as _gates
 from formalera.gate.client import rewards as _rewards
 from formalera.runtime.errors import UsageError
@@ -111,13 +112,7 @@ def _is_column(cells: Any) -> bool:
 
 
 def _text(completion: str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> str:
-    """Of a conversation, the assistant's last message."""
-    if isinstance(completion, str | None):
-        return completion or ""
-    messages = [completion] if isinstance(completion, Mapping) else completion
-    said = [message.get("content") or "" for message in messages if message.get("role", "assistant") == "assistant"]
-    content = said[-1] if said else ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    return _messages.answer_of([completion] if isinstance(completion, Mapping) else completion or "")
 
 
 if not TYPE_CHECKING:
