@@ -131,7 +131,7 @@ def counters(tree: ast.Module) -> frozenset[str]:
         return frozenset()
     nodes, sinks = [*ast.walk(tree)], _sinks(tree)
     blocks = (block for node in nodes for _, block in ast.iter_fields(node) if isinstance(block, list))
-    idle = {read for block in blocks for read in _idle_reads(block, sinks)}
+    idle: set[ast.AST] = {read for block in blocks for read in _idle_reads(block, sinks)}
     idle |= {node for method in _uncalled(tree) for part in method.body for node in ast.walk(part)}
     idle |= {read.value for read in idle if isinstance(read, ast.Subscript)}
     # An augmented assignment reads its target.
