@@ -60,12 +60,15 @@ class Comparison:
 
     def open_cases(self) -> list[OpenCase]:
         """An empty list is a proof."""
-        if self._is_written_alike() or self._holds_tap_by_tap():
+        if self._is_written_alike():
             return []
-        if self._holds_term_by_term() or any(self._holds(normal, solver=solver) for normal, solver in self._attempts()):
+        taps = self._tap_by_tap()
+        attempts = (self._holds(normal, solver=solver) for normal, solver in self._attempts())
+        if taps is None and (self._holds_term_by_term() or any(attempts)):
             return []
         try:
-            cases = list(islice(self._compare(self._normal, self._facts, count(), solver=True), LIMITS.open_cases + 1))
+            found = self._compare(taps or self._normal, self._facts, count(), solver=True)
+            cases = list(islice(found, LIMITS.open_cases + 1))
         except powers.TooLarge:
             return [OpenCase(self._facts.condition, f"the expanded formula is too large {LIMITS.cite('monomials')}")]
         return cases[: LIMITS.open_cases] + [
@@ -100,15 +103,16 @@ class Comparison:
         is_long = _depth(formula) > LIMITS.expanded_depth
         return is_long and self._unknown is FALSE and self._facts.simplify(term) is self._facts.simplify(formula)
 
-    def _holds_tap_by_tap(self) -> bool:
-        """For a kernel that has unrolled a padded window. It takes one pass, with no cases."""
+    def _tap_by_tap(self) -> Normaliser | None:
+        """For a kernel that has unrolled a padded window, if most of its taps cancel. Only the others need cases."""
         term, formula = self._term.real, self._formula.real
         if TermOp.SUM_OVER not in formula.ops or _reads(term) < _reads(formula) + LIMITS.unrolled_taps:
-            return False
+            return None
         with suppress(powers.TooLarge):
-            cases = self._compare(self._normal.new(Taps), self._facts, count(LIMITS.case_splits), solver=False)
-            return next(cases, None) is None
-        return False
+            gap = self._gap(taps := self._normal.new(Taps), self._facts)
+            is_short = 2 * _reads(gap) < _reads(term) and TermOp.SUM_OVER not in gap.ops
+            return taps if is_short or powers.numerator(gap) is ZERO else None
+        return None
 
     def _holds_term_by_term(self) -> bool:
         def equal(facts: Facts, term: Term, formula: Term, *, lemma: bool = True) -> bool:
@@ -136,11 +140,13 @@ class Comparison:
             return next(self._compare(normal, self._facts, count(), solver=solver), None) is None
         return False
 
+    def _gap(self, normal: Normaliser, facts: Facts) -> Term:
+        """The formula goes first, so that equal sets are written as it writes them."""
+        expected = normal.normalise(facts, self._formula.real)
+        return normal.reductions.close(facts, normal.normalise(facts, self._term.real) - expected)
+
     def _compare(self, normal: Normaliser, facts: Facts, cases: Iterator[int], *, solver: bool) -> Iterator[OpenCase]:
-        term, formula = self._term, self._formula
-        # The formula goes first, so that equal sets are written as it writes them.
-        expected = normal.normalise(facts, formula.real)
-        gap = normal.reductions.close(facts, normal.normalise(facts, term.real) - expected)
+        term, formula, gap = self._term, self._formula, self._gap(normal, facts)
         finite = normal.normalise_tiled(facts, ~formula.infinite)
         wrong_infinity = select(formula.minus, ~term.minus, select(formula.plus, ~term.plus, term.infinite))
         fault = normal.normalise_tiled(facts, term.undefined | wrong_infinity)

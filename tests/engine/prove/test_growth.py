@@ -225,3 +225,27 @@ def run(x):
 def test_one_of_many_taps(least, verdict):
     reference = "torch.nn.functional.pad(x, (6, 6)).unfold(0, 13, 1).sum(1)"
     assert checked(WINDOW.format(least=least), reference).result == verdict
+
+
+PLANE = """
+@triton.jit
+def kernel(X, Y, H, W):
+    row, column = tl.program_id(0), tl.arange(0, 64)
+    total = tl.zeros([64], tl.float32)
+    for k in tl.static_range(25):
+        r, c = row + k // 5 - 2, column + k % 5 - 2
+        inside = (r >= 0) & (r < H) & (c >= 0) & (c < W) & ((k != 16) | (c < 62))
+        total += tl.load(X + r * W + c, mask=inside, other=0.0)
+    tl.store(Y + row * W + column, total / 25, mask=column < W)
+
+def run(x):
+    y = torch.empty_like(x)
+    kernel[(len(x),)](x, y, *x.shape)
+    return y
+"""
+
+
+@pytest.mark.parametrize(("widest", "verdict"), [(63, "PASSED"), (64, "FAILED")])
+def test_one_tap_that_is_lost_in_a_far_column(widest, verdict):
+    sizes = {"args": ["x=f32[H,W]"], "where": ["2 <= H <= 64", f"2 <= W <= {widest}"]}
+    assert checked(PLANE, "torch.nn.functional.avg_pool2d(x[None], 5, 1, 2)[0]", **sizes).result == verdict
