@@ -186,6 +186,8 @@ def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None]) ->
         if tally.refuter.is_done:
             return
     tally.refuter.search_postponed()
+    if unproved := next((analysis for analysis in tally.analyses if not analysis.outputs_valid), None):
+        tally.refuter.search_unaimed(unproved)
 
 
 def _run_loaded_checks(tally: Tally, dump: bool) -> None:

@@ -96,7 +96,7 @@ class Meter:
 @dataclass(slots=True)
 class _Alarm:
     left: float
-    action: Callable[[], None]
+    action: Callable[[], float]
 
 
 _LONGEST_WAIT = 1e6  # Seconds.
@@ -175,9 +175,19 @@ def work_limit(steps: int) -> AbstractContextManager[None]:
     return scoped(_STEPS_LEFT, [steps])
 
 
-def after_steps(steps: int, action: Callable[[], None]) -> AbstractContextManager[None]:
-    """Calls `action` once, if the block takes more steps than these. It runs as if outside the block, and may raise."""
+def after_steps(steps: int, action: Callable[[], float]) -> AbstractContextManager[None]:
+    """Calls `action` if the block takes more steps than these, and again after as many as that returns.
+
+    It runs as if outside the block, and may raise.
+    """
     return scoped(_ALARM, _Alarm(steps, partial(copy_context().run, action)))
+
+
+def expect_long_work() -> None:
+    """Before work that may be slow and counts no steps as it goes: what `after_steps` holds back happens now."""
+    while (alarm := _ALARM.get()) and alarm.left < math.inf:
+        alarm.left = -1
+        check_deadline(0)
 
 
 @contextmanager
@@ -222,4 +232,4 @@ def check_deadline(steps: int = 1) -> None:
         raise OutOfTime(account)
     if (alarm := _ALARM.get()) and alarm.left < 0:
         alarm.left = math.inf
-        alarm.action()
+        alarm.left = alarm.action()

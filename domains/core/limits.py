@@ -79,6 +79,7 @@ class Limits:
     # Proving values equal.
     steps_before_replay: int = 8_000  # Of a proof. It changes what a finding says, never the verdict.
     steps_before_cheap_replay: int = 500  # The same, where the inputs are small and any one fault will do.
+    steps_before_float_replay: int = 5_000  # After that replay, before one that rounds.
     family_members: int = 256  # Analyses among which those that differ only in their blocks are looked for.
     general_steps: int = 20_000  # Of the one proof for such a family. Past this, each member is proved.
     separate_causes: int = 4  # Of undefined values in one output. More are first ruled out together.
@@ -96,6 +97,7 @@ class Limits:
     unrolled_points: int = 512  # Of all its variables together.
     z3_steps: int = 2_000_000  # Not seconds, so a verdict does not depend on the machine.
     z3_cpu_seconds: int = 10  # Z3 does not count its work on algebraic numbers.
+    quick_degree: int = 4  # Of a product. Z3 may take seconds on a higher one, so the replays go first.
     z3_power: int = 16  # Z3 gets a higher power as an unknown function.
     state_cells: int = 8  # Elements of a loop's state that are solved together.
     invariant_degree: int = 3  # Of a polynomial of that state.

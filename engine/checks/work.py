@@ -6,10 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import Term, TermOp, any_of, equal, reals, substitute
+from formalera.domains.terms import Sort, Term, TermOp, any_of, equal, reals, substitute
+from formalera.domains.terms.core import BINDERS
+from formalera.domains.terms.core import replace as replace_terms
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks import bookkeeping
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
@@ -36,10 +41,27 @@ def _is_computed(output: SpecOutput) -> bool:
     return not _copies(output.formula, lambda t: t.op in (TermOp.READ, TermOp.BOUNDED))
 
 
+_VALUE, _SAMPLES = reals.opaque("value"), np.array([-2.3, -0.7, 0.4, 1.9])
+
+
 def _proved_equal(facts: Facts, a: Term, b: Term) -> bool:
     if TermOp.UNKNOWN in facts.simplify(b).ops:  # A comparison asks nothing where `b` may be undefined.
         return False
-    return a.sort is b.sort and not Comparison(facts, facts.simplify(a), facts.simplify(b)).open_cases()
+    a, b = facts.simplify(a), facts.simplify(b)
+    return a.sort is b.sort and not _moves(a, b) and not Comparison(facts, a, b).open_cases()
+
+
+def _moves(function: Term, value: Term) -> bool:
+    """Whether it is a function of the value alone, and seen to change it. The prover is slow to fail at that."""
+    if value.sort is not Sort.REAL or value.op not in (TermOp.READ, TermOp.ADD, TermOp.SUM_OVER, TermOp.MULTIPLY):
+        return False
+    if (of_value := replace_terms(function, {value: _VALUE})).free or of_value.ops & BINDERS:
+        return False
+    try:
+        images = evaluate(of_value, {_VALUE: _SAMPLES})
+    except NotEvaluable:
+        return False
+    return bool(np.mean(np.isfinite(images) & ~np.isclose(images, _SAMPLES, rtol=1e-3)) == 1)
 
 
 def _computes(facts: Facts, write: MemoryAccess, reads: Sequence[MemoryAccess]) -> bool:

@@ -13,9 +13,11 @@ from functools import cached_property, partial
 
 from formalera.domains.core.budget import OutOfTime, work_limit
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.terms import substitute
+from formalera.domains.terms import TermOp, substitute
+from formalera.domains.terms.core import subterms
 from formalera.engine.checks.table import FLOATS, OUTPUTS
 from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.interpret.memory import KnownWrite
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.obligations import Check, CheckResult, Obligation, Undecided
 from formalera.engine.ir.rewriting import rewritten
@@ -33,6 +35,14 @@ class Family:
     @cached_property
     def _general(self) -> Analysis:
         return replace(general(self.members), outputs_valid=True)
+
+    @cached_property
+    def _divides_by_blocks(self) -> bool:
+        """Whether a store's address has a quotient that is linear in each member, and would not be in general."""
+        layers = (layer for layers in self._general.memory.layers.values() for layer in layers)
+        offsets = (layer.write.offset for layer in layers if isinstance(layer, KnownWrite))
+        quotients = (t for offset in offsets for t in subterms(offset, TermOp.FLOORDIV, TermOp.MOD))
+        return any(not t.args[1].free.isdisjoint(self.members.variables) for t in quotients)
 
     def proof(self, check: Check[Analysis]) -> Results | None:
         """The assumptions and bounds under which the check holds for every member, if it is proved to."""
@@ -63,6 +73,8 @@ class Family:
     def _attempt(self, check: Check[Analysis], accepted: Container[Hashable]) -> Results | None:
         results: list[CheckResult] = []
         with suppress(OutOfTime, Unsupported), work_limit(LIMITS.general_steps):
+            if self._divides_by_blocks:
+                return None
             for result in check.function(self._general.with_results(self._proofs.get(OUTPUTS) or ())) or ():
                 if isinstance(result, Undecided) or (isinstance(result, Obligation) and result.key not in accepted):
                     return None

@@ -12,6 +12,7 @@ from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.floats.search import LossSearch
+from formalera.engine.refute.floats.unaimed import suspected_losses
 from formalera.engine.refute.witnesses.evidence import FaultEvidence
 from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
 
@@ -61,6 +62,13 @@ class Refuter:
                 self._postponed.append(task)
             elif not (self.is_done or any(task.label in evidence.found for evidence in self.evidence.values())):
                 self.search(task, far=True)
+
+    def search_unaimed(self, analysis: Analysis) -> None:
+        """The last resort, for outputs that are not proved. A suspicion that gets no witness is not reported."""
+        for obligation, loss in suspected_losses(analysis):
+            is_new = obligation.key not in self.evidence
+            if not self.failed and not self._refute_loss(analysis, obligation, loss) and is_new:
+                del self.evidence[obligation.key]
 
     def _refute_loss(self, analysis: Analysis, obligation: Obligation, loss: FloatLoss) -> bool:
         """What showed the loss in one config is tried first in the next."""

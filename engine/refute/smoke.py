@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
-from math import prod
+from math import inf, prod
 from typing import TypeVar
 
 from formalera.domains import proof_log
@@ -17,6 +17,7 @@ from formalera.engine.checks.symptoms import Element
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.spec import SpecOutput
+from formalera.engine.refute.floats.unaimed import evident_loss
 from formalera.engine.refute.replay import PATTERNS, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import MASKED_PATTERNS
@@ -39,6 +40,7 @@ class SmokeRun:
     def __init__(self, *, eager: bool = False) -> None:
         self._eager = eager
         self._cleared: set[Hashable] = set()  # The code that it found right, whatever the tile sizes.
+        self._stable: set[Hashable] = set()  # The same, in floats.
         self._found: dict[Analysis, tuple[SearchTask, Evidence]] = {}
 
     @property
@@ -60,9 +62,13 @@ class SmokeRun:
     def beside(self, analysis: Analysis, proof: Callable[[], T]) -> T | None:
         """What the proof gives. If it is slow, it waits for a run, and is given up if that shows a fault."""
 
-        def interrupt() -> None:
-            if self.run(analysis):
+        pauses = [(self.run, LIMITS.steps_before_float_replay), (self._run_in_floats, inf)]
+
+        def interrupt() -> float:
+            run, steps_to_next = pauses.pop(0)
+            if run(analysis):
                 raise _Refuted
+            return steps_to_next
 
         with suppress(_Refuted), after_steps(self._patience(analysis), interrupt):
             return proof()
@@ -77,6 +83,15 @@ class SmokeRun:
             if analysis not in self._found:
                 self._cleared.add(_lines(analysis))
         return self._found.get(analysis)
+
+    def _run_in_floats(self, analysis: Analysis) -> bool:
+        if (lines := _lines(analysis)) not in self._stable:
+            self._stable.add(lines)
+            with suppress(OutOfWork), in_phase(WorkPhase.SEARCH), proof_log.paused():
+                if found := evident_loss(analysis):
+                    self._found[analysis] = found
+                    self._stable.remove(lines)
+        return analysis in self._found
 
 
 def _lines(analysis: Analysis) -> Hashable:

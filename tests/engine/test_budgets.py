@@ -1,5 +1,7 @@
 """Each phase has a budget of work. Running out names the phase and the line, and no clock or cache plays a part."""
 
+import math
+
 import pytest
 import z3
 from test_judge import SIGNATURE, halve_kernel, halving, judged
@@ -87,7 +89,7 @@ def test_a_phase_that_has_run_out_stays_so(limits):
 
 def test_a_slow_block_is_interrupted_once_and_goes_on():
     calls = []
-    with after_steps(2, lambda: calls.append(spend(100))):
+    with after_steps(2, lambda: calls.append(spend(100)) or math.inf):
         for step in range(5):
             check_deadline()
             assert len(calls) == (step >= 2)

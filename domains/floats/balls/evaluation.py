@@ -35,6 +35,7 @@ class BallRules:
     jumps: Jumps = "both"
     rounds_inputs: bool = True
     absolute: bool = True  # Whether tanh, log and the like may be off by a rounding of 1.
+    saturates: bool = False  # Under a tanh, which survives an exponential that is sure to overflow.
 
     def unit(self, dtype: DType) -> float:
         return dtype.roundoff * (self.margin if dtype.holds(F32) else self.narrow_margin)

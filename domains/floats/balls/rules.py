@@ -150,11 +150,14 @@ def _function(e: BallEvaluation, term: Term) -> Ball:
         value, slope = (np.sin(angle), np.cos(angle))[:: 1 if name == "sin" else -1]
         radius = np.where(error < np.inf, np.minimum(2, error * (abs(slope) + error)), np.inf)
     else:
-        given = e.operand(operand)
+        saturates = e.rules.saturates or (name == "tanh" and TermOp.EXP in operand.ops)
+        given = e.under(replace(e.rules, saturates=saturates)).operand(operand)
         function = np.vectorize(math.erf, otypes=[np.float64]) if name == "erf" else getattr(np, name)
         value, radius = _monotone(function, *given)
         if name.startswith("exp"):
             value = np.where(np.isfinite(given.value) & (value > HEADROOM), np.nan, value)
+            overflows = saturates & (function(given.value - given.radius) > e.rules.working.largest)
+            value, radius = np.where(overflows, np.inf, value), np.where(overflows, 0.0, radius)
         else:  # What only comes near a pole need not be infinite in floats.
             value = np.where(np.isinf(value) & (given.radius != 0), np.nan, value)
     return e.rounded(value, radius + e.unit * (e.rules.absolute and name in _ABSOLUTE))

@@ -68,6 +68,15 @@ class LossSearch:
             for point in self._grown(length, summed=True):
                 if self._found and not self._found.seen.glaring:
                     self._attempt(point, self._found.call.pattern)
+        return self._result()
+
+    def glance(self) -> tuple[SearchTask, Evidence] | None:
+        """The same, from one input and the last few elements. Only a glaring witness counts."""
+        for point in self._ordinary[:1]:
+            self._attempt(point, patterns_for(self._subject, self._loss.hazard)[0], glance=True)
+        return self._result() if self._found and self._found.seen.glaring else None
+
+    def _result(self) -> tuple[SearchTask, Evidence] | None:
         if (found := self._found) is None:
             return None
         loss = replace(self._loss, glaring=found.seen.glaring, count=min(len(found.seen.bands), _AGREEING))
