@@ -6,11 +6,13 @@ re-indexes a tiled sum. Each step below is a consequence of the facts and the eq
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
 from formalera.domains.polyhedra.facts import Facts
+from formalera.domains.polyhedra.floors import recomposed
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
 from formalera.domains.terms.core import node, replace
 from formalera.domains.terms.logic import conjuncts
@@ -38,6 +40,7 @@ class _Elimination:
         self.variables = variables
         self.unknown = frozenset(variables)
         self.values: dict[Term, Term] = {}
+        self.recomposed: set[Term] = set()
 
     def resolved(self, term: Term) -> Term:
         return replace(term, self.values)
@@ -124,8 +127,24 @@ class _Elimination:
                     equations[position : position + 1] = simpler
                     break
             else:
-                if not any(map(self.pivot, equations)):
+                if more := self.from_digits():
+                    equations += more
+                elif not any(map(self.pivot, equations)):
                     return
+
+    def from_digits(self) -> list[_Equation]:
+        """For digits that were taken in different ways, as n % 24 // 4 and n % 4 are."""
+        found = (
+            _reduced(*row) for row in recomposed(self.values.items(), lambda atom: all(map(self.is_known, atom.free)))
+        )
+        more = [row for row in found if not self.is_known(row[0]) and row[0] not in self.recomposed]
+        self.recomposed.update(left for left, _ in more)
+        return more
+
+
+def _reduced(left: Term, right: Term) -> _Equation:
+    common = math.gcd(*map(int, monomials(left).values())) or 1
+    return left // common, right // common
 
 
 def solve(

@@ -76,6 +76,18 @@ def truncmod(n: Term, d: Term) -> Term:
     return node(TermOp.TRUNCMOD, Sort.INT, (n, d))
 
 
+def subtract(a: Term, b: Term) -> Term:
+    """a - b, with n - n / d * d as the remainder that it is."""
+    gap = a - b
+    for quotient in polynomials.atoms(b) if TermOp.TRUNCDIV in b.ops else ():
+        if quotient.op is TermOp.TRUNCDIV:
+            n, d = quotient.args
+            rest = gap - n + d * quotient
+            if len(polynomials.monomials(rest)) < len(polynomials.monomials(gap)) - 1:
+                return subtract(truncmod(n, d), -rest)
+    return gap
+
+
 def _extreme(op: TermOp, a: Term, b: Term) -> Term:
     gap = a - b
     if gap.op is TermOp.CONST:

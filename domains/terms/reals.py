@@ -13,7 +13,7 @@ from fractions import Fraction
 from formalera.domains.core.dtypes import F32, DType
 from formalera.domains.terms.core import Term, bind, const, node, ordered
 from formalera.domains.terms.integers import within
-from formalera.domains.terms.logic import FALSE, select
+from formalera.domains.terms.logic import FALSE, all_of, select
 from formalera.domains.terms.ops import Cause, FloatComparison, FloatLiteral, FloatOperation, Number, Sort, TermOp
 from formalera.domains.terms.polynomials import ONE, ZERO
 
@@ -178,6 +178,10 @@ def choose(condition: Term, then: Term, otherwise: Term) -> Term:
         rest = [part for part in condition.args if part not in tests]
         if len(rest) == 1 and (extreme := choose(rest[0], then, otherwise)).op is not TermOp.SELECT:
             return extreme
+    if condition.op is TermOp.AND and len(tests := [c for c in condition.args if TermOp.COMPARE in c.ops]) == 1:
+        extreme = choose(tests[0], then, otherwise)
+        if extreme.op is not TermOp.SELECT:  # Under a guard.
+            return select(all_of(c for c in condition.args if c is not tests[0]), extreme, otherwise)
     if condition.op is TermOp.NOT and condition.args[0].op is TermOp.COMPARE:
         return choose(condition.args[0], otherwise, then)
     if relation in ("<", "<=") and set(condition.args) == {then, otherwise}:

@@ -31,6 +31,8 @@ def number(of: TermValues[float], term: Term) -> float | None:
 
 MAGNITUDES.term(TermOp.READ)(lambda of, term: of.context.get(term.data))
 MAGNITUDES.term(TermOp.POLYNOMIAL)(lambda of, term: sum(abs(float(c)) * of(m) for m, c in monomials(term).items()))
+MAGNITUDES.term(TermOp.ADD, TermOp.NEGATIVE, TermOp.ROUNDED)(lambda of, term: sum(map(of, term.args)))
+MAGNITUDES.term(TermOp.MULTIPLY)(lambda of, term: _product(map(of, term.args)))
 MAGNITUDES.term(TermOp.SELECT)(lambda of, term: max(map(of, term.args[1:])))
 
 

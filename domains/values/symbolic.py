@@ -113,7 +113,7 @@ _ON_FLOATS: dict[Primitive, _Function] = {
 }
 _ON_RESIDUES: dict[Primitive, _Function] = {
     Primitive.ADD: Term.__add__,
-    Primitive.SUBTRACT: Term.__sub__,
+    Primitive.SUBTRACT: integers.subtract,
     Primitive.MULTIPLY: Term.__mul__,
     Primitive.NEGATE: Term.__neg__,
     Primitive.NOT: lambda a: -1 - a,

@@ -11,6 +11,7 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
 from formalera.domains.normal.equality.comparison import Comparison, OpenCase
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.sentinels import sentinels_in, without_sentinels
 from formalera.domains.terms import (
     FALSE,
     ONE,
@@ -133,12 +134,23 @@ class OutputElement:
         message = f"wrong shape of {name}"
         yield from unless_impossible(self.sizes, differs, code, message, self.suspect, symptom, f"shape {name}")
 
-    def _open_cases(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> list[OpenCase]:
+    def _ranges(self, claim: Claim) -> dict[str, float]:
         """In floats, an input with no declared range lies in the envelope."""
         floats = (t for t in self.buffers.values() if t.dtype.is_float and not t.infinities)
-        ranges = {t.name: input_of(t).span.largest for t in floats if t.contents or not claim.reals}
+        return {t.name: input_of(t).span.largest for t in floats if t.contents or not claim.reals}
+
+    def _holds_without_sentinels(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> bool:
+        if sentinels_in(solved) <= sentinels_in(formula):
+            return False
+        plain = without_sentinels(self.facts, solved, self._ranges(claim))
+        return plain is not solved and not comparison.of(plain).open_cases()
+
+    def _open_cases(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> list[OpenCase]:
+        ranges = self._ranges(claim)
         may_vanish = ranges and TermOp.EXP in solved.ops and _stand_ins(solved) != _stand_ins(formula)
-        return [] if may_vanish and comparison.holds_after_underflow(ranges) else comparison.open_cases()
+        if may_vanish and comparison.holds_after_underflow(ranges):
+            return []
+        return [] if self._holds_without_sentinels(comparison, solved, formula, claim) else comparison.open_cases()
 
     def check_value(self, output: SpecOutput, claim: Claim) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too."""

@@ -58,6 +58,10 @@ class Comparison:
         unmatched = absorbed(formula, tested=False) & ~self._term.undefined
         self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
 
+    def of(self, term: Term) -> Comparison:
+        """Of another term with the same formula. What it assumes counts for this one."""
+        return Comparison(self._facts, term, self._written[1], self._normal, lemma=self._is_lemma)
+
     def open_cases(self) -> list[OpenCase]:
         """An empty list is a proof."""
         if self._is_written_alike():
