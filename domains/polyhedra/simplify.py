@@ -75,6 +75,8 @@ def take_digit(facts: Conjunction, term: Term) -> Term:
     if not facts.proves(d > 0):
         return term
     q, r = divide(n, d)
+    if term.op is TermOp.MOD and d.op is not TermOp.CONST:  # (a + b % d) % d is (a + b) % d.
+        r += add_up((m.args[0] - m) * c for m, c in monomials(r).items() if m.op is TermOp.MOD and m.args[1] is d)
     if term.op is TermOp.MOD and d.op is TermOp.CONST:  # isl cannot see that row * N is a multiple of d when N is.
         products = ((m, c) for m, c in monomials(r).items() if m.op is TermOp.MONOMIAL)
         r -= add_up(m * c for m, c in products if any(facts.proves(equal(a * c % d, 0)) for a in m.args))

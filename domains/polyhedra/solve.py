@@ -70,7 +70,9 @@ class _Elimination:
             n, d = left.args[0].args
             quotient = n // d if self.is_known(n // d) else self.facts.simplify(n // d)
             ready = self.is_known(d) and self.is_known(quotient)
-            return [(n, self.resolved(d) * self.resolved(quotient) + right)] if ready else None
+            if ready:
+                return [(n, self.resolved(d) * self.resolved(quotient) + right)]
+            return self.shifted(n, d, right) if self.is_known(d) else None
         form = self.linear_form(left)
         if form is None:
             return None
@@ -83,6 +85,16 @@ class _Elimination:
             if c in (ONE, const(-1)):
                 return self.learn(atom, right * c)
         return self.split(coefficients, right)
+
+    def shifted(self, n: Term, d: Term, remainder: Term) -> list[_Equation] | None:
+        """With n = c * (n // c) + m, where n // c and m // d are known, n % d gives m % d and so m."""
+        for atom, quotient in self.values.items():
+            if atom.op is TermOp.FLOORDIV and atom.args[1] is d and (m := atom.args[0]).op is TermOp.MOD:
+                shift = m.args[1] * (n // m.args[1])
+                if m.args[0] is n and self.is_known(shift) and self.facts.proves(d > 0):
+                    radix = self.resolved(d)
+                    return [(m, radix * quotient + (remainder - self.resolved(shift)) % radix)]
+        return None
 
     def learn(self, atom: Term, value: Term) -> list[_Equation]:
         self.values[atom] = value

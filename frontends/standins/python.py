@@ -234,6 +234,15 @@ NUMBER_PATCHES: list[Patch] = [
 ]
 
 
+def _attribute(number: Any, name: str) -> Any:
+    is_asked = name == "__class__" and is_users(sys._getframe(1).f_globals)
+    return _type(number) if is_asked else object.__getattribute__(number, name)
+
+
+# With these, code may tell a symbolic number from a plain one, and yet run the same instructions for both.
+_REFLECTIVE = re.compile(r"__(?!init__)\w+__|(get|has)attr|attrgetter|methodcaller|dir|vars|id|callable")
+
+
 class Substitutions:
     """Watches which of the user's functions run, and gives their modules the substitutes."""
 
@@ -289,6 +298,9 @@ class Substitutions:
                 self._state.watch(frame.f_code, namespace)
                 questions.recall(namespace)
                 autograd.ask_what_is_named(frame.f_code, self._recording)
+            if any(map(_REFLECTIVE.fullmatch, names)):
+                self.route = None
+                self._undo += [exchange(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
             # The types come together, so that `type(n) is int` stays true.
             for name in {*names, *(() if _TYPES.keys().isdisjoint(names) else _TYPES)}:
                 substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, by_digits, solve
+from formalera.domains.polyhedra.floors import in_floors
 from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import fresh, is_size, subterms
@@ -70,7 +71,7 @@ def _indices(reduction: Reduction) -> list[Term]:
         forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op is TermOp.NONNEGATIVE)
         fused = (f for f in forms if f.op is TermOp.POLYNOMIAL and len(f.free & moving) > 1)
         indices = [f if f.data[0] > 0 else f * -1 for f in fused]
-    return list({separate(index, moving)[0]: index for index in reversed(indices)}.values())[::-1]
+    return list({in_floors(separate(index, moving)[0]): index for index in reversed(indices)}.values())[::-1]
 
 
 def _unrotated(index: Term, indices: Sequence[Term], moving: frozenset[Term]) -> Term:

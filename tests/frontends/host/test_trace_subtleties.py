@@ -102,10 +102,15 @@ def _keeps_state_at_one_block(x):
 
 def _tells_plain_sizes_at_one_block(x):
     block = triton.next_power_of_2(x.shape[0])
-    return _blocked(x, block, 2 if x.shape[0].__class__ is (0).__class__ and block == 16 else 1)
+    return _blocked(x, block, 1 + hasattr(x.shape[0], "numerator") * (block == 16))
 
 
 @pytest.mark.parametrize("function", [_keeps_state_at_one_block, _tells_plain_sizes_at_one_block])
 def test_what_only_another_call_shows_is_found_at_any_one_block(function):
     plans = trace(function, signature(most=64)).plans
     assert [plan.example for plan in plans if plan.halt] == [{"T": 9}]
+
+
+def test_the_class_of_a_size_is_int():
+    plan = only_plan(lambda x: _blocked(x, 64, 1 + (x.shape[0].__class__.__name__ == "int")), signature(most=64))
+    assert argument(plan, 2) is 2 * T
