@@ -120,6 +120,8 @@ class _Proof:
         plain = _Way(self.setting, self.normal, self.kernel)
         if is_polynomial := _is_polynomial(self.kernel) and _is_polynomial(self.rounded):
             yield plain._replace(is_polynomial=True)
+        if TermOp.SUM_OVER in self.rounded.ops and _reads(self.kernel) >= _reads(self.rounded) + LIMITS.unrolled_taps:
+            yield plain._replace(normal=self._unrolling)  # The plain way is slow to fail on a window of taps.
         yield plain
         yield from self._readings(plain, failures[plain][1].hazard)
         # A function of one value may be right for reasons that only its values show.
@@ -132,8 +134,7 @@ class _Proof:
     def _readings(self, way: _Way, hazard: Hazard) -> Iterator[_Way]:
         """Those that may get past a hazard."""
         kernel, ops = way.kernel, way.kernel.ops | self.rounded.ops
-        reads = [sum(1 for _ in subterms(side, TermOp.READ)) for side in (kernel, self.rounded)]
-        if self.normal.reductions.has_short_range and reads[0] != reads[1]:
+        if self.normal.reductions.has_short_range and _reads(kernel) != _reads(self.rounded):
             yield way._replace(normal=self._unrolling)
         divides = any(t.number < 0 for t in subterms(kernel, TermOp.POWER))
         lenient = replace(self.setting, distributes=divides and TermOp.NEGATIVE in ops)
@@ -175,6 +176,10 @@ class _Proof:
             raise Unproved(Hazard.UNDERFLOW, "what underflows may be magnified until it matters", last)
         self.result.factor = max(self.result.factor, max(ours.count.factor, 1) * ratio)
         self.result.chain = max(self.result.chain, ours.count.chain)
+
+
+def _reads(term: Term) -> int:
+    return sum(1 for _ in subterms(term, TermOp.READ))
 
 
 def _before_output(term: Term, dtype: DType) -> Term:
