@@ -14,6 +14,7 @@ from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfTime, OutOfWork, WorkPhase, has_run_out, in_phase, metered
 from formalera.domains.core.errors import PluginError
 from formalera.engine.checks.table import FLOAT_CHECKS, OUTPUTS, run_checks
+from formalera.engine.cuts import proof as cuts
 from formalera.engine.explain.derivation import inferences
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.memory import with_theories
@@ -59,8 +60,24 @@ def judge(
     of a pass.
     """
     options = {"thorough": thorough, "first_fault": first_fault, "dump": dump, "proof": proof}
-    task = partial(_judge, trace, signature, spec, backend, registry, **options)
-    return metered(task, lambda verdict: verdict.result != "UNKNOWN")
+    by_pieces = None
+    if spec and spec.programs and (spec.has_only_calls or not (dump or proof or registry.names)):
+        attempt = cuts.Attempt(
+            trace, spec, Compiler(backend), partial(_examine, thorough=False, apart=False), first_fault
+        )
+        for parts in cuts.attempts(trace, spec):
+            if _is_decided(verdict := metered(partial(attempt.verdict, parts), _is_decided)):
+                return verdict
+            by_pieces = by_pieces or verdict
+    if not (spec and spec.has_only_calls):
+        return metered(partial(_judge, trace, signature, spec, backend, registry, **options), _is_decided)
+    shallow = replace(trace, plans=tuple(map(cuts.without_layers, trace.plans)))
+    safety = metered(partial(_judge, shallow, signature, None, backend, registry, **options), _is_decided)
+    return safety if safety.result == "FAILED" else by_pieces or Verdict("UNKNOWN")
+
+
+def _is_decided(verdict: Verdict) -> bool:
+    return verdict.result != "UNKNOWN"
 
 
 def _judge(

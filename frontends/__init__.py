@@ -9,6 +9,7 @@ from formalera.frontends.pytorch.aten.floats import Tf32
 from formalera.frontends.pytorch.aten.table import operators_named
 from formalera.frontends.references.lowering import Reference, lower
 from formalera.frontends.references.plain import with_writes_of
+from formalera.frontends.references.programs import by_calls
 from formalera.frontends.standins.base.profiles import DEVICES
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Problem",
     "Reference",
     "Tf32",
+    "by_calls",
     "forget",
     "import_module",
     "is_problem",

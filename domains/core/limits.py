@@ -35,6 +35,9 @@ class Limits:
     constant_elements: int = 256  # Of a CPU tensor that a formula spells out.
     torch_power: int = 8  # The exponent of an integer tensor.
     recorded_elements: int = 16  # Of a recorded integer tensor whose values are spelt out.
+    uncut_layers: int = 8  # Of a network, one on another, that one proof takes whole.
+    network_tensors: int = 24  # A reference with more inputs and weights than these counts as a network.
+    reference_regions: int = 16  # In which a reference's calls are traced.
     reference_operations: int = 2048  # In one call of a reference.
     reference_sizes: int = 8  # Values of a size that a reference needs as a plain number.
     reference_visits: int = 12  # Sizes past those, that the kernel singles out, at which it is still compared.

@@ -14,7 +14,7 @@ from formalera.engine.checks.work import NO_ARITHMETIC
 from formalera.engine.ir.cost import cost
 from formalera.engine.ir.operators import elements, operations
 from formalera.engine.ir.placement import is_unusual
-from formalera.engine.ir.plan import Compute, Plan, Trace, View
+from formalera.engine.ir.plan import Compute, Plan, Trace, views_in
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Code, Fault, Verdict
 
@@ -44,7 +44,7 @@ def _of_step(step: Compute, point: _Point) -> int:
     """An operation has a step for each of its results, and counts at the first."""
     if step.call is None or step.call.result not in (0, None):
         return 0
-    operands = [value.sizes for value in step.call.arguments.values() if isinstance(value, View)]
+    operands = [view.sizes for view in views_in(tuple(step.call.arguments.values()))]
     name, transposed = step.name.removeprefix("aten.").removesuffix("_"), step.call.arguments.get("transposed") is True
     return int(evaluate(operations(name, operands, step.target.sizes, transposed=transposed), point))
 
@@ -52,6 +52,8 @@ def _of_step(step: Compute, point: _Point) -> int:
 def _of_spec(spec: Spec, point: _Point) -> int:
     if spec.operations is not None:
         return int(evaluate(spec.operations, point))
+    for plan in (program.plan for program in spec.programs if evaluate(program.plan.region, point)):
+        return sum(_of_step(step, point) for step in plan.steps if isinstance(step, Compute) and step.arithmetic)
     shapes = [tensor.sizes for tensor in spec.signature.tensors] + [output.sizes for output in spec.outputs]
     return cost(spec, point).operations + max(int(evaluate(elements(sizes), point)) for sizes in shapes)
 

@@ -20,7 +20,7 @@ from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
 from formalera.engine.ir.placement import is_placement
 from formalera.engine.ir.plan import Compute, KernelLaunch, View
-from formalera.engine.ir.spec import Spec, SpecOutput
+from formalera.engine.ir.spec import CUT, Spec, SpecOutput
 
 _VALUES = (TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY)
 _MOST_LISTED = 8
@@ -37,8 +37,13 @@ def _copies(value: Term, is_source: Callable[[Term], bool]) -> bool:
     return value.op in (TermOp.ROUNDED, TermOp.SELECT) and all(_copies(arm, is_source) for arm in arms)
 
 
+def _is_input(term: Term) -> bool:
+    read = term.args[0] if term.op is TermOp.BOUNDED else term
+    return term.op in (TermOp.READ, TermOp.BOUNDED) and not (read.op is TermOp.READ and CUT in read.name)
+
+
 def _is_computed(output: SpecOutput) -> bool:
-    return not _copies(output.formula, lambda t: t.op in (TermOp.READ, TermOp.BOUNDED))
+    return not _copies(output.formula, _is_input)
 
 
 _VALUE, _SAMPLES = reals.opaque("value"), np.array([-2.3, -0.7, 0.4, 1.9])

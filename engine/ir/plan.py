@@ -202,11 +202,15 @@ class Plan:
     kept: frozenset[str] = frozenset()
 
 
-def buffers_in(argument: Argument) -> Iterator[str]:
+def views_in(argument: Argument) -> Iterator[View]:
     if isinstance(argument, View):
-        yield argument.buffer
+        yield argument
     for part in argument if isinstance(argument, tuple) else ():
-        yield from buffers_in(part)
+        yield from views_in(part)
+
+
+def buffers_in(argument: Argument) -> Iterator[str]:
+    return (view.buffer for view in views_in(argument))
 
 
 def received(argument: Argument) -> Iterator[Term]:

@@ -11,6 +11,7 @@ from formalera.engine.ir.plan import Plan, View
 from formalera.engine.ir.signature import Signature
 
 ANY_OPERATOR = "*"
+CUT = "@"  # In the name of an input that stands for a value which the reference computes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,14 @@ class SpecOutput:
 
 
 @dataclass(frozen=True, slots=True)
+class ReferenceCalls:
+    """A reference as the torch calls that it makes, in one region of the sizes."""
+
+    plan: Plan
+    formulas: tuple[Term | None, ...]  # Of each step, as a spec reads it.
+
+
+@dataclass(frozen=True, slots=True)
 class Spec:
     id: str
     signature: Signature
@@ -42,6 +51,14 @@ class Spec:
     ] = ()  # What the inputs of these names hold afterwards. The signature lets them change.
     claim: Claim = field(default_factory=Claim)
     operations: Term | None = None  # How many a reference makes, as `operators.operations` counts them.
+    programs: tuple[
+        ReferenceCalls, ...
+    ] = ()  # They cover the domain, if there are any. A proof may be cut at their values.
+
+    @property
+    def has_only_calls(self) -> bool:
+        """Whether the reference has no formula as a whole, so that a proof must be cut."""
+        return bool(self.programs) and not (self.outputs or self.updates)
 
     def allows(self, operator: str) -> bool:
         return self.allow_torch is None or not self.allow_torch.isdisjoint((operator, ANY_OPERATOR))

@@ -24,7 +24,7 @@ from formalera.runtime.errors import UsageError
 from formalera.targets.calls import Binding, by_name, like
 from formalera.targets.jobs import Job, jobs_for
 from formalera.targets.policy import unless_assumed, unless_bounded
-from formalera.targets.references import against, unless_failed, warned
+from formalera.targets.references import against, unless_cut, unless_failed, warned
 from formalera.targets.scripts import recorded_script
 from formalera.targets.sources import Function, Module, ReferenceSource, Script
 from formalera.targets.vacuity import require_defined
@@ -125,6 +125,11 @@ def _against_reference(
         whole = lowered(TRUE)
         require_defined(whole.spec)
     except Unsupported as error:
+        with importer.tf32_of(named.source).held():
+            calls = None if backward else frontends.by_calls(reference, signature, named.text, importer.device)
+        if calls:
+            trace = traced(calls)
+            return unless_cut(judged(trace, calls.signature, calls), trace, error.reason, error.location)
         signature = frontends.with_writes_of(reference, signature, importer.device)
         trace = _trace(unit, target, signature, backward)
         return unless_failed(judged(trace, signature, None), trace, error.reason, error.location)

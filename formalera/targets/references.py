@@ -62,9 +62,19 @@ def unless_failed(safety: Verdict, trace: Trace, reason: str, location: Location
     return Verdict("UNKNOWN", reason=reason, location=location)
 
 
+def unless_cut(verdict: Verdict, trace: Trace, reason: str, location: Location | None) -> Verdict:
+    """Likewise, given the verdict against the reference's calls alone. It has a reason if a cut was tried."""
+    if verdict.result == "PASSED":
+        return verdict
+    if verdict.result == "UNKNOWN" and verdict.reason:
+        reason, location = f"taken call by call, {verdict.reason}", verdict.location
+    return unless_failed(verdict, trace, reason, location)
+
+
 def warned(verdict: Verdict, spec: Spec) -> Verdict:
     """A pass against a constant shows little."""
-    if verdict.result != "PASSED" or not all(_is_constant(spec, output) for output in spec.outputs or spec.updates):
+    results = spec.outputs or spec.updates
+    if verdict.result != "PASSED" or not (results and all(_is_constant(spec, output) for output in results)):
         return verdict
     return replace(verdict, assumptions=(*verdict.assumptions, CONSTANT))
 

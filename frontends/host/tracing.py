@@ -96,6 +96,15 @@ def trace(
 
 
 @contextmanager
+def single_calls(
+    function: Callable[..., Any], signature: Signature, device: str
+) -> Iterator[Callable[[Guards, int], Plan]]:
+    """For code that is trusted to keep no state and to ask nothing: traces one call at some sizes."""
+    with isolated(device), torch.no_grad():
+        yield _HostTracer(function, False, None, History(function), PlacementUse(signature)).once
+
+
+@contextmanager
 def isolated(device: str) -> Iterator[None]:
     """Where a user's function is traced: alone, on the stand-in device, and as written despite `torch.compile`."""
     with ONE_AT_A_TIME, stand_in_device(device), ExitStack() as stack:

@@ -16,7 +16,7 @@ from formalera.engine.ir.plan import Compute
 from formalera.frontends.kernelbench.building import Building
 from formalera.frontends.kernelbench.recipes import Recipes, WeightRecipe
 from formalera.frontends.pytorch.steps.operations import attributes_of, set_attributes
-from formalera.frontends.standins.base.patching import patched
+from formalera.frontends.standins.base.patching import Patch, patched
 from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.environment import state
 from formalera.frontends.standins.tensors.memory import key_of
@@ -147,7 +147,8 @@ class Instance:
         for weight, tensor in held.items():
             set_attributes(tensor, self._attributes[weight.name])
         keys = {weight: _memory(tensor) for weight, tensor in held.items()}
-        with patched((place.holder, place.key, tensor) for weight, tensor in held.items() for place in weight.places):
+        swaps = [(place.holder, place.key, tensor) for weight, tensor in held.items() for place in weight.places]
+        with patched([*swaps, *_without_lists_of_weights(self.module)]):
             result = self.module(*inputs)
             left: dict[Weight, list[Any]] = {w: [place.holder.get(place.key) for place in w.places] for w in held}
         for weight, tensor in held.items() if placed else ():
@@ -166,6 +167,13 @@ class Instance:
         for weight, new in copied.items():
             given[weight].copy_(new.view(given[weight].shape))
         return result
+
+
+def _without_lists_of_weights(module: nn.Module) -> Iterator[Patch]:
+    """A recurrent layer lists its weights again, and packs them for cuDNN, whenever they are other tensors."""
+    for part in (part for part in module.modules() if isinstance(part, nn.RNNBase)):
+        yield from ((vars(part), key, vars(part)[key]) for key in ("_flat_weights", "_flat_weight_refs"))
+        yield nn.RNNBase, "flatten_parameters", lambda part: None
 
 
 def _memory(value: Any) -> int | None:

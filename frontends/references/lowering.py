@@ -31,6 +31,7 @@ from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.outputs import spec_outputs
 from formalera.frontends.references.plain import raises_in_torch
+from formalera.frontends.references.programs import programs_of
 from formalera.frontends.references.recurrences import NeedsUnrolling
 from formalera.frontends.references.values import Values
 from formalera.frontends.standins.base.patching import patched
@@ -47,6 +48,7 @@ class _Effect:
     returned: list[Formula]
     written: dict[str, Formula]  # What the arguments that it changed hold afterwards.
     operations: Term | None = None  # Not known of a loop that was not unrolled.
+    has_stages: bool = False  # Whether it has a layer, and any other arithmetic.
 
 
 _Case = tuple[Term, _Effect]  # A region of sizes, and what a call does there.
@@ -88,11 +90,21 @@ def lower(
             signature = replace(signature, parameters=(*signature.parameters, *given))
             cases, both_ways = _cover(function, signature, True, lines)
             returns, covered = [(region, effect.returned) for region, effect in cases], covered & both_ways
+        # With symbolic sizes, torch's branches on them would cost more traces than a cut is likely to save.
+        is_cut = cases[0][1].has_stages and not (backward or signature.sizes)
+        programs = programs_of(function, signature, device) if is_cut else ()
 
         def spec(*, ideal: bool) -> Spec:
             updates = spec_outputs(signature, leaves, [*written], ideal)
             outputs = spec_outputs(signature, returns, names, ideal)
-            return Spec(name, signature, outputs, updates=updates, operations=_operations(cases))
+            return Spec(
+                name,
+                signature,
+                outputs,
+                updates=updates,
+                operations=_operations(cases),
+                programs=() if ideal else programs,
+            )
 
         cuts_off = any(TermOp.CUT_OFF in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
         return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None, next(iter(lines), None))
@@ -235,6 +247,7 @@ class _ReferenceCall:
         GUARDS.set(self.guards)
         ACTIVE.set(recording)
         effect, entering = _Effect([], {}), {}
+        is_network = not self.backward and len(self.signature.tensors) > LIMITS.network_tensors
         try:
             with ExitStack() as stack:
                 stack.enter_context(gradients.enabled() if self.backward else torch.inference_mode())
@@ -243,11 +256,12 @@ class _ReferenceCall:
                     pairs = zip(self.signature.parameters, arguments, strict=True)
                     entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Buffer)}
                 stack.enter_context(patched(CALL_PATCHES))
-                stack.enter_context(operators := Operators(recording, values))
+                stack.enter_context(operators := Operators(recording, values, is_network=is_network))
                 stack.enter_context(Calls(recording))
                 stack.enter_context(Substitutions(recording).installed())
                 results = [*returned(self.function(*arguments))]
-            effect = replace(effect, operations=operators.operations)
+            has_stages = operators.layers > 0 and operators.layers + operators.others > 1
+            effect = replace(effect, operations=operators.operations, has_stages=has_stages)
             effect.returned.extend(values.of(result).read() for result in results)
             for tensor, (argument, storage, value) in entering.items():
                 if argument.untyped_storage() is not storage:

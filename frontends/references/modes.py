@@ -83,10 +83,12 @@ class Calls(TorchFunctionMode):
 
 
 class Operators(dispatch.DispatchMode):
-    def __init__(self, recording: Recording, values: Values) -> None:
+    def __init__(self, recording: Recording, values: Values, *, is_network: bool = False) -> None:
         super().__init__()
         self._recording, self._values, self._left = recording, values, recording.most_steps
         self.operations = ZERO  # Of arithmetic, so far.
+        self.layers = self.others = 0  # How many operators of arithmetic have run.
+        self._is_network = is_network
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -134,7 +136,7 @@ class Operators(dispatch.DispatchMode):
             return args[0]
         lowered = {key: self._lowered(value) for key, value in given.items()}
         result = RULES[name](schema, lowered)
-        self.operations += _operations(name, lowered, result)
+        self._count(name, lowered, result)
         for key, updated in layers.running_statistics(lowered).items():
             self._into(given[key], updated)
         if out is None and not (schema.arguments[0].alias_info and schema.arguments[0].alias_info.is_write):
@@ -145,6 +147,13 @@ class Operators(dispatch.DispatchMode):
                 may_alias(self._values.of(args[1][0]).cell, self._values.of(tensors).cell)
             return tensors
         return self._into(args[0] if out is None else out, result)
+
+    def _count(self, name: str, given: dict[str, Any], result: Any) -> None:
+        self.operations += _operations(name, given, result)
+        is_layer = operators.is_layer(f"aten.{name}")
+        self.layers, self.others = self.layers + is_layer, self.others + (RULES[name].arithmetic and not is_layer)
+        if self._is_network and isinstance(result, Formula) and result.element.height > LIMITS.uncut_layers:
+            refuse(LIMITS.more_than("uncut_layers", "layers in one formula are not modelled"))
 
     def _check(self, func: Any, given: dict[str, Any]) -> None:
         if not func.is_view:

@@ -33,7 +33,7 @@ class Goal:
     is_problem: bool = False
     whole: bool = True  # Otherwise the reference is modelled at some sizes only, and the spec's domain is those.
     mode: str = ""  # Of a problem's modules.
-    unsupported: Halt | None = None  # Why the reference is not modelled. Then only the spec's signature counts.
+    unsupported: Halt | None = None  # Why the reference is not modelled. Then the spec has at most its calls.
 
 
 @contextmanager
@@ -110,7 +110,9 @@ def goal_of(task: RolloutTask, device: str) -> Goal:
         lowered = frontends.lower(function, signature, "the reference", device)
         require_defined(lowered.spec)
     except Unsupported as error:
-        blank = Spec("the reference", frontends.with_writes_of(function, signature, device), ())
+        calls = frontends.by_calls(function, signature, "the reference", device)
+        blank = calls or Spec("the reference", frontends.with_writes_of(function, signature, device), ())
+        blank = replace(blank, allow_torch=allow_torch)
         return Goal(blank, bool(problem), mode=mode, unsupported=Halt("unsupported", error.reason, error.location))
     signature = replace(lowered.spec.signature, domain=lowered.spec.signature.domain & lowered.covered)
     spec = replace(lowered.spec, signature=signature, allow_torch=allow_torch)

@@ -35,7 +35,7 @@ from formalera.gate.screen.program import program_of
 from formalera.gate.service import stages
 from formalera.runtime.errors import UsageError, describe
 from formalera.runtime.pool import Last, WorkerLost
-from formalera.targets.references import unless_failed, warned
+from formalera.targets.references import unless_cut, unless_failed, warned
 
 _MEMORY = 6 << 30  # Bytes of address space, beyond what is inherited.
 _MOST_GROWTH = 256 << 10  # KiB. The verifier's caches grow, so a worker makes way for a fresh one.
@@ -57,11 +57,12 @@ def judged(
         if trace.kind == "contract":
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
-    if gap := goal.unsupported:
+    if (gap := goal.unsupported) and not goal.spec.has_only_calls:
         safety = judge.judge(trace, signature, None, backend, first_fault=True)
         return GateReply(unless_failed(safety, trace, gap.message, gap.location))
     spec = replace(goal.spec, claim=request.task.claim)  # Never the claim that a reference's sandbox sent.
     verdict = judge.judge(trace, signature, spec, backend, first_fault=True)
+    verdict = unless_cut(verdict, trace, gap.message, gap.location) if gap else verdict
     if verdict.result != "PASSED":
         return GateReply(_with_all_unmodelled(verdict, trace))
     for halt in filter(None, (plan.halt for plan in trace.plans)):
@@ -93,6 +94,8 @@ def _to_time(trace: Trace, goal: Goal, request: GateRequest) -> str | None:
 
 def _on_the_task(goal: Goal) -> Verdict:
     """Its reason or its gap says why no rollout would pass, if that is known."""
+    if (gap := goal.unsupported) and goal.spec.has_only_calls:
+        return Verdict("UNKNOWN", assumptions=(f"warning: {gap.message}, so a rollout must share torch calls with it",))
     if gap := goal.unsupported:
         return Verdict("UNKNOWN", reason=gap.message, location=gap.location)
     partly = f"the reference is modelled only for {show(goal.spec.signature.domain)}", None

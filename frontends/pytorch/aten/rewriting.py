@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals
 from formalera.domains.terms.core import node, rewritten
-from formalera.domains.terms.rounding import expanded
+from formalera.domains.terms.rounding import as_computed, expanded
 from formalera.domains.terms.stability import without_idle_guard
 
 
@@ -30,6 +30,11 @@ def plain(formula: Term) -> Term:
 def stable(formula: Term, infinite: frozenset[str]) -> Term:
     """As torch computes it, given the inputs that may be `infinite`."""
     return rewritten(_shifted(formula), TermOp.COMPUTED_AS, lambda forms: without_idle_guard(forms.args[0], infinite))
+
+
+def as_torch(formula: Term) -> Term:
+    """As `stable`, where any operand may be infinite."""
+    return as_computed(_shifted(formula))
 
 
 def _shifted(formula: Term) -> Term:

@@ -20,6 +20,7 @@ from formalera.frontends.pytorch.steps import calls
 from formalera.frontends.standins.sizes.symbolic import holds, number_for
 from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory, tensors_in
 
+_Reading = Callable[[Term], Term]  # One of those in `rewriting`.
 _RANDOM_FILLS = frozenset(
     {"normal_", "uniform_", "random_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
 )
@@ -83,17 +84,24 @@ def _is_sound(target: View, result: Formula, sources: Sequence[View]) -> bool:
     return result.rank == len(target.sizes) and holds(all_of(map(equal, result.sizes, target.sizes)))
 
 
-def _modelled(step: Compute, func: Any, x: Formula | None, dtype: DType, operands: _Operands) -> Compute:
+def _modelled(
+    step: Compute,
+    func: Any,
+    x: Formula | None,
+    dtype: DType,
+    operands: _Operands,
+    read: _Reading = rewriting.on_machine,
+) -> Compute:
     """The step with the formula of `x`, where that is sound."""
     if x is not None and sum(p.is_out for p in func._schema.arguments) < 2:
-        value = rewriting.on_machine(x.to(dtype).element)
+        value = read(x.to(dtype).element)
         formula, sources = operands.read_by(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
         if _is_sound(step.target, x, sources):
             return replace(step, sources=sources, formula=formula, arithmetic=RULES[name_of(func)].arithmetic)
     return step
 
 
-def derived(step: Compute, dtypes: Mapping[str, DType]) -> Compute:
+def derived(step: Compute, dtypes: Mapping[str, DType], read: _Reading = rewriting.on_machine) -> Compute:
     """The step from its name, its target and its call alone, given each buffer's dtype. Raises LookupError."""
     assert step.call is not None
     func, operands = calls.operator_of(step.name, step.call), _Operands(lambda view: view)
@@ -101,7 +109,7 @@ def derived(step: Compute, dtypes: Mapping[str, DType]) -> Compute:
     indices = indices_for(len(step.target.sizes))
     blank = replace(step, sources=tuple(operands.views), indices=indices, formula=None, arithmetic=True)
     x = _results(func, given, operands).get(_role(step.call, step.target))
-    return _modelled(blank, func, x, dtypes[step.target.buffer], operands)
+    return _modelled(blank, func, x, dtypes[step.target.buffer], operands, read)
 
 
 def _read(func: Any, given: Mapping[str, Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from formalera.engine.ir.operators import RECURRENT
 from formalera.engine.ir.plan import Compute, Halt
-from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes
+from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes, whole
 from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.standins.base.questions import is_users_question
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
@@ -130,6 +132,7 @@ class AsCuda(TorchFunctionMode):
                 if is_ours and (answer := queries.answer(asked, args, kwargs, self._memory)) is not None:
                     return answer
             steps = len(self._recording.steps)
+            func = partial(whole.undivided, name) if whole.is_recurrent(name, args) else func
             result = self._call(name, *on_stand_in(name, func, args, kwargs))
             # The caller's own autocast changes the reference too.
             is_own = torch.is_autocast_enabled("cuda") and not is_callers_autocast()
@@ -207,7 +210,7 @@ class Writes(dispatch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self._recording.running(host_code=False), torch._C.DisableTorchFunction():
-            if dispatch.is_composite(func):
+            if dispatch.is_composite(func) and not whole.is_recurrent(func.overloadpacket.__name__, args):
                 with self:  # Inference mode hands these over whole.
                     return func.decompose(*args, **kwargs)
             name, operands = func.overloadpacket.__name__, [*tensors_in((args, kwargs))]
@@ -242,13 +245,13 @@ class Writes(dispatch.DispatchMode):
         given = dispatch.passed_to(func, args, kwargs)
         written = dispatch.written_by(func, given)
         before = [self._memory.view(tensor) for tensor in written]
-        if name not in ALLOCATES:
+        if name not in ALLOCATES and name not in RECURRENT:
             legality.check_call(func, dispatch.arguments_of(func, args, kwargs))
         for target in before if legality.minds_overlap(func) else ():
             views = (self._memory.view(tensor) for tensor in tensors_in(given) if tensor.is_meta)
             sources = [Footprint(v.offset, v.sizes, v.strides) for v in views if v.buffer == target.buffer]
             legality.check_overlap(Footprint(target.offset, target.sizes, target.strides), sources)
-        result = shapes.run(func, args, kwargs)
+        result = whole.recurrent_results(func, *args) if name in RECURRENT else shapes.run(func, args, kwargs)
         if before != [self._memory.view(tensor) for tensor in written]:
             refuse(f"{func} resizes its output, which is not modelled")
         results = [*tensors_in(result)]

@@ -1,0 +1,47 @@
+"""Where a piece is not proved, it points to a config and a property. A replay of the uncut Plan may show the fault."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from formalera.domains.terms import reals
+from formalera.domains.terms.cases import tensors_read
+from formalera.engine.cuts.pieces import PlanPiece
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.ir.obligations import Obligation
+from formalera.engine.ir.plan import Compute, Plan
+from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.spec import Spec
+from formalera.engine.ir.stage import Stage
+from formalera.engine.refute.refuter import Refuter
+from formalera.engine.refute.smoke import SmokeRun
+from formalera.engine.tally import Tally
+
+
+def uncut(analysis: Analysis, piece: PlanPiece, plan: Plan, signature: Signature, spec: Spec | None) -> Analysis:
+    """For replays only: its stages are the Plan's own, but its memory still reads the cuts' inputs."""
+
+    def restored(stage: Stage, position: int, is_added: bool) -> Stage:
+        if not isinstance(step := stage.step, Compute):
+            return stage
+        idle = replace(step, sources=(step.target,), formula=reals.read("0", step.indices))
+        return Stage(idle if is_added else plan.steps[position])
+
+    positions = piece.positions
+    added = (number > 0 and positions[number - 1] == position for number, position in enumerate(positions))
+    stages = tuple(map(restored, analysis.stages, positions, added))
+    own = {name: tensor for name, tensor in analysis.memory.buffers.items() if name not in piece.plan.given}
+    accesses = tuple(tuple(access for access in each if access.buffer in own) for each in analysis.accesses)
+    memory = replace(analysis.memory, buffers=own, inputs=analysis.memory.inputs - piece.plan.given)
+    plan = replace(plan, steps=tuple(stage.step for stage in stages))
+    return replace(analysis, plan=plan, signature=signature, spec=spec, memory=memory, stages=stages, accesses=accesses)
+
+
+def shown(analysis: Analysis, doubts: list[Obligation], *, first_fault: bool) -> Tally | None:
+    """`analysis` is `uncut`. A doubt about values has the piece's formula, so one ordinary run is tried for it."""
+    tally = Tally(Refuter(first_fault=first_fault), [analysis])
+    known = analysis.memory.buffers.keys()
+    plain = [doubt for doubt in doubts if not doubt.about_values and tensors_read(doubt.condition) <= known]
+    if not tally.add(analysis, plain, urgent=not analysis.spec) and (found := SmokeRun().run(analysis)):
+        tally.refuter.search(*found)
+    return tally if tally.refuter.failed else None

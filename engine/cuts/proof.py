@@ -1,0 +1,177 @@
+"""Tries to prove a Trace piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from formalera.domains.core.budget import OutOfWork, WorkPhase, in_phase
+from formalera.domains.polyhedra import Facts
+from formalera.engine.cuts import faults
+from formalera.engine.cuts.matching import CutPoint, Matching
+from formalera.engine.cuts.pieces import Pieces, PlanPiece
+from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.interpret.memory import with_theories
+from formalera.engine.ir.compiler import Compiler
+from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.obligations import Obligation, Undecided
+from formalera.engine.ir.operators import is_layer
+from formalera.engine.ir.placement import by_placement, is_unusual
+from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Trace, Variant
+from formalera.engine.ir.registry import BUILT_IN_ONLY
+from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.spec import ReferenceCalls, Spec
+from formalera.engine.ir.verdict import FloatBound, Verdict
+from formalera.engine.prove.driver import analyses
+from formalera.engine.refute.refuter import Refuter
+from formalera.engine.refute.witnesses.search import Evidence, SearchTask
+from formalera.engine.tally import Tally, verdict_of
+
+
+class CutPlan(NamedTuple):
+    """A Plan, in a region where the reference is one ReferenceCalls."""
+
+    plan: Plan
+    signature: Signature
+    program: ReferenceCalls
+    cuts: Sequence[CutPoint]
+
+
+def attempts(trace: Trace, spec: Spec) -> Iterator[list[CutPlan]]:
+    """With every cut that is guessed, and then with only those at calls of torch."""
+    if any(plan.halt or plan.observed or plan.given for plan in trace.plans):
+        return
+    usual = spec.signature, [plan for plan in trace.plans if not is_unusual(plan)]
+    calls, every = list[CutPlan](), list[CutPlan]()
+    for signature, plans in (usual, *by_placement(trace.plans, spec.signature)):
+        for whole, program in ((plan, program) for plan in plans for program in spec.programs):
+            plan = replace(whole, region=whole.region & program.plan.region)
+            if not Facts.of(signature.domain & plan.region).is_empty():
+                matching = Matching(plan, program.plan, spec.signature, spec.claim)
+                calls.append(CutPlan(plan, signature, program, matching.calls))
+                every.append(CutPlan(plan, signature, program, [*matching.calls, *matching.between_kernels()]))
+    if sum(len(part.cuts) for part in every) > sum(len(part.cuts) for part in calls):
+        yield every
+    if any(part.cuts for part in calls):
+        yield calls
+
+
+@dataclass
+class _NotProved(Exception):
+    doubt: Undecided | Obligation
+    analysis: Analysis | None = None
+
+
+class _GivesUp(Refuter):
+    """A piece's inputs are not the function's, so a witness for it would show nothing."""
+
+    def refute(self, analysis: Analysis, obligation: Obligation, *, urgent: bool) -> bool:
+        raise _NotProved(obligation, analysis)
+
+    def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
+        raise _NotProved(task.obligation, task.analysis)
+
+
+@dataclass
+class Attempt:
+    trace: Trace
+    spec: Spec
+    compiler: Compiler
+    examine: Callable[..., None]  # Runs every check, as `judge` does for a whole Plan.
+    first_fault: bool
+
+    def verdict(self, parts: Sequence[CutPlan]) -> Verdict:
+        total = Tally()
+        try:
+            for part in parts:
+                if failed := self._prove(part, total):
+                    return self._worded(failed)
+        except (OutOfWork, Unsupported) as error:
+            return Verdict("UNKNOWN", reason=error.reason, location=error.location)
+        except _NotProved as error:
+            doubt = error.doubt.undecided if isinstance(error.doubt, Obligation) else error.doubt
+            return Verdict("UNKNOWN", reason=doubt.reason, location=doubt.location, code=doubt.code)
+        return self._worded(total)
+
+    def _worded(self, tally: Tally) -> Verdict:
+        usual = replace(self.trace, plans=tuple(plan for plan in self.trace.plans if not is_unusual(plan)))
+        with in_phase(WorkPhase.EXPLAINING):
+            verdict = verdict_of([tally], usual, self.spec.signature, BUILT_IN_ONLY)
+        configs = max(verdict.configs_total, *map(_combinations, usual.plans))  # No one piece lists them all.
+        return replace(verdict, configs_passed=configs * (verdict.result == "PASSED"), configs_total=configs)
+
+    def _prove(self, part: CutPlan, total: Tally) -> Tally | None:
+        """Adds the whole Plan's analyses to `total`, with what its pieces assume. Or else gives a fault's tally."""
+        pieces = Pieces(part.plan, part.program, self.spec, part.cuts)
+        ran, bounds, piece = dict[int, Variant](), list[FloatBound](), None
+        try:
+            for piece in pieces.premises():
+                tally = self._examined(piece, part.signature)
+                ran |= _configs(piece, tally.analyses[0])
+                bounds += sorted(tally.all(FloatBound), key=lambda bound: bound.factor)[-1:]
+                total.results += [pair for pair in tally.results if not isinstance(pair[1], FloatBound)]
+            tally = self._examined(piece := pieces.rest(ran), part.signature)
+        except _NotProved as error:
+            if piece and (failed := self._fault(part, pieces, piece, error)):
+                return failed
+            raise
+        total.analyses += [] if is_unusual(part.plan) else tally.analyses
+        total.results += [(a, _after(bounds, r) if isinstance(r, FloatBound) else r) for a, r in tally.results]
+        return None
+
+    def _examined(self, piece: PlanPiece, signature: Signature) -> Tally:
+        spec, tally = with_theories(piece.spec, signature, BUILT_IN_ONLY), Tally(_GivesUp(first_fault=True))
+
+        def analyse(plan: Plan) -> Iterator[Analysis]:
+            return analyses(plan, signature, spec, self.compiler)
+
+        self.examine(tally, [piece.plan], analyse, spec)
+        for doubt in (*tally.stops(), *tally.all(Undecided)):
+            raise _NotProved(doubt)
+        return tally
+
+    def _fault(self, part: CutPlan, pieces: Pieces, piece: PlanPiece, error: _NotProved) -> Tally | None:
+        """Unless one fault is enough, a reference with a formula gets a fuller report without cuts."""
+        analysis, spec, plan = error.analysis, self.spec, part.plan
+        if not (analysis and (self.first_fault or spec.has_only_calls)) or is_unusual(plan):
+            return None
+        doubts = [error.doubt] if isinstance(error.doubt, Obligation) else []
+        if piece.is_premise:
+            piece = pieces.in_configs(_configs(piece, analysis))
+            analysis = next(analyses(piece.plan, part.signature, None, self.compiler))
+            doubts = [doubt for doubt in analysis.obligations if doubt.code.kind in ("UNSAFE", "RACE")]
+            if analysis.stopped or len(doubts) < len(analysis.obligations):  # The tuner may pass over such a config.
+                return None
+        if spec.has_only_calls:
+            analysis = faults.uncut(analysis, piece, without_layers(plan), part.signature, None)
+        else:
+            spec = with_theories(spec, part.signature, BUILT_IN_ONLY)
+            analysis = faults.uncut(analysis, piece, plan, part.signature, spec)
+        return faults.shown(analysis, doubts, first_fault=self.first_fault)
+
+
+def _configs(piece: PlanPiece, analysis: Analysis) -> dict[int, Variant]:
+    stages = zip(piece.positions, analysis.stages, strict=False)
+    return {position: stage.variant for position, stage in stages if stage.variant}
+
+
+def _after(earlier: Sequence[FloatBound], last: FloatBound) -> FloatBound:
+    """To first order, the errors of the pieces add up."""
+    factor, roundings = sum(bound.factor for bound in earlier), sum(bound.roundings for bound in earlier)
+    return replace(last, factor=last.factor + factor, roundings=last.roundings + roundings)
+
+
+def _combinations(plan: Plan) -> int:
+    return prod(len({v.label for v in step.variants}) for step in plan.steps if isinstance(step, KernelLaunch))
+
+
+def without_layers(plan: Plan) -> Plan:
+    """For a network that no replay could run: torch's layers give floats that are not modelled."""
+    floats = {tensor.name for tensor in plan.buffers if tensor.dtype.is_float}
+    steps = (
+        replace(s, formula=None) if isinstance(s, Compute) and is_layer(s.name) and s.target.buffer in floats else s
+        for s in plan.steps
+    )
+    return replace(plan, steps=tuple(steps))

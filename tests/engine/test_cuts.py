@@ -1,0 +1,248 @@
+"""Proofs that are cut at the values which a wrapper shares with its reference."""
+
+import pytest
+
+import formalera
+from formalera import frontends
+from formalera.engine import judge
+
+KERNELS = """
+import torch, triton, triton.language as tl
+import torch.nn.functional as F
+from torch import nn
+
+@triton.jit
+def map_kernel(X, Y, n, KIND: tl.constexpr):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    x = tl.load(X + i + (KIND == "stray"), mask=i < n)
+    if KIND == "relu" or KIND == "stray" or KIND == "short":
+        x = tl.maximum(x, 0.0)
+    if KIND == "capped":
+        x = tl.minimum(tl.maximum(x, 0.0), 1e7)
+    if KIND == "half":
+        x = tl.maximum(x, 0.0).to(tl.float16)
+    if KIND == "lossy":
+        x = tl.maximum((x + 1000.0) - 1000.0, 0.0)
+    if KIND == "double":
+        x = 2 * x
+    if KIND == "sigmoid":
+        x = tl.sigmoid(x)
+    if KIND == "self":
+        x = 2 * x + (x - x)
+    if KIND == "expm1":
+        x = tl.exp(x) - 1
+    if KIND == "third":
+        x = x * (1 / 3)
+    tl.store(Y + i, x, mask=i < n - (KIND == "short"))
+
+def apply(kind, x):
+    y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    map_kernel[(triton.cdiv(x.numel(), 64),)](x.contiguous(), y, x.numel(), kind)
+    return y
+
+def unpacked(kind, x):
+    y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    map_kernel[(triton.cdiv(x.numel(), 64),)](x, y, x.numel(), kind)
+    return y
+
+@triton.autotune([triton.Config({"K": 4}), triton.Config({"K": 8})], key=[])
+@triton.jit
+def dense_kernel(X, W, B, Y, SLIP: tl.constexpr, K: tl.constexpr):
+    row, n = tl.program_id(0), tl.arange(0, 16)
+    total = tl.load(B + n)
+    for start in range(0, 16 - (SLIP == K) * K, K):
+        k = start + tl.arange(0, K)
+        total += tl.sum(tl.load(W + n[:, None] * 16 + k) * tl.load(X + row * 16 + k)[None, :], 1)
+    tl.store(Y + row * 16 + n, tl.maximum(total, 0.0))
+
+def dense(x, layer, slip=0):
+    dense_kernel[(len(x),)](x, layer.weight, layer.bias, y := torch.empty_like(x), slip)
+    return y
+"""
+ARGS = {
+    "x": "x=f32[2,4,6,6]",
+    "w": "w=f32[4,4,3,3]",
+    "u": "u=f32[4,4,3,3]",
+    "a": "a=f32[8,8]",
+    "b": "b=f32[8,8]",
+    "m": "m=f32[8,8] in -inf..0",
+    "s": "s=f32[T,8]",
+}
+MODULE = """
+class {name}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        {init}
+
+    def forward(self, x):
+        {forward}
+"""
+INPUTS = "\ndef get_inputs():\n    return [torch.rand({})]\n\ndef get_init_inputs():\n    return []\n"
+IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+
+
+def texts(names, reference, answer):
+    formals = ", ".join(names)
+    return f"{KERNELS}\ndef run({formals}):\n    return {answer}\n", (
+        f"{IMPORTS}def reference({formals}):\n    return {reference}\n"
+    )
+
+
+def check(gate, names, reference, answer, **task):
+    source, reference = texts(names, reference, answer)
+    task = {"args": [ARGS[name] for name in names], "entry": "run", "allow_torch": "*", **task}
+    return gate.check(source, reference=reference, **task)
+
+
+def check_module(gate, init, shape, reference, answer, own=None, **task):
+    problem = IMPORTS + MODULE.format(name="Model", init=init, forward=reference) + INPUTS.format(shape)
+    source = KERNELS + MODULE.format(name="ModelNew", init=own or init, forward=answer)
+    return gate.check(source, reference=problem, **{"eval": True, "allow_torch": "*", **task})
+
+
+@pytest.fixture
+def by_cuts(tmp_path, monkeypatch):
+    """The verdict with no proof of the whole formula to fall back on."""
+    monkeypatch.setattr(judge, "_judge", lambda *args, **options: judge.Verdict("UNKNOWN", reason="uncut"))
+
+    def verdict(names, reference, answer, **options):
+        for name, text in zip(("kernels.py", "reference.py"), texts(names, reference, answer), strict=True):
+            (tmp_path / name).write_text(text)
+        run, wanted = (frontends.load_module(tmp_path / f"{name}.py") for name in ("kernels", "reference"))
+        args = [ARGS[name] for name in names]
+        return formalera.verify(run.run, reference=wanted.reference, args=args, no_cache=True, **options).result
+
+    return verdict
+
+
+CONV, AROUND = "F.conv2d(x, w).relu()", "F.conv2d(F.conv2d(x, w).relu(), u)"
+
+
+@pytest.mark.parametrize(
+    ("names", "reference", "answer"),
+    [
+        ("xw", CONV, "apply('relu', F.conv2d(x, w))"),
+        ("xw", "F.conv2d(x.relu(), w)", "F.conv2d(apply('relu', x), w)"),
+        ("xwu", AROUND, "F.conv2d(apply('relu', F.conv2d(x, w)), u)"),
+        ("xw", "F.group_norm(F.conv2d(x, w).sigmoid(), 2)", "F.group_norm(apply('sigmoid', F.conv2d(x, w)), 2)"),
+        ("ab", "(a @ b.t()).relu()", "apply('relu', a @ b.t().contiguous())"),
+        ("am", "2 * (a + m).softmax(1)", "apply('double', (a + m).softmax(1))"),
+        ("a", "2 * torch.linalg.svd(a)[0]", "apply('double', torch.linalg.svd(a)[0])"),
+        ("s", "s.sort(1)[0].relu()", "apply('relu', s.sort(1)[0])"),
+        ("x", "F.adaptive_max_pool2d(x.relu(), 4)", "F.adaptive_max_pool2d(apply('relu', x), 4)"),
+    ],
+)
+def test_a_shared_call_is_not_looked_into(by_cuts, names, reference, answer):
+    assert by_cuts(names, reference, answer, where="T <= 64" if "s" in names else ()) == "PASSED"
+
+
+WRONG = [
+    ("xw", CONV, "apply('double', F.conv2d(x, w))"),
+    ("xw", CONV, "apply('relu', F.conv2d(x, w.flip(2)))"),
+    ("xw", CONV, "apply('relu', F.conv2d(x, w.transpose(0, 1)))"),
+    ("xw", CONV, "apply('relu', F.conv2d(x, w, padding=1, dilation=1)[..., :4, :4])"),
+    ("xw", CONV, "apply('relu', F.conv2d(x, w).mul_(2))"),
+    ("xw", CONV, "apply('relu', F.conv2d(x.half().float(), w.bfloat16().float()))"),
+    ("xw", CONV, "apply('short', F.conv2d(x, w))"),
+    ("xw", CONV, "apply('stray', F.conv2d(x, w))"),
+    ("xw", CONV, "apply('half', F.conv2d(x, w))"),
+    ("xw", CONV, "unpacked('relu', F.conv2d(x.contiguous(memory_format=torch.channels_last), w))"),
+    ("xwu", AROUND, "F.conv2d(apply('double', F.conv2d(x, w)), u)"),
+    ("xwu", AROUND, "F.conv2d(apply('relu', F.conv2d(x, u)), w)"),
+    ("xwu", AROUND, "F.conv2d(apply('short', F.conv2d(x, w)), u)"),
+    ("xw", "F.layer_norm(x.relu(), [6])", "F.layer_norm(apply('relu', x), [6], eps=0.1)"),
+    ("ab", "a.relu() @ b", "apply('lossy', a) @ b"),
+    ("ab", "(a @ b).relu()", "apply('capped', a @ b)"),  # A product's range is not an input's.
+    ("ab", "a @ b * 1", "apply('copy', a @ b)"),
+]
+UNFIT = [
+    ("ab", "(a.log() @ b).nan_to_num() * 2", "apply('double', a.log() @ b)"),  # A NaN, which the reference removes.
+    ("am", "2 * F.max_pool1d(a + m, 2)", "apply('self', F.max_pool1d(a + m, 2))"),  # -inf less -inf.
+    ("ab", "1 / (a.expm1() @ b)", "1 / (apply('expm1', a) @ b)"),  # The quotient magnifies an absolute error.
+    ("a", "F.max_pool1d(a / 3, 2).floor()", "F.max_pool1d(apply('third', a), 2).floor()"),
+    ("a", "torch.linalg.svd(a / 3)[0]", "torch.linalg.svd(apply('third', a))[0]"),
+    ("a", "2 * torch.linalg.svd(a)[0]", "apply('double', torch.linalg.svd(a)[2])"),
+    ("a", "2 * torch.linalg.svd(a)[0]", "apply('double', torch.linalg.svd(a.t())[0])"),
+    ("a", "2 * a.sort(1)[0]", "apply('double', a.sort(1, descending=True)[0])"),
+    ("ab", "2 * (torch.rand_like(a) @ b)", "apply('double', torch.rand_like(a) @ b)"),
+]
+
+
+@pytest.mark.parametrize(("names", "reference", "answer"), WRONG + UNFIT)
+def test_no_cut_passes_a_difference(by_cuts, names, reference, answer):
+    assert by_cuts(names, reference, answer) != "PASSED"
+
+
+@pytest.mark.sweep(one_in=2)
+@pytest.mark.parametrize(("names", "reference", "answer"), WRONG)
+def test_a_difference_on_either_side_of_a_cut_has_a_witness(gate, names, reference, answer):
+    outcome = check(gate, names, reference, answer)
+    assert outcome.result == "FAILED", outcome.feedback
+
+
+def test_a_tolerance_does_not_add_up_over_cuts(by_cuts):
+    reference, answer = "F.gelu(a) @ b", "apply('double', F.gelu(a, approximate='tanh') / 2) @ b"
+    assert by_cuts("ab", reference, answer, tolerance=1e-3) != "PASSED"
+
+
+def test_tf32_is_no_part_of_the_same_call_unless_it_is_allowed(gate):
+    source, reference = texts("ab", "(a @ b).relu()", "apply('relu', a @ b)")
+    source += "\ntorch.backends.cuda.matmul.allow_tf32 = True\n"
+    task = {"reference": reference, "args": [ARGS["a"], ARGS["b"]], "entry": "run", "allow_torch": "*"}
+    assert [gate.check(source, allow_tf32=allowed, **task).passed for allowed in (False, True)] == [False, True]
+
+
+RECURRENT = "self.rnn = nn.{}(8, 8, 2, batch_first=True, bidirectional=True)"
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_a_recurrent_layer_needs_no_model(gate, kind):
+    def outcome(answer, **task):
+        return check_module(gate, RECURRENT.format(kind), "2, 5, 8", "return self.rnn(x)[0].relu()", answer, **task)
+
+    right = outcome("return apply('relu', self.rnn(x)[0])")
+    assert right.passed and 0 < right.kernel_share < 0.02, right.feedback
+    assert not outcome("return unpacked('relu', self.rnn(x)[0])").passed  # Time is outermost in memory.
+    assert not outcome("return apply('relu', self.rnn(x.flip(1))[0])").passed
+    assert "not allowed" in outcome("return apply('relu', self.rnn(x)[0])", allow_torch="conv").feedback
+
+
+def test_a_shared_call_must_start_with_the_problems_weights(gate):
+    init, forward = RECURRENT.format("LSTM"), "return apply('relu', self.rnn(x)[0])"
+    parts = init, "2, 5, 8", "return self.rnn(x)[0].relu()", forward, f"torch.rand(3); {init}"
+    assert "start with Model's values" in check_module(gate, *parts).feedback
+    assert check_module(gate, *parts, copy_weights=True).passed
+
+
+BLOCKS = (
+    "self.blocks = nn.ModuleList(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)) for _ in range(10))"
+)
+THROUGH = "for n, block in enumerate(self.blocks):\n            x = x + {}\n        return x"
+
+
+@pytest.mark.parametrize(
+    ("kind", "training", "result"),
+    [
+        ("'relu'", False, "PASSED"),
+        ("'relu'", True, "PASSED"),
+        ("'relu' if n != 4 else 'double'", False, "UNKNOWN"),
+        ("'relu' if n != 4 else 'stray'", False, "FAILED"),
+    ],
+)
+def test_a_network_is_proved_between_its_torch_layers(gate, kind, training, result):
+    reference, answer = THROUGH.format("block(x).relu()"), THROUGH.format(f"apply({kind}, block(x))")
+    outcome = check_module(gate, BLOCKS, "2, 4, 6, 6", reference, answer, eval=not training)
+    assert outcome.result == result, outcome.feedback
+
+
+LAYERS = "self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(14))"
+CHAIN = "for n, layer in enumerate(self.layers):\n            x = {}\n        return x"
+
+
+@pytest.mark.parametrize(("slip", "passes"), [("0", True), ("8 * (n == 6)", False), ("4 * (n == 13)", False)])
+def test_a_network_of_kernels_is_proved_layer_by_layer_in_every_config(gate, slip, passes):
+    outcome = check_module(
+        gate, LAYERS, "4, 16", CHAIN.format("layer(x).relu()"), CHAIN.format(f"dense(x, layer, {slip})")
+    )
+    assert outcome.passed == passes, outcome.feedback
+    assert passes or "call by call" in outcome.feedback
