@@ -118,6 +118,7 @@ class Recipe:
     alternates: bool = False  # Whether the sign flips from each element to the next.
     whole: bool = False  # Whether they are rounded to whole numbers.
     period: int = 0  # If set, only the last index matters, and the draws repeat along it. For a huge tensor.
+    rows: int = 1  # With a period: this many different rows take turns, by the index before the last.
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.dtypes import F64, DType
-from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of, reals, select
-from formalera.domains.terms.core import BINDERS, rewritten, unbind
+from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of, const, equal, reals, select
+from formalera.domains.terms.core import BINDERS, rewritten, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
@@ -28,6 +28,30 @@ def at_first_rows(formula: Term, idle: Mapping[str, Set[int]]) -> Term:
         return reals.read(read.name, [ZERO if axis in axes else at for axis, at in enumerate(read.args)], read.sort)
 
     return rewritten(formula, TermOp.READ, moved) if idle else formula
+
+
+def by_turns(formula: Term, rows: Mapping[str, int]) -> Term:
+    """The same value, if these tensors have so many rows that take turns. A sum is then made once for each."""
+
+    def at_row(term: Term, variable: Term, row: int, count: int) -> Term:
+        def moved(read: Term) -> Term:
+            if rows.get(read.name) != count or read.args[-2] is not variable:
+                return read
+            return reals.read(read.name, [*read.args[:-2], const(row), read.args[-1]], read.sort)
+
+        return rewritten(term, TermOp.READ, moved)
+
+    def chosen(total: Term) -> Term:
+        for read in subterms(total, TermOp.READ):
+            if (count := rows.get(read.name)) and (variable := read.args[-2]) in total.free:
+                *others, last = (at_row(total, variable, row, count) for row in range(count))
+                if variable not in last.free:
+                    for row, other in enumerate(others):
+                        last = select(equal(variable % count, row), other, last)
+                    return last
+        return total
+
+    return rewritten(formula, TermOp.SUM_OVER, chosen) if rows else formula
 
 
 def computed(

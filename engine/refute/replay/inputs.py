@@ -30,7 +30,7 @@ from formalera.engine.refute.replay.tiles import Array
 Index = tuple[int, ...]
 TABLE_BITS = 14  # A float is drawn from a table of this many bits, rounded once for all tensors.
 INTEGER_SPREAD = 8  # An integer with no declared range is this times a float, rounded.
-_SMALL = 1 << 12  # Elements.
+_SMALL, _LISTED = 1 << 12, 1 << 22  # Elements.
 
 _MASKS: dict[Shape, Callable[[Sequence[Array], Sequence[int]], Array]] = {  # The same elements of every tensor.
     "masked rows": lambda indices, sizes: np.asarray(sum(indices[:-1]) % 2 == 0),
@@ -79,7 +79,12 @@ class Inputs:
     @cached_property
     def alike(self) -> frozenset[str]:
         """The tensors whose rows are all the same."""
-        return frozenset(n for n, t in self.tensors.items() if t.recipe and t.recipe.period and not t.fixed)
+        return frozenset(name for name, rows in self.repeated.items() if rows == 1)
+
+    @cached_property
+    def repeated(self) -> Mapping[str, int]:
+        """For each tensor whose rows repeat, how many differ."""
+        return {n: t.rows for n, t in self.tensors.items() if t.recipe and t.recipe.period and not t.fixed}
 
     def read(self, name: str, indices: Sequence[Array]) -> Array:
         """float64, int64 (uint64 for u64) or bool. The indices broadcast; outside the tensor, any value."""
@@ -89,6 +94,10 @@ class Inputs:
                 tensor, infinity = self._flags[name]
                 return np.asarray(self.tensors[tensor].read(indices) == infinity, np.int64)
             return self.tensors[name].read(indices)
+
+    def flat(self, name: str, positions: Array) -> Array | None:
+        """Elements by their positions in row-major order, if they are in a table."""
+        return self.tensors[name].looked_up(positions)
 
 
 def _flags(signature: Signature) -> dict[str, tuple[str, float]]:
@@ -117,6 +126,7 @@ class _Source:
         self.recipe, self.seed = recipe, pattern.seed
         self.dtype, self.contents, self.shape, self.scale = tensor.dtype, tensor.contents, pattern.shape, scale
         self.dimensions, self.distinct = numbers(tensor.sizes, sizes), pattern.distinct
+        self.rows = min(recipe.rows, self.dimensions[-2]) if recipe and len(self.dimensions) > 1 else 1
         self.theory = self.contents and self.contents.theory
         self.key = zlib.crc32(f"{pattern.seed} {tensor.name}".encode())
         self.ends = self.contents and (evaluate(self.contents.least, sizes), evaluate(self.contents.greatest, sizes))
@@ -130,6 +140,9 @@ class _Source:
 
     def generate(self, indices: Sequence[Array]) -> Array:
         raise NotImplementedError
+
+    def looked_up(self, positions: Array) -> Array | None:
+        return None
 
     def read(self, indices: Sequence[Array]) -> Array:
         values = np.asarray(self.generate(indices))
@@ -147,9 +160,11 @@ class _Source:
     def follow(self, recipe: Recipe, indices: Sequence[Array], least: float, greatest: float) -> Array:
         """The elements before they are rounded to the dtype."""
         shape, sizes = np.broadcast_shapes(*(index.shape for index in indices)), self.dimensions
+        drawn = indices
         if recipe.period:
+            row = [indices[-2] % self.rows] if self.rows > 1 else []
             indices, sizes = indices[-1:], sizes[-1:]
-        drawn = [index % recipe.period for index in indices] if recipe.period else indices
+            drawn = [*row, *(index % recipe.period for index in indices)]
         if recipe.shape in ("least", "greatest"):
             inward = recipe.scale * self.draw(_draws("positive"), drawn)
             values = least + inward if recipe.shape == "least" else greatest - inward
@@ -173,7 +188,8 @@ class _Source:
 class _Floats(_Source):
     def prepare(self, registry: Registry) -> None:
         least, greatest = _representable(self.dtype, *(self.ends or (-math.inf, math.inf)))
-        self.held = least, greatest
+        self.held, self._reads = (least, greatest), 0
+        self._list: Array | None = None
         self.infinities = [end for end in self.ends or () if math.isinf(end)]
         if self.ends and self.infinities:
             self.table = _unbounded_table(self.shape, self.scale, self.dtype, (least, greatest), self.ends)
@@ -182,21 +198,44 @@ class _Floats(_Source):
         self.fixed = {index: float(self.dtype.round(value)) for index, value in self.fixed.items()}
         self.legal &= least <= greatest and not self.theory and all(least <= v <= greatest for v in self.fixed.values())
 
+    def _listed(self, reads: int) -> Array | None:
+        """All of the tensor, or the rows that repeat. To look an element up is faster than to draw it.
+
+        They are listed once as many elements have been drawn.
+        """
+        self._reads += reads
+        if self._list is None and self.dimensions:
+            shape = self._repeating
+            if 0 < math.prod(shape) <= min(max(_SMALL, self._reads), _LISTED):
+                with np.errstate(all="ignore"):
+                    self._list = np.ascontiguousarray(self._drawn(np.indices(shape, sparse=True)))
+        return self._list
+
     @cached_property
-    def _listed(self) -> Array | None:
-        """All of a small tensor, or the part of a row that repeats. To look an element up is faster than to draw it."""
-        if self.recipe and self.recipe.period:
-            repeats = self.dimensions and not self.recipe.height and self.recipe.period % 2 == 0
-            return self._drawn([np.arange(self.recipe.period)]) if repeats else None
-        is_small = self.dimensions and 0 < math.prod(self.dimensions) <= _SMALL
-        return self._drawn(np.indices(self.dimensions, sparse=True)) if is_small else None
+    def _repeating(self) -> tuple[int, ...]:
+        """The shape of the part that fills the tensor when it is repeated."""
+        if not (self.recipe and self.recipe.period):
+            return self.dimensions
+        length, period = self.dimensions[-1], self.recipe.period
+        length = length if self.recipe.height or period % 2 else min(length, period)
+        return (self.rows, length) if self.rows > 1 else (length,)
+
+    def looked_up(self, positions: Array) -> Array | None:
+        if self.fixed or self.rows > 1 or (listed := self._listed(0)) is None:
+            return None
+        if listed.shape != self.dimensions:
+            row = self.dimensions[-1]
+            positions = _modulo(_modulo(positions, row) if row % listed.size else positions, listed.size)
+        return listed.take(positions)
 
     def generate(self, indices: Sequence[Array]) -> Array:
-        if (listed := self._listed) is None:
+        shape = np.broadcast(0, *indices).shape
+        if (listed := self._listed(math.prod(shape))) is None:
             return self._drawn(indices)
-        if self.recipe and self.recipe.period:
-            return np.broadcast_to(listed[indices[-1] % len(listed)], np.broadcast(*indices).shape)
-        return listed.take(np.ravel_multi_index(tuple(indices), listed.shape, mode="clip"))
+        positions = np.zeros((), np.int64)
+        for index, size, whole in zip(indices[-listed.ndim :], listed.shape, self.dimensions[-listed.ndim :], strict=True):
+            positions = positions * size + (index if size == whole else _modulo(index, size))
+        return np.broadcast_to(listed.take(positions, mode="clip"), shape)
 
     def _drawn(self, indices: Sequence[Array]) -> Array:
         if self.recipe:
@@ -265,6 +304,11 @@ class _Integers(_Source):
         values = np.rint(self.draw(_draws(self.shape), indices) * self.scale * INTEGER_SPREAD)
         values = np.abs(values) if self.dtype.kind == "uint" else values
         return np.asarray(np.clip(values, max(self.least, -(1 << 53)), min(self.greatest, 1 << 53)))
+
+
+def _modulo(numbers: Array, divisor: int) -> Array:
+    """Several times as fast as numpy's `%`."""
+    return numbers - numbers // divisor * divisor if divisor & (divisor - 1) else numbers & (divisor - 1)
 
 
 @lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def numbers(terms: Iterable[Term], sizes: Mapping[Term, int]) -> tuple[int, ...]
     return tuple(int(evaluate(term, sizes)) for term in terms)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layout:
     offset: int
     sizes: tuple[int, ...]
@@ -31,11 +32,11 @@ class Layout:
         offset = int(evaluate(source.offset, sizes)) if isinstance(source, View) else 0
         return Layout(offset, numbers(source.sizes, sizes), numbers(source.strides, sizes))
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.sizes)
 
-    @property
+    @cached_property
     def last(self) -> int:
         """The greatest offset; one below the first if there are no elements."""
         reach = sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
@@ -60,13 +61,26 @@ class Layout:
                 rest = rest - digits[axis] * stride
         return digits
 
+    @cached_property
+    def is_dense(self) -> bool:
+        self._outermost_first()
+        return self.last - self.offset + 1 == self.count
+
+    @cached_property
+    def is_row_major(self) -> bool:
+        """Whether an offset is the element's position in the flattened tensor."""
+        return self.is_dense and not self.offset and (axes := self._outermost_first()) == sorted(axes)
+
+    def holds_all(self, offsets: Array) -> bool:
+        """A quick test, which says no if there are gaps."""
+        return bool(self.count and self.is_dense and self.offset <= offsets.min() and offsets.max() <= self.last)
+
     def contains(self, offsets: Array) -> Array:
         """Which offsets are elements, not gaps or beyond the ends."""
         inside: Array = (offsets >= self.offset) & (offsets <= self.last)
         if not self.count:
             return inside
-        self._outermost_first()
-        if self.last - self.offset + 1 > self.count:
+        if not self.is_dense:
             digits = self.indices(offsets)
             inside = inside & (self.offsets(digits) == offsets)
             for digit, size in zip(digits, self.sizes, strict=True):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from itertools import chain, product
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,14 @@ from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.ir.stage import Stage
 from formalera.engine.refute.replay.arithmetic import Arithmetic
+from formalera.engine.refute.replay.batch import LANES, Batch, Diverged
 from formalera.engine.refute.replay.compute import computed
 from formalera.engine.refute.replay.inputs import Inputs
 from formalera.engine.refute.replay.layout import Layout, numbers
 from formalera.engine.refute.replay.program import LaunchState, Program, Watch
-from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, ProgramRecord
+from formalera.engine.refute.replay.records import Budget, Inconclusive, Pid, ProgramRecord, TooCostly
 from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, tainted
+from formalera.engine.refute.replay.trips import widest
 from formalera.engine.refute.replay.writes import UNINITIALISED, CellRange, Write, overlay
 
 # (stage, buffer, lo, hi): a superset of the programs that may write offsets lo..hi. None if too many.
@@ -35,12 +38,23 @@ Writer = Callable[[int, str, int], Iterable[Pid]]  # (stage, buffer, offset): gu
 
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
 FEW_OFFSETS = 64  # These are asked about one by one.
+# What an element costs, in lanes of a plain operation.
+_LOOKING_UP, _VIEWING, _DRAWING, _OVERLAYING = 3, 12, 20, 40
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately.
 
 
 class Origin(NamedTuple):
     location: Location | None
     cause: str  # A noun phrase, such as "a division by zero".
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Ran:
+    """What a batch left."""
+
+    record: ProgramRecord
+    writes: Mapping[str, Sequence[Write]]
+    trips: int
 
 
 class Cells:
@@ -94,7 +108,9 @@ class Replay:
         self._layouts: dict[str | View, Layout] = {}
         self._launches: dict[int, LaunchState] = {}
         self._candidates: dict[tuple[int, str, int, int], list[Pid]] = {}
-        self._runs: dict[tuple[int, Pid], tuple[ProgramRecord, Mapping[str, Sequence[Write]]]] = {}
+        self._runs: dict[tuple[int, Pid], ProgramRecord] = {}
+        self._batches: dict[tuple[int, Pid], _Ran] = {}
+        self._stores: dict[tuple[int, str], list[Write]] = {}  # Of all the batches so far.
 
     def read(self, view: View, indices: Sequence[Array]) -> Cells:
         """Elements of `view` after the last stage. The indices broadcast together."""
@@ -104,15 +120,34 @@ class Replay:
 
     def run(self, stage_index: int, pid: Pid) -> ProgramRecord:
         """Raises Inconclusive if the program cannot be finished, unless it has a violation by then."""
-        return self._execute(stage_index, pid)[0]
+        if (stage_index, pid) not in self._runs:
+            stage, grid = self._stages[stage_index], self.grid(stage_index)
+            assert stage.program is not None
+            if not self._in_grid(stage_index, pid):
+                raise Inconclusive(f"program {pid} is outside the grid {grid}", stage.step.location)
+            self._runs[stage_index, pid] = Program(self._launch(stage_index), pid).run(stage.program)
+        return self._runs[stage_index, pid]
 
     def grid(self, stage_index: int) -> tuple[int, ...]:
         return self._launch(stage_index).grid
 
     @property
     def runs(self) -> Mapping[tuple[int, Pid], ProgramRecord]:
-        """Every program that has run so far, by stage and id."""
-        return {key: run for key, (run, _) in self._runs.items()}
+        """Every program that has run so far, by stage and id. One that ran for a read has its batch's record."""
+        return {key: ran.record for key, ran in self._batches.items()} | self._runs
+
+    @property
+    def most_trips(self) -> int:
+        """How often one program has made one access, in the reads so far."""
+        return max((ran.trips for ran in self._batches.values()), default=0)
+
+    @property
+    def atomics(self) -> Mapping[str, Sequence[Array]]:
+        """The offsets that they have updated, in the reads so far, by buffer."""
+        found: dict[str, list[Array]] = {}
+        for (_, buffer), writes in self._stores.items():
+            found.setdefault(buffer, []).extend(write.offsets for write in writes if write.atomic)
+        return {buffer: parts for buffer, parts in found.items() if parts}
 
     @property
     def spent(self) -> int:
@@ -142,15 +177,24 @@ class Replay:
             )
         return self._launches[index]
 
-    def _execute(self, index: int, pid: Pid) -> tuple[ProgramRecord, Mapping[str, Sequence[Write]]]:
-        if (index, pid) not in self._runs:
-            stage = self._stages[index]
-            assert stage.program is not None
-            if not self._in_grid(index, pid):
-                raise Inconclusive(f"program {pid} is outside the grid {self.grid(index)}", stage.step.location)
-            program = Program(self._launch(index), pid)
-            self._runs[index, pid] = program.run(stage.program), program.writes
-        return self._runs[index, pid]
+    def _execute(self, index: int, pids: Sequence[Pid]) -> None:
+        """In as few batches as their tiles and their paths allow."""
+        stage, pids = self._stages[index], [pid for pid in pids if (index, pid) not in self._batches]
+        assert stage.program is not None
+        most = max(LANES // widest(stage.program), 1) if len(pids) > 1 else 1
+        for start in self.budget.paced(range(0, len(pids), most), stage.step.location):
+            waiting = [pids[start : start + most]]
+            while waiting:
+                batch = Batch(self._launch(index), group := waiting.pop())
+                try:
+                    record = batch.run(stage.program)
+                except Diverged as split:
+                    waiting += [[*compress(group, split.choices == choice)] for choice in np.unique(split.choices)]
+                    continue
+                ran = _Ran(record, batch.writes, max(batch.executions.values(), default=0))
+                self._batches.update(((index, pid), ran) for pid in group)
+                for buffer, writes in () if record.stopped else batch.writes.items():
+                    self._stores.setdefault((index, buffer), []).extend(writes)
 
     def _in_grid(self, index: int, pid: Pid) -> bool:
         return all(0 <= p < size for p, size in zip(pid, self.grid(index), strict=True))
@@ -182,6 +226,7 @@ class Replay:
         storage = self._arithmetic.storage(self._buffers[buffer].dtype)
         index = next((i for i in reversed(range(version)) if buffer in self._written[i]), None)
         if index is not None:
+            self.budget.charge(_OVERLAYING * len(offsets))
             step = self._stages[index].step
             is_launch = isinstance(step, KernelLaunch)
             if isinstance(step, Compute) and _is_lanewise(step) and self._layout(step.target).contains(offsets).all():
@@ -190,7 +235,10 @@ class Replay:
             writes = self._launched(index, buffer, offsets) if is_launch else self._computed(index, offsets)
             return overlay(offsets, writes, lambda rest: self._cells(index, buffer, rest, reader), storage)
         if buffer in self._inputs.tensors:
-            values = self._inputs.read(buffer, self._layout(buffer).indices(offsets))
+            layout = self._layout(buffer)
+            values = self._inputs.flat(buffer, offsets) if layout.is_row_major else None
+            self.budget.charge(len(offsets) * (_DRAWING if values is None else _LOOKING_UP))
+            values = self._inputs.read(buffer, layout.indices(offsets)) if values is None else values
             return CellRange(Tile(values.astype(storage, copy=False)).spread(offsets.shape))
         everywhere = np.ones(len(offsets), dtype=bool)
         return CellRange(
@@ -209,8 +257,8 @@ class Replay:
         target = self._layout(step.target)
 
         def read_view(view: View, indices: Sequence[Array]) -> Tile:
+            self.budget.spend(_VIEWING * np.broadcast(0, *indices).size, step.location)
             held, shape = self._view(index, view, indices, step.location)
-            self.budget.spend(math.prod(shape), step.location)
             return held.tile.moved(lambda part: part.reshape(shape))
 
         dtype, sizes = self._buffers[step.target.buffer].dtype, self._inputs.sizes
@@ -234,49 +282,54 @@ class Replay:
         if min(grid) <= 0:
             return
         # A program that has stored all that is asked for may as well run last. Then no other matters.
-        last: dict[Pid, Sequence[Write]] = {}
+        last: list[Sequence[Write]] = []
+        is_small = math.prod(grid) <= SMALL_GRID
         if self._writers and not self._written[index][buffer]:
+            if not is_small:
+                last.append([*self._stores.get((index, buffer), ())])
+                offsets = _without(offsets, last[0])
             offsets = self._cover(index, buffer, offsets, self._guesses(index, buffer, offsets), last)
             # A box around the writers of a range may hold the whole grid, as with grouped tiles. One point does not.
-            for _ in range(LIMITS.writer_queries if math.prod(grid) > SMALL_GRID else 0):
+            for _ in range(0 if is_small else LIMITS.writer_queries):
                 if not 0 < (left := len(offsets)) <= FEW_OFFSETS:
                     break
                 offsets = self._cover(index, buffer, offsets, self._writer(index, buffer, int(offsets[0])), last)
                 if len(offsets) == left:
                     break
-        pids: Iterable[Pid] = ()
-        if len(offsets) and (self._writers is None or math.prod(grid) <= SMALL_GRID):
-            pids = _programs(grid)
+        if len(offsets) and (self._writers is None or is_small):
+            for pid in _programs(grid):
+                yield from self._writes(index, [pid], buffer)
         elif len(offsets):
-            pids = sorted({pid for lo, hi in _ranges(offsets) for pid in self._may_write(index, buffer, lo, hi)})
-        for pid in chain((pid for pid in pids if pid not in last), reversed(last)):
-            yield from self._writes(index, pid, buffer)
+            pids = {pid for lo, hi in _ranges(offsets) for pid in self._may_write(index, buffer, lo, hi)}
+            yield from self._writes(index, sorted(pids), buffer)
+        for writes in reversed(last):
+            yield from writes
 
-    def _cover(
-        self, index: int, buffer: str, offsets: Array, pids: Iterable[Pid], ran: dict[Pid, Sequence[Write]]
-    ) -> Array:
+    def _cover(self, index: int, buffer: str, offsets: Array, pids: Iterable[Pid], ran: list[Sequence[Write]]) -> Array:
         """Runs programs until they have stored all the offsets, and gives those that are left."""
         for pid in filter(partial(self._in_grid, index), pids):
-            ran[pid] = self._writes(index, pid, buffer)
-            for write in ran[pid]:
-                offsets = _without(offsets, write)
-            if not len(offsets):
+            ran.append(self._writes(index, [pid], buffer))
+            if not len(offsets := _without(offsets, ran[-1])):
                 break
         return offsets
 
     def _guesses(self, index: int, buffer: str, offsets: Array) -> list[Pid]:
         """The first programs tend to write the start of a buffer, and the last ones its end."""
+        if not len(offsets):
+            return []
         grid = self.grid(index)
         at_start, at_end = offsets.min() == 0, offsets.max() == self._layout(buffer).last
         if math.prod(grid) <= SMALL_GRID:
             return list(_programs(grid))[:: -1 if at_end and not at_start else 1]
         return [(0, 0, 0)] * int(at_start) + [(grid[0] - 1, grid[1] - 1, grid[2] - 1)] * int(at_end)
 
-    def _writes(self, index: int, pid: Pid, buffer: str) -> Sequence[Write]:
-        run, writes = self._execute(index, pid)
-        if run.stopped:
-            raise run.stopped
-        return writes.get(buffer, ())
+    def _writes(self, index: int, pids: Sequence[Pid], buffer: str) -> list[Write]:
+        """Those of other programs in their batches too."""
+        self._execute(index, pids)
+        batches = dict.fromkeys(self._batches[index, pid] for pid in pids)
+        if stopped := next((ran.record.stopped for ran in batches if ran.record.stopped), None):
+            raise stopped
+        return [write for ran in batches for write in ran.writes.get(buffer, ())]
 
     def _may_write(self, index: int, buffer: str, lo: int, hi: int) -> list[Pid]:
         key = index, buffer, lo, hi
@@ -284,7 +337,7 @@ class Replay:
             pids = self._writers(*key) if self._writers else None
             if pids is None:
                 reason = f"too many programs may write {buffer} {LIMITS.cite('writers')}"
-                raise Inconclusive(reason, self._stages[index].step.location)
+                raise TooCostly(reason, self._stages[index].step.location)
             self._candidates[key] = [pid for pid in pids if self._in_grid(index, pid)]
         return self._candidates[key]
 
@@ -297,12 +350,14 @@ def _programs(grid: Sequence[int]) -> Iterator[Pid]:
     return ((x, y, z) for x, y, z in product(*map(range, grid)))
 
 
-def _without(offsets: Array, write: Write) -> Array:
-    near = (offsets >= write.least) & (offsets <= write.greatest)
-    if near.any():
-        ordered = np.sort(write.offsets, kind="stable")
-        near[near] = ordered[np.searchsorted(ordered, offsets[near])] == offsets[near]
-    return np.asarray(offsets[~near])
+def _without(offsets: Array, writes: Sequence[Write]) -> Array:
+    least, greatest = int(offsets.min()), int(offsets.max())
+    for write in (write for write in writes if write.least <= greatest and least <= write.greatest):
+        near = (offsets >= write.least) & (offsets <= write.greatest)
+        if near.any():
+            near[near] = write.last_lanes(offsets[near])[0]
+            offsets = offsets[~near]
+    return offsets
 
 
 def _ranges(offsets: Array) -> list[tuple[int, int]]:

@@ -1,4 +1,7 @@
-"""The primitives that only compute: one function for each, from tiles to a tile."""
+"""The primitives that only compute: one function for each, from tiles to a tile.
+
+A tile may have the axes of a batch in front of its own, so those are counted from the end.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,14 @@ def _undefined(lanes: Array, cause: str, op: Op) -> Taints:
     return tainted(lanes, Flaw.UNDEFINED, cause, op.location)
 
 
+def _batch(op: Op, tile: Tile, operand: int = 0) -> tuple[int, ...]:
+    return tile.values.shape[: tile.values.ndim - len(op.operands[operand].shape)]
+
+
+def from_end(op: Op, axis: int) -> int:
+    return axis - len(op.operands[0].shape)
+
+
 @_implements(Primitive.INDEX)
 def _index(op: Op, storage: Storage) -> Tile:
     return Tile(np.arange(op.out.shape[0], dtype=storage), reach=op.out.shape[0])
@@ -36,24 +47,28 @@ def _index(op: Op, storage: Storage) -> Tile:
 
 @_implements(Primitive.BROADCAST)
 def _broadcast(op: Op, storage: Storage, tile: Tile) -> Tile:
-    return tile.spread(op.out.shape)
+    return tile.fitted(op.out.shape)
 
 
 @_implements(Primitive.RESHAPE)
 def _reshape(op: Op, storage: Storage, tile: Tile) -> Tile:
-    return tile.moved(lambda part: part.reshape(op.out.shape))
+    shape = _batch(op, tile) + op.out.shape
+    return tile.moved(lambda part: part.reshape(shape))
 
 
 @_implements(Primitive.PERMUTE)
 def _permute(op: Op, storage: Storage, tile: Tile) -> Tile:
-    return tile.moved(lambda part: part.transpose(op.attribute))
+    order = (*range(len(_batch(op, tile))), *(from_end(op, axis) for axis in op.attribute))
+    return tile.moved(lambda part: part.transpose(order))
 
 
 @_implements(Primitive.GATHER)
 def _gather(op: Op, storage: Storage, tile: Tile, index: Tile) -> Tile:
-    outside = (index.values < 0) | (index.values >= tile.values.shape[op.attribute])
+    batch, axis = np.broadcast_shapes(_batch(op, tile), _batch(op, index, 1)), from_end(op, op.attribute)
+    tile, index = tile.spread(batch + op.operands[0].shape), index.spread(batch + op.operands[1].shape)
+    outside = (index.values < 0) | (index.values >= tile.values.shape[axis])
     positions = np.where(outside, 0, index.values).astype(np.intp)
-    taken = tile.moved(lambda part: np.take_along_axis(part, positions, op.attribute))
+    taken = tile.moved(lambda part: np.take_along_axis(part, positions, axis))
     return taken._replace(taints=union(taken.taints, index.settled, _undefined(outside, "a gather out of range", op)))
 
 
@@ -207,11 +222,12 @@ _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin
 
 @_implements(Primitive.FOLD, Primitive.SCAN)
 def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
-    kind, axis = op.attribute.kind, op.attribute.axis
+    kind, axis = op.attribute.kind, len(_batch(op, tile)) + op.attribute.axis
 
     def along(combiner: np.ufunc, part: Array) -> Array:
         if op.primitive is Primitive.FOLD:
-            return np.asarray(combiner.reduce(part, axis=axis, dtype=part.dtype))
+            # The order in which numpy adds goes by the strides.
+            return np.asarray(combiner.reduce(np.ascontiguousarray(part), axis=axis, dtype=part.dtype))
         if op.attribute.reverse:
             return np.flip(combiner.accumulate(np.flip(part, axis), axis=axis, dtype=part.dtype), axis)
         return combiner.accumulate(part, axis=axis, dtype=part.dtype)
@@ -227,7 +243,7 @@ def _fold(op: Op, storage: Storage, tile: Tile) -> Tile:
 
 def narrow_sum(op: Op, tile: Tile) -> Tile:
     """A sum or its prefixes, with every addition rounded. They form a balanced tree, the order that loses least."""
-    axis, reverse = op.attribute.axis, op.primitive is Primitive.SCAN and op.attribute.reverse
+    axis, reverse = from_end(op, op.attribute.axis), op.primitive is Primitive.SCAN and op.attribute.reverse
     dtype, order = op.out.dtype, slice(None, None, -1 if reverse else 1)
     values, step = np.moveaxis(tile.values, axis, 0)[order], 1
     while step < len(values):

@@ -23,8 +23,11 @@ _NO_EXPONENT = -1000  # That of 0, which takes no part in the alignment.
 def product(dot: Op, left: Array, right: Array, start: Array | None, spend: Callable[[int], None]) -> Array:
     """`start + left @ right`, where the products are added to `start` in turn. `spend` is told of the lanes."""
     storage, (rows, columns) = left.dtype, (slice(None), slice(None))
-    result = np.zeros(dot.out.shape) if start is None else start.astype(np.float64)
-    if left.ndim == 2:  # Masks leave most of a small call's tile 0.
+    shape = np.broadcast_shapes(
+        (*left.shape[:-1], 1), (*right.shape[:-2], 1, right.shape[-1]), np.shape(0 if start is None else start)
+    )
+    result = np.zeros(shape) if start is None else np.broadcast_to(start, shape).astype(np.float64)
+    if len(shape) == 2:  # Masks leave most of a small call's tile 0.
         rows, columns = _live(left, right, 1), _live(right, left, 0)
     left, right = left[..., rows, :].astype(np.float64), right[..., columns].astype(np.float64)
     total = result[..., rows, columns]

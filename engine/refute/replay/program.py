@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -40,7 +41,7 @@ from formalera.engine.refute.replay.records import (
     ViolationKind,
 )
 from formalera.engine.refute.replay.registers import Registers
-from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, union
+from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, together, union
 from formalera.engine.refute.replay.writes import CellRange, Write, overlay
 
 _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
@@ -50,6 +51,7 @@ _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
 }
 _VERBS = {Primitive.LOAD: "reads", Primitive.STORE: "writes", Primitive.ATOMIC: "updates"}
 _VARYING = frozenset({Primitive.PROGRAM, Primitive.LOAD, Primitive.ATOMIC})
+_WRITING = 4  # Lanes of a plain operation that cost as much as one that is written.
 Watch = Callable[[Op, Array], None]  # Is shown each float that a program computes.
 Returned = tuple[Tile, ...] | None  # None if control goes on to the next statement.
 
@@ -113,21 +115,21 @@ class Program:
         registers, result, launch = self._registers, op.result, self._launch
         if result is None:
             launch.budget.spend(0, op.location)
-            self._effect(op, [registers[operand] for operand in op.operands])
+            self._effect(op, registers.operands(op))
         elif result in launch.uniform:
             registers[result] = launch.uniform[result]
         else:
             tile = self._value(op)
             if launch.watch and result.dtype.is_float:
                 launch.watch(op, tile.values)
-            registers[result] = tile = tile.spread(result.shape)
+            registers[result] = tile = tile.fitted(result.shape)
             is_whole = op.routine == PLAIN and op.primitive is not Primitive.DOT  # No later operation finishes it.
             if is_whole and op.primitive not in _VARYING and all(operand in launch.uniform for operand in op.operands):
                 launch.uniform[result] = tile
             launch.budget.spend(tile.values.size, op.location)
-            if op.primitive is Primitive.DOT:  # A matrix product of floats does about 16 lanes for the price of one.
+            if op.primitive is Primitive.DOT:  # A matrix product of floats does about 32 lanes for the price of one.
                 products = tile.values.size * op.operands[0].shape[-1]
-                launch.budget.spend(products // 16 if result.dtype.is_float else products, op.location)
+                launch.budget.spend(products // 32 if result.dtype.is_float else products, op.location)
 
     def _value(self, op: Op) -> Tile:
         registers = self._registers
@@ -136,11 +138,14 @@ class Program:
         if op.primitive not in _VARYING:
             return registers.compute(op)
         if op.primitive is Primitive.PROGRAM:
-            return registers.constant(self._pid[op.attribute], op)
-        operands = [registers[operand] for operand in op.operands]
+            return self._program_id(op)
+        operands = registers.operands(op)
         if op.primitive is Primitive.LOAD:
             return self._load(op, *operands)
         return self._atomic(op, *operands)
+
+    def _program_id(self, op: Op) -> Tile:
+        return self._registers.constant(self._pid[op.attribute], op)
 
     def _effect(self, op: Op, operands: Sequence[Tile]) -> None:
         match op.primitive:
@@ -181,15 +186,22 @@ class Program:
             self._report("overflow", loop, (), detail, loop.location)
             raise Inconclusive("a loop counter overflows", loop.location)
         self._carry(loop.carried, "initial", "current")
-        for index in range(start, stop, step):
+        self._iterate(loop, range(start, stop, step))
+        self._carry(loop.carried, "current", "final")
+
+    def _iterate(self, loop: Loop, indices: range) -> None:
+        for index in self._launch.budget.paced(indices, loop.location):
             self._launch.budget.spend(0, loop.location)
             self._registers[loop.index] = ring.constant(index, loop.index.dtype, loop.location)
             self._block(loop.body)
             self._carry(loop.carried, "next", "current")
-        self._carry(loop.carried, "current", "final")
+
+    def _skip_ahead(self, loop: While) -> None:
+        """Where a batch runs many trips at once."""
 
     def _while(self, loop: While) -> None:
         self._carry(loop.carried, "initial", "current")
+        self._skip_ahead(loop)
         self._block(loop.test)
         while self._control(loop.condition, loop, "a loop condition"):
             if ("overflow", loop) in self._violations:  # It may never end.
@@ -212,20 +224,22 @@ class Program:
     # Memory.
 
     def _load(self, op: Op, offset: Tile, mask: Tile, other: Tile | None = None) -> Tile:
-        shape, pointee = op.out.shape, pointee_of(op)
-        storage = self._launch.arithmetic.storage(op.out.dtype)
-        offset, mask = offset.spread(shape), mask.spread(shape)
-        landed = self._access(op, offset, mask, None)
+        pointee, storage = pointee_of(op), self._launch.arithmetic.storage(op.out.dtype)
+        offset, mask = together(offset.fitted(op.out.shape), mask)
+        shape, landed = offset.values.shape, self._access(op, offset, mask, None)
+
+        def held_at(offsets: Array) -> Tile:
+            below = partial(self._launch.memory, pointee.buffer)
+            own = self.writes.get(pointee.buffer, ())
+            return overlay(offsets, own, lambda rest: below(rest, op.location), storage).tile
+
+        if not (mask.taints or offset.taints) and landed.all():
+            return held_at(offset.values.ravel()).moved(lambda part: part.reshape(shape))
         loaded = Tile(np.zeros(shape, storage))
         if landed.any():
-            held = overlay(
-                offset.values[landed],
-                self.writes.get(pointee.buffer, ()),
-                lambda offsets: self._launch.memory(pointee.buffer, offsets, op.location),
-                storage,
-            )
-            loaded.values[landed] = held.tile.values
-            loaded = Tile(loaded.values, {t: _scattered(lanes, landed) for t, lanes in held.tile.taints.items()})
+            held = held_at(offset.values[landed])
+            loaded.values[landed] = held.values
+            loaded = Tile(loaded.values, {t: _scattered(lanes, landed) for t, lanes in held.taints.items()})
         if (
             other is not None
             and not (mask.taints or loaded.taints or other.taints)
@@ -244,22 +258,24 @@ class Program:
         result = op.out
         old = unmodelled(self._launch.arithmetic.storage(result.dtype), "the value that an atomic returns", op)
         if is_used(self._program, op):
-            found = self._load(op, offset, mask).spread(result.shape)
-            self._accesses.pop()  # The write below is the access.
+            recorded = len(self._accesses)
+            found = self._load(op, offset, mask).fitted(result.shape)
+            del self._accesses[recorded:]  # The write below is the access.
             undefined = found.lanes(Flaw.UNDEFINED) & ~found.lanes(Flaw.UNMODELLED)
             old = select(Tile(undefined), found, old)
         self._write(op, offset, mask, value)
         return old
 
-    def _write(self, op: Op, *operands: Tile) -> None:
-        shape = np.broadcast_shapes(*(tile.values.shape for tile in operands))
-        offset, mask, value = (tile.spread(shape) for tile in operands)
+    def _write(self, op: Op, offset: Tile, mask: Tile, value: Tile) -> None:
+        offset, mask, value = together(offset, mask, value)
         landed = self._access(op, offset, mask, value)
         if landed.any():
             atomic = op.attribute.kind if op.primitive is Primitive.ATOMIC else None
-            write = Write.of(offset.values[landed], value.moved(lambda part: part[landed]), atomic, op.location)
+            pick: Callable[[Array], Array] = np.ravel if landed.all() else lambda part: part[landed]
+            write = Write.of(pick(offset.values), value.moved(pick), atomic, op.location)
+            self._launch.budget.spend(_WRITING * len(write.offsets), op.location)
             if atomic == "sum" and self._launch.arithmetic.rounds(dtype := op.operands[2].dtype, op):
-                write = write._replace(rounding=dtype)
+                write = replace(write, rounding=dtype)
             self.writes.setdefault(pointee_of(op).buffer, []).append(write)
 
     def _access(self, op: Op, offset: Tile, mask: Tile, value: Tile | None) -> Array:
@@ -269,16 +285,21 @@ class Program:
             self._check(mask, op, f"a mask for {name}")
             self._check(offset._replace(taints=restricted(offset.taints, active)), op, f"an address in {name}")
             active = active & ~mask.lanes(Flaw.UNDEFINED) & ~offset.lanes(Flaw.UNDEFINED)
-        self._launch.budget.keep(offsets.size, op.location)
-        written = () if value is None else (value.values, value.lanes(Flaw.UNDEFINED, Flaw.UNMODELLED))
-        self._accesses.append(ConcreteAccess(op, len(self._accesses), self._barriers, offsets, active, *written))
+        self._record(op, offsets, active, value)
         layout = self._launch.layout(pointee_of(op).buffer)
+        if layout.holds_all(offsets):
+            return active
         inside = layout.contains(offsets)
         if (stray := active & ~inside).any():
             lane = first_lane(stray)
             at = int(offsets[lane])
             self._report("out-of-bounds", op, lane, f"{_VERBS[op.primitive]} {name}[{at}]; {_why_outside(at, layout)}")
         return np.asarray(active & inside)
+
+    def _record(self, op: Op, offsets: Array, active: Array, value: Tile | None) -> None:
+        self._launch.budget.keep(offsets.size, op.location)
+        written = () if value is None else (value.values, value.lanes(Flaw.UNDEFINED, Flaw.UNMODELLED))
+        self._accesses.append(ConcreteAccess(op, len(self._accesses), self._barriers, offsets, active, *written))
 
     # Violations.
 

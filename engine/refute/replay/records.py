@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from formalera.domains.core.primitives import Location, Op, Statement, pointee_of
 from formalera.engine.refute.replay.tiles import Array
 
+T = TypeVar("T")
+_TOO_LONG = "the replay needs too many operations"
+_TRIAL_ROUNDS, _HOPE = 3, 2  # Later rounds may be cheaper than the first, as those above a diagonal are.
 Pid = tuple[int, int, int]
 ViolationKind = Literal["out-of-bounds", "overflow", "undefined", "negative-division", "false-promise", "bad-step"]
 
@@ -19,6 +23,10 @@ class Inconclusive(Exception):
         super().__init__(reason)
         self.reason = reason
         self.location = location
+
+
+class TooCostly(Inconclusive):
+    """Other values in the inputs would most likely cost as much."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,7 +65,7 @@ class ProgramRecord:
 class Budget:
     """Bounds the time and the memory of a replay, the same on every machine."""
 
-    LANES_PER_OPERATION = 4096  # About as slow as dispatching one operation.
+    LANES_PER_OPERATION = 1 << 14  # About as slow as dispatching one operation.
     LANES_KEPT = 1 << 24
 
     def __init__(self, operations: int) -> None:
@@ -71,9 +79,23 @@ class Budget:
     def spend(self, lanes: int, location: Location) -> None:
         self._lanes -= self.LANES_PER_OPERATION + lanes
         if self._lanes < 0:
-            raise Inconclusive("the replay needs too many operations", location)
+            raise TooCostly(_TOO_LONG, location)
+
+    def charge(self, lanes: int) -> None:
+        """The next operation pays for these."""
+        self._lanes -= lanes
+
+    def paced(self, rounds: Sequence[T], location: Location) -> Iterator[T]:
+        """Gives up early, if the rest would not fit even at the cost of the cheapest round so far."""
+        least = self._lanes
+        for done, item in enumerate(rounds):
+            if done >= _TRIAL_ROUNDS and least * (len(rounds) - done) > _HOPE * self._lanes:
+                raise TooCostly(_TOO_LONG, location)
+            before = self._lanes
+            yield item
+            least = min(least, before - self._lanes)
 
     def keep(self, lanes: int, location: Location) -> None:
         self._room -= lanes
         if self._room < 0:
-            raise Inconclusive("the replay touches too much memory", location)
+            raise TooCostly("the replay touches too much memory", location)

@@ -50,6 +50,11 @@ class Tile(NamedTuple):
             return self
         return self.moved(lambda part: part if part.shape == shape else np.broadcast_to(part, shape))
 
+    def fitted(self, shape: tuple[int, ...]) -> Tile:
+        """As a register of this shape holds it. The axes of a batch stay in front."""
+        extra = self.values.ndim - len(shape)
+        return self.spread(self.values.shape[:extra] + shape if extra > 0 else shape)
+
     def lanes(self, *flaws: Flaw) -> Array:
         """Which lanes have one of these flaws."""
         found = np.zeros(self.values.shape, dtype=bool)
@@ -72,6 +77,13 @@ class Tile(NamedTuple):
                 for taint, lanes in self.taints.items()
             )
         )
+
+
+def together(*tiles: Tile) -> list[Tile]:
+    """Broadcast to one shape."""
+    shapes = {tile.values.shape for tile in tiles}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return [tile.spread(shape) for tile in tiles]
 
 
 def union(*parts: Taints) -> Taints:

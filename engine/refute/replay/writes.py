@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,8 @@ _ATOMICS: dict[str, np.ufunc] = {
 UNINITIALISED = "uninitialised memory"
 
 
-class Write(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Write:
     """The lanes of a write that land on elements, flattened."""
 
     offsets: Array
@@ -39,6 +42,28 @@ class Write(NamedTuple):
         # An integer in memory is just its bits: how it was computed no longer matters.
         taints = {t: lanes for t, lanes in tile.taints.items() if t.flaw in (Flaw.UNDEFINED, Flaw.UNMODELLED)}
         return Write(offsets, int(offsets.min()), int(offsets.max()), Tile(tile.values, taints), atomic, location)
+
+    @cached_property
+    def _ordered(self) -> tuple[Array, Array]:
+        lanes = np.argsort(self.offsets, kind="stable")
+        return self.offsets[lanes], lanes
+
+    def last_lanes(self, offsets: Array) -> tuple[Array, Array]:
+        """Which of the offsets it writes, and the last lane that writes each of those."""
+        ordered, lanes = self._ordered
+        at = np.searchsorted(ordered, offsets, side="right") - 1
+        found = ordered[at] == offsets
+        return found, lanes[at[found]]
+
+    def hits(self, offsets: Array) -> tuple[Array, Array]:
+        """Positions in `offsets`, which ascend, and the lanes that write them."""
+        start, stop = np.searchsorted(offsets, (self.least, self.greatest + 1))
+        if self.atomic is None and stop - start < len(self.offsets):
+            found, lanes = self.last_lanes(offsets[start:stop])
+            return start + np.flatnonzero(found), lanes
+        positions = np.minimum(np.searchsorted(offsets, self.offsets), len(offsets) - 1)
+        lanes = offsets[positions] == self.offsets
+        return positions[lanes], lanes
 
 
 class CellRange(NamedTuple):
@@ -57,6 +82,8 @@ def overlay(
     offsets: Array, writes: Iterable[Write], below: Callable[[Array], CellRange], storage: np.dtype[Any]
 ) -> CellRange:
     """The cells at `offsets` after `writes`. `below` is asked only for those that no store replaces."""
+    if not (writes := [*writes]):
+        return below(offsets)
     least, greatest = int(offsets.min()), int(offsets.max())
     near = [write for write in writes if write.least <= greatest and least <= write.greatest]
     if not near:
@@ -69,11 +96,11 @@ def overlay(
 
     hits, exposed = [], np.ones(len(offsets), dtype=bool)
     for write in near:
-        positions = np.minimum(np.searchsorted(offsets, write.offsets), len(offsets) - 1)
-        lanes = offsets[positions] == write.offsets
-        hits.append((write, positions[lanes], write.tile.moved(lambda part: part[lanes])))  # noqa: B023
+        positions, lanes = write.hits(offsets)
+        if len(positions):
+            hits.append((write, positions, write.tile.moved(lambda part: part[lanes])))  # noqa: B023
         if write.atomic is None:
-            exposed[positions[lanes]] = False
+            exposed[positions] = False
 
     cells = _Accumulator(len(offsets), storage)
     if exposed.any():

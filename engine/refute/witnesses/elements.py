@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,10 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.balls import Ball, BallRules, reference_ball
 from formalera.domains.terms import Term
 from formalera.domains.terms.cases import tensors_read
-from formalera.domains.terms.evaluate import Reader, Tap, evaluate
+from formalera.domains.terms.evaluate import NotEvaluable, Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
-from formalera.engine.refute.replay import Inconclusive
 from formalera.engine.refute.replay.arithmetic import rounding
-from formalera.engine.refute.replay.compute import at_first_rows
+from formalera.engine.refute.replay.compute import at_first_rows, by_turns
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.memory import SMALL_GRID
 from formalera.engine.refute.replay.tiles import Array
@@ -27,10 +27,15 @@ from formalera.engine.refute.witnesses.calls import ConcreteCall
 _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
 _LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
 _READS_PER_OPERATION = 128
+_DRAWN, _LISTED = 512, 2048  # Elements that a spec reads, and computes with, for one operation.
 _READ = 4  # Operations that a spec spends around each read,
 _BALL = 8  # and how many times that its bound takes.
 
 Mesh = Sequence[Array]
+
+
+class SpecTooCostly(NotEvaluable):
+    """Inputs whose rows repeat may make it cheaper."""
 
 
 def sample(element: Element, call: ConcreteCall) -> Mesh:
@@ -108,13 +113,20 @@ def _problem(
     def counted(name: str, indices: Sequence[Array]) -> Any:
         nonlocal room
         count = np.broadcast(0, *indices).size
-        call.spend(cost * (_READ + count // 1024))
         if (room := room - count) < 0:
-            raise Inconclusive("the spec reads too many elements")
+            raise SpecTooCostly("the spec reads too many elements")
+        call.spend(cost * (_READ + count // (_LISTED if name in inputs.repeated else _DRAWN)))
         return (read or inputs.read)(name, indices)
 
-    idle = {name: set(range(len(inputs.tensors[name].dimensions) - 1)) for name in inputs.alike}
-    return at_first_rows(formula, idle), {**call.sizes, **dict(zip(element.indices, mesh, strict=True))}, counted
+    repeated = tuple((name, len(inputs.tensors[name].dimensions), rows) for name, rows in inputs.repeated.items())
+    return _shortened(formula, repeated), {**call.sizes, **dict(zip(element.indices, mesh, strict=True))}, counted
+
+
+@lru_cache(maxsize=16)
+def _shortened(formula: Term, repeated: tuple[tuple[str, int, int], ...]) -> Term:
+    """For tensors whose rows repeat, each with its rank and how many rows differ."""
+    idle = {name: set(range(rank - 1 - (rows > 1))) for name, rank, rows in repeated}
+    return by_turns(at_first_rows(formula, idle), {name: rows for name, _, rows in repeated if rows > 1})
 
 
 def _spread(values: Any, mesh: Mesh) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Hashable
 from functools import lru_cache
 
@@ -19,7 +18,6 @@ from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.refute.replay import Replay
-from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.blame import edges
 
 _CARRYING = frozenset(Primitive[name] for name in ("BROADCAST", "RESHAPE", "PERMUTE", "CAST", "SELECT", "LOAD"))
@@ -68,13 +66,8 @@ def short_sums(analysis: Analysis, depth: int) -> frozenset[Hashable]:
 
 def serial_depth(analysis: Analysis, replay: Replay) -> int:
     """How many additions one term may have passed through in a row. A run longer than the claim allows counts 0."""
-    trips, updates = 1, defaultdict[str, list[Array]](list)
-    for run in replay.runs.values():
-        trips = max([trips, *Counter(access.op for access in run.accesses).values()])
-        for access in run.accesses:
-            if access.op.primitive is Primitive.ATOMIC:
-                updates[access.buffer].append(access.offsets[access.active])
-    counts = (np.unique(np.concatenate(parts), return_counts=True)[1].max(initial=0) for parts in updates.values())
+    trips = max(1, replay.most_trips)
+    counts = (np.unique(np.concatenate(parts), return_counts=True)[1].max() for parts in replay.atomics.values())
     atomics, operations = int(max(counts, default=0)), [*analysis.operations()]
     products = max((op.operands[0].shape[-1] for op in operations if op.primitive is Primitive.DOT), default=1)
     lanes = max(map(_lanes_in_turn, operations), default=0)

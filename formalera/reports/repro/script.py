@@ -98,7 +98,7 @@ def _script(finding_id: str, record: Record) -> str:
             f"{finding_id} has no call that a script could repeat: that takes a function or a class at the top "
             "of a file or module, with literal arguments. A recorded script shows its findings itself"
         )
-    witness = fault.witnesses[0]
+    witness, recipes = fault.witnesses[0], fault.witnesses[0].draw.recipes
     sizes, signature, harness = _terms(witness.sizes), invocation.signature, invocation.harness
     check, circumstances = _check(fault, witness, invocation), witness.circumstances
     # What only compiled code shows may take many programs, or some luck.
@@ -126,6 +126,7 @@ def _script(finding_id: str, record: Record) -> str:
         "tolerance": invocation.tolerance or 0.0,
         "tensor_cores": _needs_tensor_cores(fault),
         "bands": [(band.element, band.least, band.greatest) for band in witness.bands],
+        "rows": {t.name: r.rows for t, r in zip(signature.tensors, recipes, strict=False) if r},
         "config": witness.config,
         "programs": witness.programs,
         "line": fault.location.line if fault.location else None,
@@ -226,7 +227,7 @@ def _data(
                     f"{tensor.name}: too many for a finding to keep"
                 )
             data[tensor.name] = _packed(np.array([value for _, value in listed], _stored(tensor)).tobytes())
-        elif tensor.name in inputs.alike and (row := _repeated(inputs, tensor.name, shape)).size <= _MOST_ELEMENTS:
+        elif tensor.name in inputs.repeated and (row := _repeated(inputs, tensor.name, shape)).size <= _MOST_ELEMENTS:
             data[tensor.name] = _packed(row.astype(_stored(tensor)).tobytes())
         elif math.prod(shape) <= _MOST_ELEMENTS:
             elements = np.broadcast_to(inputs.read(tensor.name, np.ix_(*map(range, shape))), shape)
@@ -241,10 +242,11 @@ def _data(
 
 
 def _repeated(inputs: Inputs, name: str, shape: tuple[int, ...]) -> Array:
-    """The part of a row that fills the tensor when it is repeated."""
+    """The parts of rows that fill the tensor when they are repeated."""
     recipe = inputs.tensors[name].recipe
     length = min(shape[-1], recipe.period) if recipe and not recipe.height else shape[-1]
-    return inputs.read(name, [*[np.array(0)] * (len(shape) - 1), np.arange(length)])
+    rows = np.arange(inputs.repeated[name])[:, None]
+    return inputs.read(name, [*[np.array(0)] * len(shape), rows, np.arange(length)][-len(shape) :])
 
 
 def _packed(data: bytes) -> str:

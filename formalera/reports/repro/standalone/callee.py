@@ -37,8 +37,12 @@ def argument(given: dict[str, Any], device: str) -> Any:
         tensor.copy_(torch.randn(shape, device=device) if dtype.is_floating_point else torch.zeros(()))
     elif name in DATA:  # Otherwise it is large, and the fault does not depend on what it holds.
         elements = np.frombuffer(zlib.decompress(base64.b85decode(DATA[name])), given["stored"])
-        is_whole = elements.size == math.prod(shape)  # Else they repeat along a row, and every row is the same.
-        elements = elements.reshape(shape) if is_whole else np.resize(elements, shape[-1])
+        if elements.size == math.prod(shape):
+            elements = elements.reshape(shape)
+        else:  # They repeat along a row, and a few rows take turns.
+            rows = np.split(elements, min(CASE["rows"][name], math.prod(shape[-2:-1])))
+            elements = np.stack([np.resize(row, shape[-1]) for row in rows])
+            elements = elements[np.arange(shape[-2]) % len(rows)] if len(rows) > 1 else elements[0]
         tensor.copy_(torch.from_numpy(elements.copy()).to(device).to(dtype))
     return with_origin(name, tensor.data)
 
