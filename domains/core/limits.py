@@ -117,9 +117,9 @@ class Limits:
     mask_splits: int = 400  # Of reductions and of the whole proof, for one output.
 
     # Searching for witnesses. Work is counted in the operations of a replay.
-    replay_work: int = 400_000  # For one replay.
+    replay_work: int = 250_000  # For one replay.
     writer_queries: int = 32  # Ranges of offsets whose writers are asked for separately.
-    writers: int = 4096  # Programs that may write one such range.
+    writers: int = 1 << 14  # Programs that may write one such range.
     tracked_integer: int = 1 << 192  # A hash multiplies without end. Past this, it is taken never to come back.
     listed_elements: int = 1 << 12  # Of a tensor that a loaded theory drew, in a witness.
     drawn_elements: int = 1 << 20  # Of a tensor that a theory draws.
@@ -127,6 +127,8 @@ class Limits:
     redrawn_elements: int = 1 << 10  # and their elements in all. Only a small tensor gets a second draw.
     search_work: int = 100_000  # For the first search for a fault,
     late_search_work: int = 4_000  # and for one after many misses, or for a smaller witness.
+    slow_attempt: int = 4_000  # One input that costs more is slow to try.
+    all_slow_work: int = 150_000  # For the slow attempts at a wrong value that show nothing.
     misses: int = 24  # Searches for one fault that may find nothing, before the rest are left UNKNOWN.
     landmarks: int = 6  # Constants of a kernel near which a search looks.
     compared_rows: int = 128  # Of an output that is compared row by row,
@@ -135,6 +137,7 @@ class Limits:
     precision_work: int = 250_000  # For one replay that looks for a loss of precision,
     precision_search_work: int = 240_000  # for one search,
     all_precision_work: int = 300_000  # and for all that find nothing.
+    unaimed_work: int = 100_000  # For those that no proof in floats has aimed.
     precision_branches: int = 4  # On the sizes, on each side of which it looks.
 
     # Explaining a finding.

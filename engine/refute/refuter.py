@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from formalera.domains.core.budget import OutOfWork, WorkPhase, in_phase
 from formalera.domains.core.limits import LIMITS
-from formalera.engine.checks.symptoms import FloatLoss
+from formalera.engine.checks.symptoms import FloatLoss, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.floats.search import LossSearch
@@ -23,6 +23,7 @@ class Refuter:
         self.evidence: dict[Hashable, FaultEvidence] = {}  # By the obligations' key.
         self._postponed: list[SearchTask] = []
         self._float_work = LIMITS.all_precision_work
+        self._slow_work = LIMITS.all_slow_work
 
     @property
     def failed(self) -> bool:
@@ -49,22 +50,30 @@ class Refuter:
         return urgent and self.search(task, far=True)
 
     def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
-        return self._evidence_for(task.obligation).search(task, known, far=far)
+        """Slow attempts at wrong values share one budget, however many outputs and configs there are."""
+        evidence, budget = self._evidence_for(task.obligation), task.budget
+        if known or not isinstance(task.obligation.symptom, WrongValue):
+            return evidence.search(task, known, far=far)
+        budget.effort = min(budget.effort, max(2 * self._slow_work, LIMITS.smoke_work))
+        found = evidence.search(task, far=far, most=self._slow_work)
+        self._slow_work, budget.wasted = self._slow_work - budget.wasted, 0
+        return found
 
     def _evidence_for(self, obligation: Obligation) -> FaultEvidence:
         return self.evidence.setdefault(obligation.key, FaultEvidence(brief=self.first_fault))
 
     def search_postponed(self, *, slow_too: bool = True) -> None:
-        """For the configs that have no fault yet. A search is slow if its work buys only a replay or two."""
+        """For the configs that have no fault yet. A search is slow if each of its attempts is."""
         postponed, self._postponed = self._postponed, []
         for task in postponed:
-            if not slow_too and 2 * min(task.budget.costs.values(), default=0) > LIMITS.search_work:
+            if not slow_too and min(task.budget.costs.values(), default=0) > LIMITS.slow_attempt:
                 self._postponed.append(task)
             elif not (self.is_done or any(task.label in evidence.found for evidence in self.evidence.values())):
                 self.search(task, far=True)
 
     def search_unaimed(self, analysis: Analysis) -> None:
         """The last resort, for outputs that are not proved. A suspicion that gets no witness is not reported."""
+        self._float_work = min(self._float_work, LIMITS.unaimed_work)
         for obligation, loss in suspected_losses(analysis):
             is_new = obligation.key not in self.evidence
             if not self.failed and not self._refute_loss(analysis, obligation, loss) and is_new:

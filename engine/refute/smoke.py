@@ -20,7 +20,7 @@ from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.refute.floats.unaimed import evident_loss
 from formalera.engine.refute.replay import PATTERNS, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
-from formalera.engine.refute.replay.patterns import MASKED_PATTERNS
+from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, cheaper
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall
 from formalera.engine.refute.witnesses.confirm import confirm
@@ -110,14 +110,20 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
     trials = {PATTERNS[0]: [wrong, never_written(element, last, where), undefined(element, last, where)]}
     if any(tensor.infinities for tensor in analysis.signature.tensors):
         trials |= {pattern: [wrong] for pattern in MASKED_PATTERNS}
-    for pattern, obligations in trials.items():
+    tensors, pending = analysis.signature.tensors, [*trials.items()]
+    while pending:
+        pattern, obligations = pending.pop(0)
         call, found = ConcreteCall(analysis, point, pattern, effort=LIMITS.smoke_work), None
         for obligation in obligations:
-            with suppress(Inconclusive, NotEvaluable):
+            try:
                 seen = confirm(obligation, call) if not found and call.is_legal else None
-                if seen and (obligation is not wrong or not seen.gap < _GROSS):
-                    task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
-                    found = task, Evidence(call, seen, False, call.longest)
+            except (Inconclusive, NotEvaluable):
+                if obligation is wrong and pattern is PATTERNS[0]:
+                    pending += [(p, [wrong]) for p in cheaper(tensors, [numbers(t.sizes, point) for t in tensors])]
+                continue
+            if seen and (obligation is not wrong or not seen.gap < _GROSS):
+                task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
+                found = task, Evidence(call, seen, False, call.longest)
         if call.settle() > LIMITS.smoke_work or found:  # Other values would cost as much.
             return found
     return None

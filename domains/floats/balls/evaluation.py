@@ -35,6 +35,9 @@ class BallRules:
     jumps: Jumps = "both"
     rounds_inputs: bool = True
     absolute: bool = True  # Whether tanh, log and the like may be off by a rounding of 1.
+    # Where a sum's terms each add an element of one of these tensors, that part is added fewer times in a row.
+    apart: frozenset[str] = frozenset()
+    serial_apart: int = 0
     saturates: bool = False  # Under a tanh, which survives an exponential that is sure to overflow.
 
     def unit(self, dtype: DType) -> float:

@@ -196,9 +196,9 @@ def _select(e: BallEvaluation, term: Term) -> Ball:
     return Ball(value, np.where(doubt == 0, radius, both))
 
 
-def _count(e: BallEvaluation, terms: Any) -> Any:
+def _count(e: BallEvaluation, terms: Any, in_a_row: int | None = None) -> Any:
     """The relative error of a sum of so many terms."""
-    serial = np.minimum(terms, e.rules.serial) * e.rules.working.roundoff
+    serial = np.minimum(terms, e.rules.serial if in_a_row is None else in_a_row) * e.rules.working.roundoff
     return e.unit * (np.log2(np.maximum(terms, 1)) + 1) + serial
 
 
@@ -239,7 +239,13 @@ def _reduction(e: BallEvaluation, term: Term) -> Ball:
         return e.rounded(product, reach - abs(product) + unsure)
     mass = e.masses[term] = fold("sum", np.where(np.isinf(value), 0, abs(value)), 0)
     total = np.where(mass <= e.rules.working.largest, fold("sum", value, 0), np.nan)
-    return Ball(total, fold("sum", radius, 0) + _count(e, fold("sum", 1, 0)) * mass + unsure)
+    terms = fold("sum", 1, 0)
+    own = _count(e, terms) * mass
+    if biases := [t for t in body.args if body.op is TermOp.ADD and t.op is TermOp.READ and t.name in e.rules.apart]:
+        rest = sum(abs(inner.operand(t).value) for t in body.args if t not in biases)
+        apart = _count(e, terms, e.rules.serial_apart) * mass + _count(e, terms) * fold("sum", rest, 0)
+        own = np.fmin(own, apart)
+    return Ball(total, fold("sum", radius, 0) + own + unsure)
 
 
 @_rule(TermOp.PREVIOUS, TermOp.STATE)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from formalera.domains.core.dtypes import F64
 from formalera.domains.floats.hazards import Hazard
@@ -15,7 +14,6 @@ from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.patterns import MASKED_PATTERNS
 
 _NORMAL = Recipe()
-_HUGE, _PERIOD = 1 << 21, 1 << 12  # Elements.
 _SINGLED_OUT = 6  # Tensors that each get inputs of their own.
 _PARTS = {"last place": (1.0, 1.0), "first place": (0.0, 0.0), "first third": (0.0, 1 / 3), "last third": (2 / 3, 1.0)}
 
@@ -98,6 +96,13 @@ def _far_from_zero(subject: SearchSpace) -> Iterator[Pattern]:
         yield from subject.every_and_each("1e6 + normal / 128", Recipe(scale=1 / 128, mean=1e6))
 
 
+def offset_by(subject: SearchSpace, name: str) -> Iterator[Pattern]:
+    """A large mean in what the formula sums. The other tensors are small, so that they do not widen its bound."""
+    for mean in 5000, 500:
+        text = f"normal + {mean} in {name}, and normal / 8 in the rest"
+        yield subject.pattern(text, {name: Recipe(mean=mean)}, Recipe(scale=1 / 8))
+
+
 def _nearly_equal(subject: SearchSpace) -> Iterator[Pattern]:
     gaps = (1e-4, 1e-2, 0, *[1e-8] * any(tensor.dtype == F64 for tensor in subject.tensors))
     for gap in gaps if len(subject.floats) > 1 else ():
@@ -171,13 +176,3 @@ def patterns_for(subject: SearchSpace, *hazards: Hazard) -> list[Pattern]:
     for _, pattern in ranked:
         distinct.setdefault((pattern.shape, pattern.recipes), pattern)
     return [*distinct.values()]
-
-
-def for_huge(pattern: Pattern, shapes: Sequence[Sequence[int]]) -> Pattern:
-    """A tensor too large to list repeats one row, so that a replay reads little of it and a script can hold it."""
-    huge = [math.prod(shape) > _HUGE for shape in shapes]
-    if not (pattern.recipes and any(huge)):
-        return pattern
-    pairs = zip(pattern.recipes, huge, strict=True)
-    recipes = tuple(replace(recipe, period=_PERIOD) if recipe and is_huge else recipe for recipe, is_huge in pairs)
-    return replace(pattern, description=f"{pattern.description}, with one row repeated", recipes=recipes)

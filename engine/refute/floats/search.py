@@ -11,14 +11,17 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Primitive
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.terms import TRUE, Term, TermOp
+from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.core import BINDERS, subterms
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
-from formalera.engine.refute.floats.families import SearchSpace, for_huge, patterns_for, scaled
+from formalera.engine.refute.floats.families import SearchSpace, offset_by, patterns_for, scaled
 from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.patterns import repeating
 from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.excuses import beside_products
 from formalera.engine.refute.witnesses.losses import OUTSIDE
 from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
 from formalera.engine.refute.witnesses.search_hints import Point
@@ -59,7 +62,7 @@ class LossSearch:
                 self._attempt(known.call.sizes, known.call.pattern)
         self._further *= self._found is None
         for point in self._ordinary[:1] if self._is_large else ():
-            self._round(point, patterns_for(self._subject, self._loss.hazard), 1, glance=True)
+            self._round(point, [*self._offsets(point), *patterns_for(self._subject, self._loss.hazard)], 1, glance=True)
         for point, patterns, share in self._rounds():
             if self._is_over:
                 break
@@ -94,6 +97,15 @@ class LossSearch:
         shapes = (numbers(tensor.sizes, point) for point in self._ordinary[:1] for tensor in self._subject.tensors)
         return any(math.prod(shape) > _LARGE for shape in shapes)
 
+    def _offsets(self, point: Point) -> Iterator[Pattern]:
+        """A large mean in the factors of a layer swamps the reference too. Its bias is the least of what is summed."""
+        summed = {name for total in subterms(self._loss.output.formula, *BINDERS) for name in tensors_read(total)}
+        tensors = [tensor for tensor in self._subject.tensors if tensor.name in summed and tensor.dtype.is_float]
+        if self._loss.hazard is Hazard.CANCELLATION and len(tensors) > 2:
+            counts = {t.name: math.prod(numbers(t.sizes, point)) for t in tensors}
+            biases = [name for name, count in counts.items() if count > 1 and name in beside_products(self._analysis)]
+            yield from offset_by(self._subject, min(biases, key=counts.__getitem__)) if biases else ()
+
     def _round(self, point: Point, patterns: Iterable[Pattern], share: int, *, glance: bool = False) -> None:
         floor = self.left - self.left // share if self.task.sizes else 0  # Fixed sizes leave only the inputs.
         for pattern in () if self._is_over else patterns:
@@ -107,7 +119,7 @@ class LossSearch:
             return
         self._tried.add(key)
         if not any(recipe and recipe.period for recipe in pattern.recipes):
-            pattern = for_huge(pattern, [numbers(tensor.sizes, point) for tensor in self._subject.tensors])
+            pattern = repeating(pattern, [numbers(tensor.sizes, point) for tensor in self._subject.tensors])
         self._further -= self._found is not None
         task = self._glance if glance else self.task
         found, best = task.attempt({size: point[size] for size in self.task.sizes}, pattern), self._found

@@ -233,7 +233,9 @@ class _Floats(_Source):
         if (listed := self._listed(math.prod(shape))) is None:
             return self._drawn(indices)
         positions = np.zeros((), np.int64)
-        for index, size, whole in zip(indices[-listed.ndim :], listed.shape, self.dimensions[-listed.ndim :], strict=True):
+        for index, size, whole in zip(
+            indices[-listed.ndim :], listed.shape, self.dimensions[-listed.ndim :], strict=True
+        ):
             positions = positions * size + (index if size == whole else _modulo(index, size))
         return np.broadcast_to(listed.take(positions, mode="clip"), shape)
 

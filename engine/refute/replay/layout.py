@@ -45,12 +45,13 @@ class Layout:
     def offsets(self, indices: Sequence[Array]) -> Array:
         total = np.asarray(self.offset, dtype=np.int64)
         for index, stride in zip(indices, self.strides, strict=True):
-            total = total + np.asarray(index, dtype=np.int64) * stride
+            steps = np.asarray(index, dtype=np.int64)
+            total = total + (steps if stride == 1 else steps * stride)
         return np.asarray(total)
 
     def indices(self, offsets: Array) -> list[Array]:
         """The inverse of `offsets`, on the elements."""
-        digits = [np.zeros_like(offsets)] * len(self.sizes)
+        digits = [np.broadcast_to(np.zeros((), offsets.dtype), offsets.shape)] * len(self.sizes)
         rest = offsets - self.offset if self.offset else offsets
         for axis in self._outermost_first():
             stride = self.strides[axis]
@@ -71,9 +72,10 @@ class Layout:
         """Whether an offset is the element's position in the flattened tensor."""
         return self.is_dense and not self.offset and (axes := self._outermost_first()) == sorted(axes)
 
-    def holds_all(self, offsets: Array) -> bool:
-        """A quick test, which says no if there are gaps."""
-        return bool(self.count and self.is_dense and self.offset <= offsets.min() and offsets.max() <= self.last)
+    def holds(self, offsets: Array) -> bool:
+        """Whether all of them are elements."""
+        is_within = self.count and self.offset <= offsets.min() and offsets.max() <= self.last
+        return bool(is_within and (self.is_dense or self.contains(offsets).all()))
 
     def contains(self, offsets: Array) -> Array:
         """Which offsets are elements, not gaps or beyond the ends."""

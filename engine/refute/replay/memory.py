@@ -15,7 +15,7 @@ import numpy as np
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Block, Location, Primitive, ops_in, pointee_of
-from formalera.domains.terms import Term
+from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import BINDERS
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.plan import Compute, KernelLaunch, View
@@ -39,7 +39,7 @@ Writer = Callable[[int, str, int], Iterable[Pid]]  # (stage, buffer, offset): gu
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
 FEW_OFFSETS = 64  # These are asked about one by one.
 # What an element costs, in lanes of a plain operation.
-_LOOKING_UP, _VIEWING, _DRAWING, _OVERLAYING = 3, 12, 20, 40
+_LOOKING_UP, _MOVING, _VIEWING, _DRAWING, _OVERLAYING = 3, 5, 16, 20, 40
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately.
 
 
@@ -226,12 +226,13 @@ class Replay:
         storage = self._arithmetic.storage(self._buffers[buffer].dtype)
         index = next((i for i in reversed(range(version)) if buffer in self._written[i]), None)
         if index is not None:
-            self.budget.charge(_OVERLAYING * len(offsets))
             step = self._stages[index].step
             is_launch = isinstance(step, KernelLaunch)
-            if isinstance(step, Compute) and _is_lanewise(step) and self._layout(step.target).contains(offsets).all():
-                write = self._computed_at(index, offsets)  # To compute a cell twice is cheaper than to sort them.
-                return CellRange(write.tile, np.broadcast_to(np.array(write.location), offsets.shape))
+            if isinstance(step, Compute) and _is_lanewise(step) and self._layout(step.target).holds(offsets):
+                # To compute a cell twice is cheaper than to sort them.
+                tile = self._copied(index, step, offsets) or self._computed_at(index, offsets).tile
+                return CellRange(tile, np.broadcast_to(np.array(step.location), offsets.shape))
+            self.budget.charge(_OVERLAYING * len(offsets))
             writes = self._launched(index, buffer, offsets) if is_launch else self._computed(index, offsets)
             return overlay(offsets, writes, lambda rest: self._cells(index, buffer, rest, reader), storage)
         if buffer in self._inputs.tensors:
@@ -243,6 +244,25 @@ class Replay:
         everywhere = np.ones(len(offsets), dtype=bool)
         return CellRange(
             Tile(np.zeros(len(offsets), storage), tainted(everywhere, Flaw.UNDEFINED, UNINITIALISED, reader))
+        )
+
+    def _copied(self, index: int, step: Compute, offsets: Array) -> Tile | None:
+        """The cells, if the step only moves elements, as `w.t().contiguous()` does."""
+        read = step.formula
+        if read is None or read.op is not TermOp.READ or not {*read.args} <= {*step.indices}:
+            return None
+        view, axes = step.sources[int(read.name)], [*map(step.indices.index, read.args)]
+        source, target = self._layout(view), self._layout(step.target)
+        is_alike = self._buffers[view.buffer].dtype == self._buffers[step.target.buffer].dtype
+        if not (is_alike and axes and source.sizes == tuple(target.sizes[axis] for axis in axes)):
+            return None
+        self.budget.spend(_MOVING * len(offsets), step.location)
+        digits = target.indices(offsets)
+        moved = source.offsets([digits[axis] for axis in axes])
+        return (
+            self._cells(index, view.buffer, moved, step.location).tile
+            if self._layout(view.buffer).holds(moved)
+            else None
         )
 
     def _computed(self, index: int, offsets: Array) -> Iterator[Write]:

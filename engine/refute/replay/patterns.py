@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from formalera.engine.ir.signature import Buffer
@@ -13,6 +14,7 @@ Shape = Literal[
     "normal", "positive", "negative", "heavy-tailed", "sparse", "tied", "clustered", "shifted", "constant",
     "least", "greatest", "ends", "masked", "masked rows", "masked start", "masked end",
 ]  # fmt: skip
+_HUGE, _PERIOD, _ROWS = 1 << 21, 1 << 12, 3  # Elements, and rows. No tile is a multiple of three rows.
 _ORDINARY = ("normal", "positive", "negative")
 
 
@@ -49,7 +51,7 @@ class Pattern:
 
 
 def _is_ordinary(recipe: Recipe) -> bool:
-    plain = Recipe(recipe.shape, recipe.scale, period=recipe.period)
+    plain = Recipe(recipe.shape, recipe.scale, period=recipe.period, rows=recipe.rows)
     return recipe == plain and recipe.shape in _ORDINARY and 0.1 <= abs(recipe.scale) <= 10
 
 
@@ -63,6 +65,24 @@ def raised(tensors: Sequence[Buffer], span: tuple[float, float], length: int) ->
     text = f"normal * 0.001, plus 1 from {int(span[0] * length)} up to {int(span[1] * length)} in the longest dimension"
     recipe = Recipe(scale=0.001, height=1, span=span)
     return Pattern(text, recipes=tuple(recipe if tensor.dtype.is_float else None for tensor in tensors))
+
+
+def repeating(pattern: Pattern, shapes: Sequence[Sequence[int]], rows: int = 1) -> Pattern:
+    """A tensor too large to list repeats a few rows, so that a replay reads little of it and a script can hold it."""
+    huge = [math.prod(shape) > _HUGE for shape in shapes]
+    if not (pattern.recipes and any(huge)):
+        return pattern
+    pairs = zip(pattern.recipes, huge, strict=True)
+    recipes = tuple(replace(r, period=_PERIOD, rows=rows) if r and is_huge else r for r, is_huge in pairs)
+    text = "one row" if rows == 1 else f"{rows} rows"
+    return replace(pattern, description=f"{pattern.description}, with {text} repeated", recipes=recipes)
+
+
+def cheaper(tensors: Sequence[Buffer], shapes: Sequence[Sequence[int]]) -> list[Pattern]:
+    """Stand-ins for the standard normal, if a tensor is huge. One row is the cheapest, but a norm may cancel it."""
+    plain = Pattern("standard normal", recipes=tuple(Recipe() if t.dtype.is_float else None for t in tensors))
+    found = (repeating(plain, shapes, rows) for rows in (1, _ROWS))
+    return [pattern for pattern in found if pattern.recipes != plain.recipes]
 
 
 def clustered_at(value: float) -> Pattern:

@@ -51,7 +51,8 @@ _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
 }
 _VERBS = {Primitive.LOAD: "reads", Primitive.STORE: "writes", Primitive.ATOMIC: "updates"}
 _VARYING = frozenset({Primitive.PROGRAM, Primitive.LOAD, Primitive.ATOMIC})
-_WRITING = 4  # Lanes of a plain operation that cost as much as one that is written.
+_WRITING, _EXTENDED = 4, 4  # Lanes of a plain operation that cost as much as one that is written, or is a long double.
+_PRODUCTS = 32  # In a matrix product, for the price of one lane.
 Watch = Callable[[Op, Array], None]  # Is shown each float that a program computes.
 Returned = tuple[Tile, ...] | None  # None if control goes on to the next statement.
 
@@ -126,10 +127,7 @@ class Program:
             is_whole = op.routine == PLAIN and op.primitive is not Primitive.DOT  # No later operation finishes it.
             if is_whole and op.primitive not in _VARYING and all(operand in launch.uniform for operand in op.operands):
                 launch.uniform[result] = tile
-            launch.budget.spend(tile.values.size, op.location)
-            if op.primitive is Primitive.DOT:  # A matrix product of floats does about 32 lanes for the price of one.
-                products = tile.values.size * op.operands[0].shape[-1]
-                launch.budget.spend(products // 32 if result.dtype.is_float else products, op.location)
+            launch.budget.spend(_lanes(op, tile.values), op.location)
 
     def _value(self, op: Op) -> Tile:
         registers = self._registers
@@ -287,7 +285,7 @@ class Program:
             active = active & ~mask.lanes(Flaw.UNDEFINED) & ~offset.lanes(Flaw.UNDEFINED)
         self._record(op, offsets, active, value)
         layout = self._launch.layout(pointee_of(op).buffer)
-        if layout.holds_all(offsets):
+        if layout.holds(offsets):
             return active
         inside = layout.contains(offsets)
         if (stray := active & ~inside).any():
@@ -331,6 +329,15 @@ class Program:
         axes = max((axis + 1 for axis, size in enumerate(self._launch.grid) if size > 1), default=1)
         who = f"program {_point(self._pid[:axes])}" + (f", lane {_point(lane)}" if lane else "")
         self._violations.setdefault((kind, statement), Violation(kind, statement, lane, f"{who} {what}", origin))
+
+
+def _lanes(op: Op, values: Array) -> int:
+    """What it has cost. Only the usual floats have vector instructions, and a library for their matrix products."""
+    lanes = values.size * (_EXTENDED if values.dtype == np.longdouble else 1)
+    if op.primitive is not Primitive.DOT:
+        return lanes
+    products = lanes * op.operands[0].shape[-1]
+    return lanes + (products // _PRODUCTS if values.dtype in (np.float32, np.float64) else products)
 
 
 def _point(coordinates: tuple[int, ...]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,29 +14,28 @@ import numpy as np
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.balls import Ball, BallRules, reference_ball
-from formalera.domains.terms import Term
+from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.cases import tensors_read
+from formalera.domains.terms.core import BINDERS
 from formalera.domains.terms.evaluate import NotEvaluable, Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.refute.replay.arithmetic import rounding
 from formalera.engine.refute.replay.compute import at_first_rows, by_turns
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.memory import SMALL_GRID
+from formalera.engine.refute.replay.records import TooCostly
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.calls import ConcreteCall
 
 _SMALL_SIZE = 320  # Up to here, the spec is cheap at many elements.
 _LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
+_LARGE_INPUT = 1 << 16  # Past this, one element of a spec may be.
 _READS_PER_OPERATION = 128
 _DRAWN, _LISTED = 512, 2048  # Elements that a spec reads, and computes with, for one operation.
 _READ = 4  # Operations that a spec spends around each read,
 _BALL = 8  # and how many times that its bound takes.
 
 Mesh = Sequence[Array]
-
-
-class SpecTooCostly(NotEvaluable):
-    """Inputs whose rows repeat may make it cheaper."""
 
 
 def sample(element: Element, call: ConcreteCall) -> Mesh:
@@ -56,6 +56,17 @@ def sample(element: Element, call: ConcreteCall) -> Mesh:
             others = [*range(own, own + 8), *range(0, n, n // 8 + 1), n - 1] if last else [_other(call, dim, n)]
         axes.append([i for i in dict.fromkeys([own, *others]) if 0 <= i < n])
     return np.ix_(*axes)
+
+
+def affordable(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, keep: int = 0) -> Mesh:
+    """The mesh, or just the element at `keep` if the spec is too large for it. This is settled before a slow replay."""
+    if TermOp.STATE in formula.ops or not formula.ops & BINDERS or not _is_large(call, _LARGE_INPUT):
+        return mesh
+    for tried in mesh, np.ix_(*([axis.flat[keep]] for axis in mesh)):
+        with suppress(NotEvaluable):
+            evaluate(*_problem(element, formula, call, tried, lambda name, indices: np.zeros((), np.int64), cost=0))
+            return tried
+    raise TooCostly("one element of the spec is too much work")
 
 
 def indices_at(mesh: Mesh, position: tuple[int, ...]) -> tuple[int, ...]:
@@ -114,7 +125,7 @@ def _problem(
         nonlocal room
         count = np.broadcast(0, *indices).size
         if (room := room - count) < 0:
-            raise SpecTooCostly("the spec reads too many elements")
+            raise NotEvaluable("the spec reads too many elements")
         call.spend(cost * (_READ + count // (_LISTED if name in inputs.repeated else _DRAWN)))
         return (read or inputs.read)(name, indices)
 
@@ -148,8 +159,8 @@ def _is_small(call: ConcreteCall) -> bool:
     )
 
 
-def _is_large(call: ConcreteCall) -> bool:
-    return any(math.prod(source.dimensions) > _LARGE_TENSOR for source in call.inputs.tensors.values())
+def _is_large(call: ConcreteCall, elements: int = _LARGE_TENSOR) -> bool:
+    return any(math.prod(source.dimensions) > elements for source in call.inputs.tensors.values())
 
 
 def first_of(flags: Array) -> tuple[int, ...] | None:

@@ -36,19 +36,21 @@ class FaultEvidence:
     brief: bool = False  # Then any witness will do, and only its line is worked out.
     is_ordinary: bool = False  # Whether the witness came from a run at ordinary sizes, and was not shrunk.
 
-    def search(self, task: SearchTask, known: Evidence | None = None, *, far: bool = False) -> bool:
+    def search(
+        self, task: SearchTask, known: Evidence | None = None, *, far: bool = False, most: int = LIMITS.search_work
+    ) -> bool:
         """Whether this fault is now confirmed for the task's config. `known` is evidence at any sizes.
 
-        A task is first searched near its least sizes, and only after that `far` from them.
+        A task is first searched near its least sizes, and only after that `far` from them. `most` bounds the work.
         """
         self.tasks += [] if far else [task]
         with suppress(OutOfWork), in_phase(WorkPhase.SEARCH):
-            self._improve(task, known, far)
+            self._improve(task, known, far, most)
         if confirmed := task.label in self.found:
             self.configs.update(dict.fromkeys(task.analysis.labels))
         return confirmed
 
-    def _improve(self, task: SearchTask, known: Evidence | None, far: bool) -> None:
+    def _improve(self, task: SearchTask, known: Evidence | None, far: bool, most: int) -> None:
         best = self.found.get(task.label)
         if known and not best:
             self.found[task.label], self.is_ordinary = (task, known), self.brief
@@ -60,7 +62,8 @@ class FaultEvidence:
         least = None if best and floor >= best[1].sizes else task.point()
         if least is not None and (best is None or tuple(least[size] for size in task.sizes) < best[1].sizes):
             # Each search that found nothing makes the next less likely to, and a smaller witness is a luxury.
-            task.budget.left = max(LIMITS.late_search_work, 0 if best else LIMITS.search_work >> self.misses // 2)
+            work = min(most, LIMITS.search_work >> self.misses // 2)
+            task.budget.left = max(LIMITS.late_search_work, 0 if best else work)
             if known:
                 task.budget.left //= 5
                 evidence: Evidence | None = task.at(least) or task.shrunk(known, least)

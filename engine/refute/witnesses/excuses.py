@@ -64,14 +64,25 @@ def short_sums(analysis: Analysis, depth: int) -> frozenset[Hashable]:
     return found if is_given and not stalls else frozenset()
 
 
-def serial_depth(analysis: Analysis, replay: Replay) -> int:
+@lru_cache(maxsize=4)
+def beside_products(analysis: Analysis) -> frozenset[str]:
+    """The inputs that reach no matrix product and no accumulator of one, as a bias that is added at the end does."""
+    flows = edges(analysis)[0]
+    dots = {op.out for op in analysis.operations() if op.primitive is Primitive.DOT}
+    sums = [
+        op.out for op in analysis.operations() if op.primitive is Primitive.ADD and not dots.isdisjoint(op.operands)
+    ]
+    return frozenset(t.name for t in analysis.signature.tensors) - reachable([*dots, *sums], flows)
+
+
+def serial_depth(analysis: Analysis, replay: Replay, *, dots: bool = True) -> int:
     """How many additions one term may have passed through in a row. A run longer than the claim allows counts 0."""
     trips = max(1, replay.most_trips)
     counts = (np.unique(np.concatenate(parts), return_counts=True)[1].max() for parts in replay.atomics.values())
     atomics, operations = int(max(counts, default=0)), [*analysis.operations()]
     products = max((op.operands[0].shape[-1] for op in operations if op.primitive is Primitive.DOT), default=1)
     lanes = max(map(_lanes_in_turn, operations), default=0)
-    return 0 if atomics * F32.roundoff > STALL else trips * products + atomics + lanes
+    return 0 if atomics * F32.roundoff > STALL else trips * (products if dots else 1) + atomics + lanes
 
 
 def _lanes_in_turn(op: Op) -> int:

@@ -18,7 +18,15 @@ from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses import excuses
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
-from formalera.engine.refute.witnesses.elements import Mesh, as_run, bounded, indices_at, label, working_dtype
+from formalera.engine.refute.witnesses.elements import (
+    Mesh,
+    affordable,
+    as_run,
+    bounded,
+    indices_at,
+    label,
+    working_dtype,
+)
 
 OUTSIDE = "the reference is undefined on these inputs, or outside the envelope"
 _MARGIN, _NARROW_MARGIN = 32, 16  # Times the reference's bound.
@@ -32,11 +40,14 @@ _BANDS = 16
 
 
 def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
-    element, output, mesh = loss.element, loss.output, _mesh(loss, call)
-    (cells, serial), recipes = _replayed(loss, call, mesh), [*filter(None, call.pattern.recipes)]
+    element, output = loss.element, loss.output
+    mesh = affordable(element, output.evaluated, call, _mesh(loss, call), keep=-1)
+    (cells, serial, plain), recipes = _replayed(loss, call, mesh), [*filter(None, call.pattern.recipes)]
     ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
     jumps: Jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
     rules = BallRules(working_dtype(element, output.evaluated, call), _MARGIN, _NARROW_MARGIN, serial, jumps)
+    if plain < serial:
+        rules = replace(rules, apart=excuses.beside_products(call.analysis), serial_apart=plain)
     with np.errstate(all="ignore"):
         ball = bounded(element, output.evaluated, call, mesh, rules, output.dtype)
         if np.isnan(ball.value).all():
@@ -54,14 +65,17 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
         return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside) if outside.any() else None
 
 
-def _replayed(loss: FloatLoss, call: ConcreteCall, mesh: Mesh) -> tuple[Cells, int]:
-    """The kernel's elements, without the roundings that are excused, and how many additions it makes in a row."""
+def _replayed(loss: FloatLoss, call: ConcreteCall, mesh: Mesh) -> tuple[Cells, int, int]:
+    """The kernel's elements, without the roundings that are excused, and how many additions it makes in a row.
+
+    Those are counted with its matrix products, and without.
+    """
     spared = excuses.spared(call.analysis, loss.output)
     replay = call.replay(Arithmetic(machine=True, spared=spared))
     cells, serial = replay.read(loss.view, mesh), excuses.serial_depth(call.analysis, replay)
     if short := excuses.short_sums(call.analysis, serial):
         cells = call.replay(Arithmetic(machine=True, spared=spared | short)).read(loss.view, mesh)
-    return cells, serial
+    return cells, serial, excuses.serial_depth(call.analysis, replay, dots=False)
 
 
 def _allowed(call: ConcreteCall, ball: Ball) -> Array:

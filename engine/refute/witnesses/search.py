@@ -13,13 +13,14 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.engine.checks.symptoms import RejectedValue, WrongValue
+from formalera.engine.checks.symptoms import FloatLoss, RejectedValue, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
 from formalera.engine.refute.replay.inputs import without_flags
 from formalera.engine.refute.replay.layout import numbers
-from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, clustered_at, raised
+from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, cheaper, clustered_at, raised
+from formalera.engine.refute.replay.records import TooCostly
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.confirm import confirm
@@ -27,7 +28,7 @@ from formalera.engine.refute.witnesses.search_hints import Point, ignores_data
 
 _FIRST_PATTERNS, _PLUGIN_PATTERNS = 2, 9
 _FEW_PATTERNS = 6  # Large replays are slow, and a fault that needs size seldom needs odd values too.
-_LONG_REPLAY = 10_000
+_LONG_REPLAY, _HASTY = 10_000, 20_000
 _FAR = 1 << 14
 _CLEAR_GAP = 0.05  # Of the value.
 _NEAR, _FURTHER = (1, 2, 8), (70, 300)  # How far past the least sizes to look, where those hide a wrong value.
@@ -53,6 +54,14 @@ class SearchBudget:
     effort: int = LIMITS.replay_work  # For each replay.
     costs: dict[tuple[int, ...], int] = field(default_factory=dict)  # Of the cheapest attempt, by its sizes.
     gave_up: str | None = None  # Why the latest attempt could not finish, if it could not.
+    hopeless: dict[tuple[tuple[int, ...], bool], str] = field(default_factory=dict)  # By sizes, and if rows repeat.
+    wasted: int = 0  # On slow attempts that showed nothing.
+    put_off: int | None = None  # The first kind of input that `nearby` left untried, since each was slow.
+
+    def affords(self, sizes: tuple[int, ...]) -> bool:
+        """A slow attempt is not begun again without the work to finish it."""
+        cost = 0 if (sizes, False) in self.hopeless else self.costs.get(sizes, 0)
+        return self.left > (cost if cost > LIMITS.slow_attempt else 0)
 
 
 @dataclass(frozen=True)
@@ -84,9 +93,10 @@ class SearchTask:
         chosen: dict[tuple[str, tuple[Term, ...]], float] = {(t.args[0].data, t.args[0].args): point[t] for t in loaded}
         chosen |= {(read.data, read.args): float(value) for read, value in self.obligation.hint.items() if hinted}
         planted = symptom.inputs if isinstance(symptom := self.obligation.symptom, RejectedValue) else {}
-        if self.budget.left <= 0:
+        sizes, repeats = self._at(point), any(recipe and recipe.period for recipe in pattern.recipes)
+        call, seen, self.budget.gave_up = None, None, self.budget.hopeless.get((sizes, repeats))
+        if self.budget.gave_up or not self.budget.affords(sizes):
             return None
-        call, seen, self.budget.gave_up = None, None, None
         try:
             overrides = {
                 (name, tuple(int(evaluate(i, dict.fromkeys(i.free, 0) | {**point})) for i in indices)): value
@@ -97,10 +107,12 @@ class SearchTask:
             seen = confirm(self.obligation, call) if call.is_legal else None
         except (Inconclusive, NotEvaluable) as reason:  # No evidence either way: the obligation stands.
             self.budget.gave_up = str(reason)
+            if isinstance(reason, TooCostly) and isinstance(symptom, WrongValue | FloatLoss):
+                self.budget.hopeless[sizes, repeats] = str(reason)
         found = Evidence(call, seen, hinted or bool(planted), call.longest) if call and seen else None
         if call:
-            cost, sizes = call.settle(), self._at(point)
-            self.budget.left -= cost
+            self.budget.left -= (cost := call.settle())
+            self.budget.wasted += cost if cost > LIMITS.slow_attempt and not found else 0
             self.budget.costs[sizes] = min(cost, self.budget.costs.get(sizes, cost))
         return found
 
@@ -125,15 +137,27 @@ class SearchTask:
         yield from ((constant_pattern(value), False) for value in dict.fromkeys(values))
         yield from ((clustered_at(value), False) for value in tested)
 
-    def at(self, point: Point, patterns: slice = slice(None)) -> Evidence | None:
-        for choice in islice(self._patterns(), patterns.start, patterns.stop):
+    def at(self, point: Point, patterns: slice = slice(None), *, hasty: bool = False) -> Evidence | None:
+        """If `hasty`, it leaves slow attempts at a wrong value for `anywhere`, after the first few."""
+        wasted, is_value = self.budget.wasted, isinstance(self.obligation.symptom, WrongValue)
+        for number, choice in islice(enumerate(self._patterns()), patterns.start, patterns.stop):
+            if hasty and is_value and self.budget.wasted - wasted > _HASTY:
+                self.budget.put_off = number
+                break
             left = self.budget.left
             if found := self.attempt(point, *choice):
                 return found
-            cost = left - self.budget.left  # Other values would cost as much.
-            if cost > _LONG_REPLAY and (self.budget.gave_up or cost > 2 * self.budget.left):
+            cost, gave_up = left - self.budget.left, self.budget.gave_up
+            if is_value and gave_up and not number and (found := self._cheaply(point)):
+                return found
+            if cost > _LONG_REPLAY and (gave_up or cost > 2 * self.budget.left):  # Other values would cost as much.
                 break
         return None
+
+    def _cheaply(self, point: Point) -> Evidence | None:
+        tensors = self.analysis.signature.tensors
+        patterns = cheaper(tensors, [numbers(tensor.sizes, point) for tensor in tensors])
+        return next(filter(None, (self.attempt(point, pattern) for pattern in patterns)), None)
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
         """Tries the inputs that showed the fault elsewhere."""
@@ -180,7 +204,9 @@ class SearchTask:
 
     def nearby(self, least: Point) -> Evidence | None:
         """`least` is the least point of the condition, which may hold more than the fault."""
-        return self.at(least) or self._among(self._further(least), slice(_FIRST_PATTERNS), least)
+        if (found := self.at(least, hasty=True)) or self.budget.put_off:
+            return found
+        return self._among(self._further(least), slice(_FIRST_PATTERNS), least)
 
     def magnified(self, point: Point) -> Evidence | None:
         """A few wrong terms of a long sum are lost in the output's rounding, unless they are its largest.
@@ -210,8 +236,12 @@ class SearchTask:
         if TermOp.UNKNOWN in self.condition.ops:  # The condition then says little about where to look.
             self.budget.left //= 10
         small = [*self._further(least)]
+        put_off = self.budget.put_off
         return (
-            self.magnified(least)
+            (self.at(least, slice(put_off, _FIRST_PATTERNS + 1)) if put_off else None)
+            or (self._among(small, slice(_FIRST_PATTERNS), least) if put_off else None)
+            or self.magnified(least)
+            or (self.at(least, slice(max(put_off, _FIRST_PATTERNS + 1), None)) if put_off else None)
             or self._among(small, slice(_FIRST_PATTERNS, _FEW_PATTERNS), least)
             or self._among(self._furthest(least), slice(1), least)
             or self._among(reversed(small), slice(_FEW_PATTERNS, None), least)

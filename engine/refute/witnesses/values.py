@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Primitive
 from formalera.domains.floats.balls import BallRules
 from formalera.domains.terms import ZERO, Term, TermOp
@@ -30,6 +31,7 @@ from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.elements import (
     Mesh,
+    affordable,
     as_run,
     bounded,
     dtype_of,
@@ -103,7 +105,7 @@ def wrong_value(symptom: WrongValue, call: ConcreteCall) -> SeenFault | None:
     if symptom.rounded:
         with suppress(NotEvaluable):
             return wrong_rounding(symptom, symptom.rounded, call)
-    mesh = sample(symptom.element, call)
+    mesh = affordable(symptom.element, symptom.formula, call, sample(symptom.element, call))
     seen = _differs(symptom.element, symptom.formula, call, mesh)
     return seen or (lost_infinity(symptom, call, mesh) if symptom.infinities and _is_moderate(call) else None)
 
@@ -128,6 +130,8 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
             return seen
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
         evident = call.brief and np.all(gap > 1e-5 * np.abs(theirs))
+        if not evident and call.longest > LIMITS.slow_attempt and not (call.brief or call.claim.reals):
+            evident = _is_steady(element, formula, call, mesh, ours, theirs)
         spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
         if not evident and TermOp.LITERAL in formula.ops:
             spread = spread + np.abs(expected(element, _NUDGED.with_literals(formula), call, mesh) - theirs)
@@ -147,6 +151,13 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
     return SeenFault(
         f"{label(element, mesh, position)}: {text}", cells.writer(position), indices_at(mesh, position), relative
     )
+
+
+def _is_steady(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, ours: Array, theirs: Array) -> bool:
+    """Whether even the device's roundings move each side by far less than the gap. That spares three slow replays."""
+    machine = call.read(element.view, mesh, Arithmetic(machine=True)).values
+    moves = np.abs(machine - ours) + np.abs(as_run(element, formula, call, mesh) - theirs)
+    return bool(np.all(np.abs(ours - theirs) > _MARGIN * moves + _GROSS * np.abs(theirs)))
 
 
 def _shows_in_floats(
