@@ -39,7 +39,7 @@ Writer = Callable[[int, str, int], Iterable[Pid]]  # (stage, buffer, offset): gu
 SMALL_GRID = 8  # Running this many programs costs less than asking which are needed.
 FEW_OFFSETS = 64  # These are asked about one by one.
 # What an element costs, in lanes of a plain operation.
-_LOOKING_UP, _MOVING, _VIEWING, _DRAWING, _OVERLAYING = 3, 5, 16, 20, 40
+_LOOKING_UP, _MOVING, _VIEWING, _DRAWING, _OVERLAYING, _SORTING = 3, 5, 16, 20, 40, 150
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately.
 
 
@@ -232,7 +232,8 @@ class Replay:
                 # To compute a cell twice is cheaper than to sort them.
                 tile = self._copied(index, step, offsets) or self._computed_at(index, offsets).tile
                 return CellRange(tile, np.broadcast_to(np.array(step.location), offsets.shape))
-            self.budget.charge(_OVERLAYING * len(offsets))
+            is_sorted = (offsets[1:] >= offsets[:-1]).all()
+            self.budget.spend((_OVERLAYING if is_sorted else _SORTING) * len(offsets), step.location)
             writes = self._launched(index, buffer, offsets) if is_launch else self._computed(index, offsets)
             return overlay(offsets, writes, lambda rest: self._cells(index, buffer, rest, reader), storage)
         if buffer in self._inputs.tensors:

@@ -17,16 +17,29 @@ from formalera.engine.refute.replay.device import rounded
 from formalera.engine.refute.replay.tiles import Array
 
 _BLOCK_BITS = 256
+_ROUNDING = 16  # Lanes of a plain operation that cost as much as one step of one sum.
 _NO_EXPONENT = -1000  # That of 0, which takes no part in the alignment.
 
 
 def product(dot: Op, left: Array, right: Array, start: Array | None, spend: Callable[[int], None]) -> Array:
     """`start + left @ right`, where the products are added to `start` in turn. `spend` is told of the lanes."""
+    shapes = (*left.shape[:-1], 1), (*right.shape[:-2], 1, right.shape[-1]), np.shape(0 if start is None else start)
+    start = np.zeros((1, 1)) if start is None else start
+    if _repeats(left, -2) and _repeats(start, -2):  # As the rows of a huge input do.
+        left, start = left[..., :1, :], start[..., :1, :]
+    if _repeats(right, -1) and _repeats(start, -1):
+        right, start = right[..., :1], start[..., :1]
+    return np.broadcast_to(_distinct(dot, left, right, start, spend), np.broadcast_shapes(*shapes))
+
+
+def _repeats(matrix: Array, axis: int) -> bool:
+    return bool((matrix == matrix.take([0], axis)).all())
+
+
+def _distinct(dot: Op, left: Array, right: Array, start: Array, spend: Callable[[int], None]) -> Array:
     storage, (rows, columns) = left.dtype, (slice(None), slice(None))
-    shape = np.broadcast_shapes(
-        (*left.shape[:-1], 1), (*right.shape[:-2], 1, right.shape[-1]), np.shape(0 if start is None else start)
-    )
-    result = np.zeros(shape) if start is None else np.broadcast_to(start, shape).astype(np.float64)
+    shape = np.broadcast_shapes((*left.shape[:-1], 1), (*right.shape[:-2], 1, right.shape[-1]), start.shape)
+    result = np.broadcast_to(start, shape).astype(np.float64)
     if len(shape) == 2:  # Masks leave most of a small call's tile 0.
         rows, columns = _live(left, right, 1), _live(right, left, 0)
     left, right = left[..., rows, :].astype(np.float64), right[..., columns].astype(np.float64)
@@ -65,7 +78,7 @@ def _summed(dot: Op, left: Array, right: Array, total: Array, spend: Callable[[i
         block, pairs = _BLOCK_BITS // BF16.bits, [(low_a, b), (a, low_b), (a, b)]
     for number, (a, b) in enumerate(pairs, 1):
         for k in range(0, inner, block):  # The alignment keeps two bits more than float32 has, so it is left out.
-            spend(2 * total.size)
+            spend(_ROUNDING * total.size)
             exact = total + a[..., k : k + block] @ b[..., k : k + block, :]
             total = rounded(exact, dtype, "rn" if dtype == F16 else "rz")
         if number < len(pairs):  # An infinity's low part is NaN, which Triton drops.
