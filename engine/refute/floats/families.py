@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from formalera.domains.core.dtypes import F64
 from formalera.domains.floats.hazards import Hazard
@@ -14,6 +14,7 @@ from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.patterns import MASKED_PATTERNS
 
 _NORMAL = Recipe()
+_ROWS = 8
 _SINGLED_OUT = 6  # Tensors that each get inputs of their own.
 _PARTS = {"last place": (1.0, 1.0), "first place": (0.0, 0.0), "first third": (0.0, 1 / 3), "last third": (2 / 3, 1.0)}
 
@@ -96,11 +97,15 @@ def _far_from_zero(subject: SearchSpace) -> Iterator[Pattern]:
         yield from subject.every_and_each("1e6 + normal / 128", Recipe(scale=1 / 128, mean=1e6))
 
 
-def offset_by(subject: SearchSpace, name: str) -> Iterator[Pattern]:
-    """A large mean in what the formula sums. The other tensors are small, so that they do not widen its bound."""
-    for mean in 5000, 500:
-        text = f"normal + {mean} in {name}, and normal / 8 in the rest"
-        yield subject.pattern(text, {name: Recipe(mean=mean)}, Recipe(scale=1 / 8))
+def offset_by(subject: SearchSpace, bias: str, batched: Iterable[str]) -> Iterator[Pattern]:
+    """A large mean in a layer's bias. The other tensors are small, so that they do not widen the reference's bound.
+
+    Whether a row shows the loss is a matter of chance, and the rows of one tile cost no more than one.
+    """
+    small = Recipe(scale=1 / 8)
+    for mean in 4000, 500:
+        recipes = dict.fromkeys(batched, replace(small, rows=_ROWS)) | {bias: Recipe(mean=mean)}
+        yield subject.pattern(f"normal + {mean} in {bias}, and normal / 8 in the rest", recipes, small)
 
 
 def _nearly_equal(subject: SearchSpace) -> Iterator[Pattern]:

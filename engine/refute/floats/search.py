@@ -99,12 +99,16 @@ class LossSearch:
 
     def _offsets(self, point: Point) -> Iterator[Pattern]:
         """A large mean in the factors of a layer swamps the reference too. Its bias is the least of what is summed."""
-        summed = {name for total in subterms(self._loss.output.formula, *BINDERS) for name in tensors_read(total)}
+        output = self._loss.output
+        summed = {name for total in subterms(output.formula, *BINDERS) for name in tensors_read(total)}
         tensors = [tensor for tensor in self._subject.tensors if tensor.name in summed and tensor.dtype.is_float]
-        if self._loss.hazard is Hazard.CANCELLATION and len(tensors) > 2:
-            counts = {t.name: math.prod(numbers(t.sizes, point)) for t in tensors}
-            biases = [name for name, count in counts.items() if count > 1 and name in beside_products(self._analysis)]
-            yield from offset_by(self._subject, min(biases, key=counts.__getitem__)) if biases else ()
+        if self._loss.hazard is not Hazard.CANCELLATION or len(tensors) <= 2:
+            return
+        counts = {tensor.name: math.prod(numbers(tensor.sizes, point)) for tensor in tensors}
+        if biases := [name for name in counts if counts[name] > 1 and name in beside_products(self._analysis)]:
+            reads = subterms(output.formula, TermOp.READ) if len(output.indices) == 2 else ()
+            batched = {read.name for read in reads if read.args[:-1] == output.indices[:1]} & counts.keys()
+            yield from offset_by(self._subject, min(biases, key=counts.__getitem__), batched)
 
     def _round(self, point: Point, patterns: Iterable[Pattern], share: int, *, glance: bool = False) -> None:
         floor = self.left - self.left // share if self.task.sizes else 0  # Fixed sizes leave only the inputs.

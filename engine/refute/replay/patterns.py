@@ -73,8 +73,8 @@ def repeating(pattern: Pattern, shapes: Sequence[Sequence[int]], rows: int = 1) 
     if not (pattern.recipes and any(huge)):
         return pattern
     pairs = zip(pattern.recipes, huge, strict=True)
-    recipes = tuple(replace(r, period=_PERIOD, rows=rows) if r and is_huge else r for r, is_huge in pairs)
-    text = "one row" if rows == 1 else f"{rows} rows"
+    recipes = tuple(replace(r, period=_PERIOD, rows=max(r.rows, rows)) if r and is_huge else r for r, is_huge in pairs)
+    text = "one row" if all(r.rows == 1 for r in recipes if r and r.period) else "a few rows"
     return replace(pattern, description=f"{pattern.description}, with {text} repeated", recipes=recipes)
 
 

@@ -125,6 +125,8 @@ def _mesh(loss: FloatLoss, call: ConcreteCall) -> Mesh:
             count = max(1, min(_MANY // 2, _CHEAP // row) if axis == widest else min(2, _CHEAP // longest))
         if loss.last_only:
             count = min(count, _FEW) if axis == len(shape) - 1 else min(count, _LAST_ROWS)
+        if axis == len(shape) - 2:  # As many rows as take turns.
+            count = max([count, *(recipe.rows for recipe in call.pattern.recipes if recipe)])
         head = 0 if loss.last_only else count // 2 if count < _FEW else count // 4
         axes.append([*dict.fromkeys([*range(min(head, size)), *range(max(size - count + head, 0), size)])])
     return np.ix_(*axes)

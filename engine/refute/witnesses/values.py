@@ -129,7 +129,7 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
         if math.prod(wrong.shape[:-1] or wrong.shape) > 1 and (seen := _differs(element, formula, call, alone)):
             return seen
         # What changes with the reading of a literal or with the precision of the replay is not evidence.
-        evident = call.brief and np.all(gap > 1e-5 * np.abs(theirs))
+        evident = call.brief and bool(np.all(gap > 1e-5 * np.abs(theirs)))
         if not evident and call.longest > LIMITS.slow_attempt and not (call.brief or call.claim.reals):
             evident = _is_steady(element, formula, call, mesh, ours, theirs)
         spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)

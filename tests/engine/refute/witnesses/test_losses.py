@@ -85,10 +85,16 @@ def test_a_loss_within_the_tolerance_is_no_fault():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "allowed", "is_fault"), [("f32", False, True), ("f32", True, False), ("bf16", False, False)]
+    ("a", "b", "allowed", "is_fault"),
+    [
+        ("f32", "f32", False, True),
+        ("f32", "f32", True, False),
+        ("f32", "bf16", False, True),
+        ("f16", "f16", False, False),
+    ],
 )
-def test_a_rounding_that_the_claim_excuses_is_no_fault(dtype, allowed, is_fault):
-    args, where = ["a=f32[M,K]", f"b={dtype}[K,N]", "form='plain'"], ["2 <= M <= 8", "2 <= N <= 8", "2 <= K <= 40"]
+def test_a_rounding_that_the_claim_excuses_is_no_fault(a, b, allowed, is_fault):
+    args, where = [f"a={a}[M,K]", f"b={b}[K,N]", "form='plain'"], ["2 <= M <= 8", "2 <= N <= 8", "2 <= K <= 40"]
     assert bool(search(PRODUCTS, "matmul", args, where, Hazard.FORMAT, Claim(allow_tf32=allowed))) == is_fault
 
 
