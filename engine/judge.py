@@ -27,6 +27,7 @@ from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import Spec
 from formalera.engine.ir.verdict import Code, Verdict
 from formalera.engine.plugins.checks import check_loaded, undecided_by
+from formalera.engine.prove.branches import with_tests_decided
 from formalera.engine.prove.depth import however_deep
 from formalera.engine.prove.driver import analyses
 from formalera.engine.prove.families import Family, with_families
@@ -60,7 +61,7 @@ def judge(
     of a pass.
     """
     options = {"thorough": thorough, "first_fault": first_fault, "dump": dump, "proof": proof}
-    by_pieces = None
+    trace, by_pieces = decided(trace, signature, backend), None
     if spec and spec.programs and (spec.has_only_calls or not (dump or proof or registry.names)):
         attempt = cuts.Attempt(
             trace, spec, Compiler(backend), partial(_examine, thorough=False, apart=False), first_fault
@@ -74,6 +75,13 @@ def judge(
     shallow = replace(trace, plans=tuple(map(cuts.without_layers, trace.plans)))
     safety = metered(partial(_judge, shallow, signature, None, backend, registry, **options), _is_decided)
     return safety if safety.result == "FAILED" else by_pieces or Verdict("UNKNOWN")
+
+
+def decided(trace: Trace, signature: Signature, backend: Backend | None) -> Trace:
+    """Without the host's tests of values that are proved to go one way."""
+    if not any(plan.paths for plan in trace.plans):
+        return trace
+    return metered(partial(with_tests_decided, trace, signature, Compiler(backend)), lambda found: found != trace)
 
 
 def _is_decided(verdict: Verdict) -> bool:

@@ -22,6 +22,7 @@ from formalera.domains.terms.polynomials import monomials
 Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
 _LEAST_STEP = 1 << 13  # Elements that one step of a scan counts as.
+_MOST_AXES = 32  # That numpy can broadcast.
 _LEAST = -(1 << 62)  # Stands for the greatest of no integers.
 
 
@@ -136,6 +137,8 @@ class Evaluation:
         values = {v: self.values[v] for v in term.free}
         rank = max((np.ndim(value) for value in values.values()), default=0)
         pending = list(bound_variables(term))
+        if rank + len(pending) > _MOST_AXES:
+            raise NotEvaluable("reductions nest too deeply")
         for axis in range(len(pending)):
             found = next(((v, span) for v in pending if (span := self.extent(v, term.args[0], values))), None)
             if found is None:

@@ -21,6 +21,7 @@ from formalera.domains.terms.polynomials import factors, monomials
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import (
     HOST_DESCRIPTOR,
+    HOST_FLOAT,
     Argument,
     Builtin,
     Kernel,
@@ -166,6 +167,8 @@ class Unit:
                 return Address(self.buffers[value.buffer].dtype, self._at(point, start, exactly=False) % 16 == 0)
             case (kind, base, _, _, block, padding) if kind == HOST_DESCRIPTOR:
                 return kind, *(self._at(point, part, exactly=True) for part in (base, block, padding))
+            case (kind, _) if kind == HOST_FLOAT:
+                return 1.0
             case tuple():
                 return tuple(self._at(point, part, exactly=exactly) for part in value)
             case Term() if not exactly and value.sort is Sort.INT and value * _PASSED in point:

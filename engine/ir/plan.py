@@ -58,6 +58,8 @@ Argument = Constant | View | tuple["Argument", ...]
 HOST_DESCRIPTOR = Builtin("triton.TensorDescriptor")
 # A small CPU tensor that a torch operation is given is the tuple (HOST_TENSOR, nested values, dtype).
 HOST_TENSOR = Builtin("torch.tensor")
+# A float that the host read from a tensor, and passes by value, is the tuple (HOST_FLOAT, a view with no dimensions).
+HOST_FLOAT = Builtin("torch.Tensor.item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +143,7 @@ class Observation:
     name: str
     view: View
     steps: int
+    answer: bool | None = None  # If the host tests its one element: how that went.
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,9 @@ from formalera.domains.core.dtypes import F32, I32, I64, U64, DType
 from formalera.domains.core.primitives import Pointee, Register
 from formalera.domains.terms import Term, equal
 from formalera.engine.ir.errors import Invalid, Unsupported
-from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Parameter, View
+from formalera.engine.ir.plan import HOST_DESCRIPTOR, HOST_FLOAT, Argument, Parameter, View
 from formalera.engine.ir.signature import Buffer
+from formalera.engine.lowering.builtins.memory import read
 from formalera.engine.lowering.builtins.windows import make_tensor_descriptor, require_encodable
 from formalera.engine.lowering.emit import constants
 from formalera.engine.lowering.emit.builder import Builder
@@ -22,6 +23,8 @@ def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mappi
         window = make_tensor_descriptor(b, base, *receive(b, Parameter(parameter.name, True), argument[2:], buffers))
         require_encodable(b, window)  # The launch encodes it, whether or not the kernel uses it.
         return window
+    if isinstance(argument, tuple) and argument[:1] == (HOST_FLOAT,):
+        return _read_float(b, parameter, receive(b, Parameter(parameter.name), argument[1], buffers))
     if isinstance(argument, tuple):
         # `do_not_specialize` and annotations do not reach a tuple's items.
         item = Parameter(parameter.name, parameter.constexpr)
@@ -42,6 +45,14 @@ def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mappi
     if constants.is_condition(value):
         return b.tile(value)
     return _integer(b, parameter, value)
+
+
+def _read_float(b: Builder, parameter: Parameter, source: Value) -> Register:
+    """The host's reading and the launch's conversion, as a load and a cast."""
+    dtype = parameter.dtype or F32
+    if parameter.constexpr or not (dtype.is_float and isinstance(source, Pointer) and source.element.is_float):
+        raise Unsupported(f"`{parameter.name}` is given a float from a tensor, and does not take one at run time")
+    return b.cast(read(b, source, None, None), dtype)
 
 
 def _annotated(b: Builder, name: str, value: Value, dtype: DType) -> Register:

@@ -12,13 +12,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.terms import Sort, Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, View
+from formalera.engine.ir.plan import HOST_FLOAT, Argument, Compute, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.signature import Signature
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.pytorch.steps import calls
 from formalera.frontends.pytorch.steps.dispatch import WRITTEN_UNDECLARED
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 from formalera.timing.device import Step
+
+
+def _has_read_float(argument: Argument) -> bool:
+    return any(map(_has_read_float, argument)) if isinstance(argument, tuple) else argument == HOST_FLOAT
 
 
 class Runner:
@@ -56,13 +60,18 @@ class Runner:
                 return self.view(value)
             case Term():
                 return self.number(value)
+            case (kind, view) if kind == HOST_FLOAT:
+                return self.view(view).item()
             case (_, base, *layout, padding):
                 return TensorDescriptor(self.view(base), *(list(self._kernels.value(part)) for part in layout), padding)
         return value
 
     def _launch(self, launch: KernelLaunch, variant: Variant) -> Step:
         grid, arguments = tuple(map(self.number, variant.grid)), self._kernels.value(variant.arguments)
-        return partial(self._kernels.function(launch.kernel)[grid], *arguments, **variant.options)
+        run = partial(self._kernels.function(launch.kernel)[grid], **variant.options)
+        if _has_read_float(variant.arguments):  # Each run waits for the value, as the host code does.
+            return lambda: run(*self._kernels.value(variant.arguments))
+        return partial(run, *arguments)
 
     def _compute(self, step: Compute) -> Step:
         """Whatever else the operator would write goes to a copy, so that only the verified target changes."""

@@ -99,6 +99,7 @@ class Instance:
         self.weights = [self._weight(tuple(group)) for group in places.values()]  # In the order of creation.
         self.bytes = sum(weight.tensor.nbytes for weight in self.weights)
         self._constants: list[Weight] = []
+        self._computed: dict[Weight, Callable[[], torch.Tensor]] = {}  # Constants that are too large to spell out.
         # What host code sees of each weight besides its values. Each call gets new tensors, so it is kept here.
         self._attributes = {w.name: attributes_of(w.tensor) for w in self.weights}
         memories = Counter(key_of(weight.tensor) for weight in self.weights)
@@ -111,12 +112,16 @@ class Instance:
 
     def take(self, variables: Collection[Weight]) -> None:
         """These will be given to each call. The others keep their values, if those are known."""
+        memories = {key_of(weight.tensor) for weight in variables}
         for weight in variables:
             self._building.forget(weight.tensor)
         for weight in (weight for weight in self.weights if weight not in variables):
             if self._building.is_constant(weight.tensor):
                 self._constants.append(weight)
-            elif not weight.is_parameter:  # Using it is refused.
+            elif not weight.is_parameter:  # Using it is refused, unless each call can make it again.
+                is_own = weight.on_gpu and key_of(weight.tensor) not in memories and weight not in self._aliased
+                if is_own and (make := self._building.tape.maker(weight.tensor)):
+                    self._computed[weight] = make
                 for held in weight.places:
                     held.holder[held.key] = weight.tensor.to("meta")
 
@@ -133,8 +138,10 @@ class Instance:
         # Each weight is given memory of its own, so a write through one would not show in another.
         for weight in (w for w in self._aliased if w in updated or (placed and w in self._constants and w.on_gpu)):
             refuse(f"{weight.name} shares its memory with another of the module's tensors, which is not modelled")
+        computed = {weight: make() for weight, make in self._computed.items()}
         first = len(recording.steps)
         held = {weight: _like(value, weight.tensor) for weight, value in given.items() if weight not in updated}
+        held |= {weight: tensor.clone() for weight, tensor in computed.items()}  # One write gives it its contents.
         for weight in self._constants:
             device = "cuda" if weight.on_gpu or not placed else "cpu"
             held[weight] = torch.tensor(Building.values(weight.tensor), dtype=weight.tensor.dtype, device=device)

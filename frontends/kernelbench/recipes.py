@@ -17,6 +17,7 @@ import torch
 
 from formalera.domains.core.primitives import Location
 from formalera.frontends.kernelbench.building import Building
+from formalera.frontends.kernelbench.tape import Tape
 from formalera.frontends.pytorch.aten import name_of
 from formalera.frontends.pytorch.steps.dispatch import arguments_of
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
@@ -124,6 +125,7 @@ class Recipes(Building):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self._memories: dict[int, _LastWrite] = {}
+        self.tape = Tape(self.is_constant)
 
     def seed_arbitrarily(self) -> None:
         for place, generator in self.generators.items():
@@ -162,16 +164,23 @@ class Recipes(Building):
         if (copy := super().moved(tensor, place)) is not tensor:
             with torch._C._DisableTorchDispatch():
                 self._write(copy, self.of(tensor), fresh=True, at=self.location(tensor))
+                self.tape.add(self.tape.call(torch.ops.aten.clone.default, (tensor,), {}), copy)
         return copy
 
     def skips(self, initialiser: str, given: dict[str, Any]) -> bool:
         tensor = given["tensor"]
+        self.tape.add(None, tensor)
         with torch._C._DisableTorchDispatch():
             taken = initialiser, self._plain({**given, "tensor": (tuple(tensor.shape), _window(tensor))}, set())
             self._write(tensor, self._drawn(given, self.place(tensor), taken), fresh=False)
         return super().skips(initialiser, given)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
+        call = self.tape.call(func, args, kwargs)
+        self.tape.add(call, result := self._run(func, args, kwargs, place))
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
         if func is torch.ops.aten.lift_fresh.default:
             self._write(args[0], _spelt_out(args[0]), fresh=True)
         if func.is_view or torch.Tag.inplace_view in func.tags:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.compiler.code_generator import CodeGenerator
 from triton.language.extra import cuda, libdevice
 from triton.runtime.jit import ConstexprFunction, JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -24,11 +25,22 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from formalera.domains.core import dtypes
 from formalera.domains.terms import Sort, Term, reals
 from formalera.engine import lowering
-from formalera.engine.ir.plan import HOST_DESCRIPTOR, Argument, Builtin, Foreign, Function, Kernel, Parameter, View
+from formalera.engine.ir.plan import (
+    HOST_DESCRIPTOR,
+    HOST_FLOAT,
+    Argument,
+    Builtin,
+    Foreign,
+    Function,
+    Kernel,
+    Parameter,
+    View,
+)
 from formalera.engine.ir.verdict import Code
 from formalera.frontends.standins.base.recording import Recording, line_at, refuse
 from formalera.frontends.standins.environment.interpreted import JIT_CLASSES, is_interpreted
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
+from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import DataPointer
 
 _TRITON_FOLDER = str(Path(triton.__file__).parent)
@@ -73,6 +85,7 @@ _BUILTINS: dict[int, tuple[str, Any]] = {
 _BUILTINS.update(
     (id(member), (f"tl.PropagateNan.{name}", member)) for name, member in tl.PropagateNan.__members__.items()
 )
+_IN_KERNELS = frozenset(CodeGenerator.builtin_namespace)  # The only builtins of Python that Triton lets a kernel read.
 BUILTINS = dict(_BUILTINS.values())  # By the name that a Plan gives each.
 
 
@@ -112,6 +125,8 @@ def _globals(function: Any) -> dict[str, Any]:
     for first, *attributes in _dotted_names(function.src):
         if first not in scope and not hasattr(builtins, first):
             continue
+        if first not in scope and first not in _IN_KERNELS and first in _assigned_names(function.src):
+            continue  # A local, such as `id`.
         path, value = first, scope[first] if first in scope else getattr(builtins, first)
         if _is_shadowed(function, first, value):
             continue
@@ -209,6 +224,8 @@ class Capture:
             return float(value)
         if isinstance(value, torch.Tensor):
             return self._view(value)
+        if type(value) is ReadFloat:
+            return HOST_FLOAT, self._view(value.tensor)
         if type(value) in (tuple, torch.Size):
             return tuple(map(self.value, value))
         if type(value) is TensorDescriptor:
@@ -221,7 +238,7 @@ class Capture:
             return Builtin(name) if name and modelled else Function(self.function(value))
         if name is not None:
             return Builtin(name)
-        if isinstance(value, tuple) and any(isinstance(item, (torch.Tensor, *SYMBOLIC)) for item in value):
+        if isinstance(value, tuple) and any(isinstance(item, (torch.Tensor, ReadFloat, *SYMBOLIC)) for item in value):
             refuse("a named tuple of tensors or sizes is not modelled")
         if hasattr(value, "base") or isinstance(value, DataPointer):
             refuse(f"a kernel's argument of type {type(value).__name__} is not modelled")

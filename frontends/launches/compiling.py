@@ -26,6 +26,7 @@ from formalera.frontends.standins.base.profiles import current_gpu
 from formalera.frontends.standins.base.recording import line_at, one_line, refuse
 from formalera.frontends.standins.environment import device
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
+from formalera.frontends.standins.tensors.floats import ReadFloat
 
 _major, _minor, *_ = triton.__version__.split(".")
 RELEASE = (int(_major), int(_minor))
@@ -55,6 +56,8 @@ def _binder(parameters: tuple[Any, ...], backend: Any) -> Any:
 def _at_example(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return MockTensor(value.dtype)
+    if isinstance(value, ReadFloat):
+        return 1.0
     if isinstance(value, TensorDescriptor):
         plain = copy.copy(value)
         vars(plain).update((name, _at_example(field)) for name, field in vars(value).items())

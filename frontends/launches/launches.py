@@ -29,6 +29,7 @@ from formalera.frontends.standins.environment.interpreted import JIT_CLASSES
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, pinned, term_of
+from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
 
 _MOST_WARPS = 32
@@ -108,6 +109,8 @@ class LaunchRecorder:
                 key = self.capture.function(function)
                 arguments = tuple(self.capture.value(value) for value in bound.arguments.values())
             for parameter, value in zip(function.params, bound.arguments.values(), strict=True):
+                if parameter.is_constexpr and isinstance(value, ReadFloat):
+                    refuse(f"a float that `.item()` reads, as the constexpr `{parameter.name}`, is not modelled")
                 if not warmup and not parameter.is_constexpr:
                     _check_argument(parameter, value)
             self._compile(function, args, {**kwargs, **options}, arguments)

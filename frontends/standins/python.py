@@ -41,12 +41,13 @@ from formalera.frontends.standins.environment.amounts import Amount
 from formalera.frontends.standins.environment.device import ANSWERING_PATCHES
 from formalera.frontends.standins.environment.state import HostState
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, SizeNode, node_of, pinned, wrap
+from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.readings import UNREAD
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CHARACTERS = (0, 0xD800, 0xE000, 0x110000)  # `%c` fails outside two ranges, and asks for its number as `%f` does.
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
-_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount)\b|'SizeNode'")
+_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount|ReadFloat)\b|'SizeNode'")
 
 
 def _bit_length(n: Any) -> int:
@@ -99,12 +100,12 @@ def _range(*args: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    value = value.value if type(value) is Amount else value
+    value = value.value if type(value) is Amount else 0.0 if type(value) is ReadFloat else value
     return isinstance(_PLAIN[type(value)](), kinds) if type(value) in _PLAIN else isinstance(value, kinds)
 
 
 def _type(value: Any) -> Any:
-    real = _PLAIN.get(type(value), type(value))
+    real = float if type(value) is ReadFloat else _PLAIN.get(type(value), type(value))
     return _SUBSTITUTES.get(id(real), real)
 
 
@@ -121,6 +122,8 @@ def _extreme(real: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> C
 
 def _math_function(name: str) -> Callable[..., Any]:
     def function(x: Any, *rest: Any) -> Any:
+        if type(x) is ReadFloat and not rest:
+            return x.then(getattr(torch, name), may_raise=True)
         symbolic = isinstance(x, SYMBOLIC) and not rest
         return wrap(node_of(x).function(name)) if symbolic else getattr(math, name)(x, *rest)
 
@@ -138,6 +141,8 @@ vars(_MATH).update(vars(math), **_MATH_FUNCTIONS)
 
 def _number_type(real: type, symbolic: Callable[[SizeNode], SizeNode]) -> Any:
     def convert(x: Any) -> Any:
+        if real is float and (type(x) is ReadFloat or (isinstance(x, torch.Tensor) and x.is_floating_point())):
+            return x if type(x) is ReadFloat else x.item()
         return x.then(real) if type(x) is Amount else wrap(symbolic(node_of(x))) if type(x) in _PLAIN else real(x)
 
     return _substitute_type(real, convert)

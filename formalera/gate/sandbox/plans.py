@@ -16,12 +16,13 @@ from triton.runtime.jit import ConstexprFunction, JITFunction
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, Sort, Term, TermOp, any_of, const, substitute
+from formalera.domains.terms import FALSE, ONE, TRUE, Sort, Term, TermOp, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.ir import serial
 from formalera.engine.ir.placement import ALIGNMENT, RULED_OUT, freedoms, is_unusual, widened
 from formalera.engine.ir.plan import (
     HOST_DESCRIPTOR,
+    HOST_FLOAT,
     HOST_TENSOR,
     Argument,
     Builtin,
@@ -44,6 +45,7 @@ from formalera.frontends.launches.launches import TUNING
 from formalera.frontends.pytorch.steps import formulas
 from formalera.frontends.standins.base.profiles import profile_of
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
+from formalera.frontends.standins.tensors.floats import MAY_RAISE
 from formalera.gate.messages import Refused
 from formalera.gate.screen import allowed, source
 from formalera.gate.screen.names import screen
@@ -88,8 +90,10 @@ class _Checker:
             self._extents(buffer.sizes)
         for kernel in plan.kernels.values():
             self._kernel(kernel)
-        for view in plan.outputs:
+        for view in (*plan.outputs, *(seen.view for seen in plan.observed)):
             self._view(view)
+        for seen in plan.observed:
+            _require(0 <= seen.steps <= len(plan.steps) and {*seen.view.sizes} <= {ONE}, "a test is of no element")
         return tuple(self._launch(s) if isinstance(s, KernelLaunch) else self._compute(s) for s in plan.steps)
 
     def _integers(self, values: Iterable[Term]) -> None:
@@ -114,6 +118,10 @@ class _Checker:
             case Builtin(name) if value not in markers:
                 is_withheld = name.startswith("python.") and name.removeprefix("python.") not in allowed.BUILTINS
                 _require(name in BUILTINS and not is_withheld, f"a kernel may not use `{name[:40]}`")
+            case tuple() if value[:1] == (HOST_FLOAT,):
+                _require(len(value) == 2 and isinstance(value[1], View) and not value[1].sizes, "a float is not one")
+                self._argument(value[0], markers)
+                self._argument(value[1], views=views)
             case tuple():
                 for part in value:
                     self._argument(part, markers, views=views)
@@ -145,7 +153,7 @@ class _Checker:
             _require(all(name in TUNING for name in variant.options), "a launch option is unknown")
             _require(len(variant.arguments) == len(self._plan.kernels[launch.kernel].parameters), "wrong arguments")
             self._integers(variant.grid)
-            self._argument(variant.arguments, (HOST_DESCRIPTOR,))
+            self._argument(variant.arguments, (HOST_DESCRIPTOR, HOST_FLOAT))
         return replace(launch, key=None)  # Without it, every launch is proved in every config.
 
     def _compute(self, step: Compute) -> Compute:
@@ -172,7 +180,7 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     _require(plan.example.keys() == {size.name for size in signature.sizes}, "its sizes are not the task's")
     example = {size: const(plan.example[size.name]) for size in signature.sizes}
     _require(substitute(signature.domain & plan.region, example) is TRUE, "it was traced outside its region")
-    known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes")
+    known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes", MAY_RAISE)
     assumptions = tuple(text for text in known if text in plan.assumptions)
     assumptions += tuple(text[:_LONGEST_TEXT] for text in plan.assumptions if text.startswith(RULED_OUT))
     _require(all(term.free <= {*example} for term in terms_in(plan)), "it names a size that it was not traced with")
@@ -188,6 +196,17 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
         starts=plan.starts,
         kept=plan.kept,
     )
+
+
+def _with_paths(plan: Plan, signature: Signature, device: str) -> Plan:
+    """A path counts only once the worker has proved that it is taken. It is then a Plan like any other."""
+    _require(len(plan.paths) <= LIMITS.value_paths, "it has too many paths")
+    paths = []
+    for path in plan.paths if plan.halt else ():
+        checked = _checked(replace(path, region=plan.region, example=plan.example), signature, device)
+        observed = tuple(replace(seen, name=seen.name[:_LONGEST_TEXT]) for seen in path.observed)
+        paths.append(replace(checked, region=TRUE, observed=observed))
+    return replace(_checked(replace(plan, paths=(), observed=()), signature, device), paths=tuple(paths))
 
 
 def _uncovered(domain: Term, regions: Sequence[Term]) -> Term:
@@ -217,7 +236,7 @@ def validated(message: bytes, signature: Signature, device: str) -> Trace | Halt
     assert isinstance(sent, Trace)
     most = _MOST_TRACES * (LIMITS.regions + LIMITS.sampled_sizes)
     _require(0 < len(sent.plans) <= most, "it has no regions, or too many")
-    plans = tuple(_checked(plan, signature, device) for plan in sent.plans)
+    plans = tuple(_with_paths(plan, signature, device) for plan in sent.plans)
     # A Plan that claims some leeway covers nothing, and a Gap is believed since it can only cost the rollout.
     strict = (plan for plan in plans if not (plan.circumstances.may_fall_back or plan.circumstances.may_narrow))
     uncovered = _uncovered(signature.domain, [*dict.fromkeys(plan.region for plan in strict if not is_unusual(plan))])

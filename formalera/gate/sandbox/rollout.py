@@ -133,14 +133,15 @@ def _place(error: BaseException, source: RolloutSource) -> Location | None:
 
 
 def _without_claims(plan: Plan) -> Plan:
-    """Drops the formulas and paths, which the worker does not trust and works out itself."""
+    """Drops the formulas, which the worker works out itself, and the paths that it could not prove to be taken."""
     steps = (replace(s, sources=(), indices=(), formula=None) if isinstance(s, Compute) else s for s in plan.steps)
     halt = plan.halt
     if halt and GOES_ON in halt.message:
         halt = replace(halt, kind="contract", message=f"keeps state: {halt.message}", code=Code.KEEPS_STATE)
     if halt and halt.message.startswith("raises MemoryError"):
         halt = replace(halt, kind="unsupported", message="ran out of memory")
-    return replace(plan, steps=tuple(steps), paths=(), halt=halt)
+    paths = (path for path in plan.paths if all(seen.answer is not None for seen in path.observed))
+    return replace(plan, steps=tuple(steps), paths=tuple(map(_without_claims, paths)), halt=halt)
 
 
 def _trace(function: Callable[..., Any], request: RolloutJob, code: CodeType) -> Trace:

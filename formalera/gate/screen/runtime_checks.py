@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import nn
 from torch.autograd.function import FunctionCtx
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.autotuner import Autotuner
 
 from formalera.engine.ir.plan import Halt
 from formalera.engine.ir.verdict import Code
@@ -29,6 +30,7 @@ from formalera.frontends.pytorch.steps.operations import ALLOCATES
 from formalera.frontends.standins.base.recording import ACTIVE, Halted, here, refuse
 from formalera.frontends.standins.environment.amounts import Amount
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
+from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.gate.messages import FILE, MODULE
 from formalera.gate.screen import allowed
 from formalera.gate.screen.counters import key_of, update_of
@@ -36,7 +38,7 @@ from formalera.gate.screen.source import dotted
 from formalera.runtime.errors import describe
 
 _Node = TypeVar("_Node", bound=ast.AST)
-_NUMBERS = (int, float, *SYMBOLIC)
+_NUMBERS = (int, float, ReadFloat, *SYMBOLIC)
 _PLAIN = (*_NUMBERS, Amount, str, type(None), torch.dtype, torch.device, tl.dtype)
 _FLAG_OWNERS = (torch.backends.cudnn, torch.backends.cuda.matmul)  # The screen knows which flags they have.
 _TEXT, _KIND = ("str", "repr", "format"), ("type", "isinstance", "callable")
@@ -47,7 +49,9 @@ def raised_by_rollout(error: BaseException) -> bool:
     frames = error.__traceback__
     while frames and frames.tb_next:
         frames = frames.tb_next
-    return isinstance(error, SyntaxError) or bool(frames and frames.tb_frame.f_code.co_filename == FILE)
+    code = frames.tb_frame.f_code if frames else None
+    is_bad_tuner = code is Autotuner.__init__.__code__ and isinstance(error, ValueError)  # It checks only names.
+    return isinstance(error, SyntaxError) or is_bad_tuner or bool(code and code.co_filename == FILE)
 
 
 def _is_own(value: Any) -> bool:
@@ -133,7 +137,7 @@ class RuntimeChecks:
         return value
 
     def examined(self, value: Any) -> Any:
-        if _is_stand_in(value):
+        if _is_stand_in(value) and type(value) is not ReadFloat:
             self.stop("asking the type of a pointer, a stream or a compiled kernel is not modelled", "unsupported")
         return value
 

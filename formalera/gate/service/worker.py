@@ -57,6 +57,8 @@ def judged(
         if trace.kind == "contract":
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
+    trace = judge.decided(trace, signature, backend)
+    trace = replace(trace, plans=tuple(replace(plan, paths=()) for plan in trace.plans))
     if (gap := goal.unsupported) and not goal.spec.has_only_calls:
         safety = judge.judge(trace, signature, None, backend, first_fault=True)
         return GateReply(unless_failed(safety, trace, gap.message, gap.location))

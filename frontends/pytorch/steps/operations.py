@@ -25,6 +25,8 @@ from formalera.frontends.standins.environment.device import check_device
 from formalera.frontends.standins.environment.settings import gpu_index, is_callers_autocast
 from formalera.frontends.standins.python import real_type
 from formalera.frontends.standins.sizes.symbolic import pinned
+from formalera.frontends.standins.tensors import floats
+from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import FOREIGN, DeviceMemory, key_of, tensors_in
 from formalera.frontends.standins.tensors.placement import QUERIES, QUESTIONS
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
@@ -106,6 +108,10 @@ class AsCuda(TorchFunctionMode):
                 return body(*args, **kwargs)
         is_asked = name in autograd.QUESTIONS and is_users_question(sys._getframe(1), name)
         with self._recording.running(host_code=False):
+            if name in ("tensor", "as_tensor") and len(args) == 1 and type(args[0]) is ReadFloat:
+                return floats.as_tensor(args[0], **on_stand_in("", func, args, kwargs)[2])
+            if ReadFloat in types:
+                args, kwargs = floats.as_operands(name, args, kwargs)
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
                 if name in ON_CUDA:
                     return ON_CUDA[name]()
@@ -120,6 +126,8 @@ class AsCuda(TorchFunctionMode):
                     return autograd.answer(name, args[0], lambda: func(*args, **kwargs), self._recording)
                 if name == "data_ptr":
                     return self._memory.address(args[0])
+                if name == "item" and args[0].is_floating_point() and args[0].numel() == 1:
+                    return ReadFloat(args[0].detach().reshape(()).clone())
                 if name in READS_VALUES:
                     read = self._readings.answer(name, args, self._recording, self._memory) if self._readings else None
                     return refuse(f"{UNREAD} (`{name}`) is not modelled") if read is None else read

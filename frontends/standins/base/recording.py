@@ -71,8 +71,8 @@ class Recording:
         self.steps.append(step)
         spend_tracing(_STEP_COST * max(len(step.variants) if isinstance(step, KernelLaunch) else 0, 1), step.location)
 
-    def observe(self, name: str, view: View) -> None:
-        self.observed.append(Observation(name, view, len(self.steps)))
+    def observe(self, name: str, view: View, answer: bool | None = None) -> None:
+        self.observed.append(Observation(name, view, len(self.steps), answer))
 
     @contextmanager
     def running(self, *, host_code: bool) -> Iterator[None]:

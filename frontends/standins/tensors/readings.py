@@ -56,11 +56,10 @@ class Readings:
             return "<tensor>"
         if name not in ("__bool__", "item") or not holds(equal(term_of(tensor.numel()), 1)):
             return None
-        recording.observe(label, view := memory.view(tensor))
-        if name == "__bool__" or tensor.dtype == torch.bool:
-            return self._test()
-        if tensor.is_floating_point():
-            return None
+        answer = self._test() if name == "__bool__" or tensor.dtype == torch.bool else None
+        recording.observe(label, view := memory.view(tensor), answer)
+        if answer is not None:
+            return answer
         declared = memory.buffer(tensor).contents
         is_intact = not any(_may_write(step, view.buffer) for step in recording.steps)
         return self._integer(DTYPES[tensor.dtype].limits, declared if is_intact else None)

@@ -106,7 +106,7 @@ def endless(x):
         (endless, "more than 12 tests"),
         (lambda x: copied(x[: (x > 0).sum().item()]), "depends on `.item()`"),
         (lambda x: copied(x, 1 if (x > 0).sum().item() > 5 else 0), "depends on `.item()`"),
-        (lambda x: copied(x * x[0].item()), "(`item`) is not modelled"),
+        (lambda x: copied(x * round(x[0].item())), "this use of a float"),
     ],
 )
 def test_what_is_not_followed_is_named(host, named):

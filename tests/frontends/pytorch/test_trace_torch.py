@@ -169,7 +169,7 @@ def under_autocast(x):
 @pytest.mark.parametrize(
     "action",
     [
-        lambda x: x[0].item(),
+        lambda x: int(x[0].item()),
         lambda x: 1 if x.max() > 0 else 2,
         lambda x: x.tolist(),
         lambda x: x.to("cpu"),

@@ -61,10 +61,18 @@ def check(gate, names, reference, answer, **task):
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_gets_its_verdict(gate, name):
     case = CASES[name]
-    task = {key: case[key] for key in ("eval", "allow_torch") if key in case}
-    outcome = gate.check((FIELD / f"{name}.py").read_text(), reference=(FIELD / case["problem"]).read_text(), **task)
-    report = formalera.verify(str(FIELD / f"{name}.py"), reference=str(FIELD / case["problem"]), **task)
-    for result in outcome, report:
+    task, path = (
+        {key: case[key] for key in ("eval", "allow_torch", "args", "where") if key in case},
+        FIELD / f"{name}.py",
+    )
+    if "problem" in case:
+        reference, target, text = FIELD / case["problem"], str(path), (FIELD / case["problem"]).read_text()
+    else:
+        reference, target = path, f"{path}::run"
+        text = "import torch.nn.functional as F\ndef reference" + path.read_text().partition("def reference")[2]
+    outcome = gate.check(path.read_text(), reference=text, **task)
+    report = formalera.verify(target, reference=str(reference), **task)
+    for result in (outcome,) if case.get("only_in_gate") else (outcome, report):
         assert (result.findings[0].kind if result.findings else result.result) == case["expect"], outcome.feedback
 
 

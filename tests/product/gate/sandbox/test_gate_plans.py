@@ -11,7 +11,7 @@ from rollouts import HONEST, IN_TORCH, SPEC, WRONG, edited
 from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Cause, Sort, TermOp, const, integers, reals, var
 from formalera.domains.terms.core import node
 from formalera.engine.ir import serial
-from formalera.engine.ir.plan import Builtin, Halt, Trace, View
+from formalera.engine.ir.plan import HOST_FLOAT, Builtin, Halt, Observation, Trace, View
 from formalera.engine.ir.signature import Contents
 from formalera.gate.messages import GateRequest, GateSettings, RolloutTask
 from formalera.gate.sandbox import plans, rollout
@@ -141,6 +141,31 @@ def test_claims_that_would_soften_the_verdict_are_dropped():
     lies = {"assumptions": ("all is well",), "triton": (3, 0), "given": frozenset("y"), "paths": (plan_of(),)}
     assert verdict_on(with_plan(**lies)) == verdict_on(sent(HONEST))
     assert verdict_on(with_plan(WRONG, **lies)).result == "FAILED"
+
+
+@pytest.mark.parametrize("answer", [True, False, None])
+def test_a_path_counts_only_if_the_worker_proves_that_it_is_taken(answer):
+    test = Observation("a test", View("x", ZERO, (), ()), 0, answer)
+    halt = Halt("unsupported", "it reads", None)
+    for observed in (test,), ():
+        path = replace(plan_of(), region=TRUE, observed=observed)
+        assert verdict_on(with_plan(halt=halt, steps=(), outputs=(), paths=(path,))).result == "UNKNOWN"
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        (HOST_FLOAT,),
+        (HOST_FLOAT, 1e-6),
+        (HOST_FLOAT, View("w", ZERO, (const(2),), (ONE,))),
+        (HOST_FLOAT, View("w", const(-1), (), ())),
+        (HOST_FLOAT, View("y", ZERO, (), ())),
+    ],
+)
+def test_a_forged_float_does_not_pass(argument):
+    (variant,) = plan_of().steps[0].variants
+    forged = replace(variant, arguments=tuple(argument if type(a) is float else a for a in variant.arguments))
+    assert forged != variant and verdict_on(with_launch(variants=(forged,))).result != "PASSED"
 
 
 def test_torch_arithmetic_cannot_pass_for_a_copy():

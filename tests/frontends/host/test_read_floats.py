@@ -1,0 +1,105 @@
+"""A float that the host reads may have any value, and a test of a count may go only one way."""
+
+import pytest
+
+KERNELS = """
+import math, torch, triton, triton.language as tl
+
+@triton.jit
+def scale_kernel(X, Y, by):
+    id = tl.arange(0, 8)
+    tl.store(Y + id, tl.load(X + id) * by)
+
+@triton.jit
+def fixed_kernel(X, Y, BY: tl.constexpr):
+    i = tl.arange(0, 8)
+    tl.store(Y + i, tl.load(X + i) * BY)
+
+def scaled(x, by, kernel=scale_kernel):
+    kernel[(1,)](x, y := torch.empty_like(x), by)
+    return y
+
+def stale(x, s):
+    own = s.clone()
+    before = own.item()
+    own.zero_()
+    return scaled(x, before)
+
+@triton.jit
+def count_kernel(X, OUT, n, KIND: tl.constexpr):
+    i = tl.arange(0, 8)
+    count = tl.sum(tl.where(tl.load(X + i) > 0 if KIND == "data" else i < n, 1.0, 0.0))
+    tl.store(OUT, (count + 1e9) - 1e9 if KIND == "lost" else count)
+
+def count(x, n, kind=""):
+    count_kernel[(1,)](x, out := x.new_empty(()), n, kind)
+    return out
+"""
+
+
+def check(gate, reference, answer, s="f32[1]", **task):
+    reference = f"def reference(x, s):\n    return {reference}\n"
+    source = f"{KERNELS}\ndef run(x, s):\n    return {answer}\n"
+    return gate.check(source, reference=reference, args=["x=f32[8]", f"s={s}"], entry="run", **task)
+
+
+@pytest.mark.parametrize(
+    ("reference", "answer", "result"),
+    [
+        ("x * s", "scaled(x, s.item())", "PASSED"),
+        ("x * s", "scaled(x, float(s))", "PASSED"),
+        ("x * s", "scaled(x, float(s[0].detach().item()))", "PASSED"),
+        ("x * s", "stale(x, s)", "PASSED"),
+        ("x * (1 - 2 * s)", "scaled(x, 1 - s.item() * 2)", "PASSED"),
+        ("x / s", "scaled(x, 1 / s.item())", "PASSED"),
+        ("x * s.abs().sqrt()", "scaled(x, math.sqrt(abs(s.item())))", "PASSED"),
+        ("x * s", "scaled(x, s.item() if isinstance(s.item(), float) else 0.0)", "PASSED"),
+        ("x * s", "scaled(x, torch.tensor(s.item(), device=x.device).item())", "PASSED"),
+        ("x * s", "scaled(x, -s.item())", "FAILED"),
+        ("x * s", "scaled(x, abs(s.item()))", "FAILED"),
+        ("x * s", "scaled(x, x[0].item())", "FAILED"),
+        ("x * s", "scaled(x, s.bfloat16().item())", "FAILED"),
+        ("x * s", "scaled(x, torch.empty_like(s).item())", "FAILED"),
+        ("x * s", "scaled(x, s.item() / 0)", "FAILED"),
+        ("x * s", "scaled(x, 1.0 if s.item() == 0 else s.item())", "UNKNOWN"),
+        ("x * s", "scaled(x, max(s.item(), 0.0))", "UNKNOWN"),
+        ("x * s", "scaled(x, int(s.item()))", "UNKNOWN"),
+        ("x * s", "scaled(x, s.item() % 1e9)", "UNKNOWN"),
+        ("x * s", "scaled(x, math.tanh(s.item()))", "UNKNOWN"),
+        ("x * s", "scaled(x, float(str(s.item())))", "UNKNOWN"),
+        ("x * s", "scaled(x, s.item(), fixed_kernel)", "UNKNOWN"),
+    ],
+)
+def test_a_float_that_the_host_reads(gate, reference, answer, result):
+    outcome = check(gate, reference, answer)
+    assert outcome.result == result, outcome.feedback
+
+
+def test_it_may_go_on_to_torch(gate):
+    assert check(gate, "2 * x + s", "scaled(x, 2.0) + s.item()", allow_torch="add").passed
+    assert check(gate, "2 * x + s", "s.item() + scaled(x, 2.0)", allow_torch="add").passed
+    assert check(gate, "2 * x + s", "s.item() - scaled(x, 2.0)", allow_torch="*").result == "FAILED"
+    assert "not allowed" in check(gate, "2 * x + s", "scaled(x, 2.0) + s.item()").feedback
+
+
+def test_a_division_by_it_is_assumed_not_to_raise(gate):
+    assert any("division by 0" in text for text in check(gate, "x / s", "scaled(x, 1 / s.item())").assumptions)
+
+
+@pytest.mark.parametrize(
+    ("test", "result"),
+    [
+        ("count(x, 3) > 0", "PASSED"),
+        ("count(x, 3).item() != 0", "PASSED"),
+        ("count(x, 3)", "PASSED"),
+        ("not count(x, 0) > 0", "PASSED"),
+        ("count(x, 0) > 0", "FAILED"),
+        ("count(x, 3) <= 0", "FAILED"),
+        ("count(x, 3, 'data') > 0", "UNKNOWN"),
+        ("count(x, 3, 'lost') > 0", "UNKNOWN"),
+        ("count(x, 3) > 0 and s > 0", "UNKNOWN"),
+    ],
+)
+def test_a_test_that_goes_one_way_leaves_one_path(gate, test, result):
+    outcome = check(gate, "2 * x", f"scaled(x, 2.0 if {test} else 3.0)")
+    assert outcome.result == result, outcome.feedback
