@@ -18,7 +18,7 @@ from formalera.domains.floats.names import Named, symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.side import Side
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, any_of, reals
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, reals
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.logic import exists
 
@@ -170,12 +170,16 @@ def is_covered(side: Side, scope: Scope, e: Estimate, shift: Estimate) -> bool:
             b.name.data,
         ):
             return False
+        if not (variables or own.binder.arity):
+            singled_out.append(where & all_of(map(equal, a.name.args, b.name.args)))
         return is_among(facts, variables, where, b.name.args, a.name.args, facts.free | where.free | body.free)
 
-    ours = _pieces(side, Member(scope, (), TRUE, e))
-    return all(
-        (own in shift.peak.members and scale is ONE) or any(is_in(own, p) for p in shift.peak.members) for own in ours
-    )
+    ours, members, singled_out = _pieces(side, Member(scope, (), TRUE, e)), shift.peak.members, list[Term]()
+    if all((own in members and scale is ONE) or any(is_in(own, piece) for piece in members) for own in ours):
+        return True
+    for is_that_one in singled_out if any(piece.binder.arity for piece in members) else ():
+        _holds(scope.facts, is_that_one)  # A maximum may start at its first element, which is then a case of its own.
+    return False
 
 
 def attained(side: Side, scope: Scope, e: Estimate) -> float:

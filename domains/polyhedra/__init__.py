@@ -8,6 +8,6 @@ abstract value, which does both. With it, `solve` inverts address maps and `poin
 from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.points import project, smallest_point
 from formalera.domains.polyhedra.simplify import by_digits
-from formalera.domains.polyhedra.solve import Solution, solve
+from formalera.domains.polyhedra.solve import Solution, solve, within_group
 
-__all__ = ["Facts", "Solution", "by_digits", "project", "smallest_point", "solve"]
+__all__ = ["Facts", "Solution", "by_digits", "project", "smallest_point", "solve", "within_group"]

@@ -41,9 +41,12 @@ def in_floors(term: Term) -> Term:
     return _quotient(n, d) if term.op is TermOp.FLOORDIV else n - d * _quotient(n, d)
 
 
-def recomposed(digits: Iterable[Equation], is_known: Callable[[Term], bool]) -> Iterator[Equation]:
+def recomposed(
+    digits: Iterable[Equation], plain: Callable[[Term], Term], is_known: Callable[[Term], bool]
+) -> Iterator[Equation]:
     """What follows from the values of some digits and has no unknown quotient, by Gaussian elimination."""
-    rows = [(in_floors(atom), value) for atom, value in digits if _by_a_constant(atom, TermOp.FLOORDIV, TermOp.MOD)]
+    digits = ((atom, value) for atom, value in digits if _by_a_constant(atom, TermOp.FLOORDIV, TermOp.MOD))
+    rows = [(plain(in_floors(atom)), value) for atom, value in digits]
     while rows:
         left, right = rows.pop()
         quotient = next((m for m in monomials(left) if m.op is TermOp.FLOORDIV and not is_known(m)), None)

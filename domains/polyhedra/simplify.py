@@ -7,13 +7,14 @@ by these rules: (row * N + col) // N is row once 0 <= col < N is proved.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from formalera.domains import proof_log
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra.conjunction import Conjunction
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Term, TermOp, all_of, const, equal, select
-from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, unbind
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, select
+from formalera.domains.terms.cases import is_integer_only
+from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, replace, subterms, unbind
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
 from formalera.domains.terms.logic import conjuncts, exists, truth
 from formalera.domains.terms.polynomials import add_up, atoms, divide, factors, monomials
@@ -38,7 +39,12 @@ def _top_digits(facts: Conjunction, n: Term, radix: Term) -> Term | None:
 
 def _by_one_factor(facts: Conjunction, op: TermOp, n: Term, d: Term) -> Term | None:
     """n // (a * b) is n // a // b, and n % (a * b) is a * (n // a % b) + n % a."""
-    for a in atoms(d) if len(monomials(d)) == 1 and TermOp.MONOMIAL in n.ops else ():
+    if d.op is TermOp.CONST:
+        weights = sorted({int(c) for m, c in monomials(n).items() if m is not ONE and c > 1 and d.integer % c == 0})
+        candidates = [*map(const, reversed(weights))]
+    else:
+        candidates = atoms(d) if len(monomials(d)) == 1 and TermOp.MONOMIAL in n.ops else []
+    for a in candidates if d.op is not TermOp.CONST or op is TermOp.FLOORDIV else ():
         b = divide(d, a)[0]
         if b is not ONE and (high := _top_digits(facts, n, a)) is not None:
             return simplify(facts, high // b) if op is TermOp.FLOORDIV else a * simplify(facts, high % b) + n - a * high
@@ -91,15 +97,15 @@ def take_digit(facts: Conjunction, term: Term) -> Term:
 
 
 def joined_digits(poly: Term) -> Term:
-    """b * (n // (a * b)) + (n % (a * b)) // a is n // a, for constants a, b > 0."""
+    """b * (n // (a * b)) + (n % (a * b) + r) // a is (n + r) // a, for constants a, b > 0."""
     parts = monomials(poly)
     for low, c in parts.items():
-        if low.op is TermOp.FLOORDIV and low.args[0].op is TermOp.MOD:
-            (n, radix), a = low.args[0].args, low.args[1]
-            if radix.op is a.op is TermOp.CONST and min(radix.data, a.data) > 0 and radix.data % a.data == 0:
-                high, b = floordiv(n, radix), radix.data // a.data
-                if parts.get(high) == b * c:
-                    return joined_digits(poly + (floordiv(n, a) - high * b - low) * c)
+        for digit, k in monomials(low.args[0]).items() if low.op is TermOp.FLOORDIV else ():
+            if digit.op is TermOp.MOD and (radix := digit.args[1]).op is (a := low.args[1]).op is TermOp.CONST:
+                high, (b, left) = floordiv(digit.args[0], radix), divmod(k * radix.integer, a.integer or 1)
+                if min(radix.integer, a.integer) > 0 and not left and parts.get(high) == b * c:
+                    whole = floordiv(low.args[0] + (digit.args[0] - digit) * k, a)
+                    return joined_digits(poly + (whole - high * b - low) * c)
     return poly
 
 
@@ -139,7 +145,19 @@ def disjoint_bits(facts: Conjunction, term: Term) -> Term:
 
 def known_by_intervals(facts: Conjunction, term: Term) -> Term:
     outcome = facts.box.decide(term)
-    return term if outcome is None else truth(outcome)
+    return _without_count(facts, term) if outcome is None else truth(outcome)
+
+
+def _without_count(facts: Conjunction, test: Term) -> Term:
+    """A count is at least 1 if something is counted."""
+    for count in monomials(test.args[0]) if TermOp.SUM_OVER in test.ops else ():
+        total = count.args[0] if count.op is TermOp.BOUNDED else count
+        if total.op is TermOp.SUM_OVER and total.sort is Sort.INT and test in (count >= 1, count <= 0, equal(count, 0)):
+            variables, where, body = unbind(total, facts.free)
+            if body.op is TermOp.SELECT and body.args[1:] == (ONE, ZERO) and is_integer_only(body):
+                some = simplify(facts, exists(variables, where & body.args[0]))
+                return some if test is (count >= 1) else ~some
+    return test
 
 
 RULES: dict[TermOp, Callable[[Conjunction, Term], Term]] = {
@@ -154,13 +172,37 @@ RULES: dict[TermOp, Callable[[Conjunction, Term], Term]] = {
     TermOp.NONNEGATIVE: known_by_intervals,
     TermOp.ZERO: known_by_intervals,
 }
+_TRUNCATING = (TermOp.TRUNCDIV, TermOp.TRUNCMOD)
 _REWRITTEN = frozenset(RULES)
 _COSTLY = _REWRITTEN - {TermOp.NONNEGATIVE, TermOp.ZERO}  # Their definitions make isl sets larger.
 
 
+def _either_way(test: Term, divisions: Sequence[Term]) -> Term:
+    """It holds if each division may truncate or floor. Compiled code may do either with a negative dividend."""
+    if test.op in (TermOp.AND, TermOp.OR):
+        return rebuild(test, [_either_way(part, divisions) for part in test.args])
+    for division in divisions:
+        test |= replace(test, {division: (floordiv if division.op is TermOp.TRUNCDIV else mod)(*division.args)})
+    return test
+
+
+def _signs_implied(facts: Conjunction, parts: Sequence[Term]) -> Iterator[Term]:
+    """n % 2 == 0 and n / 2 >= 0 say that n >= 0, however they round. That guard then makes both of them floors."""
+    divisions: dict[Term, list[Term]] = {}
+    for division in dict.fromkeys(t for part in parts for t in subterms(part, *_TRUNCATING) if not t.height):
+        divisions.setdefault(division.args[0], []).append(division)
+    for n, own in divisions.items():
+        tests = [part for part in parts if not part.height and any(t in own for t in subterms(part, *_TRUNCATING))]
+        if len(tests) > 1 and (n >= 0) not in parts and not facts.box.decide(n >= 0):
+            is_positive = all(facts.proves(division.args[1] > 0) for division in own)
+            if is_positive and facts.assume(simplify(facts, n) < 0).proves(~_either_way(all_of(tests), own)):
+                yield n >= 0
+
+
 def _conjunction(facts: Conjunction, term: Term) -> Term:
     """Each part matters only where the plainer parts before it hold."""
-    parts = sorted(term.args, key=lambda part: len(part.ops & _COSTLY))
+    signs = () if term.ops.isdisjoint(_TRUNCATING) else _signs_implied(facts, term.args)
+    parts = sorted((*signs, *term.args), key=lambda part: len(part.ops & _COSTLY))
     done: list[Term] = []
     for part in parts:
         done.append(simplify(facts.assume(all_of(done)) if part.ops & _COSTLY else facts, part))

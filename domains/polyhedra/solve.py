@@ -147,7 +147,10 @@ class _Elimination:
     def from_digits(self) -> list[_Equation]:
         """For digits that were taken in different ways, as n % 24 // 4 and n % 4 are."""
         found = (
-            _reduced(*row) for row in recomposed(self.values.items(), lambda atom: all(map(self.is_known, atom.free)))
+            _reduced(*row)
+            for row in recomposed(
+                self.values.items(), self.facts.simplify, lambda atom: all(map(self.is_known, atom.free))
+            )
         )
         more = [row for row in found if not self.is_known(row[0]) and row[0] not in self.recomposed]
         self.recomposed.update(left for left, _ in more)
@@ -174,3 +177,15 @@ def solve(
     remaining = substitute(where & all_of(equations), determined)
     moving = {index: target for index, target in zip(indices, targets, strict=True) if index.free & set(variables)}
     return Solution(moving | elimination.values, tuple(v for v in variables if v not in determined), remaining)
+
+
+def within_group(variables: Sequence[Term], where: Term, body: Term) -> tuple[Term, Term]:
+    """The points with v // c == t are c * t + v, for 0 <= v < c."""
+    for part in (part for part in conjuncts(where) if part.op is TermOp.ZERO):
+        for quotient, sign in monomials(part.args[0]).items():
+            if quotient.op is TermOp.FLOORDIV and quotient.args[0] in variables and sign in (1, -1):
+                (v, c), t = quotient.args, quotient - part.args[0] * sign
+                if c.op is TermOp.CONST and c.integer > 0 and t.free.isdisjoint(variables):
+                    rest = all_of(other for other in conjuncts(where) if other is not part)
+                    return substitute(rest, {v: c * t + v}) & (v >= 0) & (v < c), substitute(body, {v: c * t + v})
+    return where, body

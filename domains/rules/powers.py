@@ -99,7 +99,8 @@ def content(facts: Facts, poly: Term, *, positive: bool) -> tuple[Number, dict[T
     if reduced is not rest and any(atom.op is TermOp.GROUP and atom.args[0].op is not TermOp.CONST for atom in common):
         c, more, primitive = content(facts, reduced, positive=positive)
         return c, {atom: common.get(atom, 0) + more.get(atom, 0) for atom in {**common, **more}}, primitive
-    leading = next(iter(monomials(reduced).values()))
+    # The order of the other terms changes with the names of their indices.
+    leading = monomials(reduced).get(ONE) or next(iter(monomials(reduced).values()))
     leading = max(leading, -leading) if positive else leading
     return leading, common, reduced * (1 / Fraction(leading))
 

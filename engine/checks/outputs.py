@@ -146,7 +146,8 @@ class OutputElement:
         return plain is not solved and not comparison.of(plain).open_cases()
 
     def _open_cases(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> list[OpenCase]:
-        ranges = self._ranges(claim)
+        ranges, declared = self._ranges(claim), (t for t in self.buffers.values() if t.dtype.is_float and t.contents)
+        comparison.note_nonnegative({t.name for t in declared if input_of(t).span.lo >= 0})
         may_vanish = ranges and TermOp.EXP in solved.ops and _stand_ins(solved) != _stand_ins(formula)
         if may_vanish and comparison.holds_after_underflow(ranges):
             return []

@@ -10,7 +10,7 @@ from itertools import groupby
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.induction import System
-from formalera.domains.polyhedra import Facts, Solution, solve
+from formalera.domains.polyhedra import Facts, Solution, solve, within_group
 from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, const, integers, reals, substitute, var
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, equal, exists, select, within_box
@@ -129,6 +129,8 @@ class KnownWrite:
         """(variables, where, value) of the points that write the element."""
         facts, solution = self._at_element, self._solution
         where, value = facts.gist(solution.where), terms.moved(self.write.value, solution.values)
+        if self.write.kind not in OVERWRITING:
+            where, value = within_group(solution.leftover, where, value)
         may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
         return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 

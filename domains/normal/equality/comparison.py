@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, combinations, count, islice
@@ -14,7 +14,7 @@ from formalera.domains.normal.equality import gaps
 from formalera.domains.normal.equality.poles import may_hide_a_pole
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
-from formalera.domains.normal.equality.unrolling import Taps, Unrolled
+from formalera.domains.normal.equality.unrolling import Taps, Unrolled, is_dilated
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.sums import alike
 from formalera.domains.polyhedra import Facts
@@ -24,9 +24,9 @@ from formalera.domains.rules.guards import GUARDS
 from formalera.domains.rules.positions import INDEXING, POSITIONS
 from formalera.domains.rules.rewriter import Rewriter
 from formalera.domains.rules.underflow import Underflow
-from formalera.domains.terms import FALSE, ZERO, Term, TermOp, select
-from formalera.domains.terms.cases import case_conditions, has_bound_variable
-from formalera.domains.terms.core import subterms, unbind
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, reals, select
+from formalera.domains.terms.cases import case_conditions, has_bound_variable, tensors_read
+from formalera.domains.terms.core import BINDERS, rewritten, subterms, unbind
 from formalera.domains.terms.integers import with_unsigned_alike
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.printing import show
@@ -57,6 +57,22 @@ class Comparison:
         # A spec may have a value where it is undefined here. The term must then at least be undefined too.
         unmatched = absorbed(formula, tested=False) & ~self._term.undefined
         self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
+
+    def note_nonnegative(self, tensors: Set[str]) -> None:
+        """Inputs that are declared so, as a variance is, keep a divisor from 0."""
+
+        def floored(read: Term) -> Term:
+            return reals.maximum(read, ZERO) if read.name in tensors and read.sort is Sort.REAL else read
+
+        def decided(test: Term) -> Term:
+            if test.height or tensors.isdisjoint(tensors_read(test)):
+                return test
+            outcome = self._normal.normalise_tiled(self._facts, rewritten(test, TermOp.READ, floored))
+            return outcome if outcome in (TRUE, FALSE) else test
+
+        if tensors:
+            self._unknown = rewritten(self._unknown, TermOp.COMPARE, decided)
+            self._term = replace(self._term, undefined=rewritten(self._term.undefined, TermOp.COMPARE, decided))
 
     def of(self, term: Term) -> Comparison:
         """Of another term with the same formula. What it assumes counts for this one."""
@@ -134,7 +150,8 @@ class Comparison:
             yield staged, True
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
-        if plain.reductions.has_short_range and _reads(self._term.real) > _reads(self._formula.real):
+        is_short = plain.reductions.has_short_range or any(map(is_dilated, subterms(self._formula.real, *BINDERS)))
+        if is_short and _reads(self._term.real) > _reads(self._formula.real):
             yield plain.new(Unrolled), True
         if 1 < depth <= LIMITS.expanded_depth:
             yield staged, True

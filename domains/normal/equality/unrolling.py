@@ -14,7 +14,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, scans, select
 from formalera.domains.terms.cases import is_integer_only
-from formalera.domains.terms.core import BINDERS, node, ordered, rebuild, unbind
+from formalera.domains.terms.core import BINDERS, bound_variables, node, ordered, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, monomials
 
@@ -30,8 +30,23 @@ def _slices(facts: Facts, r: Reduction) -> Iterator[Reduction]:
         yield from _slices(facts, r.at({variable: value}))
 
 
+def is_dilated(term: Term) -> bool:
+    """Whether it is a reduction that skips elements. Indexed by those, its set no longer shows that it is short."""
+    if term.op not in (TermOp.SUM_OVER, TermOp.MAX_OVER):
+        return False
+    own = bound_variables(term)
+    indices = (index for read in subterms(term.args[1], TermOp.READ) for index in read.args)
+    steps = ([c for m, c in monomials(index).items() if m in own] for index in indices)
+    return any(len(step) == 1 and step[0] not in (1, -1) for step in steps)
+
+
 class Unrolled(Normaliser):
     """It unrolls closed forms, whose variables no longer depend on the tiling."""
+
+    def normalised(self, facts: Facts, term: Term) -> Term:
+        if is_dilated(term) and (written := self._written_out(facts, term)) is not term:
+            return self.normalise_tiled(facts, written)
+        return super().normalised(facts, term)
 
     def normalise(self, facts: Facts, term: Term) -> Term:
         form = super().normalise(facts, term)

@@ -1,5 +1,6 @@
 """Ways in which model-written kernels index and reduce, each beside slips that must not pass."""
 
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -104,10 +105,132 @@ def reference(x, w):
     return F.conv2d(x, w).amin(0)
 """
 
+TRANSPOSED = """
+@triton.jit
+def kernel(X, Wt, Y, N, M, taps, stride, B: tl.constexpr):
+    o, acc = tl.program_id(0) * B + tl.arange(0, B), tl.zeros((B,), tl.float32)
+    for k in range(taps):
+        shifted = o + 1 - k
+        i = shifted // stride
+        acc += tl.load(X + i, mask=(shifted % stride == 0) & (i >= 0) & (i < N), other=0.0) * tl.load(Wt + k)
+    tl.store(Y + o, acc, mask=o < M)
+
+def run(x, w):
+    y = x.new_empty(1, 2 * x.shape[1] + 1)
+    kernel[(triton.cdiv(y.numel(), 16),)](x, w, y, x.shape[1], y.numel(), 5, 2, 16)
+    return y
+
+def reference(x, w):
+    return F.conv_transpose1d(x, w, stride=2, padding=1)
+"""
+
+DILATED = """
+@triton.jit
+def kernel(X, Y, H, W):
+    y, x, top = tl.program_id(0), tl.program_id(1), -3e38
+    for i in tl.static_range(3):
+        for j in tl.static_range(3):
+            h, w = 2 * y - 1 + 3 * i, 2 * x - 1 + 3 * j
+            top = tl.maximum(top, tl.load(X + h * W + w, mask=(h >= 0) & (h < H) & (w >= 0) & (w < W), other=-3e38))
+    tl.store(Y + y * tl.num_programs(1) + x, top)
+
+def run(x):
+    kernel[(6, 7)](x, y := x.new_empty(1, 6, 7), 15, 17)
+    return y
+
+def reference(x):
+    return F.max_pool2d(x, 3, 2, 1, 3)
+"""
+
+GROUPS = """
+@triton.jit
+def gather(X, Mean, Total, SQUARES: tl.constexpr):
+    row = tl.program_id(0)
+    group, v = row // 12 * 3 + row % 12 // 4, tl.load(X + row * 16 + tl.arange(0, 16))
+    if SQUARES:
+        v -= tl.load(Mean + group)
+        v *= v
+    tl.atomic_add(Total + group, tl.sum(v) / 64)
+
+@triton.jit
+def scale(X, Mean, Variance, Y):
+    i = tl.program_id(0) * 32 + tl.arange(0, 32)
+    tl.store(Y + i, (tl.load(X + i) - tl.load(Mean + i // 64)) * tl.rsqrt(tl.load(Variance + i // 64) + 1e-5))
+
+def run(x):
+    mean, variance, y = x.new_zeros(6), x.new_zeros(6), torch.empty_like(x)
+    gather[(24,)](x, mean, mean, False)
+    gather[(24,)](x, mean, variance, True)
+    scale[(12,)](x, mean, variance, y)
+    return y
+
+def reference(x):
+    return F.group_norm(x, 3)
+"""
+
+FIRST = """
+@triton.jit
+def kernel(X, Y, N):
+    row = X + tl.program_id(0) * N
+    top, total = tl.load(row), 0.0
+    for j in range(1, N):
+        top = tl.maximum(top, tl.load(row + j))
+    for j in range(N):
+        total += tl.exp(tl.load(row + j) - top)
+    tl.store(Y + tl.program_id(0), top + tl.log(total))
+
+def run(x):
+    kernel[(len(x),)](x, y := x.new_empty(len(x)), x.shape[1])
+    return y
+
+def reference(x):
+    return x.logsumexp(1)
+"""
+
+VARIANCE = """
+@triton.jit
+def kernel(X, V, Y):
+    j = tl.arange(0, 16)
+    v = tl.load(X + j) / tl.sqrt(tl.load(V + j) + 1e-5)
+    e = tl.exp(v - tl.max(v))
+    tl.store(Y + j, e / tl.sum(e))
+
+def run(x, v):
+    kernel[(1,)](x, v, y := torch.empty_like(x))
+    return y
+
+def reference(x, v):
+    return (x * torch.rsqrt(v + 1e-5)).softmax(0)
+"""
+
+COUNTED = """
+@triton.jit
+def kernel(X, Y, N):
+    total = 0.0
+    for start in range(0, N + 32, 32):
+        j = start + tl.arange(0, 32)
+        if tl.sum(j < N) > 0:
+            total += tl.sum(tl.load(X + tl.program_id(0) * N + j, mask=j < N, other=0.0))
+    tl.store(Y + tl.program_id(0), total)
+
+def run(x):
+    kernel[(len(x),)](x, y := x.new_empty(len(x)), x.shape[1])
+    return y
+
+def reference(x):
+    return x.sum(1)
+"""
+
 ROWS = {"args": ["x=f32[M,N]"], "where": ["M <= 64", "2 <= N <= 4096"]}
 IDIOMS = {
     "sentinel": (SENTINEL, ROWS),
     "guarded": (GUARDED, ROWS),
+    "transposed": (TRANSPOSED, {"args": ["x=f32[1,20]", "w=f32[1,1,5]"]}),
+    "dilated": (DILATED, {"args": ["x=f32[1,15,17]"]}),
+    "groups": (GROUPS, {"args": ["x=f32[2,12,16]"]}),
+    "first": (FIRST, ROWS),
+    "variance": (VARIANCE, {"args": ["x=f32[16]", "v=f32[16] in 0..100"]}),
+    "counted": (COUNTED, ROWS),
     "grouped": (GROUPED, {"args": ["x=f32[M,8]"], "where": ["2 <= M <= 64"]}),
     "grouped, any width": (GROUPED, ROWS),
     "least channel": (LEAST_CHANNEL, {"args": ["x=f32[5,7,9]", "w=f32[4,5,3,3]"]}),
@@ -120,8 +243,18 @@ SLIPS = {
     "digits": [("C % W", "C % H"), ("p // C * C", "p // W * W"), ("+ w * C", "+ h * C")],
     "grouped": [("pid % height", "pid % GROUP")],
     "least channel": [("k % 9 // 3", "k % 6 // 3")],
+    "transposed": [("(i >= 0)", "(i >= -1)"), ("(shifted % stride == 0)", "(shifted % stride <= 0)")],
+    "dilated": [("(h < H)", "(h < H - 2)"), ("3 * j", "2 * j")],
+    "groups": [("% 12 // 4", "% 12 // 6"), ("Mean + i // 64", "Mean + i // 65")],
+    "first": [("range(1, N)", "range(2, N)")],
+    "variance": [("j) + 1e-5)", "j) - 1e-5)")],
+    "counted": [("> 0:", "> 1:")],
     "digits of a block": [("rest // C", "rest // W")],
 }
+
+
+FOLDER = Path(__file__).parents[2] / "cases" / "idioms"
+CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
 
 
 def verify(source, options):
@@ -144,3 +277,10 @@ def test_a_slip_does_not_pass(name, old, new):
 
 def test_over_the_reals_a_sentinel_is_not_below_every_input():
     assert verify(SENTINEL, ROWS | {"reals": True}).result != "PASSED"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_labelled_case_is_proved(name):
+    options = {key: value for key, value in CASES[name].items() if key not in ("expect", "why")}
+    report = verify((FOLDER / f"{name}.py").read_text(), options)
+    assert report.level == "PROVED", report.reason
