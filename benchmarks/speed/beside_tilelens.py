@@ -33,7 +33,7 @@ from proof_speed import SOURCE
 import formalera
 
 KERNELS = Path(__file__).resolve().with_name("tilelens_kernels.py")
-TARGET = 0.5  # For a matmul: Formalera's time over that of tilelens's faster mode.
+TARGETS = {"matmul": 0.1, "grouped_matmul": 0.25, "rmsnorm": 1}  # Formalera's time over tilelens's faster mode's.
 MODES = {"tilelens": False, "tilelens, fake tensors": True}
 
 Wrapper = Callable[..., Any]
@@ -160,8 +160,8 @@ def time_tilelens(case: Case, n: int, *, fake_tensors: bool) -> float:
     return seconds
 
 
-def compare_times(case: Case, rounds: int, prover: Executor, checker: Executor) -> tuple[list[str], float]:
-    """A row of the table, and its ratio. The tools take turns, and the first round only warms up."""
+def compare_times(case: Case, rounds: int, prover: Executor, checker: Executor) -> tuple[list[str], bool]:
+    """A row of the table, and whether it meets its target. The tools take turns, and the first round only warms up."""
     timings: dict[str, list[float]] = {name: [] for name in ("Formalera", *MODES)}
     for n in range(1, 2 + rounds):
         timings["Formalera"].append(prover.submit(time_formalera, case, n).result())
@@ -174,8 +174,9 @@ def compare_times(case: Case, rounds: int, prover: Executor, checker: Executor) 
     ratio = median["Formalera"] / min(median[mode] for mode in MODES)
     sizes, limits = zip(*(condition.split(" <= ") for condition in case.where), strict=True)
     domain = f"{', '.join(sizes)} <= {limits[0].replace('**', '^')}"
-    missed = f": {MISSED}" if case in MATMULS and ratio >= TARGET else ""
-    return [case.title, domain, case.launch, *cells, f"{ratio:.2f}{missed}"], ratio
+    target = TARGETS[case.wrapper]
+    wanted = f"At most {target}" + f": {MISSED}" * (ratio > target)
+    return [case.title, domain, case.launch, *cells, f"{ratio:.2f}", wanted], ratio <= target
 
 
 def formalera_says(case: Case, *, faulty: bool) -> str:
@@ -231,10 +232,10 @@ def main() -> int:
     print(", ".join(f"{name} {version(name)}" for name in ("tilelens", "triton", "torch", "z3-solver")))
     with tempfile.TemporaryDirectory() as folder, new_worker(folder) as prover, new_worker(folder) as checker:
         timed = [compare_times(case, options.rounds, prover, checker) for case in (*MATMULS, RMSNORM)]
-        heading = "Kernel", "Formalera proves", "tilelens checks", "Formalera", *MODES, "Ratio"
+        heading = "Kernel", "Formalera proves", "tilelens checks", "Formalera", *MODES, "Ratio", "Target"
         print(table(heading, (row for row, _ in timed)))
         print(compare_faults(prover, checker))
-    return int(not (all(ratio < TARGET for _, ratio in timed[: len(MATMULS)]) or options.allow_misses))
+    return int(not (all(is_met for _, is_met in timed) or options.allow_misses))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ class Limits:
     reference_trips: int = 16  # A reference's loop of up to this constant count is unrolled.
     defining_inputs: int = 96  # That are tried, to show that a spec is defined somewhere.
     module_bytes: int = 300 << 20  # Of a module that is built in full, to compare its initial weights.
+    scalar_operations: int = 16  # That torch may do unasked. With more, a host loop could do a small task.
     kept_builds: int = 1 << 12  # In the memory of one process.
 
     # Lowering and interpreting a kernel.
@@ -141,6 +142,7 @@ class Limits:
     precision_branches: int = 4  # On the sizes, on each side of which it looks.
 
     # Explaining a finding.
+    listed_operations: int = 8  # Of torch's that are not allowed, in one note.
     sweep_work: int = 1_500  # Shared among the sizes. A single size gets a longer sweep.
     typical_work: int = 10_000  # For a witness at typical sizes.
     filled_tiles: int = 4  # Sizes that fill a tile, at which the fault is tried.

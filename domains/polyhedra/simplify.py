@@ -117,10 +117,17 @@ def truncation_is_floor(facts: Conjunction, term: Term) -> Term:
     return term
 
 
+def _with_divisors(facts: Conjunction, term: Term) -> Conjunction:
+    """The same facts, but the intervals learn which divisors are positive. They cannot bound a quotient otherwise."""
+    divisors = (t.args[1] for t in subterms(term, TermOp.FLOORDIV, TermOp.MOD) if t.free <= term.free)
+    return facts.assume(all_of(d > 0 for d in divisors if not facts.box.decide(d > 0) and facts.proves(d > 0)))
+
+
 def no_overflow(facts: Conjunction, term: Term) -> Term:
     """A value that fits its machine type does not wrap. One that may is wrapped once, however it was computed."""
     (value,), (least, greatest) = term.args, term.data
-    if facts.proves(value >= least) and facts.proves(value <= greatest):
+    box = _with_divisors(facts, value).box
+    if all(box.decide(bound) or facts.proves(bound) for bound in (value >= least, value <= greatest)):
         return value
     plain = congruent(value, greatest - least + 1)
     return term if plain is value else simplify(facts, wrap(plain, term.data))

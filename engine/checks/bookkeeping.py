@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, Sort, Term, TermOp
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
 from formalera.engine.ir.operators import elements
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.spec import Spec
-
-_MOST_SCALARS = 16  # Operations. With more, a loop on the host could do a small task an element at a time.
 
 
 def _read_as_values(formulas: Sequence[Term]) -> set[str]:
@@ -54,4 +53,4 @@ def index_tables(analysis: Analysis, spec: Spec) -> set[int]:
 def scalars(steps: Sequence[tuple[int, Compute]]) -> set[int]:
     """The numbers of the steps that make one number from single numbers."""
     found = {n for n, step in steps if all(elements(view.sizes) is ONE for view in (step.target, *step.sources))}
-    return found if len(found) <= _MOST_SCALARS else set()
+    return found if len(found) <= LIMITS.scalar_operations else set()

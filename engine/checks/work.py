@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
@@ -23,7 +24,6 @@ from formalera.engine.ir.plan import Compute, KernelLaunch, View
 from formalera.engine.ir.spec import CUT, Spec, SpecOutput
 
 _VALUES = (TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY)
-_MOST_LISTED = 8
 NO_ARITHMETIC = "torch does the work: no kernel's arithmetic reaches the output"
 _UNAIDED = "torch does the work: it has the whole result with no help from a kernel"
 Complaint = tuple[str, Location | None, tuple[str, ...]]  # With its notes.
@@ -154,7 +154,7 @@ def _not_allowed(analysis: Analysis, spec: Spec, steps: Sequence[tuple[int, Comp
     spared = bookkeeping.scalars(steps) | bookkeeping.index_tables(analysis, spec) if found else set()
     left = [step for number, step in found if number not in spared]
     places = [*dict.fromkeys(f"{step.name} (line {step.location.line})" for step in reversed(left))]
-    notes = (f"in all, it computes {', '.join(places[:_MOST_LISTED])}",) if len(places) > 1 else ()
+    notes = (f"in all, it computes {', '.join(places[: LIMITS.listed_operations])}",) if len(places) > 1 else ()
     for step in left:
         yield f"torch computes {step.name}, which is not allowed", step.location, notes
 

@@ -36,7 +36,8 @@ def _stated(use: Use, term: Term, side: int, sizes: frozenset[Term]) -> Iterator
 
 
 def _numeric(use: Use, term: Term, side: int) -> Term | None:
-    span = use.facts.bounds(term)
+    is_linear = TermOp.MONOMIAL not in term.ops  # Otherwise isl is slow, and seldom does better than intervals.
+    span = use.facts.bounds(term) if is_linear else use.facts.box.bounds(term)
     end = span.hi if side == UP else span.lo
     return const(int(end)) if isfinite(end) else None
 
@@ -67,12 +68,9 @@ def _guess(use: Use, term: Term, side: int, sizes: frozenset[Term]) -> Term | No
     return _numeric(use, term, side)
 
 
-def bound(domain: Facts, uses: Sequence[Use], side: int, known: Term | None) -> Term | None:
-    """The tightest bound found that holds for every use. `known` is one that is proved already."""
-    sample = [*uses[: _GUESSED_FROM - 1], *uses[_GUESSED_FROM - 1 :][-1:]]
-    guesses = [_guess(use, use.index, side, domain.free) for use in sample]
-    guesses += [_numeric(use, use.index, side) for use in sample]
-    best = known
+def _tightest(
+    domain: Facts, uses: Sequence[Use], side: int, best: Term | None, guesses: Sequence[Term | None]
+) -> Term | None:
     for guess in dict.fromkeys(domain.simplify(guess) for guess in guesses if guess is not None):
         if best is not None and (
             domain.proves((guess - best) * side >= 0) or not domain.proves((best - guess) * side >= 0)
@@ -80,6 +78,21 @@ def bound(domain: Facts, uses: Sequence[Use], side: int, known: Term | None) -> 
             continue
         if all(use.facts.proves((guess - use.index) * side >= 0) for use in uses):
             best = guess
+    return best
+
+
+def _may_be_a_number(domain: Facts, use: Use, side: int, best: Term) -> bool:
+    """Whether a constant may be tighter. To ask that is far cheaper than to find the constant."""
+    span = domain.bounds(best * side)
+    return isfinite(span.lo) and use.facts.proves(use.index * side <= int(span.lo) - (span.lo == span.hi))
+
+
+def bound(domain: Facts, uses: Sequence[Use], side: int, known: Term | None) -> Term | None:
+    """The tightest bound found that holds for every use. `known` is one that is proved already."""
+    sample = [*uses[: _GUESSED_FROM - 1], *uses[_GUESSED_FROM - 1 :][-1:]]
+    best = _tightest(domain, uses, side, known, [_guess(use, use.index, side, domain.free) for use in sample])
+    if best is None or any(_may_be_a_number(domain, use, side, best) for use in sample[:1]):
+        best = _tightest(domain, uses, side, best, [_numeric(use, use.index, side) for use in sample])
     if best is None:
         ends = [_numeric(use, use.index, side) for use in uses]
         if all(end is not None for end in ends):
