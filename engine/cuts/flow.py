@@ -10,7 +10,7 @@ from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.core import rewritten
 from formalera.domains.terms.rounding import expanded
 from formalera.engine.ir.claim import Claim
-from formalera.engine.ir.operators import OPAQUE, is_layer
+from formalera.engine.ir.operators import DROPOUT, OPAQUE, RESEEDS, is_layer
 from formalera.engine.ir.plan import Argument, Compute, KernelLaunch, Plan, View, buffers_in, views_in
 from formalera.engine.ir.signature import Buffer, Signature
 
@@ -86,8 +86,15 @@ class ValueFlow:
         self.buffers = {tensor.name: tensor for tensor in (*signature.tensors, *plan.buffers)}
         self.held = {tensor.name: Held(tensor, numbers.of(numbers.kind(tensor))) for tensor in plan.buffers}
         self.held |= {t.name: Held(t, numbers.of(t.name), frozenset({t.name})) for t in signature.tensors}
+        # The state of the random generator, which any operator that is not known may move on.
+        self._draws = numbers.fresh() if RESEEDS in plan.assumptions else numbers.of("the seed")
         self.read: list[Sequence[Held]] = []  # By each step.
         self.made: list[Sequence[Held]] = []
+
+    def call(self, step: Compute) -> int:
+        """Of the next step. Which element gets which draw depends on the layout."""
+        call = self.numbers.call(step, self.buffers)
+        return self.numbers.of((call, self._draws, *map(layout, operands(step)))) if step.name == DROPOUT else call
 
     def operands(self, step: Compute) -> list[Held]:
         return [self.held[view.buffer] for view in operands(step)]
@@ -97,8 +104,10 @@ class ValueFlow:
         if isinstance(step, KernelLaunch):
             return self._launch(step)
         read, old = self.operands(step), self.held[step.target.buffer]
-        call = self.numbers.call(step, self.buffers), *(equal_to or self.numbered(step))
-        number = self.numbers.of((call, layout(step.target), old.number))
+        call = self.call(step)
+        number = self.numbers.of((call, *(equal_to or self.numbered(step)), layout(step.target), old.number))
+        if step.name == DROPOUT or (step.formula is None and step.name not in OPAQUE):
+            self._draws = call
         return self._record(read, [old], number)
 
     def numbered(self, step: Compute) -> list[int]:

@@ -49,7 +49,7 @@ class Matching:
         self._layers: dict[int, list[tuple[int, list[int]]]] = {}  # By the call: each step, with its operands' numbers.
         for number, step in enumerate(self._steps):
             if is_layer(step.name):
-                call = numbers.call(step, self._theirs.buffers)
+                call = self._theirs.call(step)
                 self._layers.setdefault(call, []).append((number, self._theirs.numbered(step)))
             self._theirs.add(step)
         results = [view.buffer for view in reference.outputs] + [tensor.name for tensor in signature.tensors]
@@ -84,7 +84,7 @@ class Matching:
         """The same call on the same operands, or else the first on operands that are made from the same inputs."""
         if step.formula is not None and not self._ours.buffers[step.target.buffer].dtype.is_float:
             return None  # A position has a range that only its formula shows.
-        alike = self._layers.get(self._ours.numbers.call(step, self._ours.buffers), [])
+        alike = self._layers.get(self._ours.call(step), [])
         alike = [(number, wanted) for number, wanted in alike if self._hazards.allows_cut(number)]
         own, inputs = self._ours.numbered(step), [value.inputs for value in self._ours.operands(step)]
         likely = (
@@ -98,8 +98,10 @@ class Matching:
     def between_kernels(self) -> list[CutPoint]:
         """Where a kernel seems to leave in memory what one layer of the reference hands to the next."""
         theirs, ours = self._handed_over(), dict[Hashable, Held]()
+        shared = {cut.ours.steps for cut in self.calls}
         for position, step in enumerate(self._plan.steps):
-            for value in self._ours.read[position] if isinstance(step, KernelLaunch) else ():
+            is_layers = isinstance(step, KernelLaunch) or (is_layer(step.name) and position + 1 not in shared)
+            for value in self._ours.read[position] if is_layers else ():
                 latest = ours.get(self._outline(value))
                 if self._is_whole_result(value) and (latest is None or (latest.step or 0) < (value.step or 0)):
                     ours[self._outline(value)] = value

@@ -20,9 +20,11 @@ from formalera.engine.interpret.memory import KnownWrite, Memory, generic_elemen
 from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.interpret.tuning import may_share_key
 from formalera.engine.ir.errors import Unsupported
-from formalera.engine.ir.operators import is_layer
+from formalera.engine.ir.operators import DROPOUT, is_layer
 from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.spec import ReferenceCalls, Spec, SpecOutput
+
+ONE_SEED = "the call and the reference start from one state of the random generator"
 
 
 class PlanPiece(NamedTuple):
@@ -130,7 +132,9 @@ class Pieces:
         updates = tuple(result(tensor.name, whole(tensor)) for tensor in signature.tensors if tensor.name in written)
         spec = replace(self._spec, outputs=tuple(map(result, names, reference.outputs)), updates=updates)
         steps = [(position, narrowed(position, step)) for position, step in self._ours.all()]
-        return PlanPiece(self._with(steps), spec, tuple(position for position, _ in steps))
+        draws = any(isinstance(step, Compute) and step.name == DROPOUT for step in plan.steps)
+        plan = replace(self._with(steps), assumptions=(*plan.assumptions, *[ONE_SEED] * draws))
+        return PlanPiece(plan, spec, tuple(position for position, _ in steps))
 
     def in_configs(self, chosen: Mapping[int, Variant]) -> PlanPiece:
         """All the steps, with nothing to prove of them. A launch that has no config `chosen` gets its first."""

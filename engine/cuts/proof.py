@@ -23,7 +23,7 @@ from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Trace, Variant
 from formalera.engine.ir.registry import BUILT_IN_ONLY
 from formalera.engine.ir.signature import Signature
 from formalera.engine.ir.spec import ReferenceCalls, Spec
-from formalera.engine.ir.verdict import FloatBound, Verdict
+from formalera.engine.ir.verdict import Code, FloatBound, Verdict
 from formalera.engine.prove.driver import analyses
 from formalera.engine.refute.refuter import Refuter
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
@@ -141,9 +141,9 @@ class Attempt:
         if piece.is_premise:
             piece = pieces.in_configs(_configs(piece, analysis))
             analysis = next(analyses(piece.plan, part.signature, None, self.compiler))
-            doubts = [doubt for doubt in analysis.obligations if doubt.code.kind in ("UNSAFE", "RACE")]
-            if analysis.stopped or len(doubts) < len(analysis.obligations):  # The tuner may pass over such a config.
-                return None
+            if analysis.stopped or any(doubt.code.kind not in ("UNSAFE", "RACE") for doubt in analysis.obligations):
+                return None  # The tuner may pass over such a config.
+            doubts = [*analysis.obligations, *(doubt for doubt in doubts if doubt.code is Code.WRONG_INITIAL_WEIGHTS)]
         if spec.has_only_calls:
             analysis = faults.uncut(analysis, piece, without_layers(plan), part.signature, None)
         else:

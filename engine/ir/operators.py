@@ -25,8 +25,10 @@ RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # A small change of their operands may change the signs or the order of their results.
 ERRATIC = frozenset(f"aten.{name}" for name in ("_linalg_svd", "_linalg_eigh", "linalg_qr"))
 _OTHERS = ("sort", "topk", "adaptive_max_pool2d", "adaptive_max_pool3d", "grid_sampler_2d", "grid_sampler_3d")
-# These have no formula. Each gives finite results for finite operands, and the same ones every time.
-OPAQUE = ERRATIC.union(f"aten.{name}" for name in (*RECURRENT, *_OTHERS))
+DROPOUT = "aten.native_dropout"
+RESEEDS = "it sets the state of the GPU's random generator"  # Among a Plan's assumptions.
+# These have no formula. Each gives finite results for finite operands, and under one seed the same ones every time.
+OPAQUE = ERRATIC.union((f"aten.{name}" for name in (*RECURRENT, *_OTHERS)), [DROPOUT])
 _LAYERS = re.compile(r"matmul|conv(olution|( transpose)?\dd)|(batch|layer|group) norm|.*pool\dd|(log )?softmax")
 
 

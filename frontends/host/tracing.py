@@ -22,7 +22,8 @@ from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import TRUE, Term, const, var
-from formalera.engine.ir.plan import Halt, Kernel, Plan, Trace
+from formalera.engine.ir.operators import DROPOUT, RESEEDS
+from formalera.engine.ir.plan import Compute, Halt, Kernel, Plan, Trace
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.engine.ir.verdict import Code
 from formalera.frontends.host import crosscheck, gradients
@@ -40,6 +41,7 @@ from formalera.frontends.standins.base.questions import ANSWERS, Answers, curren
 from formalera.frontends.standins.base.recording import ACTIVE, Halted, Recording, line_at, one_line, origin_of, refuse
 from formalera.frontends.standins.environment import autograd, interpreted
 from formalera.frontends.standins.environment.device import CALL_PATCHES, check_imports, stand_in_device
+from formalera.frontends.standins.environment.state import WATCHING
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, scalar_for, stand_in, storage_of
@@ -101,7 +103,13 @@ def single_calls(
 ) -> Iterator[Callable[[Guards, int], Plan]]:
     """For code that is trusted to keep no state and to ask nothing: traces one call at some sizes."""
     with isolated(device), torch.no_grad():
-        yield _HostTracer(function, False, None, History(function), PlacementUse(signature)).once
+        history = History(_stateless)
+        history.context.run(WATCHING.set, None)
+        yield _HostTracer(function, False, None, history, PlacementUse(signature)).once
+
+
+def _stateless() -> None:
+    """What is watched in place of a function that is trusted. Watching a network takes as long as tracing it."""
 
 
 @contextmanager
@@ -293,6 +301,8 @@ class _HostTracer:
             ACTIVE.reset(token)
         check_imports(recording)
         self.routes.append(tuple(substitutions.route or ()))
+        if recording.reseeds and any(isinstance(s, Compute) and s.name == DROPOUT for s in recording.steps):
+            recording.assumptions.add(RESEEDS)
         halt = recording.halt
         if halt and (halt.location is None or not halt.location.line):
             halt = replace(halt, location=self._definition())

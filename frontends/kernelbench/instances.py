@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class Weight:
     recipe: WeightRecipe
     location: Location | None
     on_gpu: bool  # Once the module is there.
+    is_transposed: bool = False  # Whether this is the transpose of the tensor of its name.
 
     @property
     def name(self) -> str:
@@ -109,6 +110,11 @@ class Instance:
         building, tensor = self._building, places[0].tensor
         on_gpu = any(held.moves for held in places) or building.place(tensor) == "cuda"
         return Weight(places, building.of(tensor), building.location(tensor), on_gpu)
+
+    def transposed(self, weight: Weight) -> Weight:
+        tensor = weight.tensor.detach().t()
+        recipe = self._building.of(tensor)
+        return Weight((replace(weight.places[0], tensor=tensor),), recipe, weight.location, weight.on_gpu, True)
 
     def take(self, variables: Collection[Weight]) -> None:
         """These will be given to each call. The others keep their values, if those are known."""

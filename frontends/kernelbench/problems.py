@@ -15,7 +15,7 @@ from torch import nn
 from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.signature import Buffer, Contents, Scalar, Signature
-from formalera.engine.ir.verdict import Answer
+from formalera.engine.ir.verdict import Answer, Code
 from formalera.frontends.kernelbench import harness, seeding
 from formalera.frontends.kernelbench.building import Building
 from formalera.frontends.kernelbench.dry_run import Uses, dry_run
@@ -126,9 +126,22 @@ class Problem:
 
     def _bound(self, built: Instance, is_repeatable: bool) -> Callable[..., Any]:
         partners = self._matched(built)
+        for own, wanted in partners.items() if self._copy_weights else ():
+            if own.name == wanted.name and own.is_saved and wanted.is_saved and _squeezed(own) != _squeezed(wanted):
+                shapes = f"{own.name} is {tuple(own.tensor.shape)}, and in Model {tuple(wanted.tensor.shape)}"
+                return lambda *values: refuse(f"cannot load Model's state_dict: {shapes}", Code.RAISES)
+        turned = {own for own, wanted in partners.items() if _squeezed(own) != _squeezed(wanted)}
+        for own in turned:
+            if not _is_transposed(own, wanted := partners[own]) or wanted in self._updated:
+                raise Unsupported(
+                    f"the parameter {own.name} {tuple(own.tensor.shape)} does not fit the problem's "
+                    f"{wanted.name} {tuple(wanted.tensor.shape)}; give parameters the problem's names and shapes"
+                )
         built.take([*partners, *filter(_is_declared, built.weights)])
         updated = [own for own, wanted in partners.items() if wanted in self._updated]
-        seeded = [pair for pair in partners.items() if not (self._copy_weights and all(w.is_saved for w in pair))]
+        copied = {own for own, w in partners.items() if self._copy_weights and own.is_saved and w.is_saved} - turned
+        pairs = ((own, wanted) for own, wanted in partners.items() if own not in copied)
+        seeded = [(own, self._model.transposed(wanted) if own in turned else wanted) for own, wanted in pairs]
         names = {weight.name: name for weight, name in self._names.items()}
         found = seeding.differences(built, self._model, seeded, is_repeatable)
         starts = tuple(replace(start, name=names[start.name]) for start in found)
@@ -136,7 +149,8 @@ class Problem:
         def call(*values: Any) -> Any:
             given = dict(zip(self._weights, values[self.inputs :], strict=True))
             active_recording().starts = starts
-            return built(values[: self.inputs], {own: given[w] for own, w in partners.items()}, updated, placed=True)
+            held = {own: given[w].t() if own in turned else given[w] for own, w in partners.items()}
+            return built(values[: self.inputs], held, updated, placed=True)
 
         return call
 
@@ -160,18 +174,16 @@ class Problem:
         pair(declared, lambda own, wanted: _role(own) == _role(wanted))
         # Any other tensor may be a constant of the solution's own, so it has to look the part.
         pair(others, lambda own, wanted: is_twin(own, wanted) and bool(own.recipe.draws or not wanted.is_parameter))
-        for own, wanted in partners.items():
-            if _squeezed(own) != _squeezed(wanted):
-                raise Unsupported(
-                    f"the parameter {own.name} {tuple(own.tensor.shape)} does not fit the problem's "
-                    f"{wanted.name} {tuple(wanted.tensor.shape)}; give parameters the problem's names and shapes"
-                )
         return partners
 
 
 def _role(weight: Weight) -> str | bool:
     """Parameters pair with parameters, and statistics with their like."""
     return next((name for name in _STATISTICS if weight.name.endswith(name)), weight.is_parameter)
+
+
+def _is_transposed(own: Weight, wanted: Weight) -> bool:
+    return own.tensor.dim() == 2 and own.tensor.shape == wanted.tensor.shape[::-1]
 
 
 def _squeezed(weight: Weight) -> list[int]:

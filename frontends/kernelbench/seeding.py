@@ -70,7 +70,7 @@ def _shown(pair: _Pair, seed: int, position: int, ours: float, theirs: float) ->
 
     own, wanted = pair
     at = ", ".join(map(str, np.unravel_index(position, tuple(wanted.tensor.shape))))
-    text = f"{wanted.name}[{at}] {said(own, ours)}, and in Model it {said(wanted, theirs)}"
+    text = f"{wanted.name}{'.T' * wanted.is_transposed}[{at}] {said(own, ours)}, and in Model it {said(wanted, theirs)}"
     return Start(wanted.name, own.location, f"built after torch.manual_seed({seed}), {text}")
 
 
@@ -83,6 +83,7 @@ def _replayed(pairs: Sequence[_Pair], build: Callable[[int], tuple[_Tensors, _Te
             ours, theirs = build(seed) if left else ({}, {})
             for pair in list(left):
                 a, b = ours[pair[0].name], theirs[pair[1].name]
+                b = b.t() if pair[1].is_transposed else b
                 position, agree = _first_gap(a, b)
                 # The stand-in for the GPU's generator shows only that it is not the CPU's.
                 if position is not None and not all("cuda" in weight.recipe.draws for weight in pair):

@@ -192,6 +192,25 @@ def test_tf32_is_no_part_of_the_same_call_unless_it_is_allowed(gate):
     assert [gate.check(source, allow_tf32=allowed, **task).passed for allowed in (False, True)] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("answer", "passes"),
+    [
+        ("F.dropout(apply('relu', F.dropout(a, 0.25)))", True),
+        ("F.dropout(apply('relu', F.dropout(a, 0.5)))", False),
+        ("F.dropout(apply('double', F.dropout(a, 0.25)))", False),
+        ("F.dropout(apply('relu', F.dropout(a.t().contiguous().t(), 0.25)))", False),
+        ("(F.dropout(a, 0.25), F.dropout(apply('relu', F.dropout(a, 0.25))))[1]", False),
+        ("(torch.rand_like(a), F.dropout(apply('relu', F.dropout(a, 0.25))))[1]", False),
+        ("(torch.manual_seed(0), F.dropout(apply('relu', F.dropout(a, 0.25))))[1]", False),
+        ("(torch.cuda.manual_seed(0), F.dropout(apply('relu', F.dropout(a, 0.25))))[1]", False),
+    ],
+)
+def test_dropout_is_the_same_call_only_with_the_same_draws(gate, answer, passes):
+    outcome = check(gate, "a", "F.dropout(F.dropout(a, 0.25).relu())", answer)
+    assert outcome.passed == passes, outcome.feedback
+    assert any("one state of the random" in text for text in outcome.assumptions) == passes
+
+
 RECURRENT = "self.rnn = nn.{}(8, 8, 2, batch_first=True, bidirectional=True)"
 
 
@@ -212,6 +231,29 @@ def test_a_shared_call_must_start_with_the_problems_weights(gate):
     parts = init, "2, 5, 8", "return self.rnn(x)[0].relu()", forward, f"torch.rand(3); {init}"
     assert "start with Model's values" in check_module(gate, *parts).feedback
     assert check_module(gate, *parts, copy_weights=True).passed
+
+
+TURNED = "own = nn.Linear(4, 8, bias=False); self.w = nn.Parameter(own.weight.detach().t().contiguous())"
+
+
+@pytest.mark.parametrize(
+    ("own", "copy_weights", "said"),
+    [
+        (TURNED, False, "PASSED"),
+        (TURNED, True, "PASSED"),
+        (f"torch.rand(1); {TURNED}", True, "does not start with Model's values"),
+        (TURNED.replace("t().contiguous()", "reshape(4, 8)"), False, "does not start with Model's values"),
+        ("self.fc = nn.Linear(8, 4, bias=False)", True, "cannot load Model's state_dict"),
+    ],
+)
+def test_a_weight_may_be_stored_transposed(gate, own, copy_weights, said):
+    parts = (
+        "self.fc = nn.Linear(4, 8, bias=False)",
+        "2, 4",
+        "return self.fc(x).relu()",
+        "return apply('relu', x @ self.w)",
+    )
+    assert said in check_module(gate, *parts, own, copy_weights=copy_weights).feedback
 
 
 BLOCKS = (

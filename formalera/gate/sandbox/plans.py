@@ -19,6 +19,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, Sort, Term, TermOp, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.ir import serial
+from formalera.engine.ir.operators import RESEEDS
 from formalera.engine.ir.placement import ALIGNMENT, RULED_OUT, freedoms, is_unusual, widened
 from formalera.engine.ir.plan import (
     HOST_DESCRIPTOR,
@@ -180,7 +181,7 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     _require(plan.example.keys() == {size.name for size in signature.sizes}, "its sizes are not the task's")
     example = {size: const(plan.example[size.name]) for size in signature.sizes}
     _require(substitute(signature.domain & plan.region, example) is TRUE, "it was traced outside its region")
-    known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes", MAY_RAISE)
+    known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes", MAY_RAISE, RESEEDS)
     assumptions = tuple(text for text in known if text in plan.assumptions)
     assumptions += tuple(text[:_LONGEST_TEXT] for text in plan.assumptions if text.startswith(RULED_OUT))
     _require(all(term.free <= {*example} for term in terms_in(plan)), "it names a size that it was not traced with")

@@ -182,7 +182,17 @@ def _scan(func: Any, tensor: torch.Tensor, dim: int, *, dtype: torch.dtype | Non
     return strided(sizes, layouts.row_major(sizes), func(_miniature(tensor), dim, dtype=dtype).dtype)
 
 
-_RULES: dict[Any, Callable[..., torch.Tensor | None]] = {
+def _frozen_norm(func: Any, tensor: torch.Tensor, *others: Any) -> tuple[torch.Tensor, ...] | None:
+    """torch's rule runs a dozen operators, and a network has a batch norm in every layer."""
+    sizes, vectors = layout_of(tensor)[0], [*tensors_in(others)]
+    fits = len(vectors) == 4 and len(sizes) > 1 and all(layout_of(v)[0] == sizes[1:2] for v in vectors)
+    if not (fits and {t.dtype for t in (tensor, *vectors)} == {torch.float32} and _is_plain(tensor)):
+        return None
+    return tuple(strided(own, layouts.row_major(own), tensor.dtype) for own in (sizes, sizes[1:2], sizes[1:2]))
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten._native_batch_norm_legit_no_training.default: _frozen_norm,
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
     aten.expand.default: _expand,

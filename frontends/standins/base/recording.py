@@ -47,6 +47,7 @@ class Recording:
     narrowed: set[int] = field(default_factory=set)  # Storages that autocast would make half precision.
     compared: dict[str, object] = field(default_factory=dict)  # The reading of each amount that has decided something.
     files: dict[str, bool] = field(default_factory=dict)  # Whether each was written, or read.
+    reseeds: bool = False  # Whether it has set the state of the GPU's random generator.
     halt: Halt | None = None
     doubt: Halt | None = None  # Why the call cannot be trusted if it goes on to return.
     loops: Callable[..., Iterator[Any] | None] | None = None  # Has the first say on each `range`.

@@ -19,7 +19,14 @@ from formalera.engine.ir.plan import Halt
 from formalera.frontends.standins.base.patching import Patch, patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE, STANDING_IN, Profile, current_gpu, profile_of
 from formalera.frontends.standins.base.questions import ask, is_users_question
-from formalera.frontends.standins.base.recording import ACTIVE, Recording, package_of, refuse, users_frames
+from formalera.frontends.standins.base.recording import (
+    ACTIVE,
+    Recording,
+    active_recording,
+    package_of,
+    refuse,
+    users_frames,
+)
 from formalera.frontends.standins.environment import outside, settings
 
 DEVICE = torch.device("cuda", 0)
@@ -181,6 +188,8 @@ CALL_PATCHES: list[Patch] = [
     (torch.cuda.Stream, "__new__", _unmodelled("another stream")),
     (torch.cuda.Event, "__new__", _unmodelled("a CUDA event")),
     (torch.cuda.CUDAGraph, "__new__", _unmodelled("a CUDA graph")),
+    # Every function that seeds the GPU's generator, or sets its state, goes through this one.
+    (torch.cuda.random, "_lazy_call", lambda *args, **kwargs: setattr(active_recording(), "reseeds", True)),
     *outside.CALL_PATCHES,
     (threading.Thread, "start", _unmodelled("another thread")),
 ]
