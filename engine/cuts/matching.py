@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Term
-from formalera.engine.cuts.flow import Held, Numbers, ValueFlow, operands
+from formalera.engine.cuts.flow import Held, Numbers, ValueFlow, layout, operands
 from formalera.engine.cuts.hazards import Hazards
 from formalera.engine.cuts.ranges import CutRanges
 from formalera.engine.ir.claim import Claim
@@ -59,6 +59,7 @@ class Matching:
             self._ours.held[name] = Held(self._ours.buffers[name], numbers.fresh(), frozenset({name}))
         self._ranges = CutRanges(Facts.of(signature.domain & reference.region), self._steps, self._theirs)
         self._matched: set[int] = set()
+        self._operands: dict[Held, Held] = {}  # Ours for each of theirs, where a premise says that they are equal.
         self.calls = [*self._calls()]
 
     def _given(self, number: int, sizes: tuple[Term, ...], kind: str = "") -> Buffer:
@@ -77,8 +78,16 @@ class Matching:
                 premises = tuple((Place(a, position), Place(b, number)) for a, b, m, n in pairs if m != n)
                 places = Place(step.target, position + 1), Place(other.target, number + 1)
                 self._matched.add(number)
+                self._note_operands(step, number)
                 yield CutPoint(self._given(number, step.target.sizes), *places, premises, is_call=True)
             self._ours.add(step, found[1] if found else None)
+
+    def _note_operands(self, step: Compute, number: int) -> None:
+        views = zip(operands(step), operands(self._steps[number]), strict=True)
+        for (a, b), ours, theirs in zip(views, self._ours.operands(step), self._theirs.read[number], strict=True):
+            is_alike = layout(a) == layout(b) and self._outline(ours) == self._outline(theirs)
+            if is_alike and ours.number != theirs.number and ours.step is not None:
+                self._operands[theirs] = ours
 
     def _partner(self, step: Compute) -> tuple[int, list[int]] | None:
         """The same call on the same operands, or else the first on operands that are made from the same inputs."""
@@ -97,22 +106,36 @@ class Matching:
 
     def between_kernels(self) -> list[CutPoint]:
         """Where a kernel seems to leave in memory what one layer of the reference hands to the next."""
-        theirs, ours = self._handed_over(), dict[Hashable, Held]()
-        shared = {cut.ours.steps for cut in self.calls}
-        for position, step in enumerate(self._plan.steps):
-            is_layers = isinstance(step, KernelLaunch) or (is_layer(step.name) and position + 1 not in shared)
-            for value in self._ours.read[position] if is_layers else ():
-                latest = ours.get(self._outline(value))
-                if self._is_whole_result(value) and (latest is None or (latest.step or 0) < (value.step or 0)):
-                    ours[self._outline(value)] = value
-        return [self._between(ours[outline], value) for outline, value in theirs.items() if outline in ours]
+        shared, ours = {cut.ours.steps for cut in self.calls}, dict[Hashable, Held]()
+        layers = (
+            position
+            for position, step in enumerate(self._plan.steps)
+            if isinstance(step, KernelLaunch) or (is_layer(step.name) and position + 1 not in shared)
+        )
+        read = [value for position in layers for value in self._ours.read[position] if self._is_whole_result(value)]
+        for value in sorted(read, key=self._preference):
+            ours[self._outline(value)] = value
+        pairs = {value: ours[outline] for outline, value in self._handed_over().items() if outline in ours}
+        return [self._between(own, value) for value, own in (pairs | self._forks()).items()]
 
     def _is_whole_result(self, value: Held) -> bool:
         """A kernel that also leaves sums of it has used what a cut would hide."""
-        if value.step is None or len(self._ours.made[value.step]) > 1:
+        return value.step is not None and len(self._ours.made[value.step]) == 1
+
+    def _preference(self, value: Held) -> tuple[bool, int]:
+        """The last that is computed, since a copy after it may have another layout."""
+        step = self._plan.steps[value.step or 0]
+        return isinstance(step, KernelLaunch) or step.arithmetic, value.step or 0
+
+    def _forks(self) -> dict[Held, Held]:
+        """Operands of shared calls that also go past them, as a residual does. Uncut, each would hold all before it."""
+        read = (value for number in self._hazards.live - self._matched for value in self._theirs.read[number])
+        return {value: self._operands[value] for value in read if value in self._operands and self._may_cut(value)}
+
+    def _may_cut(self, value: Held) -> bool:
+        if value.step is None or not value.buffer.dtype.is_float:
             return False
-        step = self._plan.steps[value.step]
-        return isinstance(step, KernelLaunch) or step.arithmetic
+        return self._hazards.allows_cut(value.step) and not self._hazards.needs_exact(value.step)
 
     def _handed_over(self) -> dict[Hashable, Held]:
         """The last of each outline, among the operands of layers that kernels compute and that follow others such."""
@@ -124,9 +147,7 @@ class Matching:
             earlier = [value for value in self._theirs.made[number][0].sources if value.step in deep]
             deep.update([number] if earlier or is_layer(step.name) else [])
             for value in earlier if is_layer(step.name) else ():
-                assert value.step is not None
-                is_fit = self._hazards.allows_cut(value.step) and not self._hazards.needs_exact(value.step)
-                found |= {self._outline(value): value} if is_fit and value.buffer.dtype.is_float else {}
+                found |= {self._outline(value): value} if self._may_cut(value) else {}
         return found
 
     def _between(self, ours: Held, theirs: Held) -> CutPoint:

@@ -8,7 +8,9 @@ from math import prod
 from typing import NamedTuple
 
 from formalera.domains.core.budget import OutOfWork, WorkPhase, in_phase
+from formalera.domains.floats.setting import ENVELOPE
 from formalera.domains.polyhedra import Facts
+from formalera.domains.terms.integers import maximum, minimum
 from formalera.engine.cuts import faults
 from formalera.engine.cuts.matching import CutPoint, Matching
 from formalera.engine.cuts.pieces import Pieces, PlanPiece
@@ -21,13 +23,15 @@ from formalera.engine.ir.operators import is_layer
 from formalera.engine.ir.placement import by_placement, is_unusual
 from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, Trace, Variant
 from formalera.engine.ir.registry import BUILT_IN_ONLY
-from formalera.engine.ir.signature import Signature
+from formalera.engine.ir.signature import Contents, Signature
 from formalera.engine.ir.spec import ReferenceCalls, Spec
 from formalera.engine.ir.verdict import Code, FloatBound, Verdict
 from formalera.engine.prove.driver import analyses
 from formalera.engine.refute.refuter import Refuter
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 from formalera.engine.tally import Tally, verdict_of
+
+_MODERATE = "and what each layer hands to the next under 1e6"
 
 
 class CutPlan(NamedTuple):
@@ -83,6 +87,17 @@ class Attempt:
     first_fault: bool
 
     def verdict(self, parts: Sequence[CutPlan]) -> Verdict:
+        """Deep in a network, intervals say nothing. The claim in floats is then for moderate values at the cuts."""
+        verdict = self._verdict(parts)
+        if not (self.spec.has_only_calls and verdict.result == "UNKNOWN" and verdict.code is Code.UNSTABLE):
+            return verdict
+        over_the_reals = replace(self, spec=replace(self.spec, claim=replace(self.spec.claim, reals=True)))
+        if over_the_reals._verdict(_within(parts, None)).result != "PASSED":
+            return verdict
+        moderate = self._verdict(_within(parts, int(ENVELOPE)))
+        return replace(moderate, envelope=f"{moderate.envelope}, {_MODERATE}") if moderate.envelope else moderate
+
+    def _verdict(self, parts: Sequence[CutPlan]) -> Verdict:
         total = Tally()
         try:
             for part in parts:
@@ -150,6 +165,17 @@ class Attempt:
             spec = with_theories(spec, part.signature, BUILT_IN_ONLY)
             analysis = faults.uncut(analysis, piece, plan, part.signature, spec)
         return faults.shown(analysis, doubts, first_fault=self.first_fault)
+
+
+def _within(parts: Sequence[CutPlan], reach: int | None) -> list[CutPlan]:
+    """With each cut's floats up to `reach` in magnitude, or with no range."""
+
+    def narrowed(cut: CutPoint) -> CutPoint:
+        old = cut.given.contents
+        new = Contents(maximum(old.least, -reach), minimum(old.greatest, reach)) if old and reach else None
+        return cut._replace(given=replace(cut.given, contents=new))
+
+    return [part._replace(cuts=[*map(narrowed, part.cuts)]) for part in parts]
 
 
 def _configs(piece: PlanPiece, analysis: Analysis) -> dict[int, Variant]:

@@ -57,6 +57,7 @@ Argument = Constant | View | tuple["Argument", ...]
 # A tensor descriptor made on the host is the tuple (HOST_DESCRIPTOR, base, shape, strides, block shape, padding).
 HOST_DESCRIPTOR = Builtin("triton.TensorDescriptor")
 # A small CPU tensor that a torch operation is given is the tuple (HOST_TENSOR, nested values, dtype).
+# A large one that holds a single number is (HOST_TENSOR, the number, dtype, sizes).
 HOST_TENSOR = Builtin("torch.tensor")
 # A float that the host read from a tensor, and passes by value, is the tuple (HOST_FLOAT, a view with no dimensions).
 HOST_FLOAT = Builtin("torch.Tensor.item")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, equal
@@ -49,7 +50,7 @@ def _operations(name: str, given: dict[str, Any], result: Any) -> Term:
         pairs = (zip(own, x.sizes, strict=False) for own, x in zip(labels, given["tensors"], strict=True))
         if len(labels) == 2 and "." not in given["equation"]:
             return 2 * operators.elements({label: size for each in pairs for label, size in each}.values())
-    operands = [x.sizes for x in given.values() if isinstance(x, Formula)]
+    operands = [x.sizes for x in tree_leaves([*given.values()]) if isinstance(x, Formula)]
     return operators.operations(name, operands, first.sizes, transposed=given.get("transposed") is True)
 
 
@@ -156,7 +157,7 @@ class Operators(dispatch.DispatchMode):
             refuse(LIMITS.more_than("uncut_layers", "layers in one formula are not modelled"))
 
     def _check(self, func: Any, given: dict[str, Any]) -> None:
-        if not func.is_view:
+        if not func.is_view and name_of(func) not in operators.RECURRENT:  # No miniature has their shapes.
             legality.check_call(func, given)
         for target in map(self._values.of, dispatch.written_by(func, given) if legality.minds_overlap(func) else ()):
             sources = [x for x in map(self._values.of, tensors_in(given)) if x.cell is target.cell and x is not target]

@@ -55,6 +55,16 @@ def dense_kernel(X, W, B, Y, SLIP: tl.constexpr, K: tl.constexpr):
         total += tl.sum(tl.load(W + n[:, None] * 16 + k) * tl.load(X + row * 16 + k)[None, :], 1)
     tl.store(Y + row * 16 + n, tl.maximum(total, 0.0))
 
+@triton.jit
+def dot_kernel(X, W, B, Y):
+    i = tl.arange(0, 16)
+    at = i[:, None] * 16 + i
+    tl.store(Y + at, tl.dot(tl.load(X + at), tl.trans(tl.load(W + at))) + tl.load(B + i))
+
+def dotted(x, layer):
+    dot_kernel[(1,)](x, layer.weight, layer.bias, y := torch.empty_like(x))
+    return y
+
 def dense(x, layer, slip=0):
     dense_kernel[(len(x),)](x, layer.weight, layer.bias, y := torch.empty_like(x), slip)
     return y
@@ -226,6 +236,20 @@ def test_a_recurrent_layer_needs_no_model(gate, kind):
     assert "not allowed" in outcome("return apply('relu', self.rnn(x)[0])", allow_torch="conv").feedback
 
 
+@pytest.mark.parametrize(("start", "passes"), [("zeros", True), ("ones", False)])
+def test_a_large_state_may_be_filled_on_the_host(gate, start, passes):
+    forward = "return {}(self.rnn(x, torch.{}(2, 32, 8).to(x.device))[0])"
+    sides = forward.format("torch.relu", "zeros"), forward.format("(lambda y: apply('relu', y))", start)
+    assert check_module(gate, "self.rnn = nn.GRU(8, 8, 2)", "5, 32, 8", *sides).passed == passes
+
+
+def test_one_recurrent_layer_can_be_replayed(gate):
+    parts = "self.rnn = nn.GRU(8, 8)", "5, 2, 8", "return self.rnn(x)[0].relu()"
+    assert check_module(gate, *parts, "return apply('relu', self.rnn(x)[0])").passed
+    assert check_module(gate, *parts, "return apply('double', self.rnn(x)[0])").result == "FAILED"
+    assert check_module(gate, *parts, "return apply('relu', self.rnn(x.flip(0))[0])").result == "FAILED"
+
+
 def test_a_shared_call_must_start_with_the_problems_weights(gate):
     init, forward = RECURRENT.format("LSTM"), "return apply('relu', self.rnn(x)[0])"
     parts = init, "2, 5, 8", "return self.rnn(x)[0].relu()", forward, f"torch.rand(3); {init}"
@@ -279,6 +303,14 @@ def test_a_network_is_proved_between_its_torch_layers(gate, kind, training, resu
 
 LAYERS = "self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(14))"
 CHAIN = "for n, layer in enumerate(self.layers):\n            x = {}\n        return x"
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("relu", True), ("capped", False)])
+def test_only_the_claim_in_floats_is_for_moderate_values_between_layers(gate, kind, passes):
+    reference, answer = "F.gelu(layer(x)).relu()", f"apply('{kind}', F.gelu(dotted(x, layer)))"
+    outcome = check_module(gate, LAYERS, "16, 16", CHAIN.format(reference), CHAIN.format(answer), allow_tf32=True)
+    assert outcome.passed == passes, outcome.feedback
+    assert not passes or "hands to the next under 1e6" in outcome.envelope
 
 
 @pytest.mark.parametrize(("slip", "passes"), [("0", True), ("8 * (n == 6)", False), ("4 * (n == 13)", False)])

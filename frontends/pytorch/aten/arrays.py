@@ -177,8 +177,16 @@ def as_array(value: Operand, dtype: DType) -> Formula:
     return value.to(dtype) if isinstance(value, Formula) else Formula((), dtype, scalar(value, dtype))
 
 
+def fill_of(tensor: torch.Tensor) -> Any:
+    """What every element of a CPU tensor is, if they are alike. It has at least one."""
+    first = tensor[(0,) * tensor.dim()]
+    return first.item() if not any(tensor.stride()) or bool((tensor == first).all()) else None
+
+
 def table(tensor: torch.Tensor) -> Formula:
-    """A small CPU tensor, spelt out."""
+    """A CPU tensor that is small, spelt out; or that is filled with one number."""
+    if tensor.numel() > LIMITS.constant_elements and tensor.dtype in DTYPES and (fill := fill_of(tensor)) is not None:
+        return Formula(tuple(map(const, tensor.shape)), DTYPES[tensor.dtype], scalar(fill, DTYPES[tensor.dtype]))
     if not 0 < tensor.numel() <= LIMITS.constant_elements or tensor.dtype not in DTYPES:
         raise NoFormula
     dtype = DTYPES[tensor.dtype]

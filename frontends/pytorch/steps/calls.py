@@ -11,6 +11,7 @@ from formalera.domains.core.dtypes import DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import Term
 from formalera.engine.ir.plan import HOST_TENSOR, Argument, Foreign, TorchCall, View
+from formalera.frontends.pytorch.aten.arrays import fill_of
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.frontends.standins.tensors.memory import DTYPES, TORCH_DTYPES, DeviceMemory
 
@@ -29,6 +30,8 @@ def described(func: Any, given: Mapping[str, Any], result: int | None, memory: D
             return memory.view(value)
         if isinstance(value, torch.Tensor) and 0 < value.numel() <= LIMITS.constant_elements:
             return HOST_TENSOR, plain(value.tolist()), plain(value.dtype)
+        if isinstance(value, torch.Tensor) and value.numel() and (fill := fill_of(value)) is not None:
+            return HOST_TENSOR, fill, plain(value.dtype), tuple(value.shape)
         is_literal = value is None or type(value) in (bool, int, float, str)
         return value if is_literal else Foreign(type(value).__name__)
 
@@ -59,6 +62,8 @@ def revived(call: TorchCall, view: Callable[[View], Any], number: Callable[[Term
                 return TORCH_DTYPES[value]
             case (kind, values, dtype) if kind == HOST_TENSOR:
                 return torch.tensor(live(values), dtype=live(dtype))
+            case (kind, fill, dtype, sizes) if kind == HOST_TENSOR:
+                return torch.tensor(live(fill), dtype=live(dtype)).expand(live(sizes))
             case tuple():
                 return [*map(live, value)]
             case None | bool() | int() | float() | str():

@@ -225,6 +225,19 @@ def test_any_other_loop_is_unrolled(function):
     assert "scan" not in reference.spec.outputs[0].formula.ops
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(("name", "gates"), [("rnn_tanh", 1), ("rnn_relu", 1), ("gru", 3), ("lstm", 4)])
+def test_a_recurrent_layer_is_a_scan(name, gates, batch_first):
+    def layer(x, h, c, wi, wh, bi, bh):
+        weights = [wi, wh, bi, bh] if batch_first else [wi, wh]
+        state = (h, c) if name == "lstm" else h
+        return getattr(torch, name)(x, state, weights, batch_first, 1, 0.0, False, False, batch_first)
+
+    rows = 3 * gates
+    args = ["x=f32[M,N,2]" if batch_first else "x=f32[N,M,2]", "h=f32[1,M,3]", "c=f32[1,M,3]"]
+    check(layer, [*args, f"wi=f32[{rows},2]", f"wh=f32[{rows},3]", f"bi=f32[{rows}]", f"bh=f32[{rows}]"], (), *POINTS)
+
+
 def changing_a_possible_view(x):
     y = x.clone()
     y.t().reshape(-1).zero_()

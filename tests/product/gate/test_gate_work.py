@@ -58,22 +58,48 @@ def check(gate, names, reference, answer, **task):
     return gate.check(source, reference=reference, args=[ARGS[name] for name in names], entry="run", **task)
 
 
+def task_of(name):
+    return {key: value for key, value in CASES[name].items() if key in ("eval", "allow_torch", "args", "where")}
+
+
+def reference_of(name):
+    """Its problem, or else the last function of its own file."""
+    if "problem" in CASES[name]:
+        return (FIELD / CASES[name]["problem"]).read_text()
+    function = (FIELD / f"{name}.py").read_text().partition("def reference")
+    return "import torch\nimport torch.nn.functional as F\n" + "".join(function[1:])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_gets_its_verdict(gate, name):
-    case = CASES[name]
-    task, path = (
-        {key: case[key] for key in ("eval", "allow_torch", "args", "where") if key in case},
-        FIELD / f"{name}.py",
-    )
-    if "problem" in case:
-        reference, target, text = FIELD / case["problem"], str(path), (FIELD / case["problem"]).read_text()
-    else:
-        reference, target = path, f"{path}::run"
-        text = "import torch.nn.functional as F\ndef reference" + path.read_text().partition("def reference")[2]
-    outcome = gate.check(path.read_text(), reference=text, **task)
-    report = formalera.verify(target, reference=str(reference), **task)
+    case, path = CASES[name], FIELD / f"{name}.py"
+    outcome = gate.check(path.read_text(), reference=reference_of(name), **task_of(name))
+    target, reference = (path, FIELD / case["problem"]) if "problem" in case else (f"{path}::run", path)
+    report = formalera.verify(str(target), reference=str(reference), **task_of(name))
     for result in (outcome,) if case.get("only_in_gate") else (outcome, report):
         assert (result.findings[0].kind if result.findings else result.result) == case["expect"], outcome.feedback
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("after_torch_conv", "for k in range(6)", "for k in range(5)"),
+        ("after_torch_conv", "wide = F.conv_transpose3d(x, w,", "wide = F.conv_transpose3d(x, w.flip(4),"),
+        ("float_item", "gain.item()", "gain.item() + 1e-3"),
+        ("host_guard", "count > 0", "count > 1"),
+        ("host_guard", "r < m, 1.0", "r <= m, 1.0"),
+        ("recurrent_op", "wh * h[None, :], 1", "wh * h[:, None], 0"),
+        ("recurrent_op", "H0 + b * D + d", "H0 + d"),
+        ("parameter_item", "self.shift.item()", "1.0"),
+        ("recurrent_module", "self.rnn(x)", "self.rnn(x.flip(0))"),
+        ("big_buffer", "table + c", "table + c // 2"),
+    ],
+)
+def test_a_small_slip_in_a_case_does_not_pass(gate, name, old, new):
+    source, task = (FIELD / f"{name}.py").read_text(), task_of(name)
+    assert old in source
+    outcome = gate.check(source.replace(old, new, 1), reference=reference_of(name), **task)
+    assert outcome.result in ("FAILED", "UNKNOWN"), outcome.feedback
 
 
 @pytest.mark.parametrize(
