@@ -11,7 +11,7 @@ from formalera.domains.terms.core import rewritten
 from formalera.domains.terms.rounding import expanded
 from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.operators import DROPOUT, OPAQUE, RESEEDS, is_layer
-from formalera.engine.ir.plan import Argument, Compute, KernelLaunch, Plan, View, buffers_in, views_in
+from formalera.engine.ir.plan import Compute, KernelLaunch, Plan, View, buffers_in, views_in
 from formalera.engine.ir.signature import Buffer, Signature
 
 Step = KernelLaunch | Compute
@@ -56,12 +56,7 @@ class Numbers:
             return self.of((step.name.removesuffix("_"), formula, step.indices, types))
         if step.name not in OPAQUE or step.call is None or step.call.result is None:
             return self.fresh()
-        options = repr(sorted((name, _without_tensors(value)) for name, value in step.call.arguments.items()))
-        return self.of((step.name, step.call.overload, step.call.result, options, types))
-
-
-def _without_tensors(value: Argument) -> object:
-    return [*map(_without_tensors, value)] if isinstance(value, tuple) else ... if isinstance(value, View) else value
+        return self.of((step.name, repr(step.call.options), types))
 
 
 def operands(step: Compute) -> tuple[View, ...]:

@@ -119,6 +119,11 @@ class TorchCall:
     arguments: Mapping[str, Argument]  # By the names of the operator's schema.
     result: int | None  # Which of the tensors that it returns is the target, if any is.
 
+    @property
+    def options(self) -> tuple[Argument, ...]:
+        names = sorted(self.arguments)
+        return self.overload, self.result, *((name, without_views(self.arguments[name])) for name in names)
+
 
 @dataclass(frozen=True, slots=True)
 class Compute:
@@ -134,7 +139,9 @@ class Compute:
     formula: Term | None  # None if the operation is not modelled.
     location: Location
     arithmetic: bool = False  # Anything but a copy, a cast or a fill.
-    call: TorchCall | None = field(default=None, compare=False, repr=False)  # No analysis reads it.
+    call: TorchCall | None = field(default=None, compare=False, repr=False)
+    # With no formula, what tells it from another call of the operator: the arguments, without their tensors.
+    options: tuple[Argument, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,6 +218,12 @@ def views_in(argument: Argument) -> Iterator[View]:
         yield argument
     for part in argument if isinstance(argument, tuple) else ():
         yield from views_in(part)
+
+
+def without_views(argument: Argument) -> Argument:
+    if isinstance(argument, tuple):
+        return tuple(map(without_views, argument))
+    return Foreign("a tensor") if isinstance(argument, View) else argument
 
 
 def buffers_in(argument: Argument) -> Iterator[str]:

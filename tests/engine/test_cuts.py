@@ -174,6 +174,8 @@ UNFIT = [
     ("a", "2 * torch.linalg.svd(a)[0]", "apply('double', torch.linalg.svd(a)[2])"),
     ("a", "2 * torch.linalg.svd(a)[0]", "apply('double', torch.linalg.svd(a.t())[0])"),
     ("a", "2 * a.sort(1)[0]", "apply('double', a.sort(1, descending=True)[0])"),
+    ("a", "2 * a.sort(1)[0]", "apply('double', a.sort(dim=1, descending=a.requires_grad)[0].detach())"),
+    ("a", "2 * a.sort(1)[0]", "apply('double', a.sort(int(not torch.are_deterministic_algorithms_enabled()))[0])"),
     ("ab", "2 * (torch.rand_like(a) @ b)", "apply('double', torch.rand_like(a) @ b)"),
 ]
 

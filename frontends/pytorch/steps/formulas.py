@@ -97,7 +97,9 @@ def _modelled(
         value = read(x.to(dtype).element)
         formula, sources = operands.read_by(select(value, ONE, ZERO) if value.sort is Sort.BOOL else value)
         if _is_sound(step.target, x, sources):
-            return replace(step, sources=sources, formula=formula, arithmetic=RULES[name_of(func)].arithmetic)
+            return replace(
+                step, sources=sources, formula=formula, arithmetic=RULES[name_of(func)].arithmetic, options=()
+            )
     return step
 
 
@@ -140,6 +142,6 @@ def steps(
         sources = tuple(memory.view(operand) for operand in tensors_in(_read(func, given)) if operand.is_meta)
         position = next((number for number, other in enumerate(returned) if other is tensor), None)
         call = calls.described(func, given, position, memory)
-        step = Compute(name, target, sources, indices, None, at, True, call)
+        step = Compute(name, target, sources, indices, None, at, True, call, call.options)
         found.append(_modelled(step, func, results.get(_role(call, target)), DTYPES[tensor.dtype], operands))
     return found
