@@ -11,6 +11,7 @@ from typing import TypeVar
 from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfWork, WorkPhase, after_steps, in_phase
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.core.primitives import Loop, Primitive, While, ops_in, statements
 from formalera.domains.terms.evaluate import NotEvaluable
 from formalera.engine.checks.outputs import never_written, undefined, wrong_value
 from formalera.engine.checks.symptoms import Element
@@ -48,9 +49,9 @@ class SmokeRun:
         return bool(self._found)
 
     def _patience(self, analysis: Analysis) -> int:
-        """The steps that a proof gets first. An `eager` run comes sooner, where the inputs may be small."""
+        """The steps that a proof gets first. An `eager` run comes sooner, where it may be short."""
         least = (prod(analysis.facts.box.bounds(size).lo for size in t.sizes) for t in analysis.signature.tensors)
-        is_cheap = self._eager and max(least, default=0) <= _FEW_ELEMENTS
+        is_cheap = self._eager and (max(least, default=0) <= _FEW_ELEMENTS or _is_straight(analysis))
         return LIMITS.steps_before_cheap_replay if is_cheap else LIMITS.steps_before_replay
 
     def applies_to(self, analysis: Analysis) -> bool:
@@ -92,6 +93,13 @@ class SmokeRun:
                     self._found[analysis] = found
                     self._stable.remove(lines)
         return analysis in self._found
+
+
+def _is_straight(analysis: Analysis) -> bool:
+    """Whether one program with no loop gives an element, however large the tensors are."""
+    if len(analysis.stages) != 1 or (program := analysis.stages[0].program) is None:
+        return False
+    return not (ops_in(program, Primitive.ATOMIC) or any(isinstance(s, Loop | While) for s in statements(program)))
 
 
 def _lines(analysis: Analysis) -> Hashable:

@@ -40,6 +40,7 @@ SMALL_GRID = 8  # Running this many programs costs less than asking which are ne
 FEW_OFFSETS = 64  # These are asked about one by one.
 # What an element costs, in lanes of a plain operation.
 _LOOKING_UP, _MOVING, _VIEWING, _DRAWING, _OVERLAYING, _SORTING = 3, 5, 16, 20, 40, 150
+_REPEATING = 4  # Times as many programs fit in a batch, if the rows of their products repeat.
 WIDE_GAP = 1024  # Offsets further apart than this are asked about separately.
 
 
@@ -181,7 +182,8 @@ class Replay:
         """In as few batches as their tiles and their paths allow."""
         stage, pids = self._stages[index], [pid for pid in pids if (index, pid) not in self._batches]
         assert stage.program is not None
-        most = max(LANES // widest(stage.program), 1) if len(pids) > 1 else 1
+        room = LANES * (_REPEATING if self._inputs.repeated and _has_products(stage.program) else 1)
+        most = max(room // widest(stage.program), 1) if len(pids) > 1 else 1
         for start in self.budget.paced(range(0, len(pids), most), stage.step.location):
             waiting = [pids[start : start + most]]
             while waiting:
@@ -365,6 +367,11 @@ class Replay:
 
 def _is_lanewise(step: Compute) -> bool:
     return step.formula is not None and not step.formula.ops & BINDERS
+
+
+@lru_cache(maxsize=64)
+def _has_products(program: Block) -> bool:
+    return bool(ops_in(program, Primitive.DOT))
 
 
 def _programs(grid: Sequence[int]) -> Iterator[Pid]:

@@ -17,7 +17,18 @@ from formalera.domains.core.primitives import Op, Primitive
 from formalera.domains.core.tables import entry
 from formalera.engine.refute.replay import ring
 from formalera.engine.refute.replay.arithmetic import held_in
-from formalera.engine.refute.replay.tiles import CLEAN, Array, Flaw, Taints, Tile, restricted, tainted, union
+from formalera.engine.refute.replay.tiles import (
+    CLEAN,
+    Array,
+    Flaw,
+    Taints,
+    Tile,
+    compact,
+    repeats,
+    restricted,
+    tainted,
+    union,
+)
 
 Storage = np.dtype[Any]
 OPERATIONS: dict[Primitive, Callable[..., Tile]] = {}  # (op, the numpy type of its result, *operands)
@@ -96,7 +107,7 @@ def _ring(op: Op, storage: Storage, *tiles: Tile) -> Tile:
             for tile in tiles:
                 decides = (tile.values == _ABSORBING[op.primitive]) & ~tile.lanes(*Flaw)
                 taints = restricted(taints, ~decides)
-        return Tile(function(*[tile.values for tile in tiles]), taints)
+        return Tile(function(*[tile.values if taints else compact(tile.values) for tile in tiles]), taints)
     if taints and op.primitive in (Primitive.MULTIPLY, Primitive.AND):
         for tile in tiles:  # A proper 0 absorbs an undefined integer.
             undefined = {taint: lanes for taint, lanes in taints.items() if taint.flaw is Flaw.UNDEFINED}
@@ -260,7 +271,10 @@ def _dot(op: Op, storage: Storage, a: Tile, b: Tile) -> Tile:
     """Of floats. A taint spreads along its row or its column."""
     rows = {taint: np.asarray(lanes.any(-1, keepdims=True)) for taint, lanes in a.taints.items()}
     columns = {taint: np.asarray(lanes.any(-2, keepdims=True)) for taint, lanes in b.taints.items()}
-    return Tile(a.values @ b.values, union(rows, columns))
+    if rows or columns:
+        return Tile(a.values @ b.values, union(rows, columns))
+    left = a.values[..., :1, :] if repeats(a.values, -2) else a.values
+    return Tile(left @ (b.values[..., :1] if repeats(b.values, -1) else b.values))
 
 
 @_implements(Primitive.OPAQUE)

@@ -79,8 +79,11 @@ def repeating(pattern: Pattern, shapes: Sequence[Sequence[int]], rows: int = 1) 
 
 
 def cheaper(tensors: Sequence[Buffer], shapes: Sequence[Sequence[int]]) -> list[Pattern]:
-    """Stand-ins for the standard normal, if a tensor is huge. One row is the cheapest, but a norm may cancel it."""
-    plain = Pattern("standard normal", recipes=tuple(Recipe() if t.dtype.is_float else None for t in tensors))
+    """Stand-ins for the standard normal, if a tensor is huge. One row is the cheapest, but a norm may cancel it.
+
+    They are smaller, so that a wide layer does not saturate what follows it.
+    """
+    plain = Pattern("normal / 8", recipes=tuple(Recipe(scale=1 / 8) if t.dtype.is_float else None for t in tensors))
     found = (repeating(plain, shapes, rows) for rows in (1, _ROWS))
     return [pattern for pattern in found if pattern.recipes != plain.recipes]
 

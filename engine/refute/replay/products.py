@@ -14,7 +14,7 @@ from formalera.domains.core.accuracy import operand_format, products_of
 from formalera.domains.core.dtypes import BF16, BF16X3, F16, F22, F32, TF32, DType
 from formalera.domains.core.primitives import Op
 from formalera.engine.refute.replay.device import rounded
-from formalera.engine.refute.replay.tiles import Array
+from formalera.engine.refute.replay.tiles import Array, repeats
 
 _BLOCK_BITS = 256
 _ROUNDING = 16  # Lanes of a plain operation that cost as much as one step of one sum.
@@ -25,15 +25,11 @@ def product(dot: Op, left: Array, right: Array, start: Array | None, spend: Call
     """`start + left @ right`, where the products are added to `start` in turn. `spend` is told of the lanes."""
     shapes = (*left.shape[:-1], 1), (*right.shape[:-2], 1, right.shape[-1]), np.shape(0 if start is None else start)
     start = np.zeros((1, 1)) if start is None else start
-    if _repeats(left, -2) and _repeats(start, -2):  # As the rows of a huge input do.
+    if repeats(left, -2) and repeats(start, -2):
         left, start = left[..., :1, :], start[..., :1, :]
-    if _repeats(right, -1) and _repeats(start, -1):
+    if repeats(right, -1) and repeats(start, -1):
         right, start = right[..., :1], start[..., :1]
     return np.broadcast_to(_distinct(dot, left, right, start, spend), np.broadcast_shapes(*shapes))
-
-
-def _repeats(matrix: Array, axis: int) -> bool:
-    return bool((matrix == matrix.take([0], axis)).all())
 
 
 def _distinct(dot: Op, left: Array, right: Array, start: Array, spend: Callable[[int], None]) -> Array:

@@ -41,7 +41,17 @@ from formalera.engine.refute.replay.records import (
     ViolationKind,
 )
 from formalera.engine.refute.replay.registers import Registers
-from formalera.engine.refute.replay.tiles import Array, Flaw, Tile, first_lane, restricted, tainted, together, union
+from formalera.engine.refute.replay.tiles import (
+    Array,
+    Flaw,
+    Tile,
+    compact,
+    first_lane,
+    restricted,
+    tainted,
+    together,
+    union,
+)
 from formalera.engine.refute.replay.writes import CellRange, Write, overlay
 
 _VIOLATIONS: dict[ViolationKind, tuple[Flaw, ...]] = {
@@ -333,7 +343,7 @@ class Program:
 
 def _lanes(op: Op, values: Array) -> int:
     """What it has cost. Only the usual floats have vector instructions, and a library for their matrix products."""
-    lanes = values.size * (_EXTENDED if values.dtype == np.longdouble else 1)
+    lanes = compact(values).size * (_EXTENDED if values.dtype == np.longdouble else 1)
     if op.primitive is not Primitive.DOT:
         return lanes
     products = lanes * op.operands[0].shape[-1]

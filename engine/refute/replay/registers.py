@@ -16,7 +16,7 @@ from formalera.engine.refute.replay.device import LANEWISE, lanewise
 from formalera.engine.refute.replay.operations import OPERATIONS, from_end, narrow_sum
 from formalera.engine.refute.replay.products import product
 from formalera.engine.refute.replay.records import Inconclusive
-from formalera.engine.refute.replay.tiles import Array, Tile, together
+from formalera.engine.refute.replay.tiles import Array, Tile, compact, together
 
 _SUMS = frozenset({Primitive.FOLD, Primitive.SCAN})
 _ROUNDING = 12  # Lanes of a plain operation that cost as much as one that is rounded by hand.
@@ -96,7 +96,7 @@ class Registers(dict[Register, Tile]):
                 if dot.primitive is Primitive.DOT:
                     return product(dot, factors[0], factors[1], operands[1 - side], spend)
             if op.out.dtype == F32:  # The products were spared, and so is their sum.
-                return np.asarray(operands[0] + operands[1], np.float32)
+                return np.asarray(compact(operands[0]) + compact(operands[1]), np.float32)
         values = lanewise(op, *operands)
         spend(_ROUNDING * values.size)
         return values

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from formalera.domains.core.primitives import Location
 
 Array = NDArray[Any]
+_LARGE = 1 << 12  # Lanes.
 
 
 class Flaw(Enum):
@@ -103,6 +104,19 @@ def tainted(lanes: Array, flaw: Flaw, cause: str, location: Location | None) -> 
 def restricted(taints: Taints, keep: Array) -> Taints:
     """The taints on the lanes `keep` alone."""
     return {taint: kept for taint, lanes in taints.items() if (kept := lanes & keep).any()}
+
+
+def compact(values: Array) -> Array:
+    """With one lane along each axis that was broadcast. It broadcasts back."""
+    if values.size < _LARGE or all(values.strides):
+        return values
+    return values[tuple(slice(None if stride else 1) for stride in values.strides)]
+
+
+def repeats(values: Array, axis: int) -> bool:
+    """Whether it is the same all along the axis, as tiles of an input whose rows repeat are."""
+    values = np.moveaxis(compact(values), axis, 0)
+    return bool(values[0].flat[0] == values[-1].flat[0] and (values == values[0]).all())
 
 
 def first_lane(lanes: Array) -> tuple[int, ...]:

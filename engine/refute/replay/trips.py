@@ -34,7 +34,7 @@ class Trips:
     steps: Mapping[Carried, Register]  # The integers to which each trip adds an invariant.
     own: frozenset[Register]  # All that the loop defines.
     in_turn: frozenset[Op]  # These wait for the trip before, whatever their operands.
-    lanes: int  # Of its widest access.
+    lanes: int  # That one trip of one program takes up.
 
 
 @lru_cache(maxsize=256)
@@ -60,7 +60,8 @@ def trips_of(loop: Loop | While) -> Trips:
     uses = Counter(pointee_of(op).buffer for op in accesses)
     in_turn = [op for op in accesses if (buffer := pointee_of(op).buffer) in written and uses[buffer] > 1]
     in_turn += ops_in(block, Primitive.DOT)  # The device adds its products to the accumulator one by one.
-    return Trips(tuple(invariant), steps, own, frozenset(in_turn), widest(tuple(accesses)))
+    lanes = max(widest(tuple(accesses)), widest(block) // 4)  # The widest tile is mostly an accumulator, which waits.
+    return Trips(tuple(invariant), steps, own, frozenset(in_turn), lanes)
 
 
 @lru_cache(maxsize=64)

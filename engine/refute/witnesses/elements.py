@@ -16,7 +16,7 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.balls import Ball, BallRules, reference_ball
 from formalera.domains.terms import Term, TermOp
 from formalera.domains.terms.cases import tensors_read
-from formalera.domains.terms.core import BINDERS
+from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.refute.replay.arithmetic import rounding
@@ -60,7 +60,11 @@ def sample(element: Element, call: ConcreteCall) -> Mesh:
 
 def affordable(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, keep: int = 0) -> Mesh:
     """The mesh, or just the element at `keep` if the spec is too large for it. This is settled before a slow replay."""
-    if TermOp.STATE in formula.ops or not formula.ops & BINDERS or not _is_large(call, _LARGE_INPUT):
+    if TermOp.STATE in formula.ops or not _is_large(call, _LARGE_INPUT):
+        return mesh
+    if not any(
+        len(tensors_read(total)) > 1 for total in subterms(formula, *BINDERS)
+    ):  # It reads no more than a kernel.
         return mesh
     for tried in mesh, np.ix_(*([axis.flat[keep]] for axis in mesh)):
         with suppress(NotEvaluable):

@@ -132,6 +132,8 @@ def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) ->
         evident = call.brief and bool(np.all(gap > 1e-5 * np.abs(theirs)))
         if not evident and call.longest > LIMITS.slow_attempt and not (call.brief or call.claim.reals):
             evident = _is_steady(element, formula, call, mesh, ours, theirs)
+            if not evident and 2 * call.longest > LIMITS.search_work:  # Other inputs are a better use of the work.
+                return None
         spread = 0 if evident else np.abs(spec(np.longdouble) - theirs)
         if not evident and TermOp.LITERAL in formula.ops:
             spread = spread + np.abs(expected(element, _NUDGED.with_literals(formula), call, mesh) - theirs)

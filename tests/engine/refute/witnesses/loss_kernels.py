@@ -7,6 +7,28 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
+def normed_layer_kernel(X, W, B, Y, K, N: tl.constexpr, BIAS_FIRST: tl.constexpr):
+    rows, cols = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, N)[None, :]
+    acc = tl.zeros([16, N], tl.float32) + (tl.load(B + cols) if BIAS_FIRST else 0.0)
+    for start in range(0, K, 16):
+        k = start + tl.arange(0, 16)
+        acc = tl.dot(tl.load(X + rows * K + k[None, :]), tl.load(W + cols * K + k[:, None]), acc)
+    acc += 0.0 if BIAS_FIRST else tl.load(B + cols)
+    centred = acc - tl.sum(acc, 1)[:, None] / N
+    tl.store(Y + rows * N + cols, centred * tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / N + 1e-5))
+
+
+def normed_layer(x, w, b, bias_first):
+    y = b.new_empty(len(x), len(w))
+    normed_layer_kernel[(len(x) // 16,)](x, w, b, y, x.shape[1], len(w), bias_first)
+    return y
+
+
+def normed_layer_reference(x, w, b, bias_first):
+    return torch.nn.functional.layer_norm(x.float() @ w.float().T + b, b.shape)
+
+
+@triton.jit
 def lane_kernel(X, Y, OUT, N, KIND: tl.constexpr, STABLE: tl.constexpr):
     i = tl.program_id(0) * 512 + tl.arange(0, 512)
     x, y = tl.load(X + i, mask=i < N, other=1), tl.load(Y + i, mask=i < N, other=1)

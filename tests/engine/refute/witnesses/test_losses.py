@@ -80,6 +80,12 @@ def test_a_stable_kernel_has_none(kind, hazard):
     assert not witness(kind, True, hazard)
 
 
+@pytest.mark.parametrize("bias_first", [False, True])
+def test_a_large_bias_makes_no_witness_against_two_passes(bias_first):
+    args = ["x=f16[16,8192]", "w=f16[64,8192]", "b=f32[64]", f"bias_first={bias_first}"]
+    assert not search(KERNELS, "normed_layer", args, [], Hazard.CANCELLATION)
+
+
 def test_a_loss_within_the_tolerance_is_no_fault():
     assert not witness("roots", False, claim=Claim(tolerance=0.5))
 
