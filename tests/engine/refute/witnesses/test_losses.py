@@ -8,6 +8,7 @@ import pytest
 
 import formalera
 from formalera import frontends
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.hazards import Hazard
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.ir.claim import Claim
@@ -40,7 +41,7 @@ KINDS = {
 }
 
 
-def search(module, name, args, where, hazard, claim=None):
+def search(module, name, args, where, hazard, claim=None, work=60_000):
     spec = frontends.lower(getattr(module, f"{name}_reference"), parse_signature(args, where), "reference").spec
     spec = replace(spec, claim=claim or Claim())
     plan = next(plan for plan in frontends.trace(getattr(module, name), spec.signature).plans if not is_unusual(plan))
@@ -49,13 +50,13 @@ def search(module, name, args, where, hazard, claim=None):
     ((_, view, output),) = analysis.outputs()
     loss = FloatLoss(view, output, hazard)
     obligation = Obligation(Code.UNSTABLE, "a loss", None, analysis.facts.condition, loss)
-    found = LossSearch(obligation, analysis, loss, 60_000).run()
+    found = LossSearch(obligation, analysis, loss, work).run()
     return found and found[1]
 
 
-def witness(kind, stable, hazard=None, claim=None):
+def witness(kind, stable, hazard=None, **options):
     own, name, args, where = KINDS.get(kind, (Hazard.JUMP, *LANES))
-    return search(KERNELS, name, [*args, f"kind={kind!r}", f"stable={stable}"], where, hazard or own, claim)
+    return search(KERNELS, name, [*args, f"kind={kind!r}", f"stable={stable}"], where, hazard or own, **options)
 
 
 @pytest.mark.sweep(one_in=12, keep=lambda kind: kind != "layer")
@@ -70,7 +71,7 @@ def test_an_unstable_kernel_has_a_glaring_witness(kind):
 @pytest.mark.sweep(one_in=4)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_has_one_even_if_the_proof_names_another_hazard(kind):
-    assert witness(kind, False, Hazard.DEPTH)
+    assert witness(kind, False, Hazard.DEPTH, work=LIMITS.precision_search_work)
 
 
 @pytest.mark.sweep(one_in=24)
