@@ -9,7 +9,7 @@ from formalera.frontends.pytorch.aten.floats import Tf32
 from formalera.frontends.pytorch.aten.table import operators_named
 from formalera.frontends.references.lowering import Reference, lower
 from formalera.frontends.references.plain import with_writes_of
-from formalera.frontends.references.programs import by_calls
+from formalera.frontends.references.programs import by_calls, programs_of
 from formalera.frontends.standins.base.profiles import DEVICES
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "load_module",
     "lower",
     "operators_named",
+    "programs_of",
     "through",
     "trace",
     "warm_up",

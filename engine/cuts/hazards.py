@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -61,11 +62,13 @@ class Hazards:
                 found.update(value.step for value in self._flow.made[number][0].sources if value.step is not None)
         return found
 
-    def _after(self, starts: Callable[[int], bool], ends: Callable[[Compute], bool] = lambda step: False) -> set[int]:
+    def _after(
+        self, starts: Callable[[int], bool], ends: Callable[[int, set[int]], bool] = lambda *_: False
+    ) -> set[int]:
         found: set[int] = set()
-        for number, step in enumerate(self._steps):
+        for number in range(len(self._steps)):
             sources = self._flow.made[number][0].sources
-            if not ends(step) and (any(value.step in found for value in sources) or starts(number)):
+            if not ends(number, found) and (any(value.step in found for value in sources) or starts(number)):
                 found.add(number)
         return found
 
@@ -90,7 +93,16 @@ class Hazards:
                 return step.name not in OPAQUE
             return TermOp.INFINITY in step.formula.ops and not is_layer(step.name)
 
-        return self._after(starts, lambda step: plain_name(step.name) == "softmax")
+        def ends(number: int, found: set[int]) -> bool:
+            """A softmax gives no infinity, and nor does the exponential of finite values that were just masked."""
+            name, sources = plain_name(self._steps[number].name), self._flow.read[number]
+            if name != "exp" or (mask := sources[0].step) is None or (formula := self._steps[mask].formula) is None:
+                return name == "softmax"
+            earlier = self._flow.made[mask][0].sources
+            is_first = not any(value.step in found or value.buffer.infinities for value in earlier)
+            return is_first and math.inf not in signs(expanded(formula), self._sizes)
+
+        return self._after(starts, ends)
 
     @cached_property
     def _undefined(self) -> set[int]:

@@ -43,6 +43,14 @@ class CutPlan(NamedTuple):
     cuts: Sequence[CutPoint]
 
 
+def has_stages(trace: Trace) -> bool:
+    """Whether it could be cut anywhere."""
+
+    launches = (sum(isinstance(step, KernelLaunch) for step in plan.steps) for plan in trace.plans)
+    calls = (step for plan in trace.plans for step in plan.steps if isinstance(step, Compute))
+    return max(launches, default=0) > 1 or any(is_layer(step.name) for step in calls)
+
+
 def attempts(trace: Trace, spec: Spec) -> Iterator[list[CutPlan]]:
     """With every cut that is guessed, and then with only those at calls of torch."""
     if any(plan.halt or plan.observed or plan.given for plan in trace.plans):

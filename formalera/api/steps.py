@@ -14,6 +14,7 @@ from formalera.api.tasks import SourceUnit, TaskResult, unknown
 from formalera.domains.core.budget import OutOfTime, check_deadline
 from formalera.domains.terms import TRUE, Term
 from formalera.engine import judge
+from formalera.engine.cuts.proof import has_stages
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Trace
 from formalera.engine.ir.signature import Signature
@@ -133,7 +134,15 @@ def _against_reference(
         signature = frontends.with_writes_of(reference, signature, importer.device)
         trace = _trace(unit, target, signature, backward)
         return unless_failed(judged(trace, signature, None), trace, error.reason, error.location)
-    verdict = against(whole, lowered, traced, lambda spec: judged(traced(spec), spec.signature, spec))
+
+    def verdict_against(spec: Spec) -> Verdict:
+        trace = traced(spec)
+        if spec is whole.spec and whole.may_be_cut and has_stages(trace):  # The first trace of a layer takes seconds.
+            with importer.tf32_of(named.source).held():
+                spec = replace(spec, programs=frontends.programs_of(reference, spec.signature, importer.device))
+        return judged(trace, spec.signature, spec)
+
+    verdict = against(whole, lowered, traced, verdict_against)
     return warned(verdict, whole.spec) if isinstance(found, frontends.Problem) else verdict
 
 

@@ -31,7 +31,6 @@ from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.outputs import spec_outputs
 from formalera.frontends.references.plain import raises_in_torch
-from formalera.frontends.references.programs import programs_of
 from formalera.frontends.references.recurrences import NeedsUnrolling
 from formalera.frontends.references.values import Values
 from formalera.frontends.standins.base.patching import patched
@@ -60,6 +59,7 @@ class Reference:
     covered: Term = TRUE  # The spec says nothing of other sizes.
     ideal: Spec | None = None  # Without torch's cut-offs, if it has any.
     pinned_at: Location | None = None  # The line that keeps it to the covered sizes.
+    may_be_cut: bool = False  # Whether a proof may gain by its calls too.
 
 
 def lower(
@@ -90,24 +90,17 @@ def lower(
             signature = replace(signature, parameters=(*signature.parameters, *given))
             cases, both_ways = _cover(function, signature, True, lines)
             returns, covered = [(region, effect.returned) for region, effect in cases], covered & both_ways
-        # With symbolic sizes, torch's branches on them would cost more traces than a cut is likely to save.
-        is_cut = cases[0][1].has_stages and not (backward or signature.sizes)
-        programs = programs_of(function, signature, device) if is_cut else ()
 
         def spec(*, ideal: bool) -> Spec:
             updates = spec_outputs(signature, leaves, [*written], ideal)
             outputs = spec_outputs(signature, returns, names, ideal)
-            return Spec(
-                name,
-                signature,
-                outputs,
-                updates=updates,
-                operations=_operations(cases),
-                programs=() if ideal else programs,
-            )
+            return Spec(name, signature, outputs, updates=updates, operations=_operations(cases))
 
         cuts_off = any(TermOp.CUT_OFF in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
-        return Reference(spec(ideal=False), covered, spec(ideal=True) if cuts_off else None, next(iter(lines), None))
+        # With symbolic sizes, torch's branches on them would cost more traces than a cut is likely to save.
+        may_be_cut = cases[0][1].has_stages and not (backward or signature.sizes)
+        ideal = spec(ideal=True) if cuts_off else None
+        return Reference(spec(ideal=False), covered, ideal, next(iter(lines), None), may_be_cut)
 
 
 def _operations(cases: Sequence[_Case]) -> Term | None:

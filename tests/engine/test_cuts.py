@@ -125,6 +125,7 @@ def by_cuts(tmp_path, monkeypatch):
     return verdict
 
 
+MASKED = "a.masked_fill(torch.ones_like(a).triu(1) == 1, {}torch.inf).exp()"
 CONV, AROUND = "F.conv2d(x, w).relu()", "F.conv2d(F.conv2d(x, w).relu(), u)"
 
 
@@ -136,6 +137,7 @@ CONV, AROUND = "F.conv2d(x, w).relu()", "F.conv2d(F.conv2d(x, w).relu(), u)"
         ("xwu", AROUND, "F.conv2d(apply('relu', F.conv2d(x, w)), u)"),
         ("xw", "F.group_norm(F.conv2d(x, w).sigmoid(), 2)", "F.group_norm(apply('sigmoid', F.conv2d(x, w)), 2)"),
         ("ab", "(a @ b.t()).relu()", "apply('relu', a @ b.t().contiguous())"),
+        ("ab", f"2 * ({MASKED.format('-')} @ b)", f"apply('double', {MASKED.format('-')} @ b)"),
         ("am", "2 * (a + m).softmax(1)", "apply('double', (a + m).softmax(1))"),
         ("a", "2 * torch.linalg.svd(a)[0]", "apply('double', torch.linalg.svd(a)[0])"),
         ("s", "s.sort(1)[0].relu()", "apply('relu', s.sort(1)[0])"),
@@ -168,6 +170,7 @@ WRONG = [
 UNFIT = [
     ("ab", "(a.log() @ b).nan_to_num() * 2", "apply('double', a.log() @ b)"),  # A NaN, which the reference removes.
     ("am", "2 * F.max_pool1d(a + m, 2)", "apply('self', F.max_pool1d(a + m, 2))"),  # -inf less -inf.
+    ("ab", f"2 * ({MASKED.format('')} @ b)", f"apply('self', {MASKED.format('')} @ b)"),
     ("ab", "1 / (a.expm1() @ b)", "1 / (apply('expm1', a) @ b)"),  # The quotient magnifies an absolute error.
     ("a", "F.max_pool1d(a / 3, 2).floor()", "F.max_pool1d(apply('third', a), 2).floor()"),
     ("a", "torch.linalg.svd(a / 3)[0]", "torch.linalg.svd(apply('third', a))[0]"),

@@ -115,7 +115,8 @@ def goal_of(task: RolloutTask, device: str) -> Goal:
         blank = replace(blank, allow_torch=allow_torch)
         return Goal(blank, bool(problem), mode=mode, unsupported=Halt("unsupported", error.reason, error.location))
     signature = replace(lowered.spec.signature, domain=lowered.spec.signature.domain & lowered.covered)
-    spec = replace(lowered.spec, signature=signature, allow_torch=allow_torch)
+    programs = frontends.programs_of(function, signature, device) if lowered.may_be_cut else ()
+    spec = replace(lowered.spec, signature=signature, allow_torch=allow_torch, programs=programs)
     return Goal(spec, bool(problem), lowered.covered is TRUE, mode)
 
 
