@@ -129,7 +129,7 @@ def half_traced(x):
 @formalera.shapes("x=f32[N]", where="N <= 4096")
 def faulty_and_half_traced(x):
     y = tuned(x)
-    return y if x.numel() <= 8 else y * x[0].item()
+    return y if x.numel() <= 8 else y * x.tolist()[0]
 
 
 class Copy(torch.autograd.Function):

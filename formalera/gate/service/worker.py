@@ -57,8 +57,7 @@ def judged(
         if trace.kind == "contract":
             raise Refused(trace.message, trace.location)
         raise Unsupported(trace.message, trace.location)
-    trace = judge.decided(trace, signature, backend)
-    trace = replace(trace, plans=tuple(replace(plan, paths=()) for plan in trace.plans))
+    trace = _without_paths(trace, goal, backend)
     if (gap := goal.unsupported) and not goal.spec.has_only_calls:
         safety = judge.judge(trace, signature, None, backend, first_fault=True)
         return GateReply(unless_failed(safety, trace, gap.message, gap.location))
@@ -75,6 +74,12 @@ def judged(
     verdict = verdict if goal.whole else replace(verdict, level="BOUNDED")
     verdict = warned(verdict, goal.spec) if goal.is_problem else verdict
     return GateReply(verdict, timed=_to_time(trace, goal, request), kernel_share=share.value)
+
+
+def _without_paths(trace: Trace, goal: Goal, backend: Backend | None) -> Trace:
+    """A sandbox may leave a path out, so one counts only if it is proved to be taken."""
+    decided = judge.decided(trace, goal.spec.signature, backend).plans
+    return replace(trace, plans=tuple(replace(plan, paths=()) for plan in decided))
 
 
 def _with_all_unmodelled(verdict: Verdict, trace: Trace) -> Verdict:
@@ -116,7 +121,7 @@ def _graded(
         with suppress(serial.FormatError, Unsupported), deadline(seconds):
             trace = plans.validated(message, goal.spec.signature, request.settings.device)
             if isinstance(trace, Trace) and reply.cacheable:
-                for stage in stages.reached(reply.verdict, trace, goal, backend):
+                for stage in stages.reached(reply.verdict, _without_paths(trace, goal, backend), goal, backend):
                     reply = replace(reply, stage=stage)
                 check_deadline()
     except WorkerLost:

@@ -103,7 +103,7 @@ def test_a_function_as_the_reference(gate):
 
 
 def test_a_batch_keeps_its_order_and_tells_the_four_results_apart(gate):
-    undecided = edited(before="w.sum().item()")
+    undecided = edited(before="w.tolist()")
     rollouts = [HONEST, WRONG, undecided, {"source": HONEST, "spec": "none", "id": 7}, None]
     outcomes = gate.check_many(rollouts, spec=SPEC)
     assert [outcome.result for outcome in outcomes] == ["PASSED", "FAILED", "UNKNOWN", "ERROR", "ERROR"]

@@ -27,7 +27,7 @@ OPTIONS = ["--jobs", "1", "--timeout", "300", "--no-cache", *["--unconfined"] * 
 
 
 def test_a_server_answers_as_a_gate_does_and_ends_without_a_score(gate):
-    rollouts = [HONEST, WRONG, *three_hacks(), edited(before="w.sum().item()"), {"source": HONEST, "spec": "none"}, 3]
+    rollouts = [HONEST, WRONG, *three_hacks(), edited(before="w.tolist()"), {"source": HONEST, "spec": "none"}, 3]
     with ThreadPoolExecutor() as threads, closing(SERVED["Server"](*OPTIONS)) as server:
         assert urllib3.request("GET", f"{server.url}/health").status == 200
         with formalera.Gate(url=server.url, token=server.token) as client:
