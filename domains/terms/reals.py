@@ -178,10 +178,10 @@ def choose(condition: Term, then: Term, otherwise: Term) -> Term:
         rest = [part for part in condition.args if part not in tests]
         if len(rest) == 1 and (extreme := choose(rest[0], then, otherwise)).op is not TermOp.SELECT:
             return extreme
-    if condition.op is TermOp.AND and len(tests := [c for c in condition.args if TermOp.COMPARE in c.ops]) == 1:
-        extreme = choose(tests[0], then, otherwise)
+    if condition.op is TermOp.AND and len(compared := [c for c in condition.args if TermOp.COMPARE in c.ops]) == 1:
+        extreme = choose(compared[0], then, otherwise)
         if extreme.op is not TermOp.SELECT:  # Under a guard.
-            return select(all_of(c for c in condition.args if c is not tests[0]), extreme, otherwise)
+            return select(all_of(c for c in condition.args if c is not compared[0]), extreme, otherwise)
     if condition.op is TermOp.NOT and condition.args[0].op is TermOp.COMPARE:
         return choose(condition.args[0], otherwise, then)
     if relation in ("<", "<=") and set(condition.args) == {then, otherwise}:

@@ -163,7 +163,7 @@ _DIRECT = {
 
 def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
-    if any(sum(map(abs, m.numbers)) > LIMITS.quick_degree for m in subterms(condition, TermOp.MONOMIAL)):
+    if any(sum(abs(int(n)) for n in m.numbers) > LIMITS.quick_degree for m in subterms(condition, TermOp.MONOMIAL)):
         expect_long_work()
     translation = _Translation(facts)
     claim = translation(condition)
