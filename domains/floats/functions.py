@@ -211,9 +211,8 @@ def log(side: Side, scope: Scope, e: Estimate) -> Estimate:
     # A relative error of the argument is an absolute one of the result.
     excess = plus(ZERO if e.is_exact and not side.is_reference else ONE, summed(_relative_error(own)))
     slack = ZERO if span.lo < -math.log(STEEP) else times(own.bound.slack, inverse(own.bound.size))
-    # Most logarithms are of a sum of weights, and so small that their value need not be named.
-    size = number(span.largest) if e.shifts and span.largest <= 64 else _size(side, scope, value, span)
-    bound = ErrorBound(size, size.op is not TermOp.CONST, excess=excess, slack=slack)
+    size = _size(side, scope, value, span)
+    bound = ErrorBound(size, excess=excess, slack=slack)
     overflow = e.overflow and e.overflow._replace(at=math.log(e.overflow.at))
     return Estimate(value, span, bound, own.count, overflow=overflow, shifts=e.shifts)
 

@@ -148,6 +148,12 @@ def test_a_stable_reduction_is_proved(name):
     assert result.level == "PROVED", result.reason or result.findings
 
 
+def test_a_16_bit_output_grants_a_logarithm_no_absolute_error():
+    body = SCORES + "t = tl.max(s)\nv = (t + tl.log(tl.sum(tl.exp(s - t))) + 4096) + (y - 4096)"
+    reference = "(x.float().logsumexp(1, True) + y).half()"
+    assert is_unproved_in_floats(in_rows(body, reference, x="f16[M,N]", y="f16[M,N]"))
+
+
 @pytest.mark.parametrize("name", UNSTABLE_ROWS)
 def test_an_unstable_reduction_does_not_pass(name):
     result = in_rows(*UNSTABLE_ROWS[name])
