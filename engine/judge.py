@@ -19,7 +19,7 @@ from formalera.engine.explain.derivation import inferences
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.memory import with_theories
 from formalera.engine.ir.compiler import Backend, Compiler
-from formalera.engine.ir.obligations import CheckResult, Obligation, Undecided
+from formalera.engine.ir.obligations import Check, CheckResult, Obligation, Undecided
 from formalera.engine.ir.placement import by_placement, is_unusual
 from formalera.engine.ir.plan import Plan, Trace, identical
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
@@ -153,7 +153,7 @@ def _examine(
     tally.refuter.search_postponed(slow_too=not in_floats)
     if not tally.refuter.failed:
         if in_floats:
-            _examine_floats(tally, families)
+            _examine_floats(tally, families, smoke)
     elif thorough:
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.
             for analysis in analyse(plan, past_faults=True):
@@ -201,13 +201,20 @@ def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: 
     return replace(analysis.with_results(results), outputs_valid=not (faulty or is_open or analysis.plan.halt))
 
 
-def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None]) -> None:
+def _prove_floats(analysis: Analysis, check: Check[Analysis], family: Family | None) -> list[CheckResult]:
+    shared = family.proof(check) if family else None
+    return [*(run_checks([check], analysis) if shared is None else shared)]
+
+
+def _examine_floats(tally: Tally, families: Mapping[Analysis, Family | None], smoke: SmokeRun) -> None:
     for analysis in tally.analyses:
         family = families[analysis] if analysis.outputs_valid else None
         with in_phase(WorkPhase.FLOATS, analysis.result_line):
             for check in FLOAT_CHECKS:
-                proof = family.proof(check) if family else None
-                tally.add(analysis, run_checks([check], analysis) if proof is None else proof)
+                results = smoke.beside_floats(analysis, partial(_prove_floats, analysis, check, family))
+                tally.add(analysis, [Undecided("a run showed a loss in floats", None)] if results is None else results)
+                if results is None and (found := smoke.run(analysis)):
+                    tally.refuter.search(*found)
         if tally.refuter.is_done:
             return
     tally.refuter.search_postponed()

@@ -10,6 +10,7 @@ from functools import reduce
 from itertools import chain, islice, permutations
 from typing import NamedTuple
 
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import plus
@@ -103,6 +104,7 @@ class Dominance:
         for monomial, c in sorted(((m, max(k, -k)) for m, k in monomials(small).items()), key=lambda pair: pair[1]):
             options = [(1 / float(covers[monomial]), monomial)] if monomial in covers else []
             if not options or load[monomial] + float(c) * options[0][0] > RATIO:
+                check_deadline(len(covers) // 2)
                 options += [(self._quotient(facts, monomial, m) / float(k), m) for m, k in covers.items() if k > 0]
             ratio, cover = min(((load[m] + float(c) * r, m) for r, m in options), default=(math.inf, ONE), key=_first)
             if ratio <= RATIO:

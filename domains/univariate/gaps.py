@@ -32,6 +32,7 @@ _BITS = 192  # Enough to hold 1 + x to 24 bits of any float32 x.
 _ABSOLUTE = frozenset({"tanh", "erf", "expm1", "log1p", "log", "log2", "sin", "cos"})
 _LEAST_DIVISOR = 2.0**-64
 _NEAR = 64  # Roundings of t within which a kink counts as beside it.
+_STEPS_PER_CELL = 4
 _PROBES = (1e-12, 1e-4, 0.1, 0.7, 1.5, 2.7, 6.0, 17.0, 50.0, 100.0, 1e4)
 
 
@@ -206,8 +207,7 @@ def _subdivided(prover: _Prover, goal: GapGoal) -> GapBound:
     for cells in range(LIMITS.cells):
         if not pending:
             return GapBound(proved, cells=cells)
-        if cells % 8 == 0:
-            check_deadline()
+        check_deadline(_STEPS_PER_CELL)
         lo, hi = pending.pop()
         # A bound near the worst point so far costs few cells, and says more than the goal's.
         enough = goal.factor if lo == hi else min(goal.factor, max(32, 4 * seen))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from math import inf, prod
@@ -62,18 +62,13 @@ class SmokeRun:
 
     def beside(self, analysis: Analysis, proof: Callable[[], T]) -> T | None:
         """What the proof gives. If it is slow, it waits for a run, and is given up if that shows a fault."""
-
         pauses = [(self.run, LIMITS.steps_before_float_replay), (self._run_in_floats, inf)]
+        return _pausing(analysis, proof, self._patience(analysis), pauses)
 
-        def interrupt() -> float:
-            run, steps_to_next = pauses.pop(0)
-            if run(analysis):
-                raise _Refuted
-            return steps_to_next
-
-        with suppress(_Refuted), after_steps(self._patience(analysis), interrupt):
-            return proof()
-        return None
+    def beside_floats(self, analysis: Analysis, proof: Callable[[], T]) -> T | None:
+        """The same for a proof in floats."""
+        pauses = [(self._run_in_floats, inf)]
+        return _pausing(analysis, proof, LIMITS.steps_before_float_replay, pauses)
 
     def run(self, analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
         if analysis not in self._found and self.applies_to(analysis):
@@ -100,6 +95,23 @@ def _is_straight(analysis: Analysis) -> bool:
     if len(analysis.stages) != 1 or (program := analysis.stages[0].program) is None:
         return False
     return not (ops_in(program, Primitive.ATOMIC) or any(isinstance(s, Loop | While) for s in statements(program)))
+
+
+def _pausing(
+    analysis: Analysis, proof: Callable[[], T], steps: int, pauses: Iterable[tuple[Callable[[Analysis], object], float]]
+) -> T | None:
+    """The first pause comes after so many steps. Each has a run, and the steps to the next."""
+    pending = iter(pauses)
+
+    def interrupt() -> float:
+        run, steps_to_next = next(pending)
+        if run(analysis):
+            raise _Refuted
+        return steps_to_next
+
+    with suppress(_Refuted), after_steps(steps, interrupt):
+        return proof()
+    return None
 
 
 def _lines(analysis: Analysis) -> Hashable:

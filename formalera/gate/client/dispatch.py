@@ -6,6 +6,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from formalera.gate.messages import (
@@ -87,7 +88,7 @@ class Dispatcher:
                 case GateReply():
                     return answer
                 case Lost(death=None):
-                    return out_of_time(request.settings)
+                    return replace(out_of_time(request.settings), seconds=seconds)
                 case list(gaps):
                     self._accept(gaps)
                 case NoSandbox():
