@@ -103,7 +103,7 @@ def offset_by(subject: SearchSpace, bias: str, batched: Iterable[str]) -> Iterat
     Whether a row shows the loss is a matter of chance, and the rows of one tile cost no more than one.
     """
     small = Recipe(scale=1 / 8)
-    for mean in 4000, 500:
+    for mean in 6000, 2000:
         recipes = dict.fromkeys(batched, replace(small, rows=_ROWS)) | {bias: Recipe(mean=mean)}
         yield subject.pattern(f"normal + {mean} in {bias}, and normal / 8 in the rest", recipes, small)
 

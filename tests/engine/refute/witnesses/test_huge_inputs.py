@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,13 +12,20 @@ import triton
 import triton.language as tl
 
 import formalera
+from formalera import frontends
+from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.dtypes import F32
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import TRUE, const, reals, var
 from formalera.domains.terms.evaluate import evaluate
+from formalera.engine import judge
+from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.verdict import Recipe
+from formalera.engine.refute import smoke
 from formalera.engine.refute.replay import Inputs, Pattern
 from formalera.engine.refute.replay.compute import by_turns
+from formalera.targets.shapes import parse_signature
 
 
 @triton.jit
@@ -56,6 +64,18 @@ def test_a_variance_in_one_pass_after_a_wide_layer(one_pass, kinds):
     args = ["x=f32[256,8192]", "w=f32[2048,8192]", "b=f32[2048]", f"one_pass={one_pass}"]
     report = formalera.verify(normed, reference=normed_reference, args=args, allow_tf32=True, allow_torch="*")
     assert [finding.kind for finding in report.findings] == kinds, report.reason
+
+
+def test_a_slow_proof_in_floats_waits_for_a_run(monkeypatch):
+    monkeypatch.setattr(smoke, "LIMITS", replace(LIMITS, float_steps_before_replay=0))
+    monkeypatch.setattr(judge, "_prove_floats", lambda *_: check_deadline() or pytest.fail("the proof went on"))
+    signature = parse_signature(["x=f32[256,1024]", "w=f32[64,1024]", "b=f32[64]", "one_pass=True"], [])
+    spec = frontends.lower(normed_reference, signature, "reference").spec
+    spec = replace(spec, claim=Claim(allow_tf32=True))
+    verdict = judge.judge(
+        frontends.trace(normed, spec.signature), spec.signature, spec, frontends.BUILDS, first_fault=True
+    )
+    assert [fault.kind for fault in verdict.faults] == ["PRECISION"], verdict.reason
 
 
 @triton.jit
