@@ -74,10 +74,10 @@ class LossSearch:
         return self._result()
 
     def glance(self) -> tuple[SearchTask, Evidence] | None:
-        """The same, from one input and the last few elements. Only a glaring witness counts."""
+        """The same, from two inputs and the last few elements. Only a glaring witness counts."""
         for point in self._ordinary[:1]:
             offsets = self._offsets(point) if self._is_large else ()
-            self._attempt(point, [*offsets, *patterns_for(self._subject, self._loss.hazard)][0], glance=True)
+            self._round(point, [*offsets, *patterns_for(self._subject, self._loss.hazard)][:2], 1, glance=True)
         return self._result() if self._found and self._found.seen.glaring else None
 
     def _result(self) -> tuple[SearchTask, Evidence] | None:

@@ -37,6 +37,6 @@ def suspected_losses(analysis: Analysis) -> Iterator[tuple[Obligation, FloatLoss
 
 
 def evident_loss(analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
-    """On the likeliest input for each hazard."""
+    """On the likeliest inputs for each hazard."""
     searches = (LossSearch(o, analysis, loss, LIMITS.smoke_work).glance() for o, loss in suspected_losses(analysis))
     return next(filter(None, searches), None)

@@ -19,7 +19,6 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import TRUE, const, reals, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine import judge
-from formalera.engine.ir.claim import Claim
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.verdict import Recipe
 from formalera.engine.refute import smoke
@@ -66,15 +65,20 @@ def test_a_variance_in_one_pass_after_a_wide_layer(one_pass, kinds):
     assert [finding.kind for finding in report.findings] == kinds, report.reason
 
 
+def norm(x):
+    standardise[(len(x),)](x, y := torch.empty_like(x), x.shape[1], True)
+    return y
+
+
+def norm_reference(x):
+    return F.layer_norm(x, x.shape[1:])
+
+
 def test_a_slow_proof_in_floats_waits_for_a_run(monkeypatch):
-    monkeypatch.setattr(smoke, "LIMITS", replace(LIMITS, float_steps_before_replay=0))
+    monkeypatch.setattr(smoke, "LIMITS", replace(LIMITS, steps_before_float_replay=0))
     monkeypatch.setattr(judge, "_prove_floats", lambda *_: check_deadline() or pytest.fail("the proof went on"))
-    signature = parse_signature(["x=f32[256,1024]", "w=f32[64,1024]", "b=f32[64]", "one_pass=True"], [])
-    spec = frontends.lower(normed_reference, signature, "reference").spec
-    spec = replace(spec, claim=Claim(allow_tf32=True))
-    verdict = judge.judge(
-        frontends.trace(normed, spec.signature), spec.signature, spec, frontends.BUILDS, first_fault=True
-    )
+    spec = frontends.lower(norm_reference, parse_signature(["x=f32[256,1024]"], []), "reference").spec
+    verdict = judge.judge(frontends.trace(norm, spec.signature), spec.signature, spec, frontends.BUILDS)
     assert [fault.kind for fault in verdict.faults] == ["PRECISION"], verdict.reason
 
 
