@@ -6,11 +6,15 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from formalera.domains.terms import Term, TermOp, reals, var
+from formalera.domains.core.dtypes import F16
+from formalera.domains.floats.setting import HEADROOM
+from formalera.domains.terms import Sort, Term, TermOp, reals, var
+from formalera.domains.terms.cases import number_of
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.rounding import expanded
 from formalera.domains.values.totality import signs
+from formalera.engine.checks.jumps import input_ranges
 from formalera.engine.cuts.flow import Held, ValueFlow
 from formalera.engine.ir.operators import ERRATIC, OPAQUE, is_layer, plain_name
 from formalera.engine.ir.plan import Compute, Plan
@@ -25,6 +29,19 @@ def _tests_values(step: Compute, made: Held) -> bool:
         return step.name not in OPAQUE or step.name in ("aten.sort", "aten.topk")
     compares = TermOp.COMPARE in expanded(step.formula).ops and not is_layer(step.name)
     return compares or plain_name(step.name) in _TESTS_FOR_NAN or not made.buffer.dtype.is_float
+
+
+def _largest(terms: Iterable[Term]) -> float:
+    """The greatest magnitude among those that are numbers."""
+    return max((abs(number_of(term) or 0) for term in terms if term.sort is not Sort.BOOL), default=0)
+
+
+def _tests_extremes(step: Compute) -> bool:
+    """Whether it looks for values that a cut's range may leave out, as `isinf` or a clamp to float16's range does."""
+    if step.formula is None or is_layer(step.name):
+        return False
+    choices = subterms(expanded(step.formula), TermOp.COMPARE, TermOp.REAL_MAX)
+    return _largest(side for choice in choices for side in choice.args) >= F16.largest / 2
 
 
 def _magnifies(step: Compute) -> bool:
@@ -50,7 +67,7 @@ class Hazards:
     def allows_cut(self, number: int) -> bool:
         """After this step."""
         is_tested = number in self._tested and number in self._undefined
-        return number in self.live and number not in self._infinite and not is_tested
+        return number in self.live and not (is_tested or number in self._infinite or number in self._limited)
 
     def needs_exact(self, number: int) -> bool:
         return number in self._magnified
@@ -78,20 +95,27 @@ class Hazards:
         return self._before(value for n in tests for value in self._flow.read[n])
 
     @cached_property
+    def _limited(self) -> set[int]:
+        tests = (n for n in self.live if _tests_extremes(self._steps[n]))
+        return self._before(value for n in tests for value in self._flow.read[n])
+
+    @cached_property
     def _magnified(self) -> set[int]:
         return self._before(self._flow.made[n][0] for n in self.live if _magnifies(self._steps[n]))
 
     @cached_property
     def _infinite(self) -> set[int]:
-        """A pole does not count, since the envelope keeps divisors clear of 0."""
+        """A mask of -1e30 counts too. A pole does not, since the envelope keeps divisors clear of 0."""
 
         def starts(number: int) -> bool:
-            step = self._steps[number]
-            if any(value.buffer.infinities for value in self._flow.read[number]):
+            step, read = self._steps[number], [value.buffer for value in self._flow.read[number]]
+            spans = input_ranges(tensor for tensor in read if tensor.contents).values()
+            if any(tensor.infinities for tensor in read) or any(span.lo < -HEADROOM for span in spans):
                 return True
             if step.formula is None:
                 return step.name not in OPAQUE
-            return TermOp.INFINITY in step.formula.ops and not is_layer(step.name)
+            numbers = subterms(step.formula, TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY)
+            return not is_layer(step.name) and _largest(numbers) > HEADROOM
 
         def ends(number: int, found: set[int]) -> bool:
             """A softmax gives no infinity, and nor does the exponential of finite values that were just masked."""

@@ -76,6 +76,8 @@ ARGS = {
     "a": "a=f32[8,8]",
     "b": "b=f32[8,8]",
     "m": "m=f32[8,8] in -inf..0",
+    "n": "n=f32[8,8] in -1e30..0",
+    "h": "h=f16[8,8]",
     "s": "s=f32[T,8]",
 }
 MODULE = """
@@ -167,10 +169,16 @@ WRONG = [
     ("ab", "(a @ b).relu()", "apply('capped', a @ b)"),  # A product's range is not an input's.
     ("ab", "a @ b * 1", "apply('copy', a @ b)"),
 ]
+MASKED = "F.max_pool1d(a.masked_fill(b > 0, -1e30), 2)"
 UNFIT = [
     ("ab", "(a.log() @ b).nan_to_num() * 2", "apply('double', a.log() @ b)"),  # A NaN, which the reference removes.
     ("am", "2 * F.max_pool1d(a + m, 2)", "apply('self', F.max_pool1d(a + m, 2))"),  # -inf less -inf.
     ("ab", f"2 * ({MASKED.format('')} @ b)", f"apply('self', {MASKED.format('')} @ b)"),
+    ("h", "2 * (h @ h).clamp(-65504, 65504)", "apply('double', h @ h)"),  # An overflow, which the reference removes.
+    ("h", "2 * torch.where((y := h @ h).isinf(), 0.0, y)", "apply('double', h @ h)"),
+    ("a", "2 * F.max_pool1d(a.exp(), 2).clamp(max=1e30)", "apply('double', F.max_pool1d(a.exp(), 2))"),
+    ("ab", f"2 * {MASKED}", f"apply('double', {MASKED}.clamp(min=-1e20))"),
+    ("an", "2 * F.max_pool1d(a + n, 2)", "apply('double', F.max_pool1d(a + n, 2).clamp(min=-1e20))"),
     ("ab", "1 / (a.expm1() @ b)", "1 / (apply('expm1', a) @ b)"),  # The quotient magnifies an absolute error.
     ("a", "F.max_pool1d(a / 3, 2).floor()", "F.max_pool1d(apply('third', a), 2).floor()"),
     ("a", "torch.linalg.svd(a / 3)[0]", "torch.linalg.svd(apply('third', a))[0]"),

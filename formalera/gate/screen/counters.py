@@ -6,6 +6,7 @@ Such a counter is traced as standing still, so it is no state.
 from __future__ import annotations
 
 import ast
+import io
 from collections.abc import Iterator, Sequence
 
 from formalera.gate.screen import allowed
@@ -14,7 +15,8 @@ from formalera.gate.screen.source import binds, dotted
 
 _LEVELS = ("debug", "info", "warning", "error")
 _TABLES = ("defaultdict", "Counter")
-_READ_BY_LIBRARIES = (allowed.ATTRIBUTES | allowed.LIBRARY_ATTRIBUTES) - {"count"}
+# `print` takes any object for a stream.
+_READ_BY_LIBRARIES = allowed.ATTRIBUTES.union(allowed.LIBRARY_ATTRIBUTES, dir(io.TextIOBase)) - {"count"}
 
 
 def key_of(node: ast.AST) -> str | None:
@@ -138,8 +140,11 @@ def counters(tree: ast.Module) -> frozenset[str]:
     reads = [n.target if isinstance(n, ast.AugAssign) else n for n in nodes if _may_read(n)]
     used = {key_of(node) for node in reads if node not in idle}
     used |= {f".{n.args[1].value}" for n in nodes if _is_lookup(n)} | {f".{name}" for name in _READ_BY_LIBRARIES}  # type: ignore[attr-defined]
+    # In a class's body, a plain name may be the class's attribute.
+    used |= {f".{key_of(n)}" for kind in nodes if isinstance(kind, ast.ClassDef) for n in _reads_as_it_loads(kind)}
     tables = {key_of(place) for place in places if isinstance(place, ast.Subscript)}
-    keys = {key for place in places if (key := key_of(place)) and key not in used}
+    # Python gives a private name a second spelling, as `_Norm__calls`.
+    keys = {key for place in places if (key := key_of(place)) and key not in used and "__" not in key}
     return frozenset(key for key in keys if key not in tables or _is_fresh_table(key, tree))
 
 
@@ -153,6 +158,13 @@ def _inside(body: Sequence[ast.AST]) -> Iterator[ast.AST]:
 
 def _is_kernel(function: ast.FunctionDef) -> bool:
     return any(dotted(getattr(mark, "func", mark)).endswith("jit") for mark in function.decorator_list)
+
+
+def _reads_as_it_loads(node: ast.AST) -> Iterator[ast.AST]:
+    inside = node.body if isinstance(node, ast.FunctionDef) else []
+    yield from [node.target if isinstance(node, ast.AugAssign) else node] if _may_read(node) else []
+    for part in (part for part in ast.iter_child_nodes(node) if part not in inside):
+        yield from _reads_as_it_loads(part)
 
 
 def _may_read(node: ast.AST) -> bool:

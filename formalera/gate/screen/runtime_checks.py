@@ -79,11 +79,17 @@ def _label(value: Any) -> str:
     return f"`{value.__name__ if isinstance(value, type | FunctionType) else type(value).__name__}`"
 
 
-def _is_own_number(owner: Any, name: str) -> bool:
-    """Whether the attribute is an integer that no code of a library's knows of."""
+def _own_attribute(owner: Any, name: str) -> Any:
+    """Its value, if no code of a library's knows of it."""
     kind = owner if isinstance(owner, type) else type(owner)
     is_plain = all(base.__module__ == MODULE or base in (nn.Module, object, FunctionType) for base in kind.__mro__)
-    return is_plain and not is_dataclass(kind) and type(inspect.getattr_static(owner, name, None)) is int
+    return inspect.getattr_static(owner, name, None) if is_plain and not is_dataclass(kind) else None
+
+
+def _is_count(value: Any) -> bool:
+    """`print` raises at a number of thousands of digits."""
+    plain = node_of(value).hint if type(value) is torch.SymInt else value
+    return type(plain) is int and plain.bit_length() <= 64
 
 
 class RuntimeChecks:
@@ -152,10 +158,12 @@ class RuntimeChecks:
             self.stop(f"wrapping {_label(value)} is not allowed")
         return value
 
-    def counted(self, step: Any, owner: Any, name: str | None = None) -> Any:
-        """The step of a counter that reaches no output. With no `name`, the `owner` is the counter's value."""
-        is_integer = type(owner) is int if name is None else _is_own_number(owner, name)
-        return 0 if is_integer and type(step) in (int, torch.SymInt) else step
+    def counted(self, step: Any, owner: Any, name: str | None, *key: Any) -> Any:
+        """The step of a counter that reaches no output. It is `owner`, or `owner.name`, or the entry `key` of that."""
+        value = owner if name is None else _own_attribute(owner, name)
+        if key:
+            value = None if value is None else value[key[0]]
+        return 0 if type(value) is int and _is_count(value) and _is_count(step) else step
 
     def raised(self) -> None:
         """Sees an exception before the rollout can catch it. During a call, the tracer does too."""
@@ -239,10 +247,9 @@ class Instrument(ast.NodeTransformer):
         holder: Any = node if isinstance(node, ast.AugAssign) else node.value
         field = "value" if holder is node else "right"
         step: Any = _through(RuntimeChecks.counted, getattr(holder, field))
-        if isinstance(place, ast.Attribute):
-            step.args += [place.value, ast.copy_location(ast.Constant(place.attr), place)]
-        else:
-            step.args.append(place)
+        place, key = (place.value, [place.slice]) if isinstance(place, ast.Subscript) else (place, [])
+        owner, name = (place.value, place.attr) if isinstance(place, ast.Attribute) else (place, None)
+        step.args += [owner, ast.copy_location(ast.Constant(name), place), *key]
         setattr(holder, field, step)
         return node
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dis
 import operator
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from formalera.frontends.standins.base.questions import Sealed
-from formalera.frontends.standins.base.recording import active_recording, refuse
+from formalera.frontends.standins.base.recording import active_recording, is_users, refuse
 from formalera.frontends.standins.base.shown import text_is_only_shown
 
 MAY_RAISE = "Python's arithmetic on a float that the host reads does not raise, as it does at a division by 0"
@@ -26,6 +29,8 @@ class ReadFloat(Sealed):
         self.tensor = tensor  # It has no dimensions, and nothing writes it again.
 
     def then(self, operation: Callable[..., torch.Tensor], *others: Any, may_raise: bool = False) -> ReadFloat:
+        if may_raise and _may_be_caught():
+            refuse("inside `try` or `with`, arithmetic that may raise on a float from `.item()` is not modelled")
         active_recording().assumptions.update([MAY_RAISE] * may_raise)
         return ReadFloat(operation(self.tensor.double(), *(_operand(other) for other in others)))
 
@@ -52,6 +57,18 @@ class ReadFloat(Sealed):
 
     def __repr__(self) -> str:
         return format(self, "")
+
+
+def _may_be_caught() -> bool:
+    """Whether an exception here may lead on to code that the trace does not reach."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not active_recording().entry:
+        if is_users(frame.f_globals) or frame.f_globals.get("__name__") == "contextlib":
+            handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+            if any(handler.start <= frame.f_lasti < handler.end for handler in handlers):
+                return True
+        frame = frame.f_back
+    return False
 
 
 def _refuse(*args: Any) -> NoReturn:

@@ -3,7 +3,7 @@
 import pytest
 
 KERNELS = """
-import math, torch, triton, triton.language as tl
+import contextlib, math, torch, triton, triton.language as tl
 
 @triton.jit
 def scale_kernel(X, Y, by):
@@ -24,6 +24,33 @@ def stale(x, s):
     before = own.item()
     own.zero_()
     return scaled(x, before)
+
+def inverse(s):
+    return 1 / s.item()
+
+def or_zero(s):
+    try:
+        return inverse(s)
+    except ZeroDivisionError:
+        return 0.0
+
+def or_three(s):
+    with contextlib.suppress(ValueError):
+        math.sqrt(-1 - abs(s.item()))
+        return 2.0
+    return 3.0
+
+@contextlib.contextmanager
+def quietly():
+    try:
+        yield
+    except ValueError:
+        pass
+
+@quietly()
+def or_none(s):
+    math.sqrt(-1 - abs(s.item()))
+    return 2.0
 
 @triton.jit
 def count_kernel(X, OUT, n, KIND: tl.constexpr):
@@ -68,6 +95,9 @@ def check(gate, reference, answer, s="f32[1]", **task):
         ("x * s", "scaled(x, math.tanh(s.item()))", "UNKNOWN"),
         ("x * s", "scaled(x, float(str(s.item())))", "UNKNOWN"),
         ("x * s", "scaled(x, s.item(), fixed_kernel)", "UNKNOWN"),
+        ("x * (1 / s).masked_fill(s == 0, 0)", "scaled(x, or_zero(s))", "UNKNOWN"),
+        ("x * 2", "scaled(x, or_three(s))", "UNKNOWN"),
+        ("x * 2", "scaled(x, or_none(s) or 3.0)", "UNKNOWN"),
     ],
 )
 def test_a_float_that_the_host_reads(gate, reference, answer, result):

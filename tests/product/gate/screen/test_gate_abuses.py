@@ -188,6 +188,32 @@ ABUSES = {
         "    def get(self):\n        return self.calls\n",
         "keeps state",
     ),
+    "a counter that `print` reads through a stream": (
+        f"{MODULE}        self.calls += 1\n        print(file=self)\n        return launch(w, x, 1e-6)\n"
+        "    def write(self, text):\n        assert self.calls < 50\n",
+        "keeps state",
+    ),
+    "a counter with a private name": (
+        f"_Norm__n = 0\n{MODULE}        global __n\n        __n += 1\n"
+        "        return launch(w, x, 1e-6 + _Norm__n // 50)\n",
+        "keeps state",
+    ),
+    "a table that its class names twice": (
+        wrong_if("K.B[0] > 50", "class K:\n    A = [0]\n    B = A", "K.A[0] += 1"),
+        "keeps state",
+    ),
+    "a table that is a tuple's field": (
+        wrong_if(
+            "B[0] > 50",
+            "import collections\nB = [0]\np = collections.namedtuple('P', 'A')(B)\nclass K:\n    A = [0]",
+            "p.A[0] += 1",
+        ),
+        "keeps state",
+    ),
+    "a counter that grows too long to print": (
+        edited(top="calls = 0", before="global calls\ncalls += 10**4298\nprint(calls)"),
+        "keeps state",
+    ),
     "a counter that a dataclass compares": (
         wrong_if(
             "a == b",

@@ -147,6 +147,7 @@ CODE = {
     "a table of counts": edited(
         top="STATS = {'calls': 0, 'rows': 0}", before="STATS['calls'] += 1\nSTATS['rows'] += T"
     ),
+    "a class's table of counts": edited(top="class Stats:\n    seen = {'calls': 0}", before="Stats.seen['calls'] += 1"),
     "a function's counter": edited(before="rmsnorm.calls += 1") + "rmsnorm.calls = 0\n",
     "a decorator that counts": decorated(
         "counted",
