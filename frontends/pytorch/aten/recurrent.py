@@ -20,7 +20,7 @@ _ROW, _STEP, _WHICH, _UNIT, _TERM = map(var, ("@row", "@step", "@which", "@unit"
 def _gru(x: Numbers, h: Numbers, state: Numbers) -> Numbers:
     reset, keep = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
     new = (x[2] + reset * h[2]).map("tanh")
-    return [(1 - keep) * new + keep * state[0]]
+    return [new + keep * (state[0] - new)]
 
 
 def _lstm(x: Numbers, h: Numbers, state: Numbers) -> Numbers:

@@ -43,6 +43,15 @@ def scattered(function):
     return lambda x, y: function(x, torch.arange(WIDTH, device=x.device) // 2, y)
 
 
+def one_step(name, gates):
+    def step(x, y):
+        state, weight = y[None, :, :1], torch.ones(gates, 1, device=x.device)
+        states = (state, y[None, :, 1:2]) if name == "lstm" else state
+        return getattr(torch, name)(x[None, :, :1], states, [weight, weight / 2], False, 1, 0.0, False, False, False)
+
+    return step
+
+
 # A key names the rules that a row stands for, and a word in brackets tells rows apart.
 ROWS = {
     **{name: lambda x, y, name=name: getattr(aten, name)(x) for name in UNARY.split()},
@@ -90,6 +99,7 @@ ROWS = {
     "mse_loss l1_loss smooth_l1_loss huber_loss": lambda x, y: [
         loss(x, y, reduction="none") for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
     ],
+    **{name: one_step(name, gates) for name, gates in {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}.items()},
     "pairwise_distance": F.pairwise_distance,
     "triplet_margin_loss": lambda x, y: F.triplet_margin_loss(x, y, -y, reduction="none"),
     "convolution convolution_backward conv1d conv2d conv3d": lambda x, y: F.conv1d(cube(x, 1), cube(y[2:4], 1)),
