@@ -13,6 +13,7 @@ import formalera
 from formalera import UsageError, adapters, frontends
 from formalera.engine import judge
 from formalera.engine.ir.claim import Claim
+from formalera.engine.ir.plan import Trace
 from formalera.engine.ir.verdict import Verdict
 from formalera.gate.client.cache import ReplyCache
 from formalera.gate.messages import GateReply, GateRequest, GateSettings, RolloutTask
@@ -119,7 +120,7 @@ def test_the_gate_caches_each_claim_apart():
 def test_the_gate_takes_the_claim_from_the_task_alone(monkeypatch):
     task, judged = RolloutTask.of(TASK | {"allow_tf32": True}), []
     goal = goal_of(task, "h100")
-    monkeypatch.setattr(plans, "validated", lambda *_: None)
+    monkeypatch.setattr(plans, "validated", lambda *_: Trace(()))
     monkeypatch.setattr(judge, "judge", lambda _, __, spec, *a, **k: judged.append(spec.claim) or Verdict("UNKNOWN"))
     weakened = replace(goal, spec=replace(goal.spec, claim=Claim(reals=True)))
     worker.judged(b"", weakened, GateRequest("", task, GateSettings(1, "h100")))
