@@ -51,6 +51,7 @@ class Suite(NamedTuple):
 _KERNELBENCH = Checkout("ScalingIntelligence/KernelBench at 423217d", "KernelBench/level[12]/*.py", 200)
 _PAIRS = Checkout("Laurawly/kernelagent-artifacts at 14ed07a", "L[12]/*/kernel_code.py", 23)
 _RELEASE = Checkout("Formalera at 3bd5649", "tests/cases/*/*.py", 91)
+_FIELD = Checkout("Alisehen/LLMKernel", "KernelBench/level[123]/*.py", 250)
 _SOUNDNESS = {"takes": ("--jobs", "--results"), "packages": ("triton==3.9.*",)}
 SUITES = (
     Suite("proof", "1 min", "speed/proof_speed.py --allow-misses"),
@@ -85,6 +86,7 @@ SUITES = (
     Suite("builds", "1 hour", "soundness/builds.py", "--count 200 --seed 1", takes=("--jobs",)),
     Suite("kernelbench", "10 min", "kernelbench.py", checkout=_KERNELBENCH),
     Suite("llm-pairs", "10 min", "llm_pairs.py", "--timeout 120", checkout=_PAIRS),
+    Suite("field", "30 min", "field.py", takes=("--jobs", "--unconfined"), checkout=_FIELD),
     Suite("mutants", "hours", "soundness/run.py --markdown", "--count 5000 --seed 2", **_SOUNDNESS),
     Suite("generated", "hours", "generated/run.py --markdown", "--count 5000 --seed 1", **_SOUNDNESS),
 )
