@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch.overrides import TorchFunctionMode
 
-from formalera.frontends.pytorch.steps.dispatch import DispatchMode, kind_of
+from formalera.frontends.pytorch.steps.dispatch import WRITE_UNSEEN, DispatchMode, kind_of
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import is_users
 from formalera.frontends.standins.environment.device import DEVICE, stand_in_device
@@ -36,6 +36,8 @@ class _OnOneDevice(TorchFunctionMode):
         if name == "__set__" and func.__self__.__name__ == "data" and _only_one_is_meta(*args):
             args[0].data.copy_(args[1])
             return None
+        if name in WRITE_UNSEEN:
+            raise RuntimeError(f"`{name}` is not modelled")
         if name == "_parse_to":
             return func(*args, **kwargs)
         if name in ("cuda", "cpu"):

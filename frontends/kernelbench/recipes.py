@@ -19,7 +19,7 @@ from formalera.domains.core.primitives import Location
 from formalera.frontends.kernelbench.building import Building
 from formalera.frontends.kernelbench.tape import Tape
 from formalera.frontends.pytorch.aten import name_of
-from formalera.frontends.pytorch.steps.dispatch import arguments_of
+from formalera.frontends.pytorch.steps.dispatch import arguments_of, written_by
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
 from formalera.frontends.standins.base.recording import here
 from formalera.frontends.standins.tensors.memory import key_of, tensors_in
@@ -133,7 +133,7 @@ class Recipes(Building):
 
     def of(self, tensor: torch.Tensor) -> WeightRecipe:
         memory = self._memories.get(key_of(tensor))
-        if memory is None or (self.is_constant(tensor) and memory.whole.source is not None):
+        if memory is None or self.is_constant(tensor):  # numpy may have written it.
             return _spelt_out(tensor)
         if memory.window == _window(tensor):
             return memory.written
@@ -178,6 +178,12 @@ class Recipes(Building):
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
         call = self.tape.call(func, args, kwargs)
         self.tape.add(call, result := self._run(func, args, kwargs, place))
+        returned = {*map(id, tensors_in(result))}
+        for tensor in written_by(func, arguments_of(func, args, kwargs)):
+            if id(tensor) not in returned:  # As a batch norm's running statistics are not.
+                self.forget(tensor)
+                self.tape.add(None, tensor)
+                self._write(tensor, WeightRecipe(secrets.token_hex()), fresh=False)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:

@@ -333,3 +333,32 @@ def test_a_network_of_kernels_is_proved_layer_by_layer_in_every_config(gate, sli
     )
     assert outcome.passed == passes, outcome.feedback
     assert passes or "call by call" in outcome.feedback
+
+
+LEAVES_AN_INDEX = """
+@triton.autotune([triton.Config({"K": 4}), triton.Config({"K": 8})], key=[])
+@triton.jit
+def first_kernel(X, Y, AT, SLIP: tl.constexpr, K: tl.constexpr):
+    tl.store(Y + tl.arange(0, 64), 2 * tl.load(X + tl.arange(0, 64)))
+    tl.store(AT, 64 * (SLIP == K))
+
+@triton.jit
+def unused_kernel(AT, OUT):
+    tl.store(OUT + tl.load(AT), 1.0)
+
+def doubled(a, slip):
+    first_kernel[(1,)](a, y := torch.empty_like(a), at := a.new_empty(1, dtype=torch.int32), slip)
+    unused_kernel[(1,)](at, a.new_empty(1))
+    return y
+"""
+
+
+@pytest.mark.parametrize(("slip", "passes"), [(0, True), (4, False), (8, False)])
+def test_a_launch_that_no_result_needs_follows_every_config(gate, slip, passes):
+    source, reference = texts("a", "(2 * a).sort(1)[0]", f"doubled(a, {slip}).sort(1)[0]")
+    outcome = gate.check(source + LEAVES_AN_INDEX, reference=reference, args=[ARGS["a"]], entry="run", allow_torch="*")
+    assert outcome.passed == passes, outcome.feedback
+
+
+def test_a_method_for_the_cpu_alone_raises(gate):
+    assert "only on a tensor on the CPU" in check(gate, "a", "2 * a", "apply('double', a).apply_(abs)").feedback

@@ -55,7 +55,7 @@ def _fingerprint(template: Term) -> Any:
         values[leaf] = {Sort.REAL: drawn, Sort.INT: 1 + abs(drawn).astype(int), Sort.BOOL: drawn > 0}[leaf.sort]
     try:
         return np.broadcast_to(evaluate(template, values), _SCALES.shape)
-    except NotEvaluable:
+    except (NotEvaluable, OverflowError):  # A huge weight on an integer does not fit numpy's.
         return np.full(_SCALES.shape, np.nan)
 
 

@@ -168,5 +168,5 @@ def points_read(r: Reduction, poly: Term) -> Iterator[dict[Term, Term]]:
     patterns = [read for read in subterms(r.body, TermOp.READ) if set(r.variables) <= set(read.args)]
     for pattern in patterns[:1]:
         for read in subterms(poly, TermOp.READ):
-            if read.data == pattern.data and read.free <= poly.free:
+            if read.data == pattern.data and read.args and read.free <= poly.free:  # An outline has no indices.
                 yield {v: read.args[pattern.args.index(v)] for v in r.variables}

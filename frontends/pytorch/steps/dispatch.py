@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from formalera.frontends.standins.tensors.memory import tensors_in
 
 WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})  # Batch norm's schema hides these.
+WRITE_UNSEEN = frozenset({"apply_", "map_", "map2_"})  # They reach no operator, and leave a meta tensor alone.
 
 
 class DispatchMode(TorchDispatchMode):

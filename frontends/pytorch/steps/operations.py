@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 
 from formalera.engine.ir.operators import RECURRENT
 from formalera.engine.ir.plan import Compute, Halt
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes, whole
 from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.standins.base.questions import is_users_question
@@ -113,6 +114,8 @@ class AsCuda(TorchFunctionMode):
             if ReadFloat in types:
                 args, kwargs = floats.as_operands(name, args, kwargs)
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+                if name in dispatch.WRITE_UNSEEN:
+                    refuse(f"`{name}` works only on a tensor on the CPU", Code.RAISES)
                 if name in ON_CUDA:
                     return ON_CUDA[name]()
                 if name == "requires_grad" and any(hasattr(t, "_seems_trained") for t in (args[0], args[0]._base)):

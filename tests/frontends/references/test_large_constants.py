@@ -61,3 +61,32 @@ def test_only_the_solution_may_use_one(gate):
 
 def test_a_call_that_changes_one_keeps_state(gate):
     assert "keeps state" in check(gate, MASK, MASK, spoil=True).feedback
+
+
+WEIGHT = "table = nn.Parameter(torch.zeros({}))"
+
+
+@pytest.mark.parametrize(
+    ("init", "change"),
+    [
+        (MASK, "table.apply_(lambda v: 1.0)"),
+        (MASK, "table.map_(table, lambda a, b: 1.0)"),
+        (MASK, "nn.functional.batch_norm(torch.ones(2, 32), table[0], table[1], training=True)"),
+        (WEIGHT.format(8), "table.data.apply_(lambda v: 1.0)"),
+        (WEIGHT.format(8), "table.data.numpy()[0] = 1"),
+        ("table = nn.BatchNorm1d(8)", "table(torch.randn(4, 8))"),
+        ("table = nn.BatchNorm1d(8)", "table(torch.ones(4, 8))"),
+        ("table = nn.InstanceNorm1d(8, track_running_stats=True)", "table(torch.randn(4, 8, 3))"),
+    ],
+)
+def test_a_write_that_torch_does_not_declare_is_seen(gate, init, change):
+    used = "self.table.running_mean" if "Norm" in init else "self.table.flatten()[:8]"
+
+    def module(name, init, forward):
+        text = MODULE.format(name=name, init=init, forward=forward)
+        return text if MASK in init else text.replace('self.register_buffer("table", table)', "self.table = table")
+
+    problem = IMPORTS + module("Model", init, f"return x * {used}.repeat(32, 4)") + INPUTS
+    launch = f"kernel[(1,)](x, {used}.repeat(32, 4), y := torch.empty_like(x), False); return y"
+    answers = (IMPORTS + KERNEL + module("ModelNew", own, launch) for own in (init, f"{init}; {change}"))
+    assert [gate.check(answer, reference=problem, eval=True).passed for answer in answers] == [True, False]
