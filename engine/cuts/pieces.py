@@ -116,6 +116,11 @@ class Pieces:
         plan, reference, signature = self._plan, self._reference, self._spec.signature
         results = {view.buffer for view in plan.outputs} | plan.kept | signature.mutable
         needed = {position for position, _ in self._ours.slice(results, len(plan.steps))}
+        floats = {tensor.name for tensor in (*signature.tensors, *plan.buffers) if tensor.dtype.is_float}
+        for position, step in enumerate(plan.steps):  # One that nothing needs may stray by what an earlier config left.
+            read = passed(step) if isinstance(step, KernelLaunch) else {view.buffer for view in step.sources} - floats
+            if read and position not in needed and position not in proved:
+                needed.update(earlier for earlier, _ in self._ours.slice(read, position))
         launches = [step for step in plan.steps if isinstance(step, KernelLaunch)]
 
         def narrowed(position: int, step: Step) -> Step:

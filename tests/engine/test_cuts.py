@@ -362,3 +362,9 @@ def test_a_launch_that_no_result_needs_follows_every_config(gate, slip, passes):
 
 def test_a_method_for_the_cpu_alone_raises(gate):
     assert "only on a tensor on the CPU" in check(gate, "a", "2 * a", "apply('double', a).apply_(abs)").feedback
+
+
+@pytest.mark.parametrize("value", ["a.exp() @ b", "F.max_pool1d((b > 0) * -1e15 * 1e15 + a, 2)"])
+def test_a_reference_that_is_not_cut_for_its_extremes_is_still_judged(gate, value):
+    outcome = check(gate, "ab", f"2 * ({value}).nan_to_num().clamp(min=-1e20)", f"apply('double', {value})")
+    assert outcome.result == "FAILED", outcome.feedback
