@@ -20,7 +20,7 @@ from formalera.engine.system.imports import recorded_imports
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE
 from formalera.frontends.standins.base.questions import ASKED_EARLY
-from formalera.frontends.standins.base.recording import PLAIN_FOLDER, is_users
+from formalera.frontends.standins.base.recording import PLAIN_FOLDER, is_installed, is_users
 from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, stand_in_device
 
 _CACHED_CODE = SourceFileLoader.get_code
@@ -67,6 +67,9 @@ class ModuleLoader:
                 return module
             finally:
                 self._neighbours.update(name for name in imported if _is_neighbour(name, folders))
+                # A library in a checkout may hold the answers of this import, and so may those that use it.
+                if any(map(_has_asked, checked_out := [*filter(_is_checked_out, imported)])):
+                    self._neighbours.update(checked_out)
 
     def forget(self, source: Path | str) -> None:
         """For a forked worker, about to load a file or a module: what its parent imported of it may be out of date."""
@@ -105,6 +108,14 @@ load_module, forget = _LOADER.load, _LOADER.forget
 def _has_asked(module: str) -> bool:
     """Then it holds the answers of one trace."""
     return ASKED_EARLY in getattr(sys.modules.get(module), "__dict__", ())
+
+
+def _is_checked_out(module: str) -> bool:
+    """A folder with no `__init__.py` goes with the package that holds it."""
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    if not (file := namespace.get("__file__")):
+        return "." in module and _is_checked_out(module.rpartition(".")[0])
+    return str(file).endswith(".py") and is_users(namespace) and not is_installed(namespace)
 
 
 def _forget_allocator(source: Path | str) -> None:

@@ -95,6 +95,16 @@ def test_a_finding_says_how_to_call_and_its_script_does_so(cli, top, body, circu
     assert reproduced(cli, finding)[0] == 1
 
 
+@pytest.mark.parametrize(("scale", "result"), [("2.0", "PASSED"), ("1.0", "FAILED")])
+def test_a_library_in_a_checkout_is_loaded_again_for_each_answer(tmp_path_factory, monkeypatch, scale, result):
+    checkout = tmp_path_factory.mktemp("checkout")
+    (checkout / "serving" / "ops").mkdir(parents=True)
+    (checkout / "serving" / "__init__.py").write_text("from serving.ops.release import NEW")
+    (checkout / "serving" / "ops" / "release.py").write_text("import torch\nNEW = torch.version.cuda == '12.9'")
+    monkeypatch.syspath_prepend(checkout)
+    assert verify(f"return launch(x, {scale} if NEW else 2.0)", "from serving import NEW").result == result
+
+
 def test_a_later_call_that_differs_and_is_right_is_not_failed():
     report = verify("S[0] += 1\nreturn launch(x.clone() if S[0] > 9 else x)", "S = [0]")
     assert report.result == "UNKNOWN" and "`S`" in report.reason
