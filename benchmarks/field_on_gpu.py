@@ -2,7 +2,8 @@
 
     python benchmarks/field_on_gpu.py PATH [--jobs 4]
 
-Each runs on the problem's own inputs, on zero-mean ones, and on those times 100. Exits 1 if a PROVED one differs.
+Each runs on the problem's own inputs, on zero-mean ones, and on those times 100, where a softmax may magnify
+the error of tf32. Exits 1 if a PROVED one differs on the first two.
 """
 
 import copy
@@ -18,6 +19,7 @@ from common import new_parser, positive, table
 
 TOLERANCE = 1e-2  # Of the largest output. The tasks allow tf32.
 INPUTS = {"own": lambda x: x, "zero-mean": torch.randn_like, "large": lambda x: torch.randn_like(x).mul_(100)}
+_OUTCOMES = "Agree", "Differ only on large inputs", "Differ", "Did not run"
 _SECONDS = 60
 
 
@@ -36,6 +38,18 @@ def _gap(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float(gap / theirs.abs().masked_fill_(~known, 0).max().clamp(min=1e-30))
 
 
+def _copy_weights(reference: torch.nn.Module, model: torch.nn.Module) -> None:
+    """By name, else in the order of creation, as `copy_weights` promises."""
+    for kind in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        theirs, ours = dict(kind(reference)), dict(kind(model))
+        free = [tensor for name, tensor in theirs.items() if name not in ours]
+        for name, own in ours.items():
+            if name not in theirs and (fits := [t for t in free if t.squeeze().shape == own.squeeze().shape]):
+                theirs[name], free = fits[0], [t for t in free if t is not fits[0]]
+            if name in theirs and theirs[name].squeeze().shape == own.squeeze().shape:
+                own.copy_(theirs[name].reshape(own.shape))
+
+
 @torch.no_grad()
 def _gaps(record: dict) -> dict[str, float]:
     problem, solution, models = _loaded(record["problem"]), _loaded(record["solution"]), []
@@ -43,7 +57,7 @@ def _gaps(record: dict) -> dict[str, float]:
         torch.manual_seed(0)
         models.append(build(*problem.get_init_inputs()).cuda().eval())
     reference, model = models
-    model.load_state_dict(reference.state_dict(), strict=False)
+    _copy_weights(reference, model)
     gaps = {}
     for name, drawn in INPUTS.items():
         with torch.device("cuda"):
@@ -66,13 +80,13 @@ def main() -> int:
         for name, future in pending.items():
             try:
                 gaps = future.get(_SECONDS)
-                outcome, said = "Differ" if max(gaps.values()) > TOLERANCE else "Agree", gaps
+                differing = {inputs for inputs, gap in gaps.items() if gap > TOLERANCE}
+                outcome, said = _OUTCOMES[2 if differing - {"large"} else len(differing)], gaps
             except Exception as error:
-                outcome, said = "Did not run", repr(error)[:200]
+                outcome, said = _OUTCOMES[3], repr(error)[:200]
             counts[records[name]["kind"]][outcome] += 1
             print(name, records[name]["kind"], outcome, said, flush=True)
-    outcomes = "Agree", "Differ", "Did not run"
-    print(table(("Result", *outcomes), ([kind, *(count[o] for o in outcomes)] for kind, count in counts.items())))
+    print(table(("Result", *_OUTCOMES), ([kind, *(count[o] for o in _OUTCOMES)] for kind, count in counts.items())))
     return int(counts["PROVED"]["Differ"] > 0)
 
 
