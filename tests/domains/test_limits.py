@@ -27,6 +27,7 @@ BOUND = re.compile(r"(^|_)(MAX|MOST|LIMIT|BUDGET|EFFORT|PATIENCE)(_|$)")
 NOT_ON_WORK = {
     *("dataflow._MOST_THREADS", "launches._MOST_WARPS", "moments._MOST_VALUES"),  # The GPU's.
     "promotion.MAX_ELEMENTS",  # Triton's.
+    "evaluate._MOST_AXES",  # numpy's.
     *("literals._MAX_DENOMINATOR", "recipes._MOST_SHIFT", "regions._MOST_ELEMENTS"),  # What floats and int64 hold.
     "jobs._MOST_ELEMENTS",  # What memory holds. It is part of the domain.
     *("vocabulary._MOST_BITS", "vocabulary._MOST_BOUND", "size_parser._MOST_MONOMIALS"),  # On hostile input.

@@ -154,9 +154,9 @@ def test_a_size_kept_from_the_first_call_is_not_taken_for_the_present_one():
     assert argument(plan_at(result, {T: 5})) is T and 1 in map(argument, later)
 
 
-def test_code_that_tells_symbolic_sizes_apart_is_not_trusted():
-    halt = halt_of(passing(lambda n: 2 if n.__class__.__name__ == "int" else 3), signature())
-    assert halt.kind == "unsupported"
+def test_a_symbolic_size_has_the_class_of_a_real_one():
+    result = trace(passing(lambda n: 2 if n.__class__.__name__ == "int" else 3), signature())
+    assert [argument(plan) for plan in result.plans] == [2]
 
 
 def test_a_limit_of_symbolic_sizes_stays_unsupported_when_caught():

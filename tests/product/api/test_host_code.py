@@ -132,5 +132,6 @@ def test_the_script_of_a_module_shows_its_fault_until_it_is_fixed(cli, start, sc
     (finding,) = formalera.verify("ops.py", reference="ops.py").findings
     assert reproduced(cli, finding)[0] == 1
     if start == "zeros":
-        Path("ops.py").write_text(KERNEL + PROBLEM.format(start="randn", scale=2.0))
+        # Of another length, since Python dates bytecode to the second.
+        Path("ops.py").write_text(KERNEL + PROBLEM.format(start="randn", scale="2.00"))
         assert reproduced(cli, finding) == (0, "not reproduced: it agrees with the reference")

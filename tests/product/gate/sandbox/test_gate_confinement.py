@@ -127,7 +127,7 @@ pyseccomp.SyscallFilter.load = lambda rules: load(rules) if os.getppid() == firs
 first = os.getpid()
 """
     with harness(prelude) as run:
-        assert [run(f"os.mkdir({str(tmp_path / 'ran')!r})") for _ in range(2)] == ["WorkerLost"] * 2
+        assert [run(f"os.mkdir({str(tmp_path / 'ran')!r})") for _ in range(2)] == ["NoSandbox"] * 2
     assert not (tmp_path / "ran").exists()
 
 
