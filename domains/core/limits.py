@@ -44,6 +44,7 @@ class Limits:
     reference_trips: int = 16  # A reference's loop of up to this constant count is unrolled.
     defining_inputs: int = 96  # That are tried, to show that a spec is defined somewhere.
     module_bytes: int = 300 << 20  # Of a module that is built in full, to compare its initial weights.
+    host_counterparts: int = 8  # Values of a reference that one step of Python's on a float is compared with.
     scalar_operations: int = 16  # That torch may do unasked. With more, a host loop could do a small task.
     kept_builds: int = 1 << 12  # In the memory of one process.
 

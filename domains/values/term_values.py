@@ -36,4 +36,4 @@ class TermValues(Generic[V]):
     def inside(self, reduction: Term) -> tuple[TermValues[V], tuple[Term, ...], Term, Term]:
         """(the values at the points of a reduction, its variables, its set, its body)."""
         variables, where, body = unbind(reduction, self.facts.free)
-        return TermValues(self.domain, self.facts.assume(where), self.context), variables, where, body
+        return type(self)(self.domain, self.facts.assume(where), self.context), variables, where, body

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from formalera.domains.core.interval import Interval
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.terms import Term
 from formalera.engine.interpret.events import MemoryAccess, Site
@@ -82,6 +83,15 @@ class ChangedBySecondCall(Symptom):
     elements: tuple[Element, ...]
     fills: tuple[int, ...]  # The stages that fill the module's own tensors, which only the first call runs.
     later: Plan  # Any later call, with those tensors undefined. If that is proved, no state is kept after all.
+
+
+@dataclass(frozen=True)
+class HostRaises(Symptom):
+    """A float that the host has read is one that Python raises on, and the spec's results are finite."""
+
+    operand: View
+    fatal: Interval
+    results: tuple[tuple[Element, Term], ...]
 
 
 @dataclass(frozen=True)

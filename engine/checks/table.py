@@ -11,6 +11,7 @@ from formalera.domains.polyhedra import Facts
 from formalera.engine.checks import contract, weights
 from formalera.engine.checks.floats import check_floats
 from formalera.engine.checks.races import Races
+from formalera.engine.checks.raising import check_raising
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import Barrier, Event, MemoryAccess
@@ -94,6 +95,7 @@ OUTPUTS, FLOATS = Check("outputs", contract.check_outputs), Check("floats", chec
 RESULT_CHECKS: tuple[Check[Analysis], ...] = (
     Check("work of torch", contract.check_work),
     OUTPUTS,
+    Check("floats on the host", check_raising),
     Check("initial weights", weights.check_starts),
     Check("kept state", weights.check_kept),
     Check("aliasing", contract.check_aliasing),

@@ -115,6 +115,7 @@ class Pieces:
         """All the steps, so that who does the work is seen. A launch that is `proved` needs only that one config."""
         plan, reference, signature = self._plan, self._reference, self._spec.signature
         results = {view.buffer for view in plan.outputs} | plan.kept | signature.mutable
+        results |= {step.target.buffer for step in plan.steps if isinstance(step, Compute) and step.raises}
         needed = {position for position, _ in self._ours.slice(results, len(plan.steps))}
         floats = {tensor.name for tensor in (*signature.tensors, *plan.buffers) if tensor.dtype.is_float}
         for position, step in enumerate(plan.steps):  # One that nothing needs may stray by what an earlier config left.

@@ -142,6 +142,7 @@ class Compute:
     call: TorchCall | None = field(default=None, compare=False, repr=False)
     # With no formula, what tells it from another call of the operator: the arguments, without their tensors.
     options: tuple[Argument, ...] = ()
+    raises: bool = False  # Whether it stands for Python's arithmetic on one float, which raises outside its domain.
 
 
 @dataclass(frozen=True, slots=True)

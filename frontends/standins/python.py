@@ -123,7 +123,7 @@ def _extreme(real: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> C
 def _math_function(name: str) -> Callable[..., Any]:
     def function(x: Any, *rest: Any) -> Any:
         if type(x) is ReadFloat and not rest:
-            return x.then(getattr(torch, name), may_raise=True)
+            return x.or_raises(getattr(torch, name))
         symbolic = isinstance(x, SYMBOLIC) and not rest
         return wrap(node_of(x).function(name)) if symbolic else getattr(math, name)(x, *rest)
 

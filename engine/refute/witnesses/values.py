@@ -20,6 +20,7 @@ from formalera.engine.checks.symptoms import (
     ChangedByTrials,
     ChangedInput,
     Element,
+    HostRaises,
     RejectedValue,
     UndefinedOutput,
     WrongValue,
@@ -99,6 +100,18 @@ def changed_by_second_call(symptom: ChangedBySecondCall, call: ConcreteCall) -> 
     first, text = range(len(call.analysis.stages)), "{:.6g} from one call, {:.6g} from the next"
     order = [*first, *(stage for stage in first if stage not in symptom.fills)]
     return next(filter(None, (_changed_by(order, element, text, call) for element in symptom.elements)), None)
+
+
+def host_raises(symptom: HostRaises, call: ConcreteCall) -> SeenFault | None:
+    """Over the reals and on the device alike, so that no order of operations decides it."""
+    for arithmetic in (Arithmetic(), Arithmetic(machine=True)):
+        cells = call.read(symptom.operand, (), arithmetic)
+        value = float(cells.values.item())
+        if np.any(cells.undefined | cells.unmodelled) or not symptom.fatal.lo <= value <= symptom.fatal.hi:
+            return None
+    with np.errstate(all="ignore"):
+        wanted = (as_run(element, formula, call, sample(element, call)) for element, formula in symptom.results)
+        return SeenFault(f"the float is {value:.6g}") if all(np.isfinite(y).all() for y in wanted) else None
 
 
 def wrong_value(symptom: WrongValue, call: ConcreteCall) -> SeenFault | None:

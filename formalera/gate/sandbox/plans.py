@@ -18,6 +18,7 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ONE, TRUE, Sort, Term, TermOp, any_of, const, substitute
 from formalera.domains.terms.logic import conjuncts
+from formalera.engine.checks.raising import RAISING
 from formalera.engine.ir import serial
 from formalera.engine.ir.operators import RESEEDS
 from formalera.engine.ir.placement import ALIGNMENT, RULED_OUT, freedoms, is_unusual, widened
@@ -46,7 +47,6 @@ from formalera.frontends.launches.launches import TUNING
 from formalera.frontends.pytorch.steps import formulas
 from formalera.frontends.standins.base.profiles import profile_of
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
-from formalera.frontends.standins.tensors.floats import MAY_RAISE
 from formalera.gate.messages import Refused
 from formalera.gate.screen import allowed, source
 from formalera.gate.screen.names import screen
@@ -172,7 +172,9 @@ class _Checker:
         finally:
             GUARDS.reset(token)
         _require(all(map(self._facts.proves, guards.conditions)), f"{step.name} differs within its region")
-        return derived
+        shapes = [view.sizes for view in (derived.target, *derived.sources)]
+        _require(not step.raises or (step.name in RAISING and shapes == [(), ()]), "Python computes no such thing")
+        return replace(derived, raises=step.raises)
 
 
 def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
@@ -181,7 +183,7 @@ def _checked(plan: Plan, signature: Signature, device: str) -> Plan:
     _require(plan.example.keys() == {size.name for size in signature.sizes}, "its sizes are not the task's")
     example = {size: const(plan.example[size.name]) for size in signature.sizes}
     _require(substitute(signature.domain & plan.region, example) is TRUE, "it was traced outside its region")
-    known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes", MAY_RAISE, RESEEDS)
+    known = (profile_of(device).assumption, f"inputs are aligned to {ALIGNMENT} bytes", RESEEDS)
     assumptions = tuple(text for text in known if text in plan.assumptions)
     assumptions += tuple(text[:_LONGEST_TEXT] for text in plan.assumptions if text.startswith(RULED_OUT))
     _require(all(term.free <= {*example} for term in terms_in(plan)), "it names a size that it was not traced with")

@@ -6,17 +6,18 @@ import dis
 import operator
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from formalera.engine.ir.plan import Compute
 from formalera.frontends.standins.base.questions import Sealed
 from formalera.frontends.standins.base.recording import active_recording, is_users, refuse
 from formalera.frontends.standins.base.shown import text_is_only_shown
 
-MAY_RAISE = "Python's arithmetic on a float that the host reads does not raise, as it does at a division by 0"
 _OPERATIONS = ("add", "sub", "mul", "div", "truediv", "true_divide", "rsub", "lt", "le", "gt", "ge", "eq", "ne")
 # In these, a tensor of no dimensions does what a number does.
 _TAKE_A_TENSOR = frozenset({*_OPERATIONS, "clamp", "clamp_min", "clamp_max", "fill", "setitem", "masked_fill"})
@@ -28,11 +29,17 @@ class ReadFloat(Sealed):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor  # It has no dimensions, and nothing writes it again.
 
-    def then(self, operation: Callable[..., torch.Tensor], *others: Any, may_raise: bool = False) -> ReadFloat:
-        if may_raise and _may_be_caught():
-            refuse("inside `try` or `with`, arithmetic that may raise on a float from `.item()` is not modelled")
-        active_recording().assumptions.update([MAY_RAISE] * may_raise)
+    def then(self, operation: Callable[..., torch.Tensor], *others: Any) -> ReadFloat:
         return ReadFloat(operation(self.tensor.double(), *(_operand(other) for other in others)))
+
+    def or_raises(self, operation: Callable[[torch.Tensor], torch.Tensor]) -> ReadFloat:
+        """The operation is one step, which the engine has to keep within its domain."""
+        if _may_be_caught():
+            refuse("inside `try` or `with`, arithmetic that may raise on a float from `.item()` is not modelled")
+        result, steps = self.then(operation), active_recording().steps
+        assert isinstance(steps[-1], Compute)
+        steps[-1] = replace(steps[-1], raises=True)
+        return result
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
@@ -50,7 +57,9 @@ class ReadFloat(Sealed):
 
     def __pow__(self, exponent: Any) -> ReadFloat:
         """With a fraction, Python would give a complex number."""
-        return self.then(operator.pow, exponent, may_raise=True) if type(exponent) is int else _refuse()
+        if type(exponent) is not int:
+            _refuse()
+        return self.then(torch.pow, exponent) if exponent in (0, 1) else self.or_raises(lambda x: x.pow(exponent))
 
     def __format__(self, specification: str) -> str:
         return format(0.0, specification) if text_is_only_shown() else _refuse()
@@ -87,10 +96,12 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool) -> Cal
     def method(number: ReadFloat, other: Any) -> Any:
         if not _is_number(other):
             return NotImplemented
-        may_raise = operation is operator.truediv and (reflected or type(other) is ReadFloat)
-        if operation is operator.truediv and not may_raise and other == 0:
+        divisor = 1 if operation is not operator.truediv else number if reflected else other
+        if type(divisor) is ReadFloat:
+            divisor.or_raises(torch.reciprocal)
+        elif divisor == 0:
             raise ZeroDivisionError("float division by zero")
-        return number.then((lambda a, b: operation(b, a)) if reflected else operation, other, may_raise=may_raise)
+        return number.then((lambda a, b: operation(b, a)) if reflected else operation, other)
 
     return method
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+import formalera
+
 KERNELS = """
 import contextlib, math, torch, triton, triton.language as tl
 
@@ -58,6 +60,15 @@ def count_kernel(X, OUT, n, KIND: tl.constexpr):
     count = tl.sum(tl.where(tl.load(X + i) > 0 if KIND == "data" else i < n, 1.0, 0.0))
     tl.store(OUT, (count + 1e9) - 1e9 if KIND == "lost" else count)
 
+@triton.jit
+def squares_kernel(X, OUT):
+    x = tl.load(X + tl.arange(0, 8))
+    tl.store(OUT, tl.sum(x * x))
+
+def squares(x):
+    squares_kernel[(1,)](x, out := x.new_empty(()))
+    return out
+
 def count(x, n, kind=""):
     count_kernel[(1,)](x, out := x.new_empty(()), n, kind)
     return out
@@ -112,8 +123,60 @@ def test_it_may_go_on_to_torch(gate):
     assert "not allowed" in check(gate, "2 * x + s", "scaled(x, 2.0) + s.item()").feedback
 
 
-def test_a_division_by_it_is_assumed_not_to_raise(gate):
-    assert any("division by 0" in text for text in check(gate, "x / s", "scaled(x, 1 / s.item())").assumptions)
+def test_a_pole_that_the_reference_has_too_is_listed(gate):
+    assert any("ZeroDivisionError" in text for text in check(gate, "x / s", "scaled(x, 1 / s.item())").assumptions)
+
+
+@pytest.mark.parametrize("reals", [False, True])
+@pytest.mark.parametrize(
+    ("reference", "by", "s", "result"),
+    [
+        ("x * s", "(math.log(0 * s.item()), s.item())[1]", "", "FAILED"),
+        ("x * s", "(1 / s.item(), s.item())[1]", "", "FAILED"),
+        ("x * s", "(1 / s.item(), s.item())[1]", "in 1..2", "PASSED"),
+        ("x * s", "(math.sqrt(s.item()), s.item())[1]", "", "FAILED"),
+        ("x * s", "(math.sqrt(s.item()), s.item())[1]", "in 0..2", "PASSED"),
+        ("x * s", "(math.log2(s.item()), s.item())[1]", "in 0..2", "FAILED"),
+        ("x * s", "(math.exp(s.item()), s.item())[1]", "", "FAILED"),
+        ("x * s", "(s.item() ** 400, s.item())[1]", "", "UNKNOWN"),
+        ("x * s", "(s.item() ** -1, s.item())[1]", "", "UNKNOWN"),
+        ("x * s", "(1 / (s.half() * s.half()).item(), s.item())[1]", "in 1e-5..1", "UNKNOWN"),
+        ("x * s * s", "s.item() ** 2", "", "PASSED"),
+        ("x / (s * s + 1e-12)", "1 / (s.item() ** 2 + 1e-12)", "", "PASSED"),
+        ("x * s.sqrt()", "math.sqrt(s.item())", "", "PASSED"),
+        ("x * s.rsqrt()", "1 / math.sqrt(s.item())", "", "PASSED"),
+        ("x * s.log()", "math.log(s.item())", "", "PASSED"),
+        ("x * s.log2()", "math.log2(s.item())", "", "PASSED"),
+        ("x * s.exp()", "math.exp(s.item())", "", "PASSED"),
+        ("x / x.norm()", "1 / math.sqrt(squares(x).item())", "", "PASSED"),
+        ("x * s.sigmoid()", "1 / (1 + math.exp(-s.item()))", "", "FAILED"),
+        ("x * s.sigmoid()", "1 / (1 + math.exp(-s.item()))", "in -9..9", "PASSED"),
+        ("x / s", "(1 / (s.item() - 1), 1 / s.item())[1]", "", "FAILED"),
+        ("x / s", "(math.sqrt(s.item()), 1 / s.item())[1]", "", "FAILED"),
+    ],
+)
+def test_python_may_raise_only_where_the_reference_has_no_value(gate, reference, by, s, result, reals):
+    outcome = check(gate, reference, f"scaled(x, {by})", f"f32[1] {s}", reals=reals)
+    assert outcome.result == result, outcome.feedback
+    assert outcome.passed or "on a float from `.item()`" in outcome.feedback
+
+
+def test_a_choice_in_the_reference_excuses_nothing(gate):
+    reference, answer = "x * s.sqrt().where(s >= 0, 0)", "scaled(x, (math.sqrt(s.item()), s.relu().sqrt().item())[1])"
+    assert "raises ValueError" in check(gate, reference, answer, allow_torch="*").feedback
+
+
+@pytest.mark.parametrize("divisor", ["(s.item() + 1e30) - 1e30", "s.item() * 1e-200 * 1e-200 * 1e200 * 1e200"])
+def test_to_be_the_references_divisor_over_the_reals_is_not_enough(gate, divisor):
+    assert not check(gate, "x / s", f"scaled(x, (1 / ({divisor}), 1 / s.item())[1])").passed
+
+
+@pytest.mark.parametrize(("by", "result"), [("1 / s.item()", "PASSED"), ("math.log(0 * s.item())", "FAILED")])
+def test_without_a_spec_it_is_safe_unless_it_always_raises(tmp_path, by, result):
+    (path := tmp_path / "host.py").write_text(f"{KERNELS}\ndef run(x, s):\n    return scaled(x, {by})\n")
+    (found,) = formalera.analyze(f"{path}::run", args=["x=f32[8]", "s=f32[1]"]).results
+    assert found.result == result
+    assert result == "FAILED" or any("some values make it raise" in text for text in found.assumptions)
 
 
 @pytest.mark.parametrize(
