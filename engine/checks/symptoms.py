@@ -10,7 +10,7 @@ from formalera.domains.floats.hazards import Hazard
 from formalera.domains.terms import Term
 from formalera.engine.interpret.events import MemoryAccess, Site
 from formalera.engine.ir.obligations import Symptom
-from formalera.engine.ir.plan import Plan, View
+from formalera.engine.ir.plan import Plan, Start, View
 from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.ir.verdict import Code
 
@@ -83,6 +83,13 @@ class ChangedBySecondCall(Symptom):
     elements: tuple[Element, ...]
     fills: tuple[int, ...]  # The stages that fill the module's own tensors, which only the first call runs.
     later: Plan  # Any later call, with those tensors undefined. If that is proved, no state is kept after all.
+
+
+@dataclass(frozen=True)
+class StartMatters(Symptom):
+    """A result of the spec changes with the weight, where the two modules start apart."""
+
+    start: Start
 
 
 @dataclass(frozen=True)

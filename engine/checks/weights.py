@@ -7,20 +7,18 @@ from dataclasses import replace
 
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import TRUE, ZERO, Term, TermOp, reals, within_box
+from formalera.domains.terms import ZERO, Term, TermOp, reals, within_box
 from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.checks.outputs import OutputElement
-from formalera.engine.checks.symptoms import AtSizes, ChangedBySecondCall, Element
+from formalera.engine.checks.symptoms import ChangedBySecondCall, Element, StartMatters
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation, Undecided
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.spec import SpecOutput
 from formalera.engine.ir.verdict import Code
 
-_WAYS_OUT = (
-    "make it as Model does, with the same random draws in the same order, "
-    "or give --copy-weights (`copy_weights` in a task) if the harness copies it"
-)
+_AS_MODEL = "make it as Model does, with the same random draws in the same order"
+_OR_COPY = "or give --copy-weights (`copy_weights` in a task) if the harness copies it"
 
 
 def _ignores(facts: Facts, output: SpecOutput, name: str) -> bool:
@@ -40,9 +38,12 @@ def check_starts(analysis: Analysis) -> Iterator[Obligation]:
     results = (*analysis.spec.outputs, *analysis.spec.updates) if analysis.spec else ()
     for start in analysis.plan.starts:
         if not all(_ignores(analysis.facts, y, start.name) for y in results):
-            message, at = f"{start.name} does not start with Model's values: {_WAYS_OUT}", start.location
-            reason = f"{start.name} was neither proved to start with Model's values nor seen to differ: {_WAYS_OUT}"
-            where, symptom = analysis.facts.condition, AtSizes(TRUE, start.shows) if start.shows else None
+            advice = f"{_AS_MODEL}, " + (f"since {start.uncopied} and so is not copied" if start.uncopied else _OR_COPY)
+            message, at = f"{start.name} does not start with Model's values: {advice}", start.location
+            unseen = f"{start.name} does not start with Model's values, but no output was seen to depend on it"
+            unproved = f"{start.name} was neither proved to start with Model's values nor seen to differ"
+            reason = f"{unseen if start.shows else unproved}: {advice}"
+            where, symptom = analysis.facts.condition, StartMatters(start) if start.shows else None
             yield Obligation(
                 Code.WRONG_INITIAL_WEIGHTS, message, at, where, symptom, Undecided(reason, at), subject=start.name
             )

@@ -78,6 +78,7 @@ class ValueFlow:
 
     def __init__(self, plan: Plan, signature: Signature, numbers: Numbers) -> None:
         self.numbers, self._inputs = numbers, {tensor.name for tensor in signature.tensors}
+        self._kept = plan.kept
         self.buffers = {tensor.name: tensor for tensor in (*signature.tensors, *plan.buffers)}
         self.held = {tensor.name: Held(tensor, numbers.of(numbers.kind(tensor))) for tensor in plan.buffers}
         self.held |= {t.name: Held(t, numbers.of(t.name), frozenset({t.name})) for t in signature.tensors}
@@ -101,7 +102,8 @@ class ValueFlow:
         read, old = self.operands(step), self.held[step.target.buffer]
         call = self.call(step)
         number = self.numbers.of((call, *(equal_to or self.numbered(step)), layout(step.target), old.number))
-        if step.name == DROPOUT or (step.formula is None and step.name not in OPAQUE):
+        is_before_the_call = old.step is None and step.target.buffer in self._kept
+        if step.name == DROPOUT or (step.formula is None and step.name not in OPAQUE and not is_before_the_call):
             self._draws = call
         return self._record(read, [old], number)
 

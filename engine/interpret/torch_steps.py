@@ -56,7 +56,8 @@ def run_compute(
 
     reads = [whole_view(facts, memory, view, site) for view in step.sources]
     if step.formula is None:
-        cause = Cause(reals.UNMODELLED, f"the torch operation {step.name} is not modelled", step.location, (stage,))
+        what = f"the torch operation {step.name} is" if step.arithmetic or step.sources else "random values are"
+        cause = Cause(reals.UNMODELLED, f"{what} not modelled", step.location, (stage,))
         taints = (exists(r.variables, r.where & improper(memory.read(r.buffer, r.coordinates, blame))) for r in reads)
         value = unknown_value(cause, dtype, indices, any_of(taints))
     else:

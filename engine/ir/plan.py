@@ -186,7 +186,9 @@ class Start:
 
     name: str
     location: Location | None
-    shows: str | None  # The difference that building both under one seed showed, if it showed one.
+    shows: str | None  # The difference that building both under one seed showed, if it showed one,
+    element: tuple[int, ...] | None = None  # and where, unless nearly every element differed.
+    uncopied: str | None = None  # Why a harness that copies the weights passes over this one.
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from formalera.frontends.pytorch.steps.operations import attributes_of, set_attr
 from formalera.frontends.standins.base.patching import Patch, patched
 from formalera.frontends.standins.base.recording import active_recording, refuse
 from formalera.frontends.standins.environment import state
-from formalera.frontends.standins.tensors.memory import key_of
+from formalera.frontends.standins.tensors.memory import DTYPES, key_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -101,6 +101,7 @@ class Instance:
         self.bytes = sum(weight.tensor.nbytes for weight in self.weights)
         self._constants: list[Weight] = []
         self._computed: dict[Weight, Callable[[], torch.Tensor]] = {}  # Constants that are too large to spell out.
+        self._arbitrary: list[Weight] = []
         # What host code sees of each weight besides its values. Each call gets new tensors, so it is kept here.
         self._attributes = {w.name: attributes_of(w.tensor) for w in self.weights}
         memories = Counter(key_of(weight.tensor) for weight in self.weights)
@@ -116,8 +117,11 @@ class Instance:
         recipe = self._building.of(tensor)
         return Weight((replace(weight.places[0], tensor=tensor),), recipe, weight.location, weight.on_gpu, True)
 
-    def take(self, variables: Collection[Weight]) -> None:
-        """These will be given to each call. The others keep their values, if those are known."""
+    def take(self, variables: Collection[Weight], given: Collection[Weight] | None = None) -> None:
+        """The others keep their values, if those are known.
+
+        If only some are `given` to each call, the module's other tensors may hold anything.
+        """
         memories = {key_of(weight.tensor) for weight in variables}
         for weight in variables:
             self._building.forget(weight.tensor)
@@ -130,6 +134,8 @@ class Instance:
                     self._computed[weight] = make
                 for held in weight.places:
                     held.holder[held.key] = weight.tensor.to("meta")
+        known = {*(self.weights if given is None else given), *self._constants, *self._computed, *self._aliased}
+        self._arbitrary = [w for w in self.weights if w not in known and w.on_gpu and _is_fillable(w.tensor)]
 
     def __call__(
         self, inputs: Sequence[Any], given: dict[Weight, torch.Tensor], updated: Collection[Weight], *, placed: bool
@@ -148,6 +154,7 @@ class Instance:
         first = len(recording.steps)
         held = {weight: _like(value, weight.tensor) for weight, value in given.items() if weight not in updated}
         held |= {weight: tensor.clone() for weight, tensor in computed.items()}  # One write gives it its contents.
+        held |= {weight: _arbitrary(weight) for weight in self._arbitrary}
         for weight in self._constants:
             device = "cuda" if weight.on_gpu or not placed else "cpu"
             held[weight] = torch.tensor(Building.values(weight.tensor), dtype=weight.tensor.dtype, device=device)
@@ -180,6 +187,21 @@ class Instance:
         for weight, new in copied.items():
             given[weight].copy_(new.view(given[weight].shape))
         return result
+
+
+def _is_fillable(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
+    return tensor.dtype in DTYPES and tensor.numel() > 0 and is_dense
+
+
+def _arbitrary(weight: Weight) -> torch.Tensor:
+    """A random fill has no formula. It is put down to the line that made the weight."""
+    own, steps = weight.tensor, active_recording().steps
+    with torch._C.DisableTorchFunction():
+        layout, dtype = (own.shape, own.stride()), own.dtype
+    tensor = torch.empty_strided(*layout, dtype=dtype, device="cuda").random_()
+    steps[-1] = replace(steps[-1], location=weight.location or steps[-1].location)
+    return tensor
 
 
 def _without_lists_of_weights(module: nn.Module) -> Iterator[Patch]:

@@ -26,6 +26,7 @@ from formalera.frontends.standins.tensors.memory import DTYPES
 
 _COUNTER = "num_batches_tracked"
 _STATISTICS = ("running_mean", "running_var", _COUNTER)
+_TURNED, _UNSAVED = "it is stored transposed", "it is in no state_dict"
 _MEMBERS = ("Model", "get_inputs", "get_init_inputs")
 
 
@@ -137,14 +138,15 @@ class Problem:
                     f"the parameter {own.name} {tuple(own.tensor.shape)} does not fit the problem's "
                     f"{wanted.name} {tuple(wanted.tensor.shape)}; give parameters the problem's names and shapes"
                 )
-        built.take([*partners, *filter(_is_declared, built.weights)])
+        built.take([*partners, *filter(_is_declared, built.weights)], partners)
         updated = [own for own, wanted in partners.items() if wanted in self._updated]
         copied = {own for own, w in partners.items() if self._copy_weights and own.is_saved and w.is_saved} - turned
         pairs = ((own, wanted) for own, wanted in partners.items() if own not in copied)
         seeded = [(own, self._model.transposed(wanted) if own in turned else wanted) for own, wanted in pairs]
         names = {weight.name: name for weight, name in self._names.items()}
         found = seeding.differences(built, self._model, seeded, is_repeatable)
-        starts = tuple(replace(start, name=names[start.name]) for start in found)
+        why = {w.name: _TURNED if w.is_transposed else _UNSAVED for _, w in seeded if self._copy_weights}
+        starts = tuple(replace(start, name=names[start.name], uncopied=why.get(start.name)) for start in found)
 
         def call(*values: Any) -> Any:
             given = dict(zip(self._weights, values[self.inputs :], strict=True))
@@ -174,6 +176,8 @@ class Problem:
         pair(declared, lambda own, wanted: _role(own) == _role(wanted))
         # Any other tensor may be a constant of the solution's own, so it has to look the part.
         pair(others, lambda own, wanted: is_twin(own, wanted) and bool(own.recipe.draws or not wanted.is_parameter))
+        drawn = [own for own in others if own.recipe.draws]
+        pair(drawn, lambda own, wanted: _squeezed(own) == _squeezed(wanted) or _is_transposed(own, wanted))
         return partners
 
 

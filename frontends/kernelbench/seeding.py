@@ -20,6 +20,7 @@ from formalera.frontends.standins.tensors.memory import tensors_in
 
 _SEEDS = (0, 42)  # A constructor that seeds torch itself agrees under one of them at most.
 _MARGIN = 100  # Times the tolerance, for a difference that is not rounding.
+_NEARLY_ALL = 0.99  # Two draws agree in a few elements by chance.
 _CHUNK = 1 << 20  # Elements that are compared at a time.
 _Pair = tuple[Weight, Weight]  # The solution's, and the problem's.
 _Tensors = dict[str, torch.Tensor]
@@ -48,30 +49,34 @@ def _built(instance: Instance, seed: int) -> _Tensors:
     return {held.name: held.tensor.detach() for held in tensors_of(module)}
 
 
-def _first_gap(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[int | None, bool]:
-    """The first element that plainly differs, and whether all of them agree."""
-    agree, is_float = True, ours.is_floating_point()
+def _first_gap(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[int | None, bool, bool]:
+    """The first element that plainly differs, whether nearly all do, and whether all agree."""
+    first, count, agree, is_float = None, 0, True, ours.is_floating_point()
     tolerance = max(TOLERANCE, torch.finfo(ours.dtype).eps / 16) if is_float else 0.0
     for number, (a, b) in enumerate(zip(*(torch.split(x.reshape(-1), _CHUNK) for x in (ours, theirs)), strict=True)):
         a, b = (x.to(ours.dtype).to(torch.float64 if is_float else ours.dtype) for x in (a, b))
         scale = float(b.nan_to_num(0, 0, 0).abs().max()) if is_float and len(b) else 0.0
         wrong = ~(b.isnan() | a.isclose(b, 0, min(_MARGIN * tolerance, 0.05) * scale))
-        if wrong.any():
-            return number * _CHUNK + int(wrong.byte().argmax()), False
+        if first is None and wrong.any():
+            first, agree = number * _CHUNK + int(wrong.byte().argmax()), False
+        count += int(wrong.sum())
         agree = agree and bool((b.isnan() | a.isclose(b, TOLERANCE if is_float else 0, 0)).all())
-    return None, agree
+    return first, count >= _NEARLY_ALL * ours.numel(), agree
 
 
-def _shown(pair: _Pair, seed: int, position: int, ours: float, theirs: float) -> Start:
+def _shown(pair: _Pair, seed: int, position: int, ours: float, theirs: float, *, everywhere: bool) -> Start:
     def said(weight: Weight, value: float) -> str:
         if math.isnan(value):
             return "is never initialised"
         return "comes from the GPU's generator" if "cuda" in weight.recipe.draws else f"is {value:.6g}"
 
     own, wanted = pair
-    at = ", ".join(map(str, np.unravel_index(position, tuple(wanted.tensor.shape))))
+    element = tuple(map(int, np.unravel_index(position, tuple(wanted.tensor.shape))))
+    at, element = ", ".join(map(str, element)), element[:: -1 if wanted.is_transposed else 1]
     text = f"{wanted.name}{'.T' * wanted.is_transposed}[{at}] {said(own, ours)}, and in Model it {said(wanted, theirs)}"
-    return Start(wanted.name, own.location, f"built after torch.manual_seed({seed}), {text}")
+    return Start(
+        wanted.name, own.location, f"built after torch.manual_seed({seed}), {text}", None if everywhere else element
+    )
 
 
 def _replayed(pairs: Sequence[_Pair], build: Callable[[int], tuple[_Tensors, _Tensors]]) -> Iterator[Start]:
@@ -84,10 +89,11 @@ def _replayed(pairs: Sequence[_Pair], build: Callable[[int], tuple[_Tensors, _Te
             for pair in list(left):
                 a, b = ours[pair[0].name], theirs[pair[1].name]
                 b = b.t() if pair[1].is_transposed else b
-                position, agree = _first_gap(a, b)
+                position, everywhere, agree = _first_gap(a, b)
                 # The stand-in for the GPU's generator shows only that it is not the CPU's.
                 if position is not None and not all("cuda" in weight.recipe.draws for weight in pair):
-                    yield _shown(pair, seed, position, a.reshape(-1)[position].item(), b.reshape(-1)[position].item())
+                    values = (x.reshape(-1)[position].item() for x in (a, b))
+                    yield _shown(pair, seed, position, next(values), next(values), everywhere=everywhere)
                     left.remove(pair)
                 elif agree and not any(weight.recipe.draws for weight in pair):
                     left.remove(pair)
@@ -110,7 +116,7 @@ def differences(solution: Instance, model: Instance, pairs: Sequence[_Pair], is_
         a, b = (math.nan if w.recipe == UNINITIALISED else w.recipe.shift for w in (own, wanted))
         are_known = (own.recipe.source is None or own.recipe == UNINITIALISED) and wanted.recipe.source is None
         if are_known and not math.isclose(a, b, rel_tol=0.05):
-            return _shown((own, wanted), _SEEDS[0], 0, a, b)
+            return _shown((own, wanted), _SEEDS[0], 0, a, b, everywhere=True)
         return Start(wanted.name, own.location, None)
 
     return tuple(unbuilt(*pair) for pair in doubted)

@@ -270,6 +270,14 @@ def test_a_shared_call_must_start_with_the_problems_weights(gate):
     assert check_module(gate, *parts, copy_weights=True).passed
 
 
+def test_a_random_tensor_that_only_the_solution_has_earns_nothing(gate):
+    def outcome(forward):
+        return check_module(gate, "pass", "2, 4", "return x.relu()", forward, "self.w = torch.randn(2, 4).cuda()")
+
+    assert outcome("return apply('relu', x)").passed
+    assert "random values are not modelled" in outcome("return apply('relu', x + self.w)").feedback
+
+
 TURNED = "own = nn.Linear(4, 8, bias=False); self.w = nn.Parameter(own.weight.detach().t().contiguous())"
 
 

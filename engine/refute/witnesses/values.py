@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Primitive
 from formalera.domains.floats.balls import BallRules
 from formalera.domains.terms import ZERO, Term, TermOp
+from formalera.domains.terms.cases import tensors_read
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.symptoms import (
     ChangedBySecondCall,
@@ -22,11 +24,14 @@ from formalera.engine.checks.symptoms import (
     Element,
     HostRaises,
     RejectedValue,
+    StartMatters,
     UndefinedOutput,
     WrongValue,
 )
-from formalera.engine.ir.plan import KernelLaunch, View
+from formalera.engine.ir.plan import KernelLaunch, Start, View
 from formalera.engine.refute.replay import Arithmetic, Inconclusive
+from formalera.engine.refute.replay.layout import numbers
+from formalera.engine.refute.replay.patterns import cheaper
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses import search_hints
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
@@ -100,6 +105,39 @@ def changed_by_second_call(symptom: ChangedBySecondCall, call: ConcreteCall) -> 
     first, text = range(len(call.analysis.stages)), "{:.6g} from one call, {:.6g} from the next"
     order = [*first, *(stage for stage in first if stage not in symptom.fills)]
     return next(filter(None, (_changed_by(order, element, text, call) for element in symptom.elements)), None)
+
+
+def start_matters(symptom: StartMatters, call: ConcreteCall) -> SeenFault | None:
+    """Where rows repeat, no one element can change alone."""
+    start, spec, tensors = symptom.start, call.analysis.spec, call.analysis.signature.tensors
+    short = cheaper(tensors, [numbers(t.sizes, call.sizes) for t in tensors]) if start.element is None else []
+    results = [
+        pair
+        for pair in (spec.results(call.analysis.plan) if spec else ())
+        if start.name in tensors_read(pair[1].formula)
+    ]
+    for view, output in results:
+        for one in [*map(call.redrawn, short)] or [call]:
+            with suppress(Inconclusive, NotEvaluable):
+                if place := _changes_with(start, Element(output.name, view, output.indices), output.evaluated, one):
+                    return SeenFault(f"{start.shows}; {place} depends on it")
+    return None
+
+
+def _changes_with(start: Start, element: Element, formula: Term, call: ConcreteCall) -> str | None:
+    other = call.redrawn(replace(call.pattern, seed=call.pattern.seed + 1)).inputs
+
+    def changed(name: str, indices: Sequence[Array]) -> Any:
+        if name != start.name:
+            return call.inputs.read(name, indices)
+        is_there = reduce(np.logical_and, map(np.equal, indices, start.element or ()), np.True_)
+        return np.where(is_there, other.read(name, indices), call.inputs.read(name, indices))
+
+    mesh = affordable(element, formula, call, sample(element, call))
+    with np.errstate(all="ignore"):
+        a, b = (expected(element, formula, call, mesh, read=read).astype(np.float64) for read in (None, changed))
+        at = first_of(np.isfinite(a) & np.isfinite(b) & ~np.isclose(a, b, rtol=1e-7, atol=1e-9))
+    return None if at is None else label(element, mesh, at)
 
 
 def host_raises(symptom: HostRaises, call: ConcreteCall) -> SeenFault | None:

@@ -100,7 +100,8 @@ def _modelled(
             return replace(
                 step, sources=sources, formula=formula, arithmetic=RULES[name_of(func)].arithmetic, options=()
             )
-    return step
+    is_fill = func.overloadpacket.__name__ in _RANDOM_FILLS and {*step.sources} <= {step.target}
+    return replace(step, sources=(), arithmetic=False) if is_fill else step
 
 
 def derived(step: Compute, dtypes: Mapping[str, DType], read: _Reading = rewriting.on_machine) -> Compute:

@@ -127,6 +127,53 @@ def test_a_weight_that_cancels_may_start_anywhere():
     assert verify(*inits, "return x * x + self.w - self.w", "return product(x, x)").level == "PROVED"
 
 
+def test_a_difference_that_no_output_shows_is_not_a_fault():
+    inits, forwards = UNLIKE["one element"], ("return x[:7] * self.w[:7]", "return product(x[:7], self.w[:7])")
+    report = verify(*inits, *forwards)
+    assert report.result == "UNKNOWN" and "no output was seen to depend on it" in report.reason
+    assert "output[7, 3] depends on it" in verify(*inits).findings[0]._fault.witnesses[0].shows
+
+
+def test_a_wide_layer_shows_its_weights_too():
+    linear, forward = "self.a, self.b = nn.Linear(4096, 4096), nn.Linear(4096, 4096)", "y = self.b(self.a(x)); return "
+    report = verify(
+        linear,
+        f"torch.rand(1); {linear}",
+        f"{forward}y[:8, :4] ** 2",
+        f"{forward}product(*[y[:8, :4].clone()] * 2)",
+        "8, 4096",
+    )
+    assert messages(report)[0].endswith("does not start with Model's values")
+
+
+def test_a_harness_that_copies_is_not_told_to():
+    own = "torch.rand(1); self.register_buffer('w', torch.randn(8, 4), persistent=False)"
+    (finding,) = verify(RANDN, own, copy_weights=True).findings
+    assert "--copy-weights" not in finding.message and "is in no state_dict" in finding.message
+
+
+@pytest.mark.parametrize(
+    "own", ["self.register_buffer('w', torch.randn(8, 4))", RANDN, "self.w = torch.rand(8, 4, device='cuda')"]
+)
+def test_a_random_tensor_that_only_the_solution_has(own):
+    def run(forward):
+        return verify("pass", own, "return x * x", forward)
+
+    assert run("launched('first', x, x, into=self.w); return product(x, self.w)").level == "PROVED"
+    assert run("return product(x, launched('first', x, self.w))").level == "PROVED"
+    assert messages(run("return launched('first', x, self.w)")) == ["wrong value of output"]
+    noisy = run("return product(x, self.w)")
+    assert noisy.result == "UNKNOWN" and "random values are not modelled" in noisy.reason
+
+
+def test_a_random_buffer_stands_for_a_weight_that_has_no_other_match():
+    forward = "return product(x, self.v)"
+    unlike = verify(RANDN, "self.register_buffer('v', torch.rand(8, 4))", new_forward=forward)
+    assert messages(unlike) == ["w does not start with Model's values"]
+    turned = "self.register_buffer('v', torch.randn(8, 4).t().contiguous())"
+    assert verify(RANDN, turned, new_forward="return product(x, self.v.t().contiguous())").level == "PROVED"
+
+
 def test_a_huge_module_is_not_drawn():
     init = f"self.unused = nn.Linear(2**20, 2**20); {RANDN}"
     assert verify(init, None).level == "PROVED"
