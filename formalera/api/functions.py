@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from formalera import specs
 from formalera.reports import baseline as baselines
 from formalera.reports.results import Report
+from formalera.runtime.errors import UsageError
 from formalera.runtime.files import check_writable
 from formalera.runtime.pool import Progress
 from formalera.targets.options import Options, read_options
-from formalera.targets.requests import gather
+from formalera.targets.requests import gather, unpack
 from formalera.targets.sources import Target
 
 if TYPE_CHECKING:
@@ -112,12 +114,15 @@ def check(
     accepted = baselines.read(path, may_be_absent=options.update_baseline) if path else None
     if path and options.update_baseline:
         check_writable(path)
-    with specs.limited(options.timeout):
-        requests = gather(targets, options)
+    with ExitStack() as folders:
+        with specs.limited(options.timeout):
+            requests = [unpack(request, folders) for request in gather(targets, options)]
+        if keep and any(request.suite for request in requests):
+            raise UsageError("only analyze, verify and the gate take a benchmark suite's JSON")
 
-    from formalera.api.run import run  # Imports torch, which a slip above need not wait for.
+        from formalera.api.run import run  # Imports torch, which a slip above need not wait for.
 
-    report, problems = run(requests, options, progress, wanted, keep=keep)
+        report, problems = run(requests, options, progress, wanted, keep=keep)
     if path and options.update_baseline:
         accepted = baselines.update(path, report)
     return baselines.apply(accepted, report) if accepted else report, problems

@@ -56,7 +56,7 @@ def run(
     for device in (r.options.device_name for r in requests if r.options.device_name not in importers):
         raise UsageError(f"there is no device {device!r}; the devices are {', '.join(frontends.DEVICES)}")
     units = [
-        SourceUnit(source, r.target.attribute, r.options, registry, importers[r.options.device_name])
+        SourceUnit(source, r.target.attribute, r.options, registry, importers[r.options.device_name], r.suite)
         for r, registry in zip(requests, registries(options, [r.options for r in requests]), strict=True)
         for source in r.target.sources
     ]
@@ -85,7 +85,7 @@ def _cores() -> int:
 
 
 def _task(state: RunState, step: Callable[..., Any], number: int, spent: float, *args: object) -> _Task:
-    source, _, options, _, importer = state.units[number]
+    source, _, options, _, importer, _ = state.units[number]
     seconds = None if options.timeout is None else max(options.timeout - spent, 0.0)
     # Loading a file puts its folder on the path, where it could shadow a module that another target names.
     # A library remembers what the device answered as it was imported, and a script may change anything.
@@ -106,8 +106,9 @@ def _received(answer: TaskResult[Any] | Lost, unit: SourceUnit, target: str) -> 
 
 def _find(requests: Sequence[Request], state: RunState, each: _Map) -> Iterator[_Row]:
     answers = enumerate(each([_task(state, find, number, 0.0) for number in range(len(state.units))], "importing"))
-    for (text, sources, attribute), options, name in requests:
+    for (text, sources, attribute), options, name, suite in requests:
         label, found = f"[{name}]" if name else text, []
+        name = name or (suite.name if suite else None)
         for source, (number, answer) in zip(sources, answers, strict=False):
             outcome = _received(answer, state.units[number], label if len(sources) == 1 else _place(source))
             if isinstance(outcome.value, Verdict):
@@ -140,13 +141,15 @@ def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: boo
     assert isinstance(verdict, Verdict)
     if isinstance(job := row.work, Job):
         sizes = (verdict.domain or show(job.call.signature.domain)) if job.call.signature.sizes else ""
-        invocation = invocation_of(source, job, options) if verdict.faults else None
+        invocation = invocation_of(source, job, options) if verdict.faults and not unit.suite else None
         faults = tuple(replace(fault, invocation=invocation) for fault in verdict.faults)
         verdict = replace(verdict, domain=", ".join(filter(None, (sizes, job.mode))), faults=faults)
-    reference = options.reference.source if options.reference else None
+    reference = options.reference.source if options.reference and not unit.suite else None
+    shown = unit.suite.shown if unit.suite else str
+    place = _relative(shown(str(source))) if isinstance(source, Path) else _place(source)
     asked = options.claim if options.verifying else None
     return replace(
-        result_of(_place(source), row.kernel, row.spec, _located(verdict), row.seconds + outcome.seconds, asked),
+        result_of(place, row.kernel, row.spec, _located(verdict, shown), row.seconds + outcome.seconds, asked),
         _file=_relative(str(source.file)) if isinstance(source, Module) else None,
         _reference=str(reference) if isinstance(reference, Path) else None,
         _options=replace(options, args=job.args) if keep and isinstance(job, Job) else None,
@@ -154,9 +157,9 @@ def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: boo
     )
 
 
-def _located(verdict: Verdict) -> Verdict:
+def _located(verdict: Verdict, shown: Callable[[str], str]) -> Verdict:
     """With every file named from the working directory."""
-    near = functools.cache(_relative)
+    near = functools.cache(lambda file: _relative(shown(file)))
 
     def nearby(location: Location) -> Location:
         return replace(location, file=near(location.file))

@@ -23,7 +23,7 @@ from formalera.engine.ir.verdict import Verdict
 from formalera.runtime.cache import recall, remember, verdict_key
 from formalera.runtime.errors import UsageError
 from formalera.targets.calls import Binding, by_name, like
-from formalera.targets.jobs import Job, jobs_for
+from formalera.targets.jobs import Job, check_is_host, jobs_for
 from formalera.targets.policy import unless_assumed, unless_bounded
 from formalera.targets.references import against, unless_cut, unless_failed, warned
 from formalera.targets.scripts import recorded_script
@@ -35,7 +35,7 @@ _Judge = Callable[[Trace, Signature, Spec | None], Verdict]
 
 
 def find(unit: SourceUnit, result: TaskResult[list[Job]]) -> list[Job]:
-    source, attribute, options, registry, importer = unit
+    source, attribute, options, registry, importer, suite = unit
     if isinstance(source, Script):
         launches = recorded_script(source.path, source.argv, importer.device)
         return [Job(launch.name, Binding(launch.signature, ()), recorded=launch.trace) for launch in launches]
@@ -44,6 +44,9 @@ def find(unit: SourceUnit, result: TaskResult[list[Job]]) -> list[Job]:
     except KeyError as error:
         raise UsageError(f"--allow-torch: {error.args[0]}") from None
     reference = importer.reference(options.reference, options) if options.reference else None
+    if suite:
+        check_is_host(importer.function(source, attribute))
+        return jobs_for(lambda *values: None, attribute, options, registry=registry)
     if isinstance(reference, frontends.Problem):
         attribute = attribute or (None if callable(source) else _SOLUTION)
         solution = importer.solution(source, attribute, reference)
@@ -82,13 +85,20 @@ def decide(unit: SourceUnit, result: TaskResult[Verdict], job: Job) -> Verdict:
     elif options.reference:
         verdict = _against_reference(unit, source, job, options.reference, judged)
     else:
-        load = partial(unit.importer.function, source, job.attribute)
+        load = partial(_function, unit, source, job)
         verdict = judged(
             _trace(unit, lambda: job.call.positional(load()), signature, options.backward), signature, spec
         )
+    if unit.suite:
+        verdict = unit.suite.definition.qualified(verdict, unit.suite.passing)
     if not options.bounded:
         verdict = unless_bounded(verdict, "narrow the sizes with --where, or accept that with --bounded")
     return unless_assumed(verdict, frontends.operators_named(options.allow_torch or ())) if options.strict else verdict
+
+
+def _function(unit: SourceUnit, source: Path | Module | Function, job: Job) -> Function:
+    found = unit.importer.function(source, job.attribute)
+    return frontends.as_called(found, job.call.signature.parameters, *unit.suite.passing) if unit.suite else found
 
 
 def _trace(unit: SourceUnit, load: Callable[[], Function], signature: Signature, backward: bool) -> Trace:
@@ -106,7 +116,8 @@ def _against_reference(
         reference = by_name(found.reference, found.signature, signature)
         load = partial(importer.solution, source, job.attribute, found)
     else:
-        reference, load = like(found, signature), partial(importer.function, source, job.attribute)
+        reference = frontends.returning(found, unit.suite.definition.outputs) if unit.suite else like(found, signature)
+        load = partial(_function, unit, source, job)
 
     def target() -> Function:
         return job.call.positional(load())

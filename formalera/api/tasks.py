@@ -25,6 +25,7 @@ from formalera.runtime.errors import DEBUG, UsageError, internal
 from formalera.runtime.workers import rare_collections
 from formalera.targets.options import Options
 from formalera.targets.sources import Source
+from formalera.targets.suites.unpacking import SuiteTask
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class SourceUnit(NamedTuple):
     options: Options
     registry: Registry
     importer: Importer
+    suite: SuiteTask | None = None
 
 
 class RunState(NamedTuple):

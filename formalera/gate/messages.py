@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -15,6 +16,7 @@ from formalera.runtime.pool import WorkerLost
 from formalera.targets.options import read_options, torch_names
 
 FILE = "rollout.py"  # What reports call the rollout's code.
+SOLUTIONS = "solution/"  # What they put before the name of a file in a benchmark suite's solution.
 MODULE = "rollout"  # What it is loaded as.
 LONGEST_ANSWER = 1_000_000  # Characters, prose included.
 
@@ -46,7 +48,7 @@ class RolloutTask:
     """What a rollout is asked for. It is trusted."""
 
     spec: str | None = None
-    reference: str | None = None  # Source text.
+    reference: str | None = None  # Source text, or the JSON of a benchmark suite's definition.
     entry: str | None = None
     args: tuple[str, ...] = ()
     where: tuple[str, ...] = ()
@@ -79,6 +81,8 @@ class RolloutTask:
         found = {key: value for key, value in given.items() if not is_blank(value)}
         if ("spec" in found) == ("reference" in found):
             raise UsageError("a task needs either `spec` (an id) or `reference` (source text)")
+        if isinstance(found.get("reference"), Mapping):
+            found["reference"] = _json(found["reference"], "`reference`")
         for key in ("spec", "reference", "entry"):
             if not isinstance(found.get(key, ""), str):
                 raise UsageError(f"`{key}` must be a string, not {type(found[key]).__name__}")
@@ -172,10 +176,19 @@ def undecided(reason: str, *, blame: Literal["task", "gate"] | None = None) -> G
     return GateReply(Verdict("UNKNOWN", reason=reason), blame=blame, cacheable=False)
 
 
+def _json(document: Mapping[str, Any], what: str) -> str:
+    try:
+        return json.dumps(dict(document))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{what} cannot be written as JSON: {error}") from None
+
+
 def answer_of(source: object) -> str:
-    """The text itself or, of a list of chat messages, the assistant's last."""
+    """The text itself, the JSON of a benchmark suite's solution or, of chat messages, the assistant's last."""
     if isinstance(source, str):
         return source
+    if isinstance(source, Mapping) and "sources" in source:
+        return _json(source, "`source`")
     if not (isinstance(source, list | tuple) and all(isinstance(message, Mapping) for message in source)):
         raise UsageError(f"`source` must be a string or a list of chat messages, not {type(source).__name__}")
     said = [message.get("content") or "" for message in source if message.get("role", "assistant") == "assistant"]

@@ -48,11 +48,15 @@ def jobs_for(
     registry: Registry = BUILT_IN_ONLY,
 ) -> list[Job]:
     """A problem supplies inputs as a spec does."""
-    if type(function).__module__.startswith("triton."):
-        raise UsageError("this is a kernel; name the Python function that launches it")
+    check_is_host(function)
     if problem:
         return [_job(function, attribute, options, problem, registry)]
     return [_job(function, attribute, case, None, registry) for case in _cases(function, options)]
+
+
+def check_is_host(function: Function) -> None:
+    if type(function).__module__.startswith("triton."):
+        raise UsageError("this is a kernel; name the Python function that launches it")
 
 
 def _cases(function: Function, options: Options) -> list[Options]:

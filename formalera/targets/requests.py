@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, NamedTuple
 
 from formalera import specs
 from formalera.engine.ir.spec import Spec
 from formalera.runtime.errors import UsageError
 from formalera.targets.options import Options
-from formalera.targets.sources import Located, Target, locate, locate_script
+from formalera.targets.sources import Located, Target, is_json, locate, locate_script
 from formalera.targets.targets_file import read_table, read_tables
+
+if TYPE_CHECKING:
+    from formalera.targets.suites.unpacking import SuiteTask
 
 DEFAULT_TARGETS = Path("formalera.toml")
 
@@ -22,6 +27,7 @@ class Request(NamedTuple):
     target: Located
     options: Options
     name: str | None = None  # The table's.
+    suite: SuiteTask | None = None
 
 
 def load_spec(spec_id: str | None) -> Spec | None:
@@ -61,6 +67,18 @@ def gather(targets: Sequence[Target], options: Options) -> list[Request]:
             Request(_script(options.without_call() if targets or file else options), options.without_call())
         )
     return requests + (_from_file(file, options) if file else [])
+
+
+def unpack(request: Request, folders: ExitStack) -> Request:
+    """One that names a benchmark suite's JSON gets Python files, which last as long as `folders`."""
+    target, options = request.target, request.options
+    if not any(map(is_json, (*target.sources, options.reference and options.reference.source))):
+        return request
+    from formalera.targets.suites.unpacking import unpacked  # Imports isl.
+
+    folder = Path(folders.enter_context(TemporaryDirectory(prefix="formalera-"))).resolve()
+    target, options, task = unpacked(target, options, folder)
+    return Request(target, options, request.name, task)
 
 
 def _from_file(file: Path, options: Options) -> list[Request]:

@@ -73,7 +73,9 @@ def locate(target: Target, folder: Path) -> Located:
         raise UsageError(f"cannot read the target {text!r}: expected PATH, file.py::function or module::function")
     path = folder / os.path.expanduser(place)
     if os.path.isfile(path):
-        if path.suffix != ".py":
+        if is_json(path) and separator:
+            raise UsageError(f"{path} names its own function; leave out ::{attribute}")
+        if path.suffix != ".py" and not is_json(path):
             hint = f"; for a targets file, write --targets {place}" if path.suffix == ".toml" else ""
             raise UsageError(f"{path} is not a Python file{hint}")
         return Located(text, (path.absolute(),), attribute or None)
@@ -116,6 +118,11 @@ def locate_plugin(given: object, folder: Path) -> object:
     if not (text.endswith(".py") and os.path.isfile(path)):
         raise UsageError(f"there is no domain file {path}: name a file.py, a module or an installed domain")
     return path.absolute()
+
+
+def is_json(source: object) -> bool:
+    """Whether it is a benchmark suite's solution or definition."""
+    return isinstance(source, Path) and source.suffix.lower() == ".json"
 
 
 def _is_dotted(name: str) -> bool:

@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _AHEAD = 64  # Rollouts for each worker that are read before the first is answered, so that a slow one idles nobody.
-_Answer = str | Sequence[Mapping[str, Any]]  # Text, or chat messages.
+_Answer = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]  # Text, chat messages, or a benchmark suite's solution.
 
 
 class _Task(TypedDict, total=False):
     spec: str | None
-    reference: str | None
+    reference: str | Mapping[str, Any] | None
     entry: str | None
     args: str | Sequence[str] | None
     where: str | Sequence[str] | None
@@ -176,7 +176,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _as_line(rollout: object) -> dict[str, Any]:
-    if not isinstance(rollout, Mapping):
+    if not isinstance(rollout, Mapping) or ("sources" in rollout and "source" not in rollout):
         return {"source": rollout}
     return {
         k: value for k, value in rollout.items() if k == "source" or (k in TASK_KEYS and not messages.is_blank(value))

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from formalera.domains.core.primitives import Location
 from formalera.engine.ir.operators import plain_name
 from formalera.engine.ir.verdict import Code, Fault
-from formalera.gate.messages import FILE, GateReply, RolloutStage, RolloutTask, undecided
+from formalera.gate.messages import FILE, SOLUTIONS, GateReply, RolloutStage, RolloutTask, undecided
 from formalera.reports import bounds
 from formalera.reports.bounds import Bound, BoundStep, ClaimName
 from formalera.reports.results import Configs, Finding, Result, plain, result_of, sizes_text
@@ -142,6 +142,8 @@ def _feedback(result: Result) -> Iterator[str]:
 def _place(location: Location | None) -> Iterator[str]:
     if location and location.file == FILE:
         yield f"  line {location.line}: {location.text}"
+    elif location and location.file.startswith(SOLUTIONS):
+        yield f"  {location.file.removeprefix(SOLUTIONS)}, line {location.line}: {location.text}"
 
 
 def _fault(fault: Fault, configs: int) -> Iterator[str]:

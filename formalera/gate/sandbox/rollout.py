@@ -37,6 +37,7 @@ from formalera.gate.screen.runtime_checks import Instrument, NoRandomTensors, Ru
 from formalera.gate.screen.source import RolloutSource, located
 from formalera.runtime.errors import UsageError, describe
 from formalera.targets.calls import bind, by_name
+from formalera.targets.suites.definitions import Passing
 
 _TRAINING = Question("the module's training mode", (True, False))
 
@@ -48,6 +49,7 @@ class RolloutJob:
     signature: Signature
     is_problem: bool
     device: str
+    passing: Passing | None = None  # If the task is a benchmark suite's.
 
 
 def _load(program: RolloutProgram, code: CodeType, checks: RuntimeChecks) -> ModuleType:
@@ -116,6 +118,8 @@ def _function(request: RolloutJob, code: CodeType, checks: RuntimeChecks) -> Cal
     if not callable(found) or isinstance(found, type) or type(found).__module__.startswith("triton."):
         raise Refused(f"`{entry}` must be a Python function that launches the kernel")
     signature = request.signature
+    if request.passing:
+        return frontends.as_called(found, signature.parameters, *request.passing)
     # A reference's parameters go by name if the rollout has those names, and otherwise by position, as a spec's do.
     for by_position in (0,) * (request.task.spec is None) + (len(signature.parameters),):
         try:

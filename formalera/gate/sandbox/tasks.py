@@ -22,6 +22,8 @@ from formalera.targets.calls import by_name, like
 from formalera.targets.jobs import jobs_for
 from formalera.targets.options import Options
 from formalera.targets.sources import Function
+from formalera.targets.suites import documents
+from formalera.targets.suites.definitions import ENTRY, Definition, definition_of
 from formalera.targets.vacuity import require_defined
 
 _MODULE, _FILE = "reference", "reference.py"
@@ -55,7 +57,22 @@ def _load(text: str, device: str) -> ModuleType:
     return module
 
 
+def definition_in(task: RolloutTask) -> Definition | None:
+    """This runs none of the task's code."""
+    return _definition(task.reference, task.args, task.where) if documents.is_object(task.reference or "") else None
+
+
+@lru_cache(maxsize=64)
+def _definition(text: str, args: tuple[str, ...], where: tuple[str, ...]) -> Definition:
+    with documents.within("the definition"):
+        return definition_of(documents.parsed(text), args, where)
+
+
 def _reference(task: RolloutTask, device: str) -> frontends.Problem | Function:
+    if definition := definition_in(task):
+        if not callable(run := getattr(_load(definition.reference, device), ENTRY, None)):
+            raise UsageError(f"the definition's reference does not define `{ENTRY}`")
+        return frontends.returning(run, definition.outputs)
     module = _load(task.reference or "", device)
     if frontends.is_problem(module):
         with _running():
@@ -89,6 +106,8 @@ def goal_of(task: RolloutTask, device: str) -> Goal:
     problem = reference if isinstance(reference, frontends.Problem) else None
     for key in (key for key in ("eval", "copy_weights") if getattr(task, key) and not problem):
         raise UsageError(f"`{key}` is for a reference that is a KernelBench problem")
+    if definition := definition_in(task):
+        task = replace(task, args=definition.args, where=definition.where)
     if not (task.spec or problem or task.args):
         raise UsageError("a reference that is a function needs `args`, such as ['x=f32[M,N]']")
     # The rollout has no say in the signature, so a function that takes anything stands in for it.

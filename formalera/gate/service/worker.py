@@ -28,11 +28,12 @@ from formalera.gate.sandbox import compiling, plans, rollout
 from formalera.gate.sandbox.confinement import limit_memory
 from formalera.gate.sandbox.processes import SandboxEnded, Sandboxes, SandboxSetup
 from formalera.gate.sandbox.references import Goals
-from formalera.gate.sandbox.tasks import Goal
+from formalera.gate.sandbox.tasks import Goal, definition_in
 from formalera.gate.screen import allowed
 from formalera.gate.screen.entries import SOLUTION, WantedEntry
 from formalera.gate.screen.program import program_of
 from formalera.gate.service import stages
+from formalera.gate.service.definitions import answer_to
 from formalera.runtime.errors import UsageError, describe
 from formalera.runtime.pool import Last, WorkerLost
 from formalera.targets.references import unless_cut, unless_failed, warned
@@ -134,7 +135,7 @@ def _graded(
 def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, goals: Goals | None = None) -> GateReply:
     """Raises only WorkerLost."""
     start, entry, domain, mode = time.monotonic(), request.task.entry or "", "", ""
-    is_screened, message = False, b""
+    is_screened, message, suite = False, b"", None
 
     def run(job: object) -> bytes:
         return sandboxed(job, start + request.settings.timeout - time.monotonic())
@@ -148,10 +149,14 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
             if request.answer is None:
                 return GateReply(_on_the_task(goal))
             name = request.task.entry or (SOLUTION if goal.is_problem else None)
-            wanted = WantedEntry(name, len(signature.parameters))
-            program = program_of(request.answer, wanted)
+            answer, passing = request.answer, None
+            if definition := definition_in(request.task):
+                suite = answer_to(definition, answer)
+                answer, name, passing = suite.code, suite.entry or name, suite.passing
+            program = program_of(answer, WantedEntry(name, len(signature.parameters)))
             entry, is_screened = program.entry, True
             job = rollout.RolloutJob(program, request.task, signature, goal.is_problem, request.settings.device)
+            job = replace(job, passing=passing)
             reply = judged(message := run(job), goal, request, backend, tf32=program.effects.tf32)
             if reply.verdict.result == "UNKNOWN":
                 check_deadline()
@@ -174,6 +179,7 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
         raise
     except Exception as error:
         reply = undecided(f"internal error: {describe(error)}", blame="gate")
+    reply = replace(reply, verdict=suite.reported(reply.verdict)) if suite else reply
     if request.task.graded and is_screened and not (reply.blame or stages.breaks_a_rule(reply.verdict)):
         reply = _graded(reply, message, goal, request, backend, start + request.settings.timeout - time.monotonic())
     sizes = domain and (reply.verdict.domain or domain)
