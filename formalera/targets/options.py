@@ -113,7 +113,7 @@ class Options:
         _REFERENCE,
         "call",
         "--reference FILE[::function]",
-        "A PyTorch function or KernelBench problem.",
+        "A PyTorch function, KernelBench problem or definition.json.",
         verify_only=True,
     )
     backward: bool = _option(_OFF, "call", "--backward", "Go on through the backward pass.")

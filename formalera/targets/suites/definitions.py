@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -85,6 +87,7 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
     """Each of `args` replaces the input of its name. Any workloads are a list under the key `workloads`."""
     reference = field(document, "reference", str).replace("\r\n", "\n")
     inputs, outputs = _tensors(document, "inputs"), _tensors(document, "outputs")
+    _check_order(reference, [*inputs])
     axes = Axes(field(document, "axes", dict), {name: t.shape or () for name, t in (inputs | outputs).items()})
     constraints = strings(field(document, "constraints", list, []), "`constraints`")
     doubts = [f"its constraint `{text}` cannot be expressed" for text in constraints if not axes.constrain(text)]
@@ -107,7 +110,7 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
                 written.append(f"{name}={_scalar(name, workloads, conditions)}")
             elif last is not None and is_integer and len(shape) == 1:
                 written.append(f"{_tensor(name, dtype, shape, axes)} offsets 0..{axes.size(last)}")
-                assumptions.append(f"{name} starts at 0 and never falls")
+                assumptions.append(f"the elements of {name} start at 0 and never fall")
                 continue
             else:
                 written.append(_tensor(name, dtype, shape, axes))
@@ -117,7 +120,7 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
             doubts += [] if " offsets " in written[-1] else [f"its constraint on {name}[-1] cannot be expressed"]
     doubts += [f"its constraint on {name}[-1] cannot be expressed" for name in axes.last_elements]
 
-    results = []
+    results: list[Buffer] = []
     for name, (dtype, shape) in outputs.items():
         with within(f"the output {name!r}"):
             results += parse_signature([_tensor(name, dtype, shape or (), axes)]).tensors
@@ -139,6 +142,19 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
         tuple(assumptions),
         tuple(doubts),
     )
+
+
+def _check_order(reference: str, inputs: list[str]) -> None:
+    """Arguments go by position, so a tool that sorts keys changes the task."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            body = ast.parse(reference.removeprefix("\ufeff")).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise UsageError(f"`reference` is not valid Python: {error}") from None
+    for function in (node for node in body if isinstance(node, ast.FunctionDef) and node.name == ENTRY):
+        names = [formal.arg for formal in function.args.args]
+        if names != inputs and sorted(names) == sorted(inputs):
+            raise UsageError(f"`inputs` must keep the order of its reference's parameters: {', '.join(names)}")
 
 
 def _mentions(args: Sequence[str], conditions: Sequence[str]) -> list[str]:

@@ -50,7 +50,9 @@ def parsed(text: str) -> Document:
         raise
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, " * ("\n" in text.strip())
-        raise UsageError(f"it is not JSON ({error.msg}, {place}column {error.colno})") from None
+        near = " ".join(error.doc[max(error.pos - 12, 0) : error.pos + 12].split())
+        cause = f"not JSON ({error.msg}, {place}column {error.colno}, near {near!r})" if text.strip() else "empty"
+        raise UsageError(f"it is {cause}") from None
     except (RecursionError, ValueError):
         raise UsageError("it nests too deeply, or has too long a number") from None
     if not isinstance(found, dict):
@@ -71,6 +73,8 @@ def field(document: object, key: str, kind: type[T], default: T | None = None) -
         if default is None:
             raise UsageError(f"`{key}` is missing")
         return default
+    if kind is int and isinstance(value, float) and value.is_integer():  # As a table with gaps is written.
+        value = int(value)
     if type(value) is not kind:
         raise UsageError(f"`{key}` must be {_KINDS[kind]}, not {json.dumps(value)[:60]}")
     return value

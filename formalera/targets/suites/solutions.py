@@ -41,7 +41,7 @@ def solution_of(document: Document, beside: Callable[[str], str] = lambda path: 
         file, separator, function = field(spec, "entry_point", str).partition("::")
         takes_outputs = field(spec, "destination_passing_style", bool, True)
     if others := [language for language in languages if language.lower() not in _LANGUAGES]:
-        raise UsageError(f"it is written in {others[0][:40]}, and Formalera checks only Triton kernels")
+        raise UsageError(f"it is written in {others[0][:40]!r}, and Formalera checks only Triton kernels")
     for number, source in enumerate(field(document, "sources", list), 1):
         with within(f"source {number}"):
             if (path := _inside(field(source, "path", str))) in files:

@@ -19,16 +19,18 @@ class Workload:
 def workload_of(line: object) -> Workload:
     """FlashInfer-Bench wraps each in a trace."""
     workload = field(line, "workload", dict, {}) or line
-    axes, scalars, supplied = field(workload, "axes", dict), {}, set()
-    for name in axes:
-        if field(axes, name, int) < 0:
-            raise UsageError(f"the axis {name!r} is negative")
+    written, scalars, supplied = field(workload, "axes", dict), {}, set()
+    axes = {name: field(written, name, int) for name in written}
+    for name in (name for name, value in axes.items() if value < 0):
+        raise UsageError(f"the axis {name!r} is negative")
     for name, given in field(workload, "inputs", dict, {}).items():
         with within(f"the input {name!r}"):
             if (kind := field(given, "type", str)) == "scalar":
                 if not isinstance(value := given.get("value"), int | float):
                     raise UsageError(f"`value` must be a number, not {value!r}")
                 scalars[name] = value
-            elif kind != "random":
+            elif kind in ("safetensors", "custom"):
                 supplied.add(name)
+            elif kind != "random":
+                raise UsageError(f"`type` must be random, scalar, safetensors or custom, not {kind!r}")
     return Workload(axes, scalars, frozenset(supplied))

@@ -46,7 +46,7 @@ DEFINITION = {
     "outputs": {"y": TENSOR},
     "reference": "def run(x, alpha):\n    return {'y': alpha * x}\n",
 }
-WORKLOADS = [{"axes": {"rows": n}, "inputs": {"alpha": {"type": "scalar", "value": 0.5}}} for n in (3, 100)]
+WORKLOADS = [{"axes": {"rows": n}, "inputs": {"alpha": {"type": "scalar", "value": 0.5}}} for n in (3, 100.0)]
 WHOLE = {**DEFINITION, "workloads": WORKLOADS}
 
 
@@ -144,7 +144,7 @@ def test_axes_and_constraints_become_shapes():
     found = definition_of(ragged())
     assert found.args == ("x=bfloat16[total,part]", "starts=int32[batch + 1] offsets 0..total", "ids=int64[batch]")
     assert found.where[:2] == ("total % 2 == 0", "part == total // 2")
-    assert "batch <= 16384" in found.where and found.assumptions == ("starts starts at 0 and never falls",)
+    assert "batch <= 16384" in found.where and "starts start at 0 and never fall" in found.assumptions[0]
     assert len(found.doubts) == 1 and "what ids holds" in found.doubts[0]
     declared = definition_of(ragged(), ["ids=i64[batch] in 0..total-1"], ["batch <= 100000"])
     assert not declared.doubts and "batch <= 16384" not in declared.where
@@ -166,8 +166,8 @@ def test_an_integer_with_several_values_takes_each():
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (solution(languages=["cuda_cpp"]), "written in cuda_cpp, and Formalera checks only Triton"),
-        (solution(languages=None, language="tilelang"), "written in tilelang"),
+        (solution(languages=["cuda_cpp"]), "written in 'cuda_cpp', and Formalera checks only Triton"),
+        (solution(languages=None, language="tilelang"), "written in 'tilelang'"),
         (solution(files={"../outside.py": "x = 1"}), "must be relative"),
         (solution(files={"lib/../../outside.py": "x = 1"}), "must be relative"),
         (solution(files={"lib": "x = 1"}), "both a file and a folder"),
@@ -199,6 +199,8 @@ def test_an_absolute_path_is_not_written(tmp_path):
         ({"axes": {"rows": {"type": "const"}}}, "the axis 'rows': `value` is missing"),
         ({"inputs": {"x]": TENSOR}}, "must be an ASCII identifier"),
         ({"inputs": {"x": TENSOR | {"dtype": "float4_e2m1"}}}, "float4_e2m1 is not modelled"),
+        ({"inputs": dict(sorted(DEFINITION["inputs"].items()))}, "must keep the order"),
+        ({"workloads": [{"axes": {}, "inputs": {"x": {"type": "Random"}}}]}, "`type` must be random"),
         ({"reference": None}, "`reference` is missing"),
     ],
 )
