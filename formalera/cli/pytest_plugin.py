@@ -1,4 +1,4 @@
-"""`pytest --formalera`: analyses the launches that the tests make.
+"""`pytest --formalera`: proves the comparisons that the tests make, and analyses their launches.
 
 pytest loads this file on every run, so it imports nothing else until it sees the flag.
 """
@@ -24,9 +24,10 @@ _NOT_TOLD = ("session", "terminalreporter", "lfplugin", "stepwiseplugin")
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     option = parser.getgroup("formalera").addoption
-    option("--formalera", action="store_true", help="analyse the Triton launches that the tests make, with no GPU")
+    option("--formalera", action="store_true", help="prove the tests' comparisons and launches, with no GPU")
+    option("--formalera-reals", action="store_true", help="prove comparisons over the reals only")
     option("--formalera-device", default="h100", metavar="NAME", help="what device queries answer (default: h100)")
-    option("--formalera-timeout", type=float, default=60, metavar="SECONDS", help="for each launch (default: 60)")
+    option("--formalera-timeout", type=float, default=60, metavar="SECONDS", help="for each proof (default: 60)")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -40,15 +41,19 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start(config: pytest.Config, options: Any) -> None:
     if options.formalera and not config.pluginmanager.has_plugin(_NAME):
-        config.pluginmanager.register(_Recording(config, options.formalera_device), _NAME)
+        config.pluginmanager.register(_Recording(config, options), _NAME)
 
 
 class _Recording:
-    def __init__(self, config: pytest.Config, device: str) -> None:
+    def __init__(self, config: pytest.Config, options: Any) -> None:
+        from formalera.cli.recorded.proofs import Proofs
         from formalera.frontends.recording import NeedsGpu, Recorder
+        from formalera.targets.options import Options
 
+        device, timeout = options.formalera_device, options.formalera_timeout
         self._needs_gpu, self._recorder, self._installed = NeedsGpu, Recorder(device), ExitStack()
-        self._stopped: list[str] = []
+        self._proofs = Proofs(self._recorder, Options(device=device, timeout=timeout, reals=options.formalera_reals))
+        self._outcomes: list[str] = []  # Of the running test's phases.
         self._launches: dict[str, tuple[str, Verdict, float]] = {}  # Each distinct one: name, verdict, seconds.
         self._report: Report | None = None
         try:
@@ -59,11 +64,10 @@ class _Recording:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        """A test that could not check its values has not passed."""
-        before = self._recorder.marks.skipped_comparisons
+        """A test whose comparisons are not all proved has not passed."""
         yield from self.pytest_runtest_setup(item)
-        if self._recorder.marks.skipped_comparisons > before:
-            pytest.skip("its launches were recorded, but comparing their results needs a GPU")
+        if self._proofs.uses_kernels and (standing := self._proofs.standing()) and standing.result != "proved":
+            pytest.skip(f"not proved: {standing.reason}")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -71,28 +75,31 @@ class _Recording:
             yield
         except self._needs_gpu as stop:
             pytest.skip(f"needs a GPU from {stop.location} on: {stop}")
-        finally:
-            self._note_stops(item.nodeid)
 
-    def _note_stops(self, test: str) -> None:
-        """Those that the code caught too."""
-        self._stopped += [f"{test} at {location}: {what}" for what, location in dict.fromkeys(self._recorder.stops)]
-        self._recorder.stops.clear()
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        self._outcomes.append(report.outcome)
+        if report.when == "teardown":
+            self._proofs.finish(item.nodeid, self._outcomes)
+            self._outcomes = []
+        return report
 
     def pytest_collection_finish(self) -> None:
-        self._note_stops("collection")
+        self._proofs.finish("collection", ["skipped"])
 
     pytest_runtest_teardown = pytest_runtest_setup
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         """Under xdist, each worker records and judges its own launches."""
+        from formalera.cli.recorded.proofs import Standing
         from formalera.engine.ir import serial
 
         sent = getattr(node, "workeroutput", {}).get(_NAME)
-        launches, stopped = serial.loads(sent, tuple) if sent else ({}, ())  # pytest itself fails on a crash.
+        launches, tests = serial.loads(sent, tuple) if sent else ({}, {})  # pytest itself fails on a crash.
         self._launches |= launches
-        self._stopped += [text for text in stopped if text not in self._stopped]
+        self._proofs.standings |= {test: Standing(*fields) for test, fields in tests.items()}
 
     @pytest.hookimpl(tryfirst=True)  # Before the JUnit file is written.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -109,7 +116,8 @@ class _Recording:
             key = name + (verdict_key(launch.trace, launch.signature, None) or ascii(launch))
             self._launches.setdefault(key, (name, verdict, perf_counter() - start))
         if hasattr(config, "workeroutput"):
-            config.workeroutput[_NAME] = serial.dumps((self._launches, tuple(self._stopped)))
+            tests = {test: tuple(standing) for test, standing in self._proofs.standings.items()}
+            config.workeroutput[_NAME] = serial.dumps((self._launches, tests))
         else:
             self._conclude(session)
 
@@ -132,17 +140,16 @@ class _Recording:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        from formalera.reports.terminal import printable, report
+        from formalera.cli.recorded import summary
+        from formalera.reports.terminal import printable
 
         if self._report is None:
             return
         terminalreporter.section("formalera", red=bool(self._report.findings))
-        lines = [line.plain for line in report(self._report)] if self._report.results else ["no launch was analysed"]
-        if self._stopped:
-            lines += ["These tests need a GPU to go on, so any later launch of theirs was not recorded:"]
-            lines += [f"  {printable(text)}" for text in self._stopped]
-        for line in lines:
-            terminalreporter.line(line)
+        verbose = terminalreporter.verbosity > 0
+        tests = summary.of_tests(self._proofs.standings, reals=self._proofs.options.reals, verbose=verbose)
+        for line in (*tests, *summary.of_launches(self._report, verbose=verbose)):
+            terminalreporter.line(printable(line))
 
 
 def _test_reports(report: Report) -> Iterator[pytest.TestReport]:

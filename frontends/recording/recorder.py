@@ -23,6 +23,7 @@ from formalera.frontends.standins.base.recording import ACTIVE, here, package_of
 from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, stand_in_device
 from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
+_SPOILT = 37.0
 _PLAIN = (bool, int, float, str, type(None), tl.dtype, torch.dtype)
 
 
@@ -85,6 +86,13 @@ def _settings(kernel: Any) -> Iterator[Any]:
     yield from _settings(kernel.fn) if isinstance(getattr(kernel, "fn", None), KernelInterface) else ()
 
 
+def _spoil(tensor: torch.Tensor, is_blank: bool) -> None:
+    """So that a comparison which holds all the same is seen not to depend on the kernel. Indices stay valid."""
+    if tensor.is_floating_point() or is_blank:
+        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())  # Autograd does not see this one.
+        whole.fill_(_SPOILT if tensor.is_floating_point() else 0)
+
+
 class Recorder:
     def __init__(self, device: str = DEFAULT_DEVICE) -> None:
         self._device, self.marks = device, TensorMarks()
@@ -122,10 +130,11 @@ class Recorder:
             )
 
         def assert_close(actual: Any, expected: Any, **options: Any) -> None:
-            if self.marks.lacks_values((actual, expected)):
-                self.marks.skipped_comparisons += 1
-            else:
-                compare(actual, expected, **options)
+            __tracebackhide__ = True
+            self.marks.on_comparison(actual, expected, options)
+            if not self.marks.lacks_values((actual, expected)):
+                with self.marks.looking():
+                    compare(actual, expected, **options)
 
         def do_bench(function: Callable[[], Any], *args: Any, quantiles: Any = None, **options: Any) -> Any:
             function()
@@ -155,7 +164,12 @@ class Recorder:
             changed = self._record(snapshot, kernel, args, kwargs)
             # `triton.reinterpret` and the like wrap a tensor in an object that is not modelled.
             wrapped = [getattr(v, "base", None) for v in (*args, *kwargs.values()) if not [*tensors_in(v)]]
-            for tensor in (*(snapshot.tensors[name] for name in changed), *tensors_in(wrapped)):
+            targets = [*(snapshot.tensors[name] for name in changed), *tensors_in(wrapped)]
+            if self.marks.provenance:
+                self.marks.provenance.launch(kernel, args, kwargs, targets)
+                for tensor in targets:
+                    _spoil(tensor, tensor in self.marks.blank)
+            for tensor in targets:
                 self.marks.valueless.mark(tensor)
         return _KernelNeedingGpu()
 

@@ -21,7 +21,8 @@ from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.lowering import lower
 from formalera.frontends.host.tracing import trace
 from formalera.frontends.recording.contents import Described, described
-from formalera.frontends.recording.tensors import TensorMarks, covers_storage, in_memory_order
+from formalera.frontends.recording.storages import covers_storage, in_memory_order
+from formalera.frontends.recording.tensors import TensorMarks
 from formalera.frontends.standins.tensors.memory import DTYPES, key_of, tensors_in
 
 _NO_SIGNATURE = Signature((), (), TRUE)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, NamedTuple
-from weakref import WeakSet
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -15,10 +15,20 @@ from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
 from formalera.domains.core.primitives import Location
-from formalera.frontends.pytorch.steps.dispatch import DispatchMode, function_name, is_composite, kind_of, passed_to
+from formalera.frontends.pytorch.steps.dispatch import (
+    WRITE_UNSEEN,
+    DispatchMode,
+    function_name,
+    is_composite,
+    kind_of,
+    passed_to,
+)
 from formalera.frontends.pytorch.steps.operations import ALLOCATES, python_body
+from formalera.frontends.recording.provenance import Provenance
+from formalera.frontends.recording.storages import SHAPE_ALONE, Storages, covers_storage
 from formalera.frontends.standins.base.patching import patched
-from formalera.frontends.standins.base.recording import here
+from formalera.frontends.standins.base.recording import here, users_frames
+from formalera.frontends.standins.base.source import file_of
 from formalera.frontends.standins.environment.device import DEVICE
 from formalera.frontends.standins.tensors.memory import tensors_in
 
@@ -26,7 +36,8 @@ _ANSWERS = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _COMPARES = frozenset({"equal", "allclose"})
 _ASSERTS_EQUAL = re.compile(r"assert\s+torch\.(equal|allclose)\(")
 _READS_UNDISPATCHED = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__"})
-_SHAPE_ALONE = re.compile(r".*_like|new_.*")
+_SHARES_MEMORY = WRITE_UNSEEN | {"numpy", "__array__", "__dlpack__"}
+_FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _OVERWRITES = frozenset({"zero_", "fill_", "copy_", "normal_", "uniform_", "random_"})
 _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 NO_VALUE = "<a kernel's result, which needs a GPU>"
@@ -50,37 +61,54 @@ class NeedsGpu(BaseException):
             self.made.append(self.stop)
 
 
-class Storages:
-    """A set of storages that keeps none of them alive."""
-
-    def __init__(self) -> None:
-        self._members: WeakSet[torch.UntypedStorage] = WeakSet()
-
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return torch._C._has_storage(tensor) and tensor.untyped_storage() in self._members
-
-    def mark(self, tensor: torch.Tensor, member: bool = True) -> None:
-        if torch._C._has_storage(tensor):
-            (self._members.add if member else self._members.discard)(tensor.untyped_storage())
-
-
 class TensorMarks:
     def __init__(self) -> None:
         self.on_device = Storages()
         self.valueless = Storages()  # Written by a kernel, or computed from what one wrote.
         self.blank = Storages()  # Allocated, and not yet filled as a whole.
-        self.skipped_comparisons = 0
+        self.provenance: Provenance | None = None  # Only where comparisons are proved.
+        self.on_comparison: Callable[[Any, Any, dict[str, Any]], None] = lambda actual, expected, options: None
+        self._is_looking = False
 
     def lacks_values(self, operands: Any) -> bool:
         return any(tensor in self.valueless for tensor in tensors_in(operands))
 
+    def note_read(self, operands: Any) -> None:
+        if self.provenance and not self._is_looking:
+            with unwatched():
+                self.provenance.read(tensors_in(operands))
 
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        """For reads that steer nothing."""
+        before, self._is_looking = self._is_looking, True
+        try:
+            yield
+        finally:
+            self._is_looking = before
 
 
-def covers_storage(tensor: torch.Tensor) -> bool:
-    return in_memory_order(tensor).is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+class _Unread(float):
+    """What `.item()` gives of a kernel's result, where it can only be printed."""
+
+    def __format__(self, spec: str = "") -> str:
+        return NO_VALUE
+
+    __repr__ = __str__ = __format__
+
+
+def _is_printed() -> bool:
+    """Whether the call that the user's code is making is an argument of `print`, as it is or in an f-string."""
+    frame = next(users_frames(), None)
+    with suppress(LookupError, SyntaxError, ValueError):
+        if frame and "print" not in frame.f_locals and "print" not in frame.f_globals:
+            file = file_of(frame.f_code)
+            (node,) = file.running(frame)
+            outer = file.parents[node]
+            while isinstance(outer, ast.FormattedValue | ast.JoinedStr | ast.BinOp):
+                outer = file.parents[outer]
+            return isinstance(outer, ast.Call) and getattr(outer.func, "id", None) == "print"
+    return False
 
 
 class OnCpu(TorchFunctionMode):
@@ -88,6 +116,7 @@ class OnCpu(TorchFunctionMode):
         self._marks = marks
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
         kwargs, marks = dict(kwargs or {}), self._marks
         name = function_name(func)
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
@@ -100,19 +129,38 @@ class OnCpu(TorchFunctionMode):
                     return body(*args, **kwargs)
         if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             return self._backward(func, args, kwargs)
-        if first is not None and marks.lacks_values(args[:2] if name in _COMPARES else first):
-            if name in ("__repr__", "__format__"):
-                return NO_VALUE
-            if name in _COMPARES and _ASSERTS_EQUAL.match(here().text):
-                marks.skipped_comparisons += 1
-                return True
-            if name in _READS_UNDISPATCHED:
+        if name in _COMPARES and _ASSERTS_EQUAL.match(here().text):
+            return self._asserted(name, func, args, kwargs)
+        if name in ("__repr__", "__format__") or (name == "item" and _is_printed()):
+            if marks.lacks_values(first):
+                return _Unread("nan") if name == "item" else NO_VALUE
+            with marks.looking():
+                return func(*args, **kwargs)
+        if first is not None and name in _READS_UNDISPATCHED:
+            if marks.lacks_values(first):
                 raise NeedsGpu(f"`{name}` reads a kernel's result")
+            marks.note_read(first)
+        if name in _FROM_LISTS and (listed := [*tensors_in([v for v in args if isinstance(v, list | tuple)])]):
+            if marks.lacks_values(listed):
+                raise NeedsGpu(f"`{name}` reads a kernel's result")
+            marks.note_read(listed)
+        if first is not None and name in _SHARES_MEMORY and marks.provenance:
+            with unwatched():
+                marks.provenance.lose(first, f"`{name}` lets a tensor be written unseen")
         if name == "pin_memory" and first is not None:
             return first
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         return self._placed(name, func, args, kwargs)
+
+    def _asserted(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        named = {**dict(zip(("input", "other", "rtol", "atol"), args, strict=False)), **kwargs}
+        rtol, atol = (named.get("rtol", 1e-5), named.get("atol", 1e-8)) if name == "allclose" else (0, 0)
+        options = {"rtol": rtol, "atol": atol, "broadcasts": name == "allclose", "check_dtype": name == "allclose"}
+        self._marks.on_comparison(*(sides := (named.get("input"), named.get("other"))), options)
+        with self._marks.looking():
+            return self._marks.lacks_values(sides) or func(*args, **kwargs)
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """torch has left this mode to call it, yet a backward pass is host code like any other."""
@@ -172,13 +220,15 @@ class MarkingMode(DispatchMode):
                 return func.decompose(*args, **kwargs)
         operands = [*tensors_in((args, kwargs))]
         replaces = name in _OVERWRITES and covers_storage(args[0])
-        read = [] if _SHAPE_ALONE.fullmatch(name) else operands[replaces:]
+        read = [] if SHAPE_ALONE.fullmatch(name) else operands[replaces:]
         valueless = marks.lacks_values(read)
         shaping = [t for t in read[1:] if t.dtype in (torch.bool, torch.uint8)] if name == "index" else read
-        if any(tag in func.tags for tag in _READS) and marks.lacks_values(shaping):
-            raise NeedsGpu("this reads a kernel's result")
+        if any(tag in func.tags for tag in _READS):
+            if marks.lacks_values(shaping):
+                raise NeedsGpu("this reads a kernel's result")
+            marks.note_read(shaping)
         try:
-            result = func(*args, **kwargs)
+            result = marks.provenance.operator(func, args, kwargs) if marks.provenance else func(*args, **kwargs)
         except (RuntimeError, IndexError):
             if valueless:
                 raise NeedsGpu(f"`{name}` fails without a kernel's result") from None

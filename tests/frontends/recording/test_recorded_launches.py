@@ -233,7 +233,7 @@ def test_reads():
 def test_the_plugin_fails_the_run_on_a_planted_fault():
     run = run_pytest(KERNELS + SUITE, "--formalera")
     assert run.returncode == 1, run.stdout + run.stderr
-    for text in ("out-of-bounds read of x", "2 passed · 1 failed", "1 passed, 2 skipped", "test_reads at"):
+    for text in ("out-of-bounds read of x", "2 passed · 1 failed", "1 failed, 1 passed, 1 skipped", "test_reads, at"):
         assert text in run.stdout
 
 

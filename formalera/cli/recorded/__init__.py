@@ -1,0 +1,1 @@
+"""What `pytest --formalera` and `formalera init` make of a run of tests."""
