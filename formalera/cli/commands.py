@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from formalera.cli.flags import DEFAULT_TIMEOUT
 from formalera.cli.progress_bar import progress_bar
 from formalera.runtime import files
 from formalera.runtime.errors import DEBUG, UsageError, internal
-from formalera.targets.options import OPTIONS, Options
+from formalera.targets.options import DEFAULT_DEVICE, OPTIONS, Options
 
 _EXIT_STATUS = {"PASSED": 0, "ACCEPTED": 0, "FAILED": 1, "UNKNOWN": 3}
 _USAGE_ERROR = 2
@@ -110,6 +111,24 @@ def explain(
 
         repro_script.write_script(repro, name, record)
     _print(terminal.explanation(name, record))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def init(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[PYTEST ARGUMENTS]", help="Which tests to run.")] = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="It must not exist.")] = Path("formalera.toml"),
+    device: Annotated[str, typer.Option(metavar="NAME", help="What device queries answer.")] = DEFAULT_DEVICE,
+) -> None:
+    """Draft a targets file from the calls that your tests make."""
+    files.check_absent(output)
+    if find_spec("pytest") is None:
+        raise UsageError("init runs your tests, so it needs pytest")
+    from formalera.cli.recorded import init
+    from formalera.frontends import DEVICES
+
+    if device.lower() not in DEVICES:
+        raise UsageError(f"there is no device {device!r}; the devices are {', '.join(DEVICES)}")
+    print(init.run(words or (), output, device.lower()))
 
 
 app.command("gate")(gate_commands.gate)

@@ -98,6 +98,18 @@ def write_report(path: Path, option: str, text: str) -> None:
     write(path, text)
 
 
+def check_absent(path: Path) -> None:
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists, and is never overwritten; move it, or name another file with --output")
+    check_writable(path)
+
+
+def create(path: Path, text: str) -> None:
+    check_absent(path)  # Again, since the run may have made the file.
+    with _writing(path), path.open("xb") as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
 def write(path: Path, text: str) -> None:
     data = text.encode(errors="backslashreplace")
     with _writing(path):

@@ -26,8 +26,8 @@ class Origin:
 
 
 def _between(least: float, greatest: float, dtype: torch.dtype, *, distinct: bool = False) -> Origin:
-    ends = (const(Fraction(end) if dtype.is_floating_point else int(end)) for end in (least, greatest))
-    return Origin(Contents(*ends, distinct=distinct))
+    low, high = (const(Fraction(end) if dtype.is_floating_point else int(end)) for end in (least, greatest))
+    return Origin(Contents(low, high, distinct=distinct))
 
 
 def drawn(name: str, named: Mapping[str, Any], dtype: torch.dtype) -> Origin | None:
@@ -54,11 +54,12 @@ def drawn(name: str, named: Mapping[str, Any], dtype: torch.dtype) -> Origin | N
 
 def given(tensor: torch.Tensor) -> Origin | str:
     """Of a tensor that no operator made, as from a list, a file or numpy. Text says why it cannot be described."""
-    if tensor.is_complex() or tensor.is_quantized or tensor.dtype.itemsize == tensor.is_floating_point():
+    try:
+        if tensor.numel() <= LIMITS.recorded_elements:
+            return Origin(elements=tensor.tolist() if tensor.numel() else 0)
+        least, greatest = tensor.min().item(), tensor.max().item()
+    except RuntimeError:
         return f"a constant of {tensor.dtype} is not modelled"
-    if tensor.numel() <= LIMITS.recorded_elements:
-        return Origin(elements=tensor.tolist() if tensor.numel() else 0)
-    least, greatest = tensor.min().item(), tensor.max().item()
     if least == greatest:
         return Origin(elements=least)
     if not tensor.isfinite().all():

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.core.primitives import Location
@@ -123,6 +124,12 @@ def _frozen(function: FunctionType) -> FunctionType:
     return frozen
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its elements are what its storage holds."""
+    is_odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj()
+    return torch._C._has_storage(tensor) and not is_odd and not is_traceable_wrapper_subclass(tensor)
+
+
 def _state(named: Mapping[str, Any]) -> int:
     return hash((named.get("generator") or torch.default_generator).get_state().numpy().tobytes())
 
@@ -134,7 +141,7 @@ class Provenance:
         self._draws: dict[int, tuple[object, Origin]] = {}  # By the generator's state: the call, and what it drew.
 
     def moment(self, tensor: torch.Tensor) -> Moment:
-        if not torch._C._has_storage(tensor) or tensor.is_meta or tensor.is_neg() or tensor.is_conj():
+        if not _is_plain(tensor):
             return Moment(Made(lost := Deed("this kind of tensor is not modelled")), lost)
         geometry, storage = Geometry.of(tensor), tensor.untyped_storage()
         if contents := self._contents.get(storage):
@@ -207,7 +214,7 @@ class Provenance:
             deed = self._deed(f"`{name}` is not followed", args, kwargs)
         elif name in ALLOCATES:
             deed = Deed(None)
-        elif SHAPE_ALONE.fullmatch(name):
+        elif SHAPE_ALONE.fullmatch(name) and _is_plain(args[0]):
             like = Deed(None, fresh=(Geometry.of(args[0]).dense,))
             deed = self._deed(func, args[1:], kwargs)
             deed.args, deed.after = (Made(like), *deed.args), (like, *deed.after)
@@ -217,7 +224,7 @@ class Provenance:
         state = _state(named) if torch.Tag.nondeterministic_seeded in func.tags else 0
         result = func(*args, **kwargs)
         results = [*tensors_in(result)]
-        if results and (origin := drawn(name, named, results[0].dtype)):
+        if results and _is_plain(results[0]) and (origin := drawn(name, named, results[0].dtype)):
             geometry = Geometry.of(results[0])
             numbers = [value for value in named.values() if isinstance(value, int | float)]
             origin = self._drawn(state, (name, geometry, numbers), origin)
@@ -236,7 +243,9 @@ class Provenance:
         return first if earlier == call else origin
 
     def _note(self, deed: Deed, results: Sequence[torch.Tensor], operands: set[torch.UntypedStorage]) -> None:
-        if not all(map(torch._C._has_storage, results)):
+        if not all(map(_is_plain, results)):
+            for tensor in results:
+                self.lose(tensor, "this kind of tensor is not modelled")
             return
         for position, tensor in enumerate(results):
             if (storage := tensor.untyped_storage()) not in operands:

@@ -21,7 +21,7 @@ from formalera.frontends.standins.base.patching import Patch, patched
 from formalera.frontends.standins.base.profiles import DEFAULT_DEVICE, current_gpu
 from formalera.frontends.standins.base.recording import ACTIVE, here, package_of, users_frames
 from formalera.frontends.standins.environment.device import ASKED_AT_IMPORT, stand_in_device
-from formalera.frontends.standins.tensors.memory import key_of, tensors_in
+from formalera.frontends.standins.tensors.memory import DTYPES, key_of, tensors_in
 
 _SPOILT = 37.0
 _PLAIN = (bool, int, float, str, type(None), tl.dtype, torch.dtype)
@@ -88,7 +88,7 @@ def _settings(kernel: Any) -> Iterator[Any]:
 
 def _spoil(tensor: torch.Tensor, is_blank: bool) -> None:
     """So that a comparison which holds all the same is seen not to depend on the kernel. Indices stay valid."""
-    if tensor.is_floating_point() or is_blank:
+    if (tensor.is_floating_point() or is_blank) and tensor.dtype in DTYPES and tensor.untyped_storage().resizable():
         whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())  # Autograd does not see this one.
         whole.fill_(_SPOILT if tensor.is_floating_point() else 0)
 

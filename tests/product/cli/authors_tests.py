@@ -196,6 +196,14 @@ def test_unproved_since_it_catches_a_refutation(x):
         assert_close(scaled(x), 3 * x)
 
 
+def test_ordinary_with_other_kinds_of_tensor():
+    assert torch.zeros_like(torch.eye(3).to_sparse()).to_dense().sum() == 0
+    assert torch.from_numpy(numpy.arange(100, dtype="uint32")).long().sum() == 4950
+    assert (torch.randn(40, dtype=torch.complex64).conj() * 0).abs().sum() == 0
+    assert torch.randn_like(torch.empty(3, device="meta")).is_meta
+    assert torch.empty(0).resize_(2, 3).fill_(1).t_().sum(1).tolist() == [2, 2, 2]
+
+
 def test_ordinary_with_no_kernel(x):
     scaled(x)
     assert_close(x + x, 2 * x)
