@@ -89,6 +89,11 @@ class Box:
                 return EVERYTHING if declared.is_empty else declared
             case TermOp.SUM_OVER | TermOp.MAX_OVER if term.sort is Sort.INT:
                 return self._reduced(term)
+            case TermOp.SHIFTED:
+                n, count = map(self.bounds, term.args)
+                ends = (count.lo, count.hi) if 0 <= count.lo <= count.hi < 64 else (0, 63)
+                scale = Interval(*(1 << int(end) for end in ends))
+                return n * scale if term.name == "left" else n.floordiv(scale)
             case op if op in _BINARY:
                 return _BINARY[op](*map(self.bounds, term.args))
         return EVERYTHING

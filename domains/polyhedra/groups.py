@@ -15,7 +15,7 @@ from formalera.domains.terms.core import is_size
 
 _ARITHMETIC = frozenset(
     {TermOp.CONST, TermOp.VAR, TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.MIN, TermOp.MAX, TermOp.SELECT}
-    | {TermOp.FLOORDIV, TermOp.MOD, TermOp.TRUNCDIV, TermOp.TRUNCMOD, TermOp.WRAP, TermOp.BITWISE}
+    | {TermOp.FLOORDIV, TermOp.MOD, TermOp.TRUNCDIV, TermOp.TRUNCMOD, TermOp.WRAP, TermOp.BITWISE, TermOp.SHIFTED}
     | {TermOp.TRUE, TermOp.FALSE, TermOp.NONNEGATIVE, TermOp.ZERO, TermOp.NOT, TermOp.AND, TermOp.OR, TermOp.EXISTS}
 )
 _OPENED = re.compile(r"'\d+")  # The names that `fresh` gives.

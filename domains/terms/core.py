@@ -43,7 +43,7 @@ class Term:
     key: int  # Orders terms by structure alone, the same in every process.
 
     # `data` again, under the name and type that it has for some ops. Test the op first: these check nothing.
-    name: str  # VAR, READ, OPAQUE, FUNCTION, BITWISE
+    name: str  # VAR, READ, OPAQUE, FUNCTION, BITWISE, SHIFTED
     number: Number  # CONST, POWER
     integer: int  # A CONST of the sort INT; INFINITY
     numbers: tuple[Number, ...]  # POLYNOMIAL, MONOMIAL

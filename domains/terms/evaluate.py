@@ -109,6 +109,13 @@ class Evaluation:
         found = self.read(term.name, [*map(np.asarray, map(self, term.args))])
         return self.floats(found) if term.sort is Sort.REAL else found
 
+    def segment(self, position: Term, first: Term) -> Any:
+        """Outside the range of the offsets, the nearest one."""
+        if self.read is None:
+            raise NotEvaluable(f"no value for {first}")
+        inner = np.arange(1, int(np.max(self(first.args[3]))) - 1)
+        return np.searchsorted(np.ravel(self.read(first.args[0].name, [inner])), self(position), "right")
+
     def previous(self, counter: Term, *indices: Term) -> Any:
         return self.states[counter].at([*map(self, indices)])
 

@@ -156,6 +156,13 @@ def within(value: Term, least: Term | int, greatest: Term | int) -> Term:
     return node(TermOp.BOUNDED, Sort.INT, (value, lift(least), lift(greatest)))
 
 
+def shifted(direction: str, n: Term, count: Term) -> Term:
+    if count.op is TermOp.CONST:
+        scale = const(1 << count.integer % 64)
+        return n * scale if direction == "left" else floordiv(n, scale)
+    return node(TermOp.SHIFTED, Sort.INT, (n, count), direction)
+
+
 BITWISE: dict[str, Callable[[int, int], int]] = {
     "and": operator.and_,
     "or": operator.or_,

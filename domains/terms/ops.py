@@ -41,7 +41,9 @@ class TermOp(StrEnum):
     WRAP = "wrap"  # (n; limits) What a machine integer with these limits holds in place of n.
     BOUNDED = "within"  # (n, least, greatest, *sizes; a Theory or None) n, known to lie in that range.
     BITWISE = "bitwise"  # (a, b; name) "and", "or" or "xor".
+    SHIFTED = "shifted"  # (n, count; name) "left" is n * 2^count, and "right" n // 2^count. Only for a count in 0..63.
     TRUNCATE = "truncate"  # (x; limits) The integer part of a real. Undefined outside the limits.
+    SEGMENT = "segment"  # (position, first offset) Which segment of a vector of offsets holds the position.
 
     TRUE = "true"
     FALSE = "false"
@@ -89,7 +91,6 @@ class TermOp(StrEnum):
     HOLDER = "holder"  # (exists) The dimension that stands for an EXISTS in isl.
     REMAINDER = "remainder"  # (n % d) The fact that it is n - d * (n // d).
     DIGITS = "digits"  # (n % d) The left side of an equation that waits for n // d.
-    SEGMENT = "segment"  # (position, first offset) Which segment of a vector of offsets holds the position.
     SHIFT = "shift"  # (x) A part of torch's formula that cancels over the reals, and keeps floats in range.
     CUT_OFF = "cut off"  # (actual, ideal) Where torch departs from a function's definition.
 

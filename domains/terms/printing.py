@@ -27,7 +27,7 @@ def _number(value: Number) -> _Shown:
 
 
 def call(term: Term) -> _Shown:
-    name = term.name if term.op in (TermOp.FUNCTION, TermOp.BITWISE) else str(term.op)
+    name = term.name if term.op in (TermOp.FUNCTION, TermOp.BITWISE, TermOp.SHIFTED) else str(term.op)
     return (f"{name}({', '.join(map(show, term.args))})" if term.args else name), _ATOM
 
 

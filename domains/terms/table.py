@@ -57,6 +57,12 @@ def _bounded(data: object, value: Term, *ends: Term) -> Term | None:
     return value if value.op is T.CONST else None
 
 
+def _shifted(evaluation: Evaluation, term: Term) -> Any:
+    """A count out of range belongs to an arm that is not chosen."""
+    n, count = map(evaluation, term.args)
+    return n << count % 64 if term.name == "left" else n >> count % 64
+
+
 def _exists(data: Binder, where: Term, body: Term) -> Term | None:
     return where if where in (TRUE, FALSE) else None
 
@@ -107,6 +113,7 @@ _ROWS = {
     T.WRAP: OpRow(INT, _Limits, lambda limits, n: integers.wrap(n, limits), lambda e, t: e.wrap(t), call),
     T.BOUNDED: OpRow(INT, object | None, _bounded, _FIRST, printing.bounded),  # A Theory, which no document holds.
     T.BITWISE: OpRow(INT, _Bitwise, integers.bitwise, lambda e, t: integers.BITWISE[t.name](*map(e, t.args)), call),
+    T.SHIFTED: OpRow(INT, Literal["left", "right"], integers.shifted, _shifted, call),
     T.TRUNCATE: OpRow(INT, _Limits, None, lambda e, t: e.numpy("trunc", e(t.args[0])).astype("int64"), call),
     T.TRUE: OpRow(BOOL, None, None, lambda e, t: True, call),
     T.FALSE: OpRow(BOOL, None, None, lambda e, t: False, call),
@@ -147,6 +154,7 @@ _ROWS = {
     T.STATE: OpRow(REAL, None, None, lambda e, t: e.scan(*t.args), printing.state),
     **dict.fromkeys((T.FORMAL_LOG, T.SHIFT, T.CUT_OFF), OpRow(REAL, None, None, None, call)),
     **dict.fromkeys((T.HOLDER, T.REMAINDER), OpRow(BOOL, None, None, None, call)),
-    **dict.fromkeys((T.DIGITS, T.SEGMENT), OpRow(INT, None, None, None, call)),
+    T.DIGITS: OpRow(INT, None, None, None, call),
+    T.SEGMENT: OpRow(INT, None, None, lambda e, t: e.segment(*t.args), call),
 }
 TABLE.update({op: _ROWS[op] for op in TermOp})  # An op with no row stops the import.

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.hashing import random_bits, uniform
-from formalera.domains.terms import TRUE, ZERO, Sort, Term, TermOp, equal, substitute, within_box
-from formalera.domains.terms.core import node, rebuild, subterms, unbind
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, equal, reals, substitute, within_box
+from formalera.domains.terms.core import fresh, node, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import monomials, separate
 from formalera.domains.theories.distinct import DISTINCT
@@ -31,6 +31,11 @@ class Offsets(Theory):
     def holds(self, contents: NDArray[Any], least: int, greatest: int) -> bool:
         values = contents.tolist()
         return values[:1] == [least] and values[-1] == greatest and all(b - a >= self.rise for a, b in pairwise(values))
+
+    def each(self, a: TensorElement) -> Term:
+        """Only where the index is evidently an end, since cases are costly."""
+        ends = {a.sizes[0] - 1: a.greatest, ZERO: a.least}
+        return equal(a.value, ends[a.indices[0]]) if a.indices[0] in ends else TRUE
 
     def pair(self, a: TensorElement, b: TensorElement) -> Term:
         (i,), (j,) = a.indices, b.indices
@@ -74,8 +79,40 @@ def _element(start: Term, index: Term) -> Term:
     return rebuild(start, [rebuild(read, [index]), *declared])
 
 
-def _segment_of(start: Term, position: Term) -> Term:
+def bounds_in(term: Term) -> list[Term]:
+    """The elements of offsets that a sum of integers adds or subtracts."""
+    return [atom for atom in monomials(term) if atom.op is TermOp.BOUNDED and isinstance(atom.data, Offsets)]
+
+
+def with_known_ends(term: Term) -> Term:
+    """The first and the last of some offsets are the ends of their range."""
+    for atom in bounds_in(term):
+        read, least, greatest, length = atom.args
+        term += ({length - 1: greatest, ZERO: least}.get(read.args[0], atom) - atom) * monomials(term)[atom]
+    return term
+
+
+def segment_of(start: Term, position: Term) -> Term:
     return node(TermOp.SEGMENT, Sort.INT, (position, _element(start, ZERO)))
+
+
+def as_count(segment: Term) -> Term:
+    """The same number without the theory: how many of the inner offsets are at most the position."""
+    (t, start), (b,) = segment.args, fresh(1, segment.free)
+    return reals.total([b], (b >= 1) & (b < start.args[3] - 1) & (_element(start, b) <= t), ONE, Sort.INT)
+
+
+def as_segment(total: Term) -> Term:
+    """Undoes `as_count`. Any other sum is left as it is."""
+    if total.args[1] is not ONE or total.sort is not Sort.INT:
+        return total
+    variables, where, _ = unbind(total)
+    for part in (part.args[0] for part in conjuncts(where) if part.op is TermOp.NONNEGATIVE):
+        for start in (start for start in bounds_in(part) if _is_offset(start, variables)):
+            segment = segment_of(start, part + start)
+            if segment.free.isdisjoint(variables) and as_count(segment) is total:
+                return segment
+    return total
 
 
 def segment_holds(segment: Term) -> Term:
@@ -93,7 +130,7 @@ def segment_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
         for start, c in monomials(part.args[0]).items() if part.op is TermOp.NONNEGATIVE else ():
             if c == -1 and _is_offset(start, variables):
                 (b,) = start.args[0].args
-                segment = _segment_of(start, separate(part.args[0], frozenset(variables))[1])
+                segment = segment_of(start, separate(part.args[0], frozenset(variables))[1])
                 yield segment, exists([v for v in variables if v is not b], substitute(where, {b: segment}))
 
 
@@ -107,5 +144,5 @@ def segments(
             (b,) = start.args[0].args
             inside = within_box([b], [start.args[3] - 1])
             held = (t for t in positions if proves(inside & (start <= t) & (t < _element(start, b + 1))))
-            found.update((b, _segment_of(start, t)) for t in islice(held, 1))
+            found.update((b, segment_of(start, t)) for t in islice(held, 1))
     return found

@@ -150,10 +150,11 @@ def elementwise(context: Context, op: Op, *operands: Term) -> Symbolic:
 
 @SYMBOLIC.transfer(Primitive.SHIFT_LEFT, Primitive.SHIFT_RIGHT)
 def shift(context: Context, op: Op, value: Term, count: Term) -> Symbolic:
-    if count.op is not TermOp.CONST or not 0 <= count.integer < op.operands[0].dtype.bits:
+    if not _bounds(context, op.operands[1], count) <= Interval(0, op.operands[0].dtype.bits - 1):
         return Flat.TOP
-    scale = const(1 << count.integer)
-    return value * scale if op.primitive is Primitive.SHIFT_LEFT else exact(context, op.operands[0], value) // scale
+    if op.primitive is Primitive.SHIFT_LEFT:
+        return integers.shifted("left", value, count)
+    return integers.shifted("right", exact(context, op.operands[0], value), count)
 
 
 @SYMBOLIC.transfer(Primitive.MATH)

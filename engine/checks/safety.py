@@ -27,6 +27,7 @@ _TAKES_RESIDUES = (_MACHINE - {TermOp.WRAP}) | {
     TermOp.FLOORDIV,
     TermOp.MOD,
     TermOp.BITWISE,
+    TermOp.SHIFTED,
     TermOp.NONNEGATIVE,
     TermOp.ZERO,
 }

@@ -16,7 +16,7 @@ from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, equal, exists, select, within_box
 from formalera.domains.terms.polynomials import add_up
 from formalera.domains.theories.axioms import element_under
-from formalera.domains.theories.offsets import segments
+from formalera.domains.theories.offsets import as_count, as_segment, segments
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
@@ -85,6 +85,7 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
     facts = Facts.of(signature.domain)
     tensors = {t.name: within_dtype(facts, t) for t in signature.tensors if registry.trusted_theory(t)}
     unbounded = {t.name: t for t in signature.tensors if t.infinities}
+    has_offsets = any(t.contents and t.contents.offsets for t in tensors.values())
 
     def element(bounded: Term) -> Term:
         tensor = tensors.get(read.data) if (read := bounded.args[0]).op is TermOp.READ else None
@@ -95,6 +96,7 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
 
     def reread(term: Term) -> Term:
         term = terms.rewritten(term, TermOp.BOUNDED, element) if tensors else term
+        term = terms.rewritten(term, TermOp.SUM_OVER, as_segment) if has_offsets else term
         return terms.rewritten(term, TermOp.READ, extended) if unbounded else term
 
     def output(old: SpecOutput) -> SpecOutput:
@@ -103,6 +105,21 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
     if not (tensors or unbounded):
         return spec
     return replace(spec, outputs=tuple(map(output, spec.outputs)), updates=tuple(map(output, spec.updates)))
+
+
+def without_theories(term: Term, signature: Signature) -> Term:
+    """As a spec has it, given one that reads the inputs under their built-in theories."""
+    tensors = {t.name: t for t in signature.tensors if BUILT_IN_ONLY.trusted_theory(t)}
+
+    def declared(segment: Term) -> Term:
+        tensor = tensors[segment.args[1].args[0].name]
+        first = input_element(tensor, [ZERO], BUILT_IN_ONLY.trusted_theory(tensor))
+        return as_count(terms.rebuild(segment, [segment.args[0], first]))
+
+    def plain(bounded: Term) -> Term:
+        return input_element(tensors[bounded.args[0].name], bounded.args[0].args) if bounded.data else bounded
+
+    return terms.rewritten(terms.rewritten(term, TermOp.SEGMENT, declared), TermOp.BOUNDED, plain) if tensors else term
 
 
 @dataclass(frozen=True)

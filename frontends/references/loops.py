@@ -1,33 +1,42 @@
-"""Runs `for t in range(n)` for every n at once.
+"""Runs `for t in range(n)`, or a loop through the rows of a tensor, for every n at once.
 
-The body runs twice, with a symbolic t. The first pass shows what it changes. Those tensors then become
-placeholders, so the second pass gives one step of a recurrence. Whatever does not fit raises NeedsUnrolling.
+The body runs with a symbolic t, once for each path through its tests. When a pass changes a tensor, that becomes a
+placeholder and the passes start again, so that together they give one step of a recurrence. Whatever does not fit
+raises NeedsUnrolling.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.terms import Term, TermOp, all_of, equal, substitute, var
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import Term, TermOp, equal, substitute, var
 from formalera.domains.terms.core import subterms
-from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
+from formalera.frontends.pytorch.aten.arrays import Formula
+from formalera.frontends.references.contents import ValueList
+from formalera.frontends.references.iterables import Rows
+from formalera.frontends.references.merging import every_path, merged
 from formalera.frontends.references.recurrences import LoopVariable, NeedsUnrolling, placeholder, resolved, solved
+from formalera.frontends.references.series import Series
 from formalera.frontends.references.syntax import LoopBody, body_at
 from formalera.frontends.references.values import SharedMemory, TensorValue, Values, may_alias, stand_in
-from formalera.frontends.standins.base.recording import Recording, users_frames
+from formalera.frontends.standins.base.recording import Recording, is_users, users_frames
 from formalera.frontends.standins.environment.objects import fingerprint
 from formalera.frontends.standins.sizes.guards import Guards
+from formalera.frontends.standins.sizes.paths import DataPath
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
-from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.frontends.standins.tensors.memory import key_of
 
-_IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, ModuleType, int, float, str, type(None), *SYMBOLIC)
+_IMMUTABLE = (torch.Tensor, torch.dtype, torch.device, ModuleType, int, float, str, type(None), ValueList, *SYMBOLIC)
 _STALE = "a tensor from an earlier pass of a loop is not modelled"
+_EXAMPLE = 5  # Of a counter. It decides nothing, but Python computes with it.
 
 
 def _is_immutable(value: Any) -> bool:
@@ -36,46 +45,80 @@ def _is_immutable(value: Any) -> bool:
     return callable(value) or isinstance(value, _IMMUTABLE)
 
 
+def escapes(term: Term) -> bool:
+    """Whether the term still refers to a counter or a placeholder."""
+    return any(part.name.startswith("@t") for part in (*subterms(term, TermOp.READ), *term.free))
+
+
 class Loops:
-    def __init__(self, recording: Recording, values: Values, guards: Guards) -> None:
-        self._recording, self._values, self._guards = recording, values, guards
-        self._counters: list[Term] = []
+    def __init__(self, recording: Recording, values: Values, guards: Guards, *, even_short: bool = False) -> None:
+        self._recording, self._values, self._guards, self._even_short = recording, values, guards, even_short
+        self._loops: list[_SymbolicLoop] = []
+        self.left_short = False  # Whether it has left a loop to Python only because that is short.
 
     @property
     def count(self) -> int:
-        return len(self._counters)
+        return len(self._loops)
 
-    def escapes(self, term: Term) -> bool:
-        """Whether the term still refers to a counter or a placeholder."""
-        names = (read.name for read in subterms(term, TermOp.READ))
-        return not term.free.isdisjoint(self._counters) or any(name.startswith("@t") for name in names)
+    def is_short(self, trips: Term) -> bool:
+        """Whether so many passes are simply run."""
+        is_few = not trips.free and trips.number <= LIMITS.reference_trips
+        self.left_short |= is_few and trips.number > 1
+        return is_few and (trips.number <= 1 or not self._even_short)
+
+    def check_joined(self) -> None:
+        """A comprehension's list has an entry for each path, so it must have been taken for what it is."""
+        if any(loop.body.is_comprehension and not loop.is_joined for loop in self._loops):
+            raise NeedsUnrolling
+
+    def series_of(self, tensors: Sequence[torch.Tensor]) -> Series | None:
+        """If the list is what a comprehension made."""
+        return next(filter(None, (loop.series_of(tensors) for loop in reversed(self._loops))), None)
 
     def __call__(self, *bounds: Any) -> Iterator[Any] | None:
         """Stands for `range`. None leaves the loop to Python."""
         if not 1 <= len(bounds) <= 3 or not all(type(bound) in (int, torch.SymInt) for bound in bounds):
             return None
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        step = pinned(step)
+        if not (step := pinned(step)):
+            return None
         trips = (term_of(stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
-        if not step or (not trips.free and trips.number <= LIMITS.reference_trips) or not holds(trips >= 1):
-            return None
-        frame = next(users_frames())
-        body, visible = body_at(frame), {**frame.f_globals, **frame.f_locals}
-        if body is None or not all(_is_immutable(visible.get(name)) for name in body.others):
-            return None
-        counter = var(f"@t{self.count}")
-        self._counters.append(counter)
-        loop = _SymbolicLoop(frame, body, self._values, counter, trips)
-        return self._as_tracer(loop.passes(term_of(start) + step * counter, self._guards))
+        return self._passes(next(users_frames()), trips, lambda n: start + step * n, is_call=True)
 
-    def _as_tracer(self, indices: Iterator[Any]) -> Iterator[Any]:
+    def through(self, rows: Rows) -> Iterator[Any] | None:
+        """For an `__iter__`, which a loop of the user's may have called."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_globals.get("__package__") == __package__:
+            frame = frame.f_back
+        is_direct = frame and is_users(frame.f_globals)
+        return self._passes(frame, term_of(rows.length), rows.at, is_call=False) if frame and is_direct else None
+
+    def _passes(self, frame: FrameType, trips: Term, at: Callable[[Any], Any], is_call: bool) -> Iterator[Any] | None:
+        if self.is_short(trips):
+            return None
+        body, visible = body_at(frame, is_call=is_call), {**frame.f_globals, **frame.f_locals}
+        if body is None or not all(_is_immutable(visible.get(name)) for name in body.others) or not holds(trips >= 1):
+            return None
+        counter = var(f"@t{len(self._guards.meanings)}")
+        self._guards.items[counter], self._guards.meanings[counter] = _EXAMPLE, counter
+        self._loops.append(loop := _SymbolicLoop(frame, body, self._values, self._guards, counter, trips))
+        return self._as_tracer(loop.passes(), lambda: at(number_for(counter)))
+
+    def _as_tracer(self, passes: Iterator[DataPath], item: Callable[[], Any]) -> Iterator[Any]:
         """The work between the passes is the tracer's own."""
         while True:
             with self._recording.running(host_code=False), torch._C._DisableTorchDispatch():
-                index = next(indices, None)
-            if index is None:
+                path = next(passes, None)
+            if path is None:
                 return
-            yield number_for(index)
+            yield item()
+
+
+class _Pass(NamedTuple):
+    path: DataPath
+    steps: dict[str, Formula]  # What each placeholder has become.
+    appended: dict[str, tuple[TensorValue, Formula]]  # By the list.
+    made: frozenset[int]  # The keys of its tensors.
 
 
 @dataclass
@@ -83,61 +126,54 @@ class _SymbolicLoop:
     frame: FrameType
     body: LoopBody
     values: Values
+    guards: Guards
     counter: Term
     trips: Term
+    initial: dict[str, Formula] = field(default_factory=dict)  # Of what it changes, by the placeholder's name.
+    cells: dict[str, SharedMemory] = field(default_factory=dict)  # Those of them that it writes.
+    done: list[_Pass] = field(default_factory=list)
     known: dict[str, Formula] = field(default_factory=dict)  # What is carried, after `counter` passes.
+    is_joined: bool = False
 
-    def passes(self, index: Term, guards: Guards) -> Iterator[Term]:
-        values, entering = self.values, self._carried()
-        older, initial = values.contents(), {key: values.of(tensor).read() for key, tensor in entering.items()}
-        before, python_state = (guards.domain, guards.example, guards.decided), self._python_state()
-        guards.domain = guards.domain.assume((self.counter >= 0) & (self.counter < self.trips))
-        guards.example, guards.decided = {**guards.example, self.counter: 0}, {}
+    def passes(self) -> Iterator[DataPath]:
+        values, guards, outer = self.values, self.guards, self.guards.path
+        assert outer is not None
+        facts = outer.facts.assume((self.counter >= 0) & (self.counter < guards.meant(self.trips)))
+        older, python_state = values.contents(), self._python_state()
+        entering = {key: values.of(tensor) for key, tensor in self._carried().items()}
+        entered = {key: value.read() for key, value in entering.items()}
+        paths, before = every_path(guards, facts), older
+        while path := next(paths, None):
+            self._start(older)
+            before, bound, held, reshaped = values.contents(), self._carried(), values.keys(), len(values.reshaped)
+            lengths = {name: len(self.frame.f_locals[name]) for name in self.body.collecting}
+            yield path
+            if self._python_state() != python_state or not before.keys().isdisjoint(values.reshaped[reshaped:]):
+                raise NeedsUnrolling
+            appended = self._taken_back(lengths)
+            if self._notes_changes(older, before, bound, entered):
+                paths, self.done = every_path(guards, facts), []
+            else:
+                self.done.append(_Pass(path, self._steps(), appended, values.keys() - held))
+        guards.path = outer
+        self._solve(facts)
+        self._finish(before, entering)
 
-        yield index
-        written, rebound = self._changes(older, entering)
-        cells = {f"{self.counter}.{number}": cell for number, cell in enumerate(written)}
-        initial |= {key: TensorValue(SharedMemory(older[cell])).read() for key, cell in cells.items()}
-        if not all(_alike(values.of(tensor).read(), initial[key]) for key, tensor in rebound.items()):
-            raise NeedsUnrolling
-        for cell in values.contents().keys() - older.keys():
+    def _start(self, older: Mapping[SharedMemory, Formula | str]) -> None:
+        """Makes the state that of any pass."""
+        for cell in () if self.body.is_comprehension else self.values.contents().keys() - older.keys():
             cell.contents = _STALE
-        for key, cell in cells.items():
-            cell.contents = placeholder(key, initial[key])
-        for key, tensor in rebound.items():
-            values.hold(tensor, TensorValue(SharedMemory(placeholder(key, initial[key]))))
-        between, entering = values.contents(), self._carried()
-
-        yield index
-        written_again, last = self._changes(between, entering)
-        if written_again != written or last.keys() != rebound.keys() or self._python_state() != python_state:
-            raise NeedsUnrolling
-        steps = {key: values.of(tensor).read() for key, tensor in last.items()}
-        steps |= {key: TensorValue(cell).read() for key, cell in cells.items()}
-        if not all(_alike(step, initial[key]) for key, step in steps.items()):
-            raise NeedsUnrolling
-        guards.domain, guards.example, guards.decided = before
-        self.known = solved({key: LoopVariable(initial[key], step) for key, step in steps.items()}, self.counter)
-
-        series = {name: self._series(self.frame.f_locals[name][-1], written, steps) for name in self.body.collecting}
-        for cell in values.contents().keys() - between.keys():
-            cell.contents = self._at(cell.contents, self.trips - 1) if isinstance(cell.contents, Formula) else _STALE
-        for key, cell in cells.items():
-            cell.contents = self._at(self.known[key], self.trips)
-        for key, tensor in last.items():
-            may_alias(values.of(tensor).cell, final := SharedMemory(self._at(self.known[key], self.trips)))
-            values.hold(tensor, TensorValue(final))
-        for name, array in series.items():
-            marker = stand_in(array.sizes[1:], TORCH_DTYPES[array.dtype])
-            may_alias(values.of(self.frame.f_locals[name][-1]).cell, appended := SharedMemory(_STALE, series=array))
-            self.frame.f_locals[name][-2:] = [values.hold(marker, TensorValue(appended))]
+        for key, cell in self.cells.items():
+            cell.contents = placeholder(key, self.initial[key])
+        for key, tensor in self._rebound().items():
+            self.values.hold(tensor, TensorValue(SharedMemory(placeholder(key, self.initial[key]))))
 
     def _python_state(self) -> list[Any]:
         """Of the objects that the body uses, and of the globals of those that are functions."""
         visible = {**self.frame.f_globals, **self.frame.f_locals}
         used = [visible.get(name) for name in self.body.others]
         used += [f.__globals__.get(name) for f in used if isinstance(f, FunctionType) for name in f.__code__.co_names]
-        return [fingerprint(value) for value in used]
+        return [fingerprint(value) for value in used if type(value) is not ValueList]
 
     def _carried(self) -> dict[str, torch.Tensor]:
         found = {f"{self.counter}:{name}": self.frame.f_locals.get(name) for name in self.body.carried}
@@ -146,26 +182,107 @@ class _SymbolicLoop:
             raise NeedsUnrolling
         return tensors
 
-    def _changes(
-        self, before: Mapping[SharedMemory, Formula | str], entering: Mapping[str, torch.Tensor]
-    ) -> tuple[list[SharedMemory], dict[str, torch.Tensor]]:
-        """The older cells that a pass wrote, and the names that it bound to new tensors, which share no memory."""
-        rebound = {key: tensor for key, tensor in self._carried().items() if tensor is not entering[key]}
-        if len({*before, *(self.values.of(tensor).cell for tensor in rebound.values())}) < len(before) + len(rebound):
+    def _rebound(self) -> dict[str, torch.Tensor]:
+        return {key: tensor for key, tensor in self._carried().items() if key in self.initial}
+
+    def _taken_back(self, lengths: Mapping[str, int]) -> dict[str, tuple[TensorValue, Formula]]:
+        """Takes what a pass has appended out of the lists."""
+        appended = {}
+        for name, length in lengths.items():
+            entries = self.frame.f_locals[name]
+            if len(entries) > length + 1 or not all(isinstance(entry, torch.Tensor) for entry in entries[length:]):
+                raise NeedsUnrolling
+            if len(entries) > length:
+                appended[name] = (value := self.values.of(entries.pop())), value.read()
+        return appended
+
+    def _notes_changes(
+        self,
+        older: Mapping[SharedMemory, Formula | str],
+        before: Mapping[SharedMemory, Formula | str],
+        bound: Mapping[str, torch.Tensor],
+        entered: Mapping[str, Formula],
+    ) -> bool:
+        """Whether the pass is the first to write some cell, or to bind some name to a new tensor."""
+        rebound = {key: self.values.of(tensor) for key, tensor in self._carried().items() if tensor is not bound[key]}
+        written = [cell for cell, old in before.items() if cell.contents is not old and cell not in self.cells.values()]
+        shares_memory = len({*before, *(value.cell for value in rebound.values())}) < len(before) + len(rebound)
+        if shares_memory or not older.keys() >= {*written} or (written and self.body.is_comprehension):
             raise NeedsUnrolling
-        return [cell for cell, old in before.items() if cell.contents is not old], rebound
+        if not all(self._alike(value.read(), entered[key]) for key, value in rebound.items()):
+            raise NeedsUnrolling
+        known = len(self.initial)
+        for cell in written:
+            key = f"{self.counter}.{len(self.cells)}"
+            self.cells[key], self.initial[key] = cell, TensorValue(SharedMemory(older[cell])).read()
+        self.initial |= {key: entered[key] for key in rebound}
+        return len(self.initial) > known
+
+    def _alike(self, a: Formula, b: Formula) -> bool:
+        if (a.dtype, a.rank) != (b.dtype, b.rank):
+            return False
+        tests = map(equal, a.sizes, b.sizes)
+        return all(test.free.isdisjoint(self.guards.meanings) and holds(test) for test in tests)
+
+    def _steps(self) -> dict[str, Formula]:
+        steps = {key: self.values.of(tensor).read() for key, tensor in self._rebound().items()}
+        return steps | {key: TensorValue(cell).read() for key, cell in self.cells.items()}
+
+    def _solve(self, facts: Facts) -> None:
+        guards, variables = self.guards, {}
+        for key, initial in self.initial.items():
+            step = merged(guards, [(done.path, done.steps[key]) for done in self.done], initial.sizes)
+            sizes = tuple(map(guards.meant, initial.sizes))
+            variables[key] = LoopVariable(Formula(sizes, initial.dtype, guards.meant(initial.element)), step)
+        known, has_scan = solved(variables, self.counter, facts)
+        self.known = {key: replace(x, sizes=self.initial[key].sizes) for key, x in known.items()}
+        # Written out, such a loop is easier to prove things about than its scan is.
+        branches_on_counter = len(self.done) > 1 and not guards.reads_data
+        if has_scan and (branches_on_counter or (not self.trips.free and self.trips.number <= LIMITS.reference_trips)):
+            raise NeedsUnrolling
+
+    def _finish(self, before: Mapping[SharedMemory, Formula | str], entering: Mapping[str, TensorValue]) -> None:
+        """Makes the state that after the last pass."""
+        values, has_one_path = self.values, len(self.done) == 1
+        if self.body.lasting and not has_one_path:
+            raise NeedsUnrolling
+        for cell in () if self.body.is_comprehension else values.contents().keys() - before.keys():
+            is_known = has_one_path and isinstance(cell.contents, Formula)
+            cell.contents = self._at(TensorValue(cell).read(), self.trips - 1) if is_known else _STALE
+        for key, cell in self.cells.items():
+            cell.contents = self._at(self.known[key], self.trips)
+        finals = []
+        for key, tensor in self._rebound().items():
+            finals.append(final := SharedMemory(self._at(self.known[key], self.trips)))
+            may_alias(values.of(tensor).cell, final, *([] if has_one_path else [entering[key].cell]))
+            values.hold(tensor, TensorValue(final))
+        for name in self.body.collecting:
+            if sources := [done.appended[name][0].cell for done in self.done if name in done.appended]:
+                if not set(self.cells.values()).isdisjoint(sources):
+                    raise NeedsUnrolling
+                may_alias(*sources, *([] if has_one_path else finals), cell := SharedMemory(_STALE))
+                cell.series = self._series(name).joined
+                self.frame.f_locals[name].append(values.hold(stand_in((), torch.float32), TensorValue(cell)))
+
+    def _resolved(self, term: Term) -> Term:
+        return resolved(self.guards.meant(term), self.known)
 
     def _at(self, x: Formula, number: Term) -> Formula:
-        return Formula(x.sizes, x.dtype, substitute(resolved(x.element, self.known), {self.counter: number}))
+        return replace(x, element=substitute(self._resolved(x.element), {self.counter: self.guards.meant(number)}))
 
-    def _series(self, item: Any, written: Sequence[SharedMemory], steps: Mapping[str, Formula]) -> Formula:
-        if not isinstance(item, torch.Tensor) or self.values.of(item).cell in written:
-            raise NeedsUnrolling
-        x = self.values.of(item).read()
-        key = next((key for key, step in steps.items() if step is x), None)
-        x = self._at(x, self.counter) if key is None else self._at(self.known[key], self.counter + 1)
-        return tabulate([self.trips, *x.sizes], x.dtype, lambda at: substitute(x[at[1:]], {self.counter: at[0]}))
+    def _series(self, name: str) -> Series:
+        entries = [(done.path, done.appended[name][1] if name in done.appended else None) for done in self.done]
+        path, x = entries[0]
+        if len(entries) == 1 and (key := next((key for key, step in self.done[0].steps.items() if step is x), None)):
+            entries = [(path, self._at(self.known[key], self.counter + 1))]
+        return Series(self.counter, self.trips, entries, self._resolved)
 
-
-def _alike(a: Formula, b: Formula) -> bool:
-    return a.dtype == b.dtype and a.rank == b.rank and holds(all_of(map(equal, a.sizes, b.sizes)))
+    def series_of(self, tensors: Sequence[torch.Tensor]) -> Series | None:
+        if not (self.body.is_comprehension and len(tensors) == len(self.done)):
+            return None
+        pairs = [*zip(self.done, tensors, strict=True)]
+        if not all(key_of(tensor) in done.made for done, tensor in pairs):
+            return None
+        self.is_joined = True
+        entries = [(done.path, self.values.of(tensor).read()) for done, tensor in pairs]
+        return Series(self.counter, self.trips, entries, self._resolved)

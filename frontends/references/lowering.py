@@ -20,6 +20,7 @@ from formalera.domains.terms.logic import FALSE, TRUE
 from formalera.engine.interpret.memory import input_element
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt, Plan
+from formalera.engine.ir.registry import BUILT_IN_ONLY
 from formalera.engine.ir.signature import Buffer, Scalar, Signature
 from formalera.engine.ir.spec import Spec
 from formalera.frontends.host import gradients
@@ -27,7 +28,10 @@ from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.host.tracing import isolated
 from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
-from formalera.frontends.references.loops import Loops
+from formalera.frontends.references.iterables import Iterables
+from formalera.frontends.references.loops import Loops, escapes
+from formalera.frontends.references.masks import ORDER_MATTERS, has_positions
+from formalera.frontends.references.merging import common, every_path, merged
 from formalera.frontends.references.modes import NEEDS_PLAIN_SIZES, Calls, Operators
 from formalera.frontends.references.outputs import spec_outputs
 from formalera.frontends.references.plain import raises_in_torch
@@ -39,6 +43,7 @@ from formalera.frontends.standins.base.recording import ACTIVE, Halted, Recordin
 from formalera.frontends.standins.environment.device import CALL_PATCHES
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
+from formalera.frontends.standins.sizes.paths import DataPath
 from formalera.frontends.standins.tensors.memory import scalar_for
 
 
@@ -191,7 +196,8 @@ def _cover(
 
 def _given(tensor: Buffer) -> Formula:
     finite = replace(tensor, contents=None) if tensor.infinities else tensor  # `with_theories` adds those to any spec.
-    return tabulate(tensor.sizes, tensor.dtype, lambda at: input_element(finite, at))
+    theory = BUILT_IN_ONLY.trusted_theory(tensor)
+    return tabulate(tensor.sizes, tensor.dtype, lambda at: input_element(finite, at, theory))
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,31 +210,65 @@ class _ReferenceCall:
 
     def unrolled(self) -> _Effect:
         try:
-            return self._run(Recording(sys._getframe(), LIMITS.reference_operations), Values())
+            return self._merged([(path, self._run()) for path in every_path(self.guards, self.guards.domain)])
         except Unsupported as error:
             if not error.reason.endswith(NEEDS_PLAIN_SIZES):
                 raise
         # Autograd takes composite operators apart itself. Some, like matmul in torch 2.11, have a twin in Python.
         with torch._C._EnablePythonDispatcher():
-            return self._run(Recording(sys._getframe(), LIMITS.reference_operations), Values())
+            return self._merged([(path, self._run()) for path in every_path(self.guards, self.guards.domain)])
 
-    def with_scans(self) -> _Effect | None:
+    def with_scans(self, *, even_short: bool = False) -> _Effect | None:
         """None if a loop has to be unrolled after all."""
-        recording, values, guards = Recording(sys._getframe(), LIMITS.reference_operations), Values(), self.guards
-        before = guards.domain, guards.example, guards.decided
-        loops = recording.loops = Loops(recording, values, guards)
+        guards, cases, runs = self.guards, list[tuple[DataPath, _Effect]](), list[Loops]()
+
+        def new_loops(recording: Recording, values: Values) -> Loops:
+            runs.append(Loops(recording, values, guards, even_short=even_short))
+            return runs[-1]
+
         try:
-            effect = self._run(recording, values)
+            for path in every_path(guards, guards.domain):
+                cases.append((path, self._run(new_loops)))
+                runs[-1].check_joined()
+                # A few requests are best read as any number of them are, so that their paths do not multiply.
+                if len(runs) == 1 and runs[0].left_short and not even_short and guards.reads_data:
+                    before = dict(guards.conditions), set(guards.pinned)
+                    if effect := self.with_scans(even_short=True):
+                        return effect
+                    guards.conditions, guards.pinned = before
+            effect = self._merged(cases)
         except (NeedsUnrolling, Unsupported):
-            if not loops.count:
+            if not (even_short or any(loops.count for loops in runs)):
                 raise
             return None
-        finally:
-            guards.domain, guards.example, guards.decided = before
         arrays = [*effect.returned, *effect.written.values()]
-        terms = [*guards.conditions, *(term for x in arrays for term in (x.element, *x.sizes))]
-        effect = replace(effect, operations=None) if loops.count else effect
-        return None if any(loops.escapes(term) for term in terms) else effect
+        terms = [term for x in arrays for term in (x.element, *x.sizes)]
+        effect = replace(effect, operations=None) if any(loops.count for loops in runs) else effect
+        return None if any(map(escapes, terms)) else effect
+
+    def _merged(self, cases: Sequence[tuple[DataPath, _Effect]]) -> _Effect:
+        """The effect on every path, in terms of the inputs."""
+        guards, first = self.guards, cases[0][1]
+        if len(cases) == 1 and not guards.reads_data:
+            return first
+        if len({tuple((x.rank, x.dtype) for x in effect.returned) for _, effect in cases}) > 1:
+            raise Unsupported("the number, ranks or dtypes of the reference's results depend on its inputs' values")
+
+        def one(arrays: Sequence[Formula]) -> Formula:
+            own = [*zip((path for path, _ in cases), arrays, strict=True)]
+            sizes = []
+            for each in ([(path, x.sizes[d]) for path, x in own] for d in range(arrays[0].rank)):
+                plain = [size for _, size in each if size.free.isdisjoint(guards.meanings)]
+                if (size := common(guards, each, [*plain, *self.signature.sizes])) is None:
+                    raise Unsupported("the size of the reference's result depends on data, which is not modelled")
+                sizes.append(size)
+            if has_positions((whole := merged(guards, own, sizes)).element):
+                raise Unsupported(f"in the reference, {ORDER_MATTERS}")
+            return whole
+
+        changed = [t for t in self.signature.tensors if any(t.name in effect.written for _, effect in cases)]
+        written = {t.name: one([effect.written.get(t.name) or _given(t) for _, effect in cases]) for t in changed}
+        return _Effect([*map(one, zip(*(effect.returned for _, effect in cases), strict=True))], written)
 
     def _argument(self, parameter: Buffer | Scalar, values: Values) -> Any:
         if isinstance(parameter, Scalar):
@@ -236,7 +276,10 @@ class _ReferenceCall:
         sizes, strides, _ = parameter.placement(self.guards.sizes)
         return values.tensor(replace(_given(parameter), sizes=sizes), strides if self.with_strides else None)
 
-    def _run(self, recording: Recording, values: Values) -> _Effect:
+    def _run(self, new_loops: Callable[[Recording, Values], Loops] | None = None) -> _Effect:
+        recording, values = Recording(sys._getframe(), LIMITS.reference_operations, is_reference=True), Values()
+        loops = recording.loops = new_loops(recording, values) if new_loops else None
+        iterables = Iterables(loops.through if loops else lambda rows: None)
         GUARDS.set(self.guards)
         ACTIVE.set(recording)
         effect, entering = _Effect([], {}), {}
@@ -248,10 +291,10 @@ class _ReferenceCall:
                     arguments = [self._argument(p, values) for p in self.signature.parameters]
                     pairs = zip(self.signature.parameters, arguments, strict=True)
                     entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Buffer)}
-                stack.enter_context(patched(CALL_PATCHES))
-                stack.enter_context(operators := Operators(recording, values, is_network=is_network))
-                stack.enter_context(Calls(recording))
-                stack.enter_context(Substitutions(recording).installed())
+                stack.enter_context(patched([*CALL_PATCHES, *iterables.patches]))
+                stack.enter_context(operators := Operators(recording, values, loops, is_network=is_network))
+                stack.enter_context(Calls(recording, values, iterables, loops))
+                stack.enter_context(Substitutions(recording, more=iterables.substitutes).installed())
                 results = [*returned(self.function(*arguments))]
             has_stages = operators.layers > 0 and operators.layers + operators.others > 1
             effect = replace(effect, operations=operators.operations, has_stages=has_stages)
@@ -270,6 +313,8 @@ class _ReferenceCall:
         if not self.with_strides and any(isinstance(value.cell.contents, str) for *_, value in entering.values()):
             raise _Aliased
         if halt := recording.halt:
+            if halt.kind == "contract" and self.guards.reads_data:  # Torch can give no second opinion on that.
+                raise Unsupported(f"for some values of its inputs, the reference {halt.message}", halt.location)
             if halt.kind == "contract":
                 raise _Raises(f"the reference {halt.message}", halt.location)
             raise Unsupported(f"in the reference, {halt.message}", halt.location)

@@ -4,6 +4,8 @@ on a layout or on a size of 1 splits the domain.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from types import EllipsisType
 from typing import Any
 
@@ -15,17 +17,27 @@ from torch.utils._pytree import tree_leaves
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, equal
 from formalera.engine.ir import operators
-from formalera.frontends.pytorch.aten import RULES, layers, movement, name_of, views
+from formalera.frontends.pytorch.aten import RULES, bits, layers, movement, name_of, views
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
 from formalera.frontends.pytorch.steps import dispatch, legality
 from formalera.frontends.pytorch.steps.operations import ESCAPES, ON_CUDA, READS_VALUES, on_stand_in, python_body
-from formalera.frontends.references.values import Values, may_alias, stand_in
+from formalera.frontends.references.contents import ValueList, number_in
+from formalera.frontends.references.iterables import Iterables
+from formalera.frontends.references.loops import Loops
+from formalera.frontends.references.masks import Masks
+from formalera.frontends.references.ordered import ORDERED
+from formalera.frontends.references.values import TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, refuse
+from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
 
+aten = torch.ops.aten
 NEEDS_PLAIN_SIZES = "an operator that torch defines only for plain sizes is not modelled"
+_READS = {"item": None, "__int__": int, "__index__": int, "__bool__": bool, "is_nonzero": bool}
+_INDICES = (torch.int32, torch.int64)
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
+_REFUSED = (READS_VALUES | ESCAPES | _ABOUT_LAYOUT) - {"nonzero"}
 
 
 def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
@@ -55,8 +67,24 @@ def _operations(name: str, given: dict[str, Any], result: Any) -> Term:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, recording: Recording, values: Values, iterables: Iterables, loops: Loops | None) -> None:
+        self._recording, self._values, self._iterables, self._loops = recording, values, iterables, loops
+
+    def _listed(self, x: Formula) -> Any:
+        if not x.rank:
+            return number_in(x)
+        active_guards().reads_data = True
+        rows = ValueList(x, self._iterables.through)
+        return rows if self._loops and not self._loops.is_short(x.sizes[0]) else rows.spelt_out()
+
+    def _with_numbers(self, index: Any) -> Any:
+        """torch reads a slice's bound, or an index of no dimensions, as a plain integer."""
+        if isinstance(index, tuple):
+            return tuple(map(self._with_numbers, index))
+        if isinstance(index, slice):
+            return slice(*map(self._with_numbers, (index.start, index.stop, index.step)))
+        is_number = isinstance(index, torch.Tensor) and index.is_meta and not index.dim() and index.dtype in _INDICES
+        return number_in(self._values.of(index).read()) if is_number else index
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -69,12 +97,16 @@ class Calls(TorchFunctionMode):
             if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
                 if name in ON_CUDA:
                     return ON_CUDA[name]()
-                if name in READS_VALUES | ESCAPES | _ABOUT_LAYOUT:
+                if name in _READS:
+                    return number_in(self._values.of(args[0]).read(), _READS[name])
+                if name == "tolist":
+                    return self._listed(self._values.of(args[0]).read())
+                if name in _REFUSED:
                     refuse(f"`{name}` of a tensor is not modelled")
                 if name == "contiguous":  # torch would answer from the stand-in's strides.
                     return torch.ops.aten.contiguous(args[0]) if torch.is_inference_mode_enabled() else args[0].clone()
                 if name in ("__getitem__", "__setitem__"):
-                    args = (*_selected(*args[:2]), *args[2:])
+                    args = (*_selected(args[0], self._with_numbers(args[1])), *args[2:])
             if torch.is_autocast_enabled("cuda") or torch.get_default_dtype() != torch.float32:
                 refuse("torch arithmetic under autocast, or another default dtype, is not modelled")
             if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
@@ -84,8 +116,9 @@ class Calls(TorchFunctionMode):
 
 
 class Operators(dispatch.DispatchMode):
-    def __init__(self, recording: Recording, values: Values, *, is_network: bool = False) -> None:
+    def __init__(self, recording: Recording, values: Values, loops: Loops | None, *, is_network: bool = False) -> None:
         super().__init__()
+        self._loops, self._masks = loops, Masks()
         self._recording, self._values, self._left = recording, values, recording.most_steps
         self.operations = ZERO  # Of arithmetic, so far.
         self.layers = self.others = 0  # How many operators of arithmetic have run.
@@ -101,9 +134,11 @@ class Operators(dispatch.DispatchMode):
                 refuse(NEEDS_PLAIN_SIZES)
             if func.overloadpacket.__name__ in ("lift_fresh", "detach_"):
                 return args[0]
-            if func.namespace == "aten" and name_of(func) in RULES:
+            if func is aten._local_scalar_dense.default:
+                return number_in(self._values.of(args[0]).read())
+            if own := self._own_rule(func):
                 try:
-                    return self._by_rule(func, args, kwargs)
+                    return own(args, kwargs)
                 except NoFormula as error:
                     detail = f" {error}".rstrip()
             elif torch.Tag.nondeterministic_seeded not in func.tags:
@@ -112,6 +147,20 @@ class Operators(dispatch.DispatchMode):
                 if result is not NotImplemented:
                     return result
             refuse(f"{func.overloadpacket}{detail} is not modelled")
+
+    def _own_rule(self, func: Any) -> Callable[[Any, dict[str, Any]], Any] | None:
+        if func is aten.view.dtype:
+            return lambda args, kwargs: self._reinterpreted(*args, **kwargs)
+        if rule := self._masks.nonzero if func is aten.nonzero.default else ORDERED.get(str(func)):
+            return lambda args, kwargs: self._values.tensor(rule(*self._lowered(args), **self._lowered(kwargs)))
+        has_rule = func.namespace == "aten" and name_of(func) in RULES and func is not aten.where.default
+        return partial(self._by_rule, func) if has_rule else None
+
+    def _reinterpreted(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        value = self._values.of(tensor)
+        result = self._values.tensor(bits.reinterpreted(value.read(), self._lowered(dtype)))
+        may_alias(value.cell, self._values.of(result).cell)
+        return result
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """By torch's own definition in other operators."""
@@ -124,19 +173,21 @@ class Operators(dispatch.DispatchMode):
             return self._values.of(value).read()
         if isinstance(value, torch.dtype):
             return DTYPES.get(value) or refuse(f"{value} is not modelled")
+        if isinstance(value, dict):
+            return {key: self._lowered(part) for key, part in value.items()}
         return [*map(self._lowered, value)] if isinstance(value, list | tuple) else value
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         schema, name = func._schema, name_of(func)
         given = dispatch.passed_to(func, args, kwargs)
         out = given.pop("out", None)
+        if name in ("stack", "cat", "concat"):
+            return self._joined(func, args, kwargs, out, stacking=name == "stack")
         self._check(func, dispatch.arguments_of(func, args, kwargs))
-        if name in ("stack", "cat"):
-            return self._joined(args[0], given.get("dim", 0), out, stacking=name == "stack")
         if name.endswith("dropout") and not (given["train"] and given["p"]):
             return args[0]
-        lowered = {key: self._lowered(value) for key, value in given.items()}
-        result = RULES[name](schema, lowered)
+        lowered = self._lowered(given)
+        result = self._masks.settled(self._masks.result_of(name, lowered) or RULES[name](schema, lowered))
         self._count(name, lowered, result)
         for key, updated in layers.running_statistics(lowered).items():
             self._into(given[key], updated)
@@ -164,16 +215,20 @@ class Operators(dispatch.DispatchMode):
             if sources:
                 legality.check_overlap(target.window(), [source.window() for source in sources])
 
-    def _joined(self, tensors: Any, dim: int, out: Any, *, stacking: bool) -> Any:
+    def _joined(self, func: Any, args: Any, kwargs: dict[str, Any], out: Any, *, stacking: bool) -> Any:
         """One of the tensors may stand for all that a loop appended to a list."""
-        parts = []
-        for value in map(self._values.of, tensors):
-            x = value.cell.series or value.read()
+        given = dispatch.arguments_of(func, args, kwargs)
+        dim, values = given["dim"], [*map(self._values.of, args[0])]
+        if not any(value.cell.series for value in values):
+            self._check(func, given)
+
+        def part(value: TensorValue) -> Formula:
             if value.cell.series:
-                axis = dim % (x.rank if stacking else x.rank - 1)
-                x = views.permute(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)]).read(x)
-                x = x if stacking else views.flatten(x, axis, axis + 1).read(x)
-            parts.append(views.unsqueeze(x, dim).read(x) if stacking and not value.cell.series else x)
+                return value.cell.series(dim, stacking=stacking)
+            return views.unsqueeze(value.read(), dim).read(value.read()) if stacking else value.read()
+
+        whole = self._loops and self._loops.series_of(args[0])
+        parts = [whole.joined(dim, stacking=stacking)] if whole else [*map(part, values)]
         result = movement.concatenate(parts, dim)
         return self._values.tensor(result) if out is None else self._into(out, result)
 
@@ -182,6 +237,7 @@ class Operators(dispatch.DispatchMode):
             raise NoFormula("on a constant")
         if isinstance(result, Lens):
             value, shaped = self._values.of(target).viewed(result), stand_in(result.sizes, target.dtype)
+            self._values.reshaped.append(value.cell)
             return self._values.hold(target.set_(shaped.untyped_storage(), 0, shaped.shape, shaped.stride()), value)
         held = self._values.of(target)
         sizes = held.read().sizes

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, any_of, equal, select, var, within_box
+from formalera.engine.interpret.memory import without_theories
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.spec import SpecOutput
@@ -26,7 +27,7 @@ def spec_outputs(
         indices = tuple(var(f"%{d}") for d in range(first.rank))
         arrays = [(region, results[position]) for region, results in cases]
         sizes = tuple(_size(signature, [(region, x.sizes[d]) for region, x in arrays]) for d in range(first.rank))
-        marked = _formula(domain, arrays, indices)
+        marked = without_theories(_formula(domain, arrays, indices), signature)
         formula = rewriting.plain(rewriting.settled(marked, ideal=ideal))
         stable = rewriting.stable(rewriting.settled(marked), infinite)
         if TermOp.UNKNOWN in formula.ops:

@@ -1,23 +1,29 @@
-"""Reads a `for` statement, to tell whether one pass through its body can stand for every pass."""
+"""Reads a `for` statement or a list comprehension, to tell whether one pass through it can stand for every pass."""
 
 from __future__ import annotations
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
+from opcode import opmap
 from types import FrameType
 from typing import Any
 
-_PLAIN_STATEMENTS = (ast.Assign, ast.AugAssign, ast.Expr, ast.If, ast.For, ast.Pass)
+_PLAIN_STATEMENTS = (ast.Assign, ast.AugAssign, ast.Expr, ast.If, ast.For, ast.Pass, ast.Continue, ast.Assert)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_Span = tuple[int | None, int | None, int | None, int | None]
 
 
 @dataclass(frozen=True, slots=True)
 class LoopBody:
-    carried: tuple[str, ...]  # Names that it assigns, and may read before it does.
-    collecting: tuple[str, ...]  # Lists that it appends to once, and that go only to `stack` or `cat`.
-    others: tuple[str, ...]  # Names that it only reads.
+    carried: tuple[str, ...] = ()  # Names that it assigns, and may read before it does.
+    collecting: tuple[str, ...] = ()  # Lists that it only appends to, and that go only to `stack` or `cat`.
+    others: tuple[str, ...] = ()  # Names that it only reads.
+    lasting: frozenset[str] = frozenset()  # Other names that it assigns, and that may be read after it.
+    is_comprehension: bool = False  # Its list goes only to `stack` or `cat`.
 
 
 def _within(node: ast.AST, kinds: Any) -> list[Any]:
@@ -28,33 +34,45 @@ def _names(node: ast.AST, context: type[ast.expr_context] = ast.expr_context) ->
     return [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)]
 
 
-def _loop_at(frame: FrameType) -> tuple[ast.FunctionDef, ast.For] | None:
-    """The statement whose `range(...)` the frame is calling."""
-    line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    for function in (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == frame.f_code.co_name):
-        for loop in _within(function, ast.For):
-            if isinstance(loop.iter, ast.Call) and (loop.iter.lineno, loop.iter.col_offset) == (line, column):
-                return (function, loop) if isinstance(loop.iter.func, ast.Name) else None
+def _span(node: ast.stmt | ast.expr) -> _Span:
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+
+
+def _is_at(loop: ast.For | ast.ListComp, span: _Span, *, is_call: bool) -> bool:
+    """Releases of Python place the start of an iteration at the loop, or at what it goes through."""
+    source = loop.iter if isinstance(loop, ast.For) else loop.generators[0].iter
+    if is_call:
+        return isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and _span(source) == span
+    return not isinstance(source, _COMPREHENSIONS) and span in (_span(loop), _span(source))
+
+
+def _is_join(node: ast.AST) -> ast.expr | None:
+    """The list that it joins, if it is a call of `stack` or `cat`."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("torch"), "stack" | "cat" | "concat"), [joined, *_]):
+            return joined
     return None
 
 
-def _appended_to(statement: ast.stmt) -> Iterator[str]:
-    match statement:
+def _appends(node: ast.AST) -> Iterator[str]:
+    """The list of each `append` statement, other than those of inner loops."""
+    match node:
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
             yield name
+        case ast.If(_, body, orelse):
+            yield from (name for statement in (*body, *orelse) for name in _appends(statement))
 
 
 def _is_only_joined(function: ast.FunctionDef, name: str) -> bool:
     """So the list's length and order are never looked at."""
     uses = 0
     for node in ast.walk(function):
-        match node:
-            case (
-                ast.Assign([ast.Name(found)], ast.List())
-                | ast.Call(ast.Attribute(ast.Name(found), "append"))
-                | ast.Call(ast.Attribute(ast.Name("torch"), "stack" | "cat"), [ast.Name(found), *_])
+        match _is_join(node) or node:
+            case ast.Assign([ast.Name(found)], ast.List() | ast.ListComp()) | ast.Call(
+                ast.Attribute(ast.Name(found), "append")
             ):
+                uses += found == name
+            case ast.Name(found) if _is_join(node):
                 uses += found == name
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
                 pairs = zip(targets, values, strict=False)
@@ -67,34 +85,111 @@ def _free_in(closure: ast.FunctionDef | ast.Lambda) -> set[str]:
     return set(_names(closure, ast.Load)) - own
 
 
-def body_at(frame: FrameType) -> LoopBody | None:
-    """None if the body can leave early, or change anything but local names, tensors and those lists."""
-    found = _loop_at(frame)
-    if found is None or not isinstance(found[1].target, ast.Name) or found[1].orelse:
+def _read_by(node: ast.AST) -> Iterator[str]:
+    """The names that it reads from outside itself."""
+    if isinstance(node, _COMPREHENSIONS):
+        own = {name for generator in node.generators for name in _names(generator.target)}
+        yield from _read_by(node.generators[0].iter)
+        yield from (name for name in _names(node, ast.Load) if name not in own)
+    elif isinstance(node, ast.Name):
+        yield from [node.id] if isinstance(node.ctx, ast.Load) else []
+    else:
+        yield from _names(node.target) if isinstance(node, ast.AugAssign) else ()
+        yield from (name for child in ast.iter_child_nodes(node) for name in _read_by(child))
+
+
+def _flow(block: Sequence[ast.stmt], defined: Set[str], incoming: dict[str, None]) -> Set[str] | None:
+    """Notes the names that the block may read before it assigns them. Gives those that it has surely assigned at its
+    end, or None if it never gets there.
+    """
+    for statement in block:
+        head = statement.test if isinstance(statement, ast.If) else getattr(statement, "iter", statement)
+        incoming.update((name, None) for name in _read_by(head) if name not in defined)
+        match statement:
+            case ast.Continue():
+                return None
+            case ast.Assign(targets):
+                plain = (target for target in targets if not _within(target, ast.NamedExpr | ast.comprehension))
+                defined = defined | {name for target in plain for name in _names(target, ast.Store)}
+            case ast.For(target, _, body, orelse):
+                incoming.update((name, None) for name in _read_by(target) if name not in defined)
+                _flow(body, defined | {*_names(target, ast.Store)}, incoming)
+                _flow(orelse, defined, incoming)
+            case ast.If(_, body, orelse):
+                ends = [end for arm in (body, orelse) if (end := _flow(arm, defined, incoming)) is not None]
+                if not ends:
+                    return None
+                defined = ends[0] & ends[-1]
+    return defined
+
+
+def _read_after(node: ast.AST, loop: ast.For) -> dict[str, None]:
+    """The names whose values from the end of `loop`, which is inside `node`, the rest of `node` may read."""
+    incoming: dict[str, None] = {}
+    if not isinstance(node, ast.FunctionDef | ast.If | ast.For | ast.With):
+        return dict.fromkeys(_read_by(node))
+    for block in node.body, getattr(node, "orelse", []):
+        for number, statement in enumerate(block):
+            if loop in ast.walk(statement):
+                incoming |= {} if statement is loop else _read_after(statement, loop)
+                _flow(block[number + 1 :], set(), incoming)
+    if isinstance(node, ast.For):
+        _flow(node.body, {*_names(node.target, ast.Store)}, incoming)
+        _flow(node.orelse, set(), incoming)
+    return incoming
+
+
+def _of_comprehension(function: ast.FunctionDef, loop: ast.ListComp) -> LoopBody | None:
+    named = (n.targets[0] for n in _within(function, ast.Assign) if n.value is loop and len(n.targets) == 1)
+    is_joined = any(_is_join(node) is loop for node in ast.walk(function)) or any(
+        isinstance(name, ast.Name) and _is_only_joined(function, name.id) for name in named
+    )
+    if not is_joined or len(loop.generators) > 1 or loop.generators[0].ifs or _within(loop, ast.NamedExpr):
         return None
-    function, loop = found
+    own = _names(loop.generators[0].target)
+    return LoopBody(others=tuple(name for name in _read_by(loop.elt) if name not in own), is_comprehension=True)
+
+
+def _of_statement(function: ast.FunctionDef, loop: ast.For) -> LoopBody | None:
+    if loop.orelse or _names(loop.target, ast.Load):
+        return None
     for node in ast.walk(loop):
         leaves = isinstance(node, ast.stmt) and not isinstance(node, _PLAIN_STATEMENTS)
         sets_attribute = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if leaves or sets_attribute or isinstance(node, ast.Yield | ast.YieldFrom):
             return None
-    if _within(function, ast.Global | ast.Nonlocal):
+    appends = [name for statement in loop.body for name in _appends(statement)]
+    collecting = dict.fromkeys(appends)
+    if not all(_names(loop).count(n) == appends.count(n) and _is_only_joined(function, n) for n in collecting):
         return None
-    collecting = [name for statement in loop.body for name in _appended_to(statement)]
-    if not all(_names(loop).count(name) == 1 and _is_only_joined(function, name) for name in collecting):
-        return None
-    nested = (n for n in ast.walk(function) if isinstance(n, ast.FunctionDef | ast.Lambda) and n is not function)
-    if not set(_names(loop, ast.Store)).isdisjoint(name for closure in nested for name in _free_in(closure)):
-        return None
-    bound = {name for n in _within(function, ast.Assign) for target in n.targets for name in _names(target, ast.Store)}
-    bound |= {argument.arg for argument in _within(function.args, ast.arg)}
-    defined, incoming = {*_names(loop.target), *collecting}, dict[str, None]()
-    for statement in loop.body:
-        local = {name for n in _within(statement, ast.For | ast.comprehension) for name in _names(n.target)}
-        updated = [name for n in _within(statement, ast.AugAssign) for name in _names(n.target)]
-        read = (*_names(statement, ast.Load), *updated)
-        incoming.update((name, None) for name in read if name not in defined | (local - bound))
-        defined.update(_names(statement, ast.Store) if isinstance(statement, ast.Assign) else ())
     assigned = set(_names(loop, ast.Store))
+    nested = (n for n in ast.walk(function) if isinstance(n, ast.FunctionDef | ast.Lambda) and n is not function)
+    if not assigned.isdisjoint(name for closure in nested for name in _free_in(closure)):
+        return None
+    incoming: dict[str, None] = {}
+    _flow(loop.body, {*_names(loop.target), *collecting}, incoming)
     carried = tuple(name for name in incoming if name in assigned)
-    return LoopBody(carried, tuple(collecting), tuple(name for name in incoming if name not in assigned))
+    others = tuple(name for name in incoming if name not in assigned)
+    lasting = frozenset(assigned.intersection(_read_after(function, loop)).difference(carried))
+    return LoopBody(carried, tuple(collecting), others, lasting)
+
+
+@lru_cache(maxsize=64)
+def _body(source: str, name: str, span: _Span, *, is_call: bool) -> LoopBody | None:
+    for function in (n for n in _within(ast.parse(source), ast.FunctionDef) if n.name == name):
+        for loop in _within(function, ast.For | ast.ListComp):
+            if _is_at(loop, span, is_call=is_call) and not _within(function, ast.Global | ast.Nonlocal):
+                return (_of_statement if isinstance(loop, ast.For) else _of_comprehension)(function, loop)
+    return None
+
+
+def body_at(frame: FrameType, *, is_call: bool) -> LoopBody | None:
+    """Of the loop whose `range(...)` the frame is calling, or else that it is starting.
+
+    None if the body can leave early, or change anything but local names, tensors and those lists.
+    """
+    code = frame.f_code
+    if not is_call and code.co_code[frame.f_lasti] != opmap["GET_ITER"]:
+        return None
+    span = next(islice(code.co_positions(), frame.f_lasti // 2, None))
+    return _body("".join(linecache.getlines(code.co_filename)), code.co_name, span, is_call=is_call)

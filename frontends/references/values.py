@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -19,6 +19,7 @@ from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.standins.base.recording import refuse
 from formalera.frontends.standins.sizes import layouts
 from formalera.frontends.standins.sizes.guards import active_guards
+from formalera.frontends.standins.sizes.paths import DataPath
 from formalera.frontends.standins.sizes.symbolic import holds
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES, key_of, strided
 
@@ -29,7 +30,7 @@ class SharedMemory:
 
     contents: Formula | str  # Or why they are not known.
     aliases: list[SharedMemory] = field(default_factory=list)  # What may be the same memory, by the strides.
-    series: Formula | None = None  # In a list: all that a loop appended, along a first dimension.
+    series: Callable[..., Formula] | None = None  # In a list, it stands for all that a loop appended. This joins those.
 
 
 def may_alias(*cells: SharedMemory) -> None:
@@ -103,6 +104,7 @@ class TensorValue:
 class Values:
     def __init__(self) -> None:
         self._held: dict[int, tuple[TensorValue, torch.UntypedStorage]] = {}  # A storage keeps its key from reuse.
+        self.reshaped: list[SharedMemory] = []  # Of each tensor whose shape was changed in place.
 
     def of(self, tensor: torch.Tensor) -> TensorValue:
         if (key := key_of(tensor)) in self._held:
@@ -114,6 +116,9 @@ class Values:
 
     def contents(self) -> dict[SharedMemory, Formula | str]:
         return {value.cell: value.cell.contents for value, _ in self._held.values()}
+
+    def keys(self) -> frozenset[int]:
+        return frozenset(self._held)
 
     def hold(self, tensor: torch.Tensor, value: TensorValue) -> torch.Tensor:
         self._held[key_of(tensor)] = value, tensor.untyped_storage()
@@ -127,7 +132,8 @@ class Values:
 def stand_in(sizes: Sequence[Term], dtype: Any) -> torch.Tensor:
     """What torch asks about the sizes as it makes one bears on no value."""
     guards = active_guards()
-    before = dict(guards.conditions), set(guards.pinned)
+    before = dict(guards.conditions), set(guards.pinned), guards.path
+    guards.path = guards.path and DataPath(guards.path.facts) if guards.meanings else guards.path
     tensor = strided(sizes, layouts.row_major(sizes), dtype)
-    guards.conditions, guards.pinned = before
+    guards.conditions, guards.pinned, guards.path = before
     return tensor

@@ -12,7 +12,7 @@ import operator
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from types import CodeType, FrameType, ModuleType
@@ -40,20 +40,22 @@ from formalera.frontends.standins.environment import autograd, outside
 from formalera.frontends.standins.environment.amounts import Amount
 from formalera.frontends.standins.environment.device import ANSWERING_PATCHES
 from formalera.frontends.standins.environment.state import HostState
-from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, SizeNode, node_of, pinned, wrap
+from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, SizeNode, as_at_example, node_of, pinned, wrap
 from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.readings import UNREAD
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _CHARACTERS = (0, 0xD800, 0xE000, 0x110000)  # `%c` fails outside two ranges, and asks for its number as `%f` does.
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
-_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount|ReadFloat)\b|'SizeNode'")
+# Pure functions behind an `lru_cache`, whose key would pin every size.
+_KEYED_BY_SHAPE = {("einops.einops", "_reconstruct_from_shape")}
+_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount|ReadFloat|ValueList|_Lazy)\b|'SizeNode'")
 
 
 def _bit_length(n: Any) -> int:
     length = int(node_of(n).hint).bit_length()
     size = n if n >= 0 else -n
-    bool((1 << length) // 2 <= size < 1 << length)  # It holds, and is relied on.
+    as_at_example(bool((1 << length) // 2 <= size < 1 << length))
     return length
 
 
@@ -82,8 +84,21 @@ def _substitute_type(real: type, convert: Callable[..., Any]) -> Any:
     return substitute
 
 
+def _as_integer(value: Any) -> Any:
+    """In a reference, Python's conversion of a tensor would insist on a plain number."""
+    is_read = isinstance(value, torch.Tensor) and (recording := ACTIVE.get()) and recording.is_reference
+    return value.__index__() if is_read and not value.is_floating_point() else value
+
+
+def _length(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dim():
+        return value.shape[0]
+    return value.length if hasattr(type(value), "stands_for") else len(value)
+
+
 def _range(*args: Any) -> Any:
     """Relies on the number of trips, and not on the bounds."""
+    args = tuple(map(_as_integer, args))
     if (recording := ACTIVE.get()) and recording.loops and (passes := recording.loops(*args)):
         return passes
     if not any(isinstance(arg, torch.SymInt) for arg in args):
@@ -106,6 +121,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 def _type(value: Any) -> Any:
     real = float if type(value) is ReadFloat else _PLAIN.get(type(value), type(value))
+    real = getattr(real, "stands_for", real)
     return _SUBSTITUTES.get(id(real), real)
 
 
@@ -143,6 +159,7 @@ def _number_type(real: type, symbolic: Callable[[SizeNode], SizeNode]) -> Any:
     def convert(x: Any) -> Any:
         if real is float and (type(x) is ReadFloat or (isinstance(x, torch.Tensor) and x.is_floating_point())):
             return x if type(x) is ReadFloat else x.item()
+        x = _as_integer(x)
         return x.then(real) if type(x) is Amount else wrap(symbolic(node_of(x))) if type(x) in _PLAIN else real(x)
 
     return _substitute_type(real, convert)
@@ -159,7 +176,7 @@ _SUBSTITUTES: dict[int, Any] = {
     **{id(getattr(math, name)): function for name, function in _MATH_FUNCTIONS.items()},
     **{id(getattr(builtins, name)): substitute for name, substitute in _TYPES.items()},
     id(isinstance): _isinstance,
-    id(len): lambda x: x.shape[0] if isinstance(x, torch.Tensor) and x.dim() else len(x),
+    id(len): _length,
     id(min): _extreme(min, lambda a, b: a.sym_min(b)),
     id(max): _extreme(max, lambda a, b: a.sym_max(b)),
     **outside.SUBSTITUTES,
@@ -251,8 +268,9 @@ _REFLECTIVE = re.compile(r"__(?!init__)\w+__|(get|has)attr|attrgetter|methodcall
 class Substitutions:
     """Watches which of the user's functions run, and gives their modules the substitutes."""
 
-    def __init__(self, recording: Recording, state: HostState | None = None) -> None:
+    def __init__(self, recording: Recording, state: HostState | None = None, more: Mapping[int, Any] = {}) -> None:
         self._recording, self._state = recording, state
+        self._substitutes = {**_SUBSTITUTES, **more} if more else _SUBSTITUTES
         self._seen: set[tuple[CodeType, int]] = set()
         self._undo: list[Patch] = []
         self._is_lifted = False
@@ -308,7 +326,9 @@ class Substitutions:
                 self._undo += [exchange(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
             # The types come together, so that `type(n) is int` stays true.
             for name in {*names, *(() if _TYPES.keys().isdisjoint(names) else _TYPES)}:
-                substitute = _SUBSTITUTES.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))
+                substitute = self._substitutes.get(id(namespace.get(name, frame.f_builtins.get(name, ABSENT))))
+                if (namespace.get("__name__"), name) in _KEYED_BY_SHAPE:
+                    substitute = getattr(namespace.get(name), "__wrapped__", None)
                 if substitute is not None:
                     self._undo.append(exchange(namespace, name, substitute))
         frame.f_trace_lines = frame.f_trace_opcodes = self.route is not None

@@ -26,7 +26,7 @@ Lemma = Callable[[Facts, Term, Term], bool]  # Whether a term is defined and equ
 _Change = Callable[[Term, Term, frozenset[Term], Term], Term]
 _POSITION = var("'position")
 _DIVISIONS = frozenset({TermOp.MOD, TermOp.FLOORDIV, TermOp.TRUNCDIV, TermOp.TRUNCMOD})
-_PIECEWISE = _DIVISIONS | {TermOp.SELECT, TermOp.MIN, TermOp.MAX, TermOp.WRAP, TermOp.BITWISE}
+_PIECEWISE = _DIVISIONS | {TermOp.SELECT, TermOp.MIN, TermOp.MAX, TermOp.WRAP, TermOp.BITWISE, TermOp.SHIFTED}
 _FOLDS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER})
 _SAME_ROLE = 8
 

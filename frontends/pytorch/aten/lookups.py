@@ -79,7 +79,7 @@ def _advanced(x: Formula, indices: Sequence[Formula | None]) -> tuple[list[Term]
 
 
 @rule("index", "_unsafe_index")
-def _index(x: Formula, indices: Sequence[Formula | None]) -> Formula:
+def indexed(x: Formula, indices: Sequence[Formula | None]) -> Formula:
     sizes, inward, axes = _advanced(x, indices)
     return tabulate(sizes, x.dtype, lambda at: looked_up(x, inward(at), axes))
 
@@ -131,7 +131,7 @@ def _along(x: Formula, dim: int, index: Formula, source: Formula, *, adding: boo
 
 
 @rule("index_put", "_index_put_impl")
-def _index_put(
+def put_at(
     x: Formula, indices: Sequence[Formula | None], values: Formula, accumulate: bool, unsafe: bool = False
 ) -> Formula:
     (mask, *others), values = indices, as_array(values, x.dtype)

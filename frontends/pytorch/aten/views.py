@@ -11,7 +11,7 @@ from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, const, equal,
 from formalera.domains.terms.polynomials import add_up, divide, multiply_out
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, shape_text, tabulate
 from formalera.frontends.pytorch.aten.table import rules
-from formalera.frontends.standins.sizes.symbolic import holds, node_of, number_for, pinned, term_of
+from formalera.frontends.standins.sizes.symbolic import as_at_example, holds, node_of, number_for, pinned, term_of
 
 _TO_THE_END = 1 << 62  # How torch spells a slice with no end.
 
@@ -202,7 +202,7 @@ def _split(x: Formula, split_size: Any, dim: int = 0) -> list[Lens]:
     if size is ZERO:
         return _pieces(x, [0], dim)
     whole = max(node_of(number_for(size)).hint - 1, 0) // node_of(split_size).hint
-    holds((whole * length < size) & (size <= (whole + 1) * length))
+    as_at_example(holds((whole * length < size) & (size <= (whole + 1) * length)))
     return _pieces(x, [*[split_size] * whole, number_for(size - whole * length)], dim)
 
 

@@ -51,6 +51,7 @@ class Recording:
     halt: Halt | None = None
     doubt: Halt | None = None  # Why the call cannot be trusted if it goes on to return.
     loops: Callable[..., Iterator[Any] | None] | None = None  # Has the first say on each `range`.
+    is_reference: bool = False  # Whether the values of its tensors are known, as formulas.
     in_host_code: bool = True  # False while torch, Triton or the tracer works on its behalf.
 
     def note(

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, substitute
 from formalera.domains.terms.core import ordered, rebuild
 from formalera.domains.terms.logic import conjuncts, truth
 from formalera.frontends.standins.base.recording import here, refuse
+from formalera.frontends.standins.sizes.paths import DataPath
 
 PROBED = "?"  # Starts the name of a variable that a probing call makes.
+NEEDS_A_NUMBER = "code that needs a tensor's element as a plain number is not modelled"
 
 
 @dataclass
@@ -26,6 +28,10 @@ class Guards:
     pinned: set[Term] = field(default_factory=set)  # Sizes that Python needed as plain numbers.
     lines: dict[Term, Location] = field(default_factory=dict)  # Where it first needed each.
     items: dict[Term, int] = field(default_factory=dict)  # Integers read from tensors, each with an example.
+    # In a reference, the term that each of those stands for, and the way that the call takes through tests of them.
+    meanings: dict[Term, Term] = field(default_factory=dict)
+    path: DataPath | None = None
+    reads_data: bool = False  # Whether it has read any. The counter of a loop is there too, and stands for itself.
 
     @property
     def values(self) -> Mapping[Term, int]:
@@ -45,13 +51,40 @@ class Guards:
         """For another call at the same sizes, which has relied on nothing yet."""
         return Guards(self.domain, self.example, self.decided)
 
+    def meant(self, term: Term) -> Term:
+        """With the term that each integer from a tensor stands for."""
+        items = {v: self.meanings[v] for v in term.free if self.meanings.get(v, v) is not v} if self.meanings else {}
+        return substitute(term, items) if items else term
+
+    def _path_for(self, term: Term) -> DataPath | None:
+        return None if not self.meanings or term.free.isdisjoint(self.meanings) else self.path
+
+    def outcome(self, condition: Term, *, at_example: bool) -> bool:
+        """Of a test, which is relied on from here on."""
+        if path := self._path_for(condition):
+            return path.take(self.meant(condition), all_of(self.conditions))
+        self.rely_on(condition if at_example else ~condition)
+        return at_example
+
+    def is_evident(self, condition: Term, *, at_example: bool) -> bool:
+        return (at_example or self._path_for(condition) is not None) and self.decide(condition) is True
+
+    def value(self, term: Term, at_example: int) -> int:
+        """Of an integer, which is relied on from here on."""
+        if (path := self._path_for(term)) and (span := path.facts.bounds(self.meant(term))).lo == span.hi:
+            return int(span.lo)
+        self.pin(term, at_example)
+        return at_example
+
     def _check_is_about_sizes(self, term: Term) -> None:
         if not term.free.isdisjoint(self.items):
-            refuse("a branch or a size that depends on `.item()` is not modelled")
+            refuse(NEEDS_A_NUMBER if self.meanings else "a branch or a size that depends on `.item()` is not modelled")
 
     def decide(self, condition: Term) -> bool | None:
         if condition is TRUE or condition is FALSE:
             return condition is TRUE
+        if path := self._path_for(condition):
+            return path.decide(self.meant(condition))
         if condition not in self.decided:
             self.decided[condition] = self.domain.decide(self.domain.simplify(condition))
         return self.decided[condition]

@@ -20,14 +20,15 @@ from formalera.domains.core.dtypes import F64
 from formalera.domains.terms import ZERO, Term, const, equal, integers, polynomials, reals
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import truth
-from formalera.frontends.standins.base.recording import in_host_code
+from formalera.frontends.standins.base.recording import in_host_code, refuse
 from formalera.frontends.standins.base.shown import text_is_only_shown
 from formalera.frontends.standins.sizes import layouts
-from formalera.frontends.standins.sizes.guards import GUARDS
+from formalera.frontends.standins.sizes.guards import GUARDS, NEEDS_A_NUMBER
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT = 1 << 53  # Every integer up to here is a float.
 _VAST = 1 << 256
+_WHOLE = (0, 1)  # An integer compares with these as its float does.
 _FEW_STEPS = 64  # A staircase with no more than these over the domain gets a region for each.
 _RELATIONS: dict[str, Callable[[Term, Term], Term]] = {
     "eq": equal,
@@ -84,12 +85,12 @@ class SizeNode:
 
     def guard_bool(self, *where: Any) -> bool:
         if self.term.free and self._guards:
-            self._guards.rely_on(self.term if self.hint else ~self.term)
+            return self._guards.outcome(self.term, at_example=bool(self.hint))
         return bool(self.hint)
 
     def guard_int(self, *where: Any) -> int:
         if self.term.free and self._guards:
-            self._guards.pin(self.term, self.hint)
+            return self._guards.value(self.term, int(self.hint))
         return int(self.hint)
 
     def guard_float(self, *where: Any) -> float:
@@ -111,7 +112,9 @@ class SizeNode:
         return self.guard_bool() if self.pytype is bool else self.ne(SizeNode(self.pytype(0))).guard_bool()
 
     def statically_known_true(self, *where: Any) -> bool:
-        return self.hint and (not self.term.free or bool(self._guards and self._guards.decide(self.term)))
+        if not self.term.free:
+            return bool(self.hint)
+        return bool(self._guards and self._guards.is_evident(self.term, at_example=bool(self.hint)))
 
     def is_constant(self) -> bool:
         """torch unwraps a constant. Host code gets every comparison that way, since `is True` cannot be watched."""
@@ -169,8 +172,16 @@ class SizeNode:
         if float not in (self.pytype, other.pytype) or (self.term.free and other.term.free):
             return self._by_value(other, relation)
         moving, fixed = (self, other.hint) if self.term.free else (other, self.hint)
+        if moving._is_read and (whole := moving.sym_float().curve) and whole[1] is float and fixed in _WHOLE:
+            sides = whole[0], SizeNode(int(fixed))
+            return SizeNode._compare(*(sides if moving is self else sides[::-1]), name)
         moving.sym_float()._step(lambda x: (x > fixed) - (x < fixed))
         return SizeNode(relation(self.hint, other.hint))
+
+    @property
+    def _is_read(self) -> bool:
+        """Whether it depends on a tensor's element, so that its example says nothing."""
+        return self._guards is not None and not self.term.free.isdisjoint(self._guards.meanings)
 
     def _step(self, staircase: Callable[[float], int]) -> int:
         """A monotone function of this float."""
@@ -179,12 +190,16 @@ class SizeNode:
         base, curve = self.curve
         return _level(base, lambda n: staircase(curve(n)))
 
+    def _check_is_divisor(self) -> None:
+        if not self.bool_() and self.hint:
+            raise ZeroDivisionError("division by zero")
+
     def _divide(self, other: SizeNode, operation: Callable[..., Any]) -> SizeNode:
         if float in (self.pytype, other.pytype):
             return self._by_value(other, operation)
         if bool in (self.pytype, other.pytype):
             return self._as_int()._divide(other._as_int(), operation)
-        other.bool_()
+        other._check_is_divisor()
         value = operation(self.hint, other.hint)
         quotient, remainder = polynomials.divide(self.term, other.term)
         if remainder is ZERO:
@@ -238,7 +253,7 @@ class SizeNode:
             return False
 
     def float_truediv(self, other: SizeNode) -> SizeNode:
-        other.bool_()
+        other._check_is_divisor()
         result = self.sym_float()._real(other.sym_float(), operator.truediv, reals.divide)
         if self.pytype is other.pytype is int:
             result.ratio = self, other
@@ -304,6 +319,10 @@ class SizeNode:
         return self
 
     def has_hint(self) -> bool:
+        """Told no, torch does not ask whether a dimension that would broadcast anyway has size 1."""
+        return not self._is_read
+
+    def is_symbolic(self) -> bool:
         return True
 
     def is_nested_int(self) -> bool:
@@ -331,7 +350,7 @@ class SizeNode:
 
     # The rest of what torch calls on a node.
     wrap_float = wrap_bool = wrap_int
-    pos, is_symbolic, int_truediv, truediv, pow = clone, has_hint, float_truediv, float_truediv, float_pow
+    pos, int_truediv, truediv, pow = clone, float_truediv, float_truediv, float_pow
     is_int, is_float, is_bool = partialmethod(_is, int), partialmethod(_is, float), partialmethod(_is, bool)
     sub = partialmethod(_arithmetic, operation=operator.sub, on_reals=reals.subtract)
     floordiv = int_floordiv
@@ -354,6 +373,12 @@ class SizeNode:
     str = _graph_repr
 
 
+def as_at_example(outcome: bool) -> None:
+    """For a test that was made to hold at the example. One of a tensor's element may fail all the same."""
+    if not outcome:
+        refuse(NEEDS_A_NUMBER)
+
+
 def _level(base: SizeNode, staircase: Callable[[int], int]) -> int:
     """A monotone function of an integer, guarded by the run of integers on which it does not change."""
     level = staircase(base.hint)
@@ -369,7 +394,7 @@ def _level(base: SizeNode, staircase: Callable[[int], int]) -> int:
         while far - near > 1:
             middle = (near + far) // 2
             near, far = (middle, far) if same(base.hint + sign * middle) else (near, middle)
-        (base.le if sign > 0 else base.ge)(SizeNode(base.hint + sign * near)).guard_bool()
+        as_at_example((base.le if sign > 0 else base.ge)(SizeNode(base.hint + sign * near)).guard_bool())
     return level
 
 

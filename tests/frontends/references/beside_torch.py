@@ -1,6 +1,7 @@
 """Lowers a reference with symbolic sizes, and compares its formulas with torch at every element."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -32,7 +33,10 @@ def _value(parameter, sizes):
     if contents and contents.distinct:
         return (torch.randperm(greatest - least + 1)[: int(np.prod(shape))] + least).view(shape).to(dtype)
     drawn = torch.randint(least, greatest + 1, shape, dtype=dtype)
-    return drawn.sort().values if contents and contents.offsets else drawn
+    if contents and contents.offsets:
+        drawn[0], drawn[-1] = least, greatest
+        return drawn.sort().values
+    return drawn
 
 
 def _run(function, values, count):
@@ -49,12 +53,12 @@ def _run(function, values, count):
     return [*results, *torch.autograd.grad(results, leaves, values[count:], materialize_grads=True)]
 
 
-def check(function, args, where=(), *points, backward=False, everywhere=True):
+def check(function, args, where=(), *points, backward=False, everywhere=True, seeds=1):
     """Each point gives every size a value."""
     reference = lowered(function, args, where, backward)
     assert (reference.covered is TRUE) == everywhere
-    for point in points:
-        torch.manual_seed(0)
+    for point, seed in product(points, range(seeds)):
+        torch.manual_seed(seed)
         signature = reference.spec.signature
         sizes = {size: point[size.data] for size in signature.sizes}
         assert evaluate(signature.domain & reference.covered, sizes)

@@ -251,7 +251,7 @@ def changing_a_possible_view(x):
         (lambda x: x + torch.rand_like(x), "rand_like is not modelled"),
         (lambda x: F.dropout(x), "random"),
         (lambda x: x[x > 0], "depends on data"),
-        (lambda x: x * x.max().item(), "`item`"),
+        (lambda x: x * x.max().item(), "`item` of a tensor of floats"),
         (lambda x: x * x.stride(0), "`stride`"),
         (lambda x: x.round(decimals=1), "`decimals`"),
         (lambda x: x @ x, "raises RuntimeError"),
