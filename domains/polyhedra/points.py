@@ -11,10 +11,12 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra.conjunction import has_large_constant
 from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.relaxation import PARAM, eliminate, is_exact, name, within_budget
-from formalera.domains.terms import Term, TermOp, all_of, any_of, const, equal, substitute
-from formalera.domains.terms.core import ordered, replace, subterms
+from formalera.domains.terms import Term, TermOp, all_of, any_of, const, equal, substitute, var
+from formalera.domains.terms.cases import has_bound_variable
+from formalera.domains.terms.core import ordered, replace, rewritten, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import add_up
+from formalera.domains.theories.offsets import as_count, segment_holds
 
 
 def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
@@ -88,6 +90,13 @@ def _slices(condition: Term, variables: Sequence[Term]) -> Iterator[Term]:
                 yield condition & all_of(equal(v, int(n)) for v, n in ends.items())
 
 
+def _with_segments_named(condition: Term) -> Term:
+    """Each becomes one more variable to choose. Under a binder, it is spelt out."""
+    while found := [t for t in subterms(condition, TermOp.SEGMENT) if not has_bound_variable(t)]:
+        condition = replace(condition & segment_holds(found[0]), {found[0]: var(f"?segment{found[0].key}")})
+    return rewritten(condition, TermOp.SEGMENT, as_count)
+
+
 def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int] | None:
     """The lexicographically least values that satisfy `condition`; None if none was found.
 
@@ -95,6 +104,7 @@ def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int
     The point also has the other variables, and a value for each loaded integer that matters.
     Conditions on floats are taken to be satisfiable.
     """
+    condition = _with_segments_named(condition) if TermOp.SEGMENT in condition.ops else condition
     points = (_complete(part, variables, LIMITS.dead_ends)[0] for part in _slices(condition, variables))
     point = next((found for found in points if found is not None), None)
     return None if point is None else dict.fromkeys(variables, 0) | point

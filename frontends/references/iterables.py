@@ -105,11 +105,11 @@ class Iterables:
     @property
     def substitutes(self) -> dict[int, Any]:
         """By the identity of what each stands for."""
-        combiners = {zip: _zipped, enumerate: _numbered, reversed: _backwards, pairwise: _pairs}
+        combiners: dict[Any, Any] = {zip: _zipped, enumerate: _numbered, reversed: _backwards, pairwise: _pairs}
         return {id(real): self._substitute(real, combine) for real, combine in combiners.items()}
 
     @property
     def patches(self) -> list[Patch]:
-        real = torch.Tensor.__iter__
+        real: Callable[[torch.Tensor], Iterator[Any]] = torch.Tensor.__iter__
         pairs = self._substitute(pairwise, _pairs)
         return [(torch.Tensor, "__iter__", lambda x: self.through(x) or real(x)), (itertools, "pairwise", pairs)]

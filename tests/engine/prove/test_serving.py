@@ -1,0 +1,38 @@
+"""Kernels of the kind that serve models, against references as their tests write them. Each has wrong twins."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import formalera
+
+FOLDER = Path(__file__).parents[2] / "cases" / "serving"
+CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
+TWINS = {
+    "reference_item": [("gain + s * D", "gain + s // 2 * D"), ("cuts + s + 1)", "cuts + s + 1) - 1")],
+    "paged_decode": [("(t < n)[None, :], tl.dot", "(t <= n)[None, :], tl.dot"), ("+ t // PAGE", "+ t // TILE")],
+    "varlen_attention": [("j[None, :] <= i[:, None]", "j[None, :] < n"), ("if blk * BT >= n", "if blk * BT + 1 >= n")],
+    "mask_reference": [("tl.where(lb < -1.0", "tl.where(la < -1.0")],
+    "bitmask": [("v % 32", "(v + 1) % 32")],
+}
+
+
+def verify(name, old="", new="", **options):
+    source = (FOLDER / f"{name}.py").read_text()
+    assert old in source
+    Path("case.py").write_text(source.replace(old, new))
+    own = {key: value for key, value in CASES[name].items() if key not in ("expect", "why")}
+    return formalera.verify("case.py::run", reference="case.py", **own | options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_proved(name):
+    report = verify(name)
+    assert report.level == "PROVED", report.reason or report.findings
+
+
+@pytest.mark.parametrize(("name", "old", "new"), [(name, *twin) for name in CASES for twin in TWINS[name]])
+def test_a_wrong_twin_fails(name, old, new):
+    report = verify(name, old, new)
+    assert report.result == "FAILED", report.reason
