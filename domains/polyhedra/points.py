@@ -15,8 +15,12 @@ from formalera.domains.terms import Term, TermOp, all_of, any_of, const, equal, 
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import ordered, replace, rewritten, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.lookups import as_sum
 from formalera.domains.terms.polynomials import add_up
+from formalera.domains.theories.distinct import location_holds
 from formalera.domains.theories.offsets import as_count, segment_holds
+
+_SEARCHES = (TermOp.SEGMENT, TermOp.LOCATED)
 
 
 def _next_choice(condition: Term, variables: Sequence[Term]) -> Term | None:
@@ -90,11 +94,13 @@ def _slices(condition: Term, variables: Sequence[Term]) -> Iterator[Term]:
                 yield condition & all_of(equal(v, int(n)) for v, n in ends.items())
 
 
-def _with_segments_named(condition: Term) -> Term:
+def _with_searches_named(condition: Term) -> Term:
     """Each becomes one more variable to choose. Under a binder, it is spelt out."""
-    while found := [t for t in subterms(condition, TermOp.SEGMENT) if not has_bound_variable(t)]:
-        condition = replace(condition & segment_holds(found[0]), {found[0]: var(f"?segment{found[0].key}")})
-    return rewritten(condition, TermOp.SEGMENT, as_count)
+    while found := [t for t in subterms(condition, *_SEARCHES) if not has_bound_variable(t)]:
+        term = found[0]
+        known = segment_holds(term) if term.op is TermOp.SEGMENT else location_holds(term) & (term >= 0)
+        condition = replace(condition & known, {term: var(f"?found{term.key}")})
+    return rewritten(rewritten(condition, TermOp.SEGMENT, as_count), TermOp.LOCATED, as_sum)
 
 
 def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int] | None:
@@ -104,7 +110,7 @@ def smallest_point(condition: Term, variables: Sequence[Term]) -> dict[Term, int
     The point also has the other variables, and a value for each loaded integer that matters.
     Conditions on floats are taken to be satisfiable.
     """
-    condition = _with_segments_named(condition) if TermOp.SEGMENT in condition.ops else condition
+    condition = condition if condition.ops.isdisjoint(_SEARCHES) else _with_searches_named(condition)
     points = (_complete(part, variables, LIMITS.dead_ends)[0] for part in _slices(condition, variables))
     point = next((found for found in points if found is not None), None)
     return None if point is None else dict.fromkeys(variables, 0) | point

@@ -25,6 +25,7 @@ from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 from formalera.domains.theories.axioms import about_one, about_two
+from formalera.domains.theories.distinct import location_holds
 from formalera.domains.theories.offsets import segment_holds, segment_instances
 
 T = TypeVar("T")
@@ -243,7 +244,10 @@ def _definition(atom: Term) -> Term:
         case TermOp.SELECT, (condition, a, b):
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
         case TermOp.BOUNDED, (_, least, greatest, *_):
-            return (least <= atom) & (atom <= greatest) & all_of(map(segment_holds, subterms(atom, TermOp.SEGMENT)))
+            lemmas = map(_definition, subterms(atom, TermOp.SEGMENT, TermOp.LOCATED))
+            return (least <= atom) & (atom <= greatest) & all_of(lemmas)
+        case TermOp.LOCATED, _:
+            return location_holds(atom)
         case TermOp.SEGMENT, _:
             return segment_holds(atom)
         case TermOp.WRAP, (value,):

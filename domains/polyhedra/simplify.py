@@ -18,6 +18,7 @@ from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, repl
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
 from formalera.domains.terms.logic import conjuncts, exists, truth
 from formalera.domains.terms.polynomials import add_up, atoms, divide, factors, monomials
+from formalera.domains.theories.distinct import indices_of, is_distinct, is_unique
 
 
 def _constant_quotient(facts: Conjunction, n: Term, d: Term) -> int | None:
@@ -150,6 +151,16 @@ def disjoint_bits(facts: Conjunction, term: Term) -> Term:
     return term
 
 
+def own_position(facts: Conjunction, term: Term) -> Term:
+    """The value of a distinct element lies where that element does."""
+    element, size = term.args[0], term.args[1].args[3 + term.data.dim]
+    if facts.box.decide(size <= 1):
+        return ZERO
+    if is_distinct(element) and term in indices_of(element, element) and facts.proves(is_unique(element)):
+        return element.args[0].args[term.data.dim]
+    return term
+
+
 def known_by_intervals(facts: Conjunction, term: Term) -> Term:
     outcome = facts.box.decide(term)
     return _without_count(facts, term) if outcome is None else truth(outcome)
@@ -174,6 +185,7 @@ RULES: dict[TermOp, Callable[[Conjunction, Term], Term]] = {
     TermOp.TRUNCMOD: truncation_is_floor,
     TermOp.WRAP: no_overflow,
     TermOp.BITWISE: disjoint_bits,
+    TermOp.LOCATED: own_position,
     TermOp.MIN: known_extreme,
     TermOp.MAX: known_extreme,
     TermOp.NONNEGATIVE: known_by_intervals,

@@ -44,6 +44,7 @@ class TermOp(StrEnum):
     SHIFTED = "shifted"  # (n, count; name) "left" is n * 2^count, and "right" n // 2^count. Only for a count in 0..63.
     TRUNCATE = "truncate"  # (x; limits) The integer part of a real. Undefined outside the limits.
     SEGMENT = "segment"  # (position, first offset) Which segment of a vector of offsets holds the position.
+    LOCATED = "located"  # (value, first element of a row; search) Where the row has the value. See `lookups`.
 
     TRUE = "true"
     FALSE = "false"
@@ -98,6 +99,12 @@ class TermOp(StrEnum):
 class Binder(NamedTuple):
     arity: int  # How many variables it binds.
     height: int  # One more than that of any binder inside it. Its variables are named after this.
+
+
+class Search(NamedTuple):
+    dim: int  # The index that it gives.
+    rows: int  # How many leading indices name the row.
+    has_marker: bool  # Whether the least value of the range is left out.
 
 
 class FloatComparison(NamedTuple):

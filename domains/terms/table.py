@@ -21,6 +21,7 @@ from formalera.domains.terms.ops import (
     FloatLiteral,
     FloatOperation,
     Number,
+    Search,
     Sort,
     TermOp,
 )
@@ -154,6 +155,7 @@ _ROWS = {
     T.STATE: OpRow(REAL, None, None, lambda e, t: e.scan(*t.args), printing.state),
     **dict.fromkeys((T.FORMAL_LOG, T.SHIFT, T.CUT_OFF), OpRow(REAL, None, None, None, call)),
     **dict.fromkeys((T.HOLDER, T.REMAINDER), OpRow(BOOL, None, None, None, call)),
+    T.LOCATED: OpRow(INT, Search, None, lambda e, t: e.located(t), call),
     T.DIGITS: OpRow(INT, None, None, None, call),
     T.SEGMENT: OpRow(INT, None, None, lambda e, t: e.segment(*t.args), call),
 }

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from formalera.domains.core.errors import blaming
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.theories import BUILT_IN
+from formalera.domains.theories.distinct import Distinct
+from formalera.domains.theories.offsets import Offsets, Sorted
+from formalera.domains.theories.ranges import Ranges
 from formalera.domains.theories.theory import DrawRequest, LazyContents, Theory
 
 
@@ -45,7 +47,12 @@ def _with_pins(contents: NDArray[Any], pinned: Mapping[int, int]) -> Iterator[ND
 
 def witness_contents(theory: Theory, request: DrawRequest) -> LazyContents | None:
     """They satisfy the theory, the range and the pins. None if no such contents were found."""
-    if theory in BUILT_IN.values():  # Their draws are exact and lazy, so they serve at any size.
+    if type(theory) in (
+        Distinct,
+        Offsets,
+        Ranges,
+        Sorted,
+    ):  # Their draws are exact and lazy, so they serve at any size.
         return lazy if callable(lazy := theory.draw(request)) else None
     draws = min(LIMITS.draws, 1 + LIMITS.redrawn_elements // max(request.elements, 1))
     for attempt in range(draws if request.elements <= LIMITS.drawn_elements else 0):

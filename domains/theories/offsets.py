@@ -1,6 +1,6 @@
 """`offsets`: a vector that starts at its least value, never falls, and ends at its greatest.
 
-It cuts its range into segments. The lemmas about those belong to this theory alone.
+It cuts its range into segments. The lemmas about those belong to this theory alone. `sorted` is free at both ends.
 """
 
 from __future__ import annotations
@@ -23,14 +23,61 @@ from formalera.domains.theories.distinct import DISTINCT
 from formalera.domains.theories.theory import DrawRequest, LazyContents, TensorElement, Theory
 
 
+def _rising(a: TensorElement, b: TensorElement) -> Term:
+    (i,), (j,) = a.indices, b.indices
+    return ((i < j) & (a.value <= b.value)) | ((i > j) & (a.value >= b.value))
+
+
+def _with_short_steps(
+    request: DrawRequest, pins: list[int], heights: list[int], most: int, rise: int
+) -> LazyContents | None:
+    """A line with some noise, which is pulled to each pin as late as steps of `most` allow."""
+    steps, slack = max(request.elements - 1, 1), heights[-1] - heights[0]
+    is_steep = any(b - a > most * (j - i) for (i, a), (j, b) in pairwise(zip(pins, heights, strict=True)))
+    if is_steep or steps * max(most, steps) >= 1 << 61:
+        return None
+    noise = min(slack // steps, most + -slack // steps)
+
+    def at(positions: NDArray[Any]) -> NDArray[Any]:
+        line = positions * (slack // steps) + positions * (slack % steps) // steps
+        line += (random_bits(request.seed, [positions]) % np.uint64(max(noise, 0) + 1)).astype(np.int64)
+        levels = heights[0] + {"least": 0 * line, "greatest": 0 * line + slack}.get(request.pattern, line)
+        below, above = np.searchsorted(pins, positions, "right") - 1, np.searchsorted(pins, positions, "left")
+        low, high = np.take(heights, below), np.take(heights, above)
+        floor = np.maximum(low, high - most * (np.take(pins, above) - positions))
+        ceiling = np.minimum(high, low + most * (positions - np.take(pins, below)))
+        return np.asarray(np.clip(levels, floor, ceiling) + rise * positions)
+
+    return at
+
+
+class Sorted(Theory):
+    extends = True
+
+    def holds(self, contents: NDArray[Any], least: int, greatest: int) -> bool:
+        return contents.tolist() == sorted(contents.tolist())
+
+    def pair(self, a: TensorElement, b: TensorElement) -> Term:
+        return _rising(a, b)
+
+    def draw(self, request: DrawRequest) -> LazyContents | None:
+        """As offsets, without the first and the last."""
+        pinned = {position + 1: value for position, value in request.pinned.items()}
+        drawn = Offsets("offsets").draw(request._replace(sizes=(request.elements + 2,), pinned=pinned))
+        return drawn and (lambda positions: drawn(positions + 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Offsets(Theory):
     rise: int = 0  # The least step from one element to the next: 1 if they are also distinct.
+    longest: Term | None = None  # The greatest step, over the sizes. For `holds` and `draw` it is a constant.
     extends = True  # Past its ends, think of the vector as constant.
 
     def holds(self, contents: NDArray[Any], least: int, greatest: int) -> bool:
         values = contents.tolist()
-        return values[:1] == [least] and values[-1] == greatest and all(b - a >= self.rise for a, b in pairwise(values))
+        most = greatest - least if self.longest is None else self.longest.integer
+        are_steps = all(self.rise <= b - a <= most for a, b in pairwise(values))
+        return values[:1] == [least] and values[-1] == greatest and are_steps
 
     def each(self, a: TensorElement) -> Term:
         """Only where the index is evidently an end, since cases are costly."""
@@ -39,11 +86,14 @@ class Offsets(Theory):
 
     def pair(self, a: TensorElement, b: TensorElement) -> Term:
         (i,), (j,) = a.indices, b.indices
-        return ((i < j) & (a.value <= b.value)) | ((i > j) & (a.value >= b.value))
+        if self.longest is None or (i - j).free:
+            return _rising(a, b)
+        return _rising(a, b) & (b.value - a.value <= self.longest * abs((j - i).integer))
 
     def possible(self, sizes: tuple[Term, ...], least: Term, greatest: Term, dtype: DType) -> Term:
         (length,), (low, high) = sizes, dtype.limits
         room = DISTINCT.possible(sizes, least, greatest, dtype) if self.rise else TRUE
+        room &= TRUE if self.longest is None else greatest - least <= self.longest * (length - 1)
         return room & (length >= 1) & ((length >= 2) | equal(greatest, least)) & (least >= low) & (greatest <= high)
 
     def draw(self, request: DrawRequest) -> LazyContents | None:
@@ -55,6 +105,8 @@ class Offsets(Theory):
         heights = [pinned[pin] - self.rise * pin for pin in pins]  # With the rise taken out, they need only not fall.
         if heights != sorted(heights):
             return None
+        if self.longest is not None:
+            return _with_short_steps(request, pins, heights, self.longest.integer - self.rise, self.rise)
         steps = max(last, 1)
         slack = min(greatest - least - self.rise * steps, 1 << 53)
 

@@ -11,11 +11,14 @@ from formalera.domains.core.dtypes import DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.induction import System
 from formalera.domains.polyhedra import Facts, Solution, solve, within_group
-from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, const, integers, reals, substitute, var
+from formalera.domains.polyhedra.inverses import without_located
+from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, const, integers, reals, substitute, var
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import FALSE, TRUE, all_of, equal, exists, select, within_box
+from formalera.domains.terms.lookups import as_sum
 from formalera.domains.terms.polynomials import add_up
 from formalera.domains.theories.axioms import element_under
+from formalera.domains.theories.distinct import as_location
 from formalera.domains.theories.offsets import as_count, as_segment, segments
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.definedness import improper
@@ -85,7 +88,6 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
     facts = Facts.of(signature.domain)
     tensors = {t.name: within_dtype(facts, t) for t in signature.tensors if registry.trusted_theory(t)}
     unbounded = {t.name: t for t in signature.tensors if t.infinities}
-    has_offsets = any(t.contents and t.contents.offsets for t in tensors.values())
 
     def element(bounded: Term) -> Term:
         tensor = tensors.get(read.data) if (read := bounded.args[0]).op is TermOp.READ else None
@@ -94,9 +96,12 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
     def extended(read: Term) -> Term:
         return input_element(unbounded[read.name], read.args) if read.name in unbounded else read
 
+    def searched(total: Term) -> Term:
+        return as_segment(total) if total.args[1] is ONE else as_location(total)
+
     def reread(term: Term) -> Term:
         term = terms.rewritten(term, TermOp.BOUNDED, element) if tensors else term
-        term = terms.rewritten(term, TermOp.SUM_OVER, as_segment) if has_offsets else term
+        term = terms.rewritten(term, TermOp.SUM_OVER, searched) if tensors else term
         return terms.rewritten(term, TermOp.READ, extended) if unbounded else term
 
     def output(old: SpecOutput) -> SpecOutput:
@@ -111,15 +116,17 @@ def without_theories(term: Term, signature: Signature) -> Term:
     """As a spec has it, given one that reads the inputs under their built-in theories."""
     tensors = {t.name: t for t in signature.tensors if BUILT_IN_ONLY.trusted_theory(t)}
 
-    def declared(segment: Term) -> Term:
-        tensor = tensors[segment.args[1].args[0].name]
-        first = input_element(tensor, [ZERO], BUILT_IN_ONLY.trusted_theory(tensor))
-        return as_count(terms.rebuild(segment, [segment.args[0], first]))
+    def spelt_out(search: Term) -> Term:
+        sought, read = search.args[0], search.args[1].args[0]
+        first = input_element(tensors[read.name], read.args, BUILT_IN_ONLY.trusted_theory(tensors[read.name]))
+        return (as_count if search.op is TermOp.SEGMENT else as_sum)(terms.rebuild(search, [sought, first]))
 
     def plain(bounded: Term) -> Term:
         return input_element(tensors[bounded.args[0].name], bounded.args[0].args) if bounded.data else bounded
 
-    return terms.rewritten(terms.rewritten(term, TermOp.SEGMENT, declared), TermOp.BOUNDED, plain) if tensors else term
+    for op, rewrite in ((TermOp.SEGMENT, spelt_out), (TermOp.LOCATED, spelt_out), (TermOp.BOUNDED, plain)):
+        term = terms.rewritten(term, op, rewrite) if tensors else term
+    return term
 
 
 @dataclass(frozen=True)
@@ -146,10 +153,12 @@ class KnownWrite:
         """(variables, where, value) of the points that write the element."""
         facts, solution = self._at_element, self._solution
         where, value = facts.gist(solution.where), terms.moved(self.write.value, solution.values)
+        leftover, where, value = without_located(facts, solution.leftover, where, value)
+        where = where if leftover == solution.leftover else facts.gist(where)
         if self.write.kind not in OVERWRITING:
-            where, value = within_group(solution.leftover, where, value)
-        may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(solution.leftover)
-        return solution.leftover, where, facts.assume(where).simplify(value) if may_disagree else value
+            where, value = within_group(leftover, where, value)
+        may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(leftover)
+        return leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
     def _in_its_segment(self) -> KnownWrite | None:
         """The same write, if the element determines which segment of a packed batch its writer works on."""

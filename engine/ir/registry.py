@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from formalera.domains.rules.rule import Rule
-from formalera.domains.theories import BUILT_IN
+from formalera.domains.terms import Term
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
 from formalera.engine.ir.obligations import Check
-from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.signature import Buffer, Contents
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +36,14 @@ class Registry:
     def trusted_rules(self) -> tuple[Rule, ...]:
         return tuple(rule for rule in self.rules if rule.name in self.trusted)
 
-    def theory(self, name: str) -> Theory | None:
-        return BUILT_IN.get(name) or next((theory for theory in self.theories if theory.name == name), None)
+    def theory(self, contents: Contents, sizes: Mapping[Term, int] | None = None) -> Theory | None:
+        return contents.built_in(sizes) or next((t for t in self.theories if t.name == contents.theory), None)
 
     def trusted_theory(self, tensor: Buffer) -> Theory | None:
         """The one whose axioms a proof may use for this input."""
-        name = tensor.contents and tensor.dtype.is_integer and tensor.contents.theory
-        return self.theory(name) if name and (name in BUILT_IN or name in self.trusted) else None
+        if not ((contents := tensor.contents) and tensor.dtype.is_integer and contents.theory):
+            return None
+        return contents.built_in() or (self.theory(contents) if contents.theory in self.trusted else None)
 
 
 BUILT_IN_ONLY = Registry()

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, substitute, var
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, const, reals, substitute, var
+from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.theories import BUILT_IN
+from formalera.domains.theories.distinct import Distinct
+from formalera.domains.theories.offsets import Offsets, Sorted
+from formalera.domains.theories.ranges import Ranges
+from formalera.domains.theories.theory import Theory
 
 Layout = Literal["contiguous", "strided", "transposed"]
 _TESTS = {reals.MINUS_INFINITY: "isneginf", reals.INFINITY: "isposinf"}
@@ -22,11 +29,43 @@ class Contents:
     greatest: Term
     offsets: bool = False  # They also start at `least`, never fall, and end at `greatest`.
     distinct: bool = False
+    in_rows: bool = False  # They are distinct only along the last dimension.
+    marked: bool = False  # They are distinct but for `least`, which may repeat.
+    holes: tuple[tuple[int, int], ...] = ()  # The first and the last of each run of values that no element has.
+    longest: Term | None = None  # Of the steps from one offset to the next.
+    sorted: bool = False
 
     @property
     def theory(self) -> str | None:
         """The name of what is promised beyond the range."""
-        return ("offsets " * self.offsets + "distinct" * self.distinct).strip() or None
+        words = (
+            self.offsets and "offsets",
+            self.longest is not None and f"at most {self.longest} apart",
+            self.sorted and "sorted",
+            self.distinct and "distinct",
+            self.in_rows and "in rows",
+            self.marked and f"except {self.least}",
+            *(f"without {first}..{last}" for first, last in self.holes),
+        )
+        return " ".join(word for word in words if isinstance(word, str)) or None
+
+    def built_in(self, sizes: Mapping[Term, int] | None = None) -> Theory | None:
+        """The theory of that. To draw contents, it needs the sizes."""
+        longest = const(evaluate(self.longest, sizes)) if self.longest is not None and sizes else self.longest
+        least = self.least if self.marked else ZERO  # No other theory depends on the range.
+        return _built_in(replace(self, least=least, greatest=ZERO, longest=longest))
+
+
+@cache  # Terms hold a theory, and tell it from another by its identity.
+def _built_in(contents: Contents) -> Theory | None:
+    if (name := contents.theory) is None or name in BUILT_IN:
+        return BUILT_IN.get(name or "")
+    if contents.offsets:
+        return Offsets(name, rank=1, rise=int(contents.distinct), longest=contents.longest)
+    if contents.distinct:
+        start = contents.holes[0][1] + 1 if contents.holes else contents.least.integer + 1
+        return Distinct(name, in_rows=contents.in_rows, start=start if contents.marked else None)
+    return Sorted(name, rank=1) if contents.sorted else Ranges(name, holes=contents.holes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +77,9 @@ class LoadedContents(Contents):
     @property
     def theory(self) -> str:
         return self.name
+
+    def built_in(self, sizes: Mapping[Term, int] | None = None) -> None:
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import ast
-import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from fractions import Fraction
 
-from formalera.domains.core.dtypes import DTYPES, F8E4M3, DType
+from formalera.domains.core.dtypes import DTYPES, DType
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, reals, substitute, var
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, substitute, var
 from formalera.domains.terms.core import ordered, rebuild, subterms
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.axioms import stated
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
-from formalera.engine.ir.signature import Buffer, Contents, Layout, LoadedContents, Scalar, Signature
+from formalera.engine.ir.signature import Buffer, Layout, Scalar, Signature
 from formalera.runtime.errors import UsageError, suggestion
+from formalera.targets.promises import contents_of
 from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
 
 _LARGEST_STRIDE = 2**31 - 1
@@ -36,16 +35,8 @@ _ALIASES = {
 }
 
 _TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
-_SUFFIX = re.compile(
-    r"(:\s*(?P<layout>\w*))?\s*((?P<promise>in|offsets)\b(?P<range>(\s*\S.*?)?))?"
-    # A name that follows an operator is a size, and so part of the range.
-    r"((^|(?<=[\w)])|(?=\s*distinct$))\s*\b(?P<word>[A-Za-z_][\w-]*))?",
-    re.DOTALL,
-)
-_SUFFIX_HELP = (
-    "after the dimensions come :strided or :transposed, then `in LOW..HIGH` or `offsets LOW..HIGH`, "
-    "then `distinct` or the name of a loaded theory"
-)
+_OUTER_COMMA = re.compile(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))")
+_LAYOUT = re.compile(r"\s*(:\s*(?P<layout>\w*))?\s*(?P<promises>.*?)\s*", re.DOTALL)
 
 
 def parse_signature(
@@ -56,7 +47,7 @@ def parse_signature(
     mentions: dict[str, list[str]] = {}
     for text in args:
         with _blaming("--arg", text):
-            parameter, mentions[text] = _parameter(text)
+            parameter, mentions[text] = _parameter(text, [theory.name for theory in registry.theories])
             _check_theory(parameter, registry)
             if parameter.name in parameters:
                 supplied = any(parameter.name == other.name for other in base.parameters)
@@ -134,7 +125,7 @@ def _check_size(name: str, known: set[str]) -> None:
 def _check_theory(parameter: Buffer | Scalar, registry: Registry) -> None:
     if not (isinstance(parameter, Buffer) and parameter.contents and (name := parameter.contents.theory)):
         return
-    if not (theory := registry.theory(name)):
+    if not (theory := registry.theory(parameter.contents)):
         known = ", ".join(dict.fromkeys(other.name for other in (*BUILT_IN.values(), *registry.theories)))
         raise UsageError(f"no theory named {name!r} is loaded, only {known}; use --domain (the gate loads none)")
     if theory.rank not in (None, len(parameter.sizes)):
@@ -171,7 +162,9 @@ def _terms_of(parameter: Buffer | Scalar) -> list[Term]:
     """Those that may divide."""
     if isinstance(parameter, Scalar):
         return [parameter.value] if isinstance(parameter.value, Term) else []
-    return [parameter.contents.least, parameter.contents.greatest] if parameter.contents else []
+    contents = parameter.contents
+    ends = (contents.least, contents.greatest, contents.longest) if contents else ()
+    return [*parameter.sizes, *(end for end in ends if end is not None)]
 
 
 def _condition(text: str) -> tuple[Term, list[str]]:
@@ -183,13 +176,13 @@ def _condition(text: str) -> tuple[Term, list[str]]:
     return wanted, names_in(node)
 
 
-def _parameter(text: str) -> tuple[Buffer | Scalar, list[str]]:
+def _parameter(text: str, loaded: Collection[str] = ()) -> tuple[Buffer | Scalar, list[str]]:
     """The parameter, and the sizes that it names."""
     name, equals, rest = (part.strip() for part in text.partition("="))
     if not (equals and name.isidentifier() and rest):
         raise UsageError("expected NAME=DTYPE[DIMENSIONS] or NAME=LITERAL, as in x=bf16[T,5120] or eps=1e-6")
     if match := _TENSOR.fullmatch(rest):
-        return _tensor(name, match)
+        return _tensor(name, match, loaded)
     node = parse_expression(rest)
     if names := names_in(node):
         return Scalar(name, _without_floats(node)), names
@@ -207,36 +200,23 @@ def _without_floats(node: ast.expr) -> Term:
     return integer(node)
 
 
-def _tensor(name: str, match: re.Match[str]) -> tuple[Buffer, list[str]]:
+def _tensor(name: str, match: re.Match[str], loaded: Collection[str]) -> tuple[Buffer, list[str]]:
     dtype = _dtype(match["dtype"])
     if not match["closed"]:
         raise UsageError("the ] after the dimensions is missing")
-    dims = [
-        parse_expression(dim) for dim in match["dims"].strip().removesuffix(",").split(",") if match["dims"].strip()
-    ]
+    listed = match["dims"].strip().removesuffix(",")
+    dims = [parse_expression(dim) for dim in _OUTER_COMMA.split(listed) if match["dims"].strip()]
     sizes = tuple(map(_dimension, dims))
 
-    suffix = _SUFFIX.fullmatch(match["suffix"].strip())
-    if suffix is None or (suffix["word"] not in (None, "distinct") and not dtype.is_integer):
-        raise UsageError(f"cannot read {match['suffix'].strip()!r}: {_SUFFIX_HELP}")
+    suffix = _LAYOUT.fullmatch(match["suffix"])
+    assert suffix is not None
+    contents, named = contents_of(suffix["promises"], dtype, sizes, loaded)
     layout = _LAYOUTS.get("contiguous" if suffix["layout"] is None else suffix["layout"])
     if layout is None:
         raise UsageError(f"unknown layout {suffix['layout']!r}; the layouts are {', '.join(_LAYOUTS)}")
     if layout != "contiguous" and len(sizes) < 2:
         raise UsageError(f"a {layout} tensor needs at least two dimensions")
-
-    ends = _ends(suffix["range"]) if suffix["promise"] else []
-    offsets, word = suffix["promise"] == "offsets", suffix["word"]
-    if (offsets or word) and not dtype.is_integer:
-        raise UsageError(f"`{'offsets' if offsets else word}` needs an integer dtype")
-    if word in (None, "distinct"):
-        contents = Contents(*_range(ends, dtype), offsets, bool(word)) if ends or word else None
-    elif offsets or word in BUILT_IN:
-        raise UsageError(f"cannot read {match['suffix'].strip()!r}: a tensor has one theory, and {_SUFFIX_HELP}")
-    else:
-        contents = LoadedContents(*_range(ends, dtype), name=word)
-    named = dims if dtype.is_float else dims + ends
-    return Buffer(name, dtype, sizes, layout, contents), [size for node in named for size in names_in(node)]
+    return Buffer(name, dtype, sizes, layout, contents), [*(size for node in dims for size in names_in(node)), *named]
 
 
 def _dtype_named(name: str) -> DType | None:
@@ -250,57 +230,23 @@ def _dtype(name: str) -> DType:
     return dtype
 
 
+def _is_positive(node: ast.expr) -> bool:
+    """At every size of at least 1."""
+    match node:
+        case ast.Call(args=parts):
+            return all(map(_is_positive, parts))
+        case ast.BinOp(left, ast.Add() | ast.Mult(), right) if _is_positive(left) and _is_positive(right):
+            return True
+    return (least_value(integer(node)) or 0) >= 1
+
+
 def _dimension(node: ast.expr) -> Term:
     size = integer(node)
-    if (least_value(size) or 0) < 1:
+    if not _is_positive(node):
         raise UsageError(
-            f"the dimension {ast.unparse(node)} must be a positive integer, a size, or a sum or product of them"
+            f"the dimension {ast.unparse(node)} must be a positive integer, a size, or a sum, product or `cdiv` of them"
         )
     return size
-
-
-def _ends(text: str) -> list[ast.expr]:
-    ends = text.split("..")
-    if len(ends) != 2 or "..." in text or not all(end.strip() for end in ends):
-        raise UsageError(f"a range is LOW..HIGH, as in 0..V-1, not {text.strip()!r}")
-    return [parse_expression(end) for end in ends]
-
-
-def _range(ends: list[ast.expr], dtype: DType) -> tuple[Term, Term]:
-    if not ends:
-        return const(dtype.limits[0]), const(dtype.limits[1])
-    if not dtype.is_float and any("inf" in names_in(end) for end in ends):
-        raise UsageError(f"{dtype} has no infinities")
-    least, greatest = map(_real if dtype.is_float else integer, ends)
-    low, high = (-dtype.largest, dtype.largest) if dtype.is_float else dtype.limits
-    for end, node in zip((least, greatest), ends, strict=True):
-        if end.op is TermOp.CONST and not low <= end.data <= high:
-            raise UsageError(f"{dtype} cannot hold {ast.unparse(node)}")
-    if least is reals.INFINITY or greatest is reals.MINUS_INFINITY:
-        raise UsageError("a range may start at -inf and end at inf, but not the other way round")
-    if TermOp.INFINITY in (least.op, greatest.op):
-        if dtype == F8E4M3:
-            raise UsageError(f"{dtype} has no infinities")
-    elif (gap := greatest - least).op is TermOp.CONST and gap.data < 0:
-        raise UsageError("the range is empty")
-    return least, greatest
-
-
-def _real(node: ast.expr) -> Term:
-    match node:
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return reals.negative(_real(operand))
-        case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-            return _real(operand)
-        case ast.Name(id="inf"):
-            return reals.INFINITY
-        case ast.Constant(value=float(value)) if math.isfinite(value):
-            return const(Fraction(repr(value)))
-        case ast.Constant(value=float()):
-            raise UsageError("the number is too large; an infinite end is written inf or -inf")
-    if names_in(node):
-        raise UsageError(f"the range of a float tensor has numbers for ends, not {ast.unparse(node)}")
-    return integer(node)
 
 
 def _implied(tensor: Buffer, zeros: Collection[Term], registry: Registry) -> Iterator[Term]:

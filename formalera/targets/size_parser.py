@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from fractions import Fraction
 from functools import reduce
 from itertools import pairwise
+from typing import TypeGuard
 
 from formalera.domains.terms import ONE, Term, TermOp, all_of, any_of, const, equal, var
 from formalera.domains.terms.polynomials import monomials
@@ -90,10 +91,15 @@ def _size_name(node: ast.AST) -> str | None:
     return None
 
 
+def _is_cdiv(node: ast.AST) -> TypeGuard[ast.Call]:
+    is_call = isinstance(node, ast.Call) and len(node.args) == 2 and not node.keywords
+    return is_call and ast.unparse(node).startswith(("cdiv(", "triton.cdiv("))
+
+
 def names_in(node: ast.AST) -> list[str]:
     """The sizes that an expression names, from left to right."""
-    name = _size_name(node)
-    return [name] if name else [inner for child in ast.iter_child_nodes(node) for inner in names_in(child)]
+    name, parts = _size_name(node), node.args if _is_cdiv(node) else ast.iter_child_nodes(node)
+    return [name] if name else [inner for child in parts for inner in names_in(child)]
 
 
 def least_value(term: Term, zeros: Collection[Term] = ()) -> int | None:
@@ -152,6 +158,9 @@ def _integer(node: ast.expr) -> Term:
             if (least_value(divisor) or 0) < 1:
                 raise UsageError(f"the divisor {ast.unparse(right)} must be positive at every size")
             return _DIVISIONS[type(op)](integer(left), divisor)
+        case ast.Call(args=[n, d]) if _is_cdiv(node):
+            above = ast.BinOp(ast.BinOp(n, ast.Add(), d), ast.Sub(), ast.Constant(1))
+            return integer(ast.BinOp(above, ast.FloorDiv(), d))
         case ast.BinOp(left=left, op=ast.Pow(), right=right):
             base, exponent = integer(left), integer(right)
             limit = _LARGEST_DEGREE if base.free else _LARGEST_EXPONENT
@@ -160,7 +169,7 @@ def _integer(node: ast.expr) -> Term:
             return reduce(_times, [base] * exponent.data, ONE)
         case ast.BinOp(op=op) if type(op) in _MISTAKEN:
             raise UsageError(f"{ast.unparse(node)} is not integer arithmetic: {_MISTAKEN[type(op)]}")
-    raise UsageError(f"{ast.unparse(node)} is not an integer, a size, or +, -, *, //, % or ** of them")
+    raise UsageError(f"{ast.unparse(node)} is not an integer, a size, or +, -, *, //, %, ** or cdiv of them")
 
 
 def condition(node: ast.expr) -> Term:

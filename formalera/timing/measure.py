@@ -5,12 +5,12 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from triton.runtime.errors import OutOfResources
 
-from formalera.domains.terms import ZERO
-from formalera.domains.theories import BUILT_IN
+from formalera.domains.terms import ZERO, const
 from formalera.domains.theories.drawing import drawn_whole
 from formalera.domains.theories.theory import DrawRequest
 from formalera.engine.ir.plan import View
@@ -31,7 +31,8 @@ def _drawn(runner: Runner, tensor: Buffer, shape: torch.Size) -> torch.Tensor:
     if tensor.dtype.is_float:
         return torch.randn(shape).clamp(least, greatest)
     if contents.theory:
-        theory = BUILT_IN.get(contents.theory)
+        longest = None if contents.longest is None else const(runner.number(contents.longest))
+        theory = replace(contents, longest=longest).built_in()
         if theory is None or (drawn := drawn_whole(theory, DrawRequest(tuple(shape), least, greatest, 0, {}))) is None:
             raise ValueError(f"the timer cannot draw contents for {tensor.name} that satisfy `{contents.theory}`")
         return torch.as_tensor(drawn)

@@ -9,12 +9,12 @@ import networkx
 
 from formalera.domains.core.dtypes import BOOL
 from formalera.domains.polyhedra import Facts
+from formalera.domains.polyhedra.inverses import without_located
 from formalera.domains.terms import (
     FALSE,
     ONE,
     TRUE,
     ZERO,
-    Sort,
     Term,
     TermOp,
     all_of,
@@ -88,7 +88,7 @@ def _filled(name: str, initial: Formula, step: Term, counter: Term, facts: Facts
     writer = next((pass_ for pass_ in _writers(where, counter) if inside.proves(equal(counter, pass_))), None)
     own = [*_reads(where, [name]), *_reads(value, [name])]
     if writer is None:
-        return None if own else _scattered(initial, where, value, counter, inside)
+        return _scattered(name, initial, where, value, counter, facts.assume(within_box(indices, initial.sizes)))
     # A pass may read what no earlier one can have written: the elements that have it as their writer.
     others = (substitute(writer, dict(zip(indices, read.args, strict=True))) for read in own)
     if _reads(writer, [name]) or not all(other is writer or other is counter for other in others):
@@ -121,15 +121,20 @@ def _writers(where: Term, counter: Term) -> Iterator[Term]:
                 yield segment_of(start, gap + start) - shift
 
 
-def _scattered(initial: Formula, where: Term, value: Term, counter: Term, inside: Facts) -> Formula | None:
-    """If no two passes write one element, though no formula says which does, as with distinct indices."""
-    earlier = var("@earlier")
-    writes = (earlier >= 0) & (earlier < counter) & substitute(where, {counter: earlier})
-    if not inside.proves(~writes):
+def _scattered(name: str, initial: Formula, where: Term, value: Term, counter: Term, facts: Facts) -> Formula | None:
+    """If the passes write at distinct indices, and read at most what they are about to write."""
+    writer, kept = var("@writer"), placeholder(name, initial).element
+    where, value = (substitute(term, {counter: writer}) for term in (where, value))
+    passes = substitute(all_of(part for part in facts.conditions if counter in part.free), {counter: writer})
+    outer = Facts.of(all_of(part for part in facts.conditions if counter not in part.free))
+    left, where, value = without_located(outer, [writer], outer.simplify(where & passes) & (writer < counter), value)
+    if left or _reads(where, [name]):
         return None
-    writers = reals.total([earlier], writes, ONE, Sort.INT)
-    only = reals.total([earlier], writes, substitute(value, {counter: earlier}), sort_of(initial.dtype))
-    return Formula(initial.sizes, initial.dtype, select(writers >= 1, only, initial.element))
+    value = outer.assume(where).simplify(value)
+    rows = [d for d, i in enumerate(kept.args) if i in where.free]
+    if not all(read.args[d] is kept.args[d] for read in _reads(value, [name]) for d in rows):
+        return None
+    return Formula(initial.sizes, initial.dtype, select(where, resolved(value, {name: initial}), initial.element))
 
 
 def _routed(name: str, initial: Formula, step: Term, counter: Term) -> Formula | None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, by_digits, solve
 from formalera.domains.polyhedra.floors import in_floors
+from formalera.domains.polyhedra.inverses import without_located
 from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, substitute
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import fresh, is_size, subterms
@@ -49,11 +50,13 @@ def without_pinned(reduction: Reduction) -> Reduction:
 
 
 def without_segments(facts: Facts, r: Reduction) -> Reduction:
-    """Substitutes each variable that numbers the segment of an outer index."""
+    """Substitutes each variable that numbers the segment of an outer index, or that a distinct element determines."""
     if TermOp.BOUNDED not in r.where.ops:
         return r
     outer = sorted((v for v in r.where.free - set(r.variables) if not is_size(v)), key=lambda v: v.data)
-    return r.at(segments(facts.assume(r.where).proves, r.variables, r.where, outer))
+    return Reduction(
+        *without_located(facts, *r.at(segments(facts.assume(r.where).proves, r.variables, r.where, outer)))
+    )
 
 
 def _indices(reduction: Reduction) -> list[Term]:

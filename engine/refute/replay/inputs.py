@@ -127,7 +127,7 @@ class _Source:
         self.dtype, self.contents, self.shape, self.scale = tensor.dtype, tensor.contents, pattern.shape, scale
         self.dimensions, self.distinct = numbers(tensor.sizes, sizes), pattern.distinct
         self.rows = min(recipe.rows, self.dimensions[-2]) if recipe and len(self.dimensions) > 1 else 1
-        self.theory = self.contents and self.contents.theory
+        self.theory, self.sizes = self.contents and self.contents.theory, sizes
         self.key = zlib.crc32(f"{pattern.seed} {tensor.name}".encode())
         self.ends = self.contents and (evaluate(self.contents.least, sizes), evaluate(self.contents.greatest, sizes))
         # An override outside the tensor is no element of it.
@@ -270,7 +270,7 @@ class _Integers(_Source):
                 int(self._positions([*map(np.asarray, index)])): int(value) for index, value in self.fixed.items()
             }
             request = DrawRequest(self.dimensions, self.least, self.greatest, self.key, pinned, self.shape)
-            theory = registry.theory(self.theory)
+            theory = self.contents and registry.theory(self.contents, self.sizes)
             self.by_theory = witness_contents(theory, request) if theory and self.legal else None
             self.legal = self.by_theory is not None
 

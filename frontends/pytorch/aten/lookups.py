@@ -7,8 +7,12 @@ from functools import partial
 from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, I64
-from formalera.domains.terms import ONE, ZERO, Term, all_of, equal, reals, select, within_box
-from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.polyhedra.inverses import without_located
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, equal, reals, select, within_box
+from formalera.domains.terms.core import replace, subterms
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import monomials, multiply_out
+from formalera.domains.theories.distinct import is_distinct
 from formalera.frontends.pytorch.aten import pointwise, views
 from formalera.frontends.pytorch.aten.arrays import (
     Formula,
@@ -27,6 +31,7 @@ from formalera.frontends.pytorch.aten.arrays import (
 from formalera.frontends.pytorch.aten.movement import full
 from formalera.frontends.pytorch.aten.table import rule, rules
 from formalera.frontends.pytorch.aten.views import put, reshaped
+from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import number_for, term_of
 
 
@@ -84,6 +89,24 @@ def indexed(x: Formula, indices: Sequence[Formula | None]) -> Formula:
     return tabulate(sizes, x.dtype, lambda at: looked_up(x, inward(at), axes))
 
 
+def _from_one_writer(
+    x: Formula, at: Index, variables: Sequence[Term], hits: Term, value: Term
+) -> tuple[Term, Term] | None:
+    """Whether the element is written, and with what, if the indices are declared distinct."""
+    if not (variables and any(map(is_distinct, subterms(hits, TermOp.BOUNDED)))):
+        return None
+    guards = active_guards()
+    facts = (guards.path.facts if guards.path else guards.domain).assume(guards.meant(within_box(at, x.sizes)))
+    left, where, value = without_located(facts, variables, facts.simplify(guards.meant(hits)), guards.meant(value))
+    if left:
+        return None
+    there = facts.assume(all_of(guards.conditions))  # With a single row, torch has taken it out of the values.
+    for gap in (part.args[0] for part in conjuncts(there.simplify(where)) if part.op is TermOp.ZERO):
+        found = {index: index - gap * c for index, c in monomials(gap).items() if is_distinct(index) and c in (1, -1)}
+        value = replace(value, found) if len(found) == 1 else value
+    return facts.gist(where), value
+
+
 def _scattered(x: Formula, values: Formula, target: Callable[[Index], Index], *, adding: bool) -> Formula:
     """Element j of `values` goes to element target(j) of `x`."""
     source, _, _ = running_over(values.sizes)
@@ -99,6 +122,8 @@ def _scattered(x: Formula, values: Formula, target: Callable[[Index], Index], *,
         ]
         hits = within_box([index[d] for d in ranged], [values.sizes[d] for d in ranged])
         hits &= all_of(map(equal, target(index), at))
+        if (only := _from_one_writer(x, at, variables, hits, values[index])) is not None:
+            return select(only[0], only[1], ZERO if adding else x[at])
         if adding:
             return reals.total(variables, hits, values[index], sort_of(x.dtype))
         count = reals.total(variables, hits, ONE, sort_of(I64))

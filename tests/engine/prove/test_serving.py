@@ -14,6 +14,9 @@ TWINS = {
     "paged_decode": [("(t < n)[None, :], tl.dot", "(t <= n)[None, :], tl.dot"), ("+ t // PAGE", "+ t // TILE")],
     "varlen_attention": [("j[None, :] <= i[:, None]", "j[None, :] < n"), ("if blk * BT >= n", "if blk * BT + 1 >= n")],
     "mask_reference": [("tl.where(lb < -1.0", "tl.where(la < -1.0")],
+    "indexed_store": [("s % PAGE * D", "(s + 1) % PAGE * D"), ("X + t * D", "X + t // 2 * D")],
+    "padded_slots": [("s >= 0", "s > 0")],
+    "conv_step_a": [("(r + 1) * D", "r * D")],
     "bitmask": [("v % 32", "(v + 1) % 32")],
 }
 
