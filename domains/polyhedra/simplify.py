@@ -153,11 +153,12 @@ def disjoint_bits(facts: Conjunction, term: Term) -> Term:
 
 def own_position(facts: Conjunction, term: Term) -> Term:
     """The value of a distinct element lies where that element does."""
-    element, size = term.args[0], term.args[1].args[3 + term.data.dim]
+    dim: int = term.data.dim
+    element, size = term.args[0], term.args[1].args[3 + dim]
     if facts.box.decide(size <= 1):
         return ZERO
     if is_distinct(element) and term in indices_of(element, element) and facts.proves(is_unique(element)):
-        return element.args[0].args[term.data.dim]
+        return element.args[0].args[dim]
     return term
 
 

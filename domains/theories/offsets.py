@@ -55,7 +55,7 @@ class Sorted(Theory):
     extends = True
 
     def holds(self, contents: NDArray[Any], least: int, greatest: int) -> bool:
-        return contents.tolist() == sorted(contents.tolist())
+        return bool((contents[:-1] <= contents[1:]).all())
 
     def pair(self, a: TensorElement, b: TensorElement) -> Term:
         return _rising(a, b)

@@ -122,8 +122,8 @@ def _scattered(x: Formula, values: Formula, target: Callable[[Index], Index], *,
         ]
         hits = within_box([index[d] for d in ranged], [values.sizes[d] for d in ranged])
         hits &= all_of(map(equal, target(index), at))
-        if (only := _from_one_writer(x, at, variables, hits, values[index])) is not None:
-            return select(only[0], only[1], ZERO if adding else x[at])
+        if written := _from_one_writer(x, at, variables, hits, values[index]):
+            return select(*written, ZERO if adding else x[at])
         if adding:
             return reals.total(variables, hits, values[index], sort_of(x.dtype))
         count = reals.total(variables, hits, ONE, sort_of(I64))

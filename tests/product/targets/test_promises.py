@@ -71,7 +71,7 @@ def run(w, base, ids):
         "T <= 4096 and K <= 8 and E <= 256",
         "distinct in rows",
         "",
-        ("Y + t * E", "Y + t // 2 * E"),
+        ("W + t * K", "W + t // 2 * K"),
     ),
     "ranges": Case(
         """
