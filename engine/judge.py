@@ -68,13 +68,15 @@ def judge(
         )
         for parts in cuts.attempts(trace, spec):
             if _is_decided(verdict := metered(partial(attempt.verdict, parts), _is_decided)):
-                return verdict
+                return attempt.with_formulas(verdict)
             by_pieces = by_pieces or verdict
     if not (spec and spec.has_only_calls):
         return metered(partial(_judge, trace, signature, spec, backend, registry, **options), _is_decided)
     shallow = replace(trace, plans=tuple(map(cuts.without_layers, trace.plans)))
     safety = metered(partial(_judge, shallow, signature, None, backend, registry, **options), _is_decided)
-    return safety if safety.result == "FAILED" else by_pieces or Verdict("UNKNOWN")
+    if safety.result == "FAILED":
+        return safety
+    return attempt.with_formulas(by_pieces) if by_pieces else Verdict("UNKNOWN")
 
 
 def decided(trace: Trace, signature: Signature, backend: Backend | None) -> Trace:

@@ -13,13 +13,14 @@ from formalera.domains.terms.printing import show
 from formalera.engine.checks.approximations import WITHIN_TOLERANCE
 from formalera.engine.checks.floats import envelope
 from formalera.engine.explain.access_table import access_rows
+from formalera.engine.explain.contrast import contrast
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import CheckResult, Obligation, Undecided
 from formalera.engine.ir.placement import UNUSUAL
 from formalera.engine.ir.plan import Gap, KernelLaunch, Plan, Trace
 from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.signature import Signature
-from formalera.engine.ir.verdict import Code, FloatBound, Reading, Remark, Verdict
+from formalera.engine.ir.verdict import Code, Fault, FloatBound, Reading, Remark, Verdict
 from formalera.engine.refute.refuter import Refuter
 from formalera.engine.refute.witnesses.evidence import FaultEvidence, distinct
 
@@ -72,7 +73,7 @@ class Tally:
 def verdict_of(tallies: Sequence[Tally], trace: Trace, signature: Signature, registry: Registry) -> Verdict:
     """The first tally is that of the usual strides and offsets."""
     usual, evidence, doubts = tallies[0], _merged_evidence(tallies), [*_doubts(tallies)]
-    found = {key: one.fault() for key, one in evidence.items() if one.found}
+    found = {key: _fault(one) for key, one in evidence.items() if one.found}
     faults, places = distinct([*found.values()])
     stops, (passed, total) = [stop for tally in tallies for stop in tally.stops()], _configs(tallies)
     if any(tally.refuter.is_done for tally in tallies):  # No config was followed to its end.
@@ -96,9 +97,24 @@ def verdict_of(tallies: Sequence[Tally], trace: Trace, signature: Signature, reg
         doubts.append(Undecided("no kernel is launched, so there is nothing to prove", None))
     if doubts:
         first, passed = usual.interrupted or doubts[0], min(passed, total - 1)
+        verdict = replace(verdict, formulas=_open_formulas(first, evidence.values()))
         return replace(verdict, reason=first.reason, location=first.location, code=first.code, configs_passed=passed)
     covered = envelope(signature, usual.analyses[0].spec) if verdict.bounds else None
     return _passed(replace(verdict, assumptions=assumptions, envelope=covered), trace, gap, signature)
+
+
+def _fault(evidence: FaultEvidence) -> Fault:
+    """The least sizes often make a formula degenerate, so it is written for a typical witness."""
+    fault = evidence.fault()
+    task, shown = evidence.typical or min(evidence.found.values(), key=lambda pair: pair[1].sizes)
+    element = dict(zip(task.obligation.indices, shown.seen.element or (), strict=False))
+    return replace(fault, formulas=contrast(task.analysis, task.obligation, {**shown.call.point, **element}))
+
+
+def _open_formulas(doubt: Undecided, evidence: Iterable[FaultEvidence]) -> tuple[str, ...]:
+    """In the last region that has the doubt, where the sizes are largest."""
+    tasks = [task for one in evidence for task in one.tasks if task.obligation.undecided == doubt]
+    return contrast(tasks[-1].analysis, tasks[-1].obligation) if tasks else ()
 
 
 def _passed(verdict: Verdict, trace: Trace, gap: Gap, signature: Signature) -> Verdict:

@@ -14,6 +14,9 @@ class Limits:
     float_steps: int = 500_000
     search_steps: int = 400_000
     explaining_steps: int = 200_000
+    contrast_steps: int = (
+        4_000  # Of those, to write a wrong formula beside the spec's. As many again find where they part.
+    )
     cached_steps: int = 100_000  # Of earlier targets, past which the caches are emptied. Well below each of those.
 
     # Tracing host code.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from formalera.domains.terms.integers import maximum, minimum
 from formalera.engine.cuts import faults
 from formalera.engine.cuts.matching import CutPoint, Matching
 from formalera.engine.cuts.pieces import Pieces, PlanPiece
+from formalera.engine.explain.contrast import contrast
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.memory import with_theories
 from formalera.engine.ir.compiler import Compiler
@@ -93,6 +94,7 @@ class Attempt:
     compiler: Compiler
     examine: Callable[..., None]  # Runs every check, as `judge` does for a whole Plan.
     first_fault: bool
+    _open: list[tuple[Analysis, Obligation]] = field(default_factory=list)  # What stopped each try.
 
     def verdict(self, parts: Sequence[CutPlan]) -> Verdict:
         """Deep in a network, intervals say nothing. The claim in floats is then for moderate values at the cuts."""
@@ -104,6 +106,15 @@ class Attempt:
             return verdict
         moderate = self._verdict(_within(parts, int(ENVELOPE)))
         return replace(moderate, envelope=f"{moderate.envelope}, {_MODERATE}") if moderate.envelope else moderate
+
+    def with_formulas(self, verdict: Verdict) -> Verdict:
+        """Those of the piece that was not proved, in which a name stands for each layer before it."""
+        if verdict.result == "UNKNOWN":
+            found = [pair for pair in self._open if pair[1].undecided.reason == verdict.reason]
+            return replace(verdict, formulas=contrast(*found[0])) if found else verdict
+        bare = [fault for fault in verdict.faults if fault.code is Code.WRONG_VALUE and not fault.formulas]
+        formulas = contrast(*self._open[-1]) if bare and self._open else ()
+        return replace(verdict, faults=tuple(replace(f, formulas=formulas) if f in bare else f for f in verdict.faults))
 
     def _verdict(self, parts: Sequence[CutPlan]) -> Verdict:
         total = Tally()
@@ -137,6 +148,8 @@ class Attempt:
                 total.results += [pair for pair in tally.results if not isinstance(pair[1], FloatBound)]
             tally = self._examined(piece := pieces.rest(ran), part.signature)
         except _NotProved as error:
+            if error.analysis and isinstance(error.doubt, Obligation):
+                self._open.append((error.analysis, error.doubt))
             if piece and (failed := self._fault(part, pieces, piece, error)):
                 return failed
             raise

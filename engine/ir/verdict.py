@@ -198,6 +198,7 @@ class Fault:
     code: Code | None = None  # The first release stored none.
     subject: str = ""  # As in an Obligation.
     bound: FloatBound | None = None  # For PRECISION: the proof that stopped here. Reports take it from the Verdict.
+    formulas: tuple[str, ...] = ()  # For a wrong value: lines with the kernel's, the spec's, and where they part.
 
 
 @dataclass(frozen=True, slots=True)
@@ -287,3 +288,4 @@ class Verdict:
     readings: tuple[Reading, ...] = ()  # Only for `--dump`.
     proof: tuple[Inference, ...] = ()  # Only for `--proof`, of a pass.
     code: Code | None = None  # For UNKNOWN: of the obligation that was neither proved nor refuted, if that is why.
+    formulas: tuple[str, ...] = ()  # For UNKNOWN: as in a Fault, if that is about a value.

@@ -123,6 +123,7 @@ def details_of(result: Result) -> Iterator[Text]:
         yield styled("  ", result.reason.replace("\n", "\n  "))
         if (location := result._verdict.location) and location.text:
             yield styled("      ", (location.text, "cyan"))
+        yield from (styled(f"  {line}") for line in result._verdict.formulas)
     yield from (styled((f"  {note.domain}: ", "dim"), note_text(note)) for note in result.notes)
     yield from (styled(("  assumption: ", "dim"), assumption) for assumption in result.assumptions)
     yield from (styled(f"  {text}") for text in bounds.sentences(result._verdict, result._asked, _BOUNDS_SHOWN))
@@ -220,6 +221,7 @@ def facts(fault: Fault, configs: int, domain: str = "") -> Iterator[tuple[str, S
     if fault.only_when:
         label = "safe only when" if fault.kind in ("UNSAFE", "RACE") else "correct only when"
         yield label, [f"{fault.only_when} ({'proved' if fault.only_when_proved else 'tested'})"]
+    yield "formulas", fault.formulas
     yield "domain", [domain]
     yield "notes", fault.notes
     yield "help", [HELP.get(key_of(fault)[0], "")]

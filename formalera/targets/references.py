@@ -68,7 +68,7 @@ def unless_cut(verdict: Verdict, trace: Trace, reason: str, location: Location |
         return verdict
     if verdict.result == "UNKNOWN" and verdict.reason:
         reason, location = f"taken call by call, {verdict.reason}", verdict.location
-    return unless_failed(verdict, trace, reason, location)
+    return replace(unless_failed(verdict, trace, reason, location), formulas=verdict.formulas)
 
 
 def warned(verdict: Verdict, spec: Spec) -> Verdict:

@@ -1,5 +1,7 @@
 """Proofs that are cut at the values which a wrapper shares with its reference."""
 
+import re
+
 import pytest
 
 import formalera
@@ -276,6 +278,13 @@ def test_a_random_tensor_that_only_the_solution_has_earns_nothing(gate):
 
     assert outcome("return apply('relu', x)").passed
     assert "random values are not modelled" in outcome("return apply('relu', x + self.w)").feedback
+
+
+def test_a_name_stands_for_a_shared_call_in_the_formulas(gate):
+    parts = RECURRENT.format("LSTM"), "2, 5, 8", "return self.rnn(x)[0].relu()", "return apply('third', self.rnn(x)[0])"
+    assert re.search(
+        r"reference: output\[i, j, k\] = max\(lstm_\d+\[i, j, k\], 0\)", check_module(gate, *parts).feedback
+    )
 
 
 TURNED = "own = nn.Linear(4, 8, bias=False); self.w = nn.Parameter(own.weight.detach().t().contiguous())"

@@ -35,6 +35,7 @@ class FaultEvidence:
     misses: int = 0
     brief: bool = False  # Then any witness will do, and only its line is worked out.
     is_ordinary: bool = False  # Whether the witness came from a run at ordinary sizes, and was not shrunk.
+    typical: tuple[SearchTask, Evidence] | None = None  # Once `fault` has found one.
 
     def search(
         self, task: SearchTask, known: Evidence | None = None, *, far: bool = False, most: int = LIMITS.search_work
@@ -94,6 +95,7 @@ class FaultEvidence:
             attempts = ((other, failing_sizes.typical(other, minimal)) for other in (task, *tasks[:4]))
             shown, typical = next((pair for pair in attempts if pair[1]), (task, None))
             if typical:
+                self.typical = shown, typical
                 fault = replace(fault, witnesses=(*witnesses, _witness("typical", shown, typical)))
             fault = replace(fault, location=_suspect(shown, typical or minimal) or suspect)
             # Under circumstances, the sizes alone do not decide it.

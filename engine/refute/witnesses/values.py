@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -130,7 +130,7 @@ def _changes_with(start: Start, element: Element, formula: Term, call: ConcreteC
     def changed(name: str, indices: Sequence[Array]) -> Any:
         if name != start.name:
             return call.inputs.read(name, indices)
-        is_there = reduce(np.logical_and, map(np.equal, indices, start.element or ()), np.True_)
+        is_there = math.prod(map(np.equal, indices, start.element or ()))
         return np.where(is_there, other.read(name, indices), call.inputs.read(name, indices))
 
     mesh = affordable(element, formula, call, sample(element, call))

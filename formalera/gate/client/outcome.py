@@ -114,7 +114,9 @@ def outcome_of(reply: GateReply, task: RolloutTask, bounded: bool, gpu_seconds: 
 
 def _in_plain_words(text: str) -> str:
     """A policy wrote `nn.BatchNorm2d`, and has never seen the ATen operator that it becomes."""
-    return re.sub(r"(?<![\w.])aten\.(\w+)(\.(default|Tensor|Scalar)\b)?", lambda found: plain_name(found[1]), text)
+    return re.sub(
+        r"(?<![\w.])aten(?:\.|::)(\w+)(\.(default|Tensor|Scalar)\b)?", lambda found: plain_name(found[1]), text
+    )
 
 
 def earns(reply: GateReply, bounded: bool) -> bool:
@@ -135,6 +137,7 @@ def _feedback(result: Result) -> Iterator[str]:
     elif verdict.result == "UNKNOWN":
         yield f"UNKNOWN, neither proved nor refuted: {verdict.reason}"
         yield from _place(verdict.location)
+        yield from (f"  {line}" for line in verdict.formulas)
     for fault in verdict.faults[:1] + tuple(other for other in verdict.faults[1:] if other.code is Code.GATE_RULE):
         yield from _fault(fault, verdict.configs_total)
 
@@ -156,4 +159,4 @@ def _fault(fault: Fault, configs: int) -> Iterator[str]:
         yield from [f"  {witness.circumstances}"] if str(witness.circumstances) else ()
     if len(fault.configs) < configs and any(fault.configs[:1]):
         yield f"  in the config {fault.configs[0]}"
-    yield from (f"  {note}" for note in fault.notes[:2])
+    yield from (f"  {note}" for note in (*fault.formulas, *fault.notes[:2]))
