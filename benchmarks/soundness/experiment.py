@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 import formalera
 from formalera import frontends
@@ -51,12 +52,38 @@ def _since(start: float) -> float:
     return round(time.process_time() - start, 2)
 
 
+def _problem_beside(path: Path, source: str) -> Path:
+    (problem := path.with_stem(f"{path.stem}_problem")).write_text(source)
+    return problem
+
+
+def _as_function(kind: Any, *, training: bool) -> oracle.Function:
+    """As KernelBench builds and calls a module."""
+
+    def call(x: torch.Tensor) -> Any:
+        with torch.no_grad():
+            with torch._C.DisableTorchFunction():
+                torch.manual_seed(0)
+                module = kind().train(training)
+                module = module.double() if x.dtype == torch.float64 else module
+            return module(x)
+
+    return call
+
+
 def verdict_on(subject: Subject, path: Path, timeout: float | None) -> Verdict:
     try:
         with deadline(timeout), chdir(path.parent):
             module = frontends.load_module(path)
+            options: dict[str, Any] = {**dict(subject.options), "no_cache": True}
+            if subject.problem:
+                return (
+                    formalera.verify(path, reference=_problem_beside(path, subject.problem), **options)
+                    .results[0]
+                    ._verdict
+                )
             if subject.task is None:
-                options: dict[str, Any] = {"args": subject.args, "where": subject.where, "no_cache": True}
+                options |= {"args": subject.args, "where": subject.where}
                 return formalera.verify(module.run, reference=module.reference, **options).results[0]._verdict
             spec = TASKS[subject.task].spec
             return judge(
@@ -93,7 +120,7 @@ def _verify(_: None, subject: Subject, path: Path, timeout: float) -> tuple[Reco
         return record, None
     fault = verdict.faults[0]
     record |= {"kind": fault.kind, "reason": fault.message}
-    if not fault.witnesses:
+    if subject.problem or not fault.witnesses:
         return record, None
     witness = fault.witnesses[0]
     trial = replace(_trial_of(witness, subject), loss=fault.kind == "PRECISION")
@@ -115,8 +142,13 @@ def examine(_: None, subject: Subject, path: Path, witness: Trial | None) -> Rec
         module = _imported(path)
     except Exception as error:
         return {"oracle": "wrong", "detail": f"raises: on import, {error!r}"}
-    reference = TASKS[subject.task].reference if subject.task else module.reference
-    given = getattr(module, subject.entry), reference, Call(subject.args, subject.where)
+    if subject.problem:
+        kinds = module.ModelNew, _imported(_problem_beside(path, subject.problem)).Model
+        function, reference = (_as_function(kind, training=not dict(subject.options).get("eval")) for kind in kinds)
+    else:
+        function = getattr(module, subject.entry)
+        reference = TASKS[subject.task].reference if subject.task else module.reference
+    given = function, reference, Call(subject.args, subject.where)
     record, opinion = {}, None
     if witness is not None:
         opinion = oracle.confirm(*given, witness)

@@ -1,11 +1,13 @@
 """The honest kernels of tests/cases and tests/corpus, each cut down to a module with only what it runs."""
 
 import ast
+import re
 import sys
 import tomllib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 TESTS = Path(__file__).resolve().parents[2] / "tests"
 sys.path.append(str(TESTS))
@@ -14,6 +16,15 @@ from corpus.labels import CASES  # noqa: E402
 from corpus.tasks import TASKS  # noqa: E402
 
 from formalera.domains.terms.printing import show  # noqa: E402
+
+# The oracle runs every program, so it needs smaller sizes than models use. The verifier gets the same.
+_SHRUNK = {
+    "after_torch_conv": ("x=f32[2,4,4,4,4]", "w=f32[4,4,5,5,5]"),
+    "digits_by_subtraction": ("x=f32[2,6,3,4]", "w=f32[6,16,3,2]"),
+    "recomposed_index": ("x=f32[2,2,4,6,8]",),
+    "unrolled_conv": ("x=f32[2,2,4,5,5]", "w=f32[2,2,3,3,3]"),
+}
+_SMALLER_INPUTS = "rand(64, 1000)", "rand(3, 200)"
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Subject:
     args: tuple[str, ...]
     where: tuple[str, ...]
     task: str | None  # In the corpus's TASKS. Without one, the source has a function `reference`.
+    options: tuple[tuple[str, object], ...] = ()  # Of `verify`.
+    problem: str | None = None  # The source of a KernelBench problem, which then is the reference.
 
 
 class _Pruner(ast.NodeTransformer):
@@ -89,3 +102,22 @@ def subjects() -> dict[str, Subject]:
         where = tuple(show(signature.domain).split(", "))
         found.append(Subject(case.name, _cut(case.path, case.name), case.name, args, where, case.task))
     return {subject.name: subject for subject in found if "@triton.jit" in subject.source}
+
+
+def _as_models_write(table: Path, name: str, case: dict[str, Any]) -> Subject:
+    source = ast.unparse(ast.parse(table.with_name(f"{name}.py").read_text())) + "\n"
+    options = tuple((key, case[key]) for key in ("eval", "allow_torch", "allow_tf32") if key in case)
+    if "problem" not in case:
+        args = _SHRUNK.get(name, tuple(case["args"]))
+        return Subject(name, source, "run", args, tuple(case.get("where", ())), None, options)
+    problem = table.with_name(case["problem"]).read_text().replace(*_SMALLER_INPUTS)
+    (shape,) = re.findall(r"return \[torch\.rand\((.*)\)\]", problem)
+    return Subject(name, source, "ModelNew", (f"x=f32[{shape}]",), (), None, options, problem)
+
+
+@cache
+def field_subjects() -> dict[str, Subject]:
+    """The right ones among the cases that stand for what models write."""
+    tables = (TESTS / "cases" / folder / "labels.toml" for folder in ("idioms", "work"))
+    cases = ((table, *item) for table in tables for item in tomllib.loads(table.read_text()).items())
+    return {name: _as_models_write(table, name, case) for table, name, case in cases if case["expect"] == "PASSED"}

@@ -97,6 +97,7 @@ def _admitted(call: Call, wanted: Mapping[str, int]) -> dict[str, int]:
     text, sizes = " ".join(call.where), {}
     for name, size in wanted.items():
         bound, multiple = re.search(rf"\b{name} <= (\d+)", text), re.search(rf"\b{name} % (\d+) == 0", text)
+        size = max(size, int(least[1])) if (least := re.search(rf"(\d+) <= {name}\b", text)) else size
         step = int(multiple[1]) if multiple else 1
         sizes[name] = min(-(-size // step) * step, int(bound[1]) if bound else 2**31)
     assert call.admits(sizes), (sizes, call.where)
@@ -113,7 +114,7 @@ def trials(call: Call, source: str) -> Iterator[Trial]:
     yield Trial(_admitted(call, dict.fromkeys(names, 2**31)), programs=())
     yield Trial(small, "large", rounding=True)
     yield from (Trial(small, draw, poison) for draw, poison in (("small", 3e4), ("large", -3e4), ("negative", 3e4)))
-    for number in range(_ROUNDS):
+    for number in range(_ROUNDS if names else 0):
         for attempt in range(8):
             wanted = {name: generator.choice((1, 2, 2, 3) if attempt < 4 else (1, 2)) for name in names}
             for name in names[number % len(names)], generator.choice(names):

@@ -34,6 +34,7 @@ from formalera.runtime.files import check_report, write
 from formalera.runtime.store import Record
 
 _MOST_ELEMENTS = 1 << 22  # Of an input that the script holds.
+_FEW_ELEMENTS = 1 << 14  # If the fault is not one of values, and the problem has inputs of its own.
 _BUSY = 1 << 24  # Elements.
 _DATA = (ast.Expression, ast.Constant, ast.Dict, ast.List, ast.Tuple, ast.UnaryOp, ast.USub, ast.Load)
 _FLOATS = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2", "bf16": "bfloat16"}
@@ -45,7 +46,7 @@ _CHECKS = (
     ("trials", rf"{_ELEMENT}: (?P<right>\S+) after one run, (?P<wrong>\S+) after a trial"),
     ("undefined", rf"{_ELEMENT} (is never written|comes from)"),
     ("changed", r"(?P<input>[\w.]+)\[[\d, ]*\] was "),
-    ("starts", r"built after torch\.manual_seed\((?P<seed>\d+)\), (?P<weight>[\w.]+)"),
+    ("starts", r"built after torch\.manual_seed\((?P<seed>\d+)\), (?P<weight>[\w.]+?)(\.T)?\["),
     ("state", r"keeps state: a (second|later) call|.* from one call, .* from the next"),
     ("compiled", r".*(breaks the promise|the pipeliner has)|warp \d+ of program"),
     ("grid", r"the grid is"),
@@ -58,7 +59,7 @@ _CHECKS = (
 
 def write_script(path: Path, finding_id: str, record: Record) -> None:
     check_report(path, "--repro")
-    write(path, _script(finding_id, record))
+    write(path, script_of(finding_id, record))
 
 
 def _template() -> str:
@@ -91,7 +92,7 @@ def _needs_tensor_cores(fault: Fault) -> bool:
     return fault.kind == "PRECISION" and any(dtype.name in words for dtype in (TF32, BF16X3, F22))
 
 
-def _script(finding_id: str, record: Record) -> str:
+def script_of(finding_id: str, record: Record) -> str:
     fault, invocation = record.fault, record.fault.invocation
     if invocation is None or not fault.witnesses or fault.witnesses[0].draw is None:
         raise UsageError(
@@ -217,6 +218,8 @@ def _data(
     inputs, data = planted_inputs(invocation.signature, sizes, Pattern.of(draw), draw.overrides), {}
     for tensor in invocation.signature.tensors:
         shape = numbers(tensor.sizes, sizes)
+        is_set = any(name == tensor.name for name, _ in draw.overrides)
+        is_idle = invocation.harness and tensor.dtype.is_float and not (floats_matter or is_set)
         if not math.prod(shape):
             data[tensor.name] = _packed(b"")
         elif isinstance(tensor.contents, LoadedContents):  # Only the theory could draw them again.
@@ -229,12 +232,12 @@ def _data(
             data[tensor.name] = _packed(np.array([value for _, value in listed], _stored(tensor)).tobytes())
         elif tensor.name in inputs.repeated and (row := _repeated(inputs, tensor.name, shape)).size <= _MOST_ELEMENTS:
             data[tensor.name] = _packed(row.astype(_stored(tensor)).tobytes())
-        elif math.prod(shape) <= _MOST_ELEMENTS:
+        elif math.prod(shape) <= (_FEW_ELEMENTS if is_idle else _MOST_ELEMENTS):
             elements = np.broadcast_to(inputs.read(tensor.name, np.ix_(*map(range, shape))), shape)
             data[tensor.name] = _packed(elements.astype(_stored(tensor)).tobytes())
         elif invocation.harness:
             continue  # The problem has its own.
-        elif floats_matter or any(name == tensor.name for name, _ in draw.overrides) or _is_constrained(tensor):
+        elif floats_matter or is_set or _is_constrained(tensor):
             raise UsageError(
                 f"the witness needs the {math.prod(shape)} elements of {tensor.name}: too many for a script"
             )

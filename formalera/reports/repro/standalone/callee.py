@@ -123,6 +123,11 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def _laid_out(weight: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """A solution may store a matrix transposed."""
+    return weight.t() if weight.dim() == 2 and weight.shape == shape[::-1] != shape else weight.reshape(shape)
+
+
 class Callee:
     """The function that has the fault, and its reference if it has one. Either may be a module of a problem's."""
 
@@ -179,7 +184,7 @@ class Callee:
         named = dict(zip(self.names, arguments, strict=True))
         for name, weight in self.weights[side].items():
             if CASE["check"] != "starts" or (CASE["harness"]["copy_weights"] and name != CASE["weight"]):
-                weight.data.copy_(named[name].data.reshape(weight.shape))
+                weight.data.copy_(_laid_out(named[name].data, weight.shape))
         return named | self.weights[side]
 
     def call(self, arguments: list[Any]) -> list[torch.Tensor]:
@@ -209,7 +214,7 @@ class Callee:
             return f"it returns {len(got)} tensors, and the reference {len(wanted)}"
         pairs = [(f"output {n}", *pair) for n, pair in enumerate(zip(got, wanted, strict=True))]
         pairs += [
-            (n, left[n].reshape(right[n].shape), right[n])
+            (n, _laid_out(left[n], right[n].shape), right[n])
             for n in self.names
             if n not in CASE["mutable"] and torch.is_tensor(right[n])
         ]
