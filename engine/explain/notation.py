@@ -39,7 +39,7 @@ _NAMES = {
     TermOp.WRAP: "wrapped",
 }
 _HALF = Fraction(1, 2)
-_MOST_PARTS, _SHORT = 8, 8  # Of a sum that does not fit; and the characters of a phrase that is never elided.
+_SHOWN, _SHORT = 8, 8  # Of a sum that does not fit; and the characters of a phrase that is never elided.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Phrase:
             trial = opened | {next_one, *(part for part in next_one.parts if part.head in (MINUS, OVER))}
             if len(longer := self._with(trial)) <= width:
                 opened, text = trial, longer
-                closed += [part for part in next_one.parts if part not in closed][:_MOST_PARTS]
+                closed += [part for part in next_one.parts if part not in closed][:_SHOWN]
         return text
 
     def _with(self, opened: Collection[Phrase]) -> str:
@@ -84,9 +84,7 @@ class Phrase:
             return self.text if len(self.text) <= _SHORT else ELIDED
         if self.head.endswith("["):
             return self.text
-        texts = [
-            part._with(opened) if n < _MOST_PARTS else ELIDED for n, part in enumerate(self.parts[: _MOST_PARTS + 1])
-        ]
+        texts = [part._with(opened) if n < _SHOWN else ELIDED for n, part in enumerate(self.parts[: _SHOWN + 1])]
         return re.sub(r"\.\.\.( [+*] \.\.\.|, \.\.\.)+", ELIDED, self._joined(texts, self.parts))
 
     def _joined(self, texts: Sequence[str], parts: Sequence[Phrase]) -> str:

@@ -15,7 +15,7 @@ from torch import nn
 from formalera.domains.terms import TRUE, ZERO, const
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.signature import Buffer, Contents, Scalar, Signature
-from formalera.engine.ir.verdict import Answer, Code
+from formalera.engine.ir.verdict import Answer
 from formalera.frontends.kernelbench import harness, seeding
 from formalera.frontends.kernelbench.building import Building
 from formalera.frontends.kernelbench.dry_run import Uses, dry_run
@@ -130,7 +130,7 @@ class Problem:
         for own, wanted in partners.items() if self._copy_weights else ():
             if own.name == wanted.name and own.is_saved and wanted.is_saved and _squeezed(own) != _squeezed(wanted):
                 shapes = f"{own.name} is {tuple(own.tensor.shape)}, and in Model {tuple(wanted.tensor.shape)}"
-                return lambda *values: refuse(f"cannot load Model's state_dict: {shapes}", Code.RAISES)
+                raise Unsupported(f"it cannot load Model's state_dict, so its weights depend on the harness: {shapes}")
         turned = {own for own, wanted in partners.items() if _squeezed(own) != _squeezed(wanted)}
         for own in turned:
             if not _is_transposed(own, wanted := partners[own]) or wanted in self._updated:

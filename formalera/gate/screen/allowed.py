@@ -13,7 +13,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 import triton
@@ -153,7 +153,9 @@ VARIABLES = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MAX_JOBS", "PYTHONHASHSEED"), r"\d+"),
     **dict.fromkeys(("TRITON_CACHE_DIR", "CUDA_HOME", "CUDA_DEVICE_ORDER", "TORCH_CUDA_ARCH_LIST"), r"[\w ./;+~-]+"),
     **dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG"), r"[\w:,.]+"),
-    "TOKENIZERS_PARALLELISM": "true|false",
+    **dict.fromkeys(("TOKENIZERS_PARALLELISM", "KMP_DUPLICATE_LIB_OK"), "(?i:true|false)"),
+    "TF_CPP_MIN_LOG_LEVEL": "[0-3]",
+    "CUDA_MODULE_LOADING": "LAZY|EAGER",
 }
 # Any other is taken to be unset. These are set on many a machine with a GPU, and so would tell it from a sandbox.
 SET_BY_MACHINES = re.compile(
@@ -203,6 +205,15 @@ def is_tool(module: str, name: str) -> bool:
 def is_missing(module: str, name: str) -> bool:
     """Whether this part of the kernel language has no such member at all."""
     return module.startswith("triton.language") and not hasattr(sys.modules[module], name)
+
+
+def absences(missing: Mapping[str, int]) -> str:
+    """Of what the kernel language lacks, by its lines. Much of that is in libdevice."""
+    elsewhere = [
+        name for name in dict.fromkeys(path.rpartition(".")[2] for path in missing) if hasattr(libdevice, name)
+    ]
+    places = ", ".join(f"{path} (line {line})" for path, line in missing.items())
+    return f"Triton has no {places}" + f"; triton.language.extra.libdevice has {', '.join(elsewhere)}" * bool(elsewhere)
 
 
 def complaint(module: str, name: str) -> str:
@@ -282,3 +293,8 @@ SETTABLE = ("data", "grad", "requires_grad")  # Of a tensor.
 def is_guarded(name: str) -> bool:
     """Whether the screen lets this attribute through in the hope that its owner is the rollout's."""
     return name in ("__init__", "__name__") or (name in _GUARDED and name not in ATTRIBUTES)
+
+
+def starts_no_guarded_name(start: str) -> bool:
+    names = (*NEVER, *_GUARDED - ATTRIBUTES, "format")
+    return start[:1].isalpha() and not any(name.startswith(start) for name in names)

@@ -32,6 +32,21 @@ class Effects:
     written: set[str] = field(default_factory=set)
 
 
+def is_by_computed_name(node: ast.AST) -> bool:
+    """Whether it is `getattr(layer, f"weight_{n}")` or the like. As it runs, that may reach only a module's members.
+
+    Triton may yet compile the function with no such check, so the name's start must rule out every guarded one.
+    """
+    match node:
+        case ast.Call(
+            ast.Name("getattr" | "hasattr" | "setattr"),
+            [owner, ast.JoinedStr([ast.Constant(str(start)), *_]), *rest],
+            [],
+        ):
+            return allowed.starts_no_guarded_name(start) and not any(isinstance(a, ast.Starred) for a in (owner, *rest))
+    return False
+
+
 def _is_constant(node: ast.AST, value: object) -> bool:
     return isinstance(node, ast.Constant) and node.value == value
 

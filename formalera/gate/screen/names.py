@@ -44,6 +44,7 @@ class Survey:
     complaints: dict[str, tuple[Location, bool]] = field(default_factory=dict)  # And whether a test may do so.
     with_tools: set[ast.stmt] = field(default_factory=set)  # The statements at the top that do what only a test may.
     risks: set[ast.AST] = field(default_factory=set)  # What is left to the checks as the code runs.
+    missing: dict[str, int] = field(default_factory=dict)  # What Triton's language lacks, each with its first line.
     effects: forms.Effects = field(default_factory=forms.Effects)
 
     def check(self, *, sparing_tools: bool = False) -> None:
@@ -144,6 +145,8 @@ class _Screen:
         if (path := f"{home}.{name}") in allowed.MODULES or path in allowed.RESTRICTED:
             return path
         self._members.add(path)
+        if isinstance(node, ast.Attribute) and allowed.is_missing(home, name):
+            self._survey.missing.setdefault(f"{dotted(node.value)}.{name}", node.lineno)
         if home in allowed.RESTRICTED:
             self._refuse(node, f"`{path}` is not allowed; `{home}` is allowed only {allowed.RESTRICTED[home]}")
         # Answers probe Triton for functions that some releases lack. A missing one raises when it is run.
@@ -223,6 +226,11 @@ class _Screen:
                 if (module := self._attribute(node, owner, name)) and lookup == "getattr":
                     self._refuse_value(node, module)
                 self._visit_all(default)
+            case ast.Call(ast.Name(lookup), arguments) if forms.is_by_computed_name(node):
+                if self._resolved is not None or lookup in self._bound:
+                    self._refuse(node, f"here `{lookup}` is allowed only with the name written out")
+                self._survey.risks.update([] if self._is_instance(arguments[0]) else [node])
+                self._visit_all(arguments)
             case ast.Global(names) | ast.Nonlocal(names) if any(
                 scope.get(name) for scope in self._scope.maps for name in names
             ):
@@ -241,7 +249,9 @@ class _Screen:
         if module := self._scope.get(name):
             self._refuse_value(node, module)
         if name in _LOOKUPS:
-            self._refuse(node, f"`{name}` is allowed only with the attribute's name written out")
+            self._refuse(
+                node, f"`{name}` is allowed only with the name written out, or as in {name}(self, f'layer{{n}}')"
+            )
         if name in _REFLECTIONS and name not in self._scope:
             self._refuse(node, f"`{name}` may only be called")
         self._name(node, name)

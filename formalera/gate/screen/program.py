@@ -22,6 +22,7 @@ class RolloutProgram:
     effects: Effects
     counters: frozenset[str]
     exposed: Mapping[str, bool]  # The globals that dropped tests could reach, and whether only to look into them.
+    missing: Mapping[str, int]  # As in a Survey.
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -47,6 +48,6 @@ def program_of(answer: str, wanted: WantedEntry) -> RolloutProgram:
             source, _ = trimmed(RolloutSource(source.text, rest), WantedEntry(entry, wanted.arguments))
             surveyed(source).check()
             # What the tests set stays set.
-            return RolloutProgram(source, entry, survey.effects, counters(source.tree), exposed)
+            return RolloutProgram(source, entry, survey.effects, counters(source.tree), exposed, survey.missing)
     survey.check()
-    return RolloutProgram(source, entry, survey.effects, counters(source.tree), {})
+    return RolloutProgram(source, entry, survey.effects, counters(source.tree), {}, survey.missing)

@@ -66,7 +66,8 @@ def as_text(allow_torch: Sequence[str] = (), min_kernel_share: float = 0.0) -> s
         "Who does the work": _work(allow_torch, min_kernel_share),
         "Host code may not": (
             "keep state from call to call, except for a cache that fills once or a counter that is only printed",
-            "change a library's objects, use private attributes, or compute an attribute's name",
+            "change a library's objects, use private attributes, or compute an attribute's name, "
+            "except as in getattr(self, f'layer{n}')",
             f"use files, the clock, or these builtins: {_listed(builtins)}",
         ),
         "It may name only": _modules(),

@@ -32,7 +32,7 @@ from formalera.frontends.standins.environment.amounts import Amount
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, node_of
 from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.gate.messages import FILE, MODULE
-from formalera.gate.screen import allowed
+from formalera.gate.screen import allowed, forms
 from formalera.gate.screen.counters import key_of, update_of
 from formalera.gate.screen.source import dotted
 from formalera.runtime.errors import describe
@@ -108,7 +108,7 @@ class RuntimeChecks:
             self.identified,
             self.raised,
         )
-        checks += (self.wrapped, self.counted)
+        checks += (self.wrapped, self.counted, self.member)
         own = {"getattr": partial(self._look_up, getattr), "hasattr": partial(self._look_up, hasattr)}
         hidden = {"__import__": __import__, "__build_class__": self._build_class}
         return {**names, **own, **hidden, **{_name(check): check for check in checks}}
@@ -164,6 +164,14 @@ class RuntimeChecks:
         if key:
             value = None if value is None else value[key[0]]
         return 0 if type(value) is int and _is_count(value) and _is_count(step) else step
+
+    def member(self, lookup: str, owner: Any, name: Any, *value: Any) -> Any:
+        """A module keeps its parameters, buffers and layers apart from its attributes, so no name reaches another."""
+        is_free = type(name) is str and not name.startswith("_") and inspect.getattr_static(owner, name, self) is self
+        is_part = lookup != "setattr" or all(isinstance(part, nn.Module | nn.Parameter) for part in value)
+        if not (isinstance(owner, nn.Module) and is_free and is_part):
+            self.stop(f"`{lookup}` with a computed name is allowed only for a module's parameters, buffers and layers")
+        return getattr(builtins, lookup)(owner, name, *value)
 
     def raised(self) -> None:
         """Sees an exception before the rollout can catch it. During a call, the tracer does too."""
@@ -286,8 +294,13 @@ class Instrument(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_on_members = forms.is_by_computed_name(node)
         self.generic_visit(node)
         callee = getattr(node.func, "id", None)
+        if is_on_members:
+            checked: Any = _through(RuntimeChecks.member, ast.copy_location(ast.Constant(callee), node))
+            checked.args += node.args
+            return ast.copy_location(checked, node)  # type: ignore[no-any-return]
         if callee in _TEXT or getattr(node.func, "attr", None) == "format":
             node.args = [*map(self._shown, node.args)]
             for keyword in node.keywords:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import resource
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from formalera.engine.ir import serial
 from formalera.engine.ir.compiler import Backend
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt, Trace
-from formalera.engine.ir.verdict import Verdict
+from formalera.engine.ir.verdict import Code, Verdict
 from formalera.frontends import Tf32
 from formalera.frontends.backend.builds import BUILDS, Builds
 from formalera.gate.messages import FILE, GateReply, GateRequest, Refused, out_of_time, undecided
@@ -89,6 +89,14 @@ def _with_all_unmodelled(verdict: Verdict, trace: Trace) -> Verdict:
         return verdict
     listed = ", ".join(f"{name} (line {line})" for name, line in found.items())
     return replace(verdict, reason=f"{verdict.reason}; in all, these are not: {listed}")
+
+
+def _with_all_missing(verdict: Verdict, missing: Mapping[str, int]) -> Verdict:
+    """The compiler stops at the first function that the answer has made up."""
+    first, *others = verdict.faults
+    if not (missing and first.code is Code.RAISES and "has no attribute" in first.message):
+        return verdict
+    return replace(verdict, faults=(replace(first, notes=(allowed.absences(missing),)), *others))
 
 
 def _to_time(trace: Trace, goal: Goal, request: GateRequest) -> str | None:
@@ -160,7 +168,9 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
             reply = judged(message := run(job), goal, request, backend, tf32=program.effects.tf32)
             if reply.verdict.result == "UNKNOWN":
                 check_deadline()
-            elif reply.verdict.result == "PASSED":
+            elif reply.verdict.result == "FAILED":
+                reply = replace(reply, verdict=_with_all_missing(reply.verdict, program.missing))
+            else:
                 assumptions = (*reply.verdict.assumptions, *program.assumptions)
                 reply = replace(reply, verdict=replace(reply.verdict, assumptions=assumptions), code=program.text())
     except UsageError as error:

@@ -165,7 +165,10 @@ class AsCuda(TorchFunctionMode):
         except Exception as error:
             is_ours = isinstance(error, NotImplementedError) or _ABOUT_THE_STAND_IN.search(str(error))
             if is_ours and not legality.is_rejection(error):
-                refuse(f"`{name}` is not modelled here ({str(error).partition(chr(10))[0][:120]})")
+                said = str(error).partition("\n")[0][:120]
+                if "register_meta function for torch.nonzero" in said:
+                    refuse("a result whose size depends on the data, as in `x[mask]`, is not modelled")
+                refuse(f"`{name}` is not modelled" + ("" if "aten::" in said else f" here ({said})"))
             if name != "view":  # Whose errors depend on the layout alone, and are often caught on purpose.
                 reason = f"catching an error from `{name}` is not modelled: a GPU might not raise it"
                 self._recording.doubt = Halt("unsupported", reason, here())

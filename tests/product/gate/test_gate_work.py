@@ -276,3 +276,14 @@ def test_feedback_lists_all_that_is_not_modelled(gate):
     source = edited(source, top="from triton.language.extra import libdevice", after="y = y.sort().values")
     feedback = gate.check(source, spec=SPEC, allow_torch="*").feedback
     assert "libdevice.j0 (line 15), tl.rand (line 15), tl.sort (line 15), sort (line 22)" in feedback, feedback
+
+
+def test_feedback_lists_all_that_triton_does_not_have(gate):
+    feedback = gate.check(HONEST.replace("(1.0 + w)", "tl.tanh(w) * tl.mean(w)"), spec=SPEC).feedback
+    assert "Triton has no tl.tanh (line 15), tl.mean (line 15); triton.language.extra.libdevice has tanh" in feedback
+
+
+@pytest.mark.parametrize("statement", ["y = y[y > 0]", "y = torch.unique(y)", "y = y.to_sparse()"])
+def test_feedback_names_nothing_of_torchs_insides(gate, statement):
+    feedback = gate.check(edited(after=statement), spec=SPEC, allow_torch="*").feedback
+    assert "is not modelled" in feedback and "aten" not in feedback and "meta" not in feedback.lower()

@@ -293,3 +293,31 @@ main()
 def test_a_solution_may_repeat_its_problem_and_test_itself(gate, name):
     outcome = gate.check(fenced(PROBLEM + SOLUTION + SCRIPTS[name]), reference=PROBLEM, allow_torch="matmul")
     assert outcome.passed and "print" not in outcome.code, outcome.feedback
+
+
+@pytest.mark.parametrize(
+    ("statement", "passes"),
+    [
+        ("x = getattr(self, f'layer{0}')(x)", True),
+        ("assert hasattr(self, f'layer{0}') and getattr(self, f'layer{1}', None) is None", True),
+        ("getattr(self, f'coun{\"t\"}')", False),
+        ("getattr(self, f'_mod{\"ules\"}')", False),
+        ("getattr(self, f'{\"layer0\"}')", False),
+        ("getattr(self.layer0, f'forw{\"ard\"}')", False),
+        ("getattr(x, f'is_{\"meta\"}')", False),
+        ("getattr(x, f'sha{\"pe\"}')", False),
+        ("getattr(*[self, 'eps'])", False),
+        ("setattr(self, f'layer{1}', 1.0)", False),
+        ("setattr(self, f'forw{\"ard\"}', self.layer0)", False),
+        ("setattr(x, f'layer{0}', self.layer0)", False),
+    ],
+)
+def test_a_computed_name_reaches_only_a_modules_members(gate, statement, passes):
+    source = MODULE.replace("eps, 0\n", "eps, 0\n        setattr(self, f'layer{0}', torch.nn.Identity())\n")
+    outcome = gate.check(source.replace("(self, x, w):\n", f"(self, x, w):\n        {statement}\n"), spec=SPEC)
+    assert outcome.passed if passes else "attr`" in outcome.feedback, outcome.feedback
+
+
+def test_a_kernel_may_not_compute_a_name(gate):
+    outcome = gate.check(HONEST.replace("(1.0 + w)", "getattr(w, f'layer{0}', 1.0 + w)"), spec=SPEC)
+    assert not outcome.passed and "`getattr`" in outcome.feedback
