@@ -40,6 +40,7 @@ class Limits:
     recorded_elements: int = 16  # Of a recorded integer tensor whose values are spelt out.
     uncut_layers: int = 8  # Of a network, one on another, that one proof takes whole.
     network_tensors: int = 24  # A reference with more inputs and weights than these counts as a network.
+    chosen_calls: int = 256  # That the choices in the arguments of one target make.
     reference_regions: int = 16  # In which a reference's calls are traced.
     reference_operations: int = 2048  # In one call of a reference.
     reference_sizes: int = 8  # Values of a size that a reference needs as a plain number.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -91,12 +91,19 @@ class Buffer:
     sizes: tuple[Term, ...]
     layout: Layout = "contiguous"  # The other two need at least two dimensions.
     contents: Contents | None = None
+    is_number: bool = False  # It has no dimensions, and the function gets its element as a Python float.
 
     @property
     def infinities(self) -> dict[str, Term]:
         """Those that an element may be, by the name of a flag: an integer tensor that is 1 at such elements, else 0."""
         ends = (self.contents.least, self.contents.greatest) if self.contents else ()
         return {f"{_TESTS[end]}({self.name})": end for end in ends if end.op is TermOp.INFINITY}
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Of one that `is_number`."""
+        assert self.contents is not None
+        return float(self.contents.least.number), float(self.contents.greatest.number)
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -143,7 +150,17 @@ class Scalar:
     """A parameter that is not a tensor."""
 
     name: str
-    value: Any  # A Python literal, or a Term over the sizes.
+    value: Any  # A Python literal, a DType or a Term over the sizes. A list or a tuple may hold Terms.
+
+    def passed(self, number: Callable[[Term], Any], dtype: Callable[[DType], Any]) -> Any:
+        """What a call gets, given what stands for each Term and for a DType."""
+
+        def convert(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(convert, value))
+            return number(value) if isinstance(value, Term) else dtype(value) if isinstance(value, DType) else value
+
+        return convert(self.value)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,10 +16,11 @@ from formalera.engine.ir.spec import Spec
 from formalera.runtime.errors import UsageError
 from formalera.specs import beside
 from formalera.targets.calls import Binding, bind
+from formalera.targets.choices import each_choice
 from formalera.targets.marks import marks_of
 from formalera.targets.options import Options
 from formalera.targets.requests import load_spec
-from formalera.targets.shapes import parse_signature
+from formalera.targets.shapes import dtype_named, parse_signature
 from formalera.targets.sources import Function
 
 # Without a limit, even 64-bit offsets overflow, at sizes that no memory holds.
@@ -38,6 +39,7 @@ class Job:
     recorded: Trace | None = None  # A launch of a script, which is not traced again.
     is_class: bool = False  # It has to be built before it is called.
     mode: str = ""  # Of a problem's modules.
+    chosen: str = ""  # Which of the choices in its arguments it takes.
 
 
 def jobs_for(
@@ -49,9 +51,11 @@ def jobs_for(
 ) -> list[Job]:
     """A problem supplies inputs as a spec does."""
     check_is_host(function)
-    if problem:
-        return [_job(function, attribute, options, problem, registry)]
-    return [_job(function, attribute, case, None, registry) for case in _cases(function, options)]
+    return [
+        replace(_job(function, attribute, replace(case, args=args), problem, registry), chosen=chosen)
+        for case in ([options] if problem else _cases(function, options))
+        for args, chosen in each_choice(case.args, dtype_named)
+    ]
 
 
 def check_is_host(function: Function) -> None:
@@ -85,6 +89,8 @@ def _job(
         for index in (index for output in spec.outputs for index in output.indices if index in signature.sizes):
             raise UsageError(f"the spec uses {show(index)} as an index; give the size another name")
     inputs = len(spec.signature.parameters) if spec else len(problem.parameters) if problem else 0
+    for number in (t for t in signature.tensors if t.is_number and (options.backward or t.name in options.mutates)):
+        raise UsageError(f"{number.name} is any float in a range, which --backward and --mutates do not take")
     gradients = [name for name in options.mutates if options.backward and name.startswith("grad_output")]
     call = bind(function, signature, inputs, [name for name in options.mutates if name not in gradients])
     call = replace(call, signature=replace(call.signature, mutable=call.signature.mutable.union(gradients)))

@@ -5,23 +5,26 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from fractions import Fraction
 
-from formalera.domains.core.dtypes import DTYPES, DType
+from formalera.domains.core.dtypes import DTYPES, F64, DType
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, substitute, var
+from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, const, substitute, var
 from formalera.domains.terms.core import ordered, rebuild, subterms
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.axioms import stated
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
-from formalera.engine.ir.signature import Buffer, Layout, Scalar, Signature
+from formalera.engine.ir.signature import Buffer, Contents, Layout, Scalar, Signature
 from formalera.runtime.errors import UsageError, suggestion
+from formalera.targets.choices import choices_in, each_choice
 from formalera.targets.promises import contents_of
 from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
 
 _LARGEST_STRIDE = 2**31 - 1
+_OTHERS = "; a dtype is written as torch.float16, and any float as `float in 0..1`"
 _NOTHING = Signature((), (), TRUE)
 _LAYOUTS: dict[str, Layout] = {"contiguous": "contiguous", "strided": "strided", "transposed": "transposed"}
 _LIBRARY = re.compile(r"^(torch|tl|triton\.language)\.")
@@ -35,6 +38,7 @@ _ALIASES = {
 }
 
 _TENSOR = re.compile(r"(?P<dtype>[A-Za-z][\w.]*)\s*\[(?P<dims>[^\]]*)(?P<closed>\]?)(?P<suffix>.*)", re.DOTALL)
+_FLOAT = re.compile(r"float\s+(?P<range>in\b.*)", re.DOTALL)
 _OUTER_COMMA = re.compile(r",(?![^()]*(?:\([^()]*\)[^()]*)*\))")
 _LAYOUT = re.compile(r"\s*(:\s*(?P<layout>\w*))?\s*(?P<promises>.*?)\s*", re.DOTALL)
 
@@ -98,7 +102,8 @@ def check_syntax(args: Sequence[str], where: Sequence[str]) -> None:
     for option, texts, read in ("--arg", args, _parameter), ("--where", where, _condition):
         for text in texts:
             with _blaming(option, text):
-                read(text)
+                for (chosen,), _ in each_choice([text], dtype_named) if texts is args else [((text,), "")]:
+                    read(chosen)
 
 
 @contextmanager
@@ -114,8 +119,8 @@ def _blaming(option: str, text: str) -> Iterator[None]:
 def _check_size(name: str, known: set[str]) -> None:
     if "." in name:
         raise UsageError(f"{name} may appear in --where only")
-    if name in DTYPES or (name not in known and _dtype_named(name)):
-        raise UsageError(f"a tensor needs its dimensions, as in {name}[T,64]; {name}[] has none")
+    if name in DTYPES or (name not in known and dtype_named(name)):
+        raise UsageError(f"a tensor needs its dimensions, as in {name}[T,64]; {name}[] has none" + _OTHERS)
     if name not in known:
         hint = suggestion(name, [*sorted(known), "True", "False", "None"])
         hint = hint or f"; a string needs quotes of its own, as in --arg \"NAME='{name}'\""
@@ -161,7 +166,9 @@ def _check_divisors(term: Term, zeros: Collection[Term]) -> None:
 def _terms_of(parameter: Buffer | Scalar) -> list[Term]:
     """Those that may divide."""
     if isinstance(parameter, Scalar):
-        return [parameter.value] if isinstance(parameter.value, Term) else []
+        found: list[Term] = []
+        parameter.passed(found.append, str)
+        return found
     contents = parameter.contents
     ends = (contents.least, contents.greatest, contents.longest) if contents else ()
     return [*parameter.sizes, *(end for end in ends if end is not None)]
@@ -181,15 +188,30 @@ def _parameter(text: str, loaded: Collection[str] = ()) -> tuple[Buffer | Scalar
     name, equals, rest = (part.strip() for part in text.partition("="))
     if not (equals and name.isidentifier() and rest):
         raise UsageError("expected NAME=DTYPE[DIMENSIONS] or NAME=LITERAL, as in x=bf16[T,5120] or eps=1e-6")
+    if choices_in(text)[0]:
+        raise UsageError("a choice makes several calls, and this takes one: give one task for each")
     if match := _TENSOR.fullmatch(rest):
         return _tensor(name, match, loaded)
+    if match := _FLOAT.fullmatch(rest):
+        if re.search(r"\binf\b", match["range"]):
+            raise UsageError("the range of a float argument has finite ends")
+        number = Buffer(name, F64, (), contents=contents_of(match["range"], F64, (), ())[0], is_number=True)
+        return replace(
+            number, contents=Contents(*(const(Fraction(end)) for end in number.span))
+        ), []  # As Python has them.
+    if re.fullmatch(r"torch\.\w+", rest):
+        return Scalar(name, _dtype(rest)), []
     node = parse_expression(rest)
-    if names := names_in(node):
-        return Scalar(name, _without_floats(node)), names
-    try:
-        return Scalar(name, ast.literal_eval(node)), []
-    except (ValueError, TypeError, OverflowError):
-        return Scalar(name, _without_floats(node).data), []
+    return Scalar(name, _value(node)), names_in(node)
+
+
+def _value(node: ast.expr) -> object:
+    if not names_in(node):
+        with suppress(ValueError, TypeError, OverflowError):
+            return ast.literal_eval(node)
+    if isinstance(node, ast.List | ast.Tuple):
+        return (list if isinstance(node, ast.List) else tuple)(map(_value, node.elts))
+    return _without_floats(node) if names_in(node) else _without_floats(node).data
 
 
 def _without_floats(node: ast.expr) -> Term:
@@ -219,13 +241,13 @@ def _tensor(name: str, match: re.Match[str], loaded: Collection[str]) -> tuple[B
     return Buffer(name, dtype, sizes, layout, contents), [*(size for node in dims for size in names_in(node)), *named]
 
 
-def _dtype_named(name: str) -> DType | None:
+def dtype_named(name: str) -> DType | None:
     short = _STEM.sub(lambda stem: _STEMS[stem[0]], _LIBRARY.sub("", name.lower()))
     return DTYPES.get(_ALIASES.get(short, short))
 
 
 def _dtype(name: str) -> DType:
-    if not (dtype := _dtype_named(name)):
+    if not (dtype := dtype_named(name)):
         raise UsageError(f"unknown dtype {name!r}; the dtypes are {', '.join(DTYPES)}")
     return dtype
 

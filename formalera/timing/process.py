@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import triton
 
-from formalera.domains.terms import Term
 from formalera.engine.ir import serial
 from formalera.engine.ir.signature import Buffer
+from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
 from formalera.runtime import wire
 from formalera.runtime.errors import describe
 from formalera.runtime.pool import Last, serve
@@ -60,8 +60,8 @@ def _compare(gpu: TimingDevice, message: str) -> dict[str, Any]:
 
     def value(parameter: Any) -> Any:
         if isinstance(parameter, Buffer):
-            return tensors[parameter.name]
-        return runner.number(parameter.value) if isinstance(parameter.value, Term) else parameter.value
+            return tensors[parameter.name].item() if parameter.is_number else tensors[parameter.name]
+        return parameter.passed(runner.number, TORCH_DTYPES.__getitem__)
 
     def baseline() -> Callable[[], object] | None:
         if reference:

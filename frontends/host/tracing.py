@@ -44,6 +44,7 @@ from formalera.frontends.standins.environment.device import CALL_PATCHES, check_
 from formalera.frontends.standins.environment.state import WATCHING
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import GUARDS, Guards
+from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, scalar_for, stand_in, storage_of
 from formalera.frontends.standins.tensors.placement import QUERIES, LayoutQueries
 from formalera.frontends.standins.tensors.readings import UNREAD, Readings
@@ -283,7 +284,9 @@ class _HostTracer:
                 stack.enter_context(Writes(recording, memory))
                 stack.enter_context(AsCuda(recording, memory, readings))
                 stack.enter_context(substitutions.installed())
-                results = [*returned(self.function(*arguments))]
+                pairs = zip(self.usage.signature.parameters, arguments, strict=True)
+                passed = [ReadFloat(x, p.span) if isinstance(p, Buffer) and p.is_number else x for p, x in pairs]
+                results = [*returned(self.function(*passed))]
                 if self.backward:
                     results += gradients.backward(results, leaves, memory, self._definition())
             outputs = [*map(memory.view, results)]

@@ -1,6 +1,6 @@
 """What Python gets from a tensor of a reference: `int(n)`, `.item()`, `bool(mask.any())` and `.tolist()`.
 
-An integer becomes a variable that stands for the element's term. A test of it splits the path.
+A number becomes a variable that stands for the element's term. A test of it splits the path.
 """
 
 from __future__ import annotations
@@ -12,17 +12,18 @@ from typing import Any
 import torch
 
 from formalera.domains.core.dtypes import BOOL, I64
-from formalera.domains.terms import Term, TermOp, const, equal, var
+from formalera.domains.terms import Term, TermOp, const, equal, reals, var
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.theories.offsets import with_known_ends
 from formalera.frontends.pytorch.aten import views
 from formalera.frontends.pytorch.aten.arrays import Formula, require
 from formalera.frontends.standins.base.recording import active_recording, refuse
-from formalera.frontends.standins.sizes.guards import active_guards
-from formalera.frontends.standins.sizes.symbolic import holds, number_for, pinned
+from formalera.frontends.standins.sizes.guards import READ_FLOAT, active_guards
+from formalera.frontends.standins.sizes.symbolic import SizeNode, holds, number_for, pinned, wrap
 
 _EXAMPLE = 3
+_UNWRITTEN = "a value that Python reads from memory which nothing wrote is not modelled"
 
 
 def variable_for(term: Term) -> Term:
@@ -30,11 +31,17 @@ def variable_for(term: Term) -> Term:
     guards = active_guards()
     assert guards.path is not None
     if TermOp.UNKNOWN in term.ops:
-        refuse("a number that is read from memory which nothing wrote is not modelled")
+        refuse(_UNWRITTEN)
     guards.reads_data = True
     term = with_known_ends(guards.path.facts.simplify(guards.meant(term)))
     if TermOp.READ not in term.ops and term.ops <= {TermOp.CONST, TermOp.VAR, TermOp.POLYNOMIAL, TermOp.MONOMIAL}:
         return term
+    return _item(term)
+
+
+def _item(term: Term) -> Term:
+    guards = active_guards()
+    guards.reads_data = True
     item = next((item for item, meaning in guards.meanings.items() if meaning is term), None)
     if item is None:
         item = var(f"@item{len(guards.meanings)}")
@@ -44,10 +51,22 @@ def variable_for(term: Term) -> Term:
 
 def _example(term: Term) -> int:
     """It decides nothing, but Python computes with it. So it should be no zero divisor, and offsets should rise."""
-    with suppress(NotEvaluable, TypeError):
+    with suppress(NotEvaluable, TypeError, ValueError, OverflowError):
         found = evaluate(term, active_guards().values, lambda name, at: _EXAMPLE * (1 + sum(at)))
         return max(int(found), 1)
     return _EXAMPLE
+
+
+def float_for(term: Term, span: tuple[float, float] | None = None) -> Any:
+    """A Python float that stands for a real term, which is known to lie in the `span`."""
+    guards = active_guards()
+    if TermOp.UNKNOWN in term.ops:
+        refuse(_UNWRITTEN)
+    node = SizeNode(
+        span[1] or span[0] if span else float(_EXAMPLE), reals.opaque(READ_FLOAT, [_item(guards.meant(term))])
+    )
+    node.span = span
+    return wrap(node)
 
 
 def number_in(x: Formula, kind: type | None = None) -> Any:
@@ -58,10 +77,10 @@ def number_in(x: Formula, kind: type | None = None) -> Any:
     if kind is bool or (kind is None and x.dtype == BOOL):
         assert guards.path is not None
         if TermOp.UNKNOWN in x.element.ops:
-            refuse("a test of memory which nothing wrote is not modelled")
+            refuse(_UNWRITTEN)
         return guards.path.take(guards.meant(x.to(BOOL).element))
     if x.dtype.is_float:
-        refuse("`item` of a tensor of floats is not modelled")
+        return refuse("`int` of a tensor of floats is not modelled") if kind else float_for(x.element)
     return number_for(variable_for(x.to(I64).element if x.dtype == BOOL else x.element))
 
 

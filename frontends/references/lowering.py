@@ -28,6 +28,7 @@ from formalera.frontends.host.regions import cover
 from formalera.frontends.host.results import returned
 from formalera.frontends.host.tracing import isolated
 from formalera.frontends.pytorch.aten.arrays import Formula, tabulate
+from formalera.frontends.references.contents import float_for
 from formalera.frontends.references.iterables import Iterables
 from formalera.frontends.references.loops import Loops, escapes
 from formalera.frontends.references.masks import ORDER_MATTERS, has_positions
@@ -273,6 +274,8 @@ class _ReferenceCall:
     def _argument(self, parameter: Buffer | Scalar, values: Values) -> Any:
         if isinstance(parameter, Scalar):
             return scalar_for(parameter, self.guards.sizes)
+        if parameter.is_number:
+            return float_for(_given(parameter).element, parameter.span)
         sizes, strides, _ = parameter.placement(self.guards.sizes)
         return values.tensor(replace(_given(parameter), sizes=sizes), strides if self.with_strides else None)
 
@@ -290,7 +293,11 @@ class _ReferenceCall:
                 with recording.running(host_code=False):
                     arguments = [self._argument(p, values) for p in self.signature.parameters]
                     pairs = zip(self.signature.parameters, arguments, strict=True)
-                    entering = {p: (x, x.untyped_storage(), values.of(x)) for p, x in pairs if isinstance(p, Buffer)}
+                    entering = {
+                        p: (x, x.untyped_storage(), values.of(x))
+                        for p, x in pairs
+                        if isinstance(x, torch.Tensor) and isinstance(p, Buffer)
+                    }
                 stack.enter_context(patched([*CALL_PATCHES, *iterables.patches]))
                 stack.enter_context(operators := Operators(recording, values, loops, is_network=is_network))
                 stack.enter_context(Calls(recording, values, iterables, loops))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, all_of, equal
@@ -29,12 +29,15 @@ from formalera.frontends.references.masks import Masks
 from formalera.frontends.references.ordered import ORDERED
 from formalera.frontends.references.values import TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, refuse
-from formalera.frontends.standins.sizes.guards import active_guards
+from formalera.frontends.standins.sizes.guards import NEEDS_A_NUMBER, active_guards
+from formalera.frontends.standins.sizes.symbolic import term_of
 from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
 
 aten = torch.ops.aten
 NEEDS_PLAIN_SIZES = "an operator that torch defines only for plain sizes is not modelled"
 _READS = {"item": None, "__int__": int, "__index__": int, "__bool__": bool, "is_nonzero": bool}
+_TAKE_A_DOUBLE = frozenset({"layer_norm", "rms_norm", "group_norm", "scaled_dot_product_attention"})
+_TOKEN = 0.0012345678987654321
 _INDICES = (torch.int32, torch.int64)
 _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_ptr", "dim_order"})
 _REFUSED = (READS_VALUES | ESCAPES | _ABOUT_LAYOUT) - {"nonzero"}
@@ -112,7 +115,17 @@ class Calls(TorchFunctionMode):
             if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
                 kwargs["device"] = "cuda"
             func, args, kwargs = on_stand_in(name, func, args, kwargs)
+            return self._with_token(func, args, kwargs) if name in _TAKE_A_DOUBLE else func(*args, **kwargs)
+
+    def _with_token(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """torch wants a plain float here. It gets a token, which the operator's rule must then be given."""
+        floats = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.SymFloat)]
+        if len(floats) != 1 or active_guards().meanings.keys().isdisjoint(term_of(floats[0]).free):
             return func(*args, **kwargs)
+        self._values.in_transit = floats[0]
+        args, kwargs = tree_map_only(torch.SymFloat, lambda _: _TOKEN, (args, kwargs))
+        result = func(*args, **kwargs)
+        return result if self._values.in_transit is None else refuse(NEEDS_A_NUMBER)
 
 
 class Operators(dispatch.DispatchMode):
@@ -187,6 +200,9 @@ class Operators(dispatch.DispatchMode):
         if name.endswith("dropout") and not (given["train"] and given["p"]):
             return args[0]
         lowered = self._lowered(given)
+        for key in ("eps", "scale") if self._values.in_transit is not None else ():
+            if lowered.get(key) == _TOKEN:
+                lowered[key], self._values.in_transit = self._values.in_transit, None
         result = self._masks.settled(self._masks.result_of(name, lowered) or RULES[name](schema, lowered))
         self._count(name, lowered, result)
         for key, updated in layers.running_statistics(lowered).items():

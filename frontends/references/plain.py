@@ -43,9 +43,11 @@ class _Writing(DispatchMode):
 
 def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> dict[str, Any]:
     def argument(p: Buffer | Scalar) -> Any:
+        if isinstance(p, Buffer) and p.is_number:
+            return p.span[1]
         if isinstance(p, Buffer):
             return torch.empty([evaluate(size, sizes) for size in p.sizes], dtype=TORCH_DTYPES[p.dtype], device="meta")
-        return evaluate(p.value, sizes) if isinstance(p.value, Term) else p.value
+        return p.passed(lambda term: evaluate(term, sizes), TORCH_DTYPES.__getitem__)
 
     return {p.name: argument(p) for p in signature.parameters}
 
@@ -62,7 +64,7 @@ def raises_in_torch(function: Callable[..., Any], signature: Signature, sizes: M
 
 def with_writes_of(function: Callable[..., Any], signature: Signature, device: str) -> Signature:
     """For a reference that is not modelled: what it writes may change, or everything if it cannot even be run."""
-    names, written = [tensor.name for tensor in signature.tensors], set[str]()
+    names, written = [tensor.name for tensor in signature.tensors if not tensor.is_number], set[str]()
 
     def attempt(guards: Guards, most_steps: int) -> Plan:
         arguments = _arguments(signature, guards.example)

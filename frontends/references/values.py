@@ -104,6 +104,7 @@ class TensorValue:
 class Values:
     def __init__(self) -> None:
         self._held: dict[int, tuple[TensorValue, torch.UntypedStorage]] = {}  # A storage keeps its key from reuse.
+        self.in_transit: Any = None  # A symbolic float, for which torch has been given a plain one.
         self.reshaped: list[SharedMemory] = []  # Of each tensor whose shape was changed in place.
 
     def of(self, tensor: torch.Tensor) -> TensorValue:

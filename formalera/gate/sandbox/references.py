@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from formalera.domains.core.dtypes import DType
 from formalera.domains.terms import Sort, Term, TermOp
 from formalera.engine.ir import serial
 from formalera.engine.ir.errors import Unsupported
@@ -45,7 +46,7 @@ class _Pickled:
 def _is_plain(value: object) -> bool:
     if isinstance(value, tuple | list):
         return type(value) in (tuple, list) and all(map(_is_plain, value))
-    return type(value) in (type(None), bool, int, float, str, Term)
+    return type(value) in (type(None), bool, int, float, str, Term, DType)
 
 
 def _with_values(goal: Goal, values: dict[str, Any]) -> Goal:

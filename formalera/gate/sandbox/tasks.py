@@ -112,7 +112,9 @@ def goal_of(task: RolloutTask, device: str) -> Goal:
         raise UsageError("a reference that is a function needs `args`, such as ['x=f32[M,N]']")
     # The rollout has no say in the signature, so a function that takes anything stands in for it.
     options = Options(task.spec, task.args, task.where, task.mutates)
-    (job,) = jobs_for(lambda *values: None, None, options, problem.signature if problem else None)
+    job, *others = jobs_for(lambda *values: None, None, options, problem.signature if problem else None)
+    if others:
+        raise UsageError(f"`args` has a choice, such as {job.chosen}; a task is one call, so make one for each")
     signature = job.call.signature
     if task.time_at is not None:
         _check_sizes(dict(task.time_at), signature.sizes, signature.domain)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from formalera.domains.core.dtypes import BF16X3, F22, TF32
+from formalera.domains.core.dtypes import BF16X3, F22, TF32, DType
 from formalera.domains.terms import Term, const, var
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.placement import is_placement
@@ -194,19 +194,23 @@ def _arguments(signature: Signature, sizes: Mapping[Term, int]) -> list[dict[str
     return [_argument(parameter, sizes) for parameter in signature.parameters]
 
 
+def _torch_name(dtype: DType) -> str:
+    return "bool" if dtype.kind == "bool" else _FLOATS.get(dtype.name, f"{dtype.kind}{dtype.bits}")
+
+
 def _argument(parameter: Buffer | Scalar, sizes: Mapping[Term, int]) -> dict[str, Any]:
     if isinstance(parameter, Scalar):
-        value = parameter.value
-        return {"name": parameter.name, "value": evaluate(value, sizes) if isinstance(value, Term) else value}
-    dtype = parameter.dtype
+        value = parameter.passed(lambda term: evaluate(term, sizes), _torch_name)
+        return {"name": parameter.name, "torch" if isinstance(parameter.value, DType) else "value": value}
     shape, strides, offset = parameter.placement({size: const(value) for size, value in sizes.items()})
     return {
         "name": parameter.name,
-        "dtype": "bool" if dtype.kind == "bool" else _FLOATS.get(dtype.name, f"{dtype.kind}{dtype.bits}"),
+        "dtype": _torch_name(parameter.dtype),
         "shape": numbers(shape, sizes),
         "strides": numbers(strides, sizes),
         "offset": numbers([offset], sizes)[0],
         "stored": _stored(parameter),
+        **({"is_number": True} if parameter.is_number else {}),
     }
 
 

@@ -10,13 +10,18 @@ from dataclasses import dataclass, field
 from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, TRUE, ZERO, Term, TermOp, all_of, substitute
-from formalera.domains.terms.core import ordered, rebuild
+from formalera.domains.terms.core import ordered, rebuild, rewritten
 from formalera.domains.terms.logic import conjuncts, truth
 from formalera.frontends.standins.base.recording import here, refuse
 from formalera.frontends.standins.sizes.paths import DataPath
 
 PROBED = "?"  # Starts the name of a variable that a probing call makes.
+READ_FLOAT = "@float"  # Variables are integers. One that stands for a float is wrapped in an OPAQUE of this name.
 NEEDS_A_NUMBER = "code that needs a tensor's element as a plain number is not modelled"
+
+
+def _unwrapped(term: Term) -> Term:
+    return term.args[0] if term.name == READ_FLOAT else term
 
 
 @dataclass
@@ -54,7 +59,8 @@ class Guards:
     def meant(self, term: Term) -> Term:
         """With the term that each integer from a tensor stands for."""
         items = {v: self.meanings[v] for v in term.free if self.meanings.get(v, v) is not v} if self.meanings else {}
-        return substitute(term, items) if items else term
+        term = substitute(term, items) if items else term
+        return rewritten(term, TermOp.OPAQUE, _unwrapped) if items else term
 
     def _path_for(self, term: Term) -> DataPath | None:
         return None if not self.meanings or term.free.isdisjoint(self.meanings) else self.path

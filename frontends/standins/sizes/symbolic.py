@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from formalera.domains.core.dtypes import F64
-from formalera.domains.terms import ZERO, Term, const, equal, integers, polynomials, reals
+from formalera.domains.terms import ZERO, Term, TermOp, const, equal, integers, polynomials, reals
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.logic import truth
 from formalera.frontends.standins.base.recording import in_host_code, refuse
@@ -70,6 +70,7 @@ class SizeNode:
         # What else is known of a float: that it is a monotone function of an integer, or a ratio of two.
         self.curve: tuple[SizeNode, Callable[[Any], Any]] | None = None
         self.ratio: tuple[SizeNode, SizeNode] | None = None
+        self.span: tuple[float, float] | None = None  # Of an argument that may be any float in a range.
 
     @property
     def term(self) -> Term:
@@ -169,6 +170,8 @@ class SizeNode:
         relation = getattr(operator, name)
         if self.pytype is other.pytype is int:
             return self._integer(other, relation, _RELATIONS[name])
+        if TermOp.OPAQUE in self.term.ops | other.term.ops:
+            return self.sym_float()._compare_reals(other.sym_float(), name)
         if float not in (self.pytype, other.pytype) or (self.term.free and other.term.free):
             return self._by_value(other, relation)
         moving, fixed = (self, other.hint) if self.term.free else (other, self.hint)
@@ -177,6 +180,15 @@ class SizeNode:
             return SizeNode._compare(*(sides if moving is self else sides[::-1]), name)
         moving.sym_float()._step(lambda x: (x > fixed) - (x < fixed))
         return SizeNode(relation(self.hint, other.hint))
+
+    def _compare_reals(self, other: SizeNode, name: builtins.str) -> SizeNode:
+        """Where one of the two was read from a tensor."""
+        relation, spans = getattr(operator, name), [x.span if x.term.free else (x.hint,) * 2 for x in (self, other)]
+        if (outcome := throughout(relation, *spans)) is not None:
+            return SizeNode(outcome)
+        a, b = (other.term, self.term) if name in ("gt", "ge") else (self.term, other.term)
+        test = reals.compare({"lt": "<", "gt": "<", "le": "<=", "ge": "<="}.get(name, "=="), a, b)
+        return SizeNode(relation(self.hint, other.hint), ~test if name == "ne" else test)
 
     @property
     def _is_read(self) -> bool:
@@ -371,6 +383,17 @@ class SizeNode:
     is_channels_last_strides_2d = partialmethod(_layout, test=layouts.like_channels_last(4))
     is_channels_last_strides_3d = partialmethod(_layout, test=layouts.like_channels_last(5))
     str = _graph_repr
+
+
+def throughout(
+    relation: Callable[[int, int], bool], a: Sequence[float] | None, b: Sequence[float] | None
+) -> bool | None:
+    """The outcome of a comparison, if it is the same for any numbers in these two ranges."""
+    if not (a and b) or any(end != end for end in (*a, *b)):
+        return None
+    orders = {(x > y) - (x < y) for x in a for y in b}
+    outcomes = {relation(order, 0) for order in range(min(orders), max(orders) + 1)}
+    return outcomes.pop() if len(outcomes) == 1 else None
 
 
 def as_at_example(outcome: bool) -> None:

@@ -17,6 +17,7 @@ from formalera.engine.ir.plan import Compute
 from formalera.frontends.standins.base.questions import Sealed
 from formalera.frontends.standins.base.recording import active_recording, is_users, refuse
 from formalera.frontends.standins.base.shown import text_is_only_shown
+from formalera.frontends.standins.sizes.symbolic import throughout
 
 _OPERATIONS = ("add", "sub", "mul", "div", "truediv", "true_divide", "rsub", "lt", "le", "gt", "ge", "eq", "ne")
 # In these, a tensor of no dimensions does what a number does.
@@ -26,8 +27,9 @@ _TAKE_A_TENSOR = frozenset({*_OPERATIONS, "clamp", "clamp_min", "clamp_max", "fi
 class ReadFloat(Sealed):
     """Python's arithmetic on it is recorded as torch's, in float64. A test of it is a test of a tensor."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, span: tuple[float, float] | None = None) -> None:
         self.tensor = tensor  # It has no dimensions, and nothing writes it again.
+        self.span = span  # Of an argument that may be any float in a range.
 
     def then(self, operation: Callable[..., torch.Tensor], *others: Any) -> ReadFloat:
         return ReadFloat(operation(self.tensor.double(), *(_operand(other) for other in others)))
@@ -47,7 +49,7 @@ class ReadFloat(Sealed):
         _refuse()
 
     def __bool__(self) -> bool:
-        return bool(self.tensor)
+        return bool(throughout(operator.ne, self.span, (0,)) or self.tensor)
 
     def __neg__(self) -> ReadFloat:
         return self.then(operator.neg)
@@ -107,7 +109,13 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, reflected: bool) -> Cal
 
 
 def _comparison(relation: Callable[[Any, Any], Any]) -> Callable[[ReadFloat, Any], Any]:
-    return lambda number, other: bool(number.then(relation, other)) if _is_number(other) else NotImplemented
+    def method(number: ReadFloat, other: Any) -> Any:
+        if not _is_number(other):
+            return NotImplemented
+        outcome = throughout(relation, number.span, (other,)) if type(other) in (int, float) else None
+        return bool(number.then(relation, other)) if outcome is None else outcome
+
+    return method
 
 
 for _name in ("add", "sub", "mul", "truediv"):

@@ -72,7 +72,7 @@ def stand_in(tensor: Buffer, sizes: Mapping[Term, Term]) -> torch.Tensor:
 
 
 def scalar_for(scalar: Scalar, sizes: Mapping[Term, Term]) -> Any:
-    return number_for(substitute(scalar.value, sizes)) if isinstance(scalar.value, Term) else scalar.value
+    return scalar.passed(lambda term: number_for(substitute(term, sizes)), TORCH_DTYPES.__getitem__)
 
 
 @dataclass(frozen=True)

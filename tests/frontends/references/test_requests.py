@@ -297,6 +297,15 @@ def reinterpreting(ends):
     )
 
 
+@listed(READ)
+def floats(x, rows):
+    top, out = x.abs().max().item(), torch.empty_like(rows)
+    for b, first in enumerate(rows[:, 0].tolist()):
+        out[b] = rows[b] * (first * 2 if first >= top / 4 else -first)
+    normed = F.layer_norm(x, (3,), eps=top) + F.rms_norm(x, (3,), None, top + 1)
+    return out, normed / float(x[0, 0]), F.scaled_dot_product_attention(x[None], x[None], x[None], scale=top)
+
+
 @listed(UNROLLED)
 def a_running_start(rows, lens):
     out, start = [], 0

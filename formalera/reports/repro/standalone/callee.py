@@ -25,6 +25,8 @@ TOLERANCE = 1e-2  # Of a comparison with the reference.
 def argument(given: dict[str, Any], device: str) -> Any:
     if "value" in given:
         return given["value"]
+    if "torch" in given:
+        return getattr(torch, given["torch"])
     name, shape, dtype = given["name"], given["shape"], getattr(torch, given["dtype"])
     length = (
         given["offset"] + torch.empty_strided(shape, given["strides"], device="meta").untyped_storage().nbytes() // 4
@@ -44,7 +46,7 @@ def argument(given: dict[str, Any], device: str) -> Any:
             elements = np.stack([np.resize(row, shape[-1]) for row in rows])
             elements = elements[np.arange(shape[-2]) % len(rows)] if len(rows) > 1 else elements[0]
         tensor.copy_(torch.from_numpy(elements.copy()).to(device).to(dtype))
-    return with_origin(name, tensor.data)
+    return tensor.item() if given.get("is_number") else with_origin(name, tensor.data)
 
 
 def with_origin(name: str, tensor: torch.Tensor) -> torch.Tensor:
