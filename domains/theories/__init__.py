@@ -1,7 +1,7 @@
 """Theories: what is declared of the contents of an integer tensor, beyond their range.
 
 `theory` is the interface. `axioms` instantiates a theory for the polyhedra, and `drawing` gets contents from it for a
-witness. `laws` tests one. `distinct`, `offsets` and `ranges` have the built-in ones.
+witness. `laws` tests one. `distinct`, `offsets` and `holes` have the built-in ones.
 """
 
 from formalera.domains.theories.distinct import DISTINCT

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from formalera.domains.core.errors import blaming
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.theories.distinct import Distinct
+from formalera.domains.theories.holes import Holes
 from formalera.domains.theories.offsets import Offsets, Sorted
-from formalera.domains.theories.ranges import Ranges
 from formalera.domains.theories.theory import DrawRequest, LazyContents, Theory
 
 
@@ -50,7 +50,7 @@ def witness_contents(theory: Theory, request: DrawRequest) -> LazyContents | Non
     if type(theory) in (
         Distinct,
         Offsets,
-        Ranges,
+        Holes,
         Sorted,
     ):  # Their draws are exact and lazy, so they serve at any size.
         return lazy if callable(lazy := theory.draw(request)) else None

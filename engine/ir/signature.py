@@ -13,8 +13,8 @@ from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.theories import BUILT_IN
 from formalera.domains.theories.distinct import Distinct
+from formalera.domains.theories.holes import Holes
 from formalera.domains.theories.offsets import Offsets, Sorted
-from formalera.domains.theories.ranges import Ranges
 from formalera.domains.theories.theory import Theory
 
 Layout = Literal["contiguous", "strided", "transposed"]
@@ -65,7 +65,7 @@ def _built_in(contents: Contents) -> Theory | None:
     if contents.distinct:
         start = contents.holes[0][1] + 1 if contents.holes else contents.least.integer + 1
         return Distinct(name, in_rows=contents.in_rows, start=start if contents.marked else None)
-    return Sorted(name, rank=1) if contents.sorted else Ranges(name, holes=contents.holes)
+    return Sorted(name, rank=1) if contents.sorted else Holes(name, holes=contents.holes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,8 @@ from formalera.domains.terms.lookups import as_sum
 from formalera.domains.theories.axioms import about_one, about_two, element_under
 from formalera.domains.theories.distinct import DISTINCT, Distinct, as_location, indices_of, location_holds
 from formalera.domains.theories.drawing import admits, witness_contents
+from formalera.domains.theories.holes import Holes
 from formalera.domains.theories.offsets import Offsets, Sorted, as_count, as_segment, segment_of
-from formalera.domains.theories.ranges import Ranges
 from formalera.extend import DrawRequest
 from formalera.testing import check_theory
 
@@ -28,7 +28,7 @@ THEORIES = [
     (Distinct("rows", in_rows=True), (2, 2), (0, 2)),
     (Distinct("marked", start=0), (4,), (-1, 1)),
     (Distinct("marked in rows", in_rows=True, start=0), (2, 2), (-3, 1)),
-    (Ranges("holes", holes=((-2, -1), (1, 1))), (3,), (-3, 2)),
+    (Holes("holes", holes=((-2, -1), (1, 1))), (3,), (-3, 2)),
     (Sorted("sorted", rank=1), (4,), (0, 3)),
     (SHORT, (4,), (0, 4)),
     (Offsets("short and distinct", rank=1, rise=1, longest=const(2)), (4,), (0, 4)),

@@ -14,7 +14,7 @@ from formalera.domains.theories.theory import DrawRequest, LazyContents, TensorE
 
 
 @dataclass(frozen=True, eq=False)
-class Ranges(Theory):
+class Holes(Theory):
     holes: tuple[tuple[int, int], ...] = ()  # The first and the last value of each, in order. All lie above `least`.
     extends = True
 
