@@ -131,6 +131,7 @@ class Limits:
     drawn_elements: int = 1 << 20  # Of a tensor that a theory draws.
     draws: int = 32  # Attempts at one,
     redrawn_elements: int = 1 << 10  # and their elements in all. Only a small tensor gets a second draw.
+    predicate_rounds: int = 64  # Of drawing again the elements that break a predicate.
     search_work: int = 100_000  # For the first search for a fault,
     late_search_work: int = 4_000  # and for one after many misses, or for a smaller witness.
     slow_attempt: int = 4_000  # One input that costs more is slow to try.

@@ -33,6 +33,12 @@ def instantiated(condition: Term) -> Term | None:
     return all_of(kept + instances) if instances else None
 
 
+def without_denials(condition: Term) -> Term:
+    """For a search, which chooses only the elements that are named. The others are left to the draw of the inputs."""
+    found = instantiated(condition)
+    return all_of(part for part in conjuncts(condition) if not denies_an_element(part)) if found is None else found
+
+
 def _points(variables: Sequence[Term], where: Term, named: Sequence[Term]) -> Iterator[Term]:
     """`where` at a point at which it reads each of the named elements."""
     for read in subterms(where, TermOp.READ):

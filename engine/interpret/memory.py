@@ -112,6 +112,20 @@ def with_theories(spec: Spec, signature: Signature, registry: Registry) -> Spec:
     return replace(spec, outputs=tuple(map(output, spec.outputs)), updates=tuple(map(output, spec.updates)))
 
 
+def promised(signature: Signature, registry: Registry = BUILT_IN_ONLY) -> Term:
+    """The signature's predicates, of the inputs as a kernel reads them."""
+    facts, tensors = Facts.of(signature.domain), {t.name: t for t in signature.tensors}
+
+    def element(bounded: Term) -> Term:
+        tensor = within_dtype(facts, tensors[bounded.args[0].name])
+        is_plain = tensor.dtype.kind == "bool"
+        return bounded if is_plain else input_element(tensor, bounded.args[0].args, registry.trusted_theory(tensor))
+
+    conditions = (predicate.condition for predicate in signature.predicates)
+    own = (c for c in conditions if tensors.keys() >= {read.name for read in terms.subterms(c, TermOp.READ)})
+    return all_of(terms.rewritten(condition, TermOp.BOUNDED, element) for condition in own)
+
+
 def without_theories(term: Term, signature: Signature) -> Term:
     """As a spec has it, given one that reads the inputs under their built-in theories."""
     tensors = {t.name: t for t in signature.tensors if BUILT_IN_ONLY.trusted_theory(t)}

@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any, Literal
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.terms import ONE, ZERO, Term, TermOp, const, reals, substitute, var
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, const, reals, substitute, var, within_box
+from formalera.domains.terms.core import bind
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.theories import BUILT_IN
@@ -164,12 +165,34 @@ class Scalar:
 
 
 @dataclass(frozen=True, slots=True)
+class Predicate:
+    """What the caller promises of some integer inputs together: `holds`, at all the indices below `sizes`."""
+
+    text: str
+    sizes: tuple[Term, ...]
+    indices: tuple[Term, ...]
+    holds: Term
+
+    @property
+    def condition(self) -> Term:
+        """That no index breaks it. It is one such denial even if there is no index."""
+        indices, sizes = (self.indices, self.sizes) if self.indices else ((var("%0"),), (ONE,))
+        return ~bind(TermOp.EXISTS, Sort.BOOL, indices, within_box(indices, sizes) & ~self.holds, TRUE)
+
+
+@dataclass(frozen=True, slots=True)
 class Signature:
     parameters: tuple[Buffer | Scalar, ...]  # In the order of the call.
     sizes: tuple[Term, ...]  # Variables, strides last. A minimal witness minimises them in this order.
     domain: Term  # Holds every constraint on the sizes, `size >= 1` (or 0) and the bounds on strides included.
     mutable: frozenset[str] = frozenset()  # Inputs that the function may overwrite.
+    predicates: tuple[Predicate, ...] = ()
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
         return tuple(p for p in self.parameters if isinstance(p, Buffer))
+
+    @property
+    def promised(self) -> str:
+        """The predicates, for a verdict's domain."""
+        return ", ".join(predicate.text for predicate in self.predicates)

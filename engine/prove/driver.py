@@ -20,7 +20,7 @@ from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAccess
 from formalera.engine.interpret.launches import PlanLaunches
 from formalera.engine.interpret.lemmas import DomainLemmas
-from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, within_dtype
+from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, promised, within_dtype
 from formalera.engine.interpret.overlaps import in_loops
 from formalera.engine.interpret.symbolic import may_write_first, run_launch
 from formalera.engine.interpret.torch_steps import run_compute
@@ -237,6 +237,7 @@ def analyses(
     With `apart`, configs that run different programs share no analysis.
     """
     facts, given = Facts.of(signature.domain & plan.region), [b for b in plan.buffers if b.name in plan.given]
+    facts = facts.assume(promised(signature, registry)) if signature.predicates else facts
     signature = replace(signature, parameters=(*signature.parameters, *given), mutable=signature.mutable | plan.given)
     buffers = {tensor.name: within_dtype(facts, tensor) for tensor in (*signature.tensors, *plan.buffers)}
     memory = Memory(buffers, frozenset(t.name for t in signature.tensors), registry, meant=meant_formats(spec))

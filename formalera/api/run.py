@@ -143,7 +143,11 @@ def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: boo
         sizes = (verdict.domain or show(job.call.signature.domain)) if job.call.signature.sizes else ""
         invocation = invocation_of(source, job, options) if verdict.faults and not unit.suite else None
         faults = tuple(replace(fault, invocation=invocation) for fault in verdict.faults)
-        verdict = replace(verdict, domain=", ".join(filter(None, (sizes, job.chosen, job.mode))), faults=faults)
+        verdict = replace(
+            verdict,
+            domain=", ".join(filter(None, (sizes, job.call.signature.promised, job.chosen, job.mode))),
+            faults=faults,
+        )
     reference = options.reference.source if options.reference and not unit.suite else None
     shown = unit.suite.shown if unit.suite else str
     place = _relative(shown(str(source))) if isinstance(source, Path) else _place(source)

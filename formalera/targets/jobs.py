@@ -22,6 +22,7 @@ from formalera.targets.options import Options
 from formalera.targets.requests import load_spec
 from formalera.targets.shapes import dtype_named, parse_signature
 from formalera.targets.sources import Function
+from formalera.targets.vacuity import require_kept
 
 # Without a limit, even 64-bit offsets overflow, at sizes that no memory holds.
 _MOST_ELEMENTS = 2**40
@@ -95,6 +96,7 @@ def _job(
     call = bind(function, signature, inputs, [name for name in options.mutates if name not in gradients])
     call = replace(call, signature=replace(call.signature, mutable=call.signature.mutable.union(gradients)))
     call = replace(call, signature=replace(call.signature, domain=_finite_domain(signature, options)))
+    require_kept(call.signature, registry)
     compared_with = spec.id if spec else options.reference.text if options.reference else None
     return Job(attribute, call, spec and replace(spec, signature=call.signature), compared_with, options.args)
 

@@ -20,6 +20,7 @@ from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, Contents, Layout, Scalar, Signature
 from formalera.runtime.errors import UsageError, suggestion
 from formalera.targets.choices import choices_in, each_choice
+from formalera.targets.predicates import claim_in, predicate
 from formalera.targets.promises import contents_of
 from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
 
@@ -60,7 +61,11 @@ def parse_signature(
     added = list(parameters.values())[len(base.parameters) :]
     tensors = [parameter for parameter in added if isinstance(parameter, Buffer)]
 
-    conditions = {}
+    claims = []
+    for text in where:
+        with _blaming("--where", text):
+            claims += [text] if _is_predicate(text) else []
+    where, conditions = [text for text in where if text not in claims], {}
     for text in where:
         with _blaming("--where", text):
             conditions[text], mentions[text] = _condition(text)
@@ -94,16 +99,28 @@ def parse_signature(
                 _check_divisors(term, zeros)
     floors = (size >= (0 if size in zeros else 1) for size in sizes)
     domain = all_of([base.domain, *floors, implied, *conditions.values()])
-    return replace(base, parameters=tuple(parameters.values()), sizes=sizes, domain=domain)
+    signature = replace(base, parameters=tuple(parameters.values()), sizes=sizes, domain=domain)
+    for text in dict.fromkeys(claims):
+        with _blaming("--where", text):
+            found = predicate(text, {tensor.name: tensor for tensor in signature.tensors}, names, domain)
+        signature = replace(signature, predicates=(*signature.predicates, found))
+    return signature
+
+
+def _is_predicate(text: str) -> bool:
+    return "all" in text and claim_in(parse_expression(text)) is not None
 
 
 def check_syntax(args: Sequence[str], where: Sequence[str]) -> None:
     """Reads each string alone: a function's marks may declare the sizes that it names."""
-    for option, texts, read in ("--arg", args, _parameter), ("--where", where, _condition):
-        for text in texts:
-            with _blaming(option, text):
-                for (chosen,), _ in each_choice([text], dtype_named) if texts is args else [((text,), "")]:
-                    read(chosen)
+    for text in args:
+        with _blaming("--arg", text):
+            for (chosen,), _ in each_choice([text], dtype_named):
+                _parameter(chosen)
+    for text in where:
+        with _blaming("--where", text):
+            if not _is_predicate(text):
+                _condition(text)
 
 
 @contextmanager
@@ -196,9 +213,8 @@ def _parameter(text: str, loaded: Collection[str] = ()) -> tuple[Buffer | Scalar
         if re.search(r"\binf\b", match["range"]):
             raise UsageError("the range of a float argument has finite ends")
         number = Buffer(name, F64, (), contents=contents_of(match["range"], F64, (), ())[0], is_number=True)
-        return replace(
-            number, contents=Contents(*(const(Fraction(end)) for end in number.span))
-        ), []  # As Python has them.
+        least, greatest = (const(Fraction(end)) for end in number.span)  # As Python has them.
+        return replace(number, contents=Contents(least, greatest)), []
     if re.fullmatch(r"torch\.\w+", rest):
         return Scalar(name, _dtype(rest)), []
     node = parse_expression(rest)

@@ -183,7 +183,7 @@ def condition(node: ast.expr) -> Term:
             return all_of([_relation(a, op, b) for op, (a, b) in zip(ops, pairs, strict=True)])
         case ast.Tuple():
             raise UsageError("join conditions with `and`, and write numbers without commas")
-    raise UsageError(f"{ast.unparse(node)} is not a condition, such as T <= 4096")
+    raise UsageError(f"{ast.unparse(node)} is not a condition, such as T <= 4096 or, by itself, (a <= b).all()")
 
 
 def _relation(left: ast.expr, op: ast.cmpop, right: ast.expr) -> Term:

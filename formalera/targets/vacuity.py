@@ -13,15 +13,17 @@ import numpy as np
 from formalera.domains.core.budget import deep_recursion
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra.points import smallest_point
-from formalera.domains.terms import ONE, Term, TermOp, all_of, const, reals
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, const, reals, substitute
 from formalera.domains.terms.core import rebind, rewritten, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, Reader, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.values.definedness import extended
 from formalera.domains.values.totality import UNDEFINED, signs
 from formalera.engine.ir.errors import Unsupported
+from formalera.engine.ir.registry import Registry
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.engine.ir.spec import Spec, SpecOutput
+from formalera.engine.refute.replay import PATTERNS, Inputs
 from formalera.runtime.errors import UsageError
 
 Sizes = Mapping[Term, int]
@@ -40,6 +42,22 @@ def require_defined(spec: Spec) -> None:
                 f"{spec.id}: `{output.name}` is undefined (NaN, or a division by 0) on every input that was tried, so "
                 "any kernel would pass. Correct it; or, if it needs special inputs, declare their range"
             )
+
+
+def require_kept(signature: Signature, registry: Registry) -> None:
+    """Anything is true of inputs that do not exist. So some must be found that keep the predicates."""
+    if not signature.predicates:
+        return
+    filled = signature.domain & all_of(size >= 1 for claim in signature.predicates for size in claim.sizes)
+    # The least sizes at which each holds of its first element, and then larger ones.
+    firsts = (substitute(claim.holds, dict.fromkeys(claim.indices, ZERO)) for claim in signature.predicates)
+    wanted = filled & all_of(firsts)
+    for floor in (0, *_LEAST_SIZES):
+        point = smallest_point(wanted & all_of(size >= floor for size in signature.sizes), signature.sizes)
+        sizes = {size: point[size] for size in signature.sizes} if point is not None else None
+        if sizes is not None and any(Inputs(signature, sizes, pattern, {}, registry).legal for pattern in PATTERNS[:4]):
+            return
+    raise UsageError(f"no inputs were found that satisfy {signature.promised} and the declared contents")
 
 
 def _has_a_value(output: SpecOutput, signature: Signature) -> bool:

@@ -41,6 +41,8 @@ def _drawn(runner: Runner, tensor: Buffer, shape: torch.Size) -> torch.Tensor:
 
 def inputs(runner: Runner, signature: Signature, seed: int = 0) -> list[torch.Tensor]:
     """Fills the inputs, and returns them."""
+    if signature.predicates:
+        raise ValueError(f"the timer cannot draw inputs that satisfy {signature.promised}")
     torch.manual_seed(seed)
     views = [runner.view(View(t.name, ZERO, t.sizes, t.strides)) for t in signature.tensors]
     for tensor, view in zip(signature.tensors, views, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp, all_of, any_of, equal, select
 from formalera.domains.terms.logic import FALSE, TRUE
-from formalera.engine.interpret.memory import input_element
+from formalera.engine.interpret.memory import input_element, promised
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import Halt, Plan
 from formalera.engine.ir.registry import BUILT_IN_ONLY
@@ -209,15 +209,18 @@ class _ReferenceCall:
     backward: bool
     with_strides: bool = False
 
+    def _paths(self) -> Iterator[DataPath]:
+        return every_path(self.guards, self.guards.domain.assume(promised(self.signature)))
+
     def unrolled(self) -> _Effect:
         try:
-            return self._merged([(path, self._run()) for path in every_path(self.guards, self.guards.domain)])
+            return self._merged([(path, self._run()) for path in self._paths()])
         except Unsupported as error:
             if not error.reason.endswith(NEEDS_PLAIN_SIZES):
                 raise
         # Autograd takes composite operators apart itself. Some, like matmul in torch 2.11, have a twin in Python.
         with torch._C._EnablePythonDispatcher():
-            return self._merged([(path, self._run()) for path in every_path(self.guards, self.guards.domain)])
+            return self._merged([(path, self._run()) for path in self._paths()])
 
     def with_scans(self, *, even_short: bool = False) -> _Effect | None:
         """None if a loop has to be unrolled after all."""
@@ -228,7 +231,7 @@ class _ReferenceCall:
             return runs[-1]
 
         try:
-            for path in every_path(guards, guards.domain):
+            for path in self._paths():
                 cases.append((path, self._run(new_loops)))
                 runs[-1].check_joined()
                 # A few requests are best read as any number of them are, so that their paths do not multiply.

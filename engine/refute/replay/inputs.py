@@ -22,6 +22,7 @@ from formalera.domains.theories.theory import DrawRequest, LazyContents
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, LoadedContents, Signature
 from formalera.engine.ir.verdict import Recipe
+from formalera.engine.refute.replay.keeping import keep
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import Pattern, Shape
 from formalera.engine.refute.replay.records import Inconclusive
@@ -66,6 +67,16 @@ class Inputs:
         for source in self.tensors.values():
             source.prepare(registry)
         self.legal = all(source.legal for source in self.tensors.values())
+        if self.legal and signature.predicates:
+            with np.errstate(all="ignore"):
+                self.legal = keep(signature.predicates, sizes, self._number, self._integers, pattern.seed)
+
+    def _number(self, name: str, indices: Sequence[Array]) -> Array:
+        """As a Python integer, with which nothing overflows."""
+        return self.read(name, indices).astype(object)
+
+    def _integers(self, name: str) -> _Integers:
+        return cast(_Integers, self.tensors[name])
 
     def listed(self) -> dict[tuple[str, Index], float | int]:
         """All that a loaded theory drew for a small tensor: a finding is read without the theory."""
@@ -265,6 +276,8 @@ class _Integers(_Source):
             v == int(v) and self.least <= v <= self.greatest for v in self.fixed.values()
         )
         self.by_theory: LazyContents | None = None
+        self._redraw: Callable[[int], LazyContents | None] = lambda seed: None
+        self._changed: Array | None = None  # Every element, once some have been drawn again.
         if self.theory:
             pinned = {
                 int(self._positions([*map(np.asarray, index)])): int(value) for index, value in self.fixed.items()
@@ -273,10 +286,34 @@ class _Integers(_Source):
             theory = self.contents and registry.theory(self.contents, self.sizes)
             self.by_theory = witness_contents(theory, request) if theory and self.legal else None
             self.legal = self.by_theory is not None
+            self._redraw = lambda seed: witness_contents(theory, _varied(request, seed)) if theory else None
+
+    def change(self, indices: Sequence[Array], near: Array, random: np.random.Generator) -> None:
+        """Under a theory, the elements depend on each other, so all of them are drawn again."""
+        if self.theory:
+            self.by_theory = self._redraw(int(random.integers(1 << 31))) or self.by_theory
+        elif math.prod(self.dimensions) <= LIMITS.drawn_elements:
+            if self._changed is None:
+                whole = self.generate(np.indices(self.dimensions, sparse=True))
+                self._changed = np.broadcast_to(whole, self.dimensions).flatten()
+            anywhere = self.least + random.integers(min(self.span, 1 << 62), size=len(near)).astype(object)
+            choices = (
+                near,
+                near + 1,
+                near - 1,
+                anywhere,
+                anywhere,
+                anywhere * 0 + self.least,
+                anywhere * 0 + self.greatest,
+            )
+            drawn = np.clip(choices[random.integers(len(choices))], self.least, self.greatest)
+            self._changed[np.broadcast_to(self._positions(indices), len(near))] = drawn
 
     def generate(self, indices: Sequence[Array]) -> Array:
         if not self.legal:
             raise Inconclusive("no input with the declared contents was drawn")
+        if self._changed is not None:
+            return np.asarray(self._changed[self._positions(indices)])
         values = self.by_theory(self._positions(indices)) if self.by_theory else self._independent(indices)
         return np.asarray(values).astype(self.storage)
 
@@ -306,6 +343,10 @@ class _Integers(_Source):
         values = np.rint(self.draw(_draws(self.shape), indices) * self.scale * INTEGER_SPREAD)
         values = np.abs(values) if self.dtype.kind == "uint" else values
         return np.asarray(np.clip(values, max(self.least, -(1 << 53)), min(self.greatest, 1 << 53)))
+
+
+def _varied(request: DrawRequest, seed: int) -> DrawRequest:
+    return request._replace(seed=seed, pattern=("normal", "normal", "least", "greatest")[seed % 4])
 
 
 def _modulo(numbers: Array, divisor: int) -> Array:

@@ -11,6 +11,7 @@ from itertools import islice
 from formalera.domains.core.budget import OutOfTime
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts, smallest_point
+from formalera.domains.polyhedra.instances import without_denials
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.symptoms import FloatLoss, RejectedValue, WrongValue
@@ -86,7 +87,10 @@ class SearchTask:
         return self.analysis.signature.sizes
 
     def point(self, further: Term = TRUE) -> Point | None:
-        return smallest_point(self.condition & further, self.sizes)
+        condition = self.condition & further
+        return smallest_point(
+            without_denials(condition) if self.analysis.signature.predicates else condition, self.sizes
+        )
 
     def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
         loaded = (t for t in point if t.op is TermOp.BOUNDED and t.args[0].op is TermOp.READ)

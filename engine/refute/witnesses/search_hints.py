@@ -9,9 +9,11 @@ from math import inf, isfinite
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Op, Primitive, Register
 from formalera.domains.polyhedra import Facts, smallest_point
+from formalera.domains.polyhedra.instances import denies_an_element, without_denials
 from formalera.domains.terms import Term, TermOp, all_of, equal
 from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import conjuncts
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
 
@@ -88,6 +90,7 @@ def wanted(
 def ordinary_point(analysis: Analysis, facts: Facts, floor: Point, trips: int) -> Point | None:
     """Sizes that reach `floor`, and at which each loop runs `trips` times, as far as the facts allow."""
     sizes, condition = analysis.signature.sizes, facts.condition
+    condition = without_denials(condition) if analysis.signature.predicates else condition
     point = smallest_point(condition, sizes)
     if point is None:
         return None
@@ -110,6 +113,8 @@ def ignores_data(term: Term) -> bool:
 
 
 def holds(condition: Term, point: Point) -> bool:
+    """What is said of all elements is left to the draw of the inputs."""
+    condition = all_of(part for part in conjuncts(condition) if not denies_an_element(part))
     with suppress(NotEvaluable):
         return bool(evaluate(condition, dict.fromkeys(condition.free, 0) | {**point}))
     return False

@@ -152,7 +152,8 @@ def check(request: GateRequest, sandboxed: Sandboxed, builds: Builds = BUILDS, g
     try:
         with deadline(request.settings.timeout):
             goal = (goals or Goals()).of(request.task, request.settings.device, run)
-            signature, mode = goal.spec.signature, goal.mode
+            signature = goal.spec.signature
+            mode = ", ".join(filter(None, (signature.promised, goal.mode)))
             domain = show(signature.domain) if signature.sizes else ""
             if request.answer is None:
                 return GateReply(_on_the_task(goal))
