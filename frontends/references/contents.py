@@ -32,14 +32,14 @@ def variable_for(term: Term) -> Term:
     assert guards.path is not None
     if TermOp.UNKNOWN in term.ops:
         refuse(_UNWRITTEN)
-    guards.reads_data = True
     term = with_known_ends(guards.path.facts.simplify(guards.meant(term)))
     if TermOp.READ not in term.ops and term.ops <= {TermOp.CONST, TermOp.VAR, TermOp.POLYNOMIAL, TermOp.MONOMIAL}:
         return term
-    return _item(term)
+    return item_for(term)
 
 
-def _item(term: Term) -> Term:
+def item_for(term: Term) -> Term:
+    """A variable that stands for it on every path."""
     guards = active_guards()
     guards.reads_data = True
     item = next((item for item, meaning in guards.meanings.items() if meaning is term), None)
@@ -63,7 +63,7 @@ def float_for(term: Term, span: tuple[float, float] | None = None) -> Any:
     if TermOp.UNKNOWN in term.ops:
         refuse(_UNWRITTEN)
     node = SizeNode(
-        span[1] or span[0] if span else float(_EXAMPLE), reals.opaque(READ_FLOAT, [_item(guards.meant(term))])
+        span[1] or span[0] if span else float(_EXAMPLE), reals.opaque(READ_FLOAT, [item_for(guards.meant(term))])
     )
     node.span = span
     return wrap(node)

@@ -7,6 +7,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +95,9 @@ class Iterables:
             given = args if real is zip else args[:1]
             lazy = [id(arg) for arg in given if type(arg) is _Lazy]
             is_plain = len(set(lazy)) == len(lazy) and not (lazy and (real is reversed or len(given) > 1))
+            is_plain = is_plain and not (
+                real is reversed and given and isinstance(given[0], torch.Tensor)
+            )  # It makes a copy.
             parts = [*map(_rows_of, given)]
             rows = combine(*parts, *args[len(given) :], **options) if parts and all(parts) and is_plain else None
             if rows is None:
@@ -106,10 +110,11 @@ class Iterables:
     def substitutes(self) -> dict[int, Any]:
         """By the identity of what each stands for."""
         combiners: dict[Any, Any] = {zip: _zipped, enumerate: _numbered, reversed: _backwards, pairwise: _pairs}
-        return {id(real): self._substitute(real, combine) for real, combine in combiners.items()}
+        found = {id(real): self._substitute(real, combine) for real, combine in combiners.items()}
+        vars(module := ModuleType("itertools")).update(vars(itertools), pairwise=found[id(pairwise)])
+        return {**found, id(itertools): module}
 
     @property
     def patches(self) -> list[Patch]:
         real: Callable[[torch.Tensor], Iterator[Any]] = torch.Tensor.__iter__
-        pairs = self._substitute(pairwise, _pairs)
-        return [(torch.Tensor, "__iter__", lambda x: self.through(x) or real(x)), (itertools, "pairwise", pairs)]
+        return [(torch.Tensor, "__iter__", lambda x: self.through(x) or real(x))]

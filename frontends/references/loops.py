@@ -26,6 +26,7 @@ from formalera.frontends.references.merging import every_path, merged
 from formalera.frontends.references.recurrences import LoopVariable, NeedsUnrolling, placeholder, resolved, solved
 from formalera.frontends.references.series import Series
 from formalera.frontends.references.syntax import LoopBody, body_at
+from formalera.frontends.references.tallies import Tallies
 from formalera.frontends.references.values import SharedMemory, TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, is_users, users_frames
 from formalera.frontends.standins.environment.objects import fingerprint
@@ -66,9 +67,11 @@ class Loops:
         self.left_short |= is_few and trips.number > 1
         return is_few and (trips.number <= 1 or not self._even_short)
 
-    def check_joined(self) -> None:
-        """A comprehension's list has an entry for each path, so it must have been taken for what it is."""
-        if any(loop.body.is_comprehension and not loop.is_joined for loop in self._loops):
+    def check_finished(self) -> None:
+        """No exception may have left a loop. A comprehension's list has an entry for each path, so it must have been
+        taken for what it is.
+        """
+        if not all(loop.is_finished and (loop.is_joined or not loop.body.is_comprehension) for loop in self._loops):
             raise NeedsUnrolling
 
     def series_of(self, tensors: Sequence[torch.Tensor]) -> Series | None:
@@ -133,6 +136,9 @@ class _SymbolicLoop:
     cells: dict[str, SharedMemory] = field(default_factory=dict)  # Those of them that it writes.
     done: list[_Pass] = field(default_factory=list)
     known: dict[str, Formula] = field(default_factory=dict)  # What is carried, after `counter` passes.
+    tallies: Tallies = field(init=False)
+    appends_carried: bool = False  # Whether a list gets a tensor that the pass before it made.
+    is_finished: bool = False
     is_joined: bool = False
 
     def passes(self) -> Iterator[DataPath]:
@@ -140,6 +146,7 @@ class _SymbolicLoop:
         assert outer is not None
         facts = outer.facts.assume((self.counter >= 0) & (self.counter < guards.meant(self.trips)))
         older, python_state = values.contents(), self._python_state()
+        self.tallies = Tallies(self.frame, self.body.carried, self.counter)
         entering = {key: values.of(tensor) for key, tensor in self._carried().items()}
         entered = {key: value.read() for key, value in entering.items()}
         paths, before = every_path(guards, facts), older
@@ -151,16 +158,20 @@ class _SymbolicLoop:
             if self._python_state() != python_state or not before.keys().isdisjoint(values.reshaped[reshaped:]):
                 raise NeedsUnrolling
             appended = self._taken_back(lengths)
-            if self._notes_changes(older, before, bound, entered):
+            self.appends_carried |= any(x.cell in before and x.cell not in older for x, _ in appended.values())
+            if self._notes_changes(older, before, bound, entered) | self.tallies.notes_changes(path):
                 paths, self.done = every_path(guards, facts), []
             else:
                 self.done.append(_Pass(path, self._steps(), appended, values.keys() - held))
         guards.path = outer
         self._solve(facts)
         self._finish(before, entering)
+        self.tallies.set_after(self.trips)
+        self.is_finished = True
 
     def _start(self, older: Mapping[SharedMemory, Formula | str]) -> None:
         """Makes the state that of any pass."""
+        self.tallies.set_after(self.counter)
         for cell in () if self.body.is_comprehension else self.values.contents().keys() - older.keys():
             cell.contents = _STALE
         for key, cell in self.cells.items():
@@ -176,7 +187,8 @@ class _SymbolicLoop:
         return [fingerprint(value) for value in used if type(value) is not ValueList]
 
     def _carried(self) -> dict[str, torch.Tensor]:
-        found = {f"{self.counter}:{name}": self.frame.f_locals.get(name) for name in self.body.carried}
+        names = (name for name in self.body.carried if name not in self.tallies.initial)
+        found = {f"{self.counter}:{name}": self.frame.f_locals.get(name) for name in names}
         tensors = {key: value for key, value in found.items() if isinstance(value, torch.Tensor) and value.is_meta}
         if len(tensors) < len(found):
             raise NeedsUnrolling
@@ -260,6 +272,7 @@ class _SymbolicLoop:
             if sources := [done.appended[name][0].cell for done in self.done if name in done.appended]:
                 if not set(self.cells.values()).isdisjoint(sources):
                     raise NeedsUnrolling
+                sources += [entering[key].cell for key in self._rebound() if self.appends_carried]
                 may_alias(*sources, *([] if has_one_path else finals), cell := SharedMemory(_STALE))
                 cell.series = self._series(name).joined
                 self.frame.f_locals[name].append(values.hold(stand_in((), torch.float32), TensorValue(cell)))
@@ -278,11 +291,12 @@ class _SymbolicLoop:
         return Series(self.counter, self.trips, entries, self._resolved)
 
     def series_of(self, tensors: Sequence[torch.Tensor]) -> Series | None:
-        if not (self.body.is_comprehension and len(tensors) == len(self.done)):
+        keys = [*map(key_of, tensors)] if self.body.is_comprehension else []
+        if all(done.made.isdisjoint(keys) for done in self.done):
             return None
-        pairs = [*zip(self.done, tensors, strict=True)]
-        if not all(key_of(tensor) in done.made for done, tensor in pairs):
-            return None
+        pairs = [*zip(self.done, tensors, strict=False)]
+        if len(tensors) != len(self.done) or not all(key_of(tensor) in done.made for done, tensor in pairs):
+            raise NeedsUnrolling
         self.is_joined = True
         entries = [(done.path, self.values.of(tensor).read()) for done, tensor in pairs]
         return Series(self.counter, self.trips, entries, self._resolved)

@@ -233,7 +233,7 @@ class _ReferenceCall:
         try:
             for path in self._paths():
                 cases.append((path, self._run(new_loops)))
-                runs[-1].check_joined()
+                runs[-1].check_finished()
                 # A few requests are best read as any number of them are, so that their paths do not multiply.
                 if len(runs) == 1 and runs[0].left_short and not even_short and guards.reads_data:
                     before = dict(guards.conditions), set(guards.pinned)

@@ -32,7 +32,7 @@ from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.frontends.pytorch.aten import lookups, pointwise
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, as_array, indices_for, require, tabulate
-from formalera.frontends.references.contents import variable_for
+from formalera.frontends.references.contents import item_for
 from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import holds
 
@@ -101,7 +101,7 @@ class Masks:
             raise NoFormula("with a mask of no dimensions")
         if (key := (mask.element, *mask.sizes)) not in self._selections:
             total = mask.to(I64).sum(range(mask.rank), keep=False).element
-            count = variable_for(integers.within(total, 0, multiply_out(mask.sizes)))
+            count = item_for(active_guards().meant(integers.within(total, 0, multiply_out(mask.sizes))))
             self._selections[key] = _Selection(mask, count, f"{_POSITION}{len(self._selections)}")
         return self._selections[key]
 

@@ -43,15 +43,21 @@ _ABOUT_LAYOUT = frozenset({"stride", "is_contiguous", "storage_offset", "data_pt
 _REFUSED = (READS_VALUES | ESCAPES | _ABOUT_LAYOUT) - {"nonzero"}
 
 
+def _dimensions(part: Any) -> int:
+    """How many a part of an index takes."""
+    is_mask = isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8)
+    return part.dim() if is_mask else not isinstance(part, bool | None)
+
+
 def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """Applies the symbolic integers of an index, each of which torch would pin to one value."""
     parts = list(index) if isinstance(index, tuple) else [index]
-    if not all(isinstance(part, int | torch.SymInt | slice | EllipsisType | None) for part in parts):
+    if not all(isinstance(part, int | torch.SymInt | slice | EllipsisType | torch.Tensor | None) for part in parts):
         return tensor, index
     while positions := [n for n, part in enumerate(parts) if isinstance(part, torch.SymInt)]:
         before, after = parts[: positions[0]], parts[positions[0] + 1 :]
         from_end = any(part is Ellipsis for part in before)
-        skipped = sum(not isinstance(part, bool | None) for part in (after if from_end else before))
+        skipped = sum(map(_dimensions, after if from_end else before))
         tensor, parts = tensor.select(-1 - skipped if from_end else skipped, parts[positions[0]]), before + after
     return tensor, tuple(parts) or ...
 

@@ -54,6 +54,7 @@ def _places(
 def _repeated(x: Formula, repeats: Formula, dim: int | None = None, output_size: Any = None) -> Formula:
     """As the rows of a loop are joined, where the counts are the lengths of segments."""
     x, guards = views.flat(x) if dim is None else x, active_guards()
+    guards.reads_data = True
     axis, row = x.axis(dim or 0), var("@trepeated")
     if repeats.sizes != (x.sizes[axis],) or repeats.dtype not in (I32, I64):
         raise NoFormula("with counts of this shape or dtype")

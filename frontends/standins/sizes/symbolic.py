@@ -203,8 +203,9 @@ class SizeNode:
         return _level(base, lambda n: staircase(curve(n)))
 
     def _check_is_divisor(self) -> None:
-        if not self.bool_() and self.hint:
+        if not (is_nonzero := self.bool_()) and self.hint:
             raise ZeroDivisionError("division by zero")
+        as_at_example(is_nonzero == bool(self.hint))
 
     def _divide(self, other: SizeNode, operation: Callable[..., Any]) -> SizeNode:
         if float in (self.pytype, other.pytype):
@@ -281,6 +282,7 @@ class SizeNode:
         exponent = other.value()
         if (ratio := Fraction(exponent)).denominator > 64 or not self.gt(SizeNode(0.0)).guard_bool():
             return self._by_value(other, operator.pow)
+        as_at_example(self.hint > 0)
         return self.sym_float()._real(SizeNode(exponent), _power_of_positive, lambda a, _: reals.power(a, ratio))
 
     def function(self, name: builtins.str) -> SizeNode:
@@ -288,6 +290,7 @@ class SizeNode:
         on_values, x = getattr(math, name), self.sym_float()
         if name not in _MONOTONE or not x.gt(SizeNode(0.0)).guard_bool():
             return SizeNode(on_values(self.value()))
+        as_at_example(x.hint > 0)
         return x._real(SizeNode(0.0), lambda a, _: on_values(a), lambda a, _: reals.FUNCTIONS[name](a))
 
     def sym_float(self) -> SizeNode:

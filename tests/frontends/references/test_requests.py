@@ -306,12 +306,97 @@ def floats(x, rows):
     return out, normed / float(x[0, 0]), F.scaled_dot_product_attention(x[None], x[None], x[None], scale=top)
 
 
-@listed(UNROLLED)
-def a_running_start(rows, lens):
+@listed(READ)
+def a_running_start(x, cu):
+    out, start, count = [], 0, 1
+    for n in cu.diff().tolist():
+        if n == 0:
+            count += 2
+            continue
+        out.append(x[start : start + n].softmax(0) * count)
+        start, count = start + n, count + 2
+    return torch.cat(out) * start + count
+
+
+@listed(READ)
+def a_running_sum_of_any_lengths(x, counts):
     out, start = [], 0
-    for n in lens.tolist():
-        out.append(rows[0, 0] * start)
+    for n in counts.tolist():
+        out.append(x[start : start + n].sum(0))
         start += n
+    return torch.stack(out) * start
+
+
+@listed(READ)
+def a_counter_beside_a_tensor_index(rows, gain, ids):
+    cube, out = rows[:, :, None] * gain[:, None], torch.zeros_like(rows)
+    picked = torch.stack([cube[b, :, ids % 3].sum(1) + cube[..., ids * 0, b % 3][b] for b in range(len(rows))])
+    for b in range(len(rows)):
+        out[b, ids == b] = rows[b, ids == b] * 2
+    return out, picked
+
+
+@listed(READ)
+def rows_of_a_reversed_copy(rows):
+    out = rows.clone()
+    for row in reversed(out):
+        row += 1
+    return out + reversed(rows)
+
+
+@listed(UNROLLED)
+def counting_on_one_path(rows, counts):
+    count = 0
+    for n in counts.tolist():
+        if n > 1:
+            count += 1
+    return rows * count
+
+
+@listed(UNROLLED)
+def the_length_before(rows, counts):
+    out, last = rows.clone(), 0
+    for b, n in enumerate(counts.tolist()):
+        out[b] *= last
+        last = n
+    return out
+
+
+@listed(UNROLLED)
+def a_doubling_number(rows):
+    out, scale = rows.clone(), 1
+    for row in out:
+        row *= scale
+        scale = scale * 2
+    return out
+
+
+@listed(UNROLLED)
+def an_exception_that_leaves_the_loop(rows, counts):
+    try:
+        for n in counts.tolist():
+            _ = 1 // n
+    except ZeroDivisionError:
+        return rows * 2
+    return rows
+
+
+@listed(UNROLLED)
+def a_comprehension_that_grows(rows):
+    parts = [rows * 2 for _ in range(len(rows))]
+    first = torch.stack(parts)
+    parts.append(rows)
+    return first, torch.stack(parts)
+
+
+@listed(UNROLLED)
+def a_write_to_the_first_entry(rows):
+    first = h = rows[0] * 2
+    out = []
+    for row in rows:
+        out.append(h)
+        h = h + row
+    first.zero_()
     return torch.stack(out)
 
 
@@ -419,6 +504,14 @@ def repeating_any_number_of_times(gain, counts):
 @listed(REFUSED, "between floats and integers")
 def the_bits_of_a_float(x):
     return x.view(torch.int32)
+
+
+@listed(REFUSED, "as a plain number")
+def a_divisor_that_is_zero_at_the_example(rows, counts):
+    try:
+        return rows * (7 // (int(counts[0]) - 3))
+    except ZeroDivisionError:
+        return rows
 
 
 @listed(REFUSED, "paths through tests of values")
