@@ -52,6 +52,8 @@ _KERNELBENCH = Checkout("ScalingIntelligence/KernelBench at 423217d", "KernelBen
 _PAIRS = Checkout("Laurawly/kernelagent-artifacts at 14ed07a", "L[12]/*/kernel_code.py", 23)
 _RELEASE = Checkout("Formalera at 3bd5649", "tests/cases/*/*.py", 91)
 _FIELD = Checkout("Alisehen/LLMKernel", "KernelBench/level[123]/*.py", 250)
+_FLASHINFER = Checkout("flashinfer-ai/flashinfer-bench at ecafa9c2", "flashinfer_trace/definitions/*/*.json", 156)
+_SOL = Checkout("NVIDIA/SOL-ExecBench at 8d2237d", "examples/triton/*/solution*.json", 3)
 _SOUNDNESS = {"takes": ("--jobs", "--results"), "packages": ("triton==3.9.*",)}
 SUITES = (
     Suite("proof", "1 min", "speed/proof_speed.py --allow-misses"),
@@ -87,6 +89,8 @@ SUITES = (
     Suite("kernelbench", "10 min", "kernelbench.py", checkout=_KERNELBENCH),
     Suite("llm-pairs", "10 min", "llm_pairs.py", "--timeout 120", checkout=_PAIRS),
     Suite("field", "30 min", "field.py", takes=("--jobs", "--unconfined"), checkout=_FIELD),
+    Suite("flashinfer", "5 min", "task_formats.py", "--timeout 60", checkout=_FLASHINFER),
+    Suite("sol-execbench", "1 min", "task_formats.py", "--timeout 60", checkout=_SOL),
     Suite("mutants", "hours", "soundness/run.py --markdown", "--count 5000 --seed 2", **_SOUNDNESS),
     Suite("generated", "hours", "generated/run.py --markdown", "--count 5000 --seed 1", **_SOUNDNESS),
 )

@@ -33,7 +33,8 @@ def obstacle(path: Path, timeout: float) -> str | None:
         with deadline(timeout), tempfile.TemporaryDirectory() as folder:
             definition = definition_of(read_definition(path))
             (file := Path(folder) / "reference.py").write_text(definition.reference)
-            reference = frontends.returning(getattr(frontends.load_module(file), ENTRY), definition.outputs)
+            run = getattr(frontends.load_module(file), ENTRY)
+            reference = frontends.as_reference(run, definition.outputs, definition.floats)
             (job,) = jobs_for(lambda *values: None, None, Options(args=definition.args, where=definition.where))
             lowered = frontends.lower(reference, job.call.signature, definition.name)
             require_defined(lowered.spec)

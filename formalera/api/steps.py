@@ -116,8 +116,9 @@ def _against_reference(
         reference = by_name(found.reference, found.signature, signature)
         load = partial(importer.solution, source, job.attribute, found)
     else:
-        reference = frontends.returning(found, unit.suite.definition.outputs) if unit.suite else like(found, signature)
-        load = partial(_function, unit, source, job)
+        if unit.suite:
+            found = frontends.as_reference(found, unit.suite.definition.outputs, unit.suite.definition.floats)
+        reference, load = like(found, signature), partial(_function, unit, source, job)
 
     def target() -> Function:
         return job.call.positional(load())

@@ -20,6 +20,7 @@ from formalera.targets.shapes import parse_signature
 from formalera.targets.size_parser import names_in, parse_expression
 from formalera.targets.suites.axes import Axes, checked_name
 from formalera.targets.suites.documents import Document, field, within
+from formalera.targets.suites.inputs import Described, number_input, tensor_input, tensor_text
 from formalera.targets.suites.solutions import Solution
 from formalera.targets.suites.workloads import Workload, workload_of
 
@@ -36,9 +37,10 @@ class _Declared(NamedTuple):
 
 
 class Passing(NamedTuple):
-    """How a function hands over its outputs."""
+    """How a function takes its arguments and hands over its outputs."""
 
     outputs: tuple[Buffer, ...]
+    floats: frozenset[int]
     takes_outputs: bool | None  # None leaves it to the number of its parameters.
     zeroed: bool
 
@@ -50,6 +52,7 @@ class Definition:
     args: tuple[str, ...]  # In the order of the call.
     where: tuple[str, ...]
     outputs: tuple[Buffer, ...]
+    floats: frozenset[int]  # The places of Python floats with many values, each declared as a tensor of no dimensions.
     is_flashinfers: bool
     assumptions: tuple[str, ...]  # Where the inputs are fewer than those that it admits.
     doubts: tuple[str, ...]  # Where they may be more.
@@ -57,9 +60,9 @@ class Definition:
     def passing(self, solution: Solution | None) -> Passing:
         """A solution may be untrusted, so it cannot claim zeros from a harness that gives none."""
         if solution is None:
-            return Passing(self.outputs, None, False)
+            return Passing(self.outputs, self.floats, None, False)
         zeroed = solution.takes_outputs and solution.is_sols and not self.is_flashinfers
-        return Passing(self.outputs, solution.takes_outputs, zeroed)
+        return Passing(self.outputs, self.floats, solution.takes_outputs, zeroed)
 
     def qualified(self, verdict: Verdict, passing: Passing) -> Verdict:
         """A proof for too many inputs stands. A witness among them may be a call that nobody makes."""
@@ -99,48 +102,44 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
     given = {text.partition("=")[0].strip(): text for text in args}
     for name in (name for name in given if name not in inputs):
         raise UsageError(f"it has no input {name!r}" + (suggestion(name, inputs) or f", only {', '.join(inputs)}"))
-    is_custom = bool(field(document, "custom_inputs_entrypoint", str, ""))
-    written, assumptions, conditions = [], [], [*axes.conditions(), *where]
+    is_custom, described = bool(field(document, "custom_inputs_entrypoint", str, "")), dict[str, Described]()
     for name, (dtype, shape) in inputs.items():
-        is_integer, last = "int" in dtype, axes.last_elements.pop(name, None)
         with within(f"the input {name!r}"):
             if name in given:
-                written.append(given[name])
+                described[name] = Described(given[name])
             elif shape is None:
-                written.append(f"{name}={_scalar(name, workloads, conditions)}")
-            elif last is not None and is_integer and len(shape) == 1:
-                written.append(f"{_tensor(name, dtype, shape, axes)} offsets 0..{axes.size(last)}")
-                assumptions.append(f"the elements of {name} start at 0 and never fall")
-                continue
+                described[name] = number_input(name, dtype, workloads)
             else:
-                written.append(_tensor(name, dtype, shape, axes))
-                if is_custom or any(name in w.supplied for w in workloads) or (is_integer and not workloads):
-                    doubts.append(f"it does not say what {name} holds; declare that, as in '{written[-1]} in 0..9'")
-        if last is not None:
-            doubts += [] if " offsets " in written[-1] else [f"its constraint on {name}[-1] cannot be expressed"]
-    doubts += [f"its constraint on {name}[-1] cannot be expressed" for name in axes.last_elements]
+                described[name] = tensor_input(name, dtype, shape, axes, workloads, is_custom=is_custom)
+    written = tuple(entry.arg for entry in described.values())
+    doubts += [entry.doubt for entry in described.values() if entry.doubt]
+    unused = (name for name in axes.last_elements if name not in described or " offsets " not in described[name].arg)
+    doubts += [f"its constraint on {name}[-1] cannot be expressed" for name in unused]
 
     results: list[Buffer] = []
     for name, (dtype, shape) in outputs.items():
         with within(f"the output {name!r}"):
-            results += parse_signature([_tensor(name, dtype, shape or (), axes)]).tensors
-    # An axis that shapes no input is a size only if a condition or an output needs it.
-    known = {size.data for size in parse_signature(written, _mentions(written, conditions)).sizes}
-    for name in (name for text in axes.conditions() for name in names_in(parse_expression(text)) if name not in known):
-        doubts.append(f"its conditions on {name}, which shapes no input, cannot be expressed")
-        conditions = [text for text in conditions if text in where or name not in names_in(parse_expression(text))]
-    signature = parse_signature(written, conditions)
-    conditions += _limits(signature, results, workloads)
-    is_flashinfers = not document.keys().isdisjoint(("tags", "constraints"))
+            results += parse_signature([tensor_text(name, dtype, shape or (), axes)]).tensors
+    conditions = [entry.where for entry in described.values() if entry.where]
+    sizes = {size.data for size in parse_signature(written, conditions).sizes}
+    for text in axes.conditions():
+        if sizes.issuperset(names_in(parse_expression(text))):
+            conditions.append(text)
+        else:
+            doubts.append(f"its condition `{text}` is on an axis that shapes no input")
+    conditions += where
+    conditions += _limits(parse_signature(written, conditions), results, workloads)
+    floats = frozenset(n for n, (_, shape) in enumerate(inputs.values()) if shape is None and "[" in written[n])
     return Definition(
-        field(document, "name", str, "the definition"),
-        reference,
-        tuple(written),
-        tuple(conditions),
-        tuple(results),
-        is_flashinfers,
-        tuple(assumptions),
-        tuple(doubts),
+        name=field(document, "name", str, "the definition"),
+        reference=reference,
+        args=written,
+        where=tuple(conditions),
+        outputs=tuple(results),
+        floats=floats,
+        is_flashinfers=not document.keys().isdisjoint(("tags", "constraints")),
+        assumptions=tuple(entry.assumption for entry in described.values() if entry.assumption),
+        doubts=tuple(doubts),
     )
 
 
@@ -155,30 +154,6 @@ def _check_order(reference: str, inputs: list[str]) -> None:
         names = [formal.arg for formal in function.args.args]
         if names != inputs and sorted(names) == sorted(inputs):
             raise UsageError(f"`inputs` must keep the order of its reference's parameters: {', '.join(names)}")
-
-
-def _mentions(args: Sequence[str], conditions: Sequence[str]) -> list[str]:
-    """The conditions that declare a scalar as a size."""
-    names = [name for name, _, value in (text.partition("=") for text in args) if name.strip() == value.strip()]
-    return [f"{name} >= 1" for name in names if any(name in names_in(parse_expression(text)) for text in conditions)]
-
-
-def _tensor(name: str, dtype: str, shape: Sequence[str], axes: Axes) -> str:
-    if dtype.startswith("float4"):
-        raise UsageError(f"the dtype {dtype} is not modelled")
-    return f"{name}={dtype}[{','.join(map(axes.size, shape))}]"
-
-
-def _scalar(name: str, workloads: Sequence[Workload], conditions: list[str]) -> str:
-    """Its value. An integer that has several becomes a size, with a further condition."""
-    values = sorted({workload.scalars[name] for workload in workloads if name in workload.scalars})
-    if len(values) == 1 and math.isfinite(values[0]):
-        return repr(values[0])
-    if values and all(type(value) is int and value >= 0 for value in values):
-        conditions.append(f"{name} in {{{', '.join(map(str, values))}}}")
-        return name
-    cause = f"its workloads give it {len(values)} values" if len(values) > 1 else "no workload gives it a finite value"
-    raise UsageError(f"{cause}; choose one as an argument, such as {name}={values[0] if values else 1}")
 
 
 def _limits(signature: Signature, outputs: Sequence[Buffer], workloads: Sequence[Workload]) -> Iterator[str]:

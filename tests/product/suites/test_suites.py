@@ -44,7 +44,7 @@ DEFINITION = {
     },
     "inputs": {"x": TENSOR, "alpha": {"shape": None, "dtype": "float32"}},
     "outputs": {"y": TENSOR},
-    "reference": "def run(x, alpha):\n    return {'y': alpha * x}\n",
+    "reference": "def run(x, alpha):\n    alpha *= 2\n    return {'y': alpha * x / 2}\n",
 }
 WORKLOADS = [{"axes": {"rows": n}, "inputs": {"alpha": {"type": "scalar", "value": 0.5}}} for n in (3, 100.0)]
 WHOLE = {**DEFINITION, "workloads": WORKLOADS}
@@ -157,9 +157,21 @@ def test_no_tensor_is_larger_than_in_a_workload():
     assert found.where == ("rows <= 64", "width <= 4096", "rows*width <= 8192")
 
 
+@pytest.mark.parametrize(("values", "wrong"), [((0.5, 2.0), "FAILED"), ((), "UNKNOWN")])
+def test_a_float_with_several_values_or_none_is_symbolic(values, wrong, gate):
+    workloads = [{"axes": {"rows": 9}, "inputs": {"alpha": {"type": "scalar", "value": v}}} for v in values]
+    task, right_at_one = DEFINITION | {"workloads": workloads}, KERNEL.replace("alpha * ", "0.5 * ")
+    for kernel, result in (KERNEL, "PASSED"), (right_at_one, wrong):
+        Path("solution.json").write_text(json.dumps(solution(kernel)))
+        Path("definition.json").write_text(json.dumps(task))
+        report, outcome = formalera.verify("solution.json"), gate.check(solution(kernel), reference=task)
+        assert (report.result, outcome.result) == (result, result), (report.reason, outcome.reason)
+
+
 def test_an_integer_with_several_values_takes_each():
     workloads = [{"axes": {"rows": 2}, "inputs": {"alpha": {"type": "scalar", "value": n}}} for n in (0, 32)]
-    found = definition_of(DEFINITION | {"workloads": workloads})
+    inputs = {"x": TENSOR, "alpha": {"shape": None, "dtype": "int32"}}
+    found = definition_of(DEFINITION | {"inputs": inputs, "workloads": workloads})
     assert found.args[1] == "alpha=alpha" and "alpha in {0, 32}" in found.where
 
 
