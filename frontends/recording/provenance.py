@@ -137,6 +137,7 @@ def _state(named: Mapping[str, Any]) -> int:
 class Provenance:
     def __init__(self, valueless: Storages) -> None:
         self._valueless = valueless
+        self.under_autocast = False  # The GPU's, which leaves the run's CPU tensors as they are.
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
         self._draws: dict[int, tuple[object, Origin]] = {}  # By the generator's state: the call, and what it drew.
 
@@ -212,6 +213,8 @@ class Provenance:
         twin = getattr(twin, func._overloadname, None)
         if func.namespace != "aten" or (reshapes and not (twin and twin.is_view)):
             deed = self._deed(f"`{name}` is not followed", args, kwargs)
+        elif self.under_autocast and not func.is_view and name not in ALLOCATES:
+            deed = self._deed("torch arithmetic under autocast is not modelled", args, kwargs)
         elif name in ALLOCATES:
             deed = Deed(None)
         elif SHAPE_ALONE.fullmatch(name) and _is_plain(args[0]):
@@ -231,6 +234,8 @@ class Provenance:
             source = Deed(origin, fresh=(geometry.dense if written else geometry,))
             copied = (self.moment(results[0]).made, Made(source))
             deed = Deed(torch.ops.aten.copy_.default, copied, {}, (*deed.after, source)) if written else source
+        elif state and state != _state(named):
+            deed.action = f"the random numbers of `{name}` are not modelled"
         self._write(() if twin and twin.is_view else written, deed)
         self._note(deed, results, operands)
         return result

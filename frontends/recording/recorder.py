@@ -167,6 +167,8 @@ class Recorder:
             targets = [*(snapshot.tensors[name] for name in changed), *tensors_in(wrapped)]
             if self.marks.provenance:
                 self.marks.provenance.launch(kernel, args, kwargs, targets)
+                for tensor in targets if (stray := snapshot.on_host(self.marks)) else ():
+                    self.marks.provenance.lose(tensor, f"{stray} is a CPU tensor, which Triton refuses on a GPU")
                 for tensor in targets:
                     _spoil(tensor, tensor in self.marks.blank)
             for tensor in targets:

@@ -119,6 +119,8 @@ class OnCpu(TorchFunctionMode):
         __tracebackhide__ = True
         kwargs, marks = dict(kwargs or {}), self._marks
         name = function_name(func)
+        if marks.provenance:
+            marks.provenance.under_autocast = torch.is_autocast_enabled("cuda")
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         if name in _ANSWERS and first is not None and first in marks.on_device:
             return _ANSWERS[name]

@@ -7,6 +7,7 @@ their globals, which changes nothing as long as each name means one thing in all
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from formalera.gate.screen import allowed, scopes
 from formalera.gate.screen.source import IMPORTS, binds, located, named, parse
 
 _MOST_FILES = 64
+_PROSE = (".md", ".txt")
+_CODING = re.compile(r"[ \t\f]*#.*?coding[:=][ \t]*+(?!utf-?8(?![-\w.]))", re.IGNORECASE)
 _Line = tuple[str, int, str]  # Its file, its number there, and its text.
 
 
@@ -49,7 +52,11 @@ def linked(files: Mapping[str, str], file: str, function: str) -> Linked:
     lines = [*linker.imported(_module_of(file))]
     if function not in linker.meanings.get(file, ()):
         raise Refused(f"{file} does not define `{function}`")
-    return Linked(tuple(lines))
+    for path in sorted(files.keys() - linker.meanings.keys()):
+        if files[path].strip() and not path.endswith(_PROSE):
+            raise Refused(f"{path} is not imported at the top of a file, so it is not checked; leave it out")
+    parse((whole := Linked(tuple(lines))).text)  # What is not Python would be searched for fenced code.
+    return whole
 
 
 def _module_of(path: str) -> str:
@@ -95,6 +102,8 @@ class _File:
             place = refusal.verdict.faults[0].location
             raise Refused(str(refusal), place and replace(place, file=SOLUTIONS + path)) from None
         self._lines = self._text.split("\n")
+        if any(map(_CODING.match, self._lines[:2])):
+            self._refuse(self._tree, "a coding line other than utf-8 would make a harness read other code")
         self._own = dict[str, str]()  # The meaning of each global that it binds.
         self._taken = dict[str, str]()  # And of those that it reaches under another name.
 
@@ -203,5 +212,7 @@ class _File:
                 self._refuse(use, f"write `from {module} import {use.attr}`, under a name that is not used here")
             self._taken[use.attr] = self._member(use, module, use.attr)
             line, start, end = self._lines[use.lineno - 1].encode(), use.col_offset, use.end_col_offset or 0
+            if line[start:end] != f"{name}.{use.attr}".encode():
+                self._refuse(use, f"write `from {module} import {use.attr}`")
             self._lines[use.lineno - 1] = (line[:start] + use.attr.encode().ljust(end - start) + line[end:]).decode()
             use.value.id = use.attr  # type: ignore[attr-defined]  # So that the module's name is not taken for a global.

@@ -186,6 +186,26 @@ def test_unproved_on_given_values():
     assert_close(row_sums(x[:96].view(3, 32), ids), x[:96].view(3, 32).sum(1)[ids // 2 * 2])
 
 
+def test_unproved_with_two_dropouts(x):
+    assert_close(torch.dropout(scaled(x), 0.5, True), torch.dropout(2 * x, 0.5, True))
+
+
+def test_unproved_under_autocast(x):
+    with torch.autocast("cuda"):
+        expected = 2 * (x @ x.T)
+    assert_close(scaled(x @ x.T), expected)
+
+
+def test_unproved_on_the_cpu():
+    x = torch.randn(100)
+    assert_close(scaled(x), 2 * x)
+
+
+def test_proved_with_a_layer():
+    layer, x = torch.nn.Linear(16, 8, device="cuda"), torch.randn(4, 16, device="cuda")
+    assert_close(scaled(layer(x)), 2 * layer(x))
+
+
 def test_unproved_since_it_stops(x):
     assert_close(y := scaled(x), 2 * x)
     assert y.max().item() < 100

@@ -269,6 +269,8 @@ def test_the_gate_fails_nothing_by_a_constraint_that_it_cannot_express(gate):
         ("import other\nother.n = 2", "n = 1", "write `from other import n`"),
         ("import other\ndef g(n): return other.n", "n = 1", "write `from other import n`"),
         ("import other\nalias = other", "n = 1", "name what is used"),
+        ("from other import n", "# coding: utf-7\nn = 1", "a coding line"),
+        pytest.param("from other import n\n" + "#" * 60_000, "n = 1\n" + "#" * 60_000, "the limit is", id="long"),
         ("from other import *", "n = 1", r"in place of \*"),
         ("from other import n; n += 1", "n = 1", "a line of its own"),
         ("from other import n", "from main import go\nn = 1", "import each other"),
@@ -280,7 +282,7 @@ def test_files_are_not_joined_if_that_could_change_their_meaning(main, other, me
         linked({"main.py": f"{main}\ndef go(): pass\n", "other.py": other}, "main.py", "go")
 
 
-@pytest.mark.parametrize("path", ["einops.py", "torch/x.py", "math.py", "__init__.py"])
+@pytest.mark.parametrize("path", ["einops.py", "torch/x.py", "math.py", "__init__.py", "sympy.py", "main.pyc"])
 def test_no_file_may_run_unseen(path):
     with pytest.raises(Refused):
         linked({"main.py": "def go(): pass\n", path: "x = 1"}, "main.py", "go")
