@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from formalera.frontends.recording.comparisons import pairs_in
-from formalera.frontends.recording.draws import Origin
+from formalera.frontends.recording.draws import ValueSource
 from formalera.frontends.recording.provenance import Deed, Provenance, leading_to
 from formalera.frontends.recording.tensors import TensorMarks, unwatched
 from formalera.frontends.standins.base.recording import ACTIVE, is_users
@@ -145,7 +145,7 @@ class CallWatch(Provenance):
         if not DTYPES[value.dtype].is_integer or value in self._marks.valueless or value in self._marks.blank:
             return seen
         origin = self.moment(value).writer.action
-        if isinstance(origin, Origin) and origin.is_random and (drawn := origin.contents):
+        if isinstance(origin, ValueSource) and origin.is_random and (drawn := origin.contents):
             ends = int(drawn.least.data), int(drawn.greatest.data)
             return seen._replace(ends=ends, theory="distinct" * drawn.distinct)
         numbers = value.detach().numpy().ravel()

@@ -23,7 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from formalera.domains.core.primitives import Location
 from formalera.frontends.pytorch.steps.dispatch import arguments_of, written_by
 from formalera.frontends.pytorch.steps.operations import ALLOCATES
-from formalera.frontends.recording.draws import Origin, drawn, given
+from formalera.frontends.recording.draws import ValueSource, drawn, given
 from formalera.frontends.recording.storages import SHAPE_ALONE, Storages, covers_storage
 from formalera.frontends.standins.base.recording import here
 from formalera.frontends.standins.tensors.memory import tensors_in
@@ -49,9 +49,9 @@ class Geometry(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Deed:
-    """A call, an Origin, an allocation (None), or why what happened cannot be repeated (text)."""
+    """A call, a ValueSource, an allocation (None), or why what happened cannot be repeated (text)."""
 
-    action: Callable[..., Any] | Origin | str | None
+    action: Callable[..., Any] | ValueSource | str | None
     args: Any = ()  # With a Made for each tensor.
     kwargs: Any = None
     after: tuple[Deed, ...] = ()
@@ -139,7 +139,7 @@ class Provenance:
         self._valueless = valueless
         self.under_autocast = False  # The GPU's, which leaves the run's CPU tensors as they are.
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
-        self._draws: dict[int, tuple[object, Origin]] = {}  # By the generator's state: the call, and what it drew.
+        self._draws: dict[int, tuple[object, ValueSource]] = {}  # By the generator's state: the call, and what it drew.
 
     def moment(self, tensor: torch.Tensor) -> Moment:
         if not _is_plain(tensor):
@@ -167,7 +167,7 @@ class Provenance:
         writers, location = [contents.writer for contents in known if contents], here()
         for deed in leading_to(writers, lambda deed: deed.is_read):
             deed.is_read = True
-            if isinstance(deed.action, Origin):
+            if isinstance(deed.action, ValueSource):
                 deed.action.read_at = location
 
     def end_test(self) -> None:
@@ -240,7 +240,7 @@ class Provenance:
         self._note(deed, results, operands)
         return result
 
-    def _drawn(self, state: int, call: object, origin: Origin) -> Origin:
+    def _drawn(self, state: int, call: object, origin: ValueSource) -> ValueSource:
         """After the same seed, the same call draws the same values, and any other draws related ones."""
         earlier, first = self._draws.setdefault(state, (call, origin))
         if earlier != call:

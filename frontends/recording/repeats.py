@@ -16,7 +16,7 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.terms import TRUE, const
 from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.signature import Buffer, Signature
-from formalera.frontends.recording.draws import Origin
+from formalera.frontends.recording.draws import ValueSource
 from formalera.frontends.recording.provenance import Deed, Geometry, Made, Moment, leading_to, mapped
 from formalera.frontends.standins.base.recording import one_line, refuse
 from formalera.frontends.standins.tensors.memory import DTYPES, tensors_in
@@ -42,12 +42,12 @@ def repeated(first: Moment, second: Moment, shape: Sequence[int], dtype: torch.d
     if sides[1].writer.has_kernel:
         raise Unsupported("both of its sides come from kernels, so neither is a reference")
     deeds = leading_to(deed for side in sides for deed in (side.made.deed, side.writer))
-    inputs: dict[Origin, Buffer] = {}
+    inputs: dict[ValueSource, Buffer] = {}
     widened = []
     for deed in deeds:
         if isinstance(deed.action, str):
             raise Unsupported(deed.action, deed.location)
-        if isinstance(origin := deed.action, Origin) and origin.elements is None and origin not in inputs:
+        if isinstance(origin := deed.action, ValueSource) and origin.elements is None and origin not in inputs:
             inputs[origin] = _input(deed, origin, {tensor.name for tensor in inputs.values()})
             widened += [] if origin.is_random else [inputs[origin].name]
             if origin.read_at:
@@ -60,7 +60,7 @@ def repeated(first: Moment, second: Moment, shape: Sequence[int], dtype: torch.d
     return Repeated(Signature(tuple(inputs.values()), (), TRUE), with_kernels, without, tuple(widened))
 
 
-def _input(deed: Deed, origin: Origin, taken: set[str]) -> Buffer:
+def _input(deed: Deed, origin: ValueSource, taken: set[str]) -> Buffer:
     """It is named after the variable that its line sets."""
     (geometry,) = deed.fresh
     if geometry.dtype not in DTYPES:
@@ -91,7 +91,7 @@ def _laid_out(tensor: torch.Tensor, geometry: Geometry, *, is_blank: bool) -> to
     return placed if is_blank else placed.copy_(tensor)
 
 
-def _started(origin: Origin, geometry: Geometry, given: torch.Tensor | None) -> torch.Tensor:
+def _started(origin: ValueSource, geometry: Geometry, given: torch.Tensor | None) -> torch.Tensor:
     """A copy, since the run may overwrite it, and since an input of a trace may have any offset."""
     if given is None and not isinstance(origin.elements, list):
         return _allocated(geometry).fill_(origin.elements)
@@ -102,7 +102,7 @@ def _started(origin: Origin, geometry: Geometry, given: torch.Tensor | None) -> 
 def _again(deed: Deed, results: dict[Deed, list[torch.Tensor]], given: torch.Tensor | None) -> list[torch.Tensor]:
     if deed.action is None:
         return [*map(_allocated, deed.fresh)]
-    if isinstance(deed.action, Origin):
+    if isinstance(deed.action, ValueSource):
         return [_started(deed.action, deed.fresh[0], given)]
     assert callable(deed.action)
     args, kwargs = mapped((deed.args, deed.kwargs), Made, lambda made: results[made.deed][made.position])
@@ -111,7 +111,9 @@ def _again(deed: Deed, results: dict[Deed, list[torch.Tensor]], given: torch.Ten
     return [*tensors_in(deed.action(*args, **kwargs))]
 
 
-def _function(side: Moment, inputs: Sequence[Origin], shape: Sequence[int], dtype: torch.dtype) -> Callable[..., Any]:
+def _function(
+    side: Moment, inputs: Sequence[ValueSource], shape: Sequence[int], dtype: torch.dtype
+) -> Callable[..., Any]:
     """Without kernels it is read as a reference is, where nothing may depend on strides."""
     deeds, has_strides = leading_to((side.made.deed, side.writer)), side.writer.has_kernel
 
@@ -123,7 +125,7 @@ def _function(side: Moment, inputs: Sequence[Origin], shape: Sequence[int], dtyp
                 refuse("as_strided is not modelled")
             try:
                 found = results[deed] = _again(
-                    deed, results, given.get(deed.action) if isinstance(deed.action, Origin) else None
+                    deed, results, given.get(deed.action) if isinstance(deed.action, ValueSource) else None
                 )
                 for position, geometry in enumerate(deed.fresh):
                     if (found[position].dtype, tuple(found[position].shape), 0) != (*geometry[:2], geometry.offset):

@@ -30,6 +30,8 @@ NOT_ON_WORK = {
     "evaluate._MOST_AXES",  # numpy's.
     *("literals._MAX_DENOMINATOR", "recipes._MOST_SHIFT", "regions._MOST_ELEMENTS"),  # What floats and int64 hold.
     "jobs._MOST_ELEMENTS",  # What memory holds. It is part of the domain.
+    "definitions._MOST_ELEMENTS",  # A default of the domain.
+    "axes._MOST_NODES",  # On hostile input.
     *("vocabulary._MOST_BITS", "vocabulary._MOST_BOUND", "size_parser._MOST_MONOMIALS"),  # On hostile input.
 }
 

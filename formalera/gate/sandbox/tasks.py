@@ -23,7 +23,7 @@ from formalera.targets.jobs import jobs_for
 from formalera.targets.options import Options
 from formalera.targets.sources import Function
 from formalera.targets.suites import documents
-from formalera.targets.suites.definitions import ENTRY, Definition, definition_of
+from formalera.targets.suites.definitions import ENTRY, SuiteDefinition, definition_of
 from formalera.targets.vacuity import require_defined
 
 _MODULE, _FILE = "reference", "reference.py"
@@ -57,13 +57,13 @@ def _load(text: str, device: str) -> ModuleType:
     return module
 
 
-def definition_in(task: RolloutTask) -> Definition | None:
+def definition_in(task: RolloutTask) -> SuiteDefinition | None:
     """This runs none of the task's code."""
     return _definition(task.reference, task.args, task.where) if documents.is_object(task.reference or "") else None
 
 
 @lru_cache(maxsize=64)
-def _definition(text: str, args: tuple[str, ...], where: tuple[str, ...]) -> Definition:
+def _definition(text: str, args: tuple[str, ...], where: tuple[str, ...]) -> SuiteDefinition:
     with documents.within("the definition"):
         return definition_of(documents.parsed(text), args, where)
 

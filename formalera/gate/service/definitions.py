@@ -9,13 +9,13 @@ from formalera.gate.messages import Refused
 from formalera.gate.screen.linking import Linked, linked
 from formalera.runtime.errors import UsageError
 from formalera.targets.suites import documents
-from formalera.targets.suites.definitions import Definition, Passing
+from formalera.targets.suites.definitions import Passing, SuiteDefinition
 from formalera.targets.suites.solutions import solution_of
 
 
 @dataclass(frozen=True, slots=True)
 class SuiteAnswer:
-    definition: Definition
+    definition: SuiteDefinition
     passing: Passing
     code: str
     entry: str | None = None
@@ -29,7 +29,7 @@ class SuiteAnswer:
         return self.definition.qualified(verdict, self.passing)
 
 
-def answer_to(definition: Definition, answer: str) -> SuiteAnswer:
+def answer_to(definition: SuiteDefinition, answer: str) -> SuiteAnswer:
     """Raises Refused."""
     if not documents.is_object(answer):
         return SuiteAnswer(definition, definition.passing(None), answer)

@@ -21,7 +21,7 @@ def checked_name(name: str) -> str:
     return name
 
 
-class Axes:
+class SuiteAxes:
     """An axis that is constant, or a sum or product of others, is replaced by that. Each other is a size."""
 
     def __init__(self, declared: Document, shapes: Mapping[str, Sequence[str]]) -> None:

@@ -18,10 +18,10 @@ from formalera.engine.ir.verdict import Code, Verdict
 from formalera.runtime.errors import UsageError, strings, suggestion
 from formalera.targets.shapes import parse_signature
 from formalera.targets.size_parser import names_in, parse_expression
-from formalera.targets.suites.axes import Axes, checked_name
+from formalera.targets.suites.axes import SuiteAxes, checked_name
 from formalera.targets.suites.documents import Document, field, within
-from formalera.targets.suites.inputs import Described, number_input, tensor_input, tensor_text
-from formalera.targets.suites.solutions import Solution
+from formalera.targets.suites.inputs import SuiteInput, number_input, tensor_input, tensor_text
+from formalera.targets.suites.solutions import SuiteSolution
 from formalera.targets.suites.workloads import Workload, workload_of
 
 ENTRY = "run"  # The reference's function.
@@ -46,7 +46,7 @@ class Passing(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Definition:
+class SuiteDefinition:
     name: str
     reference: str  # Source that defines ENTRY.
     args: tuple[str, ...]  # In the order of the call.
@@ -57,7 +57,7 @@ class Definition:
     assumptions: tuple[str, ...]  # Where the inputs are fewer than those that it admits.
     doubts: tuple[str, ...]  # Where they may be more.
 
-    def passing(self, solution: Solution | None) -> Passing:
+    def passing(self, solution: SuiteSolution | None) -> Passing:
         """A solution may be untrusted, so it cannot claim zeros from a harness that gives none."""
         if solution is None:
             return Passing(self.outputs, self.floats, None, False)
@@ -86,12 +86,12 @@ def _tensors(document: Document, key: str) -> dict[str, _Declared]:
     return found
 
 
-def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[str] = ()) -> Definition:
+def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[str] = ()) -> SuiteDefinition:
     """Each of `args` replaces the input of its name. Any workloads are a list under the key `workloads`."""
     reference = field(document, "reference", str).replace("\r\n", "\n")
     inputs, outputs = _tensors(document, "inputs"), _tensors(document, "outputs")
     _check_order(reference, [*inputs])
-    axes = Axes(field(document, "axes", dict), {name: t.shape or () for name, t in (inputs | outputs).items()})
+    axes = SuiteAxes(field(document, "axes", dict), {name: t.shape or () for name, t in (inputs | outputs).items()})
     constraints = strings(field(document, "constraints", list, []), "`constraints`")
     doubts = [f"its constraint `{text}` cannot be expressed" for text in constraints if not axes.constrain(text)]
     workloads = []
@@ -102,11 +102,11 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
     given = {text.partition("=")[0].strip(): text for text in args}
     for name in (name for name in given if name not in inputs):
         raise UsageError(f"it has no input {name!r}" + (suggestion(name, inputs) or f", only {', '.join(inputs)}"))
-    is_custom, described = bool(field(document, "custom_inputs_entrypoint", str, "")), dict[str, Described]()
+    is_custom, described = bool(field(document, "custom_inputs_entrypoint", str, "")), dict[str, SuiteInput]()
     for name, (dtype, shape) in inputs.items():
         with within(f"the input {name!r}"):
             if name in given:
-                described[name] = Described(given[name])
+                described[name] = SuiteInput(given[name])
             elif shape is None:
                 described[name] = number_input(name, dtype, workloads)
             else:
@@ -130,7 +130,7 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
     conditions += where
     conditions += _limits(parse_signature(written, conditions), results, workloads)
     floats = frozenset(n for n, (_, shape) in enumerate(inputs.values()) if shape is None and "[" in written[n])
-    return Definition(
+    return SuiteDefinition(
         name=field(document, "name", str, "the definition"),
         reference=reference,
         args=written,

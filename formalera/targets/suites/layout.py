@@ -7,11 +7,11 @@ from pathlib import Path
 
 from formalera.runtime.errors import UsageError
 from formalera.targets.suites.documents import Document, parsed, text_of, within
-from formalera.targets.suites.solutions import Solution, solution_of
+from formalera.targets.suites.solutions import SuiteSolution, solution_of
 from formalera.targets.suites.workloads import workload_of
 
 
-def read_solution(path: Path) -> Solution:
+def read_solution(path: Path) -> SuiteSolution:
     def beside(name: str) -> str:
         file = path.parent / name
         with within(name):
@@ -24,7 +24,7 @@ def read_solution(path: Path) -> Solution:
         return solution_of(document, beside)
 
 
-def definition_for(path: Path, solution: Solution) -> Path:
+def definition_for(path: Path, solution: SuiteSolution) -> Path:
     """Beside it, or else by its name in the data set that holds it."""
     if os.path.isfile(near := path.parent / "definition.json"):
         return near

@@ -14,7 +14,7 @@ _LONGEST_PATH = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Solution:
+class SuiteSolution:
     name: str
     definition: str  # Its name.
     files: Mapping[str, str]  # By paths that stay inside any folder.
@@ -33,7 +33,7 @@ def _inside(text: str) -> str:
     return str(path)
 
 
-def solution_of(document: Document, beside: Callable[[str], str] = lambda path: "") -> Solution:
+def solution_of(document: Document, beside: Callable[[str], str] = lambda path: "") -> SuiteSolution:
     """`beside` gives the text of a source that has no `content`."""
     spec, files = field(document, "spec", dict), dict[str, str]()
     with within("`spec`"):
@@ -55,4 +55,4 @@ def solution_of(document: Document, beside: Callable[[str], str] = lambda path: 
     if (file := _inside(file)) not in files:
         raise UsageError(f"`entry_point` names {file!r}, which is not among the sources{suggestion(file, files)}")
     name, definition = field(document, "name", str, function), field(document, "definition", str, "")
-    return Solution(name, definition, files, file, function, takes_outputs, "languages" in spec)
+    return SuiteSolution(name, definition, files, file, function, takes_outputs, "languages" in spec)

@@ -11,13 +11,13 @@ from formalera.runtime.errors import UsageError
 from formalera.targets.options import Options
 from formalera.targets.sources import Located, ReferenceSource, is_json
 from formalera.targets.suites import layout
-from formalera.targets.suites.definitions import ENTRY, Definition, Passing, definition_of
+from formalera.targets.suites.definitions import ENTRY, Passing, SuiteDefinition, definition_of
 from formalera.targets.suites.documents import within
 
 
 @dataclass(frozen=True, slots=True)
 class SuiteTask:
-    definition: Definition
+    definition: SuiteDefinition
     passing: Passing
     name: str | None  # The solution's. None if the target is an ordinary function.
     origins: Mapping[Path, Path]  # For each temporary folder, the JSON file that it came from.
