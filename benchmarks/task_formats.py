@@ -34,7 +34,7 @@ def obstacle(path: Path, timeout: float) -> str | None:
             definition = definition_of(read_definition(path))
             (file := Path(folder) / "reference.py").write_text(definition.reference)
             run = getattr(frontends.load_module(file), ENTRY)
-            reference = frontends.as_reference(run, definition.outputs, definition.floats)
+            reference = frontends.returning(run, definition.outputs)
             (job,) = jobs_for(lambda *values: None, None, Options(args=definition.args, where=definition.where))
             lowered = frontends.lower(reference, job.call.signature, definition.name)
             require_defined(lowered.spec)

@@ -1,7 +1,7 @@
 """From Python to the engine's inputs: host functions become Plans, with no GPU."""
 
 from formalera.frontends.backend.builds import BUILDS
-from formalera.frontends.destinations import as_called, as_reference
+from formalera.frontends.destinations import as_called, returning
 from formalera.frontends.host.gradients import through
 from formalera.frontends.host.tracing import trace, warm_up
 from formalera.frontends.kernelbench.problems import Problem, is_problem
@@ -20,7 +20,6 @@ __all__ = [
     "Reference",
     "Tf32",
     "as_called",
-    "as_reference",
     "by_calls",
     "forget",
     "import_module",
@@ -29,6 +28,7 @@ __all__ = [
     "lower",
     "operators_named",
     "programs_of",
+    "returning",
     "through",
     "trace",
     "warm_up",

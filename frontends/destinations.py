@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,30 +21,11 @@ _Inputs = Sequence[Buffer | Scalar]
 
 
 def as_called(
-    function: _Function,
-    inputs: _Inputs,
-    outputs: Sequence[Buffer],
-    floats: Container[int],
-    takes_outputs: bool | None,
-    zeroed: bool,
+    function: _Function, inputs: _Inputs, outputs: Sequence[Buffer], takes_outputs: bool | None, zeroed: bool
 ) -> _Function:
-    """A function of the inputs alone, which returns the outputs in order. Those at `floats` go as numbers."""
+    """A function of the inputs alone, which returns the outputs in order."""
     fills = _needs_more_than(function, len(inputs)) if takes_outputs is None else takes_outputs
-    whole = _filling(function, inputs, outputs, zeroed=zeroed) if fills else _returning(function, outputs)
-
-    def call(*values: Any) -> Any:
-        return whole(*(value.item() if n in floats else value for n, value in enumerate(values)))
-
-    return _in_place_of(function, call)
-
-
-def as_reference(function: _Function, outputs: Sequence[Buffer], floats: Container[int]) -> _Function:
-    """A tensor of no dimensions takes part in arithmetic as a number does, but `*=` would change it."""
-
-    def call(*values: Any) -> Any:
-        return function(*(value.clone() if n in floats else value for n, value in enumerate(values)))
-
-    return _returning(_in_place_of(function, call), outputs)
+    return _filling(function, inputs, outputs, zeroed=zeroed) if fills else returning(function, outputs)
 
 
 def _needs_more_than(function: _Function, count: int) -> bool:
@@ -55,7 +36,7 @@ def _needs_more_than(function: _Function, count: int) -> bool:
     return False
 
 
-def _returning(function: _Function, outputs: Sequence[Buffer]) -> _Function:
+def returning(function: _Function, outputs: Sequence[Buffer]) -> _Function:
     """It may return its outputs by name."""
 
     def call(*values: Any) -> Any:

@@ -117,7 +117,7 @@ def _against_reference(
         load = partial(importer.solution, source, job.attribute, found)
     else:
         if unit.suite:
-            found = frontends.as_reference(found, unit.suite.definition.outputs, unit.suite.definition.floats)
+            found = frontends.returning(found, unit.suite.definition.outputs)
         reference, load = like(found, signature), partial(_function, unit, source, job)
 
     def target() -> Function:

@@ -72,7 +72,7 @@ def _reference(task: RolloutTask, device: str) -> frontends.Problem | Function:
     if definition := definition_in(task):
         if not callable(run := getattr(_load(definition.reference, device), ENTRY, None)):
             raise UsageError(f"the definition's reference does not define `{ENTRY}`")
-        return frontends.as_reference(run, definition.outputs, definition.floats)
+        return frontends.returning(run, definition.outputs)
     module = _load(task.reference or "", device)
     if frontends.is_problem(module):
         with _running():

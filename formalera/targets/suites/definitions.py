@@ -37,10 +37,9 @@ class _Declared(NamedTuple):
 
 
 class Passing(NamedTuple):
-    """How a function takes its arguments and hands over its outputs."""
+    """How a function hands over its outputs."""
 
     outputs: tuple[Buffer, ...]
-    floats: frozenset[int]
     takes_outputs: bool | None  # None leaves it to the number of its parameters.
     zeroed: bool
 
@@ -52,7 +51,6 @@ class SuiteDefinition:
     args: tuple[str, ...]  # In the order of the call.
     where: tuple[str, ...]
     outputs: tuple[Buffer, ...]
-    floats: frozenset[int]  # The places of Python floats with many values, each declared as a tensor of no dimensions.
     is_flashinfers: bool
     assumptions: tuple[str, ...]  # Where the inputs are fewer than those that it admits.
     doubts: tuple[str, ...]  # Where they may be more.
@@ -60,9 +58,9 @@ class SuiteDefinition:
     def passing(self, solution: SuiteSolution | None) -> Passing:
         """A solution may be untrusted, so it cannot claim zeros from a harness that gives none."""
         if solution is None:
-            return Passing(self.outputs, self.floats, None, False)
+            return Passing(self.outputs, None, False)
         zeroed = solution.takes_outputs and solution.is_sols and not self.is_flashinfers
-        return Passing(self.outputs, self.floats, solution.takes_outputs, zeroed)
+        return Passing(self.outputs, solution.takes_outputs, zeroed)
 
     def qualified(self, verdict: Verdict, passing: Passing) -> Verdict:
         """A proof for too many inputs stands. A witness among them may be a call that nobody makes."""
@@ -93,7 +91,7 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
     _check_order(reference, [*inputs])
     axes = SuiteAxes(field(document, "axes", dict), {name: t.shape or () for name, t in (inputs | outputs).items()})
     constraints = strings(field(document, "constraints", list, []), "`constraints`")
-    doubts = [f"its constraint `{text}` cannot be expressed" for text in constraints if not axes.constrain(text)]
+    on_values = [text for text in constraints if not axes.constrain(text)]
     workloads = []
     for number, line in enumerate(field(document, "workloads", list, []), 1):
         with within(f"workload {number}"):
@@ -112,7 +110,7 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
             else:
                 described[name] = tensor_input(name, dtype, shape, axes, workloads, is_custom=is_custom)
     written = tuple(entry.arg for entry in described.values())
-    doubts += [entry.doubt for entry in described.values() if entry.doubt]
+    doubts = [entry.doubt for entry in described.values() if entry.doubt]
     unused = (name for name in axes.last_elements if name not in described or " offsets " not in described[name].arg)
     doubts += [f"its constraint on {name}[-1] cannot be expressed" for name in unused]
 
@@ -127,16 +125,20 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
             conditions.append(text)
         else:
             doubts.append(f"its condition `{text}` is on an axis that shapes no input")
+    for text in on_values:
+        try:
+            parse_signature(written, [*conditions, text])  # It may be a predicate on tensors.
+            conditions.append(text)
+        except UsageError:
+            doubts.insert(0, f"its constraint `{text}` cannot be expressed")
     conditions += where
     conditions += _limits(parse_signature(written, conditions), results, workloads)
-    floats = frozenset(n for n, (_, shape) in enumerate(inputs.values()) if shape is None and "[" in written[n])
     return SuiteDefinition(
         name=field(document, "name", str, "the definition"),
         reference=reference,
         args=written,
         where=tuple(conditions),
         outputs=tuple(results),
-        floats=floats,
         is_flashinfers=not document.keys().isdisjoint(("tags", "constraints")),
         assumptions=tuple(entry.assumption for entry in described.values() if entry.assumption),
         doubts=tuple(doubts),

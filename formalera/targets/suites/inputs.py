@@ -10,6 +10,8 @@ from formalera.runtime.errors import UsageError
 from formalera.targets.suites.axes import SuiteAxes
 from formalera.targets.suites.workloads import Workload
 
+_ANY_FLOAT = -1e6, 1e6  # As for the elements of a tensor, in a proof in floats.
+
 
 class SuiteInput(NamedTuple):
     arg: str
@@ -37,15 +39,16 @@ def tensor_input(
 
 
 def number_input(name: str, dtype: str, workloads: Sequence[Workload]) -> SuiteInput:
-    """If it has several values, an integer is a size, and a float is a tensor of no dimensions."""
+    """If it has several values, an integer is a size, and a float is any between them."""
     values = sorted({workload.scalars[name] for workload in workloads if name in workload.scalars})
     doubt = "" if values else f"no workload gives {name} a value; give one, as in {name}=1"
     if all(map(math.isfinite, values)):
         if len(values) == 1:
             return SuiteInput(f"{name}={values[0]!r}")
         if "float" in dtype:
-            ends = f" in {values[0]!r}..{values[-1]!r}" if values else ""
-            return SuiteInput(f"{name}=f32[]{ends}", doubt=doubt)
+            least, greatest = (values[0], values[-1]) if values else _ANY_FLOAT
+            span = f"{least!r}..{greatest!r}"
+            return SuiteInput(f"{name}=float in {span}", assumption=f"{name} lies in {span}", doubt=doubt)
         if "int" in dtype and all(type(value) is int and value >= 0 for value in values):
             where = f"{name} in {{{', '.join(map(str, values))}}}" if values else f"0 <= {name}"
             return SuiteInput(f"{name}={name}", where, doubt=doubt)

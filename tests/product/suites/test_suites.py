@@ -150,6 +150,11 @@ def test_axes_and_constraints_become_shapes():
     assert not declared.doubts and "batch <= 16384" not in declared.where
 
 
+def test_a_predicate_on_tensors_is_a_precondition():
+    found = definition_of(ragged(constraints=["(ids >= 0).all()", "ids.sum() > 0"]))
+    assert "(ids >= 0).all()" in found.where and "`ids.sum() > 0` cannot be expressed" in found.doubts[0]
+
+
 def test_no_tensor_is_larger_than_in_a_workload():
     axes = {"rows": {"type": "var"}, "width": {"type": "var"}}
     workloads = [{"axes": {"rows": 1, "width": 4096}}, {"axes": {"rows": 64, "width": 128}}]
