@@ -20,7 +20,7 @@ from formalera.domains.floats.ranges import Range
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
-from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, substitute, var
+from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, all_of, reals, substitute, var
 from formalera.domains.terms.cases import has_bound_variable, number_of, tensors_read
 from formalera.domains.terms.core import BINDERS, is_size, rebind, rebuild, subterms, unbind
 from formalera.domains.terms.ops import Number
@@ -95,9 +95,15 @@ def abstracted(term: Term, indices: list[Term], *, extend: bool = True) -> Term:
             return name(t) if named and not is_size(t) and t.name[0] != "#" else t
         if t.op in (TermOp.NONNEGATIVE, TermOp.ZERO):
             return rebuild(t, [of_condition(t.args[0])])
+        if t.op is TermOp.AND:  # The order of its parts depends on the indices, and that of the parameters must not.
+            return all_of(map(visit, sorted(t.args, key=_bound_names)))
         return rebuild(t, [*map(visit, t.args)])
 
     return visit(term)
+
+
+def _bound_names(term: Term) -> list[str]:
+    return sorted(variable.name for variable in term.free if has_bound_variable(variable))
 
 
 def _index_orders(form: Term) -> Iterator[list[Term]]:

@@ -24,7 +24,7 @@ from formalera.domains.floats.names import Names
 from formalera.domains.floats.setting import DEGREE, NEGLIGIBLE, RATIO, STALL, UNDERFLOW_RATIO, Setting
 from formalera.domains.floats.side import Line, Side
 from formalera.domains.floats.terms import annotated, bare, over_the_reals
-from formalera.domains.normal.equality.unrolling import Unrolled
+from formalera.domains.normal.equality.unrolling import Unrolled, interleaves
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.powers import TooLarge
@@ -120,7 +120,8 @@ class _Proof:
         plain = _Way(self.setting, self.normal, self.kernel)
         if is_polynomial := _is_polynomial(self.kernel) and _is_polynomial(self.rounded):
             yield plain._replace(is_polynomial=True)
-        if TermOp.SUM_OVER in self.rounded.ops and _reads(self.kernel) >= _reads(self.rounded) + LIMITS.unrolled_taps:
+        taps = _reads(self.kernel) - _reads(self.rounded) if TermOp.SUM_OVER in self.rounded.ops else 0
+        if taps >= LIMITS.unrolled_taps or (taps > 0 and interleaves(self.kernel)):
             yield plain._replace(normal=self._unrolling)  # The plain way is slow to fail on a window of taps.
         yield plain
         yield from self._readings(plain, failures[plain][1].hazard)

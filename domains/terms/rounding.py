@@ -7,7 +7,11 @@ from collections.abc import Callable, Iterable
 from formalera.domains.core.dtypes import F64
 from formalera.domains.terms import reals
 from formalera.domains.terms.core import BINDERS, Term, node, rebind, rebuild, rewritten, subterms, unbind
+from formalera.domains.terms.logic import exists, select, truth
 from formalera.domains.terms.ops import Sort, TermOp
+from formalera.domains.terms.polynomials import ZERO
+
+_NOT_MASKS = frozenset({TermOp.UNKNOWN, TermOp.COMPARE, TermOp.TRUNCATE, TermOp.TRUNCDIV, TermOp.TRUNCMOD})
 
 
 def _is_unrounded(value: Term) -> bool:
@@ -17,7 +21,25 @@ def _is_unrounded(value: Term) -> bool:
     return value.op in (TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY, TermOp.NAN, TermOp.READ, TermOp.UNKNOWN)
 
 
+def _counts_any(value: Term) -> Term | None:
+    """If it only adds up masks, the condition that it is not 0. It is then at least 1, however it is rounded."""
+    if value.op is TermOp.CONST:
+        return truth(value is not ZERO) if value is ZERO or value.number >= 1 else None
+    if value.op in (TermOp.FLOAT, TermOp.ROUNDED):
+        return _counts_any(value.args[0])
+    if value.op is TermOp.SUM_OVER:
+        variables, where, body = unbind(value)
+        return None if (inner := _counts_any(body)) is None else exists(variables, where & inner)
+    if value.op not in (TermOp.SELECT, TermOp.ADD):
+        return None
+    a, b = map(_counts_any, value.args[-2:])
+    return None if a is None or b is None else a | b if value.op is TermOp.ADD else select(value.args[0], a, b)
+
+
 def float_comparison(relation: str, a: Term, b: Term) -> Term:
+    count = b if a is ZERO else a if b is ZERO else ZERO
+    if count.height and count.ops.isdisjoint(_NOT_MASKS) and (some := _counts_any(count)) is not None:
+        return {"<": some & truth(a is ZERO), "<=": ~some | truth(a is ZERO), "==": ~some}[relation]
     return reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
 
 

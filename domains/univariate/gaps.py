@@ -21,8 +21,8 @@ from flint import arb, ctx
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.dtypes import F64, DType
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.terms import Term, TermOp
-from formalera.domains.terms.core import subterms
+from formalera.domains.terms import Term, TermOp, reals
+from formalera.domains.terms.core import rewritten, subterms
 from formalera.domains.univariate.machine import Finite, Kink, Value, runs
 from formalera.domains.univariate.models import RangeCell
 from formalera.domains.univariate.shapes import T, derivative, local_derivative, name_of
@@ -95,6 +95,17 @@ def _divisors(shape: Term) -> tuple[Term, ...]:
     return tuple(t.args[0] for t in subterms(shape, TermOp.POWER) if t.number < 0 and TermOp.OPAQUE in t.ops)
 
 
+@lru_cache(maxsize=1 << 8)
+def _in_one_power(shape: Term) -> Term:
+    """1 / t^a is t^-a, wherever both are defined."""
+
+    def joined(power: Term) -> Term:
+        base = power.args[0]
+        return reals.power(base.args[0], -base.number) if base.op is TermOp.POWER and power.number == -1 else power
+
+    return rewritten(shape, TermOp.POWER, joined)
+
+
 class _Prover:
     def __init__(self, kernel: Term, spec: Term, goal: GapGoal) -> None:
         self.kernel, self.spec, self.goal = kernel, spec, goal
@@ -142,7 +153,8 @@ class _Prover:
         if isinstance(value, float) or isinstance(expected, float):
             return 0.0 if isinstance(value, float) and value == expected else math.inf
         goal, size = self.goal, cell.size(expected.exact)
-        if value.exact is expected.exact and value.absolute.is_zero() and value.relative <= min(enough, 32) * self.u:
+        same = _in_one_power(value.exact) is _in_one_power(expected.exact)
+        if same and value.absolute.is_zero() and value.relative <= min(enough, 32) * self.u:
             return _float_above(value.relative / self.u)
         slope = self._slope(cell, expected.exact).lower()
         rest = size.least + (goal.allowance and goal.allowance * _allowance(cell, expected.exact, {}))
@@ -154,7 +166,6 @@ class _Prover:
             apart = value.relative / self.u + max(above(excess / unit), NOUGHT)
             return _float_above(min(above(apart), above((excess + product(value.relative, size.most)) / unit)))
 
-        same = value.exact is expected.exact
         gap = NOUGHT if same else cell.span(value.exact).plus(size.negated()).most
         if not same and needed(gap) > enough / 4 and (needed(NOUGHT) <= enough or _is_thin(lo, hi)):
             with suppress(Unclear):

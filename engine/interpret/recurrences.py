@@ -24,7 +24,9 @@ from formalera.domains.floats.recurrences.compensation import is_loss
 from formalera.domains.induction import ClosedForm, Iterations
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import (
+    FALSE,
     ONE,
+    TRUE,
     ZERO,
     Cause,
     Sort,
@@ -38,6 +40,7 @@ from formalera.domains.terms import (
 )
 from formalera.domains.terms.cases import is_masked
 from formalera.domains.terms.core import fresh, replace, subterms
+from formalera.domains.terms.logic import exists, truth
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +150,30 @@ def last_value(r: Recurrence) -> ClosedForm | None:
     return lambda done: select(equal(done.count, 0), r.initial, substitute(r.next, {r.counter: done.count - 1}))
 
 
+def _overwritten(r: Recurrence, step: Term) -> tuple[Term, set[Term]]:
+    """When the step does not keep the variable, and what it may then put there."""
+    if step is r.current:
+        return FALSE, set()
+    if step.op is not TermOp.SELECT or r.is_in(step.args[0]):
+        return TRUE, {step}
+    (a, first), (b, second) = (_overwritten(r, arm) for arm in step.args[1:])
+    return select(step.args[0], a, b), first | second
+
+
+def latch(r: Recurrence) -> ClosedForm | None:
+    """v = b if c(k) else v, for one b: a flag that is set once something is found."""
+    if r.sort is Sort.BOOL:  # v | c(k), or v & ~c(k).
+        stays, rises = (replace(r.next, {r.current: truth(was)}) for was in (True, False))
+        sets, values = (rises, {TRUE}) if stays is TRUE else (~stays, {FALSE}) if rises is FALSE else (TRUE, set())
+    else:
+        sets, values = _overwritten(r, r.next)
+    if len(values) != 1 or r.counter in (value := values.pop()).free or r.is_in(value) or r.is_in(sets):
+        return None
+    if not sets.ops.isdisjoint((TermOp.COMPARE, TermOp.FLOAT)):  # A test of floats is left to induction.
+        return None
+    return lambda done: select(r.folded(lambda js, where, c: exists(js, where & c), sets, done), value, r.initial)
+
+
 def rounded_sum(r: Recurrence) -> ClosedForm | None:
     """s = a * s + b(k) in floats, where a is 1 or telescopes."""
     step = linear_step(r.next, r.current, r.is_in) if r.sort is Sort.REAL and TermOp.FLOAT in r.next.ops else None
@@ -185,7 +212,7 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
     return form
 
 
-SOLVERS = (integer_sum, integer_extreme, real_sum, real_extreme, last_value, rounded_sum)
+SOLVERS = (integer_sum, integer_extreme, real_sum, real_extreme, last_value, latch, rounded_sum)
 
 
 def closed_form(recurrence: Recurrence) -> ClosedForm | None:

@@ -37,12 +37,15 @@ class Family:
         return replace(general(self.members), outputs_valid=True)
 
     @cached_property
-    def _divides_by_blocks(self) -> bool:
-        """Whether a store's address has a quotient that is linear in each member, and would not be in general."""
+    def _is_too_general(self) -> bool:
+        """Whether a store's address divides by a block or multiplies two. In each member, it is linear."""
         layers = (layer for layers in self._general.memory.layers.values() for layer in layers)
-        offsets = (layer.write.offset for layer in layers if isinstance(layer, KnownWrite))
+        offsets = [layer.write.offset for layer in layers if isinstance(layer, KnownWrite)]
+        blocks = self.members.variables
         quotients = (t for offset in offsets for t in subterms(offset, TermOp.FLOORDIV, TermOp.MOD))
-        return any(not t.args[1].free.isdisjoint(self.members.variables) for t in quotients)
+        products = (t for offset in offsets for t in subterms(offset, TermOp.MONOMIAL))
+        multiplies = any(sum(atom in blocks for atom in t.args) > 1 for t in products)
+        return multiplies or any(not t.args[1].free.isdisjoint(blocks) for t in quotients)
 
     def proof(self, check: Check[Analysis]) -> Results | None:
         """The assumptions and bounds under which the check holds for every member, if it is proved to."""
@@ -73,7 +76,7 @@ class Family:
     def _attempt(self, check: Check[Analysis], accepted: Container[Hashable]) -> Results | None:
         results: list[CheckResult] = []
         with suppress(OutOfTime, Unsupported), work_limit(LIMITS.general_steps):
-            if self._divides_by_blocks:
+            if self._is_too_general:
                 return None
             for result in check.function(self._general.with_results(self._proofs.get(OUTPUTS) or ())) or ():
                 if isinstance(result, Undecided) or (isinstance(result, Obligation) and result.key not in accepted):

@@ -14,7 +14,7 @@ from formalera.domains.normal.equality import gaps
 from formalera.domains.normal.equality.poles import may_hide_a_pole
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
-from formalera.domains.normal.equality.unrolling import Taps, Unrolled, is_dilated
+from formalera.domains.normal.equality.unrolling import Taps, Unrolled, interleaves, is_dilated
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.sums import alike
 from formalera.domains.polyhedra import Facts
@@ -146,12 +146,16 @@ class Comparison:
         """What to try before the full expansion with Z3, which is slow to fail; and whether each may use Z3."""
         plain, depth = self._normal, _depth(self._formula.real)
         staged = Staged(plain)
+        has_taps = _reads(self._term.real) > _reads(self._formula.real)
+        skips = has_taps and interleaves(self._term.real)
         if depth > LIMITS.expanded_depth:
             yield staged, True
+        if skips:
+            yield plain.new(Unrolled), True
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
         is_short = plain.reductions.has_short_range or any(map(is_dilated, subterms(self._formula.real, *BINDERS)))
-        if is_short and _reads(self._term.real) > _reads(self._formula.real):
+        if is_short and has_taps and not skips:
             yield plain.new(Unrolled), True
         if 1 < depth <= LIMITS.expanded_depth:
             yield staged, True

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import combinations
 
+from formalera.domains.core.budget import expect_long_work
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.normal.equality.sampling import is_seen_nonzero
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
@@ -14,6 +16,8 @@ from formalera.domains.rules.rule import Phase
 from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
 from formalera.domains.terms.cases import has_bound_variable, is_integer_only
 from formalera.domains.terms.core import rebuild, replace, subterms, unbind
+
+_MANY_FORMS = frozenset({TermOp.SELECT, TermOp.REAL_MAX, TermOp.GROUP, TermOp.FLOORDIV})  # Not unique when normal.
 
 
 def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
@@ -24,13 +28,23 @@ def is_impossible(normal: Normaliser, facts: Facts, condition: Term) -> bool:
     return facts.proves(~condition) or _refute(normal, facts, condition)[0]
 
 
-def _refute(normal: Normaliser, facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
-    from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
-
+def _lemmas(normal: Normaliser, facts: Facts, condition: Term) -> tuple[Term, ...]:
     rules = [rule for (phase, _), rules in normal.rewriter.table.items() if phase is Phase.SOLVER for rule in rules]
     atoms = ((rule, t) for rule in rules for t in subterms(condition, rule.op) if not has_bound_variable(t))
     lemmas = (normal.rewriter.apply(rule, normal, facts, atom) for rule, atom in atoms)
-    return refute(facts, condition, tuple(lemma for lemma in lemmas if lemma is not None))
+    return tuple(lemma for lemma in lemmas if lemma is not None)
+
+
+def _is_hard(condition: Term) -> bool:
+    return any(sum(abs(int(n)) for n in m.numbers) > LIMITS.quick_degree for m in subterms(condition, TermOp.MONOMIAL))
+
+
+def _refute(normal: Normaliser, facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
+    from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
+
+    if _is_hard(condition):
+        expect_long_work()
+    return refute(facts, condition, _lemmas(normal, facts, condition))
 
 
 def prove_zero(
@@ -46,6 +60,9 @@ def prove_zero(
         arms = ((normal.normalise(facts, replace(gap, made)), given & test) for made, test in _outcomes(choice))
         outcomes = (prove_zero(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
         return next((outcome for outcome in outcomes if not outcome[0]), (True, {}))
+    is_long = wrong is not FALSE and (_is_hard(wrong) or TermOp.EXP in gap.ops) and gap.height
+    if is_long and is_seen_nonzero(facts, gap, given & all_of(_lemmas(normal, facts, wrong))):
+        return False, {}
     return _refute(normal, facts, fault | wrong)
 
 
@@ -78,7 +95,7 @@ def _unified(normal: Normaliser, facts: Facts, gap: Term) -> Term:
     piecewise = [t for t in subterms(gap, TermOp.SUM_OVER, TermOp.MAX_OVER) if not has_bound_variable(t)]
     for a, b in combinations(piecewise, 2):
         same_set = a.op == b.op and a.data == b.data and a.args[0] is b.args[0]
-        if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & {TermOp.SELECT, TermOp.REAL_MAX, TermOp.GROUP}:
+        if same_set and _tensors(a) == _tensors(b) and (a.ops | b.ops) & _MANY_FORMS:
             taken = facts.free | gap.free
             (_, where, first), (_, _, second) = unbind(a, taken), unbind(b, taken)
             if vanishes(normal, facts.assume(where), first - second):

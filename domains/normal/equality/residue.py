@@ -16,11 +16,11 @@ from functools import lru_cache, reduce
 import z3
 
 from formalera.domains import proof_log
-from formalera.domains.core.budget import expect_long_work, spend
+from formalera.domains.core.budget import spend
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, Sort, Term, TermOp
-from formalera.domains.terms.core import BINDERS, subterms, unbind
+from formalera.domains.terms.core import BINDERS, unbind
 from formalera.domains.terms.logic import exists
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import factors, monomials
@@ -163,8 +163,6 @@ _DIRECT = {
 
 def refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[bool, Mapping[Term, Fraction]]:
     """Whether `condition` is impossible; if not, perhaps values of the reads that make it true."""
-    if any(sum(abs(int(n)) for n in m.numbers) > LIMITS.quick_degree for m in subterms(condition, TermOp.MONOMIAL)):
-        expect_long_work()
     translation = _Translation(facts)
     claim = translation(condition)
     for lemma in lemmas:  # The others cannot help.

@@ -7,27 +7,25 @@ random points and is proved equal, and a stage that is summed against weights be
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from formalera.domains.normal.equality.gaps import vanishes
+from formalera.domains.normal.equality.sampling import fingerprint
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.reductions.reindex import Reduction, by_reads
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ZERO, Sort, Term, TermOp, reals, substitute, var
-from formalera.domains.terms.core import BINDERS, replace, subterms, unbind
-from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.core import replace, subterms, unbind
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 
 _NONLINEAR = frozenset({TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.GROUP, TermOp.FUNCTION})
 _JOINS = frozenset(
     {TermOp.ADD, TermOp.MULTIPLY, TermOp.NEGATIVE, TermOp.SELECT, TermOp.REAL_MAX, TermOp.POWER, TermOp.LOG}
 )
-_SCALES = np.geomspace(0.1, 8, 24)
 
 
 def _template(term: Term) -> tuple[Term, tuple[Term, ...]]:
@@ -37,26 +35,6 @@ def _template(term: Term) -> tuple[Term, tuple[Term, ...]]:
     opened = (v for v in (*used, *sorted(term.free, key=lambda v: v.data)) if v.data.startswith("'") and v in term.free)
     variables = tuple(dict.fromkeys(opened))
     return substitute(term, {v: var(f"~{n}") for n, v in enumerate(variables)}), variables
-
-
-def _leaves(term: Term, seen: set[Term]) -> Iterator[Term]:
-    if term not in seen:
-        seen.add(term)
-        if term.op in BINDERS or term.op in (TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.VAR):
-            yield term
-        else:
-            yield from (leaf for arg in term.args for leaf in _leaves(arg, seen))
-
-
-def _fingerprint(template: Term) -> Any:
-    values = {}
-    for leaf in _leaves(template, set()):
-        drawn = np.random.default_rng(zlib.crc32(str(leaf.key).encode())).normal(size=len(_SCALES)) * _SCALES
-        values[leaf] = {Sort.REAL: drawn, Sort.INT: 1 + abs(drawn).astype(int), Sort.BOOL: drawn > 0}[leaf.sort]
-    try:
-        return np.broadcast_to(evaluate(template, values), _SCALES.shape)
-    except (NotEvaluable, OverflowError):  # A huge weight on an integer does not fit numpy's.
-        return np.full(_SCALES.shape, np.nan)
 
 
 def _agree(a: Any, b: Any) -> bool:
@@ -84,7 +62,7 @@ class Staged(Normaliser):
         form = self.reductions.close(facts, tiled)
         template, variables = _template(form)
         if template not in self._templates:
-            values = _fingerprint(template)
+            values = fingerprint(template)
             for known in [known for known, other in self._templates.items() if _agree(values, other)]:
                 earlier = _at(known, variables)
                 if earlier.free <= form.free | facts.free and vanishes(self._plain, facts, form - earlier):

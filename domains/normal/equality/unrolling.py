@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from operator import mul
 
@@ -13,8 +13,8 @@ from formalera.domains.normal.reductions.reindex import Reduction, short_range
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, reals, scans, select
-from formalera.domains.terms.cases import is_integer_only
-from formalera.domains.terms.core import BINDERS, bound_variables, node, ordered, rebuild, subterms, unbind
+from formalera.domains.terms.cases import has_bound_variable, is_integer_only
+from formalera.domains.terms.core import BINDERS, bound_variables, node, ordered, rebuild, rewritten, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, monomials
 
@@ -40,11 +40,20 @@ def is_dilated(term: Term) -> bool:
     return any(len(step) == 1 and step[0] not in (1, -1) for step in steps)
 
 
+def interleaves(term: Term) -> bool:
+    """Whether a read skips elements however its loops are tiled. Such sums are slow to merge."""
+    indices = (index for read in subterms(term, TermOp.READ) for index in read.args)
+    steps = ({m: c for m, c in monomials(index).items() if has_bound_variable(m)} for index in indices)
+    return any(step and all(m.op is TermOp.VAR and c > 1 for m, c in step.items()) for step in steps)
+
+
 class Unrolled(Normaliser):
     """It unrolls closed forms, whose variables no longer depend on the tiling."""
 
     def normalised(self, facts: Facts, term: Term) -> Term:
         if is_dilated(term) and (written := self._written_out(facts, term)) is not term:
+            if term.height == 2:  # Its windows would otherwise be merged, only to be written out.
+                written = rewritten(written, term.op, partial(self._written_out, facts))
             return self.normalise_tiled(facts, written)
         return super().normalised(facts, term)
 

@@ -6,6 +6,7 @@ reductions are equal if their bodies are the same term and isl finds their sets 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -59,6 +60,19 @@ def without_segments(facts: Facts, r: Reduction) -> Reduction:
     )
 
 
+def _origins(body: Term, moving: frozenset[Term]) -> list[Term]:
+    """Where the windows of inner reductions start: i, for the maximum of x[2*i + k] over k."""
+    users = subterms(body, TermOp.READ, TermOp.NONNEGATIVE) if body.height else ()
+    ranked: dict[Term, list[str]] = {}
+    for form in (form for user in users for form in user.args if form.free & moving and has_bound_variable(form)):
+        part, rest = separate(form, moving)
+        if not has_bound_variable(part) and TermOp.READ not in part.ops:
+            weights = [*map(int, monomials(part).values())]
+            origin = (part if weights[0] > 0 else -part) // math.gcd(*weights)
+            ranked.setdefault(origin, sorted(v.name for v in rest.free if has_bound_variable(v)))
+    return sorted(ranked, key=ranked.__getitem__)
+
+
 def _indices(reduction: Reduction) -> list[Term]:
     """The moving indices of the reads, in an order that does not depend on the tiling."""
     moving = frozenset(reduction.variables)
@@ -69,7 +83,7 @@ def _indices(reduction: Reduction) -> list[Term]:
         if index.free & moving and not has_bound_variable(index)
         if not any(inner.free & moving for inner in subterms(index, TermOp.READ))
     ]
-    indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])]
+    indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])] + _origins(reduction.body, moving)
     if not indices:  # A count, or a sum of positions: the set says how the variables are fused.
         forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op is TermOp.NONNEGATIVE)
         fused = (f for f in forms if f.op is TermOp.POLYNOMIAL and len(f.free & moving) > 1)
