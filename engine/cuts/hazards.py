@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property
 
 from formalera.domains.core.dtypes import F16
 from formalera.domains.floats.setting import HEADROOM
@@ -34,6 +34,23 @@ def _tests_values(step: Compute, made: Held) -> bool:
 def _largest(terms: Iterable[Term]) -> float:
     """The greatest magnitude among those that are numbers."""
     return max((abs(number_of(term) or 0) for term in terms if term.sort is not Sort.BOOL), default=0)
+
+
+def _gain(formula: Term, sources: Mapping[str, float]) -> float:
+    """Its order of magnitude, if its sources have these and each index has 1."""
+
+    @cache
+    def visit(term: Term) -> float:
+        if term.op is TermOp.READ:
+            return sources.get(term.name, 1)
+        if (value := number_of(term) if term.sort is not Sort.BOOL else 1) is not None:
+            return abs(value)
+        parts = [*map(visit, term.args)] or [1]
+        if term.op is TermOp.POWER:
+            return math.exp(min(float(term.number) * math.log(parts[0] or 1), 100))
+        return math.prod(parts) if term.op is TermOp.MULTIPLY else max(parts)
+
+    return visit(formula)
 
 
 def _tests_extremes(step: Compute) -> bool:
@@ -104,6 +121,15 @@ class Hazards:
         return self._before(self._flow.made[n][0] for n in self.live if _magnifies(self._steps[n]))
 
     @cached_property
+    def _gains(self) -> list[float]:
+        """How large constants alone may have made each result, since the last layer."""
+        gains: list[float] = []
+        for step, read in zip(self._steps, self._flow.read, strict=True):
+            sources = {str(n): gains[value.step] for n, value in enumerate(read) if value.step is not None}
+            gains.append(1 if step.formula is None or is_layer(step.name) else _gain(expanded(step.formula), sources))
+        return gains
+
+    @cached_property
     def _infinite(self) -> set[int]:
         """A mask of -1e30 counts too. A pole does not, since the envelope keeps divisors clear of 0."""
 
@@ -114,8 +140,7 @@ class Hazards:
                 return True
             if step.formula is None:
                 return step.name not in OPAQUE
-            numbers = subterms(step.formula, TermOp.CONST, TermOp.LITERAL, TermOp.INFINITY)
-            return not is_layer(step.name) and _largest(numbers) > HEADROOM
+            return self._gains[number] > HEADROOM
 
         def ends(number: int, found: set[int]) -> bool:
             """A softmax gives no infinity, and nor does the exponential of finite values that were just masked."""
