@@ -195,7 +195,9 @@ def _examine_results(tally: Tally, analysis: Analysis, smoke: SmokeRun, family: 
     values = [result for result in results if isinstance(result, Obligation) and result.about_values]
     others = [result for result in results if result not in values]
     is_open = any(isinstance(result, Obligation | Undecided) for result in others)
-    faulty = tally.add(analysis, others) or tally.add(analysis, values)
+    faulty = tally.add(analysis, others)
+    if not faulty and not (values and smoke.comes_first(analysis) and smoke.run(analysis)):
+        faulty = tally.add(analysis, values)
     if not faulty and (is_open or values) and (found := smoke.run(analysis)):
         faulty = tally.refuter.search(*found)
     if family and faulty:

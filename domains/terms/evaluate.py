@@ -22,6 +22,7 @@ from formalera.domains.terms.polynomials import monomials
 Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
 _LEAST_STEP = 1 << 13  # Elements that one step of a scan counts as.
+_MANY = 1 << 20  # Products, past which a contraction is the faster way to add them.
 _MOST_AXES = 32  # That numpy can broadcast.
 _LEAST = -(1 << 62)  # Stands for the greatest of no integers.
 
@@ -173,6 +174,8 @@ class Evaluation:
         """A sum of floats is rounded once, as an accurate one is."""
         (where, body), (inner, shape) = term.args, self.inside(term)
         neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
+        if math.prod(shape) > _MANY and (masked := inner.masked_factors(term, shape)):
+            return self.floats(contraction(masked, term.binder.arity, shape))
         if math.prod(shape) > LIMITS.evaluated_points:
             inner.require_contraction(term, shape)
             return self.floats(contraction([inner.floats(inner(arg)) for arg in body.args], term.binder.arity, shape))
@@ -182,7 +185,7 @@ class Evaluation:
             return np.sum(points, axis=axes, dtype=np.float64).astype(np.float32)
         return getattr(np, fold)(points, axis=axes)
 
-    def is_contraction(self, term: Term, shape: tuple[int, ...]) -> bool:
+    def is_contraction(self, term: Term, shape: tuple[int, ...], *, masked: bool = False) -> bool:
         """Whether it is a sum of products whose factors are each small, as a matrix product's are."""
         where, body = term.args
 
@@ -193,7 +196,21 @@ class Evaluation:
         is_few = math.prod(shape) <= LIMITS.evaluated_products
         fits = term.op is TermOp.SUM_OVER and body.op is TermOp.MULTIPLY and is_few
         conditions = conjuncts(where)
-        return fits and all(map(is_small, (*conditions, *body.args))) and all(np.all(self(c)) for c in conditions)
+        fits = fits and all(map(is_small, (*conditions, *body.args)))
+        return fits and (masked or all(np.all(self(c)) for c in conditions))
+
+    def masked_factors(self, term: Term, shape: tuple[int, ...]) -> list[Any]:
+        """Those of a contraction, with 0 outside its set, as for a padded convolution. Empty if that is not exact."""
+        if term.sort is not Sort.REAL or not self.is_contraction(term, shape, masked=True):
+            return []
+        masks = [mask for mask in map(self, conjuncts(term.args[0])) if not np.all(mask)]
+        factors = sorted((self.floats(self(arg)) for arg in term.args[1].args), key=np.size)
+        for mask in masks:
+            fitting = (n for n, f in enumerate(factors) if np.broadcast_shapes(f.shape, np.shape(mask)) == f.shape)
+            if (n := next(fitting, None)) is None:
+                return []
+            factors[n] = np.where(mask, factors[n], 0)
+        return factors if all(np.isfinite(factor).all() for factor in factors) else []
 
     def require_contraction(self, term: Term, shape: tuple[int, ...]) -> None:
         if not self.is_contraction(term, shape):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from formalera.domains.terms import reals
 from formalera.domains.terms.cases import tensors_read
+from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.cuts.pieces import PlanPiece
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
@@ -38,10 +39,15 @@ def uncut(analysis: Analysis, piece: PlanPiece, plan: Plan, signature: Signature
 
 
 def shown(analysis: Analysis, doubts: list[Obligation], *, first_fault: bool) -> Tally | None:
-    """`analysis` is `uncut`. A doubt about values has the piece's formula, so one ordinary run is tried for it."""
+    """`analysis` is `uncut`. A doubt about values has the piece's formula, so only its kind aims the runs."""
     tally = Tally(Refuter(first_fault=first_fault), [analysis])
     known = analysis.memory.buffers.keys()
     plain = [doubt for doubt in doubts if not doubt.about_values and tensors_read(doubt.condition) <= known]
-    if not tally.add(analysis, plain, urgent=not analysis.spec) and (found := SmokeRun().run(analysis)):
+    losses = [doubt.symptom.hazard for doubt in doubts if isinstance(doubt.symptom, FloatLoss)]
+    if tally.add(analysis, plain, urgent=not analysis.spec):
+        return tally
+    if losses:
+        tally.refuter.search_unaimed(analysis, losses)
+    elif found := SmokeRun().run(analysis):
         tally.refuter.search(*found)
     return tally if tally.refuter.failed else None

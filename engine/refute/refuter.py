@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from formalera.domains.core.budget import OutOfWork, WorkPhase, in_phase
 from formalera.domains.core.limits import LIMITS
+from formalera.domains.floats.hazards import Hazard
 from formalera.engine.checks.symptoms import FloatLoss, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
@@ -71,10 +72,10 @@ class Refuter:
             elif not (self.is_done or any(task.label in evidence.found for evidence in self.evidence.values())):
                 self.search(task, far=True)
 
-    def search_unaimed(self, analysis: Analysis) -> None:
+    def search_unaimed(self, analysis: Analysis, hazards: Sequence[Hazard] = ()) -> None:
         """The last resort, for outputs that are not proved. A suspicion that gets no witness is not reported."""
         self._float_work = min(self._float_work, LIMITS.unaimed_work)
-        for obligation, loss in suspected_losses(analysis):
+        for obligation, loss in suspected_losses(analysis, hazards):
             is_new = obligation.key not in self.evidence
             if not self.failed and not self._refute_loss(analysis, obligation, loss) and is_new:
                 del self.evidence[obligation.key]

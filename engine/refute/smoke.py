@@ -22,7 +22,9 @@ from formalera.engine.refute.floats.unaimed import evident_loss
 from formalera.engine.refute.replay import PATTERNS, Inconclusive
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, cheaper
+from formalera.engine.refute.replay.records import TooCostly
 from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.calibration import balanced, centred
 from formalera.engine.refute.witnesses.calls import ConcreteCall
 from formalera.engine.refute.witnesses.confirm import confirm
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
@@ -54,6 +56,10 @@ class SmokeRun:
         is_cheap = self._eager and (max(least, default=0) <= _FEW_ELEMENTS or _is_straight(analysis))
         return LIMITS.steps_before_cheap_replay if is_cheap else LIMITS.steps_before_replay
 
+    def comes_first(self, analysis: Analysis) -> bool:
+        """Whether a search has nothing over it: there are no sizes to shrink, and any one fault will do."""
+        return self._eager and not analysis.signature.sizes
+
     def applies_to(self, analysis: Analysis) -> bool:
         plan, spec = analysis.plan, analysis.spec
         if not (spec and analysis.reachable) or plan.halt or len(plan.outputs) != len(spec.outputs):
@@ -73,9 +79,12 @@ class SmokeRun:
     def run(self, analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
         if analysis not in self._found and self.applies_to(analysis):
             attempts = (_tried(analysis, view, wanted) for _, view, wanted in analysis.outputs() if wanted)
-            with suppress(OutOfWork), in_phase(WorkPhase.SEARCH), proof_log.paused():
-                if found := next(filter(None, attempts), None):
-                    self._found[analysis] = found
+            try:
+                with suppress(OutOfWork), in_phase(WorkPhase.SEARCH), proof_log.paused():
+                    if found := next(filter(None, attempts), None):
+                        self._found[analysis] = found
+            except TooCostly:  # One in floats would be so too.
+                self._stable.add(_lines(analysis))
             if analysis not in self._found:
                 self._cleared.add(_lines(analysis))
         return self._found.get(analysis)
@@ -119,6 +128,7 @@ def _lines(analysis: Analysis) -> Hashable:
 
 
 def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTask, Evidence] | None:
+    """Raises TooCostly if even the cheapest inputs are."""
     floor = search_hints.wanted(output.formula, output.sizes, analysis.signature.sizes, _ROWS)
     point = search_hints.ordinary_point(analysis, analysis.facts, floor, _TRIPS)
     if point is None or numbers(view.sizes, point) != numbers(output.sizes, point):
@@ -127,23 +137,33 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
     where = analysis.facts.condition
     wrong = wrong_value(element, output.evaluated, last, where)
     # A comparison of values passes over the elements that have none.
-    trials = {PATTERNS[0]: [wrong, never_written(element, last, where), undefined(element, last, where)]}
+    tensors, scaled = analysis.signature.tensors, balanced(output.evaluated, analysis.signature, point)
+    first = scaled or PATTERNS[0]
+    trials = {first: [wrong, never_written(element, last, where), undefined(element, last, where)]}
     if any(tensor.infinities for tensor in analysis.signature.tensors):
         trials |= {pattern: [wrong] for pattern in MASKED_PATTERNS}
-    tensors, pending = analysis.signature.tensors, [*trials.items()]
+    pending, costly = [*trials.items()], None
     while pending:
         pattern, obligations = pending.pop(0)
         call, found = ConcreteCall(analysis, point, pattern, effort=LIMITS.smoke_work), None
+        call = call.redrawn(centred(element, output.evaluated, call)) if scaled and pattern.recipes else call
         for obligation in obligations:
             try:
                 seen = confirm(obligation, call) if not found and call.is_legal else None
-            except (Inconclusive, NotEvaluable):
-                if obligation is wrong and pattern is PATTERNS[0]:
-                    pending += [(p, [wrong]) for p in cheaper(tensors, [numbers(t.sizes, point) for t in tensors])]
+            except (Inconclusive, NotEvaluable) as error:
+                costly = error if isinstance(error, TooCostly) else None
+                if obligation is wrong and pattern is first:
+                    shapes = [numbers(tensor.sizes, point) for tensor in tensors]
+                    pending += [(other, [wrong]) for other in cheaper(tensors, shapes, scaled)]
+                if costly and call.longest:
+                    break
                 continue
+            costly = None if obligation is wrong else costly
             if seen and (obligation is not wrong or not seen.gap < _GROSS):
                 task = SearchTask(replace(obligation, about_values=True, indices=element.indices), analysis)
                 found = task, Evidence(call, seen, False, call.longest)
         if call.settle() > LIMITS.smoke_work or found:  # Other values would cost as much.
-            return found
-    return None
+            break
+    if costly and not found:
+        raise costly
+    return found

@@ -5,7 +5,7 @@ A kernel that gives NaN for large inputs is wrong whatever its formula is.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from formalera.domains.core.limits import LIMITS
@@ -19,8 +19,8 @@ from formalera.engine.refute.floats.search import LossSearch
 from formalera.engine.refute.witnesses.search import Evidence, SearchTask
 
 
-def suspected_losses(analysis: Analysis) -> Iterator[tuple[Obligation, FloatLoss]]:
-    """Exponentials overflow, and what stands under a root is mostly a variance, which may cancel."""
+def suspected_losses(analysis: Analysis, hazards: Sequence[Hazard] = ()) -> Iterator[tuple[Obligation, FloatLoss]]:
+    """With no `hazards` given: a root is mostly of a variance, which may cancel, and exponentials overflow."""
     spec, plan = analysis.spec, analysis.plan
     if not (spec and analysis.reachable) or spec.claim.reals or plan.halt or plan.circumstances.may_narrow:
         return
@@ -30,7 +30,7 @@ def suspected_losses(analysis: Analysis) -> Iterator[tuple[Obligation, FloatLoss
         has_root = TermOp.POWER in output.formula.ops and TermOp.SUM_OVER in output.formula.ops
         indices = tuple(var(f"${output.name}.{dim}") for dim in range(len(view.sizes)))
         message, place = f"{output.name} is far less accurate in floats than the spec", analysis.last_write(view.buffer)
-        for hazard in [Hazard.OVERFLOW] * analysis.exponentiates() + [Hazard.CANCELLATION] * has_root:
+        for hazard in hazards or [Hazard.CANCELLATION] * has_root + [Hazard.OVERFLOW] * analysis.exponentiates():
             loss = FloatLoss(view, output, hazard)
             obligation = Obligation(Code.UNSTABLE, message, place, analysis.facts.condition, loss, subject=output.name)
             yield replace(obligation, about_values=True, indices=indices), loss

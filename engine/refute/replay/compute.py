@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
 from formalera.engine.refute.replay.records import Inconclusive
 from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile, tainted, union
 
+_SPARSE = 4
 _FLAG = "!"  # Before a source's name: whether its elements have a given taint.
 
 
@@ -54,6 +56,18 @@ def by_turns(formula: Term, rows: Mapping[str, int]) -> Term:
     return rewritten(formula, TermOp.SUM_OVER, chosen) if rows else formula
 
 
+def _as_mesh(indices: Sequence[Array], count: int) -> tuple[Sequence[Array], tuple[int, ...], tuple[Array, ...]]:
+    """A box around the points if they fill much of it, its shape, and their places in it.
+
+    On a box, each operand of a convolution is read once, and not again for each index of the other.
+    """
+    axes = [np.unique(np.broadcast_to(index, count), return_inverse=True) for index in indices]
+    shape = tuple(len(values) for values, _ in axes)
+    if not axes or math.prod(shape) > _SPARSE * count:
+        return [values if len(values) == 1 else i for (values, _), i in zip(axes, indices, strict=True)], (count,), ()
+    return np.ix_(*(values for values, _ in axes)), shape, tuple(places for _, places in axes)
+
+
 def computed(
     step: Compute,
     indices: Sequence[Array],
@@ -69,7 +83,7 @@ def computed(
     if step.formula is None or TermOp.UNKNOWN in step.formula.ops:
         return Tile(np.zeros(count, storage), tainted(np.ones(count, bool), Flaw.UNMODELLED, step.name, step.location))
     formula = at_first_rows(arithmetic.with_literals(step.formula), idle)
-    indices = [index.flat[:1] if idle and np.all(index == index.flat[0]) else index for index in indices]
+    indices, shape, places = _as_mesh(indices, count) if formula.height else (indices, (count,), ())
     variables: dict[Term, Any] = {**sizes, **dict(zip(step.indices, indices, strict=True))}
     met: dict[Taint, None] = {}
     real = np.float32 if arithmetic.machine and dtype != F64 else arithmetic.real
@@ -85,7 +99,7 @@ def computed(
             return tile.values.astype(np.int64) if narrow else tile.values
 
         try:
-            return np.broadcast_to(evaluate(term, variables, read, real, tap), (count,))
+            return np.broadcast_to(evaluate(term, variables, read, real, tap), shape)[places].reshape(count)
         except NotEvaluable as error:
             raise Inconclusive(f"{step.name} cannot be replayed: {error}", step.location) from error
 

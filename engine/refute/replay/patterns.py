@@ -52,7 +52,7 @@ class Pattern:
 
 def _is_ordinary(recipe: Recipe) -> bool:
     plain = Recipe(recipe.shape, recipe.scale, period=recipe.period, rows=recipe.rows)
-    return recipe == plain and recipe.shape in _ORDINARY and 0.1 <= abs(recipe.scale) <= 10
+    return recipe == plain and recipe.shape in _ORDINARY and 2**-12 <= abs(recipe.scale) <= 10  # A weight is small.
 
 
 def constant_pattern(value: float) -> Pattern:
@@ -78,12 +78,10 @@ def repeating(pattern: Pattern, shapes: Sequence[Sequence[int]], rows: int = 1) 
     return replace(pattern, description=f"{pattern.description}, with {text} repeated", recipes=recipes)
 
 
-def cheaper(tensors: Sequence[Buffer], shapes: Sequence[Sequence[int]]) -> list[Pattern]:
-    """Stand-ins for the standard normal, if a tensor is huge. One row is the cheapest, but a norm may cancel it.
-
-    They are smaller, so that a wide layer does not saturate what follows it.
-    """
-    plain = Pattern("normal / 8", recipes=tuple(Recipe(scale=1 / 8) if t.dtype.is_float else None for t in tensors))
+def cheaper(tensors: Sequence[Buffer], shapes: Sequence[Sequence[int]], plain: Pattern | None = None) -> list[Pattern]:
+    """Stand-ins for `plain` inputs, if a tensor is huge. One row is the cheapest, but a norm may cancel it."""
+    small = tuple(Recipe(scale=1 / 8) if t.dtype.is_float else None for t in tensors)
+    plain = plain or Pattern("normal / 8", recipes=small)
     found = (repeating(plain, shapes, rows) for rows in (1, _ROWS))
     return [pattern for pattern in found if pattern.recipes != plain.recipes]
 

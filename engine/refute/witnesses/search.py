@@ -23,6 +23,7 @@ from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import MASKED_PATTERNS, cheaper, clustered_at, raised
 from formalera.engine.refute.replay.records import TooCostly
 from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.calibration import balanced, centred
 from formalera.engine.refute.witnesses.calls import ConcreteCall, SeenFault
 from formalera.engine.refute.witnesses.confirm import confirm
 from formalera.engine.refute.witnesses.search_hints import Point, ignores_data
@@ -152,15 +153,20 @@ class SearchTask:
             if found := self.attempt(point, *choice):
                 return found
             cost, gave_up = left - self.budget.left, self.budget.gave_up
-            if is_value and gave_up and not number and (found := self._cheaply(point)):
+            if gave_up and not number and (found := self._cheaply(point)):
                 return found
             if cost > _LONG_REPLAY and (gave_up or cost > 2 * self.budget.left):  # Other values would cost as much.
                 break
         return None
 
     def _cheaply(self, point: Point) -> Evidence | None:
-        tensors = self.analysis.signature.tensors
-        patterns = cheaper(tensors, [numbers(tensor.sizes, point) for tensor in tensors])
+        if not isinstance(symptom := self.obligation.symptom, WrongValue):
+            return None
+        signature = self.analysis.signature
+        scaled = balanced(symptom.formula, signature, {size: point[size] for size in self.sizes})
+        shapes = [numbers(tensor.sizes, point) for tensor in signature.tensors]
+        calls = (ConcreteCall(self.analysis, point, pattern) for pattern in cheaper(signature.tensors, shapes, scaled))
+        patterns = (centred(symptom.element, symptom.formula, call) if scaled else call.pattern for call in calls)
         return next(filter(None, (self.attempt(point, pattern) for pattern in patterns)), None)
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
