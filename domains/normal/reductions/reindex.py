@@ -83,7 +83,7 @@ def _indices(reduction: Reduction) -> list[Term]:
         if index.free & moving and not has_bound_variable(index)
         if not any(inner.free & moving for inner in subterms(index, TermOp.READ))
     ]
-    indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])] + _origins(reduction.body, moving)
+    indices = [index for _, index in sorted(ranked, key=lambda pair: pair[0])] or _origins(reduction.body, moving)
     if not indices:  # A count, or a sum of positions: the set says how the variables are fused.
         forms = (separate(c.args[0], moving)[0] for c in conjuncts(reduction.where) if c.op is TermOp.NONNEGATIVE)
         fused = (f for f in forms if f.op is TermOp.POLYNOMIAL and len(f.free & moving) > 1)

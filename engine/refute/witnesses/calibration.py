@@ -30,7 +30,7 @@ _WIDE = 16  # Terms of a sum.
 _BESIDE_BIAS = 8
 _BENDS = frozenset({TermOp.EXP, TermOp.FUNCTION, TermOp.COMPARE, TermOp.REAL_MAX})
 _AIM, _REACH = 0.7, 2.0  # Functions bend within that of 0. The aim gets past a ReLU, and a clamp to 1.
-_SECANT_STEPS, _MOST_SHIFT = 3, 100
+_SECANT_STEPS, _FAR = 3, 100
 
 
 def _unrounded(formula: Term) -> Term:
@@ -104,6 +104,6 @@ def centred(element: Element, formula: Term, call: ConcreteCall) -> Pattern:
             if abs((at_b := value(b)) - _AIM) < 1 - _AIM:
                 return shifted(b)
             (a, at_a), b = (b, at_b), float(f"{b + (_AIM - at_b) * (b - a) / (at_b - at_a):.4g}")
-            if not abs(b) < _MOST_SHIFT:
+            if not abs(b) < _FAR:
                 break
     return pattern

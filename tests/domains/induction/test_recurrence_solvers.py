@@ -48,6 +48,8 @@ SOLVED = {
     "maximum": (recurrences.real_extreme, acc, maximum(maximum(acc, x), y)),
     "minimum": (recurrences.real_extreme, acc, minimum(acc, x)),
     "guarded minimum": (recurrences.real_extreme, acc, select(odd, minimum(acc, x), acc)),
+    "flag": (recurrences.latch, v, select(odd, const(7), v)),
+    "flag, set twice": (recurrences.latch, acc, select(K >= 4, ONE, select(odd, acc, ONE))),
     "pipeline": (recurrences.last_value, acc, y),
     "prefetch": (recurrences.last_value, acc, reals.read("x", [K + 1])),
 }
@@ -55,6 +57,7 @@ UNSOLVED = {
     "doubling": (v, 2 * v + 1),
     "narrowed maximum": (v, integers.maximum(v, 100 * K)),
     "clamped integer": (v, integers.minimum(integers.maximum(v, K), 3)),
+    "set to either": (v, select(K >= 4, ONE, select(odd, ZERO, v))),
     "decay": (acc, add(multiply(acc, y), x)),
     "alternating": (acc, subtract(x, acc)),
     "added twice": (acc, add(acc, add(acc, x))),
