@@ -15,6 +15,7 @@ from formalera.domains.core.primitives import Location
 from formalera.engine.ir.plan import Compute
 from formalera.frontends.kernelbench.building import Building
 from formalera.frontends.kernelbench.recipes import Recipes, WeightRecipe
+from formalera.frontends.pytorch.steps.dispatch import kind_of
 from formalera.frontends.pytorch.steps.operations import attributes_of, set_attributes
 from formalera.frontends.standins.base.patching import Patch, patched
 from formalera.frontends.standins.base.recording import active_recording, refuse
@@ -167,10 +168,12 @@ class Instance:
         for weight, tensor in held.items():
             set_attributes(tensor, self._attributes[weight.name])
         keys = {weight: _memory(tensor) for weight, tensor in held.items()}
-        swaps = [(place.holder, place.key, tensor) for weight, tensor in held.items() for place in weight.places]
+        seen = held | {w: _left_on_the_cpu(held[w]) for w in given if placed and not w.on_gpu}
+        swaps = [(place.holder, place.key, tensor) for weight, tensor in seen.items() for place in weight.places]
         with patched([*swaps, *_without_lists_of_weights(self.module)]):
             result = self.module(*inputs)
             left: dict[Weight, list[Any]] = {w: [place.holder.get(place.key) for place in w.places] for w in held}
+        left = {w: [held[w] if found is seen[w] else found for found in left[w]] for w in held}
         for weight, tensor in held.items() if placed else ():
             self._attributes[weight.name] = {k: v for k, v in vars(tensor).items() if k not in theirs[weight]}
         for weight in (weight for weight in self._constants if placed and not weight.on_gpu):
@@ -187,6 +190,22 @@ class Instance:
         for weight, new in copied.items():
             given[weight].copy_(new.view(given[weight].shape))
         return result
+
+
+def _left_on_the_cpu(moved: torch.Tensor) -> torch.Tensor:
+    """A tensor that the tracer does not own, so that any use is refused. Its `to` and `cuda` give `moved`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        tensor = torch.empty_strided(moved.shape, moved.stride(), dtype=moved.dtype, device="meta")
+
+    def to(*args: Any, **kwargs: Any) -> torch.Tensor:
+        places = (
+            x for x in (*args[:1], kwargs.get("device")) if isinstance(x, str | int | torch.device | torch.Tensor)
+        )
+        is_moved = any(x.is_cuda if isinstance(x, torch.Tensor) else kind_of(x) == "cuda" for x in places)
+        return moved.to(*args, **kwargs) if is_moved else refuse("a weight that stays on the CPU is not modelled")
+
+    vars(tensor).update(to=to, cuda=moved.cuda)
+    return tensor
 
 
 def _is_fillable(tensor: torch.Tensor) -> bool:

@@ -26,7 +26,6 @@ from formalera.frontends.standins.tensors.memory import DTYPES
 
 _COUNTER = "num_batches_tracked"
 _STATISTICS = ("running_mean", "running_var", _COUNTER)
-_TURNED, _UNSAVED = "it is stored transposed", "it is in no state_dict"
 _MEMBERS = ("Model", "get_inputs", "get_init_inputs")
 
 
@@ -140,12 +139,11 @@ class Problem:
                 )
         built.take([*partners, *filter(_is_declared, built.weights)], partners)
         updated = [own for own, wanted in partners.items() if wanted in self._updated]
-        copied = {own for own, w in partners.items() if self._copy_weights and own.is_saved and w.is_saved} - turned
-        pairs = ((own, wanted) for own, wanted in partners.items() if own not in copied)
+        why = {w.name: _uncopied(own, w) for own, w in partners.items() if self._copy_weights}
+        pairs = ((own, wanted) for own, wanted in partners.items() if why.get(wanted.name, True))
         seeded = [(own, self._model.transposed(wanted) if own in turned else wanted) for own, wanted in pairs]
         names = {weight.name: name for weight, name in self._names.items()}
         found = seeding.differences(built, self._model, seeded, is_repeatable)
-        why = {w.name: _TURNED if w.is_transposed else _UNSAVED for _, w in seeded if self._copy_weights}
         starts = tuple(replace(start, name=names[start.name], uncopied=why.get(start.name)) for start in found)
 
         def call(*values: Any) -> Any:
@@ -184,6 +182,17 @@ class Problem:
 def _role(weight: Weight) -> str | bool:
     """Parameters pair with parameters, and statistics with their like."""
     return next((name for name in _STATISTICS if weight.name.endswith(name)), weight.is_parameter)
+
+
+def _uncopied(own: Weight, wanted: Weight) -> str | None:
+    """Why a harness that copies the weights would pass over this pair."""
+    if _squeezed(own) != _squeezed(wanted):
+        return "it is stored transposed"
+    if not (own.is_saved and wanted.is_saved):
+        return "it is in no state_dict"
+    return (
+        None if own.name == wanted.name or own.is_parameter == wanted.is_parameter else "it has another name and kind"
+    )
 
 
 def _is_transposed(own: Weight, wanted: Weight) -> bool:

@@ -289,6 +289,11 @@ def test_a_name_stands_for_a_shared_call_in_the_formulas(gate):
     )
 
 
+def test_a_kernel_that_ignores_a_recurrent_layer_is_no_error(gate):
+    parts = "self.rnn = nn.LSTM(2, 2)", "2, 1, 2", "return self.rnn(x)[0].relu()", "return apply('relu', x)"
+    assert check_module(gate, *parts).result == "FAILED"
+
+
 TURNED = "own = nn.Linear(4, 8, bias=False); self.w = nn.Parameter(own.weight.detach().t().contiguous())"
 
 

@@ -21,7 +21,7 @@ _SCALES = np.geomspace(0.1, 8, 24)
 def _leaves(term: Term, seen: set[Term]) -> Iterator[Term]:
     if term not in seen:
         seen.add(term)
-        if term.op in BINDERS or term.op in (TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.VAR):
+        if term.op in BINDERS or term.op in (TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.VAR, TermOp.PREVIOUS):
             yield term
         else:
             yield from (leaf for arg in term.args for leaf in _leaves(arg, seen))

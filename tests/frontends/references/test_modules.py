@@ -170,6 +170,7 @@ def test_a_random_buffer_stands_for_a_weight_that_has_no_other_match():
     forward = "return product(x, self.v)"
     unlike = verify(RANDN, "self.register_buffer('v', torch.rand(8, 4))", new_forward=forward)
     assert messages(unlike) == ["w does not start with Model's values"]
+    assert verify(RANDN, "self.register_buffer('v', torch.rand(8, 4))", new_forward=forward, copy_weights=True).findings
     turned = "self.register_buffer('v', torch.randn(8, 4).t().contiguous())"
     assert verify(RANDN, turned, new_forward="return product(x, self.v.t().contiguous())").level == "PROVED"
 
@@ -219,6 +220,20 @@ def test_a_write_through_an_alias_is_not_lost():
     init = "self.w = torch.ones(8, 4, device='cuda'); self.v = self.w[:]"
     forward = "launched('first', x, x, into=self.v); return product(product(x, x), self.w)"
     assert "shares its memory" in verify("pass", init, "return x * x", forward).reason
+
+
+@pytest.mark.parametrize(
+    ("forward", "result"),
+    [
+        ("return product(x, self.w)", "UNKNOWN"),
+        ("return product(x, self.w.to(x.dtype))", "UNKNOWN"),
+        ("return product(x, self.w.to(x.device))", "PASSED"),
+        ("return product(x, self.w.to(x))", "PASSED"),
+        ("self.w = self.w.cuda(); return product(x, self.w)", "PASSED"),
+    ],
+)
+def test_a_random_attribute_has_to_be_moved_to_the_gpu(forward, result):
+    assert verify(RANDN, "self.w = torch.randn(8, 4)", new_forward=forward).result == result
 
 
 def test_a_plain_attribute_stays_on_the_cpu():
