@@ -111,7 +111,8 @@ class _Writer:
         name = _TAGS.get(type(value), type(value).__name__)
         if not (is_dataclass(value) and _RECORDS.get(name) is type(value)):
             raise FormatError(f"a {name} has no JSON form")
-        return {name: {field.name: self.encode(getattr(value, field.name)) for field in fields(value)}}
+        kept = (f.name for f in fields(value) if f.metadata != signature.RARE or getattr(value, f.name) != f.default)
+        return {name: {key: self.encode(getattr(value, key)) for key in kept}}
 
     def _number(self, root: Term) -> int:
         stack = [root]  # An unrolled kernel nests deeper than Python may recurse.

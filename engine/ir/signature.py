@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from formalera.domains.theories.offsets import Offsets, Sorted
 from formalera.domains.theories.theory import Theory
 
 Layout = Literal["contiguous", "strided", "transposed"]
+RARE = {"rare": True}  # Marks a field that a document holds only if it is not the default.
 _TESTS = {reals.MINUS_INFINITY: "isneginf", reals.INFINITY: "isposinf"}
 
 
@@ -30,11 +31,15 @@ class Contents:
     greatest: Term
     offsets: bool = False  # They also start at `least`, never fall, and end at `greatest`.
     distinct: bool = False
-    in_rows: bool = False  # They are distinct only along the last dimension.
-    marked: bool = False  # They are distinct but for `least`, which may repeat.
-    holes: tuple[tuple[int, int], ...] = ()  # The first and the last of each run of values that no element has.
-    longest: Term | None = None  # Of the steps from one offset to the next.
-    sorted: bool = False
+    # They are distinct only along the last dimension.
+    in_rows: bool = field(default=False, metadata=RARE)
+    # They are distinct but for `least`, which may repeat.
+    marked: bool = field(default=False, metadata=RARE)
+    # The first and the last of each run of values that no element has.
+    holes: tuple[tuple[int, int], ...] = field(default=(), metadata=RARE)
+    # Of the steps from one offset to the next.
+    longest: Term | None = field(default=None, metadata=RARE)
+    sorted: bool = field(default=False, metadata=RARE)
 
     @property
     def theory(self) -> str | None:
@@ -92,7 +97,8 @@ class Buffer:
     sizes: tuple[Term, ...]
     layout: Layout = "contiguous"  # The other two need at least two dimensions.
     contents: Contents | None = None
-    is_number: bool = False  # It has no dimensions, and the function gets its element as a Python float.
+    # It has no dimensions, and the function gets its element as a Python float.
+    is_number: bool = field(default=False, metadata=RARE)
 
     @property
     def infinities(self) -> dict[str, Term]:
@@ -186,7 +192,7 @@ class Signature:
     sizes: tuple[Term, ...]  # Variables, strides last. A minimal witness minimises them in this order.
     domain: Term  # Holds every constraint on the sizes, `size >= 1` (or 0) and the bounds on strides included.
     mutable: frozenset[str] = frozenset()  # Inputs that the function may overwrite.
-    predicates: tuple[Predicate, ...] = ()
+    predicates: tuple[Predicate, ...] = field(default=(), metadata=RARE)
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
