@@ -15,6 +15,7 @@ import torch
 from formalera.frontends.references.contents import ValueList
 from formalera.frontends.standins.base.patching import Patch
 from formalera.frontends.standins.base.recording import in_host_code, refuse
+from formalera.frontends.standins.sizes.symbolic import SYMBOLIC
 
 
 class Rows(NamedTuple):
@@ -51,6 +52,13 @@ class _Lazy:
     def __next__(self) -> Any:
         self.real = self.real or self._make()
         return next(self.real)
+
+
+def identity_of(value: Any) -> Any:
+    """For a fingerprint, of what it does not look into. Nothing shows that an iterator has not moved."""
+    if type(value) is _Lazy:
+        return object()
+    return (id(value), value) if issubclass(type(value), (torch.Tensor, ValueList, *SYMBOLIC)) else None
 
 
 def _rows_of(value: Any) -> Rows | None:

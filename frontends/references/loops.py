@@ -21,7 +21,7 @@ from formalera.domains.terms import Term, TermOp, equal, substitute, var
 from formalera.domains.terms.core import subterms
 from formalera.frontends.pytorch.aten.arrays import Formula
 from formalera.frontends.references.contents import ValueList
-from formalera.frontends.references.iterables import Rows
+from formalera.frontends.references.iterables import Rows, identity_of
 from formalera.frontends.references.merging import every_path, merged
 from formalera.frontends.references.recurrences import LoopVariable, NeedsUnrolling, placeholder, resolved, solved
 from formalera.frontends.references.series import Series
@@ -164,6 +164,9 @@ class _SymbolicLoop:
             else:
                 self.done.append(_Pass(path, self._steps(), appended, values.keys() - held))
         guards.path = outer
+        # Such a name shares the memory that is written in the first pass, and in no other.
+        if any(entering[key].cell in self.cells.values() for key in self._rebound()):
+            raise NeedsUnrolling
         self._solve(facts)
         self._finish(before, entering)
         self.tallies.set_after(self.trips)
@@ -180,11 +183,14 @@ class _SymbolicLoop:
             self.values.hold(tensor, TensorValue(SharedMemory(placeholder(key, self.initial[key]))))
 
     def _python_state(self) -> list[Any]:
-        """Of the objects that the body uses, and of the globals of those that are functions."""
+        """Of the objects that the body uses, and of the globals of those that are functions.
+
+        It also says which tensors, sizes and lists they hold, since a pass may put others in their place.
+        """
         visible = {**self.frame.f_globals, **self.frame.f_locals}
         used = [visible.get(name) for name in self.body.others]
         used += [f.__globals__.get(name) for f in used if isinstance(f, FunctionType) for name in f.__code__.co_names]
-        return [fingerprint(value) for value in used if type(value) is not ValueList]
+        return [fingerprint(value, identity_of) for value in used]
 
     def _carried(self) -> dict[str, torch.Tensor]:
         names = (name for name in self.body.carried if name not in self.tallies.initial)

@@ -24,6 +24,7 @@ from formalera.domains.terms import (
     integers,
     reals,
     select,
+    substitute,
     var,
     within_box,
 )
@@ -61,9 +62,11 @@ class _Selection:
         return [Formula((self.count,), I64, place) for place in self.position(*indices_for(1))]
 
     def placed(self, term: Term, row: Term, at: Index) -> Term:
-        """`term`, of the row whose position is `at`."""
-        places = {place.args[0]: i for place, i in zip(self.position(row), at, strict=True)}
-        return terms.rewritten(term, TermOp.BOUNDED, lambda bounded: places.get(bounded.args[0], bounded))
+        """`term`, of the row whose position is `at`. Both get names that no inner reduction can capture."""
+        spots, term = [var(f"@spot{d}") for d in range(len(at))], substitute(term, {row: _ROW})
+        places = {place.args[0]: spot for place, spot in zip(self.position(_ROW), spots, strict=True)}
+        term = terms.rewritten(term, TermOp.BOUNDED, lambda bounded: places.get(bounded.args[0], bounded))
+        return substitute(term, {_ROW: row, **dict(zip(spots, at, strict=True))})
 
     def over_elements(self, reduction: Term) -> Term:
         """The same reduction, if it is over all the rows and asks of each only where it lies."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from formalera.domains.terms import ZERO, Term, substitute
+from formalera.domains.terms import ZERO, Term, substitute, var
 from formalera.domains.theories.offsets import bounds_in, segment_of
 from formalera.frontends.pytorch.aten import views
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, tabulate
@@ -33,7 +33,7 @@ class Series:
         absent = [(path, ZERO) for path, x in self.entries if x is None]
         own = [[(path, x.sizes[d]) for path, x in cases] + absent * (d == axis) for d in range(cases[0][1].rank)]
         found = [common(guards, each, [n for _, n in each if self.counter not in guards.meant(n).free]) for each in own]
-        sizes = [cases[0][1].sizes[d] if size is None else size for d, size in enumerate(found)]
+        sizes = [var("@ragged") if size is None else size for size in found]  # No path's length bounds the others'.
         if any(size is None for d, size in enumerate(found) if d != axis):
             raise NeedsUnrolling
         present = dict(cases)  # A path that adds nothing may have any element.

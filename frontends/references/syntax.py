@@ -64,7 +64,9 @@ def _appends(node: ast.AST) -> Iterator[str]:
 
 
 def _is_only_joined(function: ast.FunctionDef, name: str) -> bool:
-    """So the list's length and order are never looked at."""
+    """So the list's length and order are never looked at. A list from outside has other readers."""
+    if name not in _names(function, ast.Store) or any(formal.arg == name for formal in _within(function, ast.arg)):
+        return False
     uses = 0
     for node in ast.walk(function):
         match _is_join(node) or node:
@@ -170,7 +172,9 @@ def _of_statement(function: ast.FunctionDef, loop: ast.For) -> LoopBody | None:
     _flow(loop.body, {*_names(loop.target), *collecting}, incoming)
     carried = tuple(name for name in incoming if name in assigned)
     others = tuple(name for name in incoming if name not in assigned)
-    lasting = frozenset(assigned.intersection(_read_after(function, loop)).difference(carried))
+    lazy = (n for n in _within(function, ast.GeneratorExp) if n not in ast.walk(loop))  # Each may run at any time.
+    later = {*_read_after(function, loop), *(name for generator in lazy for name in _read_by(generator))}
+    lasting = frozenset(assigned.intersection(later).difference(carried))
     return LoopBody(carried, tuple(collecting), others, lasting)
 
 

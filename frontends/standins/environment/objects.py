@@ -89,7 +89,11 @@ def parts_of(value: Any) -> Iterable[Any]:
 
 
 def walk(
-    root: Any, skipped: tuple[type, ...], on_owner: Callable[[Any], Any], reached: list[Any] | None
+    root: Any,
+    skipped: tuple[type, ...],
+    on_owner: Callable[[Any], Any],
+    reached: list[Any] | None,
+    token: Callable[[Any], Any] | None = None,
 ) -> Fingerprint:
     """Equal for two graphs of objects that have the same shape and the same plain values."""
     found: Fingerprint = []
@@ -98,6 +102,9 @@ def walk(
     with torch._C.DisableTorchFunction():
         while pending:
             value = pending.pop()
+            if token and (own := token(value)):
+                found.append(own)
+                continue
             if issubclass(type(value), (*skipped, FrameType, TracebackType)):  # A frame leads to the whole process.
                 continue
             value = vars(value)["node"].hint if type(value) in SYMBOLIC else value
@@ -122,9 +129,9 @@ def walk(
     return found
 
 
-def fingerprint(value: Any) -> Fingerprint:
-    """Of all that it holds, but for tensors and sizes."""
-    return walk(value, (torch.Tensor, *SYMBOLIC), lambda owner: None, None)
+def fingerprint(value: Any, token: Callable[[Any], Any] | None = None) -> Fingerprint:
+    """Of all that it holds, but for tensors and sizes. What `token` gives for a part stands for that part."""
+    return walk(value, (torch.Tensor, *SYMBOLIC), lambda owner: None, None, token)
 
 
 def _refill(container: Any, contents: Any) -> None:

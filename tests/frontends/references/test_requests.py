@@ -344,6 +344,89 @@ def rows_of_a_reversed_copy(rows):
     return out + reversed(rows)
 
 
+@listed(READ)
+def nested_reductions_of_selected_rows(x, rows):
+    out = x.clone()
+    out[x[:, 0] > 0] = x[x[:, 0] > 0].softmax(0)
+    return out, rows[rows > 0].softmax(0).square().sum()
+
+
+@listed(READ)
+def pieces_of_which_the_first_is_empty(x, cu):
+    out = []
+    for lo, hi in pairwise(cu.tolist()):
+        if hi <= lo:
+            out.append(x[:0])
+            continue
+        out.append(x[lo:hi] * 0 + (x[lo:hi].sum(0) if (x > 1).any() else 0))
+    return torch.cat(out)
+
+
+def _append_doubled(out, rows):
+    for row in rows:
+        out.append(row * 2)
+
+
+@listed(UNROLLED)
+def a_list_that_a_helper_fills(rows):
+    _append_doubled(out := [], rows)
+    return torch.stack(out[::-1]) / len(out)
+
+
+@listed(UNROLLED)
+def a_list_that_a_closure_fills(rows):
+    def fill():
+        for row in rows:
+            out.append(row * 2)
+
+    out = []
+    fill()
+    return rows * len(out)
+
+
+def _exchanger(first):
+    held = [first]
+
+    def exchange(new):
+        old, held[0] = held[0], new
+        return old
+
+    return exchange
+
+
+@listed(UNROLLED)
+def a_tensor_that_an_object_carries(rows):
+    before = _exchanger(rows[0] * 2)
+    return torch.stack([before(row) + row for row in rows])
+
+
+@listed(UNROLLED)
+def a_length_that_an_object_carries(rows, counts):
+    out, before = rows.clone(), _exchanger(int(counts[0]))
+    for b in range(len(rows)):
+        out[b] *= before(int(counts[b]))
+    return out
+
+
+@listed(UNROLLED)
+def a_generator_that_runs_after_the_loop(rows, counts):
+    scale = 1
+    later = (rows * scale for _ in (0,))
+    for n in counts.tolist():
+        scale = 2 if n > 0 else 3
+    return next(later)
+
+
+@listed(UNROLLED)
+def a_first_state_that_the_loop_writes(rows):
+    base = rows.clone()
+    h = base[0]
+    for row in rows:
+        base[0] += 1
+        h = h + row
+    return h
+
+
 @listed(UNROLLED)
 def counting_on_one_path(rows, counts):
     count = 0
