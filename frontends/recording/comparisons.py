@@ -61,5 +61,7 @@ def asserted(actual: Any, expected: Any, options: Mapping[str, Any], provenance:
     is_exact = dtype.is_floating_point and max(rtol, atol) < torch.finfo(dtype).eps / 2
     wide = (side.detach() if side.dtype == torch.float64 else side.detach().float() for side in (actual, expected))
     first, second = wide
+    if (second if provenance.moment(actual).writer.has_kernel else first).isnan().any():
+        raise Unsupported("the side with no kernel has a NaN, and nothing is proved where it does")
     ignores_kernels = torch.allclose(first, second.to(first.dtype), rtol, atol, equal_nan=True)
     return Asserted(sides, float(rtol), float(atol), is_exact, ignores_kernels)

@@ -22,6 +22,7 @@ class ValueSource:
     contents: Contents | None = None
     is_random: bool = True  # Otherwise `contents` admits values that the run could not have had.
     elements: Any = None  # If they are few, or all alike: nested lists, or one number.
+    state: object = None  # Of the generator that drew it. Draws from one state are related.
     read_at: Location | None = None  # Where the host read a value that depends on it.
 
 

@@ -134,12 +134,19 @@ def _state(named: Mapping[str, Any]) -> int:
     return hash((named.get("generator") or torch.default_generator).get_state().numpy().tobytes())
 
 
+def _exchange(a: torch.Generator, b: torch.Generator) -> None:
+    first, second = a.get_state(), b.get_state()
+    a.set_state(second)
+    b.set_state(first)
+
+
 class Provenance:
     def __init__(self, valueless: Storages) -> None:
         self._valueless = valueless
         self.under_autocast = False  # The GPU's, which leaves the run's CPU tensors as they are.
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
-        self._draws: dict[int, tuple[object, ValueSource]] = {}  # By the generator's state: the call, and what it drew.
+        self._draws: dict[object, ValueSource] = {}  # After the same seed, the same call draws the same values.
+        self.gpu_generator = torch._C.Generator()  # The GPU has its own, which the CPU's draws do not move.
 
     def moment(self, tensor: torch.Tensor) -> Moment:
         if not _is_plain(tensor):
@@ -205,8 +212,17 @@ class Provenance:
         deed.after += tuple(self.moment(tensor).writer for tensor in written)
         self._write(written, deed)
 
-    def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def operator(self, func: Any, args: Any, kwargs: dict[str, Any], *, on_gpu: bool) -> Any:
         """Calls it."""
+        if not (on_gpu and torch.Tag.nondeterministic_seeded in func.tags):
+            return self._operator(func, args, kwargs, on_gpu)
+        _exchange(self.gpu_generator, torch.default_generator)
+        try:
+            return self._operator(func, args, kwargs, on_gpu)
+        finally:
+            _exchange(self.gpu_generator, torch.default_generator)
+
+    def _operator(self, func: Any, args: Any, kwargs: dict[str, Any], on_gpu: bool) -> Any:
         name, named = func.overloadpacket.__name__, arguments_of(func, args, kwargs)
         written, reshapes = written_by(func, named), torch.Tag.inplace_view in func.tags
         twin = getattr(torch.ops.aten, name.removesuffix("_"), None) if reshapes else None
@@ -230,7 +246,8 @@ class Provenance:
         if results and _is_plain(results[0]) and (origin := drawn(name, named, results[0].dtype)):
             geometry = Geometry.of(results[0])
             numbers = [value for value in named.values() if isinstance(value, int | float)]
-            origin = self._drawn(state, (name, geometry, numbers), origin)
+            origin.state = state, on_gpu
+            origin = self._draws.setdefault((origin.state, name, geometry, *numbers), origin)
             source = Deed(origin, fresh=(geometry.dense if written else geometry,))
             copied = (self.moment(results[0]).made, Made(source))
             deed = Deed(torch.ops.aten.copy_.default, copied, {}, (*deed.after, source)) if written else source
@@ -239,13 +256,6 @@ class Provenance:
         self._write(() if twin and twin.is_view else written, deed)
         self._note(deed, results, operands)
         return result
-
-    def _drawn(self, state: int, call: object, origin: ValueSource) -> ValueSource:
-        """After the same seed, the same call draws the same values, and any other draws related ones."""
-        earlier, first = self._draws.setdefault(state, (call, origin))
-        if earlier != call:
-            origin.is_random = False
-        return first if earlier == call else origin
 
     def _note(self, deed: Deed, results: Sequence[torch.Tensor], operands: set[torch.UntypedStorage]) -> None:
         if not all(map(_is_plain, results)):

@@ -15,6 +15,7 @@ import triton.testing
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
+from formalera.frontends.recording.comparisons import pairs_in
 from formalera.frontends.recording.snapshots import Recorded, Snapshot, undecided, written
 from formalera.frontends.recording.tensors import MarkingMode, NeedsGpu, OnCpu, Stop, TensorMarks, unwatched
 from formalera.frontends.standins.base.patching import Patch, patched
@@ -132,9 +133,19 @@ class Recorder:
         def assert_close(actual: Any, expected: Any, **options: Any) -> None:
             __tracebackhide__ = True
             self.marks.on_comparison(actual, expected, options)
-            if not self.marks.lacks_values((actual, expected)):
+            parts = pairs_in(actual, expected) if self.marks.lacks_values((actual, expected)) else [(actual, expected)]
+            for pair in (pair for pair in parts if not self.marks.lacks_values(pair)):
                 with self.marks.looking():
-                    compare(actual, expected, **options)
+                    compare(*pair, **options)
+
+        def save(obj: Any, *args: Any, **options: Any) -> None:
+            if self.marks.provenance and self.marks.lacks_values(obj):
+                raise NeedsGpu("`torch.save` reads a kernel's result")
+            real_save(obj, *args, **options)
+
+        def seed_gpu(seed: int) -> None:
+            if self.marks.provenance and not ACTIVE.get():
+                self.marks.provenance.gpu_generator.manual_seed(int(seed))
 
         def do_bench(function: Callable[[], Any], *args: Any, quantiles: Any = None, **options: Any) -> Any:
             function()
@@ -145,14 +156,17 @@ class Recorder:
 
         # A subclass's own `run` is reached only through the brackets.
         run = intercepted(lambda kernel, /, *args, **kwargs: kernel.run(*args, **kwargs))
+        real_save = torch.save
         compare, on_gpu = torch.testing.assert_close, (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph)
         yield KernelInterface, "__getitem__", lambda k, grid: lambda *a, **kw: run(k, *a, grid=grid, warmup=False, **kw)
         yield from ((kind, "run", intercepted(kind.run)) for kind in (JITFunction, Autotuner, Heuristics))
         yield NeedsGpu, "made", self.stops
+        yield torch, "save", save
         yield torch, "Generator", _Generator
         yield torch, "compile", lambda model=None, **options: (lambda model: model) if model is None else model
         yield torch.testing, "assert_close", assert_close
         yield from ((triton.testing, name, do_bench) for name in ("do_bench", "do_bench_cudagraph"))
+        yield from ((torch.cuda, name, seed_gpu) for name in ("manual_seed", "manual_seed_all"))
         yield torch.cuda, "_lazy_init", needs_gpu
         yield from ((kind, "__new__", needs_gpu) for kind in on_gpu)
 

@@ -48,8 +48,9 @@ def repeated(first: Moment, second: Moment, shape: Sequence[int], dtype: torch.d
         if isinstance(deed.action, str):
             raise Unsupported(deed.action, deed.location)
         if isinstance(origin := deed.action, ValueSource) and origin.elements is None and origin not in inputs:
+            is_free = origin.is_random and all(other.state != origin.state for other in inputs)
             inputs[origin] = _input(deed, origin, {tensor.name for tensor in inputs.values()})
-            widened += [] if origin.is_random else [inputs[origin].name]
+            widened += [] if is_free else [inputs[origin].name]
             if origin.read_at:
                 raise Unsupported(
                     "the code reads an input's values, so other values may take another path", origin.read_at

@@ -68,6 +68,7 @@ class TensorMarks:
         self.blank = Storages()  # Allocated, and not yet filled as a whole.
         self.provenance: Provenance | None = None  # Only where comparisons are proved.
         self.on_comparison: Callable[[Any, Any, dict[str, Any]], None] = lambda actual, expected, options: None
+        self.asks_for_gpu: bool | None = None  # Of the running call, if it names a device.
         self._is_looking = False
 
     def lacks_values(self, operands: Any) -> bool:
@@ -196,7 +197,8 @@ class OnCpu(TorchFunctionMode):
         is_gpu = kind_of(named) == "cuda"
         if kwargs.get("device") is not None and is_gpu:
             kwargs["device"] = "cpu"
-        result = func(*args, **kwargs)
+        with patched([(self._marks, "asks_for_gpu", is_gpu)]):
+            result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             if args and result is args[0] and (result in on_device) != is_gpu:
                 result = result.clone()
@@ -229,8 +231,10 @@ class MarkingMode(DispatchMode):
             if marks.lacks_values(shaping):
                 raise NeedsGpu("this reads a kernel's result")
             marks.note_read(shaping)
+        follows_gpu, provenance = any(operand in marks.on_device for operand in operands), marks.provenance
+        on_gpu = follows_gpu if marks.asks_for_gpu is None else marks.asks_for_gpu
         try:
-            result = marks.provenance.operator(func, args, kwargs) if marks.provenance else func(*args, **kwargs)
+            result = provenance.operator(func, args, kwargs, on_gpu=on_gpu) if provenance else func(*args, **kwargs)
         except (RuntimeError, IndexError):
             if valueless:
                 raise NeedsGpu(f"`{name}` fails without a kernel's result") from None
@@ -242,7 +246,7 @@ class MarkingMode(DispatchMode):
             if tensor in marks.blank and covers_storage(tensor):
                 marks.blank.mark(tensor, False)
         for tensor in () if func.is_view or written else tensors_in(result):
-            marks.on_device.mark(tensor, any(operand in marks.on_device for operand in operands))
+            marks.on_device.mark(tensor, follows_gpu)
             marks.valueless.mark(tensor, valueless)
             marks.blank.mark(tensor, name in ALLOCATES)
         return result

@@ -106,6 +106,35 @@ def test_proved_after_the_same_seed():
     assert_close(scaled(seeded(100)), 2 * seeded(100))
 
 
+def test_proved_after_the_same_seed_of_the_gpu():
+    torch.cuda.manual_seed(3)
+    first = torch.randn(40, device="cuda")
+    torch.cuda.manual_seed(3)
+    torch.randn(5)
+    assert_close(scaled(first), 2 * torch.randn(40, device="cuda"))
+
+
+def test_refuted_on_draws_of_two_devices():
+    torch.manual_seed(3)
+    first = torch.randn(40, device="cuda")
+    torch.manual_seed(3)
+    assert_close(scaled(first), 2 * torch.randn(40).cuda())
+
+
+def test_unproved_where_the_reference_has_no_value(x):
+    assert_close(scaled(x.abs().sqrt()), 2 * x.sqrt(), equal_nan=True)
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True)
+def test_failing_on_a_number_in_a_container(x):
+    assert_close((scaled(x), 1), (2 * x, 2))
+
+
+def test_unproved_since_it_saves_a_result(x, tmp_path):
+    assert_close(y := scaled(x), 2 * x)
+    torch.save({"y": y}, tmp_path / "golden.pt")
+
+
 def test_unproved_on_related_draws():
     assert_close(scaled(seeded(100)), 2 * seeded(2, 50).flatten())
 

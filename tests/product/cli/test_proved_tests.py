@@ -7,7 +7,7 @@ import pytest
 from warm_python import python
 
 TESTS = Path(__file__).with_name("authors_tests.py").read_text()
-STATUSES = {"proved": "PASSED", "refuted": "FAILED", "unproved": "SKIPPED", "ordinary": "PASSED"}
+STATUSES = {"proved": "PASSED", "refuted": "FAILED", "unproved": "SKIPPED", "ordinary": "PASSED", "failing": "XFAIL"}
 
 
 def run(*flags):
@@ -21,6 +21,7 @@ def test_each_test_gets_the_outcome_in_its_name():
     found = dict(re.findall(r"^test_theirs.py::test_(\w+) ([A-Z]+)", done.stdout, re.MULTILINE))
     assert found == {name: STATUSES[name.partition("_")[0]] for name in re.findall(r"def test_(\w+)", TESTS)}
     proved, refuted, unproved = (TESTS.count(f"def test_{kind}_") for kind in ("proved", "refuted", "unproved"))
+    unproved += TESTS.count("def test_failing_")
     assert f"tests: {proved} proved · {refuted} refuted · {unproved} not proved" in done.stdout
     assert done.returncode == 1 and "kernel 40, spec" in done.stdout
 
