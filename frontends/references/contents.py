@@ -132,6 +132,19 @@ class ValueList(Sequence[Any]):
     __add__ = __radd__ = __mul__ = __rmul__ = __setitem__ = __delitem__ = __getattr__ = _as_a_whole
 
 
+class HostCopy:
+    """What `.cpu()` gives. It is good only for reading."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tolist, self.item = tensor.tolist, tensor.item
+
+    def _otherwise(self, *others: Any) -> Any:
+        refuse("`.cpu()` is not modelled, except just before `.tolist()` or `.item()`")
+
+    __getattr__ = __bool__ = __eq__ = __ne__ = __repr__ = __hash__ = _otherwise
+    __class__ = property(_otherwise)
+
+
 def _plain(index: Any) -> Any:
     """An index that is a tensor, as Python takes it."""
     is_tensor = isinstance(index, torch.Tensor) and active_recording().in_host_code

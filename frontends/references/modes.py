@@ -22,7 +22,7 @@ from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
 from formalera.frontends.pytorch.steps import dispatch, legality
 from formalera.frontends.pytorch.steps.operations import ESCAPES, ON_CUDA, READS_VALUES, on_stand_in, python_body
-from formalera.frontends.references.contents import ValueList, number_in
+from formalera.frontends.references.contents import HostCopy, ValueList, number_in
 from formalera.frontends.references.iterables import Iterables
 from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.masks import Masks
@@ -108,6 +108,8 @@ class Calls(TorchFunctionMode):
                     return ON_CUDA[name]()
                 if name in _READS:
                     return number_in(self._values.of(args[0]).read(), _READS[name])
+                if name == "cpu":
+                    return HostCopy(args[0].clone())
                 if name == "tolist":
                     return self._listed(self._values.of(args[0]).read())
                 if name in _REFUSED:

@@ -49,7 +49,9 @@ _CHARACTERS = (0, 0xD800, 0xE000, 0x110000)  # `%c` fails outside two ranges, an
 _NEED_A_GPU = ("torch.cuda", "torch.accelerator", "torch._dynamo", "triton.backends", "formalera.domains")
 # Pure functions behind an `lru_cache`, whose key would pin every size.
 _KEYED_BY_SHAPE = {("einops.einops", "_reconstruct_from_shape")}
-_ABOUT_A_STAND_IN = re.compile(r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount|ReadFloat|ValueList|_Lazy)\b|'SizeNode'")
+_ABOUT_A_STAND_IN = re.compile(
+    r"\b(SymInt|SymFloat|SymBool|DataPointer|Amount|ReadFloat|ValueList|HostCopy|_Lazy)\b|'SizeNode'"
+)
 
 
 def _bit_length(n: Any) -> int:

@@ -427,6 +427,23 @@ def a_first_state_that_the_loop_writes(rows):
     return h
 
 
+@listed(READ)
+def windowed_attention_over_pages(x, gain, ids, cu, lens):
+    counts, lengths, start, outputs = cu.diff().cpu().tolist(), lens.cpu().tolist(), 0, []
+    for i in range(len(counts)):
+        q_len, kv_len = counts[i], lengths[i]
+        q = x[start : start + q_len] * 0.5
+        k = gain[ids[: (kv_len + 2) // 3]].view(-1, 1)[:kv_len].repeat_interleave(3, dim=1)
+        scores = torch.einsum("qd,kd->qk", q, k).float()
+        ones = torch.ones(q_len, kv_len)
+        mask = torch.triu(ones, diagonal=kv_len - q_len + 1).bool()
+        mask |= torch.triu(ones, diagonal=kv_len - (q_len + 2) + 1).bool().logical_not()
+        scores.masked_fill_(mask, -50.0)
+        outputs.append(torch.einsum("qk,kd->qd", scores.softmax(-1).to(k.dtype), k))
+        start += q_len
+    return torch.cat(outputs, dim=0)
+
+
 @listed(UNROLLED)
 def counting_on_one_path(rows, counts):
     count = 0
@@ -595,6 +612,11 @@ def a_divisor_that_is_zero_at_the_example(rows, counts):
         return rows * (7 // (int(counts[0]) - 3))
     except ZeroDivisionError:
         return rows
+
+
+@listed(REFUSED, "cpu")
+def arithmetic_on_the_host(lens):
+    return lens.cpu().sum()
 
 
 @listed(REFUSED, "paths through tests of values")
