@@ -127,7 +127,6 @@ def test_a_narrowing_cast_is_marked_and_a_widening_one_is_not():
 @pytest.mark.parametrize(
     ("operation", "writes"),
     [
-        (lambda x: x.clone().uniform_(), 1),
         (lambda x: x.sort(0), 2),
         (lambda x: torch.atan(x), 1),
         (lambda x: x[:, 1:].copy_(x[:, :-1]), 1),
@@ -138,6 +137,11 @@ def test_a_narrowing_cast_is_marked_and_a_widening_one_is_not():
 def test_other_writes_are_recorded_without_a_formula(operation, writes):
     steps = only_plan(operation, signature(4, 4)).steps
     assert sum(step.formula is None and step.arithmetic for step in steps) == writes
+
+
+def test_a_random_fill_has_no_formula_and_is_no_arithmetic():
+    fill = only_plan(lambda x: x.clone().uniform_(), signature(4, 4)).steps[-1]
+    assert (fill.formula, fill.sources, fill.arithmetic) == (None, (), False)
 
 
 def test_batch_norm_writes_its_running_statistics():
