@@ -106,6 +106,7 @@ class _File:
             self._refuse(self._tree, "a coding line other than utf-8 would make a harness read other code")
         self._own = dict[str, str]()  # The meaning of each global that it binds.
         self._taken = dict[str, str]()  # And of those that it reaches under another name.
+        self._qualifiers = set[str]()  # The names of the solution's modules, which are rewritten away.
 
     def _refuse(self, node: ast.AST, message: str) -> NoReturn:
         raise Refused(message, replace(located(self._text, getattr(node, "lineno", 1)), file=SOLUTIONS + self._path))
@@ -118,7 +119,7 @@ class _File:
             self._refuse(body[0] if body else self._tree, "the files must agree on their imports from __future__")
         linker.futures = features
         inlined: dict[int, list[_Line]] = {}
-        seen = set[str]()
+        seen, free = set[str](), scopes.free(body)
         for statement in body:
             if statement in futures:
                 if not is_first:
@@ -134,7 +135,7 @@ class _File:
                 seen |= named(statement)
         changed = (node.names for node in ast.walk(self._tree) if isinstance(node, ast.Global))
         self._own |= {name: f"changed by {self._path}" for names in changed for name in names}
-        unbound = dict.fromkeys(scopes.free(body) - self._own.keys() - self._taken.keys(), "a builtin")
+        unbound = dict.fromkeys(free - self._own.keys() - self._qualifiers, "a builtin")
         for name, meaning in (*self._own.items(), *self._taken.items(), *unbound.items()):
             first, file = linker.shared.setdefault(name, (meaning, self._path))
             if first != meaning:
@@ -207,6 +208,7 @@ class _File:
         is_plain = name.isidentifier() and bound.count(name) == 1 and name not in seen
         if not is_plain or len(uses) != sum(isinstance(n, ast.Name) and n.id == name for n in nodes):
             self._refuse(statement, f"write `from {module} import ...`, and name what is used")
+        self._qualifiers.add(name)
         for use in uses:
             if not isinstance(use.ctx, ast.Load) or use.attr in bound or use.lineno != use.end_lineno:
                 self._refuse(use, f"write `from {module} import {use.attr}`, under a name that is not used here")
@@ -215,4 +217,3 @@ class _File:
             if line[start:end] != f"{name}.{use.attr}".encode():
                 self._refuse(use, f"write `from {module} import {use.attr}`")
             self._lines[use.lineno - 1] = (line[:start] + use.attr.encode().ljust(end - start) + line[end:]).decode()
-            use.value.id = use.attr  # type: ignore[attr-defined]  # So that the module's name is not taken for a global.

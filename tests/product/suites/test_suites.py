@@ -267,6 +267,8 @@ def test_the_gate_fails_nothing_by_a_constraint_that_it_cannot_express(gate):
     [
         ("from other import f\nN = 2", "N = 1\ndef f(): return N", "`N` means one thing"),
         ("from other import f\nmax = min", "def f(): return max(1, 2)", "`max` means one thing"),
+        ("import other\nn = other.max(max(1, 2))", "max = abs", "`max` means one thing"),
+        ("from other import n as m\nk = n", "n = 1", "`n` means one thing"),
         ("from other import f\nf = 1", "def f(): return f", "`f` means one thing"),
         ("from other import f\nx = tl", "import triton.language as tl\nf = 1", "`tl` means one thing"),
         ("import math as m\nfrom other import f", "import torch as m\nf = 1", "`m` means one thing"),
