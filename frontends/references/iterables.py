@@ -16,6 +16,7 @@ from formalera.frontends.references.contents import ValueList
 from formalera.frontends.standins.base.patching import Patch
 from formalera.frontends.standins.base.recording import in_host_code, refuse
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC
+from formalera.frontends.standins.tensors.memory import key_of
 
 
 class Rows(NamedTuple):
@@ -58,7 +59,9 @@ def identity_of(value: Any) -> Any:
     """For a fingerprint, of what it does not look into. Nothing shows that an iterator has not moved."""
     if type(value) is _Lazy:
         return object()
-    return (id(value), value) if issubclass(type(value), (torch.Tensor, ValueList, *SYMBOLIC)) else None
+    if issubclass(type(value), torch.Tensor):
+        return id(value), key_of(value), value
+    return (id(value), value) if type(value) in (ValueList, *SYMBOLIC) else None
 
 
 def _rows_of(value: Any) -> Rows | None:

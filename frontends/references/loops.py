@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ from formalera.frontends.references.syntax import LoopBody, body_at
 from formalera.frontends.references.tallies import Tallies
 from formalera.frontends.references.values import SharedMemory, TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, is_users, users_frames
-from formalera.frontends.standins.environment.objects import fingerprint
+from formalera.frontends.standins.environment.objects import fingerprint_with_globals
 from formalera.frontends.standins.sizes.guards import Guards
 from formalera.frontends.standins.sizes.paths import DataPath
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
@@ -183,14 +183,9 @@ class _SymbolicLoop:
             self.values.hold(tensor, TensorValue(SharedMemory(placeholder(key, self.initial[key]))))
 
     def _python_state(self) -> list[Any]:
-        """Of the objects that the body uses, and of the globals of those that are functions.
-
-        It also says which tensors, sizes and lists they hold, since a pass may put others in their place.
-        """
+        """Of all that the body can reach, and which tensors that holds, since a pass may put others in their place."""
         visible = {**self.frame.f_globals, **self.frame.f_locals}
-        used = [visible.get(name) for name in self.body.others]
-        used += [f.__globals__.get(name) for f in used if isinstance(f, FunctionType) for name in f.__code__.co_names]
-        return [fingerprint(value, identity_of) for value in used]
+        return fingerprint_with_globals([visible.get(name) for name in self.body.others], identity_of)
 
     def _carried(self) -> dict[str, torch.Tensor]:
         names = (name for name in self.body.carried if name not in self.tallies.initial)

@@ -143,7 +143,7 @@ def _squeeze(x: Formula, dim: int | Sequence[int] | None = None) -> Lens:
 
 def _expand(x: Formula, size: Sequence[Any]) -> Lens:
     added = len(size) - x.rank
-    sizes = tuple(x.sizes[d - added] if term_of(n) is const(-1) else term_of(n) for d, n in enumerate(size))
+    sizes = tuple(x.sizes[d - added] if holds(equal(n, -1)) else n for d, n in enumerate(map(term_of, size)))
     x.spread(sizes)  # Raises if it does not fit.
     kept = [holds(equal(own, full)) for own, full in zip(x.sizes, sizes[added:], strict=True)]
     return Lens(sizes, lambda at: [i if same else ZERO for i, same in zip(at[added:], kept, strict=True)], None)

@@ -23,7 +23,7 @@ import torch
 from triton.runtime.jit import JITCallable
 
 from formalera.frontends.standins.base.patching import ABSENT, exchange
-from formalera.frontends.standins.base.recording import is_users
+from formalera.frontends.standins.base.recording import is_installed, is_users
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC
 
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device})
@@ -129,9 +129,49 @@ def walk(
     return found
 
 
-def fingerprint(value: Any, token: Callable[[Any], Any] | None = None) -> Fingerprint:
-    """Of all that it holds, but for tensors and sizes. What `token` gives for a part stands for that part."""
-    return walk(value, (torch.Tensor, *SYMBOLIC), lambda owner: None, None, token)
+def fingerprint(value: Any) -> Fingerprint:
+    """Of all that it holds, but for tensors and sizes."""
+    return walk(value, (torch.Tensor, *SYMBOLIC), lambda owner: None, None)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (name for inner in code.co_consts if type(inner) is CodeType for name in _names_in(inner))
+
+
+def fingerprint_with_globals(roots: list[Any], token: Callable[[Any], Any]) -> Fingerprint:
+    """Also of the tensors' attributes, and of the globals that any of the user's functions in them names.
+
+    What `token` gives for a part, if anything, stands for that part. An installed package fills caches as it runs, so
+    only a root is followed into one.
+    """
+    found, followed, modules, names = Fingerprint(), dict[int, Any](), dict[int, Any](), dict[str, None]()
+    first = {*map(id, roots)}
+
+    def note(value: Any) -> Any:
+        kind = type(value)
+        if kind is ModuleType and is_users(vars(value)) and not is_installed(vars(value)):
+            modules[id(vars(value))] = vars(value)
+        elif (
+            kind is FunctionType
+            and is_users(scope := value.__globals__)
+            and (id(value) in first or not is_installed(scope))
+        ):
+            modules[id(scope)] = scope
+            names.update(dict.fromkeys(_names_in(value.__code__)))
+        elif issubclass(kind, torch.Tensor) and id(value) not in followed and vars(value):
+            followed[id(value)] = value
+            attributes.append(vars(value))
+        return token(value)
+
+    done = set[tuple[int, str]]()
+    while roots:
+        attributes: list[Any] = []
+        found += walk(roots, (), lambda owner: None, None, note)
+        named = [(key, name) for key, scope in modules.items() for name in names if name in scope]
+        roots = [*attributes, *(modules[key][name] for key, name in named if (key, name) not in done)]
+        done.update(named)
+    return found
 
 
 def _refill(container: Any, contents: Any) -> None:

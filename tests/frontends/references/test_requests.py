@@ -408,6 +408,40 @@ def a_length_that_an_object_carries(rows, counts):
     return out
 
 
+CALLS = [0]
+
+
+def _count():
+    CALLS[0] += 1
+    return CALLS[0]
+
+
+def _numbered(row):
+    return row * _count()
+
+
+@listed(UNROLLED)
+def a_global_that_a_helpers_helper_changes(rows):
+    CALLS[0] = 0
+    return torch.stack([_numbered(row) for row in rows])
+
+
+def _advanced(state, row):
+    state.data = state + row
+    return state * 2
+
+
+@listed(UNROLLED)
+def a_tensor_that_a_helper_moves(rows):
+    state = rows[0] * 2
+    return torch.stack([_advanced(state, row) for row in rows])
+
+
+@listed(READ)
+def a_size_that_may_be_minus_one(rows, counts):
+    return torch.stack([rows[b, :1].expand(n - 1).sum() for b, n in enumerate(counts.tolist())])
+
+
 @listed(UNROLLED)
 def a_generator_that_runs_after_the_loop(rows, counts):
     scale = 1
@@ -636,6 +670,16 @@ def test_einops_pins_no_size():
     def reference(x, rows):
         wide = einops.repeat(rows, "b t -> b (t k)", k=3) * einops.rearrange(x, "t k -> 1 (t k)")
         return einops.reduce(wide, "b (t k) -> k b", "mean", k=3), einops.einsum(x, rows, "t k, b t -> b k")
+
+    check(reference, args_of(reference), (), *POINTS)
+
+
+def test_einops_unrolls_no_loop():
+    einops = pytest.importorskip("einops")
+    rearrange = einops.rearrange
+
+    def reference(x):
+        return torch.stack([rearrange(einops.repeat(row, "fresh -> fresh 2"), "a b -> (b a)") for row in x])
 
     check(reference, args_of(reference), (), *POINTS)
 
