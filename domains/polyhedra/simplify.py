@@ -259,6 +259,8 @@ def simplify(facts: Conjunction, term: Term) -> Term:
         return _choice(facts, term)
     if term.op is TermOp.AND:
         return _conjunction(facts, term)
+    if term.op is TermOp.PREVIOUS:  # Its counter names the scan, so no equal number can stand for it.
+        return rebuild(term, [term.args[0], *(simplify(facts, index) for index in term.args[1:])])
     rebuilt = rebuild(term, [simplify(facts, arg) for arg in term.args])
     if rebuilt.op is not term.op:  # The constructor made something else of it, which may simplify further.
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt

@@ -362,6 +362,14 @@ def pieces_of_which_the_first_is_empty(x, cu):
     return torch.cat(out)
 
 
+@listed(READ)
+def a_step_that_pins_its_counter(rows, wild):
+    out = rows.clone()
+    for b, n in enumerate(wild.tolist(), start=-1):
+        out[b] += n * b
+    return out
+
+
 def _append_doubled(out, rows):
     for row in rows:
         out.append(row * 2)
