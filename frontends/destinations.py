@@ -11,6 +11,7 @@ import torch
 
 from formalera.domains.terms import Term, TermOp, substitute
 from formalera.engine.ir.signature import Buffer, Scalar
+from formalera.engine.ir.verdict import Code
 from formalera.frontends.standins.base.recording import refuse
 from formalera.frontends.standins.sizes.guards import GUARDS
 from formalera.frontends.standins.sizes.symbolic import number_for
@@ -41,7 +42,11 @@ def returning(function: _Function, outputs: Sequence[Buffer]) -> _Function:
 
     def call(*values: Any) -> Any:
         result = function(*values)
-        return [result[y.name] for y in outputs if y.name in result] if isinstance(result, Mapping) else result
+        if not isinstance(result, Mapping):
+            return result
+        for name in (y.name for y in outputs if y.name not in result):
+            refuse(f"it returns no output named {name!r}", Code.WRONG_OUTPUT_TYPE)
+        return [result[y.name] for y in outputs]
 
     return _in_place_of(function, call)
 

@@ -14,7 +14,7 @@ from formalera.domains.terms import Term, TermOp, const, substitute
 from formalera.domains.terms.polynomials import multiply_out
 from formalera.domains.terms.printing import show
 from formalera.engine.ir.signature import Buffer, Signature
-from formalera.engine.ir.verdict import Code, Verdict
+from formalera.engine.ir.verdict import Code, Fault, Verdict
 from formalera.runtime.errors import UsageError, strings, suggestion
 from formalera.targets.shapes import parse_signature
 from formalera.targets.size_parser import names_in, parse_expression
@@ -64,6 +64,10 @@ class SuiteDefinition:
 
     def qualified(self, verdict: Verdict, passing: Passing) -> Verdict:
         """A proof for too many inputs stands. A witness among them may be a call that nobody makes."""
+        # A function that is given its outputs has no say in their dtypes.
+        if passing.takes_outputs and verdict.faults and all(map(_is_of_a_dtype, verdict.faults)):
+            reason = f"{verdict.faults[0].message}: the definition's `outputs` and its reference may disagree"
+            verdict = Verdict("UNKNOWN", reason=reason, configs_total=verdict.configs_total)
         if self.doubts and verdict.faults:
             fault, sure = verdict.faults[0], tuple(f for f in verdict.faults if f.code in _WHATEVER_THE_INPUTS)
             reason = f"{fault.message}, but perhaps only on inputs that the definition rules out: {self.doubts[0]}"
@@ -71,6 +75,10 @@ class SuiteDefinition:
             verdict = replace(verdict, faults=sure) if sure else unknown
         assumptions = () if verdict.result == "UNKNOWN" else (*self.assumptions, *[ZEROED] * passing.zeroed)
         return replace(verdict, assumptions=(*verdict.assumptions, *assumptions))
+
+
+def _is_of_a_dtype(fault: Fault) -> bool:
+    return fault.code is Code.WRONG_OUTPUT_TYPE and fault.message.startswith("wrong dtype")
 
 
 def _tensors(document: Document, key: str) -> dict[str, _Declared]:

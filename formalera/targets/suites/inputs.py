@@ -40,8 +40,9 @@ def tensor_input(
 
 def number_input(name: str, dtype: str, workloads: Sequence[Workload]) -> SuiteInput:
     """If it has several values, an integer is a size, and a float is any between them."""
-    values = sorted({workload.scalars[name] for workload in workloads if name in workload.scalars})
-    doubt = "" if values else f"no workload gives {name} a value; give one, as in {name}=1"
+    is_always_given = all(name in workload.scalars for workload in workloads)  # Otherwise a harness draws it.
+    values = sorted({workload.scalars[name] for workload in workloads if is_always_given})
+    doubt = "" if values else f"not every workload gives {name} a value; give one, as in {name}=1"
     if all(map(math.isfinite, values)):
         if len(values) == 1:
             return SuiteInput(f"{name}={values[0]!r}")

@@ -173,6 +173,23 @@ def test_a_float_with_several_values_or_none_is_symbolic(values, wrong, gate):
         assert (report.result, outcome.result) == (result, result), (report.reason, outcome.reason)
 
 
+def test_a_scalar_that_one_workload_draws_may_have_any_value():
+    drawn = {"axes": {"rows": 4}, "inputs": {"alpha": {"type": "random"}}}
+    assert definition_of(WHOLE | {"workloads": [*WORKLOADS, drawn]}).args[1].startswith("alpha=float in -")
+
+
+def test_outputs_are_matched_by_name():
+    main = MAIN.replace("scale, out):", "scale):\n    out = a.clone()") + "    return {'z': out}\n"
+    save(solution(main=main, destination_passing_style=False), DEFINITION | {"outputs": {"y": TENSOR, "z": TENSOR}})
+    assert "no output named 'y'" in formalera.verify("solution.json").findings[0].message
+
+
+def test_a_solution_is_not_failed_for_the_dtype_that_it_is_given():
+    save(solution(), DEFINITION | {"outputs": {"y": TENSOR | {"dtype": "bfloat16"}}})
+    report = formalera.verify("solution.json")
+    assert report.result == "UNKNOWN" and "`outputs` and its reference" in report.reason
+
+
 def test_an_integer_with_several_values_takes_each():
     workloads = [{"axes": {"rows": 2}, "inputs": {"alpha": {"type": "scalar", "value": n}}} for n in (0, 32)]
     inputs = {"x": TENSOR, "alpha": {"shape": None, "dtype": "int32"}}
