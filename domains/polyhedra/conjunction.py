@@ -15,6 +15,7 @@ from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
 from formalera.domains.polyhedra.groups import Group, regrouped, related_to, scope
 from formalera.domains.polyhedra.instances import denies_an_element, instantiated
+from formalera.domains.polyhedra.products import with_products_named
 from formalera.domains.polyhedra.relaxation import UNIVERSE, Relaxation, extremes
 from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal, var
@@ -143,6 +144,8 @@ def _slice(conditions: frozenset[Term]) -> Conjunction:
 
 @memoised(1 << 14)
 def _follows(conditions: frozenset[Term], condition: Term) -> bool:
+    if named := with_products_named(conditions, condition):
+        return _proves(_slice(named[0]), named[1])
     facts = _slice(conditions)
     return _by_isl(facts, condition) or _by_instances(facts, condition)
 

@@ -8,6 +8,7 @@ contradiction. Two atoms that scale the same terms are also projected together.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _Pairing = tuple[tuple[Term, ...], tuple[Term, ...]]  # Each left term times eac
 _Choice = Callable[[_Form], _Form | None]  # Which faces to multiply.
 _FEW_CONSTRAINTS = 16
 _NO_GROWTH = 4  # Eliminating a dimension from this many constraints leaves no more than there were.
+_HUGE = re.compile(r"\d{20}")  # With coefficients past 64 bits, one elimination may take seconds.
 _SMALL = 256  # isl slows down on large coefficients, and only overflow needs them.
 
 
@@ -35,6 +37,7 @@ _SMALL = 256  # isl slows down on large coefficients, and only overflow needs th
 class _Budget:
     """What one query may still spend on large eliminations, in pairs of constraints."""
 
+    is_large: bool  # Whether it scales by large bounds.
     left: int = 30_000
 
 
@@ -75,6 +78,8 @@ def _projected(shadow: isl.BasicSet, kept: Iterable[Term], budget: _Budget, most
             budget.left -= involved**2
             if involved > LIMITS.projected_constraints or budget.left <= 0:
                 shadow = shadow.drop_constraints_involving_dims(PARAM, position, 1)
+        if budget.is_large and _HUGE.search(str(shadow)):
+            shadow = shadow.drop_constraints_involving_dims(PARAM, position, 1)
         shadow = shadow.remove_dims(PARAM, position, 1)
         del is_kept[position]
     return shadow
@@ -181,7 +186,7 @@ def refutes(relaxation: Relaxation, otherwise: Callable[[], bool], *, large: boo
         stages = [(single, _small), (single, dict)]
     elif any(d.op is TermOp.WRAP for d in relaxation.dimensions):  # Its limits would meet the bounds on the sizes.
         del stages[1:]
-    budget = _Budget()
+    budget = _Budget(large)
 
     scaled = [d for atoms, terms in single for d in (*atoms, *terms)]
     scaled += [d for d in relaxation.dimensions if d.op is TermOp.MONOMIAL]

@@ -32,7 +32,7 @@ _BITS = 192  # Enough to hold 1 + x to 24 bits of any float32 x.
 _ABSOLUTE = frozenset({"tanh", "erf", "expm1", "log1p", "log", "log2", "sin", "cos"})
 _LEAST_DIVISOR = 2.0**-64
 _NEAR = 64  # Roundings of t within which a kink counts as beside it.
-_STEPS_PER_CELL = 4
+_STEPS_PER_CELL = 12
 _PROBES = (1e-12, 1e-4, 0.1, 0.7, 1.5, 2.7, 6.0, 17.0, 50.0, 100.0, 1e4)
 
 

@@ -160,9 +160,9 @@ class SearchTask:
         return None
 
     def _cheaply(self, point: Point) -> Evidence | None:
-        if not isinstance(symptom := self.obligation.symptom, WrongValue):
+        signature, symptom = self.analysis.signature, self.obligation.symptom
+        if not isinstance(symptom, WrongValue):
             return None
-        signature = self.analysis.signature
         scaled = balanced(symptom.formula, signature, {size: point[size] for size in self.sizes})
         shapes = [numbers(tensor.sizes, point) for tensor in signature.tensors]
         calls = (ConcreteCall(self.analysis, point, pattern) for pattern in cheaper(signature.tensors, shapes, scaled))
