@@ -20,6 +20,7 @@ from formalera.engine.lowering.emit.values import (
     Pointer,
     PointerType,
     Value,
+    Window,
     describe,
     mismatch,
     plain,
@@ -184,12 +185,15 @@ def to_tuple(b: Builder, value: Value) -> Value:
 @evaluated("python.isinstance")
 def is_instance(b: Builder, value: Value, kind: Value) -> Value:
     """Python's builtins see a constexpr's bare value."""
+    is_descriptor = isinstance(value, Window) and value.is_descriptor
+    is_known = is_descriptor or value is None or isinstance(value, (*NUMBERS, Register, Pointer, DType, str, tuple))
     tests = {
         Builtin("tl.tensor"): isinstance(settled(value), (Register, Pointer)),
+        Builtin("tl.tensor_descriptor"): is_descriptor,
         Builtin("python.int"): isinstance(value, NUMBERS) and not constants.is_real(value),
         Builtin("python.float"): constants.is_real(value),
     }
-    if kind not in tests or not (value is None or isinstance(value, (*NUMBERS, Register, Pointer, DType, str, tuple))):
+    if kind not in tests or not is_known:
         raise Unsupported(f"`isinstance` of {describe(value)} and {describe(kind)} is not modelled")
     return tests[kind]
 

@@ -284,3 +284,11 @@ def test_a_labelled_case_is_proved(name):
     options = {key: value for key, value in CASES[name].items() if key not in ("expect", "why")}
     report = verify((FOLDER / f"{name}.py").read_text(), options)
     assert report.level == "PROVED", report.reason
+
+
+@pytest.mark.parametrize(("old", "new"), [("first + share,", "first + share - 1,"), ("% (C * L)", "% (B * L)")])
+def test_a_share_of_four_sizes_fails_with_a_slip(old, new):
+    source = (FOLDER / "even_share.py").read_text()
+    options = {key: CASES["even_share"][key] for key in ("args", "where")}
+    assert old in source
+    assert verify(source.replace(old, new), options).result == "FAILED"

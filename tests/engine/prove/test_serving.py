@@ -17,6 +17,8 @@ TWINS = {
     "indexed_store": [("s % PAGE * D", "(s + 1) % PAGE * D"), ("X + t * D", "X + t // 2 * D")],
     "padded_slots": [("s >= 0", "s > 0")],
     "conv_step_a": [("(r + 1) * D", "r * D")],
+    "flat_numel": [("n > 2**31 - 4096", "n > 2**32")],
+    "tutorial_idioms": [("[lo, 0]", "[lo + 1, 0]")],
     "bitmask": [("v % 32", "(v + 1) % 32")],
 }
 
