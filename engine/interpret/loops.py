@@ -11,7 +11,7 @@ from formalera.domains.induction import ClosedForm, Iterations, System, Variable
 from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, integers, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
 from formalera.domains.terms.logic import FALSE, TRUE, any_of, equal, exists
-from formalera.domains.terms.polynomials import divide
+from formalera.domains.terms.polynomials import divide, monomials
 from formalera.domains.values.definedness import improper
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
 from formalera.engine.interpret.events import UNCHECKED, Control, Event, MemoryAccess, Promise
@@ -220,6 +220,14 @@ def _without_checked_wraps(term: Term) -> Term:
     return args[0] if term.op is TermOp.WRAP else rebuild(term, args)
 
 
+def _without_cap(test: Term) -> Term:
+    """min(a, b) < c is a < c or b < c. The latter is false if b is c."""
+    for cap, weight in monomials(test.args[0]).items() if test.op is TermOp.NONNEGATIVE else ():
+        if cap.op is TermOp.MIN and weight < 0:
+            return any_of(test.args[0] + (arm - cap) * weight >= 0 for arm in cap.args)
+    return test
+
+
 def while_loop(run: SymbolicRun, loop: While) -> None:
     """A `while` whose condition is `room - stride * counter >= 0` is a counted loop."""
     summary, start = Summary(run, loop), len(run.events)
@@ -228,7 +236,7 @@ def while_loop(run: SymbolicRun, loop: While) -> None:
         summary.enter()
         run.block(loop.test)
     condition = run.values[loop.condition]
-    ideal = _without_checked_wraps(condition)
+    ideal = _without_cap(_without_checked_wraps(condition))
     slope, room = divide(ideal.args[0], summary.counter) if ideal.op is TermOp.NONNEGATIVE else (ZERO, ZERO)
     stride, touches_memory = -slope, len(run.events) > start
     if touches_memory or summary.counter in stride.free | room.free or not run.facts.proves(stride > 0):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
 from math import inf
 
 from formalera.domains.floats.loops import (
@@ -40,7 +41,8 @@ from formalera.domains.terms import (
 )
 from formalera.domains.terms.cases import is_masked
 from formalera.domains.terms.core import fresh, replace, subterms
-from formalera.domains.terms.logic import exists, truth
+from formalera.domains.terms.logic import all_of, exists, truth
+from formalera.domains.terms.polynomials import atoms
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +123,22 @@ def integer_extreme(r: Recurrence) -> ClosedForm | None:
         if b is not None and r.facts.proves((b >= least) & (b <= greatest)):  # Else a step's cast may wrap it.
             over = partial(r.folded, partial(fold, sort=Sort.INT), b)
             return lambda done: select(done.count > 0, _COMBINE[op](start, over(done)), start)
+    return None
+
+
+def capped_sum(r: Recurrence) -> ClosedForm | None:
+    """v = min(v + b, c), as for the end of a block. That is read off with no wraps, and then proved with them."""
+    if r.sort is not Sort.INT or r.current.op is not TermOp.BOUNDED or TermOp.MIN not in r.next.ops:
+        return None
+    before = Facts.of(all_of(fact for fact in r.facts.conditions if r.counter not in fact.free))  # It may not run.
+    step, (least, greatest) = integers.unwrapped(r.next), r.current.args[1:]
+    for cap in (atom for atom in atoms(step) if atom.op is TermOp.MIN):
+        for moved, c in permutations(replace(step, {cap: arm}) for arm in cap.args):
+            b = moved - r.current
+            if not any(r.is_in(t) or r.counter in t.free for t in (b, c)) and before.proves(r.initial <= c):
+                now, then = (integers.minimum(r.initial + k * b, c) for k in (r.counter, r.counter + 1))
+                if r.facts.proves((now >= least) & (now <= greatest) & equal(replace(r.next, {r.current: now}), then)):
+                    return lambda done: substitute(now, {r.counter: done.count})
     return None
 
 
@@ -212,7 +230,7 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
     return form
 
 
-SOLVERS = (integer_sum, integer_extreme, real_sum, real_extreme, last_value, latch, rounded_sum)
+SOLVERS = (integer_sum, integer_extreme, capped_sum, real_sum, real_extreme, last_value, latch, rounded_sum)
 
 
 def closed_form(recurrence: Recurrence) -> ClosedForm | None:

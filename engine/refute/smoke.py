@@ -135,6 +135,10 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
         return None
     element, last = Element(output.name, view, output.indices), analysis.last_write(view.buffer)
     where = analysis.facts.condition
+    if not analysis.signature.sizes:  # A large output is only sampled, and a grid that is too small misses its end.
+        ends = [*numbers(view.sizes, point)]
+        ends[-1:] = [end - _ROWS + 1 for end in ends[-1:]]
+        point = {**point, **{index: max(end - 1, 0) for index, end in zip(output.indices, ends, strict=True)}}
     wrong = wrong_value(element, output.evaluated, last, where)
     # A comparison of values passes over the elements that have none.
     tensors, scaled = analysis.signature.tensors, balanced(output.evaluated, analysis.signature, point)

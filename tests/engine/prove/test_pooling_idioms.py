@@ -107,12 +107,32 @@ def reference(x, w):
     return F.conv_transpose1d(x, w, stride=2, padding=2)
 """
 
+BLOCKS = """
+@triton.jit
+def kernel(X, Y, N, B: tl.constexpr):
+    total, start = 0.0, 0
+    while start < N:
+        end = start + tl.minimum(B, N - start)
+        for k in range(start, end):
+            total += tl.load(X + k)
+        start = end
+    tl.store(Y, total)
+
+def run(x):
+    kernel[(1,)](x, y := x.new_empty(()), len(x), 32)
+    return y
+
+def reference(x):
+    return x.sum()
+"""
+
 VECTOR = {"args": ["x=f32[N]"], "where": ["N <= 4096"]}
 IDIOMS = {
     "float count": (FLOAT_COUNT, {"args": ["x=f32[M,N]"], "where": ["M <= 64", "2 <= N <= 4096"]}),
     "flag": (FLAG, VECTOR),
     "boolean flag": (BOOLEAN_FLAG, VECTOR),
     "pooled mean": (POOLED_MEAN, {"args": ["x=f32[3,14,22]"]}),
+    "blocks": (BLOCKS, {"args": ["x=f32[N]"], "where": ["2 <= N <= 4096"]}),
     "pairs": (PAIRS, {"args": ["x=f32[12,20]"]}),
     "scattered": (SCATTERED, {"args": ["x=f32[6,24]", "w=f32[6,1,5]"]}),
 }
@@ -121,6 +141,7 @@ SLIPS = {
     "flag": [("inside, 1, seen", "inside, t, seen"), ("inside, 1, seen", "~inside, 1, seen")],
     "boolean flag": [("seen | inside", "seen & inside"), ("seen | inside", "seen ^ inside")],
     "pooled mean": [("window // (W // K)", "window // (H // K) % (H // K)"), ("j in range(K)", "j in range(1, K)")],
+    "blocks": [("start < N", "start < N - 1"), ("start = end", "start = end + 1")],
     "pairs": [("at + W + 1", "at + 1"), ("j in range(0, 4, 2)", "j in range(0, 2, 1)")],
     "scattered": [("- 2 + k", "- 1 + k"), ("(at >= 0)", "(at >= 1)")],
 }
