@@ -48,6 +48,6 @@ def shown(analysis: Analysis, doubts: list[Obligation], *, first_fault: bool) ->
         return tally
     if losses:
         tally.refuter.search_unaimed(analysis, losses)
-    elif found := SmokeRun().run(analysis):
+    elif found := SmokeRun().run_both(analysis):
         tally.refuter.search(*found)
     return tally if tally.refuter.failed else None

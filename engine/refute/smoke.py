@@ -89,6 +89,10 @@ class SmokeRun:
                 self._cleared.add(_lines(analysis))
         return self._found.get(analysis)
 
+    def run_both(self, analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
+        """Over the reals, and then in floats."""
+        return self.run(analysis) or (self._found[analysis] if self._run_in_floats(analysis) else None)
+
     def _run_in_floats(self, analysis: Analysis) -> bool:
         if (lines := _lines(analysis)) not in self._stable:
             self._stable.add(lines)
@@ -168,6 +172,6 @@ def _tried(analysis: Analysis, view: View, output: SpecOutput) -> tuple[SearchTa
                 found = task, Evidence(call, seen, False, call.longest)
         if call.settle() > LIMITS.smoke_work or found:  # Other values would cost as much.
             break
-    if costly and not found:
+    if costly and not (found or pending):
         raise costly
     return found

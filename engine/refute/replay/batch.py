@@ -20,7 +20,7 @@ from formalera.engine.refute.replay.arithmetic import machine_type
 from formalera.engine.refute.replay.program import LaunchState, Program
 from formalera.engine.refute.replay.records import Pid
 from formalera.engine.refute.replay.tiles import Array, Tile
-from formalera.engine.refute.replay.trips import trips_of, used
+from formalera.engine.refute.replay.trips import one_trip, trips_of, used
 
 LANES = 1 << 17  # Of one operation. Its temporaries still fit in the cache.
 FEW_TRIPS = 8  # Fewer run one by one.
@@ -147,9 +147,22 @@ class Batch(Program):
             elif isinstance(statement, Branch) and (taken := self._agreed(statement.condition, pending)) is not None:
                 arm = self._ahead(loop, statement.then if taken else statement.otherwise, pending)
                 rest.append(replace(statement, then=arm if taken else (), otherwise=() if taken else arm))
+            elif isinstance(statement, Loop) and self._runs_once(statement, pending):
+                rest += self._ahead(loop, one_trip(statement), pending)
             else:
                 rest.append(statement)
         return tuple(rest)
+
+    def _runs_once(self, loop: Loop, pending: set[Register]) -> bool:
+        """In all these trips and programs, as a loop over a short dimension does."""
+        bounds = loop.start, loop.stop, loop.step
+        if not pending.isdisjoint(bounds):
+            return False
+        tiles = [self._registers[register] for register in bounds]
+        if any(tile.taints or tile.values.size > 1 for tile in tiles) or loop.descending:
+            return False
+        start, stop, step = (int(tile.values.flat[0]) for tile in tiles)
+        return start < stop <= start + step <= loop.index.dtype.limits[1]
 
     def _agreed(self, condition: Register, pending: set[Register]) -> bool | None:
         """Its value, if it is the same in all these trips and programs."""

@@ -64,6 +64,17 @@ def trips_of(loop: Loop | While) -> Trips:
     return Trips(tuple(invariant), steps, own, frozenset(in_turn), lanes)
 
 
+@lru_cache(maxsize=256)
+def one_trip(loop: Loop) -> Block:
+    """What it does if it runs once."""
+
+    def copy(target: Register, source: Register) -> Op:
+        return Op(Primitive.BROADCAST, target, (source,), None, loop.location)
+
+    before = copy(loop.index, loop.start), *(copy(c.current, c.initial) for c in loop.carried)
+    return (*before, *loop.body, *(copy(c.final, c.next) for c in loop.carried))
+
+
 @lru_cache(maxsize=64)
 def widest(block: Block) -> int:
     """The lanes of its largest tile."""

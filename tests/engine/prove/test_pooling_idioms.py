@@ -107,6 +107,22 @@ def reference(x, w):
     return F.conv_transpose1d(x, w, stride=2, padding=2)
 """
 
+GUARD = """
+@triton.jit
+def kernel(X, Y, N, B: tl.constexpr):
+    j = tl.arange(0, B)
+    for start in range(0, N, B):
+        if tl.sum(start + j < N) > 0:
+            tl.store(Y + start + j, tl.load(X + start + j) + 1)
+
+def run(x):
+    kernel[(1,)](x, y := torch.empty_like(x), len(x), 4)
+    return y
+
+def reference(x):
+    return x + 1
+"""
+
 BLOCKS = """
 @triton.jit
 def kernel(X, Y, N, B: tl.constexpr):
@@ -133,6 +149,7 @@ IDIOMS = {
     "boolean flag": (BOOLEAN_FLAG, VECTOR),
     "pooled mean": (POOLED_MEAN, {"args": ["x=f32[3,14,22]"]}),
     "blocks": (BLOCKS, {"args": ["x=f32[N]"], "where": ["2 <= N <= 4096"]}),
+    "full mask": (GUARD, {"args": ["x=f32[4]"]}),
     "pairs": (PAIRS, {"args": ["x=f32[12,20]"]}),
     "scattered": (SCATTERED, {"args": ["x=f32[6,24]", "w=f32[6,1,5]"]}),
 }
@@ -142,6 +159,7 @@ SLIPS = {
     "boolean flag": [("seen | inside", "seen & inside"), ("seen | inside", "seen ^ inside")],
     "pooled mean": [("window // (W // K)", "window // (H // K) % (H // K)"), ("j in range(K)", "j in range(1, K)")],
     "blocks": [("start < N", "start < N - 1"), ("start = end", "start = end + 1")],
+    "full mask": [("> 0:", "> 4:")],
     "pairs": [("at + W + 1", "at + 1"), ("j in range(0, 4, 2)", "j in range(0, 2, 1)")],
     "scattered": [("- 2 + k", "- 1 + k"), ("(at >= 0)", "(at >= 1)")],
 }

@@ -63,6 +63,12 @@ def kernel(X, Y, N, FORM: tl.constexpr):
             elif FORM == "nested":
                 for j in range(10):
                     total += tl.load(row + j + lanes) * v
+            elif FORM == "once":
+                for j in range(3, N, 512):
+                    if tl.sum(lanes) > 0:
+                        total = total * 0.5 + tl.load(row + j + lanes) * v
+                        v += 1
+                total += v
             elif FORM == "delayed":
                 total, previous = total + previous, v
                 tl.store(out + k + lanes, v * 2, mask=inside)
@@ -95,7 +101,19 @@ def read(form, arithmetic=Arithmetic(), width=WIDTH, **options):  # noqa: B008
         return None, replay
 
 
-FORMS = "pointers", "triangle", "product", "tiles", "branches", "nested", "delayed", "in place", "undefined", "atomics"
+FORMS = (
+    "pointers",
+    "triangle",
+    "product",
+    "tiles",
+    "branches",
+    "nested",
+    "once",
+    "delayed",
+    "in place",
+    "undefined",
+    "atomics",
+)
 
 
 @pytest.mark.parametrize("machine", [False, True])
