@@ -141,6 +141,7 @@ class Limits:
     compared_rows: int = 128  # Of an output that is compared row by row,
     compared_elements: int = 2048  # and its elements, if all are.
     smoke_work: int = 20_000  # For the replay that comes before a long proof.
+    glance_work: int = 40_000  # For those that round, beside it.
     precision_work: int = 250_000  # For one replay that looks for a loss of precision,
     precision_search_work: int = 240_000  # for one search,
     all_precision_work: int = 300_000  # and for all that find nothing.

@@ -174,19 +174,20 @@ class Evaluation:
         """A sum of floats is rounded once, as an accurate one is."""
         (where, body), (inner, shape) = term.args, self.inside(term)
         neutral = np.int64(_LEAST) if term.op is TermOp.MAX_OVER and term.sort is Sort.INT else neutral
-        if math.prod(shape) > _MANY and (masked := inner.masked_factors(term, shape)):
-            return self.floats(contraction(masked, term.binder.arity, shape))
+        if math.prod(shape) > _MANY and inner.is_contraction(term, shape):
+            factors = [*(inner.floats(inner(arg)) for arg in body.args), *inner.masks(term)]
+            return self.floats(contraction(factors, term.binder.arity, shape))
         if math.prod(shape) > LIMITS.evaluated_points:
-            inner.require_contraction(term, shape)
-            return self.floats(contraction([inner.floats(inner(arg)) for arg in body.args], term.binder.arity, shape))
+            limit = "evaluated_points" if math.prod(shape) <= LIMITS.evaluated_products else "evaluated_products"
+            raise NotEvaluable(f"a reduction is too large {LIMITS.cite(limit)}")
         points = np.broadcast_to(np.where(inner(where), inner(body), neutral), shape)
         axes = tuple(range(term.binder.arity))
         if fold == "sum" and points.dtype == np.float32:
             return np.sum(points, axis=axes, dtype=np.float64).astype(np.float32)
         return getattr(np, fold)(points, axis=axes)
 
-    def is_contraction(self, term: Term, shape: tuple[int, ...], *, masked: bool = False) -> bool:
-        """Whether it is a sum of products whose factors are each small, as a matrix product's are."""
+    def is_contraction(self, term: Term, shape: tuple[int, ...]) -> bool:
+        """Whether it is a sum of products whose factors and conditions are each small, as a convolution's are."""
         where, body = term.args
 
         def is_small(part: Term) -> bool:
@@ -195,27 +196,13 @@ class Evaluation:
 
         is_few = math.prod(shape) <= LIMITS.evaluated_products
         fits = term.op is TermOp.SUM_OVER and body.op is TermOp.MULTIPLY and is_few
-        conditions = conjuncts(where)
-        fits = fits and all(map(is_small, (*conditions, *body.args)))
-        return fits and (masked or all(np.all(self(c)) for c in conditions))
+        if not (fits and all(map(is_small, (*conjuncts(where), *body.args)))):
+            return False
+        return not self.masks(term) or all(np.isfinite(self(arg)).all() for arg in body.args)  # 0 * inf is not 0.
 
-    def masked_factors(self, term: Term, shape: tuple[int, ...]) -> list[Any]:
-        """Those of a contraction, with 0 outside its set, as for a padded convolution. Empty if that is not exact."""
-        if term.sort is not Sort.REAL or not self.is_contraction(term, shape, masked=True):
-            return []
-        masks = [mask for mask in map(self, conjuncts(term.args[0])) if not np.all(mask)]
-        factors = sorted((self.floats(self(arg)) for arg in term.args[1].args), key=np.size)
-        for mask in masks:
-            fitting = (n for n, f in enumerate(factors) if np.broadcast_shapes(f.shape, np.shape(mask)) == f.shape)
-            if (n := next(fitting, None)) is None:
-                return []
-            factors[n] = np.where(mask, factors[n], 0)
-        return factors if all(np.isfinite(factor).all() for factor in factors) else []
-
-    def require_contraction(self, term: Term, shape: tuple[int, ...]) -> None:
-        if not self.is_contraction(term, shape):
-            limit = "evaluated_points" if math.prod(shape) <= LIMITS.evaluated_products else "evaluated_products"
-            raise NotEvaluable(f"a reduction is too large {LIMITS.cite(limit)}")
+    def masks(self, term: Term) -> list[Any]:
+        """The conditions of a reduction that fail somewhere. In a contraction, each is one more factor."""
+        return [mask for mask in map(self, conjuncts(term.args[0])) if not np.all(mask)]
 
     def stored(self, term: Term) -> Any:
         """As an element of a scan's state."""

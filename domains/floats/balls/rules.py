@@ -204,7 +204,11 @@ def _count(e: BallEvaluation, terms: Any, in_a_row: int | None = None) -> Any:
 
 def _sum_of_products(e: BallEvaluation, inner: BallEvaluation, term: Term, shape: tuple[int, ...]) -> Ball:
     (a, b), arity = map(inner.operand, term.args[1].args), term.binder.arity
-    total, count = partial(contraction, summed=arity, shape=shape), math.prod(shape[:arity])
+    masks, count = inner.masks(term), math.prod(shape[:arity])
+
+    def total(factors: list[Any]) -> Any:
+        return contraction([*factors, *masks], arity, shape)
+
     mass = e.masses[term] = total([abs(a.value), abs(b.value)])
     carried = total([abs(a.value), b.radius]) + total([a.radius, abs(b.value) + b.radius])
     own = (_count(e, count) + e.unit) * mass + count * e.rules.tiny(e.rules.working)

@@ -38,5 +38,5 @@ def suspected_losses(analysis: Analysis, hazards: Sequence[Hazard] = ()) -> Iter
 
 def evident_loss(analysis: Analysis) -> tuple[SearchTask, Evidence] | None:
     """On the likeliest inputs for each hazard."""
-    searches = (LossSearch(o, analysis, loss, LIMITS.smoke_work).glance() for o, loss in suspected_losses(analysis))
+    searches = (LossSearch(o, analysis, loss, LIMITS.glance_work).glance() for o, loss in suspected_losses(analysis))
     return next(filter(None, searches), None)

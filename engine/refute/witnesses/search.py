@@ -14,7 +14,7 @@ from formalera.domains.polyhedra import Facts, smallest_point
 from formalera.domains.polyhedra.instances import without_denials
 from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
-from formalera.engine.checks.symptoms import FloatLoss, RejectedValue, WrongValue
+from formalera.engine.checks.symptoms import ChangedByTrials, FloatLoss, RejectedValue, UndefinedOutput, WrongValue
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
@@ -160,14 +160,16 @@ class SearchTask:
         return None
 
     def _cheaply(self, point: Point) -> Evidence | None:
+        return next(filter(None, (self.attempt(point, pattern) for pattern in self._cheaper(point))), None)
+
+    def _cheaper(self, point: Point) -> Iterator[Pattern]:
         signature, symptom = self.analysis.signature, self.obligation.symptom
-        if not isinstance(symptom, WrongValue):
-            return None
-        scaled = balanced(symptom.formula, signature, {size: point[size] for size in self.sizes})
-        shapes = [numbers(tensor.sizes, point) for tensor in signature.tensors]
-        calls = (ConcreteCall(self.analysis, point, pattern) for pattern in cheaper(signature.tensors, shapes, scaled))
-        patterns = (centred(symptom.element, symptom.formula, call) if scaled else call.pattern for call in calls)
-        return next(filter(None, (self.attempt(point, pattern) for pattern in patterns)), None)
+        shapes, sizes = [numbers(t.sizes, point) for t in signature.tensors], {size: point[size] for size in self.sizes}
+        if isinstance(symptom, WrongValue) and (scaled := balanced(symptom.formula, signature, sizes)):
+            for pattern in cheaper(signature.tensors, shapes, scaled):
+                yield centred(symptom.element, symptom.formula, ConcreteCall(self.analysis, point, pattern))
+        elif isinstance(symptom, WrongValue | ChangedByTrials | UndefinedOutput):
+            yield from cheaper(signature.tensors, shapes)
 
     def like(self, known: Evidence, point: Point) -> Evidence | None:
         """Tries the inputs that showed the fault elsewhere."""
