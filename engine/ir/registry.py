@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from formalera.domains.rules.rule import Rule
-from formalera.domains.terms import Term
+from formalera.domains.terms import ZERO, Term, const
+from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.theories import BUILT_IN
+from formalera.domains.theories.distinct import Distinct
+from formalera.domains.theories.holes import Holes
+from formalera.domains.theories.offsets import Offsets, Sorted
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.domain import Domain
 from formalera.engine.ir.obligations import Check
-from formalera.engine.ir.signature import Buffer, Contents
+from formalera.engine.ir.signature import Buffer, Contents, LoadedContents
+
+
+def built_in(contents: Contents, sizes: Mapping[Term, int] | None = None) -> Theory | None:
+    """The theory of what is promised, unless it is a loaded one. To draw contents, it needs the sizes."""
+    if isinstance(contents, LoadedContents):
+        return None
+    longest = const(evaluate(contents.longest, sizes)) if contents.longest is not None and sizes else contents.longest
+    least = contents.least if contents.marked else ZERO  # No other theory depends on the range.
+    return _built_in(replace(contents, least=least, greatest=ZERO, longest=longest))
+
+
+@cache  # Terms hold a theory, and tell it from another by its identity.
+def _built_in(contents: Contents) -> Theory | None:
+    if (name := contents.theory) is None or name in BUILT_IN:
+        return BUILT_IN.get(name or "")
+    if contents.offsets:
+        return Offsets(name, rank=1, rise=int(contents.distinct), longest=contents.longest)
+    if contents.distinct:
+        start = contents.holes[0][1] + 1 if contents.holes else contents.least.integer + 1
+        return Distinct(name, in_rows=contents.in_rows, start=start if contents.marked else None)
+    return Sorted(name, rank=1) if contents.sorted else Holes(name, holes=contents.holes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +64,13 @@ class Registry:
         return tuple(rule for rule in self.rules if rule.name in self.trusted)
 
     def theory(self, contents: Contents, sizes: Mapping[Term, int] | None = None) -> Theory | None:
-        return contents.built_in(sizes) or next((t for t in self.theories if t.name == contents.theory), None)
+        return built_in(contents, sizes) or next((t for t in self.theories if t.name == contents.theory), None)
 
     def trusted_theory(self, tensor: Buffer) -> Theory | None:
         """The one whose axioms a proof may use for this input."""
         if not ((contents := tensor.contents) and tensor.dtype.is_integer and contents.theory):
             return None
-        return contents.built_in() or (self.theory(contents) if contents.theory in self.trusted else None)
+        return built_in(contents) or (self.theory(contents) if contents.theory in self.trusted else None)
 
 
 BUILT_IN_ONLY = Registry()

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, Literal
 
 from formalera.domains.core.dtypes import DType
-from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, const, reals, substitute, var, within_box
+from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, reals, substitute, var, within_box
 from formalera.domains.terms.core import bind
-from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.polynomials import multiply_out
-from formalera.domains.theories import BUILT_IN
-from formalera.domains.theories.distinct import Distinct
-from formalera.domains.theories.holes import Holes
-from formalera.domains.theories.offsets import Offsets, Sorted
-from formalera.domains.theories.theory import Theory
 
 Layout = Literal["contiguous", "strided", "transposed"]
 RARE = {"rare": True}  # Marks a field that a document holds only if it is not the default.
@@ -55,24 +48,6 @@ class Contents:
         )
         return " ".join(word for word in words if isinstance(word, str)) or None
 
-    def built_in(self, sizes: Mapping[Term, int] | None = None) -> Theory | None:
-        """The theory of that. To draw contents, it needs the sizes."""
-        longest = const(evaluate(self.longest, sizes)) if self.longest is not None and sizes else self.longest
-        least = self.least if self.marked else ZERO  # No other theory depends on the range.
-        return _built_in(replace(self, least=least, greatest=ZERO, longest=longest))
-
-
-@cache  # Terms hold a theory, and tell it from another by its identity.
-def _built_in(contents: Contents) -> Theory | None:
-    if (name := contents.theory) is None or name in BUILT_IN:
-        return BUILT_IN.get(name or "")
-    if contents.offsets:
-        return Offsets(name, rank=1, rise=int(contents.distinct), longest=contents.longest)
-    if contents.distinct:
-        start = contents.holes[0][1] + 1 if contents.holes else contents.least.integer + 1
-        return Distinct(name, in_rows=contents.in_rows, start=start if contents.marked else None)
-    return Sorted(name, rank=1) if contents.sorted else Holes(name, holes=contents.holes)
-
 
 @dataclass(frozen=True, slots=True)
 class LoadedContents(Contents):
@@ -83,9 +58,6 @@ class LoadedContents(Contents):
     @property
     def theory(self) -> str:
         return self.name
-
-    def built_in(self, sizes: Mapping[Term, int] | None = None) -> None:
-        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from formalera.domains.terms import ZERO, const
 from formalera.domains.theories.drawing import drawn_whole
 from formalera.domains.theories.theory import DrawRequest
 from formalera.engine.ir.plan import View
+from formalera.engine.ir.registry import built_in
 from formalera.engine.ir.signature import Buffer, Signature
 from formalera.timing.device import Step
 from formalera.timing.runner import Runner
@@ -32,7 +33,7 @@ def _drawn(runner: Runner, tensor: Buffer, shape: torch.Size) -> torch.Tensor:
         return torch.randn(shape).clamp(least, greatest)
     if contents.theory:
         longest = None if contents.longest is None else const(runner.number(contents.longest))
-        theory = replace(contents, longest=longest).built_in()
+        theory = built_in(replace(contents, longest=longest))
         if theory is None or (drawn := drawn_whole(theory, DrawRequest(tuple(shape), least, greatest, 0, {}))) is None:
             raise ValueError(f"the timer cannot draw contents for {tensor.name} that satisfy `{contents.theory}`")
         return torch.as_tensor(drawn)

@@ -28,6 +28,7 @@ from formalera.frontends.recording.provenance import Provenance
 from formalera.frontends.recording.storages import SHAPE_ALONE, Storages, covers_storage
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import here, users_frames
+from formalera.frontends.standins.base.shown import text_is_only_shown
 from formalera.frontends.standins.base.source import file_of
 from formalera.frontends.standins.environment.device import DEVICE
 from formalera.frontends.standins.tensors.memory import tensors_in
@@ -136,6 +137,8 @@ class OnCpu(TorchFunctionMode):
             return self._asserted(name, func, args, kwargs)
         if name in ("__repr__", "__format__") or (name == "item" and _is_printed()):
             if marks.lacks_values(first):
+                if marks.provenance and name != "item" and not (_is_printed() or text_is_only_shown()):
+                    raise NeedsGpu("a kernel's result is read as text")
                 return _Unread("nan") if name == "item" else NO_VALUE
             with marks.looking():
                 return func(*args, **kwargs)

@@ -5,13 +5,16 @@ import pytest
 from formalera.domains.core.interval import Interval
 from formalera.domains.polyhedra import Facts, project, smallest_point, solve
 from formalera.domains.polyhedra.simplify import RULES
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, const, equal, reals, select, var, within_box
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, const, equal, reals, select, var, within_box
 from formalera.domains.terms.evaluate import evaluate
 from formalera.domains.terms.integers import bitwise, ceildiv, maximum, minimum, truncdiv, truncmod, wrap
 from formalera.domains.terms.logic import exists
+from formalera.domains.theories.axioms import element_under
+from formalera.domains.theories.distinct import Distinct, indices_of
 
 row, col, t, k, B, M, N = map(var, ("row", "col", "t", "k", "B", "M", "N"))
 flat = row * N + col
+slot = element_under(Distinct("marked", start=0), reals.read("slots", [t], Sort.INT), -ONE, M, N)
 column, one_too_many = within_box([col], [N]), within_box([col], [N + 1]) & (N > 0)
 
 REWRITES = {  # name: (term, result, facts that are enough, facts that just fall short)
@@ -25,6 +28,7 @@ REWRITES = {  # name: (term, result, facts that are enough, facts that just fall
     "no overflow": (wrap(col, (-128, 127)), col, within_box([col], [128]), within_box([col], [129])),
     "no underflow": (wrap(-col, (-128, 127)), -col, within_box([col], [129]), within_box([col], [130])),
     "disjoint bits": (bitwise("or", 8 * N, col), 8 * N + col, within_box([col], [8]), within_box([col], [9])),
+    "own position": (indices_of(slot, slot)[0], t, within_box([t], [N]) & (slot >= 0), within_box([t], [N])),
     "minimum": (minimum(col, N), col, col <= N, col <= N + 1),
     "maximum": (maximum(col, N), N, col <= N, col <= N + 1),
     "true by intervals": (col >= 3, TRUE, col >= 3, col >= 2),

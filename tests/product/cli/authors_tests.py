@@ -135,6 +135,16 @@ def test_unproved_since_it_saves_a_result(x, tmp_path):
     torch.save({"y": y}, tmp_path / "golden.pt")
 
 
+def test_unproved_since_it_compares_texts(x):
+    assert_close(y := scaled(x), 2 * x)
+    assert str(y) == str(scaled(x, 3.0))
+
+
+def test_proved_and_shown(x):
+    print(y := scaled(x), f"{y}", str(y))
+    assert_close(y, 2 * x)
+
+
 def test_unproved_on_related_draws():
     assert_close(scaled(seeded(100)), 2 * seeded(2, 50).flatten())
 
