@@ -174,7 +174,7 @@ def _without_count(facts: Conjunction, test: Term) -> Term:
         if total.op is TermOp.SUM_OVER and total.sort is Sort.INT and test in (count >= 1, count <= 0, equal(count, 0)):
             variables, where, body = unbind(total, facts.free)
             is_mask = body.op is TermOp.SELECT and body.args[1:] == (ONE, ZERO) and is_integer_only(body)
-            if is_mask or (body is ONE and is_integer_only(where)):
+            if is_mask or (body is ONE and TermOp.READ not in where.ops and is_integer_only(where)):
                 some = simplify(facts, exists(variables, where & body.args[0] if is_mask else where))
                 return some if test is (count >= 1) else ~some
     return test

@@ -28,7 +28,6 @@ from formalera.frontends.recording.provenance import Provenance
 from formalera.frontends.recording.storages import SHAPE_ALONE, Storages, covers_storage
 from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import here, users_frames
-from formalera.frontends.standins.base.shown import text_is_only_shown
 from formalera.frontends.standins.base.source import file_of
 from formalera.frontends.standins.environment.device import DEVICE
 from formalera.frontends.standins.tensors.memory import tensors_in
@@ -100,16 +99,16 @@ class _Unread(float):
 
 
 def _is_printed() -> bool:
-    """Whether the call that the user's code is making is an argument of `print`, as it is or in an f-string."""
+    """Whether the call that the user's code is making is `print` or an argument of it, as it is or in an f-string."""
     frame = next(users_frames(), None)
     with suppress(LookupError, SyntaxError, ValueError):
         if frame and "print" not in frame.f_locals and "print" not in frame.f_globals:
             file = file_of(frame.f_code)
-            (node,) = file.running(frame)
+            node = file.running(frame)[0]  # An f-string has the place of each of its parts.
             outer = file.parents[node]
             while isinstance(outer, ast.FormattedValue | ast.JoinedStr | ast.BinOp):
                 outer = file.parents[outer]
-            return isinstance(outer, ast.Call) and getattr(outer.func, "id", None) == "print"
+            return any(isinstance(n, ast.Call) and getattr(n.func, "id", None) == "print" for n in (node, outer))
     return False
 
 
@@ -137,7 +136,7 @@ class OnCpu(TorchFunctionMode):
             return self._asserted(name, func, args, kwargs)
         if name in ("__repr__", "__format__") or (name == "item" and _is_printed()):
             if marks.lacks_values(first):
-                if marks.provenance and name != "item" and not (_is_printed() or text_is_only_shown()):
+                if marks.provenance and name != "item" and not _is_printed():
                     raise NeedsGpu("a kernel's result is read as text")
                 return _Unread("nan") if name == "item" else NO_VALUE
             with marks.looking():
