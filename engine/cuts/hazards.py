@@ -122,10 +122,13 @@ class Hazards:
 
     @cached_property
     def _gains(self) -> list[float]:
-        """How large constants alone may have made each result, since the last layer."""
+        """How large constants alone may have made each result, since the last layer.
+
+        A source counts as at least 1: a step that writes zeros may write only a part of its buffer.
+        """
         gains: list[float] = []
         for step, read in zip(self._steps, self._flow.read, strict=True):
-            sources = {str(n): gains[value.step] for n, value in enumerate(read) if value.step is not None}
+            sources = {str(n): max(gains[value.step], 1) for n, value in enumerate(read) if value.step is not None}
             gains.append(1 if step.formula is None or is_layer(step.name) else _gain(expanded(step.formula), sources))
         return gains
 

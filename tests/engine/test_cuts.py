@@ -173,6 +173,7 @@ WRONG = [
 ]
 MASKED = "F.max_pool1d(a.masked_fill(b > 0, -1e30), 2)"
 SCALED = "F.max_pool1d(a + (b > 0) * -1e15 * 1e15, 2)"
+PATCHED = "F.max_pool1d(a + ((m := torch.ones_like(a))[:, :2].zero_(), m)[1] * -1e30, 2)"
 UNFIT = [
     ("ab", "(a.log() @ b).nan_to_num() * 2", "apply('double', a.log() @ b)"),  # A NaN, which the reference removes.
     ("am", "2 * F.max_pool1d(a + m, 2)", "apply('self', F.max_pool1d(a + m, 2))"),  # -inf less -inf.
@@ -182,6 +183,7 @@ UNFIT = [
     ("a", "2 * F.max_pool1d(a.exp(), 2).clamp(max=1e30)", "apply('double', F.max_pool1d(a.exp(), 2))"),
     ("ab", f"2 * {MASKED}", f"apply('double', {MASKED}.clamp(min=-1e20))"),
     ("ab", f"2 * {SCALED}", f"apply('double', {SCALED}.clamp(min=-1e20))"),
+    ("a", f"2 * {PATCHED}", f"apply('double', {PATCHED}.clamp(min=-1e20))"),
     ("an", "2 * F.max_pool1d(a + n, 2)", "apply('double', F.max_pool1d(a + n, 2).clamp(min=-1e20))"),
     ("ab", "1 / (a.expm1() @ b)", "1 / (apply('expm1', a) @ b)"),  # The quotient magnifies an absolute error.
     ("a", "F.max_pool1d(a / 3, 2).floor()", "F.max_pool1d(apply('third', a), 2).floor()"),
