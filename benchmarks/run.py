@@ -54,6 +54,9 @@ _RELEASE = Checkout("Formalera at 3bd5649", "tests/cases/*/*.py", 91)
 _FIELD = Checkout("Alisehen/LLMKernel", "KernelBench/level[123]/*.py", 250)
 _FLASHINFER = Checkout("flashinfer-ai/flashinfer-bench at ecafa9c2", "flashinfer_trace/definitions/*/*.json", 156)
 _SOL = Checkout("NVIDIA/SOL-ExecBench at 8d2237d", "examples/triton/*/solution*.json", 3)
+_PRODUCTION = Checkout(
+    "each library, as docs/libraries.md lists them", "triton/python/tutorials/06-fused-attention.py", 1
+)
 _SOUNDNESS = {"takes": ("--jobs", "--results"), "packages": ("triton==3.9.*",)}
 SUITES = (
     Suite("proof", "1 min", "speed/proof_speed.py --allow-misses"),
@@ -83,6 +86,7 @@ SUITES = (
         takes=("--jobs",),
         packages=("liger-kernel==0.8.7", "fla-core==0.6.2"),
     ),
+    Suite("production", "20 min", "production/run.py", "--cpu 120", takes=("--jobs",), checkout=_PRODUCTION),
     Suite("float-cases", "5 min", "floats/cases.py --allow-misses", takes=("--jobs",)),
     Suite("float-bounds", "30 min", "floats/bounds.py --markdown", "--count 2000 --seed 0", **_SOUNDNESS),
     Suite("builds", "1 hour", "soundness/builds.py", "--count 200 --seed 1", takes=("--jobs",)),
