@@ -30,7 +30,7 @@ from formalera.frontends.standins.base.patching import patched
 from formalera.frontends.standins.base.recording import here, users_frames
 from formalera.frontends.standins.base.source import file_of
 from formalera.frontends.standins.environment.device import DEVICE
-from formalera.frontends.standins.tensors.memory import tensors_in
+from formalera.frontends.standins.tensors.memory import key_of, tensors_in
 
 _ANSWERS = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _COMPARES = frozenset({"equal", "allclose"})
@@ -40,6 +40,8 @@ _SHARES_MEMORY = WRITE_UNSEEN | {"numpy", "__array__", "__dlpack__"}
 _FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _OVERWRITES = frozenset({"zero_", "fill_", "copy_", "normal_", "uniform_", "random_"})
 _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_ACROSS_DEVICES = frozenset({"_to_copy", "copy_", "_has_compatible_shallow_copy_type", "is_same_size", "set_"})
+_HOST_INDICES = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 NO_VALUE = "<a kernel's result, which needs a GPU>"
 
 
@@ -69,7 +71,14 @@ class TensorMarks:
         self.provenance: Provenance | None = None  # Only where comparisons are proved.
         self.on_comparison: Callable[[Any, Any, dict[str, Any]], None] = lambda actual, expected, options: None
         self.asks_for_gpu: bool | None = None  # Of the running call, if it names a device.
+        self.passed: list[torch.Tensor] = []  # To the running call. torch's own temporaries have no mark.
         self._is_looking = False
+
+    def strays(self, operands: Any) -> list[torch.Tensor]:
+        """Those that are on the CPU while another is on the GPU."""
+        tensors = [*tensors_in(operands)]
+        on_host = [tensor for tensor in tensors if tensor not in self.on_device]
+        return on_host if len(on_host) < len(tensors) else []
 
     def lacks_values(self, operands: Any) -> bool:
         return any(tensor in self.valueless for tensor in tensors_in(operands))
@@ -156,7 +165,8 @@ class OnCpu(TorchFunctionMode):
             return first
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        return self._placed(name, func, args, kwargs)
+        with patched([(marks, "passed", [*tensors_in((args, kwargs))])]):
+            return self._placed(name, func, args, kwargs)
 
     def _asserted(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
@@ -188,8 +198,10 @@ class OnCpu(TorchFunctionMode):
         if name in ("cuda", "cpu"):
             named, func, args = name, torch.Tensor.to, args[:1]
             kwargs = {key: value for key, value in kwargs.items() if key == "memory_format"}
-        elif name == "to" and len(args) > 1 and isinstance(args[1], torch.Tensor):
+        elif name in ("to", "type_as") and len(args) > 1 and isinstance(args[1], torch.Tensor):
             named = DEVICE if args[1] in on_device else args[1].device
+        elif name == "new_tensor" and named is None and args[0] in on_device:
+            named = DEVICE
         elif name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             named, args = args[1], (args[0], "cpu" if kind_of(args[1]) == "cuda" else args[1], *args[2:])
         elif named is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():
@@ -219,6 +231,14 @@ class MarkingMode(DispatchMode):
         with torch._C.DisableTorchFunction():
             return self._run(func, args, kwargs or {})
 
+    def _check_devices(self, name: str, operands: list[torch.Tensor]) -> None:
+        """A CPU tensor may meet a GPU's as an index, or if it has no dimensions."""
+        given = {key_of(tensor) for tensor in self._marks.passed if torch._C._has_storage(tensor)}
+        for tensor in self._marks.strays(operands):
+            is_index = name in _HOST_INDICES and tensor is not operands[0] and not tensor.is_floating_point()
+            if tensor.dim() and not is_index and torch._C._has_storage(tensor) and key_of(tensor) in given:
+                raise NeedsGpu(f"`{name}` has tensors on two devices, which torch refuses")
+
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         marks, name = self._marks, func.overloadpacket.__name__
         if is_composite(func):
@@ -233,6 +253,8 @@ class MarkingMode(DispatchMode):
             if marks.lacks_values(shaping):
                 raise NeedsGpu("this reads a kernel's result")
             marks.note_read(shaping)
+        if marks.provenance and name not in _ACROSS_DEVICES:
+            self._check_devices(name, operands)
         follows_gpu, provenance = any(operand in marks.on_device for operand in operands), marks.provenance
         on_gpu = follows_gpu if marks.asks_for_gpu is None else marks.asks_for_gpu
         try:

@@ -62,6 +62,8 @@ class Proofs:
             self._verdicts.append(unknown("it fails whatever the values", location))  # Unless there is a verdict.
             with unwatched(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 try:
+                    if options.get("check_device", True) and self.recorder.marks.strays(pair):
+                        raise Unsupported("its sides are on two devices, which torch refuses")
                     verdict = decided(asserted(*pair, options, self.provenance), self.options)
                 except Unsupported as error:
                     verdict = unknown(error.reason, error.location)

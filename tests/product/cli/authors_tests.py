@@ -121,6 +121,24 @@ def test_refuted_on_draws_of_two_devices():
     assert_close(scaled(first), 2 * torch.randn(40).cuda())
 
 
+def test_unproved_on_two_devices(x):
+    assert_close(scaled(x), 2 * x.cpu())
+
+
+def test_unproved_by_allclose_on_two_devices(x):
+    assert torch.allclose(scaled(x).cpu(), 2 * x)
+
+
+def test_unproved_since_its_reference_mixes_devices(x):
+    assert_close(scaled(x), x + x.cpu())
+
+
+def test_proved_where_torch_allows_two_devices(x):
+    rows, two = torch.tensor([2, 0]), torch.tensor(2.0)
+    assert_close(scaled(x), two * x.cpu(), check_device=False)
+    assert_close(scaled(x)[rows], two * x[rows] * x.new_tensor([1.0]) * torch.ones(1).type_as(x))
+
+
 def test_unproved_where_the_reference_has_no_value(x):
     assert_close(scaled(x.abs().sqrt()), 2 * x.sqrt(), equal_nan=True)
 
