@@ -93,6 +93,8 @@ def abstracted(term: Term, indices: list[Term], *, extend: bool = True) -> Term:
             return rebuild(t, [*map(of_index, t.args)])
         if t.op is TermOp.VAR:
             return name(t) if named and not is_size(t) and t.name[0] != "#" else t
+        if t.op is TermOp.MOD and named and TermOp.READ not in t.ops and not (has_bound_variable(t) or _is_scalar(t)):
+            return name(t)  # A digit, which each tiling takes of another variable.
         if t.op in (TermOp.NONNEGATIVE, TermOp.ZERO):
             return rebuild(t, [of_condition(t.args[0])])
         if t.op is TermOp.AND:  # The order of its parts depends on the indices, and that of the parameters must not.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import partial
+from math import inf
 from typing import Self, TypeVar
 
 from formalera.domains import proof_log
@@ -110,7 +112,11 @@ class Conjunction:
         variable, hull = var("?value"), NOTHING
         for piece in self.relaxation.restricted(equal(variable, term)).pieces:
             hull |= extremes(piece, variable)
-        return hull & quick
+        span = hull & quick
+        if span.hi == inf and TermOp.MONOMIAL in self.condition.ops and self.proves(term <= 2**32):
+            # A product hides its factor from the relaxation, as in k * S < G * S. A proof multiplies the facts out.
+            return span & Interval(-inf, 2 ** bisect_left(range(32), True, key=lambda n: self.proves(term <= 2**n)))
+        return span
 
 
 @memoised(1 << 11)

@@ -30,7 +30,7 @@ _MESSAGES = {
     Hazard.OVERFLOW: "overflows in floats where the reference does not",
     Hazard.UNDERFLOW: "underflows in floats where the reference does not",
     Hazard.FORMAT: "passes through a format that is narrower than the reference allows",
-    Hazard.DEPTH: "is a sum so long that it stalls in floats",
+    Hazard.DEPTH: "is a sum so long that it drifts or stalls in floats",
     Hazard.JUMP: "is rounded to the other side of a jump than in the reference",
 }
 _TF32 = 'pass `input_precision="ieee"` to `tl.dot`, or accept tf32 with --allow-tf32 (the key `allow_tf32`)'

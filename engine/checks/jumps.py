@@ -10,6 +10,8 @@ from functools import cached_property
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.interval import Interval
 from formalera.domains.floats.setting import ENVELOPE
+from formalera.domains.normal.clamps import may_have_idle_clamps, without_idle_limits
+from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.casts import EssentialCasts, essential_formats
 from formalera.domains.rules.ranges import is_magic, tested_formats, with_magic_settled, with_overflows
@@ -70,10 +72,17 @@ class Jumps:
         means = self._tests_overflow or (self.in_floats and bool(essential_formats(self.written)))
         return means or any(map(is_magic, subterms(term, TermOp.SELECT)))
 
+    def _unclamped(self, term: Term) -> Term:
+        if not may_have_idle_clamps(self.written):
+            return term
+        return without_idle_limits(Normaliser(self.written, self.facts), self.facts, term)
+
     def of_spec(self, formula: Term) -> Term:
+        formula = self._unclamped(formula)
         formula = with_magic_settled(self._overflowing(formula) if self._tests_overflow else formula, self._extents)
         return self._casts.in_formula(formula) if self.in_floats else formula
 
     def of_kernel(self, term: Term) -> Term:
+        term = self._unclamped(term)
         term = with_magic_settled(self._overflowing(term) if self._tests_overflow else term, self._extents)
         return self._casts.in_kernel(term) if self.in_floats else term

@@ -36,7 +36,7 @@ from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import divides_by_zero, taint
 from formalera.engine.checks.approximations import aimed, approximated, assumption_of, has_cut_tail
 from formalera.engine.checks.floats import input_of
-from formalera.engine.checks.jumps import Jumps
+from formalera.engine.checks.jumps import Jumps, input_ranges
 from formalera.engine.checks.symptoms import AtSizes, ChangedByTrials, Element, UndefinedOutput, WrongValue
 from formalera.engine.interpret.memory import NEVER_WRITTEN, Memory
 from formalera.engine.ir.claim import Claim
@@ -168,7 +168,7 @@ class OutputElement:
             cases, (solved, comparison) = None, compared(self.facts, self.systems, near.term, formula, self.rules)
             yield assumption_of(near)
         cases = self._open_cases(comparison, solved, formula, claim) if cases is None else cases
-        for case in cases or ([] if claim.reals else written.open_poles()):
+        for case in cases or ([] if claim.reals else written.open_poles(input_ranges(self.buffers.values()))):
             value = Facts.of(case.condition).simplify(solved)
             why = unmodelled_in(value) or Undecided(
                 f"{self.name} was neither proved equal to the spec nor seen to differ: {case.reason}",

@@ -11,7 +11,7 @@ from itertools import chain, combinations, count, islice
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.equality import gaps
-from formalera.domains.normal.equality.poles import may_hide_a_pole
+from formalera.domains.normal.equality.poles import Ranges, may_miss_a_pole
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
 from formalera.domains.normal.equality.unrolling import Taps, Unrolled, interleaves, is_dilated
@@ -95,12 +95,12 @@ class Comparison:
             OpenCase(self._facts.condition, case.reason) for case in cases[LIMITS.open_cases :]
         ]
 
-    def open_poles(self) -> list[OpenCase]:
+    def open_poles(self, ranges: Ranges) -> list[OpenCase]:
         """`open_cases` asks nothing where the formula divides by 0. This asks for an infinity where that gives one."""
         with suppress(powers.TooLarge):
-            if not may_hide_a_pole(self._normal, self._facts, self._guarded, self._written[1]):
+            if not may_miss_a_pole(self._normal, self._facts, self._guarded, self._written[1], ranges):
                 return []
-        return [OpenCase(self._facts.condition, "it may be finite where the spec divides by 0 and is infinite")]
+        return [OpenCase(self._facts.condition, "it may differ where the spec divides by 0 and is infinite")]
 
     def holds_after_underflow(self, ranges: Mapping[str, float]) -> bool:
         """Whether the two are equal but for weights that floats cannot hold, given the magnitudes of the inputs."""
