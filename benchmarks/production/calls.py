@@ -12,8 +12,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 # The files of each set. Each has `CALLS`, and a file may serve several sets.
 SETS = {
-    "main": ("tutorials", "unsloth_calls", "mamba_calls"),
-    "wider": ("tutorials", "unsloth_calls", "mamba_calls"),  # Other arguments and sizes, at which bugs were found.
+    "main": ("tutorials", "unsloth_calls", "mamba_calls", "vllm_calls", "sglang_calls"),
+    # Other arguments and sizes, at which bugs were found.
+    "wider": ("tutorials", "unsloth_calls", "mamba_calls", "vllm_calls", "sglang_calls"),
 }
 
 

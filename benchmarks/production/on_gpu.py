@@ -32,7 +32,7 @@ _AGREES = 0.03  # The largest difference, as a share of the reference's largest 
 def _drawn(text: str, sizes: Mapping[str, int]) -> object:
     """A value that `--arg` allows. What this cannot draw is left to the call's `prepare`."""
     if not (match := _TENSOR.fullmatch(text)):
-        return ast.literal_eval(text)
+        return sizes[text] if text in sizes else ast.literal_eval(text)
     dtype, scope = _DTYPES[match[1]], {"cdiv": lambda a, b: -(-a // b), "inf": 1e4, **sizes}
     shape, rest = eval(f"[{match[2]}]", scope), match[7]
     low, high = eval(f"{match[5]}, {match[6]}", scope) if match[4] else (None, None)
@@ -40,8 +40,8 @@ def _drawn(text: str, sizes: Mapping[str, int]) -> object:
         values = torch.randn(shape) if low is None else low + (high - low) * torch.rand(shape)
     elif match[4] == "offsets":
         values = torch.linspace(low, high, shape[0]).round()
-    elif "distinct" in rest:
-        values = (low + torch.randperm(high - low + 1)[: torch.Size(shape).numel()]).view(shape)
+    elif "distinct" in rest and (count := torch.Size(shape).numel()) <= high - low + 1:
+        values = (low + torch.randperm(high - low + 1)[:count]).view(shape)
     else:
         values = torch.randint(*((-(2**31), 2**31) if low is None else (low, high + 1)), shape)
     values = values.to("cuda").to(dtype)
