@@ -23,7 +23,7 @@ from formalera.domains.terms.core import BINDERS, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 
 _NEEDS_RANGE = frozenset({TermOp.EXP, TermOp.LOG, TermOp.POWER, TermOp.FUNCTION})
-_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN, TermOp.OPAQUE})
+_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.UNKNOWN, TermOp.OPAQUE, TermOp.RANKING})
 
 
 def choice(of: Evaluator, scope: Scope, term: Term) -> Estimate:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from formalera.domains import proof_log
@@ -14,6 +14,8 @@ from formalera.domains.induction.system import ClosedForm, System, Variable
 from formalera.domains.normal.equality.comparison import Comparison, LemmaProver
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules import positions
+from formalera.domains.rules.orders import Choices, Orders
 from formalera.domains.rules.powers import TooLarge
 from formalera.domains.rules.rewriter import Rewriter
 from formalera.domains.rules.rule import Rule
@@ -97,10 +99,13 @@ def compared(
     formula: Term,
     loaded: Sequence[Rule] = (),
     reread: Callable[[Term], Term] = lambda term: term,
+    choices: Choices | None = None,
+    ranges: Mapping[str, float] | None = None,
 ) -> tuple[Term, Comparison]:
     """`term` with the closed forms that were found for it, and the comparison of that with a formula.
 
     `loaded` has the user's trusted rules. `reread` rewrites the term once it has its closed forms.
+    `choices` and `ranges` are for `Orders`.
     """
     rewriter = Rewriter(loaded)
     # A normaliser of its own, so that no literal is reported as read for an arm that stays.
@@ -111,4 +116,12 @@ def compared(
     if TermOp.SCAN in formula.ops:
         solved, formula = definitions.matched(facts, solved, formula)
     solved = reread(solved)
-    return solved, Comparison(facts, lemmas.with_keys(facts, solved), lemmas.with_keys(facts, formula), normal)
+    term = solved
+    if TermOp.PLACE in formula.ops:
+        orders = Orders(facts, lemmas, {} if choices is None else choices, ranges or {})
+        formula, term = orders.of_spec(formula), orders.of_kernel(term)
+        if (with_top := orders.of_kernel(term, "first")) is not term:
+            formula, term = orders.of_kernel(formula, "first"), with_top
+    if positions.indexing(term) and not any(TermOp.COMPARE in read.ops for read in subterms(formula, TermOp.READ)):
+        term = positions.anywhere(lemmas.rewritten(positions.PICKING, facts, term, positions.INDEXING))
+    return solved, Comparison(facts, lemmas.with_keys(facts, term), lemmas.with_keys(facts, formula), normal)

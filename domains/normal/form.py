@@ -194,7 +194,7 @@ _ROWS: list[tuple[tuple[TermOp, ...], str | None, _Method]] = [
     ((TermOp.ADD, TermOp.NEGATIVE, TermOp.POLYNOMIAL), "collect terms", Normaliser._linear),
     ((TermOp.MULTIPLY, TermOp.MONOMIAL), "expand a product", Normaliser._product),
     ((TermOp.GROUP, TermOp.BOUNDED), None, lambda self, facts, t: self.normalise_tiled(facts, t.args[0])),
-    ((TermOp.READ, TermOp.UNKNOWN, TermOp.OPAQUE), None, lambda self, facts, t: facts.simplify(t)),
+    ((TermOp.READ, TermOp.UNKNOWN, TermOp.OPAQUE, TermOp.PLACE), None, lambda self, facts, t: facts.simplify(t)),
     ((TermOp.AND, TermOp.OR), _CONDITION, Normaliser._connective),
     ((TermOp.NONNEGATIVE, TermOp.ZERO), _CONDITION, Normaliser._integer_condition),
     ((TermOp.NOT,), _CONDITION, lambda self, facts, t: ~self.normalise_tiled(facts, t.args[0])),

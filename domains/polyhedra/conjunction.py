@@ -47,6 +47,11 @@ class Conjunction:
     def condition(self) -> Term:
         return all_of(self.conditions)
 
+    def around(self, term: Term) -> Conjunction:
+        """Without the latest conditions, as long as they are about indices that the term does not have."""
+        foreign = (any(not is_size(v) for v in part.free - term.free) for part in conjuncts(self._added))
+        return self._parent.around(term) if self._parent and all(foreign) else self
+
     @lazy
     def box(self) -> Box:
         before = self._parent.box if self._parent else Box({})

@@ -19,7 +19,7 @@ from formalera.domains.core.budget import check_deadline
 from formalera.domains.core.interval import EVERYTHING, Interval
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, substitute
-from formalera.domains.terms.core import bound_variables, node, subterms
+from formalera.domains.terms.core import bound_variables, is_size, node, subterms
 from formalera.domains.terms.integers import floordiv, mod
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import Number
@@ -245,7 +245,10 @@ def _definition(atom: Term) -> Term:
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
         case TermOp.BOUNDED, (_, least, greatest, *_):
             lemmas = map(_definition, subterms(atom, TermOp.SEGMENT, TermOp.LOCATED))
-            return (least <= atom) & (atom <= greatest) & all_of(lemmas)
+            # A position in a segment has this range only where the segment has an element.
+            may_be_empty = atom.height and (TermOp.READ in greatest.ops or not all(map(is_size, greatest.free)))
+            within = (least <= atom) & (atom <= greatest)
+            return (within | (greatest < least) if may_be_empty else within) & all_of(lemmas)
         case TermOp.LOCATED, _:
             return location_holds(atom)
         case TermOp.SEGMENT, _:

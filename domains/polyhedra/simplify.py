@@ -255,7 +255,10 @@ def simplify(facts: Conjunction, term: Term) -> Term:
     if term.op is TermOp.VAR:
         return const(int(facts.box.bounds(term).lo)) if term in facts.pinned else simplify(facts, facts.defined[term])
     if term.op in BINDERS:
-        return _reduction(facts, term)
+        # Each round of a top-k has all the earlier ones in it, under conditions on its own lanes.
+        is_position = term.sort is Sort.INT and (TermOp.COMPARE in term.ops or TermOp.RANKING in term.ops)
+        outer = facts.around(term) if is_position else facts
+        return _reduction(facts, term) if outer is facts else simplify(outer, term)
     if term.op is TermOp.SELECT:
         return _choice(facts, term)
     if term.op is TermOp.AND:

@@ -11,8 +11,8 @@ from formalera.domains.terms.core import BINDERS, rebuild, subterms
 from formalera.domains.terms.evaluate import evaluate
 
 _REDUCTIONS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.PRODUCT_OVER})
-_FROM_FLOATS = _REDUCTIONS | {TermOp.COMPARE, TermOp.TRUNCATE, TermOp.STATE}
-_FROM_DATA = _REDUCTIONS | {TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.STATE}
+_FROM_FLOATS = _REDUCTIONS | {TermOp.COMPARE, TermOp.TRUNCATE, TermOp.STATE, TermOp.RANKING}
+_FROM_DATA = _REDUCTIONS | {TermOp.READ, TermOp.OPAQUE, TermOp.UNKNOWN, TermOp.STATE, TermOp.RANKING}
 
 
 def number_of(term: Term) -> float | None:

@@ -95,7 +95,7 @@ class OpRow(NamedTuple):
 
 
 TABLE: dict[TermOp, OpRow] = {}  # `table` fills it, since constructors both stand in it and rebuild through it.
-BINDERS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.EXISTS, TermOp.PRODUCT_OVER, TermOp.SCAN})
+BINDERS = frozenset({TermOp.SUM_OVER, TermOp.MAX_OVER, TermOp.EXISTS, TermOp.PRODUCT_OVER, TermOp.SCAN, TermOp.RANKING})
 _KEY = attrgetter("key")
 _NOTHING: frozenset[Any] = frozenset()
 

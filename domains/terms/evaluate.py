@@ -18,6 +18,7 @@ from formalera.domains.terms.core import BINDERS, TABLE, Term, bound_variables
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.ops import Number, Sort, TermOp
 from formalera.domains.terms.polynomials import monomials
+from formalera.domains.terms.rankings import reshuffled
 
 Reader = Callable[[str, Sequence[Any]], Any]
 Tap = Callable[[Term, Any], Any]  # Sees the value of each subterm, and gives the one to go on with.
@@ -186,6 +187,22 @@ class Evaluation:
             return np.sum(points, axis=axes, dtype=np.float64).astype(np.float32)
         return getattr(np, fold)(points, axis=axes)
 
+    def place(self, term: Term) -> Any:
+        """Where the order is open, it has no one value."""
+        (ranked, k, _), (inner, shape) = term.args, self.inside(term.args[0])
+        if math.prod(shape) > LIMITS.evaluated_points:
+            raise NotEvaluable(f"a sort is too large {LIMITS.cite('evaluated_points')}")
+        inside, keys = (np.broadcast_to(inner(part), shape) for part in ranked.args)
+        if np.any(inside & (keys != keys)):
+            raise NotEvaluable("a NaN is sorted")
+        order = np.lexsort((-keys if keys.dtype.kind == "f" else ~keys, ~inside), axis=0)
+        k, length = self(k), inside.sum(axis=0)
+        if term.data in ("free", "unsorted"):
+            falling = _State(np.take_along_axis(keys, order, 0), 1)
+            if any(np.any((i >= 1) & (i < length) & (falling.at([i]) == falling.at([i - 1]))) for i in (k, k + 1)):
+                raise NotEvaluable("torch may put equal values in any order")
+        return _State(order, 1).at([k])
+
     def is_contraction(self, term: Term, shape: tuple[int, ...]) -> bool:
         """Whether it is a sum of products whose factors and conditions are each small, as a convolution's are."""
         where, body = term.args
@@ -266,4 +283,8 @@ def evaluate(
         return term.integer
     with np.errstate(all="ignore"):
         result = Evaluation(values, read, real, tap)(term)
+        if TermOp.PLACE in term.ops and (other := reshuffled(term)) is not None:
+            again = Evaluation(values, read, real, tap)(other)
+            if not np.allclose(result, again, rtol=float(np.finfo(real).eps) ** 0.5, atol=0, equal_nan=True):
+                raise NotEvaluable("with `sorted=False`, torch may give the greatest values in any order")
     return result.item() if isinstance(result, np.generic | np.ndarray) and np.ndim(result) == 0 else result

@@ -87,6 +87,11 @@ class TermOp(StrEnum):
     PREVIOUS = "previous"  # (counter, *indices) In a scan's step: an element of the state before it.
     STATE = "state"  # (scan, count, *indices) An element of the state after `count` steps.
 
+    RANKING = "ranking"  # (where, key; binder) The points 0, 1, 2 and so on, in the order of falling keys.
+    PLACE = (
+        "place"  # (ranking, k, count; ties) Its k-th point, of the first `count` that one call takes. See `rankings`.
+    )
+
     # Each of the rest lives within one algorithm, and has no value.
     FORMAL_LOG = "formal_log"  # (factor) Marks a factor while products are merged as sums.
     HOLDER = "holder"  # (exists) The dimension that stands for an EXISTS in isl.

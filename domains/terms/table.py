@@ -27,6 +27,7 @@ from formalera.domains.terms.ops import (
 )
 from formalera.domains.terms.polynomials import ONE, ZERO
 from formalera.domains.terms.printing import PRODUCT, SUM, against_zero, call, infix
+from formalera.domains.terms.rankings import Ties
 
 if TYPE_CHECKING:
     from formalera.domains.terms.evaluate import Evaluation
@@ -153,6 +154,8 @@ _ROWS = {
     T.RECURRENCE: OpRow(REAL, None, None, None, call),
     T.PREVIOUS: OpRow(REAL, None, None, lambda e, t: e.previous(*t.args), printing.previous),
     T.STATE: OpRow(REAL, None, None, lambda e, t: e.scan(*t.args), printing.state),
+    T.RANKING: OpRow(None, Binder, None, None, printing.reduction),
+    T.PLACE: OpRow(INT, Ties, None, lambda e, t: e.place(t), printing.place),
     **dict.fromkeys((T.FORMAL_LOG, T.SHIFT, T.CUT_OFF), OpRow(REAL, None, None, None, call)),
     **dict.fromkeys((T.HOLDER, T.REMAINDER), OpRow(BOOL, None, None, None, call)),
     T.LOCATED: OpRow(INT, Search, None, lambda e, t: e.located(t), call),

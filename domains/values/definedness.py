@@ -201,6 +201,11 @@ def _reduction(term: Term) -> Extended:
     return Extended(rebind(term, variables, where, body.real), minus, plus, undefined | (minus & plus))
 
 
+def _with_no_key(ranking: Term) -> tuple[Sequence[Term], Term]:
+    variables, where, key = unbind(ranking)
+    return variables, where & extended(key).undefined
+
+
 @lru_cache(maxsize=1 << 13)
 def extended(term: Term) -> Extended:
     if _SOURCES.isdisjoint(term.ops):
@@ -209,6 +214,8 @@ def extended(term: Term) -> Extended:
         return Extended(term, undefined=truth(term.sort is Sort.REAL))
     if term.op is TermOp.STATE:  # Only a spec has one. To take it as finite asks no less of the kernel.
         return Extended(term)
+    if term.op is TermOp.RANKING:  # An infinite key has its place.
+        return Extended(term, undefined=exists(*_with_no_key(term)))
     if term.op in BINDERS:
         return _reduction(term)
     parts = [extended(arg) for arg in term.args]
@@ -225,7 +232,8 @@ def _tests_finiteness(term: Term) -> bool:
 def _may_absorb(term: Term) -> bool:
     divides = term.op is TermOp.POWER and term.data < 0
     is_function = term.op is TermOp.FUNCTION and not rounds_to(term)  # `poles` sees to a rounding.
-    return divides or is_function or term.op in (TermOp.EXP, TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.COMPARE)
+    chooses = term.op in (TermOp.REAL_MAX, TermOp.MAX_OVER, TermOp.RANKING, TermOp.COMPARE)
+    return divides or is_function or chooses or term.op is TermOp.EXP
 
 
 @lru_cache(maxsize=1 << 12)

@@ -77,6 +77,8 @@ def signs(root: Term, sizes: Mapping[Term, int]) -> Signs:
                 return _each(lambda x: _of(math.exp(x)), parts[0])
             case TermOp.LOG:
                 return _each(_log, parts[0])
+            case TermOp.RANKING:
+                return _FINITE | (parts[1] & UNDEFINED)
             case TermOp.ROUNDED:
                 return parts[0]
             case TermOp.REAL_MAX:

@@ -53,7 +53,7 @@ def check_work(analysis: Analysis) -> Iterable[Obligation]:
 def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
     """Everything that the function returns and updates."""
     plan, facts, memory = analysis.plan, analysis.facts, analysis.memory
-    suspected: set[str] = set()
+    suspected, choices = set[str](), dict[object, object]()
     for position, (name, view, wanted) in enumerate(analysis.outputs()):
         suspect = analysis.last_write(view.buffer)
         returned = whole_view(facts, memory, view, Site(None, suspect or Location("", 0)))
@@ -70,7 +70,7 @@ def check_outputs(analysis: Analysis) -> Iterator[Obligation | str]:
         suspected.update([view.buffer] if unfit else [])
         yield from unfit
         if analysis.spec and wanted and not mistyped:
-            results = output.check_value(wanted, analysis.spec.claim)
+            results = output.check_value(wanted, analysis.spec.claim, choices)
             yield from results if position < len(plan.outputs) else (_of_update(result, name) for result in results)
     yield from _check_observed(analysis, suspected)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
 from formalera.domains.induction import compared
 from formalera.domains.normal.equality.comparison import Comparison, OpenCase
 from formalera.domains.polyhedra import Facts
+from formalera.domains.rules.orders import Choices
 from formalera.domains.rules.sentinels import sentinels_in, without_sentinels
 from formalera.domains.terms import (
     FALSE,
@@ -140,7 +142,7 @@ class OutputElement:
         return {t.name: input_of(t).span.largest for t in floats if t.contents or not claim.reals}
 
     def _holds_without_sentinels(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> bool:
-        if sentinels_in(solved) <= sentinels_in(formula):
+        if sentinels_in(solved) <= sentinels_in(formula) or TermOp.PLACE in formula.ops:
             return False
         plain = without_sentinels(self.facts, solved, self._ranges(claim))
         return plain is not solved and not comparison.of(plain).open_cases()
@@ -153,19 +155,21 @@ class OutputElement:
             return []
         return [] if self._holds_without_sentinels(comparison, solved, formula, claim) else comparison.open_cases()
 
-    def check_value(self, output: SpecOutput, claim: Claim) -> Iterator[Obligation | str]:
-        """Yields the assumptions of its proof too."""
+    def check_value(self, output: SpecOutput, claim: Claim, choices: Choices) -> Iterator[Obligation | str]:
+        """Yields the assumptions of its proof too. All the outputs of a call share their `choices`."""
         renamed = dict(zip(output.indices, self.indices, strict=True))
         formula, evaluated = (substitute(term, renamed) for term in (output.formula, output.evaluated))
         jumps = Jumps(self.facts, self.buffers, formula, in_floats=not claim.reals)
         formula = jumps.of_spec(formula)
-        solved, comparison = compared(self.facts, self.systems, self.value, formula, self.rules, jumps.of_kernel)
+        ranges = self._ranges(claim) if TermOp.PLACE in formula.ops else None
+        compare = partial(compared, self.facts, self.systems, loaded=self.rules, choices=choices, ranges=ranges)
+        solved, comparison = compare(self.value, formula, reread=jumps.of_kernel)
         rounded = (solved, formula) if jumps.matter_to(solved) and TermOp.UNKNOWN not in solved.ops else None
         symptom, written = WrongValue(self.element, evaluated, not claim.reals, rounded), comparison
         cases = None if has_cut_tail(solved, formula) else self._open_cases(comparison, solved, formula, claim)
         near = None if cases == [] else approximated(solved, formula, self.facts, self.buffers, self.dtype, claim)
         if near and near.pieces:
-            cases, (solved, comparison) = None, compared(self.facts, self.systems, near.term, formula, self.rules)
+            cases, (solved, comparison) = None, compare(near.term, formula)
             yield assumption_of(near)
         cases = self._open_cases(comparison, solved, formula, claim) if cases is None else cases
         for case in cases or ([] if claim.reals else written.open_poles(input_ranges(self.buffers.values()))):

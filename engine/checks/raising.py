@@ -120,7 +120,7 @@ def _is_the_references(analysis: Analysis, spec: Spec, step: Compute) -> bool:
         wanted = SpecOutput("float", F32, (), (), value)
         alone = replace(spec, outputs=(wanted,), updates=(), claim=replace(spec.claim, tolerance=None))
         in_floats = check_floats(replace(analysis, plan=plan, spec=alone, outputs_valid=not spec.claim.reals))
-        found = chain(ours.check_defined(), ours.check_value(wanted, alone.claim), in_floats)
+        found = chain(ours.check_defined(), ours.check_value(wanted, alone.claim, {}), in_floats)
         if not any(isinstance(result, Obligation) for result in found):
             return True
     return False

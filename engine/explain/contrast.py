@@ -25,7 +25,7 @@ from formalera.engine.ir.obligations import Obligation
 
 WIDTH = 200  # Characters of a formula.
 _CASES = 4
-_UNREADABLE = frozenset({TermOp.UNKNOWN, TermOp.SCAN, TermOp.STATE, TermOp.OPAQUE})
+_UNREADABLE = frozenset({TermOp.UNKNOWN, TermOp.SCAN, TermOp.STATE, TermOp.OPAQUE, TermOp.RANKING})
 
 
 def _case(facts: Facts, sides: tuple[Term, Term], point: Mapping[Term, int]) -> Term:

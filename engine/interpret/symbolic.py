@@ -59,6 +59,7 @@ from formalera.engine.interpret.memory import (
     uninitialised,
     unknown_value,
 )
+from formalera.engine.interpret.positions import before_padding
 from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.dataflow import is_used
 from formalera.engine.ir.signature import Buffer
@@ -223,6 +224,7 @@ class SymbolicRun:
         elif op.result is not None:
             value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
             value = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
+            value = before_padding(self.sizes, self.facts, value) if op.primitive is Primitive.FOLD else value
             self.values[op.result] = with_its_rounding(op, value) if op.result.dtype in self.memory.meant else value
 
     def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:

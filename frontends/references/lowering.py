@@ -104,7 +104,8 @@ def lower(
 
         cuts_off = any(TermOp.CUT_OFF in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
         # With symbolic sizes, torch's branches on them would cost more traces than a cut is likely to save.
-        may_be_cut = cases[0][1].has_stages and not (backward or signature.sizes)
+        sorts = any(TermOp.RANKING in x.element.ops for _, arrays in (*returns, *leaves) for x in arrays)
+        may_be_cut = not backward and (sorts or (cases[0][1].has_stages and not signature.sizes))
         ideal = spec(ideal=True) if cuts_off else None
         return Reference(spec(ideal=False), covered, ideal, next(iter(lines), None), may_be_cut)
 

@@ -16,7 +16,7 @@ from formalera.domains.terms.evaluate import Evaluation, NotEvaluable, Reader
 
 # Near a jump: cover both sides; do so unless a floor's operand is exactly whole; or take the exact value's side.
 Jumps = Literal["both", "landed", "exact"]
-_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE})
+_FROM_FLOATS = frozenset({TermOp.COMPARE, TermOp.TRUNCATE, TermOp.RANKING})
 
 
 class Ball(NamedTuple):

@@ -256,3 +256,18 @@ def _reduction(e: BallEvaluation, term: Term) -> Ball:
 def _state(e: BallEvaluation, term: Term) -> Ball:
     packed = e.previous(*term.args) if term.op is TermOp.PREVIOUS else e.scan(*term.args)
     return Ball(packed.real, packed.imag)
+
+
+@_rule(TermOp.PLACE)
+def _place(e: BallEvaluation, term: Term) -> Ball:
+    """It is certain unless the ball of its key meets another's."""
+    found, (inner, shape) = e.place(term), e.inside(term.args[0])
+    inside, (keys, radii) = inner(term.args[0].args[0]), inner.operand(term.args[0].args[1])
+    keys, radii = np.broadcast_to(keys, shape), np.broadcast_to(np.where(inside, radii, 0), shape)
+    order = np.argsort(keys, axis=0)
+    gaps, reach = np.diff(np.take_along_axis(keys, order, 0), axis=0), 2 * radii.max(axis=0)
+    is_near, edge = (gaps <= reach) & (reach > 0), np.zeros((1, *shape[1:]), bool)
+    unsure = np.empty(shape, bool)
+    np.put_along_axis(unsure, order, np.concatenate([edge, is_near]) | np.concatenate([is_near, edge]), 0)
+    is_unsure = unsure[(found, *np.indices(shape[1:], sparse=True))]
+    return Ball(found, np.where(is_unsure, np.inf, e.ball(term.args[1]).radius))

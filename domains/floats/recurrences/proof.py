@@ -11,6 +11,7 @@ from formalera.domains.floats.products import ANY_ORDER
 from formalera.domains.floats.proof import Stability, stability
 from formalera.domains.floats.ranges import around
 from formalera.domains.floats.recurrences.linear import without_linear_scans
+from formalera.domains.floats.recurrences.orders import stability_of_ranked, with_picks_read
 from formalera.domains.floats.recurrences.standins import StandIns
 from formalera.domains.floats.recurrences.states import STATE, Demand, by_steps
 from formalera.domains.floats.setting import HEADROOM, FloatInput, Setting
@@ -26,7 +27,8 @@ def stability_with_state(
     facts: Facts, kernel: Term, reference: Term, setting: Setting, systems: Sequence[System]
 ) -> Stability:
     """`systems` define the unknown values of `kernel`."""
-    if not systems and TermOp.STATE not in reference.ops:
+    chooses = TermOp.PLACE in reference.ops or {TermOp.COMPARE, TermOp.MAX_OVER} <= kernel.ops
+    if not (systems or chooses) and TermOp.STATE not in reference.ops:
         return stability(facts, kernel, reference, setting)
     standins = StandIns(systems, Normaliser(over_the_reals(reference), facts))
     if standins.only_chooses(kernel):
@@ -37,7 +39,11 @@ def stability_with_state(
         kernel = standins.resolved(kernel)
     except Unproved as stopped:
         return Stability(stopped=stopped, where=facts.condition)
-    result = stability(facts, kernel, without_linear_scans(reference), setting)
+    if TermOp.PLACE in reference.ops:
+        result = stability_of_ranked(facts, kernel, without_linear_scans(reference), setting, standins.lemmas)
+    else:
+        kernel = with_picks_read(facts, kernel, standins.lemmas) if chooses else kernel
+        result = stability(facts, kernel, without_linear_scans(reference), setting)
     if ANY_ORDER in result.assumptions and TermOp.PRODUCT_OVER not in reference.ops:
         reason = "a product of many factors may overflow, and the reference's recurrence forms none"
         return replace(result, stopped=Unproved(Hazard.OVERFLOW, reason, None), where=facts.condition)

@@ -68,7 +68,7 @@ class Unrolled(Normaliser):
     def _written_out(self, facts: Facts, term: Term) -> Term:
         if term.op in (TermOp.POLYNOMIAL, TermOp.MONOMIAL, TermOp.REAL_MAX):
             return rebuild(term, [self._written_out(facts, arg) for arg in term.args])
-        if term.op not in BINDERS or term.op in (TermOp.EXISTS, TermOp.SCAN):
+        if term.op not in BINDERS or term.op in (TermOp.EXISTS, TermOp.SCAN, TermOp.RANKING):
             return term
         slices = list(islice(_slices(facts, whole := Reduction(*unbind(term, facts.free))), LIMITS.unrolled_points + 1))
         if len(slices) > LIMITS.unrolled_points:

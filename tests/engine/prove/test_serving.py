@@ -10,6 +10,8 @@ import formalera
 FOLDER = Path(__file__).parents[2] / "cases" / "serving"
 CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
 TWINS = {
+    "topk": [("e == tl.argmax(x, 0)", "e == tl.argmin(x, 0)")],
+    "argmax_sample": [("p * BV + idx", "p * BV - idx")],
     "reference_item": [("gain + s * D", "gain + s // 2 * D"), ("cuts + s + 1)", "cuts + s + 1) - 1")],
     "paged_decode": [("(t < n)[None, :], tl.dot", "(t <= n)[None, :], tl.dot"), ("+ t // PAGE", "+ t // TILE")],
     "varlen_attention": [("j[None, :] <= i[:, None]", "j[None, :] < n"), ("if blk * BT >= n", "if blk * BT + 1 >= n")],

@@ -127,7 +127,7 @@ def test_a_narrowing_cast_is_marked_and_a_widening_one_is_not():
 @pytest.mark.parametrize(
     ("operation", "writes"),
     [
-        (lambda x: x.sort(0), 2),
+        (lambda x: x.median(0), 2),
         (lambda x: torch.atan(x), 1),
         (lambda x: x[:, 1:].copy_(x[:, :-1]), 1),
         (lambda x: torch._foreach_zero_([x, x.clone()]), 2),

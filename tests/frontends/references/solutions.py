@@ -35,8 +35,8 @@ def with_torch(a, b):
     return product(a.exp(), b)
 
 
-def after_a_sort(a, b):
-    return product(a.sort().values, torch.full_like(b, 3))
+def after_an_unmodelled_call(a, b):
+    return product(a.digamma(), torch.full_like(b, 3))
 
 
 def decoy(a, b):

@@ -54,6 +54,8 @@ F.relu(x), F.relu6(4 * x), F.leaky_relu(x, 0.2), F.elu(x, 2), F.selu(x), F.celu(
 F.gelu(x), F.gelu(x, approximate="tanh"), F.softplus(x, 2, 1), F.softsign(x), F.hardtanh(x), F.hardswish(4 * x)
 F.hardsigmoid(4 * x), F.logsigmoid(x), F.threshold(x, 0.5, 7), F.prelu(line, c), F.dropout(x, 0.5, training=False)
 x.lerp(y, 0.3), x.addcmul(y, v, value=2), x.addcdiv(y, p), F.tanhshrink(x), F.glu(b), x.type_as(h), x.to(torch.float64)
+*x.sort(), *x.sort(0, descending=True), x.argsort(), *i.sort(stable=True), *i.sort(dim=0, descending=True, stable=True)
+*x.topk(1), *x.topk(1, 0, largest=False), *b.topk(2, -1), i.sort().values, x.msort(), b.topk(2, sorted=False)[0].sum(-1)
 x.t(), x.T, b.mT, b.permute(2, 0, 1), b.movedim(0, 2), x[None, :, None], x[:, None].squeeze(1), v.expand(3, -1), x[-1]
 b.flatten(), b.flatten(1), b.view(-1, 2, 2), b.transpose(0, 1).reshape(-1, 4)
 b.unflatten(2, (2, -1)), x.reshape(y.T.shape)
@@ -247,7 +249,7 @@ def changing_a_possible_view(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.sort().values, "aten.sort is not modelled"),
+        (lambda x: x.digamma(), "digamma is not modelled"),
         (lambda x: x + torch.rand_like(x), "rand_like is not modelled"),
         (lambda x: F.dropout(x), "random"),
         (lambda x: x[x > 0], "depends on data"),

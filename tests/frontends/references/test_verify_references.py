@@ -86,8 +86,8 @@ def test_usage_errors(options, message):
 
 
 def test_a_reference_that_is_not_modelled_gives_its_line():
-    report = verify(product, lambda a, b: a.sort().values)
-    assert report.result == "UNKNOWN" and "test_verify_references.py:" in report.reason and "aten.sort" in report.reason
+    report = verify(product, lambda a, b: a.digamma())
+    assert report.result == "UNKNOWN" and "test_verify_references.py:" in report.reason and "digamma" in report.reason
 
 
 @pytest.mark.parametrize("function", [solutions.decoy, solutions.copied, solutions.idle, solutions.token])
@@ -110,7 +110,7 @@ def test_a_parameter_answers_as_one():
 
 
 def test_arithmetic_on_what_is_not_modelled_is_still_work():
-    assert verify(solutions.after_a_sort).result == "UNKNOWN"
+    assert verify(solutions.after_an_unmodelled_call).result == "UNKNOWN"
 
 
 def test_allow_torch_and_strict():

@@ -91,13 +91,13 @@ def test_a_reference_that_reshapes_its_argument_is_not_passed():
 @pytest.mark.parametrize(
     ("function", "reference", "found"),
     [
-        (lambda a, b: launched("first", a, b, a.numel() + 1), lambda a, b: a.sort().values, "UNSAFE"),
-        (scaling, lambda a, b: a.sort().values, "CONTRACT"),
-        (scaling, lambda a, b: b.mul_(a).sort().values, None),
-        (copying, lambda a, b: a.sort().values, None),
+        (lambda a, b: launched("first", a, b, a.numel() + 1), lambda a, b: a.digamma(), "UNSAFE"),
+        (scaling, lambda a, b: a.digamma(), "CONTRACT"),
+        (scaling, lambda a, b: b.mul_(a).digamma(), None),
+        (copying, lambda a, b: a.digamma(), None),
     ],
 )
 def test_a_reference_that_is_not_modelled_hides_no_fault(function, reference, found):
     report = verify(function, reference)
     assert {finding.kind for finding in report.findings} == ({found} if found else set())
-    assert found or (report.result == "UNKNOWN" and "aten.sort" in report.reason)
+    assert found or (report.result == "UNKNOWN" and "digamma" in report.reason)

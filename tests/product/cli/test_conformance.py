@@ -113,7 +113,7 @@ MODEL = Model("toy", "1", [
     Node("layers[*].second", lambda: scaled(1), "h -> x", range(3)),
 ])
 """
-BODIES = {"right": "double(x)", "wrong": "double(double(x))", "opaque": "double(x).sort()[0]"}
+BODIES = {"right": "double(x)", "wrong": "double(double(x))", "opaque": "double(x).digamma()"}
 
 
 @pytest.fixture

@@ -64,10 +64,10 @@ def test_copy_weights_is_for_problems(gate):
 
 
 def test_a_reference_that_is_not_modelled_hides_no_fault(gate):
-    task = {"reference": "def reference(a, b): return a.sort().values", **FUNCTION}
+    task = {"reference": "def reference(a, b): return a.digamma()", **FUNCTION}
     assert gate.check(rollout("return product(a, b, beyond=1)"), **task).findings[0].kind == "UNSAFE"
     safe = gate.check(rollout("return product(a, b)"), **task)
-    assert safe.result == "UNKNOWN" and "sort is not modelled" in safe.feedback
+    assert safe.result == "UNKNOWN" and "digamma is not modelled" in safe.feedback
 
 
 def test_a_fill_that_overflows_is_not_rewarded(gate):

@@ -273,9 +273,9 @@ def test_plain_names(operator, name):
 
 def test_feedback_lists_all_that_is_not_modelled(gate):
     source = HONEST.replace("(1.0 + w)", "libdevice.j0(tl.sort(w)) * tl.rand(0, cols)")
-    source = edited(source, top="from triton.language.extra import libdevice", after="y = y.sort().values")
+    source = edited(source, top="from triton.language.extra import libdevice", after="y = y.digamma()")
     feedback = gate.check(source, spec=SPEC, allow_torch="*").feedback
-    assert "libdevice.j0 (line 15), tl.rand (line 15), tl.sort (line 15), sort (line 22)" in feedback, feedback
+    assert "libdevice.j0 (line 15), tl.rand (line 15), tl.sort (line 15), digamma (line 22)" in feedback, feedback
 
 
 def test_feedback_lists_all_that_triton_does_not_have(gate):
