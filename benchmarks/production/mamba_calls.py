@@ -25,6 +25,10 @@ def state_update_reference(state, x, dt, A, B, C, D=None, z=None, dt_bias=None, 
     return out if z is None else out * F.silu(z)
 
 
+def pooled_update(pool, x, dt, A, B, C, D, z, dt_bias, slots):
+    return _update.selective_state_update(pool, x, dt, A, B, C, D, z, dt_bias, True, slots)
+
+
 def state_passing(states, dA_chunk_cumsum):
     return _passing.state_passing(states, dA_chunk_cumsum)
 

@@ -1,0 +1,186 @@
+"""Shows on a GPU each bug that docs/libraries.md lists. It needs torch and Triton, and not Formalera.
+
+python benchmarks/production/bugs.py FOLDER [PATTERN ...] [--jobs N]
+
+Each function runs twice: on a control, which must be right, and with `faulty` set. It returns the library's result and
+torch's. The largest take 14 GB.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from fnmatch import fnmatch
+from importlib import import_module
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+import torch
+from common import new_parser, positive
+from sources import FOLDER
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+BUGS: dict[str, tuple[Callable[[bool], Pair], float]] = {}  # With the relative error that a right result stays within.
+
+
+def bug(tolerance: float = 0.03) -> Callable[[Callable[[bool], Pair]], None]:
+    return lambda function: BUGS.update({function.__name__: (function, tolerance)})
+
+
+def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def _both(file: str, name: str) -> tuple[Callable[..., torch.Tensor], ...]:
+    return tuple(getattr(import_module(file), function) for function in (name, f"{name}_reference"))
+
+
+def _gradients_of_a_sum(file: str, name: str, x: torch.Tensor, *rest: torch.Tensor, expanded: bool) -> Pair:
+    """`sum` hands back one element with strides of 0. The control has the same values, contiguous."""
+    found = []
+    for function in _both(file, name):
+        y = function(x.requires_grad_(), *rest)
+        found += torch.autograd.grad(y.sum(), x) if expanded else torch.autograd.grad(y, x, torch.ones_like(y))
+    return found[0], found[1]
+
+
+@bug(1e-4)
+def uns_ce_soft_cap(faulty: bool) -> Pair:
+    """Gemma 2's vocabulary and cap. The control has no padding lanes."""
+    logits = _normal(4, 256000 if faulty else 262144) - 100
+    ours, theirs = _both("unsloth_calls", "cross_entropy")
+    labels = torch.arange(4, device="cuda")
+    return ours(logits, labels, 30.0), theirs(logits, labels, 30.0)
+
+
+@bug()
+def uns_rms_long(faulty: bool) -> Pair:
+    x, w = _normal(1, 2**18 + faulty * 1024, 8192), _normal(8192)
+    ours, theirs = _both("unsloth_calls", "rms_norm")
+    return ours(x, w)[:, -1], theirs(x[:, -1], w)
+
+
+@bug()
+def uns_rope_long(faulty: bool) -> Pair:
+    q, cos, sin = _normal(16 + faulty, 32768, 32, 128), _normal(32768, 128), _normal(32768, 128)
+    ours, theirs = _both("unsloth_calls", "rope")
+    return ours(q, cos, sin)[-1:, :8], theirs(q[-1:, :8], cos, sin)
+
+
+@bug()
+def uns_rms_summed(faulty: bool) -> Pair:
+    return _gradients_of_a_sum("unsloth_calls", "rms_norm", _normal(2, 4, 256), _normal(256), expanded=faulty)
+
+
+@bug()
+def uns_rope_summed(faulty: bool) -> Pair:
+    inputs = _normal(2, 4, 32, 128), _normal(8, 128), _normal(8, 128)
+    return _gradients_of_a_sum("unsloth_calls", "rope", *inputs, expanded=faulty)
+
+
+@bug()
+def mamba_ssu_defaults(faulty: bool) -> Pair:
+    shapes = (2, 4, 8, 64), (2, 4, 8), (2, 4, 8), (4, 8, 64), (2, 1, 64), (2, 1, 64), (4, 8), (2, 4, 8), (4, 8)
+    state, *rest = (_normal(*shape, dtype=torch.float32) for shape in shapes[: 6 if faulty else 9])
+    ours, theirs = _both("mamba_calls", "state_update")
+    return ours(state.clone(), *rest), theirs(state, *rest)
+
+
+@bug()
+def mamba_ssu_pool(faulty: bool) -> Pair:
+    """The states of Codestral Mamba, in a pool that int32 indices select from."""
+    pool = torch.zeros(2049, 128, 64, 128, dtype=torch.bfloat16, device="cuda")
+    shapes = (1, 128, 64), (1, 128, 64), (128, 64, 128), (1, 1, 128), (1, 1, 128), (128, 64), (1, 128, 64), (128, 64)
+    x, dt, A, *rest = (_normal(*shape, dtype=torch.float32) for shape in shapes)
+    slot, arguments = torch.tensor([2047 + faulty], dtype=torch.int32, device="cuda"), (x, dt, -A.abs(), *rest)
+    calls, expected = import_module("mamba_calls"), pool[:1].float()
+    calls.state_update_reference(expected, *arguments, True)
+    calls.pooled_update(pool, *arguments, slot)
+    return pool[slot], expected
+
+
+@bug()
+def mamba_combined_long(faulty: bool) -> Pair:
+    batch, length, heads = 8 + faulty, 32768, 128
+    x, B, C = _normal(batch, length, heads, 64), _normal(batch, length, 1, 64), _normal(batch, length, 1, 64)
+    dt, A = torch.rand(batch, length, heads, device="cuda"), -torch.rand(heads, device="cuda")
+    ours, theirs = _both("mamba_calls", "combined")
+    x0, dt0, B0, C0 = (tensor[-1:, :8].float() for tensor in (x, dt, B, C))
+    return ours(x, dt, A, B, C)[-1:, :8], theirs(x0, dt0, A, B0, C0)
+
+
+@bug()
+def tut_softmax(faulty: bool) -> Pair:
+    x = _normal(8, 1 if faulty else 781, dtype=torch.float32)
+    ours, theirs = _both("tutorials", "softmax")
+    return ours(x), theirs(x)
+
+
+@bug()
+def tut_ln_summed(faulty: bool) -> Pair:
+    inputs = (_normal(*shape, dtype=torch.float16) for shape in [(8, 256), (256,), (256,)])
+    return _gradients_of_a_sum("tutorials", "layer_norm", *inputs, expanded=faulty)
+
+
+@bug()
+def tut_attn_ragged(faulty: bool) -> Pair:
+    q, k, v = (_normal(1, 2, 200 if faulty else 256, 64, dtype=torch.float16) for _ in range(3))
+    ours, theirs = _both("tutorials", "attention")
+    return ours(q, k, v, False), theirs(q, k, v, False)
+
+
+@bug()
+def tut_attn_mask(faulty: bool) -> Pair:
+    """A later key's score is more than 1e6 above the query's own."""
+    q, k, v = (_normal(1, 2, 256, 64, dtype=torch.float16) for _ in range(3))
+    q[:, :, 0] = k[:, :, 1] = 400 if faulty else 4
+    ours, theirs = _both("tutorials", "attention")
+    return ours(q, k, v, True)[:, :, 0], theirs(q, k, v, True)[:, :, 0]
+
+
+@bug()
+def tut_persistent_edge(faulty: bool) -> Pair:
+    """The hint that a tile's rows are contiguous is false at the matrix's edge."""
+    a, b = _normal(64, 256, dtype=torch.float16).T[: 250 if faulty else 256], _normal(64, 128, dtype=torch.float16)
+    return import_module("tutorials").persistent(a, b), a @ b
+
+
+def _run(task: tuple[str, str]) -> tuple[bool, str]:
+    os.environ[FOLDER], name = task
+    (function, tolerance), outcomes = BUGS[name], []
+    for faulty in False, True:
+        torch.manual_seed(0)
+        try:
+            ours, theirs = (tensor.float() for tensor in function(faulty))
+            error = float((ours - theirs).abs().max() / theirs.abs().max())
+            outcomes.append((error <= tolerance, f"off by {error:.1e}"))
+            torch.cuda.empty_cache()
+        except Exception as raised:
+            outcomes.append((False, f"{type(raised).__name__}: {str(raised).partition(chr(10))[0][:100]}"))
+    (control_is_right, control), (is_right, result) = outcomes
+    shown = control_is_right and not is_right
+    return shown, f"{name:24} {'shown' if shown else 'NOT SHOWN':10} {result}; the control: {control}"
+
+
+def main() -> int:
+    parser = new_parser(__doc__)
+    parser.add_argument("folder", type=Path, help="holds the libraries")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="names of bugs, with wildcards")
+    parser.add_argument("--jobs", type=positive, default=1, help="how many run at once")
+    options = parser.parse_intermixed_args()
+    tasks = [(str(options.folder.resolve()), n) for n in BUGS if any(fnmatch(n, p) for p in options.patterns)]
+    if not tasks:
+        parser.error(f"no bug matches; they are {', '.join(BUGS)}")
+    well = True
+    with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=1) as pool:
+        for shown, line in pool.imap_unordered(_run, tasks):  # An illegal address ends a process's use of the GPU.
+            print(line, flush=True)
+            well &= shown
+    return int(not well)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
