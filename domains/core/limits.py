@@ -62,6 +62,7 @@ class Limits:
     libdevice_power: int = 8  # The exponent of a `pow` that becomes a product.
     unrolled_trips: int = 8  # Of a loop that is written out,
     unrolled_operations: int = 400  # and of all its trips together.
+    table_entries: int = 16  # In a table of pointers.
     joins: int = 2  # Rounds of a loop before widening starts.
     widenings: int = 500  # For each variable of a loop. A widening that needs more is taken to be none.
     stacked_stores: int = 4  # To one buffer. More are read through a search tree.

@@ -9,7 +9,9 @@ from functools import cached_property
 from formalera.domains.core.primitives import Location, Op, Primitive, statements
 from formalera.domains.polyhedra import Facts
 from formalera.engine.checks import contract, weights
+from formalera.engine.checks.compiled.builds import check_shared_memory
 from formalera.engine.checks.floats import check_floats
+from formalera.engine.checks.locks import require_locks_hold
 from formalera.engine.checks.races import Races
 from formalera.engine.checks.raising import check_raising
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
@@ -75,6 +77,12 @@ def _idealised(step: ExecutedStep) -> Iterator[str]:
             yield f"a float32 `tl.dot` rounds its operands to {op.attribute}, and is read as exact"
 
 
+def _locks(step: ExecutedStep) -> None:
+    if step.lowered and step.lowered.locks and not step.unsafe:
+        accesses = [event for event in step.events if isinstance(event, MemoryAccess)]
+        require_locks_hold(step.facts, step.before.memory, step.lowered.locks, accesses)
+
+
 def _races(step: ExecutedStep) -> Iterator[CheckResult]:
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
     if step.lowered and not any(obligation.code.kind == "UNSAFE" for obligation in step.unsafe):
@@ -87,6 +95,8 @@ STEP_CHECKS: tuple[Check[ExecutedStep], ...] = (
     Check("safety", lambda step: step.unsafe),
     Check("idealised operations", _idealised),
     Check("grid", lambda step: step.illegal_grid),
+    Check("shared memory", lambda step: check_shared_memory(step.facts, step.units)),
+    Check("locks", _locks),
     Check("races", _races),
 )
 # These two read a tile's extent only as a term, so one proof may serve several blocks.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from formalera.domains.core.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While
+from formalera.domains.core.primitives import Block, Branch, Call, Carried, Loop, Op, Primitive, Register, While, ops_in
 from formalera.domains.floats.loops import Companion
 from formalera.domains.induction import ClosedForm, Iterations, System, Variable, fused
 from formalera.domains.terms import ZERO, Cause, Sort, Term, TermOp, integers, reals, substitute, var
 from formalera.domains.terms.core import BINDERS, rebuild, replace, subterms
-from formalera.domains.terms.logic import FALSE, TRUE, any_of, equal, exists
+from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, conjuncts, equal, exists
 from formalera.domains.terms.polynomials import divide, monomials
 from formalera.domains.values.definedness import improper
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
@@ -236,9 +236,16 @@ def while_loop(run: SymbolicRun, loop: While) -> None:
         summary.enter()
         run.block(loop.test)
     condition = run.values[loop.condition]
-    ideal = _without_cap(_without_checked_wraps(condition))
+    tests = [*conjuncts(_without_checked_wraps(condition))]
+    if len(tests) > 1:  # One that holds in every trip, as `first <= tile` does, never ends the loop.
+        trips = run.facts.assume(summary.counter >= 0)
+        tests = [test for test in map(trips.simplify, tests) if not trips.proves(test)]
+    ideal = _without_cap(all_of(tests))
     slope, room = divide(ideal.args[0], summary.counter) if ideal.op is TermOp.NONNEGATIVE else (ZERO, ZERO)
     stride, touches_memory = -slope, len(run.events) > start
+    if ops_in(loop.test, Primitive.ATOMIC):
+        reason = "only a lock around additions to memory, with `tl.debug_barrier()` before it is freed, is"
+        raise Unsupported(f"this wait on an atomic is not modelled: {reason}", loop.location)
     if touches_memory or summary.counter in stride.free | room.free or not run.facts.proves(stride > 0):
         raise Unsupported("this `while` does not count steadily toward a bound", loop.location)
     count = run.facts.simplify(integers.maximum(room // stride + 1, 0))

@@ -22,6 +22,7 @@ from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.plan import (
     HOST_DESCRIPTOR,
     HOST_FLOAT,
+    HOST_TABLE,
     Argument,
     Builtin,
     Kernel,
@@ -105,6 +106,7 @@ class Build:
     skipped: bool = False  # Whether an autotuner passes over a config with that problem.
     needs_allocator: bool = False
     code: tuple[Instruction, ...] = ()
+    shared_memory: int = 0  # In bytes.
 
 
 Backend = Callable[[BuildRequest], Build]  # Raises Unsupported if it cannot tell.
@@ -167,6 +169,8 @@ class Unit:
                 return Address(self.buffers[value.buffer].dtype, self._at(point, start, exactly=False) % 16 == 0)
             case (kind, base, _, _, block, padding) if kind == HOST_DESCRIPTOR:
                 return kind, *(self._at(point, part, exactly=True) for part in (base, block, padding))
+            case (kind, table, _) if kind == HOST_TABLE:
+                return self._at(point, table, exactly=exactly)
             case (kind, _) if kind == HOST_FLOAT:
                 return 1.0
             case tuple():

@@ -65,8 +65,12 @@ def _users(program: Block) -> Mapping[Register, Sequence[Node]]:
     return successors(_edges(program, (), ()))
 
 
+def is_read(program: Block, register: Register | None) -> bool:
+    return register in _users(program)
+
+
 def is_used(program: Block, op: Op) -> bool:
-    return op.result in _users(program)
+    return is_read(program, op.result)
 
 
 def _waiting(block: Block, load: Op, waiting: set[Register]) -> None:

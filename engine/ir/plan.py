@@ -61,6 +61,8 @@ HOST_DESCRIPTOR = Builtin("triton.TensorDescriptor")
 HOST_TENSOR = Builtin("torch.tensor")
 # A float that the host read from a tensor, and passes by value, is the tuple (HOST_FLOAT, a view with no dimensions).
 HOST_FLOAT = Builtin("torch.Tensor.item")
+# A table of pointers is the tuple (HOST_TABLE, a view of it, a view of what each element of its buffer points to).
+HOST_TABLE = Builtin("torch.Tensor.data_ptr")
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,7 @@ class KernelLaunch:
     key: tuple[Argument, ...] | None = None
     loose_key: bool = False  # Whether calls that compile differently may share a key.
     allocator: bool = False  # Whether Triton has one, for the memory that a descriptor made in the kernel lives in.
+    uses_shared: bool = False  # Whether the host code was told that the compiled kernel has some shared memory.
 
 
 @dataclass(frozen=True, slots=True)

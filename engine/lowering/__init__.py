@@ -6,6 +6,7 @@ It evaluates constexprs, types every value as compiled Triton does, and inlines 
 - `builtins` gives each of Triton's functions its meaning.
 - `emit` holds the values, the operators, Triton's typing rules and the `Builder` that collects the primitives.
 - `promises` places the compiler's hints, by what `contiguity` finds.
+- `trips` writes out a loop over a table of pointers, and `locks` reads a sum under a spin lock as atomic additions.
 """
 
 from __future__ import annotations
@@ -23,8 +24,10 @@ from formalera.engine.lowering import arguments
 from formalera.engine.lowering.builtins.table import has_value, is_modelled
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.values import registers
+from formalera.engine.lowering.locks import LockedSection, without_locks
 from formalera.engine.lowering.promises import with_promises
 from formalera.engine.lowering.syntax import functions, statements
+from formalera.engine.lowering.trips import with_tables_unrolled
 
 __all__ = ["Lowered", "has_value", "is_modelled", "lower"]
 
@@ -36,6 +39,7 @@ class Lowered(NamedTuple):
     features: Mapping[str, Location]  # Each builtin and each rare option, at its first use.
     assembly: tuple[Assembly, ...]
     options: Mapping[str, int | None]  # Those of the config that the program depends on.
+    locks: tuple[LockedSection, ...] = ()
 
     def serves(self, variant: Variant) -> bool:
         """Whether a config with the same grid and arguments runs this program too."""
@@ -59,7 +63,7 @@ def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[s
             frame.scope[parameter.name] = arguments.receive(b, parameter, argument, buffers)
         b.formals.update(registers(tuple(frame.scope.values())))
         statements.run(frame, definition.body)
-        program = with_promises(b, tuple(b.statements))
+        program, locks = without_locks(b, with_tables_unrolled(b, with_promises(b, tuple(b.statements))))
         # Splitting a tile's rows between warp groups shifts both a descriptor's offset and an arange added to it.
         if b.features.keys() >= {"warp_specialize", "descriptor", "tl.arange"}:
             reason = "Triton can miscompile `warp_specialize=True` in a kernel with both a descriptor and `tl.arange`"
@@ -70,4 +74,4 @@ def lower(plan: Plan, launch: KernelLaunch, variant: Variant, buffers: Mapping[s
     except RecursionError:
         raise Unsupported("the kernel's code nests too deeply", b.location) from None
     options = {name: variant.options.get(name) for name in b.options_read}
-    return Lowered(program, b.features, tuple(b.assembly), options)
+    return Lowered(program, b.features, tuple(b.assembly), options, locks)

@@ -8,7 +8,7 @@ from formalera.domains.core.dtypes import F32, I32, I64, U64, DType
 from formalera.domains.core.primitives import Pointee, Register
 from formalera.domains.terms import Term, equal
 from formalera.engine.ir.errors import Invalid, Unsupported
-from formalera.engine.ir.plan import HOST_DESCRIPTOR, HOST_FLOAT, Argument, Parameter, View
+from formalera.engine.ir.plan import HOST_DESCRIPTOR, HOST_FLOAT, HOST_TABLE, Argument, Parameter, View
 from formalera.engine.ir.signature import Buffer
 from formalera.engine.lowering.builtins.memory import read
 from formalera.engine.lowering.builtins.windows import make_tensor_descriptor, require_encodable
@@ -25,6 +25,10 @@ def receive(b: Builder, parameter: Parameter, argument: Argument, buffers: Mappi
         return window
     if isinstance(argument, tuple) and argument[:1] == (HOST_FLOAT,):
         return _read_float(b, parameter, receive(b, Parameter(parameter.name), argument[1], buffers))
+    if isinstance(argument, tuple) and argument[:1] == (HOST_TABLE,):
+        table, entries = receive(b, parameter, argument[1:], buffers)
+        b.tables[table.pointee.buffer] = entries
+        return table
     if isinstance(argument, tuple):
         # `do_not_specialize` and annotations do not reach a tuple's items.
         item = Parameter(parameter.name, parameter.constexpr)

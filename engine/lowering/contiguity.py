@@ -101,7 +101,7 @@ _HINTS: Mapping[str, Callable[[Axis, int], Axis]] = {
 
 class Axes:
     def __init__(self, b: Builder, program: Block) -> None:
-        self._b = b
+        self._b, self.reshapes = b, not _RESHAPES.isdisjoint(b.features)
         self._known: dict[tuple[Register, int], Axis] = {}
         self._definitions: dict[Register, Op | Loop | Carried | Merge] = {}
         for statement in statements(program):
@@ -166,7 +166,7 @@ class Axes:
                 return Axis()
             case Primitive.CAST | Primitive.BROADCAST if op.operands[0].dtype.is_integer:
                 return self.of(op.operands[0], axis)
-            case Primitive.RESHAPE if _RESHAPES.isdisjoint(self._b.features):
+            case Primitive.RESHAPE if not self.reshapes:
                 ours, theirs = (_long_axes(tile) for tile in (result, op.operands[0]))
                 if [result.shape[d] for d in ours] == [op.operands[0].shape[d] for d in theirs]:
                     return self.of(op.operands[0], theirs[ours.index(axis)])

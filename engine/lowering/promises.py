@@ -38,7 +38,17 @@ def _multiple_of(b: Builder, axes: Axes, tile: Register, hint: Hint) -> None:
                 b.promise(_any(b, holds, b.map(Primitive.AND, maybe, continues)), hint.text(axis))
                 holds = _any(b, holds, b.opaque(_UNSURE, BOOL))
             holds = _any(b, holds, surely)
+            if hint.unit > 1 and len(tile.shape) > 1 < tile.shape[axis] and known.most == 1 and not axes.reshapes:
+                holds = _any(b, holds, _varies(b, tile, axis))
         b.promise(holds, hint.text(axis))
+
+
+def _varies(b: Builder, pointers: Register, axis: int) -> Register:
+    """Along an axis on which they are neither consecutive nor repeated, no sum with an offset is known to be
+    consecutive either. Only a run of consecutive pointers is accessed at once, so nothing reads their alignment.
+    """
+    first = arithmetic(b, "*", b.lanes(pointers.shape, axis), 0)
+    return arithmetic(b, "!=", *(b.gather(pointers, at, axis) for at in (first, arithmetic(b, "+", first, 1))))
 
 
 def _any(b: Builder, first: Register, second: Register) -> Register:

@@ -43,7 +43,8 @@ def along_paths(plan: Plan, spec: Spec | None, analyse: Analyser) -> Iterator[An
         for analysis in analyse(replace(_unless_rejected(path, spec), region=plan.region & path.region)):
             if doubt := first_undecided(analysis):
                 assert plan.halt is not None
-                reason = f"host code reads a tensor's values at {plan.halt.location}, and after that: {doubt.reason}"
+                reads = plan.halt.message.partition(" (")[0].replace(" that reads", " reads")
+                reason = f"{reads} at {plan.halt.location}, and after that: {doubt.reason}"
                 halt = replace(plan.halt, message=reason, location=doubt.location or plan.halt.location)
                 yield from analyse(replace(plan, halt=halt))
                 return

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from formalera.domains.terms import Sort, Term
 from formalera.domains.terms.evaluate import evaluate
-from formalera.engine.ir.plan import HOST_FLOAT, Argument, Compute, KernelLaunch, Plan, Variant, View
+from formalera.engine.ir.plan import HOST_FLOAT, HOST_TABLE, Argument, Compute, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.signature import Signature
 from formalera.frontends.backend.kernels import Kernels
 from formalera.frontends.pytorch.steps import calls
@@ -62,6 +62,9 @@ class Runner:
                 return self.number(value)
             case (kind, view) if kind == HOST_FLOAT:
                 return self.view(view).item()
+            case (kind, table, entries) if kind == HOST_TABLE:
+                addresses = [self.view(entry).data_ptr() for entry in entries]
+                return self.view(table).new_tensor(addresses)[self.number(table.offset) :]
             case (_, base, *layout, padding):
                 return TensorDescriptor(self.view(base), *(list(self._kernels.value(part)) for part in layout), padding)
         return value

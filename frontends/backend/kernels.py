@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from formalera.domains.core.dtypes import DType
-from formalera.engine.ir.plan import HOST_DESCRIPTOR, HOST_FLOAT, Builtin, Foreign, Function, Kernel
+from formalera.engine.ir.plan import HOST_DESCRIPTOR, HOST_FLOAT, HOST_TABLE, Builtin, Foreign, Function, Kernel
 from formalera.frontends.launches.capture import BUILTINS, TRITON_DTYPES
 
 _SERIALS = count()
@@ -41,7 +41,7 @@ class Kernels:
                 return self.function(key)
             case Foreign():
                 return None  # The proof would have stopped at any use of it.
-            case tuple() if value[:1] not in ((HOST_DESCRIPTOR,), (HOST_FLOAT,)):
+            case tuple() if value[:1] not in ((HOST_DESCRIPTOR,), (HOST_FLOAT,), (HOST_TABLE,)):
                 return tuple(map(self.value, value))
         return self._data(value)
 

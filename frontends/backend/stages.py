@@ -108,4 +108,5 @@ def compiled(request: BuildRequest, python: Collection[str] = vars(builtins)) ->
     threads = 32 * (module.get_int_attr("ttg.total-num-warps") or unit.options.num_warps)
     if shortage := _shortage(module, threads, request):
         return Compiled(Build(shortage, skipped=True))
-    return Compiled(replace(build, needs_allocator=bool(metadata.get("global_scratch_size"))), ptx, threads)
+    scratch, shared = bool(metadata.get("global_scratch_size")), module.get_int_attr("ttg.shared")
+    return Compiled(replace(build, needs_allocator=scratch, shared_memory=shared), ptx, threads)

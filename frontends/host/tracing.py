@@ -47,7 +47,7 @@ from formalera.frontends.standins.sizes.guards import GUARDS, Guards
 from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import DeviceMemory, Storage, scalar_for, stand_in, storage_of
 from formalera.frontends.standins.tensors.placement import QUERIES, LayoutQueries
-from formalera.frontends.standins.tensors.readings import UNREAD, Readings
+from formalera.frontends.standins.tensors.readings import UNMEASURED, UNREAD, Readings
 
 ONE_AT_A_TIME = threading.RLock()  # The patches are seen by every thread.
 _CALL_COST = 10  # Of one traced call without its launches, in steps of the budget.
@@ -152,7 +152,7 @@ class _HostTracer:
             return self.history.context.run(self._examined, guards, most_steps, readings)
 
         plan = attempt(None)
-        if not (plan.halt and plan.halt.message.startswith(UNREAD)):
+        if not (plan.halt and plan.halt.message.startswith((UNREAD, UNMEASURED))):
             return plan
         paths: list[Plan] = []
         scripts: list[tuple[bool, ...]] = [()]
@@ -269,7 +269,7 @@ class _HostTracer:
         spend_tracing(_CALL_COST)
         recording = Recording(sys._getframe(), most_steps, inputs=self._named(arguments), differentiates=self.backward)
         memory, substitutions = DeviceMemory(recording, inputs), Substitutions(recording, self.history.state)
-        launches = LaunchRecorder(recording, memory, substitutions)
+        launches = LaunchRecorder(recording, memory, substitutions, readings)
         outputs, raised = [], False
         token = ACTIVE.set(recording)
         try:
@@ -290,7 +290,7 @@ class _HostTracer:
                 if self.backward:
                     results += gradients.backward(results, leaves, memory, self._definition())
             outputs = [*map(memory.view, results)]
-            recording.halt = recording.halt or recording.doubt
+            recording.halt = recording.halt or recording.doubt or launches.doubt
             launches.capture.check_unchanged(self.compiled, recording)
         except Halted:
             pass

@@ -34,7 +34,6 @@ from formalera.engine.ir.plan import (
     Function,
     Kernel,
     Parameter,
-    View,
 )
 from formalera.engine.ir.verdict import Code
 from formalera.frontends.standins.base.recording import Recording, line_at, refuse
@@ -163,7 +162,7 @@ def definition_line(function: Any) -> int:
 class Capture:
     """The kernels of one Plan."""
 
-    def __init__(self, view: Callable[[torch.Tensor], View]) -> None:
+    def __init__(self, view: Callable[[torch.Tensor], Argument]) -> None:
         self.kernels: dict[str, Kernel] = {}
         self._functions: dict[str, Any] = {}
         self._view = view

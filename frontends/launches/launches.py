@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -18,10 +18,11 @@ from triton.runtime.jit import JITFunction, MockTensor, mangle_type
 from formalera.domains.core.budget import check_deadline
 from formalera.domains.terms import ONE, Sort, Term, equal
 from formalera.domains.terms.polynomials import monomials
-from formalera.engine.ir.plan import Argument, Builtin, Compute, KernelLaunch, Variant, received
+from formalera.engine.ir.plan import Argument, Builtin, Compute, Halt, KernelLaunch, Variant, identical, received
 from formalera.engine.ir.verdict import Code
 from formalera.frontends.launches import compiling, ordering, pruning
 from formalera.frontends.launches.capture import Capture
+from formalera.frontends.launches.compiled import UnusableKernel, WarmKernel
 from formalera.frontends.standins.base.patching import Patch
 from formalera.frontends.standins.base.profiles import current_gpu
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
@@ -31,8 +32,9 @@ from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, pinned, term_of
 from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import DeviceMemory, tensors_in
+from formalera.frontends.standins.tensors.readings import Readings
 
-_MOST_WARPS = 32
+_DEFAULT_WARPS, _MOST_WARPS = 4, 32
 _MAKE_DESCRIPTOR = Builtin("tl.make_tensor_descriptor")
 _SCRATCH = (128, 1 << 36)  # Bytes: for one descriptor in one program, and for more than any grid has.
 TUNING = ("num_warps", "num_stages", "num_ctas", "maxnreg")  # A Plan keeps these, for the check that it builds.
@@ -48,15 +50,6 @@ _HARMLESS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-class _UnusableKernel:
-    """What a launch returns."""
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        refuse("using a compiled kernel (its registers, its code, a direct launch) is not modelled")
-
-    __getattr__ = __getitem__ = _refuse
-
-
 @dataclass
 class _Tuning:
     launches: list[KernelLaunch] = field(default_factory=list)
@@ -64,11 +57,20 @@ class _Tuning:
 
 
 class LaunchRecorder:
-    def __init__(self, recording: Recording, memory: DeviceMemory, substitutions: Substitutions) -> None:
+    def __init__(
+        self, recording: Recording, memory: DeviceMemory, substitutions: Substitutions, readings: Readings | None
+    ) -> None:
         self._recording, self._memory, self._substitutions = recording, memory, substitutions
-        self.capture = Capture(memory.view)
+        self.capture = Capture(memory.argument)
         self._tuning: _Tuning | None = None
         self._tuners: dict[Any, int] = {}
+        self._readings = readings
+        # Kernels that are said to have shared memory, by what they were compiled from. A launch of each checks that.
+        self._unchecked: dict[str, Halt] = {}
+
+    @property
+    def doubt(self) -> Halt | None:
+        return next(iter(self._unchecked.values()), None)
 
     def patches(self) -> list[Patch]:
         def winner(tuner: Any) -> Any:
@@ -86,7 +88,7 @@ class LaunchRecorder:
         with self._recording.running(host_code=False), self._substitutions.lifted(), torch._C.DisableTorchFunction():
             yield
 
-    def _launch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _UnusableKernel:
+    def _launch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> UnusableKernel:
         check_deadline()
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
         if type(function) not in JIT_CLASSES:
@@ -114,14 +116,35 @@ class LaunchRecorder:
                 if not warmup and not parameter.is_constexpr:
                     _check_argument(parameter, value)
             self._compile(function, args, {**kwargs, **options}, arguments)
+        content = repr((key, arguments, sorted(options.items())))
+        if warmup and not self._tuning:
+            return self._warm(function, content, arguments, options)
         if not warmup:
             _check_options({"debug": function.debug, **options})
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
             tuning = {name: int(value) for name, value in options.items() if name in TUNING and value is not None}
             launch = KernelLaunch(key, (Variant("", axes, arguments, tuning),), here(), allocator=self._has_allocator())
+            if not self._tuning and self._unchecked.pop(content, None):
+                launch = replace(launch, uses_shared=True)
             ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)
-        return _UnusableKernel()
+        return UnusableKernel()
+
+    def _warm(self, function: Any, content: str, arguments: Argument, options: dict[str, Any]) -> WarmKernel:
+        def launch(grid: Any, args: Sequence[Any]) -> None:
+            """It was compiled for the values and the alignments of the warm-up's arguments."""
+            with self._as_tracer():
+                given = tuple(map(self.capture.value, args))
+            if function.pre_run_hooks or not identical(given, arguments):
+                refuse("a launch of a compiled kernel with other arguments than it was warmed up with is not modelled")
+            self._launch(function, args, {**options, "grid": grid, "warmup": False})
+
+        def on_shared() -> None:
+            reason = "`metadata.shared` of a kernel that is not then launched as it was warmed up is not modelled"
+            self._unchecked[content] = Halt("unsupported", reason, here())
+
+        _check_warps([warps := options.get("num_warps") or _DEFAULT_WARPS])
+        return WarmKernel(launch, on_shared, warps, self._readings)
 
     def _has_allocator(self) -> bool:
         """With TMA hardware, a descriptor that a kernel makes lives in memory that the launch must allocate."""
@@ -161,7 +184,7 @@ class LaunchRecorder:
         simplify = active_guards().domain.simplify
         return simplify(x), simplify(y), simplify(z)
 
-    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _UnusableKernel:
+    def _tune(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> UnusableKernel:
         if self._tuning:
             refuse("one autotuner inside another is not modelled")
         named = dict(zip(tuner.arg_names, args, strict=False))
@@ -197,7 +220,7 @@ class LaunchRecorder:
             preparation, launch = trials[0]
             steps += preparation
             self._recording.add(self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch)
-        return _UnusableKernel()
+        return UnusableKernel()
 
     def _tuned(self, tuner: Any, named: Mapping[str, Any], trials: Sequence[tuple[Any, KernelLaunch]]) -> KernelLaunch:
         preparation, first = trials[0]

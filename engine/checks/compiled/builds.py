@@ -74,6 +74,13 @@ def fit_of(unit: Unit, lowered: Lowered, facts: Facts) -> Fit:
     return Fit(unit, facts, tuple(failures), runs, assemble)
 
 
+def check_shared_memory(facts: Facts, units: Sequence[Unit]) -> Iterator[Undecided]:
+    for unit in (unit for unit in units if unit.launch.uses_shared):
+        if not all(unit.build(point).shared_memory for _, point in unit.every_case(facts)):
+            reason = "`metadata.shared` is 0 at some sizes, which is not modelled: a division by it would raise"
+            yield Undecided(reason, unit.launch.location)
+
+
 def _refusal(fits: Sequence[Fit], where: Term, message: str) -> Obligation:
     location, problem = fits[0].unit.launch.location, fits[0].failures[0][1].problem
     doubt = Undecided(f"{message} at some sizes: {problem}", location)

@@ -9,12 +9,22 @@ from formalera.domains.core.dtypes import BOOL, F32, F64, DType
 from formalera.domains.core.primitives import FUSED, PLAIN, Primitive, Register, Routine
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.ir.plan import Builtin
+from formalera.engine.lowering.builtins.memory import pointer_from
 from formalera.engine.lowering.builtins.shapes import dtype_argument
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import is_signed, promote
-from formalera.engine.lowering.emit.values import NUMBERS, Pointer, PointerType, Unsettled, Value, mismatch, settled
+from formalera.engine.lowering.emit.values import (
+    NUMBERS,
+    Pointer,
+    PointerType,
+    TableEntry,
+    Unsettled,
+    Value,
+    mismatch,
+    settled,
+)
 
 _DROP_NAN, _PROPAGATE_NAN = Builtin("tl.PropagateNan.NONE"), Builtin("tl.PropagateNan.ALL")
 
@@ -57,6 +67,8 @@ def cast(b: Builder, input: Value, dtype: Value, fp_downcast_rounding: Value = N
         if dtype != PointerType(input.element):
             raise Unsupported("casting a pointer to another type is not modelled")
         return input
+    if isinstance(input, TableEntry) and isinstance(dtype, PointerType):
+        return pointer_from(b, input, dtype.element)
     if isinstance(dtype, PointerType):
         raise Unsupported("casting an integer to a pointer is not modelled")
     tile, target = b.tile(input), dtype_argument(dtype)

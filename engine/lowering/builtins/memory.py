@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial, reduce
 
-from formalera.domains.core.dtypes import BF16, BOOL, F16, I8, I64
-from formalera.domains.core.primitives import AtomicAttribute, Primitive, Register
+from formalera.domains.core.dtypes import BF16, BOOL, F16, I8, I64, DType
+from formalera.domains.core.primitives import AtomicAttribute, Pointee, Primitive, Register
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit.builder import Builder
 from formalera.engine.lowering.emit.promotion import common_shape
-from formalera.engine.lowering.emit.values import Pointer, Value, Window, as_tuple, describe, mismatch
+from formalera.engine.lowering.emit.values import Pointer, TableEntry, Value, Window, as_tuple, describe, mismatch
 
 
 def _pointer(value: Value) -> Pointer:
@@ -36,6 +36,34 @@ def _element(b: Builder, pointer: Pointer, value: Value, via_byte: bool) -> Regi
     return b.cast(tile, pointer.element)
 
 
+def pointer_from(b: Builder, entry: TableEntry, element: DType) -> Pointer:
+    """It names no buffer of the Plan. An access through it is one to each tensor of the table, under a mask."""
+    first, *others = targets = b.tables[entry.table.buffer]
+    if any(target.element != element for target in targets):
+        raise Unsupported("casting a pointer to another type is not modelled")
+    offset, name = first.offset, f"*{len(b.entries)}"
+    for position, target in enumerate(others, 1):
+        offset = b.map(Primitive.SELECT, _is_at(b, entry, position), target.offset, offset)
+    b.entries[name] = entry
+    return Pointer(Pointee(name, entry.table.parameter), element, b.map(Primitive.ADD, offset, b.number(0, I64)))
+
+
+def _is_at(b: Builder, entry: TableEntry, position: int) -> Register:
+    return b.map(Primitive.EQUAL, entry.position, b.number(position, I64))
+
+
+def _pointees(b: Builder, pointer: Pointer, mask: Register) -> Iterator[tuple[Pointee, Register]]:
+    """Each buffer that it may point into, and the lanes that are then active."""
+    if pointer.pointee.buffer in b.tables:
+        raise Unsupported("a table of pointers is modelled only if it is loaded from, one entry at a time with no mask")
+    if (entry := b.entries.get(pointer.pointee.buffer)) is None:
+        yield pointer.pointee, mask
+        return
+    for position, target in enumerate(b.tables[entry.table.buffer]):
+        pointee = Pointee(target.pointee.buffer, f"*{entry.table.parameter}[{position}]", pointer.pointee.tma)
+        yield pointee, b.map(Primitive.AND, mask, _is_at(b, entry, position))
+
+
 def _write_operands(b: Builder, pointer: Pointer, value: Value, mask: Value) -> tuple[Register, ...]:
     """Unlike a load, a write never broadcasts its pointers."""
     operands = (pointer.offset, _mask(b, mask), _element(b, pointer, value, b.rules.stores_bools_as_bytes))
@@ -52,13 +80,18 @@ def read(b: Builder, pointer: Pointer, mask: Value, other: Value) -> Register:
     shape = common_shape(pointer.offset.shape, *(operand.shape for operand in extra))
     if shape and not pointer.offset.shape:
         raise Invalid("a load through one pointer cannot have a tile as its `mask` or `other`")
-    result = b.register(pointer.element, shape)
-    b.effect(Primitive.LOAD, (b.broadcast(pointer.offset, shape), *extra), pointer.pointee, result)
+    active, *held = extra
+    for pointee, lanes in _pointees(b, pointer, active):
+        result = b.register(pointer.element, shape)
+        b.effect(Primitive.LOAD, (b.broadcast(pointer.offset, shape), lanes, *held), pointee, result)
+        held = [result]
     return result
 
 
 def write(b: Builder, pointer: Pointer, value: Value, mask: Value) -> None:
-    b.effect(Primitive.STORE, _write_operands(b, pointer, value, mask), pointer.pointee)
+    offset, active, written = _write_operands(b, pointer, value, mask)
+    for pointee, lanes in _pointees(b, pointer, active):
+        b.effect(Primitive.STORE, (offset, lanes, written), pointee)
 
 
 def update(
@@ -72,8 +105,11 @@ def update(
         raise Invalid(f"there is no atomic {kind} on {element}")
     if scope == "cta":
         raise Unsupported("an atomic with `scope='cta'` is not atomic between programs, which is not modelled")
+    if pointer.pointee.buffer in (*b.tables, *b.entries):
+        raise Unsupported("an atomic on or through a table of pointers is not modelled")
     b.uses(f"atomic {kind} on {element}")
     result = b.register(element, pointer.offset.shape)
+    b.orderings[result] = sem or "acq_rel"
     b.effect(Primitive.ATOMIC, _write_operands(b, pointer, val, mask), AtomicAttribute(pointer.pointee, kind), result)
     return result
 
@@ -89,7 +125,7 @@ def atomic_cas(b: Builder, pointer: Value, cmp: Value, val: Value, sem: Value = 
     if not _pointer(pointer).element.bits == expected.dtype.bits == new.dtype.bits:
         raise Invalid(f"`tl.atomic_cas` on {describe(pointer)} is given {describe(expected)} and {describe(new)}")
     written = b.opaque("what a compare-and-swap writes", pointer.element, expected, new)
-    return b.cast(update("cas", b, pointer, written, scope=scope), new.dtype)
+    return b.cast(update("cas", b, pointer, written, sem=sem, scope=scope), new.dtype)
 
 
 def _note_caching(b: Builder, access: str, **options: Value) -> None:
@@ -117,7 +153,10 @@ def load(
         return read(b, pointers, inside, None if inside is None else fill)
     if b.flag(boundary_check) or b.flag(padding_option):
         raise Invalid("`boundary_check` and `padding_option` apply only to block pointers")
-    return read(b, _pointer(pointer), mask, other)
+    if _pointer(pointer).pointee.buffer in b.tables and not pointer.offset.shape and mask is other is None:
+        b.effect(Primitive.LOAD, (pointer.offset, _mask(b, None)), pointer.pointee, b.register(pointer.element, ()))
+        return TableEntry("using an entry of a table of pointers as a number", pointer.pointee, pointer.offset)
+    return read(b, pointer, mask, other)
 
 
 @builtin("tl.store", method=True)

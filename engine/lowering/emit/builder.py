@@ -17,7 +17,18 @@ from formalera.engine.ir.errors import Invalid, Split, Unsupported
 from formalera.engine.ir.plan import Function, Plan, Variant
 from formalera.engine.lowering.emit.promotion import checked_shape, common_shape, float_dtype
 from formalera.engine.lowering.emit.releases import rules_of
-from formalera.engine.lowering.emit.values import NUMBERS, Shape, Unsettled, Value, map_leaves, mismatch, plain, settled
+from formalera.engine.lowering.emit.values import (
+    NUMBERS,
+    Pointer,
+    Shape,
+    TableEntry,
+    Unsettled,
+    Value,
+    map_leaves,
+    mismatch,
+    plain,
+    settled,
+)
 
 _LOOSENESS = 64  # How far below a term's least value its lower bound may be, when pinning it.
 
@@ -61,6 +72,9 @@ class Builder:
         self.unspecialised: set[Register] = set()  # Arguments of which the compiler is told nothing.
         self.products: dict[Register, Routine] = {}  # Matrix products that take over an addition to them.
         self.float_ops: dict[Register, Op] = {}  # What defines each float register.
+        self.orderings: dict[Register, str] = {}  # The `sem` of each atomic, by its result.
+        self.tables: dict[str, tuple[Pointer, ...]] = {}  # The entries of each table of pointers, by its buffer.
+        self.entries: dict[str, TableEntry] = {}  # What a pointer from one was loaded as, by the buffer that it names.
         self._registers = 0
 
     def option(self, name: str, default: int) -> int:

@@ -62,6 +62,14 @@ class Unsettled:
 
 
 @dataclass(frozen=True, slots=True)
+class TableEntry(Foreign):
+    """An address that was loaded from a table of pointers. It is good only for a cast to a pointer."""
+
+    table: Pointee
+    position: Register
+
+
+@dataclass(frozen=True, slots=True)
 class Poison:
     """What a name holds when Triton leaves it with no dependable value."""
 

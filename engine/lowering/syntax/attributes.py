@@ -18,6 +18,7 @@ from formalera.engine.lowering.emit.values import (
     Method,
     Pointer,
     PointerType,
+    TableEntry,
     TileType,
     Unsettled,
     Value,
@@ -128,7 +129,7 @@ def attribute(b: Builder, value: Value, name: str) -> Value:
 def _method(value: Value, name: str) -> str | None:
     if isinstance(value, Window) and value.is_descriptor:
         owner = "descriptor"
-    elif isinstance(value, (Register, Pointer, Window)):
+    elif isinstance(value, (Register, Pointer, Window)) or (isinstance(value, TableEntry) and name in ("to", "cast")):
         owner = "tensor"
     else:
         owner = "dtype" if isinstance(value, TYPES) else "int" if isinstance(value, NUMBERS) else "object"

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from formalera.engine.ir.operators import RECURRENT
 from formalera.engine.ir.plan import Compute, Halt
 from formalera.engine.ir.verdict import Code
-from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes, whole
+from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes, tables, whole
 from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.standins.base.questions import is_users_question
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
@@ -142,6 +142,13 @@ class AsCuda(TorchFunctionMode):
                 is_ours = any(t.is_meta and self._memory.owns(t) for t in islice(tensors_in((args, kwargs)), 1))
                 if is_ours and (answer := queries.answer(asked, args, kwargs, self._memory)) is not None:
                     return answer
+            if name in ("tensor", "as_tensor") and len(args) == 1 and _placed(kwargs.get("device")) == _META:
+
+                def make(items: Sequence[int]) -> Any:
+                    return self._call(name, *on_stand_in(name, func, (items,), dict(kwargs)))
+
+                if (table := tables.table(args[0], kwargs, make, self._recording, self._memory)) is not None:
+                    return table
             steps = len(self._recording.steps)
             func = partial(whole.undivided, name) if whole.is_recurrent(name, args) else func
             result = self._call(name, *on_stand_in(name, func, args, kwargs))

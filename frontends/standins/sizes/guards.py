@@ -33,6 +33,7 @@ class Guards:
     pinned: set[Term] = field(default_factory=set)  # Sizes that Python needed as plain numbers.
     lines: dict[Term, Location] = field(default_factory=dict)  # Where it first needed each.
     items: dict[Term, int] = field(default_factory=dict)  # Integers read from tensors, each with an example.
+    item_bounds: Term = TRUE  # What is known of those.
     # In a reference, the term that each of those stands for, and the way that the call takes through tests of them.
     meanings: dict[Term, Term] = field(default_factory=dict)
     path: DataPath | None = None
@@ -96,6 +97,9 @@ class Guards:
         return self.decided[condition]
 
     def rely_on(self, condition: Term) -> None:
+        is_about_items = not (self.item_bounds is TRUE or condition.free.isdisjoint(self.items))
+        if is_about_items and self.domain.assume(self.item_bounds).proves(condition):
+            return
         self._check_is_about_sizes(condition)
         self.conditions.update(dict.fromkeys(conjuncts(self._open_part(self.domain.simplify(condition)))))
 

@@ -15,7 +15,7 @@ from formalera.domains.core import dtypes
 from formalera.domains.terms import ONE, ZERO, Term, any_of, equal, substitute
 from formalera.domains.terms.polynomials import add_up, multiply_out
 from formalera.engine.ir.placement import ALIGNMENT
-from formalera.engine.ir.plan import View
+from formalera.engine.ir.plan import HOST_TABLE, Argument, View
 from formalera.engine.ir.signature import Buffer, Scalar
 from formalera.frontends.standins.base.questions import Sealed
 from formalera.frontends.standins.base.recording import Recording, here, refuse
@@ -89,6 +89,7 @@ class DeviceMemory:
         self._inputs = len(inputs)
         self.stem = "temporary"  # Of the names of buffers that no line of the user's assigns.
         self._storages = {storage.owner._cdata: storage for storage in inputs}
+        self._tables: dict[int, tuple[DataPointer, ...]] = {}  # Of pointers, by their storages.
 
     @property
     def allocated(self) -> tuple[Buffer, ...]:
@@ -129,6 +130,26 @@ class DeviceMemory:
         return self._storage(tensor).buffer
 
     def view(self, tensor: torch.Tensor) -> View:
+        if key_of(tensor) in self._tables:
+            refuse("a table of pointers is modelled only as an argument of a kernel")
+        return self._view(tensor)
+
+    def fill_table(self, tensor: torch.Tensor, pointers: Sequence[DataPointer]) -> None:
+        if any(pointer._recording is not self._recording for pointer in pointers):
+            refuse(FOREIGN)
+        self._tables[key_of(tensor)] = tuple(pointers)
+
+    def argument(self, tensor: torch.Tensor) -> Argument:
+        """As a kernel gets it."""
+        if (pointers := self._tables.get(key_of(tensor))) is None:
+            return self._view(tensor)
+        # An address keeps no tensor alive. The one use that is then left of its storage is this object's.
+        if any(torch._C._storage_Use_Count(pointer._storage.owner._cdata) < 2 for pointer in pointers):
+            refuse("a table of pointers points to a tensor that has been freed, which is not modelled")
+        self._recording.assumptions.add(f"inputs are aligned to {ALIGNMENT} bytes")
+        return HOST_TABLE, self._view(tensor), tuple(pointer._view for pointer in pointers)
+
+    def _view(self, tensor: torch.Tensor) -> View:
         storage = self._storage(tensor)
         sizes, strides = map(tuple, layout_of(tensor))
         return View(storage.buffer.name, term_of(tensor.storage_offset()) - storage.start, sizes, strides)
@@ -144,8 +165,8 @@ class DeviceMemory:
     def address(self, tensor: torch.Tensor) -> DataPointer | int:
         if holds(any_of(equal(term_of(size), 0) for size in tensor.shape)):
             return 0
-        offset = number_for(self.view(tensor).offset * tensor.element_size())
-        return DataPointer(self._recording, self._storage(tensor).serial, offset)
+        offset = number_for((view := self.view(tensor)).offset * tensor.element_size())
+        return DataPointer(self._recording, self._storage(tensor), view, offset)
 
 
 def storage_of(tensor: torch.Tensor, buffer: Buffer) -> Storage:
@@ -155,8 +176,9 @@ def storage_of(tensor: torch.Tensor, buffer: Buffer) -> Storage:
 class DataPointer(Sealed):
     """What `data_ptr()` returns. It compares, hashes and shows its alignment, but is never a number."""
 
-    def __init__(self, recording: Recording, serial: int, offset: Any) -> None:
-        self._recording, self._serial, self._offset = recording, serial, offset
+    def __init__(self, recording: Recording, storage: Storage, view: View, offset: Any) -> None:
+        self._recording, self._serial, self._offset = recording, storage.serial, offset
+        self._storage, self._view = storage, View(view.buffer, view.offset, (), ())
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, DataPointer):

@@ -18,6 +18,7 @@ from formalera.frontends.standins.sizes.symbolic import holds, number_for, term_
 from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory
 
 UNREAD = "host code that reads a tensor's values"
+UNMEASURED = "host code that reads a compiled kernel's resources"
 _EXAMPLE = 2  # Triton compiles 0 and 1 as special cases.
 
 
@@ -64,6 +65,9 @@ class Readings:
         is_intact = not any(_may_write(step, view.buffer) for step in recording.steps)
         return self._integer(DTYPES[tensor.dtype].limits, declared if is_intact else None)
 
+    def amount(self, least: int, greatest: int) -> Any:
+        return self._integer((least, greatest), None)
+
     def _test(self) -> bool:
         if len(self.tests) == LIMITS.value_tests:
             refuse(LIMITS.more_than("value_tests", "tests of tensors' values in one call are not modelled"))
@@ -77,4 +81,5 @@ class Readings:
         guards.items[item] = _EXAMPLE
         self.bounds &= (item >= limits[0]) & (item <= limits[1])
         self.bounds &= (item >= declared.least) & (item <= declared.greatest) if declared else TRUE
+        guards.item_bounds = self.bounds
         return _EXAMPLE if self.plain else number_for(item)

@@ -77,3 +77,20 @@ def test_a_tile_that_a_loop_advances_keeps_its_runs():
             i += 64
     """
     assert analyzed(body).startswith(PROVED)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "expected"),
+    [
+        ("i[:, None] * 16 + i[None, :]", PROVED),  # No two rows are accessed at once.
+        ("i[:, None] * 17 + i[None, :]", BROKEN),
+        ("i[:, None] * 0 + i[None, :]", BROKEN),  # A later offset could make them consecutive.
+    ],
+)
+def test_the_alignment_of_a_matrix_of_pointers(offsets, expected):
+    body = f"""
+        i = tl.arange(0, 16)
+        rows = tl.multiple_of(X + ({offsets}), [16, 16])
+        tl.store(Y + i, tl.sum(tl.load(rows), 0))
+    """
+    assert expected in analyzed(body, where=["65536 <= N <= 2**20"])
