@@ -103,7 +103,7 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
         return Estimate(value, span, bound, count._replace(factor=count.factor * loss), typical=span.largest)
     if not same_sign:
         beside = _BESIDE_CONSTANT * max((part.span.least for part in parts if part.is_scalar), default=0)
-        terms = [_as_constant(part) if part.span.largest <= beside else part.bound for part in parts]
+        terms = [_as_constant(side, part) if part.span.largest <= beside else part.bound for part in parts]
         side.suspects.append(side.stop(Hazard.CANCELLATION, "a sum may be far smaller than its terms"))
         # At the end of the range where the terms cancel, their errors are not small beside the sum.
         low, high = (sum(ranges.product(abs(part.span[end]), _share(side, part)) for part in parts) for end in (0, 1))
@@ -139,8 +139,9 @@ def with_factor(side: Side, scope: Scope, e: Estimate, *, always: bool = False) 
     return replace(e, as_factor=cache(lambda: side.as_factor(scope, replace(e, as_factor=lambda: e.bound))))
 
 
-def _as_constant(e: Estimate) -> ErrorBound:
-    return replace(e.bound, size=number(e.span.largest), tight=False)
+def _as_constant(side: Side, e: Estimate) -> ErrorBound:
+    bound = e.bound.keeping({}) if side.setting.small_terms and not side.is_reference else e.bound
+    return replace(bound, size=number(e.span.largest), tight=False)
 
 
 def _shifts(parts: Sequence[Estimate]) -> tuple[Estimate, ...]:

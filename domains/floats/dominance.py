@@ -18,6 +18,7 @@ from formalera.domains.floats.estimates import ARGUMENT, SUBNORMAL
 from formalera.domains.floats.names import Names, instance
 from formalera.domains.floats.ranges import Range, point
 from formalera.domains.floats.setting import RATIO, STEEP
+from formalera.domains.floats.triangles import by_triangles
 from formalera.domains.normal.reductions.reindex import Reduction, points_read
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals, select, substitute
@@ -49,6 +50,7 @@ class Dominance:
         if small is ZERO or small is large:
             return 1.0
         worst, small, large = 1.0, self.normal.normalise(facts, small), self.normal.normalise(facts, large)
+        whole = small
         for attempt in range(LIMITS.bound_expansions + 1):
             ratio, left = self._matched(facts, small, large)
             worst = worst + ratio if attempt else max(worst, ratio)
@@ -60,6 +62,10 @@ class Dominance:
             if opened == (left.terms, large):
                 break
             small, large = opened
+        sides = (self.normal.normalise(facts, self.names.resolved(facts, side)) for side in (large, whole))
+        if (wider := by_triangles(self.names, facts, left.terms, sides)) is not left.terms:
+            more, rest = self._matched(facts, wider, large)
+            return worst + more if rest.terms is ZERO else left
         return left
 
     def without_subnormals(self, facts: Facts, bound: Term) -> Term:

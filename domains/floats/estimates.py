@@ -68,6 +68,7 @@ class Peak(NamedTuple):
     errors: Drift  # Their sum bounds the absolute error of each member.
     scale: Term
     sign: int  # Of the scale.
+    floors: tuple[Term, ...] = ()  # Further maxima, which it is at least.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

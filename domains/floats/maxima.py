@@ -123,7 +123,7 @@ def maximum(side: Side, scope: Scope, members: Sequence[Member]) -> Estimate:
         held=held if held and all(e.held and held.holds(e.held) for e in estimates) else None,
         is_whole=all(e.is_whole for e in estimates),
         slope=max(e.slope for e in estimates),
-        peak=Peak(pieces, errors, ONE, 1),
+        peak=Peak(pieces, errors, ONE, 1, tuple(floor for m in members for floor in _floors(side, m))),
     )
 
 
@@ -155,6 +155,14 @@ def _pieces(side: Side, m: Member) -> list[Term]:
     ]
 
 
+def _floors(side: Side, m: Member) -> list[Term]:
+    """A maximum plus what is not negative, as a log-sum-exp is, is at least that maximum. Rounding is monotone."""
+    peaks = [part for part in m.estimate.addends if part.peak and part.peak.sign > 0]
+    if len(peaks) != 1 or any(part.span.lo < 0 for part in m.estimate.addends if part is not peaks[0]):
+        return []
+    return _pieces(side, m._replace(estimate=peaks[0]))
+
+
 def is_covered(side: Side, scope: Scope, e: Estimate, shift: Estimate) -> bool:
     """Whether e + shift <= 0, because the shift is the negative of a maximum that `e` takes part in."""
     assert shift.peak is not None
@@ -175,7 +183,8 @@ def is_covered(side: Side, scope: Scope, e: Estimate, shift: Estimate) -> bool:
         return is_among(facts, variables, where, b.name.args, a.name.args, facts.free | where.free | body.free)
 
     ours, members, singled_out = _pieces(side, Member(scope, (), TRUE, e)), shift.peak.members, list[Term]()
-    if all((own in members and scale is ONE) or any(is_in(own, piece) for piece in members) for own in ours):
+    below = (*members, *shift.peak.floors)
+    if all((own in members and scale is ONE) or any(is_in(own, piece) for piece in below) for own in ours):
         return True
     for is_that_one in singled_out if any(piece.binder.arity for piece in members) else ():
         _holds(scope.facts, is_that_one)  # A maximum may start at its first element, which is then a case of its own.

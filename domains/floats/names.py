@@ -34,7 +34,7 @@ from formalera.domains.terms.polynomials import (
     raised,
     separate,
 )
-from formalera.domains.values.signs import POSITIVE, SIGNS
+from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, SIGNS, signs
 
 _PEAK = "~peak"
 _PLAIN = frozenset({TermOp.READ, TermOp.EXP, TermOp.VAR, TermOp.GROUP, TermOp.PI, TermOp.LOG, TermOp.FUNCTION})
@@ -178,8 +178,31 @@ class Names:
             )
         if rest is ONE or rest.op is TermOp.READ:
             return Named(c, content, rest)
-        scale, read = self.read_for(rest)
+        scale, read = self.read_for(self._joined(facts, rest))
         return Named(c * scale, content, read)
+
+    def _joined(self, facts: Facts, form: Term) -> Term:
+        """A sum of the named sums of chunks, as the one sum that it is."""
+        part = form.args[1] if form.op is TermOp.SUM_OVER else form
+        meaning = self.meanings.get(part.name.strip("|")) if part is not form and part.op is TermOp.READ else None
+        if meaning is None or meaning.op is not TermOp.SUM_OVER:
+            return form
+        whole = self.normal.normalise(facts, self.unfolded(facts, form))
+        return whole if whole.op is TermOp.SUM_OVER and whole.binder.arity == 1 else form
+
+    def unfolded(self, facts: Facts, term: Term) -> Term:
+        """With what each name stands for. A magnitude stays, unless it is of a value that is never negative."""
+        if TermOp.READ not in term.ops:
+            return term
+        if term.op in BINDERS:
+            variables, where, body = unbind(term, facts.free)
+            return rebind(term, variables, where, self.unfolded(facts.assume(where), body))
+        if term.op is not TermOp.READ:
+            return rebuild(term, [self.unfolded(facts, arg) for arg in term.args])
+        if (name := term.name.strip("|")) not in self.meanings:
+            return term
+        value = self.unfolded(facts, instance(self.meanings[name], term.args))
+        return value if name == term.name or signs(facts, value) <= NONNEGATIVE else term
 
     def read_for(self, form: Term) -> tuple[Number, Term]:
         """(c, read) with form = c * read."""

@@ -144,6 +144,7 @@ class _Proof:
         yield way._replace(setting=lenient)
         yield way._replace(setting=replace(lenient, by_branches=TermOp.REAL_MAX in ops))
         yield way._replace(setting=replace(lenient, names_sums=divides))
+        yield way._replace(setting=replace(lenient, small_terms={TermOp.EXP, TermOp.LOG} <= kernel.ops))
 
     @cached_property
     def _unrolling(self) -> Normaliser:

@@ -44,6 +44,7 @@ class Setting:
     # Other readings, for a second attempt.
     by_branches: bool = False  # A maximum of two values is a choice between them.
     names_sums: bool = False  # A sum of positive terms is one factor, which may cancel against a divisor.
+    small_terms: bool = False  # A kernel's term beside a constant keeps its own size for its further errors.
     distributes: bool = False  # In the reference's bound, the error of a factor counts on each term of a sum.
 
     def excuses(self, operation: FloatOperation, sources: Set[str]) -> bool:

@@ -167,8 +167,9 @@ def solve(
 ) -> Solution:
     """Solves `indices == targets` for the `variables` that satisfy `where`. No target may contain them."""
     elimination = _Elimination(facts.assume(where), variables)
-    zeros = (part.args[0] for part in conjuncts(where) if part.op is TermOp.ZERO and part.free & set(variables))
-    pinned = [(zero, ZERO) for zero in zeros]
+    parts = [part for part in conjuncts(where) if part.free & set(variables)]
+    tight = (p for n, p in enumerate(parts) if p.op is TermOp.NONNEGATIVE and (p.args[0] <= 0) in parts[n:])
+    pinned = [(part.args[0], ZERO) for part in (*(p for p in parts if p.op is TermOp.ZERO), *tight)]
     box = elimination.facts.box
     pinned += [(v, const(int(box.bounds(v).lo))) for v in variables if v in elimination.facts.pinned]
     elimination.run([*zip(indices, targets, strict=True), *pinned])

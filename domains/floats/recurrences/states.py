@@ -154,7 +154,7 @@ class _Pairing:
         scan, count = self.scans[term], self.facts.simplify(term.args[1])
         indices, counts = (*scan.outer, *term.args[2:]), {own for other, own in self.counts if other == scan}
         is_ahead = count not in counts and (count - 1 in counts or not count.free <= self.facts.free)
-        if is_ahead and (not count.free <= self.facts.free or self.facts.proves(count >= 1)):
+        if is_ahead:
             _, initial, step = scan.opened(count - 1, indices)
             return select(count >= 1, step, initial)
         return scan.element(count, indices) if counts else term

@@ -13,9 +13,10 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import powers
 from formalera.domains.rules.rule import Phase
-from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals
+from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, all_of, equal, reals, substitute
 from formalera.domains.terms.cases import has_bound_variable, is_integer_only
-from formalera.domains.terms.core import rebuild, replace, subterms, unbind
+from formalera.domains.terms.core import bound_variables, rebuild, replace, subterms, unbind
+from formalera.domains.terms.logic import conjuncts
 
 _MANY_FORMS = frozenset({TermOp.SELECT, TermOp.REAL_MAX, TermOp.GROUP, TermOp.FLOORDIV})  # Not unique when normal.
 
@@ -63,7 +64,28 @@ def prove_zero(
     is_long = wrong is not FALSE and (_is_hard(wrong) or TermOp.EXP in gap.ops) and gap.height
     if is_long and is_seen_nonzero(facts, gap, given & all_of(_lemmas(normal, facts, wrong))):
         return False, {}
-    return _refute(normal, facts, fault | wrong)
+    outcome = _refute(normal, facts, fault | wrong)
+    if not outcome[0] and wrong is FALSE and (at_witnesses := _instantiated(facts, fault)) is not fault:
+        return _refute(normal, facts, at_witnesses)[0], outcome[1]
+    return outcome
+
+
+def _instantiated(facts: Facts, condition: Term) -> Term:
+    """Satisfiable if `condition` is. Each point that it says exists gets a name, at which its denials hold too."""
+    denials = [p.args[0] for p in conjuncts(condition) if p.op is TermOp.NOT and p.args[0].op is TermOp.EXISTS]
+    points: list[tuple[Term, ...]] = []
+
+    def named(term: Term) -> Term:
+        if term.op is not TermOp.EXISTS:
+            return rebuild(term, [*map(named, term.args)]) if term.op in (TermOp.AND, TermOp.OR) else term
+        variables, where, _ = unbind(term, facts.free.union(condition.free, *points))
+        points.append(variables)
+        return where
+
+    opened = named(condition) if denials else condition
+    pairs = [(denial, point) for denial in denials for point in points if len(point) == denial.binder.arity]
+    instances = (~substitute(d.args[0], dict(zip(bound_variables(d), point, strict=True))) for d, point in pairs)
+    return opened & all_of(instances) if pairs else condition
 
 
 def _hidden_choice(gap: Term) -> Term | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from formalera.domains.core.dtypes import F64
+from formalera.domains.core.dtypes import F16, F64
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.setting import ENVELOPE
 from formalera.engine.ir.signature import Buffer
@@ -79,6 +79,12 @@ def _raised(height: float, scale: float, *parts: str) -> Family:
             yield from subject.every_and_each(text, Recipe(scale=scale, height=height, span=_PARTS[part]))
 
     return family
+
+
+def _near_the_top(subject: SearchSpace) -> Iterator[Pattern]:
+    """A scaled gradient in float16 comes near 65504, so a part of a sum may overflow though the whole does not."""
+    for name in [tensor.name for tensor in subject.tensors if tensor.dtype == F16][: -_SINGLED_OUT - 1 : -1]:
+        yield subject.pattern(f"normal * 15000 in {name}, and normal in the rest", {name: Recipe(scale=15000)})
 
 
 def _past_constants(subject: SearchSpace) -> Iterator[Pattern]:
@@ -155,7 +161,8 @@ def _whole(subject: SearchSpace) -> Iterator[Pattern]:
 
 FAMILIES: Mapping[Hazard, Sequence[Family]] = {
     Hazard.OVERFLOW: (
-        *(_scales(100, 1, 10, 3000, 2e5), _raised(200, 1, "last place", "first place"), _one_scaled(100)),
+        *(_scales(100, 1, 10, 3000, 2e5), _near_the_top, _raised(200, 1, "last place", "first place")),
+        _one_scaled(100),
         *(_means(200, -200), _past_constants, _opposed, _ends, _raised(2e4, 1, "last third")),
     ),
     Hazard.UNDERFLOW: (

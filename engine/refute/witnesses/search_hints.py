@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from math import inf, isfinite
+from math import ceil, inf, isfinite, log10
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Op, Primitive, Register
@@ -21,6 +21,7 @@ Point = Mapping[Term, int]
 _COMPARING = {Primitive.LESS, Primitive.LESS_EQUAL, Primitive.EQUAL, Primitive.MINIMUM, Primitive.MAXIMUM}
 _CARRYING = {Primitive.CAST, Primitive.BROADCAST, Primitive.RESHAPE, Primitive.NEGATE}
 _EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
+_LEAST_MASK, _GREATEST_MASK = 100, 1e9
 _TERMS, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
 
 
@@ -47,6 +48,16 @@ def _compared(analysis: Analysis) -> Iterator[tuple[Op, int | float]]:
 def thresholds(analysis: Analysis) -> list[float]:
     found = (float(c) for op, c in _compared(analysis) if op.operands[0].dtype.is_float and c and isfinite(c))
     return list(dict.fromkeys(found))[: LIMITS.landmarks]
+
+
+def mask_scales(analysis: Analysis) -> list[int]:
+    """As powers of ten, inputs at which a score, or a product of two, outweighs a number that may stand for -inf."""
+    literals = (op for op in analysis.operations() if op.primitive is Primitive.LITERAL and op.out.dtype.is_float)
+    masks = [-op.attribute for op in literals if -_GREATEST_MASK <= op.attribute <= -_LEAST_MASK]
+    if not (masks and analysis.exponentiates()):
+        return []
+    digits = ceil(log10(min(masks)))
+    return [exponent for exponent in (digits // 2 + 1, digits + 1) if exponent < 6]
 
 
 def compared_integers(analysis: Analysis) -> set[int]:
