@@ -96,6 +96,7 @@ class Limits:
     monomials: int = 4000  # In one expanded product.
     nested_rewrites: int = 200  # By loaded rules, each within the result of the last.
     case_splits: int = 200  # In one comparison.
+    linear_parts: int = 64  # Reads of a tensor in two terms that are compared by its coefficients.
     open_cases: int = 8  # Past this many, one stands for all the others.
     expanded_depth: int = 4  # Deeper terms are matched stage by stage before they are expanded.
     split_choices: int = 4  # Choices on floats that a proof splits on, one within another.

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, islice, permutations
 from typing import NamedTuple
 
@@ -19,11 +19,12 @@ from formalera.domains.floats.names import Names, instance
 from formalera.domains.floats.ranges import Range, point
 from formalera.domains.floats.setting import RATIO, STEEP
 from formalera.domains.floats.triangles import by_triangles
+from formalera.domains.normal.equality.coefficients import by_coefficients, has_long_weights
 from formalera.domains.normal.reductions.reindex import Reduction, points_read
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Sort, Term, TermOp, const, reals, select, substitute
 from formalera.domains.terms.cases import case_conditions, has_bound_variable, number_of
-from formalera.domains.terms.core import bound_variables, replace, subterms, unbind
+from formalera.domains.terms.core import bound_variables, rebuild, replace, subterms, unbind
 from formalera.domains.terms.ops import Number
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 
@@ -49,6 +50,22 @@ class Dominance:
         """A constant c <= RATIO with small <= c * large."""
         if small is ZERO or small is large:
             return 1.0
+        if has_long_weights(small) and (by_weights := self._by_coefficients(facts, small, large)) is not None:
+            return by_weights
+        return self._by_monomials(facts, small, large)
+
+    def _by_coefficients(self, facts: Facts, small: Term, large: Term) -> float | None:
+        worst, wider = 1.0, large
+        for _ in range(LIMITS.bound_expansions):
+            wider = _expanded(wider, partial(self._definition, self.definitions))
+        wider = plus(large, wider)
+        for there, a, b in by_coefficients(facts, small, wider):
+            if a is small or isinstance(found := 1.0 if a is ZERO else self._by_monomials(there, a, b), Excess):
+                return None
+            worst = max(worst, found)
+        return worst
+
+    def _by_monomials(self, facts: Facts, small: Term, large: Term) -> float | Excess:
         worst, small, large = 1.0, self.normal.normalise(facts, small), self.normal.normalise(facts, large)
         whole = small
         for attempt in range(LIMITS.bound_expansions + 1):
@@ -253,6 +270,8 @@ def _expanded(form: Term, bound_on: Callable[[Term], list[Term]], *, keep: bool 
         if term.op is TermOp.SUM_OVER:
             variables, where, body = unbind(term)
             return reals.total(variables, where, visit(body))
+        if term.op in (TermOp.ADD, TermOp.MULTIPLY):
+            return rebuild(term, [*map(visit, term.args)])
         if term.op is TermOp.SELECT:
             return select(term.args[0], visit(term.args[1]), visit(term.args[2]))
         found = bound_on(term) if term.op is TermOp.READ else []

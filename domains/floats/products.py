@@ -5,29 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import ErrorBound, plus, summed, times
 from formalera.domains.floats.dominance import Excess
 from formalera.domains.floats.estimates import Estimate, Scope
 from formalera.domains.floats.hazards import Hazard
-from formalera.domains.floats.names import symbol
+from formalera.domains.floats.names import instance, symbol
 from formalera.domains.floats.ranges import Range
-from formalera.domains.floats.setting import HEADROOM
+from formalera.domains.floats.setting import HEADROOM, STALL
 from formalera.domains.floats.side import Side, inverse
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
-from formalera.domains.terms.cases import outline
+from formalera.domains.terms.cases import number_of, outline
 from formalera.domains.terms.core import unbind
-from formalera.domains.terms.polynomials import factors, monomials
+from formalera.domains.terms.polynomials import factors, from_factors, monomials
+from formalera.domains.values.signs import NONNEGATIVE, signs
 
 ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
 # Where each factor is as accurate as the reference's, one symbol stands for the sum of their relative errors. A term of
 # the kernel has the same factors as the term that covers it, so the symbol needs no index.
 _SUMMED = "errors of factors "
 _OF_EXPONENTIALS = "a product of exponentials"
-_EXPONENT = 256  # The most that the terms of an exponent may add up to, for its error to count as a constant.
+_EXPONENT = (
+    256  # If an exponent's terms add up to no more, or its error is under STALL, that error counts as a constant.
+)
 
 
 def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e: Estimate, count: float) -> Estimate:
@@ -71,10 +74,38 @@ def exponential(side: Side, scope: Scope, e: Estimate, span: Range) -> Estimate 
     """exp of a sum of small terms, where the reference multiplies their exponentials. The sum gets no name."""
     if side.is_reference or _OF_EXPONENTIALS not in side.ledger.marks or TermOp.SUM_OVER not in e.value.ops:
         return None
-    if (most := _largest(side, scope.facts, e.bound.error)) > _EXPONENT:
+    most = _largest(side, scope.facts, e.bound.error)
+    value, count = reals.exp(e.value), e.count._replace(factor=max(e.count.factor, 1) * max(most, 1))
+    if most > _EXPONENT and count.factor * side.roundoff > STALL:
         return None
-    value, count = reals.exp(e.value), e.count._replace(factor=e.count.factor * max(most, 1))
+    if span.hi > 1:  # Two running sums of decays may cancel to one that is not positive.
+        exact = _exact_range(side, scope.facts, side.names.normal.normalise(scope.facts, e.value))
+        span = span.meet(Range(0, ranges.exp(exact.hi + count.factor * side.roundoff)))
     return Estimate(value, span, ErrorBound(value), count, e.tiny * span.hi + 2.0**side.setting.working.min_exponent)
+
+
+def _exact_range(side: Side, facts: Facts, form: Term) -> Range:
+    """Of a normal form, by intervals."""
+    if (value := number_of(form)) is not None:
+        return ranges.point(value)
+    if form.op is TermOp.READ and form.name in side.setting.inputs:
+        return side.setting.inputs[form.name].span
+    if form.op is TermOp.READ and form.name in side.names.meanings:
+        return _exact_range(side, facts, instance(side.names.meanings[form.name], form.args))
+    if form.op is TermOp.SUM_OVER:
+        variables, where, body = unbind(form, facts.free)
+        return _exact_range(side, inside := facts.assume(where), body).times(Range(0, points(inside, variables)))
+    if form.op is TermOp.SELECT:
+        return _exact_range(side, facts, form.args[1]).join(_exact_range(side, facts, form.args[2]))
+    if form.op is TermOp.POLYNOMIAL:
+        parts = (_exact_range(side, facts, m).times(ranges.point(float(c))) for m, c in monomials(form).items())
+        return reduce(Range.plus, parts)
+    if form.op is TermOp.MONOMIAL and all(e == 1 or number_of(atom) for atom, e in factors(form).items()):
+        return reduce(Range.times, (_exact_range(side, facts, from_factors({a: e})) for a, e in factors(form).items()))
+    if form.op is TermOp.REAL_MAX:
+        spans = [_exact_range(side, facts, arg) for arg in form.args]
+        return Range(min(own.lo for own in spans), max(own.hi for own in spans))
+    return Range(0, math.inf) if signs(facts, form) <= NONNEGATIVE else ranges.ANY
 
 
 def _largest(side: Side, facts: Facts, bound: Term) -> float:

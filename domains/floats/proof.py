@@ -24,6 +24,7 @@ from formalera.domains.floats.names import Names
 from formalera.domains.floats.setting import DEGREE, NEGLIGIBLE, RATIO, STALL, UNDERFLOW_RATIO, Setting
 from formalera.domains.floats.side import Line, Side
 from formalera.domains.floats.terms import annotated, bare, over_the_reals
+from formalera.domains.normal.equality.coefficients import has_long_weights
 from formalera.domains.normal.equality.unrolling import Unrolled, interleaves
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
@@ -135,7 +136,8 @@ class _Proof:
     def _readings(self, way: _Way, hazard: Hazard) -> Iterator[_Way]:
         """Those that may get past a hazard."""
         kernel, ops = way.kernel, way.kernel.ops | self.rounded.ops
-        if self.normal.reductions.has_short_range and _reads(kernel) != _reads(self.rounded):
+        is_short = self.normal.reductions.has_short_range and not has_long_weights(self.rounded)
+        if is_short and _reads(kernel) != _reads(self.rounded):
             yield way._replace(normal=self._unrolling)
         divides = any(t.number < 0 for t in subterms(kernel, TermOp.POWER))
         lenient = replace(self.setting, distributes=divides and TermOp.NEGATIVE in ops)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
@@ -11,6 +12,7 @@ from itertools import chain, combinations, count, islice
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.normal.equality import gaps
+from formalera.domains.normal.equality.coefficients import by_coefficients, has_long_weights
 from formalera.domains.normal.equality.poles import Ranges, may_miss_a_pole
 from formalera.domains.normal.equality.stages import Staged
 from formalera.domains.normal.equality.summands import named_alike
@@ -80,7 +82,7 @@ class Comparison:
 
     def open_cases(self) -> list[OpenCase]:
         """An empty list is a proof."""
-        if self._is_written_alike():
+        if self._is_written_alike() or self._holds_by_coefficients():
             return []
         taps = self._tap_by_tap()
         attempts = (self._holds(normal, solver=solver) for normal, solver in self._attempts())
@@ -123,6 +125,16 @@ class Comparison:
         is_long = _depth(formula) > LIMITS.expanded_depth
         return is_long and self._unknown is FALSE and self._facts.simplify(term) is self._facts.simplify(formula)
 
+    def _holds_by_coefficients(self) -> bool:
+        if not has_long_weights(self._formula.real) or not has_long_weights(self._term.real):
+            return False
+        for facts, a, b in by_coefficients(self._facts, self._term.real, self._formula.real):
+            part = copy(self)
+            part._facts, part._term, part._formula = facts, replace(self._term, real=a), replace(self._formula, real=b)
+            if b is self._formula.real or not part._holds(self._normal.new(Normaliser), solver=True):
+                return False
+        return True
+
     def _tap_by_tap(self) -> Normaliser | None:
         """For a kernel that has unrolled a padded window, if most of its taps cancel. Only the others need cases."""
         term, formula = self._term.real, self._formula.real
@@ -155,7 +167,7 @@ class Comparison:
         if TermOp.READ in self._formula.real.ops:
             yield plain, depth < 2
         is_short = plain.reductions.has_short_range or any(map(is_dilated, subterms(self._formula.real, *BINDERS)))
-        if is_short and has_taps and not skips:
+        if is_short and has_taps and not skips and not has_long_weights(self._formula.real):
             yield plain.new(Unrolled), True
         if 1 < depth <= LIMITS.expanded_depth:
             yield staged, True
