@@ -50,7 +50,8 @@ class Dominance:
         """A constant c <= RATIO with small <= c * large."""
         if small is ZERO or small is large:
             return 1.0
-        if has_long_weights(small) and (by_weights := self._by_coefficients(facts, small, large)) is not None:
+        is_recurrence = any(map(has_long_weights, (small, large, *self.definitions.values())))
+        if is_recurrence and (by_weights := self._by_coefficients(facts, small, large)) is not None:
             return by_weights
         return self._by_monomials(facts, small, large)
 

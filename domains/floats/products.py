@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
+from formalera.domains.core.interval import EVERYTHING, Interval
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import ErrorBound, plus, summed, times
 from formalera.domains.floats.dominance import Excess
@@ -16,12 +17,12 @@ from formalera.domains.floats.names import instance, symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.setting import HEADROOM, STALL
 from formalera.domains.floats.side import Side, inverse
+from formalera.domains.normal.spans import Spans
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
-from formalera.domains.terms.cases import number_of, outline
+from formalera.domains.terms.cases import outline
 from formalera.domains.terms.core import unbind
-from formalera.domains.terms.polynomials import factors, from_factors, monomials
-from formalera.domains.values.signs import NONNEGATIVE, signs
+from formalera.domains.terms.polynomials import factors, monomials
 
 ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
 # Where each factor is as accurate as the reference's, one symbol stands for the sum of their relative errors. A term of
@@ -79,33 +80,18 @@ def exponential(side: Side, scope: Scope, e: Estimate, span: Range) -> Estimate 
     if most > _EXPONENT and count.factor * side.roundoff > STALL:
         return None
     if span.hi > 1:  # Two running sums of decays may cancel to one that is not positive.
-        exact = _exact_range(side, scope.facts, side.names.normal.normalise(scope.facts, e.value))
+        exact = _exact_range(side, scope.facts, e.value)
         span = span.meet(Range(0, ranges.exp(exact.hi + count.factor * side.roundoff)))
     return Estimate(value, span, ErrorBound(value), count, e.tiny * span.hi + 2.0**side.setting.working.min_exponent)
 
 
-def _exact_range(side: Side, facts: Facts, form: Term) -> Range:
-    """Of a normal form, by intervals."""
-    if (value := number_of(form)) is not None:
-        return ranges.point(value)
-    if form.op is TermOp.READ and form.name in side.setting.inputs:
-        return side.setting.inputs[form.name].span
-    if form.op is TermOp.READ and form.name in side.names.meanings:
-        return _exact_range(side, facts, instance(side.names.meanings[form.name], form.args))
-    if form.op is TermOp.SUM_OVER:
-        variables, where, body = unbind(form, facts.free)
-        return _exact_range(side, inside := facts.assume(where), body).times(Range(0, points(inside, variables)))
-    if form.op is TermOp.SELECT:
-        return _exact_range(side, facts, form.args[1]).join(_exact_range(side, facts, form.args[2]))
-    if form.op is TermOp.POLYNOMIAL:
-        parts = (_exact_range(side, facts, m).times(ranges.point(float(c))) for m, c in monomials(form).items())
-        return reduce(Range.plus, parts)
-    if form.op is TermOp.MONOMIAL and all(e == 1 or number_of(atom) for atom, e in factors(form).items()):
-        return reduce(Range.times, (_exact_range(side, facts, from_factors({a: e})) for a, e in factors(form).items()))
-    if form.op is TermOp.REAL_MAX:
-        spans = [_exact_range(side, facts, arg) for arg in form.args]
-        return Range(min(own.lo for own in spans), max(own.hi for own in spans))
-    return Range(0, math.inf) if signs(facts, form) <= NONNEGATIVE else ranges.ANY
+def _exact_range(side: Side, facts: Facts, value: Term) -> Interval:
+    def of_read(facts: Facts, read: Term) -> Interval:
+        if read.name in side.names.meanings:
+            return _exact_range(side, facts, instance(side.names.meanings[read.name], read.args))
+        return Interval(*side.setting.inputs[read.name].span) if read.name in side.setting.inputs else EVERYTHING
+
+    return Spans(side.names.normal, of_read)(facts, side.names.normal.normalise(facts, value))
 
 
 def _largest(side: Side, facts: Facts, bound: Term) -> float:

@@ -10,7 +10,7 @@ from functools import cached_property
 from formalera.domains.core.dtypes import F32, F64, DType
 from formalera.domains.core.interval import Interval
 from formalera.domains.floats.setting import ENVELOPE
-from formalera.domains.normal.clamps import may_have_idle_clamps, without_idle_limits
+from formalera.domains.normal.clamps import leaves_room, without_idle_limits
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.casts import EssentialCasts, essential_formats
@@ -73,9 +73,10 @@ class Jumps:
         return means or any(map(is_magic, subterms(term, TermOp.SELECT)))
 
     def _unclamped(self, term: Term) -> Term:
-        if not may_have_idle_clamps(self.written):
+        if TermOp.REAL_MAX not in term.ops or not leaves_room(self.written):
             return term
-        return without_idle_limits(Normaliser(self.written, self.facts), self.facts, term)
+        declared = input_ranges((tensor for tensor in self.buffers.values() if tensor.contents), math.inf)
+        return without_idle_limits(Normaliser(self.written, self.facts), self.facts, term, declared)
 
     def of_spec(self, formula: Term) -> Term:
         formula = self._unclamped(formula)

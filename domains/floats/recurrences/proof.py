@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from formalera.domains.core.dtypes import F64
+from formalera.domains.core.interval import Interval
 from formalera.domains.floats.hazards import Hazard, Unproved
 from formalera.domains.floats.products import ANY_ORDER
 from formalera.domains.floats.proof import Stability, stability
@@ -17,6 +18,8 @@ from formalera.domains.floats.recurrences.states import STATE, Demand, by_steps
 from formalera.domains.floats.setting import HEADROOM, FloatInput, Setting
 from formalera.domains.floats.terms import over_the_reals
 from formalera.domains.induction import System
+from formalera.domains.normal.clamps import without_idle_limits
+from formalera.domains.normal.equality.coefficients import has_long_weights
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Term, TermOp
@@ -43,7 +46,10 @@ def stability_with_state(
         result = stability_of_ranked(facts, kernel, without_linear_scans(reference), setting, standins.lemmas)
     else:
         kernel = with_picks_read(facts, kernel, standins.lemmas) if chooses else kernel
-        result = stability(facts, kernel, without_linear_scans(reference), setting)
+        if has_long_weights(solved := without_linear_scans(reference)):  # A chunk may clamp its decays, to be safe.
+            declared = {name: Interval(*given.span) for name, given in setting.inputs.items() if given.is_declared}
+            kernel = without_idle_limits(standins.lemmas, facts, kernel, declared)
+        result = stability(facts, kernel, solved, setting)
     if ANY_ORDER in result.assumptions and TermOp.PRODUCT_OVER not in reference.ops:
         reason = "a product of many factors may overflow, and the reference's recurrence forms none"
         return replace(result, stopped=Unproved(Hazard.OVERFLOW, reason, None), where=facts.condition)

@@ -126,7 +126,7 @@ class Comparison:
         return is_long and self._unknown is FALSE and self._facts.simplify(term) is self._facts.simplify(formula)
 
     def _holds_by_coefficients(self) -> bool:
-        if not has_long_weights(self._formula.real) or not has_long_weights(self._term.real):
+        if not has_long_weights(self._formula.real):
             return False
         for facts, a, b in by_coefficients(self._facts, self._term.real, self._formula.real):
             part = copy(self)
