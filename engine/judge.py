@@ -13,6 +13,8 @@ from functools import partial
 from formalera.domains import proof_log
 from formalera.domains.core.budget import OutOfTime, OutOfWork, WorkPhase, has_run_out, in_phase, metered
 from formalera.domains.core.errors import PluginError
+from formalera.domains.terms import all_of, any_of
+from formalera.domains.terms.logic import conjuncts
 from formalera.engine.checks.table import FLOAT_CHECKS, OUTPUTS, run_checks
 from formalera.engine.cuts import proof as cuts
 from formalera.engine.explain.derivation import inferences
@@ -169,7 +171,10 @@ def _shared(plans: Iterable[Plan]) -> list[Plan]:
         for position, other in enumerate(merged):
             is_alike = not plan.halt and identical(other.steps, plan.steps)  # Most differ there, which is quick to see.
             if is_alike and identical(replace(other, region=plan.region, example=plan.example), plan):
-                merged[position] = replace(other, region=other.region | plan.region)
+                # What both regions say stays a fact of its own, so that a size which both fix is still seen as fixed.
+                common = {*conjuncts(other.region)} & {*conjuncts(plan.region)}
+                rests = (all_of({*conjuncts(own.region)} - common) for own in (other, plan))
+                merged[position] = replace(other, region=all_of(common) & any_of(rests))
                 break
         else:
             merged.append(plan)

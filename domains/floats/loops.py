@@ -154,6 +154,12 @@ def _is_maximum(v: Moving) -> bool:
     )
 
 
+def as_in_factor(v: Moving, factor: Term) -> Term:
+    """Its value after a step. One that the step divides by is written as a divisor too, so that the two cancel."""
+    inverse = reals.power(v.after, -1)
+    return reals.power(inverse, -1) if inverse in subterms(factor, TermOp.POWER) else v.after
+
+
 def own_roundings(factor: Term, moving: Sequence[Moving]) -> list[FloatOperation]:
     """Those that each step makes in computing its factor."""
     hidden = replace(factor, {term: reals.opaque("companion") for v in moving for term in (v.before, v.after)})

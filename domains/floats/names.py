@@ -34,6 +34,7 @@ from formalera.domains.terms.polynomials import (
     raised,
     separate,
 )
+from formalera.domains.terms.rounding import filled
 from formalera.domains.values.signs import NONNEGATIVE, POSITIVE, SIGNS, signs
 
 _PEAK = "~peak"
@@ -162,8 +163,19 @@ class Names:
         """If `whole`, only factors that read no tensor count as content."""
         key = facts, value, whole
         if key not in self._named:
-            self._named[key] = self._name(facts, self.normal.normalise(facts, value), whole)
+            form = self.normal.normalise(facts, value)
+            if any(has_bound_variable(read) and self._weights(read) is not None for read in _summands(form)):
+                form = self.normal.normalise(facts, filled(value, self._weights, TermOp.READ))
+            self._named[key] = self._name(facts, form, whole)
         return self._named[key]
+
+    def _weights(self, read: Term) -> Term | None:
+        """What it stands for, if that is a sum of exponentials. The sum of such parts is named as the whole is."""
+        meaning = self.meanings.get(read.name.strip("|"))
+        is_sum = meaning is not None and meaning.op is TermOp.SUM_OVER and meaning.height == 1
+        if meaning is None or not is_sum or any(atom.op is not TermOp.EXP for atom in factors(meaning.args[1])):
+            return None
+        return instance(meaning, read.args)
 
     def _name(self, facts: Facts, form: Term, whole: bool) -> Named:
         if form is ZERO:
@@ -289,6 +301,11 @@ class Names:
         meaning = self.resolved(facts, instance(self.meanings[term.name.strip("|")], term.args))
         named = self.named(facts, meaning, whole=True)
         return self.size(facts, named) if term.name[0] == "|" else named.value
+
+
+def _summands(form: Term) -> Iterator[Term]:
+    """The reads that are the whole body of a sum."""
+    return (total.args[1] for total in subterms(form, TermOp.SUM_OVER) if total.args[1].op is TermOp.READ)
 
 
 def has_peak(term: Term) -> bool:

@@ -5,28 +5,39 @@ What holds for every value of the names holds for the values that they stand for
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from formalera.domains.induction.cells import Cell
 from formalera.domains.induction.system import System
 from formalera.domains.normal.to_term import to_term
-from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, reals, select, substitute, var
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, reals, select, substitute, var
 from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, subterms, unbind
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.rounding import filled
 from formalera.domains.values.definedness import extended
 
 
+@lru_cache(maxsize=1 << 10)
+def _is_partial(term: Term) -> bool:
+    """Whether it has the logarithm or the reciprocal of a sum of exponentials."""
+    is_pole = term.op is TermOp.LOG or (term.op is TermOp.POWER and term.number < 0)
+    return {TermOp.SUM_OVER, TermOp.EXP} <= term.ops and (is_pole or any(map(_is_partial, term.args)))
+
+
 class HiddenInputs:
-    def __init__(self, system: System, cells: Sequence[Cell]) -> None:
+    def __init__(self, system: System, cells: Sequence[Cell], decide: Callable[[Term, Term], Term]) -> None:
+        """`decide` gives the normal form of a condition, in any step in which another one holds."""
+        self._decide, self._path = decide, TRUE
         self._counter = counter = system.counter
         self._loops = system.kind == "loop"
         self._state = {atom for cell in cells for atom in (cell.state, cell.right)}
         self._taken = frozenset().union(*(cell.next.free | cell.initial.free for cell in cells), [counter])
         self._names: dict[Term, str] = {}
         self._meanings: dict[str, tuple[tuple[Term, ...], Term]] = {}
-        self._done: dict[tuple[Term, tuple[Term, ...]], Term] = {}
+        self._done: dict[tuple[Term, tuple[Term, ...], Term], Term] = {}
         self._count = reals.opaque(f"{counter.data} so far")  # As a value, the counter is state like any other.
         self._fixed: dict[Term, Term] = {}  # A variable for each integer atom that is the same in every step.
         self.cells = [replace(cell, initial=self._hidden(cell.initial), next=self._hidden(cell.next)) for cell in cells]
@@ -74,9 +85,25 @@ class HiddenInputs:
             return to_term(substitute(term, {self._counter: self._count}))
         if term.sort is not Sort.REAL:
             return self._plain(term, bound) if term.sort is Sort.BOOL else term
-        if (term, bound) not in self._done:
-            self._done[term, bound] = self._hide(term, bound)
-        return self._done[term, bound]
+        if (key := (term, bound, self._path if _is_partial(term) else TRUE)) not in self._done:
+            self._done[key] = self._hide(term, bound)
+        return self._done[key]
+
+    def _under(self, condition: Term, term: Term, bound: tuple[Term, ...]) -> Term:
+        outer, self._path = self._path, self._path & all_of(filter(is_integer_only, conjuncts(condition)))
+        hidden, self._path = self._hidden(term, bound), outer
+        return hidden
+
+    def _result(self, term: Term, bound: tuple[Term, ...]) -> Term | None:
+        """A name for what another reduction has left, such as a part's mean, if masks alone say where it is finite."""
+        if self._path is FALSE or not self._state.isdisjoint(subterms(term, TermOp.OPAQUE)):
+            return None
+        e = extended(term)
+        bad, minus = (self._decide(self._path, condition) for condition in (e.undefined | e.plus, e.minus))
+        if not (is_integer_only(bad) and is_integer_only(minus)):
+            return None
+        finite = select(self._plain(minus, bound), reals.MINUS_INFINITY, self._name(term, bound))
+        return select(self._plain(bad, bound), reals.NAN, finite)
 
     def _hide(self, term: Term, bound: tuple[Term, ...]) -> Term:
         is_inner_sum = term.op is TermOp.SUM_OVER and not term.free.isdisjoint(bound)
@@ -85,9 +112,24 @@ class HiddenInputs:
             e = extended(term)
             if e.plus is e.undefined is FALSE and TermOp.COMPARE not in e.minus.ops:
                 return select(self._plain(e.minus, bound), reals.MINUS_INFINITY, self._name(term, bound))
+        if (
+            term.op in (TermOp.ADD, TermOp.MULTIPLY)
+            and _is_partial(term)
+            and (name := self._result(term, bound)) is not None
+        ):
+            return name
         if term.op in BINDERS:
             variables, where, body = unbind(term, self._taken.union(bound))
-            return rebind(term, variables, *(self._hidden(part, bound + variables) for part in (where, body)))
+            inner = bound + variables
+            return rebind(term, variables, self._hidden(where, inner), self._under(where, body, inner))
+        if term.op is TermOp.SELECT:
+            test, then, otherwise = term.args
+            is_guard = _is_partial(term) and TermOp.UNKNOWN in otherwise.ops and is_integer_only(test)
+            if is_guard and self._decide(self._path, test) is TRUE:  # It reads only what was written.
+                return self._hidden(then, bound)
+            return select(
+                self._hidden(test, bound), self._under(test, then, bound), self._under(~test, otherwise, bound)
+            )
         if term.op in (TermOp.OPAQUE, TermOp.UNKNOWN):
             return term
         return rebuild(term, [self._hidden(a, bound) for a in term.args])

@@ -15,8 +15,9 @@ from formalera.domains.normal.to_term import to_term
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.guards import GUARDS
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, reals, select
-from formalera.domains.terms.cases import case_conditions, is_integer_only
+from formalera.domains.terms.cases import case_conditions, has_bound_variable, is_integer_only
 from formalera.domains.terms.core import replace, subterms, unbind
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 from formalera.domains.values.definedness import extended
 from formalera.domains.values.signs import is_positive
@@ -97,7 +98,13 @@ class Guess:
 
     @cached_property
     def _steps(self) -> dict[Term, Term]:
-        return {c.state: self._step(self._later, extended(self._guarded(c.next)).real) for c in self.cells}
+        """In a row that is not padding. The other rows' masks would only hide how the state moves."""
+        masked = (t for c in self.cells for t in subterms(c.next, TermOp.SELECT) if t.args[2] is reals.MINUS_INFINITY)
+        parts = (part for t in masked for part in conjuncts(t.args[0]) if part.op is TermOp.NONNEGATIVE)
+        fixed = (part for part in parts if self.system.counter not in part.free and not has_bound_variable(part))
+        live = self._later.assume(all_of(filter(is_integer_only, fixed)))
+        facts = self._later if live.is_empty() else live
+        return {c.state: self._step(facts, extended(self._guarded(c.next)).real) for c in self.cells}
 
     def _step(self, facts: Facts, term: Term, depth: int = 2) -> Term:
         """A normal form. A mask on a whole sum keeps the state inside that sum, so it is taken by cases."""

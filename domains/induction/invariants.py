@@ -69,7 +69,7 @@ class _Point:
                 return np.where(self(term.args[0]), self(term.args[1]), 0)
             case TermOp.EXISTS:  # A tile with no live lane is left to the proof.
                 return np.True_
-            case TermOp.AND if TermOp.EXISTS in term.ops:
+            case TermOp.AND | TermOp.OR:  # By its parts, which other masks may share.
                 return self._condition(term)
             case TermOp.NOT:
                 return ~self(term.args[0])

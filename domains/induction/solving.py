@@ -38,8 +38,9 @@ def by_induction(
 def _under(
     given: Term, system: System, variable: Variable | None, cells: Sequence[Cell], entry: Facts, normal: Normaliser
 ) -> ClosedForm | None:
-    data = HiddenInputs(system, cells)
-    target, running = data.cells[0], entry.assume(system.everything.contains(system.counter))
+    running = entry.assume(system.everything.contains(system.counter))
+    data = HiddenInputs(system, cells, lambda path, test: normal.normalise_tiled(running.assume(path), test))
+    target = data.cells[0]
     bounds = (c for c in entry.conditions if len(c.free) == 1 and c.free <= data.free and c.ops <= _LINEAR)
     facts = Facts.of(all_of(bounds) & (system.counter >= 0) & given)
     guess = Guess(system, data.cells, facts, normal, may_divide=variable is not None)

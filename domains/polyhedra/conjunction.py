@@ -23,6 +23,7 @@ from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal, var
 from formalera.domains.terms.core import is_size, ordered, replace, subterms
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.theories.offsets import Offsets, bounds_in
 
 C = TypeVar("C", bound="Conjunction")
 
@@ -74,6 +75,11 @@ class Conjunction:
     def denies_elements(self) -> bool:
         inherited = self._parent is not None and self._parent.denies_elements
         return inherited or any(map(denies_an_element, conjuncts(self._added)))
+
+    @lazy
+    def has_offsets(self) -> bool:
+        inherited = self._parent is not None and self._parent.has_offsets
+        return inherited or any(isinstance(t.data, Offsets) for t in subterms(self._added, TermOp.BOUNDED))
 
     @lazy
     def relaxation(self) -> Relaxation:
@@ -162,6 +168,8 @@ def _follows(conditions: frozenset[Term], condition: Term) -> bool:
 
 
 def _by_isl(facts: Conjunction, condition: Term) -> bool:
+    if facts.has_offsets and facts.samples.restricted(~condition, facts.box).has_point:
+        return False  # Their cases are slow to build.
     relaxation = facts.relaxation.restricted(~condition)
     if not relaxation.pieces or all(d.op is not TermOp.MONOMIAL for d in relaxation.dimensions):
         return not relaxation.pieces
@@ -195,8 +203,14 @@ def _by_scaling(
 ) -> bool:
     """A quotient is defined by a product, so its sign, which scaling needs, has to come from the intervals."""
     quotients = (d for d in relaxation.dimensions if d.op is TermOp.FLOORDIV and d.args[1].op is not TermOp.CONST)
-    signs = all_of(q >= 0 for q in quotients if box.bounds(q).lo >= 0)
+    signs = all_of(q >= 0 for q in quotients if box.bounds(q).lo >= 0 or _divides_a_length(relaxation, box, q))
     return scaling.refutes(relaxation if signs is TRUE else relaxation.restricted(signs), otherwise, large=large)
+
+
+def _divides_a_length(relaxation: Relaxation, box: Box, quotient: Term) -> bool:
+    """The intervals do not see that the difference of two offsets is not negative."""
+    n, d = quotient.args
+    return bool(bounds_in(n)) and box.bounds(d).lo > 0 and not relaxation.restricted(n < 0).pieces
 
 
 def _by_cases(facts: Conjunction, condition: Term, relaxation: Relaxation) -> bool:

@@ -5,7 +5,7 @@ isl cannot negate `exists(j: mask[j] >= 1)`, since `mask` is no affine function.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from formalera.domains.core.limits import LIMITS
@@ -28,9 +28,14 @@ def instantiated(condition: Term) -> Term | None:
         taken, kept = taken.union(variables), [*kept, where]
     named = [read for read in subterms(all_of(kept), TermOp.READ) if not has_bound_variable(read)]
     denied = (part.args[0] for part in conjuncts(condition) if denies_an_element(part))
-    found = (~point for somewhere in denied for point in _points(*unbind(somewhere, taken)[:2], named))
+    found = (~p for somewhere in denied for p in _apt([*_points(*unbind(somewhere, taken)[:2], named)], named))
     instances = list(islice(found, LIMITS.denied_instances))
     return all_of(kept + instances) if instances else None
+
+
+def _apt(points: Sequence[Term], named: Sequence[Term]) -> Iterable[Term]:
+    """Those that read only named elements, if any do. The others would bring in neighbours, each with its cases."""
+    return dict.fromkeys([p for p in points if {*subterms(p, TermOp.READ)} <= {*named}] or points)
 
 
 def without_denials(condition: Term) -> Term:

@@ -19,6 +19,7 @@ from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
 from formalera.domains.terms.logic import conjuncts, exists, truth
 from formalera.domains.terms.polynomials import add_up, atoms, divide, factors, monomials
 from formalera.domains.theories.distinct import indices_of, is_distinct, is_unique
+from formalera.domains.theories.offsets import bounds_in, with_known_ends
 
 
 def _constant_quotient(facts: Conjunction, n: Term, d: Term) -> int | None:
@@ -163,6 +164,8 @@ def own_position(facts: Conjunction, term: Term) -> Term:
 
 
 def known_by_intervals(facts: Conjunction, term: Term) -> Term:
+    if term.op is TermOp.ZERO and (flag := term.args[0]).op is TermOp.SELECT and flag.args[1:] == (ONE, ZERO):
+        return ~flag.args[0]
     outcome = facts.box.decide(term)
     return _without_count(facts, term) if outcome is None else truth(outcome)
 
@@ -195,6 +198,7 @@ RULES: dict[TermOp, Callable[[Conjunction, Term], Term]] = {
 }
 _TRUNCATING = (TermOp.TRUNCDIV, TermOp.TRUNCMOD)
 _REWRITTEN = frozenset(RULES)
+_OF_VARIABLES = frozenset({TermOp.ZERO, TermOp.NONNEGATIVE, TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST})
 _COSTLY = _REWRITTEN - {TermOp.NONNEGATIVE, TermOp.ZERO}  # Their definitions make isl sets larger.
 
 
@@ -236,7 +240,26 @@ def _choice(facts: Conjunction, term: Term) -> Term:
     outcome = facts.decide(condition)
     if outcome is not None:
         return simplify(facts, then if outcome else otherwise)
-    return select(condition, simplify(facts.assume(condition), then), simplify(facts.assume(~condition), otherwise))
+    arms = simplify(facts.assume(condition), then), simplify(facts.assume(~condition), otherwise)
+    if (general := _without_first_case(facts, condition, *arms)) is not None:
+        return general
+    return select(condition, *arms)
+
+
+def _without_first_case(facts: Conjunction, condition: Term, then: Term, otherwise: Term) -> Term | None:
+    """`0 if b == 0 else offsets[b]` is `offsets[b]`."""
+    if condition.op is TermOp.NOT:
+        return _without_first_case(facts, ~condition, otherwise, then)
+    is_case = then.op is TermOp.CONST and condition.ops <= _OF_VARIABLES and bounds_in(otherwise) == [otherwise]
+    return otherwise if is_case and with_known_ends(simplify(facts.assume(condition), otherwise)) is then else None
+
+
+def flag_as_choice(facts: Conjunction, product: Term) -> Term:
+    """select(c, 1, 0) * n is select(c, n, 0), which is linear if n is."""
+    for flag in product.args if product.sort is Sort.INT and is_integer_only(product) else ():
+        if flag.op is TermOp.SELECT and {*flag.args[1:]} == {ZERO, ONE} and TermOp.UNKNOWN not in product.ops:
+            return select(flag.args[0], *(replace(product, {flag: arm}) for arm in flag.args[1:]))
+    return product
 
 
 def _reduction(facts: Conjunction, term: Term) -> Term:
@@ -268,6 +291,8 @@ def simplify(facts: Conjunction, term: Term) -> Term:
     rebuilt = rebuild(term, [simplify(facts, arg) for arg in term.args])
     if rebuilt.op is not term.op:  # The constructor made something else of it, which may simplify further.
         return simplify(facts, rebuilt) if term.op in RULES else rebuilt
+    if term.op is TermOp.MONOMIAL and TermOp.SELECT in rebuilt.ops:
+        return flag_as_choice(facts, rebuilt)
     if term.op is TermOp.POLYNOMIAL and TermOp.MOD in rebuilt.ops:
         return joined_digits(rebuilt)
     if (rule := RULES.get(term.op)) is None:

@@ -119,13 +119,14 @@ class Evaluation:
         return np.searchsorted(np.ravel(self.read(first.args[0].name, [inner])), self(position), "right")
 
     def located(self, term: Term) -> Any:
-        (read, least, _, *sizes), (dim, rows, has_marker) = term.args[1].args, term.data
+        (read, least, greatest, *sizes), (dim, rows, marker) = term.args[1].args, term.data
         value, shape = np.asarray(self(term.args[0]))[..., None], [int(np.max(self(size))) for size in sizes[rows:]]
         row = [np.asarray(self(index))[..., None] for index in read.args[:rows]]
         if self.read is None or np.broadcast(value, *row).size * math.prod(shape) > LIMITS.evaluated_points:
             raise NotEvaluable(f"a search of a tensor is too large {LIMITS.cite('evaluated_points')}")
         places = np.indices(shape).reshape(len(shape), -1)
-        is_there = (self.read(read.name, [*row, *places]) == value) & ((value > self(least)) | (not has_marker))
+        counts = value > self(least) if marker < 0 else value < self(greatest) if marker else True
+        is_there = (self.read(read.name, [*row, *places]) == value) & counts
         return np.sum(is_there * places[dim - rows], axis=-1)
 
     def previous(self, counter: Term, *indices: Term) -> Any:

@@ -15,9 +15,11 @@ def located(value: Term, first: Term, search: Search) -> Term:
 
 def as_sum(location: Term) -> Term:
     """Its definition: the sum of the positions that have the value, unless that is the marker."""
-    (value, first), (dim, rows, has_marker) = location.args, location.data
+    (value, first), (dim, rows, marker) = location.args, location.data
     read, least, greatest, *sizes = first.args
     at = fresh(len(sizes) - rows, location.free)
     element = rebuild(first, [rebuild(read, [*read.args[:rows], *at]), least, greatest, *sizes])
-    counts = within_box(at, sizes[rows:]) & equal(element, value) & (value > least if has_marker else TRUE)
+    counts = (
+        within_box(at, sizes[rows:]) & equal(element, value) & {-1: value > least, 0: TRUE, 1: value < greatest}[marker]
+    )
     return total(at, counts, at[dim - rows], Sort.INT)

@@ -109,7 +109,7 @@ class Binder(NamedTuple):
 class Search(NamedTuple):
     dim: int  # The index that it gives.
     rows: int  # How many leading indices name the row.
-    has_marker: bool  # Whether the least value of the range is left out.
+    marker: int  # -1 if the least value of the range is left out, 1 if the greatest is, and else 0.
 
 
 class FloatComparison(NamedTuple):

@@ -26,20 +26,33 @@ from formalera.domains.theories.theory import DrawRequest, LazyContents, TensorE
 class Distinct(Theory):
     in_rows: bool = False  # Only elements that differ in the last index alone need differ.
     start: int | None = None  # If the least value is a marker, which may repeat: the least of the others.
+    pads_high: bool = False  # Whether the greatest value is the marker instead.
+
+    @property
+    def marker(self) -> int:
+        """As in a `Search`."""
+        return 1 if self.pads_high else -int(self.start is not None)
+
+    @property
+    def _mirrored(self) -> Distinct:
+        """The theory of greatest - element, where the greatest is the marker."""
+        return Distinct(self.name, in_rows=self.in_rows, start=1)
 
     def row_rank(self, rank: int) -> int:
         """How many leading indices name a row."""
         return max(rank - 1, 0) if self.in_rows else 0
 
     def holds(self, contents: NDArray[Any], least: int, greatest: int) -> bool:
+        if self.pads_high:
+            return self._mirrored.holds(greatest - np.asarray(contents, object), 0, greatest - least)
         shape = contents.shape
         rows = contents.reshape(math.prod(shape[: (n := self.row_rank(len(shape)))]), math.prod(shape[n:])).tolist()
         rows = [[value for value in row if self.start is None or value != least] for row in rows]
         floor = least if self.start is None else self.start
         return all(len(set(row)) == len(row) and min(row, default=floor) >= floor for row in rows)
 
-    def is_marker(self, value: Term, least: Term) -> Term:
-        return FALSE if self.start is None else value <= least
+    def is_marker(self, value: Term, least: Term, greatest: Term) -> Term:
+        return {-1: value <= least, 0: FALSE, 1: value >= greatest}[self.marker]
 
     def each(self, a: TensorElement) -> Term:
         has_gap = self.start is not None and (a.least + 1 >= self.start) is not TRUE
@@ -48,14 +61,20 @@ class Distinct(Theory):
     def pair(self, a: TensorElement, b: TensorElement) -> Term:
         rows = self.row_rank(len(a.indices))
         apart = any_of(~equal(i, j) for i, j in zip(a.indices[:rows], b.indices[:rows], strict=True))
-        return ~equal(a.value, b.value) | apart | self.is_marker(a.value, a.least)
+        return ~equal(a.value, b.value) | apart | self.is_marker(a.value, a.least, a.greatest)
 
     def possible(self, sizes: tuple[Term, ...], least: Term, greatest: Term, dtype: DType) -> Term:
+        if self.pads_high:
+            return greatest <= dtype.limits[1]
         rows = self.row_rank(len(sizes))
         fits = greatest - least + 1 >= multiply_out(sizes[rows:])
         return TRUE if self.start is not None else fits | any_of(size <= 0 for size in sizes[:rows])
 
     def draw(self, request: DrawRequest) -> LazyContents | None:
+        if self.pads_high:
+            top, pins_below = request.greatest, {at: request.greatest - n for at, n in request.pinned.items()}
+            below = self._mirrored.draw(request._replace(least=0, greatest=top - request.least, pinned=pins_below))
+            return below and (lambda positions: np.uint64(top % (1 << 64)) - below(positions).astype(np.uint64))
         rows = self.row_rank(len(request.sizes))
         width, marker = math.prod(request.sizes[rows:]), request.least
         start = marker if self.start is None else max(self.start, marker + 1)
@@ -133,26 +152,26 @@ def element_at(element: Term, indices: Sequence[Term]) -> Term:
 def indices_of(element: Term, value: Term) -> list[Term]:
     """Where the row of `element` has `value`, if it has it and that is not the marker."""
     read = element.args[0]
-    rows, has_marker = element.data.row_rank(len(read.args)), element.data.start is not None
+    rows, marker = element.data.row_rank(len(read.args)), element.data.marker
     first = element_at(element, [*read.args[:rows], *[ZERO] * (len(read.args) - rows)])
     return [
         *read.args[:rows],
-        *(located(value, first, Search(d, rows, has_marker)) for d in range(rows, len(read.args))),
+        *(located(value, first, Search(d, rows, marker)) for d in range(rows, len(read.args))),
     ]
 
 
 def is_unique(element: Term) -> Term:
     """Where no other element of its row has its value."""
-    read, least, _, *sizes = element.args
+    read, least, greatest, *sizes = element.args
     theory: Distinct = element.data
-    return within_box(read.args, sizes) & ~theory.is_marker(element, least)
+    return within_box(read.args, sizes) & ~theory.is_marker(element, least, greatest)
 
 
 def location_holds(location: Term) -> Term:
     """A row with as many elements as its range has values has each of them."""
     (value, first), search = location.args, location.data
     _, least, greatest, *sizes = first.args
-    if search.has_marker or greatest - least + 1 is not multiply_out(sizes[search.rows :]):
+    if search.marker or greatest - least + 1 is not multiply_out(sizes[search.rows :]):
         return TRUE
     at = indices_of(first, value)
     is_there = within_box(at[search.rows :], sizes[search.rows :]) & equal(element_at(first, at), value)

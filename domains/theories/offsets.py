@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.hashing import random_bits, uniform
 from formalera.domains.terms import ONE, TRUE, ZERO, Sort, Term, TermOp, equal, reals, substitute, within_box
-from formalera.domains.terms.core import fresh, node, rebuild, subterms, unbind
+from formalera.domains.terms.core import fresh, is_size, node, rebuild, subterms, unbind
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import monomials, separate
 from formalera.domains.theories.distinct import DISTINCT
@@ -86,9 +86,12 @@ class Offsets(Theory):
 
     def pair(self, a: TensorElement, b: TensorElement) -> Term:
         (i,), (j,) = a.indices, b.indices
-        if self.longest is None or (i - j).free:
+        if (i - j).free:
             return _rising(a, b)
-        return _rising(a, b) & (b.value - a.value <= self.longest * abs((j - i).integer))
+        steps, climb = (j - i).integer, b.value - a.value
+        is_short = TRUE if self.longest is None else climb <= self.longest * abs(steps)
+        is_steep = (climb >= self.rise * steps) | (i < 0) | (j >= a.sizes[0]) if self.rise and steps > 0 else TRUE
+        return _rising(a, b) & is_short & is_steep
 
     def possible(self, sizes: tuple[Term, ...], least: Term, greatest: Term, dtype: DType) -> Term:
         (length,), (low, high) = sizes, dtype.limits
@@ -167,12 +170,17 @@ def as_segment(total: Term) -> Term:
     return total
 
 
+def in_its_segment(segment: Term) -> Term:
+    t, start = segment.args
+    inside = within_box([segment], [start.args[3] - 1])
+    return inside & (_element(start, segment) <= t) & (t < _element(start, segment + 1))
+
+
 def segment_holds(segment: Term) -> Term:
     """Each position in the range has a segment that holds it."""
     t, start = segment.args
     least, greatest, length = start.args[1:]
-    holds = within_box([segment], [length - 1]) & (_element(start, segment) <= t) & (t < _element(start, segment + 1))
-    return (t < least) | (t >= greatest) | (length < 2) | holds
+    return (t < least) | (t >= greatest) | (length < 2) | in_its_segment(segment)
 
 
 def segment_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
@@ -182,7 +190,10 @@ def segment_instances(quantified: Term) -> Iterator[tuple[Term, Term]]:
         for start, c in monomials(part.args[0]).items() if part.op is TermOp.NONNEGATIVE else ():
             if c == -1 and _is_offset(start, variables):
                 (b,) = start.args[0].args
-                segment = segment_of(start, separate(part.args[0], frozenset(variables))[1])
+                position = separate(part.args[0], frozenset(variables))[1]
+                if _element(start, b + 1) in monomials(part.args[0]) and all(map(is_size, position.free)):
+                    continue  # It bounds a length, and names no position.
+                segment = segment_of(start, position)
                 yield segment, exists([v for v in variables if v is not b], substitute(where, {b: segment}))
 
 

@@ -13,9 +13,11 @@ from formalera.domains.core.primitives import Location
 from formalera.domains.normal.equality.comparison import Comparison
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Sort, Term, TermOp, any_of, equal, reals, substitute
-from formalera.domains.terms.core import BINDERS
+from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.core import replace as replace_terms
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import monomials
 from formalera.engine.checks import bookkeeping
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess
@@ -69,11 +71,21 @@ def _moves(function: Term, value: Term) -> bool:
     return bool(np.mean(np.isfinite(images) & ~np.isclose(images, _SAMPLES, rtol=1e-3)) == 1)
 
 
+def _compares_data(facts: Facts, write: MemoryAccess) -> bool:
+    """Whether integers are stored only as far as two tensors agree, as a sampler's accepted tokens are."""
+    if write.value.sort is not Sort.INT or TermOp.EXISTS not in write.where.ops:
+        return False
+    flags = (part for part in conjuncts(facts.gist(write.where)) if TermOp.EXISTS in part.ops)
+    return any(
+        sum(TermOp.READ in m.ops for m in monomials(t.args[0])) > 1 for f in flags for t in subterms(f, TermOp.ZERO)
+    )
+
+
 def _computes(facts: Facts, write: MemoryAccess, reads: Sequence[MemoryAccess]) -> bool:
     """Arithmetic that is proved to change nothing, such as `x * 1 + 0`, is none."""
     loaded = {read.value for read in reads}
     if write.kind != STORE or _copies(write.value, loaded.__contains__):
-        return write.kind != STORE
+        return write.kind != STORE or _compares_data(facts, write)
     inside = facts.assume(write.where)
     stored = inside.simplify(write.value)
     alike = (

@@ -14,6 +14,7 @@ from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, conjuncts
 from formalera.domains.terms.polynomials import divide, monomials
 from formalera.domains.values.definedness import improper
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
+from formalera.engine.interpret.bisection import bisects
 from formalera.engine.interpret.events import UNCHECKED, Control, Event, MemoryAccess, Promise
 from formalera.engine.interpret.recurrences import Recurrence, closed_form
 from formalera.engine.ir.errors import Unsupported
@@ -247,6 +248,9 @@ def while_loop(run: SymbolicRun, loop: While) -> None:
         reason = "only a lock around additions to memory, with `tl.debug_barrier()` before it is freed, is"
         raise Unsupported(f"this wait on an atomic is not modelled: {reason}", loop.location)
     if touches_memory or summary.counter in stride.free | room.free or not run.facts.proves(stride > 0):
+        del run.events[start:]
+        if bisects(run, loop):
+            return
         raise Unsupported("this `while` does not count steadily toward a bound", loop.location)
     count = run.facts.simplify(integers.maximum(room // stride + 1, 0))
     tested = (summary.counter >= 0) & (equal(summary.counter, 0) | (stride * (summary.counter - 1) <= room))

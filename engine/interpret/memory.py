@@ -25,6 +25,7 @@ from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
 from formalera.engine.interpret.layers import StoredLayer, through
 from formalera.engine.interpret.overlaps import footprint
+from formalera.engine.interpret.scatters import only_writer
 from formalera.engine.ir.plan import View
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, Signature
@@ -163,9 +164,17 @@ class KnownWrite:
         return solve(self._at_element, self.write.variables, self.write.where, self.write.coordinates, self.targets)
 
     @cached_property
+    def _scattered(self) -> tuple[Term, Term] | None:
+        """(where, value) of the only point that writes the element, if a tensor of distinct indices tells which."""
+        return only_writer(self._at_element, self.write, self.targets)
+
+    @cached_property
     def _solved(self) -> tuple[tuple[Term, ...], Term, Term]:
         """(variables, where, value) of the points that write the element."""
-        facts, solution = self._at_element, self._solution
+        facts = self._at_element
+        if (scattered := self._scattered) is not None:
+            return (), *scattered
+        solution = self._solution
         where, value = facts.gist(solution.where), terms.moved(self.write.value, solution.values)
         leftover, where, value = without_located(facts, solution.leftover, where, value)
         where = where if leftover == solution.leftover else facts.gist(where)
@@ -195,7 +204,7 @@ class KnownWrite:
 
     @property
     def has_one_writer(self) -> bool:
-        return not self._solution.leftover
+        return self._scattered is not None or not self._solution.leftover
 
     @property
     def writers_agree(self) -> bool:

@@ -14,6 +14,7 @@ from math import inf
 
 from formalera.domains.floats.loops import (
     Companion,
+    as_in_factor,
     linear_step,
     own_roundings,
     repeated,
@@ -181,13 +182,13 @@ def _overwritten(r: Recurrence, step: Term) -> tuple[Term, set[Term]]:
 def latch(r: Recurrence) -> ClosedForm | None:
     """v = b if c(k) else v, for one b: a flag that is set once something is found."""
     if r.sort is Sort.BOOL:  # v | c(k), or v & ~c(k).
-        stays, rises = (replace(r.next, {r.current: truth(was)}) for was in (True, False))
+        stays, rises = (replace(r.next, {r.current: truth(was), ~r.current: truth(not was)}) for was in (True, False))
         sets, values = (rises, {TRUE}) if stays is TRUE else (~stays, {FALSE}) if rises is FALSE else (TRUE, set())
     else:
         sets, values = _overwritten(r, r.next)
     if len(values) != 1 or r.counter in (value := values.pop()).free or r.is_in(value) or r.is_in(sets):
         return None
-    if not sets.ops.isdisjoint((TermOp.COMPARE, TermOp.FLOAT)):  # A test of floats is left to induction.
+    if r.sort is not Sort.BOOL and not sets.ops.isdisjoint((TermOp.COMPARE, TermOp.FLOAT)):  # Induction has those.
         return None
     return lambda done: select(r.folded(lambda js, where, c: exists(js, where & c), sets, done), value, r.initial)
 
@@ -218,7 +219,7 @@ def rounded_sum(r: Recurrence) -> ClosedForm | None:
         (j,) = fresh(1, r.next.free | r.initial.free | done.count.free)
         # The end is put in after the counter is renamed, since it may be the counter itself.
         ends = {v.after: reals.opaque(f"{r.counter.name} end {v.position}") for v in moving}
-        weight = replace(step.factor, {v.before: v.after for v in moving} | ends)
+        weight = replace(step.factor, {v.before: as_in_factor(v, step.factor) for v in moving} | ends)
         body = substitute(select(step.active, reals.multiply(step.addend, weight), ZERO), {r.counter: j})
         finals = {ends[v.after]: substitute(r.solved[v.position][1](done), v.lanes) for v in moving}
         total = reals.total([j], done.contains(j), replace(body, finals))

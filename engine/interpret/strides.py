@@ -32,15 +32,16 @@ from formalera.domains.core.primitives import (
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import Cause, Sort, Term, TermOp, integers, reals, var
 from formalera.domains.terms.core import BINDERS, ordered
-from formalera.domains.terms.logic import FALSE, all_of, any_of, equal, select
+from formalera.domains.terms.logic import FALSE, TRUE, all_of, any_of, equal, select
 from formalera.domains.terms.polynomials import add_up, factors, from_factors, monomials
 from formalera.domains.values.symbolic import exact, in_tile, lanes
 from formalera.engine.interpret.events import Control, Promise
-from formalera.engine.interpret.memory import Memory, within_dtype
+from formalera.engine.interpret.memory import KnownWrite, Memory, coordinates, generic_element, within_dtype
 from formalera.engine.interpret.symbolic import Grid, SymbolicRun
+from formalera.engine.interpret.torch_steps import run_compute
 from formalera.engine.ir.dataflow import waits_for
 from formalera.engine.ir.errors import Split, Unsupported
-from formalera.engine.ir.plan import Argument, KernelLaunch, Plan, Variant, View
+from formalera.engine.ir.plan import Argument, Compute, KernelLaunch, Plan, Variant, View
 from formalera.engine.ir.rewriting import terms_in
 from formalera.engine.ir.signature import Signature
 from formalera.engine.lowering import lower
@@ -70,12 +71,28 @@ def dependence(plan: Plan, signature: Signature, facts: Facts, free: Mapping[Ter
     torch_steps = [step for step in plan.steps if not isinstance(step, KernelLaunch)]
     others = torch_steps, plan.buffers, plan.outputs, plan.observed
     _outside_kernels((others, keys if len(keys) > 1 else ()), found)
-    for launch in launches:
+    for stage, step in enumerate(plan.steps):
+        if not isinstance(step, KernelLaunch):
+            memory = _after(step, facts, memory, stage)
+            continue
         # Configs that differ only in their options run the same arithmetic.
-        for variant in {repr((v.grid, v.arguments)): v for v in launch.variants}.values():
+        for variant in {repr((v.grid, v.arguments)): v for v in step.variants}.values():
             _outside_kernels(variant.grid, found)
-            _LaunchDependence(plan, launch, variant, found).follow(memory)
+            _LaunchDependence(plan, step, variant, found).follow(memory)
+        memory = replace(memory, layers={})  # The launch may have changed them.
     return found
+
+
+def _after(step: Compute, facts: Facts, memory: Memory, stage: int) -> Memory:
+    """The layers are those of the tables of integers that torch has made, in one step each, from integer inputs."""
+    name, tensors = step.target.buffer, [memory.buffers[view.buffer] for view in (step.target, *step.sources)]
+    layers = {other: own for other, own in memory.layers.items() if other != name}
+    are_known = all(t.name in memory.inputs or t.name in layers for t in tensors[1:])
+    if step.formula is not None and are_known and all(t.dtype.is_integer for t in tensors):
+        write = run_compute(step, facts, memory, stage)[-1]
+        known = KnownWrite(facts, write, tensors[0], generic_element(tensors[0]), (stage,))
+        layers |= {name: (known,)} if known.where is TRUE else {}
+    return replace(memory, layers=layers)
 
 
 def _outside_kernels(value: object, found: Dependence) -> None:
@@ -138,6 +155,8 @@ class _LaunchDependence:
         uses = [s for s in ops_in(program) if _is_use(s) and s.operands[0] in taints]
         for op in uses if _may_rest_on_layouts(program) else ():  # A stride's alignment can change a layout.
             self._found.aligning.update(stride for name in taints[op.operands[0]] for stride in self._sources[name])
+        written = {pointee_of(op).buffer for op in ops_in(program, Primitive.STORE, Primitive.ATOMIC)}
+        memory = replace(memory, layers={name: own for name, own in memory.layers.items() if name not in written})
         run = _Addresses(_sliced(program, uses), self._variant.grid, facts, memory, taints, frozenset(uses))
         run.block(run.program)
         for event in run.events:
@@ -254,7 +273,7 @@ def _sliced(program: Block, uses: Sequence[Op]) -> Block:
 
 
 class _Addresses(SymbolicRun):
-    """Records the addresses of `uses` as computed. It knows nothing of memory but the inputs' declared contents."""
+    """Records the addresses of `uses` as computed. Of memory, it knows only integers that no kernel writes."""
 
     def __init__(
         self, program: Block, grid: Grid, facts: Facts, memory: Memory, taints: Taints, uses: frozenset[Statement]
@@ -298,8 +317,15 @@ class _Addresses(SymbolicRun):
         address = exact(self, offset, self.values[offset])
         self.events.append(Control(self.site(op), "address", self.path & tile & active, address))
         tensor = self.memory.buffers[op.attribute.buffer] if is_index else None
-        if result and tensor and tensor.contents and tensor.name in self.memory.inputs:
-            value = integers.within(self.values[result].args[0], tensor.contents.least, tensor.contents.greatest)
+        is_declared = tensor and tensor.contents and tensor.name in self.memory.inputs
+        if result and tensor and (is_declared or tensor.name in self.memory.layers):
+            if offset not in self._taints and mask not in self._taints:
+                inside = self.facts.assume(tile & active)
+                value = self.memory.read(tensor.name, coordinates(inside, tensor, inside.simplify(address)))
+            elif tensor.contents and is_declared:
+                value = integers.within(self.values[result].args[0], tensor.contents.least, tensor.contents.greatest)
+            else:
+                return
             other = self.values.get(op.operands[-1]) if len(op.operands) > 2 else None  # Absent if nothing needs it.
             self.values[result] = select(active, value, self.values[result] if other is None else other)
 

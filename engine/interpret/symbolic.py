@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -29,6 +29,7 @@ from formalera.domains.terms import (
     TRUE,
     Cause,
     Term,
+    TermOp,
     all_of,
     any_of,
     integers,
@@ -62,6 +63,7 @@ from formalera.engine.interpret.memory import (
 from formalera.engine.interpret.positions import before_padding
 from formalera.engine.interpret.product import Launch
 from formalera.engine.ir.dataflow import is_used
+from formalera.engine.ir.errors import Unsupported
 from formalera.engine.ir.signature import Buffer
 
 Grid = tuple[Term, Term, Term]
@@ -80,6 +82,8 @@ class SymbolicRun:
         self.path = within_box(self.programs, [grid[axis] for axis in axes])
         self.facts = sizes.assume(self.path)
         self.counters: tuple[Term, ...] = ()
+        self.found: tuple[Term, ...] = ()  # The results of searches so far. The path has the definition of each.
+        self._definitions: dict[Term, Term] = {}
         self.ideal = False  # Whether addresses and masks are taken not to overflow.
         self.isolated = False  # Whether loads miss the launch's own writes.
         self.lemmas: DomainLemmas | None = None
@@ -97,7 +101,7 @@ class SymbolicRun:
 
     @property
     def scope(self) -> tuple[Term, ...]:
-        return self.programs + self.counters
+        return self.programs + self.found + self.counters
 
     def site(self, statement: Statement) -> Site:
         return Site(statement, statement.location, self.order[statement], self.path, self.counters)
@@ -105,13 +109,24 @@ class SymbolicRun:
     def assume(self, condition: Term) -> None:
         self.path, self.facts = self.path & condition, self.facts.assume(condition)
 
+    def define(self, variable: Term, condition: Term) -> None:
+        """Wherever the path holds, just one value of the variable must meet the condition."""
+        self.found, self._definitions[variable] = (*self.found, variable), condition
+        self.assume(condition)
+
+    def _check_kept_inside(self, statement: Statement, registers: Iterable[Register]) -> None:
+        """A search's result means nothing without its definition, which ends with the region that has the search."""
+        gone = self._definitions.keys() - set(self.found)
+        if gone and any(gone & term.free for term in (self.path, *(self.values.get(r, TRUE) for r in registers))):
+            raise Unsupported("the result of a search leaves the branch or the loop that has it", statement.location)
+
     @contextmanager
     def inside(self, condition: Term, *counters: Term) -> Iterator[None]:
-        outer = self.path, self.facts, self.counters
+        outer = self.path, self.facts, self.counters, self.found
         self.assume(condition)
         self.counters += counters
         yield
-        self.path, self.facts, self.counters = outer
+        self.path, self.facts, self.counters, self.found = outer
 
     def unknown(
         self, cause: Cause, register: Register, indices: Sequence[Term], tainted: Term, *, bounded: bool = True
@@ -158,12 +173,16 @@ class SymbolicRun:
                     self.op(statement)
                 case Branch():
                     self.branch(statement)
-                case Loop():
-                    loops.counted_loop(self, statement)
-                case While():
-                    loops.while_loop(self, statement)
+                    self._check_kept_inside(statement, (merge.result for merge in statement.merges))
+                case Loop() | While():
+                    if isinstance(statement, Loop):
+                        loops.counted_loop(self, statement)
+                    else:
+                        loops.while_loop(self, statement)
+                    self._check_kept_inside(statement, (variable.next for variable in statement.carried))
                 case Call():
                     self.call(statement)
+                    self._check_kept_inside(statement, statement.results)
                 case Return():
                     self._returns.append((self.path, [self.values[r] for r in statement.values]))
                     self.assume(FALSE)
@@ -178,6 +197,7 @@ class SymbolicRun:
             with self.inside(FALSE if self.facts.proves(~side) else side):
                 entry = self.path
                 self.block(arm)
+                entry &= all_of(self._definitions.get(variable, TRUE) for variable in self.found)
                 goes_on.append(FALSE if self.path is FALSE else self._since(entry, self.path))
         then, otherwise = goes_on
         if then is otherwise is FALSE:
@@ -192,13 +212,16 @@ class SymbolicRun:
             self.assume(survives)
 
     def call(self, call: Call) -> None:
-        outer, self._returns = self._returns, []
+        outer, before, self._returns = self._returns, self.found, []
         with self.inside(TRUE):
             self.block(call.body)
+            found = self.found[len(before) :]
         returns, self._returns = self._returns, outer
         if not returns:  # The facts here are contradictory.
             self.assume(FALSE)
             return
+        for variable in found if len(returns) == 1 else ():
+            self.define(variable, self._definitions[variable])
         for position, result in enumerate(call.results):
             value = returns[-1][1][position]
             for path, values in returns[:-1]:
@@ -225,6 +248,8 @@ class SymbolicRun:
             value = SYMBOLIC.apply(self, op, [self.values[register] for register in op.operands])
             value = value if isinstance(value, Term) else self.unmodelled(op, op.operands)
             value = before_padding(self.sizes, self.facts, value) if op.primitive is Primitive.FOLD else value
+            if op.primitive is Primitive.QUOTIENT and not op.result.shape and TermOp.READ in value.ops:
+                value = self.facts.simplify(value)  # Once, and not again in each mask that has it.
             self.values[op.result] = with_its_rounding(op, value) if op.result.dtype in self.memory.meant else value
 
     def unmodelled(self, op: Op, inputs: Sequence[Register], reason: str = "") -> Term:

@@ -35,6 +35,8 @@ def _built_in(contents: Contents) -> Theory | None:
         return BUILT_IN.get(name or "")
     if contents.offsets:
         return Offsets(name, rank=1, rise=int(contents.distinct), longest=contents.longest)
+    if contents.padded:
+        return Distinct(name, in_rows=contents.in_rows, pads_high=True)
     if contents.distinct:
         start = contents.holes[0][1] + 1 if contents.holes else contents.least.integer + 1
         return Distinct(name, in_rows=contents.in_rows, start=start if contents.marked else None)

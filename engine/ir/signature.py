@@ -33,6 +33,8 @@ class Contents:
     # Of the steps from one offset to the next.
     longest: Term | None = field(default=None, metadata=RARE)
     sorted: bool = field(default=False, metadata=RARE)
+    # They are distinct but for `greatest`, which may repeat.
+    padded: bool = field(default=False, metadata=RARE)
 
     @property
     def theory(self) -> str | None:
@@ -44,6 +46,7 @@ class Contents:
             self.distinct and "distinct",
             self.in_rows and "in rows",
             self.marked and f"except {self.least}",
+            self.padded and "except the greatest",
             *(f"without {first}..{last}" for first, last in self.holes),
         )
         return " ".join(word for word in words if isinstance(word, str)) or None

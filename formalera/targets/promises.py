@@ -87,9 +87,12 @@ def _joined(pieces: Sequence[_Piece]) -> Contents:
 
 def _marked(contents: Contents, marker: _Piece) -> Contents:
     least, value = contents.least, marker[0]
+    if value is marker[1] and value is not least and value in (contents.greatest, contents.greatest + 1):
+        return replace(contents, greatest=value, padded=True)
     if value is not marker[1] or value.free or least.free or value.integer > least.integer:
         raise UsageError(
-            "`except` takes one number that is at most the range's low end, as in 0..S-1 distinct except -1"
+            "`except` takes one number that is at most the range's low end, as in 0..S-1 distinct except -1; "
+            "or the high end or the number after it, as in 0..T-1 distinct except T"
         )
     holes = () if value is least else _joined([marker, (least, contents.greatest)]).holes
     return replace(contents, least=value, holes=holes, marked=True)

@@ -30,6 +30,7 @@ from formalera.frontends.references.tallies import Tallies
 from formalera.frontends.references.values import SharedMemory, TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, is_users, users_frames
 from formalera.frontends.standins.environment.objects import fingerprint_with_globals
+from formalera.frontends.standins.python import SUBSTITUTE_IDS
 from formalera.frontends.standins.sizes.guards import Guards
 from formalera.frontends.standins.sizes.paths import DataPath
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, number_for, pinned, term_of
@@ -185,7 +186,8 @@ class _SymbolicLoop:
     def _python_state(self) -> list[Any]:
         """Of all that the body can reach, and which tensors that holds, since a pass may put others in their place."""
         visible = {**self.frame.f_globals, **self.frame.f_locals}
-        return fingerprint_with_globals([visible.get(name) for name in self.body.others], identity_of)
+        # A helper's module gets the substitutes for `float` and the like when the helper first runs.
+        return fingerprint_with_globals([visible.get(name) for name in self.body.others], identity_of, SUBSTITUTE_IDS)
 
     def _carried(self) -> dict[str, torch.Tensor]:
         names = (name for name in self.body.carried if name not in self.tallies.initial)

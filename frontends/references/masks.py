@@ -13,6 +13,7 @@ from typing import Any
 
 from formalera.domains.core.dtypes import BOOL, I64
 from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
+from formalera.domains.polyhedra.inverses import without_located
 from formalera.domains.terms import (
     ONE,
     ZERO,
@@ -31,6 +32,7 @@ from formalera.domains.terms import (
 from formalera.domains.terms import core as terms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import multiply_out
+from formalera.domains.theories.distinct import is_distinct
 from formalera.frontends.pytorch.aten import lookups, pointwise
 from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, as_array, indices_for, require, tabulate
 from formalera.frontends.references.contents import item_for
@@ -85,11 +87,28 @@ class _Selection:
                 body_there = select(chosen, body_there, _NEUTRAL[reduction.op])
             r = Reduction((*(v for v in variables if v is not row), *at), rest, body_there)
             r = without_pinned(r if TermOp.COMPARE in chosen.ops else r._replace(where=rest & chosen))
+            if (only := _only_point(r)) is not None and (
+                reduction.op is TermOp.SUM_OVER or only.body.sort is Sort.REAL
+            ):
+                return select(only.where, only.body, _NEUTRAL[reduction.op])
             if reduction.op is TermOp.SUM_OVER:
                 return reals.total(*r, reduction.sort)
             if r.variables and r.body.sort is reduction.sort:
                 return self.over_elements(terms.rebind(reduction, *r))
         return reduction
+
+
+def _only_point(r: Reduction) -> Reduction | None:
+    """The reduction with no variables, if it asks where a tensor of distinct elements has some value."""
+    if not (r.variables and any(map(is_distinct, terms.subterms(r.where, TermOp.BOUNDED)))):
+        return None
+    guards = active_guards()
+    assert guards.path is not None
+    facts, where = guards.path.facts, guards.meant(r.where)
+    plain = all_of(part for part in conjuncts(where) if TermOp.SELECT not in part.ops)
+    where = plain & all_of(map(facts.assume(plain).simplify, conjuncts(where)))
+    only = Reduction(*without_located(facts, r.variables, where, r.body))
+    return None if only.variables else only
 
 
 _NEUTRAL = {TermOp.SUM_OVER: ZERO, TermOp.MAX_OVER: reals.MINUS_INFINITY, TermOp.PRODUCT_OVER: ONE}

@@ -84,6 +84,10 @@ def _filled(name: str, initial: Formula, step: Term, counter: Term, facts: Facts
     where, value = _write_in(step, placeholder(name, initial).element)
     if value is None or where is TRUE:
         return initial if value is None else None
+    if not _is_plain(value, kept := placeholder(name, initial).element):
+        where, value = _write_in(_with_own_element(step, kept, TRUE), kept)
+        if value is None:
+            return initial
     inside = facts.assume(within_box(indices, initial.sizes) & where)
     writer = next((pass_ for pass_ in _writers(where, counter) if inside.proves(equal(counter, pass_))), None)
     own = [*_reads(where, [name]), *_reads(value, [name])]
@@ -96,6 +100,22 @@ def _filled(name: str, initial: Formula, step: Term, counter: Term, facts: Facts
     where, value = (substitute(resolved(term, {name: initial}), {counter: writer}) for term in (where, value))
     written = all_of([where, writer >= 0, writer < counter])
     return Formula(initial.sizes, initial.dtype, select(written, value, initial.element))
+
+
+def _is_plain(value: Term, kept: Term) -> bool:
+    """Whether no arm of a choice is another element of the variable."""
+    if value.op is TermOp.SELECT:
+        return all(_is_plain(arm, kept) for arm in value.args[1:])
+    return value is kept or value.op is not TermOp.READ or value.name != kept.name
+
+
+def _with_own_element(step: Term, kept: Term, path: Term) -> Term:
+    """`x[i][j] = v` writes the rest of row i back. Where that is the element's row, it reads the element itself."""
+    if step.op is TermOp.SELECT:
+        test, *arms = step.args
+        return select(test, *(_with_own_element(a, kept, path & c) for a, c in zip(arms, (test, ~test), strict=True)))
+    is_other = step.op is TermOp.READ and step.name == kept.name
+    return kept if is_other and path & all_of(map(equal, step.args, kept.args)) is path else step
 
 
 def _write_in(step: Term, kept: Term) -> tuple[Term, Term | None]:

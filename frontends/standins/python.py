@@ -267,6 +267,9 @@ def _attribute(number: Any, name: str) -> Any:
 _REFLECTIVE = re.compile(r"__(?!init__)\w+__|(get|has)attr|attrgetter|methodcaller|dir|vars|id|callable")
 
 
+SUBSTITUTE_IDS = frozenset(map(id, _SUBSTITUTES.values()))
+
+
 class Substitutions:
     """Watches which of the user's functions run, and gives their modules the substitutes."""
 

@@ -13,7 +13,7 @@ import types
 import warnings
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
@@ -139,11 +139,11 @@ def _names_in(code: CodeType) -> Iterator[str]:
     yield from (name for inner in code.co_consts if type(inner) is CodeType for name in _names_in(inner))
 
 
-def fingerprint_with_globals(roots: list[Any], token: Callable[[Any], Any]) -> Fingerprint:
+def fingerprint_with_globals(roots: list[Any], token: Callable[[Any], Any], ignored: Container[int]) -> Fingerprint:
     """Also of the tensors' attributes, and of the globals that any of the user's functions in them names.
 
     What `token` gives for a part, if anything, stands for that part. An installed package fills caches as it runs, so
-    only a root is followed into one.
+    only a root is followed into one. A global whose id is `ignored` counts as absent.
     """
     found, followed, modules, names = Fingerprint(), dict[int, Any](), dict[int, Any](), dict[str, None]()
     first = {*map(id, roots)}
@@ -169,6 +169,7 @@ def fingerprint_with_globals(roots: list[Any], token: Callable[[Any], Any]) -> F
         attributes: list[Any] = []
         found += walk(roots, (), lambda owner: None, None, note)
         named = [(key, name) for key, scope in modules.items() for name in names if name in scope]
+        named = [(key, name) for key, name in named if id(modules[key][name]) not in ignored]
         roots = [*attributes, *(modules[key][name] for key, name in named if (key, name) not in done)]
         done.update(named)
     return found
