@@ -89,6 +89,12 @@ def take_digit(facts: Conjunction, term: Term) -> Term:
         products = ((m, c) for m, c in monomials(r).items() if m.op is TermOp.MONOMIAL)
         r -= add_up(m * c for m, c in products if any(facts.proves(equal(a * c % d, 0)) for a in m.args))
     carry = _constant_quotient(facts, r, d)
+    if (
+        carry is None and d.op is TermOp.CONST
+    ):  # A step along a diagonal, such as 17 * i in rows of 16, is in both digits.
+        whole = add_up(m * (c // d.integer) for m, c in monomials(r).items() if m is not ONE and c > d.integer)
+        if whole is not ZERO and (carry := _constant_quotient(facts, r - whole * d, d)) is not None:
+            q, r = q + whole, r - whole * d
     if carry is None and (stepwise := _by_one_factor(facts, term.op, r, d)) is not None:
         return stepwise + q if term.op is TermOp.FLOORDIV else stepwise
     if term.op is TermOp.FLOORDIV:

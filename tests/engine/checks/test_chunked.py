@@ -67,3 +67,23 @@ def test_decays_that_are_factored_overflow():
 def test_a_declared_range_makes_a_clamp_idle(declared, passes):
     result = pointwise("tl.minimum(tl.maximum(x, 0.0), 1.0) * y", "x * y", x=f"f32[N] in {declared}")
     assert (result.result == "PASSED") == passes
+
+
+DIAGONAL = """
+@triton.jit
+def blocks(X, A):
+    block, i = tl.program_id(0), tl.arange(0, 16)
+    for j in range(16):
+        tl.store(A + (16 * block + i) * 64 + 16 * block + j, tl.load(X + 16 * block + i) * tl.load(X + 16 * block + j))
+
+def run(x):
+    a = x.new_zeros(64, 64)
+    blocks[(4,)](x, a)
+    return a
+"""
+
+
+@pytest.mark.parametrize(("width", "result"), [(16, "PASSED"), (8, "FAILED")])
+def test_blocks_on_a_diagonal_are_read_back(width, result):
+    same = f"(i := torch.arange(64, device=x.device) // {width})[:, None] == i"
+    assert verified(DIAGONAL, f"torch.where({same}, x[:, None] * x, 0)", ["x=f32[64]"], []).result == result
