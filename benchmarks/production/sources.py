@@ -19,11 +19,12 @@ from types import CodeType, ModuleType
 FOLDER = "PRODUCTION_SOURCES"  # The environment variable that names the folder with a folder for each library.
 
 
-def _names(code: CodeType, operation: str, *, nested: bool = True) -> Iterator[str]:
-    yield from (i.argval for i in dis.get_instructions(code) if i.opname == operation)
+def _names(code: CodeType, *, nested: bool) -> Iterator[tuple[str, str]]:
+    """Each instruction that names a global, and the name."""
+    yield from ((i.opname, i.argval) for i in dis.get_instructions(code) if i.opname.endswith(("_NAME", "_GLOBAL")))
     for inner in code.co_consts:
         if nested and isinstance(inner, CodeType):
-            yield from _names(inner, operation)
+            yield from _names(inner, nested=True)
 
 
 def _statements(tree: ast.Module) -> Iterator[ast.stmt]:
@@ -46,7 +47,7 @@ class _File:
         self.codes = [compile(tree, str(path), "exec", dont_inherit=True) for tree in trees]
         self.binders: dict[str, list[int]] = {}
         for number, code in enumerate(self.codes):
-            for name in {*_names(code, "STORE_NAME", nested=False), *_names(code, "STORE_GLOBAL", nested=False)}:
+            for name in {name for operation, name in _names(code, nested=False) if operation.startswith("STORE")}:
                 self.binders.setdefault(name, []).append(number)
         self.taken: set[int] = set()
 
@@ -57,9 +58,10 @@ class _File:
             if (number := due.pop()) not in self.taken:
                 self.taken.add(number)
                 new.append(number)
-                code = self.codes[number]
-                due += [n for name in _names(code, "LOAD_NAME") for n in self.binders.get(name, ()) if n < number]
-                due += [n for name in _names(code, "LOAD_GLOBAL") for n in self.binders.get(name, ())]
+                for operation, name in set(_names(self.codes[number], nested=True)):
+                    # A function reads its globals later, when it is called.
+                    end = {"LOAD_NAME": number, "LOAD_GLOBAL": len(self.codes)}.get(operation, 0)
+                    due += [binder for binder in self.binders.get(name, ()) if binder < end]
         return sorted(new)
 
 

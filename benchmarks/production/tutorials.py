@@ -77,6 +77,7 @@ _NORM = layer_norm, layer_norm_reference, "x=f16[M,N]; weight=f16[N]; bias=f16[N
 _HEADS = "q=f16[Z,H,N,64]; k=f16[Z,H,N,64]; v=f16[Z,H,N,64]; causal=True"
 _LENGTHS = "Z <= 4; H <= 48; N <= 16384; N % 128 == 0"
 _ATTENTION = attention, attention_reference, _HEADS, _LENGTHS, {"Z": 2, "H": 3, "N": 384}
+_BOUNDED = attention, attention_reference, _HEADS.replace("64]", "64] in -16..16"), *_ATTENTION[3:]
 _GROUPS = "a0=f16[128*M,128*K]; b0=f16[128*K,128*N]; a1=f16[256,256]; b1=f16[256,256]"
 
 CALLS = (
@@ -90,4 +91,6 @@ CALLS = (
     Call("tut_attn_bwd", *_ATTENTION, backward=True),
     Call("tut_grouped_gemm", grouped, grouped_reference, _GROUPS, "M <= 8; N <= 8; K <= 8", {"M": 3, "N": 2, "K": 4}),
     Call("tut_persistent", persistent, matmul_reference, "a=f16[M,K]; b=f16[K,N]:transposed", _PRODUCT, _SMALL),
+    Call("tut_attn_bounded", *_BOUNDED, set="wider"),
+    Call("tut_attn_bounded_bwd", *_BOUNDED, backward=True, set="wider"),
 )
