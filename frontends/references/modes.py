@@ -22,6 +22,7 @@ from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
 from formalera.frontends.pytorch.steps import dispatch, legality
 from formalera.frontends.pytorch.steps.operations import ESCAPES, ON_CUDA, READS_VALUES, on_stand_in, python_body
+from formalera.frontends.references.attention import differentiable_attention
 from formalera.frontends.references.contents import HostCopy, ValueList, number_in
 from formalera.frontends.references.iterables import Iterables
 from formalera.frontends.references.loops import Loops
@@ -123,6 +124,9 @@ class Calls(TorchFunctionMode):
             if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
                 kwargs["device"] = "cuda"
             func, args, kwargs = on_stand_in(name, func, args, kwargs)
+            is_attention = name == "scaled_dot_product_attention"
+            if is_attention and (result := differentiable_attention(*args, **kwargs)) is not None:
+                return result
             return self._with_token(func, args, kwargs) if name in _TAKE_A_DOUBLE else func(*args, **kwargs)
 
     def _with_token(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
