@@ -113,10 +113,14 @@ def mamba_combined_long(faulty: bool) -> Pair:
 
 
 @bug()
-def tut_softmax(faulty: bool) -> Pair:
-    x = _normal(8, 1 if faulty else 781, dtype=torch.float32)
-    ours, theirs = _both("tutorials", "softmax")
-    return ours(x), theirs(x)
+def tut_ln_overflow(faulty: bool) -> Pair:
+    """Two equal rows with opposite gradients, whose shares of the weight's gradient cancel."""
+    x, w, b = (_normal(*shape, dtype=torch.float16) for shape in [(3, 256), (256,), (256,)])
+    x[1], incoming = x[0], torch.ones_like(x)
+    incoming[0] = 40000 if faulty else 4
+    incoming[1], w = -incoming[0], (w / 100).requires_grad_()
+    ours, theirs = (torch.autograd.grad(f(x, w, b), w, incoming)[0] for f in _both("tutorials", "layer_norm"))
+    return ours, theirs
 
 
 @bug()

@@ -77,6 +77,9 @@ _PASSING = state_passing, state_passing_reference, "states=f32[B,C,H,D]; dA_chun
 _X, _BC = "x=f32[Bt,64*NC,H,64]", "B=f32[Bt,64*NC,1,64]; C=f32[Bt,64*NC,1,64]"
 _SCAN = f"{_BC}; {_X}; dt=f32[Bt,H,NC,64]; dA_cumsum=f32[Bt,H,NC,64]; prev_states=f32[Bt,NC,H,64,64]"
 _COMBINED = f"{_X}; dt=f32[Bt,64*NC,H] in 0..1; A=f32[H] in -16..0; {_BC}"
+_POOL = "pool=bf16[S,128,64,128]; x=f32[Bt,128,64]; dt=f32[Bt,128,64]; A=f32[128,64,128]; B=f32[Bt,1,128]"
+_POOL += "; C=f32[Bt,1,128]; D=f32[128,64]; z=f32[Bt,128,64]; dt_bias=f32[128,64]; slots=i32[Bt] in 0..S-1 distinct"
+_LONG = "2 <= Bt <= 16; 2 <= NC <= 512; H == 128"
 
 CALLS = (
     Call("mamba_ssu", *_UPDATE, f"{_STEP}; {_OPTIONAL}", _STEPS, _SMALL, "state"),
@@ -84,4 +87,6 @@ CALLS = (
     Call("mamba_chunk_scan", chunk_scan, chunk_scan_reference, _SCAN, _CHUNKS, _SMALL, options=_TF32),
     Call("mamba_combined", combined, combined_reference, _COMBINED, _CHUNKS, _SMALL, options=_TF32),
     Call("mamba_ssu_defaults", *_UPDATE, _STEP, _STEPS, _SMALL, "state", set="wider"),
+    Call("mamba_ssu_pool", pooled_update, None, _POOL, "Bt <= 64; S <= 4096", {"Bt": 2, "S": 4}, "pool", set="wider"),
+    Call("mamba_combined_long", combined, None, _COMBINED, _LONG, {"Bt": 2, "NC": 2, "H": 128}, set="wider"),
 )

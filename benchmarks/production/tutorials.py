@@ -55,6 +55,10 @@ def layer_norm_reference(x, weight, bias):
     return F.layer_norm(x, weight.shape, weight, bias, 1e-5)
 
 
+def layer_norm_summed(x, weight, bias):
+    return layer_norm(x, weight, bias).sum()
+
+
 def attention(q, k, v, causal):
     return _attention.attention(q, k, v, causal, 0.125, False)  # With no warp specialisation, as its test has it.
 
@@ -78,6 +82,7 @@ _HEADS = "q=f16[Z,H,N,64]; k=f16[Z,H,N,64]; v=f16[Z,H,N,64]; causal=True"
 _LENGTHS = "Z <= 4; H <= 48; N <= 16384; N % 128 == 0"
 _ATTENTION = attention, attention_reference, _HEADS, _LENGTHS, {"Z": 2, "H": 3, "N": 384}
 _BOUNDED = attention, attention_reference, _HEADS.replace("64]", "64] in -16..16"), *_ATTENTION[3:]
+_RAGGED = attention, None, _HEADS.replace("True", "False")
 _GROUPS = "a0=f16[128*M,128*K]; b0=f16[128*K,128*N]; a1=f16[256,256]; b1=f16[256,256]"
 
 CALLS = (
@@ -92,5 +97,6 @@ CALLS = (
     Call("tut_grouped_gemm", grouped, grouped_reference, _GROUPS, "M <= 8; N <= 8; K <= 8", {"M": 3, "N": 2, "K": 4}),
     Call("tut_persistent", persistent, matmul_reference, "a=f16[M,K]; b=f16[K,N]:transposed", _PRODUCT, _SMALL),
     Call("tut_attn_bounded", *_BOUNDED, set="wider"),
-    Call("tut_attn_bounded_bwd", *_BOUNDED, backward=True, set="wider"),
+    Call("tut_attn_ragged", *_RAGGED, "Z <= 4; H <= 48; 128 <= N <= 16384", {"Z": 1, "H": 2, "N": 200}, set="wider"),
+    Call("tut_ln_summed", layer_norm_summed, None, *_NORM[2:], backward=True, set="wider"),
 )

@@ -267,6 +267,8 @@ class SymbolicRun:
         pointee, kind = op.attribute if op.primitive is Primitive.ATOMIC else (op.attribute, STORE)
         shape, tensor = offset_register.shape, self.memory.buffers[pointee.buffer]
         mask = self.control(op, "mask", mask_register, in_tile(shape))
+        if pointee.tma:  # A descriptor's clipping is mostly idle. Its products of sizes would slow each later step.
+            mask = all_of(part for part in conjuncts(mask) if not self.facts.assume(in_tile(shape)).proves(part))
         active = in_tile(shape) & mask
         lemma = self.lemma(op, offset_register, active, mask_register)
         offset = self.control(op, f"address in {pointee.parameter}", offset_register, active, lemma)
