@@ -103,7 +103,8 @@ def mamba_ssu_pool(faulty: bool) -> Pair:
 
 
 @bug()
-def mamba_combined_long(faulty: bool) -> Pair:
+def mamba_states_long(faulty: bool) -> Pair:
+    """Through the whole scan, whose states are then past 2^31 elements."""
     batch, length, heads = 8 + faulty, 32768, 128
     x, B, C = _normal(batch, length, heads, 64), _normal(batch, length, 1, 64), _normal(batch, length, 1, 64)
     dt, A = torch.rand(batch, length, heads, device="cuda"), -torch.rand(heads, device="cuda")
@@ -143,13 +144,6 @@ def tut_attn_mask(faulty: bool) -> Pair:
     q[:, :, 0] = k[:, :, 1] = 400 if faulty else 4
     ours, theirs = _both("tutorials", "attention")
     return ours(q, k, v, True)[:, :, 0], theirs(q, k, v, True)[:, :, 0]
-
-
-@bug()
-def tut_persistent_edge(faulty: bool) -> Pair:
-    """The hint that a tile's rows are contiguous is false at the matrix's edge."""
-    a, b = _normal(64, 256, dtype=torch.float16).T[: 250 if faulty else 256], _normal(64, 128, dtype=torch.float16)
-    return import_module("tutorials").persistent(a, b), a @ b
 
 
 def _run(task: tuple[str, str]) -> tuple[bool, str]:

@@ -79,7 +79,7 @@ _SCAN = f"{_BC}; {_X}; dt=f32[Bt,H,NC,64]; dA_cumsum=f32[Bt,H,NC,64]; prev_state
 _COMBINED = f"{_X}; dt=f32[Bt,64*NC,H] in 0..1; A=f32[H] in -16..0; {_BC}"
 _POOL = "pool=bf16[S,128,64,128]; x=f32[Bt,128,64]; dt=f32[Bt,128,64]; A=f32[128,64,128]; B=f32[Bt,1,128]"
 _POOL += "; C=f32[Bt,1,128]; D=f32[128,64]; z=f32[Bt,128,64]; dt_bias=f32[128,64]; slots=i32[Bt] in 0..S-1 distinct"
-_LONG = "2 <= Bt <= 16; 2 <= NC <= 512; H == 128"
+_LONG = "B <= 16; C <= 512; H == 128; D == 4096"
 
 CALLS = (
     Call("mamba_ssu", *_UPDATE, f"{_STEP}; {_OPTIONAL}", _STEPS, _SMALL, "state"),
@@ -88,5 +88,5 @@ CALLS = (
     Call("mamba_combined", combined, combined_reference, _COMBINED, _CHUNKS, _SMALL, options=_TF32),
     Call("mamba_ssu_defaults", *_UPDATE, _STEP, _STEPS, _SMALL, "state", set="wider"),
     Call("mamba_ssu_pool", pooled_update, None, _POOL, "Bt <= 64; S <= 4096", {"Bt": 2, "S": 4}, "pool", set="wider"),
-    Call("mamba_combined_long", combined, None, _COMBINED, _LONG, {"Bt": 2, "NC": 2, "H": 128}, set="wider"),
+    Call("mamba_states_long", *_PASSING, _LONG, {"B": 2, "C": 2, "H": 128, "D": 4096}, set="wider"),
 )

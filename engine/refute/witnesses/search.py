@@ -131,8 +131,10 @@ class SearchTask:
             yield from ((pattern, False) for pattern in PATTERNS[: 1 if obligation.code.kind == "UNSAFE" else 3])
             return
         patterns = PATTERNS[:_PLUGIN_PATTERNS] if isinstance(obligation.symptom, RejectedValue) else self.patterns
+        is_plain = patterns is PATTERNS and isinstance(obligation.symptom, WrongValue)
+        aimed = search_hints.past_masks(self.analysis) if is_plain else ()
         masked = MASKED_PATTERNS if any(tensor.infinities for tensor in self.analysis.signature.tensors) else ()
-        yield from ((pattern, False) for pattern in (*patterns[:1], *masked, *patterns[1:]))
+        yield from ((pattern, False) for pattern in dict.fromkeys((*patterns[:1], *masked, *aimed, *patterns[1:])))
         if patterns is not PATTERNS:
             return
         hinted = [float(value) for value in obligation.hint.values()]

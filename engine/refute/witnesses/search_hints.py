@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from math import ceil, inf, isfinite, log10
+from math import ceil, inf, isfinite, log10, prod
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Op, Primitive, Register
@@ -16,12 +16,13 @@ from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
+from formalera.engine.refute.replay.patterns import Pattern, constant_pattern, normal
 
 Point = Mapping[Term, int]
 _COMPARING = {Primitive.LESS, Primitive.LESS_EQUAL, Primitive.EQUAL, Primitive.MINIMUM, Primitive.MAXIMUM}
 _CARRYING = {Primitive.CAST, Primitive.BROADCAST, Primitive.RESHAPE, Primitive.NEGATE}
 _EXACT = (0, 1, -1, 2, 0.5, inf, -inf)
-_LEAST_MASK, _GREATEST_MASK = 100, 1e9
+_LEAST_MASK, _GREATEST_MASK, _LARGE = 100, 1e9, 1 << 14
 _TERMS, _COLUMNS = 37, 9  # Enough terms in a reduction, and elements in a row, for chance to play no part.
 
 
@@ -50,14 +51,20 @@ def thresholds(analysis: Analysis) -> list[float]:
     return list(dict.fromkeys(found))[: LIMITS.landmarks]
 
 
-def mask_scales(analysis: Analysis) -> list[int]:
-    """As powers of ten, inputs at which a score, or a product of two, outweighs a number that may stand for -inf."""
-    literals = (op for op in analysis.operations() if op.primitive is Primitive.LITERAL and op.out.dtype.is_float)
-    masks = [-op.attribute for op in literals if -_GREATEST_MASK <= op.attribute <= -_LEAST_MASK]
-    if not (masks and analysis.exponentiates()):
+def past_masks(analysis: Analysis) -> list[Pattern]:
+    """Inputs at which the weight of a masked lane may count, in a kernel that exponentiates.
+
+    A score, or a product of two, may outweigh a number that stands for -inf. And -inf itself may be made finite, as by
+    a soft cap. Every search comes to low scores in the end, but one on large tensors may not get that far.
+    """
+    if not analysis.exponentiates():
         return []
-    digits = ceil(log10(min(masks)))
-    return [exponent for exponent in (digits // 2 + 1, digits + 1) if exponent < 6]
+    literals = {op.attribute for op in analysis.operations() if op.primitive is Primitive.LITERAL}
+    finite = [ceil(log10(-number)) for number in literals if -_GREATEST_MASK <= number <= -_LEAST_MASK]
+    exponents = (min(finite) // 2 + 1, min(finite) + 1) if finite else ()
+    least = (prod(analysis.facts.box.bounds(size).lo for size in t.sizes) for t in analysis.signature.tensors)
+    is_large = -inf in literals and max(least, default=0) > _LARGE
+    return [*(normal(exponent) for exponent in exponents if exponent < 6), *[constant_pattern(-1e4)] * is_large]
 
 
 def compared_integers(analysis: Analysis) -> set[int]:

@@ -119,3 +119,20 @@ def test_a_part_of_a_sum_that_overflows_in_float16():
     """
     reference = "(x.float() * y.float()).sum(1, keepdim=True).expand_as(x).half()"
     assert [finding.code for finding in rows(body, reference, "f16[M,N]", "f16[M,N]").findings] == ["unstable"]
+
+
+def test_padding_that_a_soft_cap_makes_finite_is_found_in_a_wide_row():
+    source = """
+@triton.jit
+def kernel(X, OUT):
+    i = tl.arange(0, 32768)
+    x = 30 * libdevice.tanh(tl.load(X + i, mask=i < 20000, other=float("-inf")) / 30)
+    tl.store(OUT, tl.max(x) + tl.log(tl.sum(tl.exp(x - tl.max(x)))))
+
+def run(x):
+    out = x.new_empty(())
+    kernel[(1,)](x, out, num_warps=32)
+    return out
+"""
+    (finding,) = verified(source, "(30 * (x / 30).tanh()).logsumexp(0)", ["x=f32[20000]"], []).findings
+    assert (finding.code, finding._fault.witnesses[0].inputs) == ("wrong-value", "all -10000.0")

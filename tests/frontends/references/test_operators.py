@@ -110,6 +110,7 @@ torch.cat([b[..., 2:], -b[..., :2]], -1), b[..., 0], b.flatten(1), F.leaky_relu(
 F.max_pool2d(image, 3, 2, 1), F.batch_norm(line, None, None, c, d, True)
 F.max_pool2d(image[0], 2, ceil_mode=True), F.max_pool3d(cube, 2)
 F.scaled_dot_product_attention(q, q, q, is_causal=True)
+F.scaled_dot_product_attention(q, k, k, scale=0.3, enable_gqa=True)
 q @ q.mT, b @ c, F.linear(b, w1[:, 0].T)
 F.conv1d(line, w1, c, 2, 1, 2, 2), F.conv_transpose1d(line, w1, c, 3, 2, 1, 2, 2)
 """
