@@ -15,6 +15,8 @@ SETS = {
     "main": ("tutorials", "unsloth_calls", "mamba_calls", "vllm_calls", "sglang_calls"),
     # Other arguments and sizes, at which bugs were found.
     "wider": ("tutorials", "unsloth_calls", "mamba_calls", "vllm_calls", "sglang_calls"),
+    # Held out. further_calls.py says how they were chosen.
+    "further": ("further_calls", "further_mamba", "further_vllm", "further_sglang"),
 }
 
 
