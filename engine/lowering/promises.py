@@ -48,7 +48,8 @@ def _varies(b: Builder, pointers: Register, axis: int) -> Register:
     consecutive either. Only a run of consecutive pointers is accessed at once, so nothing reads their alignment.
     """
     first = arithmetic(b, "*", b.lanes(pointers.shape, axis), 0)
-    return arithmetic(b, "!=", *(b.gather(pointers, at, axis) for at in (first, arithmetic(b, "+", first, 1))))
+    second = arithmetic(b, "+", first, 1)
+    return arithmetic(b, "!=", b.gather(pointers, first, axis), b.gather(pointers, second, axis))
 
 
 def _any(b: Builder, first: Register, second: Register) -> Register:

@@ -45,7 +45,7 @@ def _defined(block: Block) -> Iterator[Register]:
 def _renamed(node: Any, names: dict[Register, Register]) -> Any:
     if isinstance(node, Register):
         return names.get(node, node)
-    if isinstance(node, _NODES):
+    if type(node) in _NODES:
         return replace(node, **{f.name: _renamed(getattr(node, f.name), names) for f in fields(node) if f.init})
     return tuple(_renamed(part, names) for part in node) if type(node) is tuple else node
 

@@ -124,7 +124,7 @@ class LaunchRecorder:
             axes = self._grid(grid(dict(bound.arguments)) if callable(grid) else grid)
             tuning = {name: int(value) for name, value in options.items() if name in TUNING and value is not None}
             launch = KernelLaunch(key, (Variant("", axes, arguments, tuning),), here(), allocator=self._has_allocator())
-            if not self._tuning and self._unchecked.pop(content, None):
+            if not self._tuning and self._unchecked.pop(content, None) is not None:
                 launch = replace(launch, uses_shared=True)
             ordering.check(options, key, self.capture.kernels, launch.variants[0], self._recording)
             (self._tuning.launches.append if self._tuning else self._recording.add)(launch)

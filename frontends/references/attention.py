@@ -34,4 +34,4 @@ def differentiable_attention(
     if is_causal:
         rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
         scores = scores.masked_fill(rows[:, None] < columns, -torch.inf)
-    return (scores.softmax(-1) @ value).to(dtype)
+    return torch.matmul(scores.softmax(-1), value).to(dtype)
