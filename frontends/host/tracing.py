@@ -325,7 +325,11 @@ class _HostTracer:
             starts=recording.starts,
             kept=frozenset(recording.kept),
         )
-        return self.history.after(plan), raised
+        plan = self.history.after(plan)
+        if launches.has_used_a_warm_up and self.history.has_changed and not halt:  # It may have kept what it read.
+            halt = Halt("unsupported", "using a compiled kernel and keeping state is not modelled", self._definition())
+            return replace(plan, outputs=(), halt=halt), False
+        return plan, raised
 
     def _definition(self) -> Location | None:
         code = getattr(inspect.unwrap(self.function), "__code__", None)

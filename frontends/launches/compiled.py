@@ -36,9 +36,10 @@ class WarmKernel(UnusableKernel):
         self, launch: Callable[[Any, Any], None], on_shared: Callable[[], None], warps: int, readings: Readings | None
     ) -> None:
         self._launch, self._on_shared, self._warps, self._readings = launch, on_shared, warps, readings
-        self._is_loaded, self.metadata = False, _Metadata(self._shared)
+        self._is_loaded, self._is_used, self.metadata = False, False, _Metadata(self._shared)
 
     def _amount(self, name: str, most: int) -> Any:
+        self._is_used = True
         return self._readings.amount(1, most) if self._readings else refuse(f"{UNMEASURED} (`{name}`) is not modelled")
 
     def _shared(self) -> Any:
@@ -55,4 +56,5 @@ class WarmKernel(UnusableKernel):
         return self._amount("n_regs", min(_MOST_REGISTERS, _REGISTERS // (32 * self._warps)))
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:  # type: ignore[override]
+        self._is_used = True
         return lambda *args, **options: self._refuse() if options else self._launch((grid[0], grid[1], grid[2]), args)

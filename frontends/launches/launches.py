@@ -64,9 +64,13 @@ class LaunchRecorder:
         self.capture = Capture(memory.argument)
         self._tuning: _Tuning | None = None
         self._tuners: dict[Any, int] = {}
-        self._readings = readings
+        self._readings, self._warmed = readings, list[WarmKernel]()
         # Kernels that are said to have shared memory, by what they were compiled from. A launch of each checks that.
         self._unchecked: dict[str, Halt] = {}
+
+    @property
+    def has_used_a_warm_up(self) -> bool:
+        return any(kernel._is_used for kernel in self._warmed)
 
     @property
     def doubt(self) -> Halt | None:
@@ -144,7 +148,8 @@ class LaunchRecorder:
             self._unchecked[content] = Halt("unsupported", reason, here())
 
         _check_warps([warps := options.get("num_warps") or _DEFAULT_WARPS])
-        return WarmKernel(launch, on_shared, warps, self._readings)
+        self._warmed.append(WarmKernel(launch, on_shared, warps, self._readings))
+        return self._warmed[-1]
 
     def _has_allocator(self) -> bool:
         """With TMA hardware, a descriptor that a kernel makes lives in memory that the launch must allocate."""

@@ -26,6 +26,7 @@ SOURCES = {
 BOUND = re.compile(r"(^|_)(MAX|MOST|LIMIT|BUDGET|EFFORT|PATIENCE)(_|$)")
 NOT_ON_WORK = {
     *("dataflow._MOST_THREADS", "launches._MOST_WARPS", "moments._MOST_VALUES"),  # The GPU's.
+    "compiled._MOST_REGISTERS",  # Likewise.
     "promotion.MAX_ELEMENTS",  # Triton's.
     "evaluate._MOST_AXES",  # numpy's.
     *("literals._MAX_DENOMINATOR", "recipes._MOST_SHIFT", "regions._MOST_ELEMENTS"),  # What floats and int64 hold.

@@ -16,7 +16,7 @@ from formalera.domains.terms.core import rewritten, subterms
 from formalera.engine.ir.plan import Compute, TorchCall, View
 from formalera.frontends.pytorch.aten import RULES, layers, name_of, rewriting
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, indices_for, sort_of, table, tabulate
-from formalera.frontends.pytorch.steps import calls
+from formalera.frontends.pytorch.steps import calls, tables
 from formalera.frontends.standins.sizes.symbolic import holds, number_for
 from formalera.frontends.standins.tensors.memory import DTYPES, DeviceMemory, tensors_in
 
@@ -107,6 +107,8 @@ def _modelled(
 def derived(step: Compute, dtypes: Mapping[str, DType], read: _Reading = rewriting.on_machine) -> Compute:
     """The step from its name, its target and its call alone, given each buffer's dtype. Raises LookupError."""
     assert step.call is not None
+    if listed := tables.of_sizes(step, dtypes[step.target.buffer]):
+        return listed
     func, operands = calls.operator_of(step.name, step.call), _Operands(lambda view: view)
     given = calls.revived(step.call, lambda view: operands.source(view, dtypes[view.buffer]), number_for)
     indices = indices_for(len(step.target.sizes))

@@ -44,6 +44,12 @@ def test_a_wrong_twin_does_not_pass(old, new, reason):
     assert result.result == "UNKNOWN" and reason in result.reason
 
 
+@pytest.mark.parametrize("kept", ["warm", "occupancy"])
+def test_what_is_kept_for_a_later_call_is_no_fault(kept):
+    source = SOURCE.replace("    warm[(", f"    {kept} = KEPT.setdefault(0, {kept})\n    warm[(") + "KEPT = {}\n"
+    assert verified(source, "x - x.amax(1, keepdim=True)", ["x=f32[M,1024]"], ["M <= 65536"]).result == "UNKNOWN"
+
+
 def test_a_division_by_no_shared_memory_does_not_pass():
     result = checked("x - tl.max(x)", "2 * x", reference="2 * x")
     assert result.result == "UNKNOWN" and "`metadata.shared` is 0" in result.reason
