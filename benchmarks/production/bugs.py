@@ -146,6 +146,100 @@ def tut_attn_mask(faulty: bool) -> Pair:
     return ours(q, k, v, True)[:, :, 0], theirs(q, k, v, True)[:, :, 0]
 
 
+def _integers(*values: object) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+@bug()
+def vllm_unified_soft_cap(faulty: bool) -> Pair:
+    """Gemma 2's cap, and scores of some 7,000, or 70."""
+    q, k, v = (_normal(*shape, dtype=torch.float16) for shape in ((4, 8, 64), (2, 16, 2, 64), (2, 16, 2, 64)))
+    shift, request = 30 if faulty else 3, (_integers(0, 4), _integers(20), _integers([0, 1]), 4, 50.0)
+    ours, theirs = _both("vllm_calls", "unified_attention")
+    return ours(q + shift, k + shift, v, *request), theirs(q + shift, k + shift, v, *request)
+
+
+@bug()
+def vllm_paged_default_scale(faulty: bool) -> Pair:
+    floats = (_normal(*shape, dtype=torch.float16) for shape in ((1, 8, 64), (2, 2, 8, 16, 8), (2, 2, 64, 16)))
+    inputs = *floats, _integers([0, 1]), _integers(20), None if faulty else 0.125
+    ours, theirs = _both("vllm_calls", "paged_decode")
+    return ours(*inputs), theirs(*inputs)
+
+
+@bug()
+def vllm_int8_quant_long(faulty: bool) -> Pair:
+    x = _normal(2**17 + faulty * 64, 16384, dtype=torch.float16)
+    ours, theirs = _both("vllm_calls", "int8_quant")
+    return ours(x)[0][-1], theirs(x[-1])[0]
+
+
+@bug()
+def vllm_merge_long(faulty: bool) -> Pair:
+    part = _normal(2**17 + faulty * 64, 128, 128, dtype=torch.float16)
+    lse = _normal(128, part.shape[0], dtype=torch.float32)
+    return _both("vllm_calls", "merge_states")[0](part, lse, part, lse)[-1], part[-1]
+
+
+@bug()
+def vllm_merge_strided(faulty: bool) -> Pair:
+    """Values of 128 that were padded to the keys' 192, and cut again."""
+    first, second = _normal(4, 8, 128, dtype=torch.float16), _normal(4, 8, 192, dtype=torch.float16)[..., :128]
+    lse = _normal(8, 4, dtype=torch.float32)
+    ours, theirs = _both("vllm_calls", "merge_states")
+    return ours(first, lse, second if faulty else second.contiguous(), lse), theirs(first, lse, second, lse)
+
+
+@bug(0)
+def vllm_recover_long(faulty: bool) -> Pair:
+    """Qwen's vocabulary, and four draft tokens for each request."""
+    requests, (ours, theirs) = 3600 if faulty else 3500, _both("vllm_calls", "recover")
+    rows, noise = torch.rand(4 * requests + 1, 152064, device="cuda"), torch.rand(requests, 152064, device="cuda") + 1
+    starts = 4 * torch.arange(requests + 1, dtype=torch.int32, device="cuda")
+    draft = starts.new_zeros(4 * requests)
+    last = theirs(draft[-4:], starts[:2], rows[-5:-1], rows[-4:], noise[-1:])
+    return ours(draft, starts, rows[:-1], rows[1:], noise)[-4:], last
+
+
+@bug()
+def vllm_ssu_defaults(faulty: bool) -> Pair:
+    shapes = (2, 8, 16), (2, 8), (2, 8), (8, 16), (2, 16), (2, 16), (8,), (8,)
+    state, *rest = *(_normal(*shape, dtype=torch.float32) for shape in shapes), _integers(0, 1)
+    ours, theirs = _both("vllm_calls", "state_update")
+    plain = import_module("vllm_calls").plain_state_update
+    return plain(state.clone(), *rest[:5]) if faulty else ours(state.clone(), *rest), theirs(state, *rest)
+
+
+@bug()
+def sgl_router(faulty: bool) -> Pair:
+    """One logit is about 2,000, or 20."""
+    x, w = _normal(4, 4096), _normal(8, 4096) / 64
+    w[3] = x[0] / (2 if faulty else 200)
+    ours, theirs = _both("sglang_calls", "route")
+    return ours(x, w)[0], theirs(x, w)[0]
+
+
+@bug()
+def sgl_decode_wide_groups(faulty: bool) -> Pair:
+    """24 query heads for each of two key heads, or 32."""
+    shapes = (1, 48 if faulty else 64, 64), (40, 2, 64), (40, 2, 64)
+    floats = (_normal(*shape, dtype=torch.float16) for shape in shapes)
+    inputs = *floats, _integers(0, 40), torch.arange(40, device="cuda"), _integers(1)
+    ours, theirs = _both("sglang_calls", "decode_attention")
+    return ours(*inputs), theirs(*inputs)
+
+
+@bug(0)
+def sgl_bitmask_strided(faulty: bool) -> Pair:
+    """Logits that were cut from a padded vocabulary."""
+    mask, found = torch.randint(-(2**31), 2**31, (4, 4), device="cuda").int(), []
+    for function in _both("sglang_calls", "apply_bitmask"):
+        logits = torch.zeros(4, 160 if faulty else 128, device="cuda")[:, :128]
+        function(logits, mask)
+        found.append(logits.isinf())
+    return found[0], found[1]
+
+
 def _run(task: tuple[str, str]) -> tuple[bool, str]:
     os.environ[FOLDER], name = task
     (function, tolerance), outcomes = BUGS[name], []

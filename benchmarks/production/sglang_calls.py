@@ -1,5 +1,6 @@
 """SGLang's kernels, from the wheel of 0.5.10."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -143,4 +144,16 @@ CALLS = (
         {"B": 3, "W": 200},
         mutates="logits",
     ),
+)
+_MAIN = {call.name: call for call in CALLS}
+
+
+def _wider(name, of, old, new):
+    """A call of the main set, with `new` for `old` in its arguments."""
+    return replace(_MAIN[of], name=name, args=_MAIN[of].args.replace(old, new), set="wider")
+
+
+CALLS += (
+    _wider("sgl_decode_wide_groups", "sgl_decode", "q=f16[B,8,64]", "q=f16[B,48,64]"),
+    _wider("sgl_bitmask_strided", "sgl_bitmask", "[B,32*W]", "[B,32*W]:strided"),
 )

@@ -1,5 +1,6 @@
 """vLLM's kernels, from the wheel of 0.11.0."""
 
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -43,42 +44,44 @@ sampler = take("vllm.v1.sample.rejection_sampler", "rejection_sample")
 SPECULATED = 4  # The most draft tokens of a request.
 
 
-def _attend(q, k, v, hidden=None):
+def _attend(q, k, v, hidden=None, cap=0):
     """One request: q is [queries, 8, 64], and k and v are [keys, 2, 64]."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * 0.125
+    scores = cap * torch.tanh(scores / cap) if cap else scores
     scores = scores if hidden is None else scores.masked_fill(hidden, float("-inf"))
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(v.dtype), v)
 
 
-def unified_attention(q, k, v, cu, lens, table, longest):
+def unified_attention(q, k, v, cu, lens, table, longest, cap=0):
     out = torch.empty_like(q)
-    keys = 16 * table.shape[1]
-    unified.unified_attention(q, k, v, out, cu, longest, lens, keys, 0.125, True, (-1, -1), table, 0, None, None, None)
+    keys, unscaled = 16 * table.shape[1], [None] * 3
+    unified.unified_attention(q, k, v, out, cu, longest, lens, keys, 0.125, True, (-1, -1), table, cap, *unscaled)
     return out
 
 
-def unified_attention_reference(q, k, v, cu, lens, table, longest):
+def unified_attention_reference(q, k, v, cu, lens, table, longest, cap=0):
     out = torch.empty_like(q)
     for b, (lo, hi) in enumerate(pairwise(cu.tolist())):
         n = int(lens[b])
         keys, values = (x[table[b]].flatten(0, 1)[:n] for x in (k, v))
         hidden = torch.ones(hi - lo, n, device=q.device).triu(n - (hi - lo) + 1).bool()
-        out[lo:hi] = _attend(q[lo:hi], keys, values, hidden)
+        out[lo:hi] = _attend(q[lo:hi], keys, values, hidden, cap)
     return out
 
 
-def paged_decode(q, kc, vc, table, lens):
+def paged_decode(q, kc, vc, table, lens, scale=0.125):
     out, starts = torch.empty_like(q), torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device)
     new = q[:, :2]  # A decode reads only the shape of the new keys and values.
     keys = 16 * table.shape[1]
     paged.chunked_prefill_paged_decode(
-        q, new, new, out, "auto", kc, vc, table, starts, lens, keys, 1, None, None, sm_scale=0.125
+        q, new, new, out, "auto", kc, vc, table, starts, lens, keys, 1, None, None, sm_scale=scale
     )
     return out
 
 
-def paged_decode_reference(q, kc, vc, table, lens):
+def paged_decode_reference(q, kc, vc, table, lens, scale=0.125):
+    """The scale is 1 / sqrt(64), given or not."""
     out = torch.empty_like(q)
     for b, n in enumerate(lens.tolist()):
         keys = kc[table[b]].permute(0, 3, 1, 2, 4).reshape(-1, 2, 64)[:n]
@@ -115,6 +118,12 @@ def reshape_and_cache_reference(key, value, kc, vc, slot, ks, vs):
         if place >= 0:
             kc[place // 16, place % 16] = key[t]
             vc[place // 16, place % 16] = value[t]
+
+
+def plain_state_update(state, x, dt, A, B, C):
+    out = torch.empty_like(x)
+    ssm.selective_state_update(state, x, dt, A, B, C, out=out)
+    return out
 
 
 def fp8_quant(x):
@@ -378,5 +387,33 @@ CALLS = (
         "tp=f32[T,V] in 0..1; noise=f32[B,V] in 1e-10..100",
         "T <= 4*B; B <= 256; V == 32000",
         {"T": 20, "B": 7, "V": 32000},
+    ),
+)
+_MAIN = {call.name: call for call in CALLS}
+
+
+def _wider(name, of, old="", new="", **changes):
+    """A call of the main set, with `new` for `old` in its arguments."""
+    return replace(_MAIN[of], name=name, args=_MAIN[of].args.replace(old, new), set="wider", **changes)
+
+
+_EVEN = f"{_MAIN['vllm_unified'].where}; MB % 2 == 0; L >= 2"
+CALLS += (
+    _wider("vllm_unified_even", "vllm_unified", where=_EVEN),
+    _wider("vllm_unified_soft_cap", "vllm_unified", "longest=L", "longest=L; cap=50.0", where=_EVEN),
+    _wider("vllm_paged_default_scale", "vllm_paged", "16*MB", "16*MB; scale=None"),
+    _wider("vllm_int8_quant_long", "vllm_int8_quant", where="M <= 2**18; N == 16384"),
+    _wider("vllm_merge_long", "vllm_merge", where="T <= 2**18; H <= 128"),
+    _wider("vllm_merge_strided", "vllm_merge", "so=f16[T,H,128]", "so=f16[T,H,128]:strided"),
+    _wider("vllm_recover_long", "vllm_recover", where="T <= 4*B; B <= 4096; V == 152064"),
+    _wider("vllm_awq_gemm_half", "vllm_awq_gemm", "f32", "f16"),
+    _wider(
+        "vllm_ssu_defaults",
+        "vllm_ssu",
+        "; skip=f32[D]; dt_bias=f32[D]; idx=i32[R] in 0..S-1 distinct except -1",
+        function=plain_state_update,
+        reference=None,
+        where="S == R; R <= 256; D <= 8192",
+        prepare=None,
     ),
 )

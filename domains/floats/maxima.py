@@ -18,7 +18,7 @@ from formalera.domains.floats.names import Named, symbol
 from formalera.domains.floats.ranges import Range
 from formalera.domains.floats.side import Side
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, reals
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, all_of, any_of, equal, reals, substitute
 from formalera.domains.terms.core import unbind
 from formalera.domains.terms.logic import exists
 
@@ -169,7 +169,7 @@ def is_covered(side: Side, scope: Scope, e: Estimate, shift: Estimate) -> bool:
     scale, named = reals.negative(shift.peak.scale), partial(side.names.named, whole=True)
 
     def is_in(own: Term, piece: Term) -> bool:
-        _, inside, body = unbind(own, scope.facts.free | piece.free | scale.free)
+        point, inside, body = unbind(own, scope.facts.free | piece.free | scale.free)
         facts = scope.facts.assume(inside)
         variables, where, theirs = unbind(piece, facts.free | body.free | scale.free)
         a, b = named(facts, body), named(facts.assume(where), times(scale, theirs))
@@ -177,7 +177,12 @@ def is_covered(side: Side, scope: Scope, e: Estimate, shift: Estimate) -> bool:
             b.name.op,
             b.name.data,
         ):
-            return False
+            if TermOp.LOG not in body.ops or not 0 < len(point) == len(variables):
+                return False
+            # The logarithm of one part's weights, at the same point of both maxima.
+            at = dict(zip(variables, point, strict=True))
+            there, other = substitute(where, at), substitute(times(scale, theirs), at)
+            return facts.proves(there) and side.names.normal.equal(facts, *map(side.names.spelt_out, (body, other)))
         if not (variables or own.binder.arity):
             singled_out.append(where & all_of(map(equal, a.name.args, b.name.args)))
         return is_among(facts, variables, where, b.name.args, a.name.args, facts.free | where.free | body.free)

@@ -165,9 +165,13 @@ class Names:
         if key not in self._named:
             form = self.normal.normalise(facts, value)
             if any(has_bound_variable(read) and self._weights(read) is not None for read in _summands(form)):
-                form = self.normal.normalise(facts, filled(value, self._weights, TermOp.READ))
+                form = self.normal.normalise(facts, self.spelt_out(value))
             self._named[key] = self._name(facts, form, whole)
         return self._named[key]
+
+    def spelt_out(self, value: Term) -> Term:
+        """With its sums of exponentials in place of their names, which depend on how their sets are written."""
+        return filled(value, self._weights, TermOp.READ)
 
     def _weights(self, read: Term) -> Term | None:
         """What it stands for, if that is a sum of exponentials. The sum of such parts is named as the whole is."""

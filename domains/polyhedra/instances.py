@@ -14,10 +14,12 @@ from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import ordered, replace, subterms, unbind
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials, separate
+from formalera.domains.theories.offsets import in_its_segment
 
 
 def denies_an_element(part: Term) -> bool:
-    return part.op is TermOp.NOT and part.args[0].op is TermOp.EXISTS and TermOp.READ in part.ops
+    is_denial = part.op is TermOp.NOT and part.args[0].op is TermOp.EXISTS
+    return is_denial and any(map(has_bound_variable, subterms(part, TermOp.READ)))
 
 
 def instantiated(condition: Term) -> Term | None:
@@ -26,7 +28,8 @@ def instantiated(condition: Term) -> Term | None:
     for part in (part for part in conjuncts(condition) if not denies_an_element(part)):
         variables, where, _ = unbind(part, taken) if part.op is TermOp.EXISTS else ((), part, part)
         taken, kept = taken.union(variables), [*kept, where]
-    named = [read for read in subterms(all_of(kept), TermOp.READ) if not has_bound_variable(read)]
+    ends = (in_its_segment(t) for t in subterms(all_of(kept), TermOp.SEGMENT) if not has_bound_variable(t))
+    named = [read for read in subterms(all_of([*kept, *ends]), TermOp.READ) if not has_bound_variable(read)]
     denied = (part.args[0] for part in conjuncts(condition) if denies_an_element(part))
     found = (~p for somewhere in denied for p in _apt([*_points(*unbind(somewhere, taken)[:2], named)], named))
     instances = list(islice(found, LIMITS.denied_instances))

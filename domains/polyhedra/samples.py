@@ -17,16 +17,17 @@ import numpy as np
 
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.instances import denies_an_element
-from formalera.domains.terms import ZERO, Term, TermOp, all_of, substitute
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, substitute
 from formalera.domains.terms.cases import has_bound_variable
 from formalera.domains.terms.core import bound_variables, is_size, rewritten, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import conjuncts, exists
 from formalera.domains.terms.polynomials import monomials
 from formalera.domains.theories.axioms import about_one, about_two
+from formalera.domains.theories.distinct import location_holds
 from formalera.domains.theories.offsets import in_its_segment
 
-_DRAWN = (TermOp.BOUNDED, TermOp.COMPARE, TermOp.SEGMENT)  # Atoms that get values as variables do.
+_DRAWN = (TermOp.BOUNDED, TermOp.COMPARE, TermOp.SEGMENT, TermOp.LOCATED)  # They get values as variables do.
 _FAR = 1 << 40
 _COUNT = 512
 _SPANS = np.array([1, 2, 3, 4, 4, 8, 40, 70, 300, 5000])  # A variable lies this close to its least value.
@@ -80,10 +81,18 @@ class Samples:
 def _with_axioms(atoms: list[Term], known: list[Term]) -> tuple[list[Term], Term]:
     """Also the ends of each segment, which is taken to hold its position."""
     held = all_of(in_its_segment(atom) for atom in atoms if atom.op is TermOp.SEGMENT)
+    held &= all_of(location_holds(atom) for atom in atoms if atom.op is TermOp.LOCATED)
     atoms = [*dict.fromkeys([*atoms, *(a for a in subterms(held, TermOp.BOUNDED) if a not in known)])]
     new = [atom for atom in atoms if atom.op is TermOp.BOUNDED]
     pairs = chain(combinations(new, 2), product(known, new))
     return sorted(atoms, key=_nesting), all_of([held, *map(about_one, new), *starmap(about_two, pairs)])
+
+
+def _last(atom: Term) -> Term:
+    if atom.op is TermOp.COMPARE:
+        return ONE
+    sizes = atom.args[1].args[3:]
+    return sizes[0] - 2 if atom.op is TermOp.SEGMENT else sizes[atom.data.dim] - 1
 
 
 def _nesting(atom: Term) -> int:
@@ -99,8 +108,7 @@ def _read(atoms: Sequence[Term], condition: Term, box: Box, values: dict[Term, A
             least = np.clip(np.maximum(least, -_FAR), low, high)
             values[atom] = _draw(str(atom.key), least, np.minimum(np.minimum(greatest, high), _FAR))
         elif atom.free <= values.keys():
-            last = evaluate(atom.args[1].args[3] - 2, values) if atom.op is TermOp.SEGMENT else 1
-            values[atom] = _draw(str(atom.key), 0, last)
+            values[atom] = _draw(str(atom.key), 0, evaluate(_last(atom), values))
     return [atom for atom in atoms if atom not in values]
 
 

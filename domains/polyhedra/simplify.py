@@ -108,6 +108,9 @@ def joined_digits(poly: Term) -> Term:
     """b * (n // (a * b)) + (n % (a * b) + r) // a is (n + r) // a, for constants a, b > 0."""
     parts = monomials(poly)
     for low, c in parts.items():
+        is_digit = low.op is TermOp.MOD and (radix := low.args[1]).op is TermOp.CONST and radix.integer > 0
+        if is_digit and parts.get(high := floordiv(*low.args)) == c * radix.integer:  # And b * (n // b) + n % b is n.
+            return joined_digits(poly + (low.args[0] - high * radix - low) * c)
         for digit, k in monomials(low.args[0]).items() if low.op is TermOp.FLOORDIV else ():
             if digit.op is TermOp.MOD and (radix := digit.args[1]).op is (a := low.args[1]).op is TermOp.CONST:
                 high, (b, left) = floordiv(digit.args[0], radix), divmod(k * radix.integer, a.integer or 1)
@@ -170,8 +173,9 @@ def own_position(facts: Conjunction, term: Term) -> Term:
 
 
 def known_by_intervals(facts: Conjunction, term: Term) -> Term:
-    if term.op is TermOp.ZERO and (flag := term.args[0]).op is TermOp.SELECT and flag.args[1:] == (ONE, ZERO):
-        return ~flag.args[0]
+    for flag in monomials(term.args[0]) if TermOp.SELECT in term.ops else ():
+        if flag.op is TermOp.SELECT and flag.args[1:] == (ONE, ZERO) and term in (flag >= 1, flag <= 0, equal(flag, 0)):
+            return flag.args[0] if term is (flag >= 1) else ~flag.args[0]
     outcome = facts.box.decide(term)
     return _without_count(facts, term) if outcome is None else truth(outcome)
 

@@ -16,7 +16,9 @@ from formalera.domains.polyhedra import Facts
 from formalera.domains.terms import FALSE, ZERO, Term, TermOp, equal, substitute, var
 from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import subterms
+from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import constant_part
+from formalera.domains.theories.offsets import bounds_in, segments
 from formalera.domains.values.symbolic import exact
 from formalera.engine.interpret.events import READ, MemoryAccess
 
@@ -85,6 +87,15 @@ def _end(facts: Facts, goes_up: Term, low: Term, high: Term, found: Term) -> Ter
     return (low <= found) & (found < high) & (stays_low | at(found)) & (stays_high | ~at(found + 1))
 
 
+def _named(run: SymbolicRun, variable: Term, condition: Term) -> dict[Term, Term]:
+    """A search for the segment that holds a position has a name already. Any other defines its variable."""
+    gaps = (part.args[0] for part in conjuncts(condition) if part.op is TermOp.NONNEGATIVE)
+    positions = [t for gap in gaps for start in bounds_in(gap) if variable not in (t := gap + start).free]
+    if not (known := segments(run.facts.assume(condition).proves, [variable], condition, positions)):
+        run.define(variable, condition)
+    return known
+
+
 def bisects(run: SymbolicRun, loop: While) -> bool:
     """Whether it is such a loop. If so, the run has its events and its results."""
     if len(loop.carried) != 2 or not all(v.current.dtype.is_integer and not v.current.shape for v in loop.carried):
@@ -100,7 +111,7 @@ def bisects(run: SymbolicRun, loop: While) -> bool:
             variable = var(f"@found{run.order[loop]}")
             found = variable - constant_part(next(indices, ZERO))
             if (condition := _end(run.facts, trip.goes_up, first, last + trip.gap, found)) is not None:
-                run.define(variable, run.facts.simplify(condition))
+                found = substitute(found, _named(run, variable, run.facts.simplify(condition)))
                 run.values.update({pair[0].final: found, pair[1].final: found + 1 - trip.gap})
                 return True
         del run.events[start:]

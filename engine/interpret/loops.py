@@ -16,7 +16,7 @@ from formalera.domains.values.definedness import improper
 from formalera.domains.values.symbolic import in_tile, lane_variables, lanes, sort_of
 from formalera.engine.interpret.bisection import bisects
 from formalera.engine.interpret.events import UNCHECKED, Control, Event, MemoryAccess, Promise
-from formalera.engine.interpret.recurrences import Recurrence, closed_form
+from formalera.engine.interpret.recurrences import Recurrence, closed_form, without_guard
 from formalera.engine.ir.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -140,6 +140,24 @@ class Summary:
                     self.solved[variable] = form
         return len(self.unsolved()) < len(unsolved)
 
+    def drop_guards(self) -> None:
+        """A running maximum that is kept from -inf becomes a plain one, in every variable's step."""
+        values = self.run.values
+        for v in (v for v in self.loop.carried if v.current.dtype.is_float):
+            for lanes_there, step in self._as_seen(v):
+                parts = (substitute(values[r], lanes_there) for r in (v.current, v.initial))
+                if (plain := without_guard(step, *parts, self.counter)) is not step:
+                    values.update({w.next: replace(values[w.next], {step: plain}) for w in self.loop.carried})
+
+    def _as_seen(self, variable: Carried) -> list[tuple[dict[Term, Term], Term]]:
+        """Its step, in each way that it may be broadcast over another variable."""
+        step = self.run.values[variable.next]
+        if step.op is not TermOp.SELECT or step.args[0].op is not TermOp.COMPARE:
+            return []
+        own = Companion(lane_variables(variable.current.shape), step, step, step)
+        ways = (names for w in self.loop.carried for names in own.placements(lane_variables(w.current.shape)))
+        return [(names, substitute(step, names)) for names in ways]
+
     def unsolved(self) -> list[Carried]:
         return [variable for variable in self.loop.carried if variable not in self.solved]
 
@@ -180,6 +198,7 @@ class Summary:
                 del run.events[start:]
                 self.enter()
                 run.block(self.body)
+                self.drop_guards()
                 steps = steps or {variable: run.values[variable.next] for variable in self.unsolved()}
                 if not placeholders:
                     break

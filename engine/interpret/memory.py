@@ -10,6 +10,7 @@ from itertools import groupby
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.induction import System
+from formalera.domains.normal.reductions.reindex import Reduction, without_pinned
 from formalera.domains.polyhedra import Facts, Solution, solve, within_group
 from formalera.domains.polyhedra.inverses import without_located
 from formalera.domains.terms import ONE, ZERO, Cause, Sort, Term, TermOp, const, integers, reals, substitute, var
@@ -19,7 +20,7 @@ from formalera.domains.terms.lookups import as_sum
 from formalera.domains.terms.polynomials import add_up
 from formalera.domains.theories.axioms import element_under
 from formalera.domains.theories.distinct import as_location
-from formalera.domains.theories.offsets import as_count, as_segment, segments
+from formalera.domains.theories.offsets import Offsets, as_count, as_segment, segments
 from formalera.domains.theories.theory import Theory
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import OVERWRITING, MemoryAccess
@@ -124,7 +125,15 @@ def promised(signature: Signature, registry: Registry = BUILT_IN_ONLY) -> Term:
 
     conditions = (predicate.condition for predicate in signature.predicates)
     own = (c for c in conditions if tensors.keys() >= {read.name for read in terms.subterms(c, TermOp.READ)})
-    return all_of(terms.rewritten(condition, TermOp.BOUNDED, element) for condition in own)
+    return all_of(terms.rewritten(_of_the_one(condition), TermOp.BOUNDED, element) for condition in own)
+
+
+def _of_the_one(denial: Term) -> Term:
+    """What is said of each element of a tensor that has one is a plain fact."""
+    if denial.op is not TermOp.NOT or denial.args[0].op is not TermOp.EXISTS:
+        return denial
+    r = without_pinned(Reduction(*terms.unbind(denial.args[0])))
+    return denial if r.variables else ~r.where
 
 
 def without_theories(term: Term, signature: Signature) -> Term:
@@ -161,7 +170,8 @@ class KnownWrite:
 
     @cached_property
     def _solution(self) -> Solution:
-        return solve(self._at_element, self.write.variables, self.write.where, self.write.coordinates, self.targets)
+        write = self._in_its_segment
+        return solve(self._at_element, write.variables, write.where, write.coordinates, self.targets)
 
     @cached_property
     def _scattered(self) -> tuple[Term, Term] | None:
@@ -175,7 +185,7 @@ class KnownWrite:
         if (scattered := self._scattered) is not None:
             return (), *scattered
         solution = self._solution
-        where, value = facts.gist(solution.where), terms.moved(self.write.value, solution.values)
+        where, value = facts.gist(solution.where), terms.moved(self._in_its_segment.value, solution.values)
         leftover, where, value = without_located(facts, solution.leftover, where, value)
         where = where if leftover == solution.leftover else facts.gist(where)
         if self.write.kind not in OVERWRITING:
@@ -183,15 +193,17 @@ class KnownWrite:
         may_disagree = self.write.kind in OVERWRITING and not value.free.isdisjoint(leftover)
         return leftover, where, facts.assume(where).simplify(value) if may_disagree else value
 
-    def _in_its_segment(self) -> KnownWrite | None:
-        """The same write, if the element determines which segment of a packed batch its writer works on."""
+    @cached_property
+    def _in_its_segment(self) -> MemoryAccess:
+        """The write without the variable that numbers a segment of a packed batch, if the element determines that."""
         write = self.write
+        if not any(isinstance(t.data, Offsets) for t in terms.subterms(write.where, TermOp.BOUNDED)):
+            return write
         hits = self._at_element.assume(write.where & all_of(map(equal, write.coordinates, self.targets)))
         found = segments(hits.proves, write.variables, write.where, self.targets)
         where, value, *coordinates = (substitute(t, found) for t in (write.where, write.value, *write.coordinates))
         variables = tuple(v for v in write.variables if v not in found)
-        narrowed = replace(write, variables=variables, where=where, value=value, coordinates=tuple(coordinates))
-        return replace(self, write=narrowed) if found else None
+        return replace(write, variables=variables, where=where, value=value, coordinates=tuple(coordinates))
 
     @property
     def _combine(self) -> Callable[[Term, Term], Term] | None:
@@ -221,8 +233,6 @@ class KnownWrite:
         leftover, where, value = self._solved
         if self.write.kind in OVERWRITING and self.writers_agree:
             return value
-        if self.write.kind in OVERWRITING and (piece := self._in_its_segment()):
-            return piece.value
         if self._combine is not None:
             sort = Sort.REAL if self.tensor.dtype.is_float else Sort.INT
             return reals.FOLDS[self.write.kind](leftover, where, value, sort)

@@ -158,6 +158,20 @@ def real_extreme(r: Recurrence) -> ClosedForm | None:
     return None
 
 
+def without_guard(step: Term, current: Term, initial: Term, counter: Term) -> Term:
+    """m = max(m, b), or a number c if that is -inf. After one step m is not -inf, so only the first can take c."""
+    if step.op is not TermOp.SELECT or (test := step.args[0]).op is not TermOp.COMPARE:
+        return step
+    (relation, on_machine), none = test.comparison, reals.MINUS_INFINITY
+    top, c = step.args[1:] if relation == "<" else step.args[:0:-1]
+    is_guard = (relation, *test.args) in (("<", none, top), ("==", none, top), ("==", top, none))
+    if not (is_guard and top.op is TermOp.REAL_MAX and current in top.args and c.op in (TermOp.CONST, TermOp.LITERAL)):
+        return step
+    b = reals.maximum(*(arg for arg in top.args if arg is not current))
+    is_empty = reals.compare("==", reals.maximum(initial, b), none, on_machine=on_machine)
+    return reals.maximum(current, reals.maximum(b, select(equal(counter, 0), select(is_empty, c, none), none)))
+
+
 def last_value(r: Recurrence) -> ClosedForm | None:
     """v = b(k), as when an iteration prefetches for the next."""
     if r.is_in(r.next):

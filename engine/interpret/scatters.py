@@ -7,15 +7,34 @@ What is left is an ordinary store at (i, j), however its tiles are ordered.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import combinations
 
 from formalera.domains.polyhedra import Facts, solve
 from formalera.domains.terms import Term, TermOp, all_of, equal, substitute, var, within_box
 from formalera.domains.terms.core import moved, replace, subterms
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.terms.polynomials import constant_part
 from formalera.domains.theories.distinct import element_at, indices_of, is_distinct, is_unique
 from formalera.engine.interpret.events import MemoryAccess
 
 _VALUE = var("?slot")
+
+
+def _without_data(condition: Term) -> list[Term]:
+    """Some of what it implies: the parts that read no tensor, and a <= b for a <= x[i] and x[i] <= b."""
+    parts = conjuncts(condition)
+    bounds = [part.args[0] for part in parts if part.op is TermOp.NONNEGATIVE and TermOp.READ in part.ops]
+    chained = (a + b >= 0 for a, b in combinations(bounds, 2))
+    return [part for part in (*parts, *chained) if TermOp.READ not in part.ops]
+
+
+def _is_of_tiles(condition: Term, variables: frozenset[Term]) -> bool:
+    return TermOp.READ not in condition.ops and not condition.free.isdisjoint(variables)
+
+
+def _is_ceiling(condition: Term) -> bool:
+    """As `N <= 8192`. An order of tiles is right at any size, and such numbers only grow in its proof."""
+    return condition.op is TermOp.NONNEGATIVE and len(condition.free) == 1 and constant_part(condition.args[0]) > 0
 
 
 def only_writer(facts: Facts, write: MemoryAccess, targets: Sequence[Term]) -> tuple[Term, Term] | None:
@@ -35,14 +54,21 @@ def only_writer(facts: Facts, write: MemoryAccess, targets: Sequence[Term]) -> t
     value = facts.simplify(slot.apply(_VALUE))
     place, rest = indices_of(element, value), replace(write.where, {element: value})
     there = facts.gist(slot.where) & within_box(place, element.args[3:]) & equal(element_at(element, place), value)
-    indices, goals = zip(*zip(element.args[0].args, place, strict=True), *others, strict=True)
+    names = {var(f"$place{d}"): index for d, index in enumerate(place)}
+    indices, goals = zip(*zip(element.args[0].args, names, strict=True), *others, strict=True)
     solution = solve(facts, write.variables, rest, indices, goals)
     if solution.leftover:
         return None
-    # Digit by digit, the mask is a plain condition on the element. It helps to show that the point writes there.
+    # Digit by digit, a mask is a plain condition on the element. The order of the tiles is then undone with no data
+    # in sight, since each further unknown makes products far slower to reason about.
+    placed = facts.assume(within_box([*names], element.args[3:]))
+    masks = {part: placed.simplify(solution.apply(part)) for part in conjuncts(rest)}
+    masks = {part: mask for part, mask in masks.items() if TermOp.MONOMIAL not in mask.ops}
+    plain = all_of(masks.values())
+    others_left = all_of(part for part in conjuncts(rest) if part not in masks or _is_of_tiles(part, variables))
     point = {v: solution.values[v] for v in write.variables}
-    masks = [facts.assume(there).simplify(solution.apply(part)) for part in conjuncts(rest)]
-    plain = all_of(mask for mask in masks if TermOp.MONOMIAL not in mask.ops)
-    exact = substitute(rest & all_of(map(equal, indices, goals)), point)
-    where = there & plain & facts.assume(there & plain).gist(exact)
-    return where, moved(replace(write.value, {element: value}), solution.values)
+    tiling = substitute(others_left & all_of(map(equal, indices, goals)), point)
+    known = _without_data(placed.condition & plain)
+    slim = Facts.of(all_of(part for part in known if part.free <= tiling.free and not _is_ceiling(part)))
+    where = there & substitute(placed.gist(plain) & slim.gist(tiling), names)
+    return where, substitute(moved(replace(write.value, {element: value}), solution.values), names)
