@@ -53,10 +53,14 @@ def escapes(term: Term) -> bool:
 
 
 class Loops:
-    def __init__(self, recording: Recording, values: Values, guards: Guards, *, even_short: bool = False) -> None:
+    def __init__(
+        self, recording: Recording, values: Values, guards: Guards, *, even_short: bool = False, patient: bool = False
+    ) -> None:
         self._recording, self._values, self._guards, self._even_short = recording, values, guards, even_short
         self._loops: list[_SymbolicLoop] = []
         self.left_short = False  # Whether it has left a loop to Python only because that is short.
+        # Unless it is patient, it gives up where a short loop inside a long one seems to double the paths at each pass.
+        self._patient, self.is_crowded = patient, False
 
     @property
     def count(self) -> int:
@@ -116,6 +120,9 @@ class Loops:
             if path is None:
                 return
             yield item()
+            if self.left_short and not self._patient and 1 << len(path.tests) > LIMITS.value_paths:
+                self.is_crowded = True
+                raise NeedsUnrolling
 
 
 class _Pass(NamedTuple):

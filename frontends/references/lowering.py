@@ -129,12 +129,15 @@ def _where_it_returns(function: Callable[..., Any], signature: Signature) -> Sig
     def attempt(guards: Guards, most_steps: int) -> Plan:
         plan = Plan(signature.domain, guards.named)
         try:
-            contextvars.copy_context().run(_ReferenceCall(function, signature, guards, backward=False).unrolled)
+            call = _ReferenceCall(function, signature, guards, backward=False)
+            if contextvars.copy_context().run(call.with_scans) is None:
+                guards.conditions, guards.pinned = {}, set()
+                contextvars.copy_context().run(call.unrolled)
         except _Raises as error:
             if raises_in_torch(function, signature, guards.example):
                 return replace(plan, halt=Halt("contract", error.reason, error.location))
         except (Unsupported, _Aliased):
-            pass  # It is met again, unless a loop need not be unrolled.
+            pass  # It is met again.
         if guards.pinned:  # Every other count of a loop's trips is taken to return too, which excuses nothing.
             guards.conditions, guards.pinned = {}, set()
         return plan
@@ -223,12 +226,12 @@ class _ReferenceCall:
         with torch._C._EnablePythonDispatcher():
             return self._merged([(path, self._run()) for path in self._paths()])
 
-    def with_scans(self, *, even_short: bool = False) -> _Effect | None:
+    def with_scans(self, *, even_short: bool = False, patient: bool = False) -> _Effect | None:
         """None if a loop has to be unrolled after all."""
         guards, cases, runs = self.guards, list[tuple[DataPath, _Effect]](), list[Loops]()
 
         def new_loops(recording: Recording, values: Values) -> Loops:
-            runs.append(Loops(recording, values, guards, even_short=even_short))
+            runs.append(Loops(recording, values, guards, even_short=even_short, patient=patient or even_short))
             return runs[-1]
 
         try:
@@ -245,6 +248,10 @@ class _ReferenceCall:
         except (NeedsUnrolling, Unsupported):
             if not (even_short or any(loops.count for loops in runs)):
                 raise
+            for way in ({"even_short": True}, {"patient": True}) if runs and runs[-1].is_crowded else ():
+                guards.conditions, guards.pinned = {}, set()
+                if found := self.with_scans(**way):
+                    return found
             return None
         arrays = [*effect.returned, *effect.written.values()]
         terms = [term for x in arrays for term in (x.element, *x.sizes)]

@@ -21,13 +21,14 @@ from formalera.frontends.pytorch.aten import RULES, bits, layers, movement, name
 from formalera.frontends.pytorch.aten.arrays import Formula, NoFormula, require
 from formalera.frontends.pytorch.aten.views import MAY_COPY, Lens
 from formalera.frontends.pytorch.steps import dispatch, legality
+from formalera.frontends.pytorch.steps.counts import counted
 from formalera.frontends.pytorch.steps.operations import ESCAPES, ON_CUDA, READS_VALUES, on_stand_in, python_body
 from formalera.frontends.references.attention import differentiable_attention
 from formalera.frontends.references.contents import HostCopy, ValueList, number_in
 from formalera.frontends.references.iterables import Iterables
 from formalera.frontends.references.loops import Loops
 from formalera.frontends.references.masks import Masks
-from formalera.frontends.references.ordered import ORDERED
+from formalera.frontends.references.ordered import ORDERED, lies_below
 from formalera.frontends.references.values import TensorValue, Values, may_alias, stand_in
 from formalera.frontends.standins.base.recording import Recording, refuse
 from formalera.frontends.standins.sizes.guards import NEEDS_A_NUMBER, active_guards
@@ -174,12 +175,18 @@ class Operators(dispatch.DispatchMode):
             refuse(f"{func.overloadpacket}{detail} is not modelled")
 
     def _own_rule(self, func: Any) -> Callable[[Any, dict[str, Any]], Any] | None:
+        if func is aten.bincount.default:
+            return self._counted
         if func is aten.view.dtype:
             return lambda args, kwargs: self._reinterpreted(*args, **kwargs)
         if rule := self._masks.nonzero if func is aten.nonzero.default else ORDERED.get(str(func)):
             return lambda args, kwargs: self._values.tensor(rule(*self._lowered(args), **self._lowered(kwargs)))
         has_rule = func.namespace == "aten" and name_of(func) in RULES and func is not aten.where.default
         return partial(self._by_rule, func) if has_rule else None
+
+    def _counted(self, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        with self:
+            return counted(*args, **kwargs, fits=partial(lies_below, self._lowered(args[0])))
 
     def _reinterpreted(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         value = self._values.of(tensor)

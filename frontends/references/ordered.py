@@ -25,6 +25,11 @@ def _somewhere_in(variable: Term, length: Term) -> DataPath:
     return DataPath(guards.path.facts.assume(guards.meant(within_box([variable], [length]))))
 
 
+def lies_below(x: Formula, end: Term) -> bool:
+    """Whether each element of a vector is proved to lie in 0..end-1."""
+    return bool(_somewhere_in(_J, x.sizes[0]).decide(active_guards().meant(within_box([x[[_J]]], [end]))))
+
+
 def _at_most(edges: Formula, bound: Term) -> Term:
     """How many of the edges are at most the bound."""
     (length,), guards = edges.sizes, active_guards()

@@ -166,7 +166,8 @@ def _routed(name: str, initial: Formula, step: Term, counter: Term) -> Formula |
     if value is None or value.op is not TermOp.ADD or kept not in value.args:
         return None
     added, earlier = select(where, value.args[value.args[0] is kept], ZERO), var("@earlier")
-    tests = (test for test in subterms(added, TermOp.ZERO) if counter in monomials(test.args[0]))
+    equations = (test for test in subterms(added, TermOp.ZERO) if counter in test.free)
+    tests = (t for t in equations if any(m.op is TermOp.VAR and m.name.startswith("@t") for m in monomials(t.args[0])))
     if _reads(added, [name]) or not any(TermOp.READ in test.ops for test in tests):
         return None
     total = reals.total([earlier], (earlier >= 0) & (earlier < counter), substitute(added, {counter: earlier}))

@@ -96,7 +96,11 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
     """Each of `args` replaces the input of its name. Any workloads are a list under the key `workloads`."""
     reference = field(document, "reference", str).replace("\r\n", "\n")
     inputs, outputs = _tensors(document, "inputs"), _tensors(document, "outputs")
-    _check_order(reference, [*inputs])
+    order = _in_order(reference, [*inputs])
+    moved = [f"the inputs are passed in the order of the reference's parameters: {', '.join(order)}"] * (
+        order != [*inputs]
+    )
+    inputs = {name: inputs[name] for name in order}
     axes = SuiteAxes(field(document, "axes", dict), {name: t.shape or () for name, t in (inputs | outputs).items()})
     constraints = strings(field(document, "constraints", list, []), "`constraints`")
     on_values = [text for text in constraints if not axes.constrain(text)]
@@ -148,13 +152,13 @@ def definition_of(document: Document, args: Sequence[str] = (), where: Sequence[
         where=tuple(conditions),
         outputs=tuple(results),
         is_flashinfers=not document.keys().isdisjoint(("tags", "constraints")),
-        assumptions=tuple(entry.assumption for entry in described.values() if entry.assumption),
+        assumptions=(*moved, *(entry.assumption for entry in described.values() if entry.assumption)),
         doubts=tuple(doubts),
     )
 
 
-def _check_order(reference: str, inputs: list[str]) -> None:
-    """Arguments go by position, so a tool that sorts keys changes the task."""
+def _in_order(reference: str, inputs: list[str]) -> list[str]:
+    """That of the reference's parameters, if they have these names. A tool that sorts keys then changes nothing."""
     try:
         with warnings.catch_warnings(action="ignore"):
             body = ast.parse(reference.removeprefix("\ufeff")).body
@@ -162,8 +166,8 @@ def _check_order(reference: str, inputs: list[str]) -> None:
         raise UsageError(f"`reference` is not valid Python: {error}") from None
     for function in (node for node in body if isinstance(node, ast.FunctionDef) and node.name == ENTRY):
         names = [formal.arg for formal in function.args.args]
-        if names != inputs and sorted(names) == sorted(inputs):
-            raise UsageError(f"`inputs` must keep the order of its reference's parameters: {', '.join(names)}")
+        inputs = names if sorted(names) == sorted(inputs) else inputs
+    return inputs
 
 
 def _limits(signature: Signature, outputs: Sequence[Buffer], workloads: Sequence[Workload]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from formalera.domains.terms import ONE, ZERO, Term, TermOp, all_of, equal, real
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.logic import conjuncts
 from formalera.domains.terms.polynomials import monomials, multiply_out
+from formalera.domains.terms.scatters import Scatter
 from formalera.domains.theories.distinct import is_distinct
 from formalera.frontends.pytorch.aten import pointwise, views
 from formalera.frontends.pytorch.aten.arrays import (
@@ -126,17 +127,9 @@ def _scattered(x: Formula, values: Formula, target: Callable[[Index], Index], *,
             return select(*written, ZERO if adding else x[at])
         if adding:
             return reals.total(variables, hits, values[index], sort_of(x.dtype))
-        count = reals.total(variables, hits, ONE, sort_of(I64))
         if values[index].free.isdisjoint(variables):
-            return select(count >= 1, values[index], x[at])
-        # Which of several writers wins is not specified.
-        only = reals.total(variables, hits, values[index], sort_of(x.dtype))
-        flip = reals.negative if x.dtype.is_float else Term.__neg__
-        greatest, least = (
-            reals.max_over(variables, hits, v, sort_of(x.dtype)) for v in (values[index], flip(values[index]))
-        )
-        agree = reals.compare("==", greatest, flip(least)) if x.dtype.is_float else equal(greatest, flip(least))
-        return select(count >= 1, select(count <= 1, only, select(agree, greatest, undefined(x.dtype))), x[at])
+            return select(reals.total(variables, hits, ONE, sort_of(I64)) >= 1, values[index], x[at])
+        return Scatter(variables, hits, values[index], x[at], undefined(x.dtype)).element(sort_of(x.dtype))
 
     if x.dtype == BOOL and (adding or values.element.free):
         raise NoFormula("on booleans")

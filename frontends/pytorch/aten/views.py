@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, const, equal, select
+from formalera.domains.terms import ONE, TRUE, ZERO, Term, TermOp, const, equal, integers, select
 from formalera.domains.terms.polynomials import add_up, divide, multiply_out
-from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, shape_text, tabulate
+from formalera.frontends.pytorch.aten.arrays import Formula, Index, NoFormula, require, shape_text, tabulate, undefined
 from formalera.frontends.pytorch.aten.table import rules
+from formalera.frontends.standins.base.recording import users_frames
+from formalera.frontends.standins.sizes.guards import GUARDS, active_guards
 from formalera.frontends.standins.sizes.symbolic import as_at_example, holds, node_of, number_for, pinned, term_of
 
 _TO_THE_END = 1 << 62  # How torch spells a slice with no end.
@@ -24,9 +26,15 @@ class Lens:
     inward: Callable[[Index], Index]  # From the view's index to the array's.
     # From the array's index: whether the view has that element, and where. None if it may have it twice.
     outward: Callable[[Index], tuple[Term, Index]] | None
+    exists: Term = TRUE  # Elsewhere torch raises, so the view has no values.
 
     def read(self, x: Formula) -> Formula:
-        return tabulate(self.sizes, x.dtype, lambda at: x[self.inward(at)])
+        found = tabulate(self.sizes, x.dtype, lambda at: x[self.inward(at)])
+        return (
+            found
+            if self.exists is TRUE
+            else replace(found, element=select(self.exists, found.element, undefined(x.dtype)))
+        )
 
     def write(self, x: Formula, values: Formula) -> Formula:
         """`x`, after its view has been given `values`."""
@@ -168,10 +176,23 @@ def _between(value: Term, least: Term, greatest: Term) -> Term:
     return value if holds(value >= least) else least
 
 
+def _bound(number: Any, least: Term, size: Term) -> Term:
+    """Of a slice. Data with no declared range would split each path in four, so it is clamped in its term."""
+    n = term_of(number)
+    if least is ZERO and _is_data(n) and all(active_guards().decide(t) is None for t in (n >= -size, n <= size)):
+        return integers.within(integers.minimum(integers.maximum(select(n < 0, n + size, n), 0), size), 0, size)
+    return _between(_position(number, size), least, size)
+
+
+def _is_data(number: Term) -> bool:
+    guards = GUARDS.get()
+    return bool(guards and guards.meanings and TermOp.READ in guards.meant(number).ops)
+
+
 def sliced(x: Formula, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Lens:
     size, stride = x.sizes[dim], term_of(step)
-    first = ZERO if start is None else _between(_position(start, size), ZERO, size)
-    last = size if end is None else _between(_position(end, size), first, size)
+    first = ZERO if start is None else _bound(start, ZERO, size)
+    last = size if end is None else _bound(end, first, size)
     return window(x, x.axis(dim), first, (last - first + stride - 1) // stride, stride)
 
 
@@ -182,11 +203,20 @@ def _narrow(x: Formula, dim: int, start: Any, length: Any) -> Lens:
 
 
 def selected(x: Formula, dim: int, index: Any) -> Lens:
-    axis, i = x.axis(dim), _position(index, x.sizes[dim])
-    require((i >= 0) & (i < x.sizes[axis]), f"the index {i} is out of range")
-    return Lens(
-        put(x.sizes, axis), lambda at: (*at[:axis], i, *at[axis:]), lambda at: (equal(at[axis], i), put(at, axis))
-    )
+    axis, i, exists = x.axis(dim), term_of(index), TRUE
+    if _is_unchecked(i, size := x.sizes[axis]):
+        i, exists = select(i < 0, i + size, i), (i >= -size) & (i < size)
+    else:
+        i = _position(index, size)
+        require((i >= 0) & (i < size), f"the index {i} is out of range")
+    sizes = put(x.sizes, axis)
+    return Lens(sizes, lambda at: (*at[:axis], i, *at[axis:]), lambda at: (equal(at[axis], i), put(at, axis)), exists)
+
+
+def _is_unchecked(index: Term, size: Term) -> bool:
+    """Whether it is data that may be out of range, in code that cannot catch the error. It is then as a gather's."""
+    is_open = _is_data(index) and active_guards().decide((index >= -size) & (index < size)) is None
+    return is_open and not any(frame.f_code.co_exceptiontable for frame in users_frames())
 
 
 def _pieces(x: Formula, split_sizes: Sequence[Any], dim: int = 0) -> list[Lens]:

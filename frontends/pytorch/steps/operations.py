@@ -14,10 +14,12 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from formalera.domains.terms import Term
 from formalera.engine.ir.operators import RECURRENT
 from formalera.engine.ir.plan import Compute, Halt
 from formalera.engine.ir.verdict import Code
 from formalera.frontends.pytorch.steps import dispatch, formulas, legality, shapes, tables, whole
+from formalera.frontends.pytorch.steps.counts import counted
 from formalera.frontends.pytorch.steps.legality import Footprint
 from formalera.frontends.standins.base.questions import is_users_question
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
@@ -25,12 +27,12 @@ from formalera.frontends.standins.environment import autograd
 from formalera.frontends.standins.environment.device import check_device
 from formalera.frontends.standins.environment.settings import gpu_index, is_callers_autocast
 from formalera.frontends.standins.python import real_type
-from formalera.frontends.standins.sizes.symbolic import pinned
+from formalera.frontends.standins.sizes.symbolic import holds, pinned
 from formalera.frontends.standins.tensors import floats
 from formalera.frontends.standins.tensors.floats import ReadFloat
 from formalera.frontends.standins.tensors.memory import FOREIGN, DeviceMemory, key_of, tensors_in
 from formalera.frontends.standins.tensors.placement import QUERIES, QUESTIONS
-from formalera.frontends.standins.tensors.readings import UNREAD, Readings
+from formalera.frontends.standins.tensors.readings import UNREAD, Readings, declared_of
 
 _META = torch.device("meta")
 ON_CUDA: dict[str, Callable[[], Any]] = {
@@ -238,6 +240,9 @@ class Writes(dispatch.DispatchMode):
             for tensor in operands:
                 if not tensor.is_meta and name != "lift_fresh" and key_of(tensor) not in self._on_host:
                     refuse(FOREIGN)
+            if name == "bincount" and operands[0].is_meta:
+                with self:
+                    return counted(*args, **kwargs, fits=partial(self._lies_below, operands[0]))
             if kwargs.get("device") == _META or any(tensor.is_meta for tensor in operands):
                 if name not in _TAKES_HOST_OPERANDS and any(t.dim() and not t.is_meta for t in operands):
                     refuse(f"{func} on tensors of two devices is not modelled")
@@ -252,6 +257,10 @@ class Writes(dispatch.DispatchMode):
             if name not in ALLOCATES:  # Whatever those hold is no constant.
                 self._on_host.update((key_of(t), t.untyped_storage()) for t in tensors_in(result))
             return result
+
+    def _lies_below(self, tensor: torch.Tensor, end: Term) -> bool:
+        declared = declared_of(tensor, self._recording, self._memory)
+        return declared is not None and holds((declared.least >= 0) & (declared.greatest < end))
 
     def _on_device(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in READS_VALUES or name in _MOVES_STORAGE or func.namespace not in ("aten", "prims"):

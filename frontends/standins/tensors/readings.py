@@ -27,6 +27,12 @@ def _may_write(step: KernelLaunch | Compute, buffer: str) -> bool:
     return buffer in buffers_in(touched)
 
 
+def declared_of(tensor: torch.Tensor, recording: Recording, memory: DeviceMemory) -> Contents | None:
+    """What the caller promises of its elements, unless a step may have written them."""
+    buffer = memory.buffer(tensor)
+    return None if any(_may_write(step, buffer.name) for step in recording.steps) else buffer.contents
+
+
 @dataclass
 class Readings:
     """The answers that one call gets. Tests past the end of `script` come out true."""
@@ -58,12 +64,10 @@ class Readings:
         if name not in ("__bool__", "item") or not holds(equal(term_of(tensor.numel()), 1)):
             return None
         answer = self._test() if name == "__bool__" or tensor.dtype == torch.bool else None
-        recording.observe(label, view := memory.view(tensor), answer)
+        recording.observe(label, memory.view(tensor), answer)
         if answer is not None:
             return answer
-        declared = memory.buffer(tensor).contents
-        is_intact = not any(_may_write(step, view.buffer) for step in recording.steps)
-        return self._integer(DTYPES[tensor.dtype].limits, declared if is_intact else None)
+        return self._integer(DTYPES[tensor.dtype].limits, declared_of(tensor, recording, memory))
 
     def amount(self, least: int, greatest: int) -> Any:
         return self._integer((least, greatest), None)

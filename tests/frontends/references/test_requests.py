@@ -643,7 +643,7 @@ def repeating_any_number_of_times(gain, counts):
     return gain.repeat_interleave(counts, 0).sum(0)
 
 
-@listed(REFUSED, "between floats and integers")
+@listed(REFUSED, "of f32 as i32")
 def the_bits_of_a_float(x):
     return x.view(torch.int32)
 

@@ -79,6 +79,12 @@ def test_a_solution_is_verified_against_the_definition_beside_it(tmp_path, monke
     assert not [*scratch.glob("formalera-*")]
 
 
+def test_inputs_go_in_the_order_of_the_references_parameters():
+    save(solution(), DEFINITION | {"inputs": dict(sorted(DEFINITION["inputs"].items()))})
+    report = formalera.verify("solution.json")
+    assert report.level == "PROVED" and any(line.endswith("parameters: x, alpha") for line in report.assumptions)
+
+
 def test_a_finding_names_the_solutions_file_and_keeps_its_id():
     save(solution(WRONG))
     (first,), (second,) = (formalera.verify("solution.json").findings for _ in range(2))
@@ -233,7 +239,6 @@ def test_an_absolute_path_is_not_written(tmp_path):
         ({"axes": {"rows": {"type": "const"}}}, "the axis 'rows': `value` is missing"),
         ({"inputs": {"x]": TENSOR}}, "must be an ASCII identifier"),
         ({"inputs": {"x": TENSOR | {"dtype": "float4_e2m1"}}}, "float4_e2m1 is not modelled"),
-        ({"inputs": dict(sorted(DEFINITION["inputs"].items()))}, "must keep the order"),
         ({"workloads": [{"axes": {}, "inputs": {"x": {"type": "Random"}}}]}, "`type` must be random"),
         ({"reference": None}, "`reference` is missing"),
     ],
