@@ -12,7 +12,7 @@ from formalera.domains import proof_log
 from formalera.domains.core.interval import NOTHING, Interval
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.memo import lazy, memoised
-from formalera.domains.polyhedra import scaling
+from formalera.domains.polyhedra import branching, scaling
 from formalera.domains.polyhedra.box import Box
 from formalera.domains.polyhedra.equations import defined_sizes, with_equal_factors_merged
 from formalera.domains.polyhedra.groups import Group, regrouped, related_to, scope
@@ -23,6 +23,7 @@ from formalera.domains.polyhedra.samples import Samples
 from formalera.domains.terms import FALSE, TRUE, Term, TermOp, all_of, equal, var
 from formalera.domains.terms.core import is_size, ordered, replace, subterms
 from formalera.domains.terms.logic import conjuncts
+from formalera.domains.theories.computed import has_axioms
 from formalera.domains.theories.offsets import Offsets, bounds_in
 
 C = TypeVar("C", bound="Conjunction")
@@ -164,6 +165,11 @@ def _follows(conditions: frozenset[Term], condition: Term) -> bool:
     if named := with_products_named(conditions, condition):
         return _proves(_slice(named[0]), named[1])
     facts = _slice(conditions)
+    if has_axioms(negation := facts.condition & ~condition):
+        if branching.refutes(negation):
+            return True
+        if negation.ops.isdisjoint({TermOp.MONOMIAL, TermOp.EXISTS}):
+            return False
     return _by_isl(facts, condition) or _by_instances(facts, condition)
 
 

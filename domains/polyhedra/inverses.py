@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 
 from formalera.domains.polyhedra.facts import Facts
 from formalera.domains.polyhedra.solve import solve
@@ -43,7 +44,11 @@ def without_located(
             continue
         rest = replace(where, {element: value})
         solution = solve(facts, variables, rest, [i for i, _ in pairs], [target for _, target in pairs])
+        is_there, body_there = equal(element_at(element, found), value), replace(body, {element: value})
         if len(solution.leftover) < len(variables):
-            there = solution.where & equal(element_at(element, found), value)
-            return without_located(facts, solution.leftover, there, solution.apply(replace(body, {element: value})))
+            return without_located(facts, solution.leftover, solution.where & is_there, solution.apply(body_there))
+        if any(is_distinct(i) for i, _ in pairs):  # As in a[b[t]]. Where `a` has the value is a value of `b`.
+            inner = without_located(facts, variables, rest & is_there & all_of(starmap(equal, pairs)), body_there)
+            if len(inner[0]) < len(variables):
+                return inner
     return tuple(variables), where, body

@@ -87,7 +87,7 @@ class Relaxation:
                         axioms = about_one(dimension), *(about_two(other, dimension) for other in dimensions)
                         parts.extend(part for axiom in axioms for part in conjuncts(axiom))
                     dimensions[dimension] = None
-                    parts.extend(conjuncts(_definition(dimension)))
+                    parts.extend(conjuncts(definition(dimension)))
                     pending.extend(cofactors(dimension))
         return _intersect(Relaxation(self.pieces, tuple(dimensions), self.complete), constraints)
 
@@ -225,7 +225,7 @@ def cofactors(dimension: Term) -> list[Term]:
 
 
 @lru_cache(maxsize=1 << 12)
-def _definition(atom: Term) -> Term:
+def definition(atom: Term) -> Term:
     """What is true of `atom` whatever its arguments are."""
     match atom.op, atom.args:
         case TermOp.FLOORDIV, (n, d):
@@ -246,9 +246,9 @@ def _definition(atom: Term) -> Term:
         case TermOp.SELECT, (condition, a, b):
             return (condition & equal(atom, a)) | (~condition & equal(atom, b))
         case TermOp.BOUNDED, (_, least, greatest, *_):
-            lemmas = map(_definition, subterms(atom, TermOp.SEGMENT, TermOp.LOCATED))
+            lemmas = map(definition, subterms(atom, TermOp.SEGMENT, TermOp.LOCATED))
             # A position in a segment has this range only where the segment has an element.
-            may_be_empty = atom.height and (TermOp.READ in greatest.ops or not all(map(is_size, greatest.free)))
+            may_be_empty = atom.data is None and (TermOp.READ in greatest.ops or not all(map(is_size, greatest.free)))
             within = (least <= atom) & (atom <= greatest)
             return (within | (greatest < least) if may_be_empty else within) & all_of(lemmas)
         case TermOp.LOCATED, _:

@@ -17,6 +17,7 @@ from formalera.domains.values.intervals import longest
 from formalera.domains.values.symbolic import exact
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ, Event, MemoryAccess
+from formalera.engine.interpret.inference import kinds_in
 from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite
 from formalera.engine.interpret.symbolic import SymbolicRun, run_launch
 from formalera.engine.interpret.torch_steps import run_compute
@@ -97,7 +98,7 @@ def _events(analysis: Analysis, memory: Memory, index: int) -> Sequence[Event]:
     if step.formula is not None:
         dtype = F64 if memory.buffers[step.target.buffer].dtype == F64 else F32
         step = replace(step, formula=annotated(step.formula, dtype, step.location))
-    return run_compute(step, analysis.facts, memory, index, whole_functions=True)
+    return run_compute(step, analysis.facts, memory, index, whole_functions=True, kept=kinds_in(analysis.spec))
 
 
 def float_memory(analysis: Analysis) -> Memory:

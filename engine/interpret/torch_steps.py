@@ -11,6 +11,7 @@ from formalera.domains.terms.logic import any_of, equal, exists, select, within_
 from formalera.domains.terms.rounding import as_computed, expanded
 from formalera.domains.values.definedness import improper
 from formalera.engine.interpret.events import READ, STORE, MemoryAccess, Site
+from formalera.engine.interpret.inference import Kind, inferred
 from formalera.engine.interpret.memory import Memory, coordinates, offset_in, unknown_value
 from formalera.engine.ir.plan import Compute, View
 
@@ -33,9 +34,18 @@ def _indices(view: View) -> tuple[Term, ...]:
 
 
 def run_compute(
-    step: Compute, facts: Facts, memory: Memory, stage: int, *, whole_functions: bool = False
+    step: Compute,
+    facts: Facts,
+    memory: Memory,
+    stage: int,
+    *,
+    whole_functions: bool = False,
+    kept: frozenset[Kind] | None = None,
 ) -> list[MemoryAccess]:
-    """The reads, then the one write. With `whole_functions`, its value is as torch computes it in floats."""
+    """The reads, then the one write. With `whole_functions`, its value is as torch computes it in floats.
+
+    Given the kinds of term that are `kept` as they are, the properties of an integer tensor are inferred.
+    """
     site, indices, dtype = Site(None, step.location), _indices(step.target), memory.buffers[step.target.buffer].dtype
     blame = Cause(reals.UNINITIALISED, f"{step.name} reads uninitialised memory", step.location, (), step.name)
 
@@ -64,6 +74,8 @@ def run_compute(
         formula = as_computed(step.formula) if whole_functions else expanded(step.formula)
         formula = substitute(formula, dict(zip(step.indices, indices, strict=True)))
         value = resolve(facts.assume(within_box(indices, step.target.sizes)), formula)
+        if kept is not None and dtype.is_integer:
+            value = inferred(facts, stage, value, indices, step.target.sizes, kept)
         if dtype.kind == "bool" and value.sort is not Sort.BOOL:
             value = ~equal(value, 0)
     return [*reads, whole_view(facts, memory, step.target, site, STORE, value)]

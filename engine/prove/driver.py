@@ -18,6 +18,7 @@ from formalera.engine.checks.jumps import meant_formats
 from formalera.engine.checks.table import STEP_CHECKS, ExecutedStep, run_checks
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import COMMUTING, READ, Event, MemoryAccess
+from formalera.engine.interpret.inference import kinds_in
 from formalera.engine.interpret.launches import PlanLaunches
 from formalera.engine.interpret.lemmas import DomainLemmas
 from formalera.engine.interpret.memory import KnownWrite, Memory, UnknownWrite, generic_element, promised, within_dtype
@@ -42,7 +43,7 @@ def _run(state: Analysis, stage: Stage, lowered: Lowered | None = None, units: S
     facts, memory, index = state.facts, state.memory, len(state.stages)
     events: Sequence[Event]
     if isinstance(stage.step, Compute):
-        events = run_compute(stage.step, facts, memory, index)
+        events = run_compute(stage.step, facts, memory, index, kept=kinds_in(state.spec))
     else:
         assert stage.variant is not None and stage.program is not None
         grid, lemmas = stage.variant.grid, _lemmas(state, stage) if lowered else None  # Only checks use lemmas.

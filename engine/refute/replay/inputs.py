@@ -16,7 +16,7 @@ from formalera.domains.core.hashing import ODD, mixed, random_bits, uniform
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats.setting import ENVELOPE
 from formalera.domains.terms import Term
-from formalera.domains.terms.evaluate import evaluate
+from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.theories.drawing import witness_contents
 from formalera.domains.theories.theory import DrawRequest, LazyContents
 from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
@@ -104,6 +104,8 @@ class Inputs:
             if name in self._flags:
                 tensor, infinity = self._flags[name]
                 return np.asarray(self.tensors[tensor].read(indices) == infinity, np.int64)
+            if name not in self.tensors:
+                raise NotEvaluable("a tensor that the wrapper computes is no input")
             return self.tensors[name].read(indices)
 
     def flat(self, name: str, positions: Array) -> Array | None:

@@ -16,6 +16,7 @@ from formalera.domains.terms import TRUE, Term, TermOp, all_of, equal
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.engine.checks.symptoms import ChangedByTrials, FloatLoss, RejectedValue, UndefinedOutput, WrongValue
 from formalera.engine.interpret.analysis import Analysis
+from formalera.engine.interpret.inference import COMPUTED
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern, constant_pattern
 from formalera.engine.refute.replay.inputs import without_flags
@@ -96,6 +97,8 @@ class SearchTask:
     def attempt(self, point: Point, pattern: Pattern, hinted: bool = False, *, brief: bool = False) -> Evidence | None:
         loaded = (t for t in point if t.op is TermOp.BOUNDED and t.args[0].op is TermOp.READ)
         chosen: dict[tuple[str, tuple[Term, ...]], float] = {(t.args[0].data, t.args[0].args): point[t] for t in loaded}
+        if pattern is not PATTERNS[0] and any(name.startswith(COMPUTED) for name, _ in chosen):
+            chosen = {}  # No element of an input gives a computed one its value, so these may only be in the way.
         chosen |= {(read.data, read.args): float(value) for read, value in self.obligation.hint.items() if hinted}
         planted = symptom.inputs if isinstance(symptom := self.obligation.symptom, RejectedValue) else {}
         sizes, repeats = self._at(point), any(recipe and recipe.period for recipe in pattern.recipes)
