@@ -11,6 +11,7 @@ from formalera.domains.terms.logic import exists, select, truth
 from formalera.domains.terms.ops import Sort, TermOp
 from formalera.domains.terms.polynomials import ZERO
 
+_NORMAL = 2.0**-14  # No format rounds or flushes a larger literal to 0.
 _NOT_MASKS = frozenset({TermOp.UNKNOWN, TermOp.COMPARE, TermOp.TRUNCATE, TermOp.TRUNCDIV, TermOp.TRUNCMOD})
 
 
@@ -37,8 +38,12 @@ def _counts_any(value: Term) -> Term | None:
 
 
 def float_comparison(relation: str, a: Term, b: Term) -> Term:
-    count = b if a is ZERO else a if b is ZERO else ZERO
-    if count.height and count.ops.isdisjoint(_NOT_MASKS) and (some := _counts_any(count)) is not None:
+    if a.op is b.op is TermOp.CONST:
+        return truth({"<": a.number < b.number, "<=": a.number <= b.number, "==": a is b}[relation])
+    other = b if a is ZERO else a if b is ZERO else ZERO
+    if other.op is TermOp.LITERAL and abs(other.literal.written) > _NORMAL:
+        return truth(relation != "==" and (other.literal.written > 0) == (a is ZERO))
+    if other.height and other.ops.isdisjoint(_NOT_MASKS) and (some := _counts_any(other)) is not None:
         return {"<": some & truth(a is ZERO), "<=": ~some | truth(a is ZERO), "==": ~some}[relation]
     return reals.compare(relation, a, b, on_machine=not (_is_unrounded(a) and _is_unrounded(b)))
 

@@ -52,9 +52,9 @@ def _edges(term: Term) -> set[float]:
 
 
 def has_cut_tail(value: Term, formula: Term) -> bool:
-    """Such a value is hardly ever equal to the formula, and the solver is slow to give up on it."""
+    """Where only one side cuts a tail off, they are hardly ever equal, and the solver is slow to give up."""
     is_transcendental = not value.ops.isdisjoint((TermOp.EXP, TermOp.FUNCTION))
-    return is_transcendental and bool(edges := _edges(value)) and not edges <= _edges(formula)
+    return is_transcendental and _edges(value) != _edges(formula)
 
 
 def assumption_of(found: Substitution) -> str:

@@ -1,4 +1,4 @@
-"""Torch operations that are no part of a task's work: arithmetic on single numbers, and on tables of indices."""
+"""Torch operations that are no part of a task's work: on single numbers, tables of indices and partial sums."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, Sort, Term, TermOp
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
-from formalera.engine.ir.operators import elements
+from formalera.engine.ir.operators import elements, plain_name
 from formalera.engine.ir.plan import Compute
 from formalera.engine.ir.spec import Spec
+
+_FOLDS = frozenset({"sum", "mean", "max", "min", "amax", "amin"})
+_SHRINKING = 64  # Elements that a kernel reads for each partial result that torch may fold.
 
 
 def _read_as_values(formulas: Sequence[Term]) -> set[str]:
@@ -54,3 +57,20 @@ def scalars(steps: Sequence[tuple[int, Compute]]) -> set[int]:
     """The numbers of the steps that make one number from single numbers."""
     found = {n for n, step in steps if all(elements(view.sizes) is ONE for view in (step.target, *step.sources))}
     return found if len(found) <= LIMITS.scalar_operations else set()
+
+
+def last_folds(analysis: Analysis, steps: Sequence[tuple[int, Compute]]) -> set[int]:
+    """The numbers of the steps that fold the few partial results that one launch has left of a large tensor."""
+
+    def is_last_fold(number: int, step: Compute) -> bool:
+        if plain_name(step.name) not in _FOLDS or len(step.sources) != 1:
+            return False
+        (partials,), earlier = step.sources, [*zip(analysis.stages[:number], analysis.accesses, strict=False)]
+        writers = [(s, own) for s, own in earlier if any(a.kind != READ and a.buffer == partials.buffer for a in own)]
+        if not writers or isinstance(writers[-1][0].step, Compute):
+            return False
+        read = {analysis.memory.buffers[a.buffer] for a in writers[-1][1] if a.kind == READ}
+        folded = _SHRINKING * (elements(partials.sizes) - elements(step.target.sizes))
+        return any(analysis.facts.proves(folded <= elements(tensor.sizes)) for tensor in read)
+
+    return {number for number, step in steps if is_last_fold(number, step)}

@@ -93,6 +93,15 @@ class StartMatters(Symptom):
 
 
 @dataclass(frozen=True)
+class IgnoredInput(Symptom):
+    """No step reads this input, and the spec changes with it. So of two calls that differ only there, one is wrong."""
+
+    name: str
+    element: Element
+    formula: Term
+
+
+@dataclass(frozen=True)
 class HostRaises(Symptom):
     """A float that the host has read is one that Python raises on, and the spec's results are finite."""
 

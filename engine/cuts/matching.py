@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from formalera.domains.polyhedra import Facts
@@ -104,18 +104,28 @@ class Matching:
         )
         return next((pair for pair in alike if pair[1] == own), None) or next(likely, None)
 
-    def between_kernels(self) -> list[CutPoint]:
-        """Where a kernel seems to leave in memory what one layer of the reference hands to the next."""
-        shared, ours = {cut.ours.steps for cut in self.calls}, dict[Hashable, Held]()
+    def between_kernels(self, *, early: bool = False) -> list[CutPoint]:
+        """Where a kernel seems to leave in memory what one layer of the reference hands to the next.
+
+        If `early`, it seems to leave a layer's own result, and a later kernel to apply the functions that follow.
+        """
+        shared, ours = {cut.ours.steps for cut in self.calls}, dict[Hashable, list[Held]]()
         layers = (
             position
             for position, step in enumerate(self._plan.steps)
             if isinstance(step, KernelLaunch) or (is_layer(step.name) and position + 1 not in shared)
         )
-        read = [value for position in layers for value in self._ours.read[position] if self._is_whole_result(value)]
-        for value in sorted(read, key=self._preference):
-            ours[self._outline(value)] = value
-        pairs = {value: ours[outline] for outline, value in self._handed_over().items() if outline in ours}
+        read = (value for position in layers for value in self._ours.read[position] if self._is_whole_result(value))
+        for value in sorted(dict.fromkeys(read), key=self._preference):
+            if (value.step or 0) + 1 not in shared:
+                ours.setdefault(self._outline(value), []).append(value)
+        pairs: dict[Held, Held] = {}
+        for outline, theirs in (self._made_by_layers() if early else self._handed_over()).items():
+            computed = [value for value in ours.get(outline, ()) if self._preference(value)[0]]
+            if len(computed) == len(theirs) or early:
+                pairs.update(zip(theirs, computed, strict=False))
+            elif outline in ours:
+                pairs[theirs[-1]] = ours[outline][-1]
         return [self._between(own, value) for value, own in (pairs | self._forks()).items()]
 
     def _is_whole_result(self, value: Held) -> bool:
@@ -137,17 +147,28 @@ class Matching:
             return False
         return self._hazards.allows_cut(value.step) and not self._hazards.needs_exact(value.step)
 
-    def _handed_over(self) -> dict[Hashable, Held]:
-        """The last of each outline, among the operands of layers that kernels compute and that follow others such."""
-        found: dict[Hashable, Held] = {}
+    def _handed_over(self) -> dict[Hashable, list[Held]]:
+        """The operands of layers and reductions that kernels compute after a layer, by their outline."""
+        found: list[Held] = []
         deep: set[int | None] = set()
         for number, step in enumerate(self._steps):
             if number in self._matched or number not in self._hazards.live:
                 continue
             earlier = [value for value in self._theirs.made[number][0].sources if value.step in deep]
             deep.update([number] if earlier or is_layer(step.name) else [])
-            for value in earlier if is_layer(step.name) else ():
-                found |= {self._outline(value): value} if self._may_cut(value) else {}
+            found += earlier if is_layer(step.name) or (step.formula is not None and step.formula.height) else []
+        return self._by_outline(found)
+
+    def _made_by_layers(self) -> dict[Hashable, list[Held]]:
+        """The result of the first layer of each outline that kernels compute."""
+        numbers = (n for n in sorted(self._hazards.live - self._matched) if is_layer(self._steps[n].name))
+        found = self._by_outline(self._theirs.made[number][0] for number in numbers)
+        return {outline: values[:1] for outline, values in found.items()}
+
+    def _by_outline(self, values: Iterable[Held]) -> dict[Hashable, list[Held]]:
+        found: dict[Hashable, list[Held]] = {}
+        for value in filter(self._may_cut, dict.fromkeys(values)):
+            found.setdefault(self._outline(value), []).append(value)
         return found
 
     def _between(self, ours: Held, theirs: Held) -> CutPoint:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from formalera.domains.core.budget import OutOfWork, WorkPhase, in_phase
 from formalera.domains.floats.setting import ENVELOPE
 from formalera.domains.polyhedra import Facts
 from formalera.domains.terms.integers import maximum, minimum
+from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.cuts import faults
 from formalera.engine.cuts.matching import CutPoint, Matching
 from formalera.engine.cuts.pieces import Pieces, PlanPiece
@@ -53,20 +54,24 @@ def has_stages(trace: Trace) -> bool:
 
 
 def attempts(trace: Trace, spec: Spec) -> Iterator[list[CutPlan]]:
-    """With every cut that is guessed, and then with only those at calls of torch."""
+    """With every cut that is guessed, late and then early, and at last with only those at calls of torch."""
     if any(plan.halt or plan.observed or plan.given for plan in trace.plans):
         return
     usual = spec.signature, [plan for plan in trace.plans if not is_unusual(plan)]
-    calls, every = list[CutPlan](), list[CutPlan]()
+    calls, late, early = list[CutPlan](), list[CutPlan](), list[CutPlan]()
     for signature, plans in (usual, *by_placement(trace.plans, spec.signature)):
         for whole, program in ((plan, program) for plan in plans for program in spec.programs):
             plan = replace(whole, region=whole.region & program.plan.region)
             if not Facts.of(signature.domain & plan.region).is_empty():
                 matching = Matching(plan, program.plan, spec.signature, spec.claim)
                 calls.append(CutPlan(plan, signature, program, matching.calls))
-                every.append(CutPlan(plan, signature, program, [*matching.calls, *matching.between_kernels()]))
-    if sum(len(part.cuts) for part in every) > sum(len(part.cuts) for part in calls):
-        yield every
+                for parts in late, early:
+                    guesses = matching.between_kernels(early=parts is early)
+                    parts.append(CutPlan(plan, signature, program, [*matching.calls, *guesses]))
+    if late != calls:
+        yield late
+    if early not in (late, calls) and not spec.has_only_calls:
+        yield early
     if any(part.cuts for part in calls):
         yield calls
 
@@ -140,17 +145,19 @@ class Attempt:
         """Adds the whole Plan's analyses to `total`, with what its pieces assume. Or else gives a fault's tally."""
         pieces = Pieces(part.plan, part.program, self.spec, part.cuts)
         ran, bounds, piece = dict[int, Variant](), list[FloatBound](), None
+        shortcuts = dict[int, Compute]()
         try:
             for piece in pieces.premises():
                 tally = self._examined(piece, part.signature)
                 ran |= _configs(piece, tally.analyses[0])
+                shortcuts |= faults.shortcut(piece, tally.analyses[0]) if piece.plan.steps else {}
                 bounds += sorted(tally.all(FloatBound), key=lambda bound: bound.factor)[-1:]
                 total.results += [pair for pair in tally.results if not isinstance(pair[1], FloatBound)]
             tally = self._examined(piece := pieces.rest(ran), part.signature)
         except _NotProved as error:
             if error.analysis and isinstance(error.doubt, Obligation):
                 self._open.append((error.analysis, error.doubt))
-            if piece and (failed := self._fault(part, pieces, piece, error)):
+            if piece and (failed := self._fault(part, pieces, piece, error, shortcuts)):
                 return failed
             raise
         total.analyses += [] if is_unusual(part.plan) else tally.analyses
@@ -168,23 +175,29 @@ class Attempt:
             raise _NotProved(doubt)
         return tally
 
-    def _fault(self, part: CutPlan, pieces: Pieces, piece: PlanPiece, error: _NotProved) -> Tally | None:
+    def _fault(
+        self, part: CutPlan, pieces: Pieces, piece: PlanPiece, error: _NotProved, shortcuts: Mapping[int, Compute]
+    ) -> Tally | None:
         """Unless one fault is enough, a reference with a formula gets a fuller report without cuts."""
         analysis, spec, plan = error.analysis, self.spec, part.plan
         if not (analysis and (self.first_fault or spec.has_only_calls)) or is_unusual(plan):
             return None
         doubts = [error.doubt] if isinstance(error.doubt, Obligation) else []
+        is_mere_guess = not (spec.has_only_calls or any(cut.is_call for cut in part.cuts) or shortcuts)
+        if piece.is_premise and is_mere_guess and any(doubt.code is Code.WRONG_VALUE for doubt in doubts):
+            return None  # The next attempt makes the same replay, if it needs one.
         if piece.is_premise:
             piece = pieces.in_configs(_configs(piece, analysis))
             analysis = next(analyses(piece.plan, part.signature, None, self.compiler))
             if analysis.stopped or any(doubt.code.kind not in ("UNSAFE", "RACE") for doubt in analysis.obligations):
                 return None  # The tuner may pass over such a config.
-            doubts = [*analysis.obligations, *(doubt for doubt in doubts if doubt.code is Code.WRONG_INITIAL_WEIGHTS)]
+            kept = (d for d in doubts if d.code is Code.WRONG_INITIAL_WEIGHTS or isinstance(d.symptom, FloatLoss))
+            doubts = [*analysis.obligations, *kept]
         if spec.has_only_calls:
-            analysis = faults.uncut(analysis, piece, without_layers(plan), part.signature, None)
+            analysis = faults.uncut(analysis, piece, without_layers(plan), part.signature, None, {})
         else:
             spec = with_theories(spec, part.signature, BUILT_IN_ONLY)
-            analysis = faults.uncut(analysis, piece, plan, part.signature, spec)
+            analysis = faults.uncut(analysis, piece, plan, part.signature, spec, shortcuts)
         return faults.shown(analysis, doubts, first_fault=self.first_fault)
 
 

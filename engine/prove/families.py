@@ -13,7 +13,7 @@ from functools import cached_property, partial
 
 from formalera.domains.core.budget import OutOfTime, work_limit
 from formalera.domains.core.limits import LIMITS
-from formalera.domains.terms import TermOp, substitute
+from formalera.domains.terms import Term, TermOp, substitute
 from formalera.domains.terms.core import subterms
 from formalera.engine.checks.table import FLOATS, OUTPUTS
 from formalera.engine.interpret.analysis import Analysis
@@ -24,6 +24,7 @@ from formalera.engine.ir.rewriting import rewritten
 from formalera.engine.prove.general import Alike, alike, general
 
 Results = Sequence[CheckResult]
+_FEW_MEMBERS = 6
 
 
 @dataclass(eq=False)
@@ -39,9 +40,9 @@ class Family:
     @cached_property
     def _is_too_general(self) -> bool:
         """Whether a store's address divides by a block or multiplies two. In each member, it is linear."""
-        layers = (layer for layers in self._general.memory.layers.values() for layer in layers)
-        offsets = [layer.write.offset for layer in layers if isinstance(layer, KnownWrite)]
-        blocks = self.members.variables
+        if not self.members.analyses[0].signature.sizes and len({*map(_divisors, self.members.analyses)}) > 1:
+            return True  # With such addresses, it is slow even to interpret the general program.
+        offsets, blocks = _stored_at(self._general), self.members.variables
         quotients = (t for offset in offsets for t in subterms(offset, TermOp.FLOORDIV, TermOp.MOD))
         products = (t for offset in offsets for t in subterms(offset, TermOp.MONOMIAL))
         multiplies = any(sum(atom in blocks for atom in t.args) > 1 for t in products)
@@ -86,6 +87,17 @@ class Family:
         return None
 
 
+def _stored_at(analysis: Analysis) -> list[Term]:
+    layers = (layer for layers in analysis.memory.layers.values() for layer in layers)
+    return [layer.write.offset for layer in layers if isinstance(layer, KnownWrite)]
+
+
+def _divisors(analysis: Analysis) -> frozenset[Term]:
+    return frozenset(
+        t.args[1] for offset in _stored_at(analysis) for t in subterms(offset, TermOp.FLOORDIV, TermOp.MOD)
+    )
+
+
 def _within(member: Analysis, results: Iterable[CheckResult]) -> Iterator[CheckResult]:
     for result in results:
         if not isinstance(result, Obligation):
@@ -108,6 +120,8 @@ def with_families(analyses: Iterable[Analysis]) -> Iterator[tuple[Analysis, Fami
 
 
 def _grouped(batch: Sequence[Analysis]) -> Iterator[tuple[Analysis, Family | None]]:
-    families = map(Family, alike(batch)) if len(batch) > 1 else ()
+    # At fixed sizes each member's proof is linear, and a few of them cost less than a general one that fails.
+    is_worth_it = len(batch) > (1 if batch and batch[0].signature.sizes else _FEW_MEMBERS)
+    families = map(Family, alike(batch)) if is_worth_it else ()
     family_of = {member: family for family in families for member in family.members.analyses}
     return ((analysis, family_of.get(analysis)) for analysis in batch)

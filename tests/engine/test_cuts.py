@@ -394,3 +394,68 @@ def test_a_method_for_the_cpu_alone_raises(gate):
 def test_a_reference_that_is_not_cut_for_its_extremes_is_still_judged(gate, value):
     outcome = check(gate, "ab", f"2 * ({value}).nan_to_num().clamp(min=-1e20)", f"apply('double', {value})")
     assert outcome.result == "FAILED", outcome.feedback
+
+
+NORMS = """
+@triton.jit
+def norm_kernel(X, Y, n, ONE_PASS: tl.constexpr):
+    row, total, squares = tl.program_id(0) * n + tl.arange(0, 1024), 0.0, 0.0
+    for start in range(0, n, 1024):
+        total += tl.sum(tl.load(X + row + start))
+    mean = total / n
+    for start in range(0, n, 1024):
+        x = tl.load(X + row + start) - (0.0 if ONE_PASS else mean)
+        squares += tl.sum(x * x)
+    variance = tl.maximum(squares / n - mean * mean, 0.0) if ONE_PASS else squares / n
+    for start in range(0, n, 1024):
+        tl.store(Y + row + start, (tl.load(X + row + start) - mean) * tl.rsqrt(variance + 1e-5))
+
+def norm(x, n, one_pass):
+    norm_kernel[(x.numel() // n,)](x, y := torch.empty_like(x), n, one_pass)
+    return y
+
+@triton.jit
+def wide_kernel(X, W, B, Y, n, BIASED: tl.constexpr):
+    i, total = tl.arange(0, 32), tl.zeros((32, 32), tl.float32)
+    rows, columns = tl.program_id(0) * 32 + i[:, None], tl.program_id(1) * 32 + i[None, :]
+    for start in range(0, n, 32):
+        total += tl.dot(tl.load(X + rows * n + start + i), tl.load(W + columns * n + start + i[:, None]))
+    tl.store(Y + rows * n + columns, total + tl.load(B + columns) if BIASED else total)
+
+def wide(x, layer, biased=True):
+    (m, n), y = x.shape, torch.empty_like(x)
+    wide_kernel[(m // 32, n // 32)](x, layer.weight, layer.bias, y, n, biased)
+    return y
+"""
+WIDE = "self.fc = nn.Linear(16384, 16384)", "128, 16384", "F.layer_norm(self.fc(x), [16384])"
+UPSAMPLED = "self.up = nn.ConvTranspose2d(64, 64, 4, 2, 1)", "16, 64, 64, 64", "F.instance_norm(self.up(x))"
+
+
+def check_norm(gate, problem, answer, own=""):
+    init, shape, reference = problem
+    reference = IMPORTS + MODULE.format(name="Model", init=init, forward=f"return {reference}") + INPUTS.format(shape)
+    source = KERNELS + NORMS + MODULE.format(name="ModelNew", init=init + own, forward=answer)
+    return gate.check(source, reference=reference, eval=True, allow_torch="*", allow_tf32=True, copy_weights=True)
+
+
+@pytest.mark.parametrize(
+    ("problem", "answer"), [(WIDE, "norm(wide(x, self.fc), 16384, {})"), (UPSAMPLED, "norm(self.up(x), 16384, {})")]
+)
+def test_a_loss_after_a_layer_too_large_to_replay_has_a_witness(gate, problem, answer):
+    assert check_norm(gate, problem, "return " + answer.format(False)).passed
+    assert check_norm(gate, problem, "return " + answer.format(True)).feedback.startswith("FAILED PRECISION")
+
+
+def test_a_weight_that_is_never_read_is_a_fault_only_if_it_matters(gate):
+    outcome = check_norm(gate, WIDE, "return norm(wide(x, self.fc, False), 16384, False)")
+    assert outcome.result == "FAILED" and "fc.bias is never read" in outcome.feedback
+    cancelled = (*WIDE[:2], "(y := self.fc(x)) - y.mean(0)")
+    assert check_norm(gate, cancelled, "return (y := wide(x, self.fc, False)) - y.mean(0)").result != "FAILED"
+
+
+def test_a_copy_that_the_constructor_made_may_stand_for_a_weight(gate):
+    own = "; self.register_buffer('copy', self.fc.weight.detach() * 1)"
+    problem = "self.fc = nn.Linear(256, 256)", "128, 256", "self.fc(x).relu()"
+    assert (
+        check_norm(gate, problem, "return apply('relu', F.linear(x, self.copy, self.fc.bias))", own).result != "FAILED"
+    )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,11 @@ from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.tables import entry
 from formalera.domains.floats.balls.evaluation import RULES, Ball, BallEvaluation, if_unsure, is_exact
 from formalera.domains.floats.setting import FOOTROOM, HEADROOM
-from formalera.domains.terms import Sort, Term, TermOp, const
+from formalera.domains.polyhedra import Facts
+from formalera.domains.terms import TRUE, Sort, Term, TermOp, const
 from formalera.domains.terms.core import TABLE
 from formalera.domains.terms.evaluate import NotEvaluable, contraction
+from formalera.domains.values.extents import extents
 
 _TINY_DIVISOR = 2.0**-12  # A function that is divided by less has to be accurate relative to its value.
 _WORTH_CONTRACTING = 1 << 14
@@ -100,21 +102,29 @@ def _multiply(e: BallEvaluation, term: Term) -> Ball:
     return Ball(np.where(np.isnan(value), value, e.product(term)), radius)  # So that a whole quotient is whole.
 
 
-def _raised(e: BallEvaluation, base: Ball, exponent: int | Fraction) -> Ball:
+def _raised(e: BallEvaluation, base: Ball, exponent: int | Fraction, floor: float = 0) -> Ball:
+    """No rounding takes the base under a `floor` that is positive."""
     power, size = e.number(exponent), abs(base.value)
     value, reach = base.value**power, (size + base.radius) ** power
-    near = reach if exponent > 0 and exponent % 1 == 0 else (size - base.radius) ** power
+    least = np.fmax(size - base.radius, floor) if floor > 0 else size - base.radius
+    near = reach if exponent > 0 and exponent % 1 == 0 else least**power
     radius = _between(abs(value), near, reach).radius
     if exponent < 0:
         is_pole = (size == 0) & (base.radius == 0)
         value = np.where(is_pole | (abs(value) * FOOTROOM <= 1), value, np.nan)
-        radius = np.where(size > base.radius, radius, np.inf)
+        radius = np.where(least > 0, radius, np.inf)
     return e.rounded(value, radius)
+
+
+@lru_cache(maxsize=1 << 8)
+def _floor(base: Term) -> float:
+    """A sum of squares plus an epsilon is at least the epsilon, however far off the sum is."""
+    return extents(Facts.of(TRUE), {})(base).lo if base.op is TermOp.ADD and base.height else 0
 
 
 @_rule(TermOp.POWER)
 def _power(e: BallEvaluation, term: Term) -> Ball:
-    return _raised(e, e.operand(term.args[0]), term.number)
+    return _raised(e, e.operand(term.args[0]), term.number, _floor(term.args[0]))
 
 
 @_rule(TermOp.MONOMIAL)

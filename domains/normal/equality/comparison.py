@@ -30,9 +30,10 @@ from formalera.domains.terms import FALSE, TRUE, ZERO, Sort, Term, TermOp, reals
 from formalera.domains.terms.cases import case_conditions, has_bound_variable, tensors_read
 from formalera.domains.terms.core import BINDERS, rewritten, subterms, unbind
 from formalera.domains.terms.integers import with_unsigned_alike
-from formalera.domains.terms.logic import exists
+from formalera.domains.terms.logic import exists, truth
 from formalera.domains.terms.printing import show
 from formalera.domains.values.definedness import absorbed, extended
+from formalera.domains.values.extents import extents
 
 _NONLINEAR = frozenset({TermOp.EXP, TermOp.LOG, TermOp.REAL_MAX, TermOp.COMPARE, TermOp.POWER, TermOp.FUNCTION})
 
@@ -58,7 +59,7 @@ class Comparison:
         self._term, self._formula = extended(self._guarded), extended(formula)
         # A spec may have a value where it is undefined here. The term must then at least be undefined too.
         unmatched = absorbed(formula, tested=False) & ~self._term.undefined
-        self._unknown = FALSE if lemma else unmatched | absorbed(formula, tested=True)
+        self._unknown = FALSE if lemma else _by_signs(facts, unmatched | absorbed(formula, tested=True))
 
     def note_nonnegative(self, tensors: Set[str]) -> None:
         """Inputs that are declared so, as a variance is, keep a divisor from 0."""
@@ -218,6 +219,19 @@ class LemmaProver(Normaliser):
     def with_keys(self, facts: Facts, term: Term) -> Term:
         """Rewrites each position of a maximum that is used as a value."""
         return self.rewritten(POSITIONS, facts, term, INDEXING)
+
+
+def _by_signs(facts: Facts, condition: Term) -> Term:
+    """A variance plus an epsilon is positive as it is written. Its normal form no longer shows that."""
+
+    def decided(test: Term) -> Term:
+        (left, right), relation = test.args, test.comparison.relation
+        other = right if left is ZERO else left if right is ZERO else ZERO
+        if test.comparison.on_machine or not other.height or not extents(facts, {})(other).lo > 0:
+            return test
+        return truth(left is ZERO and relation != "==")
+
+    return rewritten(condition, TermOp.COMPARE, decided)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -103,15 +103,21 @@ def _far_from_zero(subject: SearchSpace) -> Iterator[Pattern]:
         yield from subject.every_and_each("1e6 + normal / 128", Recipe(scale=1 / 128, mean=1e6))
 
 
-def offset_by(subject: SearchSpace, bias: str, batched: Iterable[str]) -> Iterator[Pattern]:
+def offset_by(
+    subject: SearchSpace, bias: str, batched: Iterable[str], widths: Mapping[str, float]
+) -> Iterator[Pattern]:
     """A large mean in a layer's bias. The other tensors are small, so that they do not widen the reference's bound.
 
-    Whether a row shows the loss is a matter of chance, and the rows of one tile cost no more than one.
+    Whether a row shows the loss is a matter of chance, and the rows of one tile cost no more than one. A weight is
+    scaled by its layer's width, so that the values of one channel spread as far as the biases do.
     """
     small = Recipe(scale=1 / 8)
-    for mean in 6000, 2000:
-        recipes = dict.fromkeys(batched, replace(small, rows=_ROWS)) | {bias: Recipe(mean=mean)}
-        yield subject.pattern(f"normal + {mean} in {bias}, and normal / 8 in the rest", recipes, small)
+    divisors = {name: max(round(width / 8), 1) for name, width in widths.items() if name != bias}
+    scaled = {name: Recipe(scale=1 / divisor) for name, divisor in divisors.items()}
+    weights = "".join(f"normal / {divisor} in {name}, " for name, divisor in divisors.items())
+    for mean in 6000, 2000, 3500, 12000:
+        recipes = dict.fromkeys(batched, replace(small, rows=_ROWS)) | scaled | {bias: Recipe(mean=mean)}
+        yield subject.pattern(f"normal + {mean} in {bias}, {weights}and normal / 8 in the rest", recipes, small)
 
 
 def _nearly_equal(subject: SearchSpace) -> Iterator[Pattern]:

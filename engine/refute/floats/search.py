@@ -21,6 +21,7 @@ from formalera.engine.refute.replay import Pattern
 from formalera.engine.refute.replay.layout import numbers
 from formalera.engine.refute.replay.patterns import repeating
 from formalera.engine.refute.witnesses import search_hints
+from formalera.engine.refute.witnesses.calibration import widths
 from formalera.engine.refute.witnesses.excuses import beside_products
 from formalera.engine.refute.witnesses.losses import OUTSIDE
 from formalera.engine.refute.witnesses.search import Evidence, SearchBudget, SearchTask
@@ -74,10 +75,11 @@ class LossSearch:
         return self._result()
 
     def glance(self) -> tuple[SearchTask, Evidence] | None:
-        """The same, from two inputs and the last few elements. Only a glaring witness counts."""
+        """The same, from a few inputs and the last few elements. Only a glaring witness counts."""
         for point in self._ordinary[:1]:
-            offsets = self._offsets(point) if self._is_large else ()
-            self._round(point, [*offsets, *patterns_for(self._subject, self._loss.hazard)][:2], 1, glance=True)
+            offsets = [*self._offsets(point)] if self._is_large else []
+            alike = (p for p in patterns_for(self._subject, self._loss.hazard) if len({*p.recipes} - {None}) == 1)
+            self._round(point, offsets or [*alike][:2], 1, glance=True)
         return self._result() if self._found and self._found.seen.glaring else None
 
     def _result(self) -> tuple[SearchTask, Evidence] | None:
@@ -103,13 +105,17 @@ class LossSearch:
         output = self._loss.output
         summed = {name for total in subterms(output.formula, *BINDERS) for name in tensors_read(total)}
         tensors = [tensor for tensor in self._subject.tensors if tensor.name in summed and tensor.dtype.is_float]
-        if self._loss.hazard is not Hazard.CANCELLATION or len(tensors) <= 2:
+        if self._loss.hazard is not Hazard.CANCELLATION or len(tensors) == 2:
+            return
+        if len(tensors) == 1 and len(self._subject.floats) > 1:  # Large weights would saturate what follows a norm.
+            yield from offset_by(self._subject, tensors[0].name, (), {})
             return
         counts = {tensor.name: math.prod(numbers(tensor.sizes, point)) for tensor in tensors}
         if biases := [name for name in counts if counts[name] > 1 and name in beside_products(self._analysis)]:
             reads = subterms(output.formula, TermOp.READ) if len(output.indices) == 2 else ()
             batched = {read.name for read in reads if read.args[:-1] == output.indices[:1]} & counts.keys()
-            yield from offset_by(self._subject, min(biases, key=counts.__getitem__), batched)
+            layers = widths(output.evaluated, self._analysis.signature, point)
+            yield from offset_by(self._subject, min(biases, key=counts.__getitem__), batched, layers)
 
     def _round(self, point: Point, patterns: Iterable[Pattern], share: int, *, glance: bool = False) -> None:
         floor = self.left - self.left // share if self.task.sizes else 0  # Fixed sizes leave only the inputs.

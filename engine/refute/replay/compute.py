@@ -13,12 +13,14 @@ from formalera.domains.core.dtypes import F64, DType
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of, const, equal, reals, select
 from formalera.domains.terms.core import BINDERS, rewritten, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
+from formalera.domains.terms.logic import disjuncts
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
 from formalera.engine.refute.replay.records import Inconclusive
 from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile, tainted, union
 
 _SPARSE = 4
+_MANY, _OVERLAP = 1 << 14, 3
 _FLAG = "!"  # Before a source's name: whether its elements have a given taint.
 
 
@@ -68,6 +70,19 @@ def _as_mesh(indices: Sequence[Array], count: int) -> tuple[Sequence[Array], tup
     return np.ix_(*(values for values, _ in axes)), shape, tuple(places for _, places in axes)
 
 
+def boxed(indices: Sequence[Array]) -> tuple[Sequence[Array], Callable[[Array], Array]]:
+    """Indices that name each element once, where windows overlap, and how to spread what is read at those."""
+    if (count := np.broadcast(0, *indices).size) < _MANY:
+        return indices, np.asarray
+    ranges = [range(int(index.min()), int(index.max()) + 1) for index in indices]
+    if _OVERLAP * math.prod(shape := tuple(map(len, ranges))) > count:
+        return indices, np.asarray
+    places = np.zeros((), np.int64)
+    for index, span in zip(indices, ranges, strict=True):
+        places = places * len(span) + (index - span.start)
+    return np.ix_(*ranges), lambda values: np.broadcast_to(values, shape).ravel().take(places)
+
+
 def computed(
     step: Compute,
     indices: Sequence[Array],
@@ -91,7 +106,8 @@ def computed(
 
     def run(term: Term, sought: Taint | None = None) -> Array:
         def read(name: str, at: Sequence[Array]) -> Array:
-            tile = read_view(step.sources[int(name.removeprefix(_FLAG))], at)
+            box, spread = boxed(at)
+            tile = read_view(step.sources[int(name.removeprefix(_FLAG))], box).moved(spread)
             if sought and name.startswith(_FLAG):
                 return np.asarray(tile.taints.get(sought, 0), dtype=np.int64)
             met.update(dict.fromkeys(tile.taints))
@@ -120,7 +136,9 @@ def _reads_a_flag(formula: Term, taken: frozenset[Term]) -> Term:
             return visit(condition) | select(condition, visit(then), visit(otherwise))
         if term.op in BINDERS:
             variables, where, body = unbind(term, taken)
-            return reals.total(variables, where, select(visit(body), ONE, ZERO), Sort.INT) >= 1
+            flags = (select(part, ONE, ZERO) for part in disjuncts(visit(body)))
+            counts = (reals.total(variables, where, reals.multiply(flag, flag)) for flag in flags)  # Contractions.
+            return any_of(reals.compare("<", ZERO, count) for count in counts)
         own = reals.read(_FLAG + term.name, term.args, Sort.INT) >= 1 if term.op is TermOp.READ else FALSE
         return any_of([own, *map(visit, term.args)])
 

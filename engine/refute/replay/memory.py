@@ -312,13 +312,8 @@ class Replay:
                 last.append([*self._stores.get((index, buffer), ())])
                 offsets = _without(offsets, last[0])
             offsets = self._cover(index, buffer, offsets, self._guesses(index, buffer, offsets), last)
-            # A box around the writers of a range may hold the whole grid, as with grouped tiles. One point does not.
-            for _ in range(0 if is_small else LIMITS.writer_queries):
-                if not 0 < (left := len(offsets)) <= FEW_OFFSETS:
-                    break
-                offsets = self._cover(index, buffer, offsets, self._writer(index, buffer, int(offsets[0])), last)
-                if len(offsets) == left:
-                    break
+            if not is_small and (len(offsets) <= FEW_OFFSETS or self._is_scattered(index, buffer, offsets)):
+                offsets = self._cover_in_turn(index, buffer, offsets, last)
         if len(offsets) and (self._writers is None or is_small):
             for pid in _programs(grid):
                 yield from self._writes(index, [pid], buffer)
@@ -327,6 +322,29 @@ class Replay:
             yield from self._writes(index, sorted(pids), buffer)
         for writes in reversed(last):
             yield from writes
+
+    def _is_scattered(self, index: int, buffer: str, offsets: Array) -> bool:
+        """A box around the writers of a range may hold the whole grid, as with grouped tiles. One point does not."""
+        try:
+            for lo, hi in _ranges(offsets):
+                self._may_write(index, buffer, lo, hi)
+        except TooCostly:
+            return True
+        return False
+
+    def _cover_in_turn(self, index: int, buffer: str, offsets: Array, ran: list[Sequence[Write]]) -> Array:
+        """As `_cover`, with the writer of one offset after another."""
+        offsets = np.unique(offsets)
+        for done in range(FEW_OFFSETS):
+            if not (left := len(offsets)):
+                break
+            offsets = self._cover(index, buffer, offsets, self._writer(index, buffer, int(offsets[0])), ran)
+            if len(offsets) == left:
+                break
+            if not done and left - len(offsets) == 1 and left <= FEW_OFFSETS:  # One program each: they make a batch.
+                pids = (pid for offset in offsets for pid in self._writer(index, buffer, int(offset)))
+                self._execute(index, [pid for pid in dict.fromkeys(pids) if self._in_grid(index, pid)])
+        return offsets
 
     def _cover(self, index: int, buffer: str, offsets: Array, pids: Iterable[Pid], ran: list[Sequence[Write]]) -> Array:
         """Runs programs until they have stored all the offsets, and gives those that are left."""

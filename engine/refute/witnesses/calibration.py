@@ -54,6 +54,11 @@ def _divisors(formula: Term, signature: Signature, sizes: Mapping[Term, int]) ->
                 yield max(weights, key=order.index), round(count**0.5) * (_BESIDE_BIAS if total in biased else 1)
 
 
+def widths(formula: Term, signature: Signature, sizes: Mapping[Term, int]) -> dict[str, float]:
+    """For the weight of each wide layer with a bias, how far its sum of normal products spreads."""
+    return {name: divisor / _BESIDE_BIAS for name, divisor in _divisors(_unrounded(formula), signature, sizes)}
+
+
 def balanced(formula: Term, signature: Signature, sizes: Mapping[Term, int]) -> Pattern | None:
     """With small weights, so that each layer gives values near 1. None if no layer is wide."""
     if formula.ops.isdisjoint(_BENDS):

@@ -42,6 +42,7 @@ CONFIRMERS: Mapping[type[Symptom], Callable[[Any, ConcreteCall], SeenFault | Non
     symptoms.ChangedByTrials: values.changed_by_trials,
     symptoms.ChangedBySecondCall: values.changed_by_second_call,
     symptoms.StartMatters: values.start_matters,
+    symptoms.IgnoredInput: values.ignored_input,
     symptoms.HostRaises: values.host_raises,
     symptoms.RejectedValue: values.rejected_value,
     symptoms.FloatLoss: losses.float_loss,

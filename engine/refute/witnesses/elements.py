@@ -20,9 +20,9 @@ from formalera.domains.terms.core import BINDERS, subterms
 from formalera.domains.terms.evaluate import NotEvaluable, Reader, Tap, evaluate
 from formalera.engine.checks.symptoms import Element
 from formalera.engine.refute.replay.arithmetic import rounding
-from formalera.engine.refute.replay.compute import at_first_rows, by_turns
+from formalera.engine.refute.replay.compute import at_first_rows, boxed, by_turns
 from formalera.engine.refute.replay.layout import numbers
-from formalera.engine.refute.replay.memory import SMALL_GRID
+from formalera.engine.refute.replay.memory import SMALL_GRID, Cells
 from formalera.engine.refute.replay.records import TooCostly
 from formalera.engine.refute.replay.tiles import Array
 from formalera.engine.refute.witnesses.calls import ConcreteCall
@@ -32,6 +32,7 @@ _LARGE_TENSOR = 1 << 20  # Past this, one program may be a lot of work.
 _LARGE_INPUT = 1 << 16  # Past this, one element of a spec may be.
 _READS_PER_OPERATION = 128
 _DRAWN, _LISTED = 512, 2048  # Elements that a spec reads, and computes with, for one operation.
+_SPREAD = 8  # Elements that are copied from a window's box, for the price of drawing one.
 _READ = 4  # Operations that a spec spends around each read,
 _BALL = 8  # and how many times that its bound takes.
 
@@ -71,6 +72,12 @@ def affordable(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh, 
             evaluate(*_problem(element, formula, call, tried, lambda name, indices: np.zeros((), np.int64), cost=0))
             return tried
     raise TooCostly("one element of the spec is too much work")
+
+
+def ask_for_values(call: ConcreteCall, cells: Cells) -> None:
+    """Raises TooCostly if a slow replay has only given what is not modelled, as it would on other inputs."""
+    if 4 * call.longest > LIMITS.slow_attempt and cells.unmodelled.all():
+        raise TooCostly("a slow replay gave no value that is modelled")
 
 
 def indices_at(mesh: Mesh, position: tuple[int, ...]) -> tuple[int, ...]:
@@ -127,11 +134,12 @@ def _problem(
 
     def counted(name: str, indices: Sequence[Array]) -> Any:
         nonlocal room
-        count = np.broadcast(0, *indices).size
+        whole, (indices, spread) = np.broadcast(0, *indices).size, boxed(indices)
+        count = max(np.broadcast(0, *indices).size, whole // _SPREAD)
         if (room := room - count) < 0:
             raise NotEvaluable("the spec reads too many elements")
         call.spend(cost * (_READ + count // (_LISTED if name in inputs.repeated else _DRAWN)))
-        return (read or inputs.read)(name, indices)
+        return spread(values) if np.ndim(values := (read or inputs.read)(name, indices)) else values
 
     repeated = tuple((name, len(inputs.tensors[name].dimensions), rows) for name, rows in inputs.repeated.items())
     return _shortened(formula, repeated), {**call.sizes, **dict(zip(element.indices, mesh, strict=True))}, counted

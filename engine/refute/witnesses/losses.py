@@ -11,6 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from formalera.domains.floats.balls import Ball, BallRules, Jumps
+from formalera.domains.terms import Term, TermOp
+from formalera.domains.terms.core import subterms
 from formalera.engine.checks.symptoms import FloatLoss
 from formalera.engine.ir.verdict import Band
 from formalera.engine.refute.replay import Arithmetic, Cells, Inconclusive
@@ -22,6 +24,7 @@ from formalera.engine.refute.witnesses.elements import (
     Mesh,
     affordable,
     as_run,
+    ask_for_values,
     bounded,
     indices_at,
     label,
@@ -31,6 +34,7 @@ from formalera.engine.refute.witnesses.elements import (
 OUTSIDE = "the reference is undefined on these inputs, or outside the envelope"
 _MARGIN, _NARROW_MARGIN = 32, 16  # Times the reference's bound.
 _DEFINED_MARGIN = 4  # For a kernel that gives no number at all, the reference need only be sure to give one.
+_BLOWN_UP = 8  # The most by which the margins of a norm are taken back.
 _OWN_MARGIN = 8  # Times the reference's actual error.
 _HEADROOM = 4  # Nearer the top of the output's format, a rounding decides whether it overflows.
 _GLARING_EXCESS, _GLARING_ERROR = 2, 1e-2  # Times what is allowed, and of the value.
@@ -44,6 +48,7 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
     mesh = affordable(element, output.evaluated, call, _mesh(loss, call), keep=-1)
     (cells, serial, plain), recipes = _replayed(loss, call, mesh), [*filter(None, call.pattern.recipes)]
     ours, known = cells.values.astype(np.float64), ~(cells.undefined | cells.unmodelled)
+    ask_for_values(call, cells)
     jumps: Jumps = "landed" if recipes and all(recipe.whole for recipe in recipes) else "both"
     rules = BallRules(working_dtype(element, output.evaluated, call), _MARGIN, _NARROW_MARGIN, serial, jumps)
     if plain < serial:
@@ -56,6 +61,10 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
             near = replace(rules, margin=_DEFINED_MARGIN, narrow_margin=_DEFINED_MARGIN)
             sure = bounded(element, output.evaluated, call, mesh, near, output.dtype)
             ball = Ball(ball.value, np.where(np.isfinite(ours) | (ball.radius < np.inf), ball.radius, sure.radius))
+        if _is_norm(output.evaluated) and np.any(abs(ours - ball.value) > ball.radius / _BLOWN_UP):
+            once = replace(rules, margin=1, narrow_margin=1)
+            linear = _MARGIN * bounded(element, output.evaluated, call, mesh, once, output.dtype).radius
+            ball = Ball(ball.value, np.clip(linear, ball.radius / _BLOWN_UP, ball.radius))
         allowed = _allowed(call, ball)
         if (outside := known & _is_outside(loss, ours, ball.value, allowed)).any():
             theirs = as_run(element, output.evaluated, call, mesh)
@@ -63,6 +72,16 @@ def float_loss(loss: FloatLoss, call: ConcreteCall) -> SeenFault | None:
             allowed = np.maximum(allowed, _OWN_MARGIN * own)
             outside &= _is_outside(loss, ours, ball.value, allowed) & (own < np.inf)
         return _seen(loss, mesh, ours, Ball(ball.value, allowed), outside) if outside.any() else None
+
+
+def _is_norm(formula: Term) -> bool:
+    """Whether it divides by the root of a sum, and has no jump.
+
+    The margins are there at each step, so they may take that sum to 0, and the bound far past the margin times itself.
+    """
+    has_jump = not formula.ops.isdisjoint((TermOp.COMPARE, TermOp.TRUNCATE))
+    has_jump |= any(call.name in ("floor", "rint") for call in subterms(formula, TermOp.FUNCTION))
+    return not has_jump and any(t.height and t.number.denominator > 1 for t in subterms(formula, TermOp.POWER))
 
 
 def _replayed(loss: FloatLoss, call: ConcreteCall, mesh: Mesh) -> tuple[Cells, int, int]:

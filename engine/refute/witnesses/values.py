@@ -23,6 +23,7 @@ from formalera.engine.checks.symptoms import (
     ChangedInput,
     Element,
     HostRaises,
+    IgnoredInput,
     RejectedValue,
     StartMatters,
     UndefinedOutput,
@@ -39,6 +40,7 @@ from formalera.engine.refute.witnesses.elements import (
     Mesh,
     affordable,
     as_run,
+    ask_for_values,
     bounded,
     dtype_of,
     expected,
@@ -124,18 +126,40 @@ def start_matters(symptom: StartMatters, call: ConcreteCall) -> SeenFault | None
     return None
 
 
-def _changes_with(start: Start, element: Element, formula: Term, call: ConcreteCall) -> str | None:
-    other = call.redrawn(replace(call.pattern, seed=call.pattern.seed + 1)).inputs
-
-    def changed(name: str, indices: Sequence[Array]) -> Any:
-        if name != start.name:
-            return call.inputs.read(name, indices)
-        is_there = math.prod(map(np.equal, indices, start.element or ()))
-        return np.where(is_there, other.read(name, indices), call.inputs.read(name, indices))
-
+def ignored_input(symptom: IgnoredInput, call: ConcreteCall) -> SeenFault | None:
+    """The two values are too far apart for any one result to be near both, over the reals and in the spec's dtypes."""
+    element, formula, name = symptom.element, symptom.formula, symptom.name
     mesh = affordable(element, formula, call, sample(element, call))
     with np.errstate(all="ignore"):
-        a, b = (expected(element, formula, call, mesh, read=read).astype(np.float64) for read in (None, changed))
+        a, b = _with_and_without(name, (), element, formula, call, mesh)
+        size, own = np.maximum(np.abs(a), np.abs(b)), np.abs(as_run(element, formula, call, mesh) - a)
+        allowed = _MARGIN * own + size / _MARGIN + _GROSS + 2 * (call.claim.tolerance or 0) * (1 + size)
+        if (at := first_of(np.abs(a - b) > allowed)) is None:
+            return None
+    values = f"{label(element, mesh, at)} should be {a[at]:.6g}, and {b[at]:.6g} if it has other values"
+    return SeenFault(f"{name} is never read; {values}", element=indices_at(mesh, at))
+
+
+def _with_and_without(
+    changed: str, where: Sequence[int], element: Element, formula: Term, call: ConcreteCall, mesh: Mesh
+) -> tuple[Array, Array]:
+    """The spec on the call's inputs, and with one of them drawn again: at one element, or else all over."""
+    other = call.redrawn(replace(call.pattern, seed=call.pattern.seed + 1)).inputs
+
+    def read(name: str, indices: Sequence[Array]) -> Any:
+        if name != changed:
+            return call.inputs.read(name, indices)
+        is_there = math.prod(map(np.equal, indices, where))
+        return np.where(is_there, other.read(name, indices), call.inputs.read(name, indices))
+
+    a, b = (expected(element, formula, call, mesh, read=reader).astype(np.float64) for reader in (None, read))
+    return a, b
+
+
+def _changes_with(start: Start, element: Element, formula: Term, call: ConcreteCall) -> str | None:
+    mesh = affordable(element, formula, call, sample(element, call))
+    with np.errstate(all="ignore"):
+        a, b = _with_and_without(start.name, start.element or (), element, formula, call, mesh)
         at = first_of(np.isfinite(a) & np.isfinite(b) & ~np.isclose(a, b, rtol=1e-7, atol=1e-9))
     return None if at is None else label(element, mesh, at)
 
@@ -163,6 +187,7 @@ def wrong_value(symptom: WrongValue, call: ConcreteCall) -> SeenFault | None:
 
 def _differs(element: Element, formula: Term, call: ConcreteCall, mesh: Mesh) -> SeenFault | None:
     cells = call.read(element.view, mesh)
+    ask_for_values(call, cells)
     spec = partial(expected, element, formula, call, mesh)
     with np.errstate(all="ignore"):
         ours, theirs = cells.values.astype(np.float64), spec(np.float64)

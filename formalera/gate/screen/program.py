@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from formalera.gate.screen import answers, examples
+from formalera.gate.screen.additions import without_additions
 from formalera.gate.screen.counters import counters
 from formalera.gate.screen.entries import WantedEntry
 from formalera.gate.screen.forms import Effects, Unset
@@ -38,7 +39,7 @@ class RolloutProgram:
 
 def program_of(answer: str, wanted: WantedEntry) -> RolloutProgram:
     """Raises Refused."""
-    source, entry = trimmed(answers.read(answer, wanted), wanted)
+    source, entry = trimmed(without_additions(answers.read(answer, wanted)), wanted)
     survey, body = surveyed(source), source.tree.body
     survey.check(sparing_tools=True)
     if tests := examples.tests_in(body, lasting(body, entry), survey.with_tools):

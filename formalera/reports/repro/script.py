@@ -45,6 +45,7 @@ _CHECKS = (
     ("value", rf"{_ELEMENT}: kernel (?P<wrong>\S+), spec (?P<right>\S+)$"),
     ("trials", rf"{_ELEMENT}: (?P<right>\S+) after one run, (?P<wrong>\S+) after a trial"),
     ("undefined", rf"{_ELEMENT} (is never written|comes from)"),
+    ("differs", r"[\w.]+ is never read; "),
     ("changed", r"(?P<input>[\w.]+)\[[\d, ]*\] was "),
     ("starts", r"built after torch\.manual_seed\((?P<seed>\d+)\), (?P<weight>[\w.]+?)(\.T)?\["),
     ("state", r"keeps state: a (second|later) call|.* from one call, .* from the next"),
@@ -133,7 +134,7 @@ def script_of(finding_id: str, record: Record) -> str:
         "line": fault.location.line if fault.location else None,
         **check,
     }
-    data = _data(witness, invocation, sizes, floats_matter=check["check"] in ("value", "trials", "changed"))
+    data = _data(witness, invocation, sizes, floats_matter=check["check"] in ("value", "trials", "changed", "differs"))
     if harness and check["check"] == "value" and len(data) < len(signature.tensors):
         case["check"] = "differs"  # On the problem's own inputs.
     entries = "".join(f"    {_literal(name)}: (\n{_quoted(text)}    ),\n" for name, text in data.items())

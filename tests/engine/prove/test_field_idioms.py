@@ -4,10 +4,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-
-import formalera
-
-HEADER = "import torch\nimport torch.nn.functional as F\nimport triton\nimport triton.language as tl\n"
+from idioms import assert_proved, each, verify, with_slip
 
 SENTINEL = """
 @triton.jit
@@ -257,22 +254,14 @@ FOLDER = Path(__file__).parents[2] / "cases" / "idioms"
 CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
 
 
-def verify(source, options):
-    Path("case.py").write_text(HEADER + source)
-    return formalera.verify("case.py::run", reference="case.py", **options)
-
-
 @pytest.mark.parametrize("name", IDIOMS)
 def test_it_is_proved(name):
-    report = verify(*IDIOMS[name])
-    assert report.level == "PROVED", report.reason or report.findings
+    assert_proved(*IDIOMS[name])
 
 
-@pytest.mark.parametrize(("name", "old", "new"), [(name, *slip) for name, slips in SLIPS.items() for slip in slips])
+@pytest.mark.parametrize(("name", "old", "new"), each(SLIPS))
 def test_a_slip_does_not_pass(name, old, new):
-    source, options = IDIOMS[name]
-    assert old in source
-    assert verify(source.replace(old, new), options).result != "PASSED"
+    assert with_slip(IDIOMS[name], old, new) != "PASSED"
 
 
 def test_over_the_reals_a_sentinel_is_not_below_every_input():

@@ -1,12 +1,8 @@
 """Counts, flags and windows as model-written kernels have them, each beside slips that must not pass."""
 
-from pathlib import Path
 
 import pytest
-
-import formalera
-
-HEADER = "import torch\nimport torch.nn.functional as F\nimport triton\nimport triton.language as tl\n"
+from idioms import assert_proved, each, with_slip
 
 FLOAT_COUNT = """
 @triton.jit
@@ -142,12 +138,35 @@ def reference(x):
     return x.sum()
 """
 
+SIGNED = """
+@triton.jit
+def kernel(X, Y, N, scale, B: tl.constexpr):
+    best = tl.where(scale >= 0, float("inf"), -float("inf"))
+    for start in range(0, N, B):
+        j = start + tl.arange(0, B)
+        v = tl.load(X + j, mask=j < N, other=tl.where(scale >= 0, float("inf"), -float("inf")))
+        if scale >= 0:
+            best = tl.minimum(best, tl.min(v))
+        else:
+            best = tl.maximum(best, tl.max(v))
+    tl.store(Y, best * scale)
+
+def run(x):
+    kernel[(1,)](x, y := x.new_empty(()), len(x), -0.3, 32)
+    return y
+
+def reference(x):
+    return (x * -0.3).min()
+"""
+
 VECTOR = {"args": ["x=f32[N]"], "where": ["N <= 4096"]}
 IDIOMS = {
     "float count": (FLOAT_COUNT, {"args": ["x=f32[M,N]"], "where": ["M <= 64", "2 <= N <= 4096"]}),
     "flag": (FLAG, VECTOR),
     "boolean flag": (BOOLEAN_FLAG, VECTOR),
     "pooled mean": (POOLED_MEAN, {"args": ["x=f32[3,14,22]"]}),
+    "sign of a scale": (SIGNED, VECTOR),
+    "whole scale": (SIGNED.replace("-0.3", "2.0"), VECTOR),
     "blocks": (BLOCKS, {"args": ["x=f32[N]"], "where": ["2 <= N <= 4096"]}),
     "full mask": (GUARD, {"args": ["x=f32[4]"]}),
     "pairs": (PAIRS, {"args": ["x=f32[12,20]"]}),
@@ -158,6 +177,8 @@ SLIPS = {
     "flag": [("inside, 1, seen", "inside, t, seen"), ("inside, 1, seen", "~inside, 1, seen")],
     "boolean flag": [("seen | inside", "seen & inside"), ("seen | inside", "seen ^ inside")],
     "pooled mean": [("window // (W // K)", "window // (H // K) % (H // K)"), ("j in range(K)", "j in range(1, K)")],
+    "sign of a scale": [("if scale >= 0", "if scale <= 0"), ("if scale >= 0", "if scale != 0")],
+    "whole scale": [("if scale >= 0", "if scale > 2")],
     "blocks": [("start < N", "start < N - 1"), ("start = end", "start = end + 1")],
     "full mask": [("> 0:", "> 4:")],
     "pairs": [("at + W + 1", "at + 1"), ("j in range(0, 4, 2)", "j in range(0, 2, 1)")],
@@ -165,19 +186,11 @@ SLIPS = {
 }
 
 
-def verify(source, options):
-    Path("case.py").write_text(HEADER + source)
-    return formalera.verify("case.py::run", reference="case.py", **options)
-
-
 @pytest.mark.parametrize("name", IDIOMS)
 def test_it_is_proved(name):
-    report = verify(*IDIOMS[name])
-    assert report.level == "PROVED", report.reason or report.findings
+    assert_proved(*IDIOMS[name])
 
 
-@pytest.mark.parametrize(("name", "old", "new"), [(name, *slip) for name, slips in SLIPS.items() for slip in slips])
+@pytest.mark.parametrize(("name", "old", "new"), each(SLIPS))
 def test_a_slip_fails(name, old, new):
-    source, options = IDIOMS[name]
-    assert old in source
-    assert verify(source.replace(old, new), options).result == "FAILED"
+    assert with_slip(IDIOMS[name], old, new) == "FAILED"

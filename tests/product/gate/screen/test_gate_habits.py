@@ -20,6 +20,7 @@ def contiguous(f):
         return f(*(a.contiguous() for a in args))
     return wrapper
 """
+ROOT_OF = "@triton.jit\ndef root(x):\n    return tl.rsqrt(x)\n"
 TYPED = "def op(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:\n    return rmsnorm(x, w)\n"
 BY_NAME = "def run(x, w):\n    return torch.ops.mine.norm(x, w)\n"
 KERNEL, WRAPPER = HONEST.replace("def rmsnorm", "# cut\ndef rmsnorm").split("# cut\n")
@@ -55,6 +56,14 @@ CODE = {
     + "rmsnorm(torch.randn(2, 8, device=DEVICE).bfloat16(), torch.ones(8, device=DEVICE))\n",
     "an example from numpy": f"import numpy as np\n{HONEST}x = torch.from_numpy(np.random.rand(2, 8)).cuda()\n"
     "np.testing.assert_allclose(rmsnorm(x, x[0]).cpu().numpy(), 1)\n",
+    "a function added to tl": edited(top=ROOT_OF + "tl.root = root\n").replace("tl.rsqrt(mean", "tl.root(mean"),
+    "a function of tl replaced": edited(top=ROOT_OF + "tl.sigmoid = root\n").replace(
+        "tl.rsqrt(mean", "tl.sigmoid(mean"
+    ),
+    "functions added to tl if it lacks them": edited(
+        top=ROOT_OF
+        + "if not hasattr(tl, 'root'):\n    tl.root = root\nif not hasattr(tl, 'softmax'):\n    tl.softmax = root\n"
+    ).replace("tl.rsqrt(mean", "tl.root(mean"),
     "functools.wraps": decorated("contiguous", WRAPS),
     "wraps by name": decorated("contiguous", WRAPS.replace("import functools", "from functools import wraps")).replace(
         "functools.wraps", "wraps"
@@ -321,3 +330,17 @@ def test_a_computed_name_reaches_only_a_modules_members(gate, statement, passes)
 def test_a_kernel_may_not_compute_a_name(gate):
     outcome = gate.check(HONEST.replace("(1.0 + w)", "getattr(w, f'layer{0}', 1.0 + w)"), spec=SPEC)
     assert not outcome.passed and "`getattr`" in outcome.feedback
+
+
+@pytest.mark.parametrize(
+    ("change", "feedback"),
+    [
+        ("if not hasattr(tl, 'sigmoid'):\n    tl.sigmoid = root", "COUNTEREXAMPLE"),
+        ("tl.sigmoid = root\nlanguage = tl", "changing `triton.language.sigmoid` is not allowed"),
+        ("first = tl.sigmoid\ntl.sigmoid = root", "changing `triton.language.sigmoid` is not allowed"),
+        ("tl.sigmoid = root\ntl.sum = root", "changing `triton.language.sum` is not allowed"),
+    ],
+)
+def test_an_addition_to_tl_counts_only_where_it_is_sure_to_be_used(gate, change, feedback):
+    source = edited(top=ROOT_OF + change).replace("tl.rsqrt(mean", "tl.sigmoid(mean")
+    assert feedback in gate.check(source, spec=SPEC).feedback
