@@ -11,6 +11,7 @@ The JSON is for `field_on_gpu.py`. It holds the sources, and for each refutation
 
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +23,6 @@ from common import MISSED, new_parser, positive, table
 import formalera
 from formalera import frontends
 from formalera.engine.ir.verdict import Harness, Invocation
-from formalera.gate.client.gate import stream
 from formalera.reports.repro.script import script_of
 from formalera.runtime.errors import UsageError
 from formalera.runtime.store import Record
@@ -50,6 +50,12 @@ class Pair(NamedTuple):
         return {"reference": self.problem.read_text(), **loose} | ({"allow_torch": "*"} if self.level > 1 else {})
 
 
+class Judged(NamedTuple):
+    outcome: formalera.Outcome
+    kind: str
+    seconds: float  # Of CPU time.
+
+
 def pairs_in(checkout: Path, further: int = 0) -> Iterator[Pair]:
     for level in WANTED:
         for folder in (checkout / "results" / f"level{level}").glob("[0-9]*"):
@@ -60,6 +66,24 @@ def pairs_in(checkout: Path, further: int = 0) -> Iterator[Pair]:
             number = int(folder.name.partition("_")[0])
             most = 1 + further * (number % 4 == HALVES["developing"]) if problem.is_file() else 0
             yield from (Pair(level, number, problem, path, n) for n, path in enumerate(passed[::-1][:most]))
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Of a process and all its descendants, living or waited for."""
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        children = [
+            int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
+        ]
+    except OSError:  # It has just ended.
+        return 0.0
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(_cpu_seconds, children))
+
+
+def _judged(gate: formalera.Gate, pair: Pair, limit: float) -> Judged:
+    before, outcome = _cpu_seconds(os.getpid()), gate.check(pair.solution.read_text(), **pair.task)
+    seconds = _cpu_seconds(os.getpid()) - before
+    return Judged(outcome, _kind(outcome) if seconds <= limit else "UNKNOWN", min(seconds, limit))
 
 
 def _kind(outcome: formalera.Outcome) -> str:
@@ -82,15 +106,15 @@ def _script(pair: Pair, outcome: formalera.Outcome) -> str | None:
         return None
 
 
-def _record(pair: Pair, outcome: formalera.Outcome) -> dict[str, object]:
-    paths, kind = {"problem": pair.problem, "solution": pair.solution}, _kind(outcome)
-    record = {role: str(path) for role, path in paths.items()} | {"kind": kind, "seconds": outcome.seconds}
+def _record(pair: Pair, judged: Judged) -> dict[str, object]:
+    paths, (outcome, kind, seconds) = {"problem": pair.problem, "solution": pair.solution}, judged
+    record = {role: str(path) for role, path in paths.items()} | {"kind": kind, "seconds": seconds}
     record |= {"feedback": outcome.feedback, "sources": {role: path.read_text() for role, path in paths.items()}}
     return record | ({"repro": _script(pair, outcome)} if kind == "Refuted" else {})
 
 
-def _row(half: str, level: int, outcomes: Sequence[formalera.Outcome]) -> list[object]:
-    kinds, seconds = Counter(map(_kind, outcomes)), sorted(outcome.seconds for outcome in outcomes)
+def _row(half: str, level: int, outcomes: Sequence[Judged]) -> list[object]:
+    kinds, seconds = Counter(outcome.kind for outcome in outcomes), sorted(outcome.seconds for outcome in outcomes)
     decided, slow = kinds["PROVED"] + kinds["Refuted"], seconds[math.ceil(0.9 * len(seconds)) - 1]
     share = decided / len(outcomes)
     is_held = half == "measuring"
@@ -107,8 +131,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--half", choices=HALVES, help="only this one")
     further = "also so many earlier solutions of each developing problem, which the table leaves out"
     parser.add_argument("--further", type=positive, default=0, metavar="N", help=further)
-    parser.add_argument("--jobs", type=positive, default=1, help="workers (1)")
-    parser.add_argument("--timeout", type=float, default=30.0, help="seconds for each solution (30)")
+    parser.add_argument("--limit", type=float, default=30.0, help="CPU seconds for each solution (30)")
+    parser.add_argument("--timeout", type=float, help="wall-clock seconds, if the machine is shared (the limit)")
     parser.add_argument("--json", type=Path, metavar="PATH", help="write each solution and its outcome there")
     parser.add_argument("--unconfined", action="store_true", help="go on without seccomp or Landlock")
     options = parser.parse_intermixed_args(arguments)
@@ -116,20 +140,20 @@ def main(arguments: list[str] | None = None) -> None:
     pairs = [pair for pair in sorted(pairs_in(options.path, options.further)) if pair.number % 4 in halves]
     if not (pairs := [pair for pair in pairs if pair.name in (options.names or [pair.name])]):
         parser.error(f"{options.path} has no such results/level*/*/evaluation/eval_*.json")
-    groups, records = dict[tuple[str, int], list[formalera.Outcome]](), {}
-    with formalera.Gate(options.jobs, timeout=options.timeout, unconfined=options.unconfined) as gate:
-        rollouts = ({"source": pair.solution.read_text(), **pair.task} for pair in pairs)
-        for pair, outcome in zip(pairs, stream(gate, rollouts), strict=True):
-            half, kind = halves[pair.number % 4], _kind(outcome)
-            groups.setdefault((half, pair.level), []).extend([] if pair.earlier else [outcome])
+    groups, records = dict[tuple[str, int], list[Judged]](), {}
+    with formalera.Gate(1, timeout=options.timeout or options.limit, unconfined=options.unconfined) as gate:
+        gate.check("", **pairs[0].task)  # The worker starts.
+        for pair in pairs:
+            half, judged = halves[pair.number % 4], _judged(gate, pair, options.limit)
+            groups.setdefault((half, pair.level), []).extend([] if pair.earlier else [judged])
             name = f"{pair.name}~{pair.earlier}".removesuffix("~0")
-            records[name] = pair, outcome
+            records[name] = _record(pair, judged)
             if half == "developing":  # Whoever reads the reasons of the other half has tuned on it.
-                said = " ".join(outcome.feedback.split())[:400]
-                print(f"{name:9}{kind:9}{outcome.seconds:5.1f} s  {said}", flush=True)
+                said = " ".join(judged.outcome.feedback.split())[:400]
+                print(f"{name:9}{judged.kind:9}{judged.seconds:5.1f} s  {said}", flush=True)
     if options.json:
-        options.json.write_text(json.dumps({name: _record(*both) for name, both in records.items()}, indent=1))
-    heading = "Half", "Level", "Solutions", "PROVED", "Refuted", "Refused", "UNKNOWN", "Decided", "p90 seconds"
+        options.json.write_text(json.dumps(records, indent=1))
+    heading = "Half", "Level", "Solutions", "PROVED", "Refuted", "Refused", "UNKNOWN", "Decided", "p90 CPU seconds"
     keys = sorted(groups, key=lambda key: (key[0] != "measuring", key))
     print(table(heading, (_row(*key, groups[key]) for key in keys)))
 

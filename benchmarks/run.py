@@ -92,7 +92,7 @@ SUITES = (
     Suite("builds", "1 hour", "soundness/builds.py", "--count 200 --seed 1", takes=("--jobs",)),
     Suite("kernelbench", "10 min", "kernelbench.py", checkout=_KERNELBENCH),
     Suite("llm-pairs", "10 min", "llm_pairs.py", "--timeout 120", checkout=_PAIRS),
-    Suite("field", "30 min", "field.py", takes=("--jobs", "--unconfined"), checkout=_FIELD),
+    Suite("field", "30 min", "field.py", takes=("--unconfined",), checkout=_FIELD),
     Suite("flashinfer", "5 min", "task_formats.py", "--timeout 60", checkout=_FLASHINFER),
     Suite("sol-execbench", "1 min", "task_formats.py", "--timeout 60", checkout=_SOL),
     Suite("mutants", "hours", "soundness/run.py --markdown", "--count 5000 --seed 2", **_SOUNDNESS),

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from formalera.domains import proof_log
 from formalera.domains.core.memo import memoised
 from formalera.domains.polyhedra.conjunction import Conjunction
-from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, select
+from formalera.domains.terms import FALSE, ONE, TRUE, ZERO, Sort, Term, TermOp, all_of, const, equal, select, var
 from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import BINDERS, ordered, rebind, rebuild, replace, subterms, unbind
 from formalera.domains.terms.integers import congruent, floordiv, mod, wrap
@@ -207,6 +207,7 @@ RULES: dict[TermOp, Callable[[Conjunction, Term], Term]] = {
     TermOp.ZERO: known_by_intervals,
 }
 _TRUNCATING = (TermOp.TRUNCDIV, TermOp.TRUNCMOD)
+_DIVIDEND = var("?dividend")
 _REWRITTEN = frozenset(RULES)
 _OF_VARIABLES = frozenset({TermOp.ZERO, TermOp.NONNEGATIVE, TermOp.POLYNOMIAL, TermOp.VAR, TermOp.CONST})
 _COSTLY = _REWRITTEN - {TermOp.NONNEGATIVE, TermOp.ZERO}  # Their definitions make isl sets larger.
@@ -230,8 +231,16 @@ def _signs_implied(facts: Conjunction, parts: Sequence[Term]) -> Iterator[Term]:
         tests = [part for part in parts if not part.height and any(t in own for t in subterms(part, *_TRUNCATING))]
         if len(tests) > 1 and (n >= 0) not in parts and not facts.box.decide(n >= 0):
             is_positive = all(facts.proves(division.args[1] > 0) for division in own)
-            if is_positive and facts.assume(simplify(facts, n) < 0).proves(~_either_way(all_of(tests), own)):
+            if is_positive and _fails_if_negative(facts, n, _either_way(all_of(tests), own)):
                 yield n >= 0
+
+
+def _fails_if_negative(facts: Conjunction, n: Term, test: Term) -> bool:
+    """The digits in n seldom matter, and are slow to reason about. So n first becomes a variable."""
+    for atom, c in [(atom, c) for atom, c in monomials(n).items() if c in (1, -1) and atom is not ONE][:1]:
+        if facts.assume(_DIVIDEND < 0).proves(~replace(test, {atom: (_DIVIDEND - n + atom * c) * c})):
+            return True
+    return facts.assume(simplify(facts, n) < 0).proves(~test)
 
 
 def _conjunction(facts: Conjunction, term: Term) -> Term:

@@ -16,11 +16,13 @@ from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import disjuncts
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
-from formalera.engine.refute.replay.records import Inconclusive
+from formalera.engine.refute.replay.records import Inconclusive, TooCostly
 from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile, tainted, union
 
 _SPARSE = 4
-_MANY, _OVERLAP = 1 << 14, 3
+_MANY, _OVERLAP = 1 << 14, 3  # Elements, and how often each is read, for a box to pay.
+_MOST_READ = 1 << 24
+_SPREADING = 12  # What an element from a box costs, in lanes of a plain operation.
 _FLAG = "!"  # Before a source's name: whether its elements have a given taint.
 
 
@@ -92,6 +94,7 @@ def computed(
     arithmetic: Arithmetic,
     read_view: Callable[[View, Sequence[Array]], Tile],
     idle: Mapping[str, Set[int]],
+    spend: Callable[[int], None],
 ) -> Tile:
     """The `count` elements of the target at `indices`. Along its `idle` axes, a source does not change."""
     storage = arithmetic.storage(dtype)
@@ -106,7 +109,10 @@ def computed(
 
     def run(term: Term, sought: Taint | None = None) -> Array:
         def read(name: str, at: Sequence[Array]) -> Array:
+            if (points := np.broadcast(0, *at).size) > _MOST_READ:
+                raise TooCostly(f"{step.name} reads too many elements at once", step.location)
             box, spread = boxed(at)
+            spend(0 if box is at else _SPREADING * points)
             tile = read_view(step.sources[int(name.removeprefix(_FLAG))], box).moved(spread)
             if sought and name.startswith(_FLAG):
                 return np.asarray(tile.taints.get(sought, 0), dtype=np.int64)

@@ -286,7 +286,8 @@ class Replay:
 
         dtype, sizes = self._buffers[step.target.buffer].dtype, self._inputs.sizes
         idle = {str(number): axes for number, view in enumerate(step.sources) if (axes := self._idle_axes(index, view))}
-        tile = computed(step, target.indices(hit), len(hit), dtype, sizes, self._arithmetic, read_view, idle)
+        spend = partial(self.budget.spend, location=step.location)
+        tile = computed(step, target.indices(hit), len(hit), dtype, sizes, self._arithmetic, read_view, idle, spend)
         return Write.of(hit, tile, None, step.location)
 
     def _idle_axes(self, version: int, view: View) -> set[int]:

@@ -42,6 +42,7 @@ def _work(allow_torch: Sequence[str], least: float) -> Iterator[str]:
     else:
         yield "Triton kernels must do all the arithmetic."
     yield "torch may allocate, view, copy and cast, and may compute a single number or a table of indices."
+    yield "It may take the sum, mean, maximum or minimum of partial results, if each comes of 64 elements or more."
     yield "A kernel that only copies what torch has computed, cast or masked earns nothing."
     if least:
         yield f"Kernels must do at least {100 * least:g}% of the reference's arithmetic."

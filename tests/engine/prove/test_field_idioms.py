@@ -234,7 +234,10 @@ IDIOMS = {
     "digits": (DIGITS, {"args": ["x=f32[3,6,5,8]"]}),
     "digits of a block": (DIGITS, {"args": ["x=f32[3,16,5,7]"]}),
 }
+RECOMPUTED = TRANSPOSED.replace("(shifted % stride == 0)", "(i * stride == shifted)")
+IDIOMS["recomputed"] = RECOMPUTED, IDIOMS["transposed"][1]
 SLIPS = {
+    "recomputed": [("(i >= 0)", "(i >= -1)"), ("stride == shifted", "stride >= shifted")],
     "sentinel": [("1e9", "1e6"), ("1e30", "2e5"), ("3.0, 1e9", "3.0, -1e9"), ("j < N, v", "j < N - 1, v")],
     "guarded": [("(j >= 0) & (v", "(j >= -1) & (v"), ("v > top", "v < top"), ("& (j < N), v", "& (j < N - 1), v")],
     "digits": [("C % W", "C % H"), ("p // C * C", "p // W * W"), ("+ w * C", "+ h * C")],

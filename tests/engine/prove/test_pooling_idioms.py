@@ -1,6 +1,5 @@
 """Counts, flags and windows as model-written kernels have them, each beside slips that must not pass."""
 
-
 import pytest
 from idioms import assert_proved, each, with_slip
 

@@ -37,6 +37,15 @@ def gather_kernel(X, AT, Y):
     i = tl.arange(0, 64)
     tl.store(Y + i, 2 * tl.load(X + tl.load(AT + i)))
 
+@triton.jit
+def partial_kernel(X, Y, B: tl.constexpr):
+    x = tl.load(X + tl.program_id(0) * B + tl.arange(0, B))
+    tl.store(Y + tl.program_id(0), tl.sum(x * x))
+
+def partials(x, block):
+    partial_kernel[(x.numel() // block,)](x, y := x.new_empty(x.numel() // block), block)
+    return y
+
 def gather(x, at):
     gather_kernel[(1,)](x, at, y := torch.empty_like(x))
     return y
@@ -48,6 +57,7 @@ ARGS = {
     "k": "k=i32[8,8] in 0..31",
     "v": "v=f32[8] in 1..2",
     "s": "s=f32[1]",
+    "y": "y=f32[4096]",
 }
 
 
@@ -287,3 +297,18 @@ def test_feedback_lists_all_that_triton_does_not_have(gate):
 def test_feedback_names_nothing_of_torchs_insides(gate, statement):
     feedback = gate.check(edited(after=statement), spec=SPEC, allow_torch="*").feedback
     assert "is not modelled" in feedback and "aten" not in feedback and "meta" not in feedback.lower()
+
+
+@pytest.mark.parametrize(
+    ("answer", "feedback"),
+    [
+        ("partials(y, 64).sum()", None),
+        ("partials(y, 256).mean() * 16", None),
+        ("partials(y, 32).sum()", "torch computes sum"),
+        ("partials(y, 64).abs().sum()", "torch computes sum"),
+        ("partials(y, 64)[1:].sum()", "wrong value"),
+    ],
+)
+def test_torch_may_fold_a_few_partial_results(gate, answer, feedback):
+    outcome = check(gate, "y", "(y * y).sum()", answer)
+    assert feedback in outcome.feedback if feedback else outcome.passed, outcome.feedback
