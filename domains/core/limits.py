@@ -104,6 +104,7 @@ class Limits:
     summand_positions: int = 3  # Guesses at where a term of one sum lies in the other.
     short_reduction: int = 16  # Points of a reduction that may be written out,
     short_prefix: int = 7  # or, if its length moves with an index, these: taps, but not a block.
+    sorted_lanes: int = 8  # Of the result of `tl.sort` or `tl.topk`, for it to have a formula.
     ranked_rounds: int = 64  # Rounds of a top-k whose results are read as one formula of the rank.
     unrolled_taps: int = 8  # Reads that a kernel has more than its spec, for the two to be matched tap by tap.
     unrolled_points: int = 512  # Of all its variables together.

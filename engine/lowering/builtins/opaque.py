@@ -6,9 +6,11 @@ import re
 from functools import partial
 
 from formalera.domains.core.dtypes import F32, I32, I64, U32, U64, DType
+from formalera.domains.core.limits import LIMITS
 from formalera.engine.ir.compiler import Assembly
 from formalera.engine.ir.errors import Invalid, Unsupported
 from formalera.engine.lowering.builtins.elementwise import restricted
+from formalera.engine.lowering.builtins.reductions import in_rounds
 from formalera.engine.lowering.builtins.shapes import dtype_argument, tensor
 from formalera.engine.lowering.builtins.table import builtin
 from formalera.engine.lowering.emit import operators
@@ -53,23 +55,38 @@ def umulhi(b: Builder, x: Value, y: Value) -> Value:
     return b.opaque("tl.umulhi", restricted(b, "tl.umulhi", left, [I32, U32, I64, U64]).dtype, left, right)
 
 
-@_opaque("tl.sort", "tl.bitonic_merge", method=True)
-def sort(b: Builder, x: Value, dim: Value = None, descending: Value = False) -> Value:
+def _has_rounds(b: Builder, x: Value, dim: Value, count: int | None = None) -> bool:
+    """Whether it takes so few floats that it is written out as maxima."""
     shape = tensor(x).shape
     if not shape or (dim is not None and b.integer(dim) != len(shape) - 1):
         raise Invalid("Triton sorts only along a tile's last axis")
+    return x.dtype.is_float and x.dtype.bits > 8 and (count or shape[-1]) <= LIMITS.sorted_lanes
+
+
+@_opaque("tl.bitonic_merge", method=True)
+def merge(b: Builder, x: Value, dim: Value = None, descending: Value = False) -> Value:
+    _has_rounds(b, x, dim)
     return b.opaque("a sort", x.dtype, x)
+
+
+@_opaque("tl.sort", method=True)
+def sort(b: Builder, x: Value, dim: Value = None, descending: Value = False) -> Value:
+    is_short = _has_rounds(b, x, dim) and x.shape[-1] > 1
+    return in_rounds(b, x, x.shape[-1], descending=b.flag(descending)) if is_short else merge(b, x, dim)
 
 
 @_opaque("tl.topk")
 def topk(b: Builder, x: Value, k: Value, dim: Value = None, descending: Value = True) -> Value:
-    ordered, count = sort(b, x, dim), b.integer(k)
+    is_short = _has_rounds(b, x, dim, count := b.integer(k))
     if count > x.shape[-1]:
         raise Invalid(f"cannot take the top {count} of {describe(x)}")
     # Triton narrows the tile with `tl.max`, which widens small dtypes.
     widens = x.dtype.bits < 32 and (count < x.shape[-1] or count == 1)
     dtype = (F32 if x.dtype.is_float else I32) if widens else x.dtype
-    return b.opaque("tl.topk", dtype, ordered, shape=checked_shape((*x.shape[:-1], count)))
+    shape = checked_shape((*x.shape[:-1], count))
+    if is_short:
+        return in_rounds(b, b.cast(x, dtype), count, descending=b.flag(descending))
+    return b.opaque("tl.topk", dtype, x, shape=shape)
 
 
 @_opaque("tl.histogram", method=True)

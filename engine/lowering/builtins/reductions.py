@@ -112,6 +112,19 @@ for _kind in ("max", "min"):
     builtin(f"tl.arg{_kind}", method=True)(partial(_position, _kind))
 
 
+def in_rounds(b: Builder, tile: Register, count: int, *, descending: bool) -> Register:
+    """The greatest few floats along the last axis, or the least. Each round takes one, and knocks it out."""
+    axis, kind = len(tile.shape) - 1, "max" if descending else "min"
+    shape, out = (*tile.shape[:-1], count), b.number(-math.inf if descending else math.inf, tile.dtype)
+    result = b.broadcast(out, shape)
+    for k in range(count):
+        best, at = _extreme(kind, b, tile, axis, return_indices=True, keep_dims=True)
+        is_kth = operators.arithmetic(b, "==", b.lanes(shape, axis), b.number(k, I32))
+        result = b.map(Primitive.SELECT, is_kth, b.cast(best, tile.dtype), result)
+        tile = b.map(Primitive.SELECT, operators.arithmetic(b, "==", b.lanes(tile.shape, axis), at), out, tile)
+    return result
+
+
 def _unmodelled(b: Builder, what: str, tile: Register, axis: int) -> Register:
     return b.opaque(what, tile.dtype, tile, shape=_without(tile.shape, axis))
 

@@ -128,6 +128,32 @@ def test_another_order_is_no_fault_where_torch_leaves_it_open():
 
 
 @triton.jit
+def builtin(X, Y, K: tl.constexpr, FALLING: tl.constexpr):
+    t = tl.program_id(0) * 2 + tl.arange(0, 2)[:, None]
+    x = tl.load(X + t * 8 + tl.arange(0, 8))
+    y = tl.sort(x, descending=FALLING) if K == 8 else tl.topk(x, K)
+    tl.store(Y + t * K + tl.arange(0, K), y)
+
+
+@pytest.mark.parametrize(
+    ("k", "reference", "result"),
+    [
+        (8, lambda x: x.sort().values, "PASSED"),
+        (2, lambda x: x.topk(2).values, "PASSED"),
+        (2, lambda x: x.sort(descending=True).values[:, :2], "PASSED"),
+        (2, lambda x: x.sort().values[:, -2:], "FAILED"),
+    ],
+)
+def test_tritons_own_sorts(k, reference, result):
+    def run(x):
+        builtin[(len(x) // 2,)](x, y := x.new_empty(len(x), k), k, False)
+        return y
+
+    report = verdict(run, reference, ["x=f16[2*T,8]"], ["T <= 64"])
+    assert report.result == result, report.reason
+
+
+@triton.jit
 def local(X, VAL, IDX, V, P, STEP: tl.constexpr, LEAST: tl.constexpr):
     p = tl.program_id(0)
     v = p * 64 + tl.arange(0, 64)

@@ -122,6 +122,7 @@ REDUCTIONS = [
     exact("reduce_or on bools", "tl.reduce_or(a > 45, 1)"),
     real("cumprod", "tl.cumprod(x, 0)", "tl.cumprod(x, 0, reverse=True)"),
     real("cumsum", "tl.cumsum(a)", "tl.cumsum(a, 1)", "tl.cumsum(x, 0, reverse=True)"),
+    real("short sorts", "tl.topk(x, 4)", "tl.topk(a, 2)", "tl.sort(tl.topk(x, 4))"),
     real("softmax", "tl.softmax(x)", "tl.softmax(a)"),
     real("softmax keeps the axis", "tl.softmax(a, 1)", since=(3, 9)),
     real("softmax drops the axis", "tl.softmax(a, 1)", before=(3, 7)),
