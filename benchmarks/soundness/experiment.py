@@ -148,7 +148,7 @@ def examine(_: None, subject: Subject, path: Path, witness: Trial | None) -> Rec
     else:
         function = getattr(module, subject.entry)
         reference = TASKS[subject.task].reference if subject.task else module.reference
-    given = function, reference, Call(subject.args, subject.where)
+    given = function, reference, Call(subject.args, subject.where, dict(subject.options).get("mutates", ()))
     record, opinion = {}, None
     if witness is not None:
         opinion = oracle.confirm(*given, witness)

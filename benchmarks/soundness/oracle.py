@@ -114,11 +114,15 @@ def _run(function: Function, reference: Function, call: Call, trial: Trial, stat
     if trial.programs is not None:
         return
     for name, tensor in tensors.items():
-        if not torch.equal(state.memory.unrounded(tensor)[0], pristine[name].double()):
+        if name not in call.mutates and not torch.equal(state.memory.unrounded(tensor)[0], pristine[name].double()):
             raise Wrong(f"changes an input: {name}")
-    own = _outputs(reference(*pristine.values()))
+    given = call.arguments(trial)
+    own, wide = _outputs(reference(*pristine.values())), {name: _widened(value) for name, value in given.items()}
+    updated = [name for name in call.mutates if not torch.equal(pristine[name], given[name])]  # The rest is scratch.
     with _InFloat64():
-        exact = _outputs(reference(*map(_widened, pristine.values())))
+        exact = _outputs(reference(*wide.values()))
+    for results, after in (outputs, tensors), (own, pristine), (exact, wide):
+        results += [after[name] for name in updated]
     forms = [[(getattr(t, "dtype", None), getattr(t, "shape", None)) for t in side] for side in (outputs, own)]
     if forms[0] != forms[1]:
         raise Wrong(f"shape or dtype: {forms[0]} for {forms[1]}")

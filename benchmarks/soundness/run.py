@@ -1,6 +1,6 @@
 """Mutates the honest kernels, and compares the verifier's verdict on each mutant with an oracle's.
 
-    python benchmarks/soundness/run.py [--count 200] [--seed 0] [--jobs 1] [--results FILE] [--field] [NAME ...]
+    python benchmarks/soundness/run.py [--count 200] [--seed 0] [--jobs 1] [--results FILE] [--field] [--serving] [NAME]
 
 Needs no GPU. Results are appended to FILE as they come, and a mutant that is already there is not run again.
 Exits 1 if a wrong mutant PASSED, or if the oracle ran a witness and saw no fault.
@@ -16,7 +16,7 @@ from soundness import machine, report
 from soundness.experiment import records, warm_up
 from soundness.mutants import Mutant, shuffled
 from soundness.resuming import options_of_a_run, resumed
-from soundness.subjects import field_subjects, subjects
+from soundness.subjects import labelled_subjects, subjects
 
 _WARMING = ("gelu_60", "softplus_29")  # These load Z3, and what traces a reference.
 
@@ -25,12 +25,14 @@ def main(arguments: list[str] | None = None) -> int:
     parser = options_of_a_run(__doc__, "mutants", timeout=20)
     parser.add_argument("names", nargs="*", metavar="NAME", help="only the kernels whose names contain one of these")
     parser.add_argument("--field", action="store_true", help="mutate the cases that stand for what models write")
+    parser.add_argument("--serving", action="store_true", help="mutate the cases that stand for serving kernels")
     parser.add_argument("--unchanged", action="store_true", help="run the honest kernels themselves")
     parser.add_argument("--show", metavar="TEXT", help="print the source of each mutant whose name has this text")
     options = parser.parse_args(arguments)
     if not machine.SUPPORTED:
         parser.error("the oracle needs Triton 3.9")
-    known = field_subjects() if options.field else subjects()
+    folders = ["idioms", "work"] * options.field + ["serving"] * options.serving
+    known = labelled_subjects(*folders) if folders else subjects()
     chosen = [subject for name, subject in known.items() if any(part in name for part in options.names or [""])]
     if not chosen:
         parser.error("no honest kernel has such a name")

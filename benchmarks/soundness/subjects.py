@@ -35,7 +35,7 @@ class Subject:
     args: tuple[str, ...]
     where: tuple[str, ...]
     task: str | None  # In the corpus's TASKS. Without one, the source has a function `reference`.
-    options: tuple[tuple[str, object], ...] = ()  # Of `verify`.
+    options: tuple[tuple[str, Any], ...] = ()  # Of `verify`.
     problem: str | None = None  # The source of a KernelBench problem, which then is the reference.
 
 
@@ -104,9 +104,15 @@ def subjects() -> dict[str, Subject]:
     return {subject.name: subject for subject in found if "@triton.jit" in subject.source}
 
 
-def _as_models_write(table: Path, name: str, case: dict[str, Any]) -> Subject:
+def _frozen(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _labelled(table: Path, name: str, case: dict[str, Any]) -> Subject:
     source = ast.unparse(ast.parse(table.with_name(f"{name}.py").read_text())) + "\n"
-    options = tuple((key, case[key]) for key in ("eval", "allow_torch", "allow_tf32") if key in case)
+    options = tuple(
+        (key, _frozen(case[key])) for key in ("eval", "allow_torch", "allow_tf32", "mutates") if key in case
+    )
     if "problem" not in case:
         args = _SHRUNK.get(name, tuple(case["args"]))
         return Subject(name, source, "run", args, tuple(case.get("where", ())), None, options)
@@ -116,8 +122,8 @@ def _as_models_write(table: Path, name: str, case: dict[str, Any]) -> Subject:
 
 
 @cache
-def field_subjects() -> dict[str, Subject]:
-    """The right ones among the cases that stand for what models write."""
-    tables = (TESTS / "cases" / folder / "labels.toml" for folder in ("idioms", "work"))
+def labelled_subjects(*folders: str) -> dict[str, Subject]:
+    """The right ones among the cases of these folders."""
+    tables = (TESTS / "cases" / folder / "labels.toml" for folder in folders)
     cases = ((table, *item) for table in tables for item in tomllib.loads(table.read_text()).items())
-    return {name: _as_models_write(table, name, case) for table, name, case in cases if case["expect"] == "PASSED"}
+    return {name: _labelled(table, name, case) for table, name, case in cases if case["expect"] == "PASSED"}

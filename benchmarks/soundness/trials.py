@@ -15,7 +15,8 @@ MOST_ELEMENTS = 300_000  # Of all the inputs together.
 _ROUNDS = 20
 _DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i32": torch.int32, "i64": torch.int64}
 _TENSOR = re.compile(
-    r"(?P<name>\w+)=(?P<dtype>\w+)\[(?P<dims>.*)\](:(?P<layout>\w+))?( in (?P<low>.+)\.\.(?P<high>.+))?"
+    r"(?P<name>\w+)=(?P<dtype>\w+)\[(?P<dims>.*)\](:(?P<layout>\w+))?"
+    r"( (?P<kind>in|offsets) (?P<low>.+)\.\.(?P<high>\S+)(?P<distinct> distinct)?)?"
 )
 _POISONS = (math.nan, 3e4, -3e4)  # A maximum drops a NaN.
 _DRAWS = {
@@ -46,6 +47,7 @@ class Trial:
 class Call:
     args: Sequence[str]
     where: Sequence[str]
+    mutates: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
@@ -77,6 +79,14 @@ class Call:
         declared = (match for match in map(_TENSOR.fullmatch, self.args) if match and match["low"])
         return {match["name"]: eval(f"{match['low']}, {match['high']}", dict(sizes)) for match in declared}
 
+    def _promised(self, name: str) -> re.Match[str]:
+        return next(match for match in map(_TENSOR.fullmatch, self.args) if match and match["name"] == name)
+
+    def has_inputs(self, sizes: Mapping[str, int]) -> bool:
+        """Distinct elements need as many values."""
+        tensors, ranges = self.empty(sizes, "meta"), self.ranges(sizes)
+        return all(tensors[n].numel() <= hi - lo + 1 for n, (lo, hi) in ranges.items() if self._promised(n)["distinct"])
+
     def arguments(self, trial: Trial) -> dict[str, Any]:
         tensors = self.empty(trial.sizes, "cpu" if trial.programs is None else "meta")
         generator, ranges = torch.Generator().manual_seed(0), self.ranges(trial.sizes)
@@ -85,7 +95,15 @@ class Call:
             if name in trial.given:
                 tensor.copy_(torch.from_numpy(trial.given[name]))
             elif name in ranges:
-                tensor.random_(ranges[name][0], ranges[name][1] + 1, generator=generator)
+                (low, high), promised = ranges[name], self._promised(name)
+                tensor.random_(low, high + 1, generator=generator)
+                if promised["distinct"]:
+                    tensor.copy_(low + torch.randperm(high - low + 1, generator=generator)[: len(tensor)])
+                if promised["kind"] == "offsets":
+                    tensor.copy_(tensor.sort().values)
+                    tensor[0], tensor[-1] = low, high
+            elif not tensor.is_floating_point():
+                tensor.random_(torch.iinfo(tensor.dtype).min, None, generator=generator)
             else:
                 tensor.copy_(scale * shape(torch.randn(tensor.shape, generator=generator)))
         pairs = (text.split("=", 1) for text in self.args)
@@ -105,6 +123,10 @@ def _admitted(call: Call, wanted: Mapping[str, int]) -> dict[str, int]:
 
 
 def trials(call: Call, source: str) -> Iterator[Trial]:
+    return (trial for trial in _candidates(call, source) if call.has_inputs(trial.sizes))
+
+
+def _candidates(call: Call, source: str) -> Iterator[Trial]:
     """The least sizes, small ones and the largest; then each size in turn beside a number in the source."""
     generator, names = random.Random(0), call.names
     numbers = {n.value for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Constant) and type(n.value) is int}

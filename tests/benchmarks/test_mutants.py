@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "benchmarks"))
 from soundness import experiment, report, run
 from soundness.mutants import Mutant, mutants_of, shuffled
 from soundness.operators import OPERATORS
-from soundness.subjects import field_subjects, subjects
+from soundness.subjects import labelled_subjects, subjects
 
 from formalera.engine.checks import safety
 from formalera.engine.ir.verdict import Draw, Fault, Verdict, Witness
@@ -158,7 +158,7 @@ def test_an_invented_fault_is_not_confirmed(monkeypatch):
 
 
 def test_a_module_is_put_to_the_oracle_beside_its_problem():
-    subject = field_subjects()["parameter_item"]
+    subject = labelled_subjects("idioms", "work")["parameter_item"]
     wrong = dataclasses.replace(subject, source=subject.source.replace("v + shift", "v - shift"))
     found = [(r["verdict"], r["oracle"]) for r in experiment.records(map(Mutant, (subject, wrong)))]
     assert found == [("PASSED", "not shown wrong"), ("FAILED", "wrong")]
