@@ -15,6 +15,7 @@ from formalera.engine.checks.locks import require_locks_hold
 from formalera.engine.checks.races import Races
 from formalera.engine.checks.raising import check_raising
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
+from formalera.engine.checks.scatters import check_scatter
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import Barrier, Event, MemoryAccess
 from formalera.engine.interpret.memory import KnownWrite
@@ -83,6 +84,10 @@ def _locks(step: ExecutedStep) -> None:
         require_locks_hold(step.facts, step.before.memory, step.lowered.locks, accesses)
 
 
+def _scatter(step: ExecutedStep) -> Iterable[CheckResult]:
+    return check_scatter(step.before, torch) if isinstance(torch := step.stage.step, Compute) else ()
+
+
 def _races(step: ExecutedStep) -> Iterator[CheckResult]:
     # Stray addresses already rule out a pass, and whether they also collide is slow to decide and beside the point.
     if step.lowered and not any(obligation.code.kind == "UNSAFE" for obligation in step.unsafe):
@@ -98,6 +103,7 @@ STEP_CHECKS: tuple[Check[ExecutedStep], ...] = (
     Check("shared memory", lambda step: check_shared_memory(step.facts, step.units)),
     Check("locks", _locks),
     Check("races", _races),
+    Check("indices of a scatter", _scatter),
 )
 # These two read a tile's extent only as a term, so one proof may serve several blocks.
 OUTPUTS, FLOATS = Check("outputs", contract.check_outputs), Check("floats", check_floats)

@@ -14,6 +14,7 @@ from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of
 from formalera.domains.terms.core import BINDERS, rewritten, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
 from formalera.domains.terms.logic import disjuncts
+from formalera.domains.terms.scatters import as_scatter
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.refute.replay.arithmetic import Arithmetic, rounding
 from formalera.engine.refute.replay.records import Inconclusive, TooCostly
@@ -100,12 +101,23 @@ def computed(
     storage = arithmetic.storage(dtype)
     if step.formula is None or TermOp.UNKNOWN in step.formula.ops:
         return Tile(np.zeros(count, storage), tainted(np.ones(count, bool), Flaw.UNMODELLED, step.name, step.location))
-    formula = at_first_rows(arithmetic.with_literals(step.formula), idle)
+    scatter = as_scatter(step.formula, frozenset()) if dtype.is_integer else None
+    formula = at_first_rows(arithmetic.with_literals(scatter.by_greatest() if scatter else step.formula), idle)
     indices, shape, places = _as_mesh(indices, count) if formula.height else (indices, (count,), ())
     variables: dict[Term, Any] = {**sizes, **dict(zip(step.indices, indices, strict=True))}
     met: dict[Taint, None] = {}
     real = np.float32 if arithmetic.machine and dtype != F64 else arithmetic.real
     tap = rounding if arithmetic.machine and step not in arithmetic.spared else None
+
+    tables: dict[tuple[object, ...], Tile] = {}
+
+    def source(number: int, at: Sequence[Array]) -> Tile:
+        """Each reduction of a scatter reads its indices again, and those may come of a long chain of steps."""
+        if not dtype.is_integer:
+            return read_view(step.sources[number], at)
+        if (key := (number, *((np.shape(i), np.asarray(i).tobytes()) for i in at))) not in tables:
+            tables[key] = read_view(step.sources[number], at)
+        return tables[key]
 
     def run(term: Term, sought: Taint | None = None) -> Array:
         def read(name: str, at: Sequence[Array]) -> Array:
@@ -113,7 +125,7 @@ def computed(
                 raise TooCostly(f"{step.name} reads too many elements at once", step.location)
             box, spread = boxed(at)
             spend(0 if box is at else _SPREADING * points)
-            tile = read_view(step.sources[int(name.removeprefix(_FLAG))], box).moved(spread)
+            tile = source(int(name.removeprefix(_FLAG)), box).moved(spread)
             if sought and name.startswith(_FLAG):
                 return np.asarray(tile.taints.get(sought, 0), dtype=np.int64)
             met.update(dict.fromkeys(tile.taints))

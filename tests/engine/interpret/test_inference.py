@@ -73,6 +73,20 @@ def test_a_bincount_adds_up_to_the_length(ids, result):
     assert formalera.analyze(run, args=[f"ids=i32[T] in {ids}"], where="2 <= T <= 16", jobs=1).result == result
 
 
+@pytest.mark.parametrize(
+    ("ids", "result"), [(" in 0..E-1", "PASSED"), ("", "PASSED"), (" in -1..E-1", "UNKNOWN"), (" in 0..E", "UNKNOWN")]
+)
+def test_a_scatter_raises_for_an_index_out_of_range(ids, result):
+    def run(ids, x):
+        counts, y = torch.zeros_like(x).scatter_add_(0, ids, x.new_ones(len(ids))), torch.empty_like(x)
+        double[(len(x),)](counts, y, *[torch.arange(len(x), device=x.device)] * 2)
+        return y
+
+    report = formalera.analyze(run, args=[f"ids=i64[T]{ids}", "x=f32[E]"], where="T <= 16 and E <= 4", jobs=1)
+    assert report.result == result and ("out of range" in (report.reason or "")) == (result == "UNKNOWN")
+    assert ("ids has only indices that aten.scatter_add_ accepts" in report.assumptions) == (not ids)
+
+
 @triton.jit
 def double(X, Y, SOURCE, TARGET):
     i = tl.program_id(0)

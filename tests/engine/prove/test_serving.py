@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parents[2] / "cases" / "serving"
 CASES = tomllib.loads((FOLDER / "labels.toml").read_text())
 TWINS = {
     "topk": [("e == tl.argmax(x, 0)", "e == tl.argmin(x, 0)")],
-    "moe_sorted": [("real = tok < T", "real = tok <= T")],
+    "moe_sorted": [("(count + BM - 1) // BM * BM", "count")],
     "argmax_sample": [("p * BV + idx", "p * BV - idx")],
     "reference_item": [("gain + s * D", "gain + s // 2 * D"), ("cuts + s + 1)", "cuts + s + 1) - 1")],
     "paged_decode": [("(t < n)[None, :], tl.dot", "(t <= n)[None, :], tl.dot"), ("+ t // PAGE", "+ t // TILE")],
