@@ -141,8 +141,10 @@ def int8_quant(x):
 
 
 def int8_quant_reference(x):
+    """Ties go away from 0, as in the kernel. With `torch.round` they go to even, and vLLM's test allows 1 for that."""
     scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-10) / 127
-    return (x.float() / scale).round().clamp(-128, 127).to(torch.int8), scale
+    y = x.float() / scale
+    return torch.where(y < 0, (y - 0.5).ceil(), (y + 0.5).floor()).to(torch.int8), scale
 
 
 def block_fp8_matmul(A, B, As, Bs):

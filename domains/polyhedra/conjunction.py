@@ -200,8 +200,10 @@ def _by_isl(facts: Conjunction, condition: Term) -> bool:
 def _by_instances(facts: Conjunction, condition: Term) -> bool:
     if not (facts.denies_elements or (TermOp.READ in condition.ops and TermOp.EXISTS in condition.ops)):
         return False
-    weaker = instantiated(facts.condition & ~condition)
-    return weaker is not None and _by_isl(facts.of(weaker), FALSE)
+    if (weaker := instantiated(facts.condition & ~condition)) is None:
+        return False
+    new = all_of(part for part in conjuncts(weaker) if part not in facts.conditions)
+    return not facts.samples.restricted(new, facts.box).has_point and _by_isl(facts.of(weaker), FALSE)
 
 
 def _by_scaling(

@@ -190,9 +190,7 @@ def _no_instance(exists: Term) -> Relaxation:
     else:  # What holds at no point does not hold at a chosen one.
         lemmas = [segment_holds(segment) & ~instance for segment, instance in segment_instances(exists)]
         origin = ~substitute(exists.args[0], dict.fromkeys(bound_variables(exists), ZERO))
-        # Each further element of offsets multiplies the cases, and `instances` has those that a query names.
-        is_costly = sum(t.data is not None for t in subterms(origin, TermOp.BOUNDED)) > 1
-        some = _encode(all_of(lemmas) if lemmas or is_costly else origin)
+        some = _encode(all_of(lemmas) if lemmas else origin)
         rest = Relaxation(some.pieces, some.dimensions, complete=False)
     return _intersect(Relaxation(absent.pieces, (holder, *rest.dimensions)), [rest])
 

@@ -12,7 +12,7 @@ from typing import Literal
 from formalera.domains.core.dtypes import DType
 from formalera.domains.core.primitives import Location
 from formalera.domains.terms import FALSE, TRUE, Term
-from formalera.engine.ir.signature import Buffer
+from formalera.engine.ir.signature import RARE, Buffer
 from formalera.engine.ir.verdict import Circumstances, Code
 
 
@@ -156,6 +156,7 @@ class Observation:
     view: View
     steps: int
     answer: bool | None = None  # If the host tests its one element: how that went.
+    item: Term | None = field(default=None, metadata=RARE)  # If it takes that element as an integer: its variable.
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.plan import Halt, Plan
 from formalera.engine.ir.spec import Spec
+from formalera.engine.prove.items import with_items_known
 from formalera.engine.prove.results import first_undecided
 
 Analyser = Callable[..., Iterator[Analysis]]  # `analyses`, with all but the Plan given.
@@ -40,7 +41,8 @@ def along_paths(plan: Plan, spec: Spec | None, analyse: Analyser) -> Iterator[An
         return
     proved: list[Analysis] = []
     for path in plan.paths:
-        for analysis in analyse(replace(_unless_rejected(path, spec), region=plan.region & path.region)):
+        within = replace(_unless_rejected(path, spec), region=plan.region & path.region)
+        for analysis in analyse(with_items_known(within, analyse)):
             if doubt := first_undecided(analysis):
                 assert plan.halt is not None
                 reads = plan.halt.message.partition(" (")[0].replace(" that reads", " reads")

@@ -162,6 +162,7 @@ def _number_type(real: type, symbolic: Callable[[SizeNode], SizeNode]) -> Any:
         if real is float and (type(x) is ReadFloat or (isinstance(x, torch.Tensor) and x.is_floating_point())):
             return x if type(x) is ReadFloat else x.item()
         x = _as_integer(x)
+        x = x.item() if real is int and isinstance(x, torch.Tensor) and not x.is_floating_point() else x
         return x.then(real) if type(x) is Amount else wrap(symbolic(node_of(x))) if type(x) in _PLAIN else real(x)
 
     return _substitute_type(real, convert)

@@ -14,6 +14,7 @@ from formalera.domains.terms.cases import is_integer_only
 from formalera.domains.terms.core import fresh, node, ordered, unbind
 from formalera.domains.terms.logic import conjuncts, disjuncts, exists
 from formalera.domains.terms.polynomials import atoms, factors, from_factors, monomials, separate
+from formalera.domains.theories.offsets import bounds_in, segment_instances
 from formalera.domains.values.signs import is_positive, signs
 
 
@@ -51,7 +52,7 @@ class Maxima:
 
     def greatest(self, facts: Facts, term: Term) -> Term:
         merged: dict[tuple[tuple[Term, ...], Term], Term] = {}
-        pieces = list(self._pieces(facts, Reduction((), TRUE, term)))
+        pieces = [_at_a_segment(facts, r) for r in self._pieces(facts, Reduction((), TRUE, term))]
         taken = facts.free | term.free
         for r in pieces:
             variables = fresh(len(r.variables), taken)
@@ -97,6 +98,16 @@ class Maxima:
             else:
                 r = self._close_idempotent(facts, Reduction(variables, points, test))
                 yield exists(r.variables, r.where & r.body)
+
+
+def _at_a_segment(facts: Facts, r: Reduction) -> Reduction:
+    """The greatest offset up to a position starts its segment: a point of the set, which no other is proved to beat."""
+    if len(r.variables) == 1 and r.body.sort is Sort.INT and bounds_in(r.body) and is_integer_only(r.where):
+        for segment, _ in segment_instances(exists(r.variables, r.where)):
+            best = r.at({r.variables[0]: segment})
+            if facts.proves(best.where) and facts.assume(r.where).proves(r.body <= best.body):
+                return Reduction((), TRUE, best.body)
+    return r
 
 
 def _dominates(facts: Facts, a: Term, b: Term) -> bool:

@@ -68,6 +68,15 @@ def _trunc(b: Builder, x: Register) -> Register:
     return b.map(Primitive.SELECT, negative, _math("ceil")(b, x), _math("floor")(b, x))
 
 
+def _round(b: Builder, x: Register) -> Register:
+    """Ties go away from 0. The half is added exactly, for which the replay has room only beyond float32."""
+    if x.dtype != F32:
+        return b.opaque("libdevice.round", x.dtype, x)
+    negative = b.map(Primitive.LESS, x, b.number(0, x.dtype))
+    below, above = (b.map(Primitive.ADD, x, b.number(half, x.dtype), routine=FUSED) for half in (-0.5, 0.5))
+    return b.map(Primitive.SELECT, negative, _math("ceil")(b, below), _math("floor")(b, above))
+
+
 def _saturate(b: Builder, x: Register) -> Register:
     """Clamps to 0..1. A NaN gives 0, as in PTX's `cvt.sat`, so the maximum comes first and drops it."""
     not_negative = b.map(Primitive.MAXIMUM, x, b.number(0, x.dtype), attribute=False)
@@ -96,6 +105,7 @@ _define("nearbyint", _uniform(1), _math("rint"))
 _define("erfc", _uniform(1), _erfc)
 _define("tan", _uniform(1), _tan)
 _define("trunc", _uniform(1), _trunc)
+_define("round", _uniform(1), _round)
 _define("saturatef", _uniform(1, [F32]), _saturate)
 _define("abs", _uniform(1, [I32, I64, F32, F64]), _primitive(Primitive.ABS))
 _define("isnan", _uniform(1, result=BOOL), lambda b, x: b.map(Primitive.NOT, b.map(Primitive.EQUAL, x, x)))
@@ -134,7 +144,7 @@ def power(b: Builder, base: Value, exponent: Value) -> Value:
 # The rest have a type but no modelled value.
 _define(
     "sinpi cospi exp10 cosh sinh atan asin acos log10 acosh asinh atanh cbrt rcbrt j0 j1 y0 y1 cyl_bessel_i0"
-    " cyl_bessel_i1 erfinv erfcx erfcinv normcdfinv normcdf lgamma tgamma round logb",
+    " cyl_bessel_i1 erfinv erfcx erfcinv normcdfinv normcdf lgamma tgamma logb",
     _uniform(1),
 )
 _define("fast_tanf fast_exp10f fast_log10f", _uniform(1, [F32]))

@@ -207,7 +207,7 @@ def _with_paths(plan: Plan, signature: Signature, device: str) -> Plan:
     paths = []
     for path in plan.paths if plan.halt else ():
         checked = _checked(replace(path, region=plan.region, example=plan.example), signature, device)
-        observed = tuple(replace(seen, name=seen.name[:_LONGEST_TEXT]) for seen in path.observed)
+        observed = tuple(replace(seen, name=seen.name[:_LONGEST_TEXT], item=None) for seen in path.observed)
         paths.append(replace(checked, region=TRUE, observed=observed))
     return replace(_checked(replace(plan, paths=(), observed=()), signature, device), paths=tuple(paths))
 

@@ -17,6 +17,7 @@ from typing import Any, Literal, NoReturn
 from formalera.domains.core.budget import spend_tracing
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.core.primitives import Location
+from formalera.domains.terms import Term
 from formalera.engine.ir.plan import Compute, Halt, KernelLaunch, Observation, Start, View, buffers_in
 from formalera.engine.ir.verdict import Code
 
@@ -73,8 +74,8 @@ class Recording:
         self.steps.append(step)
         spend_tracing(_STEP_COST * max(len(step.variants) if isinstance(step, KernelLaunch) else 0, 1), step.location)
 
-    def observe(self, name: str, view: View, answer: bool | None = None) -> None:
-        self.observed.append(Observation(name, view, len(self.steps), answer))
+    def observe(self, name: str, view: View, answer: bool | None = None, item: Term | None = None) -> None:
+        self.observed.append(Observation(name, view, len(self.steps), answer, item))
 
     @contextmanager
     def running(self, *, host_code: bool) -> Iterator[None]:

@@ -63,10 +63,10 @@ class Readings:
             return "<tensor>"
         if name not in ("__bool__", "item") or not holds(equal(term_of(tensor.numel()), 1)):
             return None
-        answer = self._test() if name == "__bool__" or tensor.dtype == torch.bool else None
-        recording.observe(label, memory.view(tensor), answer)
-        if answer is not None:
+        if name == "__bool__" or tensor.dtype == torch.bool:
+            recording.observe(label, memory.view(tensor), answer := self._test())
             return answer
+        recording.observe(label, memory.view(tensor), item=self._next_item)
         return self._integer(DTYPES[tensor.dtype].limits, declared_of(tensor, recording, memory))
 
     def amount(self, least: int, greatest: int) -> Any:
@@ -78,10 +78,13 @@ class Readings:
         self.tests.append(self.script[len(self.tests)] if len(self.tests) < len(self.script) else True)
         return self.tests[-1]
 
+    @property
+    def _next_item(self) -> Term:
+        return var(f"item.{self.integers + 1}")
+
     def _integer(self, limits: tuple[int, int], declared: Contents | None) -> Any:
-        guards = active_guards()
+        guards, item = active_guards(), self._next_item
         self.integers += 1
-        item = var(f"item.{self.integers}")
         guards.items[item] = _EXAMPLE
         self.bounds &= (item >= limits[0]) & (item <= limits[1])
         self.bounds &= (item >= declared.least) & (item <= declared.greatest) if declared else TRUE

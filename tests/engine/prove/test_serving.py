@@ -23,7 +23,24 @@ TWINS = {
     "flat_numel": [("n > 2**31 - 4096", "n > 2**32")],
     "tutorial_idioms": [("[lo, 0]", "[lo + 1, 0]")],
     "bitmask": [("v % 32", "(v + 1) % 32")],
+    "splitk_decode": [("top + tl.log(den)", "top")],
+    "max_seqlen": [],  # A fault after the host has read a value is never FAILED. See DOUBTED.
+    "bisect_offsets": [("mid) <= t", "mid) < t"), ("0, B\n", "0, B - 1\n")],
+    "padded_scatter": [("token < T", "token <= T"), ("token < T", "token < T - 1")],
+    "guarded_max": [("len(v), len(v), BN", "len(v), 20, BN"), ('top, den, acc = float("-inf")', "top, den, acc = 0.0")],
+    "scaled_as_it_goes": [("den / total * alpha", "den / total"), ("tl.exp(s - own)", "tl.exp(s) * tl.exp(-own)")],
+    "round_away": [("libdevice.round(", "libdevice.floor(")],
 }
+DOUBTED = [
+    ("bisect_offsets", "right = mid\n", "right = mid - 1\n"),
+    ("max_seqlen", ".max())", ".min())"),
+    ("max_seqlen", "cdiv(longest, 16)", "cdiv(longest - 1, 16)"),
+    ("max_seqlen", "(cu[1:] - cu[:-1]).max()", "cu[1]"),
+    ("max_seqlen", "(cu[1:] - cu[:-1]).max()", "(cu[1:] - cu[:-1]).to(torch.int8).max()"),
+    ("max_seqlen", "(cu[1:] - cu[:-1]).max()", "(cu[1:] - cu[:-1]).bfloat16().max().int()"),
+    ("max_seqlen", "cu[None, :] <= t", "cu[None, :] < t"),
+    ("round_away", "libdevice.round(", "libdevice.rint("),
+]
 
 
 def verify(name, old="", new="", **options):
@@ -44,3 +61,17 @@ def test_it_is_proved(name):
 def test_a_wrong_twin_fails(name, old, new):
     report = verify(name, old, new)
     assert report.result == "FAILED", report.reason
+
+
+@pytest.mark.parametrize(("name", "old", "new"), DOUBTED)
+def test_a_wrong_twin_does_not_pass(name, old, new):
+    assert verify(name, old, new).result != "PASSED"
+
+
+def test_the_last_offset_may_size_the_grid():
+    assert verify("max_seqlen", "(cu[1:] - cu[:-1]).max()", "cu[-1]").level == "PROVED"
+
+
+def test_padding_that_is_not_declared_distinct_races():
+    args = ["x=f32[P,8]", "ids=i32[P] in 0..T", "like=f32[T,8]"]
+    assert verify("padded_scatter", args=args).result != "PASSED"
