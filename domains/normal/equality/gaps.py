@@ -26,7 +26,7 @@ def vanishes(normal: Normaliser, facts: Facts, gap: Term) -> bool:
 
 
 def is_impossible(normal: Normaliser, facts: Facts, condition: Term) -> bool:
-    return facts.proves(~condition) or _refute(normal, facts, condition)[0]
+    return facts.proves(~condition) or _refute(facts, condition, _lemmas(normal, facts, condition))[0]
 
 
 def _lemmas(normal: Normaliser, facts: Facts, condition: Term) -> tuple[Term, ...]:
@@ -40,12 +40,12 @@ def _is_hard(condition: Term) -> bool:
     return any(sum(abs(int(n)) for n in m.numbers) > LIMITS.quick_degree for m in subterms(condition, TermOp.MONOMIAL))
 
 
-def _refute(normal: Normaliser, facts: Facts, condition: Term) -> tuple[bool, Mapping[Term, Fraction]]:
+def _refute(facts: Facts, condition: Term, lemmas: tuple[Term, ...]) -> tuple[bool, Mapping[Term, Fraction]]:
     from formalera.domains.normal.equality.residue import refute  # Most proofs never load Z3.
 
     if _is_hard(condition):
         expect_long_work()
-    return refute(facts, condition, _lemmas(normal, facts, condition))
+    return refute(facts, condition, lemmas)
 
 
 def prove_zero(
@@ -62,11 +62,12 @@ def prove_zero(
         outcomes = (prove_zero(normal, facts, arm, fault, chosen, choices - 1) for arm, chosen in arms)
         return next((outcome for outcome in outcomes if not outcome[0]), (True, {}))
     is_long = wrong is not FALSE and (_is_hard(wrong) or TermOp.EXP in gap.ops) and gap.height
-    if is_long and is_seen_nonzero(facts, gap, given & all_of(_lemmas(normal, facts, wrong))):
+    lemmas = _lemmas(normal, facts, fault | wrong)
+    if is_long and is_seen_nonzero(facts, gap, given & all_of(lemmas)):
         return False, {}
-    outcome = _refute(normal, facts, fault | wrong)
+    outcome = _refute(facts, fault | wrong, lemmas)
     if not outcome[0] and wrong is FALSE and (at_witnesses := _instantiated(facts, fault)) is not fault:
-        return _refute(normal, facts, at_witnesses)[0], outcome[1]
+        return _refute(facts, at_witnesses, _lemmas(normal, facts, at_witnesses))[0], outcome[1]
     return outcome
 
 
