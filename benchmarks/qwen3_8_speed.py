@@ -33,6 +33,7 @@ from formalera import specs
 from formalera.domains.terms.evaluate import evaluate
 from formalera.engine.ir.cost import cost
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.targets.folders import marking_files
 from formalera.targets.marks import marks_of
 from formalera.timing import baselines
 
@@ -107,7 +108,7 @@ def _stable(q, k, v, g, beta, state):
 def cases() -> Iterator[Case]:
     """Of nodes with one kernel and the same shapes, the first stands for all."""
     seen = set()
-    for file in sorted((Path(__file__).resolve().parents[1] / "kernels/qwen3_8").glob("*.py")):
+    for file in marking_files(Path(__file__).resolve().parents[1] / "kernels/qwen3_8"):
         for kernel in runpy.run_path(str(file)).values():
             for mark in marks_of(kernel):
                 shapes = kernel, tuple(t.sizes for t in specs.load(mark.spec).signature.tensors)

@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "UsageError",
     "analyze",
+    "chains",
     "implements",
     "shapes",
     "verify",
@@ -32,6 +33,7 @@ _HOMES = {
     "Result": "reports.results",
     "UsageError": "runtime.errors",
     "analyze": "api.functions",
+    "chains": "targets.marks",
     "implements": "targets.marks",
     "shapes": "targets.marks",
     "verify": "api.functions",
@@ -44,7 +46,7 @@ if TYPE_CHECKING:
     from formalera.gate.messages import GateUnavailable
     from formalera.reports.results import Access, Finding, Report, Result
     from formalera.runtime.errors import UsageError
-    from formalera.targets.marks import implements, shapes
+    from formalera.targets.marks import chains, implements, shapes
 else:
 
     def __getattr__(name):

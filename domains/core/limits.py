@@ -152,6 +152,7 @@ class Limits:
     all_precision_work: int = 300_000  # and for all that find nothing.
     unaimed_work: int = 100_000  # For those that no proof in floats has aimed.
     precision_branches: int = 4  # On the sizes, on each side of which it looks.
+    chain_replay_elements: int = 1 << 33  # That the replays of one chain compute, over all their operations.
 
     # Explaining a finding.
     listed_operations: int = 8  # Of torch's that are not allowed, in one note.

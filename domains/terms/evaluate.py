@@ -239,8 +239,9 @@ class Evaluation:
         values.update(zip(variables, np.indices(shape, sparse=True), strict=False))
 
         def advanced(term: Term, number: int, states: Mapping[Term, _State]) -> _State:
-            # The counter has the state's shape, so that a reduction over `previous` leaves room for its axes.
-            known = {**values, counter: np.broadcast_to(number, shape) if term.ops & BINDERS else number}
+            # The counter has the state's axes and outer points, so that a reduction over `previous` has room for them.
+            spread = np.broadcast_to(number, (*[1] * len(lengths), *outer))
+            known = {**values, counter: spread if term.ops & BINDERS else number}
             found = self.within(known, {**self.states, **states}).stored(term)
             return _State(np.broadcast_to(found, shape), len(variables))
 

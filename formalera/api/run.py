@@ -65,26 +65,27 @@ def run(
     forked = options.timeout is not None or (options.jobs or 1) > 1 or not all(map(callable, sources))
     state, directory = RunState(units, forked, keep), Path.cwd()
     warm_up()
-    with Pool(Fork(state), options.jobs or min(_cores(), _MOST_WORKERS), progress) as pool:
+    with Pool(Fork(state), workers_for(options), progress) as pool:
         each: _Map = pool.map if forked else lambda tasks, _: [task.function(state, *task.args) for task in tasks]
         rows = [row for row in _find(requests, state, each) if isinstance(row.work, Verdict) or wanted(row.spec)]
-        tasks = [_task(state, decide, row.unit, row.seconds, row.work) for row in rows if isinstance(row.work, Job)]
+        tasks = [task_for(state, decide, row.unit, row.seconds, row.work) for row in rows if isinstance(row.work, Job)]
         answers = iter(each(tasks, "checking"))
     judged, warnings = [], list[str]()
     for row in rows:
         answer = next(answers) if isinstance(row.work, Job) else TaskResult(row.work)
-        outcome = _received(answer, units[row.unit], row.kernel)
+        outcome = received(answer, units[row.unit], row.kernel)
         judged.append(_result(row, units[row.unit], outcome, keep))
         warnings += outcome.warnings
     report, problems = keep_findings(judged, directory)
     return report, list(dict.fromkeys(warnings + problems))
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def workers_for(options: Options) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return options.jobs or min(cores, _MOST_WORKERS)
 
 
-def _task(state: RunState, step: Callable[..., Any], number: int, spent: float, *args: object) -> _Task:
+def task_for(state: RunState, step: Callable[..., Any], number: int, spent: float, *args: object) -> _Task:
     source, _, options, _, importer, _ = state.units[number]
     seconds = None if options.timeout is None else max(options.timeout - spent, 0.0)
     # Loading a file puts its folder on the path, where it could shadow a module that another target names.
@@ -93,7 +94,7 @@ def _task(state: RunState, step: Callable[..., Any], number: int, spent: float, 
     return Task(attempt, (step, number, seconds, *args), seconds, (place, importer.device))
 
 
-def _received(answer: TaskResult[Any] | Lost, unit: SourceUnit, target: str) -> TaskResult[Any]:
+def received(answer: TaskResult[Any] | Lost, unit: SourceUnit, target: str) -> TaskResult[Any]:
     if isinstance(answer, Lost):
         died = unknown(f"the process that was checking it {answer.death}")
         return TaskResult(died if answer.death else out_of_time(unit.options.timeout), answer.seconds)
@@ -105,14 +106,14 @@ def _received(answer: TaskResult[Any] | Lost, unit: SourceUnit, target: str) -> 
 
 
 def _find(requests: Sequence[Request], state: RunState, each: _Map) -> Iterator[_Row]:
-    answers = enumerate(each([_task(state, find, number, 0.0) for number in range(len(state.units))], "importing"))
+    answers = enumerate(each([task_for(state, find, number, 0.0) for number in range(len(state.units))], "importing"))
     for (text, sources, attribute), options, name, suite in requests:
         label, found = f"[{name}]" if name else text, []
         name = name or (suite.name if suite else None)
         for source, (number, answer) in zip(sources, answers, strict=False):
-            outcome = _received(answer, state.units[number], label if len(sources) == 1 else _place(source))
+            outcome = received(answer, state.units[number], label if len(sources) == 1 else place_of(source))
             if isinstance(outcome.value, Verdict):
-                kernel = attribute or (text if callable(source) else _place(source))
+                kernel = attribute or (text if callable(source) else place_of(source))
                 compared = options.reference.text if options.reference else options.spec
                 found.append(_Row(kernel, compared, number, outcome.value, outcome.seconds))
                 continue
@@ -150,10 +151,10 @@ def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: boo
         )
     reference = options.reference.source if options.reference and not unit.suite else None
     shown = unit.suite.shown if unit.suite else str
-    place = _relative(shown(str(source))) if isinstance(source, Path) else _place(source)
+    place = _relative(shown(str(source))) if isinstance(source, Path) else place_of(source)
     asked = options.claim if options.verifying else None
     return replace(
-        result_of(place, row.kernel, row.spec, _located(verdict, shown), row.seconds + outcome.seconds, asked),
+        result_of(place, row.kernel, row.spec, located(verdict, shown), row.seconds + outcome.seconds, asked),
         _file=_relative(str(source.file)) if isinstance(source, Module) else None,
         _reference=str(reference) if isinstance(reference, Path) else None,
         _options=replace(options, args=job.args) if keep and isinstance(job, Job) else None,
@@ -161,7 +162,7 @@ def _result(row: _Row, unit: SourceUnit, outcome: TaskResult[Verdict], keep: boo
     )
 
 
-def _located(verdict: Verdict, shown: Callable[[str], str]) -> Verdict:
+def located(verdict: Verdict, shown: Callable[[str], str]) -> Verdict:
     """With every file named from the working directory."""
     near = functools.cache(lambda file: _relative(shown(file)))
 
@@ -184,7 +185,7 @@ def _located(verdict: Verdict, shown: Callable[[str], str]) -> Verdict:
     )
 
 
-def _place(source: Source) -> str:
+def place_of(source: Source) -> str:
     if isinstance(source, Module):
         return source.name
     if isinstance(source, Path | Script):

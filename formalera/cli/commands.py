@@ -144,7 +144,7 @@ def conformance(
     paths: Annotated[list[str], typer.Argument(metavar="PATH", help="A file or folder of marked functions.")],
     json: flags.Json = False,
 ) -> None:
-    """Show each node of a model, and which kernel is proved to implement it."""
+    """Show which kernel is proved to implement each node of a model, and prove the code that chains them."""
     from formalera.api import conformance
 
     with progress_bar() as progress:

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from formalera.runtime.errors import UsageError
@@ -15,14 +15,22 @@ from formalera.runtime.errors import UsageError
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*")  # Unlike the end of a folder `v1.2`.
 
 
-def marking_files(folder: Path) -> tuple[Path, ...]:
-    """Each once, and by its own name rather than a link's."""
+def marking_files(place: Path) -> tuple[Path, ...]:
+    return _files(place, _may_mark)
+
+
+def chaining_files(place: Path) -> tuple[Path, ...]:
+    return _files(place, _may_chain)
+
+
+def _files(place: Path, is_wanted: Callable[[Path], bool]) -> tuple[Path, ...]:
+    """Of a folder, or of one file. Each once, and by its own name rather than a link's."""
     try:
-        files = list(_python_files(folder))
+        files = [place] if place.is_file() else list(_python_files(place))
         first: dict[str, Path] = {}
         for file in sorted(files, key=Path.is_symlink):
             first.setdefault(os.path.realpath(file), file)
-        return tuple(file for file in files if first[os.path.realpath(file)] == file and _may_mark(file))
+        return tuple(file for file in files if first[os.path.realpath(file)] == file and is_wanted(file))
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -57,6 +65,13 @@ def _is_python(path: Path) -> bool:
     if path.suffix == ".py" and not path.is_file():
         raise UsageError(f"cannot read {path}: it is not a plain file")
     return path.suffix == ".py"
+
+
+def _may_chain(file: Path) -> bool:
+    """What cannot be searched is reported among the files that may mark a kernel."""
+    source = file.read_bytes() if file.exists() else b""
+    is_marked = re.search(rb"formalera\s*\.\s*chains\b|@\s*(\w+\.)*chains\b|\bchains\s+as\b", source)
+    return bool(is_marked) and b"formalera" in source
 
 
 def _may_mark(file: Path) -> bool:

@@ -15,6 +15,7 @@ from formalera import specs
 from formalera.domains.terms.evaluate import evaluate
 from formalera.frontends import DEVICES
 from formalera.frontends.standins.tensors.memory import TORCH_DTYPES
+from formalera.targets.folders import marking_files
 from formalera.targets.marks import marks_of
 
 H100 = GPUTarget("cuda", 90, 32)
@@ -29,9 +30,7 @@ def built(kernel, args, keywords):
 
 
 @pytest.mark.sweep(keep=lambda file: file.stem not in ("attention", "deltanet"))  # These take longest to compile.
-@pytest.mark.parametrize(
-    "file", sorted((Path(__file__).parents[2] / "kernels/qwen3_8").glob("*.py")), ids=lambda f: f.stem
-)
+@pytest.mark.parametrize("file", marking_files(Path(__file__).parents[2] / "kernels/qwen3_8"), ids=lambda f: f.stem)
 def test_it_builds_and_fits_in_shared_memory(file):
     needs = []
 

@@ -90,6 +90,7 @@ class DeviceMemory:
         self.stem = "temporary"  # Of the names of buffers that no line of the user's assigns.
         self._storages = {storage.owner._cdata: storage for storage in inputs}
         self._tables: dict[int, tuple[DataPointer, ...]] = {}  # Of pointers, by their storages.
+        self._names, self._numbers = {storage.buffer.name for storage in inputs}, dict[str, Iterator[int]]()
 
     @property
     def allocated(self) -> tuple[Buffer, ...]:
@@ -115,8 +116,10 @@ class DeviceMemory:
     def _new_name(self) -> str:
         """Reports read best with the name of the variable that the line assigns."""
         assigned = _ASSIGNED.match(here().text)
-        stem, taken = assigned[1] if assigned else self.stem, {s.buffer.name for s in self._storages.values()}
-        return next(name for n in count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in taken)
+        stem = assigned[1] if assigned else self.stem
+        names = (stem if n == 1 else f"{stem}_{n}" for n in self._numbers.setdefault(stem, count(1)))
+        self._names.add(name := next(name for name in names if name not in self._names))
+        return name
 
     def _storage(self, tensor: torch.Tensor) -> Storage:
         storage = self._storages.get(key_of(tensor))

@@ -31,7 +31,7 @@ def proofs(monkeypatch):
 
 def test_the_public_names():
     classes = ["Access", "Finding", "Gate", "GateUnavailable", "Outcome", "Report", "Result", "UsageError"]
-    assert dir(formalera) == [*classes, "analyze", "implements", "shapes", "verify"]
+    assert dir(formalera) == [*classes, "analyze", "chains", "implements", "shapes", "verify"]
     assert all(getattr(formalera, name).__doc__ for name in formalera.__all__)
 
 

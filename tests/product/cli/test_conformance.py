@@ -1,6 +1,8 @@
 """`conformance`, on the shipped kernels and on a small model of a user's own."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,9 +67,16 @@ def edited(target, node, slips):
     return formalera.verify(target, spec=f"{QWEN}:layers[*].{node}")
 
 
-def test_every_node_of_qwen_has_a_proved_kernel(cli):
-    run = cli("conformance", QWEN, SHIPPED, "--json", "--jobs", 1)
-    nodes = json.loads(run.out)["nodes"]
+@pytest.mark.sweep(keep=lambda whole: not whole)
+@pytest.mark.parametrize("whole", [False, True])
+def test_every_node_of_qwen_has_a_proved_kernel_and_its_chains_are_proved(cli, whole):
+    decoder = Path(shutil.copytree(SHIPPED, "shipped"), "decoder.py")
+    if not whole:  # Tracing 64 layers takes longer than all the rest.
+        decoder.write_text(re.sub(r"@formalera.chains\(MODEL, numbered.*\n", "", decoder.read_text()))
+    run = cli("conformance", QWEN, "shipped", "--json", "--jobs", 1)
+    nodes, chains, continuations = map(json.loads(run.out).get, ("nodes", "chains", "continuations"))
+    assert [chain["level"] for chain in chains] == ["PROVED"] * (4 + 2 * whole)
+    assert [pair["result"] for pair in continuations] == ["PASSED"] * (2 + whole)
     assert [(f"{QWEN}:{n['node']}", n["level"]) for n in nodes] == [(name, "PROVED") for name in specs.spec_ids(QWEN)]
     assert {result["domain"].partition("; ")[0] for result in run.results} == {"1 <= T <= 262144", "1 <= S <= 262144"}
     assert run.status == 0
