@@ -145,6 +145,7 @@ class Orders:
         """With another `top`, it takes what this or `of_spec` has given."""
         self._top = top
         named = self._visit(_Scope(self._facts), term)
+        named = reals.unknown(_NO_ROUND, Sort.REAL, ()) if _is_lost(named) else named
         return proof_log.step("the k-th greatest", self._facts.conditions, term, named)
 
     def _visit(self, scope: _Scope, term: Term) -> Term:
@@ -235,7 +236,7 @@ class Orders:
     def _round(self, scope: _Scope, point: Term, points: Term, x: Term) -> _Round | None:
         """If `x` is the key of an order, but lower than any key at its first few points and in the padding."""
         facts, tests = scope.facts, set(subterms(x, TermOp.ZERO))
-        for bound in self._candidates(scope, x, points) if is_integer_only(points) else ():
+        for bound in self._candidates(scope, x, points) if is_integer_only(points) and not _is_lost(x) else ():
             gone: list[Term] = []
             while (test := equal(point, bound.at(const(len(gone))))) in tests:
                 gone.append(test)
@@ -312,6 +313,10 @@ class Orders:
 
     def _is_equal(self, facts: Facts, a: Term, b: Term) -> bool:
         return a is b or self._prover.equal(facts, self._plain(a), self._plain(b))
+
+
+def _is_lost(term: Term) -> bool:
+    return any(unknown.cause is _NO_ROUND for unknown in subterms(term, TermOp.UNKNOWN))
 
 
 def _is_order(term: Term) -> bool:
