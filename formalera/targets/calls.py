@@ -11,6 +11,7 @@ from typing import Any
 
 from formalera.engine.ir.signature import Signature
 from formalera.runtime.errors import UsageError, suggestion
+from formalera.targets.fields import gathering
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANYTHING = inspect.Signature([Parameter("args", Parameter.VAR_POSITIONAL)])
@@ -25,11 +26,11 @@ class Binding:
         """`function`, taking every parameter of the signature by position."""
         if not self.keywords:
             return function
-        split = len(self.signature.parameters) - len(self.keywords)
+        split, gather = len(self.signature.parameters) - len(self.keywords), gathering(function, self.keywords)
 
         @functools.wraps(function)
         def call(*values: Any) -> Any:
-            return function(*values[:split], **dict(zip(self.keywords, values[split:], strict=True)))
+            return function(*values[:split], **gather(dict(zip(self.keywords, values[split:], strict=True))))
 
         return call
 
@@ -44,7 +45,9 @@ def bind(function: Callable[..., Any], signature: Signature, inputs: int, mutate
     formals = {name: p for name, p in declared.items() if p.kind in (*_POSITIONAL, Parameter.KEYWORD_ONLY)}
     given = {parameter.name: parameter for parameter in signature.parameters}
     unplaced, named = list(given)[:inputs], list(given)[inputs:]
-    extra = [name for name in named if name not in formals]
+    fields = [name for name in named if "." in name and name.partition(".")[0] in formals]
+    extra = [name for name in named if name not in formals and name not in fields]
+    gathering(function, [name for name in named if name not in extra])  # For its errors.
     if extra and not kinds & {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD}:
         hint = suggestion(extra[0], formals) or f"; it has {', '.join(formals) or 'none'}"
         raise UsageError(f"the function has no parameter {extra[0]!r}{hint}")
@@ -55,6 +58,11 @@ def bind(function: Callable[..., Any], signature: Signature, inputs: int, mutate
     skipped: str | None = None
     missing = []
     for name, formal in formals.items():
+        if own := [field for field in fields if field.startswith(f"{name}.")]:
+            if formal.kind is Parameter.POSITIONAL_ONLY:
+                raise UsageError(f"{name} is given by its fields, so the function must take it by name")
+            skipped, keywords = skipped or name, keywords | dict(zip(own, own, strict=True))
+            continue
         if name in named:
             places[name] = name
         elif unplaced and formal.kind in _POSITIONAL:
@@ -99,6 +107,11 @@ def like(reference: Callable[..., Any], signature: Signature) -> Callable[..., A
     except (TypeError, ValueError):
         return reference
     formals = [name for name, p in declared.parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    fields = [name for name in names if "." in name and name.partition(".")[0] in formals]
+    given = [name for name in names if name in formals or name in fields]
+    if fields and _accepts(declared, **dict.fromkeys(name.partition(".")[0] for name in given)):
+        gather = gathering(reference, given)
+        return lambda *values: reference(**gather(dict(zip(names, values, strict=True))))
     shared = [name for name in names if name in formals]
     in_place = all(formals.index(name) == names.index(name) for name in shared)
     if len(shared) < len(names) and _accepts(declared, *names) and in_place:

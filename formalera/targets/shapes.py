@@ -20,6 +20,7 @@ from formalera.engine.ir.registry import BUILT_IN_ONLY, Registry
 from formalera.engine.ir.signature import Buffer, Contents, Layout, Scalar, Signature
 from formalera.runtime.errors import UsageError, suggestion
 from formalera.targets.choices import choices_in, each_choice
+from formalera.targets.fields import is_argument_name
 from formalera.targets.predicates import claim_in, predicate
 from formalera.targets.promises import contents_of
 from formalera.targets.size_parser import admitted_zeros, condition, integer, least_value, names_in, parse_expression
@@ -203,7 +204,7 @@ def _condition(text: str) -> tuple[Term, list[str]]:
 def _parameter(text: str, loaded: Collection[str] = ()) -> tuple[Buffer | Scalar, list[str]]:
     """The parameter, and the sizes that it names."""
     name, equals, rest = (part.strip() for part in text.partition("="))
-    if not (equals and name.isidentifier() and rest):
+    if not (equals and is_argument_name(name) and rest):
         raise UsageError("expected NAME=DTYPE[DIMENSIONS] or NAME=LITERAL, as in x=bf16[T,5120] or eps=1e-6")
     if choices_in(text)[0]:
         raise UsageError("a choice makes several calls, and this takes one: give one task for each")

@@ -20,7 +20,7 @@ from formalera.domains.terms.rounding import filled
 from formalera.specs.catalogue.library import find
 
 ROUTING, RUN = "layers[*].moe.routing", "+".join(f"layers[*].{name}" for name in EXPERTS.split("+"))
-BY_NUMBER = [f"{MOE}:{path}" for path in (ROUTING, *RUN.split("+"))]  # topk and nonzero do not lower.
+BY_NUMBER = [f"{MOE}:{path}" for path in (ROUTING, *RUN.split("+"))]
 BY_PROOF = [spec_id for spec_id in specs.spec_ids() if spec_id not in BY_NUMBER]
 
 

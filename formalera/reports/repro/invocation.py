@@ -18,7 +18,7 @@ def invocation_of(source: Source, job: Job, options: Options) -> Invocation | No
     target = _address(source, job.attribute)
     named, usual = options.reference, "Model" if job.mode else "reference"
     reference = _address(named.source, named.attribute or usual) if named else None
-    if target is None or (job.is_class and reference is None):
+    if target is None or (job.is_class and reference is None) or any("." in name for name in job.call.keywords):
         return None
     harness = Harness(not options.eval, options.copy_weights, job.is_class) if job.mode and reference else None
     outputs = tuple(output.name for output in job.spec.outputs) if job.spec else ()
