@@ -6,7 +6,7 @@ Everything else is UNKNOWN.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -146,13 +146,14 @@ def _examine(
     """
     plans, smoke, families = _shared(plans), SmokeRun(eager=tally.refuter.first_fault), dict[Analysis, Family | None]()
     found = proof_log.toward("safety", (analysis for plan in plans for analysis in along_paths(plan, spec, analyse)))
-    for analysis, family in ((analysis, None) for analysis in found) if apart else with_families(found):
-        # After a stray access or a race, the values mean nothing.
-        goes_on = not (tally.add(analysis, analysis.results, urgent=True) or analysis.stopped)
+    checked = _with_safety(tally, ((analysis, None) for analysis in found) if apart else with_families(found))
+    # Where sizes choose between kernels, a long proof of one's values must not hide another's stray access.
+    for analysis, family, is_safe in [*checked] if len({frozenset(plan.kernels) for plan in plans}) > 1 else checked:
+        goes_on = is_safe and not tally.refuter.is_done
         tally.analyses.append(_examine_results(tally, analysis, smoke, family) if goes_on else analysis)
         families[tally.analyses[-1]] = family
-        if tally.refuter.is_done:
-            return
+    if tally.refuter.is_done:
+        return
     in_floats = not (spec and spec.claim.reals)
     tally.refuter.search_postponed(slow_too=not in_floats)
     if not tally.refuter.failed:
@@ -162,6 +163,16 @@ def _examine(
         for plan in (plan for plan in plans if not plan.paths):  # Paths are all proved, or leave it undecided.
             for analysis in analyse(plan, past_faults=True):
                 tally.add(analysis, hidden_by_faults(analysis), urgent=True)
+
+
+def _with_safety(
+    tally: Tally, found: Iterable[tuple[Analysis, Family | None]]
+) -> Iterator[tuple[Analysis, Family | None, bool]]:
+    """Each with whether its values mean anything, which they do not after a stray access or a race."""
+    for analysis, family in found:
+        yield analysis, family, not (tally.add(analysis, analysis.results, urgent=True) or analysis.stopped)
+        if tally.refuter.is_done:
+            return
 
 
 def _shared(plans: Iterable[Plan]) -> list[Plan]:
