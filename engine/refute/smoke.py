@@ -204,7 +204,7 @@ def _replayed(analysis: Analysis, wrong: Obligation, point: Point, scaled: Patte
     # A comparison of values passes over the elements that have none.
     missing = [kind(element, wrong.location, wrong.condition) for kind in (never_written, undefined)]
     masked = MASKED_PATTERNS if any(tensor.infinities for tensor in tensors) else ()
-    pending, found, error = [first, *masked], None, None
+    pending, found, error = [first, *masked, *search_hints.past_masks(analysis)], None, None
     while pending:
         call = ConcreteCall(analysis, point, pattern := pending.pop(0), effort=LIMITS.smoke_work)
         call = call.redrawn(centred(element, wrong.symptom.formula, call)) if scaled and pattern.recipes else call

@@ -81,10 +81,15 @@ def _raised(height: float, scale: float, *parts: str) -> Family:
     return family
 
 
-def _near_the_top(subject: SearchSpace) -> Iterator[Pattern]:
+def _near_the_top(prefix: str = "") -> Family:
     """A scaled gradient in float16 comes near 65504, so a part of a sum may overflow though the whole does not."""
-    for name in [tensor.name for tensor in subject.tensors if tensor.dtype == F16][: -_SINGLED_OUT - 1 : -1]:
-        yield subject.pattern(f"normal * 15000 in {name}, and normal in the rest", {name: Recipe(scale=15000)})
+
+    def family(subject: SearchSpace) -> Iterator[Pattern]:
+        names = [tensor.name for tensor in subject.tensors if tensor.dtype == F16 and tensor.name.startswith(prefix)]
+        for name in names[::-1][:_SINGLED_OUT]:
+            yield subject.pattern(f"normal * 15000 in {name}, and normal in the rest", {name: Recipe(scale=15000)})
+
+    return family
 
 
 def _past_constants(subject: SearchSpace) -> Iterator[Pattern]:
@@ -167,8 +172,8 @@ def _whole(subject: SearchSpace) -> Iterator[Pattern]:
 
 FAMILIES: Mapping[Hazard, Sequence[Family]] = {
     Hazard.OVERFLOW: (
-        *(_scales(100, 1, 10, 3000, 2e5), _near_the_top, _raised(200, 1, "last place", "first place")),
-        _one_scaled(100),
+        *(_near_the_top("grad_output"), _scales(100, 1, 10, 3000, 2e5), _near_the_top()),
+        *(_raised(200, 1, "last place", "first place"), _one_scaled(100)),
         *(_means(200, -200), _past_constants, _opposed, _ends, _raised(2e4, 1, "last third")),
     ),
     Hazard.UNDERFLOW: (

@@ -83,6 +83,33 @@ def test_a_slow_proof_in_floats_waits_for_a_run(monkeypatch):
 
 
 @triton.jit
+def first_half(X, Y, MASK: tl.constexpr):
+    at = tl.arange(0, 16)
+    scores = tl.load(X + at) + tl.where(at < 8, 0, MASK)
+    weights = tl.exp(scores - tl.max(scores))
+    tl.store(Y + at, weights / tl.sum(weights))
+
+
+def first_half_reference(x):
+    return x.masked_fill(torch.arange(16) >= 8, float("-inf")).softmax(0)
+
+
+@pytest.mark.parametrize(("mask", "is_found"), [(-1e4, True), (float("-inf"), False)])
+def test_a_run_tries_scores_that_outweigh_a_finite_mask(monkeypatch, mask, is_found):
+    def masked(x):
+        first_half[(1,)](x, y := torch.empty_like(x), mask)
+        return y
+
+    found = []
+    monkeypatch.setattr(
+        smoke.SmokeRun, "beside", lambda self, analysis, proof: found.append(self.run(analysis)) or proof()
+    )
+    spec = frontends.lower(first_half_reference, parse_signature(["x=f32[16]"], []), "reference").spec
+    judge.judge(frontends.trace(masked, spec.signature), spec.signature, spec, frontends.BUILDS)
+    assert bool(found[0]) is is_found
+
+
+@triton.jit
 def double(X, Y):
     at = tl.program_id(0) * 512 + tl.arange(0, 512)
     tl.store(Y + at, 2 * tl.load(X + at))
