@@ -12,6 +12,7 @@ from formalera.domains.induction.ranking import best_so_far
 from formalera.domains.induction.solving import by_induction, without_scans
 from formalera.domains.induction.system import ClosedForm, System, Variable
 from formalera.domains.normal.equality.comparison import Comparison, LemmaProver
+from formalera.domains.normal.equality.short_segments import with_argmaxes_named, with_short_segments_unrolled
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules import positions
@@ -122,6 +123,10 @@ def compared(
         formula, term = orders.of_spec(formula), orders.of_kernel(term)
         if (with_top := orders.of_kernel(term, "first")) is not term:
             formula, term = orders.of_kernel(formula, "first"), with_top
+    if (short := with_short_segments_unrolled(facts, term)) is not term:
+        term = short
+        if not (plain := Comparison(facts, *with_argmaxes_named(term, formula), normal)).open_cases():
+            return solved, plain
     if positions.indexing(term) and not any(TermOp.COMPARE in read.ops for read in subterms(formula, TermOp.READ)):
         term = positions.anywhere(lemmas.rewritten(positions.PICKING, facts, term, positions.INDEXING))
     return solved, Comparison(facts, lemmas.with_keys(facts, term), lemmas.with_keys(facts, formula), normal)

@@ -148,12 +148,14 @@ class OutputElement:
         return plain is not solved and not comparison.of(plain).open_cases()
 
     def _open_cases(self, comparison: Comparison, solved: Term, formula: Term, claim: Claim) -> list[OpenCase]:
-        ranges, declared = self._ranges(claim), (t for t in self.buffers.values() if t.dtype.is_float and t.contents)
+        ranges, declared = self._ranges(claim), [t for t in self.buffers.values() if t.dtype.is_float and t.contents]
         comparison.note_nonnegative({t.name for t in declared if input_of(t).span.lo >= 0})
         may_vanish = ranges and TermOp.EXP in solved.ops and _stand_ins(solved) != _stand_ins(formula)
         if may_vanish and comparison.holds_after_underflow(ranges):
             return []
-        return [] if self._holds_without_sentinels(comparison, solved, formula, claim) else comparison.open_cases()
+        cases = [] if self._holds_without_sentinels(comparison, solved, formula, claim) else comparison.open_cases()
+        positive = {t.name for t in declared if input_of(t).span.lo > 0 and not t.infinities}
+        return [] if cases and comparison.holds_if_positive(positive) else cases
 
     def check_value(self, output: SpecOutput, claim: Claim, choices: Choices) -> Iterator[Obligation | str]:
         """Yields the assumptions of its proof too. All the outputs of a call share their `choices`."""

@@ -77,6 +77,18 @@ class Comparison:
             self._unknown = rewritten(self._unknown, TermOp.COMPARE, decided)
             self._term = replace(self._term, undefined=rewritten(self._term.undefined, TermOp.COMPARE, decided))
 
+    def holds_if_positive(self, tensors: Set[str]) -> bool:
+        """A positive number is the exponential of some other, and the normal form knows the sign of that."""
+
+        def raised(read: Term) -> Term:
+            return reals.exp(read) if read.name in tensors and read.sort is Sort.REAL else read
+
+        if tensors.isdisjoint(tensors_read(self._written[1])):
+            return False
+        term, formula = (rewritten(side, TermOp.READ, raised) for side in self._written)
+        other = Comparison(self._facts, term, formula, self._normal.new(Normaliser), lemma=self._is_lemma)
+        return other._holds(other._normal, solver=False)
+
     def of(self, term: Term) -> Comparison:
         """Of another term with the same formula. What it assumes counts for this one."""
         return Comparison(self._facts, term, self._written[1], self._normal, lemma=self._is_lemma)

@@ -111,12 +111,15 @@ def _at_a_segment(facts: Facts, r: Reduction) -> Reduction:
 
 
 def _dominates(facts: Facts, a: Term, b: Term) -> bool:
-    """Whether b is one number, such as a padding, and a has a point that is no less wherever b counts."""
+    """Whether b is a padding, of one number or of none above 0, and a has a point that is no less wherever b counts."""
     (points, where, high), (others, counts, low) = (
         unbind(t, facts.free | a.free | b.free) if t.op is TermOp.MAX_OVER else ((), TRUE, t) for t in (a, b)
     )
     if others or not all(t.sort is Sort.INT or t.op is TermOp.CONST for t in (high, low)):
-        return False
+        if not points or TermOp.READ in low.ops or 1 in signs(facts.assume(counts), low):
+            return False
+        origin = dict.fromkeys(points, ZERO)
+        return -1 not in signs(facts, substitute(high, origin)) and facts.proves(substitute(where, origin))
     facts = facts.assume(counts)
     return -1 not in signs(facts.assume(where), high - low) and facts.proves(exists(points, where))
 

@@ -29,6 +29,8 @@ TWINS = {
     "padded_scatter": [("token < T", "token <= T"), ("token < T", "token < T - 1")],
     "guarded_max": [("len(v), len(v), BN", "len(v), 20, BN"), ('top, den, acc = float("-inf")', "top, den, acc = 0.0")],
     "scaled_as_it_goes": [("den / total * alpha", "den / total"), ("tl.exp(s - own)", "tl.exp(s) * tl.exp(-own)")],
+    "accept_drafts": [("rejected = True", "rejected = False"), ("argmax(1)", "argmin(1)")],
+    "padded_argmax": [("tl.argmax(p / noise, 0)", "tl.argmax(tl.where(v < V, p / noise, 0.01), 0)")],
     "round_away": [("libdevice.round(", "libdevice.floor(")],
 }
 DOUBTED = [
@@ -75,3 +77,7 @@ def test_the_last_offset_may_size_the_grid():
 def test_padding_that_is_not_declared_distinct_races():
     args = ["x=f32[P,8]", "ids=i32[P] in 0..T", "like=f32[T,8]"]
     assert verify("padded_scatter", args=args).result != "PASSED"
+
+
+def test_padding_of_zero_wins_if_quotients_may_be_negative():
+    assert verify("padded_argmax", args=["p=f32[T,5]", "noise=f32[T,5] in -100..-1"]).result == "FAILED"
