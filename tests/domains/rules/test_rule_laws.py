@@ -13,12 +13,13 @@ from formalera.domains.normal.form import Normaliser
 from formalera.domains.polyhedra import Facts
 from formalera.domains.rules.algebra import ALGEBRA
 from formalera.domains.rules.guards import GUARDS
-from formalera.domains.rules.positions import POSITIONS
+from formalera.domains.rules.positions import PICKING, POSITIONS
 from formalera.domains.rules.rewriter import Rewriter
 from formalera.domains.rules.underflow import Underflow
-from formalera.domains.terms import ONE, ZERO, scans, var
+from formalera.domains.terms import ONE, ZERO, equal, scans, substitute, var
 from formalera.domains.terms.core import replace, subterms
 from formalera.domains.terms.formats import rounding
+from formalera.domains.terms.integers import within
 from formalera.domains.values.magnitudes import MAGNITUDES
 from formalera.domains.values.signs import SIGNS
 from formalera.extend import Domain, Phase, Rule, TermOp, const, reals, select
@@ -61,7 +62,24 @@ def test_guards(rule):
     assert check_rule(rule, shapes=shapes, terms=60) > 3
 
 
-@named(POSITIONS)
+@named(PICKING)
+def test_picking(rule):
+    def best(row):
+        return within(scans.first_greatest(J, IN_ROW, row), 0, 2)
+
+    def in_blocks(width, way):
+        k, block = var("k"), var("block")
+        row = reals.read("x", [I + 3 * block + J])
+        tops = substitute(reals.max_over([J], IN_ROW, row), {block: k})
+        won = within(scans.first_greatest(k, (k >= 0) & (k < 2), tops), 0, 1)
+        return substitute(width * block + way * best(row), {block: won})
+
+    shapes = [lambda a, b, s=s: in_blocks(*s) for s in ((3, 1), (3, -1), (1, 1), (-3, 1))]
+    shapes += [lambda a, b, s=s: reals.total([J], IN_ROW, select(equal(J + s, best(ROW)), ROW, ZERO)) for s in (0, 1)]
+    assert check_rule(rule, shapes=shapes, terms=60)
+
+
+@named([rule for rule in POSITIONS if rule not in PICKING])
 def test_positions_with_a_small_number_put_in(rule):
     def rewrite(prover, facts, term):
         result = rule.rewrite(prover, facts, term)
