@@ -86,6 +86,12 @@ class _Locks:
         self._casts: dict[Op, Op] = {}  # For a store, its share in the buffer's dtype.
         self.sections: list[LockedSection] = []
         self.dropped: set[Register] = set()  # What depends on who held the lock before.
+        self._values: dict[str, int] = {}
+
+    def _agreed(self, role: str, value: int) -> int:
+        """A section's tests are tried at its own values alone, so every other section must write the same."""
+        _require(self._values.setdefault(role, value) == value)
+        return value
 
     def _number(self, register: Register, given: Mapping[Register, int] | None = None) -> int:
         """Of a scalar that is computed from small literals and the `given` registers."""
@@ -142,14 +148,15 @@ class _Locks:
         if _kind(take) == "cas":
             expected, written = self._definitions[written].operands
             _require(self._number(expected) == free)
-        waits = [self._number(spin.condition, {take.out: found}) for found in (free, self._number(written))]
+        held = self._agreed("held", self._number(written))
+        waits = [self._number(spin.condition, {take.out: found}) for found in (free, held)]
         _require(waits == [False, True] and self._same_place(take, release) and self._number(take.operands[1]))
         # One thread takes and frees the lock. The others learn of the first from its result, and need a barrier before
         # the second. Only the two orderings then make the section's accesses visible to the next holder.
         effects = [statement for statement in inside if not _is_pure(statement)]
         _require(effects and _kind(effects[-1]) is Primitive.BARRIER)
-        _require(self._b.orderings[take.out] in ("acq_rel", "acquire"))
-        _require(self._b.orderings[release.out] in ("acq_rel", "release"))
+        _require(self._b.orderings.get(take.out) in ("acq_rel", "acquire"))
+        _require(self._b.orderings.get(release.out) in ("acq_rel", "release"))
         self.dropped.update((take.out, release.out))
         lock = self._b.register(take.out.dtype, ())
         acquire = Op(Primitive.LOAD, lock, take.operands[:2], pointee_of(take), take.location)
@@ -220,7 +227,7 @@ class _Locks:
         _require(len(writes) == 1 and _kind(setter := writes[0]) in (Primitive.STORE, "exchange"))
         loads = [op for op in ops_in(inside, Primitive.LOAD) if op in inside and self._same_place(op, setter)]
         _require(len(loads) == 1 and self._number(setter.operands[1]))
-        is_then, marked = setter in branch.then, self._number(setter.operands[2])
+        is_then, marked = setter in branch.then, self._agreed("marked", self._number(setter.operands[2]))
         taken = [self._number(branch.condition, {loads[0].out: found}) for found in (0, marked)]
         _require(taken == [is_then, not is_then])
         self.dropped.update(filter(None, (loads[0].result, setter.result)))

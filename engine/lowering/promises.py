@@ -38,9 +38,19 @@ def _multiple_of(b: Builder, axes: Axes, tile: Register, hint: Hint) -> None:
                 b.promise(_any(b, holds, b.map(Primitive.AND, maybe, continues)), hint.text(axis))
                 holds = _any(b, holds, b.opaque(_UNSURE, BOOL))
             holds = _any(b, holds, surely)
-            if hint.unit > 1 and len(tile.shape) > 1 < tile.shape[axis] and known.most == 1 and not axes.reshapes:
+            if hint.unit > 1 and tile.shape[axis] > 1 and known.most == 1 and _keeps_its_runs(b, axes, tile):
                 holds = _any(b, holds, _varies(b, tile, axis))
         b.promise(holds, hint.text(axis))
+
+
+def _keeps_its_runs(b: Builder, axes: Axes, pointers: Register) -> bool:
+    """Whether they are consecutive along some axis, and no pointers made from them can be along another.
+
+    If they are along none, a new axis inherits their alignment. A reshape or a later hint can make runs too.
+    """
+    later = (hint for tile, own in b.hints.items() if tile is not pointers for hint in own if hint.unit > 1)
+    has_runs = any(axes.of(pointers, axis).contiguity > 1 for axis in range(-len(pointers.shape), 0))
+    return has_runs and not axes.reshapes and all(hint.name != "tl.max_contiguous" for hint in later)
 
 
 def _varies(b: Builder, pointers: Register, axis: int) -> Register:

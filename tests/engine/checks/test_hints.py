@@ -94,3 +94,20 @@ def test_the_alignment_of_a_matrix_of_pointers(offsets, expected):
         tl.store(Y + i, tl.sum(tl.load(rows), 0))
     """
     assert expected in analyzed(body, where=["65536 <= N <= 2**20"])
+
+
+@pytest.mark.parametrize(
+    ("offsets", "loaded"),
+    [
+        ("i[:, None] * 65 + i[None, :] * 9", "tl.sum(tl.load(rows[:, :, None] + i[None, None, :]), 2)"),
+        ("i[:, None] * 17 + i[None, :] * 17", "tl.load(tl.max_contiguous(rows + i[None, :] * -16, [1, 16]))"),
+    ],
+    ids=["a new axis", "a later hint"],
+)
+def test_runs_that_are_made_later_inherit_a_false_alignment(offsets, loaded):
+    body = f"""
+        i = tl.arange(0, 16)
+        rows = tl.multiple_of(X + ({offsets}), [16, 16])
+        tl.store(Y + i, tl.sum({loaded}, 0))
+    """
+    assert BROKEN in analyzed(body, where=["65536 <= N <= 2**20"])

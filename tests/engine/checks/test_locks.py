@@ -84,3 +84,19 @@ def test_a_lock_that_may_not_guard_its_sum_does_not_pass(source, old, new, reaso
 def test_a_wrong_share_is_refuted():
     (finding,) = checked(PLAIN, "+ share", "+ share * 2").findings
     assert finding.code == "wrong-value"
+
+
+@pytest.mark.parametrize(
+    ("source", "second", "result"),
+    [
+        (FLAGGED, {}, "PASSED"),
+        (FLAGGED, {"% 4) == 0": "% 4) != 2", "% 4, 1)": "% 4, 2)"}, "UNKNOWN"),  # It takes 1 for "nothing yet".
+        (PLAIN.replace("!= 0", "== 1"), {"0, 1) == 1": "0, 2) == 2"}, "UNKNOWN"),  # Neither waits for the other.
+    ],
+)
+def test_two_sections_must_understand_each_other(source, second, result):
+    first = again = source[source.index("    share =") : source.index("def run")]
+    for old, new in second.items():
+        again = again.replace(old, new)
+    twice, reference = source.replace(first, first + again), "2 * x.view(-1, 4, x.shape[1]).sum(0)"
+    assert verified(twice, reference, ["x=f32[8,64]"], []).result == result
