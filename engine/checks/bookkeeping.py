@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import ONE, Sort, Term, TermOp
+from formalera.domains.terms.polynomials import add_up
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import READ
 from formalera.engine.ir.operators import elements, plain_name
@@ -59,8 +60,15 @@ def scalars(steps: Sequence[tuple[int, Compute]]) -> set[int]:
     return found if len(found) <= LIMITS.scalar_operations else set()
 
 
-def last_folds(analysis: Analysis, steps: Sequence[tuple[int, Compute]]) -> set[int]:
-    """The numbers of the steps that fold the few partial results that one launch has left of a large tensor."""
+def _folded(step: Compute) -> Term:
+    return _SHRINKING * (elements(step.sources[0].sizes) - elements(step.target.sizes))
+
+
+def last_folds(analysis: Analysis, spec: Spec, steps: Sequence[tuple[int, Compute]]) -> set[int]:
+    """The numbers of the steps that fold the few partial results that one launch has left of a large tensor.
+
+    A tensor may be large for no reason, and a fold may come in slices. So their sum is held against the task too.
+    """
 
     def is_last_fold(number: int, step: Compute) -> bool:
         if plain_name(step.name) not in _FOLDS or len(step.sources) != 1:
@@ -70,7 +78,8 @@ def last_folds(analysis: Analysis, steps: Sequence[tuple[int, Compute]]) -> set[
         if not writers or isinstance(writers[-1][0].step, Compute):
             return False
         read = {analysis.memory.buffers[a.buffer] for a in writers[-1][1] if a.kind == READ}
-        folded = _SHRINKING * (elements(partials.sizes) - elements(step.target.sizes))
-        return any(analysis.facts.proves(folded <= elements(tensor.sizes)) for tensor in read)
+        return any(analysis.facts.proves(_folded(step) <= elements(tensor.sizes)) for tensor in read)
 
-    return {number for number, step in steps if is_last_fold(number, step)}
+    found = {number: step for number, step in steps if is_last_fold(number, step)}
+    task = add_up(elements(t.sizes) for t in spec.signature.tensors) if spec.operations is None else spec.operations
+    return {*found} if found and analysis.facts.proves(add_up(map(_folded, found.values())) <= task) else set()

@@ -164,7 +164,7 @@ def _not_allowed(analysis: Analysis, spec: Spec, steps: Sequence[tuple[int, Comp
     """Each names the others, so that one answer can mend them all."""
     found = [(number, step) for number, step in steps if not spec.allows(step.name)]
     spared = bookkeeping.scalars(steps) | bookkeeping.index_tables(analysis, spec) if found else set()
-    spared |= bookkeeping.last_folds(analysis, found)
+    spared |= bookkeeping.last_folds(analysis, spec, found)
     left = [step for number, step in found if number not in spared]
     places = [*dict.fromkeys(f"{step.name} (line {step.location.line})" for step in reversed(left))]
     notes = (f"in all, it computes {', '.join(places[: LIMITS.listed_operations])}",) if len(places) > 1 else ()

@@ -42,6 +42,16 @@ def partial_kernel(X, Y, B: tl.constexpr):
     x = tl.load(X + tl.program_id(0) * B + tl.arange(0, B))
     tl.store(Y + tl.program_id(0), tl.sum(x * x))
 
+@triton.jit
+def square_kernel(X, Y, SPARE):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.load(SPARE)
+    tl.store(Y + i, tl.load(X + i) * tl.load(X + i))
+
+def squares(x, spare):
+    square_kernel[(x.numel() // 64,)](x, y := torch.empty_like(x), x.new_zeros(spare))
+    return y
+
 def partials(x, block):
     partial_kernel[(x.numel() // block,)](x, y := x.new_empty(x.numel() // block), block)
     return y
@@ -307,8 +317,14 @@ def test_feedback_names_nothing_of_torchs_insides(gate, statement):
         ("partials(y, 32).sum()", "torch computes sum"),
         ("partials(y, 64).abs().sum()", "torch computes sum"),
         ("partials(y, 64)[1:].sum()", "wrong value"),
+        ("squares(y, 1 << 20).sum()", "torch computes sum"),  # A large tensor that has no part in the result.
     ],
 )
 def test_torch_may_fold_a_few_partial_results(gate, answer, feedback):
     outcome = check(gate, "y", "(y * y).sum()", answer)
     assert feedback in outcome.feedback if feedback else outcome.passed, outcome.feedback
+
+
+def test_torch_may_not_fold_everything_in_slices(gate):
+    answer = "torch.cat([rows.sum(1) for rows in squares(y, 1 << 16).view(4, 16, 64)])"
+    assert "torch computes sum" in check(gate, "y", "(y * y).view(64, 64).sum(1)", answer).feedback
