@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
+from formalera.domains.core.dtypes import BF16
 from formalera.domains.core.interval import EVERYTHING, Interval
 from formalera.domains.normal.form import Normaliser
 from formalera.domains.normal.spans import WHOLE, Spans
@@ -18,6 +19,7 @@ from formalera.domains.rules.powers import TooLarge
 from formalera.domains.terms import FALSE, Sort, Term, TermOp, reals
 from formalera.domains.terms.cases import number_of
 from formalera.domains.terms.core import BINDERS, rebind, rebuild, rewritten, subterms, unbind
+from formalera.domains.terms.polynomials import monomials
 from formalera.domains.values.definedness import extended
 
 _MARGIN = 2.0**-11  # A cast to an integer may follow. This leaves room for 2^13 roundings of float32.
@@ -32,24 +34,42 @@ def _limit(term: Term) -> tuple[float, Term] | None:
 
 
 def leaves_room(formula: Term) -> bool:
-    """Not if what it makes an integer of has passed through 16 bits: then 127 may come out as 127.5."""
-    calls = subterms(formula, TermOp.FUNCTION, TermOp.TRUNCATE)
-    whole = (t for t in calls if t.op is TermOp.TRUNCATE or t.name in WHOLE)
-    return all(cast.rounding.bits > 16 for t in whole for cast in subterms(t, TermOp.ROUNDED))
+    """Not if what it makes an integer of has passed through 16 bits: then 127 may come out as 127.5.
+
+    Nor if anything passes through 8, which is no mere error: 109 comes out as 112.
+    """
+    is_wide = all(cast.rounding.bits > 8 for cast in subterms(formula, TermOp.ROUNDED))
+    return is_wide and all(cast.rounding.bits > 16 for t in _wholes(formula) for cast in subterms(t, TermOp.ROUNDED))
+
+
+def _wholes(term: Term) -> list[Term]:
+    return [t for t in subterms(term, TermOp.FUNCTION, TermOp.TRUNCATE) if t.op is TermOp.TRUNCATE or t.name in WHOLE]
 
 
 def without_idle_limits(normal: Normaliser, facts: Facts, term: Term, declared: Mapping[str, Interval]) -> Term:
     if TermOp.REAL_MAX not in term.ops or not (declared or {TermOp.POWER, TermOp.FUNCTION} <= term.ops):
         return term
     spans = Spans(normal, lambda facts, read: declared.get(read.name, EVERYTHING), _MARGIN)
+    rounded = (TermOp.ROUNDED, TermOp.ADD) if _wholes(term) else (TermOp.ROUNDED,)
+
+    def form(facts: Facts, y: Term) -> Term:
+        return normal.normalise(facts, extended(rewritten(y, TermOp.FLOAT, lambda rounding: rounding.args[0])).real)
+
+    def may_stray(facts: Facts, part: Term) -> bool:
+        """The normal form shows neither an overflow, nor the roundings of terms that cancel, which a jump magnifies."""
+        if part.op is TermOp.ROUNDED:
+            span = Interval(0, 0) if part.rounding.holds(BF16) else spans(facts, form(facts, part))
+            return max(-span.lo, span.hi) > part.rounding.largest
+        own, *each = (len(monomials(form(facts, t))) for t in (part, *part.args))
+        return own < sum(each)
 
     def least(facts: Facts, y: Term) -> float:
         is_ranged = all(read.name in declared for read in subterms(y, TermOp.READ) if read.sort is Sort.REAL)
         is_scaled = any(t.number == -1 and TermOp.REAL_MAX in t.ops for t in subterms(y, TermOp.POWER))
         if (is_ranged or is_scaled) and TermOp.UNKNOWN not in y.ops and extended(y).infinite is FALSE:
             with suppress(TooLarge):
-                exact = rewritten(y, TermOp.FLOAT, lambda rounding: rounding.args[0])
-                return spans(facts, normal.normalise(facts, extended(exact).real)).lo
+                if not any(may_stray(facts, part) for part in subterms(y, *rounded)):
+                    return spans(facts, form(facts, y)).lo
         return -math.inf
 
     @cache

@@ -286,12 +286,15 @@ class Orders:
     def _ranks_alike(self, facts: Facts, point: Term, own: Term, theirs: Term) -> bool:
         """Both are finite, and the spec's key is a rising function of the kernel's."""
         for core in cores(theirs, point, lambda term: self._sign(facts, term)):
-            value = extended(self._plain(core))
             is_equal = tensors_read(core) == tensors_read(own) and self._equal(facts, own, core)
-            if is_equal and self._holds(facts, ~value.undefined & ~value.infinite):
+            if is_equal and self._is_finite(facts, core):
                 self.keys[Keys(facts, own, core)] = None
-                return core is theirs or self._holds(facts, ~extended(self._plain(theirs)).undefined)
+                return core is theirs or self._is_finite(facts, theirs)
         return False
+
+    def _is_finite(self, facts: Facts, key: Term) -> bool:
+        value = extended(self._plain(key))
+        return self._holds(facts, ~value.undefined & ~value.infinite)
 
     def _is_below(self, there: Facts, low: Term, inside: Facts, key: Term) -> bool:
         low = there.simplify(self._plain(low))

@@ -12,7 +12,7 @@ from formalera.domains.floats.products import ANY_ORDER
 from formalera.domains.floats.proof import Stability, stability
 from formalera.domains.floats.ranges import around
 from formalera.domains.floats.recurrences.linear import without_linear_scans
-from formalera.domains.floats.recurrences.orders import stability_of_ranked, with_picks_read
+from formalera.domains.floats.recurrences.orders import check_integer_keys, stability_of_ranked, with_picks_read
 from formalera.domains.floats.recurrences.standins import StandIns
 from formalera.domains.floats.recurrences.states import STATE, Demand, by_steps
 from formalera.domains.floats.setting import HEADROOM, FloatInput, Setting
@@ -40,6 +40,7 @@ def stability_with_state(
         if TermOp.STATE in reference.ops and (claims := by_steps(standins, Demand(facts, kernel, reference))):
             return _step_by_step(facts, claims, setting)
         kernel = standins.resolved(kernel)
+        check_integer_keys(facts, kernel, reference)
     except Unproved as stopped:
         return Stability(stopped=stopped, where=facts.condition)
     if TermOp.PLACE in reference.ops:

@@ -1,7 +1,7 @@
 """A quantiser may leave out a clamp that its scale makes idle, and no other."""
 
 import pytest
-from verifying import verified
+from verifying import pointwise, verified
 
 QUANTISER = """
 @triton.jit
@@ -60,3 +60,18 @@ def test_only_an_idle_clamp_may_go(name):
     reference = f"(x / ({theirs})).{rounding}.to(torch.int8)"
     result = verified(QUANTISER.format(scale=scale), reference, [f"x={dtype}[M,N]"], ["M <= 8", "33 <= N <= 64"])
     assert (result.result == "PASSED") == passes
+
+
+BYTE, HALF = "x.to(tl.float8e5).to(tl.float32)", "x.to(tl.float16).to(tl.float32)"
+ROUNDED_PAST = {
+    "109 becomes 112": (BYTE, "x.to(torch.float8_e5m2).float().clamp(max=110)", "1..109"),
+    "and the kernel clamps it": (f"tl.minimum({BYTE}, 110.0)", "x.to(torch.float8_e5m2).float()", "1..109"),
+    "an overflow": (HALF, "x.half().float().clamp(max=1e5)", "1..90000"),
+    "terms that cancel": ("tl.floor((x + y) - y)", "((x + y) - y).floor().clamp(max=3)", "0..3.9"),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_PAST)
+def test_a_clamp_is_not_idle_if_a_rounding_passes_it(name):
+    kernel, reference, declared = ROUNDED_PAST[name]
+    assert pointwise(kernel, reference, f"f32[N] in {declared}", "f32[N] in 0..1e8").result != "PASSED"

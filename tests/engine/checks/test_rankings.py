@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from verifying import verified
 
 import formalera
 
@@ -196,3 +197,32 @@ def test_the_best_of_the_blocks_is_the_best(how):
 @pytest.mark.parametrize("slip", [{"step": 63}, {"how": "last"}, {"pad": 0.0}, {"step": -64}], ids=str)
 def test_a_slip_in_a_stage_does_not_pass(slip):
     assert in_stages(**slip)(lambda x: x.argmax()).result != "PASSED"
+
+
+BEST_TWO = """
+@triton.jit
+def kernel(X, IDS):
+    e = tl.arange(0, 8)
+    x = tl.load(X + e).to(tl.float32)
+    for k in tl.static_range(2):
+        tl.store(IDS + k, tl.argmax(x, 0))
+        x = tl.where(e == tl.argmax(x, 0), float("-inf"), x)
+
+def run(x, y):
+    kernel[(1,)](x, ids := x.new_empty(2, dtype=torch.int64))
+    return ids[{}]
+"""
+
+
+@pytest.mark.parametrize(("taken", "reference"), [(":", "x.topk(2).indices"), ("0", "x.argmax()")])
+@pytest.mark.parametrize(("declared", "passes"), [("0..2**24", True), ("0..2**24+1", False)])
+def test_a_float_must_hold_the_integers_that_it_ranks(taken, reference, declared, passes):
+    result = verified(BEST_TWO.format(taken), reference, [f"x=i32[8] in {declared}", "y=f32[1]"], [])
+    assert (result.result == "PASSED") == passes
+
+
+@pytest.mark.parametrize(("shift", "passes"), [("-1..0", True), ("-inf..0", False)])
+def test_an_infinite_shift_makes_all_keys_tie(shift, passes):
+    reference = "(x + y).sort(descending=True, stable=True).indices[:2]"
+    result = verified(BEST_TWO.format(":"), reference, ["x=f32[8]", f"y=f32[1] in {shift}"], [])
+    assert (result.result == "PASSED") == passes
