@@ -145,8 +145,8 @@ class Summary:
         values = self.run.values
         for v in (v for v in self.loop.carried if v.current.dtype.is_float):
             for lanes_there, step in self._as_seen(v):
-                parts = (substitute(values[r], lanes_there) for r in (v.current, v.initial))
-                if (plain := without_guard(step, *parts, self.counter)) is not step:
+                current, initial = (substitute(values[r], lanes_there) for r in (v.current, v.initial))
+                if (plain := without_guard(step, current, initial, self.counter)) is not step:
                     values.update({w.next: replace(values[w.next], {step: plain}) for w in self.loop.carried})
 
     def _as_seen(self, variable: Carried) -> list[tuple[dict[Term, Term], Term]]:
