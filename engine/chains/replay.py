@@ -219,6 +219,7 @@ class _Device:
         self._given = {slot.tensor.name: slot for slot in replay.claim.given if slot.value}
         self._memory: dict[str, np.ndarray] = {}
         self._runs: dict[int, _ModelRun] = {}
+        self._scratch: dict[str, list[View]] = {}  # Buffers that a call has used for more than its outputs, with those.
 
     def meant(self, slot: ChainSlot) -> _Tensor:
         claim, value, point = self._replay.claim, slot.value, self._point
@@ -258,6 +259,8 @@ class _Device:
             self._flat(view.buffer)[self._offsets(view)] = values
 
     def read(self, view: View) -> _Tensor:
+        if view not in self._scratch.get(view.buffer, [view]):
+            raise NotEvaluable(f"no spec says what a kernel leaves in {view.buffer}")
         slot = self._given.get(view.buffer)
         if view.buffer not in self._memory and slot and isinstance(drawn := self.meant(slot), _Drawn):
             return drawn if view == entire(slot.tensor) else np.asarray(drawn.at(self._offsets(view)))
@@ -277,5 +280,7 @@ class _Device:
             span = self._replay.drawn(tensor, sizes, 0).span if tensor.contents else None
             if span and not np.all((span[0] <= (dense := self._replay.dense(values))) & (dense <= span[1])):
                 raise NotEvaluable(f"`{tensor.name}` is outside the range that {spec.id} takes")
+        outputs = [*instance.outputs.values()]
+        self._scratch.update({view.buffer: outputs for view in instance.written if view not in outputs})
         for position, view in instance.outputs.items():
             self._write(view, self._replay.applied(spec, position, sizes, given))

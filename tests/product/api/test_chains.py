@@ -193,6 +193,16 @@ NOT_PROVED = {
     "a note in the cache": ({LOOP: "    cache['note'] = seen\n" + LOOP}, "with the key 'note'"),
     "a note on a tensor": ({STORE_K: STORE_K + "; keys.note = 1"}, "plain tensor"),
     "another stream": ({RESIDUAL: "with torch.cuda.stream(torch.cuda.Stream()): " + RESIDUAL}, "not modelled"),
+    "a right use of what a kernel leaves beside its outputs": (
+        {
+            'h, cache[at + "conv.past"] = ops.conv(x, weights[at + "conv.w"], past)': (
+                "joined, h = torch.cat([past, x]), torch.empty_like(x)\n"
+                '    ops._conv[(len(x),)](joined, weights[at + "conv.w"], h)\n'
+                '    _, cache[at + "conv.past"] = joined[-1:].clone(), joined[-1:].clone()'
+            )
+        },
+        "no spec says",
+    ),
     "a counter": ({IMPORT: IMPORT + "CALLS = []\n", LOOP: "    CALLS.append(1)\n" + LOOP}, "on every call"),
     "a result in the cache's memory": (
         {
