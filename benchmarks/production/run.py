@@ -32,6 +32,7 @@ from formalera.runtime.pool import Lost, Pool, Task
 from formalera.runtime.workers import Fork
 
 COMMANDS = ("analyze", "verify")
+_PATIENCE = 3  # Seconds on the clock for each of the CPU. The limit on the CPU does not reach the compiler's processes.
 
 
 class Outcome(NamedTuple):
@@ -45,7 +46,8 @@ class Outcome(NamedTuple):
 
 
 def _check(calls: Sequence[Call], number: int, command: str, seconds: int) -> Outcome:
-    call, keywords = calls[number], calls[number].keywords
+    call = calls[number]
+    keywords = {**call.keywords, "timeout": _PATIENCE * seconds}
     if command == "verify":
         if call.reference is None:
             return Outcome("UNKNOWN", remark="it has no reference")
@@ -53,7 +55,7 @@ def _check(calls: Sequence[Call], number: int, command: str, seconds: int) -> Ou
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
     try:
-        report = getattr(formalera, command)(place(call.function), **keywords, no_cache=True, jobs=1, timeout=1e4)
+        report = getattr(formalera, command)(place(call.function), **keywords, no_cache=True, jobs=1)
     except UsageError as error:
         return Outcome("UNKNOWN", remark=f"usage error: {error}")
     remarks = [f"{Path(f.file or '').name}:{f.line}: {f.message}" for f in report.findings]
