@@ -17,7 +17,7 @@ from formalera.domains.terms.core import subterms, unbind
 from formalera.domains.terms.polynomials import factors, from_factors, monomials
 from formalera.domains.values.signs import NONNEGATIVE, signs
 
-WHOLE = {"floor": math.floor, "rint": round}
+WHOLE: dict[str, Callable[[float], int]] = {"floor": math.floor, "rint": round}
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from formalera.domains.polyhedra import Facts
 from formalera.engine.checks import contract, weights
 from formalera.engine.checks.compiled.builds import check_shared_memory
 from formalera.engine.checks.floats import check_floats
+from formalera.engine.checks.indexing import check_indices
 from formalera.engine.checks.locks import require_locks_hold
 from formalera.engine.checks.races import Races
 from formalera.engine.checks.raising import check_raising
 from formalera.engine.checks.safety import check_events, check_grid, legal_grid
-from formalera.engine.checks.scatters import check_scatter
 from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.interpret.events import Barrier, Event, MemoryAccess
 from formalera.engine.interpret.memory import KnownWrite
@@ -84,8 +84,8 @@ def _locks(step: ExecutedStep) -> None:
         require_locks_hold(step.facts, step.before.memory, step.lowered.locks, accesses)
 
 
-def _scatter(step: ExecutedStep) -> Iterable[CheckResult]:
-    return check_scatter(step.before, torch) if isinstance(torch := step.stage.step, Compute) else ()
+def _indices(step: ExecutedStep) -> Iterable[CheckResult]:
+    return check_indices(step.before, torch) if isinstance(torch := step.stage.step, Compute) else ()
 
 
 def _races(step: ExecutedStep) -> Iterator[CheckResult]:
@@ -103,7 +103,7 @@ STEP_CHECKS: tuple[Check[ExecutedStep], ...] = (
     Check("shared memory", lambda step: check_shared_memory(step.facts, step.units)),
     Check("locks", _locks),
     Check("races", _races),
-    Check("indices of a scatter", _scatter),
+    Check("indices of a gather or a scatter", _indices),
 )
 # These two read a tile's extent only as a term, so one proof may serve several blocks.
 OUTPUTS, FLOATS = Check("outputs", contract.check_outputs), Check("floats", check_floats)

@@ -87,6 +87,17 @@ def test_a_scatter_raises_for_an_index_out_of_range(ids, result):
     assert ("ids has only indices that aten.scatter_add_ accepts" in report.assumptions) == (not ids)
 
 
+@pytest.mark.parametrize(("ids", "result"), [("0..E-1", "PASSED"), ("-1..E-1", "PASSED"), ("0..E", "UNKNOWN")])
+def test_a_gather_raises_though_no_output_has_it(ids, result):
+    def run(ids, x):
+        _, y = x[ids], torch.empty_like(x)
+        double[(len(x),)](x, y, *[torch.arange(len(x), device=x.device)] * 2)
+        return y
+
+    report = formalera.analyze(run, args=[f"ids=i64[T] in {ids}", "x=f32[E]"], where="T <= 16 and E <= 4", jobs=1)
+    assert report.result == result
+
+
 @triton.jit
 def double(X, Y, SOURCE, TARGET):
     i = tl.program_id(0)

@@ -1,4 +1,4 @@
-"""torch raises if a scatter has an index out of range. Its formula alone would just leave that write out."""
+"""torch raises if a gather or a scatter has an index out of range, even where no output has that element."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from formalera.engine.ir.obligations import Undecided
 from formalera.engine.ir.plan import Compute
 
 _SCATTERS = re.compile(r"aten\._?(scatter(_add)?|index_(put|put_impl|add|copy))_?")
+_GATHERS = re.compile(r"aten\.(gather|index|index_select|embedding)")
 
 
 def _strays(step: Compute, term: Term) -> Iterator[Term]:
@@ -36,10 +37,16 @@ def _strays(step: Compute, term: Term) -> Iterator[Term]:
         yield from _strays(step, arg)
 
 
-def check_scatter(before: Analysis, step: Compute) -> Iterator[Undecided | str]:
-    if step.formula is None or not _SCATTERS.fullmatch(step.name):
+def _raises(step: Compute, formula: Term) -> Term:
+    if _GATHERS.fullmatch(step.name):  # Its formula chooses the element if the indices are in range.
+        return ~formula.args[0] if formula.op is TermOp.SELECT else FALSE
+    return any_of(_strays(step, formula)) if _SCATTERS.fullmatch(step.name) else FALSE
+
+
+def check_indices(before: Analysis, step: Compute) -> Iterator[Undecided | str]:
+    if step.formula is None or (raises := _raises(step, step.formula)) is FALSE:
         return
-    probe = replace(step, formula=select(any_of(_strays(step, step.formula)), ONE, ZERO))
+    probe = replace(step, formula=select(raises, ONE, ZERO))
     write = run_compute(probe, before.facts, before.memory, len(before.stages))[-1]
     stray = before.facts.assume(write.where).simplify(write.value)
     if stray in (ZERO, FALSE):
