@@ -148,8 +148,12 @@ def _examine(
     found = proof_log.toward("safety", (analysis for plan in plans for analysis in along_paths(plan, spec, analyse)))
     checked = _with_safety(tally, ((analysis, None) for analysis in found) if apart else with_families(found))
     # Where sizes choose between kernels, a long proof of one's values must not hide another's stray access.
-    for analysis, family, is_safe in [*checked] if len({frozenset(plan.kernels) for plan in plans}) > 1 else checked:
-        goes_on = is_safe and not tally.refuter.is_done
+    ahead = [*checked] if len({frozenset(plan.kernels) for plan in plans}) > 1 else []
+    is_settled = bool(ahead) and tally.refuter.failed and not thorough
+    for analysis, family, is_safe in ahead or checked:
+        goes_on = is_safe and not (is_settled or tally.refuter.is_done)
+        if is_safe and is_settled:
+            tally.add(analysis, [Undecided("results were not checked, since other sizes have a fault", None)])
         tally.analyses.append(_examine_results(tally, analysis, smoke, family) if goes_on else analysis)
         families[tally.analyses[-1]] = family
     if tally.refuter.is_done:

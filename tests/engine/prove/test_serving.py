@@ -81,3 +81,32 @@ def test_padding_that_is_not_declared_distinct_races():
 
 def test_padding_of_zero_wins_if_quotients_may_be_negative():
     assert verify("padded_argmax", args=["p=f32[T,5]", "noise=f32[T,5] in -100..-1"]).result == "FAILED"
+
+
+TWO_KERNELS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def small(X, O):
+    tl.store(O + tl.program_id(0), tl.load(X + tl.program_id(0)) + {added})
+
+@triton.jit
+def large(X, O):
+    tl.store(O + tl.program_id(0), tl.load(X + tl.program_id(0) + {shift}))
+
+def run(x):
+    o = torch.empty_like(x)
+    (small if len(x) < 50 else large)[(len(x),)](x, o)
+    return o
+
+def reference(x):
+    return x.clone()
+"""
+
+
+@pytest.mark.parametrize(("added", "shift", "fault"), [(0, 0, ""), (1, 0, "wrong value"), (1, 1, "out-of-bounds")])
+def test_where_sizes_choose_the_kernel_safety_comes_first(added, shift, fault):
+    Path("case.py").write_text(TWO_KERNELS.format(added=added, shift=shift))
+    report = formalera.verify("case.py::run", reference="case.py", args=["x=f32[N]"], where=["N <= 100"])
+    assert report.result == ("FAILED" if fault else "PASSED")
+    assert all(fault in finding.message for finding in report.findings)
