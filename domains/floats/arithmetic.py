@@ -13,6 +13,7 @@ from formalera.domains.floats.bounds import ErrorBound, number, plus, summed, ti
 from formalera.domains.floats.estimates import NOUGHT, SUBNORMAL, Count, Estimate, Overflow, Scope, Slope, infinity
 from formalera.domains.floats.hazards import Hazard
 from formalera.domains.floats.names import symbol
+from formalera.domains.floats.products import at_most
 from formalera.domains.floats.ranges import Range, point
 from formalera.domains.floats.setting import OPERAND_ROUNDINGS, RATIO, FloatInput
 from formalera.domains.floats.side import Line, Side
@@ -103,7 +104,9 @@ def add(side: Side, scope: Scope, parts: Sequence[Estimate]) -> Estimate:
         return Estimate(value, span, bound, count._replace(factor=count.factor * loss), typical=span.largest)
     if not same_sign:
         beside = _BESIDE_CONSTANT * max((part.span.least for part in parts if part.is_scalar), default=0)
-        terms = [_as_constant(side, part) if part.span.largest <= beside else part.bound for part in parts]
+        terms = [
+            _as_constant(side, scope, part, beside) if part.span.largest <= beside else part.bound for part in parts
+        ]
         side.suspects.append(side.stop(Hazard.CANCELLATION, "a sum may be far smaller than its terms"))
         # At the end of the range where the terms cancel, their errors are not small beside the sum.
         low, high = (sum(ranges.product(abs(part.span[end]), _share(side, part)) for part in parts) for end in (0, 1))
@@ -139,7 +142,10 @@ def with_factor(side: Side, scope: Scope, e: Estimate, *, always: bool = False) 
     return replace(e, as_factor=cache(lambda: side.as_factor(scope, replace(e, as_factor=lambda: e.bound))))
 
 
-def _as_constant(side: Side, e: Estimate) -> ErrorBound:
+def _as_constant(side: Side, scope: Scope, e: Estimate, beside: float) -> ErrorBound:
+    """Unless it is small only because large terms cancel in it. Its error is a share of those."""
+    if not e.bound.tight and at_most(side, scope.facts, e.bound.size) > RATIO * beside:
+        return e.bound
     bound = e.bound.keeping({}) if side.setting.small_terms and not side.is_reference else e.bound
     return replace(bound, size=number(e.span.largest), tight=False)
 

@@ -75,7 +75,7 @@ def exponential(side: Side, scope: Scope, e: Estimate, span: Range) -> Estimate 
     """exp of a sum of small terms, where the reference multiplies their exponentials. The sum gets no name."""
     if side.is_reference or _OF_EXPONENTIALS not in side.ledger.marks or TermOp.SUM_OVER not in e.value.ops:
         return None
-    most = _largest(side, scope.facts, e.bound.error)
+    most = at_most(side, scope.facts, e.bound.error)
     value, count = reals.exp(e.value), e.count._replace(factor=max(e.count.factor, 1) * max(most, 1))
     if most > _EXPONENT and count.factor * side.roundoff > STALL:
         return None
@@ -94,14 +94,14 @@ def _exact_range(side: Side, facts: Facts, value: Term) -> Interval:
     return Spans(side.names.normal, of_read)(facts, side.names.normal.normalise(facts, value))
 
 
-def _largest(side: Side, facts: Facts, bound: Term) -> float:
+def at_most(side: Side, facts: Facts, bound: Term) -> float:
     """By intervals."""
     if bound.op is TermOp.SUM_OVER:
         variables, where, body = unbind(bound, facts.free)
         inside = facts.assume(where)
-        return ranges.product(points(inside, variables), _largest(side, inside, body))
+        return ranges.product(points(inside, variables), at_most(side, inside, body))
     if bound.op in (TermOp.ADD, TermOp.MULTIPLY, TermOp.SELECT):
-        parts = [_largest(side, facts, arg) for arg in bound.args[-2:]]
+        parts = [at_most(side, facts, arg) for arg in bound.args[-2:]]
         return ranges.product(*parts) if bound.op is TermOp.MULTIPLY else sum(parts)
     each = ((float(c), side.ledger.dominance.span(facts, factors(m)).hi) for m, c in monomials(bound).items())
     return sum(ranges.product(*pair) for pair in each)

@@ -51,6 +51,7 @@ POINTWISE = {
         "h = x * 3; h.sin() + 1e-6 * ((h + y) - y).cos()",
         {},
     ),
+    "terms that cancel beside a constant": ("1 + ((y + 1e5) - 1e5)", "1 + y", {"y": "f32[N] in 0..1"}),
     "an overflow in an arm": ("tl.exp(x - y) * y * (x < y)", "torch.where(x < y, (x - y).exp() * y, 0.0)", {}),
     "an overflow that a minimum drops": (RATIO + "(r < c) * r + (r >= c) * c", CLIPPED, {}),
 }
