@@ -244,6 +244,7 @@ def calls_in(
             if len(theirs) == len(ours) and all(map(matcher.step, ours, theirs)):
                 yield from filter(None, [matcher.instance(facts, buffers)])
 
+    _check_tuners(plan, facts)
     position = 0
     while position < len(plan.steps):
         check_deadline()
@@ -252,6 +253,25 @@ def calls_in(
         longest = tuple(instance for instance in found if len(instance.contract.plan.steps) == length)
         yield ProvedCall(longest, step.location) if found else _with_meaning(step, plan, buffers)
         position += length
+
+
+def _check_tuners(plan: Plan, facts: Facts) -> None:
+    """A tuner keeps its choice from call to call. Each was proved only for the configs that it does not prune."""
+
+    def may_be_equal(a: Argument, b: Argument) -> bool:
+        a, b = (const(value) if type(value) is int else value for value in (a, b))
+        if isinstance(a, Term) and isinstance(b, Term):
+            return not (a.sort is b.sort is Sort.INT and facts.proves(~equal(a, b)))
+        return isinstance(a, Term) or isinstance(b, Term) or a == b
+
+    earlier: dict[tuple[tuple[Argument, ...], frozenset[str]], None] = {}
+    for launch in (step for step in plan.steps if isinstance(step, KernelLaunch)):
+        if launch.key:
+            labels = frozenset(variant.label for variant in launch.variants)
+            if any(not own <= labels and all(map(may_be_equal, key, launch.key)) for key, own in earlier):
+                reason = "the tuner keeps a config from an earlier launch that it would prune here"
+                raise Unsupported(reason, launch.location)
+            earlier[launch.key, labels] = None
 
 
 def _with_meaning(step: KernelLaunch | Compute, plan: Plan, buffers: Mapping[str, Buffer]) -> Compute:

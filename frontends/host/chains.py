@@ -83,6 +83,7 @@ def _positional(
         for name, found, keys in ("cache", cache, call.kept), ("weights", weights, call.weights):
             for key in sorted({*keys} ^ {*found}, key=str):
                 refuse(f"`{name}` is left {'with' if key in found else 'without'} the key {key!r}")
+        _KEPT_STATE.get().append(bool(call.cache) and [*cache] != [*call.cache])  # The next call can see their order.
         left = [*(cache[key] for key in call.kept), *(weights[key] for key in call.weights)]
         for tensor in (*left, *inputs.values()):  # Nothing else may pass from one call to the next.
             if not isinstance(tensor, torch.Tensor) or vars(tensor).keys() != attributes.get(id(tensor), {}).keys():

@@ -324,3 +324,51 @@ def test_the_command_reports_the_chains(cli):
     assert lines[-1] == "small/model.py: 3 chains · 1 passed · 1 failed · 1 unknown"
     assert "seen=1, room=2" in cli("explain", "F-0001").out
     assert cli("conformance", "small/model.py", "small/decoder.py").status == 2
+
+
+def test_the_order_of_the_cache_s_keys_is_state(check):
+    moved = (
+        "    assert [*cache][0] == 'layers[0].conv.past'\n    cache['layers[0].conv.past'] = cache.pop([*cache][0])\n"
+    )
+    assert verdicts(check({LOOP: moved + LOOP})) == ["PASSED", "PASSED", "UNKNOWN"]
+
+
+TWO_SUMS = """
+from formalera.specs import layers as L
+from formalera.specs.language import Model, Node
+
+MODEL = Model("two", "1", [Node("narrow", L.add(4, 16), "a, b -> c"), Node("wide", L.add(4, 32), "x, y -> z")])
+"""
+ONE_TUNER = """
+import torch, triton, triton.language as tl, formalera
+
+def fitting(configs, args, **_):
+    return [config for config in configs if config.kwargs["BLOCK"] == args["N"]]
+
+CONFIGS = [triton.Config({"BLOCK": block}, num_warps=warps) for block in (16, 32) for warps in (1, 2)]
+
+@triton.autotune(CONFIGS, key=KEY, prune_configs_by={"early_config_prune": fitting})
+@triton.jit
+def _add(X, Y, Z, N, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * N + tl.arange(0, BLOCK)
+    tl.store(Z + at, tl.load(X + at) + tl.load(Y + at))
+
+@formalera.implements("model.py:narrow")
+@formalera.implements("model.py:wide")
+def add(x, y):
+    _add[(4,)](x, y, z := torch.empty_like(x), x.shape[1])
+    return z
+
+@formalera.chains("model.py")
+def both(a, b, x, y):
+    return add(a, b), add(x, y)
+"""
+
+
+@pytest.mark.parametrize(("key", "verdict"), [(["N"], "PASSED"), ([], "UNKNOWN")])
+def test_a_tuner_may_not_carry_its_choice_to_a_node_that_prunes_it(key, verdict, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text(TWO_SUMS)
+    Path("tuned.py").write_text(ONE_TUNER.replace("KEY", repr(key)))
+    report, _ = conformance.check("model.py", ["tuned.py"], OPTIONS, None)
+    assert verdicts(report) == [verdict] and all(row.status == "PASSED" for row in report.rows)
