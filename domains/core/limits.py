@@ -145,6 +145,7 @@ class Limits:
     landmarks: int = 6  # Constants of a kernel near which a search looks.
     compared_rows: int = 128  # Of an output that is compared row by row,
     compared_elements: int = 2048  # and its elements, if all are.
+    replay_reads: int = 1 << 24  # Elements that one torch operation reads at once.
     smoke_work: int = 20_000  # For the replay that comes before a long proof.
     glance_work: int = 40_000  # For those that round, beside it.
     precision_work: int = 250_000  # For one replay that looks for a loss of precision,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from formalera.domains.core.dtypes import F64, DType
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.terms import FALSE, ONE, ZERO, Sort, Term, TermOp, any_of, const, equal, reals, select
 from formalera.domains.terms.core import BINDERS, rewritten, subterms, unbind
 from formalera.domains.terms.evaluate import NotEvaluable, evaluate
@@ -22,7 +23,6 @@ from formalera.engine.refute.replay.tiles import Array, Flaw, Taint, Tile, taint
 
 _SPARSE = 4
 _MANY, _OVERLAP = 1 << 14, 3  # Elements, and how often each is read, for a box to pay.
-_MOST_READ = 1 << 24
 _SPREADING = 12  # What an element from a box costs, in lanes of a plain operation.
 _FLAG = "!"  # Before a source's name: whether its elements have a given taint.
 
@@ -121,7 +121,7 @@ def computed(
 
     def run(term: Term, sought: Taint | None = None) -> Array:
         def read(name: str, at: Sequence[Array]) -> Array:
-            if (points := np.broadcast(0, *at).size) > _MOST_READ:
+            if (points := np.broadcast(0, *at).size) > LIMITS.replay_reads:
                 raise TooCostly(f"{step.name} reads too many elements at once", step.location)
             box, spread = boxed(at)
             spend(0 if box is at else _SPREADING * points)
