@@ -83,6 +83,7 @@ def _cpu_seconds(pid: int) -> float:
 def _judged(gate: formalera.Gate, pair: Pair, limit: float) -> Judged:
     before, outcome = _cpu_seconds(os.getpid()), gate.check(pair.solution.read_text(), **pair.task)
     seconds = _cpu_seconds(os.getpid()) - before
+    seconds = seconds if seconds > 0 else outcome.seconds  # A worker that is replaced takes its time with it.
     return Judged(outcome, _kind(outcome) if seconds <= limit else "UNKNOWN", min(seconds, limit))
 
 

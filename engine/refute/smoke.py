@@ -21,6 +21,7 @@ from formalera.engine.interpret.analysis import Analysis
 from formalera.engine.ir.obligations import Obligation
 from formalera.engine.ir.plan import Compute, View
 from formalera.engine.ir.spec import SpecOutput
+from formalera.engine.ir.verdict import Recipe
 from formalera.engine.refute.floats.unaimed import evident_loss
 from formalera.engine.refute.replay import PATTERNS, Inconclusive, Pattern
 from formalera.engine.refute.replay.layout import numbers
@@ -215,6 +216,23 @@ def _replayed(analysis: Analysis, wrong: Obligation, point: Point, scaled: Patte
             break
     if isinstance(error, TooCostly) and not pending:
         raise error
+    return found and _repeatable(found, scaled)
+
+
+def _repeatable(found: Found, scaled: Pattern | None) -> Found:
+    """The same fault where a huge tensor repeats a few rows, if it shows there. A repro script can hold those."""
+    task, evidence = found
+    call, tensors = evidence.call, task.analysis.signature.tensors
+    if not isinstance(task.obligation.symptom, WrongValue) or call.inputs.repeated or call.pattern in MASKED_PATTERNS:
+        return found
+    recipes = tuple(Recipe() if tensor.dtype.is_float else None for tensor in tensors)
+    plain = call.pattern if scaled else replace(PATTERNS[0], recipes=recipes)
+    for pattern in cheaper(tensors, [numbers(tensor.sizes, call.point) for tensor in tensors], plain):
+        other = ConcreteCall(task.analysis, call.point, pattern, effort=LIMITS.smoke_work)
+        again, _ = _shown(other, task.obligation, ())
+        other.settle()
+        if again:
+            return again
     return found
 
 

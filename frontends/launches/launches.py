@@ -25,8 +25,10 @@ from formalera.frontends.launches.capture import Capture
 from formalera.frontends.launches.compiled import UnusableKernel, WarmKernel
 from formalera.frontends.standins.base.patching import Patch
 from formalera.frontends.standins.base.profiles import current_gpu
+from formalera.frontends.standins.base.questions import current_answers
 from formalera.frontends.standins.base.recording import Recording, describing, here, refuse
 from formalera.frontends.standins.environment.interpreted import JIT_CLASSES
+from formalera.frontends.standins.environment.settings import AUTOCAST
 from formalera.frontends.standins.python import Substitutions
 from formalera.frontends.standins.sizes.guards import active_guards
 from formalera.frontends.standins.sizes.symbolic import SYMBOLIC, holds, pinned, term_of
@@ -178,6 +180,8 @@ class LaunchRecorder:
         message, location = compiling.explain(error, self.capture.kernels.values())
         if "SymInt" in message or "SymFloat" in message:
             refuse(f"a size that reaches `{function.__name__}` inside another object is not modelled")
+        if self._recording.narrowed and current_answers().to(AUTOCAST.text, False):  # Their stand-ins stay wide.
+            refuse(f"the dtypes that autocast gives the arguments of `{function.__name__}` are not modelled")
         self._recording.note("contract", f"`{function.__name__}` does not compile: {message}", location or here())
 
     def _grid(self, grid: Any) -> tuple[Term, Term, Term]:

@@ -459,3 +459,9 @@ def test_a_copy_that_the_constructor_made_may_stand_for_a_weight(gate):
     assert (
         check_norm(gate, problem, "return apply('relu', F.linear(x, self.copy, self.fc.bias))", own).result != "FAILED"
     )
+
+
+def test_dtypes_that_differ_only_since_autocast_is_not_applied_are_no_fault(gate):
+    problem = "self.fc = nn.Linear(32, 32); self.to_32 = nn.Linear(32, 32)", "32, 32", "self.fc(self.to_32(x))"
+    launch = "wide_kernel[(1, 1)](h, self.fc.weight.to(h.dtype), self.fc.bias, y := x.clone(), 32, True)"
+    assert check_norm(gate, problem, f"h = self.to_32(x); {launch}; return y").result != "FAILED"
