@@ -164,7 +164,12 @@ def main(stack: contextlib.ExitStack) -> None:
         changed = int((before.double() != named[CASE["input"]].double()).sum())
         finish(SHOWN if changed else NOT_SHOWN, f"{CASE['input']} has changed in {changed} of its elements")
     if "element" in CASE:
-        judge_element(outputs[CASE["position"]] if "position" in CASE else named[CASE["output"]])
+        output = outputs[CASE["position"]] if "position" in CASE else named[CASE["output"]]
+        # The device's last bits decide which rows have a NaN.
+        has_nan = CASE["bands"] and callee.reference and not output[CASE["element"]].isnan() and output.isnan().any()
+        if has_nan and not CASE["backward"] and (gap := callee.difference(CASE["arguments"])):
+            finish(SHOWN, f"it has NaNs elsewhere: {gap}")
+        judge_element(output)
     if callee.reference and not (checked or CASE["backward"]) and (gap := callee.difference(CASE["arguments"])):
         finish(SHOWN, gap)
     if (checked and check == "access") or (has_gpu and check in ("grid", "raises", "launch")):
