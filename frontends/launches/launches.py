@@ -228,6 +228,9 @@ class LaunchRecorder:
         if trials:
             preparation, launch = trials[0]
             steps += preparation
+            if len(tuner.configs) > 1 and not tunes:  # A lone survivor has no trials, but it too is kept under its key.
+                with self._as_tracer():
+                    launch = replace(launch, key=self._key(tuner, {**named, **kwargs}))
             self._recording.add(self._tuned(tuner, {**named, **kwargs}, trials) if tunes else launch)
         return UnusableKernel()
 
