@@ -124,6 +124,7 @@ class Limits:
     # Proving a bound in floats.
     index_orders: int = 24  # Ways to pair the indices of two values.
     triangle_sides: int = 5  # Magnitudes in a bound, of which another is tried as the sum.
+    counted_points: int = 1 << 16  # A sum whose box has more is counted again, by isl.
     bound_expansions: int = 4  # Layers of names that are opened to compare two bounds.
     mask_splits: int = 400  # Of reductions and of the whole proof, for one output.
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from formalera.domains.core.interval import EVERYTHING, Interval
+from formalera.domains.core.limits import LIMITS
 from formalera.domains.floats import ranges
 from formalera.domains.floats.bounds import ErrorBound, plus, summed, times
 from formalera.domains.floats.dominance import Excess
@@ -19,9 +20,9 @@ from formalera.domains.floats.setting import HEADROOM, STALL
 from formalera.domains.floats.side import Side, inverse
 from formalera.domains.normal.spans import Spans
 from formalera.domains.polyhedra import Facts
-from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans
+from formalera.domains.terms import ONE, ZERO, Term, TermOp, reals, scans, substitute
 from formalera.domains.terms.cases import outline
-from formalera.domains.terms.core import unbind
+from formalera.domains.terms.core import fresh, unbind
 from formalera.domains.terms.polynomials import factors, monomials
 
 ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor underflows on its way in any order"
@@ -109,9 +110,16 @@ def at_most(side: Side, facts: Facts, bound: Term) -> float:
 
 def points(facts: Facts, variables: Sequence[Term]) -> float:
     """At most how many points a reduction has."""
-    spans = (facts.box.bounds(v) for v in variables)
-    exact = (s if s.hi - s.lo < math.inf else facts.bounds(v) for s, v in zip(spans, variables, strict=True))
-    return math.prod(float(max(span.hi - span.lo + 1, 1)) for span in exact)
+    spans = {v: s if (s := facts.box.bounds(v)).hi - s.lo < math.inf else facts.bounds(v) for v in variables}
+    widths = {v: float(max(span.hi - span.lo + 1, 1)) for v, span in spans.items()}
+    if math.prod(widths.values()) > LIMITS.counted_points:
+        # A window's taps tie its places. So a variable counts by its spread among points that share those before it.
+        order = sorted(variables, key=widths.__getitem__)
+        twins = dict(zip(order, fresh(len(order), facts.free.union(order)), strict=True))
+        for n, v in enumerate(order):
+            both = facts.assume(substitute(facts.condition, {later: twins[later] for later in order[n:]}))
+            widths[v] = min(widths[v], float(max(both.bounds(v - twins[v]).hi + 1, 1)))
+    return math.prod(widths.values())
 
 
 def _is_summed(part: Term) -> bool:
