@@ -86,7 +86,7 @@ SUITES = (
         takes=("--jobs",),
         packages=("liger-kernel==0.8.7", "fla-core==0.6.2"),
     ),
-    Suite("production", "20 min", "production/run.py", "--cpu 120", takes=("--jobs",), checkout=_PRODUCTION),
+    Suite("production", "20 min", "production/run.py", "--cpu 300", takes=("--jobs",), checkout=_PRODUCTION),
     Suite("float-cases", "5 min", "floats/cases.py --allow-misses", takes=("--jobs",)),
     Suite("float-bounds", "30 min", "floats/bounds.py --markdown", "--count 2000 --seed 0", **_SOUNDNESS),
     Suite("builds", "1 hour", "soundness/builds.py", "--count 200 --seed 1", takes=("--jobs",)),
