@@ -72,6 +72,7 @@ class Ledger:
     tests: set[frozenset[str]] = field(default_factory=set)  # For each comparison of floats, the tensors that it reads.
     guards: frozenset[Term] = frozenset()  # The tests of floats around what is being evaluated.
     guarded_uses: int = 0  # Of premises that hold only under such tests.
+    decay: float = 0.0  # If it multiplies exponentials along a set: at least 1, and the magnitude of each exponent.
     marks: set[Hashable] = field(default_factory=set)  # Anything else that the reference does.
 
     def record(self, facts: Facts, name: Term, is_coarse: bool, error: Term, slack: Term) -> Matched:

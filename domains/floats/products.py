@@ -29,17 +29,18 @@ ANY_ORDER = "a product, whose order torch leaves open, neither overflows nor und
 # Where each factor is as accurate as the reference's, one symbol stands for the sum of their relative errors. A term of
 # the kernel has the same factors as the term that covers it, so the symbol needs no index.
 _SUMMED = "errors of factors "
-_OF_EXPONENTIALS = "a product of exponentials"
-_EXPONENT = (
-    256  # If an exponent's terms add up to no more, or its error is under STALL, that error counts as a constant.
-)
+# The error of an exponent counts as a constant if its terms add up to no more than this many of the reference's, as two
+# running sums over a chunk do.
+_EXPONENT = 256
 
 
 def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e: Estimate, count: float) -> Estimate:
     """Of at most `count` factors `e`."""
     if e.is_infinite or e.is_zero:
         raise side.stop(Hazard.UNMODELLED, "a product over a set has 0 or an infinity among its factors")
-    side.ledger.marks.update([_OF_EXPONENTIALS] if side.is_reference and TermOp.EXP in e.value.ops else [])
+    if side.is_reference and TermOp.EXP in e.value.ops:
+        ends = (abs(ranges.log(end)) for end in (e.span.least, e.span.largest))
+        side.ledger.decay = max(side.ledger.decay, 1.0, *ends)
     e, over = side.finite(inner, e), partial(scans.product, variables, where)
     bound = e.bound if e.is_relative else side.cut(inner, e).estimate.bound
     fixed = {part: weight for part, weight in bound.drift.items() if part.free.isdisjoint(variables)}
@@ -74,11 +75,11 @@ def product(side: Side, inner: Scope, variables: Sequence[Term], where: Term, e:
 
 def exponential(side: Side, scope: Scope, e: Estimate, span: Range) -> Estimate | None:
     """exp of a sum of small terms, where the reference multiplies their exponentials. The sum gets no name."""
-    if side.is_reference or _OF_EXPONENTIALS not in side.ledger.marks or TermOp.SUM_OVER not in e.value.ops:
+    if side.is_reference or not side.ledger.decay or TermOp.SUM_OVER not in e.value.ops:
         return None
     most = at_most(side, scope.facts, e.bound.error)
     value, count = reals.exp(e.value), e.count._replace(factor=max(e.count.factor, 1) * max(most, 1))
-    if most > _EXPONENT and count.factor * side.roundoff > STALL:
+    if most > _EXPONENT * side.ledger.decay or (most > _EXPONENT and count.factor * side.roundoff > STALL):
         return None
     if span.hi > 1:  # Two running sums of decays may cancel to one that is not positive.
         exact = _exact_range(side, scope.facts, e.value)

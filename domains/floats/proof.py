@@ -21,7 +21,7 @@ from formalera.domains.floats.evaluation import estimate
 from formalera.domains.floats.hazards import Hazard, Undefined, Unproved
 from formalera.domains.floats.ledger import Ledger
 from formalera.domains.floats.names import Names
-from formalera.domains.floats.setting import DEGREE, NEGLIGIBLE, RATIO, STALL, UNDERFLOW_RATIO, Setting
+from formalera.domains.floats.setting import DEGREE, NEGLIGIBLE, RATIO, UNDERFLOW_RATIO, Setting
 from formalera.domains.floats.side import Line, Side
 from formalera.domains.floats.terms import annotated, bare, over_the_reals
 from formalera.domains.normal.equality.coefficients import has_long_weights
@@ -169,7 +169,7 @@ class _Proof:
             reference.finite(scope, theirs)
             ours = kernel.finite(scope, ours)
         ratio = _ratio(facts, kernel, ours, theirs, way.is_polynomial)
-        if ours.count.chain * kernel.roundoff > STALL and ours.count.chain > 4 * theirs.count.chain:
+        if ours.count.chain * kernel.roundoff > self.setting.stall and ours.count.chain > 4 * theirs.count.chain:
             longest = next((at for at, line in kernel.lines.items() if line.roundings * 2 >= ours.count.chain), last)
             reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum may be over 1% off"
             raise Unproved(Hazard.DEPTH, reason, longest)

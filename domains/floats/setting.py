@@ -19,6 +19,7 @@ RATIO = 16  # At each stage, a term of the kernel's bound may be this many times
 DEGREE = 64  # A rounding's error may be raised to a power this many times the reference's, as by squaring.
 STEEP = 2.0**12  # A factor past this magnifies an absolute error too much for that to be granted.
 STALL = 1 / 100  # A chain of k roundings may be off by k * u of its terms, which must stay under this.
+STALL_ROUNDINGS = 20  # Or under this many roundings of a 16-bit output, which is 8% in bfloat16.
 OPERAND_ROUNDINGS = 16  # Of a matrix product's operands to a narrow format, on one path.
 # Underflow may cost a share of what the output is when the inputs are near 1, or a multiple of the most that it may
 # cost the reference.
@@ -46,6 +47,11 @@ class Setting:
     names_sums: bool = False  # A sum of positive terms is one factor, which may cancel against a divisor.
     small_terms: bool = False  # A kernel's term beside a constant keeps its own size for its further errors.
     distributes: bool = False  # In the reference's bound, the error of a factor counts on each term of a sum.
+
+    @property
+    def stall(self) -> float:
+        is_half = self.output.is_float and self.output.bits == 16
+        return max(STALL, STALL_ROUNDINGS * self.output.roundoff) if is_half else STALL
 
     def excuses(self, operation: FloatOperation, sources: Set[str]) -> bool:
         """Whether a matrix product may round so: it is asked for, or is no coarser than a tensor that goes into it.

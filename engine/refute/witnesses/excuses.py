@@ -22,6 +22,8 @@ from formalera.engine.refute.witnesses.blame import edges
 
 _CARRYING = frozenset(Primitive[name] for name in ("BROADCAST", "RESHAPE", "PERMUTE", "CAST", "SELECT", "LOAD"))
 
+_SHORT_STALL = 3 / 16  # Of k * u in the short accumulator. It is past what the proof excuses.
+
 
 @lru_cache(maxsize=4)
 def spared(analysis: Analysis, output: SpecOutput) -> frozenset[Hashable]:
@@ -59,7 +61,7 @@ def spared(analysis: Analysis, output: SpecOutput) -> frozenset[Hashable]:
 def short_sums(analysis: Analysis, depth: int) -> frozenset[Hashable]:
     """The products of fp8 inputs in the tensor core's short accumulator, unless their run is long enough to stall."""
     found = frozenset(op for op in analysis.operations() if op.routine.name == "short")
-    stalls = depth * F22.roundoff > STALL and any(op.primitive is Primitive.ADD for op in found)
+    stalls = depth * F22.roundoff > _SHORT_STALL and any(op.primitive is Primitive.ADD for op in found)
     is_given = any(tensor.dtype.is_float and tensor.dtype.bits == 8 for tensor in analysis.signature.tensors)
     return found if is_given and not stalls else frozenset()
 

@@ -63,6 +63,13 @@ def test_decays_that_are_factored_overflow():
     assert checked(factored, "-16..0").result != "PASSED"
 
 
+def test_a_running_sum_may_not_carry_more_than_its_decays():
+    shifted = CHUNKED.replace(
+        "so_far[:, None] - so_far[None, :]", "(so_far + 3000)[:, None] - (so_far + 3000)[None, :]"
+    )
+    assert checked(shifted).result != "PASSED"
+
+
 @pytest.mark.parametrize(("declared", "passes"), [("0..1", True), ("-1e-3..1", False), ("0..1.001", False)])
 def test_a_declared_range_makes_a_clamp_idle(declared, passes):
     result = pointwise("tl.minimum(tl.maximum(x, 0.0), 1.0) * y", "x * y", x=f"f32[N] in {declared}")
