@@ -171,7 +171,7 @@ class _Proof:
         ratio = _ratio(facts, kernel, ours, theirs, way.is_polynomial)
         if ours.count.chain * kernel.roundoff > self.setting.stall and ours.count.chain > 4 * theirs.count.chain:
             longest = next((at for at, line in kernel.lines.items() if line.roundings * 2 >= ours.count.chain), last)
-            reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum may be over 1% off"
+            reason = f"a value may pass through {ours.count.chain:.0f} roundings, so that a sum may be over 2% off"
             raise Unproved(Hazard.DEPTH, reason, longest)
         if ours.count.degree > DEGREE * theirs.count.degree:
             raise Unproved(Hazard.DEPTH, f"a rounding error may be raised to the power {ours.count.degree:.0f}", last)

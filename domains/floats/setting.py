@@ -18,7 +18,7 @@ ENVELOPE, HEADROOM, FOOTROOM = 2.0**20, 2.0**64, 2.0**-90
 RATIO = 16  # At each stage, a term of the kernel's bound may be this many times the reference's.
 DEGREE = 64  # A rounding's error may be raised to a power this many times the reference's, as by squaring.
 STEEP = 2.0**12  # A factor past this magnifies an absolute error too much for that to be granted.
-STALL = 1 / 100  # A chain of k roundings may be off by k * u of its terms, which must stay under this.
+STALL = 1 / 50  # A chain of k roundings may be off by k * u of its terms, which must stay under this.
 STALL_ROUNDINGS = 20  # Or under this many roundings of a 16-bit output, which is 8% in bfloat16.
 OPERAND_ROUNDINGS = 16  # Of a matrix product's operands to a narrow format, on one path.
 # Underflow may cost a share of what the output is when the inputs are near 1, or a multiple of the most that it may

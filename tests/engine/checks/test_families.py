@@ -39,7 +39,7 @@ def summed(body, block=POWER, sizes="2 <= N <= 32", **options):
 @pytest.fixture
 def comparisons(monkeypatch):
     made, compared = [], outputs.compared
-    monkeypatch.setattr(outputs, "compared", lambda *args: made.append(args) or compared(*args))
+    monkeypatch.setattr(outputs, "compared", lambda *args, **named: made.append(args) or compared(*args, **named))
     return made
 
 

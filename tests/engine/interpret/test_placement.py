@@ -247,7 +247,7 @@ def test_a_fault_that_the_usual_strides_show_is_reported_with_them():
     [
         (
             lambda x, kept: 1 + (x.shape[1] - 1) * kept.setdefault(0, x.stride(1)),
-            "x.stride(1)=0",
+            "x.stride(1)=16",  # Past 1 it reads out of bounds, and safety comes before values.
         ),
         (lambda x, kept: x.shape[1] * (kept.setdefault(0, x.stride(1) == 1) or x.shape[1] == 1), "x.stride(1)=0"),
         (lambda x, kept: x.shape[1] * (kept.setdefault(0, x.stride(1) == 1) <= (x.stride(1) == 1)), "M=1, N=1"),

@@ -24,7 +24,8 @@ lt less le less_equal gt greater ge greater_equal eq ne not_equal isnan isinf lo
 logical_xor bitwise_not bitwise_and __and__ bitwise_or __or__ bitwise_xor __xor__ fmod where masked_fill relu relu6
 hardtanh threshold max amax cummax argmax min amin cummin argmin any all gather index_select embedding index
 _unsafe_index one_hot scatter index_copy max_pool1d max_pool2d max_pool3d max_pool1d_with_indices
-max_pool2d_with_indices max_pool3d_with_indices __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift"""
+max_pool2d_with_indices max_pool3d_with_indices __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift
+sort topk"""
 UNARY = """exp exp2 expm1 log log2 log1p log10 sqrt rsqrt tanh erf erfc sin cos tan sinh cosh reciprocal square sigmoid
 log_sigmoid silu gelu softplus mish elu selu celu leaky_relu hardsigmoid hardswish"""
 BINARY = "add sub subtract rsub mul multiply div divide true_divide logaddexp xlogy"
