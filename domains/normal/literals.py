@@ -83,7 +83,7 @@ class Literals:
     def read(self, literal: Term) -> Term:
         written, dtype = literal.data
         held, size = float(dtype.round(written)), abs(written)
-        if math.isclose(held, written, rel_tol=2.0**-dtype.precision):  # It did not underflow.
+        if size and math.isclose(held, written, rel_tol=2.0**-dtype.precision):  # It did not underflow.
             for value, constant in self._candidates(size):
                 # Never an integer, and never one constant for two floats: 1.0000001 - 1 is not 0.
                 if _rounds_to(value, size, dtype) and not math.isclose(value, round(value), rel_tol=1e-12):

@@ -82,6 +82,12 @@ def subtract(a: Term, b: Term) -> Term:
     return add(a, negative(b))
 
 
+def difference(a: Term, b: Term) -> Term:
+    """As `subtract`, but 0 - b stays a sum. At b = 0 it is +0 where -b is -0, which decides the sign of a quotient."""
+    keeps_zero = a is ZERO and TermOp.READ in b.ops
+    return subtract(node(TermOp.LITERAL, Sort.REAL, data=FloatLiteral(0.0, F32)) if keeps_zero else a, b)
+
+
 def power(base: Term, exponent: Number) -> Term:
     """Undefined for a root of a negative base, and for a negative power of 0."""
     return base if exponent == 1 else node(TermOp.POWER, Sort.REAL, (base,), Fraction(exponent))

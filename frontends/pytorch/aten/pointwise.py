@@ -64,7 +64,7 @@ def _differ(a: Term, b: Term) -> Term:
 
 
 add = _by_kind(lambda a, b, k: reals.add(a, reals.multiply(k, b)), lambda a, b, k: a + k * b, lambda a, b, k: a | b & k)
-_subtract = _by_kind(lambda a, b, k: reals.subtract(a, reals.multiply(k, b)), lambda a, b, k: a - k * b)
+_subtract = _by_kind(lambda a, b, k: reals.difference(a, reals.multiply(k, b)), lambda a, b, k: a - k * b)
 multiply = _by_kind(reals.multiply, operator.mul, operator.and_)
 maximum = _by_kind(reals.maximum, integers.maximum, operator.or_)
 minimum = _by_kind(reals.minimum, integers.minimum, operator.and_)

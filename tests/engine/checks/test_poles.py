@@ -9,11 +9,14 @@ SAME = {
     "the same two quotients": ("x / y + 1 / y", "x / y + 1 / y"),
     "the same difference": ("1 / (2 * x - 2 * y)", "0.5 / (x - y)"),
     "a negated quotient": ("-(x / y)", "x / -y"),
+    "the same difference from 0": ("x / (0.0 - y)", "x / (0 - y)"),
 }
 OTHER = {
     "inf - inf": ("x / y + 1 / y", "(x + 1) / y"),
     "0 * inf": ("x * tl.sqrt(y) / y", "x / y.sqrt()"),
     "a difference turned round": ("-1 / (y - x)", "1 / (x - y)"),
+    "a product for a difference from 0": ("x / (y * -1.0)", "x / (0 - y)"),
+    "a negated quotient for it": ("-(x / y)", "x / (0 - y)"),
 }
 
 
@@ -25,6 +28,12 @@ def test_the_same_infinity_passes(name):
 @pytest.mark.parametrize("name", OTHER)
 def test_another_value_at_the_pole_does_not(name):
     assert pointwise(*OTHER[name]).result != "PASSED"
+
+
+@pytest.mark.parametrize("kernel", ["-x * y", "(0.0 - x) * y"])
+def test_the_sign_of_a_zero_counts_only_in_a_divisor(kernel):
+    result = pointwise(kernel, "(0 - x) * y")
+    assert result.level == "PROVED" and not any("literal" in text for text in result.assumptions)
 
 
 def test_a_divisor_that_is_declared_clear_of_0_has_no_pole():
